@@ -1,0 +1,79 @@
+"""Addresses as people type them."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field
+from urllib.parse import quote, unquote, urlsplit
+
+from .errors import UsageError
+
+_FORMS = "use http(s)://host[:port], host:port, owner/space, builtin:NAME or docker:IMAGE"
+_SPACE_ID = r"(?P<id>[A-Za-z0-9][\w-]*/[\w.-]+)"
+_SPACE = re.compile(rf"{_SPACE_ID}/?", re.ASCII)
+_SPACE_PAGE = re.compile(
+    rf"(https?://)?(www\.)?(huggingface\.co|hf\.co)/spaces/{_SPACE_ID}([/?#].*)?", re.ASCII
+)
+
+
+def space_id(text: str) -> str | None:
+    """`owner/name` if the text names a Hugging Face Space, by its id or its page."""
+    match = _SPACE_PAGE.fullmatch(text) or _SPACE.fullmatch(text)
+    return match["id"] if match and not text.startswith("localhost/") else None
+
+
+@dataclass(frozen=True)
+class Address:
+    """A server's root: no trailing slash and no `/ws`. The query and the login are never shown."""
+
+    tls: bool
+    host: str
+    port: int
+    prefix: str
+    query: str = field(repr=False)
+    login: str | None = field(repr=False)
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        shown = re.sub(r"(?<=//).*@|^[^/]*@|\?.*", "", text)
+        bare = "://" not in text
+        try:
+            parts = urlsplit(f"http://{text}" if bare else text)
+            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        except ValueError:
+            raise UsageError(f"{shown!r} has a bad host or port; {_FORMS}") from None
+        if parts.scheme not in ("http", "https", "ws", "wss") or not re.fullmatch(
+            r"[\w.:%-]+", host
+        ):
+            raise UsageError(f"{shown!r} is not an address; {_FORMS}")
+        tls = parts.scheme in ("https", "wss") or (
+            bare and (port == 443 or host.endswith((".hf.space", ".modal.run")))
+        )
+        login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        prefix = quote(parts.path.rstrip("/").removesuffix("/ws"), safe="/%:@+,;=")
+        query = quote(parts.query, safe="/%:@+,;=&")
+        return cls(tls, host, port or (443 if tls else 80), prefix, query, login or None)
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            ip = ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host == "localhost"
+        return ip.is_loopback or ip.is_unspecified  # uvicorn prints 0.0.0.0, and people paste it
+
+    @property
+    def keeps_secrets(self) -> bool:
+        return self.tls or self.is_loopback
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
+
+    def url(self, path: str, *, scheme: str = "http", query: str = "") -> str:
+        query = "&".join(filter(None, [self.query, query]))
+        root = f"{scheme}{'s' * self.tls}://{self.authority}{self.prefix}"
+        return f"{root}{path}?{query}" if query else root + path
+
+    def __str__(self) -> str:
+        return self.url("").partition("?")[0]

@@ -1,0 +1,81 @@
+"""Opens and closes the links to one endpoint, and owns what they share."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from .endpoint import Endpoint, tls_context
+from .errors import EnvError, RolloutError
+from .handshake import upgrade
+from .link import Link, LinkSettings
+from .tasks import Tasks
+from .websocket import WebSocketLink
+
+if TYPE_CHECKING:
+    from .http_client import HttpClient
+
+_READ_BUFFER = 256 * 1024
+
+
+class Connector:
+    """Plain WebSocket sessions. The attach and HTTP connectors change how a link is made."""
+
+    def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
+        self.endpoint = endpoint
+        self.settings = settings
+        self.links: set[Link] = set()
+        """The links that are open now."""
+        self._tls = tls_context(endpoint)
+        self._buffer = memoryview(bytearray(_READ_BUFFER))
+        self._tasks = Tasks()
+        self._http: HttpClient | None = None
+
+    @property
+    def http(self) -> "HttpClient":
+        if self._http is None:
+            from .http_client import HttpClient  # aiohttp would double our import time
+
+            self._http = HttpClient(self.endpoint, self.settings)
+        return self._http
+
+    async def open(self) -> Link:
+        """A new link. A full server accepts it too: only a first reply proves a slot."""
+        return await self._open_socket()
+
+    async def prove(self, link: Link) -> None:
+        """Return once the server has given the link an env; raise `ServerFull` if it will not."""
+        if self.settings.dialect.refuses_when_full:
+            try:
+                await link.request("state")
+            except EnvError:
+                if link.error is not None:  # otherwise the env just has no state before a reset
+                    raise
+
+    async def reattach(self, link: Link) -> Link | None:
+        """A new link to the env instance behind a dropped one, where the server keeps it."""
+        return None
+
+    async def close(self, link: Link) -> None:
+        """Close a link and free its slot on the server. Never raises."""
+        await link.aclose()
+
+    async def is_up(self) -> bool:
+        """Whether anything but a gateway answers at the address."""
+        try:
+            await self.http.fetch_json("/health", timeout=self.settings.connect_timeout)
+        except RolloutError as error:
+            return error.status is not None and error.status < 500
+        return True
+
+    async def aclose(self) -> None:
+        for link in list(self.links):
+            link.abort()
+        await self._tasks.aclose()
+        if self._http is not None:
+            await self._http.aclose()
+        await asyncio.sleep(0)  # aborted transports close their sockets in the next turn
+
+    async def _open_socket(self, query: str = "") -> Link:
+        opened = await upgrade(self.endpoint, self._tls, self.settings.connect_timeout, query)
+        link = WebSocketLink(self.endpoint, self.settings, self.links, self._buffer)
+        link.adopt(*opened)
+        return link

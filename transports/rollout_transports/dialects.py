@@ -1,0 +1,123 @@
+"""Wire formats, as pure functions: a request to bytes, and bytes to a reply or a typed error."""
+
+import math
+import uuid
+from typing import Any
+
+from .errors import EnvError, RolloutError, ServerFull, UsageError
+from .messages import Kind, Reply, StepResult, decode, encode, not_the_protocol
+
+SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
+_ADVICE = {
+    "VALIDATION_ERROR": "compare the action with the server's /schema",
+    "SESSION_ERROR": "the server ended the session, so check the action and reset",
+    "FACTORY_ERROR": "the server could not build the env, so read its log",
+}
+
+
+class Dialect:
+    """Standard OpenEnv frames, and the base of the other formats."""
+
+    goodbye: bytes | None = b'{"type":"close"}'
+    refuses_when_full = True
+
+    def frame(self, kind: Kind, body: bytes) -> bytes:
+        if kind == "step":
+            return b'{"type":"step","data":%b}' % body
+        if kind == "state":
+            return b'{"type":"state"}'
+        return b'{"type":"%b","data":%b}' % (kind.encode(), body)
+
+    def parse(self, kind: Kind, raw: bytes) -> Reply:
+        message = decode(raw)
+        label, data = message.get("type"), message.get("data")
+        if type(data) is not dict:
+            raise not_the_protocol("has no 'data' object")
+        if label == "observation" and (kind == "step" or kind == "reset"):
+            return _result(data.get("observation"), data)
+        if label == "error":
+            raise server_error(data)
+        if label == kind and kind in ("state", "mcp"):
+            return data
+        raise not_the_protocol(f"is of the wrong type for a {kind} request")
+
+
+class StockHttp(Dialect):
+    """The bodies of OpenEnv's `/reset`, `/step` and `/state`."""
+
+    def frame(self, kind: Kind, body: bytes) -> bytes:
+        return b'{"action":%b}' % body if kind == "step" else body
+
+    def parse(self, kind: Kind, raw: bytes) -> Reply:
+        data = decode(raw)
+        return data if kind == "state" else _result(data.get("observation"), data)
+
+
+class CodeSensei(Dialect):
+    """Flat messages with no envelope. Its replies are the same over WebSocket and HTTP."""
+
+    goodbye = None
+    refuses_when_full = False
+
+    def frame(self, kind: Kind, body: bytes) -> bytes:
+        fields = {"session_id": str(uuid.uuid4())} if kind == "reset" else decode(body)
+        return encode({**fields, "type": kind})
+
+    def parse(self, kind: Kind, raw: bytes) -> Reply:
+        data = decode(raw)
+        if data.pop("type", None) == "error" or ("error" in data and "done" not in data):
+            details = data["data"] if type(data.get("data")) is dict else data
+            raise server_error({"message": data.get("error", ""), **details})
+        if kind == "state":
+            return data
+        if "done" not in data:
+            raise not_the_protocol("has no 'done' field")
+        return _result(data, data)
+
+
+def dialect_for(name: str, transport: str) -> Dialect:
+    if transport not in ("ws", "http"):
+        raise UsageError(f"unknown transport {transport!r}; use 'ws' or 'http'")
+    if name == "codesensei":
+        return CodeSensei()
+    if name == "standard":
+        return StockHttp() if transport == "http" else Dialect()
+    raise UsageError(f"unknown dialect {name!r}; use 'standard' or 'codesensei'")
+
+
+def as_reward(value: Any) -> float | None:
+    """Servers send `true`, `3`, `1.0` or `null`. What is not finite is no reward."""
+    if value is None:
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, OverflowError):
+        raise not_the_protocol("has a reward that is not a usable number") from None
+
+
+def _result(observation: Any, envelope: dict[str, Any]) -> StepResult:
+    done = envelope.get("done", False)
+    if type(observation) is not dict or type(done) is not bool:
+        raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
+    metadata = envelope.get("metadata") or observation.get("metadata")
+    reward = as_reward(envelope.get("reward"))
+    return StepResult(observation, reward, done, metadata if type(metadata) is dict else {})
+
+
+def server_error(details: dict[str, Any]) -> RolloutError:
+    code = str(details.get("code", "UNKNOWN"))
+    if code == "CAPACITY_REACHED":
+        capacity = details.get("max_sessions")
+        capacity = capacity if type(capacity) is int else None
+        return ServerFull(f"the server is full (it allows {capacity} sessions)", capacity=capacity)
+    said = str(details.get("message") or "no message")[:2000]
+    if isinstance(problems := details.get("errors"), list):
+        said += "".join(f" [{_problem(each)}]" for each in problems[:5] if type(each) is dict)
+    advice = _ADVICE.get(code, "the server's log has more")
+    return EnvError(f"{code}: {said}; {advice}", code=code, details=details)
+
+
+def _problem(entry: dict[str, Any]) -> str:
+    where = entry.get("loc")
+    path = ".".join(map(str, where)) if isinstance(where, list) else "?"
+    return f"{path}: {entry.get('msg')}"[:200]

@@ -1,0 +1,136 @@
+"""Every error that rollout raises.
+
+RolloutError
+├── UsageError           refused in the client; nothing was sent
+│   └── InvalidAction
+├── ConnectFailed        no link could be opened
+├── AuthFailed
+├── ProtocolError        not the protocol, or over a limit
+├── EnvError             the server's own error frame
+├── StepTimeout
+├── PoolTimeout
+├── EpisodeLost
+├── TooManyFailures
+├── LinkLost             a pool recovers from these two,
+└── ServerFull           so its callers never see them
+
+Details are keyword arguments with defaults, which is what keeps the errors picklable.
+"""
+
+from typing import Any
+
+
+class RolloutError(Exception):
+    """The root. `status` is the HTTP status behind the error, if there was one."""
+
+    def __init__(
+        self, message: str, *, endpoint: str | None = None, status: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.endpoint = endpoint
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"{self.endpoint}: {self.message}" if self.endpoint else self.message
+
+
+class UsageError(RolloutError, ValueError):
+    """A bad argument, or a call that the session's state does not allow."""
+
+
+class InvalidAction(UsageError):
+    """An action that cannot be sent, or a model's text that holds no action."""
+
+
+class ConnectFailed(RolloutError):
+    """The endpoint could not be reached. `permanent` means that trying again cannot help."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retry_after: float | None = None,
+        permanent: bool = False,
+        **origin: Any,
+    ) -> None:
+        super().__init__(message, **origin)
+        self.retry_after = retry_after
+        self.permanent = permanent
+
+
+class AuthFailed(RolloutError):
+    """The server answered 401 or 403."""
+
+
+class ProtocolError(RolloutError):
+    """The peer does not speak the protocol, or a message is over a limit."""
+
+
+class EnvError(RolloutError):
+    """The server answered with an error: `code` is its code and `details` all that it sent."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str = "UNKNOWN",
+        details: dict[str, Any] | None = None,
+        **origin: Any,
+    ) -> None:
+        super().__init__(message, **origin)
+        self.code = code
+        self.details = details or {}
+
+
+class StepTimeout(RolloutError):
+    """No reply came within `Timeouts.step`."""
+
+
+class PoolTimeout(RolloutError):
+    """The sessions asked for did not become free within `Timeouts.acquire`, or never can."""
+
+
+class EpisodeLost(RolloutError):
+    """The episode cannot go on as one that a single env instance produced.
+
+    `step` is where it broke (0 is the reset) and `field` what differed in a replay.
+    `restartable` is false when the action itself seems to bring the session down.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        step: int | None = None,
+        field: str | None = None,
+        restartable: bool = True,
+        **origin: Any,
+    ) -> None:
+        super().__init__(message, **origin)
+        self.step = step
+        self.field = field
+        self.restartable = restartable
+
+
+class TooManyFailures(RolloutError):
+    """So many recent episodes failed that the run was stopped."""
+
+
+class LinkLost(RolloutError):
+    """The link dropped. `sent` is true if a request was on its way, so its fate is unknown."""
+
+    def __init__(
+        self, message: str, *, close_code: int | None = None, sent: bool = False, **origin: Any
+    ) -> None:
+        super().__init__(message, **origin)
+        self.close_code = close_code
+        self.sent = sent
+
+
+class ServerFull(RolloutError):
+    """The server has no free slot. `capacity` is its own figure, for one server process."""
+
+    def __init__(self, message: str, *, capacity: int | None = None, **origin: Any) -> None:
+        super().__init__(message, **origin)
+        self.capacity = capacity

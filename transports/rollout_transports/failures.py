@@ -1,0 +1,62 @@
+"""What a failed connection or an HTTP status means, for both transports."""
+
+import errno
+import ssl
+import time
+from email.utils import parsedate_to_datetime
+
+from .endpoint import Endpoint, redact
+from .errors import AuthFailed, ConnectFailed, ProtocolError, RolloutError
+
+
+def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
+    permanent = isinstance(error, ssl.SSLCertVerificationError)
+    if permanent:
+        advice = "if its certificate is your own, name the authority with ca_file or SSL_CERT_FILE"
+    elif isinstance(error, OSError) and error.errno == errno.EMFILE:
+        advice = "raise the open-file limit (ulimit -n) or use fewer sessions"
+    else:
+        advice = "check that the server is running, and the host, the port and http or https"
+    cause = redact(endpoint, str(error) or type(error).__name__)
+    return ConnectFailed(
+        f"cannot connect ({cause}); {advice}", permanent=permanent, endpoint=endpoint.url
+    )
+
+
+def rejected(
+    endpoint: Endpoint, status: int, *, retry_after: str | None, location: str | None
+) -> RolloutError:
+    error: RolloutError
+    if status in (401, 403):
+        error = AuthFailed(
+            f"HTTP {status}; check the token or headers. A wrong path also gives 403, and so "
+            "does an OpenEnv 0.1 server, which needs the http transport"
+        )
+    elif status in (408, 429) or status >= 500:
+        why = "is limiting requests; use fewer sessions" if status == 429 else "is down or starting"
+        error = ConnectFailed(
+            f"HTTP {status}: the server {why}", retry_after=seconds_in(retry_after)
+        )
+    elif 300 <= status < 400:
+        target = redact(endpoint, location or "nowhere").partition("?")[0][:200]
+        error = ProtocolError(
+            f"HTTP {status} to {target}; redirects are not followed, so give the final address"
+        )
+    else:
+        error = ProtocolError(
+            f"HTTP {status} where an OpenEnv server was expected; check the address and its path"
+        )
+    error.endpoint, error.status = endpoint.url, status
+    return error
+
+
+def seconds_in(retry_after: str | None) -> float | None:
+    """The wait that a `Retry-After` header asks for, as seconds or as a date."""
+    if not retry_after:
+        return None
+    try:
+        if retry_after.replace(".", "", 1).isdecimal():
+            return float(retry_after)
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None

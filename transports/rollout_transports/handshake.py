@@ -1,0 +1,68 @@
+"""Opening a WebSocket: `websockets` does TCP, proxies, TLS and the upgrade, then hands it over."""
+
+import asyncio
+import logging
+import ssl
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidProxy, InvalidStatus, WebSocketException
+
+from .endpoint import Endpoint, address_of, headers_of
+from .errors import UsageError
+from .failures import rejected, unreachable
+
+# At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
+SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
+
+
+class _Upgrade(ClientConnection):
+    """Stops reading at the end of the HTTP response, since a refusal can follow it at once."""
+
+    early = b""
+
+    def data_received(self, data: bytes) -> None:
+        lines = iter(data.splitlines(keepends=True))
+        while self.response is None and (line := next(lines, None)):
+            super().data_received(line)
+        self.early += b"".join(lines)
+
+
+class _NoRedirects(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
+
+
+async def upgrade(
+    endpoint: Endpoint, tls: ssl.SSLContext | None, timeout: float, query: str = ""
+) -> tuple[asyncio.Transport, bytes]:
+    """An upgraded transport and the bytes already read from it. Adopt it before the next await."""
+    address = address_of(endpoint)
+    try:
+        connection = await _NoRedirects(
+            address.url("/ws", scheme="ws", query=query),
+            additional_headers=headers_of(endpoint),
+            ssl=tls,
+            proxy=None if address.is_loopback else True,
+            open_timeout=timeout,
+            ping_interval=None,
+            compression=None,  # zlib state would be most of a session's memory
+            logger=SILENT,
+            create_connection=_Upgrade,
+        )
+    except InvalidStatus as error:
+        retry_after, location = (
+            next(iter(error.response.headers.get_all(name)), None)
+            for name in ("Retry-After", "Location")
+        )
+        status = error.response.status_code
+        raise rejected(endpoint, status, retry_after=retry_after, location=location) from None
+    except (InvalidProxy, ImportError) as error:
+        problem = error.msg  # not the whole error, which quotes the proxy's password
+        raise UsageError(
+            f"the proxy in the environment is unusable ({problem}); fix it or set NO_PROXY",
+            endpoint=endpoint.url,
+        ) from None
+    except (OSError, WebSocketException) as error:
+        raise unreachable(endpoint, error) from None
+    assert isinstance(connection, _Upgrade)
+    return connection.transport, connection.early

@@ -1,0 +1,59 @@
+"""What is asked and answered, and its JSON."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from pydantic_core import from_json
+
+from .errors import ProtocolError
+
+Kind: TypeAlias = Literal["reset", "step", "state", "mcp"]
+
+
+@dataclass(slots=True)
+class StepResult:
+    """The env's answer to a reset or a step. `reward` is `None` when it gave none."""
+
+    observation: Any
+    reward: float | None = None
+    done: bool = False
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+Reply: TypeAlias = StepResult | dict[str, Any]
+"""A `StepResult` answers a reset or a step, and a dict answers the other kinds."""
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):  # numpy and torch values, which policies often return
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+# The standard encoder is strict: faster ones quietly turn sets, bytes and NaN into something else.
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_plain).encode
+
+
+def encode(payload: dict[str, Any]) -> bytes:
+    """Raises TypeError, ValueError or RecursionError for what JSON cannot hold."""
+    return _to_json(payload).encode()
+
+
+def decode(raw: bytes) -> dict[str, Any]:
+    """One JSON object. The parser keeps big integers exact and refuses nesting past 200."""
+    try:
+        message = from_json(raw)
+    except ValueError as error:
+        raise not_the_protocol(f"is not JSON, or is nested over 200 deep ({error})") from None
+    if type(message) is not dict:
+        raise not_the_protocol("is not a JSON object")
+    return message
+
+
+def not_the_protocol(problem: str) -> ProtocolError:
+    return ProtocolError(
+        f"the reply {problem}; check that this is an OpenEnv server and that the adapter fits it"
+    )

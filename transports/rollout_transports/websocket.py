@@ -1,0 +1,170 @@
+"""A link over a WebSocket, on the sans-I/O core of `websockets`.
+
+The core handles pings, closes, fragments and violations. The one frame that makes up nearly all
+traffic, a whole text message in a single read, is read and written here directly, because the
+core's generators would otherwise be the largest cost of a step.
+"""
+
+import asyncio
+import random
+import struct
+
+import anyio
+from websockets.exceptions import PayloadTooBig
+from websockets.frames import CloseCode, Frame, Opcode, apply_mask  # type: ignore[attr-defined]
+from websockets.protocol import Protocol, Side
+
+from .endpoint import Endpoint
+from .errors import LinkLost, ProtocolError, RolloutError
+from .handshake import SILENT
+from .link import Link, LinkSettings
+from .messages import Kind, not_the_protocol
+
+_WHOLE_TEXT = 0x81
+_STOCK_REQUEST_LIMIT = 16 * 2**20
+_CLOSE_TIMEOUT = 3
+_BEATS = 4  # keepalive counts beats, not seconds, so a stall of our own loop condemns nobody
+_OUR_FAULT = (1002, 1003, 1007, 1008, 1010)
+
+_masks = random.Random()  # not the global generator, which trainers seed
+
+
+class WebSocketLink(Link, asyncio.BufferedProtocol):
+    def __init__(
+        self, endpoint: Endpoint, settings: LinkSettings, live: set[Link], buffer: memoryview
+    ) -> None:
+        super().__init__(endpoint, settings, live)
+        self._buffer = buffer  # shared by a connector's links: each read is consumed at once
+        self._core = Protocol(Side.CLIENT, max_size=settings.max_reply_bytes, logger=SILENT)
+        self._unparsed = 0  # bytes of the message that the core is in the middle of
+        self._fragments: list[Frame] = []
+        self._request_size = 0
+        self._silent_beats = 0
+        self._beat: asyncio.TimerHandle | None = None
+        self._closed: asyncio.Event | None = None
+
+    def adopt(self, transport: asyncio.Transport, early: bytes) -> None:
+        self._transport = transport
+        gone = transport.is_closing()
+        if not gone:
+            transport.set_protocol(self)
+            self._schedule_beat()
+        if early:
+            self._feed(early)
+        if gone:
+            self.connection_lost(None)
+
+    async def aclose(self) -> None:
+        try:
+            if self.error is None and self._receiver is None:
+                self._closed = asyncio.Event()
+                if goodbye := self._settings.dialect.goodbye:
+                    self._core.send_text(goodbye)  # the server frees the slot, then hangs up
+                else:
+                    self._core.send_close(CloseCode.NORMAL_CLOSURE)
+                self._flush()
+                with anyio.move_on_after(_CLOSE_TIMEOUT):
+                    await self._closed.wait()
+        finally:
+            self.abort()
+
+    def _write(self, kind: Kind, body: bytes) -> None:
+        message = self._settings.dialect.frame(kind, body)
+        self._request_size = size = len(message)
+        if size < 126:
+            head = b"\x81%c" % (0x80 | size)
+        elif size < 2**16:
+            head = struct.pack("!BBH", _WHOLE_TEXT, 0x80 | 126, size)
+        else:
+            head = struct.pack("!BBQ", _WHOLE_TEXT, 0x80 | 127, size)
+        mask = _masks.getrandbits(32).to_bytes(4)
+        self._transport.write(head + mask + apply_mask(message, mask))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._silent_beats = 0
+        data = self._buffer[:nbytes].tobytes()
+        if nbytes > 4 and data[0] == _WHOLE_TEXT and not self._unparsed:
+            size = data[1]
+            start, size = (4, data[2] << 8 | data[3]) if size == 126 else (2, size)
+            if data[1] < 127 and start + size == nbytes and size <= self._settings.max_reply_bytes:
+                self._receive(data[start:])
+                return
+        self._feed(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._fail(self._why_closed(CloseCode.ABNORMAL_CLOSURE))
+
+    def _feed(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        self._core.receive_data(data)
+        self._flush()
+        for frame in self._core.events_received():
+            assert isinstance(frame, Frame)
+            self._handle(frame)
+        if isinstance(self._core.parser_exc, PayloadTooBig):
+            limit = self._settings.max_reply_bytes
+            self._fail(ProtocolError(f"a reply is over {limit:,} bytes; raise max_reply_bytes"))
+        elif self._core.parser_exc is not None:
+            self._fail(not_the_protocol(f"breaks WebSocket framing ({self._core.parser_exc})"))
+
+    def _handle(self, frame: Frame) -> None:
+        if frame.opcode is Opcode.BINARY:
+            self._fail(not_the_protocol("is a binary frame"))
+        elif frame.opcode is Opcode.CLOSE:
+            assert self._core.close_rcvd is not None
+            self._fail(self._why_closed(self._core.close_rcvd.code))
+        elif frame.opcode in (Opcode.PING, Opcode.PONG):
+            self._unparsed -= _wire_size(frame)
+        else:
+            self._fragments.append(frame)
+            if frame.fin:
+                fragments, self._fragments = self._fragments, []
+                self._unparsed -= sum(map(_wire_size, fragments))
+                self._receive(b"".join(each.data for each in fragments))
+
+    def _why_closed(self, code: int) -> RolloutError:
+        # A server that hangs up in the middle of a huge request may never deliver its 1009.
+        oversized = self._receiver is not None and self._request_size > _STOCK_REQUEST_LIMIT
+        if code == CloseCode.MESSAGE_TOO_BIG or oversized:
+            return ProtocolError(
+                f"the server refused a request of {self._request_size:,} bytes as too big; "
+                "send a smaller action (the stock limit is 16 MiB, and Modal's 2 MiB)"
+            )
+        if code in _OUR_FAULT:
+            return ProtocolError(f"the server closed with {code:d}, rejecting what it was sent")
+        return LinkLost(f"the link dropped (close code {code:d})", close_code=int(code))
+
+    def _flush(self) -> None:
+        data = b"".join(self._core.data_to_send())
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _schedule_beat(self) -> None:
+        if keepalive := self._settings.keepalive:
+            self._beat = asyncio.get_running_loop().call_later(keepalive / _BEATS, self._on_beat)
+
+    def _on_beat(self) -> None:
+        self._silent_beats += 1
+        if self._silent_beats == 2:  # the first whole beat of silence
+            self._core.send_ping(b"")
+            self._flush()
+        if self._silent_beats < 2 + _BEATS:
+            self._schedule_beat()
+        else:
+            self._fail(LinkLost(f"no answer to a ping in {self._settings.keepalive:g} s"))
+
+    def _disconnect(self) -> None:
+        if self._beat is not None:
+            self._beat.cancel()
+        if self._closed is not None:
+            self._closed.set()
+        if not self._transport.is_closing():
+            self._transport.abort()
+
+
+def _wire_size(frame: Frame) -> int:
+    size = len(frame.data)
+    return size + (2 if size < 126 else 4 if size < 2**16 else 10)
