@@ -1,0 +1,97 @@
+"""The generic adapter, and the base of the typed ones."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from rollout_transports.errors import UsageError
+from rollout_transports.messages import StepResult
+
+from .model_text import json_object
+
+
+class Adapter:
+    """Translates between your program and one env's payloads. It does no I/O.
+
+    On its own it passes dicts through. A subclass sets the attributes and overrides the methods
+    that it needs.
+    """
+
+    action_model: type[BaseModel] | None = None
+    observation_model: type[BaseModel] | None = None
+    state_model: type[BaseModel] | None = None
+
+    volatile: Collection[str] = frozenset()
+    """Dotted paths in the observation that may differ in a faithful replay, such as clocks."""
+    replayable: bool = True
+    dialect: str = "standard"
+    step_timeout: float | None = None
+    """Seconds that a reply may take, used unless `Timeouts.step` is given."""
+    modal_auth: bool = False
+    """Whether to send Modal's credentials when the environment has them."""
+    default_action: Any = None
+    """A harmless action, for when no policy is given."""
+
+    def __init__(self, *, volatile: Collection[str] = (), replayable: bool | None = None) -> None:
+        if isinstance(volatile, str):
+            raise UsageError(f"volatile is a set of field paths; write {{{volatile!r}}}")
+        self.volatile = frozenset({*self.volatile, *volatile})
+        if replayable is not None:
+            self.replayable = replayable
+
+    def reset_payload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(arguments)
+
+    def action_payload(self, action: Any) -> dict[str, Any]:
+        if self.action_model is not None and not isinstance(action, self.action_model):
+            action = self.action_model.model_validate(action)
+        if type(action) is dict:
+            return action
+        if isinstance(action, BaseModel):
+            return action.model_dump(mode="json")
+        if isinstance(action, Mapping):
+            return dict(action)
+        raise TypeError(f"an action is a dict or a pydantic model, not {type(action).__name__}")
+
+    def result(self, result: StepResult) -> StepResult:
+        """What the caller gets for a reply, whose observation is still a dict."""
+        if self.observation_model is not None:
+            result.observation = self.observation_model.model_validate(result.observation)
+        return result
+
+    def state(self, payload: dict[str, Any]) -> Any:
+        return payload if self.state_model is None else self.state_model.model_validate(payload)
+
+    def fault(self, observation: Any) -> str | None:
+        """A reason if the observation reports broken infrastructure. The episode is then lost."""
+        return None
+
+    def render(self, observation: Any) -> str:
+        """The observation as text for a model."""
+        fields = to_jsonable_python(observation)
+        if isinstance(fields, dict) and not fields.get("metadata"):
+            fields.pop("metadata", None)
+        return json.dumps(fields, ensure_ascii=False)
+
+    def parse(self, text: str) -> Any:
+        """The action in a model's text. Raises `InvalidAction` if there is none."""
+        return json_object(text)
+
+    def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
+        """Tells a model how to write an action. `schema` is what the server's `/schema` gave."""
+        model = self.action_model
+        action = dict(model.model_json_schema() if model else (schema or {}).get("action") or {})
+        if not action:
+            return "Reply with one JSON object: your action."
+        # Every stock action has a metadata field, which means nothing to a model.
+        fields = action.get("properties", {})
+        action["properties"] = {name: fields[name] for name in fields if name != "metadata"}
+        return f"Reply with one JSON object, your action, in this schema:\n{json.dumps(action)}"
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(volatile={sorted(self.volatile)}, replayable={self.replayable})"
+        )

@@ -1,0 +1,16 @@
+"""Small envs that ship with rollout, as `builtin:NAME` and for `rollout serve`."""
+
+from rollout_transports.errors import UsageError
+
+from .base import EmbeddedEnv
+from .guess import Guess
+from .wait import Wait
+
+ENVS: dict[str, type[EmbeddedEnv]] = {"guess": Guess, "wait": Wait}
+
+
+def find_env(name: str) -> type[EmbeddedEnv]:
+    name = name.removeprefix("builtin:")
+    if name not in ENVS:
+        raise UsageError(f"no embedded env is named {name!r}; use one of: {', '.join(ENVS)}")
+    return ENVS[name]

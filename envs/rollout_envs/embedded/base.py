@@ -1,0 +1,23 @@
+"""What the embedded server needs from an env."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+from rollout_transports.messages import StepResult
+
+
+class EmbeddedEnv(ABC):
+    action_model: ClassVar[type[BaseModel]]
+    adapter: ClassVar[str] = "generic"
+    """The adapter that is used when none is given."""
+    policies: ClassVar[Mapping[str, Callable[[Any], Awaitable[Any]]]]
+    """Ready-made policies by name. The first is the default."""
+
+    @abstractmethod
+    def reset(self, arguments: dict[str, Any]) -> StepResult: ...
+
+    @abstractmethod
+    async def step(self, action: Any) -> StepResult: ...
