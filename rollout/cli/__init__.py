@@ -1,0 +1,1 @@
+"""The command line: one module per command, over the shared `options` and `terminal`."""

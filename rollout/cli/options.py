@@ -1,0 +1,119 @@
+"""The options that say how to reach an env, shared by every command that takes one."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import click
+from pydantic import SecretStr
+
+from rollout_envs.adapter import Adapter
+from rollout_transports.endpoint import Endpoint
+from rollout_transports.errors import UsageError
+
+from ..settings import Timeouts
+from ..targets import Target, adapter_for
+
+COUNT = click.IntRange(min=1)
+SECONDS = click.FloatRange(min=0, min_open=True)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@dataclass(frozen=True)
+class EnvOptions:
+    targets: list[Target]
+    adapter: Adapter
+    adapter_name: str | None
+    transport: Literal["ws", "http"]
+    timeouts: Timeouts
+
+
+def json_object(text: str, option: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{option} is not JSON ({error}); quote it like '{{\"key\": 1}}'"
+        ) from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{option} must be a JSON object, like '{{\"key\": 1}}'")
+    return value
+
+
+def secret_from(variable: str) -> str:
+    if not (value := os.environ.get(variable)):
+        # Not echoed: a common slip is to give the secret itself in place of its variable's name.
+        raise UsageError("an environment variable named for a secret is unset or empty; export it")
+    return value
+
+
+_OPTIONS = [
+    click.option("--adapter", metavar="NAME", help="A registered adapter, or module:Class."),
+    click.option(
+        "--volatile", metavar="FIELD", multiple=True, help="A field that a replay may change."
+    ),
+    click.option("--transport", type=click.Choice(["ws", "http"]), default="ws", show_default=True),
+    click.option("--header", metavar="'NAME: VALUE'", multiple=True, help="A request header."),
+    click.option(
+        "--header-env", metavar="NAME=VAR", multiple=True, help="A secret header, from a variable."
+    ),
+    click.option("--token-env", metavar="VAR", help="The variable that holds a bearer token."),
+    click.option("--modal", is_flag=True, help="Send MODAL_PROXY_KEY and MODAL_PROXY_SECRET."),
+    click.option("--step-timeout", type=SECONDS, metavar="S", help="Seconds to wait for a reply."),
+    click.option("--no-keepalive", is_flag=True, help="Send no pings."),
+]
+
+
+def env_options(default: str | None = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add ENV and its options to a command, which receives them as its first argument.
+
+    Several ENVs are replicas of one env.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(env: tuple[str, ...], **options: Any) -> None:
+            command(_take_env_options(env or (default or "",), options), **options)
+
+        decorated: Callable[..., None] = wrapper
+        for option in reversed(_OPTIONS):
+            decorated = option(decorated)
+        return click.argument("env", nargs=-1, required=default is None)(decorated)
+
+    return decorate
+
+
+def _take_env_options(envs: tuple[str, ...], options: dict[str, Any]) -> EnvOptions:
+    headers: dict[str, str | SecretStr] = dict(
+        _pair(each, ":", "--header 'NAME: VALUE'") for each in options.pop("header")
+    )
+    for each in options.pop("header_env"):
+        name, variable = _pair(each, "=", "--header-env NAME=VAR")
+        headers[name] = SecretStr(secret_from(variable))
+    token_env, modal = options.pop("token_env"), options.pop("modal")
+    token = secret_from(token_env) if token_env else None
+    targets: list[Target] = [
+        Endpoint(env, headers=headers, token=token, modal=modal) for env in envs
+    ]
+
+    adapter_name = options.pop("adapter")
+    adapter = adapter_for(targets, adapter_name)
+    adapter.volatile = frozenset({*adapter.volatile, *options.pop("volatile")})
+
+    timeouts: dict[str, Any] = {"keepalive": None} if options.pop("no_keepalive") else {}
+    if step := options.pop("step_timeout"):
+        timeouts["step"] = step
+    return EnvOptions(
+        targets, adapter, adapter_name, options.pop("transport"), Timeouts(**timeouts)
+    )
+
+
+def _pair(text: str, separator: str, form: str) -> tuple[str, str]:
+    name, found, value = text.partition(separator)
+    if not found:
+        raise UsageError(f"a {separator!r} is missing; write {form}")
+    return name.strip(), value.strip()

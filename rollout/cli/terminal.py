@@ -1,0 +1,47 @@
+"""Everything that reaches the terminal. Results go to stdout, and the rest to stderr."""
+
+import json
+import logging
+import re
+from typing import Any, NoReturn
+
+import click
+import structlog
+from rich.console import Console
+from rich.text import Text
+from structlog.typing import EventDict
+
+INTERRUPTED = 130
+
+# Markup is off, since envs and models write much of what is shown.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Anyone's words as inert text: escape codes are shown, not obeyed."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
+
+
+def show_json(result: dict[str, Any]) -> None:
+    click.echo(json.dumps(result, allow_nan=False))
+
+
+def show_error(error: object) -> None:
+    err.print(Text("Error: ", "bold red") + plain(error), soft_wrap=True)
+
+
+def show_events(verbose: bool) -> None:
+    """Print the library's events: warnings always, and the rest if `verbose`."""
+
+    def show(logger: object, level: str, event: EventDict) -> NoReturn:
+        name = str(event.pop("event")).replace("_", " ")
+        facts = ", ".join(f"{key}: {value}" for key, value in event.items() if value is not None)
+        style = "dim" if level == "info" else "yellow"
+        err.print(plain(f"{name} ({facts})", style), soft_wrap=True)
+        raise structlog.DropEvent
+
+    level = logging.INFO if verbose else logging.WARNING
+    structlog.configure([show], wrapper_class=structlog.make_filtering_bound_logger(level))

@@ -1,0 +1,1 @@
+"""Collecting episodes: `Player` plays one, `stream` plays many, and `collect` groups them."""

@@ -1,0 +1,73 @@
+"""What a policy is given, what it returns, and what comes out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from rollout_transports.messages import StepResult
+
+Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
+
+
+@dataclass(slots=True)
+class Decision:
+    """An action, with how the model came to it."""
+
+    action: Any
+    _: KW_ONLY
+    prompt_ids: Sequence[int] | None = None
+    completion_ids: Sequence[int] | None = None
+    logprobs: Sequence[float] | None = None
+    policy_version: int | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    """Anything else worth keeping, such as the model's text."""
+
+
+class EndEpisode(Exception):
+    """Raised by a policy to stop here, as when its token budget is spent. The outcome is truncated.
+
+    `decision` is a last turn of the model's that is to be kept although nothing is sent.
+    """
+
+    def __init__(self, reason: str = "", decision: Decision | None = None) -> None:
+        super().__init__(reason)
+        self.decision = decision
+
+
+@dataclass(slots=True)
+class Step:
+    action: Any
+    observation: Any
+    reward: float | None
+    done: bool
+    metadata: dict[str, Any] = field(default_factory=dict)
+    decision: Decision | None = None
+
+
+@dataclass(slots=True)
+class Episode:
+    """One attempt at a task. `outcome` is `None` while it is being played."""
+
+    task: dict[str, Any]
+    task_index: int = 0
+    sample: int = 0
+    attempts: int = 1
+    first: StepResult | None = None
+    steps: list[Step] = field(default_factory=list)
+    outcome: Outcome | None = None
+    reward: float | None = None
+    error: Exception | None = None
+    last_decision: Decision | None = None
+    """A final decision that made no step: its action failed, or the policy ended the episode."""
+    seconds: float = 0.0
+    """From the reset to the end, not counting the wait for a session."""
+
+    @property
+    def observation(self) -> Any:
+        """The latest observation."""
+        latest = self.steps[-1] if self.steps else self.first
+        return None if latest is None else latest.observation
+
+
+Policy: TypeAlias = Callable[[Episode], Any]
+"""Returns an action or a `Decision`. A plain function runs on a worker thread."""

@@ -1,0 +1,218 @@
+"""One session's requests, driven by callbacks so that a healthy step needs no task.
+
+`start` sends, the link calls `_receive`, and `notify` tells the batch that `finish` has an outcome.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollout_transports.errors import (
+    EnvError,
+    EpisodeLost,
+    InvalidAction,
+    LinkLost,
+    ProtocolError,
+    RolloutError,
+    UsageError,
+)
+from rollout_transports.events import log
+from rollout_transports.link import Outcome
+from rollout_transports.messages import Kind, StepResult, encode
+
+from ..settings import describe
+from .context import PoolContext
+from .journal import Journal
+from .lease import Lease
+from .recovery import Recovery
+
+_PENDING = object()
+_UNSTARTED = "no episode is running; reset first"
+_DONE = "the episode is done; reset to start another"
+_RELEASED = "the session was given back to the pool; use it only inside its with block"
+
+
+class Channel:
+    __slots__ = (
+        "_body",
+        "_context",
+        "_journal",
+        "_kind",
+        "_notify",
+        "_outcome",
+        "_recovery",
+        "_refusal",
+        "lease",
+        "number",
+    )
+
+    def __init__(self, context: PoolContext, lease: Lease, number: int) -> None:
+        self.lease = lease
+        self.number = number
+        self._context = context
+        self._journal = Journal(context.links.dialect, context.adapter.volatile)
+        self._refusal: str | None = _UNSTARTED  # why a step would be refused now
+        self._kind: Kind = "state"
+        self._body = b""
+        self._notify: Callable[[], None] | None = None
+        self._outcome: Any = _PENDING
+        self._recovery: asyncio.Task[None] | None = None
+
+    def start(self, kind: Kind, argument: Any, notify: Callable[[], None]) -> None:
+        """Send a request, or raise `UsageError` having sent and changed nothing."""
+        if self._notify is not None:
+            raise self._misuse("the session is busy with another call; await that one first")
+        if self._refusal is not None and not self._allows(kind):
+            raise self._misuse(self._refusal)
+        self._body = self._encode(kind, argument)
+        self._kind, self._notify = kind, notify
+        if kind == "reset":
+            self._end(_UNSTARTED)
+        slot = self.lease.slot
+        if slot is None or slot.link.error is not None:
+            self._recover(None)
+        else:
+            slot.link.send(kind, self._body, self._receive)
+
+    def finish(self) -> Any:
+        outcome, self._outcome, self._notify = self._outcome, _PENDING, None
+        return outcome
+
+    def abandon(self) -> None:
+        """The caller has gone. It cannot know whether its request ran, so the episode is over."""
+        self._interrupt()
+        self.finish()
+        if self._refusal is not _RELEASED:
+            self._end("the episode ended when a call was cancelled; reset to start again")
+
+    def release(self) -> None:
+        if self._refusal is _RELEASED:
+            return
+        if self._interrupt():
+            self._settle(self._misuse(_RELEASED))
+        self._end(_RELEASED)
+        self.lease.release()
+
+    def _allows(self, kind: Kind) -> bool:
+        if kind == "state":  # after a loss it would describe some other env instance
+            return self._refusal in (_UNSTARTED, _DONE)
+        return kind == "reset" and self._refusal is not _RELEASED
+
+    def _encode(self, kind: Kind, argument: Any) -> bytes:
+        adapter = self._context.adapter
+        try:
+            if kind == "step":
+                return encode(adapter.action_payload(argument))
+            if kind == "state":
+                return b"{}"
+            if not isinstance(argument, Mapping):
+                raise TypeError(f"expected a dict, not {type(argument).__name__}")
+            return encode(adapter.reset_payload(argument))
+        except Exception as error:  # an adapter is the user's code
+            what, refusal = ("action", InvalidAction) if kind == "step" else ("reset", UsageError)
+            raise refusal(
+                f"the {what} was not sent ({_reason(error)}); give JSON values that fit the env",
+                endpoint=self.lease.url,
+            ) from error
+
+    def _receive(self, outcome: Outcome, raw: bytes) -> None:
+        if self._notify is None:
+            return  # the link is reporting an interruption of ours
+        if type(outcome) is LinkLost:
+            self._recover(outcome)
+            return
+        try:
+            self._settle(self._accept(outcome, raw))
+        except Exception as error:
+            problem = f"the reply does not fit {type(self._context.adapter).__name__}"
+            unfit = ProtocolError(
+                f"{problem} ({_reason(error)}); check the adapter", endpoint=self.lease.url
+            )
+            unfit.__cause__ = error
+            self._settle(self._reject(unfit))
+
+    def _accept(self, outcome: Outcome, raw: bytes) -> Any:
+        context = self._context
+        if type(outcome) is not StepResult:
+            if isinstance(outcome, dict):
+                return context.adapter.state(outcome)
+            assert isinstance(outcome, RolloutError)
+            return self._reject(outcome)
+        self._journal.record(self._body, outcome, raw)
+        result = context.adapter.result(outcome)
+        if fault := context.adapter.fault(result.observation):
+            lost = EpisodeLost(
+                f"the env reported an infrastructure fault: {fault}; reset to start again",
+                step=len(self._journal) - 1,
+                endpoint=self.lease.url,
+            )
+            return self._reject(lost)
+        if self._kind == "step":
+            context.counters.steps += 1
+        else:
+            context.counters.resets += 1
+        self._refusal = _DONE if result.done else None
+        return result
+
+    def _reject(self, error: RolloutError) -> RolloutError:
+        slot = self.lease.slot
+        if slot and not slot.link.error and isinstance(error, EnvError | UsageError):
+            if self._kind == "step" and isinstance(error, EnvError):
+                self._journal.record(self._body, error, b"")  # it may have changed the env
+            return error
+        if isinstance(error, EpisodeLost):
+            self._context.counters.lost += 1
+            log(endpoint=self.lease.url, session=self.number).info(
+                "episode_lost", step=error.step, field=error.field, reason=error.message
+            )
+        self.lease.drop()
+        self._end(f"the episode ended with {type(error).__name__}; reset to start again")
+        return error
+
+    def _settle(self, outcome: Any) -> None:
+        assert self._notify is not None
+        self._outcome = outcome
+        self._notify()
+
+    def _recover(self, drop: LinkLost | None) -> None:
+        recovery = Recovery(
+            self._context, self.lease, self._journal, self._kind, self._body, self.number
+        )
+
+        async def recover() -> None:
+            answer = await recovery.run(drop)
+            self._recovery = None
+            self._receive(*answer)
+
+        self._recovery = self._context.tasks.spawn(recover())
+
+    def _interrupt(self) -> bool:
+        """Stop an unanswered request, whose reply must never reach a later one."""
+        if self._notify is None or self._outcome is not _PENDING:
+            return False
+        notify, self._notify = self._notify, None
+        if self._recovery is not None:
+            self._recovery.cancel()
+            self._recovery = None
+        if self.lease.slot is not None:
+            self.lease.slot.link.abort()
+            self.lease.drop()
+        self._notify = notify
+        return True
+
+    def _end(self, refusal: str) -> None:
+        self._refusal = refusal
+        self._journal.clear()
+
+    def _misuse(self, message: str) -> UsageError:
+        return UsageError(message, endpoint=self.lease.url)
+
+
+def _reason(error: Exception) -> str:
+    return (
+        describe(error)
+        if isinstance(error, ValidationError)
+        else f"{type(error).__name__}: {error}"
+    )

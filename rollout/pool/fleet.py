@@ -1,0 +1,269 @@
+"""The supply of slots: dials the least loaded host, revives dead ones, keeps idle links.
+
+Bookkeeping happens in plain methods, so cancellation cannot split it. Whatever awaits runs in a
+task of the pool's own, so a caller that gives up never strands a half-open link.
+"""
+
+from functools import partial
+from time import monotonic
+from typing import Protocol
+
+import anyio
+
+from rollout_transports.connector import Connector
+from rollout_transports.errors import (
+    ConnectFailed,
+    LinkLost,
+    RolloutError,
+    ServerFull,
+    StepTimeout,
+)
+from rollout_transports.events import log
+from rollout_transports.link import Link
+from rollout_transports.tasks import Tasks
+
+from ..settings import jittered, retry
+from .context import PoolContext
+from .hosts import Host, Slot
+
+
+class Demand(Protocol):
+    def serve(self) -> None:
+        """The supply changed."""
+
+    def refused(self) -> None:
+        """A full server turned a dial away."""
+
+    def unreachable(self, error: RolloutError) -> None:
+        """Every host has been given up on."""
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, ConnectFailed):
+        return not error.permanent
+    return isinstance(error, LinkLost | StepTimeout)
+
+
+class Fleet:
+    def __init__(self, context: PoolContext, connectors: list[Connector], demand: Demand) -> None:
+        self.hosts = [Host(each, demand.serve) for each in connectors]
+        self.idle = 0
+        self.revived_at = 0.0
+        self._context = context
+        self._demand = demand
+        self._wanted = 0
+        self._held = 0
+        self._dialing = 0  # not counting probes of dead hosts, which nobody should wait for
+        self._dropped = 0
+        self._stopped = False
+        self._closes = Tasks()
+        context.tasks.spawn(self._expire_idle())
+
+    @property
+    def open(self) -> int:
+        return sum(len(host.connector.links) for host in self.hosts)
+
+    def want(self, count: int) -> None:
+        """Work towards `count` idle slots."""
+        self._wanted = count
+        if self._stopped:
+            return
+        for host in self.hosts:
+            due = host.trouble and not (host.reviving or host.paused)
+            if due and (count or not self.all_down):
+                self._start_reviving(host, None, monotonic())
+        while (
+            self.idle + self._dialing < count
+            and self._held + self._dialing < self._context.size
+            and self._dialing < self._context.max_handshakes
+            and (ready := [host for host in self.hosts if host.can_dial])
+        ):
+            host = min(ready, key=lambda host: host.load)
+            host.dialing += 1
+            self._dialing += 1
+            self._context.tasks.spawn(self._grow(host))
+
+    @property
+    def all_down(self) -> bool:
+        return all(host.trouble for host in self.hosts)
+
+    def take(self) -> Slot:
+        stocked = (host for host in self.hosts if host.idle)
+        slot, _ = min(stocked, key=lambda host: host.load - len(host.idle)).idle.popitem()
+        self.idle -= 1
+        slot.link.on_close = None
+        return slot
+
+    def give_back(self, slot: Slot, *, used: bool = True) -> None:
+        # Closing a link on a crowded host is how load returns to one that was revived.
+        crowded = used and any(h.has_room and h.load + 1 < slot.host.load for h in self.hosts)
+        if slot.link.error or crowded or (used and not self._context.reuse):
+            self.discard(slot)
+        else:
+            self._shelve(slot)
+
+    def discard(self, slot: Slot) -> None:
+        """Close a slot that is not idle. It counts as held until the server has freed it."""
+        slot.host.closing += 1
+        if not self._stopped:
+            self._closes.spawn(self._close(slot))
+
+    def step_back(self, seconds: float) -> None:
+        """Free every idle slot and stop dialling for a while, so that a rival can have its turn."""
+        for host in self.hosts:
+            host.refused_since = None
+            host.pause(jittered(seconds))
+            self._discard_idle(host)
+
+    async def aclose(self) -> None:
+        """Stop dialling, and close the idle links politely. The connectors drop what is left."""
+        for host in self.hosts:
+            self._discard_idle(host)
+        self._stopped = True
+        await self._context.tasks.aclose()
+        await self._closes.join()
+        for host in self.hosts:
+            host.unpause()
+
+    def _shelve(self, slot: Slot) -> None:
+        slot.host.idle[slot] = monotonic()
+        self.idle += 1
+        slot.link.on_close = partial(self._on_idle_drop, slot)
+
+    def _unshelve(self, slot: Slot) -> None:
+        del slot.host.idle[slot]
+        self.idle -= 1
+        slot.link.on_close = None
+        self.discard(slot)
+
+    def _discard_idle(self, host: Host) -> None:
+        for slot in list(host.idle):
+            self._unshelve(slot)
+
+    def _on_idle_drop(self, slot: Slot) -> None:
+        self._dropped += 1
+        self._unshelve(slot)
+
+    async def _close(self, slot: Slot) -> None:
+        await slot.host.connector.close(slot.link)
+        slot.host.note_freed()
+        self._held -= 1
+        self._demand.serve()
+
+    async def _expire_idle(self) -> None:
+        limit = self._context.timeouts.idle
+        while True:
+            await anyio.sleep(limit / 4)
+            for host in self.hosts if not self._wanted else ():
+                while host.idle and next(iter(host.idle.values())) < monotonic() - limit:
+                    self._unshelve(next(iter(host.idle)))
+
+    async def _grow(self, host: Host) -> None:
+        started = monotonic()
+        try:
+            await self._dial(host)
+        except RolloutError as error:
+            if not (host.reviving or self._stopped):
+                self._start_reviving(host, error, started)
+        finally:
+            self._dialing -= 1
+        self._demand.serve()
+
+    async def _dial(self, host: Host) -> None:
+        """Finish one dial that `host.dialing` already counts."""
+        try:
+            link = await self._admit(host)
+        except ServerFull as refusal:
+            self._note_alive(host)
+            host.note_refused(refusal.capacity)
+            self._context.counters.refusals += 1
+            log(endpoint=host.url).debug("server_full", capacity=refusal.capacity, held=host.held)
+            self._demand.refused()
+        except RolloutError as error:
+            self._note_trouble(host, error)
+            raise
+        else:
+            self._note_alive(host)
+            self._land(Slot(host, link))
+        finally:
+            host.dialing -= 1
+
+    async def _admit(self, host: Host) -> Link:
+        link = await host.connector.open()
+        host.answered = True
+        try:
+            await host.connector.prove(link)
+            if link.error:
+                raise link.error
+        except BaseException:
+            link.abort()
+            raise
+        return link
+
+    def _land(self, slot: Slot) -> None:
+        slot.host.note_admitted()
+        self._held += 1
+        if self._dropped:
+            self._dropped -= 1
+            self._context.counters.reconnects += 1
+        if self._held > self._context.size or slot.host.held > slot.host.limit:
+            self.discard(slot)  # a probe that came in on top of a full pool
+        else:
+            self._shelve(slot)
+
+    def _note_alive(self, host: Host) -> None:
+        if isinstance(host.trouble, ConnectFailed):
+            self.revived_at = monotonic()
+            log(endpoint=host.url).info("endpoint_up")
+        host.note_alive()
+
+    def _note_trouble(self, host: Host, error: RolloutError) -> None:
+        # One cut during a dial is no outage.
+        if not isinstance(error, LinkLost) and isinstance(host.trouble, LinkLost | None):
+            host.outages += 1
+            log(endpoint=host.url).warning("endpoint_down", reason=error.message)
+        host.answered |= error.status is not None
+        host.trouble = error
+
+    def _start_reviving(self, host: Host, error: RolloutError | None, since: float) -> None:
+        host.reviving = True
+        self._context.tasks.spawn(self._revive(host, error, since))
+
+    async def _revive(self, host: Host, error: RolloutError | None, since: float) -> None:
+        """One prober per dead host, however many callers are waiting for it."""
+        policy = self._context.retry
+
+        def until() -> float:
+            short = min(policy.first_contact, policy.deadline)
+            return since + (policy.deadline if host.answered else short)
+
+        async def probe() -> None:
+            if host.trouble:
+                host.dialing += 1
+                await self._dial(host)
+
+        try:
+            await retry(policy, probe, when=is_transient, failed=error, until=until)
+        except RolloutError as last:
+            if host.trouble:
+                self._give_up(host, last, monotonic() - since)
+        host.reviving = False
+        self._demand.serve()
+
+    def _give_up(self, host: Host, error: RolloutError, elapsed: float) -> None:
+        host.given_up = True
+        everyone = all(each.given_up for each in self.hosts)
+        rest = self._context.retry.max_backoff if is_transient(error) or not everyone else 0
+        host.pause(max(jittered(rest), getattr(error, "retry_after", None) or 0))
+        if not everyone:
+            return
+        if is_transient(error):
+            history = "no answer for" if host.answered else "it has never answered; tried for"
+            error = ConnectFailed(
+                f"{error.message} ({history} {elapsed:.0f} s)",
+                endpoint=host.url,
+                status=error.status,
+            )
+            for each in self.hosts:
+                each.given_up = False  # the next caller gets the whole policy again
+        self._demand.unreachable(error)

@@ -1,0 +1,123 @@
+"""What the pool knows of one endpoint: its load, its health and how full it says it is."""
+
+import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+
+from rollout_transports.connector import Connector
+from rollout_transports.errors import RolloutError
+from rollout_transports.link import Link
+
+from ..settings import jittered
+
+_FIRST_PAUSE = 0.05  # about how long a server takes to free an aborted session's slot
+_LONGEST_PAUSE = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A place on a server that we hold, through a link."""
+
+    host: "Host"
+    link: Link
+
+
+class Host:
+    def __init__(self, connector: Connector, on_resume: Callable[[], None]) -> None:
+        self.connector = connector
+        self.url = connector.endpoint.url
+        self.limit: float = connector.endpoint.max_sessions or math.inf
+        self.idle: OrderedDict[Slot, float] = OrderedDict()
+        """Unused slots, oldest first, with the time that each came back."""
+        self.held = 0
+        """Slots that are idle, leased or closing."""
+        self.closing = 0
+        self.dialing = 0
+
+        self.answered = False
+        self.trouble: RolloutError | None = None
+        """Why the host is set aside, if it is."""
+        self.reviving = False
+        self.given_up = False
+        self.outages = 0
+
+        self.capacity: int | None = None
+        """From its last refusal. Only a hint: it is per process, and shared with other clients."""
+        self.refused_since: float | None = None
+        self._next_pause = _FIRST_PAUSE
+        self._timer: asyncio.TimerHandle | None = None
+        self._on_resume = on_resume
+
+    @property
+    def load(self) -> int:
+        return self.held - self.closing + self.dialing
+
+    @property
+    def paused(self) -> bool:
+        return self._timer is not None
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a new session is likely to be let in."""
+        ceiling = min(self.limit, self.capacity or math.inf)
+        return not (self.trouble or self.refused_since) and self.held + self.dialing < ceiling
+
+    @property
+    def can_dial(self) -> bool:
+        if self.paused or self.trouble or self.held + self.dialing >= self.limit:
+            return False
+        return self.has_room or not self.dialing  # a host that seems full gets one probe at a time
+
+    @property
+    def ceiling(self) -> float:
+        """The most sessions that it could ever give us, as far as we can tell."""
+        if self.capacity is None or self.held > self.capacity:  # the latter has several workers
+            return self.limit
+        return min(self.limit, self.capacity)
+
+    def note_alive(self) -> None:
+        self.answered, self.trouble, self.given_up = True, None, False
+
+    def note_admitted(self) -> None:
+        self.held += 1
+        self.refused_since, self._next_pause = None, _FIRST_PAUSE
+
+    def note_refused(self, capacity: int | None) -> None:
+        self.capacity = capacity
+        self.refused_since = self.refused_since or monotonic()
+        if not self.paused:
+            self.pause(jittered(self._next_pause))
+            self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
+
+    def note_freed(self) -> None:
+        self.held -= 1
+        self.closing -= 1
+        if self.refused_since and not self.trouble:
+            self._next_pause = _FIRST_PAUSE
+            self.unpause()
+
+    def pause(self, seconds: float) -> None:
+        self.unpause()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._resume)
+
+    def unpause(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _resume(self) -> None:
+        self._timer = None
+        self._on_resume()
+
+    def __str__(self) -> str:
+        facts = [f"we hold {self.held}"]
+        if self.capacity is not None:
+            facts.append(f"the server allows {self.capacity} in all")
+        if self.limit < math.inf:
+            facts.append(f"max_sessions is {self.limit}")
+        if self.trouble:
+            facts.append(f"it is set aside: {self.trouble.message}")
+        return f"{self.url} ({', '.join(facts)})"

@@ -1,0 +1,101 @@
+"""The record of an episode so far, against which a replay is checked."""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any, TypeAlias
+
+from rollout_transports.dialects import Dialect
+from rollout_transports.errors import EnvError
+from rollout_transports.messages import Kind, StepResult
+
+Digests: TypeAlias = dict[str, int]
+
+_SMALL_REPLY = 1024  # its digests would take about as much room, and some time
+_DEEPEST_NAME = 4
+_WIDEST_OBJECT = 64
+
+
+class Journal:
+    """Each request as it was sent, and for each reply a digest per field."""
+
+    __slots__ = ("_dialect", "_replies", "_requests", "_volatile")
+
+    def __init__(self, dialect: Dialect, volatile: Collection[str]) -> None:
+        self._dialect = dialect
+        self._volatile = volatile
+        self._requests: list[bytes] = []
+        self._replies: list[bytes | Digests] = []
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def requests(self) -> Iterator[tuple[Kind, bytes]]:
+        for index, body in enumerate(self._requests):
+            yield "step" if index else "reset", body
+
+    def record(self, body: bytes, reply: StepResult | EnvError, raw: bytes) -> None:
+        self._requests.append(body)
+        self._replies.append(
+            raw if 0 < len(raw) <= _SMALL_REPLY else digests(reply, self._volatile)
+        )
+
+    def clear(self) -> None:
+        self._requests.clear()
+        self._replies.clear()
+
+    def difference(self, index: int, reply: StepResult | EnvError, raw: bytes) -> str | None:
+        """The first field in which `reply` differs from the one recorded at `index`."""
+        recorded = self._replies[index]
+        if recorded == raw:
+            return None
+        if isinstance(recorded, bytes):
+            original = self._dialect.parse("step", recorded)
+            assert isinstance(original, StepResult)
+            recorded = digests(original, self._volatile)
+        return next(differences(recorded, digests(reply, self._volatile)), None)
+
+
+def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Digests:
+    """A hash for each field path. They are keyed per process, and never leave it."""
+    if isinstance(reply, EnvError):
+        fields = {"error": {"code": reply.code, "message": reply.details.get("message")}}
+        verdict = {}
+    else:
+        fields = {"metadata": reply.metadata, **reply.observation}
+        verdict = {"reward": reply.reward, "done": reply.done}
+    for path in volatile:
+        fields = _without(fields, path.split("."))
+    found = dict(_flatten(fields, "", _DEEPEST_NAME))
+    # Folded in, so that a field of the same name can neither hide these nor be hidden.
+    return found | {name: hash((found.get(name), repr(value))) for name, value in verdict.items()}
+
+
+def differences(one: Digests, other: Digests) -> Iterator[str]:
+    return (path for path in one | other if one.get(path) != other.get(path))
+
+
+def _without(value: Any, path: list[str]) -> Any:
+    """A copy that lacks `path`. A path goes through every item of a list, and `*` is any key."""
+    if isinstance(value, list):
+        return [_without(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    name, *rest = path
+    if not rest:
+        return {key: item for key, item in value.items() if name not in (key, "*")}
+    return {
+        key: _without(item, rest) if name in (key, "*") else item for key, item in value.items()
+    }
+
+
+def _flatten(fields: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, int]]:
+    for key, value in fields.items():
+        path = prefix + key.replace(".", r"\.")
+        if type(value) is dict and depth > 1 and 0 < len(value) <= _WIDEST_OBJECT:
+            yield from _flatten(value, f"{path}.", depth - 1)
+        elif type(value) is str:
+            yield path, ~hash(value)  # inverted, so that "1" and 1 differ
+        elif type(value) in (dict, list):
+            yield path, hash(json.dumps(value, sort_keys=True))
+        else:
+            yield path, hash(repr(value))

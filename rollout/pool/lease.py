@@ -1,0 +1,40 @@
+"""One session's claim on the pool, and the slot that backs it for now."""
+
+from rollout_transports.link import Link
+
+from .hosts import Slot
+from .lender import Lender
+
+
+class Lease:
+    __slots__ = ("_lender", "slot", "url")
+
+    def __init__(self, lender: Lender, slot: Slot) -> None:
+        self._lender = lender
+        self.slot: Slot | None = slot
+        self.url = slot.host.url
+        """The endpoint that was used last."""
+
+    async def renew(self) -> Slot:
+        """Trade the slot for another."""
+        self.drop()
+        self.slot = slot = await self._lender.replacement()
+        self.url = slot.host.url
+        return slot
+
+    async def reattach(self) -> Link | None:
+        """Get back to the same env instance, if the server has kept it."""
+        slot = self.slot
+        if slot is None or (link := await slot.host.connector.reattach(slot.link)) is None:
+            return None
+        slot.link = link
+        return link
+
+    def drop(self) -> None:
+        slot, self.slot = self.slot, None
+        if slot is not None:
+            self._lender.fleet.discard(slot)
+
+    def release(self) -> None:
+        slot, self.slot = self.slot, None
+        self._lender.release(slot)

@@ -1,0 +1,171 @@
+"""The queue for slots: first come, first served, and a batch whole or not at all.
+
+Slots stay idle in the fleet until the first waiter can have all of its own, so no two batches
+hold half each. A session that is replacing its link goes first, because its lease is already
+counted and the waiters may be waiting for it to end.
+"""
+
+import asyncio
+import copy
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from time import monotonic
+
+from rollout_transports.connector import Connector
+from rollout_transports.errors import PoolTimeout, RolloutError, UsageError
+
+from .context import PoolContext
+from .fleet import Fleet, is_transient
+from .hosts import Slot
+
+_PATIENCE = 2.0  # seconds of nothing but refusals before a waiting batch is looked at
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    count: int
+    repair: bool
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+    slots: list[Slot] = field(default_factory=list)
+    error: RolloutError | None = None
+    timer: asyncio.TimerHandle | None = None
+
+
+class Lender:
+    def __init__(self, context: PoolContext, connectors: list[Connector]) -> None:
+        self.leased = 0
+        self._context = context
+        self._repairs: OrderedDict[_Waiter, None] = OrderedDict()
+        self._queue: OrderedDict[_Waiter, None] = OrderedDict()
+        self._queued = 0
+        self._closed = False
+        self.fleet = Fleet(context, connectors, self)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._repairs) + len(self._queue)
+
+    async def lease(self, count: int) -> list[Slot]:
+        limit = sum(host.limit for host in self.fleet.hosts)
+        if count > min(self._context.size, limit):
+            bound = f"size is {self._context.size}"
+            bound = bound if count > self._context.size else f"max_sessions adds up to {limit}"
+            raise UsageError(
+                f"a batch of {count} can never fit, since {bound}; raise it or ask for fewer"
+            )
+        if not self.waiting and self._fits(count):
+            self.leased += count
+            return [self.fleet.take() for _ in range(count)]
+        return await self._wait(_Waiter(count, repair=False))
+
+    async def replacement(self) -> Slot:
+        """A slot for a lease whose own has been discarded."""
+        [slot] = await self._wait(_Waiter(1, repair=True))
+        return slot
+
+    def release(self, slot: Slot | None) -> None:
+        """End one lease, with its slot if it still has one."""
+        self.leased -= 1
+        if slot is not None:
+            self.fleet.give_back(slot)
+        self.serve()
+
+    def close(self) -> None:
+        self._closed = True
+        for waiter in [*self._repairs, *self._queue]:
+            self._fail(waiter, UsageError("the pool was closed during the wait for a session"))
+        self.serve()
+
+    def serve(self) -> None:
+        while self._repairs and self.fleet.idle:
+            self._grant(next(iter(self._repairs)))
+        while self._queue and self._fits((first := next(iter(self._queue))).count):
+            self.leased += first.count
+            self._grant(first)
+        self.fleet.want(len(self._repairs) + min(self._queued, self._context.size - self.leased))
+
+    def refused(self) -> None:
+        first, hosts = next(iter(self._queue), None), self.fleet.hosts
+        starved = all(
+            host.held >= host.limit
+            or host.given_up
+            or (host.refused_since and monotonic() - host.refused_since > _PATIENCE)
+            for host in hosts
+        )
+        if first is None or first.count == 1 or not starved:
+            return
+        if first.count > sum(host.ceiling for host in hosts):
+            self._fail(first, self._no_room(f"a batch of {first.count} can never fit"))
+        elif not self.leased:  # another pool may hold the other half, and be waiting for ours
+            self.fleet.step_back(_PATIENCE)
+
+    def unreachable(self, error: RolloutError) -> None:
+        waiters = [*self._repairs, *self._queue]
+        # A rejection ends one wait, so that each caller gets an answer to a dial of its own.
+        doomed = filter(self._needs_a_dial, waiters) if is_transient(error) else waiters[:1]
+        for waiter in doomed:
+            self._fail(waiter, copy.copy(error))
+
+    def _fits(self, count: int) -> bool:
+        return count <= min(self.fleet.idle, self._context.size - self.leased)
+
+    def _needs_a_dial(self, waiter: _Waiter) -> bool:
+        return waiter.repair or waiter.count > self.fleet.open
+
+    async def _wait(self, waiter: _Waiter) -> list[Slot]:
+        if self._closed:
+            raise UsageError("the pool is closed; open a new one")
+        (self._repairs if waiter.repair else self._queue)[waiter] = None
+        self._queued += 0 if waiter.repair else waiter.count
+        self._set_timer(waiter, self._context.timeouts.acquire)
+        self.serve()
+        try:
+            await waiter.woken.wait()
+        except BaseException:
+            self._wake(waiter)
+            self.leased -= 0 if waiter.repair else len(waiter.slots)  # granted as it was cancelled
+            for slot in waiter.slots:
+                self.fleet.give_back(slot, used=False)
+            self.serve()
+            raise
+        if waiter.error:
+            raise waiter.error
+        return waiter.slots
+
+    def _set_timer(self, waiter: _Waiter, seconds: float) -> None:
+        waiter.timer = asyncio.get_running_loop().call_later(seconds, self._time_out, waiter)
+
+    def _time_out(self, waiter: _Waiter) -> None:
+        acquire = self._context.timeouts.acquire
+        # An outage is the retry policy's to bound, so it does not count against this wait.
+        if self.fleet.all_down and self._needs_a_dial(waiter):
+            self._set_timer(waiter, acquire)
+        elif (left := self.fleet.revived_at + acquire - monotonic()) > 0:
+            self._set_timer(waiter, left)
+        else:
+            self._fail(waiter, self._no_room(f"waited {acquire:g} s for {waiter.count} session(s)"))
+            self.serve()
+
+    def _no_room(self, problem: str) -> PoolTimeout:
+        return PoolTimeout(
+            f"{problem}: {self.leased} of the pool's {self._context.size} are leased, and "
+            f"{self.waiting} caller(s) wait, on {'; '.join(map(str, self.fleet.hosts))}. Ask for "
+            "fewer at once, raise the server's max_concurrent_envs, or raise Timeouts.acquire"
+        )
+
+    def _grant(self, waiter: _Waiter) -> None:
+        waiter.slots = [self.fleet.take() for _ in range(waiter.count)]
+        self._wake(waiter)
+
+    def _fail(self, waiter: _Waiter, error: RolloutError) -> None:
+        waiter.error = error
+        self._wake(waiter)
+
+    def _wake(self, waiter: _Waiter) -> None:
+        if waiter.woken.is_set():
+            return
+        waiter.woken.set()
+        del (self._repairs if waiter.repair else self._queue)[waiter]
+        self._queued -= 0 if waiter.repair else waiter.count
+        if waiter.timer is not None:
+            waiter.timer.cancel()

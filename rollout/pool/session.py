@@ -1,0 +1,44 @@
+"""What a caller holds while it leases an env instance."""
+
+from typing import Any
+
+from rollout_transports.errors import RolloutError
+from rollout_transports.messages import Kind, StepResult
+
+from .batch import run_batch
+from .channel import Channel
+
+
+class Session:
+    """One env instance, for one call at a time. Get it from `Pool.session` or `Pool.sessions`."""
+
+    __slots__ = ("_channel",)
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    @property
+    def endpoint(self) -> str:
+        """The server that the session is on. A recovery can move it."""
+        return self._channel.lease.url
+
+    async def reset(self, /, **arguments: Any) -> StepResult:
+        """Start an episode. This also makes a session usable again after any error."""
+        result: StepResult = await self._call("reset", arguments)
+        return result
+
+    async def step(self, action: Any) -> StepResult:
+        result: StepResult = await self._call("step", action)
+        return result
+
+    async def state(self) -> Any:
+        return await self._call("state", None)
+
+    async def _call(self, kind: Kind, argument: Any) -> Any:
+        [outcome] = await run_batch(kind, (self._channel,), (argument,))
+        if isinstance(outcome, RolloutError):
+            raise outcome
+        return outcome
+
+    def __repr__(self) -> str:
+        return f"<Session {self._channel.number} on {self.endpoint}>"

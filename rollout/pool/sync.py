@@ -1,0 +1,151 @@
+"""The pool without `await`. Its I/O has its own thread, so keepalive goes on while you compute."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, Literal, Self
+
+from rollout_envs.adapter import Adapter
+from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.link import MAX_REPLY_BYTES
+from rollout_transports.messages import StepResult
+
+from ..loop_thread import LoopThread
+from ..settings import RetryPolicy, Timeouts
+from ..targets import Targets
+from .pool import Pool, Resume
+from .session import Session
+from .stats import PoolStats
+
+
+class SyncSession:
+    """A `Session` without `await`."""
+
+    __slots__ = ("_session", "_thread")
+
+    def __init__(self, session: Session, thread: LoopThread) -> None:
+        self._session = session
+        self._thread = thread
+
+    @property
+    def endpoint(self) -> str:
+        return self._session.endpoint
+
+    def reset(self, /, **arguments: Any) -> StepResult:
+        return self._thread.run(partial(self._session.reset, **arguments))
+
+    def step(self, action: Any) -> StepResult:
+        return self._thread.run(self._session.step, action)
+
+    def state(self) -> Any:
+        return self._thread.run(self._session.state)
+
+    def __repr__(self) -> str:
+        return repr(self._session).replace("<", "<Sync", 1)
+
+
+class SyncPool:
+    """A `Pool` without `await`. It opens on first use; leave its `with` block or call `close`."""
+
+    def __init__(
+        self,
+        endpoints: Targets,
+        *,
+        size: int,
+        adapter: Adapter | type[Adapter] | str | None = None,
+        resume: Resume | None = None,
+        retry: RetryPolicy | None = None,
+        timeouts: Timeouts | None = None,
+        transport: Literal["ws", "http"] = "ws",
+        reuse: bool = True,
+        max_handshakes: int = 64,
+        max_reply_bytes: int = MAX_REPLY_BYTES,
+    ) -> None:
+        self._pool = Pool(
+            endpoints,
+            size=size,
+            adapter=adapter,
+            resume=resume,
+            retry=retry,
+            timeouts=timeouts,
+            transport=transport,
+            reuse=reuse,
+            max_handshakes=max_handshakes,
+            max_reply_bytes=max_reply_bytes,
+        )
+        self._lock = threading.Lock()
+        self._thread: LoopThread | None = None
+
+    @property
+    def size(self) -> int:
+        return self._pool.size
+
+    @property
+    def adapter(self) -> Adapter:
+        return self._pool.adapter
+
+    def __enter__(self) -> Self:
+        self._opened()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.close()
+
+    @contextmanager
+    def session(self) -> Iterator[SyncSession]:
+        with self.sessions(1) as [session]:
+            yield session
+
+    @contextmanager
+    def sessions(self, count: int) -> Iterator[list[SyncSession]]:
+        # The stack exists first, so a lease that is granted just as Ctrl-C lands is still returned.
+        thread, stack = self._opened(), AsyncExitStack()
+        try:
+            leased = thread.run(stack.enter_async_context, self._pool.sessions(count))
+            yield [SyncSession(session, thread) for session in leased]
+        finally:
+            with suppress(UsageError):  # a closed pool has taken them back already
+                thread.run(stack.aclose)
+
+    def gather_resets(
+        self, sessions: Iterable[SyncSession], arguments: Iterable[Mapping[str, Any]] | None = None
+    ) -> list[StepResult | RolloutError]:
+        inner = [each._session for each in sessions]
+        return self._opened().run(self._pool.gather_resets, inner, _drawn(arguments))
+
+    def gather_steps(
+        self, sessions: Iterable[SyncSession], actions: Iterable[Any]
+    ) -> list[StepResult | RolloutError]:
+        inner = [each._session for each in sessions]
+        return self._opened().run(self._pool.gather_steps, inner, _drawn(actions))
+
+    def schema(self) -> dict[str, Any] | None:
+        return self._opened().run(self._pool.schema)
+
+    def stats(self) -> PoolStats:
+        return self._pool.stats()
+
+    def __repr__(self) -> str:
+        return repr(self._pool).replace("<", "<Sync", 1)
+
+    def _opened(self) -> LoopThread:
+        with self._lock:
+            if self._thread is None:
+                thread = LoopThread()
+                try:
+                    thread.enter(self._pool)
+                except BaseException:
+                    thread.close()
+                    raise
+                self._thread = thread
+            return self._thread
+
+
+def _drawn(items: Any) -> Any:
+    """Run a generator on the caller's thread: it may be calling a model."""
+    return list(items) if isinstance(items, Iterator) else items

@@ -1,0 +1,221 @@
+"""A relay that damages traffic in the ways that real networks do."""
+
+import asyncio
+import random
+from collections import Counter, deque
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Literal, Self, TypeAlias, get_args
+
+import anyio
+from websockets.exceptions import ProtocolError as BadCloseCode
+
+from rollout_transports.endpoint import Endpoint, address_of, tls_context
+from rollout_transports.errors import UsageError
+from rollout_transports.tasks import Tasks
+
+from ..loop_thread import LoopThread
+from . import wire
+
+Fault: TypeAlias = Literal["before", "after", "idle", "blackhole"]
+
+_BROKEN = (OSError, EOFError, ValueError, asyncio.LimitOverrunError)
+
+
+class FaultRelay:
+    """Passes WebSocket and HTTP traffic from loopback to `target`. Use `url` in its place.
+
+    A share `rate` of requests meets one of `faults`, drawn from `seed`:
+
+    - `"before"`: the link is cut and the server never sees the request.
+    - `"after"`: the server runs the request, and the link is cut in place of the reply.
+    - `"idle"`: the reply arrives, and then the link is cut.
+    - `"blackhole"`: the link stays open, but nothing more passes, not even pings.
+
+    A cut sends `close_code` first if there is one. `delay` holds each request back, in seconds.
+    These four may be changed while it runs. Open it with `async with`, or with `with` to give it
+    a thread of its own.
+    """
+
+    def __init__(
+        self,
+        target: str | Endpoint,
+        *,
+        rate: float = 0.0,
+        faults: Collection[Fault] = ("before", "after", "idle"),
+        close_code: int | None = None,
+        delay: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        if not 0 <= rate <= 1:
+            raise UsageError(f"the fault rate is {rate}; use a share from 0 to 1, such as 0.02")
+        _check(faults, close_code)
+        endpoint = target if isinstance(target, Endpoint) else Endpoint(target)
+        self.rate, self.faults, self.close_code, self.delay = rate, faults, close_code, delay
+        self.url = ""
+        self.requests = 0
+        self.injected: Counter[Fault] = Counter()
+        self._upstream, self._tls = address_of(endpoint), tls_context(endpoint)
+        self._random = random.Random(seed)
+        self._planned: deque[Fault | None] = deque()
+        self._pipes: set[_Pipe] = set()
+        self._tasks = Tasks()
+        self._thread: LoopThread | None = None
+
+    @property
+    def connections(self) -> int:
+        return len(self._pipes)
+
+    def plan(self, *faults: Fault | None) -> None:
+        """Decide what the next requests meet, one each. `None` lets one through."""
+        _check([fault for fault in faults if fault] or ["idle"], None)
+        self._planned.extend(faults)
+
+    def cut(self, close_code: int | None = None) -> None:
+        """Cut every open link now."""
+        _check(["idle"], close_code)
+
+        def cut_all() -> None:
+            for pipe in list(self._pipes):
+                pipe.cut(close_code)
+
+        self._thread.call(cut_all) if self._thread else cut_all()
+
+    def blackhole(self) -> None:
+        """Silence every open link now. New links still work."""
+        for pipe in list(self._pipes):
+            pipe.silent = True
+
+    async def __aenter__(self) -> Self:
+        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=4096)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._server.close()
+        for pipe in list(self._pipes):
+            pipe.abort()
+        await self._tasks.aclose()
+
+    def __enter__(self) -> Self:
+        self._thread = LoopThread()
+        self._thread.enter(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        assert self._thread is not None
+        self._thread.close()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        pipe = _Pipe(self, reader, writer)
+        if not self._server.is_serving():
+            pipe.abort()
+            return
+        self._pipes.add(pipe)
+        self._tasks.spawn(pipe.run()).add_done_callback(lambda _: self._pipes.discard(pipe))
+
+    def _draw(self) -> Fault | None:
+        self.requests += 1
+        fault: Fault | None = None
+        if self._planned:
+            fault = self._planned.popleft()
+        elif self._random.random() < self.rate:
+            fault = self._random.choice(sorted(self.faults))
+        if fault:
+            self.injected[fault] += 1
+        return fault
+
+
+def _check(faults: Collection[Fault], close_code: int | None) -> None:
+    if not faults or not set(faults) <= set(get_args(Fault)):
+        raise UsageError(f"faults is {faults!r}; give a list drawn from {get_args(Fault)}")
+    try:
+        wire.close_frame(close_code or 1000)
+    except BadCloseCode:
+        raise UsageError(
+            f"{close_code} cannot be sent as a close code; for 1006 give None"
+        ) from None
+
+
+class _Pipe:
+    """One client connection and its twin to the server."""
+
+    def __init__(
+        self, relay: FaultRelay, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.silent = False
+        self._relay = relay
+        self._from_client, self._to_client = reader, writer
+        self._to_server: asyncio.StreamWriter | None = None
+        self._upgraded = False
+        self._fault: Fault | None = None  # what the coming reply meets
+
+    async def run(self) -> None:
+        relay = self._relay
+        try:
+            with suppress(*_BROKEN):
+                request = await wire.read_request(self._from_client, relay._upstream)
+                from_server, self._to_server = await asyncio.open_connection(
+                    relay._upstream.host, relay._upstream.port, ssl=relay._tls
+                )
+                async with anyio.create_task_group() as both:
+                    both.start_soon(self._pass_requests, request, self._to_server)
+                    await self._pass_replies(from_server)
+                self._to_client.close()
+                await self._to_client.wait_closed()
+        finally:
+            self.abort()
+
+    def cut(self, close_code: int | None) -> None:
+        if close_code and self._upgraded:
+            self._send(self._to_client, wire.close_frame(close_code))
+        self._to_client.close()  # after what it has been given, so that an idle cut loses no reply
+        if self._to_server:
+            self._to_server.transport.abort()
+
+    def abort(self) -> None:
+        for writer in filter(None, (self._to_client, self._to_server)):
+            with suppress(AttributeError):  # what a transport raises once it has closed itself
+                writer.transport.abort()
+
+    def _send(self, writer: asyncio.StreamWriter, data: bytes) -> None:
+        if not (self.silent or writer.is_closing()):
+            writer.write(data)
+
+    async def _pass_requests(self, request: bytes, to_server: asyncio.StreamWriter) -> None:
+        websocket = wire.is_upgrade(request)
+        with suppress(*_BROKEN):
+            while True:
+                # A handshake, a ping and a GET change nothing, so they are not worth a fault.
+                if wire.ends_message(request) or request.startswith(b"POST "):
+                    await self._meet_fault()
+                self._send(to_server, request)
+                request = await (
+                    wire.read_frame(self._from_client)
+                    if websocket
+                    else wire.read_request(self._from_client, self._relay._upstream)
+                )
+        to_server.close()
+
+    async def _meet_fault(self) -> None:
+        self._fault = self._relay._draw()
+        if self._relay.delay:
+            await anyio.sleep(self._relay.delay)
+        if self._fault == "before":
+            self.cut(self._relay.close_code)
+        self.silent |= self._fault == "blackhole"
+
+    async def _pass_replies(self, from_server: asyncio.StreamReader) -> None:
+        with suppress(*_BROKEN):
+            while True:
+                data = await (wire.read_frame if self._upgraded else wire.read_response)(
+                    from_server
+                )
+                fault = self._fault if not self._upgraded or wire.ends_message(data) else None
+                self._upgraded |= data.startswith(b"HTTP/1.1 101")
+                if fault != "after":
+                    self._send(self._to_client, data)
+                if fault in ("after", "idle"):
+                    self.cut(self._relay.close_code)
+        if not self.silent:  # a blackhole hides even the server's hanging up
+            self._to_client.close()
