@@ -1,0 +1,64 @@
+"""Runs the examples of a Markdown page as a reader would: in order, in one empty folder."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+_BLOCK = re.compile(
+    r"^(?:<!-- (?P<note>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```", re.M | re.S
+)
+
+
+def pages(*, heavy):
+    return [page for page in PAGES if any(_runs(block, heavy) for block in _blocks(page))]
+
+
+def run_examples(page, folder, url, *, heavy):
+    """Returns how many examples ran."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    (folder / "examples").symlink_to(ROOT / "examples")
+    ran = 0
+    for block in _blocks(page):
+        code, note = block["code"].replace("http://127.0.0.1:8000", url), block["note"] or ""
+        if note.startswith("file: "):
+            (folder / note.removeprefix("file: ")).write_text(code, encoding="utf-8")
+        elif _runs(block, heavy):
+            (script := folder / f"example_{ran}").write_text(code, encoding="utf-8")
+            runner = [sys.executable] if block["language"] == "python" else ["bash", "-e"]
+            done = subprocess.run(
+                [*runner, script],
+                cwd=folder,
+                env={**os.environ, "PATH": path},
+                capture_output=True,
+                text=True,
+                timeout=280,
+            )
+            assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+            ran += 1
+    return ran
+
+
+@contextmanager
+def served(name):
+    """`rollout serve NAME` on a free port."""
+    command = [sys.executable, "-m", "rollout", "serve", name, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
+
+
+def _blocks(page):
+    return list(_BLOCK.finditer(page.read_text(encoding="utf-8")))
+
+
+def _runs(block, heavy):
+    return block["language"] in ("python", "sh") and block["note"] == ("heavy" if heavy else None)
