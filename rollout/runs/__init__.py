@@ -1,0 +1,1 @@
+"""The run directory: its `format`, and the `reader` and `writer` of it."""

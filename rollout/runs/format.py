@@ -1,0 +1,75 @@
+"""Format 1. Fields may be added, so unknown ones are ignored; none may change its meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat, field_validator
+
+from ..collection.episode import Outcome
+
+FORMAT = 1
+MANIFEST = "run.json"
+EPISODES = "episodes.jsonl"
+RETRIED = "retried.jsonl"
+LOCK = ".lock"
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Cell(BaseModel, strict=True):
+    """One policy on one env, at one point of the parameter grid."""
+
+    id: str
+    env: str
+    policy: str
+    params: dict[str, Any] = {}
+    episodes: Count
+    """How many are planned."""
+    tasks: Count = 0
+    samples: Count = 1
+    tasks_sha256: str = ""
+    settings: dict[str, Any] = {}
+    """All else that decides the results, and so must be the same when the run is resumed."""
+
+
+class Manifest(BaseModel, strict=True):
+    format: int = FORMAT
+    kind: Literal["run", "sweep"]
+    cells: list[Cell]
+    version: str = ""
+    """The version of rollout that began the run."""
+    started: str = ""
+
+    @field_validator("cells")
+    @classmethod
+    def _distinct(cls, cells: list[Cell]) -> list[Cell]:
+        if len({cell.id for cell in cells}) < len(cells):
+            raise ValueError("two cells have the same id")
+        return cells
+
+
+class Tokens(BaseModel, strict=True):
+    prompt: Count = 0
+    completion: Count = 0
+
+
+class Row(BaseModel, strict=True):
+    """One finished episode. `first`, `steps` and `last_decision` are plain JSON."""
+
+    cell: str
+    task_index: Count
+    task: dict[str, Any]
+    sample: Count
+    outcome: Outcome
+    reward: FiniteFloat | None
+    attempts: Count = 1
+    seconds: FiniteFloat = 0.0
+    error: str | None = None
+    first: dict[str, Any] | None = None
+    steps: list[dict[str, Any]] = []
+    last_decision: dict[str, Any] | None = None
+    tokens: Tokens | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether it broke off without a score. A penalised episode has its score."""
+        return self.outcome not in ("done", "truncated") and self.reward is None

@@ -1,0 +1,24 @@
+"""Which episodes have been seen, at a few bits each."""
+
+_SIDE = 32  # tiles of tasks by samples stay dense whichever of the two is large
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._tiles: dict[tuple[str, int, int], int] = {}
+
+    def add(self, cell: str, task_index: int, sample: int) -> bool:
+        """Returns whether the episode is new."""
+        tile, bit = _locate(cell, task_index, sample)
+        bits = self._tiles.get(tile, 0)
+        self._tiles[tile] = bits | bit
+        return not bits & bit
+
+    def has(self, cell: str, task_index: int, sample: int) -> bool:
+        tile, bit = _locate(cell, task_index, sample)
+        return bool(self._tiles.get(tile, 0) & bit)
+
+
+def _locate(cell: str, task_index: int, sample: int) -> tuple[tuple[str, int, int], int]:
+    (top, down), (left, across) = divmod(task_index, _SIDE), divmod(sample, _SIDE)
+    return (cell, top, left), 1 << (down * _SIDE + across)

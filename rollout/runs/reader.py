@@ -1,0 +1,87 @@
+"""Reads a run directory, also while it is being written. Anything wrong is a `UsageError`."""
+
+import json
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollout_transports.errors import UsageError
+
+from ..settings import describe
+from .format import EPISODES, FORMAT, MANIFEST, Manifest, Row
+from .ledger import Ledger
+
+
+def read_manifest(directory: str | PathLike[str]) -> Manifest:
+    path = Path(directory, MANIFEST)
+    try:
+        fields = _parse(path.read_bytes())
+        found = fields.get("format") if isinstance(fields, dict) else None
+        if type(found) is not int:
+            raise ValueError('it has no "format" number')
+        if found == FORMAT:
+            return Manifest.model_validate(fields)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {path} ({error.strerror}); give a directory that --out made"
+        ) from None
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged ({_why(error)}); restore it from a copy") from None
+    raise UsageError(f"{path} has format {found}, and this version reads {FORMAT}; upgrade rollout")
+
+
+def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
+    """Each episode once, in the order written. Of two lines for one episode, the first counts."""
+    seen = Ledger()
+    for row, _ in read_lines(directory):
+        if row is not None and seen.add(row.cell, row.task_index, row.sample):
+            yield row
+
+
+def read_lines(directory: str | PathLike[str]) -> Iterator[tuple[Row | None, bytes]]:
+    """Each line with its row, or with `None` if it is blank. A torn last line is left out."""
+    cells = {cell.id for cell in read_manifest(directory).cells}
+    path = Path(directory, EPISODES)
+    try:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    row = _row(line, cells)
+                except ValueError as error:
+                    if not line.endswith(b"\n"):
+                        return
+                    raise UsageError(
+                        f"{path} line {number} is damaged ({_why(error)}); "
+                        "delete that line, and a resume will play its episode again"
+                    ) from None
+                yield row, line
+    except FileNotFoundError:
+        return  # the run was stopped before its first episode
+    except OSError as error:
+        raise UsageError(f"cannot read {path} ({error.strerror}); check the file") from None
+
+
+def _row(line: bytes, cells: set[str]) -> Row | None:
+    if not line.removeprefix(b"\xef\xbb\xbf").strip():
+        return None
+    row = Row.model_validate(_parse(line))
+    if row.cell not in cells:
+        raise ValueError(f"its cell is not in {MANIFEST}")
+    return row
+
+
+def _parse(raw: bytes) -> Any:
+    # Not pydantic's parser, whose limit of 200 levels a reply may use up before a row wraps it.
+    try:
+        return json.loads(raw.decode("utf-8-sig"), parse_constant=str)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _why(error: ValueError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON: {error.msg}"
+    return describe(error) if isinstance(error, ValidationError) else str(error)
