@@ -34,6 +34,9 @@ class Adapter:
     """Whether to send Modal's credentials when the environment has them."""
     default_action: Any = None
     """A harmless action, for when no policy is given."""
+    observation_space: Any = None
+    action_space: Any = None
+    """Gymnasium spaces, for vector envs."""
 
     def __init__(self, *, volatile: Collection[str] = (), replayable: bool | None = None) -> None:
         if isinstance(volatile, str):
@@ -90,6 +93,14 @@ class Adapter:
         fields = action.get("properties", {})
         action["properties"] = {name: fields[name] for name in fields if name != "metadata"}
         return f"Reply with one JSON object, your action, in this schema:\n{json.dumps(action)}"
+
+    def to_array(self, observation: Any) -> Any:
+        """The observation as a member of `observation_space`."""
+        return observation
+
+    def from_array(self, action: Any) -> Any:
+        """The action that a member of `action_space` stands for."""
+        return action
 
     def __repr__(self) -> str:
         return (

@@ -8,7 +8,10 @@ from rollout_transports.errors import UsageError
 
 from .adapter import Adapter
 
-_OURS = {"generic": "rollout_envs.adapter:Adapter"}
+_OURS = {
+    "generic": "rollout_envs.adapter:Adapter",
+    "tools": "rollout_envs.tools:ToolsAdapter",
+}
 
 
 def load_object(path: str) -> Any:
