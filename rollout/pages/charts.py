@@ -1,0 +1,96 @@
+"""Inline SVG charts. Positions are percentages, so a chart fits any width at one text size."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from markupsafe import Markup
+
+from .html import templates
+
+Format = Callable[[float], str]
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+@dataclass(frozen=True)
+class Axis:
+    ticks: Sequence[float]
+    log: bool = False
+    label: Format = _short
+
+    @classmethod
+    def over(cls, values: Iterable[float], *, log: bool = False, label: Format = _short) -> Self:
+        """An axis that holds all the values and ends on round numbers. Log needs them above 0."""
+        values = list(values) or [1]
+        low, high = min(values), max(values)
+        if log:
+            first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+            return cls(
+                [10.0**power for power in range(first, max(last, first + 1) + 1)], log, label
+            )
+        if math.isclose(low, high, abs_tol=1e-300):
+            low, high = min(low, 0), max(high, 0) if abs(high) > 1e-300 else 1
+        rough = (high - low) / 4
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * each for each in (1, 2, 2.5, 5, 10, 20) if unit * each >= rough)
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        return cls([step * index for index in range(first, last + 1)], log, label)
+
+    def at(self, value: float) -> float:
+        """How far along the axis the value is, from 0 to 100."""
+        scale: Callable[[float], float] = math.log10 if self.log else float
+        low, high = scale(self.ticks[0]), scale(self.ticks[-1])
+        return round(100 * (scale(value) - low) / (high - low), 2)
+
+
+def line_chart(
+    series: Mapping[str, Sequence[tuple[float, float]]],
+    *,
+    title: str,
+    x_title: str,
+    x_label: Format = _short,
+    y_label: Format = _short,
+    log_x: bool = False,
+    log_y: bool = False,
+    marks: Mapping[str, float] | None = None,
+) -> Markup:
+    """One line of (x, y) points for each name. `marks` are named vertical lines, by their x."""
+    lines = {
+        name: [(x, y) for x, y in points if (x > 0 or not log_x) and (y > 0 or not log_y)]
+        for name, points in series.items()
+    }
+    points = [point for line in lines.values() for point in line]
+    marks = marks or {}
+    return _draw(
+        "line_chart",
+        lines=lines,
+        title=title,
+        x_title=x_title,
+        marks=marks,
+        x=Axis.over([*(x for x, _ in points), *marks.values()], log=log_x, label=x_label),
+        y=Axis.over([y for _, y in points] + ([] if log_y else [0]), log=log_y, label=y_label),
+    )
+
+
+def histogram(counts: Sequence[int], axis: Axis, *, title: str, series: int = 0) -> Markup:
+    """Bars of equal width, the first centred on the axis's start and the last on its end."""
+    return _draw("histogram", counts=counts, axis=axis, title=title, series=series)
+
+
+def interval_bar(
+    value: float, interval: tuple[float, float] | None, axis: Axis, *, series: int = 0
+) -> Markup:
+    """A point with its error bar: one row of a table whose last row is `ruler(axis)`."""
+    return _draw("interval_bar", value=value, interval=interval, axis=axis, series=series)
+
+
+def ruler(axis: Axis) -> Markup:
+    return _draw("ruler", axis=axis)
+
+
+def _draw(macro: str, **arguments: Any) -> Markup:
+    return Markup(getattr(templates().get_template("charts.html").module, macro)(**arguments))
