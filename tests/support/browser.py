@@ -48,7 +48,7 @@ def visit(driver, page, *, width=1280, dark=False):
 
 
 def complaints(driver):
-    """The console's messages since the last call: script errors, and all that the policy blocked."""
+    """The console's messages since the last call: script errors, and what the policy blocked."""
     return [entry["message"] for entry in driver.get_log("browser")]
 
 
