@@ -11,8 +11,10 @@ import click
 from pydantic import SecretStr
 
 from rollout_envs.adapter import Adapter
+from rollout_transports.auth import modal_headers
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
+from rollout_transports.launchers import Command, Docker
 
 from ..settings import Timeouts
 from ..targets import Target, adapter_for
@@ -65,6 +67,32 @@ _OPTIONS = [
     click.option("--modal", is_flag=True, help="Send MODAL_PROXY_KEY and MODAL_PROXY_SECRET."),
     click.option("--step-timeout", type=SECONDS, metavar="S", help="Seconds to wait for a reply."),
     click.option("--no-keepalive", is_flag=True, help="Send no pings."),
+    click.option(
+        "--ca-file",
+        type=click.Path(exists=True, dir_okay=False),
+        metavar="PEM",
+        help="A private certificate authority.",
+    ),
+    click.option(
+        "--command", metavar="'CMD {port}'", help="Start this local server, in place of ENV."
+    ),
+    click.option("--replicas", type=COUNT, metavar="N", help="Servers or containers to start."),
+    click.option(
+        "--env-var", metavar="NAME[=VALUE]", multiple=True, help="A variable for what is started."
+    ),
+    click.option(
+        "--container-port",
+        type=click.IntRange(1, 65535),
+        metavar="PORT",
+        help="The port inside docker:IMAGE.  [default: 8000]",
+    ),
+    click.option("--docker-arg", metavar="ARG", multiple=True, help="An argument for docker run."),
+    click.option(
+        "--startup-timeout",
+        type=SECONDS,
+        metavar="S",
+        help="Seconds for a server or Space to start.",
+    ),
 ]
 
 
@@ -77,29 +105,22 @@ def env_options(default: str | None = None) -> Callable[[Callable[..., None]], C
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def wrapper(env: tuple[str, ...], **options: Any) -> None:
-            command(_take_env_options(env or (default or "",), options), **options)
+            if not env and options["command"] is None:
+                if default is None:
+                    raise click.UsageError("Missing argument 'ENV': give an address or --command.")
+                env = (default,)
+            command(_take_env_options(env, options), **options)
 
         decorated: Callable[..., None] = wrapper
         for option in reversed(_OPTIONS):
             decorated = option(decorated)
-        return click.argument("env", nargs=-1, required=default is None)(decorated)
+        return click.argument("env", nargs=-1)(decorated)
 
     return decorate
 
 
 def _take_env_options(envs: tuple[str, ...], options: dict[str, Any]) -> EnvOptions:
-    headers: dict[str, str | SecretStr] = dict(
-        _pair(each, ":", "--header 'NAME: VALUE'") for each in options.pop("header")
-    )
-    for each in options.pop("header_env"):
-        name, variable = _pair(each, "=", "--header-env NAME=VAR")
-        headers[name] = SecretStr(secret_from(variable))
-    token_env, modal = options.pop("token_env"), options.pop("modal")
-    token = secret_from(token_env) if token_env else None
-    targets: list[Target] = [
-        Endpoint(env, headers=headers, token=token, modal=modal) for env in envs
-    ]
-
+    targets = _take_targets(envs, options)
     adapter_name = options.pop("adapter")
     adapter = adapter_for(targets, adapter_name)
     adapter.volatile = frozenset({*adapter.volatile, *options.pop("volatile")})
@@ -107,9 +128,51 @@ def _take_env_options(envs: tuple[str, ...], options: dict[str, Any]) -> EnvOpti
     timeouts: dict[str, Any] = {"keepalive": None} if options.pop("no_keepalive") else {}
     if step := options.pop("step_timeout"):
         timeouts["step"] = step
+    if startup := options.pop("startup_timeout"):
+        timeouts["startup"] = startup
     return EnvOptions(
         targets, adapter, adapter_name, options.pop("transport"), Timeouts(**timeouts)
     )
+
+
+def _take_targets(envs: tuple[str, ...], options: dict[str, Any]) -> list[Target]:
+    auth, ca_file = _take_auth(options), options.pop("ca_file")
+    endpoints = [Endpoint(env, ca_file=ca_file, **auth) for env in envs]
+    images = [each for each in endpoints if each.url.startswith("docker:")]
+    command = options.pop("command")
+    if command is not None and envs:
+        raise UsageError("--command takes the place of ENV; give one, with the command in quotes")
+    for name in ("container_port", "docker_arg", "replicas", "env_var"):
+        either = name in ("replicas", "env_var")
+        if options[name] and not (images or (either and command is not None)):
+            needs = "docker:IMAGE or --command" if either else "docker:IMAGE"
+            raise UsageError(f"--{name.replace('_', '-')} needs {needs}; add that or leave it out")
+
+    variables = dict(map(_variable, options.pop("env_var")))
+    launch = {"env": variables, "replicas": options.pop("replicas") or 1, **auth}
+    inside = {"port": options.pop("container_port") or 8000, "run_args": options.pop("docker_arg")}
+    if command is not None:
+        return [Command(command, **launch)]
+    return [Docker(each.url, **inside, **launch) if each in images else each for each in endpoints]
+
+
+def _take_auth(options: dict[str, Any]) -> dict[str, Any]:
+    headers: dict[str, str | SecretStr] = {}
+    if options.pop("modal"):
+        headers.update(modal_headers(required=True))
+    for each in options.pop("header"):
+        name, value = _pair(each, ":", "--header 'NAME: VALUE'")
+        headers[name] = value
+    for each in options.pop("header_env"):
+        name, variable = _pair(each, "=", "--header-env NAME=VAR")
+        headers[name] = SecretStr(secret_from(variable))
+    token_env = options.pop("token_env")
+    return {"headers": headers, "token": secret_from(token_env) if token_env else None}
+
+
+def _variable(text: str) -> tuple[str, str | SecretStr]:
+    name, given, value = text.partition("=")
+    return name, value if given else SecretStr(secret_from(name))
 
 
 def _pair(text: str, separator: str, form: str) -> tuple[str, str]:

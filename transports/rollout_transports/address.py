@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from .errors import UsageError
 
 _FORMS = "use http(s)://host[:port], host:port, owner/space, builtin:NAME or docker:IMAGE"
+_SCHEMES = ("http", "https", "ws", "wss")
 _SPACE_ID = r"(?P<id>[A-Za-z0-9][\w-]*/[\w.-]+)"
 _SPACE = re.compile(rf"{_SPACE_ID}/?", re.ASCII)
 _SPACE_PAGE = re.compile(
@@ -34,24 +35,27 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        shown = re.sub(r"(?<=//).*@|^[^/]*@|\?.*", "", text)
-        bare = "://" not in text
+        bare = not re.match(r"[^/?@]*://", text)
+        shown = re.sub(r"^([^/?@]*://)?.*@|[?#].*", r"\1", text, flags=re.DOTALL)[:200]
         try:
             parts = urlsplit(f"http://{text}" if bare else text)
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
         except ValueError:
             raise UsageError(f"{shown!r} has a bad host or port; {_FORMS}") from None
-        if parts.scheme not in ("http", "https", "ws", "wss") or not re.fullmatch(
-            r"[\w.:%-]+", host
-        ):
+        if host.isdecimal() or (port and not host):
+            mend = f"127.0.0.1:{port or host}"
+            raise UsageError(f"{shown!r} has no host; for this machine write {mend}")
+        mistyped = host in _SCHEMES or port == 0 or not re.fullmatch(r"\w[\w.:%-]*|::.*", host)
+        if parts.scheme not in _SCHEMES or mistyped:
             raise UsageError(f"{shown!r} is not an address; {_FORMS}")
         tls = parts.scheme in ("https", "wss") or (
             bare and (port == 443 or host.endswith((".hf.space", ".modal.run")))
         )
-        login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        login = f"{user}:{password}" if user or password else None
         prefix = quote(parts.path.rstrip("/").removesuffix("/ws"), safe="/%:@+,;=")
         query = quote(parts.query, safe="/%:@+,;=&")
-        return cls(tls, host, port or (443 if tls else 80), prefix, query, login or None)
+        return cls(tls, host, port or (443 if tls else 80), prefix, query, login)
 
     @property
     def is_loopback(self) -> bool:
@@ -60,6 +64,10 @@ class Address:
         except ValueError:
             return self.host == "localhost"
         return ip.is_loopback or ip.is_unspecified  # uvicorn prints 0.0.0.0, and people paste it
+
+    @property
+    def is_space(self) -> bool:
+        return self.host.endswith(".hf.space")
 
     @property
     def keeps_secrets(self) -> bool:

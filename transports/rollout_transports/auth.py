@@ -2,15 +2,32 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pydantic import SecretStr
 
+from .address import Address
 from .errors import UsageError
 
 _SECRET_NAME = re.compile("auth|token|key|secret|cookie|pass|credential|signature", re.IGNORECASE)
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
+_SHORTEST_SECRET = 6  # blanking out anything shorter would garble ordinary words
+
+
+def is_secret(name: str, value: str | SecretStr) -> bool:
+    return isinstance(value, SecretStr) or bool(_SECRET_NAME.search(str(name)))
+
+
+def reveal(value: str | SecretStr) -> str:
+    return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+
+def blank_out(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text
 
 
 def split_headers(headers: Mapping[str, str | SecretStr]) -> tuple[dict[str, str], set[str]]:
@@ -19,18 +36,28 @@ def split_headers(headers: Mapping[str, str | SecretStr]) -> tuple[dict[str, str
     secrets: set[str] = set()
     for name, given in headers.items():
         # Neither message quotes its input: a misplaced secret could be in it.
-        if not _NAME.fullmatch(name):
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise UsageError("a header's name has a space or a colon; give name and value apart")
-        value = (given.get_secret_value() if isinstance(given, SecretStr) else str(given)).strip()
+        if given is None:  # what os.environ.get gives for an unset variable
+            raise UsageError(f"the {name} header is None; give it a value or leave it out")
+        value = reveal(given).strip()
         if not _VALUE.fullmatch(value):
             raise UsageError(f"the {name} header has a line break or non-ASCII text; remove it")
         plain[name] = value
-        if value and (isinstance(given, SecretStr) or _SECRET_NAME.search(name)):
+        if value and is_secret(name, given):
             secrets |= {value, value.split()[-1]}
     return plain, secrets
 
 
-def modal_headers() -> dict[str, str]:
+def is_hugging_face(address: Address) -> bool:
+    """Whether `HF_TOKEN` may go there at all."""
+    ours = address.host in ("huggingface.co", "hf.co") or address.is_space
+    return ours and address.tls
+
+
+def modal_headers(*, required: bool = False) -> dict[str, str]:
     """Modal's proxy credentials from the environment: both, or none."""
     key, secret = os.environ.get("MODAL_PROXY_KEY"), os.environ.get("MODAL_PROXY_SECRET")
+    if required and not (key and secret):
+        raise UsageError("Modal auth needs MODAL_PROXY_KEY and MODAL_PROXY_SECRET; set both")
     return {"Modal-Key": key, "Modal-Secret": secret} if key and secret else {}

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import re
 import ssl
 from collections.abc import Mapping
 from os import PathLike
@@ -10,11 +11,10 @@ from urllib.parse import parse_qsl
 from pydantic import SecretStr
 
 from .address import Address, space_id
-from .auth import modal_headers, split_headers
+from .auth import blank_out, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
 
-_LAUNCHED = ("builtin:", "docker:")
-_SHORTEST_SECRET = 6  # blanking out anything shorter would garble ordinary words
+_LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port
 
 
 class Endpoint:
@@ -30,38 +30,53 @@ class Endpoint:
         url: str,
         *,
         headers: Mapping[str, str | SecretStr] | None = None,
-        token: str | None = None,
+        token: str | SecretStr | None = None,
         max_sessions: int | None = None,
         modal: bool = False,
         ca_file: str | PathLike[str] | None = None,
     ) -> None:
         if not isinstance(url, str):
             raise UsageError(f"an endpoint is a string or an Endpoint, not {type(url).__name__}")
-        if max_sessions is not None and max_sessions < 1:
-            raise UsageError(f"max_sessions is {max_sessions}; use 1 or more, or leave it out")
-        if modal and not modal_headers():
-            raise UsageError("Modal auth needs MODAL_PROXY_KEY and MODAL_PROXY_SECRET; set both")
+        if max_sessions is not None and not (
+            hasattr(max_sessions, "__index__") and max_sessions >= 1
+        ):
+            raise UsageError(f"max_sessions is {max_sessions!r}; use 1 or more, or leave it out")
+        if not isinstance(headers, Mapping | None):
+            raise UsageError("headers must be a dict of names and values")
         self.max_sessions = max_sessions
         self._ca_file = ca_file
         self._headers: dict[str, str] = {}
         self._secrets: set[str] = set()
-        bearer = {"Authorization": f"Bearer {token.strip()}"} if token else {}
-        self._point_at(
-            url.strip(), {**(modal_headers() if modal else {}), **(headers or {}), **bearer}
-        )
+        token = reveal(token or "").strip().removeprefix("Bearer ")
+        self._add_headers({"Authorization": f"Bearer {token}"} if token else {})
+        self._add_headers(headers or {})
+        self._add_headers(modal_headers(required=True) if modal else {})
+        self._point_at(url.strip())
+        self._guard_secrets()
 
-    def _point_at(self, url: str, headers: Mapping[str, str | SecretStr]) -> None:
-        space = space_id(url)
-        address = None if space or url.startswith(_LAUNCHED) else Address.parse(url)
-        if address and address.login:
-            basic = base64.b64encode(address.login.encode()).decode()
-            headers = {"Authorization": f"Basic {basic}", **headers}
+    def _add_headers(self, headers: Mapping[str, str | SecretStr]) -> None:
+        """A header that is already there stays, however its name is written."""
         plain, secrets = split_headers(headers)
-        self._address = address
-        self._headers = self._headers | plain
+        taken = {name.lower() for name in self._headers}
+        self._headers = self._headers | {n: v for n, v in plain.items() if n.lower() not in taken}
         self._secrets = self._secrets | secrets
+
+    def _point_at(self, url: str) -> None:
+        space = space_id(url)
+        self._address = address = None if space or _LAUNCHED.match(url) else Address.parse(url)
         self.url = str(address or space or url)
         """The address in its normal form, which is safe to show and store."""
+        if address and address.login:
+            basic = base64.b64encode(address.login.encode()).decode()
+            self._add_headers({"Authorization": f"Basic {basic}"})
+            user, _, password = address.login.partition(":")
+            self._secrets = self._secrets | {password or user}
+        if address:
+            pairs = parse_qsl(address.query)
+            self._secrets = self._secrets | {v for name, v in pairs if is_secret(name, v)}
+
+    def _guard_secrets(self) -> None:
+        address = self._address
         if address and self._secrets and not address.keeps_secrets:
             raise UsageError(
                 "credentials would travel unencrypted; use https:// or tunnel to loopback",
@@ -83,6 +98,16 @@ def address_of(endpoint: Endpoint) -> Address:
     return endpoint._address
 
 
+def is_space(endpoint: Endpoint) -> bool:
+    """Whether it is a Space's id or its own host."""
+    address = endpoint._address
+    return address.is_space if address else space_id(endpoint.url) is not None
+
+
+def ca_file_of(endpoint: Endpoint) -> str | PathLike[str] | None:
+    return endpoint._ca_file
+
+
 def headers_of(endpoint: Endpoint) -> dict[str, str]:
     return dict(endpoint._headers)
 
@@ -92,8 +117,10 @@ def derive(
 ) -> Endpoint:
     """A copy at another address or with more headers, under the same rule for credentials."""
     derived = copy.copy(endpoint)
-    here = endpoint._address.url("") if endpoint._address else endpoint.url
-    derived._point_at(url or here, headers or {})
+    derived._add_headers(headers or {})
+    if url:
+        derived._point_at(url)
+    derived._guard_secrets()
     return derived
 
 
@@ -112,8 +139,6 @@ def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
 def redact(endpoint: Endpoint, text: str) -> str:
     """Blank out our secrets in a server's words, since error pages often echo the request."""
     query = endpoint._address.query if endpoint._address else ""
-    secrets = {*endpoint._secrets, query, *(value for _, value in parse_qsl(query))}
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text
+    values = (value for _, value in parse_qsl(query))
+    as_sent = (pair.partition("=")[2] for pair in query.split("&"))
+    return blank_out(text, {*endpoint._secrets, query, *values, *as_sent})

@@ -1,0 +1,181 @@
+"""Servers that a pool starts for itself: what to run. `replicas` runs it."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from os import PathLike
+
+from pydantic import SecretStr
+
+from .auth import is_secret, reveal
+from .endpoint import Endpoint
+from .errors import UsageError
+from .processes import ProcessGroup
+
+_MOST_REPLICAS = 1024
+_VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
+_IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
+_READ_BY_DOCKER = re.compile(r"PATH|HOME|DOCKER_.*")
+
+
+class Launcher(ABC):
+    """`url` names it, and is safe to show and store."""
+
+    url: str
+    _grace: float
+    _advice: str
+
+    def __init__(
+        self, env: Mapping[str, str | SecretStr] | None, replicas: int, endpoint: Endpoint
+    ) -> None:
+        if type(replicas) is not int or not 1 <= replicas <= _MOST_REPLICAS:
+            raise UsageError(f"replicas is {replicas!r}; use 1 to {_MOST_REPLICAS}")
+        if not isinstance(env, Mapping | None):
+            raise UsageError("env must be a dict of names and values")
+        env = env or {}
+        self.replicas = replicas
+        self._endpoint = endpoint  # each replica is this one at another address
+        self._env = {name: reveal(value) for name, value in env.items()}
+        self._secrets = {reveal(value) for name, value in env.items() if is_secret(name, value)}
+        for name, value in self._env.items():
+            if not _VARIABLE.fullmatch(name) or "\0" in value:  # unquoted: it may hold a secret
+                raise UsageError("a variable has a bad name or value; use a name like MAX_ENVS")
+
+    @abstractmethod
+    def _start(self, port: int) -> ProcessGroup:
+        """Start one server that will answer on this loopback port."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url}, replicas={self.replicas}>"
+
+
+class Docker(Launcher):
+    """Containers of an image, removed when the pool closes.
+
+    `port` is the one that the server listens on inside. `run_args` go to `docker run`.
+    `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
+    """
+
+    _grace = 0  # the process is only docker's client, and the cleanup ends the container
+
+    def __init__(
+        self,
+        image: str,
+        *,
+        port: int = 8000,
+        env: Mapping[str, str | SecretStr] | None = None,
+        replicas: int = 1,
+        run_args: Sequence[str] = (),
+        max_sessions: int | None = None,
+        headers: Mapping[str, str | SecretStr] | None = None,
+        token: str | SecretStr | None = None,
+    ) -> None:
+        super().__init__(env, replicas, _template(headers, token, max_sessions))
+        self._image = image = str(image).strip().removeprefix("docker:").removeprefix("//")
+        if not _IMAGE.fullmatch(image):
+            raise UsageError("that is not an image's name; write it like docker:my-env:latest")
+        if type(port) is not int or not 0 < port < 2**16:
+            raise UsageError(f"the container's port is {port!r}; use 1 to 65535")
+        if clash := next(filter(_READ_BY_DOCKER.fullmatch, self._env), None):
+            raise UsageError(
+                f"{clash} would change docker's own client; pass --env={clash}=VALUE "
+                "through run_args or --docker-arg"
+            )
+        self.url = f"docker:{image}"
+        self._port = port
+        self._run_args = _words(run_args)
+        self._advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
+
+    def _start(self, port: int) -> ProcessGroup:
+        if (docker := shutil.which("docker")) is None:
+            raise UsageError(
+                "there is no docker program on the PATH; install it, or start the server "
+                "yourself and give its address",
+                endpoint=self.url,
+            )
+        name = f"rollout-{uuid.uuid4().hex[:12]}"
+        argv = [docker, "run", "--rm", "--name", name, "--label", "openenv-rollout"]
+        argv += ["--publish", f"127.0.0.1:{port}:{self._port}"]
+        for variable in self._env:  # by name, since anyone can read a command line
+            argv += ["--env", variable]
+        return ProcessGroup(
+            [*argv, *self._run_args, self._image],
+            env=self._env,
+            cleanup=[docker, "rm", "--force", name],
+        )
+
+
+class Command(Launcher):
+    """A local server, stopped with all its children when the pool closes.
+
+    `command` is a list of words, or a string that is split as a shell would; no shell runs it.
+    The port to listen on replaces `{port}` in it, and is in the variable `PORT`.
+    `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
+    """
+
+    _grace = 5
+    _advice = "check that it listens on {port} or $PORT, at 127.0.0.1"
+
+    def __init__(
+        self,
+        command: str | Sequence[str | PathLike[str]],
+        *,
+        env: Mapping[str, str | SecretStr] | None = None,
+        replicas: int = 1,
+        cwd: str | PathLike[str] | None = None,
+        max_sessions: int | None = None,
+        headers: Mapping[str, str | SecretStr] | None = None,
+        token: str | SecretStr | None = None,
+    ) -> None:
+        super().__init__(env, replicas, _template(headers, token, max_sessions))
+        self._argv = argv = _words(command)
+        if not argv or re.match(r"\w+=", argv[0]):
+            raise UsageError(
+                "the command must start with a program, like 'uvicorn app:app --port {port}'; "
+                "give variables with env or --env-var"
+            )
+        self._cwd = cwd
+        # Arguments may hold secrets, so a digest stands for them.
+        digest = hashlib.sha256(os.fsencode("\0".join(argv[1:]))).hexdigest()[:6]
+        self.url = f"command:{os.path.basename(argv[0])}-{digest}"
+
+    def _start(self, port: int) -> ProcessGroup:
+        argv = [re.sub(r"\{port\}|\$PORT\b|\$\{PORT\}", str(port), word) for word in self._argv]
+        env = {"PYTHONUNBUFFERED": "1", **self._env, "PORT": str(port)}
+        try:
+            return ProcessGroup(argv, env=env, cwd=self._cwd)
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            raise UsageError(
+                f"cannot run it ({error.strerror}: {error.filename}); check the program and folder",
+                endpoint=self.url,
+            ) from None
+
+
+def container_at(endpoint: Endpoint) -> Docker:
+    """The launcher that `Endpoint("docker:IMAGE", ...)` stands for."""
+    launcher = Docker(endpoint.url)
+    launcher._endpoint = endpoint
+    return launcher
+
+
+def _template(
+    headers: Mapping[str, str | SecretStr] | None,
+    token: str | SecretStr | None,
+    max_sessions: int | None,
+) -> Endpoint:
+    return Endpoint("127.0.0.1", headers=headers, token=token, max_sessions=max_sessions)
+
+
+def _words(given: str | Sequence[str | PathLike[str]]) -> list[str]:
+    try:
+        words = shlex.split(given) if isinstance(given, str) else [str(word) for word in given]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"cannot split the command ({error}); check its quotes") from None
+    if any("\0" in word for word in words):
+        raise UsageError("the command has a NUL character; remove it")
+    return words

@@ -1,0 +1,29 @@
+"""The proxy that the environment names for an address. Both transports use the same one."""
+
+import urllib.request
+from urllib.parse import urlsplit
+
+from .endpoint import Endpoint, address_of
+from .errors import UsageError
+
+
+def proxy_for(endpoint: Endpoint) -> str | None:
+    """Its URL, which may hold a password and so is never shown."""
+    address = address_of(endpoint)
+    if address.is_loopback or urllib.request.proxy_bypass(f"{address.host}:{address.port}"):
+        return None
+    proxies = urllib.request.getproxies()
+    url = proxies.get("https" if address.tls else "http") or proxies.get("all")
+    if not url:
+        return None
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc}"
+    except ValueError:
+        pass
+    raise UsageError(
+        "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not of the form http(s)://host:port; "
+        "mend it, or list this host in NO_PROXY",
+        endpoint=endpoint.url,
+    )

@@ -1,0 +1,126 @@
+"""Runs a launcher's servers: starts them, waits for `/health`, and always stops them."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from .auth import blank_out, is_secret
+from .endpoint import Endpoint, derive, redact
+from .errors import ConnectFailed, RolloutError
+from .events import log
+from .http_client import HttpClient
+from .launchers import Launcher
+from .link import LinkSettings
+from .tasks import uninterrupted
+from .waiting import Wait, side_by_side
+
+_TAIL_LINES = 20
+_QUIET_START = 2
+_STOP_TIMEOUT = 30
+
+_promised_ports: set[int] = set()  # a port looks free until its server has got round to binding it
+
+
+@asynccontextmanager
+async def launch(
+    launcher: Launcher, *, timeout: float, connect_timeout: float
+) -> AsyncIterator[list[Endpoint]]:
+    """Yield one healthy endpoint for each replica."""
+    replicas: list[_Replica] = []
+    wait = Wait("waiting_for_server", launcher.url, timeout, quiet_for=_QUIET_START)
+    try:
+        for _ in range(launcher.replicas):
+            replicas.append(_Replica(launcher))
+        await side_by_side(each.become_healthy(wait, connect_timeout) for each in replicas)
+        yield [each.endpoint for each in replicas]
+    finally:
+        await uninterrupted(_stop(replicas))
+
+
+async def _stop(replicas: list["_Replica"]) -> None:
+    await asyncio.gather(*(each.stop() for each in replicas))
+
+
+class _Replica:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._port = _free_port()
+        self.endpoint = derive(launcher._endpoint, url=f"http://127.0.0.1:{self._port}")
+        self._was_healthy = False
+        try:
+            self._group = launcher._start(self._port)
+        except OSError as error:
+            raise ConnectFailed(
+                f"cannot start it ({error}); check the program and this machine's limits",
+                permanent=True,
+                endpoint=launcher.url,
+            ) from None
+        _promised_ports.add(self._port)
+
+    async def become_healthy(self, wait: Wait, connect_timeout: float) -> None:
+        client = HttpClient(self.endpoint, LinkSettings(connect_timeout=connect_timeout))
+        try:
+            with anyio.move_on_after(wait.left):
+                while not await self._is_healthy(client, connect_timeout):
+                    last = self._tail(1)[:200] or None
+                    wait.report("no answer from /health yet", output=last)
+                    await anyio.sleep(min(0.05 + wait.elapsed / 20, 1))
+                self._was_healthy = True
+                return
+        finally:
+            await uninterrupted(client.aclose())
+        raise self._failed(
+            f"/health was not ready within {wait.timeout:g} s; {self._launcher._advice}, "
+            "or raise the startup timeout"
+        )
+
+    async def stop(self) -> None:
+        events, code = log(endpoint=self._launcher.url), self._group.exit_code
+        if self._was_healthy and code is not None:
+            events.warning("server_had_exited", code=code, output=self._tail(_TAIL_LINES))
+        cleaned = await self._group.stop(grace=self._launcher._grace, timeout=_STOP_TIMEOUT)
+        if self._was_healthy and code is None and not cleaned:
+            events.warning("cleanup_failed", advice="see docker ps --filter label=openenv-rollout")
+        _promised_ports.discard(self._port)
+
+    async def _is_healthy(self, client: HttpClient, timeout: float) -> bool:
+        status: int | None = 200
+        try:
+            await client.fetch_json("/health", timeout=timeout)
+        except RolloutError as error:
+            status = error.status
+            healthy = status in (200, 401, 403)  # the pool has better words for a refused token
+        else:
+            healthy = True
+        if (code := self._group.exit_code) is not None:
+            raise self._failed(
+                f"it exited with code {code} during start-up"
+                + ("; keep the server in the foreground" if code == 0 else "")
+            )
+        if status == 404:
+            raise self._failed("it has no /health; check that it is an OpenEnv server")
+        return healthy
+
+    def _failed(self, what: str) -> ConnectFailed:
+        tail = self._tail(_TAIL_LINES)
+        output = f"The end of its output:\n{tail}" if tail else "It wrote nothing."
+        return ConnectFailed(f"{what}. {output}", permanent=True, endpoint=self._launcher.url)
+
+    def _tail(self, lines: int) -> str:
+        inherited = {value for name, value in os.environ.items() if is_secret(name, value)}
+        text = blank_out(self._group.output(), self._launcher._secrets | inherited)
+        kept = redact(self.endpoint, text).strip().splitlines()[-lines:]
+        return "\n".join(line[:500] for line in kept)
+
+
+def _free_port() -> int:
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port: int = probe.getsockname()[1]
+        if port not in _promised_ports:
+            return port

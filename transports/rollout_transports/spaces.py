@@ -1,0 +1,221 @@
+"""Hugging Face Spaces: finds the host through the Hub, and waits until it is awake."""
+
+import os
+import re
+from time import monotonic
+from typing import Any
+
+import anyio
+
+from .auth import is_hugging_face
+from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact
+from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
+from .failures import seconds_in
+from .http_client import HttpClient, Response
+from .link import LinkSettings
+from .messages import decode
+from .tasks import uninterrupted
+from .waiting import Wait
+
+_HIDDEN = (401, 403, 404)
+_MOST_SILENCES = 3  # Hugging Face's front door answers even for a sleeping Space
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 5
+_LONGEST_HUB_PAUSE = 30
+
+_BROKEN = "the Space is broken: {}; its owner must read the logs on its page and mend it"
+_HOPELESS = {
+    "PAUSED": "the Space is paused; only its owner can restart it, or duplicate it for yourself",
+    "STOPPED": "the Space is stopped and did not wake; restart it from its page",
+    "DELETING": "the Space is being deleted; use another",
+    "BUILD_ERROR": _BROKEN.format("its build failed"),
+    "RUNTIME_ERROR": _BROKEN.format("its app crashed"),
+    "CONFIG_ERROR": _BROKEN.format("its configuration is wrong"),
+    "NO_APP_FILE": _BROKEN.format("it has no app file"),
+}
+
+
+async def wake(endpoint: Endpoint, *, timeout: float, connect_timeout: float) -> Endpoint:
+    """The endpoint at the Space's own host, once that answers."""
+    waker = _Waker(endpoint, timeout, connect_timeout)
+    with anyio.move_on_after(timeout):
+        return await waker.run()
+    raise waker.too_late()
+
+
+class _Waker:
+    def __init__(self, space: Endpoint, timeout: float, connect_timeout: float) -> None:
+        self._space = space
+        self._settings = LinkSettings(connect_timeout=connect_timeout)
+        self._wait = Wait("waiting_for_space", space.url, timeout)
+        self._hub: Endpoint | None = None
+        self._hub_due = 0.0
+        self._stage: str | None = None
+        self._state = "no answer"
+        self._status: int | None = None
+        self._pause = _FIRST_PAUSE
+        self._silences = 0
+
+    async def run(self) -> Endpoint:
+        host = self._space if "://" in self._space.url else await self._find_host()
+        while not self._is_up(reply := await self._get(host, "/health")):
+            # STOPPED may be sleep, which the request above ends, so it takes a second look.
+            if self._stage != "STOPPED":
+                self._check_stage()
+            await self._rest(reply, "the Space")
+            await self._refresh_stage()
+        return host
+
+    def too_late(self) -> ConnectFailed:
+        return ConnectFailed(
+            f"the Space was not up within {self._wait.timeout:g} s ({self._state}); see on its "
+            "page whether it is paused or broken, or else raise the startup timeout",
+            status=self._status,
+            endpoint=self._space.url,
+        )
+
+    async def _find_host(self) -> Endpoint:
+        info = await self._ask_hub()
+        runtime, url = info.get("runtime"), info.get("host")
+        self._stage = _stage_in(runtime)
+        if not isinstance(url, str) or "://" not in url:
+            self._check_stage()
+            url = f"https://{re.sub('[^a-z0-9]', '-', self._space.url.lower())}.hf.space"
+        host = derive(self._space, url=url)
+        # A public Space is somebody else's code, so it never sees the token.
+        if self._hub and info.get("private") is True and is_hugging_face(address_of(host)):
+            return derive(host, headers=headers_of(self._hub))
+        return host
+
+    async def _ask_hub(self) -> dict[str, Any]:
+        url = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+        self._hub = hub = Endpoint(url, ca_file=ca_file_of(self._space))
+        token = self._token() if is_hugging_face(address_of(hub)) else None
+        while True:
+            reply = await self._get(self._hub, f"/api/spaces/{self._space.url}")
+            status = reply.status if reply else None
+            if status in (*_HIDDEN, 429) and token and self._hub is hub:
+                self._hub = Endpoint(url, token=token, ca_file=ca_file_of(self._space))
+                if status != 429:
+                    continue
+            if reply is None or reply.status == 429 or reply.status >= 500:
+                await self._rest(reply, "the Hub")
+            elif info := _json_in(reply) if status == 200 else None:
+                return info
+            else:
+                raise self._not_found(reply, had_token=self._hub is not hub)
+
+    def _token(self) -> str | None:
+        """The endpoint's own token is for the Hub too only if it is one of Hugging Face's."""
+        own = {name.lower(): value for name, value in headers_of(self._space).items()}
+        given = own.get("authorization", "").removeprefix("Bearer ")
+        return given if given.startswith("hf_") else os.environ.get("HF_TOKEN", "").strip()
+
+    def _not_found(self, reply: Response, *, had_token: bool) -> RolloutError:
+        assert self._hub is not None
+        origin: dict[str, Any] = {"endpoint": self._space.url, "status": reply.status}
+        if reply.status in _HIDDEN:
+            if had_token:
+                mend = "that the token is valid and may read it"
+            elif is_hugging_face(address_of(self._hub)):
+                mend = "set HF_TOKEN to a token that may read it"
+            else:
+                mend = "unset HF_ENDPOINT, since HF_TOKEN goes only to Hugging Face"
+            return AuthFailed(
+                f"the Space is private or does not exist; check its name, and {mend}", **origin
+            )
+        if moved := re.search(r"/api/spaces/([\w.-]+/[\w.-]+)", reply.location or ""):
+            name = redact(self._hub, moved[1])
+            return ProtocolError(f"the Space is now called {name}; use that name", **origin)
+        return ProtocolError(
+            f"{self._hub.url} did not answer as the Hub does (HTTP {reply.status}); check "
+            "HF_ENDPOINT, or give the Space's own https://....hf.space address",
+            **origin,
+        )
+
+    def _is_up(self, reply: Response | None) -> bool:
+        if reply is None or reply.status in (408, 429) or reply.status >= 500:
+            return False
+        if reply.status not in (200, 404) or _json_in(reply) is not None:
+            return True  # the app itself spoke; if it refused us, the pool will say how
+        if reply.status == 404 and self._hub is None:
+            raise AuthFailed(
+                "the Space is private or does not exist; check the address, and name it as "
+                "owner/space so that HF_TOKEN is used, or give a token that may read it",
+                status=404,
+                endpoint=self._space.url,
+            )
+        return False
+
+    def _check_stage(self) -> None:
+        if reason := _HOPELESS.get(self._stage or ""):
+            raise ConnectFailed(reason, permanent=True, endpoint=self._space.url)
+
+    async def _refresh_stage(self) -> None:
+        """The Hub's API is rationed, so ask ever more rarely. The wait can go on without it."""
+        if self._hub is None or monotonic() < self._hub_due:
+            return
+        silences, path = self._silences, f"/api/spaces/{self._space.url}/runtime"
+        self._silences = 0
+        reply = await self._get(self._hub, path)
+        self._silences = silences
+        asked = seconds_in(reply.retry_after) if reply else None
+        self._hub_due = monotonic() + max(min(self._wait.elapsed, _LONGEST_HUB_PAUSE), asked or 0)
+        if reply and reply.status == 200:
+            self._stage = _stage_in(_json_in(reply))
+            if self._stage == "STOPPED":
+                self._check_stage()
+
+    async def _rest(self, reply: Response | None, who: str) -> None:
+        self._status = reply.status if reply else None
+        asked = seconds_in(reply.retry_after) if reply else None
+        if self._status == 429:
+            self._state = f"{who} is limiting requests"
+            if asked and asked >= self._wait.left:
+                raise ConnectFailed(
+                    f"{self._state} (HTTP 429) and asks for a pause of {asked:.0f} s, which is "
+                    "past the startup timeout; try again later",
+                    retry_after=asked,
+                    status=429,
+                    endpoint=self._space.url,
+                )
+        elif self._stage not in (None, "RUNNING"):
+            self._state = f"its stage is {self._stage}"
+        elif self._status == 200:
+            self._state = f"{who} answers /health with a page, not as an OpenEnv server"
+        else:
+            self._state = f"{who} answers HTTP {self._status}" if reply else f"{who} is silent"
+        self._wait.report(self._state)
+        await anyio.sleep(max(self._pause, asked or 0))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    async def _get(self, endpoint: Endpoint, path: str) -> Response | None:
+        """`None` if no reply came."""
+        client = HttpClient(endpoint, self._settings)
+        try:
+            # Longer than a connection may take, so that a failure to connect is seen as such.
+            with anyio.move_on_after(2 * self._settings.connect_timeout):
+                reply = await client.fetch(path)
+                self._silences = 0
+                return reply
+        except ConnectFailed as error:
+            self._silences += 1
+            if error.permanent or self._silences >= _MOST_SILENCES:
+                raise
+        except LinkLost:
+            pass
+        finally:
+            await uninterrupted(client.aclose())
+        return None
+
+
+def _json_in(reply: Response) -> dict[str, Any] | None:
+    try:
+        return decode(reply.body)
+    except ProtocolError:
+        return None
+
+
+def _stage_in(runtime: object) -> str | None:
+    stage = runtime.get("stage") if isinstance(runtime, dict) else None
+    return stage[:40] if isinstance(stage, str) else None

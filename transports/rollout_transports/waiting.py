@@ -1,0 +1,52 @@
+"""Waiting for servers to come up: side by side, and with word of progress."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from time import monotonic
+from typing import Any, TypeVar
+
+from .events import log
+from .tasks import Tasks
+
+T = TypeVar("T")
+
+_REMINDER = 30
+
+
+class Wait:
+    """A deadline, and a progress event that comes when the state changes, or else rarely."""
+
+    def __init__(self, event: str, url: str, timeout: float, *, quiet_for: float = 0) -> None:
+        self.timeout = timeout
+        self._event = event
+        self._url = url
+        self._started = monotonic()
+        self._quiet_for = quiet_for
+        self._state: str | None = None
+        self._reported = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return monotonic() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.timeout - self.elapsed
+
+    def report(self, state: str, **facts: object) -> None:
+        now = self.elapsed
+        if now >= self._quiet_for and (state != self._state or now >= self._reported + _REMINDER):
+            self._state, self._reported = state, now
+            waited = f"{now:.0f} of {self.timeout:g} s"
+            log(endpoint=self._url).warning(self._event, state=state, waited=waited, **facts)
+
+
+async def side_by_side(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results in order. The first error stops the other jobs and is raised as it is."""
+    tasks = Tasks()
+    running = [tasks.spawn(job) for job in jobs]
+    results = asyncio.gather(*running)
+    try:
+        return await results
+    finally:
+        await tasks.aclose()
