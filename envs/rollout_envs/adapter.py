@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import InvalidAction, UsageError
 from rollout_transports.messages import StepResult
 
 from .model_text import json_object
@@ -39,8 +39,9 @@ class Adapter:
     """Gymnasium spaces, for vector envs."""
 
     def __init__(self, *, volatile: Collection[str] = (), replayable: bool | None = None) -> None:
-        if isinstance(volatile, str):
-            raise UsageError(f"volatile is a set of field paths; write {{{volatile!r}}}")
+        for paths in (self.volatile, volatile):
+            if isinstance(paths, str):
+                raise UsageError(f"volatile is a set of field paths; write {{{paths!r}}}")
         self.volatile = frozenset({*self.volatile, *volatile})
         if replayable is not None:
             self.replayable = replayable
@@ -50,7 +51,11 @@ class Adapter:
 
     def action_payload(self, action: Any) -> dict[str, Any]:
         if self.action_model is not None and not isinstance(action, self.action_model):
-            action = self.action_model.model_validate(action)
+            # Another package's model for the same env brings only what its user set.
+            fields = (
+                action.model_dump(exclude_unset=True) if isinstance(action, BaseModel) else action
+            )
+            action = self.action_model.model_validate(fields)
         if type(action) is dict:
             return action
         if isinstance(action, BaseModel):
@@ -81,12 +86,13 @@ class Adapter:
 
     def parse(self, text: str) -> Any:
         """The action in a model's text. Raises `InvalidAction` if there is none."""
-        return json_object(text)
+        return self._typed(json_object(text))
 
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
         """Tells a model how to write an action. `schema` is what the server's `/schema` gave."""
         model = self.action_model
-        action = dict(model.model_json_schema() if model else (schema or {}).get("action") or {})
+        ours = model.model_json_schema() if model and model.model_fields else None
+        action = dict(ours or (schema or {}).get("action") or {})
         if not action:
             return "Reply with one JSON object: your action."
         # Every stock action has a metadata field, which means nothing to a model.
@@ -101,6 +107,16 @@ class Adapter:
     def from_array(self, action: Any) -> Any:
         """The action that a member of `action_space` stands for."""
         return action
+
+    def _typed(self, fields: dict[str, Any]) -> Any:
+        try:
+            return fields if self.action_model is None else self.action_model.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))[:200]
+            raise InvalidAction(
+                f"the action does not fit the env ({where}: {first['msg']})"
+            ) from None
 
     def __repr__(self) -> str:
         return (

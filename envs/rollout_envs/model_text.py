@@ -1,11 +1,31 @@
-"""Finding an action in what a model wrote."""
+"""Text for a model, and the action in what a model wrote."""
 
 import json
+import re
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rollout_transports.errors import InvalidAction
 
-_MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of braces
+_MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of broken objects
+_OBJECT_START = re.compile(r'\{\s*["}]')  # which the braces of formulas and of most code are not
+_FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)")
+_BARE_CODE = re.compile(r"\s*(def \w+\(|class \w+[(:]|import \w|from [\w.]+ import |@\w)")
+_NOT_SOURCE = {"bash", "console", "json", "log", "output", "plaintext", "sh", "shell", "text"}
+
+
+def paragraphs(*parts: str | None) -> str:
+    return "\n\n".join(part for part in parts if part)
+
+
+def fenced(code: str | None) -> str | None:
+    """Python source as a Markdown block, in a fence that the source cannot close."""
+    if not code:
+        return None
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}python\n{code.rstrip()}\n{fence}"
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -13,13 +33,50 @@ def json_object(text: str) -> dict[str, Any]:
     decoder = json.JSONDecoder(strict=False)
     found: dict[str, Any] | None = None
     position = false_starts = 0
-    while (start := text.find("{", position)) >= 0 and false_starts < _MAX_FALSE_STARTS:
+    while start := _OBJECT_START.search(text, position):
         try:
-            found, position = decoder.raw_decode(text, start)
+            latest, position = decoder.raw_decode(text, start.start())
+            found = latest or found or {}
         except (ValueError, RecursionError) as error:
             # Going on from the error keeps a part of a broken object from passing as the action.
-            position = max(start + 1, getattr(error, "pos", 0))
+            position = max(start.start() + 1, getattr(error, "pos", 0))
             false_starts += 1
+            if false_starts > _MAX_FALSE_STARTS:
+                raise InvalidAction("the text is full of broken JSON; write one object") from None
     if found is None:
         raise InvalidAction("the text holds no JSON object; reply with one")
     return found
+
+
+def code_action(text: str, field: str) -> dict[str, Any]:
+    """The last block of source as `{field: code}`, or else a JSON object that has `field`."""
+    _, closed, rest = text.rpartition("</think>")
+    answer = rest if closed and rest.strip() else text
+    blocks = [(tag, code) for tag, code in _code_blocks(answer) if tag not in _NOT_SOURCE]
+    # An untagged block after a tagged one is usually the program's output.
+    sources = [code for tag, code in blocks if tag] or [code for _, code in blocks]
+    if not sources and _BARE_CODE.match(answer):
+        sources = [answer.strip()]
+    if sources and not sources[-1].lstrip().startswith("{"):
+        return {field: sources[-1]}
+    with suppress(InvalidAction):
+        if field in (found := json_object(answer)):
+            return found
+    raise InvalidAction("the text holds no code; reply with one fenced code block")
+
+
+def _code_blocks(text: str) -> Iterator[tuple[str, str]]:
+    """Each fenced block that is not blank, with its tag. One left open runs to the end."""
+    lines = iter(text.replace("\r\n", "\n").split("\n"))
+    for line in lines:
+        opening = _FENCE.search(line)
+        if opening is None or line[opening.end() :].strip():
+            continue
+        fence, body = opening[1], []
+        for inner in lines:
+            if inner.rstrip().endswith(fence):
+                body.append(inner.rstrip().rstrip(fence[0]))  # it may close on a line of code
+                break
+            body.append(inner)
+        if code := textwrap.dedent("\n".join(body)).strip("\n"):
+            yield opening[2].lower(), code

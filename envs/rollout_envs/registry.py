@@ -2,14 +2,23 @@
 
 import pkgutil
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, TypeAlias
 
 from rollout_transports.errors import UsageError
 
 from .adapter import Adapter
+from .client import ClientAdapter, is_env_client
+
+AdapterLike: TypeAlias = Adapter | type[Any] | str | None
+"""An adapter, its class or its name, or an OpenEnv `EnvClient` subclass."""
 
 _OURS = {
+    "benchmark": "rollout_envs.benchmark:BenchmarkAdapter",
+    "code_fixer": "rollout_envs.code_fixer:CodeFixerAdapter",
+    "codesensei": "rollout_envs.codesensei:CodeSenseiAdapter",
     "generic": "rollout_envs.adapter:Adapter",
+    "kernel": "rollout_envs.kernel:KernelAdapter",
+    "math": "rollout_envs.math:MathAdapter",
     "tools": "rollout_envs.tools:ToolsAdapter",
 }
 
@@ -25,21 +34,44 @@ def load_object(path: str) -> Any:
         ) from error
 
 
-def find_adapter(adapter: Adapter | type[Adapter] | str | None) -> Adapter:
+def find_adapter(adapter: AdapterLike) -> Adapter:
     found: Any = Adapter if adapter is None else adapter
     if isinstance(found, str):
         found = load_object(found if ":" in found else _path_of(found))
     if isinstance(found, type) and issubclass(found, Adapter):
-        found = found()
-    if not isinstance(found, Adapter):
-        raise UsageError(f"{adapter!r} is not an adapter; subclass rollout.Adapter")
-    return found
+        return _build(found)
+    if isinstance(found, Adapter):
+        return found
+    if is_env_client(found):
+        return ClientAdapter(found)
+    raise UsageError(
+        f"{adapter!r} is not an adapter; give a subclass of rollout.Adapter or of EnvClient"
+    )
+
+
+def name_of(adapter: Adapter) -> str | None:
+    """The name under which an adapter of this very class ships, if it does."""
+    path = f"{type(adapter).__module__}:{type(adapter).__qualname__}"
+    return next((name for name, ours in _OURS.items() if ours == path), None)
+
+
+def _build(kind: type[Adapter]) -> Adapter:
+    try:
+        return kind()
+    except UsageError:
+        raise
+    except Exception as error:  # the user's code
+        raise UsageError(
+            f"cannot build {kind.__name__}() ({type(error).__name__}: {error}); "
+            "give an instance, or name one as module:variable"
+        ) from error
 
 
 def _path_of(name: str) -> str:
     if name in _OURS:
         return _OURS[name]
-    theirs = {each.name: each.value for each in entry_points(group="rollout.adapters")}
+    registered = entry_points(group="rollout.adapters")
+    theirs = {each.name: f"{each.module}:{each.attr or ''}" for each in registered}
     if name not in theirs:
         names = ", ".join(sorted(_OURS | theirs))
         raise UsageError(f"no adapter is named {name!r}; use module:Class or one of: {names}")

@@ -1,11 +1,6 @@
-"""What the typed adapters share."""
-
-from typing import Any
+"""Bases for the adapters' typed models."""
 
 from pydantic import BaseModel
-
-from rollout_transports.dialects import as_reward
-from rollout_transports.messages import StepResult
 
 
 class OpenModel(BaseModel, extra="allow", defer_build=True):
@@ -19,12 +14,3 @@ class ClosedModel(BaseModel, extra="forbid", defer_build=True):
 class EnvState(OpenModel):
     episode_id: str | None = None
     step_count: int = 0
-
-
-def lift_verdict(result: StepResult) -> StepResult:
-    """Honour a `done` or a `reward` that the env put inside the observation."""
-    observation: dict[str, Any] = result.observation
-    result.done = result.done or observation.get("done") is True
-    if result.reward is None:
-        result.reward = as_reward(observation.get("reward"))
-    return result

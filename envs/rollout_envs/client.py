@@ -1,0 +1,114 @@
+"""An adapter that borrows the payload and parsing methods of an OpenEnv client."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from rollout_transports.dialects import as_reward
+from rollout_transports.errors import UsageError
+from rollout_transports.messages import StepResult
+
+from .adapter import Adapter
+
+_METHODS = ("_step_payload", "_parse_result", "_parse_state")
+_NOWHERE = "http://unused.invalid"  # a client needs an address, and this one is never dialled
+
+
+def is_env_client(client: Any) -> bool:
+    """Judged by its methods, so that openenv is not imported and every release of it fits."""
+    return all(callable(getattr(client, name, None)) for name in _METHODS)
+
+
+class ClientAdapter(Adapter):
+    """`client` is an `EnvClient` subclass, or an instance of one. It never connects."""
+
+    def __init__(
+        self, client: Any, *, volatile: Collection[str] = (), replayable: bool | None = None
+    ) -> None:
+        if not is_env_client(client):
+            raise UsageError(f"{client!r} is not an EnvClient; it needs {', '.join(_METHODS)}")
+        self._given = client
+        self._has_tools = hasattr(client, "list_tools")
+        self.replayable = not self._has_tools  # tools may act on the outside world
+        super().__init__(volatile=volatile, replayable=replayable)
+        self._action_type = _action_type(type(self._client))
+        if self._action_type and issubclass(self._action_type, BaseModel):
+            self.action_model = self._action_type
+
+    def action_payload(self, action: Any) -> dict[str, Any]:
+        if isinstance(action, Mapping):
+            if self._actions is None:
+                return self._untyped_payload(dict(action))
+            action = self._actions.validate_python(action)
+        return dict(self._client._step_payload(action))
+
+    def result(self, result: StepResult) -> StepResult:
+        parsed = self._client._parse_result(
+            {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+        )
+        metadata = getattr(parsed, "metadata", None) or result.metadata
+        return StepResult(parsed.observation, as_reward(parsed.reward), bool(parsed.done), metadata)
+
+    def state(self, payload: dict[str, Any]) -> Any:
+        return self._client._parse_state(payload)
+
+    def render(self, observation: Any) -> str:
+        fields = to_jsonable_python(observation, fallback=_plain)
+        if isinstance(fields, dict):  # clients copy these in from the envelope
+            fields = {name: fields[name] for name in fields if name not in ("done", "reward")}
+        return super().render(fields)
+
+    def _untyped_payload(self, action: dict[str, Any]) -> dict[str, Any]:
+        if self._has_tools:  # an MCP client would send the dict as a string
+            return action
+        try:
+            return dict(self._client._step_payload(action))
+        except AttributeError:  # it wants an object and does not say of which class
+            return action
+
+    @cached_property
+    def _client(self) -> Any:
+        if not isinstance(self._given, type):
+            return self._given
+        try:
+            return self._given(base_url=_NOWHERE)
+        except Exception as error:  # the user's code
+            raise UsageError(
+                f"cannot build {self._given.__name__}(base_url=...) "
+                f"({type(error).__name__}: {error}); give an instance of it"
+            ) from error
+
+    @cached_property
+    def _actions(self) -> TypeAdapter[Any] | None:
+        return TypeAdapter(self._action_type) if self._action_type else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is built on demand, since a client may hold locks and sessions."""
+        return {name: each for name, each in vars(self).items() if name not in _BUILT}
+
+
+_BUILT = ("_client", "_actions")
+
+
+def _action_type(client: Any) -> type[Any] | None:
+    """The model or dataclass that `_step_payload` is annotated with, or the class is generic in."""
+    candidates: list[Any] = []
+    with suppress(NameError, TypeError):  # a name imported only for type checkers
+        hints = typing.get_type_hints(client._step_payload)
+        candidates += [hint for name, hint in hints.items() if name != "return"][:1]
+    for each in client.__mro__:
+        for base in vars(each).get("__orig_bases__", ()):
+            candidates += typing.get_args(base)[:1]
+    typed = (each for each in candidates if inspect.isclass(each))
+    return next((t for t in typed if issubclass(t, BaseModel) or dataclasses.is_dataclass(t)), None)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", str(value))

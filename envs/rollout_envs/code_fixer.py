@@ -1,0 +1,58 @@
+"""A code-repair env whose actions are commands, such as `run_tests`, with a payload."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_transports.dialects import as_reward
+from rollout_transports.messages import StepResult
+
+from .adapter import Adapter
+from .model_text import fenced, paragraphs
+from .typed import ClosedModel, EnvState, OpenModel
+
+
+class CodeFixerAction(ClosedModel):
+    type: str
+    payload: Any = None
+
+
+class CodeFixerObservation(OpenModel):
+    code: str | None = None
+    logs: str | list[Any] | None = None
+    test_score: int | float | None = None
+    total_tests: int | None = None
+    steps: int | None = None
+
+
+class CodeFixerAdapter(Adapter):
+    action_model = CodeFixerAction
+    observation_model = CodeFixerObservation
+    state_model = EnvState
+    default_action = {"type": "run_tests"}  # noqa: RUF012
+
+    def reset_payload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {}  # its reset takes no arguments, and runs give every task a seed
+
+    def action_payload(self, action: Any) -> dict[str, Any]:
+        fields = super().action_payload(action)
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def result(self, result: StepResult) -> StepResult:
+        result.done = result.done or result.observation.get("done") is True
+        if result.reward is None:
+            result.reward = as_reward(result.observation.get("reward"))
+        return super().result(result)
+
+    def render(self, observation: CodeFixerObservation) -> str:
+        logs, score = observation.logs, observation.test_score
+        return paragraphs(
+            fenced(observation.code),
+            None if score is None else f"Test score: {score}. Tests: {observation.total_tests}.",
+            "\n".join(map(str, logs)) if isinstance(logs, list) else logs,
+        )
+
+    def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
+        # Only the server knows which commands it has.
+        served = schema and schema.get("action")
+        told = Adapter().instructions(schema) if served else super().instructions()
+        return f'{told}\nFor example, {{"type": "run_tests"}} runs the tests.'
