@@ -83,7 +83,7 @@ class ChatClient:
                 response = await self._http.fetch(self._path, body)
         except TimeoutError:
             raise StepTimeout(
-                f"the model did not answer within {timeout:g} s; raise timeout or lower concurrency",
+                f"no answer from the model in {timeout:g} s; raise timeout or lower concurrency",
                 endpoint=url,
             ) from None
         self._answered = True

@@ -1,0 +1,63 @@
+"""`rollout report`."""
+
+from pathlib import Path
+
+import click
+
+from rollout_transports.errors import UsageError
+
+from ..reports import report
+from .options import COUNT, json_option
+from .scores import show_scores
+from .terminal import err, plain, show_json
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command("report")
+@click.argument("directories", metavar="DIR...", nargs=-1, required=True)
+@click.option("--html", type=_FILE, help="The page. DIR/report.html, or ./report.html for several.")
+@click.option("--no-html", is_flag=True, help="Write no page.")
+@click.option("--csv", type=_FILE, help="Write one line for each policy on each env.")
+@click.option("--episodes-csv", type=_FILE, help="Write one line for each episode.")
+@click.option(
+    "--success-at", default=1.0, show_default=True, metavar="R", help="The least successful reward."
+)
+@click.option("-k", "ks", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
+@json_option
+def command(
+    directories: tuple[str, ...],
+    html: Path | None,
+    no_html: bool,
+    csv: Path | None,
+    episodes_csv: Path | None,
+    success_at: float,
+    ks: tuple[int, ...],
+    as_json: bool,
+) -> None:
+    """Score and compare runs, as tables and one HTML page."""
+    if html and no_html:
+        raise UsageError("--html and --no-html are both given; drop one")
+    if not (html or no_html):
+        html = Path(directories[0] if len(directories) == 1 else "", "report.html")
+    paths = [path.resolve() for path in (html, csv, episodes_csv) if path]
+    if len(set(paths)) < len(paths):
+        raise UsageError("two outputs have the same path; give each its own")
+
+    result = report(*directories, success_at=success_at, k=ks)
+    show_json(result.to_dict()) if as_json else show_scores(result)
+    for option, path, write in (
+        ("--html", html, result.write_html),
+        ("--csv", csv, result.write_csv),
+        ("--episodes-csv", episodes_csv, result.write_episodes_csv),
+    ):
+        if path:
+            try:
+                write(path)
+            except OSError as error:
+                raise click.ClickException(
+                    plain(
+                        f"cannot write {path} ({error.strerror}); give {option} another path"
+                    ).plain
+                ) from None
+            err.print(plain(f"Wrote {path}"), soft_wrap=True)

@@ -1,0 +1,81 @@
+"""A report in the terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from ..reports import CellScore, Comparison, Report
+from ..reports import wording as say
+from .terminal import out, plain
+
+
+def show_scores(report: Report) -> None:
+    for env in dict.fromkeys(cell.env for cell in report.cells):
+        cells = [cell for cell in report.cells if cell.env == env]
+        out.print(_name(env, "bold"))
+        out.print(_scores(cells), "", _costs(cells), "", sep="")
+        if pairs := [pair for pair in report.comparisons if pair.env == env]:
+            for pair in pairs:
+                out.print(_verdict(pair))
+            out.print()
+    for note in report.notes:
+        out.print(_name(note, "yellow"))
+
+
+def _scores(cells: Sequence[CellScore]) -> Table:
+    ks = say.shown_ks(cells, 1)
+    table = _table("mean", "95% interval", "success", *(f"pass@{k}" for k in ks), "scored")
+    table.add_column("no reward", overflow="fold")
+    for cell in cells:
+        table.add_row(
+            _name(cell.label),
+            Text(say.number(cell.mean), "bold"),
+            say.span(cell.interval),
+            say.percent(cell.success_rate),
+            *(say.percent(cell.pass_at.get(k)) for k in ks),
+            f"{cell.scored:,}",
+            Text(say.tallied(cell.unscored).replace(", ", "\n"), "red") if cell.unscored else "0",
+        )
+    return table
+
+
+def _costs(cells: Sequence[CellScore]) -> Table:
+    """A column that would be empty for every cell is left out."""
+    columns = {
+        "steps": [say.steps(cell) for cell in cells],
+        "time p50": [say.duration(cell.seconds_p50) for cell in cells],
+        "p95": [say.duration(cell.seconds_p95) for cell in cells],
+        "tokens in": [say.tokens(cell.prompt_tokens) for cell in cells],
+        "out": [say.tokens(cell.completion_tokens) for cell in cells],
+        "forfeited": [f"{cell.forfeited:,}" for cell in cells],
+        "owed": [f"{cell.owed:,}" for cell in cells],
+    }
+    columns = {name: each for name, each in columns.items() if set(each) - {say.NOTHING, "0"}}
+    table = _table(*columns)
+    for cell, *figures in zip(cells, *columns.values(), strict=True):
+        table.add_row(_name(cell.label), *figures)
+    return table
+
+
+def _verdict(pair: Comparison) -> Text:
+    interval = f" ({say.span(pair.interval, '+')})" if pair.interval else ""
+    return Text.assemble(
+        _name(f"{pair.a} vs {pair.b}: "),
+        _name(say.verdict(pair), "green" if pair.better else "yellow"),
+        f"\n  {say.number(pair.difference, '+')}{interval} on {say.count(pair.tasks, 'task')}, "
+        f"p {say.p_value(pair.adjusted_p_value)}",
+    )
+
+
+def _table(*figures: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("policy", overflow="fold")
+    for name in figures:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _name(text: str, style: str = "") -> Text:
+    return plain(text.replace("\n", "\\n"), style)  # a name must not start a line of its own

@@ -1,0 +1,65 @@
+"""The estimators. The task is the unit throughout, since samples of one task are correlated."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from . import student_t
+
+_ROUNDING = 1e-12  # a spread this small beside the mean is left over from float sums
+
+
+class Estimate(NamedTuple):
+    """One task gives no standard error, and results that never vary give no interval."""
+
+    mean: float
+    stderr: float | None = None
+    interval: tuple[float, float] | None = None
+
+
+def clustered_mean(tasks: Collection[tuple[int, float]]) -> Estimate:
+    """The mean over episodes, from each task's count and sum, with the cluster-robust error."""
+    episodes, clusters = sum(count for count, _ in tasks), len(tasks)
+    mean = math.fsum(total for _, total in tasks) / episodes
+    if clusters < 2:
+        return Estimate(mean)
+    spread = math.hypot(*(total - count * mean for count, total in tasks))
+    stderr = math.sqrt(clusters / (clusters - 1)) * spread / episodes
+    if stderr <= _ROUNDING * abs(mean):
+        return Estimate(mean, 0.0)
+    reach = student_t.critical(clusters - 1) * stderr
+    return Estimate(mean, stderr, (mean - reach, mean + reach))
+
+
+def clean_sweep_interval(reward: float, tasks: int) -> tuple[float, float]:
+    """The exact binomial interval when every reward was 0, or every one was 1."""
+    bound = 0.025 ** (1 / tasks)
+    return (bound, 1.0) if reward else (0.0, 1 - bound)
+
+
+def paired_test(differences: Sequence[float]) -> tuple[Estimate, float]:
+    """The mean difference and its p-value: the t test, or the sign test if they are all equal."""
+    estimate = clustered_mean([(1, each) for each in differences])
+    if estimate.stderr:
+        return estimate, student_t.p_value(estimate.mean / estimate.stderr, len(differences) - 1)
+    return estimate, 0.5 ** (len(differences) - 1) if estimate.mean else 1.0
+
+
+def holm(p_values: Sequence[float], family: int) -> list[float]:
+    """Holm's adjustment for having made `family` comparisons, of which these are some or all."""
+    adjusted, highest = [0.0] * len(p_values), 0.0
+    for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[index] = highest = min(1.0, max(highest, (family - place) * p_values[index]))
+    return adjusted
+
+
+def pass_at(k: int, samples: int, successes: int) -> float:
+    """The chance that k samples of a task hold a success, estimated without bias from k or more."""
+    failures = samples - successes
+    return 1 - math.prod(max(0, failures - drawn) / (samples - drawn) for drawn in range(k))
+
+
+def quantile(ordered: Sequence[float], share: float) -> float:
+    index, between = divmod(share * (len(ordered) - 1), 1)
+    low = ordered[int(index)]
+    return low + between * (ordered[int(index) + 1] - low) if between else low

@@ -1,0 +1,84 @@
+"""A report as one HTML page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from markupsafe import Markup
+
+from ..pages import charts
+from ..pages.charts import Axis
+from ..pages.html import write_page
+from . import transcripts, wording
+from .results import CellScore, Comparison, Report
+
+_BARS = 21
+_MOST_CAUSES = 200
+
+
+@dataclass(frozen=True)
+class _Env:
+    """Its cells share their axes, so that they can be compared by eye."""
+
+    name: str
+    cells: list[CellScore]
+    pairs: list[Comparison]
+    bars: dict[str, list[int]]
+    mean_axis: Axis
+    difference_axis: Axis
+    reward_axis: Axis
+
+
+def write_report(path: Path, report: Report) -> None:
+    cells, sample = report.cells, transcripts.sample(report)
+    causes = [
+        (amount, cell, kind, message)
+        for cell, tally in zip(cells, report._tallies, strict=True)
+        for (kind, message), amount in tally.causes.items()
+    ]
+    causes.sort(key=lambda cause: -cause[0])
+    labels = dict.fromkeys(cell.label for cell in cells)
+    write_page(
+        path,
+        "rollout.reports",
+        "report",
+        report=report,
+        envs=[_env(name, report) for name in dict.fromkeys(cell.env for cell in cells)],
+        directories=list(dict.fromkeys(cell.directory for cell in cells)),
+        series={label: index % 6 for index, label in enumerate(labels)},
+        causes=causes[:_MOST_CAUSES],
+        other_causes=sum(amount for amount, *_ in causes[_MOST_CAUSES:]),
+        shown=len(sample),
+        transcripts=Markup(f"[{','.join(sample)}]"),
+        charts=charts,
+        say=wording,
+    )
+
+
+def _env(name: str, report: Report) -> _Env:
+    cells = [cell for cell in report.cells if cell.env == name]
+    pairs = [pair for pair in report.comparisons if pair.env == name]
+    rewards = {
+        cell.label: tally.rewards
+        for cell, tally in zip(report.cells, report._tallies, strict=True)
+        if cell.env == name and cell.scored
+    }
+    reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
+    means = (end for c in cells if c.mean is not None for end in c.interval or [c.mean])
+    differences = (end for pair in pairs for end in pair.interval or [pair.difference])
+    return _Env(
+        name,
+        cells,
+        pairs,
+        bars={label: _bars(each, reward_axis) for label, each in rewards.items()},
+        mean_axis=Axis.over(means),
+        difference_axis=Axis.over([0, *differences]),
+        reward_axis=reward_axis,
+    )
+
+
+def _bars(rewards: Sequence[float], axis: Axis) -> list[int]:
+    counts = [0] * _BARS
+    for reward in rewards:
+        counts[round(axis.at(reward) / 100 * (_BARS - 1))] += 1
+    return counts

@@ -1,0 +1,62 @@
+"""A report as CSV."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..pages.spreadsheet import write_csv
+from ..runs.format import Row
+from ..runs.reader import read_rows
+from .results import CellScore, Report
+from .tally import result_of
+from .wording import compact
+
+_UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
+
+
+def rows_by_cell(report: Report) -> Iterator[tuple[int, Row]]:
+    """Every row, read again, with the place of its cell in `report.cells`."""
+    places = {(cell.directory, cell.id): place for place, cell in enumerate(report.cells)}
+    for directory in dict.fromkeys(cell.directory for cell in report.cells):
+        for row in read_rows(directory):
+            if (place := places.get((directory, row.cell))) is not None:
+                yield place, row
+
+
+def write_scores(path: Path, report: Report) -> None:
+    ks = sorted({k for cell in report.cells for k in cell.pass_at})
+    lines = [_score_line(cell, ks) for cell in report.cells]
+    write_csv(path, list(lines[0]) if lines else [], (line.values() for line in lines))
+
+
+def _score_line(cell: CellScore, ks: list[int]) -> dict[str, Any]:
+    line: dict[str, Any] = {}
+    for name, value in vars(cell).items():
+        if name == "interval":
+            line["interval_low"], line["interval_high"] = value or (None, None)
+        elif name == "unscored":
+            line |= {cause: value.get(cause, 0) for cause in _UNSCORED}
+        elif name == "pass_at":
+            line |= {f"pass@{k}": value.get(k) for k in ks}
+        elif name != "outcomes":
+            line[name] = compact(value) if name == "params" else value
+    return line
+
+
+def write_episodes(path: Path, report: Report) -> None:
+    header = (
+        "directory env policy params task_index task sample outcome result reward steps attempts "
+        "seconds prompt_tokens completion_tokens error"
+    )
+
+    def line(cell: CellScore, row: Row) -> tuple[object, ...]:
+        tokens = (row.tokens.prompt, row.tokens.completion) if row.tokens else (None, None)
+        return (
+            *(cell.directory, cell.env, cell.policy, compact(cell.params)),
+            *(row.task_index, compact(row.task), row.sample),
+            *(row.outcome, result_of(row, report.success_at), row.reward),
+            *(len(row.steps), row.attempts, row.seconds, *tokens, row.error),
+        )
+
+    lines = (line(report.cells[place], row) for place, row in rows_by_cell(report))
+    write_csv(path, header.split(), lines)

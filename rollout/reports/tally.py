@@ -1,0 +1,96 @@
+"""What one pass over a cell's rows keeps: a few numbers for each episode, and no transcript."""
+
+import hashlib
+import json
+import re
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollout_transports.errors import UsageError
+
+from ..runs.format import Cell, Row
+
+_LARGEST_REWARD = 1e100
+_MOST_CAUSES = 20
+_NUMBERS = re.compile(r"\d+")
+
+
+@dataclass(slots=True)
+class TaskTally:
+    scored: int = 0
+    total: float = 0.0
+    successes: int = 0
+
+
+def task_key(row: Row) -> bytes:
+    """Tasks are the same when their reset arguments are, wherever they stand in a file."""
+    return hashlib.blake2b(json.dumps(row.task, sort_keys=True).encode(), digest_size=16).digest()
+
+
+def forfeited(row: Row) -> bool:
+    """Whether it ended on a turn of the policy's that made no step."""
+    return row.outcome == "truncated" and row.last_decision is not None
+
+
+def result_of(row: Row, success_at: float) -> str:
+    """The one word for how an episode went."""
+    if row.reward is None:
+        return row.outcome if row.failed else "unrewarded"
+    if row.reward >= success_at - 1e-9 * abs(success_at):  # ten rewards of 0.1 sum to under 1
+        return "success"
+    return "forfeited" if forfeited(row) else "miss"
+
+
+class CellTally:
+    def __init__(self, directory: Path, cell: Cell, success_at: float) -> None:
+        self.directory = directory
+        self.cell = cell
+        self.success_at = success_at
+        self.tasks: dict[bytes, TaskTally] = {}
+        self.rewards = array("d")
+        self.seconds = array("d")
+        self.outcomes: Counter[str] = Counter()
+        self.results: Counter[str] = Counter()
+        self.unscored: Counter[str] = Counter()
+        self.causes: Counter[tuple[str, str]] = Counter()
+        self.tokens: Counter[str] = Counter()
+        self.steps = self.restarted = self.forfeited = 0
+        self._examples: dict[tuple[str, str], str] = {}
+
+    def add(self, row: Row) -> None:
+        result = result_of(row, self.success_at)
+        self.outcomes[row.outcome] += 1
+        self.results[result] += 1
+        self.restarted += row.attempts > 1
+        if row.tokens is not None:
+            self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
+        if row.reward is None:
+            self.unscored[result] += 1
+            self._note(result, row.error or "the env gave no reward")
+            return
+        if abs(row.reward) > _LARGEST_REWARD:
+            raise UsageError(
+                f"{self.directory}: task {row.task_index} has the reward {row.reward:g}, and "
+                f"statistics stop at ±{_LARGEST_REWARD:g}; fix the env, and delete that row"
+            )
+        if forfeited(row):
+            self.forfeited += 1
+            self._note("forfeited", row.error or "")
+        elif row.outcome not in ("done", "truncated"):
+            self._note("penalised", row.error or row.outcome)
+        task = self.tasks.setdefault(task_key(row), TaskTally())
+        task.scored += 1
+        task.total += row.reward
+        task.successes += result == "success"
+        self.steps += len(row.steps)
+        self.rewards.append(row.reward)
+        self.seconds.append(row.seconds)
+
+    def _note(self, kind: str, message: str) -> None:
+        """Messages that differ only in their numbers are one cause, shown by its first example."""
+        shape = kind, _NUMBERS.sub("0", message[:300])
+        if len(self._examples) < _MOST_CAUSES:
+            self._examples.setdefault(shape, message[:300] + "…" * (len(message) > 300))
+        self.causes[kind, self._examples.get(shape, "other messages")] += 1

@@ -1,0 +1,70 @@
+"""Figures as words, the same in the terminal and on the page."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .results import CellScore, Comparison
+
+NOTHING = "\N{EN DASH}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def compact(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return NOTHING
+    if not value or not 1e-4 <= abs(value) < 1e9:
+        return f"{value:{sign}.3g}" if value and abs(value) > 1e-15 else "0.000"
+    decimals = 3 if 0.01 <= abs(value) < 10 else max(1, 2 - math.floor(math.log10(abs(value))))
+    return f"{value:{sign},.{decimals}f}"
+
+
+def span(interval: tuple[float, float] | None, sign: str = "") -> str:
+    return " to ".join(number(end, sign) for end in interval) if interval else NOTHING
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return NOTHING
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"  # 100% means all
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.1f} s"
+
+
+def steps(cell: CellScore) -> str:
+    return NOTHING if cell.mean_steps is None else f"{cell.mean_steps:,.1f}"
+
+
+def tokens(total: int | None) -> str:
+    return NOTHING if total is None else f"{total:,}"
+
+
+def p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def tallied(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{amount:,} {name}" for name, amount in counts.items() if amount)
+
+
+def verdict(pair: Comparison) -> str:
+    if pair.better is not None:
+        return f"{pair.better} is better"
+    return "tied on every task" if pair.ties == pair.tasks else "too close to call"
+
+
+def shown_ks(cells: Iterable[CellScore], most: int) -> list[int]:
+    """The largest few, without pass@1, which says what the success rate does."""
+    return sorted({k for cell in cells for k in cell.pass_at} - {1})[-most:]
