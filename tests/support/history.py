@@ -2,6 +2,7 @@
 
 import hashlib
 
+import rollout
 from tests.support.processes import http_get
 
 APP = "tests.support.history_env:app"
@@ -35,3 +36,12 @@ def seeds(count, **more):
 
 def active(url):
     return int(http_get(f"{url}/active"))
+
+
+async def collect_all(pool, tasks, policy=policy, **options):
+    async with rollout.collect(pool, policy, tasks, **options) as groups:
+        return [episode async for group in groups for episode in group.episodes]
+
+
+def transcripts(episodes):
+    return {(each.task["seed"], each.sample): (each.first, each.steps) for each in episodes}
