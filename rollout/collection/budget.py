@@ -19,14 +19,20 @@ class FailureBudget:
         self._recent: deque[str | None] = deque(maxlen=_WINDOW)
 
     def spend(self, episode: Episode) -> None:
-        failed = episode.outcome not in ("done", "truncated") and episode.reward is None
-        self._recent.append(episode.outcome if failed else None)
-        if not failed or len(self._recent) < _WINDOW:
+        if episode.outcome in ("done", "truncated") or episode.reward is not None:
+            self.record(None, "")
+        else:
+            self.record(episode.outcome, f"{type(episode.error).__name__}: {episode.error}")
+
+    def record(self, failure: str | None, latest: str) -> None:
+        """`failure` is the outcome of an episode that failed, and `latest` its error."""
+        self._recent.append(failure)
+        if failure is None or len(self._recent) < _WINDOW:
             return
         failures = Counter(filter(None, self._recent))
         if failures.total() > self._most:
             counts = ", ".join(f"{count} {outcome}" for outcome, count in failures.most_common())
             raise TooManyFailures(
                 f"stopped because {failures.total()} of the last {_WINDOW} episodes failed "
-                f"({counts}). The latest: {type(episode.error).__name__}: {episode.error}"
-            ) from episode.error
+                f"({counts}). The latest: {latest}"
+            )

@@ -19,6 +19,8 @@ class Decision:
     completion_ids: Sequence[int] | None = None
     logprobs: Sequence[float] | None = None
     policy_version: int | None = None
+    reward_if_refused: float | None = None
+    """If set, an action that fails validation truncates the episode with this reward added."""
     info: dict[str, Any] = field(default_factory=dict)
     """Anything else worth keeping, such as the model's text."""
 
@@ -27,11 +29,15 @@ class EndEpisode(Exception):
     """Raised by a policy to stop here, as when its token budget is spent. The outcome is truncated.
 
     `decision` is a last turn of the model's that is to be kept although nothing is sent.
+    `reward` is added to the steps' rewards, so that giving up can be scored.
     """
 
-    def __init__(self, reason: str = "", decision: Decision | None = None) -> None:
+    def __init__(
+        self, reason: str = "", decision: Decision | None = None, reward: float | None = None
+    ) -> None:
         super().__init__(reason)
         self.decision = decision
+        self.reward = reward
 
 
 @dataclass(slots=True)

@@ -130,9 +130,13 @@ class Player:
                 return "policy_error"
             try:
                 result = await session.step(action)
-            except Exception:
-                episode.last_decision = decision or Decision(action)
-                raise
+            except Exception as error:
+                episode.last_decision = last = decision or Decision(action)
+                if last.reward_if_refused is None or not _is_refusal(error):
+                    raise
+                reason = f"the env refused the action: {error}"
+                episode.error = EndEpisode(reason, last, last.reward_if_refused)
+                return "truncated"
             steps.append(
                 Step(
                     action,
@@ -148,9 +152,16 @@ class Player:
     def _score(self, episode: Episode) -> float | None:
         if episode.outcome in ("done", "truncated"):
             rewards = [step.reward for step in episode.steps if step.reward is not None]
+            if isinstance(episode.error, EndEpisode) and episode.error.reward is not None:
+                rewards.append(episode.error.reward)
             return sum(rewards) if rewards else None
         blamed = episode.last_decision and isinstance(episode.error, StepTimeout | EnvError)
         return self._penalty if blamed else None
+
+
+def _is_refusal(error: Exception) -> bool:
+    invalid = isinstance(error, EnvError) and error.code == "VALIDATION_ERROR"
+    return invalid or isinstance(error, InvalidAction)
 
 
 def as_async(policy: Policy) -> Callable[[Episode], Awaitable[Any]]:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, Literal, Self, TypeAlias
 
 from rollout_envs.adapter import Adapter
+from rollout_envs.registry import AdapterLike
 from rollout_transports.connect import connector_for
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
@@ -39,7 +40,7 @@ class Pool:
         endpoints: Targets,
         *,
         size: int,
-        adapter: Adapter | type[Adapter] | str | None = None,
+        adapter: AdapterLike = None,
         resume: Resume | None = None,
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,

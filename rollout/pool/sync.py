@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from rollout_envs.adapter import Adapter
+from rollout_envs.registry import AdapterLike
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import StepResult
@@ -53,7 +54,7 @@ class SyncPool:
         endpoints: Targets,
         *,
         size: int,
-        adapter: Adapter | type[Adapter] | str | None = None,
+        adapter: AdapterLike = None,
         resume: Resume | None = None,
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
