@@ -34,11 +34,11 @@ class ClientAdapter(Adapter):
     ) -> None:
         if not is_env_client(client):
             raise UsageError(f"{client!r} is not an EnvClient; it needs {', '.join(_METHODS)}")
-        self._given = client
+        self.client = client
         self._has_tools = hasattr(client, "list_tools")
         self.replayable = not self._has_tools  # tools may act on the outside world
         super().__init__(volatile=volatile, replayable=replayable)
-        self._action_type = _action_type(type(self._client))
+        self._action_type = _action_type(type(self._instance))
         if self._action_type and issubclass(self._action_type, BaseModel):
             self.action_model = self._action_type
 
@@ -47,17 +47,17 @@ class ClientAdapter(Adapter):
             if self._actions is None:
                 return self._untyped_payload(dict(action))
             action = self._actions.validate_python(action)
-        return dict(self._client._step_payload(action))
+        return dict(self._instance._step_payload(action))
 
     def result(self, result: StepResult) -> StepResult:
-        parsed = self._client._parse_result(
+        parsed = self._instance._parse_result(
             {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         )
         metadata = getattr(parsed, "metadata", None) or result.metadata
         return StepResult(parsed.observation, as_reward(parsed.reward), bool(parsed.done), metadata)
 
     def state(self, payload: dict[str, Any]) -> Any:
-        return self._client._parse_state(payload)
+        return self._instance._parse_state(payload)
 
     def render(self, observation: Any) -> str:
         fields = to_jsonable_python(observation, fallback=_plain)
@@ -69,19 +69,19 @@ class ClientAdapter(Adapter):
         if self._has_tools:  # an MCP client would send the dict as a string
             return action
         try:
-            return dict(self._client._step_payload(action))
+            return dict(self._instance._step_payload(action))
         except AttributeError:  # it wants an object and does not say of which class
             return action
 
     @cached_property
-    def _client(self) -> Any:
-        if not isinstance(self._given, type):
-            return self._given
+    def _instance(self) -> Any:
+        if not isinstance(self.client, type):
+            return self.client
         try:
-            return self._given(base_url=_NOWHERE)
+            return self.client(base_url=_NOWHERE)
         except Exception as error:  # the user's code
             raise UsageError(
-                f"cannot build {self._given.__name__}(base_url=...) "
+                f"cannot build {self.client.__name__}(base_url=...) "
                 f"({type(error).__name__}: {error}); give an instance of it"
             ) from error
 
@@ -94,7 +94,7 @@ class ClientAdapter(Adapter):
         return {name: each for name, each in vars(self).items() if name not in _BUILT}
 
 
-_BUILT = ("_client", "_actions")
+_BUILT = ("_instance", "_actions")
 
 
 def _action_type(client: Any) -> type[Any] | None:

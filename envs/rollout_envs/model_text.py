@@ -2,7 +2,6 @@
 
 import json
 import re
-import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -78,5 +77,6 @@ def _code_blocks(text: str) -> Iterator[tuple[str, str]]:
                 body.append(inner.rstrip().rstrip(fence[0]))  # it may close on a line of code
                 break
             body.append(inner)
-        if code := textwrap.dedent("\n".join(body)).strip("\n"):
+        indent = line[: len(line) - len(line.lstrip())]  # as of a block in a list item
+        if code := "\n".join(each.removeprefix(indent) for each in body).rstrip().lstrip("\n"):
             yield opening[2].lower(), code

@@ -1,0 +1,73 @@
+"""From findings to settings, and from settings to text that can be pasted."""
+
+import shlex
+from typing import Any
+
+from rollout_envs.adapter import Adapter
+from rollout_envs.client import ClientAdapter
+from rollout_envs.registry import find_adapter
+from rollout_transports.launchers import Command
+
+from ..targets import Target
+from .findings import CheckReport
+
+
+def settings_for(report: CheckReport, adapter: str | None, transport: str) -> dict[str, Any]:
+    """`size`, `adapter`, `volatile`, `transport`, `resume` and `reuse`, where they matter."""
+    resume = None
+    if report.replayable is False:
+        resume = "attach" if report.attach else "off"
+    settings = {
+        "size": 1 if report.isolated is False else report.capacity or report.sessions_opened or 1,
+        "adapter": adapter,
+        "volatile": report.volatile or None,
+        "transport": None if transport == "ws" else transport,
+        "resume": resume,
+        "reuse": False if report.clean_reset is False else None,
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def as_python(report: CheckReport, target: Target) -> str:
+    settings = dict(report.settings)
+    name, volatile = settings.pop("adapter", None), settings.pop("volatile", None)
+    imports = {"rollout": {"Pool"}}
+    arguments = [repr(target.url), *(f"{key}={value!r}" for key, value in settings.items())]
+    if isinstance(target, Command):  # its words may hold secrets, so they are not repeated
+        imports["rollout"].add("Command")
+        arguments[0] = "Command(...)"
+    if volatile:
+        adapter = find_adapter(name)
+        kinds = [type(adapter)]
+        if isinstance(adapter, ClientAdapter):
+            kinds.append(
+                adapter.client if isinstance(adapter.client, type) else type(adapter.client)
+            )
+        for kind in kinds:
+            imports.setdefault(_home(kind), set()).add(kind.__name__)
+        inner = ", ".join([*(kind.__name__ for kind in kinds[1:]), f"volatile={volatile!r}"])
+        arguments.append(f"adapter={kinds[0].__name__}({inner})")
+    elif name:
+        arguments.append(f"adapter={name!r}")
+    lines = [f"from {module} import {', '.join(sorted(imports[module]))}" for module in imports]
+    return "\n".join([*lines, f"pool = Pool({', '.join(arguments)})"])
+
+
+def as_flags(report: CheckReport) -> str:
+    """The options for `rollout run`."""
+    settings = report.settings
+    words = ["--concurrency", str(settings["size"])]
+    for name in ("adapter", "transport", "resume"):
+        if name in settings:
+            words += [f"--{name}", settings[name]]
+    for path in settings.get("volatile", ()):
+        words += ["--volatile", path]
+    if "reuse" in settings:
+        words.append("--no-reuse")
+    return shlex.join(words)
+
+
+def _home(kind: type) -> str:
+    if kind is Adapter:
+        return "rollout"
+    return "rollout.adapters" if kind.__module__.startswith("rollout_envs.") else kind.__module__

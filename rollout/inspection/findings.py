@@ -1,0 +1,36 @@
+"""What a check found."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(kw_only=True)
+class CheckReport:
+    """`None` always means unknown, and `notes` has the reasons, by the name of the finding."""
+
+    endpoint: str
+    reachable: bool = False
+    problem: str | None = None
+    """What stopped the check before its end."""
+    dialect: str | None = None
+    schema: dict[str, Any] | None = None
+    tools: list[str] | None = None
+    capacity: int | None = None
+    """Known only if the server refused a session."""
+    sessions_opened: int = 0
+    latency: dict[str, float] = field(default_factory=dict)
+    """Median seconds to `connect`, `reset` and `step`."""
+    honours_seed: bool | None = None
+    isolated: bool | None = None
+    clean_reset: bool | None = None
+    replayable: bool | None = None
+    volatile: list[str] = field(default_factory=list)
+    random_fields: list[str] = field(default_factory=list)
+    """Fields that differed between runs of one episode, and are not volatile."""
+    attach: bool | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The options that suit this env. Those whose default suits it are left out."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,79 @@
+"""The questions that are about the server and not its episodes."""
+
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from rollout_transports.connect import connector_for
+from rollout_transports.connector import Connector
+from rollout_transports.errors import EnvError, ProtocolError, RolloutError, ServerFull
+from rollout_transports.messages import encode
+from rollout_transports.tasks import uninterrupted
+
+from .findings import CheckReport
+from .probe import Probe, Run, Trial, patiently
+
+_LIST_TOOLS = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {}})
+_SETTLE = 0.2  # seconds for the server to notice the sessions that we have closed
+
+
+async def fetch(connector: Connector, path: str) -> dict[str, Any] | RolloutError:
+    try:
+        return await connector.http.fetch_json(path, timeout=connector.settings.connect_timeout)
+    except RolloutError as error:
+        return error
+
+
+async def find_tools(probe: Probe, report: CheckReport) -> None:
+    """Asks outside any episode, and calls none."""
+    async with probe.session() as trial:
+        outcome, _ = await trial.link.exchange("mcp", _LIST_TOOLS)
+    match outcome:
+        case {"result": {"tools": list(tools)}}:
+            report.tools = [str(each.get("name")) for each in tools if isinstance(each, dict)]
+        case dict() | EnvError():
+            report.tools = []
+
+
+async def find_capacity(probe: Probe, bound: int, report: CheckReport) -> None:
+    """Opens sessions one by one, up to the bound or the first refusal."""
+    await anyio.sleep(_SETTLE)
+    async with AsyncExitStack() as held:
+        try:
+            while report.sessions_opened < bound:
+                await held.enter_async_context(probe.session(patient=not report.sessions_opened))
+                report.sessions_opened += 1
+            report.notes["capacity"] = "the probe stopped at its bound"
+        except ServerFull as full:
+            # The server's figure counts other clients' sessions, but only one of its workers.
+            report.capacity = max(full.capacity or 0, report.sessions_opened)
+            if report.sessions_opened < report.capacity:
+                report.notes["capacity"] = f"only {report.sessions_opened} were free"
+        except RolloutError as error:
+            report.notes["capacity"] = f"session {report.sessions_opened + 1}: {error.message}"
+
+
+async def find_attach(probe: Probe, report: CheckReport) -> None:
+    """Drops a socket on purpose, and sees whether the same session can be had again."""
+    connector = connector_for(
+        probe.connector.endpoint, replace(probe.connector.settings, attach=True)
+    )
+    try:
+        trial = Trial(await patiently(connector.open), Run(0))
+        await probe.reset(trial, 0)
+        trial.link.abort()
+        report.attach = await connector.reattach(trial.link) is not None
+        report.notes["attach"] = (
+            "a session outlived its socket"
+            if report.attach
+            else "a session could not be had again; attach needs sticky routing"
+        )
+    except ProtocolError:
+        report.attach = False
+        report.notes["attach"] = "the server does not honour session ids"
+    except RolloutError as error:
+        report.notes["attach"] = error.message
+    finally:
+        await uninterrupted(connector.aclose())

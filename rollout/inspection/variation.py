@@ -1,0 +1,220 @@
+"""How runs of one episode differ, and whether a field that does is only a clock or an id.
+
+Calling random state volatile would let a wrong replay pass, so a field must prove what it is.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime, time
+from email.utils import parsedate_to_datetime
+from itertools import pairwise, zip_longest
+from typing import Any, TypeAlias
+
+from rollout_transports.errors import EnvError
+from rollout_transports.messages import StepResult
+
+from ..pool.journal import differences, digests
+from .probe import Run
+
+Place: TypeAlias = tuple[int, str]
+"""A step, 0 being the reset, and the path of a field in its reply."""
+
+_ABSENT = object()
+_PER_SECOND = (1, 10**3, 10**6, 10**9)
+_UNITS = {"ms": 10**3, "millis": 10**3, "milliseconds": 10**3, "us": 10**6, "ns": 10**9}
+_WORK = "execution|exec|wall|cpu|step|response|processing|run|compute|eval|server|test|compile"
+_DURATION = re.compile(
+    rf"(^|_)(elapsed|duration|latency|took|runtime|timings?|({_WORK})_?time|time_taken)(_|$)"
+    rf"|^time(_[mun]?s|_sec(ond)?s)?$|(^|_)({_WORK})_([mun]?s|sec(ond)?s)$"
+)
+_LABEL = re.compile(
+    r"(^|_)(session|episode|request|trace|span|run|instance|env|sandbox|correlation)"
+    r"_(id|uuid|hash)$"
+)
+_MACHINE = re.compile(r"(^|_)(pid|(process|worker|container|thread)_id|hostname|host_url)$")
+_FEWEST_FOR_TREND = 6  # fewer small random numbers could line up by chance
+
+
+@dataclass(frozen=True)
+class _Sample:
+    value: Any
+    run: Run
+    step: int
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The server made the value between these two moments."""
+        return self.run.began, self.run.times[self.step]
+
+
+def mismatches(one: Run, other: Run, volatile: Collection[str]) -> set[Place]:
+    """Where the pool would refuse one run as a replay of the other."""
+    found: set[Place] = set()
+    for step, (ours, theirs) in enumerate(zip_longest(one.replies, other.replies)):
+        if ours is None or theirs is None:
+            return found | {(step - 1, "done")}
+        paths = differences(digests(ours, volatile), digests(theirs, volatile))
+        found |= {(step, path) for path in paths}
+    return found
+
+
+def varying(runs: Sequence[Run], volatile: Collection[str]) -> set[Place]:
+    return {place for run in runs[1:] for place in mismatches(runs[0], run, volatile)}
+
+
+def paths_of(places: Collection[Place]) -> list[str]:
+    return sorted({path for _, path in places})
+
+
+def find_volatile(runs: Sequence[Run], script: Sequence[bytes]) -> dict[str, str]:
+    """The paths that differ harmlessly among runs of one episode, each with what it is."""
+    sent = b"".join(script).decode()
+    kinds = {path: _kind(path, samples, sent) for path, samples in _differing(runs).items()}
+    found = {path: kind for path, kind in kinds.items() if kind}
+    rest = set(paths_of(varying(runs, found)))
+    verdicts = rest & {"reward", "done"}
+    if verdicts:  # an env that scores speed shows just this, so time is not harmless there
+        suspects = ("duration",) if rest - verdicts else ("duration", "clock")
+        found = {path: kind for path, kind in found.items() if kind not in suspects}
+    return found
+
+
+def carried_over(runs: Sequence[Run], volatile: Collection[str]) -> list[str]:
+    """The fields that move on by the same amount from each session to the next."""
+    found = []
+    for path, samples in _differing(runs).items():
+        first = min(each.step for each in samples)
+        sizes: defaultdict[int, list[Any]] = defaultdict(list)
+        for each in samples:
+            if each.step == first and each.value is not _ABSENT:
+                sizes[id(each.run)].append(each.value)
+        trend = [_size(values) for values in sizes.values()]
+        if path in volatile or len(trend) < _FEWEST_FOR_TREND:
+            continue
+        changes = {round(after - before, 6) for before, after in pairwise(trend)}
+        if len(changes) == 1 and 0 not in changes:
+            found.append(path)
+    return sorted(found)
+
+
+def _size(values: list[Any]) -> float:
+    if len(values) != 1:
+        return len(values)
+    if isinstance(values[0], str):
+        return len(values[0])
+    return values[0] if _is_number(values[0]) else 0
+
+
+def _differing(runs: Sequence[Run]) -> dict[str, list[_Sample]]:
+    """For each path, its values at the steps where the runs disagree about it."""
+    found: defaultdict[str, list[_Sample]] = defaultdict(list)
+    for step, replies in enumerate(zip(*(run.replies for run in runs), strict=False)):
+        tables = [_table(reply) for reply in replies]
+        for path in {path for table in tables for path in table}:
+            columns = [table.get(path, []) for table in tables]
+            for items in zip_longest(*columns, fillvalue=_ABSENT):
+                if any(item != items[0] for item in items):
+                    found[path] += map(_Sample, items, runs, [step] * len(runs))
+    return found
+
+
+def _table(reply: StepResult | EnvError) -> dict[str, list[Any]]:
+    table: defaultdict[str, list[Any]] = defaultdict(list)
+    if isinstance(reply, StepResult):
+        for path, value in _leaves({"metadata": reply.metadata, **reply.observation}, ""):
+            table[path].append(value)
+    return table
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, path)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key and key != "*" and "." not in key:  # no path can name those keys
+                yield from _leaves(item, f"{path}.{key}" if path else key)
+    else:
+        yield path, value
+
+
+def _kind(path: str, samples: list[_Sample], sent: str) -> str | None:
+    dotted = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", path).lower()
+    name, leaf = dotted.replace(".", "_"), dotted.rpartition(".")[2]
+    if any(each.value is _ABSENT or each.value is None for each in samples):
+        return None
+    if any(len(text := str(each.value)) >= 8 and text in sent for each in samples):
+        return None  # the policy acts on it
+    if _is_clock(samples):
+        return "clock"
+    if (_DURATION.search(leaf) or "timing" in name) and _is_duration(leaf, samples):
+        return "duration"
+    if _MACHINE.search(leaf) or (_LABEL.search(name) and _is_unique(samples)):
+        return "id"
+    return None
+
+
+def _is_clock(samples: list[_Sample]) -> bool:
+    """Whether the values kept time with our clock, through the pause in one of the runs."""
+    values = [each.value for each in samples]
+    if all(isinstance(value, str) for value in values):
+        return _keeps_time([_instant(value) for value in values], samples, tick=1)
+    if not all(map(_is_number, values)):
+        return False
+    for unit in _PER_SECOND:
+        seconds = [value / unit for value in values]
+        since_1970 = 1e9 < seconds[0] < 1e10
+        # Small whole numbers are counters, which a slow env could advance once a second.
+        counts = unit == 1 and all(value == int(value) for value in values)
+        if (since_1970 or not counts) and _keeps_time(seconds, samples, 1 if since_1970 else 0.1):
+            return True
+    return False
+
+
+def _keeps_time(seconds: list[float], samples: list[_Sample], tick: float) -> bool:
+    """Whether one offset, such as the skew between hosts, puts each value inside its span."""
+    if not all(map(math.isfinite, seconds)):
+        return False
+    pairs = list(zip(seconds, samples, strict=True))
+    lowest = max(value - each.span[1] for value, each in pairs)
+    highest = min(value - each.span[0] for value, each in pairs)
+    return lowest <= highest + tick + 0.01
+
+
+def _instant(text: str) -> float:
+    readers = (
+        float,
+        lambda text: datetime.fromisoformat(text).timestamp(),
+        lambda text: datetime.combine(date(2000, 1, 1), time.fromisoformat(text)).timestamp(),
+        lambda text: parsedate_to_datetime(text).timestamp(),
+    )
+    for read in readers:
+        with suppress(ValueError, OverflowError, OSError):
+            seconds = float(read(text))
+            return seconds if seconds > 1e8 else math.nan
+    return math.nan
+
+
+def _is_duration(name: str, samples: list[_Sample]) -> bool:
+    """Whether each value is a time that its session could have measured."""
+    unit = _UNITS.get(name.rpartition("_")[2], 1)
+    if not all(_is_number(each.value) for each in samples):
+        return False
+    if unit == 1 and all(each.value == int(each.value) for each in samples):
+        # Whole seconds could be a number of turns, unless they are exactly our pause.
+        return all(0 <= each.span[1] - each.span[0] - each.value < 1 for each in samples)
+    return all(0 <= each.value / unit <= each.span[1] - each.span[0] + 0.01 for each in samples)
+
+
+def _is_unique(samples: list[_Sample]) -> bool:
+    """Whether no two runs share a value. Ids that repeat are drawn from a set, as tasks are."""
+    owners = {(repr(each.value), id(each.run)) for each in samples}
+    return len(owners) == len({value for value, _ in owners})
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30

@@ -1,0 +1,164 @@
+"""Adapters by name, by entry point, by path, and made from an OpenEnv client."""
+
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from openenv.core.client_types import StepResult
+from openenv.core.env_client import EnvClient
+from openenv.core.env_server import Action, Observation, State
+from openenv.core.generic_client import GenericEnvClient
+from openenv.core.mcp_client import MCPToolClient
+
+from rollout import InvalidAction, Pool, UsageError, collect
+from rollout.adapters import ClientAdapter
+from rollout.testing import FaultRelay
+from rollout_envs.registry import find_adapter
+from tests.support.history import advance, origin, seeds
+from tests.support.named_server import named_url
+
+NAMES = ["kernel", "codesensei", "benchmark", "code_fixer", "math", "tools", "generic"]
+
+
+class Move(Action):
+    amount: int
+
+
+class Seen(Observation):
+    digest: str
+
+
+class HistoryClient(EnvClient[Move, Seen, State]):
+    """Its names are not those on the wire, so only its own methods can translate."""
+
+    def __init__(self, base_url, **options):
+        super().__init__(base_url, **options)
+        self.key = "add"
+
+    def _step_payload(self, action):
+        return {self.key: action.amount}
+
+    def _parse_result(self, payload):
+        verdict = {"reward": payload["reward"], "done": payload["done"]}
+        return StepResult(Seen(digest=payload["observation"]["chain"], **verdict), **verdict)
+
+    def _parse_state(self, payload):
+        return State(**payload)
+
+
+@dataclass
+class OldMove:
+    amount: int
+
+
+class DataclassClient(HistoryClient):
+    def _step_payload(self, action: OldMove):
+        assert type(action) is OldMove
+        return {"add": action.amount}
+
+
+class Fussy(HistoryClient):
+    def __init__(self, base_url, key):
+        super().__init__(base_url)
+
+
+async def test_a_client_class_plays_whole_episodes_under_cuts():
+    async def policy(episode):
+        return Move(amount=3) if len(episode.steps) % 2 else {"amount": 3}
+
+    async with (
+        FaultRelay(f"{named_url()}/seeded", rate=0.08, seed=3) as relay,
+        Pool(relay.url, size=4, adapter=HistoryClient) as pool,
+        collect(pool, policy, seeds(12)) as groups,
+    ):
+        episodes = [group.episodes[0] async for group in groups]
+        assert pool.stats().replays > 0
+    assert [each.outcome for each in episodes] == ["done"] * 12
+    for episode in episodes:
+        chain = origin(episode.task["seed"])
+        for step in episode.steps:
+            chain = advance(chain, 3)
+            assert (step.observation.digest, step.reward) == (chain, int(chain[0], 16))
+
+
+async def test_a_client_gives_typed_state_text_and_refusals():
+    url, name = f"{named_url()}/seeded", f"{__name__}:HistoryClient"
+    async with Pool(url, size=1, adapter=name) as pool, pool.session() as env:
+        first = await env.reset(seed=1)
+        await env.step(pool.adapter.parse('So {"amount": 2}'))
+        with pytest.raises(InvalidAction, match="amount"):
+            await env.step({"add": 1})
+        assert (await env.state()).step_count == 1
+    assert pool.adapter.render(first.observation) == f'{{"digest": "{origin(1)}"}}'
+    assert '"amount"' in pool.adapter.instructions()
+
+
+async def test_the_stock_mcp_client_is_not_replayed():
+    async with (
+        Pool(f"{named_url()}/tools", size=1, adapter=MCPToolClient) as pool,
+        pool.session() as env,
+    ):
+        await env.reset()
+        listing = await env.step({"type": "list_tools"})
+    assert {tool.name for tool in listing.observation.tools} == {"push", "explode"}
+    assert not pool.adapter.replayable
+    assert ClientAdapter(MCPToolClient, replayable=True).replayable
+
+
+@pytest.mark.parametrize(
+    ("client", "action"),
+    [
+        (HistoryClient, {"amount": 1}),
+        (DataclassClient, {"amount": 1}),
+        (GenericEnvClient, {"add": 1}),
+        (Fussy("http://127.0.0.1", "key"), {"amount": 1}),
+    ],
+)
+def test_client_adapters_take_dicts_and_survive_pickling(client, action):
+    adapter = ClientAdapter(client, volatile={"at"})
+    assert adapter.action_payload(action) == {"add": 1}
+    copy = pickle.loads(pickle.dumps(adapter))
+    assert (copy.action_payload(action), copy.volatile) == ({"add": 1}, {"at"})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_named_adapters_survive_pickling(name):
+    adapter = find_adapter(name)
+    assert repr(pickle.loads(pickle.dumps(adapter))) == repr(adapter)
+
+
+def test_an_entry_point_registers_a_name(tmp_path, monkeypatch):
+    (info := tmp_path / "chess_env-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: chess-env\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[rollout.adapters]\nchess = chess_env:Chess [extra]\n")
+    (tmp_path / "chess_env.py").write_text(
+        "import rollout\nclass Chess(rollout.Adapter):\n    volatile = {'clock'}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_adapter("chess").volatile == {"clock"}
+    with pytest.raises(UsageError, match="benchmark, chess, code_fixer"):
+        find_adapter("chest")
+
+
+@pytest.mark.parametrize(
+    ("adapter", "mend"),
+    [
+        ("no_such_module:Thing", "write module:name"),
+        ("json:JSONDecoder", "subclass of rollout.Adapter or of EnvClient"),
+        ("rollout.adapters:ClientAdapter", "give an instance"),
+        (Fussy, "give an instance"),
+    ],
+)
+def test_what_is_no_adapter_is_refused(adapter, mend):
+    with pytest.raises(UsageError, match=mend):
+        find_adapter(adapter)
+
+
+def test_only_the_adapter_that_is_asked_for_is_imported():
+    program = (
+        "import sys, rollout; rollout.Pool('127.0.0.1:1', size=1, adapter='math');"
+        "print([name for name in ('openenv', 'rollout_envs.kernel') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
