@@ -34,6 +34,12 @@ def find_policy(name: str | None, target: Target, adapter: Adapter) -> Policy:
     return named[name]
 
 
+def default_name(target: Target) -> str:
+    """What to call the policy that `find_policy` picks when it is given no name."""
+    embedded = target.url.startswith("builtin:")
+    return next(iter(find_env(target.url).policies)) if embedded else "default action"
+
+
 def repeating(actions: Sequence[Any]) -> Policy:
     """A policy that plays these actions in turn, round and round."""
 

@@ -1,0 +1,120 @@
+"""Carries out a run or a sweep in a terminal: progress, Ctrl-C, and the exit code."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Column
+
+from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.tasks import Tasks
+
+from ..evaluation.driver import Driver
+from ..evaluation.result import CellResult, RunResult
+from .terminal import INTERRUPTED, err, plain, show_error
+
+_LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
+
+
+def carry_out(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoReturn:
+    """`show` gets the result and whether it was interrupted, if the run ever started."""
+
+    async def main() -> int:
+        code, watcher = 1, Tasks()
+        try:
+            watcher.spawn(_watch(driver))
+            try:
+                code = 0 if (await driver.run()).ok else 1
+            finally:
+                await watcher.aclose()
+        except asyncio.CancelledError:  # how the event loop passes on Ctrl-C
+            code = INTERRUPTED
+        except RolloutError as error:
+            if isinstance(error, UsageError) or not driver.started:
+                raise
+            driver.result.error = str(error)
+        if driver.started:
+            show(driver.result, code == INTERRUPTED)
+        if driver.result.error:
+            show_error(driver.result.error)
+        if code and any(not thread.daemon for thread in threading.enumerate()[1:]):
+            # A policy may be blocked on a thread, which the interpreter would wait for.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+        return code
+
+    sys.exit(anyio.run(main))
+
+
+async def _watch(driver: Driver) -> None:
+    while not driver.started:
+        await anyio.sleep(0.05)
+    cells = driver.result.cells
+    if resumed := sum(cell.resumed for cell in cells):
+        planned = sum(cell.planned for cell in cells)
+        err.print(f"Resuming: {resumed:,} of {planned:,} episodes are already stored.")
+    await (_draw(cells) if err.is_interactive else _log(cells))
+
+
+async def _draw(cells: list[CellResult]) -> None:
+    columns = (
+        TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[state]}", markup=False),
+        TimeRemainingColumn(),
+    )
+    # What a policy prints goes above the bars, unless stdout is bound for somewhere else.
+    with Progress(
+        *columns,
+        console=err,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as progress:
+        bars = [
+            progress.add_task(
+                _name(cell, cells)[-40:], total=cell.planned, completed=cell.finished, state=""
+            )
+            for cell in cells
+        ]
+        while True:
+            for bar, cell in zip(bars, cells, strict=True):
+                waiting = len(cells) < err.height or cell.finished < cell.planned
+                progress.update(bar, completed=cell.finished, state=_state(cell), visible=waiting)
+            progress.refresh()
+            await anyio.sleep(0.2)
+
+
+async def _log(cells: list[CellResult]) -> None:
+    shown = [(cell.finished, cell.stopped) for cell in cells]
+    while True:
+        await anyio.sleep(_LOG_EVERY)
+        for index, cell in enumerate(cells):
+            if shown[index] != (now := (cell.finished, cell.stopped)):
+                shown[index] = now
+                count = f"{cell.finished:,}/{cell.planned:,}"
+                err.print(f"{_name(cell, cells)}: {count} {_state(cell)}", soft_wrap=True)
+
+
+def _name(cell: CellResult, cells: list[CellResult]) -> str:
+    return plain(cell.id if len(cells) > 1 else cell.policy).plain
+
+
+def _state(cell: CellResult) -> str:
+    if cell.stopped:
+        return "stopped"
+    reward = "" if cell.mean_reward is None else f"reward {cell.mean_reward:.3f}"
+    return ", ".join(filter(None, [reward, f"{cell.failed:,} failed" * bool(cell.failed)]))

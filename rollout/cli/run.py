@@ -1,0 +1,179 @@
+"""`rollout run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.table import Table
+
+from rollout_transports.errors import UsageError
+
+from ..collection.stream import MAX_FAILURE_RATE
+from ..evaluation.api import plan_run, stored_at
+from ..evaluation.driver import Driver
+from ..evaluation.plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS
+from ..evaluation.result import RunResult
+from ..evaluation.tasks import DEFAULT_EPISODES
+from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
+from .progress import carry_out
+from .summary import cell_json, show_notes, sitting_json, steps_per_second, storage_options
+from .terminal import out as stdout
+from .terminal import plain, show_json
+
+_SHARE = click.FloatRange(0, 1)
+
+# Each option's name here, and its key in a policy's table.
+_OF_POLICY = {
+    "policy": "policy",
+    "model": "model",
+    "base_url": "base_url",
+    "api_key_env": "api_key_env",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "max_tokens": "max_tokens",
+    "system": "system",
+    "logprobs": "logprobs",
+    "token_ids": "token_ids",
+    "native_tools": "native_tools",
+    "forfeit_reward": "forfeit_reward",
+    "extra_body": "extra_body",
+    "model_seed": "seed",
+    "model_concurrency": "concurrency",
+    "model_timeout": "timeout",
+}
+
+
+@click.command("run")
+@click.option("--policy", metavar="MODULE:FUNCTION", help="Or an embedded env's: best, random.")
+@click.option("--tasks", metavar="FILE", help="Reset arguments, as JSON Lines or a JSON array.")
+@click.option("--split", metavar="NAME", help="Take the tasks from the server's Task API.")
+@click.option(
+    "--episodes",
+    type=COUNT,
+    metavar="N",
+    help=f"Seeds 0..N-1, or the first N tasks.  [default: {DEFAULT_EPISODES} seeds, or all tasks]",
+)
+@click.option("--first-seed", type=int, metavar="N", help="Count the seeds from here.")
+@click.option("--reset", metavar="JSON", help="Reset arguments to add to every task.")
+@click.option("--samples", type=COUNT, default=1, metavar="K", help="Episodes of each task.")
+@click.option(
+    "--concurrency",
+    type=COUNT,
+    default=DEFAULT_CONCURRENCY,
+    metavar="C",
+    help=f"Sessions at once.  [default: {DEFAULT_CONCURRENCY}]",
+)
+@click.option(
+    "--max-steps",
+    type=COUNT,
+    default=DEFAULT_MAX_STEPS,
+    metavar="N",
+    help=f"Truncate an episode here.  [default: {DEFAULT_MAX_STEPS}]",
+)
+@click.option("--penalty", type=float, metavar="R", help="The reward if a step fails in the env.")
+@click.option(
+    "--max-failure-rate",
+    type=_SHARE,
+    default=MAX_FAILURE_RATE,
+    metavar="SHARE",
+    help=f"Stop if more of the last 50 episodes fail.  [default: {MAX_FAILURE_RATE}]",
+)
+@storage_options
+@json_option
+@click.option(
+    "--chaos", type=_SHARE, default=0.0, metavar="RATE", help="Cut this share of requests."
+)
+@click.option(
+    "--resume",
+    type=click.Choice(["attach", "replay", "off"]),
+    help="How an episode goes on after its link drops.",
+)
+@click.option("--no-reuse", is_flag=True, help="Give every episode a new socket.")
+@click.option("--model", metavar="NAME", help="Play this model, in place of --policy.")
+@click.option("--base-url", metavar="URL", help="The model's OpenAI-compatible endpoint.")
+@click.option("--api-key-env", metavar="VAR", help="Holds its key.  [default: OPENAI_API_KEY]")
+@click.option("--temperature", type=float, metavar="T", help="The model's temperature.")
+@click.option("--top-p", type=float, metavar="P", help="The model's nucleus.")
+@click.option("--max-tokens", type=COUNT, metavar="N", help="The model's tokens in one turn.")
+@click.option("--system", metavar="TEXT", help="Put before the env's instructions to the model.")
+@click.option("--logprobs", is_flag=True, default=None, help="Ask for logprobs, and store them.")
+@click.option("--token-ids", is_flag=True, default=None, help="Ask for token ids, and store them.")
+@click.option(
+    "--native-tools/--no-native-tools", default=None, help="Tool calls, or tools in the prompt."
+)
+@click.option("--forfeit-reward", type=float, metavar="R", help="For a reply with no valid action.")
+@click.option("--extra-body", metavar="JSON", help="More fields for each request to the model.")
+@click.option("--model-seed", type=int, metavar="N", help="Seeds the model's sampling.")
+@click.option("--model-concurrency", type=COUNT, metavar="N", help="Requests to it at once.")
+@click.option("--model-timeout", type=SECONDS, metavar="S", help="Seconds to wait for its reply.")
+@env_options(default="builtin:guess")
+def command(
+    env: EnvOptions,
+    *,
+    out: Path | None,
+    retry_failed: bool,
+    moved: bool,
+    as_json: bool,
+    no_reuse: bool,
+    reset: str | None,
+    **settings: Any,
+) -> None:
+    """Play episodes of one policy on ENV, which is builtin:guess unless given."""
+    if retry_failed and out is None:
+        raise UsageError("--retry-failed needs the run's directory; add --out DIR")
+    given = {key: settings.pop(option) for option, key in _OF_POLICY.items()}
+    policy = {key: value for key, value in given.items() if value is not None}
+    if "extra_body" in policy:
+        policy["extra_body"] = json_object(policy["extra_body"], "--extra-body")
+    plan = plan_run(
+        env.targets,
+        policy,
+        adapter=env.adapter,
+        transport=env.transport,
+        timeouts=env.timeouts,
+        reuse=not no_reuse,
+        reset=json_object(reset, "--reset") if reset else {},
+        **settings,
+    )
+
+    def show(result: RunResult, interrupted: bool) -> None:
+        if as_json:
+            show_json(cell_json(result.cells[0]) | sitting_json(result, interrupted))
+        elif result.cells[0].finished:
+            stdout.print(_table(result))
+        show_notes(result, interrupted)
+
+    carry_out(Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved)), show)
+
+
+def _table(result: RunResult) -> Table:
+    [cell], stats = result.cells, result.stats
+    episodes = f"{cell.finished:,}" + f" of {cell.planned:,}" * (cell.finished != cell.planned)
+    reward = "none given" if cell.mean_reward is None else f"{cell.mean_reward:.4g}"
+    if 0 < cell.scored < cell.finished:
+        reward += f" over {cell.scored:,}; {cell.finished - cell.scored:,} have no reward"
+    rows = {
+        "env": cell.env,
+        "policy": cell.policy,
+        "episodes": episodes + f" ({cell.resumed:,} from before)" * bool(cell.resumed),
+        "outcomes": ", ".join(f"{count:,} {name}" for name, count in cell.outcomes.most_common()),
+        "mean reward": reward,
+    }
+    if cell.finished > cell.resumed:
+        restarted = max(stats.lost - (cell.outcomes["lost"]), 0)
+        rows |= {
+            "steps per second": (
+                f"{steps_per_second(result):,.1f} ({stats.steps:,} in {result.seconds:,.1f} s)"
+            ),
+            "reconnects": f"{stats.reconnects:,}",
+            **({"reattaches": f"{stats.reattaches:,}"} if stats.reattaches else {}),
+            "replays": f"{stats.replays:,}",
+            "lost": f"{cell.outcomes['lost']:,}"
+            + f" (and {restarted:,} attempts that were started again)" * bool(restarted),
+        }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(name, plain(value))
+    return table

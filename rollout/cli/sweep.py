@@ -1,0 +1,70 @@
+"""`rollout sweep`."""
+
+import sys
+from pathlib import Path
+
+import anyio
+import click
+from rich.table import Table
+
+from ..evaluation.api import stored_at
+from ..evaluation.driver import Driver
+from ..evaluation.grid import plan_sweep
+from ..evaluation.result import RunResult
+from ..reports import report
+from .options import json_option
+from .progress import carry_out
+from .scores import show_scores
+from .summary import cell_json, show_notes, sitting_json, storage_options
+from .terminal import out as stdout
+from .terminal import plain, show_json
+
+
+@click.command("sweep")
+@click.argument("file", type=click.Path(path_type=Path))
+@storage_options
+@click.option("--dry-run", is_flag=True, help="Print the plan and what is owed, and stop.")
+@json_option
+def command(
+    file: Path, out: Path | None, retry_failed: bool, moved: bool, dry_run: bool, as_json: bool
+) -> None:
+    """Play every env of a TOML file with every policy, side by side.
+
+    The episodes go to --out, or else to the file's `out`, or else to runs/ and the file's name.
+    """
+    sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
+    driver = Driver(stored_at(plan_sweep(file), out, retry_failed=retry_failed, moved=moved))
+    if dry_run:
+        plan = anyio.run(driver.survey)
+        cells = [cell_json(cell) for cell in plan.cells]
+        show_json({"out": str(plan.directory), "cells": cells}) if as_json else _show_plan(plan)
+        return
+
+    def show(result: RunResult, interrupted: bool) -> None:
+        # A report reads every row again, which Ctrl-C should not have to wait for.
+        whole = not interrupted and any(cell.finished for cell in result.cells)
+        scores = report(result.directory) if whole and result.directory else None
+        if as_json:
+            cells = [cell_json(cell) for cell in result.cells]
+            more = {"cells": cells, "report": scores and scores.to_dict()}
+            show_json(sitting_json(result, interrupted) | more)
+        elif scores:
+            show_scores(scores)
+        else:
+            _show_plan(result)
+        show_notes(result, interrupted)
+
+    carry_out(driver, show)
+
+
+def _show_plan(result: RunResult) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("cell", overflow="fold")
+    for heading in ("episodes", "stored", "owed"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for cell in result.cells:
+        counts = (cell.planned, cell.finished, cell.planned - cell.finished)
+        table.add_row(plain(cell.id), *(f"{count:,}" for count in counts))
+    stdout.print(table)
+    owed = sum(cell.planned - cell.finished for cell in result.cells)
+    stdout.print(plain(f"\n{owed:,} episodes to play, into {result.directory}"), soft_wrap=True)

@@ -1,0 +1,121 @@
+"""The one writer of a run directory. A kill or a full disk at any moment loses no stored row."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from time import monotonic
+from typing import BinaryIO, Self
+
+import filelock
+
+from rollout_transports.errors import RolloutError, UsageError
+
+from .format import EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
+from .ledger import Ledger
+from .reader import read_lines
+
+_SYNC_EVERY = 1.0  # seconds of rows that a power cut may take, to be played again
+
+
+class RunWriter:
+    """Entering takes the lock, which the system frees if the process dies."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._stack = ExitStack()
+        self._file: BinaryIO | None = None
+        self._size = 0
+        self._synced = 0.0
+
+    def __enter__(self) -> Self:
+        if self._directory.is_file():
+            raise UsageError(f"{self._directory} is a file; give a directory for the results")
+        with self._writing():
+            self._directory.mkdir(parents=True, exist_ok=True)
+            try:
+                self._stack.enter_context(filelock.FileLock(self._directory / LOCK, timeout=0))
+            except filelock.Timeout:
+                raise UsageError(
+                    f"another run is writing to {self._directory}; "
+                    "wait for it, stop it, or choose another directory"
+                ) from None
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._stack, self._writing():
+            if self._file is not None:
+                os.fsync(self._file.fileno())
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        with self._writing(), self._replacing(MANIFEST) as file:
+            file.write(json.dumps(manifest.model_dump(), indent=2).encode() + b"\n")
+
+    def set_aside(self, unwanted: Callable[[Row], bool]) -> None:
+        """Move rows to `retried.jsonl`, so that their episodes are owed again."""
+        seen = Ledger()
+        with (
+            self._writing(),
+            self._replacing(EPISODES) as kept,
+            (self._directory / RETRIED).open("ab") as aside,
+        ):
+            for row, line in read_lines(self._directory):
+                if row is not None and seen.add(row.cell, row.task_index, row.sample):
+                    (aside if unwanted(row) else kept).write(line.rstrip(b"\n") + b"\n")
+
+    def start(self, intact: int | None) -> None:
+        """Get ready to append, after cutting off whatever follows the first `intact` bytes."""
+        with self._writing():
+            path = self._directory / EPISODES
+            file = self._file = self._stack.enter_context(path.open("a+b", buffering=0))
+            if intact is not None:
+                file.truncate(intact)
+            self._size = file.seek(0, os.SEEK_END)
+            file.seek(max(self._size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                self._append(b"\n")
+
+    def append(self, row: Row) -> None:
+        fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
+        if row.last_decision is None:
+            del fields["last_decision"]
+        with self._writing():
+            self._append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+
+    def _append(self, data: bytes) -> None:
+        file, written = self._file, 0
+        assert file is not None
+        try:
+            while written < len(data):
+                written += file.write(data[written:])
+        except OSError:
+            file.truncate(self._size)  # a later, shorter row must not be joined to this one's half
+            raise
+        self._size += written
+        if monotonic() - self._synced > _SYNC_EVERY:
+            os.fsync(file.fileno())
+            self._synced = monotonic()
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[BinaryIO]:
+        draft = self._directory / f".{name}.new"
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._directory / name)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RolloutError(
+                f"cannot write to {self._directory} ({error.strerror}); free some space or mend "
+                "the path, and run the same command again. No stored episode is lost"
+            ) from None
