@@ -1,0 +1,116 @@
+"""`rollout load`."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+import click
+
+from rollout_transports.errors import UsageError
+
+from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, Plan
+from ..loadtest.runner import LoadTest
+from .load_view import run_in_view, show_level, show_result
+from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
+from .terminal import INTERRUPTED, err, plain, show_json
+
+_PAUSE = click.FloatRange(min=0)
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | None], object]:
+    def parse(context: object, option: object, text: str | None) -> list[float] | None:
+        if text is None:
+            return None
+        parts = [part.strip() for part in text.rstrip(", ").split(",")]
+        if any(part.startswith("0") and part.isdigit() for part in parts[1:]):
+            raise click.BadParameter("commas separate levels, so write 1000 without one")
+        try:
+            return [number(part) for part in parts]
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a number or a list like 8,16,32") from None
+
+    return parse
+
+
+@click.command("load")
+@click.option("--action", metavar="JSON", multiple=True, help="What to send. Several make a grid.")
+@click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead.")
+@click.option("--task", metavar="JSON", help="The arguments of every reset.")
+@click.option("--steps", type=click.IntRange(min=0), metavar="K", help="Steps an episode: 10.")
+@click.option("--think", type=_PAUSE, metavar="S", help="Idle seconds before each step.")
+@click.option("--sessions", callback=_list_of(int), metavar="N[,N...]", help="Sessions at once: 1.")
+@click.option("--rate", callback=_list_of(float), metavar="R[,R...]", help="Arrivals a second.")
+@click.option("--burst", is_flag=True, help="One episode from each session, all at once.")
+@click.option("--find-capacity", is_flag=True, help="Search for the most sessions that pass.")
+@click.option("--duration", type=SECONDS, metavar="S", help="Of a level: 10, or 3 in a search.")
+@click.option("--ramp", type=_PAUSE, metavar="S", help="Seconds to reach each level.")
+@click.option("--repeat", type=COUNT, metavar="N", help="Run each level this many times.")
+@click.option("--compare-transports", is_flag=True, help="Run each level over ws and over http.")
+@click.option(
+    "--threshold", metavar="RULE", multiple=True, help="Like 'step.p99<250ms' or 'error_rate<1%'."
+)
+@click.option("--expect-hosts", type=COUNT, metavar="N", help="Fail if fewer hosts answer.")
+@click.option(
+    "--max-sessions",
+    type=COUNT,
+    metavar="N",
+    help=f"The ceiling: {REMOTE_CEILING}, or {LOCAL_CEILING} on loopback.",
+)
+@click.option("--grace", type=SECONDS, metavar="S", help="For episodes to finish after a level.")
+@click.option("--drain", type=_PAUSE, metavar="S", help="The longest wait for slots to free: 60.")
+@click.option("--csv", type=_FILE, help="Write one row for each level.")
+@click.option("--html", type=_FILE, help="Write a self-contained page.")
+@json_option
+@env_options()
+def command(
+    env: EnvOptions,
+    action: tuple[str, ...],
+    task: str | None,
+    compare_transports: bool,
+    threshold: tuple[str, ...],
+    expect_hosts: int | None,
+    csv: Path | None,
+    html: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Find how many sessions an env holds, and what breaks first."""
+    plan = Plan(
+        env.targets,
+        action=[json_object(each, "--action") for each in action],
+        task=None if task is None else json_object(task, "--task"),
+        adapter=env.adapter,
+        timeouts=env.timeouts,
+        transport=["ws", "http"] if compare_transports else env.transport,
+        thresholds=[*threshold, *([f"hosts>={expect_hosts}"] if expect_hosts else [])],
+        **options,
+    )
+    _check_outputs([path for path in (csv, html) if path])
+
+    test = LoadTest(plan, on_level=show_level)
+    with suppress(KeyboardInterrupt):
+        anyio.run(run_in_view, test)
+    result = test.result()
+
+    show_json(result.to_dict()) if as_json else show_result(result)
+    for warning in result.warnings:
+        err.print(plain(f"Warning: {warning}", "yellow"))
+    for path, write in ((csv, result.write_csv), (html, result.write_html)):
+        if path:
+            write(path)
+            err.print(plain(f"Wrote {path}"), soft_wrap=True)
+    raise SystemExit(INTERRUPTED if result.interrupted else 0 if result.passed else 1)
+
+
+def _check_outputs(paths: list[Path]) -> None:
+    """Now, so that a long test does not end with nowhere to go."""
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise UsageError("--csv and --html name the same file; give each its own")
+    for path in paths:
+        folder = next(each for each in path.absolute().parents if each.exists())
+        if not (path.exists() or (folder.is_dir() and os.access(folder, os.W_OK))):
+            raise UsageError(f"cannot write {path}: {folder} is not a writable folder")

@@ -1,0 +1,134 @@
+"""A result as a CSV table and as a page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from pathlib import Path
+from statistics import median
+
+from markupsafe import Markup
+
+from ..pages.charts import line_chart
+from ..pages.html import write_page
+from ..pages.spreadsheet import write_csv
+from . import units, wording
+from .results import LevelResult, LoadResult, Moment
+from .thresholds import LATENCIES
+
+_COLUMNS = [
+    *("sessions", "rate", "transport", "action", "repetition", "seconds", "passed"),
+    *("succeeded", "refused", "failed", "not_started", "own_refusals", "success_rate"),
+    *("peak_sessions", "requests", "steps", "steps_per_second", "episodes_per_second"),
+    *LATENCIES,
+    *("generator.cpu", "generator.loop_lag.p95", "timeouts", "env_errors", "drops"),
+]
+_WIDE_RANGE = 30  # past this ratio between the ends, a linear axis crowds the small values
+
+
+def write_table(result: LoadResult, path: Path) -> None:
+    statuses = sorted({key for level in result.levels for key in level.http_statuses})
+    codes = sorted({key for level in result.levels for key in level.close_codes})
+    header = [column.replace(".", "_") for column in _COLUMNS]
+    header += [f"http_{each}" for each in statuses] + [f"close_{each}" for each in codes]
+    rows = (
+        [
+            *attrgetter(*_COLUMNS)(level),
+            *(level.http_statuses.get(each, 0) for each in statuses),
+            *(level.close_codes.get(each, 0) for each in codes),
+        ]
+        for level in result.levels
+    )
+    write_csv(path, header, rows)
+
+
+def write_report(result: LoadResult, path: Path) -> None:
+    levels = result.levels
+    workers: Counter[tuple[str | None, str | None]] = Counter()
+    for worker in (each for level in levels for each in level.workers):
+        workers[worker.host, worker.pid] += worker.episodes
+    write_page(
+        path,
+        "rollout.loadtest",
+        "load",
+        result=result,
+        levels=list(zip(wording.level_names(levels), levels, strict=True)),
+        against_load=_against_load(result),
+        timelines=[_timeline(level) for level in levels],
+        shown=_most_telling(levels),
+        failures=wording.failure_totals(levels),
+        workers=workers.most_common(),
+        wording=wording,
+        duration=units.duration,
+        percent=units.percent,
+    )
+
+
+def _most_telling(levels: Sequence[LevelResult]) -> int:
+    """The level whose timeline opens first: the lowest that failed, or else the last."""
+    failed = [index for index, level in enumerate(levels) if not level.passed]
+    return min(failed, key=lambda index: _load(levels[index]), default=len(levels) - 1)
+
+
+def _load(level: LevelResult) -> float:
+    return level.rate or level.sessions or 0
+
+
+def _against_load(result: LoadResult) -> list[Markup]:
+    levels = result.levels
+    if not levels:
+        return []
+    loads = [_load(level) for level in levels]
+    names = wording.series_names(levels)
+
+    def chart(title: str, figures: dict[str, str], label: Callable[[float], str]) -> Markup:
+        values: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for name, level in zip(names, levels, strict=True):
+            for figure, path in figures.items():
+                if (value := attrgetter(path)(level)) is not None:
+                    values[f"{name} {figure}".strip() or title][_load(level)].append(value)
+        return line_chart(
+            {
+                name: [(load, median(repeats)) for load, repeats in sorted(line.items())]
+                for name, line in values.items()
+            },
+            title=title,
+            x_title="arrivals a second" if levels[0].rate else "sessions",
+            y_label=label,
+            log_x=max(loads) > _WIDE_RANGE * min(loads),
+            marks={f"capacity {result.capacity:,}": result.capacity} if result.capacity else {},
+        )
+
+    def latency(phase: str) -> Markup:
+        shown = ("p95",) if any(names) else ("p50", "p95", "p99")
+        title = f"{phase.capitalize()} latency{', p95' if any(names) else ''}"
+        figures = {"" if any(names) else each: f"{phase}.{each}" for each in shown}
+        return chart(title, figures, units.duration)
+
+    return [
+        chart("Episodes that succeeded", {"": "success_rate"}, lambda share: f"{share:.0%}"),
+        chart("Steps a second", {"": "steps_per_second"}, lambda value: f"{value:,.6g}"),
+        *map(latency, ("step", "episode", "connect", "reset")),
+    ]
+
+
+def _timeline(level: LevelResult) -> list[Markup]:
+    # A sliver at the end would turn a handful of steps into a spike.
+    width = level.timeline[0].seconds if level.timeline else 0
+    moments = [each for each in level.timeline if each.seconds >= width / 2 and each.seconds > 0]
+
+    def line(value: Callable[[Moment], float]) -> list[tuple[float, float]]:
+        return [(each.start + each.seconds, value(each)) for each in moments]
+
+    def per_second(count: str) -> list[tuple[float, float]]:
+        return line(lambda moment: getattr(moment, count) / moment.seconds)
+
+    outcomes = {each: per_second(each) for each in ("succeeded", "refused", "failed")}
+    slowest = [point for point in line(attrgetter("slowest")) if point[1]]
+    return [
+        line_chart({"steps": per_second("steps")}, title="Steps a second", x_title="seconds"),
+        line_chart(outcomes, title="Episodes a second", x_title="seconds"),
+        line_chart(
+            {"slowest": slowest}, title="Slowest reply", x_title="seconds", y_label=units.duration
+        ),
+        line_chart({"open": line(attrgetter("open"))}, title="Open sessions", x_title="seconds"),
+    ]

@@ -1,0 +1,209 @@
+"""Generates one level of load in this process."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack
+from time import monotonic
+from typing import Any, TypeAlias
+
+import anyio
+
+from rollout_transports.connect import connector_for
+from rollout_transports.connector import Connector
+from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, UsageError
+from rollout_transports.open_files import reserve_files
+from rollout_transports.tasks import Tasks, uninterrupted
+
+from ..collection.player import as_async
+from .causes import Cause, cause_of, is_our_limit
+from .level import Level
+from .measurement import Measurement
+from .roll_call import RollCall
+from .sampler import Sampler
+from .visit import Visit
+
+Measure: TypeAlias = Callable[[Level, Measurement], Awaitable[None]]
+"""Runs a level and fills in the measurement as it goes, so a cancelled level keeps its figures."""
+
+_PAUSE = 0.1  # a server takes about half of this to notice a broken link and free its slot
+_LONGEST_LINGER = 60  # how long it may take when the link went silent
+_HOPELESS_AFTER = 3
+
+
+async def measure(level: Level, measurement: Measurement) -> None:
+    """The `Measure` that generates the level, or one share of it, on the running loop."""
+    room = _reserve(level)
+    async with AsyncExitStack() as stack:
+        connectors = [connector_for(each, level.script.link) for each in level.endpoints]
+        for connector in connectors:
+            stack.push_async_callback(_close, connector)
+        await _Generator(level, measurement, connectors, room).run()
+
+
+async def _close(connector: Connector) -> None:
+    await uninterrupted(connector.aclose())
+
+
+def _reserve(level: Level) -> int:
+    """How many sessions may be open. Arrivals make do with what the open-file limit allows."""
+    room = len(level.own_sessions)
+    while True:
+        try:
+            reserve_files(room * level.files_per_session)
+            return room
+        except UsageError:
+            if level.rate is None or room == 1:
+                raise
+            room = room * 3 // 4
+
+
+class _Generator:
+    def __init__(
+        self, level: Level, measurement: Measurement, connectors: list[Connector], room: int
+    ) -> None:
+        self._level = level
+        self._measurement = measurement
+        self._connectors = connectors
+        self._room = room
+        self._policy = level.script.policy and as_async(level.script.policy)
+        self._tasks = Tasks()
+        self._visits: set[Visit] = set()
+        self._episodes = 0
+        self._error: Exception | None = None
+        self._abandoned_at = -math.inf
+        self._started = monotonic()
+        self._roll_call = RollCall(level, self._started)
+        self._scope = anyio.move_on_after(level.end + level.grace)
+
+    async def run(self) -> None:
+        with Sampler(self._measurement):
+            try:
+                with self._scope:
+                    await self._start_all()
+                    await self._tasks.join()
+                for visit in self._visits:
+                    visit.fail(
+                        Cause("unfinished", visit.phase),
+                        f"still running {self._level.grace:g} s after the level's end; "
+                        "if the episodes are just long, raise the grace or take fewer steps",
+                    )
+            finally:
+                self._measurement.abandoned += len(self._visits)
+                await self._tasks.aclose()
+        if self._error is not None:
+            raise self._error
+
+    async def _start_all(self) -> None:
+        for number, offset in self._level.starts():
+            planned = self._started + offset
+            if planned > monotonic():
+                await asyncio.sleep(planned - monotonic())
+            elif number % 64 == 63:  # however far behind, let the others run
+                await asyncio.sleep(0)
+            if self._measurement.stopped:
+                self._roll_call.dismiss()
+                return
+            if self._level.rate is None:
+                self._spawn(self._session, number, monotonic())
+            elif self._room:
+                self._room -= 1
+                self._spawn(self._arrival, number, planned)
+            else:
+                self._measurement.not_started += 1
+        if self._level.rate is not None:  # the last arrival's share of the time counts too
+            await asyncio.sleep(min(self._left(), self._level.parts / self._level.rate))
+
+    def _spawn(
+        self, work: Callable[[int, float], Coroutine[Any, Any, None]], number: int, planned: float
+    ) -> None:
+        async def guarded() -> None:
+            try:
+                await work(number, planned)
+            except Exception as error:
+                self._error = self._error or error
+                self._scope.cancel()
+
+        self._tasks.spawn(guarded())
+
+    async def _arrival(self, number: int, planned: float) -> None:
+        await self._episode(number, planned)
+        self._room += 1
+
+    async def _session(self, number: int, planned: float) -> None:
+        while True:
+            pause = await self._episode(number, planned)
+            if pause and not self._measurement.stopped:
+                await asyncio.sleep(min(pause, self._left()))
+            if self._left() <= 0 or self._measurement.stopped:
+                break
+            planned = monotonic()
+        self._roll_call.answer(number)
+
+    async def _episode(self, number: int, planned: float) -> float:
+        """Play and count one episode. Returns the pause that its session should take."""
+        visit = Visit(self._level.script, self._measurement, planned)
+        index = self._episodes * self._level.parts + self._level.part
+        self._episodes += 1
+        self._visits.add(visit)
+        pause = 0.0
+        try:
+            await visit.begin(self._connectors[number % len(self._connectors)])
+            self._roll_call.answer(number)
+            await visit.play(self._policy, index)
+            visit.succeed()
+        except RolloutError as error:
+            self._roll_call.answer(number)
+            pause = self._count(visit, error)
+        self._visits.discard(visit)
+        if visit.admitted and not pause:
+            await self._roll_call.before_leaving(number)
+        visit.end()
+        if not await visit.leave():
+            self._measurement.abandoned += 1
+            self._abandoned_at = monotonic()
+        return pause
+
+    def _count(self, visit: Visit, error: RolloutError) -> float:
+        measured = self._measurement
+        if isinstance(error, UsageError) and not isinstance(error, InvalidAction):
+            raise error
+        if isinstance(error, ServerFull) and self._in_our_own_way(error):
+            measured.own_refusals += 1
+            return _PAUSE
+        if isinstance(error, ServerFull):
+            measured.refused += 1
+        elif is_our_limit(error):
+            measured.not_started += 1
+        else:
+            visit.fail(cause_of(error, visit.phase), str(error))
+            if error.status == 429:
+                measured.stopped = "rate_limited"
+            elif not measured.stopped and self._nobody_is_there():
+                measured.stopped = "unreachable"
+        if visit.admitted:
+            return _PAUSE
+        # Sitting out about one episode keeps a session that is turned away from counting many
+        # times for each time that an admitted one does.
+        if measured.episode.count:
+            return max(measured.episode.avg, _PAUSE / 5)
+        return max(monotonic() - self._started, _PAUSE)
+
+    def _in_our_own_way(self, refusal: ServerFull) -> bool:
+        """Whether the level fits, and the slot is held by a session of ours that broke off."""
+        level, held = self._level, self._measurement.peak
+        fits = held >= len(level.own_sessions) or (refusal.capacity or 0) >= level.sessions
+        lingering = monotonic() - self._abandoned_at < _LONGEST_LINGER
+        return level.rate is None and level.duration > 0 and fits and lingering
+
+    def _nobody_is_there(self) -> bool:
+        """Whether every try so far has failed as it would at a wrong address or without a token."""
+        measured = self._measurement
+        if measured.connect.count or len(self._visits) > 1 or measured.failed < _HOPELESS_AFTER:
+            return False
+        return all(
+            cause.kind != "timeout" and (cause.status or 0) < 500 for cause in measured.failures
+        )
+
+    def _left(self) -> float:
+        return self._started + self._level.end - monotonic()

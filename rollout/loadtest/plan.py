@@ -1,0 +1,213 @@
+"""What the user asked for, checked in full before anything is sent."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from rollout_envs.adapter import Adapter
+from rollout_transports.endpoint import Endpoint, address_of, is_space
+from rollout_transports.errors import UsageError
+from rollout_transports.messages import encode
+
+from ..collection.episode import Policy
+from ..policies import find_policy
+from ..settings import Timeouts, describe, link_settings
+from ..targets import Target, Targets, adapter_for, parse_targets
+from .level import Level, Script
+from .thresholds import OF_THE_WHOLE_TEST, SHARES, Threshold
+
+LOCAL_CEILING = 16_384
+REMOTE_CEILING = 64
+_MOST_LEVELS = 1000
+_DAY = 86_400
+
+T = TypeVar("T")
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+Several = Annotated[list[T], BeforeValidator(_listed)]
+Seconds = Annotated[float, Field(ge=0, le=_DAY)]
+
+
+class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """The plain arguments of `load`."""
+
+    sessions: Several[Annotated[int, Field(ge=1)]] = []
+    rate: Several[Annotated[float, Field(gt=0)]] = []
+    burst: bool = False
+    find_capacity: bool = False
+    duration: Annotated[Seconds, Field(gt=0)] | None = None
+    ramp: Seconds = 0
+    repeat: int = Field(default=1, ge=1)
+    steps: Annotated[int, Field(ge=0, le=10**9)] | None = None
+    think: Seconds = 0
+    thresholds: Several[str] = []
+    max_sessions: Annotated[int, Field(ge=1, le=10**7)] | None = None
+    grace: Annotated[Seconds, Field(gt=0)] | None = None
+    drain: Seconds = 60
+    transport: Annotated[Several[Literal["ws", "http"]], Field(min_length=1)] = ["ws"]
+
+
+class Plan:
+    """Takes the arguments of `load`. Those that are `None` get their defaults."""
+
+    def __init__(
+        self,
+        endpoints: Targets,
+        *,
+        action: Any = None,
+        policy: Policy | str | None = None,
+        task: Mapping[str, Any] | None = None,
+        adapter: Adapter | type[Adapter] | str | None = None,
+        timeouts: Timeouts | None = None,
+        **given: Any,
+    ) -> None:
+        try:
+            options = Options(**{name: v for name, v in given.items() if v is not None})
+        except ValidationError as error:
+            raise UsageError(f"bad load settings: {describe(error)}") from None
+        _refuse_conflicts(options)
+        self.options = options
+        self.targets = parse_targets(endpoints)
+        self.adapter = adapter_for(self.targets, adapter)
+        self.timeouts = timeouts or Timeouts()
+        self.sessions = options.sessions or ([] if options.rate else [1])
+        self.duration = 0 if options.burst else options.duration or (3 if self.searches else 10)
+        self.ceiling = self._ceiling()
+        self._read_thresholds()
+        self.scripts = self._scripts(action, policy, {} if task is None else task)
+        levels = len(self.scripts) * len(self.sessions or options.rate) * options.repeat
+        if levels > _MOST_LEVELS:
+            raise UsageError(f"this grid has {levels:,} levels; the most is {_MOST_LEVELS:,}")
+
+    @property
+    def searches(self) -> bool:
+        return self.options.find_capacity
+
+    @property
+    def embedded(self) -> bool:
+        return any(target.url.startswith("builtin:") for target in self.targets)
+
+    def level(
+        self, endpoints: list[Endpoint], script: Script, sessions: int, rate: float | None = None
+    ) -> Level:
+        waits = script.link.connect_timeout + script.link.reply_timeout
+        return Level(
+            endpoints=tuple(endpoints),
+            script=script,
+            sessions=sessions,
+            rate=rate,
+            ramp=self.options.ramp,
+            duration=self.duration,
+            grace=self.options.grace or min(waits + script.steps * script.think, _DAY),
+            files_per_session=2 if self.embedded else 1,
+        )
+
+    def _ceiling(self) -> int:
+        remote = next((each.url for each in self.targets if not _is_local(each)), None)
+        ceiling = self.options.max_sessions or (REMOTE_CEILING if remote else LOCAL_CEILING)
+        why = f"{remote} is not on this machine, so " if remote else ""
+        why = "" if self.options.max_sessions else why
+        mend = "if the server is yours to load, raise it with --max-sessions (max_sessions=)"
+        # Sessions are dealt out evenly, so the tightest endpoint bounds them all.
+        caps = [cap for each in self.targets if (cap := getattr(each, "max_sessions", None))]
+        if caps and min(caps) * len(self.targets) < ceiling:
+            ceiling, why = min(caps) * len(self.targets), ""
+            mend = "raise the endpoint's max_sessions"
+        if max(self.sessions, default=0) > ceiling:
+            raise UsageError(f"{why}the ceiling is {ceiling:,} sessions; {mend}")
+        fastest = max(ceiling, 0 if remote else LOCAL_CEILING)
+        if max(self.options.rate, default=0) > fastest:
+            raise UsageError(f"{why}the ceiling is {fastest:,} arrivals a second; {mend}")
+        return ceiling
+
+    def _read_thresholds(self) -> None:
+        every = [Threshold.parse(each) for each in self.options.thresholds]
+        metrics = {each.metric for each in every}
+        if self.searches and metrics.isdisjoint(SHARES):
+            every.insert(0, Threshold.parse("success_rate>=95%"))
+        if "capacity" in metrics and not self.searches:
+            raise UsageError("a threshold on capacity needs a search; add --find-capacity")
+        self.level_thresholds = [each for each in every if each.metric not in OF_THE_WHOLE_TEST]
+        self.test_thresholds = [each for each in every if each.metric in OF_THE_WHOLE_TEST]
+
+    def _scripts(
+        self, action: Any, policy: Policy | str | None, task: Mapping[str, Any]
+    ) -> list[Script]:
+        steps = self.options.steps
+        if steps is None:  # stock HTTP builds a new env for each request
+            stock_http = "http" in self.options.transport and self.adapter.dialect == "standard"
+            steps = 1 if stock_http else 10
+        try:
+            reset = encode(self.adapter.reset_payload(task))
+        except Exception as error:  # an adapter is the user's code
+            raise UsageError(f"the task cannot be sent ({error}); give a JSON object") from None
+        return [
+            Script(
+                name=name,
+                adapter=self.adapter,
+                link=link_settings(self.adapter, self.timeouts, transport=transport),
+                task=dict(task),
+                reset=reset,
+                action=body,
+                policy=chooser,
+                steps=steps,
+                think=self.options.think,
+            )
+            for name, body, chooser in self._players(action, policy, steps)
+            for transport in dict.fromkeys(self.options.transport)
+        ]
+
+    def _players(
+        self, action: Any, policy: Policy | str | None, steps: int
+    ) -> list[tuple[str, bytes | None, Policy | None]]:
+        actions = [] if action is None else _listed(action)
+        if actions and policy is not None:
+            raise UsageError("both an action and a policy are given; choose one")
+        if callable(policy):
+            return [(getattr(policy, "__name__", type(policy).__name__), None, policy)]
+        if policy is not None and not isinstance(policy, str):
+            raise UsageError(f"a policy is a function of the episode, not {type(policy).__name__}")
+        if policy is not None or (self.embedded and not actions):
+            found = find_policy(policy, self.targets[0], self.adapter)
+            return [(policy or "default policy", None, found)]
+        if not actions and self.adapter.default_action is None:
+            if steps:
+                raise UsageError(
+                    "there is nothing to send as a step; give --action JSON, --policy "
+                    "module:function, or an --adapter that has a default action"
+                )
+            return [("no action", b"{}", None)]
+        bodies = dict.fromkeys(map(self._encoded, actions or [self.adapter.default_action]))
+        return [(body.decode()[:200], body, None) for body in bodies]
+
+    def _encoded(self, action: Any) -> bytes:
+        try:
+            return encode(self.adapter.action_payload(action))
+        except Exception as error:  # an adapter is the user's code
+            reason = describe(error) if isinstance(error, ValidationError) else error
+            raise UsageError(
+                f"the action cannot be sent ({reason}); give JSON values that fit the env"
+            ) from None
+
+
+def _refuse_conflicts(options: Options) -> None:
+    if options.rate and (options.sessions or options.burst or options.find_capacity):
+        raise UsageError(
+            "a rate cannot go with sessions, a burst or a capacity search; choose one "
+            "(--max-sessions bounds the sessions that a rate may open)"
+        )
+    if options.burst and options.duration:
+        raise UsageError("a burst is one episode from each session; leave out the duration")
+    if options.find_capacity and len(options.sessions) > 1:
+        raise UsageError("a capacity search picks its own levels; give only the first")
+
+
+def _is_local(target: Target) -> bool:
+    if not isinstance(target, Endpoint) or target.url.startswith("builtin:"):
+        return True  # it is started here
+    return not is_space(target) and address_of(target).is_loopback

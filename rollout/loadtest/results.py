@@ -1,0 +1,232 @@
+"""What a load test found, as plain frozen data. Times are in seconds."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from ddsketch import DDSketch
+
+from .causes import Kind, Phase
+from .level import Level
+from .measurement import Measurement, Stop
+
+GaveWay: TypeAlias = Literal["refusals", "latency", "errors", "drops", "rate_limit", "generator"]
+
+_BUSY_CPU = 0.9
+_BUSY_LAG = 0.05
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Within 0.5% of the true figures, which are `None` if nothing was timed."""
+
+    count: int = 0
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Kind
+    phase: Phase
+    code: int | str | None
+    status: int | None
+    count: int
+    example: str
+
+
+@dataclass(frozen=True)
+class Worker:
+    host: str | None
+    pid: str | None
+    episodes: int
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One interval of the timeline, from `start` for `seconds`."""
+
+    start: float
+    seconds: float
+    steps: int
+    succeeded: int
+    refused: int
+    failed: int
+    open: int
+    slowest: float
+
+
+@dataclass(frozen=True)
+class GeneratorLoad:
+    cpu: float
+    cpu_seconds: float
+    loop_lag: Latency
+    saturated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevelResult:
+    sessions: int | None
+    rate: float | None
+    transport: str
+    action: str
+    repetition: int
+    seconds: float
+
+    succeeded: int
+    refused: int
+    failed: int
+    not_started: int
+    own_refusals: int
+    success_rate: float | None
+    error_rate: float | None
+    peak_sessions: int
+    requests: int
+    steps: int
+    steps_per_second: float
+    episodes_per_second: float
+
+    connect: Latency
+    reset: Latency
+    step: Latency
+    episode: Latency
+
+    timeouts: int
+    env_errors: int
+    drops: int
+    http_statuses: dict[str, int]
+    close_codes: dict[str, int]
+    failures: list[Failure]
+    workers: list[Worker]
+    generator: GeneratorLoad
+    timeline: list[Moment] = field(repr=False)
+
+    stopped: Stop | None
+    breaches: list[str] = field(default_factory=list)
+    passed: bool = True
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """One search's answer. Unless `exact`, the server may hold more."""
+
+    transport: str
+    action: str
+    sessions: int
+    exact: bool
+    gave_way: GaveWay | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadResult:
+    endpoints: list[str]
+    settings: dict[str, Any]
+    capacity: int | None
+    """The least that any search found, or `None` without a search."""
+    gave_way: GaveWay | None
+    searches: list[Capacity]
+    levels: list[LevelResult] = field(repr=False)
+    hosts: int | None
+    workers: int | None
+    passed: bool
+    breaches: list[str]
+    warnings: list[str]
+    interrupted: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `rollout load --json` prints."""
+        return asdict(self)
+
+    def write_csv(self, path: str | PathLike[str]) -> None:
+        """One row for each level."""
+        from .export import write_table
+
+        write_table(self, Path(path))
+
+    def write_html(self, path: str | PathLike[str]) -> None:
+        """One self-contained page."""
+        from .export import write_report
+
+        write_report(self, Path(path))
+
+
+def latency_of(histogram: DDSketch) -> Latency:
+    count = round(histogram.count)
+    if not count:
+        return Latency()
+
+    def at(share: float) -> float | None:
+        # The nearest rank. The sketch rounds down, which would drop the slowest of a few samples.
+        return histogram.get_quantile_value(
+            min(1, (math.ceil(share * count) - 0.5) / (count - 1 or 1))
+        )
+
+    return Latency(count, histogram.avg, at(0.5), at(0.9), at(0.95), at(0.99), at(1))
+
+
+def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResult:
+    """The level's figures, before any threshold is applied."""
+    kinds: Counter[str] = Counter()
+    statuses: Counter[str] = Counter()
+    close_codes: Counter[str] = Counter()
+    for cause, count in measured.failures.items():
+        kinds[cause.kind] += count
+        if cause.status is not None:
+            statuses[str(cause.status)] += count
+        if cause.kind == "dropped" and cause.code is not None:
+            close_codes[str(cause.code)] += count
+    episodes = measured.succeeded + measured.refused + measured.failed + measured.not_started
+    seconds, lag = measured.seconds or math.inf, latency_of(measured.loop_lag)
+    saturated = measured.cpu >= _BUSY_CPU or (lag.p95 or 0) >= _BUSY_LAG
+    return LevelResult(
+        sessions=None if level.rate else level.sessions,
+        rate=level.rate,
+        transport=level.script.link.transport,
+        action=level.script.name,
+        repetition=repetition,
+        seconds=measured.seconds,
+        succeeded=measured.succeeded,
+        refused=measured.refused,
+        failed=measured.failed,
+        not_started=measured.not_started,
+        own_refusals=measured.own_refusals,
+        success_rate=measured.succeeded / episodes if episodes else None,
+        error_rate=(episodes - measured.succeeded) / episodes if episodes else None,
+        peak_sessions=measured.peak,
+        requests=measured.requests,
+        steps=measured.steps,
+        steps_per_second=measured.steps / seconds,
+        episodes_per_second=measured.succeeded / seconds,
+        connect=latency_of(measured.connect),
+        reset=latency_of(measured.reset),
+        step=latency_of(measured.step),
+        episode=latency_of(measured.episode),
+        timeouts=kinds["timeout"],
+        env_errors=kinds["env_error"],
+        drops=kinds["dropped"],
+        http_statuses=dict(statuses),
+        close_codes=dict(close_codes),
+        failures=[
+            Failure(*cause, count, measured.examples[cause])
+            for cause, count in measured.failures.most_common()
+        ],
+        workers=[Worker(*worker, count) for worker, count in measured.workers.most_common()],
+        generator=GeneratorLoad(measured.cpu, measured.cpu_seconds, lag, saturated),
+        timeline=_moments(measured),
+        stopped=measured.stopped,
+    )
+
+
+def _moments(measured: Measurement) -> list[Moment]:
+    width = measured.timeline.width
+    return [
+        Moment(index * width, min(width, measured.seconds - index * width), **asdict(interval))
+        for index, interval in enumerate(measured.timeline.intervals)
+    ]

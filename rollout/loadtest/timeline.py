@@ -1,0 +1,60 @@
+"""What happened when, in a bounded number of intervals however long a level runs."""
+
+from dataclasses import dataclass, field
+
+_MOST_INTERVALS = 240
+
+
+@dataclass(slots=True)
+class Interval:
+    steps: int = 0
+    succeeded: int = 0
+    refused: int = 0
+    failed: int = 0
+    open: int = 0
+    """The most sessions seen open."""
+    slowest: float = 0
+    """The longest wait for a connection or a reply that ended here."""
+
+    def joined(self, other: "Interval", open: int) -> "Interval":
+        return Interval(
+            self.steps + other.steps,
+            self.succeeded + other.succeeded,
+            self.refused + other.refused,
+            self.failed + other.failed,
+            open,
+            max(self.slowest, other.slowest),
+        )
+
+
+@dataclass
+class Timeline:
+    width: float = 0.25
+    intervals: list[Interval] = field(default_factory=list)
+
+    def add(self, seconds: float, part: Interval) -> None:
+        while seconds >= self.width * _MOST_INTERVALS:
+            self._widen()
+        index = int(seconds / self.width)
+        self._extend_to(index + 1)
+        known = self.intervals[index]
+        self.intervals[index] = known.joined(part, max(known.open, part.open))
+
+    def merge(self, other: "Timeline") -> None:
+        """Add the timeline of a share that ran alongside."""
+        other = Timeline(other.width, list(other.intervals))
+        while self.width != other.width:
+            (self if self.width < other.width else other)._widen()
+        self._extend_to(len(other.intervals))
+        for index, theirs in enumerate(other.intervals):
+            ours = self.intervals[index]
+            self.intervals[index] = ours.joined(theirs, ours.open + theirs.open)
+
+    def _extend_to(self, length: int) -> None:
+        self.intervals += [Interval() for _ in range(length - len(self.intervals))]
+
+    def _widen(self) -> None:
+        self._extend_to(len(self.intervals) + len(self.intervals) % 2)
+        pairs = zip(self.intervals[::2], self.intervals[1::2], strict=True)
+        self.intervals = [a.joined(b, max(a.open, b.open)) for a, b in pairs]
+        self.width *= 2

@@ -1,0 +1,119 @@
+"""Judges levels against the thresholds, and a whole test from its levels."""
+
+from collections import Counter
+from dataclasses import replace
+from operator import attrgetter
+
+from .plan import Plan
+from .results import Capacity, GaveWay, LevelResult, LoadResult
+from .thresholds import LATENCIES
+from .units import counted, duration, percent
+from .wording import level_names
+
+_GAVE_WAY: dict[str, GaveWay] = {"timeout": "latency", "unfinished": "latency", "dropped": "drops"}
+
+
+def judge_level(plan: Plan, level: LevelResult) -> LevelResult:
+    found = [each.breach(attrgetter(each.metric)(level)) for each in plan.level_thresholds]
+    breaches = [each for each in found if each]
+    if plan.searches and level.refused:
+        # 38 sessions on 37 slots succeed 97% of the time, yet the server does not hold 38.
+        breaches.append(f"no refusals (were {level.refused:,})")
+    if level.stopped == "rate_limited":
+        breaches.append("no HTTP 429")
+    if not (level.succeeded or breaches or level.stopped == "interrupted"):
+        breaches.append("no episode succeeded")
+    return replace(level, breaches=breaches, passed=not breaches and not level.stopped)
+
+
+def what_gave_way(level: LevelResult) -> GaveWay:
+    if level.stopped == "rate_limited":
+        return "rate_limit"
+    too_slow = all(each.startswith(tuple(LATENCIES)) for each in level.breaches)
+    if too_slow and level.succeeded:
+        return "latency"
+    counts: Counter[GaveWay] = Counter({"refusals": level.refused, "generator": level.not_started})
+    for failure in level.failures:
+        counts[_GAVE_WAY.get(failure.cause, "errors")] += failure.count
+    if level.refused and all(each.startswith("no refusals") for each in level.breaches):
+        return "refusals"
+    return counts.most_common(1)[0][0]
+
+
+def judge_test(
+    plan: Plan,
+    levels: list[LevelResult],
+    searches: list[Capacity],
+    *,
+    warnings: list[str],
+    interrupted: bool,
+) -> LoadResult:
+    named = {(worker.host, worker.pid) for level in levels for worker in level.workers}
+    least = min(searches, key=lambda search: search.sessions, default=None)
+    whole = {
+        "hosts": len({host for host, _ in named if host}) or None,
+        "workers": sum(pid is not None for _, pid in named) or None,
+        "capacity": least.sessions if least else None,
+    }
+    names = level_names(levels)
+    breaches = [
+        f"{name}: {breach}"
+        for name, level in zip(names, levels, strict=True)
+        for breach in level.breaches
+        if not plan.searches  # where a search fails is its answer
+    ]
+    breaches += filter(None, (each.breach(whole[each.metric]) for each in plan.test_thresholds))
+    if whole["capacity"] == 0 and not interrupted:
+        breaches.append("no level met the thresholds")
+    script = plan.scripts[0]
+    return LoadResult(
+        endpoints=[target.url for target in plan.targets],
+        settings={
+            "steps": script.steps,
+            "think": script.think,
+            "duration": plan.duration,
+            "ramp": plan.options.ramp,
+            "burst": plan.options.burst,
+            "max_sessions": plan.ceiling,
+            "thresholds": [each.text for each in plan.level_thresholds + plan.test_thresholds],
+        },
+        capacity=whole["capacity"],
+        gave_way=least.gave_way if least else None,
+        searches=searches,
+        levels=levels,
+        hosts=whole["hosts"],
+        workers=whole["workers"],
+        passed=not breaches and not interrupted,
+        breaches=breaches,
+        warnings=[*warnings, *_warnings(plan, dict(zip(names, levels, strict=True)))],
+        interrupted=interrupted,
+    )
+
+
+def _warnings(plan: Plan, levels: dict[str, LevelResult]) -> list[str]:
+    warnings = []
+    if plan.embedded:
+        warnings.append(
+            "An embedded env shares the generator's process. For figures that mean something, "
+            "start it with `rollout serve`."
+        )
+    if busy := [name for name, level in levels.items() if level.generator.saturated]:
+        load = levels[busy[0]].generator
+        more = f" and {counted(len(busy) - 1, 'more level')}" if len(busy) > 1 else ""
+        warnings.append(
+            f"The generator was the bottleneck at {busy[0]} (CPU {percent(min(load.cpu, 1))}, loop "
+            f"lag p95 {duration(load.loop_lag.p95)}){more}, so the server may be faster than "
+            "shown. Add a ramp or think time, or use an idler machine."
+        )
+    if missed := sum(level.not_started for level in levels.values()):
+        warnings.append(
+            f"{counted(missed, 'episode')} could not start: the ceiling of {plan.ceiling:,} open "
+            "sessions was reached (--max-sessions), or this machine ran out of files (ulimit -n) "
+            "or ports."
+        )
+    stops = {level.stopped for level in levels.values()}
+    if "rate_limited" in stops:
+        warnings.append("The server answered HTTP 429, so the test ended there.")
+    if "unreachable" in stops:
+        warnings.append("No connection could be opened, so the test ended there.")
+    return warnings
