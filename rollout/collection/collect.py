@@ -1,7 +1,6 @@
 """Groups of episodes, as they finish."""
 
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ from rollout_transports.errors import UsageError
 from ..pool.pool import Pool
 from ..settings import require_counts
 from .episode import Episode, Policy
-from .group import Group
+from .group import Assembler, Group, UniformFilter, shared_task
 from .player import Job, Player
 from .stream import MAX_FAILURE_RATE, stream
 
@@ -26,31 +25,53 @@ async def collect(
     restarts: int = 5,
     penalty: float | None = None,
     max_failure_rate: float = MAX_FAILURE_RATE,
+    drop_uniform: bool = False,
 ) -> AsyncIterator[AsyncIterator[Group]]:
     """Play `group_size` episodes of each task, as many at once as the pool has sessions.
 
-    A lost episode starts again up to `restarts` times. `penalty` is the reward of an episode whose
-    step timed out or raised in the env. If over `max_failure_rate` of the last 50 episodes fail,
-    the iterator raises `TooManyFailures`.
+    Members share a seed, which is drawn if the task has none. A lost episode starts again up to
+    `restarts` times. `penalty` is the reward of an episode whose step timed out or raised in the
+    env. If over `max_failure_rate` of the last 50 episodes fail, the iterator raises
+    `TooManyFailures`. `drop_uniform` leaves out groups whose rewards are all equal.
     """
+    check_grouping(tasks, group_size, drop_uniform)
+    player = Player(pool, policy, max_steps=max_steps, restarts=restarts, penalty=penalty)
+    given: dict[int, Mapping[str, Any]] = {}
+
+    def jobs() -> Iterator[Job]:
+        for index, task in enumerate(tasks):
+            # A copy, since a generator may fill in the same dict again.
+            given[index] = task = dict(task) if isinstance(task, Mapping) else task
+            shared = shared_task(task, group_size)
+            yield from (Job(shared, index, sample) for sample in range(group_size))
+
+    async with stream(player, jobs(), max_failure_rate=max_failure_rate) as episodes:
+        assembler = Assembler(group_size, pool.adapter.volatile)
+        yield _Groups(episodes, given, assembler, UniformFilter(drop_uniform))
+
+
+def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:
     require_counts(group_size=group_size)
     if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable):
         raise UsageError("tasks is an iterable of reset arguments, such as [{'seed': 1}]")
-    player = Player(pool, policy, max_steps=max_steps, restarts=restarts, penalty=penalty)
-    jobs = (
-        Job(task, index, sample) for index, task in enumerate(tasks) for sample in range(group_size)
-    )
-    async with stream(player, jobs, max_failure_rate=max_failure_rate) as episodes:
-        yield _Groups(episodes, group_size)
+    if drop_uniform and group_size == 1:
+        raise UsageError("drop_uniform would drop every group of one; raise group_size")
 
 
 class _Groups:
     """Not a generator, so that a reader's timeout does not end it."""
 
-    def __init__(self, episodes: AsyncIterator[Episode], size: int) -> None:
+    def __init__(
+        self,
+        episodes: AsyncIterator[Episode],
+        tasks: dict[int, Mapping[str, Any]],
+        assembler: Assembler,
+        uniform: UniformFilter,
+    ) -> None:
         self._episodes = episodes
-        self._size = size
-        self._partial: defaultdict[int, list[Episode]] = defaultdict(list)
+        self._tasks = tasks
+        self._assembler = assembler
+        self._uniform = uniform
 
     def __aiter__(self) -> Self:
         return self
@@ -58,8 +79,7 @@ class _Groups:
     async def __anext__(self) -> Group:
         while True:
             episode = await anext(self._episodes)
-            members = self._partial[episode.task_index]
-            members.append(episode)
-            if len(members) == self._size:
-                del self._partial[episode.task_index]
-                return Group(episode.task, sorted(members, key=lambda each: each.sample))
+            if members := self._assembler.add(episode):
+                group = Group(dict(self._tasks.pop(episode.task_index)), members)
+                if not self._uniform.drops(group):
+                    return group

@@ -3,10 +3,11 @@
 from rollout_transports.errors import UsageError
 
 from .base import EmbeddedEnv
+from .cue import Cue
 from .guess import Guess
 from .wait import Wait
 
-ENVS: dict[str, type[EmbeddedEnv]] = {"guess": Guess, "wait": Wait}
+ENVS: dict[str, type[EmbeddedEnv]] = {"guess": Guess, "wait": Wait, "cue": Cue}
 
 
 def find_env(name: str) -> type[EmbeddedEnv]:

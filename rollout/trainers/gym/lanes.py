@@ -1,0 +1,112 @@
+"""A fixed number of sessions that step together, each in an episode of its own."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout_transports.errors import (
+    EnvError,
+    EpisodeLost,
+    ProtocolError,
+    RolloutError,
+    StepTimeout,
+    UsageError,
+)
+from rollout_transports.messages import StepResult
+
+from ...collection.budget import FailureBudget
+from ...collection.episode import Episode, Outcome
+from ...pool.sync import SyncPool, SyncSession
+
+_RESET_TRIES = 5
+
+
+@dataclass(slots=True)
+class Lane:
+    """How a session's latest call left it, in Gymnasium's terms."""
+
+    observation: Any = None
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    info: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0
+
+    @property
+    def ended(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Lanes:
+    def __init__(
+        self, pool: SyncPool, *, max_steps: int | None, penalty: float | None, budget: FailureBudget
+    ) -> None:
+        self.all = [Lane() for _ in range(pool.size)]
+        self._pool = pool
+        self._max_steps = max_steps or math.inf
+        self._penalty = penalty
+        self._budget = budget
+        self._sessions: list[SyncSession] = []
+        self._lease = ExitStack()
+
+    def reset(self, tasks: Mapping[int, Mapping[str, Any]]) -> None:
+        if not self._sessions:
+            self._sessions = self._lease.enter_context(self._pool.sessions(len(self.all)))
+        for _ in range(_RESET_TRIES):
+            results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())
+            lost: dict[int, EpisodeLost] = {}
+            for index, result in zip(tasks, results, strict=True):
+                if isinstance(result, EpisodeLost):
+                    lost[index] = result
+                elif isinstance(result, RolloutError):
+                    raise result
+                elif result.done:
+                    raise UsageError("the env was done at its reset; check the reset arguments")
+                else:
+                    self.all[index] = Lane(self._pool.adapter.to_array(result.observation))
+            if not (tasks := {index: tasks[index] for index in lost}):
+                return
+        raise lost.popitem()[1]
+
+    def step(self, indices: Sequence[int], actions: Sequence[Any]) -> None:
+        if not self._sessions:
+            raise UsageError("call reset before the first step")
+        chosen = [self._pool.adapter.from_array(actions[index]) for index in indices]
+        results = self._pool.gather_steps([self._sessions[i] for i in indices], chosen)
+        for index, result in zip(indices, results, strict=True):
+            if isinstance(result, UsageError):
+                raise result  # the adapter or the caller is at fault, and would be again
+            settle = self._advance if isinstance(result, StepResult) else self._break_off
+            self.all[index] = lane = settle(self.all[index], result)  # type: ignore[arg-type]
+            if lane.ended:
+                error = result if isinstance(result, RolloutError) else None
+                reward = lane.reward if lane.terminated else None
+                outcome = lane.info["outcome"]
+                self._budget.spend(Episode({}, outcome=outcome, reward=reward, error=error))
+
+    def close(self) -> None:
+        try:
+            self._lease.close()
+        finally:
+            self._pool.close()
+
+    def _advance(self, lane: Lane, result: StepResult) -> Lane:
+        steps = lane.steps + 1
+        truncated = not result.done and steps >= self._max_steps
+        info: dict[str, Any] = {}
+        if result.done or truncated:
+            info = {"outcome": "done" if result.done else "truncated", "lost": False}
+        observation = self._pool.adapter.to_array(result.observation)
+        return Lane(observation, result.reward or 0.0, result.done, truncated, info, steps)
+
+    def _break_off(self, lane: Lane, error: RolloutError) -> Lane:
+        """Truncate at the last real observation, so that a learner bootstraps from its value."""
+        outcome: Outcome = "lost"
+        if isinstance(error, StepTimeout | EnvError | ProtocolError):
+            outcome = "timeout" if isinstance(error, StepTimeout) else "env_error"
+        info = {"outcome": outcome, "lost": outcome == "lost", "error": str(error)}
+        if self._penalty is not None and isinstance(error, StepTimeout | EnvError):
+            return Lane(lane.observation, self._penalty, terminated=True, info=info)
+        return Lane(lane.observation, truncated=True, info=info)

@@ -1,0 +1,9 @@
+"""A stable-baselines3 `VecEnv` over a pool."""
+
+from ..extras import require
+
+require("stable_baselines3", extra="sb3")
+
+from .vec_env import PoolVecEnv  # noqa: E402
+
+__all__ = ["PoolVecEnv"]

@@ -1,0 +1,93 @@
+"""The Gymnasium vector env in the shape that stable-baselines3 insists on."""
+
+import time
+from typing import Any, Self
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+from rollout_transports.errors import UsageError
+
+from ...pool.stats import PoolStats
+from ...targets import Targets
+from ..gym import PoolVectorEnv
+
+
+class PoolVecEnv(VecEnv):
+    """Takes the options of `PoolVectorEnv`.
+
+    It reports `info["episode"]` itself, and only for scored episodes. A `VecMonitor` around it
+    would count the part of a lost episode as a score.
+    """
+
+    def __init__(self, endpoints: Targets, *, num_envs: int, **options: Any) -> None:
+        self._envs = envs = PoolVectorEnv(
+            endpoints, num_envs=num_envs, autoreset_mode="same_step", **options
+        )
+        super().__init__(num_envs, envs.single_observation_space, envs.single_action_space)
+        self._returns = np.zeros(num_envs)
+        self._lengths = np.zeros(num_envs, dtype=int)
+        self._started = time.monotonic()
+
+    def reset(self) -> Any:
+        if any(each != self._options[0] for each in self._options):
+            raise UsageError("the envs share their reset options; give set_options one dict")
+        observations, _ = self._envs.reset(seed=self._seeds[0], options=self._options[0])
+        self._reset_seeds()
+        self._reset_options()
+        self._returns[:], self._lengths[:] = 0, 0
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, batch = self._envs.step(self._actions)
+        self._returns += rewards
+        self._lengths += 1
+        dones = terminated | truncated
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": bool(each)} for each in truncated]
+        for index in np.flatnonzero(dones):
+            info = infos[index]
+            info["terminal_observation"] = batch["final_obs"][index]
+            info["outcome"], info["lost"] = batch["outcome"][index], bool(batch["lost"][index])
+            if info["outcome"] not in ("done", "truncated"):
+                info["error"] = batch["error"][index]
+            if terminated[index] or info["outcome"] == "truncated":
+                info["episode"] = {
+                    "r": float(self._returns[index]),
+                    "l": int(self._lengths[index]),
+                    "t": time.monotonic() - self._started,
+                }
+        self._returns[dones], self._lengths[dones] = 0, 0
+        return observations, rewards.astype(np.float32), dones, infos
+
+    def stats(self) -> PoolStats:
+        return self._envs.stats()
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        owner = self if attr_name.endswith("_space") else self._envs
+        return [getattr(owner, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        raise UsageError(f"{attr_name} cannot be set on a remote env; send it in `task`")
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        raise UsageError(f"{method_name} cannot be called on a remote env; it has reset and step")
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        # Saying so makes evaluate_policy trust info["episode"], and so skip lost episodes.
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]

@@ -1,0 +1,19 @@
+"""TRL's GRPO trainers on a pool.
+
+`Rollouts` is a `rollout_func`, `ToolEnvs` an `environment_factory`, and `RolloutLoop` the loop of
+the async trainer. They share `EnvSettings` and a `Referee`. Only `shim` uses trl's private parts.
+"""
+
+from ..extras import require
+
+require("trl", extra="trl")
+
+from .shim import check_version  # noqa: E402
+
+check_version()
+
+from .async_loop import RolloutLoop  # noqa: E402
+from .rollout_func import Rollouts  # noqa: E402
+from .tool_envs import ToolEnvs  # noqa: E402
+
+__all__ = ["RolloutLoop", "Rollouts", "ToolEnvs"]

@@ -1,0 +1,43 @@
+"""What both of `GRPOTrainer`'s hooks do before and after a batch."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ...collection.episode import Episode
+from ...collection.group import StartCheck
+from ...collection.player import Job
+from . import shim
+from .prompts import seeded
+from .referee import Referee
+
+
+class Batches:
+    def __init__(self, trainer: Any, volatile: Collection[str]) -> None:
+        self.trainer = trainer
+        self._starts = StartCheck(volatile)
+        self._stage: tuple[bool, int] | None = None
+        self._number = 0
+
+    def begin(self) -> None:
+        stage = (self.trainer.model.training, self.trainer.state.global_step)
+        self._number = self._number + 1 if stage == self._stage else 0
+        self._stage = stage
+
+    def job(self, row: int, rows: int, task: Mapping[str, Any], prompt: object) -> Job:
+        """Rows are numbered across ranks, because a group can span two."""
+        trainer = self.trainer
+        training = trainer.model.training
+        size = trainer.num_generations if training else trainer.num_generations_eval
+        group, sample = divmod(trainer.accelerator.process_index * rows + row, size)
+        step = trainer.state.global_step if training else "eval"  # each evaluation is the same
+        return Job(
+            seeded(task, trainer.args.seed, step, self._number, group, prompt), group, sample
+        )
+
+    def end(self, episodes: Sequence[Episode], referee: Referee) -> None:
+        for episode in episodes:
+            referee.judge(episode)
+        for _, members in itertools.groupby(episodes, lambda each: each.task_index):
+            self._starts.compare(list(members))
+        shim.log_metrics(self.trainer, referee.metrics(episodes))

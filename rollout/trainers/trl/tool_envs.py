@@ -1,0 +1,178 @@
+"""The env as tools, for `GRPOTrainer`'s `environment_factory`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import anyio
+
+from rollout_envs.tools import CallTool, ListTools, ToolsAdapter
+from rollout_transports.errors import PoolTimeout, UsageError
+
+from ...collection.episode import Episode
+from ...collection.group import has_failed
+from ...pool.pool import Pool
+from ...targets import Targets
+from . import shim
+from .batches import Batches
+from .driven import DrivenEpisode
+from .prompts import task_in
+from .settings import EnvSettings
+from .tool_methods import tool_method
+
+_OVER = "The episode is over."
+
+
+def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    columns = {key: row[key] for key in row if key != "prompt" and row[key] is not None}
+    return task_in(row.get("prompt", "")) or columns
+
+
+class ToolEnvs(EnvSettings):
+    """Pass it as `environment_factory`. It scores its episodes, so no reward function is needed.
+
+    The tools are an MCP env's own, given a `ToolsAdapter`, or else one `act` with the action's
+    fields. `task` maps a dataset row to reset arguments; by default they are what `dataset` put in
+    the prompt, or else the other columns. For the other options see `EnvSettings`.
+    """
+
+    def __init__(
+        self,
+        endpoints: Targets,
+        *,
+        task: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _task_in_row,
+        **options: Any,
+    ) -> None:
+        if not callable(task):
+            raise UsageError("task is a function of the row; for a list of tasks, use dataset")
+        super().__init__(endpoints, **options)
+        self._task = task
+        self._crew: _Crew | None = None
+
+    def __call__(self) -> "ToolEnv":
+        if (trainer := shim.calling_trainer()) is None:
+            raise UsageError(
+                "this is an environment_factory for GRPOTrainer; the async one takes a RolloutLoop"
+            )
+        if self._crew is None or self._crew.trainer is not trainer:
+            connection = self._connected()
+            methods = connection.thread.run(_tools, connection.pool)
+            kind = type("env", (ToolEnv,), {method.__name__: method for method in methods})
+            self._crew = _Crew(self, trainer, kind)
+        return self._crew.kind(self._crew)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_crew": None}
+
+
+class ToolEnv:
+    """One row's env. trl turns each public method into a tool, so there are no others."""
+
+    def __init__(self, crew: "_Crew") -> None:
+        self._crew = crew
+        self._driven = DrivenEpisode()
+
+    @property
+    def episode(self) -> Episode:
+        """For reward functions, which get these objects as `environments`."""
+        return self._driven.episode
+
+    def reset(self, /, **row: Any) -> str:
+        self._crew.start(self, row)
+        first = self.episode.first
+        text = self._crew.render(first.observation) if first else _OVER
+        content = row.get("prompt", [{}])[-1].get("content")
+        return f"\n\n{text}" if content else text
+
+    def get_reward(self) -> float | None:
+        return self._crew.finish(self)
+
+    async def _act(self, action: Any) -> str:
+        # A failure is kept for get_reward: trl would show an exception to the model, and train on.
+        run = self._crew.envs._connected().thread.run
+        observation, over = await anyio.to_thread.run_sync(
+            run, self._driven.act, action, limiter=anyio.CapacityLimiter(1)
+        )
+        texts = [] if observation is None else [self._crew.render(observation)]
+        return "\n\n".join(texts + [_OVER] * over)
+
+
+class _Crew:
+    """The envs of one trainer, of which a whole batch is in play at once."""
+
+    def __init__(self, envs: ToolEnvs, trainer: Any, kind: type[ToolEnv]) -> None:
+        self.envs, self.trainer, self.kind = envs, trainer, kind
+        self._rows: dict[ToolEnv, int] = {}
+        adapter = envs._connected().pool.adapter
+        self._batches = Batches(trainer, adapter.volatile)
+        self.render = adapter.render
+        shim.unscore(trainer, self._failed)
+
+    def start(self, env: ToolEnv, row: Mapping[str, Any]) -> None:
+        connection = self.envs._connected()
+        if env is next(self._members())[1]:
+            self._batches.begin()
+            before, self._rows = self._rows, {each: index for index, each in self._members()}
+            for each in before:  # still in play only if the last batch was interrupted
+                connection.thread.run(each._driven.aclose)
+            connection.thread.run(_make_room, connection.pool, len(self._rows))
+        rows = len(self.trainer.environments)
+        job = self._batches.job(self._rows[env], rows, self.envs._task(row), row.get("prompt"))
+        env._driven = DrivenEpisode()
+        # No restarts: trl has already shown the model the first attempt.
+        player_for = partial(self.envs._player, connection.pool, restarts=0)
+        connection.thread.run(env._driven.start, player_for, job)
+
+    def finish(self, env: ToolEnv) -> float | None:
+        """The first call ends the whole batch."""
+        if env is next(iter(self._rows)):
+            connection = self.envs._connected()
+            episodes = [connection.thread.run(each._driven.finish) for each in self._rows]
+            self._batches.end(episodes, connection.referee)
+        return env.episode.reward
+
+    def _members(self) -> Iterator[tuple[int, ToolEnv]]:
+        rows = enumerate(self.trainer.environments)
+        return ((index, each) for index, each in rows if type(each) is self.kind)
+
+    def _failed(self, inputs: object) -> list[bool]:
+        rows = self.trainer.environments
+        return [type(each) is self.kind and has_failed(each.episode) for each in rows]
+
+
+async def _make_room(pool: Pool, count: int) -> None:
+    """Fail now if the batch cannot fit. Else its sockets stay open for the resets that follow."""
+    try:
+        async with pool.sessions(count):
+            pass
+    except (UsageError, PoolTimeout) as error:
+        raise type(error)(
+            f"environment_factory keeps all {count} episodes of a batch in play, and "
+            f"{error.message}. Rollouts, the rollout_func, queues instead",
+            endpoint=error.endpoint,
+        ) from None
+
+
+async def _tools(pool: Pool) -> list[Callable[..., Any]]:
+    adapter = pool.adapter
+    if isinstance(adapter, ToolsAdapter):
+        async with pool.session() as session:
+            await session.reset()
+            listing = (await session.step(ListTools())).observation
+        if not listing.tools:
+            raise UsageError("the env lists no tools; check that it is an MCP env")
+        return [
+            tool_method(tool.name, tool.description, tool.input_schema, partial(_call, tool.name))
+            for tool in listing.tools
+        ]
+    model = adapter.action_model
+    action = model.model_json_schema() if model else (await pool.schema() or {}).get("action") or {}
+    fields = {key: each for key, each in action.get("properties", {}).items() if key != "metadata"}
+    if not fields:
+        raise UsageError("the env's action has no known fields; give an adapter with action_model")
+    about = action.get("description") or "Take one action in the environment."
+    return [tool_method("act", about, action | {"properties": fields}, ToolEnv._act)]
+
+
+async def _call(name: str, env: ToolEnv, arguments: dict[str, Any]) -> str:
+    return await env._act(CallTool(tool_name=name, arguments=arguments))

@@ -1,0 +1,55 @@
+"""Keeps episodes away from the model while its weights change."""
+
+import asyncio
+import dataclasses
+
+from ..collection.episode import Decision, EndEpisode, Episode, Policy
+from ..collection.player import as_async
+
+
+class Gate:
+    """A policy that can be closed, and that marks each decision with the current `version`."""
+
+    def __init__(self, policy: Policy, version: int) -> None:
+        self.version = version
+        self._policy = as_async(policy)
+        self._inside = 0
+        self._open = asyncio.Event()
+        self._empty = asyncio.Event()
+        self._open.set()
+
+    @property
+    def is_open(self) -> bool:
+        return self._open.is_set()
+
+    def open(self) -> None:
+        self._open.set()
+
+    async def close(self) -> None:
+        """Returns when no call is in the policy."""
+        self._open.clear()
+        while self._inside:
+            self._empty.clear()
+            await self._empty.wait()
+
+    async def __call__(self, episode: Episode) -> Decision:
+        while not self.is_open:
+            await self._open.wait()
+        version = self.version
+        self._inside += 1
+        try:
+            choice = await self._policy(episode)
+        except EndEpisode as end:
+            end.decision = end.decision and _marked(end.decision, version)
+            raise
+        finally:
+            self._inside -= 1
+            if not self._inside:
+                self._empty.set()
+        return _marked(choice if isinstance(choice, Decision) else Decision(choice), version)
+
+
+def _marked(decision: Decision, version: int) -> Decision:
+    if decision.policy_version is not None:
+        return decision
+    return dataclasses.replace(decision, policy_version=version)

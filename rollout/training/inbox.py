@@ -1,0 +1,55 @@
+"""Questions that wait to be answered together."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+Question = TypeVar("Question")
+Batch = dict[asyncio.Future[Any], Question]
+
+
+class Inbox(Generic[Question]):
+    """Many tasks `ask`. One takes a batch at a time, and settles it with `answer`."""
+
+    def __init__(self) -> None:
+        self._waiting: Batch[Question] = {}
+        self._changed = asyncio.Event()
+
+    async def ask(self, question: Question) -> Any:
+        reply = asyncio.get_running_loop().create_future()
+        self._waiting[reply] = question
+        self._changed.set()
+        try:
+            return await reply
+        finally:
+            self._waiting.pop(reply, None)
+
+    def wake(self) -> None:
+        """Have `take` look at `full` again."""
+        self._changed.set()
+
+    async def take(self, full: Callable[[], int], max_wait: float) -> Batch[Question]:
+        """The oldest `full()` questions, or fewer once one has been kept for `max_wait` seconds."""
+        with anyio.CancelScope() as patience:
+            while len(self._waiting) < full():
+                if self._waiting and patience.deadline == math.inf:
+                    patience.deadline = anyio.current_time() + max_wait
+                self._changed.clear()
+                await self._changed.wait()
+        oldest = list(itertools.islice(self._waiting, full()))
+        return {reply: self._waiting.pop(reply) for reply in oldest}
+
+
+def answer(batch: Batch[Any], answers: Sequence[Any]) -> None:
+    """An answer that is an exception is raised in the task that asked."""
+    for reply, value in zip(batch, answers, strict=True):
+        if reply.done():
+            continue  # the asker was cancelled
+        if isinstance(value, BaseException):
+            reply.set_exception(value)
+        else:
+            reply.set_result(value)
