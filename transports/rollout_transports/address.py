@@ -40,6 +40,7 @@ class Address:
         try:
             parts = urlsplit(f"http://{text}" if bare else text)
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+            text.encode()  # a lone surrogate is a ValueError too
         except ValueError:
             raise UsageError(f"{shown!r} has a bad host or port; {_FORMS}") from None
         if host.isdecimal() or (port and not host):

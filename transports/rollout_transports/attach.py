@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from typing import Any
 from urllib.parse import urlencode
 
@@ -10,17 +11,33 @@ import tenacity
 
 from .connector import Connector
 from .dialects import server_error
-from .endpoint import Endpoint
-from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
+from .endpoint import Endpoint, redact_json
+from .errors import (
+    ConnectFailed,
+    EnvError,
+    LinkLost,
+    ProtocolError,
+    RolloutError,
+    ServerFull,
+    StepTimeout,
+)
+from .events import log
 from .link import Link, LinkSettings
 from .messages import encode
 from .tasks import Tasks
+from .waiting import side_by_side
+
+_INVALID_PARAMS = -32602  # JSON-RPC's code, which the server gives for an id it does not know
+_MOST_CLOSES = 64  # each takes a connection, on top of the sessions' own
+_CLOSE_PATIENCE = 300
+_LAST_PATIENCE = 2
 
 
 def _rpc(method: str, **params: str) -> bytes:
-    return encode(
-        {"jsonrpc": "2.0", "id": 1, "method": f"openenv/session/{method}", "params": params}
-    )
+    return encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+
+
+_CREATE = _rpc("openenv/session/create")
 
 
 def _session_id(reply: dict[str, Any]) -> str | None:
@@ -29,12 +46,23 @@ def _session_id(reply: dict[str, Any]) -> str | None:
     return found if isinstance(found, str) else None
 
 
+def _patiently(seconds: float, *also: type[RolloutError]) -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type((LinkLost, ConnectFailed, *also)),
+        wait=tenacity.wait_exponential(multiplier=0.02, max=seconds / 10),
+        stop=tenacity.stop_before_delay(seconds),
+        reraise=True,
+    )
+
+
 class AttachConnector(Connector):
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         super().__init__(endpoint, settings)
         self._ids: dict[Link, str] = {}
         self._unclosed: set[str] = set()
         self._creations = Tasks()
+        self._late_ends = Tasks()
+        self._closes = asyncio.Semaphore(_MOST_CLOSES)
 
     async def open(self) -> Link:
         # Cancelling a creation would leave a session on the server whose id nobody knows.
@@ -45,25 +73,45 @@ class AttachConnector(Connector):
             raise session_id
         try:
             return await self._attach(session_id)
-        except RolloutError:
-            await self._end(session_id)
+        except RolloutError as error:
+            await self._end_soon(session_id)
+            if isinstance(error, EnvError):
+                raise ProtocolError(
+                    "the server does not know the session that it has just made; attach needs "
+                    "one server process, or sticky routing, so use resume='replay'",
+                    endpoint=self.endpoint.url,
+                ) from None
             raise
 
     async def prove(self, link: Link) -> None:
-        """Creating the session took the slot."""
+        """Creating the session took the slot, so give it back if the link is already dead."""
+        if link.error is not None:
+            await self.close(link)
+            raise link.error
 
     async def reattach(self, link: Link) -> Link | None:
-        # The server refuses until it has noticed the drop, with the code for an unknown id.
+        session_id = self._ids[link]
+
+        async def attempt() -> Link | None:
+            try:
+                return await self._attach(session_id)
+            except EnvError:
+                # It refuses until it has noticed the drop, just as it does an unknown id.
+                if await self._is_known(session_id):
+                    raise
+                return None
+
         with contextlib.suppress(RolloutError):
-            fresh: Link = await self._patiently(EnvError)(self._attach, self._ids[link])
-            del self._ids[link]
+            fresh: Link | None = await _patiently(self.settings.connect_timeout, EnvError)(attempt)
+            if fresh is not None:
+                del self._ids[link]
             return fresh
         return None
 
     async def close(self, link: Link) -> None:
         await link.aclose()
         if session_id := self._ids.pop(link, None):
-            await self._end(session_id)
+            await self._end_soon(session_id)
 
     async def aclose(self) -> None:
         try:
@@ -72,13 +120,24 @@ class AttachConnector(Connector):
             with anyio.move_on_after(self.settings.connect_timeout):
                 await self._creations.join()
             await self._creations.aclose()
-            await asyncio.gather(*map(self._end, self._unclosed))
+            await self._late_ends.aclose()
+            before = math.inf
+            while 0 < len(self._unclosed) < before:  # for as long as it gets anywhere
+                before = len(self._unclosed)
+                with anyio.move_on_after(self.settings.connect_timeout):
+                    await side_by_side(self._end(each, _LAST_PATIENCE) for each in self._unclosed)
+            if self._unclosed:
+                log(endpoint=self.endpoint.url).warning(
+                    "sessions_left_open",
+                    count=len(self._unclosed),
+                    advice="if the server still runs, restart it to free their slots",
+                )
         finally:
             await super().aclose()
 
     async def _create(self) -> str | RolloutError:
         try:
-            reply = await self.http.fetch_json("/mcp", _rpc("create"))
+            reply = await self.http.fetch_json("/mcp", _CREATE)
         except RolloutError as error:
             return self._unsupported() if error.status in (404, 405) else error
         if session_id := _session_id(reply):
@@ -88,6 +147,7 @@ class AttachConnector(Connector):
             case {"error": {"data": {"max_sessions": _} as details}}:
                 refusal = server_error({**details, "code": "CAPACITY_REACHED"})
             case {"error": {"data": {"factory_name": _}} as details}:
+                details = redact_json(self.endpoint, details)
                 refusal = server_error({**details, "code": "FACTORY_ERROR"})
             case _:
                 return self._unsupported()
@@ -98,7 +158,7 @@ class AttachConnector(Connector):
         link = await self._open_socket(urlencode({"session_id": session_id}))
         try:
             # On a socket this call creates nothing: it names the session that is really there.
-            if _session_id(await link.request("mcp", _rpc("create"))) != session_id:
+            if _session_id(await link.request("mcp", _CREATE)) != session_id:
                 raise self._unsupported()
         except RolloutError as error:
             ignored = isinstance(error, ServerFull) or (
@@ -111,20 +171,30 @@ class AttachConnector(Connector):
         self._ids[link] = session_id
         return link
 
-    async def _end(self, session_id: str) -> None:
-        timeout = self.settings.connect_timeout
-        with contextlib.suppress(RolloutError):  # it stays in the set for a last try at the end
-            request = _rpc("close", session_id=session_id)
-            await self._patiently()(self.http.fetch_json, "/mcp", request, timeout=timeout)
-            self._unclosed.discard(session_id)
+    async def _is_known(self, session_id: str) -> bool:
+        """Any read-only call that names the session will tell."""
+        request = _rpc("tools/list", session_id=session_id)
+        reply = await self.http.fetch_json("/mcp", request, timeout=self.settings.connect_timeout)
+        error = reply.get("error")
+        return not (isinstance(error, dict) and error.get("code") == _INVALID_PARAMS)
 
-    def _patiently(self, *also: type[RolloutError]) -> tenacity.AsyncRetrying:
-        return tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((LinkLost, ConnectFailed, *also)),
-            wait=tenacity.wait_exponential(multiplier=0.02, max=1),
-            stop=tenacity.stop_before_delay(self.settings.connect_timeout),
-            reraise=True,
-        )
+    async def _end_soon(self, session_id: str) -> None:
+        """One try now and the rest behind, so that a dead server holds up no other."""
+        with anyio.move_on_after(self.settings.connect_timeout):
+            await self._end(session_id, 0)
+        if session_id in self._unclosed:
+            self._late_ends.spawn(self._end(session_id, _CLOSE_PATIENCE))
+
+    async def _end(self, session_id: str, patience: float) -> None:
+        request = _rpc("openenv/session/close", session_id=session_id)
+
+        async def attempt() -> None:
+            async with self._closes:
+                await self.http.fetch_json("/mcp", request, timeout=self.settings.connect_timeout)
+
+        with contextlib.suppress(RolloutError):  # it stays in the set for a last try at the end
+            await _patiently(patience, StepTimeout)(attempt)
+            self._unclosed.discard(session_id)
 
     def _unsupported(self) -> ProtocolError:
         return ProtocolError(

@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Mapping
 from os import PathLike
+from typing import Any
 from urllib.parse import parse_qsl
 
 from pydantic import SecretStr
@@ -142,3 +143,12 @@ def redact(endpoint: Endpoint, text: str) -> str:
     values = (value for _, value in parse_qsl(query))
     as_sent = (pair.partition("=")[2] for pair in query.split("&"))
     return blank_out(text, {*endpoint._secrets, query, *values, *as_sent})
+
+
+def redact_json(endpoint: Endpoint, value: Any) -> Any:
+    """`redact` for every string in a decoded reply."""
+    if isinstance(value, dict):
+        return {key: redact_json(endpoint, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [redact_json(endpoint, each) for each in value]
+    return redact(endpoint, value) if isinstance(value, str) else value

@@ -7,14 +7,17 @@ from email.utils import parsedate_to_datetime
 
 from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, ProtocolError, RolloutError
+from .proxy import proxy_for
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
     permanent = isinstance(error, ssl.SSLCertVerificationError)
     if permanent:
-        advice = "if its certificate is your own, name the authority with ca_file or SSL_CERT_FILE"
+        advice = "if its certificate is your own, name the authority with ca_file or --ca-file"
     elif isinstance(error, OSError) and error.errno == errno.EMFILE:
         advice = "raise the open-file limit (ulimit -n) or use fewer sessions"
+    elif proxy_for(endpoint):
+        advice = "check the server, and the proxy in HTTPS_PROXY or HTTP_PROXY (NO_PROXY skips it)"
     else:
         advice = "check that the server is running, and the host, the port and http or https"
     cause = redact(endpoint, str(error) or type(error).__name__)
@@ -37,6 +40,10 @@ def rejected(
         error = ConnectFailed(
             f"HTTP {status}: the server {why}", retry_after=seconds_in(retry_after)
         )
+    elif status == 407:
+        error = AuthFailed("HTTP 407; put the proxy's user and password in HTTP_PROXY's URL")
+    elif status == 413:
+        error = ProtocolError("HTTP 413: the request is too big; send a smaller action")
     elif 300 <= status < 400:
         target = redact(endpoint, location or "nowhere").partition("?")[0][:200]
         error = ProtocolError(

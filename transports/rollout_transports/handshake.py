@@ -5,11 +5,11 @@ import logging
 import ssl
 
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidProxy, InvalidStatus, WebSocketException
+from websockets.exceptions import InvalidStatus, WebSocketException
 
 from .endpoint import Endpoint, address_of, headers_of
-from .errors import UsageError
 from .failures import rejected, unreachable
+from .proxy import proxy_for
 
 # At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
 SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
@@ -42,7 +42,7 @@ async def upgrade(
             address.url("/ws", scheme="ws", query=query),
             additional_headers=headers_of(endpoint),
             ssl=tls,
-            proxy=None if address.is_loopback else True,
+            proxy=proxy_for(endpoint),
             open_timeout=timeout,
             ping_interval=None,
             compression=None,  # zlib state would be most of a session's memory
@@ -56,12 +56,6 @@ async def upgrade(
         )
         status = error.response.status_code
         raise rejected(endpoint, status, retry_after=retry_after, location=location) from None
-    except (InvalidProxy, ImportError) as error:
-        problem = error.msg  # not the whole error, which quotes the proxy's password
-        raise UsageError(
-            f"the proxy in the environment is unusable ({problem}); fix it or set NO_PROXY",
-            endpoint=endpoint.url,
-        ) from None
     except (OSError, WebSocketException) as error:
         raise unreachable(endpoint, error) from None
     assert isinstance(connection, _Upgrade)

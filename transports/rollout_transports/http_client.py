@@ -1,6 +1,5 @@
 """Plain HTTP requests to one endpoint, with typed failures and no redirects."""
 
-import urllib.request
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from .errors import LinkLost, ProtocolError, RolloutError, StepTimeout
 from .failures import rejected, unreachable
 from .link import LinkSettings
 from .messages import decode
+from .proxy import proxy_for
 
 _REUSE_WITHIN = 4  # uvicorn hangs up after 5 idle seconds, and a request must not race with that
 
@@ -28,16 +28,17 @@ class HttpClient:
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self._endpoint = endpoint
         self._settings = settings
-        self._address = address = address_of(endpoint)
-        # Looked up here because aiohttp's trust_env would also send passwords from ~/.netrc.
-        direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
-        proxies = {} if direct else urllib.request.getproxies()
+        self._address = address_of(endpoint)
+        # Given with each request, since aiohttp shows a session's headers to the proxy as well.
+        self._headers = headers_of(endpoint)
+        if "content-type" not in map(str.lower, self._headers):
+            self._headers["Content-Type"] = "application/json"
+        proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 limit=0, ssl=tls_context(endpoint) or True, keepalive_timeout=_REUSE_WITHIN
             ),
-            headers={"Content-Type": "application/json", **headers_of(endpoint)},
-            proxy=proxies.get("https" if address.tls else "http"),
+            proxy=proxy,
             timeout=aiohttp.ClientTimeout(connect=settings.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -50,7 +51,7 @@ class HttpClient:
         method, url = "GET" if body is None else "POST", self._address.url(path, query=query)
         try:
             async with self._session.request(
-                method, url, data=body, allow_redirects=False
+                method, url, data=body, headers=self._headers, allow_redirects=False
             ) as reply:
                 get = reply.headers.get
                 return Response(
@@ -58,12 +59,16 @@ class HttpClient:
                 )
         except aiohttp.ClientConnectorError as error:
             raise unreachable(self._endpoint, error.os_error) from None
+        except aiohttp.ClientHttpProxyError as error:
+            refusal = OSError(f"proxy rejected connection: HTTP {error.status}")
+            raise unreachable(self._endpoint, refusal) from None
         except aiohttp.ConnectionTimeoutError:
             raise unreachable(self._endpoint, TimeoutError("timed out")) from None
         except (aiohttp.ClientError, OSError) as error:
+            advice = "; check the port, and http or https" if path == "/health" else ""
             # Only the type is named: these errors quote the request, its headers too.
             raise LinkLost(
-                f"the connection broke during {path} ({type(error).__name__})",
+                f"the connection broke during {path} ({type(error).__name__}){advice}",
                 sent=True,
                 endpoint=self._endpoint.url,
             ) from None

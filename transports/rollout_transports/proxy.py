@@ -19,7 +19,9 @@ def proxy_for(endpoint: Endpoint) -> str | None:
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc}"
+            login, at, place = parts.netloc.rpartition("@")
+            colon = ":" if at and ":" not in login else ""  # websockets insists on a password
+            return f"{parts.scheme}://{login}{colon}{at}{place}"
     except ValueError:
         pass
     raise UsageError(

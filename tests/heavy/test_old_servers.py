@@ -1,0 +1,104 @@
+"""The basic suite against older releases, each in a venv that is built once and kept."""
+
+import subprocess
+import sys
+
+import pytest
+
+from rollout import AuthFailed, EpisodeLost, Pool, PoolTimeout, ProtocolError, Timeouts, UsageError
+from tests.support.basic_suite import BasicSuite
+from tests.support.history import APP, active
+from tests.support.processes import ROOT, Server
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def python_with(release, *needs):
+    """`needs` is what its server imports, which is far less than it declares."""
+    folder = ROOT / f".venv-openenv-core-{release}"
+    python, stamp = str(folder / "bin" / "python"), folder / "installed.txt"
+    wanted = " ".join([sys.version, *needs])
+    if not stamp.exists() or stamp.read_text() != wanted:
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*install, *needs], check=True)
+        subprocess.run([*install, "--no-deps", f"openenv-core=={release}"], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
+@pytest.fixture(scope="module")
+def server_030():
+    python = python_with("0.3.0", "fastapi<1", "uvicorn<1", "websockets", "requests", "fastmcp<5")
+    with Server(APP, python=python) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server_011():
+    python = python_with("0.1.1", "fastapi<1", "uvicorn<1", "websockets", "requests")
+    with Server("tests.support.history_env_01:app", python=python) as server:
+        yield server
+
+
+async def lease(url, **options):
+    async with Pool(url, size=1, **options) as pool, pool.session():
+        pass
+
+
+class TestOpenEnvCore030(BasicSuite):
+    @pytest.fixture
+    def url(self, server_030):
+        return server_030.url
+
+    @pytest.mark.parametrize("slots", [1, 3])
+    async def test_attach_finds_out_that_the_id_is_ignored(self, url, slots):
+        with pytest.raises(ProtocolError, match="does not honour session ids"):
+            await lease(f"{url}/slots{slots}", resume="attach")
+        assert active(f"{url}/slots{slots}") == 0
+
+    async def test_http_is_found_to_be_stateless(self, url):
+        async with Pool(url, size=1, transport="http") as pool, pool.session() as env:
+            await env.reset()
+            await env.step({"add": 1})
+            with pytest.raises(UsageError, match="new env for each HTTP request"):
+                await env.step({"add": 1})
+
+
+class TestOpenEnvCore011(BasicSuite):
+    transport = "http"
+    seeded = False
+
+    @pytest.fixture
+    def url(self, server_011):
+        return server_011.url
+
+    async def test_http_is_never_chosen_silently(self, url):
+        with pytest.raises(AuthFailed, match=r"0\.1 server, which needs the http transport"):
+            await lease(url)
+
+    async def test_attach_is_refused(self, url):
+        with pytest.raises(ProtocolError, match="does not honour session ids"):
+            await lease(url, resume="attach")
+
+    async def test_it_holds_one_session(self, url):
+        async with self.pool(url, 2, timeouts=Timeouts(acquire=2)) as pool:
+            with pytest.raises(PoolTimeout, match="allows 1"):
+                await pool.sessions(2).__aenter__()
+
+    async def test_a_rivals_reset_loses_the_episode(self, url):
+        async with self.pool(url) as ours, ours.session() as env:
+            await env.reset()
+            async with self.pool(url) as theirs, theirs.session() as rival:
+                await rival.reset()
+            with pytest.raises(EpisodeLost, match="another client"):
+                await env.step({"add": 1})
+
+    async def test_a_restart_between_steps_loses_the_episode(self, url, server_011):
+        async with self.pool(url) as pool, pool.session() as env:
+            await env.reset()
+            await env.step({"add": 1})
+            server_011.stop()
+            server_011.start()
+            with pytest.raises(EpisodeLost):
+                await env.step({"add": 1})
