@@ -2,7 +2,6 @@
 
 import hashlib
 
-import rollout
 from tests.support.processes import http_get
 
 APP = "tests.support.history_env:app"
@@ -39,6 +38,8 @@ def active(url):
 
 
 async def collect_all(pool, tasks, policy=policy, **options):
+    import rollout  # the venvs of older servers import this module, and lack it
+
     async with rollout.collect(pool, policy, tasks, **options) as groups:
         return [episode async for group in groups for episode in group.episodes]
 

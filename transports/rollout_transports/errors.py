@@ -121,11 +121,18 @@ class LinkLost(RolloutError):
     """The link dropped. `sent` is true if a request was on its way, so its fate is unknown."""
 
     def __init__(
-        self, message: str, *, close_code: int | None = None, sent: bool = False, **origin: Any
+        self,
+        message: str,
+        *,
+        close_code: int | None = None,
+        sent: bool = False,
+        retry_after: float | None = None,
+        **origin: Any,
     ) -> None:
         super().__init__(message, **origin)
         self.close_code = close_code
         self.sent = sent
+        self.retry_after = retry_after
 
 
 class ServerFull(RolloutError):

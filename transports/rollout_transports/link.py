@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from .dialects import SESSION_ENDING_CODES, Dialect
-from .endpoint import Endpoint, redact
+from .endpoint import Endpoint, redact, redact_json
 from .errors import EnvError, LinkLost, ProtocolError, RolloutError, StepTimeout
 from .messages import Kind, Reply
 
@@ -140,6 +140,8 @@ class Link(ABC):
         error.endpoint = self._endpoint.url
         error.message = redact(self._endpoint, error.message)
         error.args = (error.message,)
+        if isinstance(error, EnvError):
+            error.details = redact_json(self._endpoint, error.details)
         return error
 
     def _watch_deadline(self) -> None:
