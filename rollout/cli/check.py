@@ -55,7 +55,7 @@ def command(
 ) -> None:
     """Find out what an env is and whether to trust it.
 
-    One short episode is played about 25 times, so give actions that are harmless to repeat.
+    One short episode is played 20 times or more, so give actions that are harmless to repeat.
     """
     target, *others = env.targets
     if others:

@@ -9,23 +9,27 @@ from rollout_envs.registry import find_adapter
 from rollout_transports.launchers import Command
 
 from ..targets import Target
+from .behaviour import replays_tools_unasked
 from .findings import CheckReport
 
 
-def settings_for(report: CheckReport, adapter: str | None, transport: str) -> dict[str, Any]:
+def settings_for(
+    report: CheckReport, adapter: Adapter, name: str | None, transport: str
+) -> dict[str, Any]:
     """`size`, `adapter`, `volatile`, `transport`, `resume` and `reuse`, where they matter."""
     resume = None
     if report.replayable is False:
-        resume = "attach" if report.attach else "off"
+        # When attaching fails, a pool goes on to replay unless the adapter forbids it.
+        resume = "attach" if report.attach and not replays_tools_unasked(report, adapter) else "off"
     settings = {
         "size": 1 if report.isolated is False else report.capacity or report.sessions_opened or 1,
-        "adapter": adapter,
-        "volatile": report.volatile or None,
+        "adapter": name,
+        "volatile": sorted(set(report.volatile) - set(type(adapter).volatile)) or None,
         "transport": None if transport == "ws" else transport,
         "resume": resume,
         "reuse": False if report.clean_reset is False else None,
     }
-    return {name: value for name, value in settings.items() if value is not None}
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def as_python(report: CheckReport, target: Target) -> str:

@@ -1,11 +1,13 @@
 """Experiments on an episode: repeat it, vary its seed, reuse its socket, and crowd it."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
 
 import anyio
 
+from rollout_envs.adapter import Adapter
 from rollout_transports.errors import ServerFull
 
 from .findings import CheckReport
@@ -49,7 +51,8 @@ class Behaviour:
         while len(runs) < (_MOST_RUNS if monotonic() - started < _SLOW else _FEWEST_RUNS):
             runs.append(await self._play(0, pause=_PAUSE if len(runs) == 1 else 0))
         found, declared = find_volatile(runs, self._script), self._volatile
-        remarks = [f"{path} is {_article(kind)}" for path, kind in sorted(found.items())]
+        kinds = sorted(Counter(found.values()).items())
+        remarks = [", ".join(_counted(count, kind) for kind, count in kinds)] if found else []
         if hidden := paths_of(varying(runs, found) - varying(runs, {*found, *declared})):
             remarks.append(
                 f"declared volatile, but not seen to be a clock or an id: {_some(hidden)}"
@@ -95,7 +98,7 @@ class Behaviour:
 
     async def _crowd(self) -> None:
         # The first run is left out, because the capacity probe came between it and the second.
-        if carried := carried_over(self._runs[1:], self._volatile):
+        if carried := carried_over(self._runs[1:], paths_of(self._random)):
             self._find("isolated", False, f"each session goes on from the last in {_some(carried)}")
             return
         leaked = None
@@ -167,17 +170,17 @@ class Behaviour:
             self._find("replayable", False, "sessions share state")
         elif self._random:
             fields = _some(report.random_fields)
-            self._find("replayable", False, f"the same seed and actions gave another {fields}")
-        elif not adapter.replayable:
+            self._find(
+                "replayable", False, f"runs with the same seed and actions differed in {fields}"
+            )
+        elif not adapter.replayable or replays_tools_unasked(report, adapter):
             why = "tools may act on the outside world" if report.tools else "the adapter forbids it"
             self._find("replayable", False, f"the runs agreed, but {why}")
         elif not self._stepped:
             self._find("replayable", None, f"the resets agreed, but {_NO_ACTION}")
         else:
             runs, steps = len(self._runs), len(self._runs[0].replies) - 1
-            self._find(
-                "replayable", True, f"{runs} runs of {steps} step{'s' * (steps != 1)} agreed"
-            )
+            self._find("replayable", True, f"{runs} runs of {_counted(steps, 'step')} agreed")
 
     def _find_no_effect(self, name: str, note: str) -> None:
         if self._random:
@@ -198,8 +201,14 @@ class Behaviour:
         return await self._probe.play(variant, self._script, pause=pause)
 
 
-def _article(kind: str) -> str:
-    return f"an {kind}" if kind == "id" else f"a {kind}"
+def replays_tools_unasked(report: CheckReport, adapter: Adapter) -> bool:
+    """Whether a pool would call tools again only because nobody has told the adapter not to."""
+    told = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
+    return bool(report.tools) and not any("replayable" in vars(each) for each in told)
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def _some(paths: list[str]) -> str:

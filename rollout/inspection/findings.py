@@ -1,7 +1,9 @@
 """What a check found."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 
 @dataclass(kw_only=True)
@@ -33,4 +35,4 @@ class CheckReport:
     """The options that suit this env. Those whose default suits it are left out."""
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return dict(to_jsonable_python(self, inf_nan_mode="null"))

@@ -27,7 +27,7 @@ from ..policies import find_policy
 from ..settings import Timeouts, link_settings, require_counts
 from ..targets import Target, adapter_for, open_targets, parse_targets
 from .advice import settings_for
-from .behaviour import Behaviour
+from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport
 from .probe import Probe, Run
 from .script import record, script_of
@@ -127,10 +127,7 @@ class _Survey:
         report = self.report
         if "replayable" in report.notes:  # advice from half a check could mislead
             name = None if self.adapter_name == "generic" else self.adapter_name
-            report.settings = settings_for(report, name, self.transport)
-            undeclared = set(report.volatile) - set(type(self.adapter).volatile)
-            if not undeclared:
-                report.settings.pop("volatile", None)
+            report.settings = settings_for(report, self.adapter, name, self.transport)
         return report
 
     async def _identify(self, endpoint: Endpoint) -> None:
@@ -154,10 +151,9 @@ class _Survey:
             report.schema = schema if isinstance(schema, dict) else None
             if (self.transport, report.dialect) == ("ws", "standard"):
                 await find_tools(probe, report)
-        if generic and report.tools and self.policy is None:
+        # A policy was written for the adapter that it came with.
+        if generic and replays_tools_unasked(report, self.adapter) and self.policy is None:
             self._change_adapter("tools")
-        elif generic and report.tools:  # the policy expects dicts
-            self.adapter = Adapter(volatile=self.adapter.volatile, replayable=False)
 
     async def _greet(self, probe: Probe) -> None:
         async with probe.session() as trial:

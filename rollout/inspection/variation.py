@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time
 from email.utils import parsedate_to_datetime
-from itertools import pairwise, zip_longest
+from itertools import islice, pairwise, zip_longest
 from typing import Any, TypeAlias
 
 from rollout_transports.errors import EnvError
@@ -36,6 +36,8 @@ _LABEL = re.compile(
     r"_(id|uuid|hash)$"
 )
 _MACHINE = re.compile(r"(^|_)(pid|(process|worker|container|thread)_id|hostname|host_url)$")
+_ROUNDING = 0.05  # seconds, for a duration that is given in tenths
+_MOST_VALUES = 2000  # that are looked at in one field, which may be an image
 _FEWEST_FOR_TREND = 6  # fewer small random numbers could line up by chance
 
 
@@ -49,6 +51,10 @@ class _Sample:
     def span(self) -> tuple[float, float]:
         """The server made the value between these two moments."""
         return self.run.began, self.run.times[self.step]
+
+    @property
+    def age(self) -> float:
+        return self.run.times[self.step] - self.run.began
 
 
 def mismatches(one: Run, other: Run, volatile: Collection[str]) -> set[Place]:
@@ -73,8 +79,11 @@ def paths_of(places: Collection[Place]) -> list[str]:
 def find_volatile(runs: Sequence[Run], script: Sequence[bytes]) -> dict[str, str]:
     """The paths that differ harmlessly among runs of one episode, each with what it is."""
     sent = b"".join(script).decode()
-    kinds = {path: _kind(path, samples, sent) for path, samples in _differing(runs).items()}
-    found = {path: kind for path, kind in kinds.items() if kind}
+    found = {
+        path: kind
+        for path, samples in _differing(runs).items()
+        if (kind := _kind(path, samples)) and not _is_acted_on(samples, sent)
+    }
     rest = set(paths_of(varying(runs, found)))
     verdicts = rest & {"reward", "done"}
     if verdicts:  # an env that scores speed shows just this, so time is not harmless there
@@ -83,17 +92,19 @@ def find_volatile(runs: Sequence[Run], script: Sequence[bytes]) -> dict[str, str
     return found
 
 
-def carried_over(runs: Sequence[Run], volatile: Collection[str]) -> list[str]:
-    """The fields that move on by the same amount from each session to the next."""
+def carried_over(runs: Sequence[Run], among: Collection[str]) -> list[str]:
+    """The fields, in or under those named, that move on by a fixed amount with each session."""
     found = []
     for path, samples in _differing(runs).items():
+        if not any(f"{path}.".startswith(f"{each}.") for each in among):
+            continue
         first = min(each.step for each in samples)
         sizes: defaultdict[int, list[Any]] = defaultdict(list)
         for each in samples:
             if each.step == first and each.value is not _ABSENT:
                 sizes[id(each.run)].append(each.value)
         trend = [_size(values) for values in sizes.values()]
-        if path in volatile or len(trend) < _FEWEST_FOR_TREND:
+        if len(trend) < _FEWEST_FOR_TREND:
             continue
         changes = {round(after - before, 6) for before, after in pairwise(trend)}
         if len(changes) == 1 and 0 not in changes:
@@ -125,8 +136,9 @@ def _differing(runs: Sequence[Run]) -> dict[str, list[_Sample]]:
 def _table(reply: StepResult | EnvError) -> dict[str, list[Any]]:
     table: defaultdict[str, list[Any]] = defaultdict(list)
     if isinstance(reply, StepResult):
-        for path, value in _leaves({"metadata": reply.metadata, **reply.observation}, ""):
-            table[path].append(value)
+        for name, field in {"metadata": reply.metadata, **reply.observation}.items():
+            for path, value in islice(_leaves({name: field}, ""), _MOST_VALUES):
+                table[path].append(value)
     return table
 
 
@@ -142,13 +154,11 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _kind(path: str, samples: list[_Sample], sent: str) -> str | None:
+def _kind(path: str, samples: list[_Sample]) -> str | None:
     dotted = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", path).lower()
     name, leaf = dotted.replace(".", "_"), dotted.rpartition(".")[2]
     if any(each.value is _ABSENT or each.value is None for each in samples):
         return None
-    if any(len(text := str(each.value)) >= 8 and text in sent for each in samples):
-        return None  # the policy acts on it
     if _is_clock(samples):
         return "clock"
     if (_DURATION.search(leaf) or "timing" in name) and _is_duration(leaf, samples):
@@ -156,6 +166,10 @@ def _kind(path: str, samples: list[_Sample], sent: str) -> str | None:
     if _MACHINE.search(leaf) or (_LABEL.search(name) and _is_unique(samples)):
         return "id"
     return None
+
+
+def _is_acted_on(samples: list[_Sample], sent: str) -> bool:
+    return any(len(text) >= 8 and text in sent for text in {str(each.value) for each in samples})
 
 
 def _is_clock(samples: list[_Sample]) -> bool:
@@ -206,8 +220,8 @@ def _is_duration(name: str, samples: list[_Sample]) -> bool:
         return False
     if unit == 1 and all(each.value == int(each.value) for each in samples):
         # Whole seconds could be a number of turns, unless they are exactly our pause.
-        return all(0 <= each.span[1] - each.span[0] - each.value < 1 for each in samples)
-    return all(0 <= each.value / unit <= each.span[1] - each.span[0] + 0.01 for each in samples)
+        return all(0 <= each.age - each.value < 1 for each in samples)
+    return all(0 <= each.value / unit <= each.age + _ROUNDING for each in samples)
 
 
 def _is_unique(samples: list[_Sample]) -> bool:

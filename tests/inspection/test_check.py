@@ -2,6 +2,8 @@
 
 import anyio
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from rollout import Adapter, InvalidAction, Pool, UsageError, check
 from rollout.testing import FaultRelay
@@ -96,6 +98,11 @@ async def test_sessions_that_share_state(name):
     assert report.settings["size"] == 1
 
 
+async def test_a_counter_that_is_declared_volatile_is_not_shared_state():
+    report = await checked("counter", adapter=Adapter(volatile={"result.*"}))
+    assert verdicts(report) == (True, True, True, True)
+
+
 async def test_a_reset_that_keeps_something():
     report = await checked("dirty")
     assert verdicts(report) == (True, True, False, True)
@@ -146,6 +153,31 @@ async def test_tools_are_listed_and_make_replay_unsafe():
     report = await check(f"{named_url()}/tools", max_sessions=2)
     assert (sorted(report.tools), report.replayable) == (["explode", "push"], False)
     assert report.settings["adapter"] == "tools"
+
+
+async def test_tools_are_never_replayed_unasked():
+    async def call(episode):
+        assert type(episode.observation) is dict
+        return {"type": "call_tool", "tool_name": "push", "arguments": {"word": "a"}}
+
+    url, options = f"{named_url()}/tools", {"steps": 1, "max_sessions": 1}
+    report = await check(url, policy=call, **options)
+    assert (report.replayable, report.settings) == (False, {"size": 1, "resume": "off"})
+    assert (await check(url, policy=call, adapter=Adapter(replayable=True), **options)).replayable
+
+
+async def test_a_server_with_no_websocket_is_left_for_the_user_to_check_over_http():
+    asked = []
+
+    async def like_the_first_release(request):
+        asked.append(request.method)
+        status = {"/ws": 403, "/state": 200}.get(request.path, 404)
+        return web.json_response({}, status=status)
+
+    async with RawTestServer(like_the_first_release) as server:
+        report = await check(f"127.0.0.1:{server.port}")
+    assert (report.reachable, report.settings) == (True, {"size": 1, "transport": "http"})
+    assert set(asked) == {"GET"}
 
 
 @pytest.mark.parametrize("transport", ["ws", "http"])
