@@ -15,7 +15,14 @@ def show_scores(report: Report) -> None:
     for env in dict.fromkeys(cell.env for cell in report.cells):
         cells = [cell for cell in report.cells if cell.env == env]
         out.print(_name(env, "bold"))
-        out.print(_scores(cells), "", _costs(cells), "", sep="")
+        labels = [_name(cell.label) for cell in cells]
+        if not all(_fits(table(cells, labels)) for table in (_scores, _costs)):
+            # Long names go above the tables, where they cannot crowd out a figure.
+            keys = [Text(f"#{place}") for place in range(1, len(cells) + 1)]
+            for key, label in zip(keys, labels, strict=True):
+                out.print(key, label)
+            labels = keys
+        out.print(_scores(cells, labels), "", _costs(cells, labels), "", sep="")
         if pairs := [pair for pair in report.comparisons if pair.env == env]:
             for pair in pairs:
                 out.print(_verdict(pair))
@@ -24,13 +31,17 @@ def show_scores(report: Report) -> None:
         out.print(_name(note, "yellow"))
 
 
-def _scores(cells: Sequence[CellScore]) -> Table:
+def _fits(table: Table) -> bool:
+    return out.measure(table, options=out.options.update_width(10_000)).maximum <= out.width
+
+
+def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     ks = say.shown_ks(cells, 1)
     table = _table("mean", "95% interval", "success", *(f"pass@{k}" for k in ks), "scored")
     table.add_column("no reward", overflow="fold")
-    for cell in cells:
+    for cell, label in zip(cells, labels, strict=True):
         table.add_row(
-            _name(cell.label),
+            label,
             Text(say.number(cell.mean), "bold"),
             say.span(cell.interval),
             say.percent(cell.success_rate),
@@ -41,7 +52,7 @@ def _scores(cells: Sequence[CellScore]) -> Table:
     return table
 
 
-def _costs(cells: Sequence[CellScore]) -> Table:
+def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     """A column that would be empty for every cell is left out."""
     columns = {
         "steps": [say.steps(cell) for cell in cells],
@@ -54,8 +65,8 @@ def _costs(cells: Sequence[CellScore]) -> Table:
     }
     columns = {name: each for name, each in columns.items() if set(each) - {say.NOTHING, "0"}}
     table = _table(*columns)
-    for cell, *figures in zip(cells, *columns.values(), strict=True):
-        table.add_row(_name(cell.label), *figures)
+    for line in zip(labels, *columns.values(), strict=True):
+        table.add_row(*line)
     return table
 
 
@@ -73,7 +84,7 @@ def _table(*figures: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("policy", overflow="fold")
     for name in figures:
-        table.add_column(name, justify="right", no_wrap=True)
+        table.add_column(name, justify="right", overflow="fold")
     return table
 
 

@@ -1,5 +1,6 @@
 """How a model is reached, prompted and sampled."""
 
+import json
 from typing import Any
 
 from pydantic import Field, FiniteFloat, JsonValue, field_validator
@@ -34,9 +35,10 @@ class ModelOptions(_Settings, frozen=True):
 
     @field_validator("extra_body")
     @classmethod
-    def _leaves_the_chat_alone(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _can_be_sent(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := body.keys() & {"model", "messages", "stream", "n"}:
             raise ValueError(f"{min(taken)} is the policy's to set; remove it")
+        json.dumps(body, allow_nan=False)  # TOML has nan and inf, and JSON does not
         return body
 
     def decisive(self) -> dict[str, Any]:

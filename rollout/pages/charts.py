@@ -76,9 +76,15 @@ def line_chart(
     )
 
 
-def histogram(counts: Sequence[int], axis: Axis, *, title: str, series: int = 0) -> Markup:
-    """Bars of equal width, the first centred on the axis's start and the last on its end."""
-    return _draw("histogram", counts=counts, axis=axis, title=title, series=series)
+def histogram(
+    counts: Sequence[int], axis: Axis, *, title: str, series: int = 0, tallest: float | None = None
+) -> Markup:
+    """Bars of equal width, the first centred on the axis's start and the last on its end.
+
+    `tallest` is the share of the total that fills the height, for charts that share a scale.
+    """
+    most = tallest * sum(counts) if tallest else max(counts)
+    return _draw("histogram", counts=counts, most=most, axis=axis, title=title, series=series)
 
 
 def interval_bar(

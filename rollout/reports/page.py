@@ -28,6 +28,10 @@ class _Env:
     difference_axis: Axis
     reward_axis: Axis
 
+    @property
+    def tallest(self) -> float:
+        return max(max(counts) / sum(counts) for counts in self.bars.values())
+
 
 def write_report(path: Path, report: Report) -> None:
     cells, sample = report.cells, transcripts.sample(report)

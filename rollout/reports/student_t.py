@@ -1,4 +1,4 @@
-"""Student's t distribution, which the standard library lacks and which is not worth scipy's size."""
+"""Student's t distribution, which the standard library lacks and scipy is too big for."""
 
 import functools
 import math

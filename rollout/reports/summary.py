@@ -38,7 +38,10 @@ def report(
         require_counts(k=each)
 
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
-    for directory in {Path(each).resolve(): Path(each) for each in directories}.values():
+    distinct: dict[Path, Path] = {}
+    for path in map(Path, directories):
+        distinct.setdefault(path.resolve(), path)
+    for directory in distinct.values():
         for tally in _read(directory, success_at):
             envs[tally.cell.env].append(tally)
 
@@ -192,6 +195,10 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         yield f"with as few as {fewest} tasks, the intervals are rough."
     if any(tally.tasks.keys() != scored[0].tasks.keys() for tally in scored):
         yield "the policies were not all scored on the same tasks. Only shared tasks are paired."
+    if any(
+        tally.cell.settings.get("env") != scored[0].cell.settings.get("env") for tally in scored
+    ):
+        yield "the runs give this name to different addresses. They are compared as one env."
     if len(scored) > _ALL_PAIRS_UP_TO:
         yield f"with over {_ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
     samples = max(task.scored for tally in scored for task in tally.tasks.values())

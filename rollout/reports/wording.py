@@ -1,7 +1,6 @@
 """Figures as words, the same in the terminal and on the page."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,10 +20,11 @@ def compact(value: Any) -> str:
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return NOTHING
-    if not value or not 1e-4 <= abs(value) < 1e9:
-        return f"{value:{sign}.3g}" if value and abs(value) > 1e-15 else "0.000"
-    decimals = 3 if 0.01 <= abs(value) < 10 else max(1, 2 - math.floor(math.log10(abs(value))))
-    return f"{value:{sign},.{decimals}f}"
+    if abs(value) < 1e-15:
+        return "0.000"
+    if not 0.001 <= abs(value) < 1e9:
+        return f"{value:{sign}.2g}"
+    return f"{value:{sign},.{3 if abs(value) < 10 else 2 if abs(value) < 1000 else 0}f}"
 
 
 def span(interval: tuple[float, float] | None, sign: str = "") -> str:

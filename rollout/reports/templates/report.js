@@ -58,7 +58,7 @@ function entry(episode) {
     "summary", "",
     element("span", `badge ${tone(episode)}`, episode.result),
     element("span", "", element("i", `swatch s${option.dataset.series}`), option.text),
-    element("code", "muted", visible(episode.task)),
+    element("code", "muted", `#${episode.sample} ${visible(episode.task)}`),
     element("small", "number", `${reward} · ${count(episode.length, "step")}`),
   );
   const details = element("details", "", summary);
