@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint, address_of, is_space
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
@@ -62,7 +62,7 @@ class Plan:
         action: Any = None,
         policy: Policy | str | None = None,
         task: Mapping[str, Any] | None = None,
-        adapter: Adapter | type[Adapter] | str | None = None,
+        adapter: AdapterLike = None,
         timeouts: Timeouts | None = None,
         **given: Any,
     ) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
@@ -45,7 +45,7 @@ async def load(
     max_sessions: int | None = None,
     grace: float | None = None,
     drain: float = 60,
-    adapter: Adapter | type[Adapter] | str | None = None,
+    adapter: AdapterLike = None,
     transport: str | Sequence[str] = "ws",
     timeouts: Timeouts | None = None,
     on_level: Callable[[LevelResult], None] | None = None,

@@ -1,0 +1,117 @@
+import csv
+import json
+import signal
+import subprocess
+import sys
+
+import anyio
+import pytest
+
+from tests.support.load_server import brittle
+from tests.support.processes import until
+
+COMMAND = [sys.executable, "-m", "rollout", "load"]
+GO = ["--action", '{"go": 1}']
+
+
+async def run(*arguments, files=None, cwd=None):
+    limit = ["sh", "-c", f'ulimit {files} && exec "$@"', "sh"] if files else []
+    done = await anyio.run_process([*limit, *COMMAND, *map(str, arguments)], check=False, cwd=cwd)
+    assert b"Traceback" not in done.stderr
+    return done.returncode, done.stdout.decode(), " ".join(done.stderr.decode().split())
+
+
+async def test_json_csv_and_page_agree(tmp_path):
+    table, page = tmp_path / "new" / "load.csv", tmp_path / "load.html"
+    async with brittle(5, script={2: "drop"}) as server:
+        options = ["--sessions", "1, 8", "--burst", "--json", "--csv", table, "--html", page]
+        code, out, _ = await run(server.url, *GO, *options)
+    result = json.loads(out)
+    counts = ["sessions", "succeeded", "refused", "failed"]
+    assert (code, result["capacity"]) == (1, None)
+    assert result["breaches"] == ["1 session: no episode succeeded"]
+    assert [[level[key] for key in counts] for level in result["levels"]] == [
+        [1, 0, 0, 1],
+        [8, 5, 3, 0],
+    ]
+    with table.open() as file:
+        first, second = csv.DictReader(file)
+    assert ([second[key] for key in counts], first["close_1006"]) == (["8", "5", "3", "0"], "1")
+    for phase in ("connect", "reset", "step", "episode"):
+        timed = result["levels"][1][phase]
+        assert 0 < timed["p50"] <= timed["p95"] <= timed["p99"] == float(second[f"{phase}_p99"])
+    assert "dropped 1006" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "said"),
+    [
+        (["--sessions=8"], 0, "62.5%"),
+        (["--sessions=5", "--threshold", "error_rate<1%"], 0, "All thresholds were met"),
+        (["--sessions=8", "--threshold", "error_rate<1%"], 1, "error_rate<1% (was 37.5%)"),
+        (["--threshold", "step.p99<0.001ms"], 1, "Not met: 1 session: step.p99<0.001ms"),
+        (["--expect-hosts=2"], 1, "hosts>=2 (not measured)"),
+        (["--find-capacity"], 0, "Capacity: 5 sessions. Above that, the server refused sessions."),
+    ],
+)
+async def test_thresholds_set_the_exit_code(options, code, said):
+    async with brittle(5) as server:
+        found, out, _ = await run(server.url, *GO, "--burst", *options)
+    assert found == code
+    assert said in out
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+async def test_ctrl_c_reports_what_was_measured(tmp_path, how):
+    async with brittle() as server:
+        options = ["--sessions=4", "--duration=600", "--json", f"--html={tmp_path / 'page.html'}"]
+        command = [*COMMAND, server.url, *GO, *options]
+        async with await anyio.open_process(command, stderr=subprocess.DEVNULL) as process:
+            await until(lambda: server.connections > 20)
+            process.send_signal(how)
+            result = json.loads(b"".join([chunk async for chunk in process.stdout]))
+        await until(lambda: server.open == 0)
+    (level,) = result["levels"]
+    assert (process.returncode, result["interrupted"], level["stopped"]) == (
+        130,
+        True,
+        "interrupted",
+    )
+    assert level["succeeded"] >= 16
+    assert level["failed"] == 0
+    assert "Interrupted" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--sessions", "1,000"], "write 1000"),
+        (["--sessions", "many"], "like 8,16,32"),
+        (["--action", "{go: 1}"], "--action is not JSON"),
+        (["--csv", f"{__file__}/load.csv"], "not a writable folder"),
+        (["--csv", "same", "--html", "same"], "the same file"),
+    ],
+)
+async def test_bad_usage_sends_nothing(tmp_path, options, complaint):
+    async with brittle() as server:
+        code, out, err = await run(server.url, *GO, *options, cwd=tmp_path)
+    assert (code, out, server.connections) == (2, "", 0)
+    assert complaint in err
+
+
+async def test_the_open_file_limit_is_raised_or_explained():
+    async with brittle() as server:
+        burst = [server.url, *GO, "--steps=1", "--burst", "--json"]
+        raised = await run(*burst, "--sessions=150", files="-Sn 100")
+        fixed = await run(*burst, "--sessions=1,150", files="-n 100")
+        search = await run(*burst, "--find-capacity", files="-n 100")
+    assert json.loads(raised[1])["levels"][0]["succeeded"] == 150
+    assert (fixed[0], "ulimit" in fixed[2]) == (2, True)
+    assert [json.loads(search[1])[key] for key in ("capacity", "gave_way")] == [32, "generator"]
+
+
+async def test_a_servers_words_cannot_drive_the_terminal():
+    async with brittle(0, "error", host="\x1b[2J[red]boo") as server:
+        _, out, _ = await run(server.url, *GO, "--burst")
+    assert "\x1b" not in out
+    assert "[red]boo" in out

@@ -1,0 +1,54 @@
+"""What is refused before anything is sent. A `Plan` does no I/O, so no address here is dialled."""
+
+import math
+
+import pytest
+
+from rollout import UsageError
+from rollout.loadtest.plan import Plan
+
+HERE = "127.0.0.1:1"
+ELSEWHERE = ["https://env.invalid", "owner/space", [HERE, "https://env.invalid"]]
+
+
+@pytest.mark.parametrize("endpoints", ELSEWHERE)
+@pytest.mark.parametrize("shape", [{"sessions": [8, 65]}, {"rate": 65}])
+def test_a_host_that_is_not_loopback_has_a_modest_ceiling(endpoints, shape):
+    with pytest.raises(UsageError, match=r"not on this machine.* 64 .*--max-sessions"):
+        Plan(endpoints, action={}, **shape)
+    assert Plan(endpoints, action={}, max_sessions=65, **shape).ceiling == 65
+    assert Plan(endpoints, action={}, find_capacity=True).ceiling == 64
+
+
+@pytest.mark.parametrize("endpoint", [HERE, "localhost:1", "[::1]:1", "builtin:wait", "docker:env"])
+def test_this_machine_has_a_high_ceiling(endpoint):
+    assert Plan(endpoint, action={}, sessions=10_000).ceiling == 16_384
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"sessions": 0}, "sessions"),
+        ({"sessions": 20_000}, "ceiling is 16,384"),
+        ({"rate": math.nan}, "rate"),
+        ({"duration": math.inf}, "duration"),
+        ({"duration": 10**6}, "86400"),
+        ({"think": -1}, "think"),
+        ({"rate": 5, "sessions": 5}, "choose one"),
+        ({"rate": 5, "find_capacity": True}, "choose one"),
+        ({"burst": True, "duration": 5}, "leave out the duration"),
+        ({"find_capacity": True, "sessions": [1, 2]}, "only the first"),
+        ({"thresholds": "capacity>=5"}, "--find-capacity"),
+        ({"repeat": 5000}, "5,000 levels"),
+        ({"transport": "grpc"}, "transport"),
+        ({"policy": "best"}, "choose one"),
+        ({"action": None}, "--action JSON"),
+        ({"action": None, "policy": 5}, "function of the episode"),
+        ({"action": {"x": {1}}}, "action cannot be sent"),
+        ({"action": {"wait": 1}, "adapter": "benchmark"}, "wait: Extra inputs"),
+        ({"task": [1]}, "task cannot be sent"),
+    ],
+)
+def test_bad_settings_name_their_cause(options, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        Plan(HERE, **{"action": {}, **options})
