@@ -1,21 +1,26 @@
 """What a run directory already holds, and whether a plan may add to it."""
 
 import json
-from collections.abc import Iterator, Mapping
+import os
+import zlib
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from rollout_envs.client import ClientAdapter
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
 from ..runs.format import EPISODES, MANIFEST, Cell, Manifest
 from ..runs.reader import read_manifest
+from ..targets import Target
 from .plan import CellSpec, EnvSpec, Plan
 from .rows import as_json
 from .tasks import TaskSet
 
-_ADDRESSES = ("env", "base_url")
+_ADDRESSES = ("env", "env_vars", "base_url")
 
 
 def stored_manifest(directory: Path | None) -> Manifest | None:
@@ -31,10 +36,11 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
-    adapter = type(env.adapter)
+    adapter = env.adapter.client if isinstance(env.adapter, ClientAdapter) else env.adapter
     settings = {
         "env": sorted(target.url for target in env.targets),
-        "adapter": adapter.__qualname__,
+        "env_vars": sorted({pair for target in env.targets for pair in _variables(target)}) or None,
+        "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
         **cell.policy.identity(env.targets[0]),
         "max_steps": cell.max_steps,
         "penalty": cell.penalty,
@@ -49,7 +55,9 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         tasks=tasks.count,
         samples=cell.samples,
         tasks_sha256=digest,
-        settings=as_json(settings),
+        settings=as_json(
+            {key: value for key, value in settings.items() if value not in (None, {})}
+        ),
     )
 
 
@@ -76,16 +84,27 @@ def next_manifest(
     return old.model_copy(update={"cells": [*new, *earlier.values()]})
 
 
+def _variables(target: Target) -> list[str]:
+    """What a launched server is given. A value may be a secret, marked or not, so none is kept."""
+    if isinstance(target, Endpoint):
+        return []
+    return [
+        f"{name} (crc {zlib.crc32(os.fsencode(value)) & 0xFFFF:04x})"
+        for name, value in target._env.items()
+        if value not in target._secrets
+    ]
+
+
 def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[str]:
     for key in was.settings | now.settings:
         before, after = was.settings.get(key), now.settings.get(key)
         if before != after and not (moved and key in _ADDRESSES):
-            hint = " (add --moved if only the address is new)" if key in _ADDRESSES else ""
+            hint = " (add --moved if it is the same server)" if key in _ADDRESSES else ""
             yield f"{key} was {_shown(before)} and is now {_shown(after)}{hint}"
     if now.samples < was.samples:
         yield f"samples was {was.samples} and is now {now.samples}, but can only be raised"
     if now.tasks < was.tasks:
-        yield f"there were {was.tasks} tasks (episodes) and are now {now.tasks}, which is fewer"
+        yield f"episodes was {was.tasks} tasks and is now {now.tasks}, but can only be raised"
     elif was.tasks_sha256 != (
         now.tasks_sha256 if now.tasks == was.tasks else tasks.digest(was.tasks)
     ):
@@ -93,6 +112,6 @@ def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[
 
 
 def _shown(value: Any) -> str:
-    if value is None or (isinstance(value, Mapping) and not value):
+    if value is None:
         return "unset"
     return json.dumps(value, ensure_ascii=False)[:200]

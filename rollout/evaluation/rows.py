@@ -52,7 +52,7 @@ def error_text(error: BaseException) -> str:
     return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
 
 
-def as_json(value: Any, depth: int = 4) -> Any:
+def as_json(value: Any, depth: int = 5) -> Any:
     """Plain JSON, whatever it takes: one odd value must not cost an episode its row."""
     try:
         return json.loads(json.dumps(value, default=_plain), parse_constant=str)
