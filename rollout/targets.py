@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.embedded import find_env
-from rollout_envs.registry import find_adapter
+from rollout_envs.registry import AdapterLike, find_adapter
 from rollout_transports.auth import modal_headers
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
@@ -35,7 +35,7 @@ def _parse(given: str | Target) -> Target:
     return target
 
 
-def adapter_for(targets: list[Target], adapter: Adapter | type[Adapter] | str | None) -> Adapter:
+def adapter_for(targets: list[Target], adapter: AdapterLike) -> Adapter:
     """The adapter that was asked for, or else the embedded env's own, or else the generic one."""
     if adapter is None and targets[0].url.startswith("builtin:"):
         adapter = find_env(targets[0].url).adapter

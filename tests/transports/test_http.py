@@ -131,3 +131,14 @@ async def test_a_restart_that_leaves_the_ids_unchanged_is_noticed(network, adapt
         count = 0
         with pytest.raises(EpisodeLost):
             await env.step({})
+
+
+async def test_a_connection_is_not_reused_after_a_500(network):
+    """uvicorn hangs up just after one, unannounced, which would lose the next step."""
+    site = await network.site(on_step(answering(500, "Internal Server Error"), tiny_env))
+    async with over_http(site.url) as pool, pool.session() as env:
+        await env.reset()
+        with pytest.raises(EnvError):
+            await env.step({})
+        await env.reset()
+    assert site.seen[-1].peer != site.seen[-2].peer

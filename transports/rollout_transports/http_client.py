@@ -24,6 +24,18 @@ class Response:
     location: str | None
 
 
+class _Reply(aiohttp.ClientResponse):
+    """uvicorn hangs up, unannounced, just after a 500. The next step must not go that way."""
+
+    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status == 500 and protocol is not None:
+            # A short reply has been read whole by now, and its connection is already idle.
+            protocol.force_close() if self.connection else protocol.close()
+        return self
+
+
 class HttpClient:
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self._endpoint = endpoint
@@ -40,6 +52,7 @@ class HttpClient:
             ),
             proxy=proxy,
             timeout=aiohttp.ClientTimeout(connect=settings.connect_timeout),
+            response_class=_Reply,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 

@@ -46,8 +46,7 @@ class HttpLink(Link):
             self._answer(self._signed(error))
         except ConnectFailed as error:
             # A gateway's 5xx can come after the env ran the request; 429 and no answer cannot.
-            lost = LinkLost(error.message, status=error.status)
-            lost.retry_after = error.retry_after  # type: ignore[attr-defined]
+            lost = LinkLost(error.message, status=error.status, retry_after=error.retry_after)
             self._fail(lost, sent=error.status not in (None, 429))
         except RolloutError as error:
             self._receive_error(error)
