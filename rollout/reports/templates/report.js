@@ -32,7 +32,8 @@ function turn(title, step) {
 
 function transcript(episode) {
   const { outcome, sample, attempts, seconds } = episode;
-  const facts = `${outcome} · sample ${sample} · ${count(attempts, "attempt")} · ${seconds} s`;
+  const policy = cell.options[episode.cell + 1].text;
+  const facts = [policy, outcome, `sample ${sample}`, count(attempts, "attempt"), `${seconds} s`].join(" · ");
   const body = element("div", "transcript", element("p", "muted", facts), part("task", episode.task));
   const skipped = (steps) =>
     steps && body.append(element("p", "notice muted", `${count(steps, "step")} left out`));
