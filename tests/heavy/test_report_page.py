@@ -41,7 +41,9 @@ def test_the_page_shows_the_report_offline(browser, tmp_path, width, dark):
     assert figures == pytest.approx(expected, abs=0.0005)
     assert len(find(browser, ".whisker")) == 12
     assert len(find(browser, ".spreads svg[role=img]")) == 6
-    assert find(browser, ".cause")[0].text.startswith("30 forfeited small-1b on guess")
+    assert " ".join(find(browser, ".cause")[0].text.split()).startswith(
+        "30 forfeited small-1b on guess"
+    )
     background = find(browser, "body")[0].value_of_css_property("background-color")
     assert background == ("rgba(14, 17, 23, 1)" if dark else "rgba(246, 247, 249, 1)")
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
