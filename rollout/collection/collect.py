@@ -1,8 +1,8 @@
 """Groups of episodes, as they finish."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager
-from typing import Any, Self
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Self
 
 from rollout_transports.errors import UsageError
 
@@ -12,6 +12,9 @@ from .episode import Episode, Policy
 from .group import Assembler, Group, UniformFilter, shared_task
 from .player import Job, Player
 from .stream import MAX_FAILURE_RATE, stream
+
+if TYPE_CHECKING:
+    from ..cluster.cluster import RayLike
 
 
 @asynccontextmanager
@@ -26,16 +29,18 @@ async def collect(
     penalty: float | None = None,
     max_failure_rate: float = MAX_FAILURE_RATE,
     drop_uniform: bool = False,
+    ray: "RayLike" = None,
 ) -> AsyncIterator[AsyncIterator[Group]]:
     """Play `group_size` episodes of each task, as many at once as the pool has sessions.
 
     Members share a seed, which is drawn if the task has none. A lost episode starts again up to
     `restarts` times. `penalty` is the reward of an episode whose step timed out or raised in the
     env. If over `max_failure_rate` of the last 50 episodes fail, the iterator raises
-    `TooManyFailures`. `drop_uniform` leaves out groups whose rewards are all equal.
+    `TooManyFailures`. `drop_uniform` leaves out groups whose rewards are all equal. With `ray`,
+    the episodes are played by Ray actors that share out the pool's size.
     """
     check_grouping(tasks, group_size, drop_uniform)
-    player = Player(pool, policy, max_steps=max_steps, restarts=restarts, penalty=penalty)
+    playing = _player(ray, pool, policy, max_steps=max_steps, restarts=restarts, penalty=penalty)
     given: dict[int, Mapping[str, Any]] = {}
 
     def jobs() -> Iterator[Job]:
@@ -45,9 +50,22 @@ async def collect(
             shared = shared_task(task, group_size)
             yield from (Job(shared, index, sample) for sample in range(group_size))
 
-    async with stream(player, jobs(), max_failure_rate=max_failure_rate) as episodes:
+    async with (
+        playing as player,
+        stream(player, jobs(), max_failure_rate=max_failure_rate) as episodes,
+    ):
         assembler = Assembler(group_size, pool.adapter.volatile)
         yield _Groups(episodes, given, assembler, UniformFilter(drop_uniform))
+
+
+def _player(
+    ray: "RayLike", pool: Pool, policy: Policy, **options: Any
+) -> AbstractAsyncContextManager[Player]:
+    if ray is None or ray is False:
+        return nullcontext(Player(pool, policy, **options))
+    from ..cluster.cluster import cluster_for  # late, since it is built on this package
+
+    return cluster_for(ray)._player(pool, policy, **options)
 
 
 def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:

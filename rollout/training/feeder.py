@@ -153,16 +153,23 @@ class Feeder:
     def _choose(self, count: int) -> dict[_Order, Group] | None:
         if self._error is not None:
             raise self._error
-        due = [
-            order
-            for order in self._orders
-            if self._age(order) == self._max_staleness and (order.put_back or not self._oversample)
-        ]
         finished = [order for order in self._orders if order.group]
-        picks = list(dict.fromkeys(due + finished))[:count]
+        picks = list(dict.fromkeys([*self._due(count), *finished]))[:count]
         chosen = {order: order.group for order in picks if order.group}
         last = self._gate.is_open and len(chosen) == len(self._orders)
         return chosen if len(chosen) == count or last else None
+
+    def _due(self, count: int) -> list[_Order]:
+        """What this take must include, since the later ones could not fit it all in time."""
+        owed = [order for order in self._orders if order.put_back or not self._oversample]
+        due: dict[_Order, None] = {}
+        for age in sorted({self._age(order) for order in owed}, reverse=True):
+            old = [order for order in owed if self._age(order) >= age]
+            excess = len(old) - count * (self._max_staleness - age)
+            for order in sorted(old, key=lambda order: order.group is None):
+                if len(due) < excess:
+                    due[order] = None
+        return list(due)
 
     def _refill(self) -> None:
         """Start no more than the trainer can use before it is too old, plus the oversample."""

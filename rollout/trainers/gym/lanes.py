@@ -17,7 +17,7 @@ from rollout_transports.errors import (
 from rollout_transports.messages import StepResult
 
 from ...collection.budget import FailureBudget
-from ...collection.episode import Episode, Outcome
+from ...collection.episode import Outcome
 from ...pool.sync import SyncPool, SyncSession
 
 _RESET_TRIES = 5
@@ -78,13 +78,14 @@ class Lanes:
         for index, result in zip(indices, results, strict=True):
             if isinstance(result, UsageError):
                 raise result  # the adapter or the caller is at fault, and would be again
-            settle = self._advance if isinstance(result, StepResult) else self._break_off
-            self.all[index] = lane = settle(self.all[index], result)  # type: ignore[arg-type]
+            if isinstance(result, StepResult):
+                lane = self.all[index] = self._advance(self.all[index], result)
+            else:
+                lane = self.all[index] = self._break_off(self.all[index], result)
             if lane.ended:
-                error = result if isinstance(result, RolloutError) else None
-                reward = lane.reward if lane.terminated else None
-                outcome = lane.info["outcome"]
-                self._budget.spend(Episode({}, outcome=outcome, reward=reward, error=error))
+                failed = lane.truncated and not isinstance(result, StepResult)
+                failure = lane.info["outcome"] if failed else None
+                self._budget.record(failure, lane.info.get("error", ""))
 
     def close(self) -> None:
         try:

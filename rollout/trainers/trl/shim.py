@@ -52,6 +52,17 @@ def unscore(trainer: Any, failed: Callable[[list[dict[str, Any]]], Sequence[bool
     trainer._calculate_rewards = calculate_rewards
 
 
+def before_each_batch(trainer: Any, note: Callable[[list[dict[str, Any]]], None]) -> None:
+    """Show `note` all the rows of a batch, which trl resets one at a time."""
+    play = trainer._generate_and_score_completions
+
+    def generate_and_score(rows: list[dict[str, Any]]) -> Any:
+        note(rows)
+        return play(rows)
+
+    trainer._generate_and_score_completions = generate_and_score
+
+
 def calling_trainer() -> Any:
     """The `GRPOTrainer` that is calling an `environment_factory`, which trl does not tell it."""
     from trl import GRPOTrainer

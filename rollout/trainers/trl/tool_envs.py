@@ -1,6 +1,7 @@
 """The env as tools, for `GRPOTrainer`'s `environment_factory`."""
 
-from collections.abc import Callable, Iterator, Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ import anyio
 from rollout_envs.tools import CallTool, ListTools, ToolsAdapter
 from rollout_transports.errors import PoolTimeout, UsageError
 
-from ...collection.episode import Episode
+from ...collection.episode import Episode, Policy
 from ...collection.group import has_failed
+from ...collection.player import Job, Player
 from ...pool.pool import Pool
 from ...targets import Targets
 from . import shim
@@ -24,7 +26,8 @@ _OVER = "The episode is over."
 
 
 def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    columns = {key: row[key] for key in row if key != "prompt" and row[key] is not None}
+    trls_own = ("prompt", "environment")
+    columns = {key: row[key] for key in row if key not in trls_own and row[key] is not None}
     return task_in(row.get("prompt", "")) or columns
 
 
@@ -78,14 +81,15 @@ class ToolEnv:
         return self._driven.episode
 
     def reset(self, /, **row: Any) -> str:
-        self._crew.start(self, row)
+        self._crew.start()
         first = self.episode.first
         text = self._crew.render(first.observation) if first else _OVER
         content = row.get("prompt", [{}])[-1].get("content")
         return f"\n\n{text}" if content else text
 
     def get_reward(self) -> float | None:
-        return self._crew.finish(self)
+        self._crew.finish()
+        return self.episode.reward
 
     async def _act(self, action: Any) -> str:
         # A failure is kept for get_reward: trl would show an exception to the model, and train on.
@@ -102,42 +106,57 @@ class _Crew:
 
     def __init__(self, envs: ToolEnvs, trainer: Any, kind: type[ToolEnv]) -> None:
         self.envs, self.trainer, self.kind = envs, trainer, kind
-        self._rows: dict[ToolEnv, int] = {}
+        self._rows: list[dict[str, Any]] = []
+        self._playing: list[DrivenEpisode] = []
         adapter = envs._connected().pool.adapter
         self._batches = Batches(trainer, adapter.volatile)
         self.render = adapter.render
+        shim.before_each_batch(trainer, self._expect)
         shim.unscore(trainer, self._failed)
 
-    def start(self, env: ToolEnv, row: Mapping[str, Any]) -> None:
+    def start(self) -> None:
+        """The first call of a batch resets all of its envs together."""
+        rows, self._rows = self._rows, []
+        if not rows:
+            return
         connection = self.envs._connected()
-        if env is next(self._members())[1]:
-            self._batches.begin()
-            before, self._rows = self._rows, {each: index for index, each in self._members()}
-            for each in before:  # still in play only if the last batch was interrupted
-                connection.thread.run(each._driven.aclose)
-            connection.thread.run(_make_room, connection.pool, len(self._rows))
-        rows = len(self.trainer.environments)
-        job = self._batches.job(self._rows[env], rows, self.envs._task(row), row.get("prompt"))
-        env._driven = DrivenEpisode()
-        # No restarts: trl has already shown the model the first attempt.
+        for each in self._playing:  # only after a batch that was interrupted
+            connection.thread.run(each.aclose)
+        self._batches.begin()
+        jobs = {}
+        for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
+            if type(env) is self.kind:
+                task, env._driven = self.envs._task(row), DrivenEpisode()
+                jobs[env._driven] = self._batches.job(index, len(rows), task, row.get("prompt"))
+        self._playing = list(jobs)
+        # No restarts: trl will already have shown the model the first attempt.
         player_for = partial(self.envs._player, connection.pool, restarts=0)
-        connection.thread.run(env._driven.start, player_for, job)
+        connection.thread.run(_start_all, connection.pool, player_for, jobs)
 
-    def finish(self, env: ToolEnv) -> float | None:
-        """The first call ends the whole batch."""
-        if env is next(iter(self._rows)):
+    def finish(self) -> None:
+        """The first call of a batch ends all of its episodes."""
+        if self._playing:
             connection = self.envs._connected()
-            episodes = [connection.thread.run(each._driven.finish) for each in self._rows]
+            episodes = [connection.thread.run(each.finish) for each in self._playing]
+            self._playing = []
             self._batches.end(episodes, connection.referee)
-        return env.episode.reward
 
-    def _members(self) -> Iterator[tuple[int, ToolEnv]]:
-        rows = enumerate(self.trainer.environments)
-        return ((index, each) for index, each in rows if type(each) is self.kind)
+    def _expect(self, rows: list[dict[str, Any]]) -> None:
+        self._rows = rows
 
     def _failed(self, inputs: object) -> list[bool]:
         rows = self.trainer.environments
         return [type(each) is self.kind and has_failed(each.episode) for each in rows]
+
+
+async def _start_all(
+    pool: Pool, player_for: Callable[[Policy], Player], jobs: Mapping[DrivenEpisode, Job]
+) -> None:
+    await _make_room(pool, len(jobs))
+    starts = (driven.start(player_for, job) for driven, job in jobs.items())
+    for error in await asyncio.gather(*starts, return_exceptions=True):
+        if error is not None:
+            raise error
 
 
 async def _make_room(pool: Pool, count: int) -> None:

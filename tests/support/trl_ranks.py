@@ -1,0 +1,44 @@
+"""One rank of a two-rank run in which a group spans both. It writes down what it saw."""
+
+import json
+import sys
+from pathlib import Path
+
+from rollout.trainers.trl import Rollouts
+from tests.support.cue import ADAPTER
+from tests.support.trl_rigs import chat_tokenizer, make_trainer, right_word, scripted
+
+url, out = sys.argv[1], Path(sys.argv[2])
+calls = []
+
+
+def generate(prompts, trainer):
+    """The second rank crashes its envs at once, and so has no more turns to generate."""
+    calls.append(len(prompts))
+    crashes = trainer.accelerator.process_index == 1
+    return scripted(lambda text: "crash" if crashes else right_word(text))(prompts, trainer)
+
+
+def flat_bonus(completions, **kwargs):
+    return [5.0] * len(completions)
+
+
+with Rollouts(url, adapter=ADAPTER, instructions="", generate=generate, max_tokens=500) as env:
+    trainer = make_trainer(
+        out,
+        env.dataset([{}] * 4),
+        tokenizer=chat_tokenizer(),
+        settings={"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 4},
+        rollout_func=env,
+        reward_funcs=[env.reward, flat_bonus],
+    )
+    trainer.train()
+
+[batch] = trainer.batches
+seen = {
+    "calls": len(calls),
+    "seeds": [row["episode"].task["seed"] for row in batch["rows"]],
+    "advantages": batch["advantages"].tolist(),
+    "reward": trainer.logged("reward"),
+}
+(out / f"rank{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))
