@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import NoReturn
 
 import anyio
@@ -17,7 +18,7 @@ from rich.progress import (
 )
 from rich.table import Column
 
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.errors import RolloutError
 from rollout_transports.tasks import Tasks
 
 from ..evaluation.driver import Driver
@@ -31,31 +32,46 @@ def carry_out(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoRetu
     """`show` gets the result and whether it was interrupted, if the run ever started."""
 
     async def main() -> int:
-        code, watcher = 1, Tasks()
+        code = 1
         try:
-            watcher.spawn(_watch(driver))
-            try:
-                code = 0 if (await driver.run()).ok else 1
-            finally:
-                await watcher.aclose()
+            code = 0 if (await _run_watched(driver)).ok else 1
         except asyncio.CancelledError:  # how the event loop passes on Ctrl-C
             code = INTERRUPTED
         except RolloutError as error:
-            if isinstance(error, UsageError) or not driver.started:
+            if not driver.started:
                 raise
             driver.result.error = str(error)
         if driver.started:
             show(driver.result, code == INTERRUPTED)
         if driver.result.error:
             show_error(driver.result.error)
-        if code and any(not thread.daemon for thread in threading.enumerate()[1:]):
-            # A policy may be blocked on a thread, which the interpreter would wait for.
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(code)
+        if code == INTERRUPTED or driver.result.error:
+            _abandon_threads(code)
         return code
 
-    sys.exit(anyio.run(main))
+    try:
+        sys.exit(anyio.run(main))
+    except KeyboardInterrupt:  # a second one
+        _abandon_threads(INTERRUPTED)
+        raise
+
+
+async def _run_watched(driver: Driver) -> RunResult:
+    watcher = Tasks()
+    with redirect_stdout(sys.stderr):  # what a policy prints is no result
+        try:
+            watcher.spawn(_watch(driver))
+            return await driver.run()
+        finally:
+            await watcher.aclose()
+
+
+def _abandon_threads(code: int) -> None:
+    """Exit now if a policy may be blocked on a thread, which the interpreter would wait for."""
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
 
 
 async def _watch(driver: Driver) -> None:
@@ -76,14 +92,7 @@ async def _draw(cells: list[CellResult]) -> None:
         TextColumn("{task.fields[state]}", markup=False),
         TimeRemainingColumn(),
     )
-    # What a policy prints goes above the bars, unless stdout is bound for somewhere else.
-    with Progress(
-        *columns,
-        console=err,
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=sys.stdout.isatty(),
-    ) as progress:
+    with Progress(*columns, console=err, transient=True, auto_refresh=False) as progress:
         bars = [
             progress.add_task(
                 _name(cell, cells)[-40:], total=cell.planned, completed=cell.finished, state=""

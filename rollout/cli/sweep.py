@@ -1,6 +1,7 @@
 """`rollout sweep`."""
 
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import anyio
@@ -33,11 +34,13 @@ def command(
     The episodes go to --out, or else to the file's `out`, or else to runs/ and the file's name.
     """
     sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
-    driver = Driver(stored_at(plan_sweep(file), out, retry_failed=retry_failed, moved=moved))
+    with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
+        plan = plan_sweep(file)
+    driver = Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved))
     if dry_run:
-        plan = anyio.run(driver.survey)
-        cells = [cell_json(cell) for cell in plan.cells]
-        show_json({"out": str(plan.directory), "cells": cells}) if as_json else _show_plan(plan)
+        owed = anyio.run(driver.survey)
+        cells = [cell_json(cell) for cell in owed.cells]
+        show_json({"out": str(owed.directory), "cells": cells}) if as_json else _show_plan(owed)
         return
 
     def show(result: RunResult, interrupted: bool) -> None:

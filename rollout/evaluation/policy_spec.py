@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rollout_envs.adapter import Adapter
+from rollout_transports.auth import is_secret
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
@@ -59,7 +60,8 @@ class FunctionSpec:
             args = given.keywords | args
         elif isinstance(given, ModelPolicy):
             args = given._options.decisive()
-        return {"policy": self.name(target), "args": args}
+        hidden = {key: "***" for key in args if type(args[key]) is str and is_secret(key, "")}
+        return {"policy": self.name(target), "args": args | hidden}
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def test_with_no_arguments_it_prints_a_summary_and_writes_nothing(tmp_path):
 
 
 def test_a_policy_in_the_current_folder_plays_a_real_server_under_chaos(openenv_url, tmp_path):
-    (tmp_path / "mine.py").write_text("def act(episode):\n    return {'add': 1}\n")
+    (tmp_path / "mine.py").write_text("def act(episode):\n    print('hm')\n    return {'add': 1}\n")
     options = ["--episodes", 100, "--concurrency", 64, "--chaos", 0.02, "--out", "out", "--json"]
     done = rollout("run", openenv_url, "--policy", "mine:act", *options, cwd=tmp_path)
     summary = json.loads(done.stdout)
@@ -54,7 +54,9 @@ def test_bad_input_exits_2(tmp_path):
 
 def test_a_sweep_plans_plays_and_ranks(tmp_path):
     (tmp_path / "plans").mkdir()
-    (tmp_path / "plans/beside.py").write_text("def one(episode):\n    return {'guess': 1}\n")
+    (tmp_path / "plans/beside.py").write_text(
+        "print('hi')\ndef one(episode):\n    return {'guess': 1}\n"
+    )
     (tmp_path / "plans/game.toml").write_text(
         'episodes = 20\nenvs.g = "builtin:guess"\n[policies]\nbest = "best"\none = "beside:one"\n'
     )

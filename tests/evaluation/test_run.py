@@ -135,7 +135,8 @@ async def test_a_model_plays_and_no_secret_is_stored(openenv_url, tmp_path, monk
         assert row["tokens"]["prompt"] == 10 * len(row["steps"])
 
     env = Endpoint(f"{openenv_url}?key=query-secret", token="env-secret")
-    await run(env, adding, episodes=2, chaos=0.1, out=tmp_path / "env")
+    keyed = {"policy": lambda episode, api_key: {}, "args": {"api_key": "args-secret"}}
+    assert (await run(env, keyed, episodes=2, chaos=0.1, out=tmp_path / "env")).ok
     assert not [path for path in tmp_path.glob("*/*") if b"-secret" in path.read_bytes()]
 
 
