@@ -60,7 +60,7 @@ class RetryPolicy(_Settings, frozen=True):
 
     attempts: int = Field(default=100, ge=1)
     """Tries in all, counting the one that failed."""
-    deadline: float = Field(default=60, ge=0)
+    deadline: float = Field(default=90, ge=0)
     first_contact: float = Field(default=3, ge=0)
     """The deadline for an address that has never answered, which is more likely a typo."""
     backoff: float = Field(default=0.05, ge=0)

@@ -6,7 +6,7 @@ import pytest
 from openenv.core.generic_client import GenericEnvClient
 from websockets.asyncio.client import connect
 
-from rollout import EnvError, Pool
+from rollout import EnvError, Pool, Timeouts
 from rollout_envs.embedded.guess import Guess
 from rollout_envs.embedded.server import serve
 from tests.support.doc_pages import served
@@ -58,3 +58,10 @@ async def test_a_bad_action_is_refused_by_the_published_schema():
         with pytest.raises(EnvError, match=r"VALIDATION_ERROR.*guess"):
             await env.step({"guess": "seven"})
         assert (await env.step({"guess": 7})).observation["turns_left"] == 6
+
+
+async def test_the_server_answers_pings_during_a_long_step():
+    pool = Pool("builtin:wait", size=1, resume="off", timeouts=Timeouts(keepalive=0.5))
+    async with pool, pool.session() as env:
+        await env.reset()
+        assert (await env.step({"wait_seconds": 1.5})).observation["step_count"] == 1

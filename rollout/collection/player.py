@@ -22,6 +22,7 @@ from rollout_transports.errors import (
 )
 
 from ..pool.pool import Pool
+from ..pool.recovery import MOST_DEATHS
 from ..pool.session import Session
 from ..settings import require_counts
 from .episode import Decision, EndEpisode, Episode, Outcome, Policy, Step
@@ -80,7 +81,7 @@ class Player:
             raise UsageError(
                 f"task {job.task_index} is a {kind}; give a dict such as {{'seed': 1}}"
             )
-        attempts = 1
+        attempts, deaths = 1, 0
         while True:
             episode = Episode(dict(job.task), job.task_index, job.sample, attempts)
             played = self._played
@@ -92,7 +93,8 @@ class Player:
                 raise
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
-            hopeless = not getattr(episode.error, "restartable", True)
+            deaths += getattr(episode.error, "_server_deaths", 0)
+            hopeless = deaths >= MOST_DEATHS or not getattr(episode.error, "restartable", True)
             if episode.outcome != "lost" or hopeless or attempts > self._restarts:
                 return episode
             attempts += 1

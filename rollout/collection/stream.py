@@ -58,12 +58,8 @@ class EpisodeStream:
             self._permits.release()
             return item
         self._ended = True
+        self._finished.put_nowait(None)  # for any other reader
         raise item or StopAsyncIteration
-
-    def unread(self) -> list[Episode]:
-        """Take the episodes that have ended but were not read, as after an interruption."""
-        items = [self._finished.get_nowait() for _ in range(self._finished.qsize())]
-        return [item for item in items if isinstance(item, Episode)]
 
     async def aclose(self) -> None:
         self._finished.put_nowait(None)

@@ -31,8 +31,7 @@ async def run_batch(kind: Kind, channels: Sequence[Channel], arguments: Iterable
                 refused[channel] = error
             else:
                 started.append(channel)
-        if started:
-            await settled
+        await (settled if started else asyncio.sleep(0))
     except BaseException:
         for channel in started:
             channel.abandon()

@@ -52,7 +52,6 @@ class Fleet:
         self._context = context
         self._demand = demand
         self._wanted = 0
-        self._held = 0
         self._dialing = 0  # not counting probes of dead hosts, which nobody should wait for
         self._dropped = 0
         self._stopped = False
@@ -74,7 +73,7 @@ class Fleet:
                 self._start_reviving(host, None, monotonic())
         while (
             self.idle + self._dialing < count
-            and self._held + self._dialing < self._context.size
+            and self._committed() < self._context.size
             and self._dialing < self._context.max_handshakes
             and (ready := [host for host in self.hosts if host.can_dial])
         ):
@@ -86,6 +85,12 @@ class Fleet:
     @property
     def all_down(self) -> bool:
         return all(host.trouble for host in self.hosts)
+
+    def shut_out(self) -> RolloutError | None:
+        """The error, if every host has asked us to stay away for longer than we would retry."""
+        patience = max(self._context.retry.deadline, self._context.retry.max_backoff)
+        away = all(host.trouble and host.pause_left > patience for host in self.hosts)
+        return self.hosts[0].trouble if away else None
 
     def take(self) -> Slot:
         stocked = (host for host in self.hosts if host.idle)
@@ -125,6 +130,10 @@ class Fleet:
         for host in self.hosts:
             host.unpause()
 
+    def _committed(self) -> int:
+        """Slots held or on their way. The probe of a dead host goes on top, to block nobody."""
+        return sum(host.held + (0 if host.trouble else host.dialing) for host in self.hosts)
+
     def _shelve(self, slot: Slot) -> None:
         slot.host.idle[slot] = monotonic()
         self.idle += 1
@@ -147,7 +156,6 @@ class Fleet:
     async def _close(self, slot: Slot) -> None:
         await slot.host.connector.close(slot.link)
         slot.host.note_freed()
-        self._held -= 1
         self._demand.serve()
 
     async def _expire_idle(self) -> None:
@@ -182,6 +190,14 @@ class Fleet:
         except RolloutError as error:
             self._note_trouble(host, error)
             raise
+        except Exception as error:  # whatever it is, callers are waiting for an answer
+            failure = ConnectFailed(
+                f"dialling raised {type(error).__name__}; check the address and proxy settings",
+                permanent=True,
+                endpoint=host.url,
+            )
+            self._note_trouble(host, failure)
+            raise failure from error
         else:
             self._note_alive(host)
             self._land(Slot(host, link))
@@ -202,11 +218,13 @@ class Fleet:
 
     def _land(self, slot: Slot) -> None:
         slot.host.note_admitted()
-        self._held += 1
         if self._dropped:
             self._dropped -= 1
             self._context.counters.reconnects += 1
-        if self._held > self._context.size or slot.host.held > slot.host.limit:
+        if (
+            sum(host.held for host in self.hosts) > self._context.size
+            or slot.host.held > slot.host.limit
+        ):
             self.discard(slot)  # a probe that came in on top of a full pool
         else:
             self._shelve(slot)

@@ -14,6 +14,7 @@ from rollout_transports.link import Link
 from ..settings import jittered
 
 _FIRST_PAUSE = 0.05  # about how long a server takes to free an aborted session's slot
+_SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
 
 
@@ -60,6 +61,10 @@ class Host:
         return self._timer is not None
 
     @property
+    def pause_left(self) -> float:
+        return self._timer.when() - asyncio.get_running_loop().time() if self._timer else 0
+
+    @property
     def has_room(self) -> bool:
         """Whether a new session is likely to be let in."""
         ceiling = min(self.limit, self.capacity or math.inf)
@@ -74,7 +79,8 @@ class Host:
     @property
     def ceiling(self) -> float:
         """The most sessions that it could ever give us, as far as we can tell."""
-        if self.capacity is None or self.held > self.capacity:  # the latter has several workers
+        live = min(self.held, len(self.connector.links))
+        if self.capacity is None or live > self.capacity:  # the latter has several workers
             return self.limit
         return min(self.limit, self.capacity)
 
@@ -101,7 +107,9 @@ class Host:
 
     def pause(self, seconds: float) -> None:
         self.unpause()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._resume)
+        self._timer = asyncio.get_running_loop().call_later(
+            max(seconds, _SHORTEST_PAUSE), self._resume
+        )
 
     def unpause(self) -> None:
         if self._timer is not None:

@@ -58,20 +58,23 @@ class Journal:
 def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Digests:
     """A hash for each field path. They are keyed per process, and never leave it."""
     if isinstance(reply, EnvError):
-        fields = {"error": {"code": reply.code, "message": reply.details.get("message")}}
-        verdict = {}
-    else:
-        fields = {"metadata": reply.metadata, **reply.observation}
-        verdict = {"reward": reply.reward, "done": reply.done}
-    for path in volatile:
-        fields = _without(fields, path.split("."))
-    found = dict(_flatten(fields, "", _DEEPEST_NAME))
+        error = {"code": reply.code, "message": reply.details.get("message")}
+        return _digests({"error": error}, volatile)
+    found = _digests({"metadata": reply.metadata, **reply.observation}, volatile)
+    envelope = _digests({"metadata": reply.metadata}, volatile)
+    envelope |= _digests({"reward": reply.reward, "done": reply.done}, ())
     # Folded in, so that a field of the same name can neither hide these nor be hidden.
-    return found | {name: hash((found.get(name), repr(value))) for name, value in verdict.items()}
+    return found | {path: hash((found.get(path), each)) for path, each in envelope.items()}
 
 
 def differences(one: Digests, other: Digests) -> Iterator[str]:
     return (path for path in one | other if one.get(path) != other.get(path))
+
+
+def _digests(fields: dict[str, Any], volatile: Collection[str]) -> Digests:
+    for path in volatile:
+        fields = _without(fields, path.split("."))
+    return dict(_flatten(fields, "", _DEEPEST_NAME))
 
 
 def _without(value: Any, path: list[str]) -> Any:

@@ -9,6 +9,7 @@ import asyncio
 import copy
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from time import monotonic
 
 from rollout_transports.connector import Connector
@@ -100,14 +101,18 @@ class Lender:
             self.fleet.step_back(_PATIENCE)
 
     def unreachable(self, error: RolloutError) -> None:
-        waiters = [*self._repairs, *self._queue]
+        waiters = chain(self._repairs, self._queue)
         # A rejection ends one wait, so that each caller gets an answer to a dial of its own.
-        doomed = filter(self._needs_a_dial, waiters) if is_transient(error) else waiters[:1]
-        for waiter in doomed:
+        doomed = filter(self._needs_a_dial, waiters) if is_transient(error) else islice(waiters, 1)
+        for waiter in list(doomed):
             self._fail(waiter, copy.copy(error))
 
     def _fits(self, count: int) -> bool:
-        return count <= min(self.fleet.idle, self._context.size - self.leased)
+        if count > min(self.fleet.idle, self._context.size - self.leased):
+            return False
+        # Slots that dropped links left free are not a new batch's: their sessions need them back.
+        alone = count <= 1 or not self.leased
+        return alone or self.leased + count <= sum(host.ceiling for host in self.fleet.hosts)
 
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
         return waiter.repair or waiter.count > self.fleet.open
@@ -115,6 +120,8 @@ class Lender:
     async def _wait(self, waiter: _Waiter) -> list[Slot]:
         if self._closed:
             raise UsageError("the pool is closed; open a new one")
+        if (error := self.fleet.shut_out()) and self._needs_a_dial(waiter):
+            raise copy.copy(error)
         (self._repairs if waiter.repair else self._queue)[waiter] = None
         self._queued += 0 if waiter.repair else waiter.count
         self._set_timer(waiter, self._context.timeouts.acquire)

@@ -1,5 +1,7 @@
 """The ladder that a request climbs when its link drops: attach, replay, or report the loss."""
 
+from time import monotonic
+
 from rollout_transports.errors import (
     ConnectFailed,
     EnvError,
@@ -19,7 +21,7 @@ from .lease import Lease
 
 # Past either of these, the action is more likely the cause than a victim.
 _MOST_DROPS = 5
-_MOST_DEATHS = 2
+MOST_DEATHS = 2
 _SHUTDOWN_CODES = (1001, 1012)
 
 
@@ -46,6 +48,7 @@ class Recovery:
             journal
         )  # whether the server's env still stands where the journal ends
         self._cause = "the link dropped"
+        self._deadline = monotonic() + context.retry.deadline
 
     async def run(self, drop: LinkLost | None) -> tuple[Outcome, bytes]:
         """`drop` is how the first send ended, or `None` if the link was dead before it."""
@@ -60,11 +63,13 @@ class Recovery:
                 self._attempt,
                 when=lambda error: isinstance(error, LinkLost),
                 failed=drop,
+                until=lambda: self._deadline,
             )
-        except EpisodeLost as lost:
-            return lost, b""
-        except RolloutError as error:
-            return self._explain(error), b""
+        except Exception as error:  # whatever it is, the caller is waiting for an answer
+            failure = self._explain(error)
+        if isinstance(failure, EpisodeLost):
+            failure._server_deaths = await self._deaths()
+        return failure, b""
 
     async def _attempt(self) -> tuple[Outcome, bytes]:
         link = await self._reattach() or await self._replay()
@@ -88,13 +93,17 @@ class Recovery:
         if self._journal and not self._context.replay:
             raise self._lost("replay is off for this env; reset to start again")
         self._in_step = False
+        # Queueing and replaying are not failing, so the retry deadline moves with them.
+        left = self._deadline - monotonic()
         link = (await self._lease.renew()).link
+        self._deadline = monotonic() + left
         self._context.counters.reconnects += 1
         for index, (kind, body) in enumerate(self._journal.requests()):
             outcome, raw = await link.exchange(kind, body)
             if not isinstance(outcome, StepResult | EnvError):
                 assert isinstance(outcome, RolloutError)
                 raise outcome
+            self._deadline = monotonic() + left
             if field := self._journal.difference(index, outcome, raw):
                 raise self._lost(
                     f"the replay differed at step {index} in {field[:200]!r}; seed the env, or "
@@ -113,23 +122,21 @@ class Recovery:
         if self._kind != "step" or not drop.sent:
             return
         self._in_step = False
+        if drop.close_code not in _SHUTDOWN_CODES:
+            assert self._lease.slot is not None
+            host = self._lease.slot.host
+            self._drops.append((host, host.outages))
         if self._context.links.transport == "http":
             raise self._lost("over HTTP a step whose fate is unknown is never resent; reset")
-        if drop.close_code in _SHUTDOWN_CODES:
-            return
-        assert self._lease.slot is not None
-        host = self._lease.slot.host
-        self._drops.append((host, host.outages))
-        if len(self._drops) >= _MOST_DROPS or await self._deaths() >= _MOST_DEATHS:
+        drops = len(self._drops)
+        if drops >= _MOST_DROPS or (drops >= MOST_DEATHS and await self._deaths() >= MOST_DEATHS):
             raise self._lost(
-                f"the session ended each of the {len(self._drops)} times that this action was "
-                "sent; the action may be crashing the env, so read the server's log",
+                f"the session ended each of the {drops} times that this action was sent; it, or "
+                "one sent beside it, may be crashing the env, so read the server's log",
                 restartable=False,
             )
 
     async def _deaths(self) -> int:
-        if len(self._drops) < _MOST_DEATHS:
-            return 0
         deaths = [
             host.outages > outages or not await host.connector.is_up()
             for host, outages in self._drops
@@ -137,9 +144,11 @@ class Recovery:
         # Cuts that came before one and the same outage are not each a death.
         return len({drop for drop, died in zip(self._drops, deaths, strict=True) if died})
 
-    def _explain(self, error: RolloutError) -> RolloutError:
-        if self._journal:
-            lost = self._lost(f"it could not be resumed: {error.message}")
+    def _explain(self, error: Exception) -> RolloutError:
+        if isinstance(error, EpisodeLost):
+            return error
+        if self._journal or not isinstance(error, RolloutError):
+            lost = self._lost(f"it could not be resumed: {getattr(error, 'message', repr(error))}")
             lost.__cause__ = error
             return lost
         if isinstance(error, LinkLost):

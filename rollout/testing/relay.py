@@ -195,7 +195,8 @@ class _Pipe:
                     if websocket
                     else wire.read_request(self._from_client, self._relay._upstream)
                 )
-        to_server.close()
+        if not self.silent:  # the server then keeps the slot until its own pings fail
+            to_server.close()
 
     async def _meet_fault(self) -> None:
         self._fault = self._relay._draw()

@@ -161,3 +161,12 @@ async def test_a_decision_can_put_a_price_on_being_refused(pool, action, outcome
     decision = Decision(action, reward_if_refused=-2)
     [episode] = await collect_all(pool, seeds(1), lambda episode: decision)
     assert (episode.outcome, episode.reward) == (outcome, -2 if outcome == "truncated" else None)
+
+
+async def test_two_readers_share_the_groups_and_both_finish(pool):
+    async def read():
+        return [group.task["seed"] async for group in groups]
+
+    async with rollout.collect(pool, policy, seeds(6, length=1)) as groups:
+        one, other = await asyncio.gather(read(), read())
+    assert sorted(one + other) == list(range(6))

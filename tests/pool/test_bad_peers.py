@@ -152,3 +152,32 @@ def test_errors_survive_pickling(kind):
     vars(error).update({name: 7 for name, value in vars(error).items() if value is None})
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), vars(copy), str(copy)) == (kind, vars(error), "http://host: what happened")
+
+
+async def test_a_retry_after_beyond_the_policy_fails_each_caller_and_is_kept():
+    dials = []
+
+    def busy(connection, request):
+        dials.append(request)
+        response = connection.respond(429, "")
+        response.headers["Retry-After"] = "3600"
+        return response
+
+    async with scripted(process_request=busy) as server, Pool(server.url, size=1) as pool:
+        for _ in range(2):
+            with pytest.raises(ConnectFailed, match="429"):
+                await pool.session().__aenter__()
+    assert len(dials) == 1
+
+
+@pytest.mark.parametrize("resume", ["off", "replay"])
+async def test_restarts_do_not_carry_a_fatal_action_round_every_endpoint(resume):
+    async def fatal(socket, action):
+        socket.server.server.close()
+        socket.transport.abort()
+
+    async with AsyncExitStack() as stack:
+        servers = [await stack.enter_async_context(scripted(fatal)) for _ in range(5)]
+        async with Pool([each.url for each in servers], size=1, resume=resume) as pool:
+            [episode] = await collect_all(pool, seeds(1), lambda episode: {})
+    assert (episode.outcome, sum(len(each.steps) for each in servers)) == ("lost", 2)

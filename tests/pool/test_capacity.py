@@ -157,3 +157,20 @@ async def test_an_env_that_cannot_be_built_is_an_error_unless_another_endpoint_w
     assert caught.value.code == "FACTORY_ERROR"
     async with Pool([f"{openenv_url}/broken", openenv_url], size=4) as pool:
         assert [each.outcome for each in await collect_all(pool, seeds(8))] == ["done"] * 8
+
+
+async def test_a_waiting_batch_does_not_take_the_slots_of_dropped_links(openenv_url):
+    async def second():
+        async with pool.sessions(3):
+            return pool.stats().steps
+
+    async with FaultRelay(f"{openenv_url}/slots3") as relay, Pool(relay.url, size=6) as pool:
+        async with pool.sessions(3) as envs:
+            await pool.gather_resets(envs, seeds(3))
+            waiting = asyncio.create_task(second())
+            await until(lambda: pool.stats().refusals)
+            relay.cut()
+            await until(lambda: pool.stats().open == 0)
+            await until(lambda: active(f"{openenv_url}/slots3") == pool.stats().open == 3)
+            await pool.gather_steps(envs, [{}] * 3)
+        assert await waiting == 3

@@ -57,3 +57,8 @@ def test_an_error_must_recur():
     assert (
         journal.difference(0, Dialect().parse("step", observation().encode()), b"x") == "error.code"
     )
+
+
+def test_the_observations_metadata_does_not_hide_the_envelopes():
+    one, other = (observation({"metadata": {}}, metadata={"a": n}) for n in (1, 2))
+    assert (difference(one, other), difference(one, other, "metadata.a")) == ("metadata.a", None)

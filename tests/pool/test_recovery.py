@@ -264,3 +264,15 @@ async def test_a_slow_session_does_not_hold_up_the_recovery_of_another(relay):
             group.start_soon(pool.gather_steps, envs, [{"sleep": 60}, {"add": 1}])
             await until(lambda: pool.stats().steps == 1, timeout=30)
             group.cancel_scope.cancel()
+
+
+async def test_a_slow_replay_does_not_spend_the_retry_deadline(relay):
+    async with (
+        Pool(relay.url, size=1, retry=RetryPolicy(deadline=1)) as pool,
+        pool.session() as env,
+    ):
+        await env.reset(seed=1)
+        await env.step({"add": 1, "sleep": 1.2})
+        relay.plan("before", None, None, None, "before")
+        assert await chain_after(env, 2) == advance(advance(origin(1), 1), 2)
+    assert pool.stats().replays == 2

@@ -181,3 +181,22 @@ async def test_an_adapters_step_timeout_yields_to_the_users():
     )
     assert isinstance(default, StepTimeout)
     assert given.observation["step_count"] == 1
+
+
+async def test_a_batch_is_whole_under_a_task_factory_that_starts_tasks_at_once(server):
+    # Python 3.11 has no such factory, and there this checks the plain case.
+    asyncio.get_running_loop().set_task_factory(getattr(asyncio, "eager_task_factory", None))
+    async with Pool(server.url, size=2, resume="off") as pool, pool.sessions(2) as envs:
+        await pool.gather_resets(envs)
+        envs[1]._channel.lease.slot.link.abort()
+        first, second = await pool.gather_steps(envs, [{"n": 1}, {}])
+    asyncio.get_running_loop().set_task_factory(None)
+    assert (first.observation, type(second)) == ({"n": 1}, EpisodeLost)
+
+
+async def test_a_loop_over_refused_calls_can_be_cancelled(pool):
+    async with pool.sessions(1) as envs:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                while True:
+                    await pool.gather_steps(envs, [{}])

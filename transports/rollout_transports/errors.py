@@ -98,6 +98,8 @@ class EpisodeLost(RolloutError):
     `restartable` is false when the action itself seems to bring the session down.
     """
 
+    _server_deaths = 0  # under the pending step, so that restarts can keep count
+
     def __init__(
         self,
         message: str,

@@ -19,7 +19,7 @@ class Tasks:
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
+        task = asyncio.Task(work)  # not create_task, which an eager factory would start in here
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task

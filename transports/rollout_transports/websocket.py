@@ -23,7 +23,7 @@ from .messages import Kind, not_the_protocol
 _WHOLE_TEXT = 0x81
 _STOCK_REQUEST_LIMIT = 16 * 2**20
 _CLOSE_TIMEOUT = 3
-_BEATS = 4  # keepalive counts beats, not seconds, so a stall of our own loop condemns nobody
+_BEATS = 8  # keepalive counts beats, not seconds, so a stall of our own loop condemns nobody
 _OUR_FAULT = (1002, 1003, 1007, 1008, 1010)
 
 _masks = random.Random()  # not the global generator, which trainers seed

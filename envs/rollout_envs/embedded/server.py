@@ -1,5 +1,6 @@
 """A small server that speaks the standard OpenEnv protocol for an embedded env."""
 
+import asyncio
 import json
 import uuid
 from collections.abc import AsyncIterator
@@ -7,12 +8,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from aiohttp import WSMsgType, web
+from aiohttp import WSMessage, WSMsgType, web
 from pydantic import ValidationError
 
 from rollout_transports.errors import ProtocolError, UsageError
 from rollout_transports.messages import decode
-from rollout_transports.tasks import uninterrupted
+from rollout_transports.tasks import Tasks, uninterrupted
 
 from .base import EmbeddedEnv
 
@@ -82,18 +83,27 @@ class _Server:
         return web.Response()  # the client has gone, so nothing is sent
 
     async def _converse(self, socket: web.WebSocketResponse) -> None:
-        session = _Session(self._env())
+        session, reading = _Session(self._env()), Tasks()
+        inbox: asyncio.Queue[WSMessage | None] = asyncio.Queue(1)
+
+        async def read() -> None:  # apart from the steps, since it is reading that answers pings
+            with suppress(ConnectionError):
+                async for message in socket:
+                    await inbox.put(message)
+            await inbox.put(None)
+
         self._active += 1
         try:
-            async for message in socket:
-                if message.type is not WSMsgType.TEXT:
-                    await socket.send_json(_error("SESSION_ERROR", "send text frames"))
-                    break
+            reading.spawn(read())
+            while (message := await inbox.get()) and message.type is WSMsgType.TEXT:
                 if (reply := await session.answer(message.data)) is None:
                     break
                 await socket.send_json(reply)
+            if message and message.type is WSMsgType.BINARY:
+                await socket.send_json(_error("SESSION_ERROR", "send text frames"))
         finally:
             self._active -= 1
+            await reading.aclose()
 
 
 class _Session:
