@@ -1,5 +1,6 @@
 """Wire formats, as pure functions: a request to bytes, and bytes to a reply or a typed error."""
 
+import json
 import math
 import uuid
 from typing import Any
@@ -60,7 +61,8 @@ class CodeSensei(Dialect):
     refuses_when_full = False
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
-        fields = {"session_id": str(uuid.uuid4())} if kind == "reset" else decode(body)
+        # Not `decode`, which refuses the lone surrogates that a model can put in an action.
+        fields = {"session_id": str(uuid.uuid4())} if kind == "reset" else json.loads(body)
         return encode({**fields, "type": kind})
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:

@@ -1,6 +1,7 @@
 """Links over HTTP, where no socket stands for the env, so each kind needs its own guard."""
 
 import asyncio
+import json
 import uuid
 from abc import abstractmethod
 from time import monotonic
@@ -129,7 +130,7 @@ class CodeSenseiLink(HttpLink):
         ours = {"session_id": self._session_id}
         query = urlencode(ours) if kind == "state" else ""
         try:
-            raw = await self._call(kind, encode(decode(body) | ours), query)
+            raw = await self._call(kind, encode(json.loads(body) | ours), query)
         except ProtocolError as error:
             if error.status == 404:
                 raise LinkLost("the server no longer knows the session") from None
