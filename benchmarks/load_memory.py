@@ -15,7 +15,7 @@ def run(url: str, sessions: int, seconds: float) -> tuple[dict[str, Any], float]
     """The level's figures, and the most memory that the process held, in MiB."""
     command = [sys.executable, "-m", "rollout", "load", url, "--action", '{"add": 1}', "--json"]
     command += [f"--sessions={sessions}", f"--ramp={sessions / 1000}", f"--duration={seconds}"]
-    command += ["--steps=10", "--think=1"]
+    command += ["--steps=5", "--think=2", "--grace=30"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         (level,) = json.load(process.stdout)["levels"]
         peak = os.wait4(process.pid, 0)[2].ru_maxrss
@@ -25,7 +25,7 @@ def run(url: str, sessions: int, seconds: float) -> tuple[dict[str, Any], float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    sessions, lengths = (1000, (2, 12)) if parser.parse_args().quick else (10_000, (15, 60))
+    sessions, lengths = (1000, (12, 32)) if parser.parse_args().quick else (10_000, (15, 50))
     with trivial_server() as url:
         runs = [run(url, sessions, seconds) for seconds in lengths]
     rows = [

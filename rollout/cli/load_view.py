@@ -44,11 +44,11 @@ async def run_in_view(test: LoadTest) -> None:
 
 def _progress(running: Running) -> RenderableType:
     level, measured = running.level, running.measurement
-    name = wording.load_name(level.sessions, level.rate)
+    script = level.script
     head = Table.grid(padding=(0, 2))
     head.add_row(
-        plain(f"{name} over {level.script.link.transport}", "bold"),
-        ProgressBar(level.end or None, min(measured.seconds, level.end), width=24),
+        _title(level.sessions, level.rate, script.link.transport, script.name, "bold"),
+        ProgressBar(level.end or None, min(measured.seconds, level.end), width=16),
         f"{measured.seconds:.0f} s{', finishing' if measured.seconds > level.end > 0 else ''}",
     )
     recent = [each.steps for each in measured.timeline.intervals[-_WIDTH - 1 : -1]] or [0]
@@ -76,8 +76,18 @@ def _outcomes(succeeded: int, refused: int, failed: int) -> Text:
 
 
 def show_level(level: LevelResult) -> None:
-    name = f"{wording.load_name(level.sessions, level.rate)} over {level.transport}: "
-    err.print(Text(name, "dim") + _outcomes(level.succeeded, level.refused, level.failed))
+    line = _title(level.sessions, level.rate, level.transport, level.action, "dim") + ": "
+    line += _outcomes(level.succeeded, level.refused, level.failed)
+    if level.not_started:
+        line.append(f", {level.not_started:,} not started", "yellow")
+    err.print(line, soft_wrap=True)
+
+
+def _title(
+    sessions: int | None, rate: float | None, transport: str, action: str, style: str
+) -> Text:
+    action = action if len(action) <= 24 else f"{action[:23]}…"
+    return plain(f"{wording.load_name(sessions, rate)}, {transport}, {action}", style)
 
 
 def show_result(result: LoadResult) -> None:

@@ -29,6 +29,7 @@ Measure: TypeAlias = Callable[[Level, Measurement], Awaitable[None]]
 _PAUSE = 0.1  # a server takes about half of this to notice a broken link and free its slot
 _LONGEST_LINGER = 60  # how long it may take when the link went silent
 _HOPELESS_AFTER = 3
+_MOST_AT_ONCE = 256
 
 
 async def measure(level: Level, measurement: Measurement) -> None:
@@ -95,11 +96,11 @@ class _Generator:
             raise self._error
 
     async def _start_all(self) -> None:
-        for number, offset in self._level.starts():
+        for started, (number, offset) in enumerate(self._level.starts(), 1):
             planned = self._started + offset
             if planned > monotonic():
                 await asyncio.sleep(planned - monotonic())
-            elif number % 64 == 63:  # however far behind, let the others run
+            elif started % _MOST_AT_ONCE == 0:  # however far behind, let the others run
                 await asyncio.sleep(0)
             if self._measurement.stopped:
                 self._roll_call.dismiss()
@@ -167,7 +168,9 @@ class _Generator:
     def _count(self, visit: Visit, error: RolloutError) -> float:
         measured = self._measurement
         if isinstance(error, UsageError) and not isinstance(error, InvalidAction):
-            raise error
+            # What a link refuses in mid-episode is a second step over stateless HTTP.
+            mend = ", or --steps 1" if visit.phase == "step" else ""
+            raise UsageError(error.message + mend, endpoint=error.endpoint)
         if isinstance(error, ServerFull) and self._in_our_own_way(error):
             measured.own_refusals += 1
             return _PAUSE

@@ -48,8 +48,9 @@ class Measurement:
     reset: DDSketch = field(default_factory=_histogram)
     step: DDSketch = field(default_factory=_histogram)
     episode: DDSketch = field(default_factory=_histogram)
+    fullest: int = 0
     slowest: float = 0
-    """The longest wait that the timeline has not taken yet."""
+    """The most sessions open, and the longest wait, since the timeline was last sampled."""
     timeline: Timeline = field(default_factory=Timeline)
 
     seconds: float = 0
@@ -62,6 +63,11 @@ class Measurement:
     @property
     def failed(self) -> int:
         return self.failures.total()
+
+    def admit(self) -> None:
+        self.open += 1
+        self.fullest = max(self.fullest, self.open)
+        self.peak = max(self.peak, self.open)
 
     def time(self, histogram: DDSketch, seconds: float) -> None:
         histogram.add(seconds)

@@ -17,25 +17,32 @@ class RollCall:
         self._awaited = set() if level.rate else set(level.own_sessions)
         self._complete = asyncio.Event()
         self._opens = started + (level.ramp if level.duration else 0)
-        # One session that hangs must not keep all the others idle.
-        self._closes = (
-            started + level.ramp + min(level.script.link.connect_timeout, level.grace / 2)
-        )
+        self._patience = level.script.link.connect_timeout
+        self._last_answer = started + level.ramp
+        self._latest = started + level.ramp + level.grace / 2
 
     def answer(self, session: int) -> None:
-        self._awaited.discard(session)
-        if not self._awaited:
-            self._complete.set()
+        if session in self._awaited:
+            self._awaited.remove(session)
+            self._last_answer = max(self._last_answer, monotonic())
+        if not self._awaited and self._is_open():
+            self.dismiss()
 
     def dismiss(self) -> None:
         self._complete.set()
 
     async def before_leaving(self, session: int) -> None:
-        if self._complete.is_set():
-            return
-        if monotonic() < self._opens:
+        if not self._is_open():
             self._awaited.add(session)
             return
-        with anyio.move_on_after(self._closes - monotonic()):
-            await self._complete.wait()
+        while self._awaited and not self._complete.is_set():
+            # One session that hangs must not keep all the others idle.
+            left = min(self._last_answer + self._patience, self._latest) - monotonic()
+            if left <= 0:
+                break
+            with anyio.move_on_after(left):
+                await self._complete.wait()
         self.dismiss()
+
+    def _is_open(self) -> bool:
+        return monotonic() >= self._opens

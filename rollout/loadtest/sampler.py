@@ -23,8 +23,11 @@ class Sampler:
         self._sample()
 
     def _schedule(self) -> None:
-        self._due = monotonic() + _TICK
-        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
+        # Ticks keep to a grid, so that each interval of the timeline gets as many as the next.
+        now = monotonic()
+        wait = _TICK - (now - self._started) % _TICK
+        self._due = now + wait
+        self._timer = asyncio.get_running_loop().call_later(wait, self._tick)
 
     def _tick(self) -> None:
         self._sample()
@@ -41,6 +44,6 @@ class Sampler:
 
         counts = (measured.steps, measured.succeeded, measured.refused, measured.failed)
         steps, succeeded, refused, failed = map(int.__sub__, counts, self._counted)
-        interval = Interval(steps, succeeded, refused, failed, measured.open, measured.slowest)
-        measured.timeline.add(measured.seconds, interval)
-        self._counted, measured.slowest = counts, 0
+        interval = Interval(steps, succeeded, refused, failed, measured.fullest, measured.slowest)
+        measured.timeline.add(max(measured.seconds - _TICK / 2, 0), interval)
+        self._counted, measured.fullest, measured.slowest = counts, measured.open, 0

@@ -49,8 +49,7 @@ class Visit:
         reply = await self._link.request("reset", self._script.reset)
         measured.time(measured.reset, monotonic() - self._asked)
         self.admitted = True
-        measured.open += 1
-        measured.peak = max(measured.peak, measured.open)
+        measured.admit()
         self._first = self._read(reply)
 
     async def play(self, policy: Callable[[Episode], Awaitable[Any]] | None, number: int) -> None:
@@ -141,7 +140,10 @@ class Visit:
                 last.set_exception(error)
                 return
             self._steps_left = 0 if result.done else self._steps_left - 1
-            send() if self._steps_left > until else last.set_result(result)
+            if self._steps_left > until:
+                send()
+            else:
+                last.set_result(result)
 
         send()
         return last

@@ -120,7 +120,7 @@ async def test_websocket_and_http_run_side_by_side(openenv_url):
 
 
 async def test_stateless_http_cannot_be_given_longer_episodes(openenv_url):
-    with pytest.raises(UsageError, match="past one step"):
+    with pytest.raises(UsageError, match=r"past one step.*--steps 1"):
         await load(openenv_url, action=ADD, transport="http", steps=2, sessions=4, duration=60)
 
 
