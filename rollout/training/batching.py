@@ -80,10 +80,11 @@ class _Batched:
             choices = await anyio.to_thread.run_sync(self._locked, episodes, abandon_on_cancel=True)
         if inspect.isawaitable(choices):
             choices = await choices
-        listed = isinstance(choices, Iterable) and not isinstance(choices, Mapping | str)
-        if not listed or len(choices := list(choices)) != count:
-            raise UsageError(f"the model was given {count} episodes; return a list of one each")
-        return choices
+        if isinstance(choices, Iterable) and not isinstance(choices, Mapping | str):
+            listed = list(choices)
+            if len(listed) == count:
+                return listed
+        raise UsageError(f"the model was given {count} episodes; return a list of one each")
 
     def _locked(self, episodes: list[Episode]) -> Any:
         with self._one_call:

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import queue
+import runpy
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -16,6 +17,7 @@ from transformers.utils import get_json_schema
 from trl import AsyncGRPOConfig
 from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, RolloutSample
 
+from examples.grpo_tiny import tiny_model
 from rollout import (
     ConnectFailed,
     PoolTimeout,
@@ -342,6 +344,18 @@ def test_two_ranks_share_a_seed_and_generate_in_step(server, tmp_path):
     assert first["reward"] == [6]
 
 
+def test_the_hosted_example_runs_on_a_small_model(server, tmp_path, monkeypatch):
+    tokenizer = chat_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "model")
+    tiny_model(tokenizer).save_pretrained(tmp_path / "model")
+    options = "--model model --cpu --tasks 1 --batch 8 --turn-tokens 4"
+    monkeypatch.setattr(sys, "argv", ["grpo_hosted.py", server.url, *options.split()])
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(str(ROOT / "examples" / "grpo_hosted.py"))
+    assert script["trainer"].state.log_history[0]["pool/resets"] == 8
+    assert (tmp_path / "grpo-out" / "model.safetensors").exists()
+
+
 def one_tool_step(envs, out, script, *, dataset=None, settings=None, **hooks):
     trainer = make_trainer(
         out,
@@ -414,6 +428,8 @@ def test_a_loss_behind_a_tool_is_unscored_despite_a_second_reward(server, tmp_pa
             )
     outcomes = [each.episode.outcome for each in trainer.environments]
     assert sorted(outcomes) == ["done"] * 7 + ["lost"]
+    trained = trainer.batches[0]["tool_mask"].any(dim=1).tolist()
+    assert trained == [outcome == "done" for outcome in outcomes]
     group, lost = divmod(outcomes.index("lost"), 4)
     mean = fmean({0, 1, 2, 3} - {lost})
     expected = [0 if row == lost else row - mean for row in range(4)]

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+Rows = list[dict[str, Any]]
+Flags = Callable[[Rows], Sequence[bool]]
+
 _SUPPORTED = ["1", "20"]
 
 
@@ -34,7 +37,7 @@ def push_metrics(loop: Any, metrics: Mapping[str, float]) -> None:
     loop._push_metrics(metrics)
 
 
-def unscore(trainer: Any, failed: Callable[[list[dict[str, Any]]], Sequence[bool]]) -> None:
+def unscore(trainer: Any, failed: Flags) -> None:
     """Blank every reward function's value for the rows of a batch that `failed(rows)` flags.
 
     trl leaves a row out of its group's baseline only if all the functions decline to score it.
@@ -43,7 +46,7 @@ def unscore(trainer: Any, failed: Callable[[list[dict[str, Any]]], Sequence[bool
 
     calculate = trainer._calculate_rewards
 
-    def calculate_rewards(rows: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+    def calculate_rewards(rows: Rows, *args: Any, **kwargs: Any) -> Any:
         rewards = calculate(rows, *args, **kwargs)  # a row for each episode of every rank
         flags = torch.tensor(failed(rows), dtype=torch.int, device=rewards.device)
         rewards[trainer.accelerator.gather(flags).bool()] = torch.nan
@@ -52,13 +55,18 @@ def unscore(trainer: Any, failed: Callable[[list[dict[str, Any]]], Sequence[bool
     trainer._calculate_rewards = calculate_rewards
 
 
-def before_each_batch(trainer: Any, note: Callable[[list[dict[str, Any]]], None]) -> None:
-    """Show `note` all the rows of a batch, which trl resets one at a time."""
+def around_tool_batches(trainer: Any, note: Callable[[Rows], None], failed: Flags) -> None:
+    """Show `note` all the rows, which trl resets one at a time, and then mask the failed ones.
+
+    Their advantage is 0 already, but a KL or entropy term would still train on their tokens.
+    """
     play = trainer._generate_and_score_completions
 
-    def generate_and_score(rows: list[dict[str, Any]]) -> Any:
+    def generate_and_score(rows: Rows) -> Any:
         note(rows)
-        return play(rows)
+        batch = play(rows)
+        batch["tool_mask"][[row for row, flag in enumerate(failed(rows)) if flag]] = 0
+        return batch
 
     trainer._generate_and_score_completions = generate_and_score
 

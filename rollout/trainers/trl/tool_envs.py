@@ -111,7 +111,7 @@ class _Crew:
         adapter = envs._connected().pool.adapter
         self._batches = Batches(trainer, adapter.volatile)
         self.render = adapter.render
-        shim.before_each_batch(trainer, self._expect)
+        shim.around_tool_batches(trainer, self._expect, self._failed)
         shim.unscore(trainer, self._failed)
 
     def start(self) -> None:
