@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import history
 from tests.support.model_server import MODEL, model_server
 from tests.support.runs import rollout, rows
@@ -35,6 +37,7 @@ concurrency = 1
 """
 
 
+@pytest.mark.timeout(900)  # it may have to download the model
 def test_a_real_model_and_a_script_on_two_envs(openenv_url, tmp_path):
     (tmp_path / "scripted.py").write_text(POLICY)
     with model_server() as base_url:
