@@ -36,7 +36,8 @@ class ClientAdapter(Adapter):
             raise UsageError(f"{client!r} is not an EnvClient; it needs {', '.join(_METHODS)}")
         self.client = client
         self._has_tools = hasattr(client, "list_tools")
-        self.replayable = not self._has_tools  # tools may act on the outside world
+        if self._has_tools:  # they may act on the outside world
+            self.replayable = False
         super().__init__(volatile=volatile, replayable=replayable)
         self._action_type = _action_type(type(self._instance))
         if self._action_type and issubclass(self._action_type, BaseModel):

@@ -9,7 +9,6 @@ from rollout_envs.registry import find_adapter
 from rollout_transports.launchers import Command
 
 from ..targets import Target
-from .behaviour import replays_tools_unasked
 from .findings import CheckReport
 
 
@@ -18,9 +17,8 @@ def settings_for(
 ) -> dict[str, Any]:
     """`size`, `adapter`, `volatile`, `transport`, `resume` and `reuse`, where they matter."""
     resume = None
-    if report.replayable is False:
-        # When attaching fails, a pool goes on to replay unless the adapter forbids it.
-        resume = "attach" if report.attach and not replays_tools_unasked(report, adapter) else "off"
+    if not report.replayable:
+        resume = "attach" if report.attach and never_replays(adapter) else "off"
     settings = {
         "size": 1 if report.isolated is False else report.capacity or report.sessions_opened or 1,
         "adapter": name,
@@ -30,6 +28,14 @@ def settings_for(
         "reuse": False if report.clean_reset is False else None,
     }
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def never_replays(adapter: Adapter) -> bool:
+    """When attaching fails, a pool goes on to replay unless the adapter forbids it.
+
+    Its class must say so, since pasted settings build an instance of their own.
+    """
+    return not (adapter.replayable or type(adapter).replayable)
 
 
 def as_python(report: CheckReport, target: Target) -> str:

@@ -180,7 +180,8 @@ class Behaviour:
             self._find("replayable", None, f"the resets agreed, but {_NO_ACTION}")
         else:
             runs, steps = len(self._runs), len(self._runs[0].replies) - 1
-            self._find("replayable", True, f"{runs} runs of {_counted(steps, 'step')} agreed")
+            agreed = f"{runs} runs of {_counted(steps, 'step')} agreed"
+            self._find("replayable", True, f"{agreed}; side effects cannot be seen")
 
     def _find_no_effect(self, name: str, note: str) -> None:
         if self._random:

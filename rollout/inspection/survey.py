@@ -26,7 +26,7 @@ from ..collection.episode import Episode, Policy
 from ..policies import find_policy
 from ..settings import Timeouts, link_settings, require_counts
 from ..targets import Target, adapter_for, open_targets, parse_targets
-from .advice import settings_for
+from .advice import never_replays, settings_for
 from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport
 from .probe import Probe, Run
@@ -128,6 +128,11 @@ class _Survey:
         if "replayable" in report.notes:  # advice from half a check could mislead
             name = None if self.adapter_name == "generic" else self.adapter_name
             report.settings = settings_for(report, self.adapter, name, self.transport)
+            if report.attach and not report.replayable and not never_replays(self.adapter):
+                report.notes["attach"] += (
+                    "; it falls back on replay, so use it with an adapter class that sets "
+                    "replayable = False"
+                )
         return report
 
     async def _identify(self, endpoint: Endpoint) -> None:
@@ -179,9 +184,11 @@ class _Survey:
             )
 
     def _change_adapter(self, name: str) -> None:
-        volatile = self.adapter.volatile
+        given = self.adapter
         self.adapter, self.adapter_name = find_adapter(name), name
-        self.adapter.volatile = {*self.adapter.volatile, *volatile}
+        self.adapter.volatile = {*self.adapter.volatile, *given.volatile}
+        if not given.replayable:
+            self.adapter.replayable = False
 
     async def _first_run(self, probe: Probe) -> tuple[list[bytes], Run]:
         # Listing tools, their default action, shows nothing of what they do.

@@ -4,8 +4,10 @@ import anyio
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
+from openenv.core.generic_client import GenericEnvClient
 
-from rollout import Adapter, InvalidAction, Pool, UsageError, check
+from rollout import Adapter, CheckReport, InvalidAction, Pool, UsageError, check
+from rollout.inspection.advice import settings_for
 from rollout.testing import FaultRelay
 from tests.support.codesensei import codesensei
 from tests.support.history import active, policy
@@ -70,7 +72,36 @@ async def test_a_random_env():
     report = await checked("unseeded")
     assert verdicts(report) == (False, None, None, False)
     assert (report.volatile, report.random_fields) == ([], ["chain", "reward"])
-    assert report.settings["resume"] == "attach"
+    assert (report.attach, report.settings["resume"]) == (True, "off")
+    assert "replayable = False" in report.notes["attach"]
+
+
+class Once(Adapter):
+    replayable = False
+
+
+@pytest.mark.parametrize(
+    ("adapter", "resume"),
+    [(Once(), "attach"), (Once(replayable=True), "off"), (Adapter(replayable=False), "off")],
+)
+@pytest.mark.parametrize("replayable", [False, None])
+def test_attach_is_advised_only_where_no_replay_can_follow(adapter, resume, replayable):
+    report = CheckReport(endpoint="", attach=True, replayable=replayable)
+    assert settings_for(report, adapter, None, "ws")["resume"] == resume
+
+
+async def test_a_client_that_knows_no_tools_does_not_allow_their_replay():
+    listing = [{"type": "list_tools"}]
+    options = {"actions": listing, "steps": 1, "max_sessions": 1}
+    report = await check(f"{named_url()}/tools", adapter=GenericEnvClient, **options)
+    assert (report.replayable, report.settings["resume"]) == (False, "off")
+
+
+async def test_a_ban_on_replay_outlasts_a_change_of_adapter():
+    options = {"actions": [{"proposed_fix": "x"}], "steps": 1, "max_sessions": 1}
+    async with codesensei() as server:
+        report = await check(server.url, adapter=Adapter(replayable=False), **options)
+    assert (report.replayable, report.settings["resume"]) == (False, "off")
 
 
 async def test_a_coin_toss_in_the_steps_is_random():
