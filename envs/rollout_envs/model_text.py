@@ -10,6 +10,8 @@ from rollout_transports.errors import InvalidAction
 
 _MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of broken objects
 _OBJECT_START = re.compile(r'\{\s*["}]')  # which the braces of formulas and of most code are not
+_KEY_END = re.compile(r'"\s*:[\s\[]*\Z')
+_KEY_REACH = 80  # characters, which is room for a line break and any indent
 _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)")
 _BARE_CODE = re.compile(r"\s*(def \w+\(|class \w+[(:]|import \w|from [\w.]+ import |@\w)")
 _NOT_SOURCE = {"bash", "console", "json", "log", "output", "plaintext", "sh", "shell", "text"}
@@ -35,9 +37,10 @@ def json_object(text: str) -> dict[str, Any]:
     while start := _OBJECT_START.search(text, position):
         try:
             latest, position = decoder.raw_decode(text, start.start())
-            found = latest or found or {}
+            if not (false_starts and _is_member(text, start.start())):
+                found = latest or found or {}
         except (ValueError, RecursionError) as error:
-            # Going on from the error keeps a part of a broken object from passing as the action.
+            # No part of a broken object may pass as the action, before its error or after it.
             position = max(start.start() + 1, getattr(error, "pos", 0))
             false_starts += 1
             if false_starts > _MAX_FALSE_STARTS:
@@ -45,6 +48,11 @@ def json_object(text: str) -> dict[str, Any]:
     if found is None:
         raise InvalidAction("the text holds no JSON object; reply with one")
     return found
+
+
+def _is_member(text: str, position: int) -> bool:
+    """Whether what starts here follows a quoted key, and so is inside another object."""
+    return bool(_KEY_END.search(text, max(0, position - _KEY_REACH), position))
 
 
 def code_action(text: str, field: str) -> dict[str, Any]:

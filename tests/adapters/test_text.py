@@ -90,6 +90,20 @@ def test_the_answer_is_found_after_any_number_of_formulas():
     assert Adapter().parse(text) == {"answer": 2}
 
 
+@pytest.mark.parametrize(
+    "broken",
+    [
+        '{"arguments": {"name": "drop"}, "tool_name": find}',
+        '{"tool_name": find, "arguments": {"name": "drop"}}',
+        '{"tool_name": "find" "arguments": [\n    {"name": "drop"}]}',
+    ],
+)
+def test_a_part_of_a_broken_object_is_no_action(broken):
+    with pytest.raises(InvalidAction):
+        ToolsAdapter().parse(broken)
+    assert ToolsAdapter().parse(broken + ' I mean: {"name": "find"}').tool_name == "find"
+
+
 def test_tool_calls_in_each_spelling():
     adapter, call = ToolsAdapter(), CallTool(tool_name="a", arguments={"x": 1})
     assert adapter.parse('{"type": "list_tools"}') == ListTools()
