@@ -198,6 +198,7 @@ def test_launchers_are_picklable_and_show_no_secret():
         (lambda: Command("serve 'app"), "quotes"),
         (lambda: Command("serve", replicas=0), "replicas"),
         (lambda: Command("serve", env={f"KEY={SECRET}": ""}), "bad name"),
+        (lambda: Command("serve", env={"KEY": None}), "is None"),
         (lambda: Docker("echo", port=70000), "port"),
         (lambda: Docker("echo", env={"DOCKER_HOST": "elsewhere"}), "run_args"),
     ],

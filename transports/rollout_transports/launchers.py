@@ -38,6 +38,8 @@ class Launcher(ABC):
         if not isinstance(env, Mapping | None):
             raise UsageError("env must be a dict of names and values")
         env = env or {}
+        if None in env.values():  # what os.environ.get gives for an unset variable
+            raise UsageError("a variable in env is None; give it a value or leave it out")
         self.replicas = replicas
         self._endpoint = endpoint  # each replica is this one at another address
         self._env = {name: reveal(value) for name, value in env.items()}

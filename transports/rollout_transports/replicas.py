@@ -88,12 +88,12 @@ class _Replica:
         _promised_ports.discard(self._port)
 
     async def _is_healthy(self, client: HttpClient, timeout: float) -> bool:
-        status: int | None = 200
+        status = None
         try:
             await client.fetch_json("/health", timeout=timeout)
         except RolloutError as error:
             status = error.status
-            healthy = status in (200, 401, 403)  # the pool has better words for a refused token
+            healthy = status in (401, 403)  # the pool has better words for a refused token
         else:
             healthy = True
         if (code := self._group.exit_code) is not None:
