@@ -11,10 +11,12 @@ import click
 
 from rollout_transports.errors import UsageError
 
+from ..cluster import RayCluster
 from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, Plan
 from ..loadtest.runner import LoadTest
 from .load_view import run_in_view, show_level, show_result
 from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
+from .ray_options import ray_options
 from .terminal import INTERRUPTED, err, plain, show_json
 
 _PAUSE = click.FloatRange(min=0)
@@ -65,6 +67,7 @@ def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | 
 @click.option("--csv", type=_FILE, help="Write one row for each level.")
 @click.option("--html", type=_FILE, help="Write a self-contained page.")
 @json_option
+@ray_options
 @env_options()
 def command(
     env: EnvOptions,
@@ -76,6 +79,7 @@ def command(
     csv: Path | None,
     html: Path | None,
     as_json: bool,
+    ray: RayCluster | None,
     **options: Any,
 ) -> None:
     """Find how many sessions an env holds, and what breaks first."""
@@ -91,7 +95,7 @@ def command(
     )
     _check_outputs([path for path in (csv, html) if path])
 
-    test = LoadTest(plan, on_level=show_level)
+    test = LoadTest(plan, on_level=show_level, ray=ray)
     with suppress(KeyboardInterrupt):
         anyio.run(run_in_view, test)
     result = test.result()

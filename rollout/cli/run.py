@@ -8,6 +8,7 @@ from rich.table import Table
 
 from rollout_transports.errors import UsageError
 
+from ..cluster import RayCluster
 from ..collection.stream import MAX_FAILURE_RATE
 from ..evaluation.api import plan_run, stored_at
 from ..evaluation.driver import Driver
@@ -16,6 +17,7 @@ from ..evaluation.result import RunResult
 from ..evaluation.tasks import DEFAULT_EPISODES
 from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
 from .progress import carry_out
+from .ray_options import ray_options
 from .summary import cell_json, show_notes, sitting_json, steps_per_second, storage_options
 from .terminal import out as stdout
 from .terminal import plain, show_json
@@ -106,6 +108,7 @@ _OF_POLICY = {
 @click.option("--model-seed", type=int, metavar="N", help="Seeds the model's sampling.")
 @click.option("--model-concurrency", type=COUNT, metavar="N", help="Requests to it at once.")
 @click.option("--model-timeout", type=SECONDS, metavar="S", help="Seconds to wait for its reply.")
+@ray_options
 @env_options(default="builtin:guess")
 def command(
     env: EnvOptions,
@@ -116,6 +119,7 @@ def command(
     as_json: bool,
     no_reuse: bool,
     reset: str | None,
+    ray: RayCluster | None,
     **settings: Any,
 ) -> None:
     """Play episodes of one policy on ENV, which is builtin:guess unless given."""
@@ -143,7 +147,8 @@ def command(
             stdout.print(_table(result))
         show_notes(result, interrupted)
 
-    carry_out(Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved)), show)
+    plan = stored_at(plan, out, retry_failed=retry_failed, moved=moved)
+    carry_out(Driver(plan, ray=ray), show)
 
 
 def _table(result: RunResult) -> Table:

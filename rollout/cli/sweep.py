@@ -8,6 +8,7 @@ import anyio
 import click
 from rich.table import Table
 
+from ..cluster import RayCluster
 from ..evaluation.api import stored_at
 from ..evaluation.driver import Driver
 from ..evaluation.grid import plan_sweep
@@ -15,6 +16,7 @@ from ..evaluation.result import RunResult
 from ..reports import report
 from .options import json_option
 from .progress import carry_out
+from .ray_options import ray_options
 from .scores import show_scores
 from .summary import cell_json, show_notes, sitting_json, storage_options
 from .terminal import out as stdout
@@ -26,8 +28,15 @@ from .terminal import plain, show_json
 @storage_options
 @click.option("--dry-run", is_flag=True, help="Print the plan and what is owed, and stop.")
 @json_option
+@ray_options
 def command(
-    file: Path, out: Path | None, retry_failed: bool, moved: bool, dry_run: bool, as_json: bool
+    file: Path,
+    out: Path | None,
+    retry_failed: bool,
+    moved: bool,
+    dry_run: bool,
+    as_json: bool,
+    ray: RayCluster | None,
 ) -> None:
     """Play every env of a TOML file with every policy, side by side.
 
@@ -36,7 +45,7 @@ def command(
     sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
         plan = plan_sweep(file)
-    driver = Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved))
+    driver = Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved), ray=ray)
     if dry_run:
         owed = anyio.run(driver.survey)
         cells = [cell_json(cell) for cell in owed.cells]

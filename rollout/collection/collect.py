@@ -1,20 +1,18 @@
 """Groups of episodes, as they finish."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any, Self
 
 from rollout_transports.errors import UsageError
 
 from ..pool.pool import Pool
 from ..settings import require_counts
+from .cluster import PlayerCluster, require_cluster
 from .episode import Episode, Policy
 from .group import Assembler, Group, UniformFilter, shared_task
 from .player import Job, Player
 from .stream import MAX_FAILURE_RATE, stream
-
-if TYPE_CHECKING:
-    from ..cluster.cluster import RayLike
 
 
 @asynccontextmanager
@@ -29,7 +27,7 @@ async def collect(
     penalty: float | None = None,
     max_failure_rate: float = MAX_FAILURE_RATE,
     drop_uniform: bool = False,
-    ray: "RayLike" = None,
+    ray: PlayerCluster | None = None,
 ) -> AsyncIterator[AsyncIterator[Group]]:
     """Play `group_size` episodes of each task, as many at once as the pool has sessions.
 
@@ -40,7 +38,10 @@ async def collect(
     the episodes are played by Ray actors that share out the pool's size.
     """
     check_grouping(tasks, group_size, drop_uniform)
-    playing = _player(ray, pool, policy, max_steps=max_steps, restarts=restarts, penalty=penalty)
+    require_cluster(ray)
+    options: dict[str, Any] = {"max_steps": max_steps, "restarts": restarts, "penalty": penalty}
+    local = Player(pool, policy, **options)  # bad arguments need not wait for Ray
+    playing = ray._player(pool, policy, **options) if ray else nullcontext(local)
     given: dict[int, Mapping[str, Any]] = {}
 
     def jobs() -> Iterator[Job]:
@@ -56,16 +57,6 @@ async def collect(
     ):
         assembler = Assembler(group_size, pool.adapter.volatile)
         yield _Groups(episodes, given, assembler, UniformFilter(drop_uniform))
-
-
-def _player(
-    ray: "RayLike", pool: Pool, policy: Policy, **options: Any
-) -> AbstractAsyncContextManager[Player]:
-    if ray is None or ray is False:
-        return nullcontext(Player(pool, policy, **options))
-    from ..cluster.cluster import cluster_for  # late, since it is built on this package
-
-    return cluster_for(ray)._player(pool, policy, **options)
 
 
 def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:

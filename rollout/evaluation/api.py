@@ -14,6 +14,7 @@ from ..pool.pool import Resume
 from ..settings import Timeouts
 from ..targets import Targets, adapter_for, parse_targets
 from .driver import Driver
+from .engine import EngineCluster
 from .grid import plan_sweep, policy_spec
 from .plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, CellSpec, EnvPlan, EnvSpec, Plan
 from .result import RunResult
@@ -44,6 +45,7 @@ async def run(
     reuse: bool = True,
     transport: Literal["ws", "http"] = "ws",
     timeouts: Timeouts | None = None,
+    ray: EngineCluster | None = None,
 ) -> RunResult:
     """Play one policy on one env, as `rollout run` does. If `out` holds this run, finish it.
 
@@ -70,7 +72,8 @@ async def run(
         transport=transport,
         timeouts=timeouts,
     )
-    return await Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved)).run()
+    plan = stored_at(plan, out, retry_failed=retry_failed, moved=moved)
+    return await Driver(plan, ray=ray).run()
 
 
 async def sweep(
@@ -80,12 +83,14 @@ async def sweep(
     retry_failed: bool = False,
     moved: bool = False,
     dry_run: bool = False,
+    ray: EngineCluster | None = None,
 ) -> RunResult:
     """Play a sweep file, or a dict of the same shape, which may also hold functions and objects.
 
     `dry_run` returns the cells with what is planned and stored, and neither plays nor writes.
     """
-    driver = Driver(stored_at(plan_sweep(source), out, retry_failed=retry_failed, moved=moved))
+    plan = stored_at(plan_sweep(source), out, retry_failed=retry_failed, moved=moved)
+    driver = Driver(plan, ray=ray)
     return await (driver.survey() if dry_run else driver.run())
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields, replace
 from time import monotonic
 
@@ -11,13 +11,14 @@ import anyio
 from rollout_transports.errors import RolloutError
 
 from ..collection.budget import FailureBudget
+from ..collection.cluster import require_cluster
 from ..collection.player import Job
 from ..pool.stats import PoolStats
 from ..runs.format import Cell, Manifest, Row
 from ..runs.ledger import Ledger
 from ..runs.reader import read_lines
 from ..runs.writer import RunWriter
-from .engine import Engine, LocalEngine, Stage, make_pool
+from .engine import Engine, EngineCluster, LocalEngine, Stage, make_pool
 from .plan import CellSpec, EnvSpec, Plan
 from .result import CellResult, RunResult
 from .resume import describe_cell, next_manifest, stored_manifest
@@ -50,12 +51,16 @@ class _Lane:
 class Driver:
     """`result` is current at every moment, so it also tells how far an interrupted run came."""
 
-    def __init__(self, plan: Plan, engine: Engine | None = None) -> None:
+    def __init__(
+        self, plan: Plan, engine: Engine | None = None, *, ray: EngineCluster | None = None
+    ) -> None:
+        require_cluster(ray)
         self.result = RunResult(directory=plan.out)
         self.started = False
         """Whether the plan has been accepted and the stored episodes counted."""
         self._plan = plan
         self._engine = engine or LocalEngine()
+        self._ray = ray
         self._envs: list[tuple[EnvSpec, list[_Lane]]] = []
         self._lanes: dict[str, _Lane] = {}
         self._stored = Ledger()
@@ -70,7 +75,9 @@ class Driver:
 
     async def run(self) -> RunResult:
         await self._lay_out()
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
+            if self._ray:
+                self._engine = await stack.enter_async_context(self._ray._engine(self._plan))
             if self._plan.out is not None:
                 self._writer = stack.enter_context(RunWriter(self._plan.out))
             manifest, intact = await self._take_stock()

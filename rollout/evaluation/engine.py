@@ -20,7 +20,7 @@ from ..pool.stats import PoolStats
 from ..runs.format import Row
 from ..targets import Target, open_targets
 from ..testing.relay import FaultRelay
-from .plan import CellSpec, EnvSpec
+from .plan import CellSpec, EnvSpec, Plan
 from .policy_spec import ModelSpec
 from .rows import to_row
 
@@ -38,6 +38,12 @@ class Stage(Protocol):
 class Engine(Protocol):
     def open(self, env: EnvSpec, cells: Sequence[CellSpec]) -> AbstractAsyncContextManager[Stage]:
         """Called once for each env that is owed episodes. Raising stops all its cells."""
+
+
+class EngineCluster(Protocol):
+    """What a run needs of the `ray=` that it is handed."""
+
+    def _engine(self, plan: Plan) -> AbstractAsyncContextManager[Engine]: ...
 
 
 def make_pool(env: EnvSpec, targets: Sequence[Target]) -> Pool:

@@ -19,7 +19,7 @@ from ..collection.player import as_async
 from .causes import Cause, cause_of, is_our_limit
 from .level import Level
 from .measurement import Measurement
-from .roll_call import RollCall
+from .roll_call import Muster, RollCall
 from .sampler import Sampler
 from .visit import Visit
 
@@ -32,14 +32,14 @@ _HOPELESS_AFTER = 3
 _MOST_AT_ONCE = 256
 
 
-async def measure(level: Level, measurement: Measurement) -> None:
+async def measure(level: Level, measurement: Measurement, muster: Muster | None = None) -> None:
     """The `Measure` that generates the level, or one share of it, on the running loop."""
     room = _reserve(level)
     async with AsyncExitStack() as stack:
         connectors = [connector_for(each, level.script.link) for each in level.endpoints]
         for connector in connectors:
             stack.push_async_callback(_close, connector)
-        await _Generator(level, measurement, connectors, room).run()
+        await _Generator(level, measurement, connectors, room, muster).run()
 
 
 async def _close(connector: Connector) -> None:
@@ -61,7 +61,12 @@ def _reserve(level: Level) -> int:
 
 class _Generator:
     def __init__(
-        self, level: Level, measurement: Measurement, connectors: list[Connector], room: int
+        self,
+        level: Level,
+        measurement: Measurement,
+        connectors: list[Connector],
+        room: int,
+        muster: Muster | None,
     ) -> None:
         self._level = level
         self._measurement = measurement
@@ -74,7 +79,7 @@ class _Generator:
         self._error: Exception | None = None
         self._abandoned_at = -math.inf
         self._started = monotonic()
-        self._roll_call = RollCall(level, self._started)
+        self._roll_call = RollCall(level, self._started, muster)
         self._scope = anyio.move_on_after(level.end + level.grace)
 
     async def run(self) -> None:

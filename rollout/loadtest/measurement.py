@@ -59,6 +59,8 @@ class Measurement:
     """The share of a core that the busiest generator used."""
     loop_lag: DDSketch = field(default_factory=_histogram)
     stopped: Stop | None = None
+    reruns: int = 0
+    """Times that the level was begun again because one of its generators died."""
 
     @property
     def failed(self) -> int:

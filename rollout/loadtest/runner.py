@@ -1,9 +1,10 @@
 """Runs a plan's levels in turn."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -12,6 +13,7 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 
+from ..collection.cluster import require_cluster
 from ..collection.episode import Policy
 from ..settings import Timeouts
 from ..targets import Targets, open_targets
@@ -24,6 +26,12 @@ from .search import Search
 from .verdict import judge_level, judge_test, what_gave_way
 
 _DRAIN_POLL = 0.5
+
+
+class LoadCluster(Protocol):
+    """What a load test needs of the `ray=` that it is handed."""
+
+    def _generators(self, plan: Plan) -> AbstractAsyncContextManager[generator.Measure]: ...
 
 
 async def load(
@@ -49,6 +57,7 @@ async def load(
     transport: str | Sequence[str] = "ws",
     timeouts: Timeouts | None = None,
     on_level: Callable[[LevelResult], None] | None = None,
+    ray: LoadCluster | None = None,
 ) -> LoadResult:
     """Load-test an env with whole episodes: connect, reset, up to `steps` steps, close.
 
@@ -78,7 +87,7 @@ async def load(
         transport=transport,
         timeouts=timeouts,
     )
-    test = LoadTest(plan, on_level=on_level)
+    test = LoadTest(plan, on_level=on_level, ray=ray)
     await test.run()
     return test.result()
 
@@ -99,11 +108,14 @@ class LoadTest:
         *,
         measure: generator.Measure = generator.measure,
         on_level: Callable[[LevelResult], None] | None = None,
+        ray: LoadCluster | None = None,
     ) -> None:
+        require_cluster(ray)
         self.plan = plan
         self.levels: list[LevelResult] = []
         self.running: Running | None = None
         self._measure = measure
+        self._ray = ray
         self._on_level = on_level
         self._previous = Measurement()
         self._searches: list[Capacity] = []
@@ -112,8 +124,12 @@ class LoadTest:
 
     async def run(self) -> None:
         plan = self.plan
-        reserve_files(max(plan.sessions, default=1))  # now, not after the lower levels have run
-        async with open_targets(plan.targets, plan.adapter, plan.timeouts) as endpoints:
+        self._reserve(max(plan.sessions, default=1))  # now, not after the lower levels have run
+        async with AsyncExitStack() as stack:
+            if self._ray:
+                self._measure = await stack.enter_async_context(self._ray._generators(plan))
+            opening = open_targets(plan.targets, plan.adapter, plan.timeouts)
+            endpoints = await stack.enter_async_context(opening)
             await (self._search_all if plan.searches else self._run_grid)(endpoints)
         self._finished = True
 
@@ -129,6 +145,10 @@ class LoadTest:
             warnings=self._warnings,
             interrupted=not self._finished,
         )
+
+    def _reserve(self, files: int) -> None:
+        if self._ray is None or self.plan.embedded:  # actors see to their own
+            reserve_files(files)
 
     async def _run_grid(self, endpoints: list[Endpoint]) -> None:
         plan = self.plan
@@ -152,7 +172,7 @@ class LoadTest:
         while search.next is not None and not self._previous.stopped:
             level = self.plan.level(endpoints, script, search.next)
             try:
-                reserve_files(level.sessions * level.files_per_session)
+                self._reserve(level.sessions * level.files_per_session)
             except UsageError as error:
                 self._warnings.append(f"The search ended early: {error}.")
                 self._searches[-1] = replace(self._searches[-1], gave_way="generator")
@@ -174,6 +194,11 @@ class LoadTest:
             await self._measure(level, running.measurement)
             self.running, self._previous = None, running.measurement
             self.levels.append(self._judge(running))
+            if running.measurement.reruns:
+                self._warnings.append(
+                    f"A Ray actor died during level {len(self.levels)}, which was measured again "
+                    "from its start; the server had already taken some load."
+                )
             if self._on_level is not None:
                 self._on_level(self.levels[-1])
             if running.measurement.stopped:

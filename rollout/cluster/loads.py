@@ -1,0 +1,101 @@
+"""One level of load, as a generator in each actor."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import anyio
+
+from rollout_transports.tasks import Tasks
+from rollout_transports.waiting import side_by_side
+
+from ..loadtest import generator
+from ..loadtest.level import Level
+from ..loadtest.measurement import Measurement, Stop
+from ..loadtest.roll_call import Muster
+from . import shares
+from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
+
+_POLL = 0.5
+_SETTLE = 1  # for the server to free the slots of a level that was broken off
+
+
+async def measure(actors: Actors, level: Level, measurement: Measurement) -> None:
+    """Without one of its shares a level is a lighter one, so a death starts all of it again."""
+    policy = level.script.policy
+    parts = level.split(min(actors.count, shares.limit_of(policy) or actors.count))
+    recipes = []
+    for part in parts:
+        script = replace(part.script, policy=shares.share_policy(policy, part.part, part.parts))
+        recipes.append(partial(_open, replace(part, script=script)))
+    for reruns in range(TRIES):
+        try:
+            async with actors.open(recipes) as services:
+                await _generate(services, measurement, reruns)
+                return
+        except ActorDied:
+            vars(measurement).update(vars(Measurement(reruns=reruns + 1)))
+            await anyio.sleep(_SETTLE)
+    raise keeps_dying("during one level")
+
+
+async def _generate(services: Sequence[Service], measurement: Measurement, reruns: int) -> None:
+    async def everywhere(method: str, *arguments: Any) -> list[Any]:
+        return await side_by_side(service.call(method, *arguments) for service in services)
+
+    async def call_the_roll() -> None:
+        await everywhere("present")
+        await everywhere("dismiss")
+
+    async def follow() -> None:
+        finished = False
+        while not finished:
+            reports = await everywhere("report", measurement.stopped)
+            merged = Measurement(reruns=reruns)
+            for share, _ in reports:
+                merged.merge(share)
+            vars(measurement).update(vars(merged))
+            finished = all(done for _, done in reports)
+
+    await everywhere("start")
+    await side_by_side([call_the_roll(), follow()])
+
+
+class _Generator:
+    def __init__(self, level: Level, tasks: Tasks) -> None:
+        self._level = level
+        self._tasks = tasks
+        self._measurement = Measurement()
+        self._muster = Muster(asyncio.Event(), asyncio.Event())
+
+    async def start(self) -> None:
+        work = generator.measure(self._level, self._measurement, self._muster)
+        self._running = self._tasks.spawn(work)
+        self._running.add_done_callback(lambda _: self._muster.present.set())
+
+    async def present(self) -> None:
+        await self._muster.present.wait()
+
+    async def dismiss(self) -> None:
+        self._muster.dismissed.set()
+
+    async def report(self, stopped: Stop | None) -> tuple[Measurement, bool]:
+        """The figures so far, and whether they are final. One share's 429 stops them all."""
+        if stopped == "rate_limited":
+            self._measurement.stopped = stopped
+        await asyncio.wait([self._running], timeout=_POLL)
+        if done := self._running.done():
+            self._running.result()
+        return self._measurement, done
+
+
+@asynccontextmanager
+async def _open(level: Level) -> AsyncIterator[_Generator]:
+    async with AsyncExitStack() as stack:
+        policy = await shares.open_policy(stack, level.script.policy)
+        stack.push_async_callback((tasks := Tasks()).aclose)
+        script = replace(level.script, policy=policy)
+        yield _Generator(replace(level, script=script, files_per_session=1), tasks)

@@ -1,0 +1,109 @@
+"""What runs in an actor. It holds services open, and passes calls to them."""
+
+import asyncio
+import pickle
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.tasks import Tasks
+
+from .connection import import_ray
+from .program import Program
+
+Recipe: TypeAlias = Callable[[], AbstractAsyncContextManager[Any]]
+"""Opens a service: any object with async methods."""
+
+
+class NotOpen(Exception):
+    """The actor has been restarted since the service was opened."""
+
+
+def pack(value: Any) -> bytes:
+    try:
+        packed: bytes = import_ray().cloudpickle.dumps(value)
+    except Exception as error:
+        raise UsageError(
+            f"something cannot be sent between Ray actors ({error}); policies, adapters, tasks and "
+            "decisions must pickle, so make clients and locks inside the policy's module"
+        ) from error
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    try:
+        return pickle.loads(packed)
+    except Exception as error:
+        raise UsageError(
+            f"something sent between Ray actors cannot be loaded ({type(error).__name__}: {error})"
+            "; install the same packages on every node"
+        ) from error
+
+
+def portable(error: BaseException) -> Exception:
+    """The error, or else its words. Many exception classes do not survive pickling."""
+    try:
+        if isinstance(error, Exception) and str(unpack(pack(error))) == str(error):
+            return error
+    except UsageError:
+        pass
+    return RolloutError(f"{type(error).__name__}: {error}")
+
+
+@dataclass
+class _Service:
+    opening: asyncio.Task[Any] | None = None
+    stack: AsyncExitStack = field(default_factory=AsyncExitStack)
+    tasks: Tasks = field(default_factory=Tasks)
+
+
+class Worker:
+    """It takes no arguments, since Ray would store them, and raises nothing, which Ray would log.
+
+    So a secret is only ever in a call, and a restarted worker knows nothing until it is told.
+    """
+
+    def __init__(self) -> None:
+        self._services: dict[str, _Service] = {}
+        sys.stdout = sys.stderr  # Ray passes both on, and our stdout is for results
+
+    async def ready(self) -> None:
+        pass
+
+    async def open(self, key: str, program: Program, recipe: bytes) -> bytes:
+        service = self._services.setdefault(key, _Service())
+
+        async def enter() -> Any:
+            program.install()
+            return await service.stack.enter_async_context(unpack(recipe)())
+
+        async def wait() -> None:
+            service.opening = service.opening or service.tasks.spawn(enter())
+            await service.opening
+
+        return await _answer(wait())
+
+    async def call(self, key: str, method: str, arguments: bytes) -> bytes:
+        async def work() -> Any:
+            service = self._services.get(key)
+            if service is None or service.opening is None:
+                raise NotOpen
+            bound = getattr(await service.opening, method)
+            return await service.tasks.spawn(bound(*unpack(arguments)))
+
+        return await _answer(work())
+
+    async def close(self, key: str) -> None:
+        if service := self._services.pop(key, None):
+            await service.tasks.aclose()
+            await service.stack.aclose()
+
+
+async def _answer(work: Coroutine[Any, Any, Any]) -> bytes:
+    try:
+        return pack((await work, None))
+    except (Exception, asyncio.CancelledError) as error:
+        return pack((None, portable(error)))

@@ -1,0 +1,330 @@
+"""Collection, runs, sweeps and load on real Ray with two nodes, against a real OpenEnv server."""
+
+import importlib
+import json
+import signal
+import sys
+import threading
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+import ray
+
+import rollout
+from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
+from rollout.cluster.actors import Actors
+from tests.support import history, runs
+from tests.support.chat_server import chat_server, halving
+from tests.support.history import collect_all, is_genuine, seeds, transcripts
+from tests.support.load_server import brittle
+from tests.support.processes import free_port, until, wait_until
+from tests.support.ray_nodes import mortal, places, slow, two_nodes
+
+MORTAL = "tests.support.ray_nodes:mortal"
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with two_nodes() as started, pytest.MonkeyPatch.context() as patch:
+        for name, value in started.env.items():
+            patch.setenv(name, value)
+        yield started
+
+
+@pytest.fixture(scope="module")
+async def cluster(nodes):
+    async with RayCluster(nodes.address) as joined:
+        yield joined
+
+
+def beyond_loopback(pid):
+    """The sockets of a process and its descendants that are not confined to this machine."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    hosts, commands = set(), []
+    for process in family:
+        try:
+            commands.append(" ".join(process.cmdline()))
+            for each in process.net_connections("inet"):
+                hosts |= {end.ip for end in (each.laddr, each.raddr) if end}
+        except psutil.NoSuchProcess:
+            continue
+    assert any("raylet" in each for each in commands)
+    assert not any("dashboard.py" in each for each in commands)  # it asks metadata addresses
+    return hosts - {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def grid(url, notes, **args):
+    return {
+        "episodes": 24,
+        "samples": 2,
+        "concurrency": 6,
+        "envs": {"one": {"url": url}, "tight": {"url": f"{url}/slots8", "max_sessions": 3}},
+        "policies": {
+            "history": {"policy": MORTAL, "args": {"notes": str(notes), **args}},
+            "adding": {"policy": "tests.support.runs:adding"},
+        },
+    }
+
+
+async def test_the_cluster_is_two_nodes_on_loopback(nodes, cluster):
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+    assert beyond_loopback(nodes.pid) == set()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+async def test_a_sweep_gives_the_rows_of_one_process(cluster, openenv_url, tmp_path, killed):
+    tables = grid(openenv_url, tmp_path, **({"at": 10} if killed else {}))
+    alone = await rollout.sweep(tables, out=tmp_path / "alone")
+    spread = await rollout.sweep(tables, out=tmp_path / "spread", ray=cluster)
+
+    assert spread.ok
+    assert len(runs.rows(tmp_path / "alone")) == 4 * 24 * 2
+    assert runs.rows(tmp_path / "spread") == runs.rows(tmp_path / "alone")
+    manifests = [json.loads((tmp_path / n / "run.json").read_text()) for n in ("alone", "spread")]
+    assert manifests[0] | {"started": ""} == manifests[1] | {"started": ""}
+    used_nodes, pids = places(tmp_path)
+    assert len(used_nodes) == 2
+    assert ((tmp_path / "killed").exists(), len(pids)) == (killed, 3 if killed else 2)
+    assert spread.stats.steps >= alone.stats.steps
+    assert killed or spread.stats.steps == alone.stats.steps
+
+
+async def test_groups_come_whole_and_once_though_an_actor_dies(cluster, openenv_url, tmp_path):
+    policy = partial(mortal, notes=tmp_path, at=7)
+    async with Pool(openenv_url, size=10) as pool:
+        alone = await collect_all(pool, seeds(20), group_size=4)
+    async with (
+        Pool(openenv_url, size=10) as pool,
+        rollout.collect(pool, policy, seeds(20), group_size=4, ray=cluster) as stream,
+    ):
+        groups = [group async for group in stream]
+        assert (pool.stats().open, pool.stats().steps >= 800) == (0, True)
+
+    assert len(places(tmp_path)[1]) == 3
+    assert sorted(group.task["seed"] for group in groups) == list(range(20))
+    assert all([each.sample for each in group.episodes] == [0, 1, 2, 3] for group in groups)
+    episodes = [each for group in groups for each in group.episodes]
+    assert all(map(is_genuine, episodes))
+    assert transcripts(episodes) == transcripts(alone)
+
+
+async def test_actors_share_each_endpoints_ceiling(cluster, openenv_url):
+    endpoints = [Endpoint(f"{openenv_url}/slots{n}", max_sessions=n) for n in (1, 3, 5)]
+    async with Pool(endpoints, size=32) as pool:
+        episodes = await collect_all(pool, seeds(45), slow, ray=cluster)
+        assert pool.stats().refusals == 0
+    assert Counter(each.outcome for each in episodes) == {"done": 45}
+    assert len({each.steps[0].decision.info["pid"] for each in episodes}) == 2
+
+
+@pytest.mark.parametrize("acquire", [300, 1])
+async def test_no_actor_starves_on_a_one_slot_server(cluster, openenv_url, acquire):
+    async with Pool(f"{openenv_url}/slots1", size=4, timeouts=Timeouts(acquire=acquire)) as pool:
+        with anyio.fail_after(100):
+            episodes = await collect_all(pool, seeds(16), slow, ray=cluster)
+    assert Counter(each.outcome for each in episodes) == {"done": 16}
+
+
+async def test_leaving_early_frees_every_slot(cluster, openenv_url):
+    url = f"{openenv_url}/slots37"
+
+    async def stuck(episode):
+        await anyio.sleep(3600 if episode.task_index else 0)
+        return {"add": 1}
+
+    async with (
+        Pool(url, size=8) as pool,
+        rollout.collect(pool, stuck, seeds(100), ray=cluster) as groups,
+    ):
+        assert (await anext(groups)).task == {"seed": 0}
+        await until(lambda: history.active(url) == 8)
+    await until(lambda: history.active(url) == 0)
+
+
+async def test_errors_cross_as_they_would_arise_here(cluster, openenv_url):
+    class Awkward(Exception):
+        def __init__(self, one, two):
+            super().__init__(f"{one} and {two}")
+
+    async def failing(episode):
+        raise Awkward(1, 2) if episode.task_index else KeyError("plain")
+
+    lock = threading.Lock()
+    async with Pool(openenv_url, size=1) as pool:
+        plain, awkward = await collect_all(pool, seeds(2), failing, ray=cluster)
+        with pytest.raises(UsageError, match="must pickle"):
+            await collect_all(pool, seeds(2), lambda episode: lock, ray=cluster)
+    assert (plain.outcome, plain.reward, type(plain.error)) == ("policy_error", None, KeyError)
+    assert str(awkward.error) == "Awkward: 1 and 2"
+
+    async with Pool(f"127.0.0.1:{free_port()}", size=2) as pool:
+        with pytest.raises(rollout.ConnectFailed):
+            await collect_all(pool, seeds(2), ray=cluster)
+
+
+async def test_a_policy_that_always_kills_its_actor_stops_the_run(cluster, openenv_url, tmp_path):
+    policy = partial(mortal, notes=tmp_path, at=3, always=True)
+    out = tmp_path / "run"
+    result = await rollout.run(openenv_url, policy, episodes=6, concurrency=1, out=out, ray=cluster)
+    assert "died 4 times" in result.cells[0].stopped
+    assert [row["task_index"] for row in runs.rows(out)] == [0, 1, 2]
+
+
+async def test_a_node_without_the_policys_files_is_sent_them(cluster, tmp_path, monkeypatch):
+    (folder := tmp_path / "sent").mkdir()
+    (folder / "middle.py").write_text("def of(seen): return (seen['low'] + seen['high']) // 2")
+    (folder / "agent.py").write_text(
+        "import threading\nfrom . import middle\nLOCK = threading.Lock()\n"
+        "def play(episode):\n    with LOCK: return {'guess': middle.of(episode.observation)}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("sent.agent")
+    sys.path.remove(str(tmp_path))
+    result = await rollout.run("builtin:guess", "sent.agent:play", episodes=8, ray=cluster)
+    assert (result.ok, result.cells[0].mean_reward) == (True, 1)
+
+
+@pytest.mark.parametrize("way", ["sweep", "collect"])
+async def test_a_models_key_and_limit_reach_the_actors(nodes, cluster, tmp_path, monkeypatch, way):
+    monkeypatch.setenv("SET_AFTER_RAY_STARTED", key := "sk-for-the-actors-only")
+    asking = Counter()
+
+    async def answer(body):
+        asking["now"] += 1
+        asking["most"] = max(asking["most"], asking["now"])
+        await anyio.sleep(0.05)
+        asking["now"] -= 1
+        return halving(body)
+
+    async with chat_server(answer) as server:
+        model = {"base_url": server.url, "api_key_env": "SET_AFTER_RAY_STARTED", "concurrency": 3}
+        if way == "sweep":
+            envs = {name: {"url": "builtin:guess"} for name in "ab"}
+            tables = {"episodes": 8, "envs": envs, "policies": {"m": {"model": "m", **model}}}
+            result = await rollout.sweep(tables, out=tmp_path, ray=cluster)
+            rewards = {cell.mean_reward for cell in result.cells}
+        else:
+            async with (
+                Pool("builtin:guess", size=8) as pool,
+                await rollout.ModelPolicy.for_pool(pool, "m", **model) as policy,
+            ):
+                rewards = {e.reward for e in await collect_all(pool, seeds(8), policy, ray=cluster)}
+
+    assert (rewards, asking["most"]) == ({1}, 3)
+    assert {each["Authorization"] for each in server.headers} == {f"Bearer {key}"}
+    files = [each for top in (tmp_path, nodes.files) for each in Path(top).rglob("*")]
+    assert any(each.name == "gcs_server.out" for each in files)
+    assert not [each for each in files if each.is_file() and key.encode() in each.read_bytes()]
+
+
+async def test_a_server_that_we_start_is_shared_on_one_machine_only(cluster, monkeypatch, tmp_path):
+    command = rollout.Command(
+        [sys.executable, "-m", "rollout", "serve", "guess", "--port", "{port}"]
+    )
+    result = await rollout.run(command, "best", episodes=8, chaos=0.1, ray=cluster)
+    assert (result.ok, result.cells[0].mean_reward) == (True, 1)
+
+    monkeypatch.setattr(Actors, "on_one_machine", False)
+    with pytest.raises(UsageError, match="give its URL"):
+        await rollout.run(command, "best", out=tmp_path / "run", ray=cluster)
+    with pytest.raises(UsageError, match="give its URL"):
+        await rollout.load("builtin:guess", ray=cluster)
+    assert not (tmp_path / "run").exists()
+
+
+async def test_load_merges_the_histograms(cluster):
+    # One step in 60 is slow, in whichever actor it falls.
+    async with brittle(script={17: "slow"}) as server:
+        options = {"action": {}, "steps": 5, "sessions": 12, "burst": True}
+        [level] = (await rollout.load(server.url, **options, ray=cluster)).levels
+    assert (level.succeeded, level.failed, level.peak_sessions) == (12, 0, 12)
+    assert (level.connect.count, level.reset.count, level.step.count) == (12, 12, server.steps)
+    assert level.steps == sum(each.steps for each in level.timeline) == 60
+    assert level.step.p50 < 0.99 < level.step.max
+
+
+async def test_load_at_a_rate_makes_each_arrival_once(cluster):
+    async with brittle() as server:
+        result = await rollout.load(server.url, action={}, rate=20, duration=2, ray=cluster)
+    assert result.levels[0].succeeded == server.connections == 40
+
+
+async def test_the_sessions_of_all_actors_overlap(cluster, openenv_url):
+    options = {"action": {"add": 1}, "steps": 1, "sessions": 40, "burst": True, "repeat": 3}
+    result = await rollout.load(f"{openenv_url}/slots37", **options, ray=cluster)
+    assert [(each.succeeded, each.refused) for each in result.levels] == [(37, 3)] * 3
+
+
+async def test_a_level_is_measured_again_if_a_generator_dies(cluster, openenv_url, tmp_path):
+    policy = partial(mortal, notes=tmp_path, at=0)
+    options = {"policy": policy, "steps": 5, "sessions": 8, "burst": True}
+    result = await rollout.load(openenv_url, **options, ray=cluster)
+    [level] = result.levels
+    assert (tmp_path / "killed").exists()
+    assert (level.succeeded, level.failed, level.step.count, level.peak_sessions) == (8, 0, 40, 8)
+    assert any("measured again" in each for each in result.warnings)
+
+
+def test_the_command_joins_a_cluster_and_keeps_stdout_for_results(nodes, openenv_url, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from tests.support.ray_nodes import mortal\n"
+        "async def play(episode):\n"
+        "    print('thinking')\n"
+        "    return await mortal(episode, notes='.', at=5)\n"
+    )
+    arguments = ["run", openenv_url, "--policy", "mine:play", "--episodes", 40, "--json"]
+    done = runs.rollout(*arguments, "--concurrency", 4, "--ray", nodes.address, cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["outcomes"]["done"]) == (0, 40)
+    assert (tmp_path / "killed").exists()
+    assert {"actor", "died", "thinking"} <= set(done.stderr.split())
+
+
+def test_a_local_instance_stays_on_loopback_and_ends_on_ctrl_c(nodes, openenv_url, tmp_path):
+    arguments = ["run", openenv_url, "--policy", "tests.support.runs:held", "--out", tmp_path]
+    env = {"HOLD_FROM": "5"}
+    with runs.started(*arguments, "--ray", "--ray-actors", 2, env=env) as process:
+        wait_until(lambda: runs.stored(tmp_path).count(b"\n") == 5, 240)
+        assert beyond_loopback(process.pid) == set()
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        _, stderr = process.communicate(timeout=100)
+    assert (process.returncode, "Traceback" in stderr) == (130, False)
+
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(running, family)))
+
+
+def test_a_wrong_address_fails_at_once(nodes):
+    done = runs.rollout("run", "--ray", f"127.0.0.1:{free_port()}")
+    assert (done.returncode, "no Ray head answers" in done.stderr) == (1, True)
+
+
+async def test_collection_outlives_a_whole_node(nodes, cluster, openenv_url):
+    """Last, since it leaves one node."""
+    episodes = []
+    async with (
+        Pool(openenv_url, size=4) as pool,
+        rollout.collect(pool, slow, seeds(40), ray=cluster) as groups,
+    ):
+        async for group in groups:
+            episodes += group.episodes
+            if len(episodes) == 8:
+                nodes.drop_second()
+    assert sum(node["Alive"] for node in ray.nodes()) == 1
+    assert sorted(each.task["seed"] for each in episodes) == list(range(40))
+    assert all(is_genuine(each) and each.outcome == "done" for each in episodes)
+    assert len({each.steps[0].decision.info["pid"] for each in episodes}) == 3
