@@ -1,8 +1,9 @@
 """`rollout load`."""
 
 import os
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..loadtest.runner import LoadTest
 from .load_view import run_in_view, show_level, show_result
 from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
 from .ray_options import ray_options
-from .terminal import INTERRUPTED, err, plain, show_json
+from .terminal import INTERRUPTED, abandon_threads, err, plain, show_json
 
 _PAUSE = click.FloatRange(min=0)
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -96,7 +97,7 @@ def command(
     _check_outputs([path for path in (csv, html) if path])
 
     test = LoadTest(plan, on_level=show_level, ray=ray)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), redirect_stdout(sys.stderr):  # a policy may print
         anyio.run(run_in_view, test)
     result = test.result()
 
@@ -107,7 +108,9 @@ def command(
         if path:
             write(path)
             err.print(plain(f"Wrote {path}"), soft_wrap=True)
-    raise SystemExit(INTERRUPTED if result.interrupted else 0 if result.passed else 1)
+    code = INTERRUPTED if result.interrupted else 0 if result.passed else 1
+    abandon_threads(code)
+    raise SystemExit(code)
 
 
 def _check_outputs(paths: list[Path]) -> None:

@@ -1,9 +1,7 @@
 """Carries out a run or a sweep in a terminal: progress, Ctrl-C, and the exit code."""
 
 import asyncio
-import os
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import NoReturn
@@ -23,7 +21,7 @@ from rollout_transports.tasks import Tasks
 
 from ..evaluation.driver import Driver
 from ..evaluation.result import CellResult, RunResult
-from .terminal import INTERRUPTED, err, plain, show_error
+from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
 
@@ -46,13 +44,13 @@ def carry_out(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoRetu
         if driver.result.error:
             show_error(driver.result.error)
         if code == INTERRUPTED or driver.result.error:
-            _abandon_threads(code)
+            abandon_threads(code)
         return code
 
     try:
         sys.exit(anyio.run(main))
     except KeyboardInterrupt:  # a second one
-        _abandon_threads(INTERRUPTED)
+        abandon_threads(INTERRUPTED)
         raise
 
 
@@ -64,14 +62,6 @@ async def _run_watched(driver: Driver) -> RunResult:
             return await driver.run()
         finally:
             await watcher.aclose()
-
-
-def _abandon_threads(code: int) -> None:
-    """Exit now if a policy may be blocked on a thread, which the interpreter would wait for."""
-    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(code)
 
 
 async def _watch(driver: Driver) -> None:

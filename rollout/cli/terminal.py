@@ -2,7 +2,10 @@
 
 import json
 import logging
+import os
 import re
+import sys
+import threading
 from typing import Any, NoReturn
 
 import click
@@ -45,3 +48,11 @@ def show_events(verbose: bool) -> None:
 
     level = logging.INFO if verbose else logging.WARNING
     structlog.configure([show], wrapper_class=structlog.make_filtering_bound_logger(level))
+
+
+def abandon_threads(code: int) -> None:
+    """Exit now if a policy may be blocked on a thread, which the interpreter would wait for."""
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)

@@ -8,7 +8,7 @@ from time import monotonic
 
 import anyio
 
-from rollout_transports.errors import RolloutError
+from rollout_transports.errors import RolloutError, UsageError
 
 from ..collection.budget import FailureBudget
 from ..collection.cluster import require_cluster
@@ -24,7 +24,7 @@ from .result import CellResult, RunResult
 from .resume import describe_cell, next_manifest, stored_manifest
 from .rows import error_text
 from .splits import fetch_split
-from .tasks import Split, TaskSet
+from .tasks import Numbered, Split, TaskSet
 
 
 @dataclass(eq=False)
@@ -108,6 +108,11 @@ class Driver:
         self.result.cells = [lane.result for lane in self._lanes.values()]
 
     def _lane(self, env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> _Lane:
+        if isinstance(tasks, Numbered) and tasks.key in cell.reset and tasks.count > 1:
+            raise UsageError(
+                f"reset sets {tasks.key}, so all {tasks.count} tasks would be the same; "
+                "to repeat one task, ask for 1 episode and more samples"
+            )
         cell = replace(cell, first_task={**next(iter(tasks)), **cell.reset})
         record = describe_cell(env, tasks, digest, cell)
         result = CellResult(
@@ -116,6 +121,7 @@ class Driver:
             policy=record.policy,
             params=record.params,
             planned=record.episodes,
+            _max_failure_rate=self._plan.max_failure_rate,
         )
         jobs = (
             Job({**task, **cell.reset}, index, sample)

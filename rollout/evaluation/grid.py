@@ -14,6 +14,7 @@ from rollout_transports.errors import UsageError
 
 from ..models.options import ModelOptions
 from .env_table import env_spec
+from .masking import is_credential
 from .plan import CellSpec, EnvPlan, EnvSpec, Plan
 from .policy_spec import FunctionSpec, ModelSpec, PolicySpec
 from .sweep_file import (
@@ -143,6 +144,8 @@ def _cells(
     grid: dict[str, list[Any]],
     room: int,
 ) -> Iterator[CellSpec]:
+    if secret := next(filter(is_credential, grid), None):
+        raise UsageError(f"{secret} would be shown in the cells' names; read it from a variable")
     axes = {key: values for key, values in grid.items() if _concerns(key, policy, env)}
     if math.prod(map(len, axes.values())) > room:
         raise UsageError(f"the sweep has over {MAX_CELLS:,} cells; shrink the grid, or split it")

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from rollout_envs.adapter import Adapter
-from rollout_transports.auth import is_secret
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
@@ -16,6 +15,7 @@ from ..models.options import ModelOptions
 from ..models.policy import ModelPolicy
 from ..policies import default_name, find_policy
 from ..targets import Target
+from .masking import checksum
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,12 @@ class FunctionSpec:
         """What a resume must find unchanged. The function's code is beyond us."""
         given, args = self.function, dict(self.args)
         if isinstance(given, partial):
-            args = given.keywords | args
+            # With no name to go by, any text among the positional ones may be a secret.
+            placed = [checksum(each) if isinstance(each, str) else each for each in given.args]
+            args = {str(at): each for at, each in enumerate(placed)} | given.keywords | args
         elif isinstance(given, ModelPolicy):
             args = given._options.decisive()
-        hidden = {key: "***" for key in args if type(args[key]) is str and is_secret(key, "")}
-        return {"policy": self.name(target), "args": args | hidden}
+        return {"policy": self.name(target), "args": args}
 
 
 @dataclass(frozen=True)

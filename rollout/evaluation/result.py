@@ -31,6 +31,7 @@ class CellResult:
     stopped: str | None = None
     """Why the cell was given up."""
     _rewards: Fraction = field(default=Fraction(0), repr=False)  # exact, so order cannot matter
+    _max_failure_rate: float = field(default=1, repr=False)
 
     @property
     def finished(self) -> int:
@@ -42,8 +43,9 @@ class CellResult:
 
     @property
     def ok(self) -> bool:
-        """It was not stopped, and some episode was played to its end."""
-        return not self.stopped and bool(self.outcomes["done"] or self.outcomes["truncated"])
+        """It was not stopped, some episode was played to its end, and not too many failed."""
+        played = self.outcomes["done"] + self.outcomes["truncated"] > 0
+        return not self.stopped and played and self.failed <= self._max_failure_rate * self.finished
 
     def _count(self, row: Row) -> None:
         self.outcomes[row.outcome] += 1

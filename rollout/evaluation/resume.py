@@ -1,8 +1,6 @@
 """What a run directory already holds, and whether a plan may add to it."""
 
 import json
-import os
-import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -15,7 +13,9 @@ from rollout_transports.errors import UsageError
 
 from ..runs.format import EPISODES, MANIFEST, Cell, Manifest
 from ..runs.reader import read_manifest
+from ..settings import link_settings
 from ..targets import Target
+from .masking import checksum, masked
 from .plan import CellSpec, EnvSpec, Plan
 from .rows import as_json
 from .tasks import TaskSet
@@ -37,13 +37,16 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
     adapter = env.adapter.client if isinstance(env.adapter, ClientAdapter) else env.adapter
+    step_timeout = link_settings(env.adapter, env.timeouts).reply_timeout
     settings = {
         "env": sorted(target.url for target in env.targets),
         "env_vars": sorted({pair for target in env.targets for pair in _variables(target)}) or None,
         "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
-        **cell.policy.identity(env.targets[0]),
+        **masked(cell.policy.identity(env.targets[0])),
         "max_steps": cell.max_steps,
         "penalty": cell.penalty,
+        # With a penalty, the timeout decides rewards.
+        "step_timeout": None if cell.penalty is None else step_timeout,
         "reset": cell.reset,
     }
     return Cell(
@@ -89,7 +92,7 @@ def _variables(target: Target) -> list[str]:
     if isinstance(target, Endpoint):
         return []
     return [
-        f"{name} (crc {zlib.crc32(os.fsencode(value)) & 0xFFFF:04x})"
+        f"{name} ({checksum(value)})"
         for name, value in target._env.items()
         if value not in target._secrets
     ]

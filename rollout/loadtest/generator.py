@@ -141,7 +141,7 @@ class _Generator:
             pause = await self._episode(number, planned)
             if pause and not self._measurement.stopped:
                 await asyncio.sleep(min(pause, self._left()))
-            if self._left() <= 0 or self._measurement.stopped:
+            if not self._level.duration or self._left() <= 0 or self._measurement.stopped:
                 break
             planned = monotonic()
         self._roll_call.answer(number)

@@ -220,6 +220,7 @@ class LoadTest:
             sessions=min(previous.peak, level.sessions),
             rate=None,
             duration=0,
+            ramp=0,
             grace=min(level.grace, patience),
         )
         deadline = monotonic() + patience

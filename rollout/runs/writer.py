@@ -30,8 +30,8 @@ class RunWriter:
         self._synced = 0.0
 
     def __enter__(self) -> Self:
-        if self._directory.is_file():
-            raise UsageError(f"{self._directory} is a file; give a directory for the results")
+        if file := next(filter(Path.is_file, [self._directory, *self._directory.parents]), None):
+            raise UsageError(f"{file} is a file; give a directory for the results")
         with self._writing():
             self._directory.mkdir(parents=True, exist_ok=True)
             try:

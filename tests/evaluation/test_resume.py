@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from rollout import UsageError, report, run, sweep
+from rollout import Timeouts, UsageError, report, run, sweep
 from rollout.runs.reader import read_manifest, read_rows
 from tests.support.processes import ROOT
 from tests.support.runs import adding, broken, rows, stored
@@ -149,3 +149,51 @@ async def test_format_1_resumes(tmp_path):
     assert (await sweep(old / "sweep.toml", out=old)).stats.resets == 1
     await sweep(old / "sweep.toml", out=tmp_path / "new")
     assert rows(old) == rows(tmp_path / "new")
+
+
+def tuned(*placed, **named):
+    return {"guess": 50}
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lambda text: partial(tuned, tokenizer=text),
+        lambda text: partial(tuned, config={"stop_token": text}),
+        lambda text: partial(tuned, text),
+    ],
+)
+async def test_what_might_be_a_secret_is_not_stored_but_a_change_is_noticed(policy, tmp_path):
+    await run(policy=policy("sk-first"), episodes=1, out=tmp_path)
+    assert "sk-first" not in (tmp_path / "run.json").read_text()
+    with pytest.raises(UsageError, match="args was"):
+        await run(policy=policy("sk-second"), episodes=2, out=tmp_path)
+
+
+async def test_a_nested_key_is_not_stored_and_may_be_replaced(tmp_path):
+    for episodes in (1, 2):
+        policy = partial(tuned, config={"api_key": f"sk-{episodes}"})
+        assert (await run(policy=policy, episodes=episodes, out=tmp_path)).ok
+    assert "sk-" not in (tmp_path / "run.json").read_text()
+    plan = {"envs": {"guess": "builtin:guess"}, "policies": {"tuned": tuned}}
+    with pytest.raises(UsageError, match="would be shown"):
+        await sweep({**plan, "grid": {"args": {"api_key": ["sk-1"]}}})
+
+
+async def test_with_a_penalty_the_step_timeout_may_not_change(tmp_path):
+    await run(episodes=1, penalty=-1, out=tmp_path)
+    with pytest.raises(UsageError, match="step_timeout was 120"):
+        await run(episodes=2, penalty=-1, timeouts=Timeouts(step=30), out=tmp_path)
+
+
+async def test_a_short_run_that_mostly_fails_is_not_ok():
+    async def fragile(episode):
+        return {"guess": 50 if episode.task["seed"] == 0 else "many"}
+
+    assert not (await run(policy=fragile, episodes=10)).ok
+    assert (await run(policy=fragile, episodes=10, max_failure_rate=0.9)).ok
+
+
+async def test_a_reset_that_makes_every_task_the_same_is_refused():
+    with pytest.raises(UsageError, match="all 20 tasks would be the same"):
+        await run(episodes=20, reset={"seed": 3})

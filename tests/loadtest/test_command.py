@@ -115,3 +115,10 @@ async def test_a_servers_words_cannot_drive_the_terminal():
         _, out, _ = await run(server.url, *GO, "--burst")
     assert "\x1b" not in out
     assert "[red]boo" in out
+
+
+async def test_what_a_policy_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "loud.py").write_text("def act(episode):\n    print('thinking')\n    return {}\n")
+    options = ["--policy", "loud:act", "--sessions", 1, "--burst", "--json"]
+    code, out, err = await run("builtin:wait", *options, cwd=tmp_path)
+    assert (code, json.loads(out)["levels"][0]["succeeded"], "thinking" in err) == (0, 1, True)

@@ -263,3 +263,9 @@ async def test_cancelling_leaves_no_socket_or_task(shape, after):
         with pytest.raises(asyncio.CancelledError):
             await test
         await until(lambda: server.open == 0 and asyncio.all_tasks() == before)
+
+
+async def test_a_ramped_burst_is_still_one_episode_a_session():
+    async with brittle(5) as server:
+        (level,) = (await load(server.url, action=GO, sessions=20, burst=True, ramp=1)).levels
+    assert level.succeeded + level.refused == 20
