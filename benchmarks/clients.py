@@ -34,7 +34,7 @@ def measured(steps: int) -> Iterator[Cost]:
 async def stock_clients(url: str, count: int, **reset: Any) -> AsyncIterator[list[Any]]:
     from openenv.core.generic_client import GenericEnvClient
 
-    clients = [GenericEnvClient(base_url=url) for _ in range(count)]
+    clients = [GenericEnvClient(base_url=url, connect_timeout_s=120) for _ in range(count)]
 
     async def start(client: Any) -> None:
         await client.connect()

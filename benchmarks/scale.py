@@ -9,6 +9,7 @@ import multiprocessing
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -22,6 +23,7 @@ from .table import at_most, show
 from .trivial_server import MOST_SESSIONS, trivial_server
 
 CLIENTS = ("stock", "rollout")
+COUNTS = (256, 2048, 16_384)
 
 
 def rss() -> int:
@@ -84,19 +86,36 @@ def apart(measure: Callable[..., Any], *args: Any) -> Any:
 
 
 def many_sessions(url: str) -> None:
-    rows = []
+    curves, rows = {}, []
     for client, repeats in zip(CLIENTS, (1, 3), strict=True):
-        few = median(apart(cost, client, url, 256, 100)[0] for _ in range(repeats))
-        runs = [apart(cost, client, url, 16_384, 10) for _ in range(repeats)]
-        many, memory = map(median, zip(*runs, strict=True))
-        kib = memory / 16_384 / 1024
-        rows.append([client, f"{few:.0f}", f"{many:.0f}", f"{many / few:.2f}x", f"{kib:.1f}"])
-    rows.append(["target", "", "", at_most(many / few, 2), at_most(kib, 20, " KiB")])
-    show(
-        "16,384 sessions",
-        ["client", "µs at 256", "µs at 16,384", "growth", "KiB per session"],
-        rows,
-    )
+        curve = curves[client] = []
+        for count in COUNTS:
+            steps = max(10, 25_600 // count)
+            runs = [apart(cost, client, url, count, steps) for _ in range(repeats)]
+            microseconds, memory = map(median, zip(*runs, strict=True))
+            curve.append(microseconds)
+        growth, kib = curve[-1] / curve[0], memory / count / 1024
+        rows.append([client, *(f"{each:.0f}" for each in curve), f"{growth:.2f}x", f"{kib:.1f}"])
+    rows.append(["target", *[""] * len(COUNTS), at_most(growth, 2), at_most(kib, 20, " KiB")])
+    header = ["client", *(f"µs at {count:,}" for count in COUNTS), "growth", "KiB per session"]
+    show("Many sessions", header, rows)
+    plot(curves)
+
+
+def plot(curves: dict[str, list[float]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for (client, curve), colour in zip(curves.items(), ("#777777", "#1f6feb"), strict=True):
+        axes.plot(COUNTS, curve, "o-", color=colour, label=client)
+    axes.set(xscale="log", xlabel="sessions in one process", ylabel="client CPU per step (µs)")
+    axes.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS])
+    axes.minorticks_off()
+    axes.set_ylim(bottom=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(Path(__file__).parents[1] / "docs/sessions.png", dpi=120)
 
 
 def large_and_long(url: str) -> None:

@@ -1,6 +1,6 @@
 """What is asked and answered, and its JSON."""
 
-import json
+from _json import encode_basestring_ascii, make_encoder
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -34,12 +34,13 @@ def _plain(value: Any) -> Any:
 
 
 # The standard encoder is strict: faster ones quietly turn sets, bytes and NaN into something else.
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_plain).encode
+# This is its C core, built once: `json.dumps` builds one per call, at twice the cost of using it.
+_to_json = make_encoder(None, _plain, encode_basestring_ascii, None, ":", ",", False, False, False)
 
 
 def encode(payload: dict[str, Any]) -> bytes:
     """Raises TypeError, ValueError or RecursionError for what JSON cannot hold."""
-    return _to_json(payload).encode()
+    return "".join(_to_json(payload, 0)).encode()
 
 
 def decode(raw: bytes) -> dict[str, Any]:

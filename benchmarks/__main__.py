@@ -1,0 +1,27 @@
+"""Every figure of docs/figures.md: `python -m benchmarks`, or name some, as in `... soak scale`."""
+
+import subprocess
+import sys
+
+NAMES = (
+    "step_cost",
+    "real_server",
+    "scale",
+    "soak",
+    "busy_sessions",
+    "optimizer_step",
+    "run_memory",
+    "report_scale",
+    "load_locust",
+    "load_memory",
+    "footprint",
+    "fuzz_frames",
+    "fuzz_runs",
+)
+
+failed = [
+    name
+    for name in sys.argv[1:] or NAMES
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode
+]
+sys.exit(f"these did not finish: {', '.join(failed)}" if failed else 0)
