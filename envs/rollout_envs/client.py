@@ -16,6 +16,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
 from .adapter import Adapter
+from .tools import ToolsAdapter, ToolsObservation
 
 _METHODS = ("_step_payload", "_parse_result", "_parse_state")
 _NOWHERE = "http://unused.invalid"  # a client needs an address, and this one is never dialled
@@ -59,6 +60,12 @@ class ClientAdapter(Adapter):
 
     def state(self, payload: dict[str, Any]) -> Any:
         return self._instance._parse_state(payload)
+
+    def fault(self, observation: Any) -> str | None:
+        if not self._has_tools:
+            return None
+        fields = to_jsonable_python(observation, fallback=_plain)
+        return ToolsAdapter().fault(ToolsObservation.model_validate(fields))
 
     def render(self, observation: Any) -> str:
         fields = to_jsonable_python(observation, fallback=_plain)

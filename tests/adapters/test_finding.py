@@ -12,7 +12,7 @@ from openenv.core.env_server import Action, Observation, State
 from openenv.core.generic_client import GenericEnvClient
 from openenv.core.mcp_client import MCPToolClient
 
-from rollout import InvalidAction, Pool, UsageError, collect
+from rollout import InvalidAction, Pool, StepResult, UsageError, collect
 from rollout.adapters import ClientAdapter
 from rollout.testing import FaultRelay
 from rollout_envs.registry import find_adapter
@@ -162,3 +162,12 @@ def test_only_the_adapter_that_is_asked_for_is_imported():
         "print([name for name in ('openenv', 'rollout_envs.kernel') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "faulty"), [("transport_error", True), ("execution_error", False)]
+)
+def test_an_mcp_clients_unreachable_tool_is_a_fault(kind, faulty):
+    adapter = ClientAdapter(MCPToolClient)
+    reply = {"tool_name": "find", "result": None, "error": {"error_type": kind, "message": "no"}}
+    assert bool(adapter.fault(adapter.result(StepResult(reply)).observation)) == faulty

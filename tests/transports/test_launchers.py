@@ -237,3 +237,11 @@ async def test_the_flags_reach_docker(docker, tmp_path, monkeypatch):
 def test_flags_that_do_not_fit_are_refused(arguments, said):
     with pytest.raises(UsageError, match=said):
         parsed(*arguments.split())
+
+
+@pytest.mark.parametrize("option", [["--api-key", SECRET], [f"--token={SECRET}"]])
+async def test_the_tail_holds_no_secret_from_the_arguments(option):
+    command = Command([sys.executable, "-c", "import sys; sys.exit(str(sys.argv))", *option])
+    with pytest.raises(ConnectFailed, match=r"\*\*\*") as caught:
+        await Pool(command, size=1).__aenter__()
+    assert SECRET not in str(caught.value)

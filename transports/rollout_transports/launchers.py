@@ -8,6 +8,7 @@ import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from os import PathLike
 
 from pydantic import SecretStr
@@ -91,6 +92,7 @@ class Docker(Launcher):
         self.url = f"docker:{image}"
         self._port = port
         self._run_args = _words(run_args)
+        self._secrets |= _secret_arguments(self._run_args)
         self._advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
 
     def _start(self, port: int) -> ProcessGroup:
@@ -136,6 +138,7 @@ class Command(Launcher):
     ) -> None:
         super().__init__(env, replicas, _template(headers, token, max_sessions))
         self._argv = argv = _words(command)
+        self._secrets |= _secret_arguments(self._argv)
         if not argv or re.match(r"\w+=", argv[0]):
             raise UsageError(
                 "the command must start with a program, like 'uvicorn app:app --port {port}'; "
@@ -181,3 +184,10 @@ def _words(given: str | Sequence[str | PathLike[str]]) -> list[str]:
     if any("\0" in word for word in words):
         raise UsageError("the command has a NUL character; remove it")
     return words
+
+
+def _secret_arguments(words: Sequence[str]) -> set[str]:
+    """The values of options such as `--api-key VALUE` and `TOKEN=VALUE`, which a log may echo."""
+    apart = [(flag, value) for flag, value in pairwise(words) if re.fullmatch(r"-[\w-]+", flag)]
+    joined = [(name, value) for name, _, value in (word.partition("=") for word in words)]
+    return {value for name, value in apart + joined if is_secret(name, value)}
