@@ -2,8 +2,8 @@
 
 import asyncio
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import anyio
@@ -43,7 +43,7 @@ class _Batched:
         self._is_async = any(map(inspect.iscoroutinefunction, (model, type(model).__call__)))
         self._max_batch = max_batch
         self._max_wait = max_wait
-        self._one_call = threading.Lock()  # a cancelled call's thread may still be in the model
+        self._call: Future[None] = Future()  # the latest on a thread
         self._callers = 0
 
     async def __call__(self, episode: Episode) -> Any:
@@ -61,6 +61,8 @@ class _Batched:
     async def _serve(self, inbox: Inbox[Episode]) -> None:
         worker = asyncio.current_task()
         assert worker is not None
+        if self._call.running():  # cancelled, but its thread is still in the model
+            await asyncio.wrap_future(self._call)
         while True:
             if not (batch := await inbox.take(lambda: self._max_batch, self._max_wait)):
                 continue
@@ -77,7 +79,7 @@ class _Batched:
         if self._is_async:
             choices = self._model(episodes)
         else:
-            choices = await anyio.to_thread.run_sync(self._locked, episodes, abandon_on_cancel=True)
+            choices = await self._on_thread(episodes)
         if inspect.isawaitable(choices):
             choices = await choices
         if isinstance(choices, Iterable) and not isinstance(choices, Mapping | str):
@@ -86,6 +88,18 @@ class _Batched:
                 return listed
         raise UsageError(f"the model was given {count} episodes; return a list of one each")
 
-    def _locked(self, episodes: list[Episode]) -> Any:
-        with self._one_call:
-            return self._model(episodes)
+    async def _on_thread(self, episodes: list[Episode]) -> Any:
+        call = self._call = Future()
+
+        def run() -> Any:
+            if not call.set_running_or_notify_cancel():
+                return None
+            try:
+                return self._model(episodes)
+            finally:
+                call.set_result(None)
+
+        try:
+            return await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        finally:
+            call.cancel()  # unless it has begun

@@ -79,6 +79,7 @@ class Feeder:
         self._starts = StartCheck(pool.adapter.volatile)
         self._uniform = UniformFilter(drop_uniform)
         self._tasks = enumerate(tasks)
+        self._tasks_error: Exception | None = None
         self._again: deque[_Order] = deque()
         self._orders: list[_Order] = []  # in play or finished, oldest first
         self._batch = 0
@@ -130,7 +131,7 @@ class Feeder:
         stale = [order for order in self._orders if self._age(order) > self._max_staleness]
         for order in stale:
             for member in order.playing:
-                member.cancel()
+                self._gate.cancel(member)
             self._orders.remove(order)
             self._again.append(_Order(order.task, order.shared, order.index, put_back=True))
         self.put_back += len(stale)
@@ -157,6 +158,8 @@ class Feeder:
         picks = list(dict.fromkeys([*self._due(count), *finished]))[:count]
         chosen = {order: order.group for order in picks if order.group}
         last = self._gate.is_open and len(chosen) == len(self._orders)
+        if last and not chosen and self._tasks_error is not None:
+            raise self._tasks_error
         return chosen if len(chosen) == count or last else None
 
     def _due(self, count: int) -> list[_Order]:
@@ -173,27 +176,31 @@ class Feeder:
 
     def _refill(self) -> None:
         """Start no more than the trainer can use before it is too old, plus the oversample."""
-        room = self._batch * self._max_staleness
-        room += self._batch + self._oversample if self._taking else 0
-        try:
-            while self._error is None and self._gate.is_open and len(self._orders) < room:
-                if (order := self._again.popleft() if self._again else self._draw()) is None:
-                    return
-                order.version = self.version
-                order.playing = [
-                    self._running.spawn(self._play(order, sample))
-                    for sample in range(self._group_size)
-                ]
-                self._orders.append(order)
-        except Exception as error:  # from the user's iterable
-            self._fail(error)
+        usable = self._batch * (self._max_staleness + self._taking)
+        room = usable + (self._oversample if self._taking else 0)
+        # A second try is never part of the oversample, or it could be cut again.
+        second_tries = usable - sum(order.put_back for order in self._orders)
+        while self._error is None and self._gate.is_open and len(self._orders) < room:
+            if self._again and second_tries <= 0:
+                return
+            if (order := self._again.popleft() if self._again else self._draw()) is None:
+                return
+            second_tries -= order.put_back
+            order.version = self.version
+            order.playing = [
+                self._running.spawn(self._play(order, sample)) for sample in range(self._group_size)
+            ]
+            self._orders.append(order)
 
     def _draw(self) -> _Order | None:
-        for index, task in self._tasks:
-            if not isinstance(task, Mapping):
-                kind = type(task).__name__
-                raise UsageError(f"task {index} is a {kind}; give a dict such as {{'seed': 1}}")
-            return _Order(dict(task), shared_task(dict(task), self._group_size), index)
+        try:
+            for index, task in self._tasks:
+                if not isinstance(task, Mapping):
+                    kind = type(task).__name__
+                    raise UsageError(f"task {index} is a {kind}; give a dict such as {{'seed': 1}}")
+                return _Order(dict(task), shared_task(dict(task), self._group_size), index)
+        except Exception as error:  # from the user's iterable; the groups before it come first
+            self._tasks, self._tasks_error = enumerate(()), error
         return None
 
     async def _play(self, order: _Order, sample: int) -> None:

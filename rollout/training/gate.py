@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from typing import Any
 
 from ..collection.episode import Decision, EndEpisode, Episode, Policy
 from ..collection.player import as_async
@@ -13,7 +14,8 @@ class Gate:
     def __init__(self, policy: Policy, version: int) -> None:
         self.version = version
         self._policy = as_async(policy)
-        self._inside = 0
+        self._inside: set[asyncio.Task[Any]] = set()
+        self._to_cancel: set[asyncio.Task[Any]] = set()
         self._open = asyncio.Event()
         self._empty = asyncio.Event()
         self._open.set()
@@ -32,20 +34,32 @@ class Gate:
             self._empty.clear()
             await self._empty.wait()
 
+    def cancel(self, task: asyncio.Task[Any]) -> None:
+        """Once it is out of the policy, whose thread would otherwise run on unseen by `close`."""
+        if task in self._inside:
+            self._to_cancel.add(task)
+        else:
+            task.cancel()
+
     async def __call__(self, episode: Episode) -> Decision:
         while not self.is_open:
             await self._open.wait()
-        version = self.version
-        self._inside += 1
+        version, task = self.version, asyncio.current_task()
+        assert task is not None
+        self._inside.add(task)
         try:
             choice = await self._policy(episode)
         except EndEpisode as end:
             end.decision = end.decision and _marked(end.decision, version)
             raise
         finally:
-            self._inside -= 1
+            self._inside.remove(task)
             if not self._inside:
                 self._empty.set()
+            if task in self._to_cancel:
+                self._to_cancel.remove(task)
+                task.cancel()
+                await asyncio.sleep(0)  # so that it lands before the action is sent
         return _marked(choice if isinstance(choice, Decision) else Decision(choice), version)
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import anyio
 import pytest
 
 from rollout import EndEpisode, Episode, Pool, UsageError, batched, collect
@@ -80,3 +81,25 @@ async def test_cancelling_one_asker_spares_the_rest_and_the_last_leaves_no_task(
 def test_it_can_be_used_on_one_loop_after_another():
     policy = batched(lambda episodes: ["go"] * len(episodes))
     assert [asyncio.run(policy(Episode({}))) for _ in range(2)] == ["go", "go"]
+
+
+async def test_cancelled_calls_wait_on_no_thread_and_never_reach_the_model():
+    seen, release = [], threading.Event()
+
+    def model(episodes):
+        seen.extend(each.task_index for each in episodes)
+        release.wait(60)
+        return ["go"] * len(episodes)
+
+    policy, threads = batched(model, max_batch=1), set()
+    for index in range(6):
+        asking = asyncio.create_task(policy(Episode({}, index)))
+        await until(lambda: seen)
+        await anyio.wait_all_tasks_blocked()
+        threads = threads or set(threading.enumerate())
+        asking.cancel()
+        await asyncio.wait([asking])
+    piled_up = set(threading.enumerate()) - threads
+    release.set()
+    assert await policy(Episode({}, 6)) == "go"
+    assert (seen, piled_up) == ([0, 6], set())

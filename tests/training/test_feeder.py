@@ -1,12 +1,13 @@
 import asyncio
 import itertools
 import random
+import threading
 from collections import Counter
 
 import anyio
 import pytest
 
-from rollout import Feeder, Pool, SyncFeeder, SyncPool, TooManyFailures, UsageError
+from rollout import Feeder, Pool, SyncFeeder, SyncPool, TooManyFailures, UsageError, batched
 from rollout_envs.embedded.cue import ANSWERS
 from tests.support.history import active, is_genuine, policy, seeds
 from tests.support.processes import until, wait_until
@@ -84,6 +85,63 @@ async def test_oversampling_puts_a_straggler_back_and_then_waits_for_it(pool):
         assert feeder.put_back == 1
         first, _ = await feeder.take(2)
     assert (first.task["n"], versions(first)) == (0, {1})
+
+
+@pytest.mark.parametrize(("count", "oversample", "staleness"), [(2, 3, 0), (1, 4, 1), (2, 9, 2)])
+async def test_no_task_is_cut_twice(pool, count, oversample, staleness):
+    starts = Counter()
+
+    async def slow_first(episode):
+        starts[episode.task["n"]] += 1
+        if episode.task["n"]:
+            return {}
+        return {"wait_seconds": 3600 if starts[0] == 1 else 0.05}
+
+    options, taken = {"oversample": oversample, "max_staleness": staleness}, []
+    async with Feeder(pool, slow_first, numbered(steps=1), **options) as feeder:
+        for _ in range(20):
+            taken += await feeder.take(count)
+            async with feeder.updating():
+                pass
+    assert 0 in numbers(taken)
+    assert max(starts.values()) == 2
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+async def test_pause_waits_for_the_thread_of_a_group_that_was_cut(pool, in_batches):
+    entered, release = threading.Event(), threading.Event()
+
+    def blocking(episode):
+        if episode.task["n"] == 1:
+            entered.set()
+            release.wait(60)
+        return {}
+
+    play = batched(lambda episodes: list(map(blocking, episodes))) if in_batches else blocking
+    async with Feeder(pool, play, [{"n": 1, "steps": 1}]) as feeder:
+        taking = asyncio.create_task(feeder.take(1))
+        await until(entered.is_set)
+        feeder.resume(version=5)
+        pausing = asyncio.create_task(feeder.pause())
+        await anyio.wait_all_tasks_blocked()
+        early = pausing.done()
+        release.set()
+        await pausing
+        feeder.resume()
+        [group] = await taking
+    assert not early
+    assert (versions(group), pool.stats().steps) == ({6}, 1)
+
+
+async def test_groups_drawn_before_the_tasks_raise_are_delivered(pool):
+    def tasks():
+        yield from numbered(3)
+        raise OSError("a shard is missing")
+
+    async with Feeder(pool, quick, tasks()) as feeder:
+        assert numbers(await feeder.take(2) + await feeder.take(2)) == [0, 1, 2]
+        with pytest.raises(OSError, match="shard"):
+            await feeder.take(2)
 
 
 async def test_it_runs_no_further_ahead_than_the_trainer_can_use(pool):
