@@ -10,11 +10,11 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from rollout import PoolTimeout, TooManyFailures, UsageError
+from rollout import EnvError, PoolTimeout, TooManyFailures, UsageError
 from rollout.testing import FaultRelay
 from rollout.trainers.gym import PoolVectorEnv
 from rollout.trainers.sb3 import PoolVecEnv
-from rollout_envs.embedded.cue import CueAdapter
+from rollout_envs.embedded.cue import Cue, CueAdapter
 from tests.support.cue import APP
 from tests.support.history import active
 from tests.support.processes import Server, wait_until
@@ -175,6 +175,32 @@ def test_constant_failure_stops_with_the_reason(server):
         with pytest.raises(TooManyFailures, match="the env crashed"):
             for _ in range(5):
                 envs.step([9] * 10)
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_an_autoreset_is_retried_and_if_it_still_fails_step_refuses(monkeypatch, mode):
+    faults, reset = [], Cue.reset
+
+    def flaky(self, arguments):
+        if faults:
+            raise faults.pop()
+        return reset(self, arguments)
+
+    def run(failures):
+        envs.reset(seed=0)
+        faults[:] = [RuntimeError("hiccup")] * failures
+        return [[each.tolist() for each in envs.step([0, 0])[:4]] for _ in range(5)]
+
+    monkeypatch.setattr(Cue, "reset", flaky)
+    with PoolVectorEnv("builtin:cue", num_envs=2, autoreset_mode=mode) as envs:
+        clean = run(0)
+        assert run(3) == clean
+        assert not faults
+        with pytest.raises(EnvError, match="hiccup"):
+            run(10)
+        with pytest.raises(UsageError, match="call reset"):
+            envs.step([0, 0])
+        assert run(0) == clean
 
 
 def test_too_few_slots_fail_at_the_first_reset(server):

@@ -50,30 +50,34 @@ class Lanes:
         self._budget = budget
         self._sessions: list[SyncSession] = []
         self._lease = ExitStack()
+        self._can_step = False  # not after a call that raised: its results never reached the caller
 
     def reset(self, tasks: Mapping[int, Mapping[str, Any]]) -> None:
+        self._can_step = False
         if not self._sessions:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.all)))
         for _ in range(_RESET_TRIES):
             results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())
-            lost: dict[int, EpisodeLost] = {}
+            failed: dict[int, RolloutError] = {}
             for index, result in zip(tasks, results, strict=True):
-                if isinstance(result, EpisodeLost):
-                    lost[index] = result
+                if isinstance(result, EpisodeLost | EnvError | StepTimeout):
+                    failed[index] = result
                 elif isinstance(result, RolloutError):
                     raise result
                 elif result.done:
                     raise UsageError("the env was done at its reset; check the reset arguments")
                 else:
                     self.all[index] = Lane(self._pool.adapter.to_array(result.observation))
-            if not (tasks := {index: tasks[index] for index in lost}):
+            if not (tasks := {index: tasks[index] for index in failed}):
+                self._can_step = True
                 return
-        raise lost.popitem()[1]
+        raise failed.popitem()[1]
 
     def step(self, indices: Sequence[int], actions: Sequence[Any]) -> None:
-        if not self._sessions:
-            raise UsageError("call reset before the first step")
+        if not self._can_step:
+            raise UsageError("call reset before the first step, and after a step or reset raises")
         chosen = [self._pool.adapter.from_array(actions[index]) for index in indices]
+        self._can_step = False
         results = self._pool.gather_steps([self._sessions[i] for i in indices], chosen)
         for index, result in zip(indices, results, strict=True):
             if isinstance(result, UsageError):
@@ -86,6 +90,7 @@ class Lanes:
                 failed = lane.truncated and not isinstance(result, StepResult)
                 failure = lane.info["outcome"] if failed else None
                 self._budget.record(failure, lane.info.get("error", ""))
+        self._can_step = True
 
     def close(self) -> None:
         try:
