@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,21 +20,25 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, RolloutSample
 
 from examples.grpo_tiny import tiny_model
 from rollout import (
+    AuthFailed,
     ConnectFailed,
     PoolTimeout,
     RetryPolicy,
     TooManyFailures,
     UsageError,
 )
+from rollout.pool.session import Session
 from rollout.testing import FaultRelay
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
 from rollout.trainers.trl.chat import ChatTokens
 from rollout.trainers.trl.tool_methods import tool_method
+from rollout_envs.embedded.cue import CueAdapter
 from rollout_envs.tools import ToolsAdapter
 from tests.support.cue import ADAPTER, APP
 from tests.support.history import active, seeds
 from tests.support.processes import ROOT, Server, free_port, wait_until
 from tests.support.trl_rigs import (
+    Recording,
     chat_tokenizer,
     cues_in,
     make_trainer,
@@ -320,6 +325,17 @@ def test_settings_pickle_before_and_after_use_and_connect_lazily(server, tmp_pat
         Rollouts(server.url, size=0)
 
 
+def test_filtered_sampling_under_vllm_is_refused(server, tmp_path):
+    with cue_rollouts(server.url) as env:
+        trainer = trainer_for(env, tmp_path, settings=SMALL)
+        trainer.use_vllm, trainer._last_loaded_step = True, 0  # a stand-in for vLLM
+        trainer.vllm_generation = SimpleNamespace(return_sampling_mask=True)
+        with pytest.raises(UsageError, match="top_p, top_k and min_p"):
+            trainer.train()
+        trainer.vllm_generation.return_sampling_mask = False
+        shim.check_sampling(trainer)
+
+
 def test_an_unsupported_trl_is_named(monkeypatch):
     monkeypatch.setattr(shim, "version", lambda name: "1.16.0")
     with pytest.raises(ImportError, match=r"trl 1\.20, and 1\.16\.0 is installed"):
@@ -408,7 +424,15 @@ def test_an_mcp_envs_tools_become_the_models(server, tmp_path):
     assert trainer.logged("reward") == [2 + 4]
 
 
-def test_a_loss_behind_a_tool_is_unscored_despite_a_second_reward(server, tmp_path):
+def test_a_loss_behind_a_tool_is_unscored_despite_a_second_reward(server, tmp_path, monkeypatch):
+    divisors, compute_loss = [], Recording._compute_loss
+
+    def noting(self, model, inputs):
+        divisors.append(int(inputs["num_items_in_batch"]))
+        return compute_loss(self, model, inputs)
+
+    monkeypatch.setattr(Recording, "_compute_loss", noting)
+
     def numbered(completions, **kwargs):
         return [0.0, 1.0, 2.0, 3.0] * 2
 
@@ -430,11 +454,38 @@ def test_a_loss_behind_a_tool_is_unscored_despite_a_second_reward(server, tmp_pa
     assert sorted(outcomes) == ["done"] * 7 + ["lost"]
     trained = trainer.batches[0]["tool_mask"].any(dim=1).tolist()
     assert trained == [outcome == "done" for outcome in outcomes]
+    [batch] = trainer.batches
+    assert divisors == [(batch["completion_mask"] * batch["tool_mask"]).sum()]
     group, lost = divmod(outcomes.index("lost"), 4)
     mean = fmean({0, 1, 2, 3} - {lost})
     expected = [0 if row == lost else row - mean for row in range(4)]
     advantages = trainer.batches[0]["advantages"].view(2, 4)
     assert advantages[group].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("where", ["step", "render"])
+def test_an_error_behind_a_tool_stops_the_run_unseen_by_the_model(
+    server, tmp_path, monkeypatch, where
+):
+    turns, faults = [], [AuthFailed("the token has expired")]
+    owner = Session if where == "step" else CueAdapter
+    original = getattr(owner, where)
+
+    def failing_once(*args):
+        if turns and faults:
+            raise faults.pop()
+        return original(*args)
+
+    def script(text):
+        turns.append(text)
+        return "done" if "<tool_response>" in text else three_right_calls(text)
+
+    monkeypatch.setattr(owner, where, failing_once)
+    with ToolEnvs(server.url, adapter=ADAPTER) as envs:
+        with pytest.raises(AuthFailed):
+            one_tool_step(envs, tmp_path, script)
+        assert envs.stats().leased == 0
+    assert not any("expired" in text for text in turns)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class DrivenEpisode:
             if not self._playing.done():
                 self._idle.clear()
                 self._actions.put_nowait(action)
-                await self._settle()
+            await self._settle()
             stepped = len(self.episode.steps) > before
             return self.episode.observation if stepped else None, self._playing.done()
 
@@ -44,6 +44,7 @@ class DrivenEpisode:
         await self._tasks.aclose()
 
     async def _settle(self) -> None:
+        """If the play has raised, so does every call from then on."""
         await self._idle.wait()
         if self._playing.done():
             self.episode = self._playing.result()

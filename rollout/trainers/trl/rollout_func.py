@@ -92,6 +92,7 @@ class Rollouts(EnvSettings):
             return self._known
         if trainer.tools:
             raise UsageError("Rollouts plays whole episodes; drop `tools`, or use ToolEnvs instead")
+        shim.check_sampling(trainer)
         connection = self._connected()
         self._known = _Known(
             Batches(trainer, connection.pool.adapter.volatile),

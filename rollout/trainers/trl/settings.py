@@ -14,6 +14,7 @@ from ...collection.stream import MAX_FAILURE_RATE
 from ...loop_thread import LoopThread
 from ...pool.pool import Pool
 from ...pool.stats import PoolStats
+from ...pool.sync import SyncPool
 from ...settings import require_counts
 from ...targets import Targets
 from .prompts import dataset_of
@@ -97,11 +98,6 @@ class EnvSettings:
     def _connected(self) -> Connection:
         with _connecting:
             if self._connection is None:
-                thread, pool = LoopThread(), self._pool()
-                try:
-                    thread.enter(pool)
-                except BaseException:
-                    thread.close()
-                    raise
-                self._connection = Connection(thread, pool, self._referee(pool))
+                sync = SyncPool(self._endpoints, **self._pool_options)
+                self._connection = Connection(sync._opened(), sync._pool, self._referee(sync._pool))
             return self._connection

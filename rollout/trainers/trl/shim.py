@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from rollout_transports.errors import UsageError
+
 Rows = list[dict[str, Any]]
 Flags = Callable[[Rows], Sequence[bool]]
 
@@ -17,6 +19,15 @@ def check_version() -> None:
         raise ImportError(
             f"rollout.trainers.trl works with trl {wanted}, and {found} is installed; "
             f"pip install 'trl=={wanted}.*'"
+        )
+
+
+def check_sampling(trainer: Any) -> None:
+    """trl drops the sampling mask of any `rollout_func`, yet its own guards count on having it."""
+    if trainer.use_vllm and trainer.vllm_generation.return_sampling_mask:
+        raise UsageError(
+            "under vLLM, top_p, top_k and min_p would bias the gradient, because trl takes no "
+            "sampling mask from a rollout_func; leave them unset in GRPOConfig, or use ToolEnvs"
         )
 
 
@@ -58,7 +69,8 @@ def unscore(trainer: Any, failed: Flags) -> None:
 def around_tool_batches(trainer: Any, note: Callable[[Rows], None], failed: Flags) -> None:
     """Show `note` all the rows, which trl resets one at a time, and then mask the failed ones.
 
-    Their advantage is 0 already, but a KL or entropy term would still train on their tokens.
+    Their advantage is 0 already, but a KL or entropy term would still train on their tokens, and
+    the count that the loss is divided by would include them.
     """
     play = trainer._generate_and_score_completions
 
@@ -66,6 +78,8 @@ def around_tool_batches(trainer: Any, note: Callable[[Rows], None], failed: Flag
         note(rows)
         batch = play(rows)
         batch["tool_mask"][[row for row, flag in enumerate(failed(rows)) if flag]] = 0
+        trained = (batch["completion_mask"] * batch["tool_mask"]).sum()
+        batch["num_items_in_batch"] = trainer.accelerator.gather(trained).sum()
         return batch
 
     trainer._generate_and_score_completions = generate_and_score

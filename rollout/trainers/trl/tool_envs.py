@@ -93,11 +93,17 @@ class ToolEnv:
 
     async def _act(self, action: Any) -> str:
         # A failure is kept for get_reward: trl would show an exception to the model, and train on.
-        run = self._crew.envs._connected().thread.run
-        observation, over = await anyio.to_thread.run_sync(
-            run, self._driven.act, action, limiter=anyio.CapacityLimiter(1)
-        )
-        texts = [] if observation is None else [self._crew.render(observation)]
+        if self._crew.error is not None:
+            return _OVER
+        try:
+            run = self._crew.envs._connected().thread.run
+            observation, over = await anyio.to_thread.run_sync(
+                run, self._driven.act, action, limiter=anyio.CapacityLimiter(1)
+            )
+            texts = [] if observation is None else [self._crew.render(observation)]
+        except Exception as error:
+            self._crew.error = self._crew.error or error
+            return _OVER
         return "\n\n".join(texts + [_OVER] * over)
 
 
@@ -106,6 +112,7 @@ class _Crew:
 
     def __init__(self, envs: ToolEnvs, trainer: Any, kind: type[ToolEnv]) -> None:
         self.envs, self.trainer, self.kind = envs, trainer, kind
+        self.error: Exception | None = None  # the first that a tool call of this batch met
         self._rows: list[dict[str, Any]] = []
         self._playing: list[DrivenEpisode] = []
         adapter = envs._connected().pool.adapter
@@ -120,8 +127,8 @@ class _Crew:
         if not rows:
             return
         connection = self.envs._connected()
-        for each in self._playing:  # only after a batch that was interrupted
-            connection.thread.run(each.aclose)
+        self._abandon()  # a batch that was interrupted
+        self.error = None
         self._batches.begin()
         jobs = {}
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
@@ -135,11 +142,18 @@ class _Crew:
 
     def finish(self) -> None:
         """The first call of a batch ends all of its episodes."""
+        if self.error is not None:
+            self._abandon()
+            raise self.error
         if self._playing:
             connection = self.envs._connected()
             episodes = [connection.thread.run(each.finish) for each in self._playing]
             self._playing = []
             self._batches.end(episodes, connection.referee)
+
+    def _abandon(self) -> None:
+        while self._playing:
+            self.envs._connected().thread.run(self._playing.pop().aclose)
 
     def _expect(self, rows: list[dict[str, Any]]) -> None:
         self._rows = rows
