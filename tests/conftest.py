@@ -1,8 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support.history import APP
 from tests.support.processes import Server
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl would report each trainer that a test builds
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

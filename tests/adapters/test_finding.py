@@ -12,7 +12,8 @@ from openenv.core.env_server import Action, Observation, State
 from openenv.core.generic_client import GenericEnvClient
 from openenv.core.mcp_client import MCPToolClient
 
-from rollout import InvalidAction, Pool, StepResult, UsageError, collect
+import rollout
+from rollout import InvalidAction, Pool, UsageError, collect
 from rollout.adapters import ClientAdapter
 from rollout.testing import FaultRelay
 from rollout_envs.registry import find_adapter
@@ -170,4 +171,4 @@ def test_only_the_adapter_that_is_asked_for_is_imported():
 def test_an_mcp_clients_unreachable_tool_is_a_fault(kind, faulty):
     adapter = ClientAdapter(MCPToolClient)
     reply = {"tool_name": "find", "result": None, "error": {"error_type": kind, "message": "no"}}
-    assert bool(adapter.fault(adapter.result(StepResult(reply)).observation)) == faulty
+    assert bool(adapter.fault(adapter.result(rollout.StepResult(reply)).observation)) == faulty
