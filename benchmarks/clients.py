@@ -107,3 +107,33 @@ async def collect(url: str, count: int, rounds: int) -> Cost:
                     pass
         assert pool.stats().steps == cost.steps
     return cost
+
+
+async def stock_compressing(url: str, count: int, rounds: int) -> Cost:
+    return await stock(f"{url}/deflate", count, rounds)
+
+
+async def floor(url: str, count: int, rounds: int) -> Cost:
+    """A compiled WebSocket client that sends fixed bytes and drops the replies unread."""
+    from picows import WSListener, WSMsgType, ws_connect
+
+    waiting, answered = 0, asyncio.Event()
+
+    class Listener(WSListener):
+        def on_ws_frame(self, transport: Any, frame: Any) -> None:
+            nonlocal waiting
+            waiting -= 1
+            if not waiting:
+                answered.set()
+
+    sockets = [(await ws_connect(Listener, f"ws{url[4:]}/ws"))[0] for _ in range(count)]
+    with measured(count * rounds) as cost:
+        for _ in range(rounds):
+            waiting = count
+            answered.clear()
+            for socket in sockets:
+                socket.send(WSMsgType.TEXT, b'{"type":"step","data":{"add":1}}')
+            await answered.wait()
+    for socket in sockets:
+        socket.disconnect()
+    return cost

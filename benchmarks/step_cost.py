@@ -8,13 +8,15 @@ from . import clients
 from .table import at_least, at_most, show
 from .trivial_server import trivial_server
 
-SESSIONS, ROUNDS, REPEATS = 256, 100, 7
+SESSIONS, ROUNDS, REPEATS = 256, 60, 7
 WAYS = {
     "stock `GenericEnvClient`": clients.stock,
+    "the same, compressing": clients.stock_compressing,
     "`Pool.gather_steps`": clients.gather_steps,
     "`SyncPool.gather_steps`": clients.sync_gather_steps,
     "`session.step` under `asyncio.gather`": clients.session_step,
     "`collect`": clients.collect,
+    "floor: bare picows, no JSON": clients.floor,
 }
 
 
@@ -26,19 +28,23 @@ def main() -> None:
         for _ in range(REPEATS):  # interleaved, so that a noisy moment falls on all alike
             for name, way in WAYS.items():
                 runs[name].append(asyncio.run(way(url, SESSIONS, ROUNDS)).microseconds)
-    stock, batch, sync, single, collected = costs = [median(each) for each in runs.values()]
+    stock, compressing, batch, sync, single, collected, _ = costs = [
+        median(each) for each in runs.values()
+    ]
     targets = [
+        "",
         "",
         at_least(stock / batch, 5),
         f"{sync / batch:.2f}x the async cost; {at_most(sync / batch, 1.2)}",
         at_least(stock / single, 2),
         at_least(stock / collected, 2),
+        "",
     ]
     show(
         "Client CPU per step",
-        ["how", "µs", "less than stock", "target"],
+        ["how", "µs", "less than stock", "less than compressing", "target"],
         (
-            [name, f"{cost:.1f}", f"{stock / cost:.1f}x", target]
+            [name, f"{cost:.1f}", f"{stock / cost:.1f}x", f"{compressing / cost:.1f}x", target]
             for name, cost, target in zip(WAYS, costs, targets, strict=True)
         ),
     )

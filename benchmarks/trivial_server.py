@@ -1,6 +1,7 @@
 """A server that does almost nothing, in another process, so that the client is what is measured.
 
 Its replies are 280 bytes. A step whose action has `pad` gets a reply of that many bytes more.
+Under `/deflate` it agrees to compression, as the real server does.
 `POST /cut` aborts every socket, and `GET /dials` tells how clients have dialled since.
 """
 
@@ -45,7 +46,8 @@ _dials = {"count": 0, "most_at_once": 0}
 
 
 async def _session(request: web.Request) -> web.WebSocketResponse:
-    socket, transport = web.WebSocketResponse(compress=False), request.transport
+    compress = request.path.startswith("/deflate")
+    socket, transport = web.WebSocketResponse(compress=compress), request.transport
     _sockets.add(transport)
     _silent.add(transport)
     _dials["count"] += 1
@@ -82,7 +84,9 @@ async def _health(request: web.Request) -> web.Response:
 async def _main() -> None:
     reserve_files(MOST_SESSIONS)
     app = web.Application()
-    app.add_routes([web.get("/ws", _session), web.get("/health", _health)])
+    app.add_routes(
+        [web.get("/ws", _session), web.get("/deflate/ws", _session), web.get("/health", _health)]
+    )
     app.add_routes([web.post("/cut", _cut), web.get("/dials", _report_dials)])
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()

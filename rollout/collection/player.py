@@ -27,6 +27,7 @@ from ..pool.session import Session
 from ..settings import require_counts
 from .episode import Decision, EndEpisode, Episode, Outcome, Policy, Step
 
+_ATOMS = frozenset({str, int, float, bool, type(None)})
 _OUTCOMES: dict[type[Exception], Outcome] = {
     StepTimeout: "timeout",
     EnvError: "env_error",
@@ -122,8 +123,7 @@ class Player:
             try:
                 choice = await self._policy(episode)
                 decision = choice if isinstance(choice, Decision) else None
-                # A policy may fill in the same dict again for its next turn.
-                action = copy.deepcopy(decision.action if decision else choice)
+                action = snapshot(decision.action if decision else choice)
             except EndEpisode as end:
                 episode.last_decision, episode.error = end.decision, end
                 return "truncated"
@@ -159,6 +159,12 @@ class Player:
             return sum(rewards) if rewards else None
         blamed = episode.last_decision and isinstance(episode.error, StepTimeout | EnvError)
         return self._penalty if blamed else None
+
+
+def snapshot(action: Any) -> Any:
+    """A copy, since a policy may fill in the same dict again for its next turn."""
+    flat = type(action) is dict and _ATOMS.issuperset(map(type, action.values()))
+    return action.copy() if flat else copy.deepcopy(action)
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -1,7 +1,6 @@
 """One episode against the server, timed phase by phase. Nothing here is ever retried."""
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
@@ -18,6 +17,7 @@ from rollout_transports.link import Link, Outcome
 from rollout_transports.messages import StepResult, encode
 
 from ..collection.episode import Decision, EndEpisode, Episode, Step
+from ..collection.player import snapshot
 from .causes import Cause, Phase
 from .level import Script
 from .measurement import Measurement
@@ -96,7 +96,7 @@ class Visit:
             try:
                 choice = await policy(episode)
                 decision = choice if isinstance(choice, Decision) else None
-                action = copy.deepcopy(decision.action if decision else choice)
+                action = snapshot(decision.action if decision else choice)
                 body = encode(self._script.adapter.action_payload(action))
             except EndEpisode:
                 return

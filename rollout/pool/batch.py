@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.messages import Kind
 
 from .channel import Channel
@@ -37,3 +37,22 @@ async def run_batch(kind: Kind, channels: Sequence[Channel], arguments: Iterable
             channel.abandon()
         raise
     return [refused[channel] if channel in refused else channel.finish() for channel in channels]
+
+
+async def run_one(kind: Kind, channel: Channel, argument: Any) -> Any:
+    """A batch of one, without a batch's bookkeeping. Its error is raised."""
+    settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def notify() -> None:
+        if not settled.done():
+            settled.set_result(None)
+
+    channel.start(kind, argument, notify)
+    try:
+        await settled
+    except BaseException:
+        channel.abandon()
+        raise
+    if isinstance(outcome := channel.finish(), RolloutError):
+        raise outcome
+    return outcome

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from rollout_transports.errors import RolloutError
-from rollout_transports.messages import Kind, StepResult
+from rollout_transports.messages import StepResult
 
-from .batch import run_batch
+from .batch import run_one
 from .channel import Channel
 
 
@@ -24,21 +23,15 @@ class Session:
 
     async def reset(self, /, **arguments: Any) -> StepResult:
         """Start an episode. This also makes a session usable again after any error."""
-        result: StepResult = await self._call("reset", arguments)
+        result: StepResult = await run_one("reset", self._channel, arguments)
         return result
 
     async def step(self, action: Any) -> StepResult:
-        result: StepResult = await self._call("step", action)
+        result: StepResult = await run_one("step", self._channel, action)
         return result
 
     async def state(self) -> Any:
-        return await self._call("state", None)
-
-    async def _call(self, kind: Kind, argument: Any) -> Any:
-        [outcome] = await run_batch(kind, (self._channel,), (argument,))
-        if isinstance(outcome, RolloutError):
-            raise outcome
-        return outcome
+        return await run_one("state", self._channel, None)
 
     def __repr__(self) -> str:
         return f"<Session {self._channel.number} on {self.endpoint}>"

@@ -102,7 +102,9 @@ def _result(observation: Any, envelope: dict[str, Any]) -> StepResult:
     if type(observation) is not dict or type(done) is not bool:
         raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
     metadata = envelope.get("metadata") or observation.get("metadata")
-    reward = as_reward(envelope.get("reward"))
+    reward = envelope.get("reward")
+    if type(reward) is not float or not math.isfinite(reward):
+        reward = as_reward(reward)
     return StepResult(observation, reward, done, metadata if type(metadata) is dict else {})
 
 
