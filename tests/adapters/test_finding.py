@@ -76,7 +76,7 @@ async def test_a_client_class_plays_whole_episodes_under_cuts():
     ):
         episodes = [group.episodes[0] async for group in groups]
         assert pool.stats().replays > 0
-    assert [each.outcome for each in episodes] == ["done"] * 12
+    assert [(each.outcome, each.error) for each in episodes] == [("done", None)] * 12
     for episode in episodes:
         chain = origin(episode.task["seed"])
         for step in episode.steps:
