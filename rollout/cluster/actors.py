@@ -1,6 +1,7 @@
 """Our end of the actors. Ray places and restarts them; a restarted one is told its work again."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -42,7 +43,6 @@ class Actors:
         self._handles: list[Any] = []
         self._class = ray.remote(
             num_cpus=_CPUS_EACH,
-            scheduling_strategy="SPREAD",
             max_restarts=-1,
             max_concurrency=1_000_000,
             enable_task_events=False,
@@ -56,7 +56,7 @@ class Actors:
     async def open(self, recipes: Sequence[Recipe]) -> AsyncIterator[list["Service"]]:
         """Open the first recipe in the first actor, and so on."""
         packed, program = [pack(recipe) for recipe in recipes], Program.here()
-        self._handles += [self._class.remote() for _ in packed[len(self._handles) :]]
+        self._handles += map(self._start, range(len(self._handles), len(packed)))
         pairs = zip(self._handles, packed, strict=False)
         services = [Service(self._ray, handle, program, recipe) for handle, recipe in pairs]
         try:
@@ -68,6 +68,19 @@ class Actors:
     def close(self) -> None:
         for handle in self._handles:
             self._ray.kill(handle)
+
+    def _start(self, number: int) -> Any:
+        """Suggests each node in turn, once per CPU: Ray's own SPREAD can crowd a busy cluster."""
+        seats = sorted(
+            (cpu, node["NodeID"])
+            for node in self._ray.nodes()
+            if node["Alive"]
+            for cpu in range(math.ceil(node["Resources"].get("CPU", 0)))
+        )
+        wish = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            seats[number % len(seats)][1], soft=True, _spill_on_unavailable=True
+        )
+        return self._class.options(scheduling_strategy=wish).remote()
 
 
 class Service:
