@@ -1,13 +1,12 @@
 """Plays jobs side by side and yields each episode as it ends."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Self
 
 from rollout_transports.tasks import Tasks
 
-from ..settings import require_counts
 from .budget import FailureBudget
 from .episode import Episode
 from .player import Job, Player
@@ -18,15 +17,11 @@ MAX_FAILURE_RATE = 0.8
 @asynccontextmanager
 async def stream(
     player: Player,
-    jobs: Iterable[Job] | AsyncIterable[Job],
+    jobs: Iterable[Job],
     *,
-    concurrency: int | None = None,
     max_failure_rate: float = MAX_FAILURE_RATE,
 ) -> AsyncIterator["EpisodeStream"]:
-    require_counts(concurrency=concurrency)
-    episodes = EpisodeStream(
-        player, concurrency or player.pool.size, FailureBudget(max_failure_rate)
-    )
+    episodes = EpisodeStream(player, player.pool.size, FailureBudget(max_failure_rate))
     episodes.start(jobs)
     try:
         yield episodes
@@ -46,7 +41,7 @@ class EpisodeStream:
         self._feeding = Tasks()
         self._playing = Tasks()
 
-    def start(self, jobs: Iterable[Job] | AsyncIterable[Job]) -> None:
+    def start(self, jobs: Iterable[Job]) -> None:
         self._feeding.spawn(self._feed(jobs))
 
     def __aiter__(self) -> Self:
@@ -68,11 +63,11 @@ class EpisodeStream:
         finally:
             await self._playing.aclose()
 
-    async def _feed(self, jobs: Iterable[Job] | AsyncIterable[Job]) -> None:
+    async def _feed(self, jobs: Iterable[Job]) -> None:
         failure: Exception | None = None
         try:
             await self._permits.acquire()
-            async for job in each(jobs):
+            for job in jobs:
                 self._playing.spawn(self._play(job))
                 await self._permits.acquire()  # before the next job is drawn
         except Exception as error:  # from the user's iterable
@@ -92,12 +87,3 @@ class EpisodeStream:
             self._finished.put_nowait(
                 error
             )  # even a policy's own cancellation: no episode vanishes
-
-
-async def each(items: Iterable[Job] | AsyncIterable[Job]) -> AsyncIterator[Job]:
-    if isinstance(items, AsyncIterable):
-        async for item in items:
-            yield item
-    else:
-        for item in items:
-            yield item
