@@ -25,29 +25,37 @@ from rollout_transports.errors import (
 from rollout_transports.launchers import Command, Docker
 from rollout_transports.messages import StepResult
 
-from .collection.collect import collect
-from .collection.episode import Decision, EndEpisode, Episode, Step
-from .collection.group import Group
+from .episodes.collect import collect
+from .episodes.episode import Decision, EndEpisode, Episode, Step
+from .episodes.group import Group
 from .pool.pool import Pool
 from .pool.session import Session
+from .pool.settings import RetryPolicy, Timeouts
 from .pool.stats import PoolStats
 from .pool.sync import SyncPool, SyncSession
-from .settings import RetryPolicy, Timeouts
 
 if typing.TYPE_CHECKING:
+    from .agents.policy import ModelPolicy
+    from .agents.tokens import TokenRecord, flatten
     from .cluster import RayCluster
-    from .evaluation import CellResult, RunResult, run, sweep
+    from .episodes.batching import batched
+    from .episodes.feeder import Feeder
+    from .episodes.sync_feeder import SyncFeeder
     from .inspection import CheckReport, check
     from .loadtest import Latency, LevelResult, LoadResult, load
-    from .models import ModelPolicy
     from .reports import CellScore, Comparison, Report, report
-    from .training import Feeder, SyncFeeder, TokenRecord, batched, flatten
+    from .runs.api import run, sweep
+    from .runs.result import CellResult, RunResult
 
 # Imported on first use, to keep `import rollout` quick.
 _LAZY = {
-    "training": ("Feeder", "SyncFeeder", "TokenRecord", "batched", "flatten"),
-    "models": ("ModelPolicy",),
-    "evaluation": ("CellResult", "RunResult", "run", "sweep"),
+    "agents.policy": ("ModelPolicy",),
+    "agents.tokens": ("TokenRecord", "flatten"),
+    "episodes.batching": ("batched",),
+    "episodes.feeder": ("Feeder",),
+    "episodes.sync_feeder": ("SyncFeeder",),
+    "runs.api": ("run", "sweep"),
+    "runs.result": ("CellResult", "RunResult"),
     "reports": ("CellScore", "Comparison", "Report", "report"),
     "inspection": ("CheckReport", "check"),
     "loadtest": ("Latency", "LevelResult", "LoadResult", "load"),

@@ -16,8 +16,8 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker
 
-from ..settings import Timeouts
-from ..targets import Target, adapter_for
+from ..pool.settings import Timeouts
+from ..pool.targets import Target, adapter_for
 
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, min_open=True)

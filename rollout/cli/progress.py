@@ -19,8 +19,8 @@ from rich.table import Column
 from rollout_transports.errors import RolloutError
 from rollout_transports.tasks import Tasks
 
-from ..evaluation.driver import Driver
-from ..evaluation.result import CellResult, RunResult
+from ..runs.driver import Driver
+from ..runs.result import CellResult, RunResult
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn

@@ -9,12 +9,12 @@ from rich.table import Table
 from rollout_transports.errors import UsageError
 
 from ..cluster import RayCluster
-from ..collection.stream import MAX_FAILURE_RATE
-from ..evaluation.api import plan_run, stored_at
-from ..evaluation.driver import Driver
-from ..evaluation.plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS
-from ..evaluation.result import RunResult
-from ..evaluation.tasks import DEFAULT_EPISODES
+from ..episodes.stream import MAX_FAILURE_RATE
+from ..runs.api import plan_run, stored_at
+from ..runs.driver import Driver
+from ..runs.plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS
+from ..runs.result import RunResult
+from ..runs.tasks import DEFAULT_EPISODES
 from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
 from .progress import carry_out
 from .ray_options import ray_options

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..evaluation.result import CellResult, RunResult
+from ..runs.result import CellResult, RunResult
 from .terminal import err, plain, show_error
 
 _ERROR_WIDTH = 400

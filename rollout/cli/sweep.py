@@ -9,11 +9,11 @@ import click
 from rich.table import Table
 
 from ..cluster import RayCluster
-from ..evaluation.api import stored_at
-from ..evaluation.driver import Driver
-from ..evaluation.grid import plan_sweep
-from ..evaluation.result import RunResult
 from ..reports import report
+from ..runs.api import stored_at
+from ..runs.driver import Driver
+from ..runs.grid import plan_sweep
+from ..runs.result import RunResult
 from .options import json_option
 from .progress import carry_out
 from .ray_options import ray_options

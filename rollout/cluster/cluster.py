@@ -9,14 +9,14 @@ from typing import Any, Self
 from rollout_transports.errors import UsageError
 from rollout_transports.tasks import uninterrupted
 
-from ..collection.episode import Policy
-from ..collection.player import Player
-from ..evaluation.engine import Engine
-from ..evaluation.plan import Plan
+from ..episodes.episode import Policy
+from ..episodes.player import Player
 from ..loadtest.generator import Measure
 from ..loadtest.plan import Plan as LoadPlan
 from ..pool.pool import Pool
-from ..settings import require_counts
+from ..pool.settings import require_counts
+from ..runs.engine import Engine
+from ..runs.plan import Plan
 from . import loads
 from .actors import Actors
 from .collecting import spread_player

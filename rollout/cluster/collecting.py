@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from ..collection.episode import Episode, Policy
-from ..collection.player import Job, Player
+from ..episodes.episode import Episode, Policy
+from ..episodes.player import Job, Player
 from ..pool.context import PoolContext
 from ..pool.pool import Pool
 from ..pool.stats import PoolStats

@@ -7,15 +7,15 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
-from ..collection.player import Job
-from ..evaluation.engine import LocalEngine, Stage
-from ..evaluation.plan import CellSpec, EnvSpec, Plan
-from ..evaluation.policy_spec import FunctionSpec, ModelSpec, PolicySpec
-from ..models.client import with_key
-from ..models.options import ModelOptions
+from ..agents.client import with_key
+from ..agents.options import ModelOptions
+from ..episodes.player import Job
 from ..pool.stats import Counters, PoolStats
+from ..pool.targets import open_targets
+from ..runs.engine import LocalEngine, Stage
 from ..runs.format import Row
-from ..targets import open_targets
+from ..runs.plan import CellSpec, EnvSpec, Plan
+from ..runs.policy_spec import FunctionSpec, ModelSpec, PolicySpec
 from . import shares
 from .actors import Actors
 from .dispatch import Dispatcher

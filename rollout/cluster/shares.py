@@ -11,9 +11,9 @@ import anyio
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
-from ..models.policy import ModelPolicy
-from ..settings import Timeouts
-from ..targets import Target
+from ..agents.policy import ModelPolicy
+from ..pool.settings import Timeouts
+from ..pool.targets import Target
 from .actors import Actors
 
 _IDLE = 2

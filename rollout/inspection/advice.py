@@ -8,7 +8,7 @@ from rollout_envs.client import ClientAdapter
 from rollout_envs.registry import find_adapter
 from rollout_transports.launchers import Command
 
-from ..targets import Target
+from ..pool.targets import Target
 from .findings import CheckReport
 
 

@@ -25,7 +25,7 @@ from rollout_transports.link import Link
 from rollout_transports.messages import Kind, StepResult, encode
 from rollout_transports.tasks import uninterrupted
 
-from ..settings import RetryPolicy, describe, retry
+from ..pool.settings import RetryPolicy, describe, retry
 
 # The only retry: a slot that we have just given up takes the server a moment to free.
 _WAIT_FOR_SLOT = RetryPolicy(deadline=3, max_backoff=0.5)

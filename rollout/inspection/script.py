@@ -7,8 +7,8 @@ from rollout_envs.adapter import Adapter
 from rollout_transports.errors import InvalidAction, UsageError
 from rollout_transports.messages import StepResult, encode
 
-from ..collection.episode import Decision, EndEpisode, Episode, Policy, Step
-from ..collection.player import as_async
+from ..episodes.episode import Decision, EndEpisode, Episode, Policy, Step
+from ..episodes.player import as_async
 from .probe import Probe, Trial, reason
 
 

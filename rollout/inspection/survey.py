@@ -22,10 +22,10 @@ from rollout_transports.errors import (
 from rollout_transports.messages import StepResult
 from rollout_transports.tasks import uninterrupted
 
-from ..collection.episode import Episode, Policy
-from ..policies import find_policy
-from ..settings import Timeouts, link_settings, require_counts
-from ..targets import Target, adapter_for, open_targets, parse_targets
+from ..episodes.episode import Episode, Policy
+from ..episodes.policies import find_policy
+from ..pool.settings import Timeouts, link_settings, require_counts
+from ..pool.targets import Target, adapter_for, open_targets, parse_targets
 from .advice import never_replays, settings_for
 from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport

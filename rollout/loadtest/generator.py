@@ -15,7 +15,7 @@ from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, U
 from rollout_transports.open_files import reserve_files
 from rollout_transports.tasks import Tasks, uninterrupted
 
-from ..collection.player import as_async
+from ..episodes.player import as_async
 from .causes import Cause, cause_of, is_our_limit
 from .level import Level
 from .measurement import Measurement

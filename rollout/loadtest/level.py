@@ -10,7 +10,7 @@ from rollout_envs.adapter import Adapter
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.link import LinkSettings
 
-from ..collection.episode import Policy
+from ..episodes.episode import Policy
 
 
 @dataclass(frozen=True, kw_only=True)

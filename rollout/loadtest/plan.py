@@ -10,10 +10,10 @@ from rollout_transports.endpoint import Endpoint, address_of, is_space
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
 
-from ..collection.episode import Policy
-from ..policies import find_policy
-from ..settings import Timeouts, describe, link_settings
-from ..targets import Target, Targets, adapter_for, parse_targets
+from ..episodes.episode import Policy
+from ..episodes.policies import find_policy
+from ..pool.settings import Timeouts, describe, link_settings
+from ..pool.targets import Target, Targets, adapter_for, parse_targets
 from .level import Level, Script
 from .thresholds import OF_THE_WHOLE_TEST, SHARES, Threshold
 

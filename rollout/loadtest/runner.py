@@ -13,10 +13,10 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 
-from ..collection.cluster import require_cluster
-from ..collection.episode import Policy
-from ..settings import Timeouts
-from ..targets import Targets, open_targets
+from ..episodes.cluster import require_cluster
+from ..episodes.episode import Policy
+from ..pool.settings import Timeouts
+from ..pool.targets import Targets, open_targets
 from . import generator
 from .level import Level, Script
 from .measurement import Measurement

@@ -16,8 +16,8 @@ from rollout_transports.errors import (
 from rollout_transports.link import Link, Outcome
 from rollout_transports.messages import StepResult, encode
 
-from ..collection.episode import Decision, EndEpisode, Episode, Step
-from ..collection.player import snapshot
+from ..episodes.episode import Decision, EndEpisode, Episode, Step
+from ..episodes.player import snapshot
 from .causes import Cause, Phase
 from .level import Script
 from .measurement import Measurement

@@ -22,11 +22,11 @@ from rollout_transports.events import log
 from rollout_transports.link import Outcome
 from rollout_transports.messages import Kind, StepResult, encode
 
-from ..settings import describe
 from .context import PoolContext
 from .journal import Journal
 from .lease import Lease
 from .recovery import Recovery
+from .settings import describe
 
 _PENDING = object()
 _UNSTARTED = "no episode is running; reset first"

@@ -6,7 +6,7 @@ from rollout_envs.adapter import Adapter
 from rollout_transports.link import LinkSettings
 from rollout_transports.tasks import Tasks
 
-from ..settings import RetryPolicy, Timeouts
+from .settings import RetryPolicy, Timeouts
 from .stats import Counters
 
 

@@ -22,9 +22,9 @@ from rollout_transports.events import log
 from rollout_transports.link import Link
 from rollout_transports.tasks import Tasks
 
-from ..settings import jittered, retry
 from .context import PoolContext
 from .hosts import Host, Slot
+from .settings import jittered, retry
 
 
 class Demand(Protocol):

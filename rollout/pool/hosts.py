@@ -11,7 +11,7 @@ from rollout_transports.connector import Connector
 from rollout_transports.errors import RolloutError
 from rollout_transports.link import Link
 
-from ..settings import jittered
+from .settings import jittered
 
 _FIRST_PAUSE = 0.05  # about how long a server takes to free an aborted session's slot
 _SHORTEST_PAUSE = 0.01

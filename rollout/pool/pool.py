@@ -14,8 +14,6 @@ from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
 from rollout_transports.tasks import uninterrupted
 
-from ..settings import RetryPolicy, Timeouts, link_settings, require_counts, retry
-from ..targets import Targets, adapter_for, open_targets, parse_targets
 from .batch import run_batch
 from .channel import Channel
 from .context import PoolContext
@@ -23,7 +21,9 @@ from .fleet import is_transient
 from .lease import Lease
 from .lender import Lender
 from .session import Session
+from .settings import RetryPolicy, Timeouts, link_settings, require_counts, retry
 from .stats import PoolStats
+from .targets import Targets, adapter_for, open_targets, parse_targets
 
 Resume: TypeAlias = Literal["attach", "replay", "off"]
 

@@ -13,11 +13,11 @@ from rollout_transports.events import log
 from rollout_transports.link import Link, Outcome
 from rollout_transports.messages import Kind, StepResult
 
-from ..settings import retry
 from .context import PoolContext
 from .hosts import Host
 from .journal import Journal
 from .lease import Lease
+from .settings import retry
 
 # Past either of these, the action is more likely the cause than a victim.
 _MOST_DROPS = 5

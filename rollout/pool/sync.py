@@ -12,12 +12,12 @@ from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import StepResult
 
-from ..loop_thread import LoopThread
-from ..settings import RetryPolicy, Timeouts
-from ..targets import Targets
+from .loop_thread import LoopThread
 from .pool import Pool, Resume
 from .session import Session
+from .settings import RetryPolicy, Timeouts
 from .stats import PoolStats
+from .targets import Targets
 
 
 class SyncSession:

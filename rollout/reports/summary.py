@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rollout_transports.errors import UsageError
 
+from ..pool.settings import require_counts
 from ..runs.reader import read_manifest, read_rows
-from ..settings import require_counts
 from . import estimates
 from .results import CellScore, Comparison, Report
 from .tally import CellTally

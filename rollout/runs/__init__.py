@@ -1,1 +1,1 @@
-"""The run directory: its `format`, and the `reader` and `writer` of it."""
+"""Runs and sweeps: how they are planned, driven, stored and resumed."""

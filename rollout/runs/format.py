@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
-from ..collection.episode import Outcome
+from ..episodes.episode import Outcome
 
 FORMAT = 1
 MANIFEST = "run.json"

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from rollout_transports.errors import UsageError
 
-from ..settings import describe
+from ..pool.settings import describe
 from .format import EPISODES, FORMAT, MANIFEST, Manifest, Row
 from .ledger import Ledger
 

@@ -14,7 +14,7 @@ from rollout_transports.endpoint import Endpoint, address_of, tls_context
 from rollout_transports.errors import UsageError
 from rollout_transports.tasks import Tasks
 
-from ..loop_thread import LoopThread
+from ..pool.loop_thread import LoopThread
 from . import wire
 
 Fault: TypeAlias = Literal["before", "after", "idle", "blackhole"]

@@ -16,8 +16,8 @@ from rollout_transports.errors import (
 )
 from rollout_transports.messages import StepResult
 
-from ...collection.budget import FailureBudget
-from ...collection.episode import Outcome
+from ...episodes.budget import FailureBudget
+from ...episodes.episode import Outcome
 from ...pool.sync import SyncPool, SyncSession
 
 _RESET_TRIES = 5

@@ -9,12 +9,12 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from rollout_transports.errors import UsageError
 
-from ...collection.budget import FailureBudget
-from ...collection.stream import MAX_FAILURE_RATE
+from ...episodes.budget import FailureBudget
+from ...episodes.stream import MAX_FAILURE_RATE
+from ...pool.settings import require_counts
 from ...pool.stats import PoolStats
 from ...pool.sync import SyncPool
-from ...settings import require_counts
-from ...targets import Targets
+from ...pool.targets import Targets
 from .lanes import Lane, Lanes
 
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}

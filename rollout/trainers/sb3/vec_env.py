@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 from rollout_transports.errors import UsageError
 
 from ...pool.stats import PoolStats
-from ...targets import Targets
+from ...pool.targets import Targets
 from ..gym import PoolVectorEnv
 
 

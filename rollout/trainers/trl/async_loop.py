@@ -9,10 +9,10 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from rollout_transports.errors import UsageError
 
-from ...collection.episode import Decision, Episode
-from ...collection.group import Assembler, has_failed
-from ...collection.player import Job
-from ...training.tokens import decisions
+from ...agents.tokens import decisions
+from ...episodes.episode import Decision, Episode
+from ...episodes.group import Assembler, has_failed
+from ...episodes.player import Job
 from . import shim
 from .chat import ChatTokens
 from .prompts import Messages, seeded

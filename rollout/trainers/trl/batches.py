@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ...collection.episode import Episode
-from ...collection.group import StartCheck
-from ...collection.player import Job
+from ...episodes.episode import Episode
+from ...episodes.group import StartCheck
+from ...episodes.player import Job
 from . import shim
 from .prompts import seeded
 from .referee import Referee

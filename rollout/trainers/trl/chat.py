@@ -6,7 +6,7 @@ from typing import Any
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import InvalidAction, UsageError
 
-from ...collection.episode import Decision, EndEpisode, Episode
+from ...episodes.episode import Decision, EndEpisode, Episode
 from .prompts import Messages, Prompt, opening
 
 Generate = Callable[[list[int]], Awaitable[Decision]]

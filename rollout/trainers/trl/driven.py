@@ -6,8 +6,8 @@ from typing import Any
 
 from rollout_transports.tasks import Tasks
 
-from ...collection.episode import Decision, EndEpisode, Episode, Policy
-from ...collection.player import Job, Player
+from ...episodes.episode import Decision, EndEpisode, Episode, Policy
+from ...episodes.player import Job, Player
 
 
 class DrivenEpisode:

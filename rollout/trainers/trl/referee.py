@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from statistics import fmean
 
-from ...collection.budget import FailureBudget
-from ...collection.episode import Episode
-from ...collection.group import has_failed
+from ...episodes.budget import FailureBudget
+from ...episodes.episode import Episode
+from ...episodes.group import has_failed
 from ...pool.pool import Pool
 from ...pool.stats import Counters
 

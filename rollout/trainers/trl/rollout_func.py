@@ -6,12 +6,12 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ...collection.episode import Episode
-from ...collection.group import has_failed
+from ...agents.tokens import flatten
+from ...episodes.episode import Episode
+from ...episodes.group import has_failed
 from ...pool.pool import Pool
-from ...settings import require_counts
-from ...targets import Targets
-from ...training.tokens import flatten
+from ...pool.settings import require_counts
+from ...pool.targets import Targets
 from . import shim
 from .batches import Batches
 from .chat import ChatPolicy, ChatTokens, Generate

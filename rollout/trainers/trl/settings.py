@@ -7,16 +7,16 @@ from typing import Any, Self
 
 from rollout_transports.errors import UsageError
 
-from ...collection.budget import FailureBudget
-from ...collection.episode import Policy
-from ...collection.player import Player
-from ...collection.stream import MAX_FAILURE_RATE
-from ...loop_thread import LoopThread
+from ...episodes.budget import FailureBudget
+from ...episodes.episode import Policy
+from ...episodes.player import Player
+from ...episodes.stream import MAX_FAILURE_RATE
+from ...pool.loop_thread import LoopThread
 from ...pool.pool import Pool
+from ...pool.settings import require_counts
 from ...pool.stats import PoolStats
 from ...pool.sync import SyncPool
-from ...settings import require_counts
-from ...targets import Targets
+from ...pool.targets import Targets
 from .prompts import dataset_of
 from .referee import Referee
 

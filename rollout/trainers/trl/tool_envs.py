@@ -10,11 +10,11 @@ import anyio
 from rollout_envs.tools import CallTool, ListTools, ToolsAdapter
 from rollout_transports.errors import PoolTimeout, UsageError
 
-from ...collection.episode import Episode, Policy
-from ...collection.group import has_failed
-from ...collection.player import Job, Player
+from ...episodes.episode import Episode, Policy
+from ...episodes.group import has_failed
+from ...episodes.player import Job, Player
 from ...pool.pool import Pool
-from ...targets import Targets
+from ...pool.targets import Targets
 from . import shim
 from .batches import Batches
 from .driven import DrivenEpisode

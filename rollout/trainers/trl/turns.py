@@ -11,10 +11,10 @@ from accelerate.utils import gather_object
 from rollout_transports.errors import UsageError
 from rollout_transports.tasks import Tasks
 
-from ...collection.episode import Decision, Episode
-from ...collection.player import Job, Player
-from ...loop_thread import LoopThread
-from ...training.inbox import Batch, Inbox, answer
+from ...episodes.episode import Decision, Episode
+from ...episodes.inbox import Batch, Inbox, answer
+from ...episodes.player import Job, Player
+from ...pool.loop_thread import LoopThread
 
 GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
 

@@ -1,0 +1,1 @@
+"""A model as a policy: the chat, turns and tokens."""

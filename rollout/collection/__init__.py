@@ -1,1 +1,0 @@
-"""Collecting episodes: `Player` plays one, `stream` plays many, and `collect` groups them."""

@@ -1,0 +1,1 @@
+"""Playing episodes: the loop, scoring, runners, groups and feeding."""

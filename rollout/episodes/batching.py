@@ -1,0 +1,105 @@
+"""A policy whose model sees many episodes at once."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import anyio
+
+from rollout_transports.errors import UsageError
+from rollout_transports.tasks import Tasks
+
+from ..pool.settings import require_counts
+from .episode import Episode, Policy
+from .inbox import Inbox, answer
+
+
+def batched(
+    model: Callable[[list[Episode]], Any], *, max_batch: int = 64, max_wait: float = 0.01
+) -> Policy:
+    """A policy that hands `model` whichever episodes are ready, one batch at a time.
+
+    A batch leaves when it has `max_batch` episodes, or has kept the model idle for `max_wait`
+    seconds. `model` returns one item per episode: an action, a `Decision`, or an exception, such as
+    `EndEpisode`, for that episode alone. A plain function runs on a worker thread.
+    """
+    require_counts(max_batch=max_batch)
+    if not callable(model):
+        raise UsageError(f"model is a function of a list of episodes, not {type(model).__name__}")
+    if not max_wait >= 0:
+        raise UsageError(f"max_wait is {max_wait!r}; use seconds, 0 or more")
+    return _Batched(model, max_batch, max_wait)
+
+
+class _Batched:
+    """Its worker lives only while some episode is waiting, so there is nothing to close."""
+
+    def __init__(
+        self, model: Callable[[list[Episode]], Any], max_batch: int, max_wait: float
+    ) -> None:
+        self._model = model
+        self._is_async = any(map(inspect.iscoroutinefunction, (model, type(model).__call__)))
+        self._max_batch = max_batch
+        self._max_wait = max_wait
+        self._call: Future[None] = Future()  # the latest on a thread
+        self._callers = 0
+
+    async def __call__(self, episode: Episode) -> Any:
+        if not self._callers:
+            self._inbox, self._worker = Inbox[Episode](), Tasks()
+            self._worker.spawn(self._serve(self._inbox))
+        self._callers += 1
+        try:
+            return await self._inbox.ask(episode)
+        finally:
+            self._callers -= 1
+            if not self._callers:
+                await self._worker.aclose()
+
+    async def _serve(self, inbox: Inbox[Episode]) -> None:
+        worker = asyncio.current_task()
+        assert worker is not None
+        if self._call.running():  # cancelled, but its thread is still in the model
+            await asyncio.wrap_future(self._call)
+        while True:
+            if not (batch := await inbox.take(lambda: self._max_batch, self._max_wait)):
+                continue
+            try:
+                choices = await self._decide(list(batch.values()))
+            except (Exception, asyncio.CancelledError) as error:
+                if worker.cancelling():
+                    raise
+                choices = [error] * len(batch)
+            answer(batch, choices)
+
+    async def _decide(self, episodes: list[Episode]) -> list[Any]:
+        count = len(episodes)
+        if self._is_async:
+            choices = self._model(episodes)
+        else:
+            choices = await self._on_thread(episodes)
+        if inspect.isawaitable(choices):
+            choices = await choices
+        if isinstance(choices, Iterable) and not isinstance(choices, Mapping | str):
+            listed = list(choices)
+            if len(listed) == count:
+                return listed
+        raise UsageError(f"the model was given {count} episodes; return a list of one each")
+
+    async def _on_thread(self, episodes: list[Episode]) -> Any:
+        call = self._call = Future()
+
+        def run() -> Any:
+            if not call.set_running_or_notify_cancel():
+                return None
+            try:
+                return self._model(episodes)
+            finally:
+                call.set_result(None)
+
+        try:
+            return await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        finally:
+            call.cancel()  # unless it has begun

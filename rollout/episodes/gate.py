@@ -1,0 +1,69 @@
+"""Keeps episodes away from the model while its weights change."""
+
+import asyncio
+import dataclasses
+from typing import Any
+
+from .episode import Decision, EndEpisode, Episode, Policy
+from .player import as_async
+
+
+class Gate:
+    """A policy that can be closed, and that marks each decision with the current `version`."""
+
+    def __init__(self, policy: Policy, version: int) -> None:
+        self.version = version
+        self._policy = as_async(policy)
+        self._inside: set[asyncio.Task[Any]] = set()
+        self._to_cancel: set[asyncio.Task[Any]] = set()
+        self._open = asyncio.Event()
+        self._empty = asyncio.Event()
+        self._open.set()
+
+    @property
+    def is_open(self) -> bool:
+        return self._open.is_set()
+
+    def open(self) -> None:
+        self._open.set()
+
+    async def close(self) -> None:
+        """Returns when no call is in the policy."""
+        self._open.clear()
+        while self._inside:
+            self._empty.clear()
+            await self._empty.wait()
+
+    def cancel(self, task: asyncio.Task[Any]) -> None:
+        """Once it is out of the policy, whose thread would otherwise run on unseen by `close`."""
+        if task in self._inside:
+            self._to_cancel.add(task)
+        else:
+            task.cancel()
+
+    async def __call__(self, episode: Episode) -> Decision:
+        while not self.is_open:
+            await self._open.wait()
+        version, task = self.version, asyncio.current_task()
+        assert task is not None
+        self._inside.add(task)
+        try:
+            choice = await self._policy(episode)
+        except EndEpisode as end:
+            end.decision = end.decision and _marked(end.decision, version)
+            raise
+        finally:
+            self._inside.remove(task)
+            if not self._inside:
+                self._empty.set()
+            if task in self._to_cancel:
+                self._to_cancel.remove(task)
+                task.cancel()
+                await asyncio.sleep(0)  # so that it lands before the action is sent
+        return _marked(choice if isinstance(choice, Decision) else Decision(choice), version)
+
+
+def _marked(decision: Decision, version: int) -> Decision:
+    if decision.policy_version is not None:
+        return decision
+    return dataclasses.replace(decision, policy_version=version)

@@ -1,0 +1,110 @@
+"""Turns an episode, which may hold anybody's objects, into the row that is stored."""
+
+import dataclasses
+import json
+import math
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from rollout_transports.errors import RolloutError
+
+from ..episodes.episode import Decision, Episode, Step
+from ..episodes.player import Job
+from .format import Row, Tokens
+
+_DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
+_MAX_ERROR_CHARACTERS = 4000
+
+
+def to_row(cell: str, job: Job, episode: Episode) -> Row:
+    assert episode.outcome is not None
+    first, last, reward = episode.first, episode.last_decision, episode.reward
+    transcript = {
+        "first": first and {each: getattr(first, each) for each in first.__dataclass_fields__},
+        "steps": [_step(step) for step in episode.steps],
+        # Its action is in no step, and is often what caused the failure.
+        "last_decision": last and {"action": last.action, **_decision(last)},
+    }
+    return Row(
+        cell=cell,
+        task_index=job.task_index,
+        task=dict(job.task),
+        sample=job.sample,
+        outcome=episode.outcome,
+        reward=reward if reward is not None and math.isfinite(reward) else None,
+        attempts=episode.attempts,
+        seconds=round(episode.seconds, 6),
+        error=None if episode.error is None else error_text(episode.error),
+        tokens=_tokens([*(step.decision for step in episode.steps), last]),
+        **as_json(transcript),
+    )
+
+
+def error_text(error: BaseException) -> str:
+    """With the line that raised it, unless it is one of ours, which explain themselves."""
+    text = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
+    frames = [] if isinstance(error, RolloutError) else traceback.extract_tb(error.__traceback__)
+    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+
+
+def as_json(value: Any, depth: int = 5) -> Any:
+    """Plain JSON, whatever it takes: one odd value must not cost an episode its row."""
+    try:
+        return json.loads(json.dumps(value, default=_plain), parse_constant=str)
+    except Exception:
+        if depth and isinstance(value, dict):
+            return {str(key): as_json(each, depth - 1) for key, each in value.items()}
+        if depth and isinstance(value, list):
+            return [as_json(each, depth - 1) for each in value]
+        return f"<{type(value).__name__}>"
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy and torch
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return to_jsonable_python(value, bytes_mode="base64", fallback=_unknown)
+
+
+def _unknown(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"
+
+
+def _step(step: Step) -> dict[str, Any]:
+    fields = {
+        "action": step.action,
+        "observation": step.observation,
+        "reward": step.reward,
+        "done": step.done,
+    }
+    if step.metadata:
+        fields["metadata"] = step.metadata
+    if step.decision and (decision := _decision(step.decision)):
+        fields["decision"] = decision
+    return fields
+
+
+def _decision(decision: Decision) -> dict[str, Any]:
+    fields = ((name, getattr(decision, name)) for name in _DECISION_FIELDS)
+    empty = (list, tuple, dict)
+    return {
+        name: value
+        for name, value in fields
+        if value is not None and not (isinstance(value, empty) and not value)
+    }
+
+
+def _tokens(decisions: list[Decision | None]) -> Tokens | None:
+    infos = (each.info for each in decisions if each and isinstance(each.info, dict))
+    try:
+        used = [Tokens.model_validate(info["usage"]) for info in infos if info.get("usage")]
+        prompt, completion = sum(t.prompt for t in used), sum(t.completion for t in used)
+        return Tokens(prompt=prompt, completion=completion) if used else None
+    except ValidationError:  # a policy's own meaning of "usage"
+        return None

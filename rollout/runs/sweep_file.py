@@ -1,0 +1,174 @@
+"""The keys of a sweep file, and the messages for a file that gets them wrong."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    InstanceOf,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from rollout_transports.errors import UsageError
+
+from ..agents.options import ModelOptions
+from ..episodes.stream import MAX_FAILURE_RATE
+from ..pool.pool import Resume
+from .plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS
+from .tasks import MAX_TASKS, as_text, checked_json, read_bytes
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_SAMPLES = 1_000_000
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Seconds = Annotated[FiniteFloat, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Names = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
+
+
+class _Table(BaseModel, extra="forbid", strict=True):
+    pass
+
+
+T = TypeVar("T", bound=_Table)
+
+
+class Playing(_Table):
+    """These may be set at the top of the file, and again for one env."""
+
+    episodes: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
+    first_seed: int | None = None
+    tasks: Any = None
+    split: str | None = None
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    max_steps: Count = DEFAULT_MAX_STEPS
+    penalty: FiniteFloat | None = None
+    reset: dict[str, Any] = {}
+    concurrency: Count = DEFAULT_CONCURRENCY
+    chaos: Share = 0.0
+
+
+class EnvTable(Playing):
+    url: Any = None
+    command: str | list[str] | None = None
+    adapter: Any = None
+    volatile: Names = []
+    transport: Literal["ws", "http"] = "ws"
+    resume: Resume | None = None
+    reuse: bool = True
+    max_sessions: Count | None = None
+
+    headers: dict[str, str] = {}
+    header_env: dict[str, str] = {}
+    token_env: str | None = None
+    modal: bool = False
+    ca_file: str | None = None
+
+    step_timeout: Seconds | None = None
+    startup_timeout: Seconds | None = None
+    keepalive: bool = True
+
+    replicas: Count = 1
+    env_vars: Names = []
+    container_port: Count = 8000
+    docker_args: Names = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, given: Any) -> Any:
+        return dict(given) if isinstance(given, Mapping) else {"url": given}
+
+
+class PolicyTable(_Table, extra="allow"):
+    """Its other keys are a model's options."""
+
+    policy: Any = None
+    args: dict[str, Any] = {}
+    model: str | None = None
+    base_url: Any = None
+    envs: Names | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, given: Any) -> Any:
+        return dict(given) if isinstance(given, Mapping) else {"policy": given}
+
+
+class SweepFile(Playing):
+    envs: Annotated[dict[str, EnvTable], Field(min_length=1)]
+    policies: Annotated[dict[str, PolicyTable], Field(min_length=1)]
+    grid: dict[str, Any] = {}
+    out: str | InstanceOf[Path] | None = None
+    max_failure_rate: Share = MAX_FAILURE_RATE
+
+
+def read_sweep_file(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(as_text(read_bytes(path, MAX_FILE_BYTES), path))
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"{path} is not TOML: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply; flatten it") from None
+
+
+def parse_sweep(given: Mapping[str, Any]) -> SweepFile:
+    sweep = _parse(SweepFile, dict(given))
+    for name, table in sweep.policies.items():
+        _check_options(f"policies.{name}.", table)
+    return sweep
+
+
+def parse_playing(**given: Any) -> Playing:
+    playing = _parse(Playing, given)
+    checked_json(playing.reset, "reset")
+    return playing
+
+
+def parse_policy(given: Any) -> PolicyTable:
+    table = _parse(PolicyTable, given)
+    _check_options("", table)
+    return table
+
+
+def unknown_key(prefix: str, key: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(key[:100], known, n=1, cutoff=0.7)
+    mend = f"did you mean {close[0]}?" if close else f"use one of: {', '.join(sorted(known))}"
+    if key in SweepFile.model_fields and prefix:
+        mend = "move it to the top of the file, above the first [table]"
+    return f"unknown key {prefix}{key[:100]} ({mend})"
+
+
+def _parse(table: type[T], given: Any) -> T:
+    try:
+        return table.model_validate(given)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and is the better thing to report.
+        errors = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise UsageError("; ".join(map(_explain, errors[:3]))) from None
+
+
+def _check_options(prefix: str, table: PolicyTable) -> None:
+    known = [*PolicyTable.model_fields, *ModelOptions.model_fields]
+    for key in table.model_extra or ():
+        if key not in known:
+            raise UsageError(unknown_key(prefix, key, known))
+
+
+def _explain(error: ErrorDetails) -> str:
+    *tables, key = map(str, error["loc"] or ["the sweep"])
+    prefix = "".join(f"{table}." for table in tables)
+    if error["type"] == "extra_forbidden":
+        return unknown_key(prefix, key, list((EnvTable if tables else SweepFile).model_fields))
+    if not tables and key in ("envs", "policies"):
+        return f"{key} needs a table for each, written [{key}.NAME]"
+    return f"{prefix}{key}: {error['msg']}"
