@@ -1,1 +1,1 @@
-"""What an env means: `Adapter`, one module per env, and the embedded envs."""
+"""What an env means: `Adapter`, one module per env, and the builtin envs."""

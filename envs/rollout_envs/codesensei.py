@@ -1,4 +1,4 @@
-"""CodeSensei: the model mends a function, and the server runs its tests."""
+"""CodeSensei: the model fixes a function, and the server runs its tests."""
 
 from collections.abc import Mapping
 from typing import Any

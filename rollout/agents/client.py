@@ -21,8 +21,8 @@ from rollout_transports.http_client import HttpClient, Response
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import decode, encode
 
-from ..pool.fleet import is_transient
 from ..pool.settings import describe, retry
+from ..pool.supply import is_transient
 from .completion import Completion
 from .options import USUAL_KEY_VARIABLE, ModelOptions
 

@@ -9,9 +9,9 @@ import anyio
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.tools import CallTool, ListTools, ToolsAdapter
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import InvalidAction, UsageError
-from rollout_transports.tasks import uninterrupted
 
 from ..episodes.episode import Decision, EndEpisode, Episode
 from ..pool.pool import Pool

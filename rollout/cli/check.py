@@ -10,7 +10,7 @@ from rich.text import Text
 from ..episodes.policies import find_policy
 from ..inspection import CheckReport, check
 from ..inspection.advice import as_flags, as_python
-from ..inspection.survey import MAX_SESSIONS, STEPS
+from ..inspection.api import MAX_SESSIONS, STEPS
 from .options import COUNT, EnvOptions, env_options, json_object, json_option
 from .terminal import err, out, plain, show_error, show_json
 

@@ -13,8 +13,8 @@ import click
 from rollout_transports.errors import UsageError
 
 from ..cluster import RayCluster
-from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, Plan
-from ..loadtest.runner import LoadTest
+from ..loadtest.api import LoadTest
+from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, LoadPlan
 from .load_view import run_in_view, show_level, show_result
 from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
 from .ray_options import ray_options
@@ -84,7 +84,7 @@ def command(
     **options: Any,
 ) -> None:
     """Find how many sessions an env holds, and what breaks first."""
-    plan = Plan(
+    plan = LoadPlan(
         env.targets,
         action=[json_object(each, "--action") for each in action],
         task=None if task is None else json_object(task, "--task"),

@@ -10,11 +10,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rollout_transports.tasks import Tasks
+from rollout_transports.concurrency import TaskOwner
 
 from ..loadtest import wording
+from ..loadtest.api import LoadTest, Running
 from ..loadtest.results import LevelResult, LoadResult, latency_of
-from ..loadtest.runner import LoadTest, Running
 from ..loadtest.units import counted, duration, percent
 from .terminal import err, out, plain
 
@@ -25,7 +25,7 @@ _WIDTH = 40
 
 async def run_in_view(test: LoadTest) -> None:
     """Drawn from the test's own loop, so the figures never change under the drawing."""
-    tasks = Tasks()
+    tasks = TaskOwner()
     with Live(console=err, auto_refresh=False, transient=True, redirect_stdout=False) as live:
 
         async def redraw() -> None:

@@ -16,8 +16,8 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
-from rollout_transports.tasks import Tasks
 
 from ..runs.driver import Driver
 from ..runs.result import CellResult, RunResult
@@ -55,7 +55,7 @@ def carry_out(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoRetu
 
 
 async def _run_watched(driver: Driver) -> RunResult:
-    watcher = Tasks()
+    watcher = TaskOwner()
     with redirect_stdout(sys.stderr):  # what a policy prints is no result
         try:
             watcher.spawn(_watch(driver))

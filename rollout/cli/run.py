@@ -46,7 +46,7 @@ _OF_POLICY = {
 
 
 @click.command("run")
-@click.option("--policy", metavar="MODULE:FUNCTION", help="Or an embedded env's: best, random.")
+@click.option("--policy", metavar="MODULE:FUNCTION", help="Or a builtin env's: best, random.")
 @click.option("--tasks", metavar="FILE", help="Reset arguments, as JSON Lines or a JSON array.")
 @click.option("--split", metavar="NAME", help="Take the tasks from the server's Task API.")
 @click.option(

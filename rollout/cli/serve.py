@@ -16,7 +16,7 @@ from .terminal import err, show_json
 _USUAL_SOCKETS = 16_384
 
 
-@click.command("serve", help=f"Serve an embedded env until Ctrl-C: {', '.join(ENVS)}.")
+@click.command("serve", help=f"Serve a builtin env until Ctrl-C: {', '.join(ENVS)}.")
 @click.argument("name")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="8000, or 0 for any.")

@@ -9,10 +9,9 @@ from typing import Any
 
 import anyio
 
+from rollout_transports.concurrency import TaskOwner, side_by_side, uninterrupted
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.events import log
-from rollout_transports.tasks import Tasks, uninterrupted
-from rollout_transports.waiting import side_by_side
 
 from .program import Program
 from .worker import NotOpen, Recipe, Worker, pack, unpack
@@ -94,7 +93,7 @@ class Service:
         self._program = program
         self._recipe = recipe
         self._key = uuid.uuid4().hex
-        self._tasks = Tasks()
+        self._tasks = TaskOwner()
         self._opening: asyncio.Task[Exception | None] | None = None
         self._reached = False
 

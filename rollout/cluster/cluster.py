@@ -6,17 +6,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import UsageError
-from rollout_transports.tasks import uninterrupted
 
 from ..episodes.episode import Policy
 from ..episodes.player import Player
 from ..loadtest.generator import Measure
-from ..loadtest.plan import Plan as LoadPlan
+from ..loadtest.plan import LoadPlan
 from ..pool.pool import Pool
 from ..pool.settings import require_counts
 from ..runs.engine import Engine
-from ..runs.plan import Plan
+from ..runs.plan import RunPlan
 from . import loads
 from .actors import Actors
 from .collecting import spread_player
@@ -70,7 +70,7 @@ class RayCluster:
     # What each kind of work is handed in place of its local part.
 
     @asynccontextmanager
-    async def _engine(self, plan: Plan) -> AsyncIterator[Engine]:
+    async def _engine(self, plan: RunPlan) -> AsyncIterator[Engine]:
         async with self:
             yield RayEngine(self._actors, plan)
 

@@ -31,7 +31,7 @@ async def spread_player(
 ) -> AsyncIterator[Player]:
     """`pool` is the pattern for the actors' pools, and its stats count their work."""
     player, context = _RayPlayer(pool, policy, **options), pool._context
-    endpoints = [host.connector.endpoint for host in pool._opened().fleet.hosts]
+    endpoints = [host.connector.endpoint for host in pool._opened().supply.hosts]
     if not (own := shares.embedded(pool._targets)):
         shares.require_reachable(pool._targets, actors)
     most = min(actors.count, shares.limit_of(policy) or actors.count)

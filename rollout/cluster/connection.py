@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import anyio
 
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import ConnectFailed, UsageError
 from rollout_transports.events import log
-from rollout_transports.tasks import uninterrupted
 
 _CONNECT_TIMEOUT = 10
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import anyio
 
-from rollout_transports.tasks import Tasks
-from rollout_transports.waiting import side_by_side
+from rollout_transports.concurrency import TaskOwner, side_by_side
 
 from ..loadtest import generator
+from ..loadtest.barrier import SharedBarrier
 from ..loadtest.level import Level
 from ..loadtest.measurement import Measurement, Stop
-from ..loadtest.roll_call import Muster
 from . import shares
 from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
 
@@ -46,9 +45,9 @@ async def _generate(services: Sequence[Service], measurement: Measurement, rerun
     async def everywhere(method: str, *arguments: Any) -> list[Any]:
         return await side_by_side(service.call(method, *arguments) for service in services)
 
-    async def call_the_roll() -> None:
-        await everywhere("present")
-        await everywhere("dismiss")
+    async def pass_barrier() -> None:
+        await everywhere("complete")
+        await everywhere("release")
 
     async def follow() -> None:
         finished = False
@@ -61,26 +60,26 @@ async def _generate(services: Sequence[Service], measurement: Measurement, rerun
             finished = all(done for _, done in reports)
 
     await everywhere("start")
-    await side_by_side([call_the_roll(), follow()])
+    await side_by_side([pass_barrier(), follow()])
 
 
 class _Generator:
-    def __init__(self, level: Level, tasks: Tasks) -> None:
+    def __init__(self, level: Level, tasks: TaskOwner) -> None:
         self._level = level
         self._tasks = tasks
         self._measurement = Measurement()
-        self._muster = Muster(asyncio.Event(), asyncio.Event())
+        self._shared = SharedBarrier(asyncio.Event(), asyncio.Event())
 
     async def start(self) -> None:
-        work = generator.measure(self._level, self._measurement, self._muster)
+        work = generator.measure(self._level, self._measurement, self._shared)
         self._running = self._tasks.spawn(work)
-        self._running.add_done_callback(lambda _: self._muster.present.set())
+        self._running.add_done_callback(lambda _: self._shared.complete.set())
 
-    async def present(self) -> None:
-        await self._muster.present.wait()
+    async def complete(self) -> None:
+        await self._shared.complete.wait()
 
-    async def dismiss(self) -> None:
-        self._muster.dismissed.set()
+    async def release(self) -> None:
+        self._shared.released.set()
 
     async def report(self, stopped: Stop | None) -> tuple[Measurement, bool]:
         """The figures so far, and whether they are final. One share's 429 stops them all."""
@@ -96,6 +95,6 @@ class _Generator:
 async def _open(level: Level) -> AsyncIterator[_Generator]:
     async with AsyncExitStack() as stack:
         policy = await shares.open_policy(stack, level.script.policy)
-        stack.push_async_callback((tasks := Tasks()).aclose)
+        stack.push_async_callback((tasks := TaskOwner()).aclose)
         script = replace(level.script, policy=policy)
         yield _Generator(replace(level, script=script, files_per_session=1), tasks)

@@ -14,7 +14,7 @@ from ..pool.stats import Counters, PoolStats
 from ..pool.targets import open_targets
 from ..runs.engine import LocalEngine, Stage
 from ..runs.format import Row
-from ..runs.plan import CellSpec, EnvSpec, Plan
+from ..runs.plan import CellSpec, EnvSpec, RunPlan
 from ..runs.policy_spec import FunctionSpec, ModelSpec, PolicySpec
 from . import shares
 from .actors import Actors
@@ -25,7 +25,7 @@ _engines: WeakValueDictionary[str, LocalEngine] = WeakValueDictionary()
 
 
 class RayEngine:
-    def __init__(self, actors: Actors, plan: Plan) -> None:
+    def __init__(self, actors: Actors, plan: RunPlan) -> None:
         for part in plan.envs:
             if not shares.embedded(part.env.targets):
                 shares.require_reachable(part.env.targets, actors)

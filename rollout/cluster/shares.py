@@ -53,7 +53,7 @@ def neighbourly(timeouts: Timeouts) -> Timeouts:
 
 
 def embedded(targets: Sequence[Target]) -> list[Endpoint] | None:
-    """The targets, if they are all embedded envs, which each actor serves for itself."""
+    """The targets, if they are all builtin envs, which each actor serves for itself."""
     own = [t for t in targets if isinstance(t, Endpoint) and t.url.startswith("builtin:")]
     return own if len(own) == len(targets) else None
 

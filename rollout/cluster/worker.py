@@ -8,8 +8,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError, UsageError
-from rollout_transports.tasks import Tasks
 
 from .connection import import_ray
 from .program import Program
@@ -57,7 +57,7 @@ def portable(error: BaseException) -> Exception:
 class _Service:
     opening: asyncio.Task[Any] | None = None
     stack: AsyncExitStack = field(default_factory=AsyncExitStack)
-    tasks: Tasks = field(default_factory=Tasks)
+    tasks: TaskOwner = field(default_factory=TaskOwner)
 
 
 class Worker:

@@ -8,12 +8,12 @@ from typing import Any
 
 import anyio
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import UsageError
-from rollout_transports.tasks import Tasks
 
 from ..pool.settings import require_counts
+from .batch_queue import BatchQueue, answer
 from .episode import Episode, Policy
-from .inbox import Inbox, answer
 
 
 def batched(
@@ -48,23 +48,23 @@ class _Batched:
 
     async def __call__(self, episode: Episode) -> Any:
         if not self._callers:
-            self._inbox, self._worker = Inbox[Episode](), Tasks()
-            self._worker.spawn(self._serve(self._inbox))
+            self._queue, self._worker = BatchQueue[Episode](), TaskOwner()
+            self._worker.spawn(self._serve(self._queue))
         self._callers += 1
         try:
-            return await self._inbox.ask(episode)
+            return await self._queue.ask(episode)
         finally:
             self._callers -= 1
             if not self._callers:
                 await self._worker.aclose()
 
-    async def _serve(self, inbox: Inbox[Episode]) -> None:
+    async def _serve(self, queue: BatchQueue[Episode]) -> None:
         worker = asyncio.current_task()
         assert worker is not None
         if self._call.running():  # cancelled, but its thread is still in the model
             await asyncio.wrap_future(self._call)
         while True:
-            if not (batch := await inbox.take(lambda: self._max_batch, self._max_wait)):
+            if not (batch := await queue.take(lambda: self._max_batch, self._max_wait)):
                 continue
             try:
                 choices = await self._decide(list(batch.values()))

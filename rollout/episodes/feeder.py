@@ -7,16 +7,16 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import UsageError
-from rollout_transports.tasks import Tasks
 
 from ..pool.pool import Pool
 from ..pool.settings import require_counts
 from .budget import FailureBudget
 from .collect import check_grouping
 from .episode import Episode, Policy
-from .gate import Gate
 from .group import Group, StartCheck, UniformFilter, shared_task
+from .pausing import PausablePolicy
 from .player import Job, Player
 from .stream import MAX_FAILURE_RATE
 
@@ -68,9 +68,9 @@ class Feeder:
             raise UsageError(f"a policy is a function of the episode, not {type(policy).__name__}")
         self.put_back = 0
         """How many groups were cut, or grew too old, and went back in the queue."""
-        self._gate = Gate(policy, version)
+        self._policy = PausablePolicy(policy, version)
         self._player = Player(
-            pool, self._gate, max_steps=max_steps, restarts=restarts, penalty=penalty
+            pool, self._policy, max_steps=max_steps, restarts=restarts, penalty=penalty
         )
         self._group_size = group_size
         self._max_staleness = max_staleness
@@ -84,13 +84,13 @@ class Feeder:
         self._orders: list[_Order] = []  # in play or finished, oldest first
         self._batch = 0
         self._taking = False
-        self._running = Tasks()
+        self._running = TaskOwner()
         self._changed = asyncio.Event()
         self._error: BaseException | None = UsageError("the feeder is not open; enter it first")
 
     @property
     def version(self) -> int:
-        return self._gate.version
+        return self._policy.version
 
     async def __aenter__(self) -> Self:
         self._error = None
@@ -105,7 +105,7 @@ class Feeder:
         require_counts(count=count)
         if self._taking:
             raise UsageError("another take is waiting; call it from one place at a time")
-        if not self._gate.is_open:
+        if not self._policy.is_open:
             raise UsageError("the feeder is paused, so no group can finish; resume it first")
         self._batch, self._taking = count, True
         try:
@@ -121,21 +121,21 @@ class Feeder:
 
     async def pause(self) -> None:
         """Returns when the policy is idle. Episodes keep their sessions, and wait at their turn."""
-        await self._gate.close()
+        await self._policy.close()
 
     def resume(self, *, version: int | None = None) -> None:
         """Go on under `version`, by default the next one."""
         if version is not None and version < self.version:
             raise UsageError(f"version is {version}, but {self.version} was reached; count upwards")
-        self._gate.version = self.version + 1 if version is None else version
+        self._policy.version = self.version + 1 if version is None else version
         stale = [order for order in self._orders if self._age(order) > self._max_staleness]
         for order in stale:
             for member in order.playing:
-                self._gate.cancel(member)
+                self._policy.cancel(member)
             self._orders.remove(order)
             self._again.append(_Order(order.task, order.shared, order.index, put_back=True))
         self.put_back += len(stale)
-        self._gate.open()
+        self._policy.open()
         self._refill()
         self._changed.set()
 
@@ -157,7 +157,7 @@ class Feeder:
         finished = [order for order in self._orders if order.group]
         picks = list(dict.fromkeys([*self._due(count), *finished]))[:count]
         chosen = {order: order.group for order in picks if order.group}
-        last = self._gate.is_open and len(chosen) == len(self._orders)
+        last = self._policy.is_open and len(chosen) == len(self._orders)
         if last and not chosen and self._tasks_error is not None:
             raise self._tasks_error
         return chosen if len(chosen) == count or last else None
@@ -180,7 +180,7 @@ class Feeder:
         room = usable + (self._oversample if self._taking else 0)
         # A second try is never part of the oversample, or it could be cut again.
         second_tries = usable - sum(order.put_back for order in self._orders)
-        while self._error is None and self._gate.is_open and len(self._orders) < room:
+        while self._error is None and self._policy.is_open and len(self._orders) < room:
             if self._again and second_tries <= 0:
                 return
             if (order := self._again.popleft() if self._again else self._draw()) is None:

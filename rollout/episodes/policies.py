@@ -13,7 +13,7 @@ from .episode import Episode, Policy
 
 
 def find_policy(name: str | None, target: Target, adapter: Adapter) -> Policy:
-    """`module:function`, or an embedded env's policy. Without a name, the env's default."""
+    """`module:function`, or a builtin env's policy. Without a name, the env's default."""
     env = find_env(target.url) if target.url.startswith("builtin:") else None
     if name is None:
         if env is not None:
@@ -26,7 +26,7 @@ def find_policy(name: str | None, target: Target, adapter: Adapter) -> Policy:
         if not callable(policy):
             raise UsageError(f"{name} is not a function; a policy takes the episode")
         return policy
-    # Any embedded env's will do for a URL, which may be `rollout serve`.
+    # Any builtin env's will do for a URL, which may be `rollout serve`.
     envs = [env] if env else reversed(ENVS.values())
     named = {key: policy for each in envs for key, policy in each.policies.items()}
     if name not in named:

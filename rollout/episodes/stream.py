@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Self
 
-from rollout_transports.tasks import Tasks
+from rollout_transports.concurrency import TaskOwner
 
 from .budget import FailureBudget
 from .episode import Episode
@@ -38,8 +38,8 @@ class EpisodeStream:
         self._permits = asyncio.Semaphore(concurrency)
         self._finished: asyncio.Queue[Episode | BaseException | None] = asyncio.Queue()
         self._ended = False
-        self._feeding = Tasks()
-        self._playing = Tasks()
+        self._feeding = TaskOwner()
+        self._playing = TaskOwner()
 
     def start(self, jobs: Iterable[Job]) -> None:
         self._feeding.spawn(self._feed(jobs))

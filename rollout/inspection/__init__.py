@@ -1,6 +1,6 @@
 """Finds out by experiment what an env is, and whether it can be trusted."""
 
+from .api import check
 from .findings import CheckReport
-from .survey import check
 
 __all__ = ["CheckReport", "check"]

@@ -11,7 +11,7 @@ from rollout_envs.adapter import Adapter
 from rollout_transports.errors import ServerFull
 
 from .findings import CheckReport
-from .probe import Probe, Run
+from .probe import Probe, Trace
 from .variation import Place, carried_over, find_volatile, mismatches, paths_of, varying
 
 _MOST_RUNS = 10  # a coin toss in the env goes unseen once in 512 checks
@@ -27,7 +27,7 @@ class Behaviour:
     """`runs` are plays of one episode, each alone on a new session, and the first is given."""
 
     def __init__(
-        self, probe: Probe, script: list[bytes], first: Run, report: CheckReport, *, alone: bool
+        self, probe: Probe, script: list[bytes], first: Trace, report: CheckReport, *, alone: bool
     ) -> None:
         self._probe = probe
         self._script = script
@@ -84,7 +84,7 @@ class Behaviour:
             self._find("honours_seed", None, f"every seed gave the same reset, and {_NO_ACTION}")
 
     async def _reuse(self) -> None:
-        async def second_episode() -> Run:
+        async def second_episode() -> Trace:
             async with self._probe.session() as trial:
                 await self._probe.play_on(trial, 1, self._script)
                 if trial.link.error is not None:  # an action ended the session
@@ -112,7 +112,7 @@ class Behaviour:
         else:
             self._find_no_effect("isolated", "a session playing alongside changed nothing")
 
-    async def _interleaved(self) -> Run:
+    async def _interleaved(self) -> Trace:
         probe = self._probe
         async with probe.session() as ours, probe.session() as rival:
             await probe.reset(ours, 0)
@@ -145,7 +145,7 @@ class Behaviour:
                 moved = {name for name in moved if after.get(name) == before.get(name)}
         return [f"the state's {name}" for name in sorted(moved)]
 
-    async def _effect_of(self, disturbed: Callable[[], Awaitable[Run]]) -> list[str]:
+    async def _effect_of(self, disturbed: Callable[[], Awaitable[Trace]]) -> list[str]:
         """The fields that differ each time the episode is disturbed, and never when it is not."""
         seen = always = self._differs(await disturbed())
         if not self._beyond_chance(seen):
@@ -195,10 +195,10 @@ class Behaviour:
         setattr(self._report, name, verdict)
         self._report.notes[name] = note
 
-    def _differs(self, run: Run) -> set[Place]:
+    def _differs(self, run: Trace) -> set[Place]:
         return mismatches(self._runs[0], run, self._volatile)
 
-    async def _play(self, variant: int, pause: float = 0) -> Run:
+    async def _play(self, variant: int, pause: float = 0) -> Trace:
         return await self._probe.play(variant, self._script, pause=pause)
 
 

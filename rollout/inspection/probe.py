@@ -12,6 +12,7 @@ import anyio
 from pydantic import ValidationError
 
 from rollout_envs.adapter import Adapter
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connector import Connector
 from rollout_transports.errors import (
     EnvError,
@@ -23,7 +24,6 @@ from rollout_transports.errors import (
 )
 from rollout_transports.link import Link
 from rollout_transports.messages import Kind, StepResult, encode
-from rollout_transports.tasks import uninterrupted
 
 from ..pool.settings import RetryPolicy, describe, retry
 
@@ -32,7 +32,7 @@ _WAIT_FOR_SLOT = RetryPolicy(deadline=3, max_backoff=0.5)
 
 
 @dataclass
-class Run:
+class Trace:
     """The replies of one episode, and when they came, on the monotonic clock."""
 
     began: float
@@ -49,7 +49,7 @@ class Trial:
     """One session, and the episode that is being played on it."""
 
     link: Link
-    run: Run
+    run: Trace
 
 
 class Probe:
@@ -65,18 +65,18 @@ class Probe:
         began = monotonic()
         link = await (patiently(self._admit) if patient else self._admit())
         try:
-            yield Trial(link, Run(began))
+            yield Trial(link, Trace(began))
         finally:
             await uninterrupted(self.connector.close(link))
 
-    async def play(self, variant: int, script: list[bytes], *, pause: float = 0) -> Run:
+    async def play(self, variant: int, script: list[bytes], *, pause: float = 0) -> Trace:
         """One episode on a session of its own. `pause` is a wait after the reset."""
         async with self.session() as trial:
             return await self.play_on(trial, variant, script, pause=pause)
 
     async def play_on(
         self, trial: Trial, variant: int, script: list[bytes], *, pause: float = 0
-    ) -> Run:
+    ) -> Trace:
         await self.reset(trial, variant)
         await anyio.sleep(pause)
         for body in script:
@@ -92,7 +92,7 @@ class Probe:
             body = encode(self.adapter.reset_payload({**self._task, "seed": seed}))
         except Exception as error:  # an adapter is the user's code
             raise UsageError(f"the task cannot be sent ({error}); give JSON values") from error
-        trial.run = Run(trial.run.began)
+        trial.run = Trace(trial.run.began)
         await self._send(trial, "reset", body)
 
     async def step(self, trial: Trial, body: bytes) -> None:
@@ -143,7 +143,7 @@ class Probe:
                 "check the adapter"
             ) from error
         if fault:
-            raise EpisodeLost(f"the env reported an infrastructure fault: {fault}; mend that first")
+            raise EpisodeLost(f"the env reported an infrastructure fault: {fault}; fix that first")
         return result
 
 

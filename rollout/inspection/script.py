@@ -32,7 +32,7 @@ async def record(
         except EndEpisode:
             break
         except Exception as error:  # the user's code
-            raise UsageError(f"the policy raised {reason(error)}; mend it") from error
+            raise UsageError(f"the policy raised {reason(error)}; fix it") from error
         action = choice.action if isinstance(choice, Decision) else choice
         script.append(_body(action, probe.adapter))
         await probe.step(trial, script[-1])

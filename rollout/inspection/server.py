@@ -6,14 +6,14 @@ from typing import Any
 
 import anyio
 
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connect import connector_for
 from rollout_transports.connector import Connector
 from rollout_transports.errors import EnvError, ProtocolError, RolloutError, ServerFull
 from rollout_transports.messages import encode
-from rollout_transports.tasks import uninterrupted
 
 from .findings import CheckReport
-from .probe import Probe, Run, Trial, patiently
+from .probe import Probe, Trace, Trial, patiently
 
 _LIST_TOOLS = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {}})
 _SETTLE = 0.2  # seconds for the server to notice the sessions that we have closed
@@ -61,7 +61,7 @@ async def find_attach(probe: Probe, report: CheckReport) -> None:
         probe.connector.endpoint, replace(probe.connector.settings, attach=True)
     )
     try:
-        trial = Trial(await patiently(connector.open), Run(0))
+        trial = Trial(await patiently(connector.open), Trace(0))
         await probe.reset(trial, 0)
         trial.link.abort()
         report.attach = await connector.reattach(trial.link) is not None

@@ -18,7 +18,7 @@ from rollout_transports.errors import EnvError
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests
-from .probe import Run
+from .probe import Trace
 
 Place: TypeAlias = tuple[int, str]
 """A step, 0 being the reset, and the path of a field in its reply."""
@@ -44,7 +44,7 @@ _FEWEST_FOR_TREND = 6  # fewer small random numbers could line up by chance
 @dataclass(frozen=True)
 class _Sample:
     value: Any
-    run: Run
+    run: Trace
     step: int
 
     @property
@@ -57,7 +57,7 @@ class _Sample:
         return self.run.times[self.step] - self.run.began
 
 
-def mismatches(one: Run, other: Run, volatile: Collection[str]) -> set[Place]:
+def mismatches(one: Trace, other: Trace, volatile: Collection[str]) -> set[Place]:
     """Where the pool would refuse one run as a replay of the other."""
     found: set[Place] = set()
     for step, (ours, theirs) in enumerate(zip_longest(one.replies, other.replies)):
@@ -68,7 +68,7 @@ def mismatches(one: Run, other: Run, volatile: Collection[str]) -> set[Place]:
     return found
 
 
-def varying(runs: Sequence[Run], volatile: Collection[str]) -> set[Place]:
+def varying(runs: Sequence[Trace], volatile: Collection[str]) -> set[Place]:
     return {place for run in runs[1:] for place in mismatches(runs[0], run, volatile)}
 
 
@@ -76,7 +76,7 @@ def paths_of(places: Collection[Place]) -> list[str]:
     return sorted({path for _, path in places})
 
 
-def find_volatile(runs: Sequence[Run], script: Sequence[bytes]) -> dict[str, str]:
+def find_volatile(runs: Sequence[Trace], script: Sequence[bytes]) -> dict[str, str]:
     """The paths that differ harmlessly among runs of one episode, each with what it is."""
     sent = b"".join(script).decode()
     found = {
@@ -92,7 +92,7 @@ def find_volatile(runs: Sequence[Run], script: Sequence[bytes]) -> dict[str, str
     return found
 
 
-def carried_over(runs: Sequence[Run], among: Collection[str]) -> list[str]:
+def carried_over(runs: Sequence[Trace], among: Collection[str]) -> list[str]:
     """The fields, in or under those named, that move on by a fixed amount with each session."""
     found = []
     for path, samples in _differing(runs).items():
@@ -120,7 +120,7 @@ def _size(values: list[Any]) -> float:
     return values[0] if _is_number(values[0]) else 0
 
 
-def _differing(runs: Sequence[Run]) -> dict[str, list[_Sample]]:
+def _differing(runs: Sequence[Trace]) -> dict[str, list[_Sample]]:
     """For each path, its values at the steps where the runs disagree about it."""
     found: defaultdict[str, list[_Sample]] = defaultdict(list)
     for step, replies in enumerate(zip(*(run.replies for run in runs), strict=False)):

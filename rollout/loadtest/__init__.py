@@ -1,10 +1,10 @@
 """Load tests. They use the transports directly: a pool's queue and retries would hide the answer.
 
-A `Plan` names the levels, `generator.measure` turns each `Level` into a `Measurement`, and
+A `LoadPlan` names the levels, `generator.measure` turns each `Level` into a `Measurement`, and
 `LoadTest` runs them in turn and judges them.
 """
 
+from .api import load
 from .results import Latency, LevelResult, LoadResult
-from .runner import load
 
 __all__ = ["Latency", "LevelResult", "LoadResult", "load"]

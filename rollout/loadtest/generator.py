@@ -9,19 +9,19 @@ from typing import Any, TypeAlias
 
 import anyio
 
+from rollout_transports.concurrency import TaskOwner, uninterrupted
 from rollout_transports.connect import connector_for
 from rollout_transports.connector import Connector
 from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, UsageError
 from rollout_transports.open_files import reserve_files
-from rollout_transports.tasks import Tasks, uninterrupted
 
 from ..episodes.player import as_async
+from .barrier import Barrier, SharedBarrier
 from .causes import Cause, cause_of, is_our_limit
 from .level import Level
 from .measurement import Measurement
-from .roll_call import Muster, RollCall
 from .sampler import Sampler
-from .visit import Visit
+from .timed_episode import TimedEpisode
 
 Measure: TypeAlias = Callable[[Level, Measurement], Awaitable[None]]
 """Runs a level and fills in the measurement as it goes, so a cancelled level keeps its figures."""
@@ -32,14 +32,16 @@ _HOPELESS_AFTER = 3
 _MOST_AT_ONCE = 256
 
 
-async def measure(level: Level, measurement: Measurement, muster: Muster | None = None) -> None:
+async def measure(
+    level: Level, measurement: Measurement, shared: SharedBarrier | None = None
+) -> None:
     """The `Measure` that generates the level, or one share of it, on the running loop."""
     room = _reserve(level)
     async with AsyncExitStack() as stack:
         connectors = [connector_for(each, level.script.link) for each in level.endpoints]
         for connector in connectors:
             stack.push_async_callback(_close, connector)
-        await _Generator(level, measurement, connectors, room, muster).run()
+        await _Generator(level, measurement, connectors, room, shared).run()
 
 
 async def _close(connector: Connector) -> None:
@@ -66,20 +68,20 @@ class _Generator:
         measurement: Measurement,
         connectors: list[Connector],
         room: int,
-        muster: Muster | None,
+        shared: SharedBarrier | None,
     ) -> None:
         self._level = level
         self._measurement = measurement
         self._connectors = connectors
         self._room = room
         self._policy = level.script.policy and as_async(level.script.policy)
-        self._tasks = Tasks()
-        self._visits: set[Visit] = set()
+        self._tasks = TaskOwner()
+        self._playing: set[TimedEpisode] = set()
         self._episodes = 0
         self._error: Exception | None = None
         self._abandoned_at = -math.inf
         self._started = monotonic()
-        self._roll_call = RollCall(level, self._started, muster)
+        self._barrier = Barrier(level, self._started, shared)
         self._scope = anyio.move_on_after(level.end + level.grace)
 
     async def run(self) -> None:
@@ -88,14 +90,14 @@ class _Generator:
                 with self._scope:
                     await self._start_all()
                     await self._tasks.join()
-                for visit in self._visits:
-                    visit.fail(
-                        Cause("unfinished", visit.phase),
+                for episode in self._playing:
+                    episode.fail(
+                        Cause("unfinished", episode.phase),
                         f"still running {self._level.grace:g} s after the level's end; "
                         "if the episodes are just long, raise the grace or take fewer steps",
                     )
             finally:
-                self._measurement.abandoned += len(self._visits)
+                self._measurement.abandoned += len(self._playing)
                 await self._tasks.aclose()
         if self._error is not None:
             raise self._error
@@ -108,7 +110,7 @@ class _Generator:
             elif started % _MOST_AT_ONCE == 0:  # however far behind, let the others run
                 await asyncio.sleep(0)
             if self._measurement.stopped:
-                self._roll_call.dismiss()
+                self._barrier.release()
                 return
             if self._level.rate is None:
                 self._spawn(self._session, number, monotonic())
@@ -144,38 +146,38 @@ class _Generator:
             if not self._level.duration or self._left() <= 0 or self._measurement.stopped:
                 break
             planned = monotonic()
-        self._roll_call.answer(number)
+        self._barrier.answer(number)
 
     async def _episode(self, number: int, planned: float) -> float:
         """Play and count one episode. Returns the pause that its session should take."""
-        visit = Visit(self._level.script, self._measurement, planned)
+        episode = TimedEpisode(self._level.script, self._measurement, planned)
         index = self._episodes * self._level.parts + self._level.part
         self._episodes += 1
-        self._visits.add(visit)
+        self._playing.add(episode)
         pause = 0.0
         try:
-            await visit.begin(self._connectors[number % len(self._connectors)])
-            self._roll_call.answer(number)
-            await visit.play(self._policy, index)
-            visit.succeed()
+            await episode.begin(self._connectors[number % len(self._connectors)])
+            self._barrier.answer(number)
+            await episode.play(self._policy, index)
+            episode.succeed()
         except RolloutError as error:
-            self._roll_call.answer(number)
-            pause = self._count(visit, error)
-        self._visits.discard(visit)
-        if visit.admitted and not pause:
-            await self._roll_call.before_leaving(number)
-        visit.end()
-        if not await visit.leave():
+            self._barrier.answer(number)
+            pause = self._count(episode, error)
+        self._playing.discard(episode)
+        if episode.admitted and not pause:
+            await self._barrier.before_leaving(number)
+        episode.end()
+        if not await episode.leave():
             self._measurement.abandoned += 1
             self._abandoned_at = monotonic()
         return pause
 
-    def _count(self, visit: Visit, error: RolloutError) -> float:
+    def _count(self, episode: TimedEpisode, error: RolloutError) -> float:
         measured = self._measurement
         if isinstance(error, UsageError) and not isinstance(error, InvalidAction):
             # What a link refuses in mid-episode is a second step over stateless HTTP.
-            mend = ", or --steps 1" if visit.phase == "step" else ""
-            raise UsageError(error.message + mend, endpoint=error.endpoint)
+            fix = ", or --steps 1" if episode.phase == "step" else ""
+            raise UsageError(error.message + fix, endpoint=error.endpoint)
         if isinstance(error, ServerFull) and self._in_our_own_way(error):
             measured.own_refusals += 1
             return _PAUSE
@@ -184,12 +186,12 @@ class _Generator:
         elif is_our_limit(error):
             measured.not_started += 1
         else:
-            visit.fail(cause_of(error, visit.phase), str(error))
+            episode.fail(cause_of(error, episode.phase), str(error))
             if error.status == 429:
                 measured.stopped = "rate_limited"
             elif not measured.stopped and self._nobody_is_there():
                 measured.stopped = "unreachable"
-        if visit.admitted:
+        if episode.admitted:
             return _PAUSE
         # Sitting out about one episode keeps a session that is turned away from counting many
         # times for each time that an admitted one does.
@@ -207,7 +209,7 @@ class _Generator:
     def _nobody_is_there(self) -> bool:
         """Whether every try so far has failed as it would at a wrong address or without a token."""
         measured = self._measurement
-        if measured.connect.count or len(self._visits) > 1 or measured.failed < _HOPELESS_AFTER:
+        if measured.connect.count or len(self._playing) > 1 or measured.failed < _HOPELESS_AFTER:
             return False
         return all(
             cause.kind != "timeout" and (cause.status or 0) < 500 for cause in measured.failures

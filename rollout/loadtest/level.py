@@ -43,7 +43,7 @@ class Level:
     duration: float = 0
     grace: float = 0
     files_per_session: int = 1
-    """Two for an embedded env, whose end of each socket is in this process too."""
+    """Two for a builtin env, whose end of each socket is in this process too."""
     part: int = 0
     parts: int = 1
 

@@ -52,7 +52,7 @@ class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     transport: Annotated[Several[Literal["ws", "http"]], Field(min_length=1)] = ["ws"]
 
 
-class Plan:
+class LoadPlan:
     """Takes the arguments of `load`. Those that are `None` get their defaults."""
 
     def __init__(
@@ -112,17 +112,17 @@ class Plan:
         ceiling = self.options.max_sessions or (REMOTE_CEILING if remote else LOCAL_CEILING)
         why = f"{remote} is not on this machine, so " if remote else ""
         why = "" if self.options.max_sessions else why
-        mend = "if the server is yours to load, raise it with --max-sessions (max_sessions=)"
+        fix = "if the server is yours to load, raise it with --max-sessions (max_sessions=)"
         # Sessions are dealt out evenly, so the tightest endpoint bounds them all.
         caps = [cap for each in self.targets if (cap := getattr(each, "max_sessions", None))]
         if caps and min(caps) * len(self.targets) < ceiling:
             ceiling, why = min(caps) * len(self.targets), ""
-            mend = "raise the endpoint's max_sessions"
+            fix = "raise the endpoint's max_sessions"
         if max(self.sessions, default=0) > ceiling:
-            raise UsageError(f"{why}the ceiling is {ceiling:,} sessions; {mend}")
+            raise UsageError(f"{why}the ceiling is {ceiling:,} sessions; {fix}")
         fastest = max(ceiling, 0 if remote else LOCAL_CEILING)
         if max(self.options.rate, default=0) > fastest:
-            raise UsageError(f"{why}the ceiling is {fastest:,} arrivals a second; {mend}")
+            raise UsageError(f"{why}the ceiling is {fastest:,} arrivals a second; {fix}")
         return ceiling
 
     def _read_thresholds(self) -> None:

@@ -43,7 +43,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Worker:
+class ServerProcess:
     host: str | None
     pid: str | None
     episodes: int
@@ -104,7 +104,7 @@ class LevelResult:
     http_statuses: dict[str, int]
     close_codes: dict[str, int]
     failures: list[Failure]
-    workers: list[Worker]
+    workers: list[ServerProcess]
     generator: GeneratorLoad
     timeline: list[Moment] = field(repr=False)
 
@@ -217,7 +217,7 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
             Failure(*cause, count, measured.examples[cause])
             for cause, count in measured.failures.most_common()
         ],
-        workers=[Worker(*worker, count) for worker, count in measured.workers.most_common()],
+        workers=[ServerProcess(*worker, count) for worker, count in measured.workers.most_common()],
         generator=GeneratorLoad(measured.cpu, measured.cpu_seconds, lag, saturated),
         timeline=_moments(measured),
         stopped=measured.stopped,

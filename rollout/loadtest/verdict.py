@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from operator import attrgetter
 
-from .plan import Plan
+from .plan import LoadPlan
 from .results import Capacity, GaveWay, LevelResult, LoadResult
 from .thresholds import LATENCIES
 from .units import counted, duration, percent
@@ -13,7 +13,7 @@ from .wording import level_names
 _GAVE_WAY: dict[str, GaveWay] = {"timeout": "latency", "unfinished": "latency", "dropped": "drops"}
 
 
-def judge_level(plan: Plan, level: LevelResult) -> LevelResult:
+def judge_level(plan: LoadPlan, level: LevelResult) -> LevelResult:
     found = [each.breach(attrgetter(each.metric)(level)) for each in plan.level_thresholds]
     breaches = [each for each in found if each]
     if plan.searches and level.refused:
@@ -41,7 +41,7 @@ def what_gave_way(level: LevelResult) -> GaveWay:
 
 
 def judge_test(
-    plan: Plan,
+    plan: LoadPlan,
     levels: list[LevelResult],
     searches: list[Capacity],
     *,
@@ -90,11 +90,11 @@ def judge_test(
     )
 
 
-def _warnings(plan: Plan, levels: dict[str, LevelResult]) -> list[str]:
+def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
     warnings = []
     if plan.embedded:
         warnings.append(
-            "An embedded env shares the generator's process. For figures that mean something, "
+            "A builtin env shares the generator's process. For figures that mean something, "
             "start it with `rollout serve`."
         )
     if busy := [name for name, level in levels.items() if level.generator.saturated]:

@@ -19,7 +19,7 @@ from rollout_transports.errors import (
     UsageError,
 )
 from rollout_transports.events import log
-from rollout_transports.link import Outcome
+from rollout_transports.link import Answer
 from rollout_transports.messages import Kind, StepResult, encode
 
 from .context import PoolContext
@@ -117,7 +117,7 @@ class Channel:
                 endpoint=self.lease.url,
             ) from error
 
-    def _receive(self, outcome: Outcome, raw: bytes) -> None:
+    def _receive(self, outcome: Answer, raw: bytes) -> None:
         if self._notify is None:
             return  # the link is reporting an interruption of ours
         if type(outcome) is LinkLost:
@@ -133,7 +133,7 @@ class Channel:
             unfit.__cause__ = error
             self._settle(self._reject(unfit))
 
-    def _accept(self, outcome: Outcome, raw: bytes) -> Any:
+    def _accept(self, outcome: Answer, raw: bytes) -> Any:
         context = self._context
         if type(outcome) is not StepResult:
             if isinstance(outcome, dict):

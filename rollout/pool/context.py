@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from rollout_envs.adapter import Adapter
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.link import LinkSettings
-from rollout_transports.tasks import Tasks
 
 from .settings import RetryPolicy, Timeouts
 from .stats import Counters
@@ -21,4 +21,4 @@ class PoolContext:
     max_handshakes: int
     links: LinkSettings
     counters: Counters = field(default_factory=Counters)
-    tasks: Tasks = field(default_factory=Tasks)
+    tasks: TaskOwner = field(default_factory=TaskOwner)

@@ -3,14 +3,14 @@
 from rollout_transports.link import Link
 
 from .hosts import Slot
-from .lender import Lender
+from .lease_queue import LeaseQueue
 
 
 class Lease:
-    __slots__ = ("_lender", "slot", "url")
+    __slots__ = ("_queue", "slot", "url")
 
-    def __init__(self, lender: Lender, slot: Slot) -> None:
-        self._lender = lender
+    def __init__(self, queue: LeaseQueue, slot: Slot) -> None:
+        self._queue = queue
         self.slot: Slot | None = slot
         self.url = slot.host.url
         """The endpoint that was used last."""
@@ -18,7 +18,7 @@ class Lease:
     async def renew(self) -> Slot:
         """Trade the slot for another."""
         self.drop()
-        self.slot = slot = await self._lender.replacement()
+        self.slot = slot = await self._queue.replacement()
         self.url = slot.host.url
         return slot
 
@@ -33,8 +33,8 @@ class Lease:
     def drop(self) -> None:
         slot, self.slot = self.slot, None
         if slot is not None:
-            self._lender.fleet.discard(slot)
+            self._queue.supply.discard(slot)
 
     def release(self) -> None:
         slot, self.slot = self.slot, None
-        self._lender.release(slot)
+        self._queue.release(slot)

@@ -8,21 +8,21 @@ from typing import Any, Literal, Self, TypeAlias
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import AdapterLike
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connect import connector_for
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
-from rollout_transports.tasks import uninterrupted
 
-from .batch import run_batch
 from .channel import Channel
 from .context import PoolContext
-from .fleet import is_transient
 from .lease import Lease
-from .lender import Lender
+from .lease_queue import LeaseQueue
+from .requests import run_batch
 from .session import Session
 from .settings import RetryPolicy, Timeouts, link_settings, require_counts, retry
 from .stats import PoolStats
+from .supply import is_transient
 from .targets import Targets, adapter_for, open_targets, parse_targets
 
 Resume: TypeAlias = Literal["attach", "replay", "off"]
@@ -71,7 +71,7 @@ class Pool:
             ),
         )
         self._stack: AsyncExitStack | None = None
-        self._lender: Lender | None = None
+        self._queue: LeaseQueue | None = None
         self._channels: set[Channel] = set()
         self._numbers = itertools.count(1)
 
@@ -97,15 +97,15 @@ class Pool:
             raise
         for connector in connectors:
             stack.push_async_callback(connector.aclose)
-        self._lender = Lender(context, connectors)
-        stack.push_async_callback(self._lender.fleet.aclose)
+        self._queue = LeaseQueue(context, connectors)
+        stack.push_async_callback(self._queue.supply.aclose)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         stack, self._stack = self._stack, None
-        lender, self._lender = self._lender, None
-        if lender is not None:
-            lender.close()
+        queue, self._queue = self._queue, None
+        if queue is not None:
+            queue.close()
             self._release(list(self._channels))
         if stack is not None:
             await uninterrupted(stack.aclose())
@@ -152,11 +152,11 @@ class Pool:
             raise
 
     def stats(self) -> PoolStats:
-        totals, lender = asdict(self._context.counters), self._lender
-        if lender is None:
+        totals, queue = asdict(self._context.counters), self._queue
+        if queue is None:
             return PoolStats(**totals)
         return PoolStats(
-            **totals, open=lender.fleet.open, leased=lender.leased, waiting=lender.waiting
+            **totals, open=queue.supply.open, leased=queue.leased, waiting=queue.waiting
         )
 
     def __repr__(self) -> str:
@@ -166,20 +166,20 @@ class Pool:
             f"{stats.open} open, {stats.waiting} waiting>"
         )
 
-    def _opened(self) -> Lender:
-        if self._lender is None:
+    def _opened(self) -> LeaseQueue:
+        if self._queue is None:
             raise UsageError("the pool is not open; use it inside `async with Pool(...) as pool`")
-        return self._lender
+        return self._queue
 
     async def _lease(self, count: int) -> list[Channel]:
         if count != 0:
             require_counts(count=count)
-        lender = self._opened()
-        slots = await lender.lease(count)
-        if lender is not self._lender:
+        queue = self._opened()
+        slots = await queue.lease(count)
+        if queue is not self._queue:
             raise UsageError("the pool was closed during the wait for a session")
         channels = [
-            Channel(self._context, Lease(lender, slot), next(self._numbers)) for slot in slots
+            Channel(self._context, Lease(queue, slot), next(self._numbers)) for slot in slots
         ]
         self._channels.update(channels)
         return channels
@@ -205,7 +205,7 @@ class Pool:
 
     async def _fetch_json(self, path: str, body: bytes | None = None) -> dict[str, Any]:
         """A read-only HTTP request, to each endpoint in turn until one answers."""
-        hosts = self._opened().fleet.hosts
+        hosts = self._opened().supply.hosts
         turns = itertools.cycle(hosts)
         policy = self._context.retry
         if not any(host.answered for host in hosts):

@@ -10,7 +10,7 @@ from rollout_transports.errors import (
     RolloutError,
 )
 from rollout_transports.events import log
-from rollout_transports.link import Link, Outcome
+from rollout_transports.link import Answer, Link
 from rollout_transports.messages import Kind, StepResult
 
 from .context import PoolContext
@@ -50,7 +50,7 @@ class Recovery:
         self._cause = "the link dropped"
         self._deadline = monotonic() + context.retry.deadline
 
-    async def run(self, drop: LinkLost | None) -> tuple[Outcome, bytes]:
+    async def run(self, drop: LinkLost | None) -> tuple[Answer, bytes]:
         """`drop` is how the first send ended, or `None` if the link was dead before it."""
         if slot := self._lease.slot:
             self._cause = slot.link.error.message if slot.link.error else self._cause
@@ -71,7 +71,7 @@ class Recovery:
             failure._server_deaths = await self._deaths()
         return failure, b""
 
-    async def _attempt(self) -> tuple[Outcome, bytes]:
+    async def _attempt(self) -> tuple[Answer, bytes]:
         link = await self._reattach() or await self._replay()
         sent = link.error is None
         outcome, raw = await link.exchange(self._kind, self._body)

@@ -4,8 +4,8 @@ from typing import Any
 
 from rollout_transports.messages import StepResult
 
-from .batch import run_one
 from .channel import Channel
+from .requests import run_one
 
 
 class Session:

@@ -10,9 +10,9 @@ from rollout_envs.adapter import Adapter
 from rollout_envs.registry import AdapterLike
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
+from rollout_transports.loop_thread import LoopThread
 from rollout_transports.messages import StepResult
 
-from .loop_thread import LoopThread
 from .pool import Pool, Resume
 from .session import Session
 from .settings import RetryPolicy, Timeouts

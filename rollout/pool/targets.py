@@ -8,11 +8,10 @@ from rollout_envs.adapter import Adapter
 from rollout_envs.embedded import find_env
 from rollout_envs.registry import AdapterLike, find_adapter
 from rollout_transports.auth import modal_headers
+from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, container_at
-from rollout_transports.tasks import uninterrupted
-from rollout_transports.waiting import side_by_side
 
 from .settings import Timeouts
 
@@ -36,7 +35,7 @@ def _parse(given: str | Target) -> Target:
 
 
 def adapter_for(targets: list[Target], adapter: AdapterLike) -> Adapter:
-    """The adapter that was asked for, or else the embedded env's own, or else the generic one."""
+    """The adapter that was asked for, or else the builtin env's own, or else the generic one."""
     if adapter is None and targets[0].url.startswith("builtin:"):
         adapter = find_env(targets[0].url).adapter
     return find_adapter(adapter)

@@ -16,7 +16,7 @@ from ..pool.targets import Targets, adapter_for, parse_targets
 from .driver import Driver
 from .engine import EngineCluster
 from .grid import plan_sweep, policy_spec
-from .plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, CellSpec, EnvPlan, EnvSpec, Plan
+from .plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, CellSpec, EnvPlan, EnvSpec, RunPlan
 from .result import RunResult
 from .sweep_file import parse_playing, parse_policy
 from .tasks import choose_tasks
@@ -105,7 +105,7 @@ def plan_run(
     timeouts: Timeouts | None,
     max_failure_rate: float,
     **settings: Any,
-) -> Plan:
+) -> RunPlan:
     playing, targets = parse_playing(**settings), parse_targets(env)
     spec = policy_spec(None, parse_policy(policy))
     reached = EnvSpec(
@@ -135,11 +135,11 @@ def plan_run(
         reset=playing.reset,
     )
     envs = [EnvPlan(reached, tasks, [cell])]
-    return Plan(kind="run", envs=envs, out=None, max_failure_rate=max_failure_rate)
+    return RunPlan(kind="run", envs=envs, out=None, max_failure_rate=max_failure_rate)
 
 
 def stored_at(
-    plan: Plan, out: str | PathLike[str] | None, *, retry_failed: bool, moved: bool
-) -> Plan:
+    plan: RunPlan, out: str | PathLike[str] | None, *, retry_failed: bool, moved: bool
+) -> RunPlan:
     directory = plan.out if out is None else Path(out)
     return replace(plan, out=directory, retry_failed=retry_failed, moved=moved)

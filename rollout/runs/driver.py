@@ -15,9 +15,9 @@ from ..episodes.cluster import require_cluster
 from ..episodes.player import Job
 from ..pool.stats import PoolStats
 from .engine import Engine, EngineCluster, LocalEngine, Stage, make_pool
+from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
-from .ledger import Ledger
-from .plan import CellSpec, EnvSpec, Plan
+from .plan import CellSpec, EnvSpec, RunPlan
 from .reader import read_lines
 from .result import CellResult, RunResult
 from .resume import describe_cell, next_manifest, stored_manifest
@@ -52,7 +52,7 @@ class Driver:
     """`result` is current at every moment, so it also tells how far an interrupted run came."""
 
     def __init__(
-        self, plan: Plan, engine: Engine | None = None, *, ray: EngineCluster | None = None
+        self, plan: RunPlan, engine: Engine | None = None, *, ray: EngineCluster | None = None
     ) -> None:
         require_cluster(ray)
         self.result = RunResult(directory=plan.out)
@@ -63,7 +63,7 @@ class Driver:
         self._ray = ray
         self._envs: list[tuple[EnvSpec, list[_Lane]]] = []
         self._lanes: dict[str, _Lane] = {}
-        self._stored = Ledger()
+        self._stored = EpisodeSet()
         self._stages: list[Stage] = []
         self._writer: RunWriter | None = None
 
@@ -133,7 +133,7 @@ class Driver:
 
     async def _take_stock(self) -> tuple[Manifest, int | None]:
         """The manifest to write, and the bytes of rows to keep, or `None` if some are retried."""
-        out, seen, begun, intact, retrying = self._plan.out, Ledger(), set(), 0, False
+        out, seen, begun, intact, retrying = self._plan.out, EpisodeSet(), set(), 0, False
         old = stored_manifest(out)
         for number, (row, line) in enumerate(read_lines(out) if out and old else ()):
             intact += len(line)

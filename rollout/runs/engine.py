@@ -20,7 +20,7 @@ from ..pool.stats import PoolStats
 from ..pool.targets import Target, open_targets
 from ..testing.relay import FaultRelay
 from .format import Row
-from .plan import CellSpec, EnvSpec, Plan
+from .plan import CellSpec, EnvSpec, RunPlan
 from .policy_spec import ModelSpec
 from .rows import to_row
 
@@ -43,7 +43,7 @@ class Engine(Protocol):
 class EngineCluster(Protocol):
     """What a run needs of the `ray=` that it is handed."""
 
-    def _engine(self, plan: Plan) -> AbstractAsyncContextManager[Engine]: ...
+    def _engine(self, plan: RunPlan) -> AbstractAsyncContextManager[Engine]: ...
 
 
 def make_pool(env: EnvSpec, targets: Sequence[Target]) -> Pool:

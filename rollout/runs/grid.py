@@ -15,7 +15,7 @@ from rollout_transports.errors import UsageError
 from ..agents.options import ModelOptions
 from .env_table import env_spec
 from .masking import is_credential
-from .plan import CellSpec, EnvPlan, EnvSpec, Plan
+from .plan import CellSpec, EnvPlan, EnvSpec, RunPlan
 from .policy_spec import FunctionSpec, ModelSpec, PolicySpec
 from .sweep_file import (
     EnvTable,
@@ -38,7 +38,7 @@ _OF_MODELS = sorted(
 )
 
 
-def plan_sweep(source: str | PathLike[str] | Mapping[str, Any]) -> Plan:
+def plan_sweep(source: str | PathLike[str] | Mapping[str, Any]) -> RunPlan:
     """Paths in a file are relative to it. Without `out`, its results go to runs/ and its name."""
     if isinstance(source, Mapping):
         return _plan(parse_sweep(source), Path(), None)
@@ -69,7 +69,7 @@ def _within(place: str) -> Iterator[None]:
         raise UsageError(f"{place}: {error}") from None
 
 
-def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> Plan:
+def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunPlan:
     grid, policies = _flatten(sweep.grid), {}
     for name, table in sweep.policies.items():
         with _within(f"policies.{name}"):
@@ -106,7 +106,7 @@ def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> Plan:
     if len({cell.id for cell in cells}) < len(cells):
         raise UsageError("two cells are the same; remove a repeated value from the grid")
     out = usual_out if sweep.out is None else folder / sweep.out
-    return Plan(kind="sweep", envs=envs, out=out, max_failure_rate=sweep.max_failure_rate)
+    return RunPlan(kind="sweep", envs=envs, out=out, max_failure_rate=sweep.max_failure_rate)
 
 
 def _inherit(env: EnvTable, sweep: SweepFile) -> EnvTable:

@@ -59,7 +59,7 @@ class EnvPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     kind: Literal["run", "sweep"]
     envs: list[EnvPlan]
     out: Path | None

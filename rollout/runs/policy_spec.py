@@ -33,7 +33,7 @@ class FunctionSpec:
         if problem := _cannot_take(function, self.args):
             raise UsageError(
                 f"{self.name(target)} cannot be called with the episode"
-                f"{' and its args' if self.args else ''} ({problem}); mend its parameters"
+                f"{' and its args' if self.args else ''} ({problem}); fix its parameters"
             )
         return partial(function, **self.args) if self.args else function
 

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from rollout_transports.errors import UsageError
 
 from ..pool.settings import describe
+from .episode_set import EpisodeSet
 from .format import EPISODES, FORMAT, MANIFEST, Manifest, Row
-from .ledger import Ledger
 
 
 def read_manifest(directory: str | PathLike[str]) -> Manifest:
@@ -35,7 +35,7 @@ def read_manifest(directory: str | PathLike[str]) -> Manifest:
 
 def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
     """Each episode once, in the order written. Of two lines for one episode, the first counts."""
-    seen = Ledger()
+    seen = EpisodeSet()
     for row, _ in read_lines(directory):
         if row is not None and seen.add(row.cell, row.task_index, row.sample):
             yield row

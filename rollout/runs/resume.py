@@ -15,7 +15,7 @@ from ..pool.settings import link_settings
 from ..pool.targets import Target
 from .format import EPISODES, MANIFEST, Cell, Manifest
 from .masking import checksum, masked
-from .plan import CellSpec, EnvSpec, Plan
+from .plan import CellSpec, EnvSpec, RunPlan
 from .reader import read_manifest
 from .rows import as_json
 from .tasks import TaskSet
@@ -65,7 +65,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
 
 
 def next_manifest(
-    plan: Plan, old: Manifest | None, begun: set[str], cells: list[tuple[Cell, TaskSet]]
+    plan: RunPlan, old: Manifest | None, begun: set[str], cells: list[tuple[Cell, TaskSet]]
 ) -> Manifest:
     """Only cells that have rows are held to their settings, and they stay on record for good."""
     new = [cell for cell, _ in cells]

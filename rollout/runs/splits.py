@@ -11,8 +11,8 @@ from rollout_transports.errors import RolloutError, StepTimeout, UsageError
 from rollout_transports.http_client import HttpClient
 from rollout_transports.messages import encode
 
-from ..pool.fleet import is_transient
 from ..pool.settings import RetryPolicy, link_settings, retry
+from ..pool.supply import is_transient
 from ..pool.targets import open_targets
 from .plan import EnvSpec
 from .tasks import Numbered, Split

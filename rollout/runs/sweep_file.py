@@ -142,10 +142,10 @@ def parse_policy(given: Any) -> PolicyTable:
 
 def unknown_key(prefix: str, key: str, known: list[str]) -> str:
     close = difflib.get_close_matches(key[:100], known, n=1, cutoff=0.7)
-    mend = f"did you mean {close[0]}?" if close else f"use one of: {', '.join(sorted(known))}"
+    fix = f"did you mean {close[0]}?" if close else f"use one of: {', '.join(sorted(known))}"
     if key in SweepFile.model_fields and prefix:
-        mend = "move it to the top of the file, above the first [table]"
-    return f"unknown key {prefix}{key[:100]} ({mend})"
+        fix = "move it to the top of the file, above the first [table]"
+    return f"unknown key {prefix}{key[:100]} ({fix})"
 
 
 def _parse(table: type[T], given: Any) -> T:

@@ -1,4 +1,4 @@
-"""Tasks, which are reset arguments: from seeds, from a list or a file, or from a server's split."""
+"""TaskOwner, which are reset arguments: from seeds, from a list or a file, or from a server's split."""
 
 import hashlib
 import io

@@ -12,8 +12,8 @@ import filelock
 
 from rollout_transports.errors import RolloutError, UsageError
 
+from .episode_set import EpisodeSet
 from .format import EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
-from .ledger import Ledger
 from .reader import read_lines
 
 _SYNC_EVERY = 1.0  # seconds of rows that a power cut may take, to be played again
@@ -54,7 +54,7 @@ class RunWriter:
 
     def set_aside(self, unwanted: Callable[[Row], bool]) -> None:
         """Move rows to `retried.jsonl`, so that their episodes are owed again."""
-        seen = Ledger()
+        seen = EpisodeSet()
         with (
             self._writing(),
             self._replacing(EPISODES) as kept,
@@ -116,6 +116,6 @@ class RunWriter:
             yield
         except OSError as error:
             raise RolloutError(
-                f"cannot write to {self._directory} ({error.strerror}); free some space or mend "
+                f"cannot write to {self._directory} ({error.strerror}); free some space or fix "
                 "the path, and run the same command again. No stored episode is lost"
             ) from None

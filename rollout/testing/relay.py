@@ -10,12 +10,12 @@ from typing import Literal, Self, TypeAlias, get_args
 import anyio
 from websockets.exceptions import ProtocolError as BadCloseCode
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.endpoint import Endpoint, address_of, tls_context
 from rollout_transports.errors import UsageError
-from rollout_transports.tasks import Tasks
+from rollout_transports.loop_thread import LoopThread
 
-from ..pool.loop_thread import LoopThread
-from . import wire
+from . import framing
 
 Fault: TypeAlias = Literal["before", "after", "idle", "blackhole"]
 
@@ -59,7 +59,7 @@ class FaultRelay:
         self._random = random.Random(seed)
         self._planned: deque[Fault | None] = deque()
         self._pipes: set[_Pipe] = set()
-        self._tasks = Tasks()
+        self._tasks = TaskOwner()
         self._thread: LoopThread | None = None
 
     @property
@@ -130,7 +130,7 @@ def _check(faults: Collection[Fault], close_code: int | None) -> None:
     if not faults or not set(faults) <= set(get_args(Fault)):
         raise UsageError(f"faults is {faults!r}; give a list drawn from {get_args(Fault)}")
     try:
-        wire.close_frame(close_code or 1000)
+        framing.close_frame(close_code or 1000)
     except BadCloseCode:
         raise UsageError(
             f"{close_code} cannot be sent as a close code; for 1006 give None"
@@ -154,7 +154,7 @@ class _Pipe:
         relay = self._relay
         try:
             with suppress(*_BROKEN):
-                request = await wire.read_request(self._from_client, relay._upstream)
+                request = await framing.read_request(self._from_client, relay._upstream)
                 from_server, self._to_server = await asyncio.open_connection(
                     relay._upstream.host, relay._upstream.port, ssl=relay._tls
                 )
@@ -168,7 +168,7 @@ class _Pipe:
 
     def cut(self, close_code: int | None) -> None:
         if close_code and self._upgraded:
-            self._send(self._to_client, wire.close_frame(close_code))
+            self._send(self._to_client, framing.close_frame(close_code))
         self._to_client.close()  # after what it has been given, so that an idle cut loses no reply
         if self._to_server:
             self._to_server.transport.abort()
@@ -183,17 +183,17 @@ class _Pipe:
             writer.write(data)
 
     async def _pass_requests(self, request: bytes, to_server: asyncio.StreamWriter) -> None:
-        websocket = wire.is_upgrade(request)
+        websocket = framing.is_upgrade(request)
         with suppress(*_BROKEN):
             while True:
                 # A handshake, a ping and a GET change nothing, so they are not worth a fault.
-                if wire.ends_message(request) or request.startswith(b"POST "):
+                if framing.ends_message(request) or request.startswith(b"POST "):
                     await self._meet_fault()
                 self._send(to_server, request)
                 request = await (
-                    wire.read_frame(self._from_client)
+                    framing.read_frame(self._from_client)
                     if websocket
-                    else wire.read_request(self._from_client, self._relay._upstream)
+                    else framing.read_request(self._from_client, self._relay._upstream)
                 )
         if not self.silent:  # the server then keeps the slot until its own pings fail
             to_server.close()
@@ -209,10 +209,10 @@ class _Pipe:
     async def _pass_replies(self, from_server: asyncio.StreamReader) -> None:
         with suppress(*_BROKEN):
             while True:
-                data = await (wire.read_frame if self._upgraded else wire.read_response)(
+                data = await (framing.read_frame if self._upgraded else framing.read_response)(
                     from_server
                 )
-                fault = self._fault if not self._upgraded or wire.ends_message(data) else None
+                fault = self._fault if not self._upgraded or framing.ends_message(data) else None
                 self._upgraded |= data.startswith(b"HTTP/1.1 101")
                 if fault != "after":
                     self._send(self._to_client, data)

@@ -5,8 +5,8 @@ import pytest
 from selenium.webdriver.support.select import Select
 
 from rollout import load
-from rollout.loadtest.plan import Plan
-from rollout.loadtest.runner import LoadTest
+from rollout.loadtest.api import LoadTest
+from rollout.loadtest.plan import LoadPlan
 from tests.support.browser import chromium, complaints, scrolls_sideways, visit
 from tests.support.load_server import brittle
 
@@ -95,7 +95,7 @@ def test_a_test_in_which_nothing_worked_still_has_a_page(browser, tmp_path):
 
 
 def test_a_test_interrupted_before_its_first_level_still_has_a_page(browser, tmp_path):
-    LoadTest(Plan("builtin:wait")).result().write_html(tmp_path / "load.html")
+    LoadTest(LoadPlan("builtin:wait")).result().write_html(tmp_path / "load.html")
     visit(browser, tmp_path / "load.html")
     assert texts(browser, "#verdict") == ["Interrupted"]
     assert complaints(browser) == []

@@ -8,7 +8,7 @@ from email.utils import formatdate
 import pytest
 
 from rollout import StepResult
-from rollout.inspection.probe import Run
+from rollout.inspection.probe import Trace
 from rollout.inspection.variation import carried_over, find_volatile
 
 EPOCH = 1.8e9
@@ -19,7 +19,7 @@ def runs_of(name, value, pace, draw):
     """`value` gets the server's time, the session's age, and a generator."""
     runs, now = [], 500.0
     for index in range(10 if pace < 1 else 4):
-        runs.append(run := Run(now))
+        runs.append(run := Trace(now))
         for step in range(6):
             now += pace * draw.uniform(0.5, 1) + 1.2 * (index == step == 1)
             run.replies.append(StepResult({name: value(EPOCH + now, now - run.began, draw)}))

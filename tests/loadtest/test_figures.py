@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout import Endpoint, UsageError
+from rollout.loadtest.api import LoadTest
 from rollout.loadtest.causes import Cause
 from rollout.loadtest.generator import measure
 from rollout.loadtest.measurement import Measurement
-from rollout.loadtest.plan import Plan
+from rollout.loadtest.plan import LoadPlan
 from rollout.loadtest.results import latency_of
-from rollout.loadtest.runner import LoadTest
 from rollout.loadtest.search import Search
 from rollout.loadtest.thresholds import Threshold
 from rollout.loadtest.timeline import Interval, Timeline
@@ -63,7 +63,7 @@ def test_a_search_finds_the_truth_whatever_it_is_hinted(truth, start, ceiling, h
 
 
 def level_of(**options):
-    plan = Plan("127.0.0.1:1", action={}, **options)
+    plan = LoadPlan("127.0.0.1:1", action={}, **options)
     rate = options.get("rate")
     return plan.level([Endpoint("127.0.0.1:1")], plan.scripts[0], options.get("sessions", 9), rate)
 
@@ -92,7 +92,7 @@ async def test_shares_run_apart_merge_into_one_result():
                 group.start_soon(one, share)
 
     async with brittle(script={5: "error"}) as server:
-        plan = Plan(server.url, action={}, steps=1, sessions=10, burst=True)
+        plan = LoadPlan(server.url, action={}, steps=1, sessions=10, burst=True)
         test = LoadTest(plan, measure=in_shares)
         await test.run()
     (level,) = test.result().levels

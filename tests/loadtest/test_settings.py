@@ -1,11 +1,11 @@
-"""What is refused before anything is sent. A `Plan` does no I/O, so no address here is dialled."""
+"""What is refused before anything is sent. A `LoadPlan` does no I/O, so no address here is dialled."""
 
 import math
 
 import pytest
 
 from rollout import UsageError
-from rollout.loadtest.plan import Plan
+from rollout.loadtest.plan import LoadPlan
 
 HERE = "127.0.0.1:1"
 ELSEWHERE = ["https://env.invalid", "owner/space", [HERE, "https://env.invalid"]]
@@ -15,14 +15,14 @@ ELSEWHERE = ["https://env.invalid", "owner/space", [HERE, "https://env.invalid"]
 @pytest.mark.parametrize("shape", [{"sessions": [8, 65]}, {"rate": 65}])
 def test_a_host_that_is_not_loopback_has_a_modest_ceiling(endpoints, shape):
     with pytest.raises(UsageError, match=r"not on this machine.* 64 .*--max-sessions"):
-        Plan(endpoints, action={}, **shape)
-    assert Plan(endpoints, action={}, max_sessions=65, **shape).ceiling == 65
-    assert Plan(endpoints, action={}, find_capacity=True).ceiling == 64
+        LoadPlan(endpoints, action={}, **shape)
+    assert LoadPlan(endpoints, action={}, max_sessions=65, **shape).ceiling == 65
+    assert LoadPlan(endpoints, action={}, find_capacity=True).ceiling == 64
 
 
 @pytest.mark.parametrize("endpoint", [HERE, "localhost:1", "[::1]:1", "builtin:wait", "docker:env"])
 def test_this_machine_has_a_high_ceiling(endpoint):
-    assert Plan(endpoint, action={}, sessions=10_000).ceiling == 16_384
+    assert LoadPlan(endpoint, action={}, sessions=10_000).ceiling == 16_384
 
 
 @pytest.mark.parametrize(
@@ -51,4 +51,4 @@ def test_this_machine_has_a_high_ceiling(endpoint):
 )
 def test_bad_settings_name_their_cause(options, complaint):
     with pytest.raises(UsageError, match=complaint):
-        Plan(HERE, **{"action": {}, **options})
+        LoadPlan(HERE, **{"action": {}, **options})

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.fuzz_runs import SEED_RUN, damage, exercise
 from rollout import UsageError
-from rollout.runs.ledger import Ledger
+from rollout.runs.episode_set import EpisodeSet
 from rollout.runs.reader import read_manifest, read_rows
 
 
@@ -62,7 +62,7 @@ def test_a_manifest_that_cannot_be_read_says_why(content, message, folder):
 
 
 def test_the_ledger_agrees_with_a_set():
-    ledger, seen, draw = Ledger(), set(), random.Random(0)
+    ledger, seen, draw = EpisodeSet(), set(), random.Random(0)
     for _ in range(20_000):
         key = (draw.choice("ab"), draw.randrange(100), draw.randrange(100))
         assert ledger.has(*key) == (key in seen)

@@ -44,8 +44,8 @@ class Address:
         except ValueError:
             raise UsageError(f"{shown!r} has a bad host or port; {_FORMS}") from None
         if host.isdecimal() or (port and not host):
-            mend = f"127.0.0.1:{port or host}"
-            raise UsageError(f"{shown!r} has no host; for this machine write {mend}")
+            fix = f"127.0.0.1:{port or host}"
+            raise UsageError(f"{shown!r} has no host; for this machine write {fix}")
         mistyped = host in _SCHEMES or port == 0 or not re.fullmatch(r"\w[\w.:%-]*|::.*", host)
         if parts.scheme not in _SCHEMES or mistyped:
             raise UsageError(f"{shown!r} is not an address; {_FORMS}")

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import anyio
 import tenacity
 
+from .concurrency import TaskOwner, side_by_side
 from .connector import Connector
 from .dialects import server_error
 from .endpoint import Endpoint, redact_json
@@ -24,8 +25,6 @@ from .errors import (
 from .events import log
 from .link import Link, LinkSettings
 from .messages import encode
-from .tasks import Tasks
-from .waiting import side_by_side
 
 _INVALID_PARAMS = -32602  # JSON-RPC's code, which the server gives for an id it does not know
 _MOST_CLOSES = 64  # each takes a connection, on top of the sessions' own
@@ -60,8 +59,8 @@ class AttachConnector(Connector):
         super().__init__(endpoint, settings)
         self._ids: dict[Link, str] = {}
         self._unclosed: set[str] = set()
-        self._creations = Tasks()
-        self._late_ends = Tasks()
+        self._creations = TaskOwner()
+        self._late_ends = TaskOwner()
         self._closes = asyncio.Semaphore(_MOST_CLOSES)
 
     async def open(self) -> Link:

@@ -3,11 +3,11 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
 from .errors import EnvError, RolloutError
 from .handshake import upgrade
 from .link import Link, LinkSettings
-from .tasks import Tasks
 from .websocket import WebSocketLink
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Connector:
         """The links that are open now."""
         self._tls = tls_context(endpoint)
         self._buffer = memoryview(bytearray(_READ_BUFFER))
-        self._tasks = Tasks()
+        self._tasks = TaskOwner()
         self._http: HttpClient | None = None
 
     @property

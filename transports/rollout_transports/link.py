@@ -15,8 +15,8 @@ from .messages import Kind, Reply
 
 MAX_REPLY_BYTES = 100 * 2**20
 
-Outcome: TypeAlias = Reply | RolloutError
-Receiver: TypeAlias = Callable[[Outcome, bytes], None]
+Answer: TypeAlias = Reply | RolloutError
+Receiver: TypeAlias = Callable[[Answer, bytes], None]
 """Called once per request, with its outcome and the bytes that this was parsed from."""
 
 
@@ -58,13 +58,13 @@ class Link(ABC):
             self._watch_deadline()
         self._write(kind, body)
 
-    async def exchange(self, kind: Kind, body: bytes = b"{}") -> tuple[Outcome, bytes]:
+    async def exchange(self, kind: Kind, body: bytes = b"{}") -> tuple[Answer, bytes]:
         """`send`, awaited. Cancelling it closes the link."""
         if self.error is not None:
             return self.error, b""
-        answer: asyncio.Future[tuple[Outcome, bytes]] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[tuple[Answer, bytes]] = asyncio.get_running_loop().create_future()
 
-        def receive(outcome: Outcome, raw: bytes) -> None:
+        def receive(outcome: Answer, raw: bytes) -> None:
             if not answer.done():
                 answer.set_result((outcome, raw))
 

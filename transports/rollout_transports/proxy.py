@@ -26,6 +26,6 @@ def proxy_for(endpoint: Endpoint) -> str | None:
         pass
     raise UsageError(
         "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not of the form http(s)://host:port; "
-        "mend it, or list this host in NO_PROXY",
+        "fix it, or list this host in NO_PROXY",
         endpoint=endpoint.url,
     )

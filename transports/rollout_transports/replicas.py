@@ -9,14 +9,14 @@ from contextlib import asynccontextmanager
 import anyio
 
 from .auth import blank_out, is_secret
+from .concurrency import side_by_side, uninterrupted
 from .endpoint import Endpoint, derive, redact
 from .errors import ConnectFailed, RolloutError
 from .events import log
 from .http_client import HttpClient
 from .launchers import Launcher
 from .link import LinkSettings
-from .tasks import uninterrupted
-from .waiting import Wait, side_by_side
+from .waiting import Wait
 
 _TAIL_LINES = 20
 _QUIET_START = 2

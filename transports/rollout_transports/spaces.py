@@ -8,13 +8,13 @@ from typing import Any
 import anyio
 
 from .auth import is_hugging_face
+from .concurrency import uninterrupted
 from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
 from .failures import seconds_in
 from .http_client import HttpClient, Response
 from .link import LinkSettings
 from .messages import decode
-from .tasks import uninterrupted
 from .waiting import Wait
 
 _HIDDEN = (401, 403, 404)
@@ -23,7 +23,7 @@ _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5
 _LONGEST_HUB_PAUSE = 30
 
-_BROKEN = "the Space is broken: {}; its owner must read the logs on its page and mend it"
+_BROKEN = "the Space is broken: {}; its owner must read the logs on its page and fix it"
 _HOPELESS = {
     "PAUSED": "the Space is paused; only its owner can restart it, or duplicate it for yourself",
     "STOPPED": "the Space is stopped and did not wake; restart it from its page",
@@ -116,13 +116,13 @@ class _Waker:
         origin: dict[str, Any] = {"endpoint": self._space.url, "status": reply.status}
         if reply.status in _HIDDEN:
             if had_token:
-                mend = "that the token is valid and may read it"
+                fix = "that the token is valid and may read it"
             elif is_hugging_face(address_of(self._hub)):
-                mend = "set HF_TOKEN to a token that may read it"
+                fix = "set HF_TOKEN to a token that may read it"
             else:
-                mend = "unset HF_ENDPOINT, since HF_TOKEN goes only to Hugging Face"
+                fix = "unset HF_ENDPOINT, since HF_TOKEN goes only to Hugging Face"
             return AuthFailed(
-                f"the Space is private or does not exist; check its name, and {mend}", **origin
+                f"the Space is private or does not exist; check its name, and {fix}", **origin
             )
         if moved := re.search(r"/api/spaces/([\w.-]+/[\w.-]+)", reply.location or ""):
             name = redact(self._hub, moved[1])

@@ -1,14 +1,8 @@
-"""Waiting for servers to come up: side by side, and with word of progress."""
+"""Progress events while a server comes up."""
 
-import asyncio
-from collections.abc import Coroutine, Iterable
 from time import monotonic
-from typing import Any, TypeVar
 
 from .events import log
-from .tasks import Tasks
-
-T = TypeVar("T")
 
 _REMINDER = 30
 
@@ -39,14 +33,3 @@ class Wait:
             self._state, self._reported = state, now
             waited = f"{now:.0f} of {self.timeout:g} s"
             log(endpoint=self._url).warning(self._event, state=state, waited=waited, **facts)
-
-
-async def side_by_side(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results in order. The first error stops the other jobs and is raised as it is."""
-    tasks = Tasks()
-    running = [tasks.spawn(job) for job in jobs]
-    results = asyncio.gather(*running)
-    try:
-        return await results
-    finally:
-        await tasks.aclose()

@@ -13,5 +13,5 @@ ENVS: dict[str, type[EmbeddedEnv]] = {"guess": Guess, "wait": Wait, "cue": Cue}
 def find_env(name: str) -> type[EmbeddedEnv]:
     name = name.removeprefix("builtin:")
     if name not in ENVS:
-        raise UsageError(f"no embedded env is named {name!r}; use one of: {', '.join(ENVS)}")
+        raise UsageError(f"no builtin env is named {name!r}; use one of: {', '.join(ENVS)}")
     return ENVS[name]

@@ -1,4 +1,4 @@
-"""What the embedded server needs from an env."""
+"""What the builtin server needs from an env."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping

@@ -1,4 +1,4 @@
-"""A small server that speaks the standard OpenEnv protocol for an embedded env."""
+"""A small server that speaks the standard OpenEnv protocol for a builtin env."""
 
 import asyncio
 import json
@@ -11,9 +11,9 @@ from typing import Any
 from aiohttp import WSMessage, WSMsgType, web
 from pydantic import ValidationError
 
+from rollout_transports.concurrency import TaskOwner, uninterrupted
 from rollout_transports.errors import ProtocolError, UsageError
 from rollout_transports.messages import decode
-from rollout_transports.tasks import Tasks, uninterrupted
 
 from .base import EmbeddedEnv
 
@@ -83,7 +83,7 @@ class _Server:
         return web.Response()  # the client has gone, so nothing is sent
 
     async def _converse(self, socket: web.WebSocketResponse) -> None:
-        session, reading = _Session(self._env()), Tasks()
+        session, reading = _Session(self._env()), TaskOwner()
         inbox: asyncio.Queue[WSMessage | None] = asyncio.Queue(1)
 
         async def read() -> None:  # apart from the steps, since it is reading that answers pings

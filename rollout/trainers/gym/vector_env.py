@@ -1,4 +1,4 @@
-"""Lanes in the arrays, infos and autoreset modes that Gymnasium expects."""
+"""Sessions in lockstep, in the arrays, infos and autoreset modes that Gymnasium expects."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +15,7 @@ from ...pool.settings import require_counts
 from ...pool.stats import PoolStats
 from ...pool.sync import SyncPool
 from ...pool.targets import Targets
-from .lanes import Lane, Lanes
+from .lockstep import Lockstep, Transition
 
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
 
@@ -58,7 +58,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._task = self._arguments = dict(task or {})
-        self._lanes = Lanes(
+        self._lockstep = Lockstep(
             self._pool, max_steps=max_steps, penalty=penalty, budget=FailureBudget(max_failure_rate)
         )
 
@@ -76,25 +76,25 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         if len(actions) != self.num_envs:
             raise UsageError(f"there are {self.num_envs} envs and {len(actions)} actions")
         ended = self._ended()  # none in same-step mode
-        self._lanes.step([i for i in range(self.num_envs) if i not in ended], actions)
+        self._lockstep.step([i for i in range(self.num_envs) if i not in ended], actions)
         self._restart(ended)
-        lanes = list(self._lanes.all)
+        transitions = list(self._lockstep.latest)
         same_step = self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP
         if same_step:
             self._restart(self._ended())
         infos: dict[str, Any] = {}
-        for index, lane in enumerate(lanes):
+        for index, transition in enumerate(transitions):
             final = (
-                {"final_obs": self._as_member(lane), "final_info": lane.info}
-                if (same_step and lane.ended)
+                {"final_obs": self._as_member(transition), "final_info": transition.info}
+                if (same_step and transition.ended)
                 else {}
             )
-            infos = self._add_info(infos, lane.info | final, index)
+            infos = self._add_info(infos, transition.info | final, index)
         return (
             self._observations(),
-            np.array([lane.reward for lane in lanes], dtype=np.float64),
-            np.array([lane.terminated for lane in lanes]),
-            np.array([lane.truncated for lane in lanes]),
+            np.array([transition.reward for transition in transitions], dtype=np.float64),
+            np.array([transition.terminated for transition in transitions]),
+            np.array([transition.truncated for transition in transitions]),
             infos,
         )
 
@@ -102,7 +102,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return self._pool.stats()
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._lanes.close()
+        self._lockstep.close()
 
     def __enter__(self) -> "PoolVectorEnv":
         return self
@@ -111,7 +111,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.close()
 
     def _ended(self) -> set[int]:
-        return {index for index, lane in enumerate(self._lanes.all) if lane.ended}
+        return {index for index, transition in enumerate(self._lockstep.latest) if transition.ended}
 
     def _restart(self, indices: Iterable[int], seed: int | None = None) -> None:
         # Always a seed, because an episode without one cannot be replayed.
@@ -120,20 +120,20 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             for index in sorted(indices)
         }
         if seeds:
-            self._lanes.reset({i: {"seed": each} | self._arguments for i, each in seeds.items()})
+            self._lockstep.reset({i: {"seed": each} | self._arguments for i, each in seeds.items()})
 
     def _observations(self) -> Any:
-        return self._stacked(self._lanes.all)
+        return self._stacked(self._lockstep.latest)
 
-    def _as_member(self, lane: Lane) -> Any:
+    def _as_member(self, transition: Transition) -> Any:
         """With the space's own dtype, as in a batch."""
-        return next(iterate(self.observation_space, self._stacked([lane])))
+        return next(iterate(self.observation_space, self._stacked([transition])))
 
-    def _stacked(self, lanes: list[Lane]) -> Any:
+    def _stacked(self, transitions: list[Transition]) -> Any:
         space = self.single_observation_space
-        observations = [lane.observation for lane in lanes]
+        observations = [transition.observation for transition in transitions]
         try:
-            return concatenate(space, observations, create_empty_array(space, len(lanes)))
+            return concatenate(space, observations, create_empty_array(space, len(transitions)))
         except (TypeError, ValueError, KeyError) as error:
             raise UsageError(
                 f"an observation does not fit {space} ({error}); check the adapter's to_array"

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from rollout_transports.tasks import Tasks
+from rollout_transports.concurrency import TaskOwner
 
 from ...episodes.episode import Decision, EndEpisode, Episode, Policy
 from ...episodes.player import Job, Player
@@ -15,7 +15,7 @@ class DrivenEpisode:
 
     def __init__(self) -> None:
         self.episode = Episode({})
-        self._tasks = Tasks()
+        self._tasks = TaskOwner()
         self._one_call = asyncio.Lock()  # a model may make several calls in one turn
         self._actions: asyncio.Queue[Any] = asyncio.Queue()
         self._idle = asyncio.Event()

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rollout_transports.errors import UsageError
+from rollout_transports.loop_thread import LoopThread
 
 from ...episodes.budget import FailureBudget
 from ...episodes.episode import Policy
 from ...episodes.player import Player
 from ...episodes.stream import MAX_FAILURE_RATE
-from ...pool.loop_thread import LoopThread
 from ...pool.pool import Pool
 from ...pool.settings import require_counts
 from ...pool.stats import PoolStats

@@ -8,13 +8,13 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import UsageError
-from rollout_transports.tasks import Tasks
+from rollout_transports.loop_thread import LoopThread
 
+from ...episodes.batch_queue import Batch, BatchQueue, answer
 from ...episodes.episode import Decision, Episode
-from ...episodes.inbox import Batch, Inbox, answer
 from ...episodes.player import Job, Player
-from ...pool.loop_thread import LoopThread
 
 GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
 
@@ -31,14 +31,14 @@ class Turns:
         self._trainer = trainer
         self._generate = generate
         self._max_wait = max_wait
-        self._inbox = Inbox[list[int]]()
-        self._tasks = Tasks()
+        self._queue = BatchQueue[list[int]]()
+        self._tasks = TaskOwner()
         self._playing: list[asyncio.Task[Episode]] = []
         self._unfinished = 0
         self._failure: BaseException | None = None
 
     async def ask(self, prompt: list[int]) -> Decision:
-        turn: Decision = await self._inbox.ask(prompt)
+        turn: Decision = await self._queue.ask(prompt)
         return turn
 
     def play(self, player: Player, jobs: Sequence[Job]) -> list[Episode]:
@@ -71,11 +71,11 @@ class Turns:
         self._unfinished -= 1
         if not task.cancelled() and (error := task.exception()):
             self._failure = self._failure or error
-        self._inbox.wake()
+        self._queue.wake()
 
     async def _next_batch(self, size: int, wait: float) -> Batch[list[int]]:
         """Empty once every episode has ended."""
-        batch = await self._inbox.take(
+        batch = await self._queue.take(
             lambda: 0 if self._failure else min(self._unfinished, size), wait
         )
         if self._failure:

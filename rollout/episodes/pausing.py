@@ -8,7 +8,7 @@ from .episode import Decision, EndEpisode, Episode, Policy
 from .player import as_async
 
 
-class Gate:
+class PausablePolicy:
     """A policy that can be closed, and that marks each decision with the current `version`."""
 
     def __init__(self, policy: Policy, version: int) -> None:

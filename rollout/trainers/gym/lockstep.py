@@ -24,7 +24,7 @@ _RESET_TRIES = 5
 
 
 @dataclass(slots=True)
-class Lane:
+class Transition:
     """How a session's latest call left it, in Gymnasium's terms."""
 
     observation: Any = None
@@ -39,11 +39,11 @@ class Lane:
         return self.terminated or self.truncated
 
 
-class Lanes:
+class Lockstep:
     def __init__(
         self, pool: SyncPool, *, max_steps: int | None, penalty: float | None, budget: FailureBudget
     ) -> None:
-        self.all = [Lane() for _ in range(pool.size)]
+        self.latest = [Transition() for _ in range(pool.size)]
         self._pool = pool
         self._max_steps = max_steps or math.inf
         self._penalty = penalty
@@ -55,7 +55,7 @@ class Lanes:
     def reset(self, tasks: Mapping[int, Mapping[str, Any]]) -> None:
         self._can_step = False
         if not self._sessions:
-            self._sessions = self._lease.enter_context(self._pool.sessions(len(self.all)))
+            self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
         for _ in range(_RESET_TRIES):
             results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())
             failed: dict[int, RolloutError] = {}
@@ -67,7 +67,7 @@ class Lanes:
                 elif result.done:
                     raise UsageError("the env was done at its reset; check the reset arguments")
                 else:
-                    self.all[index] = Lane(self._pool.adapter.to_array(result.observation))
+                    self.latest[index] = Transition(self._pool.adapter.to_array(result.observation))
             if not (tasks := {index: tasks[index] for index in failed}):
                 self._can_step = True
                 return
@@ -83,13 +83,13 @@ class Lanes:
             if isinstance(result, UsageError):
                 raise result  # the adapter or the caller is at fault, and would be again
             if isinstance(result, StepResult):
-                lane = self.all[index] = self._advance(self.all[index], result)
+                transition = self.latest[index] = self._advance(self.latest[index], result)
             else:
-                lane = self.all[index] = self._break_off(self.all[index], result)
-            if lane.ended:
-                failed = lane.truncated and not isinstance(result, StepResult)
-                failure = lane.info["outcome"] if failed else None
-                self._budget.record(failure, lane.info.get("error", ""))
+                transition = self.latest[index] = self._break_off(self.latest[index], result)
+            if transition.ended:
+                failed = transition.truncated and not isinstance(result, StepResult)
+                failure = transition.info["outcome"] if failed else None
+                self._budget.record(failure, transition.info.get("error", ""))
         self._can_step = True
 
     def close(self) -> None:
@@ -98,21 +98,21 @@ class Lanes:
         finally:
             self._pool.close()
 
-    def _advance(self, lane: Lane, result: StepResult) -> Lane:
-        steps = lane.steps + 1
+    def _advance(self, transition: Transition, result: StepResult) -> Transition:
+        steps = transition.steps + 1
         truncated = not result.done and steps >= self._max_steps
         info: dict[str, Any] = {}
         if result.done or truncated:
             info = {"outcome": "done" if result.done else "truncated", "lost": False}
         observation = self._pool.adapter.to_array(result.observation)
-        return Lane(observation, result.reward or 0.0, result.done, truncated, info, steps)
+        return Transition(observation, result.reward or 0.0, result.done, truncated, info, steps)
 
-    def _break_off(self, lane: Lane, error: RolloutError) -> Lane:
+    def _break_off(self, transition: Transition, error: RolloutError) -> Transition:
         """Truncate at the last real observation, so that a learner bootstraps from its value."""
         outcome: Outcome = "lost"
         if isinstance(error, StepTimeout | EnvError | ProtocolError):
             outcome = "timeout" if isinstance(error, StepTimeout) else "env_error"
         info = {"outcome": outcome, "lost": outcome == "lost", "error": str(error)}
         if self._penalty is not None and isinstance(error, StepTimeout | EnvError):
-            return Lane(lane.observation, self._penalty, terminated=True, info=info)
-        return Lane(lane.observation, truncated=True, info=info)
+            return Transition(transition.observation, self._penalty, terminated=True, info=info)
+        return Transition(transition.observation, truncated=True, info=info)

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import anyio
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.connector import Connector
 from rollout_transports.errors import (
     ConnectFailed,
@@ -20,7 +21,6 @@ from rollout_transports.errors import (
 )
 from rollout_transports.events import log
 from rollout_transports.link import Link
-from rollout_transports.tasks import Tasks
 
 from .context import PoolContext
 from .hosts import Host, Slot
@@ -44,7 +44,7 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, LinkLost | StepTimeout)
 
 
-class Fleet:
+class SlotSupply:
     def __init__(self, context: PoolContext, connectors: list[Connector], demand: Demand) -> None:
         self.hosts = [Host(each, demand.serve) for each in connectors]
         self.idle = 0
@@ -55,7 +55,7 @@ class Fleet:
         self._dialing = 0  # not counting probes of dead hosts, which nobody should wait for
         self._dropped = 0
         self._stopped = False
-        self._closes = Tasks()
+        self._closes = TaskOwner()
         context.tasks.spawn(self._expire_idle())
 
     @property

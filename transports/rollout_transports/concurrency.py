@@ -4,7 +4,7 @@ A task group would tie both calls to one task and wrap the user's exception in a
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
 import anyio
@@ -12,7 +12,7 @@ import anyio
 T = TypeVar("T")
 
 
-class Tasks:
+class TaskOwner:
     """Tasks that do not outlive `aclose`."""
 
     def __init__(self) -> None:
@@ -48,3 +48,14 @@ async def uninterrupted(cleanup: Coroutine[Any, Any, T]) -> T:
     if cancelled:
         raise cancelled
     return result
+
+
+async def side_by_side(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results in order. The first error stops the other jobs and is raised as it is."""
+    tasks = TaskOwner()
+    running = [tasks.spawn(job) for job in jobs]
+    results = asyncio.gather(*running)
+    try:
+        return await results
+    finally:
+        await tasks.aclose()

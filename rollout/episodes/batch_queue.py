@@ -12,7 +12,7 @@ Question = TypeVar("Question")
 Batch = dict[asyncio.Future[Any], Question]
 
 
-class Inbox(Generic[Question]):
+class BatchQueue(Generic[Question]):
     """Many tasks `ask`. One takes a batch at a time, and settles it with `answer`."""
 
     def __init__(self) -> None:

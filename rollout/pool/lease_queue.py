@@ -1,6 +1,6 @@
 """The queue for slots: first come, first served, and a batch whole or not at all.
 
-Slots stay idle in the fleet until the first waiter can have all of its own, so no two batches
+Slots stay idle in the supply until the first waiter can have all of its own, so no two batches
 hold half each. A session that is replacing its link goes first, because its lease is already
 counted and the waiters may be waiting for it to end.
 """
@@ -16,8 +16,8 @@ from rollout_transports.connector import Connector
 from rollout_transports.errors import PoolTimeout, RolloutError, UsageError
 
 from .context import PoolContext
-from .fleet import Fleet, is_transient
 from .hosts import Slot
+from .supply import SlotSupply, is_transient
 
 _PATIENCE = 2.0  # seconds of nothing but refusals before a waiting batch is looked at
 
@@ -32,7 +32,7 @@ class _Waiter:
     timer: asyncio.TimerHandle | None = None
 
 
-class Lender:
+class LeaseQueue:
     def __init__(self, context: PoolContext, connectors: list[Connector]) -> None:
         self.leased = 0
         self._context = context
@@ -40,14 +40,14 @@ class Lender:
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._queued = 0
         self._closed = False
-        self.fleet = Fleet(context, connectors, self)
+        self.supply = SlotSupply(context, connectors, self)
 
     @property
     def waiting(self) -> int:
         return len(self._repairs) + len(self._queue)
 
     async def lease(self, count: int) -> list[Slot]:
-        limit = sum(host.limit for host in self.fleet.hosts)
+        limit = sum(host.limit for host in self.supply.hosts)
         if count > min(self._context.size, limit):
             bound = f"size is {self._context.size}"
             bound = bound if count > self._context.size else f"max_sessions adds up to {limit}"
@@ -56,7 +56,7 @@ class Lender:
             )
         if not self.waiting and self._fits(count):
             self.leased += count
-            return [self.fleet.take() for _ in range(count)]
+            return [self.supply.take() for _ in range(count)]
         return await self._wait(_Waiter(count, repair=False))
 
     async def replacement(self) -> Slot:
@@ -68,7 +68,7 @@ class Lender:
         """End one lease, with its slot if it still has one."""
         self.leased -= 1
         if slot is not None:
-            self.fleet.give_back(slot)
+            self.supply.give_back(slot)
         self.serve()
 
     def close(self) -> None:
@@ -78,15 +78,15 @@ class Lender:
         self.serve()
 
     def serve(self) -> None:
-        while self._repairs and self.fleet.idle:
+        while self._repairs and self.supply.idle:
             self._grant(next(iter(self._repairs)))
         while self._queue and self._fits((first := next(iter(self._queue))).count):
             self.leased += first.count
             self._grant(first)
-        self.fleet.want(len(self._repairs) + min(self._queued, self._context.size - self.leased))
+        self.supply.want(len(self._repairs) + min(self._queued, self._context.size - self.leased))
 
     def refused(self) -> None:
-        first, hosts = next(iter(self._queue), None), self.fleet.hosts
+        first, hosts = next(iter(self._queue), None), self.supply.hosts
         starved = all(
             host.held >= host.limit
             or host.given_up
@@ -98,7 +98,7 @@ class Lender:
         if first.count > sum(host.ceiling for host in hosts):
             self._fail(first, self._no_room(f"a batch of {first.count} can never fit"))
         elif not self.leased:  # another pool may hold the other half, and be waiting for ours
-            self.fleet.step_back(_PATIENCE)
+            self.supply.step_back(_PATIENCE)
 
     def unreachable(self, error: RolloutError) -> None:
         waiters = chain(self._repairs, self._queue)
@@ -108,19 +108,19 @@ class Lender:
             self._fail(waiter, copy.copy(error))
 
     def _fits(self, count: int) -> bool:
-        if count > min(self.fleet.idle, self._context.size - self.leased):
+        if count > min(self.supply.idle, self._context.size - self.leased):
             return False
         # Slots that dropped links left free are not a new batch's: their sessions need them back.
         alone = count <= 1 or not self.leased
-        return alone or self.leased + count <= sum(host.ceiling for host in self.fleet.hosts)
+        return alone or self.leased + count <= sum(host.ceiling for host in self.supply.hosts)
 
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
-        return waiter.repair or waiter.count > self.fleet.open
+        return waiter.repair or waiter.count > self.supply.open
 
     async def _wait(self, waiter: _Waiter) -> list[Slot]:
         if self._closed:
             raise UsageError("the pool is closed; open a new one")
-        if (error := self.fleet.shut_out()) and self._needs_a_dial(waiter):
+        if (error := self.supply.shut_out()) and self._needs_a_dial(waiter):
             raise copy.copy(error)
         (self._repairs if waiter.repair else self._queue)[waiter] = None
         self._queued += 0 if waiter.repair else waiter.count
@@ -132,7 +132,7 @@ class Lender:
             self._wake(waiter)
             self.leased -= 0 if waiter.repair else len(waiter.slots)  # granted as it was cancelled
             for slot in waiter.slots:
-                self.fleet.give_back(slot, used=False)
+                self.supply.give_back(slot, used=False)
             self.serve()
             raise
         if waiter.error:
@@ -145,9 +145,9 @@ class Lender:
     def _time_out(self, waiter: _Waiter) -> None:
         acquire = self._context.timeouts.acquire
         # An outage is the retry policy's to bound, so it does not count against this wait.
-        if self.fleet.all_down and self._needs_a_dial(waiter):
+        if self.supply.all_down and self._needs_a_dial(waiter):
             self._set_timer(waiter, acquire)
-        elif (left := self.fleet.revived_at + acquire - monotonic()) > 0:
+        elif (left := self.supply.revived_at + acquire - monotonic()) > 0:
             self._set_timer(waiter, left)
         else:
             self._fail(waiter, self._no_room(f"waited {acquire:g} s for {waiter.count} session(s)"))
@@ -156,12 +156,12 @@ class Lender:
     def _no_room(self, problem: str) -> PoolTimeout:
         return PoolTimeout(
             f"{problem}: {self.leased} of the pool's {self._context.size} are leased, and "
-            f"{self.waiting} caller(s) wait, on {'; '.join(map(str, self.fleet.hosts))}. Ask for "
+            f"{self.waiting} caller(s) wait, on {'; '.join(map(str, self.supply.hosts))}. Ask for "
             "fewer at once, raise the server's max_concurrent_envs, or raise Timeouts.acquire"
         )
 
     def _grant(self, waiter: _Waiter) -> None:
-        waiter.slots = [self.fleet.take() for _ in range(waiter.count)]
+        waiter.slots = [self.supply.take() for _ in range(waiter.count)]
         self._wake(waiter)
 
     def _fail(self, waiter: _Waiter, error: RolloutError) -> None:

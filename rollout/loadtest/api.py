@@ -20,7 +20,7 @@ from ..pool.targets import Targets, open_targets
 from . import generator
 from .level import Level, Script
 from .measurement import Measurement
-from .plan import Plan
+from .plan import LoadPlan
 from .results import Capacity, GaveWay, LevelResult, LoadResult, summarise
 from .search import Search
 from .verdict import judge_level, judge_test, what_gave_way
@@ -31,7 +31,7 @@ _DRAIN_POLL = 0.5
 class LoadCluster(Protocol):
     """What a load test needs of the `ray=` that it is handed."""
 
-    def _generators(self, plan: Plan) -> AbstractAsyncContextManager[generator.Measure]: ...
+    def _generators(self, plan: LoadPlan) -> AbstractAsyncContextManager[generator.Measure]: ...
 
 
 async def load(
@@ -65,7 +65,7 @@ async def load(
     second whatever the server does. Lists of sessions or rates, actions and transports make a
     grid. A server's failures are counted, never raised. `on_level` gets each level as it ends.
     """
-    plan = Plan(
+    plan = LoadPlan(
         endpoints,
         action=action,
         policy=policy,
@@ -104,7 +104,7 @@ class LoadTest:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: LoadPlan,
         *,
         measure: generator.Measure = generator.measure,
         on_level: Callable[[LevelResult], None] | None = None,

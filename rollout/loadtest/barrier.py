@@ -14,34 +14,36 @@ from .level import Level
 
 
 @dataclass(frozen=True)
-class Muster:
-    """Joins the roll calls of shares: each says when it is `present`, and waits to be dismissed."""
+class SharedBarrier:
+    """Joins the barriers of shares: each says when it is `complete`, and waits to be released."""
 
-    present: asyncio.Event
-    dismissed: asyncio.Event
+    complete: asyncio.Event
+    released: asyncio.Event
 
 
-class RollCall:
-    def __init__(self, level: Level, started: float, muster: Muster | None = None) -> None:
+class Barrier:
+    def __init__(self, level: Level, started: float, shared: SharedBarrier | None = None) -> None:
         self._awaited = set() if level.rate else set(level.own_sessions)
-        muster = None if level.rate else muster
-        self._complete = muster.present if muster else asyncio.Event()
-        self._dismissed = muster.dismissed if muster else self._complete
+        shared = None if level.rate else shared
+        self._complete = shared.complete if shared else asyncio.Event()
+        self._released = shared.released if shared else self._complete
         self._opens = started + (level.ramp if level.duration else 0)
         self._patience = level.script.link.connect_timeout
         self._last_answer = started + level.ramp
         self._latest = started + level.ramp + level.grace / 2
-        if muster:  # the others must not wait for one of ours to leave
-            asyncio.get_running_loop().call_later(self._opens - monotonic(), self._count_heads)
+        if shared:  # the others must not wait for one of ours to leave
+            asyncio.get_running_loop().call_later(
+                self._opens - monotonic(), self._release_if_complete
+            )
 
     def answer(self, session: int) -> None:
         if session in self._awaited:
             self._awaited.remove(session)
             self._last_answer = max(self._last_answer, monotonic())
         if self._is_open():
-            self._count_heads()
+            self._release_if_complete()
 
-    def dismiss(self) -> None:
+    def release(self) -> None:
         self._complete.set()
 
     async def before_leaving(self, session: int) -> None:
@@ -55,14 +57,14 @@ class RollCall:
                 break
             with anyio.move_on_after(left):
                 await self._complete.wait()
-        self.dismiss()
-        if not self._dismissed.is_set():
+        self.release()
+        if not self._released.is_set():
             with anyio.move_on_after(self._latest - monotonic()):
-                await self._dismissed.wait()
+                await self._released.wait()
 
-    def _count_heads(self) -> None:
+    def _release_if_complete(self) -> None:
         if not self._awaited:
-            self.dismiss()
+            self.release()
 
     def _is_open(self) -> bool:
         return monotonic() >= self._opens

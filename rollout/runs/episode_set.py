@@ -3,7 +3,7 @@
 _SIDE = 32  # tiles of tasks by samples stay dense whichever of the two is large
 
 
-class Ledger:
+class EpisodeSet:
     def __init__(self) -> None:
         self._tiles: dict[tuple[str, int, int], int] = {}
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import AdapterLike, find_adapter, name_of
+from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connect import connector_for
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import (
@@ -20,7 +21,6 @@ from rollout_transports.errors import (
     UsageError,
 )
 from rollout_transports.messages import StepResult
-from rollout_transports.tasks import uninterrupted
 
 from ..episodes.episode import Episode, Policy
 from ..episodes.policies import find_policy
@@ -29,7 +29,7 @@ from ..pool.targets import Target, adapter_for, open_targets, parse_targets
 from .advice import never_replays, settings_for
 from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport
-from .probe import Probe, Run
+from .probe import Probe, Trace
 from .script import record, script_of
 from .server import fetch, find_attach, find_capacity, find_tools
 
@@ -69,7 +69,7 @@ async def check(
     if not actions and not policy and target.url.startswith("builtin:"):
         policy = find_policy(None, target, chosen)
     script_of(actions, chosen, steps)  # a bad action is refused before anything is started
-    survey = _Survey(
+    checking = _Check(
         report=CheckReport(endpoint=target.url),
         adapter=chosen,
         adapter_name=adapter if isinstance(adapter, str) else name_of(chosen),
@@ -83,16 +83,16 @@ async def check(
     )
     try:
         async with open_targets([target], chosen, timeouts) as endpoints:
-            await survey.conduct(endpoints[0])
+            await checking.conduct(endpoints[0])
     except UsageError:
         raise
     except RolloutError as error:
-        survey.report.problem = error.message
-    return survey.conclude()
+        checking.report.problem = error.message
+    return checking.conclude()
 
 
 @dataclass(kw_only=True)
-class _Survey:
+class _Check:
     report: CheckReport
     adapter: Adapter
     adapter_name: str | None
@@ -190,7 +190,7 @@ class _Survey:
         if not given.replayable:
             self.adapter.replayable = False
 
-    async def _first_run(self, probe: Probe) -> tuple[list[bytes], Run]:
+    async def _first_run(self, probe: Probe) -> tuple[list[bytes], Trace]:
         # Listing tools, their default action, shows nothing of what they do.
         default = None if self.report.tools else self.adapter.default_action
         script = script_of(

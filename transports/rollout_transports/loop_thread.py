@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
-from rollout_transports.errors import UsageError
+from .errors import UsageError
 
 T = TypeVar("T")
 

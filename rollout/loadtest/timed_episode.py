@@ -13,7 +13,7 @@ from rollout_transports.errors import (
     RolloutError,
     ServerFull,
 )
-from rollout_transports.link import Link, Outcome
+from rollout_transports.link import Answer, Link
 from rollout_transports.messages import StepResult, encode
 
 from ..episodes.episode import Decision, EndEpisode, Episode, Step
@@ -23,7 +23,7 @@ from .level import Script
 from .measurement import Measurement
 
 
-class Visit:
+class TimedEpisode:
     """`begin`, `play` and `leave`, in that order. The first two raise what ended the episode."""
 
     def __init__(self, script: Script, measurement: Measurement, planned: float) -> None:
@@ -126,7 +126,7 @@ class Visit:
             self._asked = monotonic()
             link.send("step", body, receive)
 
-        def receive(outcome: Outcome, raw: bytes) -> None:
+        def receive(outcome: Answer, raw: bytes) -> None:
             if last.done():  # cancelled
                 return
             try:
