@@ -1,4 +1,4 @@
-"""The size of a base install and the time of `import rollout`, in a new venv."""
+"""The size of a base install and the time of `from rollout import Pool, collect`, in a new venv."""
 
 import subprocess
 import sys
@@ -9,10 +9,8 @@ from statistics import median
 from .table import at_most, show
 
 
-def import_seconds(python: str | Path, module: str, cwd: str) -> float:
-    program = (
-        f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
-    )
+def import_seconds(python: str | Path, statement: str, cwd: str) -> float:
+    program = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     return median(
         float(subprocess.check_output([python, "-c", program], cwd=cwd)) for _ in range(5)
     )
@@ -25,11 +23,11 @@ def main() -> None:
         install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", root]
         subprocess.run(install, check=True, capture_output=True)
         size = sum(path.lstat().st_size for path in Path(venv).rglob("*")) / 1e6
-        ours = import_seconds(python, "rollout", venv)
-        stock = import_seconds(sys.executable, "openenv.core.generic_client", venv)
+        ours = import_seconds(python, "from rollout import Pool, collect", venv)
+        stock = import_seconds(sys.executable, "import openenv.core.generic_client", venv)
     rows = [
         ["base install", f"{size:.0f} MB", at_most(size, 60, " MB")],
-        ["`import rollout`", f"{ours:.2f} s", at_most(ours, 0.5, " s")],
+        ["`from rollout import Pool, collect`", f"{ours:.2f} s", at_most(ours, 0.5, " s")],
         ["importing the stock client", f"{stock:.2f} s", ""],
     ]
     show("Footprint", ["what", "measured", "target"], rows)

@@ -7,59 +7,82 @@ reported as lost, and a lost episode has no reward.
 import importlib
 import typing
 
-from rollout_envs.adapter import Adapter
-from rollout_transports.endpoint import Endpoint
-from rollout_transports.errors import (
-    AuthFailed,
-    ConnectFailed,
-    EnvError,
-    EpisodeLost,
-    InvalidAction,
-    PoolTimeout,
-    ProtocolError,
-    RolloutError,
-    StepTimeout,
-    TooManyFailures,
-    UsageError,
-)
-from rollout_transports.launchers import Command, Docker
-from rollout_transports.messages import StepResult
-
-from .episodes.collect import collect
-from .episodes.episode import Decision, EndEpisode, Episode, Step
-from .episodes.group import Group
-from .pool.pool import Pool
-from .pool.session import Session
-from .pool.settings import RetryPolicy, Timeouts
-from .pool.stats import PoolStats
-from .pool.sync import SyncPool, SyncSession
-
 if typing.TYPE_CHECKING:
+    from rollout_envs.adapter import Adapter
+    from rollout_transports.endpoint import Endpoint
+    from rollout_transports.errors import (
+        AuthFailed,
+        ConnectFailed,
+        EnvError,
+        EpisodeLost,
+        InvalidAction,
+        PoolTimeout,
+        ProtocolError,
+        RolloutError,
+        StepTimeout,
+        TooManyFailures,
+        UsageError,
+    )
+    from rollout_transports.launchers import Command, Docker
+    from rollout_transports.messages import StepResult
+
     from .agents.policy import ModelPolicy
     from .agents.tokens import TokenRecord, flatten
-    from .cluster import RayCluster
+    from .cluster.cluster import RayCluster
     from .episodes.batching import batched
+    from .episodes.collect import collect
+    from .episodes.episode import Decision, EndEpisode, Episode, Step
     from .episodes.feeder import Feeder
+    from .episodes.group import Group
     from .episodes.sync_feeder import SyncFeeder
-    from .inspection import CheckReport, check
-    from .loadtest import Latency, LevelResult, LoadResult, load
-    from .reports import CellScore, Comparison, Report, report
+    from .inspection.api import check
+    from .inspection.findings import CheckReport
+    from .loadtest.api import load
+    from .loadtest.load_result import LoadResult
+    from .loadtest.results import Latency, LevelResult
+    from .pool.context import PoolStats
+    from .pool.pool import Pool
+    from .pool.session import Session
+    from .pool.settings import RetryPolicy, Timeouts
+    from .pool.sync import SyncPool, SyncSession
+    from .reports.api import Report, report
+    from .reports.results import CellScore, Comparison
     from .runs.api import run, sweep
     from .runs.result import CellResult, RunResult
 
-# Imported on first use, to keep `import rollout` quick.
-_LAZY = {
-    "agents.policy": ("ModelPolicy",),
-    "agents.tokens": ("TokenRecord", "flatten"),
-    "episodes.batching": ("batched",),
-    "episodes.feeder": ("Feeder",),
-    "episodes.sync_feeder": ("SyncFeeder",),
-    "runs.api": ("run", "sweep"),
-    "runs.result": ("CellResult", "RunResult"),
-    "reports": ("CellScore", "Comparison", "Report", "report"),
-    "inspection": ("CheckReport", "check"),
-    "loadtest": ("Latency", "LevelResult", "LoadResult", "load"),
-    "cluster": ("RayCluster",),
+# Each is imported on first use, so that the command can take Ctrl-C from its first moment.
+_HOMES = {
+    "rollout_envs.adapter": "Adapter",
+    "rollout_transports.endpoint": "Endpoint",
+    "rollout_transports.errors": (
+        "AuthFailed ConnectFailed EnvError EpisodeLost InvalidAction PoolTimeout "
+        "ProtocolError RolloutError StepTimeout TooManyFailures UsageError"
+    ),
+    "rollout_transports.launchers": "Command Docker",
+    "rollout_transports.messages": "StepResult",
+    ".agents.policy": "ModelPolicy",
+    ".agents.tokens": "TokenRecord flatten",
+    ".cluster.cluster": "RayCluster",
+    ".episodes.batching": "batched",
+    ".episodes.collect": "collect",
+    ".episodes.episode": "Decision EndEpisode Episode Step",
+    ".episodes.feeder": "Feeder",
+    ".episodes.group": "Group",
+    ".episodes.sync_feeder": "SyncFeeder",
+    ".inspection.api": "check",
+    ".inspection.findings": "CheckReport",
+    ".loadtest.api": "load",
+    ".loadtest.load_result": "LoadResult",
+    ".loadtest.results": "Latency LevelResult",
+    ".pool.context": "PoolStats",
+    ".pool.pool": "Pool",
+    ".pool.session": "Session",
+    ".pool.settings": "RetryPolicy Timeouts",
+    ".pool.sync": "SyncPool SyncSession",
+    ".reports.api": "Report report",
+    ".reports.results": "CellScore Comparison",
+    ".runs.api": "run sweep",
+    ".runs.result": "CellResult RunResult",
 }
 
 __all__ = [
@@ -123,7 +146,8 @@ def __dir__() -> list[str]:
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        for package, names in _LAZY.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{package}"), name)
+        for home, names in _HOMES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
+                return value
         raise AttributeError(f"module 'rollout' has no attribute {name!r}")

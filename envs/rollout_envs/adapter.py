@@ -90,14 +90,8 @@ class Adapter:
 
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
         """Tells a model how to write an action. `schema` is what the server's `/schema` gave."""
-        model = self.action_model
-        ours = model.model_json_schema() if model and model.model_fields else None
-        action = dict(ours or (schema or {}).get("action") or {})
-        if not action:
+        if not (action := action_schema(self, schema)):
             return "Reply with one JSON object: your action."
-        # Every stock action has a metadata field, which means nothing to a model.
-        fields = action.get("properties", {})
-        action["properties"] = {name: fields[name] for name in fields if name != "metadata"}
         return f"Reply with one JSON object, your action, in this schema:\n{json.dumps(action)}"
 
     def to_array(self, observation: Any) -> Any:
@@ -122,3 +116,14 @@ class Adapter:
         return (
             f"{type(self).__name__}(volatile={sorted(self.volatile)}, replayable={self.replayable})"
         )
+
+
+def action_schema(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The action's JSON schema: the adapter's own, or else the one in the server's `/schema`."""
+    model = adapter.action_model
+    ours = model.model_json_schema() if model and model.model_fields else None
+    if action := dict(ours or (served or {}).get("action") or {}):
+        # Every stock action has a metadata field, which is no part of what it does.
+        fields = action.get("properties", {})
+        action["properties"] = {name: fields[name] for name in fields if name != "metadata"}
+    return action

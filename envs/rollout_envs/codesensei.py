@@ -1,9 +1,20 @@
-"""CodeSensei: the model fixes a function, and the server runs its tests."""
+"""CodeSensei: the model fixes a function, and the server runs its tests.
 
+Its server is not openenv's, so its dialect and its HTTP link are here beside its adapter.
+"""
+
+import json
+import uuid
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 from pydantic import Field
+
+from rollout_transports.dialects import Dialect, server_error, step_result
+from rollout_transports.errors import LinkLost, ProtocolError
+from rollout_transports.http_links import HttpLink, count_in
+from rollout_transports.messages import Kind, Reply, decode, encode, not_the_protocol
 
 from .adapter import Adapter
 from .model_text import code_action, fenced, paragraphs
@@ -63,3 +74,65 @@ class CodeSenseiAdapter(Adapter):
 
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
         return "Fix the bug. Reply with the whole corrected code in one fenced code block."
+
+
+class CodeSenseiLink(HttpLink):
+    """Each request names its session. We propose an id and adopt the one that comes back."""
+
+    _session_id = ""
+    _attempt = 0
+    _problem: Any = None
+
+    async def _converse(self, kind: Kind, body: bytes) -> bytes:
+        if kind == "reset":
+            proposed = self._session_id or str(uuid.uuid4())
+            raw = await self._call(kind, encode({"session_id": proposed}))
+            first = decode(raw)
+            self._session_id = str(first.get("session_id") or proposed)
+            self._attempt, self._problem = 0, first.get("buggy_code")
+            return raw
+        ours = {"session_id": self._session_id}
+        query = urlencode(ours) if kind == "state" else ""
+        try:
+            raw = await self._call(kind, encode(json.loads(body) | ours), query)
+        except ProtocolError as error:
+            if error.status == 404:
+                raise LinkLost("the server no longer knows the session") from None
+            raise
+        reply = decode(raw)
+        if self._session_id and reply.get("session_id") not in (None, "", self._session_id):
+            raise LinkLost("the server answered from another session")
+        if kind == "step" and "done" in reply:
+            # A restarted server may make up a new session under the id that it is given.
+            attempt, problem = count_in(reply, "attempt"), reply.get("buggy_code")
+            if 0 < attempt <= self._attempt or (problem and self._problem not in (None, problem)):
+                raise LinkLost("the server has started the session afresh")
+            self._attempt = attempt
+        return raw
+
+
+class CodeSenseiDialect(Dialect):
+    """Flat messages with no envelope. Its replies are the same over WebSocket and HTTP."""
+
+    goodbye = None
+    refuses_when_full = False
+    http_link = CodeSenseiLink
+
+    def recognises(self, first: Any) -> bool:
+        return first.buggy_code is not None
+
+    def frame(self, kind: Kind, body: bytes) -> bytes:
+        # Not `decode`, which refuses the lone surrogates that a model can put in an action.
+        fields = {"session_id": str(uuid.uuid4())} if kind == "reset" else json.loads(body)
+        return encode({**fields, "type": kind})
+
+    def parse(self, kind: Kind, raw: bytes) -> Reply:
+        data = decode(raw)
+        if data.pop("type", None) == "error" or ("error" in data and "done" not in data):
+            details = data["data"] if type(data.get("data")) is dict else data
+            raise server_error({"message": data.get("error", ""), **details})
+        if kind == "state":
+            return data
+        if "done" not in data:
+            raise not_the_protocol("has no 'done' field")
+        return step_result(data, data)

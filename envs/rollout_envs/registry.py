@@ -4,6 +4,7 @@ import pkgutil
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
+from rollout_transports.dialects import Dialect, StockHttp
 from rollout_transports.errors import UsageError
 
 from .adapter import Adapter
@@ -21,13 +22,15 @@ _OURS = {
     "math": "rollout_envs.math:MathAdapter",
     "tools": "rollout_envs.tools:ToolsAdapter",
 }
+OTHER_DIALECTS = {"codesensei": "rollout_envs.codesensei:CodeSenseiDialect"}
+"""Each has an adapter of the same name."""
 
 
 def load_object(path: str) -> Any:
     """What `module:name` refers to."""
     try:
         return pkgutil.resolve_name(path)
-    except Exception as error:  # importing runs the user's code
+    except (Exception, SystemExit) as error:  # importing runs the user's code
         raise UsageError(
             f"cannot load {path!r} ({type(error).__name__}: {error}); "
             "write module:name, for a module that is installed or in the current directory"
@@ -47,6 +50,17 @@ def find_adapter(adapter: AdapterLike) -> Adapter:
     raise UsageError(
         f"{adapter!r} is not an adapter; give a subclass of rollout.Adapter or of EnvClient"
     )
+
+
+def dialect_for(name: str, transport: str) -> Dialect:
+    if transport not in ("ws", "http"):
+        raise UsageError(f"unknown transport {transport!r}; use 'ws' or 'http'")
+    if name == "standard":
+        return StockHttp() if transport == "http" else Dialect()
+    if name not in OTHER_DIALECTS:
+        raise UsageError(f"unknown dialect {name!r}; use standard or {', '.join(OTHER_DIALECTS)}")
+    dialect: Dialect = load_object(OTHER_DIALECTS[name])()
+    return dialect
 
 
 def name_of(adapter: Adapter) -> str | None:

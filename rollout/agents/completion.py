@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from ..episodes.episode import Decision
+from .turn import Turn
 
 
 class _Part(BaseModel):
@@ -52,27 +52,20 @@ class Completion(BaseModel):
     usage: _Usage | None = None
     prompt_token_ids: list[int] | None = None
 
-    def decision(self) -> Decision:
-        """All that the model did in this turn. The action is still to be parsed."""
-        choice = self.choices[0]
-        message = choice.message
-        extras = {
-            "reasoning": message.reasoning or message.reasoning_content,
-            "tool_calls": message.tool_calls,
-            "finish_reason": choice.finish_reason,
-            "usage": self.usage
-            and {
-                "prompt": self.usage.prompt_tokens or 0,
-                "completion": self.usage.completion_tokens or 0,
-            },
-        }
-        tokens = (choice.logprobs and choice.logprobs.content) or []
-        return Decision(
-            None,
+    def turn(self) -> Turn:
+        choice, usage = self.choices[0], self.usage
+        message, tokens = choice.message, (choice.logprobs and choice.logprobs.content) or []
+        return Turn(
+            text=message.text,
+            reasoning=message.reasoning or message.reasoning_content,
+            tool_calls=message.tool_calls or (),
+            finish_reason=choice.finish_reason,
+            usage={"prompt": usage.prompt_tokens or 0, "completion": usage.completion_tokens or 0}
+            if usage
+            else None,
             prompt_ids=self.prompt_token_ids,
             completion_ids=choice.token_ids or _if_whole([token.id for token in tokens]),
             logprobs=_if_whole([token.logprob for token in tokens]),
-            info={"text": message.text} | {key: each for key, each in extras.items() if each},
         )
 
 

@@ -5,12 +5,15 @@ from typing import Any
 
 from pydantic import Field, FiniteFloat, JsonValue, field_validator
 
-from ..pool.settings import RetryPolicy, _Settings
+from ..pool.arguments import Options
+from ..pool.settings import RetryPolicy
 
 USUAL_KEY_VARIABLE = "OPENAI_API_KEY"
+PLUMBING = {"api_key_env", "concurrency", "timeout", "retry"}
+"""The options that change no result."""
 
 
-class ModelOptions(_Settings, frozen=True):
+class ModelOptions(Options, frozen=True):
     """A sampling setting that is `None` is left to the server."""
 
     temperature: FiniteFloat | None = Field(default=None, ge=0)
@@ -43,8 +46,7 @@ class ModelOptions(_Settings, frozen=True):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that change results, where they differ from the defaults."""
-        plumbing = {"api_key_env", "concurrency", "timeout", "retry"}
-        return self.model_dump(exclude=plumbing, exclude_defaults=True)
+        return self.model_dump(exclude=PLUMBING, exclude_defaults=True)
 
     def request_fields(self) -> dict[str, Any]:
         fields = self.model_dump(include={"temperature", "top_p", "max_tokens"}, exclude_none=True)

@@ -1,33 +1,50 @@
-"""The model policy, and the rule for a reply that holds no action."""
+"""The public model policy: an agent over a served model."""
 
+import asyncio
+import copy
 import json
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import anyio
 
 from rollout_envs.adapter import Adapter
-from rollout_envs.tools import CallTool, ListTools, ToolsAdapter
+from rollout_envs.tools import ToolsAdapter
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint
-from rollout_transports.errors import InvalidAction, UsageError
+from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Decision, EndEpisode, Episode
+from ..episodes.episode import Decision, Episode, Policy
+from ..episodes.policy import EnvInfo, NeedsOpening
 from ..pool.pool import Pool
-from .client import ChatClient, ContextFull, with_key
-from .conversation import messages, waiting_call
+from .agent import Agent, list_tools
 from .options import ModelOptions
+from .served_model import ServedModel, with_key
 
 
-class ModelPolicy:
-    """Plays episodes as chats with `model`. Open it with `async with`.
+class ModelPolicy(NeedsOpening):
+    """Plays episodes as chats with a model behind an OpenAI-compatible endpoint.
 
     A reply that holds no valid action forfeits the episode: it ends as truncated, and scores its
     rewards so far plus `forfeit_reward`. A failure of the endpoint gives no score.
 
-    `schema` is the env's `/schema` and `tools` are in OpenAI's form; `for_pool` fetches both.
-    Policies that are given one `limiter` share it in place of their own `concurrency`.
+    A job that is handed one opens it, and takes from the env what was not given here. To call it
+    yourself, or to wrap it in another policy, open it with `async with`.
+
+    Args:
+        model: The name that the server knows it by.
+        base_url: The endpoint, such as `http://127.0.0.1:8080/v1`.
+        adapter: Renders observations, and reads actions.
+        schema: The env's `/schema`, which tells the model how to write an action.
+        tools: The env's tools, in OpenAI's form.
+        limiter: Policies that are given one share it, in place of their own `concurrency`.
+        **options: Sampling and prompt settings, such as `temperature` and `system`.
+
+    Raises:
+        UsageError: An argument is bad, or the variable that should hold the key is unset.
     """
 
     def __init__(
@@ -45,20 +62,13 @@ class ModelPolicy:
             raise UsageError("model is the name that the server knows it by; give one")
         if not isinstance(adapter, Adapter | None):
             raise UsageError("adapter is an Adapter object; pass pool.adapter")
-        self._options = settings = ModelOptions(**options)
-        self._endpoint = with_key(base_url, settings.api_key_env)
-        self._adapter = adapter or (ToolsAdapter() if tools else Adapter())
-        self._limiter = limiter or anyio.Semaphore(settings.concurrency)
-        self._client: ChatClient | None = None
-        self._request = {"model": model, **settings.request_fields()}
-
-        instructions = self._adapter.instructions(schema)
-        if tools and settings.native_tools:
-            self._request["tools"] = [dict(tool) for tool in tools]
-            instructions = "Act by calling the tools. A reply that calls none ends the episode."
-        elif tools:
-            instructions += f"\nThe tools: {json.dumps([t.get('function', t) for t in tools])}"
-        self._system = f"{settings.system}\n\n{instructions}".strip()
+        self._name = model
+        self._options = ModelOptions(**options)
+        self._endpoint = with_key(base_url, self._options.api_key_env)
+        self._adapter, self._schema, self._tools = adapter, schema, tools
+        self._knows_env = bool(schema or tools)
+        self._limiter: Any = limiter or anyio.Semaphore(self._options.concurrency)
+        self._open: tuple[ServedModel, Agent] | None = None
 
     @classmethod
     async def for_pool(
@@ -70,63 +80,91 @@ class ModelPolicy:
         task: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """A policy that knows the actions of an open pool's env.
+        """A policy, not yet open, that knows the actions of an open pool's env.
 
-        An MCP env lists its tools only in an episode, so it is reset once, with `task`.
+        An MCP env lists its tools only in an episode, so it is reset once, with `task`. Raises what
+        the class does, and what the pool does if the env cannot be asked.
         """
-        if isinstance(pool.adapter, ToolsAdapter):
-            async with pool.session() as env:
-                await env.reset(**(task or {}))
-                options["tools"] = (await env.step(ListTools())).observation.openai_tools()
-        else:
-            options["schema"] = await pool.schema()
-        return cls(model, base_url=base_url, adapter=pool.adapter, **options)
+        policy = cls(model, base_url=base_url, adapter=pool.adapter, **options)
+        await policy._learn(EnvInfo(pool.adapter, pool.schema, pool), task or {})
+        return policy
 
     async def __aenter__(self) -> Self:
-        if self._client is not None:
+        if self._open is not None:
             raise UsageError("the model policy is already open; enter it once")
-        self._client = ChatClient(self._endpoint, self._options)
+        options, tools = self._options, self._tools
+        adapter = self._adapter or (ToolsAdapter() if tools else Adapter())
+        request = {"model": self._name, **options.request_fields()}
+        instructions = adapter.instructions(self._schema)
+        if tools and options.native_tools:
+            request["tools"] = [dict(tool) for tool in tools]
+            instructions = "Act by calling the tools. A reply that calls none ends the episode."
+        elif tools:
+            instructions += f"\nThe tools: {json.dumps([t.get('function', t) for t in tools])}"
+        prompt = [{"role": "system", "content": f"{options.system}\n\n{instructions}".strip()}]
+        model = ServedModel(self._endpoint, options, request, self._limiter)
+        self._open = model, Agent(model, adapter, lambda episode: prompt, options.forfeit_reward)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            await uninterrupted(client.aclose())
+        was, self._open = self._open, None
+        if was is not None:
+            await uninterrupted(was[0].aclose())
 
     async def __call__(self, episode: Episode) -> Decision:
-        forfeit = self._options.forfeit_reward
-        if call := waiting_call(episode):
-            return Decision(CallTool.from_openai(call), reward_if_refused=forfeit)
-        try:
-            decision = await self._ask(episode)
-        except ContextFull as error:
-            if not episode.steps:
-                raise  # the model never had its turn
-            full = Decision(None, info={"finish_reason": "context"})
-            raise EndEpisode("the model's context is full", full, reward=forfeit) from error
-        try:
-            decision.action = self._action_in(decision.info)
-        except InvalidAction as error:
-            cut = " (it was cut at max_tokens)" * (decision.info.get("finish_reason") == "length")
-            reason = f"the model gave no valid action{cut}: {error.message}"
-            raise EndEpisode(reason, decision, reward=forfeit) from None
-        decision.reward_if_refused = forfeit
-        return decision
+        if self._open is None:
+            raise UsageError("the model policy is not open; use it inside `async with policy`")
+        return await self._open[1](episode)
 
     def __repr__(self) -> str:
-        return f"ModelPolicy({self._request['model']!r}, base_url={self._endpoint.url!r})"
+        return f"ModelPolicy({self._name!r}, base_url={self._endpoint.url!r})"
 
-    async def _ask(self, episode: Episode) -> Decision:
-        if (client := self._client) is None:
-            raise UsageError("the model policy is not open; use it inside `async with policy`")
-        request = {**self._request, "messages": messages(episode, self._adapter, self._system)}
-        if self._options.seed is not None:
-            turn = (self._options.seed, episode.task_index, episode.sample, len(episode.steps))
-            request["seed"] = zlib.crc32(repr(turn).encode()) >> 1
-        # Held through the retries too, so that a server that asks for a pause gets one.
-        async with self._limiter:
-            return (await client.complete(request)).decision()
+    @asynccontextmanager
+    async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
+        if self._open is not None:
+            yield self
+            return
+        policy = copy.copy(self)  # the cells of a sweep open one policy for several envs
+        if not policy._knows_env:
+            policy._adapter = policy._adapter or env.adapter
+            await policy._learn(env, task)
+        async with policy:
+            yield policy
 
-    def _action_in(self, reply: Mapping[str, Any]) -> Any:
-        calls = [CallTool.from_openai(call) for call in reply.get("tool_calls", ())]
-        return calls[0] if calls else self._adapter.parse(reply["text"])
+    async def _learn(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
+        if listing := env.pool and await list_tools(env.pool, task):
+            self._tools = listing.openai_tools()
+        else:
+            self._schema = await env.schema()
+        self._knows_env = True
+
+
+def options_of(policy: object) -> ModelOptions | None:
+    """A model policy's options, or `None` for any other policy."""
+    return policy._options if isinstance(policy, ModelPolicy) else None
+
+
+def for_another_process(policy: ModelPolicy, limit: int) -> ModelPolicy:
+    """A copy that pickles, with that process's part of the limit on requests."""
+    sent = copy.copy(policy)
+    sent._knows_env |= policy._open is not None  # and so plays there just as it does here
+    sent._open, sent._limiter = None, _Limit(id(policy._limiter), limit)
+    return sent
+
+
+_limiters: WeakValueDictionary[tuple[int, int], asyncio.Semaphore] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Limit:
+    """Unpickles as a semaphore. Policies that share one here share one there too."""
+
+    owner: int
+    count: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _limiter_for, (self.owner, self.count)
+
+
+def _limiter_for(owner: int, count: int) -> AbstractAsyncContextManager[Any]:
+    return _limiters.setdefault((owner, count), asyncio.Semaphore(count))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Decision, Episode
-from ..episodes.group import has_failed
-from ..pool.settings import require_counts
+from ..episodes.scoring import has_failed
+from ..pool.arguments import require_counts
+from .turn import decisions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,7 +31,7 @@ def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
     """Join the episode's turns. The completion has at most `max_tokens`, and ends on the model's.
 
     Each `Decision.prompt_ids` is the whole context of its turn, and so begins with the previous
-    turn's prompt and completion.
+    turn's prompt and completion. Raises `UsageError` if one does not, or if a turn has no tokens.
     """
     require_counts(max_tokens=max_tokens)
     turns = decisions(episode)
@@ -65,12 +66,6 @@ def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
         policy_version=min(versions, default=None),
         clipped=clipped,
     )
-
-
-def decisions(episode: Episode) -> list[Decision]:
-    """Every turn of the model's, with a last one that made no step."""
-    turns = [step.decision or Decision(step.action) for step in episode.steps]
-    return [*turns, episode.last_decision] if episode.last_decision else turns
 
 
 def _parts(turn: Decision, number: int) -> tuple[list[int], list[int], list[float]]:

@@ -7,11 +7,14 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from ..episodes.policies import find_policy
-from ..inspection import CheckReport, check
+from rollout_envs.adapter import Adapter, action_schema
+
+from ..episodes.named_policies import find_policy
 from ..inspection.advice import as_flags, as_python
-from ..inspection.api import MAX_SESSIONS, STEPS
-from .options import COUNT, EnvOptions, env_options, json_object, json_option
+from ..inspection.api import MAX_SESSIONS, STEPS, check
+from ..inspection.findings import CheckReport
+from ..pool.env_settings import EnvSettings
+from .options import COUNT, env_options, json_object, json_option
 from .terminal import err, out, plain, show_error, show_json
 
 _VERDICTS = {
@@ -45,7 +48,7 @@ _ANSWERS = {True: ("yes", "green"), False: ("no", "red"), None: ("unknown", "yel
 )
 @json_option
 def command(
-    env: EnvOptions,
+    env: EnvSettings,
     action: tuple[str, ...],
     policy: str | None,
     reset: str | None,
@@ -64,18 +67,19 @@ def command(
         check,
         target,
         actions=[json_object(each, "--action") for each in action],
-        policy=find_policy(policy, target, env.adapter) if policy else None,
+        policy=find_policy(policy, env) if policy else None,
         task=json_object(reset, "--reset") if reset else None,
         steps=steps,
         max_sessions=max_sessions,
         adapter=env.adapter,
         transport=env.transport,
         timeouts=env.timeouts,
+        max_reply_bytes=env.max_reply_bytes,
     )
-    with err.status(plain(f"Checking {target.url}")):
+    with err.status(plain(f"Checking {target.label}")):
         report = anyio.run(work)
-    if report.settings and env.adapter_name:
-        report.settings.setdefault("adapter", env.adapter_name)
+    if report.settings and (adapter := click.get_current_context().params["adapter"]):
+        report.settings.setdefault("adapter", adapter)
 
     if as_json:
         show_json(report.to_dict())
@@ -83,7 +87,7 @@ def command(
         out.print(_findings(report))
         if report.settings:
             for heading, text in (
-                ("Python", as_python(report, target)),
+                ("Python", as_python(report)),
                 ("rollout run", as_flags(report)),
             ):
                 out.print(f"\nSettings for {heading}:", style="bold")
@@ -125,6 +129,6 @@ def _findings(report: CheckReport) -> Table:
 
 def _action_fields(report: CheckReport) -> str:
     match report.schema:
-        case {"action": {"properties": dict(fields)}}:
-            return ", ".join(name for name in fields if name != "metadata") or "no fields"
+        case {"action": {"properties": dict()}}:
+            return ", ".join(action_schema(Adapter(), report.schema)["properties"]) or "no fields"
     return "unknown (the server gives no schema)"

@@ -12,15 +12,14 @@ import click
 
 from rollout_transports.errors import UsageError
 
-from ..cluster import RayCluster
+from ..episodes.backend import Cluster
 from ..loadtest.api import LoadTest
 from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, LoadPlan
+from ..pool.env_settings import EnvSettings
 from .load_view import run_in_view, show_level, show_result
-from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
-from .ray_options import ray_options
+from .options import COUNT, PAUSE, SECONDS, env_options, json_object, json_option, ray_options
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_json
 
-_PAUSE = click.FloatRange(min=0)
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
@@ -44,13 +43,13 @@ def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | 
 @click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead.")
 @click.option("--task", metavar="JSON", help="The arguments of every reset.")
 @click.option("--steps", type=click.IntRange(min=0), metavar="K", help="Steps an episode: 10.")
-@click.option("--think", type=_PAUSE, metavar="S", help="Idle seconds before each step.")
+@click.option("--think", type=PAUSE, metavar="S", help="Idle seconds before each step.")
 @click.option("--sessions", callback=_list_of(int), metavar="N[,N...]", help="Sessions at once: 1.")
 @click.option("--rate", callback=_list_of(float), metavar="R[,R...]", help="Arrivals a second.")
 @click.option("--burst", is_flag=True, help="One episode from each session, all at once.")
 @click.option("--find-capacity", is_flag=True, help="Search for the most sessions that pass.")
 @click.option("--duration", type=SECONDS, metavar="S", help="Of a level: 10, or 3 in a search.")
-@click.option("--ramp", type=_PAUSE, metavar="S", help="Seconds to reach each level.")
+@click.option("--ramp", type=PAUSE, metavar="S", help="Seconds to reach each level.")
 @click.option("--repeat", type=COUNT, metavar="N", help="Run each level this many times.")
 @click.option("--compare-transports", is_flag=True, help="Run each level over ws and over http.")
 @click.option(
@@ -64,14 +63,14 @@ def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | 
     help=f"The ceiling: {REMOTE_CEILING}, or {LOCAL_CEILING} on loopback.",
 )
 @click.option("--grace", type=SECONDS, metavar="S", help="For episodes to finish after a level.")
-@click.option("--drain", type=_PAUSE, metavar="S", help="The longest wait for slots to free: 60.")
+@click.option("--drain", type=PAUSE, metavar="S", help="The longest wait for slots to free: 60.")
 @click.option("--csv", type=_FILE, help="Write one row for each level.")
 @click.option("--html", type=_FILE, help="Write a self-contained page.")
 @json_option
 @ray_options
 @env_options()
 def command(
-    env: EnvOptions,
+    env: EnvSettings,
     action: tuple[str, ...],
     task: str | None,
     compare_transports: bool,
@@ -80,7 +79,7 @@ def command(
     csv: Path | None,
     html: Path | None,
     as_json: bool,
-    ray: RayCluster | None,
+    ray: Cluster | None,
     **options: Any,
 ) -> None:
     """Find how many sessions an env holds, and what breaks first."""
@@ -90,6 +89,7 @@ def command(
         task=None if task is None else json_object(task, "--task"),
         adapter=env.adapter,
         timeouts=env.timeouts,
+        max_reply_bytes=env.max_reply_bytes,
         transport=["ws", "http"] if compare_transports else env.transport,
         thresholds=[*threshold, *([f"hosts>={expect_hosts}"] if expect_hosts else [])],
         **options,

@@ -14,8 +14,9 @@ from rollout_transports.concurrency import TaskOwner
 
 from ..loadtest import wording
 from ..loadtest.api import LoadTest, Running
-from ..loadtest.results import LevelResult, LoadResult, latency_of
-from ..loadtest.units import counted, duration, percent
+from ..loadtest.load_result import LoadResult
+from ..loadtest.results import LevelResult, latency_of
+from ..pages.units import counted, duration, percent
 from .terminal import err, out, plain
 
 _REDRAW = 0.25
@@ -93,7 +94,7 @@ def _title(
 def show_result(result: LoadResult) -> None:
     levels = result.levels
     out.print(plain(f"\n{', '.join(result.endpoints)}", "bold"))
-    out.print(f"{wording.settings_line(result).capitalize()}.", style="dim")
+    out.print(f"{wording.settings_line(result.settings).capitalize()}.", style="dim")
     if levels:
         _show_levels(levels)
     if failures := wording.failure_totals(levels):
@@ -108,7 +109,7 @@ def show_result(result: LoadResult) -> None:
     spread = [(result.workers, "worker"), (result.hosts, "host")]
     if seen := [counted(count, noun) for count, noun in spread if count]:
         out.print(f"Episodes ran on {' and '.join(seen)}.")
-    for line in wording.capacity_lines(result):
+    for line in wording.capacity_lines(result.searches, result.settings):
         out.print(plain(line, "bold"))
     for breach in result.breaches:
         out.print(plain(f"Not met: {breach}", "bold red"))

@@ -41,7 +41,12 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="openenv-rollout")
-@click.option("-v", "--verbose", is_flag=True, help="Log every drop, replay and loss.")
+@click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help="Log every drop, replay and loss, and a policy's traceback.",
+)
 def main(verbose: bool) -> None:
     """Run, evaluate and load-test OpenEnv environments."""
     show_events(verbose)

@@ -1,37 +1,27 @@
-"""The options that say how to reach an env, shared by every command that takes one."""
+"""The options that several commands share: how to reach an env, where to store, and Ray."""
 
 import functools
 import json
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import click
-from pydantic import SecretStr
 
-from rollout_envs.adapter import Adapter
-from rollout_transports.auth import modal_headers
-from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
-from rollout_transports.launchers import Command, Docker
 
-from ..pool.settings import Timeouts
-from ..pool.targets import Target, adapter_for
+from ..runs.env_table import EnvKeys
+from ..runs.sweep_file import parse_table
 
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, min_open=True)
 
+PAUSE = click.FloatRange(min=0)
+_LOCAL_RAY = "local"
+
+Command: TypeAlias = Callable[..., None]
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-
-
-@dataclass(frozen=True)
-class EnvOptions:
-    targets: list[Target]
-    adapter: Adapter
-    adapter_name: str | None
-    transport: Literal["ws", "http"]
-    timeouts: Timeouts
 
 
 def json_object(text: str, option: str) -> dict[str, Any]:
@@ -46,11 +36,8 @@ def json_object(text: str, option: str) -> dict[str, Any]:
     return value
 
 
-def secret_from(variable: str) -> str:
-    if not (value := os.environ.get(variable)):
-        # Not echoed: a common slip is to give the secret itself in place of its variable's name.
-        raise UsageError("an environment variable named for a secret is unset or empty; export it")
-    return value
+def _seconds(flag: str, meaning: str, kind: click.FloatRange = SECONDS) -> Any:
+    return click.option(flag, type=kind, metavar="S", help=f"{meaning}, in seconds.")
 
 
 _OPTIONS = [
@@ -65,8 +52,11 @@ _OPTIONS = [
     ),
     click.option("--token-env", metavar="VAR", help="The variable that holds a bearer token."),
     click.option("--modal", is_flag=True, help="Send MODAL_PROXY_KEY and MODAL_PROXY_SECRET."),
-    click.option("--step-timeout", type=SECONDS, metavar="S", help="Seconds to wait for a reply."),
+    _seconds("--connect-timeout", "The wait for one connection"),
+    _seconds("--step-timeout", "The wait for one reply"),
+    _seconds("--keepalive", "How long a server may leave pings unanswered"),
     click.option("--no-keepalive", is_flag=True, help="Send no pings."),
+    click.option("--max-reply-bytes", type=COUNT, metavar="N", help="The longest reply to accept."),
     click.option(
         "--ca-file",
         type=click.Path(exists=True, dir_okay=False),
@@ -87,92 +77,86 @@ _OPTIONS = [
         help="The port inside docker:IMAGE.  [default: 8000]",
     ),
     click.option("--docker-arg", metavar="ARG", multiple=True, help="An argument for docker run."),
-    click.option(
-        "--startup-timeout",
-        type=SECONDS,
-        metavar="S",
-        help="Seconds for a server or Space to start.",
-    ),
+    _seconds("--startup-timeout", "The wait for a server or Space to start"),
 ]
 
 
-def env_options(default: str | None = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add ENV and its options to a command, which receives them as its first argument.
+_POOL_OPTIONS = [
+    click.option(
+        "--resume",
+        type=click.Choice(["attach", "replay", "off"]),
+        help="How an episode goes on after its link drops.",
+    ),
+    click.option("--no-reuse", is_flag=True, help="Give every episode a new socket."),
+    click.option("--max-sessions", type=COUNT, metavar="N", help="The most on any one server."),
+    click.option("--max-handshakes", type=COUNT, metavar="N", help="Connection attempts at once."),
+    _seconds("--acquire-timeout", "The wait for a free session"),
+    _seconds("--idle-timeout", "How long an unused socket keeps its slot"),
+    _seconds("--first-contact", "The wait for a server that has never answered", PAUSE),
+    _seconds("--retry-deadline", "The wait for a server that has gone down", PAUSE),
+    click.option("--retry-attempts", type=COUNT, metavar="N", help="The most tries in that wait."),
+    _seconds("--retry-backoff", "The first pause between those tries", PAUSE),
+    _seconds("--retry-max-backoff", "The longest pause between them", PAUSE),
+]
+_FLAGS = {"headers": "header", "env_vars": "env_var", "docker_args": "docker_arg"}
+"""The keys that hold several values, and the flags that each give one."""
 
-    Several ENVs are replicas of one env.
+
+def env_options(
+    default: str | None = None, *, pooled: bool = False
+) -> Callable[[Command], Command]:
+    """Add ENV and its options to a command, which gets `EnvSettings` as its first argument.
+
+    Several ENVs are replicas of one env. `pooled` adds the options that only a pool has.
     """
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Command) -> Command:
+        shared = _OPTIONS + _POOL_OPTIONS * pooled
+        names = [
+            parameter.name for parameter in click.command()(_with(shared, lambda: None)).params
+        ]
+
         @functools.wraps(command)
         def wrapper(env: tuple[str, ...], **options: Any) -> None:
-            if not env and options["command"] is None:
-                if default is None:
-                    raise click.UsageError("Missing argument 'ENV': give an address or --command.")
-                env = (default,)
-            command(_take_env_options(env, options), **options)
+            flags = {name: options.pop(name) for name in names if name}
+            if flags["command"] is not None and env:
+                raise UsageError(
+                    "--command takes the place of ENV; give one, with the command in quotes"
+                )
+            if flags["command"] is None and not (env or default):
+                raise click.UsageError("Missing argument 'ENV': give an address or --command.")
+            flags["url"] = None if flags["command"] is not None else list(env or [default])
+            command(parse_table(EnvKeys, _as_keys(flags)).settings(spell=_as_flag), **options)
 
-        decorated: Callable[..., None] = wrapper
-        for option in reversed(_OPTIONS):
-            decorated = option(decorated)
-        return click.argument("env", nargs=-1)(decorated)
+        return click.argument("env", nargs=-1)(_with(shared, wrapper))
 
     return decorate
 
 
-def _take_env_options(envs: tuple[str, ...], options: dict[str, Any]) -> EnvOptions:
-    targets = _take_targets(envs, options)
-    adapter_name = options.pop("adapter")
-    adapter = adapter_for(targets, adapter_name)
-    adapter.volatile = frozenset({*adapter.volatile, *options.pop("volatile")})
+def _with(options: list[Any], command: Command) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command
 
-    timeouts: dict[str, Any] = {"keepalive": None} if options.pop("no_keepalive") else {}
-    if step := options.pop("step_timeout"):
-        timeouts["step"] = step
-    if startup := options.pop("startup_timeout"):
-        timeouts["startup"] = startup
-    return EnvOptions(
-        targets, adapter, adapter_name, options.pop("transport"), Timeouts(**timeouts)
+
+def _as_keys(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as the keys of an env's table in a sweep file."""
+    keys: dict[str, Any] = {}
+    for name, value in flags.items():
+        if name.startswith("no_") and value:
+            keys[name.removeprefix("no_")] = False
+        elif value is not None and value is not False and value != ():
+            key = next((key for key, flag in _FLAGS.items() if flag == name), name)
+            keys[key] = list(value) if isinstance(value, tuple) else value
+    keys["headers"] = dict(_pair(each, ":", "--header 'NAME: VALUE'") for each in flags["header"])
+    keys["header_env"] = dict(
+        _pair(each, "=", "--header-env NAME=VAR") for each in flags["header_env"]
     )
+    return keys
 
 
-def _take_targets(envs: tuple[str, ...], options: dict[str, Any]) -> list[Target]:
-    auth, ca_file = _take_auth(options), options.pop("ca_file")
-    endpoints = [Endpoint(env, ca_file=ca_file, **auth) for env in envs]
-    images = [each for each in endpoints if each.url.startswith("docker:")]
-    command = options.pop("command")
-    if command is not None and envs:
-        raise UsageError("--command takes the place of ENV; give one, with the command in quotes")
-    for name in ("container_port", "docker_arg", "replicas", "env_var"):
-        either = name in ("replicas", "env_var")
-        if options[name] and not (images or (either and command is not None)):
-            needs = "docker:IMAGE or --command" if either else "docker:IMAGE"
-            raise UsageError(f"--{name.replace('_', '-')} needs {needs}; add that or leave it out")
-
-    variables = dict(map(_variable, options.pop("env_var")))
-    launch = {"env": variables, "replicas": options.pop("replicas") or 1, **auth}
-    inside = {"port": options.pop("container_port") or 8000, "run_args": options.pop("docker_arg")}
-    if command is not None:
-        return [Command(command, **launch)]
-    return [Docker(each.url, **inside, **launch) if each in images else each for each in endpoints]
-
-
-def _take_auth(options: dict[str, Any]) -> dict[str, Any]:
-    headers: dict[str, str | SecretStr] = {}
-    if options.pop("modal"):
-        headers.update(modal_headers(required=True))
-    for each in options.pop("header"):
-        name, value = _pair(each, ":", "--header 'NAME: VALUE'")
-        headers[name] = value
-    for each in options.pop("header_env"):
-        name, variable = _pair(each, "=", "--header-env NAME=VAR")
-        headers[name] = SecretStr(secret_from(variable))
-    token_env = options.pop("token_env")
-    return {"headers": headers, "token": secret_from(token_env) if token_env else None}
-
-
-def _variable(text: str) -> tuple[str, str | SecretStr]:
-    name, given, value = text.partition("=")
-    return name, value if given else SecretStr(secret_from(name))
+def _as_flag(key: str) -> str:
+    return "--" + _FLAGS.get(key, key).replace("_", "-")
 
 
 def _pair(text: str, separator: str, form: str) -> tuple[str, str]:
@@ -180,3 +164,43 @@ def _pair(text: str, separator: str, form: str) -> tuple[str, str]:
     if not found:
         raise UsageError(f"a {separator!r} is missing; write {form}")
     return name.strip(), value.strip()
+
+
+def storage_options(command: Command) -> Command:
+    options = [
+        click.option(
+            "--out",
+            type=click.Path(path_type=Path),
+            metavar="DIR",
+            help="Store the episodes here. If DIR holds this run, play only what is missing.",
+        ),
+        click.option("--retry-failed", is_flag=True, help="Play DIR's failed episodes again."),
+        click.option("--moved", is_flag=True, help="Resume although a server's address is new."),
+    ]
+    return _with(options, command)
+
+
+def ray_options(command: Command) -> Command:
+    """Gives the command `ray`, a `RayCluster` or `None`."""
+
+    @click.option(
+        "--ray",
+        is_flag=False,
+        flag_value=_LOCAL_RAY,
+        metavar="[ADDRESS]",
+        help="Spread over Ray actors: a local instance, or the cluster at ADDRESS.",
+    )
+    @click.option("--ray-actors", type=COUNT, metavar="N", help="How many: one for each CPU.")
+    @functools.wraps(command)
+    def with_cluster(*, ray: str | None, ray_actors: int | None, **others: Any) -> None:
+        if ray is None:
+            if ray_actors:
+                raise UsageError("--ray-actors needs --ray; add that or leave it out")
+            return command(ray=None, **others)
+        from ..cluster.cluster import RayCluster
+
+        return command(
+            ray=RayCluster(None if ray == _LOCAL_RAY else ray, actors=ray_actors), **others
+        )
+
+    return with_cluster

@@ -1,4 +1,4 @@
-"""Carries out a run or a sweep in a terminal: progress, Ctrl-C, and the exit code."""
+"""A run or a sweep in a terminal: progress, Ctrl-C, and the exit code."""
 
 import asyncio
 import sys
@@ -24,9 +24,10 @@ from ..runs.result import CellResult, RunResult
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
+_SLOW = 10  # seconds, after which the oldest episode in play is named
 
 
-def carry_out(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoReturn:
+def run_in_terminal(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoReturn:
     """`show` gets the result and whether it was interrupted, if the run ever started."""
 
     async def main() -> int:
@@ -43,7 +44,7 @@ def carry_out(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoRetu
             show(driver.result, code == INTERRUPTED)
         if driver.result.error:
             show_error(driver.result.error)
-        if code == INTERRUPTED or driver.result.error:
+        if code or any("policy_error" in cell.outcomes for cell in driver.result.cells):
             abandon_threads(code)
         return code
 
@@ -71,10 +72,10 @@ async def _watch(driver: Driver) -> None:
     if resumed := sum(cell.resumed for cell in cells):
         planned = sum(cell.planned for cell in cells)
         err.print(f"Resuming: {resumed:,} of {planned:,} episodes are already stored.")
-    await (_draw(cells) if err.is_interactive else _log(cells))
+    await (_draw if err.is_interactive else _log)(cells, driver)
 
 
-async def _draw(cells: list[CellResult]) -> None:
+async def _draw(cells: list[CellResult], driver: Driver) -> None:
     columns = (
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
         BarColumn(bar_width=20),
@@ -92,28 +93,35 @@ async def _draw(cells: list[CellResult]) -> None:
         while True:
             for bar, cell in zip(bars, cells, strict=True):
                 waiting = len(cells) < err.height or cell.finished < cell.planned
-                progress.update(bar, completed=cell.finished, state=_state(cell), visible=waiting)
+                progress.update(
+                    bar, completed=cell.finished, state=_state(cell, driver), visible=waiting
+                )
             progress.refresh()
             await anyio.sleep(0.2)
 
 
-async def _log(cells: list[CellResult]) -> None:
-    shown = [(cell.finished, cell.stopped) for cell in cells]
+async def _log(cells: list[CellResult], driver: Driver) -> None:
+    def line(cell: CellResult) -> str:
+        return f"{_name(cell, cells)}: {cell.finished:,}/{cell.planned:,} {_state(cell, driver)}"
+
+    shown = [line(cell) for cell in cells]
     while True:
         await anyio.sleep(_LOG_EVERY)
-        for index, cell in enumerate(cells):
-            if shown[index] != (now := (cell.finished, cell.stopped)):
-                shown[index] = now
-                count = f"{cell.finished:,}/{cell.planned:,}"
-                err.print(f"{_name(cell, cells)}: {count} {_state(cell)}", soft_wrap=True)
+        before, shown = shown, [line(cell) for cell in cells]
+        for was, now in zip(before, shown, strict=True):
+            if now != was:
+                err.print(now, soft_wrap=True)
 
 
 def _name(cell: CellResult, cells: list[CellResult]) -> str:
     return plain(cell.id if len(cells) > 1 else cell.policy).plain
 
 
-def _state(cell: CellResult) -> str:
+def _state(cell: CellResult, driver: Driver) -> str:
     if cell.stopped:
         return "stopped"
     reward = "" if cell.mean_reward is None else f"reward {cell.mean_reward:.3f}"
-    return ", ".join(filter(None, [reward, f"{cell.failed:,} failed" * bool(cell.failed)]))
+    parts = [reward, f"{cell.failed:,} failed" * bool(cell.failed)]
+    if (oldest := driver.oldest(cell.id)) and oldest[1] >= _SLOW:
+        parts.append(f"task {oldest[0].task_index} has run for {oldest[1]:,.0f} s")
+    return ", ".join(filter(None, parts))

@@ -6,7 +6,7 @@ import click
 
 from rollout_transports.errors import UsageError
 
-from ..reports import report
+from ..reports.api import report
 from .options import COUNT, json_option
 from .scores import show_scores
 from .terminal import err, plain, show_json

@@ -8,17 +8,25 @@ from rich.table import Table
 
 from rollout_transports.errors import UsageError
 
-from ..cluster import RayCluster
-from ..episodes.stream import MAX_FAILURE_RATE
-from ..runs.api import plan_run, stored_at
+from ..episodes.backend import Cluster
+from ..episodes.scoring import MAX_FAILURE_RATE
+from ..pool.env_settings import EnvSettings
 from ..runs.driver import Driver
-from ..runs.plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS
+from ..runs.planning import plan_run, stored_at
 from ..runs.result import RunResult
+from ..runs.sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
-from .options import COUNT, SECONDS, EnvOptions, env_options, json_object, json_option
-from .progress import carry_out
-from .ray_options import ray_options
-from .summary import cell_json, show_notes, sitting_json, steps_per_second, storage_options
+from .options import (
+    COUNT,
+    SECONDS,
+    env_options,
+    json_object,
+    json_option,
+    ray_options,
+    storage_options,
+)
+from .progress import run_in_terminal
+from .summary import call_json, cell_json, show_notes, steps_per_second
 from .terminal import out as stdout
 from .terminal import plain, show_json
 
@@ -46,7 +54,7 @@ _OF_POLICY = {
 
 
 @click.command("run")
-@click.option("--policy", metavar="MODULE:FUNCTION", help="Or a builtin env's: best, random.")
+@click.option("--policy", metavar="MODULE:FUNCTION", help="Or random, or a builtin env's: best.")
 @click.option("--tasks", metavar="FILE", help="Reset arguments, as JSON Lines or a JSON array.")
 @click.option("--split", metavar="NAME", help="Take the tasks from the server's Task API.")
 @click.option(
@@ -74,6 +82,9 @@ _OF_POLICY = {
 )
 @click.option("--penalty", type=float, metavar="R", help="The reward if a step fails in the env.")
 @click.option(
+    "--policy-timeout", type=SECONDS, metavar="S", help="Fail an episode whose action takes longer."
+)
+@click.option(
     "--max-failure-rate",
     type=_SHARE,
     default=MAX_FAILURE_RATE,
@@ -85,12 +96,7 @@ _OF_POLICY = {
 @click.option(
     "--chaos", type=_SHARE, default=0.0, metavar="RATE", help="Cut this share of requests."
 )
-@click.option(
-    "--resume",
-    type=click.Choice(["attach", "replay", "off"]),
-    help="How an episode goes on after its link drops.",
-)
-@click.option("--no-reuse", is_flag=True, help="Give every episode a new socket.")
+@click.option("--name", metavar="TEXT", help="What reports call the env.  [default: its address]")
 @click.option("--model", metavar="NAME", help="Play this model, in place of --policy.")
 @click.option("--base-url", metavar="URL", help="The model's OpenAI-compatible endpoint.")
 @click.option("--api-key-env", metavar="VAR", help="Holds its key.  [default: OPENAI_API_KEY]")
@@ -109,17 +115,18 @@ _OF_POLICY = {
 @click.option("--model-concurrency", type=COUNT, metavar="N", help="Requests to it at once.")
 @click.option("--model-timeout", type=SECONDS, metavar="S", help="Seconds to wait for its reply.")
 @ray_options
-@env_options(default="builtin:guess")
+@env_options(default="builtin:guess", pooled=True)
 def command(
-    env: EnvOptions,
+    env: EnvSettings,
     *,
     out: Path | None,
     retry_failed: bool,
     moved: bool,
     as_json: bool,
-    no_reuse: bool,
+    name: str | None,
+    max_failure_rate: float,
     reset: str | None,
-    ray: RayCluster | None,
+    ray: Cluster | None,
     **settings: Any,
 ) -> None:
     """Play episodes of one policy on ENV, which is builtin:guess unless given."""
@@ -129,26 +136,19 @@ def command(
     policy = {key: value for key, value in given.items() if value is not None}
     if "extra_body" in policy:
         policy["extra_body"] = json_object(policy["extra_body"], "--extra-body")
-    plan = plan_run(
-        env.targets,
-        policy,
-        adapter=env.adapter,
-        transport=env.transport,
-        timeouts=env.timeouts,
-        reuse=not no_reuse,
-        reset=json_object(reset, "--reset") if reset else {},
-        **settings,
+    playing = parse_table(
+        Playing, settings | {"reset": json_object(reset, "--reset") if reset else {}}
     )
+    spec = plan_run(playing, env, policy, name=name, max_failure_rate=max_failure_rate)
 
     def show(result: RunResult, interrupted: bool) -> None:
         if as_json:
-            show_json(cell_json(result.cells[0]) | sitting_json(result, interrupted))
+            show_json(cell_json(result.cells[0]) | call_json(result, interrupted))
         elif result.cells[0].finished:
             stdout.print(_table(result))
         show_notes(result, interrupted)
 
-    plan = stored_at(plan, out, retry_failed=retry_failed, moved=moved)
-    carry_out(Driver(plan, ray=ray), show)
+    run_in_terminal(Driver(stored_at(spec, out, retry_failed=retry_failed, moved=moved), ray), show)
 
 
 def _table(result: RunResult) -> Table:

@@ -6,12 +6,13 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ..reports import CellScore, Comparison, Report
+from ..pages.units import counted
 from ..reports import wording as say
+from ..reports.results import CellScore, Comparison, Scores
 from .terminal import out, plain
 
 
-def show_scores(report: Report) -> None:
+def show_scores(report: Scores) -> None:
     for env in dict.fromkeys(cell.env for cell in report.cells):
         cells = [cell for cell in report.cells if cell.env == env]
         out.print(_name(env, "bold"))
@@ -61,7 +62,7 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
         "tokens in": [say.tokens(cell.prompt_tokens) for cell in cells],
         "out": [say.tokens(cell.completion_tokens) for cell in cells],
         "forfeited": [f"{cell.forfeited:,}" for cell in cells],
-        "owed": [f"{cell.owed:,}" for cell in cells],
+        "missing": [f"{cell.owed:,}" for cell in cells],
     }
     columns = {name: each for name, each in columns.items() if set(each) - {say.NOTHING, "0"}}
     table = _table(*columns)
@@ -75,7 +76,7 @@ def _verdict(pair: Comparison) -> Text:
     return Text.assemble(
         _name(f"{pair.a} vs {pair.b}: "),
         _name(say.verdict(pair), "green" if pair.better else "yellow"),
-        f"\n  {say.number(pair.difference, '+')}{interval} on {say.count(pair.tasks, 'task')}, "
+        f"\n  {say.number(pair.difference, '+')}{interval} on {counted(pair.tasks, 'task')}, "
         f"p {say.p_value(pair.adjusted_p_value)}",
     )
 

@@ -1,33 +1,13 @@
-"""What `run` and `sweep` share: the options for their directory, and the words at the end."""
+"""What `run` and `sweep` print at the end."""
 
 import shlex
-from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import click
-
-from ..runs.result import CellResult, RunResult
+from ..runs.result import CellResult, RunResult, why_not_ok
 from .terminal import err, plain, show_error
 
 _ERROR_WIDTH = 400
-
-
-def storage_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option(
-            "--out",
-            type=click.Path(path_type=Path),
-            metavar="DIR",
-            help="Store the episodes here. If DIR holds this run, play only what is missing.",
-        ),
-        click.option("--retry-failed", is_flag=True, help="Play DIR's failed episodes again."),
-        click.option("--moved", is_flag=True, help="Resume although a server's address is new."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
 
 
 def cell_json(cell: CellResult) -> dict[str, Any]:
@@ -35,7 +15,7 @@ def cell_json(cell: CellResult) -> dict[str, Any]:
     return public | {"finished": cell.finished, "mean_reward": cell.mean_reward}
 
 
-def sitting_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
+def call_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
     totals = asdict(result.stats)
     return {
         "ok": result.ok and not interrupted,
@@ -59,10 +39,8 @@ def show_notes(result: RunResult, interrupted: bool) -> None:
         prefix = f"{cell.id}: " if several else ""
         for outcome, error in {} if cell.stopped else cell.errors.items():
             _note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
-        if cell.stopped:
-            show_error(prefix + cell.stopped)
-        elif not (cell.ok or interrupted or result.error):
-            show_error(f"{prefix}no episode was played to its end")
+        if (reason := why_not_ok(cell)) and (cell.stopped or not (interrupted or result.error)):
+            show_error(prefix + reason)
     if interrupted:
         kept = "The same command goes on from here." if result.directory else "--out DIR keeps it."
         _note(f"Interrupted. {kept}", "yellow")

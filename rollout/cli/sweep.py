@@ -8,17 +8,15 @@ import anyio
 import click
 from rich.table import Table
 
-from ..cluster import RayCluster
-from ..reports import report
-from ..runs.api import stored_at
+from ..episodes.backend import Cluster
+from ..reports.api import report
 from ..runs.driver import Driver
-from ..runs.grid import plan_sweep
+from ..runs.planning import plan_sweep, stored_at
 from ..runs.result import RunResult
-from .options import json_option
-from .progress import carry_out
-from .ray_options import ray_options
+from .options import json_option, ray_options, storage_options
+from .progress import run_in_terminal
 from .scores import show_scores
-from .summary import cell_json, show_notes, sitting_json, storage_options
+from .summary import call_json, cell_json, show_notes
 from .terminal import out as stdout
 from .terminal import plain, show_json
 
@@ -26,7 +24,7 @@ from .terminal import plain, show_json
 @click.command("sweep")
 @click.argument("file", type=click.Path(path_type=Path))
 @storage_options
-@click.option("--dry-run", is_flag=True, help="Print the plan and what is owed, and stop.")
+@click.option("--dry-run", is_flag=True, help="Print the plan and what is missing, and stop.")
 @json_option
 @ray_options
 def command(
@@ -36,7 +34,7 @@ def command(
     moved: bool,
     dry_run: bool,
     as_json: bool,
-    ray: RayCluster | None,
+    ray: Cluster | None,
 ) -> None:
     """Play every env of a TOML file with every policy, side by side.
 
@@ -44,12 +42,14 @@ def command(
     """
     sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
-        plan = plan_sweep(file)
-    driver = Driver(stored_at(plan, out, retry_failed=retry_failed, moved=moved), ray=ray)
+        spec = plan_sweep(file)
+    driver = Driver(stored_at(spec, out, retry_failed=retry_failed, moved=moved), ray)
     if dry_run:
-        owed = anyio.run(driver.survey)
-        cells = [cell_json(cell) for cell in owed.cells]
-        show_json({"out": str(owed.directory), "cells": cells}) if as_json else _show_plan(owed)
+        missing = anyio.run(driver.dry_run)
+        cells = [cell_json(cell) for cell in missing.cells]
+        show_json({"out": str(missing.directory), "cells": cells}) if as_json else _show_plan(
+            missing
+        )
         return
 
     def show(result: RunResult, interrupted: bool) -> None:
@@ -59,24 +59,24 @@ def command(
         if as_json:
             cells = [cell_json(cell) for cell in result.cells]
             more = {"cells": cells, "report": scores and scores.to_dict()}
-            show_json(sitting_json(result, interrupted) | more)
+            show_json(call_json(result, interrupted) | more)
         elif scores:
             show_scores(scores)
         else:
             _show_plan(result)
         show_notes(result, interrupted)
 
-    carry_out(driver, show)
+    run_in_terminal(driver, show)
 
 
 def _show_plan(result: RunResult) -> None:
     table = Table(box=None, pad_edge=False)
     table.add_column("cell", overflow="fold")
-    for heading in ("episodes", "stored", "owed"):
+    for heading in ("episodes", "stored", "missing"):
         table.add_column(heading, justify="right", no_wrap=True)
     for cell in result.cells:
         counts = (cell.planned, cell.finished, cell.planned - cell.finished)
         table.add_row(plain(cell.id), *(f"{count:,}" for count in counts))
     stdout.print(table)
-    owed = sum(cell.planned - cell.finished for cell in result.cells)
-    stdout.print(plain(f"\n{owed:,} episodes to play, into {result.directory}"), soft_wrap=True)
+    missing = sum(cell.planned - cell.finished for cell in result.cells)
+    stdout.print(plain(f"\n{missing:,} episodes to play, into {result.directory}"), soft_wrap=True)

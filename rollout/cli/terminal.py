@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+import warnings
 from typing import Any, NoReturn
 
 import click
@@ -41,11 +42,19 @@ def show_events(verbose: bool) -> None:
 
     def show(logger: object, level: str, event: EventDict) -> NoReturn:
         name = str(event.pop("event")).replace("_", " ")
+        traceback = event.pop("traceback", None)
         facts = ", ".join(f"{key}: {value}" for key, value in event.items() if value is not None)
         style = "dim" if level == "info" else "yellow"
-        err.print(plain(f"{name} ({facts})", style), soft_wrap=True)
+        err.print(
+            plain(f"{name}:\n{traceback.rstrip()}" if traceback else f"{name} ({facts})", style),
+            soft_wrap=True,
+        )
         raise structlog.DropEvent
 
+    def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+        err.print(plain(f"Warning: {message}", "yellow"), soft_wrap=True)
+
+    warnings.showwarning = show_warning
     level = logging.INFO if verbose else logging.WARNING
     structlog.configure([show], wrapper_class=structlog.make_filtering_bound_logger(level))
 

@@ -14,6 +14,7 @@ from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.events import log
 
 from .program import Program
+from .ray_shim import prefer_node
 from .worker import NotOpen, Recipe, Worker, pack, unpack
 
 TRIES = 4
@@ -76,9 +77,7 @@ class Actors:
             if node["Alive"]
             for cpu in range(math.ceil(node["Resources"].get("CPU", 0)))
         )
-        wish = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            seats[number % len(seats)][1], soft=True, _spill_on_unavailable=True
-        )
+        wish = prefer_node(self._ray, seats[number % len(seats)][1])
         return self._class.options(scheduling_strategy=wish).remote()
 
 

@@ -1,35 +1,31 @@
 """The public face: where Ray is, and how many actors to use."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Policy
-from ..episodes.player import Player
-from ..loadtest.generator import Measure
-from ..loadtest.plan import LoadPlan
-from ..pool.pool import Pool
-from ..pool.settings import require_counts
-from ..runs.engine import Engine
-from ..runs.plan import RunPlan
+from ..episodes.backend import Backend, Cluster
+from ..episodes.runner import Player, Runner
+from ..pool.arguments import require_counts
+from ..pool.env_settings import EnvSettings
+from ..pool.pool import Pool, context_of
 from . import loads
 from .actors import Actors
-from .collecting import spread_player
 from .connection import connected, host_and_port
-from .runs import RayEngine
-from .shares import require_reachable
+from .runners import spread_runners
 
 
-class RayCluster:
+class RayCluster(Cluster):
     """Pass it as `ray=`. Without an `address` it is a local instance, on loopback.
 
     `actors` defaults to one for each of the cluster's CPUs. Ray and the actors last for one call,
-    or for as many as are made inside `async with`.
+    or for as many as are made inside `async with`. Raises `UsageError` for a bad argument or if Ray
+    is not installed, and `ConnectFailed` if it cannot be started or joined.
     """
 
     def __init__(self, address: str | None = None, *, actors: int | None = None) -> None:
@@ -67,20 +63,32 @@ class RayCluster:
     def __repr__(self) -> str:
         return f"RayCluster({self._address!r}, actors={self._count})"
 
-    # What each kind of work is handed in place of its local part.
-
     @asynccontextmanager
-    async def _engine(self, plan: RunPlan) -> AsyncIterator[Engine]:
+    async def _backend(self) -> AsyncIterator[Backend]:
         async with self:
-            yield RayEngine(self._actors, plan)
+            yield _RayBackend(self._actors)
+
+
+class _RayBackend(Backend):
+    def __init__(self, actors: Actors) -> None:
+        self._actors = actors
+        self.measure = partial(loads.measure, actors)
+
+    def require_reachable(self, env: EnvSettings, *, own_copies: bool = True) -> None:
+        if own_copies and all(target.in_process for target in env.targets):
+            return
+        started_here = next((target for target in env.targets if target.started_here), None)
+        if started_here and not self._actors.on_one_machine:
+            raise UsageError(
+                "this server would listen on this machine's loopback, which the cluster's other "
+                "machines cannot reach; start it yourself and give its URL",
+                endpoint=started_here.label,
+            )
 
     @asynccontextmanager
-    async def _generators(self, plan: LoadPlan) -> AsyncIterator[Measure]:
-        async with self:
-            require_reachable(plan.targets, self._actors)
-            yield partial(loads.measure, self._actors)
-
-    @asynccontextmanager
-    async def _player(self, pool: Pool, policy: Policy, **options: Any) -> AsyncIterator[Player]:
-        async with self, spread_player(self._actors, pool, policy, options) as player:
-            yield player
+    async def runners(
+        self, pool: Pool, players: Sequence[Player], *, plain: bool = False
+    ) -> AsyncIterator[list[Runner]]:
+        self.require_reachable(context_of(pool).settings)
+        async with spread_runners(self._actors, pool, players, plain) as runners:
+            yield runners

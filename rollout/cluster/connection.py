@@ -2,20 +2,18 @@
 
 import asyncio
 import logging
-import os
-import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import anyio
 
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import ConnectFailed, UsageError
-from rollout_transports.events import log
+
+from .ray_shim import local_instance, on_loopback, quiet_stdout
 
 _CONNECT_TIMEOUT = 10
 
@@ -24,7 +22,9 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError:
-        raise UsageError("this needs Ray; run pip install 'openenv-rollout[ray]'") from None
+        raise UsageError(
+            "this needs Ray; in a clone of rollout, run pip install '.[ray]'"
+        ) from None
     return ray
 
 
@@ -41,35 +41,6 @@ def host_and_port(address: str) -> tuple[str, int]:
     )
 
 
-@contextmanager
-def on_loopback() -> Iterator[None]:
-    """Within this, Ray takes 127.0.0.1 as its address and starts nothing that calls out.
-
-    Ray has no options for these. It finds its address by connecting towards a public one, even
-    when told to use 127.0.0.1. And its API server, which runs with the dashboard and usage
-    reporting both off, still asks the clouds' metadata addresses where it is.
-    """
-    inherited = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    before = {name: os.environ[name] for name in inherited if name in os.environ}
-    # If a later Ray renames either, `patch` raises rather than let it call out.
-    with (
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
-    ):
-        os.environ.update(inherited)
-        try:
-            yield
-        finally:
-            for name in inherited:
-                del os.environ[name]
-            os.environ.update(before)
-
-
-def local_node() -> dict[str, Any]:
-    """Stating that there is no TPU keeps Ray from asking a metadata address about one."""
-    return {"include_dashboard": False, "resources": {"TPU": 0}}
-
-
 @asynccontextmanager
 async def connected(address: str | None) -> AsyncIterator[Any]:
     """Yield the `ray` module, connected. A connection that the program made is left as it is."""
@@ -82,9 +53,8 @@ async def connected(address: str | None) -> AsyncIterator[Any]:
         return
     if address not in (None, "auto"):
         await _knock(address)
-    printing = patch("ray._private.worker.print_worker_logs", _show)
     # One thread from start to end: Linux ends Ray's processes with the thread that began them.
-    with ThreadPoolExecutor(1, "rollout-ray") as thread, printing:
+    with ThreadPoolExecutor(1, "rollout-ray") as thread, quiet_stdout():
 
         async def call(function: Any, *arguments: Any) -> None:
             await asyncio.wrap_future(thread.submit(function, *arguments))
@@ -94,15 +64,6 @@ async def connected(address: str | None) -> AsyncIterator[Any]:
             yield ray
         finally:
             await uninterrupted(call(ray.shutdown))
-
-
-def _show(batch: dict[str, Any], *_: object) -> None:
-    """In place of Ray's own printing, which puts its notices on stdout, among our results."""
-    for line in batch["lines"]:
-        if batch.get("pid") in ("raylet", "autoscaler"):
-            log().info("ray", says=line)
-        else:
-            print(line, file=sys.stderr)
 
 
 async def _knock(address: str) -> None:
@@ -118,8 +79,7 @@ async def _knock(address: str) -> None:
 
 
 def _init(ray: Any, address: str | None) -> None:
-    # Under `uv run`, the hook would copy the current directory for the workers.
-    options = {} if address else {**local_node(), "_skip_env_hook": True}
+    options = {} if address else local_instance()
     try:
         with on_loopback():
             ray.init(address or "local", logging_level=logging.ERROR, **options)

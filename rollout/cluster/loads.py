@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,10 +25,10 @@ _SETTLE = 1  # for the server to free the slots of a level that was broken off
 async def measure(actors: Actors, level: Level, measurement: Measurement) -> None:
     """Without one of its shares a level is a lighter one, so a death starts all of it again."""
     policy = level.script.policy
-    parts = level.split(min(actors.count, shares.limit_of(policy) or actors.count))
+    parts = level.split(shares.most_parts(actors.count, [policy]))
     recipes = []
     for part in parts:
-        script = replace(part.script, policy=shares.share_policy(policy, part.part, part.parts))
+        script = replace(part.script, policy=shares.share_policy(policy, part.part, actors.count))
         recipes.append(partial(_open, replace(part, script=script)))
     for reruns in range(TRIES):
         try:
@@ -93,8 +93,5 @@ class _Generator:
 
 @asynccontextmanager
 async def _open(level: Level) -> AsyncIterator[_Generator]:
-    async with AsyncExitStack() as stack:
-        policy = await shares.open_policy(stack, level.script.policy)
-        stack.push_async_callback((tasks := TaskOwner()).aclose)
-        script = replace(level.script, policy=policy)
-        yield _Generator(replace(level, script=script, files_per_session=1), tasks)
+    async with aclosing(TaskOwner()) as tasks:
+        yield _Generator(replace(level, files_per_session=1), tasks)

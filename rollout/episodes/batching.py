@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-import anyio
-
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import UsageError
 
-from ..pool.settings import require_counts
+from ..pool.arguments import require_counts
 from .batch_queue import BatchQueue, answer
 from .episode import Episode, Policy
+from .policy import is_async, on_thread, own_failure
 
 
 def batched(
@@ -24,23 +23,25 @@ def batched(
     A batch leaves when it has `max_batch` episodes, or has kept the model idle for `max_wait`
     seconds. `model` returns one item per episode: an action, a `Decision`, or an exception, such as
     `EndEpisode`, for that episode alone. A plain function runs on a worker thread.
+
+    Raises `UsageError` for a bad argument.
     """
     require_counts(max_batch=max_batch)
     if not callable(model):
         raise UsageError(f"model is a function of a list of episodes, not {type(model).__name__}")
     if not max_wait >= 0:
         raise UsageError(f"max_wait is {max_wait!r}; use seconds, 0 or more")
-    return _Batched(model, max_batch, max_wait)
+    return Batched(model, max_batch, max_wait)
 
 
-class _Batched:
+class Batched:
     """Its worker lives only while some episode is waiting, so there is nothing to close."""
 
     def __init__(
         self, model: Callable[[list[Episode]], Any], max_batch: int, max_wait: float
     ) -> None:
-        self._model = model
-        self._is_async = any(map(inspect.iscoroutinefunction, (model, type(model).__call__)))
+        self.model = model
+        self._is_async = is_async(model)
         self._max_batch = max_batch
         self._max_wait = max_wait
         self._call: Future[None] = Future()  # the latest on a thread
@@ -59,8 +60,6 @@ class _Batched:
                 await self._worker.aclose()
 
     async def _serve(self, queue: BatchQueue[Episode]) -> None:
-        worker = asyncio.current_task()
-        assert worker is not None
         if self._call.running():  # cancelled, but its thread is still in the model
             await asyncio.wrap_future(self._call)
         while True:
@@ -68,16 +67,15 @@ class _Batched:
                 continue
             try:
                 choices = await self._decide(list(batch.values()))
-            except (Exception, asyncio.CancelledError) as error:
-                if worker.cancelling():
-                    raise
-                choices = [error] * len(batch)
+            except BaseException as error:
+                failure = error if isinstance(error, Exception) else own_failure(error)
+                choices = [failure] * len(batch)
             answer(batch, choices)
 
     async def _decide(self, episodes: list[Episode]) -> list[Any]:
         count = len(episodes)
         if self._is_async:
-            choices = self._model(episodes)
+            choices = self.model(episodes)
         else:
             choices = await self._on_thread(episodes)
         if inspect.isawaitable(choices):
@@ -95,11 +93,11 @@ class _Batched:
             if not call.set_running_or_notify_cancel():
                 return None
             try:
-                return self._model(episodes)
+                return self.model(episodes)
             finally:
                 call.set_result(None)
 
         try:
-            return await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+            return await on_thread(run)
         finally:
             call.cancel()  # unless it has begun

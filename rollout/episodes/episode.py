@@ -1,6 +1,6 @@
 """What a policy is given, what it returns, and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +11,11 @@ Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "polic
 
 @dataclass(slots=True)
 class Decision:
-    """An action, with how the model came to it."""
+    """An `action` with how the model came to it, which a policy may return in place of the action.
+
+    `prompt_ids` is the whole context of the turn, `completion_ids` what the model wrote,
+    `logprobs` has one value for each of those, and `policy_version` numbers the weights.
+    """
 
     action: Any
     _: KW_ONLY
@@ -32,6 +36,8 @@ class EndEpisode(Exception):
     `reward` is added to the steps' rewards, so that giving up can be scored.
     """
 
+    __module__ = "rollout"
+
     def __init__(
         self, reason: str = "", decision: Decision | None = None, reward: float | None = None
     ) -> None:
@@ -42,6 +48,8 @@ class EndEpisode(Exception):
 
 @dataclass(slots=True)
 class Step:
+    """One `action`, the env's reply to it, and the `Decision` if the policy returned one."""
+
     action: Any
     observation: Any
     reward: float | None
@@ -52,7 +60,11 @@ class Step:
 
 @dataclass(slots=True)
 class Episode:
-    """One attempt at a task. `outcome` is `None` while it is being played."""
+    """One attempt at a `task`: the reset's reply (`first`), then the `steps`.
+
+    `outcome` is `None` while it is being played. `reward` is `None` if it has no score, and `error`
+    says why it ended early. `attempts` is above 1 if it was lost and started again.
+    """
 
     task: dict[str, Any]
     task_index: int = 0
@@ -74,6 +86,18 @@ class Episode:
         latest = self.steps[-1] if self.steps else self.first
         return None if latest is None else latest.observation
 
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One episode that is to be played."""
+
+    task: Mapping[str, Any]
+    task_index: int = 0
+    sample: int = 0
+
+
+Observer: TypeAlias = Callable[[Job, Episode], None]
+"""Is told of each finished episode. It never awaits, so no cancellation comes between two."""
 
 Policy: TypeAlias = Callable[[Episode], Any]
 """Returns an action or a `Decision`. A plain function runs on a worker thread."""

@@ -3,22 +3,22 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
-from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import UsageError
 
+from ..pool.arguments import require_counts
 from ..pool.pool import Pool
-from ..pool.settings import require_counts
-from .budget import FailureBudget
-from .collect import check_grouping
-from .episode import Episode, Policy
-from .group import Group, StartCheck, UniformFilter, shared_task
+from .episode import Episode, Job, Policy
+from .group import Group, StartCheck, UniformFilter, check_grouping, drawn_tasks
 from .pausing import PausablePolicy
-from .player import Job, Player
-from .stream import MAX_FAILURE_RATE
+from .policy import EnvInfo, as_async, opened
+from .runner import PoolRunner
+from .scheduler import Scheduler
+from .scoring import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,8 @@ class Feeder:
     A group is as old as the version that it started under. One that is about to be too old is
     waited for, so slow tasks count as much as quick ones. With `oversample`, that many more groups
     are played, and stragglers are instead cut and put back in the queue, to be waited for the next
-    time. The other options are those of `collect`.
+    time. `version` is the first version. The other arguments are those of `collect`, and a bad one
+    raises `UsageError`. Open it with `async with`.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Feeder:
         oversample: int = 0,
         version: int = 0,
         max_steps: int | None = None,
-        restarts: int = 5,
+        restarts: int = RESTARTS,
         penalty: float | None = None,
         max_failure_rate: float = MAX_FAILURE_RATE,
         drop_uniform: bool = False,
@@ -64,44 +65,51 @@ class Feeder:
         for name, count in {"max_staleness": max_staleness, "oversample": oversample}.items():
             if not isinstance(count, int) or count < 0:
                 raise UsageError(f"{name} is {count!r}; use a whole number, 0 or more")
-        if not callable(policy):
-            raise UsageError(f"a policy is a function of the episode, not {type(policy).__name__}")
         self.put_back = 0
         """How many groups were cut, or grew too old, and went back in the queue."""
         self._policy = PausablePolicy(policy, version)
-        self._player = Player(
-            pool, self._policy, max_steps=max_steps, restarts=restarts, penalty=penalty
+        rules = Rules(max_steps=max_steps, restarts=restarts, penalty=penalty)
+        self._scheduler = Scheduler(
+            PoolRunner(pool, self._policy, rules),
+            [FailureBudget(max_failure_rate).observe],
+            self._fail,
         )
+        self._opening = partial(opened, policy, EnvInfo(pool.adapter, pool.schema, pool))
+        self._opened = AsyncExitStack()
         self._group_size = group_size
         self._max_staleness = max_staleness
         self._oversample = oversample
-        self._budget = FailureBudget(max_failure_rate)
         self._starts = StartCheck(pool.adapter.volatile)
         self._uniform = UniformFilter(drop_uniform)
-        self._tasks = enumerate(tasks)
+        self._tasks = drawn_tasks(tasks, group_size)
         self._tasks_error: Exception | None = None
         self._again: deque[_Order] = deque()
         self._orders: list[_Order] = []  # in play or finished, oldest first
         self._batch = 0
         self._taking = False
-        self._running = TaskOwner()
         self._changed = asyncio.Event()
         self._error: BaseException | None = UsageError("the feeder is not open; enter it first")
 
     @property
     def version(self) -> int:
+        """The number of the weights that the policy plays with now."""
         return self._policy.version
 
     async def __aenter__(self) -> Self:
+        self._policy.policy = as_async(await self._opened.enter_async_context(self._opening()))
+        self._opened.push_async_callback(self._scheduler.aclose)
         self._error = None
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._fail(UsageError("the feeder is closed; make a new one"))
-        await self._running.aclose()
+        await self._opened.aclose()
 
     async def take(self, count: int) -> list[Group]:
-        """The next `count` finished groups, or what is left of the tasks. Others go on playing."""
+        """The next `count` finished groups, or what is left of the tasks. Others go on playing.
+
+        Raises what the iterator of `collect` does, and `UsageError` while paused.
+        """
         require_counts(count=count)
         if self._taking:
             raise UsageError("another take is waiting; call it from one place at a time")
@@ -124,7 +132,7 @@ class Feeder:
         await self._policy.close()
 
     def resume(self, *, version: int | None = None) -> None:
-        """Go on under `version`, by default the next one."""
+        """Go on under `version`, by default the next one. An earlier one is a `UsageError`."""
         if version is not None and version < self.version:
             raise UsageError(f"version is {version}, but {self.version} was reached; count upwards")
         self._policy.version = self.version + 1 if version is None else version
@@ -141,12 +149,14 @@ class Feeder:
 
     @asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:
-        """Pause for a weight update, and resume under the next version."""
+        """Pause for a weight update. It resumes under the next version, unless the block raises."""
+        updated = False
         try:
             await self.pause()
             yield
+            updated = True
         finally:
-            self.resume()
+            self.resume(version=self.version + updated)
 
     def _age(self, order: _Order) -> int:
         return self.version - order.version
@@ -187,35 +197,22 @@ class Feeder:
                 return
             second_tries -= order.put_back
             order.version = self.version
-            order.playing = [
-                self._running.spawn(self._play(order, sample)) for sample in range(self._group_size)
-            ]
+            jobs = (Job(order.shared, order.index, sample) for sample in range(self._group_size))
+            order.playing = [self._scheduler.start(job, partial(self._add, order)) for job in jobs]
             self._orders.append(order)
 
     def _draw(self) -> _Order | None:
         try:
-            for index, task in self._tasks:
-                if not isinstance(task, Mapping):
-                    kind = type(task).__name__
-                    raise UsageError(f"task {index} is a {kind}; give a dict such as {{'seed': 1}}")
-                return _Order(dict(task), shared_task(dict(task), self._group_size), index)
+            for index, given, shared in self._tasks:
+                return _Order(given, shared, index)
         except Exception as error:  # from the user's iterable; the groups before it come first
-            self._tasks, self._tasks_error = enumerate(()), error
+            self._tasks_error = error
         return None
 
-    async def _play(self, order: _Order, sample: int) -> None:
-        try:
-            episode = await self._player.play(Job(order.shared, order.index, sample))
-            self._budget.spend(episode)
-            order.episodes.append(episode)
-            if len(order.episodes) == self._group_size:
-                self._finish(order)
-        except (Exception, asyncio.CancelledError) as error:
-            if order.playing[sample].cancelling():
-                raise
-            self._fail(error)
-
-    def _finish(self, order: _Order) -> None:
+    def _add(self, order: _Order, job: Job, episode: Episode) -> None:
+        order.episodes.append(episode)
+        if len(order.episodes) < self._group_size:
+            return
         self._starts.compare(order.episodes)
         order.group = Group(order.task, sorted(order.episodes, key=lambda each: each.sample))
         if self._uniform.drops(order.group):

@@ -3,23 +3,29 @@
 import random
 import statistics
 import warnings
+import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
+from ..pool.arguments import require_counts
 from ..pool.journal import Digests, differences, digests
 from .episode import Episode
+from .scoring import has_failed
 
 _seeds = random.Random()  # not the global generator, which trainers seed
 
 
 @dataclass(slots=True)
 class Group:
+    """The `episodes` of one `task`, in the order of their `sample`."""
+
     task: dict[str, Any]
     episodes: list[Episode]
 
@@ -30,6 +36,7 @@ class Group:
 
     @property
     def rewards(self) -> list[float | None]:
+        """Each member's reward, or `None` where it has none."""
         return [episode.reward for episode in self.episodes]
 
     @property
@@ -51,15 +58,49 @@ class Group:
         return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 
-def has_failed(episode: Episode) -> bool:
-    return episode.outcome not in (None, "done", "truncated") and episode.reward is None
+def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:
+    require_counts(group_size=group_size)
+    require_tasks(tasks)
+    if drop_uniform and group_size == 1:
+        raise UsageError("drop_uniform would drop every group of one; raise group_size")
 
 
-def shared_task(task: Mapping[str, Any], group_size: int) -> Mapping[str, Any]:
-    """The reset arguments for every member: the task, with a seed if a group needs one."""
-    if group_size == 1 or not isinstance(task, Mapping) or "seed" in task:
-        return task
-    return {**task, "seed": _seeds.getrandbits(31)}
+def require_tasks(tasks: object) -> None:
+    if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable):
+        raise UsageError("tasks is an iterable of reset arguments, such as [{'seed': 1}]")
+
+
+def drawn_tasks(
+    tasks: Iterable[Mapping[str, Any]], group_size: int
+) -> Iterator[tuple[int, dict[str, Any], Mapping[str, Any]]]:
+    """Each task's index, the task as given, and the reset arguments that its group shares."""
+    for index, task in enumerate(tasks):
+        if not isinstance(task, Mapping):
+            kind = type(task).__name__
+            raise UsageError(f"task {index} is a {kind}; give a dict such as {{'seed': 1}}")
+        given = copy_task(task)  # a generator may fill in the same dict again
+        seedless = group_size > 1 and "seed" not in given
+        yield index, given, {**given, "seed": _seeds.getrandbits(31)} if seedless else given
+
+
+def with_seed(task: Mapping[str, Any], *key: object) -> dict[str, Any]:
+    """The task, with a seed if it has none. Any process works out the same one from `key`."""
+    return {"seed": seed_from(*key), **task}
+
+
+def seed_from(*key: object) -> int:
+    return zlib.crc32(repr(key).encode()) >> 1
+
+
+def copy_task(task: Mapping[str, Any]) -> dict[str, Any]:
+    """Its own dicts and lists, which a policy may change. Other objects are shared."""
+    return {key: _copy(value) for key, value in task.items()}
+
+
+def _copy(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    return copy_task(value) if type(value) is dict else value
 
 
 class StartCheck:

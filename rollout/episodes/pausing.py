@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from .episode import Decision, EndEpisode, Episode, Policy
-from .player import as_async
+from .policy import as_async
 
 
 class PausablePolicy:
@@ -13,7 +13,7 @@ class PausablePolicy:
 
     def __init__(self, policy: Policy, version: int) -> None:
         self.version = version
-        self._policy = as_async(policy)
+        self.policy = as_async(policy)
         self._inside: set[asyncio.Task[Any]] = set()
         self._to_cancel: set[asyncio.Task[Any]] = set()
         self._open = asyncio.Event()
@@ -48,7 +48,7 @@ class PausablePolicy:
         assert task is not None
         self._inside.add(task)
         try:
-            choice = await self._policy(episode)
+            choice = await self.policy(episode)
         except EndEpisode as end:
             end.decision = end.decision and _marked(end.decision, version)
             raise

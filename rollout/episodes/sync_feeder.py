@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rollout_transports.errors import UsageError
 
-from ..pool.sync import SyncPool
+from ..pool.sync import SyncPool, inner_pool, thread_of
 from .episode import Policy
 from .feeder import Feeder
 from .group import Group
@@ -19,40 +19,46 @@ class SyncFeeder:
     def __init__(
         self, pool: SyncPool, policy: Policy, tasks: Iterable[Mapping[str, Any]], **options: Any
     ) -> None:
-        if not isinstance(pool, SyncPool):
-            raise UsageError(f"this needs a SyncPool, not {type(pool).__name__}")
         self._pool = pool
-        self._feeder = Feeder(pool._pool, policy, tasks, **options)
+        self._feeder = Feeder(inner_pool(pool), policy, tasks, **options)
 
     @property
     def version(self) -> int:
+        """See `Feeder.version`."""
         return self._feeder.version
 
     @property
     def put_back(self) -> int:
+        """See `Feeder.put_back`."""
         return self._feeder.put_back
 
     def __enter__(self) -> Self:
-        self._pool._opened().enter(self._feeder)  # so that closing the pool stops it first
+        thread_of(self._pool).enter(self._feeder)  # so that closing the pool stops it first
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         with suppress(UsageError):  # a closed pool has stopped it already
-            self._pool._opened().run(self._feeder.__aexit__)
+            thread_of(self._pool).run(self._feeder.__aexit__)
 
     def take(self, count: int) -> list[Group]:
-        return self._pool._opened().run(self._feeder.take, count)
+        """See `Feeder.take`."""
+        return thread_of(self._pool).run(self._feeder.take, count)
 
     def pause(self) -> None:
-        self._pool._opened().run(self._feeder.pause)
+        """See `Feeder.pause`."""
+        thread_of(self._pool).run(self._feeder.pause)
 
     def resume(self, *, version: int | None = None) -> None:
-        self._pool._opened().call(partial(self._feeder.resume, version=version))
+        """See `Feeder.resume`."""
+        thread_of(self._pool).call(partial(self._feeder.resume, version=version))
 
     @contextmanager
     def updating(self) -> Iterator[None]:
+        """See `Feeder.updating`."""
+        updated = False
         try:
             self.pause()
             yield
+            updated = True
         finally:
-            self.resume()
+            self.resume(version=self.version + updated)

@@ -6,9 +6,7 @@ from typing import Any
 from rollout_envs.adapter import Adapter
 from rollout_envs.client import ClientAdapter
 from rollout_envs.registry import find_adapter
-from rollout_transports.launchers import Command
 
-from ..pool.targets import Target
 from .findings import CheckReport
 
 
@@ -38,12 +36,14 @@ def never_replays(adapter: Adapter) -> bool:
     return not (adapter.replayable or type(adapter).replayable)
 
 
-def as_python(report: CheckReport, target: Target) -> str:
+def as_python(report: CheckReport) -> str:
     settings = dict(report.settings)
     name, volatile = settings.pop("adapter", None), settings.pop("volatile", None)
     imports = {"rollout": {"Pool"}}
-    arguments = [repr(target.url), *(f"{key}={value!r}" for key, value in settings.items())]
-    if isinstance(target, Command):  # its words may hold secrets, so they are not repeated
+    arguments = [repr(report.endpoint), *(f"{key}={value!r}" for key, value in settings.items())]
+    if report.endpoint.startswith(
+        "command:"
+    ):  # its words may hold secrets, so they are not repeated
         imports["rollout"].add("Command")
         arguments[0] = "Command(...)"
     if volatile:

@@ -1,15 +1,14 @@
 """A whole check, from first contact to the settings."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any, Literal
+from typing import Any
 
 from rollout_envs.adapter import Adapter
-from rollout_envs.registry import AdapterLike, find_adapter, name_of
+from rollout_envs.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.connect import connector_for
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import (
     AuthFailed,
@@ -20,17 +19,20 @@ from rollout_transports.errors import (
     ServerFull,
     UsageError,
 )
+from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import StepResult
 
-from ..episodes.episode import Episode, Policy
-from ..episodes.policies import find_policy
-from ..pool.settings import Timeouts, link_settings, require_counts
-from ..pool.targets import Target, adapter_for, open_targets, parse_targets
+from ..episodes.episode import Policy
+from ..episodes.named_policies import find_policy
+from ..episodes.policy import EnvInfo, opened
+from ..pool.arguments import require_counts
+from ..pool.env_settings import EnvSettings, Transport, connector_for
+from ..pool.settings import Timeouts
+from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
 from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport
-from .probe import Probe, Trace
-from .script import record, script_of
+from .probe import Probe, Recording, Trace, script_of
 from .server import fetch, find_attach, find_capacity, find_tools
 
 STEPS = 5
@@ -38,7 +40,7 @@ MAX_SESSIONS = 32
 
 
 async def check(
-    endpoint: str | Target,
+    endpoint: Where | Target,
     *,
     actions: Sequence[Any] = (),
     policy: Policy | None = None,
@@ -46,14 +48,26 @@ async def check(
     steps: int = STEPS,
     max_sessions: int = MAX_SESSIONS,
     adapter: AdapterLike = None,
-    transport: Literal["ws", "http"] = "ws",
+    transport: Transport = "ws",
     timeouts: Timeouts | None = None,
+    max_reply_bytes: int = MAX_REPLY_BYTES,
 ) -> CheckReport:
     """Play one short episode many times over, and report what the env does.
 
-    The episode is `task`, then `steps` steps of `actions` in turn or of what `policy` chooses.
-    At most `max_sessions` are held at once. A server that fails is reported in `problem`;
-    only bad arguments raise.
+    `endpoint`, `adapter`, `transport`, `timeouts` and `max_reply_bytes` are as for `Pool`.
+
+    Args:
+        actions: Played in turn. They are repeated many times, so they should be harmless.
+        policy: Chooses the actions instead, once.
+        task: The reset's arguments. A seed is added.
+        steps: The length of the episode.
+        max_sessions: The most to hold at once, which is where the capacity probe stops.
+
+    Returns:
+        The findings. A server that fails is reported in their `problem`.
+
+    Raises:
+        UsageError: An argument is bad, or the policy raised.
     """
     require_counts(steps=steps, max_sessions=max_sessions)
     if isinstance(actions, Mapping | str) or not isinstance(actions, Sequence):
@@ -62,19 +76,22 @@ async def check(
         raise UsageError("there are both actions and a policy; give one or the other")
     if not isinstance(task, Mapping | None):
         raise UsageError("task is a dict of reset arguments, such as {'seed': 1}")
-    target, *others = parse_targets(endpoint)
-    if others:
-        raise UsageError("a check is of one env; check each endpoint in turn")
-    chosen, timeouts = adapter_for([target], adapter), timeouts or Timeouts()
-    if not actions and not policy and target.url.startswith("builtin:"):
-        policy = find_policy(None, target, chosen)
-    script_of(actions, chosen, steps)  # a bad action is refused before anything is started
-    checking = _Check(
-        report=CheckReport(endpoint=target.url),
-        adapter=chosen,
-        adapter_name=adapter if isinstance(adapter, str) else name_of(chosen),
+    env = EnvSettings.of(
+        endpoint,
+        adapter=adapter,
         transport=transport,
         timeouts=timeouts,
+        max_reply_bytes=max_reply_bytes,
+    )
+    if len(env.targets) > 1:
+        raise UsageError("a check is of one env; check each endpoint in turn")
+    if not actions and not policy and env.targets[0].policies:
+        policy = find_policy(None, env)
+    script_of(actions, env.adapter, steps)  # a bad action is refused before anything is started
+    checking = _Check(
+        report=CheckReport(endpoint=env.label),
+        env=env,
+        adapter_name=adapter if isinstance(adapter, str) else name_of(env.adapter),
         task={"seed": 1, **(task or {})},  # not 0, which an env may take for no seed
         actions=actions,
         policy=policy,
@@ -82,7 +99,7 @@ async def check(
         max_sessions=max_sessions,
     )
     try:
-        async with open_targets([target], chosen, timeouts) as endpoints:
+        async with env.open_targets() as endpoints:
             await checking.conduct(endpoints[0])
     except UsageError:
         raise
@@ -94,10 +111,8 @@ async def check(
 @dataclass(kw_only=True)
 class _Check:
     report: CheckReport
-    adapter: Adapter
+    env: EnvSettings
     adapter_name: str | None
-    transport: str
-    timeouts: Timeouts
     task: Mapping[str, Any]
     actions: Sequence[Any]
     policy: Policy | None
@@ -108,7 +123,7 @@ class _Check:
         await self._identify(endpoint)
         report = self.report
         bound = min(self.max_sessions, endpoint.max_sessions or self.max_sessions)
-        async with self._probe(endpoint, self.adapter) as probe:
+        async with self._probe(endpoint, self.env.adapter) as probe:
             try:
                 script, first = await self._first_run(probe)
                 await find_capacity(probe, bound, report)
@@ -117,7 +132,7 @@ class _Check:
                 report.latency = {kind: median(each) for kind, each in probe.seconds.items()}
             if probe.stateless:
                 report.notes["dialect"] = "over HTTP each request gets a new env: one step only"
-            if (self.transport, self.adapter.dialect) == ("ws", "standard"):
+            if self.env.is_standard:
                 await find_attach(probe, report)
             else:
                 report.attach = False
@@ -127,8 +142,8 @@ class _Check:
         report = self.report
         if "replayable" in report.notes:  # advice from half a check could mislead
             name = None if self.adapter_name == "generic" else self.adapter_name
-            report.settings = settings_for(report, self.adapter, name, self.transport)
-            if report.attach and not report.replayable and not never_replays(self.adapter):
+            report.settings = settings_for(report, self.env.adapter, name, self.env.transport)
+            if report.attach and not report.replayable and not never_replays(self.env.adapter):
                 report.notes["attach"] += (
                     "; it falls back on replay, so use it with an adapter class that sets "
                     "replayable = False"
@@ -137,8 +152,8 @@ class _Check:
 
     async def _identify(self, endpoint: Endpoint) -> None:
         """Find the dialect and the tools, and change to the adapter for them if none was chosen."""
-        report, generic = self.report, type(self.adapter) is Adapter
-        async with self._probe(endpoint, self.adapter) as probe:
+        report, generic = self.report, type(self.env.adapter) is Adapter
+        async with self._probe(endpoint, self.env.adapter) as probe:
             try:
                 await self._greet(probe)
             except ServerFull as full:
@@ -146,31 +161,33 @@ class _Check:
                 raise ServerFull(f"{full.message}; check it when a session is free") from None
             except (AuthFailed, ProtocolError, EnvError, LinkLost) as error:
                 report.reachable = isinstance(error, EnvError) or error.status is None
-                if error.status == 403 and self.transport == "ws":
+                if error.status == 403 and self.env.transport == "ws":
                     await self._look_for_first_release(probe)
-                if not (generic and report.reachable and await self._is_codesensei(endpoint)):
+                other = generic and report.reachable and await self._other_dialect(endpoint)
+                if not other:
                     raise
-                self._change_adapter("codesensei")
-            report.reachable, report.dialect = True, self.adapter.dialect
+                self._change_adapter(other)
+            report.reachable, report.dialect = True, self.env.adapter.dialect
             schema = await fetch(probe.connector, "/schema")
             report.schema = schema if isinstance(schema, dict) else None
-            if (self.transport, report.dialect) == ("ws", "standard"):
+            if self.env.is_standard:
                 await find_tools(probe, report)
         # A policy was written for the adapter that it came with.
-        if generic and replays_tools_unasked(report, self.adapter) and self.policy is None:
+        if generic and replays_tools_unasked(report, self.env.adapter) and self.policy is None:
             self._change_adapter("tools")
 
     async def _greet(self, probe: Probe) -> None:
         async with probe.session() as trial:
             await probe.reset(trial, 0)
 
-    async def _is_codesensei(self, endpoint: Endpoint) -> bool:
-        try:
-            async with self._probe(endpoint, find_adapter("codesensei")) as probe:
-                run = await probe.play(0, [])
-        except RolloutError:
-            return False
-        return run.latest is not None and run.latest.observation.buggy_code is not None
+    async def _other_dialect(self, endpoint: Endpoint) -> str | None:
+        for name in OTHER_DIALECTS:
+            with suppress(RolloutError):
+                async with self._probe(endpoint, find_adapter(name)) as probe:
+                    first = (await probe.play(0, [])).latest
+                if first and probe.connector.settings.dialect.recognises(first.observation):
+                    return name
+        return None
 
     async def _look_for_first_release(self, probe: Probe) -> None:
         """OpenEnv 0.1 has no WebSocket. Its one env may be in use, so HTTP is left to the user."""
@@ -184,26 +201,31 @@ class _Check:
             )
 
     def _change_adapter(self, name: str) -> None:
-        given = self.adapter
-        self.adapter, self.adapter_name = find_adapter(name), name
-        self.adapter.volatile = {*self.adapter.volatile, *given.volatile}
+        given, found = self.env.adapter, find_adapter(name)
+        found.volatile = {*found.volatile, *given.volatile}
         if not given.replayable:
-            self.adapter.replayable = False
+            found.replayable = False
+        self.env, self.adapter_name = replace(self.env, adapter=found), name
 
     async def _first_run(self, probe: Probe) -> tuple[list[bytes], Trace]:
+        async def schema() -> dict[str, Any] | None:
+            return self.report.schema
+
         # Listing tools, their default action, shows nothing of what they do.
-        default = None if self.report.tools else self.adapter.default_action
+        default = None if self.report.tools else self.env.adapter.default_action
         script = script_of(
-            self.actions or ([] if default is None else [default]), self.adapter, self.steps
+            self.actions or ([] if default is None else [default]), self.env.adapter, self.steps
         )
         if self.policy is None:
             run = await probe.play(0, script)
         else:
-            async with probe.session() as trial:
+            async with (
+                opened(self.policy, EnvInfo(self.env.adapter, schema)) as policy,
+                probe.session() as trial,
+            ):
                 await probe.reset(trial, 0)
-                episode = Episode(dict(self.task))
-                script = await record(probe, trial, self.policy, episode, self.steps)
-                run = trial.run
+                await (recording := Recording(probe, trial)).follow(policy, self.steps)
+            script, run = recording.script, trial.run
         replies = run.replies[1:]
         if replies and not any(isinstance(reply, StepResult) for reply in replies):
             # Errors that repeat would pass for an env that is deterministic.
@@ -214,8 +236,7 @@ class _Check:
 
     @asynccontextmanager
     async def _probe(self, endpoint: Endpoint, adapter: Adapter) -> AsyncIterator[Probe]:
-        settings = link_settings(adapter, self.timeouts, transport=self.transport)
-        connector = connector_for(endpoint, settings)
+        connector = connector_for(endpoint, replace(self.env, adapter=adapter).links)
         try:
             yield Probe(connector, adapter, self.task)
         finally:

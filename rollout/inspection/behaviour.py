@@ -10,6 +10,7 @@ import anyio
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import ServerFull
 
+from ..pages.units import counted
 from .findings import CheckReport
 from .probe import Probe, Trace
 from .variation import Place, carried_over, find_volatile, mismatches, paths_of, varying
@@ -52,7 +53,7 @@ class Behaviour:
             runs.append(await self._play(0, pause=_PAUSE if len(runs) == 1 else 0))
         found, declared = find_volatile(runs, self._script), self._volatile
         kinds = sorted(Counter(found.values()).items())
-        remarks = [", ".join(_counted(count, kind) for kind, count in kinds)] if found else []
+        remarks = [", ".join(counted(count, kind) for kind, count in kinds)] if found else []
         if hidden := paths_of(varying(runs, found) - varying(runs, {*found, *declared})):
             remarks.append(
                 f"declared volatile, but not seen to be a clock or an id: {_some(hidden)}"
@@ -180,7 +181,7 @@ class Behaviour:
             self._find("replayable", None, f"the resets agreed, but {_NO_ACTION}")
         else:
             runs, steps = len(self._runs), len(self._runs[0].replies) - 1
-            agreed = f"{runs} runs of {_counted(steps, 'step')} agreed"
+            agreed = f"{runs} runs of {counted(steps, 'step')} agreed"
             self._find("replayable", True, f"{agreed}; side effects cannot be seen")
 
     def _find_no_effect(self, name: str, note: str) -> None:
@@ -206,10 +207,6 @@ def replays_tools_unasked(report: CheckReport, adapter: Adapter) -> bool:
     """Whether a pool would call tools again only because nobody has told the adapter not to."""
     told = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
     return bool(report.tools) and not any("replayable" in vars(each) for each in told)
-
-
-def _counted(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def _some(paths: list[str]) -> str:

@@ -8,7 +8,10 @@ from pydantic_core import to_jsonable_python
 
 @dataclass(kw_only=True)
 class CheckReport:
-    """`None` always means unknown, and `notes` has the reasons, by the name of the finding."""
+    """What `check` found.
+
+    `None` always means unknown, and `notes` has the reasons, by the name of the finding.
+    """
 
     endpoint: str
     reachable: bool = False
@@ -35,4 +38,5 @@ class CheckReport:
     """The options that suit this env. Those whose default suits it are left out."""
 
     def to_dict(self) -> dict[str, Any]:
+        """What `rollout check --json` prints."""
         return dict(to_jsonable_python(self, inf_nan_mode="null"))

@@ -2,33 +2,35 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
 import anyio
-from pydantic import ValidationError
 
 from rollout_envs.adapter import Adapter
+from rollout_envs.payloads import encode_action, encode_reset, read_reply
+from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connector import Connector
 from rollout_transports.errors import (
     EnvError,
-    EpisodeLost,
-    ProtocolError,
     RolloutError,
     ServerFull,
     UsageError,
 )
 from rollout_transports.link import Link
-from rollout_transports.messages import Kind, StepResult, encode
+from rollout_transports.messages import Kind, StepResult
 
-from ..pool.settings import RetryPolicy, describe, retry
+from ..episodes.episode import Episode, Policy
+from ..episodes.group import copy_task
+from ..episodes.loop import EpisodeLoop
+from ..episodes.scoring import Rules
 
 # The only retry: a slot that we have just given up takes the server a moment to free.
-_WAIT_FOR_SLOT = RetryPolicy(deadline=3, max_backoff=0.5)
+_WAIT_FOR_SLOT = Backoff(0.05, 0.5, deadline=3)
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Probe:
         self.adapter = adapter
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         self.stateless = False
-        self._task = task
+        self.task = task
 
     @asynccontextmanager
     async def session(self, *, patient: bool = True) -> AsyncIterator[Trial]:
@@ -85,13 +87,10 @@ class Probe:
 
     async def reset(self, trial: Trial, variant: int) -> None:
         """Start the task. Variant 0 has the task's own seed, and each other one another."""
-        seed = self._task["seed"]
+        seed = self.task["seed"]
         if variant:
             seed = (seed if type(seed) is int else 1) + variant
-        try:
-            body = encode(self.adapter.reset_payload({**self._task, "seed": seed}))
-        except Exception as error:  # an adapter is the user's code
-            raise UsageError(f"the task cannot be sent ({error}); give JSON values") from error
+        body = encode_reset(self.adapter, {**self.task, "seed": seed})
         trial.run = Trace(trial.run.began)
         await self._send(trial, "reset", body)
 
@@ -123,7 +122,7 @@ class Probe:
             return
         if isinstance(outcome, StepResult):
             self.seconds[kind].append(monotonic() - started)
-            run.latest = self._adapted(outcome)
+            run.latest = read_reply(self.adapter, copy.deepcopy(outcome))
             run.over = run.latest.done
         elif isinstance(outcome, EnvError) and kind == "step":
             run.over = trial.link.error is not None
@@ -133,23 +132,51 @@ class Probe:
         run.replies.append(outcome)
         run.times.append(monotonic())
 
-    def _adapted(self, reply: StepResult) -> StepResult:
+
+class Recording:
+    """A trial as the episode loop sees it. `script` is what the policy has sent."""
+
+    def __init__(self, probe: Probe, trial: Trial) -> None:
+        self.script: list[bytes] = []
+        self._probe = probe
+        self._trial = trial
+        self._failure: RolloutError | None = None
+
+    async def follow(self, policy: Policy, steps: int) -> None:
+        """Let the policy choose the actions that every later run sends."""
+        episode = Episode(copy_task(self._probe.task))
+        await EpisodeLoop(policy, Rules(max_steps=steps)).play(self, episode)
+        if self._failure is not None:
+            raise self._failure
+        if episode.error and episode.outcome == "policy_error":
+            raise UsageError(f"the policy raised {episode.error!r:.500}; fix it") from episode.error
+
+    async def reset(self, /, **arguments: Any) -> StepResult:
+        return self._latest()
+
+    async def step(self, action: Any) -> StepResult:
         try:
-            result = self.adapter.result(copy.deepcopy(reply))
-            fault = self.adapter.fault(result.observation)
-        except Exception as error:  # an adapter is the user's code
-            raise ProtocolError(
-                f"a reply does not fit {type(self.adapter).__name__} ({reason(error)}); "
-                "check the adapter"
-            ) from error
-        if fault:
-            raise EpisodeLost(f"the env reported an infrastructure fault: {fault}; fix that first")
-        return result
+            self.script.append(encode_action(self._probe.adapter, action))
+            await self._probe.step(self._trial, self.script[-1])
+        except RolloutError as error:
+            self._failure = error  # which ends the check, where the loop would end one episode
+            raise
+        return self._latest()
+
+    def _latest(self) -> StepResult:
+        run = self._trial.run
+        if isinstance(run.replies[-1], EnvError):
+            raise run.replies[-1]
+        assert run.latest is not None
+        return replace(run.latest, done=run.over)
+
+
+def script_of(actions: Sequence[Any], adapter: Adapter, steps: int) -> list[bytes]:
+    """The actions in turn, round and round until there are `steps` of them."""
+    bodies = [encode_action(adapter, action) for action in actions]
+    count = max(steps, len(bodies)) if bodies else 0
+    return [bodies[index % len(bodies)] for index in range(count)]
 
 
 async def patiently(open_link: Callable[[], Awaitable[Link]]) -> Link:
-    return await retry(_WAIT_FOR_SLOT, open_link, when=lambda error: isinstance(error, ServerFull))
-
-
-def reason(error: Exception) -> str:
-    return describe(error) if isinstance(error, ValidationError) else repr(error)[:500]
+    return await _WAIT_FOR_SLOT.retry(open_link, when=lambda error: isinstance(error, ServerFull))

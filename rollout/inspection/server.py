@@ -7,11 +7,11 @@ from typing import Any
 import anyio
 
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.connect import connector_for
 from rollout_transports.connector import Connector
 from rollout_transports.errors import EnvError, ProtocolError, RolloutError, ServerFull
 from rollout_transports.messages import encode
 
+from ..pool.env_settings import connector_for
 from .findings import CheckReport
 from .probe import Probe, Trace, Trial, patiently
 

@@ -3,8 +3,3 @@
 A `LoadPlan` names the levels, `generator.measure` turns each `Level` into a `Measurement`, and
 `LoadTest` runs them in turn and judges them.
 """
-
-from .api import load
-from .results import Latency, LevelResult, LoadResult
-
-__all__ = ["Latency", "LevelResult", "LoadResult", "load"]

@@ -1,37 +1,33 @@
-"""Runs a plan's levels in turn."""
+"""`load`, which runs a plan's levels in turn."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 
 from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
+from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.open_files import reserve_files
 
-from ..episodes.cluster import require_cluster
+from ..episodes.backend import Cluster, backend_for
 from ..episodes.episode import Policy
 from ..pool.settings import Timeouts
-from ..pool.targets import Targets, open_targets
+from ..pool.targets import Targets
 from . import generator
 from .level import Level, Script
+from .load_result import LoadResult
 from .measurement import Measurement
 from .plan import LoadPlan
-from .results import Capacity, GaveWay, LevelResult, LoadResult, summarise
+from .results import Capacity, GaveWay, LevelResult, summarise
 from .search import Search
 from .verdict import judge_level, judge_test, what_gave_way
 
 _DRAIN_POLL = 0.5
-
-
-class LoadCluster(Protocol):
-    """What a load test needs of the `ray=` that it is handed."""
-
-    def _generators(self, plan: LoadPlan) -> AbstractAsyncContextManager[generator.Measure]: ...
 
 
 async def load(
@@ -56,14 +52,42 @@ async def load(
     adapter: AdapterLike = None,
     transport: str | Sequence[str] = "ws",
     timeouts: Timeouts | None = None,
+    max_reply_bytes: int = MAX_REPLY_BYTES,
     on_level: Callable[[LevelResult], None] | None = None,
-    ray: LoadCluster | None = None,
+    ray: Cluster | None = None,
 ) -> LoadResult:
     """Load-test an env with whole episodes: connect, reset, up to `steps` steps, close.
 
-    `sessions` play episodes back to back, or one each in a `burst`; a `rate` starts that many a
-    second whatever the server does. Lists of sessions or rates, actions and transports make a
-    grid. A server's failures are counted, never raised. `on_level` gets each level as it ends.
+    Lists of sessions or rates, actions and transports make a grid. Times are in seconds.
+    `endpoints`, `adapter`, `timeouts` and `max_reply_bytes` are as for `Pool`.
+
+    Args:
+        action: What every step sends, or a list of actions to compare.
+        policy: Chooses the actions instead. A function, or its name.
+        task: The arguments of every reset.
+        steps: In each episode: 10, or 1 over stock HTTP.
+        think: The idle time before each step.
+        sessions: How many play episodes back to back.
+        rate: Starts this many episodes a second instead, whatever the server does.
+        burst: One episode from each session, all at once.
+        find_capacity: Search for the most sessions that meet the thresholds.
+        duration: Of each level.
+        ramp: The time taken to reach each level.
+        repeat: How often each level is run.
+        thresholds: Such as `"step.p99<250ms"` or `"error_rate<1%"`.
+        max_sessions: The ceiling, which is low for a server that is not on this machine.
+        grace: How long episodes may take to finish after a level.
+        drain: The longest wait between levels for the server to free its slots.
+        transport: `"ws"`, `"http"` or both.
+        on_level: Gets each `LevelResult` as it ends.
+        ray: A `RayCluster`, whose actors then generate the load.
+
+    Returns:
+        The figures. A server's failures are counted in them, never raised.
+
+    Raises:
+        UsageError: A setting is bad.
+        ConnectFailed: A server could not be started or woken.
     """
     plan = LoadPlan(
         endpoints,
@@ -86,6 +110,7 @@ async def load(
         adapter=adapter,
         transport=transport,
         timeouts=timeouts,
+        max_reply_bytes=max_reply_bytes,
     )
     test = LoadTest(plan, on_level=on_level, ray=ray)
     await test.run()
@@ -108,9 +133,9 @@ class LoadTest:
         *,
         measure: generator.Measure = generator.measure,
         on_level: Callable[[LevelResult], None] | None = None,
-        ray: LoadCluster | None = None,
+        ray: Cluster | None = None,
     ) -> None:
-        require_cluster(ray)
+        self._backend = backend_for(ray)
         self.plan = plan
         self.levels: list[LevelResult] = []
         self.running: Running | None = None
@@ -126,10 +151,10 @@ class LoadTest:
         plan = self.plan
         self._reserve(max(plan.sessions, default=1))  # now, not after the lower levels have run
         async with AsyncExitStack() as stack:
-            if self._ray:
-                self._measure = await stack.enter_async_context(self._ray._generators(plan))
-            opening = open_targets(plan.targets, plan.adapter, plan.timeouts)
-            endpoints = await stack.enter_async_context(opening)
+            backend = await stack.enter_async_context(self._backend)
+            backend.require_reachable(plan.env, own_copies=False)
+            self._measure = backend.measure or self._measure
+            endpoints = await stack.enter_async_context(plan.env.open_targets())
             await (self._search_all if plan.searches else self._run_grid)(endpoints)
         self._finished = True
 
@@ -147,7 +172,7 @@ class LoadTest:
         )
 
     def _reserve(self, files: int) -> None:
-        if self._ray is None or self.plan.embedded:  # actors see to their own
+        if self._ray is None or self.plan.in_process:  # actors see to their own
             reserve_files(files)
 
     async def _run_grid(self, endpoints: list[Endpoint]) -> None:

@@ -3,19 +3,22 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
 
 import anyio
 
 from rollout_transports.concurrency import TaskOwner, uninterrupted
-from rollout_transports.connect import connector_for
 from rollout_transports.connector import Connector
 from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, UsageError
 from rollout_transports.open_files import reserve_files
 
-from ..episodes.player import as_async
+from ..episodes.loop import EpisodeLoop
+from ..episodes.policy import EnvInfo, opened
+from ..episodes.scoring import Rules
+from ..pool.env_settings import connector_for
 from .barrier import Barrier, SharedBarrier
 from .causes import Cause, cause_of, is_our_limit
 from .level import Level
@@ -41,7 +44,19 @@ async def measure(
         connectors = [connector_for(each, level.script.link) for each in level.endpoints]
         for connector in connectors:
             stack.push_async_callback(_close, connector)
-        await _Generator(level, measurement, connectors, room, shared).run()
+        script, loop = level.script, None
+        if script.policy and script.steps:
+            env = EnvInfo(script.adapter, partial(_schema, connectors[0]))
+            policy = await stack.enter_async_context(opened(script.policy, env))
+            loop = EpisodeLoop(policy, Rules(max_steps=script.steps))
+        await _Generator(level, measurement, connectors, room, shared, loop).run()
+
+
+async def _schema(connector: Connector) -> dict[str, Any] | None:
+    """A server that does not answer is for the level to count."""
+    with anyio.move_on_after(connector.settings.connect_timeout), suppress(RolloutError):
+        return await connector.schema()
+    return None
 
 
 async def _close(connector: Connector) -> None:
@@ -69,12 +84,13 @@ class _Generator:
         connectors: list[Connector],
         room: int,
         shared: SharedBarrier | None,
+        loop: EpisodeLoop | None,
     ) -> None:
         self._level = level
         self._measurement = measurement
         self._connectors = connectors
         self._room = room
-        self._policy = level.script.policy and as_async(level.script.policy)
+        self._loop = loop
         self._tasks = TaskOwner()
         self._playing: set[TimedEpisode] = set()
         self._episodes = 0
@@ -158,7 +174,7 @@ class _Generator:
         try:
             await episode.begin(self._connectors[number % len(self._connectors)])
             self._barrier.answer(number)
-            await episode.play(self._policy, index)
+            await episode.play(self._loop, index)
             episode.succeed()
         except RolloutError as error:
             self._barrier.answer(number)

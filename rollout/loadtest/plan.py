@@ -1,19 +1,22 @@
 """What the user asked for, checked in full before anything is sent."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from rollout_envs.payloads import encode_action, encode_reset
 from rollout_envs.registry import AdapterLike
-from rollout_transports.endpoint import Endpoint, address_of, is_space
-from rollout_transports.errors import UsageError
-from rollout_transports.messages import encode
+from rollout_transports.endpoint import Endpoint
+from rollout_transports.errors import UsageError, describe
+from rollout_transports.link import MAX_REPLY_BYTES
 
 from ..episodes.episode import Policy
-from ..episodes.policies import find_policy
-from ..pool.settings import Timeouts, describe, link_settings
-from ..pool.targets import Target, Targets, adapter_for, parse_targets
+from ..episodes.named_policies import find_policy
+from ..pool.env_settings import EnvSettings
+from ..pool.settings import Timeouts
+from ..pool.targets import Target, Targets
 from .level import Level, Script
 from .thresholds import OF_THE_WHOLE_TEST, SHARES, Threshold
 
@@ -33,7 +36,7 @@ Several = Annotated[list[T], BeforeValidator(_listed)]
 Seconds = Annotated[float, Field(ge=0, le=_DAY)]
 
 
-class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class LoadOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The plain arguments of `load`."""
 
     sessions: Several[Annotated[int, Field(ge=1)]] = []
@@ -57,24 +60,25 @@ class LoadPlan:
 
     def __init__(
         self,
-        endpoints: Targets,
+        endpoints: Targets | Sequence[Target],
         *,
         action: Any = None,
         policy: Policy | str | None = None,
         task: Mapping[str, Any] | None = None,
         adapter: AdapterLike = None,
         timeouts: Timeouts | None = None,
+        max_reply_bytes: int = MAX_REPLY_BYTES,
         **given: Any,
     ) -> None:
         try:
-            options = Options(**{name: v for name, v in given.items() if v is not None})
+            options = LoadOptions(**{name: v for name, v in given.items() if v is not None})
         except ValidationError as error:
             raise UsageError(f"bad load settings: {describe(error)}") from None
         _refuse_conflicts(options)
         self.options = options
-        self.targets = parse_targets(endpoints)
-        self.adapter = adapter_for(self.targets, adapter)
-        self.timeouts = timeouts or Timeouts()
+        self.env = EnvSettings.of(
+            endpoints, adapter=adapter, timeouts=timeouts, max_reply_bytes=max_reply_bytes
+        )
         self.sessions = options.sessions or ([] if options.rate else [1])
         self.duration = 0 if options.burst else options.duration or (3 if self.searches else 10)
         self.ceiling = self._ceiling()
@@ -89,8 +93,8 @@ class LoadPlan:
         return self.options.find_capacity
 
     @property
-    def embedded(self) -> bool:
-        return any(target.url.startswith("builtin:") for target in self.targets)
+    def in_process(self) -> bool:
+        return any(target.in_process for target in self.env.targets)
 
     def level(
         self, endpoints: list[Endpoint], script: Script, sessions: int, rate: float | None = None
@@ -104,19 +108,19 @@ class LoadPlan:
             ramp=self.options.ramp,
             duration=self.duration,
             grace=self.options.grace or min(waits + script.steps * script.think, _DAY),
-            files_per_session=2 if self.embedded else 1,
+            files_per_session=self.env.files_per_session,
         )
 
     def _ceiling(self) -> int:
-        remote = next((each.url for each in self.targets if not _is_local(each)), None)
+        remote = next((each.label for each in self.env.targets if not each.is_local), None)
         ceiling = self.options.max_sessions or (REMOTE_CEILING if remote else LOCAL_CEILING)
         why = f"{remote} is not on this machine, so " if remote else ""
         why = "" if self.options.max_sessions else why
         fix = "if the server is yours to load, raise it with --max-sessions (max_sessions=)"
         # Sessions are dealt out evenly, so the tightest endpoint bounds them all.
-        caps = [cap for each in self.targets if (cap := getattr(each, "max_sessions", None))]
-        if caps and min(caps) * len(self.targets) < ceiling:
-            ceiling, why = min(caps) * len(self.targets), ""
+        caps = [each.max_sessions for each in self.env.targets if each.max_sessions]
+        if caps and min(caps) * len(self.env.targets) < ceiling:
+            ceiling, why = min(caps) * len(self.env.targets), ""
             fix = "raise the endpoint's max_sessions"
         if max(self.sessions, default=0) > ceiling:
             raise UsageError(f"{why}the ceiling is {ceiling:,} sessions; {fix}")
@@ -140,17 +144,14 @@ class LoadPlan:
     ) -> list[Script]:
         steps = self.options.steps
         if steps is None:  # stock HTTP builds a new env for each request
-            stock_http = "http" in self.options.transport and self.adapter.dialect == "standard"
+            stock_http = "http" in self.options.transport and self.env.adapter.dialect == "standard"
             steps = 1 if stock_http else 10
-        try:
-            reset = encode(self.adapter.reset_payload(task))
-        except Exception as error:  # an adapter is the user's code
-            raise UsageError(f"the task cannot be sent ({error}); give a JSON object") from None
+        reset = encode_reset(self.env.adapter, task)
         return [
             Script(
                 name=name,
-                adapter=self.adapter,
-                link=link_settings(self.adapter, self.timeouts, transport=transport),
+                adapter=self.env.adapter,
+                link=replace(self.env, transport=transport).links,
                 task=dict(task),
                 reset=reset,
                 action=body,
@@ -170,32 +171,24 @@ class LoadPlan:
             raise UsageError("both an action and a policy are given; choose one")
         if callable(policy):
             return [(getattr(policy, "__name__", type(policy).__name__), None, policy)]
-        if policy is not None and not isinstance(policy, str):
-            raise UsageError(f"a policy is a function of the episode, not {type(policy).__name__}")
-        if policy is not None or (self.embedded and not actions):
-            found = find_policy(policy, self.targets[0], self.adapter)
+        if policy is not None or (self.in_process and not actions):
+            found = find_policy(policy, self.env)
             return [(policy or "default policy", None, found)]
-        if not actions and self.adapter.default_action is None:
+        if not actions and self.env.adapter.default_action is None:
             if steps:
                 raise UsageError(
                     "there is nothing to send as a step; give --action JSON, --policy "
                     "module:function, or an --adapter that has a default action"
                 )
             return [("no action", b"{}", None)]
-        bodies = dict.fromkeys(map(self._encoded, actions or [self.adapter.default_action]))
+        bodies = dict.fromkeys(
+            encode_action(self.env.adapter, each)
+            for each in actions or [self.env.adapter.default_action]
+        )
         return [(body.decode()[:200], body, None) for body in bodies]
 
-    def _encoded(self, action: Any) -> bytes:
-        try:
-            return encode(self.adapter.action_payload(action))
-        except Exception as error:  # an adapter is the user's code
-            reason = describe(error) if isinstance(error, ValidationError) else error
-            raise UsageError(
-                f"the action cannot be sent ({reason}); give JSON values that fit the env"
-            ) from None
 
-
-def _refuse_conflicts(options: Options) -> None:
+def _refuse_conflicts(options: LoadOptions) -> None:
     if options.rate and (options.sessions or options.burst or options.find_capacity):
         raise UsageError(
             "a rate cannot go with sessions, a burst or a capacity search; choose one "
@@ -205,9 +198,3 @@ def _refuse_conflicts(options: Options) -> None:
         raise UsageError("a burst is one episode from each session; leave out the duration")
     if options.find_capacity and len(options.sessions) > 1:
         raise UsageError("a capacity search picks its own levels; give only the first")
-
-
-def _is_local(target: Target) -> bool:
-    if not isinstance(target, Endpoint) or target.url.startswith("builtin:"):
-        return True  # it is started here
-    return not is_space(target) and address_of(target).is_loopback

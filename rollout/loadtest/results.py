@@ -3,9 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from os import PathLike
-from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from ddsketch import DDSketch
 
@@ -73,6 +71,8 @@ class GeneratorLoad:
 
 @dataclass(frozen=True, kw_only=True)
 class LevelResult:
+    """The figures of one level of load. `breaches` are the thresholds that it did not meet."""
+
     sessions: int | None
     rate: float | None
     transport: str
@@ -122,39 +122,6 @@ class Capacity:
     sessions: int
     exact: bool
     gave_way: GaveWay | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadResult:
-    endpoints: list[str]
-    settings: dict[str, Any]
-    capacity: int | None
-    """The least that any search found, or `None` without a search."""
-    gave_way: GaveWay | None
-    searches: list[Capacity]
-    levels: list[LevelResult] = field(repr=False)
-    hosts: int | None
-    workers: int | None
-    passed: bool
-    breaches: list[str]
-    warnings: list[str]
-    interrupted: bool
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `rollout load --json` prints."""
-        return asdict(self)
-
-    def write_csv(self, path: str | PathLike[str]) -> None:
-        """One row for each level."""
-        from .export import write_table
-
-        write_table(self, Path(path))
-
-    def write_html(self, path: str | PathLike[str]) -> None:
-        """One self-contained page."""
-        from .export import write_report
-
-        write_report(self, Path(path))
 
 
 def latency_of(histogram: DDSketch) -> Latency:

@@ -7,7 +7,7 @@ from typing import Self
 
 from rollout_transports.errors import UsageError
 
-from .units import duration, percent
+from ..pages.units import duration, percent
 
 _FORM = re.compile(
     r"(?P<metric>[a-z_]+(\.\w+)?)(?P<sign>[<>]=?)(?P<limit>\d{1,12}(\.\d*)?|\.\d+)(?P<unit>ms|s|%|)"

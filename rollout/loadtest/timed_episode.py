@@ -1,23 +1,23 @@
 """One episode against the server, timed phase by phase. Nothing here is ever retried."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
+from rollout_envs.payloads import encode_action, read_reply
 from rollout_transports.connector import Connector
 from rollout_transports.errors import (
-    EpisodeLost,
     InvalidAction,
-    ProtocolError,
     RolloutError,
     ServerFull,
+    describe,
 )
 from rollout_transports.link import Answer, Link
-from rollout_transports.messages import StepResult, encode
+from rollout_transports.messages import StepResult
 
-from ..episodes.episode import Decision, EndEpisode, Episode, Step
-from ..episodes.player import snapshot
+from ..episodes.episode import Episode
+from ..episodes.group import copy_task
+from ..episodes.loop import EpisodeLoop
 from .causes import Cause, Phase
 from .level import Script
 from .measurement import Measurement
@@ -34,6 +34,7 @@ class TimedEpisode:
         self._planned = planned
         self._asked: float | None = planned  # when the present wait on the server began
         self._link: Link | None = None
+        self._failure: RolloutError | None = None
         self._placed = False
         self._steps_left = script.steps
 
@@ -52,13 +53,13 @@ class TimedEpisode:
         measured.admit()
         self._first = self._read(reply)
 
-    async def play(self, policy: Callable[[Episode], Awaitable[Any]] | None, number: int) -> None:
+    async def play(self, loop: EpisodeLoop | None, number: int) -> None:
         script = self._script
         self.phase = "step"
-        if self._first.done:
+        if self._first.done or not script.steps:
             return
-        if policy is not None:
-            await self._follow(policy, Episode(dict(script.task), number, first=self._first))
+        if loop is not None:
+            await self._follow(loop, Episode(copy_task(script.task), number))
             return
         assert script.action is not None
         while self._steps_left:
@@ -90,22 +91,24 @@ class TimedEpisode:
             if self._asked is not None:
                 measured.time(getattr(measured, self.phase), monotonic() - self._asked)
 
-    async def _follow(self, policy: Callable[[Episode], Awaitable[Any]], episode: Episode) -> None:
-        while self._steps_left:
+    async def reset(self, /, **arguments: Any) -> StepResult:
+        return self._first  # `begin` has sent it
+
+    async def step(self, action: Any) -> StepResult:
+        try:
+            body = encode_action(self._script.adapter, action)
             await self._think()
-            try:
-                choice = await policy(episode)
-                decision = choice if isinstance(choice, Decision) else None
-                action = snapshot(decision.action if decision else choice)
-                body = encode(self._script.adapter.action_payload(action))
-            except EndEpisode:
-                return
-            except Exception as error:  # the user's code
-                raise InvalidAction(f"the policy failed: {type(error).__name__}: {error}") from None
-            got = await self._steps(body, 1)
-            episode.steps.append(
-                Step(action, got.observation, got.reward, got.done, got.metadata, decision)
-            )
+            return await self._steps(body, 1)
+        except RolloutError as error:
+            self._failure = error  # which counts, whatever the loop would score for it
+            raise
+
+    async def _follow(self, loop: EpisodeLoop, episode: Episode) -> None:
+        await loop.play(self, episode)
+        if self._failure is not None:
+            raise self._failure
+        if episode.error and episode.outcome == "policy_error":
+            raise InvalidAction(f"the policy failed: {describe(episode.error)}")
 
     async def _think(self) -> None:
         if self._script.think:
@@ -152,15 +155,4 @@ class TimedEpisode:
         self._asked = None
         if not self._placed and self._steps_left == self._script.steps:  # the reset or first step
             self._placed = self._measurement.place(reply.observation)
-        adapter = self._script.adapter
-        try:
-            result = adapter.result(reply)
-            fault = adapter.fault(result.observation)
-        except Exception as error:  # an adapter is the user's code
-            raise ProtocolError(
-                f"the adapter cannot read the observation ({type(error).__name__}); "
-                "check that it is the right one for this env"
-            ) from None
-        if fault:
-            raise EpisodeLost(f"the env reported an infrastructure fault: {fault}")
-        return result
+        return read_reply(self._script.adapter, reply)

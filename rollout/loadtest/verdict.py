@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import replace
 from operator import attrgetter
 
+from ..pages.units import counted, duration, percent
+from .load_result import LoadResult
 from .plan import LoadPlan
-from .results import Capacity, GaveWay, LevelResult, LoadResult
+from .results import Capacity, GaveWay, LevelResult
 from .thresholds import LATENCIES
-from .units import counted, duration, percent
 from .wording import level_names
 
 _GAVE_WAY: dict[str, GaveWay] = {"timeout": "latency", "unfinished": "latency", "dropped": "drops"}
@@ -67,7 +68,7 @@ def judge_test(
         breaches.append("no level met the thresholds")
     script = plan.scripts[0]
     return LoadResult(
-        endpoints=[target.url for target in plan.targets],
+        endpoints=[target.label for target in plan.env.targets],
         settings={
             "steps": script.steps,
             "think": script.think,
@@ -92,7 +93,7 @@ def judge_test(
 
 def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
     warnings = []
-    if plan.embedded:
+    if plan.in_process:
         warnings.append(
             "A builtin env shares the generator's process. For figures that mean something, "
             "start it with `rollout serve`."

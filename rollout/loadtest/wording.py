@@ -1,9 +1,10 @@
 """The words for a result that the terminal and the page share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from .results import Capacity, Failure, LevelResult, LoadResult
-from .units import counted, duration
+from ..pages.units import counted, duration
+from .results import Capacity, Failure, LevelResult
 
 _GAVE_WAY = {
     "refusals": "the server refused sessions",
@@ -51,13 +52,13 @@ def failure_totals(levels: Sequence[LevelResult]) -> list[tuple[str, str, int, s
     return sorted(((*key, *total) for key, total in totals.items()), key=lambda row: -row[2])
 
 
-def capacity_lines(result: LoadResult) -> list[str]:
+def capacity_lines(searches: Sequence[Capacity], settings: Mapping[str, Any]) -> list[str]:
     lines = []
-    for search, series in zip(result.searches, series_names(result.searches), strict=True):
+    for search, series in zip(searches, series_names(searches), strict=True):
         amount = f"{'' if search.exact else 'at least '}{counted(search.sessions, 'session')}"
         if search.gave_way:
             why = f"Above that, {_GAVE_WAY[search.gave_way]}."
-        elif search.sessions == result.settings["max_sessions"]:
+        elif search.sessions == settings["max_sessions"]:
             why = "Nothing gave way up to the ceiling; --max-sessions raises it."
         else:
             why = "The search did not finish."
@@ -65,8 +66,7 @@ def capacity_lines(result: LoadResult) -> list[str]:
     return lines
 
 
-def settings_line(result: LoadResult) -> str:
-    settings = result.settings
+def settings_line(settings: Mapping[str, Any]) -> str:
     parts = [
         "one burst a level" if settings["burst"] else f"{duration(settings['duration'])} a level",
         settings["ramp"] and f"after a ramp of {duration(settings['ramp'])}",

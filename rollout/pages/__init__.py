@@ -1,1 +1,1 @@
-"""What every written result shares: the HTML frame, SVG charts and spreadsheet-safe CSV."""
+"""What every written result shares: the HTML frame, SVG charts, CSV, and units in words."""

@@ -1,6 +1,6 @@
 """Sessions and the pool.
 
-`Pool` lends `Session`s. `LeaseQueue` keeps the queue, and `SlotSupply` keeps it supplied with links to
-each `Host`. A request runs through `batch` and `Channel`; if its link drops, `Recovery` rebuilds
-the episode from the `Journal`.
+`EnvSettings` describe a `Pool`, which leases `Session`s. `LeaseQueue` orders the callers, and
+`SlotSupply` keeps links to each `Host` ready for them. A request runs through `requests` and
+`Channel`; if its link drops, `Recovery` rebuilds the episode from the `Journal`.
 """

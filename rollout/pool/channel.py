@@ -4,15 +4,13 @@
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from pydantic import ValidationError
-
+from rollout_envs.payloads import encode_action, encode_reset, read_reply, unfit_reply
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
-    InvalidAction,
     LinkLost,
     ProtocolError,
     RolloutError,
@@ -20,13 +18,12 @@ from rollout_transports.errors import (
 )
 from rollout_transports.events import log
 from rollout_transports.link import Answer
-from rollout_transports.messages import Kind, StepResult, encode
+from rollout_transports.messages import Kind, StepResult
 
 from .context import PoolContext
 from .journal import Journal
 from .lease import Lease
 from .recovery import Recovery
-from .settings import describe
 
 _PENDING = object()
 _UNSTARTED = "no episode is running; reset first"
@@ -52,7 +49,7 @@ class Channel:
         self.lease = lease
         self.number = number
         self._context = context
-        self._journal = Journal(context.links.dialect, context.adapter.volatile)
+        self._journal = Journal(context.settings.links.dialect, context.settings.adapter.volatile)
         self._refusal: str | None = _UNSTARTED  # why a step would be refused now
         self._kind: Kind = "state"
         self._body = b""
@@ -101,21 +98,14 @@ class Channel:
         return kind == "reset" and self._refusal is not _RELEASED
 
     def _encode(self, kind: Kind, argument: Any) -> bytes:
-        adapter = self._context.adapter
+        adapter = self._context.settings.adapter
         try:
             if kind == "step":
-                return encode(adapter.action_payload(argument))
-            if kind == "state":
-                return b"{}"
-            if not isinstance(argument, Mapping):
-                raise TypeError(f"expected a dict, not {type(argument).__name__}")
-            return encode(adapter.reset_payload(argument))
-        except Exception as error:  # an adapter is the user's code
-            what, refusal = ("action", InvalidAction) if kind == "step" else ("reset", UsageError)
-            raise refusal(
-                f"the {what} was not sent ({_reason(error)}); give JSON values that fit the env",
-                endpoint=self.lease.url,
-            ) from error
+                return encode_action(adapter, argument)
+            return b"{}" if kind == "state" else encode_reset(adapter, argument)
+        except UsageError as error:
+            error.endpoint = self.lease.url
+            raise
 
     def _receive(self, outcome: Answer, raw: bytes) -> None:
         if self._notify is None:
@@ -126,29 +116,23 @@ class Channel:
         try:
             self._settle(self._accept(outcome, raw))
         except Exception as error:
-            problem = f"the reply does not fit {type(self._context.adapter).__name__}"
-            unfit = ProtocolError(
-                f"{problem} ({_reason(error)}); check the adapter", endpoint=self.lease.url
-            )
-            unfit.__cause__ = error
-            self._settle(self._reject(unfit))
+            known = isinstance(error, EpisodeLost | ProtocolError)
+            failure = error if known else unfit_reply(self._context.settings.adapter, error)
+            assert isinstance(failure, RolloutError)
+            failure.endpoint = self.lease.url
+            if isinstance(failure, EpisodeLost):
+                failure.step = len(self._journal) - 1
+            self._settle(self._reject(failure))
 
     def _accept(self, outcome: Answer, raw: bytes) -> Any:
         context = self._context
         if type(outcome) is not StepResult:
             if isinstance(outcome, dict):
-                return context.adapter.state(outcome)
+                return context.settings.adapter.state(outcome)
             assert isinstance(outcome, RolloutError)
             return self._reject(outcome)
         self._journal.record(self._body, outcome, raw)
-        result = context.adapter.result(outcome)
-        if fault := context.adapter.fault(result.observation):
-            lost = EpisodeLost(
-                f"the env reported an infrastructure fault: {fault}; reset to start again",
-                step=len(self._journal) - 1,
-                endpoint=self.lease.url,
-            )
-            return self._reject(lost)
+        result = read_reply(context.settings.adapter, outcome)
         if self._kind == "step":
             context.counters.steps += 1
         else:
@@ -208,11 +192,3 @@ class Channel:
 
     def _misuse(self, message: str) -> UsageError:
         return UsageError(message, endpoint=self.lease.url)
-
-
-def _reason(error: Exception) -> str:
-    return (
-        describe(error)
-        if isinstance(error, ValidationError)
-        else f"{type(error).__name__}: {error}"
-    )

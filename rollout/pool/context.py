@@ -1,24 +1,53 @@
-"""The settings and tallies that all parts of one pool share."""
+"""The settings and counts that all parts of one pool share."""
 
 from dataclasses import dataclass, field
 
-from rollout_envs.adapter import Adapter
 from rollout_transports.concurrency import TaskOwner
-from rollout_transports.link import LinkSettings
+from rollout_transports.endpoint import Endpoint
 
-from .settings import RetryPolicy, Timeouts
-from .stats import Counters
+from .env_settings import EnvSettings
+
+
+@dataclass(slots=True)
+class Counters:
+    resets: int = 0
+    steps: int = 0
+    reconnects: int = 0
+    reattaches: int = 0
+    replays: int = 0
+    lost: int = 0
+    refusals: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PoolStats:
+    """What a pool has counted so far. `open`, `leased` and `waiting` are of this moment."""
+
+    resets: int = 0
+    steps: int = 0
+    """Steps answered with an observation, not counting those of replays."""
+    reconnects: int = 0
+    """Links that were replaced."""
+    reattaches: int = 0
+    replays: int = 0
+    """Replays that agreed with the record."""
+    lost: int = 0
+    """Times that `EpisodeLost` was reported, whether or not the episode was then restarted."""
+    refusals: int = 0
+    """Connections that a full server turned away."""
+    open: int = 0
+    leased: int = 0
+    waiting: int = 0
+    """Callers that are waiting for sessions."""
+
+
+@dataclass(slots=True)
 class PoolContext:
-    size: int
-    adapter: Adapter
-    replay: bool
-    retry: RetryPolicy
-    timeouts: Timeouts
-    reuse: bool
-    max_handshakes: int
-    links: LinkSettings
+    settings: EnvSettings
+    endpoints: list[Endpoint] = field(default_factory=list)
+    """What the targets opened to, while the pool is open."""
     counters: Counters = field(default_factory=Counters)
     tasks: TaskOwner = field(default_factory=TaskOwner)
+    episodes_begun: int = 0
+    episodes_ended: int = 0
+    """By all its runners, each of which waits for a session as long as these move."""

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
+from rollout_transports.backoff import Backoff
 from rollout_transports.connector import Connector
 from rollout_transports.errors import RolloutError
 from rollout_transports.link import Link
 
-from .settings import jittered
-
-_FIRST_PAUSE = 0.05  # about how long a server takes to free an aborted session's slot
+_WHEN_FULL = Backoff(0.05, 1)  # a server frees an aborted session's slot in about 0.05 s
 _SHORTEST_PAUSE = 0.01
-_LONGEST_PAUSE = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +39,7 @@ class Host:
         self.answered = False
         self.trouble: RolloutError | None = None
         """Why the host is set aside, if it is."""
+        self.trouble_since = 0.0
         self.reviving = False
         self.given_up = False
         self.outages = 0
@@ -48,7 +47,7 @@ class Host:
         self.capacity: int | None = None
         """From its last refusal. Only a hint: it is per process, and shared with other clients."""
         self.refused_since: float | None = None
-        self._next_pause = _FIRST_PAUSE
+        self._refusals = 0
         self._timer: asyncio.TimerHandle | None = None
         self._on_resume = on_resume
 
@@ -89,20 +88,20 @@ class Host:
 
     def note_admitted(self) -> None:
         self.held += 1
-        self.refused_since, self._next_pause = None, _FIRST_PAUSE
+        self.refused_since, self._refusals = None, 0
 
     def note_refused(self, capacity: int | None) -> None:
         self.capacity = capacity
         self.refused_since = self.refused_since or monotonic()
         if not self.paused:
-            self.pause(jittered(self._next_pause))
-            self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
+            self._refusals += 1
+            self.pause(_WHEN_FULL.pause(self._refusals))
 
     def note_freed(self) -> None:
         self.held -= 1
         self.closing -= 1
         if self.refused_since and not self.trouble:
-            self._next_pause = _FIRST_PAUSE
+            self._refusals = 0
             self.unpause()
 
     def pause(self, seconds: float) -> None:

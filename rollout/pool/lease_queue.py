@@ -8,18 +8,27 @@ counted and the waiters may be waiting for it to end.
 import asyncio
 import copy
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from time import monotonic
 
 from rollout_transports.connector import Connector
-from rollout_transports.errors import PoolTimeout, RolloutError, UsageError
+from rollout_transports.errors import (
+    EnvError,
+    PoolTimeout,
+    RolloutError,
+    UsageError,
+    how_to_set,
+    is_transient,
+)
 
 from .context import PoolContext
 from .hosts import Slot
-from .supply import SlotSupply, is_transient
+from .settings import backoff_of
+from .supply import SlotSupply
 
 _PATIENCE = 2.0  # seconds of nothing but refusals before a waiting batch is looked at
+_MOST_BUILDS = 5
 
 
 @dataclass(eq=False, slots=True)
@@ -35,11 +44,13 @@ class _Waiter:
 class LeaseQueue:
     def __init__(self, context: PoolContext, connectors: list[Connector]) -> None:
         self.leased = 0
-        self._context = context
+        self._settings = context.settings
         self._repairs: OrderedDict[_Waiter, None] = OrderedDict()
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._queued = 0
         self._closed = False
+        backoff = backoff_of(context.settings.retry)
+        self._builds = replace(backoff, attempts=min(backoff.attempts, _MOST_BUILDS))
         self.supply = SlotSupply(context, connectors, self)
 
     @property
@@ -48,20 +59,20 @@ class LeaseQueue:
 
     async def lease(self, count: int) -> list[Slot]:
         limit = sum(host.limit for host in self.supply.hosts)
-        if count > min(self._context.size, limit):
-            bound = f"size is {self._context.size}"
-            bound = bound if count > self._context.size else f"max_sessions adds up to {limit}"
+        if count > min(self._settings.size, limit):
+            bound = f"size is {self._settings.size}"
+            bound = bound if count > self._settings.size else f"max_sessions adds up to {limit}"
             raise UsageError(
                 f"a batch of {count} can never fit, since {bound}; raise it or ask for fewer"
             )
         if not self.waiting and self._fits(count):
             self.leased += count
             return [self.supply.take() for _ in range(count)]
-        return await self._wait(_Waiter(count, repair=False))
+        return await self._wait(count, repair=False)
 
     async def replacement(self) -> Slot:
         """A slot for a lease whose own has been discarded."""
-        [slot] = await self._wait(_Waiter(1, repair=True))
+        [slot] = await self._wait(1, repair=True)
         return slot
 
     def release(self, slot: Slot | None) -> None:
@@ -83,7 +94,7 @@ class LeaseQueue:
         while self._queue and self._fits((first := next(iter(self._queue))).count):
             self.leased += first.count
             self._grant(first)
-        self.supply.want(len(self._repairs) + min(self._queued, self._context.size - self.leased))
+        self.supply.want(len(self._repairs) + min(self._queued, self._settings.size - self.leased))
 
     def refused(self) -> None:
         first, hosts = next(iter(self._queue), None), self.supply.hosts
@@ -108,7 +119,7 @@ class LeaseQueue:
             self._fail(waiter, copy.copy(error))
 
     def _fits(self, count: int) -> bool:
-        if count > min(self.supply.idle, self._context.size - self.leased):
+        if count > min(self.supply.idle, self._settings.size - self.leased):
             return False
         # Slots that dropped links left free are not a new batch's: their sessions need them back.
         alone = count <= 1 or not self.leased
@@ -117,14 +128,21 @@ class LeaseQueue:
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
         return waiter.repair or waiter.count > self.supply.open
 
-    async def _wait(self, waiter: _Waiter) -> list[Slot]:
+    async def _wait(self, count: int, *, repair: bool) -> list[Slot]:
+        """A server that fails to build an env may well build the next, so it gets a few tries."""
+        return await self._builds.retry(
+            lambda: self._wait_once(_Waiter(count, repair)),
+            when=lambda error: isinstance(error, EnvError) and error.code == "FACTORY_ERROR",
+        )
+
+    async def _wait_once(self, waiter: _Waiter) -> list[Slot]:
         if self._closed:
             raise UsageError("the pool is closed; open a new one")
         if (error := self.supply.shut_out()) and self._needs_a_dial(waiter):
             raise copy.copy(error)
         (self._repairs if waiter.repair else self._queue)[waiter] = None
         self._queued += 0 if waiter.repair else waiter.count
-        self._set_timer(waiter, self._context.timeouts.acquire)
+        self._set_timer(waiter, self._settings.timeouts.acquire)
         self.serve()
         try:
             await waiter.woken.wait()
@@ -143,7 +161,7 @@ class LeaseQueue:
         waiter.timer = asyncio.get_running_loop().call_later(seconds, self._time_out, waiter)
 
     def _time_out(self, waiter: _Waiter) -> None:
-        acquire = self._context.timeouts.acquire
+        acquire = self._settings.timeouts.acquire
         # An outage is the retry policy's to bound, so it does not count against this wait.
         if self.supply.all_down and self._needs_a_dial(waiter):
             self._set_timer(waiter, acquire)
@@ -155,9 +173,10 @@ class LeaseQueue:
 
     def _no_room(self, problem: str) -> PoolTimeout:
         return PoolTimeout(
-            f"{problem}: {self.leased} of the pool's {self._context.size} are leased, and "
+            f"{problem}: {self.leased} of the pool's {self._settings.size} are leased, and "
             f"{self.waiting} caller(s) wait, on {'; '.join(map(str, self.supply.hosts))}. Ask for "
-            "fewer at once, raise the server's max_concurrent_envs, or raise Timeouts.acquire"
+            "fewer at once, raise the server's max_concurrent_envs, or wait longer with "
+            + how_to_set("acquire_timeout", "Timeouts(acquire=)")
         )
 
     def _grant(self, waiter: _Waiter) -> None:

@@ -4,35 +4,49 @@ import itertools
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import AdapterLike
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.connect import connector_for
+from rollout_transports.endpoint import Endpoint, derive
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
 
+from ..testing.relay import FaultRelay
+from .arguments import require_counts
 from .channel import Channel
-from .context import PoolContext
+from .context import PoolContext, PoolStats
+from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, connector_for
 from .lease import Lease
 from .lease_queue import LeaseQueue
 from .requests import run_batch
-from .session import Session
-from .settings import RetryPolicy, Timeouts, link_settings, require_counts, retry
-from .stats import PoolStats
-from .supply import is_transient
-from .targets import Targets, adapter_for, open_targets, parse_targets
-
-Resume: TypeAlias = Literal["attach", "replay", "off"]
+from .session import Session, channel_of
+from .settings import RetryPolicy, Timeouts, ask_patiently
+from .targets import Targets
 
 
 class Pool:
     """Up to `size` env sessions on one or more servers. Open it with `async with`.
 
-    `resume` says how an episode goes on after its link drops. `reuse=False` gives every lease a
-    new socket, and so a new env instance. `max_handshakes` bounds simultaneous connection attempts.
+    Args:
+        endpoints: A URL, `owner/space`, `builtin:NAME`, `docker:IMAGE`, an `Endpoint`, `Command`
+            or `Docker`, or a list of these that are replicas of one env.
+        size: The most sessions to hold at once.
+        adapter: An `Adapter`, its class or its name, or an OpenEnv client class.
+        resume: How an episode goes on after its link drops. By default it is replayed, if the
+            adapter allows that.
+        retry: How long to keep trying a server that does not answer.
+        timeouts: How long to wait for a connection, a reply and a free session.
+        transport: `"http"` is for servers that have no WebSocket.
+        reuse: False gives every lease a new socket, and so a new env instance.
+        max_handshakes: The most connection attempts at once.
+        max_reply_bytes: A longer reply is a `ProtocolError`.
+
+    Raises:
+        UsageError: An argument is bad.
+        ConnectFailed: On entering, a server could not be started or woken.
     """
 
     def __init__(
@@ -44,32 +58,28 @@ class Pool:
         resume: Resume | None = None,
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
-        transport: Literal["ws", "http"] = "ws",
+        transport: Transport = "ws",
         reuse: bool = True,
-        max_handshakes: int = 64,
+        max_handshakes: int = MAX_HANDSHAKES,
         max_reply_bytes: int = MAX_REPLY_BYTES,
     ) -> None:
-        require_counts(size=size, max_handshakes=max_handshakes, max_reply_bytes=max_reply_bytes)
-        if resume not in (None, "attach", "replay", "off"):
-            raise UsageError(f"resume is {resume!r}; use 'attach', 'replay' or 'off'")
-        self._targets = parse_targets(endpoints)
-        adapter, timeouts = adapter_for(self._targets, adapter), timeouts or Timeouts()
-        self._context = PoolContext(
-            size=size,
-            adapter=adapter,
-            replay=resume == "replay" or (resume != "off" and adapter.replayable),
-            retry=retry or RetryPolicy(),
-            timeouts=timeouts,
-            reuse=reuse,
-            max_handshakes=max_handshakes,
-            links=link_settings(
-                adapter,
-                timeouts,
+        self._set_up(
+            EnvSettings.of(
+                endpoints,
+                size=size,
+                adapter=adapter,
+                resume=resume,
+                retry=retry,
+                timeouts=timeouts,
                 transport=transport,
-                attach=resume == "attach",
+                reuse=reuse,
+                max_handshakes=max_handshakes,
                 max_reply_bytes=max_reply_bytes,
-            ),
+            )
         )
+
+    def _set_up(self, settings: EnvSettings) -> None:
+        self._context = PoolContext(settings)
         self._stack: AsyncExitStack | None = None
         self._queue: LeaseQueue | None = None
         self._channels: set[Channel] = set()
@@ -77,21 +87,24 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return self._context.size
+        """The most sessions that it holds at once."""
+        return self._context.settings.size
 
     @property
     def adapter(self) -> Adapter:
-        return self._context.adapter
+        """The adapter in use: the one given, or else the env's own, or else the generic one."""
+        return self._context.settings.adapter
 
     async def __aenter__(self) -> Self:
         if self._stack is not None:
             raise UsageError("the pool is already open; enter it once")
-        context = self._context
+        context, settings = self._context, self._context.settings
         self._stack = stack = AsyncExitStack()
         try:
-            opening = open_targets(self._targets, context.adapter, context.timeouts)
-            endpoints = await stack.enter_async_context(opening)
-            connectors = [connector_for(endpoint, context.links) for endpoint in endpoints]
+            endpoints = context.endpoints = await stack.enter_async_context(settings.open_targets())
+            if settings.chaos:
+                endpoints = await _behind_relays(stack, endpoints, settings.chaos)
+            connectors = [connector_for(endpoint, settings.links) for endpoint in endpoints]
         except BaseException:
             await self.__aexit__()
             raise
@@ -112,7 +125,11 @@ class Pool:
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Session]:
-        """Lease one session, waiting for a free one."""
+        """Lease one session for an `async with` block, waiting for a free one.
+
+        Raises `PoolTimeout` if none comes free, `ConnectFailed` or `AuthFailed` if no server can
+        be used, and `EnvError` if a server keeps failing to build the env.
+        """
         channels = await self._lease(1)
         try:
             yield Session(channels[0])
@@ -121,7 +138,10 @@ class Pool:
 
     @asynccontextmanager
     async def sessions(self, count: int) -> AsyncIterator[list[Session]]:
-        """Lease `count` sessions, whole or not at all."""
+        """Lease a list of `count` sessions, whole or not at all.
+
+        Raises as `session` does, and `UsageError` if the pool's limits are below `count`.
+        """
         channels = await self._lease(count)
         try:
             yield [Session(channel) for channel in channels]
@@ -131,7 +151,10 @@ class Pool:
     async def gather_resets(
         self, sessions: Iterable[Session], arguments: Iterable[Mapping[str, Any]] | None = None
     ) -> list[StepResult | RolloutError]:
-        """Reset each session with its arguments. Each item is its result or its error."""
+        """Reset the `sessions` together, each with its dict of `arguments`.
+
+        Returns each one's result or error, in order. Raises `UsageError` if they do not pair up.
+        """
         sessions = list(sessions)
         given = [{}] * len(sessions) if arguments is None else arguments
         return await self._gather("reset", sessions, given)
@@ -139,19 +162,27 @@ class Pool:
     async def gather_steps(
         self, sessions: Iterable[Session], actions: Iterable[Any]
     ) -> list[StepResult | RolloutError]:
-        """Step each session with its action. Each item is its result or its error."""
+        """Step the `sessions` together, each with one of the `actions`.
+
+        Returns each one's result or error, in order. Raises `UsageError` if they do not pair up.
+        """
         return await self._gather("step", sessions, actions)
 
     async def schema(self) -> dict[str, Any] | None:
-        """The server's `/schema`, for `Adapter.instructions`, or `None` if it has none."""
-        try:
-            return await self._fetch_json("/schema")
-        except RolloutError as error:
-            if error.status == 404:
-                return None
-            raise
+        """The server's `/schema`, for `Adapter.instructions`, or `None` if it has none.
+
+        Each endpoint is asked in turn. Raises `ConnectFailed` if none answers.
+        """
+        hosts = self._opened().supply.hosts
+        turns = itertools.cycle(hosts)
+        return await ask_patiently(
+            self._context.settings.retry,
+            lambda: next(turns).connector.schema(),
+            answered=any(host.answered for host in hosts),
+        )
 
     def stats(self) -> PoolStats:
+        """Its counts so far. They outlast the pool's closing."""
         totals, queue = asdict(self._context.counters), self._queue
         if queue is None:
             return PoolStats(**totals)
@@ -160,7 +191,7 @@ class Pool:
         )
 
     def __repr__(self) -> str:
-        stats, where = self.stats(), ", ".join(target.url for target in self._targets)
+        stats, where = self.stats(), self._context.settings.label
         return (
             f"<Pool {where}: {stats.leased} of {self.size} leased, "
             f"{stats.open} open, {stats.waiting} waiting>"
@@ -194,7 +225,7 @@ class Pool:
     ) -> list[StepResult | RolloutError]:
         if isinstance(arguments, Mapping):
             raise UsageError(f"give a list with one {kind} for each session, not a single dict")
-        channels, arguments = [session._channel for session in sessions], list(arguments)
+        channels, arguments = [channel_of(session) for session in sessions], list(arguments)
         if len(channels) != len(arguments):
             raise UsageError(
                 f"there are {len(channels)} sessions and {len(arguments)} {kind}s; pair them up"
@@ -203,15 +234,29 @@ class Pool:
             raise UsageError("a session is in the batch twice; give each once")
         return await run_batch(kind, channels, arguments)
 
-    async def _fetch_json(self, path: str, body: bytes | None = None) -> dict[str, Any]:
-        """A read-only HTTP request, to each endpoint in turn until one answers."""
-        hosts = self._opened().supply.hosts
-        turns = itertools.cycle(hosts)
-        policy = self._context.retry
-        if not any(host.answered for host in hosts):
-            policy = policy.model_copy(
-                update={"deadline": min(policy.deadline, policy.first_contact)}
-            )
-        return await retry(
-            policy, lambda: next(turns).connector.http.fetch_json(path, body), when=is_transient
-        )
+
+def pool_for(settings: EnvSettings) -> Pool:
+    pool = Pool.__new__(Pool)
+    pool._set_up(settings)
+    return pool
+
+
+def context_of(pool: Pool) -> PoolContext:
+    """What the other modules need from a pool, kept off the public class."""
+    if not isinstance(pool, Pool):
+        raise UsageError(f"this needs a Pool, not {type(pool).__name__}")
+    return pool._context
+
+
+def require_open(pool: Pool) -> None:
+    pool._opened()
+
+
+async def _behind_relays(
+    stack: AsyncExitStack, endpoints: list[Endpoint], rate: float
+) -> list[Endpoint]:
+    relayed = []
+    for seed, endpoint in enumerate(endpoints):
+        relay = await stack.enter_async_context(FaultRelay(endpoint, rate=rate, seed=seed))
+        relayed.append(derive(endpoint, url=relay.url))
+    return relayed

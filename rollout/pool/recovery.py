@@ -17,12 +17,19 @@ from .context import PoolContext
 from .hosts import Host
 from .journal import Journal
 from .lease import Lease
-from .settings import retry
+from .settings import backoff_of
 
 # Past either of these, the action is more likely the cause than a victim.
 _MOST_DROPS = 5
 MOST_DEATHS = 2
+_DEATHS = "_server_deaths"  # on the error, but no part of its public face
 _SHUTDOWN_CODES = (1001, 1012)
+
+
+def server_deaths(error: BaseException | None) -> int:
+    """How often the server died under a lost episode's last step, so restarts can keep count."""
+    deaths: int = getattr(error, _DEATHS, 0)
+    return deaths
 
 
 class Recovery:
@@ -44,11 +51,9 @@ class Recovery:
         self._body = body
         self._session = session
         self._drops: list[tuple[Host, int]] = []
-        self._in_step = bool(
-            journal
-        )  # whether the server's env still stands where the journal ends
+        self._in_step = bool(journal)  # the server's env still stands where the journal ends
         self._cause = "the link dropped"
-        self._deadline = monotonic() + context.retry.deadline
+        self._deadline = monotonic() + context.settings.retry.deadline
 
     async def run(self, drop: LinkLost | None) -> tuple[Answer, bytes]:
         """`drop` is how the first send ended, or `None` if the link was dead before it."""
@@ -58,8 +63,7 @@ class Recovery:
         try:
             if drop:
                 await self._note(drop)
-            return await retry(
-                self._context.retry,
+            return await backoff_of(self._context.settings.retry).retry(
                 self._attempt,
                 when=lambda error: isinstance(error, LinkLost),
                 failed=drop,
@@ -68,7 +72,7 @@ class Recovery:
         except Exception as error:  # whatever it is, the caller is waiting for an answer
             failure = self._explain(error)
         if isinstance(failure, EpisodeLost):
-            failure._server_deaths = await self._deaths()
+            vars(failure)[_DEATHS] = await self._deaths()
         return failure, b""
 
     async def _attempt(self) -> tuple[Answer, bytes]:
@@ -90,7 +94,7 @@ class Recovery:
         return link
 
     async def _replay(self) -> Link:
-        if self._journal and not self._context.replay:
+        if self._journal and not self._context.settings.replay:
             raise self._lost("replay is off for this env; reset to start again")
         self._in_step = False
         # Queueing and replaying are not failing, so the retry deadline moves with them.
@@ -126,7 +130,7 @@ class Recovery:
             assert self._lease.slot is not None
             host = self._lease.slot.host
             self._drops.append((host, host.outages))
-        if self._context.links.transport == "http":
+        if self._context.settings.links.transport == "http":
             raise self._lost("over HTTP a step whose fate is unknown is never resent; reset")
         drops = len(self._drops)
         if drops >= _MOST_DROPS or (drops >= MOST_DEATHS and await self._deaths() >= MOST_DEATHS):

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import anyio
 
+from rollout_transports.backoff import jittered
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.connector import Connector
 from rollout_transports.errors import (
@@ -17,14 +18,14 @@ from rollout_transports.errors import (
     LinkLost,
     RolloutError,
     ServerFull,
-    StepTimeout,
+    is_transient,
 )
 from rollout_transports.events import log
 from rollout_transports.link import Link
 
 from .context import PoolContext
 from .hosts import Host, Slot
-from .settings import jittered, retry
+from .settings import backoff_of, gave_up
 
 
 class Demand(Protocol):
@@ -38,18 +39,13 @@ class Demand(Protocol):
         """Every host has been given up on."""
 
 
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, ConnectFailed):
-        return not error.permanent
-    return isinstance(error, LinkLost | StepTimeout)
-
-
 class SlotSupply:
     def __init__(self, context: PoolContext, connectors: list[Connector], demand: Demand) -> None:
         self.hosts = [Host(each, demand.serve) for each in connectors]
         self.idle = 0
         self.revived_at = 0.0
         self._context = context
+        self._settings = context.settings
         self._demand = demand
         self._wanted = 0
         self._dialing = 0  # not counting probes of dead hosts, which nobody should wait for
@@ -73,8 +69,8 @@ class SlotSupply:
                 self._start_reviving(host, None, monotonic())
         while (
             self.idle + self._dialing < count
-            and self._committed() < self._context.size
-            and self._dialing < self._context.max_handshakes
+            and self._committed() < self._settings.size
+            and self._dialing < self._settings.max_handshakes
             and (ready := [host for host in self.hosts if host.can_dial])
         ):
             host = min(ready, key=lambda host: host.load)
@@ -88,7 +84,7 @@ class SlotSupply:
 
     def shut_out(self) -> RolloutError | None:
         """The error, if every host has asked us to stay away for longer than we would retry."""
-        patience = max(self._context.retry.deadline, self._context.retry.max_backoff)
+        patience = max(self._settings.retry.deadline, self._settings.retry.max_backoff)
         away = all(host.trouble and host.pause_left > patience for host in self.hosts)
         return self.hosts[0].trouble if away else None
 
@@ -102,7 +98,7 @@ class SlotSupply:
     def give_back(self, slot: Slot, *, used: bool = True) -> None:
         # Closing a link on a crowded host is how load returns to one that was revived.
         crowded = used and any(h.has_room and h.load + 1 < slot.host.load for h in self.hosts)
-        if slot.link.error or crowded or (used and not self._context.reuse):
+        if slot.link.error or crowded or (used and not self._settings.reuse):
             self.discard(slot)
         else:
             self._shelve(slot)
@@ -159,7 +155,7 @@ class SlotSupply:
         self._demand.serve()
 
     async def _expire_idle(self) -> None:
-        limit = self._context.timeouts.idle
+        limit = self._settings.timeouts.idle
         while True:
             await anyio.sleep(limit / 4)
             for host in self.hosts if not self._wanted else ():
@@ -179,6 +175,7 @@ class SlotSupply:
 
     async def _dial(self, host: Host) -> None:
         """Finish one dial that `host.dialing` already counts."""
+        began = monotonic()
         try:
             link = await self._admit(host)
         except ServerFull as refusal:
@@ -188,7 +185,7 @@ class SlotSupply:
             log(endpoint=host.url).debug("server_full", capacity=refusal.capacity, held=host.held)
             self._demand.refused()
         except RolloutError as error:
-            self._note_trouble(host, error)
+            self._note_trouble(host, error, began)
             raise
         except Exception as error:  # whatever it is, callers are waiting for an answer
             failure = ConnectFailed(
@@ -196,7 +193,7 @@ class SlotSupply:
                 permanent=True,
                 endpoint=host.url,
             )
-            self._note_trouble(host, failure)
+            self._note_trouble(host, failure, began)
             raise failure from error
         else:
             self._note_alive(host)
@@ -222,7 +219,7 @@ class SlotSupply:
             self._dropped -= 1
             self._context.counters.reconnects += 1
         if (
-            sum(host.held for host in self.hosts) > self._context.size
+            sum(host.held for host in self.hosts) > self._settings.size
             or slot.host.held > slot.host.limit
         ):
             self.discard(slot)  # a probe that came in on top of a full pool
@@ -235,12 +232,13 @@ class SlotSupply:
             log(endpoint=host.url).info("endpoint_up")
         host.note_alive()
 
-    def _note_trouble(self, host: Host, error: RolloutError) -> None:
+    def _note_trouble(self, host: Host, error: RolloutError, began: float) -> None:
         # One cut during a dial is no outage.
         if not isinstance(error, LinkLost) and isinstance(host.trouble, LinkLost | None):
             host.outages += 1
             log(endpoint=host.url).warning("endpoint_down", reason=error.message)
         host.answered |= error.status is not None
+        host.trouble_since = host.trouble_since if host.trouble else began
         host.trouble = error
 
     def _start_reviving(self, host: Host, error: RolloutError | None, since: float) -> None:
@@ -249,11 +247,10 @@ class SlotSupply:
 
     async def _revive(self, host: Host, error: RolloutError | None, since: float) -> None:
         """One prober per dead host, however many callers are waiting for it."""
-        policy = self._context.retry
+        policy = self._settings.retry
 
         def until() -> float:
-            short = min(policy.first_contact, policy.deadline)
-            return since + (policy.deadline if host.answered else short)
+            return since + backoff_of(policy, answered=host.answered).deadline
 
         async def probe() -> None:
             if host.trouble:
@@ -261,27 +258,23 @@ class SlotSupply:
                 await self._dial(host)
 
         try:
-            await retry(policy, probe, when=is_transient, failed=error, until=until)
+            await backoff_of(policy).retry(probe, when=is_transient, failed=error, until=until)
         except RolloutError as last:
             if host.trouble:
-                self._give_up(host, last, monotonic() - since)
+                self._give_up(host, last)
         host.reviving = False
         self._demand.serve()
 
-    def _give_up(self, host: Host, error: RolloutError, elapsed: float) -> None:
+    def _give_up(self, host: Host, error: RolloutError) -> None:
         host.given_up = True
         everyone = all(each.given_up for each in self.hosts)
-        rest = self._context.retry.max_backoff if is_transient(error) or not everyone else 0
+        rest = self._settings.retry.max_backoff if is_transient(error) or not everyone else 0
         host.pause(max(jittered(rest), getattr(error, "retry_after", None) or 0))
         if not everyone:
             return
         if is_transient(error):
-            history = "no answer for" if host.answered else "it has never answered; tried for"
-            error = ConnectFailed(
-                f"{error.message} ({history} {elapsed:.0f} s)",
-                endpoint=host.url,
-                status=error.status,
-            )
+            # The whole outage, which may have outlasted several callers' retries.
+            error = gave_up(error, host.trouble_since, answered=host.answered)
             for each in self.hosts:
                 each.given_up = False  # the next caller gets the whole policy again
         self._demand.unreachable(error)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import AdapterLike
@@ -13,15 +13,16 @@ from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.loop_thread import LoopThread
 from rollout_transports.messages import StepResult
 
-from .pool import Pool, Resume
+from .context import PoolStats
+from .env_settings import MAX_HANDSHAKES, Resume, Transport
+from .pool import Pool
 from .session import Session
 from .settings import RetryPolicy, Timeouts
-from .stats import PoolStats
 from .targets import Targets
 
 
 class SyncSession:
-    """A `Session` without `await`."""
+    """A `Session` without `await`. Get it from `SyncPool.session` or `SyncPool.sessions`."""
 
     __slots__ = ("_session", "_thread")
 
@@ -31,15 +32,19 @@ class SyncSession:
 
     @property
     def endpoint(self) -> str:
+        """See `Session.endpoint`."""
         return self._session.endpoint
 
     def reset(self, /, **arguments: Any) -> StepResult:
+        """See `Session.reset`."""
         return self._thread.run(partial(self._session.reset, **arguments))
 
     def step(self, action: Any) -> StepResult:
+        """See `Session.step`."""
         return self._thread.run(self._session.step, action)
 
     def state(self) -> Any:
+        """See `Session.state`."""
         return self._thread.run(self._session.state)
 
     def __repr__(self) -> str:
@@ -47,7 +52,10 @@ class SyncSession:
 
 
 class SyncPool:
-    """A `Pool` without `await`. It opens on first use; leave its `with` block or call `close`."""
+    """A `Pool` without `await`, with the same arguments, results and errors.
+
+    It opens on first use. Leave its `with` block or call `close`.
+    """
 
     def __init__(
         self,
@@ -58,9 +66,9 @@ class SyncPool:
         resume: Resume | None = None,
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
-        transport: Literal["ws", "http"] = "ws",
+        transport: Transport = "ws",
         reuse: bool = True,
-        max_handshakes: int = 64,
+        max_handshakes: int = MAX_HANDSHAKES,
         max_reply_bytes: int = MAX_REPLY_BYTES,
     ) -> None:
         self._pool = Pool(
@@ -80,10 +88,12 @@ class SyncPool:
 
     @property
     def size(self) -> int:
+        """See `Pool.size`."""
         return self._pool.size
 
     @property
     def adapter(self) -> Adapter:
+        """See `Pool.adapter`."""
         return self._pool.adapter
 
     def __enter__(self) -> Self:
@@ -94,16 +104,19 @@ class SyncPool:
         self.close()
 
     def close(self) -> None:
+        """Free every session, and stop the servers that the pool started."""
         if self._thread is not None:
             self._thread.close()
 
     @contextmanager
     def session(self) -> Iterator[SyncSession]:
+        """See `Pool.session`."""
         with self.sessions(1) as [session]:
             yield session
 
     @contextmanager
     def sessions(self, count: int) -> Iterator[list[SyncSession]]:
+        """See `Pool.sessions`."""
         # The stack exists first, so a lease that is granted just as Ctrl-C lands is still returned.
         thread, stack = self._opened(), AsyncExitStack()
         try:
@@ -116,19 +129,23 @@ class SyncPool:
     def gather_resets(
         self, sessions: Iterable[SyncSession], arguments: Iterable[Mapping[str, Any]] | None = None
     ) -> list[StepResult | RolloutError]:
+        """See `Pool.gather_resets`."""
         inner = [each._session for each in sessions]
         return self._opened().run(self._pool.gather_resets, inner, _drawn(arguments))
 
     def gather_steps(
         self, sessions: Iterable[SyncSession], actions: Iterable[Any]
     ) -> list[StepResult | RolloutError]:
+        """See `Pool.gather_steps`."""
         inner = [each._session for each in sessions]
         return self._opened().run(self._pool.gather_steps, inner, _drawn(actions))
 
     def schema(self) -> dict[str, Any] | None:
+        """See `Pool.schema`."""
         return self._opened().run(self._pool.schema)
 
     def stats(self) -> PoolStats:
+        """See `Pool.stats`."""
         return self._pool.stats()
 
     def __repr__(self) -> str:
@@ -137,14 +154,19 @@ class SyncPool:
     def _opened(self) -> LoopThread:
         with self._lock:
             if self._thread is None:
-                thread = LoopThread()
-                try:
-                    thread.enter(self._pool)
-                except BaseException:
-                    thread.close()
-                    raise
-                self._thread = thread
+                self._thread = LoopThread.holding(self._pool)
             return self._thread
+
+
+def inner_pool(pool: SyncPool) -> Pool:
+    if not isinstance(pool, SyncPool):
+        raise UsageError(f"this needs a SyncPool, not {type(pool).__name__}")
+    return pool._pool
+
+
+def thread_of(pool: SyncPool) -> LoopThread:
+    """The thread on which the pool is open. Asking for it opens the pool."""
+    return pool._opened()
 
 
 def _drawn(items: Any) -> Any:

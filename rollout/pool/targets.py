@@ -1,78 +1,121 @@
-"""From what the user named to servers that can be dialled: starts, wakes and stops them."""
+"""Where an env is. A `Target` opens to endpoints, and starts or wakes its servers if it must."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, TypeAlias
 
-from rollout_envs.adapter import Adapter
 from rollout_envs.embedded import find_env
-from rollout_envs.registry import AdapterLike, find_adapter
-from rollout_transports.auth import modal_headers
-from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
-from rollout_transports.launchers import Command, Docker, container_at
+from rollout_transports.launchers import Command, Docker, Launcher, container_at, launch_of
 
 from .settings import Timeouts
 
-Target: TypeAlias = Endpoint | Docker | Command
-Targets: TypeAlias = str | Target | Sequence[str | Target]
+Where: TypeAlias = str | Endpoint | Docker | Command
+Targets: TypeAlias = Where | Sequence[Where]
+Opening: TypeAlias = AbstractAsyncContextManager[list[Endpoint]]
 
 
-def parse_targets(targets: Targets) -> list[Target]:
-    several = isinstance(targets, Sequence) and not isinstance(targets, str)
-    listed: Any = targets if several else [targets]
-    if not listed:
-        raise UsageError("there is no endpoint; give at least one")
-    return [_parse(each) for each in listed]
+class Target:
+    """A server at a URL, and the base of the other kinds.
+
+    Those import what opens them late, because aiohttp would double our import time.
+    """
+
+    started_here = False
+    """Whether we start it, so that it listens on this machine's loopback alone."""
+    in_process = False
+    """Whether it runs inside the process that opens it."""
+    adapter: str | None = None
+    """The adapter to use when none is given."""
+    policies: Mapping[str, Callable[[Any], Any]] = {}
+    """Its own policies by name. The first is the default."""
+    variables: Mapping[str, str] = {}
+    """What it is started with, less the secrets. A resume must find them unchanged."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.label = endpoint.url
+        """Safe to show and store."""
+        self.max_sessions = endpoint.max_sessions
+
+    @property
+    def is_local(self) -> bool:
+        return self.started_here or address_of(self.endpoint).is_loopback
+
+    def open(self, timeouts: Timeouts) -> Opening:
+        """Its endpoints, ready to dial. The block may be left from another task than entered it."""
+        return nullcontext([self.endpoint])
 
 
-def _parse(given: str | Target) -> Target:
-    target = given if isinstance(given, Target) else Endpoint(given)
-    if isinstance(target, Endpoint) and target.url.startswith("docker:"):
-        return container_at(target)
-    return target
+class Space(Target):
+    @property
+    def is_local(self) -> bool:
+        return False
 
-
-def adapter_for(targets: list[Target], adapter: AdapterLike) -> Adapter:
-    """The adapter that was asked for, or else the builtin env's own, or else the generic one."""
-    if adapter is None and targets[0].url.startswith("builtin:"):
-        adapter = find_env(targets[0].url).adapter
-    return find_adapter(adapter)
-
-
-@asynccontextmanager
-async def open_targets(
-    targets: list[Target], adapter: Adapter, timeouts: Timeouts
-) -> AsyncIterator[list[Endpoint]]:
-    """Yield endpoints that have addresses. It may be left from another task than entered it."""
-    stack = AsyncExitStack()
-    try:
-        opened = await side_by_side(_open(stack, _parse(each), timeouts) for each in targets)
-        yield [_with_adapter_auth(each, adapter) for group in opened for each in group]
-    finally:
-        await uninterrupted(stack.aclose())
-
-
-async def _open(stack: AsyncExitStack, target: Target, timeouts: Timeouts) -> list[Endpoint]:
-    # These imports are late because aiohttp would double our import time.
-    limits = {"timeout": timeouts.startup, "connect_timeout": timeouts.connect}
-    if not isinstance(target, Endpoint):
-        from rollout_transports.replicas import launch
-
-        return await stack.enter_async_context(launch(target, **limits))
-    if target.url.startswith("builtin:"):
-        from rollout_envs.embedded.server import serve
-
-        return [derive(target, url=await stack.enter_async_context(serve(find_env(target.url))))]
-    if is_space(target):
+    @asynccontextmanager
+    async def open(self, timeouts: Timeouts) -> AsyncIterator[list[Endpoint]]:
         from rollout_transports.spaces import wake
 
-        return [await wake(target, **limits)]
-    return [target]
+        yield [
+            await wake(self.endpoint, timeout=timeouts.startup, connect_timeout=timeouts.connect)
+        ]
 
 
-def _with_adapter_auth(endpoint: Endpoint, adapter: Adapter) -> Endpoint:
-    if adapter.modal_auth and address_of(endpoint).keeps_secrets:
-        return derive(endpoint, headers=modal_headers())
-    return endpoint
+class Builtin(Target):
+    started_here = in_process = True
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._env = find_env(endpoint.url)
+        self.adapter, self.policies = self._env.adapter, self._env.policies
+
+    @asynccontextmanager
+    async def open(self, timeouts: Timeouts) -> AsyncIterator[list[Endpoint]]:
+        from rollout_envs.embedded.server import serve
+
+        async with serve(self._env) as url:
+            yield [derive(self.endpoint, url=url)]
+
+
+class Launched(Target):
+    """A command, or a Docker image."""
+
+    started_here = True
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launch = launch = launch_of(launcher)
+        super().__init__(launch.endpoint)
+        self.label = launch.url
+        self.max_sessions = None  # the launcher's is for each replica
+        self.variables = {k: v for k, v in launch.env.items() if v not in launch.secrets}
+
+    def open(self, timeouts: Timeouts) -> Opening:
+        from rollout_transports.replicas import running
+
+        return running(self._launch, timeout=timeouts.startup, connect_timeout=timeouts.connect)
+
+
+def parse_targets(given: Targets | Target | Sequence[Target]) -> tuple[Target, ...]:
+    several = isinstance(given, Sequence) and not isinstance(given, str)
+    listed: Any = given if several else [given]
+    if not listed:
+        raise UsageError("there is no endpoint; give at least one")
+    return tuple(map(_parse, listed))
+
+
+def names_an_image(endpoint: Endpoint) -> bool:
+    return endpoint.url.startswith("docker:")
+
+
+def _parse(given: Where | Target) -> Target:
+    if isinstance(given, Target):
+        return given
+    if isinstance(given, Launcher):
+        return Launched(given)
+    endpoint = given if isinstance(given, Endpoint) else Endpoint(given)
+    if names_an_image(endpoint):
+        return Launched(container_at(endpoint))
+    if endpoint.url.startswith("builtin:"):
+        return Builtin(endpoint)
+    return Space(endpoint) if is_space(endpoint) else Target(endpoint)

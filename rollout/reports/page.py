@@ -9,8 +9,10 @@ from markupsafe import Markup
 from ..pages import charts
 from ..pages.charts import Axis
 from ..pages.html import write_page
+from ..pages.units import counted
 from . import transcripts, wording
-from .results import CellScore, Comparison, Report
+from .results import CellScore, Comparison, Scores
+from .tally import CellTally
 
 _BARS = 21
 _MOST_CAUSES = 200
@@ -33,11 +35,11 @@ class _Env:
         return max(max(counts) / sum(counts) for counts in self.bars.values())
 
 
-def write_report(path: Path, report: Report) -> None:
-    cells, sample = report.cells, transcripts.sample(report)
+def write_report(path: Path, report: Scores, tallies: list[CellTally]) -> None:
+    cells, sample = report.cells, transcripts.sample(report, tallies)
     causes = [
         (amount, cell, kind, message)
-        for cell, tally in zip(cells, report._tallies, strict=True)
+        for cell, tally in zip(cells, tallies, strict=True)
         for (kind, message), amount in tally.causes.items()
     ]
     causes.sort(key=lambda cause: -cause[0])
@@ -47,7 +49,7 @@ def write_report(path: Path, report: Report) -> None:
         "rollout.reports",
         "report",
         report=report,
-        envs=[_env(name, report) for name in dict.fromkeys(cell.env for cell in cells)],
+        envs=[_env(name, report, tallies) for name in dict.fromkeys(cell.env for cell in cells)],
         directories=list(dict.fromkeys(cell.directory for cell in cells)),
         series={label: index % 6 for index, label in enumerate(labels)},
         causes=causes[:_MOST_CAUSES],
@@ -56,15 +58,16 @@ def write_report(path: Path, report: Report) -> None:
         transcripts=Markup(f"[{','.join(sample)}]"),
         charts=charts,
         say=wording,
+        counted=counted,
     )
 
 
-def _env(name: str, report: Report) -> _Env:
+def _env(name: str, report: Scores, tallies: list[CellTally]) -> _Env:
     cells = [cell for cell in report.cells if cell.env == name]
     pairs = [pair for pair in report.comparisons if pair.env == name]
     rewards = {
         cell.label: tally.rewards
-        for cell, tally in zip(report.cells, report._tallies, strict=True)
+        for cell, tally in zip(report.cells, tallies, strict=True)
         if cell.env == name and cell.scored
     }
     reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))

@@ -1,14 +1,7 @@
 """What a report holds."""
 
-from dataclasses import asdict, dataclass, field
-from os import PathLike
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
-
-from rollout_transports.errors import UsageError
-
-from ..runs.format import EPISODES, MANIFEST, RETRIED
-from .tally import CellTally
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,47 +58,10 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
-    """`cells` are grouped by env, best first. `notes` say what a reader must not miss."""
+class Scores:
+    """A report's figures, from which the page and the sheets are written."""
 
     cells: list[CellScore]
     comparisons: list[Comparison]
     notes: list[str]
     success_at: float
-    _tallies: list[CellTally] = field(repr=False, compare=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `rollout report --json` prints."""
-        return {
-            "success_at": self.success_at,
-            "cells": [asdict(cell) for cell in self.cells],
-            "comparisons": [asdict(pair) for pair in self.comparisons],
-            "notes": list(self.notes),
-        }
-
-    def write_html(self, path: str | PathLike[str]) -> None:
-        """One page that works offline. The directories are read again, for the transcripts."""
-        from .page import write_report
-
-        write_report(_output(path), self)
-
-    def write_csv(self, path: str | PathLike[str]) -> None:
-        """One line for each cell."""
-        from .sheets import write_scores
-
-        write_scores(_output(path), self)
-
-    def write_episodes_csv(self, path: str | PathLike[str]) -> None:
-        """One line for each episode."""
-        from .sheets import write_episodes
-
-        write_episodes(_output(path), self)
-
-
-def _output(given: str | PathLike[str]) -> Path:
-    path = Path(given)
-    if path.resolve().name in (MANIFEST, EPISODES, RETRIED):
-        raise UsageError(f"{path} is the name of a run's own data; write to another file")
-    if path.is_dir():
-        raise UsageError(f"{path} is a directory; give a file's name")
-    return path

@@ -7,14 +7,14 @@ from typing import Any
 from ..pages.spreadsheet import write_csv
 from ..runs.format import Row
 from ..runs.reader import read_rows
-from .results import CellScore, Report
+from .results import CellScore, Scores
 from .tally import result_of
 from .wording import compact
 
 _UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
 
 
-def rows_by_cell(report: Report) -> Iterator[tuple[int, Row]]:
+def rows_by_cell(report: Scores) -> Iterator[tuple[int, Row]]:
     """Every row, read again, with the place of its cell in `report.cells`."""
     places = {(cell.directory, cell.id): place for place, cell in enumerate(report.cells)}
     for directory in dict.fromkeys(cell.directory for cell in report.cells):
@@ -23,7 +23,7 @@ def rows_by_cell(report: Report) -> Iterator[tuple[int, Row]]:
                 yield place, row
 
 
-def write_scores(path: Path, report: Report) -> None:
+def write_scores(path: Path, report: Scores) -> None:
     ks = sorted({k for cell in report.cells for k in cell.pass_at})
     lines = [_score_line(cell, ks) for cell in report.cells]
     write_csv(path, list(lines[0]) if lines else [], (line.values() for line in lines))
@@ -43,7 +43,7 @@ def _score_line(cell: CellScore, ks: list[int]) -> dict[str, Any]:
     return line
 
 
-def write_episodes(path: Path, report: Report) -> None:
+def write_episodes(path: Path, report: Scores) -> None:
     header = (
         "directory env policy params task_index task sample outcome result reward steps attempts "
         "seconds prompt_tokens completion_tokens error"

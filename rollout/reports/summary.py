@@ -1,63 +1,48 @@
-"""Run directories to a `Report`."""
+"""Run directories to scores and comparisons."""
 
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from os import PathLike
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from rollout_transports.errors import UsageError
-
-from ..pool.settings import require_counts
+from ..pages.units import counted
 from ..runs.reader import read_manifest, read_rows
 from . import estimates
-from .results import CellScore, Comparison, Report
-from .tally import CellTally
-from .wording import compact, count
+from .results import CellScore, Comparison, Scores
+from .tally import CellTally, TaskTally
+from .wording import compact
 
 _ALL_PAIRS_UP_TO = 12  # cells on one env; pairs grow as the square
 _FEW_TASKS = 30
 
 
-def report(
-    *directories: str | PathLike[str], success_at: float = 1.0, k: Collection[int] = ()
-) -> Report:
-    """Score and compare the cells of one or more runs, finished or not.
-
-    A reward of `success_at` or more is a success. `k` chooses the values for pass@k; by default
-    they are the powers of two up to the number of samples, and that number.
-    """
-    if not directories or not all(isinstance(each, str | PathLike) for each in directories):
-        raise UsageError("give one or more run directories, as in report('runs/a', 'runs/b')")
-    if not (isinstance(success_at, int | float) and math.isfinite(success_at)):
-        raise UsageError(f"success_at is {success_at!r}; use a finite number")
-    if not isinstance(k, Collection):
-        raise UsageError(f"k is a list of sample counts; write [{k!r}]")
-    for each in k:
-        require_counts(k=each)
-
+def summarise(
+    directories: Iterable[Path], success_at: float, k: Collection[int]
+) -> tuple[Scores, list[CellTally]]:
+    """The scores, and the tally behind each of their cells."""
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
     distinct: dict[Path, Path] = {}
-    for path in map(Path, directories):
+    for path in directories:
         distinct.setdefault(path.resolve(), path)
     for directory in distinct.values():
         for tally in _read(directory, success_at):
             envs[tally.cell.env].append(tally)
 
-    result = Report(cells=[], comparisons=[], notes=[], success_at=success_at, _tallies=[])
+    result, behind = Scores(cells=[], comparisons=[], notes=[], success_at=success_at), []
     for env, tallies in envs.items():
         ranked = sorted(
             ((_score(tally, label, k), tally) for tally, label in _labelled(tallies)),
             key=lambda pair: math.inf if pair[0].mean is None else -pair[0].mean,
         )
         result.cells.extend(score for score, _ in ranked)
-        result._tallies.extend(tally for _, tally in ranked)
+        behind += [tally for _, tally in ranked]
         scored = {score.label: tally for score, tally in ranked if score.scored}
         result.comparisons.extend(_compare(env, scored))
         result.notes.extend(f"{env}: {note}" for note in _cautions(list(scored.values()), k))
     result.notes[:0] = _gaps(result.cells)
-    return result
+    result.notes.extend(_left_apart(result.cells))
+    return result, behind
 
 
 def _read(directory: Path, success_at: float) -> Collection[CellTally]:
@@ -162,11 +147,18 @@ def _compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
         )
 
 
+def _paired_tasks(a: CellTally, b: CellTally) -> list[dict[bytes, TaskTally]]:
+    """A cell that added seeds still pairs with one that did not, on the tasks as given."""
+    alike = a.cell.seeds_added == b.cell.seeds_added
+    return [each.tasks if alike else each.tasks_as_given() for each in (a, b)]
+
+
 def _differences(a: CellTally, b: CellTally) -> list[float]:
+    one, other = _paired_tasks(a, b)
     means = (
         (ours.total / ours.scored, theirs.total / theirs.scored)
-        for key, ours in a.tasks.items()
-        if (theirs := b.tasks.get(key))
+        for key, ours in one.items()
+        if (theirs := other.get(key))
     )
     # The same rewards, summed in another order, are still a tie.
     return [0.0 if math.isclose(x, y, rel_tol=1e-12) else x - y for x, y in means]
@@ -176,13 +168,26 @@ def _gaps(cells: list[CellScore]) -> Iterator[str]:
     episodes = sum(cell.episodes for cell in cells)
     if owed := sum(cell.owed for cell in cells):
         yield (
-            f"Incomplete: {owed:,} of {count(episodes + owed, 'episode')} still owed. Quick "
+            f"Incomplete: {owed:,} of {counted(episodes + owed, 'episode')} still missing. Quick "
             "episodes finish first, so the scores may move. Run the same command to resume."
         )
     if unscored := episodes - sum(cell.scored for cell in cells):
         yield (
-            f"No reward for {unscored:,} of {count(episodes, 'episode')}. The scores leave those "
+            f"No reward for {unscored:,} of {counted(episodes, 'episode')}. The scores leave those "
             "out, and are biased if hard tasks fail more often."
+        )
+
+
+def _left_apart(cells: list[CellScore]) -> Iterator[str]:
+    """One env under two addresses is two names, and the reader may have meant to compare them."""
+    homes: defaultdict[str, set[str]] = defaultdict(set)
+    for cell in cells:
+        homes[cell.env].add(cell.directory)
+    alone = {env: min(places) for env, places in homes.items() if len(places) == 1}
+    if len(set(alone.values())) > 1:
+        yield (
+            f"Not compared, because their envs have different names: {', '.join(alone)}. If they "
+            "are one env, repeat each run's command with the same --name, which replays nothing."
         )
 
 
@@ -193,7 +198,8 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         yield "a score from one task has no interval. Add tasks; more samples do not give one."
     elif fewest < _FEW_TASKS:
         yield f"with as few as {fewest} tasks, the intervals are rough."
-    if any(tally.tasks.keys() != scored[0].tasks.keys() for tally in scored):
+    pairs = (_paired_tasks(scored[0], tally) for tally in scored[1:])
+    if any(one.keys() != other.keys() for one, other in pairs):
         yield "the policies were not all scored on the same tasks. Only shared tasks are paired."
     if any(
         tally.cell.settings.get("env") != scored[0].cell.settings.get("env") for tally in scored

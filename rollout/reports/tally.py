@@ -7,10 +7,13 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.scoring import FINISHED, has_failed
 from ..runs.format import Cell, Row
+from ..runs.tasks import seeded
 
 _LARGEST_REWARD = 1e100
 _MOST_CAUSES = 20
@@ -24,9 +27,9 @@ class TaskTally:
     successes: int = 0
 
 
-def task_key(row: Row) -> bytes:
+def task_key(task: dict[str, Any]) -> bytes:
     """Tasks are the same when their reset arguments are, wherever they stand in a file."""
-    return hashlib.blake2b(json.dumps(row.task, sort_keys=True).encode(), digest_size=16).digest()
+    return hashlib.blake2b(json.dumps(task, sort_keys=True).encode(), digest_size=16).digest()
 
 
 def forfeited(row: Row) -> bool:
@@ -37,7 +40,7 @@ def forfeited(row: Row) -> bool:
 def result_of(row: Row, success_at: float) -> str:
     """The one word for how an episode went."""
     if row.reward is None:
-        return row.outcome if row.failed else "unrewarded"
+        return row.outcome if has_failed(row) else "unrewarded"
     if row.reward >= success_at - 1e-9 * abs(success_at):  # ten rewards of 0.1 sum to under 1
         return "success"
     return "forfeited" if forfeited(row) else "miss"
@@ -57,6 +60,7 @@ class CellTally:
         self.causes: Counter[tuple[str, str]] = Counter()
         self.tokens: Counter[str] = Counter()
         self.steps = self.restarted = self.forfeited = 0
+        self._as_given: dict[bytes, bytes] = {}
         self._examples: dict[tuple[str, str], str] = {}
 
     def add(self, row: Row) -> None:
@@ -78,15 +82,28 @@ class CellTally:
         if forfeited(row):
             self.forfeited += 1
             self._note("forfeited", row.error or "")
-        elif row.outcome not in ("done", "truncated"):
+        elif row.outcome not in FINISHED:
             self._note("penalised", row.error or row.outcome)
-        task = self.tasks.setdefault(task_key(row), TaskTally())
+        if (task := self.tasks.get(key := task_key(row.task))) is None:
+            task = self.tasks[key] = TaskTally()
+            given = {name: value for name, value in row.task.items() if name != "seed"}
+            if self.cell.seeds_added and seeded(given, row.task_index) == row.task:
+                self._as_given[key] = task_key(given)
         task.scored += 1
         task.total += row.reward
         task.successes += result == "success"
         self.steps += len(row.steps)
         self.rewards.append(row.reward)
         self.seconds.append(row.seconds)
+
+    def tasks_as_given(self) -> dict[bytes, TaskTally]:
+        """`tasks`, without the seeds that the run added to them."""
+        merged: dict[bytes, TaskTally] = {}
+        for key, task in self.tasks.items():
+            into = merged.setdefault(self._as_given.get(key, key), TaskTally())
+            into.scored += task.scored
+            into.total += task.total
+        return merged
 
     def _note(self, kind: str, message: str) -> None:
         """Messages that differ only in their numbers are one cause, shown by its first example."""

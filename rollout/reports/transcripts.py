@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from ..runs.format import Row
-from .results import Report
+from .results import Scores
 from .sheets import rows_by_cell
-from .tally import result_of, task_key
+from .tally import CellTally, result_of, task_key
 from .wording import compact
 
 MOST_TRANSCRIPTS = 2000
@@ -18,7 +18,7 @@ MOST_BYTES_EACH = 200_000
 LONGEST_TEXT = 4000
 
 
-def sample(report: Report) -> list[str]:
+def sample(report: Scores, tallies: list[CellTally]) -> list[str]:
     """Transcripts as JSON that is safe inside a script element, in the order of the tasks.
 
     Each result of each cell gets an equal share, so rare failures are all kept. The draw depends on
@@ -28,8 +28,8 @@ def sample(report: Report) -> list[str]:
     used, cutoff = 0, math.inf
     for place, row in rows_by_cell(report):
         result = result_of(row, report.success_at)
-        draw = hashlib.blake2b(task_key(row) + b"%d" % row.sample, digest_size=4).digest()
-        turn = int.from_bytes(draw) * report._tallies[place].results[result]
+        draw = hashlib.blake2b(task_key(row.task) + b"%d" % row.sample, digest_size=4).digest()
+        turn = int.from_bytes(draw) * tallies[place].results[result]
         if turn > cutoff:
             continue
         text = _encode(_transcript(row, place, result))

@@ -9,10 +9,6 @@ from .results import CellScore, Comparison
 NOTHING = "\N{EN DASH}"
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
-
-
 def compact(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

@@ -1,25 +1,22 @@
 """Runs and sweeps from Python."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from os import PathLike
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from rollout_envs.registry import AdapterLike
+from rollout_transports.link import MAX_REPLY_BYTES
 
+from ..episodes.backend import Cluster
 from ..episodes.episode import Policy
-from ..episodes.stream import MAX_FAILURE_RATE
-from ..pool.pool import Resume
-from ..pool.settings import Timeouts
-from ..pool.targets import Targets, adapter_for, parse_targets
+from ..episodes.scoring import MAX_FAILURE_RATE
+from ..pool.env_settings import MAX_HANDSHAKES, Resume, Transport
+from ..pool.settings import RetryPolicy, Timeouts
+from ..pool.targets import Targets
 from .driver import Driver
-from .engine import EngineCluster
-from .grid import plan_sweep, policy_spec
-from .plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, CellSpec, EnvPlan, EnvSpec, RunPlan
+from .planning import plan_run, plan_sweep, stored_at
 from .result import RunResult
-from .sweep_file import parse_playing, parse_policy
-from .tasks import choose_tasks
+from .sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, EnvTable, parse_table
 
 
 async def run(
@@ -43,37 +40,67 @@ async def run(
     adapter: AdapterLike = None,
     resume: Resume | None = None,
     reuse: bool = True,
-    transport: Literal["ws", "http"] = "ws",
+    transport: Transport = "ws",
     timeouts: Timeouts | None = None,
-    ray: EngineCluster | None = None,
+    retry: RetryPolicy | None = None,
+    max_handshakes: int = MAX_HANDSHAKES,
+    max_reply_bytes: int = MAX_REPLY_BYTES,
+    policy_timeout: float | None = None,
+    name: str | None = None,
+    ray: Cluster | None = None,
 ) -> RunResult:
     """Play one policy on one env, as `rollout run` does. If `out` holds this run, finish it.
 
-    `policy` is a function, its name, or a dict like a policy's table in a sweep file. Bad settings
-    and a full disk raise. A run that is given up returns, with the reason in its cell's `stopped`.
+    `max_steps`, `penalty`, `max_failure_rate`, `policy_timeout` and `ray` are as for `collect`.
+    `env` and the arguments from `adapter` to `max_reply_bytes` are as for `Pool`.
+
+    Args:
+        policy: A function, its name, a `ModelPolicy`, or a dict like a sweep file's policy table.
+        tasks: Reset arguments, or a file of them. Without it or `split`, the tasks are seeds.
+        split: Take the tasks from this split of the server's Task API.
+        episodes: How many seeds, or how many tasks from the start of the others.
+        first_seed: Count the seeds from here.
+        reset: Arguments to add to every task.
+        samples: Episodes of each task. They share a seed, which is derived if the task has none.
+        concurrency: Sessions at once.
+        out: The run directory. Without one, nothing is stored.
+        retry_failed: Play the directory's failed episodes again.
+        moved: Resume although a server's address is new.
+        chaos: The share of requests to cut.
+        name: What reports call the env. Runs are compared only under one name.
+
+    Returns:
+        The result. A run that was given up returns too, with the reason in its cell's `stopped`.
+
+    Raises:
+        UsageError: A setting is bad, or differs from what `out` holds.
+        RolloutError: The directory cannot be written.
     """
-    plan = plan_run(
-        env,
-        policy,
-        tasks=tasks,
-        split=split,
-        episodes=episodes,
-        first_seed=first_seed,
-        reset=dict(reset or {}),
-        samples=samples,
-        max_steps=max_steps,
-        penalty=penalty,
-        concurrency=concurrency,
-        chaos=chaos,
-        max_failure_rate=max_failure_rate,
-        adapter=adapter,
-        resume=resume,
-        reuse=reuse,
-        transport=transport,
-        timeouts=timeouts,
-    )
-    plan = stored_at(plan, out, retry_failed=retry_failed, moved=moved)
-    return await Driver(plan, ray=ray).run()
+    keys = {
+        "url": env,
+        "tasks": tasks,
+        "split": split,
+        "episodes": episodes,
+        "first_seed": first_seed,
+        "reset": dict(reset or {}),
+        "samples": samples,
+        "max_steps": max_steps,
+        "penalty": penalty,
+        "policy_timeout": policy_timeout,
+        "concurrency": concurrency,
+        "chaos": chaos,
+        "adapter": adapter,
+        "resume": resume,
+        "reuse": bool(reuse),
+        "transport": transport,
+        "timeouts": timeouts,
+        "retry": retry,
+        "max_handshakes": max_handshakes,
+        "max_reply_bytes": max_reply_bytes,
+    }
+    table = parse_table(EnvTable, keys)
+    spec = plan_run(table, table.settings(), policy, name=name, max_failure_rate=max_failure_rate)
+    return await Driver(stored_at(spec, out, retry_failed=retry_failed, moved=moved), ray).run()
 
 
 async def sweep(
@@ -83,63 +110,12 @@ async def sweep(
     retry_failed: bool = False,
     moved: bool = False,
     dry_run: bool = False,
-    ray: EngineCluster | None = None,
+    ray: Cluster | None = None,
 ) -> RunResult:
     """Play a sweep file, or a dict of the same shape, which may also hold functions and objects.
 
-    `dry_run` returns the cells with what is planned and stored, and neither plays nor writes.
+    `dry_run` returns the cells with what is planned and stored, and neither plays nor writes. The
+    other arguments, the result and the errors are those of `run`.
     """
-    plan = stored_at(plan_sweep(source), out, retry_failed=retry_failed, moved=moved)
-    driver = Driver(plan, ray=ray)
-    return await (driver.survey() if dry_run else driver.run())
-
-
-def plan_run(
-    env: Targets,
-    policy: Any,
-    *,
-    adapter: AdapterLike,
-    resume: Resume | None,
-    reuse: bool,
-    transport: Literal["ws", "http"],
-    timeouts: Timeouts | None,
-    max_failure_rate: float,
-    **settings: Any,
-) -> RunPlan:
-    playing, targets = parse_playing(**settings), parse_targets(env)
-    spec = policy_spec(None, parse_policy(policy))
-    reached = EnvSpec(
-        name=", ".join(target.url for target in targets),
-        targets=targets,
-        adapter=adapter_for(targets, adapter),
-        timeouts=timeouts or Timeouts(),
-        transport=transport,
-        resume=resume,
-        reuse=reuse,
-        concurrency=playing.concurrency,
-        chaos=playing.chaos,
-    )
-    tasks = choose_tasks(
-        tasks=playing.tasks,
-        split=playing.split,
-        episodes=playing.episodes,
-        first_seed=playing.first_seed,
-    )
-    cell = CellSpec(
-        id="run",
-        policy_name=spec.name(targets[0]),
-        policy=spec,
-        samples=playing.samples,
-        max_steps=playing.max_steps,
-        penalty=playing.penalty,
-        reset=playing.reset,
-    )
-    envs = [EnvPlan(reached, tasks, [cell])]
-    return RunPlan(kind="run", envs=envs, out=None, max_failure_rate=max_failure_rate)
-
-
-def stored_at(
-    plan: RunPlan, out: str | PathLike[str] | None, *, retry_failed: bool, moved: bool
-) -> RunPlan:
-    directory = plan.out if out is None else Path(out)
-    return replace(plan, out=directory, retry_failed=retry_failed, moved=moved)
+    driver = Driver(stored_at(plan_sweep(source), out, retry_failed=retry_failed, moved=moved), ray)
+    return await (driver.dry_run() if dry_run else driver.run())

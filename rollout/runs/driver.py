@@ -1,34 +1,40 @@
-"""Sees a plan done: finds what is owed, shares each env among its cells, and stores the rows."""
+"""Carries out a run: finds what is missing, shares each env among its cells, stores the rows."""
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, fields, replace
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from time import monotonic
 
 import anyio
 
 from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.open_files import reserving
 
-from ..episodes.budget import FailureBudget
-from ..episodes.cluster import require_cluster
-from ..episodes.player import Job
-from ..pool.stats import PoolStats
-from .engine import Engine, EngineCluster, LocalEngine, Stage, make_pool
+from ..agents.policy import options_of
+from ..episodes.backend import Backend, Cluster, backend_for
+from ..episodes.episode import Episode, Job, Observer
+from ..episodes.runner import Player, Runner
+from ..episodes.scheduler import Scheduler
+from ..episodes.scoring import FailureBudget, error_text, has_failed
+from ..pool.context import PoolStats
+from ..pool.env_settings import EnvSettings
+from ..pool.pool import Pool, pool_for
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
-from .plan import CellSpec, EnvSpec, RunPlan
 from .reader import read_lines
-from .result import CellResult, RunResult
+from .result import CellResult, RunResult, count_episode, new_cell_result
 from .resume import describe_cell, next_manifest, stored_manifest
-from .rows import error_text
+from .rows import as_json, to_row
+from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import fetch_split
-from .tasks import Numbered, Split, TaskSet
+from .tasks import Numbered, Split, TaskSet, seeded
 from .writer import RunWriter
 
 
 @dataclass(eq=False)
-class _Lane:
+class _Cell:
     """One cell's way through its tasks."""
 
     spec: CellSpec
@@ -36,14 +42,28 @@ class _Lane:
     record: Cell
     result: CellResult
     budget: FailureBudget
-    jobs: Iterator[Job]
-    playing: int = 0
 
     @property
-    def owed(self) -> int:
+    def missing(self) -> int:
         return max(self.result.planned - self.result.finished, 0)
 
-    def stop(self, error: BaseException) -> None:
+    @property
+    def player(self) -> Player:
+        spec = self.spec
+        return Player(spec.policy.policy, spec.rules, {**next(iter(self.tasks)), **spec.reset})
+
+    def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
+        reset = as_json(self.spec.reset)
+        for index, given in enumerate(self.tasks):
+            task = {**given, **reset}
+            task = seeded(task, index) if self.record.seeds_added else task
+            for sample in range(self.spec.samples):
+                if self.result.stopped:
+                    return
+                if not stored.has(self.spec.id, index, sample):
+                    yield Job(task, index, sample)
+
+    def stop(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
         self.result.stopped = self.result.stopped or reason
 
@@ -51,89 +71,72 @@ class _Lane:
 class Driver:
     """`result` is current at every moment, so it also tells how far an interrupted run came."""
 
-    def __init__(
-        self, plan: RunPlan, engine: Engine | None = None, *, ray: EngineCluster | None = None
-    ) -> None:
-        require_cluster(ray)
-        self.result = RunResult(directory=plan.out)
+    def __init__(self, spec: RunSpec, ray: Cluster | None = None) -> None:
+        self.result = RunResult(directory=spec.out)
         self.started = False
-        """Whether the plan has been accepted and the stored episodes counted."""
-        self._plan = plan
-        self._engine = engine or LocalEngine()
-        self._ray = ray
-        self._envs: list[tuple[EnvSpec, list[_Lane]]] = []
-        self._lanes: dict[str, _Lane] = {}
+        """Whether the spec has been accepted and the stored episodes counted."""
+        self._spec = spec
+        self._backend = backend_for(ray)
+        self._in_this_process = ray is None
+        self._cells: dict[str, _Cell] = {}
+        self._schedulers: dict[str, Scheduler] = {}
         self._stored = EpisodeSet()
-        self._stages: list[Stage] = []
+        self._pools: list[Pool] = []
         self._writer: RunWriter | None = None
 
-    async def survey(self) -> RunResult:
-        """Work out what is owed, and neither play nor write."""
-        await self._lay_out()
-        await self._take_stock()
+    async def dry_run(self) -> RunResult:
+        """Count what is planned and stored, and neither play nor write."""
+        await self._list_cells()
+        await self._read_directory()
         return self.result
 
     async def run(self) -> RunResult:
-        await self._lay_out()
+        await self._list_cells()
         async with AsyncExitStack() as stack:
-            if self._ray:
-                self._engine = await stack.enter_async_context(self._ray._engine(self._plan))
-            if self._plan.out is not None:
-                self._writer = stack.enter_context(RunWriter(self._plan.out))
-            manifest, intact = await self._take_stock()
+            backend = await stack.enter_async_context(self._backend)
+            for env in self._spec.envs:
+                backend.require_reachable(env.settings)
+            if self._spec.out is not None:
+                self._writer = stack.enter_context(RunWriter(self._spec.out))
+            manifest, intact = await self._read_directory()
             if self._writer:
                 self._writer.write_manifest(manifest)
                 if intact is None:
                     self._writer.set_aside(self._to_retry)
                 self._writer.start(intact)
             self.started = True
-            await self._play()
+            await self._play(backend)
         if self.result.error:
             raise RolloutError(self.result.error)
         return self.result
 
-    async def _lay_out(self) -> None:
-        """Whatever is wrong with the plan comes out here, before anything is played or written."""
-        for part in self._plan.envs:
-            make_pool(part.env, part.env.targets)
-            for cell in part.cells:
-                cell.policy.load(part.env.targets[0], part.env.adapter)
-        for part in self._plan.envs:
-            env, source = part.env, part.tasks
-            tasks = await fetch_split(env, source) if isinstance(source, Split) else source
+    def oldest(self, cell: str) -> tuple[Job, float] | None:
+        """The job of this cell that has been in play the longest, and for how many seconds."""
+        scheduler = self._schedulers.get(cell)
+        for job, began in scheduler.playing.values() if scheduler else ():
+            return job, monotonic() - began
+        return None
+
+    async def _list_cells(self) -> None:
+        """Whatever is wrong with the tasks comes out here, before anything is played or written."""
+        rate = self._spec.max_failure_rate
+        for env in self._spec.envs:
+            tasks = await fetch_split(env, env.tasks) if isinstance(env.tasks, Split) else env.tasks
             digest = tasks.digest(tasks.count)
-            lanes = [self._lane(env, tasks, digest, cell) for cell in part.cells]
-            self._envs.append((env, lanes))
-            self._lanes |= {lane.spec.id: lane for lane in lanes}
-        self.result.cells = [lane.result for lane in self._lanes.values()]
+            for spec in env.cells:
+                if isinstance(tasks, Numbered) and tasks.key in spec.reset and tasks.count > 1:
+                    raise UsageError(
+                        f"reset sets {tasks.key}, so all {tasks.count} tasks would be the same; "
+                        "to repeat one task, ask for 1 episode and more samples"
+                    )
+                record = describe_cell(env, tasks, digest, spec)
+                result = new_cell_result(record, rate)
+                self._cells[spec.id] = _Cell(spec, tasks, record, result, FailureBudget(rate))
+        self.result.cells = [cell.result for cell in self._cells.values()]
 
-    def _lane(self, env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> _Lane:
-        if isinstance(tasks, Numbered) and tasks.key in cell.reset and tasks.count > 1:
-            raise UsageError(
-                f"reset sets {tasks.key}, so all {tasks.count} tasks would be the same; "
-                "to repeat one task, ask for 1 episode and more samples"
-            )
-        cell = replace(cell, first_task={**next(iter(tasks)), **cell.reset})
-        record = describe_cell(env, tasks, digest, cell)
-        result = CellResult(
-            id=cell.id,
-            env=record.env,
-            policy=record.policy,
-            params=record.params,
-            planned=record.episodes,
-            _max_failure_rate=self._plan.max_failure_rate,
-        )
-        jobs = (
-            Job({**task, **cell.reset}, index, sample)
-            for index, task in enumerate(tasks)
-            for sample in range(cell.samples)
-            if not self._stored.has(cell.id, index, sample)
-        )
-        return _Lane(cell, tasks, record, result, FailureBudget(self._plan.max_failure_rate), jobs)
-
-    async def _take_stock(self) -> tuple[Manifest, int | None]:
+    async def _read_directory(self) -> tuple[Manifest, int | None]:
         """The manifest to write, and the bytes of rows to keep, or `None` if some are retried."""
-        out, seen, begun, intact, retrying = self._plan.out, EpisodeSet(), set(), 0, False
+        out, seen, begun, intact, retrying = self._spec.out, EpisodeSet(), set(), 0, False
         old = stored_manifest(out)
         for number, (row, line) in enumerate(read_lines(out) if out and old else ()):
             intact += len(line)
@@ -146,72 +149,86 @@ class Driver:
                 continue
             begun.add(row.cell)
             self._stored.add(row.cell, row.task_index, row.sample)
-            if lane := self._lanes.get(row.cell):
-                lane.result._count(row)
-                lane.result.resumed += 1
-        cells = [(lane.record, lane.tasks) for lane in self._lanes.values()]
-        return next_manifest(self._plan, old, begun, cells), None if retrying else intact
+            if cell := self._cells.get(row.cell):
+                count_episode(cell.result, row)
+                cell.result.resumed += 1
+        cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
+        return next_manifest(self._spec, old, begun, cells), None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
-        return self._plan.retry_failed and row.failed and row.cell in self._lanes
+        return self._spec.retry_failed and has_failed(row) and row.cell in self._cells
 
-    async def _play(self) -> None:
+    async def _play(self, backend: Backend) -> None:
         began = monotonic()
         try:
             async with anyio.create_task_group() as envs:
                 self._scope = envs.cancel_scope
-                for env, lanes in self._envs:
-                    if owing := [lane for lane in lanes if lane.owed]:
-                        envs.start_soon(self._play_env, env, owing)
+                for env in self._spec.envs:
+                    cells = [self._cells[spec.id] for spec in env.cells]
+                    if unfinished := [cell for cell in cells if cell.missing]:
+                        envs.start_soon(self._play_env, backend, env, unfinished)
         finally:
             self.result.seconds = monotonic() - began
-            self.result.stats = _total([stage.stats() for stage in self._stages])
+            parts = [asdict(pool.stats()) for pool in self._pools]
+            self.result.stats = PoolStats(
+                **{name: sum(part[name] for part in parts) for name in asdict(PoolStats())}
+            )
 
-    async def _play_env(self, env: EnvSpec, lanes: list[_Lane]) -> None:
-        env = replace(env, concurrency=min(env.concurrency, sum(lane.owed for lane in lanes)))
+    async def _play_env(self, backend: Backend, env: EnvSpec, cells: list[_Cell]) -> None:
+        size = min(env.settings.size, sum(cell.missing for cell in cells))
+        settings, players = replace(env.settings, size=size), [cell.player for cell in cells]
+        self._pools.append(pool := pool_for(settings))
         try:
-            async with self._engine.open(env, [lane.spec for lane in lanes]) as stage:
-                self._stages.append(stage)
-                queue = list(lanes)
-                async with anyio.create_task_group() as workers:
-                    for _ in range(env.concurrency):
-                        workers.start_soon(self._work, stage, queue)
+            with reserving(sockets_for(settings, players) if self._in_this_process else 0):
+                async with pool, backend.runners(pool, players, plain=True) as runners:
+                    await self._share_sessions(size, dict(zip(cells, runners, strict=True)))
         except Exception as error:
-            for lane in lanes:
-                lane.stop(error)
+            for cell in cells:
+                cell.stop(error)
 
-    async def _work(self, stage: Stage, queue: list[_Lane]) -> None:
-        """Fill one of the env's sessions, always from the cell that holds the fewest."""
-        while queue and not self.result.error:
-            lane = min(queue, key=lambda lane: lane.playing)
-            queue.remove(lane)
-            if lane.result.stopped or (job := next(lane.jobs, None)) is None:
-                continue
-            queue.append(lane)  # at the back, so that equals take turns
-            lane.playing += 1
-            try:
-                self._record(lane, await stage.play(lane.spec.id, job))
-            except (Exception, asyncio.CancelledError) as error:
-                task = asyncio.current_task()
-                if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-                    raise
-                lane.stop(error)  # a policy's own cancellation too: no episode vanishes unsaid
-            finally:
-                lane.playing -= 1
+    async def _share_sessions(self, size: int, runners: dict[_Cell, Runner]) -> None:
+        """Keep the env's sessions filled, each time from the cell that holds the fewest."""
+        queue: dict[Scheduler, Iterator[Job]] = {}
+        free, finished = size, asyncio.Event()
 
-    def _record(self, lane: _Lane, row: Row) -> None:
-        """It never awaits, so an episode that has finished is stored before any cancellation."""
+        def fill(freed: int = 1) -> None:
+            nonlocal free
+            free += freed
+            while free and queue and not self.result.error:
+                scheduler = min(queue, key=lambda each: len(each.playing))
+                if job := next(jobs := queue.pop(scheduler), None):
+                    queue[scheduler] = jobs  # at the back, so that equals take turns
+                    scheduler.start(job)
+                    free -= 1
+            if free == size:
+                finished.set()
+
+        async with AsyncExitStack() as stack:
+            for cell, runner in runners.items():
+                observers: list[Observer] = [partial(self._record, cell), cell.budget.observe]
+                scheduler = Scheduler(runner, observers, cell.stop, fill)
+                self._schedulers[cell.spec.id] = await stack.enter_async_context(
+                    aclosing(scheduler)
+                )
+                queue[scheduler] = cell.jobs(self._stored)
+            stack.callback(queue.clear)
+            fill(0)
+            await finished.wait()
+
+    def _record(self, cell: _Cell, job: Job, episode: Episode) -> None:
+        if self.result.error:
+            return
         try:
             if self._writer:
-                self._writer.append(row)
+                self._writer.append(to_row(cell.spec.id, job, episode))
         except RolloutError as error:
             self.result.error = str(error)
             self._scope.cancel()
-            return
-        lane.result._count(row)
-        lane.budget.record(row.outcome if row.failed else None, row.error or "")
+        else:
+            count_episode(cell.result, episode)
 
 
-def _total(parts: list[PoolStats]) -> PoolStats:
-    names = [each.name for each in fields(PoolStats)]
-    return PoolStats(**{name: sum(getattr(part, name) for part in parts) for name in names})
+def sockets_for(env: EnvSettings, players: list[Player]) -> int:
+    """To the env, and to the models that play it."""
+    models = filter(None, (options_of(each.policy) for each in players))
+    return env.size * env.files_per_session + sum(min(m.concurrency, env.size) for m in models)

@@ -1,88 +1,144 @@
-"""From an env's table in a sweep to the way of reaching it."""
+"""The keys that say how to reach an env. A sweep file has them in a table, and flags name them."""
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import SecretStr
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, SecretStr
 
 from rollout_transports.auth import modal_headers
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker
+from rollout_transports.link import MAX_REPLY_BYTES
 
-from ..pool.settings import Timeouts
-from ..pool.targets import Target, adapter_for, parse_targets
-from .plan import EnvSpec
-from .sweep_file import EnvTable
+from ..pool.arguments import Options
+from ..pool.env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport
+from ..pool.settings import RetryPolicy, Timeouts
+from ..pool.targets import names_an_image
 
-_FOR_DOCKER = {"container_port", "docker_args"}
-_FOR_LAUNCHERS = {"replicas", "env_vars"}
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Seconds = Annotated[FiniteFloat, Field(gt=0)]
+Pause = Annotated[FiniteFloat, Field(ge=0)]
+Names = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
+T = TypeVar("T", bound=Options)
 
-
-def env_spec(name: str, table: EnvTable, folder: Path) -> EnvSpec:
-    targets = _targets(table, folder)
-    adapter = copy.copy(adapter_for(targets, table.adapter))
-    adapter.volatile = frozenset({*adapter.volatile, *table.volatile})
-    given = {"step": table.step_timeout, "startup": table.startup_timeout}
-    timeouts: dict[str, Any] = {key: seconds for key, seconds in given.items() if seconds}
-    if not table.keepalive:
-        timeouts["keepalive"] = None
-    return EnvSpec(
-        name=name,
-        targets=targets,
-        adapter=adapter,
-        timeouts=Timeouts(**timeouts),
-        transport=table.transport,
-        resume=table.resume,
-        reuse=table.reuse,
-        concurrency=table.concurrency,
-        chaos=table.chaos,
-    )
+# Each key, and the field of `Timeouts` or `RetryPolicy` that it sets.
+_TIMEOUTS = {f"{name}_timeout": name for name in Timeouts.model_fields if name != "keepalive"}
+_RETRY = {f"retry_{name}": name for name in RetryPolicy.model_fields if name != "first_contact"}
+_RETRY["first_contact"] = "first_contact"
 
 
-def _targets(table: EnvTable, folder: Path) -> list[Target]:
-    if (table.url is None) == (table.command is None):
-        raise UsageError("give either a url or a command")
-    access, launch = _access(table), {"env": _variables(table), "replicas": table.replicas}
-
-    def target(given: Any) -> Any:
-        if not isinstance(given, str):
-            return given
-        if given.strip().startswith("docker:"):
-            inside = {"port": table.container_port, "run_args": table.docker_args}
-            return Docker(given, **{**inside, **launch, **access})
-        return Endpoint(given, ca_file=table.ca_file and folder / table.ca_file, **access)
-
-    if table.command is not None:
-        targets: list[Target] = [Command(table.command, cwd=folder, **{**launch, **access})]
-    else:
-        several = isinstance(table.url, Sequence) and not isinstance(table.url, str)
-        targets = parse_targets([target(each) for each in (table.url if several else [table.url])])
-
-    idle = set() if any(isinstance(each, Docker) for each in targets) else set(_FOR_DOCKER)
-    idle |= _FOR_LAUNCHERS if all(isinstance(each, Endpoint) for each in targets) else set()
-    if key := min(idle & table.model_fields_set, default=None):
-        needs = "a docker:IMAGE" if key in _FOR_DOCKER else "a docker:IMAGE or a command"
-        raise UsageError(f"{key} needs {needs}; add that or leave it out")
-    return targets
+class Table(BaseModel, extra="forbid", strict=True, defer_build=True):
+    pass
 
 
-def _access(table: EnvTable) -> dict[str, Any]:
-    headers: dict[str, str | SecretStr] = {
-        **(modal_headers(required=True) if table.modal else {}),
-        **table.headers,
-        **{name: _secret("header_env", variable) for name, variable in table.header_env.items()},
-    }
-    token = table.token_env and _secret("token_env", table.token_env).get_secret_value()
-    return {"headers": headers, "token": token, "max_sessions": table.max_sessions}
+class EnvKeys(Table):
+    url: Any = None
+    command: str | list[str] | None = None
+    adapter: Any = None
+    volatile: Names = []
+    transport: Transport = "ws"
+    resume: Resume | None = None
+    reuse: bool = True
+    max_sessions: Count | None = None
+    max_handshakes: Count = MAX_HANDSHAKES
+    max_reply_bytes: Annotated[int, Field(ge=1)] = MAX_REPLY_BYTES
 
+    headers: dict[str, str] = {}
+    header_env: dict[str, str] = {}
+    token_env: str | None = None
+    modal: bool = False
+    ca_file: str | None = None
 
-def _variables(table: EnvTable) -> dict[str, str | SecretStr]:
-    parts = (each.partition("=") for each in table.env_vars)
-    return {name: value if given else _secret("env_vars", name) for name, given, value in parts}
+    timeouts: InstanceOf[Timeouts] | None = None
+    connect_timeout: Seconds | None = None
+    step_timeout: Seconds | None = None
+    acquire_timeout: Seconds | None = None
+    idle_timeout: Seconds | None = None
+    startup_timeout: Seconds | None = None
+    keepalive: bool | Seconds = True
+
+    retry: InstanceOf[RetryPolicy] | None = None
+    first_contact: Pause | None = None
+    retry_deadline: Pause | None = None
+    retry_attempts: Count | None = None
+    retry_backoff: Pause | None = None
+    retry_max_backoff: Pause | None = None
+
+    replicas: Count = 1
+    env_vars: Names = []
+    container_port: Count = 8000
+    docker_args: Names = []
+
+    def settings(self, folder: Path = Path(), spell: Callable[[str], str] = str) -> EnvSettings:
+        """Paths are relative to `folder`. `spell` gives a key as the user wrote it, for errors."""
+        timeouts = self._laid_over(self.timeouts or Timeouts(), _TIMEOUTS)
+        if self.keepalive is not True:
+            timeouts = timeouts.model_copy(update={"keepalive": self.keepalive or None})
+        settings = EnvSettings.of(
+            self._targets(folder, spell),
+            adapter=self.adapter,
+            resume=self.resume,
+            retry=self._laid_over(self.retry or RetryPolicy(), _RETRY),
+            timeouts=timeouts,
+            transport=self.transport,
+            reuse=self.reuse,
+            max_handshakes=self.max_handshakes,
+            max_reply_bytes=self.max_reply_bytes,
+        )
+        if not self.volatile:
+            return settings
+        adapter = copy.copy(settings.adapter)
+        adapter.volatile = frozenset({*adapter.volatile, *self.volatile})
+        return replace(settings, adapter=adapter)
+
+    def _laid_over(self, base: T, keys: dict[str, str]) -> T:
+        given = {field: getattr(self, key) for key, field in keys.items()}
+        return base.model_copy(update={name: v for name, v in given.items() if v is not None})
+
+    def _targets(self, folder: Path, spell: Callable[[str], str]) -> list[Any]:
+        if (self.url is None) == (self.command is None):
+            raise UsageError("give either a url or a command")
+        access = self._access(spell)
+        variables = {
+            name: value if given else _secret(spell("env_vars"), name)
+            for name, given, value in (each.partition("=") for each in self.env_vars)
+        }
+        launch = {"env": variables, "replicas": self.replicas, **access}
+
+        def target(given: Any) -> Any:
+            if not isinstance(given, str):
+                return given
+            endpoint = Endpoint(given, ca_file=self.ca_file and folder / self.ca_file, **access)
+            if not names_an_image(endpoint):
+                return endpoint
+            return Docker(given, port=self.container_port, run_args=self.docker_args, **launch)
+
+        if self.command is not None:
+            targets = [Command(self.command, cwd=folder, **launch)]
+        else:
+            several = isinstance(self.url, Sequence) and not isinstance(self.url, str)
+            targets = [target(each) for each in (self.url if several else [self.url])]
+        for key in ("container_port", "docker_args", "env_vars", "replicas"):
+            either = key in ("env_vars", "replicas")
+            kinds = Docker | Command if either else Docker
+            if key in self.model_fields_set and not any(isinstance(t, kinds) for t in targets):
+                needs = "docker:IMAGE" + f" or {spell('command')}" * either
+                raise UsageError(f"{spell(key)} needs {needs}; add that or leave it out")
+        return targets
+
+    def _access(self, spell: Callable[[str], str]) -> dict[str, Any]:
+        headers: dict[str, str | SecretStr] = {
+            **(modal_headers(required=True) if self.modal else {}),
+            **self.headers,
+            **{name: _secret(spell("header_env"), var) for name, var in self.header_env.items()},
+        }
+        token = self.token_env and _secret(spell("token_env"), self.token_env).get_secret_value()
+        return {"headers": headers, "token": token, "max_sessions": self.max_sessions}
 
 
 def _secret(key: str, variable: str) -> SecretStr:

@@ -27,6 +27,8 @@ class Cell(BaseModel, strict=True):
     tasks: Count = 0
     samples: Count = 1
     tasks_sha256: str = ""
+    seeds_added: bool = False
+    """Whether a task that has no seed is given one, so that its samples are one problem."""
     settings: dict[str, Any] = {}
     """All else that decides the results, and so must be the same when the run is resumed."""
 
@@ -68,8 +70,3 @@ class Row(BaseModel, strict=True):
     steps: list[dict[str, Any]] = []
     last_decision: dict[str, Any] | None = None
     tokens: Tokens | None = None
-
-    @property
-    def failed(self) -> bool:
-        """Whether it broke off without a score. A penalised episode has its score."""
-        return self.outcome not in ("done", "truncated") and self.reward is None

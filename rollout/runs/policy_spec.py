@@ -1,95 +1,100 @@
-"""A policy as a run is told of it: a function, or a model behind an endpoint."""
+"""A policy as a run is told of it, and what a resume knows it by."""
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rollout_envs.adapter import Adapter
+import anyio
+
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
 from ..agents.options import ModelOptions
-from ..agents.policy import ModelPolicy
+from ..agents.policy import ModelPolicy, options_of
+from ..episodes.batching import Batched
 from ..episodes.episode import Policy
-from ..episodes.policies import default_name, find_policy
-from ..pool.targets import Target
+from ..episodes.named_policies import default_name, find_policy
+from ..pool.env_settings import EnvSettings
 from .masking import checksum
 
-
-@dataclass(frozen=True)
-class FunctionSpec:
-    """The function itself, its name, or `None` for the env's default. `args` are its keywords."""
-
-    function: Policy | str | None = None
-    args: Mapping[str, Any] = field(default_factory=dict)
-
-    def load(self, target: Target, adapter: Adapter) -> Policy:
-        given = self.function
-        if not (callable(given) or isinstance(given, str | None)):
-            raise UsageError(f"a policy is a function of the episode, not {type(given).__name__}")
-        function = given if callable(given) else find_policy(given, target, adapter)
-        if problem := _cannot_take(function, self.args):
-            raise UsageError(
-                f"{self.name(target)} cannot be called with the episode"
-                f"{' and its args' if self.args else ''} ({problem}); fix its parameters"
-            )
-        return partial(function, **self.args) if self.args else function
-
-    def takes(self, keyword: str, target: Target, adapter: Adapter) -> bool:
-        given = self.function
-        function = given if callable(given) else find_policy(given, target, adapter)
-        return not _cannot_take(function, {keyword: None}, whole=False)
-
-    def name(self, target: Target) -> str:
-        given = self.function
-        while isinstance(given, partial):
-            given = given.func
-        if isinstance(given, ModelPolicy):
-            return repr(given)
-        if given is None or isinstance(given, str):
-            return given or default_name(target)
-        named: Any = given if hasattr(given, "__qualname__") else type(given)
-        return f"{named.__module__}:{named.__qualname__}"
-
-    def identity(self, target: Target) -> dict[str, Any]:
-        """What a resume must find unchanged. The function's code is beyond us."""
-        given, args = self.function, dict(self.args)
-        if isinstance(given, partial):
-            # With no name to go by, any text among the positional ones may be a secret.
-            placed = [checksum(each) if isinstance(each, str) else each for each in given.args]
-            args = {str(at): each for at, each in enumerate(placed)} | given.keywords | args
-        elif isinstance(given, ModelPolicy):
-            args = given._options.decisive()
-        return {"policy": self.name(target), "args": args}
+BATCHED = "rollout:batched"
 
 
 @dataclass(frozen=True)
-class ModelSpec:
-    model: str
-    base_url: str | Endpoint
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """The fields of `ModelOptions`."""
-
-    @property
-    def concurrency(self) -> int:
-        return ModelOptions(**self.options).concurrency
-
-    def load(self, target: Target, adapter: Adapter) -> Policy:
-        """Only as a check: the one that plays is made when the env can be asked for its actions."""
-        return ModelPolicy(self.model, base_url=self.base_url, adapter=adapter, **self.options)
-
-    def name(self, target: Target) -> str:
-        return self.model
-
-    def identity(self, target: Target) -> dict[str, Any]:
-        where = self.base_url if isinstance(self.base_url, Endpoint) else Endpoint(self.base_url)
-        decisive = ModelOptions(**self.options).decisive()
-        return {"model": self.model, "base_url": where.url, **decisive}
+class PolicySpec:
+    policy: Policy
+    name: str
+    identity: dict[str, Any]
+    """What a resume must find unchanged. A function's code is beyond us."""
 
 
-PolicySpec = FunctionSpec | ModelSpec
+def model_spec(
+    model: str, base_url: str | Endpoint, options: Mapping[str, Any], limiter: anyio.Semaphore
+) -> PolicySpec:
+    policy = ModelPolicy(model, base_url=base_url, limiter=limiter, **options)
+    where = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
+    identity = {"model": model, "base_url": where.url, **ModelOptions(**options).decisive()}
+    return PolicySpec(policy, model, identity)
+
+
+def function_spec(
+    given: Policy | str | None, args: Mapping[str, Any], env: EnvSettings
+) -> PolicySpec:
+    """`given` is the function, its name, or `None` for the env's default."""
+    function = find_policy(given, env)
+    known: dict[str, Any] = dict(args)
+    if isinstance(given, partial):
+        # With no name to go by, any text among the positional ones may be a secret.
+        placed = [checksum(each) if isinstance(each, str) else each for each in given.args]
+        known = {str(at): each for at, each in enumerate(placed)} | given.keywords | known
+    elif options := options_of(given):
+        known = options.decisive()
+    name = _name_of(given) if callable(given) else given or default_name(env)
+    if problem := _cannot_take(function, args):
+        raise UsageError(
+            f"{name} cannot be called with the episode"
+            f"{' and its args' if args else ''} ({problem}); fix its parameters"
+        )
+    wraps = ", ".join(_wrapped(given))
+    return PolicySpec(
+        partial(function, **args) if args else function,
+        f"{name}({wraps})" if wraps else name,
+        {"policy": name, "wraps": wraps or None, "args": known},
+    )
+
+
+def takes(function: Policy, keyword: str) -> bool:
+    return not _cannot_take(function, {keyword: None}, whole=False)
+
+
+def _name_of(policy: Any) -> str:
+    while isinstance(policy, partial):
+        policy = policy.func
+    if isinstance(policy, ModelPolicy):
+        return repr(policy)
+    if isinstance(policy, Batched):
+        return BATCHED
+    named = policy if hasattr(policy, "__qualname__") else type(policy)
+    return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
+
+
+def _wrapped(policy: Any, depth: int = 3) -> list[str]:
+    """The names of the functions that a callable object holds. Never its state, which changes."""
+    while isinstance(policy, partial):
+        policy = policy.func
+    if not depth or hasattr(policy, "__qualname__") or isinstance(policy, ModelPolicy):
+        return []
+    if isinstance(policy, Batched):
+        inner: list[Any] = [policy.model]
+    else:
+        held = getattr(policy, "__dict__", {}).values()
+        inner = [each for each in held if inspect.isroutine(each) or isinstance(each, _WRAPPERS)]
+    return [name for each in inner for name in (_name_of(each), *_wrapped(each, depth - 1))]
+
+
+_WRAPPERS = (partial, Batched, ModelPolicy)
 
 
 def _cannot_take(function: Policy, args: Mapping[str, Any], *, whole: bool = True) -> str | None:

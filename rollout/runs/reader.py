@@ -8,9 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import UsageError, describe
 
-from ..pool.settings import describe
 from .episode_set import EpisodeSet
 from .format import EPISODES, FORMAT, MANIFEST, Manifest, Row
 

@@ -1,6 +1,7 @@
-"""What a run directory already holds, and whether a plan may add to it."""
+"""What a run directory already holds, and whether a run may add to it."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -8,19 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from rollout_envs.client import ClientAdapter
-from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
-from ..pool.settings import link_settings
-from ..pool.targets import Target
 from .format import EPISODES, MANIFEST, Cell, Manifest
 from .masking import checksum, masked
-from .plan import CellSpec, EnvSpec, RunPlan
+from .policy_spec import BATCHED
 from .reader import read_manifest
 from .rows import as_json
+from .specs import CellSpec, EnvSpec, RunSpec
 from .tasks import TaskSet
 
 _ADDRESSES = ("env", "env_vars", "base_url")
+_BATCHED_IN_FORMAT_1 = "rollout.training.batching:_Batched"
 
 
 def stored_manifest(directory: Path | None) -> Manifest | None:
@@ -36,28 +36,31 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
-    adapter = env.adapter.client if isinstance(env.adapter, ClientAdapter) else env.adapter
-    step_timeout = link_settings(env.adapter, env.timeouts).reply_timeout
+    targets, adapter, rules = env.settings.targets, env.settings.adapter, cell.rules
+    adapter = adapter.client if isinstance(adapter, ClientAdapter) else adapter
+    # A variable's value may be a secret, marked or not, so none is kept.
+    variables = {f"{k} ({checksum(v)})" for each in targets for k, v in each.variables.items()}
     settings = {
-        "env": sorted(target.url for target in env.targets),
-        "env_vars": sorted({pair for target in env.targets for pair in _variables(target)}) or None,
+        "env": sorted(target.label for target in targets),
+        "env_vars": sorted(variables) or None,
         "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
-        **masked(cell.policy.identity(env.targets[0])),
-        "max_steps": cell.max_steps,
-        "penalty": cell.penalty,
+        **masked(cell.policy.identity),
+        "max_steps": rules.max_steps,
+        "penalty": rules.penalty,
         # With a penalty, the timeout decides rewards.
-        "step_timeout": None if cell.penalty is None else step_timeout,
+        "step_timeout": None if rules.penalty is None else env.settings.links.reply_timeout,
         "reset": cell.reset,
     }
     return Cell(
         id=cell.id,
         env=env.name,
-        policy=cell.policy_name,
+        policy=cell.label,
         params=as_json(cell.params),
         episodes=tasks.count * cell.samples,
         tasks=tasks.count,
         samples=cell.samples,
         tasks_sha256=digest,
+        seeds_added=cell.samples > 1,
         settings=as_json(
             {key: value for key, value in settings.items() if value not in (None, {})}
         ),
@@ -65,37 +68,50 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
 
 
 def next_manifest(
-    plan: RunPlan, old: Manifest | None, begun: set[str], cells: list[tuple[Cell, TaskSet]]
+    spec: RunSpec, old: Manifest | None, begun: set[str], cells: list[tuple[Cell, TaskSet]]
 ) -> Manifest:
     """Only cells that have rows are held to their settings, and they stay on record for good."""
     new = [cell for cell, _ in cells]
     if old is None or not begun:
         started = datetime.now(UTC).isoformat(timespec="seconds")
         return Manifest(
-            kind=plan.kind, cells=new, version=version("openenv-rollout"), started=started
+            kind=spec.kind, cells=new, version=version("openenv-rollout"), started=started
         )
-    if old.kind != plan.kind:
-        raise UsageError(f"{plan.out} holds a {old.kind}; give this {plan.kind} another directory")
+    if old.kind != spec.kind:
+        raise UsageError(f"{spec.out} holds a {old.kind}; give this {spec.kind} another directory")
     earlier = {cell.id: cell for cell in old.cells if cell.id in begun}
     for cell, tasks in cells:
-        was = earlier.pop(cell.id, None)
-        if was and (differences := list(_differences(was, cell, tasks, plan.moved))):
+        if (was := earlier.pop(cell.id, None)) is None:
+            continue
+        where = f"{spec.out}{f' ({cell.id})' if spec.kind == 'sweep' else ''}"
+        cautions = list(_carry_over(was, cell, tasks))
+        if differences := list(_differences(was, cell, tasks, spec.moved)):
             raise UsageError(
-                f"cannot resume {plan.out}{f' ({cell.id})' if plan.kind == 'sweep' else ''}: "
-                f"{'; '.join(differences)}. Go back to those settings, or choose another directory"
+                f"cannot resume {where}: {'; '.join(differences)}. "
+                "Go back to those settings, or choose another directory"
             )
+        for caution in cautions:
+            warnings.warn(f"resuming {where}: {caution}", stacklevel=1)
     return old.model_copy(update={"cells": [*new, *earlier.values()]})
 
 
-def _variables(target: Target) -> list[str]:
-    """What a launched server is given. A value may be a secret, marked or not, so none is kept."""
-    if isinstance(target, Endpoint):
-        return []
-    return [
-        f"{name} ({checksum(value)})"
-        for name, value in target._env.items()
-        if value not in target._secrets
-    ]
+def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
+    """Bring a stored cell into today's terms, and keep its seeding. Yields what to warn of."""
+    if was.settings.get("policy") == _BATCHED_IN_FORMAT_1:
+        was.settings["policy"] = BATCHED
+    if "wraps" in now.settings and "wraps" not in was.settings:
+        was.settings["wraps"] = now.settings["wraps"]
+        yield (
+            f"it stored only the policy's class, so nothing shows that {now.settings['wraps']} "
+            "played its episodes. If another function did, choose another directory"
+        )
+    wanted, now.seeds_added = now.seeds_added, was.seeds_added
+    reset = now.settings.get("reset", {})
+    if wanted and not was.seeds_added and "seed" not in reset and tasks.lacks_seeds():
+        yield (
+            "its tasks were played with no seed, and still are, so on a random env the samples of "
+            "a task are different problems. In a new directory they would share a seed"
+        )
 
 
 def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[str]:

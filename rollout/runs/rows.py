@@ -1,24 +1,21 @@
-"""Turns an episode, which may hold anybody's objects, into the row that is stored."""
+"""Between an episode, which may hold anybody's objects, and the row that is stored."""
 
 import dataclasses
 import json
 import math
-import traceback
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from rollout_transports.errors import RolloutError
+from rollout_transports.messages import StepResult
 
-from ..episodes.episode import Decision, Episode, Step
-from ..episodes.player import Job
+from ..episodes.episode import Decision, Episode, Job, Step
+from ..episodes.scoring import StoredError, error_text
 from .format import Row, Tokens
 
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
-_MAX_ERROR_CHARACTERS = 4000
 
 
 def to_row(cell: str, job: Job, episode: Episode) -> Row:
@@ -45,11 +42,39 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
     )
 
 
-def error_text(error: BaseException) -> str:
-    """With the line that raised it, unless it is one of ours, which explain themselves."""
-    text = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
-    frames = [] if isinstance(error, RolloutError) else traceback.extract_tb(error.__traceback__)
-    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+def to_episode(row: Row) -> Episode:
+    """Its observations and actions stay plain JSON, and its error is only text."""
+
+    def decision(fields: Any, action: Any) -> Decision | None:
+        if not isinstance(fields, dict):
+            return None
+        return Decision(
+            action, **{name: fields[name] for name in _DECISION_FIELDS if name in fields}
+        )
+
+    def reply(fields: dict[str, Any]) -> tuple[Any, Any, bool, dict[str, Any]]:
+        get = fields.get
+        return get("observation"), get("reward"), get("done", False), get("metadata", {})
+
+    last = row.last_decision
+    return Episode(
+        dict(row.task),
+        row.task_index,
+        row.sample,
+        row.attempts,
+        first=None if row.first is None else StepResult(*reply(row.first)),
+        steps=[
+            Step(
+                step.get("action"), *reply(step), decision(step.get("decision"), step.get("action"))
+            )
+            for step in row.steps
+        ],
+        outcome=row.outcome,
+        reward=row.reward,
+        error=None if row.error is None else StoredError(row.error),
+        last_decision=decision(last, last and last.get("action")),
+        seconds=row.seconds,
+    )
 
 
 def as_json(value: Any, depth: int = 5) -> Any:

@@ -1,6 +1,7 @@
 """Tasks from a server's Task API. A task is chosen by giving its split and index to the reset."""
 
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -11,18 +12,15 @@ from rollout_transports.errors import RolloutError, StepTimeout, UsageError
 from rollout_transports.http_client import HttpClient
 from rollout_transports.messages import encode
 
-from ..pool.settings import RetryPolicy, link_settings, retry
-from ..pool.supply import is_transient
-from ..pool.targets import open_targets
-from .plan import EnvSpec
+from ..pool.settings import ask_patiently
+from .specs import EnvSpec
 from .tasks import Numbered, Split
 
 
 async def fetch_split(env: EnvSpec, split: Split) -> Numbered:
-    links, patience = link_settings(env.adapter, env.timeouts), RetryPolicy()
-    patience = RetryPolicy(deadline=patience.first_contact)
+    settings, links = env.settings, env.settings.links
     async with (
-        open_targets(env.targets[:1], env.adapter, env.timeouts) as endpoints,
+        replace(settings, targets=settings.targets[:1]).open_targets() as endpoints,
         aclosing(HttpClient(endpoints[0], links)) as http,
     ):
 
@@ -60,7 +58,7 @@ async def fetch_split(env: EnvSpec, split: Split) -> Numbered:
                     )
             raise _no_task_api(env)
 
-        count = await retry(patience, count_tasks, when=is_transient)
+        count = await ask_patiently(settings.retry, count_tasks)
     return Numbered("index", 0, min(count, split.limit or count), {"split": split.name})
 
 

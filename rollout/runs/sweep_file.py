@@ -4,11 +4,9 @@ import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
     Field,
     FiniteFloat,
     InstanceOf,
@@ -20,28 +18,20 @@ from pydantic_core import ErrorDetails
 from rollout_transports.errors import UsageError
 
 from ..agents.options import ModelOptions
-from ..episodes.stream import MAX_FAILURE_RATE
-from ..pool.pool import Resume
-from .plan import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS
-from .tasks import MAX_TASKS, as_text, checked_json, read_bytes
+from ..episodes.scoring import MAX_FAILURE_RATE
+from .env_table import Count, EnvKeys, Names, Seconds, Table
+from .tasks import MAX_TASKS, as_text, read_bytes
 
+DEFAULT_CONCURRENCY = 32
+DEFAULT_MAX_STEPS = 1000  # some envs never end an episode
 MAX_FILE_BYTES = 16 * 2**20
 MAX_SAMPLES = 1_000_000
 
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Seconds = Annotated[FiniteFloat, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Names = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
+T = TypeVar("T", bound=Table)
 
 
-class _Table(BaseModel, extra="forbid", strict=True):
-    pass
-
-
-T = TypeVar("T", bound=_Table)
-
-
-class Playing(_Table):
+class Playing(Table):
     """These may be set at the top of the file, and again for one env."""
 
     episodes: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
@@ -51,47 +41,24 @@ class Playing(_Table):
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     max_steps: Count = DEFAULT_MAX_STEPS
     penalty: FiniteFloat | None = None
-    reset: dict[str, Any] = {}
+    policy_timeout: Seconds | None = None
+    reset: dict[str, Any] = Field(default_factory=dict)
     concurrency: Count = DEFAULT_CONCURRENCY
     chaos: Share = 0.0
 
 
-class EnvTable(Playing):
-    url: Any = None
-    command: str | list[str] | None = None
-    adapter: Any = None
-    volatile: Names = []
-    transport: Literal["ws", "http"] = "ws"
-    resume: Resume | None = None
-    reuse: bool = True
-    max_sessions: Count | None = None
-
-    headers: dict[str, str] = {}
-    header_env: dict[str, str] = {}
-    token_env: str | None = None
-    modal: bool = False
-    ca_file: str | None = None
-
-    step_timeout: Seconds | None = None
-    startup_timeout: Seconds | None = None
-    keepalive: bool = True
-
-    replicas: Count = 1
-    env_vars: Names = []
-    container_port: Count = 8000
-    docker_args: Names = []
-
+class EnvTable(Playing, EnvKeys):
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, given: Any) -> Any:
         return dict(given) if isinstance(given, Mapping) else {"url": given}
 
 
-class PolicyTable(_Table, extra="allow"):
+class PolicyTable(Table, extra="allow"):
     """Its other keys are a model's options."""
 
     policy: Any = None
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     model: str | None = None
     base_url: Any = None
     envs: Names | None = None
@@ -105,7 +72,7 @@ class PolicyTable(_Table, extra="allow"):
 class SweepFile(Playing):
     envs: Annotated[dict[str, EnvTable], Field(min_length=1)]
     policies: Annotated[dict[str, PolicyTable], Field(min_length=1)]
-    grid: dict[str, Any] = {}
+    grid: dict[str, Any] = Field(default_factory=dict)
     out: str | InstanceOf[Path] | None = None
     max_failure_rate: Share = MAX_FAILURE_RATE
 
@@ -122,20 +89,14 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
 
 
 def parse_sweep(given: Mapping[str, Any]) -> SweepFile:
-    sweep = _parse(SweepFile, dict(given))
+    sweep = parse_table(SweepFile, dict(given))
     for name, table in sweep.policies.items():
         _check_options(f"policies.{name}.", table)
     return sweep
 
 
-def parse_playing(**given: Any) -> Playing:
-    playing = _parse(Playing, given)
-    checked_json(playing.reset, "reset")
-    return playing
-
-
 def parse_policy(given: Any) -> PolicyTable:
-    table = _parse(PolicyTable, given)
+    table = parse_table(PolicyTable, given)
     _check_options("", table)
     return table
 
@@ -148,7 +109,7 @@ def unknown_key(prefix: str, key: str, known: list[str]) -> str:
     return f"unknown key {prefix}{key[:100]} ({fix})"
 
 
-def _parse(table: type[T], given: Any) -> T:
+def parse_table(table: type[T], given: Any) -> T:
     try:
         return table.model_validate(given)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""TaskOwner, which are reset arguments: from seeds, from a list or a file, or from a server's split."""
+"""Tasks, which are reset arguments: from seeds, from a list or a file, or from a server's split."""
 
 import hashlib
 import io
@@ -14,6 +14,8 @@ from pydantic_core import from_json
 
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
+
+from ..episodes.group import with_seed
 
 DEFAULT_EPISODES = 100
 MAX_TASKS = 10_000_000
@@ -36,6 +38,9 @@ class Numbered:
     def __iter__(self) -> Iterator[Task]:
         return ({**self.fixed, self.key: self.first + index} for index in range(self.count))
 
+    def lacks_seeds(self) -> bool:
+        return self.key != "seed"
+
     def digest(self, count: int) -> str:
         """The same for any two sets whose first `count` tasks are the same."""
         return hashlib.sha256(encode({**self.fixed, self.key: self.first})).hexdigest()
@@ -51,10 +56,13 @@ class Listed:
     def __iter__(self) -> Iterator[Task]:
         return map(from_json, io.BytesIO(self.lines))
 
+    def lacks_seeds(self) -> bool:
+        return any("seed" not in task for task in self)
+
     def digest(self, count: int) -> str:
         digest = hashlib.sha256()
         for task in itertools.islice(self, count):
-            digest.update(json.dumps(task, sort_keys=True).encode())
+            digest.update(_canonical(task).encode())
         return digest.hexdigest()
 
 
@@ -89,6 +97,15 @@ def choose_tasks(
         raise UsageError("tasks is a file or a list of reset arguments, such as [{'seed': 1}]")
     placed = ((f"item {number}", task) for number, task in enumerate(tasks, 1))
     return _listed("tasks", placed, episodes)
+
+
+def seeded(task: Task, index: int) -> Task:
+    """The task with a seed, which is the same in every cell and directory that has it there."""
+    return task if "seed" in task else with_seed(task, index, _canonical(task))
+
+
+def _canonical(task: Task) -> str:
+    return json.dumps(task, sort_keys=True)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

@@ -53,7 +53,7 @@ class RunWriter:
             file.write(json.dumps(manifest.model_dump(), indent=2).encode() + b"\n")
 
     def set_aside(self, unwanted: Callable[[Row], bool]) -> None:
-        """Move rows to `retried.jsonl`, so that their episodes are owed again."""
+        """Move rows to `retried.jsonl`, so that their episodes are missing again."""
         seen = EpisodeSet()
         with (
             self._writing(),

@@ -34,7 +34,7 @@ class FaultRelay:
 
     A cut sends `close_code` first if there is one. `delay` holds each request back, in seconds.
     These four may be changed while it runs. Open it with `async with`, or with `with` to give it
-    a thread of its own.
+    a thread of its own. Raises `UsageError` for a bad argument.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class FaultRelay:
 
     @property
     def connections(self) -> int:
+        """How many clients are connected now."""
         return len(self._pipes)
 
     def plan(self, *faults: Fault | None) -> None:
@@ -98,8 +99,7 @@ class FaultRelay:
         await self._tasks.aclose()
 
     def __enter__(self) -> Self:
-        self._thread = LoopThread()
-        self._thread.enter(self)
+        self._thread = LoopThread.holding(self)
         return self
 
     def __exit__(self, *exc_info: object) -> None:

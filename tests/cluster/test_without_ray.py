@@ -34,9 +34,9 @@ def test_shares_add_up_and_each_can_be_filled(size, caps, most):
 
 async def test_a_missing_extra_is_named_before_anything_is_written(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(UsageError, match=r"openenv-rollout\[ray\]"):
+    with pytest.raises(UsageError, match=r"\.\[ray\]"):
         await rollout.run(out=tmp_path / "run", ray=RayCluster())
-    with pytest.raises(UsageError, match=r"openenv-rollout\[ray\]"):
+    with pytest.raises(UsageError, match=r"\.\[ray\]"):
         await rollout.load("builtin:guess", ray=RayCluster())
     assert not (tmp_path / "run").exists()
 

@@ -27,10 +27,10 @@ from rollout import (
     TooManyFailures,
     UsageError,
 )
+from rollout.agents.token_model import ChatTokens
 from rollout.pool.session import Session
 from rollout.testing import FaultRelay
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
-from rollout.trainers.trl.chat import ChatTokens
 from rollout.trainers.trl.tool_methods import tool_method
 from rollout_envs.embedded.cue import CueAdapter
 from rollout_envs.tools import ToolsAdapter

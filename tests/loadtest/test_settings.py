@@ -1,4 +1,4 @@
-"""What is refused before anything is sent. A `LoadPlan` does no I/O, so no address here is dialled."""
+"""What is refused before anything is sent. A `LoadPlan` does no I/O, so nothing here is dialled."""
 
 import math
 

@@ -17,7 +17,8 @@ from rollout import (
     Timeouts,
     UsageError,
 )
-from rollout_transports.dialects import CodeSensei, Dialect
+from rollout_envs.codesensei import CodeSenseiDialect
+from rollout_transports.dialects import Dialect
 from rollout_transports.messages import encode
 from tests.support.processes import until
 from tests.support.scripted import observation, scripted
@@ -204,6 +205,6 @@ async def test_a_loop_over_refused_calls_can_be_cancelled(pool):
                     await pool.gather_steps(envs, [{}])
 
 
-@pytest.mark.parametrize("dialect", [Dialect(), CodeSensei()], ids=["standard", "flat"])
+@pytest.mark.parametrize("dialect", [Dialect(), CodeSenseiDialect()], ids=["standard", "flat"])
 def test_a_lone_surrogate_in_an_action_is_sent_escaped(dialect):
     assert rb'"\ud83d"' in dialect.frame("step", encode({"proposed_fix": "\ud83d"}))

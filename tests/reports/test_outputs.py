@@ -37,7 +37,7 @@ def test_the_command_prints_tables_and_writes_the_page(tmp_path):
     assert re.search(r"large-32b +0.654 +0.575 to 0.733 +65.4% +94.7% +237 +3 lost", done.stdout)
     assert "large-32b vs medium-8b: too close to call" in done.stdout
     assert "large-32b vs small-1b: large-32b is better" in done.stdout
-    assert "9 of 1,440 episodes still owed" in done.stdout
+    assert "9 of 1,440 episodes still missing" in done.stdout
     assert done.stderr == f"Wrote {tmp_path}/report.html\n"
 
 
@@ -122,7 +122,7 @@ def test_a_list_of_directories_is_explained():
 def test_every_output_copes_with_odd_runs(tmp_path, capsys, rewards):
     write_run(tmp_path, rows_of("a", rewards) + rows_of("b", rewards[::-1]), a={"episodes": 5})
     show_scores(result := report(tmp_path))
-    assert "still owed" in capsys.readouterr().out
+    assert "still missing" in capsys.readouterr().out
     result.write_csv(tmp_path / "s.csv")
     json.dumps(result.to_dict(), allow_nan=False)
     assert len(page_of(tmp_path)[1]) == 2 * len(rewards)

@@ -129,7 +129,7 @@ def test_episodes_without_a_reward_are_beside_the_score_and_not_in_it(tmp_path):
     assert (cell.episodes, cell.owed, cell.forfeited, cell.restarted) == (8, 2, 1, 1)
     assert (cell.prompt_tokens, cell.completion_tokens, cell.mean_steps) == (8, 3, 2 / 3)
     assert [cell.seconds_p50, cell.seconds_p95] == pytest.approx(np.percentile([1, 2, 4], [50, 95]))
-    assert "2 of 10 episodes still owed" in result.notes[0]
+    assert "2 of 10 episodes still missing" in result.notes[0]
     assert "No reward for 5 of 8" in result.notes[1]
 
 

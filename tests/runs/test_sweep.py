@@ -2,16 +2,17 @@ import asyncio
 import pickle
 import sys
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import anyio
 import pytest
 
 from rollout import UsageError, run, sweep
-from rollout.runs.driver import Driver
-from rollout.runs.engine import LocalEngine
-from rollout.runs.grid import plan_sweep
+from rollout.episodes.backend import Backend, Cluster
+from rollout.pool.pool import context_of, pool_for
+from rollout.runs.planning import plan_sweep
 from rollout.runs.reader import read_manifest
+from rollout.runs.rows import to_episode, to_row
 from rollout_transports.endpoint import headers_of
 from tests.support import history
 from tests.support.chat_server import chat_server, halving
@@ -142,7 +143,7 @@ async def test_cells_can_be_added_and_left_out_but_not_changed(tmp_path):
         await run(out=tmp_path)
 
 
-async def test_a_dry_run_counts_what_is_owed_and_writes_nothing(tmp_path):
+async def test_a_dry_run_counts_what_is_missing_and_writes_nothing(tmp_path):
     tables = {"episodes": 5, "envs": {"g": "builtin:guess"}, "policies": {"best": {}}}
     [cell] = (await sweep(tables, out=tmp_path / "out", dry_run=True)).cells
     assert (cell.planned, cell.finished, list(tmp_path.iterdir())) == (5, 0, [])
@@ -209,14 +210,18 @@ def test_an_env_table_says_all_that_the_command_line_can(monkeypatch):
     remote |= {"transport": "http", "resume": "off", "step_timeout": 5, "keepalive": False}
     boxed = {"url": "docker:img", "replicas": 3, "env_vars": ["A=1", "KEY"], "container_port": 80}
     plan = plan_sweep({"envs": {"remote": remote, "boxed": boxed}, "policies": {"p": adding}})
-    first, second = (part.env for part in plan.envs)
-    sent = {name.lower(): value for name, value in headers_of(first.targets[1]).items()}
+    first, second = (part.settings for part in plan.envs)
+    sent = {name.lower(): value for name, value in headers_of(first.targets[1].endpoint).items()}
     assert sent == {"authorization": "Bearer t0ken", "x-key": "k3y", "x-team": "a"}
     assert {"at", "pid"} <= first.adapter.volatile
     assert (first.transport, first.resume) == ("http", "off")
     assert (first.timeouts.step, first.timeouts.keepalive) == (5, None)
-    [docker] = second.targets
-    assert (docker.replicas, docker._port, docker._env) == (3, 80, {"A": "1", "KEY": "k3y"})
+    docker = second.targets[0]._launch
+    assert (docker.replicas, docker.start.__self__._port, docker.env) == (
+        3,
+        80,
+        {"A": "1", "KEY": "k3y"},
+    )
 
 
 async def test_a_command_is_started_and_its_variables_are_held_to(tmp_path):
@@ -231,24 +236,27 @@ async def test_a_command_is_started_and_its_variables_are_held_to(tmp_path):
         await sweep(tables("hard"), out=tmp_path)
 
 
-async def test_all_that_crosses_to_an_engine_can_be_pickled():
+async def test_all_that_crosses_to_another_process_can_be_pickled():
     def sent(value):
         return pickle.loads(pickle.dumps(value))
 
-    class Elsewhere:
+    class Elsewhere(Backend, Cluster):
+        def _backend(self):
+            return nullcontext(self)
+
         @asynccontextmanager
-        async def open(self, env, cells):
-            async with LocalEngine().open(sent(env), sent(cells)) as self.stage:
-                yield self
+        async def runners(self, pool, players, plain):
+            async with (
+                pool_for(sent(context_of(pool).settings)) as own,
+                super().runners(own, sent(players)) as [self.runner],
+            ):
+                yield [self]
 
-        async def play(self, cell, job):
-            return sent(await self.stage.play(cell, sent(job)))
-
-        def stats(self):
-            return sent(self.stage.stats())
+        async def play(self, job):
+            return to_episode(sent(to_row("", job, await self.runner.play(sent(job)))))
 
     tables = {"episodes": 5, "envs": {"g": "builtin:guess"}, "policies": {"best": {}}}
-    assert means(await Driver(plan_sweep(tables), Elsewhere()).run()) == {"g/best": 1}
+    assert means(await sweep(tables, ray=Elsewhere())) == {"g/best": 1}
 
 
 async def test_the_example_needs_no_model_and_no_network(tmp_path):

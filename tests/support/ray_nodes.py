@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import anyio
 
 from rollout import Decision
-from rollout.cluster.connection import local_node, on_loopback
+from rollout.cluster.ray_shim import local_node, on_loopback
 from tests.support import history
 from tests.support.processes import ROOT
 

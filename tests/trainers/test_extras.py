@@ -10,5 +10,5 @@ import pytest
 def test_a_missing_library_names_the_extra(monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"rollout.trainers.{extra}", raising=False)
-    with pytest.raises(ImportError, match=rf"pip install 'openenv-rollout\[{extra}\]'"):
+    with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
         importlib.import_module(f"rollout.trainers.{extra}")

@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 import anyio
-import tenacity
 
+from .backoff import Backoff
 from .concurrency import TaskOwner, side_by_side
 from .connector import Connector
 from .dialects import server_error
@@ -20,7 +20,7 @@ from .errors import (
     ProtocolError,
     RolloutError,
     ServerFull,
-    StepTimeout,
+    is_transient,
 )
 from .events import log
 from .link import Link, LinkSettings
@@ -45,13 +45,8 @@ def _session_id(reply: dict[str, Any]) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _patiently(seconds: float, *also: type[RolloutError]) -> tenacity.AsyncRetrying:
-    return tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type((LinkLost, ConnectFailed, *also)),
-        wait=tenacity.wait_exponential(multiplier=0.02, max=seconds / 10),
-        stop=tenacity.stop_before_delay(seconds),
-        reraise=True,
-    )
+def _within(seconds: float) -> Backoff:
+    return Backoff(0.02, seconds / 10, deadline=seconds)
 
 
 class AttachConnector(Connector):
@@ -101,7 +96,9 @@ class AttachConnector(Connector):
                 return None
 
         with contextlib.suppress(RolloutError):
-            fresh: Link | None = await _patiently(self.settings.connect_timeout, EnvError)(attempt)
+            fresh = await _within(self.settings.connect_timeout).retry(
+                attempt, when=lambda error: isinstance(error, LinkLost | ConnectFailed | EnvError)
+            )
             if fresh is not None:
                 del self._ids[link]
             return fresh
@@ -192,7 +189,7 @@ class AttachConnector(Connector):
                 await self.http.fetch_json("/mcp", request, timeout=self.settings.connect_timeout)
 
         with contextlib.suppress(RolloutError):  # it stays in the set for a last try at the end
-            await _patiently(patience, StepTimeout)(attempt)
+            await _within(patience).retry(attempt, when=is_transient)
             self._unclosed.discard(session_id)
 
     def _unsupported(self) -> ProtocolError:

@@ -1,7 +1,7 @@
 """Opens and closes the links to one endpoint, and owns what they share."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
@@ -26,7 +26,7 @@ class Connector:
         """The links that are open now."""
         self._tls = tls_context(endpoint)
         self._buffer = memoryview(bytearray(_READ_BUFFER))
-        self._tasks = TaskOwner()
+        self.tasks = TaskOwner()
         self._http: HttpClient | None = None
 
     @property
@@ -58,6 +58,15 @@ class Connector:
         """Close a link and free its slot on the server. Never raises."""
         await link.aclose()
 
+    async def schema(self) -> dict[str, Any] | None:
+        """The server's `/schema`, or `None` if it has none."""
+        try:
+            return await self.http.fetch_json("/schema")
+        except RolloutError as error:
+            if error.status == 404:
+                return None
+            raise
+
     async def is_up(self) -> bool:
         """Whether anything but a gateway answers at the address."""
         try:
@@ -69,7 +78,7 @@ class Connector:
     async def aclose(self) -> None:
         for link in list(self.links):
             link.abort()
-        await self._tasks.aclose()
+        await self.tasks.aclose()
         if self._http is not None:
             await self._http.aclose()
         await asyncio.sleep(0)  # aborted transports close their sockets in the next turn

@@ -1,12 +1,10 @@
 """Wire formats, as pure functions: a request to bytes, and bytes to a reply or a typed error."""
 
-import json
 import math
-import uuid
 from typing import Any
 
-from .errors import EnvError, RolloutError, ServerFull, UsageError
-from .messages import Kind, Reply, StepResult, decode, encode, not_the_protocol
+from .errors import EnvError, RolloutError, ServerFull
+from .messages import Kind, Reply, StepResult, decode, not_the_protocol
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
 _ADVICE = {
@@ -21,6 +19,12 @@ class Dialect:
 
     goodbye: bytes | None = b'{"type":"close"}'
     refuses_when_full = True
+    http_link: type[Any] | None = None
+    """The kind of `HttpLink` that carries it. Without one, the server is asked what it is."""
+
+    def recognises(self, first: Any) -> bool:
+        """Whether this first observation proves that a server is of this dialect."""
+        return False
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
         if kind == "step":
@@ -35,7 +39,7 @@ class Dialect:
         if type(data) is not dict:
             raise not_the_protocol("has no 'data' object")
         if label == "observation" and (kind == "step" or kind == "reset"):
-            return _result(data.get("observation"), data)
+            return step_result(data.get("observation"), data)
         if label == "error":
             raise server_error(data)
         if label == kind and kind in ("state", "mcp"):
@@ -51,40 +55,7 @@ class StockHttp(Dialect):
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
         data = decode(raw)
-        return data if kind == "state" else _result(data.get("observation"), data)
-
-
-class CodeSensei(Dialect):
-    """Flat messages with no envelope. Its replies are the same over WebSocket and HTTP."""
-
-    goodbye = None
-    refuses_when_full = False
-
-    def frame(self, kind: Kind, body: bytes) -> bytes:
-        # Not `decode`, which refuses the lone surrogates that a model can put in an action.
-        fields = {"session_id": str(uuid.uuid4())} if kind == "reset" else json.loads(body)
-        return encode({**fields, "type": kind})
-
-    def parse(self, kind: Kind, raw: bytes) -> Reply:
-        data = decode(raw)
-        if data.pop("type", None) == "error" or ("error" in data and "done" not in data):
-            details = data["data"] if type(data.get("data")) is dict else data
-            raise server_error({"message": data.get("error", ""), **details})
-        if kind == "state":
-            return data
-        if "done" not in data:
-            raise not_the_protocol("has no 'done' field")
-        return _result(data, data)
-
-
-def dialect_for(name: str, transport: str) -> Dialect:
-    if transport not in ("ws", "http"):
-        raise UsageError(f"unknown transport {transport!r}; use 'ws' or 'http'")
-    if name == "codesensei":
-        return CodeSensei()
-    if name == "standard":
-        return StockHttp() if transport == "http" else Dialect()
-    raise UsageError(f"unknown dialect {name!r}; use 'standard' or 'codesensei'")
+        return data if kind == "state" else step_result(data.get("observation"), data)
 
 
 def as_reward(value: Any) -> float | None:
@@ -97,7 +68,7 @@ def as_reward(value: Any) -> float | None:
         raise not_the_protocol("has a reward that is not a usable number") from None
 
 
-def _result(observation: Any, envelope: dict[str, Any]) -> StepResult:
+def step_result(observation: Any, envelope: dict[str, Any]) -> StepResult:
     done = envelope.get("done", False)
     if type(observation) is not dict or type(done) is not bool:
         raise not_the_protocol("needs an 'observation' object and a true or false 'done'")

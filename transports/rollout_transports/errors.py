@@ -15,13 +15,22 @@ RolloutError
 └── ServerFull           so its callers never see them
 
 Details are keyword arguments with defaults, which is what keeps the errors picklable.
+The public ones name `rollout` as their module, so a traceback shows where to import them from.
 """
 
 from typing import Any
 
+from pydantic_core import ValidationError
+
 
 class RolloutError(Exception):
-    """The root. `status` is the HTTP status behind the error, if there was one."""
+    """The base of every error that rollout raises.
+
+    `message` names the cause and a fix, `endpoint` is the server that it concerns, and `status` is
+    the HTTP status behind it. The last two may be `None`.
+    """
+
+    __module__ = "rollout"
 
     def __init__(
         self, message: str, *, endpoint: str | None = None, status: int | None = None
@@ -38,13 +47,23 @@ class RolloutError(Exception):
 class UsageError(RolloutError, ValueError):
     """A bad argument, or a call that the session's state does not allow."""
 
+    __module__ = "rollout"
+
 
 class InvalidAction(UsageError):
     """An action that cannot be sent, or a model's text that holds no action."""
 
+    __module__ = "rollout"
+
 
 class ConnectFailed(RolloutError):
-    """The endpoint could not be reached. `permanent` means that trying again cannot help."""
+    """The endpoint could not be reached or started.
+
+    `permanent` means that trying again cannot help, and `retry_after` is the pause in seconds that
+    the server asked for.
+    """
+
+    __module__ = "rollout"
 
     def __init__(
         self,
@@ -62,13 +81,19 @@ class ConnectFailed(RolloutError):
 class AuthFailed(RolloutError):
     """The server answered 401 or 403."""
 
+    __module__ = "rollout"
+
 
 class ProtocolError(RolloutError):
     """The peer does not speak the protocol, or a message is over a limit."""
 
+    __module__ = "rollout"
+
 
 class EnvError(RolloutError):
     """The server answered with an error: `code` is its code and `details` all that it sent."""
+
+    __module__ = "rollout"
 
     def __init__(
         self,
@@ -86,9 +111,13 @@ class EnvError(RolloutError):
 class StepTimeout(RolloutError):
     """No reply came within `Timeouts.step`."""
 
+    __module__ = "rollout"
+
 
 class PoolTimeout(RolloutError):
     """The sessions asked for did not become free within `Timeouts.acquire`, or never can."""
+
+    __module__ = "rollout"
 
 
 class EpisodeLost(RolloutError):
@@ -98,7 +127,7 @@ class EpisodeLost(RolloutError):
     `restartable` is false when the action itself seems to bring the session down.
     """
 
-    _server_deaths = 0  # under the pending step, so that restarts can keep count
+    __module__ = "rollout"
 
     def __init__(
         self,
@@ -117,6 +146,8 @@ class EpisodeLost(RolloutError):
 
 class TooManyFailures(RolloutError):
     """So many recent episodes failed that the run was stopped."""
+
+    __module__ = "rollout"
 
 
 class LinkLost(RolloutError):
@@ -143,3 +174,24 @@ class ServerFull(RolloutError):
     def __init__(self, message: str, *, capacity: int | None = None, **origin: Any) -> None:
         super().__init__(message, **origin)
         self.capacity = capacity
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, ConnectFailed):
+        return not error.permanent
+    return isinstance(error, LinkLost | StepTimeout)
+
+
+def how_to_set(key: str, in_python: str) -> str:
+    """For a message: each way to give a setting, since we cannot tell which the reader has."""
+    return f"--{key.replace('_', '-')}, {key} in a sweep file, or {in_python}"
+
+
+def describe(error: BaseException) -> str:
+    """An error on one line. Of pydantic's, not the values, which may be huge or secret."""
+    if not isinstance(error, ValidationError):
+        return f"{type(error).__name__}: {error}"
+    return "; ".join(
+        f"{'.'.join(map(str, each['loc'])) or 'value'}: {each['msg']}"
+        for each in error.errors()[:5]
+    )

@@ -10,7 +10,7 @@ from .endpoint import Endpoint, address_of, headers_of, tls_context
 from .errors import LinkLost, ProtocolError, RolloutError, StepTimeout
 from .failures import rejected, unreachable
 from .link import LinkSettings
-from .messages import decode
+from .messages import decode, reply_too_big
 from .proxy import proxy_for
 
 _REUSE_WITHIN = 4  # uvicorn hangs up after 5 idle seconds, and a request must not race with that
@@ -122,7 +122,7 @@ class HttpClient:
             body += chunk
             if len(body) > limit:
                 raise ProtocolError(
-                    f"a reply is over {limit:,} bytes; raise max_reply_bytes",
+                    reply_too_big(limit),
                     endpoint=self._endpoint.url,
                 )
         return bytes(body)

@@ -1,33 +1,26 @@
 """Links over HTTP, where no socket stands for the env, so each kind needs its own guard."""
 
 import asyncio
-import json
-import uuid
 from abc import abstractmethod
-from time import monotonic
 from typing import Any
-from urllib.parse import urlencode
 
-import anyio
-
+from .backoff import Backoff
 from .connector import Connector
-from .dialects import CodeSensei, server_error
+from .dialects import server_error
 from .endpoint import Endpoint, redact
 from .errors import ConnectFailed, LinkLost, ProtocolError, RolloutError, ServerFull, UsageError
 from .events import log
-from .failures import seconds_in
 from .link import Link, LinkSettings
-from .messages import Kind, decode, encode
+from .messages import Kind, decode
 
-_FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 5
+_WHEN_LIMITED = Backoff(0.25, 5)
 
 
 class HttpLink(Link):
     def __init__(self, connector: "HttpConnector") -> None:
         super().__init__(connector.endpoint, connector.settings, connector.links)
         self._http = connector.http
-        self._tasks = connector._tasks
+        self._tasks = connector.tasks
         self._task: asyncio.Task[None] | None = None
 
     @abstractmethod
@@ -56,14 +49,17 @@ class HttpLink(Link):
 
     async def _call(self, kind: Kind, body: bytes, query: str = "") -> bytes:
         # A 429 was not run, so it can be sent again, while half of the time to reply remains.
-        pause, last_try = _FIRST_PAUSE, self._deadline - self._settings.reply_timeout / 2
-        content = None if kind == "state" else body
-        while (response := await self._http.fetch(f"/{kind}", content, query=query)).status == 429:
-            wait = max(pause, seconds_in(response.retry_after) or 0)
-            if monotonic() + wait > last_try:
-                break
-            await anyio.sleep(wait)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        last_try = self._deadline - self._settings.reply_timeout / 2
+        return await _WHEN_LIMITED.retry(
+            lambda: self._call_once(kind, body, query),
+            when=lambda error: isinstance(error, ConnectFailed) and error.status == 429,
+            until=lambda: last_try,
+        )
+
+    async def _call_once(self, kind: Kind, body: bytes, query: str) -> bytes:
+        response = await self._http.fetch(
+            f"/{kind}", None if kind == "state" else body, query=query
+        )
         if response.status == 200:
             return response.body
         if response.status in (400, 422, 500):
@@ -105,49 +101,14 @@ class SharedLink(HttpLink):
         before, now = self._seen, decode(state)
         if before is not None and kind != "reset":
             moved_on = now.get("episode_id") != before.get("episode_id")
-            if moved_on or _count(now, "step_count") < _count(before, "step_count"):
+            if moved_on or count_in(now, "step_count") < count_in(before, "step_count"):
                 raise LinkLost("the server's one env was restarted, or reset by another client")
         if before is not None or kind == "reset":
             self._seen = now
         return raw
 
 
-class CodeSenseiLink(HttpLink):
-    """Each request names its session. We propose an id and adopt the one that comes back."""
-
-    _session_id = ""
-    _attempt = 0
-    _problem: Any = None
-
-    async def _converse(self, kind: Kind, body: bytes) -> bytes:
-        if kind == "reset":
-            proposed = self._session_id or str(uuid.uuid4())
-            raw = await self._call(kind, encode({"session_id": proposed}))
-            first = decode(raw)
-            self._session_id = str(first.get("session_id") or proposed)
-            self._attempt, self._problem = 0, first.get("buggy_code")
-            return raw
-        ours = {"session_id": self._session_id}
-        query = urlencode(ours) if kind == "state" else ""
-        try:
-            raw = await self._call(kind, encode(json.loads(body) | ours), query)
-        except ProtocolError as error:
-            if error.status == 404:
-                raise LinkLost("the server no longer knows the session") from None
-            raise
-        reply = decode(raw)
-        if self._session_id and reply.get("session_id") not in (None, "", self._session_id):
-            raise LinkLost("the server answered from another session")
-        if kind == "step" and "done" in reply:
-            # A restarted server may make up a new session under the id that it is given.
-            attempt, problem = _count(reply, "attempt"), reply.get("buggy_code")
-            if 0 < attempt <= self._attempt or (problem and self._problem not in (None, problem)):
-                raise LinkLost("the server has started the session afresh")
-            self._attempt = attempt
-        return raw
-
-
-def _count(reply: dict[str, Any], name: str) -> int:
+def count_in(reply: dict[str, Any], name: str) -> int:
     value = reply.get(name)
     return value if type(value) is int else 0
 
@@ -155,7 +116,7 @@ def _count(reply: dict[str, Any], name: str) -> int:
 class HttpConnector(Connector):
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         super().__init__(endpoint, settings)
-        self._flavour: type[HttpLink] | None = None
+        self._flavour: type[HttpLink] | None = settings.dialect.http_link
 
     async def open(self) -> Link:
         await self.http.fetch_json("/health", timeout=self.settings.connect_timeout)
@@ -177,8 +138,6 @@ class HttpConnector(Connector):
         """HTTP servers keep no slots."""
 
     async def _detect(self) -> type[HttpLink]:
-        if isinstance(self.settings.dialect, CodeSensei):
-            return CodeSenseiLink
         try:
             await self.http.fetch_json("/schema", timeout=self.settings.connect_timeout)
         except ProtocolError as error:

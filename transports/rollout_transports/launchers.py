@@ -7,7 +7,8 @@ import shlex
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
 
@@ -42,7 +43,7 @@ class Launcher(ABC):
         if None in env.values():  # what os.environ.get gives for an unset variable
             raise UsageError("a variable in env is None; give it a value or leave it out")
         self.replicas = replicas
-        self._endpoint = endpoint  # each replica is this one at another address
+        self._endpoint = endpoint
         self._env = {name: reveal(value) for name, value in env.items()}
         self._secrets = {reveal(value) for name, value in env.items() if is_secret(name, value)}
         for name, value in self._env.items():
@@ -159,6 +160,27 @@ class Command(Launcher):
                 f"cannot run it ({error.strerror}: {error.filename}); check the program and folder",
                 endpoint=self.url,
             ) from None
+
+
+@dataclass(frozen=True, repr=False)
+class Launch:
+    """What the other modules need from a launcher, kept off the public classes."""
+
+    url: str
+    replicas: int
+    endpoint: Endpoint
+    """Each replica is this one at another address."""
+    start: Callable[[int], ProcessGroup]
+    grace: float
+    advice: str
+    env: Mapping[str, str]
+    secrets: set[str]
+
+
+def launch_of(it: Launcher) -> Launch:
+    return Launch(
+        it.url, it.replicas, it._endpoint, it._start, it._grace, it._advice, it._env, it._secrets
+    )
 
 
 def container_at(endpoint: Endpoint) -> Docker:

@@ -28,6 +28,17 @@ class LoopThread:
         self._portal = self._thread.enter_context(start_blocking_portal(name="rollout-io"))
         atexit.register(self.close)
 
+    @classmethod
+    def holding(cls, manager: AbstractAsyncContextManager[Any]) -> "LoopThread":
+        """A new thread that has entered this context. None is left if that fails."""
+        thread = cls()
+        try:
+            thread.enter(manager)
+        except BaseException:
+            thread.close()
+            raise
+        return thread
+
     def run(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         """Wait for `function(*args)`. Ctrl-C cancels it."""
         if self._closed:

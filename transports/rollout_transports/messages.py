@@ -1,12 +1,12 @@
 """What is asked and answered, and its JSON."""
 
-from _json import encode_basestring_ascii, make_encoder
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json
 
-from .errors import ProtocolError
+from .errors import ProtocolError, how_to_set
+from .speedups import json_encoder
 
 Kind: TypeAlias = Literal["reset", "step", "state", "mcp"]
 
@@ -34,8 +34,7 @@ def _plain(value: Any) -> Any:
 
 
 # The standard encoder is strict: faster ones quietly turn sets, bytes and NaN into something else.
-# This is its C core, built once: `json.dumps` builds one per call, at twice the cost of using it.
-_to_json = make_encoder(None, _plain, encode_basestring_ascii, None, ":", ",", False, False, False)
+_to_json = json_encoder(_plain)
 
 
 def encode(payload: dict[str, Any]) -> bytes:
@@ -58,3 +57,8 @@ def not_the_protocol(problem: str) -> ProtocolError:
     return ProtocolError(
         f"the reply {problem}; check that this is an OpenEnv server and that the adapter fits it"
     )
+
+
+def reply_too_big(limit: int) -> str:
+    setting = how_to_set("max_reply_bytes", "max_reply_bytes=")
+    return f"a reply is over {limit:,} bytes; raise the limit ({setting})"

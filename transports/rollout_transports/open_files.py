@@ -1,11 +1,26 @@
 """The process's limit on open files, which bounds its sockets."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from .errors import UsageError
 
 _SPARE = 64
+
+_reserved = 0
+
+
+@contextmanager
+def reserving(sockets: int) -> Iterator[None]:
+    """`reserve_files`, on top of what the other open blocks in this process need."""
+    global _reserved
+    reserve_files(_reserved + sockets)
+    _reserved += sockets
+    try:
+        yield
+    finally:
+        _reserved -= sockets
 
 
 def reserve_files(sockets: int) -> None:

@@ -1,6 +1,7 @@
 """Runs a launcher's servers: starts them, waits for `/health`, and always stops them."""
 
 import asyncio
+import itertools
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -9,32 +10,34 @@ from contextlib import asynccontextmanager
 import anyio
 
 from .auth import blank_out, is_secret
+from .backoff import Backoff
 from .concurrency import side_by_side, uninterrupted
 from .endpoint import Endpoint, derive, redact
 from .errors import ConnectFailed, RolloutError
 from .events import log
 from .http_client import HttpClient
-from .launchers import Launcher
+from .launchers import Launch
 from .link import LinkSettings
 from .waiting import Wait
 
 _TAIL_LINES = 20
 _QUIET_START = 2
+_POLL = Backoff(0.05, 0.2)
 _STOP_TIMEOUT = 30
 
 _promised_ports: set[int] = set()  # a port looks free until its server has got round to binding it
 
 
 @asynccontextmanager
-async def launch(
-    launcher: Launcher, *, timeout: float, connect_timeout: float
+async def running(
+    launch: Launch, *, timeout: float, connect_timeout: float
 ) -> AsyncIterator[list[Endpoint]]:
     """Yield one healthy endpoint for each replica."""
     replicas: list[_Replica] = []
-    wait = Wait("waiting_for_server", launcher.url, timeout, quiet_for=_QUIET_START)
+    wait = Wait("waiting_for_server", launch.url, timeout, quiet_for=_QUIET_START)
     try:
-        for _ in range(launcher.replicas):
-            replicas.append(_Replica(launcher))
+        for _ in range(launch.replicas):
+            replicas.append(_Replica(launch))
         await side_by_side(each.become_healthy(wait, connect_timeout) for each in replicas)
         yield [each.endpoint for each in replicas]
     finally:
@@ -46,18 +49,18 @@ async def _stop(replicas: list["_Replica"]) -> None:
 
 
 class _Replica:
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self._port = _free_port()
-        self.endpoint = derive(launcher._endpoint, url=f"http://127.0.0.1:{self._port}")
+        self.endpoint = derive(launch.endpoint, url=f"http://127.0.0.1:{self._port}")
         self._was_healthy = False
         try:
-            self._group = launcher._start(self._port)
+            self._group = launch.start(self._port)
         except OSError as error:
             raise ConnectFailed(
                 f"cannot start it ({error}); check the program and this machine's limits",
                 permanent=True,
-                endpoint=launcher.url,
+                endpoint=launch.url,
             ) from None
         _promised_ports.add(self._port)
 
@@ -65,24 +68,26 @@ class _Replica:
         client = HttpClient(self.endpoint, LinkSettings(connect_timeout=connect_timeout))
         try:
             with anyio.move_on_after(wait.left):
-                while not await self._is_healthy(client, connect_timeout):
+                for failures in itertools.count(1):
+                    if await self._is_healthy(client, connect_timeout):
+                        break
                     last = self._tail(1)[:200] or None
                     wait.report("no answer from /health yet", output=last)
-                    await anyio.sleep(min(0.05 + wait.elapsed / 20, 1))
+                    await anyio.sleep(_POLL.pause(failures))
                 self._was_healthy = True
                 return
         finally:
             await uninterrupted(client.aclose())
         raise self._failed(
-            f"/health was not ready within {wait.timeout:g} s; {self._launcher._advice}, "
+            f"/health was not ready within {wait.timeout:g} s; {self._launch.advice}, "
             "or raise the startup timeout"
         )
 
     async def stop(self) -> None:
-        events, code = log(endpoint=self._launcher.url), self._group.exit_code
+        events, code = log(endpoint=self._launch.url), self._group.exit_code
         if self._was_healthy and code is not None:
             events.warning("server_had_exited", code=code, output=self._tail(_TAIL_LINES))
-        cleaned = await self._group.stop(grace=self._launcher._grace, timeout=_STOP_TIMEOUT)
+        cleaned = await self._group.stop(grace=self._launch.grace, timeout=_STOP_TIMEOUT)
         if self._was_healthy and code is None and not cleaned:
             events.warning("cleanup_failed", advice="see docker ps --filter label=openenv-rollout")
         _promised_ports.discard(self._port)
@@ -108,11 +113,11 @@ class _Replica:
     def _failed(self, what: str) -> ConnectFailed:
         tail = self._tail(_TAIL_LINES)
         output = f"The end of its output:\n{tail}" if tail else "It wrote nothing."
-        return ConnectFailed(f"{what}. {output}", permanent=True, endpoint=self._launcher.url)
+        return ConnectFailed(f"{what}. {output}", permanent=True, endpoint=self._launch.url)
 
     def _tail(self, lines: int) -> str:
         inherited = {value for name, value in os.environ.items() if is_secret(name, value)}
-        text = blank_out(self._group.output(), self._launcher._secrets | inherited)
+        text = blank_out(self._group.output(), self._launch.secrets | inherited)
         kept = redact(self.endpoint, text).strip().splitlines()[-lines:]
         return "\n".join(line[:500] for line in kept)
 

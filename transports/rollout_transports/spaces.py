@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 
 from .auth import is_hugging_face
+from .backoff import Backoff
 from .concurrency import uninterrupted
 from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
@@ -19,8 +20,7 @@ from .waiting import Wait
 
 _HIDDEN = (401, 403, 404)
 _MOST_SILENCES = 3  # Hugging Face's front door answers even for a sleeping Space
-_FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 5
+_BACKOFF = Backoff(0.25, 5)
 _LONGEST_HUB_PAUSE = 30
 
 _BROKEN = "the Space is broken: {}; its owner must read the logs on its page and fix it"
@@ -53,7 +53,7 @@ class _Waker:
         self._stage: str | None = None
         self._state = "no answer"
         self._status: int | None = None
-        self._pause = _FIRST_PAUSE
+        self._failures = 0
         self._silences = 0
 
     async def run(self) -> Endpoint:
@@ -186,8 +186,8 @@ class _Waker:
         else:
             self._state = f"{who} answers HTTP {self._status}" if reply else f"{who} is silent"
         self._wait.report(self._state)
-        await anyio.sleep(max(self._pause, asked or 0))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._failures += 1
+        await anyio.sleep(max(_BACKOFF.pause(self._failures), asked or 0))
 
     async def _get(self, endpoint: Endpoint, path: str) -> Response | None:
         """`None` if no reply came."""

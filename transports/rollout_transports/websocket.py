@@ -11,14 +11,15 @@ import struct
 
 import anyio
 from websockets.exceptions import PayloadTooBig
-from websockets.frames import CloseCode, Frame, Opcode, apply_mask  # type: ignore[attr-defined]
+from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side
 
 from .endpoint import Endpoint
 from .errors import LinkLost, ProtocolError, RolloutError
 from .handshake import SILENT
 from .link import Link, LinkSettings
-from .messages import Kind, not_the_protocol
+from .messages import Kind, not_the_protocol, reply_too_big
+from .speedups import apply_mask
 
 _WHOLE_TEXT = 0x81
 _STOCK_REQUEST_LIMIT = 16 * 2**20
@@ -106,7 +107,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self._handle(frame)
         if isinstance(self._core.parser_exc, PayloadTooBig):
             limit = self._settings.max_reply_bytes
-            self._fail(ProtocolError(f"a reply is over {limit:,} bytes; raise max_reply_bytes"))
+            self._fail(ProtocolError(reply_too_big(limit)))
         elif self._core.parser_exc is not None:
             self._fail(not_the_protocol(f"breaks WebSocket framing ({self._core.parser_exc})"))
 

@@ -35,6 +35,7 @@ class Cue(EmbeddedEnv):
     action_model = CueAction
     adapter = "rollout_envs.embedded.cue:CueAdapter"
     policies: ClassVar[Mapping[str, Any]] = {"best": best, "random": at_random}
+    reads = frozenset({"cue"})
 
     def reset(self, arguments: dict[str, Any]) -> StepResult:
         self._cues = random.Random(arguments.get("seed")).choices(_CUES, k=_TURNS + 1)

@@ -34,6 +34,7 @@ async def at_random(episode: Any) -> dict[str, int]:
 class Guess(EmbeddedEnv):
     action_model = GuessAction
     policies: ClassVar[Mapping[str, Any]] = {"best": best, "random": at_random}
+    reads = frozenset({"low", "high"})
 
     def reset(self, arguments: dict[str, Any]) -> StepResult:
         self._secret = random.Random(arguments.get("seed")).randint(1, _HIGHEST)

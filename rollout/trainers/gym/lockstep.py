@@ -9,15 +9,14 @@ from typing import Any
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
-    ProtocolError,
     RolloutError,
     StepTimeout,
     UsageError,
 )
 from rollout_transports.messages import StepResult
 
-from ...episodes.budget import FailureBudget
-from ...episodes.episode import Outcome
+from ...episodes.episode import Episode
+from ...episodes.scoring import FailureBudget, Rules, outcome_of
 from ...pool.sync import SyncPool, SyncSession
 
 _RESET_TRIES = 5
@@ -40,13 +39,10 @@ class Transition:
 
 
 class Lockstep:
-    def __init__(
-        self, pool: SyncPool, *, max_steps: int | None, penalty: float | None, budget: FailureBudget
-    ) -> None:
+    def __init__(self, pool: SyncPool, rules: Rules, budget: FailureBudget) -> None:
         self.latest = [Transition() for _ in range(pool.size)]
         self._pool = pool
-        self._max_steps = max_steps or math.inf
-        self._penalty = penalty
+        self._rules = rules
         self._budget = budget
         self._sessions: list[SyncSession] = []
         self._lease = ExitStack()
@@ -83,13 +79,9 @@ class Lockstep:
             if isinstance(result, UsageError):
                 raise result  # the adapter or the caller is at fault, and would be again
             if isinstance(result, StepResult):
-                transition = self.latest[index] = self._advance(self.latest[index], result)
+                self.latest[index] = self._advance(self.latest[index], result)
             else:
-                transition = self.latest[index] = self._break_off(self.latest[index], result)
-            if transition.ended:
-                failed = transition.truncated and not isinstance(result, StepResult)
-                failure = transition.info["outcome"] if failed else None
-                self._budget.record(failure, transition.info.get("error", ""))
+                self.latest[index] = self._break_off(self.latest[index], result)
         self._can_step = True
 
     def close(self) -> None:
@@ -100,19 +92,19 @@ class Lockstep:
 
     def _advance(self, transition: Transition, result: StepResult) -> Transition:
         steps = transition.steps + 1
-        truncated = not result.done and steps >= self._max_steps
+        truncated = not result.done and steps >= (self._rules.max_steps or math.inf)
         info: dict[str, Any] = {}
         if result.done or truncated:
             info = {"outcome": "done" if result.done else "truncated", "lost": False}
+            self._budget.spend(Episode({}, outcome=info["outcome"]))
         observation = self._pool.adapter.to_array(result.observation)
         return Transition(observation, result.reward or 0.0, result.done, truncated, info, steps)
 
     def _break_off(self, transition: Transition, error: RolloutError) -> Transition:
         """Truncate at the last real observation, so that a learner bootstraps from its value."""
-        outcome: Outcome = "lost"
-        if isinstance(error, StepTimeout | EnvError | ProtocolError):
-            outcome = "timeout" if isinstance(error, StepTimeout) else "env_error"
+        outcome = outcome_of(error) or "lost"
         info = {"outcome": outcome, "lost": outcome == "lost", "error": str(error)}
-        if self._penalty is not None and isinstance(error, StepTimeout | EnvError):
-            return Transition(transition.observation, self._penalty, terminated=True, info=info)
-        return Transition(transition.observation, truncated=True, info=info)
+        penalty = self._rules.penalty_for(error)
+        self._budget.spend(Episode({}, outcome=outcome, reward=penalty, error=error))
+        scored = penalty is not None
+        return Transition(transition.observation, penalty or 0.0, scored, not scored, info)

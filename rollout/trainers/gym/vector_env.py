@@ -9,10 +9,9 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from rollout_transports.errors import UsageError
 
-from ...episodes.budget import FailureBudget
-from ...episodes.stream import MAX_FAILURE_RATE
-from ...pool.settings import require_counts
-from ...pool.stats import PoolStats
+from ...episodes.scoring import MAX_FAILURE_RATE, FailureBudget, Rules
+from ...pool.arguments import require_counts
+from ...pool.context import PoolStats
 from ...pool.sync import SyncPool
 from ...pool.targets import Targets
 from .lockstep import Lockstep, Transition
@@ -25,7 +24,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
     Every reset is sent `task` and a seed. An episode that is lost or fails ends as truncated, and
     `info["outcome"]` says why. With a `penalty`, a timeout or an env error terminates with that
-    reward instead. Other options go to the `Pool`.
+    reward instead. `max_steps` and `max_failure_rate` are as for `collect`, and other options go to
+    the `Pool`. Raises `UsageError` for a bad argument, or an adapter that has no spaces.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._task = self._arguments = dict(task or {})
         self._lockstep = Lockstep(
-            self._pool, max_steps=max_steps, penalty=penalty, budget=FailureBudget(max_failure_rate)
+            self._pool, Rules(max_steps=max_steps, penalty=penalty), FailureBudget(max_failure_rate)
         )
 
     def reset(
@@ -72,6 +72,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return self._observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Gymnasium's five results. Raises `TooManyFailures` when the failure budget is spent."""
         actions = list(iterate(self.action_space, actions))
         if len(actions) != self.num_envs:
             raise UsageError(f"there are {self.num_envs} envs and {len(actions)} actions")
@@ -99,9 +100,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         )
 
     def stats(self) -> PoolStats:
+        """What its pool has counted."""
         return self._pool.stats()
 
     def close_extras(self, **kwargs: Any) -> None:
+        """Gymnasium's `close` calls this. It frees every session."""
         self._lockstep.close()
 
     def __enter__(self) -> "PoolVectorEnv":

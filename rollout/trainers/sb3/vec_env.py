@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from rollout_transports.errors import UsageError
 
-from ...pool.stats import PoolStats
+from ...pool.context import PoolStats
 from ...pool.targets import Targets
 from ..gym import PoolVectorEnv
 
@@ -65,6 +65,7 @@ class PoolVecEnv(VecEnv):
         return observations, rewards.astype(np.float32), dones, infos
 
     def stats(self) -> PoolStats:
+        """What its pool has counted."""
         return self._envs.stats()
 
     def close(self) -> None:

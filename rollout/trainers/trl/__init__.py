@@ -1,7 +1,7 @@
 """TRL's GRPO trainers on a pool.
 
 `Rollouts` is a `rollout_func`, `ToolEnvs` an `environment_factory`, and `RolloutLoop` the loop of
-the async trainer. They share `EnvSettings` and a `Referee`. Only `shim` uses trl's private parts.
+the async trainer. They share a `Hook`. Only `shim` uses trl's private parts.
 """
 
 from ..extras import require

@@ -9,14 +9,16 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from rollout_transports.errors import UsageError
 
-from ...agents.tokens import decisions
-from ...episodes.episode import Decision, Episode
-from ...episodes.group import Assembler, has_failed
-from ...episodes.player import Job
+from ...agents.chat import Chat, Messages
+from ...agents.token_model import ChatTokens
+from ...agents.turn import Turn, decisions
+from ...episodes.episode import Decision, Episode, Job
+from ...episodes.group import Assembler, with_seed
+from ...episodes.scoring import has_failed
 from . import shim
-from .chat import ChatTokens
-from .prompts import Messages, seeded
-from .rollout_func import Rollouts
+from .hook import Connection
+from .prompts import Prompt
+from .rollout_func import Rollouts, prompting_of
 
 
 class RolloutLoop(AsyncRolloutLoop):
@@ -25,6 +27,7 @@ class RolloutLoop(AsyncRolloutLoop):
     env: ClassVar[Rollouts]
 
     async def setup(self) -> None:
+        """Open the pool. Raises `UsageError` if there is no `env`, or the trainer has `tools`."""
         env = getattr(self, "env", None)
         if not isinstance(env, Rollouts):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
@@ -32,27 +35,29 @@ class RolloutLoop(AsyncRolloutLoop):
             raise UsageError("a RolloutLoop plays whole episodes; drop the trainer's `tools`")
         tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
         async with AsyncExitStack() as stack:  # trl calls close only if setup succeeds
-            pool = await stack.enter_async_context(env._pool())
-            instructions = await env._instructions_for(pool)
-            self._policy = env._policy(pool, tokens, self._turn, instructions, env._max_tokens)
-            self._player = env._player(pool, self._policy, env._restarts)
-            self._referee = env._referee(pool)
+            self._connection = connection = Connection(env)
+            pool = await stack.enter_async_context(connection.pool)
+            self._prompts: dict[int, Prompt] = {}
+            self._prompting = await prompting_of(env).for_env(pool)
+            self._runner = self._prompting.runner(connection, tokens, self._turn, self._prompts)
             self._groups = Assembler(self.config.num_generations, pool.adapter.volatile)
             self._started = itertools.count()
             self._opened = stack.pop_all()
 
     async def close(self) -> None:
+        """Free every session."""
         await self._opened.aclose()
 
     async def generate_one(self, prompt: Messages, tools: list[Any], group_id: int = 0) -> Rollout:
-        task = seeded(self.env._task(prompt), self.config.seed, group_id, prompt)
+        """Play one episode of the prompt's task. One that failed comes back empty and unscored."""
+        task = with_seed(self._prompting.task(prompt), self.config.seed, group_id, prompt)
         sample = next(self._started) % self.config.num_generations  # a group starts all in a row
-        self._policy.prompts[group_id] = prompt
-        episode = await self._player.play(Job(task, group_id, sample))
+        self._prompts[group_id] = prompt
+        episode = await self._runner.play(Job(task, group_id, sample))
         if self._groups.add(episode):
-            del self._policy.prompts[group_id]
-        self._referee.judge(episode)
-        shim.push_metrics(self, self._referee.metrics([episode], suffix="_count"))
+            del self._prompts[group_id]
+        self._connection.budget.spend(episode)
+        shim.push_metrics(self, self._connection.metrics([episode], suffix="_count"))
         if has_failed(episode):
             return Rollout([{"role": "assistant", "content": ""}], [], [])
         turns = [_record(decision) for decision in decisions(episode)]
@@ -66,22 +71,17 @@ class RolloutLoop(AsyncRolloutLoop):
                 group.rewards[row] = float("nan")
         return super().compute_advantages(group)
 
-    async def _turn(self, prompt_ids: list[int]) -> Decision:
+    async def _turn(self, prompt_ids: list[int]) -> Turn:
         version = self.model_version
         record = await self.generate_one_turn(prompt_ids)
-        return Decision(
-            None, completion_ids=record.output_ids, policy_version=version, info={"record": record}
-        )
+        return Turn(completion_ids=record.output_ids, policy_version=version, record=record)
 
     def _messages(self, episode: Episode) -> Messages:
         """The conversation after the prompt, which ends on the model's last turn."""
-        render, messages = self._player.pool.adapter.render, []
-        for number, decision in enumerate(decisions(episode)):
-            if number:
-                seen = episode.steps[number - 1].observation
-                messages.append({"role": "user", "content": render(seen)})
-            messages.append({"role": "assistant", "content": decision.info["text"]})
-        return messages
+        chat = Chat(episode, self._connection.pool.adapter, []).exchanges(as_written=True)
+        if (last := episode.last_decision) is None:
+            return chat[:-1]
+        return [*chat, {"role": "assistant", "content": last.info["text"]}]
 
 
 def _record(decision: Decision) -> TurnRecord:

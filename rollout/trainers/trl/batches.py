@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ...episodes.episode import Episode
-from ...episodes.group import StartCheck
-from ...episodes.player import Job
+from ...episodes.episode import Episode, Job
+from ...episodes.group import StartCheck, with_seed
 from . import shim
-from .prompts import seeded
-from .referee import Referee
+from .hook import Connection
 
 
 class Batches:
@@ -32,12 +30,12 @@ class Batches:
         group, sample = divmod(trainer.accelerator.process_index * rows + row, size)
         step = trainer.state.global_step if training else "eval"  # each evaluation is the same
         return Job(
-            seeded(task, trainer.args.seed, step, self._number, group, prompt), group, sample
+            with_seed(task, trainer.args.seed, step, self._number, group, prompt), group, sample
         )
 
-    def end(self, episodes: Sequence[Episode], referee: Referee) -> None:
+    def end(self, episodes: Sequence[Episode], connection: Connection) -> None:
         for episode in episodes:
-            referee.judge(episode)
+            connection.budget.spend(episode)
         for _, members in itertools.groupby(episodes, lambda each: each.task_index):
             self._starts.compare(list(members))
-        shim.log_metrics(self.trainer, referee.metrics(episodes))
+        shim.log_metrics(self.trainer, connection.metrics(episodes))

@@ -1,17 +1,17 @@
 """An episode whose actions arrive from outside, one tool call at a time."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 from rollout_transports.concurrency import TaskOwner
 
-from ...episodes.episode import Decision, EndEpisode, Episode, Policy
-from ...episodes.player import Job, Player
+from ...episodes.episode import Decision, EndEpisode, Episode, Job
+from ...episodes.runner import PoolRunner
+from .hook import Connection
 
 
 class DrivenEpisode:
-    """A `Player` plays it, so that it ends and is scored like any other. The policy just waits."""
+    """A runner plays it, so that it ends and is scored like any other. The policy just waits."""
 
     def __init__(self) -> None:
         self.episode = Episode({})
@@ -20,8 +20,9 @@ class DrivenEpisode:
         self._actions: asyncio.Queue[Any] = asyncio.Queue()
         self._idle = asyncio.Event()
 
-    async def start(self, player_for: Callable[[Policy], Player], job: Job) -> None:
-        self._playing = self._tasks.spawn(player_for(self._policy).play(job))
+    async def start(self, connection: Connection, job: Job) -> None:
+        runner = PoolRunner(connection.pool, self._policy, connection.rules)
+        self._playing = self._tasks.spawn(runner.play(job))
         self._playing.add_done_callback(lambda _: self._idle.set())
         await self._settle()
 

@@ -1,14 +1,14 @@
 """How a task travels through trl, which hands its hooks the prompt and no other column."""
 
 import json
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
 
-Messages: TypeAlias = list[dict[str, Any]]
+from ...agents.chat import Messages, with_user_text
+
 Prompt: TypeAlias = str | Messages
 
 _TASK = "task"  # a key of the message, which chat templates ignore
@@ -37,16 +37,8 @@ def task_in(prompt: Prompt) -> dict[str, Any]:
     return dict(json.loads(carried[0])) if carried else {}
 
 
-def seeded(task: Mapping[str, Any], *group: object) -> dict[str, Any]:
-    """The task, with a seed if it has none. Every rank works out the same one from `group`."""
-    return {"seed": zlib.crc32(repr(group).encode()) >> 1, **task}
-
-
-def opening(prompt: Prompt, *texts: str) -> Messages:
-    """The prompt's messages, with `texts` added as the end of the user's."""
+def messages_of(prompt: Prompt, instructions: str) -> Messages:
+    """The prompt's messages, with the instructions added as the end of the user's."""
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages = [{key: each[key] for key in each if key != _TASK} for each in given]
-    own = messages.pop()["content"] if messages[-1]["role"] == "user" else ""
-    if not isinstance(own, str):
-        raise UsageError("only text prompts are supported; give the message's content as a string")
-    return [*messages, {"role": "user", "content": "\n\n".join(filter(None, [own, *texts]))}]
+    return with_user_text(messages, instructions)

@@ -1,23 +1,55 @@
 """The fast path: a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from ...agents.agent import Agent
+from ...agents.token_model import ChatTokens, Generate, TokenModel
 from ...agents.tokens import flatten
 from ...episodes.episode import Episode
-from ...episodes.group import has_failed
+from ...episodes.runner import PoolRunner
+from ...episodes.scoring import RESTARTS, has_failed
+from ...pool.arguments import require_counts
 from ...pool.pool import Pool
-from ...pool.settings import require_counts
 from ...pool.targets import Targets
 from . import shim
 from .batches import Batches
-from .chat import ChatPolicy, ChatTokens, Generate
-from .prompts import Prompt, task_in
-from .settings import EnvSettings
+from .hook import Connection, Hook, connected
+from .prompts import Prompt, messages_of, task_in
 from .turns import GenerateMany, Turns
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """How a `Rollouts` turns trl's prompts into episodes, on either of its trainers."""
+
+    task: Callable[[Any], Mapping[str, Any]]
+    instructions: str | None
+    max_tokens: int | None
+
+    async def for_env(self, pool: Pool) -> "Prompting":
+        if self.instructions is not None:
+            return self
+        return replace(self, instructions=pool.adapter.instructions(await pool.schema()))
+
+    def runner(
+        self,
+        connection: Connection,
+        tokens: ChatTokens,
+        generate: Generate,
+        prompts: Mapping[int, Prompt],
+        usual_tokens: int | None = None,
+    ) -> PoolRunner:
+        """`prompts` are keyed by `task_index`."""
+        agent = Agent(
+            TokenModel(tokens, generate, self.max_tokens or usual_tokens),
+            connection.pool.adapter,
+            lambda episode: messages_of(prompts[episode.task_index], self.instructions or ""),
+        )
+        return PoolRunner(connection.pool, agent, connection.rules)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,17 +58,29 @@ class _Known:
 
     batches: Batches
     tokens: ChatTokens
-    instructions: str
+    prompting: Prompting
 
 
-class Rollouts(EnvSettings):
+class Rollouts(Hook):
     """Pass it as `rollout_func`, and its `reward` among the `reward_funcs`.
 
-    `task` maps a prompt to reset arguments, for a dataset that `dataset` did not make.
-    `instructions` replaces the adapter's. `max_tokens` bounds an episode after its first prompt.
-    `generate(prompts, trainer)` replaces the trainer's generation. `max_wait` is how many seconds
-    ready episodes wait for slow ones; by default, as long as the last generation took. For the
-    other options see `EnvSettings`.
+    It pickles, and connects when it is first used. Leave its `with` block or call `close`.
+
+    Args:
+        endpoints: As for `Pool`.
+        task: Maps a prompt to reset arguments, for a dataset that `dataset` did not make.
+        instructions: Replaces the adapter's.
+        max_tokens: Bounds an episode after its first prompt.
+        generate: `generate(prompts, trainer)` replaces the trainer's generation.
+        max_wait: Seconds that ready episodes wait for slow ones. By default, as long as the last
+            generation took.
+        restarts: As for `collect`.
+        **options: `unfinished_reward` is added to an episode that the model did not bring to its
+            end: it gave no valid action, stopped, or ran out of steps or tokens. `max_steps`,
+            `penalty` and `max_failure_rate` are as for `collect`. The rest go to the `Pool`.
+
+    Raises:
+        UsageError: An argument is bad, or the trainer's settings would bias the gradient.
     """
 
     def __init__(
@@ -48,35 +92,33 @@ class Rollouts(EnvSettings):
         max_tokens: int | None = None,
         generate: GenerateMany = shim.generate,
         max_wait: float | None = None,
-        restarts: int = 5,
+        restarts: int = RESTARTS,
         **options: Any,
     ) -> None:
         require_counts(max_tokens=max_tokens)
         if not callable(task):
             raise UsageError("task is a function of the prompt; for a list of tasks, use dataset")
-        super().__init__(endpoints, **options)
-        self._task = task
-        self._instructions = instructions
-        self._max_tokens = max_tokens
+        super().__init__(endpoints, restarts, **options)
+        self._prompting = Prompting(task, instructions, max_tokens)
         self._generate = generate
         self._max_wait = max_wait
-        self._restarts = restarts
         self._known: _Known | None = None
 
     def __call__(self, prompts: Sequence[Prompt], trainer: Any) -> dict[str, Any]:
-        connection = self._connected()
+        thread, connection = connected(self)
         known = self._meet(trainer)
         known.batches.begin()
         jobs = [
-            known.batches.job(row, len(prompts), self._task(prompt), prompt)
+            known.batches.job(row, len(prompts), known.prompting.task(prompt), prompt)
             for row, prompt in enumerate(prompts)
         ]
-        turns = Turns(connection.thread, trainer, self._generate, self._max_wait)
-        budget = self._max_tokens or trainer.max_completion_length
-        policy = self._policy(connection.pool, known.tokens, turns.ask, known.instructions, budget)
-        policy.prompts = {job.task_index: prompt for job, prompt in zip(jobs, prompts, strict=True)}
-        episodes = turns.play(self._player(connection.pool, policy, self._restarts), jobs)
-        known.batches.end(episodes, connection.referee)
+        turns = Turns(thread, trainer, self._generate, self._max_wait)
+        by_index = {job.task_index: prompt for job, prompt in zip(jobs, prompts, strict=True)}
+        runner = known.prompting.runner(
+            connection, known.tokens, turns.ask, by_index, trainer.max_completion_length
+        )
+        episodes = turns.play(runner, jobs, connection.pool.size)
+        known.batches.end(episodes, connection)
         return _rows(episodes, trainer.eos_token_ids[0])
 
     @staticmethod
@@ -93,26 +135,20 @@ class Rollouts(EnvSettings):
         if trainer.tools:
             raise UsageError("Rollouts plays whole episodes; drop `tools`, or use ToolEnvs instead")
         shim.check_sampling(trainer)
-        connection = self._connected()
+        thread, connection = connected(self)
         self._known = _Known(
             Batches(trainer, connection.pool.adapter.volatile),
             ChatTokens(
                 trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
             ),
-            connection.thread.run(self._instructions_for, connection.pool),
+            thread.run(self._prompting.for_env, connection.pool),
         )
         shim.unscore(trainer, lambda rows: [has_failed(row["episode"]) for row in rows])
         return self._known
 
-    async def _instructions_for(self, pool: Pool) -> str:
-        if self._instructions is not None:
-            return self._instructions
-        return pool.adapter.instructions(await pool.schema())
 
-    def _policy(
-        self, pool: Pool, tokens: ChatTokens, generate: Generate, text: str, max_tokens: int | None
-    ) -> ChatPolicy:
-        return ChatPolicy(tokens, generate, pool.adapter, instructions=text, max_tokens=max_tokens)
+def prompting_of(env: Rollouts) -> Prompting:
+    return env._prompting
 
 
 def _rows(episodes: list[Episode], eos: int) -> dict[str, Any]:

@@ -7,19 +7,20 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.tools import CallTool, ListTools, ToolsAdapter
+from rollout_envs.adapter import action_schema
+from rollout_envs.tools import CallTool
 from rollout_transports.errors import PoolTimeout, UsageError
 
-from ...episodes.episode import Episode, Policy
-from ...episodes.group import has_failed
-from ...episodes.player import Job, Player
+from ...agents.agent import list_tools
+from ...episodes.episode import Episode, Job
+from ...episodes.scoring import has_failed
 from ...pool.pool import Pool
 from ...pool.targets import Targets
 from . import shim
 from .batches import Batches
 from .driven import DrivenEpisode
+from .hook import Connection, Hook, connected
 from .prompts import task_in
-from .settings import EnvSettings
 from .tool_methods import tool_method
 
 _OVER = "The episode is over."
@@ -31,12 +32,13 @@ def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
     return task_in(row.get("prompt", "")) or columns
 
 
-class ToolEnvs(EnvSettings):
+class ToolEnvs(Hook):
     """Pass it as `environment_factory`. It scores its episodes, so no reward function is needed.
 
     The tools are an MCP env's own, given a `ToolsAdapter`, or else one `act` with the action's
     fields. `task` maps a dataset row to reset arguments; by default they are what `dataset` put in
-    the prompt, or else the other columns. For the other options see `EnvSettings`.
+    the prompt, or else the other columns. The other options, and the errors, are
+    those of `Rollouts`.
     """
 
     def __init__(
@@ -48,31 +50,32 @@ class ToolEnvs(EnvSettings):
     ) -> None:
         if not callable(task):
             raise UsageError("task is a function of the row; for a list of tasks, use dataset")
-        super().__init__(endpoints, **options)
+        # No restarts: trl will already have shown the model the first attempt.
+        super().__init__(endpoints, 0, **options)
         self._task = task
-        self._crew: _Crew | None = None
+        self._batch: _Batch | None = None
 
     def __call__(self) -> "ToolEnv":
         if (trainer := shim.calling_trainer()) is None:
             raise UsageError(
                 "this is an environment_factory for GRPOTrainer; the async one takes a RolloutLoop"
             )
-        if self._crew is None or self._crew.trainer is not trainer:
-            connection = self._connected()
-            methods = connection.thread.run(_tools, connection.pool)
+        if self._batch is None or self._batch.trainer is not trainer:
+            thread, connection = connected(self)
+            methods = thread.run(_tools, connection.pool)
             kind = type("env", (ToolEnv,), {method.__name__: method for method in methods})
-            self._crew = _Crew(self, trainer, kind)
-        return self._crew.kind(self._crew)
+            self._batch = _Batch(self, trainer, kind)
+        return self._batch.kind(self._batch)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_crew": None}
+        return super().__getstate__() | {"_batch": None}
 
 
 class ToolEnv:
     """One row's env. trl turns each public method into a tool, so there are no others."""
 
-    def __init__(self, crew: "_Crew") -> None:
-        self._crew = crew
+    def __init__(self, batch: "_Batch") -> None:
+        self._batch = batch
         self._driven = DrivenEpisode()
 
     @property
@@ -81,33 +84,33 @@ class ToolEnv:
         return self._driven.episode
 
     def reset(self, /, **row: Any) -> str:
-        self._crew.start()
+        self._batch.start()
         first = self.episode.first
-        text = self._crew.render(first.observation) if first else _OVER
+        text = self._batch.render(first.observation) if first else _OVER
         content = row.get("prompt", [{}])[-1].get("content")
         return f"\n\n{text}" if content else text
 
     def get_reward(self) -> float | None:
-        self._crew.finish()
+        self._batch.finish()
         return self.episode.reward
 
     async def _act(self, action: Any) -> str:
         # A failure is kept for get_reward: trl would show an exception to the model, and train on.
-        if self._crew.error is not None:
+        if self._batch.error is not None:
             return _OVER
         try:
-            run = self._crew.envs._connected().thread.run
+            run = connected(self._batch.envs)[0].run
             observation, over = await anyio.to_thread.run_sync(
                 run, self._driven.act, action, limiter=anyio.CapacityLimiter(1)
             )
-            texts = [] if observation is None else [self._crew.render(observation)]
+            texts = [] if observation is None else [self._batch.render(observation)]
         except Exception as error:
-            self._crew.error = self._crew.error or error
+            self._batch.error = self._batch.error or error
             return _OVER
         return "\n\n".join(texts + [_OVER] * over)
 
 
-class _Crew:
+class _Batch:
     """The envs of one trainer, of which a whole batch is in play at once."""
 
     def __init__(self, envs: ToolEnvs, trainer: Any, kind: type[ToolEnv]) -> None:
@@ -115,7 +118,7 @@ class _Crew:
         self.error: Exception | None = None  # the first that a tool call of this batch met
         self._rows: list[dict[str, Any]] = []
         self._playing: list[DrivenEpisode] = []
-        adapter = envs._connected().pool.adapter
+        adapter = connected(envs)[1].pool.adapter
         self._batches = Batches(trainer, adapter.volatile)
         self.render = adapter.render
         shim.around_tool_batches(trainer, self._expect, self._failed)
@@ -126,7 +129,7 @@ class _Crew:
         rows, self._rows = self._rows, []
         if not rows:
             return
-        connection = self.envs._connected()
+        thread, connection = connected(self.envs)
         self._abandon()  # a batch that was interrupted
         self.error = None
         self._batches.begin()
@@ -136,9 +139,7 @@ class _Crew:
                 task, env._driven = self.envs._task(row), DrivenEpisode()
                 jobs[env._driven] = self._batches.job(index, len(rows), task, row.get("prompt"))
         self._playing = list(jobs)
-        # No restarts: trl will already have shown the model the first attempt.
-        player_for = partial(self.envs._player, connection.pool, restarts=0)
-        connection.thread.run(_start_all, connection.pool, player_for, jobs)
+        thread.run(_start_all, connection, jobs)
 
     def finish(self) -> None:
         """The first call of a batch ends all of its episodes."""
@@ -146,14 +147,14 @@ class _Crew:
             self._abandon()
             raise self.error
         if self._playing:
-            connection = self.envs._connected()
-            episodes = [connection.thread.run(each.finish) for each in self._playing]
+            thread, connection = connected(self.envs)
+            episodes = [thread.run(each.finish) for each in self._playing]
             self._playing = []
-            self._batches.end(episodes, connection.referee)
+            self._batches.end(episodes, connection)
 
     def _abandon(self) -> None:
         while self._playing:
-            self.envs._connected().thread.run(self._playing.pop().aclose)
+            connected(self.envs)[0].run(self._playing.pop().aclose)
 
     def _expect(self, rows: list[dict[str, Any]]) -> None:
         self._rows = rows
@@ -163,11 +164,9 @@ class _Crew:
         return [type(each) is self.kind and has_failed(each.episode) for each in rows]
 
 
-async def _start_all(
-    pool: Pool, player_for: Callable[[Policy], Player], jobs: Mapping[DrivenEpisode, Job]
-) -> None:
-    await _make_room(pool, len(jobs))
-    starts = (driven.start(player_for, job) for driven, job in jobs.items())
+async def _start_all(connection: Connection, jobs: Mapping[DrivenEpisode, Job]) -> None:
+    await _make_room(connection.pool, len(jobs))
+    starts = (driven.start(connection, job) for driven, job in jobs.items())
     for error in await asyncio.gather(*starts, return_exceptions=True):
         if error is not None:
             raise error
@@ -187,24 +186,18 @@ async def _make_room(pool: Pool, count: int) -> None:
 
 
 async def _tools(pool: Pool) -> list[Callable[..., Any]]:
-    adapter = pool.adapter
-    if isinstance(adapter, ToolsAdapter):
-        async with pool.session() as session:
-            await session.reset()
-            listing = (await session.step(ListTools())).observation
+    if listing := await list_tools(pool, {}):
         if not listing.tools:
             raise UsageError("the env lists no tools; check that it is an MCP env")
         return [
             tool_method(tool.name, tool.description, tool.input_schema, partial(_call, tool.name))
             for tool in listing.tools
         ]
-    model = adapter.action_model
-    action = model.model_json_schema() if model else (await pool.schema() or {}).get("action") or {}
-    fields = {key: each for key, each in action.get("properties", {}).items() if key != "metadata"}
-    if not fields:
+    action = action_schema(pool.adapter, None) or action_schema(pool.adapter, await pool.schema())
+    if not action.get("properties"):
         raise UsageError("the env's action has no known fields; give an adapter with action_model")
     about = action.get("description") or "Take one action in the environment."
-    return [tool_method("act", about, action | {"properties": fields}, ToolEnv._act)]
+    return [tool_method("act", about, action, ToolEnv._act)]
 
 
 async def _call(name: str, env: ToolEnv, arguments: dict[str, Any]) -> str:

@@ -1,16 +1,17 @@
 """A conversation kept as token ids. What the model wrote is never tokenised again."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from rollout_envs.adapter import Adapter
-from rollout_transports.errors import InvalidAction, UsageError
+from rollout_transports.errors import UsageError
 
-from ...episodes.episode import Decision, EndEpisode, Episode
-from .prompts import Messages, Prompt, opening
+from ..episodes.episode import EndEpisode
+from .chat import Chat, Messages
+from .turn import Turn
 
-Generate = Callable[[list[int]], Awaitable[Decision]]
-"""Returns the tokens of one turn, as a `Decision` that has no action yet."""
+Generate = Callable[[list[int]], Awaitable[Turn]]
+"""Returns the tokens of one turn, which has no text yet."""
 
 _PLAIN = "{{ bos_token or '' }}{% for each in messages %}{{ each.content }}\n{% endfor %}"
 _MARK = "MARK"
@@ -61,55 +62,34 @@ class ChatTokens:
         return [{"role": role, "content": content} for role, content in turns]
 
 
-class ChatPolicy:
-    """Shows a model the adapter's text and plays its reply. `prompts` is keyed by `task_index`.
+@dataclass(frozen=True)
+class TokenModel:
+    """`max_tokens` bounds everything after the first prompt, the env's tokens too."""
 
-    `max_tokens` bounds everything after the first prompt, the env's tokens too.
-    """
+    tokens: ChatTokens
+    generate: Generate
+    max_tokens: int | None
 
-    def __init__(
-        self,
-        tokens: ChatTokens,
-        generate: Generate,
-        adapter: Adapter,
-        *,
-        instructions: str,
-        max_tokens: int | None,
-    ) -> None:
-        self.prompts: dict[int, Prompt] = {}
-        self._tokens = tokens
-        self._generate = generate
-        self._adapter = adapter
-        self._instructions = instructions
-        self._max_tokens = max_tokens
-
-    async def __call__(self, episode: Episode) -> Decision:
-        context, used = self._context(episode)
-        room = None if self._max_tokens is None else self._max_tokens - used
+    async def reply(self, chat: Chat) -> Turn:
+        context, used = self._context(chat)
+        room = None if self.max_tokens is None else self.max_tokens - used
         if room is not None and room <= 0:
             raise EndEpisode("the token budget is spent")
-        turn = await self._generate(context)
+        turn = await self.generate(context)
         written = list(turn.completion_ids or ())
         turn.prompt_ids, turn.completion_ids = context, written[:room]
         turn.logprobs = None if turn.logprobs is None else turn.logprobs[:room]
-        turn.info["text"] = text = self._tokens.decode(written[:room])
+        turn.text = self.tokens.decode(written[:room])
         if room is not None and len(written) > room:
-            raise EndEpisode("the token budget is spent", turn)
-        turn.reward_if_refused = 0.0
-        try:
-            turn.action = self._adapter.parse(text)
-        except InvalidAction as error:
-            raise EndEpisode(error.message, turn) from error
+            raise EndEpisode("the token budget is spent", turn.decision())
         return turn
 
-    def _context(self, episode: Episode) -> tuple[list[int], int]:
+    def _context(self, chat: Chat) -> tuple[list[int], int]:
         """The prompt of the next turn, and how much of it counts against the budget."""
-        text = self._adapter.render(episode.observation)
-        if not episode.steps:
-            messages = opening(self.prompts[episode.task_index], self._instructions, text)
-            return self._tokens.encode(messages), 0
-        first, last = episode.steps[0].decision, episode.steps[-1].decision
+        if not (steps := chat.episode.steps):
+            return self.tokens.encode(chat.opening()), 0
+        first, last = steps[0].decision, steps[-1].decision
         assert first and first.prompt_ids and last and last.prompt_ids
         written = list(last.completion_ids or ())
-        context = [*last.prompt_ids, *written, *self._tokens.reply(text, written)]
+        context = [*last.prompt_ids, *written, *self.tokens.reply(chat.latest(), written)]
         return context, len(context) - len(first.prompt_ids)

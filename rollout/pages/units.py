@@ -17,4 +17,4 @@ def percent(share: float | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,.15g} {noun}{'' if count == 1 else 's'}"

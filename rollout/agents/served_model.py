@@ -1,6 +1,8 @@
-"""Chat completion requests to one endpoint, retried while the failure may pass."""
+"""A model behind an OpenAI-compatible endpoint. Failures that may pass are retried."""
 
 import os
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from time import monotonic
 from typing import Any
 
@@ -15,23 +17,24 @@ from rollout_transports.errors import (
     RolloutError,
     StepTimeout,
     UsageError,
+    describe,
+    is_transient,
 )
 from rollout_transports.failures import seconds_in
 from rollout_transports.http_client import HttpClient, Response
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import decode, encode
 
-from ..pool.settings import describe, retry
-from ..pool.supply import is_transient
+from ..episodes.group import seed_from
+from ..pool.settings import backoff_of
+from .agent import ContextFull
+from .chat import Chat
 from .completion import Completion
 from .options import USUAL_KEY_VARIABLE, ModelOptions
+from .turn import Turn
 
 _PATH = "/chat/completions"
 _CONTEXT_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's, llama.cpp's
-
-
-class ContextFull(ProtocolError):
-    """The conversation has outgrown the model's context."""
 
 
 def with_key(base_url: str | Endpoint, variable: str | None) -> Endpoint:
@@ -47,30 +50,46 @@ def with_key(base_url: str | Endpoint, variable: str | None) -> Endpoint:
     return derive(endpoint, headers={"Authorization": f"Bearer {key}"}) if key else endpoint
 
 
-class ChatClient:
-    def __init__(self, endpoint: Endpoint, options: ModelOptions) -> None:
+class ServedModel:
+    """`request` has the fields of every request, and `limiter` bounds how many are under way."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        options: ModelOptions,
+        request: Mapping[str, Any],
+        limiter: AbstractAsyncContextManager[Any],
+    ) -> None:
         self._endpoint = endpoint
         self._options = options
+        self._request = request
+        self._limiter = limiter
         self._http = HttpClient(endpoint, LinkSettings())
         self._answered = False
         prefix = address_of(endpoint).prefix
         self._path = "" if prefix.endswith(_PATH) else _PATH if prefix else f"/v1{_PATH}"
 
-    async def complete(self, request: dict[str, Any]) -> Completion:
-        body, policy = encode(request), self._options.retry
+    async def reply(self, chat: Chat) -> Turn:
+        request, episode = {**self._request, "messages": chat.messages()}, chat.episode
+        if (seed := self._options.seed) is not None:
+            turn = (episode.task_index, episode.sample, len(episode.steps))
+            request["seed"] = seed_from(seed, *turn)
+        # Held through the retries too, so that a server that asks for a pause gets one.
+        async with self._limiter:
+            return (await self._complete(encode(request))).turn()
+
+    async def _complete(self, body: bytes) -> Completion:
         try:
             return await self._attempt(body)
-        except RolloutError as error:
+        except RolloutError as error:  # the retry deadline counts from here, however long it took
             failed, since = error, monotonic()
 
         def until() -> float:
-            patient = self._answered or not isinstance(failed, ConnectFailed)
-            return since + min(
-                policy.deadline, policy.deadline if patient else policy.first_contact
-            )
+            answered = self._answered or not isinstance(failed, ConnectFailed)
+            return since + backoff_of(self._options.retry, answered=answered).deadline
 
-        return await retry(
-            policy, lambda: self._attempt(body), when=is_transient, failed=failed, until=until
+        return await backoff_of(self._options.retry).retry(
+            lambda: self._attempt(body), when=is_transient, failed=failed, until=until
         )
 
     async def aclose(self) -> None:

@@ -1,18 +1,22 @@
-"""A result as a CSV table and as a page."""
+"""A whole test's result, and how it is written as a CSV table and as a page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from operator import attrgetter
+from os import PathLike
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from markupsafe import Markup
 
+from ..pages import units
 from ..pages.charts import line_chart
 from ..pages.html import write_page
 from ..pages.spreadsheet import write_csv
-from . import units, wording
-from .results import LevelResult, LoadResult, Moment
+from . import wording
+from .results import Capacity, GaveWay, LevelResult, Moment
 from .thresholds import LATENCIES
 
 _COLUMNS = [
@@ -25,7 +29,38 @@ _COLUMNS = [
 _WIDE_RANGE = 30  # past this ratio between the ends, a linear axis crowds the small values
 
 
-def write_table(result: LoadResult, path: Path) -> None:
+@dataclass(frozen=True, kw_only=True)
+class LoadResult:
+    """What `load` returns: its `levels`, and whether it `passed` or else the `breaches`."""
+
+    endpoints: list[str]
+    settings: dict[str, Any]
+    capacity: int | None
+    """The least that any search found, or `None` without a search."""
+    gave_way: GaveWay | None
+    searches: list[Capacity]
+    levels: list[LevelResult] = field(repr=False)
+    hosts: int | None
+    workers: int | None
+    passed: bool
+    breaches: list[str]
+    warnings: list[str]
+    interrupted: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `rollout load --json` prints."""
+        return asdict(self)
+
+    def write_csv(self, path: str | PathLike[str]) -> None:
+        """Write one row for each level to `path`. Raises `OSError` if it cannot."""
+        _write_table(self, Path(path))
+
+    def write_html(self, path: str | PathLike[str]) -> None:
+        """Write one self-contained page to `path`. Raises `OSError` if it cannot."""
+        _write_page(self, Path(path))
+
+
+def _write_table(result: "LoadResult", path: Path) -> None:
     statuses = sorted({key for level in result.levels for key in level.http_statuses})
     codes = sorted({key for level in result.levels for key in level.close_codes})
     header = [column.replace(".", "_") for column in _COLUMNS]
@@ -41,7 +76,7 @@ def write_table(result: LoadResult, path: Path) -> None:
     write_csv(path, header, rows)
 
 
-def write_report(result: LoadResult, path: Path) -> None:
+def _write_page(result: "LoadResult", path: Path) -> None:
     levels = result.levels
     workers: Counter[tuple[str | None, str | None]] = Counter()
     for worker in (each for level in levels for each in level.workers):
@@ -73,7 +108,7 @@ def _load(level: LevelResult) -> float:
     return level.rate or level.sessions or 0
 
 
-def _against_load(result: LoadResult) -> list[Markup]:
+def _against_load(result: "LoadResult") -> list[Markup]:
     levels = result.levels
     if not levels:
         return []

@@ -1,0 +1,54 @@
+"""Requests and replies through an adapter, which is the user's code and may raise anything."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_transports.errors import (
+    EpisodeLost,
+    InvalidAction,
+    ProtocolError,
+    UsageError,
+    describe,
+)
+from rollout_transports.messages import StepResult, encode
+
+from .adapter import Adapter
+
+_FIX = "give JSON values that fit the env"
+
+
+def encode_reset(adapter: Adapter, task: Mapping[str, Any]) -> bytes:
+    try:
+        if not isinstance(task, Mapping):
+            raise TypeError(f"expected a dict, not {type(task).__name__}")
+        return encode(adapter.reset_payload(task))
+    except Exception as error:
+        raise UsageError(f"the task cannot be sent ({describe(error)}); {_FIX}") from error
+
+
+def encode_action(adapter: Adapter, action: Any) -> bytes:
+    try:
+        return encode(adapter.action_payload(action))
+    except Exception as error:
+        raise InvalidAction(f"the action cannot be sent ({describe(error)}); {_FIX}") from error
+
+
+def read_reply(adapter: Adapter, reply: StepResult) -> StepResult:
+    """What a policy sees of a reply. Raises `EpisodeLost` if it reports broken infrastructure."""
+    try:
+        result = adapter.result(reply)
+        fault = adapter.fault(result.observation)
+    except Exception as error:
+        raise unfit_reply(adapter, error) from error
+    if fault:
+        raise EpisodeLost(f"the env reported an infrastructure fault: {fault}; read its log")
+    return result
+
+
+def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
+    unfit = ProtocolError(
+        f"the reply does not fit {type(adapter).__name__} ({describe(error)[:500]}); "
+        "check the adapter"
+    )
+    unfit.__cause__ = error
+    return unfit

@@ -1,0 +1,146 @@
+"""Runners that play in the actors. Each episode goes to one with a free session."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from rollout_transports.errors import PoolTimeout, UsageError
+from rollout_transports.open_files import reserving
+
+from ..episodes.backend import Backend
+from ..episodes.episode import Episode, Job
+from ..episodes.loop import FirstTraceback, traceback_of
+from ..episodes.runner import Player, Runner
+from ..pool.context import Counters, PoolStats
+from ..pool.env_settings import EnvSettings
+from ..pool.pool import Pool, context_of, pool_for, require_open
+from ..pool.targets import parse_targets
+from ..runs.driver import sockets_for
+from ..runs.format import Row
+from ..runs.rows import to_episode, to_row
+from . import shares
+from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
+from .worker import portable
+
+_IDLE = 2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
+
+
+@asynccontextmanager
+async def spread_runners(
+    actors: Actors, pool: Pool, players: Sequence[Player], plain: bool
+) -> AsyncIterator[list[Runner]]:
+    """`pool` is the pattern for the actors' pools, and its stats count their work."""
+    require_open(pool)
+    context = context_of(pool)
+    env, endpoints = context.settings, context.endpoints
+    if all(target.in_process for target in env.targets):  # each actor serves its own
+        endpoints = [target.endpoint for target in env.targets]
+    most = shares.most_parts(actors.count, (each.policy for each in players))
+    dealt = shares.deal(env.size, endpoints, most)
+    timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
+    recipes = [
+        partial(
+            _open,
+            replace(
+                env, targets=parse_targets(share.endpoints), size=share.size, timeouts=timeouts
+            ),
+            [replace(p, policy=shares.share_policy(p.policy, part, actors.count)) for p in players],
+            plain,
+        )
+        for part, share in enumerate(dealt)
+    ]
+    async with actors.open(recipes) as services:
+        dispatcher = _Dispatcher(services, [share.size for share in dealt], context.counters)
+        yield [_RayRunner(dispatcher, number) for number in range(len(players))]
+
+
+@dataclass(frozen=True)
+class _RayRunner:
+    dispatcher: "_Dispatcher"
+    player: int
+    traceback: FirstTraceback = field(default_factory=FirstTraceback)
+
+    async def play(self, job: Job) -> Episode:
+        played, traceback = await self.dispatcher.play(self.player, job)
+        if traceback:
+            self.traceback.show(traceback)
+        episode: Episode = to_episode(played) if isinstance(played, Row) else played
+        return episode
+
+
+class _Dispatcher:
+    """Sends an episode again if its actor dies, and adds the actors' stats to `counters`."""
+
+    def __init__(self, services: Sequence[Service], sizes: list[int], counters: Counters) -> None:
+        self._counters = counters
+        self._counted: dict[tuple[Service, int], dict[str, int]] = {}
+        self._free: asyncio.Queue[Service] = asyncio.Queue()
+        self._played = 0
+        self._latest = services[0]
+        for turn in range(max(sizes)):
+            for service, size in zip(services, sizes, strict=True):
+                if turn < size:
+                    self._free.put_nowait(service)
+
+    async def play(self, *arguments: Any) -> Any:
+        service = slot = await self._free.get()
+        try:
+            while True:
+                played = self._played
+                try:
+                    return await self._play_on(service, arguments)
+                except PoolTimeout:
+                    if self._played == played:
+                        raise
+                    service = self._latest  # the server's slots are ours, but in another actor
+        finally:
+            self._free.put_nowait(slot)
+
+    async def _play_on(self, service: Service, arguments: tuple[Any, ...]) -> Any:
+        for _ in range(TRIES):
+            await service.ready()
+            life = service.life
+            try:
+                result, stats = await service.call("play", *arguments)
+            except ActorDied:
+                continue
+            self._count(service, life, stats)
+            self._played, self._latest = self._played + 1, service
+            return result
+        raise keeps_dying("during one episode")
+
+    def _count(self, service: Service, life: int, stats: PoolStats) -> None:
+        known = self._counted.get((service, life)) or asdict(Counters())
+        for name, before in known.items():
+            known[name] = now = max(before, getattr(stats, name))  # replies overtake each other
+            setattr(self._counters, name, getattr(self._counters, name) + now - before)
+        self._counted[service, life] = known
+
+
+@dataclass(frozen=True)
+class _InActor:
+    pool: Pool
+    runners: list[Runner]
+    plain: bool
+
+    async def play(self, player: int, job: Job) -> tuple[Any, PoolStats]:
+        episode = await self.runners[player].play(job)
+        error = episode.error
+        traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
+        if self.plain:
+            return (to_row("", job, episode), traceback), self.pool.stats()
+        episode.error = error and portable(error)
+        return (episode, traceback), self.pool.stats()
+
+
+@asynccontextmanager
+async def _open(env: EnvSettings, players: list[Player], plain: bool) -> AsyncIterator[_InActor]:
+    async with AsyncExitStack() as stack:
+        with suppress(UsageError):  # past the limit, a dial says so
+            stack.enter_context(reserving(sockets_for(env, players)))
+        pool = await stack.enter_async_context(pool_for(env))
+        runners = await stack.enter_async_context(Backend().runners(pool, players))
+        yield _InActor(pool, runners, plain)

@@ -1,0 +1,72 @@
+"""Where the work is done: in this process, or on the cluster that was given as `ray=`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_transports.errors import RolloutError, UsageError
+
+from ..pool.env_settings import EnvSettings
+from ..pool.pool import Pool
+from .episode import Episode, Job
+from .policy import EnvInfo, opened
+from .runner import Player, PoolRunner, Runner
+
+
+class Backend:
+    """This process. Ray's backend runs one of these in each actor."""
+
+    measure: Callable[[Any, Any], Awaitable[None]] | None = None
+    """Generates a level of a load test, if that is not to be done in this process."""
+
+    def require_reachable(self, env: EnvSettings, *, own_copies: bool = True) -> None:
+        """`own_copies` says whether each process may serve a builtin env for itself."""
+
+    @asynccontextmanager
+    async def runners(
+        self, pool: Pool, players: Sequence[Player], *, plain: bool = False
+    ) -> AsyncIterator[list[Runner]]:
+        """One for each player. They share the open pool's size, and count in its stats.
+
+        `plain` says that the episodes are only to be stored, so they may hold JSON for objects.
+        """
+        env, runners = EnvInfo(pool.adapter, pool.schema, pool), list[Runner]()
+        async with AsyncExitStack() as stack:
+            for each in players:
+                try:
+                    policy = await stack.enter_async_context(
+                        opened(each.policy, env, each.first_task)
+                    )
+                except RolloutError as error:  # which is no reason to stop the others
+                    runners.append(_Unopened(error))
+                else:
+                    runners.append(PoolRunner(pool, policy, each.rules))
+            yield runners
+
+
+@dataclass(frozen=True)
+class _Unopened:
+    error: RolloutError
+
+    async def play(self, job: Job) -> Episode:
+        raise self.error
+
+
+class Cluster(ABC):
+    """What `ray=` takes. `RayCluster` is the one kind."""
+
+    @abstractmethod
+    def _backend(self) -> AbstractAsyncContextManager[Backend]: ...
+
+
+def backend_for(ray: Cluster | None) -> AbstractAsyncContextManager[Backend]:
+    if ray is None:
+        return nullcontext(Backend())
+    if not isinstance(ray, Cluster):
+        raise UsageError(
+            f"ray is a {type(ray).__name__}; give rollout.RayCluster() for a local instance, "
+            "or rollout.RayCluster(ADDRESS)"
+        )
+    return ray._backend()

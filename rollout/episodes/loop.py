@@ -1,0 +1,101 @@
+"""The episode loop: a policy against anything that has `reset` and `step`."""
+
+import copy
+import math
+import traceback
+from time import monotonic
+from typing import Any, Protocol
+
+from rollout_transports.errors import EnvError, InvalidAction
+from rollout_transports.events import log
+from rollout_transports.messages import StepResult
+
+from .episode import Decision, EndEpisode, Episode, Outcome, Policy, Step
+from .policy import as_async, own_failure
+from .scoring import Rules, outcome_of
+
+_ATOMS = frozenset({str, int, float, bool, type(None)})
+
+
+class Env(Protocol):
+    """A pool's session, or a bare link in a load test or a check."""
+
+    async def reset(self, /, **arguments: Any) -> StepResult: ...
+
+    async def step(self, action: Any) -> StepResult: ...
+
+
+class EpisodeLoop:
+    def __init__(self, policy: Policy, rules: Rules) -> None:
+        self._policy = as_async(policy, rules.policy_timeout)
+        self._rules = rules
+        self._traceback = FirstTraceback()
+
+    async def play(self, env: Env, episode: Episode) -> None:
+        """Fill in the episode, to its outcome and reward. Raises what would fail every episode."""
+        started = monotonic()
+        try:
+            episode.outcome = await self._take_turns(env, episode)
+        except Exception as error:
+            if (outcome := outcome_of(error)) is None:
+                raise
+            episode.outcome, episode.error = outcome, error
+        episode.seconds = monotonic() - started
+        episode.reward = self._rules.score(episode)
+
+    async def _take_turns(self, env: Env, episode: Episode) -> Outcome:
+        got = episode.first = await env.reset(**episode.task)
+        steps, most = episode.steps, self._rules.max_steps or math.inf
+        while not got.done:
+            if len(steps) >= most:
+                return "truncated"
+            try:
+                choice = await self._policy(episode)
+                decision = choice if isinstance(choice, Decision) else None
+                action = _snapshot(decision.action if decision else choice)
+            except EndEpisode as end:
+                episode.last_decision, episode.error = end.decision, end
+                return "truncated"
+            except BaseException as error:
+                episode.error = own_failure(error)
+                self._traceback.show(episode.error)
+                return "policy_error"
+            try:
+                got = await env.step(action)
+            except Exception as error:
+                episode.last_decision = last = decision or Decision(action)
+                if last.reward_if_refused is None or not _is_refusal(error):
+                    raise
+                reason = f"the env refused the action: {error}"
+                episode.error = EndEpisode(reason, last, last.reward_if_refused)
+                return "truncated"
+            steps.append(
+                Step(action, got.observation, got.reward, got.done, got.metadata, decision)
+            )
+        return "done"
+
+
+class FirstTraceback:
+    """Logs where a policy raised, once: the rest are nearly always the same."""
+
+    _shown = False
+
+    def show(self, error: BaseException | str) -> None:
+        if not self._shown:
+            self._shown = True
+            log().info("policy_raised", traceback=traceback_of(error))
+
+
+def traceback_of(error: BaseException | str) -> str:
+    return error if isinstance(error, str) else "".join(traceback.format_exception(error))
+
+
+def _snapshot(action: Any) -> Any:
+    """A copy, since a policy may fill in the same dict again for its next turn."""
+    flat = type(action) is dict and _ATOMS.issuperset(map(type, action.values()))
+    return action.copy() if flat else copy.deepcopy(action)
+
+
+def _is_refusal(error: Exception) -> bool:
+    invalid = isinstance(error, EnvError) and error.code == "VALIDATION_ERROR"
+    return invalid or isinstance(error, InvalidAction)

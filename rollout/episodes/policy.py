@@ -1,0 +1,136 @@
+"""Opening and calling a policy, which is the user's code: it may block, hang or raise anything."""
+
+import asyncio
+import contextvars
+import inspect
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from rollout_envs.adapter import Adapter
+from rollout_transports.errors import RolloutError, UsageError, how_to_set
+
+from ..pool.pool import Pool
+from .episode import Episode, Policy
+
+_may_time_out = contextvars.ContextVar("may_time_out", default=False)
+
+
+class CannotPlay(UsageError):
+    """From a policy that would fail every episode alike. It stops the job, not one episode."""
+
+
+class PolicyTimeout(RolloutError):
+    """The policy did not answer within `policy_timeout`."""
+
+
+@dataclass
+class EnvInfo:
+    """What a policy may ask of the env before it plays. Load tests and checks have no `pool`."""
+
+    adapter: Adapter
+    fetch_schema: Callable[[], Awaitable[dict[str, Any] | None]]
+    pool: Pool | None = None
+    _answers: tuple[dict[str, Any] | RolloutError | None, ...] = ()
+
+    async def schema(self) -> dict[str, Any] | None:
+        """The server is asked once, for all the policies."""
+        if not self._answers:
+            try:
+                self._answers = (await self.fetch_schema(),)
+            except RolloutError as error:
+                self._answers = (error,)
+        if isinstance(answer := self._answers[0], RolloutError):
+            raise answer
+        return answer
+
+
+class NeedsOpening(ABC):
+    """A policy that must learn about the env, or hold connections, in order to play."""
+
+    @abstractmethod
+    def _open_for(
+        self, env: EnvInfo, task: Mapping[str, Any]
+    ) -> AbstractAsyncContextManager[Policy]: ...
+
+
+def opened(
+    policy: Policy, env: EnvInfo, task: Mapping[str, Any] | None = None
+) -> AbstractAsyncContextManager[Policy]:
+    """The policy, ready to play. `task` is for an env that shows its tools only after a reset."""
+    if isinstance(policy, NeedsOpening):
+        return policy._open_for(env, task or {})
+    return nullcontext(policy)
+
+
+def require_policy(policy: object) -> None:
+    if not callable(policy):
+        raise UsageError(f"a policy is a function of the episode, not {type(policy).__name__}")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode], Awaitable[Any]]:
+    require_policy(policy)
+    threads = anyio.CapacityLimiter(math.inf)  # the number of episodes in play bounds them
+
+    async def off_the_loop(episode: Episode) -> Any:
+        choice = await on_thread(lambda: policy(episode), threads)
+        return await choice if inspect.isawaitable(choice) else choice
+
+    call = policy if is_async(policy) else off_the_loop
+
+    async def bounded(episode: Episode) -> Any:
+        before = _may_time_out.set(True)
+        try:
+            with anyio.move_on_after(timeout):
+                return await call(episode)
+        finally:
+            _may_time_out.reset(before)
+        setting = how_to_set("policy_timeout", "policy_timeout=")
+        raise PolicyTimeout(f"no action within {timeout:g} s; if it is just slow, raise {setting}")
+
+    return call if timeout is None else bounded
+
+
+async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | None = None) -> Any:
+    """Cancelling it abandons the thread, since nothing can stop one."""
+    if not _may_time_out.get():
+        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    result: Future[tuple[Any, BaseException | None]] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result((call(), None))
+        except BaseException as error:
+            result.set_result((None, error))
+
+    # A daemon, or the interpreter would wait at its exit for the very call that timed out.
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[run], name="rollout-policy", daemon=True).start()
+    value, error = await asyncio.wrap_future(result)
+    if error is not None:
+        raise error
+    return value
+
+
+def own_failure(error: BaseException) -> Exception:
+    """What a policy raised, as the error of one episode. Raises what is not the policy's own."""
+    if isinstance(error, Exception) and not isinstance(error, CannotPlay):
+        return error
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    if not (isinstance(error, SystemExit) or (task and not task.cancelling())):
+        raise error
+    failure = RuntimeError(f"the policy raised {error!r}").with_traceback(error.__traceback__)
+    failure.__cause__ = error
+    return failure

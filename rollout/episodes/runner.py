@@ -1,0 +1,69 @@
+"""A runner plays a job and returns its episode. This one does it in a pool, in this process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rollout_transports.errors import EnvError, PoolTimeout
+
+from ..pool.pool import Pool, context_of
+from ..pool.recovery import MOST_DEATHS, server_deaths
+from .episode import Episode, Job, Policy
+from .group import copy_task
+from .loop import EpisodeLoop
+from .policy import require_policy
+from .scoring import Rules
+
+
+class Runner(Protocol):
+    async def play(self, job: Job) -> Episode:
+        """Raises only what would fail every episode alike, such as a server that is gone."""
+
+
+@dataclass(frozen=True)
+class Player:
+    """A policy and the rules that it plays under, from which a backend makes a runner."""
+
+    policy: Policy
+    rules: Rules
+    first_task: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_policy(self.policy)
+
+
+class PoolRunner:
+    """One lease for each episode, and a restart from the reset if it is lost."""
+
+    def __init__(self, pool: Pool, policy: Policy, rules: Rules) -> None:
+        self._pool = pool
+        self._context = context_of(pool)
+        self._loop = EpisodeLoop(policy, rules)
+        self._restarts = rules.restarts
+
+    async def play(self, job: Job) -> Episode:
+        attempts, deaths = 1, 0
+        while True:
+            episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
+            ended = self._context.episodes_ended
+            try:
+                await self._attempt(episode)
+            except PoolTimeout:
+                if self._context.episodes_begun > ended:
+                    continue  # the queue is long, but it is this pool's own and it moves
+                raise
+            except EnvError as error:  # the server could not build an env for the lease
+                episode.outcome, episode.error = "env_error", error
+            deaths += server_deaths(episode.error)
+            hopeless = deaths >= MOST_DEATHS or not getattr(episode.error, "restartable", True)
+            if episode.outcome != "lost" or hopeless or attempts > self._restarts:
+                return episode
+            attempts += 1
+
+    async def _attempt(self, episode: Episode) -> None:
+        async with self._pool.session() as session:
+            self._context.episodes_begun += 1
+            try:
+                await self._loop.play(session, episode)
+            finally:
+                self._context.episodes_ended += 1

@@ -1,0 +1,127 @@
+"""All that says how to reach one env. Arguments, flags, sweep files and Ray each build this."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeAlias
+
+from rollout_envs.adapter import Adapter
+from rollout_envs.registry import AdapterLike, dialect_for, find_adapter
+from rollout_transports.attach import AttachConnector
+from rollout_transports.auth import modal_headers
+from rollout_transports.concurrency import side_by_side, uninterrupted
+from rollout_transports.connector import Connector
+from rollout_transports.endpoint import Endpoint, address_of, derive
+from rollout_transports.errors import UsageError
+from rollout_transports.http_links import HttpConnector
+from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
+
+from .arguments import require_counts
+from .settings import RetryPolicy, Timeouts
+from .targets import Target, Targets, parse_targets
+
+Resume: TypeAlias = Literal["attach", "replay", "off"]
+Transport: TypeAlias = Literal["ws", "http"]
+
+MAX_HANDSHAKES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSettings:
+    """The arguments of a `Pool`, checked. It pickles, and `pool_for` makes the pool."""
+
+    targets: tuple[Target, ...]
+    adapter: Adapter
+    size: int = 1
+    resume: Resume | None = None
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    transport: Transport = "ws"
+    reuse: bool = True
+    max_handshakes: int = MAX_HANDSHAKES
+    max_reply_bytes: int = MAX_REPLY_BYTES
+    chaos: float = 0.0
+    """The share of a pool's requests to cut, through a relay on loopback."""
+    links: LinkSettings = field(init=False)
+
+    @classmethod
+    def of(
+        cls,
+        endpoints: Targets | Target | Sequence[Target],
+        *,
+        adapter: AdapterLike = None,
+        retry: RetryPolicy | None = None,
+        timeouts: Timeouts | None = None,
+        **others: Any,
+    ) -> Self:
+        """From the values as users give them."""
+        targets = parse_targets(endpoints)
+        return cls(
+            targets=targets,
+            adapter=find_adapter(targets[0].adapter if adapter is None else adapter),
+            retry=retry or RetryPolicy(),
+            timeouts=timeouts or Timeouts(),
+            **others,
+        )
+
+    def __post_init__(self) -> None:
+        require_counts(
+            size=self.size, max_handshakes=self.max_handshakes, max_reply_bytes=self.max_reply_bytes
+        )
+        if self.resume not in (None, "attach", "replay", "off"):
+            raise UsageError(f"resume is {self.resume!r}; use 'attach', 'replay' or 'off'")
+        if self.resume == "attach" and not self.is_standard:
+            raise UsageError("attach needs standard frames over WebSocket; use resume='replay'")
+        timeouts = self.timeouts
+        usual = None if "step" in timeouts.model_fields_set else self.adapter.step_timeout
+        links = LinkSettings(
+            transport=self.transport,
+            dialect=dialect_for(self.adapter.dialect, self.transport),
+            attach=self.resume == "attach",
+            connect_timeout=timeouts.connect,
+            reply_timeout=usual or timeouts.step,
+            keepalive=timeouts.keepalive,
+            max_reply_bytes=self.max_reply_bytes,
+        )
+        object.__setattr__(self, "links", links)
+
+    @property
+    def label(self) -> str:
+        return ", ".join(target.label for target in self.targets)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it speaks openenv's own frames over WebSocket."""
+        return (self.transport, self.adapter.dialect) == ("ws", "standard")
+
+    @property
+    def replay(self) -> bool:
+        return self.resume == "replay" or (self.resume != "off" and self.adapter.replayable)
+
+    @property
+    def files_per_session(self) -> int:
+        """The ends of a session's sockets that are in this process."""
+        return 1 + any(target.in_process for target in self.targets) + 2 * bool(self.chaos)
+
+    @asynccontextmanager
+    async def open_targets(self) -> AsyncIterator[list[Endpoint]]:
+        """Yield endpoints that have addresses. It may be left from another task than entered it."""
+        stack = AsyncExitStack()
+        try:
+            opened = await side_by_side(
+                stack.enter_async_context(target.open(self.timeouts)) for target in self.targets
+            )
+            yield [self._with_adapter_auth(each) for group in opened for each in group]
+        finally:
+            await uninterrupted(stack.aclose())
+
+    def _with_adapter_auth(self, endpoint: Endpoint) -> Endpoint:
+        if self.adapter.modal_auth and address_of(endpoint).keeps_secrets:
+            return derive(endpoint, headers=modal_headers())
+        return endpoint
+
+
+def connector_for(endpoint: Endpoint, links: LinkSettings) -> Connector:
+    if links.transport == "http":
+        return HttpConnector(endpoint, links)
+    return (AttachConnector if links.attach else Connector)(endpoint, links)

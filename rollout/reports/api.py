@@ -1,0 +1,84 @@
+"""`report`, and the object that it returns."""
+
+import math
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from rollout_transports.errors import UsageError
+
+from ..pool.arguments import require_counts
+from ..runs.format import EPISODES, MANIFEST, RETRIED
+from .page import write_report
+from .results import Scores
+from .sheets import write_episodes, write_scores
+from .summary import summarise
+from .tally import CellTally
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Scores):
+    """What `report` returns.
+
+    `cells` are grouped by env, best first. `notes` say what a reader must not miss.
+    """
+
+    _tallies: list[CellTally] = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `rollout report --json` prints."""
+        return {
+            "success_at": self.success_at,
+            "cells": [asdict(cell) for cell in self.cells],
+            "comparisons": [asdict(pair) for pair in self.comparisons],
+            "notes": list(self.notes),
+        }
+
+    def write_html(self, path: str | PathLike[str]) -> None:
+        """Write one page that works offline. The directories are read again, for the transcripts.
+
+        Raises `UsageError` if `path` is a directory or a run's own file, and else any `OSError`.
+        """
+        write_report(_output(path), self, self._tallies)
+
+    def write_csv(self, path: str | PathLike[str]) -> None:
+        """Write one line for each cell. Raises as `write_html` does."""
+        write_scores(_output(path), self)
+
+    def write_episodes_csv(self, path: str | PathLike[str]) -> None:
+        """Write one line for each episode. Raises as `write_html` does."""
+        write_episodes(_output(path), self)
+
+
+def _output(given: str | PathLike[str]) -> Path:
+    path = Path(given)
+    if path.resolve().name in (MANIFEST, EPISODES, RETRIED):
+        raise UsageError(f"{path} is the name of a run's own data; write to another file")
+    if path.is_dir():
+        raise UsageError(f"{path} is a directory; give a file's name")
+    return path
+
+
+def report(
+    *directories: str | PathLike[str], success_at: float = 1.0, k: Collection[int] = ()
+) -> Report:
+    """Score and compare the cells of one or more runs, finished or not.
+
+    A reward of `success_at` or more is a success. `k` chooses the values for pass@k; by default
+    they are the powers of two up to the number of samples, and that number.
+
+    Returns a `Report`. Raises `UsageError` for a bad argument, or a directory that cannot be read.
+    """
+    if not directories or not all(isinstance(each, str | PathLike) for each in directories):
+        raise UsageError("give one or more run directories, as in report('runs/a', 'runs/b')")
+    if not (isinstance(success_at, int | float) and math.isfinite(success_at)):
+        raise UsageError(f"success_at is {success_at!r}; use a finite number")
+    if not isinstance(k, Collection):
+        raise UsageError(f"k is a list of sample counts; write [{k!r}]")
+    for each in k:
+        require_counts(k=each)
+
+    scores, tallies = summarise(map(Path, directories), success_at, k)
+    return Report(**vars(scores), _tallies=tallies)

@@ -1,0 +1,222 @@
+"""From a sweep's tables to its specs: envs, by policies, by the grid points that concern them."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from rollout_transports.errors import UsageError
+
+from ..agents.options import PLUMBING, ModelOptions
+from ..episodes.named_policies import find_policy
+from ..episodes.scoring import Rules
+from ..pool.env_settings import EnvSettings
+from .masking import is_credential
+from .policy_spec import PolicySpec, function_spec, model_spec, takes
+from .specs import CellSpec, EnvSpec, RunSpec
+from .sweep_file import (
+    EnvTable,
+    Playing,
+    PolicyTable,
+    SweepFile,
+    parse_policy,
+    parse_sweep,
+    parse_table,
+    read_sweep_file,
+    unknown_key,
+)
+from .tasks import checked_json, choose_tasks
+
+MAX_CELLS = 1000
+
+_SOURCES = {"tasks", "split", "first_seed"}
+_OF_PLAYING = ["max_steps", "penalty"]
+_OF_MODELS = sorted(ModelOptions.model_fields.keys() - PLUMBING)
+
+
+def plan_sweep(source: str | PathLike[str] | Mapping[str, Any]) -> RunSpec:
+    """Paths in a file are relative to it. Without `out`, its results go to runs/ and its name."""
+    if isinstance(source, Mapping):
+        return _plan(parse_sweep(source), Path(), None)
+    path = Path(source)
+    tables = read_sweep_file(path)
+    with _within(str(path)):
+        return _plan(parse_sweep(tables), path.parent, Path("runs", path.stem))
+
+
+def plan_run(
+    playing: Playing,
+    settings: EnvSettings,
+    policy: Any,
+    *,
+    name: str | None,
+    max_failure_rate: float,
+) -> RunSpec:
+    """A sweep of one cell, whose env and policy have no names unless they are given some."""
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise UsageError("name is what reports call the env; give some text, or leave it out")
+    spec = _env(name or settings.label, playing, settings, Path())
+    [cell] = _Policy(None, parse_policy(policy)).cells(spec, playing, {}, 1)
+    spec.cells.append(replace(cell, id="run", label=cell.policy.name))
+    return RunSpec(kind="run", envs=[spec], max_failure_rate=max_failure_rate)
+
+
+def stored_at(
+    spec: RunSpec, out: str | PathLike[str] | None, *, retry_failed: bool, moved: bool
+) -> RunSpec:
+    directory = spec.out if out is None else Path(out)
+    return replace(spec, out=directory, retry_failed=retry_failed, moved=moved)
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
+    grid, policies = _flatten(sweep.grid), []
+    for name, table in sweep.policies.items():
+        with _within(f"policies.{name}"):
+            policies.append(_Policy(name, table))
+            if stray := set(table.envs or ()) - sweep.envs.keys():
+                raise UsageError(f"no env is named {min(stray)}; use {', '.join(sweep.envs)}")
+    envs: list[EnvSpec] = []
+    for name, own in sweep.envs.items():
+        with _within(f"envs.{name}"):
+            playing = _inherit(own, sweep)
+            envs.append(env := _env(name, playing, playing.settings(folder), folder))
+        for policy in policies:
+            if policy.table.envs is None or name in policy.table.envs:
+                room = MAX_CELLS - sum(len(each.cells) for each in envs)
+                with _within(f"policies.{policy.label}"):
+                    env.cells.extend(policy.cells(env, playing, grid, room))
+        if not env.cells:
+            raise UsageError(f"no policy plays envs.{name}; add it to the envs of one")
+    cells = [cell for env in envs for cell in env.cells]
+    if unused := grid.keys() - {key for cell in cells for key in cell.params}:
+        raise UsageError(f"no policy takes grid.{min(unused)}; remove it, or check its name")
+    if len({cell.id for cell in cells}) < len(cells):
+        raise UsageError("two cells are the same; remove a repeated value from the grid")
+    out = usual_out if sweep.out is None else folder / sweep.out
+    return RunSpec(kind="sweep", envs=envs, out=out, max_failure_rate=sweep.max_failure_rate)
+
+
+def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvSpec:
+    checked_json(table.reset, "reset")
+    tasks = choose_tasks(
+        tasks=folder / table.tasks if isinstance(table.tasks, str) else table.tasks,
+        split=table.split,
+        episodes=table.episodes,
+        first_seed=table.first_seed,
+    )
+    return EnvSpec(name, replace(settings, size=table.concurrency, chaos=table.chaos), tasks, [])
+
+
+def _inherit(env: EnvTable, sweep: SweepFile) -> EnvTable:
+    keys = sweep.model_fields_set & Playing.model_fields.keys() - env.model_fields_set
+    if env.model_fields_set & _SOURCES:
+        keys -= _SOURCES
+    inherited = {key: getattr(sweep, key) for key in keys}
+    return env.model_copy(update=inherited | {"reset": sweep.reset | env.reset})
+
+
+def _flatten(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """TOML reads `reset.length` as a table within the grid."""
+    flat: dict[str, Any] = {}
+    for key, values in grid.items():
+        nested = key in ("reset", "args") and isinstance(values, Mapping)
+        flat |= {f"{key}.{inner}": values[inner] for inner in values} if nested else {key: values}
+    if secret := next(filter(is_credential, flat), None):
+        raise UsageError(f"{secret} would be shown in the cells' names; read it from a variable")
+    known = [*_OF_PLAYING, *_OF_MODELS]
+    for key, values in flat.items():
+        if key not in known and not key.startswith(("reset.", "args.")):
+            raise UsageError(unknown_key("grid.", key, [*known, "reset.NAME", "args.NAME"]))
+        if not (isinstance(values, list) and values):
+            raise UsageError(f"grid.{key} is a list of the values to try; write it like [1, 2]")
+        checked_json({key: values}, f"grid.{key}")
+        with _within("grid"):
+            for value in values if key in _OF_PLAYING else ():
+                parse_table(Playing, {key: value})
+    return dict(sorted(flat.items()))  # so that a cell's id outlives a reordering of the file
+
+
+class _Policy:
+    """One policy's table. Without a `policy` key, its `label` names the function."""
+
+    def __init__(self, label: str | None, table: PolicyTable) -> None:
+        self.label, self.table = label, table
+        self._function = label if table.policy is None else table.policy
+        self._options = options = table.model_extra or {}
+        if table.model is None:
+            if stray := [*options, *(["base_url"] if table.base_url else [])]:
+                raise UsageError(
+                    f"{stray[0]} is a model's setting; name the model, or leave it out"
+                )
+        elif table.policy is not None or table.args:
+            raise UsageError("a model takes the place of a policy function and its args; give one")
+        elif not table.base_url:
+            raise UsageError("a model needs its base URL, such as http://127.0.0.1:8080/v1")
+        else:  # the limit is the model's, however many envs and grid points it plays
+            limit = {key: options[key] for key in options.keys() & {"concurrency"}}
+            self._limiter = anyio.Semaphore(ModelOptions(**limit).concurrency)
+
+    def cells(
+        self, env: EnvSpec, playing: Playing, grid: dict[str, list[Any]], room: int
+    ) -> Iterator[CellSpec]:
+        axes = {key: values for key, values in grid.items() if self._takes(key, env.settings)}
+        if math.prod(map(len, axes.values())) > room:
+            raise UsageError(
+                f"the sweep has over {MAX_CELLS:,} cells; shrink the grid, or split it"
+            )
+        for values in itertools.product(*axes.values()):
+            point = dict(zip(axes, values, strict=True))
+            here = parse_table(Playing, {k: point.get(k, getattr(playing, k)) for k in _OF_PLAYING})
+            where = ",".join(f"{key}={_label(value)}" for key, value in point.items())
+            yield CellSpec(
+                id="/".join(filter(None, [env.name, self.label, where])),
+                label=self.label or "",
+                policy=self._at(point, env.settings),
+                params=point,
+                samples=playing.samples,
+                rules=Rules(
+                    max_steps=here.max_steps,
+                    penalty=here.penalty,
+                    policy_timeout=playing.policy_timeout,
+                ),
+                reset=playing.reset | _under("reset.", point),
+            )
+
+    def _takes(self, key: str, env: EnvSettings) -> bool:
+        if self.table.model is not None:
+            return not key.startswith("args.")
+        if key.startswith("args."):
+            return takes(find_policy(self._function, env), key.removeprefix("args."))
+        return key not in _OF_MODELS
+
+    def _at(self, point: Mapping[str, Any], env: EnvSettings) -> PolicySpec:
+        table = self.table
+        if table.model is None:
+            return function_spec(self._function, table.args | _under("args.", point), env)
+        options = self._options | {key: point[key] for key in _OF_MODELS if key in point}
+        return model_spec(table.model, table.base_url, options, self._limiter)
+
+
+def _under(prefix: str, point: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): point[key] for key in point if key.startswith(prefix)}
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))  # 1 and 1.0 are one point
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))

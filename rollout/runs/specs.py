@@ -1,0 +1,45 @@
+"""What is to be played, checked and ready."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ..episodes.scoring import Rules
+from ..pool.env_settings import EnvSettings
+from .policy_spec import PolicySpec
+from .tasks import Split, TaskSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellSpec:
+    """How to play one policy's episodes. `reset` is added to every task."""
+
+    id: str
+    label: str
+    policy: PolicySpec
+    params: Mapping[str, Any]
+    samples: int
+    rules: Rules
+    reset: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """Every cell of an env plays the same tasks, and they share its sessions."""
+
+    name: str
+    settings: EnvSettings
+    tasks: TaskSet | Split
+    cells: list[CellSpec]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    kind: Literal["run", "sweep"]
+    envs: list[EnvSpec]
+    max_failure_rate: float
+    out: Path | None = None
+    retry_failed: bool = False
+    moved: bool = False
+    """Whether other addresses than those on record stand for the same servers."""

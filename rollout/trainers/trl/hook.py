@@ -1,0 +1,107 @@
+"""What the three hooks share: where the env is, how episodes are scored, and a lazy connection."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any, Self
+
+from rollout_transports.loop_thread import LoopThread
+
+from ...episodes.episode import Episode
+from ...episodes.group import require_tasks
+from ...episodes.scoring import MAX_FAILURE_RATE, FailureBudget, Rules, has_failed
+from ...pool.context import Counters, PoolStats
+from ...pool.pool import Pool, context_of
+from ...pool.targets import Targets
+from .prompts import dataset_of
+
+_connecting = threading.Lock()
+
+
+class Connection:
+    """A pool, with what a hook keeps count of while it is open."""
+
+    def __init__(self, hook: "Hook") -> None:
+        self.pool = Pool(hook._endpoints, **hook._pool_options)
+        self.rules = hook._rules
+        self.budget = FailureBudget(hook._max_failure_rate)
+        self._reported = asdict(Counters())
+
+    def metrics(self, episodes: Sequence[Episode], *, suffix: str = "") -> dict[str, float]:
+        """Shares of these episodes, and what the pool has counted since the last call."""
+        totals = asdict(context_of(self.pool).counters)
+        before, self._reported = self._reported, totals
+        return {
+            **{f"pool/{name}{suffix}": float(totals[name] - before[name]) for name in totals},
+            "pool/open": float(self.pool.stats().open),
+            "episodes/failed": fmean(map(has_failed, episodes)),
+            "episodes/unfinished": fmean(each.outcome == "truncated" for each in episodes),
+            "episodes/restarted": fmean(each.attempts > 1 for each in episodes),
+        }
+
+
+class Hook:
+    """It pickles, and connects when it is first used. Leave its `with` block or call `close`."""
+
+    def __init__(
+        self,
+        endpoints: Targets,
+        restarts: int,
+        /,
+        *,
+        size: int = 256,
+        max_steps: int | None = None,
+        unfinished_reward: float = 0.0,
+        penalty: float | None = None,
+        max_failure_rate: float = MAX_FAILURE_RATE,
+        **pool_options: Any,
+    ) -> None:
+        self._endpoints = endpoints  # as given, since an adapter's name pickles and it may not
+        self._pool_options = {"size": size, **pool_options}
+        self._rules = Rules(
+            max_steps=max_steps,
+            restarts=restarts,
+            penalty=penalty,
+            unfinished_reward=unfinished_reward,
+        )
+        self._max_failure_rate = max_failure_rate
+        self._open: tuple[LoopThread, Connection] | None = None
+        Connection(self)  # bad settings fail now, not once a model has loaded
+
+    @staticmethod
+    def dataset(tasks: Iterable[Mapping[str, Any]], *, prompt: str = "") -> Any:
+        """A `train_dataset` with one row per task. `prompt` comes before the env's own text.
+
+        Raises `UsageError` if there is no task, or one is not JSON.
+        """
+        require_tasks(tasks)
+        return dataset_of(tasks, prompt)
+
+    def stats(self) -> PoolStats:
+        """What its pool has counted since it connected."""
+        return self._open[1].pool.stats() if self._open else PoolStats()
+
+    def close(self) -> None:
+        """Free every session. Using it again connects again."""
+        was, self._open = self._open, None
+        if was is not None:
+            was[0].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_open": None}
+
+
+def connected(hook: Hook) -> tuple[LoopThread, Connection]:
+    """The hook's connection, and the thread on which its pool is open."""
+    with _connecting:
+        if hook._open is None:
+            connection = Connection(hook)
+            hook._open = LoopThread.holding(connection.pool), connection
+        return hook._open
