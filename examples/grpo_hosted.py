@@ -1,6 +1,6 @@
 """GRPO on a real model against an env that is already being served. It needs a GPU.
 
-python examples/grpo_hosted.py owner/space --adapter textarena --vllm
+python examples/grpo_hosted.py owner/space --adapter kernel --vllm
 accelerate launch examples/grpo_hosted.py http://env-1:8000 http://env-2:8000
 """
 
