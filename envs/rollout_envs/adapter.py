@@ -17,7 +17,7 @@ class Adapter:
     """Translates between your program and one env's payloads. It does no I/O.
 
     On its own it passes dicts through. A subclass sets the attributes and overrides the methods
-    that it needs.
+    that it needs. The arguments add to the class's `volatile`, and override its `replayable`.
     """
 
     action_model: type[BaseModel] | None = None
@@ -47,9 +47,11 @@ class Adapter:
             self.replayable = replayable
 
     def reset_payload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The JSON object to send for a reset with these `arguments`."""
         return dict(arguments)
 
     def action_payload(self, action: Any) -> dict[str, Any]:
+        """The JSON object to send for an `action`. What it raises becomes `InvalidAction`."""
         if self.action_model is not None and not isinstance(action, self.action_model):
             # Another package's model for the same env brings only what its user set.
             fields = (
@@ -71,6 +73,7 @@ class Adapter:
         return result
 
     def state(self, payload: dict[str, Any]) -> Any:
+        """What the caller gets for the server's state."""
         return payload if self.state_model is None else self.state_model.model_validate(payload)
 
     def fault(self, observation: Any) -> str | None:

@@ -7,6 +7,8 @@ from .typed import ClosedModel, EnvState, OpenModel
 
 
 class BenchmarkAction(ClosedModel):
+    """Wait this long before replying."""
+
     wait_seconds: float = Field(default=0.0, ge=0, allow_inf_nan=False)
 
 
@@ -22,6 +24,8 @@ class BenchmarkObservation(OpenModel):
 
 
 class BenchmarkAdapter(Adapter):
+    """For the benchmark env, which waits as it is told, gives no reward and never ends."""
+
     action_model = BenchmarkAction
     observation_model = BenchmarkObservation
     state_model = EnvState

@@ -12,11 +12,15 @@ from .typed import ClosedModel, EnvState, OpenModel
 
 
 class CodeFixerAction(ClosedModel):
+    """A command, such as run_tests, and its payload."""
+
     type: str
     payload: Any = None
 
 
 class CodeFixerObservation(OpenModel):
+    """The code as it stands, and how its tests went."""
+
     code: str | None = None
     logs: str | list[Any] | None = None
     test_score: int | float | None = None
@@ -25,6 +29,8 @@ class CodeFixerObservation(OpenModel):
 
 
 class CodeFixerAdapter(Adapter):
+    """For a code-repair env whose actions are commands, and whose reset takes no arguments."""
+
     action_model = CodeFixerAction
     observation_model = CodeFixerObservation
     state_model = EnvState

@@ -22,6 +22,8 @@ from .typed import ClosedModel, OpenModel
 
 
 class CodeSenseiAction(ClosedModel):
+    """The whole corrected code."""
+
     proposed_fix: str
 
 
@@ -32,6 +34,8 @@ class CodeSenseiTest(OpenModel):
 
 
 class CodeSenseiObservation(OpenModel):
+    """The buggy and the current code, and the result of each test."""
+
     session_id: str | None = None
     buggy_code: str | None = None
     current_code: str | None = None
@@ -47,11 +51,15 @@ class CodeSenseiObservation(OpenModel):
 
 
 class CodeSenseiState(OpenModel):
+    """The session's id, and how many fixes have been tried."""
+
     session_id: str | None = None
     attempt: int | None = None
 
 
 class CodeSenseiAdapter(Adapter):
+    """For CodeSensei, over either transport. A model replies with a block of code."""
+
     action_model = CodeSenseiAction
     observation_model = CodeSenseiObservation
     state_model = CodeSenseiState

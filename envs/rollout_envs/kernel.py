@@ -11,12 +11,16 @@ from .typed import ClosedModel, EnvState, OpenModel
 
 
 class KernelAction(ClosedModel):
+    """The source of one kernel."""
+
     code: str
     language: str | None = None
     """Only newer servers know this field, so it is sent only when set."""
 
 
 class KernelObservation(OpenModel):
+    """The problem after a reset, and then how far each kernel got and how fast it ran."""
+
     problem: str | None = None
     task_id: str | None = None
     stage: str | None = None
@@ -29,6 +33,8 @@ class KernelObservation(OpenModel):
 
 
 class KernelState(EnvState):
+    """The task, and the kernels tried so far."""
+
     task_id: str | None = None
     level: int | str | None = None
     best_speedup: float | None = None

@@ -15,10 +15,12 @@ class MathAction(OpenModel):
 
 
 class MathObservation(OpenModel):
-    pass
+    """Any fields, as attributes."""
 
 
 class MathAdapter(Adapter):
+    """For a maths env whose fields vary by deployment, so that all of them are kept."""
+
     action_model = MathAction
     observation_model = MathObservation
     state_model = EnvState

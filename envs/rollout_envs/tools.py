@@ -14,10 +14,14 @@ from .typed import ClosedModel, EnvState, OpenModel
 
 
 class ListTools(ClosedModel):
+    """The action that asks an MCP env for its tools."""
+
     type: Literal["list_tools"] = "list_tools"
 
 
 class CallTool(ClosedModel):
+    """The action that calls one tool with its arguments."""
+
     type: Literal["call_tool"] = "call_tool"
     tool_name: str
     arguments: dict[str, Any] = Field(default_factory=dict)

@@ -1,5 +1,7 @@
 """Bases for the adapters' typed models."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 
@@ -7,10 +9,20 @@ class OpenModel(BaseModel, extra="allow", defer_build=True):
     """Keeps the fields that it does not declare, as attributes and in dumps."""
 
 
-class ClosedModel(BaseModel, extra="forbid", defer_build=True):
+def _without_our_docstring(schema: dict[str, Any], model: type) -> None:
+    """An action's schema goes into prompts, which an edit to our documentation must not change."""
+    if model.__module__.startswith("rollout_envs."):
+        schema.pop("description", None)
+
+
+class ClosedModel(
+    BaseModel, extra="forbid", defer_build=True, json_schema_extra=_without_our_docstring
+):
     """Refuses the fields that it does not declare, as a stock server does in an action."""
 
 
 class EnvState(OpenModel):
+    """What every stock server gives as its state, and any other fields."""
+
     episode_id: str | None = None
     step_count: int = 0

@@ -21,9 +21,16 @@ _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host
 class Endpoint:
     """One env server.
 
-    `token` is sent as a bearer token, and `modal=True` adds Modal's pair from the environment.
-    `max_sessions` caps the sessions held there. `ca_file` names a private certificate authority.
-    Credentials are refused unless the address is TLS or loopback.
+    Args:
+        url: A URL, `host:port`, `owner/space`, `builtin:NAME` or `docker:IMAGE`.
+        headers: Sent with every request.
+        token: Sent as a bearer token.
+        max_sessions: The most sessions to hold there.
+        modal: Add Modal's key and secret from the environment.
+        ca_file: A private certificate authority, in PEM.
+
+    Raises:
+        UsageError: An argument is bad, or credentials would go over neither TLS nor loopback.
     """
 
     def __init__(

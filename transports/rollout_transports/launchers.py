@@ -63,6 +63,7 @@ class Docker(Launcher):
 
     `port` is the one that the server listens on inside. `run_args` go to `docker run`.
     `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
+    `replicas` of it are started, with the variables in `env`. A bad argument is a `UsageError`.
     """
 
     _grace = 0  # the process is only docker's client, and the cleanup ends the container
@@ -121,6 +122,7 @@ class Command(Launcher):
     `command` is a list of words, or a string that is split as a shell would; no shell runs it.
     The port to listen on replaces `{port}` in it, and is in the variable `PORT`.
     `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
+    `replicas` of it are started, with the variables in `env`. A bad argument is a `UsageError`.
     """
 
     _grace = 5
