@@ -144,10 +144,14 @@ def options_of(policy: object) -> ModelOptions | None:
     return policy._options if isinstance(policy, ModelPolicy) else None
 
 
+def will_ask_env(policy: ModelPolicy) -> bool:
+    return policy._open is None and not policy._knows_env
+
+
 def for_another_process(policy: ModelPolicy, limit: int) -> ModelPolicy:
     """A copy that pickles, with that process's part of the limit on requests."""
     sent = copy.copy(policy)
-    sent._knows_env |= policy._open is not None  # and so plays there just as it does here
+    sent._knows_env = not will_ask_env(policy)  # and so plays there just as it does here
     sent._open, sent._limiter = None, _Limit(id(policy._limiter), limit)
     return sent
 

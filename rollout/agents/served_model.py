@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from time import monotonic
 from typing import Any
 
@@ -26,6 +26,7 @@ from rollout_transports.link import LinkSettings
 from rollout_transports.messages import decode, encode
 
 from ..episodes.group import seed_from
+from ..episodes.policy import not_timed
 from ..pool.settings import backoff_of
 from .agent import ContextFull
 from .chat import Chat
@@ -75,7 +76,9 @@ class ServedModel:
             turn = (episode.task_index, episode.sample, len(episode.steps))
             request["seed"] = seed_from(seed, *turn)
         # Held through the retries too, so that a server that asks for a pause gets one.
-        async with self._limiter:
+        async with AsyncExitStack() as held:
+            with not_timed():
+                await held.enter_async_context(self._limiter)
             return (await self._complete(encode(request))).turn()
 
     async def _complete(self, body: bytes) -> Completion:

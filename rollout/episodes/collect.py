@@ -80,9 +80,9 @@ class _Groups:
         self._room = pool.size  # an unread episode keeps its place, so a slow reader holds it back
         self._given: dict[int, dict[str, Any]] = {}
         self._jobs: Iterator[Job] | None = self._jobs_of(tasks, group_size)
-        self._last: Exception = StopAsyncIteration()
+        self._last: BaseException = StopAsyncIteration()
         self._ended = False
-        self._finished: asyncio.Queue[Episode | Exception] = asyncio.Queue()
+        self._finished: asyncio.Queue[Episode | BaseException] = asyncio.Queue()
         self._assembler = Assembler(group_size, pool.adapter.volatile)
         self._uniform = uniform
         observers = [lambda job, episode: self._finished.put_nowait(episode), budget.observe]
@@ -94,7 +94,7 @@ class _Groups:
     async def __anext__(self) -> Group:
         while True:
             episode = StopAsyncIteration() if self._ended else await self._finished.get()
-            if isinstance(episode, Exception):
+            if isinstance(episode, BaseException):
                 self._ended, self._jobs = True, None
                 self._finished.put_nowait(StopAsyncIteration())  # for any other reader
                 raise episode

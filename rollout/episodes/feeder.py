@@ -11,7 +11,7 @@ from typing import Any, Self
 from rollout_transports.errors import UsageError
 
 from ..pool.arguments import require_counts
-from ..pool.pool import Pool
+from ..pool.pool import Pool, context_of
 from .episode import Episode, Job, Policy
 from .group import Group, StartCheck, UniformFilter, check_grouping, drawn_tasks
 from .pausing import PausablePolicy
@@ -60,6 +60,7 @@ class Feeder:
         penalty: float | None = None,
         max_failure_rate: float = MAX_FAILURE_RATE,
         drop_uniform: bool = False,
+        policy_timeout: float | None = None,
     ) -> None:
         check_grouping(tasks, group_size, drop_uniform)
         for name, count in {"max_staleness": max_staleness, "oversample": oversample}.items():
@@ -67,7 +68,7 @@ class Feeder:
                 raise UsageError(f"{name} is {count!r}; use a whole number, 0 or more")
         self.put_back = 0
         """How many groups were cut, or grew too old, and went back in the queue."""
-        self._policy = PausablePolicy(policy, version)
+        self._policy = PausablePolicy(policy, version, context_of(pool))
         rules = Rules(max_steps=max_steps, restarts=restarts, penalty=penalty)
         self._scheduler = Scheduler(
             PoolRunner(pool, self._policy, rules),
@@ -76,6 +77,7 @@ class Feeder:
         )
         self._opening = partial(opened, policy, EnvInfo(pool.adapter, pool.schema, pool))
         self._opened = AsyncExitStack()
+        self._policy_timeout = Rules(policy_timeout=policy_timeout).policy_timeout
         self._group_size = group_size
         self._max_staleness = max_staleness
         self._oversample = oversample
@@ -96,7 +98,8 @@ class Feeder:
         return self._policy.version
 
     async def __aenter__(self) -> Self:
-        self._policy.policy = as_async(await self._opened.enter_async_context(self._opening()))
+        policy = await self._opened.enter_async_context(self._opening())
+        self._policy.policy = as_async(policy, self._policy_timeout)  # a pause is not counted
         self._opened.push_async_callback(self._scheduler.aclose)
         self._error = None
         return self
@@ -139,6 +142,7 @@ class Feeder:
         stale = [order for order in self._orders if self._age(order) > self._max_staleness]
         for order in stale:
             for member in order.playing:
+                self._scheduler.forget(member)
                 self._policy.cancel(member)
             self._orders.remove(order)
             self._again.append(_Order(order.task, order.shared, order.index, put_back=True))

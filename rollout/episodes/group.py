@@ -1,10 +1,11 @@
 """The episodes of one task, and what makes them comparable."""
 
+import copy
 import random
 import statistics
 import warnings
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -93,14 +94,20 @@ def seed_from(*key: object) -> int:
 
 
 def copy_task(task: Mapping[str, Any]) -> dict[str, Any]:
-    """Its own dicts and lists, which a policy may change. Other objects are shared."""
+    """Its own containers, which a policy may change. Other objects are shared."""
     return {key: _copy(value) for key, value in task.items()}
 
 
 def _copy(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
-    return copy_task(value) if type(value) is dict else value
+    if type(value) is tuple:
+        return tuple(map(_copy, value))
+    if not isinstance(value, dict | list | set | deque):
+        return value
+    copied: Any = copy.copy(value)
+    if not isinstance(value, set):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            copied[key] = _copy(item)
+    return copied
 
 
 class StartCheck:

@@ -35,7 +35,7 @@ class EpisodeLoop:
         """Fill in the episode, to its outcome and reward. Raises what would fail every episode."""
         started = monotonic()
         try:
-            episode.outcome = await self._take_turns(env, episode)
+            episode.outcome = await self.take_turns(env, episode)
         except Exception as error:
             if (outcome := outcome_of(error)) is None:
                 raise
@@ -43,7 +43,8 @@ class EpisodeLoop:
         episode.seconds = monotonic() - started
         episode.reward = self._rules.score(episode)
 
-    async def _take_turns(self, env: Env, episode: Episode) -> Outcome:
+    async def take_turns(self, env: Env, episode: Episode, *, strict: bool = False) -> Outcome:
+        """Raises the env's errors. If `strict`, even a refusal that the policy put a price on."""
         got = episode.first = await env.reset(**episode.task)
         steps, most = episode.steps, self._rules.max_steps or math.inf
         while not got.done:
@@ -64,7 +65,7 @@ class EpisodeLoop:
                 got = await env.step(action)
             except Exception as error:
                 episode.last_decision = last = decision or Decision(action)
-                if last.reward_if_refused is None or not _is_refusal(error):
+                if strict or last.reward_if_refused is None or not _is_refusal(error):
                     raise
                 reason = f"the env refused the action: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)

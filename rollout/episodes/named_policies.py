@@ -1,16 +1,15 @@
 """Policies by name, as the command line and sweep files give them."""
 
 import random
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from rollout_envs.adapter import action_schema
 from rollout_envs.embedded import ENVS
 from rollout_envs.registry import load_object
-from rollout_transports.errors import ProtocolError, UsageError
+from rollout_transports.errors import RolloutError, UsageError
 
 from ..pool.env_settings import EnvSettings
 from .episode import Episode, Policy
@@ -56,39 +55,35 @@ class _Repeat:
         return self.action
 
 
-@dataclass(frozen=True)
+@dataclass
 class _OnAnyServer(NeedsOpening):
-    """A builtin env's policy if the server is that env. Else `random` draws from its schema."""
+    """A builtin env's policy if the server looks like that env. Else `random` uses its schema."""
 
     name: str
-    schema: Mapping[str, Any] | None = None
+    env: EnvInfo | None = None
+    draw: Draw | None = None
 
-    @asynccontextmanager
-    async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
-        served = None
-        with suppress(ProtocolError):  # it speaks only WebSocket
-            served = await env.schema()
-        yield replace(self, schema=action_schema(env.adapter, served))
+    def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> nullcontext[Policy]:
+        return nullcontext(replace(self, env=env))
 
     async def __call__(self, episode: Episode) -> Any:
-        seen, fields = episode.observation, (self.schema or {}).get("properties")
+        fields = episode.observation.keys() if isinstance(episode.observation, Mapping) else set()
         for env in ENVS.values():
-            acts_alike = not fields or env.action_model.model_fields.keys() <= fields.keys()
-            looks_alike = not env.reads or (isinstance(seen, Mapping) and env.reads <= seen.keys())
-            if self.name in env.policies and acts_alike and looks_alike:
+            if self.name in env.policies and env.reads <= fields:
                 return await env.policies[self.name](episode)
-        return self._draw(random.Random(f"{episode.task} {episode.sample} {len(episode.steps)}"))
+        self.draw = self.draw or await self._drawing()
+        return self.draw(random.Random(f"{episode.task} {episode.sample} {len(episode.steps)}"))
 
-    @cached_property
-    def _draw(self) -> Draw:
-        if self.name != "random":
+    async def _drawing(self) -> Draw:
+        if self.name != "random" or self.env is None:
             raise CannotPlay(f"the policy {self.name} plays only builtin envs; {_WRITE_ONE}")
-        if not self.schema:
-            raise CannotPlay(f"the server gives no schema to draw actions from; {_WRITE_ONE}")
+        adapter, why = self.env.adapter, "the server gives no schema"
         try:
-            return drawing(self.schema)
+            schema = action_schema(adapter, None) or action_schema(adapter, await self.env.schema())
+            if schema:
+                return drawing(schema)
+        except RolloutError as error:
+            why = f"its schema cannot be had ({error.message})"
         except Unbounded as field:
-            raise CannotPlay(
-                f"random cannot play this env, since its schema gives {str(field)[:100]} neither "
-                f"choices nor bounds; {_WRITE_ONE}"
-            ) from None
+            why = f"its schema gives {str(field)[:100]} neither choices nor bounds"
+        raise CannotPlay(f"random cannot play this env, since {why}; {_WRITE_ONE}")

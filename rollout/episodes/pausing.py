@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from typing import Any
 
+from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
 from .policy import as_async
 
@@ -11,7 +12,8 @@ from .policy import as_async
 class PausablePolicy:
     """A policy that can be closed, and that marks each decision with the current `version`."""
 
-    def __init__(self, policy: Policy, version: int) -> None:
+    def __init__(self, policy: Policy, version: int, pool: PoolContext) -> None:
+        self._pool = pool
         self.version = version
         self.policy = as_async(policy)
         self._inside: set[asyncio.Task[Any]] = set()
@@ -43,7 +45,11 @@ class PausablePolicy:
 
     async def __call__(self, episode: Episode) -> Decision:
         while not self.is_open:
-            await self._open.wait()
+            self._pool.episodes_moving -= 1  # so that nobody waits for ever for its session
+            try:
+                await self._open.wait()
+            finally:
+                self._pool.episodes_moving += 1
         version, task = self.version, asyncio.current_task()
         assert task is not None
         self._inside.add(task)

@@ -6,10 +6,10 @@ import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -20,7 +20,7 @@ from rollout_transports.errors import RolloutError, UsageError, how_to_set
 from ..pool.pool import Pool
 from .episode import Episode, Policy
 
-_may_time_out = contextvars.ContextVar("may_time_out", default=False)
+_clock = contextvars.ContextVar[anyio.CancelScope | None]("policy_clock", default=None)
 
 
 class CannotPlay(UsageError):
@@ -39,12 +39,13 @@ class EnvInfo:
     fetch_schema: Callable[[], Awaitable[dict[str, Any] | None]]
     pool: Pool | None = None
     _answers: tuple[dict[str, Any] | RolloutError | None, ...] = ()
+    _asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def schema(self) -> dict[str, Any] | None:
         """The server is asked once, for all the policies."""
-        if not self._answers:
+        async with self._asking:
             try:
-                self._answers = (await self.fetch_schema(),)
+                self._answers = self._answers or (await self.fetch_schema(),)
             except RolloutError as error:
                 self._answers = (error,)
         if isinstance(answer := self._answers[0], RolloutError):
@@ -90,21 +91,35 @@ def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode]
     call = policy if is_async(policy) else off_the_loop
 
     async def bounded(episode: Episode) -> Any:
-        before = _may_time_out.set(True)
+        before = _clock.set(clock := anyio.move_on_after(timeout))
         try:
-            with anyio.move_on_after(timeout):
+            with clock:
                 return await call(episode)
         finally:
-            _may_time_out.reset(before)
+            _clock.reset(before)
         setting = how_to_set("policy_timeout", "policy_timeout=")
         raise PolicyTimeout(f"no action within {timeout:g} s; if it is just slow, raise {setting}")
 
     return call if timeout is None else bounded
 
 
+@contextmanager
+def not_timed() -> Iterator[None]:
+    """A wait in our own queue, which `policy_timeout` does not count against the episode."""
+    clock = _clock.get()
+    if clock is None or clock.deadline == math.inf:
+        yield
+        return
+    left, clock.deadline = clock.deadline - anyio.current_time(), math.inf
+    try:
+        yield
+    finally:
+        clock.deadline = anyio.current_time() + left
+
+
 async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | None = None) -> Any:
     """Cancelling it abandons the thread, since nothing can stop one."""
-    if not _may_time_out.get():
+    if _clock.get() is None:
         return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
     result: Future[tuple[Any, BaseException | None]] = Future()
     result.set_running_or_notify_cancel()
@@ -131,6 +146,6 @@ def own_failure(error: BaseException) -> Exception:
     task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
     if not (isinstance(error, SystemExit) or (task and not task.cancelling())):
         raise error
-    failure = RuntimeError(f"the policy raised {error!r}").with_traceback(error.__traceback__)
+    failure = RuntimeError(repr(error)).with_traceback(error.__traceback__)
     failure.__cause__ = error
     return failure

@@ -1,11 +1,13 @@
 """A runner plays a job and returns its episode. This one does it in a pool, in this process."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rollout_transports.errors import EnvError, PoolTimeout
 
+from ..pool.context import PoolContext
 from ..pool.pool import Pool, context_of
 from ..pool.recovery import MOST_DEATHS, server_deaths
 from .episode import Episode, Job, Policy
@@ -13,6 +15,8 @@ from .group import copy_task
 from .loop import EpisodeLoop
 from .policy import require_policy
 from .scoring import Rules
+
+_inside: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
 
 
 class Runner(Protocol):
@@ -40,6 +44,7 @@ class PoolRunner:
         self._context = context_of(pool)
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
+        self._moving = 0
 
     async def play(self, job: Job) -> Episode:
         attempts, deaths = 1, 0
@@ -49,7 +54,13 @@ class PoolRunner:
             try:
                 await self._attempt(episode)
             except PoolTimeout:
-                if self._context.episodes_begun > ended:
+                # An episode that waits for its own policy's episodes is going nowhere.
+                moving = (
+                    self._moving
+                    if _inside.get() is self._context
+                    else self._context.episodes_moving
+                )
+                if moving or self._context.episodes_ended > ended:
                     continue  # the queue is long, but it is this pool's own and it moves
                 raise
             except EnvError as error:  # the server could not build an env for the lease
@@ -62,8 +73,13 @@ class PoolRunner:
 
     async def _attempt(self, episode: Episode) -> None:
         async with self._pool.session() as session:
-            self._context.episodes_begun += 1
+            self._context.episodes_moving += 1
+            self._moving += 1
+            outside = _inside.set(self._context)
             try:
                 await self._loop.play(session, episode)
             finally:
+                _inside.reset(outside)
+                self._moving -= 1
+                self._context.episodes_moving -= 1
                 self._context.episodes_ended += 1

@@ -20,7 +20,7 @@ class Scheduler:
         self,
         runner: Runner,
         observers: Sequence[Observer],
-        on_error: Callable[[Exception], None],
+        on_error: Callable[[BaseException], None],
         on_free: Callable[[], None] = lambda: None,
     ) -> None:
         self.playing: dict[asyncio.Task[None], tuple[Job, float]] = {}
@@ -32,26 +32,29 @@ class Scheduler:
         self._tasks = TaskOwner()
 
     def start(self, job: Job, *more: Observer) -> asyncio.Task[None]:
-        """`more` observe this job alone. Cancelling the task drops the episode unobserved."""
+        """`more` observe this job alone."""
 
         async def play() -> None:
             try:
                 episode = await self._runner.play(job)
                 for observe in (*self._observers, *more):
                     observe(job, episode)
-            except Exception as error:
-                self._on_error(error)
-            del self.playing[task]
-            self._on_free()
+            except BaseException as error:  # whatever it is, no episode may vanish unsaid
+                if task not in self.playing:
+                    raise
+                cancelled = isinstance(error, asyncio.CancelledError)
+                self._on_error(RuntimeError("an episode was cancelled") if cancelled else error)
+            if self.playing.pop(task, None):
+                self._on_free()
 
         task = self._tasks.spawn(play())
-        task.add_done_callback(self._forget)
         self.playing[task] = job, monotonic()
         return task
 
-    async def aclose(self) -> None:
-        self._on_free = lambda: None  # so that nothing more is started
-        await self._tasks.aclose()
+    def forget(self, task: asyncio.Task[None]) -> None:
+        """Call this before cancelling one, which is otherwise an error."""
+        self.playing.pop(task, None)
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        self.playing.pop(task, None)  # it was cancelled, perhaps before it ever ran
+    async def aclose(self) -> None:
+        self.playing.clear()
+        await self._tasks.aclose()

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
@@ -140,27 +140,22 @@ class Recording:
         self.script: list[bytes] = []
         self._probe = probe
         self._trial = trial
-        self._failure: RolloutError | None = None
 
     async def follow(self, policy: Policy, steps: int) -> None:
         """Let the policy choose the actions that every later run sends."""
         episode = Episode(copy_task(self._probe.task))
-        await EpisodeLoop(policy, Rules(max_steps=steps)).play(self, episode)
-        if self._failure is not None:
-            raise self._failure
-        if episode.error and episode.outcome == "policy_error":
-            raise UsageError(f"the policy raised {episode.error!r:.500}; fix it") from episode.error
+        loop = EpisodeLoop(policy, Rules(max_steps=steps))
+        with suppress(EnvError):  # the trace has it
+            if await loop.take_turns(self, episode, strict=True) == "policy_error":
+                error = episode.error
+                raise UsageError(f"the policy raised {error!r:.500}; fix it") from error
 
     async def reset(self, /, **arguments: Any) -> StepResult:
         return self._latest()
 
     async def step(self, action: Any) -> StepResult:
-        try:
-            self.script.append(encode_action(self._probe.adapter, action))
-            await self._probe.step(self._trial, self.script[-1])
-        except RolloutError as error:
-            self._failure = error  # which ends the check, where the loop would end one episode
-            raise
+        self.script.append(encode_action(self._probe.adapter, action))
+        await self._probe.step(self._trial, self.script[-1])
         return self._latest()
 
     def _latest(self) -> StepResult:

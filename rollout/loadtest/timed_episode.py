@@ -34,7 +34,6 @@ class TimedEpisode:
         self._planned = planned
         self._asked: float | None = planned  # when the present wait on the server began
         self._link: Link | None = None
-        self._failure: RolloutError | None = None
         self._placed = False
         self._steps_left = script.steps
 
@@ -59,7 +58,10 @@ class TimedEpisode:
         if self._first.done or not script.steps:
             return
         if loop is not None:
-            await self._follow(loop, Episode(copy_task(script.task), number))
+            episode = Episode(copy_task(script.task), number)
+            if await loop.take_turns(self, episode, strict=True) == "policy_error":
+                assert episode.error is not None
+                raise InvalidAction(f"the policy failed: {describe(episode.error)}")
             return
         assert script.action is not None
         while self._steps_left:
@@ -95,20 +97,9 @@ class TimedEpisode:
         return self._first  # `begin` has sent it
 
     async def step(self, action: Any) -> StepResult:
-        try:
-            body = encode_action(self._script.adapter, action)
-            await self._think()
-            return await self._steps(body, 1)
-        except RolloutError as error:
-            self._failure = error  # which counts, whatever the loop would score for it
-            raise
-
-    async def _follow(self, loop: EpisodeLoop, episode: Episode) -> None:
-        await loop.play(self, episode)
-        if self._failure is not None:
-            raise self._failure
-        if episode.error and episode.outcome == "policy_error":
-            raise InvalidAction(f"the policy failed: {describe(episode.error)}")
+        body = encode_action(self._script.adapter, action)
+        await self._think()
+        return await self._steps(body, 1)
 
     async def _think(self) -> None:
         if self._script.think:

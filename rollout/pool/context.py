@@ -48,6 +48,6 @@ class PoolContext:
     """What the targets opened to, while the pool is open."""
     counters: Counters = field(default_factory=Counters)
     tasks: TaskOwner = field(default_factory=TaskOwner)
-    episodes_begun: int = 0
+    episodes_moving: int = 0
     episodes_ended: int = 0
-    """By all its runners, each of which waits for a session as long as these move."""
+    """Of all its runners. Each waits for a session as long as there is such progress."""

@@ -53,15 +53,19 @@ def backoff_of(policy: RetryPolicy, *, answered: bool = True) -> Backoff:
     return Backoff(policy.backoff, policy.max_backoff, deadline, policy.attempts)
 
 
-def gave_up(error: RolloutError, since: float, *, answered: bool) -> ConnectFailed:
-    """The last error of a server that has been silent `since` then, with how to wait longer."""
-    seconds = f"{monotonic() - since:.0f} s"
-    if answered:
+def gave_up(
+    policy: RetryPolicy, error: RolloutError, since: float, *, answered: bool
+) -> ConnectFailed:
+    """The last error of a server that has been silent `since` then, and the bound to raise."""
+    seconds, deadline = monotonic() - since, backoff_of(policy, answered=answered).deadline
+    if seconds + policy.max_backoff < deadline and not getattr(error, "retry_after", None):
+        setting = how_to_set("retry_attempts", "RetryPolicy(attempts=)")
+    elif deadline == policy.deadline:
         setting = how_to_set("retry_deadline", "RetryPolicy(deadline=)")
-        history = f"no answer for {seconds}; to wait longer, raise {setting}"
     else:
         setting = how_to_set("first_contact", "RetryPolicy(first_contact=)")
-        history = f"it has never answered; tried for {seconds}. If it is starting, raise {setting}"
+    history = "no answer for" if answered else "it has never answered; tried for"
+    history += f" {seconds:.0f} s. To wait longer, raise {setting}"
     return ConnectFailed(
         f"{error.message} ({history})", endpoint=error.endpoint, status=error.status
     )
@@ -77,4 +81,4 @@ async def ask_patiently(
     except ConnectFailed as error:
         if error.permanent:
             raise
-        raise gave_up(error, since, answered=answered) from None
+        raise gave_up(policy, error, since, answered=answered) from None

@@ -274,7 +274,7 @@ class SlotSupply:
             return
         if is_transient(error):
             # The whole outage, which may have outlasted several callers' retries.
-            error = gave_up(error, host.trouble_since, answered=host.answered)
+            error = gave_up(self._settings.retry, error, host.trouble_since, answered=host.answered)
             for each in self.hosts:
                 each.given_up = False  # the next caller gets the whole policy again
         self._demand.unreachable(error)

@@ -148,9 +148,11 @@ def _compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
 
 
 def _paired_tasks(a: CellTally, b: CellTally) -> list[dict[bytes, TaskTally]]:
-    """A cell that added seeds still pairs with one that did not, on the tasks as given."""
-    alike = a.cell.seeds_added == b.cell.seeds_added
-    return [each.tasks if alike else each.tasks_as_given() for each in (a, b)]
+    """On the seeds that the runs added, unless more tasks pair without them."""
+    ways = [[a.tasks, b.tasks]]
+    if a.cell.seeds_added or b.cell.seeds_added:
+        ways.append([a.tasks_as_given(), b.tasks_as_given()])
+    return max(ways, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
 
 
 def _differences(a: CellTally, b: CellTally) -> list[float]:
@@ -205,6 +207,8 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         tally.cell.settings.get("env") != scored[0].cell.settings.get("env") for tally in scored
     ):
         yield "the runs give this name to different addresses. They are compared as one env."
+    if any(tally.unseeded and tally.cell.samples > 1 for tally in scored):
+        yield "some tasks have no seed, so on a random env their samples are different problems."
     if len(scored) > _ALL_PAIRS_UP_TO:
         yield f"with over {_ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
     samples = max(task.scored for tally in scored for task in tally.tasks.values())

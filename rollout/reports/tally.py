@@ -60,6 +60,7 @@ class CellTally:
         self.causes: Counter[tuple[str, str]] = Counter()
         self.tokens: Counter[str] = Counter()
         self.steps = self.restarted = self.forfeited = 0
+        self.unseeded = False
         self._as_given: dict[bytes, bytes] = {}
         self._examples: dict[tuple[str, str], str] = {}
 
@@ -86,6 +87,7 @@ class CellTally:
             self._note("penalised", row.error or row.outcome)
         if (task := self.tasks.get(key := task_key(row.task))) is None:
             task = self.tasks[key] = TaskTally()
+            self.unseeded |= "seed" not in row.task
             given = {name: value for name, value in row.task.items() if name != "seed"}
             if self.cell.seeds_added and seeded(given, row.task_index) == row.task:
                 self._as_given[key] = task_key(given)

@@ -26,7 +26,7 @@ from .format import Cell, Manifest, Row
 from .reader import read_lines
 from .result import CellResult, RunResult, count_episode, new_cell_result
 from .resume import describe_cell, next_manifest, stored_manifest
-from .rows import as_json, to_row
+from .rows import to_row
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import fetch_split
 from .tasks import Numbered, Split, TaskSet, seeded
@@ -53,9 +53,8 @@ class _Cell:
         return Player(spec.policy.policy, spec.rules, {**next(iter(self.tasks)), **spec.reset})
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
-        reset = as_json(self.spec.reset)
         for index, given in enumerate(self.tasks):
-            task = {**given, **reset}
+            task = {**given, **self.spec.reset}
             task = seeded(task, index) if self.record.seeds_added else task
             for sample in range(self.spec.samples):
                 if self.result.stopped:
@@ -63,7 +62,7 @@ class _Cell:
                 if not stored.has(self.spec.id, index, sample):
                     yield Job(task, index, sample)
 
-    def stop(self, error: Exception) -> None:
+    def stop(self, error: BaseException) -> None:
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
         self.result.stopped = self.result.stopped or reason
 
@@ -153,7 +152,10 @@ class Driver:
                 count_episode(cell.result, row)
                 cell.result.resumed += 1
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
-        return next_manifest(self._spec, old, begun, cells), None if retrying else intact
+        manifest = next_manifest(self._spec, old, begun, cells)
+        for cell in self._cells.values():
+            cell.result.env = cell.record.env
+        return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
         return self._spec.retry_failed and has_failed(row) and row.cell in self._cells

@@ -83,7 +83,7 @@ class EnvKeys(Table):
             self._targets(folder, spell),
             adapter=self.adapter,
             resume=self.resume,
-            retry=self._laid_over(self.retry or RetryPolicy(), _RETRY),
+            retry=self._laid_over(self.retry or self._roomy_retry(), _RETRY),
             timeouts=timeouts,
             transport=self.transport,
             reuse=self.reuse,
@@ -95,6 +95,12 @@ class EnvKeys(Table):
         adapter = copy.copy(settings.adapter)
         adapter.volatile = frozenset({*adapter.volatile, *self.volatile})
         return replace(settings, adapter=adapter)
+
+    def _roomy_retry(self) -> RetryPolicy:
+        """Defaults that leave room for the waits that were asked for."""
+        usual = RetryPolicy()
+        longest = max(usual.deadline, self.first_contact or 0, self.retry_deadline or 0)
+        return usual if longest == usual.deadline else RetryPolicy(deadline=longest, attempts=2**31)
 
     def _laid_over(self, base: T, keys: dict[str, str]) -> T:
         given = {field: getattr(self, key) for key, field in keys.items()}

@@ -1,7 +1,7 @@
 """A policy as a run is told of it, and what a resume knows it by."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
 from ..agents.options import ModelOptions
-from ..agents.policy import ModelPolicy, options_of
+from ..agents.policy import ModelPolicy, options_of, will_ask_env
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
@@ -57,11 +57,15 @@ def function_spec(
             f"{name} cannot be called with the episode"
             f"{' and its args' if args else ''} ({problem}); fix its parameters"
         )
-    wraps = ", ".join(_wrapped(given))
+    wraps = dict(_held_by(given))
+    inner = ", ".join(each for each in wraps.values() if isinstance(each, str))
+    identity = {"policy": name, "wraps": wraps, "args": known}
+    if isinstance(given, ModelPolicy) and will_ask_env(given):
+        identity["prompt"] = "has the env's actions"  # which one that is already open may lack
     return PolicySpec(
         partial(function, **args) if args else function,
-        f"{name}({wraps})" if wraps else name,
-        {"policy": name, "wraps": wraps or None, "args": known},
+        f"{name}({inner})" if inner else name,
+        identity,
     )
 
 
@@ -80,21 +84,20 @@ def _name_of(policy: Any) -> str:
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
 
 
-def _wrapped(policy: Any, depth: int = 3) -> list[str]:
-    """The names of the functions that a callable object holds. Never its state, which changes."""
+def _held_by(policy: Any, path: str = "", depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """The functions that a callable object holds, by attribute. Never its state, which changes."""
     while isinstance(policy, partial):
         policy = policy.func
     if not depth or hasattr(policy, "__qualname__") or isinstance(policy, ModelPolicy):
-        return []
-    if isinstance(policy, Batched):
-        inner: list[Any] = [policy.model]
-    else:
-        held = getattr(policy, "__dict__", {}).values()
-        inner = [each for each in held if inspect.isroutine(each) or isinstance(each, _WRAPPERS)]
-    return [name for each in inner for name in (_name_of(each), *_wrapped(each, depth - 1))]
-
-
-_WRAPPERS = (partial, Batched, ModelPolicy)
+        return
+    for attribute, held in getattr(policy, "__dict__", {}).items():
+        own_method = getattr(held, "__self__", None) is policy
+        if callable(held) and not own_method:
+            yield (where := path + attribute), _name_of(held)
+            if isinstance(held, partial):
+                plain = {k: v for k, v in held.keywords.items() if isinstance(v, str | int | float)}
+                yield f"{where}()", plain
+            yield from _held_by(held, f"{where}.", depth - 1)
 
 
 def _cannot_take(function: Policy, args: Mapping[str, Any], *, whole: bool = True) -> str | None:

@@ -96,15 +96,19 @@ def next_manifest(
 
 
 def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
-    """Bring a stored cell into today's terms, and keep its seeding. Yields what to warn of."""
+    """Bring a stored cell up to date, and keep its name and seeding. Yields what to warn of."""
     if was.settings.get("policy") == _BATCHED_IN_FORMAT_1:
         was.settings["policy"] = BATCHED
-    if "wraps" in now.settings and "wraps" not in was.settings:
-        was.settings["wraps"] = now.settings["wraps"]
+    before, after = was.settings.get("wraps", {}), now.settings.get("wraps", {})
+    if after and not before:
         yield (
-            f"it stored only the policy's class, so nothing shows that {now.settings['wraps']} "
-            "played its episodes. If another function did, choose another directory"
+            f"it stored only the policy's class, so nothing shows that {_shown(after)} played its "
+            "episodes. If another function did, choose another directory"
         )
+    if before or after:  # an attribute that is set only at times is state, and no difference
+        was.settings["wraps"], now.settings["wraps"] = after | before, before | after
+    if now.id == "run" and _unnamed(now) and not _unnamed(was):
+        now.env = was.env
     wanted, now.seeds_added = now.seeds_added, was.seeds_added
     reset = now.settings.get("reset", {})
     if wanted and not was.seeds_added and "seed" not in reset and tasks.lacks_seeds():
@@ -112,6 +116,10 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
             "its tasks were played with no seed, and still are, so on a random env the samples of "
             "a task are different problems. In a new directory they would share a seed"
         )
+
+
+def _unnamed(cell: Cell) -> bool:
+    return sorted(cell.env.split(", ")) == cell.settings.get("env")
 
 
 def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[str]:

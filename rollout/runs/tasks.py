@@ -101,7 +101,7 @@ def choose_tasks(
 
 def seeded(task: Task, index: int) -> Task:
     """The task with a seed, which is the same in every cell and directory that has it there."""
-    return task if "seed" in task else with_seed(task, index, _canonical(task))
+    return task if "seed" in task else with_seed(task, index, _canonical(from_json(encode(task))))
 
 
 def _canonical(task: Task) -> str:

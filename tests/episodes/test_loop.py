@@ -16,6 +16,7 @@ from rollout.episodes.random_actions import Unbounded, drawing
 from rollout.episodes.scoring import Rules
 from rollout.testing import FaultRelay
 from tests.support.history import collect_all
+from tests.support.processes import until
 
 
 async def test_restarts_and_siblings_get_the_task_as_it_was_given(openenv_url):
@@ -141,3 +142,39 @@ def test_drawn_actions_fit_their_schema_and_cover_it():
 def test_no_range_is_made_up(schema):
     with pytest.raises(Unbounded, match="x"):
         drawing(schema)
+
+
+async def test_no_episode_vanishes_whatever_ends_its_task():
+    class Odd(BaseException):
+        pass
+
+    async def raising(episode):
+        raise Odd
+
+    async def cancelling(episode):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+
+    async with Pool("builtin:wait", size=2) as pool:
+        for policy, error in ((raising, Odd), (cancelling, RuntimeError)):
+            with pytest.raises(error):
+                await collect_all(pool, [{}], policy)
+            async with Feeder(pool, policy, [{}]) as feeder:
+                with pytest.raises(error):
+                    await feeder.take(1)
+            assert (await rollout.run("builtin:wait", policy, episodes=2)).cells[0].stopped
+
+
+async def test_nobody_waits_for_ever_on_episodes_that_cannot_move():
+    async def nesting(episode):
+        await collect_all(pool, [{"steps": 1}], lambda episode: {})
+
+    async with Pool("builtin:wait", size=1, timeouts=rollout.Timeouts(acquire=1)) as pool:
+        [outer] = await collect_all(pool, [{}], nesting)
+        assert isinstance(outer.error, rollout.PoolTimeout)
+        async with Feeder(pool, lambda episode: {}, [{"steps": 1}, {}]) as feeder:
+            await feeder.take(1)
+            await until(lambda: pool.stats().steps > 1)
+            async with feeder.updating():
+                with pytest.raises(rollout.PoolTimeout):
+                    await collect_all(pool, [{"steps": 1}], lambda episode: {})

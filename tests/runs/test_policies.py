@@ -25,6 +25,10 @@ def lowest(episode):
     return {"guess": episode.observation["low"]}
 
 
+def by(episodes, how):
+    return halve_all(episodes) if how == "halve" else lowest_of_all(episodes)
+
+
 def lowest_of_all(episodes):
     return [lowest(each) for each in episodes]
 
@@ -35,6 +39,7 @@ def lowest_of_all(episodes):
         (lambda: batched(halve_all), lambda: batched(lowest_of_all)),
         (lambda: Wrapper(halve), lambda: Wrapper(lowest)),
         (lambda: Wrapper(partial(halve)), lambda: Wrapper(partial(lowest))),
+        (lambda: batched(partial(by, how="halve")), lambda: batched(partial(by, how="lowest"))),
         (lambda: batched(Each(halve)), lambda: batched(Each(lowest))),
     ],
 )
@@ -134,6 +139,8 @@ async def test_samples_of_a_task_with_no_seed_are_one_problem(openenv_url, tmp_p
     assert [row["task"] for row in rows(tmp_path / "once")] == tasks
     assert report(tmp_path / "a", tmp_path / "b").comparisons[0].tasks == 4
     assert report(tmp_path / "a", tmp_path / "once").comparisons[0].tasks == 3
+    await run(openenv_url, adding, tasks=tasks[::-1], samples=2, out=tmp_path / "reversed")
+    assert report(tmp_path / "b", tmp_path / "reversed").comparisons[0].tasks == 3
 
 
 async def test_raising_the_samples_of_unseeded_tasks_says_what_they_are(tmp_path):
@@ -141,6 +148,7 @@ async def test_raising_the_samples_of_unseeded_tasks_says_what_they_are(tmp_path
     with pytest.warns(UserWarning, match="different problems"):
         await run(tasks=[{}], samples=2, out=tmp_path)
     assert [row["task"] for row in rows(tmp_path)] == [{}, {}]
+    assert any("different problems" in note for note in report(tmp_path).notes)
 
 
 async def test_a_policy_that_hangs_fails_its_own_episode(openenv_url):
@@ -185,3 +193,33 @@ def test_verbose_shows_the_first_traceback_of_a_policy(command):
     with runs.started("-v", *command, "--policy", "tests.support.runs:broken") as process:
         stderr = process.communicate(timeout=100)[1]
     assert (stderr.count("Traceback"), "in broken" in stderr, "\x1b" in stderr) == (1, True, False)
+
+
+async def test_a_function_that_an_object_picks_up_as_it_plays_is_state(tmp_path):
+    class Lazy(Wrapper):
+        async def __call__(self, episode):
+            self.loaded, self.mode = lowest, self.__call__
+            return self.function(episode)
+
+    used = Lazy(halve)
+    for episodes, policy in enumerate([used, used, Lazy(halve)], 1):
+        assert (await run(policy=policy, episodes=episodes, out=tmp_path)).stats.resets == 1
+
+
+async def test_two_prompts_never_share_a_directory(tmp_path):
+    async with chat_server(halving) as server:
+        async with ModelPolicy("m", base_url=server.url) as policy:
+            await run(policy=policy, episodes=1, out=tmp_path)
+        with pytest.raises(UsageError, match="prompt was unset"):
+            await run(policy=policy, episodes=2, out=tmp_path)
+
+
+async def test_the_wait_for_a_models_limit_is_no_policy_timeout():
+    async def slowly(body):
+        await anyio.sleep(0.1)
+        return halving(body)
+
+    async with chat_server(slowly) as server:
+        model = {"model": "m", "base_url": server.url, "concurrency": 1}
+        result = await run(policy=model, episodes=24, max_steps=1, policy_timeout=2)
+    assert (result.cells[0].failed, result.cells[0].finished) == (0, 24)

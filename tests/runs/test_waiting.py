@@ -112,6 +112,7 @@ async def test_one_env_at_two_addresses_is_compared_once_it_has_one_name(tmp_pat
             scores = report(*(tmp_path / policy for policy in places))
             apart = [note for note in scores.notes if "--name" in note and "localhost" in note]
             assert (len(apart), len(scores.comparisons)) == ((0, 1) if name else (1, 0))
+        assert (await run(url, "best", episodes=30, out=tmp_path / "best")).cells[0].env == "game"
     assert (result.stats.resets, scores.comparisons[0].env) == (0, "game")
 
 
@@ -161,3 +162,11 @@ def test_progress_names_the_task_that_holds_the_run_up():
         stderr = process.communicate(timeout=100)[1]
     assert re.search(r"2/3 .*task 2 has run for 1\d s", stderr)
     assert "no action within 18 s" in stderr
+
+
+async def test_the_error_names_the_bound_that_ended_the_wait():
+    retry = RetryPolicy(attempts=2, first_contact=60)
+    [cell] = (await run(f"127.0.0.1:{free_port()}", "best", retry=retry)).cells
+    assert "--retry-attempts" in cell.stopped
+    asked = parse_table(EnvKeys, {"url": "127.0.0.1:1", "first_contact": 600}).settings().retry
+    assert min(asked.deadline, asked.attempts * asked.max_backoff / 2) >= 600

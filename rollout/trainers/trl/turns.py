@@ -34,7 +34,7 @@ class Turns:
         self._max_wait = max_wait
         self._queue = BatchQueue[list[int]]()
         self._episodes: dict[int, Episode] = {}
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
 
     async def ask(self, prompt: list[int]) -> Turn:
         turn: Turn = await self._queue.ask(prompt)
@@ -68,7 +68,7 @@ class Turns:
     def _keep(self, row: int, job: Job, episode: Episode) -> None:
         self._episodes[row] = episode
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
 
     async def _next_batch(self, size: int, wait: float) -> Batch[list[int]]:
