@@ -1,15 +1,15 @@
 import json
 import subprocess
-import sys
 
 import pytest
 
+from tests.support import forks
 from tests.support.named_server import named_url
 from tests.support.processes import free_port
 
 
 def rollout_check(*arguments, cwd=None):
-    command = [sys.executable, "-m", "rollout", "check", *arguments]
+    command = [*forks.python(), "-m", "rollout", "check", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, cwd=cwd)
 
 

@@ -7,16 +7,18 @@ import sys
 import anyio
 import pytest
 
+from tests.support import forks
 from tests.support.load_server import brittle
 from tests.support.processes import until
 
-COMMAND = [sys.executable, "-m", "rollout", "load"]
+LOAD = ["-m", "rollout", "load"]
 GO = ["--action", '{"go": 1}']
 
 
 async def run(*arguments, files=None, cwd=None):
-    limit = ["sh", "-c", f'ulimit {files} && exec "$@"', "sh"] if files else []
-    done = await anyio.run_process([*limit, *COMMAND, *map(str, arguments)], check=False, cwd=cwd)
+    limited = ["sh", "-c", f'ulimit {files} && exec "$@"', "sh", sys.executable]
+    python = limited if files else forks.python()
+    done = await anyio.run_process([*python, *LOAD, *map(str, arguments)], check=False, cwd=cwd)
     assert b"Traceback" not in done.stderr
     return done.returncode, done.stdout.decode(), " ".join(done.stderr.decode().split())
 
@@ -65,7 +67,7 @@ async def test_thresholds_set_the_exit_code(options, code, said):
 async def test_ctrl_c_reports_what_was_measured(tmp_path, how):
     async with brittle() as server:
         options = ["--sessions=4", "--duration=600", "--json", f"--html={tmp_path / 'page.html'}"]
-        command = [*COMMAND, server.url, *GO, *options]
+        command = [sys.executable, *LOAD, server.url, *GO, *options]
         async with await anyio.open_process(command, stderr=subprocess.DEVNULL) as process:
             await until(lambda: server.connections > 20)
             process.send_signal(how)

@@ -26,19 +26,40 @@ def server(spare):
 
 
 async def collect_during(pool, disturbance):
+    """Sessions move nearly in step, so a kill could find them all between two episodes. To rule
+    that out, 17 of the 32 wait in mid-episode, which is one at least on each of two servers."""
+    waiting, disturbed = [], anyio.Event()
+
+    async def pausing(episode):
+        if 32 <= episode.task["seed"] < 49 and len(episode.steps) == 5:
+            waiting.append(episode)
+            await disturbed.wait()
+        return await slow_policy(episode)
+
+    async def disturb():
+        await until(lambda: len(waiting) == 17 and pool.stats().steps > 300)
+        await disturbance()
+        disturbed.set()
+
     async with anyio.create_task_group() as group:
-        group.start_soon(disturbance)
-        episodes = await collect_all(pool, seeds(200), slow_policy)
+        group.start_soon(disturb)
+        episodes = await collect_all(pool, seeds(200), pausing)
     assert sorted(each.task["seed"] for each in episodes) == list(range(200))
     assert all(each.outcome == "done" and len(each.steps) == 10 for each in episodes)
     assert all(map(is_genuine, episodes))
     assert pool.stats().replays > 0
 
 
-@pytest.mark.parametrize(("how", "outage"), [(signal.SIGKILL, 30), (signal.SIGTERM, 0)])
+@pytest.mark.parametrize(
+    ("how", "outage"),
+    [
+        pytest.param(signal.SIGKILL, 30, marks=pytest.mark.slow),
+        (signal.SIGKILL, 1),
+        (signal.SIGTERM, 0),
+    ],
+)
 async def test_every_episode_arrives_once_across_a_restart(server, how, outage):
     async def restart():
-        await until(lambda: pool.stats().steps > 300)
         await anyio.to_thread.run_sync(server.stop, how)
         await anyio.sleep(outage)  # the length of outage that the default policy must outlast
         await anyio.to_thread.run_sync(server.start)
@@ -51,7 +72,6 @@ async def test_the_other_endpoint_carries_the_run_and_the_dead_one_is_used_again
     server, openenv_url
 ):
     async def kill():
-        await until(lambda: pool.stats().steps > 300)
         assert active(server.url) == 16
         server.stop()
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support import forks
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +24,14 @@ def pages(*, heavy):
 
 def run_examples(page, folder, url, *, heavy):
     """Returns how many examples ran."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    programs = Path(sys.executable).parent
+    path = os.pathsep.join([str(programs), os.environ["PATH"]])
+    # The README's commands are the installed ones. On other pages they are forks, for speed.
+    python, bash = [sys.executable], ["bash", "-e"]
+    if forks.available() and page.name != "README.md":
+        python = forks.python()
+        rollout = shlex.join([*python, str(programs / "rollout")])
+        bash += ["-c", f'rollout() {{ {rollout} "$@"; }}; source "$0"']
     (folder / "examples").symlink_to(ROOT / "examples")
     ran = 0
     for block in _blocks(page):
@@ -31,7 +40,7 @@ def run_examples(page, folder, url, *, heavy):
             (folder / note.removeprefix("file: ")).write_text(code, encoding="utf-8")
         elif _runs(block, heavy):
             (script := folder / f"example_{ran}").write_text(code, encoding="utf-8")
-            runner = [sys.executable] if block["language"] == "python" else ["bash", "-e"]
+            runner = python if block["language"] == "python" else bash
             done = subprocess.run(
                 [*runner, script],
                 cwd=folder,
@@ -48,7 +57,7 @@ def run_examples(page, folder, url, *, heavy):
 @contextmanager
 def served(name):
     """`rollout serve NAME` on a free port."""
-    command = [sys.executable, "-m", "rollout", "serve", name, "--port", "0"]
+    command = [*forks.python(), "-m", "rollout", "serve", name, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().strip()

@@ -8,18 +8,32 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import deque
 from pathlib import Path
 
 import anyio
 
+from tests.support import forks
+
 ROOT = Path(__file__).parents[2]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_reserved = deque()
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that refuses connections until the test listens on it."""
+    probe = socket.socket()
+    probe.bind(("127.0.0.1", 0))
+    port = probe.getsockname()[1]
+    if sys.platform == "linux" and "PYTEST_XDIST_WORKER" in os.environ:
+        # While it stays bound, Linux gives it to no other worker, yet lets a server ask for it.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        _reserved.append(probe)
+        if len(_reserved) > 64:
+            _reserved.popleft().close()
+    else:
+        probe.close()
+    return port
 
 
 def wait_until(condition, timeout=60):
@@ -55,9 +69,7 @@ class Server:
 
     def start(self):
         with tempfile.TemporaryFile() as log:
-            self.process = subprocess.Popen(
-                self._command, cwd=ROOT, env=self._env, stdout=log, stderr=log, process_group=0
-            )
+            self.process = self._spawn(log)
             try:
                 wait_until(lambda: self.process.poll() is not None or self._healthy(), 180)
                 log.seek(0)
@@ -71,6 +83,13 @@ class Server:
         if self.process.poll() is None:
             os.killpg(self.process.pid, how)
         self.process.wait(60)
+
+    def _spawn(self, log):
+        program, *arguments = self._command
+        where = {"cwd": ROOT, "env": self._env}
+        if forks.available() and program == sys.executable:
+            return forks.Fork("server", arguments, streams=[0, log.fileno(), log.fileno()], **where)
+        return subprocess.Popen(self._command, stdout=log, stderr=log, process_group=0, **where)
 
     def _healthy(self):
         try:

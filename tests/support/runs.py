@@ -10,15 +10,16 @@ from pathlib import Path
 
 import anyio
 
-from tests.support import history
+from tests.support import forks, history
 from tests.support.processes import ROOT
 
 HISTORY = "tests.support.history:policy"
 
 
 @contextmanager
-def started(*arguments, env=(), **options):
-    command = [sys.executable, "-m", "rollout", *map(str, arguments)]
+def started(*arguments, env=(), python=(sys.executable,), **options):
+    """The command in a new interpreter, to be watched and signalled."""
+    command = [*python, "-m", "rollout", *map(str, arguments)]
     variables = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120", **dict(env)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes, **options) as process:
@@ -29,6 +30,9 @@ def started(*arguments, env=(), **options):
 
 
 def rollout(*arguments, **options):
+    """The command, run to its end. It is a fork, unless `options` holds more than a fork can."""
+    if options.keys() <= {"cwd", "env", "stdin"}:
+        options["python"] = forks.python()
     with started(*arguments, **options) as process:
         stdout, stderr = process.communicate(timeout=200)
     assert "Traceback" not in stderr, stderr
