@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -32,11 +33,11 @@ def _names_heavy_tests(config):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Two workers a core, since tests mostly wait. None for heavy tests, or for a single file."""
+    """More workers than cores, since tests often wait. None for heavy tests or a single file."""
     if _names_heavy_tests(config) or (len(config.args) == 1 and ".py" in config.args[0]):
         return 0
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return min(2 * cores, 8)
+    return min(2 * cores + 1, 8)
 
 
 def pytest_configure(config):
@@ -45,6 +46,17 @@ def pytest_configure(config):
         stack = ExitStack()
         stack.enter_context(forks.parents())
         config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here lives to the end, so the collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture

@@ -5,10 +5,15 @@ import pytest
 from tests.support.doc_pages import PAGES, pages, run_examples, served
 
 
-@pytest.mark.parametrize("page", pages(heavy=False), ids=lambda page: page.stem)
-def test_examples_run(page, tmp_path):
+@pytest.fixture(scope="module")
+def url():
     with served("guess") as url:
-        assert run_examples(page, tmp_path, url, heavy=False)
+        yield url
+
+
+@pytest.mark.parametrize("page", pages(heavy=False), ids=lambda page: page.stem)
+def test_examples_run(page, tmp_path, url):
+    assert run_examples(page, tmp_path, url, heavy=False)
 
 
 def test_links_lead_somewhere():

@@ -41,26 +41,42 @@ async def play_in_lockstep(pool):
     return episodes
 
 
+@pytest.fixture(scope="module")
+def undisturbed_batches(openenv_url):
+    async def play():
+        async with Pool(openenv_url, size=50) as pool:
+            return await play_in_lockstep(pool)
+
+    return anyio.run(play)
+
+
+@pytest.fixture(scope="module")
+def undisturbed_episodes(openenv_url):
+    async def play():
+        async with Pool(openenv_url, size=32) as pool:
+            return await collect_all(pool, seeds(200))
+
+    return anyio.run(play)
+
+
 @CUTS
-async def test_seeded_batches_equal_the_undisturbed_run(openenv_url, fault):
-    async with Pool(openenv_url, size=50) as pool:
-        undisturbed = await play_in_lockstep(pool)
+async def test_seeded_batches_equal_the_undisturbed_run(openenv_url, undisturbed_batches, fault):
     relay = FaultRelay(openenv_url, rate=0.02, faults=[fault])
     async with relay, Pool(relay.url, size=50) as pool:
-        assert await play_in_lockstep(pool) == undisturbed
-    assert all(episode[-1].done for episode in undisturbed)
+        assert await play_in_lockstep(pool) == undisturbed_batches
+    assert all(episode[-1].done for episode in undisturbed_batches)
     assert (pool.stats().steps, pool.stats().lost) == (2000, 0)
     assert pool.stats().replays >= 20
 
 
 @CUTS
-async def test_seeded_collection_equals_the_undisturbed_run(openenv_url, fault):
-    async with Pool(openenv_url, size=32) as pool:
-        undisturbed = await collect_all(pool, seeds(200))
+async def test_seeded_collection_equals_the_undisturbed_run(
+    openenv_url, undisturbed_episodes, fault
+):
     relay = FaultRelay(openenv_url, rate=0.02, faults=[fault])
     async with relay, Pool(relay.url, size=32) as pool:
         episodes = await collect_all(pool, seeds(200))
-    assert transcripts(episodes) == transcripts(undisturbed)
+    assert transcripts(episodes) == transcripts(undisturbed_episodes)
     assert [(each.outcome, each.attempts) for each in episodes] == [("done", 1)] * 200
     assert relay.injected[fault] >= 20
 

@@ -114,7 +114,7 @@ def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(openenv_url, tmp
 
 
 @pytest.mark.parametrize(
-    ("kind", "kills"), [pytest.param("sweep", 20, marks=pytest.mark.slow), ("sweep", 4), ("run", 3)]
+    ("kind", "kills"), [pytest.param("sweep", 20, marks=pytest.mark.slow), ("run", 3)]
 )
 @pytest.mark.timeout(900)  # two dozen processes, on a machine that may be loaded
 def test_sigkill_at_random_moments_gives_the_rows_of_an_undisturbed_run(

@@ -94,8 +94,7 @@ def _serve(kind, listener):
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     libraries = LIBRARIES[kind].split()
-    if kind == "server":
-        sys.modules["gradio"] = None  # as in this package's __init__
+    sys.modules["gradio"] = None  # as in this package's __init__
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         while libraries:
             with suppress(ImportError):
