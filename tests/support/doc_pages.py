@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support import forks
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(
     r"^(?:<!-- (?P<note>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```", re.M | re.S
@@ -26,9 +26,8 @@ def run_examples(page, folder, url, *, heavy):
     """Returns how many examples ran."""
     programs = Path(sys.executable).parent
     path = os.pathsep.join([str(programs), os.environ["PATH"]])
-    # The README's commands are the installed ones. On other pages they are forks, for speed.
     python, bash = [sys.executable], ["bash", "-e"]
-    if forks.available() and page.name != "README.md":
+    if forks.available():
         python = forks.python()
         rollout = shlex.join([*python, str(programs / "rollout")])
         bash += ["-c", f'rollout() {{ {rollout} "$@"; }}; source "$0"']
