@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from openenv.core.generic_client import GenericEnvClient
 from websockets.asyncio.client import connect
 
 from rollout import EnvError, Pool, Timeouts
@@ -25,6 +24,8 @@ async def test_the_best_policy_always_wins_and_the_random_one_repeats_itself():
 
 
 async def test_the_stock_client_works_against_rollout_serve():
+    from tests.support.clients import GenericEnvClient
+
     with served("guess") as url:
         async with GenericEnvClient(base_url=url) as client:
             result = await client.reset(seed=3)

@@ -1,16 +1,11 @@
 """Adapters by name, by entry point, by path, and made from an OpenEnv client."""
 
+import importlib
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import pytest
-from openenv.core.client_types import StepResult
-from openenv.core.env_client import EnvClient
-from openenv.core.env_server import Action, Observation, State
-from openenv.core.generic_client import GenericEnvClient
-from openenv.core.mcp_client import MCPToolClient
 
 import rollout
 from rollout import InvalidAction, Pool, UsageError, collect
@@ -23,55 +18,18 @@ from tests.support.named_server import named_url
 NAMES = ["kernel", "codesensei", "benchmark", "code_fixer", "math", "tools", "generic"]
 
 
-class Move(Action):
-    amount: int
+@pytest.fixture
+def clients():
+    return importlib.import_module("tests.support.clients")
 
 
-class Seen(Observation):
-    digest: str
-
-
-class HistoryClient(EnvClient[Move, Seen, State]):
-    """Its names are not those on the wire, so only its own methods can translate."""
-
-    def __init__(self, base_url, **options):
-        super().__init__(base_url, **options)
-        self.key = "add"
-
-    def _step_payload(self, action):
-        return {self.key: action.amount}
-
-    def _parse_result(self, payload):
-        verdict = {"reward": payload["reward"], "done": payload["done"]}
-        return StepResult(Seen(digest=payload["observation"]["chain"], **verdict), **verdict)
-
-    def _parse_state(self, payload):
-        return State(**payload)
-
-
-@dataclass
-class OldMove:
-    amount: int
-
-
-class DataclassClient(HistoryClient):
-    def _step_payload(self, action: OldMove):
-        assert type(action) is OldMove
-        return {"add": action.amount}
-
-
-class Fussy(HistoryClient):
-    def __init__(self, base_url, key):
-        super().__init__(base_url)
-
-
-async def test_a_client_class_plays_whole_episodes_under_cuts():
+async def test_a_client_class_plays_whole_episodes_under_cuts(clients):
     async def policy(episode):
-        return Move(amount=3) if len(episode.steps) % 2 else {"amount": 3}
+        return clients.Move(amount=3) if len(episode.steps) % 2 else {"amount": 3}
 
     async with (
         FaultRelay(f"{named_url()}/seeded", rate=0.08, seed=3) as relay,
-        Pool(relay.url, size=4, adapter=HistoryClient) as pool,
+        Pool(relay.url, size=4, adapter=clients.HistoryClient) as pool,
         collect(pool, policy, seeds(12)) as groups,
     ):
         episodes = [group.episodes[0] async for group in groups]
@@ -85,7 +43,7 @@ async def test_a_client_class_plays_whole_episodes_under_cuts():
 
 
 async def test_a_client_gives_typed_state_text_and_refusals():
-    url, name = f"{named_url()}/seeded", f"{__name__}:HistoryClient"
+    url, name = f"{named_url()}/seeded", "tests.support.clients:HistoryClient"
     async with Pool(url, size=1, adapter=name) as pool, pool.session() as env:
         first = await env.reset(seed=1)
         await env.step(pool.adapter.parse('So {"amount": 2}'))
@@ -96,29 +54,29 @@ async def test_a_client_gives_typed_state_text_and_refusals():
     assert '"amount"' in pool.adapter.instructions()
 
 
-async def test_the_stock_mcp_client_is_not_replayed():
+async def test_the_stock_mcp_client_is_not_replayed(clients):
     async with (
-        Pool(f"{named_url()}/tools", size=1, adapter=MCPToolClient) as pool,
+        Pool(f"{named_url()}/tools", size=1, adapter=clients.MCPToolClient) as pool,
         pool.session() as env,
     ):
         await env.reset()
         listing = await env.step({"type": "list_tools"})
     assert {tool.name for tool in listing.observation.tools} == {"push", "explode"}
     assert not pool.adapter.replayable
-    assert ClientAdapter(MCPToolClient, replayable=True).replayable
+    assert ClientAdapter(clients.MCPToolClient, replayable=True).replayable
 
 
 @pytest.mark.parametrize(
     ("client", "action"),
     [
-        (HistoryClient, {"amount": 1}),
-        (DataclassClient, {"amount": 1}),
-        (GenericEnvClient, {"add": 1}),
-        (Fussy("http://127.0.0.1", "key"), {"amount": 1}),
+        ("HistoryClient", {"amount": 1}),
+        ("DataclassClient", {"amount": 1}),
+        ("GenericEnvClient", {"add": 1}),
+        ("fussy", {"amount": 1}),
     ],
 )
-def test_client_adapters_take_dicts_and_survive_pickling(client, action):
-    adapter = ClientAdapter(client, volatile={"at"})
+def test_client_adapters_take_dicts_and_survive_pickling(clients, client, action):
+    adapter = ClientAdapter(getattr(clients, client), volatile={"at"})
     assert adapter.action_payload(action) == {"add": 1}
     copy = pickle.loads(pickle.dumps(adapter))
     assert (copy.action_payload(action), copy.volatile) == ({"add": 1}, {"at"})
@@ -168,7 +126,7 @@ def test_only_the_adapter_that_is_asked_for_is_imported():
 @pytest.mark.parametrize(
     ("kind", "faulty"), [("transport_error", True), ("execution_error", False)]
 )
-def test_an_mcp_clients_unreachable_tool_is_a_fault(kind, faulty):
-    adapter = ClientAdapter(MCPToolClient)
+def test_an_mcp_clients_unreachable_tool_is_a_fault(clients, kind, faulty):
+    adapter = ClientAdapter(clients.MCPToolClient)
     reply = {"tool_name": "find", "result": None, "error": {"error_type": kind, "message": "no"}}
     assert bool(adapter.fault(adapter.result(rollout.StepResult(reply)).observation)) == faulty

@@ -4,7 +4,6 @@ import anyio
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
-from openenv.core.generic_client import GenericEnvClient
 
 from rollout import Adapter, CheckReport, InvalidAction, Pool, UsageError, check
 from rollout.inspection.advice import settings_for
@@ -91,6 +90,8 @@ def test_attach_is_advised_only_where_no_replay_can_follow(adapter, resume, repl
 
 
 async def test_a_client_that_knows_no_tools_does_not_allow_their_replay():
+    from tests.support.clients import GenericEnvClient
+
     listing = [{"type": "list_tools"}]
     options = {"actions": listing, "steps": 1, "max_sessions": 1}
     report = await check(f"{named_url()}/tools", adapter=GenericEnvClient, **options)
