@@ -107,12 +107,16 @@ def test_an_entry_point_registers_a_name(tmp_path, monkeypatch):
         ("no_such_module:Thing", "write module:name"),
         ("json:JSONDecoder", "subclass of rollout.Adapter or of EnvClient"),
         ("rollout.adapters:ClientAdapter", "give an instance"),
-        (Fussy, "give an instance"),
     ],
 )
 def test_what_is_no_adapter_is_refused(adapter, mend):
     with pytest.raises(UsageError, match=mend):
         find_adapter(adapter)
+
+
+def test_a_client_class_that_needs_more_than_a_url_is_refused(clients):
+    with pytest.raises(UsageError, match="give an instance"):
+        find_adapter(clients.Fussy)
 
 
 def test_only_the_adapter_that_is_asked_for_is_imported():
