@@ -2,7 +2,6 @@ import csv
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 from hypothesis import given
@@ -12,11 +11,12 @@ from rollout import UsageError, report
 from rollout.cli.scores import show_scores
 from rollout.pages.charts import Axis
 from rollout.reports import transcripts
+from tests.support import forks
 from tests.support.run_folders import row, rows_of, varied_run, write_run
 
 
 def cli(*arguments, cwd=None):
-    command = [sys.executable, "-m", "rollout", "report", *map(str, arguments)]
+    command = [*forks.python(), "-m", "rollout", "report", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=120)
 
 

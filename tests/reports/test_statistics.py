@@ -4,9 +4,7 @@ import random
 
 import numpy as np
 import pytest
-import statsmodels.api as sm
-from scipy import stats
-from statsmodels.stats.multitest import multipletests
+import scipy  # loads scipy.stats on first use
 
 from rollout import UsageError, report
 from rollout.reports import estimates, student_t
@@ -27,14 +25,16 @@ def report_of(folder, **rewards):
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 7, 29, 200, 5000, 1_000_000])
 def test_the_t_distribution_agrees_with_scipy(degrees):
-    assert student_t.critical(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-8)
+    assert student_t.critical(degrees) == pytest.approx(scipy.stats.t.ppf(0.975, degrees), rel=1e-8)
     for t in (0, 1e-9, 0.3, 1, 1.7, 1.96, -2.5, 6, 30, 1e200):
-        expected = 2 * stats.t.sf(abs(t), degrees)
+        expected = 2 * scipy.stats.t.sf(abs(t), degrees)
         assert student_t.p_value(t, degrees) == pytest.approx(expected, rel=1e-7, abs=1e-100)
 
 
 @pytest.mark.parametrize(("tasks", "samples", "lose"), [(2, 3, 0), (40, 1, 0), (25, 6, 0.3)])
 def test_the_mean_and_its_interval_agree_with_statsmodels(tmp_path, tasks, samples, lose):
+    import statsmodels.api as sm
+
     rewards = correlated(random.Random(1), tasks, samples, lose=lose)
     scored = [(task, each) for task, some in enumerate(rewards) for each in some if each]
     groups, values = map(np.array, zip(*scored, strict=True))
@@ -49,6 +49,8 @@ def test_the_mean_and_its_interval_agree_with_statsmodels(tmp_path, tasks, sampl
 
 
 def test_paired_differences_agree_with_scipy_and_statsmodels(tmp_path):
+    from statsmodels.stats.multitest import multipletests
+
     draw = random.Random(2)
     shifts = {"a": 0.5, "b": 0.45, "c": 0.3, "d": 0}
     rewards = {name: correlated(draw, 30, 3, shift=shift) for name, shift in shifts.items()}
@@ -56,7 +58,7 @@ def test_paired_differences_agree_with_scipy_and_statsmodels(tmp_path):
     assert len(pairs) == 6
     for pair in pairs:
         a, b = (np.mean(rewards[name], axis=1) for name in (pair.a, pair.b))
-        expected = stats.ttest_rel(a, b)
+        expected = scipy.stats.ttest_rel(a, b)
         assert pair.difference == pytest.approx(np.mean(a - b))
         assert pair.p_value == pytest.approx(expected.pvalue)
         assert pair.interval == pytest.approx(tuple(expected.confidence_interval()))
@@ -143,11 +145,13 @@ def test_results_that_never_vary_claim_no_certainty(tmp_path):
     result = report_of(tmp_path, all=[[1]] * 3, tenth=[[0.1] * 3] * 3, none=[[0]] * 3)
     best, tenth, worst = result.cells
     for cell, successes in ((best, 3), (worst, 0)):
-        assert cell.interval == pytest.approx(tuple(stats.binomtest(successes, 3).proportion_ci()))
+        assert cell.interval == pytest.approx(
+            tuple(scipy.stats.binomtest(successes, 3).proportion_ci())
+        )
     assert tenth.interval is None
     for pair in result.comparisons:
         assert (pair.interval, pair.better) == (None, None)
-        assert pair.p_value == stats.binomtest(3, 3).pvalue
+        assert pair.p_value == scipy.stats.binomtest(3, 3).pvalue
     assert report_of(tmp_path, a=[[1]] * 10, b=[[0]] * 10).comparisons[0].better == "a"
 
 
