@@ -26,11 +26,13 @@ if typing.TYPE_CHECKING:
     from rollout_transports.launchers import Command, Docker
     from rollout_transports.messages import StepResult
 
+    from .agents.judge import Judge
     from .agents.policy import ModelPolicy
     from .agents.tokens import TokenRecord, flatten
     from .cluster.cluster import RayCluster
     from .episodes.batching import batched
     from .episodes.collect import collect
+    from .episodes.doubts import Doubt
     from .episodes.episode import Decision, EndEpisode, Episode, Step
     from .episodes.feeder import Feeder
     from .episodes.group import Group
@@ -60,11 +62,13 @@ _HOMES = {
     ),
     "rollout_transports.launchers": "Command Docker",
     "rollout_transports.messages": "StepResult",
+    ".agents.judge": "Judge",
     ".agents.policy": "ModelPolicy",
     ".agents.tokens": "TokenRecord flatten",
     ".cluster.cluster": "RayCluster",
     ".episodes.batching": "batched",
     ".episodes.collect": "collect",
+    ".episodes.doubts": "Doubt",
     ".episodes.episode": "Decision EndEpisode Episode Step",
     ".episodes.feeder": "Feeder",
     ".episodes.group": "Group",
@@ -96,6 +100,7 @@ __all__ = [
     "ConnectFailed",
     "Decision",
     "Docker",
+    "Doubt",
     "EndEpisode",
     "Endpoint",
     "EnvError",
@@ -104,6 +109,7 @@ __all__ = [
     "Feeder",
     "Group",
     "InvalidAction",
+    "Judge",
     "Latency",
     "LevelResult",
     "LoadResult",

@@ -34,6 +34,8 @@ class Adapter:
     """Whether to send Modal's credentials when the environment has them."""
     default_action: Any = None
     """A harmless action, for when no policy is given."""
+    score: Any = None
+    """How the env's author scores an episode, as `score=` takes it. By default, the sum."""
     observation_space: Any = None
     action_space: Any = None
     """Gymnasium spaces, for vector envs."""

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from rollout_transports.dialects import as_reward
+from rollout_transports.dialects import BAD_REWARD, with_reward
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
@@ -56,7 +56,10 @@ class ClientAdapter(Adapter):
             {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         )
         metadata = getattr(parsed, "metadata", None) or result.metadata
-        return StepResult(parsed.observation, as_reward(parsed.reward), bool(parsed.done), metadata)
+        if BAD_REWARD in result.metadata:
+            metadata = {**metadata, BAD_REWARD: result.metadata[BAD_REWARD]}
+        read = StepResult(parsed.observation, None, bool(parsed.done), metadata)
+        return with_reward(read, parsed.reward)
 
     def state(self, payload: dict[str, Any]) -> Any:
         return self._instance._parse_state(payload)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollout_transports.dialects import as_reward
+from rollout_transports.dialects import with_reward
 from rollout_transports.messages import StepResult
 
 from .adapter import Adapter
@@ -46,7 +46,7 @@ class CodeFixerAdapter(Adapter):
     def result(self, result: StepResult) -> StepResult:
         result.done = result.done or result.observation.get("done") is True
         if result.reward is None:
-            result.reward = as_reward(result.observation.get("reward"))
+            with_reward(result, result.observation.get("reward"))
         return super().result(result)
 
     def render(self, observation: CodeFixerObservation) -> str:

@@ -1,9 +1,11 @@
 """Requests and replies through an adapter, which is the user's code and may raise anything."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollout_transports.errors import (
+    EnvError,
     EpisodeLost,
     InvalidAction,
     ProtocolError,
@@ -52,3 +54,29 @@ def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
     )
     unfit.__cause__ = error
     return unfit
+
+
+def is_about(error: EnvError, action: bytes) -> bool:
+    """Whether a validation error concerns the action, and not an object that the env built."""
+    problems = error.details.get("errors")
+    sent = json.loads(action)
+    parts = list(_parts(sent))
+    names = {key for part in parts if isinstance(part, dict) for key in part}
+
+    def fits(problem: Any) -> bool:
+        match problem:
+            case {"input": given, "loc": list(path)}:
+                named = not path or problem.get("type") == "missing" or names & set(map(str, path))
+                return bool(named) and given in parts
+        return True  # it does not say
+
+    return not isinstance(problems, list) or not problems or any(map(fits, problems))
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    waiting = [value]
+    while waiting:
+        yield (part := waiting.pop())
+        waiting += (
+            part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        )

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
-from rollout_transports.errors import InvalidAction, ProtocolError
+from rollout_transports.errors import ProtocolError
 
 from ..episodes.episode import Decision, EndEpisode, Episode
 from ..pool.pool import Pool
@@ -45,9 +45,9 @@ class Agent:
         try:
             calls = [CallTool.from_openai(call) for call in turn.tool_calls]
             return turn.decision(calls[0] if calls else self.adapter.parse(turn.text), self.forfeit)
-        except InvalidAction as error:
+        except ValueError as error:  # what any parser raises for text that it cannot read
             cut = " (it was cut at max_tokens)" * (turn.finish_reason == "length")
-            reason = f"the model gave no valid action{cut}: {error.message}"
+            reason = f"the model gave no valid action{cut}: {getattr(error, 'message', error)}"
             raise EndEpisode(reason, turn.decision(), self.forfeit) from None
 
 

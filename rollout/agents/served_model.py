@@ -25,11 +25,12 @@ from rollout_transports.http_client import HttpClient, Response
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import decode, encode
 
+from ..episodes.episode import Episode
 from ..episodes.group import seed_from
 from ..episodes.policy import not_timed
 from ..pool.settings import backoff_of
 from .agent import ContextFull
-from .chat import Chat
+from .chat import Chat, Messages
 from .completion import Completion
 from .options import USUAL_KEY_VARIABLE, ModelOptions
 from .turn import Turn
@@ -71,7 +72,10 @@ class ServedModel:
         self._path = "" if prefix.endswith(_PATH) else _PATH if prefix else f"/v1{_PATH}"
 
     async def reply(self, chat: Chat) -> Turn:
-        request, episode = {**self._request, "messages": chat.messages()}, chat.episode
+        return await self.answer(chat.messages(), chat.episode)
+
+    async def answer(self, messages: Messages, episode: Episode) -> Turn:
+        request = {**self._request, "messages": messages}
         if (seed := self._options.seed) is not None:
             turn = (episode.task_index, episode.sample, len(episode.steps))
             request["seed"] = seed_from(seed, *turn)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Decision, Episode
-from ..episodes.scoring import has_failed
+from ..episodes.rules import is_left_out, training_reward
 from ..pool.arguments import require_counts
 from .turn import decisions
 
@@ -60,9 +60,9 @@ def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
     return TokenRecord(
         prompt_ids=tokens[:start],
         completion_ids=tokens[start:end],
-        mask=[0] * (end - start) if has_failed(episode) else mask[start:end],
+        mask=[0] * (end - start) if is_left_out(episode) else mask[start:end],
         logprobs=logprobs[start:end] if all(t.logprobs is not None for t in turns) else None,
-        reward=episode.reward,
+        reward=training_reward(episode),
         policy_version=min(versions, default=None),
         clipped=clipped,
     )

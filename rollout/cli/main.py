@@ -12,7 +12,7 @@ from rollout_transports.errors import RolloutError, UsageError
 
 from .terminal import INTERRUPTED, show_error, show_events
 
-_COMMANDS = ("run", "sweep", "report", "load", "check", "serve")
+_COMMANDS = ("run", "sweep", "report", "rescore", "load", "check", "serve")
 
 
 class _Commands(click.Group):

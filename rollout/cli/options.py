@@ -175,9 +175,53 @@ def storage_options(command: Command) -> Command:
             help="Store the episodes here. If DIR holds this run, play only what is missing.",
         ),
         click.option("--retry-failed", is_flag=True, help="Play DIR's failed episodes again."),
+        click.option(
+            "--retry-episodes",
+            metavar="NAME",
+            multiple=True,
+            help="Play these again: penalised, an outcome, TASK or TASK.SAMPLE. Repeatable.",
+        ),
         click.option("--moved", is_flag=True, help="Resume although a server's address is new."),
     ]
     return _with(options, command)
+
+
+def score_options(command: Command) -> Command:
+    options = [
+        click.option(
+            "--score",
+            metavar="SPEC",
+            callback=lambda _context, _option, text: _score(text),
+            help="sum, last, mean, max, observation.PATH, metadata.PATH, state.PATH, /URL#PATH, "
+            "MODULE:FUNCTION, or a judge as JSON.",
+        ),
+        click.option(
+            "--metric",
+            "metrics",
+            metavar="NAME=SPEC",
+            multiple=True,
+            callback=lambda _context, _option, texts: _metrics(texts),
+            help="Another score, kept beside the reward. Repeatable.",
+        ),
+        click.option(
+            "--missing-reward", type=float, metavar="R", help="For an episode that was not paid."
+        ),
+    ]
+    return _with(options, command)
+
+
+def _score(text: str | None) -> Any:
+    return json_object(text, "a judge") if text and text.lstrip().startswith("{") else text
+
+
+def _metrics(texts: tuple[str, ...]) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    for text in texts:
+        name, _, spec = text.partition("=")
+        if not spec or name in metrics:
+            raise UsageError("give each --metric a name of its own and a score, like best=max")
+        metrics[name] = _score(spec)
+    return metrics
 
 
 def ray_options(command: Command) -> Command:

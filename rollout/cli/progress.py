@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import anyio
 from rich.progress import (
@@ -19,16 +19,29 @@ from rich.table import Column
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 
-from ..runs.driver import Driver
+from ..episodes.episode import Job
 from ..runs.result import CellResult, RunResult
+from .gate import Gate
+from .summary import Ending, figures_of, show_notes
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
 _SLOW = 10  # seconds, after which the oldest episode in play is named
 
 
-def run_in_terminal(driver: Driver, show: Callable[[RunResult, bool], None]) -> NoReturn:
-    """`show` gets the result and whether it was interrupted, if the run ever started."""
+class Work(Protocol):
+    """A run, a sweep or a rescoring."""
+
+    result: RunResult
+    started: bool
+
+    async def run(self) -> RunResult: ...
+
+    def oldest(self, cell: str) -> tuple[Job, float] | None: ...
+
+
+def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) -> NoReturn:
+    """`show` is called if the run ever started."""
 
     async def main() -> int:
         code = 1
@@ -41,7 +54,11 @@ def run_in_terminal(driver: Driver, show: Callable[[RunResult, bool], None]) -> 
                 raise
             driver.result.error = str(error)
         if driver.started:
-            show(driver.result, code == INTERRUPTED)
+            interrupted = code == INTERRUPTED
+            cells = [] if interrupted else [figures_of(cell) for cell in driver.result.cells]
+            show(ending := Ending(driver.result, interrupted, gate.breaches(cells)))
+            show_notes(ending)
+            code = code or int(bool(ending.breaches))
         if driver.result.error:
             show_error(driver.result.error)
         if code or any("policy_error" in cell.outcomes for cell in driver.result.cells):
@@ -55,7 +72,7 @@ def run_in_terminal(driver: Driver, show: Callable[[RunResult, bool], None]) -> 
         raise
 
 
-async def _run_watched(driver: Driver) -> RunResult:
+async def _run_watched(driver: Work) -> RunResult:
     watcher = TaskOwner()
     with redirect_stdout(sys.stderr):  # what a policy prints is no result
         try:
@@ -65,7 +82,7 @@ async def _run_watched(driver: Driver) -> RunResult:
             await watcher.aclose()
 
 
-async def _watch(driver: Driver) -> None:
+async def _watch(driver: Work) -> None:
     while not driver.started:
         await anyio.sleep(0.05)
     cells = driver.result.cells
@@ -75,7 +92,7 @@ async def _watch(driver: Driver) -> None:
     await (_draw if err.is_interactive else _log)(cells, driver)
 
 
-async def _draw(cells: list[CellResult], driver: Driver) -> None:
+async def _draw(cells: list[CellResult], driver: Work) -> None:
     columns = (
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
         BarColumn(bar_width=20),
@@ -100,7 +117,7 @@ async def _draw(cells: list[CellResult], driver: Driver) -> None:
             await anyio.sleep(0.2)
 
 
-async def _log(cells: list[CellResult], driver: Driver) -> None:
+async def _log(cells: list[CellResult], driver: Work) -> None:
     def line(cell: CellResult) -> str:
         return f"{_name(cell, cells)}: {cell.finished:,}/{cell.planned:,} {_state(cell, driver)}"
 
@@ -117,7 +134,7 @@ def _name(cell: CellResult, cells: list[CellResult]) -> str:
     return plain(cell.id if len(cells) > 1 else cell.policy).plain
 
 
-def _state(cell: CellResult, driver: Driver) -> str:
+def _state(cell: CellResult, driver: Work) -> str:
     if cell.stopped:
         return "stopped"
     reward = "" if cell.mean_reward is None else f"reward {cell.mean_reward:.3f}"

@@ -1,5 +1,6 @@
 """`rollout report`."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -7,6 +8,8 @@ import click
 from rollout_transports.errors import UsageError
 
 from ..reports.api import report
+from ..reports.results import CellScore
+from .gate import Figures, Gate, gate_options, show_breaches
 from .options import COUNT, json_option
 from .scores import show_scores
 from .terminal import err, plain, show_json
@@ -23,7 +26,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--success-at", default=1.0, show_default=True, metavar="R", help="The least successful reward."
 )
+@click.option("--success", metavar="METRIC", help="Hold this to --success-at, not the reward.")
+@click.option("--by", metavar="COLUMN", help="Score each value of a task's column as well.")
 @click.option("-k", "ks", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
+@gate_options
 @json_option
 def command(
     directories: tuple[str, ...],
@@ -32,6 +38,9 @@ def command(
     csv: Path | None,
     episodes_csv: Path | None,
     success_at: float,
+    success: str | None,
+    by: str | None,
+    gate: Gate,
     ks: tuple[int, ...],
     as_json: bool,
 ) -> None:
@@ -44,8 +53,10 @@ def command(
     if len(set(paths)) < len(paths):
         raise UsageError("two outputs have the same path; give each its own")
 
-    result = report(*directories, success_at=success_at, k=ks)
-    show_json(result.to_dict()) if as_json else show_scores(result)
+    result = report(*directories, success_at=success_at, k=ks, success=success, by=by)
+    gate.require_known({name for cell in result.cells for name in cell.metrics})
+    breaches = gate.breaches([_figures(cell) for cell in result.cells])
+    show_json(result.to_dict() | {"breaches": breaches}) if as_json else show_scores(result)
     for option, path, write in (
         ("--html", html, result.write_html),
         ("--csv", csv, result.write_csv),
@@ -61,3 +72,19 @@ def command(
                     ).plain
                 ) from None
             err.print(plain(f"Wrote {path}"), soft_wrap=True)
+    if breaches:
+        show_breaches(breaches)
+        sys.exit(1)
+
+
+def _figures(cell: CellScore) -> Figures:
+    failed = sum(cell.unscored.values()) - cell.unscored.get("unrewarded", 0)
+    return Figures(
+        name=f"{cell.label} on {cell.env}",
+        mean=cell.mean,
+        success_rate=cell.success_rate,
+        failure_rate=failed / cell.episodes if cell.episodes else None,
+        metrics=cell.metrics,
+        doubts=cell.doubts,
+        missing=cell.owed,
+    )

@@ -1,5 +1,7 @@
 """`rollout run`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,14 @@ from rich.table import Table
 from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
-from ..episodes.scoring import MAX_FAILURE_RATE
+from ..episodes.rules import MAX_FAILURE_RATE
 from ..pool.env_settings import EnvSettings
 from ..runs.driver import Driver
 from ..runs.planning import plan_run, stored_at
-from ..runs.result import RunResult
+from ..runs.result import RunResult, metric_counts
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
+from .gate import Gate, gate_options
 from .options import (
     COUNT,
     SECONDS,
@@ -23,10 +26,11 @@ from .options import (
     json_object,
     json_option,
     ray_options,
+    score_options,
     storage_options,
 )
 from .progress import run_in_terminal
-from .summary import call_json, cell_json, show_notes, steps_per_second
+from .summary import Ending, call_json, cell_json, steps_per_second
 from .terminal import out as stdout
 from .terminal import plain, show_json
 
@@ -80,6 +84,8 @@ _OF_POLICY = {
     metavar="N",
     help=f"Truncate an episode here.  [default: {DEFAULT_MAX_STEPS}]",
 )
+@score_options
+@click.option("--meta", metavar="COLUMN", multiple=True, help="Keep it from the env. Repeatable.")
 @click.option("--penalty", type=float, metavar="R", help="The reward if a step fails in the env.")
 @click.option(
     "--policy-timeout", type=SECONDS, metavar="S", help="Fail an episode whose action takes longer."
@@ -91,6 +97,7 @@ _OF_POLICY = {
     metavar="SHARE",
     help=f"Stop if more of the last 50 episodes fail.  [default: {MAX_FAILURE_RATE}]",
 )
+@gate_options
 @storage_options
 @json_option
 @click.option(
@@ -121,6 +128,9 @@ def command(
     *,
     out: Path | None,
     retry_failed: bool,
+    retry_episodes: tuple[str, ...],
+    gate: Gate,
+    meta: tuple[str, ...],
     moved: bool,
     as_json: bool,
     name: str | None,
@@ -130,40 +140,52 @@ def command(
     **settings: Any,
 ) -> None:
     """Play episodes of one policy on ENV, which is builtin:guess unless given."""
-    if retry_failed and out is None:
-        raise UsageError("--retry-failed needs the run's directory; add --out DIR")
+    if (retry_failed or retry_episodes) and out is None:
+        flag = "--retry-failed" if retry_failed else "--retry-episodes"
+        raise UsageError(f"{flag} needs the run's directory; add --out DIR")
     given = {key: settings.pop(option) for option, key in _OF_POLICY.items()}
     policy = {key: value for key, value in given.items() if value is not None}
     if "extra_body" in policy:
         policy["extra_body"] = json_object(policy["extra_body"], "--extra-body")
-    playing = parse_table(
-        Playing, settings | {"reset": json_object(reset, "--reset") if reset else {}}
-    )
-    spec = plan_run(playing, env, policy, name=name, max_failure_rate=max_failure_rate)
+    settings |= {"reset": json_object(reset, "--reset") if reset else {}, "meta": list(meta)}
+    playing = parse_table(Playing, settings)
+    gate.require_known(playing.metrics)
+    with redirect_stdout(sys.stderr):  # a function's module may print as it loads
+        spec = plan_run(playing, env, policy, name=name, max_failure_rate=max_failure_rate)
 
-    def show(result: RunResult, interrupted: bool) -> None:
+    def show(ending: Ending) -> None:
+        [cell] = ending.result.cells
         if as_json:
-            show_json(cell_json(result.cells[0]) | call_json(result, interrupted))
-        elif result.cells[0].finished:
-            stdout.print(_table(result))
-        show_notes(result, interrupted)
+            show_json(cell_json(cell) | call_json(ending))
+        elif cell.finished:
+            stdout.print(_table(ending.result))
 
-    run_in_terminal(Driver(stored_at(spec, out, retry_failed=retry_failed, moved=moved), ray), show)
+    spec = stored_at(spec, out, retry_failed, retry_episodes, moved)
+    run_in_terminal(Driver(spec, ray), gate, show)
+
+
+def _mean(mean: float | None, count: int, finished: int, what: str) -> str:
+    if mean is None:
+        return "none given"
+    rest = f" over {count:,}; {finished - count:,} have no {what}"
+    return f"{mean:.4g}" + rest * (count < finished)
 
 
 def _table(result: RunResult) -> Table:
     [cell], stats = result.cells, result.stats
     episodes = f"{cell.finished:,}" + f" of {cell.planned:,}" * (cell.finished != cell.planned)
-    reward = "none given" if cell.mean_reward is None else f"{cell.mean_reward:.4g}"
-    if 0 < cell.scored < cell.finished:
-        reward += f" over {cell.scored:,}; {cell.finished - cell.scored:,} have no reward"
     rows = {
         "env": cell.env,
         "policy": cell.policy,
         "episodes": episodes + f" ({cell.resumed:,} from before)" * bool(cell.resumed),
         "outcomes": ", ".join(f"{count:,} {name}" for name, count in cell.outcomes.most_common()),
-        "mean reward": reward,
+        "mean reward": _mean(cell.mean_reward, cell.scored, cell.finished, "reward"),
     }
+    rows |= {f"doubt: {doubt.kind}": doubt.message for doubt in cell.doubts}
+    for metric, mean in cell.metrics.items():
+        rows[f"mean {metric}"] = _mean(mean, metric_counts(cell)[metric], cell.finished, "value")
+    if cell.forfeited:
+        rows["forfeits"] = f"{cell.forfeited:,}"
     if cell.finished > cell.resumed:
         restarted = max(stats.lost - (cell.outcomes["lost"]), 0)
         rows |= {
@@ -180,5 +202,5 @@ def _table(result: RunResult) -> Table:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for name, value in rows.items():
-        table.add_row(name, plain(value))
+        table.add_row(plain(name), plain(value), style="yellow" * name.startswith("doubt:"))
     return table

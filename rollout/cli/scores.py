@@ -23,7 +23,16 @@ def show_scores(report: Scores) -> None:
             for key, label in zip(keys, labels, strict=True):
                 out.print(key, label)
             labels = keys
-        out.print(_scores(cells, labels), "", _costs(cells, labels), "", sep="")
+        out.print(_scores(cells, labels))
+        for cell, label in zip(cells, labels, strict=True):
+            for doubt in cell.doubts:
+                said = _name(f", {doubt.kind}: {doubt.message}")
+                out.print(Text.assemble("Doubt about ", label, said, style="yellow"))
+        out.print("", _costs(cells, labels), "", sep="")
+        for cell, label in zip(cells, labels, strict=True):
+            if parts := say.parts_of(cell, report):
+                out.print(Text.assemble(label, _name(f", by {report.by}"), style="bold"))
+                out.print(_by(parts, report.by or ""), "", sep="")
         if pairs := [pair for pair in report.comparisons if pair.env == env]:
             for pair in pairs:
                 out.print(_verdict(pair))
@@ -43,7 +52,7 @@ def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     for cell, label in zip(cells, labels, strict=True):
         table.add_row(
             label,
-            Text(say.number(cell.mean), "bold"),
+            Text(say.number(cell.mean) + "?" * bool(cell.doubts), "bold"),
             say.span(cell.interval),
             say.percent(cell.success_rate),
             *(say.percent(cell.pass_at.get(k)) for k in ks),
@@ -56,6 +65,7 @@ def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
 def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     """A column that would be empty for every cell is left out."""
     columns = {
+        **_metrics(cells),
         "steps": [say.steps(cell) for cell in cells],
         "time p50": [say.duration(cell.seconds_p50) for cell in cells],
         "p95": [say.duration(cell.seconds_p95) for cell in cells],
@@ -71,21 +81,42 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     return table
 
 
+def _metrics(cells: Sequence[CellScore]) -> dict[str, list[str]]:
+    return {
+        f"mean {name}": [say.number(cell.metrics.get(name)) for cell in cells]
+        for name in say.metric_names(cells)
+    }
+
+
+def _by(parts: Sequence[CellScore], column: str) -> Table:
+    columns = {
+        "mean": [say.number(part.mean) for part in parts],
+        "95% interval": [say.span(part.interval) for part in parts],
+        "success": [say.percent(part.success_rate) for part in parts],
+        **_metrics(parts),
+        "scored": [say.scored(part) for part in parts],
+    }
+    table = _table(*columns, first=column)
+    for line in zip((_name(part.part or "") for part in parts), *columns.values(), strict=True):
+        table.add_row(*line)
+    return table
+
+
 def _verdict(pair: Comparison) -> Text:
     interval = f" ({say.span(pair.interval, '+')})" if pair.interval else ""
     return Text.assemble(
         _name(f"{pair.a} vs {pair.b}: "),
         _name(say.verdict(pair), "green" if pair.better else "yellow"),
         f"\n  {say.number(pair.difference, '+')}{interval} on {counted(pair.tasks, 'task')}, "
-        f"p {say.p_value(pair.adjusted_p_value)}",
+        + ("with no p-value" if pair.withheld else f"p {say.p_value(pair.adjusted_p_value)}"),
     )
 
 
-def _table(*figures: str) -> Table:
+def _table(*figures: str, first: str = "policy") -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("policy", overflow="fold")
+    table.add_column(_name(first), overflow="fold")
     for name in figures:
-        table.add_column(name, justify="right", overflow="fold")
+        table.add_column(_name(name), justify="right", overflow="fold")
     return table
 
 

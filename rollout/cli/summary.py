@@ -1,24 +1,47 @@
-"""What `run` and `sweep` print at the end."""
+"""What `run`, `sweep` and `rescore` print at the end."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..runs.result import CellResult, RunResult, why_not_ok
+from ..runs.result import CellResult, RunResult, success_rate, why_not_ok
+from .gate import Figures, show_breaches
 from .terminal import err, plain, show_error
 
 _ERROR_WIDTH = 400
 
 
+@dataclass(frozen=True)
+class Ending:
+    result: RunResult
+    interrupted: bool
+    breaches: list[str]
+
+
+def figures_of(cell: CellResult) -> Figures:
+    return Figures(
+        name=cell.id,
+        mean=cell.mean_reward,
+        success_rate=success_rate(cell),
+        failure_rate=cell.failed / cell.finished if cell.finished else None,
+        metrics=cell.metrics,
+        doubts=cell.doubts,
+        missing=max(cell.planned - cell.finished, 0),
+    )
+
+
 def cell_json(cell: CellResult) -> dict[str, Any]:
     public = {key: value for key, value in vars(cell).items() if not key.startswith("_")}
-    return public | {"finished": cell.finished, "mean_reward": cell.mean_reward}
+    return public | {name: getattr(cell, name) for name in ("finished", "mean_reward", "metrics")}
 
 
-def call_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
+def call_json(ending: Ending) -> dict[str, Any]:
+    result, interrupted = ending.result, ending.interrupted
     totals = asdict(result.stats)
     return {
-        "ok": result.ok and not interrupted,
+        "ok": result.ok and not (interrupted or ending.breaches),
+        "breaches": ending.breaches,
+        "notes": result.notes,
         "interrupted": interrupted,
         "error": result.error,
         "out": result.directory and str(result.directory),
@@ -32,8 +55,9 @@ def steps_per_second(result: RunResult) -> float:
     return result.stats.steps / result.seconds if result.seconds else 0.0
 
 
-def show_notes(result: RunResult, interrupted: bool) -> None:
+def show_notes(ending: Ending) -> None:
     """What went wrong, and what to type next."""
+    result, interrupted = ending.result, ending.interrupted
     several = len(result.cells) > 1
     for cell in result.cells:
         prefix = f"{cell.id}: " if several else ""
@@ -41,6 +65,9 @@ def show_notes(result: RunResult, interrupted: bool) -> None:
             _note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
         if (reason := why_not_ok(cell)) and (cell.stopped or not (interrupted or result.error)):
             show_error(prefix + reason)
+    for note in result.notes:
+        _note(note, "yellow")
+    show_breaches(ending.breaches)
     if interrupted:
         kept = "The same command goes on from here." if result.directory else "--out DIR keeps it."
         _note(f"Interrupted. {kept}", "yellow")
@@ -48,6 +75,8 @@ def show_notes(result: RunResult, interrupted: bool) -> None:
         return
     if failed := sum(cell.failed for cell in result.cells):
         _note(f"--retry-failed plays the {failed:,} failed episode(s) again.")
+    if paid := sum(cell.penalised for cell in result.cells):
+        _note(f"--retry-episodes penalised plays the {paid:,} that paid the penalty again.")
     if any(cell.finished for cell in result.cells):
         _note(f"For more: rollout report {shlex.quote(str(result.directory))}")
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -9,20 +10,23 @@ import click
 from rich.table import Table
 
 from ..episodes.backend import Cluster
+from ..episodes.rules import REWARD
 from ..reports.api import report
 from ..runs.driver import Driver
 from ..runs.planning import plan_sweep, stored_at
 from ..runs.result import RunResult
+from .gate import Gate, gate_options
 from .options import json_option, ray_options, storage_options
 from .progress import run_in_terminal
 from .scores import show_scores
-from .summary import call_json, cell_json, show_notes
+from .summary import Ending, call_json, cell_json
 from .terminal import out as stdout
 from .terminal import plain, show_json
 
 
 @click.command("sweep")
 @click.argument("file", type=click.Path(path_type=Path))
+@gate_options
 @storage_options
 @click.option("--dry-run", is_flag=True, help="Print the plan and what is missing, and stop.")
 @json_option
@@ -31,6 +35,8 @@ def command(
     file: Path,
     out: Path | None,
     retry_failed: bool,
+    retry_episodes: tuple[str, ...],
+    gate: Gate,
     moved: bool,
     dry_run: bool,
     as_json: bool,
@@ -43,7 +49,8 @@ def command(
     sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
         spec = plan_sweep(file)
-    driver = Driver(stored_at(spec, out, retry_failed=retry_failed, moved=moved), ray)
+    gate.require_known({name for env in spec.envs for name in env.scoring.specs} - {REWARD})
+    driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved), ray)
     if dry_run:
         missing = anyio.run(driver.dry_run)
         cells = [cell_json(cell) for cell in missing.cells]
@@ -51,22 +58,21 @@ def command(
             missing
         )
         return
+    run_in_terminal(driver, gate, partial(show_cells, as_json=as_json))
 
-    def show(result: RunResult, interrupted: bool) -> None:
-        # A report reads every row again, which Ctrl-C should not have to wait for.
-        whole = not interrupted and any(cell.finished for cell in result.cells)
-        scores = report(result.directory) if whole and result.directory else None
-        if as_json:
-            cells = [cell_json(cell) for cell in result.cells]
-            more = {"cells": cells, "report": scores and scores.to_dict()}
-            show_json(call_json(result, interrupted) | more)
-        elif scores:
-            show_scores(scores)
-        else:
-            _show_plan(result)
-        show_notes(result, interrupted)
 
-    run_in_terminal(driver, show)
+def show_cells(ending: Ending, as_json: bool) -> None:
+    result = ending.result
+    # A report reads every row again, which Ctrl-C should not have to wait for.
+    whole = not ending.interrupted and any(cell.finished for cell in result.cells)
+    scores = report(result.directory) if whole and result.directory else None
+    if as_json:
+        cells = [cell_json(cell) for cell in result.cells]
+        show_json(call_json(ending) | {"cells": cells, "report": scores and scores.to_dict()})
+    elif scores:
+        show_scores(scores)
+    else:
+        _show_plan(result)
 
 
 def _show_plan(result: RunResult) -> None:

@@ -41,11 +41,16 @@ async def spread_runners(
     most = shares.most_parts(actors.count, (each.policy for each in players))
     dealt = shares.deal(env.size, endpoints, most)
     timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
+    shared = len(dealt) > 1 and not all(target.in_process for target in env.targets)
     recipes = [
         partial(
             _open,
             replace(
-                env, targets=parse_targets(share.endpoints), size=share.size, timeouts=timeouts
+                env,
+                targets=parse_targets(share.endpoints),
+                size=share.size,
+                timeouts=timeouts,
+                shared=shared,
             ),
             [replace(p, policy=shares.share_policy(p.policy, part, actors.count)) for p in players],
             plain,
@@ -64,10 +69,11 @@ class _RayRunner:
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        played, traceback = await self.dispatcher.play(self.player, job)
+        played, reused, traceback = await self.dispatcher.play(self.player, job)
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
+        episode.reused_socket = reused
         return episode
 
 
@@ -130,10 +136,10 @@ class _InActor:
         episode = await self.runners[player].play(job)
         error = episode.error
         traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
-        if self.plain:
-            return (to_row("", job, episode), traceback), self.pool.stats()
-        episode.error = error and portable(error)
-        return (episode, traceback), self.pool.stats()
+        if not self.plain:
+            episode.error = error and portable(error)
+        played = to_row("", job, episode) if self.plain else episode
+        return (played, episode.reused_socket, traceback), self.pool.stats()
 
 
 @asynccontextmanager

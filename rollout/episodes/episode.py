@@ -79,6 +79,18 @@ class Episode:
     """A final decision that made no step: its action failed, or the policy ended the episode."""
     seconds: float = 0.0
     """From the reset to the end, not counting the wait for a session."""
+    _: KW_ONLY
+    meta: dict[str, Any] = field(default_factory=dict)
+    """The task's columns that were kept from the env."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    score_errors: dict[str, str] = field(default_factory=dict)
+    """Why a metric, or the `"reward"`, could not be scored."""
+    bonus: float | None = None
+    """What a forfeit or an `EndEpisode` added to the score."""
+    readings: dict[str, Any] = field(default_factory=dict)
+    """The `"state"` and the URLs that were read at its end, for the scores."""
+    reused_socket: bool | None = field(default=None, compare=False)
+    """Whether its env had served an earlier lease. It is not stored."""
 
     @property
     def observation(self) -> Any:
@@ -94,6 +106,7 @@ class Job:
     task: Mapping[str, Any]
     task_index: int = 0
     sample: int = 0
+    meta: Mapping[str, Any] = field(default_factory=dict)
 
 
 Observer: TypeAlias = Callable[[Job, Episode], None]

@@ -12,13 +12,15 @@ from rollout_transports.errors import UsageError
 
 from ..pool.arguments import require_counts
 from ..pool.pool import Pool, context_of
+from .doubts import Doubt, Warner
 from .episode import Episode, Job, Policy
-from .group import Group, StartCheck, UniformFilter, check_grouping, drawn_tasks
+from .group import Group, UniformFilter, check_grouping, drawn_tasks, meta_names
 from .pausing import PausablePolicy
 from .policy import EnvInfo, as_async, opened
+from .rules import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
 from .runner import PoolRunner
 from .scheduler import Scheduler
-from .scoring import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
+from .scoring import Score, Scoring
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +63,10 @@ class Feeder:
         max_failure_rate: float = MAX_FAILURE_RATE,
         drop_uniform: bool = False,
         policy_timeout: float | None = None,
+        score: Score | None = None,
+        metrics: Mapping[str, Score] | None = None,
+        missing_reward: float | None = None,
+        meta: Iterable[str] = (),
     ) -> None:
         check_grouping(tasks, group_size, drop_uniform)
         for name, count in {"max_staleness": max_staleness, "oversample": oversample}.items():
@@ -69,19 +75,24 @@ class Feeder:
         self.put_back = 0
         """How many groups were cut, or grew too old, and went back in the queue."""
         self._policy = PausablePolicy(policy, version, context_of(pool))
-        rules = Rules(max_steps=max_steps, restarts=restarts, penalty=penalty)
-        self._scheduler = Scheduler(
-            PoolRunner(pool, self._policy, rules),
-            [FailureBudget(max_failure_rate).observe],
-            self._fail,
+        self._pool = pool
+        self._scoring = Scoring(pool.adapter, score, metrics, missing_reward)
+        self._scoring.require_fit(pool)
+        self._rules = Rules(
+            max_steps=max_steps,
+            restarts=restarts,
+            penalty=penalty,
+            meta=meta_names(meta),
+            reads=self._scoring.reads,
         )
+        self._budget = FailureBudget(max_failure_rate, training=True)
+        self._warner = Warner(pool.adapter.volatile, grouped=group_size > 1)
         self._opening = partial(opened, policy, EnvInfo(pool.adapter, pool.schema, pool))
         self._opened = AsyncExitStack()
         self._policy_timeout = Rules(policy_timeout=policy_timeout).policy_timeout
         self._group_size = group_size
         self._max_staleness = max_staleness
         self._oversample = oversample
-        self._starts = StartCheck(pool.adapter.volatile)
         self._uniform = UniformFilter(drop_uniform)
         self._tasks = drawn_tasks(tasks, group_size)
         self._tasks_error: Exception | None = None
@@ -97,9 +108,20 @@ class Feeder:
         """The number of the weights that the policy plays with now."""
         return self._policy.version
 
+    @property
+    def doubts(self) -> list[Doubt]:
+        """The reasons so far to distrust its rewards. Each was also one warning."""
+        return self._warner.doubts
+
     async def __aenter__(self) -> Self:
         policy = await self._opened.enter_async_context(self._opening())
         self._policy.policy = as_async(policy, self._policy_timeout)  # a pause is not counted
+        self._scheduler = Scheduler(
+            PoolRunner(self._pool, self._policy, self._rules),
+            await self._opened.enter_async_context(self._scoring.opened(self._pool.adapter)),
+            [self._warner.observe, self._budget.observe],
+            self._fail,
+        )
         self._opened.push_async_callback(self._scheduler.aclose)
         self._error = None
         return self
@@ -201,7 +223,10 @@ class Feeder:
                 return
             second_tries -= order.put_back
             order.version = self.version
-            jobs = (Job(order.shared, order.index, sample) for sample in range(self._group_size))
+            jobs = (
+                self._rules.job(order.shared, order.index, sample)
+                for sample in range(self._group_size)
+            )
             order.playing = [self._scheduler.start(job, partial(self._add, order)) for job in jobs]
             self._orders.append(order)
 
@@ -217,7 +242,6 @@ class Feeder:
         order.episodes.append(episode)
         if len(order.episodes) < self._group_size:
             return
-        self._starts.compare(order.episodes)
         order.group = Group(order.task, sorted(order.episodes, key=lambda each: each.sample))
         if self._uniform.drops(order.group):
             self._orders.remove(order)

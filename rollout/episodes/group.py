@@ -6,19 +6,15 @@ import statistics
 import warnings
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from rollout_transports.errors import UsageError
-from rollout_transports.messages import StepResult
 
 from ..pool.arguments import require_counts
-from ..pool.journal import Digests, differences, digests
 from .episode import Episode
-from .scoring import has_failed
+from .rules import has_failed, training_reward
 
 _seeds = random.Random()  # not the global generator, which trainers seed
 
@@ -43,14 +39,15 @@ class Group:
     @property
     def uniform(self) -> bool:
         """Whether no two scored members differ, so that the group teaches nothing."""
-        return len(set(self.rewards) - {None}) < 2
+        return len(set(map(training_reward, self.episodes)) - {None}) < 2
 
     def advantages(self, *, scale: bool = True) -> list[float | None]:
         """Each reward less the mean, over the standard deviation if `scale`.
 
-        An unscored member is in neither, and its own advantage is `None`.
+        A member that failed is in neither, and its own advantage is `None`. One that finished and
+        was paid nothing counts as 0.
         """
-        rewards = self.rewards
+        rewards = list(map(training_reward, self.episodes))
         if self.uniform:
             return [None if reward is None else 0.0 for reward in rewards]
         scored = [reward for reward in rewards if reward is not None]
@@ -64,6 +61,13 @@ def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:
     require_tasks(tasks)
     if drop_uniform and group_size == 1:
         raise UsageError("drop_uniform would drop every group of one; raise group_size")
+
+
+def meta_names(meta: str | Iterable[str]) -> tuple[str, ...]:
+    names = (meta,) if isinstance(meta, str) else tuple(meta) if isinstance(meta, Iterable) else ()
+    if (meta and not names) or not all(isinstance(each, str) for each in names) or "seed" in names:
+        raise UsageError("meta names a task's columns, such as ['answer'], but never its seed")
+    return names
 
 
 def require_tasks(tasks: object) -> None:
@@ -110,43 +114,11 @@ def _copy(value: Any) -> Any:
     return copied
 
 
-class StartCheck:
-    """Warns, once, when members of a group were not given the same problem."""
-
-    def __init__(self, volatile: Collection[str]) -> None:
-        self._volatile = volatile
-        self._warned = False
-
-    def compare(self, members: Sequence[Episode]) -> None:
-        if self._warned or len(members) < 2:
-            return
-        starts = [self._digests(each.first) for each in members if each.first is not None]
-        fields = [field for start in starts[1:] for field in differences(starts[0], start)]
-        if fields:
-            self._warned = True
-            warnings.warn(
-                f"members of one group started from different observations (in {fields[0][:200]!r})"
-                ", so their advantages compare different problems; make the env's reset honour "
-                "its seed, or declare the field volatile if it is only a clock or an id",
-                stacklevel=2,
-            )
-
-    def _digests(self, first: StepResult) -> Digests:
-        fields = to_jsonable_python(first.observation, bytes_mode="hex", fallback=_plain)
-        named = fields if isinstance(fields, dict) else {"observation": fields}
-        return digests(StepResult(named), self._volatile)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", None)
-
-
 class Assembler:
     """Puts episodes that end in any order back into groups, by `task_index`."""
 
-    def __init__(self, size: int, volatile: Collection[str]) -> None:
+    def __init__(self, size: int) -> None:
         self._size = size
-        self._starts = StartCheck(volatile)
         self._partial: defaultdict[int, list[Episode]] = defaultdict(list)
 
     def add(self, episode: Episode) -> list[Episode] | None:
@@ -156,7 +128,6 @@ class Assembler:
         if len(members) < self._size:
             return None
         del self._partial[episode.task_index]
-        self._starts.compare(members)
         return sorted(members, key=lambda each: each.sample)
 
 

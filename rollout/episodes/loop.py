@@ -6,13 +6,13 @@ import traceback
 from time import monotonic
 from typing import Any, Protocol
 
-from rollout_transports.errors import EnvError, InvalidAction
 from rollout_transports.events import log
 from rollout_transports.messages import StepResult
 
+from .blame import blame_for
 from .episode import Decision, EndEpisode, Episode, Outcome, Policy, Step
 from .policy import as_async, own_failure
-from .scoring import Rules, outcome_of
+from .rules import Rules
 
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 
@@ -32,16 +32,16 @@ class EpisodeLoop:
         self._traceback = FirstTraceback()
 
     async def play(self, env: Env, episode: Episode) -> None:
-        """Fill in the episode, to its outcome and reward. Raises what would fail every episode."""
+        """Fill in the episode, to its outcome. Raises what would fail every episode."""
         started = monotonic()
         try:
             episode.outcome = await self.take_turns(env, episode)
         except Exception as error:
-            if (outcome := outcome_of(error)) is None:
+            if (blame := blame_for(error)) is None:
                 raise
-            episode.outcome, episode.error = outcome, error
+            episode.outcome, episode.error = blame.outcome, error
         episode.seconds = monotonic() - started
-        episode.reward = self._rules.score(episode)
+        self._rules.charge(episode)
 
     async def take_turns(self, env: Env, episode: Episode, *, strict: bool = False) -> Outcome:
         """Raises the env's errors. If `strict`, even a refusal that the policy put a price on."""
@@ -65,7 +65,8 @@ class EpisodeLoop:
                 got = await env.step(action)
             except Exception as error:
                 episode.last_decision = last = decision or Decision(action)
-                if strict or last.reward_if_refused is None or not _is_refusal(error):
+                blame = blame_for(error)
+                if strict or last.reward_if_refused is None or not (blame and blame.refused):
                     raise
                 reason = f"the env refused the action: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)
@@ -95,8 +96,3 @@ def _snapshot(action: Any) -> Any:
     """A copy, since a policy may fill in the same dict again for its next turn."""
     flat = type(action) is dict and _ATOMS.issuperset(map(type, action.values()))
     return action.copy() if flat else copy.deepcopy(action)
-
-
-def _is_refusal(error: Exception) -> bool:
-    invalid = isinstance(error, EnvError) and error.code == "VALIDATION_ERROR"
-    return invalid or isinstance(error, InvalidAction)

@@ -1,20 +1,29 @@
 """A runner plays a job and returns its episode. This one does it in a pool, in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rollout_transports.errors import EnvError, PoolTimeout
+from rollout_transports.errors import (
+    EnvError,
+    EpisodeLost,
+    PoolTimeout,
+    ProtocolError,
+    StepTimeout,
+    UsageError,
+    marks_of,
+)
 
 from ..pool.context import PoolContext
 from ..pool.pool import Pool, context_of
-from ..pool.recovery import MOST_DEATHS, server_deaths
+from ..pool.session import Session, fetch_from, is_reused, judge
 from .episode import Episode, Job, Policy
 from .group import copy_task
 from .loop import EpisodeLoop
 from .policy import require_policy
-from .scoring import Rules
+from .replies import plain
+from .rules import FINISHED, Rules, error_text
 
 _inside: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
 
@@ -44,15 +53,18 @@ class PoolRunner:
         self._context = context_of(pool)
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
+        self._reads = rules.reads
         self._moving = 0
 
     async def play(self, job: Job) -> Episode:
-        attempts, deaths = 1, 0
+        attempts = 1
+        alone: Container[int] = ()
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
+            episode.meta = copy_task(job.meta)
             ended = self._context.episodes_ended
             try:
-                await self._attempt(episode)
+                await self._attempt(episode, alone)
             except PoolTimeout:
                 # An episode that waits for its own policy's episodes is going nowhere.
                 moving = (
@@ -65,21 +77,37 @@ class PoolRunner:
                 raise
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
-            deaths += server_deaths(episode.error)
-            hopeless = deaths >= MOST_DEATHS or not getattr(episode.error, "restartable", True)
+            hopeless = not getattr(episode.error, "restartable", True)
             if episode.outcome != "lost" or hopeless or attempts > self._restarts:
                 return episode
             attempts += 1
+            if "suspect" in marks_of(episode.error):  # it could not be replayed, so try it this way
+                alone = range(2**62) if alone else {len(episode.steps) + 1}
 
-    async def _attempt(self, episode: Episode) -> None:
+    async def _attempt(self, episode: Episode, alone: Container[int]) -> None:
         async with self._pool.session() as session:
+            judge(session, alone)
+            episode.reused_socket = is_reused(session)
             self._context.episodes_moving += 1
             self._moving += 1
             outside = _inside.set(self._context)
             try:
                 await self._loop.play(session, episode)
+                if self._reads and episode.outcome in FINISHED:
+                    await self._read(session, episode)
             finally:
                 _inside.reset(outside)
                 self._moving -= 1
                 self._context.episodes_moving -= 1
                 self._context.episodes_ended += 1
+
+    async def _read(self, session: Session, episode: Episode) -> None:
+        for what in self._reads:
+            try:
+                read = await (session.state() if what == "state" else fetch_from(session, what))
+                episode.readings[what] = plain(read)
+            except EpisodeLost as error:
+                episode.outcome, episode.error, episode.bonus = "lost", error, None
+                return
+            except (EnvError, ProtocolError, StepTimeout, UsageError) as error:
+                episode.score_errors[what] = error_text(error)

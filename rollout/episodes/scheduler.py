@@ -6,30 +6,43 @@ from time import monotonic
 
 from rollout_transports.concurrency import TaskOwner
 
-from .episode import Job, Observer
+from .episode import Episode, Job, Observer
 from .runner import Runner
+from .scoring import Scoring
+
+_MOST_BEING_SCORED = 512  # past which episodes wait, so that a slow judge cannot fill the memory
 
 
 class Scheduler:
-    """Tells the `observers` of each episode, in order, and then calls `on_free`.
+    """Plays each job, scores it, and tells the `observers` in order.
 
-    An error from the runner or an observer goes to `on_error`, and later observers hear nothing.
+    An error from any of that goes to `on_error`, and later observers hear nothing. `on_change` is
+    called whenever `playing` or `unfinished` has shrunk.
     """
 
     def __init__(
         self,
         runner: Runner,
+        scoring: Scoring,
         observers: Sequence[Observer],
         on_error: Callable[[BaseException], None],
-        on_free: Callable[[], None] = lambda: None,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self.playing: dict[asyncio.Task[None], tuple[Job, float]] = {}
-        """Each job in play and when it began, oldest first."""
+        self.unfinished: dict[asyncio.Task[None], tuple[Job, float]] = {}
+        """Each job that is being played or scored and when it began, oldest first."""
         self._runner = runner
+        self._scoring = scoring
         self._observers = observers
         self._on_error = on_error
-        self._on_free = on_free
+        self._on_change = on_change
+        self._being_scored = 0
+        self._room_to_score = asyncio.Semaphore(_MOST_BEING_SCORED)
         self._tasks = TaskOwner()
+
+    @property
+    def playing(self) -> int:
+        """How many jobs hold a session, or will."""
+        return max(len(self.unfinished) - self._being_scored, 0)
 
     def start(self, job: Job, *more: Observer) -> asyncio.Task[None]:
         """`more` observe this job alone."""
@@ -37,24 +50,34 @@ class Scheduler:
         async def play() -> None:
             try:
                 episode = await self._runner.play(job)
+                await (self._score_aside if self._scoring.is_slow else self._scoring.apply)(episode)
                 for observe in (*self._observers, *more):
                     observe(job, episode)
             except BaseException as error:  # whatever it is, no episode may vanish unsaid
-                if task not in self.playing:
+                if task not in self.unfinished:
                     raise
                 cancelled = isinstance(error, asyncio.CancelledError)
                 self._on_error(RuntimeError("an episode was cancelled") if cancelled else error)
-            if self.playing.pop(task, None):
-                self._on_free()
+            if self.unfinished.pop(task, None):
+                self._on_change()
 
         task = self._tasks.spawn(play())
-        self.playing[task] = job, monotonic()
+        self.unfinished[task] = job, monotonic()
         return task
 
     def forget(self, task: asyncio.Task[None]) -> None:
         """Call this before cancelling one, which is otherwise an error."""
-        self.playing.pop(task, None)
+        self.unfinished.pop(task, None)
 
     async def aclose(self) -> None:
-        self.playing.clear()
+        self.unfinished.clear()
         await self._tasks.aclose()
+
+    async def _score_aside(self, episode: Episode) -> None:
+        async with self._room_to_score:
+            self._being_scored += 1
+            try:
+                self._on_change()
+                await self._scoring.apply(episode)
+            finally:
+                self._being_scored -= 1

@@ -1,133 +1,203 @@
-"""How an episode ended, what it scores, and when so many fail that a job should stop."""
+"""From a finished episode to its reward and metrics. It needs no session."""
 
-import traceback
-from collections import Counter, deque
+import copy
+import inspect
+import math
+import numbers
+import statistics
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import Any, Self, TypeAlias
 
-from rollout_transports.errors import (
-    ConnectFailed,
-    EnvError,
-    EpisodeLost,
-    InvalidAction,
-    PoolTimeout,
-    ProtocolError,
-    RolloutError,
-    StepTimeout,
-    TooManyFailures,
-    UsageError,
-)
+from rollout_envs.adapter import Adapter
+from rollout_envs.registry import load_object
+from rollout_transports.dialects import BAD_REWARD
+from rollout_transports.errors import RolloutError, UsageError
 
-from ..pool.arguments import require_counts
-from .episode import EndEpisode, Episode, Job, Outcome
+from ..pool.pool import Pool, context_of
+from .episode import Episode
+from .policy import EnvInfo, as_async, opened, own_failure
+from .replies import plain
+from .rules import FINISHED, REWARD, StoredError, error_text
 
-FINISHED = ("done", "truncated")
-"""The outcomes of an episode that was played to its end."""
-MAX_FAILURE_RATE = 0.8
-RESTARTS = 5
+Score: TypeAlias = str | Callable[[Episode], Any]
 
-_WINDOW = 50
-_MAX_ERROR_CHARACTERS = 4000
-_OUTCOMES: dict[type[Exception], Outcome] = {
-    StepTimeout: "timeout",
-    EnvError: "env_error",
-    ProtocolError: "env_error",
-    InvalidAction: "policy_error",
-    EpisodeLost: "lost",
-    ConnectFailed: "lost",  # these two can end a reset that is replacing its link
-    PoolTimeout: "lost",
+_OF_STEPS: dict[str, Callable[[Sequence[float]], float]] = {
+    "sum": sum,
+    "last": lambda rewards: rewards[-1],
+    "mean": statistics.fmean,
+    "max": max,
 }
+_FORMS = (
+    "use sum, last, mean, max, observation.PATH, metadata.PATH, state.PATH, /grade#PATH, or a "
+    "function of the episode, as module:function"
+)
+_TAKEN = (REWARD, "mean", "state", "success_rate", "failure_rate")  # in thresholds and errors
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """How episodes are played and scored. `collect` explains each, but for `unfinished_reward`."""
+class NoScore(RolloutError):
+    """A scorer found no number."""
 
-    max_steps: int | None = None
-    restarts: int = RESTARTS
-    penalty: float | None = None
-    policy_timeout: float | None = None
-    unfinished_reward: float | None = None
-    """Added to a truncated episode. Left unscored, giving up would never be trained away."""
 
-    def __post_init__(self) -> None:
-        require_counts(max_steps=self.max_steps)
-        if self.restarts < 0:
-            raise UsageError(f"restarts is {self.restarts}; use 0 or more")
-        seconds = self.policy_timeout
-        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-            raise UsageError(f"policy_timeout is {seconds!r}; use seconds, more than 0")
+@dataclass(frozen=True)
+class Scorer:
+    """A rule over the steps' rewards, a `path` into some JSON, or a `function`."""
 
-    def score(self, episode: Episode) -> float | None:
-        if episode.outcome not in FINISHED:
-            return self.penalty_for(episode.error) if episode.last_decision else None
+    source: str
+    path: tuple[str, ...] = ()
+    function: Callable[[Episode], Any] | None = None
+
+    @classmethod
+    def parse(cls, spec: Score) -> Self:
+        if isinstance(spec, str):
+            source, dot, path = spec.partition("#" if spec.startswith("/") else ".")
+            is_field = source in ("observation", "metadata", "state") and dot and ":" not in path
+            if spec in _OF_STEPS or spec.startswith("/") or (is_field and path):
+                return cls(source, tuple(path.split(".")) if path else ())
+            if ":" not in spec:
+                raise UsageError(f"cannot read the score {spec[:100]!r}; {_FORMS}")
+            spec = load_object(spec)
+        if not callable(spec):
+            raise UsageError(f"a score is not a {type(spec).__name__}; {_FORMS}")
+        with suppress(ValueError):  # compiled code may have no signature
+            try:
+                inspect.signature(spec).bind(None)
+            except TypeError as error:
+                raise UsageError(f"a score's function takes only the episode ({error})") from None
+        return cls("function", function=spec)
+
+    @property
+    def reads(self) -> str | None:
+        return self.source if self.source == "state" or self.source.startswith("/") else None
+
+    def value(self, episode: Episode) -> float | None:
+        """`None` if the env paid nothing."""
+        if self.source not in _OF_STEPS:
+            return self._field(episode)
         rewards = [step.reward for step in episode.steps if step.reward is not None]
-        if isinstance(episode.error, EndEpisode) and episode.error.reward is not None:
-            rewards.append(episode.error.reward)
-        if episode.outcome == "truncated" and self.unfinished_reward is not None:
-            rewards.append(self.unfinished_reward)
-        return sum(rewards) if rewards else None
+        if len(rewards) < len(episode.steps):
+            for number, step in enumerate(episode.steps, 1):
+                if BAD_REWARD in step.metadata:
+                    raise NoScore(f"the reward of step {number} was {step.metadata[BAD_REWARD]}")
+        return _OF_STEPS[self.source](rewards) if rewards else None
 
-    def penalty_for(self, error: Exception | None) -> float | None:
-        """What a step that ended in this error costs its episode."""
-        return self.penalty if isinstance(error, StepTimeout | EnvError) else None
+    def _field(self, episode: Episode) -> float | None:
+        if self.reads and self.source not in episode.readings:
+            raise NoScore(episode.score_errors.get(self.source, f"{self.source} was not read"))
+        last = episode.steps[-1] if episode.steps else episode.first
+        value = episode.readings[self.source] if self.reads else plain(getattr(last, self.source))
+        for key in self.path:
+            try:
+                value = value[int(key) if isinstance(value, list) else key]
+            except (LookupError, TypeError, ValueError):
+                if episode.outcome == "truncated":  # a final score may come only with the end
+                    return None
+                has = ", ".join(map(str, value)) if isinstance(value, dict) else "no fields"
+                raise NoScore(f"{self.source} has no {key!r}; it has {has[:300]}") from None
+        return None if value is None else _number(value)
 
 
-def outcome_of(error: Exception) -> Outcome | None:
-    """How this error from a reset or a step ends one episode. `None` if it would end them all."""
-    return next((_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES), None)
+class Scoring:
+    """The arguments `score`, `metrics` and `missing_reward`, checked."""
 
-
-class Scored(Protocol):
-    """An episode, or its stored row."""
+    def __init__(
+        self,
+        adapter: Adapter,
+        score: Score | None = None,
+        metrics: Mapping[str, Score] | None = None,
+        missing_reward: float | None = None,
+    ) -> None:
+        if not isinstance(metrics, Mapping | None):
+            raise UsageError("metrics is a dict of names and scores, such as {'best': 'max'}")
+        for name in metrics or ():
+            if not (isinstance(name, str) and name.isidentifier()) or name in _TAKEN:
+                raise UsageError(
+                    f"a metric cannot be called {name!r}; use letters, digits and _, and none of "
+                    f"{', '.join(_TAKEN)}"
+                )
+        try:
+            self.missing_reward = None if missing_reward is None else _number(missing_reward)
+        except NoScore:
+            raise UsageError(f"missing_reward is {missing_reward!r}; use a number") from None
+        self.specs = {
+            REWARD: (adapter.score or "sum") if score is None else score,
+            **(metrics or {}),
+        }
+        self.scorers = {name: Scorer.parse(spec) for name, spec in self.specs.items()}
+        self.reads = tuple(dict.fromkeys(filter(None, (s.reads for s in self.scorers.values()))))
+        self.is_slow = any(each.function for each in self.scorers.values())
+        self._calls: dict[str, Callable[[Episode], Awaitable[Any]]] = {}
 
     @property
-    def outcome(self) -> Outcome | None: ...
+    def reads_a_url(self) -> bool:
+        return any(each != "state" for each in self.reads)
 
-    @property
-    def reward(self) -> float | None: ...
-
-
-def has_failed(episode: Scored) -> bool:
-    """Whether it broke off without a score. A penalised episode has its score."""
-    return episode.reward is None and episode.outcome not in (None, *FINISHED)
-
-
-def error_text(error: BaseException) -> str:
-    """With the line that raised it, unless it is one of ours, which explain themselves."""
-    if isinstance(error, StoredError):
-        return str(error)
-    text = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
-    frames = [] if isinstance(error, RolloutError) else traceback.extract_tb(error.__traceback__)
-    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
-
-
-class StoredError(Exception):
-    """An error of which only the `error_text` was kept."""
-
-
-class FailureBudget:
-    """Raises `TooManyFailures` when too many of the last 50 episodes have failed."""
-
-    def __init__(self, max_failure_rate: float) -> None:
-        if not 0 <= max_failure_rate <= 1:
-            raise UsageError(f"max_failure_rate is {max_failure_rate}; use a share from 0 to 1")
-        self._most = max_failure_rate * _WINDOW
-        self._recent: deque[str | None] = deque(maxlen=_WINDOW)
-
-    def observe(self, job: Job, episode: Episode) -> None:
-        self.spend(episode)
-
-    def spend(self, episode: Episode) -> None:
-        failed = has_failed(episode)
-        self._recent.append(episode.outcome if failed else None)
-        if not failed or len(self._recent) < _WINDOW:
-            return
-        failures = Counter(filter(None, self._recent))
-        if failures.total() > self._most:
-            counts = ", ".join(f"{count} {outcome}" for outcome, count in failures.most_common())
-            raise TooManyFailures(
-                f"stopped because {failures.total()} of the last {_WINDOW} episodes failed "
-                f"({counts}). The latest: {episode.error and error_text(episode.error)}"
+    def require_fit(self, pool: Pool) -> None:
+        """A GET names no session, so it is about ours only if the server holds no other."""
+        env = context_of(pool).settings
+        alone = env.size == 1 or env.one_per_server or all(t.max_sessions == 1 for t in env.targets)
+        if self.reads_a_url and not alone:
+            raise UsageError(
+                "a score that is read from a URL could be another session's; give the pool size=1, "
+                "or each Endpoint max_sessions=1"
             )
+
+    @asynccontextmanager
+    async def opened(self, adapter: Adapter) -> AsyncIterator[Self]:
+        """Hold the connections of any judge, in a copy."""
+
+        async def no_schema() -> None:
+            return None
+
+        ready = copy.copy(self)
+        ready._calls = {}
+        async with AsyncExitStack() as stack:
+            for name, each in self.scorers.items():
+                if each.function:
+                    opening = opened(each.function, EnvInfo(adapter, no_schema))
+                    ready._calls[name] = as_async(await stack.enter_async_context(opening))
+            yield ready
+
+    async def apply(self, episode: Episode) -> None:
+        """Score it if it finished. It never awaits unless `is_slow`."""
+        if episode.outcome not in FINISHED:
+            return
+        for name, scorer in self.scorers.items():
+            try:
+                value = (
+                    await self._call(name, episode) if scorer.function else scorer.value(episode)
+                )
+                value = self._reward(value, episode) if name == REWARD else value
+                episode.score_errors.pop(name, None)
+            except BaseException as error:
+                value, episode.score_errors[name] = None, error_text(own_failure(error))
+            if name == REWARD:
+                episode.reward = value
+            else:
+                episode.metrics[name] = value
+        if REWARD in episode.score_errors and episode.error is None:
+            episode.error = StoredError(episode.score_errors[REWARD])
+
+    async def _call(self, name: str, episode: Episode) -> float:
+        if name == REWARD:  # so that a function can start from the sum
+            episode.reward = None
+            with suppress(NoScore):
+                episode.reward = Scorer("sum").value(episode)
+        function = self.scorers[name].function
+        assert function is not None
+        return _number(await (self._calls.get(name) or as_async(function))(episode))
+
+    def _reward(self, value: float | None, episode: Episode) -> float | None:
+        value = self.missing_reward if value is None else value
+        if episode.bonus is not None:
+            value = (value or 0) + episode.bonus
+        return None if value is None else _number(value)
+
+
+def _number(value: Any) -> float:
+    value = value.item() if getattr(value, "shape", None) == () else value  # numpy and torch
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and math.isfinite(value):
+            return float(value)
+    raise NoScore(f"the score is {value!r:.100}, which is no finite number")

@@ -8,6 +8,7 @@ from typing import Any, Self
 from rollout_transports.errors import UsageError
 
 from ..pool.sync import SyncPool, inner_pool, thread_of
+from .doubts import Doubt
 from .episode import Policy
 from .feeder import Feeder
 from .group import Group
@@ -31,6 +32,11 @@ class SyncFeeder:
     def put_back(self) -> int:
         """See `Feeder.put_back`."""
         return self._feeder.put_back
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        """See `Feeder.doubts`."""
+        return thread_of(self._pool).call(lambda: self._feeder.doubts)
 
     def __enter__(self) -> Self:
         thread_of(self._pool).enter(self._feeder)  # so that closing the pool stops it first

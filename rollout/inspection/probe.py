@@ -27,7 +27,7 @@ from rollout_transports.messages import Kind, StepResult
 from ..episodes.episode import Episode, Policy
 from ..episodes.group import copy_task
 from ..episodes.loop import EpisodeLoop
-from ..episodes.scoring import Rules
+from ..episodes.rules import Rules
 
 # The only retry: a slot that we have just given up takes the server a moment to free.
 _WAIT_FOR_SLOT = Backoff(0.05, 0.5, deadline=3)

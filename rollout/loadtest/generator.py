@@ -17,7 +17,7 @@ from rollout_transports.open_files import reserve_files
 
 from ..episodes.loop import EpisodeLoop
 from ..episodes.policy import EnvInfo, opened
-from ..episodes.scoring import Rules
+from ..episodes.rules import Rules
 from ..pool.env_settings import connector_for
 from .barrier import Barrier, SharedBarrier
 from .causes import Cause, cause_of, is_our_limit

@@ -5,9 +5,10 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
-from rollout_envs.payloads import encode_action, encode_reset, read_reply, unfit_reply
+from rollout_envs.payloads import encode_action, encode_reset, is_about, read_reply, unfit_reply
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
@@ -15,6 +16,7 @@ from rollout_transports.errors import (
     ProtocolError,
     RolloutError,
     UsageError,
+    mark,
 )
 from rollout_transports.events import log
 from rollout_transports.link import Answer
@@ -23,9 +25,11 @@ from rollout_transports.messages import Kind, StepResult
 from .context import PoolContext
 from .journal import Journal
 from .lease import Lease
-from .recovery import Recovery
+from .recovery import Recovery, has_no_cause
 
 _PENDING = object()
+# A server's session_timeout closes an idle env, unseen, and keeps its socket. It looks every 5 s.
+_LONG_GAP = 5
 _UNSTARTED = "no episode is running; reset first"
 _DONE = "the episode is done; reset to start another"
 _RELEASED = "the session was given back to the pool; use it only inside its with block"
@@ -41,6 +45,8 @@ class Channel:
         "_outcome",
         "_recovery",
         "_refusal",
+        "_sent_at",
+        "_was_idle",
         "lease",
         "number",
     )
@@ -53,6 +59,7 @@ class Channel:
         self._refusal: str | None = _UNSTARTED  # why a step would be refused now
         self._kind: Kind = "state"
         self._body = b""
+        self._sent_at, self._was_idle = monotonic(), False
         self._notify: Callable[[], None] | None = None
         self._outcome: Any = _PENDING
         self._recovery: asyncio.Task[None] | None = None
@@ -67,8 +74,11 @@ class Channel:
         self._kind, self._notify = kind, notify
         if kind == "reset":
             self._end(_UNSTARTED)
-        slot = self.lease.slot
-        if slot is None or slot.link.error is not None:
+        now, slot = monotonic(), self.lease.slot
+        if now - self._sent_at > _LONG_GAP:
+            self._was_idle = True
+        self._sent_at = now
+        if slot is None or slot.link.error or slot.host.isolation.waiting or self.lease.alone:
             self._recover(None)
         else:
             slot.link.send(kind, self._body, self._receive)
@@ -90,6 +100,8 @@ class Channel:
         if self._interrupt():
             self._settle(self._misuse(_RELEASED))
         self._end(_RELEASED)
+        if self._was_idle or monotonic() - self._sent_at > _LONG_GAP:
+            self.lease.drop()
         self.lease.release()
 
     def _allows(self, kind: Kind) -> bool:
@@ -110,7 +122,9 @@ class Channel:
     def _receive(self, outcome: Answer, raw: bytes) -> None:
         if self._notify is None:
             return  # the link is reporting an interruption of ours
-        if type(outcome) is LinkLost:
+        if isinstance(outcome, RolloutError) and (
+            type(outcome) is LinkLost or (self.lease.judged and has_no_cause(outcome))
+        ):
             self._recover(outcome)
             return
         try:
@@ -145,6 +159,8 @@ class Channel:
         if slot and not slot.link.error and isinstance(error, EnvError | UsageError):
             if self._kind == "step" and isinstance(error, EnvError):
                 self._journal.record(self._body, error, b"")  # it may have changed the env
+                if error.code == "VALIDATION_ERROR" and not is_about(error, self._body):
+                    mark(error, "not_the_action")
             return error
         if isinstance(error, EpisodeLost):
             self._context.counters.lost += 1
@@ -160,13 +176,13 @@ class Channel:
         self._outcome = outcome
         self._notify()
 
-    def _recover(self, drop: LinkLost | None) -> None:
+    def _recover(self, failed: RolloutError | None) -> None:
         recovery = Recovery(
             self._context, self.lease, self._journal, self._kind, self._body, self.number
         )
 
         async def recover() -> None:
-            answer = await recovery.run(drop)
+            answer = await recovery.run(failed, monotonic() - self._sent_at)
             self._recovery = None
             self._receive(*answer)
 

@@ -42,6 +42,10 @@ class EnvSettings:
     max_reply_bytes: int = MAX_REPLY_BYTES
     chaos: float = 0.0
     """The share of a pool's requests to cut, through a relay on loopback."""
+    shared: bool = False
+    """Whether other pools of ours use the same servers, so that no step is surely alone."""
+    one_per_server: bool = False
+    """Whether a score is read from a URL, which can only be a server's one session's."""
     links: LinkSettings = field(init=False)
 
     @classmethod
@@ -111,7 +115,12 @@ class EnvSettings:
             opened = await side_by_side(
                 stack.enter_async_context(target.open(self.timeouts)) for target in self.targets
             )
-            yield [self._with_adapter_auth(each) for group in opened for each in group]
+            endpoints = [self._with_adapter_auth(each) for group in opened for each in group]
+            if self.one_per_server:
+                endpoints = [derive(each) for each in endpoints]
+                for each in endpoints:
+                    each.max_sessions = 1
+            yield endpoints
         finally:
             await uninterrupted(stack.aclose())
 

@@ -12,6 +12,8 @@ from rollout_transports.connector import Connector
 from rollout_transports.errors import RolloutError
 from rollout_transports.link import Link
 
+from .isolation import Isolation
+
 _WHEN_FULL = Backoff(0.05, 1)  # a server frees an aborted session's slot in about 0.05 s
 _SHORTEST_PAUSE = 0.01
 
@@ -22,11 +24,14 @@ class Slot:
 
     host: "Host"
     link: Link
+    used: bool = False
+    """Whether an earlier lease had it, and so its env."""
 
 
 class Host:
     def __init__(self, connector: Connector, on_resume: Callable[[], None]) -> None:
         self.connector = connector
+        self.isolation = Isolation(connector.links)
         self.url = connector.endpoint.url
         self.limit: float = connector.endpoint.max_sessions or math.inf
         self.idle: OrderedDict[Slot, float] = OrderedDict()
@@ -42,7 +47,6 @@ class Host:
         self.trouble_since = 0.0
         self.reviving = False
         self.given_up = False
-        self.outages = 0
 
         self.capacity: int | None = None
         """From its last refusal. Only a hint: it is per process, and shared with other clients."""

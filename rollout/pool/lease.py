@@ -1,5 +1,7 @@
 """One session's claim on the pool, and the slot that backs it for now."""
 
+from collections.abc import Container
+
 from rollout_transports.link import Link
 
 from .hosts import Slot
@@ -7,11 +9,15 @@ from .lease_queue import LeaseQueue
 
 
 class Lease:
-    __slots__ = ("_queue", "slot", "url")
+    __slots__ = ("_queue", "alone", "judged", "slot", "url")
 
     def __init__(self, queue: LeaseQueue, slot: Slot) -> None:
         self._queue = queue
         self.slot: Slot | None = slot
+        self.judged = False
+        """Whether the episode is to be scored, so that a failed step's cause must be found."""
+        self.alone: Container[int] = ()
+        """The numbers of the steps that are suspect from an earlier attempt."""
         self.url = slot.host.url
         """The endpoint that was used last."""
 

@@ -248,6 +248,11 @@ def context_of(pool: Pool) -> PoolContext:
     return pool._context
 
 
+def ceiling_of(pool: Pool) -> float:
+    """The most sessions that its servers would give it, as far as it has learnt."""
+    return sum(host.ceiling for host in pool._opened().supply.hosts)
+
+
 def require_open(pool: Pool) -> None:
     pool._opened()
 

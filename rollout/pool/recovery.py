@@ -1,5 +1,11 @@
-"""The ladder that a request climbs when its link drops: attach, replay, or report the loss."""
+"""The ladder that a request climbs when its link drops: attach, replay, or report the loss.
 
+A step under which its server died or stalled is a suspect. It is sent again alone, and is the
+culprit only if that happens again. So a fatal action costs two deaths, its neighbours nothing.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from time import monotonic
 
 from rollout_transports.errors import (
@@ -8,6 +14,10 @@ from rollout_transports.errors import (
     EpisodeLost,
     LinkLost,
     RolloutError,
+    StepTimeout,
+    how_to_set,
+    mark,
+    marks_of,
 )
 from rollout_transports.events import log
 from rollout_transports.link import Answer, Link
@@ -19,17 +29,18 @@ from .journal import Journal
 from .lease import Lease
 from .settings import backoff_of
 
-# Past either of these, the action is more likely the cause than a victim.
 _MOST_DROPS = 5
-MOST_DEATHS = 2
-_DEATHS = "_server_deaths"  # on the error, but no part of its public face
 _SHUTDOWN_CODES = (1001, 1012)
+_ALIKE = 3  # drops after the same long silence, which no run of chance cuts gives
 
 
-def server_deaths(error: BaseException | None) -> int:
-    """How often the server died under a lost episode's last step, so restarts can keep count."""
-    deaths: int = getattr(error, _DEATHS, 0)
-    return deaths
+def has_no_cause(outcome: object) -> bool:
+    """Whether it is a timeout that may as well be the network's, a neighbour's or our own."""
+    return isinstance(outcome, StepTimeout) and bool(marks_of(outcome))
+
+
+class _Culprit(Exception):
+    """Carries the error of a step that has been shown to hang or kill its server."""
 
 
 class Recovery:
@@ -50,40 +61,84 @@ class Recovery:
         self._kind = kind
         self._body = body
         self._session = session
-        self._drops: list[tuple[Host, int]] = []
+        self._drops: list[float] = []  # how long the step had waited, each time
+        self._suspect = kind == "step" and len(journal) in lease.alone
+        self._stalled = False
+        self._convictions = 0
         self._in_step = bool(journal)  # the server's env still stands where the journal ends
         self._cause = "the link dropped"
         self._deadline = monotonic() + context.settings.retry.deadline
 
-    async def run(self, drop: LinkLost | None) -> tuple[Answer, bytes]:
-        """`drop` is how the first send ended, or `None` if the link was dead before it."""
-        if slot := self._lease.slot:
-            self._cause = slot.link.error.message if slot.link.error else self._cause
+    async def run(self, failed: RolloutError | None, waited: float) -> tuple[Answer, bytes]:
+        """`failed` is how the first send ended after `waited` seconds, if one was made."""
+        if (slot := self._lease.slot) and slot.link.error:
+            self._cause = slot.link.error.message
             self._log("link_lost", reason=self._cause, step=len(self._journal))
         try:
-            if drop:
-                await self._note(drop)
             return await backoff_of(self._context.settings.retry).retry(
                 self._attempt,
                 when=lambda error: isinstance(error, LinkLost),
-                failed=drop,
+                failed=failed and await self._note(failed, waited),
                 until=lambda: self._deadline,
             )
+        except _Culprit as culprit:
+            return culprit.args[0], b""
         except Exception as error:  # whatever it is, the caller is waiting for an answer
             failure = self._explain(error)
-        if isinstance(failure, EpisodeLost):
-            vars(failure)[_DEATHS] = await self._deaths()
+        if self._suspect:
+            mark(failure, "suspect")
         return failure, b""
 
     async def _attempt(self) -> tuple[Answer, bytes]:
-        link = await self._reattach() or await self._replay()
-        sent = link.error is None
-        outcome, raw = await link.exchange(self._kind, self._body)
-        if isinstance(outcome, LinkLost):
-            if sent:
-                await self._note(outcome)
-            raise outcome
+        slot = self._lease.slot
+        live = slot.link if slot and not slot.link.error else None
+        link = live or await self._reattach() or await self._replay()
+        async with self._turn(link):
+            sent, began = link.error is None, monotonic()
+            outcome, raw = await link.exchange(self._kind, self._body)
+            if not isinstance(outcome, RolloutError):
+                return outcome, raw
+            if not sent:
+                raise LinkLost(outcome.message, endpoint=outcome.endpoint)
+            if isinstance(outcome, LinkLost) or (self._lease.judged and has_no_cause(outcome)):
+                raise await self._note(outcome, monotonic() - began, alone=self._suspect)
         return outcome, raw
+
+    @asynccontextmanager
+    async def _turn(self, link: Link) -> AsyncIterator[None]:
+        """Wait until the server may be sent the request: for a suspect, until it is alone there."""
+        async with AsyncExitStack() as stack:
+            with self._unhurried():
+                isolation = self._host().isolation
+                await (
+                    stack.enter_async_context(isolation.alone())
+                    if self._suspect
+                    else isolation.over()
+                )
+            if self._suspect:
+                await self._require_life(link)  # the suspect before it may have left it blocked
+                link.patient = True
+                stack.callback(setattr, link, "patient", False)
+            yield
+
+    async def _require_life(self, link: Link) -> None:
+        if self._context.settings.transport == "ws":
+            await link.exchange("state")  # a link that gets no answer closes
+        elif not await self._host().connector.is_up():
+            link.abort()
+
+    @contextmanager
+    def _unhurried(self) -> Iterator[None]:
+        """Queueing and playing are not failing, so the retry deadline moves with them."""
+        left = self._deadline - monotonic()
+        try:
+            yield
+        finally:
+            self._deadline = monotonic() + left
+
+    def _host(self) -> Host:
+        assert self._lease.slot is not None
+        return self._lease.slot.host
 
     async def _reattach(self) -> Link | None:
         link = await self._lease.reattach() if self._in_step else None
@@ -95,18 +150,21 @@ class Recovery:
 
     async def _replay(self) -> Link:
         if self._journal and not self._context.settings.replay:
-            raise self._lost("replay is off for this env; reset to start again")
+            # Starting again would give a policy that hung its env another try.
+            why = "replay is off for this env; reset to start again"
+            raise self._lost(why, restartable=not self._stalled)
         self._in_step = False
-        # Queueing and replaying are not failing, so the retry deadline moves with them.
-        left = self._deadline - monotonic()
-        link = (await self._lease.renew()).link
-        self._deadline = monotonic() + left
+        with self._unhurried():
+            link = (await self._lease.renew()).link
         self._context.counters.reconnects += 1
         for index, (kind, body) in enumerate(self._journal.requests()):
+            with self._unhurried():
+                await self._host().isolation.over()
+            left = self._deadline - monotonic()
             outcome, raw = await link.exchange(kind, body)
             if not isinstance(outcome, StepResult | EnvError):
                 assert isinstance(outcome, RolloutError)
-                raise outcome
+                raise LinkLost(outcome.message) if has_no_cause(outcome) else outcome
             self._deadline = monotonic() + left
             if field := self._journal.difference(index, outcome, raw):
                 raise self._lost(
@@ -121,32 +179,58 @@ class Recovery:
             self._log("replayed", steps=len(self._journal) - 1)
         return link
 
-    async def _note(self, drop: LinkLost) -> None:
-        """Decide whether a step that was on its way may be sent again."""
+    async def _note(self, failed: RolloutError, waited: float, *, alone: bool = False) -> LinkLost:
+        """The error to try again after. Raises if the request may not be sent again."""
+        drop = failed if isinstance(failed, LinkLost) else LinkLost(failed.message, sent=True)
         if self._kind != "step" or not drop.sent:
-            return
+            return drop
         self._in_step = False
         if drop.close_code not in _SHUTDOWN_CODES:
-            assert self._lease.slot is not None
-            host = self._lease.slot.host
-            self._drops.append((host, host.outages))
-        if self._context.settings.links.transport == "http":
-            raise self._lost("over HTTP a step whose fate is unknown is never resent; reset")
-        drops = len(self._drops)
-        if drops >= _MOST_DROPS or (drops >= MOST_DEATHS and await self._deaths() >= MOST_DEATHS):
+            await self._find_cause(failed, waited, alone)
+        if self._context.settings.transport == "http":
+            why = "over HTTP a step whose fate is unknown is never resent; reset"
+            raise self._lost(why, restartable=not self._stalled)
+        return drop
+
+    async def _find_cause(self, failed: RolloutError, waited: float, alone: bool) -> None:
+        self._drops.append(waited)
+        self._deadline += waited  # the count of drops bounds these
+        marks, timed_out = marks_of(failed), isinstance(failed, StepTimeout)
+        died = not marks and not await self._host().connector.is_up()
+        self._stalled |= timed_out
+        if alone and (died or (timed_out and "asleep" not in marks)):
+            self._convict(failed if timed_out else None)
+        self._suspect |= died or bool(marks) or len(self._drops) > 1
+        latest = self._drops[-_ALIKE:]
+        if not (died or marks) and len(latest) == _ALIKE and 1 < max(latest) < 1.15 * min(latest):
             raise self._lost(
-                f"the session ended each of the {drops} times that this action was sent; it, or "
-                "one sent beside it, may be crashing the env, so read the server's log",
+                f"it closed {_ALIKE} times after {min(latest):.0f} s of silence while the server "
+                "stayed up, which looks like a proxy's idle limit; raise that limit, or set the "
+                f"keepalive below it ({how_to_set('keepalive', 'Timeouts(keepalive=)')})",
                 restartable=False,
             )
+        if len(self._drops) >= _MOST_DROPS:
+            raise self._crashing(
+                f"the session ended each of the {_MOST_DROPS} times that this action was sent"
+            )
 
-    async def _deaths(self) -> int:
-        deaths = [
-            host.outages > outages or not await host.connector.is_up()
-            for host, outages in self._drops
-        ]
-        # Cuts that came before one and the same outage are not each a death.
-        return len({drop for drop, died in zip(self._drops, deaths, strict=True) if died})
+    def _convict(self, timeout: RolloutError | None) -> None:
+        what = f"the server {'stalled' if timeout else 'died'} when this action was sent alone"
+        self._convictions += 1
+        if self._context.settings.shared:  # it was alone only in this pool
+            if self._convictions > 1:
+                raise self._crashing(what)
+        elif timeout:
+            raise _Culprit(StepTimeout(f"{timeout.message} ({what})", endpoint=self._lease.url))
+        elif self._lease.judged:
+            crash = f"{what}, so it is crashing the env; read the server's log"
+            raise _Culprit(EnvError(crash, code="CRASHED", endpoint=self._lease.url))
+        else:
+            raise self._crashing(what)
+
+    def _crashing(self, evidence: str) -> EpisodeLost:
+        why = f"{evidence}; it may be crashing the env, so read the server's log"
+        return self._lost(why, restartable=False)
 
     def _explain(self, error: Exception) -> RolloutError:
         if isinstance(error, EpisodeLost):

@@ -1,8 +1,21 @@
 """What a caller holds while it leases an env instance."""
 
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
-from rollout_transports.messages import StepResult
+import anyio
+
+from rollout_transports.errors import (
+    ConnectFailed,
+    EnvError,
+    EpisodeLost,
+    LinkLost,
+    ProtocolError,
+    StepTimeout,
+    UsageError,
+)
+from rollout_transports.messages import StepResult, decode
 
 from .channel import Channel
 from .requests import run_one
@@ -50,6 +63,36 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {self._channel.number} on {self.endpoint}>"
+
+
+def judge(session: Session, alone: Container[int] = ()) -> None:
+    """Have the cause of a failed step found, for a caller that scores the episode."""
+    session._channel.lease.judged, session._channel.lease.alone = True, alone
+
+
+def is_reused(session: Session) -> bool:
+    slot = session._channel.lease.slot
+    return bool(slot and slot.used)
+
+
+async def fetch_from(session: Session, path: str) -> Any:
+    """The JSON at a path of the session's server, which must still hold the session's env."""
+    with suppress(EnvError, UsageError):
+        await session.state()  # which brings the env back if its link has dropped
+    if (slot := session._channel.lease.slot) is None:
+        raise EpisodeLost(f"the session ended before {path} was read")
+    http, (route, _, query) = slot.host.connector.http, path.partition("?")
+    with anyio.move_on_after(slot.host.connector.settings.reply_timeout):
+        try:
+            response = await http.fetch(route, query=query)
+        except (LinkLost, ConnectFailed) as error:
+            raise EpisodeLost(f"{path} could not be read: {error.message}") from None
+        if slot.link.error is not None:
+            raise EpisodeLost(f"the link dropped while {path} was read")
+        if response.status != 200:
+            raise ProtocolError(f"{path} answered HTTP {response.status}; check the path")
+        return decode(b'{"": %b}' % response.body)[""]  # it may be a bare number
+    raise StepTimeout(f"no reply to {path} in time; raise the step timeout")
 
 
 def channel_of(session: Session) -> Channel:

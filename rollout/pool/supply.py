@@ -96,6 +96,7 @@ class SlotSupply:
         return slot
 
     def give_back(self, slot: Slot, *, used: bool = True) -> None:
+        slot.used |= used
         # Closing a link on a crowded host is how load returns to one that was revived.
         crowded = used and any(h.has_room and h.load + 1 < slot.host.load for h in self.hosts)
         if slot.link.error or crowded or (used and not self._settings.reuse):
@@ -235,7 +236,6 @@ class SlotSupply:
     def _note_trouble(self, host: Host, error: RolloutError, began: float) -> None:
         # One cut during a dial is no outage.
         if not isinstance(error, LinkLost) and isinstance(host.trouble, LinkLost | None):
-            host.outages += 1
             log(endpoint=host.url).warning("endpoint_down", reason=error.message)
         host.answered |= error.status is not None
         host.trouble_since = host.trouble_since if host.trouble else began
@@ -250,7 +250,9 @@ class SlotSupply:
         policy = self._settings.retry
 
         def until() -> float:
-            return since + backoff_of(policy, answered=host.answered).deadline
+            # A step that is being tried alone may block or kill the server again.
+            latest = max(since, host.isolation.last_active)
+            return latest + backoff_of(policy, answered=host.answered).deadline
 
         async def probe() -> None:
             if host.trouble:

@@ -158,6 +158,10 @@ class SyncPool:
             return self._thread
 
 
+def inner_session(session: SyncSession) -> Session:
+    return session._session
+
+
 def inner_pool(pool: SyncPool) -> Pool:
     if not isinstance(pool, SyncPool):
         raise UsageError(f"this needs a SyncPool, not {type(pool).__name__}")

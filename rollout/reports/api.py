@@ -15,7 +15,7 @@ from .page import write_report
 from .results import Scores
 from .sheets import write_episodes, write_scores
 from .summary import summarise
-from .tally import CellTally
+from .tally import CellTally, Success
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,9 @@ class Report(Scores):
         """What `rollout report --json` prints."""
         return {
             "success_at": self.success_at,
+            "success": self.success,
+            "by": self.by,
+            "parts": [asdict(part) for part in self.parts],
             "cells": [asdict(cell) for cell in self.cells],
             "comparisons": [asdict(pair) for pair in self.comparisons],
             "notes": list(self.notes),
@@ -62,12 +65,18 @@ def _output(given: str | PathLike[str]) -> Path:
 
 
 def report(
-    *directories: str | PathLike[str], success_at: float = 1.0, k: Collection[int] = ()
+    *directories: str | PathLike[str],
+    success_at: float = 1.0,
+    k: Collection[int] = (),
+    success: str | None = None,
+    by: str | None = None,
 ) -> Report:
     """Score and compare the cells of one or more runs, finished or not.
 
     A reward of `success_at` or more is a success. `k` chooses the values for pass@k; by default
-    they are the powers of two up to the number of samples, and that number.
+    they are the powers of two up to the number of samples, and that number. `success` names a
+    metric to hold to `success_at` in place of the reward. `by` names a column of the tasks, each
+    of whose values is scored in `parts`.
 
     Returns a `Report`. Raises `UsageError` for a bad argument, or a directory that cannot be read.
     """
@@ -80,5 +89,8 @@ def report(
     for each in k:
         require_counts(k=each)
 
-    scores, tallies = summarise(map(Path, directories), success_at, k)
+    if not (isinstance(success, str | None) and isinstance(by, str | None)):
+        raise UsageError("success is one metric's name, and by is one column's")
+
+    scores, tallies = summarise(map(Path, directories), Success(success_at, success), k, by)
     return Report(**vars(scores), _tallies=tallies)

@@ -1,7 +1,9 @@
 """What a report holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from ..episodes.doubts import Doubt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,12 @@ class CellScore:
     seconds_p95: float | None
     prompt_tokens: int | None
     completion_tokens: int | None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """The mean of each, over the episodes that have a value."""
+    doubts: list[Doubt] = field(default_factory=list)
+    """Reasons to distrust `mean`."""
+    part: str | None = None
+    """In a report's `parts`, the value of the column that it is `by`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +63,8 @@ class Comparison:
     """Allows for the other comparisons on this env."""
     better: str | None
     """The label of the better one, or `None` if the data cannot tell."""
+    withheld: str | None = None
+    """The doubt that stands in the way of a verdict."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,3 +75,6 @@ class Scores:
     comparisons: list[Comparison]
     notes: list[str]
     success_at: float
+    success: str | None = None
+    by: str | None = None
+    parts: list[CellScore] = field(default_factory=list)

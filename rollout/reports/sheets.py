@@ -8,8 +8,8 @@ from ..pages.spreadsheet import write_csv
 from ..runs.format import Row
 from ..runs.reader import read_rows
 from .results import CellScore, Scores
-from .tally import result_of
-from .wording import compact
+from .tally import Success, result_of
+from .wording import compact, metric_names
 
 _UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
 
@@ -25,11 +25,12 @@ def rows_by_cell(report: Scores) -> Iterator[tuple[int, Row]]:
 
 def write_scores(path: Path, report: Scores) -> None:
     ks = sorted({k for cell in report.cells for k in cell.pass_at})
-    lines = [_score_line(cell, ks) for cell in report.cells]
+    metrics = metric_names(report.cells)
+    lines = [_score_line(cell, ks, metrics) for cell in [*report.cells, *report.parts]]
     write_csv(path, list(lines[0]) if lines else [], (line.values() for line in lines))
 
 
-def _score_line(cell: CellScore, ks: list[int]) -> dict[str, Any]:
+def _score_line(cell: CellScore, ks: list[int], metrics: list[str]) -> dict[str, Any]:
     line: dict[str, Any] = {}
     for name, value in vars(cell).items():
         if name == "interval":
@@ -38,6 +39,11 @@ def _score_line(cell: CellScore, ks: list[int]) -> dict[str, Any]:
             line |= {cause: value.get(cause, 0) for cause in _UNSCORED}
         elif name == "pass_at":
             line |= {f"pass@{k}": value.get(k) for k in ks}
+        elif name == "metrics":
+            line["unscored"] = cell.unscored.get("unscored", 0)
+            line |= {f"metrics.{each}": value.get(each) for each in metrics}
+        elif name == "doubts":
+            line[name] = " ".join(doubt.kind for doubt in value)
         elif name != "outcomes":
             line[name] = compact(value) if name == "params" else value
     return line
@@ -46,17 +52,20 @@ def _score_line(cell: CellScore, ks: list[int]) -> dict[str, Any]:
 def write_episodes(path: Path, report: Scores) -> None:
     header = (
         "directory env policy params task_index task sample outcome result reward steps attempts "
-        "seconds prompt_tokens completion_tokens error"
+        "seconds prompt_tokens completion_tokens error meta"
     )
+    metrics, success = metric_names(report.cells), Success(report.success_at, report.success)
 
     def line(cell: CellScore, row: Row) -> tuple[object, ...]:
         tokens = (row.tokens.prompt, row.tokens.completion) if row.tokens else (None, None)
         return (
             *(cell.directory, cell.env, cell.policy, compact(cell.params)),
             *(row.task_index, compact(row.task), row.sample),
-            *(row.outcome, result_of(row, report.success_at), row.reward),
+            *(row.outcome, result_of(row, success), row.reward),
             *(len(row.steps), row.attempts, row.seconds, *tokens, row.error),
+            compact(row.meta) if row.meta else None,
+            *(row.metrics.get(name) for name in metrics),
         )
 
     lines = (line(report.cells[place], row) for place, row in rows_by_cell(report))
-    write_csv(path, header.split(), lines)
+    write_csv(path, [*header.split(), *(f"metrics.{name}" for name in metrics)], lines)

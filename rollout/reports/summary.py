@@ -1,57 +1,97 @@
 """Run directories to scores and comparisons."""
 
-import itertools
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from rollout_transports.errors import UsageError
+
 from ..pages.units import counted
+from ..runs.cell_doubts import CellDoubts
 from ..runs.reader import read_manifest, read_rows
 from . import estimates
-from .results import CellScore, Comparison, Scores
-from .tally import CellTally, TaskTally
+from .results import CellScore, Scores
+from .tally import CellTally, Success
+from .verdicts import ALL_PAIRS_UP_TO, compare, paired_tasks
 from .wording import compact
 
-_ALL_PAIRS_UP_TO = 12  # cells on one env; pairs grow as the square
 _FEW_TASKS = 30
 
 
 def summarise(
-    directories: Iterable[Path], success_at: float, k: Collection[int]
+    directories: Iterable[Path], success: Success, k: Collection[int], by: str | None
 ) -> tuple[Scores, list[CellTally]]:
     """The scores, and the tally behind each of their cells."""
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
     distinct: dict[Path, Path] = {}
     for path in directories:
         distinct.setdefault(path.resolve(), path)
-    for directory in distinct.values():
-        for tally in _read(directory, success_at):
-            envs[tally.cell.env].append(tally)
+    everything = _read(distinct.values(), success, by)
+    _require_names(everything, success, by)
+    for tally in everything:
+        envs[tally.cell.env].append(tally)
 
-    result, behind = Scores(cells=[], comparisons=[], notes=[], success_at=success_at), []
+    behind: list[CellTally] = []
+    result = Scores(
+        cells=[], comparisons=[], notes=[], success_at=success.at, success=success.metric, by=by
+    )
     for env, tallies in envs.items():
         ranked = sorted(
             ((_score(tally, label, k), tally) for tally, label in _labelled(tallies)),
             key=lambda pair: math.inf if pair[0].mean is None else -pair[0].mean,
         )
         result.cells.extend(score for score, _ in ranked)
+        result.parts.extend(
+            replace(_score(tally.parts[value], score.label, k), part=value, owed=0)
+            for score, tally in ranked
+            for value in sorted(tally.parts, key=_in_order)
+        )
+        result.notes.extend(
+            f"{env}: {score.label} has no {name} for {counted(count, 'episode')}. "
+            f"The first: {why:.300}"
+            for score, tally in ranked
+            for name, (count, why) in tally.metric_errors.items()
+        )
         behind += [tally for _, tally in ranked]
         scored = {score.label: tally for score, tally in ranked if score.scored}
-        result.comparisons.extend(_compare(env, scored))
+        result.comparisons.extend(compare(env, scored))
         result.notes.extend(f"{env}: {note}" for note in _cautions(list(scored.values()), k))
     result.notes[:0] = _gaps(result.cells)
     result.notes.extend(_left_apart(result.cells))
     return result, behind
 
 
-def _read(directory: Path, success_at: float) -> Collection[CellTally]:
-    cells = read_manifest(directory).cells
-    tallies = {cell.id: CellTally(directory, cell, success_at) for cell in cells}
-    for row in read_rows(directory):
-        if row.cell in tallies:  # a sweep that is being extended may have more by now
-            tallies[row.cell].add(row)
-    return tallies.values()
+def _read(directories: Iterable[Path], success: Success, by: str | None) -> list[CellTally]:
+    read: list[tuple[CellTally, CellDoubts]] = []
+    for directory in directories:
+        cells = {
+            cell.id: (CellTally(directory, cell, success, by), CellDoubts(cell))
+            for cell in read_manifest(directory).cells
+        }
+        for row in read_rows(directory):
+            for each in cells.get(row.cell, ()):  # a sweep that is being extended may have more
+                each.add(row)
+        read += cells.values()
+    for tally, doubts in read:
+        tally.doubts = doubts.among(each for _, each in read)
+        tally.reach = {each.kind: doubts.reach(each.kind) for each in tally.doubts}
+    return [tally for tally, _ in read]
+
+
+def _require_names(tallies: list[CellTally], success: Success, by: str | None) -> None:
+    metrics = {name for tally in tallies for name in tally.metrics.means()}
+    if success.metric is not None and success.metric not in metrics:
+        has = f"use {', '.join(sorted(metrics))}" if metrics else "there are none"
+        raise UsageError(
+            f"no metric is called {success.metric[:100]!r}; {has}. `rollout rescore` can add one"
+        )
+    columns = {name for tally in tallies for name in tally.columns}
+    if by is not None and by not in columns and any(tally.outcomes for tally in tallies):
+        has = ", ".join(sorted(columns))[:300] or "none"
+        raise UsageError(f"no task has the column {by[:100]!r}; they have {has}")
 
 
 def _labelled(tallies: list[CellTally]) -> Iterator[tuple[CellTally, str]]:
@@ -77,6 +117,10 @@ def _score(tally: CellTally, label: str, ks: Collection[int]) -> CellScore:
         if stderr == 0 and mean in (0, 1) and min(tally.rewards) == max(tally.rewards):
             interval = estimates.clean_sweep_interval(mean, len(tasks))
     seconds = sorted(tally.seconds)
+    trials = sum(task.scored for task in tally.trials.values())
+    successes = sum(task.successes for task in tally.trials.values())
+    if tally.success.metric and tally.success.metric not in tally.metrics.means():
+        trials = 0
     return CellScore(
         directory=str(tally.directory),
         id=cell.id,
@@ -95,19 +139,26 @@ def _score(tally: CellTally, label: str, ks: Collection[int]) -> CellScore:
         mean=mean,
         stderr=stderr,
         interval=interval,
-        success_rate=tally.results["success"] / scored if scored else None,
-        pass_at=_pass_rates(tally, ks),
+        success_rate=successes / trials if trials else None,
+        pass_at=_pass_rates(tally, ks) if trials else {},
         mean_steps=tally.steps / scored if scored else None,
         seconds_p50=estimates.quantile(seconds, 0.5) if scored else None,
         seconds_p95=estimates.quantile(seconds, 0.95) if scored else None,
         prompt_tokens=tally.tokens.get("prompt"),
         completion_tokens=tally.tokens.get("completion"),
+        metrics=tally.metrics.means(),
+        doubts=tally.doubts,
     )
+
+
+def _in_order(value: str) -> tuple[float, str]:
+    """Numbers by size, and then words."""
+    return float(value) if re.fullmatch(r"-?\d+(\.\d+)?", value) else math.inf, value
 
 
 def _pass_rates(tally: CellTally, ks: Collection[int]) -> dict[int, float]:
     """Each is over the tasks that have k scored samples; fewer would bias it."""
-    shapes = Counter((task.scored, task.successes) for task in tally.tasks.values())
+    shapes = Counter((task.scored, task.successes) for task in tally.trials.values())
     most = max((samples for samples, _ in shapes), default=0)
     usual = {most, *(2**power for power in range(most.bit_length()))}
     rates = {}
@@ -116,54 +167,6 @@ def _pass_rates(tally: CellTally, ks: Collection[int]) -> dict[int, float]:
             passed = sum(tasks * estimates.pass_at(k, *shape) for shape, tasks in enough.items())
             rates[k] = passed / sum(enough.values())
     return rates
-
-
-def _compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
-    pairs = itertools.combinations(ranked, 2)
-    chosen = pairs if len(ranked) <= _ALL_PAIRS_UP_TO else itertools.islice(pairs, len(ranked) - 1)
-    tests = []
-    for a, b in chosen:
-        if differences := _differences(ranked[a], ranked[b]):
-            signs = Counter((each > 0) - (each < 0) for each in differences)
-            tests.append((a, b, signs, *estimates.paired_test(differences)))
-    # The leader was picked by looking at every cell, so the pairs left out count too.
-    family = len(tests) if len(ranked) <= _ALL_PAIRS_UP_TO else math.comb(len(ranked), 2)
-    adjusted = estimates.holm([p for *_, p in tests], family)
-    for (a, b, signs, estimate, p), adjusted_p in zip(tests, adjusted, strict=True):
-        yield Comparison(
-            env=env,
-            a=a,
-            b=b,
-            tasks=signs.total(),
-            difference=estimate.mean,
-            stderr=estimate.stderr,
-            interval=estimate.interval,
-            wins=signs[1],
-            ties=signs[0],
-            losses=signs[-1],
-            p_value=p,
-            adjusted_p_value=adjusted_p,
-            better=None if adjusted_p >= 0.05 else a if estimate.mean > 0 else b,
-        )
-
-
-def _paired_tasks(a: CellTally, b: CellTally) -> list[dict[bytes, TaskTally]]:
-    """On the seeds that the runs added, unless more tasks pair without them."""
-    ways = [[a.tasks, b.tasks]]
-    if a.cell.seeds_added or b.cell.seeds_added:
-        ways.append([a.tasks_as_given(), b.tasks_as_given()])
-    return max(ways, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
-
-
-def _differences(a: CellTally, b: CellTally) -> list[float]:
-    one, other = _paired_tasks(a, b)
-    means = (
-        (ours.total / ours.scored, theirs.total / theirs.scored)
-        for key, ours in one.items()
-        if (theirs := other.get(key))
-    )
-    # The same rewards, summed in another order, are still a tie.
-    return [0.0 if math.isclose(x, y, rel_tol=1e-12) else x - y for x, y in means]
 
 
 def _gaps(cells: list[CellScore]) -> Iterator[str]:
@@ -200,7 +203,7 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         yield "a score from one task has no interval. Add tasks; more samples do not give one."
     elif fewest < _FEW_TASKS:
         yield f"with as few as {fewest} tasks, the intervals are rough."
-    pairs = (_paired_tasks(scored[0], tally) for tally in scored[1:])
+    pairs = (paired_tasks(scored[0], tally) for tally in scored[1:])
     if any(one.keys() != other.keys() for one, other in pairs):
         yield "the policies were not all scored on the same tasks. Only shared tasks are paired."
     if any(
@@ -209,8 +212,8 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         yield "the runs give this name to different addresses. They are compared as one env."
     if any(tally.unseeded and tally.cell.samples > 1 for tally in scored):
         yield "some tasks have no seed, so on a random env their samples are different problems."
-    if len(scored) > _ALL_PAIRS_UP_TO:
-        yield f"with over {_ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
+    if len(scored) > ALL_PAIRS_UP_TO:
+        yield f"with over {ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
     samples = max(task.scored for tally in scored for task in tally.tasks.values())
     if max(ks, default=0) > samples:
         yield f"pass@{max(ks)} needs that many samples of a task, and the most is {samples}."

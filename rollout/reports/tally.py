@@ -11,12 +11,25 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.scoring import FINISHED, has_failed
+from ..episodes.doubts import Doubt
+from ..episodes.rules import (
+    FINISHED,
+    REWARD,
+    failure_of,
+    has_failed,
+    is_forfeit,
+    is_penalised,
+    reaches,
+)
 from ..runs.format import Cell, Row
+from ..runs.result import MetricMeans
 from ..runs.tasks import seeded
+from .wording import compact
 
 _LARGEST_REWARD = 1e100
 _MOST_CAUSES = 20
+_MOST_PARTS = 1000
+_NO_VALUE = "(none)"
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -32,26 +45,47 @@ def task_key(task: dict[str, Any]) -> bytes:
     return hashlib.blake2b(json.dumps(task, sort_keys=True).encode(), digest_size=16).digest()
 
 
-def forfeited(row: Row) -> bool:
-    """Whether it ended on a turn of the policy's that made no step."""
-    return row.outcome == "truncated" and row.last_decision is not None
+@dataclass(frozen=True)
+class Success:
+    at: float
+    metric: str | None = None
+
+    def of(self, row: Row) -> bool | None:
+        """`None` if it cannot be told."""
+        if self.metric is None:
+            return None if row.reward is None else reaches(row.reward, self.at)
+        if self.metric in row.score_errors or not (row.outcome in FINISHED or is_penalised(row)):
+            return None
+        return reaches(row.metrics.get(self.metric), self.at)
 
 
-def result_of(row: Row, success_at: float) -> str:
+def result_of(row: Row, success: Success) -> str:
     """The one word for how an episode went."""
     if row.reward is None:
-        return row.outcome if has_failed(row) else "unrewarded"
-    if row.reward >= success_at - 1e-9 * abs(success_at):  # ten rewards of 0.1 sum to under 1
+        return failure_of(row) if has_failed(row) else "unrewarded"
+    if success.of(row):
         return "success"
-    return "forfeited" if forfeited(row) else "miss"
+    return "forfeited" if is_forfeit(row) else "miss"
 
 
 class CellTally:
-    def __init__(self, directory: Path, cell: Cell, success_at: float) -> None:
+    def __init__(
+        self, directory: Path, cell: Cell, success: Success, by: str | None = None
+    ) -> None:
         self.directory = directory
         self.cell = cell
-        self.success_at = success_at
+        self.success = success
+        self.by = by
+        self.doubts: list[Doubt] = []
+        self.reach: dict[str, float] = {}
+        """How far each doubt could move the mean."""
+        self.parts: dict[str, CellTally] = {}
+        self.columns: set[str] = set()
+        self.metrics = MetricMeans(cell.settings.get("metrics", ()))
+        self.metric_errors: dict[str, tuple[int, str]] = {}
         self.tasks: dict[bytes, TaskTally] = {}
+        self.trials = {} if success.metric else self.tasks
+        """The tasks again, counting the episodes whose success can be told."""
         self.rewards = array("d")
         self.seconds = array("d")
         self.outcomes: Counter[str] = Counter()
@@ -65,7 +99,11 @@ class CellTally:
         self._examples: dict[tuple[str, str], str] = {}
 
     def add(self, row: Row) -> None:
-        result = result_of(row, self.success_at)
+        result, whole = result_of(row, self.success), row.whole_task
+        key = task_key(whole)
+        self._add_metrics(row, key)
+        if self.by is not None:
+            self._part_for(whole, self.by).add(row)
         self.outcomes[row.outcome] += 1
         self.results[result] += 1
         self.restarted += row.attempts > 1
@@ -73,23 +111,23 @@ class CellTally:
             self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
         if row.reward is None:
             self.unscored[result] += 1
-            self._note(result, row.error or "the env gave no reward")
+            self._note(result, row.score_errors.get(REWARD, row.error) or "the env gave no reward")
             return
         if abs(row.reward) > _LARGEST_REWARD:
             raise UsageError(
                 f"{self.directory}: task {row.task_index} has the reward {row.reward:g}, and "
                 f"statistics stop at ±{_LARGEST_REWARD:g}; fix the env, and delete that row"
             )
-        if forfeited(row):
+        if is_forfeit(row):
             self.forfeited += 1
             self._note("forfeited", row.error or "")
         elif row.outcome not in FINISHED:
             self._note("penalised", row.error or row.outcome)
-        if (task := self.tasks.get(key := task_key(row.task))) is None:
+        if (task := self.tasks.get(key)) is None:
             task = self.tasks[key] = TaskTally()
             self.unseeded |= "seed" not in row.task
-            given = {name: value for name, value in row.task.items() if name != "seed"}
-            if self.cell.seeds_added and seeded(given, row.task_index) == row.task:
+            given = {name: value for name, value in whole.items() if name != "seed"}
+            if self.cell.seeds_added and seeded(given, row.task_index) == whole:
                 self._as_given[key] = task_key(given)
         task.scored += 1
         task.total += row.reward
@@ -106,6 +144,29 @@ class CellTally:
             into.scored += task.scored
             into.total += task.total
         return merged
+
+    def _add_metrics(self, row: Row, key: bytes) -> None:
+        self.metrics.add(row.metrics)
+        for name in row.score_errors.keys() & row.metrics.keys():
+            count, first = self.metric_errors.get(name, (0, row.score_errors[name]))
+            self.metric_errors[name] = count + 1, first
+        if self.success.metric and (won := self.success.of(row)) is not None:
+            trials = self.trials.setdefault(key, TaskTally())
+            trials.scored += 1
+            trials.successes += won
+
+    def _part_for(self, task: dict[str, Any], column: str) -> "CellTally":
+        if len(self.columns) < _MOST_PARTS or column in task:
+            self.columns.update(task)
+        value = _NO_VALUE if task.get(column) in (None, "") else compact(task[column])
+        if value not in self.parts:
+            if len(self.parts) == _MOST_PARTS:
+                raise UsageError(
+                    f"{column} has over {_MOST_PARTS:,} values; choose a column with fewer, or "
+                    "see each episode with --episodes-csv"
+                )
+            self.parts[value] = CellTally(self.directory, self.cell, self.success)
+        return self.parts[value]
 
     def _note(self, kind: str, message: str) -> None:
         """Messages that differ only in their numbers are one cause, shown by its first example."""

@@ -27,8 +27,10 @@ def sample(report: Scores, tallies: list[CellTally]) -> list[str]:
     kept: list[tuple[float, tuple[int, int, int], int, str]] = []  # a heap, the first to go on top
     used, cutoff = 0, math.inf
     for place, row in rows_by_cell(report):
-        result = result_of(row, report.success_at)
-        draw = hashlib.blake2b(task_key(row.task) + b"%d" % row.sample, digest_size=4).digest()
+        result = result_of(row, tallies[place].success)
+        draw = hashlib.blake2b(
+            task_key(row.whole_task) + b"%d" % row.sample, digest_size=4
+        ).digest()
         turn = int.from_bytes(draw) * tallies[place].results[result]
         if turn > cutoff:
             continue
@@ -46,7 +48,7 @@ def _transcript(row: Row, place: int, result: str) -> dict[str, Any]:
     turns: dict[int, dict[str, Any]] = {}
     transcript = {
         "cell": place,
-        "task": _clip(compact(row.task)),
+        "task": _clip(compact(row.whole_task)),
         "sample": row.sample,
         "result": result,
         "outcome": row.outcome,

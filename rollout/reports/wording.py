@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .results import CellScore, Comparison
+from .results import CellScore, Comparison, Scores
 
 NOTHING = "\N{EN DASH}"
 
@@ -56,9 +56,23 @@ def tallied(counts: Mapping[str, int]) -> str:
 
 
 def verdict(pair: Comparison) -> str:
+    if pair.withheld:
+        return f"no verdict: {pair.withheld}"
     if pair.better is not None:
         return f"{pair.better} is better"
     return "tied on every task" if pair.ties == pair.tasks else "too close to call"
+
+
+def scored(cell: CellScore) -> str:
+    return f"{cell.scored:,}" + f" of {cell.episodes:,}" * (cell.scored < cell.episodes)
+
+
+def metric_names(cells: Iterable[CellScore]) -> list[str]:
+    return list(dict.fromkeys(name for cell in cells for name in cell.metrics))
+
+
+def parts_of(cell: CellScore, report: Scores) -> list[CellScore]:
+    return [each for each in report.parts if (each.directory, each.id) == (cell.directory, cell.id)]
 
 
 def shown_ks(cells: Iterable[CellScore], most: int) -> list[int]:

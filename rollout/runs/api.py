@@ -9,7 +9,9 @@ from rollout_transports.link import MAX_REPLY_BYTES
 
 from ..episodes.backend import Cluster
 from ..episodes.episode import Policy
-from ..episodes.scoring import MAX_FAILURE_RATE
+from ..episodes.group import meta_names
+from ..episodes.rules import MAX_FAILURE_RATE
+from ..episodes.scoring import Score
 from ..pool.env_settings import MAX_HANDSHAKES, Resume, Transport
 from ..pool.settings import RetryPolicy, Timeouts
 from ..pool.targets import Targets
@@ -34,6 +36,7 @@ async def run(
     concurrency: int = DEFAULT_CONCURRENCY,
     out: str | PathLike[str] | None = None,
     retry_failed: bool = False,
+    retry_episodes: Iterable[str | int] = (),
     moved: bool = False,
     max_failure_rate: float = MAX_FAILURE_RATE,
     chaos: float = 0.0,
@@ -46,12 +49,17 @@ async def run(
     max_handshakes: int = MAX_HANDSHAKES,
     max_reply_bytes: int = MAX_REPLY_BYTES,
     policy_timeout: float | None = None,
+    score: Score | Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Score | Mapping[str, Any]] | None = None,
+    missing_reward: float | None = None,
+    meta: Iterable[str] = (),
     name: str | None = None,
     ray: Cluster | None = None,
 ) -> RunResult:
     """Play one policy on one env, as `rollout run` does. If `out` holds this run, finish it.
 
-    `max_steps`, `penalty`, `max_failure_rate`, `policy_timeout` and `ray` are as for `collect`.
+    `max_steps`, `penalty`, `max_failure_rate`, `ray` and the arguments from `policy_timeout` to
+    `meta` are as for `collect`.
     `env` and the arguments from `adapter` to `max_reply_bytes` are as for `Pool`.
 
     Args:
@@ -65,6 +73,8 @@ async def run(
         concurrency: Sessions at once.
         out: The run directory. Without one, nothing is stored.
         retry_failed: Play the directory's failed episodes again.
+        retry_episodes: Play these again, if they failed or paid the penalty: `"penalised"`, an
+            outcome, a task's index, or `"7.0"` for the first sample of task 7.
         moved: Resume although a server's address is new.
         chaos: The share of requests to cut.
         name: What reports call the env. Runs are compared only under one name.
@@ -87,6 +97,10 @@ async def run(
         "max_steps": max_steps,
         "penalty": penalty,
         "policy_timeout": policy_timeout,
+        "score": score,
+        "metrics": dict(metrics) if isinstance(metrics, Mapping) else metrics or {},
+        "missing_reward": missing_reward,
+        "meta": list(meta_names(meta)),
         "concurrency": concurrency,
         "chaos": chaos,
         "adapter": adapter,
@@ -100,7 +114,8 @@ async def run(
     }
     table = parse_table(EnvTable, keys)
     spec = plan_run(table, table.settings(), policy, name=name, max_failure_rate=max_failure_rate)
-    return await Driver(stored_at(spec, out, retry_failed=retry_failed, moved=moved), ray).run()
+    spec = stored_at(spec, out, retry_failed, retry_episodes, moved)
+    return await Driver(spec, ray).run()
 
 
 async def sweep(
@@ -108,6 +123,7 @@ async def sweep(
     *,
     out: str | PathLike[str] | None = None,
     retry_failed: bool = False,
+    retry_episodes: Iterable[str | int] = (),
     moved: bool = False,
     dry_run: bool = False,
     ray: Cluster | None = None,
@@ -117,5 +133,5 @@ async def sweep(
     `dry_run` returns the cells with what is planned and stored, and neither plays nor writes. The
     other arguments, the result and the errors are those of `run`.
     """
-    driver = Driver(stored_at(plan_sweep(source), out, retry_failed=retry_failed, moved=moved), ray)
+    driver = Driver(stored_at(plan_sweep(source), out, retry_failed, retry_episodes, moved), ray)
     return await (driver.dry_run() if dry_run else driver.run())

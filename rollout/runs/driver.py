@@ -1,6 +1,7 @@
 """Carries out a run: finds what is missing, shares each env among its cells, stores the rows."""
 
 import asyncio
+import warnings
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import asdict, dataclass, replace
@@ -15,12 +16,14 @@ from rollout_transports.open_files import reserving
 from ..agents.policy import options_of
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
+from ..episodes.rules import FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
-from ..episodes.scoring import FailureBudget, error_text, has_failed
+from ..episodes.scoring import Scoring
 from ..pool.context import PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, pool_for
+from ..pool.pool import Pool, ceiling_of, context_of, pool_for
+from .cell_doubts import SHARED_STATE, CellDoubts
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
 from .reader import read_lines
@@ -42,6 +45,7 @@ class _Cell:
     record: Cell
     result: CellResult
     budget: FailureBudget
+    doubts: CellDoubts
 
     @property
     def missing(self) -> int:
@@ -50,7 +54,8 @@ class _Cell:
     @property
     def player(self) -> Player:
         spec = self.spec
-        return Player(spec.policy.policy, spec.rules, {**next(iter(self.tasks)), **spec.reset})
+        first = spec.rules.job({**next(iter(self.tasks)), **spec.reset}, 0, 0)
+        return Player(spec.policy.policy, spec.rules, first.task)
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
         for index, given in enumerate(self.tasks):
@@ -60,7 +65,7 @@ class _Cell:
                 if self.result.stopped:
                     return
                 if not stored.has(self.spec.id, index, sample):
-                    yield Job(task, index, sample)
+                    yield self.spec.rules.job(task, index, sample)
 
     def stop(self, error: BaseException) -> None:
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
@@ -104,7 +109,10 @@ class Driver:
                     self._writer.set_aside(self._to_retry)
                 self._writer.start(intact)
             self.started = True
-            await self._play(backend)
+            try:
+                await self._play(backend)
+            finally:
+                self._settle_doubts(manifest)
         if self.result.error:
             raise RolloutError(self.result.error)
         return self.result
@@ -112,7 +120,7 @@ class Driver:
     def oldest(self, cell: str) -> tuple[Job, float] | None:
         """The job of this cell that has been in play the longest, and for how many seconds."""
         scheduler = self._schedulers.get(cell)
-        for job, began in scheduler.playing.values() if scheduler else ():
+        for job, began in scheduler.unfinished.values() if scheduler else ():
             return job, monotonic() - began
         return None
 
@@ -130,7 +138,9 @@ class Driver:
                     )
                 record = describe_cell(env, tasks, digest, spec)
                 result = new_cell_result(record, rate)
-                self._cells[spec.id] = _Cell(spec, tasks, record, result, FailureBudget(rate))
+                self._cells[spec.id] = _Cell(
+                    spec, tasks, record, result, FailureBudget(rate), CellDoubts(record)
+                )
         self.result.cells = [cell.result for cell in self._cells.values()]
 
     async def _read_directory(self) -> tuple[Manifest, int | None]:
@@ -150,7 +160,10 @@ class Driver:
             self._stored.add(row.cell, row.task_index, row.sample)
             if cell := self._cells.get(row.cell):
                 count_episode(cell.result, row)
+                cell.doubts.add(row)
                 cell.result.resumed += 1
+        if self._spec.retry.names and not retrying:
+            warnings.warn("no failed or penalised episode has a name to retry", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
         manifest = next_manifest(self._spec, old, begun, cells)
         for cell in self._cells.values():
@@ -158,7 +171,17 @@ class Driver:
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
-        return self._spec.retry_failed and has_failed(row) and row.cell in self._cells
+        return self._spec.retry.wants(row) and row.cell in self._cells
+
+    def _settle_doubts(self, manifest: Manifest) -> None:
+        cells, news = self._cells.values(), False
+        for cell in cells:
+            cell.result.doubts = cell.doubts.among(each.doubts for each in cells)
+            for doubt in cell.result.doubts:
+                if doubt.kind == SHARED_STATE and not cell.record.shared_state:
+                    cell.record.shared_state, news = doubt.message, True
+        if news and self._writer and not self.result.error:
+            self._writer.write_manifest(manifest)
 
     async def _play(self, backend: Backend) -> None:
         began = monotonic()
@@ -182,39 +205,41 @@ class Driver:
         self._pools.append(pool := pool_for(settings))
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
-                async with pool, backend.runners(pool, players, plain=True) as runners:
-                    await self._share_sessions(size, dict(zip(cells, runners, strict=True)))
+                async with (
+                    pool,
+                    env.scoring.opened(pool.adapter) as scoring,
+                    backend.runners(pool, players, plain=not scoring.is_slow) as runners,
+                ):
+                    await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
+                    self.result.notes.extend(_held_back(env, pool))
         except Exception as error:
             for cell in cells:
                 cell.stop(error)
 
-    async def _share_sessions(self, size: int, runners: dict[_Cell, Runner]) -> None:
+    async def _share(self, size: int, scoring: Scoring, runners: dict[_Cell, Runner]) -> None:
         """Keep the env's sessions filled, each time from the cell that holds the fewest."""
         queue: dict[Scheduler, Iterator[Job]] = {}
-        free, finished = size, asyncio.Event()
+        schedulers, finished = list[Scheduler](), asyncio.Event()
 
-        def fill(freed: int = 1) -> None:
-            nonlocal free
-            free += freed
-            while free and queue and not self.result.error:
-                scheduler = min(queue, key=lambda each: len(each.playing))
+        def fill() -> None:
+            free = size - sum(each.playing for each in schedulers)
+            while free > 0 and queue and not self.result.error:
+                scheduler = min(queue, key=lambda each: each.playing)
                 if job := next(jobs := queue.pop(scheduler), None):
                     queue[scheduler] = jobs  # at the back, so that equals take turns
                     scheduler.start(job)
                     free -= 1
-            if free == size:
+            if not any(each.unfinished for each in schedulers):
                 finished.set()
 
         async with AsyncExitStack() as stack:
             for cell, runner in runners.items():
                 observers: list[Observer] = [partial(self._record, cell), cell.budget.observe]
-                scheduler = Scheduler(runner, observers, cell.stop, fill)
-                self._schedulers[cell.spec.id] = await stack.enter_async_context(
-                    aclosing(scheduler)
-                )
-                queue[scheduler] = cell.jobs(self._stored)
+                schedulers.append(each := Scheduler(runner, scoring, observers, cell.stop, fill))
+                self._schedulers[cell.spec.id] = await stack.enter_async_context(aclosing(each))
+                queue[each] = cell.jobs(self._stored)
             stack.callback(queue.clear)
-            fill(0)
+            fill()
             await finished.wait()
 
     def _record(self, cell: _Cell, job: Job, episode: Episode) -> None:
@@ -228,6 +253,19 @@ class Driver:
             self._scope.cancel()
         else:
             count_episode(cell.result, episode)
+            cell.doubts.observe(job, episode)
+
+
+def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
+    most, asked = ceiling_of(pool), context_of(pool).settings.size
+    if most >= asked:
+        return
+    why = "the server has no more slots; raise its max_concurrent_envs, or add servers"
+    if env.settings.one_per_server:
+        why = "a score from a URL needs a server for each session; add servers"
+    elif not pool.stats().refusals:
+        why = "that is the max_sessions"
+    yield f"{env.name}: {most:,.0f} of {asked:,} sessions could run at once, because {why}."
 
 
 def sockets_for(env: EnvSettings, players: list[Player]) -> int:

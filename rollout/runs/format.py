@@ -31,6 +31,12 @@ class Cell(BaseModel, strict=True):
     """Whether a task that has no seed is given one, so that its samples are one problem."""
     settings: dict[str, Any] = {}
     """All else that decides the results, and so must be the same when the run is resumed."""
+    readings: list[str] = []
+    """What was read from the env as each episode ended."""
+    volatile: list[str] = []
+    """The fields of a reply that doubts overlook."""
+    shared_state: str | None = None
+    """The doubt of that name, which rests on sockets, and so cannot be found again in the rows."""
 
 
 class Manifest(BaseModel, strict=True):
@@ -70,3 +76,15 @@ class Row(BaseModel, strict=True):
     steps: list[dict[str, Any]] = []
     last_decision: dict[str, Any] | None = None
     tokens: Tokens | None = None
+    meta: dict[str, Any] = {}
+    metrics: dict[str, FiniteFloat | None] = {}
+    score_errors: dict[str, str] = {}
+    readings: dict[str, Any] = {}
+    bonus: FiniteFloat | None = None
+
+    @property
+    def whole_task(self) -> dict[str, Any]:
+        return self.task | self.meta
+
+
+OMITTED_IF_EMPTY = ("last_decision", "meta", "metrics", "score_errors", "readings", "bonus")

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -15,11 +15,14 @@ import anyio
 from rollout_transports.errors import UsageError
 
 from ..agents.options import PLUMBING, ModelOptions
+from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
-from ..episodes.scoring import Rules
+from ..episodes.rules import Rules
 from ..pool.env_settings import EnvSettings
 from .masking import is_credential
 from .policy_spec import PolicySpec, function_spec, model_spec, takes
+from .retry import Retry
+from .score_spec import scoring_for
 from .specs import CellSpec, EnvSpec, RunSpec
 from .sweep_file import (
     EnvTable,
@@ -69,10 +72,15 @@ def plan_run(
 
 
 def stored_at(
-    spec: RunSpec, out: str | PathLike[str] | None, *, retry_failed: bool, moved: bool
+    spec: RunSpec,
+    out: str | PathLike[str] | None,
+    retry_failed: bool,
+    retry_episodes: Iterable[str | int],
+    moved: bool,
 ) -> RunSpec:
     directory = spec.out if out is None else Path(out)
-    return replace(spec, out=directory, retry_failed=retry_failed, moved=moved)
+    retry = Retry.parse(retry_failed, retry_episodes)
+    return replace(spec, out=directory, retry=retry, moved=moved)
 
 
 @contextmanager
@@ -119,7 +127,11 @@ def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvS
         episodes=table.episodes,
         first_seed=table.first_seed,
     )
-    return EnvSpec(name, replace(settings, size=table.concurrency, chaos=table.chaos), tasks, [])
+    scoring = scoring_for(settings.adapter, table.score, table.metrics, table.missing_reward)
+    settings = replace(
+        settings, size=table.concurrency, chaos=table.chaos, one_per_server=scoring.reads_a_url
+    )
+    return EnvSpec(name, settings, tasks, scoring, [])
 
 
 def _inherit(env: EnvTable, sweep: SweepFile) -> EnvTable:
@@ -127,7 +139,8 @@ def _inherit(env: EnvTable, sweep: SweepFile) -> EnvTable:
     if env.model_fields_set & _SOURCES:
         keys -= _SOURCES
     inherited = {key: getattr(sweep, key) for key in keys}
-    return env.model_copy(update=inherited | {"reset": sweep.reset | env.reset})
+    merged = {"reset": sweep.reset | env.reset, "metrics": sweep.metrics | env.metrics}
+    return env.model_copy(update=inherited | merged)
 
 
 def _flatten(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -193,6 +206,8 @@ class _Policy:
                     max_steps=here.max_steps,
                     penalty=here.penalty,
                     policy_timeout=playing.policy_timeout,
+                    meta=meta_names(playing.meta),
+                    reads=env.scoring.reads,
                 ),
                 reset=playing.reset | _under("reset.", point),
             )

@@ -44,20 +44,13 @@ def function_spec(
 ) -> PolicySpec:
     """`given` is the function, its name, or `None` for the env's default."""
     function = find_policy(given, env)
-    known: dict[str, Any] = dict(args)
-    if isinstance(given, partial):
-        # With no name to go by, any text among the positional ones may be a secret.
-        placed = [checksum(each) if isinstance(each, str) else each for each in given.args]
-        known = {str(at): each for at, each in enumerate(placed)} | given.keywords | known
-    elif options := options_of(given):
-        known = options.decisive()
-    name = _name_of(given) if callable(given) else given or default_name(env)
+    name, wraps, known = describe_function(given if callable(given) else given or default_name(env))
+    known |= args
     if problem := _cannot_take(function, args):
         raise UsageError(
             f"{name} cannot be called with the episode"
             f"{' and its args' if args else ''} ({problem}); fix its parameters"
         )
-    wraps = dict(_held_by(given))
     inner = ", ".join(each for each in wraps.values() if isinstance(each, str))
     identity = {"policy": name, "wraps": wraps, "args": known}
     if isinstance(given, ModelPolicy) and will_ask_env(given):
@@ -67,6 +60,18 @@ def function_spec(
         f"{name}({inner})" if inner else name,
         identity,
     )
+
+
+def describe_function(given: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Its name, the functions that it holds, and the arguments that are bound to it."""
+    bound: dict[str, Any] = {}
+    if isinstance(given, partial):
+        # With no name to go by, any text among the positional ones may be a secret.
+        placed = [checksum(each) if isinstance(each, str) else each for each in given.args]
+        bound = {str(at): each for at, each in enumerate(placed)} | given.keywords
+    elif options := options_of(given):
+        bound = options.decisive()
+    return _name_of(given) if callable(given) else given, dict(_held_by(given)), bound
 
 
 def takes(function: Policy, keyword: str) -> bool:

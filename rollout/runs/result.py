@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -9,10 +10,34 @@ from typing import Any
 
 from rollout_transports.errors import how_to_set
 
+from ..episodes.doubts import Doubt
 from ..episodes.episode import Episode
-from ..episodes.scoring import FINISHED, error_text, has_failed
+from ..episodes.rules import (
+    FINISHED,
+    REWARD,
+    error_text,
+    has_failed,
+    is_forfeit,
+    is_penalised,
+    reaches,
+)
 from ..pool.context import PoolStats
 from .format import Cell, Row
+
+
+class MetricMeans:
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.counts: Counter[str] = Counter()
+        self._totals = dict.fromkeys(names, Fraction(0))
+
+    def add(self, metrics: Mapping[str, float | None]) -> None:
+        for name, value in metrics.items():
+            self.counts[name] += value is not None
+            self._totals[name] = self._totals.get(name, 0) + Fraction(value or 0)
+
+    def means(self) -> dict[str, float | None]:
+        counts = self.counts
+        return {k: float(v / counts[k]) if counts[k] else None for k, v in self._totals.items()}
 
 
 @dataclass(kw_only=True)
@@ -30,12 +55,18 @@ class CellResult:
     scored: int = 0
     """How many episodes have a reward."""
     failed: int = 0
-    """How many broke off without a reward. `retry_failed` plays these again."""
+    """How many broke off without a reward, or could not be scored. `retry_failed` replays them."""
+    forfeited: int = 0
+    penalised: int = 0
+    doubts: list[Doubt] = field(default_factory=list)
+    """Reasons to distrust `mean_reward`. They are filled in when the run ends."""
     errors: dict[str, str] = field(default_factory=dict)
-    """The first error of each outcome."""
+    """The first error of each outcome, of the `"unscored"`, and of each metric."""
     stopped: str | None = None
     """Why the cell was given up."""
     _rewards: Fraction = field(default=Fraction(0), repr=False)  # exact, so order cannot matter
+    _metrics: MetricMeans = field(default_factory=MetricMeans, repr=False, compare=False)
+    _successes: int = field(default=0, repr=False)
     _max_failure_rate: float = field(default=1, repr=False)
 
     @property
@@ -47,6 +78,11 @@ class CellResult:
     def mean_reward(self) -> float | None:
         """Over the episodes that have a reward, or `None` if none has."""
         return float(self._rewards / self.scored) if self.scored else None
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The mean of each, over the episodes that have a value."""
+        return self._metrics.means()
 
     @property
     def ok(self) -> bool:
@@ -61,6 +97,7 @@ def new_cell_result(cell: Cell, max_failure_rate: float) -> CellResult:
         policy=cell.policy,
         params=cell.params,
         planned=cell.episodes,
+        _metrics=MetricMeans(cell.settings.get("metrics", ())),
         _max_failure_rate=max_failure_rate,
     )
 
@@ -70,11 +107,26 @@ def count_episode(cell: CellResult, episode: Episode | Row) -> None:
     assert outcome is not None
     cell.outcomes[outcome] += 1
     cell.failed += has_failed(episode)
+    cell.forfeited += is_forfeit(episode)
+    cell.penalised += is_penalised(episode)
+    cell._metrics.add(episode.metrics)
     if reward is not None and math.isfinite(reward):
         cell.scored += 1
         cell._rewards += Fraction(float(reward))
-    if error and outcome != "truncated" and outcome not in cell.errors:
+        cell._successes += reaches(reward, 1)
+    if error and outcome not in FINISHED and outcome not in cell.errors:
         cell.errors[outcome] = error if isinstance(error, str) else error_text(error)
+    for name, why in episode.score_errors.items():
+        if name == REWARD or name in episode.metrics:
+            cell.errors.setdefault("unscored" if name == REWARD else f"error of {name}", why)
+
+
+def success_rate(cell: CellResult) -> float | None:
+    return cell._successes / cell.scored if cell.scored else None
+
+
+def metric_counts(cell: CellResult) -> Counter[str]:
+    return cell._metrics.counts
 
 
 def why_not_ok(cell: CellResult) -> str | None:
@@ -104,6 +156,8 @@ class RunResult:
     stats: PoolStats = field(default_factory=PoolStats)
     error: str | None = None
     """Why no more could be stored."""
+    notes: list[str] = field(default_factory=list)
+    """Such as that a server's slots held the run below its concurrency."""
 
     @property
     def ok(self) -> bool:

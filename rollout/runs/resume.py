@@ -16,10 +16,12 @@ from .masking import checksum, masked
 from .policy_spec import BATCHED
 from .reader import read_manifest
 from .rows import as_json
+from .score_spec import score_settings
 from .specs import CellSpec, EnvSpec, RunSpec
 from .tasks import TaskSet
 
 _ADDRESSES = ("env", "env_vars", "base_url")
+_SCORES = ("score", "metrics", "missing_reward")
 _BATCHED_IN_FORMAT_1 = "rollout.training.batching:_Batched"
 
 
@@ -50,6 +52,8 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         # With a penalty, the timeout decides rewards.
         "step_timeout": None if rules.penalty is None else env.settings.links.reply_timeout,
         "reset": cell.reset,
+        "meta": sorted(rules.meta) or None,
+        **score_settings(env.scoring),
     }
     return Cell(
         id=cell.id,
@@ -61,10 +65,14 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         samples=cell.samples,
         tasks_sha256=digest,
         seeds_added=cell.samples > 1,
-        settings=as_json(
-            {key: value for key, value in settings.items() if value not in (None, {})}
-        ),
+        settings=without_defaults(settings),
+        readings=list(rules.reads),
+        volatile=sorted(env.settings.adapter.volatile),
     )
+
+
+def without_defaults(settings: dict[str, Any]) -> Any:
+    return as_json({key: value for key, value in settings.items() if value not in (None, {})})
 
 
 def next_manifest(
@@ -107,6 +115,7 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
         )
     if before or after:  # an attribute that is set only at times is state, and no difference
         was.settings["wraps"], now.settings["wraps"] = after | before, before | after
+    now.shared_state = was.shared_state
     if now.id == "run" and _unnamed(now) and not _unnamed(was):
         now.env = was.env
     wanted, now.seeds_added = now.seeds_added, was.seeds_added
@@ -127,6 +136,7 @@ def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[
         before, after = was.settings.get(key), now.settings.get(key)
         if before != after and not (moved and key in _ADDRESSES):
             hint = " (add --moved if it is the same server)" if key in _ADDRESSES else ""
+            hint += " (`rollout rescore` scores stored episodes another way)" * (key in _SCORES)
             yield f"{key} was {_shown(before)} and is now {_shown(after)}{hint}"
     if now.samples < was.samples:
         yield f"samples was {was.samples} and is now {now.samples}, but can only be raised"

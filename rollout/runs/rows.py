@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from rollout_transports.messages import StepResult
 
 from ..episodes.episode import Decision, Episode, Job, Step
-from ..episodes.scoring import StoredError, error_text
+from ..episodes.rules import StoredError, error_text
 from .format import Row, Tokens
 
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
@@ -20,7 +20,7 @@ _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.n
 
 def to_row(cell: str, job: Job, episode: Episode) -> Row:
     assert episode.outcome is not None
-    first, last, reward = episode.first, episode.last_decision, episode.reward
+    first, last = episode.first, episode.last_decision
     transcript = {
         "first": first and {each: getattr(first, each) for each in first.__dataclass_fields__},
         "steps": [_step(step) for step in episode.steps],
@@ -33,11 +33,16 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         task=dict(job.task),
         sample=job.sample,
         outcome=episode.outcome,
-        reward=reward if reward is not None and math.isfinite(reward) else None,
+        reward=_finite(episode.reward),
         attempts=episode.attempts,
         seconds=round(episode.seconds, 6),
         error=None if episode.error is None else error_text(episode.error),
         tokens=_tokens([*(step.decision for step in episode.steps), last]),
+        meta=dict(job.meta),
+        metrics=episode.metrics,
+        score_errors=episode.score_errors,
+        readings=episode.readings and as_json(episode.readings),
+        bonus=_finite(episode.bonus),
         **as_json(transcript),
     )
 
@@ -74,7 +79,16 @@ def to_episode(row: Row) -> Episode:
         error=None if row.error is None else StoredError(row.error),
         last_decision=decision(last, last and last.get("action")),
         seconds=row.seconds,
+        meta=dict(row.meta),
+        metrics=dict(row.metrics),
+        score_errors=dict(row.score_errors),
+        readings=row.readings,
+        bonus=row.bonus,
     )
+
+
+def to_job(row: Row) -> Job:
+    return Job(row.task, row.task_index, row.sample, row.meta)
 
 
 def as_json(value: Any, depth: int = 5) -> Any:
@@ -87,6 +101,10 @@ def as_json(value: Any, depth: int = 5) -> Any:
         if depth and isinstance(value, list):
             return [as_json(each, depth - 1) for each in value]
         return f"<{type(value).__name__}>"
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _plain(value: Any) -> Any:

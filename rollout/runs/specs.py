@@ -1,13 +1,15 @@
 """What is to be played, checked and ready."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..episodes.scoring import Rules
+from ..episodes.rules import Rules
+from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from .policy_spec import PolicySpec
+from .retry import Retry
 from .tasks import Split, TaskSet
 
 
@@ -31,6 +33,7 @@ class EnvSpec:
     name: str
     settings: EnvSettings
     tasks: TaskSet | Split
+    scoring: Scoring
     cells: list[CellSpec]
 
 
@@ -40,6 +43,6 @@ class RunSpec:
     envs: list[EnvSpec]
     max_failure_rate: float
     out: Path | None = None
-    retry_failed: bool = False
+    retry: Retry = field(default_factory=Retry)
     moved: bool = False
     """Whether other addresses than those on record stand for the same servers."""

@@ -18,7 +18,7 @@ from pydantic_core import ErrorDetails
 from rollout_transports.errors import UsageError
 
 from ..agents.options import ModelOptions
-from ..episodes.scoring import MAX_FAILURE_RATE
+from ..episodes.rules import MAX_FAILURE_RATE
 from .env_table import Count, EnvKeys, Names, Seconds, Table
 from .tasks import MAX_TASKS, as_text, read_bytes
 
@@ -41,6 +41,10 @@ class Playing(Table):
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     max_steps: Count = DEFAULT_MAX_STEPS
     penalty: FiniteFloat | None = None
+    score: Any = None
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    missing_reward: FiniteFloat | None = None
+    meta: Names = Field(default_factory=list)
     policy_timeout: Seconds | None = None
     reset: dict[str, Any] = Field(default_factory=dict)
     concurrency: Count = DEFAULT_CONCURRENCY

@@ -13,7 +13,7 @@ import filelock
 from rollout_transports.errors import RolloutError, UsageError
 
 from .episode_set import EpisodeSet
-from .format import EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
+from .format import EPISODES, LOCK, MANIFEST, OMITTED_IF_EMPTY, RETRIED, Manifest, Row
 from .reader import read_lines
 
 _SYNC_EVERY = 1.0  # seconds of rows that a power cut may take, to be played again
@@ -78,8 +78,9 @@ class RunWriter:
 
     def append(self, row: Row) -> None:
         fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
-        if row.last_decision is None:
-            del fields["last_decision"]
+        for name in OMITTED_IF_EMPTY:
+            if fields[name] in (None, {}):
+                del fields[name]
         with self._writing():
             self._append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
 

@@ -13,7 +13,7 @@ import rollout
 from rollout import Decision, Episode, Feeder, Pool, StepResult, SyncFeeder, SyncPool, batched
 from rollout.episodes.loop import EpisodeLoop
 from rollout.episodes.random_actions import Unbounded, drawing
-from rollout.episodes.scoring import Rules
+from rollout.episodes.rules import Rules
 from rollout.testing import FaultRelay
 from tests.support.history import collect_all
 from tests.support.processes import until

@@ -1,11 +1,12 @@
 """Opens and closes the links to one endpoint, and owns what they share."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
-from .errors import EnvError, RolloutError
+from .errors import EnvError, LinkLost, ProtocolError, RolloutError
 from .handshake import upgrade
 from .link import Link, LinkSettings
 from .websocket import WebSocketLink
@@ -28,6 +29,7 @@ class Connector:
         self._buffer = memoryview(bytearray(_READ_BUFFER))
         self.tasks = TaskOwner()
         self._http: HttpClient | None = None
+        self._health: asyncio.Task[bool] | None = None
 
     @property
     def http(self) -> "HttpClient":
@@ -68,12 +70,27 @@ class Connector:
             raise
 
     async def is_up(self) -> bool:
-        """Whether anything but a gateway answers at the address."""
+        """Whether anything but a gateway answers at the address. Callers at once share one try."""
+        if self._health is None or self._health.done():
+            self._health = self.tasks.spawn(self._answers())
+        await asyncio.wait([health := self._health])
+        return not health.cancelled() and health.result()
+
+    async def _answers(self, tries: int = 2) -> bool:
         try:
             await self.http.fetch_json("/health", timeout=self.settings.connect_timeout)
+        except LinkLost:  # perhaps only a kept connection had gone stale
+            return tries > 1 and await self._answers(tries - 1)
         except RolloutError as error:
-            return error.status is not None and error.status < 500
+            return error.status < 500 if error.status else isinstance(error, ProtocolError)
         return True
+
+    def _probe(self, heard: Callable[[], None]) -> None:
+        async def ask() -> None:
+            if await self.is_up():
+                heard()
+
+        self.tasks.spawn(ask())
 
     async def aclose(self) -> None:
         for link in list(self.links):
@@ -86,5 +103,6 @@ class Connector:
     async def _open_socket(self, query: str = "") -> Link:
         opened = await upgrade(self.endpoint, self._tls, self.settings.connect_timeout, query)
         link = WebSocketLink(self.endpoint, self.settings, self.links, self._buffer)
+        link.probe = self._probe
         link.adopt(*opened)
         return link

@@ -6,6 +6,8 @@ from typing import Any
 from .errors import EnvError, RolloutError, ServerFull
 from .messages import Kind, Reply, StepResult, decode, not_the_protocol
 
+BAD_REWARD = "non_finite_reward"
+"""The key in `metadata` for a reward that was NaN or infinite."""
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
 _ADVICE = {
     "VALIDATION_ERROR": "compare the action with the server's /schema",
@@ -68,15 +70,24 @@ def as_reward(value: Any) -> float | None:
         raise not_the_protocol("has a reward that is not a usable number") from None
 
 
+def with_reward(result: StepResult, sent: Any) -> StepResult:
+    """NaN or an infinity is no reward, but it must not pass for a step that was paid nothing."""
+    result.reward = as_reward(sent)
+    if result.reward is None and sent is not None:
+        result.metadata = {**result.metadata, BAD_REWARD: str(sent)}
+    return result
+
+
 def step_result(observation: Any, envelope: dict[str, Any]) -> StepResult:
     done = envelope.get("done", False)
     if type(observation) is not dict or type(done) is not bool:
         raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
     metadata = envelope.get("metadata") or observation.get("metadata")
+    metadata = metadata if type(metadata) is dict else {}
     reward = envelope.get("reward")
     if type(reward) is not float or not math.isfinite(reward):
-        reward = as_reward(reward)
-    return StepResult(observation, reward, done, metadata if type(metadata) is dict else {})
+        return with_reward(StepResult(observation, None, done, metadata), reward)
+    return StepResult(observation, reward, done, metadata)
 
 
 def server_error(details: dict[str, Any]) -> RolloutError:

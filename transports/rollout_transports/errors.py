@@ -18,7 +18,8 @@ Details are keyword arguments with defaults, which is what keeps the errors pick
 The public ones name `rollout` as their module, so a traceback shows where to import them from.
 """
 
-from typing import Any
+from collections.abc import Set
+from typing import Any, Literal, TypeAlias
 
 from pydantic_core import ValidationError
 
@@ -174,6 +175,22 @@ class ServerFull(RolloutError):
     def __init__(self, message: str, *, capacity: int | None = None, **origin: Any) -> None:
         super().__init__(message, **origin)
         self.capacity = capacity
+
+
+Mark: TypeAlias = Literal["silent", "asleep", "suspect", "not_the_action"]
+"""What is known of an error's cause, which decides who pays for it.
+
+silent: the server gave no sign of life. asleep: this process was stopped or blocked. suspect: the
+server died or stalled under the step. not_the_action: what failed validation was not what we sent.
+"""
+
+
+def mark(error: RolloutError, *marks: Mark) -> None:
+    vars(error)["_marks"] = {*marks_of(error), *marks}
+
+
+def marks_of(error: BaseException | None) -> Set[Mark]:
+    return getattr(error, "_marks", frozenset())
 
 
 def is_transient(error: BaseException) -> bool:

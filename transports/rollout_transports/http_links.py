@@ -132,7 +132,9 @@ class HttpConnector(Connector):
                 capacity=1,
                 endpoint=self.endpoint.url,
             )
-        return flavour(self)
+        link = flavour(self)
+        link.probe = self._probe
+        return link
 
     async def prove(self, link: Link) -> None:
         """HTTP servers keep no slots."""

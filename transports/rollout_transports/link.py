@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 from .dialects import SESSION_ENDING_CODES, Dialect
 from .endpoint import Endpoint, redact, redact_json
-from .errors import EnvError, LinkLost, ProtocolError, RolloutError, StepTimeout
+from .errors import EnvError, LinkLost, Mark, ProtocolError, RolloutError, StepTimeout, mark
 from .messages import Kind, Reply
 
 MAX_REPLY_BYTES = 100 * 2**20
+_LAST_READ = 0.02
 
 Answer: TypeAlias = Reply | RolloutError
 Receiver: TypeAlias = Callable[[Answer, bytes], None]
@@ -40,14 +41,24 @@ class Link(ABC):
     def __init__(self, endpoint: Endpoint, settings: LinkSettings, live: set["Link"]) -> None:
         self.error: RolloutError | None = None
         self.on_close: Callable[[], None] | None = None
+        self.probe: Callable[[Callable[[], None]], None] | None = None
+        """Calls back if the server answers in some other way, for a link that sends no pings."""
+        self.patient = False
+        """Whether only the reply timeout may end a wait, and not unanswered pings."""
         self._endpoint = endpoint
         self._settings = settings
         self._live = live
         self._kind: Kind = "state"
         self._receiver: Receiver | None = None
-        self._deadline = 0.0
+        self._deadline = self._watched = self._due = 0.0
+        self._looks, self._heard = 0, True
+        self._marks: set[Mark]
         self._timer: asyncio.TimerHandle | None = None
         live.add(self)
+
+    @property
+    def busy(self) -> bool:
+        return self._receiver is not None
 
     def send(self, kind: Kind, body: bytes, receiver: Receiver) -> None:
         """Start a request on an open, idle link. `receiver` is called later, never from here."""
@@ -55,7 +66,7 @@ class Link(ABC):
         self._receiver = receiver
         self._deadline = monotonic() + self._settings.reply_timeout
         if self._timer is None:  # one timer serves many requests: it moves on when it fires early
-            self._watch_deadline()
+            self._look_in(self._settings.reply_timeout / 4)
         self._write(kind, body)
 
     async def exchange(self, kind: Kind, body: bytes = b"{}") -> tuple[Answer, bytes]:
@@ -144,20 +155,43 @@ class Link(ABC):
             error.details = redact_json(self._endpoint, error.details)
         return error
 
-    def _watch_deadline(self) -> None:
-        left = self._deadline - monotonic()
-        self._timer = asyncio.get_running_loop().call_later(left, self._check_deadline)
+    def _look_in(self, seconds: float) -> None:
+        self._due = monotonic() + seconds
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
 
-    def _check_deadline(self) -> None:
-        self._timer = None
+    def _look(self) -> None:
+        """At each quarter of a long wait, ask for a sign of life, so that a timeout has a cause."""
+        self._timer, now, quarter = None, monotonic(), self._settings.reply_timeout / 4
         if self._receiver is None:
             return
-        if monotonic() < self._deadline:
-            self._watch_deadline()
-            return
-        self._fail(
-            StepTimeout(
+        if self._watched != self._deadline:  # another request than at the last look
+            self._watched, self._looks, self._marks, self._heard = self._deadline, 0, set(), True
+            self._due = self._deadline - 3 * quarter
+            if now < self._due:
+                self._look_in(self._due - now)
+                return
+        if now - self._due > quarter / 2:
+            self._marks.add("asleep")
+        self._looks += 1
+        if self._looks <= 4 and not self._heard:
+            self._marks.add("silent")
+        if self._looks < 4:
+            self._heard = False
+            self._ask_for_life()
+            self._look_in(quarter)
+        elif self._looks == 4:  # a process that was stopped runs its timers before it reads
+            self._look_in(_LAST_READ)
+        else:
+            timeout = StepTimeout(
                 f"no reply to a {self._kind} within {self._settings.reply_timeout:g} s; "
                 "if the env is just slow, raise the step timeout"
             )
-        )
+            mark(timeout, *self._marks)
+            self._fail(timeout)
+
+    def _ask_for_life(self) -> None:
+        if self.probe is not None:
+            self.probe(self._hear)
+
+    def _hear(self) -> None:
+        self._heard = True

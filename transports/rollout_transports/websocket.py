@@ -15,7 +15,7 @@ from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side
 
 from .endpoint import Endpoint
-from .errors import LinkLost, ProtocolError, RolloutError
+from .errors import LinkLost, ProtocolError, RolloutError, mark
 from .handshake import SILENT
 from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
@@ -119,6 +119,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self._fail(self._why_closed(self._core.close_rcvd.code))
         elif frame.opcode in (Opcode.PING, Opcode.PONG):
             self._unparsed -= _wire_size(frame)
+            self._hear()
         else:
             self._fragments.append(frame)
             if frame.fin:
@@ -152,10 +153,18 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         if self._silent_beats == 2:  # the first whole beat of silence
             self._core.send_ping(b"")
             self._flush()
-        if self._silent_beats < 2 + _BEATS:
+        if self._silent_beats < 2 + _BEATS or self.patient:
             self._schedule_beat()
         else:
-            self._fail(LinkLost(f"no answer to a ping in {self._settings.keepalive:g} s"))
+            lost = LinkLost(f"no answer to a ping in {self._settings.keepalive:g} s")
+            mark(lost, "silent")
+            self._fail(lost)
+
+    def _ask_for_life(self) -> None:
+        if not self._settings.keepalive:
+            return super()._ask_for_life()
+        self._core.send_ping(b"")
+        self._flush()
 
     def _disconnect(self) -> None:
         if self._beat is not None:

@@ -6,18 +6,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout_transports.dialects import BAD_REWARD
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
+    ProtocolError,
     RolloutError,
     StepTimeout,
     UsageError,
 )
 from rollout_transports.messages import StepResult
 
+from ...episodes.blame import blame_for
 from ...episodes.episode import Episode
-from ...episodes.scoring import FailureBudget, Rules, outcome_of
-from ...pool.sync import SyncPool, SyncSession
+from ...episodes.rules import FailureBudget, Rules
+from ...pool.session import judge
+from ...pool.sync import SyncPool, SyncSession, inner_session
 
 _RESET_TRIES = 5
 
@@ -52,6 +56,8 @@ class Lockstep:
         self._can_step = False
         if not self._sessions:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
+            for session in self._sessions:
+                judge(inner_session(session))
         for _ in range(_RESET_TRIES):
             results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())
             failed: dict[int, RolloutError] = {}
@@ -78,6 +84,8 @@ class Lockstep:
         for index, result in zip(indices, results, strict=True):
             if isinstance(result, UsageError):
                 raise result  # the adapter or the caller is at fault, and would be again
+            if isinstance(result, StepResult) and BAD_REWARD in result.metadata:
+                result = ProtocolError(f"the reward was {result.metadata[BAD_REWARD]}; fix the env")
             if isinstance(result, StepResult):
                 self.latest[index] = self._advance(self.latest[index], result)
             else:
@@ -102,7 +110,7 @@ class Lockstep:
 
     def _break_off(self, transition: Transition, error: RolloutError) -> Transition:
         """Truncate at the last real observation, so that a learner bootstraps from its value."""
-        outcome = outcome_of(error) or "lost"
+        outcome = blame.outcome if (blame := blame_for(error)) else "lost"
         info = {"outcome": outcome, "lost": outcome == "lost", "error": str(error)}
         penalty = self._rules.penalty_for(error)
         self._budget.spend(Episode({}, outcome=outcome, reward=penalty, error=error))

@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from rollout_transports.errors import UsageError
 
-from ...episodes.scoring import MAX_FAILURE_RATE, FailureBudget, Rules
+from ...episodes.rules import MAX_FAILURE_RATE, FailureBudget, Rules
 from ...pool.arguments import require_counts
 from ...pool.context import PoolStats
 from ...pool.sync import SyncPool

@@ -12,9 +12,9 @@ from rollout_transports.errors import UsageError
 from ...agents.chat import Chat, Messages
 from ...agents.token_model import ChatTokens
 from ...agents.turn import Turn, decisions
-from ...episodes.episode import Decision, Episode, Job
+from ...episodes.episode import Decision, Episode
 from ...episodes.group import Assembler, with_seed
-from ...episodes.scoring import has_failed
+from ...episodes.rules import is_left_out, training_reward
 from . import shim
 from .hook import Connection
 from .prompts import Prompt
@@ -36,11 +36,11 @@ class RolloutLoop(AsyncRolloutLoop):
         tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
         async with AsyncExitStack() as stack:  # trl calls close only if setup succeeds
             self._connection = connection = Connection(env)
-            pool = await stack.enter_async_context(connection.pool)
+            await stack.enter_async_context(connection.opened())
             self._prompts: dict[int, Prompt] = {}
-            self._prompting = await prompting_of(env).for_env(pool)
+            self._prompting = await prompting_of(env).for_env(connection.pool)
             self._runner = self._prompting.runner(connection, tokens, self._turn, self._prompts)
-            self._groups = Assembler(self.config.num_generations, pool.adapter.volatile)
+            self._groups = Assembler(self.config.num_generations)
             self._started = itertools.count()
             self._opened = stack.pop_all()
 
@@ -53,16 +53,17 @@ class RolloutLoop(AsyncRolloutLoop):
         task = with_seed(self._prompting.task(prompt), self.config.seed, group_id, prompt)
         sample = next(self._started) % self.config.num_generations  # a group starts all in a row
         self._prompts[group_id] = prompt
-        episode = await self._runner.play(Job(task, group_id, sample))
+        episode = await self._runner.play(self._connection.rules.job(task, group_id, sample))
+        await self._connection.scoring.apply(episode)
         if self._groups.add(episode):
             del self._prompts[group_id]
-        self._connection.budget.spend(episode)
+        self._connection.observe(episode)
         shim.push_metrics(self, self._connection.metrics([episode], suffix="_count"))
-        if has_failed(episode):
+        if is_left_out(episode):
             return Rollout([{"role": "assistant", "content": ""}], [], [])
         turns = [_record(decision) for decision in decisions(episode)]
         written = [token for turn in turns for token in turn.output_ids]
-        return Rollout(self._messages(episode), written, turns, reward=episode.reward)
+        return Rollout(self._messages(episode), written, turns, reward=training_reward(episode))
 
     def compute_advantages(self, group: Any) -> Any:
         """Takes failed episodes out of the baseline, whatever the reward functions gave them."""

@@ -1,19 +1,19 @@
 """What both of `GRPOTrainer`'s hooks do before and after a batch."""
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...episodes.episode import Episode, Job
-from ...episodes.group import StartCheck, with_seed
+from ...episodes.group import with_seed
+from ...episodes.rules import Rules
 from . import shim
 from .hook import Connection
 
 
 class Batches:
-    def __init__(self, trainer: Any, volatile: Collection[str]) -> None:
+    def __init__(self, trainer: Any, rules: Rules) -> None:
         self.trainer = trainer
-        self._starts = StartCheck(volatile)
+        self._rules = rules
         self._stage: tuple[bool, int] | None = None
         self._number = 0
 
@@ -29,13 +29,11 @@ class Batches:
         size = trainer.num_generations if training else trainer.num_generations_eval
         group, sample = divmod(trainer.accelerator.process_index * rows + row, size)
         step = trainer.state.global_step if training else "eval"  # each evaluation is the same
-        return Job(
+        return self._rules.job(
             with_seed(task, trainer.args.seed, step, self._number, group, prompt), group, sample
         )
 
     def end(self, episodes: Sequence[Episode], connection: Connection) -> None:
         for episode in episodes:
-            connection.budget.spend(episode)
-        for _, members in itertools.groupby(episodes, lambda each: each.task_index):
-            self._starts.compare(list(members))
+            connection.observe(episode)
         shim.log_metrics(self.trainer, connection.metrics(episodes))

@@ -1,16 +1,25 @@
 """What the three hooks share: where the env is, how episodes are scored, and a lazy connection."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any, Self
 
 from rollout_transports.loop_thread import LoopThread
 
-from ...episodes.episode import Episode
-from ...episodes.group import require_tasks
-from ...episodes.scoring import MAX_FAILURE_RATE, FailureBudget, Rules, has_failed
+from ...episodes.doubts import KINDS, Warner
+from ...episodes.episode import Episode, Job
+from ...episodes.group import meta_names, require_tasks
+from ...episodes.rules import (
+    MAX_FAILURE_RATE,
+    REWARD,
+    FailureBudget,
+    Rules,
+    is_left_out,
+)
+from ...episodes.scoring import Score, Scoring
 from ...pool.context import Counters, PoolStats
 from ...pool.pool import Pool, context_of
 from ...pool.targets import Targets
@@ -24,18 +33,40 @@ class Connection:
 
     def __init__(self, hook: "Hook") -> None:
         self.pool = Pool(hook._endpoints, **hook._pool_options)
-        self.rules = hook._rules
-        self.budget = FailureBudget(hook._max_failure_rate)
+        self.scoring = Scoring(self.pool.adapter, *hook._scores)
+        self.scoring.require_fit(self.pool)
+        self.rules = replace(hook._rules, reads=self.scoring.reads)
+        self._budget = FailureBudget(hook._max_failure_rate, training=True)
+        self._warner = Warner(self.pool.adapter.volatile, grouped=True)
         self._reported = asdict(Counters())
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with self.pool, self.scoring.opened(self.pool.adapter) as self.scoring:
+            yield
+
+    def observe(self, episode: Episode) -> None:
+        """Raises `TooManyFailures` when training should stop."""
+        job = Job(episode.task, episode.task_index, episode.sample, episode.meta)
+        self._warner.observe(job, episode)
+        self._budget.spend(episode)
 
     def metrics(self, episodes: Sequence[Episode], *, suffix: str = "") -> dict[str, float]:
         """Shares of these episodes, and what the pool has counted since the last call."""
         totals = asdict(context_of(self.pool).counters)
         before, self._reported = self._reported, totals
+        doubted = {each.kind for each in self._warner.doubts}
+        scores = {
+            name: [value for each in episodes if (value := each.metrics.get(name)) is not None]
+            for name in self.scoring.scorers
+            if name != REWARD
+        }
         return {
+            **{f"doubts/{kind}": float(kind in doubted) for kind in KINDS},
+            **{f"metrics/{name}": fmean(each) for name, each in scores.items() if each},
             **{f"pool/{name}{suffix}": float(totals[name] - before[name]) for name in totals},
             "pool/open": float(self.pool.stats().open),
-            "episodes/failed": fmean(map(has_failed, episodes)),
+            "episodes/failed": fmean(map(is_left_out, episodes)),
             "episodes/unfinished": fmean(each.outcome == "truncated" for each in episodes),
             "episodes/restarted": fmean(each.attempts > 1 for each in episodes),
         }
@@ -55,6 +86,10 @@ class Hook:
         unfinished_reward: float = 0.0,
         penalty: float | None = None,
         max_failure_rate: float = MAX_FAILURE_RATE,
+        score: Score | None = None,
+        metrics: Mapping[str, Score] | None = None,
+        missing_reward: float | None = None,
+        meta: Iterable[str] = (),
         **pool_options: Any,
     ) -> None:
         self._endpoints = endpoints  # as given, since an adapter's name pickles and it may not
@@ -64,7 +99,9 @@ class Hook:
             restarts=restarts,
             penalty=penalty,
             unfinished_reward=unfinished_reward,
+            meta=meta_names(meta),
         )
+        self._scores = score, metrics, missing_reward
         self._max_failure_rate = max_failure_rate
         self._open: tuple[LoopThread, Connection] | None = None
         Connection(self)  # bad settings fail now, not once a model has loaded
@@ -103,5 +140,5 @@ def connected(hook: Hook) -> tuple[LoopThread, Connection]:
     with _connecting:
         if hook._open is None:
             connection = Connection(hook)
-            hook._open = LoopThread.holding(connection.pool), connection
+            hook._open = LoopThread.holding(connection.opened()), connection
         return hook._open

@@ -10,8 +10,8 @@ from ...agents.agent import Agent
 from ...agents.token_model import ChatTokens, Generate, TokenModel
 from ...agents.tokens import flatten
 from ...episodes.episode import Episode
+from ...episodes.rules import RESTARTS, is_left_out, training_reward
 from ...episodes.runner import PoolRunner
-from ...episodes.scoring import RESTARTS, has_failed
 from ...pool.arguments import require_counts
 from ...pool.pool import Pool
 from ...pool.targets import Targets
@@ -77,7 +77,8 @@ class Rollouts(Hook):
         restarts: As for `collect`.
         **options: `unfinished_reward` is added to an episode that the model did not bring to its
             end: it gave no valid action, stopped, or ran out of steps or tokens. `max_steps`,
-            `penalty` and `max_failure_rate` are as for `collect`. The rest go to the `Pool`.
+            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward` and `meta` are as
+            for `collect`. The rest go to the `Pool`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
@@ -117,14 +118,14 @@ class Rollouts(Hook):
         runner = known.prompting.runner(
             connection, known.tokens, turns.ask, by_index, trainer.max_completion_length
         )
-        episodes = turns.play(runner, jobs, connection.pool.size)
+        episodes = turns.play(runner, connection.scoring, jobs, connection.pool.size)
         known.batches.end(episodes, connection)
         return _rows(episodes, trainer.eos_token_ids[0])
 
     @staticmethod
     def reward(episode: Sequence[Episode], **kwargs: Any) -> list[float | None]:
         """The env's reward for each row. Any reward function can take `episode` in this way."""
-        return [each.reward for each in episode]
+        return list(map(training_reward, episode))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_known": None}
@@ -137,13 +138,13 @@ class Rollouts(Hook):
         shim.check_sampling(trainer)
         thread, connection = connected(self)
         self._known = _Known(
-            Batches(trainer, connection.pool.adapter.volatile),
+            Batches(trainer, connection.rules),
             ChatTokens(
                 trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
             ),
             thread.run(self._prompting.for_env, connection.pool),
         )
-        shim.unscore(trainer, lambda rows: [has_failed(row["episode"]) for row in rows])
+        shim.unscore(trainer, lambda rows: [is_left_out(row["episode"]) for row in rows])
         return self._known
 
 
@@ -153,7 +154,7 @@ def prompting_of(env: Rollouts) -> Prompting:
 
 def _rows(episodes: list[Episode], eos: int) -> dict[str, Any]:
     """One row each. An episode with nothing to train on gets one token, which is masked."""
-    records = [None if has_failed(episode) else flatten(episode) for episode in episodes]
+    records = [None if is_left_out(episode) else flatten(episode) for episode in episodes]
     records = [record if record and record.completion_ids else None for record in records]
     logprobs = [record.logprobs if record else [0.0] for record in records]
     return {

@@ -9,11 +9,12 @@ import anyio
 
 from rollout_envs.adapter import action_schema
 from rollout_envs.tools import CallTool
+from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import PoolTimeout, UsageError
 
 from ...agents.agent import list_tools
 from ...episodes.episode import Episode, Job
-from ...episodes.scoring import has_failed
+from ...episodes.rules import is_left_out, training_reward
 from ...pool.pool import Pool
 from ...pool.targets import Targets
 from . import shim
@@ -92,7 +93,7 @@ class ToolEnv:
 
     def get_reward(self) -> float | None:
         self._batch.finish()
-        return self.episode.reward
+        return training_reward(self.episode)
 
     async def _act(self, action: Any) -> str:
         # A failure is kept for get_reward: trl would show an exception to the model, and train on.
@@ -118,9 +119,9 @@ class _Batch:
         self.error: Exception | None = None  # the first that a tool call of this batch met
         self._rows: list[dict[str, Any]] = []
         self._playing: list[DrivenEpisode] = []
-        adapter = connected(envs)[1].pool.adapter
-        self._batches = Batches(trainer, adapter.volatile)
-        self.render = adapter.render
+        connection = connected(envs)[1]
+        self._batches = Batches(trainer, connection.rules)
+        self.render = connection.pool.adapter.render
         shim.around_tool_batches(trainer, self._expect, self._failed)
         shim.unscore(trainer, self._failed)
 
@@ -150,6 +151,7 @@ class _Batch:
             thread, connection = connected(self.envs)
             episodes = [thread.run(each.finish) for each in self._playing]
             self._playing = []
+            thread.run(side_by_side, [connection.scoring.apply(each) for each in episodes])
             self._batches.end(episodes, connection)
 
     def _abandon(self) -> None:
@@ -161,7 +163,7 @@ class _Batch:
 
     def _failed(self, inputs: object) -> list[bool]:
         rows = self.trainer.environments
-        return [type(each) is self.kind and has_failed(each.episode) for each in rows]
+        return [type(each) is self.kind and is_left_out(each.episode) for each in rows]
 
 
 async def _start_all(connection: Connection, jobs: Mapping[DrivenEpisode, Job]) -> None:

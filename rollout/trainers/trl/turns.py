@@ -16,6 +16,7 @@ from ...episodes.batch_queue import Batch, BatchQueue, answer
 from ...episodes.episode import Episode, Job
 from ...episodes.runner import Runner
 from ...episodes.scheduler import Scheduler
+from ...episodes.scoring import Scoring
 
 GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
 
@@ -40,10 +41,12 @@ class Turns:
         turn: Turn = await self._queue.ask(prompt)
         return turn
 
-    def play(self, runner: Runner, jobs: Sequence[Job], size: int) -> list[Episode]:
+    def play(
+        self, runner: Runner, scoring: Scoring, jobs: Sequence[Job], size: int
+    ) -> list[Episode]:
         """The episodes, in the order of the jobs. `size` is how many can be in play at once."""
         thread, took = self._thread, 0.0
-        self._scheduler = Scheduler(runner, [], self._fail, self._queue.wake)
+        self._scheduler = Scheduler(runner, scoring, [], self._fail, self._queue.wake)
         try:
             thread.call(self._start, jobs)
             while True:
@@ -73,9 +76,13 @@ class Turns:
 
     async def _next_batch(self, size: int, wait: float) -> Batch[list[int]]:
         """Empty once every episode has ended."""
-        batch = await self._queue.take(
-            lambda: 0 if self._failure else min(len(self._scheduler.playing), size), wait
-        )
+
+        def full() -> int:
+            # While the last ones are being scored it waits, for a turn that never comes.
+            playing = self._scheduler.playing or min(len(self._scheduler.unfinished), 1)
+            return 0 if self._failure else min(playing, size)
+
+        batch = await self._queue.take(full, wait)
         if self._failure:
             raise self._failure
         return batch

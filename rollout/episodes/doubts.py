@@ -1,0 +1,229 @@
+"""Reasons to distrust a mean, found in the episodes that it was taken over."""
+
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from rollout_transports.errors import how_to_set
+
+from .episode import Episode, Job
+from .replies import Replies
+from .rules import FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
+
+KINDS = (
+    *("identical_tasks", "forfeits", "failures", "restarts", "unrewarded"),
+    *("no_steps", "shared_state", "unequal_group"),
+)
+_UNEQUAL = "unequal_group"
+_OTHER_STARTS = "started from different observations"
+_SOME = 0.05
+_MANY = 0.2
+_FEWEST_FORFEITS = 3  # to say that they outscore the rest
+_FEWEST_IN_TRAINING = 20  # episodes, before a share is worth a warning
+
+
+class Doubt(dict[str, str]):
+    """A reason to distrust a score. It is a dict, so it is JSON as it stands."""
+
+    @property
+    def kind(self) -> str:
+        """A name that programs can test, such as `"forfeits"`."""
+        return self["kind"]
+
+    @property
+    def message(self) -> str:
+        """The counts, and the setting that fixes it."""
+        return self["message"]
+
+
+class Doubts:
+    """Observes the episodes of one policy on one env, in bounded memory."""
+
+    def __init__(self, volatile: Collection[str], *, grouped: bool, training: bool = False) -> None:
+        self.replies = Replies(volatile)
+        self.counts: Counter[str] = Counter()
+        self._grouped = grouped
+        self._training = training
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._failures: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+        self._lowest, self._highest = math.inf, -math.inf
+
+    def observe(self, job: Job, episode: Episode) -> None:
+        counts, reward = self.counts, episode.reward
+        counts["episodes"] += 1
+        counts["restarts"] += episode.attempts > 1
+        if episode.outcome in FINISHED and episode.first is not None:
+            self.replies.add(job, episode, grouped=self._grouped)
+        if has_failed(episode):
+            kind = "failures"
+            self._failures[failure_of(episode)] += 1
+            self._examples.setdefault(kind, why_failed(episode) or "")
+        elif never_began(episode):
+            kind = "no_steps"
+        elif is_forfeit(episode):
+            kind = "forfeits"
+            self._examples.setdefault(kind, _said(episode))
+        else:
+            kind = "unrewarded" if reward is None else "played"
+        counts[kind] += 1
+        if reward is not None:
+            counts["scored"] += 1
+            self._totals[kind] += reward
+            self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
+
+    def found(self, others: Iterable["Doubts"] = ()) -> list[Doubt]:
+        """`others` played the same tasks, and may have shown a difference between them."""
+        differ = any(each.replies.tasks_differ for each in (self, *others))
+        found = {
+            "identical_tasks": None if differ else self._identical_tasks(),
+            "shared_state": self._shared_state(),
+            _UNEQUAL: self._unequal_group(),
+        }
+        if self.counts["episodes"] >= (_FEWEST_IN_TRAINING if self._training else 1):
+            found |= {
+                "forfeits": self._forfeits(),
+                "failures": self._failed(),
+                "restarts": self._restarts(),
+                "unrewarded": self._unrewarded(),
+                "no_steps": self._no_steps(),
+            }
+        return [Doubt(kind=kind, message=message) for kind, message in found.items() if message]
+
+    def reach(self, kind: str) -> float:
+        """How far the episodes behind a doubt could move the mean."""
+        spread = max(self._highest, 0) - min(self._lowest, 0)
+        return (spread or 1) * self._share(kind)
+
+    def _share(self, kind: str) -> float:
+        return self.counts[kind] / self.counts["episodes"]
+
+    def _of_all(self, kind: str) -> str:
+        return f"{self.counts[kind]:,} of {self.counts['episodes']:,} episodes"
+
+    def _identical_tasks(self) -> str | None:
+        if not (copies := self.replies.copies()):
+            return None
+        return (
+            f"the tasks all start alike, and {copies:,} that were compared went the same way, so "
+            "they may be copies of one. The env may ignore the seed or know an argument by another "
+            "name: give tasks that it takes (--tasks, --reset)"
+        )
+
+    def _shared_state(self) -> str | None:
+        if field := self.replies.jumping:
+            return (
+                f"{field[:100]!r} jumps from step to step, as if sessions shared one env. Have the "
+                "server build one for each session, or use --concurrency 1"
+            )
+        if carried := self.replies.carried_over():
+            what, fresh, reused = carried
+            return (
+                f"{what[:100]} was the same in all {fresh:,} episodes on a new socket and in none "
+                f"of the {reused:,} on a reused one, as if something outlived the reset. Fix the "
+                "env, or use --no-reuse (reuse=False)"
+            )
+        return None
+
+    def _unequal_group(self) -> str | None:
+        if not self.replies.unequal:
+            return None
+        step, field = self.replies.unequal
+        how = "got different replies to the same actions" if step else _OTHER_STARTS
+        return (
+            f"members of one group {how} (in {field[:200]!r}), so they are different problems; "
+            "make the env's reset honour its seed, or declare the field volatile (--volatile) if "
+            "it is only a clock or an id"
+        )
+
+    def _forfeits(self) -> str | None:
+        forfeits, played, totals = self.counts["forfeits"], self.counts["played"], self._totals
+        ours, theirs = totals["forfeits"] / (forfeits or 1), totals["played"] / (played or 1)
+        outscore = min(forfeits, played) >= _FEWEST_FORFEITS and ours > theirs
+        if not outscore and self._share("forfeits") < _MANY:
+            return None
+        more = f", and score {ours:.3g} where those played score {theirs:.3g}" * outscore
+        return (
+            f"{self._of_all('forfeits')} ended with no valid action{more}. Fix the prompt, or "
+            "price it with --forfeit-reward (unfinished_reward= in TRL). "
+            + self._examples["forfeits"]
+        )
+
+    def _failed(self) -> str | None:
+        if self._share("failures") < _SOME:
+            return None
+        kinds = ", ".join(f"{count:,} {name}" for name, count in self._failures.most_common())
+        fix = "Fix the cause and use --retry-failed"
+        if self._failures.keys() & {"env_error", "timeout"}:
+            fix = (
+                "The env or the action may be at fault; if it is the action, a penalty scores "
+                f"it ({how_to_set('penalty', 'penalty=')})"
+            )
+        elif self._failures.keys() == {"unscored"}:
+            fix = "Fix the score or the env; `rollout rescore` needs no new episodes"
+        return (
+            f"{self._of_all('failures')} have no score ({kinds}), and the mean leaves them out. "
+            f"{fix}. The first: {self._examples['failures'][:300]}"
+        )
+
+    def _restarts(self) -> str | None:
+        if self._share("restarts") <= _SOME:
+            return None
+        return (
+            f"{self._of_all('restarts')} were started again, which favours short ones. Make the "
+            "env honour its seed so that it can be replayed, or use --resume attach"
+        )
+
+    def _unrewarded(self) -> str | None:
+        unpaid, scored = self.counts["unrewarded"], self.counts["scored"]
+        if self._training or not (unpaid and self.counts["played"]):
+            return None
+        total = sum(self._totals.values())
+        return (
+            f"{self._of_all('unrewarded')} finished with no reward. The mean is "
+            f"{total / scored:.4g} without them, and {total / (scored + unpaid):.4g} if they count "
+            f"as 0 ({how_to_set('missing_reward', 'missing_reward=')})"
+        )
+
+    def _no_steps(self) -> str | None:
+        if self._share("no_steps") < _SOME:
+            return None
+        return (
+            f"{self._of_all('no_steps')} were done at the reset, so the policy never played. Read "
+            "the first observation for the env's reason, such as a missing key, and check --reset"
+        )
+
+
+def _said(episode: Episode) -> str:
+    info = episode.last_decision and episode.last_decision.info
+    text = info.get("text") if isinstance(info, dict) else None
+    return (
+        f"The first: {episode.error!s:.200}" if text is None else f"The first reply: {text!r:.200}"
+    )
+
+
+class Warner:
+    """In training, each kind of doubt is one warning, and so is the first error of a policy."""
+
+    def __init__(self, volatile: Collection[str], *, grouped: bool) -> None:
+        self._doubts = Doubts(volatile, grouped=grouped, training=True)
+        self._warned: set[str] = set()
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return self._doubts.found()
+
+    def observe(self, job: Job, episode: Episode) -> None:
+        self._doubts.observe(job, episode)
+        count, replies = self._doubts.counts["episodes"], self._doubts.replies
+        if count % _FEWEST_IN_TRAINING == 0 or (replies.unequal and _UNEQUAL not in self._warned):
+            for each in self.doubts:
+                self._warn(each.kind, each.message)
+        if episode.outcome == "policy_error" or (has_failed(episode) and episode.score_errors):
+            self._warn(failure_of(episode), why_failed(episode))
+
+    def _warn(self, kind: str, message: str | None) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(f"{kind}: {message}", stacklevel=1)

@@ -1,0 +1,173 @@
+"""The rules that episodes are played under, what counts as failed, and the failure budget."""
+
+import traceback
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from rollout_transports.errors import (
+    RolloutError,
+    TooManyFailures,
+    UsageError,
+)
+
+from ..pool.arguments import require_counts
+from .blame import blame_for
+from .episode import EndEpisode, Episode, Job, Outcome
+
+FINISHED = ("done", "truncated")
+"""The outcomes of an episode that was played to its end."""
+MAX_FAILURE_RATE = 0.8
+RESTARTS = 5
+REWARD = "reward"
+"""The key of the reward among an episode's `score_errors`."""
+
+_WINDOW = 50
+_MAX_ERROR_CHARACTERS = 4000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How episodes are played. `collect` explains those with no docstring."""
+
+    max_steps: int | None = None
+    restarts: int = RESTARTS
+    penalty: float | None = None
+    policy_timeout: float | None = None
+    unfinished_reward: float | None = None
+    """Added to a truncated episode. Left unscored, giving up would never be trained away."""
+    meta: tuple[str, ...] = ()
+    reads: tuple[str, ...] = ()
+    """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
+
+    def __post_init__(self) -> None:
+        require_counts(max_steps=self.max_steps)
+        if self.restarts < 0:
+            raise UsageError(f"restarts is {self.restarts}; use 0 or more")
+        seconds = self.policy_timeout
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise UsageError(f"policy_timeout is {seconds!r}; use seconds, more than 0")
+
+    def job(self, task: Mapping[str, Any], task_index: int, sample: int) -> Job:
+        if not self.meta:
+            return Job(task, task_index, sample)
+        sent = {key: value for key, value in task.items() if key not in self.meta}
+        return Job(sent, task_index, sample, {key: task[key] for key in self.meta if key in task})
+
+    def charge(self, episode: Episode) -> None:
+        """Set what the way that it ended costs. `Scoring` then scores one that finished."""
+        if episode.outcome not in FINISHED:
+            episode.reward = self.penalty_for(episode.error) if episode.last_decision else None
+        elif episode.outcome == "truncated":
+            given = episode.error.reward if isinstance(episode.error, EndEpisode) else None
+            parts = [each for each in (given, self.unfinished_reward) if each is not None]
+            episode.bonus = sum(parts) if parts else None
+
+    def penalty_for(self, error: Exception | None) -> float | None:
+        """What a step that ended in this error costs its episode."""
+        blame = blame_for(error)
+        return self.penalty if blame and blame.penalised else None
+
+
+class Scored(Protocol):
+    """An episode, or its stored row."""
+
+    @property
+    def outcome(self) -> Outcome | None: ...
+
+    @property
+    def reward(self) -> float | None: ...
+
+    @property
+    def score_errors(self) -> Mapping[str, str]: ...
+
+    @property
+    def last_decision(self) -> object: ...
+
+
+def has_failed(episode: Scored) -> bool:
+    """Whether it broke off without a score, or could not be scored. A penalty is a score."""
+    unscorable = episode.outcome not in (None, *FINISHED) or REWARD in episode.score_errors
+    return unscorable and episode.reward is None
+
+
+def failure_of(episode: Scored) -> str:
+    return "unscored" if episode.outcome in FINISHED else str(episode.outcome)
+
+
+def is_forfeit(episode: Scored) -> bool:
+    """Whether it ended on a turn of the policy's that made no step."""
+    return episode.outcome == "truncated" and episode.last_decision is not None
+
+
+def is_penalised(episode: Scored) -> bool:
+    return episode.outcome not in FINISHED and episode.reward is not None
+
+
+def reaches(value: float | None, least: float) -> bool:
+    """Allows for rounding: ten rewards of 0.1 sum to under 1."""
+    return value is not None and value >= least - 1e-9 * abs(least)
+
+
+def never_began(episode: Episode) -> bool:
+    return episode.first is not None and episode.first.done and not episode.steps
+
+
+def is_left_out(episode: Episode) -> bool:
+    """Whether training must leave it out of both the loss and the baseline."""
+    return has_failed(episode) or never_began(episode)
+
+
+def training_reward(episode: Episode) -> float | None:
+    """One that finished unpaid counts as 0, or a group's lone win would have nothing to beat."""
+    if is_left_out(episode):
+        return None
+    return 0.0 if episode.reward is None and episode.outcome else episode.reward
+
+
+def error_text(error: BaseException) -> str:
+    """With the line that raised it, unless it is one of ours, which explain themselves."""
+    if isinstance(error, StoredError):
+        return str(error)
+    text = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
+    frames = [] if isinstance(error, RolloutError) else traceback.extract_tb(error.__traceback__)
+    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+
+
+class StoredError(Exception):
+    """An error of which only the `error_text` was kept."""
+
+
+class FailureBudget:
+    """Raises `TooManyFailures` when too many of the last 50 episodes have failed."""
+
+    def __init__(self, max_failure_rate: float, *, training: bool = False) -> None:
+        if not 0 <= max_failure_rate <= 1:
+            raise UsageError(f"max_failure_rate is {max_failure_rate}; use a share from 0 to 1")
+        self._training = training
+        self._most = max_failure_rate * _WINDOW
+        self._recent: deque[str | None] = deque(maxlen=_WINDOW)
+
+    def observe(self, job: Job, episode: Episode) -> None:
+        self.spend(episode)
+
+    def spend(self, episode: Episode) -> None:
+        failure = failure_of(episode) if has_failed(episode) else None
+        if self._training and never_began(episode):
+            failure = "no_steps"
+        self._recent.append(failure)
+        if failure is None or len(self._recent) < _WINDOW:
+            return
+        failures = Counter(filter(None, self._recent))
+        if failures.total() > self._most:
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in failures.most_common())
+            raise TooManyFailures(
+                f"stopped because {failures.total()} of the last {_WINDOW} episodes failed "
+                f"({counts}). The latest: {why_failed(episode) or 'the env was done at its reset'}"
+            )
+
+
+def why_failed(episode: Episode) -> str | None:
+    return episode.score_errors.get(REWARD, error_text(episode.error) if episode.error else None)

@@ -1,0 +1,40 @@
+"""Which stored episodes are to be played again."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from rollout_transports.errors import UsageError
+
+from ..episodes.rules import failure_of, has_failed, is_penalised
+from .format import Row
+
+_WORDS = ("penalised", "timeout", "env_error", "policy_error", "lost", "unscored")
+_NUMBERED = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*))?")
+
+
+@dataclass(frozen=True)
+class Retry:
+    failed: bool = False
+    names: frozenset[str] = frozenset()
+
+    @classmethod
+    def parse(cls, failed: bool, names: str | Iterable[str | int]) -> Self:
+        given = frozenset(map(str, [names] if isinstance(names, str | int) else names))
+        for name in given:
+            if name not in _WORDS and not _NUMBERED.fullmatch(name):
+                raise UsageError(
+                    f"cannot tell which episodes {name[:100]!r} means; use {', '.join(_WORDS)}, "
+                    "a task's index such as 7, or 7.0 for its first sample"
+                )
+        return cls(failed, given)
+
+    def wants(self, row: Row) -> bool:
+        """Never one that earned its score, since replaying the worst would raise the mean."""
+        if not (has_failed(row) or is_penalised(row)):
+            return False
+        names = {failure_of(row), str(row.task_index), f"{row.task_index}.{row.sample}"}
+        if is_penalised(row):
+            names.add("penalised")
+        return (self.failed and has_failed(row)) or not self.names.isdisjoint(names)
