@@ -55,7 +55,11 @@ _OF_POLICY = {
 
 @click.command("run")
 @click.option("--policy", metavar="MODULE:FUNCTION", help="Or random, or a builtin env's: best.")
-@click.option("--tasks", metavar="FILE", help="Reset arguments, as JSON Lines or a JSON array.")
+@click.option(
+    "--tasks",
+    metavar="FILE",
+    help="Reset arguments: JSON Lines, JSON, CSV, TSV, Parquet, or hf:OWNER/NAME[:CONFIG][@SPLIT].",
+)
 @click.option("--split", metavar="NAME", help="Take the tasks from the server's Task API.")
 @click.option(
     "--episodes",

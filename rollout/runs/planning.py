@@ -32,7 +32,9 @@ from .sweep_file import (
     read_sweep_file,
     unknown_key,
 )
-from .tasks import checked_json, choose_tasks
+from .task_sources import located
+from .task_values import checked_json
+from .tasks import choose_tasks
 
 MAX_CELLS = 1000
 
@@ -114,7 +116,7 @@ def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
 def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvSpec:
     checked_json(table.reset, "reset")
     tasks = choose_tasks(
-        tasks=folder / table.tasks if isinstance(table.tasks, str) else table.tasks,
+        tasks=located(table.tasks, folder),
         split=table.split,
         episodes=table.episodes,
         first_seed=table.first_seed,

@@ -20,7 +20,8 @@ from rollout_transports.errors import UsageError
 from ..agents.options import ModelOptions
 from ..episodes.scoring import MAX_FAILURE_RATE
 from .env_table import Count, EnvKeys, Names, Seconds, Table
-from .tasks import MAX_TASKS, as_text, read_bytes
+from .tasks import MAX_TASKS
+from .user_files import read_text
 
 DEFAULT_CONCURRENCY = 32
 DEFAULT_MAX_STEPS = 1000  # some envs never end an episode
@@ -79,7 +80,7 @@ class SweepFile(Playing):
 
 def read_sweep_file(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(as_text(read_bytes(path, MAX_FILE_BYTES), path))
+        return tomllib.loads(read_text(path, MAX_FILE_BYTES))
     except UsageError:
         raise
     except ValueError as error:

@@ -1,13 +1,11 @@
-"""Tasks, which are reset arguments: from seeds, from a list or a file, or from a server's split."""
+"""Tasks, which are reset arguments: from seeds, a list, a file or a table, or a server's split."""
 
 import hashlib
-import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic_core import from_json
@@ -16,12 +14,17 @@ from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
 
 from ..episodes.group import with_seed
+from .spool import Spool
+from .task_json import FORM
+from .task_sources import read_tasks
+from .task_values import Rows, task_line
+from .user_files import MAX_TASK_CHARS, TOO_LONG
 
 DEFAULT_EPISODES = 100
 MAX_TASKS = 10_000_000
-MAX_FILE_BYTES = 2**30
+MAX_TOTAL_BYTES = 4 * 2**30
 
-_FORM = 'give one JSON object a line, like {"seed": 1}, or one JSON array of them'
+_LOOK_AHEAD = 10_000
 
 Task: TypeAlias = dict[str, Any]
 
@@ -48,13 +51,13 @@ class Numbered:
 
 @dataclass(frozen=True)
 class Listed:
-    """Kept as JSON lines, which take a fraction of the memory of dicts and cannot be mutated."""
+    """Kept as JSON lines, out of memory, so every iteration gives its own copy of each task."""
 
-    lines: bytes
+    lines: Spool
     count: int
 
     def __iter__(self) -> Iterator[Task]:
-        return map(from_json, io.BytesIO(self.lines))
+        return map(from_json, self.lines)
 
     def lacks_seeds(self) -> bool:
         return any("seed" not in task for task in self)
@@ -83,20 +86,22 @@ def choose_tasks(
     split: str | None,
     episodes: int | None,
     first_seed: int | None,
+    meta: Collection[str] = (),
 ) -> TaskSet | Split:
-    """`episodes` is the number of seeds, or takes that many from the start of the other sources."""
+    """`episodes` is the number of seeds, or takes that many from the start of the other sources.
+
+    `meta` names the columns that will not be sent to the env. The tasks still hold them.
+    """
     if sum(source is not None for source in (tasks, split, first_seed)) > 1:
         raise UsageError("tasks, a split and a first seed are three sources of tasks; give one")
     if split is not None:
+        _Columns(meta).see(["split", "index"]).check("a split's tasks")
         return Split(split, episodes)
     if tasks is None:
+        _Columns(meta).see(["seed"]).check("tasks that are only seeds")
         return Numbered("seed", first_seed or 0, episodes or DEFAULT_EPISODES, {})
-    if isinstance(tasks, str | PathLike):
-        return _listed(str(tasks), _read(Path(tasks)), episodes)
-    if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable):
-        raise UsageError("tasks is a file or a list of reset arguments, such as [{'seed': 1}]")
-    placed = ((f"item {number}", task) for number, task in enumerate(tasks, 1))
-    return _listed("tasks", placed, episodes)
+    source = str(tasks) if isinstance(tasks, str | PathLike) else "tasks"
+    return _listed(source, read_tasks(tasks, whole=episodes is None), episodes, meta)
 
 
 def seeded(task: Task, index: int) -> Task:
@@ -108,68 +113,45 @@ def _canonical(task: Task) -> str:
     return json.dumps(task, sort_keys=True)
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """A user's file, which may be a pipe."""
-    data = io.BytesIO()
-    try:
-        with path.open("rb") as file:
-            while data.tell() <= limit and (chunk := file.read(2**20)):
-                data.write(chunk)
-    except OSError as error:
-        raise UsageError(f"cannot read {path} ({error.strerror}); check the path") from None
-    if data.tell() > limit:
-        raise UsageError(f"{path} is over {limit // 2**20:,} MiB; split it up")
-    return data.getvalue()
-
-
-def as_text(raw: bytes, path: Path, line: int = 1) -> str:
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line += raw.count(b"\n", 0, error.start)
-        raise UsageError(f"{path} line {line} is not UTF-8; save the file as UTF-8") from None
-
-
-def checked_json(value: Mapping[str, Any], where: str) -> bytes:
-    try:
-        encoded = encode(dict(value))
-        from_json(encoded)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{where} cannot be sent ({error}); use plain JSON values, nested under 200 deep"
-        ) from None
-    return encoded
-
-
-def _listed(source: str, tasks: Iterable[tuple[str, Any]], limit: int | None) -> Listed:
-    lines, count = io.BytesIO(), 0
-    for count, (place, task) in enumerate(itertools.islice(tasks, limit), 1):
+def _listed(source: str, rows: Rows, limit: int | None, meta: Collection[str]) -> Listed:
+    lines, count, columns = Spool(), 0, _Columns(meta)
+    for count, (place, task) in enumerate(itertools.islice(rows, limit), 1):
         if not isinstance(task, Mapping):
-            raise UsageError(f"{source} {place} is not an object; {_FORM}")
-        if count > MAX_TASKS:
-            raise UsageError(f"{source} has over {MAX_TASKS:,} tasks; set a number of episodes")
-        lines.write(checked_json(task, f"{source} {place}") + b"\n")
+            raise UsageError(f"{source} {place} is not an object; give {FORM}")
+        if count > MAX_TASKS or lines.size > MAX_TOTAL_BYTES:
+            raise UsageError(
+                f"{source} has over {MAX_TASKS:,} tasks or {MAX_TOTAL_BYTES // 2**30} GiB of them; "
+                "set a number of episodes"
+            )
+        if len(line := task_line(task, f"{source} {place}", meta)) > MAX_TASK_CHARS:
+            raise UsageError(f"{source} {place} {TOO_LONG}")
+        lines.append(line)
+        columns.see(task)
     if not count:
-        raise UsageError(f"{source} holds no task; {_FORM}")
-    return Listed(lines.getvalue(), count)
+        raise UsageError(f"{source} holds no task; give a table with a header and a row, or {FORM}")
+    # A column that few tasks have may first come after those that are played.
+    for _, task in itertools.islice(rows, _LOOK_AHEAD) if columns.missing else ():
+        columns.see(task if isinstance(task, Mapping) else ())
+    columns.check(source)
+    return Listed(lines, count)
 
 
-def _read(path: Path) -> Iterator[tuple[str, Any]]:
-    raw = read_bytes(path, MAX_FILE_BYTES)
-    if raw.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
-        for number, task in enumerate(_parse(as_text(raw, path), path, 1), 1):
-            yield f"item {number}", task
-        return
-    for number, line in enumerate(raw.splitlines(), 1):
-        if (text := as_text(line, path, number)).strip():
-            yield f"line {number}", _parse(text, path, number)
+class _Columns:
+    """Looks for the `meta` columns, and keeps some of the others to show."""
 
+    def __init__(self, meta: Collection[str]) -> None:
+        self.missing = set(meta)
+        self._seen: dict[str, None] = {}
 
-def _parse(text: str, path: Path, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line, problem = line + error.lineno - 1, f"{error.msg}, column {error.colno}"
-    except (ValueError, RecursionError):
-        problem = "a number is too long, or the nesting too deep"
-    raise UsageError(f"{path} line {line} is not JSON ({problem}); {_FORM}")
+    def see(self, names: Iterable[str]) -> "_Columns":
+        if self.missing:
+            self.missing.difference_update(names)
+            self._seen |= dict.fromkeys(names if len(self._seen) < 100 else ())
+        return self
+
+    def check(self, source: str) -> None:
+        if self.missing:
+            raise UsageError(
+                f"meta names {min(self.missing)!r}, which is not a column of {source}; "
+                f"the columns are: {', '.join(map(str, self._seen)) or 'none'}"
+            )

@@ -1,8 +1,16 @@
+import datetime
+import hashlib
 import itertools
+import json
+import os
+import sys
+import threading
+import tracemalloc
 
 import pytest
 
 from rollout import UsageError, run
+from rollout.runs.tasks import choose_tasks
 from tests.support import history
 from tests.support.processes import Server
 from tests.support.runs import adding, rows
@@ -37,10 +45,10 @@ async def test_a_file_as_people_save_it_is_the_same_run_as_a_clean_list(text, tm
         (b'{"seed": 1}\n7\n', "line 2 is not an object"),
         (b'[\n{"seed": 1},\n{seed: 2}\n]', "line 3 is not JSON"),
         (b'[{"seed": 1}, "two"]', "item 2 is not an object"),
-        (b'{}\n{"seed": NaN}', "line 2 cannot be sent"),
+        (b'{}\n{"seed": NaN}', "line 2, column 'seed' cannot be sent"),
         (b'{}\n{"a": "caf\xe9"}', "line 2 is not UTF-8"),
         ('{"seed": 1}'.encode("utf-16"), "line 1 is not UTF-8"),
-        (b'{"a":' * 300 + b"1" + b"}" * 300, "line 1 cannot be sent"),
+        (b'{"a":' * 300 + b"1" + b"}" * 300, "line 1, column 'a' cannot be sent"),
         (b"[" * 100_000, "line 1 is not JSON"),
         (b"\n\n", "holds no task"),
     ],
@@ -51,6 +59,178 @@ async def test_a_bad_file_is_named_with_its_line_before_any_episode(content, mes
     with pytest.raises(UsageError, match=f"tasks.jsonl {message}"):
         await run(tasks=path, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def chosen(tasks, **options):
+    return choose_tasks(
+        tasks=tasks, **{"split": None, "episodes": None, "first_seed": None} | options
+    )
+
+
+def saved(tmp_path, content, name="tasks.csv"):
+    (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+SHEET = [
+    {"seed": 1, "id": "007", "note": 'a, "b";\nc', "weight": 0.5, "hard": True},
+    {"seed": 2, "id": "12", "weight": 2.0, "hard": False},
+]
+COMMAS = 'seed,id,note,weight,hard\n1,007,"a, ""b"";\nc",0.5,TRUE\n2,12,,2,false\n'
+SEMICOLONS = 'seed;id;note;weight;hard\r\n1;007;"a, ""b"";\nc";0,5;TRUE\r\n2;12;;2;FALSE\r\n'
+TABS = 'seed\tid\tnote\tweight\thard\n1\t007\t"a, ""b"";\nc"\t0.5\tTRUE\n2\t12\t\t2\tFALSE'
+
+
+@pytest.mark.parametrize("name", ["tasks.csv", "tasks.TSV", "tasks"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        COMMAS,
+        f"\ufeff\r\n{COMMAS},,,,\n\n",
+        SEMICOLONS,
+        f"\ufeffsep=;\r\n{SEMICOLONS}",
+        TABS,
+        ',seed,id,note,weight,hard\n0,1.0,007,"a, ""b"";\nc",0.5,True\n1,2.0,12,,2.0,False\n',
+        'seed, id, note, weight, hard\n1, 007, "a, ""b"";\nc", .5, true\n2, 12, , 2, false\n',
+    ],
+)
+def test_a_sheet_as_people_save_it_gives_the_same_tasks(text, name, tmp_path):
+    assert json.dumps(list(chosen(saved(tmp_path, text, name)))) == json.dumps(SHEET)
+
+
+@pytest.mark.parametrize(
+    "text", [f"Tasks\n\n{COMMAS}", f"Tasks,,,,\n,,,,\n{COMMAS}", f"Tasks, May\n\n{SEMICOLONS}"]
+)
+def test_a_title_is_skipped_with_a_warning(text, tmp_path):
+    with pytest.warns(UserWarning, match="row 3 is read as the header"):
+        assert list(chosen(saved(tmp_path, text))) == SHEET
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("x\n42\nParis\nRome", ["42", "Paris", "Rome"]),
+        ("x:text\n1.10\n2", ["1.10", "2"]),
+        (f"x\n{10**30}\n-1\nNaN", [10**30, -1, None]),
+        ("x\nNA\nEU\nx", ["NA", "EU", "x"]),
+        ("x\n1.234\n1e3", [1.234, 1000.0]),
+        ("x;y\n1,234;a\n0,5;b", [1.234, 0.5]),
+        ("x\nHello; world\n  indented\nbye", ["Hello; world", "  indented", "bye"]),
+        ("x\n01/02/2024\n1.2.3", ["01/02/2024", "1.2.3"]),
+        ("x\n" + "a" * 200_000, ["a" * 200_000]),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_column_has_one_type(text, values, tmp_path):
+    assert repr([task.get("x") for task in chosen(saved(tmp_path, text))]) == repr(values)
+
+
+def test_taking_fewer_rows_changes_no_type(tmp_path):
+    assert list(chosen(saved(tmp_path, "id\n12\n007"), episodes=1)) == [{"id": "12"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('a,b\n1,"x\ny"\n\n2,y\nn/a,z', "row 5, column 'a': 'n/a' is not a number.*'a:text'"),
+        ('a,b\n"1,234",x', "row 2, column 'a': '1,234' is not a plain number"),
+        ("a\tb\n0,5\tx", "row 2, column 'a': '0,5' is not a plain number"),
+        ("a;b\n1.234;x", "row 2, column 'a': '1.234' is not a plain number"),
+        ("a;b\n0.5;x\n0,5;y", "row 3, column 'a': '0,5' is not a plain number"),
+        ("a\n12%", "row 2, column 'a': '12%' is not a plain number"),
+        ("a\ntrue\nfalse\nmaybe", "row 4, column 'a': 'maybe' is not TRUE or FALSE"),
+        ("a\n1e999", "row 2, column 'a' cannot be sent"),
+        ("a,b\n1,2\n3,4,5", "row 3, column 3 has no name"),
+        ("a,b\n1,2\n3", "row 3 has 1 of the header's 2 cells"),
+        ('a,b\n1,"2\n3,4', "row 2 is not CSV"),
+        ("a,a\n1,2", "row 1 has two columns named 'a'"),
+        ("1,2\n3,4", "row 1 has 1 for a column's name"),
+        ("a,b\n", "holds no task"),
+        (b"a\ncaf\xe9", "line 2 is not UTF-8"),
+        (b"PK\x03\x04", "is a workbook"),
+    ],
+)
+def test_a_bad_cell_is_named_by_row_and_column(content, message, tmp_path):
+    with pytest.raises(UsageError, match=f"tasks.csv {message}"):
+        chosen(saved(tmp_path, content))
+
+
+def test_a_meta_cell_that_is_not_json_is_left_out(tmp_path):
+    path = saved(tmp_path, '{"a": NaN, "b": [NaN], "c": null}\n{"a": 1}', "tasks.jsonl")
+    assert list(chosen(path, meta=["a", "b"])) == [{"b": [None], "c": None}, {"a": 1}]
+    task = {"day": datetime.date(2024, 1, 2), "image": b"\x89"}
+    assert list(chosen([task], meta=["image"])) == [{"day": "2024-01-02"}]
+    with pytest.raises(UsageError, match=r"item 1, column 'image' cannot be sent.*--meta"):
+        chosen([task])
+
+
+def test_meta_must_name_a_column():
+    sparse = [{"seed": 1}, {"seed": 2, "topic": "a"}]
+    assert chosen(sparse, episodes=1, meta=["topic"]).count == 1
+    for tasks, split, columns in [
+        (sparse, None, "seed, topic"),
+        (None, None, "seed"),
+        (None, "test", "split, index"),
+    ]:
+        with pytest.raises(UsageError, match=f"'topc'.* the columns are: {columns}$"):
+            chosen(tasks, split=split, meta=["topc"])
+
+
+def test_the_digest_that_stored_runs_resume_by_stays_the_same():
+    expected = hashlib.sha256(b'{"a": null, "b": 1.0}{"c": "\\u00e9"}').hexdigest()
+    assert chosen([{"b": 1.0, "a": None}, {"c": "é"}, {}]).digest(2) == expected
+
+
+LARGE = [{"seed": seed, "text": "é" + "x" * 4000} for seed in range(3000)]
+
+
+@pytest.mark.parametrize("form", ["lines", "array", "csv"])
+def test_a_large_pipe_takes_little_memory_and_has_many_readers(form, tmp_path):
+    content = {
+        "lines": "\n".join(map(json.dumps, LARGE)),
+        "array": json.dumps(LARGE, indent=1),
+        "csv": "seed,text\n" + "".join("{seed},{text}\n".format(**task) for task in LARGE),
+    }[form].encode()
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
+    tracemalloc.start()
+    try:
+        tasks = chosen(pipe)
+        assert all(a == b == c for a, b, c in zip(tasks, tasks, LARGE, strict=True))
+        assert tracemalloc.get_traced_memory()[1] < len(content) / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_error_far_into_an_array_has_its_line_and_column(tmp_path):
+    for indent in (None, 1):
+        text = json.dumps(LARGE[:300], indent=indent).replace('"seed": 250', '"seed": ?')
+        with pytest.raises(json.JSONDecodeError) as whole:
+            json.loads(text)
+        place = f"line {whole.value.lineno} is not JSON .*column {whole.value.colno}\\)"
+        with pytest.raises(UsageError, match=place):
+            chosen(saved(tmp_path, text, "tasks.json"))
+
+
+def test_a_file_past_a_limit_is_refused(tmp_path):
+    for start, repeated, message in [
+        ('{"a": "', "x", "line 1 is over 16 MiB"),
+        ('[{"a": "', "xxx", "a task is over 16 MiB"),
+        ("{}", "\n", "over 10,000,000 lines"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            chosen(path := saved(tmp_path, start + repeated * 2**24, "tasks"))
+    os.truncate(path, 2**30 + 1)
+    with pytest.raises(UsageError, match="over 1,024 MiB"):
+        chosen(path)
+
+
+def test_a_missing_reader_names_its_extra(tmp_path, monkeypatch):
+    for module in ("pyarrow", "pyarrow.parquet", "datasets"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for tasks in (saved(tmp_path, "PAR1", "tasks.parquet"), "hf:owner/name"):
+        with pytest.raises(UsageError, match=r"pip install '\.\[data\]'"):
+            chosen(tasks)
 
 
 async def test_episodes_takes_the_start_of_an_endless_iterable(tmp_path):

@@ -1,0 +1,96 @@
+"""One task as a line of JSON, or the column that prevents it."""
+
+import datetime
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from pydantic_core import from_json, to_jsonable_python
+
+from rollout_transports.errors import UsageError
+from rollout_transports.messages import encode
+
+Rows: TypeAlias = Iterator[tuple[str, Any]]
+"""What a reader yields: the place of each task, such as "line 3", and the task."""
+
+_NOT_JSON = (TypeError, ValueError, RecursionError)
+
+
+class TableRow(dict[str, Any]):
+    """It has every column of its table. None and NaN are empty cells."""
+
+
+def checked_json(value: Mapping[str, Any], where: str) -> bytes:
+    try:
+        return _json(dict(value))
+    except _NOT_JSON as error:
+        raise UsageError(
+            f"{where} cannot be sent ({error}); use plain JSON values, nested under 200 deep"
+        ) from None
+
+
+def task_line(task: Mapping[str, Any], where: str, meta: Collection[str]) -> bytes:
+    """A `meta` cell that cannot be JSON is left out."""
+    in_table = isinstance(task, TableRow)
+    if not in_table:
+        with suppress(*_NOT_JSON):
+            return _json(dict(task))
+    cells = {}
+    for column, value in task.items():
+        try:
+            cell = _plain(value, nan_is_empty=in_table or column in meta)
+            if isinstance(cell, dict | list | float):
+                _json({column: cell})
+        except _NOT_JSON as error:
+            if column in meta:
+                continue
+            raise UsageError(
+                f"{where}, column {column!r} cannot be sent ({error}); use plain JSON values, "
+                "nested under 200 deep, or keep the column from the env with --meta (meta=)"
+            ) from None
+        if cell is not None or (value is None and not in_table):
+            cells[column] = cell
+    return checked_json(cells, where)
+
+
+def _json(value: dict[str, Any]) -> bytes:
+    encoded = encode(value)
+    from_json(encoded)
+    return encoded
+
+
+def _plain(value: Any, nan_is_empty: bool) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return None if nan_is_empty and math.isnan(value) else value
+    if isinstance(value, Mapping):
+        return {key: _plain(item, nan_is_empty) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, nan_is_empty) for item in value]
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' own empty cells
+        return None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta | UUID):
+        return to_jsonable_python(value)
+    if isinstance(value, Decimal):
+        return int(value) if value.as_tuple().exponent == 0 else _plain(float(value), nan_is_empty)
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):
+        if (kind := str(getattr(value, "dtype", ""))).endswith("64[ns]"):
+            value = value.astype(kind.replace("[ns]", "[us]"))  # or NumPy gives a bare number
+        return _plain(value.tolist(), nan_is_empty)
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+def check_names(names: list[str], where: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise UsageError(f"{where} has two columns named {name!r}; rename one")
+        seen.add(name)
