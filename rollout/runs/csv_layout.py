@@ -56,9 +56,21 @@ def _layout(sample: list[str], delimiter: str, skip: int) -> Layout | None:
     widths = [filled_width(row) for _, row in rows]
     width = max(*statistics.multimode(widths), min(2, max(widths)))
     at = next(index for index, each in enumerate(widths) if each >= width)
+    if width == 1:
+        at = _below_title(rows)
     below = [len(row) == len(rows[at][1]) for _, row in rows[at + 1 :]]
     if 2 * sum(below) <= len(below) or not all(map(_NAME.fullmatch, rows[at][1])):
         at = 0
     number, header = rows[at]
     agreeing = sum(len(row) == len(header) for _, row in rows[at:])
     return Layout(delimiter, skip, number, header, at > 0, agreeing)
+
+
+def _below_title(rows: list[tuple[int, list[str]]]) -> int:
+    """With one column, a title is told by its form: phrases, a blank row, then a bare name."""
+    for at, ((above, title), (number, row)) in enumerate(itertools.pairwise(rows[:4]), 1):
+        if " " not in title[0].strip():
+            break
+        if number > above + 1 and row[0].isidentifier():
+            return at
+    return 0

@@ -125,6 +125,12 @@ def test_a_column_has_one_type(text, values, tmp_path):
     assert repr([task.get("x") for task in chosen(saved(tmp_path, text))]) == repr(values)
 
 
+def test_one_column_may_have_a_title_or_a_blank_row(tmp_path):
+    assert list(chosen(saved(tmp_path, "word\n\nred"))) == [{"word": "red"}]
+    with pytest.warns(UserWarning, match="row 3 is read as the header"):
+        assert list(chosen(saved(tmp_path, "My tasks\n\nword\nred"))) == [{"word": "red"}]
+
+
 def test_taking_fewer_rows_changes_no_type(tmp_path):
     assert list(chosen(saved(tmp_path, "id\n12\n007"), episodes=1)) == [{"id": "12"}]
 
