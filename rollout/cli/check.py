@@ -1,6 +1,9 @@
 """`rollout check`."""
 
+import json
+from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import count
 
 import anyio
 import click
@@ -8,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rollout_envs.adapter import Adapter, action_schema
+from rollout_transports.concurrency import TaskOwner
 
 from ..episodes.named_policies import find_policy
 from ..inspection.advice import as_flags, as_python
@@ -25,6 +29,14 @@ _VERDICTS = {
     "attach": "Attach works",
 }
 _ANSWERS = {True: ("yes", "green"), False: ("no", "red"), None: ("unknown", "yellow")}
+_REWARDS = {
+    "each_step": ("each step", ""),
+    "last_step": ("only the last step", ""),
+    "running_total": ("a running total", "yellow"),
+    "none": ("none", "yellow"),
+    None: _ANSWERS[None],
+}
+_LINE_EVERY = 10  # seconds
 
 
 @click.command("check")
@@ -59,6 +71,7 @@ def command(
     """Find out what an env is and whether to trust it.
 
     One short episode is played 20 times or more, so give actions that are harmless to repeat.
+    With no action or policy, some are drawn from the env's schema.
     """
     target, *others = env.targets
     if others:
@@ -76,8 +89,7 @@ def command(
         timeouts=env.timeouts,
         max_reply_bytes=env.max_reply_bytes,
     )
-    with err.status(plain(f"Checking {target.label}")):
-        report = anyio.run(work)
+    report = anyio.run(_with_progress, work, f"Checking {target.label}")
     if report.settings and (adapter := click.get_current_context().params["adapter"]):
         report.settings.setdefault("adapter", adapter)
 
@@ -97,6 +109,27 @@ def command(
         raise SystemExit(1)
 
 
+async def _with_progress(work: Callable[..., Awaitable[CheckReport]], title: str) -> CheckReport:
+    line, tasks = title, TaskOwner()
+
+    def progress(doing: str) -> None:
+        nonlocal line
+        status.update(plain(line := f"{title}: {doing}"))
+
+    async def print_lines() -> None:
+        for seconds in count(_LINE_EVERY, _LINE_EVERY):
+            await anyio.sleep(_LINE_EVERY)
+            err.print(plain(f"{line} ({seconds:g} s)"), soft_wrap=True)
+
+    with err.status(plain(title)) as status:
+        if not err.is_terminal:
+            tasks.spawn(print_lines())
+        try:
+            return await work(progress=progress)
+        finally:
+            await tasks.aclose()
+
+
 def _findings(report: CheckReport) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
@@ -113,6 +146,9 @@ def _findings(report: CheckReport) -> Table:
     if report.dialect is not None:
         row("Action", _action_fields(report))
         row("Tools", "unknown" if report.tools is None else ", ".join(report.tools) or "none")
+    if "drawn_actions" in report.notes:
+        distinct = dict.fromkeys(json.dumps(each)[:100] for each in report.drawn_actions)
+        row("Drawn actions", ", ".join(list(distinct)[:5]) or "none", "drawn_actions")
     at_least = f"at least {report.sessions_opened}" if report.sessions_opened else "unknown"
     row("Capacity", report.capacity or at_least, "capacity")
     if report.latency:
@@ -124,6 +160,16 @@ def _findings(report: CheckReport) -> Table:
         if finding in report.notes:
             answer, style = _ANSWERS[getattr(report, finding)]
             row(label, answer, finding, style)
+    if "rewards" in report.notes:
+        answer, style = _REWARDS[report.rewards]
+        row("Rewards", answer, "rewards", style)
+    if report.score_candidates:
+        guesses = (
+            f"{spec}#PATH (not read)" if value is None else f"{spec} = {value:g}"
+            for spec, value in report.score_candidates.items()
+        )
+        row("Possible scores", "\n".join(guesses))
+        row("", "(guesses, with this episode's values; give one as --score)", style="dim")
     return table
 
 

@@ -13,7 +13,7 @@ from .findings import CheckReport
 def settings_for(
     report: CheckReport, adapter: Adapter, name: str | None, transport: str
 ) -> dict[str, Any]:
-    """`size`, `adapter`, `volatile`, `transport`, `resume` and `reuse`, where they matter."""
+    """`size`, `adapter`, `volatile`, `transport`, `resume`, `reuse` and `score`, if they matter."""
     resume = None
     if not report.replayable:
         resume = "attach" if report.attach and never_replays(adapter) else "off"
@@ -24,6 +24,7 @@ def settings_for(
         "transport": None if transport == "ws" else transport,
         "resume": resume,
         "reuse": False if report.clean_reset is False else None,
+        "score": "last" if report.rewards == "running_total" else None,
     }
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -39,6 +40,7 @@ def never_replays(adapter: Adapter) -> bool:
 def as_python(report: CheckReport) -> str:
     settings = dict(report.settings)
     name, volatile = settings.pop("adapter", None), settings.pop("volatile", None)
+    score = settings.pop("score", None)
     imports = {"rollout": {"Pool"}}
     arguments = [repr(report.endpoint), *(f"{key}={value!r}" for key, value in settings.items())]
     if report.endpoint.startswith(
@@ -60,14 +62,17 @@ def as_python(report: CheckReport) -> str:
     elif name:
         arguments.append(f"adapter={name!r}")
     lines = [f"from {module} import {', '.join(sorted(imports[module]))}" for module in imports]
-    return "\n".join([*lines, f"pool = Pool({', '.join(arguments)})"])
+    lines.append(f"pool = Pool({', '.join(arguments)})")
+    if score:
+        lines.append(f"# and give collect score={score!r}")
+    return "\n".join(lines)
 
 
 def as_flags(report: CheckReport) -> str:
     """The options for `rollout run`."""
     settings = report.settings
     words = ["--concurrency", str(settings["size"])]
-    for name in ("adapter", "transport", "resume"):
+    for name in ("adapter", "transport", "resume", "score"):
         if name in settings:
             words += [f"--{name}", settings[name]]
     for path in settings.get("volatile", ()):

@@ -1,8 +1,9 @@
 """A whole check, from first contact to the settings."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -20,7 +21,7 @@ from rollout_transports.errors import (
     UsageError,
 )
 from rollout_transports.link import MAX_REPLY_BYTES
-from rollout_transports.messages import StepResult
+from rollout_transports.messages import StepResult, decode
 
 from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
@@ -31,6 +32,8 @@ from ..pool.settings import Timeouts
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
 from .behaviour import Behaviour, replays_tools_unasked
+from .drawn import NoActions, draw_actions, those_taken
+from .ending import find_scoring
 from .findings import CheckReport
 from .probe import Probe, Recording, Trace, script_of
 from .server import fetch, find_attach, find_capacity, find_tools
@@ -51,6 +54,7 @@ async def check(
     transport: Transport = "ws",
     timeouts: Timeouts | None = None,
     max_reply_bytes: int = MAX_REPLY_BYTES,
+    progress: Callable[[str], None] | None = None,
 ) -> CheckReport:
     """Play one short episode many times over, and report what the env does.
 
@@ -58,10 +62,12 @@ async def check(
 
     Args:
         actions: Played in turn. They are repeated many times, so they should be harmless.
+            With none, no policy and no default action, some are drawn from the schema.
         policy: Chooses the actions instead, once.
         task: The reset's arguments. A seed is added.
         steps: The length of the episode.
         max_sessions: The most to hold at once, which is where the capacity probe stops.
+        progress: Called with a few words as each experiment starts.
 
     Returns:
         The findings. A server that fails is reported in their `problem`.
@@ -97,6 +103,7 @@ async def check(
         policy=policy,
         steps=steps,
         max_sessions=max_sessions,
+        progress=progress or (lambda doing: None),
     )
     try:
         async with env.open_targets() as endpoints:
@@ -118,21 +125,30 @@ class _Check:
     policy: Policy | None
     steps: int
     max_sessions: int
+    progress: Callable[[str], None]
+    drawn: Iterator[bytes] | None = None
 
     async def conduct(self, endpoint: Endpoint) -> None:
+        self.progress("finding the dialect and the schema")
         await self._identify(endpoint)
         report = self.report
         bound = min(self.max_sessions, endpoint.max_sessions or self.max_sessions)
         async with self._probe(endpoint, self.env.adapter) as probe:
             try:
+                self.progress("playing the first episode")
                 script, first = await self._first_run(probe)
+                self.progress("counting the sessions")
                 await find_capacity(probe, bound, report)
-                await Behaviour(probe, script, first, report, alone=bound == 1).examine()
+                behaviour = Behaviour(probe, script, first, report, alone=bound == 1)
+                await behaviour.examine(self.progress)
             finally:
                 report.latency = {kind: median(each) for kind, each in probe.seconds.items()}
+            self.progress("playing a longer episode for its rewards")
+            await find_scoring(probe, script, self.drawn or cycle(script), report)
             if probe.stateless:
                 report.notes["dialect"] = "over HTTP each request gets a new env: one step only"
             if self.env.is_standard:
+                self.progress("dropping a socket to attach again")
                 await find_attach(probe, report)
             else:
                 report.attach = False
@@ -216,6 +232,8 @@ class _Check:
         script = script_of(
             self.actions or ([] if default is None else [default]), self.env.adapter, self.steps
         )
+        if self.policy is None and not script:
+            return await self._drawn_run(probe)
         if self.policy is None:
             run = await probe.play(0, script)
         else:
@@ -233,6 +251,18 @@ class _Check:
             self.report.problem = f"the env took none of the actions: {replies[0].message}"
             return [], await probe.play(0, [])
         return script, run
+
+    async def _drawn_run(self, probe: Probe) -> tuple[list[bytes], Trace]:
+        report, script = self.report, []
+        try:
+            drawn = draw_actions(self.env.adapter, report)
+            script = await those_taken(probe, drawn, self.steps)
+            self.drawn, report.drawn_actions = drawn, [decode(body) for body in script]
+            note = "from the schema, so they may be poor play; give --action or --policy to choose"
+        except NoActions as why:
+            note = f"{why}; give --action or --policy"
+        report.notes["drawn_actions"] = note
+        return script, await probe.play(0, script)
 
     @asynccontextmanager
     async def _probe(self, endpoint: Endpoint, adapter: Adapter) -> AsyncIterator[Probe]:

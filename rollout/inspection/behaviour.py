@@ -39,17 +39,21 @@ class Behaviour:
         self._stepped = bool(script) or first.over
         self._random: set[Place] = set()
 
-    async def examine(self) -> None:
-        await self._repeat()
+    async def examine(self, progress: Callable[[str], None]) -> None:
+        await self._repeat(progress)
+        progress("trying other seeds")
         await self._vary_seed()
+        progress("reusing a session")
         await self._reuse()
+        progress("playing two sessions at once")
         await self._crowd()
         self._report.random_fields = paths_of(self._random)
         self._judge_replay()
 
-    async def _repeat(self) -> None:
+    async def _repeat(self, progress: Callable[[str], None]) -> None:
         started, runs = monotonic(), self._runs
         while len(runs) < (_MOST_RUNS if monotonic() - started < _SLOW else _FEWEST_RUNS):
+            progress(f"repeating the episode, run {len(runs) + 1} of up to {_MOST_RUNS}")
             runs.append(await self._play(0, pause=_PAUSE if len(runs) == 1 else 0))
         found, declared = find_volatile(runs, self._script), self._volatile
         kinds = sorted(Counter(found.values()).items())

@@ -1,9 +1,11 @@
 """What a check found."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_jsonable_python
+
+Rewards: TypeAlias = Literal["each_step", "last_step", "running_total", "none"]
 
 
 @dataclass(kw_only=True)
@@ -33,6 +35,11 @@ class CheckReport:
     random_fields: list[str] = field(default_factory=list)
     """Fields that differed between runs of one episode, and are not volatile."""
     attach: bool | None = None
+    drawn_actions: list[dict[str, Any]] = field(default_factory=list)
+    """What was played, if the actions came from the schema."""
+    rewards: Rewards | None = None
+    score_candidates: dict[str, float | None] = field(default_factory=dict)
+    """Guesses at a `score`, each with its value in one episode. `None` for a URL not read."""
     notes: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     """The options that suit this env. Those whose default suits it are left out."""

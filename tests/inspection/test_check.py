@@ -164,9 +164,15 @@ async def test_one_slot():
     assert (report.capacity, report.attach) == (1, True)
 
 
-async def test_without_actions_it_does_not_guess():
-    assert verdicts(await checked("seeded", actions=())) == (True, None, None, None)
-    assert verdicts(await checked("fixed", actions=())) == (None, None, None, None)
+async def test_without_actions_it_draws_some():
+    report = await checked("seeded", actions=())
+    assert (verdicts(report), len(report.drawn_actions)) == ((True, True, True, True), 5)
+
+
+async def test_with_no_step_it_does_not_guess():
+    options = {"actions": (), "adapter": Once()}
+    assert verdicts(await checked("seeded", **options)) == (True, None, None, False)
+    assert verdicts(await checked("fixed", **options)) == (None, None, None, False)
 
 
 async def test_actions_that_the_env_refuses_prove_nothing():

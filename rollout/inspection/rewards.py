@@ -1,0 +1,96 @@
+"""How the rewards of one episode behave, and what might be its score."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from ..pages.units import counted
+from .findings import Rewards
+from .score_fields import words_of
+
+# In a reply, "total" is as often the sum of one step's parts.
+_TOTAL = re.compile(r"_(cumulative|accumulated|running|so_far|episode)_|^_state_(.*_)?total_")
+_MOST_CANDIDATES = 6
+
+
+@dataclass
+class Payments:
+    """For each step that the env took, its reward and the fields that are named like a score."""
+
+    rewards: list[float | None] = field(default_factory=list)
+    fields: list[dict[str, float]] = field(default_factory=list)
+    ended: bool = False
+
+    @property
+    def amounts(self) -> list[float]:
+        return [reward or 0 for reward in self.rewards]
+
+
+def judge_rewards(seen: Payments) -> tuple[Rewards | None, str]:
+    """The finding and its reason."""
+    amounts, paid = seen.amounts, [reward for reward in seen.rewards if reward]
+    steps = counted(len(amounts), "step") + (", to the end" if seen.ended else ", with no end")
+    if not amounts:
+        return None, "no step was played"
+    if proof := _proof_of_total(seen):
+        return "running_total", f"{proof}, so a sum would count it many times"
+    if len(paid) > 1:
+        low, high = min(paid), max(paid)
+        span = f"{low:g}" if low == high else f"{low:g} to {high:g}"
+        doubt = "; it never fell, so it may be a running total" if _rises(amounts) else ""
+        return "each_step", f"{span} on {len(paid)} of {steps}{doubt}"
+    if seen.ended and all(reward is None for reward in seen.rewards):
+        return "none", f"null in {steps}; it may still pay for a win"
+    if not paid:
+        return None, f"nothing was paid in {steps}; better play may earn something"
+    if not (seen.ended and amounts[-1]):
+        return None, f"only one payment, of {paid[0]:g}, in {steps}"
+    if len(amounts) == 1:
+        return None, f"the first step paid {paid[0]:g} and ended the episode"
+    return "last_step", f"{paid[0]:g} at the end of {len(amounts)} steps, and nothing before"
+
+
+def score_candidates(seen: Payments) -> dict[str, float | None]:
+    """Rules and fields that may be the score, each with what it gives this episode."""
+    amounts, found = seen.amounts, dict[str, float | None]()
+    if not amounts:
+        return found
+    if _rises(amounts) or _proof_of_total(seen):
+        found["last"] = amounts[-1]
+    elif min(amounts) >= 0 and max(amounts) <= 1 < sum(amounts):  # like a mark for each try
+        found = {"last": amounts[-1], "mean": sum(amounts) / len(amounts), "max": max(amounts)}
+    last = seen.fields[-1]
+    paths = [path for path in last if not _repeats_reward(seen, path)]
+    paths.sort(key=lambda path: (path.count("."), "score" not in path))
+    return found | {path: last[path] for path in paths[:_MOST_CANDIDATES]}
+
+
+def _proof_of_total(seen: Payments) -> str | None:
+    """Rising is no proof, since a step's own reward may rise. The env's fields must show it."""
+    amounts = seen.amounts
+    if len(amounts) < 3 or len(set(amounts) - {0}) < 2:
+        return None
+    changes = [after - before for before, after in pairwise([0, *amounts])]
+    for path in seen.fields[-1]:
+        if _TOTAL.search(words_of(path)) and _is(seen, path, amounts):
+            return f"it equalled {path} at each of {len(amounts)} steps"
+        if _is(seen, path, changes):
+            return f"it moved by {path} at each of {len(amounts)} steps"
+    return None
+
+
+def _repeats_reward(seen: Payments, path: str) -> bool:
+    words = words_of(path)
+    return "_reward_" in words and not _TOTAL.search(words) and _is(seen, path, seen.amounts)
+
+
+def _is(seen: Payments, path: str, values: list[float]) -> bool:
+    return all(
+        math.isclose(fields.get(path, math.nan), value, abs_tol=1e-6)
+        for fields, value in zip(seen.fields, values, strict=True)
+    )
+
+
+def _rises(amounts: list[float]) -> bool:
+    return amounts == sorted(amounts) and len({each for each in amounts if each > 0}) > 2
