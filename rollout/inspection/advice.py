@@ -13,7 +13,7 @@ from .findings import CheckReport
 def settings_for(
     report: CheckReport, adapter: Adapter, name: str | None, transport: str
 ) -> dict[str, Any]:
-    """`size`, `adapter`, `volatile`, `transport`, `resume`, `reuse` and `score`, if they matter."""
+    """`size`, `adapter`, `volatile`, `transport`, `resume` and `reuse`, if they matter."""
     resume = None
     if not report.replayable:
         resume = "attach" if report.attach and never_replays(adapter) else "off"
@@ -24,7 +24,6 @@ def settings_for(
         "transport": None if transport == "ws" else transport,
         "resume": resume,
         "reuse": False if report.clean_reset is False else None,
-        "score": "last" if report.rewards == "running_total" else None,
     }
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -40,7 +39,6 @@ def never_replays(adapter: Adapter) -> bool:
 def as_python(report: CheckReport) -> str:
     settings = dict(report.settings)
     name, volatile = settings.pop("adapter", None), settings.pop("volatile", None)
-    score = settings.pop("score", None)
     imports = {"rollout": {"Pool"}}
     arguments = [repr(report.endpoint), *(f"{key}={value!r}" for key, value in settings.items())]
     if report.endpoint.startswith(
@@ -63,14 +61,14 @@ def as_python(report: CheckReport) -> str:
         arguments.append(f"adapter={name!r}")
     lines = [f"from {module} import {', '.join(sorted(imports[module]))}" for module in imports]
     lines.append(f"pool = Pool({', '.join(arguments)})")
-    if score:
+    if score := _score_for(report):
         lines.append(f"# and give collect score={score!r}")
     return "\n".join(lines)
 
 
 def as_flags(report: CheckReport) -> str:
     """The options for `rollout run`."""
-    settings = report.settings
+    settings = report.settings | ({"score": score} if (score := _score_for(report)) else {})
     words = ["--concurrency", str(settings["size"])]
     for name in ("adapter", "transport", "resume", "score"):
         if name in settings:
@@ -86,3 +84,8 @@ def _home(kind: type) -> str:
     if kind is Adapter:
         return "rollout"
     return "rollout.adapters" if kind.__module__.startswith("rollout_envs.") else kind.__module__
+
+
+def _score_for(report: CheckReport) -> str | None:
+    """Not among the `settings`, which are a pool's."""
+    return "last" if report.rewards == "running_total" else None

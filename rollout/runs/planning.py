@@ -128,6 +128,7 @@ def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvS
         split=table.split,
         episodes=table.episodes,
         first_seed=table.first_seed,
+        meta=meta_names(table.meta),
     )
     scoring = scoring_for(settings.adapter, table.score, table.metrics, table.missing_reward)
     settings = replace(
