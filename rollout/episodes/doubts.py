@@ -120,7 +120,7 @@ class Doubts:
         if carried := self.replies.carried_over():
             what, fresh, reused = carried
             return (
-                f"{what[:100]} was the same in all {fresh:,} episodes on a new socket and in none "
+                f"{what[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
                 f"of the {reused:,} on a reused one, as if something outlived the reset. Fix the "
                 "env, or use --no-reuse (reuse=False)"
             )

@@ -135,33 +135,37 @@ def _fields(observation: Any) -> dict[str, Any]:
 
 
 class _Sockets:
-    """Compares episodes on new sockets with those on reused ones, until nothing sets them apart."""
+    """Compares episodes on new sockets with those on reused ones, until nothing sets them apart.
+
+    It counts tasks, since a task's samples are alike whatever their sockets.
+    """
 
     def __init__(self) -> None:
-        self._fresh = self._reused = 0
+        self._fresh: set[int] = set()
+        self._reused: set[int] = set()
+        self._episodes = 0
         self._constant: Digests = {}
         self._others: dict[str, set[int | None]] = defaultdict(set)
 
     @property
     def is_open(self) -> bool:
-        return not self._fresh or (bool(self._constant) and self._fresh + self._reused < 2000)
+        return not self._fresh or (bool(self._constant) and self._episodes < 2000)
 
     def add(self, episode: Episode, start: Digests) -> None:
         traits = {**start, "the score": hash(episode.reward), "the length": len(episode.steps)}
+        self._episodes += 1
         if not episode.reused_socket:
             kept = self._constant if self._fresh else traits
             self._constant = {name: each for name, each in kept.items() if traits.get(name) == each}
-            self._fresh += 1
+            self._fresh.add(episode.task_index)
         elif self._fresh:
-            self._constant = {
-                k: each for k, each in self._constant.items() if traits.get(k) != each
-            }
-            self._reused += 1
+            self._constant = {k: v for k, v in self._constant.items() if traits.get(k) != v}
+            self._reused.add(episode.task_index)
             for name in self._constant:
                 self._others[name].add(traits.get(name))
 
     def verdict(self) -> tuple[str, int, int] | None:
-        fresh, reused = self._fresh, self._reused
+        fresh, reused = len(self._fresh), len(self._reused)
         share = fresh / (fresh + reused or 1)
         beyond_chance = share**fresh * (1 - share) ** reused < _CHANCE
         for name, value in self._constant.items():

@@ -180,4 +180,4 @@ async def test_restarts_do_not_carry_a_fatal_action_round_every_endpoint(resume)
         servers = [await stack.enter_async_context(scripted(fatal)) for _ in range(5)]
         async with Pool([each.url for each in servers], size=1, resume=resume) as pool:
             [episode] = await collect_all(pool, seeds(1), lambda episode: {})
-    assert (episode.outcome, sum(len(each.steps) for each in servers)) == ("lost", 2)
+    assert (episode.outcome, sum(len(each.steps) for each in servers)) == ("env_error", 2)

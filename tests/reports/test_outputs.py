@@ -45,7 +45,7 @@ def test_json_and_csv_hold_the_same_figures(tmp_path):
     run = varied_run(tmp_path / "run")
     files = ["--csv", "s.csv", "--episodes-csv", "new/e.csv"]
     printed = json.loads(cli(run, "--json", "--no-html", *files, cwd=tmp_path).stdout)
-    assert printed == json.loads(json.dumps(report(run).to_dict()))
+    assert printed == json.loads(json.dumps(report(run).to_dict())) | {"breaches": []}
     assert not list(tmp_path.rglob("*.html"))
     episodes = read_csv(tmp_path / "new/e.csv")
     for cell, line in zip(printed["cells"], read_csv(tmp_path / "s.csv"), strict=True):

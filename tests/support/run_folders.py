@@ -14,7 +14,7 @@ def row(cell, task, sample, reward, **fields):
         "outcome": "done" if reward is not None else "lost",
         "reward": reward,
         "seconds": 0.5,
-        "first": {"observation": {"hint": "begin"}, "reward": None, "done": False},
+        "first": {"observation": {"hint": "begin", "level": task}, "reward": None, "done": False},
         "steps": [{**step, "done": True}],
         **fields,
     }

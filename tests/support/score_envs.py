@@ -1,0 +1,166 @@
+"""Real OpenEnv servers on which a number can mislead. An action says what its step is to do."""
+
+import asyncio
+import itertools
+import os
+import random
+import time
+from pathlib import Path
+
+from fastapi import FastAPI
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from openenv.core.env_server.types import ConcurrencyConfig
+from pydantic import ConfigDict, field_validator
+
+APP = "tests.support.score_envs:app"
+
+
+class Order(Action):
+    pay: float | None = None
+    done: bool = False
+    guess: int = 0
+    sleep: float = 0
+    fault: str = ""
+    touch: str = ""
+
+    @field_validator("guess")
+    @classmethod
+    def _not_negative(cls, guess):
+        if guess < 0:
+            raise ValueError("a guess is never negative")
+        return guess
+
+
+class Seen(Observation):
+    model_config = ConfigDict(extra="allow")
+    turn: int = 0
+
+
+class Obedient(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    latest = turn = 0
+    closed = False
+
+    def reset(self, seed=None, **given):
+        self.turn = 0
+        self.seed = seed
+        return Seen(question=seed, given=given, closed=self.closed)
+
+    def step(self, action, timeout_s=None, **kwargs):
+        if action.touch:
+            with Path(action.touch).open("a") as file:
+                file.write("x")
+        if action.fault == "exit":
+            os._exit(1)
+        if action.fault == "raise":
+            raise RuntimeError("the env broke")
+        time.sleep(action.sleep)
+        self.turn += 1
+        Obedient.latest = self.seed
+        turn = "many" if action.fault == "observation" else self.turn
+        return Seen(turn=turn, reward=action.pay, done=action.done, metadata={"marks": [3, 4]})
+
+    @property
+    def state(self):
+        return State(total=self.turn * 10)
+
+    def close(self):
+        self.closed = True
+
+
+class Blocking(Obedient):
+    """Its steps run on the server's loop, so a fault of one stalls them all."""
+
+    async def step_async(self, action, timeout_s=None, **kwargs):
+        if not action.fault:
+            await asyncio.sleep(action.sleep)
+            action.sleep = 0
+        return self.step(action)
+
+
+class OneQuestion(Obedient):
+    """It knows its task as `task_index`, and ignores the seed."""
+
+    def reset(self, task_index=0, **ignored):
+        super().reset(task_index)
+        return Seen(question=f"What is 2 + {task_index}?")
+
+
+class Keyless(Obedient):
+    def reset(self, **given):
+        return Seen(done=True, reward=0, error="set the API key")
+
+
+class Secret(Obedient):
+    """Every episode starts alike. The seed hides a number."""
+
+    def reset(self, seed=None, **given):
+        self.turn, self.secret = 0, self.draw(seed)
+        return Seen()
+
+    def draw(self, seed):
+        return random.Random(seed).randrange(8)
+
+    def step(self, action, timeout_s=None, **kwargs):
+        self.turn += 1
+        won = action.guess == self.secret
+        hint = "higher" if action.guess < self.secret else "lower"
+        return Seen(turn=self.turn, hint=hint, reward=float(won), done=won or self.turn == 3)
+
+
+class Unseeded(Secret):
+    draws = itertools.count()
+
+    def draw(self, seed):
+        return next(self.draws) % 8
+
+
+class Fated(Obedient):
+    """Whatever the seed, half its episodes are won in 3 steps and half lost in 30."""
+
+    chance = random.Random(0)
+
+    def reset(self, **given):
+        self.turn, self.wins = 0, self.chance.random() < 0.5
+        return Seen(noise=self.chance.random())
+
+    def step(self, action, timeout_s=None, **kwargs):
+        self.turn += 1
+        done = self.turn == (3 if self.wins else 30)
+        return Seen(turn=self.turn, reward=float(done and self.wins), done=done)
+
+
+class Three(Obedient):
+    """Three steps that pay 1."""
+
+    def step(self, action, timeout_s=None, **kwargs):
+        self.turn += 1
+        return Seen(turn=self.turn, reward=float(self.turn <= 3), done=self.turn >= 3)
+
+
+class Unwiped(Three):
+    """Its count survives the reset, which does not show it."""
+
+    def reset(self, seed=None, **given):
+        return Seen(question=seed)
+
+
+def served(env, slots=64, **limits):
+    config = ConcurrencyConfig(max_concurrent_envs=slots, **limits)
+    app = create_fastapi_app(env, Order, Seen, concurrency_config=config)
+    app.get("/grade")(lambda: {"result": {"score": Obedient.latest}})
+    return app
+
+
+def app():
+    root, only = FastAPI(), Three()
+    for env in (Blocking, OneQuestion, Keyless, Secret, Unseeded, Fated, Three, Unwiped):
+        root.mount(f"/{env.__name__.lower()}", served(env))
+    root.mount("/shared", served(lambda: only))
+    root.mount("/slots2", served(Obedient, 2))
+    root.mount("/", served(Obedient))
+    return root
+
+
+def impatient():
+    return served(Obedient, session_timeout=1)
