@@ -2,7 +2,9 @@ import re
 
 import pytest
 
+from rollout.episodes.doubts import KINDS
 from tests.support.doc_pages import PAGES, pages, run_examples, served
+from tests.support.processes import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -24,3 +26,24 @@ def test_links_lead_somewhere():
         if not (page.parent / target).exists()
     ]
     assert broken == []
+
+
+def test_links_name_headings_that_exist():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    broken = [
+        f"{page.name}: {target}#{anchor}"
+        for page in PAGES
+        for target, anchor in re.findall(
+            r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text(encoding="utf-8")
+        )
+        if anchor not in anchors(page.parent / target if target else page)
+    ]
+    assert broken == []
+
+
+def test_every_kind_of_doubt_is_explained():
+    page = (ROOT / "docs/scoring.md").read_text(encoding="utf-8")
+    assert [kind for kind in KINDS if f"\n| `{kind}` |" not in page] == []
