@@ -20,6 +20,7 @@ from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 
 from ..episodes.episode import Job
+from ..runs.driver import Driver
 from ..runs.result import CellResult, RunResult
 from .gate import Gate
 from .summary import Ending, figures_of, show_notes
@@ -57,7 +58,7 @@ def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) ->
             interrupted = code == INTERRUPTED
             cells = [] if interrupted else [figures_of(cell) for cell in driver.result.cells]
             show(ending := Ending(driver.result, interrupted, gate.breaches(cells)))
-            show_notes(ending)
+            show_notes(ending, can_retry=isinstance(driver, Driver))
             code = code or int(bool(ending.breaches))
         if driver.result.error:
             show_error(driver.result.error)

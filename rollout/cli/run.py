@@ -15,7 +15,7 @@ from ..episodes.rules import MAX_FAILURE_RATE
 from ..pool.env_settings import EnvSettings
 from ..runs.driver import Driver
 from ..runs.planning import plan_run, stored_at
-from ..runs.result import RunResult, metric_counts
+from ..runs.result import CellResult, RunResult, metric_counts
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
 from .gate import Gate, gate_options
@@ -168,9 +168,10 @@ def command(
     run_in_terminal(Driver(spec, ray), gate, show)
 
 
-def _mean(mean: float | None, count: int, finished: int, what: str) -> str:
+def _mean(mean: float | None, count: int, cell: CellResult, what: str) -> str:
+    finished, failed = cell.finished, cell.failed
     if mean is None:
-        return "none given"
+        return "none given" if what == "reward" and not failed else "none"
     rest = f" over {count:,}; {finished - count:,} have no {what}"
     return f"{mean:.4g}" + rest * (count < finished)
 
@@ -183,11 +184,11 @@ def _table(result: RunResult) -> Table:
         "policy": cell.policy,
         "episodes": episodes + f" ({cell.resumed:,} from before)" * bool(cell.resumed),
         "outcomes": ", ".join(f"{count:,} {name}" for name, count in cell.outcomes.most_common()),
-        "mean reward": _mean(cell.mean_reward, cell.scored, cell.finished, "reward"),
+        "mean reward": _mean(cell.mean_reward, cell.scored, cell, "reward"),
     }
     rows |= {f"doubt: {doubt.kind}": doubt.message for doubt in cell.doubts}
     for metric, mean in cell.metrics.items():
-        rows[f"mean {metric}"] = _mean(mean, metric_counts(cell)[metric], cell.finished, "value")
+        rows[f"mean {metric}"] = _mean(mean, metric_counts(cell)[metric], cell, "value")
     if cell.forfeited:
         rows["forfeits"] = f"{cell.forfeited:,}"
     if cell.finished > cell.resumed:

@@ -28,7 +28,9 @@ def show_scores(report: Scores) -> None:
             for doubt in cell.doubts:
                 said = _name(f", {doubt.kind}: {doubt.message}")
                 out.print(Text.assemble("Doubt about ", label, said, style="yellow"))
-        out.print("", _costs(cells, labels), "", sep="")
+        if len((costs := _costs(cells, labels)).columns) > 1:
+            out.print("", costs, sep="")
+        out.print()
         for cell, label in zip(cells, labels, strict=True):
             if parts := say.parts_of(cell, report):
                 out.print(Text.assemble(label, _name(f", by {report.by}"), style="bold"))
@@ -37,6 +39,8 @@ def show_scores(report: Scores) -> None:
             for pair in pairs:
                 out.print(_verdict(pair))
             out.print()
+    if report.success:
+        out.print(_name(f"A success is a {report.success} of {report.success_at:g} or more."))
     for note in report.notes:
         out.print(_name(note, "yellow"))
 
@@ -52,7 +56,7 @@ def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     for cell, label in zip(cells, labels, strict=True):
         table.add_row(
             label,
-            Text(say.number(cell.mean) + "?" * bool(cell.doubts), "bold"),
+            Text(say.number(cell.mean) + "?" * bool(cell.doubts and cell.scored), "bold"),
             say.span(cell.interval),
             say.percent(cell.success_rate),
             *(say.percent(cell.pass_at.get(k)) for k in ks),

@@ -55,7 +55,7 @@ def steps_per_second(result: RunResult) -> float:
     return result.stats.steps / result.seconds if result.seconds else 0.0
 
 
-def show_notes(ending: Ending) -> None:
+def show_notes(ending: Ending, *, can_retry: bool) -> None:
     """What went wrong, and what to type next."""
     result, interrupted = ending.result, ending.interrupted
     several = len(result.cells) > 1
@@ -73,9 +73,9 @@ def show_notes(ending: Ending) -> None:
         _note(f"Interrupted. {kept}", "yellow")
     if result.directory is None:
         return
-    if failed := sum(cell.failed for cell in result.cells):
+    if can_retry and (failed := sum(cell.failed for cell in result.cells)):
         _note(f"--retry-failed plays the {failed:,} failed episode(s) again.")
-    if paid := sum(cell.penalised for cell in result.cells):
+    if can_retry and (paid := sum(cell.penalised for cell in result.cells)):
         _note(f"--retry-episodes penalised plays the {paid:,} that paid the penalty again.")
     if any(cell.finished for cell in result.cells):
         _note(f"For more: rollout report {shlex.quote(str(result.directory))}")

@@ -47,6 +47,7 @@ class Doubts:
         self._training = training
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._failures: Counter[str] = Counter()
+        self._metric_errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._lowest, self._highest = math.inf, -math.inf
 
@@ -68,6 +69,8 @@ class Doubts:
         else:
             kind = "unrewarded" if reward is None else "played"
         counts[kind] += 1
+        for name in episode.score_errors.keys() & episode.metrics.keys():
+            self._metric_errors[name] += 1
         if reward is not None:
             counts["scored"] += 1
             self._totals[kind] += reward
@@ -84,7 +87,7 @@ class Doubts:
         if self.counts["episodes"] >= (_FEWEST_IN_TRAINING if self._training else 1):
             found |= {
                 "forfeits": self._forfeits(),
-                "failures": self._failed(),
+                "failures": self._failed() or self._failed_metric(),
                 "restarts": self._restarts(),
                 "unrewarded": self._unrewarded(),
                 "no_steps": self._no_steps(),
@@ -103,7 +106,7 @@ class Doubts:
         return f"{self.counts[kind]:,} of {self.counts['episodes']:,} episodes"
 
     def _identical_tasks(self) -> str | None:
-        if not (copies := self.replies.copies()):
+        if not (self.counts["scored"] and (copies := self.replies.copies())):
             return None
         return (
             f"the tasks all start alike, and {copies:,} that were compared went the same way, so "
@@ -161,11 +164,20 @@ class Doubts:
                 f"it ({how_to_set('penalty', 'penalty=')})"
             )
         elif self._failures.keys() == {"unscored"}:
-            fix = "Fix the score or the env; `rollout rescore` needs no new episodes"
+            fix = "Fix the score, and use `rollout rescore` or --retry-failed"
         return (
             f"{self._of_all('failures')} have no score ({kinds}), and the mean leaves them out. "
             f"{fix}. The first: {self._examples['failures'][:300]}"
         )
+
+    def _failed_metric(self) -> str | None:
+        for name, count in self._metric_errors.most_common(1):
+            if count >= _SOME * (episodes := self.counts["episodes"]):
+                return (
+                    f"the metric {name} failed on {count:,} of {episodes:,} episodes, and its mean "
+                    "leaves them out. Fix it, and use `rollout rescore`"
+                )
+        return None
 
     def _restarts(self) -> str | None:
         if self._share("restarts") <= _SOME:

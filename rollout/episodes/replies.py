@@ -53,6 +53,7 @@ class Replies:
         self._start: Any = None
         self._seen: dict[int, Digests] = {}  # by the actions so far, and for groups by the task too
         self._stories: dict[int, set[int]] = defaultdict(set)  # the tasks with each whole episode
+        self._only_story: int | None = None  # if every episode was paid, with the same replies
         self._tasks: set[int] = set()
         self._moves: dict[tuple[str, str], set[int]] = defaultdict(set)
         self._sockets = _Sockets()
@@ -86,13 +87,17 @@ class Replies:
         if self._differs(hash((history, "score")), {"score": hash(episode.reward)}):
             self.tasks_differ = True
         if len(self._tasks) < _MOST_KEPT:
-            # Replies that hide the actions' effect are evidence only if they always paid.
-            self._stories[story if (episode.reward or 0) > 0 else hash((story, history))].add(task)
+            self._stories[hash((story, history))].add(task)
+            self._only_story = self._only_story if self._tasks else story
+            if story != self._only_story or (episode.reward or 0) <= 0:
+                self._only_story = None
             self._tasks.add(task)
 
     def copies(self) -> int:
         """How many different tasks were seen to go as another did, if none was seen to differ."""
         twins = {task for tasks in self._stories.values() if len(tasks) > 1 for task in tasks}
+        if self._only_story is not None:  # whatever the actions, as a model words them anew
+            twins = self._tasks
         enough = len(twins) >= max(_FEWEST_COPIES, len(self._tasks) / 2)
         return len(twins) if enough and not self.tasks_differ else 0
 

@@ -60,11 +60,11 @@ class Scorer:
             spec = load_object(spec)
         if not callable(spec):
             raise UsageError(f"a score is not a {type(spec).__name__}; {_FORMS}")
-        with suppress(ValueError):  # compiled code may have no signature
-            try:
+        try:
+            with suppress(ValueError):  # compiled code may have no signature
                 inspect.signature(spec).bind(None)
-            except TypeError as error:
-                raise UsageError(f"a score's function takes only the episode ({error})") from None
+        except TypeError as error:
+            raise UsageError(f"a score's function takes only the episode ({error})") from None
         return cls("function", function=spec)
 
     @property
@@ -171,7 +171,7 @@ class Scoring:
                 value = self._reward(value, episode) if name == REWARD else value
                 episode.score_errors.pop(name, None)
             except BaseException as error:
-                value, episode.score_errors[name] = None, error_text(own_failure(error))
+                value, episode.score_errors[name] = None, _why(own_failure(error), episode)
             if name == REWARD:
                 episode.reward = value
             else:
@@ -193,6 +193,12 @@ class Scoring:
         if episode.bonus is not None:
             value = (value or 0) + episode.bonus
         return None if value is None else _number(value)
+
+
+def _why(error: BaseException, episode: Episode) -> str:
+    key = error.args[0] if isinstance(error, KeyError) and error.args else None
+    sent = isinstance(key, str) and key in episode.task
+    return error_text(error) + "; it is in episode.task, as it was not named as meta" * sent
 
 
 def _number(value: Any) -> float:

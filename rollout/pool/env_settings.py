@@ -1,5 +1,6 @@
 """All that says how to reach one env. Arguments, flags, sweep files and Ray each build this."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -42,8 +43,11 @@ class EnvSettings:
     max_reply_bytes: int = MAX_REPLY_BYTES
     chaos: float = 0.0
     """The share of a pool's requests to cut, through a relay on loopback."""
-    shared: bool = False
-    """Whether other pools of ours use the same servers, so that no step is surely alone."""
+    shared: bool = field(default_factory=lambda: os.environ.get("WORLD_SIZE", "1") != "1")
+    """Whether other pools of ours or a trainer's other ranks use the same servers.
+
+    No step is then surely alone.
+    """
     one_per_server: bool = False
     """Whether a score is read from a URL, which can only be a server's one session's."""
     links: LinkSettings = field(init=False)

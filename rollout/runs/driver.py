@@ -163,7 +163,7 @@ class Driver:
                 cell.doubts.add(row)
                 cell.result.resumed += 1
         if self._spec.retry.names and not retrying:
-            warnings.warn("no failed or penalised episode has a name to retry", stacklevel=1)
+            warnings.warn("none of the episodes to retry failed or paid a penalty", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
         manifest = next_manifest(self._spec, old, begun, cells)
         for cell in self._cells.values():

@@ -118,6 +118,7 @@ def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
     if len({cell.id for cell in cells}) < len(cells):
         raise UsageError("two cells are the same; remove a repeated value from the grid")
     out = usual_out if sweep.out is None else folder / sweep.out
+    envs = [replace(env, settings=_among(env.settings, envs)) for env in envs]
     return RunSpec(kind="sweep", envs=envs, out=out, max_failure_rate=sweep.max_failure_rate)
 
 
@@ -135,6 +136,15 @@ def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvS
         settings, size=table.concurrency, chaos=table.chaos, one_per_server=scoring.reads_a_url
     )
     return EnvSpec(name, settings, tasks, scoring, [])
+
+
+def _among(settings: EnvSettings, envs: list[EnvSpec]) -> EnvSettings:
+    """Each env has a pool of its own, and two may be at one address."""
+    ours = {each.label for each in settings.targets if not each.in_process}
+    users = sum(any(each.label in ours for each in env.settings.targets) for env in envs)
+    if users > 1 and settings.one_per_server:
+        raise UsageError("two envs have one address, so a score from a URL could be the other's")
+    return replace(settings, shared=settings.shared or users > 1)
 
 
 def _inherit(env: EnvTable, sweep: SweepFile) -> EnvTable:

@@ -13,12 +13,12 @@ import anyio
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import RolloutError, UsageError
 
-from ..episodes.rules import FINISHED, MAX_FAILURE_RATE, REWARD, is_forfeit
+from ..episodes.rules import FINISHED, REWARD, is_forfeit
 from ..episodes.scoring import Scoring
 from .cell_doubts import CellDoubts
 from .episode_set import EpisodeSet
 from .format import Cell, Row
-from .reader import read_lines, read_manifest, read_rows
+from .reader import read_manifest, read_rows
 from .result import RunResult, count_episode, new_cell_result
 from .resume import stored_manifest, without_defaults
 from .rows import to_episode
@@ -67,9 +67,7 @@ class Rescorer:
         old = read_manifest(source)
         planned = {cell.id: scores.for_cell(cell) for cell in old.cells}
         cells = [cell for _, cell in planned.values()]
-        self.result = RunResult(
-            directory=out, cells=[new_cell_result(cell, MAX_FAILURE_RATE) for cell in cells]
-        )
+        self.result = RunResult(directory=out, cells=[new_cell_result(cell, 1) for cell in cells])
         self.started = False
         self._source, self._out = source, out
         self._manifest = old.model_copy(update={"cells": cells})
@@ -111,20 +109,30 @@ class Rescorer:
                 raise errors.exceptions[0] from None
         for name, doubts in self._doubts.items():
             self._results[name].doubts = doubts.among(self._doubts.values())
+        for cell in self.result.cells:
+            if not cell.scored and (why := cell.errors.get("unscored")):
+                cell.stopped = f"no episode could be scored: {why}"
         self.result.seconds = monotonic() - began
         return self.result
 
     def _take_over(self, writer: RunWriter) -> EpisodeSet:
-        done, intact = EpisodeSet(), 0
-        if stored_manifest(self._out) not in (None, self._manifest):
+        """Keep what an earlier try scored, but not where it failed, as when a judge was down."""
+        if (earlier := stored_manifest(self._out)) not in (None, self._manifest):
             raise UsageError(f"{self._out} holds other scores; give --out a new directory")
         writer.write_manifest(self._manifest)
-        for row, line in read_lines(self._out):
-            intact += len(line)
-            if row and done.add(row.cell, row.task_index, row.sample):
-                self._count(row)
-                self._results[row.cell].resumed += 1
-        writer.start(intact)
+        if earlier:
+            writer.set_aside(lambda row: bool(row.score_errors))
+        writer.start(None)
+        done = EpisodeSet()
+        for row in read_rows(self._out):
+            done.add(row.cell, row.task_index, row.sample)
+            self._count(row)
+            self._results[row.cell].resumed += 1
+        if any(cell.resumed and self._scorings[cell.id].is_slow for cell in self.result.cells):
+            self.result.notes.append(
+                f"The scores that {self._out} already held were kept. If a function has changed "
+                "since, give --out a new directory."
+            )
         return done
 
     async def _scored(self, row: Row) -> Row:

@@ -42,7 +42,7 @@ def _judge_or(spec: Any) -> Any:
     if not isinstance(spec, Mapping):
         return spec
     if lacking := [key for key in _JUDGE if key not in spec]:
-        raise UsageError(f"a table as a score is a judge, and needs {' and '.join(lacking)}")
+        raise UsageError(f"a judge needs {' and '.join(lacking)}")
     return Judge(**spec)
 
 

@@ -144,6 +144,13 @@ async def test_fatal_actions_cost_their_neighbours_nothing(tasks, fatal, tmp_pat
     assert server.deaths <= 2 * len(fatal)
 
 
+async def test_a_rank_cannot_prove_that_its_step_was_alone(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    async with supervised() as server, Pool(server.url, size=1) as pool:
+        episodes = await collect_all(pool, seeds(1), lambda episode: {"fault": "exit"}, penalty=-1)
+    assert results(episodes) == {("lost", None): 1}
+
+
 @pytest.mark.parametrize(
     ("action", "outcome", "reward"),
     [({"fault": "observation"}, "env_error", None), ({"guess": "ten"}, "truncated", -5)],

@@ -55,6 +55,14 @@ async def test_an_argument_by_another_name(url, tmp_path, column, expected):
     assert kinds(await doubted(tmp_path, f"{url}/onequestion", paying(1), tasks=tasks)) == expected
 
 
+async def test_copies_are_seen_although_no_action_repeats(url, tmp_path):
+    async def policy(episode):
+        return {"pay": 1, "done": True, "guess": episode.task_index}
+
+    cell = await doubted(tmp_path, f"{url}/onequestion", policy, episodes=10)
+    assert kinds(cell) == ["identical_tasks"]
+
+
 async def test_refusing_to_play_is_not_called_better(url, tmp_path):
     async def solving(episode):
         done = len(episode.steps) == 12 + episode.task_index % 5
@@ -137,6 +145,12 @@ async def test_failures_withhold_only_a_verdict_that_they_could_turn(url, tmp_pa
     assert (kinds(result.cells[0]), result.comparisons[0].better) == (["failures"], "picky")
 
 
+async def test_a_metric_that_often_fails_is_doubted(url, tmp_path):
+    metrics = {"odd": lambda episode: 1 / (episode.task_index % 2)}
+    cell = await doubted(tmp_path, url, paying(1), episodes=6, metrics=metrics)
+    assert "odd failed on 3 of 6" in cell.doubts[0].message
+
+
 async def test_a_resume_doubts_the_stored_episodes_too(url, tmp_path):
     await run(f"{url}/onequestion", paying(1), episodes=5, out=tmp_path)
     cell = await doubted(tmp_path, f"{url}/onequestion", paying(1), episodes=8)
@@ -165,7 +179,7 @@ async def test_healthy_runs_are_seldom_doubted(url):
         builtin = env.startswith("builtin")
         policy = chance.choice(["best", "random"] if builtin else [guessing(chance), constant])
         options = {
-            "episodes": chance.choice([1, 2, 3, 5, 8, 13, 20, 40, 100]),
+            "episodes": chance.choice([1, 2, 3, 5, 6, 8, 13, 20, 60]),
             "samples": chance.choice([1, 1, 2, 4]),
             "concurrency": chance.choice([1, 2, 8, 32]),
         }

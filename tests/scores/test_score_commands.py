@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 
+import anyio
 import pytest
 
 from rollout import Decision, EndEpisode, UsageError, report, run
@@ -186,3 +187,16 @@ async def test_what_rescore_refuses(url, tmp_path):
         assert (done.returncode, words in done.stderr) == (2, True), done.stderr
     assert stored(tmp_path / "copy") == stored(tmp_path / "old")
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.anyio
+async def test_rescoring_again_asks_only_for_the_verdicts_that_failed(url, tmp_path):
+    await run(url, answer, episodes=4, out=tmp_path / "old")
+    replies = ['{"score": 1}'] * 3 + ["busy", '{"score": 0}']
+    async with chat_server(lambda body: replies.pop(0)) as model:
+        judge = json.dumps({"model": "m", "base_url": model.url, "rubric": "Is it right?"})
+        command = ["rescore", tmp_path / "old", "--score", judge, "--out", tmp_path / "new"]
+        for mean in (1, 0.75):
+            await anyio.to_thread.run_sync(rollout, *command)
+            assert report(tmp_path / "new").cells[0].mean == mean
+    assert not replies

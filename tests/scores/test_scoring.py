@@ -107,7 +107,7 @@ async def test_a_failed_metric_leaves_the_reward(url):
     [
         {"score": "best"},
         {"score": 3},
-        {"score": lambda first, second: 1},
+        {"score": lambda: 1},
         {"score": "no.such:module"},
         {"metrics": ["max"]},
         {"metrics": {"reward": "max"}},
@@ -182,9 +182,9 @@ async def test_a_slow_scorer_holds_no_session(url, way):
             if way == "collect":
                 episodes = await collect_all(pool, seeds(4), answer, score=score)
             else:
-                options = {"group_size": 2, "groups_per_batch": 2, "score": score}
+                options = {"group_size": 2, "score": score}
                 async with Feeder(pool, answer, seeds(2), **options) as feeder:
-                    episodes = (await anext(feeder)).episodes
+                    episodes = [each for group in await feeder.take(2) for each in group.episodes]
     assert [each.reward for each in episodes] == [7] * 4
 
 
