@@ -71,6 +71,7 @@ def test_a_doubt_is_shown_everywhere_and_fails_only_under_strict(url, tmp_path):
     )
     out = tmp_path / "out"
     alone = ["run", f"{url}/onequestion", "--policy", f"{SCORERS}:answer", "--episodes", 10]
+    alone += ["--score", "observation.turn"]
     for command in (alone, ["sweep", tmp_path / "sweep.toml", "--out", out], ["report", out]):
         done = rollout(*command)
         assert (done.returncode, "identical_tasks" in done.stdout) == (0, True)
