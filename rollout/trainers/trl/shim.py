@@ -45,7 +45,20 @@ def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
 
 
 def push_metrics(loop: Any, metrics: Mapping[str, float]) -> None:
-    loop._push_metrics(metrics)
+    """trl would sum a user's `word_count` for its name, but it always averages a pair."""
+    pairs = {name: (value, 1.0) for name, value in metrics.items() if name.startswith("metrics/")}
+    loop._push_metrics({**metrics, **pairs})
+
+
+def before_rewards(trainer: Any, prepare: Callable[[], None]) -> None:
+    """trl calls an env's `get_reward` last, after the reward functions that may read that env."""
+    calculate = trainer._calculate_rewards
+
+    def calculate_rewards(*args: Any, **kwargs: Any) -> Any:
+        prepare()
+        return calculate(*args, **kwargs)
+
+    trainer._calculate_rewards = calculate_rewards
 
 
 def unscore(trainer: Any, failed: Flags) -> None:

@@ -81,7 +81,7 @@ class ToolEnv:
 
     @property
     def episode(self) -> Episode:
-        """For reward functions, which get these objects as `environments`."""
+        """For reward functions, which get these objects as `environments`. It is scored by then."""
         return self._driven.episode
 
     def reset(self, /, **row: Any) -> str:
@@ -92,11 +92,10 @@ class ToolEnv:
         return f"\n\n{text}" if content else text
 
     def get_reward(self) -> float | None:
-        self._batch.finish()
         return training_reward(self.episode)
 
     async def _act(self, action: Any) -> str:
-        # A failure is kept for get_reward: trl would show an exception to the model, and train on.
+        # A failure is kept for _finish: trl would show an exception to the model, and train on.
         if self._batch.error is not None:
             return _OVER
         try:
@@ -123,6 +122,7 @@ class _Batch:
         self._batches = Batches(trainer, connection.rules)
         self.render = connection.pool.adapter.render
         shim.around_tool_batches(trainer, self._expect, self._failed)
+        shim.before_rewards(trainer, self._finish)
         shim.unscore(trainer, self._failed)
 
     def start(self) -> None:
@@ -131,8 +131,6 @@ class _Batch:
         if not rows:
             return
         thread, connection = connected(self.envs)
-        self._abandon()  # a batch that was interrupted
-        self.error = None
         self._batches.begin()
         jobs = {}
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
@@ -142,8 +140,8 @@ class _Batch:
         self._playing = list(jobs)
         thread.run(_start_all, connection, jobs)
 
-    def finish(self) -> None:
-        """The first call of a batch ends all of its episodes."""
+    def _finish(self) -> None:
+        """End and score all of the batch's episodes."""
         if self.error is not None:
             self._abandon()
             raise self.error
@@ -159,7 +157,8 @@ class _Batch:
             connected(self.envs)[0].run(self._playing.pop().aclose)
 
     def _expect(self, rows: list[dict[str, Any]]) -> None:
-        self._rows = rows
+        self._abandon()  # a batch that was interrupted
+        self._rows, self.error = rows, None
 
     def _failed(self, inputs: object) -> list[bool]:
         rows = self.trainer.environments
