@@ -23,7 +23,7 @@ from ..runs.format import Row
 from ..runs.rows import to_episode, to_row
 from . import shares
 from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
-from .worker import portable
+from .sent_errors import SentError
 
 _IDLE = 2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
 
@@ -69,11 +69,13 @@ class _RayRunner:
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        played, reused, traceback = await self.dispatcher.play(self.player, job)
+        played, error, reused, traceback = await self.dispatcher.play(self.player, job)
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
         episode.reused_socket = reused
+        if error:
+            episode.error = error.received()
         return episode
 
 
@@ -136,10 +138,9 @@ class _InActor:
         episode = await self.runners[player].play(job)
         error = episode.error
         traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
-        if not self.plain:
-            episode.error = error and portable(error)
-        played = to_row("", job, episode) if self.plain else episode
-        return (played, episode.reused_socket, traceback), self.pool.stats()
+        played = to_row("", job, episode) if self.plain else replace(episode, error=None)
+        sent = None if self.plain or error is None else SentError.of(error)
+        return (played, sent, episode.reused_socket, traceback), self.pool.stats()
 
 
 @asynccontextmanager

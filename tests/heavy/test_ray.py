@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import re
 import signal
 import sys
 import threading
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +19,13 @@ import ray
 import rollout
 from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
+from rollout.episodes.rules import error_text
+from tests.heavy import quiz
 from tests.support import history, runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.load_server import brittle
-from tests.support.processes import free_port, until, wait_until
+from tests.support.processes import Server, free_port, until, wait_until
 from tests.support.ray_nodes import mortal, places, slow, two_nodes
 
 MORTAL = "tests.support.ray_nodes:mortal"
@@ -44,6 +48,12 @@ def nodes():
 async def cluster(nodes):
     async with RayCluster(nodes.address) as joined:
         yield joined
+
+
+@pytest.fixture(scope="module")
+def quiz_url():
+    with Server(quiz.APP) as server:
+        yield server.url
 
 
 def beyond_loopback(pid):
@@ -117,6 +127,71 @@ async def test_groups_come_whole_and_once_though_an_actor_dies(cluster, openenv_
     assert transcripts(episodes) == transcripts(alone)
 
 
+# With the rewards of the first five tasks, which `quiz.mixed` plays in its five ways.
+SCORES = [
+    pytest.param({"score": "max"}, [1, 1, 1, 0.6, 0.35], id="rule"),
+    pytest.param({"score": "state.tally.spare"}, [2, 1, 0, 0, 1.75], id="state"),
+    pytest.param({"score": quiz.weighted}, [2, 3, 4, 0, -0.25], id="function"),
+    pytest.param({"score": quiz.typed, "adapter": quiz.Typed}, [2, 3, 4, 0, -0.25], id="typed"),
+]
+# None is a function, so that a rule or a path is tried on the rows that actors then send.
+METRICS = {"total": "sum", "won": "observation.won", "absent": "state.absent"}
+
+
+@pytest.mark.parametrize(("options", "rewards"), SCORES)
+async def test_a_run_scores_as_one_process_does(cluster, quiz_url, tmp_path, options, rewards):
+    options = {"tasks": quiz.weighted_tasks(10), "metrics": METRICS, "meta": ["weight"], **options}
+    run = partial(rollout.run, f"{quiz_url}/marked", quiz.mixed, concurrency=4, **options)
+    [alone] = (await run(out=tmp_path / "alone")).cells
+    [spread] = (await run(out=tmp_path / "spread", ray=cluster)).cells
+
+    rows = runs.rows(tmp_path / "spread")
+    assert rows == runs.rows(tmp_path / "alone")
+    assert [row["reward"] for row in rows[:5]] == pytest.approx(rewards)
+    assert rows[1]["metrics"] == {"total": 1.6, "won": 1, "absent": None}
+    assert "state has no 'absent'" in rows[1]["score_errors"]["absent"]
+    assert (rows[1]["meta"], rows[1]["first"]["observation"]["given"]) == ({"weight": 3}, ["level"])
+    assert spread.mean_reward == pytest.approx(alone.mean_reward)
+    assert spread.doubts == alone.doubts
+
+
+async def test_each_env_of_a_sweep_keeps_its_own_score(cluster, quiz_url, tmp_path):
+    envs = {each.id: {"url": f"{quiz_url}/marked", **each.values[0]} for each in SCORES}
+    envs["unpaid"] = {"url": f"{quiz_url}/win_only", "missing_reward": -1}
+    tables = {
+        "tasks": quiz.weighted_tasks(5),
+        "concurrency": 4,
+        "metrics": METRICS | {"tries": "tests.heavy.quiz:tries"},
+        "meta": ["weight"],
+        "envs": envs,
+        "policies": {"mixed": {"policy": "tests.heavy.quiz:mixed"}},
+    }
+    await rollout.sweep(tables, out=tmp_path / "alone")
+    await rollout.sweep(tables, out=tmp_path / "spread", ray=cluster)
+
+    rows = runs.rows(tmp_path / "spread")
+    assert rows == runs.rows(tmp_path / "alone")
+    expected = {each.id: each.values[1] for each in SCORES} | {"unpaid": [1, 1, 1, -1, -1.25]}
+    in_order = [reward for name in sorted(expected) for reward in expected[name]]
+    assert [row["reward"] for row in rows] == pytest.approx(in_order)
+
+
+@pytest.mark.filterwarnings("ignore:unscored", "ignore:failures")
+@pytest.mark.parametrize(("options", "rewards"), SCORES)
+async def test_collect_scores_as_one_process_does(cluster, quiz_url, options, rewards):
+    async def played(**where):
+        scoring = {"score": options["score"], "metrics": METRICS, "meta": ["weight"]}
+        async with Pool(f"{quiz_url}/marked", size=4, adapter=options.get("adapter")) as pool:
+            tasks = quiz.weighted_tasks(10)
+            episodes = await collect_all(pool, tasks, quiz.mixed, group_size=2, **scoring, **where)
+        episodes.sort(key=lambda each: (each.task_index, each.sample))
+        return [replace(each, seconds=0, error=repr(each.error)) for each in episodes]
+
+    spread = await played(ray=cluster)
+    assert spread == await played()
+    assert [each.reward for each in spread[:10:2]] == pytest.approx(rewards)
+
+
 async def test_actors_share_each_endpoints_ceiling(cluster, openenv_url):
     endpoints = [Endpoint(f"{openenv_url}/slots{n}", max_sessions=n) for n in (1, 3, 5)]
     async with Pool(endpoints, size=32) as pool:
@@ -150,6 +225,7 @@ async def test_leaving_early_frees_every_slot(cluster, openenv_url):
     await until(lambda: history.active(url) == 0)
 
 
+@pytest.mark.filterwarnings("ignore:policy_error")
 async def test_errors_cross_as_they_would_arise_here(cluster, openenv_url):
     class Awkward(Exception):
         def __init__(self, one, two):
@@ -164,7 +240,8 @@ async def test_errors_cross_as_they_would_arise_here(cluster, openenv_url):
         with pytest.raises(UsageError, match="must pickle"):
             await collect_all(pool, seeds(2), lambda episode: lock, ray=cluster)
     assert (plain.outcome, plain.reward, type(plain.error)) == ("policy_error", None, KeyError)
-    assert str(awkward.error) == "Awkward: 1 and 2"
+    assert re.fullmatch(r"KeyError: 'plain' \(test_ray.py:\d+\)", error_text(plain.error))
+    assert re.fullmatch(r"Awkward: 1 and 2 \(test_ray.py:\d+\)", error_text(awkward.error))
 
     async with Pool(f"127.0.0.1:{free_port()}", size=2) as pool:
         with pytest.raises(rollout.ConnectFailed):
