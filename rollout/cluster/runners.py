@@ -13,6 +13,7 @@ from rollout_transports.open_files import reserving
 from ..episodes.backend import Backend
 from ..episodes.episode import Episode, Job
 from ..episodes.loop import FirstTraceback, traceback_of
+from ..episodes.rules import RAISED_AT, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
 from ..pool.context import Counters, PoolStats
 from ..pool.env_settings import EnvSettings
@@ -23,7 +24,7 @@ from ..runs.format import Row
 from ..runs.rows import to_episode, to_row
 from . import shares
 from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
-from .sent_errors import SentError
+from .worker import portable
 
 _IDLE = 2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
 
@@ -69,13 +70,11 @@ class _RayRunner:
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        played, error, reused, traceback = await self.dispatcher.play(self.player, job)
+        played, reused, traceback = await self.dispatcher.play(self.player, job)
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
         episode.reused_socket = reused
-        if error:
-            episode.error = error.received()
         return episode
 
 
@@ -138,9 +137,11 @@ class _InActor:
         episode = await self.runners[player].play(job)
         error = episode.error
         traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
-        played = to_row("", job, episode) if self.plain else replace(episode, error=None)
-        sent = None if self.plain or error is None else SentError.of(error)
-        return (played, sent, episode.reused_socket, traceback), self.pool.stats()
+        if error and not self.plain:
+            vars(error)[RAISED_AT] = raised_at(error)
+            episode.error = error if portable(error) is error else StoredError(error_text(error))
+        played = to_row("", job, episode) if self.plain else episode
+        return (played, episode.reused_socket, traceback), self.pool.stats()
 
 
 @asynccontextmanager

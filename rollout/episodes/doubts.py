@@ -9,7 +9,7 @@ from rollout_transports.errors import how_to_set
 
 from .episode import Episode, Job
 from .replies import Replies
-from .rules import FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
+from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
 
 KINDS = (
     *("identical_tasks", "forfeits", "failures", "restarts", "unrewarded"),
@@ -47,7 +47,8 @@ class Doubts:
         self._training = training
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._failures: Counter[str] = Counter()
-        self._metric_errors: Counter[str] = Counter()
+        self._metric_values: Counter[str] = Counter()
+        self._score_errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._lowest, self._highest = math.inf, -math.inf
 
@@ -56,7 +57,11 @@ class Doubts:
         counts["episodes"] += 1
         counts["restarts"] += episode.attempts > 1
         if episode.outcome in FINISHED and episode.first is not None:
-            self.replies.add(job, episode, grouped=self._grouped)
+            counts["finished"] += 1
+            try:
+                self.replies.add(job, episode, grouped=self._grouped)
+            except Exception:  # a reply that cannot be compared is no evidence, and no fault
+                self.replies.tasks_differ = True
         if has_failed(episode):
             kind = "failures"
             self._failures[failure_of(episode)] += 1
@@ -69,8 +74,11 @@ class Doubts:
         else:
             kind = "unrewarded" if reward is None else "played"
         counts[kind] += 1
-        for name in episode.score_errors.keys() & episode.metrics.keys():
-            self._metric_errors[name] += 1
+        for name, value in episode.metrics.items():
+            self._metric_values[name] += value is not None
+        for name, why in episode.score_errors.items():
+            self._score_errors[name] += 1
+            self._examples.setdefault(f"of {name}", why)
         if reward is not None:
             counts["scored"] += 1
             self._totals[kind] += reward
@@ -89,7 +97,7 @@ class Doubts:
                 "forfeits": self._forfeits(),
                 "failures": self._failed() or self._failed_metric(),
                 "restarts": self._restarts(),
-                "unrewarded": self._unrewarded(),
+                "unrewarded": self._never_found() or self._unrewarded() or self._unmeasured(),
                 "no_steps": self._no_steps(),
             }
         return [Doubt(kind=kind, message=message) for kind, message in found.items() if message]
@@ -100,7 +108,7 @@ class Doubts:
         return (spread or 1) * self._share(kind)
 
     def _share(self, kind: str) -> float:
-        return self.counts[kind] / self.counts["episodes"]
+        return self.counts[kind] / (self.counts["episodes"] or 1)
 
     def _of_all(self, kind: str) -> str:
         return f"{self.counts[kind]:,} of {self.counts['episodes']:,} episodes"
@@ -171,8 +179,8 @@ class Doubts:
         )
 
     def _failed_metric(self) -> str | None:
-        for name, count in self._metric_errors.most_common(1):
-            if count >= _SOME * (episodes := self.counts["episodes"]):
+        for name in self._metric_values:
+            if (count := self._score_errors[name]) >= _SOME * (episodes := self.counts["episodes"]):
                 return (
                     f"the metric {name} failed on {count:,} of {episodes:,} episodes, and its mean "
                     "leaves them out. Fix it, and use `rollout rescore`"
@@ -189,7 +197,7 @@ class Doubts:
 
     def _unrewarded(self) -> str | None:
         unpaid, scored = self.counts["unrewarded"], self.counts["scored"]
-        if self._training or not (unpaid and self.counts["played"]):
+        if self._training or not (unpaid and scored):
             return None
         total = sum(self._totals.values())
         return (
@@ -197,6 +205,28 @@ class Doubts:
             f"{total / scored:.4g} without them, and {total / (scored + unpaid):.4g} if they count "
             f"as 0 ({how_to_set('missing_reward', 'missing_reward=')})"
         )
+
+    def _never_found(self) -> str | None:
+        for name, count in self._score_errors.items():
+            if name.endswith(ABSENT) and count == self.counts["finished"]:
+                return (
+                    f"the field of the {name.removesuffix(ABSENT)} score was in none of the "
+                    f"{count:,} episodes, all truncated ({self._examples[f'of {name}']}). "
+                    "Check its path, or raise --max-steps"
+                )
+        return None
+
+    def _unmeasured(self) -> str | None:
+        counted = self.counts["episodes"] - self.counts["failures"]
+        for name, values in () if self._training else self._metric_values.items():
+            lacking = counted - values - self._score_errors[name]
+            if values and lacking > 0 and lacking >= _SOME * counted:
+                return (
+                    f"the metric {name} has no value for {lacking:,} of {counted:,} episodes, "
+                    "which were unpaid or penalised, and its mean leaves them out. "
+                    f"`rollout report --success {name}` counts them as misses"
+                )
+        return None
 
     def _no_steps(self) -> str | None:
         if self._share("no_steps") < _SOME:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json, to_jsonable_python
 
 from rollout_transports.messages import StepResult
 
@@ -17,6 +17,7 @@ _IN_FULL = 1000  # steps, after which only one task in `_ONE_IN` is looked at
 _ONE_IN = 32
 _MOST_KEPT = 5000
 _FEWEST_COPIES = 6  # fewer tasks may all have drawn one secret
+_GIVEN = "the task's "
 _CHANCE = 0.005
 _NOISE = re.compile(
     r"(^|[._])((session|episode|request|trace|run|instance|env)_?(id|uuid|hash)|pid|timestamp"
@@ -51,11 +52,12 @@ class Replies:
         self._volatile = volatile
         self._steps = 0
         self._start: Any = None
+        self._digested: dict[int, Digests] = {}
         self._seen: dict[int, Digests] = {}  # by the actions so far, and for groups by the task too
         self._stories: dict[int, set[int]] = defaultdict(set)  # the tasks with each whole episode
         self._only_story: int | None = None  # if every episode was paid, with the same replies
         self._tasks: set[int] = set()
-        self._moves: dict[tuple[str, str], set[int]] = defaultdict(set)
+        self._moves: dict[tuple[str, str, int | None], set[int]] = defaultdict(set)
         self._sockets = _Sockets()
 
     def add(self, job: Job, episode: Episode, *, grouped: bool) -> None:
@@ -107,7 +109,7 @@ class Replies:
 
     def _starts_otherwise(self, first: StepResult) -> bool:
         """A quick look at every episode, since tasks may be sorted."""
-        start, self._start = self._start, repr(first.observation)
+        start, self._start = self._start, repr(_shown(first))
         return bool(start != self._start)
 
     def _differs(self, key: int, seen: Digests) -> str | None:
@@ -117,7 +119,17 @@ class Replies:
         return None if before == seen else next(differences(before, seen))
 
     def _digests(self, reply: StepResult | Step) -> Digests:
-        fields = plain(reply.observation)
+        text = to_json(_shown(reply), bytes_mode="hex", fallback=_plain)
+        if (
+            known := self._digested.get(key := hash((text, repr(reply.reward), reply.done)))
+        ) is None:
+            if len(self._digested) >= _MOST_KEPT:
+                self._digested.clear()
+            known = self._digested[key] = self._digest(reply)
+        return known
+
+    def _digest(self, reply: StepResult | Step) -> Digests:
+        fields = plain(_shown(reply))
         named = fields if isinstance(fields, dict) else {"observation": fields}
         found = digests(StepResult(named, reply.reward, reply.done), self._volatile)
         return {path: digest for path, digest in found.items() if not _is_noise(path)}
@@ -130,9 +142,16 @@ class Replies:
             for step in episode.steps:
                 was, count = count, _fields(step.observation).get(name)
                 if type(was) is type(count) is int and len(self._moves) < _MOST_KEPT:
-                    (moves := self._moves[name, repr(step.action)]).add(count - was)
+                    since = was if name.startswith("count") else None  # it may count anything
+                    (moves := self._moves[name, repr(step.action), since]).add(count - was)
                     if len(moves) >= 3 and max(map(abs, moves)) >= 3:
                         self.jumping = name
+
+
+def _shown(reply: StepResult | Step) -> Any:
+    """An env with tools may have no observation, and put its question in the metadata."""
+    empty = isinstance(reply.observation, dict) and not reply.observation
+    return reply.metadata if empty else reply.observation
 
 
 def _fields(observation: Any) -> dict[str, Any]:
@@ -148,16 +167,16 @@ class _Sockets:
     def __init__(self) -> None:
         self._fresh: set[int] = set()
         self._reused: set[int] = set()
+        self.is_open = True
         self._episodes = 0
         self._constant: Digests = {}
         self._others: dict[str, set[int | None]] = defaultdict(set)
 
-    @property
-    def is_open(self) -> bool:
-        return not self._fresh or (bool(self._constant) and self._episodes < 2000)
-
     def add(self, episode: Episode, start: Digests) -> None:
         traits = {**start, "the score": hash(episode.reward), "the length": len(episode.steps)}
+        traits |= {
+            _GIVEN + key: hash(repr(each)) for key, each in (episode.task | episode.meta).items()
+        }
         self._episodes += 1
         if not episode.reused_socket:
             kept = self._constant if self._fresh else traits
@@ -168,12 +187,20 @@ class _Sockets:
             self._reused.add(episode.task_index)
             for name in self._constant:
                 self._others[name].add(traits.get(name))
+        settled = self._fresh and all(name.startswith(_GIVEN) for name in self._constant)
+        self.is_open = not settled and self._episodes < 2000
 
     def verdict(self) -> tuple[str, int, int] | None:
         fresh, reused = len(self._fresh), len(self._reused)
         share = fresh / (fresh + reused or 1)
         beyond_chance = share**fresh * (1 - share) ** reused < _CHANCE
+        # New sockets get the first tasks, which may be of one kind if the tasks are sorted.
+        given = [name for name in self._constant if name.startswith(_GIVEN)]
+        if any(fresh > 1 or len(self._others[name]) == 1 for name in given):
+            return None
         for name, value in self._constant.items():
+            if name in given:
+                continue
             others = len(self._others[name])
             counts_on = _COUNTER.fullmatch(name) and value == hash("0") and others >= 3
             # Beside a single new socket, anything that is unique to each task would stand out.

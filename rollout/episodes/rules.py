@@ -23,6 +23,10 @@ MAX_FAILURE_RATE = 0.8
 RESTARTS = 5
 REWARD = "reward"
 """The key of the reward among an episode's `score_errors`."""
+ABSENT = " is absent"
+"""After a score's name there: its field was not in a truncated episode, which is no failure."""
+RAISED_AT = "_rollout_raised_at"
+"""An attribute for an error that is to be pickled, which drops its traceback."""
 
 _WINDOW = 50
 _MAX_ERROR_CHARACTERS = 4000
@@ -132,8 +136,13 @@ def error_text(error: BaseException) -> str:
     if isinstance(error, StoredError):
         return str(error)
     text = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
-    frames = [] if isinstance(error, RolloutError) else traceback.extract_tb(error.__traceback__)
-    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+    return text if isinstance(error, RolloutError) else text + raised_at(error)
+
+
+def raised_at(error: BaseException) -> str:
+    if frames := traceback.extract_tb(error.__traceback__):
+        return f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
+    return str(vars(error).get(RAISED_AT, ""))
 
 
 class StoredError(Exception):

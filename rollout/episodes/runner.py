@@ -11,7 +11,6 @@ from rollout_transports.errors import (
     PoolTimeout,
     ProtocolError,
     StepTimeout,
-    UsageError,
     marks_of,
 )
 
@@ -109,5 +108,5 @@ class PoolRunner:
             except EpisodeLost as error:
                 episode.outcome, episode.error, episode.bonus = "lost", error, None
                 return
-            except (EnvError, ProtocolError, StepTimeout, UsageError) as error:
+            except (EnvError, ProtocolError, StepTimeout, ValueError) as error:
                 episode.score_errors[what] = error_text(error)

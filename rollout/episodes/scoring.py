@@ -19,7 +19,7 @@ from ..pool.pool import Pool, context_of
 from .episode import Episode
 from .policy import EnvInfo, as_async, opened, own_failure
 from .replies import plain
-from .rules import FINISHED, REWARD, StoredError, error_text
+from .rules import ABSENT, FINISHED, REWARD, StoredError, error_text
 
 Score: TypeAlias = str | Callable[[Episode], Any]
 
@@ -38,6 +38,10 @@ _TAKEN = (REWARD, "mean", "state", "success_rate", "failure_rate")  # in thresho
 
 class NoScore(RolloutError):
     """A scorer found no number."""
+
+
+class _NotYet(NoScore):
+    """A final score may come only with the end."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +95,9 @@ class Scorer:
             try:
                 value = value[int(key) if isinstance(value, list) else key]
             except (LookupError, TypeError, ValueError):
-                if episode.outcome == "truncated":  # a final score may come only with the end
-                    return None
                 has = ", ".join(map(str, value)) if isinstance(value, dict) else "no fields"
-                raise NoScore(f"{self.source} has no {key!r}; it has {has[:300]}") from None
+                kind = _NotYet if episode.outcome == "truncated" else NoScore
+                raise kind(f"{self.source} has no {key!r}; it has {has[:300]}") from None
         return None if value is None else _number(value)
 
 
@@ -121,7 +124,7 @@ class Scoring:
         except NoScore:
             raise UsageError(f"missing_reward is {missing_reward!r}; use a number") from None
         self.specs = {
-            REWARD: (adapter.score or "sum") if score is None else score,
+            REWARD: _declared_by(adapter) if score is None else score,
             **(metrics or {}),
         }
         self.scorers = {name: Scorer.parse(spec) for name, spec in self.specs.items()}
@@ -164,12 +167,15 @@ class Scoring:
         if episode.outcome not in FINISHED:
             return
         for name, scorer in self.scorers.items():
+            if episode.score_errors:  # from an earlier scoring
+                episode.score_errors.pop(name, None)
+                episode.score_errors.pop(name + ABSENT, None)
             try:
                 value = (
-                    await self._call(name, episode) if scorer.function else scorer.value(episode)
+                    await self._call(name, episode) if scorer.function else self._of(name, episode)
                 )
-                value = self._reward(value, episode) if name == REWARD else value
-                episode.score_errors.pop(name, None)
+                if name == REWARD and episode.bonus is not None:
+                    value = _number((value or 0) + episode.bonus)
             except BaseException as error:
                 value, episode.score_errors[name] = None, _why(own_failure(error), episode)
             if name == REWARD:
@@ -188,11 +194,23 @@ class Scoring:
         assert function is not None
         return _number(await (self._calls.get(name) or as_async(function))(episode))
 
-    def _reward(self, value: float | None, episode: Episode) -> float | None:
-        value = self.missing_reward if value is None else value
-        if episode.bonus is not None:
-            value = (value or 0) + episode.bonus
-        return None if value is None else _number(value)
+    def _of(self, name: str, episode: Episode) -> float | None:
+        scorer = self.scorers[name]
+        try:
+            value = scorer.value(episode)
+        except _NotYet as error:
+            value, episode.score_errors[name + ABSENT] = None, str(error)
+        if value is None:
+            return self.missing_reward if name == REWARD or scorer.source in _OF_STEPS else None
+        return _number(value)
+
+
+def _declared_by(adapter: Adapter) -> Score:
+    """An adapter may have a `score` of its own meaning, so a function must take the `episode`."""
+    declared = adapter.score
+    if callable(declared):
+        return declared if "episode" in inspect.signature(declared).parameters else "sum"
+    return declared if isinstance(declared, str) else "sum"
 
 
 def _why(error: BaseException, episode: Episode) -> str:
@@ -202,6 +220,8 @@ def _why(error: BaseException, episode: Episode) -> str:
 
 
 def _number(value: Any) -> float:
+    if type(value) is float and math.isfinite(value):
+        return value
     value = value.item() if getattr(value, "shape", None) == () else value  # numpy and torch
     with suppress(OverflowError):
         if isinstance(value, numbers.Real) and math.isfinite(value):

@@ -71,6 +71,9 @@ def _withheld(pair: dict[str, CellTally], winner: str | None, difference: float)
     rules = ([t.cell.settings.get(k) for k in ("score", "missing_reward")] for t in pair.values())
     if operator.ne(*rules):
         return "they were scored by different rules; `rollout rescore` gives them the same"
+    paid = any(kind == "penalised" for tally in pair.values() for kind, _ in tally.causes)
+    if paid and operator.ne(*(tally.cell.settings.get("penalty") for tally in pair.values())):
+        return "they were played with different penalties"
     doubted = [(label, doubt.kind) for label, tally in pair.items() for doubt in tally.doubts]
     reach = sum(pair[label].reach[kind] for label, kind in doubted if kind in _BY_THEIR_REACH)
     for label, kind in doubted:

@@ -121,7 +121,7 @@ class Rescorer:
             raise UsageError(f"{self._out} holds other scores; give --out a new directory")
         writer.write_manifest(self._manifest)
         if earlier:
-            writer.set_aside(lambda row: bool(row.score_errors))
+            writer.set_aside(_may_change)
         writer.start(None)
         done = EpisodeSet()
         for row in read_rows(self._out):
@@ -151,6 +151,13 @@ class Rescorer:
     def _count(self, row: Row) -> None:
         count_episode(self._results[row.cell], row)
         self._doubts[row.cell].add(row)
+
+
+def _may_change(row: Row) -> bool:
+    """One that did not finish is only a copy, and its episode may have been retried since."""
+    return row.outcome not in FINISHED or not row.score_errors.keys().isdisjoint(
+        [REWARD, *row.metrics]
+    )
 
 
 def _bonus_within(row: Row) -> float | None:

@@ -102,6 +102,19 @@ async def test_an_action_that_blocks_the_server_pays_alone():
     assert [each.task_index for each in episodes if each.reward == -1] == [0]
 
 
+async def test_a_block_just_before_the_deadline_is_not_the_slow_neighbours_fault():
+    async def policy(episode):
+        if episode.task_index:
+            return {**WIN, "sleep": 5}
+        await anyio.sleep(4.7)  # past the third of their four pings
+        return {**WIN, "sleep": 3, "fault": "block"}
+
+    with Server(APP) as server:
+        async with Pool(f"{server.url}/blocking", size=2, timeouts=Timeouts(step=6)) as pool:
+            episodes = await collect_all(pool, seeds(2), policy, penalty=-1)
+    assert results(episodes) == {("done", 1): 2}
+
+
 async def test_a_block_that_outlasts_the_keepalive_loses_nothing():
     timeouts = Timeouts(step=20, keepalive=1)
     with Server(APP) as server:

@@ -1,9 +1,11 @@
 import random
 import warnings
+from dataclasses import replace
 
 import pytest
 
 from rollout import Decision, EndEpisode, Pool, collect, report, run, sweep
+from rollout.adapters import Adapter
 from tests.support.chat_server import chat_server
 from tests.support.history import seeds
 
@@ -149,6 +151,48 @@ async def test_a_metric_that_often_fails_is_doubted(url, tmp_path):
     metrics = {"odd": lambda episode: 1 / (episode.task_index % 2)}
     cell = await doubted(tmp_path, url, paying(1), episodes=6, metrics=metrics)
     assert "odd failed on 3 of 6" in cell.doubts[0].message
+
+
+async def test_a_metric_does_not_drop_the_losses_unsaid(url, tmp_path):
+    async def policy(episode):
+        return {"pay": None if episode.task_index % 4 else 1, "done": True}
+
+    options = {"episodes": 8, "metrics": {"won": "sum"}}
+    cell = await doubted(tmp_path / "a", url, policy, missing_reward=0, **options)
+    assert (cell.metrics, cell.doubts) == ({"won": 0.25}, [])
+    cell = await doubted(tmp_path / "b", url, policy, score="observation.turn", **options)
+    assert "won has no value for 6 of 8" in cell.doubts[0].message
+
+
+async def test_a_field_that_is_never_found_is_not_a_clean_zero(url, tmp_path):
+    options = {"score": "observation.tpyo", "missing_reward": 0, "max_steps": 2, "episodes": 3}
+    cell = await doubted(tmp_path, url, stepping, **options)
+    assert "has no 'tpyo'" in cell.doubts[0].message
+
+
+async def test_the_unpaid_are_doubted_beside_forfeits_alone(url, tmp_path):
+    async def policy(episode):
+        if episode.task_index == 0:
+            raise EndEpisode("no action", Decision(None), reward=-1)
+        return {"done": True}
+
+    assert kinds(await doubted(tmp_path, url, policy, episodes=8)) == ["unrewarded"]
+
+
+async def test_tasks_sorted_by_kind_are_no_shared_state(url, tmp_path):
+    tasks = [{"seed": seed, "kind": "easy" if seed < 4 else "hard"} for seed in range(40)]
+    assert kinds(await doubted(tmp_path, url, paying(1), tasks=tasks, concurrency=4)) == []
+
+
+async def test_a_reply_that_cannot_be_compared_stops_nothing(url):
+    class Linked(Adapter):
+        def result(self, result):
+            tree = {frozenset([1]): 1}
+            tree["parent"] = tree
+            return replace(result, observation=tree)
+
+    [cell] = (await run(url, paying(1), adapter=Linked(), episodes=8, samples=2)).cells
+    assert (cell.outcomes, cell.doubts) == ({"done": 16}, [])
 
 
 async def test_a_resume_doubts_the_stored_episodes_too(url, tmp_path):

@@ -201,3 +201,33 @@ async def test_rescoring_again_asks_only_for_the_verdicts_that_failed(url, tmp_p
             await anyio.to_thread.run_sync(rollout, *command)
             assert report(tmp_path / "new").cells[0].mean == mean
     assert not replies
+
+
+@pytest.mark.anyio
+async def test_closures_of_one_name_are_different_rules(url, tmp_path):
+    def scaled(factor):
+        return lambda episode: factor * len(episode.steps)
+
+    for episodes in (1, 2):
+        await run(url, answer, episodes=episodes, score=scaled(1), out=tmp_path)
+    with pytest.raises(UsageError, match="score was"):
+        await run(url, answer, episodes=3, score=scaled(10), out=tmp_path)
+
+
+@pytest.mark.anyio
+async def test_rescoring_again_takes_up_the_episodes_that_were_retried(url, tmp_path):
+    actions = [{"fault": "raise"}, {"pay": 1, "done": True}]
+    options = {"episodes": 1, "penalty": -1, "out": tmp_path / "old"}
+    for retry, mean in (([], -1), (["penalised"], 1)):
+        await run(url, lambda episode: actions.pop(0), retry_episodes=retry, **options)
+        rollout("rescore", tmp_path / "old", "--score", "max", "--out", tmp_path / "new")
+        assert report(tmp_path / "new").cells[0].mean == mean
+
+
+def test_no_verdict_across_different_penalties(tmp_path):
+    paid = {"a": -1, "b": -5}
+    lines = [
+        row(name, task, 0, paid[name], outcome="timeout") for name in paid for task in range(9)
+    ]
+    cells = {name: {"settings": {"penalty": each}} for name, each in paid.items()}
+    assert "penalties" in report(write_run(tmp_path, lines, **cells)).comparisons[0].withheld

@@ -15,6 +15,7 @@ from rollout import (
     collect,
     run,
 )
+from rollout.adapters import Adapter
 from tests.support.chat_server import chat_server, completion
 from tests.support.history import collect_all, seeds
 from tests.support.runs import rows
@@ -53,6 +54,16 @@ async def test_each_kind_of_score_is_also_a_metric(url, score, expected):
     assert [each.reward for each in episodes] == pytest.approx(expected)
     episodes = await played(url, [1], [0.4] * 5, metrics={"it": score or "sum"})
     assert [each.metrics["it"] for each in episodes] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [("max", 2), (lambda self, episode: 7, 7), (lambda self, observation: 7, 3), (12, 3)],
+)
+async def test_an_adapter_declares_a_score_or_has_another_use_for_the_name(url, declared, expected):
+    adapter = type("Own", (Adapter,), {"score": declared})()
+    result = await run(url, pay_as_asked, tasks=[{"pays": [1, 2]}], adapter=adapter)
+    assert result.cells[0].mean_reward == expected
 
 
 async def test_a_url_is_read_from_the_episodes_own_env(url, tmp_path):

@@ -14,7 +14,8 @@ from .errors import EnvError, LinkLost, Mark, ProtocolError, RolloutError, StepT
 from .messages import Kind, Reply
 
 MAX_REPLY_BYTES = 100 * 2**20
-_LAST_READ = 0.02
+_LAST_WAIT = 1
+_LAST_READ = 0.02  # for a reply that is just behind the sign of life
 
 Answer: TypeAlias = Reply | RolloutError
 Receiver: TypeAlias = Callable[[Answer, bytes], None]
@@ -173,14 +174,12 @@ class Link(ABC):
         if now - self._due > quarter / 2:
             self._marks.add("asleep")
         self._looks += 1
-        if self._looks <= 4 and not self._heard:
+        if not self._heard:
             self._marks.add("silent")
-        if self._looks < 4:
+        if self._looks <= 4:  # the fourth, at the deadline, finds a stall in the last quarter
             self._heard = False
+            self._look_in(quarter if self._looks < 4 else min(quarter, _LAST_WAIT))
             self._ask_for_life()
-            self._look_in(quarter)
-        elif self._looks == 4:  # a process that was stopped runs its timers before it reads
-            self._look_in(_LAST_READ)
         else:
             timeout = StepTimeout(
                 f"no reply to a {self._kind} within {self._settings.reply_timeout:g} s; "
@@ -195,3 +194,6 @@ class Link(ABC):
 
     def _hear(self) -> None:
         self._heard = True
+        if self._looks == 4 and self._watched == self._deadline and self._timer and not self.error:
+            self._timer.cancel()
+            self._look_in(_LAST_READ)
