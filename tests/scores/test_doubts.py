@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rollout import Decision, EndEpisode, Pool, collect, report, run, sweep
-from rollout.adapters import Adapter
+from rollout import Adapter, Decision, EndEpisode, Pool, collect, report, run, sweep
 from tests.support.chat_server import chat_server
 from tests.support.history import seeds
 
@@ -223,7 +222,7 @@ async def test_healthy_runs_are_seldom_doubted(url):
         builtin = env.startswith("builtin")
         policy = chance.choice(["best", "random"] if builtin else [guessing(chance), constant])
         options = {
-            "episodes": chance.choice([1, 2, 3, 5, 6, 8, 13, 20, 60]),
+            "episodes": chance.choice([1, 2, 3, 5, 8, 13, 20, 40, 100]),
             "samples": chance.choice([1, 1, 2, 4]),
             "concurrency": chance.choice([1, 2, 8, 32]),
         }

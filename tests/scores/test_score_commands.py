@@ -216,9 +216,9 @@ async def test_closures_of_one_name_are_different_rules(url, tmp_path):
 
 @pytest.mark.anyio
 async def test_rescoring_again_takes_up_the_episodes_that_were_retried(url, tmp_path):
-    actions = [{"fault": "raise"}, {"pay": 1, "done": True}]
-    options = {"episodes": 1, "penalty": -1, "out": tmp_path / "old"}
-    for retry, mean in (([], -1), (["penalised"], 1)):
+    actions = [{"fault": "raise"}, *[{"pay": 1, "done": True}] * 2]
+    options = {"episodes": 2, "penalty": -1, "out": tmp_path / "old"}
+    for retry, mean in (([], 0), (["penalised"], 1)):
         await run(url, lambda episode: actions.pop(0), retry_episodes=retry, **options)
         rollout("rescore", tmp_path / "old", "--score", "max", "--out", tmp_path / "new")
         assert report(tmp_path / "new").cells[0].mean == mean

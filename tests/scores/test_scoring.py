@@ -5,6 +5,7 @@ import anyio
 import pytest
 
 from rollout import (
+    Adapter,
     Decision,
     EndEpisode,
     Feeder,
@@ -15,7 +16,6 @@ from rollout import (
     collect,
     run,
 )
-from rollout.adapters import Adapter
 from tests.support.chat_server import chat_server, completion
 from tests.support.history import collect_all, seeds
 from tests.support.runs import rows
