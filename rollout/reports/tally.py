@@ -98,6 +98,11 @@ class CellTally:
         self._as_given: dict[bytes, bytes] = {}
         self._examples: dict[tuple[str, str], str] = {}
 
+    @property
+    def rule(self) -> str:
+        """What made its rewards."""
+        return compact([self.cell.settings.get(key) for key in ("score", "missing_reward")])
+
     def add(self, row: Row) -> None:
         result, whole = result_of(row, self.success), row.whole_task
         key = task_key(whole)

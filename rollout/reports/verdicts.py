@@ -68,8 +68,7 @@ def _differences(a: CellTally, b: CellTally) -> list[float]:
 
 
 def _withheld(pair: dict[str, CellTally], winner: str | None, difference: float) -> str | None:
-    rules = ([t.cell.settings.get(k) for k in ("score", "missing_reward")] for t in pair.values())
-    if operator.ne(*rules):
+    if len({tally.rule for tally in pair.values()}) > 1:
         return "they were scored by different rules; `rollout rescore` gives them the same"
     paid = any(kind == "penalised" for tally in pair.values() for kind, _ in tally.causes)
     if paid and operator.ne(*(tally.cell.settings.get("penalty") for tally in pair.values())):

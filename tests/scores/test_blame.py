@@ -12,6 +12,7 @@ import anyio
 import pytest
 
 from rollout import Pool, RetryPolicy, RolloutError, Timeouts, run
+from rollout.testing import FaultRelay
 from tests.support.chat_server import chat_server
 from tests.support.history import collect_all, seeds
 from tests.support.processes import Server, until, wait_until
@@ -70,11 +71,30 @@ async def test_a_frozen_server_costs_the_policy_nothing(transport):
     assert transport == "http" or results(episodes) == {("done", 1): 16}
 
 
+async def test_a_partition_costs_the_policy_nothing(url):
+    async with (
+        FaultRelay(url) as relay,
+        Pool(relay.url, size=16, timeouts=Timeouts(step=2)) as pool,
+    ):
+        asked = set()
+
+        async def policy(episode):
+            asked.add(episode.task_index)
+            if len(asked) == 16:
+                relay.blackhole()
+            await until(lambda: len(asked) == 16)
+            return WIN
+
+        episodes = await collect_all(pool, seeds(16), policy, penalty=-1)
+        assert pool.stats().replays == 16
+    assert results(episodes) == {("done", 1): 16}
+
+
 async def test_a_step_that_hangs_on_a_live_server_pays_at_once(url, tmp_path):
     async def policy(episode):
-        return {**WIN, "sleep": 6, "touch": str(tmp_path / "steps")}
+        return {**WIN, "sleep": 10, "touch": str(tmp_path / "steps")}
 
-    async with Pool(url, size=1, timeouts=Timeouts(step=4)) as pool:
+    async with Pool(url, size=1, timeouts=Timeouts(step=8)) as pool:
         episodes = await collect_all(pool, seeds(1), policy, penalty=-1)
     assert (results(episodes), count(tmp_path / "steps")) == ({("timeout", -1): 1}, 1)
 
@@ -207,9 +227,9 @@ async def idle_proxy(url, seconds):
 
 async def test_a_proxys_idle_limit_is_named(url):
     async def policy(episode):
-        return {**WIN, "sleep": 4}
+        return {**WIN, "sleep": 5}
 
-    async with idle_proxy(url, 2) as proxy, Pool(proxy, size=1) as pool:
+    async with idle_proxy(url, 3) as proxy, Pool(proxy, size=1) as pool:
         [episode] = await collect_all(pool, seeds(1), policy, penalty=-1)
     assert (episode.outcome, episode.reward) == ("lost", None)
     assert "proxy's idle limit" in str(episode.error)

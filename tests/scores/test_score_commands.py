@@ -156,6 +156,7 @@ async def test_rescoring_gives_the_rows_of_a_run_with_that_rule(url, tmp_path, h
     assert [each["reward"] for each in rows(new)] == [1, -0.5, 0, None]
     assert (await run(url, policy, out=new, **options)).cells[0].resumed == 4
     assert "different rules" in report(old, new).comparisons[0].withheld
+    assert any("different rules" in note for note in report(old, new).notes)
 
     (new / "episodes.jsonl").write_bytes(stored(new)[:-30])
     assert rollout("rescore", old, *flags).returncode == 0
