@@ -126,7 +126,7 @@ class Doubts:
         if field := self.replies.jumping:
             return (
                 f"{field[:100]!r} jumps from step to step, as if sessions shared one env. Have the "
-                "server build one for each session, or use --concurrency 1"
+                "server build one for each session, or use --concurrency 1 (size=1)"
             )
         if carried := self.replies.carried_over():
             what, fresh, reused = carried
@@ -165,13 +165,13 @@ class Doubts:
         if self._share("failures") < _SOME:
             return None
         kinds = ", ".join(f"{count:,} {name}" for name, count in self._failures.most_common())
-        fix = "Fix the cause and use --retry-failed"
+        fix = "Fix the cause" if self._training else "Fix the cause and use --retry-failed"
         if self._failures.keys() & {"env_error", "timeout"}:
             fix = (
                 "The env or the action may be at fault; if it is the action, a penalty scores "
                 f"it ({how_to_set('penalty', 'penalty=')})"
             )
-        elif self._failures.keys() == {"unscored"}:
+        elif self._failures.keys() == {"unscored"} and not self._training:
             fix = "Fix the score, and use `rollout rescore` or --retry-failed"
         return (
             f"{self._of_all('failures')} have no score ({kinds}), and the mean leaves them out. "
@@ -192,7 +192,7 @@ class Doubts:
             return None
         return (
             f"{self._of_all('restarts')} were started again, which favours short ones. Make the "
-            "env honour its seed so that it can be replayed, or use --resume attach"
+            "env honour its seed so that it can be replayed, or use --resume attach (resume=)"
         )
 
     def _unrewarded(self) -> str | None:
