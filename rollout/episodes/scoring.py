@@ -75,8 +75,8 @@ class Scorer:
     def reads(self) -> str | None:
         return self.source if self.source == "state" or self.source.startswith("/") else None
 
-    def value(self, episode: Episode) -> float | None:
-        """`None` if the env paid nothing."""
+    def value(self, episode: Episode) -> Any:
+        """`None` if the env paid nothing. `Scoring` checks that anything else is a number."""
         if self.source not in _OF_STEPS:
             return self._field(episode)
         rewards = [step.reward for step in episode.steps if step.reward is not None]
@@ -86,7 +86,7 @@ class Scorer:
                     raise NoScore(f"the reward of step {number} was {step.metadata[BAD_REWARD]}")
         return _OF_STEPS[self.source](rewards) if rewards else None
 
-    def _field(self, episode: Episode) -> float | None:
+    def _field(self, episode: Episode) -> Any:
         if self.reads and self.source not in episode.readings:
             raise NoScore(episode.score_errors.get(self.source, f"{self.source} was not read"))
         last = episode.steps[-1] if episode.steps else episode.first
@@ -98,7 +98,7 @@ class Scorer:
                 has = ", ".join(map(str, value)) if isinstance(value, dict) else "no fields"
                 kind = _NotYet if episode.outcome == "truncated" else NoScore
                 raise kind(f"{self.source} has no {key!r}; it has {has[:300]}") from None
-        return None if value is None else _number(value)
+        return value
 
 
 class Scoring:
@@ -139,7 +139,7 @@ class Scoring:
     def require_fit(self, pool: Pool) -> None:
         """A GET names no session, so it is about ours only if the server holds no other."""
         env = context_of(pool).settings
-        alone = env.size == 1 or env.one_per_server or all(t.max_sessions == 1 for t in env.targets)
+        alone = env.size == 1 or all(t.max_sessions == 1 for t in env.targets)
         if self.reads_a_url and not alone:
             raise UsageError(
                 "a score that is read from a URL could be another session's; give the pool size=1, "

@@ -21,7 +21,7 @@ from ..episodes.rules import (
     is_penalised,
     reaches,
 )
-from ..runs.format import Cell, Row
+from ..runs.format import REWARD_RULE, Cell, Row
 from ..runs.result import MetricMeans
 from ..runs.tasks import seeded
 from .wording import compact
@@ -101,7 +101,7 @@ class CellTally:
     @property
     def rule(self) -> str:
         """What made its rewards."""
-        return compact([self.cell.settings.get(key) for key in ("score", "missing_reward")])
+        return compact([self.cell.settings.get(key) for key in REWARD_RULE])
 
     def add(self, row: Row) -> None:
         result, whole = result_of(row, self.success), row.whole_task

@@ -19,7 +19,8 @@ class CellDoubts(Doubts):
 
     def among(self, cells: Iterable["CellDoubts"]) -> list[Doubt]:
         """Another policy may have shown that the same tasks differ."""
-        found = self.found(each for each in cells if each._tasks() == self._tasks())
+        ours = self._tasks()
+        found = self.found(each for each in cells if each._tasks() == ours)
         if self.cell.shared_state and all(each.kind != SHARED_STATE for each in found):
             found.insert(0, Doubt(kind=SHARED_STATE, message=self.cell.shared_state))
         return found

@@ -12,6 +12,9 @@ EPISODES = "episodes.jsonl"
 RETRIED = "retried.jsonl"
 LOCK = ".lock"
 
+REWARD_RULE = ("score", "missing_reward")
+"""The settings of a cell that make its rewards. Without them, the rule is the plain sum."""
+
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 

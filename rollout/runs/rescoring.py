@@ -17,7 +17,7 @@ from ..episodes.rules import FINISHED, REWARD, is_forfeit
 from ..episodes.scoring import Scoring
 from .cell_doubts import CellDoubts
 from .episode_set import EpisodeSet
-from .format import Cell, Row
+from .format import REWARD_RULE, Cell, Row
 from .reader import read_manifest, read_rows
 from .result import RunResult, count_episode, new_cell_result
 from .resume import stored_manifest, without_defaults
@@ -72,9 +72,7 @@ class Rescorer:
         self._source, self._out = source, out
         self._manifest = old.model_copy(update={"cells": cells})
         self._scorings = {name: scoring for name, (scoring, _) in planned.items()}
-        self._summed = {
-            c.id for c in old.cells if not c.settings.keys() & {"score", "missing_reward"}
-        }
+        self._summed = {c.id for c in old.cells if c.settings.keys().isdisjoint(REWARD_RULE)}
         self._results = {each.id: each for each in self.result.cells}
         self._doubts = {cell.id: CellDoubts(cell) for cell in cells}
 
@@ -138,7 +136,9 @@ class Rescorer:
     async def _scored(self, row: Row) -> Row:
         if row.outcome not in FINISHED:
             return row
-        scoring, episode = self._scorings[row.cell], to_episode(row.model_copy(deep=True))
+        scoring = self._scorings[row.cell]
+        # A function may change the transcript that it is given.
+        episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
         if row.bonus is None and row.cell in self._summed:
             episode.bonus = _bonus_within(row)
         await scoring.apply(episode)

@@ -11,7 +11,7 @@ from typing import Any
 from rollout_envs.client import ClientAdapter
 from rollout_transports.errors import UsageError
 
-from .format import EPISODES, MANIFEST, Cell, Manifest
+from .format import EPISODES, MANIFEST, REWARD_RULE, Cell, Manifest
 from .masking import checksum, masked
 from .policy_spec import BATCHED
 from .reader import read_manifest
@@ -21,7 +21,7 @@ from .specs import CellSpec, EnvSpec, RunSpec
 from .tasks import TaskSet
 
 _ADDRESSES = ("env", "env_vars", "base_url")
-_SCORES = ("score", "metrics", "missing_reward")
+_SCORES = (*REWARD_RULE, "metrics")
 _BATCHED_IN_FORMAT_1 = "rollout.training.batching:_Batched"
 
 
