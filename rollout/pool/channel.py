@@ -55,7 +55,8 @@ class Channel:
         self.lease = lease
         self.number = number
         self._context = context
-        self._journal = Journal(context.settings.links.dialect, context.settings.adapter.volatile)
+        assert lease.slot is not None
+        self._journal = Journal(lease.slot.link.dialect, context.settings.adapter.volatile)
         self._refusal: str | None = _UNSTARTED  # why a step would be refused now
         self._kind: Kind = "state"
         self._body = b""

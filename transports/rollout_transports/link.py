@@ -46,6 +46,7 @@ class Link(ABC):
         """Calls back if the server answers in some other way, for a link that sends no pings."""
         self.patient = False
         """Whether only the reply timeout may end a wait, and not unanswered pings."""
+        self.dialect = settings.dialect
         self._endpoint = endpoint
         self._settings = settings
         self._live = live
@@ -110,7 +111,7 @@ class Link(ABC):
 
     def _receive(self, raw: bytes) -> None:
         try:
-            reply = self._settings.dialect.parse(self._kind, raw)
+            reply = self.dialect.parse(self._kind, raw)
         except RolloutError as error:
             self._receive_error(error.with_traceback(None))
             return

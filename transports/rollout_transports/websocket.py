@@ -59,7 +59,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         try:
             if self.error is None and self._receiver is None:
                 self._closed = asyncio.Event()
-                if goodbye := self._settings.dialect.goodbye:
+                if goodbye := self.dialect.goodbye:
                     self._core.send_text(goodbye)  # the server frees the slot, then hangs up
                 else:
                     self._core.send_close(CloseCode.NORMAL_CLOSURE)
@@ -70,7 +70,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self.abort()
 
     def _write(self, kind: Kind, body: bytes) -> None:
-        message = self._settings.dialect.frame(kind, body)
+        message = self.dialect.frame(kind, body)
         self._request_size = size = len(message)
         if size < 126:
             head = b"\x81%c" % (0x80 | size)
