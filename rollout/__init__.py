@@ -25,6 +25,7 @@ if typing.TYPE_CHECKING:
     )
     from rollout_transports.launchers import Command, Docker
     from rollout_transports.messages import StepResult
+    from rollout_transports.wire.shape import Wire
 
     from .agents.judge import Judge
     from .agents.policy import ModelPolicy
@@ -62,6 +63,7 @@ _HOMES = {
     ),
     "rollout_transports.launchers": "Command Docker",
     "rollout_transports.messages": "StepResult",
+    "rollout_transports.wire.shape": "Wire",
     ".agents.judge": "Judge",
     ".agents.policy": "ModelPolicy",
     ".agents.tokens": "TokenRecord flatten",
@@ -134,6 +136,7 @@ __all__ = [
     "TokenRecord",
     "TooManyFailures",
     "UsageError",
+    "Wire",
     "batched",
     "check",
     "collect",

@@ -13,6 +13,7 @@ from rollout_envs.kernel import KernelAction, KernelAdapter, KernelObservation, 
 from rollout_envs.math import MathAction, MathAdapter, MathObservation
 from rollout_envs.tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
 from rollout_envs.typed import EnvState
+from rollout_transports.dialects import Dialect
 
 __all__ = [
     "BenchmarkAction",
@@ -27,6 +28,7 @@ __all__ = [
     "CodeSenseiAdapter",
     "CodeSenseiObservation",
     "CodeSenseiState",
+    "Dialect",
     "EnvState",
     "KernelAction",
     "KernelAdapter",

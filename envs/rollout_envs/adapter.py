@@ -7,8 +7,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
+from rollout_transports.dialects import Dialect
 from rollout_transports.errors import InvalidAction, UsageError
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.shape import Wire
 
 from .model_text import json_object
 
@@ -27,7 +29,10 @@ class Adapter:
     volatile: Collection[str] = frozenset()
     """Dotted paths in the observation that may differ in a faithful replay, such as clocks."""
     replayable: bool = True
-    dialect: str = "standard"
+    wire: Wire | None = None
+    """The shape of a server written by hand."""
+    dialect: str | Dialect = "standard"
+    """A `Dialect` of your own, for what a `Wire` cannot say."""
     step_timeout: float | None = None
     """Seconds that a reply may take, used unless `Timeouts.step` is given."""
     modal_auth: bool = False

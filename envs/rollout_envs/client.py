@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from rollout_transports.dialects import BAD_REWARD, with_reward
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import BAD_REWARD, with_reward
 
 from .adapter import Adapter
 from .tools import ToolsAdapter, ToolsObservation

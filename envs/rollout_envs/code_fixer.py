@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollout_transports.dialects import with_reward
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import with_reward
 
 from .adapter import Adapter
 from .model_text import fenced, paragraphs

@@ -1,24 +1,25 @@
 """CodeSensei: the model fixes a function, and the server runs its tests.
 
-Its server is not openenv's, so its dialect and its HTTP link are here beside its adapter.
+Its server is not openenv's, so its dialect is here beside its adapter.
 """
 
 import json
 import uuid
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlencode
 
 from pydantic import Field
 
-from rollout_transports.dialects import Dialect, server_error, step_result
-from rollout_transports.errors import LinkLost, ProtocolError
-from rollout_transports.http_links import HttpLink, count_in
-from rollout_transports.messages import Kind, Reply, decode, encode, not_the_protocol
+from rollout_transports.dialects import Dialect
+from rollout_transports.messages import Kind, Reply, StepResult, decode, encode, not_the_protocol
+from rollout_transports.wire.replies import read_result, server_error
+from rollout_transports.wire.shape import Wire
 
 from .adapter import Adapter
 from .model_text import code_action, fenced, paragraphs
 from .typed import ClosedModel, OpenModel
+
+_FLAT = Wire(observation=".")
 
 
 class CodeSenseiAction(ClosedModel):
@@ -66,6 +67,9 @@ class CodeSenseiAdapter(Adapter):
     dialect = "codesensei"
     volatile = frozenset({"session_id"})
 
+    def reset_payload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
     def render(self, observation: CodeSenseiObservation) -> str:
         failures = [test for test in observation.test_results if not test.passed]
         return paragraphs(
@@ -84,49 +88,14 @@ class CodeSenseiAdapter(Adapter):
         return "Fix the bug. Reply with the whole corrected code in one fenced code block."
 
 
-class CodeSenseiLink(HttpLink):
-    """Each request names its session. We propose an id and adopt the one that comes back."""
-
-    _session_id = ""
-    _attempt = 0
-    _problem: Any = None
-
-    async def _converse(self, kind: Kind, body: bytes) -> bytes:
-        if kind == "reset":
-            proposed = self._session_id or str(uuid.uuid4())
-            raw = await self._call(kind, encode({"session_id": proposed}))
-            first = decode(raw)
-            self._session_id = str(first.get("session_id") or proposed)
-            self._attempt, self._problem = 0, first.get("buggy_code")
-            return raw
-        ours = {"session_id": self._session_id}
-        query = urlencode(ours) if kind == "state" else ""
-        try:
-            raw = await self._call(kind, encode(json.loads(body) | ours), query)
-        except ProtocolError as error:
-            if error.status == 404:
-                raise LinkLost("the server no longer knows the session") from None
-            raise
-        reply = decode(raw)
-        if self._session_id and reply.get("session_id") not in (None, "", self._session_id):
-            raise LinkLost("the server answered from another session")
-        if kind == "step" and "done" in reply:
-            # A restarted server may make up a new session under the id that it is given.
-            attempt, problem = count_in(reply, "attempt"), reply.get("buggy_code")
-            if 0 < attempt <= self._attempt or (problem and self._problem not in (None, problem)):
-                raise LinkLost("the server has started the session afresh")
-            self._attempt = attempt
-        return raw
-
-
 class CodeSenseiDialect(Dialect):
     """Flat messages with no envelope. Its replies are the same over WebSocket and HTTP."""
 
     goodbye = None
     refuses_when_full = False
-    http_link = CodeSenseiLink
+    wire = Wire(action="bare", reset="body", session="session_id")
 
-    def recognises(self, first: Any) -> bool:
+    def _recognises(self, first: Any) -> bool:
         return first.buggy_code is not None
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
@@ -143,4 +112,13 @@ class CodeSenseiDialect(Dialect):
             return data
         if "done" not in data:
             raise not_the_protocol("has no 'done' field")
-        return step_result(data, data)
+        return read_result(kind, data, _FLAT)
+
+    def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:
+        """A restarted server may make up a new session under the id that it is given."""
+        was, now = (each.observation.get("attempt") for each in (before, after))
+        problem = after.observation.get("buggy_code")
+        went_back = type(was) is type(now) is int and before is not first and 0 < now <= was
+        return not (
+            went_back or (problem and first.observation.get("buggy_code") not in (None, problem))
+        )

@@ -1,11 +1,13 @@
 """Adapters by name: ours, those of the `rollout.adapters` entry points, and `module:Class`."""
 
+import copy
 import pkgutil
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
-from rollout_transports.dialects import Dialect, StockHttp
+from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames
 from rollout_transports.errors import UsageError
+from rollout_transports.wire.shape import Wire, as_wire, stated
 
 from .adapter import Adapter
 from .client import ClientAdapter, is_env_client
@@ -52,15 +54,35 @@ def find_adapter(adapter: AdapterLike) -> Adapter:
     )
 
 
-def dialect_for(name: str, transport: str) -> Dialect:
+def dialect_for(adapter: Adapter, transport: str, given: Wire) -> Dialect:
+    """What is `given` overrides the adapter's own wire, key by key."""
     if transport not in ("ws", "http"):
         raise UsageError(f"unknown transport {transport!r}; use 'ws' or 'http'")
-    if name == "standard":
-        return StockHttp() if transport == "http" else Dialect()
-    if name not in OTHER_DIALECTS:
-        raise UsageError(f"unknown dialect {name!r}; use standard or {', '.join(OTHER_DIALECTS)}")
-    dialect: Dialect = load_object(OTHER_DIALECTS[name])()
+    own: Any = adapter.dialect
+    wire = as_wire(adapter.wire if isinstance(adapter.wire, Wire) else None, given)
+    if own == "standard":
+        if transport == "http":
+            return HttpBodies(wire)
+        _require_frames(wire)
+        return StatedFrames(wire) if stated(wire) else Dialect()
+    if isinstance(own, str) and own in OTHER_DIALECTS:
+        own = load_object(OTHER_DIALECTS[own])
+    dialect = own() if isinstance(own, type) else copy.copy(own)
+    if not isinstance(dialect, Dialect):
+        names = ", ".join(OTHER_DIALECTS)
+        raise UsageError(f"unknown dialect {own!r}; use a Dialect, or standard or {names}")
+    dialect.wire = as_wire(dialect.wire, wire)
     return dialect
+
+
+def _require_frames(wire: Wire) -> None:
+    for key, value in stated(wire).items():
+        is_a_route = key.endswith("_route") and value != "none"
+        is_a_session = key == "session" and value != "global"
+        if is_a_route or is_a_session or (key in ("action", "reset") and value == "query"):
+            raise UsageError(
+                f'the wire\'s {key}={value} is for HTTP; add --transport http (transport="http")'
+            )
 
 
 def name_of(adapter: Adapter) -> str | None:

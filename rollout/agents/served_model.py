@@ -21,9 +21,9 @@ from rollout_transports.errors import (
     is_transient,
 )
 from rollout_transports.failures import seconds_in
-from rollout_transports.http_client import HttpClient, Response
+from rollout_transports.http_client import HttpClient
 from rollout_transports.link import LinkSettings
-from rollout_transports.messages import decode, encode
+from rollout_transports.messages import Response, decode, encode
 
 from ..episodes.episode import Episode
 from ..episodes.group import seed_from
@@ -140,7 +140,9 @@ class ServedModel:
             )
         if status in (408, 429) or status >= 500:
             advice = "lower concurrency" if status == 429 else "check its log"
-            return ConnectFailed(f"{said}; {advice}", retry_after=seconds_in(response.retry_after))
+            return ConnectFailed(
+                f"{said}; {advice}", retry_after=seconds_in(response.headers.get("retry-after"))
+            )
         details = _details(response)
         if details.get("code") in _CONTEXT_CODES or details.get("type") in _CONTEXT_CODES:
             return ContextFull(f"{said}; use a longer context or fewer steps")

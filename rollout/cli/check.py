@@ -22,6 +22,8 @@ from .options import COUNT, env_options, json_object, json_option
 from .terminal import err, out, plain, show_error, show_json
 
 _VERDICTS = {
+    "actions_arrive": "Actions arrive",
+    "arguments_arrive": "Reset arguments arrive",
     "honours_seed": "Honours the seed",
     "isolated": "Sessions isolated",
     "clean_reset": "Reset starts clean",
@@ -86,6 +88,7 @@ def command(
         max_sessions=max_sessions,
         adapter=env.adapter,
         transport=env.transport,
+        wire=env.wire,
         timeouts=env.timeouts,
         max_reply_bytes=env.max_reply_bytes,
     )
@@ -158,7 +161,10 @@ def _findings(report: CheckReport) -> Table:
         row("Volatile fields", ", ".join(report.volatile) or "none", "volatile")
     for finding, label in _VERDICTS.items():
         if finding in report.notes:
-            answer, style = _ANSWERS[getattr(report, finding)]
+            verdict = getattr(report, finding)
+            if isinstance(verdict, dict):  # the worst of them
+                verdict = min(verdict.values(), key=[False, None, True].index)
+            answer, style = _ANSWERS[verdict]
             row(label, answer, finding, style)
     if "rewards" in report.notes:
         answer, style = _REWARDS[report.rewards]

@@ -88,6 +88,7 @@ def command(
         action=[json_object(each, "--action") for each in action],
         task=None if task is None else json_object(task, "--task"),
         adapter=env.adapter,
+        wire=env.wire,
         timeouts=env.timeouts,
         max_reply_bytes=env.max_reply_bytes,
         transport=["ws", "http"] if compare_transports else env.transport,

@@ -46,6 +46,12 @@ _OPTIONS = [
         "--volatile", metavar="FIELD", multiple=True, help="A field that a replay may change."
     ),
     click.option("--transport", type=click.Choice(["ws", "http"]), default="ws", show_default=True),
+    click.option(
+        "--wire",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="The shape of a server written by hand, such as action=bare. Repeatable.",
+    ),
     click.option("--header", metavar="'NAME: VALUE'", multiple=True, help="A request header."),
     click.option(
         "--header-env", metavar="NAME=VAR", multiple=True, help="A secret header, from a variable."
@@ -152,6 +158,7 @@ def _as_keys(flags: dict[str, Any]) -> dict[str, Any]:
     keys["header_env"] = dict(
         _pair(each, "=", "--header-env NAME=VAR") for each in flags["header_env"]
     )
+    keys["wire"] = dict(_pair(each, "=", "--wire KEY=VALUE") for each in flags["wire"])
     return keys
 
 

@@ -17,7 +17,7 @@ from ..episodes.rules import RAISED_AT, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
 from ..pool.context import Counters, PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, context_of, pool_for, require_open
+from ..pool.pool import Pool, context_of, endpoints_to_share, pool_for, require_open
 from ..pool.targets import parse_targets
 from ..runs.driver import sockets_for
 from ..runs.format import Row
@@ -36,7 +36,7 @@ async def spread_runners(
     """`pool` is the pattern for the actors' pools, and its stats count their work."""
     require_open(pool)
     context = context_of(pool)
-    env, endpoints = context.settings, context.endpoints
+    env, endpoints = context.settings, await endpoints_to_share(pool)
     if all(target.in_process for target in env.targets):  # each actor serves its own
         endpoints = [target.endpoint for target in env.targets]
     most = shares.most_parts(actors.count, (each.policy for each in players))

@@ -14,6 +14,7 @@ from rollout_transports.errors import (
     PoolTimeout,
     ProtocolError,
     StepTimeout,
+    WrongWire,
     marks_of,
 )
 
@@ -29,7 +30,8 @@ class Blame:
     """Whether the action was turned down, which costs a model its forfeit."""
 
 
-_TABLE: dict[type, Blame] = {
+_TABLE: dict[type, Blame | None] = {
+    WrongWire: None,
     StepTimeout: Blame("timeout", penalised=True),
     EnvError: Blame("env_error", penalised=True),
     ProtocolError: Blame("env_error"),

@@ -4,19 +4,23 @@ import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 from rollout_transports.errors import how_to_set
+from rollout_transports.wire.routes import ASSUMED_WIRE, IGNORED_ARGUMENT, UNKNOWN_FIELDS
 
 from .episode import Episode, Job
-from .replies import Replies
+from .replies import Replies, plain
 from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
+from .score_fields import score_fields
 
 KINDS = (
     *("identical_tasks", "forfeits", "failures", "restarts", "unrewarded"),
-    *("no_steps", "shared_state", "unequal_group"),
+    *("no_steps", "shared_state", "unequal_group", ASSUMED_WIRE, IGNORED_ARGUMENT),
 )
 _UNEQUAL = "unequal_group"
 _OTHER_STARTS = "started from different observations"
+_MOST_CAUTIONS = 20
 _SOME = 0.05
 _MANY = 0.2
 _FEWEST_FORFEITS = 3  # to say that they outscore the rest
@@ -50,6 +54,8 @@ class Doubts:
         self._metric_values: Counter[str] = Counter()
         self._score_errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self._cautions: dict[str, str] = {}
+        self._like_scores: list[str] = []
         self._lowest, self._highest = math.inf, -math.inf
 
     def observe(self, job: Job, episode: Episode) -> None:
@@ -62,6 +68,11 @@ class Doubts:
                 self.replies.add(job, episode, grouped=self._grouped)
             except Exception:  # a reply that cannot be compared is no evidence, and no fault
                 self.replies.tasks_differ = True
+        for key, message in episode.cautions.items():
+            if len(self._cautions) < _MOST_CAUTIONS:
+                self._cautions.setdefault(key, message)
+            if key in self._cautions:
+                counts[key] += 1
         if has_failed(episode):
             kind = "failures"
             self._failures[failure_of(episode)] += 1
@@ -74,6 +85,11 @@ class Doubts:
         else:
             kind = "unrewarded" if reward is None else "played"
         counts[kind] += 1
+        if kind == "unrewarded" and counts[kind] == 1 and episode.steps:
+            last = episode.steps[-1]
+            with suppress(Exception):
+                reply = plain({"metadata": last.metadata, "observation": last.observation})
+                self._like_scores = list(score_fields(reply))[:4]
         for name, value in episode.metrics.items():
             self._metric_values[name] += value is not None
         for name, why in episode.score_errors.items():
@@ -89,7 +105,9 @@ class Doubts:
         differ = any(each.replies.tasks_differ for each in (self, *others))
         found = {
             "identical_tasks": None if differ else self._identical_tasks(),
-            "shared_state": self._shared_state(),
+            "shared_state": self._shared_state() or self._cautioned("shared_state"),
+            ASSUMED_WIRE: self._cautioned(ASSUMED_WIRE),
+            IGNORED_ARGUMENT: self._cautioned(IGNORED_ARGUMENT),
             _UNEQUAL: self._unequal_group(),
         }
         if self.counts["episodes"] >= (_FEWEST_IN_TRAINING if self._training else 1):
@@ -112,6 +130,16 @@ class Doubts:
 
     def _of_all(self, kind: str) -> str:
         return f"{self.counts[kind]:,} of {self.counts['episodes']:,} episodes"
+
+    def _cautioned(self, kind: str) -> str | None:
+        """One stray action among many is the policy's own slip."""
+        keys = [key for key in self._cautions if key.partition(" ")[0] == kind]
+        said = [
+            f"in {self._of_all(key)}, {self._cautions[key]}"
+            for key in keys
+            if key != UNKNOWN_FIELDS or self._share(key) > 0.5
+        ]
+        return ". And ".join(said[:3]) or None
 
     def _identical_tasks(self) -> str | None:
         if not (self.counts["scored"] and (copies := self.replies.copies())):
@@ -197,6 +225,12 @@ class Doubts:
 
     def _unrewarded(self) -> str | None:
         unpaid, scored = self.counts["unrewarded"], self.counts["scored"]
+        if unpaid and not scored and self._like_scores:
+            return (
+                f"{self._of_all('unrewarded')} finished with no reward, but their replies hold "
+                f"{', '.join(self._like_scores):.300}. If one is the score, give it as --score "
+                "(score=); if it is each step's reward, give its path with --wire reward=PATH"
+            )
         if self._training or not (unpaid and scored):
             return None
         total = sum(self._totals.values())
@@ -259,7 +293,10 @@ class Warner:
     def observe(self, job: Job, episode: Episode) -> None:
         self._doubts.observe(job, episode)
         count, replies = self._doubts.counts["episodes"], self._doubts.replies
-        if count % _FEWEST_IN_TRAINING == 0 or (replies.unequal and _UNEQUAL not in self._warned):
+        early = (replies.unequal and _UNEQUAL not in self._warned) or (
+            count == 1 and episode.cautions
+        )
+        if count % _FEWEST_IN_TRAINING == 0 or early:
             for each in self.doubts:
                 self._warn(each.kind, each.message)
         if episode.outcome == "policy_error" or (has_failed(episode) and episode.score_errors):

@@ -89,6 +89,8 @@ class Episode:
     """What a forfeit or an `EndEpisode` added to the score."""
     readings: dict[str, Any] = field(default_factory=dict)
     """The `"state"` and the URLs that were read at its end, for the scores."""
+    cautions: dict[str, str] = field(default_factory=dict)
+    """Why the server may not have read its reset or its actions as they were meant."""
     reused_socket: bool | None = field(default=None, compare=False)
     """Whether its env had served an earlier lease. It is not stored."""
 

@@ -45,6 +45,8 @@ class Rules:
     meta: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
+    seeds_given: bool = False
+    """Whether the seeds are the user's. An env that ignores ours is no cause for a doubt."""
 
     def __post_init__(self) -> None:
         require_counts(max_steps=self.max_steps)

@@ -13,10 +13,11 @@ from rollout_transports.errors import (
     StepTimeout,
     marks_of,
 )
+from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
 from ..pool.context import PoolContext
 from ..pool.pool import Pool, context_of
-from ..pool.session import Session, fetch_from, is_reused, judge
+from ..pool.session import Session, cautions_of, fetch_from, is_reused, judge
 from .episode import Episode, Job, Policy
 from .group import copy_task
 from .loop import EpisodeLoop
@@ -53,6 +54,7 @@ class PoolRunner:
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
         self._reads = rules.reads
+        self._excused = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._moving = 0
 
     async def play(self, job: Job) -> Episode:
@@ -92,6 +94,8 @@ class PoolRunner:
             outside = _inside.set(self._context)
             try:
                 await self._loop.play(session, episode)
+                if cautions := cautions_of(session, self._context.settings):
+                    episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
                 if self._reads and episode.outcome in FINISHED:
                     await self._read(session, episode)
             finally:

@@ -12,8 +12,8 @@ from typing import Any, Self, TypeAlias
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import load_object
-from rollout_transports.dialects import BAD_REWARD
 from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.wire.replies import BAD_REWARD
 
 from ..pool.pool import Pool, context_of
 from .episode import Episode

@@ -6,14 +6,19 @@ from typing import Any
 from rollout_envs.adapter import Adapter
 from rollout_envs.client import ClientAdapter
 from rollout_envs.registry import find_adapter
+from rollout_transports.wire.shape import Wire, stated
 
 from .findings import CheckReport
 
 
 def settings_for(
-    report: CheckReport, adapter: Adapter, name: str | None, transport: str
+    report: CheckReport,
+    adapter: Adapter,
+    name: str | None,
+    transport: str,
+    wire: Wire | None = None,
 ) -> dict[str, Any]:
-    """`size`, `adapter`, `volatile`, `transport`, `resume` and `reuse`, if they matter."""
+    """`size`, `adapter`, `volatile`, `transport`, `wire`, `resume` and `reuse`, if they matter."""
     resume = None
     if not report.replayable:
         resume = "attach" if report.attach and never_replays(adapter) else "off"
@@ -22,6 +27,7 @@ def settings_for(
         "adapter": name,
         "volatile": sorted(set(report.volatile) - set(type(adapter).volatile)) or None,
         "transport": None if transport == "ws" else transport,
+        "wire": (wire and stated(wire)) or None,
         "resume": resume,
         "reuse": False if report.clean_reset is False else None,
     }
@@ -73,6 +79,8 @@ def as_flags(report: CheckReport) -> str:
     for name in ("adapter", "transport", "resume", "score"):
         if name in settings:
             words += [f"--{name}", settings[name]]
+    for key, value in report.settings.get("wire", {}).items():
+        words += ["--wire", f"{key}={value}"]
     for path in settings.get("volatile", ()):
         words += ["--volatile", path]
     if "reuse" in settings:

@@ -10,6 +10,7 @@ from typing import Any
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
 from rollout_transports.concurrency import uninterrupted
+from rollout_transports.dialects import recognises
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import (
     AuthFailed,
@@ -19,9 +20,12 @@ from rollout_transports.errors import (
     RolloutError,
     ServerFull,
     UsageError,
+    WrongWire,
 )
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import StepResult, decode
+from rollout_transports.wire.routes import Routes
+from rollout_transports.wire.shape import Wire, WireLike
 
 from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
@@ -31,6 +35,7 @@ from ..pool.env_settings import EnvSettings, Transport, connector_for
 from ..pool.settings import Timeouts
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
+from .arrival import Arrival
 from .behaviour import Behaviour, replays_tools_unasked
 from .drawn import NoActions, draw_actions, those_taken
 from .ending import find_scoring
@@ -52,13 +57,14 @@ async def check(
     max_sessions: int = MAX_SESSIONS,
     adapter: AdapterLike = None,
     transport: Transport = "ws",
+    wire: WireLike = None,
     timeouts: Timeouts | None = None,
     max_reply_bytes: int = MAX_REPLY_BYTES,
     progress: Callable[[str], None] | None = None,
 ) -> CheckReport:
     """Play one short episode many times over, and report what the env does.
 
-    `endpoint`, `adapter`, `transport`, `timeouts` and `max_reply_bytes` are as for `Pool`.
+    `endpoint`, `adapter`, `transport`, `wire`, `timeouts` and `max_reply_bytes` are as for `Pool`.
 
     Args:
         actions: Played in turn. They are repeated many times, so they should be harmless.
@@ -86,6 +92,7 @@ async def check(
         endpoint,
         adapter=adapter,
         transport=transport,
+        wire=wire,
         timeouts=timeouts,
         max_reply_bytes=max_reply_bytes,
     )
@@ -99,6 +106,7 @@ async def check(
         env=env,
         adapter_name=adapter if isinstance(adapter, str) else name_of(env.adapter),
         task={"seed": 1, **(task or {})},  # not 0, which an env may take for no seed
+        given=list(task or ()),
         actions=actions,
         policy=policy,
         steps=steps,
@@ -121,22 +129,25 @@ class _Check:
     env: EnvSettings
     adapter_name: str | None
     task: Mapping[str, Any]
+    given: Sequence[str]
     actions: Sequence[Any]
     policy: Policy | None
     steps: int
     max_sessions: int
     progress: Callable[[str], None]
     drawn: Iterator[bytes] | None = None
+    sent: Sequence[bytes] = ()
+    """The actions of the first episode, whether or not the env took them."""
 
     async def conduct(self, endpoint: Endpoint) -> None:
         self.progress("finding the dialect and the schema")
         await self._identify(endpoint)
         report = self.report
         bound = min(self.max_sessions, endpoint.max_sessions or self.max_sessions)
+        opening = await self._open(endpoint)
         async with self._probe(endpoint, self.env.adapter) as probe:
             try:
-                self.progress("playing the first episode")
-                script, first = await self._first_run(probe)
+                script, first = opening or await self._first_run(probe)
                 self.progress("counting the sessions")
                 await find_capacity(probe, bound, report)
                 behaviour = Behaviour(probe, script, first, report, alone=bound == 1)
@@ -147,6 +158,8 @@ class _Check:
             await find_scoring(probe, script, self.drawn or cycle(script), report)
             if probe.stateless:
                 report.notes["dialect"] = "over HTTP each request gets a new env: one step only"
+            if why := probe.connector.one_at_a_time:
+                report.notes["capacity"] = why
             if self.env.is_standard:
                 self.progress("dropping a socket to attach again")
                 await find_attach(probe, report)
@@ -154,11 +167,42 @@ class _Check:
                 report.attach = False
                 report.notes["attach"] = "it needs standard frames over WebSocket"
 
+    async def _open(self, endpoint: Endpoint) -> tuple[list[bytes], Trace] | None:
+        """The first episode, or `None` if it was played in a shape that the env does not read."""
+        report, opening, failure = self.report, None, None
+        self.progress("playing the first episode")
+        async with self._probe(endpoint, self.env.adapter) as probe:
+            routes = Routes(probe.connector.settings.dialect.wire, await probe.connector.api())
+            try:
+                opening = await self._first_run(probe)
+            except (LinkLost, ProtocolError) as error:  # which an action of the wrong shape may do
+                if routes.is_stock or isinstance(error, WrongWire):
+                    raise
+                failure = error
+            finally:
+                report.latency = {kind: median(each) for kind, each in probe.seconds.items()}
+        self.progress("proving that actions and arguments arrive")
+        refusal, report.problem = report.problem, None
+        arrival = Arrival(
+            lambda wire: self._probe(endpoint, self.env.adapter, wire),
+            *(self.env, routes, report, self.task, self.sent, self.env.wire),
+        )
+        await arrival.try_actions()
+        await arrival.try_arguments(self.given)
+        if arrival.wire != self.env.wire:
+            self.env = replace(self.env, wire=arrival.wire)
+            return None
+        if failure:
+            raise failure
+        report.problem = refusal or report.problem
+        return opening
+
     def conclude(self) -> CheckReport:
         report = self.report
         if "replayable" in report.notes:  # advice from half a check could mislead
             name = None if self.adapter_name == "generic" else self.adapter_name
-            report.settings = settings_for(report, self.env.adapter, name, self.env.transport)
+            env = self.env
+            report.settings = settings_for(report, env.adapter, name, env.transport, env.wire)
             if report.attach and not report.replayable and not never_replays(self.env.adapter):
                 report.notes["attach"] += (
                     "; it falls back on replay, so use it with an adapter class that sets "
@@ -180,13 +224,20 @@ class _Check:
                 if error.status == 403 and self.env.transport == "ws":
                     await self._look_for_first_release(probe)
                 other = generic and report.reachable and await self._other_dialect(endpoint)
-                if not other:
+                if other:
+                    self._change_adapter(other)
+                elif not (isinstance(error, EnvError) and await self._other_reset(endpoint)):
                     raise
-                self._change_adapter(other)
-            report.reachable, report.dialect = True, self.env.adapter.dialect
-            schema = await fetch(probe.connector, "/schema")
-            report.schema = schema if isinstance(schema, dict) else None
-            if self.env.is_standard:
+            else:
+                own = probe.has_own_frames or await self._is_by_hand(probe)
+                if generic and own and (other := await self._other_dialect(endpoint)):
+                    self._change_adapter(other)
+            dialect = self.env.adapter.dialect
+            report.reachable = True
+            report.dialect = dialect if isinstance(dialect, str) else type(dialect).__name__
+            with suppress(RolloutError):
+                report.schema = await probe.connector.schema()
+            if self.env.is_standard and not probe.has_own_frames:
                 await find_tools(probe, report)
         # A policy was written for the adapter that it came with.
         if generic and replays_tools_unasked(report, self.env.adapter) and self.policy is None:
@@ -196,12 +247,27 @@ class _Check:
         async with probe.session() as trial:
             await probe.reset(trial, 0)
 
+    async def _is_by_hand(self, probe: Probe) -> bool:
+        if self.env.transport != "http":
+            return False
+        return not Routes(Wire(), await probe.connector.api()).is_stock
+
+    async def _other_reset(self, endpoint: Endpoint) -> bool:
+        """Whether a reset that was refused is taken in the other shape, which is then kept."""
+        wire = replace(self.env.wire, reset="query" if self.env.transport == "http" else "bare")
+        with suppress(RolloutError):
+            async with self._probe(endpoint, self.env.adapter, wire) as probe:
+                await self._greet(probe)
+            self.env = replace(self.env, wire=wire)
+            return True
+        return False
+
     async def _other_dialect(self, endpoint: Endpoint) -> str | None:
         for name in OTHER_DIALECTS:
             with suppress(RolloutError):
                 async with self._probe(endpoint, find_adapter(name)) as probe:
                     first = (await probe.play(0, [])).latest
-                if first and probe.connector.settings.dialect.recognises(first.observation):
+                if first and recognises(probe.connector.settings.dialect, first.observation):
                     return name
         return None
 
@@ -213,7 +279,8 @@ class _Check:
             self.report.reachable, self.report.dialect = True, "standard"
             self.report.settings = {"size": 1, "transport": "http"}
             raise ProtocolError(
-                "this server has no WebSocket, like OpenEnv 0.1; check it with the http transport"
+                "this server has no WebSocket, like OpenEnv 0.1 and most that are written by hand; "
+                'check it with the http transport: add --transport http (transport="http")'
             )
 
     def _change_adapter(self, name: str) -> None:
@@ -234,6 +301,7 @@ class _Check:
         )
         if self.policy is None and not script:
             return await self._drawn_run(probe)
+        self.sent = script
         if self.policy is None:
             run = await probe.play(0, script)
         else:
@@ -242,7 +310,8 @@ class _Check:
                 probe.session() as trial,
             ):
                 await probe.reset(trial, 0)
-                await (recording := Recording(probe, trial)).follow(policy, self.steps)
+                self.sent = (recording := Recording(probe, trial)).script
+                await recording.follow(policy, self.steps)
             script, run = recording.script, trial.run
         replies = run.replies[1:]
         if replies and not any(isinstance(reply, StepResult) for reply in replies):
@@ -257,6 +326,7 @@ class _Check:
         try:
             drawn = draw_actions(self.env.adapter, report)
             script = await those_taken(probe, drawn, self.steps)
+            self.sent = script
             self.drawn, report.drawn_actions = drawn, [decode(body) for body in script]
             note = "from the schema, so they may be poor play; give --action or --policy to choose"
         except NoActions as why:
@@ -265,8 +335,11 @@ class _Check:
         return script, await probe.play(0, script)
 
     @asynccontextmanager
-    async def _probe(self, endpoint: Endpoint, adapter: Adapter) -> AsyncIterator[Probe]:
-        connector = connector_for(endpoint, replace(self.env, adapter=adapter).links)
+    async def _probe(
+        self, endpoint: Endpoint, adapter: Adapter, wire: Wire | None = None
+    ) -> AsyncIterator[Probe]:
+        env = replace(self.env, adapter=adapter, wire=wire or self.env.wire)
+        connector = connector_for(endpoint, env.links)
         try:
             yield Probe(connector, adapter, self.task)
         finally:

@@ -7,10 +7,11 @@ from time import monotonic
 from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
 
+from ..episodes.score_fields import score_fields
 from .findings import CheckReport
 from .probe import Probe, Trial
 from .rewards import Payments, judge_rewards, score_candidates
-from .score_fields import score_fields, score_urls
+from .score_urls import score_urls
 
 _MORE_STEPS = 200
 _MORE_SECONDS = 5

@@ -27,6 +27,10 @@ class CheckReport:
     sessions_opened: int = 0
     latency: dict[str, float] = field(default_factory=dict)
     """Median seconds to `connect`, `reset` and `step`."""
+    actions_arrive: bool | None = None
+    """Whether different actions gave different replies."""
+    arguments_arrive: dict[str, bool | None] = field(default_factory=dict)
+    """For each argument of the task, whether changing it changed the replies."""
     honours_seed: bool | None = None
     isolated: bool | None = None
     clean_reset: bool | None = None

@@ -15,10 +15,12 @@ from rollout_envs.payloads import encode_action, encode_reset, read_reply
 from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connector import Connector
+from rollout_transports.dialects import OWN_FRAMES, caution_of
 from rollout_transports.errors import (
     EnvError,
     RolloutError,
     ServerFull,
+    Stateless,
     UsageError,
 )
 from rollout_transports.link import Link
@@ -62,6 +64,11 @@ class Probe:
         self.stateless = False
         self.task = task
 
+    @property
+    def has_own_frames(self) -> bool:
+        """Whether the replies so far showed a WebSocket that is not OpenEnv's."""
+        return caution_of(self.connector.settings.dialect) == OWN_FRAMES
+
     @asynccontextmanager
     async def session(self, *, patient: bool = True) -> AsyncIterator[Trial]:
         began = monotonic()
@@ -90,9 +97,11 @@ class Probe:
         seed = self.task["seed"]
         if variant:
             seed = (seed if type(seed) is int else 1) + variant
-        body = encode_reset(self.adapter, {**self.task, "seed": seed})
+        await self.start(trial, {**self.task, "seed": seed})
+
+    async def start(self, trial: Trial, task: Mapping[str, Any]) -> None:
         trial.run = Trace(trial.run.began)
-        await self._send(trial, "reset", body)
+        await self._send(trial, "reset", encode_reset(self.adapter, task))
 
     async def step(self, trial: Trial, body: bytes) -> None:
         """Does nothing once the episode is over."""
@@ -117,7 +126,7 @@ class Probe:
     async def _send(self, trial: Trial, kind: Kind, body: bytes) -> None:
         run, started = trial.run, monotonic()
         outcome, _ = await trial.link.exchange(kind, body)
-        if isinstance(outcome, UsageError):  # how stateless HTTP refuses a second step
+        if isinstance(outcome, Stateless):
             run.over = self.stateless = True
             return
         if isinstance(outcome, StepResult):

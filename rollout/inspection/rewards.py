@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from ..episodes.score_fields import words_of
 from ..pages.units import counted
 from .findings import Rewards
-from .score_fields import words_of
 
 # In a reply, "total" is as often the sum of one step's parts.
 _TOTAL = re.compile(r"_(cumulative|accumulated|running|so_far|episode)_|^_state_(.*_)?total_")

@@ -13,6 +13,7 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.open_files import reserve_files
+from rollout_transports.wire.shape import WireLike
 
 from ..episodes.backend import Cluster, backend_for
 from ..episodes.episode import Policy
@@ -51,6 +52,7 @@ async def load(
     drain: float = 60,
     adapter: AdapterLike = None,
     transport: str | Sequence[str] = "ws",
+    wire: WireLike = None,
     timeouts: Timeouts | None = None,
     max_reply_bytes: int = MAX_REPLY_BYTES,
     on_level: Callable[[LevelResult], None] | None = None,
@@ -59,7 +61,7 @@ async def load(
     """Load-test an env with whole episodes: connect, reset, up to `steps` steps, close.
 
     Lists of sessions or rates, actions and transports make a grid. Times are in seconds.
-    `endpoints`, `adapter`, `timeouts` and `max_reply_bytes` are as for `Pool`.
+    `endpoints`, `adapter`, `wire`, `timeouts` and `max_reply_bytes` are as for `Pool`.
 
     Args:
         action: What every step sends, or a list of actions to compare.
@@ -110,6 +112,7 @@ async def load(
         adapter=adapter,
         transport=transport,
         timeouts=timeouts,
+        wire=wire,
         max_reply_bytes=max_reply_bytes,
     )
     test = LoadTest(plan, on_level=on_level, ray=ray)

@@ -11,6 +11,7 @@ from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError, describe
 from rollout_transports.link import MAX_REPLY_BYTES
+from rollout_transports.wire.shape import WireLike
 
 from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
@@ -66,6 +67,7 @@ class LoadPlan:
         policy: Policy | str | None = None,
         task: Mapping[str, Any] | None = None,
         adapter: AdapterLike = None,
+        wire: WireLike = None,
         timeouts: Timeouts | None = None,
         max_reply_bytes: int = MAX_REPLY_BYTES,
         **given: Any,
@@ -77,7 +79,12 @@ class LoadPlan:
         _refuse_conflicts(options)
         self.options = options
         self.env = EnvSettings.of(
-            endpoints, adapter=adapter, timeouts=timeouts, max_reply_bytes=max_reply_bytes
+            endpoints,
+            adapter=adapter,
+            transport=options.transport[0],
+            wire=wire,
+            timeouts=timeouts,
+            max_reply_bytes=max_reply_bytes,
         )
         self.sessions = options.sessions or ([] if options.rate else [1])
         self.duration = 0 if options.burst else options.duration or (3 if self.searches else 10)
@@ -151,7 +158,7 @@ class LoadPlan:
             Script(
                 name=name,
                 adapter=self.env.adapter,
-                link=replace(self.env, transport=transport).links,
+                link=replace(replace(self.env, transport=transport).links, scored=False),
                 task=dict(task),
                 reset=reset,
                 action=body,

@@ -56,7 +56,8 @@ class Channel:
         self.number = number
         self._context = context
         assert lease.slot is not None
-        self._journal = Journal(lease.slot.link.dialect, context.settings.adapter.volatile)
+        link, volatile = lease.slot.link, context.settings.adapter.volatile
+        self._journal = Journal(link.dialect, {*volatile, *link.ids} if link.ids else volatile)
         self._refusal: str | None = _UNSTARTED  # why a step would be refused now
         self._kind: Kind = "state"
         self._body = b""

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 from rollout_envs.adapter import Adapter
@@ -12,10 +13,12 @@ from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.connector import Connector
+from rollout_transports.dialects import has_standard_frames
 from rollout_transports.endpoint import Endpoint, address_of, derive
 from rollout_transports.errors import UsageError
-from rollout_transports.http_links import HttpConnector
+from rollout_transports.http_connector import HttpConnector
 from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
+from rollout_transports.wire.shape import Wire, WireLike, as_wire
 
 from .arguments import require_counts
 from .settings import RetryPolicy, Timeouts
@@ -25,6 +28,10 @@ Resume: TypeAlias = Literal["attach", "replay", "off"]
 Transport: TypeAlias = Literal["ws", "http"]
 
 MAX_HANDSHAKES = 64
+
+
+def _has_ranks() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +45,13 @@ class EnvSettings:
     retry: RetryPolicy = field(default_factory=RetryPolicy)
     timeouts: Timeouts = field(default_factory=Timeouts)
     transport: Transport = "ws"
+    wire: Wire = field(default_factory=Wire)
     reuse: bool = True
     max_handshakes: int = MAX_HANDSHAKES
     max_reply_bytes: int = MAX_REPLY_BYTES
     chaos: float = 0.0
     """The share of a pool's requests to cut, through a relay on loopback."""
-    shared: bool = field(default_factory=lambda: os.environ.get("WORLD_SIZE", "1") != "1")
+    shared: bool = field(default_factory=_has_ranks)
     """Whether other pools of ours or a trainer's other ranks use the same servers.
 
     No step is then surely alone.
@@ -60,6 +68,7 @@ class EnvSettings:
         adapter: AdapterLike = None,
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
+        wire: WireLike = None,
         **others: Any,
     ) -> Self:
         """From the values as users give them."""
@@ -69,6 +78,7 @@ class EnvSettings:
             adapter=find_adapter(targets[0].adapter if adapter is None else adapter),
             retry=retry or RetryPolicy(),
             timeouts=timeouts or Timeouts(),
+            wire=as_wire(wire),
             **others,
         )
 
@@ -78,13 +88,11 @@ class EnvSettings:
         )
         if self.resume not in (None, "attach", "replay", "off"):
             raise UsageError(f"resume is {self.resume!r}; use 'attach', 'replay' or 'off'")
-        if self.resume == "attach" and not self.is_standard:
-            raise UsageError("attach needs standard frames over WebSocket; use resume='replay'")
-        timeouts = self.timeouts
+        timeouts, dialect = self.timeouts, dialect_for(self.adapter, self.transport, self.wire)
         usual = None if "step" in timeouts.model_fields_set else self.adapter.step_timeout
         links = LinkSettings(
             transport=self.transport,
-            dialect=dialect_for(self.adapter.dialect, self.transport),
+            dialect=dialect,
             attach=self.resume == "attach",
             connect_timeout=timeouts.connect,
             reply_timeout=usual or timeouts.step,
@@ -92,6 +100,8 @@ class EnvSettings:
             max_reply_bytes=self.max_reply_bytes,
         )
         object.__setattr__(self, "links", links)
+        if links.attach and not self.is_standard:
+            raise UsageError("attach needs standard frames over WebSocket; use resume='replay'")
 
     @property
     def label(self) -> str:
@@ -100,7 +110,13 @@ class EnvSettings:
     @property
     def is_standard(self) -> bool:
         """Whether it speaks openenv's own frames over WebSocket."""
-        return (self.transport, self.adapter.dialect) == ("ws", "standard")
+        return self.transport == "ws" and has_standard_frames(self.links.dialect)
+
+    @cached_property
+    def other_ranks(self) -> bool:
+        """Whether a trainer's other ranks may be playing on the same servers."""
+        own = all(each.started_here or each.max_sessions == 1 for each in self.targets)
+        return _has_ranks() and not own
 
     @property
     def replay(self) -> bool:

@@ -49,7 +49,7 @@ class Journal:
         if recorded == raw:
             return None
         if isinstance(recorded, bytes):
-            original = self._dialect.parse("step", recorded)
+            original = self._dialect.parse("step" if index else "reset", recorded)
             assert isinstance(original, StepResult)
             recorded = digests(original, self._volatile)
         return next(differences(recorded, digests(reply, self._volatile)), None)

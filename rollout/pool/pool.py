@@ -13,6 +13,7 @@ from rollout_transports.endpoint import Endpoint, derive
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
+from rollout_transports.wire.shape import WireLike
 
 from ..testing.relay import FaultRelay
 from .arguments import require_counts
@@ -40,6 +41,7 @@ class Pool:
         retry: How long to keep trying a server that does not answer.
         timeouts: How long to wait for a connection, a reply and a free session.
         transport: `"http"` is for servers that have no WebSocket.
+        wire: The shape of a server written by hand, where it cannot be read from the server.
         reuse: False gives every lease a new socket, and so a new env instance.
         max_handshakes: The most connection attempts at once.
         max_reply_bytes: A longer reply is a `ProtocolError`.
@@ -59,6 +61,7 @@ class Pool:
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
         transport: Transport = "ws",
+        wire: WireLike = None,
         reuse: bool = True,
         max_handshakes: int = MAX_HANDSHAKES,
         max_reply_bytes: int = MAX_REPLY_BYTES,
@@ -72,6 +75,7 @@ class Pool:
                 retry=retry,
                 timeouts=timeouts,
                 transport=transport,
+                wire=wire,
                 reuse=reuse,
                 max_handshakes=max_handshakes,
                 max_reply_bytes=max_reply_bytes,
@@ -251,6 +255,22 @@ def context_of(pool: Pool) -> PoolContext:
 def ceiling_of(pool: Pool) -> float:
     """The most sessions that its servers would give it, as far as it has learnt."""
     return sum(host.ceiling for host in pool._opened().supply.hosts)
+
+
+def why_one_at_a_time(pool: Pool) -> str | None:
+    return next(
+        filter(None, (h.connector.one_at_a_time for h in pool._opened().supply.hosts)), None
+    )
+
+
+async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
+    """Its endpoints, for other processes to divide. One with a single env allows one session."""
+    endpoints = [derive(each) for each in pool._context.endpoints]
+    for endpoint, host in zip(endpoints, pool._opened().supply.hosts, strict=True):
+        await ask_patiently(pool._context.settings.retry, host.connector.learn)
+        if host.connector.one_at_a_time:
+            endpoint.max_sessions = 1
+    return endpoints
 
 
 def require_open(pool: Pool) -> None:

@@ -187,7 +187,7 @@ class Recovery:
         self._in_step = False
         if drop.close_code not in _SHUTDOWN_CODES:
             await self._find_cause(failed, waited, alone)
-        if self._context.settings.transport == "http":
+        if self._lease.slot and not self._lease.slot.link.may_replay_steps:
             why = "over HTTP a step whose fate is unknown is never resent; reset"
             raise self._lost(why, restartable=not self._stalled)
         return drop

@@ -15,9 +15,10 @@ from rollout_transports.errors import (
     StepTimeout,
     UsageError,
 )
-from rollout_transports.messages import StepResult, decode
+from rollout_transports.messages import StepResult, decode_any
 
 from .channel import Channel
+from .env_settings import EnvSettings
 from .requests import run_one
 
 
@@ -75,23 +76,36 @@ def is_reused(session: Session) -> bool:
     return bool(slot and slot.used)
 
 
+def cautions_of(session: Session, settings: EnvSettings) -> dict[str, str]:
+    """Why its latest episode may not be the one that was meant, by the kind of doubt."""
+    slot = session._channel.lease.slot
+    if slot is None:
+        return {}
+    cautions, connector = slot.link.cautions, slot.host.connector
+    if connector.one_at_a_time and settings.other_ranks:
+        cautions["shared_state"] = (
+            "the server keeps one env, and this job has several ranks. Give each rank a server of "
+            "its own, with max_sessions=1 on its Endpoint to say so"
+        )
+    return cautions
+
+
 async def fetch_from(session: Session, path: str) -> Any:
     """The JSON at a path of the session's server, which must still hold the session's env."""
     with suppress(EnvError, UsageError):
         await session.state()  # which brings the env back if its link has dropped
     if (slot := session._channel.lease.slot) is None:
         raise EpisodeLost(f"the session ended before {path} was read")
-    http, (route, _, query) = slot.host.connector.http, path.partition("?")
     with anyio.move_on_after(slot.host.connector.settings.reply_timeout):
         try:
-            response = await http.fetch(route, query=query)
+            response = await slot.host.connector.http.send(slot.link.lookup(path))
         except (LinkLost, ConnectFailed) as error:
             raise EpisodeLost(f"{path} could not be read: {error.message}") from None
         if slot.link.error is not None:
             raise EpisodeLost(f"the link dropped while {path} was read")
         if response.status != 200:
             raise ProtocolError(f"{path} answered HTTP {response.status}; check the path")
-        return decode(b'{"": %b}' % response.body)[""]  # it may be a bare number
+        return decode_any(response.body)  # it may be a bare number
     raise StepTimeout(f"no reply to {path} in time; raise the step timeout")
 
 

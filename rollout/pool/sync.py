@@ -12,6 +12,7 @@ from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.loop_thread import LoopThread
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.shape import WireLike
 
 from .context import PoolStats
 from .env_settings import MAX_HANDSHAKES, Resume, Transport
@@ -67,6 +68,7 @@ class SyncPool:
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
         transport: Transport = "ws",
+        wire: WireLike = None,
         reuse: bool = True,
         max_handshakes: int = MAX_HANDSHAKES,
         max_reply_bytes: int = MAX_REPLY_BYTES,
@@ -79,6 +81,7 @@ class SyncPool:
             retry=retry,
             timeouts=timeouts,
             transport=transport,
+            wire=wire,
             reuse=reuse,
             max_handshakes=max_handshakes,
             max_reply_bytes=max_reply_bytes,

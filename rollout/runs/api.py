@@ -6,6 +6,7 @@ from typing import Any
 
 from rollout_envs.registry import AdapterLike
 from rollout_transports.link import MAX_REPLY_BYTES
+from rollout_transports.wire.shape import WireLike
 
 from ..episodes.backend import Cluster
 from ..episodes.episode import Policy
@@ -44,6 +45,7 @@ async def run(
     resume: Resume | None = None,
     reuse: bool = True,
     transport: Transport = "ws",
+    wire: WireLike = None,
     timeouts: Timeouts | None = None,
     retry: RetryPolicy | None = None,
     max_handshakes: int = MAX_HANDSHAKES,
@@ -107,6 +109,7 @@ async def run(
         "resume": resume,
         "reuse": bool(reuse),
         "transport": transport,
+        "wire": wire,
         "timeouts": timeouts,
         "retry": retry,
         "max_handshakes": max_handshakes,

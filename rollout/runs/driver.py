@@ -2,8 +2,9 @@
 
 import asyncio
 import warnings
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, aclosing
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from time import monotonic
@@ -22,7 +23,7 @@ from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
 from ..pool.context import PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, ceiling_of, context_of, pool_for
+from ..pool.pool import Pool, ceiling_of, context_of, pool_for, why_one_at_a_time
 from .cell_doubts import SHARED_STATE, CellDoubts
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
@@ -55,7 +56,9 @@ class _Cell:
     def player(self) -> Player:
         spec = self.spec
         first = spec.rules.job({**next(iter(self.tasks)), **spec.reset}, 0, 0)
-        return Player(spec.policy.policy, spec.rules, first.task)
+        ours = isinstance(self.tasks, Numbered) or "seed" not in first.task
+        rules = replace(spec.rules, seeds_given="seed" in spec.reset or not ours)
+        return Player(spec.policy.policy, rules, first.task)
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
         for index, given in enumerate(self.tasks):
@@ -86,6 +89,7 @@ class Driver:
         self._schedulers: dict[str, Scheduler] = {}
         self._stored = EpisodeSet()
         self._pools: list[Pool] = []
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._writer: RunWriter | None = None
 
     async def dry_run(self) -> RunResult:
@@ -206,6 +210,7 @@ class Driver:
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
                 async with (
+                    self._turn_at(settings),
                     pool,
                     env.scoring.opened(pool.adapter) as scoring,
                     backend.runners(pool, players, plain=not scoring.is_slow) as runners,
@@ -215,6 +220,18 @@ class Driver:
         except Exception as error:
             for cell in cells:
                 cell.stop(error)
+
+    @asynccontextmanager
+    async def _turn_at(self, env: EnvSettings) -> AsyncIterator[None]:
+        """Two envs of a sweep may be one server's one env, so at one address they take turns."""
+        may_be_one = env.transport == "http" or env.links.dialect.wire.session == "global"
+        labels = {
+            t.label.replace("//localhost", "//127.0.0.1") for t in env.targets if not t.started_here
+        }
+        async with AsyncExitStack() as stack:
+            for label in sorted(labels) if may_be_one else ():
+                await stack.enter_async_context(self._turns[label])
+            yield
 
     async def _share(self, size: int, scoring: Scoring, runners: dict[_Cell, Runner]) -> None:
         """Keep the env's sessions filled, each time from the cell that holds the fewest."""
@@ -261,7 +278,9 @@ def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
     if most >= asked:
         return
     why = "the server has no more slots; raise its max_concurrent_envs, or add servers"
-    if env.settings.one_per_server:
+    if one_env := why_one_at_a_time(pool):
+        why = f"{one_env}; more servers would play more"
+    elif env.settings.one_per_server:
         why = "a score from a URL needs a server for each session; add servers"
     elif not pool.stats().refusals:
         why = "that is the max_sessions"

@@ -42,6 +42,7 @@ class EnvKeys(Table):
     adapter: Any = None
     volatile: Names = []
     transport: Transport = "ws"
+    wire: Any = None
     resume: Resume | None = None
     reuse: bool = True
     max_sessions: Count | None = None
@@ -86,6 +87,7 @@ class EnvKeys(Table):
             retry=self._laid_over(self.retry or self._roomy_retry(), _RETRY),
             timeouts=timeouts,
             transport=self.transport,
+            wire=self.wire,
             reuse=self.reuse,
             max_handshakes=self.max_handshakes,
             max_reply_bytes=self.max_reply_bytes,

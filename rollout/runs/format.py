@@ -38,6 +38,8 @@ class Cell(BaseModel, strict=True):
     """What was read from the env as each episode ended."""
     volatile: list[str] = []
     """The fields of a reply that doubts overlook."""
+    reads_shapes: bool = False
+    """Whether it was begun over HTTP, by a release that reads the server's shape."""
     shared_state: str | None = None
     """The doubt of that name, which rests on sockets, and so cannot be found again in the rows."""
 
@@ -84,10 +86,19 @@ class Row(BaseModel, strict=True):
     score_errors: dict[str, str] = {}
     readings: dict[str, Any] = {}
     bonus: FiniteFloat | None = None
+    cautions: dict[str, str] = {}
 
     @property
     def whole_task(self) -> dict[str, Any]:
         return self.task | self.meta
 
 
-OMITTED_IF_EMPTY = ("last_decision", "meta", "metrics", "score_errors", "readings", "bonus")
+OMITTED_IF_EMPTY = (
+    "last_decision",
+    "meta",
+    "metrics",
+    "score_errors",
+    "readings",
+    "bonus",
+    "cautions",
+)

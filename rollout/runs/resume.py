@@ -10,6 +10,7 @@ from typing import Any
 
 from rollout_envs.client import ClientAdapter
 from rollout_transports.errors import UsageError
+from rollout_transports.wire.shape import stated
 
 from .format import EPISODES, MANIFEST, REWARD_RULE, Cell, Manifest
 from .masking import checksum, masked
@@ -47,6 +48,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         "env_vars": sorted(variables) or None,
         "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
         **masked(cell.policy.identity),
+        "wire": stated(env.settings.wire),
         "max_steps": rules.max_steps,
         "penalty": rules.penalty,
         # With a penalty, the timeout decides rewards.
@@ -66,6 +68,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         tasks_sha256=digest,
         seeds_added=cell.samples > 1,
         settings=without_defaults(settings),
+        reads_shapes=env.settings.transport == "http",
         readings=list(rules.reads),
         volatile=sorted(env.settings.adapter.volatile),
     )
@@ -116,6 +119,12 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
     if before or after:  # an attribute that is set only at times is state, and no difference
         was.settings["wraps"], now.settings["wraps"] = after | before, before | after
     now.shared_state = was.shared_state
+    if now.reads_shapes and not was.reads_shapes:
+        now.reads_shapes = False
+        yield (
+            "its episodes were played without reading the HTTP server's shape, and one written by "
+            "hand may have ignored their actions or tasks. If so, choose another directory"
+        )
     if now.id == "run" and _unnamed(now) and not _unnamed(was):
         now.env = was.env
     wanted, now.seeds_added = now.seeds_added, was.seeds_added

@@ -43,6 +43,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         score_errors=episode.score_errors,
         readings=episode.readings and as_json(episode.readings),
         bonus=_finite(episode.bonus),
+        cautions=episode.cautions,
         **as_json(transcript),
     )
 
@@ -84,6 +85,7 @@ def to_episode(row: Row) -> Episode:
         score_errors=dict(row.score_errors),
         readings=row.readings,
         bonus=row.bonus,
+        cautions=row.cautions,
     )
 
 

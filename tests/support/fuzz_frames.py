@@ -4,10 +4,10 @@ import json
 
 from websockets.frames import Frame, Opcode
 
-from rollout import Endpoint, RolloutError, StepResult
+from rollout import Endpoint, ProtocolError, RolloutError, StepResult, Wire
 from rollout.pool.journal import digests
 from rollout_envs.codesensei import CodeSenseiDialect
-from rollout_transports.dialects import Dialect, StockHttp
+from rollout_transports.dialects import Dialect, HttpBodies
 from rollout_transports.link import LinkSettings
 from rollout_transports.websocket import WebSocketLink
 
@@ -109,14 +109,14 @@ def _outcome(settings, kind, reads):
     if isinstance(outcome, StepResult):
         return digests(outcome, ["a.b"])
     assert isinstance(outcome, RolloutError | dict)
-    return type(outcome)
+    return ProtocolError if isinstance(outcome, ProtocolError) else type(outcome)
 
 
 def fuzz_once(draw):
     """One case, on a running loop. Returns the type of what came out."""
     message = _damaged(json.dumps(_reshaped(draw.choice(_SEEDS), draw)).encode(), draw)
     wire = _damaged(_framed(message, draw), draw)
-    dialect = draw.choice([Dialect(), Dialect(), StockHttp(), CodeSenseiDialect()])
+    dialect = draw.choice([Dialect(), Dialect(), HttpBodies(Wire()), CodeSenseiDialect()])
     settings = LinkSettings(dialect=dialect, max_reply_bytes=draw.choice([200, 2**20]))
     kind, at = draw.choice(["step", "step", "reset", "state", "mcp"]), draw.randrange(len(wire) + 1)
     outcome = _outcome(settings, kind, [wire])

@@ -142,3 +142,30 @@ async def test_a_connection_is_not_reused_after_a_500(network):
             await env.step({})
         await env.reset()
     assert site.seen[-1].peer != site.seen[-2].peer
+
+
+async def test_modals_redirect_to_a_long_steps_result_is_followed_and_sends_nothing_again(network):
+    later = answering(303, Location="/step?__modal_function_call_id=7")
+    polls = in_turn(later, answering(200, '{"observation": {}, "reward": 5, "done": true}'))
+
+    def handler(request):
+        if request.path != "/step":
+            return tiny_env(request)
+        return (later if request.method == "POST" else polls)(request)
+
+    site = await network.site(handler)
+    assert (await play_once(site.url, transport="http")).reward == 5
+    assert len(steps_at(site)) == 1
+
+
+@pytest.mark.parametrize("target", ["/other?id=7", "http://127.0.0.1:1/step?id=7", "/step"])
+async def test_a_303_to_anywhere_else_is_not_followed(network, target):
+    site = await network.site(on_step(answering(303, Location=target)))
+    with pytest.raises(ProtocolError, match="redirects are not followed"):
+        await play_once(site.url, transport="http")
+
+
+async def test_a_result_that_cannot_be_fetched_does_not_resend_the_step(network):
+    site = await network.site(on_step(answering(303, Location="?id=7"), answering(429), tiny_env))
+    with pytest.raises(EpisodeLost, match="never resent"):
+        await play_once(site.url, transport="http")

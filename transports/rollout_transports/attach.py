@@ -11,7 +11,6 @@ import anyio
 from .backoff import Backoff
 from .concurrency import TaskOwner, side_by_side
 from .connector import Connector
-from .dialects import server_error
 from .endpoint import Endpoint, redact_json
 from .errors import (
     ConnectFailed,
@@ -25,6 +24,7 @@ from .errors import (
 from .events import log
 from .link import Link, LinkSettings
 from .messages import encode
+from .wire.replies import server_error
 
 _INVALID_PARAMS = -32602  # JSON-RPC's code, which the server gives for an id it does not know
 _MOST_CLOSES = 64  # each takes a connection, on top of the sessions' own

@@ -12,6 +12,7 @@ from .errors import UsageError
 _SECRET_NAME = re.compile("auth|token|key|secret|cookie|pass|credential|signature", re.IGNORECASE)
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
+_LONGEST_TOKEN = 10_000
 _SHORTEST_SECRET = 6  # blanking out anything shorter would garble ordinary words
 
 
@@ -53,6 +54,22 @@ def is_hugging_face(address: Address) -> bool:
     """Whether `HF_TOKEN` may go there at all."""
     ours = address.host in ("huggingface.co", "hf.co") or address.is_space
     return ours and address.tls
+
+
+def hub_token() -> str:
+    """`HF_TOKEN`, or else the token that `hf auth login` saved, where `huggingface_hub` looks."""
+    get = os.environ.get
+    if token := get("HF_TOKEN", "").strip():
+        return token
+    if get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE"):
+        return ""
+    home = get("HF_HOME") or os.path.join(get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    path = os.path.expandvars(get("HF_TOKEN_PATH") or os.path.join(home, "token"))
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read(_LONGEST_TOKEN).strip()
+    except (OSError, ValueError):
+        return ""
 
 
 def modal_headers(*, required: bool = False) -> dict[str, str]:

@@ -2,18 +2,23 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .concurrency import TaskOwner
-from .endpoint import Endpoint, tls_context
-from .errors import EnvError, LinkLost, ProtocolError, RolloutError
+from .endpoint import Endpoint, address_of, tls_context
+from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .handshake import upgrade
 from .link import Link, LinkSettings
+from .messages import decode
 from .websocket import WebSocketLink
+from .wire.openapi import Api
+from .wire.routes import Routes
 
 if TYPE_CHECKING:
     from .http_client import HttpClient
 
+ONE_ENV = "the server keeps one env for all its callers"
 _READ_BUFFER = 256 * 1024
 
 
@@ -28,6 +33,7 @@ class Connector:
         self._tls = tls_context(endpoint)
         self._buffer = memoryview(bytearray(_READ_BUFFER))
         self.tasks = TaskOwner()
+        self._opening = 0
         self._http: HttpClient | None = None
         self._health: asyncio.Task[bool] | None = None
 
@@ -39,9 +45,26 @@ class Connector:
             self._http = HttpClient(self.endpoint, self.settings)
         return self._http
 
+    @property
+    def one_at_a_time(self) -> str | None:
+        """Why sessions side by side would mix, if they would."""
+        return ONE_ENV if self.settings.dialect.wire.session == "global" else None
+
     async def open(self) -> Link:
         """A new link. A full server accepts it too: only a first reply proves a slot."""
-        return await self._open_socket()
+        self._require_room()
+        self._opening += 1
+        try:
+            return await self._open_socket()
+        finally:
+            self._opening -= 1
+
+    async def learn(self) -> object:
+        """Find out what `one_at_a_time` depends on."""
+
+    def _require_room(self) -> None:
+        if (why := self.one_at_a_time) and (self.links or self._opening):
+            raise ServerFull(why, capacity=1, endpoint=self.endpoint.url)
 
     async def prove(self, link: Link) -> None:
         """Return once the server has given the link an env; raise `ServerFull` if it will not."""
@@ -61,13 +84,35 @@ class Connector:
         await link.aclose()
 
     async def schema(self) -> dict[str, Any] | None:
-        """The server's `/schema`, or `None` if it has none."""
+        """The server's `/schema`, or else what its `/openapi.json` says of the action."""
+        served = None
         try:
-            return await self.http.fetch_json("/schema")
-        except RolloutError as error:
-            if error.status == 404:
-                return None
-            raise
+            served = await self.http.fetch_json("/schema")
+        except ProtocolError:
+            pass
+        except ConnectFailed as error:
+            if error.status != 500:
+                raise
+        action = served.get("action") if served else None
+        if isinstance(action, dict) and action.keys() & {"properties", "oneOf", "anyOf", "$ref"}:
+            if self.settings.transport == "ws":
+                return served
+        elif served and "action" in served:  # in some form of the author's own
+            served = {name: each for name, each in served.items() if name != "action"}
+        declared = Routes(self.settings.dialect.wire, await self.api()).action_schema()
+        return {**(served or {}), "action": declared} if declared else served
+
+    async def api(self) -> Api:
+        """Its `/openapi.json`. Routes under a prefix may be described at the host's root."""
+        prefix, timeout = address_of(self.endpoint).prefix, self.settings.connect_timeout
+        for root in dict.fromkeys(["", prefix]):
+            with suppress(ProtocolError):
+                reply = await self.http.fetch_within("/openapi.json", timeout, at_root=bool(root))
+                if reply.status in (408, 429, 502, 503, 504):
+                    raise self.http.rejection(reply)
+                if reply.status == 200:
+                    return Api(decode(reply.body), root)
+        return Api()
 
     async def is_up(self) -> bool:
         """Whether anything but a gateway answers at the address. Callers at once share one try."""

@@ -1,34 +1,39 @@
-"""Wire formats, as pure functions: a request to bytes, and bytes to a reply or a typed error."""
+"""Wire formats: a request to bytes, and bytes to a reply or a typed error."""
 
+import json
 import math
 from typing import Any
 
-from .errors import EnvError, RolloutError, ServerFull
-from .messages import Kind, Reply, StepResult, decode, not_the_protocol
+from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
+from .wire.replies import as_object, read_result, rival_reward, server_error
+from .wire.shape import Wire, how_to_state, nested
 
-BAD_REWARD = "non_finite_reward"
-"""The key in `metadata` for a reward that was NaN or infinite."""
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
-_ADVICE = {
-    "VALIDATION_ERROR": "compare the action with the server's /schema",
-    "SESSION_ERROR": "the server ended the session, so check the action and reset",
-    "FACTORY_ERROR": "the server could not build the env, so read its log",
-}
+OWN_FRAMES = (
+    "the server's frames are not OpenEnv's, so it may ignore an action sent under "
+    "'data'. `rollout check` finds out; then state it with "
+    + how_to_state("action", "wrapped", "bare")
+)
+_SENT: tuple[Kind, ...] = ("reset", "step")
+_NO_RESULTS = ("state", "mcp")
+_ENVELOPE = frozenset({"observation", "reward", "done", "metadata"})
 
 
 class Dialect:
-    """Standard OpenEnv frames, and the base of the other formats."""
+    """Standard OpenEnv frames. Subclass it for a server that no `Wire` describes.
 
+    `kind` is `"reset"`, `"step"` or `"state"`. One instance serves all of a pool's sessions.
+    """
+
+    wire = Wire()
+    """Over HTTP it says where a request's parts go, and `parse` alone reads the reply."""
     goodbye: bytes | None = b'{"type":"close"}'
+    """The frame that ends a session. With none, the socket is just closed."""
     refuses_when_full = True
-    http_link: type[Any] | None = None
-    """The kind of `HttpLink` that carries it. Without one, the server is asked what it is."""
-
-    def recognises(self, first: Any) -> bool:
-        """Whether this first observation proves that a server is of this dialect."""
-        return False
+    """Whether to ask a new socket for its state, which shows that the server has let it in."""
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
+        """The WebSocket frame for a request, whose action or arguments are the JSON in `body`."""
         if kind == "step":
             return b'{"type":"step","data":%b}' % body
         if kind == "state":
@@ -36,74 +41,122 @@ class Dialect:
         return b'{"type":"%b","data":%b}' % (kind.encode(), body)
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
+        """A `StepResult` whose observation is a dict, or for a state a dict.
+
+        Raises `EnvError` for the server's own error, and `ProtocolError` for what is no reply.
+        """
         message = decode(raw)
-        label, data = message.get("type"), message.get("data")
-        if type(data) is not dict:
+        data = message.get("data")
+        if message.get("type") == "observation" and type(data) is dict and kind not in _NO_RESULTS:
+            observation, reward, done = (
+                data.get("observation"),
+                data.get("reward"),
+                data.get("done"),
+            )
+            if (
+                type(observation) is dict
+                and type(done) is bool
+                and "reward" not in observation
+                and (len(data) == 3 or data.keys() <= _ENVELOPE)
+                and (math.isfinite(reward) if type(reward) is float else _is_unpaid(data))
+            ):
+                metadata = data.get("metadata") or observation.get("metadata")
+                return StepResult(
+                    observation, reward, done, metadata if type(metadata) is dict else {}
+                )
+        return self._parse_frame(kind, message)
+
+    def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:
+        """Over HTTP, whether a step's reply is of the same episode as the `first` and the last."""
+        return True
+
+    def _recognises(self, first: Any) -> bool:
+        """Whether this first observation proves that a server is of this dialect."""
+        return False
+
+    _caution: str | None = None
+
+    def _parse_frame(self, kind: Kind, message: dict[str, Any]) -> Reply:
+        label, data = message.get(self.wire.label or "type"), message.get("data")
+        body = data if type(data) is dict and not message.keys() & _ENVELOPE else message
+        wrapped = body is not message
+        if label == "error" or (message.get("error") and message.keys() <= {"error", "code"}):
+            raise server_error(body)
+        if kind in _NO_RESULTS:
+            fits = kind in str(label) or (kind == "state" and label is None and not wrapped)
+        else:
+            fits = not any(word in str(label) for word in _NO_RESULTS) or "reward" in message
+        if not fits:
+            raise not_the_protocol(f"is of the wrong type for a {kind} request")
+        if not wrapped and "data" in message and len(message) <= 2:
             raise not_the_protocol("has no 'data' object")
-        if label == "observation" and (kind == "step" or kind == "reset"):
-            return step_result(data.get("observation"), data)
-        if label == "error":
-            raise server_error(data)
-        if label == kind and kind in ("state", "mcp"):
-            return data
-        raise not_the_protocol(f"is of the wrong type for a {kind} request")
+        if kind in _NO_RESULTS:
+            return body
+        if wrapped and body.keys() <= {"reward"}:
+            raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
+        if not (wrapped or self.wire.action or self.wire.action_key):
+            self._caution = OWN_FRAMES
+        return self._read(kind, body)
+
+    def _read(self, kind: Kind, body: dict[str, Any]) -> StepResult:
+        result = read_result(kind, body, self.wire)
+        if kind == "step" and not self.wire.reward:
+            self._caution = self._caution or rival_reward(result)
+        return result
 
 
-class StockHttp(Dialect):
-    """The bodies of OpenEnv's `/reset`, `/step` and `/state`."""
+def _is_unpaid(data: dict[str, Any]) -> bool:
+    return data.get("reward", 0) is None and "done" not in data["observation"]
+
+
+class StatedFrames(Dialect):
+    """WebSocket frames as a `Wire` states them."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self.refuses_when_full = wire.state_route != "none" and has_standard_frames(self)
+        if not has_standard_frames(self):
+            self.goodbye = None  # an unknown frame could be taken for a step
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
-        return b'{"action":%b}' % body if kind == "step" else body
+        wire, fields = self.wire, json.loads(body)
+        if kind == "step" and wire.action != "bare":
+            fields = nested(wire.action_key or "data", fields)
+        elif kind != "step" and kind != "state" and not self._resets_bare():
+            fields = {"data": fields}
+        label = {wire.label or "type": kind}
+        return encode(label | fields | label)
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
-        data = decode(raw)
-        return data if kind == "state" else step_result(data.get("observation"), data)
+        return self._parse_frame(kind, decode(raw))
+
+    def _resets_bare(self) -> bool:
+        wire = self.wire
+        flat = wire.action == "bare" or not (wire.action_key or "data").startswith("data")
+        return wire.reset == "bare" if wire.reset else flat
 
 
-def as_reward(value: Any) -> float | None:
-    """Servers send `true`, `3`, `1.0` or `null`. What is not finite is no reward."""
-    if value is None:
-        return None
-    try:
-        return float(value) if math.isfinite(value) else None
-    except (TypeError, OverflowError):
-        raise not_the_protocol("has a reward that is not a usable number") from None
+class HttpBodies(Dialect):
+    """The bodies of HTTP replies, which have no label."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+
+    def parse(self, kind: Kind, raw: bytes) -> Reply:
+        reply = as_object(kind, decode_any(raw))
+        return reply if kind == "state" else self._read(kind, reply)
 
 
-def with_reward(result: StepResult, sent: Any) -> StepResult:
-    """NaN or an infinity is no reward, but it must not pass for a step that was paid nothing."""
-    result.reward = as_reward(sent)
-    if result.reward is None and sent is not None:
-        result.metadata = {**result.metadata, BAD_REWARD: str(sent)}
-    return result
+def has_standard_frames(dialect: Dialect) -> bool:
+    if type(dialect) not in (Dialect, StatedFrames):
+        return False
+    return all(dialect.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _SENT)
 
 
-def step_result(observation: Any, envelope: dict[str, Any]) -> StepResult:
-    done = envelope.get("done", False)
-    if type(observation) is not dict or type(done) is not bool:
-        raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
-    metadata = envelope.get("metadata") or observation.get("metadata")
-    metadata = metadata if type(metadata) is dict else {}
-    reward = envelope.get("reward")
-    if type(reward) is not float or not math.isfinite(reward):
-        return with_reward(StepResult(observation, None, done, metadata), reward)
-    return StepResult(observation, reward, done, metadata)
+def caution_of(dialect: Dialect) -> str | None:
+    """Why its reading of the replies so far may be wrong."""
+    return dialect._caution
 
 
-def server_error(details: dict[str, Any]) -> RolloutError:
-    code = str(details.get("code", "UNKNOWN"))
-    if code == "CAPACITY_REACHED":
-        capacity = details.get("max_sessions")
-        capacity = capacity if type(capacity) is int else None
-        return ServerFull(f"the server is full (it allows {capacity} sessions)", capacity=capacity)
-    said = str(details.get("message") or "no message")[:2000]
-    if isinstance(problems := details.get("errors"), list):
-        said += "".join(f" [{_problem(each)}]" for each in problems[:5] if type(each) is dict)
-    advice = _ADVICE.get(code, "the server's log has more")
-    return EnvError(f"{code}: {said}; {advice}", code=code, details=details)
-
-
-def _problem(entry: dict[str, Any]) -> str:
-    where = entry.get("loc")
-    path = ".".join(map(str, where)) if isinstance(where, list) else "?"
-    return f"{path}: {entry.get('msg')}"[:200]
+def recognises(dialect: Dialect, first: Any) -> bool:
+    return dialect._recognises(first)

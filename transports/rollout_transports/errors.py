@@ -2,10 +2,12 @@
 
 RolloutError
 ├── UsageError           refused in the client; nothing was sent
-│   └── InvalidAction
+│   ├── InvalidAction
+│   └── Stateless
 ├── ConnectFailed        no link could be opened
 ├── AuthFailed
 ├── ProtocolError        not the protocol, or over a limit
+│   └── WrongWire
 ├── EnvError             the server's own error frame
 ├── StepTimeout
 ├── PoolTimeout
@@ -89,6 +91,14 @@ class ProtocolError(RolloutError):
     """The peer does not speak the protocol, or a message is over a limit."""
 
     __module__ = "rollout"
+
+
+class WrongWire(ProtocolError):
+    """The server's shape is unclear or misstated, which would fail every episode alike."""
+
+
+class Stateless(UsageError):
+    """A second step, on a server that builds a new env for each request."""
 
 
 class EnvError(RolloutError):

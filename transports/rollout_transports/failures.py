@@ -1,13 +1,22 @@
 """What a failed connection or an HTTP status means, for both transports."""
 
 import errno
+import re
 import ssl
 import time
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 
 from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, ProtocolError, RolloutError
 from .proxy import proxy_for
+
+_WITHOUT_WEBSOCKET = (200, 400, 403, 404, 405, 426, 500, 501)
+_NO_WEBSOCKET = (
+    ". A wrong path gives this too, and so does a server with no /ws, such as one written by hand "
+    "or an OpenEnv 0.1 server, which needs the http"
+    ' transport: add --transport http (transport="http")'
+)
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
@@ -27,25 +36,23 @@ def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
 
 
 def rejected(
-    endpoint: Endpoint, status: int, *, retry_after: str | None, location: str | None
+    endpoint: Endpoint, status: int, headers: Mapping[str, str], *, upgrading: bool = False
 ) -> RolloutError:
+    """`upgrading` says that it answered a WebSocket handshake."""
     error: RolloutError
     if status in (401, 403):
-        error = AuthFailed(
-            f"HTTP {status}; check the token or headers. A wrong path also gives 403, and so "
-            "does an OpenEnv 0.1 server, which needs the http transport"
-        )
+        error = AuthFailed(f"HTTP {status}; check the token or headers")
     elif status in (408, 429) or status >= 500:
         why = "is limiting requests; use fewer sessions" if status == 429 else "is down or starting"
         error = ConnectFailed(
-            f"HTTP {status}: the server {why}", retry_after=seconds_in(retry_after)
+            f"HTTP {status}: the server {why}", retry_after=pause_asked(status, headers)
         )
     elif status == 407:
         error = AuthFailed("HTTP 407; put the proxy's user and password in HTTP_PROXY's URL")
     elif status == 413:
         error = ProtocolError("HTTP 413: the request is too big; send a smaller action")
     elif 300 <= status < 400:
-        target = redact(endpoint, location or "nowhere").partition("?")[0][:200]
+        target = redact(endpoint, headers.get("location", "nowhere")).partition("?")[0][:200]
         error = ProtocolError(
             f"HTTP {status} to {target}; redirects are not followed, so give the final address"
         )
@@ -53,8 +60,23 @@ def rejected(
         error = ProtocolError(
             f"HTTP {status} where an OpenEnv server was expected; check the address and its path"
         )
+    if upgrading and status in _WITHOUT_WEBSOCKET:
+        error.message += _NO_WEBSOCKET
+        error.args = (error.message,)
     error.endpoint, error.status = endpoint.url, status
     return error
+
+
+def pause_asked(status: int, headers: Mapping[str, str]) -> float | None:
+    """From `Retry-After`, or from the Hub's `RateLimit: "api";r=0;t=SECONDS`."""
+    if (seconds := seconds_in(headers.get("retry-after"))) is not None or status != 429:
+        return seconds
+    limits = [
+        dict(re.findall(r";\s*([rt])=(\d{1,9})", each))
+        for each in headers.get("ratelimit", "").split(",")
+    ]
+    spent = [float(each["t"]) for each in limits if "t" in each and not int(each.get("r", 0))]
+    return max(spent, default=None)
 
 
 def seconds_in(retry_after: str | None) -> float | None:

@@ -50,12 +50,8 @@ async def upgrade(
             create_connection=_Upgrade,
         )
     except InvalidStatus as error:
-        retry_after, location = (
-            next(iter(error.response.headers.get_all(name)), None)
-            for name in ("Retry-After", "Location")
-        )
-        status = error.response.status_code
-        raise rejected(endpoint, status, retry_after=retry_after, location=location) from None
+        headers = {name.lower(): value for name, value in error.response.headers.raw_items()}
+        raise rejected(endpoint, error.response.status_code, headers, upgrading=True) from None
     except (OSError, WebSocketException) as error:
         raise unreachable(endpoint, error) from None
     assert isinstance(connection, _Upgrade)

@@ -1,27 +1,23 @@
-"""Plain HTTP requests to one endpoint, with typed failures and no redirects."""
+"""Plain HTTP requests to one endpoint, with typed failures. No redirect leads elsewhere."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from urllib.parse import urljoin, urlsplit
 
 import aiohttp
 import anyio
 
 from .endpoint import Endpoint, address_of, headers_of, tls_context
-from .errors import LinkLost, ProtocolError, RolloutError, StepTimeout
+from .errors import ConnectFailed, LinkLost, ProtocolError, RolloutError, StepTimeout
 from .failures import rejected, unreachable
 from .link import LinkSettings
-from .messages import decode, reply_too_big
+from .messages import Response, decode, reply_too_big
 from .proxy import proxy_for
+from .wire.routes import Request
 
+_LEAST_POLL = 0.1
 _REUSE_WITHIN = 4  # uvicorn hangs up after 5 idle seconds, and a request must not race with that
-
-
-@dataclass(frozen=True)
-class Response:
-    status: int
-    body: bytes
-    retry_after: str | None
-    location: str | None
 
 
 class _Reply(aiohttp.ClientResponse):
@@ -57,19 +53,44 @@ class HttpClient:
         )
 
     async def fetch(self, path: str, body: bytes | None = None, *, query: str = "") -> Response:
-        """GET, or POST if there is a body. `ConnectFailed` means that nothing was sent.
+        """GET, or POST if there is a body."""
+        return await self.send(Request("GET" if body is None else "POST", path, body, query))
 
-        The caller bounds the wait for the reply.
-        """
-        method, url = "GET" if body is None else "POST", self._address.url(path, query=query)
+    async def send(self, request: Request, *, at_root: bool = False) -> Response:
+        """`ConnectFailed` means that nothing was sent. The caller bounds the wait for the reply."""
+        address = replace(self._address, prefix="") if at_root else self._address
+        url = address.url(request.path, query=request.query)
+        response = await self._send(request, url)
+        while following := _result_url(url, response):
+            try:
+                response = await self._send(replace(request, method="GET", body=None), following)
+                if response.status == 429:
+                    raise self.rejection(response)
+            except ConnectFailed as error:  # but the request itself is running
+                raise LinkLost(error.message, sent=True, endpoint=error.endpoint) from None
+            if response.status == 303:
+                await anyio.sleep(_LEAST_POLL)
+        return response
+
+    async def require_up(self) -> bool:
+        """`/health` is optional, so any answer of the server's own will do. Says if it has one."""
+        response = await self.fetch_within("/health", self._settings.connect_timeout)
+        if response.status not in (200, 204, 404, 405):
+            raise self.rejection(response)
+        return response.status != 404
+
+    async def _send(self, request: Request, url: str) -> Response:
+        headers, path = {**self._headers, **(request.headers or {})}, request.path
+        if "Cookie" in self._headers and "Cookie" in (request.headers or ()):
+            headers["Cookie"] = f"{self._headers['Cookie']}; {headers['Cookie']}"
         try:
             async with self._session.request(
-                method, url, data=body, headers=self._headers, allow_redirects=False
+                request.method, url, data=request.body, headers=headers, allow_redirects=False
             ) as reply:
-                get = reply.headers.get
-                return Response(
-                    reply.status, await self._read(reply), get("Retry-After"), get("Location")
-                )
+                named = {name.lower(): value for name, value in reply.headers.items()}
+                given = reply.headers.getall("Set-Cookie", ())
+                cookies = "; ".join(each.partition(";")[0] for each in given)
+                return Response(reply.status, await self._read(reply), named, cookies)
         except aiohttp.ClientConnectorError as error:
             raise unreachable(self._endpoint, error.os_error) from None
         except aiohttp.ClientHttpProxyError as error:
@@ -90,28 +111,28 @@ class HttpClient:
         self, path: str, body: bytes | None = None, *, timeout: float | None = None
     ) -> dict[str, Any]:
         """The JSON object of a 200 response, within `timeout` or else the reply timeout."""
-        timeout = timeout or self._settings.reply_timeout
+        response = await self.fetch_within(path, timeout or self._settings.reply_timeout, body)
+        if response.status != 200:
+            raise self.rejection(response)
+        try:
+            return decode(response.body)
+        except ProtocolError as error:
+            error.endpoint = self._endpoint.url
+            raise
+
+    async def fetch_within(
+        self, path: str, timeout: float, body: bytes | None = None, *, at_root: bool = False
+    ) -> Response:
         with anyio.move_on_after(timeout):
-            response = await self.fetch(path, body)
-            if response.status != 200:
-                raise self.rejection(response)
-            try:
-                return decode(response.body)
-            except ProtocolError as error:
-                error.endpoint = self._endpoint.url
-                raise
+            request = Request("GET" if body is None else "POST", path, body)
+            return await self.send(request, at_root=at_root)
         raise StepTimeout(
             f"no reply to {path} within {timeout:g} s; check the server's log",
             endpoint=self._endpoint.url,
         )
 
     def rejection(self, response: Response) -> RolloutError:
-        return rejected(
-            self._endpoint,
-            response.status,
-            retry_after=response.retry_after,
-            location=response.location,
-        )
+        return rejected(self._endpoint, response.status, response.headers)
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -126,3 +147,15 @@ class HttpClient:
                     endpoint=self._endpoint.url,
                 )
         return bytes(body)
+
+
+def _result_url(url: str, response: Response) -> str | None:
+    """Modal answers a request that takes over 150 s with a 303 to itself, plus a query."""
+    if response.status != 303:
+        return None
+    with suppress(ValueError):
+        target = urljoin(url, response.headers.get("location", ""))
+        ours, theirs = urlsplit(url), urlsplit(target)
+        if ours[:3] == theirs[:3] and theirs.query not in ("", ours.query):
+            return target
+    return None

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeAlias
 
-from .dialects import SESSION_ENDING_CODES, Dialect
+from .dialects import SESSION_ENDING_CODES, Dialect, caution_of
 from .endpoint import Endpoint, redact, redact_json
 from .errors import EnvError, LinkLost, Mark, ProtocolError, RolloutError, StepTimeout, mark
 from .messages import Kind, Reply
+from .wire.routes import ASSUMED_WIRE, Request
 
 MAX_REPLY_BYTES = 100 * 2**20
 _LAST_WAIT = 1
@@ -31,6 +32,8 @@ class LinkSettings:
     reply_timeout: float = 120
     keepalive: float | None = 60
     max_reply_bytes: int = MAX_REPLY_BYTES
+    scored: bool = True
+    """Whether to spend requests on finding out if episodes side by side would mix."""
 
 
 class Link(ABC):
@@ -38,6 +41,9 @@ class Link(ABC):
 
     Replies carry no request id, so whatever leaves a request unanswered closes the link.
     """
+
+    ids: frozenset[str] = frozenset()
+    """The fields of a reply that name its session, and so differ in a replay."""
 
     def __init__(self, endpoint: Endpoint, settings: LinkSettings, live: set["Link"]) -> None:
         self.error: RolloutError | None = None
@@ -61,6 +67,22 @@ class Link(ABC):
     @property
     def busy(self) -> bool:
         return self._receiver is not None
+
+    @property
+    def may_replay_steps(self) -> bool:
+        """Whether a step of unknown fate may be played again, after a reset and a replay."""
+        return True
+
+    @property
+    def cautions(self) -> dict[str, str]:
+        """Why the latest episode may not be the one that was meant, by the kind of doubt."""
+        caution = caution_of(self.dialect)
+        return {ASSUMED_WIRE: caution} if caution else {}
+
+    def lookup(self, path: str) -> Request:
+        """The GET that asks the server about the latest episode."""
+        route, _, query = path.partition("?")
+        return Request("GET", route, query=query)
 
     def send(self, kind: Kind, body: bytes, receiver: Receiver) -> None:
         """Start a request on an open, idle link. `receiver` is called later, never from here."""
@@ -97,7 +119,10 @@ class Link(ABC):
 
     def abort(self) -> None:
         """Close at once. A request in flight gets `LinkLost`."""
-        self._fail(LinkLost("the link was closed by this client"))
+        self.drop("the link was closed by this client")
+
+    def drop(self, why: str) -> None:
+        self._fail(LinkLost(why))
 
     async def aclose(self) -> None:
         """Close politely, so that the server's slot is free on return."""
@@ -114,7 +139,12 @@ class Link(ABC):
             reply = self.dialect.parse(self._kind, raw)
         except RolloutError as error:
             self._receive_error(error.with_traceback(None))
-            return
+        except Exception as error:  # a user's dialect; the caller is waiting for an answer
+            self._fail(ProtocolError(f"reading the reply raised {error!r:.300}; fix the dialect"))
+        else:
+            self._deliver(reply, raw)
+
+    def _deliver(self, reply: Reply, raw: bytes) -> None:
         receiver, self._receiver = self._receiver, None
         if receiver is None:
             self._fail(ProtocolError("the server sent a reply that nobody asked for; fix the env"))

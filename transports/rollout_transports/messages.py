@@ -1,5 +1,6 @@
 """What is asked and answered, and its JSON."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +24,17 @@ class StepResult:
 
 Reply: TypeAlias = StepResult | dict[str, Any]
 """A `StepResult` answers a reset or a step, and a dict answers the other kinds."""
+
+
+@dataclass(frozen=True)
+class Response:
+    """An HTTP reply. The names in `headers` are in lower case."""
+
+    status: int
+    body: bytes
+    headers: Mapping[str, str]
+    cookies: str
+    """Those that it sets, as a later request would send them."""
 
 
 def _plain(value: Any) -> Any:
@@ -51,6 +63,13 @@ def decode(raw: bytes) -> dict[str, Any]:
     if type(message) is not dict:
         raise not_the_protocol("is not a JSON object")
     return message
+
+
+def decode_any(raw: bytes) -> Any:
+    try:
+        return from_json(raw)
+    except ValueError:
+        return decode(raw)  # for its error
 
 
 def not_the_protocol(problem: str) -> ProtocolError:

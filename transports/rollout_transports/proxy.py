@@ -1,6 +1,8 @@
 """The proxy that the environment names for an address. Both transports use the same one."""
 
+import ipaddress
 import urllib.request
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from .endpoint import Endpoint, address_of
@@ -13,6 +15,8 @@ def proxy_for(endpoint: Endpoint) -> str | None:
     if address.is_loopback or urllib.request.proxy_bypass(f"{address.host}:{address.port}"):
         return None
     proxies = urllib.request.getproxies()
+    if _in_a_listed_network(address.host, proxies.get("no", "")):
+        return None
     url = proxies.get("https" if address.tls else "http") or proxies.get("all")
     if not url:
         return None
@@ -29,3 +33,12 @@ def proxy_for(endpoint: Endpoint) -> str | None:
         "fix it, or list this host in NO_PROXY",
         endpoint=endpoint.url,
     )
+
+
+def _in_a_listed_network(host: str, listed: str) -> bool:
+    """`urllib` compares only names, where curl and requests also take `10.0.0.0/8`."""
+    for entry in listed.split(","):
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    return False

@@ -69,7 +69,7 @@ class _Replica:
         try:
             with anyio.move_on_after(wait.left):
                 for failures in itertools.count(1):
-                    if await self._is_healthy(client, connect_timeout):
+                    if await self._is_healthy(client):
                         break
                     last = self._tail(1)[:200] or None
                     wait.report("no answer from /health yet", output=last)
@@ -92,13 +92,12 @@ class _Replica:
             events.warning("cleanup_failed", advice="see docker ps --filter label=openenv-rollout")
         _promised_ports.discard(self._port)
 
-    async def _is_healthy(self, client: HttpClient, timeout: float) -> bool:
-        status = None
+    async def _is_healthy(self, client: HttpClient) -> bool:
+        is_an_env = True
         try:
-            await client.fetch_json("/health", timeout=timeout)
+            is_an_env = await client.require_up() or await _has_env_routes(client)
         except RolloutError as error:
-            status = error.status
-            healthy = status in (401, 403)  # the pool has better words for a refused token
+            healthy = error.status in (401, 403)  # the pool has better words for a refused token
         else:
             healthy = True
         if (code := self._group.exit_code) is not None:
@@ -106,8 +105,8 @@ class _Replica:
                 f"it exited with code {code} during start-up"
                 + ("; keep the server in the foreground" if code == 0 else "")
             )
-        if status == 404:
-            raise self._failed("it has no /health; check that it is an OpenEnv server")
+        if not is_an_env:
+            raise self._failed("it has no /health, /ws or /reset; check that it is an env's server")
         return healthy
 
     def _failed(self, what: str) -> ConnectFailed:
@@ -120,6 +119,14 @@ class _Replica:
         text = blank_out(self._group.output(), self._launch.secrets | inherited)
         kept = redact(self.endpoint, text).strip().splitlines()[-lines:]
         return "\n".join(line[:500] for line in kept)
+
+
+async def _has_env_routes(client: HttpClient) -> bool:
+    """A reset comes last, since it may move the server on to its next task."""
+    for path in ("/openapi.json", "/ws", "/state", "/reset"):
+        if (await client.fetch(path)).status != 404:
+            return True
+    return (await client.fetch("/reset", b"{}")).status not in (404, 501)
 
 
 def _free_port() -> int:

@@ -7,15 +7,15 @@ from typing import Any
 
 import anyio
 
-from .auth import is_hugging_face
+from .auth import hub_token, is_hugging_face
 from .backoff import Backoff
 from .concurrency import uninterrupted
 from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
-from .failures import seconds_in
-from .http_client import HttpClient, Response
+from .failures import pause_asked
+from .http_client import HttpClient
 from .link import LinkSettings
-from .messages import decode
+from .messages import Response, decode
 from .waiting import Wait
 
 _HIDDEN = (401, 403, 404)
@@ -58,7 +58,7 @@ class _Waker:
 
     async def run(self) -> Endpoint:
         host = self._space if "://" in self._space.url else await self._find_host()
-        while not self._is_up(reply := await self._get(host, "/health")):
+        while not await self._is_up(host, reply := await self._get(host, "/health")):
             # STOPPED may be sleep, which the request above ends, so it takes a second look.
             if self._stage != "STOPPED":
                 self._check_stage()
@@ -109,7 +109,7 @@ class _Waker:
         """The endpoint's own token is for the Hub too only if it is one of Hugging Face's."""
         own = {name.lower(): value for name, value in headers_of(self._space).items()}
         given = own.get("authorization", "").removeprefix("Bearer ")
-        return given if given.startswith("hf_") else os.environ.get("HF_TOKEN", "").strip()
+        return given if given.startswith("hf_") else hub_token()
 
     def _not_found(self, reply: Response, *, had_token: bool) -> RolloutError:
         assert self._hub is not None
@@ -118,13 +118,13 @@ class _Waker:
             if had_token:
                 fix = "that the token is valid and may read it"
             elif is_hugging_face(address_of(self._hub)):
-                fix = "set HF_TOKEN to a token that may read it"
+                fix = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
             else:
                 fix = "unset HF_ENDPOINT, since HF_TOKEN goes only to Hugging Face"
             return AuthFailed(
                 f"the Space is private or does not exist; check its name, and {fix}", **origin
             )
-        if moved := re.search(r"/api/spaces/([\w.-]+/[\w.-]+)", reply.location or ""):
+        if moved := re.search(r"/api/spaces/([\w.-]+/[\w.-]+)", reply.headers.get("location", "")):
             name = redact(self._hub, moved[1])
             return ProtocolError(f"the Space is now called {name}; use that name", **origin)
         return ProtocolError(
@@ -133,11 +133,18 @@ class _Waker:
             **origin,
         )
 
-    def _is_up(self, reply: Response | None) -> bool:
+    async def _is_up(self, host: Endpoint, reply: Response | None) -> bool:
         if reply is None or reply.status in (408, 429) or reply.status >= 500:
             return False
-        if reply.status not in (200, 404) or _json_in(reply) is not None:
+        says_ok = reply.body.strip(b'" \r\n').lower() in (b"ok", b"healthy")
+        if reply.status not in (200, 404) or says_ok or _json_in(reply) is not None:
             return True  # the app itself spoke; if it refused us, the pool will say how
+        # An app written by hand may have no /health, or answer it with its front page.
+        if reply.status == 404 and self._stage == "RUNNING":
+            return True
+        api = await self._get(host, "/openapi.json") if self._stage in (None, "RUNNING") else None
+        if api and api.status == 200 and "paths" in (_json_in(api) or ()):
+            return True
         if reply.status == 404 and self._hub is None:
             raise AuthFailed(
                 "the Space is private or does not exist; check the address, and name it as "
@@ -159,7 +166,7 @@ class _Waker:
         self._silences = 0
         reply = await self._get(self._hub, path)
         self._silences = silences
-        asked = seconds_in(reply.retry_after) if reply else None
+        asked = pause_asked(reply.status, reply.headers) if reply else None
         self._hub_due = monotonic() + max(min(self._wait.elapsed, _LONGEST_HUB_PAUSE), asked or 0)
         if reply and reply.status == 200:
             self._stage = _stage_in(_json_in(reply))
@@ -168,7 +175,7 @@ class _Waker:
 
     async def _rest(self, reply: Response | None, who: str) -> None:
         self._status = reply.status if reply else None
-        asked = seconds_in(reply.retry_after) if reply else None
+        asked = pause_asked(reply.status, reply.headers) if reply else None
         if self._status == 429:
             self._state = f"{who} is limiting requests"
             if asked and asked >= self._wait.left:

@@ -6,7 +6,7 @@ core's generators would otherwise be the largest cost of a step.
 """
 
 import asyncio
-import random
+import os
 import struct
 
 import anyio
@@ -27,7 +27,11 @@ _CLOSE_TIMEOUT = 3
 _BEATS = 8  # keepalive counts beats, not seconds, so a stall of our own loop condemns nobody
 _OUR_FAULT = (1002, 1003, 1007, 1008, 1010)
 
-_masks = random.Random()  # not the global generator, which trainers seed
+# RFC 6455 5.3 wants masks unpredictable. They are drawn in bulk, to spare a step the system call.
+_MASKS = struct.Struct("4s" * 1024)
+_masks: list[bytes] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_masks.clear)
 
 
 class WebSocketLink(Link, asyncio.BufferedProtocol):
@@ -78,7 +82,11 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             head = struct.pack("!BBH", _WHOLE_TEXT, 0x80 | 126, size)
         else:
             head = struct.pack("!BBQ", _WHOLE_TEXT, 0x80 | 127, size)
-        mask = _masks.getrandbits(32).to_bytes(4)
+        try:
+            mask = _masks.pop()
+        except IndexError:
+            mask, *spare = _MASKS.unpack(os.urandom(_MASKS.size))
+            _masks.extend(spare)
         self._transport.write(head + mask + apply_mask(message, mask))
 
     def get_buffer(self, sizehint: int) -> memoryview:

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout_transports.dialects import BAD_REWARD
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
@@ -16,6 +15,7 @@ from rollout_transports.errors import (
     UsageError,
 )
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import BAD_REWARD
 
 from ...episodes.blame import blame_for
 from ...episodes.episode import Episode

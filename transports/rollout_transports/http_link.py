@@ -1,0 +1,303 @@
+"""The link over HTTP, where no socket stands for the env, so each reply is checked."""
+
+import asyncio
+import copy
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from .backoff import Backoff
+from .connector import ONE_ENV
+from .continuity import Witness, counters, is_forgotten, shows_one_env
+from .endpoint import redact
+from .errors import (
+    ConnectFailed,
+    EnvError,
+    LinkLost,
+    ProtocolError,
+    RolloutError,
+    Stateless,
+    UsageError,
+    WrongWire,
+)
+from .http_server import HttpServer
+from .link import Link
+from .messages import Kind, Reply, Response, StepResult, decode
+from .wire.replies import server_error
+from .wire.routes import UNKNOWN_FIELDS, Request, Ticket
+from .wire.shape import how_to_state
+
+_WHEN_LIMITED = Backoff(0.25, 5)
+_REFUSALS = (400, 404, 409, 410, 422)
+
+
+class HttpLink(Link):
+    def __init__(self, server: HttpServer) -> None:
+        super().__init__(server.endpoint, server.settings, server.links)
+        self.ids = server.ids
+        self._server = server
+        self._task: asyncio.Task[None] | None = None
+        self._ticket = Ticket({})
+        self._cautions: dict[str, str] = {}
+        self._witness: Witness | None = None
+        self._replies: list[StepResult] = []  # the first and the latest
+        self._stepped = False
+
+    @property
+    def may_replay_steps(self) -> bool:
+        return self._server.keeps_state is True
+
+    @property
+    def cautions(self) -> dict[str, str]:
+        return {**super().cautions, **self._cautions}
+
+    def lookup(self, path: str) -> Request:
+        return self._server.routes.lookup(path, self._ticket)
+
+    async def aclose(self) -> None:
+        try:
+            if not self.busy:
+                await self._end_session()
+        finally:
+            self.abort()
+
+    def _write(self, kind: Kind, body: bytes) -> None:
+        self._task = self._server.tasks.spawn(self._run(kind, body))
+
+    def _disconnect(self) -> None:
+        self._server.release(self)
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _run(self, kind: Kind, body: bytes) -> None:
+        converse = {"reset": self._reset, "step": self._step}.get(kind, self._state)
+        try:
+            reply, raw = await converse(body)
+        except UsageError as error:
+            self._answer(self._signed(error))
+        except ConnectFailed as error:
+            # A gateway's 5xx can come after the env ran the request; 429 and no answer cannot.
+            lost = LinkLost(error.message, status=error.status, retry_after=error.retry_after)
+            self._fail(lost, sent=error.status not in (None, 429))
+        except RolloutError as error:
+            self._receive_error(error)
+        except Exception as error:  # a user's dialect; the caller is waiting for an answer
+            self._fail(ProtocolError(f"reading the reply raised {error!r:.300}; fix the dialect"))
+        else:
+            self._deliver(reply, raw)
+
+    async def _reset(self, body: bytes) -> tuple[Reply, bytes]:
+        server, task = self._server, json.loads(body)
+        await self._end_session()
+        request, proposed = server.routes.reset_request(task)
+        self._witness, self._stepped = None, False
+        async with server.resetting():
+            response = await self._call("reset", request)
+            first = self._result("reset", response)
+            sources = [first.metadata, first.observation, response.headers]
+            self._ticket = server.routes.ticket(proposed, sources, response.cookies)
+            server.claim(self, self._ticket)
+        self._replies = [copy.copy(first)] * 2  # an adapter changes the one that it is given
+        self._cautions = dict(server.routes.cautions(task, stateless=not server.keeps_state))
+        await self._start_watching(first)
+        return first, response.body
+
+    async def _step(self, body: bytes) -> tuple[Reply, bytes]:
+        server = self._server
+        if self._stepped and not server.keeps_state:
+            raise _stateless()
+        request = server.routes.step_request(body, self._ticket)
+        try:
+            response = await self._call("step", request)
+            result = self._result("step", response)
+        except EnvError as error:
+            if error.status != 422 and is_forgotten(error.details.get("message")):
+                raise LinkLost(f"the server no longer has the episode ({error.message})") from None
+            await self._confirm(None)
+            raise
+        self._stepped = True
+        self._note_fields(body)
+        if server.keeps_state is None:
+            await self._look_for_state()
+        await self._confirm(result)
+        await server.no_reset_in_doubt()
+        if result.done:
+            server.release(self)
+        return result, response.body
+
+    async def _state(self, body: bytes) -> tuple[Reply, bytes]:
+        route = self._server.routes.state
+        if not self._server.keeps_state:
+            raise _stateless()
+        if route is None or self._kind != "state":
+            raise _no_state()
+        response = await self._call("state", self._server.routes.lookup(route, self._ticket))
+        state = self.dialect.parse("state", response.body)
+        if self._witness and (objection := self._witness.objection_to_state(self._id_in(state))):
+            raise self._not_ours(objection)
+        return state, response.body
+
+    def _result(self, kind: Kind, response: Response) -> StepResult:
+        result = self.dialect.parse(kind, response.body)
+        assert isinstance(result, StepResult)
+        said = result.metadata.get("error") or (result.done and result.observation.get("error"))
+        if kind == "step" and not self._server.routes.is_stock and is_forgotten(said):
+            raise LinkLost(f"the server no longer has the episode ({said:.200})")
+        return result
+
+    def _note_fields(self, action: bytes) -> None:
+        """pydantic drops the keys that it does not know, and plays the default action."""
+        server, key = self._server, UNKNOWN_FIELDS
+        server.knows_an_action = server.knows_an_action or server.routes.knows(action)
+        if server.knows_an_action:
+            self._cautions.pop(key, None)
+        else:
+            self._cautions[key] = (
+                "the action has none of the fields that the server takes, so it may play its "
+                f"default. Use these: {server.routes.takes()}"
+            )
+
+    async def _start_watching(self, first: StepResult) -> None:
+        server, habits = self._server, self._server.habits
+        if not server.keeps_state or self.dialect.wire.watch == "off":
+            return
+        state = await self._peek()
+        if habits.steady_id is None:  # some servers make one up each time that they are asked
+            habits.steady_id = state.get("episode_id") == (await self._peek()).get("episode_id")
+            server.state_tells &= bool(self._id_in(state) or counters("state", state))
+        self._witness = Witness(habits, _counts(first, state), self._id_in(state))
+
+    async def _confirm(self, result: StepResult | None) -> None:
+        """Raise `LinkLost` if the step ran in another episode. `None` is for one that failed."""
+        if result is not None:
+            if self._is_anothers(result):
+                self._server.find_shared(self, "a step was answered from another session")
+                raise LinkLost("the server answered from another session")
+            if self._replies and not self.dialect.continues(
+                self._replies[0], self._replies[1], result
+            ):
+                raise LinkLost("the server has started the session afresh")
+            self._replies[1:] = [copy.copy(result)] if self._replies else []
+        if self._witness is not None:
+            state = await self._peek()
+            objection = self._witness.objection(
+                _counts(result, state),
+                self._id_in(state),
+                done=result is not None and result.done,
+                wary=self._server.is_wary,
+            )
+            if objection:
+                raise self._not_ours(objection)
+
+    def _is_anothers(self, result: StepResult) -> bool:
+        name, ours = self._ticket.session or (None, None)
+        echoed = result.metadata.get(name or "") or result.observation.get(name)
+        return bool(name and echoed and str(echoed) != str(ours) and not result.done)
+
+    def _not_ours(self, objection: str) -> LinkLost:
+        return LinkLost(
+            f"the server's env was restarted, or reset by another client ({objection}; if the env "
+            f"does that by itself, use {how_to_state('watch', 'off')})"
+        )
+
+    def _id_in(self, state: Any) -> Any:
+        return state.get("episode_id") if self._server.habits.steady_id else None
+
+    async def _peek(self) -> dict[str, Any]:
+        """The state, or nothing if it tells nothing. A session's own id is guard enough."""
+        server, route = self._server, self._server.routes.state
+        if route is None or not server.state_tells or not server.one_at_a_time:
+            return {}
+        try:
+            return decode(
+                (await self._call("state", server.routes.lookup(route, self._ticket))).body
+            )
+        except (LinkLost, ConnectFailed) as error:
+            raise LinkLost(f"cannot confirm whose episode this is: {error.message}") from None
+        except RolloutError:
+            server.state_tells = server.habits.steady_id is not None
+            return {}
+
+    async def _look_for_state(self) -> None:
+        """A stock server's factory may return one env each time, which only its state shows."""
+        server = self._server
+        tells = "episode_id" in server.first_state or counters("state", server.first_state)
+        states = [await server.read_state() if tells else {} for _ in range(2)]
+        if server.keeps_state is None:
+            server.keeps_state = shows_one_env(server.first_state, *states)
+            if server.keeps_state:
+                self._cautions = dict(server.routes.cautions(self._ticket.values, stateless=False))
+                server.find_shared(self, ONE_ENV)
+            else:
+                server.warn_stateless()
+
+    async def _end_session(self) -> None:
+        ticket, self._ticket = self._ticket, Ticket({})
+        self._server.release(self)
+        with suppress(RolloutError), anyio.move_on_after(self._settings.connect_timeout):
+            if request := self._server.routes.close_request(ticket):
+                await self._server.http.send(request)
+
+    async def _call(self, kind: Kind, request: Request) -> Response:
+        # A 429 was not run, so it can be sent again, while half of the time to reply remains.
+        last_try = self._deadline - self._settings.reply_timeout / 2
+        return await _WHEN_LIMITED.retry(
+            lambda: self._call_once(kind, request),
+            when=lambda error: isinstance(error, ConnectFailed) and error.status == 429,
+            until=lambda: last_try,
+        )
+
+    async def _call_once(self, kind: Kind, request: Request) -> Response:
+        server = self._server
+        response = await (server.http.send(request) if kind == "state" else server.change(request))
+        if 200 <= response.status < 300:
+            return response
+        if response.status not in (*_REFUSALS, 405, 500):
+            raise server.http.rejection(response)
+        said = redact(self._endpoint, response.body[:20_000].decode(errors="replace"))
+        if response.status == 405 or (response.status == 404 and _is_no_route(said)):
+            if kind == "state":
+                raise _no_state()
+            if self._ticket.session and response.status == 404 and server.has_stepped:
+                raise LinkLost("the server no longer knows the session")
+            raise WrongWire(
+                f"HTTP {response.status} for {request.method} {request.path:.200}; check the "
+                f"address and its path, or give {how_to_state(f'{kind}_route', '/PATH')}",
+                status=response.status,
+            )
+        if kind == "step" and response.status in (404, 410) and self._ticket.session:
+            raise LinkLost("the server no longer knows the session")
+        code = "EXECUTION_ERROR" if response.status == 500 else "VALIDATION_ERROR"
+        advice = None if response.status == 500 else server.advice(kind)
+        error = server_error({"code": code, "message": said}, advice)
+        error.status = response.status
+        raise error
+
+
+def _counts(result: StepResult | None, state: Mapping[str, Any]) -> dict[str, int]:
+    fields = {} if result is None else {**result.metadata, **result.observation}
+    return counters("reply", fields) | counters("state", state)
+
+
+def _is_no_route(said: str) -> bool:
+    """Whether a 404 is the framework's, and not the env's word on something in the request."""
+    with suppress(ProtocolError):
+        words = " ".join(map(str, decode(said.encode()).values()))
+        return words.lower().strip(" .") in ("", "not found", "404 not found")
+    return True
+
+
+def _stateless() -> Stateless:
+    return Stateless(
+        "this server builds a new env for each HTTP request, so it keeps no state and cannot carry "
+        "an episode past one step; use the WebSocket transport. If it does keep one env, say so "
+        f"with {how_to_state('session', 'global')}"
+    )
+
+
+def _no_state() -> UsageError:
+    fix = how_to_state("state_route", "/PATH")
+    return UsageError(f"this server has no /state; do without it, or give {fix}")

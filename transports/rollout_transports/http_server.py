@@ -1,0 +1,194 @@
+"""What the links to one HTTP server share: its shape, its sessions, and its unanswered requests."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from typing import Any
+
+import anyio
+
+from .connector import ONE_ENV, Connector
+from .continuity import Habits
+from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError
+from .events import log
+from .link import Link
+from .messages import Kind, Response
+from .wire.routes import Request, Routes, Ticket
+from .wire.shape import how_to_state
+
+_UNKNOWN_PACE = 3  # seconds that a request may take, until one of its kind has been timed
+_MARGIN = 0.1
+_LEAST_PATIENCE = 10
+
+
+class HttpServer:
+    def __init__(self, connector: Connector, routes: Routes, keeps_state: bool | None) -> None:
+        self.endpoint, self.settings = connector.endpoint, connector.settings
+        self.links, self.tasks, self.http = connector.links, connector.tasks, connector.http
+        self.routes = routes
+        self.keeps_state = keeps_state
+        """`None` until the first step has shown it."""
+        self.first_state: dict[str, Any] = {}
+        self.state_tells = True
+        """Whether reading the state can show a restart."""
+        self.habits = Habits()
+        self.knows_an_action = False
+        self.ids = frozenset(f"{at}{name}" for name in routes.id_names for at in ("", "metadata."))
+        self.one_at_a_time: str | None = None
+        """Why it can hold only one session, if so."""
+        if keeps_state and not routes.names_sessions:
+            self.one_at_a_time = self._why_one()
+        self._holders: dict[str, Link] = {}
+        self._held: dict[Link, str] = {}
+        self._ids_seen: set[str] = set()
+        self._resets = asyncio.Lock()
+        self._slowest: dict[str, float] = {}
+        self._strays: dict[asyncio.Task[Any], float] = {}
+        self._quiet_at = self._wary_until = 0.0
+
+    @property
+    def has_stepped(self) -> bool:
+        return len(self._slowest) > 1
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether a request that was never answered may yet change the env."""
+        return bool(self._strays) or monotonic() < self._wary_until
+
+    async def read_state(self) -> dict[str, Any]:
+        with suppress(ProtocolError, EnvError):
+            try:
+                return await self.http.fetch_json("/state", timeout=self.settings.connect_timeout)
+            except ConnectFailed as error:
+                if error.status != 500:
+                    raise LinkLost(error.message) from None
+        return {}
+
+    def warn_stateless(self) -> None:
+        log(endpoint=self.endpoint.url).warning(
+            "stateless_http", caution="the step runs in a new env, which never saw the reset"
+        )
+
+    def advice(self, kind: Kind) -> str | None:
+        """For a request that was refused."""
+        routes = self.routes
+        if kind == "state" or routes.is_stock:
+            return None
+        if kind == "reset":
+            if routes.says_reset:
+                return f"its reset takes: {', '.join(routes.reset.names()) or 'any object':.300}"
+            return f"check the arguments, or try {how_to_state('reset', 'query')}"
+        if routes.says_action:
+            return f"its action has: {routes.takes()}" if routes.takes() else "check the action"
+        other = "bare" if routes.action == "wrapped" else "wrapped"
+        return f"check the action, or try {how_to_state('action', other)}"
+
+    # Sessions. A server that seems to name them is believed once it has given two different ids.
+
+    @asynccontextmanager
+    async def resetting(self) -> AsyncIterator[None]:
+        if self._ids_in_doubt():
+            async with self._resets:
+                if self._ids_in_doubt():
+                    yield
+                    return
+        yield
+
+    async def no_reset_in_doubt(self) -> None:
+        """Wait for a reset whose reply may show that it took over the env of the step just made."""
+        if self._resets.locked():
+            async with self._resets:
+                pass
+
+    def claim(self, link: Link, ticket: Ticket) -> None:
+        if self.one_at_a_time or not self.keeps_state:
+            return
+        name = str(ticket.session[1]) if ticket.session else ticket.cookies
+        if not name or name in self._holders or (self._ids_in_doubt() and name in self._ids_seen):
+            self.find_shared(link, "the server does not give each reset an id of its own")
+            return
+        self._holders[name], self._held[link] = link, name
+        if self._ids_in_doubt():
+            self._ids_seen.add(name)
+
+    def release(self, link: Link) -> None:
+        self._holders.pop(self._held.pop(link, ""), None)
+
+    def find_shared(self, link: Link, why: str) -> None:
+        """From now on, one at a time. Episodes that were side by side may have mixed."""
+        self.one_at_a_time = self.one_at_a_time or why
+        if others := self.links - {link}:
+            for other in others:
+                other.drop(why)
+            raise LinkLost(why)
+
+    def _ids_in_doubt(self) -> bool:
+        return bool(self.keeps_state and not self.one_at_a_time and len(self._ids_seen) < 2)
+
+    def _why_one(self) -> str:
+        if self.routes.session and not self.settings.dialect.wire.session:
+            fix = how_to_state("session", self.routes.session.name)
+            return f"{ONE_ENV}, as far as it says; if each id has an env of its own, use {fix}"
+        return ONE_ENV
+
+    # Strays. A server goes on with a request that nobody waits for, in whatever episode is next.
+
+    async def change(self, request: Request) -> Response:
+        """Send a request that changes the env. If the caller leaves, it is still listened to."""
+        if not self.one_at_a_time and self.keeps_state is False:
+            return await self.http.send(request)
+        began = monotonic()
+        sending = self.tasks.spawn(self._timed(request))
+        try:
+            await asyncio.wait([sending])
+        except asyncio.CancelledError:
+            if self.one_at_a_time and not sending.done():
+                self._strays[sending] = monotonic()
+                sending.add_done_callback(self._landed)
+            else:
+                sending.cancel()
+            raise
+        outcome = sending.result()
+        if isinstance(outcome, LinkLost) or getattr(outcome, "status", 0) in (408, 502, 503, 504):
+            pace = self._slowest.get(self._kind_of(request))
+            wait = _UNKNOWN_PACE if pace is None else 2 * pace + _MARGIN
+            self._quiet_at = began + min(wait, self.settings.reply_timeout)
+            self._wary_until = began + self.settings.reply_timeout
+        if isinstance(outcome, RolloutError):
+            raise outcome
+        return outcome
+
+    async def quiet(self) -> None:
+        """Wait until the requests that were left unanswered have surely, or very likely, ended."""
+        patience = max(self.settings.reply_timeout, _LEAST_PATIENCE)
+        while self.one_at_a_time:
+            now = monotonic()
+            awaited = {task: at for task, at in self._strays.items() if at + patience > now}
+            if awaited:
+                await asyncio.wait(awaited, timeout=max(awaited.values()) + patience - now)
+            elif self._quiet_at > now:
+                await anyio.sleep(self._quiet_at - now)
+            else:
+                return
+
+    async def _timed(self, request: Request) -> Response | RolloutError:
+        began, kind = monotonic(), self._kind_of(request)
+        try:
+            response = await self.http.send(request)
+        except RolloutError as error:
+            return error
+        if response.status < 300:
+            self._slowest[kind] = max(self._slowest.get(kind, 0), monotonic() - began)
+        return response
+
+    def _kind_of(self, request: Request) -> str:
+        return "reset" if request.path.startswith(self.routes.reset.path.split("{")[0]) else "step"
+
+    def _landed(self, stray: asyncio.Task[Any]) -> None:
+        del self._strays[stray]
+        if not stray.cancelled() and isinstance(stray.result(), LinkLost):
+            self._quiet_at = monotonic() + _UNKNOWN_PACE
+            self._wary_until = monotonic() + self.settings.reply_timeout
+        for link in list(self.links):
+            link.drop("a request of an earlier episode ended during this one")
