@@ -72,7 +72,7 @@ def command(
 ) -> None:
     """Find out what an env is and whether to trust it.
 
-    One short episode is played 20 times or more, so give actions that are harmless to repeat.
+    One short episode is played 30 times or more, so give actions that are harmless to repeat.
     With no action or policy, some are drawn from the env's schema.
     """
     target, *others = env.targets

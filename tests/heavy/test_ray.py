@@ -21,7 +21,7 @@ from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
 from rollout.episodes.rules import error_text
 from tests.heavy import quiz
-from tests.support import history, runs
+from tests.support import by_hand, history, runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.load_server import brittle
@@ -190,6 +190,15 @@ async def test_collect_scores_as_one_process_does(cluster, quiz_url, options, re
     spread = await played(ray=cluster)
     assert spread == await played()
     assert [each.reward for each in spread[:10:2]] == pytest.approx(rewards)
+
+
+async def test_a_server_with_one_env_is_played_by_one_actor(cluster):
+    with Server("tests.support.by_hand:bare_app", health="/openapi.json") as server:
+        cell = await by_hand.run(
+            server.url, ray=cluster, episodes=40, reset={"task": "hard", "x": 1}
+        )
+    assert (cell.mean_reward, cell.outcomes) == (30, {"done": 40})
+    assert list(by_hand.doubts(cell)) == ["ignored_argument"]
 
 
 async def test_actors_share_each_endpoints_ceiling(cluster, openenv_url):

@@ -323,7 +323,9 @@ def doubts(cell):
 
 
 def bare_app():
-    return ByHand(Shape(action="bare", reset="query", health=False, state=False)).app()
+    return ByHand(
+        Shape(action="bare", reset="query", health=False, state=False, counts=False)
+    ).app()
 
 
 def silent_app():

@@ -9,11 +9,12 @@ from tests.support.sites import Network
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
+def loopback_only(monkeypatch, tmp_path):
     """These tests use real hosts' names, so no name may be resolved: only our proxy knows them."""
     for name in list(os.environ):
         if name.upper().endswith("_PROXY") or name.startswith(("HF_", "MODAL_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     resolve, strays = socket.getaddrinfo, []
 
     def guarded(host, *args, **options):

@@ -198,3 +198,28 @@ async def test_spaces_wake_side_by_side(network, trusted):
 
     sites = [await network.site(up_once_both_are_asked, tls=True, name=name) for name in asked]
     assert (await play_once([site.url for site in sites])).done
+
+
+async def test_the_token_that_a_login_saved_is_used(hub, space, tmp_path, monkeypatch):
+    hub.handler, space.handler = hub_for(space, private=True), private_env
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf" / "token").write_text(f"{TOKEN}\n")
+    assert (await play_once("acme/echo")).reward == 1
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    with pytest.raises(AuthFailed, match="hf auth login"):
+        await play_once("acme/echo")
+
+
+async def test_the_hubs_own_rate_limit_header_is_honoured(hub):
+    hub.handler = answering(429, RateLimit='"pages";r=90;t=5, "api";r=0;t=3000')
+    with pytest.raises(ConnectFailed, match="a pause of 3000 s"):
+        await play_once("acme/echo")
+
+
+@pytest.mark.parametrize(
+    "health", [answering(404, "<html>"), answering(200, "<html>"), answering(200, "OK")]
+)
+async def test_a_space_with_no_health_of_the_usual_kind_is_up(hub, space, health):
+    own = {"/health": health, "/openapi.json": answering(200, '{"paths": {}}')}
+    space.handler = lambda request: own.get(request.path, tiny_env)(request)
+    assert (await play_once("acme/echo")).reward == 1

@@ -3,6 +3,7 @@ import base64
 import pytest
 
 from rollout import ConnectFailed, Endpoint, RetryPolicy, UsageError
+from rollout_transports.proxy import proxy_for
 from tests.support.processes import free_port
 from tests.support.sites import NO_RETRY, play_once
 
@@ -102,3 +103,13 @@ async def test_an_unusable_proxy_is_a_usage_error(monkeypatch, transport, proxy)
     with pytest.raises(UsageError, match="NO_PROXY") as caught:
         await play_once("https://env.test", transport=transport)
     assert "sesame" not in repr(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("host", "direct"),
+    [("10.1.2.3", True), ("[fd00::1]", True), ("11.0.0.1", False), ("env.test", False)],
+)
+def test_no_proxy_takes_networks(monkeypatch, host, direct):
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:1")
+    monkeypatch.setenv("NO_PROXY", "other.test, 10.0.0.0/8,fd00::/8,300.0.0.0/8")
+    assert (proxy_for(Endpoint(f"http://{host}:8000")) is None) == direct
