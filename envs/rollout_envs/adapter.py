@@ -1,5 +1,6 @@
 """The generic adapter, and the base of the typed ones."""
 
+import copy
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from rollout_transports.errors import InvalidAction, UsageError
 from rollout_transports.messages import StepResult
 
 from .model_text import json_object
+from .schemas import members_of
 
 
 class Adapter:
@@ -127,8 +129,27 @@ def action_schema(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[st
     """The action's JSON schema: the adapter's own, or else the one in the server's `/schema`."""
     model = adapter.action_model
     ours = model.model_json_schema() if model and model.model_fields else None
-    if action := dict(ours or (served or {}).get("action") or {}):
+    given = ours or (served or {}).get("action")
+    action = copy.deepcopy(dict(given)) if isinstance(given, Mapping) else {}
+    for each in members_of(action):
         # Every stock action has a metadata field, which is no part of what it does.
-        fields = action.get("properties", {})
-        action["properties"] = {name: fields[name] for name in fields if name != "metadata"}
+        each["properties"].pop("metadata", None)
     return action
+
+
+def says_whether_to_replay(adapter: Adapter) -> bool:
+    """Whether `replayable` was set for it, and is not just the default."""
+    told = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
+    return any("replayable" in vars(each) for each in told)
+
+
+def fields_of(observation: Any) -> Any:
+    """A client's observation as JSON, less what clients copy into it from the envelope."""
+    fields = to_jsonable_python(observation, fallback=_plain)
+    if isinstance(fields, dict):
+        return {name: fields[name] for name in fields if name not in ("done", "reward")}
+    return fields
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", str(value))

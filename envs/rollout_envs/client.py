@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
-from pydantic_core import to_jsonable_python
 
 from rollout_transports.dialects import BAD_REWARD, with_reward
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
-from .adapter import Adapter
-from .tools import ToolsAdapter, ToolsObservation
+from .adapter import Adapter, fields_of
+from .tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
 
 _METHODS = ("_step_payload", "_parse_result", "_parse_state")
 _NOWHERE = "http://unused.invalid"  # a client needs an address, and this one is never dialled
@@ -25,6 +24,10 @@ _NOWHERE = "http://unused.invalid"  # a client needs an address, and this one is
 def is_env_client(client: Any) -> bool:
     """Judged by its methods, so that openenv is not imported and every release of it fits."""
     return all(callable(getattr(client, name, None)) for name in _METHODS)
+
+
+def is_mcp_client(client: Any) -> bool:
+    return hasattr(client, "list_tools")
 
 
 class ClientAdapter(Adapter):
@@ -36,7 +39,7 @@ class ClientAdapter(Adapter):
         if not is_env_client(client):
             raise UsageError(f"{client!r} is not an EnvClient; it needs {', '.join(_METHODS)}")
         self.client = client
-        self._has_tools = hasattr(client, "list_tools")
+        self._has_tools = is_mcp_client(client)
         if self._has_tools:  # they may act on the outside world
             self.replayable = False
         super().__init__(volatile=volatile, replayable=replayable)
@@ -45,6 +48,10 @@ class ClientAdapter(Adapter):
             self.action_model = self._action_type
 
     def action_payload(self, action: Any) -> dict[str, Any]:
+        if isinstance(action, CallTool | ListTools):  # ours, which the client has never heard of
+            action = action.model_dump()
+            if not (self.action_model and "tool_name" in self.action_model.model_fields):
+                return dict(action)
         if isinstance(action, Mapping):
             if self._actions is None:
                 return self._untyped_payload(dict(action))
@@ -67,14 +74,10 @@ class ClientAdapter(Adapter):
     def fault(self, observation: Any) -> str | None:
         if not self._has_tools:
             return None
-        fields = to_jsonable_python(observation, fallback=_plain)
-        return ToolsAdapter().fault(ToolsObservation.model_validate(fields))
+        return ToolsAdapter().fault(ToolsObservation.model_validate(fields_of(observation)))
 
     def render(self, observation: Any) -> str:
-        fields = to_jsonable_python(observation, fallback=_plain)
-        if isinstance(fields, dict):  # clients copy these in from the envelope
-            fields = {name: fields[name] for name in fields if name not in ("done", "reward")}
-        return super().render(fields)
+        return super().render(fields_of(observation))
 
     def _untyped_payload(self, action: dict[str, Any]) -> dict[str, Any]:
         if self._has_tools:  # an MCP client would send the dict as a string
@@ -119,7 +122,3 @@ def _action_type(client: Any) -> type[Any] | None:
             candidates += typing.get_args(base)[:1]
     typed = (each for each in candidates if inspect.isclass(each))
     return next((t for t in typed if issubclass(t, BaseModel) or dataclasses.is_dataclass(t)), None)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", str(value))

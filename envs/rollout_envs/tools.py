@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 
 from rollout_transports.errors import InvalidAction, UsageError
 
-from .adapter import Adapter
+from .adapter import Adapter, fields_of
 from .model_text import json_object
 from .typed import ClosedModel, EnvState, OpenModel
 
@@ -103,12 +103,19 @@ class ToolsAdapter(Adapter):
             return f"the tools could not be listed ({str(metadata.get('error'))[:200]})"
         return None
 
-    def render(self, observation: ToolsObservation) -> str:
-        if error := observation.error:
-            return f"Error: {error.message if isinstance(error, ToolError) else error}"
-        if observation.tool_name is None:
-            return super().render(observation.model_dump(exclude_unset=True))
-        return _result_text(observation.result)
+    def render(self, observation: Any) -> str:
+        if isinstance(observation, ToolsObservation):
+            fields = observation.model_dump(exclude_unset=True)
+        else:  # the pool has another adapter
+            fields = fields_of(observation)
+        match fields:
+            case {"error": dict(error)} if error:
+                return f"Error: {error.get('message', error)}"
+            case {"error": str(message)} if message:
+                return f"Error: {message}"
+            case {"tool_name": str(), "result": result}:
+                return _result_text(result)
+        return super().render(fields)
 
     def parse(self, text: str) -> ListTools | CallTool:
         found = json_object(text)
@@ -126,6 +133,16 @@ class ToolsAdapter(Adapter):
             'Reply with one JSON object. {"type": "list_tools"} shows the tools, and '
             '{"tool_name": NAME, "arguments": {...}} calls one.'
         )
+
+
+def is_tool_call(payload: Any) -> bool:
+    """Whether an action, as it is sent, calls a tool. A stock server does not need its `type`."""
+    match payload:
+        case {"type": "call_tool"} | {"tool_name": str(), "arguments": _}:
+            return True
+        case {"tool_name": str(), **rest}:
+            return rest.keys() <= {"metadata"}
+    return False
 
 
 def _result_text(result: Any) -> str:

@@ -1,15 +1,14 @@
 """The agent shows a model the episode as a chat, and reads the action in its reply."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from rollout_envs.adapter import Adapter
-from rollout_envs.tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
+from rollout_envs.tools import CallTool
 from rollout_transports.errors import ProtocolError
 
 from ..episodes.episode import Decision, EndEpisode, Episode
-from ..pool.pool import Pool
 from .chat import Chat, Messages
 from .turn import Turn
 
@@ -49,13 +48,3 @@ class Agent:
             cut = " (it was cut at max_tokens)" * (turn.finish_reason == "length")
             reason = f"the model gave no valid action{cut}: {getattr(error, 'message', error)}"
             raise EndEpisode(reason, turn.decision(), self.forfeit) from None
-
-
-async def list_tools(pool: Pool, task: Mapping[str, Any]) -> ToolsObservation | None:
-    """`None` unless it is an MCP env. One lists its tools only in an episode, so it is reset."""
-    if not isinstance(pool.adapter, ToolsAdapter):
-        return None
-    async with pool.session() as env:
-        await env.reset(**task)
-        listing: ToolsObservation = (await env.step(ListTools())).observation
-    return listing

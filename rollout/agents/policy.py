@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from rollout_envs.adapter import Adapter
-from rollout_envs.tools import ToolsAdapter
+from rollout_envs.recognition import RecognisedTools, has_its_own_words
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
@@ -20,7 +19,8 @@ from rollout_transports.errors import UsageError
 from ..episodes.episode import Decision, Episode, Policy
 from ..episodes.policy import EnvInfo, NeedsOpening
 from ..pool.pool import Pool
-from .agent import Agent, list_tools
+from .agent import Agent
+from .briefing import Briefing, briefing_for
 from .options import ModelOptions
 from .served_model import ServedModel, with_key
 
@@ -82,8 +82,8 @@ class ModelPolicy(NeedsOpening):
     ) -> Self:
         """A policy, not yet open, that knows the actions of an open pool's env.
 
-        An MCP env lists its tools only in an episode, so it is reset once, with `task`. Raises what
-        the class does, and what the pool does if the env cannot be asked.
+        An MCP env may list its tools only in an episode, so it is reset once, with `task`. Raises
+        what the class does, and what the pool does if the env cannot be asked.
         """
         policy = cls(model, base_url=base_url, adapter=pool.adapter, **options)
         await policy._learn(EnvInfo(pool.adapter, pool.schema, pool), task or {})
@@ -93,14 +93,14 @@ class ModelPolicy(NeedsOpening):
         if self._open is not None:
             raise UsageError("the model policy is already open; enter it once")
         options, tools = self._options, self._tools
-        adapter = self._adapter or (ToolsAdapter() if tools else Adapter())
+        adapter = self._adapter or Adapter()
+        if tools and not has_its_own_words(adapter):
+            adapter = RecognisedTools({})
         request = {"model": self._name, **options.request_fields()}
-        instructions = adapter.instructions(self._schema)
         if tools and options.native_tools:
             request["tools"] = [dict(tool) for tool in tools]
-            instructions = "Act by calling the tools. A reply that calls none ends the episode."
-        elif tools:
-            instructions += f"\nThe tools: {json.dumps([t.get('function', t) for t in tools])}"
+        briefing = Briefing(adapter, self._schema, tools)
+        instructions = briefing.instructions(native_tools=options.native_tools)
         prompt = [{"role": "system", "content": f"{options.system}\n\n{instructions}".strip()}]
         model = ServedModel(self._endpoint, options, request, self._limiter)
         self._open = model, Agent(model, adapter, lambda episode: prompt, options.forfeit_reward)
@@ -126,16 +126,13 @@ class ModelPolicy(NeedsOpening):
             return
         policy = copy.copy(self)  # the cells of a sweep open one policy for several envs
         if not policy._knows_env:
-            policy._adapter = policy._adapter or env.adapter
             await policy._learn(env, task)
         async with policy:
             yield policy
 
     async def _learn(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
-        if listing := env.pool and await list_tools(env.pool, task):
-            self._tools = listing.openai_tools()
-        else:
-            self._schema = await env.schema()
+        told = await briefing_for(env, self._adapter or env.adapter, task)
+        self._adapter, self._schema, self._tools = told.adapter, told.schema, told.tools
         self._knows_env = True
 
 

@@ -191,6 +191,8 @@ def _table(result: RunResult) -> Table:
         rows[f"mean {metric}"] = _mean(mean, metric_counts(cell)[metric], cell, "value")
     if cell.forfeited:
         rows["forfeits"] = f"{cell.forfeited:,}"
+    if cell.tool_errors:
+        rows["tool errors"] = f"{cell.tool_errors:,}"
     if cell.finished > cell.resumed:
         restarted = max(stats.lost - (cell.outcomes["lost"]), 0)
         rows |= {

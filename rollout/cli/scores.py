@@ -76,6 +76,7 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
         "tokens in": [say.tokens(cell.prompt_tokens) for cell in cells],
         "out": [say.tokens(cell.completion_tokens) for cell in cells],
         "forfeited": [f"{cell.forfeited:,}" for cell in cells],
+        "tool errors": [f"{cell.tool_errors:,}" for cell in cells],
         "missing": [f"{cell.owed:,}" for cell in cells],
     }
     columns = {name: each for name, each in columns.items() if set(each) - {say.NOTHING, "0"}}

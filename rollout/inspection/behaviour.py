@@ -7,7 +7,8 @@ from time import monotonic
 
 import anyio
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapter import Adapter, says_whether_to_replay
+from rollout_envs.recognition import takes_tool_calls
 from rollout_transports.errors import ServerFull
 
 from ..pages.units import counted
@@ -208,9 +209,9 @@ class Behaviour:
 
 
 def replays_tools_unasked(report: CheckReport, adapter: Adapter) -> bool:
-    """Whether a pool would call tools again only because nobody has told the adapter not to."""
-    told = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
-    return bool(report.tools) and not any("replayable" in vars(each) for each in told)
+    """Whether a replay would call tools again, and nobody has told the adapter if it may."""
+    callable_ = report.tools and takes_tool_calls(adapter, report.schema) is not False
+    return bool(callable_) and not says_whether_to_replay(adapter)
 
 
 def _some(paths: list[str]) -> str:

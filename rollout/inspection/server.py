@@ -1,21 +1,23 @@
 """The questions that are about the server and not its episodes."""
 
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import anyio
 
+from rollout_envs.recognition import has_stock_action, takes_tool_calls
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connector import Connector
-from rollout_transports.errors import EnvError, ProtocolError, RolloutError, ServerFull
-from rollout_transports.messages import encode
+from rollout_transports.errors import ProtocolError, RolloutError, ServerFull
+from rollout_transports.link import Link
 
+from ..agents import tool_finder
 from ..pool.env_settings import connector_for
 from .findings import CheckReport
 from .probe import Probe, Trace, Trial, patiently
 
-_LIST_TOOLS = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {}})
 _SETTLE = 0.2  # seconds for the server to notice the sessions that we have closed
 
 
@@ -27,14 +29,22 @@ async def fetch(connector: Connector, path: str) -> dict[str, Any] | RolloutErro
 
 
 async def find_tools(probe: Probe, report: CheckReport) -> None:
-    """Asks outside any episode, and calls none."""
-    async with probe.session() as trial:
-        outcome, _ = await trial.link.exchange("mcp", _LIST_TOOLS)
-    match outcome:
-        case {"result": {"tools": list(tools)}}:
-            report.tools = [str(each.get("name")) for each in tools if isinstance(each, dict)]
-        case dict() | EnvError():
-            report.tools = []
+    """Calls none. A server that is not known to take openenv's frames is not asked."""
+
+    @asynccontextmanager
+    async def dial() -> AsyncIterator[tuple[Connector, Link]]:
+        async with probe.session() as trial:
+            yield probe.connector, trial.link
+
+    expected = bool(takes_tool_calls(probe.adapter, report.schema))
+    if expected or has_stock_action(report.schema):
+        with suppress(RolloutError):
+            listed = await tool_finder.find_tools(
+                dial, probe.adapter, probe.task, expected=expected
+            )
+            report.tools = [each.name for each in listed or ()]
+    elif report.schema:
+        report.tools = []
 
 
 async def find_capacity(probe: Probe, bound: int, report: CheckReport) -> None:

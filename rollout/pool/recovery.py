@@ -27,6 +27,7 @@ from .context import PoolContext
 from .hosts import Host
 from .journal import Journal
 from .lease import Lease
+from .replay_rule import why_not_replay
 from .settings import backoff_of
 
 _MOST_DROPS = 5
@@ -149,9 +150,9 @@ class Recovery:
         return link
 
     async def _replay(self) -> Link:
-        if self._journal and not self._context.settings.replay:
+        requests = [*self._journal.requests(), (self._kind, self._body)]
+        if self._journal and (why := why_not_replay(self._context.settings, requests)):
             # Starting again would give a policy that hung its env another try.
-            why = "replay is off for this env; reset to start again"
             raise self._lost(why, restartable=not self._stalled)
         self._in_step = False
         with self._unhurried():

@@ -42,6 +42,8 @@ class CellScore:
     """Reasons to distrust `mean`."""
     part: str | None = None
     """In a report's `parts`, the value of the column that it is `by`."""
+    tool_errors: int = 0
+    """Tool calls that raised or timed out in the tool, in all its episodes."""
 
 
 @dataclass(frozen=True, kw_only=True)

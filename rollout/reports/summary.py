@@ -148,6 +148,7 @@ def _score(tally: CellTally, label: str, ks: Collection[int]) -> CellScore:
         completion_tokens=tally.tokens.get("completion"),
         metrics=tally.metrics.means(),
         doubts=tally.doubts,
+        tool_errors=tally.tool_errors,
     )
 
 

@@ -21,6 +21,7 @@ from ..episodes.rules import (
     is_penalised,
     reaches,
 )
+from ..episodes.tool_errors import tool_errors
 from ..runs.format import REWARD_RULE, Cell, Row
 from ..runs.result import MetricMeans
 from ..runs.tasks import seeded
@@ -93,7 +94,7 @@ class CellTally:
         self.unscored: Counter[str] = Counter()
         self.causes: Counter[tuple[str, str]] = Counter()
         self.tokens: Counter[str] = Counter()
-        self.steps = self.restarted = self.forfeited = 0
+        self.steps = self.restarted = self.forfeited = self.tool_errors = 0
         self.unseeded = False
         self._as_given: dict[bytes, bytes] = {}
         self._examples: dict[tuple[str, str], str] = {}
@@ -112,6 +113,7 @@ class CellTally:
         self.outcomes[row.outcome] += 1
         self.results[result] += 1
         self.restarted += row.attempts > 1
+        self.tool_errors += len(tool_errors(row.steps))
         if row.tokens is not None:
             self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
         if row.reward is None:

@@ -21,6 +21,7 @@ from ..episodes.rules import (
     is_penalised,
     reaches,
 )
+from ..episodes.tool_errors import tool_errors
 from ..pool.context import PoolStats
 from .format import Cell, Row
 
@@ -58,10 +59,12 @@ class CellResult:
     """How many broke off without a reward, or could not be scored. `retry_failed` replays them."""
     forfeited: int = 0
     penalised: int = 0
+    tool_errors: int = 0
+    """How many tool calls raised or timed out in the tool, as they do if its backend is dead."""
     doubts: list[Doubt] = field(default_factory=list)
     """Reasons to distrust `mean_reward`. They are filled in when the run ends."""
     errors: dict[str, str] = field(default_factory=dict)
-    """The first error of each outcome, of the `"unscored"`, and of each metric."""
+    """The first error of each outcome, of the `"unscored"`, of a tool, and of each metric."""
     stopped: str | None = None
     """Why the cell was given up."""
     _rewards: Fraction = field(default=Fraction(0), repr=False)  # exact, so order cannot matter
@@ -110,6 +113,9 @@ def count_episode(cell: CellResult, episode: Episode | Row) -> None:
     cell.forfeited += is_forfeit(episode)
     cell.penalised += is_penalised(episode)
     cell._metrics.add(episode.metrics)
+    if broken := tool_errors(episode.steps):
+        cell.tool_errors += len(broken)
+        cell.errors.setdefault("tool error", broken[0][:2000])
     if reward is not None and math.isfinite(reward):
         cell.scored += 1
         cell._rewards += Fraction(float(reward))

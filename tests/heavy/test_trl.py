@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from datasets import Dataset
-from transformers.utils import get_json_schema
 from trl import AsyncGRPOConfig
 from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, RolloutSample
 
@@ -31,7 +30,6 @@ from rollout.agents.token_model import ChatTokens
 from rollout.pool.session import Session
 from rollout.testing import FaultRelay
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
-from rollout.trainers.trl.tool_methods import tool_method
 from rollout_envs.embedded.cue import CueAdapter
 from rollout_envs.tools import ToolsAdapter
 from tests.support.cue import ADAPTER, APP
@@ -46,6 +44,7 @@ from tests.support.trl_rigs import (
     scripted,
     three_right_calls,
     tool_call,
+    tools_shown,
 )
 
 pytestmark = [
@@ -417,7 +416,8 @@ def test_an_mcp_envs_tools_become_the_models(server, tmp_path):
 
     with ToolEnvs(f"{server.url}/tally", adapter=ToolsAdapter) as envs:
         trainer = one_tool_step(envs, tmp_path, script)
-    [tool] = [get_json_schema(each)["function"] for each in trainer.tools]
+    prompt = trainer.processing_class.decode(trainer.batches[0]["prompt_ids"][0])
+    [tool] = tools_shown(prompt).values()
     assert (tool["name"], tool["description"]) == ("add", "Add to the total.")
     assert tool["parameters"]["required"] == ["amount"]
     assert tool["parameters"]["properties"]["sign"]["enum"] == ["plus", "minus"]
@@ -499,27 +499,6 @@ def test_a_batch_of_tool_envs_that_cannot_fit_fails_before_any_turn(
     with envs, pytest.raises(error, match=r"all 8 episodes.*can never fit.*Rollouts"):
         one_tool_step(envs, tmp_path, turns.append)
     assert turns == []
-
-
-async def test_awkward_schemas_become_tools():
-    async def call(env, arguments):
-        return arguments
-
-    schema = {
-        "properties": {
-            "from": {"type": ["string", "null"], "description": "Where.\nReturns: nothing"},
-            "max-depth": {"anyOf": [{"type": "integer"}, {"$ref": "#/$defs/tree"}]},
-            "anything": True,
-        },
-        "required": ["max-depth"],
-        "$defs": {"tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}}},
-    }
-    method = tool_method("reset", None, schema, call)
-    tool = get_json_schema(method)["function"]
-    assert tool["name"] == "tool_reset"
-    assert list(tool["parameters"]["properties"]) == ["from_", "max_depth", "anything"]
-    assert tool["parameters"]["required"] == ["max_depth"]
-    assert await method(None, from_="a", max_depth=1) == {"from": "a", "max-depth": 1}
 
 
 def test_trls_async_worker_runs_the_loop(server, tmp_path, monkeypatch):

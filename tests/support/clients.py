@@ -1,10 +1,12 @@
 """OpenEnv clients. Import this inside a test: at the top, every worker would load openenv."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from openenv.core.client_types import StepResult
 from openenv.core.env_client import EnvClient
 from openenv.core.env_server import Action, Observation, State
+from openenv.core.env_server.mcp_types import CallToolAction
 from openenv.core.generic_client import GenericEnvClient as GenericEnvClient
 from openenv.core.mcp_client import MCPToolClient as MCPToolClient
 
@@ -52,3 +54,25 @@ class Fussy(HistoryClient):
 
 
 fussy = Fussy("http://127.0.0.1", "key")
+
+
+class Reply(Observation):
+    tool_name: str | None = None
+    result: Any = None
+    error: Any = None
+    brief: str | None = None
+
+
+class ToolClient(EnvClient[CallToolAction, Reply, State]):
+    """The published client of an MCP env that does not build on openenv's MCP client."""
+
+    def _step_payload(self, action):
+        assert isinstance(action, CallToolAction)
+        return action.model_dump()
+
+    def _parse_result(self, payload):
+        verdict = {"reward": payload["reward"], "done": payload["done"]}
+        return StepResult(Reply(**payload["observation"], **verdict), **verdict)
+
+    def _parse_state(self, payload):
+        return State(**payload)

@@ -88,6 +88,13 @@ def tool_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def tools_shown(prompt):
+    """The tools in a prompt that Qwen's template has rendered, by name."""
+    lines = prompt.split("<tools>\n")[1].split("\n</tools>")[0].splitlines()
+    tools = [json.loads(line)["function"] for line in lines]
+    return {tool["name"]: tool for tool in tools}
+
+
 def three_right_calls(text):
     made = text.count("<tool_response>")
     return "done" if made == 3 else tool_call("act", word=right_word(text))

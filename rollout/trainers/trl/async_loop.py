@@ -1,7 +1,9 @@
 """Episodes for `AsyncGRPOTrainer`, played in its rollout process."""
 
+import asyncio
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar
 
@@ -15,6 +17,7 @@ from ...agents.turn import Turn, decisions
 from ...episodes.episode import Decision, Episode
 from ...episodes.group import Assembler, with_seed
 from ...episodes.rules import is_left_out, training_reward
+from ...episodes.runner import PoolRunner
 from . import shim
 from .hook import Connection
 from .prompts import Prompt
@@ -33,13 +36,14 @@ class RolloutLoop(AsyncRolloutLoop):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
         if self.tools:
             raise UsageError("a RolloutLoop plays whole episodes; drop the trainer's `tools`")
-        tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
+        self._tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
         async with AsyncExitStack() as stack:  # trl calls close only if setup succeeds
             self._connection = connection = Connection(env)
             await stack.enter_async_context(connection.opened())
             self._prompts: dict[int, Prompt] = {}
-            self._prompting = await prompting_of(env).for_env(connection.pool)
-            self._runner = self._prompting.runner(connection, tokens, self._turn, self._prompts)
+            self._prompting = prompting_of(env)
+            self._runner: PoolRunner | None = None
+            self._meeting = asyncio.Lock()
             self._groups = Assembler(self.config.num_generations)
             self._started = itertools.count()
             self._opened = stack.pop_all()
@@ -53,7 +57,8 @@ class RolloutLoop(AsyncRolloutLoop):
         task = with_seed(self._prompting.task(prompt), self.config.seed, group_id, prompt)
         sample = next(self._started) % self.config.num_generations  # a group starts all in a row
         self._prompts[group_id] = prompt
-        episode = await self._runner.play(self._connection.rules.job(task, group_id, sample))
+        runner = await self._meet(task)
+        episode = await runner.play(self._connection.rules.job(task, group_id, sample))
         await self._connection.scoring.apply(episode)
         if self._groups.add(episode):
             del self._prompts[group_id]
@@ -72,6 +77,17 @@ class RolloutLoop(AsyncRolloutLoop):
                 group.rewards[row] = float("nan")
         return super().compute_advantages(group)
 
+    async def _meet(self, task: Mapping[str, Any]) -> PoolRunner:
+        """Not in `setup`, which has no task with which to ask an env for its tools."""
+        async with self._meeting:
+            if self._runner is None:
+                connection = self._connection
+                self._prompting = await self._prompting.for_env(connection.pool, task)
+                self._runner = self._prompting.runner(
+                    connection, self._tokens, self._turn, self._prompts
+                )
+            return self._runner
+
     async def _turn(self, prompt_ids: list[int]) -> Turn:
         version = self.model_version
         record = await self.generate_one_turn(prompt_ids)
@@ -79,7 +95,8 @@ class RolloutLoop(AsyncRolloutLoop):
 
     def _messages(self, episode: Episode) -> Messages:
         """The conversation after the prompt, which ends on the model's last turn."""
-        chat = Chat(episode, self._connection.pool.adapter, []).exchanges(as_written=True)
+        adapter = self._prompting.adapter or self._connection.pool.adapter
+        chat = Chat(episode, adapter, []).exchanges(as_written=True)
         if (last := episode.last_decision) is None:
             return chat[:-1]
         return [*chat, {"role": "assistant", "content": last.info["text"]}]

@@ -20,6 +20,7 @@ from ...episodes.rules import (
     is_left_out,
 )
 from ...episodes.scoring import Score, Scoring
+from ...episodes.tool_errors import tool_errors
 from ...pool.context import Counters, PoolStats
 from ...pool.pool import Pool, context_of
 from ...pool.targets import Targets
@@ -69,6 +70,7 @@ class Connection:
             "episodes/failed": fmean(map(is_left_out, episodes)),
             "episodes/unfinished": fmean(each.outcome == "truncated" for each in episodes),
             "episodes/restarted": fmean(each.attempts > 1 for each in episodes),
+            "episodes/tool_errors": fmean(len(tool_errors(each.steps)) for each in episodes),
         }
 
 

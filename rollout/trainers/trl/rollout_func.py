@@ -1,15 +1,20 @@
 """The fast path: a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout_transports.errors import UsageError
+from rollout_envs.adapter import Adapter
+from rollout_envs.recognition import has_its_own_words
+from rollout_transports.errors import RolloutError, UsageError
 
 from ...agents.agent import Agent
+from ...agents.briefing import briefing_for
 from ...agents.token_model import ChatTokens, Generate, TokenModel
 from ...agents.tokens import flatten
 from ...episodes.episode import Episode
+from ...episodes.policy import EnvInfo
 from ...episodes.rules import RESTARTS, is_left_out, training_reward
 from ...episodes.runner import PoolRunner
 from ...pool.arguments import require_counts
@@ -29,11 +34,20 @@ class Prompting:
     task: Callable[[Any], Mapping[str, Any]]
     instructions: str | None
     max_tokens: int | None
+    adapter: Adapter | None = None
+    """Renders and parses, in place of the pool's."""
 
-    async def for_env(self, pool: Pool) -> "Prompting":
-        if self.instructions is not None:
-            return self
-        return replace(self, instructions=pool.adapter.instructions(await pool.schema()))
+    async def for_env(self, pool: Pool, task: Mapping[str, Any]) -> "Prompting":
+        """`task` is for an env that lists its tools only after a reset."""
+        env = EnvInfo(pool.adapter, pool.schema, pool)
+        if self.instructions is None:
+            told = await briefing_for(env, pool.adapter, task)
+            return replace(self, instructions=told.instructions(), adapter=told.adapter)
+        if not has_its_own_words(pool.adapter):
+            with suppress(RolloutError):  # given instructions, a server needs no /schema
+                told = await briefing_for(env, pool.adapter, task)
+                return replace(self, adapter=told.adapter)
+        return self
 
     def runner(
         self,
@@ -46,7 +60,7 @@ class Prompting:
         """`prompts` are keyed by `task_index`."""
         agent = Agent(
             TokenModel(tokens, generate, self.max_tokens or usual_tokens),
-            connection.pool.adapter,
+            self.adapter or connection.pool.adapter,
             lambda episode: messages_of(prompts[episode.task_index], self.instructions or ""),
         )
         return PoolRunner(connection.pool, agent, connection.rules)
@@ -69,7 +83,7 @@ class Rollouts(Hook):
     Args:
         endpoints: As for `Pool`.
         task: Maps a prompt to reset arguments, for a dataset that `dataset` did not make.
-        instructions: Replaces the adapter's.
+        instructions: Replaces the adapter's, and an MCP env's list of tools.
         max_tokens: Bounds an episode after its first prompt.
         generate: `generate(prompts, trainer)` replaces the trainer's generation.
         max_wait: Seconds that ready episodes wait for slow ones. By default, as long as the last
@@ -107,10 +121,11 @@ class Rollouts(Hook):
 
     def __call__(self, prompts: Sequence[Prompt], trainer: Any) -> dict[str, Any]:
         thread, connection = connected(self)
-        known = self._meet(trainer)
+        tasks = list(map(self._prompting.task, prompts))
+        known = self._meet(trainer, tasks[0])
         known.batches.begin()
         jobs = [
-            known.batches.job(row, len(prompts), known.prompting.task(prompt), prompt)
+            known.batches.job(row, len(prompts), tasks[row], prompt)
             for row, prompt in enumerate(prompts)
         ]
         turns = Turns(thread, trainer, self._generate, self._max_wait)
@@ -130,7 +145,7 @@ class Rollouts(Hook):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_known": None}
 
-    def _meet(self, trainer: Any) -> _Known:
+    def _meet(self, trainer: Any, task: Mapping[str, Any]) -> _Known:
         if self._known is not None and self._known.batches.trainer is trainer:
             return self._known
         if trainer.tools:
@@ -142,7 +157,7 @@ class Rollouts(Hook):
             ChatTokens(
                 trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
             ),
-            thread.run(self._prompting.for_env, connection.pool),
+            thread.run(self._prompting.for_env, connection.pool, task),
         )
         shim.unscore(trainer, lambda rows: [is_left_out(row["episode"]) for row in rows])
         return self._known

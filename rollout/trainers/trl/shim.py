@@ -98,6 +98,17 @@ def around_tool_batches(trainer: Any, note: Callable[[Rows], None], failed: Flag
     trainer._generate_and_score_completions = generate_and_score
 
 
+def show_tools(trainer: Any, kind: type, schemas: Mapping[str, dict[str, Any]]) -> None:
+    """Put these schemas in the prompt, for the methods of `kind` that have their names.
+
+    trl would make them from type hints, which cannot hold nested models, bounds or defaults.
+    """
+    for tools in trainer._env_tools.values():
+        for place, tool in enumerate(tools):
+            if type(getattr(tool, "__self__", None)) is kind:
+                tools[place] = schemas[tool.__name__]
+
+
 def calling_trainer() -> Any:
     """The `GRPOTrainer` that is calling an `environment_factory`, which trl does not tell it."""
     from trl import GRPOTrainer

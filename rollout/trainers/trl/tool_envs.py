@@ -2,18 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import anyio
 
 from rollout_envs.adapter import action_schema
-from rollout_envs.tools import CallTool
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import PoolTimeout, UsageError
 
-from ...agents.agent import list_tools
+from ...agents.briefing import Briefing, briefing_for
 from ...episodes.episode import Episode, Job
+from ...episodes.policy import EnvInfo
 from ...episodes.rules import is_left_out, training_reward
 from ...pool.pool import Pool
 from ...pool.targets import Targets
@@ -22,7 +21,7 @@ from .batches import Batches
 from .driven import DrivenEpisode
 from .hook import Connection, Hook, connected
 from .prompts import task_in
-from .tool_methods import tool_method
+from .tool_methods import tools_in
 
 _OVER = "The episode is over."
 
@@ -36,9 +35,9 @@ def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
 class ToolEnvs(Hook):
     """Pass it as `environment_factory`. It scores its episodes, so no reward function is needed.
 
-    The tools are an MCP env's own, given a `ToolsAdapter`, or else one `act` with the action's
-    fields. `task` maps a dataset row to reset arguments; by default they are what `dataset` put in
-    the prompt, or else the other columns. The other options, and the errors, are
+    The tools are an MCP env's own, or one for each model of a union, or else one `act` with the
+    action's fields. `task` maps a dataset row to reset arguments; by default they are what
+    `dataset` put in the prompt, or else the other columns. The other options, and the errors, are
     those of `Rollouts`.
     """
 
@@ -63,9 +62,7 @@ class ToolEnvs(Hook):
             )
         if self._batch is None or self._batch.trainer is not trainer:
             thread, connection = connected(self)
-            methods = thread.run(_tools, connection.pool)
-            kind = type("env", (ToolEnv,), {method.__name__: method for method in methods})
-            self._batch = _Batch(self, trainer, kind)
+            self._batch = _Batch(self, trainer, thread.run(_briefing, connection.pool))
         return self._batch.kind(self._batch)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,14 +110,18 @@ class ToolEnv:
 class _Batch:
     """The envs of one trainer, of which a whole batch is in play at once."""
 
-    def __init__(self, envs: ToolEnvs, trainer: Any, kind: type[ToolEnv]) -> None:
-        self.envs, self.trainer, self.kind = envs, trainer, kind
+    def __init__(self, envs: ToolEnvs, trainer: Any, briefing: Briefing) -> None:
+        self.envs, self.trainer = envs, trainer
+        tools = tools_in(briefing)
+        methods = {name: tool.method(name, ToolEnv._act) for name, tool in tools.items()}
+        self.kind: type[ToolEnv] = type("env", (ToolEnv,), methods)
+        self._schemas = {name: tool.schema(name) for name, tool in tools.items()}
         self.error: Exception | None = None  # the first that a tool call of this batch met
         self._rows: list[dict[str, Any]] = []
         self._playing: list[DrivenEpisode] = []
         connection = connected(envs)[1]
         self._batches = Batches(trainer, connection.rules)
-        self.render = connection.pool.adapter.render
+        self.render = briefing.adapter.render
         shim.around_tool_batches(trainer, self._expect, self._failed)
         shim.before_rewards(trainer, self._finish)
         shim.unscore(trainer, self._failed)
@@ -159,6 +160,7 @@ class _Batch:
     def _expect(self, rows: list[dict[str, Any]]) -> None:
         self._abandon()  # a batch that was interrupted
         self._rows, self.error = rows, None
+        shim.show_tools(self.trainer, self.kind, self._schemas)  # trl has listed them by now
 
     def _failed(self, inputs: object) -> list[bool]:
         rows = self.trainer.environments
@@ -186,20 +188,9 @@ async def _make_room(pool: Pool, count: int) -> None:
         ) from None
 
 
-async def _tools(pool: Pool) -> list[Callable[..., Any]]:
-    if listing := await list_tools(pool, {}):
-        if not listing.tools:
-            raise UsageError("the env lists no tools; check that it is an MCP env")
-        return [
-            tool_method(tool.name, tool.description, tool.input_schema, partial(_call, tool.name))
-            for tool in listing.tools
-        ]
-    action = action_schema(pool.adapter, None) or action_schema(pool.adapter, await pool.schema())
-    if not action.get("properties"):
-        raise UsageError("the env's action has no known fields; give an adapter with action_model")
-    about = action.get("description") or "Take one action in the environment."
-    return [tool_method("act", about, action, ToolEnv._act)]
+async def _briefing(pool: Pool) -> Briefing:
+    async def schema() -> dict[str, Any] | None:
+        known = action_schema(pool.adapter, None).get("properties")
+        return None if known else await pool.schema()
 
-
-async def _call(name: str, env: ToolEnv, arguments: dict[str, Any]) -> str:
-    return await env._act(CallTool(tool_name=name, arguments=arguments))
+    return await briefing_for(EnvInfo(pool.adapter, schema, pool), pool.adapter, {})

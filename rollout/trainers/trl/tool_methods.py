@@ -1,89 +1,84 @@
-"""Methods made from JSON schemas, since trl reads a tool from its hints and its docstring."""
+"""An env's tools as trl takes them: a method to call, and a schema to show the model."""
 
-import functools
-import inspect
-import keyword
-import operator
 import re
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-_TYPES = {
-    "string": str,
-    "integer": int,
-    "number": float,
-    "boolean": bool,
-    "array": list,
-    "object": dict,
-    "null": type(None),
-}
-_DEEPEST = 8  # a schema can refer to itself
-_SECTIONS = re.compile(r"(Args|Returns|Raises|\(choices):")  # transformers would parse these
+from rollout_envs.adapter import action_schema
+from rollout_envs.schemas import Schema, constants_of, inlined, variants_of
+from rollout_envs.tools import CallTool
+from rollout_transports.errors import UsageError
 
+from ...agents.briefing import Briefing
 
-def tool_method(
-    name: str,
-    description: str | None,
-    schema: Mapping[str, Any],
-    call: Callable[[Any, dict[str, Any]], Awaitable[str]],
-) -> Callable[..., Awaitable[str]]:
-    """An async method that passes `self` and the schema's arguments to `call`."""
-    fields = schema.get("properties", {})
-    originals = {_identifier(field): field for field in fields}
-
-    async def method(self: Any, /, **arguments: Any) -> str:
-        return await call(self, {originals.get(key, key): arguments[key] for key in arguments})
-
-    required, parameter = schema.get("required", ()), inspect.Parameter
-    parameters = [
-        parameter(
-            key,
-            parameter.KEYWORD_ONLY,
-            default=parameter.empty if field in required else None,
-            annotation=_hint(fields[field], schema, _DEEPEST),
-        )
-        for key, field in originals.items()
-    ]
-    lines = [f"    {key}: {_about(fields[field]) or key}" for key, field in originals.items()]
-    reserved = name in ("reset", "get_reward") or name.startswith("_")
-    method.__name__ = f"tool_{name}" if reserved else name
-    method.__doc__ = "\n".join([_one_line(description) or name, "", "Args:" * bool(lines), *lines])
-    method.__annotations__ = {each.name: each.annotation for each in parameters}
-    signature = inspect.Signature([parameter("self", parameter.POSITIONAL_ONLY), *parameters])
-    method.__signature__ = signature  # type: ignore[attr-defined]
-    return method
+_RESERVED = ("reset", "get_reward", "episode")  # a ToolEnv's own
+_ACT = "Take one action in the environment."
 
 
-def _identifier(field: str) -> str:
-    name = re.sub(r"\W|^(?=\d)|^$", "_", field)
-    return f"{name}_" if keyword.iskeyword(name) or name == "self" else name
+@dataclass(frozen=True)
+class EnvTool:
+    description: str
+    parameters: Schema
+    action: Callable[[dict[str, Any]], Any]
+    """The action that a call with these arguments stands for."""
+
+    def schema(self, name: str) -> Schema:
+        about = {"name": name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": about}
+
+    def method(
+        self, name: str, act: Callable[[Any, Any], Awaitable[str]]
+    ) -> Callable[..., Awaitable[str]]:
+        async def method(env: Any, /, **arguments: Any) -> str:
+            return await act(env, self.action(arguments))
+
+        method.__name__ = name
+        return method
 
 
-def _about(field: Any) -> str:
-    return _one_line(field.get("description") if isinstance(field, dict) else None)
+def tools_in(briefing: Briefing) -> dict[str, EnvTool]:
+    """By the name that the model calls."""
+    tools: dict[str, EnvTool] = {}
+    for name, tool in _listed(briefing):
+        while name in _RESERVED or name in tools or name.startswith("_"):
+            name = f"tool_{name}"
+        tools[name] = tool
+    return tools
 
 
-def _one_line(text: str | None) -> str:
-    return _SECTIONS.sub(r"\1 -", " ".join((text or "").split()))
+def _listed(briefing: Briefing) -> Iterator[tuple[str, EnvTool]]:
+    if briefing.tools is not None:
+        if not briefing.tools:
+            raise UsageError("the env lists no tools; check that it is an MCP env")
+        for each in (tool["function"] for tool in briefing.tools):
+            name, parameters = each["name"], inlined(each["parameters"], each["parameters"])
+            yield name, EnvTool(each["description"] or name, parameters, partial(_call, name))
+        variants = briefing.others
+    else:
+        variants = variants_of(action_schema(briefing.adapter, briefing.schema))
+        if not any(each["properties"] for each in variants.values()):
+            raise UsageError(
+                "the env's action has no known fields; give an adapter with action_model"
+            )
+        if len(variants) == 1:
+            variants = dict.fromkeys(["act"], *variants.values())
+    for name, variant in variants.items():
+        yield re.sub(r"[^\w-]", "_", name), _for_action(variant)
 
 
-def _hint(field: Any, root: Mapping[str, Any], depth: int) -> Any:
-    def inner(part: Any) -> Any:
-        return _hint(part, root, depth - 1)
+def _call(name: str, arguments: dict[str, Any]) -> CallTool:
+    return CallTool(tool_name=name, arguments=arguments)
 
-    match field if depth else None:
-        case {"$ref": str(reference)}:
-            return inner(root.get("$defs", {}).get(reference.rpartition("/")[2]))
-        case {"const": str() | int() as value}:
-            return Literal[value]
-        case {"enum": [_, *_] as values} if all(isinstance(each, str | int) for each in values):
-            return Literal[tuple(values)]
-        case {"anyOf": [_, *_] as choices} | {"oneOf": [_, *_] as choices}:
-            return functools.reduce(operator.or_, map(inner, choices))
-        case {"type": [_, *_] as kinds}:
-            return inner({"anyOf": [{**field, "type": kind} for kind in kinds]})
-        case {"type": "array", "items": dict(items)}:
-            return list[inner(items)]  # type: ignore[misc]
-        case {"type": str(kind)}:
-            return _TYPES.get(kind, Any)
-    return Any
+
+def _for_action(model: Schema) -> EnvTool:
+    """The model is not asked for a field that has one possible value."""
+    fixed = constants_of(model)
+    parameters = {key: each for key, each in model.items() if key not in ("title", "description")}
+    parameters |= {
+        "type": "object",
+        "properties": {key: each for key, each in model["properties"].items() if key not in fixed},
+        "required": [key for key in model.get("required", ()) if key not in fixed],
+    }
+    return EnvTool(model.get("description") or _ACT, parameters, lambda given: given | fixed)

@@ -1,0 +1,50 @@
+"""What `check` makes of tools, unions of actions, and ids in a list."""
+
+import json
+
+import pytest
+
+from rollout import Adapter, Pool, check
+from tests.support.mcp_server import OFFICE_TOOLS, mcp_url
+from tests.support.runs import rollout
+
+
+@pytest.mark.parametrize(
+    ("path", "adapter"),
+    [("subclass", "tools"), ("bare", "tools"), ("mixed", "tools"), ("uncallable", None)],
+)
+async def test_tools_are_listed_and_their_adapter_advised_if_a_step_can_call_them(path, adapter):
+    report = await check(f"{mcp_url()}/{path}", max_sessions=1)
+    assert (set(report.tools), report.settings.get("adapter")) == (OFFICE_TOOLS, adapter)
+    assert (report.problem, report.drawn_actions) == (None, [])
+
+
+def test_a_unions_variants_are_shown():
+    shown = rollout("check", f"{mcp_url()}/union", "--max-sessions", 1).stdout
+    assert "one of move(kind, steps), flag(kind, finding), stop(kind)" in shown
+
+
+async def test_actions_are_drawn_from_a_union():
+    report = await check(f"{mcp_url()}/union", max_sessions=1, steps=20)
+    assert len({each["kind"] for each in report.drawn_actions}) > 1
+    assert report.replayable
+
+
+async def test_a_models_instructions_hold_the_whole_union():
+    async with Pool(f"{mcp_url()}/union", size=1) as pool:
+        served = await pool.schema()
+    told = json.loads(Adapter().instructions(served).partition("\n")[2])
+    for name in ("Move", "Flag", "Stop"):
+        del served["action"]["$defs"][name]["properties"]["metadata"]
+    assert told == served["action"]
+
+
+async def test_the_ids_in_a_growing_list_are_volatile():
+    report = await check(f"{mcp_url()}/ids", max_sessions=1)
+    assert (report.volatile, report.honours_seed, report.replayable) == (["notes.id"], True, True)
+
+
+async def test_random_state_beside_them_is_not():
+    report = await check(f"{mcp_url()}/dice", max_sessions=1)
+    assert (report.volatile, report.random_fields) == (["notes.id"], ["notes"])
+    assert report.replayable is False
