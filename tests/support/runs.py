@@ -20,7 +20,9 @@ HISTORY = "tests.support.history:policy"
 def started(*arguments, env=(), python=(sys.executable,), **options):
     """The command in a new interpreter, to be watched and signalled."""
     command = [*python, "-m", "rollout", *map(str, arguments)]
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120", **dict(env)}
+    # All three, or in a second checkout it would run the installed one's envs and transports.
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("", "envs", "transports"))
+    variables = {**os.environ, "PYTHONPATH": path, "COLUMNS": "120", **dict(env)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes, **options) as process:
         try:
