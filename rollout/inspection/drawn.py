@@ -31,6 +31,8 @@ def draw_actions(adapter: Adapter, report: CheckReport) -> Iterator[bytes]:
     try:
         if not (schema := action_schema(adapter, report.schema)):
             raise NoActions("there is no schema to draw from")
+        if not isinstance(schema.get("properties", {}), dict):
+            raise NoActions("the schema is malformed")
         draw, generator = drawing(schema, lenient=True), random.Random(1)
     except Unbounded as field:
         raise NoActions(f"the schema does not say what {str(field)[:100]} is") from None

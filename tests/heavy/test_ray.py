@@ -25,6 +25,7 @@ from tests.support import history, runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.load_server import brittle
+from tests.support.mcp_server import mcp_url, working
 from tests.support.processes import Server, free_port, until, wait_until
 from tests.support.ray_nodes import mortal, places, slow, two_nodes
 
@@ -268,6 +269,16 @@ async def test_a_node_without_the_policys_files_is_sent_them(cluster, tmp_path, 
     sys.path.remove(str(tmp_path))
     result = await rollout.run("builtin:guess", "sent.agent:play", episodes=8, ray=cluster)
     assert (result.ok, result.cells[0].mean_reward) == (True, 1)
+
+
+@pytest.mark.parametrize("asked", ["here", "in the actors"])
+async def test_a_model_is_offered_an_mcp_envs_tools(cluster, asked):
+    async with chat_server(working) as server, Pool(f"{mcp_url()}/subclass", size=2) as pool:
+        policy = rollout.ModelPolicy("m", base_url=server.url)
+        if asked == "here":
+            policy = await rollout.ModelPolicy.for_pool(pool, "m", base_url=server.url)
+        episodes = await collect_all(pool, seeds(4), policy, ray=cluster)
+    assert {(each.reward, type(each.observation)) for each in episodes} == {(2, dict)}
 
 
 @pytest.mark.parametrize("way", ["sweep", "collect"])

@@ -286,7 +286,8 @@ def test_a_server_with_too_few_slots_queues(server, tmp_path):
 
 
 def test_an_env_that_ignores_its_seed_is_warned_about(server, tmp_path):
-    with pytest.warns(UserWarning, match="different observations .in 'cue'"):
+    # The first two may draw one cue by chance, and differ only after a step.
+    with pytest.warns(UserWarning, match="one group .*different .*in 'cue'"):
         one_chat_step(cue_rollouts(f"{server.url}/unseeded"), tmp_path, script=right_word)
 
 

@@ -2,22 +2,18 @@
 
 import asyncio
 import itertools
-import queue
-import threading
 from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
-from accelerate import PartialState
-from trl import AsyncGRPOConfig
-from trl.trainer.async_grpo_trainer import RolloutSample, TurnRecord, _reduce_metric
 
 from rollout import Pool, TooManyFailures
-from rollout.trainers.trl import RolloutLoop, Rollouts, ToolEnvs
+from rollout.trainers.trl import Rollouts, ToolEnvs
 from rollout_envs.embedded.cue import CueAdapter
 from tests.heavy import quiz
 from tests.support.history import collect_all, seeds
 from tests.support.processes import Server
+from tests.support.trl_async import GROUP, by_async_loop
 from tests.support.trl_rigs import chat_tokenizer, cues_in, make_trainer, right_word, tool_call
 
 pytestmark = [
@@ -26,7 +22,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning:rollout"),  # a healthy run raises no doubt
 ]
 
-GROUP = 4
 LONE_WIN = [1, -1 / 3, -1 / 3, -1 / 3]  # advantages, over the largest
 
 
@@ -107,58 +102,6 @@ def by_tools(url, out, tasks, script, steps, rewards, **options):
     with ToolEnvs(url, **options) as envs:
         hooks = {"environment_factory": envs, "reward_funcs": list(rewards) or None}
         return train(out, envs.dataset(tasks, prompt="Play."), calling, steps, **hooks)
-
-
-def by_async_loop(url, out, tasks, script, steps, rewards, **options):
-    """trl's own loop, in this process. Its trainer's rule reduces all the figures at once."""
-    begun = itertools.count()
-
-    class Loop(RolloutLoop):
-        env = Rollouts(url, instructions="", size=1, **options)
-
-        async def _init_kv_cap(self):
-            """There is no vLLM server to ask."""
-
-        def _fits_token_allowance(self):
-            return next(begun) < 2 * steps
-
-        async def _control_loop(self, stop_event):
-            while self._total_groups_scored < 2 * steps:
-                await asyncio.sleep(0.01)
-            stop_event.set()
-
-        async def generate_one_turn(self, prompt_ids):
-            text = script(self.tokenizer.decode(prompt_ids))
-            ids = [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
-            return TurnRecord(prompt_ids, ids, [-0.5] * len(ids))
-
-    PartialState()
-    tokenizer, samples, metrics = chat_tokenizer(), queue.Queue(), queue.Queue()
-    settings = {"num_generations": GROUP, "max_concurrent_rollouts": GROUP}
-    loop = Loop(
-        config=AsyncGRPOConfig(str(out), use_cpu=True, bf16=False, **settings),
-        model_name="scripted",
-        dataset=Rollouts.dataset(tasks),
-        reward_funcs=list(rewards),
-        processing_class=tokenizer,
-        eos_token_ids=[tokenizer.eos_token_id],
-        rollout_buffer=samples,
-        metrics_queue=metrics,
-        model_version_value=SimpleNamespace(value=0),
-        token_allowance=SimpleNamespace(value=0),
-        heartbeat_value=SimpleNamespace(value=0),
-        failed_event=threading.Event(),
-        exception_info_queue=queue.Queue(),
-    )
-    loop._loop.close()  # `run` makes its own, and ends the tasks that an error leaves
-    asyncio.run(loop._run_loops(loop._stop_event))
-
-    def logged(name):
-        values = [each[name] for each in metrics.queue if name in each]
-        return [_reduce_metric(name, values)] if values else []
-
-    advantages = [each.advantage for each in samples.queue if isinstance(each, RolloutSample)]
-    return SimpleNamespace(logged=logged, advantages=advantages)
 
 
 @pytest.fixture(params=[by_rollouts, by_tools, by_async_loop])
