@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rollout_envs.adapter import Adapter, action_schema
+from rollout_envs.schemas import variants_of
 from rollout_transports.concurrency import TaskOwner
 
 from ..episodes.named_policies import find_policy
@@ -180,7 +181,10 @@ def _findings(report: CheckReport) -> Table:
 
 
 def _action_fields(report: CheckReport) -> str:
-    match report.schema:
-        case {"action": {"properties": dict()}}:
-            return ", ".join(action_schema(Adapter(), report.schema)["properties"]) or "no fields"
+    variants = variants_of(action_schema(Adapter(), report.schema))
+    fields = {name: ", ".join(each["properties"]) for name, each in variants.items()}
+    if len(fields) > 1:
+        return "one of " + ", ".join(f"{name}({each})" for name, each in fields.items())
+    if fields:
+        return ", ".join(fields.values()) or "no fields"
     return "unknown (the server gives no schema)"
