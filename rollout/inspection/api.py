@@ -187,6 +187,7 @@ class _Check:
             lambda wire: self._probe(endpoint, self.env.adapter, wire),
             *(self.env, routes, report, self.task, self.sent, self.env.wire),
         )
+        await arrival.try_naming_the_task(self.given)
         await arrival.try_actions()
         await arrival.try_arguments(self.given)
         if arrival.wire != self.env.wire:

@@ -8,9 +8,9 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout_transports.errors import EnvError, RolloutError
+from rollout_transports.errors import EnvError, LinkLost, RolloutError
 from rollout_transports.messages import StepResult, decode, encode
-from rollout_transports.wire.routes import Routes
+from rollout_transports.wire.routes import Routes, is_about_the_task
 from rollout_transports.wire.shape import Wire, as_wire, how_to_state
 
 from ..pool.env_settings import EnvSettings
@@ -105,6 +105,35 @@ class Arrival:
         if best.taken:
             report.notes["actions_arrive"] = note
         self.wire = wire
+
+    async def try_naming_the_task(self, given: Sequence[str]) -> None:
+        """A server that does not describe its step may keep an env for each task."""
+        name = next(filter(is_about_the_task, given), None)
+        unsaid = self.env.transport == "http" and not (self._is_known or self.routes.says_action)
+        if not (name and unsaid and self.script) or self.wire.session:
+            return
+        for shape in [{}] if self.wire.action else _ACTIONS["http"][:2]:
+            without = as_wire(self.wire, shape)
+            named = replace(without, session=name)
+            with suppress(RolloutError):
+                if await self._needs(named, without):
+                    self.wire = replace(self.wire, session=name)
+                    return
+
+    async def _needs(self, wire: Wire, other: Wire) -> bool:
+        """Whether the episode goes steadily on one wire, and otherwise on the other."""
+        play = _Play(self.task, self.script)
+        async with self.open_probe(wire) as probe:
+            runs = [await _played(probe, play) for _ in range(_REPEATS + 1)]
+        if not all(isinstance(each, StepResult) for each in runs[0].replies):
+            return False
+        noise = paths_of(varying(runs, ()))
+        try:
+            async with self.open_probe(other) as probe:
+                others = [await _played(probe, play) for _ in range(2)]
+        except LinkLost:
+            return True
+        return all(mismatches(runs[0], each, noise) for each in others) and ("reward" not in noise)
 
     async def try_arguments(self, given: Sequence[str]) -> None:
         """`given` are the user's own. Without any, the seed may still show the reset's shape."""

@@ -4,6 +4,7 @@ import json
 import shlex
 
 import pytest
+from fastapi import FastAPI, Request
 
 from rollout import Adapter, check
 from tests.support.by_hand import HARD, RIGHT, Game, by_hand, doubts, run, serving, socket_app
@@ -49,6 +50,27 @@ async def test_the_shape_that_works_is_found(shape, wire):
 async def test_flat_frames_are_found(key):
     async with serving(socket_app(flat=True, key=key)) as url:
         await assert_settings_run(url, await checked(url, "ws"))
+
+
+async def test_a_step_that_must_name_its_task_is_a_doubt_and_is_found():
+    app, games = FastAPI(), {"easy": Game()}
+
+    @app.post("/reset")
+    async def reset(request: Request):
+        task = (await request.json()).get("task", "easy")
+        games[task] = Game(task)
+        return games[task].observe()
+
+    @app.post("/step")
+    async def step(request: Request):
+        game = games[(body := await request.json()).get("task", "easy")]
+        reward, done = game.step(body.get("move"))
+        return {"observation": game.observe(), "reward": reward, "done": done}
+
+    async with serving(app) as url:
+        cell = await run(url, wire={"action": "bare", "reset": "body"})
+        assert "--wire session=task" in doubts(cell)["ignored_argument"]
+        await assert_settings_run(url, await checked(url))
 
 
 async def test_a_wire_that_was_stated_wrongly_is_corrected():

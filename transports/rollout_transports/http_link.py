@@ -27,7 +27,7 @@ from .http_server import HttpServer
 from .link import Link
 from .messages import Kind, Reply, Response, StepResult, decode
 from .wire.replies import server_error
-from .wire.routes import UNKNOWN_FIELDS, Request, Ticket
+from .wire.routes import IGNORED_ARGUMENT, UNKNOWN_FIELDS, Request, Ticket, is_about_the_task
 from .wire.shape import how_to_state
 
 _WHEN_LIMITED = Backoff(0.25, 5)
@@ -114,10 +114,12 @@ class HttpLink(Link):
             response = await self._call("step", request)
             result = self._result("step", response)
         except EnvError as error:
-            if error.status != 422 and is_forgotten(error.details.get("message")):
-                raise LinkLost(f"the server no longer has the episode ({error.message})") from None
+            if error.status != 422 and is_forgotten(said := error.details.get("message")):
+                raise _forgotten(said) from None
             await self._confirm(None)
             raise
+        if self._replies and not (self._stepped or self.dialect.wire.watch == "off"):
+            self._note_task(result)
         self._stepped = True
         self._note_fields(body)
         if server.keeps_state is None:
@@ -145,8 +147,18 @@ class HttpLink(Link):
         assert isinstance(result, StepResult)
         said = result.metadata.get("error") or (result.done and result.observation.get("error"))
         if kind == "step" and not self._server.routes.is_stock and is_forgotten(said):
-            raise LinkLost(f"the server no longer has the episode ({said:.200})")
+            raise _forgotten(said)
         return result
+
+    def _note_task(self, result: StepResult) -> None:
+        """A server with an env for each task steps its default one, unless it is told which."""
+        was, now = ({**each.observation, **each.metadata} for each in (self._replies[0], result))
+        for name, given in self._ticket.values.items():
+            if is_about_the_task(name) and was.get(name) == given != now.get(name, given):
+                self._cautions[f"{IGNORED_ARGUMENT} {name}"] = (
+                    f"the first step was answered for another {name}, {now[name]!r:.100}. If each "
+                    f"step must name it, use {how_to_state('session', name)}"
+                )
 
     def _note_fields(self, action: bytes) -> None:
         """pydantic drops the keys that it does not know, and plays the default action."""
@@ -195,7 +207,13 @@ class HttpLink(Link):
     def _is_anothers(self, result: StepResult) -> bool:
         name, ours = self._ticket.session or (None, None)
         echoed = result.metadata.get(name or "") or result.observation.get(name)
-        return bool(name and echoed and str(echoed) != str(ours) and not result.done)
+        return bool(
+            name
+            and echoed
+            and not is_about_the_task(name)
+            and str(echoed) != str(ours)
+            and not result.done
+        )
 
     def _not_ours(self, objection: str) -> LinkLost:
         return LinkLost(
@@ -271,7 +289,9 @@ class HttpLink(Link):
         if kind == "step" and response.status in (404, 410) and self._ticket.session:
             raise LinkLost("the server no longer knows the session")
         code = "EXECUTION_ERROR" if response.status == 500 else "VALIDATION_ERROR"
-        advice = None if response.status == 500 else server.advice(kind)
+        advice = (
+            None if response.status == 500 and server.routes.says_action else server.advice(kind)
+        )
         error = server_error({"code": code, "message": said}, advice)
         error.status = response.status
         raise error
@@ -288,6 +308,10 @@ def _is_no_route(said: str) -> bool:
         words = " ".join(map(str, decode(said.encode()).values()))
         return words.lower().strip(" .") in ("", "not found", "404 not found")
     return True
+
+
+def _forgotten(said: object) -> LinkLost:
+    return LinkLost(f"the server no longer has the episode ({said!s:.200})")
 
 
 def _stateless() -> Stateless:

@@ -69,7 +69,8 @@ class Routes:
     def names_sessions(self) -> bool:
         """Whether each reset surely makes an env of its own. An optional id may be ignored."""
         if self._wire.session:
-            return self._wire.session not in ("global", "stateless")
+            name = self._wire.session.rpartition(".")[2]
+            return name not in ("global", "stateless") and not is_about_the_task(name)
         name = _plain(self.session.name) if self.session else ""
         in_state = self.state and name in map(_plain, self.state.names())
         return bool(self.session and (self.session.required or in_state))
@@ -100,6 +101,8 @@ class Routes:
         route, values, session = self.reset, dict(task), None
         if self.session and (taken := self._proposal()):
             session = self.session.name, values.setdefault(taken, str(uuid.uuid4()))
+        elif self.session and self.session.name in task:
+            session = self.session.name, task[self.session.name]
         if "seed" not in route.names() and self._forbids_extras():
             values.pop("seed", None)  # every job adds one
         if self._wire.reset:
@@ -114,7 +117,8 @@ class Routes:
         if self.session and self.session.required:
             names += filter(_SESSION.fullmatch, given)
         session = proposed.session
-        if name := next((each for each in names if _plain(each) in given), None):
+        name = next((each for each in names if _plain(each) in given), None)
+        if name and not (session and is_about_the_task(name)):
             session = self.session.name if self.session else name, given[_plain(name)]
         needed = (each.name for each in self.step.parameters if each.required)
         echoed = {name: given[_plain(name)] for name in needed if _plain(name) in given}
@@ -214,6 +218,8 @@ class Routes:
     def _proposal(self) -> str | None:
         """The reset's name for the id, if it must be given one. A default would be everybody's."""
         assert self.session is not None
+        if is_about_the_task(self.session.name):
+            return None
         for each in self.reset.parameters:
             if _plain(each.name) == _plain(self.session.name):
                 return each.name if each.required or each.schema.get("default") else None
@@ -228,9 +234,9 @@ class Routes:
             return False
         if parameter.place == "body":
             return True
-        is_about_the_task = _TASK.fullmatch(parameter.name) or parameter.name in self.reset.names()
+        is_the_tasks = is_about_the_task(parameter.name) or parameter.name in self.reset.names()
         in_the_url = parameter.place in ("query", "path") and not self._has_a_body()
-        return in_the_url and not is_about_the_task
+        return in_the_url and not is_the_tasks
 
     def _has_a_body(self) -> bool:
         """Whether the step's body holds more than the session's id."""
@@ -239,7 +245,7 @@ class Routes:
 
     def _find_wrapper(self) -> Parameter | None:
         """The one field of the body that holds the whole action."""
-        fields = [p for p in self._own if p.place == "body" and not _TASK.fullmatch(p.name)]
+        fields = [p for p in self._own if p.place == "body" and not is_about_the_task(p.name)]
         for each in fields if len(fields) == 1 else [p for p in fields if p.name == "action"]:
             variants = self._api.variants(each.schema)
             is_model = any(variant.get("properties") for variant in variants)
@@ -270,7 +276,7 @@ class Routes:
         if parameter not in self._own:
             return True
         needs_one = parameter.required or parameter.schema.get("default") is not None
-        return bool(_TASK.fullmatch(parameter.name) and (needs_one or self._wrapper))
+        return is_about_the_task(parameter.name) and bool(needs_one or self._wrapper)
 
     def _signed(self, route: Route, values: dict[str, Any], place: str, ticket: Ticket) -> Request:
         if ticket.session:
@@ -278,8 +284,13 @@ class Routes:
             declared = [each for each in route.names() if _plain(each) == _plain(name)]
             if not declared and self.session and self.session.place in ("query", "header"):
                 route = replace(route, parameters=(*route.parameters, self.session))
-            values = values | dict.fromkeys(declared or [name], value)
+            ours = dict.fromkeys(declared or [name], value)
+            values = ours | values if is_about_the_task(name) else values | ours
         return _request(route, values, place, ticket.cookies)
+
+
+def is_about_the_task(name: str) -> bool:
+    return bool(_TASK.fullmatch(name))
 
 
 def _request(route: Route, values: dict[str, Any], default: str, cookies: str = "") -> Request:
