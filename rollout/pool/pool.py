@@ -263,6 +263,12 @@ def why_one_at_a_time(pool: Pool) -> str | None:
     )
 
 
+async def settle(pool: Pool) -> None:
+    """Leave its servers fit for another pool."""
+    for host in pool._opened().supply.hosts:
+        await host.connector.settle()
+
+
 async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
     """Its endpoints, for other processes to divide. One with a single env allows one session."""
     endpoints = [derive(each) for each in pool._context.endpoints]

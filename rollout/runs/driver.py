@@ -23,7 +23,7 @@ from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
 from ..pool.context import PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, ceiling_of, context_of, pool_for, why_one_at_a_time
+from ..pool.pool import Pool, ceiling_of, context_of, pool_for, settle, why_one_at_a_time
 from .cell_doubts import SHARED_STATE, CellDoubts
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
@@ -217,6 +217,8 @@ class Driver:
                 ):
                     await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
                     self.result.notes.extend(_held_back(env, pool))
+                    if settings.shared or len(self._spec.envs) > 1:
+                        await settle(pool)
         except Exception as error:
             for cell in cells:
                 cell.stop(error)

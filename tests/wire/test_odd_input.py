@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from rollout import RolloutError, Wire
-from rollout_transports.dialects import HttpBodies, StatedFrames
+from rollout_transports.dialects import HttpBodies, StatedFrames, caution_of
 from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import Routes
 from tests.support import by_hand as servers
@@ -36,7 +36,7 @@ def test_a_damaged_description(session):
             json.dumps([routes.action_schema(), list(routes.cautions({"a": 1}, stateless=False))])
             with suppress(RolloutError):
                 _, proposed = routes.reset_request({"task": draw.choice(ODD), "seed": 1})
-                ticket = routes.ticket(proposed, [{"env_id": draw.choice(ODD)}], "")
+                ticket = routes.ticket(proposed, [{"env_id": draw.choice(ODD)}])
                 step = routes.step_request(b'{"action": {"move": 1}}', ticket)
                 assert step.path.startswith("/step") and "/.." not in step.path
                 assert "\n" not in f"{step.query}{list(step.headers.values())}".replace("\\n", "\n")
@@ -71,6 +71,7 @@ def test_a_damaged_reply(form):
         ({"step_reward": 1, "total_reward": 5}, "reward.total_reward = 5"),
         ({"total": 5, "immediate": 1}, "reward.immediate = 1"),
         ({"speed": 1, "accuracy": 2}, "reward=reward.speed or --wire reward=reward.accuracy"),
+        ({"score": 5, "delta": 1}, "reward.delta = 1"),
         ({"feedback": "fine"}, "has no number"),
     ],
 )
@@ -81,3 +82,25 @@ def test_the_number_in_a_rewards_object(reward, read):
             HttpBodies(Wire()).parse("step", raw)
     else:
         assert HttpBodies(Wire()).parse("step", raw).reward == read
+
+
+@pytest.mark.parametrize(
+    "reply", [[{"error": "no such task"}, 400], {"status": "error", "message": "no such task"}]
+)
+def test_a_reset_that_fails_with_a_200_is_no_observation(reply):
+    with pytest.raises(RolloutError, match="no such task"):
+        HttpBodies(Wire()).parse("reset", json.dumps(reply).encode())
+
+
+def test_truncated_beside_done_alone_ends_nothing():
+    raw = b'{"output": "...", "truncated": true, "reward": 1, "done": false}'
+    assert not HttpBodies(Wire()).parse("step", raw).done
+
+
+def test_rewards_from_two_places_are_a_caution():
+    dialect = HttpBodies(Wire())
+    for reward, total in [(None, 10), (20, 20)]:
+        assert not caution_of(dialect)
+        reply = {"observation": {"reward": total}, "reward": reward, "done": False}
+        dialect.parse("step", json.dumps(reply).encode())
+    assert "reward=observation.reward" in caution_of(dialect)

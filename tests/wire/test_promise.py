@@ -7,7 +7,7 @@ from fastapi import HTTPException
 import rollout
 from rollout import EpisodeLost, Pool, PoolTimeout, StepTimeout, Timeouts
 from rollout.testing import FaultRelay
-from tests.support.by_hand import HARD, LEFT, RIGHT, Game, by_hand, doubts, run, serving
+from tests.support.by_hand import HARD, LEFT, RIGHT, ByHand, Game, by_hand, doubts, run, serving
 from tests.support.processes import until
 
 
@@ -178,6 +178,41 @@ async def test_a_state_that_makes_up_its_id_loses_nothing(monkeypatch):
     monkeypatch.setattr(Game, "id", property(lambda _: next(ids), lambda *_: None), raising=False)
     async with by_hand() as server:
         assert (await run(server.url)).outcomes == {"done": 4}
+
+
+@pytest.mark.parametrize("state", [False, True])
+async def test_a_404_about_the_action_is_not_a_lost_session(state):
+    async def refuse(move):
+        raise HTTPException(404, "environment variable DB_URL not found")
+
+    async with by_hand(session="body", state=state) as server:
+        server.before_step = refuse
+        cell = await run(server.url, penalty=-1)
+    assert (cell.outcomes, cell.mean_reward) == ({"env_error": 4}, -1)
+
+
+async def test_a_restart_before_the_last_step_is_seen_by_the_id_alone(monkeypatch):
+    async def only_the_id(server, given, response):
+        return {"episode_id": server.games[None].id}
+
+    monkeypatch.setattr(ByHand, "_state", only_the_id)
+    async with (
+        by_hand(counts=False) as server,
+        over_http(server.url) as pool,
+        pool.session() as env,
+    ):
+        await env.reset(**HARD)
+        await moves_after(env, LEFT, LEFT)
+        server.restart()
+        server.games[None].moves = ["left"] * 2
+        assert (await env.step(RIGHT)).reward == 10
+
+
+async def test_a_server_that_only_resembles_the_stock_one_plays_one_at_a_time():
+    async with by_hand(schema=True, openapi=False) as server:
+        tasks = [HARD, {}] * 8
+        cell = await run(server.url, tasks=tasks, episodes=None, reset={}, max_steps=1)
+    assert cell.mean_reward == 5.5
 
 
 def stock_app(*, one_env, mode=None):

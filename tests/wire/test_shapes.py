@@ -6,7 +6,7 @@ import pickle
 import sys
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
 import rollout
 from rollout import Adapter, Command, Pool, ProtocolError, StepResult, UsageError, Wire
@@ -98,6 +98,24 @@ async def test_cookies_go_back_and_may_name_the_session():
 async def test_an_action_that_is_wrapped_already_is_not_wrapped_again(action):
     async with by_hand(action=action) as server:
         assert (await run(server.url, {"action": RIGHT})).mean_reward == 30
+
+
+async def test_nor_is_one_that_has_another_key_beside_it():
+    async with by_hand(action="wrapped") as server:
+        assert (await run(server.url, {"action": RIGHT, "why": "gold"})).mean_reward == 30
+
+
+async def test_a_cookie_that_a_step_sets_goes_with_the_next():
+    app = FastAPI()
+    app.post("/reset")(lambda: {"observation": {}})
+
+    @app.post("/step")
+    def step(request: Request, response: Response):
+        response.set_cookie("count", str(count := int(request.cookies.get("count", 0)) + 1))
+        return {"observation": {}, "reward": count, "done": count == 3}
+
+    async with serving(app) as url:
+        assert (await run(url)).mean_reward == 6
 
 
 async def test_info_and_a_rewards_parts_are_kept():
@@ -224,7 +242,8 @@ async def test_a_launched_server_needs_no_health():
 async def test_a_websocket_with_its_own_labels_and_replies(label, reply):
     async with serving(socket_app(label=label, reply=reply)) as url:
         cell = await run(url, transport="ws", chaos=0.1, metrics={"info": "metadata.score"})
-    assert (cell.mean_reward, cell.outcomes, doubts(cell)) == (30, {"done": 4}, {})
+    assert (cell.mean_reward, cell.outcomes) == (30, {"done": 4})
+    assert list(doubts(cell)) == ["assumed_wire"] * (label != "observation")
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,9 @@ class Connector:
     async def learn(self) -> object:
         """Find out what `one_at_a_time` depends on."""
 
+    async def settle(self) -> None:
+        """Wait for requests that were abandoned, and could land in somebody's next episode."""
+
     def _require_room(self) -> None:
         if (why := self.one_at_a_time) and (self.links or self._opening):
             raise ServerFull(why, capacity=1, endpoint=self.endpoint.url)

@@ -6,18 +6,17 @@ from typing import Any
 
 _COUNTER = re.compile(r"(current_|num_)?steps?(_(count|number|num|taken))?|time_?step")
 _STATES_COUNT = "the state's step_count"
-_FORGOTTEN = re.compile(
+_ASKS_FOR_A_RESET = re.compile(
     r"\b(call|must|need to|please)\W+(\w+\W+){0,2}reset\b|\breset\W+(\w+\W+)?first"
-    r"|not (been )?(initiali[sz]ed|reset)\b|no active (episode|session|env|task|game)"
-    r"|(unknown|invalid|expired|no such) (session|env_id|env id|episode)"
-    r"|\b(session|env|environment|episode)(_id)?\b.{0,60}(not found|expired)",
+    r"|\benv(ironment)? (is |was |has )?not (been )?(initiali[sz]ed|reset)\b"
+    r"|no active (episode|env)",
     re.IGNORECASE,
 )
 
 
-def is_forgotten(said: object) -> bool:
+def asks_for_a_reset(said: object) -> bool:
     """Whether an error says that the server has no episode, which is no fault of the action."""
-    return isinstance(said, str) and bool(_FORGOTTEN.search(said[:2000]))
+    return isinstance(said, str) and bool(_ASKS_FOR_A_RESET.search(said[:2000]))
 
 
 def counters(source: str, fields: Mapping[str, Any]) -> dict[str, int]:
@@ -32,7 +31,8 @@ def shows_one_env(before: Mapping[str, Any], *after: Mapping[str, Any]) -> bool:
     """Whether a step left a trace in the state. It cannot where each request has a new env."""
     ids = [each.get("episode_id") for each in after]
     renamed = ids[0] == ids[1] != before.get("episode_id")
-    return renamed or counters("state", after[0]) != counters("state", before)
+    used = bool(before.get("step_count"))
+    return renamed or used or counters("state", after[0]) != counters("state", before)
 
 
 class Habits:
@@ -64,7 +64,8 @@ class Witness:
     ) -> str | None:
         """After each step. `wary` says that a step of an earlier episode may still land."""
         self._sent += 1
-        if done and not counts.get(_STATES_COUNT):  # some envs begin the next episode at once
+        began_again = any(name.startswith("the state") and not n for name, n in counts.items())
+        if done and began_again:  # some envs begin the next episode at once
             self._episode_id = episode_id
         if objection := self.objection_to_state(episode_id):
             return objection

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
-from .wire.replies import as_object, read_result, rival_reward, server_error
+from .wire.replies import as_object, both_places, read_result, rival_reward, server_error
 from .wire.shape import Wire, how_to_state, nested
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
@@ -75,6 +75,7 @@ class Dialect:
         return False
 
     _caution: str | None = None
+    _places: frozenset[bool] = frozenset()
 
     def _parse_frame(self, kind: Kind, message: dict[str, Any]) -> Reply:
         label, data = message.get(self.wire.label or "type"), message.get("data")
@@ -94,7 +95,7 @@ class Dialect:
             return body
         if wrapped and body.keys() <= {"reward"}:
             raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
-        if not (wrapped or self.wire.action or self.wire.action_key):
+        if not ((wrapped and label == "observation") or self.wire.action or self.wire.action_key):
             self._caution = OWN_FRAMES
         return self._read(kind, body)
 
@@ -102,6 +103,9 @@ class Dialect:
         result = read_result(kind, body, self.wire)
         if kind == "step" and not self.wire.reward:
             self._caution = self._caution or rival_reward(result)
+            if result.reward is not None and "reward" in body and "reward" in result.observation:
+                self._places = self._places | {body["reward"] is None}
+                self._caution = self._caution or (both_places() if len(self._places) > 1 else None)
         return result
 
 

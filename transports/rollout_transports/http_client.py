@@ -89,7 +89,7 @@ class HttpClient:
             ) as reply:
                 named = {name.lower(): value for name, value in reply.headers.items()}
                 given = reply.headers.getall("Set-Cookie", ())
-                cookies = "; ".join(each.partition(";")[0] for each in given)
+                cookies = dict(each.partition(";")[0].partition("=")[::2] for each in given)
                 return Response(reply.status, await self._read(reply), named, cookies)
         except aiohttp.ClientConnectorError as error:
             raise unreachable(self._endpoint, error.os_error) from None

@@ -34,6 +34,10 @@ class HttpConnector(Connector):
     async def prove(self, link: Link) -> None:
         """HTTP servers keep no slots."""
 
+    async def settle(self) -> None:
+        if self._server is not None:
+            await self._server.quiet()
+
     async def learn(self) -> HttpServer:
         async with self._learning:
             self._server = self._server or await self._describe()

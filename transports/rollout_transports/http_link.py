@@ -3,15 +3,19 @@
 import asyncio
 import copy
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 import anyio
 
 from .backoff import Backoff
 from .connector import ONE_ENV
-from .continuity import Witness, counters, is_forgotten, shows_one_env
+from .continuity import Witness, asks_for_a_reset, counters, shows_one_env
+from .dialects import HttpBodies
 from .endpoint import redact
 from .errors import (
     ConnectFailed,
@@ -45,10 +49,12 @@ class HttpLink(Link):
         self._witness: Witness | None = None
         self._replies: list[StepResult] = []  # the first and the latest
         self._stepped = False
+        self._began = 0.0
 
     @property
     def may_replay_steps(self) -> bool:
-        return self._server.keeps_state is True
+        """With a dialect of an adapter's own, we cannot tell what its reset starts anew."""
+        return self._server.keeps_state is True and isinstance(self.dialect, HttpBodies)
 
     @property
     def cautions(self) -> dict[str, str]:
@@ -93,12 +99,14 @@ class HttpLink(Link):
         server, task = self._server, json.loads(body)
         await self._end_session()
         request, proposed = server.routes.reset_request(task)
-        self._witness, self._stepped = None, False
+        self._witness, self._stepped, self._began = None, False, monotonic()
         async with server.resetting():
             response = await self._call("reset", request)
             first = self._result("reset", response)
             sources = [first.metadata, first.observation, response.headers]
-            self._ticket = server.routes.ticket(proposed, sources, response.cookies)
+            self._ticket = replace(
+                server.routes.ticket(proposed, sources), cookies=response.cookies
+            )
             server.claim(self, self._ticket)
         self._replies = [copy.copy(first)] * 2  # an adapter changes the one that it is given
         self._cautions = dict(server.routes.cautions(task, stateless=not server.keeps_state))
@@ -114,8 +122,10 @@ class HttpLink(Link):
             response = await self._call("step", request)
             result = self._result("step", response)
         except EnvError as error:
-            if error.status != 422 and is_forgotten(said := error.details.get("message")):
-                raise _forgotten(said) from None
+            if error.status != 422 and asks_for_a_reset(said := error.details.get("message")):
+                raise self._forgotten(said) from None
+            if await self._lacks_the_session(error, body):
+                raise LinkLost("the server no longer knows the session") from None
             await self._confirm(None)
             raise
         if self._replies and not (self._stepped or self.dialect.wire.watch == "off"):
@@ -134,7 +144,7 @@ class HttpLink(Link):
         route = self._server.routes.state
         if not self._server.keeps_state:
             raise _stateless()
-        if route is None or self._kind != "state":
+        if route is None or self._kind not in ("state", "step"):
             raise _no_state()
         response = await self._call("state", self._server.routes.lookup(route, self._ticket))
         state = self.dialect.parse("state", response.body)
@@ -146,8 +156,8 @@ class HttpLink(Link):
         result = self.dialect.parse(kind, response.body)
         assert isinstance(result, StepResult)
         said = result.metadata.get("error") or (result.done and result.observation.get("error"))
-        if kind == "step" and not self._server.routes.is_stock and is_forgotten(said):
-            raise _forgotten(said)
+        if kind == "step" and not self._server.routes.is_stock and asks_for_a_reset(said):
+            raise self._forgotten(said)
         return result
 
     def _note_task(self, result: StepResult) -> None:
@@ -155,8 +165,9 @@ class HttpLink(Link):
         was, now = ({**each.observation, **each.metadata} for each in (self._replies[0], result))
         for name, given in self._ticket.values.items():
             if is_about_the_task(name) and was.get(name) == given != now.get(name, given):
+                other = redact(self._endpoint, repr(now[name]))
                 self._cautions[f"{IGNORED_ARGUMENT} {name}"] = (
-                    f"the first step was answered for another {name}, {now[name]!r:.100}. If each "
+                    f"the first step was answered for another {name}, {other:.100}. If each "
                     f"step must name it, use {how_to_state('session', name)}"
                 )
 
@@ -215,6 +226,30 @@ class HttpLink(Link):
             and not result.done
         )
 
+    def _forgotten(self, said: object) -> LinkLost:
+        shown = redact(self._endpoint, str(said))[:200]
+        return LinkLost(f"the server no longer has the episode ({shown})")
+
+    async def _lacks_the_session(self, error: EnvError, action: bytes) -> bool:
+        """A refusal may be about the session's id, or about something that the action names."""
+        server, said = self._server, str(error.details.get("message"))
+        if not self._ticket.session or error.status in (422, None):
+            return False
+        name, value = self._ticket.session
+        if error.status not in (404, 410) and not re.search(
+            rf"session|{re.escape(name)}", said, re.I
+        ):
+            return False
+        if server.routes.state_names_the_session:
+            try:
+                await self._state(b"")
+            except EnvError:
+                return True
+            return False
+        return not server.was_refused_before(
+            hash((action, said.replace(str(value), ""))), self._began
+        )
+
     def _not_ours(self, objection: str) -> LinkLost:
         return LinkLost(
             f"the server's env was restarted, or reset by another client ({objection}; if the env "
@@ -235,7 +270,9 @@ class HttpLink(Link):
             )
         except (LinkLost, ConnectFailed) as error:
             raise LinkLost(f"cannot confirm whose episode this is: {error.message}") from None
-        except RolloutError:
+        except RolloutError as error:
+            if self._witness and asks_for_a_reset(error.message):
+                raise self._forgotten(error.message) from None
             server.state_tells = server.habits.steady_id is not None
             return {}
 
@@ -271,6 +308,10 @@ class HttpLink(Link):
     async def _call_once(self, kind: Kind, request: Request) -> Response:
         server = self._server
         response = await (server.http.send(request) if kind == "state" else server.change(request))
+        if response.cookies and kind == "step":
+            self._ticket = replace(
+                self._ticket, cookies={**self._ticket.cookies, **response.cookies}
+            )
         if 200 <= response.status < 300:
             return response
         if response.status not in (*_REFUSALS, 405, 500):
@@ -286,8 +327,6 @@ class HttpLink(Link):
                 f"address and its path, or give {how_to_state(f'{kind}_route', '/PATH')}",
                 status=response.status,
             )
-        if kind == "step" and response.status in (404, 410) and self._ticket.session:
-            raise LinkLost("the server no longer knows the session")
         code = "EXECUTION_ERROR" if response.status == 500 else "VALIDATION_ERROR"
         advice = (
             None if response.status == 500 and server.routes.says_action else server.advice(kind)
@@ -308,10 +347,6 @@ def _is_no_route(said: str) -> bool:
         words = " ".join(map(str, decode(said.encode()).values()))
         return words.lower().strip(" .") in ("", "not found", "404 not found")
     return True
-
-
-def _forgotten(said: object) -> LinkLost:
-    return LinkLost(f"the server no longer has the episode ({said!s:.200})")
 
 
 def _stateless() -> Stateless:

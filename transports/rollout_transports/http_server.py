@@ -19,6 +19,7 @@ from .wire.shape import how_to_state
 
 _UNKNOWN_PACE = 3  # seconds that a request may take, until one of its kind has been timed
 _MARGIN = 0.1
+_MOST_REFUSALS = 10_000
 _LEAST_PATIENCE = 10
 
 
@@ -39,6 +40,9 @@ class HttpServer:
         """Why it can hold only one session, if so."""
         if keeps_state and not routes.names_sessions:
             self.one_at_a_time = self._why_one()
+        elif keeps_state is None and not routes.is_stock:
+            self.one_at_a_time = "the server does not say whether its callers share one env"
+        self._refused: dict[int, float] = {}
         self._holders: dict[str, Link] = {}
         self._held: dict[Link, str] = {}
         self._ids_seen: set[str] = set()
@@ -104,13 +108,19 @@ class HttpServer:
     def claim(self, link: Link, ticket: Ticket) -> None:
         if self.one_at_a_time or not self.keeps_state:
             return
-        name = str(ticket.session[1]) if ticket.session else ticket.cookies
+        name = str(ticket.session[1]) if ticket.session else str(ticket.cookies or "")
         if not name or name in self._holders or (self._ids_in_doubt() and name in self._ids_seen):
             self.find_shared(link, "the server does not give each reset an id of its own")
             return
         self._holders[name], self._held[link] = link, name
         if self._ids_in_doubt():
             self._ids_seen.add(name)
+
+    def was_refused_before(self, refusal: int, began: float) -> bool:
+        """Whether a session older than this one met it too. A restart would not repeat it."""
+        if len(self._refused) > _MOST_REFUSALS:
+            self._refused.clear()
+        return self._refused.setdefault(refusal, monotonic()) < began
 
     def release(self, link: Link) -> None:
         self._holders.pop(self._held.pop(link, ""), None)

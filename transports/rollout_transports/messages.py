@@ -33,8 +33,7 @@ class Response:
     status: int
     body: bytes
     headers: Mapping[str, str]
-    cookies: str
-    """Those that it sets, as a later request would send them."""
+    cookies: Mapping[str, str]
 
 
 def _plain(value: Any) -> Any:

@@ -15,7 +15,7 @@ REWARD_PARTS = "reward_parts"
 
 _ABSENT: Any = object()
 _OBSERVATIONS = ("obs", "state", "next_state", "next_observation", "initial_observation")
-_ENDINGS = ("done", "is_done", "terminated", "truncated")
+_ENDINGS: tuple[str, ...] = ("done", "is_done", "terminated", "truncated")
 _RESULT = frozenset({"observation", "reward", *_ENDINGS})
 _BESIDE_A_RESET = re.compile(r"info|message|status|success|ok|seed|task\w*|\w+_id|reward|done")
 _WHOLE = re.compile(
@@ -38,6 +38,9 @@ _ADVICE = {
 
 def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
     """Names the parts of what Gym's `reset` or `step` returns, which FastAPI sends as a list."""
+    match reply:
+        case [said, int(status)] if 400 <= status < 600:  # Flask's way to fail, sent by FastAPI
+            raise server_error({"code": "EXECUTION_ERROR", "message": said})
     if type(reply) is list and len(reply) in {"reset": (2,), "step": (3, 4, 5)}.get(kind, ()):
         return dict(zip(_TUPLES[len(reply)], reply, strict=True))
     if type(reply) is not dict:
@@ -49,8 +52,10 @@ def read_result(kind: Kind, reply: dict[str, Any], wire: Wire) -> StepResult:
     """Raises `WrongWire` if every reply would be as unclear."""
     body, at = _unwrapped(reply)
     if not (wire.reward or wire.observation or _RESULT & body.keys()):
-        if body.get("error") and (kind == "step" or len(body) <= 3):
-            raise server_error({"code": "EXECUTION_ERROR", "message": body["error"]})
+        said = body.get("error") or body.get("message") or body.get("detail")
+        failed = body.get("status") == "error" or body.get("success") is False or body.get("error")
+        if said and failed and (kind == "step" or len(body) <= 3):
+            raise server_error({"code": "EXECUTION_ERROR", "message": said})
         if not body or (kind == "step" and not _observation_key(kind, body)):
             raise ProtocolError(
                 f"the reply has no 'observation', 'reward' or 'done' (it has {_keys(body)}); say "
@@ -72,7 +77,9 @@ def read_result(kind: Kind, reply: dict[str, Any], wire: Wire) -> StepResult:
         sent, where = observation.get("reward"), f"{at}{key}.reward"
 
     done = _stated(kind, reply, "done", wire.done)
-    endings = [body[name] for name in _ENDINGS if name in body] if done is _ABSENT else [done]
+    # Beside `done` alone, `truncated` may well be about some output.
+    names = _ENDINGS[:3] if "done" in body and "terminated" not in body else _ENDINGS
+    endings = [body[name] for name in names if name in body] if done is _ABSENT else [done]
     if done is _ABSENT and (inside or not endings):
         names = ("done",) if endings else _ENDINGS
         endings += [observation[n] for n in names if type(observation.get(n)) is bool]
@@ -106,6 +113,13 @@ def rival_reward(result: StepResult) -> str | None:
     return (
         f"a reply's reward was {ours:g} and its observation.reward {inner:g}, and the first was "
         f"taken. Choose with {how_to_state('reward', 'reward', 'observation.reward')}"
+    )
+
+
+def both_places() -> str:
+    return (
+        "some replies had a reward, and others only an observation.reward, which was then taken. "
+        f"Choose with {how_to_state('reward', 'reward', 'observation.reward')}"
     )
 
 
@@ -164,7 +178,7 @@ def _observation_key(kind: Kind, body: dict[str, Any]) -> str | None:
 def _number_in(parts: dict[str, Any], where: str) -> Any:
     numbers = [name for name, value in parts.items() if _is_number(value)]
     named = [n for n in parts if _WHOLE.fullmatch(n) and (n in numbers or parts[n] is None)]
-    if any(name.startswith("total") for name in named):
+    if any("total" in name or "score" in name for name in named):  # which may be running ones
         named += [name for name in numbers if name in _BESIDE_A_TOTAL]
     choices = named or numbers
     if choices and all(parts[name] == parts[choices[0]] for name in choices):

@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -41,7 +41,7 @@ class Ticket:
 
     values: Mapping[str, Any]
     session: tuple[str, Any] | None = None
-    cookies: str = ""
+    cookies: Mapping[str, str] = field(default_factory=dict)
 
 
 class Routes:
@@ -71,9 +71,12 @@ class Routes:
         if self._wire.session:
             name = self._wire.session.rpartition(".")[2]
             return name not in ("global", "stateless") and not is_about_the_task(name)
-        name = _plain(self.session.name) if self.session else ""
-        in_state = self.state and name in map(_plain, self.state.names())
-        return bool(self.session and (self.session.required or in_state))
+        return bool(self.session and (self.session.required or self.state_names_the_session))
+
+    @property
+    def state_names_the_session(self) -> bool:
+        names = map(_plain, self.state.names()) if self.state else ()
+        return self.session is not None and _plain(self.session.name) in list(names)
 
     @property
     def id_names(self) -> list[str]:
@@ -110,11 +113,11 @@ class Routes:
         place = "query" if self._wire.reset == "query" else "body"
         return _request(route, values, place), Ticket(task, session)
 
-    def ticket(self, proposed: Ticket, sources: list[Mapping[str, Any]], cookies: str) -> Ticket:
+    def ticket(self, proposed: Ticket, sources: list[Mapping[str, Any]]) -> Ticket:
         """`sources` are the parts of the reset's reply that may hold an id."""
         given = {_plain(k): v for each in reversed(sources) for k, v in each.items() if _is_id(v)}
         names = self.id_names
-        if self.session and self.session.required:
+        if self.session and self.session.required and self.session.place != "body":
             names += filter(_SESSION.fullmatch, given)
         session = proposed.session
         name = next((each for each in names if _plain(each) in given), None)
@@ -122,7 +125,7 @@ class Routes:
             session = self.session.name if self.session else name, given[_plain(name)]
         needed = (each.name for each in self.step.parameters if each.required)
         echoed = {name: given[_plain(name)] for name in needed if _plain(name) in given}
-        return Ticket({**echoed, **proposed.values}, session, cookies)
+        return Ticket({**echoed, **proposed.values}, session)
 
     def step_request(self, body: bytes, ticket: Ticket) -> Request:
         route, action = self.step, json.loads(body)
@@ -153,8 +156,12 @@ class Routes:
 
     def knows(self, action: bytes) -> bool:
         """Whether the server's schema has any of the action's fields, as far as it says."""
-        keys = json.loads(action).keys()
-        return not (keys and self._named) or not keys.isdisjoint({*self._named, *self.step.names()})
+        fields = json.loads(action)
+        if self._wrapper and self._is_wrapped(fields):
+            fields = fields[self._wrapper.name]
+        return not (isinstance(fields, dict) and fields and self._named) or any(
+            name in fields for name in self._named
+        )
 
     def takes(self) -> str:
         return ", ".join(self._named)[:300]
@@ -168,6 +175,19 @@ class Routes:
                     'the server does not say how it takes an action, so {"action": ...} was sent, '
                     "which it may ignore. `rollout check` finds out; then state it with "
                     + how_to_state("action", "wrapped", "bare")
+                ),
+            )
+        unfilled = [
+            each.name
+            for each in self.step.parameters
+            if is_about_the_task(each.name) and each not in self._own and each.name not in task
+        ]
+        if unfilled and (given := next(filter(is_about_the_task, task), None)):
+            yield (
+                f"{IGNORED_ARGUMENT} {unfilled[0]}",
+                (
+                    f"the step takes {unfilled[0]}, which was not sent, so it may play another "
+                    f"task than the reset's {given}. Give it among the reset's arguments too"
                 ),
             )
         for name in task:
@@ -205,6 +225,7 @@ class Routes:
             return None
         if self._wire.session in (None, "global"):
             ids = [each for each in declared if _SESSION.fullmatch(_plain(each.name))]
+            ids = [each for each in ids if not (self._wire.session and each.place == "body")]
             return min(ids, key=lambda each: not each.required, default=None)
         place, _, name = self._wire.session.rpartition(".")
         known = (each for each in declared if _plain(each.name) == _plain(name) and not place)
@@ -266,7 +287,10 @@ class Routes:
         wrapper = self._wrapper
         if wrapper is None or self._wire.action or self.is_stock or wrapper.name in self._named:
             return False
-        if wrapper.name not in action or not action.keys() <= set(self.step.names()):
+        strangers = action.keys() - set(self.step.names())
+        if wrapper.name not in action or (
+            strangers & set(self._named) if self._named else strangers
+        ):
             return False
         kinds = {str(each.get("type")) for each in self._api.variants(wrapper.schema)}
         return isinstance(action[wrapper.name], dict) or kinds != {"object"}
@@ -286,7 +310,8 @@ class Routes:
                 route = replace(route, parameters=(*route.parameters, self.session))
             ours = dict.fromkeys(declared or [name], value)
             values = ours | values if is_about_the_task(name) else values | ours
-        return _request(route, values, place, ticket.cookies)
+        cookies = "; ".join(f"{name}={value}" for name, value in ticket.cookies.items())
+        return _request(route, values, place, cookies)
 
 
 def is_about_the_task(name: str) -> bool:
