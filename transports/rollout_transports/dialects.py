@@ -5,7 +5,14 @@ import math
 from typing import Any
 
 from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
-from .wire.replies import as_object, both_places, read_result, rival_reward, server_error
+from .wire.replies import (
+    as_object,
+    both_places,
+    read_result,
+    rival_reward,
+    server_error,
+    with_reward,
+)
 from .wire.shape import Wire, how_to_state, nested
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
@@ -48,22 +55,18 @@ class Dialect:
         message = decode(raw)
         data = message.get("data")
         if message.get("type") == "observation" and type(data) is dict and kind not in _NO_RESULTS:
-            observation, reward, done = (
-                data.get("observation"),
-                data.get("reward"),
-                data.get("done"),
-            )
+            seen, reward, done = data.get("observation"), data.get("reward"), data.get("done")
             if (
-                type(observation) is dict
+                type(seen) is dict
                 and type(done) is bool
-                and "reward" not in observation
-                and (len(data) == 3 or data.keys() <= _ENVELOPE)
-                and (math.isfinite(reward) if type(reward) is float else _is_unpaid(data))
+                and "reward" not in seen
+                and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE)
+                and (type(reward) is not dict if reward is not None else "done" not in seen)
             ):
-                metadata = data.get("metadata") or observation.get("metadata")
-                return StepResult(
-                    observation, reward, done, metadata if type(metadata) is dict else {}
-                )
+                metadata = data.get("metadata") or seen.get("metadata")
+                result = StepResult(seen, reward, done, metadata if type(metadata) is dict else {})
+                is_ready = reward is None or (type(reward) is float and math.isfinite(reward))
+                return result if is_ready else with_reward(result, reward)
         return self._parse_frame(kind, message)
 
     def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:
@@ -107,10 +110,6 @@ class Dialect:
                 self._places = self._places | {body["reward"] is None}
                 self._caution = self._caution or (both_places() if len(self._places) > 1 else None)
         return result
-
-
-def _is_unpaid(data: dict[str, Any]) -> bool:
-    return data.get("reward", 0) is None and "done" not in data["observation"]
 
 
 class StatedFrames(Dialect):
