@@ -1,0 +1,33 @@
+"""What a host serves, and its limits."""
+
+import os
+from dataclasses import dataclass, field
+
+from rollout_transports.errors import UsageError
+from rollout_transports.wire.shape import Wire
+
+GRACE = 60.0
+MOST_SESSIONS = 16_384
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings:
+    spec: str
+    """`MODULE:NAME`, `FILE.py:NAME` or a folder."""
+    max_sessions: int | None = None
+    import_each: bool = False
+    grace: float = GRACE
+    """How long a session outlives its socket, for a client that asked."""
+    step_timeout: float | None = None
+    """A step that takes longer is killed. A client may ask for less."""
+    transport: str = "ws"
+    """`"http"` plays an app through its own HTTP routes, even if it has openenv's `/ws` too."""
+    wire: Wire = field(default_factory=Wire)
+
+
+def require_fork() -> None:
+    if not hasattr(os, "fork"):
+        raise UsageError(
+            "hosting an env needs fork, which this system lacks; use Linux, macOS or WSL, or start "
+            "the env's own server and give its address"
+        )
