@@ -1,0 +1,113 @@
+"""The server's side of the standard protocol on aiohttp, for the builtin envs and the gateway."""
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from typing import Any, TypeAlias
+
+from aiohttp import WSMessage, WSMsgType, web
+
+from rollout_transports.concurrency import TaskOwner, uninterrupted
+from rollout_transports.errors import ProtocolError
+from rollout_transports.messages import decode
+
+MAX_REQUEST_BYTES = 16 * 2**20
+_READ_AHEAD = 4
+
+Frame: TypeAlias = dict[str, Any]
+Answerer: TypeAlias = Callable[[Frame], Awaitable[Frame | bytes]]
+"""From a request to its reply, which may be JSON already."""
+
+
+def error_frame(code: str, message: str, **details: Any) -> Frame:
+    return {"type": "error", "data": {"message": message, "code": code, **details}}
+
+
+@asynccontextmanager
+async def running(app: web.Application, **options: Any) -> AsyncIterator[web.AppRunner]:
+    """A runner to add a site to. A handler is cancelled when its client goes, and at the end."""
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, **options
+    )
+    await runner.setup()
+    try:
+        yield runner
+    finally:
+        await uninterrupted(runner.cleanup())
+
+
+async def accept(
+    request: web.Request,
+    talk: Callable[[web.WebSocketResponse], Awaitable[None]],
+    *,
+    heartbeat: float | None = None,
+) -> web.StreamResponse:
+    """Open a WebSocket, `talk` on it, and close it."""
+    socket = web.WebSocketResponse(
+        max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=heartbeat
+    )
+    with suppress(ConnectionError):
+        await socket.prepare(request)
+        await talk(socket)
+        await socket.close()
+        return socket
+    return web.Response()  # the client has gone, so nothing is sent
+
+
+async def converse(
+    socket: web.WebSocketResponse, answer: Answerer, *, patience: float = math.inf
+) -> None:
+    """Answer each frame in turn until the client closes, which cancels an answer under way.
+
+    So does a frame that comes over `patience` seconds after one that is still unanswered. Its
+    sender has given up on that one, and would take each reply for the next request's.
+    """
+    inbox: asyncio.Queue[WSMessage] = asyncio.Queue(_READ_AHEAD)
+    asked = math.inf
+
+    async def read() -> str | None:  # apart from the answers, since reading answers the pings
+        async for message in socket:
+            if message.type is WSMsgType.ERROR:
+                break
+            if monotonic() - asked > patience:
+                return "a request came before the last was answered; connect again and reset"
+            await inbox.put(message)
+        return None
+
+    async def reply() -> str | None:
+        nonlocal asked
+        while (message := await inbox.get()).type is WSMsgType.TEXT:
+            asked = monotonic()
+            if (frame := await _reply_to(message.data, answer)) is None:
+                return None
+            asked = math.inf
+            text = frame if isinstance(frame, bytes) else json.dumps(frame).encode()
+            await socket.send_frame(text, WSMsgType.TEXT)
+        return "send text frames"
+
+    tasks = TaskOwner()
+    both = [tasks.spawn(read()), tasks.spawn(reply())]
+    try:
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await tasks.aclose()
+        ends = [task.exception() or task.result() for task in both if not task.cancelled()]
+    for end in filter(None, ends):
+        if isinstance(end, BaseException):
+            raise end
+        await socket.send_json(error_frame("SESSION_ERROR", end))
+
+
+async def _reply_to(text: str, answer: Answerer) -> Frame | bytes | None:
+    try:
+        request = decode(text.encode())
+    except ProtocolError:
+        return error_frame("INVALID_JSON", "send one JSON object per frame, at most 200 deep")
+    return None if request.get("type") == "close" else await answer(request)
+
+
+def unknown_type(request: Frame) -> Frame:
+    return error_frame("UNKNOWN_TYPE", f"unknown message type: {request.get('type')!s:.200}")
