@@ -28,7 +28,7 @@ LAYERS = [
     {"trainers"},
     {"reports"},
     {"runs"},
-    {"loadtest", "inspection"},
+    {"loadtest", "inspection", "gateway"},
     {"agents"},
     {"episodes"},
     {"pool", "pages"},

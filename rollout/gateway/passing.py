@@ -1,0 +1,75 @@
+"""Has a pool pass payloads as they are, where it would otherwise translate them."""
+
+from dataclasses import fields
+from typing import Any
+
+from rollout_envs.adapter import Adapter, says_whether_to_replay
+from rollout_envs.conversation import Frame
+from rollout_transports.dialects import Dialect
+from rollout_transports.messages import Kind, Reply, StepResult, decode
+
+from ..pool.env_settings import EnvSettings
+
+
+def for_gateway(given: EnvSettings) -> EnvSettings:
+    """No env instance goes from one client to another, just as on the env's own server."""
+    plain = type(given.links.dialect) is Dialect
+    values = {each.name: getattr(given, each.name) for each in fields(given) if each.init}
+    values |= {"adapter": _Untyped(given.adapter, keep_frames=plain), "reuse": False}
+    return (_PlainSettings if plain else EnvSettings)(**values)
+
+
+def frame_of(result: StepResult) -> Frame | bytes:
+    """The env's own frame if that is a standard one, and otherwise one made from it."""
+    if isinstance(result.observation, _Framed):
+        return result.observation.frame
+    data = {"observation": result.observation, "reward": result.reward, "done": result.done}
+    metadata = {"metadata": result.metadata} if result.metadata else {}
+    return {"type": "observation", "data": data | metadata}
+
+
+class _Framed(dict[str, Any]):
+    """An observation that carries its frame through the pool."""
+
+    frame: bytes
+
+
+class _KeepsFrames(Dialect):
+    def parse(self, kind: Kind, raw: bytes) -> Reply:
+        reply = super().parse(kind, raw)
+        if isinstance(reply, StepResult) and _is_standard(decode(raw)):
+            reply.observation = _Framed(reply.observation)
+            reply.observation.frame = raw
+        return reply
+
+
+def _is_standard(frame: Frame) -> bool:
+    match frame:
+        case {"type": "observation", "data": {"observation": dict(), "done": bool()} as data}:
+            return not isinstance(data.get("reward"), dict)
+    return False
+
+
+class _PlainSettings(EnvSettings):
+    @property
+    def is_standard(self) -> bool:
+        return True  # which the pool cannot tell of a dialect that it does not know
+
+
+class _Untyped(Adapter):
+    """What an adapter knows of its server, without the types that it gives a program."""
+
+    def __init__(self, typed: Adapter, *, keep_frames: bool) -> None:
+        replayable = typed.replayable if says_whether_to_replay(typed) else None
+        super().__init__(volatile=typed.volatile, replayable=replayable)
+        self.dialect = _KeepsFrames() if keep_frames else typed.dialect
+        self.wire = typed.wire
+        self.step_timeout = typed.step_timeout
+        self.modal_auth = typed.modal_auth
+        self._typed_adapter = typed
+
+    def fault(self, observation: Any) -> str | None:
+        typed = self._typed_adapter
+        if type(typed).fault is Adapter.fault:
+            return None
+        return typed.fault(typed.result(StepResult(dict(observation))).observation)

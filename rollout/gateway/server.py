@@ -1,0 +1,171 @@
+"""The gateway's routes, and who may use them."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from rollout_envs.conversation import (
+    MAX_REQUEST_BYTES,
+    Frame,
+    accept,
+    converse,
+    error_frame,
+    running,
+)
+from rollout_envs.listening import Listener
+from rollout_transports.concurrency import uninterrupted
+from rollout_transports.errors import ProtocolError, RolloutError
+from rollout_transports.events import log
+from rollout_transports.messages import decode
+
+from ..pool.env_settings import EnvSettings
+from ..pool.pool import Pool, context_of, pool_for
+from .clients import CLOSE, CREATE, Clients
+from .errors import BAD_PARAMS, NOT_JSON, SERVER_ERROR, rpc_error, rpc_result
+from .passing import for_gateway
+from .upstream import Upstream
+
+_BACKLOG = 4096
+_HEARTBEAT = 120  # a client that has been silent this long has half as long to answer a ping
+_PIPELINING = 1.0  # frames sent without waiting come closer together than this
+_MOST_CLIENTS = 65_536
+_ENV = r"/{env:\w[\w.-]*}"
+_UNKNOWN_SESSION = "unknown session_id; a session ends with its socket, so make another"
+
+_logger = logging.getLogger(__name__)
+# aiohttp logs a malformed request by quoting it, and it may hold the token.
+_logger.addFilter(lambda it: not (it.exc_info and isinstance(it.exc_info[1], HttpProcessingError)))
+
+
+@asynccontextmanager
+async def serve(
+    settings: EnvSettings, listener: Listener, *, yield_after: float
+) -> AsyncIterator[Pool]:
+    """Serve on the running loop, and yield the pool behind it.
+
+    A client that is idle for `yield_after` seconds after `done` gives way to one that waits.
+    """
+    stack = AsyncExitStack()
+    try:
+        pool = await stack.enter_async_context(pool_for(for_gateway(settings)))
+        upstream, clients = Upstream(pool), Clients(pool, yield_after)
+        stack.push_async_callback(upstream.aclose)
+        stack.push_async_callback(clients.aclose)
+        if not await upstream.is_up():
+            log(endpoint=settings.label).warning("no_answer_yet", advice="check the address")
+        app = _Routes(pool, clients, upstream, listener).app
+        runner = await stack.enter_async_context(running(app, logger=_logger))
+        await web.SockSite(runner, listener.socket, backlog=_BACKLOG).start()
+        yield pool
+    finally:
+        await uninterrupted(stack.aclose())
+
+
+def _refuse(status: int, words: str) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return web.json_response({"detail": words}, status=status, headers=headers)
+
+
+class _Routes:
+    def __init__(
+        self, pool: Pool, clients: Clients, upstream: Upstream, listener: Listener
+    ) -> None:
+        self._pool = pool
+        self._clients = clients
+        self._upstream = upstream
+        self._listener = listener
+        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        gets = ("/metadata", "/openapi.json", "/list_environments", f"{_ENV}/splits")
+        self.app.add_routes(
+            [
+                web.get("/ws", self._socket),
+                web.post("/mcp", self._mcp),
+                web.get("/health", self._health),
+                web.get("/schema", self._schema),
+                *(web.get(path, self._pass_on) for path in gets),
+                web.post(_ENV + "/{_:num_tasks|tasks|task|task_range}", self._pass_on),
+                web.route("*", "/{_:reset|step|state}", self._stateless),
+            ]
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        header = request.headers.get
+        refusal = self._listener.refusal(
+            header("Authorization", ""), header("Origin"), header("Host", "")
+        )
+        if refusal and (refusal[0], request.path) != (401, "/health"):
+            return _refuse(*refusal)
+        try:
+            return await handler(request)
+        except RolloutError as error:
+            return _refuse(502, f"behind the gateway, {error.message}")
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if await self._upstream.is_up():
+            return web.json_response({"status": "healthy"})
+        return web.json_response({"status": "no server answers behind the gateway"}, status=503)
+
+    async def _schema(self, request: web.Request) -> web.Response:
+        if context_of(self._pool).settings.is_standard:
+            return await self._pass_on(request)
+        schema = await self._pool.schema()
+        return web.json_response(schema) if schema else _refuse(404, "the env has no schema")
+
+    async def _pass_on(self, request: web.Request) -> web.Response:
+        body = await request.read() if request.method == "POST" else None
+        return await self._upstream.ask(request.path, body)
+
+    async def _stateless(self, request: web.Request) -> web.Response:
+        return _refuse(400, "plain HTTP cannot carry an episode; use the WebSocket at /ws")
+
+    async def _socket(self, request: web.Request) -> web.StreamResponse:
+        talk = partial(self._talk, request.query.get("session_id"))
+        return await accept(request, talk, heartbeat=_HEARTBEAT)
+
+    async def _talk(self, session_id: str | None, socket: web.WebSocketResponse) -> None:
+        client = self._clients.find(session_id) if session_id else self._clients.add()
+        if client is None or client.has_socket:
+            words = "that session has a socket already" if client else _UNKNOWN_SESSION
+            await socket.send_json(error_frame("SESSION_ERROR", words))
+            return
+        client.has_socket = True
+        try:
+            await converse(socket, client.answer, patience=_PIPELINING)
+        finally:
+            await self._clients.remove(client)
+
+    async def _mcp(self, request: web.Request) -> web.Response:
+        try:
+            call = decode(body := await request.read())
+        except ProtocolError:
+            return web.json_response(rpc_error({}, NOT_JSON, "send one JSON object"))
+        method, params = call.get("method"), call.get("params")
+        session_id = params.get("session_id") if isinstance(params, dict) else None
+        if session_id or method in (CREATE, CLOSE):
+            return web.json_response(await self._call_in_session(call, session_id))
+        if method == "tools/list":  # the server builds an env for the one call
+            return await self._upstream.ask("/mcp", body)
+        return await self._upstream.send_once("/mcp", body)
+
+    async def _call_in_session(self, call: Frame, session_id: object) -> Frame:
+        if call.get("method") == CREATE:
+            if len(self._clients) >= _MOST_CLIENTS:
+                return rpc_error(call, SERVER_ERROR, "there are too many sessions; close some")
+            return rpc_result(call, {"session_id": self._clients.add().id})
+        if (client := self._clients.find(session_id)) is None:
+            return rpc_error(call, BAD_PARAMS, _UNKNOWN_SESSION)
+        if call.get("method") == CLOSE:
+            await self._clients.remove(client)
+            return rpc_result(call, {"session_id": client.id, "closed": True})
+        match await client.answer({"type": "mcp", "data": call}):
+            case {"type": "mcp", "data": dict(reply)}:
+                return reply
+            case {"data": {"code": code, "message": message}}:
+                return rpc_error(call, SERVER_ERROR, f"{code}: {message}")
+        raise AssertionError("a call is answered by an mcp frame or an error frame")

@@ -1,0 +1,64 @@
+"""The HTTP requests that need no session, passed on to whichever server answers."""
+
+import asyncio
+import itertools
+
+from aiohttp import web
+
+from rollout_transports.concurrency import TaskOwner
+from rollout_transports.connector import Connector
+from rollout_transports.endpoint import redact
+
+from ..pool.pool import Pool, context_of
+from ..pool.settings import ask_patiently
+
+_NOT_THE_ENVS = (401, 403, 407, 429, 502, 503, 504)
+
+
+class Upstream:
+    def __init__(self, pool: Pool) -> None:
+        context = context_of(pool)
+        self._settings = context.settings
+        self._servers = [Connector(each, context.settings.links) for each in context.endpoints]
+        self._answered = False
+        self._turns = itertools.cycle(self._servers)
+
+    async def is_up(self) -> bool:
+        """Whether any server answers. A silent one does not hold up the others."""
+        tasks = TaskOwner()
+        try:
+            for up in asyncio.as_completed([tasks.spawn(each.is_up()) for each in self._servers]):
+                if await up:
+                    return True
+            return False
+        finally:
+            await tasks.aclose()
+
+    async def ask(self, path: str, body: bytes | None) -> web.Response:
+        """For a request that changes nothing, and so may be repeated."""
+        turns = itertools.cycle(self._servers)
+        return await ask_patiently(
+            self._settings.retry,
+            lambda: self._send(next(turns), path, body),
+            answered=self._answered,
+        )
+
+    async def send_once(self, path: str, body: bytes) -> web.Response:
+        return await self._send(next(self._turns), path, body)
+
+    async def aclose(self) -> None:
+        for server in self._servers:
+            await server.aclose()
+
+    async def _send(self, server: Connector, path: str, body: bytes | None) -> web.Response:
+        """No header crosses, either way, but the reply's type."""
+        reply = await server.http.fetch_within(path, server.settings.reply_timeout, body)
+        self._answered = True
+        if reply.status in _NOT_THE_ENVS or 300 <= reply.status < 400:
+            raise server.http.rejection(reply)
+        content = reply.body
+        if reply.status != 200 or path == "/mcp":  # error pages often echo the request
+            content = redact(server.endpoint, content.decode(errors="replace")).encode()
+        is_json = "json" in reply.headers.get("content-type", "")
+        kind = "application/json" if is_json else "text/plain"
+        return web.Response(status=reply.status, body=content, content_type=kind)
