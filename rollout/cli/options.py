@@ -10,6 +10,7 @@ import click
 
 from rollout_transports.errors import UsageError
 
+from ..pool.env_settings import EnvSettings
 from ..runs.env_table import EnvKeys
 from ..runs.sweep_file import parse_table
 
@@ -117,26 +118,40 @@ def env_options(
     """
 
     def decorate(command: Command) -> Command:
-        shared = _OPTIONS + _POOL_OPTIONS * pooled
-        names = [
-            parameter.name for parameter in click.command()(_with(shared, lambda: None)).params
-        ]
+        names = [parameter.name for parameter in env_parameters(pooled=pooled)]
 
         @functools.wraps(command)
         def wrapper(env: tuple[str, ...], **options: Any) -> None:
             flags = {name: options.pop(name) for name in names if name}
-            if flags["command"] is not None and env:
-                raise UsageError(
-                    "--command takes the place of ENV; give one, with the command in quotes"
-                )
-            if flags["command"] is None and not (env or default):
-                raise click.UsageError("Missing argument 'ENV': give an address or --command.")
-            flags["url"] = None if flags["command"] is not None else list(env or [default])
-            command(parse_table(EnvKeys, _as_keys(flags)).settings(spell=_as_flag), **options)
+            command(env_settings(env, flags, default), **options)
 
-        return click.argument("env", nargs=-1)(_with(shared, wrapper))
+        return click.argument("env", nargs=-1)(_with(_OPTIONS + _POOL_OPTIONS * pooled, wrapper))
 
     return decorate
+
+
+def env_parameters(*, pooled: bool) -> list[click.Parameter]:
+    return click.command()(_with(_OPTIONS + _POOL_OPTIONS * pooled, lambda: None)).params
+
+
+def env_settings(
+    env: tuple[str, ...],
+    flags: dict[str, Any],
+    default: str | None = None,
+    renamed: dict[str, str] | None = None,
+) -> EnvSettings:
+    """From the values of `env_parameters`. `renamed` has the flags that a command spells anew."""
+    if flags["command"] is not None and env:
+        raise UsageError("--command takes the place of ENV; give one, with the command in quotes")
+    if flags["command"] is None and not (env or default):
+        raise click.UsageError("Missing argument 'ENV': give an address or --command.")
+    url = None if flags["command"] is not None else list(env or [default])
+    keys = parse_table(EnvKeys, _as_keys({**flags, "url": url}))
+    return keys.settings(spell=lambda key: (renamed or {}).get(key) or _as_flag(key))
+
+
+def wire_keys(texts: tuple[str, ...]) -> dict[str, str]:
+    return dict(_pair(each, "=", "--wire KEY=VALUE") for each in texts)
 
 
 def _with(options: list[Any], command: Command) -> Command:
@@ -158,7 +173,7 @@ def _as_keys(flags: dict[str, Any]) -> dict[str, Any]:
     keys["header_env"] = dict(
         _pair(each, "=", "--header-env NAME=VAR") for each in flags["header_env"]
     )
-    keys["wire"] = dict(_pair(each, "=", "--wire KEY=VALUE") for each in flags["wire"])
+    keys["wire"] = wire_keys(flags["wire"])
     return keys
 
 

@@ -1,37 +1,200 @@
-"""`rollout serve`."""
+"""`rollout serve`: a builtin env, a host for an env's code, or a gateway before servers."""
 
-from contextlib import suppress
+import os
+import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
+from typing import Any
 
 import anyio
 import click
+from click.core import ParameterSource
 
 from rollout_envs.embedded import ENVS, find_env
-from rollout_envs.embedded.server import serve
+from rollout_envs.host.settings import GRACE, HostSettings, require_fork
+from rollout_envs.listening import Listener, listen
+from rollout_transports.address import space_id
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
+from rollout_transports.wire.shape import as_wire
 
-from .options import COUNT, json_option
-from .terminal import err, show_json
+from .options import COUNT, PAUSE, env_parameters, env_settings, json_option, wire_keys
+from .terminal import err, plain, show_json
 
 _USUAL_SOCKETS = 16_384
+_POOL_SIZE = 1024
+
+_BUILTIN, _HOST, _GATEWAY = "a builtin env", "hosted code", "a gateway"
+_CODE = re.compile(
+    r"local:.*|[./].*|[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*", re.DOTALL
+)
+
+# The shared options that mean something else here, or nothing: a gateway reuses no env.
+_NOT_SHARED = ("token_env", "max_sessions", "import_each", "no_reuse", "idle_timeout")
+_SHARED = [each for each in env_parameters(pooled=True) if each.name not in _NOT_SHARED]
+_GROUPS = {
+    (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help"],
+    (_HOST, _GATEWAY): ["token-env", "public", "step-timeout", "transport", "wire"],
+    (_HOST,): ["import-each", "grace"],
+}
 
 
-@click.command("serve", help=f"Serve a builtin env until Ctrl-C: {', '.join(ENVS)}.")
-@click.argument("name")
+def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
+    flag = max(parameter.opts, key=len).removeprefix("--")
+    return next((kinds for kinds, flags in _GROUPS.items() if flag in flags), (_GATEWAY,))
+
+
+class _Grouped(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[tuple[str, ...], list[tuple[str, str]]] = {kinds: [] for kinds in _GROUPS}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                groups.setdefault(_kinds_for(parameter), []).append(row)
+        for kinds, rows in groups.items():
+            with formatter.section("Options" if _BUILTIN in kinds else f"For {' or '.join(kinds)}"):
+                formatter.write_dl(rows)
+
+
+@click.command(
+    "serve",
+    cls=_Grouped,
+    help=f"""Serve an env to any OpenEnv client, until Ctrl-C.
+
+    \b
+    A builtin env:  {", ".join(ENVS)}
+    Hosted code:    ./FOLDER, FILE.py:NAME or MODULE:NAME
+    A gateway:      URL..., owner/space, docker:IMAGE or --command
+
+    A gateway queues its clients, spreads them over the servers, and recovers their episodes.
+    """,
+)
+@click.argument("name", nargs=-1, metavar="ENV...")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="8000, or 0 for any.")
-@click.option("--max-sessions", type=COUNT, metavar="N", help="Refuse sessions past this many.")
+@click.option(
+    "--max-sessions",
+    type=COUNT,
+    metavar="N",
+    help=f"Refuse sessions past this many. A gateway queues them, by default past {_POOL_SIZE}.",
+)
 @json_option
-def command(name: str, host: str, port: int, max_sessions: int | None, as_json: bool) -> None:
-    env = find_env(name)
+@click.option("--token-env", metavar="VAR", help="The variable with the token that clients need.")
+@click.option("--public", is_flag=True, help="Let in anyone who can reach --host, with no token.")
+@click.option("--import-each", is_flag=True, help="Import the env anew for each session.")
+@click.option(
+    "--grace",
+    type=PAUSE,
+    default=GRACE,
+    metavar="S",
+    help=f"How long a session may outlive its socket, in seconds.  [default: {GRACE:g}]",
+)
+@click.option("--upstream-token-env", metavar="VAR", help="The variable with the servers' token.")
+@click.option(
+    "--yield-after",
+    type=PAUSE,
+    default=1.0,
+    metavar="S",
+    help="How long a client that is idle after done keeps its env from one that waits, in "
+    "seconds, or inf.  [default: 1]",
+)
+@click.pass_context
+def command(ctx: click.Context, /, name: tuple[str, ...], **flags: Any) -> None:
+    kinds = [_kind_of(each) for each in name]
+    if len(kinds) > 1 and set(kinds) != {_GATEWAY}:
+        raise UsageError("only servers can be replicas; give a builtin env or an env's code alone")
+    kind = kinds[0] if kinds else _GATEWAY
+    for each in ctx.command.params:
+        given = ctx.get_parameter_source(each.name or "") is ParameterSource.COMMANDLINE
+        if given and isinstance(each, click.Option) and kind not in _kinds_for(each):
+            fits = " or ".join(_kinds_for(each))
+            raise UsageError(f"{each.opts[0]} is for {fits}, and this is {kind}; leave it out")
+    with suppress(KeyboardInterrupt):
+        {_BUILTIN: _serve_builtin, _HOST: _host, _GATEWAY: _serve_gateway}[kind](name, flags)
+
+
+command.params += _SHARED
+
+
+def _kind_of(target: str) -> str:
+    if target in ENVS or target.startswith("builtin:"):
+        return _BUILTIN
+    if "://" not in target and _CODE.fullmatch(target):
+        return _HOST
+    if os.path.isdir(target):
+        if space_id(target):
+            raise UsageError(
+                f"{target} is a folder here, and may be a Space too; write ./{target}, or "
+                f"https://huggingface.co/spaces/{target}"
+            )
+        return _HOST
+    is_a_word = re.fullmatch(r"[\w-]*", target) and target != "localhost"
+    return _BUILTIN if is_a_word else _GATEWAY  # the former's error lists the names
+
+
+def _serve_builtin(name: tuple[str, ...], flags: dict[str, Any]) -> None:
+    from rollout_envs.embedded.server import serve
+
+    env, most = find_env(name[0]), flags["max_sessions"]
+    server = serve(env, host=flags["host"], port=flags["port"], max_sessions=most)
+    _run(server, most or _USUAL_SOCKETS, lambda url: _announce(url, name[0], flags))
+
+
+def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
+    """It forks, so no thread, event loop or aiohttp may come before it."""
+    require_fork()
+    from rollout_envs.host.master import serve
+
+    own = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
+    settings = HostSettings(
+        spec=name[0].removeprefix("local:"),
+        wire=as_wire(wire_keys(flags["wire"])),
+        **{key: flags[key] for key in own},
+    )
+    listener = _listen(flags)
+    with listener.socket:
+        serve(settings, listener, lambda: _announce(listener.url, name[0], flags))
+
+
+def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:
+    from ..gateway.server import serve
+
+    shared = {each.name: flags[each.name] for each in _SHARED if each.name}
+    shared["token_env"] = flags["upstream_token_env"]
+    settings = env_settings(name, shared, renamed={"token_env": "--upstream-token-env"})
+    settings = replace(settings, size=flags["max_sessions"] or _POOL_SIZE)
+    listener = _listen(flags)
+    with listener.socket:
+        _run(
+            serve(settings, listener, yield_after=flags["yield_after"]),
+            settings.size + max(settings.size, _USUAL_SOCKETS),
+            lambda _: _announce(listener.url, settings.label, flags),
+        )
+
+
+def _listen(flags: dict[str, Any]) -> Listener:
+    """Takes the token out of the environment, where the env's code could read it."""
+    variable, token = flags["token_env"], None
+    if variable is not None and not (token := os.environ.pop(variable, "").strip()):
+        # Not echoed: a common slip is to give the secret itself in place of its variable's name.
+        raise UsageError("the variable that --token-env names is unset or empty; export it")
+    return listen(flags["host"], flags["port"], token=token, public=flags["public"])
+
+
+def _run(
+    server: AbstractAsyncContextManager[Any], sockets: int, on_ready: Callable[[Any], None]
+) -> None:
     with suppress(UsageError):  # a lower limit still serves fewer clients
-        reserve_files(max_sessions or _USUAL_SOCKETS)
+        reserve_files(sockets)
 
     async def run() -> None:
-        async with serve(env, host=host, port=port, max_sessions=max_sessions) as url:
-            show_json({"url": url}) if as_json else click.echo(url)
-            err.print(f"Serving {name}. Ctrl-C stops it.")
+        async with server as opened:
+            on_ready(opened)
             await anyio.sleep_forever()
 
-    with suppress(KeyboardInterrupt):
-        anyio.run(run)
+    anyio.run(run)
+
+
+def _announce(url: str, what: str, flags: dict[str, Any]) -> None:
+    show_json({"url": url}) if flags["as_json"] else click.echo(url)
+    err.print(plain(f"Serving {what}. Ctrl-C stops it."))
