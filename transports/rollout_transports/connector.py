@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .concurrency import TaskOwner
 from .endpoint import Endpoint, address_of, tls_context
 from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
-from .handshake import upgrade
+from .handshake import Upgraded, upgrade
 from .link import Link, LinkSettings
 from .messages import decode
 from .websocket import WebSocketLink
@@ -17,6 +17,8 @@ from .wire.routes import Routes
 
 if TYPE_CHECKING:
     from .http_client import HttpClient
+
+L = TypeVar("L", bound=WebSocketLink)
 
 ONE_ENV = "the server keeps one env for all its callers"
 _READ_BUFFER = 256 * 1024
@@ -150,7 +152,12 @@ class Connector:
 
     async def _open_socket(self, query: str = "") -> Link:
         opened = await upgrade(self.endpoint, self._tls, self.settings.connect_timeout, query)
-        link = WebSocketLink(self.endpoint, self.settings, self.links, self._buffer)
+        return self._adopt(self._new_link(WebSocketLink), opened)
+
+    def _new_link(self, kind: type[L]) -> L:
+        return kind(self.endpoint, self.settings, self.links, self._buffer)
+
+    def _adopt(self, link: L, opened: Upgraded) -> L:
         link.probe = self._probe
-        link.adopt(*opened)
+        link.adopt(opened.transport, opened.early)
         return link

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from . import hosting
 from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
 from .wire.replies import (
     as_object,
@@ -15,14 +16,15 @@ from .wire.replies import (
 )
 from .wire.shape import Wire, how_to_state, nested
 
-SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR")
+SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED)
 OWN_FRAMES = (
     "the server's frames are not OpenEnv's, so it may ignore an action sent under "
     "'data'. `rollout check` finds out; then state it with "
     + how_to_state("action", "wrapped", "bare")
 )
 _SENT: tuple[Kind, ...] = ("reset", "step")
-_NO_RESULTS = ("state", "mcp")
+_NO_RESULTS = ("state", "mcp", "fork", "get")
+_AS_SENT = Wire(reward="reward", done="done")
 _ENVELOPE = frozenset({"observation", "reward", "done", "metadata"})
 
 
@@ -89,13 +91,15 @@ class Dialect:
         if kind in _NO_RESULTS:
             fits = kind in str(label) or (kind == "state" and label is None and not wrapped)
         else:
-            fits = not any(word in str(label) for word in _NO_RESULTS) or "reward" in message
+            fits = not any(word in str(label) for word in ("state", "mcp")) or "reward" in message
         if not fits:
             raise not_the_protocol(f"is of the wrong type for a {kind} request")
         if not wrapped and "data" in message and len(message) <= 2:
             raise not_the_protocol("has no 'data' object")
         if kind in _NO_RESULTS:
             return body
+        if message.get(hosting.READ) is True and wrapped and not self.wire.reward:
+            return read_result(kind, body, _AS_SENT)
         if wrapped and body.keys() <= {"reward"}:
             raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
         if not ((wrapped and label == "observation") or self.wire.action or self.wire.action_key):

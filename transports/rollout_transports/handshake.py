@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import ssl
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.http11 import Response
 
 from .endpoint import Endpoint, address_of, headers_of
 from .failures import rejected, unreachable
@@ -13,6 +16,13 @@ from .proxy import proxy_for
 
 # At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
 SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
+
+
+class Upgraded(NamedTuple):
+    transport: asyncio.Transport
+    early: bytes
+    """What has been read from it already."""
+    headers: dict[str, str]
 
 
 class _Upgrade(ClientConnection):
@@ -33,14 +43,18 @@ class _NoRedirects(connect):
 
 
 async def upgrade(
-    endpoint: Endpoint, tls: ssl.SSLContext | None, timeout: float, query: str = ""
-) -> tuple[asyncio.Transport, bytes]:
-    """An upgraded transport and the bytes already read from it. Adopt it before the next await."""
+    endpoint: Endpoint,
+    tls: ssl.SSLContext | None,
+    timeout: float,
+    query: str = "",
+    headers: Mapping[str, str] | None = None,
+) -> Upgraded:
+    """Adopt the transport before the next await."""
     address = address_of(endpoint)
     try:
         connection = await _NoRedirects(
             address.url("/ws", scheme="ws", query=query),
-            additional_headers=headers_of(endpoint),
+            additional_headers={**headers_of(endpoint), **(headers or {})},
             ssl=tls,
             proxy=proxy_for(endpoint),
             open_timeout=timeout,
@@ -50,9 +64,13 @@ async def upgrade(
             create_connection=_Upgrade,
         )
     except InvalidStatus as error:
-        headers = {name.lower(): value for name, value in error.response.headers.raw_items()}
-        raise rejected(endpoint, error.response.status_code, headers, upgrading=True) from None
+        status, told = error.response.status_code, _headers_of(error.response)
+        raise rejected(endpoint, status, told, upgrading=True) from None
     except (OSError, WebSocketException) as error:
         raise unreachable(endpoint, error) from None
-    assert isinstance(connection, _Upgrade)
-    return connection.transport, connection.early
+    assert isinstance(connection, _Upgrade) and connection.response
+    return Upgraded(connection.transport, connection.early, _headers_of(connection.response))
+
+
+def _headers_of(response: Response) -> dict[str, str]:
+    return {name.lower(): value for name, value in response.headers.raw_items()}

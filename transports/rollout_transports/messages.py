@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from .errors import ProtocolError, how_to_set
 from .speedups import json_encoder
 
-Kind: TypeAlias = Literal["reset", "step", "state", "mcp"]
+Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get"]
 
 
 @dataclass(slots=True)

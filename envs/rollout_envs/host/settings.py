@@ -8,6 +8,9 @@ from rollout_transports.wire.shape import Wire
 
 GRACE = 60.0
 MOST_SESSIONS = 16_384
+TOKEN_VARIABLE = "ROLLOUT_HOST_TOKEN"
+IMPORTING = "ROLLOUT_HOST_IMPORTING"
+"""A variable that is set while a host imports its env."""
 
 
 @dataclass(frozen=True, kw_only=True)

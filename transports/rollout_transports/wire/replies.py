@@ -4,7 +4,8 @@ import math
 import re
 from typing import Any
 
-from ..errors import EnvError, ProtocolError, RolloutError, ServerFull, WrongWire
+from .. import hosting
+from ..errors import EnvError, ProtocolError, RolloutError, ServerFull, StepTimeout, WrongWire
 from ..messages import Kind, StepResult, not_the_protocol
 from .shape import Wire, how_to_state
 
@@ -33,6 +34,7 @@ _ADVICE = {
     "VALIDATION_ERROR": "compare the action with the server's /schema",
     "SESSION_ERROR": "the server ended the session, so check the action and reset",
     "FACTORY_ERROR": "the server could not build the env, so read its log",
+    hosting.CRASHED: "this request crashed the env, so read the host's output",
 }
 
 
@@ -144,6 +146,10 @@ def server_error(details: dict[str, Any], advice: str | None = None) -> RolloutE
         capacity = capacity if type(capacity) is int else None
         return ServerFull(f"the server is full (it allows {capacity} sessions)", capacity=capacity)
     said = str(details.get("message") or details.get("error") or "no message")[:2000]
+    if code == hosting.STEP_KILLED:
+        return StepTimeout(f"{said}; if the env is just slow, raise the step timeout")
+    if code in (hosting.WRONG_WIRE, hosting.BAD_REPLY):
+        return WrongWire(said) if code == hosting.WRONG_WIRE else ProtocolError(said)
     if isinstance(problems := details.get("errors"), list):
         said += "".join(f" [{_problem(each)}]" for each in problems[:5] if type(each) is dict)
     advice = advice or _ADVICE.get(code, "the server's log has more")

@@ -1,0 +1,28 @@
+"""The host that a pool starts for a `Local` target: `python -m rollout_envs.host SETTINGS`."""
+
+import json
+import os
+import sys
+
+from rollout_transports.errors import UsageError
+from rollout_transports.wire.shape import as_wire
+
+from ..listening import listen
+from .master import serve
+from .settings import TOKEN_VARIABLE, HostSettings
+
+
+def main() -> None:
+    given = json.loads(sys.argv.pop())
+    sys.path[:] = given.pop("path")
+    try:
+        listener = listen(
+            "127.0.0.1", int(os.environ.pop("PORT")), token=os.environ.pop(TOKEN_VARIABLE)
+        )
+        serve(HostSettings(**given | {"wire": as_wire(given["wire"])}), listener, lambda: None)
+    except UsageError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""From a request's bytes to the env and back, with the standard protocol's errors."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from rollout_transports import hosting
+from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
+
+from .instance import BAD_PARAMS, Frame, Instance, error_frame, rpc_error, rpc_result
+from .objects import as_plain
+from .seeding import Generators
+
+CREATE, CLOSE = "openenv/session/create", "openenv/session/close"
+
+# Not pydantic's parser, which refuses half a surrogate pair where a stock server does not.
+_decode = json.JSONDecoder().decode
+
+
+def parse(raw: bytes) -> dict[str, Any] | None:
+    try:
+        message = _decode(raw.decode())
+    except (ValueError, RecursionError):
+        return None
+    return message if type(message) is dict else None
+
+
+def write(frame: Frame) -> bytes:
+    return to_json(frame, inf_nan_mode="null", fallback=as_plain)
+
+
+def write_error(code: str, message: str, **details: Any) -> bytes:
+    """Whatever is in it."""
+    return json.dumps(error_frame(code, message, **details), default=str).encode()
+
+
+class Answers:
+    def __init__(
+        self, env: Instance, generators: Generators, show: Callable[[BaseException], None]
+    ) -> None:
+        self._env, self._generators, self._show = env, generators, show
+
+    def to_frame(self, kind: Any, data: Any, name: str) -> bytes:
+        """Raises `LinkLost` if an app written by hand has lost the episode."""
+        try:
+            if type(data) is not dict:
+                return write_error("VALIDATION_ERROR", "'data' must be a JSON object")
+            if kind == "step":
+                return write(self._env.step(data))
+            if kind == "reset":
+                self._generators.before_reset(data.get("seed"))
+                return write(self._env.reset(data))
+            if kind == "state":
+                return write(self._env.state())
+            if kind == "mcp":
+                return write({"type": "mcp", "data": self.to_rpc(data, name)})
+            if kind == "get":
+                status, body = self._env.get(data["path"])
+                return write({"type": "get", "data": {"status": status, "body": body}})
+            return write_error("UNKNOWN_TYPE", f"Unknown message type: {kind}")
+        except LinkLost:
+            raise
+        except Exception as error:
+            return self._to_error(error)
+
+    def to_rpc(self, request: dict[str, Any] | None, name: str) -> dict[str, Any]:
+        if request is None or request.get("method") == CLOSE:
+            return rpc_error(request or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
+        if request.get("method") == CREATE:
+            return rpc_result(request, {"session_id": name})
+        return self._env.call(request)
+
+    def _to_error(self, error: Exception) -> bytes:
+        if isinstance(error, ValidationError):
+            problems = error.errors(include_url=False)
+            return write_error("VALIDATION_ERROR", "Invalid message", errors=problems)
+        if isinstance(error, EnvError) and error.details:
+            return json.dumps({"type": "error", "data": error.details}).encode()
+        if isinstance(error, ProtocolError):
+            code = hosting.WRONG_WIRE if isinstance(error, WrongWire) else hosting.BAD_REPLY
+            return write_error(code, error.message)
+        if isinstance(error, RolloutError):
+            return write_error("EXECUTION_ERROR", error.message)
+        self._show(error)
+        return write_error("EXECUTION_ERROR", str(error))

@@ -1,0 +1,118 @@
+"""An app written by hand, played in this process as a client would play it over the network."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, caution_of
+from rollout_transports.endpoint import Endpoint
+from rollout_transports.errors import LinkLost
+from rollout_transports.http_client import HttpClient
+from rollout_transports.http_connector import HttpConnector
+from rollout_transports.link import LinkSettings
+from rollout_transports.messages import Kind, Reply, Response, StepResult, encode
+from rollout_transports.wire.routes import ASSUMED_WIRE, IGNORED_ARGUMENT, Request
+from rollout_transports.wire.shape import Wire, stated
+
+from .asgi import RunningApp
+from .event_loop import LazyLoop
+from .instance import Frame, Instance, result_frame
+
+_NEVER = 1e8  # seconds; the master is what ends a step that hangs
+_ENDPOINT = Endpoint("http://localhost")
+
+
+class _ByHand(Instance):
+    def reset(self, arguments: dict[str, Any]) -> Frame:
+        return self._frame("reset", arguments)
+
+    def step(self, action: dict[str, Any]) -> Frame:
+        return self._frame("step", action)
+
+    def state(self) -> Frame:
+        return self._frame("state", {})
+
+    def _frame(self, kind: Kind, fields: dict[str, Any]) -> Frame:
+        reply, cautions = self._ask(kind, encode(fields))
+        if isinstance(reply, StepResult):
+            return result_frame(reply, cautions)
+        return {"type": "state", "data": reply}
+
+    @abstractmethod
+    def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
+        """The reply, and the cautions about the episode so far."""
+
+
+class OverHttp(_ByHand):
+    def __init__(
+        self, app: Any, wire: Wire, loop: LazyLoop, show: Callable[[Exception], None]
+    ) -> None:
+        self._loop, self._app = loop, RunningApp(app, loop)
+        dialect = HttpBodies(wire)
+        settings = LinkSettings(dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER)
+
+        async def open_link() -> None:
+            connector = _Connector(self._app, settings, show)
+            (await connector.learn()).state_tells = False  # nobody else can reset this env
+            self._link = await connector.open()
+
+        loop.run(open_link())
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        response = self._loop.run(self._app.fetch(self._link.lookup(path)))
+        return response.status, response.body
+
+    def close(self) -> None:
+        self._loop.run(self._link.aclose())
+
+    def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
+        reply, cautions = self._loop.run(self._link.request(kind, body)), self._link.cautions
+        cautions.pop(f"{IGNORED_ARGUMENT} seed", None)  # the host has seeded the process
+        return reply, cautions
+
+
+class OverSocket(_ByHand):
+    def __init__(self, app: Any, wire: Wire, loop: LazyLoop) -> None:
+        self._loop, self._app = loop, RunningApp(app, loop)
+        self._dialect = StatedFrames(wire) if stated(wire) else Dialect()
+        self._socket = loop.run(self._app.connect("/ws"))
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        return self._loop.run(self._app.get(path))
+
+    def close(self) -> None:
+        self._socket.send("websocket.disconnect", code=1000)
+        self._loop.run(self._socket.receive())
+
+    def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
+        self._socket.send("websocket.receive", text=self._dialect.frame(kind, body).decode())
+        message = self._loop.run(self._socket.receive()) or {}
+        if not (text := message.get("text")):
+            raise LinkLost("the app closed its socket")
+        reply, caution = self._dialect.parse(kind, text.encode()), caution_of(self._dialect)
+        return reply, {ASSUMED_WIRE: caution} if caution else {}
+
+
+class _Client(HttpClient):
+    def __init__(
+        self, app: RunningApp, settings: LinkSettings, show: Callable[[Exception], None]
+    ) -> None:
+        super().__init__(_ENDPOINT, settings)
+        self._app, self._show = app, show
+
+    async def _send(self, request: Request, url: str) -> Response:
+        try:
+            return await self._app.fetch(request)
+        except Exception as error:
+            self._show(error)
+            return Response(
+                500, f"{type(error).__name__}: {error}".encode(errors="replace"), {}, {}
+            )
+
+
+class _Connector(HttpConnector):
+    def __init__(
+        self, app: RunningApp, settings: LinkSettings, show: Callable[[Exception], None]
+    ) -> None:
+        super().__init__(_ENDPOINT, settings)
+        self._http = _Client(app, settings, show)

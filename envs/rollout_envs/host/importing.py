@@ -1,0 +1,76 @@
+"""When the env is imported: once for all the workers, or in each."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from rollout_transports.errors import UsageError, how_to_set
+
+from . import sharing
+from .loading import load
+from .seeding import Generators
+from .settings import HostSettings
+from .source import Source
+
+# Sessions are the parallelism, and a pool of OpenMP threads hangs in a fork.
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class Imported:
+    """Raises `UsageError` if the import fails, or leaves what forks cannot share."""
+
+    def __init__(self, settings: HostSettings) -> None:
+        self.generators = Generators()
+        self._settings = settings
+        self._source: Source | None = None
+        os.environ.update(_ONE_THREAD | os.environ)
+        if settings.import_each:
+            self._try_in_a_fork()
+        else:
+            holdings = sharing.Holdings.now()
+            with self.generators.noting_new_ones():
+                self._source = self.source()
+            if held := holdings.bars_strangers():
+                raise UsageError(
+                    f"importing {settings.spec} leaves {held}, which each session needs its own "
+                    f"of; import it in each, with {how_to_set('import_each', 'import_each=True')}"
+                )
+        self._positions = sharing.reading_positions()
+
+    def source(self) -> Source:
+        return self._source or Source(load(self._settings.spec), self._settings)
+
+    def in_worker(self) -> None:
+        sharing.reopen(self._positions)
+        self.generators.scatter()
+
+    def _try_in_a_fork(self) -> None:
+        reading, writing = os.pipe()
+        sys.stdout.flush()
+        if not (trial := os.fork()):
+            try:
+                os.setpgid(0, 0)
+                self.source()
+                os.write(writing, b"\n")
+            except UsageError as error:
+                os.write(writing, error.message.encode(errors="replace")[:4000])
+            finally:
+                os._exit(0)
+        os.close(writing)
+        try:
+            said = os.read(reading, 4000)
+        finally:
+            os.close(reading)
+            with suppress(OSError):
+                os.killpg(trial, signal.SIGKILL)  # with whatever the import has started
+            os.waitpid(trial, 0)
+        if said != b"\n":
+            raise UsageError(
+                said.decode(errors="replace") or f"importing {self._settings.spec} crashes"
+            )

@@ -1,0 +1,222 @@
+"""An env that is an object: an openenv `Environment`, or any class with `reset` and `step`."""
+
+import importlib
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, get_args, get_type_hints
+
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from rollout_transports import hosting
+from rollout_transports.errors import UsageError
+from rollout_transports.messages import Kind
+from rollout_transports.wire.replies import BAD_REWARD, as_object, read_result
+from rollout_transports.wire.routes import IGNORED_ARGUMENT
+from rollout_transports.wire.shape import Wire, stated
+
+from .asgi import RunningApp
+from .event_loop import LazyLoop
+from .instance import BAD_PARAMS, Frame, Instance, result_frame, rpc_error
+from .shim import Inside
+
+_OPENENV = "openenv.core.env_server"
+
+
+class _Object(Instance):
+    def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
+        self._env, self._wire, self._loop = env, wire, loop
+        reset, step = self._method("reset"), self._method("step")
+        taken = inspect.signature(reset).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+        self._taken = None if takes_any else taken.keys()
+        self._reset, self._step = self._blocking(reset), self._blocking(step)
+
+    def reset(self, arguments: dict[str, Any]) -> Frame:
+        taken = arguments.keys() if self._taken is None else self._taken
+        frame = self._frame(
+            "reset", self._reset(**{k: arguments[k] for k in arguments if k in taken})
+        )
+        cautions = {
+            f"{IGNORED_ARGUMENT} {name}": (
+                f"the reset's argument {name[:100]!r} is not one that the env takes, which are: "
+                f"{', '.join(taken) or 'none':.300}. Rename it, or keep it from the env with "
+                "--meta (meta=)"
+            )
+            for name in arguments
+            if name not in taken and name != "seed"  # the host has seeded the process
+        }
+        return {hosting.CAUTIONS: cautions, **frame} if cautions else frame
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        return 404, b""
+
+    def close(self) -> None:
+        if close := getattr(self._env, "close", None):
+            self._blocking(close)()
+
+    def _method(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def _blocking(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        if not inspect.iscoroutinefunction(method):
+            return method
+        return lambda *arguments, **named: self._loop.run(method(*arguments, **named))
+
+    def _frame(self, kind: Kind, returned: Any) -> Frame:
+        reply = to_jsonable_python(returned, fallback=as_plain)
+        if kind == "reset" and not isinstance(returned, tuple) and type(reply) is not dict:
+            reply = {"observation": reply}
+        return result_frame(read_result(kind, as_object(kind, reply), self._wire), {})
+
+
+class PlainEnv(_Object):
+    """Its `step` may return what a server written by hand does, such as Gym's tuple."""
+
+    def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
+        super().__init__(env, wire, loop)
+        self._action = _PlainAction(env)
+
+    def step(self, action: dict[str, Any]) -> Frame:
+        return self._frame("step", self._step(self._action.read(action)))
+
+    def state(self) -> Frame:
+        state = getattr(self._env, "state", None)
+        state = self._blocking(state)() if callable(state) else state
+        plain = to_jsonable_python({} if state is None else state, fallback=as_plain)
+        return {"type": "state", "data": plain if type(plain) is dict else {"state": plain}}
+
+    def schema(self) -> dict[str, Any]:
+        anything = {"type": "object"}
+        return {"action": self._action.schema(), "observation": anything, "state": anything}
+
+
+class _PlainAction:
+    """A frame's action is an object. A `step` that takes anything else gets its `action` field."""
+
+    def __init__(self, env: Any) -> None:
+        kind = _action_hint(env.step)
+        self._kind: TypeAdapter[Any] = TypeAdapter(dict[str, Any] if kind is Any else kind)
+        schema = self._schema = self._kind.json_schema()
+        self._bare = schema.get("type", "object") != "object"
+
+    def read(self, action: dict[str, Any]) -> Any:
+        return self._kind.validate_python(action.get("action") if self._bare else action)
+
+    def schema(self) -> dict[str, Any]:
+        if not self._bare:
+            return self._schema
+        return {"type": "object", "properties": {"action": self._schema}, "required": ["action"]}
+
+
+class OpenEnv(_Object):
+    """Asks and answers as openenv's own `/ws` does, with the installed release's functions."""
+
+    def __init__(
+        self, env: Any, inside: Inside, app: Callable[[], RunningApp], wire: Wire, loop: LazyLoop
+    ) -> None:
+        super().__init__(env, wire, loop)
+        self._inside, self._app, self._stated = inside, app, bool(stated(wire))
+        serialization = importlib.import_module(f"{_OPENENV}.serialization")
+        self._read, self._write = (
+            serialization.deserialize_action,
+            serialization.serialize_observation,
+        )
+        if callable(session := getattr(env, "mcp_session", None)):
+            loop.hold(session())
+
+    def step(self, action: dict[str, Any]) -> Frame:
+        return self._frame("step", self._step(self._read(action, self._inside.action_class)))
+
+    def state(self) -> Frame:
+        state = self._env.state
+        data = state.model_dump() if hasattr(state, "model_dump") else dict(state or {})
+        return {"type": "state", "data": data}
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        return self._loop.run(self._app().get(path))
+
+    def call(self, request: dict[str, Any]) -> dict[str, Any]:
+        if (handler := self._inside.mcp_handler) is None:
+            return super().call(request)
+        try:
+            parsed = sys.modules[f"{_OPENENV}.mcp_types"].JsonRpcRequest(**request)
+        except ValueError as error:
+            return rpc_error(request, BAD_PARAMS, f"Invalid request: {error}")
+        answer: dict[str, Any] = self._loop.run(handler(parsed, self._env)).model_dump()
+        return answer
+
+    def _method(self, name: str) -> Any:
+        """The async form, if the env has one of its own."""
+        later = getattr(self._env, f"{name}_async", None)
+        base = getattr(sys.modules[_OPENENV].Environment, f"{name}_async")
+        return (
+            later
+            if later and getattr(later, "__func__", later) is not base
+            else getattr(self._env, name)
+        )
+
+    def _frame(self, kind: Kind, returned: Any) -> Frame:
+        data = self._write(returned)
+        if self._stated:
+            return super()._frame(kind, data)
+        if type(reward := data["reward"]) is float and not math.isfinite(reward):
+            data["metadata"] = {
+                **data.get("metadata", {}),
+                BAD_REWARD: str(reward),
+            }  # it goes as null
+        return {"type": "observation", "data": data}
+
+
+def is_openenv(env: Any) -> bool:
+    return _OPENENV in sys.modules and isinstance(env, sys.modules[_OPENENV].Environment)
+
+
+def app_for(env: Any, factory: Callable[[], Any]) -> Any:
+    """The app that the author of an `Environment` would have made for it."""
+    openenv = sys.modules[_OPENENV]
+    tools = getattr(openenv, "MCPEnvironment", ())
+    if isinstance(env, tools):
+        action, observation = openenv.CallToolAction, openenv.CallToolObservation
+    else:
+        action = _model_of(env, openenv.Action, _action_hint(env.step))
+        observation = _model_of(env, openenv.Observation, _hints(env.step).get("return"))
+    if action is None:
+        raise UsageError(
+            f"nothing says what action {type(env).__name__}.step takes; annotate it, as in "
+            "step(self, action: MyAction), or host the env's app"
+        )
+    named: Any = partial(factory)
+    named.__name__ = type(env).__name__
+    return openenv.create_fastapi_app(named, action, observation or openenv.Observation)
+
+
+def as_plain(value: Any) -> Any:
+    """For what JSON cannot hold as it is, such as NumPy's values."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+def _model_of(env: Any, base: type, hint: Any) -> Any:
+    """The subclass of `base` that is annotated, or else is the only one that the env names."""
+    generic = [each for parent in getattr(env, "__orig_bases__", ()) for each in get_args(parent)]
+    for near in [hint], generic, vars(sys.modules[type(env).__module__]).values():
+        found = {e for e in near if inspect.isclass(e) and base in getattr(e, "__mro__", ())[1:]}
+        if len(found) == 1:
+            return found.pop()
+    return None
+
+
+def _action_hint(step: Any) -> Any:
+    return _hints(step).get(next(iter(inspect.signature(step).parameters), ""), Any)
+
+
+def _hints(function: Any) -> dict[str, Any]:
+    with suppress(NameError, TypeError):  # it names what is imported only for a type checker
+        return get_type_hints(function)
+    return {}

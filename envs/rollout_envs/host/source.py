@@ -1,0 +1,126 @@
+"""What was imported, and how a worker makes an env or answers an HTTP request from it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from rollout_transports.errors import UsageError
+from rollout_transports.messages import Response, encode
+from rollout_transports.wire.openapi import Api
+from rollout_transports.wire.routes import Request, Routes
+
+from .asgi import RunningApp
+from .event_loop import LazyLoop
+from .instance import Instance
+from .objects import OpenEnv, PlainEnv, app_for, is_openenv
+from .settings import HostSettings
+from .shim import inside
+
+
+class Source:
+    """Raises `UsageError` if what was `loaded` is no env."""
+
+    def __init__(self, loaded: Any, settings: HostSettings) -> None:
+        self._loaded, self._settings = loaded, settings
+        self._routes: Routes | None = None
+        if _is_app(loaded):
+            self._learn(loaded)
+        elif not (_is_env(loaded) or (callable(loaded) and not inspect.isclass(loaded))):
+            raise _no_env(settings, loaded)
+
+    def build(self, loop: LazyLoop, show: Callable[[Exception], None]) -> Instance:
+        """`show` is for errors that an app would have logged."""
+        made, wire = self._make(loop), self._settings.wire
+        if _is_app(made):
+            app, env = made, None
+        elif is_openenv(made):
+            app, env = app_for(made, self._loaded if callable(self._loaded) else lambda: made), made
+        else:
+            return PlainEnv(made, wire, loop)
+        routes = self._learn(app) if env is None else None
+        if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
+            running = cache(lambda: RunningApp(app, loop))
+            if env is None and _has_start_up(app):
+                running()
+            return OpenEnv(parts.factory() if env is None else env, parts, running, wire, loop)
+        from .by_hand import OverHttp, OverSocket  # they load aiohttp
+
+        if routes is None:
+            return OverSocket(app, wire, loop)
+        return OverHttp(app, wire, loop, show)
+
+    def answer(self, request: Request, loop: LazyLoop) -> Response:
+        """A request that concerns no session, such as for the schema or the tasks."""
+        made = self._make(loop)
+        if _is_app(made) or is_openenv(made):
+            app = made if _is_app(made) else app_for(made, lambda: made)
+            return loop.run(RunningApp(app, loop).fetch(request))
+        env = PlainEnv(made, self._settings.wire, loop)
+        status, body = (200, env.schema()) if request.path == "/schema" else (404, {})
+        env.close()
+        return Response(status, encode(body), {}, {})
+
+    def plays_at(self, path: str) -> bool:
+        """Whether it is a route of an episode, which a new process could only answer wrongly."""
+        own = (self._routes.reset, self._routes.step) if self._routes else ()
+        return path.rstrip("/") in ("/reset", "/step", *(each.path for each in own))
+
+    def _make(self, loop: LazyLoop) -> Any:
+        made = self._loaded
+        if inspect.isclass(made) or not (_is_app(made) or _is_env(made)):
+            made = loop.run(made()) if inspect.iscoroutinefunction(made) else made()
+        if not (_is_app(made) or _is_env(made)):
+            raise _no_env(self._settings, made)
+        return made
+
+    def _learn(self, app: Any) -> Routes | None:
+        """Its HTTP routes, or `None` if it is played over its socket alone."""
+        if self._routes is None and (self._settings.transport == "http" or not inside(app)):
+            document = None
+            with suppress(Exception):  # it is not FastAPI's, or has a model with no schema
+                document = app.openapi()
+            api, wire = Api(document), self._settings.wire
+            paths = [getattr(each, "path", None) for each in getattr(app, "routes", ())]
+            if api.find("step", "POST") or wire.step_route or "/step" in paths or not paths:
+                self._routes = Routes(wire, api)
+            elif "/ws" not in paths:
+                raise UsageError(
+                    f"{self._settings.spec} has no /step and no /ws; name its routes with --wire "
+                    "step_route=/PATH and reset_route=/PATH"
+                )
+            if not inside(app):
+                from . import by_hand  # noqa: F401  # once, and not in each worker
+        return self._routes
+
+    def _prefers_socket(self, routes: Routes) -> bool:
+        return routes.is_stock or self._settings.transport == "ws"
+
+
+def _is_env(loaded: Any) -> bool:
+    return all(callable(getattr(loaded, name, None)) for name in ("reset", "step"))
+
+
+def _is_app(loaded: Any) -> bool:
+    if inspect.isclass(loaded) or not callable(loaded) or _is_env(loaded):
+        return False
+    with suppress(ValueError):
+        return {"receive", "send"} <= inspect.signature(loaded).parameters.keys()
+    return False
+
+
+def _has_start_up(app: Any) -> bool:
+    """Whether it has handlers besides openenv's own, which a sync env is spared a loop for."""
+    router = app.router
+    handlers = [*router.on_startup, *router.on_shutdown, router.lifespan_context]
+    packages = {getattr(each, "__module__", "").partition(".")[0] for each in handlers}
+    return not packages <= {"openenv", "fastapi", "starlette"} or inspect.isfunction(handlers[-1])
+
+
+def _no_env(settings: HostSettings, loaded: Any) -> UsageError:
+    what = loaded.__name__ if inspect.isclass(loaded) else f"a {type(loaded).__name__}"
+    return UsageError(
+        f"{settings.spec} gives {what}, which has no reset and step; name an env's class, a "
+        "function that makes one, or its app"
+    )

@@ -1,0 +1,27 @@
+"""What our client and our host add to the standard protocol. docs/hosting.md describes it."""
+
+# Headers of the handshake.
+HOST = "rollout-host"
+"""From the host: the most sessions that it holds."""
+KEEP = "rollout-keep"
+"""From the client, to have the session outlive its socket. The host answers for how long."""
+SESSION = "rollout-session"
+"""From the host, a kept session's name. From the client, the session that it wants back."""
+REPLIES = "rollout-replies"
+"""With that, how many replies it has had, so that the host knows a resent request."""
+STEP_TIMEOUT = "rollout-step-timeout"
+GONE = 410
+
+# Keys of a reply, beside `type` and `data`.
+CAUTIONS = "cautions"
+"""First in the frame, so that a client finds it without parsing the frame again."""
+READ = "read"
+"""The host has found the reward and done, so the observation is not to be searched for them."""
+
+# Codes of error frames.
+CRASHED = "CRASHED"
+STEP_KILLED = "STEP_KILLED"
+BAD_REPLY = "BAD_REPLY"
+WRONG_WIRE = "WRONG_WIRE"
+FORK_FULL = "FORK_FULL"
+FORK_REFUSED = "FORK_REFUSED"
