@@ -146,10 +146,14 @@ def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
 
 def redact(endpoint: Endpoint, text: str) -> str:
     """Blank out our secrets in a server's words, since error pages often echo the request."""
+    return blank_out(text, secrets_of(endpoint))
+
+
+def secrets_of(endpoint: Endpoint) -> set[str]:
     query = endpoint._address.query if endpoint._address else ""
     values = (value for _, value in parse_qsl(query))
     as_sent = (pair.partition("=")[2] for pair in query.split("&"))
-    return blank_out(text, {*endpoint._secrets, query, *values, *as_sent})
+    return {*endpoint._secrets, query, *values, *as_sent}
 
 
 def redact_json(endpoint: Endpoint, value: Any) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
+from typing import IO
 
 from pydantic import SecretStr
 
@@ -51,7 +52,7 @@ class Launcher(ABC):
                 raise UsageError("a variable has a bad name or value; use a name like MAX_ENVS")
 
     @abstractmethod
-    def _start(self, port: int) -> ProcessGroup:
+    def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         """Start one server that will answer on this loopback port."""
 
     def __repr__(self) -> str:
@@ -97,7 +98,7 @@ class Docker(Launcher):
         self._secrets |= _secret_arguments(self._run_args)
         self._advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
 
-    def _start(self, port: int) -> ProcessGroup:
+    def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         if (docker := shutil.which("docker")) is None:
             raise UsageError(
                 "there is no docker program on the PATH; install it, or start the server "
@@ -112,6 +113,7 @@ class Docker(Launcher):
         return ProcessGroup(
             [*argv, *self._run_args, self._image],
             env=self._env,
+            output=output,
             cleanup=[docker, "rm", "--force", name],
         )
 
@@ -152,11 +154,11 @@ class Command(Launcher):
         digest = hashlib.sha256(os.fsencode("\0".join(argv[1:]))).hexdigest()[:6]
         self.url = f"command:{os.path.basename(argv[0])}-{digest}"
 
-    def _start(self, port: int) -> ProcessGroup:
+    def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         argv = [re.sub(r"\{port\}|\$PORT\b|\$\{PORT\}", str(port), word) for word in self._argv]
         env = {"PYTHONUNBUFFERED": "1", **self._env, "PORT": str(port)}
         try:
-            return ProcessGroup(argv, env=env, cwd=self._cwd)
+            return ProcessGroup(argv, env=env, output=output, cwd=self._cwd)
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             raise UsageError(
                 f"cannot run it ({error.strerror}: {error.filename}); check the program and folder",
@@ -172,11 +174,13 @@ class Launch:
     replicas: int
     endpoint: Endpoint
     """Each replica is this one at another address."""
-    start: Callable[[int], ProcessGroup]
+    start: Callable[[int, IO[bytes]], ProcessGroup]
     grace: float
     advice: str
     env: Mapping[str, str]
     secrets: set[str]
+    echoes: bool = False
+    """Whether what its servers write goes to our stderr as it comes."""
 
 
 def launch_of(it: Launcher) -> Launch:

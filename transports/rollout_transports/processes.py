@@ -1,16 +1,15 @@
-"""A process group of ours, with its output, that does not outlive this process."""
+"""A process group of ours that does not outlive this process."""
 
 import contextlib
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from typing import IO
 
 import anyio
 
-_TAIL_BYTES = 16 * 1024
 _POLL = 0.02
 
 
@@ -25,18 +24,17 @@ class ProcessGroup:
         argv: Sequence[str],
         *,
         env: Mapping[str, str],
+        output: IO[bytes],
         cwd: str | PathLike[str] | None = None,
         cleanup: Sequence[str] = (),
     ) -> None:
         with contextlib.ExitStack() as undo:
-            # A file, since a full pipe would stall the server whenever our loop is busy.
-            self._output = undo.enter_context(tempfile.TemporaryFile())
             self._process = subprocess.Popen(
                 argv,
                 env={**os.environ, **env},
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
-                stdout=self._output,
+                stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C is for us: sessions close before their server
             )
@@ -56,13 +54,6 @@ class ProcessGroup:
     def exit_code(self) -> int | None:
         return self._process.poll()
 
-    def output(self) -> str:
-        """The end of what it has written."""
-        file = self._output.fileno()
-        start = max(0, os.fstat(file).st_size - _TAIL_BYTES)
-        tail = os.pread(file, _TAIL_BYTES, start)  # a seek would move the writer too
-        return (tail.partition(b"\n")[2] or tail if start else tail).decode(errors="replace")
-
     async def stop(self, *, grace: float, timeout: float) -> bool:
         """SIGTERM, then SIGKILL after `grace`, then the cleanup. Says whether that succeeded."""
         if grace:
@@ -77,7 +68,6 @@ class ProcessGroup:
         with anyio.move_on_after(timeout):
             while self.exit_code is None or self._keeper.poll() is None:
                 await anyio.sleep(_POLL)
-        self._output.close()
         return self._keeper.returncode == 0
 
     def _signal(self, number: int) -> bool:

@@ -5,22 +5,23 @@ import itertools
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import anyio
 
-from .auth import blank_out, is_secret
+from .auth import is_secret
 from .backoff import Backoff
-from .concurrency import side_by_side, uninterrupted
-from .endpoint import Endpoint, derive, redact
+from .concurrency import TaskOwner, side_by_side, uninterrupted
+from .endpoint import Endpoint, derive, secrets_of
 from .errors import ConnectFailed, RolloutError
 from .events import log
 from .http_client import HttpClient
 from .launchers import Launch
 from .link import LinkSettings
+from .output import TAIL_LINES, Output
 from .waiting import Wait
 
-_TAIL_LINES = 20
+_FOLLOW = 0.05
 _QUIET_START = 2
 _POLL = Backoff(0.05, 0.2)
 _STOP_TIMEOUT = 30
@@ -54,8 +55,14 @@ class _Replica:
         self._port = _free_port()
         self.endpoint = derive(launch.endpoint, url=f"http://127.0.0.1:{self._port}")
         self._was_healthy = False
+        inherited = {value for name, value in os.environ.items() if is_secret(name, value)}
+        secrets = launch.secrets | inherited | secrets_of(self.endpoint)
         try:
-            self._group = launch.start(self._port)
+            with ExitStack() as undo:
+                self._output = Output(secrets, echoes=launch.echoes)
+                undo.callback(self._output.close)
+                self._group = launch.start(self._port, self._output.file)
+                undo.pop_all()
         except OSError as error:
             raise ConnectFailed(
                 f"cannot start it ({error}); check the program and this machine's limits",
@@ -63,6 +70,8 @@ class _Replica:
                 endpoint=launch.url,
             ) from None
         _promised_ports.add(self._port)
+        self._tasks = TaskOwner()
+        self._tasks.spawn(self._follow())
 
     async def become_healthy(self, wait: Wait, connect_timeout: float) -> None:
         client = HttpClient(self.endpoint, LinkSettings(connect_timeout=connect_timeout))
@@ -75,6 +84,7 @@ class _Replica:
                     wait.report("no answer from /health yet", output=last)
                     await anyio.sleep(_POLL.pause(failures))
                 self._was_healthy = True
+                self._output.release()
                 return
         finally:
             await uninterrupted(client.aclose())
@@ -86,10 +96,12 @@ class _Replica:
     async def stop(self) -> None:
         events, code = log(endpoint=self._launch.url), self._group.exit_code
         if self._was_healthy and code is not None:
-            events.warning("server_had_exited", code=code, output=self._tail(_TAIL_LINES))
+            events.warning("server_had_exited", code=code, output=self._tail(TAIL_LINES))
         cleaned = await self._group.stop(grace=self._launch.grace, timeout=_STOP_TIMEOUT)
         if self._was_healthy and code is None and not cleaned:
             events.warning("cleanup_failed", advice="see docker ps --filter label=openenv-rollout")
+        await self._tasks.aclose()
+        self._output.close()
         _promised_ports.discard(self._port)
 
     async def _is_healthy(self, client: HttpClient) -> bool:
@@ -110,15 +122,18 @@ class _Replica:
         return healthy
 
     def _failed(self, what: str) -> ConnectFailed:
-        tail = self._tail(_TAIL_LINES)
+        tail = self._tail(TAIL_LINES)
         output = f"The end of its output:\n{tail}" if tail else "It wrote nothing."
         return ConnectFailed(f"{what}. {output}", permanent=True, endpoint=self._launch.url)
 
+    async def _follow(self) -> None:
+        while True:
+            self._output.collect()
+            await anyio.sleep(_FOLLOW)
+
     def _tail(self, lines: int) -> str:
-        inherited = {value for name, value in os.environ.items() if is_secret(name, value)}
-        text = blank_out(self._group.output(), self._launch.secrets | inherited)
-        kept = redact(self.endpoint, text).strip().splitlines()[-lines:]
-        return "\n".join(line[:500] for line in kept)
+        self._output.collect()
+        return self._output.tail(lines)
 
 
 async def _has_env_routes(client: HttpClient) -> bool:
