@@ -44,6 +44,7 @@ if typing.TYPE_CHECKING:
     from .loadtest.load_result import LoadResult
     from .loadtest.results import Latency, LevelResult
     from .pool.context import PoolStats
+    from .pool.local import Local
     from .pool.pool import Pool
     from .pool.session import Session
     from .pool.settings import RetryPolicy, Timeouts
@@ -62,6 +63,7 @@ _HOMES = {
         "ProtocolError RolloutError StepTimeout TooManyFailures UsageError"
     ),
     "rollout_transports.launchers": "Command Docker",
+    "rollout.pool.local": "Local",
     "rollout_transports.messages": "StepResult",
     "rollout_transports.wire.shape": "Wire",
     ".agents.judge": "Judge",
@@ -115,6 +117,7 @@ __all__ = [
     "Latency",
     "LevelResult",
     "LoadResult",
+    "Local",
     "ModelPolicy",
     "Pool",
     "PoolStats",

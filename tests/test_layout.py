@@ -35,7 +35,12 @@ LAYERS = [
     {"testing"},
 ]
 # The modules that may use another library's private names, each under a test of its own.
-SHIMS = {"rollout_transports.speedups", "rollout.cluster.ray_shim", "rollout.trainers.trl.shim"}
+SHIMS = {
+    "rollout_envs.host.shim",
+    "rollout_transports.speedups",
+    "rollout.cluster.ray_shim",
+    "rollout.trainers.trl.shim",
+}
 
 
 def modules():

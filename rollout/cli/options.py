@@ -72,6 +72,7 @@ _OPTIONS = [
     click.option(
         "--command", metavar="'CMD {port}'", help="Start this local server, in place of ENV."
     ),
+    click.option("--import-each", is_flag=True, help="Import a local env in every process."),
     click.option("--replicas", type=COUNT, metavar="N", help="Servers or containers to start."),
     click.option(
         "--env-var", metavar="NAME[=VALUE]", multiple=True, help="A variable for what is started."

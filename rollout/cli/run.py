@@ -74,6 +74,7 @@ _OF_POLICY = {
 @click.option("--first-seed", type=int, metavar="N", help="Count the seeds from here.")
 @click.option("--reset", metavar="JSON", help="Reset arguments to add to every task.")
 @click.option("--samples", type=COUNT, default=1, metavar="K", help="Episodes of each task.")
+@click.option("--same-start", is_flag=True, help="Make a task's samples forks of one reset.")
 @click.option(
     "--concurrency",
     type=COUNT,

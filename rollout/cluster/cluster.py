@@ -75,7 +75,7 @@ class _RayBackend(Backend):
         self.measure = partial(loads.measure, actors)
 
     def require_reachable(self, env: EnvSettings, *, own_copies: bool = True) -> None:
-        if own_copies and all(target.in_process for target in env.targets):
+        if own_copies and env.own_copies:
             return
         started_here = next((target for target in env.targets if target.started_here), None)
         if started_here and not self._actors.on_one_machine:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rollout_transports.errors import PoolTimeout, UsageError
+from rollout_transports.errors import EpisodeLost, PoolTimeout, UsageError
 from rollout_transports.open_files import reserving
 
 from ..episodes.backend import Backend
@@ -19,6 +19,7 @@ from ..pool.context import Counters, PoolStats
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool, context_of, endpoints_to_share, pool_for, require_open
 from ..pool.targets import parse_targets
+from ..pool.twins import Twins
 from ..runs.driver import sockets_for
 from ..runs.format import Row
 from ..runs.rows import to_episode, to_row
@@ -36,19 +37,18 @@ async def spread_runners(
     """`pool` is the pattern for the actors' pools, and its stats count their work."""
     require_open(pool)
     context = context_of(pool)
-    env, endpoints = context.settings, await endpoints_to_share(pool)
-    if all(target.in_process for target in env.targets):  # each actor serves its own
-        endpoints = [target.endpoint for target in env.targets]
+    env = context.settings
+    targets = env.targets if env.own_copies else parse_targets(await endpoints_to_share(pool))
     most = shares.most_parts(actors.count, (each.policy for each in players))
-    dealt = shares.deal(env.size, endpoints, most)
+    dealt = shares.deal(env.size, targets, most)
     timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
-    shared = len(dealt) > 1 and not all(target.in_process for target in env.targets)
+    shared = len(dealt) > 1 and not env.own_copies
     recipes = [
         partial(
             _open,
             replace(
                 env,
-                targets=parse_targets(share.endpoints),
+                targets=tuple(share.targets),
                 size=share.size,
                 timeouts=timeouts,
                 shared=shared,
@@ -86,15 +86,19 @@ class _Dispatcher:
         self._counted: dict[tuple[Service, int], dict[str, int]] = {}
         self._free: asyncio.Queue[Service] = asyncio.Queue()
         self._played = 0
+        self._homes: dict[Twins, tuple[Service, int, int]] = {}
         self._latest = services[0]
         for turn in range(max(sizes)):
             for service, size in zip(services, sizes, strict=True):
                 if turn < size:
                     self._free.put_nowait(service)
 
-    async def play(self, *arguments: Any) -> Any:
+    async def play(self, player: int, job: Job) -> Any:
+        arguments = player, job
         service = slot = await self._free.get()
         try:
+            if job.twins is not None:
+                return await self._play_twin(service, player, job, job.twins)
             while True:
                 played = self._played
                 try:
@@ -106,10 +110,28 @@ class _Dispatcher:
         finally:
             self._free.put_nowait(slot)
 
-    async def _play_on(self, service: Service, arguments: tuple[Any, ...]) -> Any:
+    async def _play_twin(self, free: Service, player: int, job: Job, twins: Twins) -> Any:
+        """A start is in one actor's pool, and is lost if that actor dies."""
+        await free.ready()
+        service, life, left = self._homes.pop(twins, (free, free.life, twins.count))
+        if left > 1:
+            self._homes[twins] = service, life, left - 1
+        if (result := await self._play_on(service, (player, job), life)) is not None:
+            return result
+        lost = EpisodeLost("the actor that held its group's start died", restartable=False)
+        episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
+        episode.outcome, episode.error = "lost", lost
+        return episode, None, None
+
+    async def _play_on(
+        self, service: Service, arguments: tuple[Any, ...], only_in: int | None = None
+    ) -> Any:
+        """`None` if the actor's life is no longer the one that it may `only_in` be played."""
         for _ in range(TRIES):
             await service.ready()
             life = service.life
+            if only_in not in (None, life):
+                return None
             try:
                 result, stats = await service.call("play", *arguments)
             except ActorDied:

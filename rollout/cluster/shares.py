@@ -1,40 +1,37 @@
 """Cuts sessions, ceilings and a model's limit into shares that add up to the whole."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollout_transports.endpoint import Endpoint
-
 from ..agents.policy import for_another_process, options_of
+from ..pool.targets import Target
 
 
 @dataclass(frozen=True)
 class Share:
     size: int
-    endpoints: list[Endpoint]
+    targets: list[Target]
 
 
 def portion(total: int, part: int, parts: int) -> int:
     return len(range(part, total, parts))
 
 
-def deal(size: int, endpoints: Sequence[Endpoint], most: int) -> list[Share]:
+def deal(size: int, targets: Sequence[Target], most: int) -> list[Share]:
     """At most `most` shares, none of them empty."""
-    if all(each.max_sessions for each in endpoints):
-        size = min(size, sum(each.max_sessions or 0 for each in endpoints))
+    if all(each.max_sessions for each in targets):
+        size = min(size, sum(each.max_sessions or 0 for each in targets))
     parts = min(size, most)
     shares = [Share(portion(size, part, parts), []) for part in range(parts)]
     dealt = 0  # each ceiling is dealt on from where the last ended, so that the totals are even
-    for endpoint in endpoints:
+    for target in targets:
         for part, share in enumerate(shares):
-            own = copy.copy(endpoint)
-            if endpoint.max_sessions:
-                own.max_sessions = portion(endpoint.max_sessions, (part - dealt) % parts, parts)
-            if own.max_sessions != 0:
-                share.endpoints.append(own)
-        dealt += endpoint.max_sessions or 0
+            if not target.max_sessions:
+                share.targets.append(target)
+            elif own := portion(target.max_sessions, (part - dealt) % parts, parts):
+                share.targets.append(target.limited_to(own))
+        dealt += target.max_sessions or 0
     return shares
 
 

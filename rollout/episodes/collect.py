@@ -33,6 +33,7 @@ async def collect(
     metrics: Mapping[str, Score] | None = None,
     missing_reward: float | None = None,
     meta: Iterable[str] = (),
+    same_start: bool = False,
     ray: Cluster | None = None,
 ) -> AsyncIterator[AsyncIterator[Group]]:
     """Play each task, as many episodes at once as the pool has sessions. Use `async with`.
@@ -54,6 +55,7 @@ async def collect(
         metrics: More scores of those kinds, by name, for `episode.metrics`.
         missing_reward: The score of an episode that finished and was paid nothing.
         meta: The keys of a task that go to `episode.meta`, and not to the reset.
+        same_start: Make a group's episodes forks of one reset, as `Session.fork` does.
         ray: A `RayCluster`, whose actors then share out the pool's size.
 
     Yields:
@@ -74,6 +76,7 @@ async def collect(
         policy_timeout=policy_timeout,
         meta=meta_names(meta),
         reads=scoring.reads,
+        same_start=same_start,
     )
     player, budget = Player(policy, rules), FailureBudget(max_failure_rate, training=group_size > 1)
     async with (
@@ -160,4 +163,4 @@ class _Groups:
     ) -> Iterator[Job]:
         for index, given, shared in drawn_tasks(tasks, group_size):
             self._given[index] = given
-            yield from (rules.job(shared, index, sample) for sample in range(group_size))
+            yield from rules.jobs(shared, index, range(group_size))

@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from rollout_transports.messages import StepResult
 
+from ..pool.twins import Twins
+
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
 
 
@@ -109,6 +111,8 @@ class Job:
     task_index: int = 0
     sample: int = 0
     meta: Mapping[str, Any] = field(default_factory=dict)
+    twins: Twins | None = None
+    """The jobs that it is to start alike with, as forks of one reset."""
 
 
 Observer: TypeAlias = Callable[[Job, Episode], None]

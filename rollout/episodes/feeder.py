@@ -67,6 +67,7 @@ class Feeder:
         metrics: Mapping[str, Score] | None = None,
         missing_reward: float | None = None,
         meta: Iterable[str] = (),
+        same_start: bool = False,
     ) -> None:
         check_grouping(tasks, group_size, drop_uniform)
         for name, count in {"max_staleness": max_staleness, "oversample": oversample}.items():
@@ -84,6 +85,7 @@ class Feeder:
             penalty=penalty,
             meta=meta_names(meta),
             reads=self._scoring.reads,
+            same_start=same_start,
         )
         self._budget = FailureBudget(max_failure_rate, training=True)
         self._warner = Warner(pool.adapter.volatile, grouped=group_size > 1)
@@ -223,10 +225,7 @@ class Feeder:
                 return
             second_tries -= order.put_back
             order.version = self.version
-            jobs = (
-                self._rules.job(order.shared, order.index, sample)
-                for sample in range(self._group_size)
-            )
+            jobs = self._rules.jobs(order.shared, order.index, range(self._group_size))
             order.playing = [self._scheduler.start(job, partial(self._add, order)) for job in jobs]
             self._orders.append(order)
 

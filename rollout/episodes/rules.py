@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from rollout_transports.errors import (
 )
 
 from ..pool.arguments import require_counts
+from ..pool.twins import Twins
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
 
@@ -40,6 +41,7 @@ class Rules:
     restarts: int = RESTARTS
     penalty: float | None = None
     policy_timeout: float | None = None
+    same_start: bool = False
     unfinished_reward: float | None = None
     """Added to a truncated episode. Left unscored, giving up would never be trained away."""
     meta: tuple[str, ...] = ()
@@ -56,11 +58,20 @@ class Rules:
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise UsageError(f"policy_timeout is {seconds!r}; use seconds, more than 0")
 
-    def job(self, task: Mapping[str, Any], task_index: int, sample: int) -> Job:
+    def job(
+        self, task: Mapping[str, Any], task_index: int, sample: int, twins: Twins | None = None
+    ) -> Job:
         if not self.meta:
-            return Job(task, task_index, sample)
+            return Job(task, task_index, sample, twins=twins)
         sent = {key: value for key, value in task.items() if key not in self.meta}
-        return Job(sent, task_index, sample, {key: task[key] for key in self.meta if key in task})
+        meta = {key: task[key] for key in self.meta if key in task}
+        return Job(sent, task_index, sample, meta, twins)
+
+    def jobs(
+        self, task: Mapping[str, Any], task_index: int, samples: Sequence[int]
+    ) -> Iterator[Job]:
+        twins = Twins(len(samples)) if self.same_start and len(samples) > 1 else None
+        return (self.job(task, task_index, sample, twins) for sample in samples)
 
     def charge(self, episode: Episode) -> None:
         """Set what the way that it ended costs. `Scoring` then scores one that finished."""

@@ -1,6 +1,7 @@
 """A runner plays a job and returns its episode. This one does it in a pool, in this process."""
 
-from collections.abc import Container, Mapping
+from collections.abc import AsyncIterator, Container, Mapping
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,11 +14,13 @@ from rollout_transports.errors import (
     StepTimeout,
     marks_of,
 )
+from rollout_transports.messages import StepResult
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
 from ..pool.context import PoolContext
-from ..pool.pool import Pool, context_of
-from ..pool.session import Session, cautions_of, fetch_from, is_reused, judge
+from ..pool.pool import Pool, context_of, starts_of
+from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge
+from ..pool.twins import Member
 from .episode import Episode, Job, Policy
 from .group import copy_task
 from .loop import EpisodeLoop
@@ -45,6 +48,19 @@ class Player:
         require_policy(self.policy)
 
 
+class _Twin:
+    """A session whose reset is a fork of its group's."""
+
+    def __init__(self, session: Session, member: Member) -> None:
+        self._session, self._member = session, member
+
+    async def reset(self, /, **arguments: Any) -> StepResult:
+        return await self._member.begin(channel_of(self._session), arguments)
+
+    async def step(self, action: Any) -> StepResult:
+        return await self._session.step(action)
+
+
 class PoolRunner:
     """One lease for each episode, and a restart from the reset if it is lost."""
 
@@ -58,6 +74,12 @@ class PoolRunner:
         self._moving = 0
 
     async def play(self, job: Job) -> Episode:
+        if job.twins is None:
+            return await self._play(job, None)
+        with starts_of(self._pool).member(job.twins) as member:
+            return await self._play(job, member)
+
+    async def _play(self, job: Job, member: Member | None) -> Episode:
         attempts = 1
         alone: Container[int] = ()
         while True:
@@ -65,7 +87,7 @@ class PoolRunner:
             episode.meta = copy_task(job.meta)
             ended = self._context.episodes_ended
             try:
-                await self._attempt(episode, alone)
+                await self._attempt(episode, alone, member)
             except PoolTimeout:
                 # An episode that waits for its own policy's episodes is going nowhere.
                 moving = (
@@ -79,21 +101,30 @@ class PoolRunner:
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
             hopeless = not getattr(episode.error, "restartable", True)
+            if member and member.begun:  # only a seed could give it the same start again
+                hopeless, member = hopeless or not self._context.settings.seeded, None
             if episode.outcome != "lost" or hopeless or attempts > self._restarts:
                 return episode
             attempts += 1
             if "suspect" in marks_of(episode.error):  # it could not be replayed, so try it this way
                 alone = range(2**62) if alone else {len(episode.steps) + 1}
 
-    async def _attempt(self, episode: Episode, alone: Container[int]) -> None:
-        async with self._pool.session() as session:
+    @asynccontextmanager
+    async def _place(self) -> AsyncIterator[Session]:
+        async with starts_of(self._pool).place() as channel:
+            yield Session(channel)
+
+    async def _attempt(
+        self, episode: Episode, alone: Container[int], member: Member | None
+    ) -> None:
+        async with self._place() if member else self._pool.session() as session:
             judge(session, alone)
             episode.reused_socket = is_reused(session)
             self._context.episodes_moving += 1
             self._moving += 1
             outside = _inside.set(self._context)
             try:
-                await self._loop.play(session, episode)
+                await self._loop.play(_Twin(session, member) if member else session, episode)
                 if cautions := cautions_of(session, self._context.settings):
                     episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
                 if self._reads and episode.outcome in FINISHED:

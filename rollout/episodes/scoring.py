@@ -139,7 +139,7 @@ class Scoring:
     def require_fit(self, pool: Pool) -> None:
         """A GET names no session, so it is about ours only if the server holds no other."""
         env = context_of(pool).settings
-        alone = env.size == 1 or all(t.max_sessions == 1 for t in env.targets)
+        alone = env.hosted or env.size == 1 or all(t.max_sessions == 1 for t in env.targets)
         if self.reads_a_url and not alone:
             raise UsageError(
                 "a score that is read from a URL could be another session's; give the pool size=1, "

@@ -6,7 +6,7 @@
 import asyncio
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_envs.payloads import encode_action, encode_reset, is_about, read_reply, unfit_reply
 from rollout_transports.errors import (
@@ -19,8 +19,9 @@ from rollout_transports.errors import (
     mark,
 )
 from rollout_transports.events import log
+from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Answer
-from rollout_transports.messages import Kind, StepResult
+from rollout_transports.messages import Kind, StepResult, encode
 
 from .context import PoolContext
 from .journal import Journal
@@ -31,8 +32,14 @@ _PENDING = object()
 # A server's session_timeout closes an idle env, unseen, and keeps its socket. It looks every 5 s.
 _LONG_GAP = 5
 _UNSTARTED = "no episode is running; reset first"
+_BUSY = "the session is busy with another call; await that one first"
 _DONE = "the episode is done; reset to start another"
 _RELEASED = "the session was given back to the pool; use it only inside its with block"
+
+
+class Point(NamedTuple):
+    journal: Journal
+    refusal: str | None
 
 
 class Channel:
@@ -55,9 +62,10 @@ class Channel:
         self.lease = lease
         self.number = number
         self._context = context
-        assert lease.slot is not None
-        link, volatile = lease.slot.link, context.settings.adapter.volatile
-        self._journal = Journal(link.dialect, {*volatile, *link.ids} if link.ids else volatile)
+        ids, volatile = lease.slot.link.ids if lease.slot else (), context.settings.adapter.volatile
+        self._journal = Journal(
+            context.settings.links.dialect, {*volatile, *ids} if ids else volatile
+        )
         self._refusal: str | None = _UNSTARTED  # why a step would be refused now
         self._kind: Kind = "state"
         self._body = b""
@@ -69,7 +77,7 @@ class Channel:
     def start(self, kind: Kind, argument: Any, notify: Callable[[], None]) -> None:
         """Send a request, or raise `UsageError` having sent and changed nothing."""
         if self._notify is not None:
-            raise self._misuse("the session is busy with another call; await that one first")
+            raise self._misuse(_BUSY)
         if self._refusal is not None and not self._allows(kind):
             raise self._misuse(self._refusal)
         self._body = self._encode(kind, argument)
@@ -102,11 +110,30 @@ class Channel:
         if self._interrupt():
             self._settle(self._misuse(_RELEASED))
         self._end(_RELEASED)
-        if self._was_idle or monotonic() - self._sent_at > _LONG_GAP:
+        was_idle = self._was_idle or monotonic() - self._sent_at > _LONG_GAP
+        if was_idle and not (self.lease.slot and isinstance(self.lease.slot.link, HostLink)):
             self.lease.drop()
         self.lease.release()
 
+    def point(self) -> Point:
+        """Where its episode stands, for forks to start from."""
+        if self._notify is not None:
+            raise self._misuse(_BUSY)
+        if self._refusal is not None and not self._allows("fork"):
+            raise self._misuse(self._refusal)
+        return Point(self._journal.copy(), self._refusal)
+
+    def start_from(self, point: Point) -> None:
+        """With no slot, its next request replays the episode to there."""
+        if self._refusal is _RELEASED:
+            raise self._misuse(_RELEASED)
+        self._journal, self._refusal = point.journal.copy(), point.refusal
+
     def _allows(self, kind: Kind) -> bool:
+        if kind in ("fork", "replay"):
+            return self._refusal is _DONE
+        if kind == "get":
+            kind = "state"
         if kind == "state":  # after a loss it would describe some other env instance
             return self._refusal in (_UNSTARTED, _DONE)
         return kind == "reset" and self._refusal is not _RELEASED
@@ -116,7 +143,7 @@ class Channel:
         try:
             if kind == "step":
                 return encode_action(adapter, argument)
-            return b"{}" if kind == "state" else encode_reset(adapter, argument)
+            return encode_reset(adapter, argument) if kind == "reset" else encode(argument or {})
         except UsageError as error:
             error.endpoint = self.lease.url
             raise
@@ -144,7 +171,7 @@ class Channel:
         context = self._context
         if type(outcome) is not StepResult:
             if isinstance(outcome, dict):
-                return context.settings.adapter.state(outcome)
+                return context.settings.adapter.state(outcome) if self._kind == "state" else outcome
             assert isinstance(outcome, RolloutError)
             return self._reject(outcome)
         self._journal.record(self._body, outcome, raw)

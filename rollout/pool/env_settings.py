@@ -7,22 +7,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapter import Adapter, says_whether_to_replay
 from rollout_envs.registry import AdapterLike, dialect_for, find_adapter
 from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.connector import Connector
-from rollout_transports.dialects import has_standard_frames
+from rollout_transports.dialects import Dialect, has_standard_frames
 from rollout_transports.endpoint import Endpoint, address_of, derive
 from rollout_transports.errors import UsageError
+from rollout_transports.host_connector import HostConnector
 from rollout_transports.http_connector import HttpConnector
 from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
 from rollout_transports.wire.shape import Wire, WireLike, as_wire
 
 from .arguments import require_counts
-from .settings import RetryPolicy, Timeouts
-from .targets import Target, Targets, parse_targets
+from .settings import RetryPolicy, Timeouts, backoff_of
+from .targets import Hosted, Target, Targets, parse_targets
 
 Resume: TypeAlias = Literal["attach", "replay", "off"]
 Transport: TypeAlias = Literal["ws", "http"]
@@ -73,9 +74,12 @@ class EnvSettings:
     ) -> Self:
         """From the values as users give them."""
         targets = parse_targets(endpoints)
+        adapter = find_adapter(targets[0].adapter if adapter is None else adapter)
+        if any(isinstance(each, Hosted) for each in targets):
+            targets = _shaped(targets, adapter, others.pop("transport", "ws"), as_wire(wire))
         return cls(
             targets=targets,
-            adapter=find_adapter(targets[0].adapter if adapter is None else adapter),
+            adapter=adapter,
             retry=retry or RetryPolicy(),
             timeouts=timeouts or Timeouts(),
             wire=as_wire(wire),
@@ -88,7 +92,8 @@ class EnvSettings:
         )
         if self.resume not in (None, "attach", "replay", "off"):
             raise UsageError(f"resume is {self.resume!r}; use 'attach', 'replay' or 'off'")
-        timeouts, dialect = self.timeouts, dialect_for(self.adapter, self.transport, self.wire)
+        timeouts = self.timeouts
+        dialect = Dialect() if self.hosted else dialect_for(self.adapter, self.transport, self.wire)
         usual = None if "step" in timeouts.model_fields_set else self.adapter.step_timeout
         links = LinkSettings(
             transport=self.transport,
@@ -106,6 +111,19 @@ class EnvSettings:
     @property
     def label(self) -> str:
         return ", ".join(target.label for target in self.targets)
+
+    @property
+    def hosted(self) -> bool:
+        return all(isinstance(each, Hosted) for each in self.targets)
+
+    @property
+    def own_copies(self) -> bool:
+        return all(each.own_copy for each in self.targets)
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the user says that a replay brings back the env's hidden state too."""
+        return self.resume == "replay" or (self.replay and says_whether_to_replay(self.adapter))
 
     @property
     def is_standard(self) -> bool:
@@ -148,6 +166,29 @@ class EnvSettings:
         if self.adapter.modal_auth and address_of(endpoint).keeps_secrets:
             return derive(endpoint, headers=modal_headers())
         return endpoint
+
+
+def _shaped(
+    targets: Sequence[Target], adapter: Adapter, transport: str, wire: Wire
+) -> tuple[Target, ...]:
+    """The transport and the wire are for the host, which is what talks to the env."""
+    hosted = [each for each in targets if isinstance(each, Hosted)]
+    if len(hosted) < len(targets):
+        raise UsageError("a local env cannot be a replica beside a server; give one or the other")
+    dialect_for(adapter, "http" if transport == "ws" else transport, wire)  # for its errors
+    if adapter.dialect != "standard":
+        raise UsageError(
+            "the host cannot use an adapter's own dialect; start the env's server with --command"
+        )
+    wire = as_wire(adapter.wire if isinstance(adapter.wire, Wire) else None, wire)
+    return tuple(each.shaped(transport, wire) for each in hosted)
+
+
+def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:
+    """Only a pool asks a host to keep its sessions, and only if no `resume` was chosen."""
+    if not env.is_standard or env.links.attach:
+        return connector_for(endpoint, env.links)
+    return HostConnector(endpoint, env.links, None if env.resume else backoff_of(env.retry))
 
 
 def connector_for(endpoint: Endpoint, links: LinkSettings) -> Connector:

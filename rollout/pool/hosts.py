@@ -10,6 +10,7 @@ from time import monotonic
 from rollout_transports.backoff import Backoff
 from rollout_transports.connector import Connector
 from rollout_transports.errors import RolloutError
+from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
 
 from .isolation import Isolation
@@ -26,6 +27,7 @@ class Slot:
     link: Link
     used: bool = False
     """Whether an earlier lease had it, and so its env."""
+    is_clone: bool = False
 
 
 class Host:
@@ -49,7 +51,7 @@ class Host:
         self.given_up = False
 
         self.capacity: int | None = None
-        """From its last refusal. Only a hint: it is per process, and shared with other clients."""
+        """As it last said. Only a hint: it is per process, and shared with other clients."""
         self.refused_since: float | None = None
         self._refusals = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -90,7 +92,9 @@ class Host:
     def note_alive(self) -> None:
         self.answered, self.trouble, self.given_up = True, None, False
 
-    def note_admitted(self) -> None:
+    def note_admitted(self, link: Link) -> None:
+        if isinstance(link, HostLink):
+            self.capacity = self.capacity or link.capacity
         self.held += 1
         self.refused_since, self._refusals = None, 0
 

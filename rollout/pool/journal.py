@@ -18,9 +18,11 @@ _WIDEST_OBJECT = 64
 class Journal:
     """Each request as it was sent, and for each reply a digest per field."""
 
-    __slots__ = ("_dialect", "_replies", "_requests", "_volatile")
+    __slots__ = ("_dialect", "_replies", "_requests", "_volatile", "is_twin")
 
     def __init__(self, dialect: Dialect, volatile: Collection[str]) -> None:
+        self.is_twin = False
+        """Whether the episode must go on from the very state that it shares with others."""
         self._dialect = dialect
         self._volatile = volatile
         self._requests: list[bytes] = []
@@ -39,7 +41,14 @@ class Journal:
             raw if 0 < len(raw) <= _SMALL_REPLY else digests(reply, self._volatile)
         )
 
+    def copy(self) -> "Journal":
+        copied = Journal(self._dialect, self._volatile)
+        copied._requests, copied._replies = self._requests.copy(), self._replies.copy()
+        copied.is_twin = True
+        return copied
+
     def clear(self) -> None:
+        self.is_twin = False
         self._requests.clear()
         self._replies.clear()
 

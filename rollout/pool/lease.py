@@ -9,23 +9,27 @@ from .lease_queue import LeaseQueue
 
 
 class Lease:
-    __slots__ = ("_queue", "alone", "judged", "slot", "url")
+    __slots__ = ("_queue", "alone", "judged", "on_top", "slot", "url")
 
-    def __init__(self, queue: LeaseQueue, slot: Slot) -> None:
+    def __init__(self, queue: LeaseQueue, slot: Slot | None, *, on_top: bool = False) -> None:
         self._queue = queue
-        self.slot: Slot | None = slot
+        self.slot = slot
+        self.on_top = on_top
+        """Whether it only waits to be cloned, and so does not count against the pool's size."""
         self.judged = False
         """Whether the episode is to be scored, so that a failed step's cause must be found."""
         self.alone: Container[int] = ()
         """The numbers of the steps that are suspect from an earlier attempt."""
-        self.url = slot.host.url
+        self.url = (slot.host if slot else queue.supply.hosts[0]).url
         """The endpoint that was used last."""
 
     async def renew(self) -> Slot:
         """Trade the slot for another."""
         self.drop()
-        self.slot = slot = await self._queue.replacement()
-        self.url = slot.host.url
+        return self.take(await self._queue.replacement())
+
+    def take(self, slot: Slot) -> Slot:
+        self.slot, self.url = slot, slot.host.url
         return slot
 
     async def reattach(self) -> Link | None:
@@ -43,4 +47,5 @@ class Lease:
 
     def release(self) -> None:
         slot, self.slot = self.slot, None
-        self._queue.release(slot)
+        self._queue.parents.pop(self, None)
+        self._queue.release(slot, on_top=self.on_top)

@@ -2,14 +2,14 @@
 
 Slots stay idle in the supply until the first waiter can have all of its own, so no two batches
 hold half each. A session that is replacing its link goes first, because its lease is already
-counted and the waiters may be waiting for it to end.
+counted and the waiters may be waiting for it to end. For the same reason a fork goes next.
 """
 
 import asyncio
 import copy
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from time import monotonic
 
 from rollout_transports.connector import Connector
@@ -34,16 +34,28 @@ _MOST_BUILDS = 5
 @dataclass(eq=False, slots=True)
 class _Waiter:
     count: int
-    repair: bool
+    repair: bool = False
+    places_only: bool = False
+    """For forks, which get their slots from their parents."""
+    first: bool = False
+    granted: bool = False
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     slots: list[Slot] = field(default_factory=list)
     error: RolloutError | None = None
     timer: asyncio.TimerHandle | None = None
 
+    @property
+    def slots_wanted(self) -> int:
+        return 0 if self.places_only else self.count
+
 
 class LeaseQueue:
     def __init__(self, context: PoolContext, connectors: list[Connector]) -> None:
         self.leased = 0
+        self.on_top = 0
+        """Sessions beyond the pool's size, which only wait to be cloned."""
+        self.parents: Counter[object] = Counter()
+        """The leases that have forks, or are waiting for some."""
         self._settings = context.settings
         self._repairs: OrderedDict[_Waiter, None] = OrderedDict()
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
@@ -58,26 +70,27 @@ class LeaseQueue:
         return len(self._repairs) + len(self._queue)
 
     async def lease(self, count: int) -> list[Slot]:
-        limit = sum(host.limit for host in self.supply.hosts)
-        if count > min(self._settings.size, limit):
-            bound = f"size is {self._settings.size}"
-            bound = bound if count > self._settings.size else f"max_sessions adds up to {limit}"
-            raise UsageError(
-                f"a batch of {count} can never fit, since {bound}; raise it or ask for fewer"
-            )
+        self._require_room(count, f"a batch of {count}")
         if not self.waiting and self._fits(count):
             self.leased += count
             return [self.supply.take() for _ in range(count)]
         return await self._wait(count, repair=False)
+
+    async def reserve(self, count: int, *, for_a_parent: bool = False) -> None:
+        """Count as many leases, which have no slots yet."""
+        if for_a_parent:
+            self._require_room(count + 1, f"a session with {count} fork(s)")
+        await self._wait_once(_Waiter(count, places_only=True, first=for_a_parent))
 
     async def replacement(self) -> Slot:
         """A slot for a lease whose own has been discarded."""
         [slot] = await self._wait(1, repair=True)
         return slot
 
-    def release(self, slot: Slot | None) -> None:
+    def release(self, slot: Slot | None, *, on_top: bool = False) -> None:
         """End one lease, with its slot if it still has one."""
-        self.leased -= 1
+        self.on_top -= on_top
+        self.leased -= not on_top
         if slot is not None:
             self.supply.give_back(slot)
         self.serve()
@@ -91,10 +104,11 @@ class LeaseQueue:
     def serve(self) -> None:
         while self._repairs and self.supply.idle:
             self._grant(next(iter(self._repairs)))
-        while self._queue and self._fits((first := next(iter(self._queue))).count):
+        while self._queue and self._may_go(first := next(iter(self._queue))):
             self.leased += first.count
             self._grant(first)
-        self.supply.want(len(self._repairs) + min(self._queued, self._settings.size - self.leased))
+        self.supply.most = max(self._settings.size, self.leased) + self.on_top
+        self.supply.want(len(self._repairs) + min(self._queued, max(self._room, 0)))
 
     def refused(self) -> None:
         first, hosts = next(iter(self._queue), None), self.supply.hosts
@@ -104,7 +118,7 @@ class LeaseQueue:
             or (host.refused_since and monotonic() - host.refused_since > _PATIENCE)
             for host in hosts
         )
-        if first is None or first.count == 1 or not starved:
+        if first is None or first.count == 1 or first.places_only or not starved:
             return
         if first.count > sum(host.ceiling for host in hosts):
             self._fail(first, self._no_room(f"a batch of {first.count} can never fit"))
@@ -118,15 +132,34 @@ class LeaseQueue:
         for waiter in list(doomed):
             self._fail(waiter, copy.copy(error))
 
+    @property
+    def _room(self) -> int:
+        return self._settings.size - self.leased
+
+    def _require_room(self, count: int, what: str) -> None:
+        limit = sum(host.limit for host in self.supply.hosts)
+        if count > min(self._settings.size, limit):
+            bound = f"size is {self._settings.size}"
+            bound = bound if count > self._settings.size else f"max_sessions adds up to {limit}"
+            raise UsageError(f"{what} can never fit, since {bound}; raise it or ask for fewer")
+
+    def _may_go(self, waiter: _Waiter) -> bool:
+        if not waiter.places_only:
+            return self._fits(waiter.count)
+        # If every session is waiting for forks, none will end until one of them has had its own.
+        stuck = self.leased == (len(self.parents) if waiter.first else 0)
+        ceiling = sum(host.ceiling for host in self.supply.hosts)
+        return stuck or waiter.count <= min(self._room, ceiling - self.leased)
+
     def _fits(self, count: int) -> bool:
-        if count > min(self.supply.idle, self._settings.size - self.leased):
+        if count > min(self.supply.idle, self._room):
             return False
         # Slots that dropped links left free are not a new batch's: their sessions need them back.
         alone = count <= 1 or not self.leased
         return alone or self.leased + count <= sum(host.ceiling for host in self.supply.hosts)
 
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
-        return waiter.repair or waiter.count > self.supply.open
+        return waiter.repair or waiter.slots_wanted > self.supply.open
 
     async def _wait(self, count: int, *, repair: bool) -> list[Slot]:
         """A server that fails to build an env may well build the next, so it gets a few tries."""
@@ -141,14 +174,19 @@ class LeaseQueue:
         if (error := self.supply.shut_out()) and self._needs_a_dial(waiter):
             raise copy.copy(error)
         (self._repairs if waiter.repair else self._queue)[waiter] = None
-        self._queued += 0 if waiter.repair else waiter.count
+        if waiter.first:
+            earlier = [e for e in takewhile(lambda e: e.first, self._queue) if e is not waiter]
+            for each in reversed([*earlier, waiter]):
+                self._queue.move_to_end(each, last=False)
+        self._queued += 0 if waiter.repair else waiter.slots_wanted
         self._set_timer(waiter, self._settings.timeouts.acquire)
         self.serve()
         try:
             await waiter.woken.wait()
         except BaseException:
             self._wake(waiter)
-            self.leased -= 0 if waiter.repair else len(waiter.slots)  # granted as it was cancelled
+            if waiter.granted and not waiter.repair:  # just as it was cancelled
+                self.leased -= waiter.count
             for slot in waiter.slots:
                 self.supply.give_back(slot, used=False)
             self.serve()
@@ -180,7 +218,8 @@ class LeaseQueue:
         )
 
     def _grant(self, waiter: _Waiter) -> None:
-        waiter.slots = [self.supply.take() for _ in range(waiter.count)]
+        waiter.slots = [self.supply.take() for _ in range(waiter.slots_wanted)]
+        waiter.granted = True
         self._wake(waiter)
 
     def _fail(self, waiter: _Waiter, error: RolloutError) -> None:
@@ -192,6 +231,6 @@ class LeaseQueue:
             return
         waiter.woken.set()
         del (self._repairs if waiter.repair else self._queue)[waiter]
-        self._queued -= 0 if waiter.repair else waiter.count
+        self._queued -= 0 if waiter.repair else waiter.slots_wanted
         if waiter.timer is not None:
             waiter.timer.cancel()

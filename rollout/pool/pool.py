@@ -17,27 +17,27 @@ from rollout_transports.wire.shape import WireLike
 
 from ..testing.relay import FaultRelay
 from .arguments import require_counts
-from .channel import Channel
 from .context import PoolContext, PoolStats
-from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, connector_for
-from .lease import Lease
+from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, pooled_connector_for
 from .lease_queue import LeaseQueue
+from .lender import Lender
 from .requests import run_batch
 from .session import Session, channel_of
 from .settings import RetryPolicy, Timeouts, ask_patiently
 from .targets import Targets
+from .twins import Starts
 
 
 class Pool:
     """Up to `size` env sessions on one or more servers. Open it with `async with`.
 
     Args:
-        endpoints: A URL, `owner/space`, `builtin:NAME`, `docker:IMAGE`, an `Endpoint`, `Command`
-            or `Docker`, or a list of these that are replicas of one env.
+        endpoints: A URL, `owner/space`, `./folder`, `builtin:NAME`, `docker:IMAGE`, an `Endpoint`,
+            `Local`, `Command` or `Docker`, or a list of these that are replicas of one env.
         size: The most sessions to hold at once.
         adapter: An `Adapter`, its class or its name, or an OpenEnv client class.
-        resume: How an episode goes on after its link drops. By default it is replayed, if the
-            adapter allows that.
+        resume: How an episode goes on after its link drops. By default rollout's host keeps it,
+            and elsewhere it is replayed, if the adapter allows that.
         retry: How long to keep trying a server that does not answer.
         timeouts: How long to wait for a connection, a reply and a free session.
         transport: `"http"` is for servers that have no WebSocket.
@@ -85,9 +85,7 @@ class Pool:
     def _set_up(self, settings: EnvSettings) -> None:
         self._context = PoolContext(settings)
         self._stack: AsyncExitStack | None = None
-        self._queue: LeaseQueue | None = None
-        self._channels: set[Channel] = set()
-        self._numbers = itertools.count(1)
+        self._lender: Lender | None = None
 
     @property
     def size(self) -> int:
@@ -108,22 +106,22 @@ class Pool:
             endpoints = context.endpoints = await stack.enter_async_context(settings.open_targets())
             if settings.chaos:
                 endpoints = await _behind_relays(stack, endpoints, settings.chaos)
-            connectors = [connector_for(endpoint, settings.links) for endpoint in endpoints]
+            connectors = [pooled_connector_for(endpoint, settings) for endpoint in endpoints]
         except BaseException:
             await self.__aexit__()
             raise
         for connector in connectors:
             stack.push_async_callback(connector.aclose)
-        self._queue = LeaseQueue(context, connectors)
-        stack.push_async_callback(self._queue.supply.aclose)
+        self._lender = Lender(context, LeaseQueue(context, connectors))
+        self._starts = Starts(self._lender)
+        stack.push_async_callback(self._lender.queue.supply.aclose)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         stack, self._stack = self._stack, None
-        queue, self._queue = self._queue, None
-        if queue is not None:
-            queue.close()
-            self._release(list(self._channels))
+        lender, self._lender = self._lender, None
+        if lender is not None:
+            lender.close()
         if stack is not None:
             await uninterrupted(stack.aclose())
 
@@ -134,11 +132,12 @@ class Pool:
         Raises `PoolTimeout` if none comes free, `ConnectFailed` or `AuthFailed` if no server can
         be used, and `EnvError` if a server keeps failing to build the env.
         """
-        channels = await self._lease(1)
+        lender = self._lending()
+        channels = await lender.lease(1)
         try:
-            yield Session(channels[0])
+            yield Session(channels[0], lender)
         finally:
-            self._release(channels)
+            lender.release(channels)
 
     @asynccontextmanager
     async def sessions(self, count: int) -> AsyncIterator[list[Session]]:
@@ -146,11 +145,14 @@ class Pool:
 
         Raises as `session` does, and `UsageError` if the pool's limits are below `count`.
         """
-        channels = await self._lease(count)
+        if count != 0:
+            require_counts(count=count)
+        lender = self._lending()
+        channels = await lender.lease(count)
         try:
-            yield [Session(channel) for channel in channels]
+            yield [Session(channel, lender) for channel in channels]
         finally:
-            self._release(channels)
+            lender.release(channels)
 
     async def gather_resets(
         self, sessions: Iterable[Session], arguments: Iterable[Mapping[str, Any]] | None = None
@@ -187,7 +189,7 @@ class Pool:
 
     def stats(self) -> PoolStats:
         """Its counts so far. They outlast the pool's closing."""
-        totals, queue = asdict(self._context.counters), self._queue
+        totals, queue = asdict(self._context.counters), self._lender.queue if self._lender else None
         if queue is None:
             return PoolStats(**totals)
         return PoolStats(
@@ -202,27 +204,12 @@ class Pool:
         )
 
     def _opened(self) -> LeaseQueue:
-        if self._queue is None:
+        return self._lending().queue
+
+    def _lending(self) -> Lender:
+        if self._lender is None:
             raise UsageError("the pool is not open; use it inside `async with Pool(...) as pool`")
-        return self._queue
-
-    async def _lease(self, count: int) -> list[Channel]:
-        if count != 0:
-            require_counts(count=count)
-        queue = self._opened()
-        slots = await queue.lease(count)
-        if queue is not self._queue:
-            raise UsageError("the pool was closed during the wait for a session")
-        channels = [
-            Channel(self._context, Lease(queue, slot), next(self._numbers)) for slot in slots
-        ]
-        self._channels.update(channels)
-        return channels
-
-    def _release(self, channels: list[Channel]) -> None:
-        for channel in channels:
-            self._channels.discard(channel)
-            channel.release()
+        return self._lender
 
     async def _gather(
         self, kind: Kind, sessions: Iterable[Session], arguments: Iterable[Any]
@@ -277,6 +264,11 @@ async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
         if host.connector.one_at_a_time:
             endpoint.max_sessions = 1
     return endpoints
+
+
+def starts_of(pool: Pool) -> Starts:
+    require_open(pool)
+    return pool._starts
 
 
 def require_open(pool: Pool) -> None:

@@ -1,4 +1,4 @@
-"""The ladder that a request climbs when its link drops: attach, replay, or report the loss.
+"""The ladder that a request climbs when its link drops: resend, attach, replay, or lose it.
 
 A step under which its server died or stalled is a suspect. It is sent again alone, and is the
 culprit only if that happens again. So a fatal action costs two deaths, its neighbours nothing.
@@ -20,6 +20,7 @@ from rollout_transports.errors import (
     marks_of,
 )
 from rollout_transports.events import log
+from rollout_transports.host_connector import HostLink, is_kept
 from rollout_transports.link import Answer, Link
 from rollout_transports.messages import Kind, StepResult
 
@@ -64,7 +65,7 @@ class Recovery:
         self._session = session
         self._drops: list[float] = []  # how long the step had waited, each time
         self._suspect = kind == "step" and len(journal) in lease.alone
-        self._stalled = False
+        self._stalled = self._resending = False
         self._convictions = 0
         self._in_step = bool(journal)  # the server's env still stands where the journal ends
         self._cause = "the link dropped"
@@ -94,6 +95,8 @@ class Recovery:
         slot = self._lease.slot
         live = slot.link if slot and not slot.link.error else None
         link = live or await self._reattach() or await self._replay()
+        if self._kind == "replay" or (self._kind == "fork" and not isinstance(link, HostLink)):
+            return {}, b""
         async with self._turn(link):
             sent, began = link.error is None, monotonic()
             outcome, raw = await link.exchange(self._kind, self._body)
@@ -116,7 +119,7 @@ class Recovery:
                     if self._suspect
                     else isolation.over()
                 )
-            if self._suspect:
+            if self._suspect and not self._resending:
                 await self._require_life(link)  # the suspect before it may have left it blocked
                 link.patient = True
                 stack.callback(setattr, link, "patient", False)
@@ -142,7 +145,7 @@ class Recovery:
         return self._lease.slot.host
 
     async def _reattach(self) -> Link | None:
-        link = await self._lease.reattach() if self._in_step else None
+        link = await self._lease.reattach() if self._in_step or self._resending else None
         if link:
             self._context.counters.reconnects += 1
             self._context.counters.reattaches += 1
@@ -151,10 +154,11 @@ class Recovery:
 
     async def _replay(self) -> Link:
         requests = [*self._journal.requests(), (self._kind, self._body)]
-        if self._journal and (why := why_not_replay(self._context.settings, requests)):
+        why = why_not_replay(self._context.settings, requests, is_twin=self._journal.is_twin)
+        if self._journal and why:
             # Starting again would give a policy that hung its env another try.
             raise self._lost(why, restartable=not self._stalled)
-        self._in_step = False
+        self._in_step = self._resending = False
         with self._unhurried():
             link = (await self._lease.renew()).link
         self._context.counters.reconnects += 1
@@ -183,6 +187,12 @@ class Recovery:
     async def _note(self, failed: RolloutError, waited: float, *, alone: bool = False) -> LinkLost:
         """The error to try again after. Raises if the request may not be sent again."""
         drop = failed if isinstance(failed, LinkLost) else LinkLost(failed.message, sent=True)
+        if self._lease.slot and is_kept(self._lease.slot.link):
+            self._resending = True
+            if await self._reattach():  # the host will answer a resent request once
+                self._deadline += waited
+                return drop
+            self._resending = False
         if self._kind != "step" or not drop.sent:
             return drop
         self._in_step = False

@@ -1,7 +1,7 @@
 """What a caller holds while it leases an env instance."""
 
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import AsyncIterator, Container
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -15,20 +15,25 @@ from rollout_transports.errors import (
     StepTimeout,
     UsageError,
 )
+from rollout_transports.host_connector import HostLink
 from rollout_transports.messages import StepResult, decode_any
 
+from .arguments import require_counts
 from .channel import Channel
 from .env_settings import EnvSettings
+from .forks import forks_of
+from .lender import Lender
 from .requests import run_one
 
 
 class Session:
     """One env instance, for one call at a time. Get it from `Pool.session` or `Pool.sessions`."""
 
-    __slots__ = ("_channel",)
+    __slots__ = ("_channel", "_lender")
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, lender: Lender | None = None) -> None:
         self._channel = channel
+        self._lender = lender
 
     @property
     def endpoint(self) -> str:
@@ -61,6 +66,24 @@ class Session:
     async def state(self) -> Any:
         """The env's state, as the adapter reads it. Raises as `step` does."""
         return await run_one("state", self._channel, None)
+
+    @asynccontextmanager
+    async def fork(self, n: int) -> AsyncIterator[list["Session"]]:
+        """Lease `n` more sessions at this point of the episode, for an `async with` block.
+
+        They count against the pool's size. On rollout's host they are clones of the env's process.
+        On any other server they are checked replays, if the env has been declared seeded.
+
+        Raises:
+            UsageError: No episode is running, the env cannot be forked, or they can never fit.
+            PoolTimeout: There was no room for them in time.
+            EpisodeLost: A replay differed, or this session was lost.
+        """
+        if n != 0:
+            require_counts(n=n)
+        assert self._lender is not None
+        async with forks_of(self._lender, self._channel, n) as forks:
+            yield [Session(each, self._lender) for each in forks]
 
     def __repr__(self) -> str:
         return f"<Session {self._channel.number} on {self.endpoint}>"
@@ -96,6 +119,9 @@ async def fetch_from(session: Session, path: str) -> Any:
         await session.state()  # which brings the env back if its link has dropped
     if (slot := session._channel.lease.slot) is None:
         raise EpisodeLost(f"the session ended before {path} was read")
+    if isinstance(slot.link, HostLink):  # only the session's own process knows
+        reply = await run_one("get", session._channel, {"path": path})
+        return _read(path, reply.get("status"), str(reply.get("body")).encode())
     with anyio.move_on_after(slot.host.connector.settings.reply_timeout):
         try:
             response = await slot.host.connector.http.send(slot.link.lookup(path))
@@ -103,10 +129,14 @@ async def fetch_from(session: Session, path: str) -> Any:
             raise EpisodeLost(f"{path} could not be read: {error.message}") from None
         if slot.link.error is not None:
             raise EpisodeLost(f"the link dropped while {path} was read")
-        if response.status != 200:
-            raise ProtocolError(f"{path} answered HTTP {response.status}; check the path")
-        return decode_any(response.body)  # it may be a bare number
+        return _read(path, response.status, response.body)
     raise StepTimeout(f"no reply to {path} in time; raise the step timeout")
+
+
+def _read(path: str, status: object, body: bytes) -> Any:
+    if status != 200:
+        raise ProtocolError(f"{path} answered HTTP {status}; check the path")
+    return decode_any(body)  # it may be a bare number
 
 
 def channel_of(session: Session) -> Channel:

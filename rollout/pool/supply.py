@@ -44,6 +44,8 @@ class SlotSupply:
         self.hosts = [Host(each, demand.serve) for each in connectors]
         self.idle = 0
         self.revived_at = 0.0
+        self.most = context.settings.size
+        """The slots that it may hold. Forks can raise this above the pool's size."""
         self._context = context
         self._settings = context.settings
         self._demand = demand
@@ -69,7 +71,7 @@ class SlotSupply:
                 self._start_reviving(host, None, monotonic())
         while (
             self.idle + self._dialing < count
-            and self._committed() < self._settings.size
+            and self._committed() < self.most
             and self._dialing < self._settings.max_handshakes
             and (ready := [host for host in self.hosts if host.can_dial])
         ):
@@ -99,10 +101,21 @@ class SlotSupply:
         slot.used |= used
         # Closing a link on a crowded host is how load returns to one that was revived.
         crowded = used and any(h.has_room and h.load + 1 < slot.host.load for h in self.hosts)
-        if slot.link.error or crowded or (used and not self._settings.reuse):
+        if slot.link.error or crowded or slot.is_clone or (used and not self._settings.reuse):
             self.discard(slot)
         else:
             self._shelve(slot)
+
+    def adopt(self, host: Host, link: Link) -> Slot:
+        """A clone's link, which was not dialled here. An idle slot gives way to it."""
+        host.held += 1
+        if sum(each.load for each in self.hosts) > self.most:
+            self.free_one(max(self.hosts, key=lambda each: len(each.idle)))
+        return Slot(host, link, is_clone=True)
+
+    def free_one(self, host: Host) -> None:
+        if host.idle:
+            self._unshelve(next(iter(host.idle)))
 
     def discard(self, slot: Slot) -> None:
         """Close a slot that is not idle. It counts as held until the server has freed it."""
@@ -215,14 +228,11 @@ class SlotSupply:
         return link
 
     def _land(self, slot: Slot) -> None:
-        slot.host.note_admitted()
+        slot.host.note_admitted(slot.link)
         if self._dropped:
             self._dropped -= 1
             self._context.counters.reconnects += 1
-        if (
-            sum(host.held for host in self.hosts) > self._settings.size
-            or slot.host.held > slot.host.limit
-        ):
+        if sum(host.held for host in self.hosts) > self.most or slot.host.held > slot.host.limit:
             self.discard(slot)  # a probe that came in on top of a full pool
         else:
             self._shelve(slot)

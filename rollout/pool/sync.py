@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -47,6 +47,12 @@ class SyncSession:
     def state(self) -> Any:
         """See `Session.state`."""
         return self._thread.run(self._session.state)
+
+    @contextmanager
+    def fork(self, n: int) -> Iterator[list["SyncSession"]]:
+        """See `Session.fork`."""
+        with _leased(self._thread, self._session.fork(n)) as forks:
+            yield forks
 
     def __repr__(self) -> str:
         return repr(self._session).replace("<", "<Sync", 1)
@@ -120,14 +126,8 @@ class SyncPool:
     @contextmanager
     def sessions(self, count: int) -> Iterator[list[SyncSession]]:
         """See `Pool.sessions`."""
-        # The stack exists first, so a lease that is granted just as Ctrl-C lands is still returned.
-        thread, stack = self._opened(), AsyncExitStack()
-        try:
-            leased = thread.run(stack.enter_async_context, self._pool.sessions(count))
-            yield [SyncSession(session, thread) for session in leased]
-        finally:
-            with suppress(UsageError):  # a closed pool has taken them back already
-                thread.run(stack.aclose)
+        with _leased(self._opened(), self._pool.sessions(count)) as sessions:
+            yield sessions
 
     def gather_resets(
         self, sessions: Iterable[SyncSession], arguments: Iterable[Mapping[str, Any]] | None = None
@@ -159,6 +159,19 @@ class SyncPool:
             if self._thread is None:
                 self._thread = LoopThread.holding(self._pool)
             return self._thread
+
+
+@contextmanager
+def _leased(
+    thread: LoopThread, lease: AbstractAsyncContextManager[list[Session]]
+) -> Iterator[list[SyncSession]]:
+    # The stack exists first, so a lease that is granted just as Ctrl-C lands is still returned.
+    stack = AsyncExitStack()
+    try:
+        yield [SyncSession(each, thread) for each in thread.run(stack.enter_async_context, lease)]
+    finally:
+        with suppress(UsageError):  # a closed pool has taken them back already
+            thread.run(stack.aclose)
 
 
 def inner_session(session: SyncSession) -> Session:

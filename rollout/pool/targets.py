@@ -1,17 +1,22 @@
 """Where an env is. A `Target` opens to endpoints, and starts or wakes its servers if it must."""
 
+import copy
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any, TypeAlias
+from dataclasses import replace
+from os import PathLike
+from typing import Any, Self, TypeAlias, cast
 
 from rollout_envs.embedded import find_env
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher, container_at, launch_of
+from rollout_transports.wire.shape import Wire
 
+from .local import Local, launch_for, names_a_local_env, settings_of
 from .settings import Timeouts
 
-Where: TypeAlias = str | Endpoint | Docker | Command
+Where: TypeAlias = str | PathLike[str] | Endpoint | Docker | Command | Local
 Targets: TypeAlias = Where | Sequence[Where]
 Opening: TypeAlias = AbstractAsyncContextManager[list[Endpoint]]
 
@@ -26,6 +31,8 @@ class Target:
     """Whether we start it, so that it listens on this machine's loopback alone."""
     in_process = False
     """Whether it runs inside the process that opens it."""
+    own_copy = False
+    """Whether each process that opens it gets a server of its own."""
     adapter: str | None = None
     """The adapter to use when none is given."""
     policies: Mapping[str, Callable[[Any], Any]] = {}
@@ -42,6 +49,12 @@ class Target:
     @property
     def is_local(self) -> bool:
         return self.started_here or address_of(self.endpoint).is_loopback
+
+    def limited_to(self, sessions: int) -> Self:
+        limited = copy.copy(self)
+        limited.endpoint = derive(self.endpoint)
+        limited.max_sessions = limited.endpoint.max_sessions = sessions
+        return limited
 
     def open(self, timeouts: Timeouts) -> Opening:
         """Its endpoints, ready to dial. The block may be left from another task than entered it."""
@@ -63,7 +76,7 @@ class Space(Target):
 
 
 class Builtin(Target):
-    started_here = in_process = True
+    started_here = in_process = own_copy = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -96,6 +109,32 @@ class Launched(Target):
         return running(self._launch, timeout=timeouts.startup, connect_timeout=timeouts.connect)
 
 
+class Hosted(Target):
+    """A `Local` env. Its host reads the env's own shape, and speaks standard frames."""
+
+    started_here = own_copy = True
+
+    def __init__(self, local: Local) -> None:
+        self._local, self._host = local, settings_of(local)
+        launch = launch_for(local, self._host)
+        super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
+        self.label = launch.url
+        self.variables = {k: v for k, v in launch.env.items() if v not in launch.secrets}
+
+    def shaped(self, transport: str, wire: Wire) -> Self:
+        shaped = copy.copy(self)
+        shaped._host = replace(self._host, transport=transport, wire=wire)
+        return shaped
+
+    def open(self, timeouts: Timeouts) -> Opening:
+        from rollout_transports.replicas import running
+
+        # The pool holds itself to max_sessions, and the host bounds only its memory.
+        launch = launch_for(self._local, replace(self._host, max_sessions=None))
+        launch.endpoint.max_sessions = self.max_sessions
+        return running(launch, timeout=timeouts.startup, connect_timeout=timeouts.connect)
+
+
 def parse_targets(given: Targets | Target | Sequence[Target]) -> tuple[Target, ...]:
     several = isinstance(given, Sequence) and not isinstance(given, str)
     listed: Any = given if several else [given]
@@ -113,7 +152,9 @@ def _parse(given: Where | Target) -> Target:
         return given
     if isinstance(given, Launcher):
         return Launched(given)
-    endpoint = given if isinstance(given, Endpoint) else Endpoint(given)
+    if isinstance(given, Local) or names_a_local_env(given):
+        return Hosted(given if isinstance(given, Local) else Local(given))
+    endpoint = given if isinstance(given, Endpoint) else Endpoint(cast(str, given))
     if names_an_image(endpoint):
         return Launched(container_at(endpoint))
     if endpoint.url.startswith("builtin:"):

@@ -32,6 +32,7 @@ async def run(
     first_seed: int | None = None,
     reset: Mapping[str, Any] | None = None,
     samples: int = 1,
+    same_start: bool = False,
     max_steps: int = DEFAULT_MAX_STEPS,
     penalty: float | None = None,
     concurrency: int = DEFAULT_CONCURRENCY,
@@ -72,6 +73,7 @@ async def run(
         first_seed: Count the seeds from here.
         reset: Arguments to add to every task.
         samples: Episodes of each task. They share a seed, which is derived if the task has none.
+        same_start: Make a task's samples forks of one reset, as `Session.fork` does.
         concurrency: Sessions at once.
         out: The run directory. Without one, nothing is stored.
         retry_failed: Play the directory's failed episodes again.
@@ -96,6 +98,7 @@ async def run(
         "first_seed": first_seed,
         "reset": dict(reset or {}),
         "samples": samples,
+        "same_start": bool(same_start),
         "max_steps": max_steps,
         "penalty": penalty,
         "policy_timeout": policy_timeout,

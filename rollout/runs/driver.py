@@ -2,11 +2,12 @@
 
 import asyncio
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from time import monotonic
 
 import anyio
@@ -64,11 +65,13 @@ class _Cell:
         for index, given in enumerate(self.tasks):
             task = {**given, **self.spec.reset}
             task = seeded(task, index) if self.record.seeds_added else task
-            for sample in range(self.spec.samples):
+            missing = [
+                n for n in range(self.spec.samples) if not stored.has(self.spec.id, index, n)
+            ]
+            for job in self.spec.rules.jobs(task, index, missing):
                 if self.result.stopped:
                     return
-                if not stored.has(self.spec.id, index, sample):
-                    yield self.spec.rules.job(task, index, sample)
+                yield job
 
     def stop(self, error: BaseException) -> None:
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
@@ -88,6 +91,7 @@ class Driver:
         self._cells: dict[str, _Cell] = {}
         self._schedulers: dict[str, Scheduler] = {}
         self._stored = EpisodeSet()
+        self._broken_starts: set[tuple[str, int]] = set()
         self._pools: list[Pool] = []
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._writer: RunWriter | None = None
@@ -151,6 +155,8 @@ class Driver:
         """The manifest to write, and the bytes of rows to keep, or `None` if some are retried."""
         out, seen, begun, intact, retrying = self._spec.out, EpisodeSet(), set(), 0, False
         old = stored_manifest(out)
+        if out and old:
+            self._find_broken_starts(out)
         for number, (row, line) in enumerate(read_lines(out) if out and old else ()):
             intact += len(line)
             if number % 1000 == 0:
@@ -175,7 +181,23 @@ class Driver:
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
-        return self._spec.retry.wants(row) and row.cell in self._cells
+        broken = (row.cell, row.task_index) in self._broken_starts
+        return broken or (self._spec.retry.wants(row) and row.cell in self._cells)
+
+    def _find_broken_starts(self, out: Path) -> None:
+        """A start ends with its process, so a task that lacks a sample must play them all again."""
+        wanted = {k: c.spec.samples for k, c in self._cells.items() if c.spec.rules.same_start}
+        kept, seen = Counter[tuple[str, int]](), EpisodeSet()
+        for row, _ in read_lines(out) if wanted else ():
+            if row and row.cell in wanted and seen.add(row.cell, row.task_index, row.sample):
+                kept[row.cell, row.task_index] += not self._spec.retry.wants(row)
+        self._broken_starts = {task for task, count in kept.items() if 0 < count < wanted[task[0]]}
+        if self._broken_starts:
+            warnings.warn(
+                f"{len(self._broken_starts):,} task(s) lack some samples, and play all of them "
+                "again so that they share a start; the earlier rows are set aside",
+                stacklevel=1,
+            )
 
     def _settle_doubts(self, manifest: Manifest) -> None:
         cells, news = self._cells.values(), False

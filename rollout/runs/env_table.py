@@ -17,6 +17,7 @@ from rollout_transports.link import MAX_REPLY_BYTES
 
 from ..pool.arguments import Options
 from ..pool.env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport
+from ..pool.local import Local, local_in, names_a_local_env
 from ..pool.settings import RetryPolicy, Timeouts
 from ..pool.targets import names_an_image
 
@@ -30,6 +31,14 @@ T = TypeVar("T", bound=Options)
 _TIMEOUTS = {f"{name}_timeout": name for name in Timeouts.model_fields if name != "keepalive"}
 _RETRY = {f"retry_{name}": name for name in RetryPolicy.model_fields if name != "first_contact"}
 _RETRY["first_contact"] = "first_contact"
+# The keys that only some targets have a use for.
+_NEEDS: dict[str, tuple[type, ...]] = {
+    "container_port": (Docker,),
+    "docker_args": (Docker,),
+    "env_vars": (Docker, Command, Local),
+    "replicas": (Docker, Command),
+    "import_each": (Local,),
+}
 
 
 class Table(BaseModel, extra="forbid", strict=True, defer_build=True):
@@ -70,6 +79,7 @@ class EnvKeys(Table):
     retry_backoff: Pause | None = None
     retry_max_backoff: Pause | None = None
 
+    import_each: bool = False
     replicas: Count = 1
     env_vars: Names = []
     container_port: Count = 8000
@@ -119,6 +129,9 @@ class EnvKeys(Table):
         launch = {"env": variables, "replicas": self.replicas, **access}
 
         def target(given: Any) -> Any:
+            if names_a_local_env(given):
+                limits = {"max_sessions": self.max_sessions, "import_each": self.import_each}
+                return local_in(folder, given, env=variables, **limits)
             if not isinstance(given, str):
                 return given
             endpoint = Endpoint(given, ca_file=self.ca_file and folder / self.ca_file, **access)
@@ -131,11 +144,10 @@ class EnvKeys(Table):
         else:
             several = isinstance(self.url, Sequence) and not isinstance(self.url, str)
             targets = [target(each) for each in (self.url if several else [self.url])]
-        for key in ("container_port", "docker_args", "env_vars", "replicas"):
-            either = key in ("env_vars", "replicas")
-            kinds = Docker | Command if either else Docker
+        forms = {Docker: "docker:IMAGE", Command: spell("command"), Local: "a local env"}
+        for key, kinds in _NEEDS.items():
             if key in self.model_fields_set and not any(isinstance(t, kinds) for t in targets):
-                needs = "docker:IMAGE" + f" or {spell('command')}" * either
+                needs = " or ".join(forms[each] for each in kinds)
                 raise UsageError(f"{spell(key)} needs {needs}; add that or leave it out")
         return targets
 

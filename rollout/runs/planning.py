@@ -133,14 +133,17 @@ def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvS
     )
     scoring = scoring_for(settings.adapter, table.score, table.metrics, table.missing_reward)
     settings = replace(
-        settings, size=table.concurrency, chaos=table.chaos, one_per_server=scoring.reads_a_url
+        settings,
+        size=table.concurrency,
+        chaos=table.chaos,
+        one_per_server=scoring.reads_a_url and not settings.hosted,
     )
     return EnvSpec(name, settings, tasks, scoring, [])
 
 
 def _among(settings: EnvSettings, envs: list[EnvSpec]) -> EnvSettings:
     """Each env has a pool of its own, and two may be at one address."""
-    ours = {each.label for each in settings.targets if not each.in_process}
+    ours = {each.label for each in settings.targets if not each.own_copy}
     users = sum(any(each.label in ours for each in env.settings.targets) for env in envs)
     if users > 1 and settings.one_per_server:
         raise UsageError("two envs have one address, so a score from a URL could be the other's")
@@ -221,6 +224,7 @@ class _Policy:
                     policy_timeout=playing.policy_timeout,
                     meta=meta_names(playing.meta),
                     reads=env.scoring.reads,
+                    same_start=playing.same_start,
                 ),
                 reset=playing.reset | _under("reset.", point),
             )

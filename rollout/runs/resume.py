@@ -54,6 +54,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         # With a penalty, the timeout decides rewards.
         "step_timeout": None if rules.penalty is None else env.settings.links.reply_timeout,
         "reset": cell.reset,
+        "same_start": rules.same_start or None,
         "meta": sorted(rules.meta) or None,
         **score_settings(env.scoring),
     }

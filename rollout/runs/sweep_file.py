@@ -40,6 +40,7 @@ class Playing(Table):
     tasks: Any = None
     split: str | None = None
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    same_start: bool = False
     max_steps: Count = DEFAULT_MAX_STEPS
     penalty: FiniteFloat | None = None
     score: Any = None

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import rollout
 from rollout import Endpoint, RayCluster, UsageError
 from rollout.cluster.shares import deal
+from rollout.pool.targets import parse_targets
 from tests.support import runs
 
 
@@ -20,15 +21,15 @@ from tests.support import runs
 )
 def test_shares_add_up_and_each_can_be_filled(size, caps, most):
     endpoints = [Endpoint(f"127.0.0.1:{n + 1}", max_sessions=cap) for n, cap in enumerate(caps)]
-    shares = deal(size, endpoints, most)
+    shares = deal(size, parse_targets(endpoints), most)
 
     sizes, dealt = [share.size for share in shares], Counter()
     assert sum(sizes) == min(size, sum(cap or size for cap in caps))
     assert len(shares) <= most
     assert min(sizes) >= max(1, max(sizes) - 1)
     for share in shares:
-        assert share.size <= sum(each.max_sessions or size for each in share.endpoints)
-        dealt.update({each.url: each.max_sessions or 0 for each in share.endpoints})
+        assert share.size <= sum(each.max_sessions or size for each in share.targets)
+        dealt.update({each.label: each.endpoint.max_sessions or 0 for each in share.targets})
     assert [dealt[each.url] or None for each in endpoints] == caps
 
 

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from .errors import UsageError
 
-_FORMS = "use http(s)://host[:port], host:port, owner/space, builtin:NAME or docker:IMAGE"
+_FORMS = "use http(s)://host[:port], host:port, owner/space, ./folder, builtin:NAME or docker:IMAGE"
 _SCHEMES = ("http", "https", "ws", "wss")
 _SPACE_ID = r"(?P<id>[A-Za-z0-9][\w-]*/[\w.-]+)"
 _SPACE = re.compile(rf"{_SPACE_ID}/?", re.ASCII)

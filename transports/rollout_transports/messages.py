@@ -9,7 +9,8 @@ from pydantic_core import from_json
 from .errors import ProtocolError, how_to_set
 from .speedups import json_encoder
 
-Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get"]
+Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get", "replay"]
+"""`fork` and `get` are for our own host. `replay` is never sent: it only brings an env back."""
 
 
 @dataclass(slots=True)

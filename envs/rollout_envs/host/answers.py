@@ -42,6 +42,7 @@ class Answers:
         self, env: Instance, generators: Generators, show: Callable[[BaseException], None]
     ) -> None:
         self._env, self._generators, self._show = env, generators, show
+        self._was_reset = False
 
     def to_frame(self, kind: Any, data: Any, name: str) -> bytes:
         """Raises `LinkLost` if an app written by hand has lost the episode."""
@@ -51,6 +52,7 @@ class Answers:
             if kind == "step":
                 return write(self._env.step(data))
             if kind == "reset":
+                self._was_reset = True
                 self._generators.before_reset(data.get("seed"))
                 return write(self._env.reset(data))
             if kind == "state":
@@ -64,7 +66,10 @@ class Answers:
         except LinkLost:
             raise
         except Exception as error:
-            return self._to_error(error)
+            # A pool asks a new session for its state, which many envs lack until a reset.
+            if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
+                self._show(error)
+            return _to_error(error)
 
     def to_rpc(self, request: dict[str, Any] | None, name: str) -> dict[str, Any]:
         if request is None or request.get("method") == CLOSE:
@@ -73,16 +78,15 @@ class Answers:
             return rpc_result(request, {"session_id": name})
         return self._env.call(request)
 
-    def _to_error(self, error: Exception) -> bytes:
-        if isinstance(error, ValidationError):
-            problems = error.errors(include_url=False)
-            return write_error("VALIDATION_ERROR", "Invalid message", errors=problems)
-        if isinstance(error, EnvError) and error.details:
-            return json.dumps({"type": "error", "data": error.details}).encode()
-        if isinstance(error, ProtocolError):
-            code = hosting.WRONG_WIRE if isinstance(error, WrongWire) else hosting.BAD_REPLY
-            return write_error(code, error.message)
-        if isinstance(error, RolloutError):
-            return write_error("EXECUTION_ERROR", error.message)
-        self._show(error)
-        return write_error("EXECUTION_ERROR", str(error))
+
+def _to_error(error: Exception) -> bytes:
+    if isinstance(error, ValidationError):
+        problems = error.errors(include_url=False)
+        return write_error("VALIDATION_ERROR", "Invalid message", errors=problems)
+    if isinstance(error, EnvError) and error.details:
+        return json.dumps({"type": "error", "data": error.details}).encode()
+    if isinstance(error, ProtocolError):
+        code = hosting.WRONG_WIRE if isinstance(error, WrongWire) else hosting.BAD_REPLY
+        return write_error(code, error.message)
+    said = error.message if isinstance(error, RolloutError) else str(error)
+    return write_error("EXECUTION_ERROR", said)

@@ -2,16 +2,21 @@
 
 import fcntl
 import mmap
+import os
+import sys
 import tempfile
 import traceback
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pydantic import ValidationError
+
 BUILDING, ENDING = 1, -1
 """The count of a worker that has yet to build its env, and of one that is closing it."""
 
 _PLACES = 2**16
+_HERE = os.path.dirname(__file__)
 
 
 class Board:
@@ -32,13 +37,16 @@ class Board:
 
     def show(self, error: BaseException) -> None:
         """Print a traceback, unless some worker has printed one from the same place."""
-        places = [
-            (each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)
-        ]
+        report = traceback.TracebackException.from_exception(error)
+        own = [each for each in report.stack if not each.filename.startswith(_HERE)]
+        if isinstance(error, ValidationError) and all(map(_is_a_library, own)):
+            return  # it is the action's fault, and the client is told
+        places = [(each.filename, each.lineno) for each in report.stack]
         place = zlib.crc32(ascii((type(error), places)).encode()) % _PLACES
         if not self._shown[place]:
             self._shown[place] = 1
-            traceback.print_exception(error)
+            report.stack = traceback.StackSummary.from_list(own)
+            print("".join(report.format()), end="", file=sys.stderr, flush=True)
 
     @contextmanager
     def writing(self, seat: int, *, wait: bool) -> Iterator[None]:
@@ -48,3 +56,7 @@ class Board:
             yield
         finally:
             fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, seat)
+
+
+def _is_a_library(frame: traceback.FrameSummary) -> bool:
+    return "/pydantic/" in frame.filename or "/openenv/core/" in frame.filename

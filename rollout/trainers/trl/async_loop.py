@@ -18,6 +18,7 @@ from ...episodes.episode import Decision, Episode
 from ...episodes.group import Assembler, with_seed
 from ...episodes.rules import is_left_out, training_reward
 from ...episodes.runner import PoolRunner
+from ...pool.twins import Twins
 from . import shim
 from .hook import Connection
 from .prompts import Prompt
@@ -58,7 +59,9 @@ class RolloutLoop(AsyncRolloutLoop):
         sample = next(self._started) % self.config.num_generations  # a group starts all in a row
         self._prompts[group_id] = prompt
         runner = await self._meet(task)
-        episode = await runner.play(self._connection.rules.job(task, group_id, sample))
+        rules = self._connection.rules
+        twins = Twins(self.config.num_generations, str(group_id)) if rules.same_start else None
+        episode = await runner.play(rules.job(task, group_id, sample, twins))
         await self._connection.scoring.apply(episode)
         if self._groups.add(episode):
             del self._prompts[group_id]

@@ -92,6 +92,7 @@ class Hook:
         metrics: Mapping[str, Score] | None = None,
         missing_reward: float | None = None,
         meta: Iterable[str] = (),
+        same_start: bool = False,
         **pool_options: Any,
     ) -> None:
         self._endpoints = endpoints  # as given, since an adapter's name pickles and it may not
@@ -102,6 +103,7 @@ class Hook:
             penalty=penalty,
             unfinished_reward=unfinished_reward,
             meta=meta_names(meta),
+            same_start=same_start,
         )
         self._scores = score, metrics, missing_reward
         self._max_failure_rate = max_failure_rate

@@ -91,8 +91,8 @@ class Rollouts(Hook):
         restarts: As for `collect`.
         **options: `unfinished_reward` is added to an episode that the model did not bring to its
             end: it gave no valid action, stopped, or ran out of steps or tokens. `max_steps`,
-            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward` and `meta` are as
-            for `collect`. The rest go to the `Pool`.
+            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward`, `meta` and
+            `same_start` are as for `collect`. The rest go to the `Pool`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.

@@ -1,0 +1,108 @@
+"""More sessions at one point of an episode: clones on our host, and elsewhere checked replays."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from rollout_transports import hosting
+from rollout_transports.backoff import Backoff
+from rollout_transports.concurrency import side_by_side
+from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageError, how_to_set
+from rollout_transports.host_connector import HostConnector, HostLink
+
+from .channel import Channel, Point
+from .lender import Lender
+from .requests import run_one
+
+_WHEN_FULL = Backoff(0.02, 0.25)
+_DECLARE = (
+    "if its seed alone decides its episodes, say so with "
+    f"{how_to_set('resume', 'resume=')} set to replay, and forks are replayed"
+)
+
+
+@asynccontextmanager
+async def forks_of(lender: Lender, parent: Channel, count: int) -> AsyncIterator[list[Channel]]:
+    parent.point()  # for its errors, which need no wait
+    require_forkable(lender, parent)
+    parents, forks = lender.queue.parents, []
+    parents[parent.lease] += 1
+    try:
+        forks = await lender.reserve(count, for_a_parent=True)
+        point = parent.point()
+        left = [fork for fork in forks if not await clone(lender, parent, fork, point)]
+        await side_by_side(replay(fork, point) for fork in left)
+        yield forks
+    finally:
+        parents[parent.lease] -= 1
+        if parents[parent.lease] <= 0:
+            del parents[parent.lease]
+        lender.release(forks)
+
+
+def can_clone(channel: Channel) -> bool:
+    return bool(channel.lease.slot and isinstance(channel.lease.slot.link, HostLink))
+
+
+def require_forkable(lender: Lender, channel: Channel) -> None:
+    if not (can_clone(channel) or lender.context.settings.seeded):
+        raise UsageError(
+            "this server cannot clone a session, and a replay cannot see hidden state. Host the "
+            f"env, as ./folder or with `rollout serve`; or {_DECLARE}",
+            endpoint=channel.lease.url,
+        )
+
+
+async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) -> bool:
+    """Give `fork` a clone of the `parent`, which is at `point`. False if it must be replayed."""
+    settings = lender.context.settings
+    if not can_clone(parent):
+        return False
+    try:
+        name = await _when_there_is_room(lender, parent)
+    except EnvError as error:
+        if error.code != hosting.FORK_REFUSED:
+            raise
+        if settings.seeded:
+            return False
+        why = error.details.get("message")
+        raise UsageError(f"cannot fork: {why}; {_DECLARE}", endpoint=settings.label) from None
+    if name is None or (slot := parent.lease.slot) is None:  # it was replayed on another server
+        require_forkable(lender, parent)
+        return False
+    assert isinstance(slot.host.connector, HostConnector) and isinstance(slot.link, HostLink)
+    if (link := await slot.host.connector.claim(name, slot.link)) is None:
+        raise EpisodeLost("the link to a new clone could not be opened", endpoint=slot.host.url)
+    fork.lease.take(lender.queue.supply.adopt(slot.host, link))
+    fork.start_from(point)
+    return True
+
+
+async def replay(fork: Channel, point: Point) -> None:
+    fork.start_from(point)
+    await run_one("replay", fork, None)
+
+
+async def _when_there_is_room(lender: Lender, parent: Channel) -> str | None:
+    """The name of a new clone."""
+    supply, patience = lender.queue.supply, lender.context.settings.timeouts.acquire
+
+    async def ask() -> str | None:
+        assert parent.lease.slot is not None
+        host = parent.lease.slot.host
+        if host.limit < 2:
+            raise UsageError("a fork needs a second session; raise max_sessions", endpoint=host.url)
+        try:
+            if host.load < host.limit:
+                name: str | None = (await run_one("fork", parent, None)).get("session")
+                return name
+        except EnvError as error:
+            if error.code != hosting.FORK_FULL:
+                raise
+        supply.free_one(host)
+        raise PoolTimeout(
+            f"waited {patience:g} s for room for a fork on {host}; fork fewer, or raise the limit"
+        )
+
+    waiting = replace(_WHEN_FULL, deadline=patience)
+    return await waiting.retry(ask, when=lambda error: isinstance(error, PoolTimeout))

@@ -1,0 +1,135 @@
+"""An env on this machine, which the pool hosts."""
+
+import json
+import os
+import re
+import secrets
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from rollout_envs.host.loading import split_spec
+from rollout_envs.host.settings import IMPORTING, TOKEN_VARIABLE, HostSettings, require_fork
+from rollout_transports.errors import UsageError
+from rollout_transports.launchers import Command, Launch, launch_of
+
+from .arguments import require_counts
+
+_SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/")  # local:8000 is a host and a port
+_GRACE = 24 * 3600  # the host ends with its pool, so no session is ever abandoned there
+
+
+class Local:
+    """An unmodified env, which the pool hosts with a process for each session.
+
+    Args:
+        spec: A folder, `"MODULE:NAME"` or `"FILE.py:NAME"`, or else the object itself: an env's
+            class, a function that makes one, or a server's app. The host imports it anew, so it
+            must be at the top level of a module or a script.
+        env: Variables for the host, on top of this process's.
+        max_sessions: The most sessions to run at once.
+        import_each: Import it in each process, for an import that opens a socket or starts a
+            thread or a subprocess.
+
+    Raises:
+        UsageError: An argument is bad, or the system has no `fork`.
+    """
+
+    def __init__(
+        self,
+        spec: str | PathLike[str] | Any,
+        *,
+        env: Mapping[str, str | SecretStr] | None = None,
+        max_sessions: int | None = None,
+        import_each: bool = False,
+    ) -> None:
+        require_fork()
+        require_counts(max_sessions=max_sessions)
+        if isinstance(spec, str | PathLike):
+            spec = os.fspath(spec).strip().removeprefix("local:")
+            self.url, spec = _label(spec), located(spec, Path())
+        else:
+            spec = _name_of(spec)
+            self.url = _label(os.path.basename(spec))
+        self._env = env
+        self._settings = HostSettings(
+            spec=spec, max_sessions=max_sessions, import_each=bool(import_each), grace=_GRACE
+        )
+        launch_for(self, self._settings)  # which checks the variables
+
+    def __repr__(self) -> str:
+        return f"<Local {self.url}>"
+
+
+def names_a_local_env(given: object) -> bool:
+    return isinstance(given, PathLike) or bool(
+        isinstance(given, str) and _SPEC.match(given.strip())
+    )
+
+
+def located(spec: str, folder: Path) -> str:
+    """With its path made absolute, so that it outlasts a change of directory."""
+    where, name = split_spec(spec)
+    if not where:
+        raise UsageError("name the env, as in ./my_env or local:MODULE:NAME")
+    if name is not None and not where.endswith(".py"):
+        return spec
+    return ":".join(filter(None, [os.path.abspath(folder / os.path.expanduser(where)), name]))
+
+
+def local_in(folder: Path, given: str | PathLike[str], **options: Any) -> Local:
+    """For a file whose paths are relative to its `folder`."""
+    local = Local(given, **options)
+    spec = located(os.fspath(given).strip().removeprefix("local:"), folder)
+    local._settings = replace(local._settings, spec=spec)
+    return local
+
+
+def settings_of(local: Local) -> HostSettings:
+    return local._settings
+
+
+def launch_for(local: Local, settings: HostSettings) -> Launch:
+    if IMPORTING in os.environ:
+        raise UsageError(
+            "importing the env starts a pool of its own; put the script's work under "
+            'if __name__ == "__main__":'
+        )
+    token = secrets.token_urlsafe(24)  # other users of this machine can reach its loopback
+    given = asdict(settings) | {"path": [*map(os.path.abspath, sys.path), os.getcwd()]}
+    command = Command(
+        [sys.executable, "-P", "-m", "rollout_envs.host", json.dumps(given)],
+        env={**(local._env or {}), TOKEN_VARIABLE: token},
+        token=token,
+    )
+    advice = "check that importing it starts no server"
+    return replace(launch_of(command), url=local.url, advice=advice, echoes=True)
+
+
+def _label(spec: str) -> str:
+    if split_spec(spec)[1] is not None:
+        return f"local:{spec}"
+    path = os.path.normpath(spec)
+    return path if _SPEC.match(path) else f"./{path}"
+
+
+def _name_of(thing: object) -> str:
+    """How another process can import it."""
+    own = [sys.modules.get(str(getattr(thing, "__module__", None)))]
+    for module in [*own, *reversed(list(sys.modules.values()))]:
+        names = getattr(module, "__dict__", {})
+        if name := next((name for name in list(names) if names[name] is thing), None):
+            where = names.get("__name__")
+            if where in ("__main__", "__mp_main__"):
+                where = getattr(names.get("__spec__"), "name", None) or names.get("__file__")
+            if where:
+                return f"{os.path.abspath(where) if where.endswith('.py') else where}:{name}"
+    raise UsageError(
+        "the host cannot import this env, since it is not at the top level of a module or a "
+        "script; move it to a file, and give it as Local('FILE.py:NAME')"
+    )
