@@ -6,6 +6,8 @@ import sys
 NAMES = (
     "step_cost",
     "real_server",
+    "host",
+    "gateway",
     "scale",
     "soak",
     "busy_sessions",

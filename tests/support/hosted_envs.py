@@ -148,3 +148,7 @@ async def draw(episode):
 
 async def race(episode):
     return {"do": "race"}
+
+
+async def hang(episode):
+    return {"do": "sleep", "n": 600}

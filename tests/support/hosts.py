@@ -39,8 +39,9 @@ def is_running(process):
 
 
 @contextmanager
-def hosting(spec, *flags, env=(), cwd=ROOT):
-    with started("serve", spec, "--port", 0, "--json", *flags, env=env, cwd=cwd) as process:
+def hosting(spec, *flags, env=(), cwd=ROOT, **options):
+    arguments = ("serve", spec, "--port", 0, "--json", *flags)
+    with started(*arguments, env=env, cwd=cwd, **options) as process:
         line = process.stdout.readline()
         assert line, process.stderr.read()
         yield Host(json.loads(line)["url"], process)

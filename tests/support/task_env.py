@@ -18,3 +18,7 @@ class TaskEnv(HistoryEnv):
 
 def app():
     return env_app(TaskEnv, 64)
+
+
+def plain():
+    return env_app(HistoryEnv, 8)

@@ -60,6 +60,8 @@ class Answers:
             if kind == "mcp":
                 return write({"type": "mcp", "data": self.to_rpc(data, name)})
             if kind == "get":
+                if type(data.get("path")) is not str:
+                    return write_error("VALIDATION_ERROR", "'data' must have a 'path'")
                 status, body = self._env.get(data["path"])
                 return write({"type": "get", "data": {"status": status, "body": body}})
             return write_error("UNKNOWN_TYPE", f"Unknown message type: {kind}")

@@ -33,6 +33,9 @@ from .source import Source
 FAILED = 1
 """The exit code of a session that ends with nothing to tell its client."""
 
+_LEAST_PATIENCE = 0.5
+_TO_CLAIM = 30  # seconds for a client to come for its clone, or for a reply over HTTP
+
 
 @dataclass(frozen=True, kw_only=True)
 class Seat:
@@ -89,6 +92,7 @@ class Session:
         self._connection: Connection | None = None
         self._handed: deque[control.Message] = deque()
         self._outlives = seat.by_rpc
+        self._patience = max(seat.grace / PINGS, _LEAST_PATIENCE)
         self._answered = 0
         self._last = b"", b""
         self._resent = False
@@ -115,7 +119,7 @@ class Session:
                 close()
 
     def _serve(self) -> None:
-        while self._connection or (self._outlives and self._await_socket()):
+        while self._connection or (self._outlives and self._await_socket(self._seat.grace)):
             try:
                 if self._converse():
                     return
@@ -174,13 +178,13 @@ class Session:
     def _connect(self, link: socket.socket) -> None:
         seat = self._seat
         writing = partial(seat.board.writing, seat.number, wait=True)
-        self._connection = Connection(link, seat.grace / PINGS, writing)
+        self._connection = Connection(link, self._patience, writing)
         self._choose_how_to_wait()
 
     def _choose_how_to_wait(self) -> None:
         """A sync env with one way in needs only a blocking read, which is the quickest."""
         if self._connection and (self._seat.by_rpc or self._loop.loop):
-            self._connection.wait = partial(self._wait, self._seat.grace / PINGS)
+            self._connection.wait = partial(self._wait, self._patience)
 
     def _wait(self, seconds: float) -> bool:
         """Whether there is something to read, or with no socket, one has been handed over."""
@@ -214,9 +218,9 @@ class Session:
             return message
         return None
 
-    def _await_socket(self) -> bool:
+    def _await_socket(self, seconds: float) -> bool:
         try:
-            if not self._wait(self._seat.grace):
+            if not self._wait(seconds):
                 return False
         except EOFError:
             return False
@@ -235,7 +239,7 @@ class Session:
             reply = http_reply(500, encode({"detail": _report(seat, error)}))
         turns[seat.number] += 1
         with link, suppress(OSError):
-            link.settimeout(seat.grace)
+            link.settimeout(_TO_CLAIM)
             link.sendall(reply)
 
     def _fail_to_build(self, link: socket.socket, creation: Request | None, why: str) -> None:
@@ -279,7 +283,7 @@ class Session:
         self._loop.in_clone()
         self._seat = replace(seat, line=line, by_rpc=False, **grant.fields)
         self._connection, self._answered, self._outlives = None, 0, False
-        if not self._await_socket():
+        if not self._await_socket(_TO_CLAIM):
             os._exit(FAILED)
         self._outlives = seat.kept
         raise _Cloned

@@ -1,0 +1,128 @@
+"""The host beside the stock client and server: speed, the cost of a session, and cuts."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import psutil
+
+import rollout
+from rollout.testing import FaultRelay
+from tests.support import hosted_envs
+from tests.support.hosts import hosting, lines_of
+from tests.support.processes import Server
+
+from . import clients
+from .table import at_least, at_most, show
+
+ENV = "benchmarks.host_env"
+# Sessions, seconds of Python a step, steps for the stock pair, and the ratio to reach.
+CASES = [(16, 0, 4_000, 5), (64, 0, 4_000, 3), (64, 0.003, 640, 1.7)]
+
+
+def speed() -> None:
+    rows = []
+    with Server(f"{ENV}:make_app") as stock, hosting(f"{ENV}:app") as host:
+        for sessions, work, steps, target in CASES:
+            action, rounds = {"add": 1, "work": work} if work else {"add": 1}, steps // sessions
+            ways = [
+                (clients.stock, stock.url, rounds),
+                (clients.gather_steps, stock.url, rounds),
+                (clients.gather_steps, host.url, rounds * (2 if work else 8)),
+            ]
+            runs = [
+                [asyncio.run(way(url, sessions, n, action)) for way, url, n in ways]
+                for _ in range(5)
+            ]
+            rates = [[each.steps / each.wall for each in run] for run in runs]
+            ratio = median(run[2] / run[0] for run in rates)
+            rows.append(
+                [
+                    f"{work * 1000:g} ms",
+                    sessions,
+                    *(f"{median(each):,.0f}" for each in zip(*rates, strict=True)),
+                    f"{ratio:.1f}x",
+                    at_least(ratio, target),
+                ]
+            )
+    header = ["a step", "sessions", "stock, stock", "rollout, stock", "rollout, host", "ratio", ""]
+    show("Steps a second, by client and server", header, rows)
+
+
+def proportional_size(processes: list[psutil.Process]) -> float:
+    return sum(each.memory_full_info().pss for each in processes) / 2**20
+
+
+async def one_slot(sessions: int = 256) -> None:
+    began = time.perf_counter()
+    with Server(f"{ENV}:make_one_slot") as stock:
+        async with clients.stock_clients(stock.url, 1):
+            one_import = time.perf_counter() - began
+            each_server = proportional_size([psutil.Process(stock.process.pid)])
+    began = time.perf_counter()
+    async with clients.our_sessions(f"local:{ENV}:one_slot", sessions) as (pool, envs):
+        ready = time.perf_counter() - began
+        for _ in range(100):
+            await pool.gather_steps(envs, [clients.ACTION] * sessions)
+        each = proportional_size(psutil.Process().children(recursive=True)) / sessions
+    show(
+        "An env that allows one session",
+        ["server", "sessions", "ready in", "memory a session", ""],
+        [
+            ["stock", 1, f"{one_import:.1f} s", f"{each_server:.0f} MB", ""],
+            [
+                "host",
+                sessions,
+                f"{ready:.1f} s",
+                f"{each:.1f} MB",
+                f"{at_most(ready - one_import, 5, ' s more')}; {at_most(each, 10, ' MB')}",
+            ],
+        ],
+    )
+
+
+async def under_cuts(url: str, log: Path, episodes: int = 2000, **options: Any) -> list[Any]:
+    log.unlink(missing_ok=True)
+    async with (
+        FaultRelay(url, rate=0.05) as relay,
+        rollout.Pool(relay.url, size=64, **options) as pool,
+        rollout.collect(pool, hosted_envs.race, [{}] * episodes) as groups,
+    ):
+        played = [group.episodes[0] async for group in groups]
+    ran = Counter(lines_of(log, "step"))
+    return [
+        sum(each.outcome == "lost" for each in played),
+        sum(each.attempts > 1 for each in played),
+        ran.total() - sum(len(each.steps) for each in played),
+        f"{fmean(e.steps[-1].reward for e in played if e.outcome == 'done'):.3f}",
+    ]
+
+
+def cuts() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "steps")
+        variables = {"HOSTED_LOG": os.fspath(log)}
+        with (
+            Server("tests.support.hosted_openenv:stock_dice", env=variables) as stock,
+            hosting("tests.support.hosted_openenv:stock_dice", env=variables) as host,
+        ):
+            rows = [
+                [name, *asyncio.run(under_cuts(server.url, log))]
+                for name, server in (("stock", stock), ("host", host))
+            ]
+    show(
+        "2,000 unseeded episodes, half won in 1 step and half lost in 20, with 5% of requests cut",
+        ["server", "lost", "restarted", "steps run and not kept", "share won"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    speed()
+    asyncio.run(one_slot())
+    cuts()
