@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -19,6 +20,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
+from ..pool.local import located, names_a_local_env
 from .options import COUNT, PAUSE, env_parameters, env_settings, json_option, wire_keys
 from .terminal import err, plain, show_json
 
@@ -26,9 +28,7 @@ _USUAL_SOCKETS = 16_384
 _POOL_SIZE = 1024
 
 _BUILTIN, _HOST, _GATEWAY = "a builtin env", "hosted code", "a gateway"
-_CODE = re.compile(
-    r"local:.*|[./].*|[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*", re.DOTALL
-)
+_CODE = re.compile(r"[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*")
 
 # The shared options that mean something else here, or nothing: a gateway reuses no env.
 _NOT_SHARED = ("token_env", "max_sessions", "import_each", "no_reuse", "idle_timeout")
@@ -119,7 +119,7 @@ command.params += _SHARED
 def _kind_of(target: str) -> str:
     if target in ENVS or target.startswith("builtin:"):
         return _BUILTIN
-    if "://" not in target and _CODE.fullmatch(target):
+    if names_a_local_env(target) or _CODE.fullmatch(target):
         return _HOST
     if os.path.isdir(target):
         if space_id(target):
@@ -147,7 +147,7 @@ def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
 
     own = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
     settings = HostSettings(
-        spec=name[0].removeprefix("local:"),
+        spec=located(name[0].removeprefix("local:"), Path()),
         wire=as_wire(wire_keys(flags["wire"])),
         **{key: flags[key] for key in own},
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollout_envs.conversation import Frame, error_frame
+from rollout_transports import hosting
 from rollout_transports.errors import (
     AuthFailed,
     ConnectFailed,
@@ -14,18 +15,23 @@ from rollout_transports.errors import (
     RolloutError,
     StepTimeout,
     UsageError,
+    WrongWire,
 )
+
+from ..pool.recovery import has_no_cause
 
 NOT_JSON, BAD_REQUEST, NO_METHOD, BAD_PARAMS, SERVER_ERROR = -32700, -32600, -32601, -32602, -32000
 
+_LOST = "EPISODE_LOST"
 _CODES: dict[type, str] = {
     InvalidAction: "VALIDATION_ERROR",
     UsageError: "EXECUTION_ERROR",
     PoolTimeout: "CAPACITY_REACHED",
     ConnectFailed: "FACTORY_ERROR",
     AuthFailed: "FACTORY_ERROR",
-    StepTimeout: "STEP_TIMEOUT",
-    ProtocolError: "PROTOCOL_ERROR",
+    StepTimeout: hosting.STEP_KILLED,
+    WrongWire: hosting.WRONG_WIRE,
+    ProtocolError: hosting.BAD_REPLY,
 }
 
 
@@ -36,7 +42,9 @@ def frame_for(error: RolloutError) -> Frame:
             "type": "error",
             "data": {"message": error.message, "code": error.code} | error.details,
         }
-    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), "EPISODE_LOST")
+    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), _LOST)
+    if has_no_cause(error):  # a silent network is not the step's fault
+        code = _LOST
     if isinstance(error, EpisodeLost):
         where = {"step": error.step, "field": error.field, "restartable": error.restartable}
         return error_frame(code, error.message, **where)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from rollout_transports.endpoint import redact_json
 from rollout_transports.errors import EnvError, EpisodeLost, LinkLost, RolloutError, UsageError
+from rollout_transports.host_connector import is_kept
 from rollout_transports.messages import StepResult, encode
 
 from ..pool.hosts import Slot
@@ -92,14 +93,15 @@ class Tenancy:
             slot = await self._live_slot()
             self._pinned = self._pinned if listing else slot
             try:
-                reply = await slot.link.request("mcp", body)
+                reply = await self._exchange(slot, body)
                 break
             except LinkLost as error:
-                if not (listing and left):
+                # A host that still has the session would take the next request for this one.
+                if not (listing and left) or is_kept(slot.link):
                     why = f"{error.message}, so the call may or may not have run"
                     raise await self._lose(EpisodeLost(f"{why}; reset to start again")) from None
             except BaseException as error:
-                if slot.link.error:
+                if slot.link.error or not isinstance(error, RolloutError):
                     await self._lose(error)
                 raise
         if "error" in reply:
@@ -150,6 +152,17 @@ class Tenancy:
                 if self._session is None:  # otherwise the env just has no state to give
                     raise
         raise await self._lose(EpisodeLost("the link keeps dropping; reset to start again"))
+
+    async def _exchange(self, slot: Slot, body: bytes) -> Any:
+        """Our own host keeps a session through a drop, and runs a resent request once."""
+        lease = channel_of(await self._held()).lease
+        for _ in range(_MOST_TRIES):
+            try:
+                return await slot.link.request("mcp", body)
+            except LinkLost:
+                if not (is_kept(slot.link) and await lease.reattach()):
+                    raise
+        return await slot.link.request("mcp", body)
 
     async def _checked(self, request: Awaitable[Any]) -> Any:
         """The reply, if it is from the instance that has had the episode's tool calls."""

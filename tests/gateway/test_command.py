@@ -6,9 +6,12 @@ import shlex
 import anyio
 import pytest
 
+from rollout import Endpoint
 from rollout.cli.serve import _kind_of
+from rollout.testing import FaultRelay
 from tests.support import forks
-from tests.support.gateways import ask, socket_to
+from tests.support.gateways import ask, gateway, socket_to
+from tests.support.hosts import DICE, hosting, lines_of
 from tests.support.processes import ROOT
 from tests.support.runs import rollout, started
 
@@ -17,8 +20,11 @@ from tests.support.runs import rollout, started
     ("kind", "targets"),
     [
         ("a builtin env", "guess builtin:wait misspelt"),
-        ("hosted code", "local:x . ./a ../a /a folder a/b.py:App pkg.mod:Env app:make"),
-        ("a gateway", "localhost host:8000 host:80/a.py http://a/b.py:c own/space docker:img a.io"),
+        ("hosted code", "local:x ~/a . ./a ../a /a folder a/b.py:App pkg.mod:Env app:make"),
+        (
+            "a gateway",
+            "localhost local:8000 host:8000 host:80/a.py http://a/b.py:c own/space docker:img a.io",
+        ),
     ],
 )
 def test_the_argument_says_what_to_serve(kind, targets, tmp_path, monkeypatch):
@@ -64,3 +70,22 @@ async def test_a_gateway_starts_its_servers_keeps_its_token_from_them_and_stops(
             process.terminate()
             stderr = process.communicate(timeout=60)[1]
     assert (process.returncode, "Traceback" in stderr) == (0, False)
+
+
+async def test_a_host_takes_its_flags_and_behind_a_gateway_loses_nothing(tmp_path):
+    variables = {"GATE": "open-sesame", "HOSTED_LOG": str(log := tmp_path / "log")}
+    with hosting(DICE, "--token-env", "GATE", "--grace", 30, env=variables) as host:
+        async with (
+            FaultRelay(host.url) as relay,
+            gateway(Endpoint(relay.url, token="open-sesame")) as (url, _),
+            socket_to(url) as socket,
+        ):
+            await ask(socket, "reset")
+            relay.plan("after", None, "after", None, "after")
+            await ask(socket, "step")
+            for number, method in enumerate(("tools/list", "tools/call")):
+                assert (await ask(socket, "mcp", id=number, method=method))["id"] == number
+            assert (await ask(socket, "step"))["observation"]["steps"] == 2
+        host.process.terminate()
+        assert host.process.wait(60) == 0
+    assert (len(lines_of(log, "step")), relay.injected.total()) == (2, 3)

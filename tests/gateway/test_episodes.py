@@ -137,7 +137,7 @@ async def test_a_timeout_ends_the_episode(openenv_url):
     ):
         while "code" in await ask(socket, "reset"):  # a busy machine may be that slow too
             pass
-        assert (await ask(socket, "step", sleep=2))["code"] == "STEP_TIMEOUT"
+        assert (await ask(socket, "step", sleep=2))["code"] in ("STEP_KILLED", "EPISODE_LOST")
         assert (await ask(socket, "step"))["code"] == "EPISODE_LOST"
 
 
