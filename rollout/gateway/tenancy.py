@@ -81,7 +81,7 @@ class Tenancy:
         return await self._checked((await self._held()).state())
 
     async def call(self, rpc: dict[str, Any]) -> dict[str, Any]:
-        """A listing changes nothing, so it may be repeated. Any other call is sent once."""
+        """A listing changes nothing, so it may be repeated. Any other call runs once at most."""
         listing = rpc.get("method") == "tools/list"
         if not listing:
             self._require_env()
