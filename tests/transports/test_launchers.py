@@ -245,3 +245,11 @@ async def test_the_tail_holds_no_secret_from_the_arguments(option):
     with pytest.raises(ConnectFailed, match=r"\*\*\*") as caught:
         await Pool(command, size=1).__aenter__()
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["docker", "command"])
+def test_a_launcher_is_refused_on_windows(docker, tmp_path, monkeypatch, kind):
+    monkeypatch.delattr(os, "killpg")
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(UsageError, match=r"Windows.*start the server yourself"):
+        Pool("docker:health" if kind == "docker" else Command(health(tmp_path)), size=1)

@@ -184,6 +184,12 @@ class Launch:
 
 
 def launch_of(it: Launcher) -> Launch:
+    if not hasattr(os, "killpg"):
+        raise UsageError(
+            "a launcher needs process groups to stop its server, and Windows has none; use WSL, "
+            "or start the server yourself and give its address",
+            endpoint=it.url,
+        )
     return Launch(
         it.url, it.replicas, it._endpoint, it._start, it._grace, it._advice, it._env, it._secrets
     )

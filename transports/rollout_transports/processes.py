@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import IO
@@ -11,6 +12,22 @@ from typing import IO
 import anyio
 
 _POLL = 0.02
+
+_keeper_pipes: set[IO[bytes]] = set()
+_no_fork = threading.RLock()  # a fork from another thread would get pipes that are not yet listed
+
+
+def _let_go_in_fork() -> None:
+    """A fork that held a keeper's pipe would keep the group alive after our death."""
+    while _keeper_pipes:
+        _keeper_pipes.pop().close()
+    _no_fork.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_let_go_in_fork
+    )
 
 
 class ProcessGroup:
@@ -28,7 +45,7 @@ class ProcessGroup:
         cwd: str | PathLike[str] | None = None,
         cleanup: Sequence[str] = (),
     ) -> None:
-        with contextlib.ExitStack() as undo:
+        with _no_fork, contextlib.ExitStack() as undo:
             self._process = subprocess.Popen(
                 argv,
                 env={**os.environ, **env},
@@ -43,11 +60,15 @@ class ProcessGroup:
             script = f'read _; kill -s KILL -- -{self._process.pid}; exec "$@"'
             self._keeper = subprocess.Popen(
                 ["/bin/sh", "-c", script, "rollout-keeper", *(cleanup or ["true"])],
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
+            assert self._keeper.stdin is not None
+            self._pipe = self._keeper.stdin
+            _keeper_pipes.add(self._pipe)
             undo.pop_all()
 
     @property
@@ -61,10 +82,10 @@ class ProcessGroup:
             with anyio.move_on_after(grace):
                 while self.exit_code is None or self._signal(0):
                     await anyio.sleep(_POLL)
-        assert self._keeper.stdin is not None
         self._signal(signal.SIGKILL)
-        with contextlib.suppress(BrokenPipeError), self._keeper.stdin as pipe:
-            pipe.write(b"\n")  # closing is not enough if a fork of ours holds the pipe too
+        _keeper_pipes.discard(self._pipe)
+        with contextlib.suppress(BrokenPipeError), self._pipe:
+            self._pipe.write(b"\n")  # closing is not enough if a fork made in C holds the pipe too
         with anyio.move_on_after(timeout):
             while self.exit_code is None or self._keeper.poll() is None:
                 await anyio.sleep(_POLL)

@@ -7,7 +7,9 @@ core's generators would otherwise be the largest cost of a step.
 
 import asyncio
 import os
+import socket
 import struct
+from contextlib import suppress
 
 import anyio
 from websockets.exceptions import PayloadTooBig
@@ -180,6 +182,10 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         if self._closed is not None:
             self._closed.set()
         if not self._transport.is_closing():
+            # A close alone tells the server nothing while a fork of ours holds the socket too.
+            if wrapper := self._transport.get_extra_info("socket"):
+                with suppress(OSError), wrapper.dup() as ours:
+                    ours.shutdown(socket.SHUT_RDWR)
             self._transport.abort()
 
 
