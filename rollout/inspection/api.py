@@ -11,7 +11,7 @@ from rollout_envs.adapter import Adapter
 from rollout_envs.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.dialects import recognises
-from rollout_transports.endpoint import Endpoint
+from rollout_transports.endpoint import Endpoint, life_of
 from rollout_transports.errors import (
     AuthFailed,
     EnvError,
@@ -115,6 +115,7 @@ async def check(
     )
     try:
         async with env.open_targets() as endpoints:
+            await life_of(endpoints[0]).hand_over(restarts=False)  # one would hide a death
             await checking.conduct(endpoints[0])
     except UsageError:
         raise

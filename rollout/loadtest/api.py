@@ -9,7 +9,8 @@ from typing import Any
 import anyio
 
 from rollout_envs.registry import AdapterLike
-from rollout_transports.endpoint import Endpoint
+from rollout_transports.concurrency import side_by_side
+from rollout_transports.endpoint import Endpoint, life_of
 from rollout_transports.errors import UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.open_files import reserve_files
@@ -158,6 +159,8 @@ class LoadTest:
             backend.require_reachable(plan.env, own_copies=False)
             self._measure = backend.measure or self._measure
             endpoints = await stack.enter_async_context(plan.env.open_targets())
+            # It measures every replica, and a restart would hide a death.
+            await side_by_side(life_of(each).hand_over(restarts=False) for each in endpoints)
             await (self._search_all if plan.searches else self._run_grid)(endpoints)
         self._finished = True
 

@@ -9,6 +9,7 @@ from time import monotonic
 
 from rollout_transports.backoff import Backoff
 from rollout_transports.connector import Connector
+from rollout_transports.endpoint import life_of
 from rollout_transports.errors import RolloutError
 from rollout_transports.link import Link
 
@@ -33,6 +34,8 @@ class Host:
         self.connector = connector
         self.isolation = Isolation(connector.links)
         self.url = connector.endpoint.url
+        self.life = life_of(connector.endpoint)
+        self.life.on_death.append(self._drop_links)
         self.limit: float = connector.endpoint.max_sessions or math.inf
         self.idle: OrderedDict[Slot, float] = OrderedDict()
         """Unused slots, oldest first, with the time that each came back."""
@@ -87,6 +90,13 @@ class Host:
             return self.limit
         return min(self.limit, self.capacity)
 
+    async def died_under_a_step(self) -> bool:
+        """For a step whose link has dropped. A launcher's word counts, whatever now answers."""
+        if self.life.is_up and await self.connector.is_up() and self.life.is_up:
+            return False
+        self.life.note_death_under_a_step()
+        return True
+
     def note_alive(self) -> None:
         self.answered, self.trouble, self.given_up = True, None, False
 
@@ -118,6 +128,11 @@ class Host:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def _drop_links(self) -> None:
+        """Over HTTP nothing else would keep an episode from going on in the restarted server."""
+        for link in list(self.connector.links):
+            link.drop("the server exited")
 
     def _resume(self) -> None:
         self._timer = None

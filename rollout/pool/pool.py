@@ -178,7 +178,7 @@ class Pool:
         Each endpoint is asked in turn. Raises `ConnectFailed` if none answers.
         """
         hosts = self._opened().supply.hosts
-        turns = itertools.cycle(hosts)
+        turns = itertools.cycle([host for host in hosts if host.life.is_up] or hosts)
         return await ask_patiently(
             self._context.settings.retry,
             lambda: next(turns).connector.schema(),
@@ -273,6 +273,8 @@ async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
     """Its endpoints, for other processes to divide. One with a single env allows one session."""
     endpoints = [derive(each) for each in pool._context.endpoints]
     for endpoint, host in zip(endpoints, pool._opened().supply.hosts, strict=True):
+        # Over HTTP, another process could take a restarted server for the one that it was using.
+        await host.life.hand_over(restarts=pool._context.settings.transport == "ws")
         await ask_patiently(pool._context.settings.retry, host.connector.learn)
         if host.connector.one_at_a_time:
             endpoint.max_sessions = 1

@@ -203,6 +203,7 @@ class SlotSupply:
             host.dialing -= 1
 
     async def _admit(self, host: Host) -> Link:
+        host.life.require_up()
         link = await host.connector.open()
         host.answered = True
         try:
@@ -234,8 +235,9 @@ class SlotSupply:
         host.note_alive()
 
     def _note_trouble(self, host: Host, error: RolloutError, began: float) -> None:
-        # One cut during a dial is no outage.
-        if not isinstance(error, LinkLost) and isinstance(host.trouble, LinkLost | None):
+        # One cut during a dial is no outage, and a launcher reports its own servers.
+        news = host.life.is_up and isinstance(host.trouble, LinkLost | None)
+        if news and not isinstance(error, LinkLost):
             log(endpoint=host.url).warning("endpoint_down", reason=error.message)
         host.answered |= error.status is not None
         host.trouble_since = host.trouble_since if host.trouble else began
@@ -255,6 +257,7 @@ class SlotSupply:
             return latest + backoff_of(policy, answered=host.answered).deadline
 
         async def probe() -> None:
+            await host.life.settled()  # a start has a timeout of its own
             if host.trouble:
                 host.dialing += 1
                 await self._dial(host)

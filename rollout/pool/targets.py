@@ -44,7 +44,7 @@ class Target:
         return self.started_here or address_of(self.endpoint).is_loopback
 
     def open(self, timeouts: Timeouts) -> Opening:
-        """Its endpoints, ready to dial. The block may be left from another task than entered it."""
+        """Its endpoints, the first ready to dial. Any task may leave the block."""
         return nullcontext([self.endpoint])
 
 

@@ -221,6 +221,7 @@ async def test_the_flags_reach_docker(docker, tmp_path, monkeypatch):
     flags = "--replicas 2 --container-port 81 --env-var INNER_PORT=81 --env-var API_KEY"
     options = parsed("docker:health", *flags.split(), "--docker-arg=--gpus=all")
     async with Pool(options.targets, size=1):
+        await until(lambda: len(started(tmp_path)) == 4)
         seen = [psutil.Process(pid).environ()["API_KEY"] for pid in started(tmp_path)]
     assert seen == [SECRET] * 4 and "--gpus=all" in docker()[0]
 

@@ -14,6 +14,7 @@ from pydantic import SecretStr
 from .address import Address, space_id
 from .auth import blank_out, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
+from .life import Life
 
 _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port
 
@@ -53,6 +54,7 @@ class Endpoint:
             raise UsageError("headers must be a dict of names and values")
         self.max_sessions = max_sessions
         self._ca_file = ca_file
+        self._life: Life | None = None
         self._headers: dict[str, str] = {}
         self._secrets: set[str] = set()
         token = reveal(token or "").strip().removeprefix("Bearer ")
@@ -118,6 +120,17 @@ def ca_file_of(endpoint: Endpoint) -> str | PathLike[str] | None:
 
 def headers_of(endpoint: Endpoint) -> dict[str, str]:
     return dict(endpoint._headers)
+
+
+def life_of(endpoint: Endpoint) -> Life:
+    return endpoint._life or Life()
+
+
+def with_life(endpoint: Endpoint, life: Life) -> Endpoint:
+    """A copy. What is derived from it shares the `life`, but what is unpickled does not."""
+    derived = copy.copy(endpoint)
+    derived._life = life
+    return derived
 
 
 def derive(
