@@ -28,14 +28,19 @@ LAYERS = [
     {"trainers"},
     {"reports"},
     {"runs"},
-    {"loadtest", "inspection"},
+    {"loadtest", "inspection", "gateway"},
     {"agents"},
     {"episodes"},
     {"pool", "pages"},
     {"testing"},
 ]
 # The modules that may use another library's private names, each under a test of its own.
-SHIMS = {"rollout_transports.speedups", "rollout.cluster.ray_shim", "rollout.trainers.trl.shim"}
+SHIMS = {
+    "rollout_envs.host.shim",
+    "rollout_transports.speedups",
+    "rollout.cluster.ray_shim",
+    "rollout.trainers.trl.shim",
+}
 
 
 def modules():
