@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from rollout_transports.backoff import Backoff
@@ -29,6 +29,18 @@ class Slot:
     used: bool = False
     """Whether an earlier lease had it, and so its env."""
     is_clone: bool = False
+    _deaths: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._deaths = self.host.life.deaths
+
+    async def died_under_a_step(self) -> bool:
+        """Whether its server is gone. What answers by now may be that server's successor."""
+        life = self.host.life
+        if life.is_up and await self.host.connector.is_up() and life.deaths == self._deaths:
+            return False
+        life.note_death_under_a_step()
+        return True
 
 
 class Host:
@@ -91,13 +103,6 @@ class Host:
         if self.capacity is None or live > self.capacity:  # the latter has several workers
             return self.limit
         return min(self.limit, self.capacity)
-
-    async def died_under_a_step(self) -> bool:
-        """For a step whose link has dropped. A launcher's word counts, whatever now answers."""
-        if self.life.is_up and await self.connector.is_up() and self.life.is_up:
-            return False
-        self.life.note_death_under_a_step()
-        return True
 
     def note_alive(self) -> None:
         self.answered, self.trouble, self.given_up = True, None, False

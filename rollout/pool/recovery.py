@@ -207,7 +207,8 @@ class Recovery:
         self._drops.append(waited)
         self._deadline += waited  # the count of drops bounds these
         marks, timed_out = marks_of(failed), isinstance(failed, StepTimeout)
-        died = not marks and await self._host().died_under_a_step()
+        assert self._lease.slot is not None
+        died = not marks and await self._lease.slot.died_under_a_step()
         self._stalled |= timed_out
         if alone and (died or (timed_out and "asleep" not in marks)):
             self._convict(failed if timed_out else None)

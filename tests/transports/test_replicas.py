@@ -88,12 +88,12 @@ async def test_each_fatal_action_is_convicted_and_its_neighbours_are_not(tmp_pat
 
 
 async def test_a_death_counts_even_if_the_next_server_already_answers(tmp_path):
-    async with Pool(mortal(tmp_path), size=1) as pool:
-        [host] = pool._opened().supply.hosts
+    async with Pool(mortal(tmp_path), size=1) as pool, pool.session() as env:
+        slot = env._channel.lease.slot
+        assert not await slot.died_under_a_step()
         os.kill(pids(tmp_path)[0], signal.SIGKILL)
-        await until(lambda: not host.life.is_up)
-        host.connector.is_up = lambda: asyncio.sleep(0, True)
-        assert await host.died_under_a_step()
+        await until(lambda: len(pids(tmp_path)) == 2 and lives(pool)[0].is_up)
+        assert await slot.died_under_a_step()
 
 
 @pytest.mark.parametrize(

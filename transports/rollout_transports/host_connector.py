@@ -12,7 +12,7 @@ from . import hosting
 from .backoff import Backoff
 from .concurrency import side_by_side
 from .connector import Connector
-from .endpoint import Endpoint
+from .endpoint import Endpoint, life_of
 from .errors import LinkLost, RolloutError, is_transient
 from .handshake import upgrade
 from .link import Link, LinkSettings
@@ -169,7 +169,11 @@ class HostConnector(Connector):
         retry = self._retry or Backoff(0.05, 1, _TO_END)
         retry = replace(retry, deadline=min(retry.deadline, grace or retry.deadline))
         try:
-            link = await retry.retry(partial(self._dial, headers), when=is_transient)
+            link = await retry.retry(
+                partial(self._dial, headers),
+                # The sessions of a host that we launched have died with it.
+                when=lambda error: is_transient(error) and life_of(self.endpoint).is_up,
+            )
         except RolloutError:
             return None
         if not isinstance(link, HostLink):  # another server has taken its address

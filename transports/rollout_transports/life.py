@@ -15,6 +15,7 @@ class Life:
         self.restarts = True
         self.sees_steps = True
         """Whether we are told of a death under a step, which other processes cannot tell us."""
+        self.deaths = 0
         self.early_deaths = 0
         """How many in a row came soon after a start, with no step to account for them."""
         self._absence: RolloutError | None = absence
@@ -52,6 +53,7 @@ class Life:
     def note_down(self, why: LinkLost) -> None:
         self._absence = why
         self._settled.clear()
+        self.deaths += 1
         for callback in self.on_death:
             callback()
 
