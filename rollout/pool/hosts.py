@@ -4,11 +4,12 @@ import asyncio
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from rollout_transports.backoff import Backoff
 from rollout_transports.connector import Connector
+from rollout_transports.endpoint import life_of
 from rollout_transports.errors import RolloutError
 from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
@@ -28,6 +29,18 @@ class Slot:
     used: bool = False
     """Whether an earlier lease had it, and so its env."""
     is_clone: bool = False
+    _deaths: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._deaths = self.host.life.deaths
+
+    async def died_under_a_step(self) -> bool:
+        """Whether its server is gone. What answers by now may be that server's successor."""
+        life = self.host.life
+        if life.is_up and await self.host.connector.is_up() and life.deaths == self._deaths:
+            return False
+        life.note_death_under_a_step()
+        return True
 
 
 class Host:
@@ -35,6 +48,8 @@ class Host:
         self.connector = connector
         self.isolation = Isolation(connector.links)
         self.url = connector.endpoint.url
+        self.life = life_of(connector.endpoint)
+        self.life.on_death.append(self._drop_links)
         self.limit: float = connector.endpoint.max_sessions or math.inf
         self.idle: OrderedDict[Slot, float] = OrderedDict()
         """Unused slots, oldest first, with the time that each came back."""
@@ -122,6 +137,11 @@ class Host:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def _drop_links(self) -> None:
+        """Over HTTP nothing else would keep an episode from going on in the restarted server."""
+        for link in list(self.connector.links):
+            link.drop("the server exited")
 
     def _resume(self) -> None:
         self._timer = None

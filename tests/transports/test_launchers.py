@@ -221,6 +221,7 @@ async def test_the_flags_reach_docker(docker, tmp_path, monkeypatch):
     flags = "--replicas 2 --container-port 81 --env-var INNER_PORT=81 --env-var API_KEY"
     options = parsed("docker:health", *flags.split(), "--docker-arg=--gpus=all")
     async with Pool(options.targets, size=1):
+        await until(lambda: len(started(tmp_path)) == 4)
         seen = [psutil.Process(pid).environ()["API_KEY"] for pid in started(tmp_path)]
     assert seen == [SECRET] * 4 and "--gpus=all" in docker()[0]
 
@@ -245,3 +246,11 @@ async def test_the_tail_holds_no_secret_from_the_arguments(option):
     with pytest.raises(ConnectFailed, match=r"\*\*\*") as caught:
         await Pool(command, size=1).__aenter__()
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["docker", "command"])
+def test_a_launcher_is_refused_on_windows(docker, tmp_path, monkeypatch, kind):
+    monkeypatch.delattr(os, "killpg")
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(UsageError, match=r"Windows.*start the server yourself"):
+        Pool("docker:health" if kind == "docker" else Command(health(tmp_path)), size=1)
