@@ -22,7 +22,6 @@ from ..pool.recovery import has_no_cause
 
 NOT_JSON, BAD_REQUEST, NO_METHOD, BAD_PARAMS, SERVER_ERROR = -32700, -32600, -32601, -32602, -32000
 
-_LOST = "EPISODE_LOST"
 _CODES: dict[type, str] = {
     InvalidAction: "VALIDATION_ERROR",
     UsageError: "EXECUTION_ERROR",
@@ -42,9 +41,11 @@ def frame_for(error: RolloutError) -> Frame:
             "type": "error",
             "data": {"message": error.message, "code": error.code} | error.details,
         }
-    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), _LOST)
+    code = next(
+        (_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), hosting.EPISODE_LOST
+    )
     if has_no_cause(error):  # a silent network is not the step's fault
-        code = _LOST
+        code = hosting.EPISODE_LOST
     if isinstance(error, EpisodeLost):
         where = {"step": error.step, "field": error.field, "restartable": error.restartable}
         return error_frame(code, error.message, **where)

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any, Self, TypeAlias, cast
 
 from rollout_envs.embedded import find_env
+from rollout_envs.host.loading import require_present
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher, container_at, launch_of
@@ -116,6 +117,7 @@ class Hosted(Target):
 
     def __init__(self, local: Local) -> None:
         self._local, self._host = local, settings_of(local)
+        require_present(self._host.spec, local.url)
         launch = launch_for(local, self._host)
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
         self.label = launch.url

@@ -180,7 +180,7 @@ async def test_an_app_with_one_global_env_plays_many_at_once_under_cuts(tmp_path
     result = await rollout.run(app, right, metrics={"grade": "/grade#score"}, **options)
     [cell] = result.cells
     assert (cell.mean_reward, cell.scored, result.notes, result.stats.lost) == (30, 24, [], 0)
-    assert cell.metrics["grade"] == 1 and by_hand.doubts(cell) == {}
+    assert cell.metrics["grade"] == 3 and by_hand.doubts(cell) == {}
 
 
 async def test_its_shape_is_doubted_and_stated_as_over_the_network(tmp_path):

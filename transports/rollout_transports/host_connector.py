@@ -96,7 +96,14 @@ class HostConnector(Connector):
 
     async def claim(self, name: str, parent: HostLink) -> Link | None:
         """A link to a clone that the host has just made."""
-        if link := await self._dial_patiently(name, None, parent.grace):
+        link = None
+        try:
+            link = await self._dial_patiently(name, None, parent.grace)
+        finally:
+            if link is None:
+                self._unended.add(name)
+                self.tasks.spawn(self._end(name, _TO_END))
+        if link:
             link.inherit_cautions(parent)
         return link
 

@@ -52,7 +52,7 @@ class OverHttp(_ByHand):
         settings = LinkSettings(dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER)
 
         async def open_link() -> None:
-            connector = _Connector(self._app, settings, show)
+            connector = self._connector = _Connector(self._app, settings, show)
             (await connector.learn()).state_tells = False  # nobody else can reset this env
             self._link = await connector.open()
 
@@ -64,6 +64,7 @@ class OverHttp(_ByHand):
 
     def close(self) -> None:
         self._loop.run(self._link.aclose())
+        self._loop.run(self._connector.aclose())
 
     def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
         reply, cautions = self._loop.run(self._link.request(kind, body)), self._link.cautions

@@ -112,16 +112,16 @@ class Connection:
             with self._writing():
                 self._write(text_frame(message))
 
-    def hang_up(self) -> None:
+    def hang_up(self, how: int = socket.SHUT_WR) -> None:
         """Closing is not enough, since the master holds the socket too."""
         with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(how)
 
     def _write(self, data: bytes) -> None:
         try:
             self.socket.sendall(data)
         except OSError:
-            self.hang_up()  # which the next read finds
+            self.hang_up(socket.SHUT_RDWR)  # which the next read finds
 
     def _read_some(self) -> bytes:
         silences = 0

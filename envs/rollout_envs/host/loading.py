@@ -27,8 +27,18 @@ def split_spec(spec: str) -> tuple[str, str | None]:
     return (where, name) if where and re.fullmatch(r"[^\W\d][\w.]*", name) else (spec, None)
 
 
+def require_present(spec: str, shown: str) -> None:
+    where, name = split_spec(spec)
+    path = Path(where).expanduser()
+    if name is None and not path.is_dir():
+        raise UsageError(f"there is no folder {shown} to host; {_FORMS}")
+    if where.endswith(".py") and not path.is_file():
+        raise UsageError(f"there is no file for {shown}; check the path")
+
+
 def load(spec: str) -> Any:
     """An env in a folder runs from there, as its own server would."""
+    require_present(spec, spec)
     where, name = split_spec(spec)
     path = Path(where).expanduser().resolve()
     os.environ[IMPORTING] = "1"
@@ -38,8 +48,6 @@ def load(spec: str) -> Any:
                 return _from_folder(path, *_app_in(path, spec))
             if not where.endswith(".py"):
                 return operator.attrgetter(name)(importlib.import_module(where))
-            if not path.is_file():
-                raise UsageError(f"there is no file {where}; check the path")
             return _from_folder(path.parent, path.stem, name, enter=False)
     except UsageError:
         raise
@@ -50,8 +58,6 @@ def load(spec: str) -> Any:
 
 
 def _app_in(folder: Path, spec: str) -> tuple[str, str]:
-    if not folder.is_dir():
-        raise UsageError(f"there is no folder {spec}; {_FORMS}")
     manifest = folder / "openenv.yaml"
     text = manifest.read_text(encoding="utf-8-sig", errors="replace") if manifest.is_file() else ""
     declared = _APP_LINE.findall(text)[:1]

@@ -52,6 +52,7 @@ class Worker:
     bare_rpc: bool = False
     step_timeout: float = math.inf
     name: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)
+    latest_clone: str = field(default="", repr=False)
     seat: int = 0
     pid: int | None = None
     line: socket.socket | None = None
@@ -241,8 +242,9 @@ class Workers:
     def _grant_clone(self, parent: Worker) -> bool:
         assert parent.line is not None
         clone = Worker(kept=parent.kept, step_timeout=parent.step_timeout)
+        parent.latest_clone = clone.name
         with suppress(OSError), self._open_line(clone) as line:
-            self._seat(clone, 0)
+            self._seat(clone, BUILDING + 1)
             return control.send(parent.line, [line.fileno()], number=clone.seat, name=clone.name)
         return False
 
@@ -290,6 +292,8 @@ class Workers:
         self._kill(worker)  # whatever it has started
         verdict = self._verdict(worker, code) if worker.request is None else b""
         self._forget(worker)
+        if (clone := self.by_name.get(worker.latest_clone)) and clone.link is None:
+            self.dismiss(clone)  # nobody may have learnt its name
         if verdict and worker.kept:
             self.verdicts[worker.name] = verdict, self._settings.grace
         if worker.link is not None:

@@ -5,7 +5,15 @@ import re
 from typing import Any
 
 from .. import hosting
-from ..errors import EnvError, ProtocolError, RolloutError, ServerFull, StepTimeout, WrongWire
+from ..errors import (
+    EnvError,
+    EpisodeLost,
+    ProtocolError,
+    RolloutError,
+    ServerFull,
+    StepTimeout,
+    WrongWire,
+)
 from ..messages import Kind, StepResult, not_the_protocol
 from .shape import Wire, how_to_state
 
@@ -146,6 +154,8 @@ def server_error(details: dict[str, Any], advice: str | None = None) -> RolloutE
         capacity = capacity if type(capacity) is int else None
         return ServerFull(f"the server is full (it allows {capacity} sessions)", capacity=capacity)
     said = str(details.get("message") or details.get("error") or "no message")[:2000]
+    if code == hosting.EPISODE_LOST:
+        return EpisodeLost(said, restartable=details.get("restartable") is not False)
     if code == hosting.STEP_KILLED:
         return StepTimeout(f"{said}; if the env is just slow, raise the step timeout")
     if code in (hosting.WRONG_WIRE, hosting.BAD_REPLY):
