@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
-from .event_loop import LazyLoop
+from .event_loop import PARKED, LazyLoop
 
 _HEADERS = {"host": "localhost", "content-type": "application/json"}
 
@@ -90,6 +90,7 @@ class RunningApp:
     async def _lifespan(self) -> AsyncIterator[None]:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self._state}
         call, answer = Conversation(self._app, scope), None
+        call.task.set_name(PARKED)
         call.send("lifespan.startup")
         with suppress(Exception):  # which is how an app says that it has no such handlers
             answer = await call.receive()

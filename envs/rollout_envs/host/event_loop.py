@@ -11,14 +11,27 @@ from typing import Any, TypeVar
 from .shim import renew_wakeup_pipe, wakeup_pipe
 
 T = TypeVar("T")
+PARKED = "parked"
+"""The name of a task that does nothing until the session ends."""
 
 
 class LazyLoop:
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._held: list[asyncio.Task[None]] = []
+        self._has_run = False
+
+    @property
+    def may_have_work(self) -> bool:
+        """Between requests. A sync env's has none, unless its app's start-up began a task."""
+        tasks = asyncio.all_tasks(self.loop) if self.loop and not self._has_run else ()
+        return self._has_run or any(each.get_name() != PARKED for each in tasks)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        self._has_run = True
+        return self._run(work)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
         if self.loop is None:
             # A clone would share an epoll with its parent, and poll keeps nothing in the kernel.
             self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
@@ -40,7 +53,7 @@ class LazyLoop:
 
             closing = self._closing if self._held else asyncio.Future()
             self._closing: asyncio.Future[None] = closing
-            task = asyncio.create_task(stay())
+            task = asyncio.create_task(stay(), name=PARKED)
             either: list[asyncio.Future[Any]] = [entered, task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not entered.done():
@@ -48,7 +61,7 @@ class LazyLoop:
             self._held.append(task)
             return entered.result()
 
-        return self.run(enter())
+        return self._run(enter())
 
     def wait(self, descriptors: Sequence[int], timeout: float) -> None:
         """Run the env's background tasks until there is something to read."""
@@ -68,7 +81,7 @@ class LazyLoop:
     def before_clone(self) -> None:
         """A clone would wait for ever on the idle threads that it believes it has."""
         if self.loop is not None:
-            self.run(asyncio.sleep(0))  # anyio stops its own in the turn after a request
+            self._run(asyncio.sleep(0))  # anyio stops its own in the turn after a request
             self._threads.shutdown(wait=False)
             self._renew_threads()
 

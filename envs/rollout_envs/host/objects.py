@@ -117,7 +117,7 @@ class OpenEnv(_Object):
     """Asks and answers as openenv's own `/ws` does, with the installed release's functions."""
 
     def __init__(
-        self, env: Any, inside: Inside, app: Callable[[], RunningApp], wire: Wire, loop: LazyLoop
+        self, env: Any, inside: Inside, app: RunningApp, wire: Wire, loop: LazyLoop
     ) -> None:
         super().__init__(env, wire, loop)
         self._inside, self._app, self._stated = inside, app, bool(stated(wire))
@@ -138,7 +138,7 @@ class OpenEnv(_Object):
         return {"type": "state", "data": data}
 
     def get(self, path: str) -> tuple[int, bytes]:
-        return self._loop.run(self._app().get(path))
+        return self._loop.run(self._app.get(path))
 
     def call(self, request: dict[str, Any]) -> dict[str, Any]:
         if (handler := self._inside.mcp_handler) is None:

@@ -183,7 +183,7 @@ class Session:
 
     def _choose_how_to_wait(self) -> None:
         """A sync env with one way in needs only a blocking read, which is the quickest."""
-        if self._connection and (self._seat.by_rpc or self._loop.loop):
+        if self._connection and (self._seat.by_rpc or self._loop.may_have_work):
             self._connection.wait = partial(self._wait, self._patience)
 
     def _wait(self, seconds: float) -> bool:

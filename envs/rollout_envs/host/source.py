@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -41,9 +40,7 @@ class Source:
             return PlainEnv(made, wire, loop)
         routes = self._learn(app) if env is None else None
         if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
-            running = cache(lambda: RunningApp(app, loop))
-            if env is None and _has_start_up(app):
-                running()
+            running = RunningApp(app, loop)  # first, since the factory may need its start-up
             return OpenEnv(parts.factory() if env is None else env, parts, running, wire, loop)
         from .by_hand import OverHttp, OverSocket  # they load aiohttp
 
@@ -108,14 +105,6 @@ def _is_app(loaded: Any) -> bool:
     with suppress(ValueError):
         return {"receive", "send"} <= inspect.signature(loaded).parameters.keys()
     return False
-
-
-def _has_start_up(app: Any) -> bool:
-    """Whether it has handlers besides openenv's own, which a sync env is spared a loop for."""
-    router = app.router
-    handlers = [*router.on_startup, *router.on_shutdown, router.lifespan_context]
-    packages = {getattr(each, "__module__", "").partition(".")[0] for each in handlers}
-    return not packages <= {"openenv", "fastapi", "starlette"} or inspect.isfunction(handlers[-1])
 
 
 def _no_env(settings: HostSettings, loaded: Any) -> UsageError:
