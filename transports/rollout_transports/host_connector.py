@@ -16,7 +16,7 @@ from .endpoint import Endpoint, life_of
 from .errors import LinkLost, RolloutError, is_transient
 from .handshake import upgrade
 from .link import Link, LinkSettings
-from .messages import Kind, decode
+from .messages import decode
 from .websocket import WebSocketLink
 from .wire.routes import Request
 
@@ -46,13 +46,10 @@ class HostLink(WebSocketLink):
     def inherit_cautions(self, parent: "HostLink") -> None:
         self._told = parent._told
 
-    def _write(self, kind: Kind, body: bytes) -> None:
-        if kind == "reset":
-            self._told = {}
-        WebSocketLink._write(self, kind, body)
-
     def _receive(self, raw: bytes) -> None:
         self.replies += 1
+        if self._kind == "reset":
+            self._told = {}
         if raw.startswith(_CAUTIONS):
             with suppress(RolloutError, AttributeError):  # which parsing it will report
                 self._told = {k: str(v) for k, v in decode(raw)[hosting.CAUTIONS].items()}

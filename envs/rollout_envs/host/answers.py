@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
@@ -16,15 +16,15 @@ from .seeding import Generators
 
 CREATE, CLOSE = "openenv/session/create", "openenv/session/close"
 
-# Not pydantic's parser, which refuses half a surrogate pair where a stock server does not.
-_decode = json.JSONDecoder().decode
-
 
 def parse(raw: bytes) -> dict[str, Any] | None:
     try:
-        message = _decode(raw.decode())
-    except (ValueError, RecursionError):
-        return None
+        message = from_json(raw, cache_strings=False)
+    except ValueError:
+        try:
+            message = json.loads(raw)  # slower, but takes half a surrogate pair as openenv does
+        except (ValueError, RecursionError):
+            return None
     return message if type(message) is dict else None
 
 

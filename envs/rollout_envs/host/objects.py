@@ -130,7 +130,10 @@ class OpenEnv(_Object):
             loop.hold(session())
 
     def step(self, action: dict[str, Any]) -> Frame:
-        return self._frame("step", self._step(self._read(action, self._inside.action_class)))
+        kind = self._inside.action_class
+        # openenv looks for an MCP action only where there is a `type`.
+        read = self._read(action, kind) if "type" in action else kind.model_validate(action)
+        return self._frame("step", self._step(read))
 
     def state(self) -> Frame:
         state = self._env.state
