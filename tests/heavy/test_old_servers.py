@@ -8,9 +8,13 @@ import pytest
 from rollout import AuthFailed, EpisodeLost, Pool, PoolTimeout, ProtocolError, Timeouts, UsageError
 from tests.support.basic_suite import BasicSuite
 from tests.support.history import APP, active
+from tests.support.hosts import hosting
 from tests.support.processes import ROOT, Server
 
 pytestmark = pytest.mark.timeout(900)
+# What its server imports, and what our host does.
+NEEDS_030 = ("fastapi<1", "uvicorn<1", "websockets", "requests", "fastmcp<5")
+NEEDS_030 += ("aiohttp", "click", "rich", "structlog", "tenacity")
 
 
 def python_with(release, *needs):
@@ -29,7 +33,7 @@ def python_with(release, *needs):
 
 @pytest.fixture(scope="module")
 def server_030():
-    python = python_with("0.3.0", "fastapi<1", "uvicorn<1", "websockets", "requests", "fastmcp<5")
+    python = python_with("0.3.0", *NEEDS_030)
     with Server(APP, python=python) as server:
         yield server
 
@@ -102,3 +106,18 @@ class TestOpenEnvCore011(BasicSuite):
             server_011.start()
             with pytest.raises(EpisodeLost):
                 await env.step({"add": 1})
+
+
+async def test_the_host_finds_the_env_inside_an_openenv_core_030_app():
+    python = python_with("0.3.0", *NEEDS_030)
+    with hosting("tests.support.task_env:plain", python=[python]) as host:
+        async with Pool(host.url, size=12) as pool, pool.session() as env:
+            assert "add" in (await pool.schema())["action"]["properties"]
+            await env.reset()
+            async with env.fork(11) as forks:
+                steps = await pool.gather_steps([env, *forks], [{"add": 2}] * 12)
+            assert steps == [steps[0]] * 12 and steps[0].observation["total"] == 2
+    with hosting("tests.support.mcp_envs:Office", python=[python]) as host:
+        async with Pool(host.url, size=1) as pool, pool.session() as env:
+            await env.reset()
+            assert len((await env.step({"type": "list_tools"})).observation["tools"]) == 3

@@ -21,9 +21,10 @@ from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
 from rollout.episodes.rules import error_text
 from tests.heavy import quiz
-from tests.support import by_hand, history, runs
+from tests.support import by_hand, history, hosted_envs, runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
+from tests.support.hosts import DICE
 from tests.support.load_server import brittle
 from tests.support.mcp_server import mcp_url, working
 from tests.support.processes import Server, free_port, until, wait_until
@@ -425,3 +426,16 @@ async def test_collection_outlives_a_whole_node(nodes, cluster, openenv_url):
     assert sorted(each.task["seed"] for each in episodes) == list(range(40))
     assert all(is_genuine(each) and each.outcome == "done" for each in episodes)
     assert len({each.steps[0].decision.info["pid"] for each in episodes}) == 3
+
+
+async def test_each_actor_hosts_its_own_share_and_a_group_starts_alike(cluster):
+    async with (
+        Pool(DICE, size=8) as pool,
+        rollout.collect(
+            pool, hosted_envs.draw, [{}] * 12, group_size=3, same_start=True, ray=cluster
+        ) as stream,
+    ):
+        groups = [[each.steps[-1].observation for each in g.episodes] async for g in stream]
+    assert [len({seen["secret"] for seen in group}) for group in groups] == [1] * 12
+    assert len({seen["host"] for group in groups for seen in group}) > 1
+    assert pool.stats().resets == 12

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 MADE_AT_IMPORT = random.Random()
 SEEDED_AT_IMPORT = random.Random(7)
+HOST = os.getpid()
 
 
 class Move(BaseModel):
@@ -62,7 +63,7 @@ class Dice:
             return {"reward": float(self.secret % 2)}
 
     def end(self, n):
-        return {"fixed": SEEDED_AT_IMPORT.random()}
+        return {"fixed": SEEDED_AT_IMPORT.random(), "host": HOST}
 
     def sleep(self, n):
         time.sleep(n)
