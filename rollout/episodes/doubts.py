@@ -172,8 +172,8 @@ class Doubts:
         how = "got different replies to the same actions" if step else _OTHER_STARTS
         return (
             f"members of one group {how} (in {field[:200]!r}), so they are different problems; "
-            "make the env's reset honour its seed, or declare the field volatile (--volatile) if "
-            "it is only a clock or an id"
+            "make the env's reset honour its seed, or host it and use --same-start (same_start=), "
+            "or declare the field volatile (--volatile) if it is only a clock or an id"
         )
 
     def _forfeits(self) -> str | None:
@@ -220,7 +220,8 @@ class Doubts:
             return None
         return (
             f"{self._of_all('restarts')} were started again, which favours short ones. Make the "
-            "env honour its seed so that it can be replayed, or use --resume attach (resume=)"
+            "env honour its seed so that it can be replayed, host it (./folder, or `rollout "
+            "serve`), or use --resume attach (resume=)"
         )
 
     def _unrewarded(self) -> str | None:

@@ -301,7 +301,9 @@ def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
     most, asked = ceiling_of(pool), context_of(pool).settings.size
     if most >= asked:
         return
-    why = "the server has no more slots; raise its max_concurrent_envs, or add servers"
+    why = "the server has no more slots; raise its max_concurrent_envs, add servers, or host it"
+    if env.settings.hosted:
+        why = "this machine has no memory or open files for more"
     if one_env := why_one_at_a_time(pool):
         why = f"{one_env}; more servers would play more"
     elif env.settings.one_per_server:

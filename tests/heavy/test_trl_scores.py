@@ -247,3 +247,8 @@ def test_a_reward_function_finds_the_tool_envs_already_scored(play):
 
     play("marked", score="max", metrics={"tries": quiz.tries}, rewards=[reading])
     assert seen == [(1, {"tries": 1}), *[(0.6, {"tries": 3})] * 3] * 2
+
+
+def test_same_start_makes_one_reset_for_each_group(play):
+    result = play("win_only", same_start=True, resume="replay")
+    assert result.logged("pool/resets") + result.logged("pool/resets_count") == [2]

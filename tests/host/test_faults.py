@@ -11,7 +11,7 @@ import anyio
 import psutil
 import pytest
 from websockets.asyncio.client import connect
-from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.exceptions import InvalidStatus
 
 import rollout
 from rollout import AuthFailed, Endpoint, EnvError, Pool, Timeouts
@@ -192,9 +192,13 @@ async def test_bad_frames_get_errors_and_the_session_goes_on(host):
             assert json.loads(await ws.recv())["data"]["code"] == code
         await ws.send(['{"type":', '"reset"}'])
         assert json.loads(await ws.recv())["type"] == "observation"
-        with pytest.raises(ConnectionClosed):
-            await ws.send("x" * (16 * 2**20 + 1))
-            await ws.recv()
+
+
+async def test_a_request_over_the_limit_is_refused(host):
+    async with Pool(host.url, size=1) as pool, pool.session() as env:
+        await env.reset()
+        with pytest.raises(rollout.ProtocolError, match="too big"):
+            await env.step({"do": "x" * 16 * 2**20})
 
 
 def test_bad_http_is_refused_and_holds_up_nobody(host):

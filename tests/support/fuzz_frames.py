@@ -54,6 +54,9 @@ _ENDPOINT, _BUFFER = Endpoint("127.0.0.1:1"), memoryview(bytearray(2**16))
 class _Transport:
     closed = False
 
+    def get_extra_info(self, name):
+        return None
+
     def is_closing(self):
         return self.closed
 
