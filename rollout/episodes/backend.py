@@ -2,7 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    closing,
+    nullcontext,
+)
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +48,9 @@ class Backend:
                 except RolloutError as error:  # which is no reason to stop the others
                     runners.append(_Unopened(error))
                 else:
-                    runners.append(PoolRunner(pool, policy, each.rules))
+                    runners.append(
+                        stack.enter_context(closing(PoolRunner(pool, policy, each.rules)))
+                    )
             yield runners
 
 

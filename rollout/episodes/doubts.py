@@ -161,7 +161,8 @@ class Doubts:
             return (
                 f"{what[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
                 f"of the {reused:,} on a reused one, as if something outlived the reset. Fix the "
-                "env, or use --no-reuse (reuse=False)"
+                "env, or use --no-reuse (reuse=False); if it counts its resets to walk through "
+                "tasks, name the task in each reset instead"
             )
         return None
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -119,7 +119,7 @@ class Feeder:
         policy = await self._opened.enter_async_context(self._opening())
         self._policy.policy = as_async(policy, self._policy_timeout)  # a pause is not counted
         self._scheduler = Scheduler(
-            PoolRunner(self._pool, self._policy, self._rules),
+            self._opened.enter_context(closing(PoolRunner(self._pool, self._policy, self._rules))),
             await self._opened.enter_async_context(self._scoring.opened(self._pool.adapter)),
             [self._warner.observe, self._budget.observe],
             self._fail,

@@ -20,7 +20,7 @@ from rollout_transports.wire.routes import IGNORED_ARGUMENT
 from ..pool.context import PoolContext
 from ..pool.pool import Pool, context_of, starts_of
 from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge
-from ..pool.twins import Member
+from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
 from .group import copy_task
 from .loop import EpisodeLoop
@@ -72,12 +72,18 @@ class PoolRunner:
         self._reads = rules.reads
         self._excused = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._moving = 0
+        self._starts: Starts | None = None
 
     async def play(self, job: Job) -> Episode:
         if job.twins is None:
             return await self._play(job, None)
-        with starts_of(self._pool).member(job.twins) as member:
+        self._starts = starts_of(self._pool)
+        with self._starts.member(job.twins, self) as member:
             return await self._play(job, member)
+
+    def close(self) -> None:
+        if self._starts is not None:
+            self._starts.give_up(self)
 
     async def _play(self, job: Job, member: Member | None) -> Episode:
         attempts = 1

@@ -71,7 +71,7 @@ class Arrival:
     @property
     def _is_known(self) -> bool:
         """Whether the server's code is known to us, so that no other shape could fit."""
-        ours = self.env.targets[0].in_process or self.env.adapter.dialect != "standard"
+        ours = self.env.own_copies or self.env.adapter.dialect != "standard"
         return ours or self.routes.is_stock
 
     async def try_actions(self) -> None:

@@ -86,6 +86,10 @@ class LoadPlan:
             timeouts=timeouts,
             max_reply_bytes=max_reply_bytes,
         )
+        if self.env.hosted and "http" in options.transport:
+            raise UsageError(
+                "a local env's host speaks only WebSocket; for HTTP, start the env's own server"
+            )
         self.sessions = options.sessions or ([] if options.rate else [1])
         self.duration = 0 if options.burst else options.duration or (3 if self.searches else 10)
         self.ceiling = self._ceiling()

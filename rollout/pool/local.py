@@ -20,7 +20,8 @@ from rollout_transports.launchers import Command, Launch, launch_of
 
 from .arguments import require_counts
 
-_SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/")  # local:8000 is a host and a port
+# local:8000 is a host and a port.
+_SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/|[\w/-]+\.py:[^\W\d]")
 _GRACE = 24 * 3600  # the host ends with its pool, so no session is ever abandoned there
 
 

@@ -23,7 +23,7 @@ from .requests import run_one
 
 @dataclass(frozen=True)
 class Twins:
-    """What the jobs of one start have in common. A pool must be given all `count` of them."""
+    """What the jobs of one start have in common. There are `count` of them."""
 
     count: int
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -31,6 +31,7 @@ class Twins:
 
 @dataclass
 class _Start:
+    owner: object
     left: int
     """Members that have neither begun nor given up."""
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -49,8 +50,8 @@ class Starts:
         self._met, self._meeting = False, asyncio.Lock()
 
     @contextmanager
-    def member(self, twins: Twins) -> Iterator["Member"]:
-        start = self._starts.setdefault(twins, _Start(twins.count))
+    def member(self, twins: Twins, owner: object) -> Iterator["Member"]:
+        start = self._starts.setdefault(twins, _Start(owner, twins.count))
         member = Member(self._lender, start)
         try:
             yield member
@@ -58,6 +59,12 @@ class Starts:
             member.leave()
             if not start.left:
                 self._starts.pop(twins, None)
+
+    def give_up(self, owner: object) -> None:
+        """End the starts whose other members it will now never play."""
+        for twins in [twins for twins, start in self._starts.items() if start.owner is owner]:
+            origin = self._starts.pop(twins).origin
+            self._lender.release([origin] if origin else [])
 
     @asynccontextmanager
     async def place(self) -> AsyncIterator[Channel]:

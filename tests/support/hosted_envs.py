@@ -95,9 +95,11 @@ def _thread():
     thread.start()
 
 
+_ENDED = os.WEXITED | os.WNOWAIT
 _HOLD = {
     "socket": socket.socketpair,
     "subprocess": lambda: subprocess.Popen(["sleep", "600"]),
+    "zombie": lambda: os.waitid(os.P_PID, os.posix_spawnp("false", ["false"], {}), _ENDED),
     "thread": _thread,
     "file": tempfile.TemporaryFile,
 }

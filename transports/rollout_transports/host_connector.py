@@ -27,6 +27,7 @@ _TO_END = 10
 
 
 class HostLink(WebSocketLink):
+    server_keeps_time = True
     capacity: int | None = None
     """The most sessions that the host holds."""
     name: str | None = None
@@ -71,7 +72,8 @@ class HostConnector(Connector):
     def __init__(self, endpoint: Endpoint, settings: LinkSettings, retry: Backoff | None) -> None:
         super().__init__(endpoint, settings)
         self._retry = retry
-        self._asking = {hosting.KEEP: "1", hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
+        self._asking = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
+        self._asking |= {hosting.KEEP: "1"} if retry else {}
         self._returns: dict[Link, tuple[asyncio.Task[HostLink | None], asyncio.Event]] = {}
         self._unended: set[str] = set()
         self._ends = asyncio.Semaphore(_MOST_ENDS)
@@ -134,7 +136,7 @@ class HostConnector(Connector):
         return await self._dial({})
 
     async def _dial(self, headers: dict[str, str]) -> WebSocketLink:
-        headers = self._asking | headers if self._retry else headers
+        headers = self._asking | headers
         opened = await upgrade(
             self.endpoint, self._tls, self.settings.connect_timeout, headers=headers
         )

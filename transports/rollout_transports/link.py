@@ -44,6 +44,8 @@ class Link(ABC):
 
     ids: frozenset[str] = frozenset()
     """The fields of a reply that name its session, and so differ in a replay."""
+    server_keeps_time = False
+    """Whether the server ends a step that takes too long, so a wait goes on while it is alive."""
 
     def __init__(self, endpoint: Endpoint, settings: LinkSettings, live: set["Link"]) -> None:
         self.error: RolloutError | None = None
@@ -211,6 +213,9 @@ class Link(ABC):
             self._heard = False
             self._look_in(quarter if self._looks < 4 else min(quarter, _LAST_WAIT))
             self._ask_for_life()
+        elif self.server_keeps_time and not self._marks:
+            self._deadline = now + 4 * quarter
+            self._look_in(quarter)
         else:
             timeout = StepTimeout(
                 f"no reply to a {self._kind} within {self._settings.reply_timeout:g} s; "

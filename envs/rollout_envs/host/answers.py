@@ -1,15 +1,17 @@
 """From a request's bytes to the env and back, with the standard protocol's errors."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
+from .disk import Disk
 from .instance import BAD_PARAMS, Frame, Instance, error_frame, rpc_error, rpc_result
 from .objects import as_plain
 from .seeding import Generators
@@ -39,9 +41,13 @@ def write_error(code: str, message: str, **details: Any) -> bytes:
 
 class Answers:
     def __init__(
-        self, env: Instance, generators: Generators, show: Callable[[BaseException], None]
+        self,
+        env: Instance,
+        generators: Generators,
+        disk: Disk,
+        show: Callable[[BaseException], None],
     ) -> None:
-        self._env, self._generators, self._show = env, generators, show
+        self._env, self._generators, self._disk, self._show = env, generators, disk, show
         self._was_reset = False
 
     def to_frame(self, kind: Any, data: Any, name: str) -> bytes:
@@ -50,11 +56,12 @@ class Answers:
             if type(data) is not dict:
                 return write_error("VALIDATION_ERROR", "'data' must be a JSON object")
             if kind == "step":
-                return write(self._env.step(data))
+                changed = self._disk.changed_by_another() if self._disk.written else None
+                return self._played(self._env.step(data), changed)
             if kind == "reset":
                 self._was_reset = True
                 self._generators.before_reset(data.get("seed"))
-                return write(self._env.reset(data))
+                return self._played(self._env.reset(data), None)
             if kind == "state":
                 return write(self._env.state())
             if kind == "mcp":
@@ -73,6 +80,18 @@ class Answers:
                 self._show(error)
             return _to_error(error)
 
+    def _played(self, frame: Frame, changed: str | None) -> bytes:
+        if self._disk.written:
+            self._disk.remember()
+        if changed is not None:
+            cautions = frame.pop(hosting.CAUTIONS, {})
+            cautions["shared_state"] = (
+                f"the env writes {os.path.basename(changed)!r}, and another session changed that "
+                "file during an episode. Give each env a folder of its own, or use --max-sessions 1"
+            )
+            frame = {hosting.CAUTIONS: cautions, **frame}
+        return write(frame)
+
     def to_rpc(self, request: dict[str, Any] | None, name: str) -> dict[str, Any]:
         if request is None or request.get("method") == CLOSE:
             return rpc_error(request or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
@@ -87,6 +106,8 @@ def _to_error(error: Exception) -> bytes:
         return write_error("VALIDATION_ERROR", "Invalid message", errors=problems)
     if isinstance(error, EnvError) and error.details:
         return json.dumps({"type": "error", "data": error.details}).encode()
+    if isinstance(error, PydanticSerializationError):  # the step itself went well
+        return write_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
     if isinstance(error, ProtocolError):
         code = hosting.WRONG_WIRE if isinstance(error, WrongWire) else hosting.BAD_REPLY
         return write_error(code, error.message)

@@ -1,7 +1,7 @@
 """Calls an ASGI app in this process, with no server between."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import unquote
@@ -35,22 +35,30 @@ class Conversation:
 
 
 class RunningApp:
-    """An app between its start-up and shut-down handlers, which may build its env."""
+    """An app between its start-up and shut-down handlers, which may build its env.
 
-    def __init__(self, app: Any, loop: LazyLoop) -> None:
-        self._app = app
+    `show` is for the errors that its own server would have logged.
+    """
+
+    def __init__(self, app: Any, loop: LazyLoop, show: Callable[[Exception], None]) -> None:
+        self._app, self._show = app, show
         self._state: dict[str, Any] = {}
         loop.hold(self._lifespan())
 
     async def fetch(self, request: Request) -> Response:
-        """Raises what the app raised. Background tasks are done when it returns."""
+        """Background tasks are done when it returns."""
         scope = self._scope("http", request.path, request.query, request.headers or {})
         call = Conversation(self._app, scope | {"method": request.method})
         call.send("http.request", body=request.body or b"")
         status, headers, parts = 500, list[tuple[bytes, bytes]](), []
-        while message := await call.receive():
-            status, headers = message.get("status", status), message.get("headers", headers)
-            parts.append(message.get("body", b""))
+        try:
+            while message := await call.receive():
+                status, headers = message.get("status", status), message.get("headers", headers)
+                parts.append(message.get("body", b""))
+        except Exception as error:
+            self._show(error)
+            if status >= 500:  # otherwise it came after the reply
+                parts = [f"{type(error).__name__}: {error}".encode(errors="replace")]
         named = [(name.decode().lower(), value.decode("latin-1")) for name, value in headers]
         cookies = (value.partition(";")[0] for name, value in named if name == "set-cookie")
         return Response(

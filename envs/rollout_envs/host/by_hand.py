@@ -1,7 +1,6 @@
 """An app written by hand, played in this process as a client would play it over the network."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, caution_of
@@ -44,15 +43,13 @@ class _ByHand(Instance):
 
 
 class OverHttp(_ByHand):
-    def __init__(
-        self, app: Any, wire: Wire, loop: LazyLoop, show: Callable[[Exception], None]
-    ) -> None:
-        self._loop, self._app = loop, RunningApp(app, loop)
+    def __init__(self, app: RunningApp, wire: Wire, loop: LazyLoop) -> None:
+        self._loop, self._app = loop, app
         dialect = HttpBodies(wire)
         settings = LinkSettings(dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER)
 
         async def open_link() -> None:
-            connector = self._connector = _Connector(self._app, settings, show)
+            connector = self._connector = _Connector(self._app, settings)
             (await connector.learn()).state_tells = False  # nobody else can reset this env
             self._link = await connector.open()
 
@@ -73,8 +70,8 @@ class OverHttp(_ByHand):
 
 
 class OverSocket(_ByHand):
-    def __init__(self, app: Any, wire: Wire, loop: LazyLoop) -> None:
-        self._loop, self._app = loop, RunningApp(app, loop)
+    def __init__(self, app: RunningApp, wire: Wire, loop: LazyLoop) -> None:
+        self._loop, self._app = loop, app
         self._dialect = StatedFrames(wire) if stated(wire) else Dialect()
         self._socket = loop.run(self._app.connect("/ws"))
 
@@ -95,25 +92,15 @@ class OverSocket(_ByHand):
 
 
 class _Client(HttpClient):
-    def __init__(
-        self, app: RunningApp, settings: LinkSettings, show: Callable[[Exception], None]
-    ) -> None:
+    def __init__(self, app: RunningApp, settings: LinkSettings) -> None:
         super().__init__(_ENDPOINT, settings)
-        self._app, self._show = app, show
+        self._app = app
 
     async def _send(self, request: Request, url: str) -> Response:
-        try:
-            return await self._app.fetch(request)
-        except Exception as error:
-            self._show(error)
-            return Response(
-                500, f"{type(error).__name__}: {error}".encode(errors="replace"), {}, {}
-            )
+        return await self._app.fetch(request)
 
 
 class _Connector(HttpConnector):
-    def __init__(
-        self, app: RunningApp, settings: LinkSettings, show: Callable[[Exception], None]
-    ) -> None:
+    def __init__(self, app: RunningApp, settings: LinkSettings) -> None:
         super().__init__(_ENDPOINT, settings)
-        self._http = _Client(app, settings, show)
+        self._http = _Client(app, settings)

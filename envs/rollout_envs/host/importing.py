@@ -1,6 +1,7 @@
 """When the env is imported: once for all the workers, or in each."""
 
 import os
+import random
 import signal
 import sys
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextlib import suppress
 from rollout_transports.errors import UsageError, how_to_set
 
 from . import sharing
+from .disk import Disk
 from .loading import load
 from .seeding import Generators
 from .settings import HostSettings
@@ -27,6 +29,7 @@ class Imported:
 
     def __init__(self, settings: HostSettings) -> None:
         self.generators = Generators()
+        self.disk = Disk()
         self._settings = settings
         self._source: Source | None = None
         os.environ.update(_ONE_THREAD | os.environ)
@@ -41,14 +44,16 @@ class Imported:
                     f"importing {settings.spec} leaves {held}, which each session needs its own "
                     f"of; import it in each, with {how_to_set('import_each', 'import_each=True')}"
                 )
-        self._positions = sharing.reading_positions()
+        self._positions, self._random = sharing.reading_positions(), random.getstate()
 
     def source(self) -> Source:
-        return self._source or Source(load(self._settings.spec), self._settings)
+        if self._source is None:
+            return Source(load(self._settings.spec), self._settings, self.generators.scatter)
+        return self._source
 
     def in_worker(self) -> None:
         sharing.reopen(self._positions)
-        self.generators.scatter()
+        random.setstate(self._random)  # an app's start-up must go alike in every session
 
     def _try_in_a_fork(self) -> None:
         reading, writing = os.pipe()

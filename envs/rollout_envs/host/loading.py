@@ -18,7 +18,7 @@ from .settings import IMPORTING
 
 _APP_LINE = re.compile(r"""^app:\s*["']?([\w.]+:[\w.]+)""", re.MULTILINE)
 _USUAL_APPS = ("server.app:app", "app:app", "server:app", "main:app", "app.main:app")
-_FORMS = "use a folder such as ./my_env, MODULE:NAME or FILE.py:NAME"
+_FORMS = "use a folder such as ./my_env, local:MODULE:NAME or local:FILE.py:NAME"
 
 
 def split_spec(spec: str) -> tuple[str, str | None]:
@@ -89,7 +89,9 @@ def _from_folder(folder: Path, module: str, name: str, *, enter: bool = True) ->
         os.chdir(folder)
     sys.path.insert(0, str(folder))
     sys.path.extend(map(str, folder.parents[:2]))  # for `my_env.models` and `envs.my_env.models`
-    before = set(sys.modules)
+    before, top = set(sys.modules), module.partition(".")[0]
+    if "." in module and (folder / top).is_dir() and not (folder / top / "__init__.py").exists():
+        _add_package(top, folder / top)  # or any package of that name on the path would win
     try:
         loaded = importlib.import_module(module)
     except ImportError as error:
@@ -99,6 +101,9 @@ def _from_folder(folder: Path, module: str, name: str, *, enter: bool = True) ->
             if str(getattr(sys.modules[each], "__file__", "")).startswith(f"{folder}{os.sep}"):
                 del sys.modules[each]
         loaded = importlib.import_module(f"{_as_package(folder)}.{module}")
+    is_here = (folder / top).is_dir() or (folder / f"{top}.py").is_file()
+    if is_here and not Path(getattr(loaded, "__file__", None) or "/").is_relative_to(folder):
+        raise UsageError(f"another module is called {top} too; rename the env's")
     return operator.attrgetter(name)(loaded)
 
 
@@ -107,9 +112,13 @@ def _as_package(folder: Path) -> str:
     name = re.sub(r"\W", "_", folder.name)
     if name in sys.modules or name in sys.stdlib_module_names:
         name = f"hosted_{name}"
-    sys.modules[name] = package = types.ModuleType(name)
-    package.__path__ = [str(folder)]
+    _add_package(name, folder)
     return name
+
+
+def _add_package(name: str, folder: Path) -> None:
+    package = sys.modules.setdefault(name, types.ModuleType(name))
+    vars(package).setdefault("__path__", [str(folder)])
 
 
 def _explain(error: BaseException, where: str) -> str:
@@ -119,7 +128,7 @@ def _explain(error: BaseException, where: str) -> str:
         chain.append(earlier)
     missing = [e.name for e in chain if isinstance(e, ModuleNotFoundError) and e.name]
     if missing and f"{where}.".startswith(f"{missing[0]}."):
-        return f"there is no module {where}; run from its folder, or give FILE.py:NAME"
+        return f"there is no module {where}; run from its folder, or give local:FILE.py:NAME"
     if missing and isinstance(error, ImportError):
         packages = " or ".join(dict.fromkeys(each.partition(".")[0] for each in missing))
         own = f" (`pip install {where}` does that)" if Path("pyproject.toml").is_file() else ""

@@ -33,8 +33,9 @@ from .importing import Imported
 from .instance import BAD_PARAMS, SERVER_ERROR, rpc_error, rpc_result
 from .session import Seat, Session, describe_env
 from .settings import MOST_SESSIONS, HostSettings, require_fork
-from .workers import MOST_DESCRIBING, TICK, Worker, Workers
+from .workers import MOST_DESCRIBING, Worker, Workers
 
+_TICK, _LONGEST_TICK = 0.05, 0.5
 _TO_STOP = 3  # seconds for the envs to close
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
 
@@ -100,8 +101,9 @@ class _Master:
                 key.data()
         self._workers.reap()
         if (now := time.monotonic()) >= self._next_tick:
-            self._next_tick = now + TICK
-            self._workers.tick()
+            # No more than this, so that a host which was stopped for a while condemns nobody.
+            self._workers.tick(min(now - self._next_tick + _TICK, _LONGEST_TICK))
+            self._next_tick = now + _TICK
             self._door.expire()
 
     def _admit(self, link: socket.socket, request: Request) -> None:
@@ -229,6 +231,7 @@ class _Master:
             line=line,
             board=self._workers.board,
             generators=self._imported.generators,
+            disk=self._imported.disk,
             source=self._imported.source,
             grace=self._settings.grace,
             kept=worker.kept,

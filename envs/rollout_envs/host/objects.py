@@ -5,12 +5,10 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
-from pydantic import TypeAdapter
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError
@@ -22,6 +20,7 @@ from rollout_transports.wire.shape import Wire, stated
 from .asgi import RunningApp
 from .event_loop import LazyLoop
 from .instance import BAD_PARAMS, Frame, Instance, result_frame, rpc_error
+from .plain_actions import PlainAction, action_hint, hints_of
 from .shim import Inside
 
 _OPENENV = "openenv.core.env_server"
@@ -69,7 +68,8 @@ class _Object(Instance):
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:
         reply = to_jsonable_python(returned, fallback=as_plain)
-        if kind == "reset" and not isinstance(returned, tuple) and type(reply) is not dict:
+        has_info = isinstance(returned, tuple) and len(reply) == 2 and type(reply[1]) is dict
+        if kind == "reset" and not has_info and not (reply and type(reply) is dict):
             reply = {"observation": reply}
         return result_frame(read_result(kind, as_object(kind, reply), self._wire), {})
 
@@ -79,7 +79,7 @@ class PlainEnv(_Object):
 
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
         super().__init__(env, wire, loop)
-        self._action = _PlainAction(env)
+        self._action = PlainAction(env)
 
     def step(self, action: dict[str, Any]) -> Frame:
         return self._frame("step", self._step(self._action.read(action)))
@@ -93,24 +93,6 @@ class PlainEnv(_Object):
     def schema(self) -> dict[str, Any]:
         anything = {"type": "object"}
         return {"action": self._action.schema(), "observation": anything, "state": anything}
-
-
-class _PlainAction:
-    """A frame's action is an object. A `step` that takes anything else gets its `action` field."""
-
-    def __init__(self, env: Any) -> None:
-        kind = _action_hint(env.step)
-        self._kind: TypeAdapter[Any] = TypeAdapter(dict[str, Any] if kind is Any else kind)
-        schema = self._schema = self._kind.json_schema()
-        self._bare = schema.get("type", "object") != "object"
-
-    def read(self, action: dict[str, Any]) -> Any:
-        return self._kind.validate_python(action.get("action") if self._bare else action)
-
-    def schema(self) -> dict[str, Any]:
-        if not self._bare:
-            return self._schema
-        return {"type": "object", "properties": {"action": self._schema}, "required": ["action"]}
 
 
 class OpenEnv(_Object):
@@ -186,8 +168,8 @@ def app_for(env: Any, factory: Callable[[], Any]) -> Any:
     if isinstance(env, tools):
         action, observation = openenv.CallToolAction, openenv.CallToolObservation
     else:
-        action = _model_of(env, openenv.Action, _action_hint(env.step))
-        observation = _model_of(env, openenv.Observation, _hints(env.step).get("return"))
+        action = _model_of(env, openenv.Action, action_hint(env.step))
+        observation = _model_of(env, openenv.Observation, hints_of(env.step).get("return"))
     if action is None:
         raise UsageError(
             f"nothing says what action {type(env).__name__}.step takes; annotate it, as in "
@@ -202,7 +184,7 @@ def as_plain(value: Any) -> Any:
     """For what JSON cannot hold as it is, such as NumPy's values."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise TypeError(f"{type(value).__name__} is not JSON")
+    raise PydanticSerializationError(f"it holds a {type(value).__name__}")
 
 
 def _model_of(env: Any, base: type, hint: Any) -> Any:
@@ -213,13 +195,3 @@ def _model_of(env: Any, base: type, hint: Any) -> Any:
         if len(found) == 1:
             return found.pop()
     return None
-
-
-def _action_hint(step: Any) -> Any:
-    return _hints(step).get(next(iter(inspect.signature(step).parameters), ""), Any)
-
-
-def _hints(function: Any) -> dict[str, Any]:
-    with suppress(NameError, TypeError):  # it names what is imported only for a type checker
-        return get_type_hints(function)
-    return {}

@@ -24,6 +24,7 @@ from . import control, memory, sharing
 from .answers import Answers, parse, write, write_error
 from .board import ENDING, Board
 from .connection import PINGS, Connection, text_frame
+from .disk import Disk
 from .door import http_reply
 from .event_loop import LazyLoop
 from .instance import SERVER_ERROR, rpc_error
@@ -46,6 +47,7 @@ class Seat:
     line: socket.socket
     board: Board
     generators: Generators
+    disk: Disk
     source: Callable[[], Source]
     grace: float
     kept: bool = False
@@ -68,7 +70,7 @@ def describe_env(seat: Seat, link: socket.socket, request: Request) -> None:
         reply = http_reply(426, encode({"detail": why}))
     else:
         try:
-            response = source.answer(request, loop)
+            response = source.answer(request, loop, seat.board.show)
             reply = http_reply(response.status, response.body, response.headers)
         except Exception as error:
             reply = http_reply(500, encode({"detail": _report(seat, error)}))
@@ -105,7 +107,7 @@ class Session:
             env = seat.source().build(self._loop, seat.board.show)
         except Exception as error:
             return self._fail_to_build(link, creation, _report(seat, error))
-        self._answers = Answers(env, seat.generators, seat.board.show)
+        self._answers = Answers(env, seat.generators, seat.disk, seat.board.show)
         seat.board.note_cost(memory.cost(self._resident))
         seat.board.turns[seat.number] += 1
         if creation:

@@ -36,8 +36,12 @@ class Holdings:
 
     def bars_strangers(self) -> str | None:
         """What the import has opened or started that sessions cannot each have a copy of."""
-        connected = any(stat.S_ISSOCK(it.st_mode) and _is_named(n) for n, it in self._new().items())
-        return "a socket" if connected else self._running()
+        for number, it in self._new().items():
+            if stat.S_ISSOCK(it.st_mode) and _is_named(number):
+                return "a socket"
+            if stat.S_ISREG(it.st_mode) and _flags(number) & os.O_ACCMODE == os.O_RDWR:
+                return "a file that is open for writing"
+        return self._running()
 
     def bars_twins(self, ours: Collection[int]) -> str | None:
         """What the env has that a clone cannot have a copy of."""
@@ -48,7 +52,7 @@ class Holdings:
                 continue
             if stat.S_ISSOCK(it.st_mode) or stat.S_ISFIFO(it.st_mode):
                 return "a socket" if stat.S_ISSOCK(it.st_mode) else "a pipe"
-            flags = fcntl.fcntl(number, fcntl.F_GETFL)
+            flags = _flags(number)
             if stat.S_ISREG(it.st_mode) and flags & os.O_ACCMODE and not flags & os.O_APPEND:
                 return "a file that is open for writing"
         return None
@@ -79,7 +83,7 @@ def reading_positions() -> dict[int, int]:
     return {
         number: os.lseek(number, 0, os.SEEK_CUR)
         for number, it in descriptors().items()
-        if stat.S_ISREG(it.st_mode) and not fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+        if stat.S_ISREG(it.st_mode) and not _flags(number) & os.O_ACCMODE
     }
 
 
@@ -92,10 +96,16 @@ def reopen(positions: dict[int, int]) -> None:
             os.close(own)
 
 
+def _flags(number: int) -> int:
+    return fcntl.fcntl(number, fcntl.F_GETFL)
+
+
 def _has_children() -> bool:
     try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+        if hasattr(os, "waitid"):  # which leaves an exit code for the env to read
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        else:
+            os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
         return False
     return True

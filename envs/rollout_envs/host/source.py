@@ -19,10 +19,13 @@ from .shim import inside
 
 
 class Source:
-    """Raises `UsageError` if what was `loaded` is no env."""
+    """Raises `UsageError` if what was `loaded` is no env.
 
-    def __init__(self, loaded: Any, settings: HostSettings) -> None:
-        self._loaded, self._settings = loaded, settings
+    `scatter` is called where a server's start-up would end and a session's own code begin.
+    """
+
+    def __init__(self, loaded: Any, settings: HostSettings, scatter: Callable[[], None]) -> None:
+        self._loaded, self._settings, self._scatter = loaded, settings, scatter
         self._routes: Routes | None = None
         if _is_app(loaded):
             self._learn(loaded)
@@ -31,6 +34,8 @@ class Source:
 
     def build(self, loop: LazyLoop, show: Callable[[Exception], None]) -> Instance:
         """`show` is for errors that an app would have logged."""
+        if not _is_app(self._loaded):
+            self._scatter()
         made, wire = self._make(loop), self._settings.wire
         if _is_app(made):
             app, env = made, None
@@ -39,21 +44,25 @@ class Source:
         else:
             return PlainEnv(made, wire, loop)
         routes = self._learn(app) if env is None else None
+        running = RunningApp(app, loop, show)
+        if app is self._loaded:
+            self._scatter()
         if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
-            running = RunningApp(app, loop)  # first, since the factory may need its start-up
             return OpenEnv(parts.factory() if env is None else env, parts, running, wire, loop)
         from .by_hand import OverHttp, OverSocket  # they load aiohttp
 
         if routes is None:
-            return OverSocket(app, wire, loop)
-        return OverHttp(app, wire, loop, show)
+            return OverSocket(running, wire, loop)
+        return OverHttp(running, wire, loop)
 
-    def answer(self, request: Request, loop: LazyLoop) -> Response:
+    def answer(
+        self, request: Request, loop: LazyLoop, show: Callable[[Exception], None]
+    ) -> Response:
         """A request that concerns no session, such as for the schema or the tasks."""
         made = self._make(loop)
         if _is_app(made) or is_openenv(made):
             app = made if _is_app(made) else app_for(made, lambda: made)
-            return loop.run(RunningApp(app, loop).fetch(request))
+            return loop.run(RunningApp(app, loop, show).fetch(request))
         env = PlainEnv(made, self._settings.wire, loop)
         status, body = (200, env.schema()) if request.path == "/schema" else (404, {})
         env.close()

@@ -27,13 +27,12 @@ from .board import BUILDING, ENDING, Board
 from .connection import close_frame, pong_for, text_frame
 from .door import Door
 from .settings import HostSettings
+from .stopwatch import Stopwatch
 
-TICK = 0.05
-"""Time is counted in ticks, so that a host which was stopped for a while condemns nobody."""
 MOST_DESCRIBING = 32
 
 _ABANDONED = 1  # seconds that a step may go on once nobody can get its reply
-_TO_CLOSE = 10
+_TO_BUILD, _TO_CLOSE = 120, 10
 _PEEK = 2**16
 _HUNG_UP = select.POLLHUP | select.POLLERR | getattr(select, "POLLRDHUP", 0)
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
@@ -58,7 +57,7 @@ class Worker:
     line: socket.socket | None = None
     turn: int = 0
     """Its count on the board at the last tick. The three below are of that turn."""
-    busy_for: float = 0
+    stopwatch: Stopwatch | None = None
     unheard_for: float = 0
     peeked: int = 0
     timed_out: int | None = None
@@ -137,13 +136,13 @@ class Workers:
                 with suppress(OSError):
                     each.shutdown(how)
 
-    def tick(self) -> None:
+    def tick(self, elapsed: float) -> None:
         for worker in list(self.by_name.values()):
             if (turn := self.board.turns[worker.seat]) != worker.turn:
-                worker.turn, worker.busy_for, worker.unheard_for, worker.peeked = turn, 0, 0, 0
+                worker.turn, worker.stopwatch, worker.unheard_for, worker.peeked = turn, None, 0, 0
             elif turn % 2:
-                self._watch(worker)
-        self.verdicts = {n: (why, t - TICK) for n, (why, t) in self.verdicts.items() if t > 0}
+                self._watch(worker, elapsed)
+        self.verdicts = {n: (why, t - elapsed) for n, (why, t) in self.verdicts.items() if t > 0}
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
@@ -248,17 +247,15 @@ class Workers:
             return control.send(parent.line, [line.fileno()], number=clone.seat, name=clone.name)
         return False
 
-    def _watch(self, worker: Worker) -> None:
+    def _watch(self, worker: Worker, elapsed: float) -> None:
         """It is inside the env's code, and so reads nothing."""
-        worker.busy_for += TICK
-        worker.unheard_for = 0 if self._answer_pings(worker) else worker.unheard_for + TICK
+        worker.unheard_for = 0 if self._answer_pings(worker) else worker.unheard_for + elapsed
         may_return = worker.by_rpc or (worker.kept and worker.turn != BUILDING)
-        if worker.turn == ENDING:
-            overdue = worker.busy_for > _TO_CLOSE
-        elif worker.turn != BUILDING and worker.busy_for >= worker.step_timeout:
-            overdue, worker.timed_out = True, worker.turn
-        else:
-            overdue = worker.unheard_for > (self._settings.grace if may_return else _ABANDONED)
+        patience = self._settings.grace if may_return else _ABANDONED
+        overdue = worker.turn != ENDING and worker.unheard_for > patience
+        worker.stopwatch = stopwatch = worker.stopwatch or Stopwatch()
+        if worker.pid and stopwatch.is_past(_limit(worker), worker.pid, elapsed):
+            overdue, worker.timed_out = True, None if worker.turn == ENDING else worker.turn
         if overdue:
             self._kill(worker) if worker.pid else self._end(worker, None)
 
@@ -304,8 +301,8 @@ class Workers:
         """What to tell a client whose request ended its session. A kill from outside is a loss."""
         turn = self.board.turns[worker.seat]
         if turn == worker.timed_out:
-            late = f"no reply within {worker.step_timeout:g} s, so the env's process was killed"
-            error = write_error(hosting.STEP_KILLED, late)
+            late = f"no reply within {_limit(worker):g} s, so the env's process was killed"
+            error = write_error("FACTORY_ERROR" if turn == BUILDING else hosting.STEP_KILLED, late)
         elif turn % 2 and turn != ENDING and code is not None and code not in _FROM_OUTSIDE:
             how = f"exited with code {code}" if code >= 0 else f"died ({signal.strsignal(-code)})"
             kind = "FACTORY_ERROR" if turn == BUILDING else hosting.CRASHED
@@ -327,3 +324,8 @@ class Workers:
         if worker.line is not None:
             self._selector.unregister(worker.line)
             worker.line.close()
+
+
+def _limit(worker: Worker) -> float:
+    limits = {BUILDING: max(worker.step_timeout, _TO_BUILD), ENDING: _TO_CLOSE}
+    return limits.get(worker.turn, worker.step_timeout)

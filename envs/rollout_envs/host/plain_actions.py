@@ -1,0 +1,59 @@
+"""The action of a class that is not openenv's, from its annotation or its Gym space."""
+
+import inspect
+import sys
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
+
+from pydantic import AfterValidator, Field, PydanticUserError, TypeAdapter
+
+from rollout_transports.errors import UsageError
+
+
+class PlainAction:
+    """A frame's action is an object. A `step` that takes anything else gets its `action` field."""
+
+    def __init__(self, env: Any) -> None:
+        hint = action_hint(env.step)
+        try:
+            self._kind: TypeAdapter[Any] = TypeAdapter(_kind_for(hint, env))
+            schema = self._schema = self._kind.json_schema()
+        except PydanticUserError:
+            raise UsageError(
+                f"{type(env).__name__}.step takes a {getattr(hint, '__name__', hint)}, which JSON "
+                "cannot hold; annotate it with a dataclass, a pydantic model or a plain type"
+            ) from None
+        branches = schema.get("anyOf", [schema])
+        self._bare = not any(each.get("type", "object") == "object" for each in branches)
+
+    def read(self, action: dict[str, Any]) -> Any:
+        return self._kind.validate_python(action.get("action") if self._bare else action)
+
+    def schema(self) -> dict[str, Any]:
+        if not self._bare:
+            return self._schema
+        return {"type": "object", "properties": {"action": self._schema}, "required": ["action"]}
+
+
+def action_hint(step: Any) -> Any:
+    return hints_of(step).get(next(iter(inspect.signature(step).parameters), ""), Any)
+
+
+def hints_of(function: Any) -> dict[str, Any]:
+    with suppress(NameError, TypeError):  # it names what is imported only for a type checker
+        return get_type_hints(function)
+    return {}
+
+
+def _kind_for(hint: Any, env: Any) -> Any:
+    space, numpy = getattr(env, "action_space", None), sys.modules.get("numpy")
+    is_array = numpy and (get_origin(hint) or hint) is numpy.ndarray
+    if not (is_array or hint is Any or isinstance(hint, TypeVar)):
+        return hint
+    if numpy and (is_array or getattr(space, "shape", None)):
+        kind = getattr(space, "dtype", None)
+        return Annotated[list[Any], AfterValidator(lambda values: numpy.asarray(values, kind))]
+    if (count := getattr(space, "n", None)) is not None:
+        first = int(getattr(space, "start", 0))
+        return Annotated[int, Field(ge=first, le=first + int(count) - 1)]
+    return {"Text": str, "Tuple": tuple[Any, ...]}.get(type(space).__name__, dict[str, Any])
