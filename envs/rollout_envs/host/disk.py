@@ -23,7 +23,8 @@ class Disk:
         return next((path for path, was in self.written.items() if was != _stamp(path)), None)
 
     def remember(self) -> None:
-        self.written = {path: _stamp(path) for path in list(self.written)}
+        stamps = ((path, _stamp(path)) for path in list(self.written))
+        self.written = {path: it for path, it in stamps if it or path.endswith("-wal")}
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
