@@ -14,16 +14,13 @@ from rollout_transports.concurrency import TaskOwner, uninterrupted
 from rollout_transports.errors import ProtocolError
 from rollout_transports.messages import decode
 
+from .frames import Frame, error_frame
+
 MAX_REQUEST_BYTES = 16 * 2**20
 _READ_AHEAD = 4
 
-Frame: TypeAlias = dict[str, Any]
 Answerer: TypeAlias = Callable[[Frame], Awaitable[Frame | bytes]]
 """From a request to its reply, which may be JSON already."""
-
-
-def error_frame(code: str, message: str, **details: Any) -> Frame:
-    return {"type": "error", "data": {"message": message, "code": code, **details}}
 
 
 @asynccontextmanager

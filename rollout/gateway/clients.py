@@ -4,18 +4,26 @@ import asyncio
 import secrets
 from time import monotonic
 
-from rollout_envs.conversation import Frame, error_frame, unknown_type
+from rollout_envs.conversation import unknown_type
+from rollout_envs.frames import (
+    BAD_REQUEST,
+    CLOSE,
+    CREATE,
+    NO_METHOD,
+    Frame,
+    error_frame,
+    rpc_error,
+    rpc_result,
+)
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
 from rollout_transports.messages import StepResult
 
 from ..pool.pool import Pool, ceiling_of, context_of
-from .errors import BAD_REQUEST, NO_METHOD, frame_for, rpc_error, rpc_result
+from .errors import frame_for
 from .passing import frame_of
 from .tenancy import Tenancy
-
-CREATE, CLOSE = "openenv/session/create", "openenv/session/close"
 
 _TICK = 0.05
 _UNATTENDED = 600  # seconds that a session with no socket may go without a call

@@ -1,8 +1,6 @@
-"""A pool's errors as the frames and JSON-RPC replies that clients get."""
+"""A pool's errors as the frames that clients get."""
 
-from typing import Any
-
-from rollout_envs.conversation import Frame, error_frame
+from rollout_envs.frames import Frame, error_frame
 from rollout_transports import hosting
 from rollout_transports.errors import (
     AuthFailed,
@@ -19,8 +17,6 @@ from rollout_transports.errors import (
 )
 
 from ..pool.recovery import has_no_cause
-
-NOT_JSON, BAD_REQUEST, NO_METHOD, BAD_PARAMS, SERVER_ERROR = -32700, -32600, -32601, -32602, -32000
 
 _CODES: dict[type, str] = {
     InvalidAction: "VALIDATION_ERROR",
@@ -50,11 +46,3 @@ def frame_for(error: RolloutError) -> Frame:
         where = {"step": error.step, "field": error.field, "restartable": error.restartable}
         return error_frame(code, error.message, **where)
     return error_frame(code, error.message)
-
-
-def rpc_result(call: Frame, result: Any) -> Frame:
-    return {"jsonrpc": "2.0", "id": call.get("id"), "result": result}
-
-
-def rpc_error(call: Frame, code: int, message: str) -> Frame:
-    return {"jsonrpc": "2.0", "id": call.get("id"), "error": {"code": code, "message": message}}

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from rollout_envs.adapter import Adapter, says_whether_to_replay
-from rollout_envs.conversation import Frame
+from rollout_envs.frames import Frame
 from rollout_transports.dialects import Dialect
 from rollout_transports.messages import Kind, Reply, StepResult, decode
 

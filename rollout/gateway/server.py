@@ -9,13 +9,17 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from rollout_envs.conversation import (
-    MAX_REQUEST_BYTES,
+from rollout_envs.conversation import MAX_REQUEST_BYTES, accept, converse, running
+from rollout_envs.frames import (
+    BAD_PARAMS,
+    CLOSE,
+    CREATE,
+    NOT_JSON,
+    SERVER_ERROR,
     Frame,
-    accept,
-    converse,
     error_frame,
-    running,
+    rpc_error,
+    rpc_result,
 )
 from rollout_envs.listening import Listener
 from rollout_transports.concurrency import uninterrupted
@@ -25,8 +29,7 @@ from rollout_transports.messages import decode
 
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool, context_of, pool_for
-from .clients import CLOSE, CREATE, Clients
-from .errors import BAD_PARAMS, NOT_JSON, SERVER_ERROR, rpc_error, rpc_result
+from .clients import Clients
 from .passing import for_gateway
 from .upstream import Upstream
 

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from rollout_transports.errors import UsageError
 
-from ..conversation import Frame, accept, converse, error_frame, running, unknown_type
+from ..conversation import accept, converse, running, unknown_type
+from ..frames import Frame, error_frame
 from .base import EmbeddedEnv
 
 

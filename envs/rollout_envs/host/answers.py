@@ -11,12 +11,11 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
+from ..frames import BAD_PARAMS, CLOSE, CREATE, Frame, error_frame, rpc_error, rpc_result
 from .disk import Disk
-from .instance import BAD_PARAMS, Frame, Instance, error_frame, rpc_error, rpc_result
+from .instance import Instance
 from .objects import as_plain
 from .seeding import Generators
-
-CREATE, CLOSE = "openenv/session/create", "openenv/session/close"
 
 
 def parse(raw: bytes) -> dict[str, Any] | None:

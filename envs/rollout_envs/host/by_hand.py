@@ -13,9 +13,10 @@ from rollout_transports.messages import Kind, Reply, Response, StepResult, encod
 from rollout_transports.wire.routes import ASSUMED_WIRE, IGNORED_ARGUMENT, Request
 from rollout_transports.wire.shape import Wire, stated
 
+from ..frames import Frame
 from .asgi import RunningApp
 from .event_loop import LazyLoop
-from .instance import Frame, Instance, result_frame
+from .instance import Instance, result_frame
 
 _NEVER = 1e8  # seconds; the master is what ends a step that hangs
 _ENDPOINT = Endpoint("http://localhost")

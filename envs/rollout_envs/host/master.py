@@ -24,13 +24,13 @@ from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.routes import Request
 
+from ..frames import BAD_PARAMS, CLOSE, CREATE, SERVER_ERROR, rpc_error, rpc_result
 from ..listening import Listener
 from . import control
-from .answers import CLOSE, CREATE, parse, write_error
+from .answers import parse, write_error
 from .connection import close_frame, text_frame
 from .door import Door, http_reply
 from .importing import Imported
-from .instance import BAD_PARAMS, SERVER_ERROR, rpc_error, rpc_result
 from .session import Seat, Session, describe_env
 from .settings import MOST_SESSIONS, HostSettings, require_fork
 from .workers import MOST_DESCRIBING, Worker, Workers

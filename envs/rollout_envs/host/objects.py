@@ -17,9 +17,10 @@ from rollout_transports.wire.replies import BAD_REWARD, as_object, read_result
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 from rollout_transports.wire.shape import Wire, stated
 
+from ..frames import BAD_PARAMS, Frame, rpc_error
 from .asgi import RunningApp
 from .event_loop import LazyLoop
-from .instance import BAD_PARAMS, Frame, Instance, result_frame, rpc_error
+from .instance import Instance, result_frame
 from .plain_actions import PlainAction, action_hint, hints_of
 from .shim import Inside
 

@@ -20,6 +20,7 @@ from rollout_transports.errors import LinkLost, RolloutError, describe
 from rollout_transports.messages import encode
 from rollout_transports.wire.routes import Request
 
+from ..frames import SERVER_ERROR, rpc_error
 from . import control, memory, sharing
 from .answers import Answers, parse, write, write_error
 from .board import ENDING, Board
@@ -27,7 +28,6 @@ from .connection import PINGS, Connection, text_frame
 from .disk import Disk
 from .door import http_reply
 from .event_loop import LazyLoop
-from .instance import SERVER_ERROR, rpc_error
 from .seeding import Generators
 from .source import Source
 
