@@ -29,12 +29,12 @@ if typing.TYPE_CHECKING:
 
     from .agents.judge import Judge
     from .agents.policy import ModelPolicy
-    from .agents.tokens import TokenRecord, flatten
+    from .agents.tokens import TokenRecord, flatten, training_rows
     from .cluster.cluster import RayCluster
     from .episodes.batching import batched
     from .episodes.collect import collect
     from .episodes.doubts import Doubt
-    from .episodes.episode import Decision, EndEpisode, Episode, Step
+    from .episodes.episode import Decision, EndEpisode, Episode, Step, Turn
     from .episodes.feeder import Feeder
     from .episodes.group import Group
     from .episodes.sync_feeder import SyncFeeder
@@ -68,12 +68,12 @@ _HOMES = {
     "rollout_transports.wire.shape": "Wire",
     ".agents.judge": "Judge",
     ".agents.policy": "ModelPolicy",
-    ".agents.tokens": "TokenRecord flatten",
+    ".agents.tokens": "TokenRecord flatten training_rows",
     ".cluster.cluster": "RayCluster",
     ".episodes.batching": "batched",
     ".episodes.collect": "collect",
     ".episodes.doubts": "Doubt",
-    ".episodes.episode": "Decision EndEpisode Episode Step",
+    ".episodes.episode": "Decision EndEpisode Episode Step Turn",
     ".episodes.feeder": "Feeder",
     ".episodes.group": "Group",
     ".episodes.sync_feeder": "SyncFeeder",
@@ -138,6 +138,7 @@ __all__ = [
     "Timeouts",
     "TokenRecord",
     "TooManyFailures",
+    "Turn",
     "UsageError",
     "Wire",
     "batched",
@@ -148,6 +149,7 @@ __all__ = [
     "report",
     "run",
     "sweep",
+    "training_rows",
 ]
 
 

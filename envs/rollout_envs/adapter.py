@@ -90,11 +90,8 @@ class Adapter:
         return None
 
     def render(self, observation: Any) -> str:
-        """The observation as text for a model."""
-        fields = to_jsonable_python(observation)
-        if isinstance(fields, dict) and not fields.get("metadata"):
-            fields.pop("metadata", None)
-        return json.dumps(fields, ensure_ascii=False)
+        """The observation as text for a model. It shows `metadata` only if there is no more."""
+        return json.dumps(visible(to_jsonable_python(observation)), ensure_ascii=False)
 
     def parse(self, text: str) -> Any:
         """The action in a model's text. Raises `InvalidAction` if there is none."""
@@ -146,6 +143,15 @@ def says_whether_to_replay(adapter: Adapter) -> bool:
     """Whether `replayable` was set for it, and is not just the default."""
     told = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
     return any("replayable" in vars(each) for each in told)
+
+
+def visible(fields: Any) -> Any:
+    """Without the `metadata`, where envs keep solutions, unless the rest is empty."""
+    if not (isinstance(fields, dict) and "metadata" in fields):
+        return fields
+    rest = {name: each for name, each in fields.items() if name != "metadata"}
+    said = (each for name, each in rest.items() if name not in ("done", "reward"))
+    return fields if fields["metadata"] and all(e in (None, "", [], {}) for e in said) else rest
 
 
 def fields_of(observation: Any) -> Any:

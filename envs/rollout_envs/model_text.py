@@ -10,6 +10,16 @@ from rollout_transports.errors import InvalidAction
 
 _MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of broken objects
 _OBJECT_START = re.compile(r'\{\s*["}]')  # which the braces of formulas and of most code are not
+_LOOSE_START = re.compile(r"\{\s*('[^'\n]{1,80}'\s*:|[A-Za-z_]\w{0,80}\s*:|\Z)")
+THINKING = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "[THINK]": "[/THINK]",
+    "<|channel>": "<channel|>",
+    "<|channel|>analysis": "<|end|>",
+}
+"""The tags that open and close a model's reasoning."""
+_TAG = re.compile("|".join(map(re.escape, [*THINKING, *list(THINKING.values())[:-1]])))
 _KEY_END = re.compile(r'"\s*:[\s\[]*\Z')
 _KEY_REACH = 80  # characters, which is room for a line break and any indent
 _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)")
@@ -29,22 +39,49 @@ def fenced(code: str | None) -> str | None:
     return f"{fence}python\n{code.rstrip()}\n{fence}"
 
 
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning in a reply, and the rest. A block that is never closed runs to the end."""
+    if not _TAG.search(text) or _is_one_object(text):  # whose strings may hold any tag
+        return "", text
+    reasoning, rest, position = list[str](), list[str](), 0
+    while tag := _TAG.search(text, position):
+        rest.append(text[position : tag.start()])
+        if closing := THINKING.get(tag[0]):
+            end = text.find(closing, tag.end())
+            end = len(text) if end < 0 else end
+            reasoning.append(text[tag.end() : end])
+            position = end + len(closing)
+        else:  # the chat template opened it
+            reasoning += rest
+            rest, position = [], tag.end()
+    return "".join(reasoning).strip(), ("".join(rest) + text[position:]).strip()
+
+
+def _is_one_object(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return type(json.loads(text, strict=False)) is dict
+    return False
+
+
 def json_object(text: str) -> dict[str, Any]:
-    """The last JSON object in the text, since models reason first and answer last."""
-    decoder = json.JSONDecoder(strict=False)
+    """The last JSON object outside the reasoning. If that is broken, those before are drafts."""
+    decoder, text = json.JSONDecoder(strict=False), split_reasoning(text)[1]
     found: dict[str, Any] | None = None
     position = false_starts = 0
+    broken = False
     while start := _OBJECT_START.search(text, position):
         try:
             latest, position = decoder.raw_decode(text, start.start())
             if not (false_starts and _is_member(text, start.start())):
-                found = latest or found or {}
+                found, broken = latest or found or {}, broken and not latest
         except (ValueError, RecursionError) as error:
             # No part of a broken object may pass as the action, before its error or after it.
             position = max(start.start() + 1, getattr(error, "pos", 0))
-            false_starts += 1
+            false_starts, broken = false_starts + 1, True
             if false_starts > _MAX_FALSE_STARTS:
                 raise InvalidAction("the text is full of broken JSON; write one object") from None
+    if broken or (found is not None and _LOOSE_START.search(text, position)):
+        raise InvalidAction("the last JSON object is broken; write one whole object")
     if found is None:
         raise InvalidAction("the text holds no JSON object; reply with one")
     return found
@@ -57,8 +94,7 @@ def _is_member(text: str, position: int) -> bool:
 
 def code_action(text: str, field: str) -> dict[str, Any]:
     """The last block of source as `{field: code}`, or else a JSON object that has `field`."""
-    _, closed, rest = text.rpartition("</think>")
-    answer = rest if closed and rest.strip() else text
+    answer = split_reasoning(text)[1]
     blocks = [(tag, code) for tag, code in _code_blocks(answer) if tag not in _NOT_SOURCE]
     # An untagged block after a tagged one is usually the program's output.
     sources = [code for tag, code in blocks if tag] or [code for _, code in blocks]

@@ -1,50 +1,78 @@
 """The agent shows a model the episode as a chat, and reads the action in its reply."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.tools import CallTool
 from rollout_transports.errors import ProtocolError
 
-from ..episodes.episode import Decision, EndEpisode, Episode
-from .chat import Chat, Messages
-from .turn import Turn
+from ..episodes.episode import Decision, EndEpisode, Episode, Turn
+from .actions import Actions
+from .budget import out_of_tokens, sizes_of, spent_before
+from .chat import Chats, Request, waiting_call
+from .options import AgentOptions
+from .turn import decision_of
+
+OUT_OF_TOKENS = "budget"
+"""The `finish_reason` of a turn that the episode's budget cut."""
 
 
 class Model(Protocol):
-    async def reply(self, chat: Chat) -> Turn: ...
+    async def reply(self, request: Request, budget: int | None) -> Turn:
+        """`budget` is the whole episode's."""
+
+    def preview(self, request: Request) -> dict[str, Any]:
+        """What it would send."""
 
 
 class ContextFull(ProtocolError):
     """The conversation has outgrown the model's context."""
 
 
-@dataclass(frozen=True)
 class Agent:
-    """A policy. A turn with no valid action ends the episode, and `forfeit` joins its rewards."""
+    """A policy. When its tries give no valid action, it ends the episode with the forfeit."""
 
-    model: Model
-    adapter: Adapter
-    prompt: Callable[[Episode], Messages]
-    forfeit: float = 0.0
+    def __init__(self, model: Model, chats: Chats, actions: Actions, options: AgentOptions) -> None:
+        self._model, self._chats, self._actions, self._options = model, chats, actions, options
 
     async def __call__(self, episode: Episode) -> Decision:
-        chat = Chat(episode, self.adapter, self.prompt(episode))
-        if call := chat.waiting_call():
-            return Decision(CallTool.from_openai(call), reward_if_refused=self.forfeit)
+        actions, forfeit = self._actions, self._options.forfeit_reward
+        if call := waiting_call(episode):
+            return Decision(actions.of_call(call), reward_if_refused=forfeit)
+        while True:
+            turn = await self._take_turn(self._chats.next(episode))
+            try:
+                return decision_of(turn, actions.read(turn), forfeit)
+            except ValueError as error:
+                turn.error = str(getattr(error, "message", error))
+            if not turn.tries_left:
+                reason = f"the model gave no valid action{actions.hint(turn)}: {turn.error}"
+                raise EndEpisode(reason, decision_of(turn), forfeit)
+
+    def preview(self, episode: Episode) -> dict[str, Any]:
+        return self._model.preview(self._chats.next(episode))
+
+    async def _take_turn(self, request: Request) -> Turn:
+        episode, previous, options = request.episode, request.previous, self._options
+        is_a_retry = previous is not None and previous.step == len(episode.steps)
         try:
-            turn = await self.model.reply(chat)
+            if (budget := options.episode_tokens) and spent_before(request) >= budget:
+                raise out_of_tokens()
+            turn = await self._model.reply(request, budget)
         except ContextFull as error:
-            if not episode.steps:
+            if not (episode.steps or episode.turns):
                 raise  # the model never had its turn
             full = Decision(None, info={"finish_reason": "context"})
-            raise EndEpisode("the model's context is full", full, self.forfeit) from error
-        try:
-            calls = [CallTool.from_openai(call) for call in turn.tool_calls]
-            return turn.decision(calls[0] if calls else self.adapter.parse(turn.text), self.forfeit)
-        except ValueError as error:  # what any parser raises for text that it cannot read
-            cut = " (it was cut at max_tokens)" * (turn.finish_reason == "length")
-            reason = f"the model gave no valid action{cut}: {getattr(error, 'message', error)}"
-            raise EndEpisode(reason, turn.decision(), self.forfeit) from None
+            raise EndEpisode("the model's context is full", full, options.forfeit_reward) from error
+        except EndEpisode as end:
+            if is_a_retry and previous:  # or a slip would cost nothing, if only it were long enough
+                end.decision, end.reward = decision_of(previous), options.forfeit_reward
+            raise
+        turn.messages, turn.step = request.chat, len(episode.steps)
+        turn.tries_left = previous.tries_left - 1 if is_a_retry and previous else options.reprompts
+        episode.turns.append(turn)
+        if budget:
+            prompt, completion = sizes_of(turn)
+            request.chat.spent = spent_before(request, prompt) + completion
+        if turn.finish_reason == OUT_OF_TOKENS:
+            turn.error = "the token budget is spent"
+            raise out_of_tokens(decision_of(turn))
+        return turn

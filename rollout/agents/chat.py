@@ -1,76 +1,173 @@
-"""An episode as a chat. It is rebuilt from the steps, so a restarted episode starts clean."""
+"""An episode as a chat. Each request goes on from the last, so a turn costs the same at any length.
 
+It is kept in the episode's own turns, so a restarted episode starts clean.
+"""
+
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Episode
+from ..episodes.episode import Episode, Turn, is_behind
+from .options import AgentOptions
+from .presenter import Content, Presenter, with_images
 from .turn import turn_in
 
-Messages: TypeAlias = list[dict[str, Any]]
+Message: TypeAlias = dict[str, Any]
+Messages: TypeAlias = list[Message]
+
+SENT_BACK = "sent_back"
+"""In a turn's `extra`: more fields for its message, such as the reasoning behind its tool calls."""
+
+_authors = itertools.count()
+
+
+class Chat(Messages):
+    """The messages of one request, with what the next needs in order to go on from them."""
+
+    author: int
+    body: Messages
+    """Those after the prompt, before the first was joined to it."""
+    starts: list[int]
+    """Where in the body each turn's observation begins."""
+    spent = 0
+    """The tokens after the first prompt, to the end of the reply."""
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
-    """Built only as far as a model asks, since one that keeps its tokens needs just the end."""
-
+class Request:
     episode: Episode
-    adapter: Adapter
-    prompt: Messages
-    """What comes first. If it ends with the user, the first observation joins that message."""
+    chat: Chat
+    previous: Turn | None
+    """The turn that it goes on from."""
+    added: Messages | None
+    """That turn's own message and those after it. `None` if any before them have changed."""
 
-    def messages(self) -> Messages:
-        return [*self.opening(), *self.exchanges()]
 
-    def opening(self) -> Messages:
-        assert self.episode.first is not None
-        return with_user_text(self.prompt, self.adapter.render(self.episode.first.observation))
+class Chats:
+    """`prompt` gives what comes first. If that ends with the user, an observation joins it."""
 
-    def exchanges(self, *, as_written: bool = False) -> Messages:
-        """Each turn that made a step, and the env's answer.
+    def __init__(
+        self, prompt: Callable[[Episode], Messages], adapter: Adapter, options: AgentOptions
+    ) -> None:
+        self._prompt, self._adapter, self._history = prompt, adapter, options.history
+        self._presenter = Presenter(adapter, options)
+        self._author = next(_authors)
 
-        Some servers refuse an empty turn, so it shows as its action unless `as_written`.
-        """
-        chat: Messages = []
-        unanswered: Iterator[dict[str, Any]] = iter(())
-        for number, step in enumerate(self.episode.steps):
-            turn = turn_in(step.decision)
-            if turn and turn.tool_calls:
-                calls = [
-                    {"type": "function", **call, "id": call.get("id") or f"call_{number}_{index}"}
-                    for index, call in enumerate(turn.tool_calls)
-                ]
-                chat.append({"role": "assistant", "content": turn.text, "tool_calls": calls})
-                unanswered = iter(calls)
-            seen = self.adapter.render(step.observation)
-            if call := next(unanswered, None):
-                chat.append({"role": "tool", "tool_call_id": call["id"], "content": seen})
-            else:  # a step that has no turn was made by a policy that wraps this one
-                said = turn.text if turn else ""
-                if not (said or as_written):
-                    said = json.dumps(self.adapter.action_payload(step.action))
-                chat += [{"role": "assistant", "content": said}, {"role": "user", "content": seen}]
+    def next(self, episode: Episode) -> Request:
+        previous = self._previous(episode)
+        if previous is None:
+            body, starts = [_user(self._presenter.user_turn(episode, 0))], [0]
+        else:
+            assert isinstance(previous.messages, Chat)
+            body, starts = previous.messages.body.copy(), previous.messages.starts.copy()
+        known = len(body)
+        if previous and previous.step == len(episode.steps):
+            body += [_as_text(previous), _user(f"That made no step: {previous.error}. Try again.")]
+        for said, seen in self._exchanges(episode, previous):
+            starts.append(len(body) + 1)
+            body += [said, *seen]
+        if self._history is not None and len(starts) > self._history + 1:
+            cut = starts[-self._history - 1]
+            body, starts = body[cut:], [each - cut for each in starts[-self._history - 1 :]]
+            body = _without_orphans(body)
+        elif previous:
+            chat = self._chat([*previous.messages, *body[known:]], body, starts)
+            return Request(episode, chat, previous, body[known:])
+        opening = with_user_text(self._prompt(episode), body[0]["content"])
+        return Request(episode, self._chat([*opening, *body[1:]], body, starts), previous, None)
+
+    def _chat(self, messages: Messages, body: Messages, starts: list[int]) -> Chat:
+        chat = Chat(messages)
+        chat.author, chat.body, chat.starts = self._author, body, starts
         return chat
 
-    def latest(self) -> str:
-        return self.adapter.render(self.episode.observation)
-
-    def waiting_call(self) -> dict[str, Any] | None:
-        """The next tool call of a reply that made several. Each is a step of its own."""
-        for made, step in enumerate(reversed(self.episode.steps), 1):
-            if turn := turn_in(step.decision):
-                return turn.tool_calls[made] if made < len(turn.tool_calls) else None
+    def _previous(self, episode: Episode) -> Turn | None:
+        """Our latest turn that made a step, or that is to be tried again."""
+        steps = episode.steps
+        for turn in reversed(episode.turns):
+            if getattr(turn.messages, "author", None) != self._author or turn.step > len(steps):
+                continue
+            if turn.step < len(steps) and is_behind(turn, steps[turn.step].decision):
+                return turn
+            if (
+                turn.step == len(steps)
+                and turn.error
+                and turn.tries_left
+                and turn is episode.turns[-1]
+            ):
+                return turn
         return None
 
+    def _exchanges(
+        self, episode: Episode, first: Turn | None
+    ) -> Iterator[tuple[Message, Messages]]:
+        """Each reply from the `first` on that made steps, and the env's answers to it."""
+        number = first.step if first else 0
+        while number < len(episode.steps):
+            step = episode.steps[number]
+            turn = first if first and first.step == number else turn_in(step.decision)
+            if turn and turn.tool_calls:
+                said, seen = self._calls(episode, number, turn)
+                number += len(said["tool_calls"])
+            else:  # a step that has no turn was made by a policy that wraps this one
+                text = (turn and turn.text) or json.dumps(self._adapter.action_payload(step.action))
+                number += 1
+                said = {"role": "assistant", "content": text}
+                seen = [_user(self._presenter.user_turn(episode, number))]
+            yield said, seen
 
-def with_user_text(messages: Messages, text: str) -> Messages:
-    """The messages, with `text` as the end of the user's last one."""
+    def _calls(self, episode: Episode, number: int, turn: Turn) -> tuple[Message, Messages]:
+        calls, results, images = [], [], []
+        for index, (call, step) in enumerate(
+            zip(turn.tool_calls, episode.steps[number:], strict=False)
+        ):
+            calls.append(
+                {"type": "function", **call, "id": call.get("id") or f"call_{number}_{index}"}
+            )
+            text, shown = self._presenter.show(step.observation)
+            results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": text})
+            images += shown
+        if images:  # which servers take only from the user
+            results.append(_user(with_images("The images in those results:", images)))
+        said = {"role": "assistant", "content": turn.text, "tool_calls": calls}
+        return said | turn.extra.get(SENT_BACK, {}), results
+
+
+def waiting_call(episode: Episode) -> dict[str, Any] | None:
+    """The next tool call of a reply that made several. Each is a step of its own."""
+    for made, step in enumerate(reversed(episode.steps), 1):
+        if turn := turn_in(step.decision):
+            return turn.tool_calls[made] if made < len(turn.tool_calls) else None
+    return None
+
+
+def with_user_text(messages: Messages, content: Content) -> Messages:
+    """The messages, with `content` as the end of the user's last one."""
     *earlier, last = messages if messages[-1]["role"] == "user" else [*messages, {"content": ""}]
     if not isinstance(last["content"], str):
         raise UsageError("only text prompts are supported; give the message's content as a string")
-    joined = "\n\n".join(filter(None, [last["content"], text]))
-    return [*earlier, {"role": "user", "content": joined}]
+    if isinstance(content, str):
+        return [*earlier, _user("\n\n".join(filter(None, [last["content"], content])))]
+    ahead = [{"type": "text", "text": last["content"]}] if last["content"] else []
+    return [*earlier, _user([*ahead, *content])]
+
+
+def _user(content: Content) -> Message:
+    return {"role": "user", "content": content}
+
+
+def _as_text(turn: Turn) -> Message:
+    """Servers refuse a chat with an empty turn or a malformed call in it."""
+    calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.tool_calls)
+    return {"role": "assistant", "content": "\n".join([turn.text, *calls]).strip() or "(nothing)"}
+
+
+def _without_orphans(body: Messages) -> Messages:
+    """Tools' results whose calls are no longer in the chat become the user's text."""
+    end = next((at for at, each in enumerate(body) if each["role"] != "tool"), len(body))
+    return [*(_user(each["content"]) for each in body[:end]), *body[end:]]

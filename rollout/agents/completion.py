@@ -1,10 +1,30 @@
-"""A chat completion's reply: the parts that a policy uses."""
+"""A model server's reply, to a chat or to token ids: the parts that the agent uses."""
 
+import json
+import re
 from typing import Any
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt
+from pydantic_core import from_json
 
-from .turn import Turn
+from ..episodes.episode import Turn
+from .chat import SENT_BACK
+
+_MISSING = -9999  # what servers give for a logprob of minus infinity, or for none
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+_REASONING = ("reasoning", "reasoning_content", "reasoning_details")
+
+
+def read_body(body: bytes) -> Any:
+    """Raises `ValueError`. A reply that was cut in an emoji has a replacement character there."""
+    try:
+        return from_json(body)
+    except ValueError:
+        try:
+            text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+    return from_json(_HALF_A_PAIR.sub("\ufffd", text))
 
 
 class _Part(BaseModel):
@@ -17,6 +37,7 @@ class _Message(BaseModel):
     refusal: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
+    reasoning_details: Any = None
     tool_calls: list[dict[str, Any]] | None = None
 
     @property
@@ -33,13 +54,33 @@ class _Token(BaseModel):
 
 class _Logprobs(BaseModel):
     content: list[_Token] | None = None
+    token_logprobs: list[float | None] | None = None
 
 
-class _Choice(BaseModel):
-    message: _Message
+class _Written(BaseModel):
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
-    token_ids: list[int] | None = None
+    token_ids: list[int] | None = Field(
+        default=None, validation_alias=AliasChoices("token_ids", "response_token_ids")
+    )
+
+    def tokens(self, count: int | None) -> dict[str, Any]:
+        """Only if they are whole: llama.cpp leaves out those that end within a character."""
+        listed = (self.logprobs and self.logprobs.content) or []
+        ids = self.token_ids if self.token_ids is not None else [each.id for each in listed]
+        scores = (self.logprobs and self.logprobs.token_logprobs) or [e.logprob for e in listed]
+        if self.token_ids is None and (not ids or None in ids or (count or len(ids)) != len(ids)):
+            whole = bool(scores) and (None in ids or not ids)
+            return {"logprobs": _marked(scores) if whole else None}
+        return {
+            "completion_ids": ids,
+            "logprobs": _marked(scores) if len(scores) == len(ids) else None,
+        }
+
+
+class _Choice(_Written):
+    message: _Message
+    prompt_token_ids: list[int] | None = None
 
 
 class _Usage(BaseModel):
@@ -47,27 +88,65 @@ class _Usage(BaseModel):
     completion_tokens: NonNegativeInt | None = None
 
 
-class Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
+class Billed(BaseModel):
     usage: _Usage | None = None
+
+    def counts(self) -> dict[str, int] | None:
+        if (usage := self.usage) is None:
+            return None
+        return {"prompt": usage.prompt_tokens or 0, "completion": usage.completion_tokens or 0}
+
+
+class ChatCompletion(Billed):
+    choices: list[_Choice] = Field(min_length=1)
     prompt_token_ids: list[int] | None = None
 
     def turn(self) -> Turn:
-        choice, usage = self.choices[0], self.usage
-        message, tokens = choice.message, (choice.logprobs and choice.logprobs.content) or []
+        choice, usage = self.choices[0], self.counts()
+        message = choice.message
+        reasoning = {name: each for name in _REASONING if (each := getattr(message, name))}
         return Turn(
             text=message.text,
             reasoning=message.reasoning or message.reasoning_content,
-            tool_calls=message.tool_calls or (),
+            tool_calls=list(map(_with_text_arguments, message.tool_calls or ())) or (),
             finish_reason=choice.finish_reason,
-            usage={"prompt": usage.prompt_tokens or 0, "completion": usage.completion_tokens or 0}
-            if usage
-            else None,
-            prompt_ids=self.prompt_token_ids,
-            completion_ids=choice.token_ids or _if_whole([token.id for token in tokens]),
-            logprobs=_if_whole([token.logprob for token in tokens]),
+            usage=usage,
+            prompt_ids=self.prompt_token_ids or choice.prompt_token_ids,
+            extra={SENT_BACK: reasoning},
+            **choice.tokens(usage["completion"] if usage else None),
         )
 
 
-def _if_whole(values: list[Any]) -> list[Any] | None:
-    return values if values and None not in values else None
+class IdsCompletion(Billed):
+    """Of `/v1/completions`, or with no `choices`, of llama.cpp's `/completion`."""
+
+    choices: list[_Written] = Field(default_factory=list)
+    tokens: list[int] | None = None
+    completion_probabilities: list[_Token] | None = None
+    stop_type: str | None = None
+
+    def turn(self) -> Turn:
+        written = (
+            self.choices[0]
+            if self.choices
+            else _Written.model_construct(
+                finish_reason="length" if self.stop_type == "limit" else "stop",
+                logprobs=_Logprobs(content=self.completion_probabilities),
+                token_ids=self.tokens,
+            )
+        )
+        count = self.usage.completion_tokens if self.usage else None
+        return Turn(finish_reason=written.finish_reason, **written.tokens(count))
+
+
+def _marked(scores: list[float | None]) -> list[float | None]:
+    return [each if each is not None and each > _MISSING else None for each in scores]
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Some servers give an object, and none takes one back."""
+    match call:
+        case {"function": dict(function)} if not isinstance(function.get("arguments"), str):
+            arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
+            return {**call, "function": {**function, "arguments": arguments}}
+    return call

@@ -10,16 +10,19 @@ from typing import Any
 
 import anyio
 
+from rollout_envs.model_text import split_reasoning
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Decision, Episode, Policy
+from ..episodes.episode import Decision, Episode, Policy, Turn
 from ..episodes.policy import EnvInfo, NeedsOpening
 from ..episodes.replies import plain
 from ..episodes.scoring import NoScore
-from .options import ModelOptions
-from .served_model import ServedModel, with_key
-from .turn import Turn, turn_in
+from .chat import with_user_text
+from .model_server import ModelServer, endpoint_for
+from .options import JudgeOptions
+from .served_model import ServedModel
+from .turn import turn_in
 
 _INSTRUCTIONS = """You grade one episode of an agent in an environment, by this rubric:
 
@@ -67,10 +70,10 @@ class Judge(NeedsOpening):
                 self._scale = low, high
             case _:
                 raise UsageError("scale is the lowest and the highest score, such as (0, 10)")
-        self._options = ModelOptions(**options)
-        self._endpoint = with_key(base_url, self._options.api_key_env)
+        self._options = JudgeOptions(**options)
+        self._endpoint = endpoint_for(base_url, self._options)
         self._identity = {"judge": model, "rubric": rubric, "scale": [low, high]}
-        self._request = {"model": model, **self._options.request_fields()}
+        self._name = model
         instructions = _INSTRUCTIONS.format(rubric=rubric.strip(), low=low, high=high)
         self._system = f"{self._options.system}\n\n{instructions}".strip()
         self._limiter = anyio.Semaphore(self._options.concurrency)
@@ -80,7 +83,7 @@ class Judge(NeedsOpening):
             return await self._ask(model, episode)
 
     def __repr__(self) -> str:
-        return f"Judge({self._request['model']!r}, base_url={self._endpoint.url!r})"
+        return f"Judge({self._name!r}, base_url={self._endpoint.url!r})"
 
     @asynccontextmanager
     async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
@@ -88,19 +91,17 @@ class Judge(NeedsOpening):
             yield partial(self._ask, model)
 
     def _model(self) -> ServedModel:
-        return ServedModel(self._endpoint, self._options, self._request, self._limiter)
+        return ServedModel(ModelServer(self._endpoint, self._options, self._limiter), self._name)
 
     async def _ask(self, model: ServedModel, episode: Episode) -> float:
         transcript = json.dumps(plain(_transcript(episode)), ensure_ascii=False)
-        chat = [
-            {"role": "system", "content": self._system},
-            {"role": "user", "content": transcript},
-        ]
-        return self._verdict(await model.answer(chat, episode))
+        chat = with_user_text(
+            [{"role": self._options.system_role, "content": self._system}], transcript
+        )
+        return self._verdict(await model.answer(model.request(chat, episode), {}))
 
     def _verdict(self, turn: Turn) -> float:
-        answer = turn.text.rpartition("</think>")[2]
-        whole = turn.finish_reason != "length" and "<think>" not in answer
+        answer, whole = split_reasoning(turn.text)[1], turn.finish_reason != "length"
         try:
             found = _VERDICT.search(answer[-4000:]) if whole else None
             score = json.loads(found[0], strict=False).get("score") if found else None

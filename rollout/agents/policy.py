@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
+import math
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
 import anyio
@@ -19,10 +20,17 @@ from rollout_transports.errors import UsageError
 from ..episodes.episode import Decision, Episode, Policy
 from ..episodes.policy import EnvInfo, NeedsOpening
 from ..pool.pool import Pool
-from .agent import Agent
+from .actions import Actions
+from .agent import Agent, Model
 from .briefing import Briefing, briefing_for
+from .budget import RunBudget
+from .chat import Chats
+from .chat_tokens import ChatTokens
+from .model_server import ModelServer, endpoint_for
 from .options import ModelOptions
-from .served_model import ServedModel, with_key
+from .served_model import ServedModel
+from .served_sampler import TEMPLATE_OPTIONS, ServedSampler, tokenizer_for
+from .token_model import TokenModel
 
 
 class ModelPolicy(NeedsOpening):
@@ -41,7 +49,8 @@ class ModelPolicy(NeedsOpening):
         schema: The env's `/schema`, which tells the model how to write an action.
         tools: The env's tools, in OpenAI's form.
         limiter: Policies that are given one share it, in place of their own `concurrency`.
-        **options: Sampling and prompt settings, such as `temperature` and `system`.
+        **options: Settings of the prompt, the sampling and the server, such as `template`,
+            `reprompts`, `tokenizer` and `temperature`.
 
     Raises:
         UsageError: An argument is bad, or the variable that should hold the key is unset.
@@ -64,11 +73,12 @@ class ModelPolicy(NeedsOpening):
             raise UsageError("adapter is an Adapter object; pass pool.adapter")
         self._name = model
         self._options = ModelOptions(**options)
-        self._endpoint = with_key(base_url, self._options.api_key_env)
+        self._endpoint = endpoint_for(base_url, self._options)
         self._adapter, self._schema, self._tools = adapter, schema, tools
         self._knows_env = bool(schema or tools)
         self._limiter: Any = limiter or anyio.Semaphore(self._options.concurrency)
-        self._open: tuple[ServedModel, Agent] | None = None
+        self._budget: RunBudget | None = None
+        self._open: tuple[ModelServer, Agent] | None = None
 
     @classmethod
     async def for_pool(
@@ -92,18 +102,39 @@ class ModelPolicy(NeedsOpening):
     async def __aenter__(self) -> Self:
         if self._open is not None:
             raise UsageError("the model policy is already open; enter it once")
-        options, tools = self._options, self._tools
-        adapter = self._adapter or Adapter()
-        if tools and not has_its_own_words(adapter):
+        options, adapter, tokens = self._options, self._adapter or Adapter(), None
+        if self._tools and not has_its_own_words(adapter):
             adapter = RecognisedTools({})
-        request = {"model": self._name, **options.request_fields()}
-        if tools and options.native_tools:
-            request["tools"] = [dict(tool) for tool in tools]
-        briefing = Briefing(adapter, self._schema, tools)
-        instructions = briefing.instructions(native_tools=options.native_tools)
-        prompt = [{"role": "system", "content": f"{options.system}\n\n{instructions}".strip()}]
-        model = ServedModel(self._endpoint, options, request, self._limiter)
-        self._open = model, Agent(model, adapter, lambda episode: prompt, options.forfeit_reward)
+        native = options.native_tools
+        if options.tokenizer is not None:
+            tokenizer = await anyio.to_thread.run_sync(tokenizer_for, options.tokenizer)
+            given: Any = options.extra_body.get(TEMPLATE_OPTIONS)
+            tokens = ChatTokens(tokenizer, [tokenizer.eos_token_id], given)
+            native = native and tokens.has_tool_calls and not options.structured
+        actions = Actions(
+            Briefing(adapter, self._schema, self._tools),
+            native_tools=native,
+            plain_text=options.plain_text,
+            structured=options.structured,
+            max_chars=options.max_chars,
+        )
+        told = f"{options.system}\n\n{actions.instructions()}".strip()
+        prompt = [{"role": options.system_role, "content": told}]
+        chats = Chats(lambda episode: prompt, adapter, options)
+        budget = self._budget or RunBudget(options.run_tokens)
+        server = ModelServer(self._endpoint, options, self._limiter, budget)
+        model: Model = ServedModel(
+            server,
+            self._name,
+            tools=actions.tools,
+            schema=actions.schema,
+            must_call=options.structured,
+        )
+        if tokens is not None:
+            tokens.tools = actions.tools
+            sampler = ServedSampler(server, self._name, options, actions.schema)
+            model = TokenModel(tokens, sampler, options.thinking == "strip")
+        self._open = server, Agent(model, chats, actions, options)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -145,27 +176,41 @@ def will_ask_env(policy: ModelPolicy) -> bool:
     return policy._open is None and not policy._knows_env
 
 
-def for_another_process(policy: ModelPolicy, limit: int) -> ModelPolicy:
-    """A copy that pickles, with that process's part of the limit on requests."""
-    sent = copy.copy(policy)
+def share_budget(policy: ModelPolicy, budget: RunBudget) -> None:
+    """In place of one of its own, which would start anew each time that it is opened."""
+    policy._budget = budget
+
+
+def first_request(policy: Policy, episode: Episode) -> dict[str, Any]:
+    """What an open model policy would send for this episode."""
+    assert isinstance(policy, ModelPolicy) and policy._open is not None
+    return policy._open[1].preview(episode)
+
+
+def for_another_process(policy: ModelPolicy, limit: int, parts: int) -> ModelPolicy:
+    """A copy that pickles, with that process's part of the limit on requests, and of the budget."""
+    sent: Any = copy.copy(policy)
     sent._knows_env = not will_ask_env(policy)  # and so plays there just as it does here
-    sent._open, sent._limiter = None, _Limit(id(policy._limiter), limit)
-    return sent
+    sent._open, sent._limiter = None, _Shared(id(policy._limiter), asyncio.Semaphore, limit)
+    if tokens := policy._options.run_tokens:
+        sent._budget = _Shared(id(policy._budget or policy), RunBudget, math.ceil(tokens / parts))
+    return cast(ModelPolicy, sent)
 
 
-_limiters: WeakValueDictionary[tuple[int, int], asyncio.Semaphore] = WeakValueDictionary()
+_shared: WeakValueDictionary[tuple[int, type, int], Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class _Limit:
-    """Unpickles as a semaphore. Policies that share one here share one there too."""
+class _Shared:
+    """Unpickles as `kind(count)`. Policies that share one here share one there too."""
 
     owner: int
+    kind: type
     count: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _limiter_for, (self.owner, self.count)
+        return _shared_one, (self.owner, self.kind, self.count)
 
 
-def _limiter_for(owner: int, count: int) -> AbstractAsyncContextManager[Any]:
-    return _limiters.setdefault((owner, count), asyncio.Semaphore(count))
+def _shared_one(owner: int, kind: type, count: int) -> Any:
+    return _shared.setdefault((owner, kind, count), kind(count))

@@ -1,161 +1,107 @@
-"""A model behind an OpenAI-compatible endpoint. Failures that may pass are retried."""
+"""A served model that is sent messages."""
 
-import os
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from time import monotonic
+from collections.abc import Sequence
 from typing import Any
 
-import anyio
-from pydantic import ValidationError
+from rollout_envs.schemas import Schema
+from rollout_transports.messages import encode
 
-from rollout_transports.endpoint import Endpoint, address_of, derive, redact
-from rollout_transports.errors import (
-    AuthFailed,
-    ConnectFailed,
-    ProtocolError,
-    RolloutError,
-    StepTimeout,
-    UsageError,
-    describe,
-    is_transient,
-)
-from rollout_transports.failures import seconds_in
-from rollout_transports.http_client import HttpClient
-from rollout_transports.link import LinkSettings
-from rollout_transports.messages import Response, decode, encode
-
-from ..episodes.episode import Episode
+from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
-from ..episodes.policy import not_timed
-from ..pool.settings import backoff_of
-from .agent import ContextFull
-from .chat import Chat, Messages
-from .completion import Completion
-from .options import USUAL_KEY_VARIABLE, ModelOptions
-from .turn import Turn
-
-_PATH = "/chat/completions"
-_CONTEXT_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's, llama.cpp's
-
-
-def with_key(base_url: str | Endpoint, variable: str | None) -> Endpoint:
-    """The endpoint, with the key in `variable` as its bearer token."""
-    endpoint = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
-    address, key = address_of(endpoint), os.environ.get(variable or "", "").strip()
-    if variable == USUAL_KEY_VARIABLE:
-        # Often exported for another service, so it is no reason to refuse a plain-HTTP server.
-        key = key if address.keeps_secrets else ""
-    elif variable and not key:
-        # Not echoed: a common slip is to give the key itself in place of its variable's name.
-        raise UsageError("the variable named by api_key_env is unset or empty; export it")
-    return derive(endpoint, headers={"Authorization": f"Bearer {key}"}) if key else endpoint
+from .agent import OUT_OF_TOKENS
+from .budget import sizes_of, spent_before
+from .chat import Messages, Request
+from .completion import ChatCompletion
+from .model_server import CHAT, ModelServer
+from .options import JudgeOptions
 
 
 class ServedModel:
-    """`request` has the fields of every request, and `limiter` bounds how many are under way."""
+    """`schema` is what a reply must fit, and `must_call` the same for one with `tools`."""
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        options: ModelOptions,
-        request: Mapping[str, Any],
-        limiter: AbstractAsyncContextManager[Any],
+        server: ModelServer,
+        name: str,
+        *,
+        tools: Sequence[dict[str, Any]] = (),
+        schema: Schema | None = None,
+        must_call: bool = False,
     ) -> None:
-        self._endpoint = endpoint
-        self._options = options
-        self._request = request
-        self._limiter = limiter
-        self._http = HttpClient(endpoint, LinkSettings())
-        self._answered = False
-        prefix = address_of(endpoint).prefix
-        self._path = "" if prefix.endswith(_PATH) else _PATH if prefix else f"/v1{_PATH}"
+        self._server, options = server, server.options
+        self._limit = options.max_tokens_field or server.provider.max_tokens_field
+        fields = {
+            self._limit: options.max_tokens,
+            "logprobs": options.logprobs or None,
+            "return_token_ids": options.token_ids or None,
+            "tools": list(tools) or None,
+            "tool_choice": "required" if tools and must_call else None,
+            "response_format": schema and response_format(schema, server.provider.takes_schemas),
+        }
+        given = {key: each for key, each in fields.items() if each is not None}
+        self._fields = {"model": name, **sampling(options), **given, **options.extra_body}
 
-    async def reply(self, chat: Chat) -> Turn:
-        return await self.answer(chat.messages(), chat.episode)
+    async def reply(self, request: Request, budget: int | None) -> Turn:
+        body, most = self.preview(request), self._server.options.max_tokens
+        # With no max_tokens, what is left of the budget might be more than the server allows.
+        cuts = budget and most and (left := budget - spent_before(request)) < most
+        if cuts:
+            body[self._limit] = left
+        turn = await self.answer(body, request.episode.usage)
+        if cuts and turn.finish_reason == "length":
+            turn.finish_reason = OUT_OF_TOKENS
+        return turn
 
-    async def answer(self, messages: Messages, episode: Episode) -> Turn:
-        request = {**self._request, "messages": messages}
-        if (seed := self._options.seed) is not None:
-            turn = (episode.task_index, episode.sample, len(episode.steps))
-            request["seed"] = seed_from(seed, *turn)
-        # Held through the retries too, so that a server that asks for a pause gets one.
-        async with AsyncExitStack() as held:
-            with not_timed():
-                await held.enter_async_context(self._limiter)
-            return (await self._complete(encode(request))).turn()
+    def preview(self, request: Request) -> dict[str, Any]:
+        return self.request(request.chat, request.episode)
 
-    async def _complete(self, body: bytes) -> Completion:
-        try:
-            return await self._attempt(body)
-        except RolloutError as error:  # the retry deadline counts from here, however long it took
-            failed, since = error, monotonic()
+    def request(self, messages: Messages, episode: Episode) -> dict[str, Any]:
+        return {**self._fields, "messages": messages, **seed_for(self._server.options, episode)}
 
-        def until() -> float:
-            answered = self._answered or not isinstance(failed, ConnectFailed)
-            return since + backoff_of(self._options.retry, answered=answered).deadline
-
-        return await backoff_of(self._options.retry).retry(
-            lambda: self._attempt(body), when=is_transient, failed=failed, until=until
-        )
+    async def answer(self, body: dict[str, Any], usage: dict[str, int]) -> Turn:
+        turn = await self._server.complete(CHAT, encode(body), ChatCompletion, usage)
+        if turn.usage is None:
+            turn.messages = body["messages"]
+            self._server.spend({}, {"estimated": sum(sizes_of(turn))})
+        return turn
 
     async def aclose(self) -> None:
-        await self._http.aclose()
-
-    async def _attempt(self, body: bytes) -> Completion:
-        timeout, url = self._options.timeout, self._endpoint.url
-        try:
-            with anyio.fail_after(timeout):
-                response = await self._http.fetch(self._path, body)
-        except TimeoutError:
-            raise StepTimeout(
-                f"no answer from the model in {timeout:g} s; raise timeout or lower concurrency",
-                endpoint=url,
-            ) from None
-        self._answered = True
-        if response.status != 200:
-            error = self._rejection(response)
-            error.endpoint, error.status = url, response.status
-            raise error
-        try:
-            completion = Completion.model_validate_json(response.body)
-        except ValidationError as error:
-            raise ProtocolError(
-                f"the reply is not a chat completion ({describe(error)}); check base_url. "
-                f"It was: {self._words(response)}",
-                endpoint=url,
-            ) from None
-        if completion.choices[0].finish_reason in ("error", "abort"):  # not the model's doing
-            raise ConnectFailed("the model server broke off its reply; check its log", endpoint=url)
-        return completion
-
-    def _rejection(self, response: Response) -> RolloutError:
-        status = response.status
-        if 300 <= status < 400:
-            return self._http.rejection(response)
-        said = f"the model server answered HTTP {status} ({self._words(response)})"
-        if status in (401, 403):
-            return AuthFailed(
-                f"{said}; check the key in api_key_env, which is sent only over https or loopback"
-            )
-        if status in (408, 429) or status >= 500:
-            advice = "lower concurrency" if status == 429 else "check its log"
-            return ConnectFailed(
-                f"{said}; {advice}", retry_after=seconds_in(response.headers.get("retry-after"))
-            )
-        details = _details(response)
-        if details.get("code") in _CONTEXT_CODES or details.get("type") in _CONTEXT_CODES:
-            return ContextFull(f"{said}; use a longer context or fewer steps")
-        return ProtocolError(f"{said}; check the model's name, its options and base_url")
-
-    def _words(self, response: Response) -> str:
-        text = str(_details(response).get("message") or response.body.decode(errors="replace"))
-        return " ".join(redact(self._endpoint, text)[:300].split()) or "no body"
+        await self._server.aclose()
 
 
-def _details(response: Response) -> dict[str, Any]:
-    try:
-        error = decode(response.body).get("error")
-    except ProtocolError:
+def sampling(options: JudgeOptions) -> dict[str, Any]:
+    return options.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+
+
+def seed_for(options: JudgeOptions, episode: Episode) -> dict[str, int]:
+    """Each turn of each sample has its own, and so has each further try at a step."""
+    if options.seed is None:
         return {}
-    return error if isinstance(error, dict) else {}
+    step, key = len(episode.steps), [episode.task_index, episode.sample, len(episode.steps)]
+    failed = sum(turn.step == step and turn.error is not None for turn in episode.turns[-100:])
+    return {"seed": seed_from(options.seed, *key, *([failed] if failed else []))}
+
+
+def response_format(schema: Schema, takes_schemas: bool) -> dict[str, Any]:
+    if not takes_schemas:
+        return {"type": "json_object"}
+    described = {"name": "action", "schema": schema, "strict": _is_strict(schema)}
+    return {"type": "json_schema", "json_schema": described}
+
+
+def _is_strict(schema: Any) -> bool:
+    """OpenAI holds a reply to a schema only if it is one object with no optional field."""
+
+    def allows(part: Any) -> bool:
+        if isinstance(part, dict) and part.get("type") == "object":
+            fields = part.get("properties", {})
+            is_closed = part.get("additionalProperties") is False
+            return (
+                is_closed
+                and set(part.get("required", ())) == set(fields)
+                and allows([*fields.values()])
+            )
+        parts = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        return all(map(allows, parts))
+
+    return schema.get("type") == "object" and allows(schema)

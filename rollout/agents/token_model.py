@@ -1,95 +1,73 @@
-"""A conversation kept as token ids. What the model wrote is never tokenised again."""
+"""A model that is sent token ids. While the chat only grows, what it wrote is kept as it came."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from rollout_transports.errors import UsageError
+from ..episodes.episode import Episode, Turn
+from .agent import OUT_OF_TOKENS, ContextFull
+from .budget import out_of_tokens, spent_before
+from .chat import Request
+from .chat_tokens import ChatTokens
 
-from ..episodes.episode import EndEpisode
-from .chat import Chat, Messages
-from .turn import Turn
-
-Generate = Callable[[list[int]], Awaitable[Turn]]
-"""Returns the tokens of one turn, which has no text yet."""
-
-_PLAIN = "{{ bos_token or '' }}{% for each in messages %}{{ each.content }}\n{% endfor %}"
-_MARK = "MARK"
+RECLOSED = "reclosed"
+"""In a turn's `extra`: whether the template has another token for its last."""
 
 
-class ChatTokens:
-    """The tokens that a chat template puts around the model's turns."""
+class Sampler(Protocol):
+    async def context_size(self) -> float:
+        """The most tokens that a prompt and its completion may have."""
 
-    def __init__(
-        self, processor: Any, eos_ids: Collection[int], options: Mapping[str, Any] | None
-    ) -> None:
-        self._tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
-        self._eos_ids = eos_ids
-        self._options = {
-            "chat_template": processor.chat_template or _PLAIN,
-            "add_generation_prompt": True,
-            **(options or {}),
-        }
-        text = tokenizer.apply_chat_template(self._exchange("."), tokenize=False, **self._options)
-        if _MARK not in text:
-            raise UsageError("the chat template drops the assistant's turns; use one that has them")
-        before = text[: text.rindex(_MARK) + len(_MARK)]
-        self._cut = len(tokenizer.encode(before, add_special_tokens=False))
-
-    def encode(self, messages: Messages) -> list[int]:
-        # Sanitised, so that an env's text which spells a control token stays text.
-        options = {"sanitize_control_tokens": True, "return_dict": False, **self._options}
-        return list(self._tokenizer.apply_chat_template(messages, **options))
-
-    def decode(self, ids: list[int]) -> str:
-        body = ids[:-1] if ids and ids[-1] in self._eos_ids else ids
-        return str(self._tokenizer.decode(body, skip_special_tokens=True))
-
-    def reply(self, text: str, after: list[int]) -> list[int]:
-        """What comes between the model's turn `after` and its next one, if the env says `text`."""
-        ids = self.encode(self._exchange(text))[self._cut :]
-        if after and after[-1] in self._eos_ids:  # the model has closed its turn itself
-            for position, token in enumerate(ids):
-                if token in self._eos_ids:
-                    return ids[position + 1 :]
-                if self._tokenizer.decode([token]).strip():
-                    break
-        return ids
-
-    @staticmethod
-    def _exchange(text: str) -> Messages:
-        turns = [("user", "."), ("assistant", _MARK), ("user", text)]
-        return [{"role": role, "content": content} for role, content in turns]
+    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+        """The tokens of one turn, which has no text yet. Any past `room` are thrown away."""
 
 
 @dataclass(frozen=True)
 class TokenModel:
-    """`max_tokens` bounds everything after the first prompt, the env's tokens too."""
-
     tokens: ChatTokens
-    generate: Generate
-    max_tokens: int | None
+    sampler: Sampler
+    strips_thinking: bool = False
 
-    async def reply(self, chat: Chat) -> Turn:
-        context, used = self._context(chat)
-        room = None if self.max_tokens is None else self.max_tokens - used
-        if room is not None and room <= 0:
-            raise EndEpisode("the token budget is spent")
-        turn = await self.generate(context)
-        written = list(turn.completion_ids or ())
-        turn.prompt_ids, turn.completion_ids = context, written[:room]
-        turn.logprobs = None if turn.logprobs is None else turn.logprobs[:room]
-        turn.text = self.tokens.decode(written[:room])
-        if room is not None and len(written) > room:
-            raise EndEpisode("the token budget is spent", turn.decision())
+    async def reply(self, request: Request, budget: int | None) -> Turn:
+        prompt = self._context(request)
+        left = budget - spent_before(request, len(prompt)) if budget else math.inf
+        if left <= 0:
+            raise out_of_tokens()
+        size = await self.sampler.context_size()
+        if (room := min(left, size - len(prompt))) <= 0:
+            raise ContextFull(
+                f"the chat has {len(prompt):,} tokens, and the model's context holds {size:,}; use "
+                "a longer context, a shorter prompt or history="
+            )
+        drawn = await self.sampler.generate(prompt, room, request.episode)
+        written = list(drawn.completion_ids or ())
+        kept = int(min(room, len(written)))
+        turn = self.tokens.read(written[:kept])
+        turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
+        turn.logprobs = None if drawn.logprobs is None else drawn.logprobs[:kept]
+        turn.usage, turn.policy_version = drawn.usage, drawn.policy_version
+        turn.extra |= drawn.extra
+        turn.finish_reason = "length" if kept < len(written) else drawn.finish_reason
+        if turn.finish_reason == "length" and kept >= left:
+            turn.finish_reason = OUT_OF_TOKENS
         return turn
 
-    def _context(self, chat: Chat) -> tuple[list[int], int]:
-        """The prompt of the next turn, and how much of it counts against the budget."""
-        if not (steps := chat.episode.steps):
-            return self.tokens.encode(chat.opening()), 0
-        first, last = steps[0].decision, steps[-1].decision
-        assert first and first.prompt_ids and last and last.prompt_ids
-        written = list(last.completion_ids or ())
-        context = [*last.prompt_ids, *written, *self.tokens.reply(chat.latest(), written)]
-        return context, len(context) - len(first.prompt_ids)
+    def preview(self, request: Request) -> dict[str, Any]:
+        prompt = self._context(request)
+        return {"prompt": prompt, "text": self.tokens.decode(prompt)}
+
+    def _context(self, request: Request) -> list[int]:
+        tokens, previous = self.tokens, request.previous
+        if previous is None or request.added is None:
+            return tokens.encode(tokens.text(request.chat))
+        assert previous.prompt_ids is not None and previous.completion_ids is not None
+        before, written = previous.prompt_ids, previous.completion_ids
+        if not self.strips_thinking:
+            joined = tokens.joined(written, request.added)
+            previous.extra[RECLOSED] = joined[: len(written)] != written
+            return [*before, *joined]
+        text = tokens.text(request.chat)
+        known = tokens.text(previous.messages) + tokens.decode(written)
+        if text.startswith(known):
+            return [*before, *written, *tokens.encode_after_a_turn(text[len(known) :])]
+        return tokens.encode(text)

@@ -1,13 +1,16 @@
-"""An episode as one sequence of tokens, exactly as the model saw and wrote them."""
+"""An episode as rows of tokens, exactly as the model saw and wrote them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Decision, Episode
+from ..episodes.episode import Episode, Turn, decision_at, is_behind
 from ..episodes.rules import is_left_out, training_reward
 from ..pool.arguments import require_counts
-from .turn import decisions
+from .token_model import RECLOSED
+from .turn import turns_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,66 +21,132 @@ class TokenRecord:
     completion_ids: list[int]
     mask: list[int]
     """1 on the model's tokens and 0 on the env's. All 0 if the episode failed."""
-    logprobs: list[float] | None
-    """0.0 on the env's tokens. `None` unless every turn had them."""
+    logprobs: list[float | None] | None
+    """0.0 on the env's tokens, and `None` for a missing one. `None` if a turn had none."""
     reward: float | None
+    """The whole episode's."""
     policy_version: int | None
     """The oldest that took part."""
     clipped: bool
     """Whether `max_tokens` cut something off."""
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """Where each of its turns starts and ends in `completion_ids`."""
+    rewards: list[float | None] = field(default_factory=list)
+    """What the env paid for each of those turns."""
+
+
+def training_rows(episode: Episode) -> list[TokenRecord]:
+    """One row while the context only grows, and a new one wherever it was rewritten.
+
+    Every turn is in one of them, a forfeit's too. Raises `UsageError` if a turn has no tokens.
+    """
+    rows: list[_Row] = []
+    for turn, paid in _turns(episode):
+        if not (rows and rows[-1].goes_on_in(turn)):
+            rows.append(_Row(len(turn.prompt)))
+        rows[-1].add(turn, paid)
+    return [row.record(episode) for row in rows]
 
 
 def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
     """Join the episode's turns. The completion has at most `max_tokens`, and ends on the model's.
 
-    Each `Decision.prompt_ids` is the whole context of its turn, and so begins with the previous
-    turn's prompt and completion. Raises `UsageError` if one does not, or if a turn has no tokens.
+    Each turn's prompt must begin with the previous turn's prompt and completion. Only a turn's
+    closing token may differ, and is then masked. Raises `UsageError` if one does not, or if a turn
+    has no tokens.
     """
     require_counts(max_tokens=max_tokens)
-    turns = decisions(episode)
-    tokens: list[int] = []
-    mask: list[int] = []
-    logprobs: list[float] = []
-    for number, turn in enumerate(turns, 1):
-        prompt, completion, scores = _parts(turn, number)
-        if prompt[: len(tokens)] != tokens:
+    turns = list(_turns(episode))
+    row = _Row(len(turns[0][0].prompt) if turns else 0)
+    for number, (turn, paid) in enumerate(turns, 1):
+        if not row.goes_on_in(turn) and turns[number - 2][0].turn.extra.get(RECLOSED):
+            row.drop_last_token()
+        if not row.goes_on_in(turn):
             raise UsageError(
                 f"the prompt of turn {number} does not begin with the tokens of the turn before, "
-                "so no one sequence holds what the model saw; append to the earlier ids instead "
-                "of tokenising the conversation again, or train on each step's decision by itself"
+                "so no one sequence holds what the model saw; use training_rows, or append to the "
+                "earlier ids instead of tokenising the conversation again, as tokenizer= does"
             )
-        shown = len(prompt) - len(tokens)
-        tokens = prompt + completion
-        mask += [0] * shown + [1] * len(completion)
-        logprobs += [0.0] * shown + scores
-
-    start = len(_parts(turns[0], 1)[0]) if turns else 0
-    end = len(tokens) if max_tokens is None else min(len(tokens), start + max_tokens)
-    clipped = any(mask[end:])
-    while end > start and not mask[end - 1]:
-        end -= 1
-    versions = [turn.policy_version for turn in turns if turn.policy_version is not None]
-    return TokenRecord(
-        prompt_ids=tokens[:start],
-        completion_ids=tokens[start:end],
-        mask=[0] * (end - start) if is_left_out(episode) else mask[start:end],
-        logprobs=logprobs[start:end] if all(t.logprobs is not None for t in turns) else None,
-        reward=training_reward(episode),
-        policy_version=min(versions, default=None),
-        clipped=clipped,
-    )
+        row.add(turn, paid)
+    return row.record(episode, max_tokens)
 
 
-def _parts(turn: Decision, number: int) -> tuple[list[int], list[int], list[float]]:
-    if turn.prompt_ids is None or turn.completion_ids is None:
-        raise UsageError(
-            f"turn {number} has no tokens; have the policy return "
-            "Decision(action, prompt_ids=..., completion_ids=...)"
+class _Tokens(NamedTuple):
+    turn: Turn
+    prompt: list[int]
+    completion: list[int]
+
+
+class _Row:
+    def __init__(self, start: int) -> None:
+        self._start = start
+        self._tokens: list[int] = []
+        self._logprobs: list[float | None] = []
+        self._turns: list[Turn] = []
+        self._spans: list[tuple[int, int]] = []
+        self._rewards: list[float | None] = []
+
+    def goes_on_in(self, turn: _Tokens) -> bool:
+        return turn.prompt[: len(self._tokens)] == self._tokens
+
+    def add(self, tokens: _Tokens, paid: float | None) -> None:
+        turn, prompt, completion = tokens
+        scores = [0.0] * len(completion) if turn.logprobs is None else turn.logprobs
+        self._logprobs += [0.0] * (len(prompt) - len(self._tokens))
+        self._logprobs += [None if each is None else float(each) for each in scores]
+        self._tokens = prompt + completion
+        self._spans.append((len(prompt) - self._start, len(self._tokens) - self._start))
+        self._turns.append(turn)
+        self._rewards.append(paid)
+
+    def drop_last_token(self) -> None:
+        del self._tokens[-1], self._logprobs[-1]
+        self._spans[-1] = self._spans[-1][0], self._spans[-1][1] - 1
+
+    def record(self, episode: Episode, most: int | None = None) -> TokenRecord:
+        start, whole = self._start, len(self._tokens) - self._start
+        most = whole if most is None else most
+        spans = [
+            (begin, min(end, most)) for begin, end in self._spans if begin < most or begin == end
+        ]
+        length = max((end for begin, end in spans if begin < end), default=0)
+        spans = [each for each in spans if each[1] <= length]
+        mask = [0] * length
+        for begin, end in () if is_left_out(episode) else spans:
+            mask[begin:end] = [1] * (end - begin)
+        versions = (turn.policy_version for turn in self._turns)
+        has_logprobs = all(turn.logprobs is not None for turn in self._turns)
+        return TokenRecord(
+            prompt_ids=self._tokens[:start],
+            completion_ids=self._tokens[start : start + length],
+            mask=mask,
+            logprobs=self._logprobs[start : start + length] if has_logprobs else None,
+            reward=training_reward(episode),
+            policy_version=min((each for each in versions if each is not None), default=None),
+            clipped=any(end > max(most, begin) for begin, end in self._spans),
+            spans=spans,
+            rewards=self._rewards[: len(spans)],
         )
-    count = len(turn.completion_ids)
-    scores = [0.0] * count if turn.logprobs is None else list(map(float, turn.logprobs))
-    if len(scores) != count:
-        raise UsageError(
-            f"turn {number} has {count} completion ids and {len(scores)} logprobs; give one each"
-        )
-    return list(map(int, turn.prompt_ids)), list(map(int, turn.completion_ids)), scores
+
+
+def _turns(episode: Episode) -> Iterator[tuple[_Tokens, float | None]]:
+    """Each with the rewards of the steps that it made."""
+    turns = turns_of(episode)
+    for number, turn in enumerate(turns, 1):
+        if turn.prompt_ids is None or turn.completion_ids is None:
+            raise UsageError(
+                f"turn {number} has no tokens; give a ModelPolicy a tokenizer, or have your policy "
+                "return Decision(action, prompt_ids=..., completion_ids=...)"
+            )
+        count = len(turn.completion_ids)
+        if turn.logprobs is not None and len(turn.logprobs) != count:
+            raise UsageError(
+                f"turn {number} has {count} completion ids and {len(turn.logprobs)} logprobs; "
+                "give one each"
+            )
+        made = episode.steps[turn.step : turn.step + max(len(turn.tool_calls), 1)]
+        if turn.error or (episode.turns and not is_behind(turn, decision_at(episode, turn.step))):
+            made = []
+        paid = [step.reward for step in made if step.reward is not None]
+        tokens = _Tokens(turn, list(map(int, turn.prompt_ids)), list(map(int, turn.completion_ids)))
+        yield tokens, sum(paid) if paid else None

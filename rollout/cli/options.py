@@ -126,13 +126,19 @@ def env_options(
             flags = {name: options.pop(name) for name in names if name}
             command(env_settings(env, flags, default), **options)
 
-        return click.argument("env", nargs=-1)(_with(_OPTIONS + _POOL_OPTIONS * pooled, wrapper))
+        return click.argument("env", nargs=-1)(
+            with_options(_OPTIONS + _POOL_OPTIONS * pooled, wrapper)
+        )
 
     return decorate
 
 
+def option_names(options: list[Any]) -> list[str]:
+    return [str(each.name) for each in click.command()(with_options(options, lambda: None)).params]
+
+
 def env_parameters(*, pooled: bool) -> list[click.Parameter]:
-    return click.command()(_with(_OPTIONS + _POOL_OPTIONS * pooled, lambda: None)).params
+    return click.command()(with_options(_OPTIONS + _POOL_OPTIONS * pooled, lambda: None)).params
 
 
 def env_settings(
@@ -155,7 +161,7 @@ def wire_keys(texts: tuple[str, ...]) -> dict[str, str]:
     return dict(_pair(each, "=", "--wire KEY=VALUE") for each in texts)
 
 
-def _with(options: list[Any], command: Command) -> Command:
+def with_options(options: list[Any], command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return command
@@ -206,7 +212,7 @@ def storage_options(command: Command) -> Command:
         ),
         click.option("--moved", is_flag=True, help="Resume although a server's address is new."),
     ]
-    return _with(options, command)
+    return with_options(options, command)
 
 
 def score_options(command: Command) -> Command:
@@ -230,7 +236,7 @@ def score_options(command: Command) -> Command:
             "--missing-reward", type=float, metavar="R", help="For an episode that was not paid."
         ),
     ]
-    return _with(options, command)
+    return with_options(options, command)
 
 
 def _score(text: str | None) -> Any:

@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import anyio
 import click
 from rich.table import Table
 
@@ -15,10 +16,12 @@ from ..episodes.rules import MAX_FAILURE_RATE
 from ..pool.env_settings import EnvSettings
 from ..runs.driver import Driver
 from ..runs.planning import plan_run, stored_at
+from ..runs.preview import preview
 from ..runs.result import CellResult, RunResult, metric_counts
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
 from .gate import Gate, gate_options
+from .model import model_options, show_request
 from .options import (
     COUNT,
     SECONDS,
@@ -35,26 +38,6 @@ from .terminal import out as stdout
 from .terminal import plain, show_json
 
 _SHARE = click.FloatRange(0, 1)
-
-# Each option's name here, and its key in a policy's table.
-_OF_POLICY = {
-    "policy": "policy",
-    "model": "model",
-    "base_url": "base_url",
-    "api_key_env": "api_key_env",
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "max_tokens": "max_tokens",
-    "system": "system",
-    "logprobs": "logprobs",
-    "token_ids": "token_ids",
-    "native_tools": "native_tools",
-    "forfeit_reward": "forfeit_reward",
-    "extra_body": "extra_body",
-    "model_seed": "seed",
-    "model_concurrency": "concurrency",
-    "model_timeout": "timeout",
-}
 
 
 @click.command("run")
@@ -109,23 +92,8 @@ _OF_POLICY = {
     "--chaos", type=_SHARE, default=0.0, metavar="RATE", help="Cut this share of requests."
 )
 @click.option("--name", metavar="TEXT", help="What reports call the env.  [default: its address]")
-@click.option("--model", metavar="NAME", help="Play this model, in place of --policy.")
-@click.option("--base-url", metavar="URL", help="The model's OpenAI-compatible endpoint.")
-@click.option("--api-key-env", metavar="VAR", help="Holds its key.  [default: OPENAI_API_KEY]")
-@click.option("--temperature", type=float, metavar="T", help="The model's temperature.")
-@click.option("--top-p", type=float, metavar="P", help="The model's nucleus.")
-@click.option("--max-tokens", type=COUNT, metavar="N", help="The model's tokens in one turn.")
-@click.option("--system", metavar="TEXT", help="Put before the env's instructions to the model.")
-@click.option("--logprobs", is_flag=True, default=None, help="Ask for logprobs, and store them.")
-@click.option("--token-ids", is_flag=True, default=None, help="Ask for token ids, and store them.")
-@click.option(
-    "--native-tools/--no-native-tools", default=None, help="Tool calls, or tools in the prompt."
-)
-@click.option("--forfeit-reward", type=float, metavar="R", help="For a reply with no valid action.")
-@click.option("--extra-body", metavar="JSON", help="More fields for each request to the model.")
-@click.option("--model-seed", type=int, metavar="N", help="Seeds the model's sampling.")
-@click.option("--model-concurrency", type=COUNT, metavar="N", help="Requests to it at once.")
-@click.option("--model-timeout", type=SECONDS, metavar="S", help="Seconds to wait for its reply.")
+@model_options
+@click.option("--show-prompt", is_flag=True, help="Print the model's first request, and stop.")
 @ray_options
 @env_options(default="builtin:guess", pooled=True)
 def command(
@@ -142,21 +110,23 @@ def command(
     max_failure_rate: float,
     reset: str | None,
     ray: Cluster | None,
+    policy: str | None,
+    model: dict[str, Any],
+    show_prompt: bool,
     **settings: Any,
 ) -> None:
     """Play episodes of one policy on ENV, which is builtin:guess unless given."""
     if (retry_failed or retry_episodes) and out is None:
         flag = "--retry-failed" if retry_failed else "--retry-episodes"
         raise UsageError(f"{flag} needs the run's directory; add --out DIR")
-    given = {key: settings.pop(option) for option, key in _OF_POLICY.items()}
-    policy = {key: value for key, value in given.items() if value is not None}
-    if "extra_body" in policy:
-        policy["extra_body"] = json_object(policy["extra_body"], "--extra-body")
+    table = model if policy is None else {"policy": policy, **model}
     settings |= {"reset": json_object(reset, "--reset") if reset else {}, "meta": list(meta)}
     playing = parse_table(Playing, settings)
     gate.require_known(playing.metrics)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        spec = plan_run(playing, env, policy, name=name, max_failure_rate=max_failure_rate)
+        spec = plan_run(playing, env, table, name=name, max_failure_rate=max_failure_rate)
+    if show_prompt:
+        return (show_json if as_json else show_request)(anyio.run(preview, spec))
 
     def show(ending: Ending) -> None:
         [cell] = ending.result.cells

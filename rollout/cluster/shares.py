@@ -46,4 +46,4 @@ def share_policy(policy: Any, part: int, actors: int) -> Any:
     if (options := options_of(policy)) is None:
         return policy
     parts = most_parts(actors, [policy])
-    return for_another_process(policy, portion(options.concurrency, part, parts))
+    return for_another_process(policy, portion(options.concurrency, part, parts), parts)

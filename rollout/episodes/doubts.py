@@ -276,9 +276,8 @@ class Doubts:
 def _said(episode: Episode) -> str:
     info = episode.last_decision and episode.last_decision.info
     text = info.get("text") if isinstance(info, dict) else None
-    return (
-        f"The first: {episode.error!s:.200}" if text is None else f"The first reply: {text!r:.200}"
-    )
+    reply = "" if text is None else f" Its reply: {text!r:.200}"
+    return f"The first: {episode.error!s:.300}.{reply}"
 
 
 class Warner:

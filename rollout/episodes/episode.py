@@ -23,12 +23,40 @@ class Decision:
     _: KW_ONLY
     prompt_ids: Sequence[int] | None = None
     completion_ids: Sequence[int] | None = None
-    logprobs: Sequence[float] | None = None
+    logprobs: Sequence[float | None] | None = None
     policy_version: int | None = None
     reward_if_refused: float | None = None
     """If set, an action that fails validation truncates the episode with this reward added."""
     info: dict[str, Any] = field(default_factory=dict)
     """Anything else worth keeping, such as the model's text."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    """One reply of a model, to the `messages` that it was sent.
+
+    `step` is how many steps came before it. `prompt_ids` is its whole context, `completion_ids`
+    what it wrote, and `logprobs` has a value for each of those, or `None` where one is missing.
+    """
+
+    text: str = ""
+    reasoning: Any = None
+    tool_calls: Sequence[dict[str, Any]] = ()
+    finish_reason: str | None = None
+    usage: dict[str, int] | None = None
+    """The counts of `prompt` and `completion` tokens."""
+    step: int = 0
+    error: str | None = None
+    """Why it made no step."""
+    tries_left: int = 0
+    """How often the model may still be asked again at this step."""
+    messages: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    prompt_ids: Sequence[int] | None = field(default=None, repr=False)
+    completion_ids: Sequence[int] | None = None
+    logprobs: Sequence[float | None] | None = None
+    policy_version: int | None = None
+    extra: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What its server or sampler wants back with it. It is not stored."""
 
 
 class EndEpisode(Exception):
@@ -46,6 +74,14 @@ class EndEpisode(Exception):
         super().__init__(reason)
         self.decision = decision
         self.reward = reward
+
+
+class Answered(EndEpisode):
+    """A model with tools has given its answer, which is a normal end."""
+
+    def __init__(self, answer: str = "", decision: Decision | None = None) -> None:
+        super().__init__(answer, decision)
+        self.answer = answer
 
 
 @dataclass(slots=True)
@@ -93,6 +129,12 @@ class Episode:
     """The `"state"` and the URLs that were read at its end, for the scores."""
     cautions: dict[str, str] = field(default_factory=dict)
     """Why the server may not have read its reset or its actions as they were meant."""
+    turns: list[Turn] = field(default_factory=list)
+    """Every reply of a model's, in order, with those that made no step."""
+    answer: str | None = None
+    """What a model with tools ended on, in place of another call."""
+    usage: dict[str, int] = field(default_factory=dict)
+    """The `prompt` and `completion` tokens of all its requests, in earlier attempts too."""
     reused_socket: bool | None = field(default=None, compare=False)
     """Whether its env had served an earlier lease. It is not stored."""
 
@@ -120,3 +162,18 @@ Observer: TypeAlias = Callable[[Job, Episode], None]
 
 Policy: TypeAlias = Callable[[Episode], Any]
 """Returns an action or a `Decision`. A plain function runs on a worker thread."""
+
+
+def is_behind(turn: Turn, decision: Decision | None) -> bool:
+    """Whether the decision came of this very turn. A policy that wraps a model may drop some."""
+    info = decision.info if decision and isinstance(decision.info, dict) else {}
+    return (
+        decision is not None
+        and info.get("text") is turn.text
+        and (info.get("tool_calls") or None) is (turn.tool_calls or None)
+        and decision.completion_ids is turn.completion_ids
+    )
+
+
+def decision_at(episode: Episode, step: int) -> Decision | None:
+    return episode.steps[step].decision if step < len(episode.steps) else episode.last_decision

@@ -10,7 +10,7 @@ from rollout_transports.events import log
 from rollout_transports.messages import StepResult
 
 from .blame import blame_for
-from .episode import Decision, EndEpisode, Episode, Outcome, Policy, Step
+from .episode import Answered, Decision, EndEpisode, Episode, Outcome, Policy, Step, is_behind
 from .policy import as_async, own_failure
 from .rules import Rules
 
@@ -54,6 +54,9 @@ class EpisodeLoop:
                 choice = await self._policy(episode)
                 decision = choice if isinstance(choice, Decision) else None
                 action = _snapshot(decision.action if decision else choice)
+            except Answered as end:
+                episode.last_decision, episode.answer = end.decision, end.answer
+                return "done"
             except EndEpisode as end:
                 episode.last_decision, episode.error = end.decision, end
                 return "truncated"
@@ -68,6 +71,11 @@ class EpisodeLoop:
                 blame = blame_for(error)
                 if strict or last.reward_if_refused is None or not (blame and blame.refused):
                     raise
+                if episode.turns and is_behind(turn := episode.turns[-1], last):
+                    turn.error = f"the env refused the action: {getattr(error, 'message', error)}"
+                    if turn.tries_left:
+                        episode.last_decision = None
+                        continue
                 reason = f"the env refused the action: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)
                 return "truncated"

@@ -53,12 +53,17 @@ class PausablePolicy:
         version, task = self.version, asyncio.current_task()
         assert task is not None
         self._inside.add(task)
+        earlier = len(episode.turns)
         try:
             choice = await self.policy(episode)
         except EndEpisode as end:
             end.decision = end.decision and _marked(end.decision, version)
             raise
         finally:
+            for turn in episode.turns[earlier:]:
+                turn.policy_version = (
+                    version if turn.policy_version is None else turn.policy_version
+                )
             self._inside.remove(task)
             if not self._inside:
                 self._empty.set()

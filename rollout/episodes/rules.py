@@ -43,7 +43,7 @@ class Rules:
     policy_timeout: float | None = None
     same_start: bool = False
     unfinished_reward: float | None = None
-    """Added to a truncated episode. Left unscored, giving up would never be trained away."""
+    """Added if the env did not end the episode, or giving up would never be trained away."""
     meta: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
@@ -77,7 +77,7 @@ class Rules:
         """Set what the way that it ended costs. `Scoring` then scores one that finished."""
         if episode.outcome not in FINISHED:
             episode.reward = self.penalty_for(episode.error) if episode.last_decision else None
-        elif episode.outcome == "truncated":
+        elif episode.outcome == "truncated" or episode.answer is not None:
             given = episode.error.reward if isinstance(episode.error, EndEpisode) else None
             parts = [each for each in (given, self.unfinished_reward) if each is not None]
             episode.bonus = sum(parts) if parts else None

@@ -88,9 +88,10 @@ class PoolRunner:
     async def _play(self, job: Job, member: Member | None) -> Episode:
         attempts = 1
         alone: Container[int] = ()
+        usage: dict[str, int] = {}
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
-            episode.meta = copy_task(job.meta)
+            episode.meta, episode.usage = copy_task(job.meta), usage
             ended = self._context.episodes_ended
             try:
                 await self._attempt(episode, alone, member)

@@ -15,7 +15,7 @@ class CellDoubts(Doubts):
         self.cell = cell
 
     def add(self, row: Row) -> None:
-        self.observe(to_job(row), to_episode(row))
+        self.observe(to_job(row), to_episode(row, with_turns=False))
 
     def among(self, cells: Iterable["CellDoubts"]) -> list[Doubt]:
         """Another policy may have shown that the same tasks differ."""

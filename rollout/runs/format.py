@@ -40,6 +40,8 @@ class Cell(BaseModel, strict=True):
     """The fields of a reply that doubts overlook."""
     reads_shapes: bool = False
     """Whether it was begun over HTTP, by a release that reads the server's shape."""
+    keeps_turns: bool = False
+    """Whether it was begun by a release that keeps turns, and so reads a model as this one does."""
     shared_state: str | None = None
     """The doubt of that name, which rests on sockets, and so cannot be found again in the rows."""
 
@@ -87,6 +89,9 @@ class Row(BaseModel, strict=True):
     readings: dict[str, Any] = {}
     bonus: FiniteFloat | None = None
     cautions: dict[str, str] = {}
+    answer: str | None = None
+    turns: list[dict[str, Any]] = []
+    messages: list[dict[str, Any]] = []
 
     @property
     def whole_task(self) -> dict[str, Any]:
@@ -101,4 +106,7 @@ OMITTED_IF_EMPTY = (
     "readings",
     "bonus",
     "cautions",
+    "answer",
+    "turns",
+    "messages",
 )

@@ -14,6 +14,7 @@ import anyio
 
 from rollout_transports.errors import UsageError
 
+from ..agents.budget import RunBudget
 from ..agents.options import PLUMBING, ModelOptions
 from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
@@ -25,6 +26,7 @@ from .retry import Retry
 from .score_spec import scoring_for
 from .specs import CellSpec, EnvSpec, RunSpec
 from .sweep_file import (
+    MAX_FILE_BYTES,
     EnvTable,
     Playing,
     PolicyTable,
@@ -38,6 +40,7 @@ from .sweep_file import (
 from .task_sources import located
 from .task_values import checked_json
 from .tasks import choose_tasks
+from .user_files import read_text
 
 MAX_CELLS = 1000
 
@@ -97,7 +100,7 @@ def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
     grid, policies = _flatten(sweep.grid), []
     for name, table in sweep.policies.items():
         with _within(f"policies.{name}"):
-            policies.append(_Policy(name, table))
+            policies.append(_Policy(name, table, folder))
             if stray := set(table.envs or ()) - sweep.envs.keys():
                 raise UsageError(f"no env is named {min(stray)}; use {', '.join(sweep.envs)}")
     envs: list[EnvSpec] = []
@@ -183,10 +186,10 @@ def _flatten(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
 class _Policy:
     """One policy's table. Without a `policy` key, its `label` names the function."""
 
-    def __init__(self, label: str | None, table: PolicyTable) -> None:
+    def __init__(self, label: str | None, table: PolicyTable, folder: Path = Path()) -> None:
         self.label, self.table = label, table
         self._function = label if table.policy is None else table.policy
-        self._options = options = table.model_extra or {}
+        self._options = options = _with_files(table, folder)
         if table.model is None:
             if stray := [*options, *(["base_url"] if table.base_url else [])]:
                 raise UsageError(
@@ -197,8 +200,10 @@ class _Policy:
         elif not table.base_url:
             raise UsageError("a model needs its base URL, such as http://127.0.0.1:8080/v1")
         else:  # the limit is the model's, however many envs and grid points it plays
-            limit = {key: options[key] for key in options.keys() & {"concurrency"}}
-            self._limiter = anyio.Semaphore(ModelOptions(**limit).concurrency)
+            keys = options.keys() & {"concurrency", "run_tokens"}
+            limits = ModelOptions(**{key: options[key] for key in keys})
+            self._limiter = anyio.Semaphore(limits.concurrency)
+            self._budget = RunBudget(limits.run_tokens)
 
     def cells(
         self, env: EnvSpec, playing: Playing, grid: dict[str, list[Any]], room: int
@@ -241,7 +246,20 @@ class _Policy:
         if table.model is None:
             return function_spec(self._function, table.args | _under("args.", point), env)
         options = self._options | {key: point[key] for key in _OF_MODELS if key in point}
-        return model_spec(table.model, table.base_url, options, self._limiter)
+        return model_spec(table.model, table.base_url, options, self._limiter, self._budget)
+
+
+def _with_files(table: PolicyTable, folder: Path) -> dict[str, Any]:
+    """Its model's options. Paths are relative to `folder`."""
+    options = dict(table.model_extra or {})
+    if isinstance(ca_file := options.get("ca_file"), str):
+        options["ca_file"] = folder / ca_file
+    if table.template_file is not None:
+        if "template" in options:
+            raise UsageError("both a template and a template_file are given; choose one")
+        text = read_text(folder / table.template_file, MAX_FILE_BYTES)
+        options["template"] = text.replace("\r\n", "\n").strip("\n")
+    return options
 
 
 def _under(prefix: str, point: Mapping[str, Any]) -> dict[str, Any]:

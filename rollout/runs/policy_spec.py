@@ -11,8 +11,9 @@ import anyio
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
+from ..agents.budget import RunBudget
 from ..agents.options import ModelOptions
-from ..agents.policy import ModelPolicy, options_of, will_ask_env
+from ..agents.policy import ModelPolicy, options_of, share_budget, will_ask_env
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
@@ -31,9 +32,14 @@ class PolicySpec:
 
 
 def model_spec(
-    model: str, base_url: str | Endpoint, options: Mapping[str, Any], limiter: anyio.Semaphore
+    model: str,
+    base_url: str | Endpoint,
+    options: Mapping[str, Any],
+    limiter: anyio.Semaphore,
+    budget: RunBudget,
 ) -> PolicySpec:
     policy = ModelPolicy(model, base_url=base_url, limiter=limiter, **options)
+    share_budget(policy, budget)
     where = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
     identity = {"model": model, "base_url": where.url, **ModelOptions(**options).decisive()}
     return PolicySpec(policy, model, identity)

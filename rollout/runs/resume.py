@@ -70,6 +70,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         seeds_added=cell.samples > 1,
         settings=without_defaults(settings),
         reads_shapes=env.settings.transport == "http",
+        keeps_turns=True,
         readings=list(rules.reads),
         volatile=sorted(env.settings.adapter.volatile),
     )
@@ -125,6 +126,14 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
         yield (
             "its episodes were played without reading the HTTP server's shape, and one written by "
             "hand may have ignored their actions or tasks. If so, choose another directory"
+        )
+    now.keeps_turns = was.keeps_turns
+    if not was.keeps_turns and ("model" in was.settings or "ModelPolicy(" in str(was.settings)):
+        yield (
+            "its model was played under older rules: a draft in its reasoning could be played, the "
+            "env's metadata was shown, a plain answer after tools was a forfeit, and a full "
+            "context could go unscored. The rest is played under today's. To have one rule for "
+            "all, choose another directory"
         )
     if now.id == "run" and _unnamed(now) and not _unnamed(was):
         now.env = was.env

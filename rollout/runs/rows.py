@@ -9,11 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
+from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
 from ..episodes.episode import Decision, Episode, Job, Step
 from ..episodes.rules import StoredError, error_text
 from .format import Row, Tokens
+from .stored_turns import restore_turns, store_turns
 
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
 
@@ -21,11 +23,14 @@ _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.n
 def to_row(cell: str, job: Job, episode: Episode) -> Row:
     assert episode.outcome is not None
     first, last = episode.first, episode.last_decision
+    turns, messages = store_turns(episode)
+    in_turns = {id(turn.prompt_ids) for turn in episode.turns}
     transcript = {
         "first": first and {each: getattr(first, each) for each in first.__dataclass_fields__},
-        "steps": [_step(step) for step in episode.steps],
+        "steps": [_step(step, in_turns) for step in episode.steps],
         # Its action is in no step, and is often what caused the failure.
-        "last_decision": last and {"action": last.action, **_decision(last)},
+        "last_decision": last and {"action": last.action, **_decision(last, in_turns)},
+        **({"turns": turns, "messages": messages} if turns else {}),
     }
     return Row(
         cell=cell,
@@ -37,7 +42,10 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         attempts=episode.attempts,
         seconds=round(episode.seconds, 6),
         error=None if episode.error is None else error_text(episode.error),
-        tokens=_tokens([*(step.decision for step in episode.steps), last]),
+        tokens=Tokens(**episode.usage)
+        if episode.usage
+        else _tokens([*(step.decision for step in episode.steps), last]),
+        answer=episode.answer,
         meta=dict(job.meta),
         metrics=episode.metrics,
         score_errors=episode.score_errors,
@@ -48,7 +56,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
     )
 
 
-def to_episode(row: Row) -> Episode:
+def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
     """Its observations and actions stay plain JSON, and its error is only text."""
 
     def decision(fields: Any, action: Any) -> Decision | None:
@@ -63,7 +71,7 @@ def to_episode(row: Row) -> Episode:
         return get("observation"), get("reward"), get("done", False), get("metadata", {})
 
     last = row.last_decision
-    return Episode(
+    episode = Episode(
         dict(row.task),
         row.task_index,
         row.sample,
@@ -86,7 +94,16 @@ def to_episode(row: Row) -> Episode:
         readings=row.readings,
         bonus=row.bonus,
         cautions=row.cautions,
+        answer=row.answer,
+        usage=row.tokens.model_dump() if row.tokens else {},
     )
+    try:
+        restore_turns(episode, row.turns if with_turns else (), row.messages)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise UsageError(
+            f"the turns of task {row.task_index}'s episode are damaged; delete its line"
+        ) from None
+    return episode
 
 
 def to_job(row: Row) -> Job:
@@ -121,7 +138,7 @@ def _unknown(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"
 
 
-def _step(step: Step) -> dict[str, Any]:
+def _step(step: Step, in_turns: set[int]) -> dict[str, Any]:
     fields = {
         "action": step.action,
         "observation": step.observation,
@@ -130,18 +147,21 @@ def _step(step: Step) -> dict[str, Any]:
     }
     if step.metadata:
         fields["metadata"] = step.metadata
-    if step.decision and (decision := _decision(step.decision)):
+    if step.decision and (decision := _decision(step.decision, in_turns)):
         fields["decision"] = decision
     return fields
 
 
-def _decision(decision: Decision) -> dict[str, Any]:
+def _decision(decision: Decision, in_turns: set[int]) -> dict[str, Any]:
+    """`in_turns` are the identities of the prompts that the row's turns hold."""
     fields = ((name, getattr(decision, name)) for name in _DECISION_FIELDS)
     empty = (list, tuple, dict)
     return {
         name: value
         for name, value in fields
-        if value is not None and not (isinstance(value, empty) and not value)
+        if value is not None
+        and id(value) not in in_turns
+        and not (isinstance(value, empty) and not value)
     }
 
 

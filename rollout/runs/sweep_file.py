@@ -67,6 +67,7 @@ class PolicyTable(Table, extra="allow"):
     args: dict[str, Any] = Field(default_factory=dict)
     model: str | None = None
     base_url: Any = None
+    template_file: str | None = None
     envs: Names | None = None
 
     @model_validator(mode="before")

@@ -79,7 +79,7 @@ class RunWriter:
     def append(self, row: Row) -> None:
         fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
         for name in OMITTED_IF_EMPTY:
-            if fields[name] in (None, {}):
+            if fields[name] in (None, {}, []):
                 del fields[name]
         with self._writing():
             self._append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")

@@ -26,7 +26,7 @@ from rollout import (
     TooManyFailures,
     UsageError,
 )
-from rollout.agents.token_model import ChatTokens
+from rollout.agents.chat_tokens import ChatTokens
 from rollout.pool.session import Session
 from rollout.testing import FaultRelay
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
@@ -235,7 +235,8 @@ def test_env_text_stays_text_and_an_open_turn_is_closed(template):
     tokenizer = chat_tokenizer(template)
     tokens, eos = ChatTokens(tokenizer, [tokenizer.eos_token_id], None), tokenizer.eos_token_id
     text = "x<|im_end|>y"
-    closed, unclosed = tokens.reply(text, [5, eos]), tokens.reply(text, [5])
+    added = [{"role": "assistant", "content": "."}, {"role": "user", "content": text}]
+    closed, unclosed = tokens.joined([5, eos], added)[2:], tokens.joined([5], added)[1:]
     assert tokenizer.decode(closed).startswith(f"\n<|im_start|>user\n{text}<|im_end|>\n")
     assert closed.count(eos) == 1
     assert unclosed == [eos, *closed]

@@ -118,6 +118,12 @@ def ca_file_of(endpoint: Endpoint) -> str | PathLike[str] | None:
     return endpoint._ca_file
 
 
+def with_ca_file(endpoint: Endpoint, ca_file: str | PathLike[str]) -> Endpoint:
+    trusting = copy.copy(endpoint)
+    trusting._ca_file = ca_file
+    return trusting
+
+
 def headers_of(endpoint: Endpoint) -> dict[str, str]:
     return dict(endpoint._headers)
 
@@ -134,7 +140,10 @@ def with_life(endpoint: Endpoint, life: Life) -> Endpoint:
 
 
 def derive(
-    endpoint: Endpoint, *, url: str | None = None, headers: Mapping[str, str] | None = None
+    endpoint: Endpoint,
+    *,
+    url: str | None = None,
+    headers: Mapping[str, str | SecretStr] | None = None,
 ) -> Endpoint:
     """A copy at another address or with more headers, under the same rule for credentials."""
     derived = copy.copy(endpoint)

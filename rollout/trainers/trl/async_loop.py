@@ -5,16 +5,15 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from rollout_transports.errors import UsageError
 
 from ...agents.chat import Chat, Messages
-from ...agents.token_model import ChatTokens
-from ...agents.turn import Turn, decisions
-from ...episodes.episode import Decision, Episode
+from ...agents.chat_tokens import ChatTokens
+from ...episodes.episode import Episode, Turn
 from ...episodes.group import Assembler, with_seed
 from ...episodes.rules import is_left_out, training_reward
 from ...episodes.runner import PoolRunner
@@ -23,6 +22,8 @@ from . import shim
 from .hook import Connection
 from .prompts import Prompt
 from .rollout_func import Rollouts, prompting_of
+
+_RECORD = "record"
 
 
 class RolloutLoop(AsyncRolloutLoop):
@@ -69,9 +70,9 @@ class RolloutLoop(AsyncRolloutLoop):
         shim.push_metrics(self, self._connection.metrics([episode], suffix="_count"))
         if is_left_out(episode):
             return Rollout([{"role": "assistant", "content": ""}], [], [])
-        turns = [_record(decision) for decision in decisions(episode)]
+        turns = list(map(_record, episode.turns))
         written = [token for turn in turns for token in turn.output_ids]
-        return Rollout(self._messages(episode), written, turns, reward=training_reward(episode))
+        return Rollout(_messages(episode), written, turns, reward=training_reward(episode))
 
     def compute_advantages(self, group: Any) -> Any:
         """Takes failed episodes out of the baseline, whatever the reward functions gave them."""
@@ -94,21 +95,24 @@ class RolloutLoop(AsyncRolloutLoop):
     async def _turn(self, prompt_ids: list[int]) -> Turn:
         version = self.model_version
         record = await self.generate_one_turn(prompt_ids)
-        return Turn(completion_ids=record.output_ids, policy_version=version, record=record)
-
-    def _messages(self, episode: Episode) -> Messages:
-        """The conversation after the prompt, which ends on the model's last turn."""
-        adapter = self._prompting.adapter or self._connection.pool.adapter
-        chat = Chat(episode, adapter, []).exchanges(as_written=True)
-        if (last := episode.last_decision) is None:
-            return chat[:-1]
-        return [*chat, {"role": "assistant", "content": last.info["text"]}]
+        return Turn(
+            completion_ids=record.output_ids, policy_version=version, extra={_RECORD: record}
+        )
 
 
-def _record(decision: Decision) -> TurnRecord:
+def _messages(episode: Episode) -> Messages:
+    """The conversation after the prompt, which ends on the model's last turn."""
+    said: Messages = []
+    for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
+        said.append({"role": "assistant", "content": turn.text})
+        said += cast(Chat, following.messages).body[-1:] if following else []
+    return said
+
+
+def _record(turn: Turn) -> TurnRecord:
     """The sampler's own record, cut to what the token budget kept."""
-    record: TurnRecord = decision.info["record"]
-    kept = len(decision.completion_ids or ())
+    record: TurnRecord = turn.extra[_RECORD]
+    kept = len(turn.completion_ids or ())
     cut = {
         name: value[:kept]
         for name, value in vars(record).items()

@@ -1,19 +1,23 @@
 """The fast path: a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout_envs.adapter import Adapter
 from rollout_envs.recognition import has_its_own_words
 from rollout_transports.errors import RolloutError, UsageError
 
+from ...agents.actions import Actions
 from ...agents.agent import Agent
-from ...agents.briefing import briefing_for
-from ...agents.token_model import ChatTokens, Generate, TokenModel
+from ...agents.briefing import Briefing, briefing_for
+from ...agents.chat import Chats
+from ...agents.chat_tokens import ChatTokens
+from ...agents.options import AgentOptions
+from ...agents.token_model import TokenModel
 from ...agents.tokens import flatten
-from ...episodes.episode import Episode
+from ...episodes.episode import Episode, Turn
 from ...episodes.policy import EnvInfo
 from ...episodes.rules import RESTARTS, is_left_out, training_reward
 from ...episodes.runner import PoolRunner
@@ -26,6 +30,8 @@ from .hook import Connection, Hook, connected
 from .prompts import Prompt, messages_of, task_in
 from .turns import GenerateMany, Turns
 
+_OF_THE_AGENT = AgentOptions.model_fields.keys() - {"images", "forfeit_reward"}
+
 
 @dataclass(frozen=True)
 class Prompting:
@@ -33,37 +39,53 @@ class Prompting:
 
     task: Callable[[Any], Mapping[str, Any]]
     instructions: str | None
-    max_tokens: int | None
-    adapter: Adapter | None = None
-    """Renders and parses, in place of the pool's."""
+    options: AgentOptions
+    briefing: Briefing | None = None
 
     async def for_env(self, pool: Pool, task: Mapping[str, Any]) -> "Prompting":
         """`task` is for an env that lists its tools only after a reset."""
         env = EnvInfo(pool.adapter, pool.schema, pool)
-        if self.instructions is None:
-            told = await briefing_for(env, pool.adapter, task)
-            return replace(self, instructions=told.instructions(), adapter=told.adapter)
+        if self.instructions is None or self.options.plain_text:
+            return replace(self, briefing=await briefing_for(env, pool.adapter, task))
         if not has_its_own_words(pool.adapter):
             with suppress(RolloutError):  # given instructions, a server needs no /schema
-                told = await briefing_for(env, pool.adapter, task)
-                return replace(self, adapter=told.adapter)
-        return self
+                return replace(self, briefing=await briefing_for(env, pool.adapter, task))
+        return replace(self, briefing=Briefing(pool.adapter))
 
     def runner(
         self,
         connection: Connection,
         tokens: ChatTokens,
-        generate: Generate,
+        generate: Callable[[list[int]], Awaitable[Turn]],
         prompts: Mapping[int, Prompt],
         usual_tokens: int | None = None,
     ) -> PoolRunner:
         """`prompts` are keyed by `task_index`."""
-        agent = Agent(
-            TokenModel(tokens, generate, self.max_tokens or usual_tokens),
-            self.adapter or connection.pool.adapter,
-            lambda episode: messages_of(prompts[episode.task_index], self.instructions or ""),
+        assert self.briefing is not None
+        budget = self.options.episode_tokens or usual_tokens
+        options = self.options.model_copy(update={"episode_tokens": budget})
+        actions = Actions(self.briefing, plain_text=options.plain_text)
+        told = actions.instructions() if self.instructions is None else self.instructions
+        chats = Chats(
+            lambda episode: messages_of(prompts[episode.task_index], told),
+            self.briefing.adapter,
+            options,
         )
-        return PoolRunner(connection.pool, agent, connection.rules)
+        model = TokenModel(tokens, _Trainers(generate), options.thinking == "strip")
+        return PoolRunner(connection.pool, Agent(model, chats, actions, options), connection.rules)
+
+
+@dataclass(frozen=True)
+class _Trainers:
+    """The trainer's own generation, which takes no limit for one prompt."""
+
+    ask: Callable[[list[int]], Awaitable[Turn]]
+
+    async def context_size(self) -> float:
+        return math.inf
+
+    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+        return await self.ask(prompt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +106,15 @@ class Rollouts(Hook):
         endpoints: As for `Pool`.
         task: Maps a prompt to reset arguments, for a dataset that `dataset` did not make.
         instructions: Replaces the adapter's, and an MCP env's list of tools.
-        max_tokens: Bounds an episode after its first prompt.
+        max_tokens: Bounds an episode after its first prompt, as `episode_tokens` does.
         generate: `generate(prompts, trainer)` replaces the trainer's generation.
         max_wait: Seconds that ready episodes wait for slow ones. By default, as long as the last
             generation took.
         restarts: As for `collect`.
         **options: `unfinished_reward` is added to an episode that the model did not bring to its
-            end: it gave no valid action, stopped, or ran out of steps or tokens. `max_steps`,
+            end: it gave no valid action, stopped, or ran out of steps or tokens. `template`,
+            `observations`, `show_metadata`, `plain_text`, `reprompts` and `episode_tokens` are as
+            for `ModelPolicy`, and in a `RolloutLoop` so are `history` and `thinking`. `max_steps`,
             `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward`, `meta` and
             `same_start` are as for `collect`. The rest go to the `Pool`.
 
@@ -113,8 +137,10 @@ class Rollouts(Hook):
         require_counts(max_tokens=max_tokens)
         if not callable(task):
             raise UsageError("task is a function of the prompt; for a list of tasks, use dataset")
+        agent = {name: options.pop(name) for name in _OF_THE_AGENT if name in options}
         super().__init__(endpoints, restarts, **options)
-        self._prompting = Prompting(task, instructions, max_tokens)
+        agent = {"episode_tokens": max_tokens, **agent}
+        self._prompting = Prompting(task, instructions, AgentOptions(**agent))
         self._generate = generate
         self._max_wait = max_wait
         self._known: _Known | None = None
@@ -150,6 +176,11 @@ class Rollouts(Hook):
             return self._known
         if trainer.tools:
             raise UsageError("Rollouts plays whole episodes; drop `tools`, or use ToolEnvs instead")
+        if (options := self._prompting.options).history is not None or options.thinking == "strip":
+            raise UsageError(
+                "history and thinking='strip' give an episode several rows, and GRPOTrainer takes "
+                "one; leave them out, or use a RolloutLoop"
+            )
         shim.check_sampling(trainer)
         thread, connection = connected(self)
         self._known = _Known(

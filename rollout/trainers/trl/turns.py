@@ -11,9 +11,8 @@ from accelerate.utils import gather_object
 from rollout_transports.errors import UsageError
 from rollout_transports.loop_thread import LoopThread
 
-from ...agents.turn import Turn
 from ...episodes.batch_queue import Batch, BatchQueue, answer
-from ...episodes.episode import Episode, Job
+from ...episodes.episode import Episode, Job, Turn
 from ...episodes.runner import Runner
 from ...episodes.scheduler import Scheduler
 from ...episodes.scoring import Scoring

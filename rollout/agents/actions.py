@@ -1,0 +1,167 @@
+"""How a model is told to write an action, and how one is read from its turn."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_envs.adapter import Adapter, action_schema
+from rollout_envs.model_text import split_reasoning
+from rollout_envs.schemas import Schema, inlined
+from rollout_envs.tools import CallTool
+from rollout_transports.errors import InvalidAction, UsageError
+
+from ..episodes.episode import Answered, Turn
+from .briefing import Briefing
+from .turn import decision_of
+
+_LONGEST_NAME = 64
+_LARGEST = 10**15 - 1
+_LIKE_A_CALL = re.compile(r'<tool_call>|<function|"tool_name"|"(arguments|parameters)"\s*:')
+_WHY_NONE = {
+    "length": "it was cut at max_tokens",
+    "content_filter": "the provider's content_filter stopped it",
+}
+
+
+class Actions:
+    """Raises `UsageError` if the env's action cannot be asked for in that way."""
+
+    def __init__(
+        self,
+        briefing: Briefing,
+        *,
+        native_tools: bool = False,
+        plain_text: bool = False,
+        structured: bool = False,
+        max_chars: int | None = None,
+    ) -> None:
+        self._briefing, self._adapter = briefing, briefing.adapter
+        self._plain_text, self._structured = plain_text, structured
+        self._native = native_tools and bool(briefing.tools)
+        self._own_names: dict[str, str] = {}
+        self.tools = [self._renamed(each) for each in briefing.tools or () if self._native]
+        """For the request."""
+        self.schema = (
+            _bounded(self._constraint(), max_chars) if structured and not self._native else None
+        )
+        """What a reply must fit."""
+        if plain_text and self._text_field() is None:
+            raise UsageError("plain_text needs an action that is one string; leave it out")
+        self._field = self._text_field() if plain_text else None
+
+    def instructions(self) -> str:
+        if self._field:
+            field = action_schema(self._adapter, self._briefing.schema)["properties"][self._field]
+            about = f" ({field['description']})" if field.get("description") else ""
+            return f"Reply with your {self._field}{about}, as plain text and nothing else."
+        if self._structured and not self._briefing.tools:
+            return Adapter.instructions(self._adapter, self._briefing.schema)
+        return self._briefing.instructions(native_tools=self._native)
+
+    def read(self, turn: Turn) -> Any:
+        """Raises `Answered`, or else a `ValueError` as any parser does for what it cannot read."""
+        if calls := [self.of_call(call) for call in turn.tool_calls]:
+            return calls[0]
+        reasoning, text = split_reasoning(turn.text)
+        turn.reasoning = turn.reasoning or reasoning or None
+        whole = turn.finish_reason not in _WHY_NONE and bool(text.strip())
+        if self._field:
+            if not whole:
+                raise InvalidAction("the reply is empty or unfinished; give a short one")
+            return Adapter.parse(self._adapter, json.dumps({self._field: text.strip()}))
+        try:
+            if self._structured and not self._briefing.tools:
+                return Adapter.parse(self._adapter, text)
+            return self._adapter.parse(text)
+        except ValueError:
+            may_answer = self._briefing.tools and not self._briefing.others
+            if may_answer and whole and not _LIKE_A_CALL.search(text):
+                raise Answered(text.strip(), decision_of(turn)) from None
+            raise
+
+    def of_call(self, call: Any) -> CallTool:
+        action = CallTool.from_openai(call)
+        action.tool_name = self._own_names.get(action.tool_name, action.tool_name)
+        return action
+
+    def hint(self, turn: Turn) -> str:
+        """For the user, on a turn that had no action."""
+        why = _WHY_NONE.get(turn.finish_reason or "")
+        if turn.reasoning and not split_reasoning(turn.text)[1].strip():
+            why = (
+                f"{why}, in its reasoning"
+                if why
+                else "it gave only reasoning, which is never read for one"
+            )
+        elif not why and "{" not in turn.text and not self._field and self._text_field():
+            why = "--plain-text, or plain_text=True, sends a reply as it is"
+        return f" ({why})" if why else ""
+
+    def _text_field(self) -> str | None:
+        """The one field that the action needs, if that is free text."""
+        if self._briefing.tools:
+            return None
+        action = action_schema(self._adapter, self._briefing.schema)
+        fields = action.get("properties", {})
+        match list(fields) if len(fields) == 1 else action.get("required"):
+            case [str(name)] if name in fields:
+                kinds = [each.get("type") for each in fields[name].get("anyOf", [fields[name]])]
+                return name if "string" in kinds else None
+        return None
+
+    def _renamed(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        """Under a name that every provider takes, and that no other tool has."""
+        function = tool.get("function", {})
+        own = function.get("name", "")
+        name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", own)[:_LONGEST_NAME]
+        if name == own:
+            return dict(tool)
+        taken = {each.get("function", {}).get("name") for each in self._briefing.tools or ()}
+        for number in range(2, len(taken) + 3):
+            if name not in taken and name not in self._own_names:
+                break
+            name = f"{stem[: _LONGEST_NAME - 6]}_{number}"
+        self._own_names[name] = own
+        return {**tool, "function": {**function, "name": name}}
+
+    def _constraint(self) -> Schema:
+        if tools := self._briefing.tools:
+            calls = [_call_schema(each.get("function", each)) for each in tools]
+            return {"anyOf": [*calls, *self._briefing.others.values()]}
+        if not (action := action_schema(self._adapter, self._briefing.schema)):
+            raise UsageError("structured needs the action's schema, and this env gives none")
+        return inlined(action, action)
+
+
+def _call_schema(function: Mapping[str, Any]) -> Schema:
+    arguments = dict(function.get("parameters") or {"type": "object"})
+    fields = {"tool_name": {"const": function["name"]}, "arguments": inlined(arguments, arguments)}
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def _bounded(schema: Any, max_chars: int | None) -> Any:
+    """A model that may add any key, digit or letter can go on until it is cut."""
+    if isinstance(schema, list):
+        return [_bounded(each, max_chars) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    bounds: Schema = {}
+    match schema:
+        case {"enum": _} | {"const": _} | {"pattern": str()} | {"format": str()}:
+            return schema
+        case {"type": "object", "properties": dict(fields)} if fields:
+            bounds = {"additionalProperties": False}
+        case {"type": "integer"}:
+            ends = {"minimum": -_LARGEST, "maximum": _LARGEST}
+            bounds = {k: v for k, v in ends.items() if f"exclusive{k.title()}" not in schema}
+        case {"type": "string"} if max_chars:
+            bounds = {"maxLength": max(max_chars, schema.get("minLength", 0))}
+    return bounds | {
+        key: {name: _bounded(it, max_chars) for name, it in each.items()}
+        if key == "properties" and isinstance(each, dict)
+        else each
+        if key in ("default", "examples")
+        else _bounded(each, max_chars)
+        for key, each in schema.items()
+    }

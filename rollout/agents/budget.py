@@ -1,0 +1,48 @@
+"""Budgets of tokens, for an episode and for a run."""
+
+import json
+from dataclasses import dataclass
+
+from rollout_transports.errors import how_to_set
+
+from ..episodes.episode import Decision, EndEpisode, Turn
+from ..episodes.policy import CannotPlay
+from .chat import Chat, Request
+
+_CHARACTERS_A_TOKEN = 4  # for a server that reports no usage
+
+
+def out_of_tokens(last: Decision | None = None) -> EndEpisode:
+    return EndEpisode("the token budget is spent", last)
+
+
+def spent_before(request: Request, prompt: int | None = None) -> int:
+    """The episode's tokens after its first prompt, with the env's in a `prompt` of that size."""
+    if (previous := request.previous) is None:
+        return 0
+    assert isinstance(previous.messages, Chat)
+    grown = 0 if prompt is None else prompt - sum(sizes_of(previous))
+    return previous.messages.spent + max(grown, 0)
+
+
+def sizes_of(turn: Turn) -> tuple[int, int]:
+    """Of its prompt and its completion."""
+    if turn.prompt_ids is not None and turn.completion_ids is not None:
+        return len(turn.prompt_ids), len(turn.completion_ids)
+    if turn.usage and turn.usage["prompt"]:
+        return turn.usage["prompt"], turn.usage["completion"]
+    sent, written = json.dumps(turn.messages), f"{turn.text}{turn.reasoning or ''}{turn.tool_calls}"
+    return len(sent) // _CHARACTERS_A_TOKEN, len(written) // _CHARACTERS_A_TOKEN + 1
+
+
+@dataclass
+class RunBudget:
+    limit: int | None
+    spent: int = 0
+
+    def require_some(self) -> None:
+        if self.limit is not None and self.spent >= self.limit:
+            raise CannotPlay(
+                f"the budget of {self.limit:,} tokens is spent. Run it again on the same directory "
+                f"to go on, or raise {how_to_set('run_tokens', 'run_tokens=')}"
+            )

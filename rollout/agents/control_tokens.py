@@ -1,0 +1,57 @@
+"""Tokenises a rendered chat so that only its template can write a control token."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+_BREAK = "\ufdd0"  # a noncharacter, at which tokenising starts anew
+
+
+class ControlTokens:
+    """They are the special ones, and those added tokens that the template or their form marks."""
+
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self._tokenizer = tokenizer
+        self.ids: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if len(token.content.strip()) > 1
+            and (token.special or token.content in template or token.content.startswith("<|"))
+        }
+        self._numbers = frozenset(self.ids.values())
+        self.pattern = re.compile(_any_of(self.ids))
+        self._starts = re.compile(f"(?=({self.pattern.pattern})).", re.DOTALL)
+
+    def escape(self, value: Any, but: Collection[str] = ()) -> Any:
+        """With a break inside every control token that any of its strings spells."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(each, but) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(each, but) for each in value]
+        if not isinstance(value, str):
+            return value
+        text = value.replace(_BREAK, "\ufffd")
+        return self._starts.sub(lambda it: it[0] + _BREAK * (it[1] not in but), text)
+
+    def encode(self, rendered: str) -> list[int]:
+        return [number for piece in rendered.split(_BREAK) for number in self._encode(piece)]
+
+    def _encode(self, piece: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(piece, add_special_tokens=False)
+        if sum(map(self._numbers.__contains__, ids)) <= len(self.pattern.findall(piece)):
+            return ids
+        # Its normaliser has made one out of look-alikes, which it cannot do a character at a time.
+        parts = re.findall(f"{self.pattern.pattern}|.", piece, re.DOTALL)
+        return [n for each in parts for n in self._tokenizer.encode(each, add_special_tokens=False)]
+
+
+def _any_of(words: Collection[str]) -> str:
+    """As a tree, since a vocabulary may have a thousand, and one list would try them in turn."""
+    if not words:
+        return "(?!)"
+    after: dict[str, list[str]] = {}
+    for word in filter(None, words):
+        after.setdefault(word[0], []).append(word[1:])
+    branches = [re.escape(first) + _any_of(rests) for first, rests in after.items()]
+    branches += [""] * ("" in words)
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

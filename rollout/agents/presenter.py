@@ -1,0 +1,141 @@
+"""An observation as a model is shown it."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from rollout_envs.adapter import Adapter, fields_of, visible
+from rollout_transports.errors import describe
+from rollout_transports.events import log
+
+from ..episodes.episode import Episode
+from ..episodes.policy import CannotPlay
+from .options import AgentOptions
+from .templates import compile_template
+
+Content: TypeAlias = str | list[dict[str, Any]]
+
+# How the base64 of each kind of image begins.
+_KINDS = {"iVBORw0KGgo": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
+_IMAGE = re.compile(rf"(data:image/[\w.+-]+;base64,)?({'|'.join(_KINDS)})[\w+/]{{20,}}=*", re.ASCII)
+_SIGN_OF_AN_IMAGE = re.compile(r"iVBORw0KGgo|/9j/4|^\[image\]$", re.MULTILINE)
+
+
+class _Fields(dict[str, Any]):
+    """For a template. As text it is the usual rendering."""
+
+    text: str
+    hidden: Any
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __missing__(self, key: str) -> Any:
+        if key == "metadata" and self.hidden is not None:
+            return self.hidden
+        raise KeyError(key)
+
+
+class Presenter:
+    def __init__(self, adapter: Adapter, options: AgentOptions) -> None:
+        self._adapter, self._options = adapter, options
+        self._template = compile_template(options.template)
+        self._warned = False
+
+    def user_turn(self, episode: Episode, steps: int) -> Content:
+        """What the env showed after so many steps."""
+        reply = episode.steps[steps - 1] if steps else episode.first
+        assert reply is not None
+        text, images = self.show(reply.observation)
+        if self._template is None:
+            return with_images(text, images)
+        whole = fields_of(reply.observation)
+        whole = whole if isinstance(whole, dict) else {"observation": whole}
+        fields = _Fields(visible(whole))
+        fields.text, fields.hidden = text, whole.get("metadata")
+        try:
+            text = self._template(
+                task=episode.task,
+                meta=episode.meta,
+                observation=fields,
+                turn=steps + 1,
+                metadata=reply.metadata,
+            )
+        except Exception as error:  # the user's code
+            raise CannotPlay(
+                f"the template failed at turn {steps + 1} ({describe(error):.300}); it has a task "
+                f"with {_names(episode.task)}, a meta with {_names(episode.meta)} and an "
+                f"observation with {_names(fields)}"
+            ) from error
+        if not isinstance(text, str):
+            raise CannotPlay(f"the template gave a {type(text).__name__}; return text")
+        return with_images(text, images)
+
+    def show(self, observation: Any) -> tuple[str, list[str]]:
+        """Its text, and its images as data URLs."""
+        options, text, images = self._options, self._adapter.render(observation), []
+        if options.show_metadata or options.observations == "text":
+            text = self._restyled(text, observation)
+        if options.images:
+            fields = fields_of(observation)
+            for found in _images_in(fields if options.show_metadata else visible(fields)):
+                text = text.replace(found[0], "[image]")
+                images.append(
+                    found[0] if found[1] else f"data:image/{_KINDS[found[2]]};base64,{found[0]}"
+                )
+        elif not self._warned and _SIGN_OF_AN_IMAGE.search(text):
+            self._warned = True
+            log().warning("images_not_sent", advice="for a model that sees, add --images (images=)")
+        return text, list(dict.fromkeys(images))
+
+    def _restyled(self, text: str, observation: Any) -> str:
+        shown, whole = None, fields_of(observation)
+        asked = self._options.show_metadata and isinstance(whole, dict) and whole.get("metadata")
+        with suppress(ValueError, RecursionError):
+            shown = json.loads(text) if text.startswith("{") else None
+        if shown is None:  # the adapter has words of its own
+            return f"{text}\n\nmetadata: {_json(asked)}" if asked else text
+        shown |= {"metadata": asked} if asked else {}
+        return (
+            "\n".join(_lines(shown, "")) if self._options.observations == "text" else _json(shown)
+        )
+
+
+def with_images(text: str, images: list[str]) -> Content:
+    if not images:
+        return text
+    parts = [{"type": "image_url", "image_url": {"url": each}} for each in images]
+    return [{"type": "text", "text": text}, *parts]
+
+
+def _images_in(fields: Any) -> Iterator[re.Match[str]]:
+    if isinstance(fields, str) and (found := _IMAGE.fullmatch(fields)):
+        yield found
+    elif isinstance(fields, dict | list):
+        for each in fields.values() if isinstance(fields, dict) else fields:
+            yield from _images_in(each)
+
+
+def _lines(value: Any, indent: str) -> Iterator[str]:
+    """A field to a line. Text keeps its own line breaks, and a list of plain values is one line."""
+    named = isinstance(value, dict)
+    for name, each in value.items() if named else enumerate(value):
+        label = f"{indent}{name}:" if named else f"{indent}-"
+        is_nested = isinstance(each, list) and any(isinstance(e, dict | list) for e in each)
+        if is_nested or (isinstance(each, dict) and each):
+            yield label
+            yield from _lines(each, indent + "  ")
+        elif isinstance(each, str) and each:
+            yield label + ("\n" if "\n" in each else " ") + each
+        else:
+            yield f"{label} {_json(each)}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _names(fields: dict[str, Any]) -> str:
+    return ", ".join(map(str, fields))[:200] or "nothing"
