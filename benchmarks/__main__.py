@@ -11,6 +11,7 @@ NAMES = (
     "scale",
     "soak",
     "busy_sessions",
+    "agent_cost",
     "optimizer_step",
     "run_memory",
     "report_scale",

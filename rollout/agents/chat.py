@@ -79,6 +79,7 @@ class Chats:
             chat = self._chat([*previous.messages, *body[known:]], body, starts)
             return Request(episode, chat, previous, body[known:])
         opening = with_user_text(self._prompt(episode), body[0]["content"])
+        opening[-1] = body[0] if opening[-1] == body[0] else opening[-1]  # so it is stored once
         return Request(episode, self._chat([*opening, *body[1:]], body, starts), previous, None)
 
     def _chat(self, messages: Messages, body: Messages, starts: list[int]) -> Chat:

@@ -193,7 +193,18 @@ async def test_samples_get_different_seeds_and_a_rerun_the_same():
             {"prompt_token_ids": [1, 2, 3]},
             ([1, 2, 3], [4, 5], [-1, -2]),
         ),
-        ({"logprobs": {"content": [{"id": 4, "logprob": -1}]}}, {}, (None, [4], [-1])),  # llama.cpp
+        (  # as SGLang does, with a logprob that it lacks
+            {
+                "response_token_ids": [4, 5],
+                "prompt_token_ids": [1],
+                "logprobs": {"content": [{"logprob": -9999}, {"logprob": -2}]},
+            },
+            {},
+            ([1], [4, 5], [None, -2]),
+        ),
+        # llama.cpp lists all three tokens, or leaves out those that end within a character.
+        ({"logprobs": {"content": [{"id": 4, "logprob": -1}] * 3}}, {}, (None, [4] * 3, [-1] * 3)),
+        ({"logprobs": {"content": [{"id": 4, "logprob": -1}] * 2}}, {}, (None, None, None)),
         ({"logprobs": None}, {"usage": None}, (None, None, None)),
     ],
 )

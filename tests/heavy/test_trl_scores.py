@@ -252,3 +252,29 @@ def test_a_reward_function_finds_the_tool_envs_already_scored(play):
 def test_same_start_makes_one_reset_for_each_group(play):
     result = play("win_only", same_start=True, resume="replay")
     assert result.logged("pool/resets") + result.logged("pool/resets_count") == [2]
+
+
+@in_text
+def test_the_hooks_have_the_agents_options(play):
+    prompts = []
+
+    def script(text):
+        prompts.append(text)
+        return right_word(text) if "Try again" in text[-90:] else ""
+
+    result = play(
+        "win_only",
+        script=script,
+        reprompts=1,
+        template="TURN {{ turn }}: {{ observation }}",
+        adapter=Picky,
+    )
+    assert any("TURN 2: " in each for each in prompts)
+    assert result.logged("episodes/unfinished") == [0]
+
+
+class Picky(CueAdapter):
+    def parse(self, text):
+        if not text:
+            raise ValueError("say a word")
+        return super().parse(text)

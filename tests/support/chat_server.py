@@ -18,6 +18,12 @@ def completion(text, *, message=(), choice=(), **top):
     }
 
 
+def generated(ids, most):
+    kept, reason = ids[:most], "length" if len(ids) > most else "stop"
+    logprobs = {"token_logprobs": [-0.5] * len(kept)}
+    return {"choices": [{"token_ids": kept, "logprobs": logprobs, "finish_reason": reason}]}
+
+
 def halving(body):
     """Plays the guess env perfectly."""
     seen = json.loads(body["messages"][-1]["content"])
@@ -25,8 +31,11 @@ def halving(body):
 
 
 @asynccontextmanager
-async def chat_server(answer):
-    """`answer(body)` gives the model's text, a whole completion, or an aiohttp response."""
+async def chat_server(answer, *, context=None, **listening):
+    """`answer(body)` gives the model's text, a whole completion, or an aiohttp response.
+
+    With a `context`, it takes token ids too, and `answer` may give a list of ids.
+    """
     server = SimpleNamespace(bodies=[], headers=[], url=None)
 
     async def handle(request):
@@ -39,10 +48,20 @@ async def chat_server(answer):
             return web.Response()
         if isinstance(reply, web.Response):
             return reply
+        if isinstance(reply, list):
+            return web.json_response(generated(reply, body["max_tokens"]))
         return web.json_response(completion(reply) if isinstance(reply, str) else reply)
 
-    app = web.Application()
+    async def list_models(request):
+        return web.json_response({"data": [{"id": "m", "max_model_len": context}]})
+
+    app = web.Application(client_max_size=2**24)
     app.router.add_post("/v1/chat/completions", handle)
-    async with TestServer(app, host="127.0.0.1") as running:
-        server.url = f"http://127.0.0.1:{running.port}/v1"
+    if context:
+        app.router.add_post("/v1/completions", handle)
+        app.router.add_get("/v1/models", list_models)
+    running = TestServer(app, host="127.0.0.1")
+    await running.start_server(**listening)
+    async with running:
+        server.url = f"{running.scheme}://127.0.0.1:{running.port}/v1"
         yield server
