@@ -9,6 +9,7 @@ from .agent import OUT_OF_TOKENS, ContextFull
 from .budget import out_of_tokens, spent_before
 from .chat import Request
 from .chat_tokens import ChatTokens
+from .prompt_ids import PromptIds
 
 RECLOSED = "reclosed"
 """In a turn's `extra`: whether the template has another token for its last."""
@@ -39,7 +40,7 @@ class TokenModel:
                 f"the chat has {len(prompt):,} tokens, and the model's context holds {size:,}; use "
                 "a longer context, a shorter prompt or history="
             )
-        drawn = await self.sampler.generate(prompt, room, request.episode)
+        drawn = await self.sampler.generate(prompt.tolist(), room, request.episode)
         written = list(drawn.completion_ids or ())
         kept = int(min(room, len(written)))
         turn = self.tokens.read(written[:kept])
@@ -53,21 +54,21 @@ class TokenModel:
         return turn
 
     def preview(self, request: Request) -> dict[str, Any]:
-        prompt = self._context(request)
+        prompt = self._context(request).tolist()
         return {"prompt": prompt, "text": self.tokens.decode(prompt)}
 
-    def _context(self, request: Request) -> list[int]:
+    def _context(self, request: Request) -> PromptIds:
         tokens, previous = self.tokens, request.previous
         if previous is None or request.added is None:
-            return tokens.encode(tokens.text(request.chat))
-        assert previous.prompt_ids is not None and previous.completion_ids is not None
+            return PromptIds(tokens.encode(tokens.text(request.chat)))
+        assert isinstance(previous.prompt_ids, PromptIds) and previous.completion_ids is not None
         before, written = previous.prompt_ids, previous.completion_ids
         if not self.strips_thinking:
             joined = tokens.joined(written, request.added)
             previous.extra[RECLOSED] = joined[: len(written)] != written
-            return [*before, *joined]
+            return before.followed_by(joined)
         text = tokens.text(request.chat)
         known = tokens.text(previous.messages) + tokens.decode(written)
         if text.startswith(known):
-            return [*before, *written, *tokens.encode_after_a_turn(text[len(known) :])]
-        return tokens.encode(text)
+            return before.followed_by([*written, *tokens.encode_after_a_turn(text[len(known) :])])
+        return PromptIds(tokens.encode(text))
