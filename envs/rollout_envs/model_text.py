@@ -10,7 +10,8 @@ from rollout_transports.errors import InvalidAction
 
 _MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of broken objects
 _OBJECT_START = re.compile(r'\{\s*["}]')  # which the braces of formulas and of most code are not
-_LOOSE_START = re.compile(r"\{\s*('[^'\n]{1,80}'\s*:|[A-Za-z_]\w{0,80}\s*:|\Z)")
+_LOOSE_START = re.compile(r"""\{\s*(?:['“‘\\]|(\w{1,80})\s*:|[^{}]*+\Z)""")  # noqa: RUF001
+_WITHIN = re.compile(r"[\]\s]*[},]")
 THINKING = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -20,6 +21,11 @@ THINKING = {
 }
 """The tags that open and close a model's reasoning."""
 _TAG = re.compile("|".join(map(re.escape, [*THINKING, *list(THINKING.values())[:-1]])))
+# A tag in code or in quotes is part of an action.
+_TAG_OR_QUOTED = re.compile(
+    rf"""(?P<tag>{_TAG.pattern})|```(?:(?!\n</think>)[\s\S])*?```|(?<!\\)"(?:[^"\\\n]|\\.)*+\""""
+    rf"""|['`]({_TAG.pattern})['`]"""
+)
 _KEY_END = re.compile(r'"\s*:[\s\[]*\Z')
 _KEY_REACH = 80  # characters, which is room for a line break and any indent
 _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)")
@@ -44,9 +50,12 @@ def split_reasoning(text: str) -> tuple[str, str]:
     if not _TAG.search(text) or _is_one_object(text):  # whose strings may hold any tag
         return "", text
     reasoning, rest, position = list[str](), list[str](), 0
-    while tag := _TAG.search(text, position):
+    while tag := _TAG_OR_QUOTED.search(text, position):
         rest.append(text[position : tag.start()])
-        if closing := THINKING.get(tag[0]):
+        if not tag["tag"]:
+            rest.append(tag[0])
+            position = tag.end()
+        elif closing := THINKING.get(tag[0]):
             end = text.find(closing, tag.end())
             end = len(text) if end < 0 else end
             reasoning.append(text[tag.end() : end])
@@ -74,17 +83,30 @@ def json_object(text: str) -> dict[str, Any]:
             latest, position = decoder.raw_decode(text, start.start())
             if not (false_starts and _is_member(text, start.start())):
                 found, broken = latest or found or {}, broken and not latest
+                broken |= _is_within_another(text, start.start(), position)
         except (ValueError, RecursionError) as error:
             # No part of a broken object may pass as the action, before its error or after it.
             position = max(start.start() + 1, getattr(error, "pos", 0))
             false_starts, broken = false_starts + 1, True
             if false_starts > _MAX_FALSE_STARTS:
                 raise InvalidAction("the text is full of broken JSON; write one object") from None
-    if broken or (found is not None and _LOOSE_START.search(text, position)):
+    if broken or (found is not None and _is_taken_back(found, text, position)):
         raise InvalidAction("the last JSON object is broken; write one whole object")
     if found is None:
         raise InvalidAction("the text holds no JSON object; reply with one")
     return found
+
+
+def _is_within_another(text: str, start: int, end: int) -> bool:
+    before = text[max(0, start - _KEY_REACH) : start].rstrip()
+    after = text[end : end + _KEY_REACH]
+    is_left_open = after.count("}") > after.count("{")
+    return before.endswith((":", ",", "[")) and is_left_open and bool(_WITHIN.match(after))
+
+
+def _is_taken_back(found: dict[str, Any], text: str, position: int) -> bool:
+    """Whether another object follows that is not JSON. A set such as {x: x > 1} is none."""
+    return any(it[1] is None or it[1] in found for it in _LOOSE_START.finditer(text, position))
 
 
 def _is_member(text: str, position: int) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rollout_envs.adapter import Adapter, action_schema
@@ -17,7 +18,10 @@ from .turn import decision_of
 
 _LONGEST_NAME = 64
 _LARGEST = 10**15 - 1
-_LIKE_A_CALL = re.compile(r'<tool_call>|<function|"tool_name"|"(arguments|parameters)"\s*:')
+_LIKE_A_CALL = re.compile(
+    r"""<tool_call>|<function|\[TOOL_CALLS]|["'](tool_name|arguments)["']\s*:"""
+)
+_NAMED = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,200})""")
 _WHY_NONE = {
     "length": "it was cut at max_tokens",
     "content_filter": "the provider's content_filter stopped it",
@@ -46,22 +50,36 @@ class Actions:
             _bounded(self._constraint(), max_chars) if structured and not self._native else None
         )
         """What a reply must fit."""
+        if plain_text and self._has_own("parse"):
+            raise UsageError("the adapter reads a model's text itself; leave out plain_text")
         if plain_text and self._text_field() is None:
             raise UsageError("plain_text needs an action that is one string; leave it out")
         self._field = self._text_field() if plain_text else None
 
     def instructions(self) -> str:
+        if (asked := self._how_to_reply()) is None:
+            return self._briefing.instructions(native_tools=self._native)
+        own = self._adapter.instructions(self._briefing.schema)
+        return f"{own}\n{asked}" if self._has_own("instructions") else asked
+
+    def _has_own(self, method: str) -> bool:
+        return getattr(type(self._adapter), method) is not getattr(Adapter, method)
+
+    def _how_to_reply(self) -> str | None:
+        """If that is not as the adapter says."""
         if self._field:
             field = action_schema(self._adapter, self._briefing.schema)["properties"][self._field]
             about = f" ({field['description']})" if field.get("description") else ""
             return f"Reply with your {self._field}{about}, as plain text and nothing else."
         if self._structured and not self._briefing.tools:
             return Adapter.instructions(self._adapter, self._briefing.schema)
-        return self._briefing.instructions(native_tools=self._native)
+        return None
 
     def read(self, turn: Turn) -> Any:
         """Raises `Answered`, or else a `ValueError` as any parser does for what it cannot read."""
         if calls := [self.of_call(call) for call in turn.tool_calls]:
+            if turn.finish_reason in _WHY_NONE and not calls[-1].arguments:
+                raise InvalidAction("the last call is unfinished; give a short reply")
             return calls[0]
         reasoning, text = split_reasoning(turn.text)
         turn.reasoning = turn.reasoning or reasoning or None
@@ -70,15 +88,19 @@ class Actions:
             if not whole:
                 raise InvalidAction("the reply is empty or unfinished; give a short one")
             return Adapter.parse(self._adapter, json.dumps({self._field: text.strip()}))
-        try:
-            if self._structured and not self._briefing.tools:
-                return Adapter.parse(self._adapter, text)
+        if self._structured and not self._briefing.tools:
+            return Adapter.parse(self._adapter, text)
+        if not (whole and self._briefing.tools) or self._briefing.others:
             return self._adapter.parse(text)
-        except ValueError:
-            may_answer = self._briefing.tools and not self._briefing.others
-            if may_answer and whole and not _LIKE_A_CALL.search(text):
-                raise Answered(text.strip(), decision_of(turn)) from None
-            raise
+        listed = {each.get("function", each).get("name") for each in self._briefing.tools}
+        listed |= self._own_names.keys()
+        if _LIKE_A_CALL.search(text) or listed & set(_NAMED.findall(text)):
+            return self._adapter.parse(text)
+        with suppress(ValueError):  # an adapter may have a way of its own to write a call
+            action = self._adapter.parse(text)
+            if not isinstance(action, CallTool) or action.tool_name in listed:
+                return action
+        raise Answered(text.strip(), decision_of(turn))
 
     def of_call(self, call: Any) -> CallTool:
         action = CallTool.from_openai(call)

@@ -74,5 +74,5 @@ class Agent:
             request.chat.spent = spent_before(request, prompt) + completion
         if turn.finish_reason == OUT_OF_TOKENS:
             turn.error = "the token budget is spent"
-            raise out_of_tokens(decision_of(turn))
+            raise EndEpisode(turn.error, decision_of(turn), options.forfeit_reward)
         return turn

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 from rollout_transports.errors import how_to_set
 
-from ..episodes.episode import Decision, EndEpisode, Turn
+from ..episodes.episode import EndEpisode, Turn
 from ..episodes.policy import CannotPlay
 from .chat import Chat, Request
 
 _CHARACTERS_A_TOKEN = 4  # for a server that reports no usage
 
 
-def out_of_tokens(last: Decision | None = None) -> EndEpisode:
-    return EndEpisode("the token budget is spent", last)
+def out_of_tokens() -> EndEpisode:
+    return EndEpisode("the token budget is spent")
 
 
 def spent_before(request: Request, prompt: int | None = None) -> int:
     """The episode's tokens after its first prompt, with the env's in a `prompt` of that size."""
-    if (previous := request.previous) is None:
+    if (previous := request.latest) is None:
         return 0
     assert isinstance(previous.messages, Chat)
     grown = 0 if prompt is None else prompt - sum(sizes_of(previous))
@@ -44,5 +44,6 @@ class RunBudget:
         if self.limit is not None and self.spent >= self.limit:
             raise CannotPlay(
                 f"the budget of {self.limit:,} tokens is spent. Run it again on the same directory "
-                f"to go on, or raise {how_to_set('run_tokens', 'run_tokens=')}"
+                "to go on. Unfinished episodes are dropped, so if few ended, lower the concurrency "
+                f"or raise {how_to_set('run_tokens', 'run_tokens=')}"
             )

@@ -46,6 +46,8 @@ class Request:
     """The turn that it goes on from."""
     added: Messages | None
     """That turn's own message and those after it. `None` if any before them have changed."""
+    latest: Turn | None
+    """The agent's last turn, whether or not it was played."""
 
 
 class Chats:
@@ -60,6 +62,7 @@ class Chats:
 
     def next(self, episode: Episode) -> Request:
         previous = self._previous(episode)
+        latest = next(filter(self._is_ours, reversed(episode.turns)), None)
         if previous is None:
             body, starts = [_user(self._presenter.user_turn(episode, 0))], [0]
         else:
@@ -74,24 +77,30 @@ class Chats:
         if self._history is not None and len(starts) > self._history + 1:
             cut = starts[-self._history - 1]
             body, starts = body[cut:], [each - cut for each in starts[-self._history - 1 :]]
-            body = _without_orphans(body)
+            whole, body = len(body), _without_orphans(body)
+            starts = [max(each - whole + len(body), 0) for each in starts]
         elif previous:
             chat = self._chat([*previous.messages, *body[known:]], body, starts)
-            return Request(episode, chat, previous, body[known:])
+            return Request(episode, chat, previous, body[known:], latest)
         opening = with_user_text(self._prompt(episode), body[0]["content"])
         opening[-1] = body[0] if opening[-1] == body[0] else opening[-1]  # so it is stored once
-        return Request(episode, self._chat([*opening, *body[1:]], body, starts), previous, None)
+        return Request(
+            episode, self._chat([*opening, *body[1:]], body, starts), previous, None, latest
+        )
 
     def _chat(self, messages: Messages, body: Messages, starts: list[int]) -> Chat:
         chat = Chat(messages)
         chat.author, chat.body, chat.starts = self._author, body, starts
         return chat
 
+    def _is_ours(self, turn: Turn) -> bool:
+        return getattr(turn.messages, "author", None) == self._author
+
     def _previous(self, episode: Episode) -> Turn | None:
         """Our latest turn that made a step, or that is to be tried again."""
         steps = episode.steps
         for turn in reversed(episode.turns):
-            if getattr(turn.messages, "author", None) != self._author or turn.step > len(steps):
+            if not self._is_ours(turn) or turn.step > len(steps):
                 continue
             if turn.step < len(steps) and is_behind(turn, steps[turn.step].decision):
                 return turn
@@ -171,4 +180,9 @@ def _as_text(turn: Turn) -> Message:
 def _without_orphans(body: Messages) -> Messages:
     """Tools' results whose calls are no longer in the chat become the user's text."""
     end = next((at for at, each in enumerate(body) if each["role"] != "tool"), len(body))
-    return [*(_user(each["content"]) for each in body[:end]), *body[end:]]
+    if not end:
+        return body
+    results = _user("\n\n".join(each["content"] for each in body[:end]))
+    if body[end:] and body[end]["role"] == "user":  # their images
+        return [*with_user_text([results], body[end]["content"]), *body[end + 1 :]]
+    return [results, *body[end:]]

@@ -44,7 +44,8 @@ class ChatTokens:
         self._thinks_first = next((tag for tag in THINKING if opening.rstrip().endswith(tag)), None)
         self._call_closer = self._closer
         self._call_reader = self._find_call_reader()
-        closers = (self._control.ids.get(each or "") for each in (self._closer, self._call_closer))
+        ends = (self._closer, self._call_closer, "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
+        closers = (self._control.ids.get(each or "") for each in ends)
         self._ends = self._eos_ids | {each for each in closers if each is not None}
 
     @property
@@ -88,19 +89,23 @@ class ChatTokens:
         kept += [] if kept and kept[-1] in self._ends else [ours]
         return kept + self.encode_after_a_turn(tail.partition(closer)[2])
 
-    def read(self, ids: Sequence[int]) -> Turn:
+    def read(self, ids: Sequence[int], *, constrained: bool = False) -> Turn:
         """The text, reasoning and tool calls in what the model wrote."""
         text = self.decode(ids[:-1] if ids and ids[-1] in self._ends else ids)
         if self._is_harmony and "<|message|>" in text:
             return reply_formats.harmony(self._without_control(text, HARMONY_TAGS))
         text = self._without_control(text, (*_THINKING_TAGS, *CALL_TAGS))
-        if self._thinks_first and THINKING[self._thinks_first] not in text:
+        answers_at_once = constrained and text.lstrip().startswith("{")
+        if self._thinks_first and not answers_at_once and THINKING[self._thinks_first] not in text:
             text = self._thinks_first + text
         is_read = self.tools and self._call_reader and not self._is_harmony
         return self._call_reader(text) if is_read and self._call_reader else Turn(text=text)
 
     def _without_control(self, text: str, but: Collection[str]) -> str:
-        return self._control.pattern.sub(lambda it: it[0] if it[0] in but else "", text)
+        special = self._control.special
+        return self._control.pattern.sub(
+            lambda it: it[0] * (it[0] in but or it[0] not in special), text
+        )
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), **more: Any) -> str:
         try:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 _BREAK = "\ufdd0"  # a noncharacter, at which tokenising starts anew
+_IS_A_TAG = re.compile(r"<\|.*|.*(think|tool).*[>\]]", re.IGNORECASE)
 
 
 class ControlTokens:
@@ -16,9 +17,11 @@ class ControlTokens:
             token.content: number
             for number, token in tokenizer.added_tokens_decoder.items()
             if len(token.content.strip()) > 1
-            and (token.special or token.content in template or token.content.startswith("<|"))
+            and (token.special or token.content in template or _IS_A_TAG.fullmatch(token.content))
         }
-        self._numbers = frozenset(self.ids.values())
+        added = tokenizer.added_tokens_decoder
+        self.special = {text for text, number in self.ids.items() if added[number].special}
+        self._numbers = frozenset(self.ids.values()) - {tokenizer.unk_token_id}
         self.pattern = re.compile(_any_of(self.ids))
         self._starts = re.compile(f"(?=({self.pattern.pattern})).", re.DOTALL)
 

@@ -34,7 +34,7 @@ from .agent import ContextFull
 from .budget import RunBudget
 from .completion import Billed, ChatCompletion, IdsCompletion, read_body
 from .options import USUAL_KEY_VARIABLE, JudgeOptions
-from .providers import means_a_full_context, provider_at, remedy_for
+from .providers import FLAT, means_a_full_context, provider_at, remedy_for
 
 T = TypeVar("T")
 
@@ -95,7 +95,6 @@ class ModelServer:
         async with AsyncExitStack() as held:
             with not_timed():
                 await held.enter_async_context(self._limiter)
-            self._budget.require_some()
             return await self._patiently(partial(self._attempt, path, body, kind, usage))
 
     async def describe(self, path: str) -> Any:
@@ -153,6 +152,7 @@ class ModelServer:
         kind: type[ChatCompletion | IdsCompletion],
         usage: dict[str, int],
     ) -> Turn:
+        self._budget.require_some()
         response = await self._send(path, body)
         if response.status != 200:
             raise self._rejection(response.status, response)
@@ -162,6 +162,7 @@ class ModelServer:
             if error := _error_in(reply):  # a gateway's, after it had begun to answer
                 code = error.get("code")
                 may_pass = code or error.get("type") or reply.get("choices")
+                may_pass = may_pass and not means_a_full_context(error)
                 status = code if type(code) is int and code >= 400 else 502 if may_pass else 200
                 raise self._rejection(status, response)
             turn = kind.model_validate(reply).turn()
@@ -224,7 +225,7 @@ def _error_in(reply: Any) -> dict[str, Any] | None:
 def _details(response: Response) -> dict[str, Any]:
     with suppress(ValueError):
         reply = read_body(response.body)
-        return _error_in(reply) or (reply if isinstance(reply, dict) else {})  # as SGLang has it
+        return _error_in(reply) or ({**reply, FLAT: True} if isinstance(reply, dict) else {})
     return {}
 
 

@@ -133,7 +133,7 @@ class ModelPolicy(NeedsOpening):
         if tokens is not None:
             tokens.tools = actions.tools
             sampler = ServedSampler(server, self._name, options, actions.schema)
-            model = TokenModel(tokens, sampler, options.thinking == "strip")
+            model = TokenModel(tokens, sampler, options.thinking == "strip", options.structured)
         self._open = server, Agent(model, chats, actions, options)
         return self
 

@@ -23,6 +23,8 @@ class Provider:
     """The `code`, `type` or `param` of an error that means a full context."""
     full_words: str | None = None
     """For a server that has no code for that."""
+    flat_errors: bool = False
+    """Whether an error's fields are at the top of the reply. Its words count only then."""
     ids_path: str = "/v1/completions"
     """Where it takes token ids, with the two below."""
     ids_fields: Mapping[str, Any] = field(
@@ -31,7 +33,9 @@ class Provider:
     schema_field: str = "response_format"
 
 
-_LENGTH = r"(maximum|model's) context length"
+FLAT = "flat"
+"""Added to the fields of such an error."""
+_LENGTH = r"^This (model|endpoint)'s maximum context length is"
 PROVIDERS: dict[str, Provider] = {
     "openai": Provider(
         hosts=("api.openai.com",),
@@ -42,7 +46,9 @@ PROVIDERS: dict[str, Provider] = {
     "openrouter": Provider(hosts=("openrouter.ai",), full_words=_LENGTH),
     "deepseek": Provider(hosts=("api.deepseek.com",), takes_schemas=False, full_words=_LENGTH),
     "vllm": Provider(full_codes=("input_tokens", "input_text")),
-    "sglang": Provider(full_words=r"context length|exceeds the maximum allowed length"),
+    "sglang": Provider(
+        full_words=r"context length|^Input length .* maximum allowed length", flat_errors=True
+    ),
     "llamacpp": Provider(
         full_codes=("exceed_context_size_error",),
         ids_path="/completion",
@@ -78,7 +84,11 @@ def means_a_full_context(error: Mapping[str, Any]) -> bool:
         return False
     return any(
         any(code in each.full_codes for code in codes)
-        or (each.full_words and re.search(each.full_words, said[:2000], re.IGNORECASE))
+        or (
+            each.full_words
+            and (FLAT in error or not each.flat_errors)
+            and re.search(each.full_words, said[:2000], re.IGNORECASE)
+        )
         for each in PROVIDERS.values()
     )
 

@@ -28,6 +28,8 @@ class TokenModel:
     tokens: ChatTokens
     sampler: Sampler
     strips_thinking: bool = False
+    constrained: bool = False
+    """Whether a schema holds its replies, which may leave it no way to close its reasoning."""
 
     async def reply(self, request: Request, budget: int | None) -> Turn:
         prompt = self._context(request)
@@ -43,7 +45,7 @@ class TokenModel:
         drawn = await self.sampler.generate(prompt.tolist(), room, request.episode)
         written = list(drawn.completion_ids or ())
         kept = int(min(room, len(written)))
-        turn = self.tokens.read(written[:kept])
+        turn = self.tokens.read(written[:kept], constrained=self.constrained)
         turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
         turn.logprobs = None if drawn.logprobs is None else drawn.logprobs[:kept]
         turn.usage, turn.policy_version = drawn.usage, drawn.policy_version

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Episode, Turn, decision_at, is_behind
+from ..episodes.episode import Episode, Turn
 from ..episodes.rules import is_left_out, training_reward
 from ..pool.arguments import require_counts
 from .token_model import RECLOSED
@@ -38,7 +38,7 @@ class TokenRecord:
 def training_rows(episode: Episode) -> list[TokenRecord]:
     """One row while the context only grows, and a new one wherever it was rewritten.
 
-    Every turn is in one of them, a forfeit's too. Raises `UsageError` if a turn has no tokens.
+    They hold a forfeit's turn and each reprompted one. Raises `UsageError` if a turn has no tokens.
     """
     rows: list[_Row] = []
     for turn, paid in _turns(episode):
@@ -131,8 +131,7 @@ class _Row:
 
 def _turns(episode: Episode) -> Iterator[tuple[_Tokens, float | None]]:
     """Each with the rewards of the steps that it made."""
-    turns = turns_of(episode)
-    for number, turn in enumerate(turns, 1):
+    for number, (turn, played) in enumerate(turns_of(episode), 1):
         if turn.prompt_ids is None or turn.completion_ids is None:
             raise UsageError(
                 f"turn {number} has no tokens; give a ModelPolicy a tokenizer, or have your policy "
@@ -145,8 +144,6 @@ def _turns(episode: Episode) -> Iterator[tuple[_Tokens, float | None]]:
                 "give one each"
             )
         made = episode.steps[turn.step : turn.step + max(len(turn.tool_calls), 1)]
-        if turn.error or (episode.turns and not is_behind(turn, decision_at(episode, turn.step))):
-            made = []
-        paid = [step.reward for step in made if step.reward is not None]
+        paid = [step.reward for step in made if played and step.reward is not None]
         tokens = _Tokens(turn, list(map(int, turn.prompt_ids)), list(map(int, turn.completion_ids)))
         yield tokens, sum(paid) if paid else None

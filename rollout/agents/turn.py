@@ -1,8 +1,10 @@
 """Between a model's `Turn` and the `Decision` that comes of it."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from ..episodes.episode import Decision, Episode, Turn
+from ..episodes.episode import Decision, Episode, Turn, decision_at, is_behind
 
 IN_INFO = ("reasoning", "tool_calls", "finish_reason", "usage")
 
@@ -27,19 +29,35 @@ def turn_in(decision: Decision | None) -> Turn | None:
     return Turn(text=info["text"], **{name: info[name] for name in IN_INFO if info.get(name)})
 
 
-def turns_of(episode: Episode) -> list[Turn]:
-    """Its own, or else those that the decisions of a user's policy stand for."""
-    if episode.turns:
-        return episode.turns
-    made = [step.decision or Decision(step.action) for step in episode.steps]
-    return [
-        Turn(
-            step=step,
-            prompt_ids=each.prompt_ids,
-            completion_ids=each.completion_ids,
-            logprobs=each.logprobs,
-            policy_version=each.policy_version,
-        )
-        for step, each in enumerate([*made, episode.last_decision])
-        if each is not None
-    ]
+def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
+    """Those that the episode came of, each with whether it was played.
+
+    A user's policy may pick among a model's turns, or have only decisions that stand for them.
+    """
+    by_step: defaultdict[int, list[Turn]] = defaultdict(list)
+    for turn in episode.turns:
+        by_step[turn.step].append(turn)
+    for step in range(len(episode.steps) + 1):
+        decision, own = decision_at(episode, step), by_step[step]
+        played = next((each for each in reversed(own) if is_behind(each, decision)), None)
+        if played is None and decision is not None and decision.completion_ids is not None:
+            played = _standing_for(decision, step)
+        elif played is None and not episode.turns and (decision or step < len(episode.steps)):
+            played = Turn(step=step)
+        elif played is None and own and not own[-1].error and step < len(episode.steps):
+            played = own[-1]
+        for turn in own:
+            if turn.error and turn.tries_left and turn is not played:
+                yield turn, False
+        if played is not None:
+            yield played, True
+
+
+def _standing_for(decision: Decision, step: int) -> Turn:
+    return Turn(
+        step=step,
+        prompt_ids=decision.prompt_ids,
+        completion_ids=decision.completion_ids,
+        logprobs=decision.logprobs,
+        policy_version=decision.policy_version,
+    )

@@ -171,6 +171,7 @@ def is_behind(turn: Turn, decision: Decision | None) -> bool:
         decision is not None
         and info.get("text") is turn.text
         and (info.get("tool_calls") or None) is (turn.tool_calls or None)
+        and info.get("usage") is (turn.usage or None)
         and decision.completion_ids is turn.completion_ids
     )
 

@@ -19,14 +19,19 @@ def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, 
     """The row's `turns` and `messages`."""
     turns, messages, places = [], list[dict[str, Any]](), dict[int, int]()
     context: list[int] = []
+    behind = {t.step: t for t in episode.turns if is_behind(t, decision_at(episode, t.step))}
+    before: list[int] = []
     for turn in episode.turns:
-        decided = is_behind(turn, decision_at(episode, turn.step))
+        decided = behind.get(turn.step) is turn
         names = _OWN if decided else (*_OWN, *_SAID, *_TOKENS)
         stored = {name: each for name in names if _is_set(each := getattr(turn, name))}
-        for message in turn.messages:
-            if places.setdefault(id(message), len(messages)) == len(messages):
+        for at, message in enumerate(turn.messages):
+            if id(message) not in places and at < len(before) and messages[before[at]] == message:
+                places[id(message)] = before[at]  # the chat was built anew
+            elif places.setdefault(id(message), len(messages)) == len(messages):
                 messages.append(message)
-        stored["messages"] = list(_runs([places[id(each)] for each in turn.messages]))
+        before = [places[id(each)] for each in turn.messages]
+        stored["messages"] = list(_runs(before))
         if turn.prompt_ids is not None:
             prompt = list(turn.prompt_ids)
             kept = _shared_length(context, prompt)

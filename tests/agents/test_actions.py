@@ -8,6 +8,8 @@ from aiohttp import web
 import rollout
 from rollout import Adapter, EndEpisode, InvalidAction, UsageError
 from rollout.testing import FaultRelay
+from rollout_envs.embedded.cue import CueAdapter
+from rollout_envs.model_text import code_action
 from tests.support import runs
 from tests.support.chat_server import chat_server, completion, halving
 from tests.support.hosts import DICE
@@ -29,6 +31,10 @@ GUESS = '{"guess": 50}'
         "First {\"guess\": 3}, but better {'guess': 5}",
         'First {"guess": 3}, but better {guess: 5}',
         'First {"guess": 3}, but better {',
+        'First {"guess": 3}, but better {guess',
+        'First {"guess": 3}, but better {\u201cguess\u201d: 5}',
+        '{final: 50, rejected: {"guess": 3}}',
+        '{"guess": 50, oops "tried": [1, {"guess": 3}]}',
     ],
 )
 async def test_a_draft_is_never_played(text):
@@ -44,6 +50,8 @@ async def test_a_draft_is_never_played(text):
         ('<think>{"a": 1}</think>{"a": 2}', {"a": 2}),
         ('{"a": 2}<think>or {"a": 1}', {"a": 2}),
         ('{"a": oops} I mean {"a": 2}. That is {x | x > 1}.', {"a": 2}),
+        ('{"a": 2} That halves {x: 1 <= x <= 9}.', {"a": 2}),
+        ('<think>so</think>So: {"a": "use <think> tags"}', {"a": "use <think> tags"}),
         ('{"a": "end with </think>"}', {"a": "end with </think>"}),
     ],
 )
@@ -133,10 +141,14 @@ async def test_a_tool_episode_can_end_with_an_answer(native):
     assert (episode.outcome, episode.error, episode.bonus) == ("done", None, None)
     assert episode.metrics == {"right": 1}
 
-    episode, _ = await play(in_turn("It is 42."), f"{mcp_url()}/stock", native_tools=native)
-    assert (episode.outcome, episode.reward) == ("done", None)
-    episode, _ = await play(in_turn('<tool_call>{"name": "lo'), f"{mcp_url()}/stock")
-    assert (episode.outcome, episode.answer) == ("truncated", None)
+    said = 'It is {"name": "Ada", "parameters": 3}.'
+    episode, _ = await play(in_turn(said), f"{mcp_url()}/stock", native_tools=native)
+    assert (episode.answer, episode.steps, episode.reward) == (said, [], None)
+    cut = calling(("lookup", ""))
+    cut["choices"][0]["finish_reason"] = "length"
+    for broken in '<tool_call>{"name": "lo', "{'name': 'lookup', 'args': {}}", cut:
+        episode, _ = await play(in_turn(broken), f"{mcp_url()}/stock")
+        assert (episode.outcome, episode.answer, episode.steps) == ("truncated", None, [])
 
 
 def growing(body):
@@ -171,3 +183,22 @@ async def test_run_tokens_stops_a_run_that_can_be_resumed(tmp_path):
         assert 0 < cell.finished < 5 and not cell.failed
         [cell] = (await rollout.run(policy=policy | {"run_tokens": 10**6}, **options)).cells
     assert (cell.outcomes, cell.mean_reward, len(runs.rows(tmp_path))) == ({"done": 5}, 1, 5)
+
+
+def test_code_keeps_the_tags_that_it_mentions():
+    code = "def f(s):\n    return s.replace('<think>', '') + <thinking>"
+    assert code_action(f"<think>so</think>\n```python\n{code}\n```", "code") == {"code": code}
+
+
+async def test_a_reply_that_the_budget_cuts_is_a_forfeit():
+    cut = completion("Let me", choice={"finish_reason": "length"})
+    options = {"max_tokens": 4, "episode_tokens": 4, "reprompts": 1, "forfeit_reward": -5}
+    episode, bodies = await play(in_turn(cut), **options)
+    assert ([body["max_tokens"] for body in bodies], episode.reward) == ([4, 1], -5)
+
+
+async def test_an_adapters_own_words_are_kept_or_the_option_is_refused():
+    _, [body, *_] = await play(in_turn('{"word": "go"}'), "builtin:cue", structured=True)
+    assert body["messages"][0]["content"].startswith(CueAdapter().instructions())
+    with pytest.raises(UsageError, match="itself"):
+        await play(halving, "builtin:cue", plain_text=True)

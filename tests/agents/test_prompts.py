@@ -12,7 +12,8 @@ from rollout.runs.reader import read_rows
 from rollout.runs.rows import to_episode, to_row
 from tests.support import runs
 from tests.support.chat_server import chat_server, completion, halving
-from tests.support.model_play import PNG, calling, in_turn, shown, tool
+from tests.support.hosts import DICE
+from tests.support.model_play import PNG, calling, in_turn, play, shown, tool
 
 
 def contents(body):
@@ -126,7 +127,13 @@ async def test_calls_go_back_with_their_reasoning_as_text_and_under_safe_names()
 
 
 async def test_a_policy_that_picks_among_replies_goes_on_from_its_pick():
-    replies = in_turn(*(json.dumps({"guess": n}) for n in range(1, 5)))
+    prompts = {1: [0], 2: [0], 3: [0, 1, 0], 4: [0, 1, 0]}
+    replies = in_turn(
+        *(
+            completion(json.dumps({"guess": n}), choice={"token_ids": [n]}, prompt_token_ids=ids)
+            for n, ids in prompts.items()
+        )
+    )
     async with chat_server(replies) as server, rollout.Pool("builtin:guess", size=1) as pool:
         model = await ModelPolicy.for_pool(pool, "m", base_url=server.url)
 
@@ -134,7 +141,8 @@ async def test_a_policy_that_picks_among_replies_goes_on_from_its_pick():
             return [await model(episode), await model(episode)][0]
 
         async with model, rollout.collect(pool, first_of_two, [{"seed": 1}], max_steps=2) as groups:
-            await anext(groups)
+            [episode] = (await anext(groups)).episodes
+    assert rollout.flatten(episode).completion_ids == [1, 0, 3]
     assert contents(server.bodies[2])[1::2] == contents(server.bodies[3])[1::2] == ['{"guess": 1}']
 
 
@@ -192,3 +200,27 @@ async def test_a_resume_holds_the_prompt_to_what_it_was_and_announces_older_rule
         for episodes in 2, 3:
             with pytest.warns(UserWarning, match="older rules"):
                 await rollout.run(policy=policy, episodes=episodes, out=tmp_path)
+
+
+async def test_a_policy_that_keeps_only_the_action_still_has_a_budget_and_a_linear_row():
+    async with chat_server(in_turn("{}")) as server, rollout.Pool(DICE, size=1) as pool:
+        model = await ModelPolicy.for_pool(pool, "m", base_url=server.url, episode_tokens=30)
+
+        async def bare(episode):
+            return (await model(episode)).action
+
+        async with model, rollout.collect(pool, bare, [{}], max_steps=50) as groups:
+            [episode] = (await anext(groups)).episodes
+    assert (len(episode.steps), len(to_row("", episode, episode).messages)) == (10, 20)
+
+
+async def test_two_tries_with_no_text_are_stored_apart():
+    replies = (completion("", message={"reasoning": each}, usage=None) for each in ("one", "two"))
+    episode, _ = await play(in_turn(*replies), reprompts=1)
+    assert to_episode(to_row("", episode, episode)).turns == episode.turns
+
+
+async def test_several_results_at_the_edge_of_history_are_one_message():
+    reply = in_turn(calling(("f", "{}"), ("f", "{}")))
+    _, bodies = await shown([*range(7)], reply, tools=[tool("f")], history=1)
+    assert contents(bodies[-1]) == ["3\n\n4", "", "5", "6"]

@@ -72,6 +72,8 @@ async def test_a_full_context_is_a_forfeit(body):
             {"message": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."},
             "--max-tokens-field max_completion_tokens",
         ),
+        ({"message": "content: string exceeds the maximum allowed length of 9"}, "its options"),
+        ({"message": "bad input: 'what is the maximum context length is'"}, "its options"),
         ({"message": "System role not supported"}, "--system-role user"),
         (
             {"message": "'messages[0].role' does not support 'system' with this model."},

@@ -12,7 +12,7 @@ from rollout import EndEpisode, UsageError, flatten, training_rows
 from rollout.agents.chat_tokens import ChatTokens
 from tests.support.families import FAMILIES, ids_of, tokenizer_of
 from tests.support.hosts import DICE
-from tests.support.model_play import in_turn, play, shown, tool
+from tests.support.model_play import SAY, in_turn, play, shown, tool
 
 WORDS = st.sampled_from(["the", "tool", "é🎉", "\n", '"', "{{ x }}", "<b>", "message", "  "])
 TEXT = st.lists(WORDS, max_size=4).map(lambda words: " ".join(["a", *words, "z"]))
@@ -173,6 +173,11 @@ async def test_reasoning_that_the_template_opened_is_not_searched():
     draft = in_turn(ids_of(tokenizer, 'maybe {"a": 1}'))
     with pytest.raises(EndEpisode, match="reasoning"):
         await shown([{}], draft, context=9000, tokenizer=tokenizer)
+    held = in_turn(ids_of(tokenizer, '{"message": "a"}'))
+    episode, _ = await shown(
+        [{}], held, context=9000, tokenizer=tokenizer, schema=SAY, structured=True
+    )
+    assert episode.steps[0].action == {"message": "a"}
 
 
 async def test_a_template_without_calls_gets_the_tools_in_its_prompt():

@@ -269,7 +269,7 @@ def test_the_hooks_have_the_agents_options(play):
         template="TURN {{ turn }}: {{ observation }}",
         adapter=Picky,
     )
-    assert any("TURN 2: " in each for each in prompts)
+    assert "TURN 1: " in prompts[0] and any("say a word. Try again" in each for each in prompts)
     assert result.logged("episodes/unfinished") == [0]
 
 
