@@ -36,6 +36,8 @@ class Chat(Messages):
     """Where in the body each turn's observation begins."""
     spent = 0
     """The tokens after the first prompt, to the end of the reply."""
+    text: str | None = None
+    """As the chat template renders it, where the next request is to be compared with that."""
 
 
 @dataclass(frozen=True, slots=True)

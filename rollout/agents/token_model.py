@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from ..episodes.episode import Episode, Turn
 from .agent import OUT_OF_TOKENS, ContextFull
 from .budget import out_of_tokens, spent_before
-from .chat import Request
+from .chat import Chat, Request
 from .chat_tokens import ChatTokens
 from .prompt_ids import PromptIds
 
@@ -70,7 +70,9 @@ class TokenModel:
             previous.extra[RECLOSED] = joined[: len(written)] != written
             return before.followed_by(joined)
         text = tokens.text(request.chat)
-        known = tokens.text(previous.messages) + tokens.decode(written)
+        request.chat.text, earlier = text, cast(Chat, previous.messages)
+        known = (earlier.text or tokens.text(earlier)) + tokens.decode(written)
+        earlier.text = None  # or each turn would hold the whole chat's
         if text.startswith(known):
             return before.followed_by([*written, *tokens.encode_after_a_turn(text[len(known) :])])
         return PromptIds(tokens.encode(text))
