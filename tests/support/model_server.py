@@ -1,24 +1,72 @@
-"""A real model behind `transformers serve`, on loopback. The first use downloads it."""
+"""A real model behind real servers, on loopback. The first use downloads it."""
 
+import shutil
+import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.processes import Server
+from tests.support.processes import ROOT, Server, http_get
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT = 1024
+"""Of vLLM and llama.cpp, as they are started here."""
+
+_VLLM_ON_CPU = Path(__file__).with_name("vllm_on_cpu")
 
 
 class _ModelServer(Server):
-    def __init__(self):
+    def __init__(self, *command):
         super().__init__("", env={"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"})
-        self._command = [Path(sys.executable).with_name("transformers"), "serve", MODEL]
-        self._command += ["--host", "127.0.0.1", "--port", str(self.port)]
-        self._command += ["--device", "cpu", "--dtype", "float32"]
+        self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(self.port)]
+
+    def _healthy(self):
+        try:
+            return http_get(self.url + self._health) is not None  # vLLM's has no body
+        except OSError:
+            return False
 
 
 @contextmanager
-def model_server():
-    """Yields the base URL."""
-    with _ModelServer() as server:
+def _serving(*command):
+    with _ModelServer(*command) as server:
         yield f"{server.url}/v1"
+
+
+def model_server():
+    """`transformers serve`. Like the two below, it yields the base URL."""
+    program = Path(sys.executable).with_name("transformers")
+    return _serving(program, "serve", MODEL, "--device", "cpu", "--dtype", "float32")
+
+
+def vllm_server():
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    return _serving(_VLLM_ON_CPU / "serve", _vllm_venv(), MODEL, "--max-model-len", CONTEXT)
+
+
+@contextmanager
+def llama_cpp_server():
+    from tests.support.gguf_file import write_gguf
+
+    program = shutil.which("llama-server")
+    assert program, "put llama.cpp's llama-server on PATH; .ci/run shows how to install it"
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(MODEL, file := Path(folder, "model.gguf"))
+        flags = ["--alias", MODEL, "--jinja", "--offline", "--threads", 1]
+        flags += ["--parallel", 4, "--ctx-size", 4 * CONTEXT]  # which its slots divide
+        with _serving(program, "--model", file, *flags) as url:
+            yield url
+
+
+def _vllm_venv():
+    """Built once and kept, since it is large and has pins of its own."""
+    folder = ROOT / ".venv-vllm"
+    sources = [_VLLM_ON_CPU / name for name in ("install", "cpu_ops.py", "pyproject.toml")]
+    stamp, wanted = folder / "installed.txt", "".join([sys.version, *map(Path.read_text, sources)])
+    if not stamp.exists() or stamp.read_text() != wanted:
+        subprocess.run([sources[0], folder, sys.executable], check=True)
+        stamp.write_text(wanted)
+    return folder

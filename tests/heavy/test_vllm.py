@@ -1,0 +1,57 @@
+"""The model policy against real vLLM, whose venv is built once and kept."""
+
+import pytest
+
+from rollout import training_rows
+from rollout.testing import FaultRelay
+from tests.support.history import is_genuine, seeds
+from tests.support.model_server import MODEL, vllm_server
+from tests.support.model_suite import (
+    AnyText,
+    ModelSuite,
+    play,
+    recording,
+    turns_in,
+    worst_logprob_error,
+)
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def base_url():
+    with vllm_server() as url:
+        yield url
+
+
+class TestVllm(ModelSuite):
+    pass
+
+
+async def sample_under_cuts(openenv_url, base_url, count, **options):
+    async with FaultRelay(openenv_url, rate=0.15, seed=1) as relay, recording(base_url) as proxy:
+        options |= {"adapter": AnyText, "temperature": 1, "max_tokens": 8}
+        episodes = await play(relay.url, proxy.url, seeds(count, length=7), **options)
+    assert relay.injected.total() >= count / 4
+    assert [(each.outcome, len(each.steps)) for each in episodes] == [("done", 7)] * count
+    assert all(map(is_genuine, episodes))
+    return [row for each in episodes for row in training_rows(each)], proxy.exchanges
+
+
+async def test_token_mode_gives_one_exact_row_for_each_episode(openenv_url, base_url):
+    rows, exchanges = await sample_under_cuts(openenv_url, base_url, 20, tokenizer=MODEL)
+    choices = [reply["choices"][0] for _, reply in exchanges]
+    generated = [(each["prompt_token_ids"], each["token_ids"]) for each in choices]
+    assert (len(rows), len(generated)) == (20, 20 * 7)
+    assert sorted(turns_in(rows)) == sorted(generated)
+    assert {each["finish_reason"] for each in choices} == {"stop", "length"}
+    assert worst_logprob_error(rows) < 1e-3
+
+
+async def test_chat_mode_gives_exact_rows(openenv_url, base_url):
+    options = {"token_ids": True, "logprobs": True}
+    rows, exchanges = await sample_under_cuts(openenv_url, base_url, 4, **options)
+    generated = [(it["prompt_token_ids"], it["choices"][0]["token_ids"]) for _, it in exchanges]
+    assert len(generated) == 4 * 7
+    assert sorted(turns_in(rows)) == sorted(generated)
+    assert worst_logprob_error(rows) < 1e-3
