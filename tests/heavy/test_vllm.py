@@ -11,6 +11,7 @@ from tests.support.model_suite import (
     ModelSuite,
     play,
     recording,
+    tokenizer,
     turns_in,
     worst_logprob_error,
 )
@@ -26,6 +27,13 @@ def base_url():
 
 class TestVllm(ModelSuite):
     pass
+
+
+async def test_disable_any_whitespace_stops_a_reply_of_endless_spaces(base_url):
+    [space] = tokenizer().encode(" ")
+    options = {"structured": True, "max_tokens": 40, "extra_body": {"logit_bias": {str(space): 50}}}
+    [episode] = await play("builtin:guess", base_url, seeds(1), max_steps=1, **options)
+    assert len(episode.steps) == 1, episode.error
 
 
 async def sample_under_cuts(openenv_url, base_url, count, **options):

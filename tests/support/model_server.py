@@ -44,7 +44,10 @@ def vllm_server():
     from huggingface_hub import snapshot_download
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    return _serving(_VLLM_ON_CPU / "serve", _vllm_venv(), MODEL, "--max-model-len", CONTEXT)
+    # Or else a schema allows any amount of whitespace, and a small model may write nothing else.
+    compact = '{"backend": "xgrammar", "disable_any_whitespace": true}'
+    flags = ["--max-model-len", CONTEXT, "--structured-outputs-config", compact]
+    return _serving(_VLLM_ON_CPU / "serve", _vllm_venv(), MODEL, *flags)
 
 
 @contextmanager

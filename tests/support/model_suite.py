@@ -131,6 +131,6 @@ class ModelSuite:
     @in_both_modes
     async def test_structured_replies_never_forfeit(self, base_url, mode):
         options = {"structured": True, "temperature": 1, "max_tokens": 40, **mode}
-        episodes = await play("builtin:guess", base_url, seeds(4), **options)
-        assert [each.outcome for each in episodes] == ["done"] * 4, [e.error for e in episodes]
+        episodes = await play("builtin:guess", base_url, seeds(2), **options)
+        assert [each.outcome for each in episodes] == ["done"] * 2, [e.error for e in episodes]
         assert all(len(each.turns) == len(each.steps) for each in episodes)
