@@ -116,6 +116,10 @@ class Actions:
                 if why
                 else "it gave only reasoning, which is never read for one"
             )
+        elif why and self.schema and turn.text.endswith((" ", "\n", "\t")):
+            why += ", in blanks; start vLLM with disable_any_whitespace, as docs/models.md shows"
+        elif why and self.schema:
+            why += "; raise that, or bound its text with --max-chars (max_chars=)"
         elif not why and "{" not in turn.text and not self._field and self._text_field():
             why = "--plain-text, or plain_text=True, sends a reply as it is"
         return f" ({why})" if why else ""

@@ -202,3 +202,12 @@ async def test_an_adapters_own_words_are_kept_or_the_option_is_refused():
     assert body["messages"][0]["content"].startswith(CueAdapter().instructions())
     with pytest.raises(UsageError, match="itself"):
         await play(halving, "builtin:cue", plain_text=True)
+
+
+@pytest.mark.parametrize(
+    ("end", "fix"), [('"so so', "--max-chars"), ("\n\n", "disable_any_whitespace")]
+)
+async def test_a_structured_reply_that_runs_on_names_its_fix(end, fix):
+    cut = completion(f'{{"message": {end}', choice={"finish_reason": "length"})
+    with pytest.raises(EndEpisode, match=fix):
+        await shown([{}], in_turn(cut), schema=SAY, structured=True)
