@@ -12,6 +12,7 @@ import click
 import pytest
 
 from rollout import Pool, RetryPolicy, Timeouts, report, run, sweep
+from rollout.agents.options import ModelOptions
 from rollout.cli.main import main
 from rollout.cli.options import env_options
 from rollout.runs.env_table import EnvKeys
@@ -92,7 +93,7 @@ def test_every_setting_that_a_message_names_exists():
     flags = {flag for each in main.get_command(None, "run").params for flag in each.opts}
     assert len(named) >= 6
     assert {f"--{key.replace('_', '-')}" for key in named} <= flags
-    assert named <= {*EnvKeys.model_fields, *SweepFile.model_fields}
+    assert named <= {*EnvKeys.model_fields, *SweepFile.model_fields, *ModelOptions.model_fields}
 
 
 async def test_a_factory_that_fails_twice_costs_no_episode():
