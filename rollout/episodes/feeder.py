@@ -14,22 +14,21 @@ from ..pool.arguments import require_counts
 from ..pool.pool import Pool, context_of
 from .doubts import Doubt, Warner
 from .episode import Episode, Job, Policy
-from .group import Group, UniformFilter, check_grouping, drawn_tasks, meta_names
+from .group import Group, UniformFilter, check_grouping, meta_names
 from .pausing import PausablePolicy
 from .policy import EnvInfo, as_async, opened
 from .rules import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
 from .runner import PoolRunner
 from .scheduler import Scheduler
 from .scoring import Score, Scoring
+from .task_stream import Drawn, TaskStream
 
 
 @dataclass(eq=False, slots=True)
 class _Order:
     """One task, from when it is drawn until its group is taken."""
 
-    task: dict[str, Any]
-    shared: Mapping[str, Any]
-    index: int
+    drawn: Drawn
     version: int = 0
     put_back: bool = False
     playing: list[asyncio.Task[None]] = field(default_factory=list)
@@ -96,7 +95,7 @@ class Feeder:
         self._max_staleness = max_staleness
         self._oversample = oversample
         self._uniform = UniformFilter(drop_uniform)
-        self._tasks = drawn_tasks(tasks, group_size)
+        self._tasks = TaskStream(tasks, group_size)
         self._tasks_error: Exception | None = None
         self._again: deque[_Order] = deque()
         self._orders: list[_Order] = []  # in play or finished, oldest first
@@ -169,7 +168,7 @@ class Feeder:
                 self._scheduler.forget(member)
                 self._policy.cancel(member)
             self._orders.remove(order)
-            self._again.append(_Order(order.task, order.shared, order.index, put_back=True))
+            self._again.append(_Order(order.drawn, put_back=True))
         self.put_back += len(stale)
         self._policy.open()
         self._refill()
@@ -185,6 +184,26 @@ class Feeder:
             updated = True
         finally:
             self.resume(version=self.version + updated)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where it stands, as plain JSON. The groups that were taken count as trained on."""
+        owed = (order.drawn for order in (*self._orders, *self._again))
+        return {"version": self.version, "put_back": self.put_back, **self._tasks.state(owed)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`, in a feeder that has the same tasks from their start.
+
+        The tasks that were in play, or finished and not taken, come first. Raises `UsageError`
+        after the first `take`, or for anything but such a state.
+        """
+        if self._tasks.drawn or self._batch:
+            raise UsageError("the feeder has begun; load its state once, before the first take")
+        match state:
+            case {"version": int(version), "put_back": int(put_back)}:
+                self._again.extend(map(_Order, self._tasks.skip_to(dict(state))))
+                self._policy.version, self.put_back = version, put_back
+            case _:
+                raise UsageError("that is not a feeder's state; give what state_dict returned")
 
     def _age(self, order: _Order) -> int:
         return self.version - order.version
@@ -225,14 +244,14 @@ class Feeder:
                 return
             second_tries -= order.put_back
             order.version = self.version
-            jobs = self._rules.jobs(order.shared, order.index, range(self._group_size))
+            jobs = self._rules.jobs(order.drawn.shared, order.drawn.index, range(self._group_size))
             order.playing = [self._scheduler.start(job, partial(self._add, order)) for job in jobs]
             self._orders.append(order)
 
     def _draw(self) -> _Order | None:
         try:
-            for index, given, shared in self._tasks:
-                return _Order(given, shared, index)
+            if drawn := self._tasks.draw():
+                return _Order(drawn)
         except Exception as error:  # from the user's iterable; the groups before it come first
             self._tasks_error = error
         return None
@@ -241,7 +260,7 @@ class Feeder:
         order.episodes.append(episode)
         if len(order.episodes) < self._group_size:
             return
-        order.group = Group(order.task, sorted(order.episodes, key=lambda each: each.sample))
+        order.group = Group(order.drawn.task, sorted(order.episodes, key=lambda each: each.sample))
         if self._uniform.drops(order.group):
             self._orders.remove(order)
             self._refill()

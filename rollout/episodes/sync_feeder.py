@@ -50,6 +50,14 @@ class SyncFeeder:
         """See `Feeder.take`."""
         return thread_of(self._pool).run(self._feeder.take, count)
 
+    def state_dict(self) -> dict[str, Any]:
+        """See `Feeder.state_dict`."""
+        return thread_of(self._pool).call(self._feeder.state_dict)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """See `Feeder.load_state_dict`."""
+        self._feeder.load_state_dict(state)  # nothing plays yet, so the loop need not be held up
+
     def pause(self) -> None:
         """See `Feeder.pause`."""
         thread_of(self._pool).run(self._feeder.pause)

@@ -1,0 +1,94 @@
+"""A feeder's way through its tasks, which can be saved and taken up again."""
+
+import json
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from rollout_transports.errors import UsageError, describe
+
+from .group import drawn_tasks
+from .replies import plain
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    index: int
+    task: dict[str, Any]
+    shared: Mapping[str, Any]
+    """The task, with the seed that was drawn for its group if it had none."""
+
+
+class _Owed(BaseModel, strict=True):
+    index: NonNegativeInt
+    task: dict[str, Any]
+    seed: int | None
+
+
+class _State(BaseModel, strict=True):
+    drawn: NonNegativeInt
+    digest: int
+    owed: list[_Owed]
+
+
+class TaskStream:
+    def __init__(self, tasks: Iterable[Mapping[str, Any]], group_size: int) -> None:
+        self.drawn = 0
+        self._tasks = drawn_tasks(tasks, group_size)
+        self._digest = 0
+
+    def draw(self) -> Drawn | None:
+        """`None` at the end. Raises what the user's iterable does."""
+        for index, given, shared in self._tasks:
+            self.drawn += 1
+            self._digest = zlib.crc32(_as_text(given).encode(), self._digest)
+            return Drawn(index, given, shared)
+        return None
+
+    def state(self, owed: Iterable[Drawn]) -> dict[str, Any]:
+        """`owed` have been drawn, and are to be played again after a resume."""
+        listed = [
+            {
+                "index": each.index,
+                "task": json.loads(_as_text(each.task)),
+                "seed": None if "seed" in each.task else each.shared.get("seed"),
+            }
+            for each in sorted(owed, key=lambda each: each.index)
+        ]
+        return {"drawn": self.drawn, "digest": self._digest, "owed": listed}
+
+    def skip_to(self, state: Any) -> list[Drawn]:
+        """Returns the tasks that were owed."""
+        try:
+            saved = _State.model_validate(state)
+        except ValidationError as error:
+            raise UsageError(
+                f"that is not a feeder's state ({describe(error)}); give what state_dict returned"
+            ) from None
+        tasks = {each.index: each.task for each in saved.owed}
+        while self.drawn < saved.drawn and (drawn := self.draw()):
+            # The iterable's own task has the types that JSON has lost.
+            if drawn.index in tasks and _as_text(drawn.task) == _as_text(tasks[drawn.index]):
+                tasks[drawn.index] = drawn.task
+        if (self.drawn, self._digest) != (saved.drawn, saved.digest):
+            warnings.warn(
+                f"the first {saved.drawn:,} tasks are not those of the saved feeder, so some may "
+                "be skipped or trained on twice; give the same tasks in the same order, from the "
+                "start",
+                stacklevel=3,
+            )
+        seeds = {
+            each.index: {} if each.seed is None else {"seed": each.seed} for each in saved.owed
+        }
+        return [Drawn(index, task, task | seeds[index]) for index, task in tasks.items()]
+
+
+def _as_text(task: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(plain(task), sort_keys=True)
+    except ValueError:  # it refers to itself, which a column that is kept from the env may
+        return json.dumps(dict.fromkeys(map(str, task)), sort_keys=True)
