@@ -111,6 +111,14 @@ class Adapter:
         """The action that a member of `action_space` stands for."""
         return action
 
+    def action_mask(self, observation: Any) -> Any:
+        """For a vector env: true for each action that is legal now. `None` if it cannot say."""
+        return None
+
+    def was_truncated(self, result: StepResult) -> bool:
+        """For a vector env: whether this last step hit a limit, and reached no real end."""
+        return False
+
     def _typed(self, fields: dict[str, Any]) -> Any:
         try:
             return fields if self.action_model is None else self.action_model.model_validate(fields)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollout_transports.errors import (
@@ -36,6 +36,12 @@ class Transition:
     truncated: bool = False
     info: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
+    reply: StepResult | None = None
+    """The env's latest, as the adapter read it."""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.reply.metadata if self.reply else {}
 
     @property
     def ended(self) -> bool:
@@ -50,10 +56,10 @@ class Lockstep:
         self._budget = budget
         self._sessions: list[SyncSession] = []
         self._lease = ExitStack()
-        self._can_step = False  # not after a call that raised: its results never reached the caller
+        self.can_step = False  # not after a call that raised: its results never reached the caller
 
     def reset(self, tasks: Mapping[int, Mapping[str, Any]]) -> None:
-        self._can_step = False
+        self.can_step = False
         if not self._sessions:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
             for session in self._sessions:
@@ -69,17 +75,19 @@ class Lockstep:
                 elif result.done:
                     raise UsageError("the env was done at its reset; check the reset arguments")
                 else:
-                    self.latest[index] = Transition(self._pool.adapter.to_array(result.observation))
+                    self.latest[index] = Transition(
+                        self._pool.adapter.to_array(result.observation), reply=result
+                    )
             if not (tasks := {index: tasks[index] for index in failed}):
-                self._can_step = True
+                self.can_step = True
                 return
         raise failed.popitem()[1]
 
     def step(self, indices: Sequence[int], actions: Sequence[Any]) -> None:
-        if not self._can_step:
+        if not self.can_step:
             raise UsageError("call reset before the first step, and after a step or reset raises")
         chosen = [self._pool.adapter.from_array(actions[index]) for index in indices]
-        self._can_step = False
+        self.can_step = False
         results = self._pool.gather_steps([self._sessions[i] for i in indices], chosen)
         for index, result in zip(indices, results, strict=True):
             if isinstance(result, UsageError):
@@ -90,7 +98,7 @@ class Lockstep:
                 self.latest[index] = self._advance(self.latest[index], result)
             else:
                 self.latest[index] = self._break_off(self.latest[index], result)
-        self._can_step = True
+        self.can_step = True
 
     def close(self) -> None:
         try:
@@ -100,13 +108,16 @@ class Lockstep:
 
     def _advance(self, transition: Transition, result: StepResult) -> Transition:
         steps = transition.steps + 1
-        truncated = not result.done and steps >= (self._rules.max_steps or math.inf)
+        terminated = result.done and not self._pool.adapter.was_truncated(result)
+        truncated = not terminated and (result.done or steps >= (self._rules.max_steps or math.inf))
         info: dict[str, Any] = {}
-        if result.done or truncated:
-            info = {"outcome": "done" if result.done else "truncated", "lost": False}
+        if terminated or truncated:
+            info = {"outcome": "done" if terminated else "truncated", "lost": False}
             self._budget.spend(Episode({}, outcome=info["outcome"]))
         observation = self._pool.adapter.to_array(result.observation)
-        return Transition(observation, result.reward or 0.0, result.done, truncated, info, steps)
+        return Transition(
+            observation, result.reward or 0.0, terminated, truncated, info, steps, result
+        )
 
     def _break_off(self, transition: Transition, error: RolloutError) -> Transition:
         """Truncate at the last real observation, so that a learner bootstraps from its value."""
@@ -115,4 +126,11 @@ class Lockstep:
         penalty = self._rules.penalty_for(error)
         self._budget.spend(Episode({}, outcome=outcome, reward=penalty, error=error))
         scored = penalty is not None
-        return Transition(transition.observation, penalty or 0.0, scored, not scored, info)
+        return Transition(
+            transition.observation,
+            penalty or 0.0,
+            scored,
+            not scored,
+            info,
+            reply=transition.reply and replace(transition.reply, metadata={}),
+        )

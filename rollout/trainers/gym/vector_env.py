@@ -1,12 +1,13 @@
 """Sessions in lockstep, in the arrays, infos and autoreset modes that Gymnasium expects."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from rollout_envs.adapter import Adapter
 from rollout_transports.errors import UsageError
 
 from ...episodes.rules import MAX_FAILURE_RATE, FailureBudget, Rules
@@ -57,19 +58,38 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_action_space = adapter.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._task = self._arguments = dict(task or {})
+        self._tasks = [dict(task or {})] * num_envs
+        self._options: list[dict[str, Any]] = [{}] * num_envs
         self._lockstep = Lockstep(
             self._pool, Rules(max_steps=max_steps, penalty=penalty), FailureBudget(max_failure_rate)
         )
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """Env `i` gets `seed + i`. `options` join `task`, here and in the autoresets after it."""
-        super().reset(seed=seed)
-        self._arguments = self._task | (options or {})
-        self._restart(range(self.num_envs), seed)
-        return self._observations(), {}
+        """Env `i` gets `seed + i`, or its own of a list.
+
+        `options` join `task`, here and in the autoresets after it. With a `reset_mask` among them,
+        only those envs are reset.
+        """
+        seeds, options = self._seeds_from(seed), dict(options or {})
+        mask = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, dtype=bool)))
+        if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
+            raise UsageError(f"reset_mask is {self.num_envs} booleans, of which some are true")
+        if not (mask.all() or self._lockstep.can_step):
+            raise UsageError("reset every env first, and after a step or reset raises")
+        indices = np.flatnonzero(mask).tolist()
+        super().reset(seed=next((seeds[i] for i in indices if seeds[i] is not None), None))
+        for index in indices:
+            self._options[index] = options
+        self._restart(indices, seeds)
+        latest = enumerate(self._lockstep.latest)
+        return self._observations(), _metadata_of(
+            [t if mask[i] else Transition() for i, t in latest]
+        )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Gymnasium's five results. Raises `TooManyFailures` when the failure budget is spent."""
@@ -91,6 +111,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
                 else {}
             )
             infos = self._add_info(infos, transition.info | final, index)
+        infos |= _metadata_of(transitions)
         return (
             self._observations(),
             np.array([transition.reward for transition in transitions], dtype=np.float64),
@@ -98,6 +119,34 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             np.array([transition.truncated for transition in transitions]),
             infos,
         )
+
+    def action_masks(self) -> Any:
+        """Each env's legal actions, by the adapter's `action_mask`. Else it raises `UsageError`."""
+        replies = [each.reply for each in self._lockstep.latest]
+        masks = [each and self._pool.adapter.action_mask(each.observation) for each in replies]
+        if any(each is None for each in masks):
+            raise UsageError("there are no masks; reset first, and give the adapter an action_mask")
+        return np.asarray(masks, dtype=bool)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's `task`. Any other name is the vector env's own."""
+        return (
+            tuple(map(dict, self._tasks))
+            if name == "task"
+            else (getattr(self, name),) * self.num_envs
+        )
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set `task` from each env's next reset on: one dict for all, or a list with one for each.
+
+        Raises `UsageError` for any other name, since the envs are remote.
+        """
+        if name != "task":
+            raise UsageError(f"{name} cannot be set on a remote env; send it in `task`")
+        tasks = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(tasks) != self.num_envs or not all(isinstance(each, Mapping) for each in tasks):
+            raise UsageError(f"task is a dict of reset arguments, or a list of {self.num_envs}")
+        self._tasks = list(map(dict, tasks))
 
     def stats(self) -> PoolStats:
         """What its pool has counted."""
@@ -116,14 +165,22 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def _ended(self) -> set[int]:
         return {index for index, transition in enumerate(self._lockstep.latest) if transition.ended}
 
-    def _restart(self, indices: Iterable[int], seed: int | None = None) -> None:
-        # Always a seed, because an episode without one cannot be replayed.
-        seeds = {
-            index: int(self.np_random.integers(2**31)) if seed is None else seed + index
-            for index in sorted(indices)
-        }
-        if seeds:
-            self._lockstep.reset({i: {"seed": each} | self._arguments for i, each in seeds.items()})
+    def _seeds_from(self, seed: Any) -> list[int | None]:
+        if np.ndim(seed) == 0:
+            return [None if seed is None else int(seed) + i for i in range(self.num_envs)]
+        if len(seed) != self.num_envs:
+            raise UsageError(f"there are {self.num_envs} envs and {len(seed)} seeds")
+        return [None if each is None else int(each) for each in seed]
+
+    def _restart(self, indices: Iterable[int], seeds: Sequence[int | None] = ()) -> None:
+        tasks = {}
+        for index in sorted(indices):
+            given = seeds[index] if seeds else None
+            # Always a seed, because an episode without one cannot be replayed.
+            seed = int(self.np_random.integers(2**31)) if given is None else given
+            tasks[index] = {"seed": seed} | self._tasks[index] | self._options[index]
+        if tasks:
+            self._lockstep.reset(tasks)
 
     def _observations(self) -> Any:
         return self._stacked(self._lockstep.latest)
@@ -141,3 +198,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError(
                 f"an observation does not fit {space} ({error}); check the adapter's to_array"
             ) from error
+
+
+def has_masks(envs: PoolVectorEnv) -> bool:
+    return type(envs._pool.adapter).action_mask is not Adapter.action_mask
+
+
+def _metadata_of(transitions: Sequence[Transition]) -> dict[str, Any]:
+    """A dict for each env, since Gymnasium's arrays need a key to have one type in all of them."""
+    has_some = np.array([bool(each.metadata) for each in transitions])
+    dicts = np.array([each.metadata for each in transitions], dtype=object)
+    return {"metadata": dicts, "_metadata": has_some} if has_some.any() else {}

@@ -13,6 +13,7 @@ from rollout_transports.errors import UsageError
 from ...pool.context import PoolStats
 from ...pool.targets import Targets
 from ..gym import PoolVectorEnv
+from ..gym.vector_env import has_masks
 
 
 class PoolVecEnv(VecEnv):
@@ -49,6 +50,8 @@ class PoolVecEnv(VecEnv):
         self._lengths += 1
         dones = terminated | truncated
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": bool(each)} for each in truncated]
+        for index in np.flatnonzero(batch.get("_metadata", [])):
+            infos[index]["metadata"] = batch["metadata"][index]
         for index in np.flatnonzero(dones):
             info = infos[index]
             info["terminal_observation"] = batch["final_obs"][index]
@@ -78,16 +81,27 @@ class PoolVecEnv(VecEnv):
         self.close()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        owner = self if attr_name.endswith("_space") else self._envs
-        return [getattr(owner, attr_name) for _ in self._get_indices(indices)]
+        if attr_name == "action_masks" and not has_masks(self._envs):
+            raise AttributeError("the adapter has no action_mask")
+        if attr_name.endswith("_space"):
+            return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+        values = self._envs.get_attr(attr_name)
+        return [values[index] for index in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        raise UsageError(f"{attr_name} cannot be set on a remote env; send it in `task`")
+        values = list(self._envs.get_attr("task"))
+        for index in self._get_indices(indices):
+            values[index] = value
+        self._envs.set_attr(attr_name, values)
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        raise UsageError(f"{method_name} cannot be called on a remote env; it has reset and step")
+        if method_name != "action_masks":
+            raise UsageError(
+                f"{method_name} cannot be called on a remote env; it has reset and step"
+            )
+        return list(self._envs.action_masks()[list(self._get_indices(indices))])
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         # Saying so makes evaluate_policy trust info["episode"], and so skip lost episodes.
