@@ -32,12 +32,9 @@ if typing.TYPE_CHECKING:
     from .agents.tokens import TokenRecord, flatten, training_rows
     from .cluster.cluster import RayCluster
     from .episodes.batching import batched
-    from .episodes.collect import collect
     from .episodes.doubts import Doubt
     from .episodes.episode import Decision, EndEpisode, Episode, Step, Turn
-    from .episodes.feeder import Feeder
     from .episodes.group import Group
-    from .episodes.sync_feeder import SyncFeeder
     from .inspection.api import check
     from .inspection.findings import CheckReport
     from .loadtest.api import load
@@ -53,6 +50,10 @@ if typing.TYPE_CHECKING:
     from .reports.results import CellScore, Comparison
     from .runs.api import run, sweep
     from .runs.result import CellResult, RunResult
+    from .training.collect import collect
+    from .training.feeder import Feeder
+    from .training.mix import Mix
+    from .training.sync_feeder import SyncFeeder
 
 # Each is imported on first use, so that the command can take Ctrl-C from its first moment.
 _HOMES = {
@@ -71,12 +72,13 @@ _HOMES = {
     ".agents.tokens": "TokenRecord flatten training_rows",
     ".cluster.cluster": "RayCluster",
     ".episodes.batching": "batched",
-    ".episodes.collect": "collect",
+    ".training.collect": "collect",
     ".episodes.doubts": "Doubt",
     ".episodes.episode": "Decision EndEpisode Episode Step Turn",
-    ".episodes.feeder": "Feeder",
+    ".training.feeder": "Feeder",
+    ".training.mix": "Mix",
     ".episodes.group": "Group",
-    ".episodes.sync_feeder": "SyncFeeder",
+    ".training.sync_feeder": "SyncFeeder",
     ".inspection.api": "check",
     ".inspection.findings": "CheckReport",
     ".loadtest.api": "load",
@@ -118,6 +120,7 @@ __all__ = [
     "LevelResult",
     "LoadResult",
     "Local",
+    "Mix",
     "ModelPolicy",
     "Pool",
     "PoolStats",

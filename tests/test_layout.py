@@ -26,7 +26,7 @@ LAYERS = [
     {"cli"},
     {"cluster"},
     {"trainers"},
-    {"reports"},
+    {"training", "reports"},
     {"runs"},
     {"loadtest", "inspection", "gateway"},
     {"agents"},

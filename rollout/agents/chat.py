@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import UsageError
@@ -188,3 +188,12 @@ def _without_orphans(body: Messages) -> Messages:
     if body[end:] and body[end]["role"] == "user":  # their images
         return [*with_user_text([results], body[end]["content"]), *body[end + 1 :]]
     return [results, *body[end:]]
+
+
+def said_in(episode: Episode) -> Messages:
+    """The conversation after the first prompt, which ends on the model's last turn."""
+    said: Messages = []
+    for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
+        said.append({"role": "assistant", "content": turn.text})
+        said += cast(Chat, following.messages).body[-1:] if following else []
+    return said or [{"role": "assistant", "content": ""}]

@@ -22,12 +22,12 @@ from rollout_transports.errors import (
     is_transient,
 )
 from rollout_transports.failures import seconds_in
-from rollout_transports.http_client import HttpClient
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
 from ..episodes.episode import Turn
+from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, not_timed
 from ..pool.settings import backoff_of
 from .agent import ContextFull
@@ -73,6 +73,8 @@ class ModelServer:
         limiter: AbstractAsyncContextManager[Any],
         budget: RunBudget | None = None,
     ) -> None:
+        from rollout_transports.http_client import HttpClient  # aiohttp is slow to import
+
         address = address_of(endpoint)
         self.options = options
         self.provider = provider_at(address.host, options.provider)
@@ -95,6 +97,10 @@ class ModelServer:
         async with AsyncExitStack() as held:
             with not_timed():
                 await held.enter_async_context(self._limiter)
+                while (call := current_call()) and not call.gate.is_open:
+                    await held.aclose()
+                    await call.sit_out()
+                    await held.enter_async_context(self._limiter)
             return await self._patiently(partial(self._attempt, path, body, kind, usage))
 
     async def describe(self, path: str) -> Any:

@@ -1,8 +1,8 @@
 """Runners that play in the actors. Each episode goes to one with a free session."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from rollout_transports.open_files import reserving
 
 from ..episodes.backend import Backend
 from ..episodes.episode import Episode, Job
-from ..episodes.loop import FirstTraceback, traceback_of
-from ..episodes.rules import RAISED_AT, StoredError, error_text, raised_at
+from ..episodes.loop import EpisodeLoop, FirstTraceback, traceback_of
+from ..episodes.rules import RAISED_AT, Rules, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
 from ..pool.context import Counters, PoolStats
 from ..pool.env_settings import EnvSettings
@@ -25,7 +25,10 @@ from ..runs.format import Row
 from ..runs.rows import to_episode, to_row
 from . import shares
 from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
+from .far_sessions import Call, FarRunner, play_far
 from .worker import portable
+
+_Play = Callable[[Call], Awaitable[Any]]
 
 _IDLE = 2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
 
@@ -53,29 +56,45 @@ async def spread_runners(
                 timeouts=timeouts,
                 shared=shared,
             ),
-            [replace(p, policy=shares.share_policy(p.policy, part, actors.count)) for p in players],
+            [
+                p.rules
+                if p.stays_here
+                else replace(p, policy=shares.share_policy(p.policy, part, actors.count))
+                for p in players
+            ],
             plain,
         )
         for part, share in enumerate(dealt)
     ]
     async with actors.open(recipes) as services:
         dispatcher = _Dispatcher(services, [share.size for share in dealt], context.counters)
-        yield [_RayRunner(dispatcher, number) for number in range(len(players))]
+        yield [
+            _RayRunner(dispatcher, number, EpisodeLoop(p.policy, p.rules) if p.stays_here else None)
+            for number, p in enumerate(players)
+        ]
 
 
 @dataclass(frozen=True)
 class _RayRunner:
     dispatcher: "_Dispatcher"
     player: int
+    loop: EpisodeLoop | None
+    """For a policy that stays in this process."""
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        played, reused, traceback = await self.dispatcher.play(self.player, job)
+        played, reused, traceback = await self.dispatcher.play(job, partial(self._play_by, job))
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
         episode.reused_socket = reused
         return episode
+
+    async def _play_by(self, job: Job, call: Call) -> Any:
+        if self.loop is None:
+            return await call("play", self.player, job)
+        episode = await play_far(partial(call, "far", self.player), self.loop, job)
+        return episode, episode.reused_socket, None
 
 
 class _Dispatcher:
@@ -93,16 +112,15 @@ class _Dispatcher:
                 if turn < size:
                     self._free.put_nowait(service)
 
-    async def play(self, player: int, job: Job) -> Any:
-        arguments = player, job
+    async def play(self, job: Job, play: _Play) -> Any:
         service = slot = await self._free.get()
         try:
             if job.twins is not None:
-                return await self._play_twin(service, player, job, job.twins)
+                return await self._play_twin(service, play, job, job.twins)
             while True:
                 played = self._played
                 try:
-                    return await self._play_on(service, arguments)
+                    return await self._play_on(service, play)
                 except PoolTimeout:
                     if self._played == played:
                         raise
@@ -110,22 +128,20 @@ class _Dispatcher:
         finally:
             self._free.put_nowait(slot)
 
-    async def _play_twin(self, free: Service, player: int, job: Job, twins: Twins) -> Any:
+    async def _play_twin(self, free: Service, play: _Play, job: Job, twins: Twins) -> Any:
         """A start is in one actor's pool, and is lost if that actor dies."""
         await free.ready()
         service, life, left = self._homes.pop(twins, (free, free.life, twins.count))
         if left > 1:
             self._homes[twins] = service, life, left - 1
-        if (result := await self._play_on(service, (player, job), life)) is not None:
+        if (result := await self._play_on(service, play, life)) is not None:
             return result
         lost = EpisodeLost("the actor that held its group's start died", restartable=False)
         episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
         episode.outcome, episode.error = "lost", lost
         return episode, None, None
 
-    async def _play_on(
-        self, service: Service, arguments: tuple[Any, ...], only_in: int | None = None
-    ) -> Any:
+    async def _play_on(self, service: Service, play: _Play, only_in: int | None = None) -> Any:
         """`None` if the actor's life is no longer the one that it may `only_in` be played."""
         for _ in range(TRIES):
             await service.ready()
@@ -133,13 +149,19 @@ class _Dispatcher:
             if only_in not in (None, life):
                 return None
             try:
-                result, stats = await service.call("play", *arguments)
+                result = await play(partial(self._call, service, life))
             except ActorDied:
                 continue
-            self._count(service, life, stats)
             self._played, self._latest = self._played + 1, service
             return result
         raise keeps_dying("during one episode")
+
+    async def _call(self, service: Service, life: int, method: str, *arguments: Any) -> Any:
+        if service.life != life:
+            raise ActorDied("a Ray actor was restarted")
+        result, stats = await service.call(method, *arguments)
+        self._count(service, life, stats)
+        return result
 
     def _count(self, service: Service, life: int, stats: PoolStats) -> None:
         known = self._counted.get((service, life)) or asdict(Counters())
@@ -165,12 +187,25 @@ class _InActor:
         played = to_row("", job, episode) if self.plain else episode
         return (played, episode.reused_socket, traceback), self.pool.stats()
 
+    async def far(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolStats]:
+        return await getattr(self.runners[player], method)(*arguments), self.pool.stats()
+
 
 @asynccontextmanager
-async def _open(env: EnvSettings, players: list[Player], plain: bool) -> AsyncIterator[_InActor]:
+async def _open(
+    env: EnvSettings, given: list[Player | Rules], plain: bool
+) -> AsyncIterator[_InActor]:
+    """Rules alone stand for a policy that stays with the caller."""
+    players = [each for each in given if isinstance(each, Player)]
     async with AsyncExitStack() as stack:
         with suppress(UsageError):  # past the limit, a dial says so
             stack.enter_context(reserving(sockets_for(env, players)))
         pool = await stack.enter_async_context(pool_for(env))
-        runners = await stack.enter_async_context(Backend().runners(pool, players))
+        whole = iter(await stack.enter_async_context(Backend().runners(pool, players)))
+        runners: list[Runner] = [
+            next(whole)
+            if isinstance(each, Player)
+            else await stack.enter_async_context(aclosing(FarRunner(pool, each)))
+            for each in given
+        ]
         yield _InActor(pool, runners, plain)

@@ -12,7 +12,11 @@ from rollout_transports.errors import UsageError
 from ..pool.arguments import require_counts
 from .batch_queue import BatchQueue, answer
 from .episode import Episode, Policy
+from .pausing import Call, current_call
 from .policy import is_async, on_thread, own_failure
+
+_Asked = tuple[Episode, Call | None]
+_PAUSED = object()
 
 
 def batched(
@@ -49,24 +53,31 @@ class Batched:
 
     async def __call__(self, episode: Episode) -> Any:
         if not self._callers:
-            self._queue, self._worker = BatchQueue[Episode](), TaskOwner()
+            self._queue, self._worker = BatchQueue[_Asked](), TaskOwner()
             self._worker.spawn(self._serve(self._queue))
         self._callers += 1
         try:
-            return await self._queue.ask(episode)
+            call = current_call()
+            while (choice := await self._queue.ask((episode, call))) is _PAUSED and call:
+                await call.sit_out()
+            return choice
         finally:
             self._callers -= 1
             if not self._callers:
                 await self._worker.aclose()
 
-    async def _serve(self, queue: BatchQueue[Episode]) -> None:
+    async def _serve(self, queue: BatchQueue[_Asked]) -> None:
         if self._call.running():  # cancelled, but its thread is still in the model
             await asyncio.wrap_future(self._call)
         while True:
-            if not (batch := await queue.take(lambda: self._max_batch, self._max_wait)):
+            batch = await queue.take(lambda: self._max_batch, self._max_wait)
+            for reply, (_, call) in list(batch.items()):
+                if call and not call.gate.is_open:
+                    answer({reply: batch.pop(reply)}, [_PAUSED])
+            if not batch:
                 continue
             try:
-                choices = await self._decide(list(batch.values()))
+                choices = await self._decide([episode for episode, _ in batch.values()])
             except BaseException as error:
                 failure = error if isinstance(error, Exception) else own_failure(error)
                 choices = [failure] * len(batch)

@@ -283,13 +283,14 @@ def _said(episode: Episode) -> str:
 class Warner:
     """In training, each kind of doubt is one warning, and so is the first error of a policy."""
 
-    def __init__(self, volatile: Collection[str], *, grouped: bool) -> None:
+    def __init__(self, volatile: Collection[str], *, grouped: bool, name: str | None) -> None:
+        self._of = f"{name}: " if name else ""
         self._doubts = Doubts(volatile, grouped=grouped, training=True)
         self._warned: set[str] = set()
 
     @property
     def doubts(self) -> list[Doubt]:
-        return self._doubts.found()
+        return [Doubt(each, message=self._of + each.message) for each in self._doubts.found()]
 
     def observe(self, job: Job, episode: Episode) -> None:
         self._doubts.observe(job, episode)
@@ -301,9 +302,9 @@ class Warner:
             for each in self.doubts:
                 self._warn(each.kind, each.message)
         if episode.outcome == "policy_error" or (has_failed(episode) and episode.score_errors):
-            self._warn(failure_of(episode), why_failed(episode))
+            self._warn(failure_of(episode), f"{self._of}{why_failed(episode)}")
 
-    def _warn(self, kind: str, message: str | None) -> None:
+    def _warn(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(f"{kind}: {message}", stacklevel=1)

@@ -2,20 +2,21 @@
 
 import asyncio
 import dataclasses
+from contextvars import ContextVar
 from typing import Any
 
 from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
-from .policy import as_async
+from .policy import not_timed
+
+_call: ContextVar["Call | None"] = ContextVar("call_of_the_policy", default=None)
 
 
-class PausablePolicy:
-    """A policy that can be closed, and that marks each decision with the current `version`."""
+class Gate:
+    """Stands before a policy. It can be closed, and marks each decision with its `version`."""
 
-    def __init__(self, policy: Policy, version: int, pool: PoolContext) -> None:
-        self._pool = pool
+    def __init__(self, version: int) -> None:
         self.version = version
-        self.policy = as_async(policy)
         self._inside: set[asyncio.Task[Any]] = set()
         self._to_cancel: set[asyncio.Task[Any]] = set()
         self._open = asyncio.Event()
@@ -43,38 +44,74 @@ class PausablePolicy:
         else:
             task.cancel()
 
-    async def __call__(self, episode: Episode) -> Decision:
-        while not self.is_open:
+    def before(self, policy: Policy, pool: PoolContext, *, is_ours: bool) -> Policy:
+        """`policy` is async. A call of one that `is_ours` may step out while it is only queued.
+
+        The user's code may hold a lock around such a call, for which others inside would wait.
+        """
+
+        async def gated(episode: Episode) -> Decision:
+            call = Call(self, episode, pool)
+            await call.enter()
+            outer = _call.set(call if is_ours else None)
+            try:
+                choice = await policy(episode)
+            except EndEpisode as end:
+                end.decision = end.decision and call.marked(end.decision)
+                raise
+            finally:
+                _call.reset(outer)
+                await call.leave()
+            return call.marked(choice if isinstance(choice, Decision) else Decision(choice))
+
+        return gated
+
+
+class Call:
+    """One episode's way through the gate."""
+
+    def __init__(self, gate: Gate, episode: Episode, pool: PoolContext) -> None:
+        self.gate, self._episode, self._pool = gate, episode, pool
+        task = asyncio.current_task()
+        assert task is not None
+        self.task = task
+
+    async def enter(self) -> None:
+        while not self.gate.is_open:
             self._pool.episodes_moving -= 1  # so that nobody waits for ever for its session
             try:
-                await self._open.wait()
+                await self.gate._open.wait()
             finally:
                 self._pool.episodes_moving += 1
-        version, task = self.version, asyncio.current_task()
-        assert task is not None
-        self._inside.add(task)
-        earlier = len(episode.turns)
-        try:
-            choice = await self.policy(episode)
-        except EndEpisode as end:
-            end.decision = end.decision and _marked(end.decision, version)
-            raise
-        finally:
-            for turn in episode.turns[earlier:]:
-                turn.policy_version = (
-                    version if turn.policy_version is None else turn.policy_version
-                )
-            self._inside.remove(task)
-            if not self._inside:
-                self._empty.set()
-            if task in self._to_cancel:
-                self._to_cancel.remove(task)
-                task.cancel()
-                await asyncio.sleep(0)  # so that it lands before the action is sent
-        return _marked(choice if isinstance(choice, Decision) else Decision(choice), version)
+        self._version, self._earlier = self.gate.version, len(self._episode.turns)
+        self.gate._inside.add(self.task)
+
+    async def leave(self) -> None:
+        gate = self.gate
+        for turn in self._episode.turns[self._earlier :]:
+            if turn.policy_version is None:
+                turn.policy_version = self._version
+        gate._inside.discard(self.task)
+        if not gate._inside:
+            gate._empty.set()
+        if self.task in gate._to_cancel:
+            gate._to_cancel.remove(self.task)
+            self.task.cancel()
+            await asyncio.sleep(0)  # so that it lands before the action is sent
+
+    async def sit_out(self) -> None:
+        """Wait outside until the pause is over, and go on under the new version."""
+        await self.leave()
+        with not_timed():
+            await self.enter()
+
+    def marked(self, decision: Decision) -> Decision:
+        if decision.policy_version is not None:
+            return decision
+        return dataclasses.replace(decision, policy_version=self._version)
 
 
-def _marked(decision: Decision, version: int) -> Decision:
-    if decision.policy_version is not None:
-        return decision
-    return dataclasses.replace(decision, policy_version=version)
+def current_call() -> Call | None:
+    """The call that this task is making through a gate, if it may sit out a pause."""
+    call = _call.get()
+    return call if call and call.task is asyncio.current_task() else None

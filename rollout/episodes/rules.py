@@ -47,6 +47,8 @@ class Rules:
     meta: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
+    env: str | None = None
+    """The env's name in a mix."""
     seeds_given: bool = False
     """Whether the seeds are the user's. An env that ignores ours is no cause for a doubt."""
 

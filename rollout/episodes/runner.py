@@ -23,7 +23,7 @@ from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reus
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
 from .group import copy_task
-from .loop import EpisodeLoop
+from .loop import Env, EpisodeLoop
 from .policy import require_policy
 from .replies import plain
 from .rules import FINISHED, Rules, error_text
@@ -43,6 +43,8 @@ class Player:
     policy: Policy
     rules: Rules
     first_task: Mapping[str, Any] = field(default_factory=dict)
+    stays_here: bool = False
+    """Whether the policy changes as it plays, so that no copy of it would do."""
 
     def __post_init__(self) -> None:
         require_policy(self.policy)
@@ -70,6 +72,7 @@ class PoolRunner:
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
         self._reads = rules.reads
+        self._env = rules.env
         self._excused = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._moving = 0
         self._starts: Starts | None = None
@@ -81,6 +84,9 @@ class PoolRunner:
         with self._starts.member(job.twins, self) as member:
             return await self._play(job, member)
 
+    async def take_turns(self, env: Env, episode: Episode) -> None:
+        await self._loop.play(env, episode)
+
     def close(self) -> None:
         if self._starts is not None:
             self._starts.give_up(self)
@@ -91,7 +97,7 @@ class PoolRunner:
         usage: dict[str, int] = {}
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
-            episode.meta, episode.usage = copy_task(job.meta), usage
+            episode.meta, episode.usage, episode.env = copy_task(job.meta), usage, self._env
             ended = self._context.episodes_ended
             try:
                 await self._attempt(episode, alone, member)
@@ -131,7 +137,7 @@ class PoolRunner:
             self._moving += 1
             outside = _inside.set(self._context)
             try:
-                await self._loop.play(_Twin(session, member) if member else session, episode)
+                await self.take_turns(_Twin(session, member) if member else session, episode)
                 if cautions := cautions_of(session, self._context.settings):
                     episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
                 if self._reads and episode.outcome in FINISHED:

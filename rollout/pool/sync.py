@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,11 +16,11 @@ from rollout_transports.messages import StepResult
 from rollout_transports.wire.shape import WireLike
 
 from .context import PoolStats
-from .env_settings import MAX_HANDSHAKES, Resume, Transport
-from .pool import Pool
+from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport
+from .pool import Pool, context_of, endpoints_to_share
 from .session import Session
 from .settings import RetryPolicy, Timeouts
-from .targets import Targets
+from .targets import Targets, parse_targets
 
 
 class SyncSession:
@@ -187,6 +188,15 @@ def inner_pool(pool: SyncPool) -> Pool:
 def thread_of(pool: SyncPool) -> LoopThread:
     """The thread on which the pool is open. Asking for it opens the pool."""
     return pool._opened()
+
+
+def shared_settings(pool: SyncPool) -> EnvSettings:
+    """For a pool on another thread, which is to use the servers that this one has started."""
+    settings = context_of(pool._pool).settings
+    if pool._thread is None or settings.own_copies:
+        return settings
+    endpoints = pool._thread.run(endpoints_to_share, pool._pool)
+    return replace(settings, targets=parse_targets(endpoints))
 
 
 def _drawn(items: Any) -> Any:

@@ -15,6 +15,7 @@ LOCK = ".lock"
 REWARD_RULE = ("score", "missing_reward")
 """The settings of a cell that make its rewards. Without them, the rule is the plain sum."""
 
+Kind = Literal["run", "sweep", "training"]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -48,7 +49,7 @@ class Cell(BaseModel, strict=True):
 
 class Manifest(BaseModel, strict=True):
     format: int = FORMAT
-    kind: Literal["run", "sweep"]
+    kind: Kind
     cells: list[Cell]
     version: str = ""
     """The version of rollout that began the run."""
@@ -92,6 +93,8 @@ class Row(BaseModel, strict=True):
     answer: str | None = None
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []
+    policy_version: int | None = None
+    """In training, the oldest that played it."""
 
     @property
     def whole_task(self) -> dict[str, Any]:
@@ -109,4 +112,5 @@ OMITTED_IF_EMPTY = (
     "answer",
     "turns",
     "messages",
+    "policy_version",
 )

@@ -1,7 +1,9 @@
 """Reads a run directory, also while it is being written. Anything wrong is a `UsageError`."""
 
 import json
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,7 @@ def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
 
 def read_lines(directory: str | PathLike[str]) -> Iterator[tuple[Row | None, bytes]]:
     """Each line with its row, or with `None` if it is blank. A torn last line is left out."""
-    cells = {cell.id for cell in read_manifest(directory).cells}
+    cells = _Cells(directory)
     path = Path(directory, EPISODES)
     try:
         with path.open("rb") as lines:
@@ -63,7 +65,37 @@ def read_lines(directory: str | PathLike[str]) -> Iterator[tuple[Row | None, byt
         raise UsageError(f"cannot read {path} ({error.strerror}); check the file") from None
 
 
-def _row(line: bytes, cells: set[str]) -> Row | None:
+def last_row(directory: Path) -> tuple[Row | None, int | None]:
+    """With where its line ends, if a torn one follows. Usually the last line alone is read."""
+    with (
+        suppress(OSError, ValueError),
+        (directory / EPISODES).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        if row := _row(text[text.rfind(b"\n", 0, -1) + 1 :], _Cells(directory)):
+            return row, None
+    last, intact = None, 0
+    for row, line in read_lines(directory):
+        last, intact = row or last, intact + len(line)
+    return last, intact
+
+
+class _Cells:
+    """A job that is under way may add one."""
+
+    def __init__(self, directory: str | PathLike[str]) -> None:
+        self._directory = directory
+        self._read()
+
+    def __contains__(self, cell: str) -> bool:
+        return cell in self._known or cell in self._read()
+
+    def _read(self) -> set[str]:
+        self._known = {cell.id for cell in read_manifest(self._directory).cells}
+        return self._known
+
+
+def _row(line: bytes, cells: _Cells) -> Row | None:
     if not line.removeprefix(b"\xef\xbb\xbf").strip():
         return None
     row = Row.model_validate(_parse(line))

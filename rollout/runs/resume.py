@@ -12,7 +12,10 @@ from rollout_envs.client import ClientAdapter
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import stated
 
-from .format import EPISODES, MANIFEST, REWARD_RULE, Cell, Manifest
+from ..episodes.rules import Rules
+from ..episodes.scoring import Scoring
+from ..pool.env_settings import EnvSettings
+from .format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
 from .masking import checksum, masked
 from .policy_spec import BATCHED
 from .reader import read_manifest
@@ -39,25 +42,8 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
-    targets, adapter, rules = env.settings.targets, env.settings.adapter, cell.rules
-    adapter = adapter.client if isinstance(adapter, ClientAdapter) else adapter
-    # A variable's value may be a secret, marked or not, so none is kept.
-    variables = {f"{k} ({checksum(v)})" for each in targets for k, v in each.variables.items()}
-    settings = {
-        "env": sorted(target.label for target in targets),
-        "env_vars": sorted(variables) or None,
-        "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
-        **masked(cell.policy.identity),
-        "wire": stated(env.settings.wire),
-        "max_steps": rules.max_steps,
-        "penalty": rules.penalty,
-        # With a penalty, the timeout decides rewards.
-        "step_timeout": None if rules.penalty is None else env.settings.links.reply_timeout,
-        "reset": cell.reset,
-        "same_start": rules.same_start or None,
-        "meta": sorted(rules.meta) or None,
-        **score_settings(env.scoring),
-    }
+    settings = cell_settings(env.settings, cell.rules, env.scoring)
+    settings |= without_defaults({**masked(cell.policy.identity), "reset": cell.reset})
     return Cell(
         id=cell.id,
         env=env.name,
@@ -68,16 +54,43 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         samples=cell.samples,
         tasks_sha256=digest,
         seeds_added=cell.samples > 1,
-        settings=without_defaults(settings),
+        settings=settings,
         reads_shapes=env.settings.transport == "http",
         keeps_turns=True,
-        readings=list(rules.reads),
+        readings=list(cell.rules.reads),
         volatile=sorted(env.settings.adapter.volatile),
     )
 
 
-def without_defaults(settings: dict[str, Any]) -> Any:
-    return as_json({key: value for key, value in settings.items() if value not in (None, {})})
+def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str, Any]:
+    """All but the policy that decides a cell's results."""
+    targets, adapter = env.targets, env.adapter
+    adapter = adapter.client if isinstance(adapter, ClientAdapter) else adapter
+    # A variable's value may be a secret, marked or not, so none is kept.
+    variables = {f"{k} ({checksum(v)})" for each in targets for k, v in each.variables.items()}
+    settings = {
+        "env": sorted(target.label for target in targets),
+        "env_vars": sorted(variables) or None,
+        "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
+        "wire": stated(env.wire),
+        "max_steps": rules.max_steps,
+        "penalty": rules.penalty,
+        # With a penalty, the timeout decides rewards.
+        "step_timeout": None if rules.penalty is None else env.links.reply_timeout,
+        "same_start": rules.same_start or None,
+        "meta": sorted(rules.meta) or None,
+        **score_settings(scoring),
+    }
+    return without_defaults(settings)
+
+
+def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    return dict(as_json({key: each for key, each in settings.items() if each not in (None, {})}))
+
+
+def new_manifest(kind: Kind, cells: list[Cell]) -> Manifest:
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    return Manifest(kind=kind, cells=cells, version=version("openenv-rollout"), started=started)
 
 
 def next_manifest(
@@ -86,12 +99,10 @@ def next_manifest(
     """Only cells that have rows are held to their settings, and they stay on record for good."""
     new = [cell for cell, _ in cells]
     if old is None or not begun:
-        started = datetime.now(UTC).isoformat(timespec="seconds")
-        return Manifest(
-            kind=spec.kind, cells=new, version=version("openenv-rollout"), started=started
-        )
+        return new_manifest(spec.kind, new)
     if old.kind != spec.kind:
-        raise UsageError(f"{spec.out} holds a {old.kind}; give this {spec.kind} another directory")
+        held = "training job" if old.kind == "training" else old.kind
+        raise UsageError(f"{spec.out} holds a {held}; give this {spec.kind} another directory")
     earlier = {cell.id: cell for cell in old.cells if cell.id in begun}
     for cell, tasks in cells:
         if (was := earlier.pop(cell.id, None)) is None:

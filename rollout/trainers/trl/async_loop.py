@@ -3,25 +3,22 @@
 import asyncio
 import dataclasses
 import itertools
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from rollout_transports.errors import UsageError
 
-from ...agents.chat import Chat, Messages
+from ...agents.agent import ContextFull
+from ...agents.chat import Messages, said_in
 from ...agents.chat_tokens import ChatTokens
 from ...episodes.episode import Episode, Turn
-from ...episodes.group import Assembler, with_seed
 from ...episodes.rules import is_left_out, training_reward
-from ...episodes.runner import PoolRunner
-from ...pool.twins import Twins
+from ..agent_hook import Prompting
+from ..hook import Connection
 from . import shim
-from .hook import Connection
-from .prompts import Prompt
-from .rollout_func import Rollouts, prompting_of
+from .rollout_func import Rollouts
 
 _RECORD = "record"
 
@@ -38,17 +35,13 @@ class RolloutLoop(AsyncRolloutLoop):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
         if self.tools:
             raise UsageError("a RolloutLoop plays whole episodes; drop the trainer's `tools`")
-        self._tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
-        async with AsyncExitStack() as stack:  # trl calls close only if setup succeeds
-            self._connection = connection = Connection(env)
-            await stack.enter_async_context(connection.opened())
-            self._prompts: dict[int, Prompt] = {}
-            self._prompting = prompting_of(env)
-            self._runner: PoolRunner | None = None
-            self._meeting = asyncio.Lock()
-            self._groups = Assembler(self.config.num_generations)
-            self._started = itertools.count()
-            self._opened = stack.pop_all()
+        tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
+        connection = Connection(env)
+        self._prompting, self._sampler = Prompting(env, connection, tokens), _Sampler(self)
+        self._started = itertools.count()
+        self._rows = shim.watch_rows(self)
+        self._opened = AsyncExitStack()
+        await self._opened.enter_async_context(connection.opened())
 
     async def close(self) -> None:
         """Free every session."""
@@ -56,23 +49,20 @@ class RolloutLoop(AsyncRolloutLoop):
 
     async def generate_one(self, prompt: Messages, tools: list[Any], group_id: int = 0) -> Rollout:
         """Play one episode of the prompt's task. One that failed comes back empty and unscored."""
-        task = with_seed(self._prompting.task(prompt), self.config.seed, group_id, prompt)
-        sample = next(self._started) % self.config.num_generations  # a group starts all in a row
-        self._prompts[group_id] = prompt
-        runner = await self._meet(task)
-        rules = self._connection.rules
-        twins = Twins(self.config.num_generations, str(group_id)) if rules.same_start else None
-        episode = await runner.play(rules.job(task, group_id, sample, twins))
-        await self._connection.scoring.apply(episode)
-        if self._groups.add(episode):
-            del self._prompts[group_id]
-        self._connection.observe(episode)
-        shim.push_metrics(self, self._connection.metrics([episode], suffix="_count"))
+        prompting, size = self._prompting, self.config.num_generations
+        sample = next(self._started) % size  # a group starts all in a row
+        row = self._rows.pop(group_id, {}) if sample == size - 1 else self._rows.get(group_id, {})
+        job = prompting.job(prompt, row, group_id, sample, size, self.config.seed, group_id)
+        connection, version = prompting.connection, self.model_version
+        connection.record.go_on_from(connection.cell, version)
+        episode = await prompting.play(job, prompt, self._sampler)
+        prompting.record(job, episode, size, version)
+        shim.push_metrics(self, connection.metrics(suffix="_count"))
         if is_left_out(episode):
             return Rollout([{"role": "assistant", "content": ""}], [], [])
         turns = list(map(_record, episode.turns))
         written = [token for turn in turns for token in turn.output_ids]
-        return Rollout(_messages(episode), written, turns, reward=training_reward(episode))
+        return Rollout(said_in(episode), written, turns, reward=training_reward(episode))
 
     def compute_advantages(self, group: Any) -> Any:
         """Takes failed episodes out of the baseline, whatever the reward functions gave them."""
@@ -81,32 +71,29 @@ class RolloutLoop(AsyncRolloutLoop):
                 group.rewards[row] = float("nan")
         return super().compute_advantages(group)
 
-    async def _meet(self, task: Mapping[str, Any]) -> PoolRunner:
-        """Not in `setup`, which has no task with which to ask an env for its tools."""
-        async with self._meeting:
-            if self._runner is None:
-                connection = self._connection
-                self._prompting = await self._prompting.for_env(connection.pool, task)
-                self._runner = self._prompting.runner(
-                    connection, self._tokens, self._turn, self._prompts
-                )
-            return self._runner
 
-    async def _turn(self, prompt_ids: list[int]) -> Turn:
-        version = self.model_version
-        record = await self.generate_one_turn(prompt_ids)
+class _Sampler:
+    def __init__(self, loop: AsyncRolloutLoop) -> None:
+        self._loop = loop
+        self._size: float | None = None
+        self._asking = asyncio.Lock()
+
+    async def context_size(self) -> float:
+        async with self._asking:
+            self._size = self._size or await shim.served_context_size(self._loop)
+        return self._size
+
+    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+        if len(prompt) + self._loop.config.max_completion_length > await self.context_size():
+            raise ContextFull(  # which vLLM would refuse, since trl always asks for that many
+                f"the chat has {len(prompt):,} tokens, which leaves no room in the model's context "
+                "for max_completion_length more; lower that, or use a longer context"
+            )
+        version = self._loop.model_version
+        record = await self._loop.generate_one_turn(prompt)
         return Turn(
             completion_ids=record.output_ids, policy_version=version, extra={_RECORD: record}
         )
-
-
-def _messages(episode: Episode) -> Messages:
-    """The conversation after the prompt, which ends on the model's last turn."""
-    said: Messages = []
-    for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
-        said.append({"role": "assistant", "content": turn.text})
-        said += cast(Chat, following.messages).body[-1:] if following else []
-    return said
 
 
 def _record(turn: Turn) -> TurnRecord:

@@ -1,91 +1,25 @@
 """The fast path: a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
-import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from rollout_envs.recognition import has_its_own_words
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.errors import UsageError
 
-from ...agents.actions import Actions
-from ...agents.agent import Agent
-from ...agents.briefing import Briefing, briefing_for
-from ...agents.chat import Chats
+from ...agents.chat import said_in
 from ...agents.chat_tokens import ChatTokens
-from ...agents.options import AgentOptions
-from ...agents.token_model import TokenModel
 from ...agents.tokens import flatten
-from ...episodes.episode import Episode, Turn
-from ...episodes.policy import EnvInfo
+from ...episodes.episode import Episode
 from ...episodes.rules import RESTARTS, is_left_out, training_reward
-from ...episodes.runner import PoolRunner
 from ...pool.arguments import require_counts
-from ...pool.pool import Pool
 from ...pool.targets import Targets
+from ..agent_hook import AgentHook, Prompting
+from ..hook import Connection, connected
+from ..prompts import Prompt, task_in
 from . import shim
 from .batches import Batches
-from .hook import Connection, Hook, connected
-from .prompts import Prompt, messages_of, task_in
+from .dataset import dataset
 from .turns import GenerateMany, Turns
-
-_OF_THE_AGENT = AgentOptions.model_fields.keys() - {"images", "forfeit_reward"}
-
-
-@dataclass(frozen=True)
-class Prompting:
-    """How a `Rollouts` turns trl's prompts into episodes, on either of its trainers."""
-
-    task: Callable[[Any], Mapping[str, Any]]
-    instructions: str | None
-    options: AgentOptions
-    briefing: Briefing | None = None
-
-    async def for_env(self, pool: Pool, task: Mapping[str, Any]) -> "Prompting":
-        """`task` is for an env that lists its tools only after a reset."""
-        env = EnvInfo(pool.adapter, pool.schema, pool)
-        if self.instructions is None or self.options.plain_text:
-            return replace(self, briefing=await briefing_for(env, pool.adapter, task))
-        if not has_its_own_words(pool.adapter):
-            with suppress(RolloutError):  # given instructions, a server needs no /schema
-                return replace(self, briefing=await briefing_for(env, pool.adapter, task))
-        return replace(self, briefing=Briefing(pool.adapter))
-
-    def runner(
-        self,
-        connection: Connection,
-        tokens: ChatTokens,
-        generate: Callable[[list[int]], Awaitable[Turn]],
-        prompts: Mapping[int, Prompt],
-        usual_tokens: int | None = None,
-    ) -> PoolRunner:
-        """`prompts` are keyed by `task_index`."""
-        assert self.briefing is not None
-        budget = self.options.episode_tokens or usual_tokens
-        options = self.options.model_copy(update={"episode_tokens": budget})
-        actions = Actions(self.briefing, plain_text=options.plain_text)
-        told = actions.instructions() if self.instructions is None else self.instructions
-        chats = Chats(
-            lambda episode: messages_of(prompts[episode.task_index], told),
-            self.briefing.adapter,
-            options,
-        )
-        model = TokenModel(tokens, _Trainers(generate), options.thinking == "strip")
-        return PoolRunner(connection.pool, Agent(model, chats, actions, options), connection.rules)
-
-
-@dataclass(frozen=True)
-class _Trainers:
-    """The trainer's own generation, which takes no limit for one prompt."""
-
-    ask: Callable[[list[int]], Awaitable[Turn]]
-
-    async def context_size(self) -> float:
-        return math.inf
-
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
-        return await self.ask(prompt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +27,10 @@ class _Known:
     """What is kept about the trainer from one batch to the next."""
 
     batches: Batches
-    tokens: ChatTokens
     prompting: Prompting
 
 
-class Rollouts(Hook):
+class Rollouts(AgentHook):
     """Pass it as `rollout_func`, and its `reward` among the `reward_funcs`.
 
     It pickles, and connects when it is first used. Leave its `with` block or call `close`.
@@ -115,8 +48,9 @@ class Rollouts(Hook):
             end: it gave no valid action, stopped, or ran out of steps or tokens. `template`,
             `observations`, `show_metadata`, `plain_text`, `reprompts` and `episode_tokens` are as
             for `ModelPolicy`, and in a `RolloutLoop` so are `history` and `thinking`. `max_steps`,
-            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward`, `meta` and
-            `same_start` are as for `collect`. The rest go to the `Pool`.
+            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward`, `meta`,
+            `same_start`, `out`, `keep` and `on_episode` are as for `collect`. The rest go to the
+            `Pool`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
@@ -135,32 +69,29 @@ class Rollouts(Hook):
         **options: Any,
     ) -> None:
         require_counts(max_tokens=max_tokens)
-        if not callable(task):
-            raise UsageError("task is a function of the prompt; for a list of tasks, use dataset")
-        agent = {name: options.pop(name) for name in _OF_THE_AGENT if name in options}
-        super().__init__(endpoints, restarts, **options)
-        agent = {"episode_tokens": max_tokens, **agent}
-        self._prompting = Prompting(task, instructions, AgentOptions(**agent))
+        options = {"episode_tokens": max_tokens, **options}
+        super().__init__(endpoints, restarts, task=task, instructions=instructions, **options)
         self._generate = generate
         self._max_wait = max_wait
         self._known: _Known | None = None
 
+    dataset = staticmethod(dataset)
+
     def __call__(self, prompts: Sequence[Prompt], trainer: Any) -> dict[str, Any]:
         thread, connection = connected(self)
-        tasks = list(map(self._prompting.task, prompts))
-        known = self._meet(trainer, tasks[0])
+        known = self._meet(trainer, connection)
         known.batches.begin()
         jobs = [
-            known.batches.job(row, len(prompts), tasks[row], prompt)
-            for row, prompt in enumerate(prompts)
+            known.batches.job(at, len(prompts), known.prompting.task_of(prompt, row), prompt)
+            for at, (prompt, row) in enumerate(zip(prompts, shim.rows_of(prompts), strict=True))
         ]
         turns = Turns(thread, trainer, self._generate, self._max_wait)
         by_index = {job.task_index: prompt for job, prompt in zip(jobs, prompts, strict=True)}
-        runner = known.prompting.runner(
-            connection, known.tokens, turns.ask, by_index, trainer.max_completion_length
+        runner = thread.run(
+            known.prompting.runner, turns, by_index, jobs[0], trainer.max_completion_length
         )
         episodes = turns.play(runner, connection.scoring, jobs, connection.pool.size)
-        known.batches.end(episodes, connection)
+        known.batches.end(jobs, episodes, connection)
         return _rows(episodes, trainer.eos_token_ids[0])
 
     @staticmethod
@@ -171,31 +102,28 @@ class Rollouts(Hook):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_known": None}
 
-    def _meet(self, trainer: Any, task: Mapping[str, Any]) -> _Known:
-        if self._known is not None and self._known.batches.trainer is trainer:
-            return self._known
+    def _meet(self, trainer: Any, connection: Connection) -> _Known:
+        known = self._known and self._known.batches.trainer is trainer and self._known
+        if known and known.prompting.connection is connection:
+            return known
         if trainer.tools:
             raise UsageError("Rollouts plays whole episodes; drop `tools`, or use ToolEnvs instead")
-        if (options := self._prompting.options).history is not None or options.thinking == "strip":
+        tokens = ChatTokens(
+            trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
+        )
+        prompting = Prompting(self, connection, tokens)
+        if prompting.options.history is not None or prompting.options.thinking == "strip":
             raise UsageError(
                 "history and thinking='strip' give an episode several rows, and GRPOTrainer takes "
                 "one; leave them out, or use a RolloutLoop"
             )
         shim.check_sampling(trainer)
-        thread, connection = connected(self)
-        self._known = _Known(
-            Batches(trainer, connection.rules),
-            ChatTokens(
-                trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
-            ),
-            thread.run(self._prompting.for_env, connection.pool, task),
-        )
-        shim.unscore(trainer, lambda rows: [is_left_out(row["episode"]) for row in rows])
+        if not known:
+            shim.unscore(trainer, lambda rows: [is_left_out(row["episode"]) for row in rows])
+            shim.log_as(trainer, lambda row: said_in(row["episode"]))
+        batches = known.batches if known else Batches(trainer, connection.rules)
+        self._known = _Known(batches, prompting)
         return self._known
-
-
-def prompting_of(env: Rollouts) -> Prompting:
-    return env._prompting
 
 
 def _rows(episodes: list[Episode], eos: int) -> dict[str, Any]:

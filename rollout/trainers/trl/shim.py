@@ -1,8 +1,10 @@
 """Everything that relies on trl's private parts, which change from one release to the next."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
+from types import FrameType
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -11,6 +13,7 @@ Rows = list[dict[str, Any]]
 Flags = Callable[[Rows], Sequence[bool]]
 
 _SUPPORTED = ["1", "20"]
+_MEANS = ("metrics/", "episodes/steps", "episodes/reward")
 
 
 def check_version() -> None:
@@ -39,6 +42,68 @@ def generate(
     return completions, logprobs
 
 
+def needs_logprobs(trainer: Any) -> bool:
+    return bool(trainer.use_vllm and trainer.vllm_importance_sampling_correction)
+
+
+def context_size(trainer: Any) -> float:
+    """The model's own limit, or the lower one that vLLM was given."""
+    limits = [getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)]
+    if trainer.use_vllm:
+        limits.append(trainer.args.vllm_max_model_length)
+    return float(min(filter(None, limits), default=math.inf))
+
+
+def rows_of(prompts: Sequence[Any]) -> Rows:
+    """The dataset's rows behind these prompts, which trl does not give a `rollout_func`."""
+    for frame in _callers():
+        if frame.f_code.co_name == "_generate_and_score_completions":
+            return list(frame.f_locals["inputs"])
+    return [{} for _ in prompts]
+
+
+def watch_rows(loop: Any) -> dict[int, dict[str, Any]]:
+    """Fills with the dataset's row of each group that the async loop begins."""
+    rows, repeat = dict[int, dict[str, Any]](), loop._repeat_iterator
+
+    def repeat_iterator() -> Iterator[tuple[int, int, Any]]:
+        for group, index, row in repeat():
+            if row is not None:
+                rows[group] = row
+            yield group, index, row
+
+    loop._repeat_iterator = repeat_iterator
+    return rows
+
+
+async def served_context_size(loop: Any) -> float:
+    """Of the async loop's vLLM server, unless the loop generates in some other way."""
+    from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
+
+    if type(loop).generate_one_turn is not AsyncRolloutLoop.generate_one_turn:
+        return math.inf
+
+    async def ask() -> Any:
+        async with loop.session.get(f"{loop.vllm_server_url}/v1/models") as response:
+            response.raise_for_status()
+            return await response.json()
+
+    models = (await loop._retry(ask, max_attempts=30, label="vllm /v1/models"))["data"]
+    return float(max(filter(None, (e.get("max_model_len") for e in models)), default=math.inf))
+
+
+def log_as(trainer: Any, messages_of: Callable[[dict[str, Any]], Any]) -> None:
+    """trl would log all of an episode's text as the model's. Reward functions still get that."""
+    calculate = trainer._calculate_rewards
+
+    def calculate_rewards(rows: Rows, prompts: Any, completions: list[Any], *more: Any) -> Any:
+        rewards = calculate(rows, prompts, list(completions), *more)
+        completions[:] = map(messages_of, rows)
+        return rewards
+
+    trainer._calculate_rewards = calculate_rewards
+
+
 def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         trainer._log_metric(name, value)
@@ -46,7 +111,7 @@ def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
 
 def push_metrics(loop: Any, metrics: Mapping[str, float]) -> None:
     """trl would sum a user's `word_count` for its name, but it always averages a pair."""
-    pairs = {name: (value, 1.0) for name, value in metrics.items() if name.startswith("metrics/")}
+    pairs = {name: (value, 1.0) for name, value in metrics.items() if name.startswith(_MEANS)}
     loop._push_metrics({**metrics, **pairs})
 
 
@@ -113,7 +178,12 @@ def calling_trainer() -> Any:
     """The `GRPOTrainer` that is calling an `environment_factory`, which trl does not tell it."""
     from trl import GRPOTrainer
 
+    owners = (frame.f_locals.get("self") for frame in _callers())
+    return next((each for each in owners if isinstance(each, GRPOTrainer)), None)
+
+
+def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), GRPOTrainer):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    frame = frame and frame.f_back
+    while frame := frame and frame.f_back:
+        yield frame

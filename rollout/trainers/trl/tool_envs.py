@@ -16,11 +16,12 @@ from ...episodes.policy import EnvInfo
 from ...episodes.rules import is_left_out, training_reward
 from ...pool.pool import Pool
 from ...pool.targets import Targets
+from ..hook import Connection, Hook, connected
+from ..prompts import task_in
 from . import shim
 from .batches import Batches
+from .dataset import dataset
 from .driven import DrivenEpisode
-from .hook import Connection, Hook, connected
-from .prompts import task_in
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
@@ -54,6 +55,8 @@ class ToolEnvs(Hook):
         super().__init__(endpoints, 0, **options)
         self._task = task
         self._batch: _Batch | None = None
+
+    dataset = staticmethod(dataset)
 
     def __call__(self) -> "ToolEnv":
         if (trainer := shim.calling_trainer()) is None:
@@ -148,10 +151,11 @@ class _Batch:
             raise self.error
         if self._playing:
             thread, connection = connected(self.envs)
+            jobs = [each.job for each in self._playing]
             episodes = [thread.run(each.finish) for each in self._playing]
             self._playing = []
             thread.run(side_by_side, [connection.scoring.apply(each) for each in episodes])
-            self._batches.end(episodes, connection)
+            self._batches.end(jobs, episodes, connection)
 
     def _abandon(self) -> None:
         while self._playing:

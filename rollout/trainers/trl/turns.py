@@ -16,6 +16,7 @@ from ...episodes.episode import Episode, Job, Turn
 from ...episodes.runner import Runner
 from ...episodes.scheduler import Scheduler
 from ...episodes.scoring import Scoring
+from . import shim
 
 GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
 
@@ -23,7 +24,7 @@ _LEAST_WAIT = 0.05
 
 
 class Turns:
-    """Serves one batch of episodes."""
+    """The sampler of one batch of episodes."""
 
     def __init__(
         self, thread: LoopThread, trainer: Any, generate: GenerateMany, max_wait: float | None
@@ -36,7 +37,11 @@ class Turns:
         self._episodes: dict[int, Episode] = {}
         self._failure: BaseException | None = None
 
-    async def ask(self, prompt: list[int]) -> Turn:
+    async def context_size(self) -> float:
+        return shim.context_size(self._trainer)
+
+    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+        """The trainer's own generation takes no limit for one prompt."""
         turn: Turn = await self._queue.ask(prompt)
         return turn
 
@@ -92,6 +97,11 @@ class Turns:
     def _turns(self, prompts: list[list[int]]) -> list[Turn]:
         match self._generate(prompts, self._trainer):
             case (completions, logprobs) if len(completions) == len(prompts):
+                if logprobs is None and shim.needs_logprobs(self._trainer):
+                    raise UsageError(
+                        "generate gave no logprobs, and under vLLM trl corrects its loss with "
+                        "them; return them, or set vllm_importance_sampling_correction=False"
+                    )
                 scores: Sequence[Any] = [None] * len(prompts) if logprobs is None else logprobs
                 version = self._trainer.state.global_step
                 return [

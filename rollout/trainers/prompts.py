@@ -1,4 +1,4 @@
-"""How a task travels through trl, which hands its hooks the prompt and no other column."""
+"""How a task travels through a trainer, which may hand its hook the prompt and no other column."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,17 +7,21 @@ from typing import Any, TypeAlias
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
 
-from ...agents.chat import Messages, with_user_text
+from ..agents.chat import Messages, with_user_text
+from ..episodes.group import require_tasks
 
 Prompt: TypeAlias = str | Messages
 
 _TASK = "task"  # a key of the message, which chat templates ignore
 
 
-def dataset_of(tasks: Iterable[Mapping[str, Any]], prompt: str) -> Any:
-    from datasets import Dataset
-
-    rows = []
+def prompts_for(tasks: Iterable[Mapping[str, Any]], prompt: str, system: str) -> list[Messages]:
+    """One for each task, which it carries."""
+    require_tasks(tasks)
+    if not (isinstance(prompt, str) and isinstance(system, str)):
+        raise UsageError("prompt and system are text; for messages of your own, make the dataset")
+    before = [{"role": "system", "content": system, _TASK: ""}] if system else []
+    prompts = []
     for index, task in enumerate(tasks):
         try:
             # As text, since Arrow would fill in the keys that some tasks lack.
@@ -26,10 +30,17 @@ def dataset_of(tasks: Iterable[Mapping[str, Any]], prompt: str) -> Any:
             raise UsageError(
                 f"task {index} is not a dict of JSON values ({error}); give one like {{'seed': 1}}"
             ) from None
-        rows.append({"prompt": [{"role": "user", "content": prompt, _TASK: text}]})
-    if not rows:
+        prompts.append([*before, {"role": "user", "content": prompt, _TASK: text}])
+    if not prompts:
         raise UsageError("there are no tasks; give at least one")
-    return Dataset.from_list(rows)
+    return prompts
+
+
+def with_columns(
+    task: Mapping[str, Any], row: Mapping[str, Any], meta: Iterable[str]
+) -> dict[str, Any]:
+    """The task, with its dataset row's `seed` and `meta` columns where it has none of its own."""
+    return {name: row[name] for name in ("seed", *meta) if row.get(name) is not None} | dict(task)
 
 
 def task_in(prompt: Prompt) -> dict[str, Any]:

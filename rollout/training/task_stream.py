@@ -7,12 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt
 
-from rollout_transports.errors import UsageError, describe
-
-from .group import drawn_tasks
-from .replies import plain
+from ..episodes.group import drawn_tasks
+from ..episodes.replies import plain
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +21,16 @@ class Drawn:
     """The task, with the seed that was drawn for its group if it had none."""
 
 
-class _Owed(BaseModel, strict=True):
+class Owed(BaseModel, strict=True):
     index: NonNegativeInt
     task: dict[str, Any]
     seed: int | None
 
 
-class _State(BaseModel, strict=True):
+class Place(BaseModel, strict=True):
     drawn: NonNegativeInt
     digest: int
-    owed: list[_Owed]
+    owed: list[Owed]
 
 
 class TaskStream:
@@ -61,14 +59,8 @@ class TaskStream:
         ]
         return {"drawn": self.drawn, "digest": self._digest, "owed": listed}
 
-    def skip_to(self, state: Any) -> list[Drawn]:
+    def skip_to(self, saved: Place) -> list[Drawn]:
         """Returns the tasks that were owed."""
-        try:
-            saved = _State.model_validate(state)
-        except ValidationError as error:
-            raise UsageError(
-                f"that is not a feeder's state ({describe(error)}); give what state_dict returned"
-            ) from None
         tasks = {each.index: each.task for each in saved.owed}
         while self.drawn < saved.drawn and (drawn := self.draw()):
             # The iterable's own task has the types that JSON has lost.
@@ -79,7 +71,7 @@ class TaskStream:
                 f"the first {saved.drawn:,} tasks are not those of the saved feeder, so some may "
                 "be skipped or trained on twice; give the same tasks in the same order, from the "
                 "start",
-                stacklevel=3,
+                stacklevel=4,
             )
         seeds = {
             each.index: {} if each.seed is None else {"seed": each.seed} for each in saved.owed

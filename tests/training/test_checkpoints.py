@@ -79,6 +79,6 @@ async def test_other_tasks_a_late_load_and_a_strange_state_are_named():
         for others in reversed(list(tasks())), tasks(1):
             with pytest.warns(UserWarning, match="not those of the saved feeder"):
                 Feeder(pool, uneven, others).load_state_dict(state)
-        for strange in None, {}, state | {"owed": [1]}:
+        for strange in None, {}, state | {"envs": [1]}:
             with pytest.raises(UsageError, match="not a feeder's state"):
                 Feeder(pool, uneven, tasks()).load_state_dict(strange)

@@ -1,0 +1,53 @@
+"""An episode that is played from outside: it stops at each question until that is answered."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Generic, TypeVar
+
+from rollout_transports.concurrency import TaskOwner
+
+from .episode import Episode
+
+Question = TypeVar("Question")
+
+
+class Driven(Generic[Question]):
+    """`start` and `answer` return at the next question, or when there is a `result`.
+
+    If the play has raised, so do they, from then on.
+    """
+
+    question: Question
+
+    def __init__(self) -> None:
+        self.result: Episode | None = None
+        self._tasks = TaskOwner()
+        self._answers: asyncio.Queue[Any] = asyncio.Queue()
+        self._idle = asyncio.Event()
+
+    async def ask(self, question: Question) -> Any:
+        """For the play to call. An answer that is an exception is raised here."""
+        self.question = question
+        self._idle.set()
+        if isinstance(answer := await self._answers.get(), BaseException):
+            raise answer
+        return answer
+
+    async def start(self, play: Coroutine[Any, Any, Episode]) -> None:
+        self._playing = self._tasks.spawn(play)
+        self._playing.add_done_callback(lambda _: self._idle.set())
+        await self._settle()
+
+    async def answer(self, answer: Any) -> None:
+        if not self._playing.done():
+            self._idle.clear()
+            self._answers.put_nowait(answer)
+        await self._settle()
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def _settle(self) -> None:
+        await self._idle.wait()
+        if self._playing.done():
+            self.result = self._playing.result()

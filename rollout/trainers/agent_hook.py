@@ -1,0 +1,134 @@
+"""The agent, for a trainer that hands its hook a prompt and generates the tokens itself."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from rollout_envs.recognition import has_its_own_words
+from rollout_transports.errors import RolloutError, UsageError
+
+from ..agents.actions import Actions
+from ..agents.agent import Agent
+from ..agents.briefing import Briefing, briefing_for
+from ..agents.chat import Chats
+from ..agents.chat_tokens import ChatTokens
+from ..agents.options import AgentOptions
+from ..agents.token_model import Sampler, TokenModel
+from ..episodes.episode import Episode, Job
+from ..episodes.group import Assembler, with_seed
+from ..episodes.policy import EnvInfo
+from ..episodes.runner import PoolRunner
+from ..pool.targets import Targets
+from ..pool.twins import Twins
+from .hook import Connection, Hook
+from .prompts import Prompt, messages_of, task_in, with_columns
+
+_OF_THE_AGENT = AgentOptions.model_fields.keys() - {"images", "forfeit_reward"}
+
+
+class AgentHook(Hook):
+    """Its options are the agent's, then a hook's, and the rest the pool's."""
+
+    def __init__(
+        self,
+        endpoints: Targets,
+        restarts: int,
+        /,
+        *,
+        task: Callable[[Any], Mapping[str, Any]] = task_in,
+        instructions: str | None = None,
+        **options: Any,
+    ) -> None:
+        if not callable(task):
+            raise UsageError("task is a function of the prompt; for a list of tasks, use dataset")
+        agent = {name: options.pop(name) for name in _OF_THE_AGENT if name in options}
+        super().__init__(endpoints, restarts, **options)
+        self._task, self._instructions, self._agent = task, instructions, AgentOptions(**agent)
+
+
+class Prompting:
+    """Turns a trainer's prompts into episodes, on an open connection of the hook's."""
+
+    def __init__(self, hook: AgentHook, connection: Connection, tokens: ChatTokens) -> None:
+        self.connection, self.options = connection, hook._agent
+        self._task, self._instructions, self._tokens = hook._task, hook._instructions, tokens
+        self._actions: Actions | None = None
+        self._meeting = asyncio.Lock()
+        self._groups: dict[int, Assembler] = {}
+
+    def task_of(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
+        return with_columns(self._task(prompt), row, self.connection.rules.meta)
+
+    def job(
+        self,
+        prompt: Prompt,
+        row: Mapping[str, Any],
+        group: int,
+        sample: int,
+        size: int,
+        *key: object,
+    ) -> Job:
+        """Of a group of `size`. A task with no seed gets one from `key` and the prompt."""
+        rules = self.connection.rules
+        twins = Twins(size, str(group)) if rules.same_start and size > 1 else None
+        return rules.job(with_seed(self.task_of(prompt, row), *key, prompt), group, sample, twins)
+
+    async def runner(
+        self,
+        sampler: Sampler,
+        prompts: Mapping[int, Prompt],
+        first: Job,
+        usual_tokens: int | None = None,
+    ) -> PoolRunner:
+        """`prompts` are keyed by `task_index`. `usual_tokens` stands in for `episode_tokens`."""
+        actions = await self._meet(first.task)
+        budget = self.options.episode_tokens or usual_tokens
+        options = self.options.model_copy(update={"episode_tokens": budget})
+        chats = Chats(
+            lambda episode: messages_of(prompts[episode.task_index], self._told),
+            self._adapter,
+            options,
+        )
+        model = TokenModel(self._tokens, sampler, options.thinking == "strip")
+        agent = Agent(model, chats, actions, options)
+        return PoolRunner(self.connection.pool, agent, self.connection.rules)
+
+    async def play(
+        self, job: Job, prompt: Prompt, sampler: Sampler, usual_tokens: int | None = None
+    ) -> Episode:
+        """One episode, scored and counted. Raises what should stop the training."""
+        runner = await self.runner(sampler, {job.task_index: prompt}, job, usual_tokens)
+        episode = await runner.play(job)
+        await self.connection.scoring.apply(episode)
+        self.connection.count(job, episode)
+        return episode
+
+    def record(self, job: Job, episode: Episode, size: int, version: int | None = None) -> None:
+        """Store its group of `size`, if it is the last of them to end."""
+        if self.connection.record.directory is None:
+            return
+        if group := self._groups.setdefault(size, Assembler(size)).add(episode):
+            self.connection.record.add(self.connection.cell, job, group, version)
+
+    async def _meet(self, task: Mapping[str, Any]) -> Actions:
+        """`task` is for an env that lists its tools only after a reset."""
+        async with self._meeting:
+            if self._actions is None:
+                briefing = await self._briefing(task)
+                self._adapter = briefing.adapter
+                actions = Actions(briefing, plain_text=self.options.plain_text)
+                given = self._instructions
+                self._told = actions.instructions() if given is None else given
+                self._actions = actions
+            return self._actions
+
+    async def _briefing(self, task: Mapping[str, Any]) -> Briefing:
+        pool = self.connection.pool
+        env = EnvInfo(pool.adapter, pool.schema, pool)
+        if self._instructions is None or self.options.plain_text:
+            return await briefing_for(env, pool.adapter, task)
+        if not has_its_own_words(pool.adapter):
+            with suppress(RolloutError):  # given instructions, a server needs no /schema
+                return await briefing_for(env, pool.adapter, task)
+        return Briefing(pool.adapter)

@@ -1,0 +1,126 @@
+"""A training job's episodes, as a run directory."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from rollout_transports.errors import UsageError
+
+from ..episodes.episode import Episode, Job
+from ..runs.format import RETRIED, REWARD_RULE, Cell, Row
+from ..runs.reader import last_row, read_rows
+from ..runs.resume import new_manifest, stored_manifest
+from ..runs.rows import to_row
+from ..runs.writer import RunWriter
+
+_chance = random.Random()  # not the global generator, which trainers seed
+
+
+class Record:
+    """It opens when it is first needed, and adds to what is there. Without `out` it keeps nothing.
+
+    Groups are numbered in the order stored, and that number is their rows' `task_index`.
+    """
+
+    def __init__(self, out: str | PathLike[str] | None, keep: float = 1.0) -> None:
+        if not isinstance(out, str | PathLike | None):
+            raise UsageError("out is the directory for the record; give its path")
+        if not (isinstance(keep, int | float) and 0 < keep <= 1):
+            raise UsageError(f"keep is {keep!r}; use a share of the groups, over 0 and up to 1")
+        if out is None and keep < 1:
+            raise UsageError("keep is the share of the groups that are stored, so it needs out")
+        self.directory = None if out is None else Path(out)
+        self.groups = 0
+        """How many it holds, once it is open."""
+        self._keep = keep
+        self._stack = ExitStack()
+        self._writer: RunWriter | None = None
+        self._listed: set[str] = set()
+        self._versions: dict[str, int] = {}
+
+    def open(self) -> None:
+        if self._writer is not None or self.directory is None:
+            return
+        with ExitStack() as stack:
+            writer = stack.enter_context(RunWriter(self.directory))
+            old = stored_manifest(self.directory)
+            if old and old.kind != "training":
+                raise UsageError(
+                    f"{self.directory} holds a {old.kind}; give training another directory"
+                )
+            self._manifest = old or new_manifest("training", [])
+            writer.write_manifest(self._manifest)
+            last, intact = last_row(self.directory)
+            writer.start(intact)
+            self.groups = 0 if last is None else last.task_index + 1
+            self._writer, self._stack = writer, stack.pop_all()
+
+    def close(self) -> None:
+        self._writer = None
+        self._stack.close()
+
+    def add(self, cell: Cell, job: Job, group: Sequence[Episode], version: int | None) -> None:
+        """`job` is any member's. `version` is for an episode whose decisions name none."""
+        if self.keeps_one():
+            self.add_rows(cell, rows_of(cell, job, group, version))
+
+    def keeps_one(self) -> bool:
+        """Draws whether the next group is to be stored."""
+        return self.directory is not None and _chance.random() < self._keep
+
+    def add_rows(self, cell: Cell, rows: Iterable[Row]) -> None:
+        self.open()
+        assert self._writer is not None
+        if cell.id not in self._listed:
+            self._list(cell)
+            self._writer.write_manifest(self._manifest)
+        number, self.groups = self.groups, self.groups + 1
+        for row in rows:
+            row.task_index = number
+            self._writer.append(row)
+
+    def go_on_from(self, cell: Cell, version: int) -> None:
+        """If the weights have gone back to this version, what was played since is set aside."""
+        before, self._versions[cell.id] = self._versions.get(cell.id), version
+        if before is None or version < before:
+            self.set_aside(lambda row: row.cell == cell.id and (row.policy_version or 0) >= version)
+
+    def set_aside(self, abandoned: Callable[[Row], bool]) -> None:
+        """So that the record is of one line of weights, and no version is in it twice."""
+        self.open()
+        if self._writer is None or self.directory is None:
+            return
+        if count := sum(map(abandoned, read_rows(self.directory))):
+            self._writer.set_aside(abandoned)
+            self._writer.start(None)
+            warnings.warn(
+                f"{self.directory} held {count:,} episode(s) from after the point that training "
+                f"goes on from; they are moved to {RETRIED}",
+                stacklevel=1,
+            )
+
+    def _list(self, cell: Cell) -> None:
+        cells = {each.id: each for each in self._manifest.cells}
+        was = cells.get(cell.id, cell)
+        if any(was.settings.get(key) != cell.settings.get(key) for key in REWARD_RULE):
+            warnings.warn(
+                f"the episodes of {cell.env} in {self.directory} were scored by another rule, so "
+                "its curve will mix the two; choose another directory to keep them apart",
+                stacklevel=1,
+            )
+        self._manifest.cells = list((cells | {cell.id: cell}).values())
+        self._listed.add(cell.id)
+
+
+def rows_of(cell: Cell, job: Job, group: Iterable[Episode], version: int | None) -> Iterator[Row]:
+    for episode in group:
+        row = to_row(cell.id, replace(job, sample=episode.sample), episode)
+        decisions = [*(step.decision for step in episode.steps), episode.last_decision]
+        named = (each.policy_version for each in (*decisions, *episode.turns) if each)
+        oldest = min((each for each in named if each is not None), default=version)
+        row.policy_version = None if oldest is None else int(oldest)
+        yield row

@@ -1,0 +1,308 @@
+"""Which env the next group comes from, and what becomes of each group that ends."""
+
+import asyncio
+import math
+import warnings
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+from typing import cast
+
+import anyio
+
+from rollout_transports.errors import RolloutError, UsageError
+
+from ..episodes.backend import Backend, Cluster, backend_for
+from ..episodes.doubts import Doubt
+from ..episodes.episode import Episode, Job
+from ..episodes.group import Group, UniformFilter, check_grouping
+from ..episodes.rules import is_left_out
+from ..episodes.runner import Player
+from ..episodes.scheduler import Scheduler
+from ..pool.pool import Pool
+from .meter import Meter
+from .mix import Member, Mix, Tasks, max_wait_of, members_of
+from .record import Record
+from .source import Order, Source
+from .task_stream import TaskStream
+from .training_env import PlayOptions, TrainingEnv
+
+MIX = "mix"
+
+
+class Sources:
+    """The envs of a mix, or one pool as a mix of one. Its user says when a group starts.
+
+    `changed` is set whenever there may be something new to take or to start.
+    """
+
+    def __init__(
+        self,
+        pool: Pool | Mix,
+        tasks: Tasks | None,
+        options: PlayOptions,
+        record: Record,
+        *,
+        group_size: int,
+        drop_uniform: bool,
+        needs_steps: bool,
+    ) -> None:
+        self.mix = pool if isinstance(pool, Mix) else None
+        if self.mix and tasks is not None:
+            raise UsageError("a Mix has the tasks of each env; leave out the tasks argument")
+        check_grouping(() if self.mix else tasks, group_size, drop_uniform)
+        members = members_of(self.mix) if self.mix else {"": Member(pool, cast(Tasks, tasks))}
+        self.all = [
+            Source(
+                TrainingEnv(
+                    each.pool,
+                    replace(options, **each.options),
+                    name or None,
+                    grouped=group_size > 1,
+                    needs_steps=needs_steps,
+                ),
+                TaskStream(each.tasks, group_size),
+                UniformFilter(drop_uniform),
+            )
+            for name, each in members.items()
+        ]
+        self.record, self.group_size = record, group_size
+        self.again: deque[Order] = deque()
+        """Tasks that were cut, and come before any new one."""
+        self.changed = asyncio.Event()
+        self.error: BaseException | None = None
+        """What ends it all at once."""
+        self.blocked_by: Source | None = None
+        """The env that the latest draw found no room in."""
+        self.cancel: Callable[[asyncio.Task[None]], object] = asyncio.Task.cancel
+        self._tasks_error: Exception | None = None
+        self._all_envs = Meter()
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return self.mix.weights if self.mix else {"": 1.0}
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        missing = [each for each in self.all if each.missed >= 1]
+        mixed = [Doubt(kind=MIX, message=_missed(each)) for each in missing]
+        return [*(doubt for each in self.all for doubt in each.env.doubts), *mixed]
+
+    @property
+    def last_error(self) -> BaseException | None:
+        """Why some tasks were not played, once there is nothing left to start."""
+        stopped = (each.error for each in self.all if self.weights[each.name])
+        return self._tasks_error or next(filter(None, stopped), None)
+
+    @asynccontextmanager
+    async def opened(
+        self,
+        players: Iterable[Player],
+        ray: Cluster | None,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> AsyncIterator[None]:
+        """`players` has one for each env. `on_change` is as for a `Scheduler`."""
+        async with AsyncExitStack() as stack:
+            stack.enter_context(closing(self.record)).open()
+            backend: Backend = await stack.enter_async_context(backend_for(ray))
+            for source, player in zip(self.all, players, strict=True):
+                env = source.env
+                [runner] = await stack.enter_async_context(backend.runners(env.pool, [player]))
+                await stack.enter_async_context(env.scoring_opened())
+                on_error = partial(self._stop, source)
+                source.scheduler = Scheduler(runner, env.scoring, [], on_error, on_change)
+                await stack.enter_async_context(aclosing(source.scheduler))
+            stack.callback(self.fail, UsageError("it is closed; make a new one"))
+            yield
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.changed.set()
+
+    def draw(
+        self, has_room: Callable[[Source], bool] = lambda _: True, *, retries: bool = True
+    ) -> Order | None:
+        """The next task to play, or `None` if none may start now.
+
+        One that was cut comes first, and holds up the rest unless `retries`.
+        """
+        weights, self.blocked_by = self.weights, None
+        if self.error is not None:
+            return None
+        for order in self.again:
+            if order.source.can_start and weights[order.source.name]:
+                if not (retries and self._has_room(order.source, has_room)):
+                    return None
+                self.again.remove(order)
+                return self._begin(order)
+        while self._tasks_error is None and (shares := self._shares()):
+            source = max(shares, key=lambda each: each.credit + shares[each])
+            if not self._has_room(source, has_room):
+                return None
+            try:
+                drawn = source.tasks.draw()
+            except Exception as error:  # from the user's iterable; the groups before it come first
+                self._tasks_error = error
+                return None
+            if drawn is not None:
+                self._charge(source, shares, 1)
+                self._note_missed(shares)
+                return self._begin(Order(source, drawn))
+            source.ran_out = True
+        return None
+
+    def start(self, order: Order, on_end: Callable[[Order], None]) -> None:
+        """Play its next episode. `on_end` is told of the last; a dropped order has no `group`."""
+        job = order.jobs[len(order.playing)]
+        order.playing.append(order.source.scheduler.start(job, partial(self._add, order, on_end)))
+
+    def cut(self, order: Order, *, put_back: bool) -> None:
+        """Give up its episodes, and queue its task again."""
+        order.source.in_play.discard(order)
+        for member in order.playing:
+            order.source.scheduler.forget(member)
+            self.cancel(member)
+        self.again.append(Order(order.source, order.drawn, put_back))
+
+    def hand_over(self, order: Order, name: str = "groups/taken") -> None:
+        """Count and store a group that has ended."""
+        env = order.source.env
+        self.record.add(env.cell, order.jobs[0], order.episodes, order.version)
+        self.count(order.source, name)
+        for episode in order.episodes:
+            for meter in self.meters(order.source):
+                meter.add(episode)
+
+    def meters(self, source: Source) -> list[Meter]:
+        return [source.env.meter, self._all_envs] if self.mix else [source.env.meter]
+
+    def count(self, source: Source, name: str, amount: int = 1) -> None:
+        for meter in self.meters(source):
+            meter.counts[name] += amount
+
+    async def wait(self, awaited: Collection[Source]) -> None:
+        """For a change, or until one of the `awaited` has kept the other envs waiting too long."""
+        self.changed.clear()
+        others = [each for each in self._shares() if each not in awaited and not each.behind]
+        patience = math.inf
+        if self.mix and others:  # a model that is slow for all of them is no env's fault
+            patience = max(max_wait_of(self.mix), *(2 * max(each.seconds) for each in others))
+        for each in self.all:
+            holds_up = others and each in awaited and not each.behind
+            each.awaited_since = min(each.awaited_since, monotonic()) if holds_up else math.inf
+        longest = min(self.all, key=lambda each: each.awaited_since)
+        with anyio.move_on_after(longest.awaited_since + patience - monotonic()):
+            await self.changed.wait()
+            return
+        longest.behind, longest.awaited_since = True, math.inf
+        longest.why_missed = (
+            f"it gave no group in {patience:.3g} s. To hold the weights, give its pool more "
+            "sessions, or the Mix max_wait=None"
+        )
+
+    def stop_waiting(self) -> None:
+        for each in self.all:
+            each.awaited_since = math.inf
+
+    def metrics(self, counts: Iterable[str]) -> dict[str, float]:
+        """`counts` are the names that are 0 if nothing was counted."""
+        zeros = dict.fromkeys(["episodes/count", "groups/taken", "groups/dropped", *counts], 0.0)
+        if self.mix is None:
+            return zeros | self.all[0].env.metrics()
+        figures, weights = zeros | self._all_envs.read(), self.weights
+        figures[f"doubts/{MIX}"] = float(any(each.missed >= 1 for each in self.all))
+        for source in self.all:
+            own = zeros | source.env.metrics()
+            own["mix/weight"] = weights[source.name] / sum(weights.values())
+            own["mix/behind"] = float(source.behind)
+            if figures["groups/taken"]:
+                own["mix/share"] = own["groups/taken"] / figures["groups/taken"]
+            figures |= {f"{source.name}/{name}": value for name, value in own.items()}
+        return figures
+
+    def _has_room(self, source: Source, has_room: Callable[[Source], bool]) -> bool:
+        self.blocked_by = None if has_room(source) else source
+        return self.blocked_by is None
+
+    def _shares(self) -> dict[Source, float]:
+        """Of the envs that a new task may be drawn from."""
+        weights = self.weights
+        ready = [s for s in self.all if weights[s.name] and s.can_start and not s.ran_out]
+        return {each: weights[each.name] / sum(weights[s.name] for s in ready) for each in ready}
+
+    def _charge(self, source: Source, shares: Mapping[Source, float], groups: int) -> None:
+        source.credit -= groups
+        for each, share in shares.items():
+            each.credit += groups * share
+
+    def _note_missed(self, shares: Mapping[Source, float]) -> None:
+        weights = self.weights
+        for each in self.all:
+            if each not in shares and weights[each.name]:
+                before = each.missed
+                each.missed += weights[each.name] / sum(weights.values())
+                if each.ran_out and not each.behind:
+                    each.why_missed = "its tasks have run out. To go on, cycle them"
+                if any(before < 10**power <= each.missed for power in range(9)):
+                    warnings.warn(f"{MIX}: {_missed(each)}", stacklevel=1)
+
+    def _begin(self, order: Order) -> Order:
+        drawn, source = order.drawn, order.source
+        order.jobs = list(source.env.rules.jobs(drawn.shared, drawn.index, range(self.group_size)))
+        source.in_play.add(order)
+        return order
+
+    def _add(
+        self, order: Order, on_end: Callable[[Order], None], job: Job, episode: Episode
+    ) -> None:
+        source = order.source
+        try:
+            source.env.observe(job, episode)
+            order.episodes.append(episode)
+            if len(order.episodes) == self.group_size:
+                self._end(order)
+                on_end(order)
+                self.changed.set()
+        except Exception as error:  # the user's own function, or the record: not this env's fault
+            self.fail(error)
+        source.env.budget.spend(episode)
+
+    def _end(self, order: Order) -> None:
+        source = order.source
+        source.in_play.discard(order)
+        order.episodes.sort(key=lambda each: each.sample)
+        source.seconds.append(max(each.seconds for each in order.episodes))
+        if source.uniform.drops(group := Group(order.drawn.task, order.episodes)):
+            self.hand_over(order, "groups/dropped")
+            if shares := self._shares():  # the weights are of the groups that are trained on
+                self._charge(source, shares, -1)
+            return
+        order.group, source.awaited_since = group, math.inf
+        if source.error is None or not all(map(is_left_out, order.episodes)):
+            source.behind, source.error = False, None
+
+    def _stop(self, source: Source, error: BaseException) -> None:
+        weights = self.weights
+        others = [s for s in self.all if s is not source and weights[s.name] and not s.error]
+        if not (others and isinstance(error, RolloutError)):
+            self.fail(error)
+            return
+        if source.error is None:
+            warnings.warn(
+                f"{MIX}: {source.name} has stopped, and the others go on: {error}", stacklevel=1
+            )
+        source.why_missed = f"it stopped ({error}). It is tried again each minute"
+        source.stop(error)
+        for order in sorted(source.in_play, key=lambda each: each.drawn.index):
+            self.cut(order, put_back=False)
+        self.changed.set()
+
+
+def _missed(source: Source) -> str:
+    return (
+        f"{source.name} has lost {source.missed:,.0f} of its turns to the other envs, because "
+        f"{source.why_missed}"
+    )

@@ -1,0 +1,112 @@
+"""The feeder without `await`."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import Any, Self
+
+from rollout_transports.errors import UsageError
+
+from ..episodes.doubts import Doubt
+from ..episodes.episode import Policy
+from ..episodes.group import Group
+from ..pool.pool import Pool, context_of, pool_for
+from ..pool.sync import SyncPool, inner_pool, shared_settings, thread_of
+from .feeder import Feeder
+from .mix import Mix, members_of, on_other_pools
+
+
+class SyncFeeder:
+    """A `Feeder`, with the same options, that plays on a `SyncPool`'s thread while you train."""
+
+    def __init__(
+        self,
+        pool: SyncPool | Mix,
+        policy: Policy,
+        tasks: Iterable[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._copies: list[Pool] = []
+        if isinstance(pool, Mix):
+            pools = {name: each.pool for name, each in members_of(pool).items()}
+            self._pool: SyncPool = next(iter(pools.values()))
+            here = {each: self._on_our_thread(each) for each in dict.fromkeys(pools.values())}
+            inner: Pool | Mix = on_other_pools(pool, {k: here[each] for k, each in pools.items()})
+        else:
+            self._pool, inner = pool, inner_pool(pool)
+        self._feeder = Feeder(inner, policy, tasks, **options)
+
+    @property
+    def version(self) -> int:
+        """See `Feeder.version`."""
+        return self._feeder.version
+
+    @property
+    def put_back(self) -> int:
+        """See `Feeder.put_back`."""
+        return self._feeder.put_back
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        """See `Feeder.doubts`."""
+        return thread_of(self._pool).call(lambda: self._feeder.doubts)
+
+    def __enter__(self) -> Self:
+        self._stack = thread_of(self._pool).enter(self._opened())  # so closing the pool stops it
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with suppress(UsageError):  # a closed pool has stopped it already
+            thread_of(self._pool).run(self._stack.aclose)
+
+    def take(self, count: int) -> list[Group]:
+        """See `Feeder.take`."""
+        return thread_of(self._pool).run(self._feeder.take, count)
+
+    def metrics(self) -> dict[str, float]:
+        """See `Feeder.metrics`."""
+        return thread_of(self._pool).call(self._feeder.metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        """See `Feeder.state_dict`."""
+        return thread_of(self._pool).call(self._feeder.state_dict)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """See `Feeder.load_state_dict`."""
+        self._feeder.load_state_dict(state)  # nothing plays yet, so the loop need not be held up
+
+    def pause(self) -> None:
+        """See `Feeder.pause`."""
+        thread_of(self._pool).run(self._feeder.pause)
+
+    def resume(self, *, version: int | None = None) -> None:
+        """See `Feeder.resume`."""
+        thread_of(self._pool).call(partial(self._feeder.resume, version=version))
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """See `Feeder.updating`."""
+        updated = False
+        try:
+            self.pause()
+            yield
+            updated = True
+        finally:
+            self.resume(version=self.version + updated)
+
+    def _on_our_thread(self, pool: SyncPool) -> Pool:
+        """Each `SyncPool` has a thread of its own, so all but the first play through a copy."""
+        inner = inner_pool(pool)
+        if pool is self._pool:
+            return inner
+        self._copies.append(copy := pool_for(shared_settings(pool)))
+        context_of(copy).counters = context_of(inner).counters
+        return copy
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[AsyncExitStack]:
+        async with AsyncExitStack() as stack:
+            for each in self._copies:
+                await stack.enter_async_context(each)
+            await stack.enter_async_context(self._feeder)
+            yield stack

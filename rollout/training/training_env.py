@@ -1,0 +1,117 @@
+"""One env as training sees it: its rules, scores, failure budget, doubts and figures."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+from rollout_transports.errors import UsageError
+
+from ..episodes.doubts import KINDS, Doubt, Warner
+from ..episodes.episode import Episode, Job
+from ..episodes.group import meta_names
+from ..episodes.policy import is_async
+from ..episodes.rules import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
+from ..episodes.scoring import Score, Scoring
+from ..pool.pool import Pool, context_of
+from ..runs.format import Cell
+from ..runs.resume import cell_settings
+from .meter import Meter
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlayOptions:
+    """As the user gave them, so that they pickle. `collect` explains them."""
+
+    max_steps: int | None = None
+    restarts: int = RESTARTS
+    penalty: float | None = None
+    max_failure_rate: float = MAX_FAILURE_RATE
+    policy_timeout: float | None = None
+    score: Score | None = None
+    metrics: Mapping[str, Score] | None = None
+    missing_reward: float | None = None
+    meta: Iterable[str] = ()
+    same_start: bool = False
+    unfinished_reward: float | None = None
+    on_episode: Callable[[Episode], object] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "meta", meta_names(self.meta))
+        if (call := self.on_episode) is not None and (not callable(call) or is_async(call)):
+            raise UsageError("on_episode is a plain function of the episode, and not an async one")
+
+
+class TrainingEnv:
+    """`name` is its name in a mix. Episodes that are done at the reset fail if `needs_steps`."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        options: PlayOptions,
+        name: str | None = None,
+        *,
+        grouped: bool = True,
+        needs_steps: bool = True,
+    ) -> None:
+        self.pool, self.name, self.meter = pool, name, Meter()
+        adapter = context_of(pool).settings.adapter
+        self.scoring = Scoring(adapter, options.score, options.metrics, options.missing_reward)
+        self.scoring.require_fit(pool)
+        self.rules = Rules(
+            max_steps=options.max_steps,
+            restarts=options.restarts,
+            penalty=options.penalty,
+            policy_timeout=options.policy_timeout,
+            unfinished_reward=options.unfinished_reward,
+            meta=tuple(options.meta),
+            reads=self.scoring.reads,
+            same_start=options.same_start,
+            env=name,
+        )
+        self._on_episode = options.on_episode
+        self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
+        self._warner = Warner(adapter.volatile, grouped=grouped, name=name)
+        self._reported = asdict(context_of(pool).counters)
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return self._warner.doubts
+
+    @cached_property
+    def cell(self) -> Cell:
+        """What a record knows it by. Not by its address, which a restart may change."""
+        settings = context_of(self.pool).settings
+        return Cell(
+            id=self.name or "training",
+            env=self.name or settings.label,
+            policy="training",
+            episodes=0,
+            settings=cell_settings(settings, self.rules, self.scoring),
+            keeps_turns=True,
+            readings=list(self.rules.reads),
+            volatile=sorted(settings.adapter.volatile),
+        )
+
+    @asynccontextmanager
+    async def scoring_opened(self) -> AsyncIterator[None]:
+        async with self.scoring.opened(self.pool.adapter) as self.scoring:
+            yield
+
+    def observe(self, job: Job, episode: Episode) -> None:
+        """Raises what the user's `on_episode` does."""
+        self._warner.observe(job, episode)
+        if self._on_episode is not None:
+            self._on_episode(episode)
+
+    def metrics(self, *, suffix: str = "") -> dict[str, float]:
+        """Since the last call. `suffix` ends the names of the pool's counts."""
+        totals = asdict(context_of(self.pool).counters)
+        before, self._reported = self._reported, totals
+        doubted = {each.kind for each in self.doubts}
+        return {
+            **self.meter.read(),
+            **{f"doubts/{kind}": float(kind in doubted) for kind in KINDS},
+            **{f"pool/{name}{suffix}": float(totals[name] - before[name]) for name in totals},
+            "pool/open": float(self.pool.stats().open),
+        }
