@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 from rich import box
+from rich.bar import Bar
 from rich.table import Table
 from rich.text import Text
 
 from ..pages.units import counted
 from ..reports import wording as say
-from ..reports.results import CellScore, Comparison, Scores
+from ..reports.curves import merged
+from ..reports.results import CellScore, Comparison, Curve, Scores
 from .terminal import out, plain
+
+_CURVE_LINES = 10
 
 
 def show_scores(report: Scores) -> None:
@@ -39,6 +43,9 @@ def show_scores(report: Scores) -> None:
             for pair in pairs:
                 out.print(_verdict(pair))
             out.print()
+    for curve in report.curves:
+        out.print(_name(f"{say.curve_name(curve, report)}, as it trained", "bold"))
+        out.print(_curve(curve), "", sep="")
     if report.success:
         out.print(_name(f"A success is a {report.success} of {report.success_at:g} or more."))
     for note in report.notes:
@@ -104,6 +111,17 @@ def _by(parts: Sequence[CellScore], column: str) -> Table:
     table = _table(*columns, first=column)
     for line in zip((_name(part.part or "") for part in parts), *columns.values(), strict=True):
         table.add_row(*line)
+    return table
+
+
+def _curve(curve: Curve) -> Table:
+    points = merged(curve.points, _CURVE_LINES)
+    low, high = min(0, *(each.mean for each in points)), max(0, *(each.mean for each in points))
+    table = _table("episodes", "mean", first=curve.over)
+    table.add_column(width=20)
+    for point in points:
+        bar = Bar(high - low or 1, *sorted([-low, point.mean - low]), color="blue")
+        table.add_row(say.stretch(point), f"{point.episodes:,}", say.number(point.mean), bar)
     return table
 
 

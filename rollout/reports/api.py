@@ -22,7 +22,8 @@ from .tally import CellTally, Success
 class Report(Scores):
     """What `report` returns.
 
-    `cells` are grouped by env, best first. `notes` say what a reader must not miss.
+    `cells` are grouped by env, best first. `notes` say what a reader must not miss. A training
+    job has `curves`.
     """
 
     _tallies: list[CellTally] = field(repr=False, compare=False)
@@ -36,6 +37,7 @@ class Report(Scores):
             "parts": [asdict(part) for part in self.parts],
             "cells": [asdict(cell) for cell in self.cells],
             "comparisons": [asdict(pair) for pair in self.comparisons],
+            "curves": [asdict(curve) for curve in self.curves],
             "notes": list(self.notes),
         }
 

@@ -56,6 +56,7 @@ def write_report(path: Path, report: Scores, tallies: list[CellTally]) -> None:
         other_causes=sum(amount for amount, *_ in causes[_MOST_CAUSES:]),
         shown=len(sample),
         transcripts=Markup(f"[{','.join(sample)}]"),
+        curves=_curves(report),
         charts=charts,
         say=wording,
         counted=counted,
@@ -82,6 +83,15 @@ def _env(name: str, report: Scores, tallies: list[CellTally]) -> _Env:
         difference_axis=Axis.over([0, *differences]),
         reward_axis=reward_axis,
     )
+
+
+def _curves(report: Scores) -> dict[str, dict[str, list[tuple[float, float]]]]:
+    """The lines of a chart for each thing that they run over."""
+    lines: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for curve in report.curves:
+        points = [((each.first + each.last) / 2, each.mean) for each in curve.points]
+        lines.setdefault(curve.over, {})[wording.curve_name(curve, report)] = points
+    return lines
 
 
 def _bars(rewards: Sequence[float], axis: Axis) -> list[int]:

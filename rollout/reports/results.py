@@ -69,6 +69,27 @@ class Comparison:
     """The doubt that stands in the way of a verdict."""
 
 
+@dataclass(frozen=True)
+class Point:
+    """The `mean` reward of the `episodes` from the `first` version or group to the `last`."""
+
+    first: int
+    last: int
+    episodes: int
+    mean: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curve:
+    """How the reward went on one env of a training job."""
+
+    directory: str
+    env: str
+    over: str
+    """`"policy version"`, or `"group"` if the episodes name none."""
+    points: list[Point]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scores:
     """A report's figures, from which the page and the sheets are written."""
@@ -80,3 +101,4 @@ class Scores:
     success: str | None = None
     by: str | None = None
     parts: list[CellScore] = field(default_factory=list)
+    curves: list[Curve] = field(default_factory=list)

@@ -13,7 +13,8 @@ from ..pages.units import counted
 from ..runs.cell_doubts import CellDoubts
 from ..runs.reader import read_manifest, read_rows
 from . import estimates
-from .results import CellScore, Scores
+from .curves import CurveTally
+from .results import CellScore, Curve, Scores
 from .tally import CellTally, Success
 from .verdicts import ALL_PAIRS_UP_TO, compare, paired_tasks
 from .wording import compact
@@ -59,6 +60,15 @@ def summarise(
         scored = {score.label: tally for score, tally in ranked if score.scored}
         result.comparisons.extend(compare(env, scored))
         result.notes.extend(f"{env}: {note}" for note in _cautions(list(scored.values()), k))
+    result.curves.extend(
+        Curve(directory=str(each.directory), env=each.cell.env, over=each.curve.over, points=points)
+        for each in behind
+        if each.curve and (points := each.curve.points())
+    )
+    if result.curves:
+        result.notes.append(
+            "A training job's mean is over all its versions. Judge it by its curve."
+        )
     result.notes[:0] = _gaps(result.cells)
     result.notes.extend(_left_apart(result.cells))
     return result, behind
@@ -67,10 +77,13 @@ def summarise(
 def _read(directories: Iterable[Path], success: Success, by: str | None) -> list[CellTally]:
     read: list[tuple[CellTally, CellDoubts]] = []
     for directory in directories:
+        manifest = read_manifest(directory)
         cells = {
             cell.id: (CellTally(directory, cell, success, by), CellDoubts(cell))
-            for cell in read_manifest(directory).cells
+            for cell in manifest.cells
         }
+        for tally, _ in cells.values() if manifest.kind == "training" else ():
+            tally.curve = CurveTally()
         for row in read_rows(directory):
             for each in cells.get(row.cell, ()):  # a sweep that is being extended may have more
                 each.add(row)

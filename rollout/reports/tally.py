@@ -25,6 +25,7 @@ from ..episodes.tool_errors import tool_errors
 from ..runs.format import REWARD_RULE, Cell, Row
 from ..runs.result import MetricMeans
 from ..runs.tasks import seeded
+from .curves import CurveTally
 from .wording import compact
 
 _LARGEST_REWARD = 1e100
@@ -96,6 +97,8 @@ class CellTally:
         self.tokens: Counter[str] = Counter()
         self.steps = self.restarted = self.forfeited = self.tool_errors = 0
         self.unseeded = False
+        self.curve: CurveTally | None = None
+        """Only in training."""
         self._as_given: dict[bytes, bytes] = {}
         self._examples: dict[tuple[str, str], str] = {}
 
@@ -110,6 +113,8 @@ class CellTally:
         self._add_metrics(row, key)
         if self.by is not None:
             self._part_for(whole, self.by).add(row)
+        if self.curve is not None:
+            self.curve.add(row)
         self.outcomes[row.outcome] += 1
         self.results[result] += 1
         self.restarted += row.attempts > 1

@@ -68,6 +68,8 @@ def _differences(a: CellTally, b: CellTally) -> list[float]:
 
 
 def _withheld(pair: dict[str, CellTally], winner: str | None, difference: float) -> str | None:
+    if any(tally.curve for tally in pair.values()):
+        return "a training job's episodes are of many versions; evaluate its last one"
     if len({tally.rule for tally in pair.values()}) > 1:
         return "they were scored by different rules; `rollout rescore` gives them the same"
     paid = any(kind == "penalised" for tally in pair.values() for kind, _ in tally.causes)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .results import CellScore, Comparison, Scores
+from .results import CellScore, Comparison, Curve, Point, Scores
 
 NOTHING = "\N{EN DASH}"
 
@@ -78,3 +78,12 @@ def parts_of(cell: CellScore, report: Scores) -> list[CellScore]:
 def shown_ks(cells: Iterable[CellScore], most: int) -> list[int]:
     """The largest few, without pass@1, which says what the success rate does."""
     return sorted({k for cell in cells for k in cell.pass_at} - {1})[-most:]
+
+
+def stretch(point: Point) -> str:
+    return f"{point.first:,}" + f" to {point.last:,}" * (point.last > point.first)
+
+
+def curve_name(curve: Curve, report: Scores) -> str:
+    several = len({each.directory for each in report.curves}) > 1
+    return curve.env + f" ({curve.directory})" * several

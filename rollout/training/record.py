@@ -75,8 +75,9 @@ class Record:
     def add_rows(self, cell: Cell, rows: Iterable[Row]) -> None:
         self.open()
         assert self._writer is not None
+        rows = list(rows)
         if cell.id not in self._listed:
-            self._list(cell)
+            self._list(cell.model_copy(update={"samples": len(rows)}))
             self._writer.write_manifest(self._manifest)
         number, self.groups = self.groups, self.groups + 1
         for row in rows:

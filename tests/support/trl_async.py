@@ -16,7 +16,7 @@ from tests.support.trl_rigs import chat_tokenizer
 GROUP = 4
 
 
-def by_async_loop(url, out, tasks, script, steps, rewards, **options):
+def by_async_loop(url, out, tasks, script, steps, rewards, /, **options):
     """trl's own loop, in this process. Its trainer's rule reduces all the figures at once."""
     begun = itertools.count()
 

@@ -1,0 +1,54 @@
+"""Teach SmolLM2-135M the colour game with TRL, on a CPU: python examples/grpo_smollm.py"""
+
+import argparse
+
+from transformers import AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+from rollout.trainers.trl import Rollouts
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=16)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--held-out", type=int, default=48, help="tasks")
+parser.add_argument("--out", default="runs/smollm")
+args = parser.parse_args()
+
+# So small a model says no valid word by itself, so its one token a turn is held to the four.
+words = AutoTokenizer.from_pretrained(MODEL)([" cherry", " grass", " lemon", " sky"]).input_ids
+config = GRPOConfig(
+    args.out,
+    max_steps=args.steps,
+    seed=args.seed,
+    learning_rate=3e-5,
+    lr_scheduler_type="constant",
+    per_device_train_batch_size=16,
+    per_device_eval_batch_size=16,
+    num_generations=8,
+    num_generations_eval=1,
+    max_completion_length=48,  # the whole episode
+    generation_kwargs={"max_new_tokens": 1, "sequence_bias": [[each, 20.0] for each in words]},
+    model_init_kwargs={"dtype": "float32"},
+    activation_checkpointing=False,
+    use_cpu=True,
+    bf16=False,
+    save_strategy="no",
+    report_to="none",
+    logging_steps=1,
+)
+
+with Rollouts("builtin:cue", out=args.out) as env:
+    trainer = GRPOTrainer(
+        MODEL,
+        env.reward,
+        config,
+        train_dataset=env.dataset({"seed": seed} for seed in range(1000)),
+        eval_dataset=env.dataset({"seed": 1000 + seed} for seed in range(args.held_out)),
+        rollout_func=env,
+    )
+    before = trainer.evaluate()["eval_reward"]
+    trainer.train()
+    after = trainer.evaluate()["eval_reward"]
+print(f"held-out mean reward: {before:.2f} before, {after:.2f} after")
