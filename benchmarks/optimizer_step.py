@@ -96,6 +96,12 @@ def main():
             trl_rigs.right_word, repeats, rollout_func=env, reward_funcs=env.reward
         )
         rows = [["`Rollouts`", f"{fast:.2f}", f"{fast / FLOOR:.2f}x", at_most(fast / FLOOR, 1.25)]]
+        with tempfile.TemporaryDirectory() as out, Rollouts(url, adapter=ADAPTER, out=out) as env:
+            took = seconds_per_step(
+                trl_rigs.right_word, repeats, rollout_func=env, reward_funcs=env.reward
+            )
+        added = f"{at_most(took / fast, 1.05)} of the line above"
+        rows.append(["`Rollouts` with `out=`", f"{took:.2f}", f"{took / FLOOR:.2f}x", added])
         sync_tools, async_tools = stock_factories(url, stack)
         factories = {
             "`ToolEnvs`": stack.enter_context(ToolEnvs(url, adapter=ADAPTER)),

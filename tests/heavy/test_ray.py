@@ -1,6 +1,7 @@
 """Collection, runs, sweeps and load on real Ray with two nodes, against a real OpenEnv server."""
 
 import importlib
+import itertools
 import json
 import re
 import signal
@@ -20,6 +21,7 @@ import rollout
 from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
 from rollout.episodes.rules import error_text
+from rollout.testing import FaultRelay
 from tests.heavy import quiz
 from tests.support import by_hand, history, hosted_envs, runs
 from tests.support.chat_server import chat_server, halving
@@ -127,6 +129,56 @@ async def test_groups_come_whole_and_once_though_an_actor_dies(cluster, openenv_
     episodes = [each for group in groups for each in group.episodes]
     assert all(map(is_genuine, episodes))
     assert transcripts(episodes) == transcripts(alone)
+
+
+async def test_a_feeder_keeps_its_policy_here_under_cuts_and_an_actors_death(cluster, openenv_url):
+    weights, killed = threading.Lock(), []  # which could not be sent to an actor
+
+    async def policy(episode):
+        assert not weights.locked()
+        if episode.task_index == 9 and len(episode.steps) == 2 and not killed:
+            killed.append(ray.kill(cluster._actors._handles[0], no_restart=False))
+        return rollout.Decision(await history.policy(episode), info={"version": feeder.version})
+
+    groups = []
+    async with (
+        FaultRelay(openenv_url, rate=0.02, seed=1) as relay,
+        Pool(relay.url, size=10, resume="off") as pool,
+        rollout.Feeder(pool, policy, seeds(20), group_size=2, ray=cluster, restarts=20) as feeder,
+    ):
+        while taken := await feeder.take(4):
+            groups += taken
+            async with feeder.updating():
+                with weights:
+                    await anyio.sleep(0.01)
+        assert (pool.stats().open, pool.stats().lost > 0) == (0, True)
+
+    assert sorted(group.task["seed"] for group in groups) == list(range(20))
+    episodes = [each for group in groups for each in group.episodes]
+    assert all(each.outcome == "done" and is_genuine(each) for each in episodes)
+    assert killed and any(each.attempts > 1 for each in episodes)
+    decisions = [step.decision for each in episodes for step in each.steps]
+    assert all(each.policy_version == each.info["version"] for each in decisions)
+    assert len({each.policy_version for each in decisions}) > 2
+
+
+async def test_a_mixed_feeder_on_ray_scores_as_one_here_and_frees_its_slots(cluster, quiz_url):
+    async def played(ray):
+        async with Pool(quiz_url, size=4) as one, Pool("builtin:cue", size=2) as cue:
+            envs = {
+                "quiz": (one, seeds(10), 1, {"score": "state.tally.spare", "penalty": -1}),
+                "cue": (cue, itertools.repeat({"seed": 1}), 1),
+            }
+
+            async def policy(episode):
+                return {"word": "sky"} if episode.env == "cue" else await quiz.mixed(episode)
+
+            mix = rollout.Mix(envs)
+            async with rollout.Feeder(mix, policy, ray=ray, max_staleness=0) as feeder:
+                episodes = [group.episodes[0] for group in await feeder.take(20)]
+        return sorted((e.env, e.task_index, e.outcome, e.reward, len(e.steps)) for e in episodes)
+
+    assert await played(cluster) == await played(None)
 
 
 # With the rewards of the first five tasks, which `quiz.mixed` plays in its five ways.

@@ -25,12 +25,15 @@ class Batches:
         self._rules = rules
         self._stage: tuple[bool, int] | None = None
         self._number = 0
-        trainer.add_callback(_AfterEvaluation(self))
+        self._watching = False
 
     def start_over(self) -> None:
         self._stage = None
 
     def begin(self) -> None:
+        if not self._watching:  # a trainer makes its envs before it has callbacks
+            self._watching = True
+            self.trainer.add_callback(_AfterEvaluation(self))
         stage = (self.trainer.model.training, self.trainer.state.global_step)
         self._number = self._number + 1 if stage == self._stage else 0
         self._stage = stage
