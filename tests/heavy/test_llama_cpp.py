@@ -61,11 +61,13 @@ async def test_chat_mode_keeps_no_ids_if_some_are_left_out(say):
 
 async def test_token_mode_keeps_every_id_and_no_logprob_out_of_place(say):
     episode, exchanges = await say(SPLIT, tokenizer=MODEL)
-    [row] = training_rows(episode)
-    assert turns_in([row]) == [(sent["prompt"], reply["tokens"]) for sent, reply in exchanges]
-    for (_, ids), (_, reply) in zip(turns_in([row]), exchanges, strict=True):
+    rows = training_rows(episode)
+    # The grammar lets it end on <|endoftext|> too, in whose place the template has its own token.
+    assert len(rows) == 1 + (episode.turns[0].completion_ids[-1] != tokenizer().eos_token_id)
+    assert turns_in(rows) == [(sent["prompt"], reply["tokens"]) for sent, reply in exchanges]
+    for (_, ids), (_, reply) in zip(turns_in(rows), exchanges, strict=True):
         assert len(reply["completion_probabilities"]) < len(ids) == reply["tokens_predicted"]
-    assert row.logprobs is None
+    assert all(row.logprobs is None for row in rows)
 
 
 async def test_token_mode_gives_exact_rows(openenv_url, base_url):
