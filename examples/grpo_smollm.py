@@ -10,7 +10,7 @@ from rollout.trainers.trl import Rollouts
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=16)
+parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--held-out", type=int, default=48, help="tasks")
 parser.add_argument("--out", default="runs/smollm")
@@ -39,7 +39,7 @@ config = GRPOConfig(
     logging_steps=1,
 )
 
-with Rollouts("builtin:cue", out=args.out) as env:
+with Rollouts("builtin:cue", instructions="Reply with one word.", out=args.out) as env:
     trainer = GRPOTrainer(
         MODEL,
         env.reward,

@@ -138,14 +138,14 @@ class UniformFilter:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._in_a_row = 0
+        self.in_a_row = 0
 
     def drops(self, group: Group) -> bool:
-        self._in_a_row = self._in_a_row + 1 if self._enabled and group.uniform else 0
-        if self._in_a_row == self._PATIENCE:
+        self.in_a_row = self.in_a_row + 1 if self._enabled and group.uniform else 0
+        if self.in_a_row == self._PATIENCE:
             warnings.warn(
                 f"drop_uniform has dropped {self._PATIENCE} groups in a row (the latest scored "
                 f"{group.rewards}); the tasks may be too easy or too hard for this policy",
                 stacklevel=2,
             )
-        return self._in_a_row > 0
+        return self.in_a_row > 0

@@ -60,6 +60,12 @@ class Starts:
             if not start.left:
                 self._starts.pop(twins, None)
 
+    def forgo(self, twins: Twins) -> None:
+        """One of its members will never be played."""
+        if start := self._starts.get(twins):
+            with self.member(twins, start.owner):
+                pass
+
     def give_up(self, owner: object) -> None:
         """End the starts whose other members it will now never play."""
         for twins in [twins for twins, start in self._starts.items() if start.owner is owner]:

@@ -35,7 +35,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
     return Row(
         cell=cell,
         task_index=job.task_index,
-        task=dict(job.task),
+        task=as_json(dict(job.task)),
         sample=job.sample,
         outcome=episode.outcome,
         reward=_finite(episode.reward),
@@ -46,7 +46,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         if episode.usage
         else _tokens([*(step.decision for step in episode.steps), last]),
         answer=episode.answer,
-        meta=dict(job.meta),
+        meta=as_json(dict(job.meta)) if job.meta else {},
         metrics=episode.metrics,
         score_errors=episode.score_errors,
         readings=episode.readings and as_json(episode.readings),

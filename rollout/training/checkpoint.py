@@ -14,6 +14,8 @@ from .task_stream import Place
 
 class _Env(Place):
     weight: FiniteFloat
+    first_weight: FiniteFloat
+    """The one that its mix was made with."""
     credit: FiniteFloat
 
 
@@ -33,6 +35,7 @@ def save(
         each.name: {
             **each.tasks.state(order.drawn for order in owed if order.source is each),
             "weight": sources.weights[each.name],
+            "first_weight": sources.first_weights[each.name],
             "credit": each.credit,
         }
         for each in sources.all
@@ -55,7 +58,9 @@ def load(sources: Sources, given: Any) -> State:
             f"the state is of {was}; give this feeder the same. To retire an env, give it weight 0"
         )
     if sources.mix:
-        sources.mix.set_weights({name: env.weight for name, env in state.envs.items()})
+        given = sources.first_weights  # one that the user has changed since is what they want
+        same = {name: e.weight for name, e in state.envs.items() if e.first_weight == given[name]}
+        sources.mix.set_weights(same)
     owed = []
     for source in sources.all:
         if env := state.envs.get(source.name):

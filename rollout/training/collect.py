@@ -133,19 +133,17 @@ class _Groups:
 
     async def __anext__(self) -> Group:
         sources = self._sources
-        try:
-            while not self._ended:
-                if self._finished:
-                    return self._read()
-                self.fill()
-                if sources.error or not any(each.in_play for each in sources.all):
-                    self.end()
-                    if error := sources.error or sources.last_error:
-                        raise error
-                else:
-                    await sources.wait([sources.blocked_by] if sources.blocked_by else [])
-        finally:
-            sources.stop_waiting()
+        while not self._ended:
+            while self._finished:
+                if group := self._read():
+                    return group
+            self.fill()
+            if sources.error or not any(each.in_play for each in sources.all):
+                self.end()
+                if error := sources.error or sources.last_error:
+                    raise error
+            else:
+                await sources.wait([sources.blocked_by] if sources.blocked_by else [])
         raise StopAsyncIteration
 
     def end(self) -> None:
@@ -158,10 +156,10 @@ class _Groups:
         while not self._ended and (drawn := self._sources.draw(self._is_free)):
             self._start(drawn)
 
-    def _read(self) -> Group:
+    def _read(self) -> Group | None:
         order = self._finished[0]
-        assert order.group is not None
-        self._sources.hand_over(order)
+        if order.group is not None:
+            self._sources.hand_over(order)
         self._unread[self._finished.popleft().source] -= len(order.episodes)
         self.fill()
         return order.group
@@ -184,6 +182,5 @@ class _Groups:
         del self._starting[source]
 
     def _keep(self, order: Order) -> None:
-        if order.group is not None:
-            self._finished.append(order)
-            self._unread[order.source] += len(order.episodes)
+        self._finished.append(order)
+        self._unread[order.source] += len(order.episodes)

@@ -146,7 +146,6 @@ class Feeder:
                 await self._sources.wait(unfinished if self._gate.is_open else ())
         finally:
             self._taking = False
-            self._sources.stop_waiting()
         for order in chosen:
             self._sources.hand_over(order)
             for meter in self._sources.meters(order.source):
@@ -224,6 +223,7 @@ class Feeder:
             record.set_aside(lambda row: (row.policy_version or 0) >= self.version)
         else:
             record.set_aside(lambda row: row.task_index >= recorded)
+            record.groups = recorded
 
     def _age(self, order: Order) -> int:
         assert order.version is not None
@@ -231,8 +231,7 @@ class Feeder:
 
     def _alive(self) -> list[Order]:
         """Its orders, less those that were dropped, or cut when their env stopped."""
-        self._orders = [each for each in self._orders if each.group or each in each.source.in_play]
-        return self._orders
+        return [each for each in self._orders if each.group or each in each.source.in_play]
 
     def _counted(self) -> list[Order]:
         """Those that a take may wait for."""
@@ -264,6 +263,7 @@ class Feeder:
 
     def _refill(self) -> None:
         """Start no more than the trainer can use before it is too old, plus the oversample."""
+        self._orders = self._alive()
         usable = self._batch * (self._max_staleness + self._taking)
         counted = self._counted()
         room = usable + (self._oversample if self._taking else 0) - len(counted)

@@ -1,7 +1,6 @@
 """One env that groups are drawn from, and one such group."""
 
 import asyncio
-import math
 from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
@@ -33,7 +32,9 @@ class Source:
     error: BaseException | None = None
     """What stopped it, until it hands in a group again."""
     retry_at: float = 0.0
-    awaited_since: float = math.inf
+    waited: float = 0.0
+    """Seconds that the other envs have been kept waiting for it."""
+    retried_last: bool = False
     seconds: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=16))
     """How long its latest groups took."""
 
@@ -44,6 +45,21 @@ class Source:
     @property
     def can_start(self) -> bool:
         return not (self.behind and self.in_play) and monotonic() >= self.retry_at
+
+    @property
+    def can_retry(self) -> bool:
+        """While it is behind, every other try is a new task, since the old may be what is slow."""
+        return self.can_start and not (self.behind and self.retried_last and not self.ran_out)
+
+    def fall_behind(self) -> None:
+        self.why_missed = f"it gave no group in {self.waited:.3g} s. " + (
+            "drop_uniform dropped those that it played, so its tasks may be too easy or too hard"
+            if self.uniform.in_a_row
+            else "To hold the weights, give its pool more sessions, or the Mix max_wait=None"
+        )
+        self.behind, self.waited = True, 0
+        for order in self.in_play:
+            order.overdue += 1
 
     def stop(self, error: BaseException) -> None:
         self.error, self.behind, self.retry_at = error, True, monotonic() + _RETRY_AFTER
@@ -56,6 +72,8 @@ class Order:
     source: Source
     drawn: Drawn
     put_back: bool = False
+    overdue: int = 0
+    """How often it was given up on. Each doubles the wait, so that a slow task ends at last."""
     version: int | None = None
     jobs: list[Job] = field(default_factory=list)
     playing: list[asyncio.Task[None]] = field(default_factory=list)

@@ -22,7 +22,7 @@ from ..episodes.group import Group, UniformFilter, check_grouping
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
-from ..pool.pool import Pool
+from ..pool.pool import Pool, starts_of
 from .meter import Meter
 from .mix import Member, Mix, Tasks, max_wait_of, members_of
 from .record import Record
@@ -69,6 +69,7 @@ class Sources:
             )
             for name, each in members.items()
         ]
+        self.first_weights = dict(self.weights)
         self.record, self.group_size = record, group_size
         self.again: deque[Order] = deque()
         """Tasks that were cut, and come before any new one."""
@@ -133,12 +134,13 @@ class Sources:
         if self.error is not None:
             return None
         for order in self.again:
-            if order.source.can_start and weights[order.source.name]:
+            if order.source.can_retry and weights[order.source.name]:
                 if not (retries and self._has_room(order.source, has_room)):
                     return None
                 self.again.remove(order)
+                order.source.retried_last = True
                 return self._begin(order)
-        while self._tasks_error is None and (shares := self._shares()):
+        if self._tasks_error is None and (shares := self._shares()):
             source = max(shares, key=lambda each: each.credit + shares[each])
             if not self._has_room(source, has_room):
                 return None
@@ -148,10 +150,12 @@ class Sources:
                 self._tasks_error = error
                 return None
             if drawn is not None:
+                source.retried_last = False
                 self._charge(source, shares, 1)
                 self._note_missed(shares)
                 return self._begin(Order(source, drawn))
             source.ran_out = True
+            return self.draw(has_room, retries=retries)
         return None
 
     def start(self, order: Order, on_end: Callable[[Order], None]) -> None:
@@ -165,7 +169,10 @@ class Sources:
         for member in order.playing:
             order.source.scheduler.forget(member)
             self.cancel(member)
-        self.again.append(Order(order.source, order.drawn, put_back))
+        for job in order.jobs[len(order.playing) :]:
+            if job.twins:
+                starts_of(order.source.env.pool).forgo(job.twins)
+        self.again.append(Order(order.source, order.drawn, put_back, order.overdue))
 
     def hand_over(self, order: Order, name: str = "groups/taken") -> None:
         """Count and store a group that has ended."""
@@ -187,25 +194,25 @@ class Sources:
         """For a change, or until one of the `awaited` has kept the other envs waiting too long."""
         self.changed.clear()
         others = [each for each in self._shares() if each not in awaited and not each.behind]
-        patience = math.inf
-        if self.mix and others:  # a model that is slow for all of them is no env's fault
-            patience = max(max_wait_of(self.mix), *(2 * max(each.seconds) for each in others))
+        left: dict[Source, float] = {}
         for each in self.all:
-            holds_up = others and each in awaited and not each.behind
-            each.awaited_since = min(each.awaited_since, monotonic()) if holds_up else math.inf
-        longest = min(self.all, key=lambda each: each.awaited_since)
-        with anyio.move_on_after(longest.awaited_since + patience - monotonic()):
-            await self.changed.wait()
-            return
-        longest.behind, longest.awaited_since = True, math.inf
-        longest.why_missed = (
-            f"it gave no group in {patience:.3g} s. To hold the weights, give its pool more "
-            "sessions, or the Mix max_wait=None"
-        )
-
-    def stop_waiting(self) -> None:
-        for each in self.all:
-            each.awaited_since = math.inf
+            if self.mix and others and each in awaited and not each.behind:
+                # A model that is slow for all of them is no env's fault.
+                usual = max(max_wait_of(self.mix), *(2 * max(one.seconds) for one in others))
+                overdue = max((order.overdue for order in each.in_play), default=0)
+                left[each] = usual * 2**overdue - each.waited
+            else:
+                each.waited = 0
+        began = monotonic()
+        retries = [each.retry_at - began for each in self.all if each.retry_at > began]
+        try:
+            with anyio.move_on_after(min([*left.values(), *retries], default=math.inf)):
+                await self.changed.wait()
+        finally:
+            for each, seconds in left.items():
+                each.waited += (passed := monotonic() - began)
+                if passed >= seconds and not self.changed.is_set():
+                    each.fall_behind()
 
     def metrics(self, counts: Iterable[str]) -> dict[str, float]:
         """`counts` are the names that are 0 if nothing was counted."""
@@ -247,7 +254,7 @@ class Sources:
                 if each.ran_out and not each.behind:
                     each.why_missed = "its tasks have run out. To go on, cycle them"
                 if any(before < 10**power <= each.missed for power in range(9)):
-                    warnings.warn(f"{MIX}: {_missed(each)}", stacklevel=1)
+                    self._warn(_missed(each))
 
     def _begin(self, order: Order) -> Order:
         drawn, source = order.drawn, order.source
@@ -280,7 +287,7 @@ class Sources:
             if shares := self._shares():  # the weights are of the groups that are trained on
                 self._charge(source, shares, -1)
             return
-        order.group, source.awaited_since = group, math.inf
+        order.group, source.waited = group, 0
         if source.error is None or not all(map(is_left_out, order.episodes)):
             source.behind, source.error = False, None
 
@@ -291,14 +298,18 @@ class Sources:
             self.fail(error)
             return
         if source.error is None:
-            warnings.warn(
-                f"{MIX}: {source.name} has stopped, and the others go on: {error}", stacklevel=1
-            )
+            self._warn(f"{source.name} has stopped, and the others go on: {error}")
         source.why_missed = f"it stopped ({error}). It is tried again each minute"
         source.stop(error)
         for order in sorted(source.in_play, key=lambda each: each.drawn.index):
             self.cut(order, put_back=False)
         self.changed.set()
+
+    def _warn(self, message: str) -> None:
+        try:
+            warnings.warn(f"{MIX}: {message}", stacklevel=1)
+        except Warning as error:  # they are errors here, and this may be an episode's task
+            self.fail(error)
 
 
 def _missed(source: Source) -> str:

@@ -5,12 +5,14 @@ import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
 
 from ..episodes.group import drawn_tasks
-from ..episodes.replies import plain
+
+_OTHER = "<no JSON>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,8 @@ class Drawn:
 
 class Owed(BaseModel, strict=True):
     index: NonNegativeInt
-    task: dict[str, Any]
+    task: dict[str, Any] | None
+    """`None` if JSON cannot hold it."""
     seed: int | None
 
 
@@ -52,7 +55,7 @@ class TaskStream:
         listed = [
             {
                 "index": each.index,
-                "task": json.loads(_as_text(each.task)),
+                "task": None if _OTHER in (text := _as_text(each.task)) else json.loads(text),
                 "seed": None if "seed" in each.task else each.shared.get("seed"),
             }
             for each in sorted(owed, key=lambda each: each.index)
@@ -64,7 +67,8 @@ class TaskStream:
         tasks = {each.index: each.task for each in saved.owed}
         while self.drawn < saved.drawn and (drawn := self.draw()):
             # The iterable's own task has the types that JSON has lost.
-            if drawn.index in tasks and _as_text(drawn.task) == _as_text(tasks[drawn.index]):
+            kept = tasks.get(drawn.index, {})
+            if drawn.index in tasks and (kept is None or _as_text(drawn.task) == _as_text(kept)):
                 tasks[drawn.index] = drawn.task
         if (self.drawn, self._digest) != (saved.drawn, saved.digest):
             warnings.warn(
@@ -76,11 +80,17 @@ class TaskStream:
         seeds = {
             each.index: {} if each.seed is None else {"seed": each.seed} for each in saved.owed
         }
-        return [Drawn(index, task, task | seeds[index]) for index, task in tasks.items()]
+        found = {index: task for index, task in tasks.items() if task is not None}
+        return [Drawn(index, task, task | seeds[index]) for index, task in found.items()]
 
 
 def _as_text(task: Mapping[str, Any]) -> str:
+    """It never looks into another kind of object, which may be huge, or be used up by that."""
     try:
-        return json.dumps(plain(task), sort_keys=True)
-    except ValueError:  # it refers to itself, which a column that is kept from the env may
-        return json.dumps(dict.fromkeys(map(str, task)), sort_keys=True)
+        return json.dumps(task, sort_keys=True, default=_stand_in, allow_nan=False)
+    except (TypeError, ValueError):  # odd keys, or it refers to itself
+        return json.dumps([_OTHER, sorted(map(str, task))])
+
+
+def _stand_in(value: object) -> object:
+    return int(value) if isinstance(value, Integral) else _OTHER

@@ -3,6 +3,7 @@ import json
 from collections import Counter
 from contextlib import AsyncExitStack
 
+import anyio
 import pytest
 
 from rollout import (
@@ -154,12 +155,14 @@ async def test_a_dropped_group_is_replaced_from_its_own_env(pools):
 
 def test_sync_pools_mix_and_resume_with_their_weights():
     saved, trained = None, []
-    for weight in (3, 1):
+    for _ in range(2):
         with SyncPool("builtin:wait", size=4) as a, SyncPool("builtin:wait", size=4) as b:
-            mix = Mix({"a": (a, tasks(18), weight), "b": (b, tasks(6), 1)})
+            mix = Mix({"a": (a, tasks(18), 1), "b": (b, tasks(6), 1)})
             with SyncFeeder(mix, quick, group_size=2) as feeder:
                 if saved:
                     feeder.load_state_dict(json.loads(saved))
+                else:
+                    mix.set_weights({"a": 3})
                 for _ in range(3):
                     trained += [(g.episodes[0].env, g.task["n"]) for g in feeder.take(4)]
                 saved = json.dumps(feeder.state_dict())
@@ -190,3 +193,47 @@ def test_bad_mixes_are_named():
         Feeder(pool, quick)
     with pytest.raises(UsageError, match="a mix with the env a"):
         Feeder(pool, quick, []).load_state_dict(Feeder(mix, quick).state_dict())
+
+
+async def test_one_slow_task_costs_its_env_only_a_few_turns(pools):
+    async def slow_once(episode):
+        return {"wait_seconds": 0.5 * ((episode.env, episode.task["n"]) == ("a", 5))}
+
+    mix = Mix({"a": (pools[0], tasks(), 1), "b": (pools[1], tasks(), 1)}, max_wait=0.2)
+    with pytest.warns(UserWarning, match="a has lost"):
+        async with Feeder(mix, slow_once) as feeder:
+            got = await train(feeder, 60)
+    assert envs_of(got)["a"] > 90
+    assert 5 in [group.task["n"] for group in got if group.episodes[0].env == "a"]
+
+
+async def test_a_hung_env_is_given_up_on_by_a_reader_that_polls(pools):
+    async def hangs_on_a(episode):
+        return {"wait_seconds": 3600 * (episode.env == "a")}
+
+    mix, got = Mix({"a": (pools[0], tasks(), 1), "b": (pools[1], tasks(), 1)}, max_wait=0.2), []
+    with pytest.warns(UserWarning, match="a has lost"):
+        async with Feeder(mix, hangs_on_a, max_staleness=0) as feeder:
+            for _ in range(200):
+                with anyio.move_on_after(0.05):
+                    got += await feeder.take(4)
+                if got:
+                    break
+    assert envs_of(got) == {"b": 4}
+
+
+def test_a_weight_that_was_changed_in_the_program_wins_over_the_saved_one():
+    pool = Pool("builtin:wait", size=1)
+    mix = Mix({"a": (pool, [], 1), "b": (pool, [], 0)})
+    feeder = Feeder(mix, quick)
+    mix.set_weights({"b": 5})
+    again = Mix({"a": (pool, [], 0), "b": (pool, [], 0), "c": (pool, [], 1)})
+    Feeder(again, quick).load_state_dict(feeder.state_dict())
+    assert dict(again.weights) == {"a": 0, "b": 5, "c": 1}
+
+
+async def test_dropped_groups_wait_for_a_reader_too(pools):
+    async with collect(pools[0], quick, tasks(), group_size=2, drop_uniform=True):
+        await until(lambda: pools[0].stats().steps >= 8 and not pools[0].stats().leased)
+        await anyio.wait_all_tasks_blocked()
+        assert pools[0].stats().resets < 20

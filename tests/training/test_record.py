@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 
 from rollout import Feeder, Mix, Pool, UsageError, collect, report, run
@@ -125,3 +126,34 @@ async def test_bad_observers_are_named_and_their_errors_come_out(pool, tmp_path)
     async with learner(pool, None, on_episode=lambda episode: 1 / 0) as feeder:
         with pytest.raises(ZeroDivisionError):
             await feeder.take(1)
+
+
+async def test_objects_in_a_task_are_stored_and_come_back_whole_after_a_resume(pool, tmp_path):
+    def tasks():
+        for n in range(8):
+            yield {"seed": np.int64(n), "names": {"a", "b"}, "lines": iter("xy")}
+
+    def score(episode):
+        return float(episode.meta["names"] == {"a", "b"} and next(episode.meta["lines"]) == "x")
+
+    state, rewards = None, []
+    for _ in range(2):
+        options = {"meta": ["names", "lines"], "score": score, "out": tmp_path}
+        async with Feeder(pool, lambda _: {"word": "sky"}, tasks(), **options) as feeder:
+            if state:
+                feeder.load_state_dict(state)
+            rewards += [group.rewards[0] for group in await feeder.take(4)]
+            state = json.loads(json.dumps(feeder.state_dict(), allow_nan=False))
+    assert rewards == [1.0] * 8
+    assert sorted(row.task["seed"] for row in read_rows(tmp_path)) == list(range(8))
+
+
+async def test_a_checkpoint_that_is_resumed_twice_into_a_new_record_doubles_nothing(pool, tmp_path):
+    async with learner(pool, tmp_path / "old") as feeder:
+        await train(feeder, 2)
+        state = feeder.state_dict()
+    for _ in range(2):
+        async with learner(pool, tmp_path / "new") as feeder:
+            feeder.load_state_dict(state)
+            await train(feeder, 1)
+    assert len(list(read_rows(tmp_path / "new"))) == 8
