@@ -1,15 +1,13 @@
 """The basic suite against older releases, each in a venv that is built once and kept."""
 
-import subprocess
-import sys
-
 import pytest
 
 from rollout import AuthFailed, EpisodeLost, Pool, PoolTimeout, ProtocolError, Timeouts, UsageError
+from tests.support import venvs
 from tests.support.basic_suite import BasicSuite
 from tests.support.history import APP, active
 from tests.support.hosts import hosting
-from tests.support.processes import ROOT, Server
+from tests.support.processes import Server
 
 pytestmark = pytest.mark.timeout(900)
 # What its server imports, and what our host does.
@@ -19,16 +17,8 @@ NEEDS_030 += ("aiohttp", "click", "rich", "structlog", "tenacity")
 
 def python_with(release, *needs):
     """`needs` is what its server imports, which is far less than it declares."""
-    folder = ROOT / f".venv-openenv-core-{release}"
-    python, stamp = str(folder / "bin" / "python"), folder / "installed.txt"
-    wanted = " ".join([sys.version, *needs])
-    if not stamp.exists() or stamp.read_text() != wanted:
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
-        subprocess.run([*install, *needs], check=True)
-        subprocess.run([*install, "--no-deps", f"openenv-core=={release}"], check=True)
-        stamp.write_text(wanted)
-    return python
+    core = ["--no-deps", f"openenv-core=={release}"]
+    return venvs.python_with(f"openenv-core-{release}", needs, core)
 
 
 @pytest.fixture(scope="module")

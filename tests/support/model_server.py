@@ -7,7 +7,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.processes import ROOT, Server, http_get
+from tests.support.processes import Server, http_get
+from tests.support.venvs import kept
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
@@ -65,11 +66,9 @@ def llama_cpp_server():
 
 
 def _vllm_venv():
-    """Built once and kept, since it is large and has pins of its own."""
-    folder = ROOT / ".venv-vllm"
     sources = [_VLLM_ON_CPU / name for name in ("install", "cpu_ops.py", "pyproject.toml")]
-    stamp, wanted = folder / "installed.txt", "".join([sys.version, *map(Path.read_text, sources)])
-    if not stamp.exists() or stamp.read_text() != wanted:
-        subprocess.run([sources[0], folder, sys.executable], check=True)
-        stamp.write_text(wanted)
-    return folder
+    return kept(
+        "vllm",
+        "".join(map(Path.read_text, sources)),
+        lambda folder: subprocess.run([sources[0], folder, sys.executable], check=True),
+    )
