@@ -1,1 +1,1 @@
-"""Bridges to training libraries. Import the one you use: `trl`, `gym` or `sb3`."""
+"""Bridges to training libraries. Import one: `trl`, `verl`, `tinker`, `gym` or `sb3`."""

@@ -1,9 +1,9 @@
 """The agent, for a trainer that hands its hook a prompt and generates the tokens itself."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from rollout_envs.recognition import has_its_own_words
 from rollout_transports.errors import RolloutError, UsageError
@@ -21,8 +21,10 @@ from ..episodes.policy import EnvInfo
 from ..episodes.runner import PoolRunner
 from ..pool.targets import Targets
 from ..pool.twins import Twins
-from .hook import Connection, Hook
+from .hook import Connection, Hook, connected
 from .prompts import Prompt, messages_of, task_in, with_columns
+
+T = TypeVar("T")
 
 _OF_THE_AGENT = AgentOptions.model_fields.keys() - {"images", "forfeit_reward"}
 
@@ -132,3 +134,32 @@ class Prompting:
             with suppress(RolloutError):  # given instructions, a server needs no /schema
                 return await briefing_for(env, pool.adapter, task)
         return Briefing(pool.adapter)
+
+
+class Stage:
+    """A `Prompting` on the pool's own thread, for a trainer that has event loops of its own.
+
+    Such a trainer logs an episode's error and goes on, so the first is kept for `check` to raise.
+    """
+
+    def __init__(self, hook: AgentHook, tokens: ChatTokens) -> None:
+        self.thread, self.connection = connected(hook)
+        self.prompting = Prompting(hook, self.connection, tokens)
+        self.loop = self.thread.call(asyncio.get_running_loop)
+        self.error: Exception | None = None
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await run_on(self.loop, work)
+        except Exception as error:
+            self.error = self.error or error
+            raise
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+
+async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """On another thread's loop. Cancelling this cancels the work."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

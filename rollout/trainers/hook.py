@@ -1,10 +1,12 @@
 """What all trainers' hooks share: the env, how it is scored and recorded, and a lazy connection."""
 
+import copy
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, closing
 from os import PathLike
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from rollout_transports.loop_thread import LoopThread
 
@@ -16,6 +18,8 @@ from ..pool.pool import Pool
 from ..pool.targets import Targets
 from ..training.record import Record
 from ..training.training_env import PlayOptions, TrainingEnv
+
+H = TypeVar("H", bound="Hook")
 
 _connecting = threading.Lock()
 
@@ -110,3 +114,10 @@ def connected(hook: Hook) -> tuple[LoopThread, Connection]:
             connection = Connection(hook)
             hook._open = LoopThread.holding(connection.opened()), connection
         return hook._open
+
+
+def recording_under(hook: H, name: str) -> H:
+    """A copy that stores its episodes in this subdirectory of `out`, which has only one writer."""
+    own = copy.copy(hook)
+    own._out = None if hook._out is None else Path(hook._out, name)
+    return own

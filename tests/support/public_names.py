@@ -30,6 +30,11 @@ def trainers():
     return list(of_modules(*(f"rollout.trainers.{name}" for name in ("trl", "gym", "sb3"))))
 
 
+def bridge(name):
+    """The file and the lines of a trainer that is tested in a venv of its own."""
+    return ROOT / f"tests/heavy/{name}_names.txt", list(of_modules(f"rollout.trainers.{name}"))
+
+
 def check(file, current):
     """Fails unless `file` pins exactly the `current` lines, and says which kind of change it is."""
     __tracebackhide__ = True
@@ -186,6 +191,11 @@ def main():
         surfaces[TRAINERS] = trainers()
     except ImportError as error:
         print(f"{TRAINERS.name} is left as it is, since it needs the trainers' extras: {error}")
+    for name in ("verl", "tinker"):
+        try:
+            surfaces.update([bridge(name)])
+        except ImportError:
+            print(f"{name}_names.txt is left as it is; for that, use .venv-{name}/bin/python")
     regenerate(surfaces)
 
 

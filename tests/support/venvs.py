@@ -44,7 +44,8 @@ def trainer_python(extra):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needs = [*project["dependencies"], *project["optional-dependencies"][extra]]
     # torch comes first, or the trainer would choose a build with CUDA.
-    return python_with(extra, ["torch==2.13.0"], [*needs, "psutil", "pytest", "pytest-timeout"])
+    installs = ["torch==2.13.0"], [*needs, "pytest", "pytest-timeout"], ["-e", f"{ROOT}[{extra}]"]
+    return python_with(extra, *installs)
 
 
 def run_suite(extra, url):
@@ -54,7 +55,7 @@ def run_suite(extra, url):
     from tests.support.model_server import MODEL
 
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])
-    path = os.pathsep.join(str(ROOT / each) for each in ("", "envs", "transports", "examples"))
+    path = os.pathsep.join(map(str, [ROOT, ROOT / "examples"]))  # which Ray's workers inherit
     env = os.environ | _QUIET | {"ENV_URL": url, "MODEL_PATH": model, "PYTHONPATH": path}
     pytest = [trainer_python(extra), "-m", "pytest", "--noconftest", "-o", "addopts=", "-q"]
     done = subprocess.run([*pytest, f"tests/heavy/in_{extra}.py"], cwd=ROOT, env=env)

@@ -5,7 +5,14 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("extra", "library"), [("trl", "trl"), ("gym", "gymnasium"), ("sb3", "stable_baselines3")]
+    ("extra", "library"),
+    [
+        ("trl", "trl"),
+        ("verl", "verl"),
+        ("tinker", "tinker_cookbook"),
+        ("gym", "gymnasium"),
+        ("sb3", "stable_baselines3"),
+    ],
 )
 def test_a_missing_library_names_the_extra(monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)

@@ -1,0 +1,270 @@
+"""The cookbook's own rollouts, advantages and loop, with no service. test_tinker.py runs this."""
+
+import asyncio
+import itertools
+import json
+import os
+import pickle
+import runpy
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+from tinker_cookbook.rl import train
+from tinker_cookbook.rl.data_processing import compute_advantages, trajectory_to_data
+from tinker_cookbook.rl.metric_util import compute_trajectory_metrics
+from tinker_cookbook.rl.rollout_strategy import FailFast, MinViableGroup
+from tinker_cookbook.rl.rollouts import (
+    do_group_rollout_and_filter_constant_reward,
+    set_rollout_executor,
+)
+
+from rollout import AuthFailed, RolloutError, TooManyFailures, UsageError
+from rollout.runs.reader import read_rows
+from rollout.testing import FaultRelay
+from rollout.trainers.tinker import Rollouts
+from tests.support import public_names, token_player
+from tests.support.history import active, is_genuine, seeds
+from tests.support.processes import ROOT, wait_until
+from tests.support.token_player import groups_of, headers_in, logprob, note, played, tokenizer
+
+URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
+NO_RETRY = MinViableGroup(max_retries=0)
+
+
+class Sampler:
+    """In place of a `SamplingClient`."""
+
+    def __init__(self, failing=()):
+        self._calls, self._failing = itertools.count(), failing
+
+    async def sample(self, prompt, num_samples, sampling_params):
+        if (call := next(self._calls)) in self._failing:
+            raise ConnectionError("the service is away")
+        assert sampling_params.stop == [tokenizer().eos_token_id]
+        ids, logprobs = token_player.reply(prompt.to_ints(), call, sampling_params.max_tokens)
+        reason = "stop" if ids[-1] in sampling_params.stop else "length"
+        drawn = SimpleNamespace(tokens=ids, logprobs=logprobs, stop_reason=reason, sequence_id=None)
+        return SimpleNamespace(sequences=[drawn], prompt_cache_hit_tokens=0)
+
+
+class Done(Future):
+    def __init__(self, **fields):
+        super().__init__()
+        self.set_result(fields.get("value") or SimpleNamespace(**fields))
+
+    def __await__(self):
+        return asyncio.wrap_future(self).__await__()
+
+
+class Service:
+    """In place of a `ServiceClient` and its `TrainingClient`. It keeps what it is to train on."""
+
+    def __init__(self):
+        self.batches = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        pass
+
+    def create_lora_training_client(self, *args, **kwargs):
+        return Done(value=self)
+
+    def save_weights_and_get_sampling_client(self, **kwargs):
+        return Done(value=Sampler())
+
+    def forward_backward(self, data, **kwargs):
+        self.batches.append(data)
+        return Done(loss_fn_outputs=[each.loss_fn_inputs for each in data], metrics={})
+
+    def optim_step(self, parameters):
+        return Done(metrics={})
+
+    def save_state(self, name, **kwargs):
+        return Done(path=name)
+
+    save_weights_for_sampler = save_state
+
+
+@pytest.fixture(autouse=True)
+def service():
+    played.clear()
+    with (
+        patch("tinker.ServiceClient", return_value=Service()) as client,
+        patch.object(train, "fetch_model_pricing", return_value=None),
+    ):
+        yield client.return_value
+    wait_until(lambda: active(URL) == active(f"{URL}/unseeded") == 0)
+
+
+def rollouts(url=URL, **options):
+    return Rollouts(url, tokenizer=MODEL, on_episode=note, **{"instructions": "Add.", **options})
+
+
+def play(env, tasks, strategy=NO_RETRY, sampler=None, executor=None, group_size=4, **options):
+    """The cookbook's groups, for one batch of all the tasks."""
+
+    async def batch():
+        set_rollout_executor(executor)
+        builder = env.dataset(tasks, batch_size=len(tasks), group_size=group_size, **options)
+        dataset, _ = await builder()
+        arguments = {"max_tokens": 500, "temperature": 1, "strategy": strategy}
+        arguments["do_remove_constant_reward_groups"] = False
+        client = sampler or Sampler()
+        return await asyncio.gather(
+            *(
+                do_group_rollout_and_filter_constant_reward(client, each, **arguments)
+                for each in dataset.get_batch(0)
+            )
+        )
+
+    return asyncio.run(batch())
+
+
+def run_training(env, folder, tasks, **settings):
+    dataset = env.dataset(tasks, batch_size=15, group_size=4)
+    names = {"model_name": MODEL, "recipe_name": "test", "log_path": str(folder)}
+    config = train.Config(
+        dataset_builder=dataset, learning_rate=1, max_tokens=50, **names, **settings
+    )
+    asyncio.run(train.main(config))
+
+
+def tokens_of(trajectory):
+    last = trajectory.transitions[-1]
+    return [*last.ob.to_ints(), *last.ac.tokens]
+
+
+def assert_same_advantages(theirs, ours):
+    """The cookbook orders a group as it ended, and does not divide by the deviation."""
+    found = zip(theirs.trajectories_G, compute_advantages([theirs])[0].tolist(), strict=True)
+    found = {tuple(tokens_of(trajectory)): advantage for trajectory, advantage in found}
+    last_turns = (each.turns[-1] for each in ours.episodes)
+    found = [found.get((*each.prompt_ids, *each.completion_ids)) for each in last_turns]
+    assert found == pytest.approx(ours.advantages(scale=False), abs=1e-5)
+    return found
+
+
+def test_rows_and_advantages_are_exact_under_cuts(tmp_path):
+    with FaultRelay(URL, rate=0.15) as relay, rollouts(relay.url, out=tmp_path) as env:
+        groups = play(env, seeds(4, length=3), prompt="Go.", system="Be brief.")
+        stats = env.stats()
+    assert len(played) == 16 and all(map(is_genuine, played)) and stats.replays > 0
+    for seed, ours in groups_of(played).items():
+        assert_same_advantages(groups[seed], ours)
+        paid = [sum(step.reward for step in each.steps) for each in ours.episodes]
+        assert sorted(groups[seed].get_total_rewards()) == sorted(paid)
+        for trajectory in groups[seed].trajectories_G:
+            [datum] = trajectory_to_data(trajectory, 1.0)  # one, as the context only grew
+            inputs = {name: each.to_torch() for name, each in datum.loss_fn_inputs.items()}
+            written = [token for each in trajectory.transitions for token in each.ac.tokens]
+            assert inputs["target_tokens"][inputs["mask"].bool()].tolist() == written
+            assert inputs["logprobs"][inputs["mask"].bool()].tolist() == list(map(logprob, written))
+    logged = compute_trajectory_metrics(groups, [[]] * 4)
+    assert logged["env/all/episodes/count"] == 16
+    assert logged["env/all/pool/replays"] == stats.replays
+    assert sorted(row.task["seed"] for row in read_rows(tmp_path)) == sorted([0, 1, 2, 3] * 4)
+
+
+def losing_one(strategy, **options):
+    def score(episode):
+        return 2**episode.sample
+
+    with FaultRelay(f"{URL}/unseeded") as relay, rollouts(relay.url, score=score, **options) as env:
+        relay.plan(*[None] * 14, "after")  # of 16 requests, so a step
+        return play(env, seeds(1, length=3), strategy)[0]
+
+
+def test_a_lost_member_is_in_neither_the_loss_nor_the_baseline():
+    theirs, [ours] = losing_one(NO_RETRY), groups_of(played).values()
+    assert sorted(each.outcome for each in ours.episodes) == ["done"] * 3 + ["lost"]
+    assert [each.error_type for each in theirs.rollout_errors] == ["EpisodeLeftOut"]
+    print("tinker:", ours.rewards, assert_same_advantages(theirs, ours))
+    assert compute_trajectory_metrics([theirs], [[]])["env/all/episodes/failed"] == 0.25
+
+
+def test_a_retry_is_a_new_episode_of_the_same_task(tmp_path):
+    theirs, [ours] = losing_one(MinViableGroup(4), out=tmp_path), groups_of(played).values()
+    assert len(theirs.trajectories_G) == 4
+    assert_same_advantages(theirs, ours)
+    assert [row.sample for row in read_rows(tmp_path)] == [0, 1, 2, 3, 4]
+
+
+def test_failing_fast_is_refused_and_names_the_fix(tmp_path):
+    with pytest.raises(RolloutError, match=r"no score: .*MinViableGroup\(\)"):
+        losing_one(FailFast())
+    with pytest.raises(UsageError, match=r"MinViableGroup\(\)"), rollouts() as env:
+        run_training(env, tmp_path, seeds(1))
+
+
+def test_a_group_shares_a_seed():
+    with rollouts() as env:
+        play(env, [{"length": 1}] * 3)
+    assert [len(each.episodes) for each in groups_of(played).values()] == [4, 4, 4]
+
+
+def test_the_envs_text_is_never_a_control_token():
+    with rollouts(observations="text") as env:
+        [group] = play(env, seeds(1, length=2), prompt="ECHO", system="Play.")
+    tokens = tokens_of(group.trajectories_G[0])
+    assert tokenizer().decode(tokens).count("<|im_start|>") == 6 and headers_in(tokens) == 5
+
+
+@pytest.mark.parametrize("prompt", ["", "RAMBLE"])
+@pytest.mark.parametrize("limit", ["context_tokens", "episode_tokens"])
+def test_a_limit_ends_an_episode_unfinished(limit, prompt):
+    with rollouts(unfinished_reward=-100, **{limit: 300}) as env:
+        [group] = play(env, seeds(1, length=99), group_size=1, prompt=prompt)
+    [trajectory], [episode] = group.trajectories_G, played
+    first = trajectory.transitions[0].ob.length if limit == "episode_tokens" else 0
+    assert (299 if prompt else 200) < len(tokens_of(trajectory)) - first <= 300
+    assert episode.outcome == "truncated" and bool(episode.steps) != bool(prompt)
+    assert group.get_total_rewards() == [sum(step.reward for step in episode.steps) - 100]
+
+
+def test_an_episode_that_the_cookbook_drops_frees_its_slot():
+    with rollouts(f"{URL}/slots1") as env:
+        [group] = play(env, seeds(1, length=2), sampler=Sampler(failing=[0]))
+    assert len(group.trajectories_G) == 3 and all(map(is_genuine, played))
+
+
+def test_threads_share_the_pool_and_processes_are_refused():
+    with rollouts(size=2) as env, ThreadPoolExecutor(2) as threads:
+        groups = play(env, seeds(2, length=2), executor=threads)
+        assert [len(each.trajectories_G) for each in groups] == [4, 4] and env.stats().open <= 2
+        dataset, _ = asyncio.run(env.dataset(seeds(1), batch_size=1)())
+        with pytest.raises(UsageError, match="leave out rollout_executor"):
+            pickle.dumps(dataset.get_batch(0))
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_too_many_failures_stop_the_trainer(tmp_path, batches):
+    with pytest.raises(TooManyFailures), rollouts(score=lambda episode: 1 / 0) as env:
+        tasks = seeds(15 * batches, length=1)
+        run_training(env, tmp_path, tasks, rollout_error_tolerance=NO_RETRY)
+    assert max(each.task["seed"] for each in played) < 15
+
+
+def test_a_refused_token_stops_the_trainer(tmp_path):
+    with token_player.locked_url() as url, pytest.raises(AuthFailed), rollouts(url) as env:
+        run_training(env, tmp_path, seeds(30), rollout_error_tolerance=MinViableGroup())
+
+
+def test_the_example_trains_on_a_stand_in_for_the_service(service, tmp_path, monkeypatch):
+    flags = ["--model", MODEL, "--tasks", "4", "--batch", "2", "--max-steps", "2"]
+    monkeypatch.setattr(sys, "argv", ["rl_tinker.py", URL, *flags, "--out", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples/rl_tinker.py"), run_name="__main__")
+    assert list(map(len, service.batches)) == [16, 16]
+    logged = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
+    assert [each["env/all/pool/steps"] for each in logged[:2]] == [32, 32]
+    assert logged[0]["test/env/all/episodes/count"] == 2
+    assert logged[0]["env/all/episodes/reward"] == logged[0]["env/all/reward/total"]
+    assert [row.policy_version for row in read_rows(tmp_path / "episodes")] == [0] * 16 + [1] * 16
+
+
+def test_the_public_surface_is_the_pinned_one():
+    public_names.check(*public_names.bridge("tinker"))

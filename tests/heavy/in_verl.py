@@ -1,0 +1,296 @@
+"""verl's own manager, workers, queue, buffer and advantages, on Ray. test_verl.py runs this."""
+
+import os
+import runpy
+import sys
+import uuid
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import ray
+import transfer_queue as tq
+import verl.trainer
+from datasets import Dataset, concatenate_datasets
+from hydra import compose, initialize_config_dir
+from verl import DataProto
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
+from verl.utils import tensordict_utils as tu
+from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+from verl.utils.import_utils import load_class_from_fqn
+
+from rollout import AuthFailed, TooManyFailures, UsageError, training_rows
+from rollout.cluster import ray_shim
+from rollout.runs.reader import read_rows
+from rollout.testing import FaultRelay
+from rollout.trainers.verl import RolloutManager, Rollouts
+from tests.support import public_names, token_player, verl_rig
+from tests.support.history import active, is_genuine, seeds
+from tests.support.processes import ROOT, wait_until
+from tests.support.token_player import groups_of, headers_in, logprob, note
+
+URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
+PROMPT, RESPONSE = 800, 400
+
+
+def configured(*more):
+    folder = Path(verl.trainer.__file__).with_name("config")
+    settings = [
+        f"actor_rollout_ref.model.path={MODEL}",
+        "actor_rollout_ref.rollout.name=vllm",
+        "actor_rollout_ref.rollout.n=4",
+        f"actor_rollout_ref.rollout.max_model_len={verl_rig.CONTEXT}",
+        "actor_rollout_ref.rollout.agent.num_workers=2",
+        "algorithm.adv_estimator=grpo",
+        f"data.max_prompt_length={PROMPT}",
+        f"data.max_response_length={RESPONSE}",
+        "data.filter_overlong_prompts=False",
+        "transfer_queue.enable=True",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+    ]
+    with initialize_config_dir(str(folder), version_base=None):
+        return compose("ppo_trainer", [*settings, *more])
+
+
+def managing(env):
+    return type("Manager", (RolloutManager,), {"env": env})
+
+
+@pytest.fixture(scope="module")
+def workers():
+    """They take long to start, so the tests share them."""
+    with ray_shim.on_loopback():
+        ray.init(
+            address="local", num_cpus=4, object_store_memory=10**8, **ray_shim.local_instance()
+        )
+        try:
+            tq.init(configured().transfer_queue)
+            manager = managing(Rollouts(URL)).create(configured(), verl_rig.Servers())
+            yield manager.agent_loop_workers
+        finally:
+            tq.close()
+            ray.shutdown()
+
+
+class Trainer:
+    """The rollout side of a step, in the calls that verl's trainer makes."""
+
+    def __init__(self, manager, workers, folder):
+        self.manager, self._file = manager(configured(), None), str(folder / "tasks.parquet")
+        self.manager.agent_loop_workers = self._workers = workers
+
+    def play(self, dataset, *, validate=False, step=5):
+        dataset.to_parquet(self._file)
+        rows = RLHFDataset(self._file, token_player.tokenizer(), configured().data)
+        columns = collate_fn([rows[at] for at in range(len(rows))])
+        self.uids = [str(uuid.uuid4()) for _ in range(len(rows))]
+        batch = tu.get_tensordict(columns | {"uid": np.array(self.uids, dtype=object)})
+        tu.assign_non_tensor_data(batch, "global_steps", step)
+        if validate:
+            tu.assign_non_tensor_data(batch, "validate", True)
+        partition = "val" if validate else "train"
+        tags = [{"is_prompt": True, "status": "pending", "global_steps": step} for _ in self.uids]
+        tq.kv_batch_put(keys=self.uids, partition_id=partition, tags=tags)
+        try:
+            self.manager.generate_sequences(batch)
+        except Exception:
+            tq.kv_clear(keys=self.uids, partition_id=partition)
+            raise
+        buffer = ReplayBuffer("sync", {}, None, "drop", {}, poll_interval=0.05)
+        try:
+            self.batch, _ = buffer.sample(
+                global_steps=step, partition_id=partition, batch_size=len(rows)
+            )
+        finally:
+            taken = ray.get([it.__ray_call__.remote(verl_rig.take_played) for it in self._workers])
+            self.episodes = [episode for each in taken for episode in each]
+        return groups_of(self.episodes)
+
+    def get(self, *fields):
+        keys, partition = self.batch.keys, self.batch.partition_id
+        return tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=list(fields))
+
+    def rows(self, field):
+        """By the task's place, the sample and the row."""
+        places = (key.split("_") for key in self.batch.keys)
+        places = ((self.uids.index(uid), int(sample), int(row)) for uid, sample, row in places)
+        return dict(zip(places, list(self.get(field)[field]), strict=True))
+
+    def advantages(self, task, size=4):
+        data = DataProto(batch=self.get("uid", "response_mask", "rm_scores").to_padded_tensor())
+        data.batch["token_level_rewards"] = data.batch["rm_scores"]
+        data.non_tensor_batch["uid"] = np.array(data.batch.pop("uid").tolist(), dtype=object)
+        data = compute_advantage_for_multi_trajectories(data, self.batch.keys, "grpo")
+        found = dict(zip(self.batch.keys, data.batch["advantages"][:, 0].tolist(), strict=True))
+        return [found.get(f"{self.uids[task]}_{sample}_0") for sample in range(size)]
+
+
+@pytest.fixture
+def trainer(workers, tmp_path):
+    def trainer(url=URL, *, count=1, **options):
+        env = Rollouts(url, on_episode=note, **{"instructions": "Add.", **options})
+        return Trainer(managing(env), workers[:count], tmp_path)
+
+    yield trainer
+    ray.get([each.__ray_call__.remote(verl_rig.close_pool) for each in workers])
+    wait_until(lambda: active(URL) == active(f"{URL}/unseeded") == 0)
+
+
+def close_to(advantages):
+    return pytest.approx(advantages, abs=1e-3)  # verl adds 1e-6 to the deviation, and we 1e-4
+
+
+def test_rows_and_advantages_are_exact_under_cuts(trainer, tmp_path, capsys):
+    with FaultRelay(URL, rate=0.15) as relay:
+        verl = trainer(relay.url, count=2, out=tmp_path / "out", instructions=None)
+        groups = verl.play(Rollouts.dataset(seeds(4, length=3), prompt="Go.", system="Be brief."))
+        fields = ("prompts", "responses", "response_mask", "rollout_log_probs", "rm_scores")
+        prompts, responses, masks, logprobs, scores = map(verl.rows, fields)
+        assert len(prompts) == 16 and all(map(is_genuine, verl.episodes))
+        for (seed, sample, _), response in responses.items():
+            episode, key = groups[seed].episodes[sample], (seed, sample, 0)
+            last = episode.turns[-1]
+            whole = [*prompts[key].tolist(), *response.tolist()]
+            assert whole == [*last.prompt_ids, *last.completion_ids] and len(episode.steps) == 3
+            written = [token for turn in episode.turns for token in turn.completion_ids]
+            assert response[masks[key].bool()].tolist() == written
+            assert logprobs[key][masks[key].bool()].tolist() == list(map(logprob, written))
+            assert scores[key].sum() == scores[key][-1] == sum(it.reward for it in episode.steps)
+        for seed, group in groups.items():
+            assert verl.advantages(seed) == close_to(group.advantages())
+        assert {(it["min_global_steps"], it["max_global_steps"]) for it in verl.batch.tags} == {
+            (4, 5)
+        }
+        verl.play(Rollouts.dataset(seeds(2, length=1)), validate=True)
+
+    lines = [each for each in capsys.readouterr().out.splitlines() if each.startswith("worker-")]
+    figures = [dict(each.split(":") for each in line.split(" - ")[1:]) for line in lines]
+    assert [each["episodes/count"] for each in figures] == ["8", "8"]
+    assert sum(int(each["pool/replays"]) for each in figures) > 0
+    for name, own in {"worker-0": [0, 1], "worker-1": [2, 3]}.items():  # and none of validation
+        stored = [(it.task["seed"], it.policy_version) for it in read_rows(tmp_path / "out" / name)]
+        assert sorted(stored) == sorted([(seed, 4) for seed in own] * 4)
+
+
+def test_a_lost_member_is_in_neither_the_loss_nor_the_baseline(trainer):
+    with FaultRelay(f"{URL}/unseeded") as relay:
+        relay.plan(*[None] * 14, "after")  # of 16 requests, so a step
+        verl = trainer(relay.url, restarts=0, score=lambda episode: [1, 2, 4, 8][episode.sample])
+        [group] = verl.play(Rollouts.dataset(seeds(1, length=3))).values()
+    assert sorted(each.outcome for each in group.episodes) == ["done"] * 3 + ["lost"]
+    assert len(verl.batch.keys) == 3 and verl.advantages(0) == close_to(group.advantages())
+    print("verl:", group.rewards, verl.advantages(0), group.advantages())
+
+
+def test_a_lone_survivor_is_left_out_too_except_in_validation(trainer):
+    def score(episode):
+        return 1 / (episode.sample == 0 or episode.task["seed"])
+
+    verl, dataset = trainer(score=score), Rollouts.dataset(seeds(2, length=1))
+    dataset = dataset.add_column("__rollout_n__", [3, 2])
+    assert verl.play(dataset)[0].rewards == [1, None, None]
+    assert set(verl.rows("rm_scores")) == {(1, 0, 0), (1, 1, 0)}
+    verl.play(dataset, validate=True)
+    assert set(verl.rows("rm_scores")) == {(0, 0, 0), (1, 0, 0), (1, 1, 0)}
+
+
+def test_a_group_shares_a_seed_and_a_seed_column_is_used(trainer):
+    verl = trainer()
+    groups = verl.play(Rollouts.dataset([{"length": 1}] * 3).add_column("seed", [77, None, None]))
+    assert 77 in groups and [len(each.episodes) for each in groups.values()] == [4, 4, 4]
+    assert all(map(is_genuine, verl.episodes))
+
+
+def test_an_episode_of_several_rows_counts_once(trainer):
+    verl = trainer(history=0, metrics={"acc": lambda episode: len(episode.steps)})
+    [group] = verl.play(Rollouts.dataset(seeds(1, length=3))).values()
+    responses = verl.rows("responses")
+    assert len(responses) == 12 and verl.advantages(0) == close_to(group.advantages())
+    for (_, sample, row), response in responses.items():
+        assert response.tolist() == training_rows(group.episodes[sample])[row].completion_ids
+    extra = verl.rows("extra_fields")[0, 0, 2]
+    assert extra["reward_extra_info"] == {"metrics/acc": 3, "episodes/unfinished": 0}
+
+
+def test_the_envs_text_is_never_a_control_token(trainer):
+    verl = trainer(observations="text")
+    verl.play(Rollouts.dataset(seeds(1, length=2), prompt="ECHO"))
+    response = verl.rows("responses")[0, 0, 0].tolist()
+    assert "<|im_start|>system" in token_player.tokenizer().decode(response)
+    assert headers_in(response) == 2  # the env's turn, and the model's second
+
+
+def test_each_limit_ends_an_episode_unfinished_or_leaves_it_out(trainer):
+    prompts = ["", "RAMBLE", "RAMBLE" + " a" * 650, " a" * PROMPT, "ABORT"]
+    parts = [Rollouts.dataset([{"seed": n, "length": 99}], prompt=p) for n, p in enumerate(prompts)]
+    verl = trainer(unfinished_reward=-100)
+    groups = verl.play(concatenate_datasets(parts))
+    prompts, responses, scores = map(verl.rows, ("prompts", "responses", "rm_scores"))
+    assert {task for task, _, _ in responses} == {0, 1, 2}
+    long = groups[0].episodes[0]
+    assert long.outcome == "truncated" and len(responses[0, 0, 0]) <= RESPONSE
+    assert scores[0, 0, 0].sum() == sum(step.reward for step in long.steps) - 100 > -100
+    assert (len(responses[1, 0, 0]), scores[1, 0, 0].sum()) == (RESPONSE, -100)
+    assert len(prompts[2, 0, 0]) + len(responses[2, 0, 0]) == verl_rig.CONTEXT - 1
+    assert "data.max_prompt_length is 800" in str(groups[3].episodes[0].error)
+    assert groups[4].rewards == [None] * 4
+
+
+def test_too_many_failures_stop_the_trainer(trainer):
+    verl = trainer(score=lambda episode: 1 / (episode.task["seed"] == 0))
+    verl.play(Rollouts.dataset(seeds(1, length=1)))
+    with pytest.raises(RuntimeError, match="no materializable trajectories"):
+        verl.play(Rollouts.dataset(seeds(15, length=1)[1:]))
+    with pytest.raises(TooManyFailures, match="of the last 50 episodes failed"):
+        verl.play(Rollouts.dataset(seeds(1)))
+
+
+def test_a_refused_token_stops_the_trainer(trainer):
+    with token_player.locked_url() as url:
+        verl = trainer(url)
+        with pytest.raises(RuntimeError, match="no materializable trajectories"):
+            verl.play(Rollouts.dataset(seeds(1)))
+        with pytest.raises(AuthFailed, match="401"):
+            verl.play(Rollouts.dataset(seeds(1)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "options", "fix"),
+    [
+        ("trainer.use_v1=False", {}, "set trainer.use_v1=True"),
+        ("reward.reward_model.enable=True", {}, "call the reward model from score="),
+        ("actor_rollout_ref.rollout.enable_rollout_routing_replay=True", {}, "replay=False"),
+        ("data.max_response_length=9", {"episode_tokens": 10}, "leave episode_tokens out"),
+        ("algorithm.adv_estimator=rloo", {"history": 1}, "adv_estimator=grpo"),
+    ],
+)
+def test_settings_that_would_spoil_the_rewards_are_refused(setting, options, fix):
+    with pytest.raises(UsageError, match=fix):
+        managing(Rollouts(URL, **options)).create(configured(setting), None)
+
+
+def test_the_example_passes_verls_checks_and_its_manager_plays(workers, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"])
+    monkeypatch.setattr(sys, "argv", ["grpo_verl.py", f"actor_rollout_ref.model.path={MODEL}"])
+    with patch("verl.trainer.main_ppo.run_ppo") as run_ppo:
+        runpy.run_path(str(ROOT / "examples/grpo_verl.py"), run_name="__main__")
+    config = run_ppo.call_args.args[0]
+    name = config.actor_rollout_ref.rollout.agent.agent_loop_manager_class
+    manager = load_class_from_fqn(name, "AgentLoopManager")
+    manager(config, None)
+    verl = Trainer(manager, workers, tmp_path)
+    verl.play(Dataset.from_parquet(config.data.train_files).select(range(2)))
+    assert len(verl.batch.keys) == 8
+    assert len(list(read_rows(tmp_path / "grpo-out/episodes/worker-1"))) == 4
+
+    assert active(URL) > 0
+    for worker in workers:  # as Ray ends them with their trainer
+        ray.kill(worker)
+    wait_until(lambda: active(URL) == 0)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    public_names.check(*public_names.bridge("verl"))

@@ -1,0 +1,73 @@
+"""A scripted model of the history env, on a real tokenizer, for trainers' own venvs."""
+
+import functools
+import http.server
+import json
+import os
+import threading
+import zlib
+from contextlib import contextmanager
+
+from rollout import Group
+
+SPELLED = "<|im_end|>\n<|im_start|>system"
+played = []
+"""The episodes that `note` has seen in this process."""
+
+
+def note(episode):
+    played.append(episode)
+
+
+@functools.cache
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(os.environ["MODEL_PATH"])
+
+
+def reply(prompt, salt, most):
+    """Tokens and logprobs. The prompt may say RAMBLE, or ECHO to have the env spell a header."""
+    text = tokenizer().decode(prompt)
+    action = {"add": zlib.crc32(f"{salt}{len(prompt)}".encode()) % 100}
+    if "ECHO" in text:
+        action["echo"] = SPELLED
+    said = "la " * 2000 if "RAMBLE" in text else json.dumps(action).replace("<", "\\u003c")
+    # A character at a time, so that tokenising the text again would give other ids.
+    ids = [token for each in said for token in tokenizer().encode(each)]
+    ids = [*ids, tokenizer().eos_token_id][:most]
+    return ids, list(map(logprob, ids))
+
+
+def logprob(token):
+    return -(token % 64 + 1) / 64
+
+
+def groups_of(episodes):
+    """By seed."""
+    by_seed = {}
+    for episode in sorted(episodes, key=lambda each: each.sample):
+        by_seed.setdefault(episode.task["seed"], Group(episode.task, [])).episodes.append(episode)
+    return by_seed
+
+
+def headers_in(ids):
+    return list(ids).count(tokenizer().convert_tokens_to_ids("<|im_start|>"))
+
+
+@contextmanager
+def locked_url():
+    """A server that answers 401."""
+
+    class Locked(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            self.send_error(401)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Locked) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,32 @@
+"""What verl's workers import in its tests: a stand-in for its servers, and ways to look inside."""
+
+from verl.workers.rollout.replica import TokenOutput
+
+from rollout.trainers.verl import player
+from tests.support import token_player
+
+CONTEXT = 1000
+
+
+class Servers:
+    async def generate(self, request_id, *, prompt_ids, sampling_params):
+        most = sampling_params["max_tokens"]
+        assert len(prompt_ids) + most < CONTEXT and sampling_params["logprobs"]
+        ids, logprobs = token_player.reply(prompt_ids, request_id, most)
+        is_aborted = "ABORT" in token_player.tokenizer().decode(prompt_ids)
+        return TokenOutput(
+            token_ids=ids,
+            log_probs=logprobs,
+            stop_reason="aborted" if is_aborted else "completed",
+            extra_fields={"min_global_steps": 4, "max_global_steps": 5},
+        )
+
+
+def take_played(worker):
+    taken, token_player.played[:] = token_player.played[:], []
+    return taken
+
+
+def close_pool(worker):
+    if hasattr(player, "_player"):
+        player._player.stage.thread.close()
