@@ -77,6 +77,9 @@ class Service:
     def save_weights_and_get_sampling_client(self, **kwargs):
         return Done(value=Sampler())
 
+    def create_sampling_client(self, *args, **kwargs):
+        return Done(value=Sampler())
+
     def forward_backward(self, data, **kwargs):
         self.batches.append(data)
         return Done(loss_fn_outputs=[each.loss_fn_inputs for each in data], metrics={})
@@ -194,6 +197,14 @@ def test_a_retry_is_a_new_episode_of_the_same_task(tmp_path):
     assert [row.sample for row in read_rows(tmp_path)] == [0, 1, 2, 3, 4]
 
 
+def test_under_same_start_a_failed_member_is_not_replaced():
+    with rollouts(
+        same_start=True, resume="replay", score=lambda episode: 1 / episode.sample
+    ) as env:
+        [group] = play(env, seeds(1, length=2), MinViableGroup(3, max_retries=3))
+    assert sorted(group.get_total_rewards()) == [1 / 3, 1 / 2, 1] and len(played) == 4
+
+
 def test_failing_fast_is_refused_and_names_the_fix(tmp_path):
     with pytest.raises(RolloutError, match=r"no score: .*MinViableGroup\(\)"):
         losing_one(FailFast())
@@ -252,6 +263,20 @@ def test_too_many_failures_stop_the_trainer(tmp_path, batches):
 def test_a_refused_token_stops_the_trainer(tmp_path):
     with token_player.locked_url() as url, pytest.raises(AuthFailed), rollouts(url) as env:
         run_training(env, tmp_path, seeds(30), rollout_error_tolerance=MinViableGroup())
+
+
+def test_the_async_loop_trains_and_stops_too(service, tmp_path):
+    settings = {
+        "async_config": train.AsyncConfig(
+            max_steps_off_policy=1, groups_per_batch=15, loss_fn="ppo"
+        ),
+        "rollout_error_tolerance": NO_RETRY,
+    }
+    with rollouts() as env:
+        run_training(env, tmp_path / "good", seeds(30, length=1), **settings)
+    assert list(map(len, service.batches)) == [60, 60]
+    with pytest.raises(TooManyFailures), rollouts(score=lambda episode: 1 / 0) as env:
+        run_training(env, tmp_path / "bad", seeds(90, length=1), **settings)
 
 
 def test_the_example_trains_on_a_stand_in_for_the_service(service, tmp_path, monkeypatch):

@@ -82,6 +82,9 @@ class Trainer:
         self.manager.agent_loop_workers = self._workers = workers
 
     def play(self, dataset, *, validate=False, step=5):
+        for partition, left in (tq.kv_list() or {}).items():
+            if left:
+                tq.kv_clear(keys=list(left), partition_id=partition)
         dataset.to_parquet(self._file)
         rows = RLHFDataset(self._file, token_player.tokenizer(), configured().data)
         columns = collate_fn([rows[at] for at in range(len(rows))])
@@ -93,11 +96,7 @@ class Trainer:
         partition = "val" if validate else "train"
         tags = [{"is_prompt": True, "status": "pending", "global_steps": step} for _ in self.uids]
         tq.kv_batch_put(keys=self.uids, partition_id=partition, tags=tags)
-        try:
-            self.manager.generate_sequences(batch)
-        except Exception:
-            tq.kv_clear(keys=self.uids, partition_id=partition)
-            raise
+        self.manager.generate_sequences(batch)
         buffer = ReplayBuffer("sync", {}, None, "drop", {}, poll_interval=0.05)
         try:
             self.batch, _ = buffer.sample(

@@ -44,6 +44,7 @@ def trainer_python(extra):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needs = [*project["dependencies"], *project["optional-dependencies"][extra]]
     # torch comes first, or the trainer would choose a build with CUDA.
+    # The needs are named so that a change to them builds it again.
     installs = ["torch==2.13.0"], [*needs, "pytest", "pytest-timeout"], ["-e", f"{ROOT}[{extra}]"]
     return python_with(extra, *installs)
 

@@ -92,6 +92,7 @@ class RolloutManager(AgentLoopManagerTQ):
             ray.get([call.remote(player.install, envs[name]) for name, call in workers.items()])
             self._installed = True
         reports = ray.get([call.remote(player.report) for call in workers.values()])
+        # verl has no place in its log for an agent loop's figures.
         for name, figures in zip(workers, reports, strict=True):
             if figures.get("episodes/count"):
                 print(name, *(f"{key}:{value:g}" for key, value in figures.items()), sep=" - ")
