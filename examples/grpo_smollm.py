@@ -10,7 +10,7 @@ from rollout.trainers.trl import Rollouts
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=10)
+parser.add_argument("--steps", type=int, default=14)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--held-out", type=int, default=48, help="tasks")
 parser.add_argument("--out", default="runs/smollm")
@@ -23,13 +23,13 @@ config = GRPOConfig(
     max_steps=args.steps,
     seed=args.seed,
     learning_rate=3e-5,
-    lr_scheduler_type="constant",
+    temperature=2.0,  # so that it tries every word
     per_device_train_batch_size=16,
     per_device_eval_batch_size=16,
     num_generations=8,
     num_generations_eval=1,
     max_completion_length=48,  # the whole episode
-    generation_kwargs={"max_new_tokens": 1, "sequence_bias": [[each, 20.0] for each in words]},
+    generation_kwargs={"max_new_tokens": 1, "sequence_bias": [[each, 60.0] for each in words]},
     model_init_kwargs={"dtype": "float32"},
     activation_checkpointing=False,
     use_cpu=True,
@@ -39,13 +39,14 @@ config = GRPOConfig(
     logging_steps=1,
 )
 
-with Rollouts("builtin:cue", instructions="Reply with one word.", out=args.out) as env:
+tasks = [{"seed": seed} for seed in range(1000)]
+with Rollouts("builtin:cue", out=args.out) as env:
     trainer = GRPOTrainer(
         MODEL,
         env.reward,
         config,
-        train_dataset=env.dataset({"seed": seed} for seed in range(1000)),
-        eval_dataset=env.dataset({"seed": 1000 + seed} for seed in range(args.held_out)),
+        train_dataset=env.dataset(tasks[args.held_out :]),
+        eval_dataset=env.dataset(tasks[: args.held_out]),
         rollout_func=env,
     )
     before = trainer.evaluate()["eval_reward"]
