@@ -15,6 +15,7 @@ NAMES = (
     "optimizer_step",
     "run_memory",
     "report_scale",
+    "viewer",
     "load_locust",
     "load_memory",
     "footprint",

@@ -60,6 +60,14 @@ def listen(host: str, port: int, *, token: str | None = None, public: bool = Fal
     return Listener(socket=bound, url=url, token=token)
 
 
+def names_loopback(host: str) -> bool:
+    """Of a Host header. Its port may be a tunnel's."""
+    try:
+        return "@" not in host and _is_loopback(urlsplit(f"//{host}").hostname)
+    except ValueError:
+        return False
+
+
 def _is_loopback(host: str | None) -> bool:
     try:
         return ipaddress.ip_address(host or "").is_loopback

@@ -91,6 +91,12 @@ def name_of(adapter: Adapter) -> str | None:
     return next((name for name, ours in _OURS.items() if ours == path), None)
 
 
+def adapter_called(class_name: object) -> str | None:
+    """The name of the typed adapter of ours whose class has this name."""
+    ours = (name for name, path in _OURS.items() if path.endswith(f":{class_name}"))
+    return next((name for name in ours if name != "generic"), None)
+
+
 def _build(kind: type[Adapter]) -> Adapter:
     try:
         return kind()

@@ -69,6 +69,7 @@ class Agent:
         turn.messages, turn.step = request.chat, len(episode.steps)
         turn.tries_left = previous.tries_left - 1 if is_a_retry and previous else options.reprompts
         episode.turns.append(turn)
+        episode.tools = self._actions.tools or episode.tools
         if budget:
             prompt, completion = sizes_of(turn)
             request.chat.spent = spent_before(request, prompt) + completion

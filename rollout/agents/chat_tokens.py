@@ -74,7 +74,7 @@ class ChatTokens:
         `added` is that turn's message and those after it. Only they are rendered.
         """
         said, *rest = added
-        calls = [_with_arguments(each, {"a": _MARK}) for each in said.get("tool_calls", ())]
+        calls = [with_arguments(each, {"a": _MARK}) for each in said.get("tool_calls", ())]
         probe = {**_SAID, "content": "", "tool_calls": calls} if calls else _SAID
         text, closer = (
             self._render([_ASKED, probe, *rest]),
@@ -125,7 +125,7 @@ class ChatTokens:
 
     def _for_template(self, message: Message) -> Message:
         if calls := message.get("tool_calls"):
-            message = {**message, "tool_calls": [_with_arguments(each) for each in calls]}
+            message = {**message, "tool_calls": [with_arguments(each) for each in calls]}
         # A template must see the model's own tags, to strip its thinking.
         escaped: Message = self._control.escape(
             message, _THINKING_TAGS if message["role"] == "assistant" else ()
@@ -154,7 +154,7 @@ class ChatTokens:
         return None
 
 
-def _with_arguments(call: dict[str, Any], arguments: Any = None) -> dict[str, Any]:
+def with_arguments(call: dict[str, Any], arguments: Any = None) -> dict[str, Any]:
     """Templates take them as an object."""
     function = call["function"]
     arguments = arguments or function["arguments"] or {}

@@ -75,16 +75,12 @@ class Presenter:
 
     def show(self, observation: Any) -> tuple[str, list[str]]:
         """Its text, and its images as data URLs."""
-        options, text, images = self._options, self._adapter.render(observation), []
+        options, text, images = self._options, self._adapter.render(observation), list[str]()
         if options.show_metadata or options.observations == "text":
             text = self._restyled(text, observation)
         if options.images:
             fields = fields_of(observation)
-            for found in _images_in(fields if options.show_metadata else visible(fields)):
-                text = text.replace(found[0], "[image]")
-                images.append(
-                    found[0] if found[1] else f"data:image/{_KINDS[found[2]]};base64,{found[0]}"
-                )
+            text, images = take_images(text, fields if options.show_metadata else visible(fields))
         elif not self._warned and _SIGN_OF_AN_IMAGE.search(text):
             self._warned = True
             log().warning("images_not_sent", advice="for a model that sees, add --images (images=)")
@@ -108,6 +104,15 @@ def with_images(text: str, images: list[str]) -> Content:
         return text
     parts = [{"type": "image_url", "image_url": {"url": each}} for each in images]
     return [{"type": "text", "text": text}, *parts]
+
+
+def take_images(text: str, fields: Any) -> tuple[str, list[str]]:
+    """The text with a mark for each image in the fields, and those images as data URLs."""
+    images = []
+    for found in _images_in(fields):
+        text = text.replace(found[0], "[image]")
+        images.append(f"data:image/{_KINDS[found[2]]};base64,{found[0][len(found[1] or '') :]}")
+    return text, images
 
 
 def _images_in(fields: Any) -> Iterator[re.Match[str]]:

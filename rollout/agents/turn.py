@@ -1,7 +1,7 @@
 """Between a model's `Turn` and the `Decision` that comes of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..episodes.episode import Decision, Episode, Turn, decision_at, is_behind
@@ -61,3 +61,12 @@ def _standing_for(decision: Decision, step: int) -> Turn:
         logprobs=decision.logprobs,
         policy_version=decision.policy_version,
     )
+
+
+def with_news(turns: Iterable[Turn]) -> Iterator[tuple[Turn, Sequence[dict[str, Any]] | None]]:
+    """Each with the messages that were added for it, or `None` if its chat was begun anew."""
+    before: Sequence[dict[str, Any]] = ()
+    for turn in turns:
+        goes_on = before and turn.messages[: len(before)] == before
+        yield turn, turn.messages[len(before) :] if goes_on else None
+        before = turn.messages

@@ -12,7 +12,18 @@ from rollout_transports.errors import RolloutError, UsageError
 
 from .terminal import INTERRUPTED, show_error, show_events
 
-_COMMANDS = ("run", "sweep", "report", "rescore", "load", "check", "serve")
+_COMMANDS = (
+    "run",
+    "sweep",
+    "report",
+    "view",
+    "export",
+    "rescore",
+    "replay",
+    "load",
+    "check",
+    "serve",
+)
 
 
 class _Commands(click.Group):

@@ -133,6 +133,11 @@ def env_options(
     return decorate
 
 
+def env_flags(command: Command) -> Command:
+    """For a command that makes its own `env_settings`."""
+    return with_options(_OPTIONS + _POOL_OPTIONS, command)
+
+
 def option_names(options: list[Any]) -> list[str]:
     return [str(each.name) for each in click.command()(with_options(options, lambda: None)).params]
 
@@ -211,6 +216,23 @@ def storage_options(command: Command) -> Command:
             help="Play these again: penalised, an outcome, TASK or TASK.SAMPLE. Repeatable.",
         ),
         click.option("--moved", is_flag=True, help="Resume although a server's address is new."),
+    ]
+    return with_options(options, command)
+
+
+def figure_options(command: Command) -> Command:
+    options = [
+        click.option(
+            "--success-at",
+            default=1.0,
+            show_default=True,
+            metavar="R",
+            help="The least successful reward.",
+        ),
+        click.option(
+            "--success", metavar="METRIC", help="Hold this to --success-at, not the reward."
+        ),
+        click.option("--by", metavar="COLUMN", help="Score each value of a task's column as well."),
     ]
     return with_options(options, command)
 

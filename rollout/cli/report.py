@@ -10,7 +10,7 @@ from rollout_transports.errors import UsageError
 from ..reports.api import report
 from ..reports.results import CellScore
 from .gate import Figures, Gate, gate_options, show_breaches
-from .options import COUNT, json_option
+from .options import COUNT, figure_options, json_option
 from .scores import show_scores
 from .terminal import err, plain, show_json
 
@@ -23,11 +23,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--no-html", is_flag=True, help="Write no page.")
 @click.option("--csv", type=_FILE, help="Write one line for each policy on each env.")
 @click.option("--episodes-csv", type=_FILE, help="Write one line for each episode.")
-@click.option(
-    "--success-at", default=1.0, show_default=True, metavar="R", help="The least successful reward."
-)
-@click.option("--success", metavar="METRIC", help="Hold this to --success-at, not the reward.")
-@click.option("--by", metavar="COLUMN", help="Score each value of a task's column as well.")
+@figure_options
 @click.option("-k", "ks", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
 @gate_options
 @json_option

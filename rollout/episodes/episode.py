@@ -135,6 +135,8 @@ class Episode:
     """What a model with tools ended on, in place of another call."""
     usage: dict[str, int] = field(default_factory=dict)
     """The `prompt` and `completion` tokens of all its requests, in earlier attempts too."""
+    tools: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    """Those that a model was offered beside its messages, in OpenAI's form."""
     env: str | None = None
     """Its env's name in a `Mix`."""
     reused_socket: bool | None = field(default=None, compare=False)

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,19 @@ def templates(package: str = "rollout.pages") -> jinja2.Environment:
 
 
 def write_page(path: Path, package: str, name: str, /, **context: Any) -> None:
-    """Render `name`.html, which extends base.html, with `name`.css and `name`.js if they exist.
+    save_page(path, render_page(package, name, **context))
 
-    The page's policy admits those two by their hashes, so `style` attributes have no effect.
+
+def save_page(path: Path, page: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def render_page(package: str, name: str, /, **context: Any) -> str:
+    """Render `name`.html, which extends base.html, with `name`.css and each `name`*.js, in order.
+
+    The page's policy admits those by their hashes, so `style` attributes have no effect. A
+    `live` page may ask its own server for more.
     """
     environment = templates(package)
 
@@ -36,16 +47,17 @@ def write_page(path: Path, package: str, name: str, /, **context: Any) -> None:
         found = [each for each in names if each in environment.list_templates()]
         return Markup("".join(environment.loader.get_source(environment, n)[0] for n in found))
 
-    style, script = assets("base.css", f"{name}.css"), assets(f"{name}.js")
+    scripts = [
+        each for each in environment.list_templates() if re.fullmatch(rf"{name}.*\.js", each)
+    ]
+    style, script = assets("base.css", f"{name}.css"), assets(*scripts)
     policy = (
         f"default-src 'none'; style-src {_hashed(style)}; script-src {_hashed(script)}; "
         "img-src data:; base-uri 'none'; form-action 'none'"
-    )
-    page = environment.get_template(f"{name}.html").render(
+    ) + "; connect-src 'self'" * bool(context.get("live"))
+    return environment.get_template(f"{name}.html").render(
         context, style=style, script=script, content_policy=policy
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
 def _hashed(source: str) -> str:

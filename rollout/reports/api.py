@@ -12,9 +12,10 @@ from rollout_transports.errors import UsageError
 from ..pool.arguments import require_counts
 from ..runs.format import EPISODES, MANIFEST, RETRIED
 from .page import write_report
+from .reading import Reading
 from .results import Scores
 from .sheets import write_episodes, write_scores
-from .summary import summarise
+from .summary import distinct, summarise
 from .tally import CellTally, Success
 
 
@@ -46,18 +47,18 @@ class Report(Scores):
 
         Raises `UsageError` if `path` is a directory or a run's own file, and else any `OSError`.
         """
-        write_report(_output(path), self, self._tallies)
+        write_report(output_path(path), self, self._tallies)
 
     def write_csv(self, path: str | PathLike[str]) -> None:
         """Write one line for each cell. Raises as `write_html` does."""
-        write_scores(_output(path), self)
+        write_scores(output_path(path), self)
 
     def write_episodes_csv(self, path: str | PathLike[str]) -> None:
         """Write one line for each episode. Raises as `write_html` does."""
-        write_episodes(_output(path), self)
+        write_episodes(output_path(path), self)
 
 
-def _output(given: str | PathLike[str]) -> Path:
+def output_path(given: str | PathLike[str]) -> Path:
     path = Path(given)
     if path.resolve().name in (MANIFEST, EPISODES, RETRIED):
         raise UsageError(f"{path} is the name of a run's own data; write to another file")
@@ -84,15 +85,22 @@ def report(
     """
     if not directories or not all(isinstance(each, str | PathLike) for each in directories):
         raise UsageError("give one or more run directories, as in report('runs/a', 'runs/b')")
-    if not (isinstance(success_at, int | float) and math.isfinite(success_at)):
-        raise UsageError(f"success_at is {success_at!r}; use a finite number")
+    rule = checked_success(success_at, success, by)
     if not isinstance(k, Collection):
         raise UsageError(f"k is a list of sample counts; write [{k!r}]")
     for each in k:
         require_counts(k=each)
 
+    readings = [Reading(each, rule, by) for each in distinct(map(Path, directories))]
+    for each_reading in readings:
+        each_reading.go_on()
+    scores, tallies = summarise(readings, rule, k, by)
+    return Report(**vars(scores), _tallies=tallies)
+
+
+def checked_success(success_at: float, success: str | None, by: str | None) -> Success:
+    if not (isinstance(success_at, int | float) and math.isfinite(success_at)):
+        raise UsageError(f"success_at is {success_at!r}; use a finite number")
     if not (isinstance(success, str | None) and isinstance(by, str | None)):
         raise UsageError("success is one metric's name, and by is one column's")
-
-    scores, tallies = summarise(map(Path, directories), Success(success_at, success), k, by)
-    return Report(**vars(scores), _tallies=tallies)
+    return Success(success_at, success)

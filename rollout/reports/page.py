@@ -1,5 +1,7 @@
 """A report as one HTML page."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +10,16 @@ from markupsafe import Markup
 
 from ..pages import charts
 from ..pages.charts import Axis
-from ..pages.html import write_page
+from ..pages.html import render_page, save_page
 from ..pages.units import counted
-from . import transcripts, wording
+from . import wording
+from .entries import cell_key
 from .results import CellScore, Comparison, Scores
+from .sample import sample
 from .tally import CellTally
 
 _BARS = 21
+_LONG_START = 12
 _MOST_CAUSES = 200
 
 
@@ -36,7 +41,20 @@ class _Env:
 
 
 def write_report(path: Path, report: Scores, tallies: list[CellTally]) -> None:
-    cells, sample = report.cells, transcripts.sample(report, tallies)
+    several = len({cell.directory for cell in report.cells}) > 1
+    save_page(path, report_page(report, tallies, several, sample(report, tallies, several)))
+
+
+def report_page(
+    report: Scores,
+    tallies: list[CellTally],
+    several: bool,
+    data: tuple[int, str] | None = None,
+    revision: int = 0,
+) -> str:
+    """`data` is a `sample`. A page without one asks its server, for what is newer than `revision`."""
+    cells = report.cells
+    keys = {(c.env, c.label): cell_key(t, several) for c, t in zip(cells, tallies, strict=True)}
     causes = [
         (amount, cell, kind, message)
         for cell, tally in zip(cells, tallies, strict=True)
@@ -44,8 +62,7 @@ def write_report(path: Path, report: Scores, tallies: list[CellTally]) -> None:
     ]
     causes.sort(key=lambda cause: -cause[0])
     labels = dict.fromkeys(cell.label for cell in cells)
-    write_page(
-        path,
+    return render_page(
         "rollout.reports",
         "report",
         report=report,
@@ -54,8 +71,13 @@ def write_report(path: Path, report: Scores, tallies: list[CellTally]) -> None:
         series={label: index % 6 for index, label in enumerate(labels)},
         causes=causes[:_MOST_CAUSES],
         other_causes=sum(amount for amount, *_ in causes[_MOST_CAUSES:]),
-        shown=len(sample),
-        transcripts=Markup(f"[{','.join(sample)}]"),
+        live=data is None,
+        revision=revision,
+        shown=data and data[0],
+        data=data and Markup(data[1]),
+        keys=keys,
+        short=_short(list(labels)),
+        results=sorted({result for tally in tallies for result in tally.results}),
         curves=_curves(report),
         charts=charts,
         say=wording,
@@ -83,6 +105,16 @@ def _env(name: str, report: Scores, tallies: list[CellTally]) -> _Env:
         difference_axis=Axis.over([0, *differences]),
         reward_axis=reward_axis,
     )
+
+
+def _short(labels: list[str]) -> dict[str, str]:
+    """For a menu, which cuts the ends off: without a long beginning that some have in common."""
+    short = {}
+    for label in labels:
+        shared = (os.path.commonprefix([label, each]) for each in labels if each != label)
+        start = re.sub(r"[^\W_]*[\W_]?[^\W_]*\Z", "", max(shared, key=len, default="")[:500])
+        short[label] = f"…{label[len(start) :]}" if len(start) > _LONG_START else label
+    return short if len(set(short.values())) == len(labels) else {each: each for each in labels}
 
 
 def _curves(report: Scores) -> dict[str, dict[str, list[tuple[float, float]]]]:

@@ -11,9 +11,8 @@ from rollout_transports.errors import UsageError
 
 from ..pages.units import counted
 from ..runs.cell_doubts import CellDoubts
-from ..runs.reader import read_manifest, read_rows
 from . import estimates
-from .curves import CurveTally
+from .reading import Reading
 from .results import CellScore, Curve, Scores
 from .tally import CellTally, Success
 from .verdicts import ALL_PAIRS_UP_TO, compare, paired_tasks
@@ -22,15 +21,19 @@ from .wording import compact
 _FEW_TASKS = 30
 
 
+def distinct(directories: Iterable[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for path in directories:
+        found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
 def summarise(
-    directories: Iterable[Path], success: Success, k: Collection[int], by: str | None
+    readings: Iterable[Reading], success: Success, k: Collection[int], by: str | None
 ) -> tuple[Scores, list[CellTally]]:
     """The scores, and the tally behind each of their cells."""
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
-    distinct: dict[Path, Path] = {}
-    for path in directories:
-        distinct.setdefault(path.resolve(), path)
-    everything = _read(distinct.values(), success, by)
+    everything = _with_doubts([pair for each in readings for pair in each.cells.values()])
     _require_names(everything, success, by)
     for tally in everything:
         envs[tally.cell.env].append(tally)
@@ -74,20 +77,7 @@ def summarise(
     return result, behind
 
 
-def _read(directories: Iterable[Path], success: Success, by: str | None) -> list[CellTally]:
-    read: list[tuple[CellTally, CellDoubts]] = []
-    for directory in directories:
-        manifest = read_manifest(directory)
-        cells = {
-            cell.id: (CellTally(directory, cell, success, by), CellDoubts(cell))
-            for cell in manifest.cells
-        }
-        for tally, _ in cells.values() if manifest.kind == "training" else ():
-            tally.curve = CurveTally()
-        for row in read_rows(directory):
-            for each in cells.get(row.cell, ()):  # a sweep that is being extended may have more
-                each.add(row)
-        read += cells.values()
+def _with_doubts(read: list[tuple[CellTally, CellDoubts]]) -> list[CellTally]:
     for tally, doubts in read:
         tally.doubts = doubts.among(each for _, each in read)
         tally.reach = {each.kind: doubts.reach(each.kind) for each in tally.doubts}

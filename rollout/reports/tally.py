@@ -97,6 +97,8 @@ class CellTally:
         self.tokens: Counter[str] = Counter()
         self.steps = self.restarted = self.forfeited = self.tool_errors = 0
         self.unseeded = False
+        self.latest_task = b""
+        """The key of the latest row's task, which is slow to work out again."""
         self.curve: CurveTally | None = None
         """Only in training."""
         self._as_given: dict[bytes, bytes] = {}
@@ -109,7 +111,7 @@ class CellTally:
 
     def add(self, row: Row) -> None:
         result, whole = result_of(row, self.success), row.whole_task
-        key = task_key(whole)
+        key = self.latest_task = task_key(whole)
         self._add_metrics(row, key)
         if self.by is not None:
             self._part_for(whole, self.by).add(row)
@@ -152,10 +154,13 @@ class CellTally:
         """`tasks`, without the seeds that the run added to them."""
         merged: dict[bytes, TaskTally] = {}
         for key, task in self.tasks.items():
-            into = merged.setdefault(self._as_given.get(key, key), TaskTally())
+            into = merged.setdefault(self.as_given(key), TaskTally())
             into.scored += task.scored
             into.total += task.total
         return merged
+
+    def as_given(self, key: bytes) -> bytes:
+        return self._as_given.get(key, key)
 
     def _add_metrics(self, row: Row, key: bytes) -> None:
         self.metrics.add(row.metrics)

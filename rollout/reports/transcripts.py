@@ -1,94 +1,136 @@
-"""The transcripts on the page: a sample that is bounded in number and in bytes."""
+"""A stored episode as text to read, for the page and the terminal alike.
 
-import hashlib
-import heapq
+It has a section for the reset and each step. A section's `parts` are pairs of a kind and a text.
+"""
+
 import json
-import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from rollout_envs.model_text import split_reasoning
+from rollout_transports.errors import UsageError
+
+from ..agents.presenter import take_images
+from ..agents.turn import with_news
 from ..runs.format import Row
-from .results import Scores
-from .sheets import rows_by_cell
-from .tally import CellTally, result_of, task_key
+from ..runs.rows import to_episode
 from .wording import compact
 
-MOST_TRANSCRIPTS = 2000
-MOST_BYTES = 12_000_000
-MOST_BYTES_EACH = 200_000
-LONGEST_TEXT = 4000
+Part = tuple[str, str]
+Section = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant")
+IMAGE = "image"
+"""The kind whose text is a data URL."""
+RAW = "raw observation"
+"""One that the next prompt shows too."""
 
 
-def sample(report: Scores, tallies: list[CellTally]) -> list[str]:
-    """Transcripts as JSON that is safe inside a script element, in the order of the tasks.
-
-    Each result of each cell gets an equal share, so rare failures are all kept. The draw depends on
-    the task and not on the policy, so policies tend to be shown on the same tasks.
-    """
-    kept: list[tuple[float, tuple[int, int, int], int, str]] = []  # a heap, the first to go on top
-    used, cutoff = 0, math.inf
-    for place, row in rows_by_cell(report):
-        result = result_of(row, tallies[place].success)
-        draw = hashlib.blake2b(
-            task_key(row.whole_task) + b"%d" % row.sample, digest_size=4
-        ).digest()
-        turn = int.from_bytes(draw) * tallies[place].results[result]
-        if turn > cutoff:
-            continue
-        text = _encode(_transcript(row, place, result))
-        heapq.heappush(kept, (-turn, (row.task_index, row.sample, place), _size(text), text))
-        used += _size(text)
-        while len(kept) > MOST_TRANSCRIPTS or used > MOST_BYTES:
-            latest, _, size, _ = heapq.heappop(kept)
-            used, cutoff = used - size, -latest
-    return [text for *_, text in sorted(kept, key=lambda each: each[1])]
-
-
-def _transcript(row: Row, place: int, result: str) -> dict[str, Any]:
-    """A long episode keeps its beginning and its end."""
-    turns: dict[int, dict[str, Any]] = {}
-    transcript = {
-        "cell": place,
-        "task": _clip(compact(row.whole_task)),
+def heading(row: Row, result: str, longest: int) -> dict[str, Any]:
+    return {
+        "task": _clip(compact(row.whole_task), longest),
         "sample": row.sample,
         "result": result,
         "outcome": row.outcome,
         "reward": row.reward,
         "attempts": row.attempts,
         "seconds": round(row.seconds, 3),
-        "error": _clip(row.error or ""),
+        "error": _clip(row.error or "", longest),
         "length": len(row.steps),
-        "first": row.first and _turn(row.first),
-        "last": row.last_decision and _turn({**row.last_decision, "decision": row.last_decision}),
-        "steps": turns,
+        "version": row.policy_version,
     }
-    room = MOST_BYTES_EACH - _size(_encode(transcript))
-    for taken in range(len(row.steps)):
-        index = len(row.steps) - 1 - taken // 2 if taken % 2 else taken // 2
-        turn = _turn(row.steps[index])
-        room -= _size(_encode({index + 1: turn}))
-        if room < 0:
-            break
-        turns[index + 1] = turn
-    return transcript
 
 
-def _turn(step: dict[str, Any]) -> dict[str, str]:
+class Transcript:
+    """Its sections are numbered from 0, the reset. One past the last step may have no step."""
+
+    def __init__(self, row: Row, longest: int, largest_image: float) -> None:
+        self._row, self._longest, self._largest_image = row, longest, largest_image
+        self._chat: defaultdict[int, list[Part]] = defaultdict(list)
+        with suppress(UsageError, TypeError, AttributeError):  # damaged turns leave the steps
+            self._read_turns()
+        has_last = row.last_decision is not None or len(row.steps) in self._chat
+        self.numbers = range(row.first is None, len(row.steps) + 1 + has_last)
+
+    def section(self, number: int) -> Section:
+        row = self._row
+        if number == 0:
+            title, step = "Reset", row.first or {}
+        elif number <= len(row.steps):
+            title, step = f"Step {number}", row.steps[number - 1]
+        else:
+            last = row.last_decision or {}
+            title = "Last turn, which made no step" if row.answer is None else "Answer"
+            step = {**last, "decision": last}
+        parts = [*(self._chat.get(number - 1) or _decided(step))]
+        if step.get("action") is not None:
+            parts.append(("action", _readable(step["action"])))
+        if (seen := step.get("observation")) is not None:
+            text, images = take_images(_readable(seen), seen)
+            following = {text for _, text in self._chat.get(number, ())}
+            parts.append((RAW if number in self._chat else "observation", text))
+            parts += [(IMAGE, each) for each in images if each not in following]
+        if step.get("metadata"):
+            parts.append(("metadata", _readable(step["metadata"])))
+        section: Section = {"title": title, "parts": list(map(self._bounded, parts))}
+        if isinstance(reward := step.get("reward"), int | float):
+            section["reward"] = _clip(str(round(reward, 6)), self._longest)
+        return section
+
+    def _read_turns(self) -> None:
+        for turn, news in with_news(to_episode(self._row).turns if self._row.turns else ()):
+            parts = self._chat[turn.step]
+            if turn.step == 0 and not parts and self._row.tools:
+                parts.append(("tools", json.dumps(self._row.tools, ensure_ascii=False, indent=1)))
+            for message in turn.messages if news is None else news[1:]:  # less its own last reply
+                parts += _sent(message)
+            parts += _said(turn.text, turn.reasoning, turn.tool_calls)
+            if turn.error and turn.tries_left:
+                parts.append(("refused", compact(turn.error)))
+
+    def _bounded(self, part: Part) -> Part:
+        kind, text = part
+        if kind != IMAGE:
+            return kind, _clip(text, self._longest)
+        return part if len(text) <= self._largest_image else ("note", "An image is left out.")
+
+
+def _sent(message: dict[str, Any]) -> Iterator[Part]:
+    role, content = compact(message.get("role")), message.get("content")
+    role = "tool result" if role == "tool" else role if role in _ROLES else "message"
+    for part in content if isinstance(content, list) else [content] * bool(content):
+        match part:
+            case {"image_url": {"url": str(url)}} if images := take_images("", url)[1]:
+                yield IMAGE, images[0]
+            case {"text": str(text)}:
+                yield role, text
+            case _:
+                yield role, compact(part)
+    yield from _said("", None, message.get("tool_calls"))
+
+
+def _decided(step: dict[str, Any]) -> Iterator[Part]:
+    """For a policy that kept no turns."""
     match step:
         case {"decision": {"info": dict(info)}}:
-            pass
-        case _:
-            info = {}
-    parts = {
-        "reasoning": info.get("reasoning"),
-        "model": info.get("text") or info.get("tool_calls"),
-        "action": step.get("action"),
-        "observation": step.get("observation"),
-        "metadata": step.get("metadata") or None,
-    }
-    turn = {name: _clip(_readable(part)) for name, part in parts.items() if part is not None}
-    if isinstance(reward := step.get("reward"), int | float):
-        turn["reward"] = _clip(str(round(reward, 6)))
-    return turn
+            yield from _said(info.get("text"), info.get("reasoning"), info.get("tool_calls"))
+
+
+def _said(text: Any, reasoning: Any, calls: Any) -> Iterator[Part]:
+    within, rest = split_reasoning(compact(text or ""))
+    for thought in dict.fromkeys([compact(reasoning or "").strip(), within.strip()]):
+        if thought:
+            yield "reasoning", thought
+    if rest.strip():
+        yield "model", rest.strip()
+    for call in calls if isinstance(calls, list | tuple) else ():
+        match call:
+            case {"function": {"name": name, "arguments": arguments}}:
+                yield "tool call", f"{compact(name)}({compact(arguments)})"
+            case _:
+                yield "tool call", compact(call)
 
 
 def _readable(value: Any) -> str:
@@ -99,16 +141,8 @@ def _readable(value: Any) -> str:
     return compact(value)
 
 
-def _clip(text: str) -> str:
-    if len(text) <= LONGEST_TEXT:
+def _clip(text: str, longest: int) -> str:
+    if len(text) <= longest:
         return text
-    half = LONGEST_TEXT // 2
+    half = longest // 2
     return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
-
-
-def _encode(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="backslashreplace"))

@@ -56,6 +56,11 @@ def paired_tasks(a: CellTally, b: CellTally) -> list[dict[bytes, TaskTally]]:
     return max(ways, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
 
 
+def is_a_tie(one: float, other: float) -> bool:
+    """The same rewards, summed in another order, are still one."""
+    return math.isclose(one, other, rel_tol=1e-12)
+
+
 def _differences(a: CellTally, b: CellTally) -> list[float]:
     one, other = paired_tasks(a, b)
     means = (
@@ -63,8 +68,7 @@ def _differences(a: CellTally, b: CellTally) -> list[float]:
         for key, ours in one.items()
         if (theirs := other.get(key))
     )
-    # The same rewards, summed in another order, are still a tie.
-    return [0.0 if math.isclose(x, y, rel_tol=1e-12) else x - y for x, y in means]
+    return [0.0 if is_a_tie(x, y) else x - y for x, y in means]
 
 
 def _withheld(pair: dict[str, CellTally], winner: str | None, difference: float) -> str | None:

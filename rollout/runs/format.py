@@ -93,6 +93,7 @@ class Row(BaseModel, strict=True):
     answer: str | None = None
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = []
     policy_version: int | None = None
     """In training, the oldest that played it."""
 
@@ -112,5 +113,6 @@ OMITTED_IF_EMPTY = (
     "answer",
     "turns",
     "messages",
+    "tools",
     "policy_version",
 )

@@ -42,18 +42,27 @@ def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
             yield row
 
 
-def read_lines(directory: str | PathLike[str]) -> Iterator[tuple[Row | None, bytes]]:
-    """Each line with its row, or with `None` if it is blank. A torn last line is left out."""
+def read_lines(
+    directory: str | PathLike[str], start: int = 0
+) -> Iterator[tuple[Row | None, bytes]]:
+    """Each line with its row, or with `None` if it is blank. A torn last line is left out.
+
+    `start` is where in the file to begin.
+    """
     cells = _Cells(directory)
     path = Path(directory, EPISODES)
     try:
         with path.open("rb") as lines:
+            lines.seek(start)
             for number, line in enumerate(lines, 1):
                 try:
                     row = _row(line, cells)
                 except ValueError as error:
                     if not line.endswith(b"\n"):
                         return
+                    lines.seek(0)
+                    while lines.tell() < start:
+                        number += lines.readline().endswith(b"\n")
                     raise UsageError(
                         f"{path} line {number} is damaged ({_why(error)}); "
                         "delete that line, and a resume will play its episode again"

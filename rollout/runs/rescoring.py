@@ -72,7 +72,7 @@ class Rescorer:
         self._source, self._out = source, out
         self._manifest = old.model_copy(update={"cells": cells})
         self._scorings = {name: scoring for name, (scoring, _) in planned.items()}
-        self._summed = {c.id for c in old.cells if c.settings.keys().isdisjoint(REWARD_RULE)}
+        self._summed = {c.id for c in old.cells if is_summed(c)}
         self._results = {each.id: each for each in self.result.cells}
         self._doubts = {cell.id: CellDoubts(cell) for cell in cells}
 
@@ -95,7 +95,8 @@ class Rescorer:
 
             async def work() -> None:
                 for row in rows:
-                    writer.append(scored := await self._scored(row))
+                    scored = await rescored(row, self._scorings[row.cell], row.cell in self._summed)
+                    writer.append(scored)
                     self._count(scored)
                     await asyncio.sleep(0)  # for Ctrl-C
 
@@ -133,24 +134,28 @@ class Rescorer:
             )
         return done
 
-    async def _scored(self, row: Row) -> Row:
-        if row.outcome not in FINISHED:
-            return row
-        scoring = self._scorings[row.cell]
-        # A function may change the transcript that it is given.
-        episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
-        if row.bonus is None and row.cell in self._summed:
-            episode.bonus = _bonus_within(row)
-        await scoring.apply(episode)
-        # A score's error is the row's only if the episode had none of its own.
-        own = None if row.error == row.score_errors.get(REWARD) else row.error
-        scores = ("reward", "metrics", "score_errors", "bonus")
-        changes = {name: getattr(episode, name) for name in scores}
-        return row.model_copy(update=changes | {"error": own or episode.score_errors.get(REWARD)})
-
     def _count(self, row: Row) -> None:
         count_episode(self._results[row.cell], row)
         self._doubts[row.cell].add(row)
+
+
+def is_summed(cell: Cell) -> bool:
+    return cell.settings.keys().isdisjoint(REWARD_RULE)
+
+
+async def rescored(row: Row, scoring: Scoring, was_summed: bool) -> Row:
+    if row.outcome not in FINISHED:
+        return row
+    # A function may change the transcript that it is given.
+    episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
+    if row.bonus is None and was_summed:
+        episode.bonus = bonus_within(row)
+    await scoring.apply(episode)
+    # A score's error is the row's only if the episode had none of its own.
+    own = None if row.error == row.score_errors.get(REWARD) else row.error
+    scores = ("reward", "metrics", "score_errors", "bonus")
+    changes = {name: getattr(episode, name) for name in scores}
+    return row.model_copy(update=changes | {"error": own or episode.score_errors.get(REWARD)})
 
 
 def _may_change(row: Row) -> bool:
@@ -160,7 +165,7 @@ def _may_change(row: Row) -> bool:
     )
 
 
-def _bonus_within(row: Row) -> float | None:
+def bonus_within(row: Row) -> float | None:
     """Rows from before `bonus` was stored have it only as a part of their sum."""
     if row.outcome != "truncated" or row.reward is None:
         return None

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from rollout_envs.adapter import Adapter
 from rollout_envs.client import ClientAdapter
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import stated
@@ -64,14 +65,13 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
 
 def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str, Any]:
     """All but the policy that decides a cell's results."""
-    targets, adapter = env.targets, env.adapter
-    adapter = adapter.client if isinstance(adapter, ClientAdapter) else adapter
+    targets = env.targets
     # A variable's value may be a secret, marked or not, so none is kept.
     variables = {f"{k} ({checksum(v)})" for each in targets for k, v in each.variables.items()}
     settings = {
         "env": sorted(target.label for target in targets),
         "env_vars": sorted(variables) or None,
-        "adapter": (adapter if isinstance(adapter, type) else type(adapter)).__name__,
+        "adapter": adapter_name(env.adapter),
         "wire": stated(env.wire),
         "max_steps": rules.max_steps,
         "penalty": rules.penalty,
@@ -82,6 +82,10 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
         **score_settings(scoring),
     }
     return without_defaults(settings)
+
+
+def adapter_name(adapter: Adapter) -> str:
+    return (adapter.client if isinstance(adapter, ClientAdapter) else type(adapter)).__name__
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         "steps": [_step(step, in_turns) for step in episode.steps],
         # Its action is in no step, and is often what caused the failure.
         "last_decision": last and {"action": last.action, **_decision(last, in_turns)},
-        **({"turns": turns, "messages": messages} if turns else {}),
+        **({"turns": turns, "messages": messages, "tools": episode.tools} if turns else {}),
     }
     return Row(
         cell=cell,
@@ -95,6 +95,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         bonus=row.bonus,
         cautions=row.cautions,
         answer=row.answer,
+        tools=row.tools or (),
         usage=row.tokens.model_dump() if row.tokens else {},
     )
     try:

@@ -1,10 +1,17 @@
+import json
+from contextlib import ExitStack
+from urllib.parse import urlencode
+
 import pytest
 from selenium.webdriver.support.select import Select
 
 from rollout import report
 from tests.support.browser import chromium, complaints, scrolls_sideways, visit
-from tests.support.run_folders import row, varied_run, write_run
+from tests.support.processes import wait_until
+from tests.support.run_folders import row, rows_of, varied_run, write_run
+from tests.support.viewer import chat_run, viewing
 
+VIEWS = [(400, False), (400, True), (1280, False), (1280, True)]
 MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=\"alert(1)\"><!--"
 
 
@@ -54,9 +61,9 @@ def test_the_page_shows_the_report_offline(browser, tmp_path, width, dark):
 def test_transcripts_are_filtered_and_read_step_by_step(browser, tmp_path):
     show(browser, varied_run(tmp_path))
     (matches,) = find(browser, "#matches")
-    assert (matches.text, len(find(browser, "details"))) == ("1,431 episodes", 20)
+    assert (matches.text, len(find(browser, ".episode"))) == ("1,431 episodes", 20)
     find(browser, "#more")[0].click()
-    assert len(find(browser, "details")) == 40
+    assert len(find(browser, ".episode")) == 40
 
     Select(find(browser, "#cell")[0]).select_by_visible_text("small-1b on coding")
     assert matches.text == "240 episodes"
@@ -66,7 +73,7 @@ def test_transcripts_are_filtered_and_read_step_by_step(browser, tmp_path):
     assert "Last turn, which made no step\nmodel\nFifty, I think." in open_first(browser)
 
     result.select_by_index(0)
-    find(browser, "#search")[0].send_keys("HALVE it")
+    find(browser, "#q")[0].send_keys("HALVE it")
     assert matches.text == "216 episodes"
     text = open_first(browser)
     assert text.index("Reset") < text.index("Step 1") < text.index("guess: 50")
@@ -81,7 +88,7 @@ def test_markup_stays_text_everywhere(browser, tmp_path):
     rows.append(row("a", 1, 0, None, error=MARKUP))
     named = {"env": MARKUP, "policy": MARKUP, "params": {MARKUP: "w" * 200}}
     show(browser, write_run(tmp_path / "<img src=x>", rows, a=named, b=named), width=360)
-    find(browser, "#search")[0].send_keys("[31m")
+    find(browser, "#q")[0].send_keys("[31m")
     browser.execute_script("document.querySelector('details').open = true")
     browser.implicitly_wait(30)
     (observation,) = find(browser, ".turn:last-of-type .observation pre")
@@ -101,3 +108,126 @@ def test_a_long_episode_says_what_is_left_out(browser, tmp_path):
     text = open_first(browser)
     shown = len(find(browser, ".turn")) - 1
     assert text.index("Step 1\n") < text.index(f"{500 - shown} steps left") < text.index("Step 500")
+
+
+@pytest.fixture(params=["static", "live"])
+def open_page(request, browser):
+    """Opens a directory's page in one of its two forms."""
+    with ExitStack() as stack:
+
+        def open_page(folder, **view):
+            if request.param == "static":
+                return show(browser, folder, **view)
+            visit(browser, stack.enter_context(viewing(folder)), **view)
+            wait_until(lambda: find(browser, ".episode"))
+
+        yield open_page
+        browser.get("about:blank")
+    assert complaints(browser) == []
+
+
+def texts(browser, selector):
+    script = "return [...document.querySelectorAll(arguments[0])].map((each) => each.innerText)"
+    return browser.execute_script(script, selector)
+
+
+def click(browser, selector, place=0):
+    browser.execute_script(
+        "document.querySelectorAll(arguments[0])[arguments[1]].click()", selector, place
+    )
+
+
+def view_of(browser):
+    values = "return ['cell', 'result', 'q'].map((id) => document.getElementById(id).value)"
+    opened = texts(browser, ".episode[open] .transcript > p")
+    return browser.execute_script(values), texts(browser, "#matches"), opened
+
+
+@pytest.mark.parametrize(("width", "dark"), VIEWS)
+def test_the_address_holds_the_view_through_a_reload_and_back(
+    browser, open_page, tmp_path, width, dark
+):
+    open_page(varied_run(tmp_path), width=width, dark=dark)
+    whole = view_of(browser)
+    Select(find(browser, "#result")[0]).select_by_visible_text("forfeited")
+    wait_until(lambda: texts(browser, "#matches") == ["54 episodes"])
+    filtered = view_of(browser)
+    click(browser, "#more")
+    wait_until(lambda: len(find(browser, ".episode")) == 40)
+    click(browser, ".episode > summary", 30)
+    wait_until(lambda: view_of(browser)[2])
+    opened = view_of(browser)
+    browser.refresh()
+    wait_until(lambda: view_of(browser) == opened)
+    assert not scrolls_sideways(browser)
+    for earlier in filtered, whole:
+        browser.back()
+        wait_until(lambda earlier=earlier: view_of(browser) == earlier)
+
+
+@pytest.mark.parametrize(
+    ("words", "found", "mark"),
+    [
+        ("seed 1", 24, 'seed": 1'),
+        ('"guess": 50', None, "guess: 50"),
+        ("truncated", 54, "truncated"),
+    ],
+)
+def test_a_search_finds_and_marks(browser, open_page, tmp_path, words, found, mark):
+    open_page(varied_run(tmp_path))
+    browser.get(f"{browser.current_url}?{urlencode({'q': words})}")
+    wait_until(lambda: len(find(browser, ".episode")) == 20)
+    while found and find(browser, "#more")[0].is_displayed():
+        before = len(find(browser, ".episode"))
+        click(browser, "#more")
+        wait_until(lambda before=before: len(find(browser, ".episode")) > before)
+    assert not found or texts(browser, "#matches") == [f"{found} episodes"]
+    click(browser, ".episode > summary")
+    wait_until(lambda: mark in texts(browser, ".transcript mark"))
+
+
+@pytest.mark.parametrize(("width", "dark"), VIEWS)
+def test_one_click_shows_where_two_checkpoints_disagree(browser, open_page, tmp_path, width, dark):
+    names = {n: {"policy": f"some-lab/Qwen2.5-7B-Instruct-grpo-checkpoint-{n}000"} for n in "12"}
+    rows = rows_of("1", [[1], [0], [1], [0]]) + rows_of("2", [[1], [1], [1], [0.5]])
+    open_page(write_run(tmp_path, rows, **names), width=width, dark=dark)
+    assert texts(browser, "#cell option")[1:] == ["…checkpoint-2000", "…checkpoint-1000"]
+    cut = (
+        "return [...document.querySelectorAll('.name')].some((e) => e.scrollWidth > e.clientWidth)"
+    )
+    assert not browser.execute_script(cut)
+    click(browser, ".disagree")
+    wait_until(lambda: texts(browser, "#matches") == ["2 tasks"])
+    assert texts(browser, ".episode > summary .number") == ["1 vs 0", "0.5 vs 0"]
+    click(browser, ".episode > summary")
+    wait_until(lambda: len(find(browser, ".sides .transcript")) == 2)
+    left, right = (each.rect for each in find(browser, ".sides > div"))
+    assert (left["y"] == right["y"]) == (width > 1000)
+    assert not scrolls_sideways(browser)
+
+
+def test_a_chat_shows_its_image_and_folds_its_reasoning(browser, open_page, tmp_path):
+    open_page(chat_run(tmp_path))
+    click(browser, ".episode > summary")
+    width = "return document.querySelector('.part img')?.naturalWidth"
+    wait_until(lambda: browser.execute_script(width) == 96)
+    assert "<b>blue</b>" not in texts(browser, ".transcript")[0]
+    click(browser, ".reasoning summary")
+    assert "It may be <b>blue</b>." in texts(browser, ".transcript")[0]
+
+
+def test_a_live_page_shows_new_episodes_and_keeps_the_open_one(browser, tmp_path):
+    with viewing(write_run(tmp_path, rows_of("a", [[1]]))) as url:
+        visit(browser, url)
+        wait_until(lambda: find(browser, ".episode"))
+        click(browser, ".episode > summary")
+        wait_until(lambda: view_of(browser)[2])
+        with (tmp_path / "episodes.jsonl").open("a") as file:
+            print(json.dumps(row("a", 1, 0, None, error=MARKUP)), file=file)
+        wait_until(lambda: texts(browser, ".cause pre") == [MARKUP])
+        wait_until(lambda: texts(browser, ".episode .badge") == ["lost", "success"])
+        assert view_of(browser)[2][0].startswith("a:0.0")
+        assert (find(browser, "img"), complaints(browser)) == ([], [])
+    wait_until(lambda: "has stopped" in texts(browser, "#trouble")[0])
+    browser.get("about:blank")
+    complaints(browser)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rollout import UsageError, report
 from rollout.cli.scores import show_scores
 from rollout.pages.charts import Axis
-from rollout.reports import transcripts
+from rollout.reports import sample
 from tests.support import forks
 from tests.support.run_folders import row, rows_of, varied_run, write_run
 
@@ -23,7 +23,7 @@ def cli(*arguments, cwd=None):
 def page_of(folder):
     report(folder).write_html(folder / "report.html")
     page = (folder / "report.html").read_text(encoding="utf-8")
-    return page, json.loads(re.search('id="data">(.*?)</script>', page, re.S)[1])
+    return page, json.loads(re.search('id="data">(.*?)</script>', page, re.S)[1])["episodes"]
 
 
 def read_csv(path):
@@ -140,7 +140,7 @@ def test_a_large_run_is_sampled_says_so_and_keeps_its_rare_failures(tmp_path):
     page, shown = page_of(write_run(tmp_path, rows_of("a", rewards) + rows_of("b", rewards)))
     assert "A sample of 2,000 of the 10,000 episodes" in page
     assert sum(each["result"] == "lost" for each in shown) == 10
-    a, b = ({each["task"] for each in shown if each["cell"] == place} for place in (0, 1))
+    a, b = ({each["task"] for each in shown if each["cell"] == cell} for cell in "ab")
     assert len(a & b) >= 999
 
 
@@ -148,12 +148,14 @@ def test_huge_transcripts_are_cut_and_the_page_stays_small(tmp_path):
     step = {"action": "go", "observation": "start" + "<" * 6000 + "end", "reward": 0}
     rows = [row("a", task, 0, 0.0, steps=[step] * 20) for task in range(120)]
     page, shown = page_of(write_run(tmp_path, rows))
-    assert len(page.encode()) < transcripts.MOST_BYTES + 100_000
+    assert len(page.encode()) < sample.MOST_BYTES + 100_000
     assert f"A sample of {len(shown)} of the 120 episodes" in page
-    assert len(shown) >= transcripts.MOST_BYTES // transcripts.MOST_BYTES_EACH
-    steps = shown[0]["steps"]
+    assert len(shown) >= sample.MOST_BYTES // sample.MOST_BYTES_EACH
+    steps = shown[0]["sections"]
     assert "1" in steps and "20" in steps and "10" not in steps
-    assert re.fullmatch(r"start<+\n.*2,008 characters left out.*\n<+end", steps["1"]["observation"])
+    assert re.fullmatch(
+        r"start<+\n.*2,008 characters left out.*\n<+end", dict(steps["1"]["parts"])["observation"]
+    )
 
 
 def test_failures_that_differ_only_in_numbers_are_one_cause(tmp_path):

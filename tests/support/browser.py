@@ -1,9 +1,8 @@
-"""Headless Chromium, found on PATH, for pages on disk."""
+"""Headless Chromium, found on PATH, for pages on disk and on loopback."""
 
 import os
 import shutil
 from contextlib import contextmanager
-from pathlib import Path
 
 from selenium import webdriver
 
@@ -16,7 +15,7 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--disable-dev-shm-usage",
-    "--host-resolver-rules=MAP * ~NOTFOUND",  # the pages must work offline
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # the pages must work offline
 ]
 
 
@@ -44,7 +43,7 @@ def visit(driver, page, *, width=1280, dark=False):
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
     scheme = {"name": "prefers-color-scheme", "value": "dark" if dark else "light"}
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [scheme]})
-    driver.get(Path(page).resolve().as_uri())
+    driver.get(page if isinstance(page, str) else page.resolve().as_uri())
 
 
 def complaints(driver):

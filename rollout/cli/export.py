@@ -1,0 +1,45 @@
+"""`rollout export`."""
+
+import math
+from pathlib import Path
+
+import click
+
+from rollout_transports.errors import UsageError
+
+from ..pages.units import counted
+from ..reports.api import output_path
+from ..reports.export import Export
+from ..reports.summary import distinct
+from .terminal import err, plain
+
+
+@click.command("export")
+@click.argument("directories", metavar="DIR...", nargs=-1, required=True, type=Path)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["chat", "parquet"]),
+    required=True,
+    help="chat: JSON lines of messages and tools, for fine-tuning. parquet: a row an episode.",
+)
+@click.option("--out", type=Path, metavar="FILE", required=True, help="The file to write.")
+@click.option(
+    "--min-score", type=float, metavar="R", help="Only episodes with this reward or more."
+)
+def command(directories: tuple[Path, ...], form: str, out: Path, min_score: float | None) -> None:
+    """Write stored episodes as chats or as a table."""
+    if min_score is not None and not math.isfinite(min_score):
+        raise UsageError(f"--min-score is {min_score}; use a finite number")
+    export = Export(distinct(directories), min_score)
+    try:
+        (export.write_chats if form == "chat" else export.write_parquet)(output_path(out))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {out} ({error.strerror}); give --out another path"
+        ) from None
+    written = counted(export.counts.pop("written"), "episode")
+    left = ", ".join(f"{count:,} {why}" for why, count in export.counts.items())
+    err.print(
+        plain(f"Wrote {written} to {out}." + f" Left out: {left}." * bool(left)), soft_wrap=True
+    )

@@ -1,0 +1,155 @@
+"""`rollout replay`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import click
+
+from rollout_transports.errors import UsageError
+
+from ..pages.units import counted
+from ..pool.env_settings import EnvSettings
+from ..runs.format import Cell
+from ..runs.reader import read_manifest
+from ..runs.replay_plan import plan_for, require_adapter
+from ..runs.replaying import Replayed, Replayer
+from ..runs.rescoring import NewScores
+from .options import COUNT, env_flags, env_settings, json_option, score_options
+from .terminal import err, out, plain, show_json
+
+_SHOWN = 100  # characters of a value
+
+
+@click.command("replay")
+@click.argument("directory", metavar="DIR", type=Path)
+@click.argument("env", nargs=-1)
+@click.option("--only", metavar="NAME", help="Replay only this env or cell of a sweep.")
+@click.option(
+    "--out",
+    "new",
+    type=Path,
+    metavar="NEW",
+    help="Store the new rewards of the episodes whose observations are unchanged.",
+)
+@click.option("--force", is_flag=True, help="Replay although it repeats the env's side effects.")
+@click.option("--concurrency", type=COUNT, default=16, show_default=True, metavar="N")
+@score_options
+@json_option
+@env_flags
+def command(
+    directory: Path,
+    env: tuple[str, ...],
+    only: str | None,
+    new: Path | None,
+    force: bool,
+    concurrency: int,
+    score: Any,
+    metrics: dict[str, Any],
+    missing_reward: float | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Send DIR's actions to ENV, by default the stored address, and compare each reply.
+
+    It exits with 1 if any reply or score differs.
+    """
+    cells = _chosen(read_manifest(directory).cells, only, bool(env or flags["command"]))
+    scores = NewScores(score, metrics, missing_reward)
+    if new is None and (score is not None or metrics or missing_reward is not None):
+        raise UsageError("new scores need somewhere to go; add --out")
+    with redirect_stdout(sys.stderr):  # a function's module may print
+        plans = [plan_for(each, partial(_reach, env, flags), scores, concurrency) for each in cells]
+        for plan in () if flags["adapter"] else plans:
+            require_adapter(plan)
+        replayer = Replayer(directory, plans, new)
+        if not force:
+            replayer.require_harmless()
+        anyio.run(replayer.run)
+    result = replayer.result
+    counts = {name: result.counts[name] for name in ("same", "different", "lost", "skipped")}
+    if as_json:
+        fields = [
+            {"episodes": each.episodes, "episode": each.episode, **asdict(each.first)}
+            for each in result.fields.values()
+        ]
+        show_json({**counts, "stored": result.stored, "fields": fields})
+    else:
+        _show(result, new)
+    if any(plan.scoring is None for plan in plans):
+        err.print(
+            "A function scored these episodes, and it was not run: only replies are compared."
+        )
+    sys.exit(int(bool(counts["different"] or counts["lost"] or not counts["same"])))
+
+
+def _chosen(cells: list[Cell], only: str | None, has_env: bool) -> list[Cell]:
+    names = ", ".join(dict.fromkeys(cell.env for cell in cells))
+    chosen = [cell for cell in cells if only in (None, cell.env, cell.id)]
+    if only is not None and not chosen:
+        raise UsageError(f"no env or cell is called {only!r}; use {names}")
+    if has_env and len({cell.env for cell in chosen}) > 1:
+        raise UsageError(f"it holds several envs, and ENV is one; add --only with one of {names}")
+    return chosen
+
+
+def _reach(
+    env: tuple[str, ...], flags: dict[str, Any], stored: tuple[str, ...], usual: Mapping[str, Any]
+) -> EnvSettings:
+    if not (env or flags["command"] or stored):
+        raise UsageError("its env was a program, which is not started on a file's word; give ENV")
+    flags = flags | {"adapter": flags["adapter"] or usual["adapter"]}
+    if not flags["wire"] and isinstance(usual["wire"], dict):
+        flags["wire"] = tuple(f"{key}={value}" for key, value in usual["wire"].items())
+    given = click.get_current_context().get_parameter_source("transport")
+    if given is click.core.ParameterSource.DEFAULT:
+        flags["transport"] = usual.get("transport", "ws")
+    return env_settings(() if flags["command"] and not env else env or stored, flags)
+
+
+def _show(result: Replayed, new: Path | None) -> None:
+    counts = result.counts
+    played = counted(counts["same"] + counts["different"], "episode")
+    if counts["different"]:
+        out.print(f"{counts['different']:,} of {played} differ.", style="bold red")
+    elif counts["same"]:
+        out.print(f"Replayed {played}: every reply is the same.", style="bold green")
+    else:
+        out.print("No episode could be replayed.", style="bold red")
+    for name, each in sorted(result.fields.items(), key=lambda pair: -pair[1].episodes):
+        where = f"step {each.first.step}" if each.first.step else "the reset"
+        said = f" in {counted(each.episodes, 'episode')}, first at {where} of {each.episode}"
+        out.print(plain("\n") + plain(_line(name), "bold") + plain(_line(said)), soft_wrap=True)
+        # Long values are shown from just before where they part.
+        same = len(os.path.commonprefix([each.first.was, each.first.now]))
+        start = same - _SHOWN // 4 if same > _SHOWN // 2 else 0
+        for label, value in ("was", each.first.was), ("now", each.first.now):
+            shown = "…" * bool(start) + value[start : start + _SHOWN]
+            shown += "…" * (len(value) > start + _SHOWN)
+            out.print(plain(f"  {label} {_line(shown)}"), soft_wrap=True)
+    notes = []
+    if any(each.first.step == 0 for each in result.fields.values()):
+        notes.append("A reset that differs may only be random, if the env ignores the task's seed.")
+    if any(each.first.is_seen and name[0] != "(" for name, each in result.fields.items()):
+        notes.append("If a field may change, as a clock does, add --volatile FIELD.")
+    if counts["lost"]:
+        lost = counted(counts["lost"], "episode")
+        notes.append(
+            f"Lost on the way, and so not compared: {lost}. The first: {result.first_loss}"
+        )
+    if counts["skipped"]:
+        notes.append(f"Skipped {counted(counts['skipped'], 'episode')} that the run had lost.")
+    if new is not None:
+        notes.append(f"Stored {counted(result.stored, 'episode')} in {new}.")
+    if notes:
+        out.print(plain("\n" + "\n".join(notes)), soft_wrap=True)
+
+
+def _line(text: str) -> str:
+    return text.replace("\n", "\\n")

@@ -1,0 +1,79 @@
+"""`rollout view`."""
+
+from pathlib import Path
+from typing import Any
+
+import anyio
+import click
+from rich.table import Table
+
+from rollout_envs.listening import listen
+
+from ..reports import wording as say
+from ..reports.api import checked_success
+from ..reports.catalogue import Catalogue
+from ..reports.transcripts import IMAGE, RAW
+from ..reports.viewer import serving
+from .options import figure_options, json_option
+from .terminal import err, out, plain, show_json
+
+_STYLES = {"reasoning": "dim", "model": "cyan", "tool call": "cyan", "refused": "yellow"}
+
+
+@click.command("view")
+@click.argument("directories", metavar="DIR...", nargs=-1, required=True, type=Path)
+@click.option("--episode", metavar="ID", help="Print this one, as [CELL:]TASK[.SAMPLE], and end.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
+@figure_options
+@json_option
+def command(
+    directories: tuple[Path, ...],
+    episode: str | None,
+    port: int,
+    success_at: float,
+    success: str | None,
+    by: str | None,
+    as_json: bool,
+) -> None:
+    """Browse runs or a training job, as they go on. It serves on loopback."""
+    catalogue = Catalogue(directories, checked_success(success_at, success, by), by)
+    if episode is not None:
+        catalogue.update()
+        (show_json if as_json else _show)(catalogue.episode(episode))
+        return
+    listener = listen("127.0.0.1", port)
+
+    async def serve() -> None:
+        async with serving(catalogue, listener):
+            show_json({"url": listener.url}) if as_json else click.echo(listener.url)
+            err.print("Open that in a browser. Ctrl-C stops it.")
+            await anyio.sleep_forever()
+
+    with listener.socket:
+        catalogue.update()
+        catalogue.page()  # so that a mistake shows here, and not in the browser
+        anyio.run(serve)
+
+
+def _show(episode: dict[str, Any]) -> None:
+    reward = "no reward" if episode["reward"] is None else f"reward {say.number(episode['reward'])}"
+    out.print(plain(f"{episode['id']}: {episode['outcome']}, {reward}", "bold"))
+    _show_part("task", episode["task"])
+    for section in episode["sections"].values():
+        paid = f", reward {section['reward']}" if "reward" in section else ""
+        out.print(plain(f"\n{section['title']}{paid}", "bold"))
+        for kind, text in section["parts"]:
+            if kind not in (RAW, "tools"):
+                _show_part(kind, "[image]" if kind == IMAGE else text)
+    if episode["error"]:
+        out.print()
+        _show_part("error", episode["error"])
+
+
+def _show_part(kind: str, text: str) -> None:
+    """Indented, so that no text can pass for a heading."""
+    table = Table.grid(padding=(0, 1))
+    table.add_column(width=12, style="dim", justify="right")
+    table.add_column(overflow="fold")
+    table.add_row(kind, plain(text.expandtabs(4), _STYLES.get(kind, "")))
+    out.print(table)

@@ -1,0 +1,188 @@
+"""Run directories as the viewer follows them: their figures, and a way to any one episode."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from rollout_transports.errors import UsageError
+
+from ..runs.format import EPISODES, Row
+from ..runs.reader import read_lines, read_manifest
+from .entries import Disagreement, Entry, cell_key, disagreements, episode_id
+from .page import report_page
+from .reading import Reading
+from .summary import distinct, summarise
+from .tally import CellTally, Success, result_of
+from .transcripts import Transcript, heading
+
+_PAGE = 20
+_SEARCH_SECONDS = 0.5  # for one request, after which the page asks it to go on
+_LONGEST_TEXT = 1_000_000
+_BETWEEN_WORDS = r"""[\s"':=,{}\[\]\\]"""  # as in report.js
+_ID = re.compile(r"(?:(?P<cell>.*):)?(?P<task>\d{1,19})(?:\.(?P<sample>\d{1,19}))?", re.DOTALL)
+
+Item = tuple[Sequence[Entry], Sequence[float]]
+
+
+class Catalogue:
+    """It keeps a few numbers for each episode, and reads a row again when it is asked for."""
+
+    def __init__(self, directories: Iterable[Path], success: Success, by: str | None) -> None:
+        self.revision = 0
+        self._directories = distinct(directories)
+        self._several = len(self._directories) > 1
+        self._success, self._by = success, by
+        self._readings: dict[Path, tuple[Reading, int | None]] = {}
+        self._entries: list[Entry] = []
+        self._page: str | None = None
+        self._pairs: dict[tuple[CellTally, CellTally], list[Disagreement]] = {}
+
+    def update(self) -> None:
+        """Read what is new. A directory whose files were replaced is read again from its start."""
+        for directory in self._directories:
+            file, size = None, 0
+            with suppress(OSError):
+                file, size = (found := (directory / EPISODES).stat()).st_ino, found.st_size
+            reading, known = self._readings.get(directory, (None, None))
+            is_same = reading and known == file and reading.position <= size
+            if not (reading and is_same and reading.manifest == read_manifest(directory)):
+                reading = Reading(directory, self._success, self._by)
+                self._readings[directory] = reading, file
+                self._entries = [e for e in self._entries if e.tally.directory != directory]
+                self._change()
+            if reading.position < size:
+                reading.go_on(self._note)
+
+    def page(self) -> str:
+        if self._page is None:
+            readings = (reading for reading, _ in self._readings.values())
+            scores, tallies = summarise(readings, self._success, (), self._by)
+            self._page = report_page(scores, tallies, self._several, revision=self.revision)
+        return self._page
+
+    def listing(self, asked: Mapping[str, str], start: int) -> dict[str, Any]:
+        """Some of the episodes that the address asks for, the newest first, from `start` on.
+
+        A `start` of 0 is the beginning. Others count from the end, which new episodes leave alone.
+        """
+        items = self._items(asked)
+        pattern = _pattern(asked.get("q", ""))
+        left, found, began = min(start or len(items), len(items)), list[Item](), monotonic()
+        while left and len(found) < _PAGE and monotonic() - began < _SEARCH_SECONDS:
+            left -= 1
+            if pattern is None or any(self._holds(each, pattern) for each in items[left][0]):
+                found.append(items[left])
+        wanted = None if start else self._entry(asked.get("episode", ""))
+        opened = (it for it in items if it[0][0] is wanted)
+        return {
+            "items": list(map(self._listed, found)),
+            "next": left,
+            "total": None if pattern else len(items),
+            "open": wanted and self._listed(next(opened, ((wanted,), ()))),
+        }
+
+    def episode(self, name: str) -> dict[str, Any]:
+        """Raises `UsageError` if there is none of that name."""
+        if (entry := self._entry(name)) is None:
+            example = (
+                f", such as {episode_id(self._entries[0], self._several)}" if self._entries else ""
+            )
+            raise UsageError(
+                f"no one episode is called {name[:200]!r}; give CELL:TASK.SAMPLE{example}. With "
+                "one cell, TASK will do"
+            )
+        row = self._row(entry)
+        transcript = Transcript(row, _LONGEST_TEXT, float("inf"))
+        sections = {number: transcript.section(number) for number in transcript.numbers}
+        return self._heading(entry, row, _LONGEST_TEXT) | {"sections": sections}
+
+    def _note(self, tally: CellTally, row: Row, position: int) -> None:
+        result = result_of(row, tally.success)
+        self._entries.append(
+            Entry(
+                tally, row.task_index, row.sample, tally.latest_task, result, row.reward, position
+            )
+        )
+        self._change()
+
+    def _change(self) -> None:
+        self.revision += 1
+        self._page, self._pairs = None, {}
+
+    def _cells(self) -> dict[str, CellTally]:
+        tallies = (tally for each, _ in self._readings.values() for tally, _ in each.cells.values())
+        return {cell_key(tally, self._several): tally for tally in tallies}
+
+    def _entry(self, name: str) -> Entry | None:
+        if not (parts := _ID.fullmatch(name)):
+            return None
+        cells = self._cells()
+        only = next(iter(cells)) if len(cells) == 1 else ""
+        tally, task, sample = (
+            cells.get(parts["cell"] or only),
+            *(int(parts[k] or 0) for k in ("task", "sample")),
+        )
+        found = (e for e in self._entries if e.task_index == task and e.sample == sample)
+        return next((each for each in found if each.tally is tally), None)
+
+    def _items(self, asked: Mapping[str, str]) -> list[Item]:
+        """In the reverse of the order shown."""
+        cells, result = self._cells(), asked.get("result")
+        cell, other = (cells.get(asked.get(key, "")) for key in ("cell", "versus"))
+        if (asked.get("cell") and not cell) or (asked.get("versus") and not (cell and other)):
+            return []
+        if cell and other:
+            if (cell, other) not in self._pairs:
+                self._pairs[cell, other] = disagreements(cell, other, self._entries)[::-1]
+            found = self._pairs[cell, other]
+            return [it for it in found if not result or result in (e.result for e in it.episodes)]
+        return [
+            ((each,), ())
+            for each in self._entries
+            if (cell is None or each.tally is cell) and (not result or each.result == result)
+        ]
+
+    def _holds(self, entry: Entry, pattern: re.Pattern[str]) -> bool:
+        with (entry.tally.directory / EPISODES).open("rb") as file:
+            file.seek(entry.position)
+            text = file.readline().decode("utf-8-sig", errors="replace")
+        if "\\u" in text:
+            with suppress(ValueError):
+                text = json.dumps(json.loads(text), ensure_ascii=False)
+        return bool(pattern.search(entry.result) or pattern.search(text))
+
+    def _row(self, entry: Entry) -> Row:
+        lines: Iterator[tuple[Row | None, bytes]] = read_lines(
+            entry.tally.directory, entry.position
+        )
+        with suppress(UsageError):
+            row, _ = next(lines, (None, b""))
+            wanted = entry.tally.cell.id, entry.task_index, entry.sample
+            if row and (row.cell, row.task_index, row.sample) == wanted:
+                return row
+        self._readings.pop(entry.tally.directory, None)
+        raise UsageError(f"{entry.tally.directory} has been changed; try again")
+
+    def _heading(self, entry: Entry, row: Row, longest: int) -> dict[str, Any]:
+        names = {
+            "id": episode_id(entry, self._several),
+            "cell": cell_key(entry.tally, self._several),
+        }
+        return names | heading(row, entry.result, longest)
+
+    def _listed(self, item: Item) -> dict[str, Any]:
+        entries, means = item
+        return {"episodes": [self._heading(e, self._row(e), 400) for e in entries], "means": means}
+
+
+def _pattern(query: str) -> re.Pattern[str] | None:
+    """Its words in order, whatever punctuation is between them. A number must be whole."""
+    if not (words := [each for each in re.split(_BETWEEN_WORDS, query[:500]) if each]):
+        return None
+    between = rf"(?:\\[nrt]|{_BETWEEN_WORDS})++"
+    whole = r"(?!\d)" * words[-1][-1].isdigit()
+    return re.compile(between.join(map(re.escape, words)) + whole, re.IGNORECASE)

@@ -1,0 +1,163 @@
+"""Stored episodes for other programs: chats to fine-tune on, and a table."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rollout_envs.model_text import split_reasoning
+from rollout_transports.errors import UsageError
+
+from ..agents.chat import Message
+from ..agents.chat_tokens import with_arguments
+from ..agents.turn import with_news
+from ..episodes.episode import Episode, Turn
+from ..episodes.rules import FINISHED, reaches
+from ..runs.format import Cell, Row
+from ..runs.reader import read_manifest, read_rows
+from ..runs.rows import to_episode
+
+_BATCH = 1000
+_NO_PROMPTS = "with no prompts"
+_TEXTS = ("directory", "cell", "env", "policy", "outcome", "error", "answer")
+_COUNTS = ("task_index", "sample", "attempts", "length", "policy_version")
+_TOKENS = ("prompt_tokens", "completion_tokens")
+_AS_JSON = ("task", "meta", "first", "steps", "last_decision", "messages", "turns", "tools")
+
+
+class Export:
+    """`counts` says how many episodes were `written`, and why each other one was not."""
+
+    def __init__(self, directories: Sequence[Path], min_score: float | None) -> None:
+        self.counts: Counter[str] = Counter()
+        self._cells = {each: read_manifest(each).cells for each in directories}
+        self._min_score = min_score
+
+    def write_chats(self, path: Path) -> None:
+        """JSON lines. An episode has one, or one for each chat that its `history` began anew."""
+        with _replacing(path) as draft, draft.open("w", encoding="ascii") as file:
+            for _, _, row in self._rows():
+                if row.reward is None or row.outcome not in FINISHED:
+                    self.counts["failed or with no reward"] += 1
+                elif not row.messages:
+                    self.counts[_NO_PROMPTS] += 1
+                elif chats := list(_chats(to_episode(row))):
+                    # As text, or a reader of columns would give every tool every other's fields.
+                    tools = json.dumps(row.tools, ensure_ascii=False) if row.tools else None
+                    for chat in chats:
+                        print(json.dumps({"messages": chat, "tools": tools}), file=file)
+                    self.counts["written"] += 1
+                else:
+                    self.counts["with no valid turn"] += 1
+            self._require_some()
+
+    def write_parquet(self, path: Path) -> None:
+        try:
+            import pyarrow as pa
+            import pyarrow.parquet as pq
+        except ImportError:
+            raise UsageError(
+                "Parquet needs pyarrow; in the clone, run pip install '.[data]'"
+            ) from None
+        cells = itertools.chain(*self._cells.values())
+        metrics = dict.fromkeys(name for each in cells for name in each.settings.get("metrics", ()))
+        schema = pa.schema(
+            [(name, pa.string()) for name in _TEXTS]
+            + [(name, pa.int64()) for name in (*_COUNTS, *_TOKENS)]
+            + [(name, pa.float64()) for name in ("reward", "seconds", *map(_metric, metrics))]
+            + [(name, pa.large_string()) for name in ("params", *_AS_JSON)]
+        )
+        lines = itertools.starmap(_columns, self._rows())
+        with _replacing(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+            while batch := list(itertools.islice(lines, _BATCH)):
+                writer.write_table(pa.Table.from_pylist(batch, schema))
+                self.counts["written"] += len(batch)
+            self._require_some()
+
+    def _rows(self) -> Iterator[tuple[Path, Cell, Row]]:
+        for directory, listed in self._cells.items():
+            cells = {cell.id: cell for cell in listed}
+            for row in read_rows(directory):
+                if self._min_score is not None and not reaches(row.reward, self._min_score):
+                    self.counts[f"without a score of {self._min_score:g}"] += 1
+                elif row.cell in cells:
+                    yield directory, cells[row.cell], row
+
+    def _require_some(self) -> None:
+        if self.counts["written"]:
+            return
+        if self.counts[_NO_PROMPTS]:
+            raise UsageError(
+                "these episodes hold no prompts: a function played them, or a release that did not "
+                "store its messages. Play them again with --model, or use --format parquet"
+            )
+        why = ", ".join(f"{count:,} {name}" for name, count in self.counts.items() if count)
+        advice = "lower --min-score" if self._min_score is not None else "play some first"
+        raise UsageError(f"there is no episode to export ({why or 'none is stored'}); {advice}")
+
+
+def _chats(episode: Episode) -> Iterator[list[Message]]:
+    """A reply that made no step is left out, with the message that said so, lest it be learnt."""
+    chat: list[Message] = []
+    end, before = 0, None
+    turns = list(with_news(episode.turns))
+    for (turn, news), (_, following) in zip(turns, [*turns[1:], (None, None)], strict=True):
+        if news is None:
+            if end:
+                yield chat[:end]
+            chat, end = list(map(_as_data, turn.messages)), 0
+        elif before and not before.error:
+            chat += map(_as_data, news[1:])
+        if not turn.error:
+            chat.append(_as_data(_reply(turn, following[0] if following else {})))
+            end = len(chat)
+        before = turn
+    if end:
+        yield chat[:end]
+
+
+def _reply(turn: Turn, as_sent_back: Message) -> Message:
+    """What was sent back has the ids that its calls' results refer to."""
+    calls = as_sent_back.get("tool_calls") or [{"type": "function", **e} for e in turn.tool_calls]
+    is_in_text = split_reasoning(turn.text)[0]
+    more = {"reasoning_content": None if is_in_text else turn.reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": turn.text, **{k: v for k, v in more.items() if v}}
+
+
+def _as_data(message: Message) -> Message:
+    """Chat templates take a call's arguments as an object, and servers as text."""
+    with suppress(ValueError, LookupError, TypeError):
+        return {**message, "tool_calls": list(map(with_arguments, message["tool_calls"]))}
+    return message
+
+
+def _columns(directory: Path, cell: Cell, row: Row) -> dict[str, Any]:
+    fields = {**vars(row), "directory": str(directory), "env": cell.env, "policy": cell.policy}
+    fields["length"] = len(row.steps)
+    return {
+        **fields,
+        **{k: fields[k] and fields[k].encode(errors="backslashreplace").decode() for k in _TEXTS},
+        **{f"{name}_tokens": count for name, count in row.tokens or ()},
+        **{_metric(name): value for name, value in row.metrics.items()},
+        **{name: json.dumps(fields[name]) for name in _AS_JSON},
+        "params": json.dumps(cell.params),
+    }
+
+
+def _metric(name: str) -> str:
+    return f"metrics.{name}"
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """So that an export that fails leaves what was there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,109 @@
+// Draws episodes. Text from envs and models enters the page only as text nodes.
+"use strict";
+
+const TONES = { success: "good", miss: "muted", forfeited: "warn" };
+const FOLDED = ["reasoning", "raw observation", "tools"];
+const HIDDEN = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+const BETWEEN_WORDS = String.raw`[\s"':=,{}\[\]\\]`; // as in catalogue.py
+
+const byId = (id) => document.getElementById(id);
+const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
+const figure = (value) => String(+value.toPrecision(4));
+const tone = (episode) => TONES[episode.result] ?? "bad";
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+// Its words in order, whatever punctuation is between them. A number must be whole.
+function patternOf(query) {
+  const words = query.slice(0, 500).split(new RegExp(BETWEEN_WORDS)).filter(Boolean);
+  if (!words.length) return null;
+  const escaped = words.map((word) => word.replace(/[$()*+.?^|]/g, "\\$&"));
+  const whole = /\d$/.test(words.at(-1)) ? "(?!\\d)" : "";
+  return new RegExp(`(${escaped.join(`${BETWEEN_WORDS}+`)}${whole})`, "i");
+}
+
+function marked(tag, className, text, pattern) {
+  const safe = text.replace(HIDDEN, (code) => "\\u" + code.charCodeAt(0).toString(16).padStart(4, "0"));
+  const made = element(tag, className);
+  for (const [at, piece] of (pattern ? safe.split(pattern) : [safe]).entries()) {
+    made.append(at % 2 ? element("mark", "", piece) : piece);
+  }
+  return made;
+}
+
+function part([kind, text], pattern) {
+  const className = `part ${kind.replace(" ", "-")}`;
+  if (kind === "image") {
+    const image = Object.assign(element("img", ""), { src: text, alt: "An image from the env" });
+    return element("div", className, element("small", "", kind), image);
+  }
+  let body = marked("pre", "", text, pattern);
+  if (FOLDED.includes(kind)) {
+    body = element("details", "", element("summary", "muted", count(text.length, "character")), body);
+    body.open = Boolean(pattern?.test(text));
+  }
+  return element("div", className, element("small", "", kind), body);
+}
+
+function policyOf(key) {
+  const { name = key, series = 0 } = [...byId("cell").options].find((each) => each.value === key)?.dataset ?? {};
+  return element("span", "name", element("i", `swatch s${series}`), element("bdi", "", name));
+}
+
+function transcript(episode, pattern) {
+  const { id, outcome, attempts, seconds, version } = episode;
+  const facts = [id, outcome, version !== null && `version ${version}`, count(attempts, "attempt"), `${seconds} s`];
+  const said = marked("p", "muted", facts.filter(Boolean).join(" · "), pattern);
+  const body = element("div", "transcript", said, part(["task", episode.task], pattern));
+  const skipped = (steps) =>
+    steps > 0 && body.append(element("p", "notice muted", `${count(steps, "step")} left out`));
+  let reached = 0;
+  for (const [number, section] of Object.entries(episode.sections)) {
+    skipped(number - reached - 1);
+    const reward = "reward" in section && element("span", "muted", `reward ${section.reward}`);
+    const parts = section.parts.map((each) => part(each, pattern));
+    body.append(element("div", "turn", element("h4", "", section.title, reward), ...parts));
+    reached = Number(number);
+  }
+  skipped(episode.length - reached);
+  if (episode.error) body.append(marked("pre", `notice ${tone(episode)}`, episode.error, pattern));
+  return body;
+}
+
+const badge = (episode, pattern) => marked("span", `badge ${tone(episode)}`, episode.result, pattern);
+
+function scoreOf(episode) {
+  const reward = episode.reward === null ? "no reward" : `reward ${figure(episode.reward)}`;
+  const version = episode.version === null ? "" : `v${episode.version} · `;
+  return element("small", "number", `${version}${reward} · ${count(episode.length, "step")}`);
+}
+
+// An item is one episode, or two of one task with each policy's mean on it.
+function summaryOf({ episodes: [episode, other], means }, pattern) {
+  if (!other) {
+    const task = marked("code", "muted", `#${episode.sample} ${episode.task}`, pattern);
+    return element("summary", "", badge(episode, pattern), policyOf(episode.cell), task, scoreOf(episode));
+  }
+  const ahead = means[0] > means[1];
+  return element(
+    "summary", "",
+    element("span", "badge muted", `${ahead ? "+" : ""}${figure(means[0] - means[1])}`),
+    policyOf((ahead ? episode : other).cell),
+    marked("code", "muted", episode.task, pattern),
+    element("small", "number", means.map(figure).join(" vs ")),
+  );
+}
+
+function bodyOf(episodes, pattern) {
+  if (episodes.length === 1) return transcript(episodes[0], pattern);
+  const side = (episode) => {
+    const head = element("p", "side", policyOf(episode.cell), badge(episode, pattern), scoreOf(episode));
+    return element("div", "", head, transcript(episode, pattern));
+  };
+  return element("div", "sides", ...episodes.map(side));
+}

@@ -1,0 +1,81 @@
+"""Serves a catalogue's page on loopback. No request can name a file."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+from aiohttp import web
+
+from rollout_envs.listening import Listener, names_loopback
+from rollout_transports.errors import UsageError
+
+from .catalogue import Catalogue
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+@asynccontextmanager
+async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[None]:
+    one_thread = anyio.CapacityLimiter(1)
+
+    def route(
+        answer: Callable[[web.Request], Any], *, alone: bool = True
+    ) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+            # Another site's name can be made to resolve to loopback, and is then the Host.
+            if not names_loopback(host) or listener.refusal("", origin, host):
+                return _response(403, "text/plain", f"this viewer is at {listener.url} alone")
+            try:
+                got = await anyio.to_thread.run_sync(
+                    answer, request, limiter=one_thread if alone else None
+                )
+            except (UsageError, OSError) as error:
+                return _response(409, "text/plain", str(error))
+            if isinstance(got, str):
+                return _response(200, "text/html", got)
+            return _response(200, "application/json", json.dumps(got))
+
+        return handle
+
+    def news(request: web.Request) -> int:
+        catalogue.update()
+        return catalogue.revision
+
+    def page(request: web.Request) -> str:
+        catalogue.update()
+        return catalogue.page()
+
+    def listing(request: web.Request) -> Any:
+        start = request.query.get("start", "")
+        return catalogue.listing(request.query, int(start[:19]) if start.isdecimal() else 0)
+
+    def episode(request: web.Request) -> Any:
+        return catalogue.episode(request.query.get("id", ""))
+
+    app = web.Application()
+    app.router.add_get("/", route(page))
+    app.router.add_get("/news", route(news))
+    app.router.add_get("/episodes", route(listing))
+    app.router.add_get("/episode", route(episode, alone=False))  # so that no search holds it up
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener.socket).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _response(status: int, kind: str, text: str) -> web.Response:
+    body = text.encode(errors="backslashreplace")
+    return web.Response(
+        status=status, body=body, content_type=kind, charset="utf-8", headers=_HEADERS
+    )

@@ -1,0 +1,71 @@
+"""Where each cell of a stored run is to be replayed, and how it is to be scored."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollout_envs.registry import adapter_called
+from rollout_transports.errors import UsageError
+
+from ..episodes.scoring import Scoring
+from ..pool.env_settings import EnvSettings
+from .format import Cell
+from .rescoring import NewScores
+from .resume import adapter_name, without_defaults
+from .score_spec import score_settings, scoring_for
+
+_ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.ASCII)
+
+Reach = Callable[[tuple[str, ...], Mapping[str, Any]], EnvSettings]
+"""Makes the settings for a cell's stored addresses, from defaults for what the user did not say."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    cell: Cell
+    env: EnvSettings
+    scoring: Scoring | None
+    """`None` if a function scored it, which is not run on a file's word."""
+    new_cell: Cell
+
+
+def plan_for(cell: Cell, reach: Reach, scores: NewScores, concurrency: int) -> Plan:
+    stored = cell.settings
+    adapter = adapter_called(stored.get("adapter"))
+    defaults = {"adapter": adapter, "wire": stored.get("wire")}
+    env = reach(_addresses(cell), defaults | ({"transport": "http"} if cell.reads_shapes else {}))
+    score = stored.get("score", "sum") if scores.score is None else scores.score
+    if scores.score is None and not _is_a_rule(score):
+        return Plan(cell, replace(env, size=concurrency), None, cell)
+    metrics = {name: each for name, each in stored.get("metrics", {}).items() if _is_a_rule(each)}
+    missing = (
+        stored.get("missing_reward") if scores.missing_reward is None else scores.missing_reward
+    )
+    scoring = scoring_for(env.adapter, score, metrics | dict(scores.metrics), missing)
+    settings = without_defaults(stored | score_settings(scoring))
+    return Plan(
+        cell,
+        replace(env, size=concurrency, one_per_server=scoring.reads_a_url and not env.hosted),
+        scoring,
+        cell.model_copy(update={"settings": settings, "readings": list(scoring.reads)}),
+    )
+
+
+def require_adapter(plan: Plan) -> None:
+    """Another would give the replies another shape, and every episode would differ."""
+    was = plan.cell.settings.get("adapter", "Adapter")
+    if was not in ("Adapter", adapter_name(plan.env.adapter)):
+        raise UsageError(f"{plan.cell.id} was played through {was}; give that as --adapter")
+
+
+def _is_a_rule(score: Any) -> bool:
+    return isinstance(score, str) and (":" not in score or score.startswith("/"))
+
+
+def _addresses(cell: Cell) -> tuple[str, ...]:
+    """None, if one would start a program: no code is run on a file's word."""
+    stored = cell.settings.get("env")
+    listed = stored if isinstance(stored, list) else []
+    is_safe = all(isinstance(e, str) and _ADDRESS.fullmatch(e) for e in listed)
+    return tuple(listed) if is_safe else ()

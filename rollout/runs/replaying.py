@@ -1,0 +1,179 @@
+"""Sends a run's stored actions to an env, and compares each reply. It calls no model."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollout_envs.tools import is_tool_call
+from rollout_transports.concurrency import side_by_side
+from rollout_transports.errors import UsageError
+from rollout_transports.open_files import reserving
+
+from ..episodes.episode import EndEpisode, Episode
+from ..episodes.rules import FINISHED, REWARD, Rules
+from ..episodes.runner import PoolRunner
+from ..episodes.scoring import Scoring
+from ..pool.pool import pool_for
+from .changes import SCORE, Change, changes
+from .format import REWARD_RULE, Cell, Row
+from .reader import read_manifest, read_rows
+from .replay_plan import Plan
+from .rescoring import bonus_within, is_summed, rescored
+from .resume import stored_manifest
+from .rows import to_job, to_row
+from .writer import RunWriter
+
+_MOST_FIELDS = 200
+
+
+@dataclass
+class FieldChanges:
+    episodes: int
+    episode: str
+    first: Change
+    """In the earliest `episode` that has it."""
+    place: tuple[int, int, int]
+
+
+@dataclass
+class Replayed:
+    """`counts` has the episodes that are the `same`, `different`, `lost` now, and `skipped`."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    fields: dict[str, FieldChanges] = field(default_factory=dict)
+    stored: int = 0
+    first_loss: str | None = None
+
+
+class Replayer:
+    def __init__(self, source: Path, plans: Sequence[Plan], out: Path | None) -> None:
+        self.result = Replayed()
+        self._source, self._plans, self._out = source, plans, out
+        self._writer: RunWriter | None = None
+
+    def require_harmless(self) -> None:
+        cells = {plan.cell.id: plan.env for plan in self._plans}
+        why = "its adapter is not replayable" if not all(e.replay for e in cells.values()) else None
+        unsure = {name for name, env in cells.items() if not env.seeded}
+        for row in read_rows(self._source) if unsure and not why else ():
+            if row.cell in unsure and any(is_tool_call(each.get("action")) for each in row.steps):
+                why = "its episodes call tools"
+                break
+        if why:
+            raise UsageError(
+                f"a replay would repeat this env's side effects, since {why}; if that does no "
+                "harm, add --force"
+            )
+
+    async def run(self) -> None:
+        async with AsyncExitStack() as stack:
+            if self._out is not None:
+                self._writer = stack.enter_context(self._open_out(self._out))
+            for place, plan in enumerate(self._plans):
+                await self._replay_cell(place, plan)
+
+    @contextmanager
+    def _open_out(self, out: Path) -> Iterator[RunWriter]:
+        if unscored := next((plan for plan in self._plans if plan.scoring is None), None):
+            raise UsageError(f"{unscored.cell.id} was scored by a function; give --score as well")
+        if stored_manifest(out) and next(read_rows(out), None):
+            raise UsageError(f"{out} holds episodes already; give --out a new directory")
+        with RunWriter(out) as writer:
+            cells = [plan.new_cell for plan in self._plans]
+            writer.write_manifest(read_manifest(self._source).model_copy(update={"cells": cells}))
+            writer.start(0)
+            yield writer
+
+    async def _replay_cell(self, place: int, plan: Plan) -> None:
+        rows = (row for row in read_rows(self._source) if row.cell == plan.cell.id)
+        playing: dict[tuple[int, int], Row] = {}
+
+        async def stored_action(episode: Episode) -> Any:
+            steps = playing[episode.task_index, episode.sample].steps
+            if len(episode.steps) == len(steps):
+                raise EndEpisode("there are no more stored actions")
+            return steps[len(episode.steps)].get("action")
+
+        async def work(runner: PoolRunner, scoring: Scoring | None) -> None:
+            for row in rows:
+                if row.first is None or row.outcome == "lost":
+                    self.result.counts["skipped"] += 1
+                    continue
+                playing[row.task_index, row.sample] = row
+                episode = await runner.play(job := to_job(row))
+                del playing[row.task_index, row.sample]
+                await self._compare(place, plan, scoring, row, to_row(row.cell, job, episode))
+
+        async with AsyncExitStack() as stack:
+            stack.enter_context(reserving(plan.env.size * plan.env.files_per_session))
+            pool = await stack.enter_async_context(pool_for(plan.env))
+            scoring = plan.scoring and await stack.enter_async_context(
+                plan.scoring.opened(pool.adapter)
+            )
+            runner = PoolRunner(pool, stored_action, Rules(reads=scoring.reads if scoring else ()))
+            await side_by_side(work(runner, scoring) for _ in range(pool.size))
+
+    async def _compare(
+        self, place: int, plan: Plan, scoring: Scoring | None, old: Row, new: Row
+    ) -> None:
+        result = self.result
+        if new.outcome == "lost":
+            result.counts["lost"] += 1
+            result.first_loss = result.first_loss or new.error
+            return
+        found = changes(old, new, {*plan.cell.volatile, *plan.env.adapter.volatile})
+        if scoring and not any(each.is_seen for each in found):
+            now = await rescored(_with_replies(old, new, plan.cell), scoring, was_summed=False)
+            same_rule = all(
+                plan.cell.settings.get(key) == plan.new_cell.settings.get(key)
+                for key in REWARD_RULE
+            )
+            if same_rule and not (found or _is_same(old.reward, now.reward)):
+                found = [Change(SCORE, len(old.steps), _shown(old), _shown(now))]
+            if self._writer:
+                self._writer.append(now)
+                result.stored += 1
+        result.counts["different" if found else "same"] += 1
+        name, order = (
+            f"{old.cell}:{old.task_index}.{old.sample}",
+            (place, old.task_index, old.sample),
+        )
+        for change in found:
+            if known := result.fields.get(change.field):
+                known.episodes += 1
+                if order < known.place:
+                    known.episode, known.first, known.place = name, change, order
+            elif len(result.fields) < _MOST_FIELDS:
+                result.fields[change.field] = FieldChanges(1, name, change, order)
+
+
+def _with_replies(old: Row, new: Row, cell: Cell) -> Row:
+    """The stored episode, with its model's turns, as the env pays it now."""
+    steps = [
+        {key: each for key, each in was.items() if key != "metadata"} | now
+        for was, now in zip(old.steps, new.steps, strict=True)
+    ]
+    fresh: dict[str, Any] = {
+        "first": new.first,
+        "steps": steps,
+        "metrics": {},
+        "readings": new.readings,
+    }
+    if old.bonus is None and is_summed(cell):
+        fresh["bonus"] = bonus_within(old)
+    if old.outcome in FINISHED:
+        own = None if old.error == old.score_errors.get(REWARD) else old.error
+        fresh |= {"score_errors": new.score_errors, "error": own}
+    return old.model_copy(update=fresh)
+
+
+def _is_same(was: float | None, now: float | None) -> bool:
+    return was == now or (was is not None and now is not None and math.isclose(was, now))
+
+
+def _shown(row: Row) -> str:
+    return row.score_errors.get(REWARD, "none") if row.reward is None else repr(row.reward)

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from rollout import report
+from tests.support import runs
+from tests.support.mcp_server import mcp_url
+from tests.support.processes import ROOT
+from tests.support.viewer import chat_run
+
+LEDGER = "local:tests.support.ledger:Ledger"
+
+
+def play(out, *flags, episodes=200):
+    policy = ["--policy", "tests.support.runs:adding"]
+    done = runs.rollout("run", LEDGER, *policy, "--episodes", episodes, "--out", out, *flags)
+    assert done.returncode == 0, done.stderr
+    return out
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return play(tmp_path_factory.mktemp("ledger"))
+
+
+def replay(directory, change, *flags):
+    done = runs.rollout("replay", directory, LEDGER, "--json", *flags, env={"CHANGE": change})
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_an_unchanged_env_passes_and_one_field_of_one_step_is_found(stored):
+    code, result = replay(stored, "")
+    assert (code, result["same"], result["fields"]) == (0, 200, [])
+    code, result = replay(stored, "field")
+    assert (code, result["same"], result["different"]) == (1, 199, 1)
+    found = {"field": "books.total", "step": 7, "was": "120", "now": "121"}
+    assert result["fields"] == [{"episodes": 1, "episode": "run:113.0", **found}]
+    shown = runs.rollout("replay", stored, LEDGER, env={"CHANGE": "field"}).stdout
+    assert "books.total in 1 episode, first at step 7 of run:113.0" in shown
+
+
+def test_new_rewards_are_stored_where_the_observations_stand(stored, tmp_path):
+    code, result = replay(stored, "both", "--out", tmp_path)
+    assert (code, result["stored"]) == (1, 199)
+    assert {each["field"]: each["episodes"] for each in result["fields"]} == {
+        "reward": 200,
+        "books.total": 1,
+    }
+    [cell] = report(tmp_path).cells
+    assert (cell.mean, cell.owed) == (18, 1)
+    assert replay(tmp_path, "pay")[0] == 0
+    assert (
+        "holds episodes already" in runs.rollout("replay", stored, LEDGER, "--out", stored).stderr
+    )
+
+
+def test_a_score_from_the_state_is_compared_and_can_be_new(tmp_path):
+    play(tmp_path / "a", "--score", "state.audit", episodes=3)
+    code, result = replay(tmp_path / "a", "state")
+    assert (code, [(e["field"], e["was"], e["now"]) for e in result["fields"]]) == (
+        1,
+        [("(score)", "5.0", "7.0")],
+    )
+    play(tmp_path / "b", "--max-steps", 4, episodes=3)
+    assert replay(tmp_path / "b", "", "--score", "state.audit", "--out", tmp_path / "c")[0] == 0
+    assert [(e["reward"], e["outcome"]) for e in runs.rows(tmp_path / "c")] == [
+        (5, "truncated")
+    ] * 3
+
+
+def test_volatile_fields_are_passed_over_and_a_crash_is_named(tmp_path):
+    play(tmp_path, episodes=5)
+    assert replay(tmp_path, "clock")[0] == 1
+    assert replay(tmp_path, "clock", "--volatile", "at")[0] == 0
+    with runs.started("replay", tmp_path, LEDGER, "--json", env={"CHANGE": "crash"}) as process:
+        [found] = json.loads(process.communicate(timeout=200)[0])["fields"]  # after its traceback
+    assert (found["field"], found["step"], "no such account" in found["now"]) == (
+        "(failure)",
+        2,
+        True,
+    )
+
+
+def test_a_models_run_is_replayed_with_no_model_and_keeps_its_turns(tmp_path):
+    old = chat_run(tmp_path / "old")
+    assert "give ENV" in runs.rollout("replay", old).stderr
+    done = runs.rollout(
+        "replay", old, "local:tests.support.viewer:Picture", "--out", tmp_path / "new"
+    )
+    assert done.returncode == 0, done.stdout
+    assert runs.rows(tmp_path / "new") == runs.rows(old)
+
+
+def test_a_released_run_is_replayed_at_its_stored_address(tmp_path):
+    old = ROOT / "tests/fixtures/format1"
+    done = runs.rollout("replay", old, "--out", tmp_path)
+    assert (done.returncode, "every reply is the same" in done.stdout) == (0, True), done.stdout
+    assert [each.mean for each in report(tmp_path).cells] == [e.mean for e in report(old).cells]
+
+
+def calls_a_tool(episode):
+    return {"type": "call_tool", "tool_name": "send", "arguments": {"word": "hi"}}
+
+
+def test_side_effects_are_repeated_only_when_asked(stored, tmp_path):
+    assert "add --force" in runs.rollout("replay", stored, LEDGER, "--resume", "off").stderr
+    flags = ["--policy", "tests.runs.test_replay:calls_a_tool", "--max-steps", 1, "--episodes", 1]
+    runs.rollout("run", f"{mcp_url()}/stock", *flags, "--out", tmp_path)
+    refused = runs.rollout("replay", tmp_path)
+    assert (refused.returncode, "call tools" in refused.stderr) == (2, True)
+    assert runs.rollout("replay", tmp_path, "--force").returncode == 0
