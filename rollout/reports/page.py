@@ -52,7 +52,7 @@ def report_page(
     data: tuple[int, str] | None = None,
     revision: int = 0,
 ) -> str:
-    """`data` is a `sample`. A page without one asks its server, for what is newer than `revision`."""
+    """`data` is a `sample`. Without one, the page asks its server for what follows `revision`."""
     cells = report.cells
     keys = {(c.env, c.label): cell_key(t, several) for c, t in zip(cells, tallies, strict=True)}
     causes = [

@@ -30,6 +30,7 @@ function entry(item, view) {
     if (details.open && details.children.length === 1) {
       const episodes = await Promise.all(item.episodes.map(source.whole));
       details.replaceChildren(details.firstChild, bodyOf(episodes, view.pattern));
+      if (details === view.opened || details.getBoundingClientRect().top < 0) details.scrollIntoView();
     }
   });
   view.entries.set(id, details);
@@ -57,7 +58,6 @@ async function showMore(view) {
       view.opened = view.entries.get(page.open.episodes[0].id) ?? entry(page.open, view);
       if (!view.opened.isConnected) list.prepend(view.opened);
       view.opened.open = true;
-      view.opened.scrollIntoView();
     }
     Object.assign(view, { next: page.next, found: view.found + page.items.length });
     showCount(view, page.total);
