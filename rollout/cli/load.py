@@ -1,6 +1,7 @@
 """`rollout load`."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
@@ -38,12 +39,33 @@ def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | 
     return parse
 
 
+def _range(context: object, option: object, text: str | None) -> list[float] | None:
+    try:
+        return (
+            None
+            if text is None
+            else [float(part) for part in re.split(r"\.{2,}", text, maxsplit=1)]
+        )
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a number or a range like 0.5..2") from None
+
+
 @click.command("load")
 @click.option("--action", metavar="JSON", multiple=True, help="What to send. Several make a grid.")
 @click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead.")
 @click.option("--task", metavar="JSON", help="The arguments of every reset.")
+@click.option("--tasks", metavar="FILE", help="Reset arguments to take in turn, as for `run`.")
+@click.option("--meta", metavar="COLUMN", multiple=True, help="Keep it from the env. Repeatable.")
 @click.option("--steps", type=click.IntRange(min=0), metavar="K", help="Steps an episode: 10.")
-@click.option("--think", type=PAUSE, metavar="S", help="Idle seconds before each step.")
+@click.option("--think", callback=_range, metavar="S[..S]", help="Idle seconds before each step.")
+@click.option(
+    "--check",
+    "checks",
+    metavar="[NAME=]CHECK",
+    multiple=True,
+    help="On each reply: MODULE:FUNCTION, or like 'reward>=0'.",
+)
+@click.option("--reuse-sockets", is_flag=True, help="Keep a session's socket between episodes.")
 @click.option("--sessions", callback=_list_of(int), metavar="N[,N...]", help="Sessions at once: 1.")
 @click.option("--rate", callback=_list_of(float), metavar="R[,R...]", help="Arrivals a second.")
 @click.option("--burst", is_flag=True, help="One episode from each session, all at once.")
@@ -55,6 +77,7 @@ def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | 
 @click.option(
     "--threshold", metavar="RULE", multiple=True, help="Like 'step.p99<250ms' or 'error_rate<1%'."
 )
+@click.option("--stop-early", is_flag=True, help="End the test once a threshold is missed.")
 @click.option("--expect-hosts", type=COUNT, metavar="N", help="Fail if fewer hosts answer.")
 @click.option(
     "--max-sessions",
@@ -83,18 +106,19 @@ def command(
     **options: Any,
 ) -> None:
     """Find how many sessions an env holds, and what breaks first."""
-    plan = LoadPlan(
-        env.targets,
-        action=[json_object(each, "--action") for each in action],
-        task=None if task is None else json_object(task, "--task"),
-        adapter=env.adapter,
-        wire=env.wire,
-        timeouts=env.timeouts,
-        max_reply_bytes=env.max_reply_bytes,
-        transport=["ws", "http"] if compare_transports else env.transport,
-        thresholds=[*threshold, *([f"hosts>={expect_hosts}"] if expect_hosts else [])],
-        **options,
-    )
+    with redirect_stdout(sys.stderr):  # a function's module may print as it loads
+        plan = LoadPlan(
+            env.targets,
+            action=[json_object(each, "--action") for each in action],
+            task=None if task is None else json_object(task, "--task"),
+            adapter=env.adapter,
+            wire=env.wire,
+            timeouts=env.timeouts,
+            max_reply_bytes=env.max_reply_bytes,
+            transport=["ws", "http"] if compare_transports else env.transport,
+            thresholds=[*threshold, *([f"hosts>={expect_hosts}"] if expect_hosts else [])],
+            **options,
+        )
     _check_outputs([path for path in (csv, html) if path])
 
     test = LoadTest(plan, on_level=show_level, ray=ray)

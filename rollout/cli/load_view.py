@@ -31,7 +31,7 @@ async def run_in_view(test: LoadTest) -> None:
 
         async def redraw() -> None:
             while True:
-                waiting = "Letting slots drain" if test.levels else "Starting"
+                waiting = "Checking the server's slots" if test.levels else "Starting"
                 live.update(_progress(test.running) if test.running else waiting, refresh=True)
                 await anyio.sleep(_REDRAW)
 
@@ -103,7 +103,16 @@ def show_result(result: LoadResult) -> None:
             table.add_row(f"{count:,}", plain(name, "red"), phase, plain(example, "dim"))
         out.print()
         out.print(table)
+    if checks := wording.check_totals(levels):
+        table = _table(["check", "episodes", "failed", "share"], numbers=[1, 2, 3])
+        for name, checked, wrong, share in checks:
+            failed = Text(f"{wrong:,}", "red" if wrong else "dim")
+            table.add_row(plain(name), f"{checked:,}", failed, share)
+        out.print()
+        out.print(table)
     out.print()
+    if ungated := wording.ungated_line(levels, result.settings):
+        out.print(plain(ungated, "yellow"))
     if own := sum(level.own_refusals for level in levels):
         out.print(f"Left out: {counted(own, 'refusal')} while our own broken sessions held slots.")
     spread = [(result.workers, "worker"), (result.hosts, "host")]

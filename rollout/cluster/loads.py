@@ -53,7 +53,7 @@ async def _generate(services: Sequence[Service], measurement: Measurement, rerun
         finished = False
         while not finished:
             reports = await everywhere("report", measurement.stopped)
-            merged = Measurement(reruns=reruns)
+            merged = Measurement(reruns=reruns, stopped=measurement.stopped)
             for share, _ in reports:
                 merged.merge(share)
             vars(measurement).update(vars(merged))
@@ -83,7 +83,7 @@ class _Generator:
 
     async def report(self, stopped: Stop | None) -> tuple[Measurement, bool]:
         """The figures so far, and whether they are final. One share's 429 stops them all."""
-        if stopped == "rate_limited":
+        if stopped in ("rate_limited", "threshold"):
             self._measurement.stopped = stopped
         await asyncio.wait([self._running], timeout=_POLL)
         if done := self._running.done():

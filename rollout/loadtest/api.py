@@ -1,15 +1,15 @@
 """`load`, which runs a plan's levels in turn."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
 import anyio
 
 from rollout_envs.registry import AdapterLike
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import TaskOwner, side_by_side
 from rollout_transports.endpoint import Endpoint, life_of
 from rollout_transports.errors import UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
@@ -21,15 +21,21 @@ from ..episodes.episode import Policy
 from ..pool.settings import Timeouts
 from ..pool.targets import Targets
 from . import generator
+from .checks import Checks
+from .early_stop import missed_so_far
 from .level import Level, Script
 from .load_result import LoadResult
 from .measurement import Measurement
 from .plan import LoadPlan
+from .resets import Tasks
 from .results import Capacity, GaveWay, LevelResult, summarise
 from .search import Search
 from .verdict import judge_level, judge_test, what_gave_way
 
 _DRAIN_POLL = 0.5
+_WATCH = 0.5
+_FILL_RAMP = 0.3  # one worker could accept the whole of a sudden burst
+_FILL_TRIES = 3
 
 
 async def load(
@@ -38,8 +44,12 @@ async def load(
     action: Any = None,
     policy: Policy | str | None = None,
     task: Mapping[str, Any] | None = None,
+    tasks: Tasks | None = None,
+    meta: str | Iterable[str] = (),
     steps: int | None = None,
-    think: float = 0,
+    think: float | tuple[float, float] = 0,
+    checks: Checks | None = None,
+    reuse_sockets: bool = False,
     sessions: int | Sequence[int] | None = None,
     rate: float | Sequence[float] | None = None,
     burst: bool = False,
@@ -48,6 +58,7 @@ async def load(
     ramp: float = 0,
     repeat: int = 1,
     thresholds: str | Sequence[str] = (),
+    stop_early: bool = False,
     max_sessions: int | None = None,
     grace: float | None = None,
     drain: float = 60,
@@ -68,8 +79,13 @@ async def load(
         action: What every step sends, or a list of actions to compare.
         policy: Chooses the actions instead. A function, or its name.
         task: The arguments of every reset.
+        tasks: A file, a table or a list of reset arguments, as for `run`, taken in turn.
+        meta: Columns of the tasks to keep from the env.
         steps: In each episode: 10, or 1 over stock HTTP.
-        think: The idle time before each step.
+        think: The idle time before each step, or the least and the most to draw it from.
+        checks: Functions that say if a `StepResult` is right, or bounds such as `"reward>=0"`.
+            A dict names them. An episode that fails one counts as failed.
+        reuse_sockets: A session keeps its connection from one episode to the next.
         sessions: How many play episodes back to back.
         rate: Starts this many episodes a second instead, whatever the server does.
         burst: One episode from each session, all at once.
@@ -78,6 +94,7 @@ async def load(
         ramp: The time taken to reach each level.
         repeat: How often each level is run.
         thresholds: Such as `"step.p99<250ms"` or `"error_rate<1%"`.
+        stop_early: End a level, and the test, once a threshold is missed.
         max_sessions: The ceiling, which is low for a server that is not on this machine.
         grace: How long episodes may take to finish after a level.
         drain: The longest wait between levels for the server to free its slots.
@@ -97,8 +114,12 @@ async def load(
         action=action,
         policy=policy,
         task=task,
+        tasks=tasks,
+        meta=meta,
         steps=steps,
         think=think,
+        checks=checks,
+        reuse_sockets=reuse_sockets,
         sessions=sessions,
         rate=rate,
         burst=burst,
@@ -107,6 +128,7 @@ async def load(
         ramp=ramp,
         repeat=repeat,
         thresholds=thresholds,
+        stop_early=stop_early,
         max_sessions=max_sessions,
         grace=grace,
         drain=drain,
@@ -126,6 +148,8 @@ class Running:
     level: Level
     repetition: int
     measurement: Measurement
+    missed: list[str] = field(default_factory=list)
+    """The breaches that it was stopped for."""
 
 
 class LoadTest:
@@ -177,6 +201,11 @@ class LoadTest:
             interrupted=not self._finished,
         )
 
+    @property
+    def _halted(self) -> bool:
+        """To a search, a missed threshold is only an answer."""
+        return self._previous.stopped not in (None, "threshold")
+
     def _reserve(self, files: int) -> None:
         if self._ray is None or self.plan.in_process:  # actors see to their own
             reserve_files(files)
@@ -186,21 +215,22 @@ class LoadTest:
         arrivals = [(plan.ceiling, rate) for rate in plan.options.rate]
         for sessions, rate in [*arrivals, *((each, None) for each in plan.sessions)]:
             for script in plan.scripts:
-                await self._repeat(plan.level(endpoints, script, sessions, rate))
-                if self._previous.stopped:
+                levels = await self._repeat(plan.level(endpoints, script, sessions, rate))
+                if self._previous.stopped or (plan.options.stop_early and not levels[-1].passed):
                     return
 
     async def _search_all(self, endpoints: list[Endpoint]) -> None:
         for script in self.plan.scripts:
             await self._search(endpoints, script)
-            if self._previous.stopped:
+            if self._halted:
                 return
 
     async def _search(self, endpoints: list[Endpoint], script: Script) -> None:
         search = Search(self.plan.sessions[0], self.plan.ceiling)
         gave_way: GaveWay | None = None
+        held = 0
         self._searches.append(Capacity(script.link.transport, script.name, 0, False, None))
-        while search.next is not None and not self._previous.stopped:
+        while search.next is not None and not self._halted:
             level = self.plan.level(endpoints, script, search.next)
             try:
                 self._reserve(level.sessions * level.files_per_session)
@@ -210,19 +240,44 @@ class LoadTest:
                 return
             failed = next((each for each in await self._repeat(level) if not each.passed), None)
             slots = failed.peak_sessions if failed and failed.refused else None
+            held = max(held, slots or 0)
             search.record(failed is None, slots=slots)
             gave_way = what_gave_way(failed) if failed else gave_way
             exact = search.next is None and gave_way not in (None, "generator")
             self._searches[-1] = replace(
                 self._searches[-1], sessions=search.best, exact=exact, gave_way=gave_way
             )
+        if gave_way == "refusals" and not self._halted:
+            slots = await self._count_slots(level, max(held, search.best))
+            self._searches[-1] = replace(self._searches[-1], slots=slots)
+
+    async def _count_slots(self, level: Level, held: int) -> int:
+        """Workers behind one port fill unevenly, so one refuses while others still have room."""
+        tries = _FILL_TRIES
+        while tries and held and not self._halted:
+            probe = level.probe(min(max(3 * held, 32), self.plan.ceiling), ramp=_FILL_RAMP)
+            try:
+                self._reserve(probe.sessions * probe.files_per_session)
+            except UsageError:
+                probe = replace(probe, sessions=max(each.sessions or 0 for each in self.levels))
+            await self._drain(probe)
+            await self._measure(probe, measured := Measurement())
+            self._previous = measured
+            tries = _FILL_TRIES if measured.peak > held else tries - 1
+            held = max(held, measured.peak)
+        if self._halted:
+            self._warnings.append("The server stopped the count of its slots, so it may have more.")
+        return held
 
     async def _repeat(self, level: Level) -> list[LevelResult]:
         first = len(self.levels)
         for repetition in range(1, self.plan.options.repeat + 1):
             await self._drain(level)
             self.running = running = Running(level, repetition, Measurement())
-            await self._measure(level, running.measurement)
+            async with aclosing(TaskOwner()) as watchers:
+                if self.plan.options.stop_early:
+                    watchers.spawn(self._watch(running))
+                await self._measure(level, running.measurement)
             self.running, self._previous = None, running.measurement
             self.levels.append(self._judge(running))
             if running.measurement.reruns:
@@ -232,28 +287,34 @@ class LoadTest:
                 )
             if self._on_level is not None:
                 self._on_level(self.levels[-1])
-            if running.measurement.stopped:
+            if running.measurement.stopped or (
+                self.plan.options.stop_early and not self.levels[-1].passed
+            ):
                 break
         return self.levels[first:]
 
+    async def _watch(self, running: Running) -> None:
+        level, measured = running.level, running.measurement
+        while True:
+            await anyio.sleep(_WATCH)
+            if measured.stopped or measured.seconds >= level.end:
+                continue
+            so_far = summarise(level, running.repetition, measured)
+            running.missed[:] = missed_so_far(self.plan.level_thresholds, so_far, measured.open)
+            if running.missed:
+                measured.stopped = "threshold"
+
     def _judge(self, running: Running) -> LevelResult:
         level = summarise(running.level, running.repetition, running.measurement)
-        return judge_level(self.plan, level)
+        return judge_level(self.plan, level, running.missed)
 
     async def _drain(self, level: Level) -> None:
         """After sessions broke off, wait until the server again admits as many as it has held."""
         previous, patience = self._previous, self.plan.options.drain
         if not (previous.abandoned and previous.peak and patience):
             return
-        probe = replace(
-            level,
-            script=replace(level.script, steps=0),
-            sessions=min(previous.peak, level.sessions),
-            rate=None,
-            duration=0,
-            ramp=0,
-            grace=min(level.grace, patience),
-        )
+        probe = level.probe(min(previous.peak, level.sessions))
+        probe = replace(probe, grace=min(level.grace, patience))
         deadline = monotonic() + patience
         while monotonic() < deadline:
             await anyio.sleep(_DRAIN_POLL)

@@ -1,6 +1,7 @@
 """Why an episode failed, told from the error's type and code."""
 
 import errno
+import re
 from typing import Literal, NamedTuple, TypeAlias
 
 from rollout_transports.errors import (
@@ -24,22 +25,34 @@ Kind: TypeAlias = Literal[
     "unreachable",
     "protocol_error",
     "policy_error",
+    "check",
 ]
 
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
+# As requests, httpx, aiohttp, urllib and the model providers' clients word it.
+_QUOTED_STATUS = re.compile(
+    r"\b(?:HTTP(?:/[\d.]+| ?(?:status)?error)?|status(?:[ _]?code)?|error code"
+    r"""|(?:client|server) error)[ :='"]{1,4}([45]\d\d)\b"""
+    r"|\b([45]\d\d)(?: (?:client|server) error|, message=)",
+    re.IGNORECASE,
+)
 
 
 class Cause(NamedTuple):
     kind: Kind
     phase: Phase
     code: int | str | None = None
-    """A drop's close code, or an env's error code."""
+    """A drop's close code, an env's error code, or the names of checks."""
     status: int | None = None
+    upstream_status: int | None = None
+    """One that an env's error quotes. It only splits a count, since it is read from text."""
 
 
 def cause_of(error: RolloutError, phase: Phase) -> Cause:
     if isinstance(error, EnvError):
-        return Cause("env_error", phase, error.code[:60], error.status)
+        quoted = _QUOTED_STATUS.search(str(error.details.get("message"))[:2000])
+        upstream = int(quoted[1] or quoted[2]) if quoted else None
+        return Cause("env_error", phase, error.code[:60], error.status, upstream)
     if error.status is not None:
         return Cause("http_status", phase, None, error.status)
     match error:

@@ -93,6 +93,8 @@ class _Generator:
         self._loop = loop
         self._tasks = TaskOwner()
         self._playing: set[TimedEpisode] = set()
+        self._kept: dict[int, TimedEpisode] = {}
+        """By session, the last episode, whose socket the next one takes over."""
         self._episodes = 0
         self._error: Exception | None = None
         self._abandoned_at = -math.inf
@@ -113,7 +115,7 @@ class _Generator:
                         "if the episodes are just long, raise the grace or take fewer steps",
                     )
             finally:
-                self._measurement.abandoned += len(self._playing)
+                self._measurement.abandoned += len(self._playing) + len(self._kept)
                 await self._tasks.aclose()
         if self._error is not None:
             raise self._error
@@ -163,30 +165,40 @@ class _Generator:
                 break
             planned = monotonic()
         self._barrier.answer(number)
+        if number in self._kept:
+            await self._leave(self._kept.pop(number))
 
     async def _episode(self, number: int, planned: float) -> float:
         """Play and count one episode. Returns the pause that its session should take."""
-        episode = TimedEpisode(self._level.script, self._measurement, planned)
         index = self._episodes * self._level.parts + self._level.part
         self._episodes += 1
+        episode = TimedEpisode(self._level.script, self._measurement, planned, index)
+        if number in self._kept:
+            episode.follow(self._kept.pop(number))
         self._playing.add(episode)
         pause = 0.0
         try:
             await episode.begin(self._connectors[number % len(self._connectors)])
             self._barrier.answer(number)
-            await episode.play(self._loop, index)
-            episode.succeed()
+            await episode.play(self._loop)
+            episode.finish()
         except RolloutError as error:
             self._barrier.answer(number)
             pause = self._count(episode, error)
         self._playing.discard(episode)
         if episode.admitted and not pause:
             await self._barrier.before_leaving(number)
+        if self._level.script.reuse_sockets and not pause:
+            self._kept[number] = episode
+        else:
+            await self._leave(episode)
+        return pause
+
+    async def _leave(self, episode: TimedEpisode) -> None:
         episode.end()
         if not await episode.leave():
             self._measurement.abandoned += 1
             self._abandoned_at = monotonic()
-        return pause
 
     def _count(self, episode: TimedEpisode, error: RolloutError) -> float:
         measured = self._measurement

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
-from typing import Any, Self
+from typing import Self
 
 from rollout_envs.adapter import Adapter
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.link import LinkSettings
 
 from ..episodes.episode import Policy
+from .checks import Check
+from .resets import Reset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +22,14 @@ class Script:
     name: str
     adapter: Adapter
     link: LinkSettings
-    task: dict[str, Any]
-    reset: bytes
+    resets: tuple[Reset, ...]
     action: bytes | None
     policy: Policy | None
     steps: int
-    think: float
+    think: tuple[float, float]
+    """The least and the most."""
+    checks: tuple[Check, ...]
+    reuse_sockets: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,11 @@ class Level:
         """Shares that, run at the same time and merged, make this level."""
         parts = min(parts, self.sessions)
         return [replace(self, part=part, parts=parts) for part in range(parts)]
+
+    def probe(self, sessions: int, *, ramp: float = 0) -> Self:
+        """A burst that only asks how many sessions are admitted."""
+        script = replace(self.script, steps=0, checks=(), reuse_sockets=False)
+        return replace(self, script=script, sessions=sessions, rate=None, duration=0, ramp=ramp)
 
     @property
     def own_sessions(self) -> range:

@@ -38,6 +38,8 @@ class LoadResult:
     capacity: int | None
     """The least that any search found, or `None` without a search."""
     gave_way: GaveWay | None
+    slots: int | None = None
+    """If every search ended in refusals, the least that the server held when offered more."""
     searches: list[Capacity]
     levels: list[LevelResult] = field(repr=False)
     hosts: int | None
@@ -65,11 +67,13 @@ def _write_table(result: "LoadResult", path: Path) -> None:
     codes = sorted({key for level in result.levels for key in level.close_codes})
     header = [column.replace(".", "_") for column in _COLUMNS]
     header += [f"http_{each}" for each in statuses] + [f"close_{each}" for each in codes]
+    header += [f"check_{name}_failed" for name in result.settings["checks"]]
     rows = (
         [
             *attrgetter(*_COLUMNS)(level),
             *(level.http_statuses.get(each, 0) for each in statuses),
             *(level.close_codes.get(each, 0) for each in codes),
+            *(check.failed for check in level.checks),
         ]
         for level in result.levels
     )
@@ -147,9 +151,7 @@ def _against_load(result: "LoadResult") -> list[Markup]:
 
 
 def _timeline(level: LevelResult) -> list[Markup]:
-    # A sliver at the end would turn a handful of steps into a spike.
-    width = level.timeline[0].seconds if level.timeline else 0
-    moments = [each for each in level.timeline if each.seconds >= width / 2 and each.seconds > 0]
+    moments = [each for each in level.timeline if each.seconds > 0]
 
     def line(value: Callable[[Moment], float]) -> list[tuple[float, float]]:
         return [(each.start + each.seconds, value(each)) for each in moments]
@@ -158,12 +160,13 @@ def _timeline(level: LevelResult) -> list[Markup]:
         return line(lambda moment: getattr(moment, count) / moment.seconds)
 
     outcomes = {each: per_second(each) for each in ("succeeded", "refused", "failed")}
-    slowest = [point for point in line(attrgetter("slowest")) if point[1]]
+    waits = {
+        each: [point for point in line(attrgetter(each)) if point[1]]
+        for each in ("median", "slowest")
+    }
     return [
         line_chart({"steps": per_second("steps")}, title="Steps a second", x_title="seconds"),
         line_chart(outcomes, title="Episodes a second", x_title="seconds"),
-        line_chart(
-            {"slowest": slowest}, title="Slowest reply", x_title="seconds", y_label=units.duration
-        ),
+        line_chart(waits, title="Wait for a reply", x_title="seconds", y_label=units.duration),
         line_chart({"open": line(attrgetter("open"))}, title="Open sessions", x_title="seconds"),
     ]

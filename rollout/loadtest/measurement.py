@@ -9,7 +9,7 @@ from ddsketch import DDSketch
 from .causes import Cause
 from .timeline import Timeline
 
-Stop: TypeAlias = Literal["rate_limited", "unreachable", "interrupted"]
+Stop: TypeAlias = Literal["rate_limited", "unreachable", "threshold", "interrupted"]
 
 # A server chooses these names, so it must not be able to make the counters grow for ever.
 _MOST_CAUSES = 100
@@ -43,14 +43,17 @@ class Measurement:
     peak: int = 0
     workers: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)
     """Episodes by host and process id."""
+    checked: Counter[str | None] = field(default_factory=Counter)
+    check_failures: Counter[str | None] = field(default_factory=Counter)
+    """Episodes that each check saw, and that it failed. `None` stands for any check."""
 
     connect: DDSketch = field(default_factory=_histogram)
     reset: DDSketch = field(default_factory=_histogram)
     step: DDSketch = field(default_factory=_histogram)
     episode: DDSketch = field(default_factory=_histogram)
     fullest: int = 0
-    slowest: float = 0
-    """The most sessions open, and the longest wait, since the timeline was last sampled."""
+    waits: list[float] = field(default_factory=list)
+    """The most sessions open, and every wait, since the timeline was last sampled."""
     timeline: Timeline = field(default_factory=Timeline)
 
     seconds: float = 0
@@ -73,8 +76,7 @@ class Measurement:
 
     def time(self, histogram: DDSketch, seconds: float) -> None:
         histogram.add(seconds)
-        if seconds > self.slowest:
-            self.slowest = seconds
+        self.waits.append(seconds)
 
     def fail(self, cause: Cause, example: str) -> None:
         if cause not in self.failures and len(self.failures) >= _MOST_CAUSES:
@@ -101,6 +103,8 @@ class Measurement:
             getattr(self, name).merge(getattr(other, name))
         self.failures += other.failures
         self.workers += other.workers
+        self.checked += other.checked
+        self.check_failures += other.check_failures
         self.examples = other.examples | self.examples
         self.timeline.merge(other.timeline)
         self.seconds = max(self.seconds, other.seconds)

@@ -1,12 +1,12 @@
 """What the user asked for, checked in full before anything is sent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from rollout_envs.payloads import encode_action, encode_reset
+from rollout_envs.payloads import encode_action
 from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError, describe
@@ -18,7 +18,9 @@ from ..episodes.named_policies import find_policy
 from ..pool.env_settings import EnvSettings
 from ..pool.settings import Timeouts
 from ..pool.targets import Target, Targets
+from .checks import Check, Checks, read_checks
 from .level import Level, Script
+from .resets import Reset, Tasks, read_resets
 from .thresholds import OF_THE_WHOLE_TEST, SHARES, Threshold
 
 LOCAL_CEILING = 16_384
@@ -48,7 +50,9 @@ class LoadOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     ramp: Seconds = 0
     repeat: int = Field(default=1, ge=1)
     steps: Annotated[int, Field(ge=0, le=10**9)] | None = None
-    think: Seconds = 0
+    think: Annotated[Several[Seconds], Field(min_length=1, max_length=2)] = [0]
+    reuse_sockets: bool = False
+    stop_early: bool = False
     thresholds: Several[str] = []
     max_sessions: Annotated[int, Field(ge=1, le=10**7)] | None = None
     grace: Annotated[Seconds, Field(gt=0)] | None = None
@@ -66,6 +70,9 @@ class LoadPlan:
         action: Any = None,
         policy: Policy | str | None = None,
         task: Mapping[str, Any] | None = None,
+        tasks: Tasks | None = None,
+        meta: str | Iterable[str] = (),
+        checks: Checks | None = None,
         adapter: AdapterLike = None,
         wire: WireLike = None,
         timeouts: Timeouts | None = None,
@@ -93,8 +100,10 @@ class LoadPlan:
         self.sessions = options.sessions or ([] if options.rate else [1])
         self.duration = 0 if options.burst else options.duration or (3 if self.searches else 10)
         self.ceiling = self._ceiling()
+        self._checks: tuple[Check, ...] = read_checks(checks)
         self._read_thresholds()
-        self.scripts = self._scripts(action, policy, {} if task is None else task)
+        resets = read_resets(self.env.adapter, {} if task is None else task, tasks, meta)
+        self.scripts = self._scripts(action, policy, resets)
         levels = len(self.scripts) * len(self.sessions or options.rate) * options.repeat
         if levels > _MOST_LEVELS:
             raise UsageError(f"this grid has {levels:,} levels; the most is {_MOST_LEVELS:,}")
@@ -118,7 +127,7 @@ class LoadPlan:
             rate=rate,
             ramp=self.options.ramp,
             duration=self.duration,
-            grace=self.options.grace or min(waits + script.steps * script.think, _DAY),
+            grace=self.options.grace or min(waits + script.steps * script.think[1], _DAY),
             files_per_session=self.env.files_per_session,
         )
 
@@ -145,30 +154,44 @@ class LoadPlan:
         metrics = {each.metric for each in every}
         if self.searches and metrics.isdisjoint(SHARES):
             every.insert(0, Threshold.parse("success_rate>=95%"))
-        if "capacity" in metrics and not self.searches:
-            raise UsageError("a threshold on capacity needs a search; add --find-capacity")
+        if (found := metrics & {"capacity", "slots"}) and not self.searches:
+            raise UsageError(f"a threshold on {min(found)} needs a search; add --find-capacity")
+        names = [check.name.lower() for check in self._checks]
+        for each in every:
+            if each.is_on_checks and not (each.check in names if each.check else names):
+                raise UsageError(
+                    f"the threshold {each.text!r} is on a check that is not given; add "
+                    f"--check {each.check + '=' if each.check else ''}CHECK (checks=)"
+                )
         self.level_thresholds = [each for each in every if each.metric not in OF_THE_WHOLE_TEST]
         self.test_thresholds = [each for each in every if each.metric in OF_THE_WHOLE_TEST]
+        if self.options.stop_early and not self.level_thresholds:
+            raise UsageError(
+                "stopping early needs a threshold on each level; add one like "
+                "--threshold 'error_rate<1%'"
+            )
 
     def _scripts(
-        self, action: Any, policy: Policy | str | None, task: Mapping[str, Any]
+        self, action: Any, policy: Policy | str | None, resets: tuple[Reset, ...]
     ) -> list[Script]:
         steps = self.options.steps
         if steps is None:  # stock HTTP builds a new env for each request
             stock_http = "http" in self.options.transport and self.env.adapter.dialect == "standard"
             steps = 1 if stock_http else 10
-        reset = encode_reset(self.env.adapter, task)
         return [
             Script(
                 name=name,
                 adapter=self.env.adapter,
-                link=replace(replace(self.env, transport=transport).links, scored=False),
-                task=dict(task),
-                reset=reset,
+                link=replace(
+                    replace(self.env, transport=transport).links, scored=False, resends=False
+                ),
+                resets=resets,
                 action=body,
                 policy=chooser,
                 steps=steps,
-                think=self.options.think,
+                think=(self.options.think[0], self.options.think[-1]),
+                checks=self._checks,
+                reuse_sockets=self.options.reuse_sockets,
             )
             for name, body, chooser in self._players(action, policy, steps)
             for transport in dict.fromkeys(self.options.transport)
@@ -204,6 +227,13 @@ def _refuse_conflicts(options: LoadOptions) -> None:
         raise UsageError(
             "a rate cannot go with sessions, a burst or a capacity search; choose one "
             "(--max-sessions bounds the sessions that a rate may open)"
+        )
+    if options.think[0] > options.think[-1]:
+        raise UsageError("the range of think times is backwards; give the least first")
+    if options.reuse_sockets and (options.rate or options.burst):
+        raise UsageError(
+            "with a rate or a burst a session plays one episode, so it has no socket to reuse; "
+            "use --sessions with a duration"
         )
     if options.burst and options.duration:
         raise UsageError("a burst is one episode from each session; leave out the duration")

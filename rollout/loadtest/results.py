@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from ddsketch import DDSketch
@@ -38,6 +38,17 @@ class Failure:
     status: int | None
     count: int
     example: str
+    upstream_status: int | None = None
+
+
+@dataclass(frozen=True)
+class CheckCount:
+    """The `episodes` in which a check saw a reply, and those in which it `failed`."""
+
+    name: str
+    episodes: int
+    failed: int
+    failure_rate: float | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,7 @@ class Moment:
     failed: int
     open: int
     slowest: float
+    median: float = 0
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,9 @@ class LevelResult:
     generator: GeneratorLoad
     timeline: list[Moment] = field(repr=False)
 
+    checks: list[CheckCount] = field(default_factory=list)
+    check_failure_rate: float | None = None
+
     stopped: Stop | None
     breaches: list[str] = field(default_factory=list)
     passed: bool = True
@@ -122,6 +137,8 @@ class Capacity:
     sessions: int
     exact: bool
     gave_way: GaveWay | None
+    slots: int | None = None
+    """If refusals gave way, the most sessions that the server held when it was offered more."""
 
 
 def latency_of(histogram: DDSketch) -> Latency:
@@ -152,6 +169,11 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
     episodes = measured.succeeded + measured.refused + measured.failed + measured.not_started
     seconds, lag = measured.seconds or math.inf, latency_of(measured.loop_lag)
     saturated = measured.cpu >= _BUSY_CPU or (lag.p95 or 0) >= _BUSY_LAG
+
+    def failing(check: str | None) -> float | None:
+        seen = measured.checked[check]
+        return measured.check_failures[check] / seen if seen else None
+
     return LevelResult(
         sessions=None if level.rate else level.sessions,
         rate=level.rate,
@@ -181,19 +203,38 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
         http_statuses=dict(statuses),
         close_codes=dict(close_codes),
         failures=[
-            Failure(*cause, count, measured.examples[cause])
+            Failure(*cause[:4], count, measured.examples[cause], cause.upstream_status)
             for cause, count in measured.failures.most_common()
         ],
         workers=[ServerProcess(*worker, count) for worker, count in measured.workers.most_common()],
         generator=GeneratorLoad(measured.cpu, measured.cpu_seconds, lag, saturated),
         timeline=_moments(measured),
+        checks=[
+            CheckCount(name, measured.checked[name], measured.check_failures[name], failing(name))
+            for name in (check.name for check in level.script.checks)
+        ],
+        check_failure_rate=failing(None),
         stopped=measured.stopped,
     )
 
 
 def _moments(measured: Measurement) -> list[Moment]:
-    width = measured.timeline.width
+    width, intervals = measured.timeline.width, list(measured.timeline.intervals)
+    if len(intervals) > 1 and measured.seconds < (len(intervals) - 0.5) * width:
+        # On its own, a sliver at the end would turn a handful of steps into a spike.
+        before, sliver = intervals[-2:]
+        intervals[-2:] = [before.joined(sliver, max(before.open, sliver.open))]
     return [
-        Moment(index * width, min(width, measured.seconds - index * width), **asdict(interval))
-        for index, interval in enumerate(measured.timeline.intervals)
+        Moment(
+            start=index * width,
+            seconds=width if index < len(intervals) - 1 else measured.seconds - index * width,
+            steps=each.steps,
+            succeeded=each.succeeded,
+            refused=each.refused,
+            failed=each.failed,
+            open=each.open,
+            slowest=each.slowest,
+            median=each.median,
+        )
+        for index, each in enumerate(intervals)
     ]

@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic, process_time
 
 from .measurement import Measurement
-from .timeline import Interval
+from .timeline import Interval, bucketed
 
 _TICK = 0.05
 
@@ -44,6 +44,7 @@ class Sampler:
 
         counts = (measured.steps, measured.succeeded, measured.refused, measured.failed)
         steps, succeeded, refused, failed = map(int.__sub__, counts, self._counted)
-        interval = Interval(steps, succeeded, refused, failed, measured.fullest, measured.slowest)
+        slowest, waits = max(measured.waits, default=0), bucketed(measured.waits)
+        interval = Interval(steps, succeeded, refused, failed, measured.fullest, slowest, waits)
         measured.timeline.add(max(measured.seconds - _TICK / 2, 0), interval)
-        self._counted, measured.fullest, measured.slowest = counts, measured.open, 0
+        self._counted, measured.fullest, measured.waits = counts, measured.open, []

@@ -1,11 +1,13 @@
 """One episode against the server, timed phase by phase. Nothing here is ever retried."""
 
 import asyncio
+import random
 from time import monotonic
 from typing import Any
 
 from rollout_envs.payloads import encode_action, read_reply
 from rollout_transports.connector import Connector
+from rollout_transports.endpoint import redact
 from rollout_transports.errors import (
     InvalidAction,
     RolloutError,
@@ -22,11 +24,15 @@ from .causes import Cause, Phase
 from .level import Script
 from .measurement import Measurement
 
+_pauses = random.Random()  # the user's own seeded generator is left alone
+
 
 class TimedEpisode:
     """`begin`, `play` and `leave`, in that order. The first two raise what ended the episode."""
 
-    def __init__(self, script: Script, measurement: Measurement, planned: float) -> None:
+    def __init__(
+        self, script: Script, measurement: Measurement, planned: float, number: int
+    ) -> None:
         self.phase: Phase = "connect"
         self.admitted = False
         self._script = script
@@ -36,29 +42,41 @@ class TimedEpisode:
         self._link: Link | None = None
         self._placed = False
         self._steps_left = script.steps
+        self._number = number
+        self._reset = script.resets[number % len(script.resets)]
+        self._checked: set[str | None] = set()
+        self._problems: dict[str, tuple[Phase, str]] = {}
+
+    def follow(self, last: "TimedEpisode") -> None:
+        """Take over the socket and the slot of an episode that has not left."""
+        self._link, self.admitted = last._link, last.admitted
 
     async def begin(self, connector: Connector) -> None:
         """Connect and reset. Only the reset's reply proves that the server had a slot."""
         measured = self._measurement
         self._connector = connector
-        self._link = await connector.open()
-        measured.time(measured.connect, monotonic() - self._planned)
+        if self._link is None:
+            self._link = await connector.open()
+            measured.time(measured.connect, monotonic() - self._planned)
         self.phase = "reset"
         self._asked = monotonic()
         measured.requests += 1
-        reply = await self._link.request("reset", self._script.reset)
+        reply = await self._link.request("reset", self._reset.body)
         measured.time(measured.reset, monotonic() - self._asked)
-        self.admitted = True
-        measured.admit()
+        if not self.admitted:
+            self.admitted = True
+            measured.admit()
         self._first = self._read(reply)
 
-    async def play(self, loop: EpisodeLoop | None, number: int) -> None:
+    async def play(self, loop: EpisodeLoop | None) -> None:
         script = self._script
         self.phase = "step"
         if self._first.done or not script.steps:
             return
         if loop is not None:
-            episode = Episode(copy_task(script.task), number)
+            tasks, reset = len(script.resets), self._reset
+            sample, index = divmod(self._number, tasks) if tasks > 1 else (0, self._number)
+            episode = Episode(copy_task(reset.task), index, sample, meta=copy_task(reset.meta))
             if await loop.take_turns(self, episode, strict=True) == "policy_error":
                 assert episode.error is not None
                 raise InvalidAction(f"the policy failed: {describe(episode.error)}")
@@ -66,7 +84,7 @@ class TimedEpisode:
         assert script.action is not None
         while self._steps_left:
             await self._think()
-            await self._steps(script.action, 1 if script.think else self._steps_left)
+            await self._steps(script.action, 1 if script.think[1] else self._steps_left)
 
     async def leave(self) -> bool:
         """Close the session, and say whether its slot is known to be free."""
@@ -81,7 +99,13 @@ class TimedEpisode:
     def end(self) -> None:
         self._measurement.open -= self.admitted
 
-    def succeed(self) -> None:
+    def finish(self) -> None:
+        """Count an episode that was played to its end."""
+        if self._problems:
+            names = sorted(self._problems)
+            phase, example = self._problems[names[0]]
+            self.fail(Cause("check", phase, ", ".join(names)), example)
+            return
         self._measurement.succeeded += 1
         self._measurement.episode.add(monotonic() - self._planned)
 
@@ -102,8 +126,8 @@ class TimedEpisode:
         return await self._steps(body, 1)
 
     async def _think(self) -> None:
-        if self._script.think:
-            await asyncio.sleep(self._script.think)
+        if self._script.think[1]:
+            await asyncio.sleep(_pauses.uniform(*self._script.think))
 
     def _steps(self, body: bytes, count: int) -> asyncio.Future[StepResult]:
         """Send an action up to `count` times. Each reply sends the next, with no task switch."""
@@ -146,4 +170,21 @@ class TimedEpisode:
         self._asked = None
         if not self._placed and self._steps_left == self._script.steps:  # the reset or first step
             self._placed = self._measurement.place(reply.observation)
-        return read_reply(self._script.adapter, reply)
+        result = read_reply(self._script.adapter, reply)
+        if self._script.checks:
+            self._check(result)
+        return result
+
+    def _check(self, reply: StepResult) -> None:
+        """The episode plays on after a failure, so that the load and the other checks are whole."""
+        measured = self._measurement
+        for check in self._script.checks:
+            if check.name in self._problems or (self.phase == "reset" and not check.sees_resets):
+                continue
+            if check.name not in self._checked:
+                measured.checked.update({check.name, None} - self._checked)
+                self._checked |= {check.name, None}
+            if problem := check.problem(reply):
+                measured.check_failures[check.name] += 1
+                measured.check_failures[None] += not self._problems
+                self._problems[check.name] = self.phase, redact(self._connector.endpoint, problem)

@@ -1,8 +1,13 @@
 """What happened when, in a bounded number of intervals however long a level runs."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _MOST_INTERVALS = 240
+_BUCKET = 0.01  # wide, on a log scale, so that its middle is within 0.5%
+_SHORTEST = 1e-7
 
 
 @dataclass(slots=True)
@@ -15,6 +20,16 @@ class Interval:
     """The most sessions seen open."""
     slowest: float = 0
     """The longest wait for a connection or a reply that ended here."""
+    waits: Counter[int] = field(default_factory=Counter)
+    """All such waits, by bucket."""
+
+    @property
+    def median(self) -> float:
+        left = self.waits.total() / 2
+        for bucket, count in sorted(self.waits.items()):
+            if (left := left - count) <= 0:
+                return min(math.exp(bucket * _BUCKET), self.slowest)
+        return 0
 
     def joined(self, other: "Interval", open: int) -> "Interval":
         return Interval(
@@ -24,7 +39,12 @@ class Interval:
             self.failed + other.failed,
             open,
             max(self.slowest, other.slowest),
+            self.waits + other.waits,
         )
+
+
+def bucketed(waits: Iterable[float]) -> Counter[int]:
+    return Counter([round(math.log(each + _SHORTEST) / _BUCKET) for each in waits])
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """Judges levels against the thresholds, and a whole test from its levels."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
 
 from ..pages.units import counted, duration, percent
 from .load_result import LoadResult
 from .plan import LoadPlan
+from .resets import MOST_TASKS
 from .results import Capacity, GaveWay, LevelResult
 from .thresholds import LATENCIES
 from .wording import level_names
@@ -14,9 +15,12 @@ from .wording import level_names
 _GAVE_WAY: dict[str, GaveWay] = {"timeout": "latency", "unfinished": "latency", "dropped": "drops"}
 
 
-def judge_level(plan: LoadPlan, level: LevelResult) -> LevelResult:
-    found = [each.breach(attrgetter(each.metric)(level)) for each in plan.level_thresholds]
+def judge_level(plan: LoadPlan, level: LevelResult, missed: Sequence[str]) -> LevelResult:
+    """`missed` are the breaches that it was stopped for, if it was."""
+    found = [each.breach(each.figure(level)) for each in plan.level_thresholds]
     breaches = [each for each in found if each]
+    if level.stopped == "threshold" and not breaches:  # its last episodes mended the figures
+        breaches = [f"{each} when the level was stopped" for each in missed]
     if plan.searches and level.refused:
         # 38 sessions on 37 slots succeed 97% of the time, yet the server does not hold 38.
         breaches.append(f"no refusals (were {level.refused:,})")
@@ -51,10 +55,12 @@ def judge_test(
 ) -> LoadResult:
     named = {(worker.host, worker.pid) for level in levels for worker in level.workers}
     least = min(searches, key=lambda search: search.sessions, default=None)
+    slots = [search.slots for search in searches if search.slots is not None]
     whole = {
         "hosts": len({host for host, _ in named if host}) or None,
         "workers": sum(pid is not None for _, pid in named) or None,
         "capacity": least.sessions if least else None,
+        "slots": min(slots) if slots and len(slots) == len(searches) else None,
     }
     names = level_names(levels)
     breaches = [
@@ -71,7 +77,12 @@ def judge_test(
         endpoints=[target.label for target in plan.env.targets],
         settings={
             "steps": script.steps,
-            "think": script.think,
+            "think": script.think[0],
+            "think_max": script.think[1],
+            "tasks": len(script.resets),
+            "checks": [check.name for check in script.checks],
+            "reuse_sockets": script.reuse_sockets,
+            "stop_early": plan.options.stop_early,
             "duration": plan.duration,
             "ramp": plan.options.ramp,
             "burst": plan.options.burst,
@@ -80,6 +91,7 @@ def judge_test(
         },
         capacity=whole["capacity"],
         gave_way=least.gave_way if least else None,
+        slots=whole["slots"],
         searches=searches,
         levels=levels,
         hosts=whole["hosts"],
@@ -98,6 +110,8 @@ def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
             "A builtin env shares the generator's process. For figures that mean something, "
             "start it with `rollout serve`."
         )
+    if len(plan.scripts[0].resets) == MOST_TASKS:
+        warnings.append(f"No more than the first {MOST_TASKS:,} tasks are played.")
     if busy := [name for name, level in levels.items() if level.generator.saturated]:
         load = levels[busy[0]].generator
         more = f" and {counted(len(busy) - 1, 'more level')}" if len(busy) > 1 else ""
@@ -117,4 +131,6 @@ def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
         warnings.append("The server answered HTTP 429, so the test ended there.")
     if "unreachable" in stops:
         warnings.append("No connection could be opened, so the test ended there.")
+    if "threshold" in stops and not plan.searches:
+        warnings.append("A threshold was missed, so the test ended there (--stop-early).")
     return warnings

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..pages.units import counted, duration
+from ..pages.units import counted, duration, percent
 from .results import Capacity, Failure, LevelResult
+from .thresholds import SHARES
 
 _GAVE_WAY = {
     "refusals": "the server refused sessions",
@@ -39,7 +40,40 @@ def failure_name(failure: Failure) -> str:
     if failure.cause == "http_status":
         return f"HTTP {failure.status}"
     code = f" {failure.code}" if failure.code else ""
-    return failure.cause.replace("_", " ") + code
+    statuses = {"HTTP": failure.status, "quoting HTTP": failure.upstream_status}
+    told = "".join(f", {label} {status}" for label, status in statuses.items() if status)
+    return failure.cause.replace("_", " ") + code + told
+
+
+def success_share(levels: Sequence[LevelResult]) -> str:
+    succeeded, episodes = _outcomes(levels)
+    return percent(succeeded / episodes if episodes else None)
+
+
+def ungated_line(levels: Sequence[LevelResult], settings: Mapping[str, Any]) -> str | None:
+    """For failures that no threshold looks at, and that the exit code so does not show."""
+    succeeded, episodes = _outcomes(levels)
+    if succeeded == episodes or any(it.startswith(tuple(SHARES)) for it in settings["thresholds"]):
+        return None
+    return (
+        f"{episodes - succeeded:,} of {counted(episodes, 'episode')} "
+        f"({percent(1 - succeeded / episodes)}) did not succeed. "
+        "To gate on that, add --threshold 'error_rate<1%'."
+    )
+
+
+def _outcomes(levels: Sequence[LevelResult]) -> tuple[int, int]:
+    succeeded = sum(level.succeeded for level in levels)
+    return succeeded, succeeded + sum(it.refused + it.failed + it.not_started for it in levels)
+
+
+def check_totals(levels: Sequence[LevelResult]) -> list[tuple[str, int, int, str]]:
+    """Each check's name, the episodes that it saw, those that it failed, and their share."""
+    rows = []
+    for counts in zip(*(level.checks for level in levels), strict=True):
+        seen, failed = sum(it.episodes for it in counts), sum(it.failed for it in counts)
+        rows.append((counts[0].name, seen, failed, percent(failed / seen if seen else None)))
+    return rows
 
 
 def failure_totals(levels: Sequence[LevelResult]) -> list[tuple[str, str, int, str]]:
@@ -62,15 +96,24 @@ def capacity_lines(searches: Sequence[Capacity], settings: Mapping[str, Any]) ->
             why = "Nothing gave way up to the ceiling; --max-sessions raises it."
         else:
             why = "The search did not finish."
+        if search.slots and search.slots > search.sessions:
+            why += (
+                f" Offered more, it held {search.slots:,} at once, "
+                "as when workers behind one port fill unevenly."
+            )
         lines.append(f"Capacity{f' ({series})' if series else ''}: {amount}. {why}")
     return lines
 
 
 def settings_line(settings: Mapping[str, Any]) -> str:
+    least, most = settings["think"], settings["think_max"]
+    think = duration(most) if least == most else f"{duration(least)} to {duration(most)}"
     parts = [
         "one burst a level" if settings["burst"] else f"{duration(settings['duration'])} a level",
         settings["ramp"] and f"after a ramp of {duration(settings['ramp'])}",
         f"up to {counted(settings['steps'], 'step')} an episode",
-        settings["think"] and f"{duration(settings['think'])} of think time",
+        most and f"{think} of think time",
+        settings["tasks"] > 1 and f"{settings['tasks']:,} tasks in turn",
+        settings["reuse_sockets"] and "sockets reused",
     ]
     return ", ".join(filter(None, parts))

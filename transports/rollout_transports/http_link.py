@@ -297,6 +297,8 @@ class HttpLink(Link):
                 await self._server.http.send(request)
 
     async def _call(self, kind: Kind, request: Request) -> Response:
+        if not self._settings.resends:
+            return await self._call_once(kind, request)
         # A 429 was not run, so it can be sent again, while half of the time to reply remains.
         last_try = self._deadline - self._settings.reply_timeout / 2
         return await _WHEN_LIMITED.retry(

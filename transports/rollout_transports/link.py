@@ -34,6 +34,8 @@ class LinkSettings:
     max_reply_bytes: int = MAX_REPLY_BYTES
     scored: bool = True
     """Whether to spend requests on finding out if episodes side by side would mix."""
+    resends: bool = True
+    """Whether a request that got HTTP 429 is sent again."""
 
 
 class Link(ABC):
