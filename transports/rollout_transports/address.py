@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import quote, unquote, urlsplit
 
 from .errors import UsageError
@@ -58,7 +59,7 @@ class Address:
         query = quote(parts.query, safe="/%:@+,;=&")
         return cls(tls, host, port or (443 if tls else 80), prefix, query, login)
 
-    @property
+    @cached_property
     def is_loopback(self) -> bool:
         try:
             ip = ipaddress.ip_address(self.host)

@@ -173,6 +173,8 @@ def redact(endpoint: Endpoint, text: str) -> str:
 
 def secrets_of(endpoint: Endpoint) -> set[str]:
     query = endpoint._address.query if endpoint._address else ""
+    if not query:
+        return set(endpoint._secrets)
     values = (value for _, value in parse_qsl(query))
     as_sent = (pair.partition("=")[2] for pair in query.split("&"))
     return {*endpoint._secrets, query, *values, *as_sent}

@@ -1,21 +1,18 @@
-"""Opening a WebSocket: `websockets` does TCP, proxies, TLS and the upgrade, then hands it over."""
+"""Opening a WebSocket: TCP, TLS and the upgrade, directly or through a proxy."""
 
 import asyncio
-import logging
 import ssl
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
-from websockets.http11 import Response
 
+from .address import Address
+from .direct_upgrade import SILENT, DirectUpgrade, headers_in
 from .endpoint import Endpoint, address_of, headers_of
 from .failures import rejected, unreachable
 from .proxy import proxy_for
-
-# At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
-SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
 
 
 class Upgraded(NamedTuple):
@@ -50,27 +47,58 @@ async def upgrade(
     headers: Mapping[str, str] | None = None,
 ) -> Upgraded:
     """Adopt the transport before the next await."""
-    address = address_of(endpoint)
+    address, sent = address_of(endpoint), {**headers_of(endpoint), **(headers or {})}
     try:
-        connection = await _NoRedirects(
-            address.url("/ws", scheme="ws", query=query),
-            additional_headers={**headers_of(endpoint), **(headers or {})},
-            ssl=tls,
-            proxy=proxy_for(endpoint),
-            open_timeout=timeout,
-            ping_interval=None,
-            compression=None,  # zlib state would be most of a session's memory
-            logger=SILENT,
-            create_connection=_Upgrade,
-        )
+        if proxy := proxy_for(endpoint):
+            return await _through(
+                proxy, address.url("/ws", scheme="ws", query=query), sent, tls, timeout
+            )
+        return await _directly(address, query, sent, tls, timeout)
     except InvalidStatus as error:
-        status, told = error.response.status_code, _headers_of(error.response)
+        status, told = error.response.status_code, headers_in(error.response)
         raise rejected(endpoint, status, told, upgrading=True) from None
     except (OSError, WebSocketException) as error:
         raise unreachable(endpoint, error) from None
+
+
+async def _directly(
+    address: Address,
+    query: str,
+    headers: Mapping[str, str],
+    tls: ssl.SSLContext | None,
+    timeout: float,
+) -> Upgraded:
+    asking, transport = DirectUpgrade(address, query, headers), None
+    try:
+        async with asyncio.timeout(timeout):
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                lambda: asking, address.host, address.port, ssl=tls
+            )
+            await asking.answered
+        if asking.error is not None:
+            raise asking.error
+    except BaseException as error:
+        if transport is not None:
+            transport.abort()
+        if isinstance(error, TimeoutError):
+            raise TimeoutError("timed out during opening handshake") from error
+        raise
+    return Upgraded(transport, asking.early, asking.headers)
+
+
+async def _through(
+    proxy: str, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None, timeout: float
+) -> Upgraded:
+    connection = await _NoRedirects(
+        url,
+        additional_headers=headers,
+        ssl=tls,
+        proxy=proxy,
+        open_timeout=timeout,
+        ping_interval=None,
+        compression=None,  # zlib state would be most of a session's memory
+        logger=SILENT,
+        create_connection=_Upgrade,
+    )
     assert isinstance(connection, _Upgrade) and connection.response
-    return Upgraded(connection.transport, connection.early, _headers_of(connection.response))
-
-
-def _headers_of(response: Response) -> dict[str, str]:
-    return {name.lower(): value for name, value in response.headers.raw_items()}
+    return Upgraded(connection.transport, connection.early, headers_in(connection.response))

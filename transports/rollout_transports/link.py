@@ -178,10 +178,11 @@ class Link(ABC):
         on_close, self.on_close = self.on_close, None
         if on_close is not None:
             on_close()
-        answer = copy.copy(error)
-        if isinstance(answer, LinkLost):
-            answer.sent = sent
-        self._answer(answer)
+        if self._receiver is not None:
+            answer = copy.copy(error)
+            if isinstance(answer, LinkLost):
+                answer.sent = sent
+            self._answer(answer)
 
     def _signed(self, error: RolloutError) -> RolloutError:
         error.endpoint = self._endpoint.url

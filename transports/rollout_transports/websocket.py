@@ -2,28 +2,32 @@
 
 The core handles pings, closes, fragments and violations. The one frame that makes up nearly all
 traffic, a whole text message in a single read, is read and written here directly, because the
-core's generators would otherwise be the largest cost of a step.
+core's generators would otherwise be the largest cost of a step. So is a normal close, which
+spares most short sessions a core.
 """
 
 import asyncio
 import os
 import socket
 import struct
+from asyncio.trsock import TransportSocket
 from contextlib import suppress
+from functools import cached_property
 
-import anyio
 from websockets.exceptions import PayloadTooBig
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side
 
+from .direct_upgrade import SILENT
 from .endpoint import Endpoint
 from .errors import LinkLost, ProtocolError, RolloutError, mark
-from .handshake import SILENT
 from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
 from .speedups import apply_mask
 
 _WHOLE_TEXT = 0x81
+_CLOSE = 0x88
+_NORMAL_CLOSE = b"\x88\x02\x03\xe8"
 _STOCK_REQUEST_LIMIT = 16 * 2**20
 _CLOSE_TIMEOUT = 3
 _BEATS = 8  # keepalive counts beats, not seconds, so a stall of our own loop condemns nobody
@@ -42,13 +46,17 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     ) -> None:
         super().__init__(endpoint, settings, live)
         self._buffer = buffer  # shared by a connector's links: each read is consumed at once
-        self._core = Protocol(Side.CLIENT, max_size=settings.max_reply_bytes, logger=SILENT)
         self._unparsed = 0  # bytes of the message that the core is in the middle of
         self._fragments: list[Frame] = []
         self._request_size = 0
         self._silent_beats = 0
         self._beat: asyncio.TimerHandle | None = None
-        self._closed: asyncio.Event | None = None
+        self._closed: asyncio.Future[None] | None = None
+        self._sent_close = False
+
+    @cached_property
+    def _core(self) -> Protocol:
+        return Protocol(Side.CLIENT, max_size=self._settings.max_reply_bytes, logger=SILENT)
 
     def adopt(self, transport: asyncio.Transport, early: bytes) -> None:
         self._transport = transport
@@ -64,26 +72,34 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     async def aclose(self) -> None:
         try:
             if self.error is None and self._receiver is None:
-                self._closed = asyncio.Event()
+                loop = asyncio.get_running_loop()
+                self._closed = loop.create_future()
                 if goodbye := self.dialect.goodbye:
-                    self._core.send_text(goodbye)  # the server frees the slot, then hangs up
+                    self._send(_WHOLE_TEXT, goodbye)  # the server frees the slot, then hangs up
                 else:
                     self._core.send_close(CloseCode.NORMAL_CLOSURE)
-                self._flush()
-                with anyio.move_on_after(_CLOSE_TIMEOUT):
-                    await self._closed.wait()
+                    self._sent_close = True
+                    self._flush()
+                if self._beat is not None:  # a deadline takes the place of pings
+                    self._beat.cancel()
+                self._beat = loop.call_later(_CLOSE_TIMEOUT, self.abort)
+                await self._closed
         finally:
-            self.abort()
+            if self.error is None:
+                self.abort()
 
     def _write(self, kind: Kind, body: bytes) -> None:
         message = self.dialect.frame(kind, body)
-        self._request_size = size = len(message)
-        if size < 126:
-            head = b"\x81%c" % (0x80 | size)
+        self._request_size = len(message)
+        self._send(_WHOLE_TEXT, message)
+
+    def _send(self, first: int, message: bytes) -> None:
+        if (size := len(message)) < 126:
+            head = b"%c%c" % (first, 0x80 | size)
         elif size < 2**16:
-            head = struct.pack("!BBH", _WHOLE_TEXT, 0x80 | 126, size)
+            head = struct.pack("!BBH", first, 0x80 | 126, size)
         else:
-            head = struct.pack("!BBQ", _WHOLE_TEXT, 0x80 | 127, size)
+            head = struct.pack("!BBQ", first, 0x80 | 127, size)
         try:
             mask = _masks.pop()
         except IndexError:
@@ -103,7 +119,11 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             if data[1] < 127 and start + size == nbytes and size <= self._settings.max_reply_bytes:
                 self._receive(data[start:])
                 return
-        self._feed(data)
+        if data == _NORMAL_CLOSE and not (self._unparsed or self._sent_close):
+            self._send(_CLOSE, data[2:])
+            self._fail(self._why_closed(CloseCode.NORMAL_CLOSURE))
+        else:
+            self._feed(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._fail(self._why_closed(CloseCode.ABNORMAL_CLOSURE))
@@ -179,13 +199,17 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     def _disconnect(self) -> None:
         if self._beat is not None:
             self._beat.cancel()
-        if self._closed is not None:
-            self._closed.set()
+        if self._closed is not None and not self._closed.done():
+            self._closed.set_result(None)
         if not self._transport.is_closing():
             # A close alone tells the server nothing while a fork of ours holds the socket too.
-            if wrapper := self._transport.get_extra_info("socket"):
-                with suppress(OSError), wrapper.dup() as ours:
-                    ours.shutdown(socket.SHUT_RDWR)
+            wrapper = self._transport.get_extra_info("socket")
+            with suppress(OSError):
+                if isinstance(wrapper, TransportSocket):
+                    wrapper.shutdown(socket.SHUT_RDWR)
+                elif wrapper:  # uvloop's has no shutdown
+                    with wrapper.dup() as ours:
+                        ours.shutdown(socket.SHUT_RDWR)
             self._transport.abort()
 
 

@@ -1,0 +1,107 @@
+"""The WebSocket upgrade on a connection with no proxy.
+
+A plain, correct 101 in one read is accepted here. `websockets` judges every other response, so its
+checks and its errors hold; using it for all of them would double the cost of a connection.
+"""
+
+import asyncio
+import base64
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import cast
+
+from websockets.client import ClientProtocol
+from websockets.http11 import USER_AGENT, Response
+from websockets.uri import parse_uri
+from websockets.utils import accept_key
+
+from .address import Address
+
+# At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
+SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
+
+_SWITCHING = re.compile(
+    rb"HTTP/1\.1 101 [ -~]{0,100}\r\n((?:[A-Za-z0-9-]{1,100}: [ -~]{0,4000}\r\n){1,64})\r\n"
+)
+_NOT_ASKED_FOR = frozenset({"sec-websocket-extensions", "sec-websocket-protocol"})
+
+
+class DirectUpgrade(asyncio.Protocol):
+    """Once `answered`, it has either an `error` or the response's `headers`."""
+
+    def __init__(self, address: Address, query: str, headers: Mapping[str, str]) -> None:
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.error: Exception | None = None
+        self.headers: dict[str, str] = {}
+        self.early = b""
+        self._url = address.url("/ws", scheme="ws", query=query)
+        self._key = base64.b64encode(os.urandom(16)).decode()
+        self._judge: ClientProtocol | None = None
+        path = self._url[self._url.index("/", len("wss://")) :]
+        lines = [f"{name}: {value}\r\n" for name, value in headers.items()]
+        if "user-agent" not in map(str.lower, headers):
+            lines.append(f"User-Agent: {USER_AGENT}\r\n")
+        self._request = (
+            f"GET {path} HTTP/1.1\r\nHost: {address.authority}\r\n"
+            "Upgrade: websocket\r\nConnection: Upgrade\r\n"
+            f"Sec-WebSocket-Key: {self._key}\r\nSec-WebSocket-Version: 13\r\n{''.join(lines)}\r\n"
+        ).encode("latin-1")
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).write(self._request)
+
+    def data_received(self, data: bytes) -> None:
+        if self.answered.done():
+            self.early += data
+        elif self._judge is not None or not self._accept(data):
+            self._refer(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.answered.done():
+            self._judging().receive_eof()
+            self._take_verdict()
+
+    def _accept(self, data: bytes) -> bool:
+        if not (head := _SWITCHING.match(data)):
+            return False
+        lines = [line.partition(": ") for line in head[1].decode().splitlines()]
+        headers = {name.lower(): value.strip() for name, _, value in lines}
+        if not (
+            len(headers) == len(lines)
+            and headers.get("upgrade", "").lower() == "websocket"
+            and headers.get("connection", "").lower() == "upgrade"
+            and headers.get("sec-websocket-accept") == accept_key(self._key)
+            and _NOT_ASKED_FOR.isdisjoint(headers)
+        ):
+            return False
+        self.headers, self.early = headers, data[head.end() :]
+        self.answered.set_result(None)
+        return True
+
+    def _refer(self, data: bytes) -> None:
+        """A line at a time, since a refusal can follow the response at once."""
+        lines = iter(data.splitlines(keepends=True))
+        while not self.answered.done() and (line := next(lines, None)):
+            self._judging().receive_data(line)
+            self._take_verdict()
+        self.early = b"".join(lines)
+
+    def _judging(self) -> ClientProtocol:
+        if self._judge is None:
+            self._judge = ClientProtocol(parse_uri(self._url), logger=SILENT)
+            self._judge.key = self._key
+        return self._judge
+
+    def _take_verdict(self) -> None:
+        judge = self._judging()
+        self.error, events = judge.handshake_exc, judge.events_received()
+        if events and isinstance(events[0], Response):
+            self.headers = headers_in(events[0])
+        if events or self.error:
+            self.answered.set_result(None)
+
+
+def headers_in(response: Response) -> dict[str, str]:
+    return {name.lower(): value for name, value in response.headers.raw_items()}
