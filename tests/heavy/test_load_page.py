@@ -4,7 +4,7 @@ import anyio
 import pytest
 from selenium.webdriver.support.select import Select
 
-from rollout import load
+from rollout import Timeouts, load
 from rollout.loadtest.api import LoadTest
 from rollout.loadtest.plan import LoadPlan
 from tests.support.browser import chromium, complaints, scrolls_sideways, visit
@@ -86,6 +86,39 @@ def test_words_from_servers_and_users_stay_text(browser, tmp_path):
     assert texts(browser, "#failure-table td:nth-child(3)") == ["4"]
     assert not scrolls_sideways(browser)
     assert complaints(browser) == []
+
+
+def test_with_no_threshold_the_headline_is_the_rate_and_has_no_colour(browser, tmp_path):
+    server = brittle(script=dict.fromkeys(range(1, 53), "error"))
+    _, page = page_of(tmp_path, server, action={}, steps=1, sessions=62, burst=True)
+    visit(browser, page)
+    assert texts(browser, "#verdict:not([class])") == ["16.1%"]
+    assert texts(browser, "#ungated")[0].startswith("52 of 62 episodes (83.9%) did not succeed")
+
+
+def plotted(browser, chart):
+    dots = browser.find_elements("css selector", f".timeline svg[aria-label='{chart}'] circle")
+    return [dot.get_attribute("textContent").partition(" at ")[0] for dot in dots]
+
+
+def test_the_timeline_draws_what_happened_at_its_very_end(browser, tmp_path):
+    options = {"action": {}, "steps": 1, "sessions": 8, "burst": True}
+    result, page = page_of(tmp_path, brittle(0, "hang"), timeouts=Timeouts(step=1), **options)
+    visit(browser, page)
+    timeline = result.levels[0].timeline
+    rates = [float(dot[8:]) for dot in plotted(browser, "Episodes a second") if "failed" in dot]
+    failed = sum(rate * moment.seconds for rate, moment in zip(rates, timeline, strict=True))
+    assert failed == pytest.approx(8, abs=0.01)
+    waits = plotted(browser, "Wait for a reply")
+    assert {dot.partition(":")[0] for dot in waits if dot.endswith(" s")} == {"median", "slowest"}
+
+
+def test_checks_are_listed_by_name(browser, tmp_path):
+    server, checks = brittle(script={1: {"reward": 1.0}}), {HOSTILE: "reward>0"}
+    _, page = page_of(tmp_path, server, action={}, steps=1, sessions=4, burst=True, checks=checks)
+    visit(browser, page, width=375)
+    assert texts(browser, "#check-table td") == [HOSTILE, "4", "3", "75.0%"]
+    assert not scrolls_sideways(browser)
 
 
 def test_a_test_in_which_nothing_worked_still_has_a_page(browser, tmp_path):

@@ -48,7 +48,7 @@ async def test_json_csv_and_page_agree(tmp_path):
 @pytest.mark.parametrize(
     ("options", "code", "said"),
     [
-        (["--sessions=8"], 0, "62.5%"),
+        (["--sessions=8"], 0, "3 of 8 episodes (37.5%) did not succeed"),
         (["--sessions=5", "--threshold", "error_rate<1%"], 0, "All thresholds were met"),
         (["--sessions=8", "--threshold", "error_rate<1%"], 1, "error_rate<1% (was 37.5%)"),
         (["--threshold", "step.p99<0.001ms"], 1, "Not met: 1 session: step.p99<0.001ms"),
@@ -89,6 +89,7 @@ async def test_ctrl_c_reports_what_was_measured(tmp_path, how):
     [
         (["--sessions", "1,000"], "write 1000"),
         (["--sessions", "many"], "like 8,16,32"),
+        (["--think", "1-2"], "a range like 0.5..2"),
         (["--action", "{go: 1}"], "--action is not JSON"),
         (["--csv", f"{__file__}/load.csv"], "not a writable folder"),
         (["--csv", "same", "--html", "same"], "the same file"),
@@ -99,6 +100,23 @@ async def test_bad_usage_sends_nothing(tmp_path, options, complaint):
         code, out, err = await run(server.url, *GO, *options, cwd=tmp_path)
     assert (code, out, server.connections) == (2, "", 0)
     assert complaint in err
+
+
+async def test_a_gate_on_a_file_of_tasks_and_a_check_of_ones_own(tmp_path):
+    (tmp_path / "tasks.csv").write_text("seed,answer\n1,a\n2,b\n")
+    (tmp_path / "mine.py").write_text(
+        "print('hi')\ndef unpaid(reply):\n    return not reply.reward\n"
+    )
+    options = ["--tasks=tasks.csv", "--meta=answer", "--think=0..0.01", "--steps=1", "--sessions=4"]
+    options += ["--check=mine:unpaid", "--threshold=check_failure_rate.unpaid<10%", "--burst"]
+    async with brittle(script={1: {"reward": 1.0}}) as server:
+        code, out, _ = await run(server.url, *GO, *options, "--json", "--csv=out.csv", cwd=tmp_path)
+    breach = "4 sessions: check_failure_rate.unpaid<10% (was 25.0%)"
+    assert (code, json.loads(out)["breaches"]) == (1, [breach])
+    resets = [each["data"] for each in server.requests if each["type"] == "reset"]
+    assert sorted(resets, key=str) == [{"seed": 1}] * 2 + [{"seed": 2}] * 2
+    with (tmp_path / "out.csv").open() as file:
+        assert next(csv.DictReader(file))["check_unpaid_failed"] == "1"
 
 
 async def test_the_open_file_limit_is_raised_or_explained():

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from statistics import median_low
 
 import anyio
 import pytest
@@ -17,7 +18,7 @@ from rollout.loadtest.plan import LoadPlan
 from rollout.loadtest.results import latency_of
 from rollout.loadtest.search import Search
 from rollout.loadtest.thresholds import Threshold
-from rollout.loadtest.timeline import Interval, Timeline
+from rollout.loadtest.timeline import Interval, Timeline, bucketed
 from tests.support.load_server import brittle
 
 
@@ -41,6 +42,15 @@ def test_a_timeline_stays_small_and_loses_no_count():
     assert len(short.intervals) == len(long.intervals) <= 240
     assert sum(each.steps for each in short.intervals) == 40_005
     assert (short.intervals[0].open, short.intervals[-1].slowest) == (7, 19_999)
+
+
+@given(st.lists(st.floats(1e-4, 1e3), min_size=1, max_size=99), st.integers(0, 99))
+def test_the_median_of_joined_intervals_is_that_of_all_their_waits(waits, cut):
+    first, second = (
+        Interval(slowest=max(part, default=0), waits=bucketed(part))
+        for part in (waits[:cut], waits[cut:])
+    )
+    assert first.joined(second, 0).median == pytest.approx(median_low(waits), rel=0.0061)
 
 
 def test_a_server_cannot_grow_the_counters_with_new_names():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 
 import anyio
 import pytest
@@ -27,7 +28,7 @@ async def slots37(openenv_url):
 async def test_37_slots_are_a_capacity_of_37(slots37):
     result = await load(slots37, action=ADD, steps=2, find_capacity=True, duration=0.3)
     assert (result.capacity, result.gave_way, result.passed) == (37, "refusals", True)
-    assert result.searches[0].exact
+    assert (result.searches[0].exact, result.slots) == (True, 37)
     assert {37, 38} <= {level.sessions for level in result.levels}
     for level in result.levels:
         assert level.failed == 0
@@ -147,10 +148,10 @@ async def test_an_infrastructure_fault_is_a_failure():
     assert [each.cause for each in result.levels[0].failures] == ["env_fault"]
 
 
-@pytest.fixture(scope="module")
-def two_workers():
+@contextmanager
+def served_twice(app):
     options = ["--workers", "2", "--timeout-worker-healthcheck", "120"]
-    with Server("tests.support.load_env:app", *options) as server:
+    with Server(f"tests.support.load_env:{app}", *options) as server:
         server.pids = set()
 
         def both_are_up():
@@ -159,6 +160,20 @@ def two_workers():
 
         wait_until(both_are_up, 180)
         yield server
+
+
+@pytest.fixture(scope="module")
+def two_workers():
+    with served_twice("app") as server:
+        yield server
+
+
+async def test_two_workers_of_8_slots_hold_16():
+    with served_twice("eight_slots") as server:
+        options = {"find_capacity": True, "duration": 0.3, "thresholds": "slots>=16"}
+        result = await load(server.url, adapter="benchmark", steps=1, **options)
+    assert (result.slots, result.gave_way, result.passed) == (16, "refusals", True)
+    assert 8 <= result.capacity <= 16
 
 
 async def test_two_workers_show_as_two(two_workers):

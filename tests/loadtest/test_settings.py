@@ -2,6 +2,7 @@
 
 import math
 
+import anyio
 import pytest
 
 from rollout import UsageError
@@ -34,6 +35,21 @@ def test_this_machine_has_a_high_ceiling(endpoint):
         ({"duration": math.inf}, "duration"),
         ({"duration": 10**6}, "86400"),
         ({"think": -1}, "think"),
+        ({"think": (2, 1)}, "least first"),
+        ({"think": (1, 2, 3)}, "think"),
+        ({"reuse_sockets": True, "rate": 5}, "no socket to reuse"),
+        ({"reuse_sockets": True, "burst": True}, "no socket to reuse"),
+        ({"stop_early": True, "thresholds": "hosts>=2"}, "needs a threshold on each level"),
+        ({"thresholds": "slots>=5"}, "--find-capacity"),
+        ({"thresholds": "check_failure_rate<1%"}, "add --check CHECK"),
+        ({"thresholds": "check_failure_rate.b<1%", "checks": "a=reward>0"}, "--check b=CHECK"),
+        ({"checks": "reward==1"}, "cannot read the check"),
+        ({"checks": "no_such_module:f"}, "cannot load"),
+        ({"checks": [lambda reply: 1, lambda reply: 2]}, "two checks are named"),
+        ({"checks": anyio.sleep}, "cannot be async"),
+        ({"tasks": []}, "holds no task"),
+        ({"tasks": "no-such-file.jsonl"}, "no-such-file.jsonl"),
+        ({"meta": "answer"}, "give --tasks"),
         ({"rate": 5, "sessions": 5}, "choose one"),
         ({"rate": 5, "find_capacity": True}, "choose one"),
         ({"burst": True, "duration": 5}, "leave out the duration"),

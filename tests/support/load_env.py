@@ -28,7 +28,11 @@ class WorkerEnv(Environment):
         return State()
 
 
-def app():
-    served = create_fastapi_app(WorkerEnv, WaitAction, Whereabouts, max_concurrent_envs=512)
+def app(slots=512):
+    served = create_fastapi_app(WorkerEnv, WaitAction, Whereabouts, max_concurrent_envs=slots)
     served.get("/pid")(lambda: os.getpid())
     return served
+
+
+def eight_slots():
+    return app(8)

@@ -11,7 +11,8 @@ class Brittle:
     """Past `limit` open sessions it does what `then` says: refuse, slow, error, drop or a status.
 
     `linger` is how long a slot stays taken after its link broke, `idle` how long a link may be
-    silent, and `script` decides steps by their number, counted over all sessions.
+    silent, and `script` decides steps by their number, counted over all sessions. A step may
+    also be an exception, to send as an error, or a dict of fields for its reply.
     """
 
     def __init__(self, limit=10**6, then="refuse", *, linger=0, idle=None, script=None, host=None):
@@ -68,10 +69,13 @@ class Brittle:
                 return False
             if now == "error":
                 await self._error(socket, "EXECUTION_ERROR", message=self.host or "out of memory")
+            elif isinstance(now, Exception):
+                await self._error(socket, "EXECUTION_ERROR", message=str(now))
             elif now != "hang":
                 await asyncio.sleep(1 if now == "slow" else 0)
                 observation = {"hostname": self.host} if self.host else {}
                 data = {"observation": observation, "reward": None, "done": False}
+                data |= now if isinstance(now, dict) else {}
                 await socket.send_json({"type": "observation", "data": data})
 
     async def _error(self, socket, code, **details):
