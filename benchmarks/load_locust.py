@@ -21,20 +21,21 @@ from .trivial_server import trivial_server
 SESSIONS = 256
 
 
-def rollout(url: str, steps: int, seconds: int) -> float:
+def rollout(url: str, steps: int, reuse: bool, seconds: int) -> float:
     command = [sys.executable, "-m", "rollout", "load", url, "--action", '{"add": 1}', "--json"]
     command += [f"--sessions={SESSIONS}", f"--steps={steps}", f"--duration={seconds}"]
+    command += ["--reuse-sockets"] if reuse else []
     done = subprocess.run(command, capture_output=True, check=True)
     (level,) = json.loads(done.stdout)["levels"]
     assert level["success_rate"] == 1, level["failures"]
     return level["steps"] / level["generator"]["cpu_seconds"]
 
 
-def locust(program: str, url: str, steps: int, seconds: int) -> float:
+def locust(program: str, url: str, steps: int, reuse: bool, seconds: int) -> float:
     command = [program, "-f", str(Path(__file__).with_name("load_locustfile.py")), "--headless"]
     command += [f"--host={url.replace('http', 'ws', 1)}/ws", f"--run-time={seconds}s"]
     command += [f"--users={SESSIONS}", f"--spawn-rate={SESSIONS}", "--stop-timeout=60"]
-    environment = {**os.environ, "STEPS": str(steps)}
+    environment = {**os.environ, "STEPS": str(steps), "REUSE": "1" if reuse else ""}
     done = subprocess.run(
         [*command, "--only-summary"], env=environment, capture_output=True, check=True
     )
@@ -54,17 +55,16 @@ def main() -> None:
     runs, seconds = (1, 2) if options.quick else (3, 4)
     rows = []
     with trivial_server() as url:
-        for steps in (1, 10, 100):
+        for steps, reuse in [(1, False), (10, False), (100, False), (1, True)]:
             pairs = [
-                (rollout(url, steps, seconds), locust(program, url, steps, seconds))
+                (rollout(url, steps, reuse, seconds), locust(program, url, steps, reuse, seconds))
                 for _ in range(runs)
             ]
             ours, theirs = map(median, zip(*pairs, strict=True))
             ratio = ours / theirs
-            rows.append(
-                [steps, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ratio:.1f}x", at_least(ratio, 3)]
-            )
-    header = ["steps an episode", "rollout load", "Locust", "ratio", "target"]
+            figures = [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ratio:.1f}x", at_least(ratio, 3)]
+            rows.append([steps, "reused" if reuse else "one an episode", *figures])
+    header = ["steps an episode", "sockets", "rollout load", "Locust", "ratio", "target"]
     show(f"Steps per CPU-second, {SESSIONS} sessions", header, rows)
 
 

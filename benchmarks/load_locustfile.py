@@ -8,24 +8,38 @@ import websocket
 from locust import User, events, task
 
 STEPS = int(os.environ["STEPS"])
+REUSE = bool(os.environ["REUSE"])
 RESET = json.dumps({"type": "reset", "data": {}})
 STEP = json.dumps({"type": "step", "data": {"add": 1}})
 CLOSE = json.dumps({"type": "close"})
 
 
 class Episodes(User):
+    socket = None
+
     @task
     def episode(self):
         started = time.perf_counter()
-        # Its UTF-8 check is pure Python, and a lock is needless here: both are off to be fair.
-        socket = websocket.create_connection(
-            self.host, skip_utf8_validation=True, enable_multithread=False, http_no_proxy=["*"]
-        )
-        self.record("connect", started)
+        if (socket := self.socket) is None:
+            # Its UTF-8 check is pure Python, and a lock is needless here: both are off to be fair.
+            socket = websocket.create_connection(
+                self.host, skip_utf8_validation=True, enable_multithread=False, http_no_proxy=["*"]
+            )
+            self.record("connect", started)
         self.ask(socket, "reset", RESET)
         for _ in range(STEPS):
             self.ask(socket, "step", STEP)
         self.record("episode", started)
+        if REUSE:
+            self.socket = socket
+        else:
+            self.leave(socket)
+
+    def on_stop(self):
+        if self.socket is not None:
+            self.leave(self.socket)
+
+    def leave(self, socket):
         socket.send(CLOSE)
         socket.recv()  # the server's close frame, which says that the slot is free
         socket.shutdown()

@@ -131,40 +131,41 @@ class TimedEpisode:
 
     def _steps(self, body: bytes, count: int) -> asyncio.Future[StepResult]:
         """Send an action up to `count` times. Each reply sends the next, with no task switch."""
-        link, measured = self._link, self._measurement
+        self._last: asyncio.Future[StepResult] = asyncio.get_running_loop().create_future()
+        self._until = self._steps_left - count
+        self._body = body
+        self._send()
+        return self._last
+
+    def _send(self) -> None:
+        link = self._link
         assert link is not None
-        last: asyncio.Future[StepResult] = asyncio.get_running_loop().create_future()
-        until = self._steps_left - count
+        self._measurement.requests += 1
+        if link.error is not None:
+            self._last.set_exception(link.error)
+            return
+        self._asked = monotonic()
+        link.send("step", self._body, self._receive)
 
-        def send() -> None:
-            measured.requests += 1
-            if link.error is not None:
-                last.set_exception(link.error)
-                return
-            self._asked = monotonic()
-            link.send("step", body, receive)
-
-        def receive(outcome: Answer, raw: bytes) -> None:
-            if last.done():  # cancelled
-                return
-            try:
-                if isinstance(outcome, RolloutError):
-                    raise outcome
-                assert self._asked is not None
-                measured.time(measured.step, monotonic() - self._asked)
-                measured.steps += 1
-                result = self._read(outcome)
-            except RolloutError as error:
-                last.set_exception(error)
-                return
-            self._steps_left = 0 if result.done else self._steps_left - 1
-            if self._steps_left > until:
-                send()
-            else:
-                last.set_result(result)
-
-        send()
-        return last
+    def _receive(self, outcome: Answer, raw: bytes) -> None:
+        last, measured = self._last, self._measurement
+        if last.done():  # cancelled
+            return
+        try:
+            if isinstance(outcome, RolloutError):
+                raise outcome
+            assert self._asked is not None
+            measured.time(measured.step, monotonic() - self._asked)
+            measured.steps += 1
+            result = self._read(outcome)
+        except RolloutError as error:
+            last.set_exception(error)
+            return
+        self._steps_left = 0 if result.done else self._steps_left - 1
+        if self._steps_left > self._until:
+            self._send()
+        else:
+            last.set_result(result)
 
     def _read(self, reply: Any) -> StepResult:
         self._asked = None

@@ -131,6 +131,6 @@ def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
         warnings.append("The server answered HTTP 429, so the test ended there.")
     if "unreachable" in stops:
         warnings.append("No connection could be opened, so the test ended there.")
-    if "threshold" in stops and not plan.searches:
-        warnings.append("A threshold was missed, so the test ended there (--stop-early).")
+    if plan.options.stop_early and not plan.searches and any(it.breaches for it in levels.values()):
+        warnings.append("A level failed, so the test ended there (--stop-early).")
     return warnings

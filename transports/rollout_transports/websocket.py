@@ -126,7 +126,8 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self._feed(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._fail(self._why_closed(CloseCode.ABNORMAL_CLOSURE))
+        if self.error is None:
+            self._fail(self._why_closed(CloseCode.ABNORMAL_CLOSURE))
 
     def _feed(self, data: bytes) -> None:
         self._unparsed += len(data)
