@@ -34,6 +34,8 @@ class LinkSettings:
     max_reply_bytes: int = MAX_REPLY_BYTES
     scored: bool = True
     """Whether to spend requests on finding out if episodes side by side would mix."""
+    resends: bool = True
+    """Whether a request that got HTTP 429 is sent again."""
 
 
 class Link(ABC):
@@ -176,10 +178,11 @@ class Link(ABC):
         on_close, self.on_close = self.on_close, None
         if on_close is not None:
             on_close()
-        answer = copy.copy(error)
-        if isinstance(answer, LinkLost):
-            answer.sent = sent
-        self._answer(answer)
+        if self._receiver is not None:
+            answer = copy.copy(error)
+            if isinstance(answer, LinkLost):
+                answer.sent = sent
+            self._answer(answer)
 
     def _signed(self, error: RolloutError) -> RolloutError:
         error.endpoint = self._endpoint.url
