@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,10 +61,10 @@ def command(
     """
     cells = _chosen(read_manifest(directory).cells, only, bool(env or flags["command"]))
     scores = NewScores(score, metrics, missing_reward)
-    if new is None and (score is not None or metrics or missing_reward is not None):
-        raise UsageError("new scores need somewhere to go; add --out")
     with redirect_stdout(sys.stderr):  # a function's module may print
         plans = [plan_for(each, partial(_reach, env, flags), scores, concurrency) for each in cells]
+        if new is None and any(plan.scores_anew for plan in plans):
+            raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
             require_adapter(plan)
         replayer = Replayer(directory, plans, new)
@@ -76,7 +75,8 @@ def command(
     counts = {name: result.counts[name] for name in ("same", "different", "lost", "skipped")}
     if as_json:
         fields = [
-            {"episodes": each.episodes, "episode": each.episode, **asdict(each.first)}
+            {"episodes": each.episodes, "episode": each.episode}
+            | {name: getattr(each.first, name) for name in ("field", "step", "was", "now")}
             for each in result.fields.values()
         ]
         show_json({**counts, "stored": result.stored, "fields": fields})
@@ -84,8 +84,10 @@ def command(
         _show(result, new)
     if any(plan.scoring is None for plan in plans):
         err.print(
-            "A function scored these episodes, and it was not run: only replies are compared."
+            "A function scored these episodes. To compare the scores too, give it as --score."
         )
+    if counts["different"] and not all(plan.keeps("env_vars") for plan in plans):
+        err.print("The run's env had other variables; give them as --env-var.")
     sys.exit(int(bool(counts["different"] or counts["lost"] or not counts["same"])))
 
 
@@ -144,7 +146,8 @@ def _show(result: Replayed, new: Path | None) -> None:
             f"Lost on the way, and so not compared: {lost}. The first: {result.first_loss}"
         )
     if counts["skipped"]:
-        notes.append(f"Skipped {counted(counts['skipped'], 'episode')} that the run had lost.")
+        skipped = counted(counts["skipped"], "episode")
+        notes.append(f"Skipped {skipped}: lost, failed at the reset, timed out or crashed.")
     if new is not None:
         notes.append(f"Stored {counted(result.stored, 'episode')} in {new}.")
     if notes:

@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rollout_envs.adapter import visible
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests
-from .format import Row
+from .format import Cell, Row
 
-SCORE = "(score)"
 FAILURE = "(failure)"
 
 
@@ -23,35 +23,38 @@ class Change:
     """0 is the reset."""
     was: str
     now: str
-
-    @property
-    def is_seen(self) -> bool:
-        """Whether the policy could have seen it, and so might have acted otherwise."""
-        return self.field.partition(".")[0] not in ("reward", "metadata", SCORE)
+    is_seen: bool = False
+    """Whether the policy could have seen it, and so might have acted otherwise."""
 
 
-def changes(old: Row, new: Row, volatile: Collection[str]) -> list[Change]:
+def changes(old: Row, new: Row, cell: Cell) -> list[Change]:
     """Each field once, at its first step. They end at the first observation that differs."""
     found: dict[str, Change] = {}
-    for change in _changes(old, new, volatile):
+    for change in _changes(old, new, cell):
         found.setdefault(change.field, change)
     return list(found.values())
 
 
-def _changes(old: Row, new: Row, volatile: Collection[str]) -> Iterator[Change]:
+def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
     replies = [new.first, *new.steps] if new.first else []
+    shows_metadata = any(map(cell.settings.get, ("show_metadata", "template")))
     for step, was in enumerate([old.first, *old.steps]):
         if step == len(replies):
-            yield Change(FAILURE, step, "a reply", new.error or new.outcome)
+            yield Change(FAILURE, step, "a reply", new.error or new.outcome, is_seen=True)
             return
         one, other = _reply(was), _reply(replies[step])
+        hidden = not shows_metadata and "metadata" not in visible(one.observation | {"metadata": 1})
+        unseen = ("reward", "metadata") if hidden else ("reward",)
         here = [
-            Change(path, step, _value(one, path), _value(other, path))
-            for path in differences(digests(one, volatile), digests(other, volatile))
+            Change(path, step, _value(one, path), _value(other, path), top not in unseen)
+            for path in differences(digests(one, cell.volatile), digests(other, cell.volatile))
+            for top in path.split(".")[:1]
         ]
         yield from here
         if any(each.is_seen for each in here):
             return
+    if len(new.steps) > len(old.steps):
+        yield Change(FAILURE, len(new.steps), old.error or old.outcome, "a reply", is_seen=True)
 
 
 def _reply(stored: Any) -> StepResult:

@@ -10,9 +10,9 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
-from .format import Cell
+from .format import REWARD_RULE, Cell
 from .rescoring import NewScores
-from .resume import adapter_name, without_defaults
+from .resume import adapter_name, env_identity, is_unnamed, without_defaults
 from .score_spec import score_settings, scoring_for
 
 _ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.ASCII)
@@ -28,6 +28,19 @@ class Plan:
     scoring: Scoring | None
     """`None` if a function scored it, which is not run on a file's word."""
     new_cell: Cell
+    """With the env and the scores of the replay."""
+
+    def keeps(self, *keys: str) -> bool:
+        return all(self.cell.settings.get(key) == self.new_cell.settings.get(key) for key in keys)
+
+    def kept_metrics(self) -> list[str]:
+        was, now = (each.settings.get("metrics", {}) for each in (self.cell, self.new_cell))
+        return [name for name in now if now[name] == was.get(name)]
+
+    @property
+    def scores_anew(self) -> bool:
+        metrics = self.new_cell.settings.get("metrics", ())
+        return not self.keeps(*REWARD_RULE) or len(self.kept_metrics()) < len(metrics)
 
 
 def plan_for(cell: Cell, reach: Reach, scores: NewScores, concurrency: int) -> Plan:
@@ -35,20 +48,25 @@ def plan_for(cell: Cell, reach: Reach, scores: NewScores, concurrency: int) -> P
     adapter = adapter_called(stored.get("adapter"))
     defaults = {"adapter": adapter, "wire": stored.get("wire")}
     env = reach(_addresses(cell), defaults | ({"transport": "http"} if cell.reads_shapes else {}))
+    now = stored | env_identity(env)
+    volatile = sorted({*cell.volatile, *env.adapter.volatile})
+    name = env.label if is_unnamed(cell) else cell.env
+    update = {"settings": without_defaults(now), "volatile": volatile, "env": name}
+    new_cell = cell.model_copy(update=update)
     score = stored.get("score", "sum") if scores.score is None else scores.score
     if scores.score is None and not _is_a_rule(score):
-        return Plan(cell, replace(env, size=concurrency), None, cell)
+        return Plan(cell, replace(env, size=concurrency), None, new_cell)
     metrics = {name: each for name, each in stored.get("metrics", {}).items() if _is_a_rule(each)}
     missing = (
         stored.get("missing_reward") if scores.missing_reward is None else scores.missing_reward
     )
     scoring = scoring_for(env.adapter, score, metrics | dict(scores.metrics), missing)
-    settings = without_defaults(stored | score_settings(scoring))
+    settings = without_defaults(now | score_settings(scoring))
     return Plan(
         cell,
         replace(env, size=concurrency, one_per_server=scoring.reads_a_url and not env.hosted),
         scoring,
-        cell.model_copy(update={"settings": settings, "readings": list(scoring.reads)}),
+        new_cell.model_copy(update={"settings": settings, "readings": list(scoring.reads)}),
     )
 
 

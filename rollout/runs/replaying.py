@@ -11,6 +11,7 @@ from typing import Any
 from rollout_envs.tools import is_tool_call
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
+from rollout_transports.hosting import CRASHED
 from rollout_transports.open_files import reserving
 
 from ..episodes.episode import EndEpisode, Episode
@@ -18,7 +19,7 @@ from ..episodes.rules import FINISHED, REWARD, Rules
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
 from ..pool.pool import pool_for
-from .changes import SCORE, Change, changes
+from .changes import Change, changes
 from .format import REWARD_RULE, Cell, Row
 from .reader import read_manifest, read_rows
 from .replay_plan import Plan
@@ -93,14 +94,14 @@ class Replayer:
         playing: dict[tuple[int, int], Row] = {}
 
         async def stored_action(episode: Episode) -> Any:
-            steps = playing[episode.task_index, episode.sample].steps
+            steps = _sent_in(playing[episode.task_index, episode.sample])
             if len(episode.steps) == len(steps):
                 raise EndEpisode("there are no more stored actions")
             return steps[len(episode.steps)].get("action")
 
         async def work(runner: PoolRunner, scoring: Scoring | None) -> None:
             for row in rows:
-                if row.first is None or row.outcome == "lost":
+                if row.first is None or row.outcome in ("lost", "timeout") or _crashed(row):
                     self.result.counts["skipped"] += 1
                     continue
                 playing[row.task_index, row.sample] = row
@@ -125,15 +126,10 @@ class Replayer:
             result.counts["lost"] += 1
             result.first_loss = result.first_loss or new.error
             return
-        found = changes(old, new, {*plan.cell.volatile, *plan.env.adapter.volatile})
+        found = changes(old, new, plan.new_cell)
         if scoring and not any(each.is_seen for each in found):
             now = await rescored(_with_replies(old, new, plan.cell), scoring, was_summed=False)
-            same_rule = all(
-                plan.cell.settings.get(key) == plan.new_cell.settings.get(key)
-                for key in REWARD_RULE
-            )
-            if same_rule and not (found or _is_same(old.reward, now.reward)):
-                found = [Change(SCORE, len(old.steps), _shown(old), _shown(now))]
+            found = found or list(_changed_scores(plan, old, now))
             if self._writer:
                 self._writer.append(now)
                 result.stored += 1
@@ -149,6 +145,28 @@ class Replayer:
                     known.episode, known.first, known.place = name, change, order
             elif len(result.fields) < _MOST_FIELDS:
                 result.fields[change.field] = FieldChanges(1, name, change, order)
+
+
+def _sent_in(row: Row) -> list[dict[str, Any]]:
+    """Its steps, and the action on which the env raised."""
+    failed = row.last_decision if row.outcome == "env_error" else None
+    return [*row.steps, failed] if failed else row.steps
+
+
+def _crashed(row: Row) -> bool:
+    return row.outcome == "env_error" and f" {CRASHED}: " in (row.error or "")
+
+
+def _changed_scores(plan: Plan, old: Row, now: Row) -> Iterator[Change]:
+    for name in [REWARD] * plan.keeps(*REWARD_RULE) + plan.kept_metrics():
+        values = [it.reward if name == REWARD else it.metrics.get(name) for it in (old, now)]
+        if not _is_same(*values):
+            was, shown = (
+                row.score_errors.get(name, "none") if value is None else repr(value)
+                for row, value in zip((old, now), values, strict=True)
+            )
+            label = "(score)" if name == REWARD else f"(metric {name})"
+            yield Change(label, len(old.steps), was, shown)
 
 
 def _with_replies(old: Row, new: Row, cell: Cell) -> Row:
@@ -173,7 +191,3 @@ def _with_replies(old: Row, new: Row, cell: Cell) -> Row:
 
 def _is_same(was: float | None, now: float | None) -> bool:
     return was == now or (was is not None and now is not None and math.isclose(was, now))
-
-
-def _shown(row: Row) -> str:
-    return row.score_errors.get(REWARD, "none") if row.reward is None else repr(row.reward)

@@ -65,14 +65,8 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
 
 def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str, Any]:
     """All but the policy that decides a cell's results."""
-    targets = env.targets
-    # A variable's value may be a secret, marked or not, so none is kept.
-    variables = {f"{k} ({checksum(v)})" for each in targets for k, v in each.variables.items()}
     settings = {
-        "env": sorted(target.label for target in targets),
-        "env_vars": sorted(variables) or None,
-        "adapter": adapter_name(env.adapter),
-        "wire": stated(env.wire),
+        **env_identity(env),
         "max_steps": rules.max_steps,
         "penalty": rules.penalty,
         # With a penalty, the timeout decides rewards.
@@ -82,6 +76,17 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
         **score_settings(scoring),
     }
     return without_defaults(settings)
+
+
+def env_identity(env: EnvSettings) -> dict[str, Any]:
+    # A variable's value may be a secret, marked or not, so none is kept.
+    variables = {f"{k} ({checksum(v)})" for it in env.targets for k, v in it.variables.items()}
+    return {
+        "env": sorted(target.label for target in env.targets),
+        "env_vars": sorted(variables) or None,
+        "adapter": adapter_name(env.adapter),
+        "wire": stated(env.wire),
+    }
 
 
 def adapter_name(adapter: Adapter) -> str:
@@ -150,7 +155,7 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
             "context could go unscored. The rest is played under today's. To have one rule for "
             "all, choose another directory"
         )
-    if now.id == "run" and _unnamed(now) and not _unnamed(was):
+    if now.id == "run" and is_unnamed(now) and not is_unnamed(was):
         now.env = was.env
     wanted, now.seeds_added = now.seeds_added, was.seeds_added
     reset = now.settings.get("reset", {})
@@ -161,7 +166,7 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
         )
 
 
-def _unnamed(cell: Cell) -> bool:
+def is_unnamed(cell: Cell) -> bool:
     return sorted(cell.env.split(", ")) == cell.settings.get("env")
 
 

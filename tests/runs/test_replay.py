@@ -3,6 +3,8 @@ import json
 import pytest
 
 from rollout import report
+from rollout.runs.changes import changes
+from rollout.runs.format import Cell, Row
 from tests.support import runs
 from tests.support.mcp_server import mcp_url
 from tests.support.processes import ROOT
@@ -110,3 +112,50 @@ def test_side_effects_are_repeated_only_when_asked(stored, tmp_path):
     refused = runs.rollout("replay", tmp_path)
     assert (refused.returncode, "call tools" in refused.stderr) == (2, True)
     assert runs.rollout("replay", tmp_path, "--force").returncode == 0
+
+
+def test_an_error_that_the_env_no_longer_raises_is_a_change(tmp_path):
+    flags = ["--policy", "tests.support.runs:adding", "--episodes", 5, "--penalty", -1]
+    for arguments in (
+        ["run", LEDGER, *flags, "--out", tmp_path / "a"],
+        ["replay", tmp_path / "a", LEDGER],
+    ):
+        with runs.started(*arguments, env={"CHANGE": "crash"}) as process:
+            assert process.wait(200) == 0
+    code, result = replay(tmp_path / "a", "", "--out", tmp_path / "b")
+    [found] = result["fields"]
+    assert (code, result["stored"], found["step"], found["now"]) == (1, 4, 2, "a reply")
+
+
+def test_metrics_and_a_named_function_are_compared(tmp_path):
+    score = ["--score", "tests.runs.test_replay:audited"]
+    play(tmp_path, *score, "--metric", "audit=state.audit", episodes=2)
+    assert replay(tmp_path, "", *score)[0] == 0
+    assert [each["field"] for each in replay(tmp_path, "state", *score)[1]["fields"]] == [
+        "(score)",
+        "(metric audit)",
+    ]
+
+
+def audited(episode):
+    return episode.readings["state"]["audit"]
+
+
+def test_the_new_directory_names_the_env_that_paid(stored, tmp_path):
+    replay(stored, "", "--env-var", "CHANGE=pay", "--out", tmp_path)
+    flags = ["--policy", "tests.support.runs:adding", "--episodes", 201, "--out", tmp_path]
+    assert "env_vars was" in runs.rollout("run", LEDGER, *flags).stderr
+
+
+@pytest.mark.parametrize(
+    ("beside", "settings", "is_seen"),
+    [({}, {}, True), ({"a": 1}, {}, False), ({"a": 1}, {"show_metadata": True}, True)],
+)
+def test_metadata_that_a_model_was_shown_is_an_observation(beside, settings, is_seen):
+    named = {"cell": "run", "task_index": 0, "task": {}, "sample": 0, "outcome": "done"}
+    old, new = (
+        Row(**named, reward=None, first={"observation": {**beside, "metadata": {"ask": each}}})
+        for each in ("2+2?", "3+3?")
+    )
+    cell = Cell(id="run", env="", policy="", episodes=1, settings=settings)
+    assert [each.is_seen for each in changes(old, new, cell)] == [is_seen]
