@@ -72,7 +72,7 @@ class Chats:
             body, starts = previous.messages.body.copy(), previous.messages.starts.copy()
         known = len(body)
         if previous and previous.step == len(episode.steps):
-            body += [_as_text(previous), _user(f"That made no step: {previous.error}. Try again.")]
+            body += [_as_text(previous), _user(complaint_about(previous))]
         for said, seen in self._exchanges(episode, previous):
             starts.append(len(body) + 1)
             body += [said, *seen]
@@ -148,6 +148,10 @@ class Chats:
             results.append(_user(with_images("The images in those results:", images)))
         said = {"role": "assistant", "content": turn.text, "tool_calls": calls}
         return said | turn.extra.get(SENT_BACK, {}), results
+
+
+def complaint_about(turn: Turn) -> str:
+    return f"That made no step: {turn.error}. Try again."
 
 
 def waiting_call(episode: Episode) -> dict[str, Any] | None:

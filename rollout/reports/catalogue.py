@@ -153,7 +153,19 @@ class Catalogue:
         if "\\u" in text:
             with suppress(ValueError):
                 text = json.dumps(json.loads(text), ensure_ascii=False)
-        return bool(pattern.search(entry.result) or pattern.search(text))
+        if pattern.search(entry.result):
+            return True
+        # The line is quick to search, but also has the names of the stored fields.
+        return bool(pattern.search(text)) and any(map(pattern.search, self._words(entry)))
+
+    def _words(self, entry: Entry) -> Iterator[str]:
+        said = heading(row := self._row(entry), entry.result, _LONGEST_TEXT)
+        yield from (said[key] for key in ("outcome", "task", "error"))
+        transcript = Transcript(row, _LONGEST_TEXT, 0)
+        for number in transcript.numbers:
+            yield from (
+                text for kind, text in transcript.section(number)["parts"] if kind != "note"
+            )
 
     def _row(self, entry: Entry) -> Row:
         lines: Iterator[tuple[Row | None, bytes]] = read_lines(

@@ -5,15 +5,16 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rollout_envs.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
-from ..agents.chat import Message
+from ..agents.chat import Message, complaint_about
 from ..agents.chat_tokens import with_arguments
-from ..agents.turn import with_news
+from ..agents.turn import turns_of, with_news
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
 from ..runs.format import Cell, Row
@@ -24,8 +25,12 @@ _BATCH = 1000
 _NO_PROMPTS = "with no prompts"
 _TEXTS = ("directory", "cell", "env", "policy", "outcome", "error", "answer")
 _COUNTS = ("task_index", "sample", "attempts", "length", "policy_version")
+_NUMBERS = ("reward", "bonus", "seconds")
 _TOKENS = ("prompt_tokens", "completion_tokens")
-_AS_JSON = ("task", "meta", "first", "steps", "last_decision", "messages", "turns", "tools")
+_AS_JSON = (
+    *("task", "meta", "first", "steps", "last_decision", "messages", "turns", "tools"),
+    *("readings", "score_errors", "cautions"),
+)
 
 
 class Export:
@@ -67,7 +72,7 @@ class Export:
         schema = pa.schema(
             [(name, pa.string()) for name in _TEXTS]
             + [(name, pa.int64()) for name in (*_COUNTS, *_TOKENS)]
-            + [(name, pa.float64()) for name in ("reward", "seconds", *map(_metric, metrics))]
+            + [(name, pa.float64()) for name in (*_NUMBERS, *map(_metric, metrics))]
             + [(name, pa.large_string()) for name in ("params", *_AS_JSON)]
         )
         lines = itertools.starmap(_columns, self._rows())
@@ -101,22 +106,29 @@ class Export:
 
 def _chats(episode: Episode) -> Iterator[list[Message]]:
     """A reply that made no step is left out, with the message that said so, lest it be learnt."""
+    complaints = {complaint_about(each) for each in episode.turns if each.error}
+    played = (
+        replace(turn, messages=_without_slips(turn.messages, complaints))
+        for turn, was_played in turns_of(episode)
+        if was_played and turn.messages and not turn.error
+    )
     chat: list[Message] = []
-    end, before = 0, None
-    turns = list(with_news(episode.turns))
-    for (turn, news), (_, following) in zip(turns, [*turns[1:], (None, None)], strict=True):
-        if news is None:
-            if end:
-                yield chat[:end]
-            chat, end = list(map(_as_data, turn.messages)), 0
-        elif before and not before.error:
-            chat += map(_as_data, news[1:])
-        if not turn.error:
-            chat.append(_as_data(_reply(turn, following[0] if following else {})))
-            end = len(chat)
-        before = turn
-    if end:
-        yield chat[:end]
+    for (turn, news), (_, following) in itertools.pairwise([*with_news(played), (Turn(), None)]):
+        chat += map(_as_data, turn.messages if news is None else news[1:])
+        chat.append(_as_data(_reply(turn, following[0] if following else {})))
+        if following is None:
+            yield chat
+            chat = []
+
+
+def _without_slips(messages: Sequence[Message], complaints: set[str]) -> list[Message]:
+    kept: list[Message] = []
+    for each in messages:
+        if kept and isinstance(text := each.get("content"), str) and text in complaints:
+            kept.pop()
+        else:
+            kept.append(each)
+    return kept
 
 
 def _reply(turn: Turn, as_sent_back: Message) -> Message:
@@ -154,6 +166,7 @@ def _metric(name: str) -> str:
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """So that an export that fails leaves what was there."""
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     try:

@@ -1,8 +1,11 @@
+import itertools
 import json
 
 import pytest
 
+import rollout
 from tests.support import runs
+from tests.support.chat_server import chat_server
 from tests.support.processes import ROOT
 from tests.support.viewer import chat_run
 
@@ -35,3 +38,28 @@ def test_an_export_of_nothing_says_why_and_writes_no_file(tmp_path):
         "export", tmp_path, "--format", "chat", "--out", tmp_path / "episodes.jsonl"
     )
     assert "a run's own data" in done.stderr
+
+
+async def test_no_window_holds_a_slip_or_a_reply_that_was_not_chosen(tmp_path):
+    guesses = itertools.count(1)
+
+    def answer(body):
+        return "Hmm." if (guess := next(guesses)) == 4 else json.dumps({"guess": guess})
+
+    async with (
+        chat_server(answer) as server,
+        rollout.ModelPolicy("m", base_url=server.url, history=1, reprompts=1) as model,
+    ):
+
+        async def first_of_two(episode):
+            chosen = await model(episode)
+            if not episode.steps:
+                await model(episode)
+            return chosen
+
+        await rollout.run("builtin:guess", first_of_two, episodes=1, max_steps=4, out=tmp_path)
+    replies = [
+        [json.loads(e["content"])["guess"] for e in chat["messages"] if e["role"] == "assistant"]
+        for chat in export(tmp_path)[1]
+    ]
+    assert replies == [[1, 3], [3, 5], [5, 6]]

@@ -31,7 +31,7 @@ def test_every_episode_is_reached_and_searched(tmp_path):
         assert ask(url, "episodes", result="success")["total"] == 1050
         assert ids(every(url, q="seed 1")) == ["a:1.0"]
         assert len(every(url, q='"guess": 50', result="miss")) == 1050
-        assert every(url, q="guess 5") == []
+        assert every(url, q="guess 5") == every(url, q="attempts") == []
         for words in "truncated", "çA va bien":
             assert ids(every(url, q=words)) == ["a:7.0"]
         assert ids([ask(url, "episodes", episode="a:3.0")["open"]]) == ["a:3.0"]

@@ -7,6 +7,7 @@ const FOLLOW_EVERY = 500; // ms
 const source = byId("data") ? sourceInPage(JSON.parse(byId("data").textContent)) : sourceOnServer;
 const [list, more] = ["episodes", "more"].map(byId);
 let shown = { entries: new Map() };
+let search = null;
 
 function addressed() {
   const query = new URLSearchParams(location.search);
@@ -16,6 +17,7 @@ function addressed() {
 function go(changes, method = "pushState") {
   const given = Object.entries({ ...addressed(), ...changes }).filter(([, value]) => value);
   history[method](null, "", `?${new URLSearchParams(given)}#transcripts`);
+  search = location.search;
 }
 
 function entry(item, view) {
@@ -65,6 +67,7 @@ async function showMore(view) {
 }
 
 function show() {
+  search = location.search;
   const state = addressed();
   for (const key of FILTERS) if (byId(key).value !== state[key]) byId(key).value = state[key];
   byId("versus").hidden = !state.versus;
@@ -126,5 +129,6 @@ byId("single").addEventListener("click", () => {
   show();
 });
 more.addEventListener("click", () => showMore(shown));
-addEventListener("popstate", show);
+// A link within the page changes only the address's fragment.
+addEventListener("popstate", () => location.search === search || show());
 show().finally(() => source === sourceOnServer && follow(Number(byId("figures").dataset.revision)));
