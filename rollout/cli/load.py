@@ -1,7 +1,6 @@
 """`rollout load`."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
@@ -41,11 +40,7 @@ def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | 
 
 def _range(context: object, option: object, text: str | None) -> list[float] | None:
     try:
-        return (
-            None
-            if text is None
-            else [float(part) for part in re.split(r"\.{2,}", text, maxsplit=1)]
-        )
+        return None if text is None else [float(part) for part in text.split("..", 1)]
     except ValueError:
         raise click.BadParameter(f"{text!r} is not a number or a range like 0.5..2") from None
 

@@ -39,9 +39,10 @@ class Check:
                     return self.test.breach(float(value))
                 return f"{self.test.text} (was {value!r:.100}, which is not a number)"
             verdict = self.test(reply)
-            if inspect.iscoroutine(verdict):  # which is true, whatever it would have said
+            # Either is true, whatever it would have said.
+            if inspect.iscoroutine(verdict) or inspect.isgenerator(verdict):
                 verdict.close()
-                return "it returned a coroutine; a check cannot be async"
+                return f"it returned a {type(verdict).__name__}; a check cannot be async, or yield"
             return None if verdict else f"it returned {verdict!r:.50} for {reply!r:.400}"
         except (Exception, SystemExit) as error:
             return f"it raised {describe(error)}"
