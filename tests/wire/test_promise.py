@@ -1,8 +1,10 @@
 """Over HTTP too, an episode is one that a single env produced, or else it is lost."""
 
+from contextlib import suppress
+
 import anyio
 import pytest
-from fastapi import HTTPException
+from fastapi import FastAPI, HTTPException, WebSocket, WebSocketDisconnect
 
 import rollout
 from rollout import EpisodeLost, Pool, PoolTimeout, StepTimeout, Timeouts
@@ -281,3 +283,21 @@ async def test_closing_the_pool_ends_the_wait_for_an_abandoned_step():
                 await until(lambda: "/step" in server.paths)
                 tasks.cancel_scope.cancel()
         assert pool.stats().open == 0
+
+
+@pytest.mark.parametrize("wire", [None, {"action": "bare"}])
+async def test_a_greeting_never_shifts_the_replies(wire):
+    app = FastAPI()
+
+    @app.websocket("/ws")
+    async def converse(socket: WebSocket):
+        await socket.accept()
+        owed = {"type": "reset", "observation": {}}  # the greeting, crossing the first request
+        with suppress(WebSocketDisconnect):
+            async for frame in socket.iter_json():
+                await socket.send_json(owed)
+                owed = {"type": frame["type"], "observation": {}, "reward": 1, "done": False}
+
+    async with serving(app) as url:
+        cell = await run(url, transport="ws", wire=wire)
+    assert "--transport http" in cell.stopped

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from . import hosting
+from .errors import WrongWire
 from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
 from .wire.replies import (
     as_object,
@@ -88,6 +89,11 @@ class Dialect:
         wrapped = body is not message
         if label == "error" or (message.get("error") and message.keys() <= {"error", "code"}):
             raise server_error(body)
+        if kind in ("step", "state") and "reset" in str(label).lower():
+            raise WrongWire(
+                f"a {kind} request was answered with a reset, so this server sends frames unasked, "
+                "and its replies cannot be matched; if it has HTTP routes, add --transport http"
+            )
         if kind in _NO_RESULTS:
             fits = kind in str(label) or (kind == "state" and label is None and not wrapped)
         else:
