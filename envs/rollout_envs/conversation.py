@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, TypeAlias
@@ -41,11 +41,13 @@ async def accept(
     talk: Callable[[web.WebSocketResponse], Awaitable[None]],
     *,
     heartbeat: float | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> web.StreamResponse:
     """Open a WebSocket, `talk` on it, and close it."""
     socket = web.WebSocketResponse(
         max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=heartbeat
     )
+    socket.headers.update(headers or {})
     with suppress(ConnectionError):
         await socket.prepare(request)
         await talk(socket)
@@ -102,7 +104,10 @@ async def _reply_to(text: str, answer: Answerer) -> Frame | bytes | None:
     try:
         request = decode(text.encode())
     except ProtocolError:
-        return error_frame("INVALID_JSON", "send one JSON object per frame, at most 200 deep")
+        return error_frame(
+            "INVALID_JSON",
+            "send one JSON object per frame, nested 200 deep at most, at most 200 deep",
+        )
     return None if request.get("type") == "close" else await answer(request)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.errors import OutOfMemory, RolloutError, UsageError
 
 from .terminal import INTERRUPTED, show_error, show_events
 
@@ -46,6 +46,9 @@ class _Commands(click.Group):
         except (RolloutError, OSError) as error:
             show_error(error)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except MemoryError:
+            show_error(OutOfMemory())
+            ctx.exit(1)
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
 

@@ -22,6 +22,7 @@ from rollout_envs.frames import (
     rpc_result,
 )
 from rollout_envs.listening import Listener
+from rollout_transports import hosting
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import ProtocolError, RolloutError
 from rollout_transports.events import log
@@ -129,7 +130,8 @@ class _Routes:
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         talk = partial(self._talk, request.query.get("session_id"))
-        return await accept(request, talk, heartbeat=_HEARTBEAT)
+        limit = {hosting.STEP_TIMEOUT: f"{context_of(self._pool).settings.links.reply_timeout:g}"}
+        return await accept(request, talk, heartbeat=_HEARTBEAT, headers=limit)
 
     async def _talk(self, session_id: str | None, socket: web.WebSocketResponse) -> None:
         client = self._clients.find(session_id) if session_id else self._clients.add()

@@ -13,6 +13,7 @@ from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
     LinkLost,
+    OutOfMemory,
     ProtocolError,
     RolloutError,
     UsageError,
@@ -158,6 +159,8 @@ class Channel:
             return
         try:
             self._settle(self._accept(outcome, raw))
+        except MemoryError:
+            self._settle(self._reject(OutOfMemory()))
         except Exception as error:
             known = isinstance(error, EpisodeLost | ProtocolError)
             failure = error if known else unfit_reply(self._context.settings.adapter, error)

@@ -13,6 +13,7 @@ from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
     LinkLost,
+    OutOfMemory,
     RolloutError,
     StepTimeout,
     how_to_set,
@@ -245,8 +246,10 @@ class Recovery:
         return self._lost(why, restartable=False)
 
     def _explain(self, error: Exception) -> RolloutError:
-        if isinstance(error, EpisodeLost):
+        if isinstance(error, EpisodeLost | OutOfMemory):
             return error
+        if isinstance(error, MemoryError):
+            return OutOfMemory()
         if self._journal or not isinstance(error, RolloutError):
             lost = self._lost(f"it could not be resumed: {getattr(error, 'message', repr(error))}")
             lost.__cause__ = error

@@ -12,7 +12,7 @@ from time import monotonic
 
 import anyio
 
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.errors import OutOfMemory, RolloutError, UsageError
 from rollout_transports.open_files import reserving
 
 from ..agents.policy import options_of
@@ -74,6 +74,7 @@ class _Cell:
                 yield job
 
     def stop(self, error: BaseException) -> None:
+        error = OutOfMemory() if isinstance(error, MemoryError) else error
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
         self.result.stopped = self.result.stopped or reason
 

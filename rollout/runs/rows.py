@@ -115,6 +115,8 @@ def as_json(value: Any, depth: int = 5) -> Any:
     """Plain JSON, whatever it takes: one odd value must not cost an episode its row."""
     try:
         return json.loads(json.dumps(value, default=_plain), parse_constant=str)
+    except MemoryError:
+        raise
     except Exception:
         if depth and isinstance(value, dict):
             return {str(key): as_json(each, depth - 1) for key, each in value.items()}

@@ -5,12 +5,12 @@ import json
 import pytest
 from websockets import ConnectionClosed
 
-from rollout import RetryPolicy, Timeouts
+from rollout import Pool, RetryPolicy, Timeouts
 from rollout.testing import FaultRelay
 from rollout_envs.adapter import Adapter
 from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
 from tests.support.gateways import ask, gateway, send, socket_to, stock_verdicts
-from tests.support.history import advance, origin
+from tests.support.history import advance, collect_all, is_genuine, origin
 from tests.support.processes import free_port, until
 
 
@@ -176,3 +176,20 @@ async def test_a_frame_over_the_limit_closes_the_socket_and_frees_its_slot(opene
         with pytest.raises(ConnectionClosed):
             await ask(socket, "step", echo="x" * 2**24)
         await until(lambda: not pool.stats().leased)
+
+
+async def test_our_client_pays_no_penalty_for_a_silence_behind_the_gateway(openenv_url):
+    async with (
+        FaultRelay(openenv_url) as relay,
+        gateway(relay.url, timeouts=Timeouts(keepalive=2)) as (url, _),
+        Pool(url, size=1, timeouts=Timeouts(step=0.5)) as pool,
+    ):
+
+        async def policy(episode):
+            if len(episode.steps) == 1 and not relay.injected:
+                relay.plan("blackhole")
+            return {"add": 1}
+
+        [episode] = await collect_all(pool, [{"seed": 1}], policy, penalty=-5)
+    assert relay.injected == {"blackhole": 1}
+    assert episode.outcome == "done" and is_genuine(episode)

@@ -1,9 +1,12 @@
 """Who pays, with real stops, kills and blocked loops."""
 
 import asyncio
+import ctypes
 import json
 import os
 import signal
+import socket
+import struct
 import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
@@ -16,9 +19,10 @@ from rollout.testing import FaultRelay
 from tests.support.chat_server import chat_server
 from tests.support.history import collect_all, seeds
 from tests.support.processes import Server, until, wait_until
-from tests.support.runs import rows, started
+from tests.support.runs import adding, rows, started
 from tests.support.score_envs import APP
 from tests.support.scripted import raw_server
+from tests.support.sites import Network, tiny_env
 
 pytestmark = pytest.mark.anyio
 
@@ -274,3 +278,26 @@ async def test_a_penalised_episode_is_retried_by_name(url, tmp_path, names, agai
     await run(url, policy, retry_failed=True, **options)
     [cell] = (await run(url, policy, retry_episodes=names, **options)).cells
     assert (sorted(asked), cell.penalised) == (again, 2 - len(again))
+
+
+async def test_a_connection_that_the_network_forgot_is_not_a_hung_step(tmp_path):
+    """The server stays up and answers /health. Only the step's own packets are dropped."""
+    drop_all = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+    attach_filter, program = 26, struct.pack("HL", 1, ctypes.addressof(drop_all))
+    steps = 0
+
+    async def env(request):
+        nonlocal steps
+        steps += request.path == "/step"
+        if request.path == "/step" and steps == 1:
+            ours = request.transport.get_extra_info("socket")
+            ours.setsockopt(socket.SOL_SOCKET, attach_filter, program)
+            await anyio.sleep_forever()
+        return await tiny_env(request)
+
+    async with Network(tmp_path) as network:
+        site = await network.site(env)
+        timeouts = Timeouts(step=30, keepalive=2)
+        async with Pool(site.url, size=1, transport="http", timeouts=timeouts) as pool:
+            [episode] = await collect_all(pool, [{}], adding, penalty=-5)
+    assert (episode.outcome, episode.reward, steps) == ("done", 1, 2)

@@ -13,6 +13,7 @@ RolloutError
 ├── PoolTimeout
 ├── EpisodeLost
 ├── TooManyFailures
+├── OutOfMemory
 ├── LinkLost             a pool recovers from these two,
 └── ServerFull           so its callers never see them
 
@@ -159,6 +160,20 @@ class TooManyFailures(RolloutError):
     """So many recent episodes failed that the run was stopped."""
 
     __module__ = "rollout"
+
+
+class OutOfMemory(RolloutError):
+    """This process could not hold a reply. That is no episode's fault, so it stops the job."""
+
+    def __init__(
+        self,
+        message: str = (
+            "rollout itself ran out of memory; give it more, or play fewer episodes at once "
+            "(--concurrency) or shorter ones (--max-steps)"
+        ),
+        **origin: Any,
+    ) -> None:
+        super().__init__(message, **origin)
 
 
 class LinkLost(RolloutError):

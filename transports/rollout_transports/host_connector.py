@@ -141,7 +141,10 @@ class HostConnector(Connector):
             self.endpoint, self._tls, self.settings.connect_timeout, headers=headers
         )
         if hosting.HOST not in opened.headers:
-            return self._adopt(self._new_link(WebSocketLink), opened)
+            plain = self._new_link(WebSocketLink)
+            # A gateway answers pings while it recovers, and only it knows whose delay that is.
+            plain.server_keeps_time = hosting.STEP_TIMEOUT in opened.headers
+            return self._adopt(plain, opened)
         link = self._new_link(HostLink)
         with suppress(KeyError, ValueError):
             link.capacity = max(int(opened.headers[hosting.HOST]), 1)

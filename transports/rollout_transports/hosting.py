@@ -10,6 +10,7 @@ SESSION = "rollout-session"
 REPLIES = "rollout-replies"
 """With that, how many replies it has had, so that the host knows a resent request."""
 STEP_TIMEOUT = "rollout-step-timeout"
+"""From the client, when to kill a step. From the gateway, when it ends one by itself."""
 GONE = 410
 
 # Keys of a reply, beside `type` and `data`.

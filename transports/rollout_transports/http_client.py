@@ -1,7 +1,9 @@
 """Plain HTTP requests to one endpoint, with typed failures. No redirect leads elsewhere."""
 
+import socket
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -14,10 +16,12 @@ from .failures import rejected, unreachable
 from .link import LinkSettings
 from .messages import Response, decode, reply_too_big
 from .proxy import proxy_for
+from .speedups import read_buffer, share_tls_buffer
 from .wire.routes import Request
 
 _LEAST_POLL = 0.1
 _REUSE_WITHIN = 4  # uvicorn hangs up after 5 idle seconds, and a request must not race with that
+_PROBES = 3
 
 
 class _Reply(aiohttp.ClientResponse):
@@ -32,6 +36,35 @@ class _Reply(aiohttp.ClientResponse):
         return self
 
 
+class _Connections(aiohttp.TCPConnector):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._buffer = read_buffer()
+
+    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **options)
+        share_tls_buffer(connection.transport, self._buffer)
+        return connection
+
+
+def _probed_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> socket.socket:
+    """HTTP has no pings. Without TCP's, a connection that a router forgot looks like a hung env."""
+    made = socket.socket(*address[:3])
+    if settings.keepalive:
+        seconds = min(settings.keepalive, settings.reply_timeout / 2, 3600)
+        gap = max(int(seconds / (_PROBES + 1)), 1)
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in {
+            "TCP_KEEPIDLE": gap,
+            "TCP_KEEPINTVL": gap,
+            "TCP_KEEPCNT": _PROBES,
+            "TCP_USER_TIMEOUT": int(max(seconds, 2) * 1000),  # for a request that never arrives
+        }.items():
+            if hasattr(socket, name):
+                made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
+
+
 class HttpClient:
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self._endpoint = endpoint
@@ -43,8 +76,11 @@ class HttpClient:
             self._headers["Content-Type"] = "application/json"
         proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, ssl=tls_context(endpoint) or True, keepalive_timeout=_REUSE_WITHIN
+            connector=_Connections(
+                limit=0,
+                ssl=tls_context(endpoint) or True,
+                keepalive_timeout=_REUSE_WITHIN,
+                socket_factory=partial(_probed_socket, settings),
             ),
             proxy=proxy,
             timeout=aiohttp.ClientTimeout(connect=settings.connect_timeout),

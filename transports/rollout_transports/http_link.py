@@ -90,8 +90,8 @@ class HttpLink(Link):
             self._fail(lost, sent=error.status not in (None, 429))
         except RolloutError as error:
             self._receive_error(error)
-        except Exception as error:  # a user's dialect; the caller is waiting for an answer
-            self._fail(ProtocolError(f"reading the reply raised {error!r:.300}; fix the dialect"))
+        except Exception as error:
+            self._fail_to_read(error)
         else:
             self._deliver(reply, raw)
 

@@ -10,7 +10,16 @@ from typing import Any, TypeAlias
 
 from .dialects import SESSION_ENDING_CODES, Dialect, caution_of
 from .endpoint import Endpoint, redact, redact_json
-from .errors import EnvError, LinkLost, Mark, ProtocolError, RolloutError, StepTimeout, mark
+from .errors import (
+    EnvError,
+    LinkLost,
+    Mark,
+    OutOfMemory,
+    ProtocolError,
+    RolloutError,
+    StepTimeout,
+    mark,
+)
 from .messages import Kind, Reply
 from .wire.routes import ASSUMED_WIRE, Request
 
@@ -143,10 +152,17 @@ class Link(ABC):
             reply = self.dialect.parse(self._kind, raw)
         except RolloutError as error:
             self._receive_error(error.with_traceback(None))
-        except Exception as error:  # a user's dialect; the caller is waiting for an answer
-            self._fail(ProtocolError(f"reading the reply raised {error!r:.300}; fix the dialect"))
+        except Exception as error:
+            self._fail_to_read(error)
         else:
             self._deliver(reply, raw)
+
+    def _fail_to_read(self, error: Exception) -> None:
+        """The caller is waiting for an answer, whatever was raised."""
+        if isinstance(error, MemoryError):
+            self._fail(OutOfMemory())
+        else:
+            self._fail(ProtocolError(f"reading the reply raised {error!r:.300}; fix the dialect"))
 
     def _deliver(self, reply: Reply, raw: bytes) -> None:
         receiver, self._receiver = self._receiver, None

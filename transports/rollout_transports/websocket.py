@@ -20,10 +20,10 @@ from websockets.protocol import Protocol, Side
 
 from .direct_upgrade import SILENT
 from .endpoint import Endpoint
-from .errors import LinkLost, ProtocolError, RolloutError, mark
+from .errors import LinkLost, OutOfMemory, ProtocolError, RolloutError, mark
 from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
-from .speedups import apply_mask
+from .speedups import apply_mask, share_tls_buffer
 
 _WHOLE_TEXT = 0x81
 _CLOSE = 0x88
@@ -63,6 +63,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         gone = transport.is_closing()
         if not gone:
             transport.set_protocol(self)
+            share_tls_buffer(transport, self._buffer)
             self._schedule_beat()
         if early:
             self._feed(early)
@@ -126,17 +127,24 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self._feed(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.error is None:
+        if isinstance(exc, MemoryError):
+            self._fail(OutOfMemory())
+        elif self.error is None:
             self._fail(self._why_closed(CloseCode.ABNORMAL_CLOSURE))
 
     def _feed(self, data: bytes) -> None:
         self._unparsed += len(data)
-        self._core.receive_data(data)
-        self._flush()
-        for frame in self._core.events_received():
-            assert isinstance(frame, Frame)
-            self._handle(frame)
-        if isinstance(self._core.parser_exc, PayloadTooBig):
+        try:
+            self._core.receive_data(data)
+            self._flush()
+            for frame in self._core.events_received():
+                assert isinstance(frame, Frame)
+                self._handle(frame)
+        except MemoryError as error:
+            self._fail_to_read(error)
+        if isinstance(self._core.parser_exc, MemoryError):
+            self._fail_to_read(self._core.parser_exc)
+        elif isinstance(self._core.parser_exc, PayloadTooBig):
             limit = self._settings.max_reply_bytes
             self._fail(ProtocolError(reply_too_big(limit)))
         elif self._core.parser_exc is not None:

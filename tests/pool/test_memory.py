@@ -1,0 +1,60 @@
+"""What a session costs, and what happens when the client has no more."""
+
+import asyncio
+import resource
+import tracemalloc
+from functools import partial
+
+import pytest
+
+from rollout import Endpoint
+from rollout_transports.connector import Connector
+from rollout_transports.link import LinkSettings
+from tests.support.runs import rollout, rows, stored
+from tests.support.sites import Network, tiny_env
+
+
+@pytest.mark.parametrize("transport", ["ws", "http"])
+async def test_tls_connections_share_one_read_buffer(tmp_path, transport):
+    together = asyncio.Barrier(16)
+
+    async def env(request):
+        await together.wait()
+        return await tiny_env(request)
+
+    async with Network(tmp_path) as network:
+        site = await network.site(env, tls=True)
+        connector = Connector(Endpoint(site.url, ca_file=network.ca_file), LinkSettings())
+        connect = connector.open if transport == "ws" else partial(connector.http.fetch, "/reset")
+        tracemalloc.start()
+        try:
+            await asyncio.gather(*(connect() for _ in range(16)))
+            large = [each for each in tracemalloc.take_snapshot().traces if each.size > 2**17]
+        finally:
+            tracemalloc.stop()
+            await connector.aclose()
+    assert len(large) == 16  # those of the server, which is in this process
+
+
+async def padded(episode):
+    return {"pad": 5_000_000}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("megabytes", [150, 250])
+def test_running_out_of_memory_is_not_the_envs_error(openenv_url, tmp_path, megabytes):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 2**20,) * 2)
+
+    arguments = [
+        "--policy",
+        "tests.pool.test_memory:padded",
+        "--reset",
+        '{"length": 30}',
+        "--episodes",
+        1,
+    ]
+    arguments += ["--penalty", -1, "--out", tmp_path / "run"]
+    done = rollout("run", openenv_url, *arguments, preexec_fn=cap)
+    assert done.returncode == 1 and "itself ran out of memory" in done.stderr
+    assert not stored(tmp_path / "run"), rows(tmp_path / "run")[0]["error"]
