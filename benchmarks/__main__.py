@@ -19,7 +19,7 @@ NAMES = (
     "load_locust",
     "load_memory",
     "footprint",
-    "fuzz_frames",
+    "fuzz_input",
     "fuzz_runs",
 )
 

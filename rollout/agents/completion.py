@@ -4,24 +4,26 @@ import json
 import re
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt
+from pydantic import AliasChoices, BaseModel, Field
 from pydantic_core import from_json
 
 from ..episodes.episode import Turn
 from .chat import SENT_BACK
 
 _MISSING = -9999  # what servers give for a logprob of minus infinity, or for none
+_MOST_TOKENS = 2**32
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 
 
 def read_body(body: bytes) -> Any:
-    """Raises `ValueError`. A reply that was cut in an emoji has a replacement character there."""
+    """Raises `ValueError`. Half an emoji is a replacement character, and NaN or Infinity `None`."""
     try:
-        return from_json(body)
+        return from_json(body, allow_inf_nan=False)
     except ValueError:
         try:
-            text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
+            value = json.loads(body.decode(errors="replace"), parse_constant=lambda _: None)
+            text = json.dumps(value, ensure_ascii=False)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
     return from_json(_HALF_A_PAIR.sub("\ufffd", text))
@@ -84,8 +86,8 @@ class _Choice(_Written):
 
 
 class _Usage(BaseModel):
-    prompt_tokens: NonNegativeInt | None = None
-    completion_tokens: NonNegativeInt | None = None
+    prompt_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
+    completion_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
 
 
 class Billed(BaseModel):

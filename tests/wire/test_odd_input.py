@@ -1,62 +1,11 @@
-"""Whatever a server says of itself or replies, only a result or a typed error comes out."""
+"""Replies whose reward or ending is not plain to see."""
 
 import json
-import random
-from contextlib import suppress
 
 import pytest
 
 from rollout import RolloutError, Wire
-from rollout_transports.dialects import HttpBodies, StatedFrames, caution_of
-from rollout_transports.wire.openapi import Api
-from rollout_transports.wire.routes import Routes
-from tests.support import by_hand as servers
-from tests.support.by_hand import ByHand, Shape, reply_in
-
-ODD = [None, True, 7, 10**400, "", "..", "a\r\nb", "\U0001f600", [], [[]], [{}], {}, {"": {}}]
-ODD.append({"$ref": "#/components/schemas/Step"})
-
-
-def damaged(value, draw, rate):
-    if draw.random() < rate:
-        return draw.choice(ODD)
-    if isinstance(value, dict):
-        kept = (key for key in value if draw.random() > rate)
-        return {key: damaged(value[key], draw, rate) for key in kept}
-    return [damaged(each, draw, rate) for each in value] if isinstance(value, list) else value
-
-
-@pytest.mark.parametrize("session", servers.SESSIONS)
-def test_a_damaged_description(session):
-    draw, built = random.Random(1), 0
-    for action in servers.ACTIONS:
-        document = ByHand(Shape(action=action, session=session)).app().openapi()
-        for _ in range(60):
-            routes = Routes(Wire(), Api(damaged(document, draw, 0.04)))
-            json.dumps([routes.action_schema(), list(routes.cautions({"a": 1}, stateless=False))])
-            with suppress(RolloutError):
-                _, proposed = routes.reset_request({"task": draw.choice(ODD), "seed": 1})
-                ticket = routes.ticket(proposed, [{"env_id": draw.choice(ODD)}])
-                step = routes.step_request(b'{"action": {"move": 1}}', ticket)
-                assert step.path.startswith("/step") and "/.." not in step.path
-                assert "\n" not in f"{step.query}{list(step.headers.values())}".replace("\\n", "\n")
-                built += 1
-    assert built > 50
-
-
-@pytest.mark.parametrize("form", servers.REPLIES)
-def test_a_damaged_reply(form):
-    draw, read = random.Random(1), 0
-    for _ in range(500):
-        reply = damaged(reply_in(form, {"moves": []}, 1.5, False), draw, 0.1)
-        wire = draw.choice([Wire(), Wire(reward="reward.0", observation="observation", done="2")])
-        with suppress(RolloutError):
-            dialect = draw.choice([HttpBodies, StatedFrames])(wire)
-            result = dialect.parse(draw.choice(["reset", "step"]), json.dumps(reply).encode())
-            kinds = [type(each) for each in (result.observation, result.done, result.metadata)]
-            assert kinds == [dict, bool, dict] and isinstance(result.reward, float | None)
-            read += 1
-    assert read > 20
+from rollout_transports.dialects import HttpBodies, caution_of
 
 
 @pytest.mark.parametrize(

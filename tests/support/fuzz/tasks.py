@@ -1,0 +1,47 @@
+"""Damaged task files give tasks that can be sent, or a `UsageError`."""
+
+import json
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from rollout import UsageError
+from rollout.runs.tasks import choose_tasks
+
+from .damage import damaged, spoilt_json
+
+_TASK = {"seed": 1, "question": "Why, then?", "more": {"tags": ["a"]}}
+_CELLS = ["seed", "question", "1", "1,5", "1e999", "007", "TRUE", '"a ""b""\nc"', '"', "", " ", "é"]
+_CELLS += ['"{""a"": 1}"', "[" * 3000, "9" * 5000, "\0", "sep=;", "=1+1"]
+_ENCODINGS = ["utf-8"] * 5 + ["utf-8-sig", "utf-16", "cp1252"]
+
+
+def _table(draw):
+    between, width = draw.choice(",;\t|"), draw.randrange(1, 4)
+    rows = [["seed", "question", "level"][:width]] * draw.choice([0, 1, 1, 1])
+    for _ in range(draw.randrange(5)):
+        rows.append(draw.choices(_CELLS, k=width + (draw.random() < 0.1)))
+    text = draw.choice(["\n", "\r\n", "\r"]).join(map(between.join, rows))
+    return damaged(text.encode(draw.choice(_ENCODINGS)), draw)
+
+
+def _lines(draw):
+    return b"\n".join(spoilt_json(_TASK, draw) for _ in range(draw.randrange(4)))
+
+
+@asynccontextmanager
+async def fuzzer():
+    with tempfile.TemporaryDirectory() as folder:
+
+        async def once(draw):
+            path = Path(folder, "tasks" + draw.choice([".csv", ".tsv", ".json", ".jsonl", ""]))
+            write = draw.choice([_table, _table, _lines, lambda _: spoilt_json([_TASK] * 2, draw)])
+            path.write_bytes(write(draw))
+            try:
+                tasks = choose_tasks(tasks=path, split=None, episodes=None, first_seed=None)
+            except UsageError:
+                return "UsageError"
+            assert len(json.loads(json.dumps(list(tasks), allow_nan=False))) == tasks.count
+            return "tasks"
+
+        yield once
