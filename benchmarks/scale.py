@@ -17,6 +17,7 @@ import aiohttp
 import psutil
 
 from rollout_transports.open_files import reserve_files
+from tests.support.nginx import behind_tls
 
 from .clients import ACTION, measured, our_sessions, stock_clients
 from .table import at_most, show
@@ -102,6 +103,15 @@ def many_sessions(url: str) -> None:
     plot(curves)
 
 
+def under_tls(url: str, count: int = 2000) -> None:
+    with behind_tls(url) as endpoint:
+        plain, tls = (
+            apart(cost, "rollout", each, count, 10)[1] / count / 1024 for each in (url, endpoint)
+        )
+    row = [f"{plain:.1f}", f"{tls:.1f}", at_most(tls, 64, " KiB")]
+    show(f"KiB per session, at {count:,}", ["plain", "TLS, behind nginx", "target"], [row])
+
+
 def plot(curves: dict[str, list[float]]) -> None:
     from matplotlib.figure import Figure
 
@@ -138,8 +148,10 @@ def large_and_long(url: str) -> None:
 
 
 def main() -> None:
+    reserve_files(MOST_SESSIONS)  # nginx inherits the limit
     with trivial_server() as url:
         many_sessions(url)
+        under_tls(url)
         large_and_long(url)
         header = ["replayed", "seconds", "connections made", "most dialling at once"]
         show(

@@ -3,8 +3,11 @@ import re
 import pytest
 
 from rollout.episodes.doubts import KINDS
+from tests.support import runs
 from tests.support.doc_pages import PAGES, pages, run_examples, served
 from tests.support.processes import ROOT
+
+SLOW = ("tutorial", "gateway", "load-testing")
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +16,13 @@ def url():
         yield url
 
 
-@pytest.mark.parametrize("page", pages(heavy=False), ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW))
+        for page in pages(heavy=False)
+    ],
+)
 def test_examples_run(page, tmp_path, url):
     assert run_examples(page, tmp_path, url, heavy=False)
 
@@ -47,3 +56,15 @@ def test_links_name_headings_that_exist():
 def test_every_kind_of_doubt_is_explained():
     page = (ROOT / "docs/scoring.md").read_text(encoding="utf-8")
     assert [kind for kind in KINDS if f"\n| `{kind}` |" not in page] == []
+
+
+def test_the_readmes_first_command_prints_what_it_shows():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    command, shown = re.search(r"\.venv/bin/rollout (.*)\n```\s+```text\n([^`]*)", readme).groups()
+
+    def table(text):
+        return dict(re.split(" {2,}", line.strip()) for line in text.splitlines())
+
+    printed = table(runs.rollout(*command.split()).stdout)
+    by_chance = {name: printed[name] for name in ("steps per second", "reconnects", "replays")}
+    assert printed == table(shown) | by_chance and int(printed["replays"])

@@ -106,7 +106,7 @@ async def _reply_to(text: str, answer: Answerer) -> Frame | bytes | None:
     except ProtocolError:
         return error_frame(
             "INVALID_JSON",
-            "send one JSON object per frame, nested 200 deep at most, at most 200 deep",
+            "send one JSON object per frame, at most 200 deep",
         )
     return None if request.get("type") == "close" else await answer(request)
 

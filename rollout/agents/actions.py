@@ -41,7 +41,7 @@ class Actions:
         max_chars: int | None = None,
     ) -> None:
         self._briefing, self._adapter = briefing, briefing.adapter
-        self._plain_text, self._structured = plain_text, structured
+        self._structured = structured
         self._native = native_tools and bool(briefing.tools)
         self._own_names: dict[str, str] = {}
         self.tools = [self._renamed(each) for each in briefing.tools or () if self._native]

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..agents.providers import PROVIDERS
-from .options import COUNT, SECONDS, Command, json_object, option_names, with_options
+from .options import COUNT, SECONDS, Command, json_object, parameters_of, with_options
 from .terminal import out, plain
 
 
@@ -79,14 +79,15 @@ _OPTIONS = [
         help="A private certificate authority for the model.",
     ),
 ]
+MODEL_PARAMETERS = parameters_of(_OPTIONS)
 
 
 def model_options(command: Command) -> Command:
     """Gives the command `model`, the keys of a policy's table that were given."""
-    names = option_names(_OPTIONS)
 
     @functools.wraps(command)
     def wrapper(*arguments: Any, **options: Any) -> None:
+        names = (str(each.name) for each in MODEL_PARAMETERS)
         given = {name.removeprefix("model_"): options.pop(name) for name in names}
         model = {key: value for key, value in given.items() if value is not None}
         if "extra_body" in model:

@@ -46,7 +46,12 @@ _OPTIONS = [
     click.option(
         "--volatile", metavar="FIELD", multiple=True, help="A field that a replay may change."
     ),
-    click.option("--transport", type=click.Choice(["ws", "http"]), default="ws", show_default=True),
+    click.option(
+        "--transport",
+        type=click.Choice(["ws", "http"]),
+        default="ws",
+        help="http is for a server with no /ws.  [default: ws]",
+    ),
     click.option(
         "--wire",
         metavar="KEY=VALUE",
@@ -138,12 +143,12 @@ def env_flags(command: Command) -> Command:
     return with_options(_OPTIONS + _POOL_OPTIONS, command)
 
 
-def option_names(options: list[Any]) -> list[str]:
-    return [str(each.name) for each in click.command()(with_options(options, lambda: None)).params]
+def parameters_of(options: list[Any]) -> list[click.Parameter]:
+    return click.command()(with_options(options, lambda: None)).params
 
 
 def env_parameters(*, pooled: bool) -> list[click.Parameter]:
-    return click.command()(with_options(_OPTIONS + _POOL_OPTIONS * pooled, lambda: None)).params
+    return parameters_of(_OPTIONS + _POOL_OPTIONS * pooled)
 
 
 def env_settings(

@@ -21,11 +21,13 @@ from ..runs.result import CellResult, RunResult, metric_counts
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
 from .gate import Gate, gate_options
-from .model import model_options, show_request
+from .grouped_help import flag_of, grouped
+from .model import MODEL_PARAMETERS, model_options, show_request
 from .options import (
     COUNT,
     SECONDS,
     env_options,
+    env_parameters,
     json_object,
     json_option,
     ray_options,
@@ -38,9 +40,24 @@ from .terminal import out as stdout
 from .terminal import plain, show_json
 
 _SHARE = click.FloatRange(0, 1)
+_GROUPS = {
+    "Common options": [
+        *("policy", "model", "base-url", "episodes", "tasks", "samples", "concurrency"),
+        *("score", "out", "json", "help"),
+    ],
+    "Tasks and episodes": [
+        *("split", "first-seed", "reset", "meta", "same-start", "max-steps", "policy-timeout"),
+    ],
+    "Scores and gates": [
+        *("metric", "missing-reward", "penalty", "max-failure-rate", "strict", "threshold"),
+    ],
+    "The run directory": ["name", "retry-failed", "retry-episodes", "moved"],
+    "The model": ["show-prompt", *map(flag_of, MODEL_PARAMETERS)],
+    "Reaching the env": list(map(flag_of, env_parameters(pooled=False))),
+}
 
 
-@click.command("run")
+@click.command("run", cls=grouped(_GROUPS, "Recovery and scale"))
 @click.option("--policy", metavar="MODULE:FUNCTION", help="Or random, or a builtin env's: best.")
 @click.option(
     "--tasks",
@@ -115,7 +132,11 @@ def command(
     show_prompt: bool,
     **settings: Any,
 ) -> None:
-    """Play episodes of one policy on ENV, which is builtin:guess unless given."""
+    """Play episodes of one policy on ENV, and print their mean score.
+
+    ENV is a folder such as ./my_env, a URL, or a Space as owner/name. It is builtin:guess unless
+    given, and several are replicas of one env.
+    """
     if (retry_failed or retry_episodes) and out is None:
         flag = "--retry-failed" if retry_failed else "--retry-episodes"
         raise UsageError(f"{flag} needs the run's directory; add --out DIR")

@@ -21,6 +21,7 @@ from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
 from ..pool.local import located, names_a_local_env
+from .grouped_help import flag_of, grouped
 from .options import COUNT, PAUSE, env_parameters, env_settings, json_option, wire_keys
 from .terminal import err, plain, show_json
 
@@ -38,27 +39,20 @@ _GROUPS = {
     (_HOST, _GATEWAY): ["token-env", "public", "step-timeout", "transport", "wire"],
     (_HOST,): ["import-each", "grace"],
 }
+_HEADINGS = {
+    "Options" if _BUILTIN in kinds else f"For {' or '.join(kinds)}": flags
+    for kinds, flags in _GROUPS.items()
+}
 
 
 def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
-    flag = max(parameter.opts, key=len).removeprefix("--")
-    return next((kinds for kinds, flags in _GROUPS.items() if flag in flags), (_GATEWAY,))
-
-
-class _Grouped(click.Command):
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[tuple[str, ...], list[tuple[str, str]]] = {kinds: [] for kinds in _GROUPS}
-        for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                groups.setdefault(_kinds_for(parameter), []).append(row)
-        for kinds, rows in groups.items():
-            with formatter.section("Options" if _BUILTIN in kinds else f"For {' or '.join(kinds)}"):
-                formatter.write_dl(rows)
+    fitting = (kinds for kinds, flags in _GROUPS.items() if flag_of(parameter) in flags)
+    return next(fitting, (_GATEWAY,))
 
 
 @click.command(
     "serve",
-    cls=_Grouped,
+    cls=grouped(_HEADINGS, f"For {_GATEWAY}"),
     help=f"""Serve an env to any OpenEnv client, until Ctrl-C.
 
     \b

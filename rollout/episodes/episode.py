@@ -139,7 +139,7 @@ class Episode:
     """Those that a model was offered beside its messages, in OpenAI's form."""
     env: str | None = None
     """Its env's name in a `Mix`."""
-    reused_socket: bool | None = field(default=None, compare=False)
+    reused_socket: bool | None = field(default=None, compare=False, init=False)
     """Whether its env had served an earlier lease. It is not stored."""
 
     @property

@@ -136,7 +136,7 @@ class Prompting:
         return Briefing(pool.adapter)
 
 
-class Stage:
+class PromptingThread:
     """A `Prompting` on the pool's own thread, for a trainer that has event loops of its own.
 
     Such a trainer logs an episode's error and goes on, so the first is kept for `check` to raise.

@@ -9,6 +9,14 @@ import pytest
 from tests.support.processes import ROOT
 
 POLICY = 'def act(episode):\n    return {"add": len(episode.steps)}\n'
+ENV = """
+class app:
+    def reset(self):
+        return {}
+
+    def step(self, action: dict):
+        return {}, action["add"], action["add"] == 2
+"""
 
 
 def run(*command, cwd):
@@ -41,3 +49,8 @@ def test_a_base_install_is_light_and_runs(source, tmp_path, openenv_url):
     assert sorted(row["task"]["seed"] for row in rows) == list(range(1000))
     assert {row["steps"][-1]["observation"]["total"] for row in rows} == {45}
     assert json.loads(run(rollout, "report", "out", "--json", cwd=tmp_path))
+
+    (tmp_path / "my_env").mkdir()
+    (tmp_path / "my_env/app.py").write_text(ENV)
+    hosted = json.loads(run(rollout, "run", "./my_env", *options, "--json", cwd=tmp_path))
+    assert (hosted["outcomes"], hosted["mean_reward"]) == ({"done": 1000}, 3)

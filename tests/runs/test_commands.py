@@ -147,3 +147,14 @@ def test_sigkill_at_random_moments_gives_the_rows_of_an_undisturbed_run(
     assert rollout(*command, "--out", out).returncode == 0
     assert len(rows(out)) == tasks * per_task
     assert rows(out) == rows(tmp_path / "calm")
+
+
+def test_the_help_has_each_option_once_and_the_common_ones_first():
+    from rollout.cli.run import command
+
+    shown = rollout("run", "--help").stdout
+    flags = [each.split()[0].rstrip(",") for each in shown.splitlines() if each.startswith("  -")]
+    assert flags[:3] == ["--policy", "--model", "--base-url"] and "Common options:" in shown
+    assert sorted(flags) == sorted(
+        ["-h", *(each.opts[0] for each in command.params if each.name != "env")]
+    )

@@ -1,12 +1,14 @@
 """Directories that a released version wrote must report and resume."""
 
 import shutil
+import statistics
 import warnings
 
 import pytest
 
 import rollout
-from rollout.runs.reader import read_rows
+from rollout.runs.format import Cell, Row
+from rollout.runs.reader import read_manifest, read_rows
 from rollout.runs.rows import to_episode, to_row
 from tests.support import released
 from tests.support.processes import ROOT
@@ -14,6 +16,7 @@ from tests.support.run_folders import varied_run
 from tests.support.runs import rows, stored
 
 RELEASED = ROOT / "tests/fixtures/released"
+EVERY_FIELD = ROOT / "tests/fixtures/every_field"
 WARNINGS = {"batched": "only the policy's class", "wrapper": "only the policy's class"}
 WARNINGS["unseeded"] = "different problems"
 
@@ -61,3 +64,30 @@ def test_a_row_turns_back_into_the_episode_that_would_be_stored_as_it(tmp_path):
         assert (again.outcome, again.reward, again.error) == (row.outcome, row.reward, row.error)
         assert again.steps == row.steps
         assert bool(episode.last_decision) == bool(row.last_decision)
+
+
+def test_the_fixtures_hold_every_stored_field():
+    folders = [*EVERY_FIELD.iterdir(), ROOT / "tests/fixtures/format1"]
+    cells = [cell for each in folders for cell in read_manifest(each).cells]
+    for kind, found in (Cell, cells), (Row, [row for each in folders for row in read_rows(each)]):
+        given = {name for each in found for name in each.model_dump(exclude_defaults=True)}
+        assert kind.model_fields.keys() - given <= {"attempts"}
+
+
+@pytest.mark.parametrize(
+    ("name", "mean", "doubts"),
+    [
+        ("chat", 1, set()),
+        ("scores", 0, {"ignored_argument"}),
+        ("shared", None, {"shared_state"}),
+        ("training", None, set()),
+    ],
+)
+def test_each_is_read_whole(name, mean, doubts):
+    [cell] = rollout.report(folder := EVERY_FIELD / name).cells
+    stored_rewards = [row["reward"] for row in rows(folder)]
+    assert cell.mean == pytest.approx(statistics.mean(stored_rewards) if mean is None else mean)
+    assert doubts <= {each.kind for each in cell.doubts}
+    for row in read_rows(folder):
+        again = to_row(row.cell, episode := to_episode(row), episode)
+        assert again.model_copy(update={"policy_version": row.policy_version}) == row

@@ -32,24 +32,27 @@ def run_examples(page, folder, url, *, heavy):
         rollout = shlex.join([*python, str(programs / "rollout")])
         bash += ["-c", f'rollout() {{ {rollout} "$@"; }}; source "$0"']
     (folder / "examples").symlink_to(ROOT / "examples")
-    ran = 0
+    ran, printed = 0, ""
     for block in _blocks(page):
         code, note = block["code"].replace("http://127.0.0.1:8000", url), block["note"] or ""
         if note.startswith("file: "):
-            (folder / note.removeprefix("file: ")).write_text(code, encoding="utf-8")
+            (file := folder / note.removeprefix("file: ")).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(code, encoding="utf-8")
+        elif note == "prints":
+            assert [each for each in _lines(code) if each not in _lines(printed)] == [], printed
         elif _runs(block, heavy):
             (script := folder / f"example_{ran}").write_text(code, encoding="utf-8")
             runner = python if block["language"] == "python" else bash
             done = subprocess.run(
                 [*runner, script],
                 cwd=folder,
-                env={**os.environ, "PATH": path},
+                env={**os.environ, "PATH": path, "COLUMNS": "100"},
                 capture_output=True,
                 text=True,
                 timeout=280,
             )
             assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
-            ran += 1
+            ran, printed = ran + 1, done.stdout
     return ran
 
 
@@ -62,6 +65,10 @@ def served(name):
             yield process.stdout.readline().strip()
         finally:
             process.kill()
+
+
+def _lines(text):
+    return [" ".join(line.split()) for line in text.splitlines() if line.strip("─ ")]
 
 
 def _blocks(page):

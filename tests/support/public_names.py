@@ -18,6 +18,8 @@ from tests.support.processes import ROOT
 REGENERATE = "python -m tests.support.public_names"
 CORE = ROOT / "tests/public_names.txt"
 TRAINERS = ROOT / "tests/heavy/trainer_names.txt"
+_OURS = ("reused_socket", "tries_left", "extra")
+"""Fields of an episode and a turn that our own modules pass on, and that are not promised."""
 
 
 def core():
@@ -111,7 +113,7 @@ def describe(path, value):
         yield path + (_arguments(value.__init__) if built_by_users else "")
     else:
         yield path + _arguments(value.__init__)
-    yield from (f"{path}.{name}" for name in fields if name[0] != "_")
+    yield from (f"{path}.{name}" for name in fields if name[0] != "_" and name not in _OURS)
     ours = [base for base in reversed(value.__mro__) if base.__module__.startswith("rollout")]
     for name, member in {k: v for base in ours for k, v in vars(base).items()}.items():
         if name[0] != "_" and name != "model_config" and name not in fields:

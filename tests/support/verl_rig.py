@@ -29,4 +29,4 @@ def take_played(worker):
 
 def close_pool(worker):
     if hasattr(player, "_player"):
-        player._player.stage.thread.close()
+        player._player.prompter.thread.close()

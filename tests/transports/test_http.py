@@ -98,11 +98,19 @@ async def test_a_bad_reply_is_a_typed_error(network, reply, said):
 
 
 async def test_a_cancelled_step_answers_no_later_call(network):
-    site = await network.site(on_step(lambda _: anyio.sleep_forever(), tiny_env))
+    cancelled = anyio.Event()
+
+    async def late(request):
+        scope.cancel()
+        await cancelled.wait()
+        return await tiny_env(request)
+
+    site = await network.site(on_step(late, tiny_env))
     async with over_http(site.url) as pool, pool.session() as env:
         await env.reset()
-        with anyio.move_on_after(0.1):
+        with anyio.CancelScope() as scope:
             await env.step({})
+        cancelled.set()
         assert (await env.reset()).observation == {"path": "/reset"}
 
 

@@ -161,9 +161,7 @@ class Session:
         if seat.bare_rpc:
             return write(self._answers.to_rpc(message, seat.name))
         if message is None:
-            return write_error(
-                "INVALID_JSON", "send one JSON object per frame, nested 200 deep at most"
-            )
+            return write_error("INVALID_JSON", "send one JSON object per frame, at most 200 deep")
         if (kind := message.get("type")) == "step":
             return self._answers.to_frame(kind, message.get("data"), seat.name)
         if kind == "close":

@@ -16,9 +16,9 @@ from ...agents.chat import Messages
 from ...agents.chat_tokens import ChatTokens
 from ...pool.arguments import require_counts
 from ...pool.targets import Targets
-from ..agent_hook import AgentHook, Stage
+from ..agent_hook import AgentHook, PromptingThread
 from ..prompts import prompts_for
-from .groups import FIX, Batch, Setting
+from .groups import FIX, Batch, Sampling
 
 
 class Rollouts(AgentHook):
@@ -54,7 +54,7 @@ class Rollouts(AgentHook):
             raise UsageError("that is no Hugging Face tokenizer; choose a model that has one")
         self._stop, self._context_tokens = list(stop) or [tokenizer.eos_token_id], context_tokens
         self._tokens = ChatTokens(tokenizer, self._stop, chat_template_kwargs)
-        self._setting: Setting | None = None
+        self._sampling: Sampling | None = None
 
     def dataset(
         self,
@@ -83,23 +83,25 @@ class Rollouts(AgentHook):
 
     def close(self) -> None:
         """Free every session. Raises any error that should have stopped the training."""
-        setting, self._setting = self._setting, None
+        sampling, self._sampling = self._sampling, None
         super().close()
-        if setting is not None:
-            setting.stage.check()
+        if sampling is not None:
+            sampling.prompter.check()
 
     def __exit__(self, *exc_info: object) -> None:
         if exc_info[0] is not None:
-            self._setting = None  # the training has stopped, and its own error says why
+            self._sampling = None  # the training has stopped, and its own error says why
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_setting": None}
+        return super().__getstate__() | {"_sampling": None}
 
-    def _meet(self) -> Setting:
-        if self._setting is None:
-            self._setting = Setting(Stage(self, self._tokens), self._stop, self._context_tokens)
-        return self._setting
+    def _meet(self) -> Sampling:
+        if self._sampling is None:
+            self._sampling = Sampling(
+                PromptingThread(self, self._tokens), self._stop, self._context_tokens
+            )
+        return self._sampling
 
 
 @chz.chz
@@ -118,7 +120,7 @@ class _Builder(RLDatasetBuilder):
 class _Dataset(RLDataset):
     def __init__(
         self,
-        meet: Callable[[], Setting],
+        meet: Callable[[], Sampling],
         prompts: list[Messages],
         batch_size: int,
         group_size: int,
@@ -133,8 +135,8 @@ class _Dataset(RLDataset):
         return len(self._batches)
 
     def get_batch(self, index: int) -> Sequence[Any]:
-        setting = self._meet()
-        setting.stage.check()
+        sampling = self._meet()
+        sampling.prompter.check()
         self._steps = self._steps or itertools.count(index)  # the index wraps at each epoch
         step = next(self._steps) if self._trains else None
-        return Batch(setting, self._batches[index], self._group_size, step).groups
+        return Batch(sampling, self._batches[index], self._group_size, step).groups

@@ -19,7 +19,7 @@ from ...agents.chat import Messages
 from ...episodes.driven import Driven
 from ...episodes.episode import Episode, Job, Turn
 from ...episodes.rules import training_reward, why_failed
-from ..agent_hook import Stage
+from ..agent_hook import PromptingThread
 
 FIX = "give the trainer's Config rollout_error_tolerance=MinViableGroup()"
 
@@ -29,8 +29,8 @@ class EpisodeLeftOut(RolloutError):
 
 
 @dataclass(frozen=True)
-class Setting:
-    stage: Stage
+class Sampling:
+    prompter: PromptingThread
     stop: list[int]
     context_tokens: int
     numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -40,19 +40,19 @@ class Batch:
     """`step` is `None` in an evaluation, which is not recorded."""
 
     def __init__(
-        self, setting: Setting, prompts: list[Messages], size: int, step: int | None
+        self, sampling: Sampling, prompts: list[Messages], size: int, step: int | None
     ) -> None:
-        self.setting, self.size, self.step = setting, size, step
+        self.sampling, self.size, self.step = sampling, size, step
         self.groups = [_Group(self, prompt, at) for at, prompt in enumerate(prompts)]
         # The cookbook averages over episodes, so all hold this one dict, which the last fills in.
         self.figures: dict[str, float] = {}
         self._ended = 0
         if step is not None:
-            connection = setting.stage.connection
-            setting.stage.thread.call(connection.record.go_on_from, connection.cell, step)
+            connection = sampling.prompter.connection
+            sampling.prompter.thread.call(connection.record.go_on_from, connection.cell, step)
 
     def end(self, job: Job | None, episodes: list[Episode]) -> None:
-        connection = self.setting.stage.connection
+        connection = self.sampling.prompter.connection
         self._ended += 1
         if self._ended % len(self.groups) == 0:
             self.figures.clear()
@@ -66,27 +66,27 @@ class _Group(EnvGroupBuilder):
 
     def __init__(self, batch: Batch, prompt: Messages, place: int) -> None:
         self._batch, self._prompt, self._place = batch, prompt, place
-        self._stage = batch.setting.stage
+        self._prompter = batch.sampling.prompter
         self._begun: list[tuple[Job, Driven[Any]]] = []
 
     async def make_envs(self) -> Sequence[Any]:
-        self._stage.check()
-        return [_Env(self, self._batch.setting) for _ in range(self._batch.size)]
+        self._prompter.check()
+        return [_Env(self, self._batch.sampling) for _ in range(self._batch.size)]
 
     async def compute_group_rewards(
         self, trajectory_group: list[Any], env_group: Sequence[Any]
     ) -> list[tuple[float, dict[str, float]]]:
-        self._stage.check()
+        self._prompter.check()
         return [(0.0, self._batch.figures) for _ in trajectory_group]
 
     async def cleanup(self) -> None:
-        await self._stage.run(self._end())
+        await self._prompter.run(self._end())
 
     async def begin(self, env: "_Env") -> None:
-        batch, prompting, sample = self._batch, self._stage.prompting, len(self._begun)
+        batch, prompting, sample = self._batch, self._prompter.prompting, len(self._begun)
         if not sample:
-            self._number = next(batch.setting.numbers)
-        if sample >= batch.size and self._stage.connection.rules.same_start:
+            self._number = next(batch.sampling.numbers)
+        if sample >= batch.size and self._prompter.connection.rules.same_start:
             return  # a retry, which is too late to share the others' start
         key = batch.step, self._place
         job = prompting.job(self._prompt, {}, self._number, sample, batch.size, *key)
@@ -110,8 +110,8 @@ class _Group(EnvGroupBuilder):
 class _Env(Env):
     """To the cookbook an env, and to the agent its sampler."""
 
-    def __init__(self, group: _Group, setting: Setting) -> None:
-        self._group, self._setting = group, setting
+    def __init__(self, group: _Group, sampling: Sampling) -> None:
+        self._group, self._sampling = group, sampling
         self.driven = Driven[list[int]]()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
         self.rollout_limits = SimpleNamespace(**chz.asdict(RolloutLimits()))
@@ -119,23 +119,23 @@ class _Env(Env):
     async def initial_observation(self) -> tuple[Any, list[int]]:
         if task := asyncio.current_task():
             task.add_done_callback(self._let_go)
-        await self._setting.stage.run(self._group.begin(self))
+        await self._sampling.prompter.run(self._group.begin(self))
         if self.driven.result or not self.rollout_limits.max_turn_tokens:
             self._leave_out()
-        return ModelInput.from_ints(self.driven.question), self._setting.stop
+        return ModelInput.from_ints(self.driven.question), self._sampling.stop
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any] | None = None) -> Any:
         turn = Turn(completion_ids=list(action), finish_reason=(extra or {}).get("stop_reason"))
-        await self._setting.stage.run(self.driven.answer(turn))
+        await self._sampling.prompter.run(self.driven.answer(turn))
         if (episode := self.driven.result) is None:
             shown = ModelInput.from_ints(self.driven.question)
-            return StepResult(0.0, False, shown, self._setting.stop)
+            return StepResult(0.0, False, shown, self._sampling.stop)
         if (reward := training_reward(episode)) is None:
             self._leave_out()
-        return StepResult(reward, True, ModelInput.empty(), self._setting.stop)
+        return StepResult(reward, True, ModelInput.empty(), self._sampling.stop)
 
     async def context_size(self) -> float:
-        return self._setting.context_tokens
+        return self._sampling.context_tokens
 
     async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
         self.rollout_limits.max_turn_tokens = int(room)
@@ -152,7 +152,7 @@ class _Env(Env):
         """After a timeout or a sampling error, or it would hold a slot that its group waits for."""
         if self.driven.result is None:
             with suppress(RuntimeError):  # the pool has closed
-                self._setting.stage.loop.call_soon_threadsafe(self._abandon)
+                self._sampling.prompter.loop.call_soon_threadsafe(self._abandon)
 
     def _abandon(self) -> None:
         self._closing = asyncio.create_task(self.driven.aclose())

@@ -17,7 +17,7 @@ from ...agents.chat_tokens import ChatTokens
 from ...agents.tokens import training_rows
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
-from ..agent_hook import AgentHook, Stage, run_on
+from ..agent_hook import AgentHook, PromptingThread, run_on
 
 NAME = "rollout"
 VALIDATING = "rollout_validating"
@@ -33,8 +33,8 @@ def install(worker: Any, env: AgentHook) -> None:
 
 
 def report(worker: Any) -> dict[str, float]:
-    _player.stage.check()
-    return _player.stage.thread.call(_player.stage.connection.metrics)
+    _player.prompter.check()
+    return _player.prompter.thread.call(_player.prompter.connection.metrics)
 
 
 class Loop(AgentLoopBase):
@@ -63,7 +63,9 @@ class Player:
         self.ends = {worker.tokenizer.eos_token_id, *ends} - {None}
         templated = worker.tokenizer if worker.tokenizer.chat_template else worker.processor
         options = worker.config.data.get("apply_chat_template_kwargs")
-        self.stage = Stage(env, ChatTokens(templated or worker.tokenizer, self.ends, options))
+        self.prompter = PromptingThread(
+            env, ChatTokens(templated or worker.tokenizer, self.ends, options)
+        )
         self.client = worker.llm_client
         served = self.rollout.max_model_len or get_max_position_embeddings(model.hf_config)
         # SGLang keeps one place free.
@@ -73,19 +75,19 @@ class Player:
         self._playing: dict[str, asyncio.Task[list[Episode]]] = {}
 
     async def group_of(self, row: dict[str, Any], sampling: dict[str, Any]) -> list[Episode]:
-        self.stage.check()
+        self.prompter.check()
         self._sizes[uid := row["uid"]] += 1
         await asyncio.sleep(0)  # verl starts a group's members at once, so now all are counted
         if size := self._sizes.pop(uid, 0):
             play = self._play(row, size, sampling, asyncio.get_running_loop())
-            self._playing[uid] = asyncio.create_task(self.stage.run(play))
+            self._playing[uid] = asyncio.create_task(self.prompter.run(play))
             self._playing[uid].add_done_callback(lambda _: self._playing.pop(uid))
         return await self._playing[uid]
 
     async def _play(
         self, row: dict[str, Any], size: int, sampling: Any, loop: asyncio.AbstractEventLoop
     ) -> list[Episode]:
-        prompting, connection = self.stage.prompting, self.stage.connection
+        prompting, connection = self.prompter.prompting, self.prompter.connection
         prompt, number = list(row["raw_prompt"]), next(self._numbers)
         version = int(row["global_steps"]) - 1  # step 1 is played by the weights of step 0
         if not row[VALIDATING]:

@@ -1,0 +1,66 @@
+"""Writes tests/fixtures/every_field, whose directories between them hold each stored field.
+
+They stand for what users have stored, so add new ones beside them and leave these as they are.
+"""
+
+import sys
+from pathlib import Path
+
+import anyio
+
+import rollout
+from tests.support.by_hand import RIGHT, by_hand, serving, socket_app
+from tests.support.chat_server import chat_server, completion
+from tests.support.model_play import calling, in_turn, tool
+
+
+def gives_up(episode):
+    if episode.meta["level"] == "hard" and episode.steps:
+        raise rollout.EndEpisode("too hard", reward=-2)
+    return RIGHT
+
+
+async def right(episode):
+    return RIGHT
+
+
+async def versioned(episode):
+    return rollout.Decision({"word": "sky"}, prompt_ids=[1], completion_ids=[2], logprobs=[-0.5])
+
+
+def broken(episode):
+    raise ValueError("no answer to compare with")
+
+
+async def write(folder):
+    async with by_hand(session="body") as server:
+        await rollout.run(
+            server.url,
+            gives_up,
+            transport="http",
+            adapter=rollout.Adapter(volatile={"clock"}),
+            tasks=[{"level": "easy", "unknown": 1}, {"level": "hard", "unknown": 2}],
+            meta=["level"],
+            samples=2,
+            score="max",
+            metrics={"steps": "state.step_count", "broken": broken},
+            out=folder / "scores",
+        )
+    async with serving(socket_app(shared=True)) as url:
+        await rollout.run(url, right, episodes=8, concurrency=4, out=folder / "shared")
+    tokens = {"choice": {"token_ids": [3], "logprobs": {"content": [{"logprob": -0.5}]}}}
+    answer = completion("It is 1.", message={"reasoning": "One."}, prompt_token_ids=[1], **tokens)
+    async with chat_server(in_turn(calling(("t", "{")), calling(("t", "{}")), answer)) as server:
+        model = rollout.ModelPolicy("m", base_url=server.url, tools=[tool("t")], reprompts=1)
+        env = "local:tests.support.fuzz.host:Quiet"
+        await rollout.run(env, model, episodes=1, out=folder / "chat")
+    options = {"group_size": 2, "out": folder / "training"}
+    async with (
+        rollout.Pool("builtin:cue", size=4) as pool,
+        rollout.Feeder(pool, versioned, [{"seed": 0}, {"seed": 1}], version=3, **options) as feeder,
+    ):
+        await feeder.take(2)
+
+
+if __name__ == "__main__":
+    anyio.run(write, Path(sys.argv[1]))
