@@ -5,6 +5,7 @@ It exits 1 if any episode or score is wrong. `--steps 10000000 --seconds 7200` i
 
 import argparse
 import multiprocessing
+import signal
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ import psutil
 from benchmarks.table import show
 
 from . import client
-from .audit import FAULTS, steps_run_twice
+from .audit import FAULTS, has_passed, steps_run_twice
 from .world import World
 
 COLUMNS = ("steps", "right", "penalised", "unscored", "replays", "restarts", *FAULTS)
@@ -50,7 +51,13 @@ async def soak(options: argparse.Namespace, ledger: Path) -> bool:
             sample(*message)
 
     async with World(ledger, options.pace) as world:
-        arguments = (await world.open(), options.steps, options.seconds, options.pace, far_end)
+        arguments = (
+            lanes := await world.open(),
+            options.steps,
+            options.seconds,
+            options.pace,
+            far_end,
+        )
         (process := context.Process(target=client.main, args=arguments)).start()
         world.callback(process.kill)
         far_end.close()
@@ -64,15 +71,15 @@ async def soak(options: argparse.Namespace, ledger: Path) -> bool:
             total.update(counts)
         sample(total["steps"], 0)
     twice = steps_run_twice((ledger / "repeats").read_text().splitlines(), world.killed)
-    lanes = {**result["counts"], "all": total}.items()
-    rows = [[name, *(f"{counts[each]:,}" for each in COLUMNS)] for name, counts in lanes]
+    named = {**result["counts"], "all": total}.items()
+    rows = [[name, *(f"{counts[each]:,}" for each in COLUMNS)] for name, counts in named]
     show("Soak: the audit", ["lane", *COLUMNS], rows)
     print(f"\nSteps run twice on the host: {twice}")
     faults = dict(sorted((world.faults() + Counter({"blocked loop": result["blocks"]})).items()))
     show("Soak: the faults", list(faults), [[f"{count:,}" for count in faults.values()]])
     header = ["seconds", "steps", "client's tasks", "client", "gateway", "host", "its processes"]
     show("Soak: memory and sockets", header, samples)
-    return not (twice or any(total[each] for each in FAULTS))
+    return not twice and all(has_passed(lane, result["counts"][lane.name]) for lane in lanes)
 
 
 def main() -> None:
@@ -81,10 +88,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=570)
     parser.add_argument("--pace", type=float, default=60, help="seconds between large faults")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "repeats").touch()
-        with Path(folder, "runners").open("wb") as runners:
-            runners.truncate(8 * options.steps + 2**20)
+        for name, entries in ("runners", 2 * options.steps + 2**18), ("playing", 2**22):
+            with Path(folder, name).open("wb") as sparse:
+                sparse.truncate(4 * entries)
         sys.exit(not anyio.run(soak, options, Path(folder)))
 
 

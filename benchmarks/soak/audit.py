@@ -51,7 +51,7 @@ class Audit:
         counts.update({"missing": -1} if self.arrivals[task] == 1 else {"doubled": 1})
         counts[verdict := verdict_on(lane, episode)] += 1
         counts["restarts"] += episode.attempts - 1
-        if verdict in FAULTS:
+        if verdict in FAULTS or (verdict == "unscored" and not lane.model):
             print(f"{verdict}: {lane.name}, task {task}: {episode.error}", flush=True)
         elif verdict == "right":
             self.steps += LENGTH
@@ -59,21 +59,30 @@ class Audit:
 
 
 def verdict_on(lane: Lane, episode: rollout.Episode) -> str:
-    harmful = lane.harm_in(episode.task["seed"])
-    if episode.first and not history.is_genuine(episode, seeded=lane.seeded):
+    harm = lane.harm_in(task := episode.task["seed"])
+    if episode.first and not (
+        history.is_genuine(episode, seeded=lane.seeded)
+        and episode.first.observation.get("task", task) == task
+    ):
         return "wrong"
     if episode.outcome == "done":
-        whole = len(episode.steps) == LENGTH and not harmful
+        whole = len(episode.steps) == LENGTH and not harm
         paid = sum(step.reward for step in episode.steps)
         return "right" if whole and episode.reward == paid else "wrong"
-    if episode.reward is None:
-        return "unscored"
-    deserved = harmful and len(episode.steps) == HARM_AT and episode.reward == PENALTY
-    return "penalised" if deserved else "wrongly penalised"
+    last = episode.last_decision.action if episode.last_decision else {}
+    was_harmed = harm and harm.items() <= last.items()
+    if was_harmed and episode.outcome == ("timeout" if "sleep" in harm else "env_error"):
+        return "penalised" if episode.reward == PENALTY else "wrong"
+    return "unscored" if episode.reward is None else "wrongly penalised"
 
 
-def steps_run_twice(repeats: Iterable[str], killed: set[int]) -> int:
-    """A process that was killed excuses the one episode that it was playing, which starts again."""
-    steps = Counter(tuple(map(int, line.split())) for line in repeats)
-    last = dict(sorted(steps))
-    return sum(n for (pid, task), n in steps.items() if pid not in killed or task != last[pid])
+def has_passed(lane: Lane, counts: Counter[str]) -> bool:
+    """Leaving episodes unscored is never wrong, so there is a bound on how many."""
+    unscored = counts["unscored"] - 3
+    few = unscored <= counts["right"] * (0.1 if lane.model else 0.002)
+    return bool(counts["right"] and few and not any(counts[each] for each in FAULTS))
+
+
+def steps_run_twice(repeats: Iterable[str], killed: set[tuple[int, ...]]) -> int:
+    """Both name a process and a task. The episode of one that was killed may start again."""
+    return sum(tuple(map(int, line.split())) not in killed for line in repeats)

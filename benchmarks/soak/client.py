@@ -18,7 +18,7 @@ STALL = STEP_TIMEOUT + 1
 async def play(lane: Lane, audit: Audit) -> None:
     async def function(episode: rollout.Episode) -> dict:
         harm = lane.harm_in(episode.task["seed"]) if len(episode.steps) == HARM_AT else {}
-        return await history.policy(episode) | harm
+        return await history.policy(episode) | {"echo": len(episode.steps)} | harm
 
     timeouts = rollout.Timeouts(keepalive=2, step=STEP_TIMEOUT)
     pool = rollout.Pool(lane.endpoints, size=lane.size, timeouts=timeouts, transport=lane.transport)

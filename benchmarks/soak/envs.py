@@ -33,9 +33,9 @@ class Chain:
 
 
 @cache
-def _runners():
-    """For each step of each task, the process that ran it."""
-    with Path(os.environ["LEDGER"], "runners").open("r+b") as file:
+def table(folder, name):
+    """`runners` has the process that ran each step, and `playing` the task of each process."""
+    with Path(folder, name).open("r+b") as file:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("I")
 
 
@@ -43,15 +43,16 @@ class Ledgered(Chain):
     """It is random whatever the seed, and notes each step that some process has run before."""
 
     def reset(self, seed, length):
-        self.task = seed
-        return self.start(random.SystemRandom().random())
+        self.folder, self.task = os.environ["LEDGER"], seed
+        table(self.folder, "playing")[os.getpid()] = seed
+        return self.start(random.SystemRandom().random()) | {"task": seed}
 
     def step(self, action: dict):
-        place = self.task * LENGTH + self.turn
-        if earlier := _runners()[place]:
-            with Path(os.environ["LEDGER"], "repeats").open("a") as repeats:
+        place = self.task * LENGTH + action.get("echo", self.turn)
+        if earlier := table(self.folder, "runners")[place]:
+            with Path(self.folder, "repeats").open("a") as repeats:
                 print(earlier, self.task, file=repeats)
-        _runners()[place] = os.getpid()
+        table(self.folder, "runners")[place] = os.getpid()
         return self.play(action)
 
 

@@ -22,13 +22,14 @@ from rollout.testing import FaultRelay
 from tests.support import history, hosts
 from tests.support.chat_server import chat_server
 from tests.support.nginx import behind_tls
-from tests.support.processes import Server
+from tests.support.processes import Server, until
 
 from .audit import Lane
 from .client import STALL, STEP_TIMEOUT
+from .envs import table
 
 CUTS = ["before", "after", "idle"]
-RAISES, CRASHES, HANGS = ("fail", "on purpose"), ("end", "server"), ("sleep", 1000)
+RAISES, CRASHES, HANGS = ("fail", "on purpose"), ("end", "server"), ("sleep", 6 * STALL)
 
 
 class Serve(Server):
@@ -49,7 +50,8 @@ class World(AsyncExitStack):
 
     def __init__(self, ledger: Path, pace: float) -> None:
         super().__init__()
-        self.killed: set[int] = set()
+        self.killed: set[tuple[int, ...]] = set()
+        self._playing = table(ledger, "playing")
         self.tally = Counter[str]()
         self._pace, self._draw = pace, random.Random(0)
         self._relays: list[FaultRelay] = []
@@ -74,14 +76,14 @@ class World(AsyncExitStack):
         )
         on_host = {RAISES: 499, CRASHES: 997, HANGS: 4999}
         return [
-            Lane("stock servers", [plain(one), other_tls], 16, {RAISES: 499}),
+            Lane("stock servers", [plain(one), other_tls], 16, {RAISES: 499, HANGS: 2999}),
             Lane("stock, unseeded", [plain(f"{one}/unseeded")], 4, {RAISES: 499}, seeded=False),
             Lane("stock, fatal actions", [plain(self.fragile.url)], 4, {CRASHES: 9973}),
             Lane("host", [plain(host), host_tls], 32, on_host, seeded=False),
             # The relay that cuts links costs more than the host's step does.
             Lane("host, no cuts", [uncut], 96, on_host, seeded=False),
             Lane("host, a model", [plain(host)], 4, {}, seeded=False, model=model.url),
-            Lane("gateway", [plain(gateway)], 8, {RAISES: 499}),
+            Lane("gateway", [plain(gateway)], 8, {RAISES: 499, HANGS: 2999}),
             Lane("written by hand", [by_hand_tls], 4, {RAISES: 499}, transport="http"),
         ]
 
@@ -145,15 +147,21 @@ class World(AsyncExitStack):
 
     async def _kill_host(self) -> None:
         os.kill(self.host.process.pid, signal.SIGSTOP)  # so that it forks none unseen
-        self.killed.update(each.pid for each in self.sessions())
+        sessions = self.sessions()
+        os.kill(self.host.process.pid, signal.SIGKILL)
+        await self._note_deaths(sessions)  # which must follow from the host's
         await self._restart(self.host, signal.SIGKILL, "killed host")
 
     async def _kill_session(self) -> None:
         with suppress(IndexError, psutil.NoSuchProcess):
-            session = self._draw.choice(self.sessions())
-            self.killed.add(session.pid)
-            session.kill()
+            (session := self._draw.choice(self.sessions())).kill()
+            await self._note_deaths([session])
             self.tally["killed sessions"] += 1
+
+    async def _note_deaths(self, sessions: list[psutil.Process]) -> None:
+        with anyio.CancelScope(shield=True):
+            await until(lambda: not any(map(hosts.is_running, sessions)))
+        self.killed.update((each.pid, self._playing[each.pid]) for each in sessions)
 
     async def _revive_fragile(self) -> None:
         if self.fragile.process.poll() is not None:

@@ -8,6 +8,7 @@ from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
     InvalidAction,
+    OutOfMemory,
     ProtocolError,
     UsageError,
     describe,
@@ -31,6 +32,8 @@ def encode_reset(adapter: Adapter, task: Mapping[str, Any]) -> bytes:
 def encode_action(adapter: Adapter, action: Any) -> bytes:
     try:
         return encode(adapter.action_payload(action))
+    except MemoryError:
+        raise OutOfMemory from None
     except Exception as error:
         raise InvalidAction(f"the action cannot be sent ({describe(error)}); {_FIX}") from error
 
@@ -40,6 +43,8 @@ def read_reply(adapter: Adapter, reply: StepResult) -> StepResult:
     try:
         result = adapter.result(reply)
         fault = adapter.fault(result.observation)
+    except MemoryError:
+        raise
     except Exception as error:
         raise unfit_reply(adapter, error) from error
     if fault:

@@ -81,7 +81,7 @@ class ModelServer:
         self._endpoint = endpoint
         self._limiter = limiter
         self._budget = budget or RunBudget(None)
-        self._http = HttpClient(endpoint, LinkSettings())
+        self._http = HttpClient(endpoint, LinkSettings(reply_timeout=options.timeout))
         self._answered = False
         self._base = address.prefix.removesuffix("/chat/completions") if address.prefix else "/v1"
 

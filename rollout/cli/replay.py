@@ -63,6 +63,8 @@ def command(
     scores = NewScores(score, metrics, missing_reward)
     with redirect_stdout(sys.stderr):  # a function's module may print
         plans = [plan_for(each, partial(_reach, env, flags), scores, concurrency) for each in cells]
+        if metrics and any(plan.scoring is None for plan in plans):
+            raise UsageError("a function scored these episodes; give it as --score as well")
         if new is None and any(plan.scores_anew for plan in plans):
             raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
@@ -147,7 +149,10 @@ def _show(result: Replayed, new: Path | None) -> None:
         )
     if counts["skipped"]:
         skipped = counted(counts["skipped"], "episode")
-        notes.append(f"Skipped {skipped}: lost, failed at the reset, timed out or crashed.")
+        notes.append(f"Skipped {skipped} that the run lost, or whose reset failed.")
+    if result.fatal:
+        fatal = counted(result.fatal, "episode")
+        notes.append(f"Not sent again: the action that hung or crashed the env, in {fatal}.")
     if new is not None:
         notes.append(f"Stored {counted(result.stored, 'episode')} in {new}.")
     if notes:

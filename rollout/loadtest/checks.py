@@ -75,7 +75,7 @@ def _check(given: Any, name: str | None = None) -> Check:
             f"cannot read the check {given!r:.100}; give module:function, or a bound with <, <=, > "
             "or >= like 'reward>=0' or 'observation.FIELD<10', in quotes"
         )
-    if is_async(given):
+    if is_async(given) or inspect.isasyncgenfunction(given):
         raise UsageError("a check cannot be async; write it as a plain function of the reply")
     return Check(name or str(getattr(given, "__name__", type(given).__name__)), given)
 

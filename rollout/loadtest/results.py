@@ -167,10 +167,11 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
         if cause.kind == "dropped" and cause.code is not None:
             close_codes[str(cause.code)] += count
     episodes = measured.succeeded + measured.refused + measured.failed + measured.not_started
-    succeeded: float = measured.succeeded
-    if level.script.reuse_sockets and measured.refused:
-        # Those that got in keep their slots, and may play many episodes in the time of one refusal.
-        succeeded = min(succeeded, episodes * measured.peak / level.sessions)
+    good, among = measured.succeeded, episodes
+    # Those that got in keep their slots, and may play many episodes in the time of one refusal.
+    is_skewed = level.script.reuse_sockets and measured.refused
+    if is_skewed and good * level.sessions > among * measured.peak:
+        good, among = measured.peak, level.sessions
     seconds, lag = measured.seconds or math.inf, latency_of(measured.loop_lag)
     saturated = measured.cpu >= _BUSY_CPU or (lag.p95 or 0) >= _BUSY_LAG
 
@@ -190,8 +191,8 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
         failed=measured.failed,
         not_started=measured.not_started,
         own_refusals=measured.own_refusals,
-        success_rate=succeeded / episodes if episodes else None,
-        error_rate=(episodes - succeeded) / episodes if episodes else None,
+        success_rate=good / among if episodes else None,
+        error_rate=(among - good) / among if episodes else None,
         peak_sessions=measured.peak,
         requests=measured.requests,
         steps=measured.steps,

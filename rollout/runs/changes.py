@@ -12,6 +12,7 @@ from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests
 from .format import Cell, Row
+from .resume import had_old_agent
 
 FAILURE = "(failure)"
 
@@ -37,7 +38,8 @@ def changes(old: Row, new: Row, cell: Cell) -> list[Change]:
 
 def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
     replies = [new.first, *new.steps] if new.first else []
-    shows_metadata = any(map(cell.settings.get, ("show_metadata", "template")))
+    options = cell.settings | cell.settings.get("args", {})
+    shows_metadata = any(map(options.get, ("show_metadata", "template"))) or had_old_agent(cell)
     for step, was in enumerate([old.first, *old.steps]):
         if step == len(replies):
             yield Change(FAILURE, step, "a reply", new.error or new.outcome, is_seen=True)

@@ -1,6 +1,7 @@
 """Sends a run's stored actions to an env, and compares each reply. It calls no model."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
@@ -47,6 +48,8 @@ class Replayed:
     counts: Counter[str] = field(default_factory=Counter)
     fields: dict[str, FieldChanges] = field(default_factory=dict)
     stored: int = 0
+    fatal: int = 0
+    """How many ended on an action that is not sent again."""
     first_loss: str | None = None
 
 
@@ -61,7 +64,7 @@ class Replayer:
         why = "its adapter is not replayable" if not all(e.replay for e in cells.values()) else None
         unsure = {name for name, env in cells.items() if not env.seeded}
         for row in read_rows(self._source) if unsure and not why else ():
-            if row.cell in unsure and any(is_tool_call(each.get("action")) for each in row.steps):
+            if row.cell in unsure and any(is_tool_call(e.get("action")) for e in _sent_in(row)):
                 why = "its episodes call tools"
                 break
         if why:
@@ -101,7 +104,7 @@ class Replayer:
 
         async def work(runner: PoolRunner, scoring: Scoring | None) -> None:
             for row in rows:
-                if row.first is None or row.outcome in ("lost", "timeout") or _crashed(row):
+                if row.first is None or row.outcome == "lost":
                     self.result.counts["skipped"] += 1
                     continue
                 playing[row.task_index, row.sample] = row
@@ -133,6 +136,7 @@ class Replayer:
             if self._writer:
                 self._writer.append(now)
                 result.stored += 1
+        result.fatal += _is_fatal(old)
         result.counts["different" if found else "same"] += 1
         name, order = (
             f"{old.cell}:{old.task_index}.{old.sample}",
@@ -149,12 +153,14 @@ class Replayer:
 
 def _sent_in(row: Row) -> list[dict[str, Any]]:
     """Its steps, and the action on which the env raised."""
-    failed = row.last_decision if row.outcome == "env_error" else None
+    failed = row.last_decision if row.outcome == "env_error" and not _is_fatal(row) else None
     return [*row.steps, failed] if failed else row.steps
 
 
-def _crashed(row: Row) -> bool:
-    return row.outcome == "env_error" and f" {CRASHED}: " in (row.error or "")
+def _is_fatal(row: Row) -> bool:
+    """Whether its last action hung or killed the env. A row has only the error's text."""
+    crashed = re.search(f" {CRASHED}: |is crashing the env", row.error or "")
+    return row.outcome == "timeout" or (row.outcome == "env_error" and bool(crashed))
 
 
 def _changed_scores(plan: Plan, old: Row, now: Row) -> Iterator[Change]:

@@ -148,7 +148,7 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
             "hand may have ignored their actions or tasks. If so, choose another directory"
         )
     now.keeps_turns = was.keeps_turns
-    if not was.keeps_turns and ("model" in was.settings or "ModelPolicy(" in str(was.settings)):
+    if had_old_agent(was):
         yield (
             "its model was played under older rules: a draft in its reasoning could be played, the "
             "env's metadata was shown, a plain answer after tools was a forfeit, and a full "
@@ -164,6 +164,11 @@ def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
             "its tasks were played with no seed, and still are, so on a random env the samples of "
             "a task are different problems. In a new directory they would share a seed"
         )
+
+
+def had_old_agent(cell: Cell) -> bool:
+    is_a_model = "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
+    return is_a_model and not cell.keeps_turns
 
 
 def is_unnamed(cell: Cell) -> bool:

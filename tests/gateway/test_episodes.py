@@ -193,3 +193,14 @@ async def test_our_client_pays_no_penalty_for_a_silence_behind_the_gateway(opene
         [episode] = await collect_all(pool, [{"seed": 1}], policy, penalty=-5)
     assert relay.injected == {"blackhole": 1}
     assert episode.outcome == "done" and is_genuine(episode)
+
+
+async def test_a_silent_link_to_the_gateway_is_noticed_with_no_keepalive(openenv_url):
+    async with (
+        gateway(openenv_url) as (url, _),
+        FaultRelay(url) as relay,
+        Pool(relay.url, size=1, timeouts=Timeouts(step=1, keepalive=None)) as pool,
+    ):
+        relay.plan(None, None, "blackhole")
+        [episode] = await collect_all(pool, [{"seed": 1}], penalty=-5)
+    assert relay.injected == {"blackhole": 1} and episode.outcome == "done"

@@ -141,7 +141,7 @@ async def test_reused_sockets_do_not_hide_the_sessions_that_never_got_in():
     async with brittle(8) as server:
         options = {"sessions": 10, "steps": 1, "duration": 0.5, "thresholds": "success_rate>=90%"}
         (level,) = (await load(server.url, action=GO, reuse_sockets=True, **options)).levels
-    assert round(level.success_rate, 6) <= 0.8 and not level.passed
+    assert level.success_rate <= 0.8 and not level.passed
 
 
 async def test_cancelling_leaves_no_reused_socket_or_watcher():

@@ -7,9 +7,10 @@ from functools import partial
 
 import pytest
 
-from rollout import Endpoint
+from rollout import Adapter, Endpoint, Pool, RolloutError
 from rollout_transports.connector import Connector
 from rollout_transports.link import LinkSettings
+from tests.support.history import collect_all
 from tests.support.runs import rollout, rows, stored
 from tests.support.sites import Network, tiny_env
 
@@ -58,3 +59,13 @@ def test_running_out_of_memory_is_not_the_envs_error(openenv_url, tmp_path, mega
     done = rollout("run", openenv_url, *arguments, preexec_fn=cap)
     assert done.returncode == 1 and "itself ran out of memory" in done.stderr
     assert not stored(tmp_path / "run"), rows(tmp_path / "run")[0]["error"]
+
+
+@pytest.mark.parametrize("method", ["action_payload", "result"])
+async def test_an_adapter_that_runs_out_stops_the_job(openenv_url, method):
+    def hungry(self, value):
+        raise MemoryError
+
+    async with Pool(openenv_url, size=1, adapter=type("Big", (Adapter,), {method: hungry})) as pool:
+        with pytest.raises(RolloutError, match="itself ran out"):
+            await collect_all(pool, [{}], penalty=-1)

@@ -149,7 +149,12 @@ def test_the_new_directory_names_the_env_that_paid(stored, tmp_path):
 
 @pytest.mark.parametrize(
     ("beside", "settings", "is_seen"),
-    [({}, {}, True), ({"a": 1}, {}, False), ({"a": 1}, {"show_metadata": True}, True)],
+    [
+        ({}, {}, True),
+        ({"a": 1}, {}, False),
+        ({"a": 1}, {"args": {"show_metadata": True}}, True),
+        ({"a": 1}, {"model": "of an older release"}, True),
+    ],
 )
 def test_metadata_that_a_model_was_shown_is_an_observation(beside, settings, is_seen):
     named = {"cell": "run", "task_index": 0, "task": {}, "sample": 0, "outcome": "done"}
@@ -159,3 +164,17 @@ def test_metadata_that_a_model_was_shown_is_an_observation(beside, settings, is_
     )
     cell = Cell(id="run", env="", policy="", episodes=1, settings=settings)
     assert [each.is_seen for each in changes(old, new, cell)] == [is_seen]
+
+
+def exits_on_odd_seeds(episode):
+    return {"end": "session" if episode.task["seed"] % 2 else None, "add": 1}
+
+
+@pytest.mark.slow
+def test_an_episode_that_crashed_its_env_keeps_its_penalty(tmp_path):
+    env, policy = "local:tests.support.history_env:HistoryEnv", f"{__name__}:exits_on_odd_seeds"
+    flags = ["--policy", policy, "--episodes", 4, "--penalty", -10, "--out", tmp_path / "a"]
+    runs.rollout("run", env, *flags)
+    done = runs.rollout("replay", tmp_path / "a", env, "--out", tmp_path / "b")
+    assert done.returncode == 0 and "crashed the env, in 2 episodes" in done.stdout
+    assert runs.rows(tmp_path / "b") == runs.rows(tmp_path / "a")

@@ -297,7 +297,7 @@ async def test_a_connection_that_the_network_forgot_is_not_a_hung_step(tmp_path)
 
     async with Network(tmp_path) as network:
         site = await network.site(env)
-        timeouts = Timeouts(step=30, keepalive=2)
+        timeouts = Timeouts(step=8, keepalive=2)
         async with Pool(site.url, size=1, transport="http", timeouts=timeouts) as pool:
             [episode] = await collect_all(pool, [{}], adding, penalty=-5)
     assert (episode.outcome, episode.reward, steps) == ("done", 1, 2)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from . import hosting
@@ -25,6 +26,7 @@ OWN_FRAMES = (
 )
 _SENT: tuple[Kind, ...] = ("reset", "step")
 _NO_RESULTS = ("state", "mcp", "fork", "get")
+_RESET = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
 _AS_SENT = Wire(reward="reward", done="done")
 _ENVELOPE = frozenset({"observation", "reward", "done", "metadata"})
 
@@ -89,7 +91,7 @@ class Dialect:
         wrapped = body is not message
         if label == "error" or (message.get("error") and message.keys() <= {"error", "code"}):
             raise server_error(body)
-        if kind in ("step", "state") and "reset" in str(label).lower():
+        if kind in ("step", "state") and _RESET.fullmatch(str(label)):
             raise WrongWire(
                 f"a {kind} request was answered with a reset, so this server sends frames unasked, "
                 "and its replies cannot be matched; if it has HTTP routes, add --transport http"

@@ -51,14 +51,15 @@ def _probed_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> soc
     """HTTP has no pings. Without TCP's, a connection that a router forgot looks like a hung env."""
     made = socket.socket(*address[:3])
     if settings.keepalive:
-        seconds = min(settings.keepalive, settings.reply_timeout / 2, 3600)
-        gap = max(int(seconds / (_PROBES + 1)), 1)
+        # Late, since Linux also gives up on a busy server that is this slow to read a request.
+        seconds = min(settings.reply_timeout * 0.75, 3600)
+        gap = max(int(min(settings.keepalive, seconds) / (_PROBES + 1)), 1)
         made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in {
             "TCP_KEEPIDLE": gap,
             "TCP_KEEPINTVL": gap,
             "TCP_KEEPCNT": _PROBES,
-            "TCP_USER_TIMEOUT": int(max(seconds, 2) * 1000),  # for a request that never arrives
+            "TCP_USER_TIMEOUT": int(max(seconds, 2) * 1000),
         }.items():
             if hasattr(socket, name):
                 made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

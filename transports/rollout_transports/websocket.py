@@ -200,7 +200,8 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self._fail(lost)
 
     def _ask_for_life(self) -> None:
-        if not self._settings.keepalive:
+        # A wait that goes on while the server is alive needs word from this very socket.
+        if not (self._settings.keepalive or self.server_keeps_time):
             return super()._ask_for_life()
         self._core.send_ping(b"")
         self._flush()
