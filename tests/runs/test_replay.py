@@ -166,15 +166,8 @@ def test_metadata_that_a_model_was_shown_is_an_observation(beside, settings, is_
     assert [each.is_seen for each in changes(old, new, cell)] == [is_seen]
 
 
-def exits_on_odd_seeds(episode):
-    return {"end": "session" if episode.task["seed"] % 2 else None, "add": 1}
-
-
-@pytest.mark.slow
 def test_an_episode_that_crashed_its_env_keeps_its_penalty(tmp_path):
-    env, policy = "local:tests.support.history_env:HistoryEnv", f"{__name__}:exits_on_odd_seeds"
-    flags = ["--policy", policy, "--episodes", 4, "--penalty", -10, "--out", tmp_path / "a"]
-    runs.rollout("run", env, *flags)
-    done = runs.rollout("replay", tmp_path / "a", env, "--out", tmp_path / "b")
+    play(tmp_path / "a", "--penalty", -10, "--env-var", "CHANGE=exit", episodes=4)
+    done = runs.rollout("replay", tmp_path / "a", LEDGER, "--out", tmp_path / "b")
     assert done.returncode == 0 and "crashed the env, in 2 episodes" in done.stdout
     assert runs.rows(tmp_path / "b") == runs.rows(tmp_path / "a")

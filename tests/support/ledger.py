@@ -13,6 +13,8 @@ class Ledger:
         self.turn += 1
         if self.change == "crash" and (self.seed, self.turn) == (3, 2):
             raise ValueError("no such account")
+        if self.change == "exit" and (self.seed % 2, self.turn) == (1, 2):
+            os._exit(1)
         return self.observe(), action["add"] * self.pays(), self.turn == 9
 
     def pays(self):
