@@ -3,6 +3,8 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from rollout import report
 from rollout.runs.reader import read_rows
 from tests.support.processes import ROOT, wait_until
@@ -38,6 +40,7 @@ def test_the_async_loop_is_killed_half_way_and_ends_where_an_undisturbed_one_doe
     assert all((env, seed) in times for env in ("add", "repeat") for seed in range(220))
 
 
+@pytest.mark.timeout(900)
 def test_a_pretrained_model_steps_its_env_and_gets_a_gradient(tmp_path):
     said = subprocess.check_output(
         command("grpo_smollm.py", "--steps", 2, "--held-out", 16, "--out", tmp_path), text=True
