@@ -34,7 +34,7 @@ async def test_tls_connections_share_one_read_buffer(tmp_path, transport):
         finally:
             tracemalloc.stop()
             await connector.aclose()
-    assert len(large) == 16  # those of the server, which is in this process
+    assert len(large) in (16, 17)  # the server's own, and this thread's if it had none
 
 
 async def padded(episode):

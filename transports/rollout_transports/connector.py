@@ -11,7 +11,6 @@ from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutErr
 from .handshake import Upgraded, upgrade
 from .link import Link, LinkSettings
 from .messages import decode
-from .speedups import read_buffer
 from .websocket import WebSocketLink
 from .wire.openapi import Api
 from .wire.routes import Routes
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 L = TypeVar("L", bound=WebSocketLink)
 
 ONE_ENV = "the server keeps one env for all its callers"
+_READ_BUFFER = 256 * 1024
 
 
 class Connector:
@@ -33,7 +33,7 @@ class Connector:
         self.links: set[Link] = set()
         """The links that are open now."""
         self._tls = tls_context(endpoint)
-        self._buffer = read_buffer()
+        self._buffer = memoryview(bytearray(_READ_BUFFER))
         self.tasks = TaskOwner()
         self._opening = 0
         self._http: HttpClient | None = None

@@ -18,6 +18,7 @@ from websockets.uri import parse_uri
 from websockets.utils import accept_key
 
 from .address import Address
+from .speedups import share_tls_buffer
 
 # At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
 SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
@@ -50,6 +51,7 @@ class DirectUpgrade(asyncio.Protocol):
         ).encode("latin-1")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        share_tls_buffer(transport)
         cast(asyncio.Transport, transport).write(self._request)
 
     def data_received(self, data: bytes) -> None:

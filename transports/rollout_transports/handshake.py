@@ -13,6 +13,7 @@ from .direct_upgrade import SILENT, DirectUpgrade, headers_in
 from .endpoint import Endpoint, address_of, headers_of
 from .failures import rejected, unreachable
 from .proxy import proxy_for
+from .speedups import share_tls_buffer
 
 
 class Upgraded(NamedTuple):
@@ -101,4 +102,5 @@ async def _through(
         create_connection=_Upgrade,
     )
     assert isinstance(connection, _Upgrade) and connection.response
+    share_tls_buffer(connection.transport)
     return Upgraded(connection.transport, connection.early, headers_in(connection.response))

@@ -16,7 +16,7 @@ from .failures import rejected, unreachable
 from .link import LinkSettings
 from .messages import Response, decode, reply_too_big
 from .proxy import proxy_for
-from .speedups import read_buffer, share_tls_buffer
+from .speedups import share_tls_buffer
 from .wire.routes import Request
 
 _LEAST_POLL = 0.1
@@ -37,13 +37,9 @@ class _Reply(aiohttp.ClientResponse):
 
 
 class _Connections(aiohttp.TCPConnector):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._buffer = read_buffer()
-
     async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*args, **options)
-        share_tls_buffer(connection.transport, self._buffer)
+        share_tls_buffer(connection.transport)
         return connection
 
 

@@ -23,7 +23,7 @@ from .endpoint import Endpoint
 from .errors import LinkLost, OutOfMemory, ProtocolError, RolloutError, mark
 from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
-from .speedups import apply_mask, share_tls_buffer
+from .speedups import apply_mask
 
 _WHOLE_TEXT = 0x81
 _CLOSE = 0x88
@@ -63,7 +63,6 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         gone = transport.is_closing()
         if not gone:
             transport.set_protocol(self)
-            share_tls_buffer(transport, self._buffer)
             self._schedule_beat()
         if early:
             self._feed(early)
