@@ -1,7 +1,9 @@
 """What a session costs, and what happens when the client has no more."""
 
 import asyncio
+import gc
 import resource
+import ssl
 import tracemalloc
 from functools import partial
 
@@ -12,7 +14,7 @@ from rollout_transports.connector import Connector
 from rollout_transports.link import LinkSettings
 from tests.support.history import collect_all
 from tests.support.runs import rollout, rows, stored
-from tests.support.sites import Network, tiny_env
+from tests.support.sites import Network, answering, tiny_env
 
 
 @pytest.mark.parametrize("transport", ["ws", "http"])
@@ -69,3 +71,17 @@ async def test_an_adapter_that_runs_out_stops_the_job(openenv_url, method):
     async with Pool(openenv_url, size=1, adapter=type("Big", (Adapter,), {method: hungry})) as pool:
         with pytest.raises(RolloutError, match="itself ran out"):
             await collect_all(pool, [{}], penalty=-1)
+
+
+async def test_a_refused_handshakes_error_does_not_keep_its_connection(tmp_path):
+    def connections():
+        gc.collect()
+        return sum(type(it) is ssl.SSLObject and not it.server_side for it in gc.get_objects())
+
+    async with Network(tmp_path) as network:
+        site = await network.site(answering(502), tls=True)
+        connector = Connector(Endpoint(site.url, ca_file=network.ca_file), LinkSettings())
+        before = connections()
+        errors = await asyncio.gather(*(connector.open() for _ in range(8)), return_exceptions=True)
+        await connector.aclose()
+        assert [each.status for each in errors] == [502] * 8 and connections() <= before

@@ -81,6 +81,7 @@ async def _directly(
     except BaseException as error:
         if transport is not None:
             transport.abort()
+            del transport  # the error keeps this frame, and a retry the error, until a collection
         if isinstance(error, TimeoutError):
             raise TimeoutError("timed out during opening handshake") from error
         raise
