@@ -10,7 +10,7 @@ from aiohttp import web
 from websockets import ConnectionClosed
 
 from tests.support import runs
-from tests.support.gateways import ask, socket_to
+from tests.support.gateways import ask, flood, socket_to
 from tests.support.hosts import hosting
 from tests.support.sites import Network, tiny_env
 
@@ -41,11 +41,11 @@ async def deep(request):
     return web.Response(body=DEEP)
 
 
-@pytest.mark.parametrize(("flood", "limit"), [(endless, "104,857,600 bytes"), (deep, "not JSON")])
+@pytest.mark.parametrize(("reply", "limit"), [(endless, "104,857,600 bytes"), (deep, "not JSON")])
 @pytest.mark.parametrize("path", ["/openapi.json", "/step", "/v1/chat/completions"])
-async def test_a_servers_reply(tmp_path, path, flood, limit):
+async def test_a_servers_reply(tmp_path, path, reply, limit):
     async def server(request):
-        return await (flood if request.path == path else tiny_env)(request)
+        return await (reply if request.path == path else tiny_env)(request)
 
     async with Network(tmp_path) as network:
         url = (await network.site(server)).url
@@ -82,8 +82,8 @@ async def test_a_request_to_the_host():
         async with socket_to(host.url) as link:
             await link.send(DEEP.decode())
             assert "200 deep" in await link.recv()
-            with pytest.raises(ConnectionClosed):
-                await ask(link, "step", say="x" * 2**24)
+        with pytest.raises(ConnectionClosed):
+            flood(host.url)
         with socket.create_connection(("127.0.0.1", int(host.url.rpartition(":")[2]))) as plain:
             plain.sendall(b"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\n")
             plain.sendall(b"Content-Length: 99999999999\r\n\r\n")

@@ -1,5 +1,6 @@
 """What a client is answered, with and without cuts behind the gateway."""
 
+import asyncio
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from rollout import Pool, RetryPolicy, Timeouts
 from rollout.testing import FaultRelay
 from rollout_envs.adapter import Adapter
 from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
-from tests.support.gateways import ask, gateway, send, socket_to, stock_verdicts
+from tests.support.gateways import ask, flood, gateway, send, socket_to, stock_verdicts
 from tests.support.history import advance, collect_all, is_genuine, origin
 from tests.support.processes import free_port, until
 
@@ -171,10 +172,9 @@ async def test_a_bad_frame_leaves_the_episode_as_it_was(openenv_url, frame, code
 
 
 async def test_a_frame_over_the_limit_closes_the_socket_and_frees_its_slot(openenv_url):
-    async with gateway(openenv_url) as (url, pool), socket_to(url) as socket:
-        await ask(socket, "reset")
+    async with gateway(openenv_url) as (url, pool):
         with pytest.raises(ConnectionClosed):
-            await ask(socket, "step", echo="x" * 2**24)
+            await asyncio.to_thread(flood, url)
         await until(lambda: not pool.stats().leased)
 
 

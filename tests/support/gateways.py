@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 
 from websockets.asyncio.client import connect
+from websockets.sync.client import connect as sync_connect
 
 import rollout
 from rollout.gateway.server import serve
@@ -26,6 +27,18 @@ async def gateway(targets, *, size=64, token=None, yield_after=0, **settings):
 
 def socket_to(url, query="", **options):
     return connect(f"ws{url[4:]}/ws{query}", proxy=None, **options)
+
+
+def flood(url):
+    """Resets, then sends a frame over the limit.
+
+    The asyncio client can crash when a server hangs up in the middle of a long write.
+    """
+    with sync_connect(f"ws{url[4:]}/ws", proxy=None) as socket:
+        socket.send(json.dumps({"type": "reset", "data": {}}))
+        socket.recv()
+        socket.send(json.dumps({"type": "step", "data": {"say": "x" * 2**24}}))
+        socket.recv()
 
 
 async def send(socket, kind, **data):
