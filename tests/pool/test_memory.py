@@ -8,8 +8,9 @@ import tracemalloc
 from functools import partial
 
 import pytest
+from aiohttp import web
 
-from rollout import Adapter, Endpoint, Pool, RolloutError
+from rollout import Adapter, ConnectFailed, Endpoint, Pool, RolloutError
 from rollout_transports.connector import Connector
 from rollout_transports.link import LinkSettings
 from tests.support.history import collect_all
@@ -73,15 +74,21 @@ async def test_an_adapter_that_runs_out_stops_the_job(openenv_url, method):
             await collect_all(pool, [{}], penalty=-1)
 
 
-async def test_a_refused_handshakes_error_does_not_keep_its_connection(tmp_path):
+async def hanging_up(request):
+    request.transport.abort()
+    return web.Response()
+
+
+@pytest.mark.parametrize("server", [answering(502), hanging_up])
+async def test_a_refused_handshakes_error_does_not_keep_its_connection(tmp_path, server):
     def connections():
         gc.collect()
         return sum(type(it) is ssl.SSLObject and not it.server_side for it in gc.get_objects())
 
     async with Network(tmp_path) as network:
-        site = await network.site(answering(502), tls=True)
+        site = await network.site(server, tls=True)
         connector = Connector(Endpoint(site.url, ca_file=network.ca_file), LinkSettings())
         before = connections()
         errors = await asyncio.gather(*(connector.open() for _ in range(8)), return_exceptions=True)
         await connector.aclose()
-        assert [each.status for each in errors] == [502] * 8 and connections() <= before
+        assert [type(each) for each in errors] == [ConnectFailed] * 8 and connections() <= before

@@ -99,6 +99,9 @@ class DirectUpgrade(asyncio.Protocol):
     def _take_verdict(self) -> None:
         judge = self._judging()
         self.error, events = judge.handshake_exc, judge.events_received()
+        cause: BaseException | None = self.error
+        while cause is not None:  # a traceback would keep the whole connection alive
+            cause = cause.with_traceback(None).__cause__
         if events and isinstance(events[0], Response):
             self.headers = headers_in(events[0])
         if events or self.error:
