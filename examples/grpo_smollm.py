@@ -10,7 +10,7 @@ from rollout.trainers.trl import Rollouts
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=14)
+parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--held-out", type=int, default=48, help="tasks")
 parser.add_argument("--out", default="runs/smollm")
