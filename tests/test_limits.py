@@ -7,10 +7,9 @@ from contextlib import suppress
 
 import pytest
 from aiohttp import web
-from websockets import ConnectionClosed
 
 from tests.support import runs
-from tests.support.gateways import ask, flood, socket_to
+from tests.support.gateways import ask, assert_closes_on_a_huge_frame, socket_to
 from tests.support.hosts import hosting
 from tests.support.sites import Network, tiny_env
 
@@ -82,8 +81,7 @@ async def test_a_request_to_the_host():
         async with socket_to(host.url) as link:
             await link.send(DEEP.decode())
             assert "200 deep" in await link.recv()
-        with pytest.raises(ConnectionClosed):
-            flood(host.url)
+        assert_closes_on_a_huge_frame(host.url)
         with socket.create_connection(("127.0.0.1", int(host.url.rpartition(":")[2]))) as plain:
             plain.sendall(b"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\n")
             plain.sendall(b"Content-Length: 99999999999\r\n\r\n")

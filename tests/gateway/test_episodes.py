@@ -4,13 +4,19 @@ import asyncio
 import json
 
 import pytest
-from websockets import ConnectionClosed
 
 from rollout import Pool, RetryPolicy, Timeouts
 from rollout.testing import FaultRelay
 from rollout_envs.adapter import Adapter
 from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
-from tests.support.gateways import ask, flood, gateway, send, socket_to, stock_verdicts
+from tests.support.gateways import (
+    ask,
+    assert_closes_on_a_huge_frame,
+    gateway,
+    send,
+    socket_to,
+    stock_verdicts,
+)
 from tests.support.history import advance, collect_all, is_genuine, origin
 from tests.support.processes import free_port, until
 
@@ -173,8 +179,7 @@ async def test_a_bad_frame_leaves_the_episode_as_it_was(openenv_url, frame, code
 
 async def test_a_frame_over_the_limit_closes_the_socket_and_frees_its_slot(openenv_url):
     async with gateway(openenv_url) as (url, pool):
-        with pytest.raises(ConnectionClosed):
-            await asyncio.to_thread(flood, url)
+        await asyncio.to_thread(assert_closes_on_a_huge_frame, url)
         await until(lambda: not pool.stats().leased)
 
 

@@ -8,14 +8,13 @@ import tracemalloc
 from functools import partial
 
 import pytest
-from aiohttp import web
 
 from rollout import Adapter, ConnectFailed, Endpoint, Pool, RolloutError
 from rollout_transports.connector import Connector
 from rollout_transports.link import LinkSettings
 from tests.support.history import collect_all
 from tests.support.runs import rollout, rows, stored
-from tests.support.sites import Network, answering, tiny_env
+from tests.support.sites import Network, answering, hang_up, tiny_env
 
 
 @pytest.mark.parametrize("transport", ["ws", "http"])
@@ -74,13 +73,8 @@ async def test_an_adapter_that_runs_out_stops_the_job(openenv_url, method):
             await collect_all(pool, [{}], penalty=-1)
 
 
-async def hanging_up(request):
-    request.transport.abort()
-    return web.Response()
-
-
-@pytest.mark.parametrize("server", [answering(502), hanging_up])
-async def test_a_refused_handshakes_error_does_not_keep_its_connection(tmp_path, server):
+@pytest.mark.parametrize(("server", "status"), [(answering(502), 502), (hang_up, None)])
+async def test_a_refused_handshakes_error_does_not_keep_its_connection(tmp_path, server, status):
     def connections():
         gc.collect()
         return sum(type(it) is ssl.SSLObject and not it.server_side for it in gc.get_objects())
@@ -91,4 +85,5 @@ async def test_a_refused_handshakes_error_does_not_keep_its_connection(tmp_path,
         before = connections()
         errors = await asyncio.gather(*(connector.open() for _ in range(8)), return_exceptions=True)
         await connector.aclose()
-        assert [type(each) for each in errors] == [ConnectFailed] * 8 and connections() <= before
+        assert [(type(each), each.status) for each in errors] == [(ConnectFailed, status)] * 8
+        assert connections() <= before

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from contextlib import asynccontextmanager
 
+import pytest
+from websockets import ConnectionClosed
 from websockets.asyncio.client import connect
 from websockets.sync.client import connect as sync_connect
 
@@ -29,7 +31,7 @@ def socket_to(url, query="", **options):
     return connect(f"ws{url[4:]}/ws{query}", proxy=None, **options)
 
 
-def flood(url):
+def assert_closes_on_a_huge_frame(url):
     """Resets, then sends a frame over the limit.
 
     The asyncio client can crash when a server hangs up in the middle of a long write.
@@ -37,8 +39,9 @@ def flood(url):
     with sync_connect(f"ws{url[4:]}/ws", proxy=None) as socket:
         socket.send(json.dumps({"type": "reset", "data": {}}))
         socket.recv()
-        socket.send(json.dumps({"type": "step", "data": {"say": "x" * 2**24}}))
-        socket.recv()
+        with pytest.raises(ConnectionClosed):
+            socket.send(json.dumps({"type": "step", "data": {"say": "x" * 2**24}}))
+            socket.recv()
 
 
 async def send(socket, kind, **data):

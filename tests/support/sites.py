@@ -47,6 +47,11 @@ def answering(status, text="", **headers):
     return handler
 
 
+async def hang_up(request):
+    request.transport.abort()
+    return web.Response()
+
+
 def in_turn(*handlers):
     """One handler for each request, and the last for all the rest."""
     waiting = list(handlers)

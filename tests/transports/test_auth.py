@@ -18,7 +18,7 @@ from rollout import (
     RolloutError,
     UsageError,
 )
-from tests.support.sites import NO_RETRY, answering, play_once, tiny_env
+from tests.support.sites import NO_RETRY, answering, hang_up, play_once, tiny_env
 
 SECRET = "hush-4c1d9e"
 
@@ -139,11 +139,6 @@ async def echo_in_errors(request):
         fine = {"type": "observation", "data": {"observation": {}}}
         await socket.send_json(fine if "reset" in frame.data else error)
     return socket
-
-
-async def hang_up(request):
-    request.transport.abort()
-    return web.Response()
 
 
 async def babble(request):

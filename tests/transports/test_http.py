@@ -5,7 +5,7 @@ from aiohttp import web
 from rollout import Adapter, EnvError, EpisodeLost, Pool, ProtocolError, UsageError, collect
 from rollout.testing import FaultRelay
 from tests.support.history import policy, seeds
-from tests.support.sites import answering, in_turn, play_once, tiny_env
+from tests.support.sites import answering, hang_up, in_turn, play_once, tiny_env
 
 
 def over_http(url, size=1, **options):
@@ -53,11 +53,6 @@ async def test_connections_are_reused(network):
             await env.reset()
             await env.step({})
     assert len({each.peer for each in site.seen}) == 1
-
-
-async def hang_up(request):
-    request.transport.abort()
-    return web.Response()
 
 
 @pytest.mark.parametrize("fault", [hang_up, answering(502), answering(504)])
