@@ -221,6 +221,11 @@ def storage_options(command: Command) -> Command:
             help="Play these again: penalised, an outcome, TASK or TASK.SAMPLE. Repeatable.",
         ),
         click.option("--moved", is_flag=True, help="Resume although a server's address is new."),
+        click.option(
+            "--accept-changes",
+            is_flag=True,
+            help="Resume although the code of the policy, a scorer or a hosted env has changed.",
+        ),
     ]
     return with_options(options, command)
 

@@ -51,7 +51,7 @@ _GROUPS = {
     "Scores and gates": [
         *("metric", "missing-reward", "penalty", "max-failure-rate", "strict", "threshold"),
     ],
-    "The run directory": ["name", "retry-failed", "retry-episodes", "moved"],
+    "The run directory": ["name", "retry-failed", "retry-episodes", "moved", "accept-changes"],
     "The model": ["show-prompt", *map(flag_of, MODEL_PARAMETERS)],
     "Reaching the env": list(map(flag_of, env_parameters(pooled=False))),
 }
@@ -122,6 +122,7 @@ def command(
     gate: Gate,
     meta: tuple[str, ...],
     moved: bool,
+    accept_changes: bool,
     as_json: bool,
     name: str | None,
     max_failure_rate: float,
@@ -156,7 +157,7 @@ def command(
         elif cell.finished:
             stdout.print(_table(ending.result))
 
-    spec = stored_at(spec, out, retry_failed, retry_episodes, moved)
+    spec = stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes)
     run_in_terminal(Driver(spec, ray), gate, show)
 
 

@@ -38,6 +38,7 @@ def command(
     retry_episodes: tuple[str, ...],
     gate: Gate,
     moved: bool,
+    accept_changes: bool,
     dry_run: bool,
     as_json: bool,
     ray: Cluster | None,
@@ -50,7 +51,7 @@ def command(
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
         spec = plan_sweep(file)
     gate.require_known({name for env in spec.envs for name in env.scoring.specs} - {REWARD})
-    driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved), ray)
+    driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes), ray)
     if dry_run:
         missing = anyio.run(driver.dry_run)
         cells = [cell_json(cell) for cell in missing.cells]

@@ -121,7 +121,7 @@ async def play_far(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
     if played.outcome != news.outcome:  # it was lost while its scores were being read
         played.outcome, played.error, played.bonus = news.outcome, news.error, None
     played.cautions, played.readings = news.cautions, news.readings
-    played.score_errors = news.score_errors
+    played.score_errors, played.wire = news.score_errors, news.wire
     return played
 
 

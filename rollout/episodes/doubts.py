@@ -4,22 +4,19 @@ import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
 from rollout_transports.errors import how_to_set
-from rollout_transports.wire.routes import ASSUMED_WIRE, IGNORED_ARGUMENT, UNKNOWN_FIELDS
 
+from . import replies
 from .episode import Episode, Job
-from .replies import Replies, plain
+from .replies import Replies
 from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
-from .score_fields import score_fields
 
 KINDS = (
-    *("identical_tasks", "forfeits", "failures", "restarts", "unrewarded"),
-    *("no_steps", "shared_state", "unequal_group", ASSUMED_WIRE, IGNORED_ARGUMENT),
+    *replies.KINDS,
+    *("forfeits", "failures", "restarts", "unrewarded", "no_steps", "ignored_argument"),
 )
 _UNEQUAL = "unequal_group"
-_OTHER_STARTS = "started from different observations"
 _MOST_CAUTIONS = 20
 _SOME = 0.05
 _MANY = 0.2
@@ -55,7 +52,6 @@ class Doubts:
         self._score_errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._cautions: dict[str, str] = {}
-        self._like_scores: list[str] = []
         self._lowest, self._highest = math.inf, -math.inf
 
     def observe(self, job: Job, episode: Episode) -> None:
@@ -85,11 +81,6 @@ class Doubts:
         else:
             kind = "unrewarded" if reward is None else "played"
         counts[kind] += 1
-        if kind == "unrewarded" and counts[kind] == 1 and episode.steps:
-            last = episode.steps[-1]
-            with suppress(Exception):
-                reply = plain({"metadata": last.metadata, "observation": last.observation})
-                self._like_scores = list(score_fields(reply))[:4]
         for name, value in episode.metrics.items():
             self._metric_values[name] += value is not None
         for name, why in episode.score_errors.items():
@@ -102,14 +93,9 @@ class Doubts:
 
     def found(self, others: Iterable["Doubts"] = ()) -> list[Doubt]:
         """`others` played the same tasks, and may have shown a difference between them."""
-        differ = any(each.replies.tasks_differ for each in (self, *others))
-        found = {
-            "identical_tasks": None if differ else self._identical_tasks(),
-            "shared_state": self._shared_state() or self._cautioned("shared_state"),
-            ASSUMED_WIRE: self._cautioned(ASSUMED_WIRE),
-            IGNORED_ARGUMENT: self._cautioned(IGNORED_ARGUMENT),
-            _UNEQUAL: self._unequal_group(),
-        }
+        found = self.replies.doubts(each.replies for each in others)
+        for kind in dict.fromkeys(key.partition(" ")[0] for key in self._cautions):
+            found[kind] = found.get(kind) or self._cautioned(kind)
         if self.counts["episodes"] >= (_FEWEST_IN_TRAINING if self._training else 1):
             found |= {
                 "forfeits": self._forfeits(),
@@ -137,45 +123,9 @@ class Doubts:
         said = [
             f"in {self._of_all(key)}, {self._cautions[key]}"
             for key in keys
-            if key != UNKNOWN_FIELDS or self._share(key) > 0.5
+            if not key.endswith(" of the action") or self._share(key) > 0.5
         ]
         return ". And ".join(said[:3]) or None
-
-    def _identical_tasks(self) -> str | None:
-        if not (self.counts["scored"] and (copies := self.replies.copies())):
-            return None
-        return (
-            f"the tasks all start alike, and {copies:,} that were compared went the same way, so "
-            "they may be copies of one. The env may ignore the seed or know an argument by another "
-            "name: give tasks that it takes (--tasks, --reset)"
-        )
-
-    def _shared_state(self) -> str | None:
-        if field := self.replies.jumping:
-            return (
-                f"{field[:100]!r} jumps from step to step, as if sessions shared one env. Have the "
-                "server build one for each session, or use --concurrency 1 (size=1)"
-            )
-        if carried := self.replies.carried_over():
-            what, fresh, reused = carried
-            return (
-                f"{what[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
-                f"of the {reused:,} on a reused one, as if something outlived the reset. Fix the "
-                "env, or use --no-reuse (reuse=False); if it counts its resets to walk through "
-                "tasks, name the task in each reset instead"
-            )
-        return None
-
-    def _unequal_group(self) -> str | None:
-        if not self.replies.unequal:
-            return None
-        step, field = self.replies.unequal
-        how = "got different replies to the same actions" if step else _OTHER_STARTS
-        return (
-            f"members of one group {how} (in {field[:200]!r}), so they are different problems; "
-            "make the env's reset honour its seed, or host it and use --same-start (same_start=), "
-            "or declare the field volatile (--volatile) if it is only a clock or an id"
-        )
 
     def _forfeits(self) -> str | None:
         forfeits, played, totals = self.counts["forfeits"], self.counts["played"], self._totals
@@ -227,12 +177,6 @@ class Doubts:
 
     def _unrewarded(self) -> str | None:
         unpaid, scored = self.counts["unrewarded"], self.counts["scored"]
-        if unpaid and not scored and self._like_scores:
-            return (
-                f"{self._of_all('unrewarded')} finished with no reward, but their replies hold "
-                f"{', '.join(self._like_scores):.300}. If one is the score, give it as --score "
-                "(score=); if it is each step's reward, give its path with --wire reward=PATH"
-            )
         if self._training or not (unpaid and scored):
             return None
         total = sum(self._totals.values())

@@ -94,6 +94,8 @@ class Step:
     done: bool
     metadata: dict[str, Any] = field(default_factory=dict)
     decision: Decision | None = None
+    truncated: bool = False
+    """Whether it is `done` because the env cut the episode short, as at a time limit."""
 
 
 @dataclass(slots=True)
@@ -139,6 +141,12 @@ class Episode:
     """Those that a model was offered beside its messages, in OpenAI's form."""
     env: str | None = None
     """Its env's name in a `Mix`."""
+    redrawn: bool = False
+    """Whether it, or one of its turns, is a second try. Those favour the short and the lucky."""
+    wire: dict[str, str] = field(default_factory=dict, compare=False, init=False, repr=False)
+    """The shape in which its server was read. It is stored once for the whole cell."""
+    steps_cost: bool = field(default=False, compare=False, init=False, repr=False)
+    """Whether its job had seen a negative reward by the time it was scored. It is not stored."""
     reused_socket: bool | None = field(default=None, compare=False, init=False)
     """Whether its env had served an earlier lease. It is not stored."""
 

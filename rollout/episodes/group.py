@@ -14,7 +14,7 @@ from rollout_transports.errors import UsageError
 
 from ..pool.arguments import require_counts
 from .episode import Episode
-from .rules import has_failed, training_reward
+from .rules import has_failed, training_rewards
 
 _seeds = random.Random()  # not the global generator, which trainers seed
 
@@ -39,7 +39,7 @@ class Group:
     @property
     def uniform(self) -> bool:
         """Whether no two scored members differ, so that the group teaches nothing."""
-        return len(set(map(training_reward, self.episodes)) - {None}) < 2
+        return len(set(training_rewards(self.episodes)) - {None}) < 2
 
     def advantages(self, *, scale: bool = True) -> list[float | None]:
         """Each reward less the mean, over the standard deviation if `scale`.
@@ -47,7 +47,7 @@ class Group:
         A member that failed is in neither, and its own advantage is `None`. One that finished and
         was paid nothing counts as 0.
         """
-        rewards = list(map(training_reward, self.episodes))
+        rewards = training_rewards(self.episodes)
         if self.uniform:
             return [None if reward is None else 0.0 for reward in rewards]
         scored = [reward for reward in rewards if reward is not None]

@@ -79,10 +79,9 @@ class EpisodeLoop:
                 reason = f"the env refused the action: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)
                 return "truncated"
-            steps.append(
-                Step(action, got.observation, got.reward, got.done, got.metadata, decision)
-            )
-        return "done"
+            reply = got.observation, got.reward, got.done, got.metadata
+            steps.append(Step(action, *reply, decision, got.truncated))
+        return "truncated" if got.truncated else "done"
 
 
 class FirstTraceback:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
@@ -12,6 +12,8 @@ from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, differences, digests
 from .episode import Episode, Job, Step
+
+KINDS = ("identical_tasks", "shared_state", "unequal_group")
 
 _IN_FULL = 1000  # steps, after which only one task in `_ONE_IN` is looked at
 _ONE_IN = 32
@@ -94,6 +96,60 @@ class Replies:
             if story != self._only_story or (episode.reward or 0) <= 0:
                 self._only_story = None
             self._tasks.add(task)
+
+    def doubts(self, others: Iterable["Replies"]) -> dict[str, str | None]:
+        """The message of each kind. `others` played the same tasks, and may tell them apart."""
+        differ = any(each.tasks_differ for each in (self, *others))
+        return {
+            "identical_tasks": None if differ else self._identical_tasks(),
+            "shared_state": self._shared_state(),
+            "unequal_group": self._unequal_group(),
+        }
+
+    @property
+    def distinct_starts(self) -> int | None:
+        """How many different first replies there were, or `None` if that is not known."""
+        return None
+
+    def _identical_tasks(self) -> str | None:
+        if not (copies := self.copies()):
+            return None
+        return (
+            f"the tasks all start alike, and {copies:,} that were compared went the same way, so "
+            "they may be copies of one. The env may ignore the seed or know an argument by another "
+            "name: give tasks that it takes (--tasks, --reset)"
+        )
+
+    def _shared_state(self) -> str | None:
+        if field := self.jumping:
+            return (
+                f"{field[:100]!r} jumps from step to step, as if sessions shared one env. Have the "
+                "server build one for each session, or use --concurrency 1 (size=1)"
+            )
+        if carried := self.carried_over():
+            what, fresh, reused = carried
+            return (
+                f"{what[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
+                f"of the {reused:,} on a reused one, as if something outlived the reset. Fix the "
+                "env, or use --no-reuse (reuse=False); if it counts its resets to walk through "
+                "tasks, name the task in each reset instead"
+            )
+        return None
+
+    def _unequal_group(self) -> str | None:
+        if not self.unequal:
+            return None
+        step, field = self.unequal
+        how = (
+            "got different replies to the same actions"
+            if step
+            else "started from different observations"
+        )
+        return (
+            f"members of one group {how} (in {field[:200]!r}), so they are different problems; "
+            "make the env's reset honour its seed, or host it and use --same-start (same_start=), "
+            "or declare the field volatile (--volatile) if it is only a clock or an id"
+        )
 
     def copies(self) -> int:
         """How many different tasks were seen to go as another did, if none was seen to differ."""

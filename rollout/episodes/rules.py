@@ -44,6 +44,7 @@ class Rules:
     same_start: bool = False
     unfinished_reward: float | None = None
     """Added if the env did not end the episode, or giving up would never be trained away."""
+    forfeit_reward: float | None = None
     meta: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
@@ -144,6 +145,31 @@ def training_reward(episode: Episode) -> float | None:
     if is_left_out(episode):
         return None
     return 0.0 if episode.reward is None and episode.outcome else episode.reward
+
+
+def has_cost(episode: Episode) -> bool:
+    """Whether one of its steps, or its score before any bonus, was below zero."""
+    score = None if episode.outcome not in FINISHED else episode.reward
+    if score is not None and score < (episode.bonus or 0):
+        return True
+    return any((step.reward or 0) < 0 for step in episode.steps)
+
+
+def is_unpriced_forfeit(episode: Episode) -> bool:
+    return is_forfeit(episode) and episode.bonus is None
+
+
+def training_rewards(group: Sequence[Episode]) -> list[float | None]:
+    """Each member's `training_reward`, lowered where quitting would otherwise pay.
+
+    Once steps are known to cost, a forfeit with no price gets the group's lowest reward.
+    """
+    rewards = list(map(training_reward, group))
+    quits = list(map(is_unpriced_forfeit, group))
+    if not (any(quits) and any(each.steps_cost or has_cost(each) for each in group)):
+        return rewards
+    lowest = min((each for each in rewards if each is not None), default=None)
+    return [lowest if quit and r is not None else r for quit, r in zip(quits, rewards, strict=True)]
 
 
 def error_text(error: BaseException) -> str:

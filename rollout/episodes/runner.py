@@ -19,7 +19,7 @@ from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
 from ..pool.context import PoolContext
 from ..pool.pool import Pool, context_of, starts_of
-from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge
+from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge, wire_of
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
 from .group import copy_task
@@ -138,6 +138,7 @@ class PoolRunner:
             outside = _inside.set(self._context)
             try:
                 await self.take_turns(_Twin(session, member) if member else session, episode)
+                episode.wire = wire_of(session)
                 if cautions := cautions_of(session, self._context.settings):
                     episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
                 if self._reads and episode.outcome in FINISHED:

@@ -23,6 +23,8 @@ from .rules import ABSENT, FINISHED, REWARD, StoredError, error_text
 
 Score: TypeAlias = str | Callable[[Episode], Any]
 
+SCORE_TIMEOUT = 600.0
+
 _OF_STEPS: dict[str, Callable[[Sequence[float]], float]] = {
     "sum": sum,
     "last": lambda rewards: rewards[-1],
@@ -110,7 +112,9 @@ class Scoring:
         score: Score | None = None,
         metrics: Mapping[str, Score] | None = None,
         missing_reward: float | None = None,
+        timeout: float = SCORE_TIMEOUT,
     ) -> None:
+        self.timeout = timeout
         if not isinstance(metrics, Mapping | None):
             raise UsageError("metrics is a dict of names and scores, such as {'best': 'max'}")
         for name in metrics or ():

@@ -56,7 +56,7 @@ async def check(
     steps: int = STEPS,
     max_sessions: int = MAX_SESSIONS,
     adapter: AdapterLike = None,
-    transport: Transport = "ws",
+    transport: Transport | None = None,
     wire: WireLike = None,
     timeouts: Timeouts | None = None,
     max_reply_bytes: int = MAX_REPLY_BYTES,

@@ -73,6 +73,7 @@ class EnvSettings:
         **others: Any,
     ) -> Self:
         """From the values as users give them."""
+        others["transport"] = others.get("transport") or "ws"
         targets = parse_targets(endpoints)
         adapter = find_adapter(targets[0].adapter if adapter is None else adapter)
         if any(isinstance(each, Hosted) for each in targets):

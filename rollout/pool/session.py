@@ -113,6 +113,13 @@ def cautions_of(session: Session, settings: EnvSettings) -> dict[str, str]:
     return cautions
 
 
+def wire_of(session: Session) -> dict[str, str]:
+    """The transport and the shape of its server. It is empty for openenv's own frames."""
+    slot = session._channel.lease.slot
+    transport = slot.host.connector.settings.transport if slot else "ws"
+    return {} if transport == "ws" else {"transport": transport}
+
+
 async def fetch_from(session: Session, path: str) -> Any:
     """The JSON at a path of the session's server, which must still hold the session's env."""
     with suppress(EnvError, UsageError):

@@ -74,7 +74,7 @@ class SyncPool:
         resume: Resume | None = None,
         retry: RetryPolicy | None = None,
         timeouts: Timeouts | None = None,
-        transport: Transport = "ws",
+        transport: Transport | None = None,
         wire: WireLike = None,
         reuse: bool = True,
         max_handshakes: int = MAX_HANDSHAKES,

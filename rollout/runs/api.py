@@ -40,12 +40,13 @@ async def run(
     retry_failed: bool = False,
     retry_episodes: Iterable[str | int] = (),
     moved: bool = False,
+    accept_changes: bool = False,
     max_failure_rate: float = MAX_FAILURE_RATE,
     chaos: float = 0.0,
     adapter: AdapterLike = None,
     resume: Resume | None = None,
     reuse: bool = True,
-    transport: Transport = "ws",
+    transport: Transport | None = None,
     wire: WireLike = None,
     timeouts: Timeouts | None = None,
     retry: RetryPolicy | None = None,
@@ -80,6 +81,7 @@ async def run(
         retry_episodes: Play these again, if they failed or paid the penalty: `"penalised"`, an
             outcome, a task's index, or `"7.0"` for the first sample of task 7.
         moved: Resume although a server's address is new.
+        accept_changes: Resume although the policy's, a scorer's or a hosted env's code has changed.
         chaos: The share of requests to cut.
         name: What reports call the env. Runs are compared only under one name.
 
@@ -120,7 +122,7 @@ async def run(
     }
     table = parse_table(EnvTable, keys)
     spec = plan_run(table, table.settings(), policy, name=name, max_failure_rate=max_failure_rate)
-    spec = stored_at(spec, out, retry_failed, retry_episodes, moved)
+    spec = stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes)
     return await Driver(spec, ray).run()
 
 
@@ -131,6 +133,7 @@ async def sweep(
     retry_failed: bool = False,
     retry_episodes: Iterable[str | int] = (),
     moved: bool = False,
+    accept_changes: bool = False,
     dry_run: bool = False,
     ray: Cluster | None = None,
 ) -> RunResult:
@@ -139,5 +142,7 @@ async def sweep(
     `dry_run` returns the cells with what is planned and stored, and neither plays nor writes. The
     other arguments, the result and the errors are those of `run`.
     """
-    driver = Driver(stored_at(plan_sweep(source), out, retry_failed, retry_episodes, moved), ray)
+    driver = Driver(
+        stored_at(plan_sweep(source), out, retry_failed, retry_episodes, moved, accept_changes), ray
+    )
     return await (driver.dry_run() if dry_run else driver.run())

@@ -50,7 +50,7 @@ class EnvKeys(Table):
     command: str | list[str] | None = None
     adapter: Any = None
     volatile: Names = []
-    transport: Transport = "ws"
+    transport: Transport | None = None
     wire: Any = None
     resume: Resume | None = None
     reuse: bool = True

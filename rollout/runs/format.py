@@ -39,6 +39,10 @@ class Cell(BaseModel, strict=True):
     """What was read from the env as each episode ended."""
     volatile: list[str] = []
     """The fields of a reply that doubts overlook."""
+    wire: dict[str, str] = {}
+    """The transport and the shape that were learned at first contact, as `--wire` states them."""
+    sources: dict[str, str] = {}
+    """A digest of each file and value of the user's own that decides the results."""
     reads_shapes: bool = False
     """Whether it was begun over HTTP, by a release that reads the server's shape."""
     keeps_turns: bool = False
@@ -90,6 +94,7 @@ class Row(BaseModel, strict=True):
     readings: dict[str, Any] = {}
     bonus: FiniteFloat | None = None
     cautions: dict[str, str] = {}
+    redrawn: bool | None = None
     answer: str | None = None
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []
@@ -110,6 +115,7 @@ OMITTED_IF_EMPTY = (
     "readings",
     "bonus",
     "cautions",
+    "redrawn",
     "answer",
     "turns",
     "messages",

@@ -82,10 +82,11 @@ def stored_at(
     retry_failed: bool,
     retry_episodes: Iterable[str | int],
     moved: bool,
+    accept_changes: bool,
 ) -> RunSpec:
     directory = spec.out if out is None else Path(out)
     retry = Retry.parse(retry_failed, retry_episodes)
-    return replace(spec, out=directory, retry=retry, moved=moved)
+    return replace(spec, out=directory, retry=retry, moved=moved, accept_changes=accept_changes)
 
 
 @contextmanager

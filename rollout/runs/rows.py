@@ -17,6 +17,7 @@ from ..episodes.rules import StoredError, error_text
 from .format import Row, Tokens
 from .stored_turns import restore_turns, store_turns
 
+_FIRST_FIELDS = ("observation", "reward", "done", "metadata")
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
 
 
@@ -26,7 +27,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
     turns, messages = store_turns(episode)
     in_turns = {id(turn.prompt_ids) for turn in episode.turns}
     transcript = {
-        "first": first and {each: getattr(first, each) for each in first.__dataclass_fields__},
+        "first": first and {each: getattr(first, each) for each in _FIRST_FIELDS},
         "steps": [_step(step, in_turns) for step in episode.steps],
         # Its action is in no step, and is often what caused the failure.
         "last_decision": last and {"action": last.action, **_decision(last, in_turns)},
@@ -52,6 +53,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         readings=episode.readings and as_json(episode.readings),
         bonus=_finite(episode.bonus),
         cautions=episode.cautions,
+        redrawn=episode.redrawn or None,
         **as_json(transcript),
     )
 
@@ -79,7 +81,10 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         first=None if row.first is None else StepResult(*reply(row.first)),
         steps=[
             Step(
-                step.get("action"), *reply(step), decision(step.get("decision"), step.get("action"))
+                step.get("action"),
+                *reply(step),
+                decision(step.get("decision"), step.get("action")),
+                step.get("truncated", False),
             )
             for step in row.steps
         ],
@@ -94,6 +99,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         readings=row.readings,
         bonus=row.bonus,
         cautions=row.cautions,
+        redrawn=bool(row.redrawn),
         answer=row.answer,
         tools=row.tools or (),
         usage=row.tokens.model_dump() if row.tokens else {},
@@ -148,6 +154,8 @@ def _step(step: Step, in_turns: set[int]) -> dict[str, Any]:
         "reward": step.reward,
         "done": step.done,
     }
+    if step.truncated:
+        fields["truncated"] = True
     if step.metadata:
         fields["metadata"] = step.metadata
     if step.decision and (decision := _decision(step.decision, in_turns)):

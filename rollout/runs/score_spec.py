@@ -10,7 +10,7 @@ from rollout_transports.errors import UsageError
 
 from ..agents.judge import Judge, identity_of
 from ..episodes.rules import REWARD
-from ..episodes.scoring import Scoring
+from ..episodes.scoring import SCORE_TIMEOUT, Scoring
 from .masking import checksum, masked
 from .policy_spec import describe_function
 from .rows import as_json
@@ -19,11 +19,15 @@ _JUDGE = ("model", "base_url", "rubric")
 
 
 def scoring_for(
-    adapter: Adapter, score: Any, metrics: Mapping[str, Any], missing_reward: float | None
+    adapter: Adapter,
+    score: Any,
+    metrics: Mapping[str, Any],
+    missing_reward: float | None,
+    timeout: float = SCORE_TIMEOUT,
 ) -> Scoring:
     """A table stands for a judge."""
     named = {name: _judge_or(each) for name, each in metrics.items()}
-    return Scoring(adapter, _judge_or(score), named, missing_reward)
+    return Scoring(adapter, _judge_or(score), named, missing_reward, timeout)
 
 
 def score_settings(scoring: Scoring) -> dict[str, Any]:

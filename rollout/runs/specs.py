@@ -46,3 +46,5 @@ class RunSpec:
     retry: Retry = field(default_factory=Retry)
     moved: bool = False
     """Whether other addresses than those on record stand for the same servers."""
+    accept_changes: bool = False
+    """Whether to resume although the user's code is not the code on record."""

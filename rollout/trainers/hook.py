@@ -12,7 +12,7 @@ from rollout_transports.loop_thread import LoopThread
 
 from ..episodes.episode import Episode, Job
 from ..episodes.rules import MAX_FAILURE_RATE
-from ..episodes.scoring import Score
+from ..episodes.scoring import SCORE_TIMEOUT, Score
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
 from ..pool.targets import Targets
@@ -61,6 +61,7 @@ class Hook:
         score: Score | None = None,
         metrics: Mapping[str, Score] | None = None,
         missing_reward: float | None = None,
+        score_timeout: float = SCORE_TIMEOUT,
         meta: Iterable[str] = (),
         same_start: bool = False,
         out: str | PathLike[str] | None = None,
@@ -79,6 +80,7 @@ class Hook:
             score=score,
             metrics=metrics,
             missing_reward=missing_reward,
+            score_timeout=score_timeout,
             meta=meta,
             same_start=same_start,
             on_episode=on_episode,

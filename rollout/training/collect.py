@@ -12,7 +12,7 @@ from ..episodes.episode import Episode, Policy
 from ..episodes.group import Group
 from ..episodes.rules import MAX_FAILURE_RATE, RESTARTS
 from ..episodes.runner import Player
-from ..episodes.scoring import Score
+from ..episodes.scoring import SCORE_TIMEOUT, Score
 from ..pool.pool import Pool
 from .mix import Mix
 from .record import Record
@@ -37,6 +37,8 @@ async def collect(
     score: Score | None = None,
     metrics: Mapping[str, Score] | None = None,
     missing_reward: float | None = None,
+    score_timeout: float = SCORE_TIMEOUT,
+    forfeit_reward: float | None = None,
     meta: Iterable[str] = (),
     same_start: bool = False,
     ray: Cluster | None = None,
@@ -62,6 +64,8 @@ async def collect(
             function of the episode; or a `Judge`. By default the adapter's, or else the sum.
         metrics: More scores of those kinds, by name, for `episode.metrics`.
         missing_reward: The score of an episode that finished and was paid nothing.
+        score_timeout: Seconds for one call of a score's function, which then gives no score.
+        forfeit_reward: Added to the score of a forfeit on which the policy has put no price.
         meta: The keys of a task that go to `episode.meta`, and not to the reset.
         same_start: Make a group's episodes forks of one reset, as `Session.fork` does.
         ray: A `RayCluster`, whose actors then share out the pool's size.
@@ -87,6 +91,8 @@ async def collect(
         score=score,
         metrics=metrics,
         missing_reward=missing_reward,
+        score_timeout=score_timeout,
+        forfeit_reward=forfeit_reward,
         meta=meta,
         same_start=same_start,
         on_episode=on_episode,

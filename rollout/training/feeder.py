@@ -18,7 +18,7 @@ from ..episodes.pausing import Gate
 from ..episodes.policy import EnvInfo, as_async, opened, require_policy
 from ..episodes.rules import MAX_FAILURE_RATE, RESTARTS
 from ..episodes.runner import Player
-from ..episodes.scoring import Score
+from ..episodes.scoring import SCORE_TIMEOUT, Score
 from ..pool.arguments import require_counts
 from ..pool.pool import Pool, context_of
 from . import checkpoint
@@ -59,6 +59,8 @@ class Feeder:
         score: Score | None = None,
         metrics: Mapping[str, Score] | None = None,
         missing_reward: float | None = None,
+        score_timeout: float = SCORE_TIMEOUT,
+        forfeit_reward: float | None = None,
         meta: Iterable[str] = (),
         same_start: bool = False,
         ray: Cluster | None = None,
@@ -79,6 +81,8 @@ class Feeder:
             score=score,
             metrics=metrics,
             missing_reward=missing_reward,
+            score_timeout=score_timeout,
+            forfeit_reward=forfeit_reward,
             meta=meta,
             same_start=same_start,
             on_episode=on_episode,

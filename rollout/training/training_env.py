@@ -12,7 +12,7 @@ from ..episodes.episode import Episode, Job
 from ..episodes.group import meta_names
 from ..episodes.policy import is_async
 from ..episodes.rules import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
-from ..episodes.scoring import Score, Scoring
+from ..episodes.scoring import SCORE_TIMEOUT, Score, Scoring
 from ..pool.pool import Pool, context_of
 from ..runs.format import Cell
 from ..runs.resume import cell_settings
@@ -31,6 +31,8 @@ class PlayOptions:
     score: Score | None = None
     metrics: Mapping[str, Score] | None = None
     missing_reward: float | None = None
+    score_timeout: float = SCORE_TIMEOUT
+    forfeit_reward: float | None = None
     meta: Iterable[str] = ()
     same_start: bool = False
     unfinished_reward: float | None = None
@@ -56,7 +58,9 @@ class TrainingEnv:
     ) -> None:
         self.pool, self.name, self.meter = pool, name, Meter()
         adapter = context_of(pool).settings.adapter
-        self.scoring = Scoring(adapter, options.score, options.metrics, options.missing_reward)
+        self.scoring = Scoring(
+            adapter, options.score, options.metrics, options.missing_reward, options.score_timeout
+        )
         self.scoring.require_fit(pool)
         self.rules = Rules(
             max_steps=options.max_steps,
@@ -64,6 +68,7 @@ class TrainingEnv:
             penalty=options.penalty,
             policy_timeout=options.policy_timeout,
             unfinished_reward=options.unfinished_reward,
+            forfeit_reward=options.forfeit_reward,
             meta=tuple(options.meta),
             reads=self.scoring.reads,
             same_start=options.same_start,

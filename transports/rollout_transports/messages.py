@@ -15,12 +15,16 @@ Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get", "repla
 
 @dataclass(slots=True)
 class StepResult:
-    """The env's answer to a reset or a step. `reward` is `None` when it gave none."""
+    """The env's answer to a reset or a step. `reward` is `None` when it gave none.
+
+    `truncated` says that the episode is `done` because the env cut it short, as at a time limit.
+    """
 
     observation: Any
     reward: float | None = None
     done: bool = False
     metadata: dict[str, Any] = field(default_factory=dict)
+    truncated: bool = False
 
 
 Reply: TypeAlias = StepResult | dict[str, Any]
