@@ -5,7 +5,7 @@ import contextvars
 import selectors
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 from .shim import renew_wakeup_pipe, wakeup_pipe
@@ -38,13 +38,7 @@ class LazyLoop:
             asyncio.set_event_loop(self.loop)
             self._context = contextvars.copy_context()
             self._renew_threads()
-        loop = self.loop
-        task = loop.create_task(work, context=self._context)
-        task.add_done_callback(lambda _: loop.stop())
-        # anyio's threads last as long as the task that the loop is run for, so that is always one.
-        with suppress(RuntimeError):
-            loop.run_until_complete(self._root)
-        return task.result()
+        return self.loop.run_until_complete(self.loop.create_task(work, context=self._context))
 
     def hold(self, manager: AbstractAsyncContextManager[T]) -> T:
         """Enter it until `close`, in a task of its own, since it must be left from the same."""
@@ -87,8 +81,6 @@ class LazyLoop:
     def before_clone(self) -> None:
         """A clone would wait for ever on the idle threads that it believes it has."""
         if self.loop is not None:
-            self._root.cancel()
-            self.loop.run_until_complete(asyncio.wait([self._root]))
             self._threads.shutdown(wait=False)
             self._renew_threads()
 
@@ -103,6 +95,5 @@ class LazyLoop:
 
     def _renew_threads(self) -> None:
         assert self.loop is not None
-        self._root = self.loop.create_task(asyncio.Event().wait(), name=PARKED)
         self._threads = ThreadPoolExecutor()
         self.loop.set_default_executor(self._threads)

@@ -14,6 +14,7 @@ from .loading import load
 from .seeding import Generators
 from .settings import HostSettings
 from .source import Source
+from .threads import replace_anyio_threads
 
 # Sessions are the parallelism, and a pool of OpenMP threads hangs in a fork.
 _ONE_THREAD = {
@@ -33,6 +34,7 @@ class Imported:
         self._settings = settings
         self._source: Source | None = None
         os.environ.update(_ONE_THREAD | os.environ)
+        replace_anyio_threads()
         if settings.import_each:
             self._try_in_a_fork()
         else:

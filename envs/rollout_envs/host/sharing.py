@@ -10,6 +10,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
+from .threads import end_idle_threads
+
 _FOLDER = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
 _ENDING = 0.5  # seconds for threads that have been told to stop
 _HARMLESS_THREADS = ("TMonitor",)  # tqdm's
@@ -67,6 +69,7 @@ class Holdings:
     def _running(self) -> str | None:
         if not self.had_children and _has_children():
             return "a subprocess"
+        end_idle_threads()
         until = time.monotonic() + _ENDING
         for thread in threading.enumerate():
             if thread is threading.current_thread() or type(thread).__name__ in _HARMLESS_THREADS:
