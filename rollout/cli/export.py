@@ -24,16 +24,21 @@ from .terminal import err, plain
     help="chat: JSON lines of messages and tools, for fine-tuning. parquet: a row an episode.",
 )
 @click.option("--out", type=Path, metavar="FILE", required=True, help="The file to write.")
+@click.option("--overwrite", is_flag=True, help="Replace that file if it exists.")
 @click.option(
     "--min-score", type=float, metavar="R", help="Only episodes with this reward or more."
 )
-def command(directories: tuple[Path, ...], form: str, out: Path, min_score: float | None) -> None:
+def command(
+    directories: tuple[Path, ...], form: str, out: Path, overwrite: bool, min_score: float | None
+) -> None:
     """Write stored episodes as chats or as a table."""
     if min_score is not None and not math.isfinite(min_score):
         raise UsageError(f"--min-score is {min_score}; use a finite number")
     export = Export(distinct(directories), min_score)
     try:
-        (export.write_chats if form == "chat" else export.write_parquet)(output_path(out))
+        if output_path(out).is_file() and not overwrite:
+            raise UsageError(f"{out} exists; give --out another path, or add --overwrite")
+        (export.write_chats if form == "chat" else export.write_parquet)(out)
     except OSError as error:
         raise UsageError(
             f"cannot write {out} ({error.strerror}); give --out another path"

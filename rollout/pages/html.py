@@ -10,6 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from .files import replacing
+
 
 @functools.cache
 def templates(package: str = "rollout.pages") -> jinja2.Environment:
@@ -30,8 +32,8 @@ def write_page(path: Path, package: str, name: str, /, **context: Any) -> None:
 
 
 def save_page(path: Path, page: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    with replacing(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
 def render_page(package: str, name: str, /, **context: Any) -> str:

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..agents.chat_tokens import with_arguments
 from ..agents.turn import turns_of, with_news
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
+from ..pages.files import replacing
 from ..runs.format import Cell, Row
 from ..runs.reader import read_manifest, read_rows
 from ..runs.rows import to_episode
@@ -43,7 +44,7 @@ class Export:
 
     def write_chats(self, path: Path) -> None:
         """JSON lines. An episode has one, or one for each chat that its `history` began anew."""
-        with _replacing(path) as draft, draft.open("w", encoding="ascii") as file:
+        with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
             for _, _, row in self._rows():
                 if row.reward is None or row.outcome not in FINISHED:
                     self.counts["failed or with no reward"] += 1
@@ -76,7 +77,7 @@ class Export:
             + [(name, pa.large_string()) for name in ("params", *_AS_JSON)]
         )
         lines = itertools.starmap(_columns, self._rows())
-        with _replacing(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+        with replacing(path) as draft, pq.ParquetWriter(draft, schema) as writer:
             while batch := list(itertools.islice(lines, _BATCH)):
                 writer.write_table(pa.Table.from_pylist(batch, schema))
                 self.counts["written"] += len(batch)
@@ -161,16 +162,3 @@ def _columns(directory: Path, cell: Cell, row: Row) -> dict[str, Any]:
 
 def _metric(name: str) -> str:
     return f"metrics.{name}"
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """So that an export that fails leaves what was there."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -40,6 +40,14 @@ def test_an_export_of_nothing_says_why_and_writes_no_file(tmp_path):
     assert "a run's own data" in done.stderr
 
 
+def test_an_existing_file_is_replaced_only_if_asked(tmp_path):
+    (chat_run(tmp_path) / "out.jsonl").write_text('"mine"')
+    done, kept = export(tmp_path)
+    assert (done.returncode, kept, "--overwrite" in done.stderr) == (2, ["mine"], True)
+    assert export(tmp_path, "--overwrite", "--min-score", 2)[1] == ["mine"]
+    assert len(export(tmp_path, "--overwrite")[1]) == 2
+
+
 async def test_no_window_holds_a_slip_or_a_reply_that_was_not_chosen(tmp_path):
     guesses = itertools.count(1)
 
