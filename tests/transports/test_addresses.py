@@ -28,6 +28,7 @@ from tests.support.sites import play_once
         ("https://me:pw@env.test/a?key=1", "https://env.test/a"),
         ("acme-echo.hf.space", "https://acme-echo.hf.space"),
         ("acme--env.modal.run", "https://acme--env.modal.run"),
+        ("acme--env.us-east.modal.direct", "https://acme--env.us-east.modal.direct"),
         ("acme/echo_env", "acme/echo_env"),
         ("https://huggingface.co/spaces/acme/echo-v1.2", "acme/echo-v1.2"),
         ("hf.co/spaces/acme/echo/tree/main?logs=build", "acme/echo"),

@@ -18,6 +18,7 @@ from rollout import (
     RolloutError,
     UsageError,
 )
+from rollout_transports.auth import is_secret
 from tests.support.sites import NO_RETRY, answering, hang_up, play_once, tiny_env
 
 SECRET = "hush-4c1d9e"
@@ -58,6 +59,8 @@ async def test_a_login_in_the_url_becomes_basic_auth(network, transport):
         ("env.test:8000", {"headers": {"X-Door": SecretStr(SECRET)}}),
         ("localhost.env.test", {"headers": {"Cookie": SECRET}}),
         ("http://env.test", {"modal": True}),
+        ("http://acme--env.modal.direct", {"modal": True}),
+        ("ws://acme--env.modal.direct", {"token": SECRET}),
         (f"http://me:{SECRET}@env.test", {}),
         (f"http://:{SECRET}@env.test", {}),
         (f"http://env.test?token={SECRET}", {}),
@@ -121,6 +124,19 @@ async def test_modals_pair_goes_only_where_it_was_asked_for(network, trusted, mo
     assert await key_sent(True, WantsModal) == f"key-{SECRET}"
     assert await key_sent(True, WantsModal, headers={"modal-key": "mine"}) == "mine"
     assert await key_sent(False, WantsModal) is None
+
+
+async def test_a_bare_modal_host_gets_its_credentials_over_tls(network, trusted, modal_pair):
+    site = await network.site(tls=True, name="acme--env.modal.direct")
+    await play_once(Endpoint("acme--env.modal.direct", modal=True))
+    assert site.values("Modal-Key") == {f"key-{SECRET}"}
+
+
+def test_a_secret_is_known_by_its_name_or_by_a_password_in_its_url():
+    assert all(map(is_secret, ["OPENAI_API_KEY", "X-Auth", "GITHUB_PAT", "MYSQL_PWD"]))
+    assert not any(map(is_secret, ["PATH", "PWD", "OLDPWD", "DATABASE_URL"]))
+    assert is_secret("DATABASE_URL", "postgres://me:hush@db/app")
+    assert not is_secret("DATABASE_URL", "postgres://me@db:5432/app@2")
 
 
 async def echo_in_errors(request):

@@ -114,6 +114,32 @@ async def test_a_private_space_gets_the_token(hub, space, monkeypatch, logs, tra
     assert TOKEN not in logs.text
 
 
+async def test_a_saved_token_that_is_replaced_in_mid_run_is_read_again(
+    hub, space, tmp_path, monkeypatch
+):
+    transport = "ws"
+    (saved := tmp_path / "token").write_text(valid := TOKEN)
+    monkeypatch.setenv("HF_TOKEN_PATH", str(saved))
+
+    async def env(request):
+        is_valid = request.headers.get("Authorization") == f"Bearer {valid}"
+        return await tiny_env(request) if is_valid else web.Response(status=401)
+
+    async def play():
+        async with pool.session() as session:
+            await session.reset()
+            return (await session.step({})).reward
+
+    hub.handler, space.handler = hub_for(space, private=True), env
+    async with Pool("acme/echo", size=1, reuse=False, transport=transport) as pool:
+        assert await play() == 1
+        saved.write_text(valid := "hf_oauth_renewed0123")
+        assert await play() == 1
+        saved.write_text("")  # as it is for a moment, while it is written again
+        assert await play() == 1
+    assert space.values("Authorization") == {BEARER, f"Bearer {valid}"}
+
+
 async def test_a_public_space_never_gets_the_token_even_if_it_asks(hub, space, hf_token):
     space.handler = in_turn(answering(404, "<html>"), answering(401))
     with pytest.raises(AuthFailed):

@@ -10,6 +10,7 @@ from .errors import UsageError
 
 _FORMS = "use http(s)://host[:port], host:port, owner/space, ./folder, builtin:NAME or docker:IMAGE"
 _SCHEMES = ("http", "https", "ws", "wss")
+_TLS = (".hf.space", ".modal.run", ".modal.direct")
 _SPACE_ID = r"(?P<id>[A-Za-z0-9][\w-]*/[\w.-]+)"
 _SPACE = re.compile(rf"{_SPACE_ID}/?", re.ASCII)
 _SPACE_PAGE = re.compile(
@@ -50,9 +51,7 @@ class Address:
         mistyped = host in _SCHEMES or port == 0 or not re.fullmatch(r"\w[\w.:%-]*|::.*", host)
         if parts.scheme not in _SCHEMES or mistyped:
             raise UsageError(f"{shown!r} is not an address; {_FORMS}")
-        tls = parts.scheme in ("https", "wss") or (
-            bare and (port == 443 or host.endswith((".hf.space", ".modal.run")))
-        )
+        tls = parts.scheme in ("https", "wss") or (bare and (port == 443 or host.endswith(_TLS)))
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         login = f"{user}:{password}" if user or password else None
         prefix = quote(parts.path.rstrip("/").removesuffix("/ws"), safe="/%:@+,;=")

@@ -1,4 +1,4 @@
-"""Which headers are secrets, and where the ones in the environment may go."""
+"""Which values are secrets, and where the ones in the environment may go."""
 
 import os
 import re
@@ -9,15 +9,21 @@ from pydantic import SecretStr
 from .address import Address
 from .errors import UsageError
 
-_SECRET_NAME = re.compile("auth|token|key|secret|cookie|pass|credential|signature", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    "auth|token|key|secret|cookie|pass|credential|signature|[_-](pat|pwd|jwt|dsn)$", re.IGNORECASE
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
 _LONGEST_TOKEN = 10_000
 _SHORTEST_SECRET = 6  # blanking out anything shorter would garble ordinary words
 
 
-def is_secret(name: str, value: str | SecretStr) -> bool:
-    return isinstance(value, SecretStr) or bool(_SECRET_NAME.search(str(name)))
+def is_secret(name: str, value: str | SecretStr = "") -> bool:
+    """Whether a header, variable or argument is named like a secret, or holds one."""
+    return isinstance(value, SecretStr) or bool(
+        _SECRET_NAME.search(str(name)) or _URL_WITH_PASSWORD.search(str(value))
+    )
 
 
 def reveal(value: str | SecretStr) -> str:

@@ -3,6 +3,7 @@
 import base64
 import copy
 import re
+import socket
 import ssl
 from collections.abc import Mapping
 from os import PathLike
@@ -12,7 +13,7 @@ from urllib.parse import parse_qsl
 from pydantic import SecretStr
 
 from .address import Address, space_id
-from .auth import blank_out, is_secret, modal_headers, reveal, split_headers
+from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
 from .life import Life
 
@@ -55,6 +56,7 @@ class Endpoint:
         self.max_sessions = max_sessions
         self._ca_file = ca_file
         self._life: Life | None = None
+        self._logged_in_on: str | None = None
         self._headers: dict[str, str] = {}
         self._secrets: set[str] = set()
         token = reveal(token or "").strip().removeprefix("Bearer ")
@@ -125,7 +127,23 @@ def with_ca_file(endpoint: Endpoint, ca_file: str | PathLike[str]) -> Endpoint:
 
 
 def headers_of(endpoint: Endpoint) -> dict[str, str]:
+    """The headers for a request that is sent now."""
+    # A saved OAuth token is replaced before it expires. Another machine's may be another user's.
+    machine = endpoint._logged_in_on
+    if machine and machine == socket.gethostname() and (token := hub_token()):
+        renewed, secrets = split_headers({"Authorization": f"Bearer {token}"})
+        endpoint._headers = endpoint._headers | renewed
+        endpoint._secrets = endpoint._secrets | secrets
     return dict(endpoint._headers)
+
+
+def with_hub_login(endpoint: Endpoint) -> Endpoint:
+    """A copy that sends this machine's Hugging Face token, unless it has a token of its own."""
+    if "authorization" in map(str.lower, endpoint._headers):
+        return endpoint
+    derived = derive(endpoint, headers={"Authorization": f"Bearer {hub_token()}"})
+    derived._logged_in_on = socket.gethostname()
+    return derived
 
 
 def life_of(endpoint: Endpoint) -> Life:

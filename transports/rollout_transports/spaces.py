@@ -10,7 +10,7 @@ import anyio
 from .auth import hub_token, is_hugging_face
 from .backoff import Backoff
 from .concurrency import uninterrupted
-from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact
+from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact, with_hub_login
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
 from .failures import pause_asked
 from .http_client import HttpClient
@@ -83,9 +83,8 @@ class _Waker:
             url = f"https://{re.sub('[^a-z0-9]', '-', self._space.url.lower())}.hf.space"
         host = derive(self._space, url=url)
         # A public Space is somebody else's code, so it never sees the token.
-        if self._hub and info.get("private") is True and is_hugging_face(address_of(host)):
-            return derive(host, headers=headers_of(self._hub))
-        return host
+        is_private = info.get("private") is True and self._hub and headers_of(self._hub)
+        return with_hub_login(host) if is_private and is_hugging_face(address_of(host)) else host
 
     async def _ask_hub(self) -> dict[str, Any]:
         url = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
