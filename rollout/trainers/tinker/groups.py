@@ -137,7 +137,9 @@ class _Env(Env):
     async def context_size(self) -> float:
         return self._sampling.context_tokens
 
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+    async def generate(
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+    ) -> Turn:
         self.rollout_limits.max_turn_tokens = int(room)
         turn: Turn = await self.driven.ask(prompt)
         return turn

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar
 
@@ -83,7 +84,9 @@ class _Sampler:
             self._size = self._size or await shim.served_context_size(self._loop)
         return self._size
 
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+    async def generate(
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+    ) -> Turn:
         if len(prompt) + self._loop.config.max_completion_length > await self.context_size():
             raise ContextFull(  # which vLLM would refuse, since trl always asks for that many
                 f"the chat has {len(prompt):,} tokens, which leaves no room in the model's context "

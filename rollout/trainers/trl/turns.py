@@ -40,7 +40,9 @@ class Turns:
     async def context_size(self) -> float:
         return shim.context_size(self._trainer)
 
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+    async def generate(
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+    ) -> Turn:
         """The trainer's own generation takes no limit for one prompt."""
         turn: Turn = await self._queue.ask(prompt)
         return turn

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -111,14 +112,16 @@ class _Sampler:
     async def context_size(self) -> float:
         return float(self._player.context)
 
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
+    async def generate(
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+    ) -> Turn:
         player = self._player
         if not episode.turns and len(prompt) > player.rollout.prompt_length:
             raise ContextFull(
                 f"the first prompt has {len(prompt):,} tokens with the env's text, and "
                 f"data.max_prompt_length is {player.rollout.prompt_length:,}; raise that"
             )
-        sampling = {**self._sampling, "max_tokens": int(room)}
+        sampling = {**self._sampling, "max_tokens": int(room), "stop_token_ids": list(stop_ids)}
         asking = player.client.generate(self._id, prompt_ids=prompt, sampling_params=sampling)
         drawn = await run_on(self._loop, asking)
         if not drawn.token_ids or drawn.stop_reason in ("aborted", "abort"):
