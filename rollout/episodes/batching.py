@@ -13,7 +13,7 @@ from ..pool.arguments import require_counts
 from .batch_queue import BatchQueue, answer
 from .episode import Episode, Policy
 from .pausing import Call, current_call
-from .policy import is_async, on_thread, own_failure
+from .policy import is_async, on_thread, own_failure, watched
 
 _Asked = tuple[Episode, Call | None]
 _PAUSED = object()
@@ -76,11 +76,14 @@ class Batched:
                     answer({reply: batch.pop(reply)}, [_PAUSED])
             if not batch:
                 continue
+            deciding = watched()  # it goes on even if all of the batch's episodes time out
             try:
                 choices = await self._decide([episode for episode, _ in batch.values()])
             except BaseException as error:
                 failure = error if isinstance(error, Exception) else own_failure(error)
                 choices = [failure] * len(batch)
+            finally:
+                deciding.cancel()
             answer(batch, choices)
 
     async def _decide(self, episodes: list[Episode]) -> list[Any]:
@@ -98,7 +101,7 @@ class Batched:
         raise UsageError(f"the model was given {count} episodes; return a list of one each")
 
     async def _on_thread(self, episodes: list[Episode]) -> Any:
-        call = self._call = Future()
+        call = self._call = watched()
 
         def run() -> Any:
             if not call.set_running_or_notify_cancel():

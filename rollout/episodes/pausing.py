@@ -2,13 +2,15 @@
 
 import asyncio
 import dataclasses
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
 from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
-from .policy import not_timed
+from .policy import PolicyTimeout, not_timed, unfinished_work
 
+_MOST_WAIT = 60.0  # seconds, for a call that has already timed out
 _call: ContextVar["Call | None"] = ContextVar("call_of_the_policy", default=None)
 
 
@@ -19,6 +21,7 @@ class Gate:
         self.version = version
         self._inside: set[asyncio.Task[Any]] = set()
         self._to_cancel: set[asyncio.Task[Any]] = set()
+        self._unfinished: set[Future[Any]] = set()
         self._open = asyncio.Event()
         self._empty = asyncio.Event()
         self._open.set()
@@ -31,11 +34,18 @@ class Gate:
         self._open.set()
 
     async def close(self) -> None:
-        """Returns when no call is in the policy."""
+        """Returns when no call is in the policy, not even one that has timed out."""
         self._open.clear()
         while self._inside:
             self._empty.clear()
             await self._empty.wait()
+        if unfinished := [asyncio.wrap_future(each) for each in list(self._unfinished)]:
+            _, running = await asyncio.wait(unfinished, timeout=_MOST_WAIT)
+            if running:
+                raise PolicyTimeout(
+                    f"a call of the policy timed out and is still running {_MOST_WAIT:g} s later, "
+                    "so its weights cannot safely change; give what it waits for a timeout"
+                )
 
     def cancel(self, task: asyncio.Task[Any]) -> None:
         """Once it is out of the policy, whose thread would otherwise run on unseen by `close`."""
@@ -54,6 +64,7 @@ class Gate:
             call = Call(self, episode, pool)
             await call.enter()
             outer = _call.set(call if is_ours else None)
+            outer_work = unfinished_work.set(self._unfinished)
             try:
                 choice = await policy(episode)
             except EndEpisode as end:
@@ -61,6 +72,7 @@ class Gate:
                 raise
             finally:
                 _call.reset(outer)
+                unfinished_work.reset(outer_work)
                 await call.leave()
             return call.marked(choice if isinstance(choice, Decision) else Decision(choice))
 

@@ -21,6 +21,8 @@ from ..pool.pool import Pool
 from .episode import Episode, Policy
 
 _clock = contextvars.ContextVar[anyio.CancelScope | None]("policy_clock", default=None)
+unfinished_work = contextvars.ContextVar[set[Future[Any]] | None]("unfinished_work", default=None)
+"""Where `watched` notes the work that a policy's call has begun, which may outlive the call."""
 
 
 class CannotPlay(UsageError):
@@ -121,7 +123,7 @@ async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | No
     """Cancelling it abandons the thread, since nothing can stop one."""
     if _clock.get() is None:
         return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
-    result: Future[tuple[Any, BaseException | None]] = Future()
+    result: Future[tuple[Any, BaseException | None]] = watched()
     result.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -137,6 +139,15 @@ async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | No
     if error is not None:
         raise error
     return value
+
+
+def watched() -> Future[Any]:
+    """A future that stands for work in the model. A feeder's pause waits until it is done."""
+    work: Future[Any] = Future()
+    if (unfinished := unfinished_work.get()) is not None:
+        unfinished.add(work)
+        work.add_done_callback(unfinished.discard)
+    return work
 
 
 def own_failure(error: BaseException) -> Exception:

@@ -164,7 +164,10 @@ class Feeder:
         return counts | {"groups/queued": float(len(self._sources.again))}
 
     async def pause(self) -> None:
-        """Returns when the policy is idle. Episodes keep their sessions, and wait at their turn."""
+        """Returns when the policy is idle. Episodes keep their sessions, and wait at their turn.
+
+        Raises `RolloutError` if a call that has timed out is still running after a minute.
+        """
         await self._gate.close()
 
     def resume(self, *, version: int | None = None) -> None:

@@ -1,11 +1,13 @@
 """A pause waits for the calls that are in the model, and not for those queued behind them."""
 
 import asyncio
+import threading
 from contextlib import AsyncExitStack
 
 import pytest
 
-from rollout import Feeder, ModelPolicy, Pool, batched
+from rollout import Feeder, ModelPolicy, Pool, RolloutError, batched
+from rollout.episodes import pausing
 from tests.support.chat_server import chat_server
 from tests.support.processes import until
 
@@ -42,10 +44,10 @@ async def test_queued_calls_sit_out_a_pause_and_get_the_new_version(way):
         feeder = await stack.enter_async_context(Feeder(pool, policy, tasks, max_steps=1))
         taking = asyncio.create_task(feeder.take(8))
         await until(lambda: calls and pool.stats().resets == 8 and len(feeder._gate._inside) == 8)
-        pausing = asyncio.create_task(feeder.pause())
+        paused = asyncio.create_task(feeder.pause())
         await asyncio.sleep(0)
         free.set()
-        await pausing
+        await paused
         before = len(calls)
         feeder.resume()
         episodes = [group.episodes[0] for group in await taking]
@@ -54,3 +56,37 @@ async def test_queued_calls_sit_out_a_pause_and_get_the_new_version(way):
     assert all(
         t.policy_version == e.steps[0].decision.policy_version for e in episodes for t in e.turns
     )
+
+
+@pytest.mark.parametrize("way", ["plain", "batched"])
+async def test_an_update_never_begins_while_a_timed_out_call_runs(way, monkeypatch):
+    free, inside = threading.Event(), []
+
+    def slow(episode):
+        inside.append(episode)
+        free.wait(60)
+        inside.pop()
+        return {"word": "sky"}
+
+    policy = slow if way == "plain" else batched(lambda episodes: list(map(slow, episodes)))
+    async with (
+        Pool("builtin:cue", size=1) as pool,
+        Feeder(pool, policy, [{"seed": 0}], policy_timeout=0.5) as feeder,
+    ):
+        try:
+            with pytest.warns(UserWarning, match="no action within"):
+                [group] = await feeder.take(1)
+            assert group.episodes[0].outcome == "policy_error"
+            await until(lambda: inside)
+            with monkeypatch.context() as patch:
+                patch.setattr(pausing, "_MOST_WAIT", 0.01)
+                with pytest.raises(RolloutError, match="still running"):
+                    async with feeder.updating():
+                        pytest.fail("the update began")
+            assert feeder.version == 0
+            asyncio.get_running_loop().call_later(0.05, free.set)
+            async with feeder.updating():
+                assert not inside
+            assert feeder.version == 1
+        finally:
+            free.set()
