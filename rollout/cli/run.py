@@ -12,13 +12,14 @@ from rich.table import Table
 from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
-from ..episodes.rules import MAX_FAILURE_RATE
+from ..episodes.rules import DEFAULT_MAX_STEPS, MAX_FAILURE_RATE
+from ..episodes.scoring import SCORE_TIMEOUT
 from ..pool.env_settings import EnvSettings
 from ..runs.driver import Driver
 from ..runs.planning import plan_run, stored_at
 from ..runs.preview import preview
 from ..runs.result import CellResult, RunResult, metric_counts
-from ..runs.sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, Playing, parse_table
+from ..runs.sweep_file import DEFAULT_CONCURRENCY, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
 from .gate import Gate, gate_options
 from .grouped_help import flag_of, grouped
@@ -50,6 +51,7 @@ _GROUPS = {
     ],
     "Scores and gates": [
         *("metric", "missing-reward", "penalty", "max-failure-rate", "strict", "threshold"),
+        *("forfeit-reward", "score-timeout", "max-unknown"),
     ],
     "The run directory": ["name", "retry-failed", "retry-episodes", "moved", "accept-changes"],
     "The model": ["show-prompt", *map(flag_of, MODEL_PARAMETERS)],
@@ -85,11 +87,17 @@ _GROUPS = {
 @click.option(
     "--max-steps",
     type=COUNT,
-    default=DEFAULT_MAX_STEPS,
     metavar="N",
-    help=f"Truncate an episode here.  [default: {DEFAULT_MAX_STEPS}]",
+    help=f"Truncate an episode here. Without it, one of {DEFAULT_MAX_STEPS:,} steps has no score.",
 )
 @score_options
+@click.option(
+    "--score-timeout",
+    type=SECONDS,
+    default=SCORE_TIMEOUT,
+    metavar="S",
+    help=f"Leave an episode unscored if a scorer takes longer.  [default: {SCORE_TIMEOUT:g}]",
+)
 @click.option("--meta", metavar="COLUMN", multiple=True, help="Keep it from the env. Repeatable.")
 @click.option("--penalty", type=float, metavar="R", help="The reward if a step fails in the env.")
 @click.option(

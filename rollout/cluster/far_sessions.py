@@ -18,7 +18,7 @@ from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
 
 from ..episodes.driven import Driven
-from ..episodes.episode import Episode, Job, Outcome, Step
+from ..episodes.episode import Decision, Episode, Job, Outcome, Step
 from ..episodes.loop import Env, EpisodeLoop
 from ..episodes.rules import Rules
 from ..episodes.runner import PoolRunner
@@ -75,6 +75,7 @@ class FarRunner(PoolRunner):
                 news = await (env.reset(**given) if method == "reset" else env.step(given))
             except Exception as error:
                 episode.error, news = error, portable(error)
+                episode.last_decision = Decision(None) if method == "step" else None
         episode.outcome = order.outcome
         episode.steps = [Step(None, None, None, False)] * order.steps  # a restart counts them
 

@@ -26,7 +26,7 @@ class Decision:
     logprobs: Sequence[float | None] | None = None
     policy_version: int | None = None
     reward_if_refused: float | None = None
-    """If set, an action that fails validation truncates the episode with this reward added."""
+    """What to add to the score if the env refuses the action, which forfeits the episode."""
     info: dict[str, Any] = field(default_factory=dict)
     """Anything else worth keeping, such as the model's text."""
 

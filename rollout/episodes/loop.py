@@ -44,7 +44,7 @@ class EpisodeLoop:
         self._rules.charge(episode)
 
     async def take_turns(self, env: Env, episode: Episode, *, strict: bool = False) -> Outcome:
-        """Raises the env's errors. If `strict`, even a refusal that the policy put a price on."""
+        """Raises the env's errors. If `strict`, a refused action is one, and no forfeit."""
         got = episode.first = await env.reset(**episode.task)
         steps, most = episode.steps, self._rules.max_steps or math.inf
         while not got.done:
@@ -68,8 +68,7 @@ class EpisodeLoop:
                 got = await env.step(action)
             except Exception as error:
                 episode.last_decision = last = decision or Decision(action)
-                blame = blame_for(error)
-                if strict or last.reward_if_refused is None or not (blame and blame.refused):
+                if strict or not self._rules.forfeits(error, episode):
                     raise
                 if episode.turns and is_behind(turn := episode.turns[-1], last):
                     turn.error = f"the env refused the action: {getattr(error, 'message', error)}"

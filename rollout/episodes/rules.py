@@ -1,5 +1,6 @@
 """The rules that episodes are played under, what counts as failed, and the failure budget."""
 
+import math
 import traceback
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,12 @@ FINISHED = ("done", "truncated")
 """The outcomes of an episode that was played to its end."""
 MAX_FAILURE_RATE = 0.8
 RESTARTS = 5
+DEFAULT_MAX_STEPS = 1000  # of a run, since some envs never end an episode
+CUT = (
+    f"it was cut at the default limit of {DEFAULT_MAX_STEPS:,} steps, so its score is not known; "
+    "set the limit with --max-steps (max_steps=)"
+)
+"""The reason among the `score_errors` of an episode that reached that limit."""
 REWARD = "reward"
 """The key of the reward among an episode's `score_errors`."""
 ABSENT = " is absent"
@@ -38,6 +45,8 @@ class Rules:
     """How episodes are played. `collect` explains those with no docstring."""
 
     max_steps: int | None = None
+    max_steps_given: bool = True
+    """Whether the user set that limit. An episode that reaches any other has no score."""
     restarts: int = RESTARTS
     penalty: float | None = None
     policy_timeout: float | None = None
@@ -76,13 +85,28 @@ class Rules:
         twins = Twins(len(samples)) if self.same_start and len(samples) > 1 else None
         return (self.job(task, task_index, sample, twins) for sample in samples)
 
+    def forfeits(self, error: Exception, episode: Episode) -> bool:
+        """Whether this error of its last decision is a refusal that ends it with its score so far.
+
+        A function that has put no price on a refusal pays the penalty instead, if there is one.
+        """
+        blame, last = blame_for(error), episode.last_decision
+        priced = self.forfeit_reward is not None or (last and last.reward_if_refused is not None)
+        penalised = self.penalty_for(error) is not None and not (priced or episode.turns)
+        return blame is not None and blame.refused and not penalised
+
     def charge(self, episode: Episode) -> None:
         """Set what the way that it ended costs. `Scoring` then scores one that finished."""
+        end = episode.error if isinstance(episode.error, EndEpisode) else None
         if episode.outcome not in FINISHED:
             episode.reward = self.penalty_for(episode.error) if episode.last_decision else None
-        elif episode.outcome == "truncated" or episode.answer is not None:
-            given = episode.error.reward if isinstance(episode.error, EndEpisode) else None
-            parts = [each for each in (given, self.unfinished_reward) if each is not None]
+        elif not ended_by_env(episode):
+            if not (self.max_steps_given or end or episode.answer is not None):
+                episode.score_errors[REWARD], episode.error = CUT, StoredError(CUT)
+            price = end.reward if end else None
+            if price is None and is_forfeit(episode):
+                price = self.forfeit_reward
+            parts = [each for each in (price, self.unfinished_reward) if each is not None]
             episode.bonus = sum(parts) if parts else None
 
     def penalty_for(self, error: Exception | None) -> float | None:
@@ -122,6 +146,16 @@ def is_forfeit(episode: Scored) -> bool:
     return episode.outcome == "truncated" and episode.last_decision is not None
 
 
+def is_cut(episode: Scored) -> bool:
+    """Whether it reached a limit on steps that the user did not set."""
+    return episode.score_errors.get(REWARD) == CUT
+
+
+def ended_by_env(episode: Episode) -> bool:
+    latest = episode.steps[-1] if episode.steps else episode.first
+    return latest is not None and latest.done
+
+
 def is_penalised(episode: Scored) -> bool:
     return episode.outcome not in FINISHED and episode.reward is not None
 
@@ -152,7 +186,7 @@ def has_cost(episode: Episode) -> bool:
     score = None if episode.outcome not in FINISHED else episode.reward
     if score is not None and score < (episode.bonus or 0):
         return True
-    return any((step.reward or 0) < 0 for step in episode.steps)
+    return any(isinstance(s.reward, int | float) and s.reward < 0 for s in episode.steps)
 
 
 def is_unpriced_forfeit(episode: Episode) -> bool:
@@ -160,16 +194,24 @@ def is_unpriced_forfeit(episode: Episode) -> bool:
 
 
 def training_rewards(group: Sequence[Episode]) -> list[float | None]:
-    """Each member's `training_reward`, lowered where quitting would otherwise pay.
+    """Each member's `training_reward`, made fit to compare.
 
-    Once steps are known to cost, a forfeit with no price gets the group's lowest reward.
+    Once steps are known to cost, a forfeit with no price gets the group's lowest reward, so that
+    quitting never pays. Rewards that differ only by rounding become equal.
     """
     rewards = list(map(training_reward, group))
-    quits = list(map(is_unpriced_forfeit, group))
-    if not (any(quits) and any(each.steps_cost or has_cost(each) for each in group)):
+    if not (scored := [each for each in rewards if each is not None]):
         return rewards
-    lowest = min((each for each in rewards if each is not None), default=None)
-    return [lowest if quit and r is not None else r for quit, r in zip(quits, rewards, strict=True)]
+    lowest = min(scored)
+    lowered = list(map(is_unpriced_forfeit, group))
+    if not (any(lowered) and any(each.steps_cost or has_cost(each) for each in group)):
+        lowered = [False] * len(group)
+    return [
+        lowest
+        if reward is not None and (low or math.isclose(reward, lowest, abs_tol=1e-12))
+        else reward
+        for reward, low in zip(rewards, lowered, strict=True)
+    ]
 
 
 def error_text(error: BaseException) -> str:

@@ -92,12 +92,13 @@ class PoolRunner:
             self._starts.give_up(self)
 
     async def _play(self, job: Job, member: Member | None) -> Episode:
-        attempts = 1
+        attempts, redrawn = 1, False
         alone: Container[int] = ()
         usage: dict[str, int] = {}
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
             episode.meta, episode.usage, episode.env = copy_task(job.meta), usage, self._env
+            episode.redrawn = redrawn
             ended = self._context.episodes_ended
             try:
                 await self._attempt(episode, alone, member)
@@ -119,6 +120,7 @@ class PoolRunner:
             if episode.outcome != "lost" or hopeless or attempts > self._restarts:
                 return episode
             attempts += 1
+            redrawn = redrawn or bool(episode.steps or episode.last_decision)
             if "suspect" in marks_of(episode.error):  # it could not be replayed, so try it this way
                 alone = range(2**62) if alone else {len(episode.steps) + 1}
 

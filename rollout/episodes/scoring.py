@@ -19,7 +19,7 @@ from ..pool.pool import Pool, context_of
 from .episode import Episode
 from .policy import EnvInfo, as_async, opened, own_failure
 from .replies import plain
-from .rules import ABSENT, FINISHED, REWARD, StoredError, error_text
+from .rules import ABSENT, FINISHED, REWARD, StoredError, error_text, has_cost, is_cut, is_forfeit
 
 Score: TypeAlias = str | Callable[[Episode], Any]
 
@@ -134,6 +134,7 @@ class Scoring:
         self.scorers = {name: Scorer.parse(spec) for name, spec in self.specs.items()}
         self.reads = tuple(dict.fromkeys(filter(None, (s.reads for s in self.scorers.values()))))
         self.is_slow = any(each.function for each in self.scorers.values())
+        self._steps_cost = False
         self._calls: dict[str, Callable[[Episode], Awaitable[Any]]] = {}
 
     @property
@@ -168,7 +169,7 @@ class Scoring:
 
     async def apply(self, episode: Episode) -> None:
         """Score it if it finished. It never awaits unless `is_slow`."""
-        if episode.outcome not in FINISHED:
+        if episode.outcome not in FINISHED or is_cut(episode):
             return
         for name, scorer in self.scorers.items():
             if episode.score_errors:  # from an earlier scoring
@@ -178,8 +179,8 @@ class Scoring:
                 value = (
                     await self._call(name, episode) if scorer.function else self._of(name, episode)
                 )
-                if name == REWARD and episode.bonus is not None:
-                    value = _number((value or 0) + episode.bonus)
+                if name == REWARD and (episode.bonus is not None or is_forfeit(episode)):
+                    value = _number((value or 0) + (episode.bonus or 0))
             except BaseException as error:
                 value, episode.score_errors[name] = None, _why(own_failure(error), episode)
             if name == REWARD:
@@ -188,6 +189,7 @@ class Scoring:
                 episode.metrics[name] = value
         if REWARD in episode.score_errors and episode.error is None:
             episode.error = StoredError(episode.score_errors[REWARD])
+        self._steps_cost = episode.steps_cost = self._steps_cost or has_cost(episode)
 
     async def _call(self, name: str, episode: Episode) -> float:
         if name == REWARD:  # so that a function can start from the sum

@@ -12,14 +12,14 @@ from ..episodes.backend import Cluster
 from ..episodes.episode import Policy
 from ..episodes.group import meta_names
 from ..episodes.rules import MAX_FAILURE_RATE
-from ..episodes.scoring import Score
+from ..episodes.scoring import SCORE_TIMEOUT, Score
 from ..pool.env_settings import MAX_HANDSHAKES, Resume, Transport
 from ..pool.settings import RetryPolicy, Timeouts
 from ..pool.targets import Targets
 from .driver import Driver
 from .planning import plan_run, plan_sweep, stored_at
 from .result import RunResult
-from .sweep_file import DEFAULT_CONCURRENCY, DEFAULT_MAX_STEPS, EnvTable, parse_table
+from .sweep_file import DEFAULT_CONCURRENCY, EnvTable, parse_table
 
 
 async def run(
@@ -33,7 +33,7 @@ async def run(
     reset: Mapping[str, Any] | None = None,
     samples: int = 1,
     same_start: bool = False,
-    max_steps: int = DEFAULT_MAX_STEPS,
+    max_steps: int | None = None,
     penalty: float | None = None,
     concurrency: int = DEFAULT_CONCURRENCY,
     out: str | PathLike[str] | None = None,
@@ -56,13 +56,15 @@ async def run(
     score: Score | Mapping[str, Any] | None = None,
     metrics: Mapping[str, Score | Mapping[str, Any]] | None = None,
     missing_reward: float | None = None,
+    score_timeout: float = SCORE_TIMEOUT,
+    forfeit_reward: float | None = None,
     meta: Iterable[str] = (),
     name: str | None = None,
     ray: Cluster | None = None,
 ) -> RunResult:
     """Play one policy on one env, as `rollout run` does. If `out` holds this run, finish it.
 
-    `max_steps`, `penalty`, `max_failure_rate`, `ray` and the arguments from `policy_timeout` to
+    `penalty`, `max_failure_rate`, `ray` and the arguments from `policy_timeout` to
     `meta` are as for `collect`.
     `env` and the arguments from `adapter` to `max_reply_bytes` are as for `Pool`.
 
@@ -75,6 +77,7 @@ async def run(
         reset: Arguments to add to every task.
         samples: Episodes of each task. They share a seed, which is derived if the task has none.
         same_start: Make a task's samples forks of one reset, as `Session.fork` does.
+        max_steps: Truncate an episode here. Without it, one that reaches 1,000 steps is unknown.
         concurrency: Sessions at once.
         out: The run directory. Without one, nothing is stored.
         retry_failed: Play the directory's failed episodes again.
@@ -107,6 +110,8 @@ async def run(
         "score": score,
         "metrics": dict(metrics) if isinstance(metrics, Mapping) else metrics or {},
         "missing_reward": missing_reward,
+        "score_timeout": score_timeout,
+        "forfeit_reward": forfeit_reward,
         "meta": list(meta_names(meta)),
         "concurrency": concurrency,
         "chaos": chaos,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 from ..episodes.episode import Outcome
 
 FORMAT = 1
+RULES = 2
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
 RETRIED = "retried.jsonl"
@@ -39,6 +40,10 @@ class Cell(BaseModel, strict=True):
     """What was read from the env as each episode ended."""
     volatile: list[str] = []
     """The fields of a reply that doubts overlook."""
+    rules: int = 1
+    """`RULES` when it was begun. Rows under 1 do not say what is unknown, so the reader does."""
+    retried_from: Count = 0
+    """The byte of `retried.jsonl` at which it was begun, or begun afresh with no row kept."""
     wire: dict[str, str] = {}
     """The transport and the shape that were learned at first contact, as `--wire` states them."""
     sources: dict[str, str] = {}

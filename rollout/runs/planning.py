@@ -18,7 +18,7 @@ from ..agents.budget import RunBudget
 from ..agents.options import PLUMBING, ModelOptions
 from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
-from ..episodes.rules import Rules
+from ..episodes.rules import DEFAULT_MAX_STEPS, Rules
 from ..pool.env_settings import EnvSettings
 from .masking import is_credential
 from .policy_spec import PolicySpec, function_spec, model_spec, takes
@@ -135,7 +135,9 @@ def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvS
         first_seed=table.first_seed,
         meta=meta_names(table.meta),
     )
-    scoring = scoring_for(settings.adapter, table.score, table.metrics, table.missing_reward)
+    scoring = scoring_for(
+        settings.adapter, table.score, table.metrics, table.missing_reward, table.score_timeout
+    )
     settings = replace(
         settings,
         size=table.concurrency,
@@ -191,7 +193,10 @@ class _Policy:
         self.label, self.table = label, table
         self._function = label if table.policy is None else table.policy
         self._options = options = _with_files(table, folder)
+        self._price: float | None = None  # of a function's forfeit; a model has its own option
         if table.model is None:
+            own = {"forfeit_reward": options.pop("forfeit_reward", None)}
+            self._price = parse_table(Playing, own).forfeit_reward
             if stray := [*options, *(["base_url"] if table.base_url else [])]:
                 raise UsageError(
                     f"{stray[0]} is a model's setting; name the model, or leave it out"
@@ -225,7 +230,9 @@ class _Policy:
                 params=point,
                 samples=playing.samples,
                 rules=Rules(
-                    max_steps=here.max_steps,
+                    max_steps=here.max_steps or DEFAULT_MAX_STEPS,
+                    max_steps_given=here.max_steps is not None,
+                    forfeit_reward=playing.forfeit_reward if self._price is None else self._price,
                     penalty=here.penalty,
                     policy_timeout=playing.policy_timeout,
                     meta=meta_names(playing.meta),

@@ -19,12 +19,12 @@ from rollout_transports.errors import UsageError
 
 from ..agents.options import ModelOptions
 from ..episodes.rules import MAX_FAILURE_RATE
+from ..episodes.scoring import SCORE_TIMEOUT
 from .env_table import Count, EnvKeys, Names, Seconds, Table
 from .tasks import MAX_TASKS
 from .user_files import read_text
 
 DEFAULT_CONCURRENCY = 32
-DEFAULT_MAX_STEPS = 1000  # some envs never end an episode
 MAX_FILE_BYTES = 16 * 2**20
 MAX_SAMPLES = 1_000_000
 
@@ -41,9 +41,11 @@ class Playing(Table):
     split: str | None = None
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     same_start: bool = False
-    max_steps: Count = DEFAULT_MAX_STEPS
+    max_steps: Count | None = None
     penalty: FiniteFloat | None = None
+    forfeit_reward: FiniteFloat | None = None
     score: Any = None
+    score_timeout: Seconds = SCORE_TIMEOUT
     metrics: dict[str, Any] = Field(default_factory=dict)
     missing_reward: FiniteFloat | None = None
     meta: Names = Field(default_factory=list)
