@@ -9,9 +9,14 @@ from pydantic import SecretStr
 from .address import Address
 from .errors import UsageError
 
-_SECRET_NAME = re.compile(
-    "auth|token|key|secret|cookie|pass|credential|signature|[_-](pat|pwd|jwt|dsn)$", re.IGNORECASE
+_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORDS = re.compile(
+    r"(auth|authori[sz]ation|authentication|token|(api|auth|access|hf) tokens|signature"
+    r"|(key|secret|cookie|credential|password)s?|passwd|passphrase|passcode)\b"
+    r"|(?<!by)pass$| (pat|pwd|jwt|dsn)$"
 )
+_PLACES = (" path", " file", " dir")
+_SWITCHES = ("0", "1", "true", "false")
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
@@ -21,9 +26,11 @@ _SHORTEST_SECRET = 6  # blanking out anything shorter would garble ordinary word
 
 def is_secret(name: str, value: str | SecretStr = "") -> bool:
     """Whether a header, variable or argument is named like a secret, or holds one."""
-    return isinstance(value, SecretStr) or bool(
-        _SECRET_NAME.search(str(name)) or _URL_WITH_PASSWORD.search(str(value))
-    )
+    if isinstance(value, SecretStr) or _URL_WITH_PASSWORD.search(str(value)):
+        return True
+    words = " ".join(_WORD.findall(str(name))).lower()
+    is_a_setting = words.endswith(_PLACES) or str(value).lower() in _SWITCHES
+    return not is_a_setting and bool(_SECRET_WORDS.search(words))
 
 
 def reveal(value: str | SecretStr) -> str:
