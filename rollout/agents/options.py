@@ -32,7 +32,7 @@ class AgentOptions(Options, frozen=True):
     reprompts: int = Field(default=0, ge=0, le=100)
     episode_tokens: int | None = Field(default=None, ge=1)
     thinking: Literal["keep", "strip"] = "keep"
-    forfeit_reward: FiniteFloat = 0.0
+    forfeit_reward: FiniteFloat | None = None
 
     @field_validator("template")
     @classmethod
