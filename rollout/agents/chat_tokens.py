@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from os.path import commonprefix
 from typing import Any
 
 from rollout_envs.model_text import THINKING
@@ -19,11 +20,13 @@ _PLAIN = "{{ bos_token or '' }}{% for each in messages %}{{ each.content }}\n{% 
 _MARK = "MARK"
 _ASKED: Message = {"role": "user", "content": "."}
 _SAID: Message = {"role": "assistant", "content": _MARK}
+_REASONED: Message = {**_SAID, "reasoning_content": "So.", "thinking": "So."}
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 _THINKING_TAGS = frozenset({*THINKING, *THINKING.values()}) - {"<|end|>"}
 
 
 class ChatTokens:
-    """`eos_ids` end a turn, and `options` go to the template. Set `tools` if it has calls."""
+    """`eos_ids` end a turn too, and `options` go to the template. Set `tools` if it has calls."""
 
     def __init__(
         self, processor: Any, eos_ids: Collection[int], options: Mapping[str, Any] | None
@@ -36,17 +39,23 @@ class ChatTokens:
         opening, exchange = self._render([_ASKED]), self._render([_ASKED, _SAID, _ASKED])
         if _MARK not in exchange:
             raise UsageError("the chat template drops the assistant's turns; use one that has them")
-        after = exchange.rpartition(_MARK)[2]
-        closer = self._control.pattern.match(after.lstrip())
-        self._closer = closer[0] if closer else None
-        self._eos_ids = frozenset(eos_ids)
+        last = self._render([_ASKED, _REASONED], add_generation_prompt=False)
+        self._closer, final = self._closer_in(exchange), self._closer_in(last)
+        # gpt-oss closes its last turn with <|return|>, and past turns with <|end|>.
+        self._final_closer = final if final != self._closer else None
         self._is_harmony = "<|channel|>final" in exchange
         self._thinks_first = next((tag for tag in THINKING if opening.rstrip().endswith(tag)), None)
         self._call_closer = self._closer
         self._call_reader = self._find_call_reader()
-        ends = (self._closer, self._call_closer, "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
-        closers = (self._control.ids.get(each or "") for each in ends)
-        self._ends = self._eos_ids | {each for each in closers if each is not None}
+        self._closers = self._ids_of([self._closer, self._call_closer, "<|eom_id|>"])
+        # What stands between two turns ends one, unless the template also writes it within one.
+        between = exchange.rpartition(_MARK)[2].partition(_ASKED["content"])[0]
+        within = last[len(commonprefix([opening, last])) :].rpartition(_MARK)[0]
+        find = self._control.pattern.findall
+        ends = self._closers | self._ids_of([final, *find(between), *_ENDS_OF_TEXT])
+        ends -= self._ids_of(find(within))
+        self.stop_ids = sorted(ends | {each for each in eos_ids if each is not None})
+        """The tokens that end the model's turn, or that begin the user's."""
 
     @property
     def has_tool_calls(self) -> bool:
@@ -84,14 +93,14 @@ class ChatTokens:
         if closer is None:
             return [*written, *self.encode_after_a_turn(tail)]
         ours, kept = self._control.ids[closer], list(written)
-        if kept and kept[-1] in self._ends - {ours} and not {ours, kept[-1]} <= self._eos_ids:
-            kept.pop()  # as gpt-oss's <|return|>, which its template has only at the very end
-        kept += [] if kept and kept[-1] in self._ends else [ours]
+        if kept and kept[-1] in self._ids_of([self._final_closer]):
+            kept.pop()
+        kept += [] if kept and kept[-1] in self._closers else [ours]
         return kept + self.encode_after_a_turn(tail.partition(closer)[2])
 
     def read(self, ids: Sequence[int], *, constrained: bool = False) -> Turn:
         """The text, reasoning and tool calls in what the model wrote."""
-        text = self.decode(ids[:-1] if ids and ids[-1] in self._ends else ids)
+        text = self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
         if self._is_harmony and "<|message|>" in text:
             return reply_formats.harmony(self._without_control(text, HARMONY_TAGS))
         text = self._without_control(text, (*_THINKING_TAGS, *CALL_TAGS))
@@ -100,6 +109,14 @@ class ChatTokens:
             text = self._thinks_first + text
         is_read = self.tools and self._call_reader and not self._is_harmony
         return self._call_reader(text) if is_read and self._call_reader else Turn(text=text)
+
+    def _closer_in(self, text: str) -> str | None:
+        """The control token that follows the assistant's words in a rendered chat."""
+        found = self._control.pattern.match(text.rpartition(_MARK)[2].lstrip())
+        return found[0] if found else None
+
+    def _ids_of(self, tokens: Collection[str | None]) -> set[int]:
+        return {self._control.ids[each] for each in tokens if each in self._control.ids}
 
     def _without_control(self, text: str, but: Collection[str]) -> str:
         special = self._control.special

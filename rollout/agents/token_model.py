@@ -44,13 +44,17 @@ class TokenModel:
             )
         drawn = await self.sampler.generate(prompt.tolist(), room, request.episode)
         written = list(drawn.completion_ids or ())
+        # A sampler that ignores the stop ids goes on to write the env's turn.
+        end = next((at for at, each in enumerate(written, 1) if each in self.tokens.stop_ids), None)
+        written = written[:end]
         kept = int(min(room, len(written)))
         turn = self.tokens.read(written[:kept], constrained=self.constrained)
         turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
         turn.logprobs = None if drawn.logprobs is None else drawn.logprobs[:kept]
         turn.usage, turn.policy_version = drawn.usage, drawn.policy_version
         turn.extra |= drawn.extra
-        turn.finish_reason = "length" if kept < len(written) else drawn.finish_reason
+        reason = "stop" if end else drawn.finish_reason
+        turn.finish_reason = "length" if kept < len(written) else reason
         if turn.finish_reason == "length" and kept >= left:
             turn.finish_reason = OUT_OF_TOKENS
         return turn
