@@ -45,7 +45,7 @@ def load(spec: str) -> Any:
     try:
         with redirect_stdout(sys.stderr):
             if name is None:
-                return _from_folder(path, *_app_in(path, spec))
+                return _from_folder(path, *app_in(path, spec))
             if not where.endswith(".py"):
                 return operator.attrgetter(name)(importlib.import_module(where))
             return _from_folder(path.parent, path.stem, name, enter=False)
@@ -57,7 +57,8 @@ def load(spec: str) -> Any:
         del os.environ[IMPORTING]
 
 
-def _app_in(folder: Path, spec: str) -> tuple[str, str]:
+def app_in(folder: Path, spec: str) -> tuple[str, str]:
+    """The module and the name of a folder's app."""
     manifest = folder / "openenv.yaml"
     text = manifest.read_text(encoding="utf-8-sig", errors="replace") if manifest.is_file() else ""
     declared = _APP_LINE.findall(text)[:1]
