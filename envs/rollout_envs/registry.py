@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames
 from rollout_transports.errors import UsageError
-from rollout_transports.wire.shape import Wire, as_wire, stated
+from rollout_transports.wire.shape import Wire, WireLike, as_wire, stated
 
 from .adapter import Adapter
 from .client import ClientAdapter, is_env_client
@@ -54,16 +54,23 @@ def find_adapter(adapter: AdapterLike) -> Adapter:
     )
 
 
-def dialect_for(adapter: Adapter, transport: str, given: Wire) -> Dialect:
+def wire_for(adapter: Adapter, given: WireLike) -> Wire:
     """What is `given` overrides the adapter's own wire, key by key."""
-    if transport not in ("ws", "http"):
+    return as_wire(adapter.wire if isinstance(adapter.wire, Wire) else None, given)
+
+
+def dialect_for(adapter: Adapter, transport: str | None, given: Wire) -> Dialect:
+    if transport not in (None, "ws", "http"):
         raise UsageError(f"unknown transport {transport!r}; use 'ws' or 'http'")
     own: Any = adapter.dialect
-    wire = as_wire(adapter.wire if isinstance(adapter.wire, Wire) else None, given)
+    wire = wire_for(adapter, given)
     if own == "standard":
         if transport == "http":
             return HttpBodies(wire)
-        _require_frames(wire)
+        if setting := http_setting(wire):
+            raise UsageError(
+                f'the wire\'s {setting} is for HTTP; use --transport http (transport="http")'
+            )
         return StatedFrames(wire) if stated(wire) else Dialect()
     if isinstance(own, str) and own in OTHER_DIALECTS:
         own = load_object(OTHER_DIALECTS[own])
@@ -75,14 +82,14 @@ def dialect_for(adapter: Adapter, transport: str, given: Wire) -> Dialect:
     return dialect
 
 
-def _require_frames(wire: Wire) -> None:
+def http_setting(wire: Wire) -> str | None:
+    """The first of its settings that only HTTP has, as KEY=VALUE."""
     for key, value in stated(wire).items():
         is_a_route = key.endswith("_route") and value != "none"
         is_a_session = key == "session" and value != "global"
         if is_a_route or is_a_session or (key in ("action", "reset") and value == "query"):
-            raise UsageError(
-                f'the wire\'s {key}={value} is for HTTP; add --transport http (transport="http")'
-            )
+            return f"{key}={value}"
+    return None
 
 
 def name_of(adapter: Adapter) -> str | None:

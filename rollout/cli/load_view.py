@@ -48,7 +48,7 @@ def _progress(running: Running) -> RenderableType:
     script = level.script
     head = Table.grid(padding=(0, 2))
     head.add_row(
-        _title(level.sessions, level.rate, script.link.transport, script.name, "bold"),
+        _title(level.sessions, level.rate, script.transport, script.name, "bold"),
         ProgressBar(level.end or None, min(measured.seconds, level.end), width=16),
         f"{measured.seconds:.0f} s{', finishing' if measured.seconds > level.end > 0 else ''}",
     )

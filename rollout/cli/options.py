@@ -49,8 +49,7 @@ _OPTIONS = [
     click.option(
         "--transport",
         type=click.Choice(["ws", "http"]),
-        default="ws",
-        help="http is for a server with no /ws.  [default: ws]",
+        help="WebSocket or HTTP.  [default: found out at first contact]",
     ),
     click.option(
         "--wire",

@@ -81,7 +81,7 @@ class Arrival:
             return
         is_http = self.env.transport == "http"
         said = self._is_known or (is_http and self.routes.says_action)
-        shapes = [] if self._is_known else _ACTIONS[self.env.transport]
+        shapes = [] if self._is_known else _ACTIONS[self.env.transport or "ws"]
         # A server that echoes the request answers any two differently, so all shapes are compared.
         best, wire = await self._best(
             shapes, lambda probe: self._effect(probe, rivals), all_of_them=is_http and not said
@@ -151,7 +151,9 @@ class Arrival:
 
         if not names:
             return
-        shapes = [{"reset": each} for each in _RESETS[self.env.transport]] if is_open else []
+        shapes = (
+            [{"reset": each} for each in _RESETS[self.env.transport or "ws"]] if is_open else []
+        )
         best, wire = await self._best(shapes, together, all_of_them=is_http and len(names) > 1)
         effects = next((v for k, v in found.items() if k.reset == wire.reset), None)
         if given and is_http and is_open and best.places == len(names) and not wire.reset:
@@ -197,7 +199,7 @@ class Arrival:
     async def _sample(self, probe: Probe) -> object:
         """What this probe would send, since several wires can come to the same."""
         dialect = probe.connector.settings.dialect
-        if self.env.transport == "ws":
+        if self.env.transport != "http":
             return dialect.frame("step", b'{"a":1}'), dialect.frame("reset", b'{"a":1}')
         routes = Routes(dialect.wire, await probe.connector.api())
         return routes.action, dialect.wire.action_key, dialect.wire.reset == "query"

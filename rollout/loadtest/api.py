@@ -63,7 +63,7 @@ async def load(
     grace: float | None = None,
     drain: float = 60,
     adapter: AdapterLike = None,
-    transport: str | Sequence[str] = "ws",
+    transport: str | Sequence[str] | None = None,
     wire: WireLike = None,
     timeouts: Timeouts | None = None,
     max_reply_bytes: int = MAX_REPLY_BYTES,
@@ -98,7 +98,7 @@ async def load(
         max_sessions: The ceiling, which is low for a server that is not on this machine.
         grace: How long episodes may take to finish after a level.
         drain: The longest wait between levels for the server to free its slots.
-        transport: `"ws"`, `"http"` or both.
+        transport: `"ws"`, `"http"` or both. By default it is found out at first contact.
         on_level: Gets each `LevelResult` as it ends.
         ray: A `RayCluster`, whose actors then generate the load.
 
@@ -185,6 +185,7 @@ class LoadTest:
             endpoints = await stack.enter_async_context(plan.env.open_targets())
             # It measures every replica, and a restart would hide a death.
             await side_by_side(life_of(each).hand_over(restarts=False) for each in endpoints)
+            await plan.find_transport(endpoints[0])
             await (self._search_all if plan.searches else self._run_grid)(endpoints)
         self._finished = True
 
@@ -229,7 +230,7 @@ class LoadTest:
         search = Search(self.plan.sessions[0], self.plan.ceiling)
         gave_way: GaveWay | None = None
         held = 0
-        self._searches.append(Capacity(script.link.transport, script.name, 0, False, None))
+        self._searches.append(Capacity(script.transport, script.name, 0, False, None))
         while search.next is not None and not self._halted:
             level = self.plan.level(endpoints, script, search.next)
             try:

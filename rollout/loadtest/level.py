@@ -31,6 +31,10 @@ class Script:
     checks: tuple[Check, ...]
     reuse_sockets: bool
 
+    @property
+    def transport(self) -> str:
+        return self.link.transport or "ws"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Level:

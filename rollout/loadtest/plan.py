@@ -10,12 +10,12 @@ from rollout_envs.payloads import encode_action
 from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError, describe
-from rollout_transports.link import MAX_REPLY_BYTES
+from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
 from rollout_transports.wire.shape import WireLike
 
 from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
-from ..pool.env_settings import EnvSettings
+from ..pool.env_settings import EnvSettings, with_transport
 from ..pool.settings import Timeouts
 from ..pool.targets import Target, Targets
 from .checks import Check, Checks, read_checks
@@ -57,7 +57,7 @@ class LoadOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_sessions: Annotated[int, Field(ge=1, le=10**7)] | None = None
     grace: Annotated[Seconds, Field(gt=0)] | None = None
     drain: Seconds = 60
-    transport: Annotated[Several[Literal["ws", "http"]], Field(min_length=1)] = ["ws"]
+    transport: Annotated[Several[Literal["ws", "http"]], Field(min_length=1)] = []
 
 
 class LoadPlan:
@@ -88,7 +88,7 @@ class LoadPlan:
         self.env = EnvSettings.of(
             endpoints,
             adapter=adapter,
-            transport=options.transport[0],
+            transport=next(iter(options.transport), None),
             wire=wire,
             timeouts=timeouts,
             max_reply_bytes=max_reply_bytes,
@@ -115,6 +115,12 @@ class LoadPlan:
     @property
     def in_process(self) -> bool:
         return any(target.in_process for target in self.env.targets)
+
+    async def find_transport(self, endpoint: Endpoint) -> None:
+        """Make first contact before any level, so that no figure includes it."""
+        if not self.options.transport:
+            link = _unscored(await with_transport(self.env, endpoint))
+            self.scripts = [replace(script, link=link) for script in self.scripts]
 
     def level(
         self, endpoints: list[Endpoint], script: Script, sessions: int, rate: float | None = None
@@ -182,9 +188,7 @@ class LoadPlan:
             Script(
                 name=name,
                 adapter=self.env.adapter,
-                link=replace(
-                    replace(self.env, transport=transport).links, scored=False, resends=False
-                ),
+                link=_unscored(replace(self.env, transport=transport)),
                 resets=resets,
                 action=body,
                 policy=chooser,
@@ -194,7 +198,7 @@ class LoadPlan:
                 reuse_sockets=self.options.reuse_sockets,
             )
             for name, body, chooser in self._players(action, policy, steps)
-            for transport in dict.fromkeys(self.options.transport)
+            for transport in dict.fromkeys(self.options.transport or [None])
         ]
 
     def _players(
@@ -220,6 +224,10 @@ class LoadPlan:
             for each in actions or [self.env.adapter.default_action]
         )
         return [(body.decode()[:200], body, None) for body in bodies]
+
+
+def _unscored(env: EnvSettings) -> LinkSettings:
+    return replace(env.links, scored=False, resends=False)
 
 
 def _refuse_conflicts(options: LoadOptions) -> None:

@@ -182,7 +182,7 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
     return LevelResult(
         sessions=None if level.rate else level.sessions,
         rate=level.rate,
-        transport=level.script.link.transport,
+        transport=level.script.transport,
         action=level.script.name,
         repetition=repetition,
         seconds=measured.seconds,

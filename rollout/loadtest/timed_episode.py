@@ -91,7 +91,7 @@ class TimedEpisode:
         if self._link is None:
             return True
         await self._connector.close(self._link)
-        if self._script.link.transport == "http":  # it keeps no slots
+        if self._script.transport == "http":  # it keeps no slots
             return True
         error = self._link.error
         return isinstance(error, ServerFull) or getattr(error, "close_code", None) == 1000

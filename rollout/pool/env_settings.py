@@ -2,22 +2,21 @@
 
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 from rollout_envs.adapter import Adapter, says_whether_to_replay
-from rollout_envs.registry import AdapterLike, dialect_for, find_adapter
+from rollout_envs.registry import AdapterLike, dialect_for, find_adapter, http_setting, wire_for
 from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.connector import Connector
 from rollout_transports.dialects import Dialect, has_standard_frames
 from rollout_transports.endpoint import Endpoint, address_of, derive
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.host_connector import HostConnector
-from rollout_transports.http_connector import HttpConnector
 from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
 from rollout_transports.wire.shape import Wire, WireLike, as_wire
 
@@ -45,7 +44,8 @@ class EnvSettings:
     resume: Resume | None = None
     retry: RetryPolicy = field(default_factory=RetryPolicy)
     timeouts: Timeouts = field(default_factory=Timeouts)
-    transport: Transport = "ws"
+    transport: Transport | None = None
+    """With `None`, each connector finds out at first contact."""
     wire: Wire = field(default_factory=Wire)
     reuse: bool = True
     max_handshakes: int = MAX_HANDSHAKES
@@ -73,11 +73,10 @@ class EnvSettings:
         **others: Any,
     ) -> Self:
         """From the values as users give them."""
-        others["transport"] = others.get("transport") or "ws"
         targets = parse_targets(endpoints)
         adapter = find_adapter(targets[0].adapter if adapter is None else adapter)
         if any(isinstance(each, Hosted) for each in targets):
-            targets = _shaped(targets, adapter, others.pop("transport", "ws"), as_wire(wire))
+            targets = _shaped(targets, adapter, others.pop("transport", None), as_wire(wire))
         return cls(
             targets=targets,
             adapter=adapter,
@@ -94,10 +93,11 @@ class EnvSettings:
         if self.resume not in (None, "attach", "replay", "off"):
             raise UsageError(f"resume is {self.resume!r}; use 'attach', 'replay' or 'off'")
         timeouts = self.timeouts
-        dialect = Dialect() if self.hosted else dialect_for(self.adapter, self.transport, self.wire)
+        transport = self.transport or self._implied_transport()
+        dialect = Dialect() if self.hosted else dialect_for(self.adapter, transport, self.wire)
         usual = None if "step" in timeouts.model_fields_set else self.adapter.step_timeout
         links = LinkSettings(
-            transport=self.transport,
+            transport=transport,
             dialect=dialect,
             attach=self.resume == "attach",
             connect_timeout=timeouts.connect,
@@ -108,6 +108,11 @@ class EnvSettings:
         object.__setattr__(self, "links", links)
         if links.attach and not self.is_standard:
             raise UsageError("attach needs standard frames over WebSocket; use resume='replay'")
+
+    def _implied_transport(self) -> Transport | None:
+        if self.own_copies or self.resume == "attach":
+            return "ws"
+        return "http" if http_setting(wire_for(self.adapter, self.wire)) else None
 
     @property
     def label(self) -> str:
@@ -128,8 +133,8 @@ class EnvSettings:
 
     @property
     def is_standard(self) -> bool:
-        """Whether it speaks openenv's own frames over WebSocket."""
-        return self.transport == "ws" and has_standard_frames(self.links.dialect)
+        """Whether it speaks openenv's own frames over WebSocket, as far as is known beforehand."""
+        return self.links.transport != "http" and has_standard_frames(self.links.dialect)
 
     @cached_property
     def other_ranks(self) -> bool:
@@ -170,19 +175,18 @@ class EnvSettings:
 
 
 def _shaped(
-    targets: Sequence[Target], adapter: Adapter, transport: str, wire: Wire
+    targets: Sequence[Target], adapter: Adapter, transport: str | None, wire: Wire
 ) -> tuple[Target, ...]:
     """The transport and the wire are for the host, which is what talks to the env."""
     hosted = [each for each in targets if isinstance(each, Hosted)]
     if len(hosted) < len(targets):
         raise UsageError("a local env cannot be a replica beside a server; give one or the other")
-    dialect_for(adapter, "http" if transport == "ws" else transport, wire)  # for its errors
+    dialect_for(adapter, "http" if transport in (None, "ws") else transport, wire)  # for its errors
     if adapter.dialect != "standard":
         raise UsageError(
             "the host cannot use an adapter's own dialect; start the env's server with --command"
         )
-    wire = as_wire(adapter.wire if isinstance(adapter.wire, Wire) else None, wire)
-    return tuple(each.shaped(transport, wire) for each in hosted)
+    return tuple(each.shaped(transport, wire_for(adapter, wire)) for each in hosted)
 
 
 def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:
@@ -192,7 +196,17 @@ def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:
     return HostConnector(endpoint, env.links, None if env.resume else backoff_of(env.retry))
 
 
+async def with_transport(env: EnvSettings, endpoint: Endpoint) -> EnvSettings:
+    """The settings with the transport filled in, for a job that makes several connectors."""
+    connector = connector_for(endpoint, env.links)
+    try:
+        if env.links.transport is None:
+            with suppress(RolloutError):  # the job meets the error again, and reports it
+                await connector.learn()
+    finally:
+        await uninterrupted(connector.aclose())
+    return replace(env, transport="http" if connector.settings.transport == "http" else "ws")
+
+
 def connector_for(endpoint: Endpoint, links: LinkSettings) -> Connector:
-    if links.transport == "http":
-        return HttpConnector(endpoint, links)
     return (AttachConnector if links.attach else Connector)(endpoint, links)

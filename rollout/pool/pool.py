@@ -40,7 +40,7 @@ class Pool:
             and elsewhere it is replayed, if the adapter allows that.
         retry: How long to keep trying a server that does not answer.
         timeouts: How long to wait for a connection, a reply and a free session.
-        transport: `"http"` is for servers that have no WebSocket.
+        transport: `"ws"` or `"http"`. By default it is found out at first contact.
         wire: The shape of a server written by hand, where it cannot be read from the server.
         reuse: False gives every lease a new socket, and so a new env instance.
         max_handshakes: The most connection attempts at once.
@@ -260,9 +260,10 @@ async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
     """Its endpoints, for other processes to divide. One with a single env allows one session."""
     endpoints = [derive(each) for each in pool._context.endpoints]
     for endpoint, host in zip(endpoints, pool._opened().supply.hosts, strict=True):
-        # Over HTTP, another process could take a restarted server for the one that it was using.
-        await host.life.hand_over(restarts=pool._context.settings.transport == "ws")
+        await host.life.settled()
         await ask_patiently(pool._context.settings.retry, host.connector.learn)
+        # Over HTTP, another process could take a restarted server for the one that it was using.
+        await host.life.hand_over(restarts=host.connector.settings.transport == "ws")
         if host.connector.one_at_a_time:
             endpoint.max_sessions = 1
     return endpoints

@@ -117,7 +117,7 @@ def wire_of(session: Session) -> dict[str, str]:
     """The transport and the shape of its server. It is empty for openenv's own frames."""
     slot = session._channel.lease.slot
     transport = slot.host.connector.settings.transport if slot else "ws"
-    return {} if transport == "ws" else {"transport": transport}
+    return {"transport": "http"} if transport == "http" else {}
 
 
 async def fetch_from(session: Session, path: str) -> Any:

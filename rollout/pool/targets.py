@@ -117,13 +117,14 @@ class Hosted(Target):
 
     def __init__(self, local: Local) -> None:
         self._local, self._host = local, settings_of(local)
+        self.spec = self._host.spec
         require_present(self._host.spec, local.url)
         launch = launch_for(local, self._host)
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
         self.label = launch.url
         self.variables = {k: v for k, v in launch.env.items() if v not in launch.secrets}
 
-    def shaped(self, transport: str, wire: Wire) -> Self:
+    def shaped(self, transport: str | None, wire: Wire) -> Self:
         shaped = copy.copy(self)
         shaped._host = replace(self._host, transport=transport, wire=wire)
         return shaped

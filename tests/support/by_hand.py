@@ -307,7 +307,7 @@ def covering(**options):
     return chosen
 
 
-async def run(url, action=RIGHT, *, transport="http", reset=HARD, episodes=4, **options):
+async def run(url, action=RIGHT, *, transport=None, reset=HARD, episodes=4, **options):
     """The one cell of a run that repeats `action`, or calls it if it is a policy."""
 
     async def repeat(episode):

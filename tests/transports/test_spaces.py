@@ -115,9 +115,8 @@ async def test_a_private_space_gets_the_token(hub, space, monkeypatch, logs, tra
 
 
 async def test_a_saved_token_that_is_replaced_in_mid_run_is_read_again(
-    hub, space, tmp_path, monkeypatch
+    hub, space, tmp_path, monkeypatch, transport
 ):
-    transport = "ws"
     (saved := tmp_path / "token").write_text(valid := TOKEN)
     monkeypatch.setenv("HF_TOKEN_PATH", str(saved))
 

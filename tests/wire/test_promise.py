@@ -263,14 +263,14 @@ async def test_a_stock_server_whose_factory_returns_one_env_is_found_out():
 
 async def test_a_task_that_a_stateless_step_never_sees_is_a_doubt():
     async with serving(stock_app(one_env=False)) as url:
-        cell = await run(url, max_steps=1)
+        cell = await run(url, transport="http", max_steps=1)
     assert "never reaches the step" in doubts(cell)["ignored_argument"]
 
 
 async def test_production_mode_says_to_use_websocket():
     async with serving(stock_app(one_env=False, mode="production")) as url:
-        assert "use WebSocket" in (await run(url)).stopped
-        assert (await run(url, transport="ws")).mean_reward == 30
+        assert "use WebSocket" in (await run(url, transport="http")).stopped
+        assert (await run(url)).mean_reward == 30
 
 
 async def test_closing_the_pool_ends_the_wait_for_an_abandoned_step():

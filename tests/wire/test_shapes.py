@@ -222,7 +222,7 @@ async def test_a_grade_is_asked_of_the_episodes_own_session_which_is_then_closed
 
 async def test_what_is_no_env_stops_at_once():
     async with serving(FastAPI()) as url:
-        assert "HTTP 404 for POST /reset" in (await run(url)).stopped
+        assert "HTTP 404 for POST /reset" in (await run(url, transport="http")).stopped
 
 
 async def test_without_a_websocket_the_error_gives_the_flag():
@@ -322,7 +322,7 @@ async def test_a_stated_path_that_is_not_there_is_named():
 )
 def test_a_bad_wire_is_refused(wire, said):
     with pytest.raises(UsageError, match=said):
-        Pool("127.0.0.1:1", size=1, wire=wire)
+        Pool("127.0.0.1:1", size=1, transport="ws", wire=wire)
 
 
 def test_a_wire_pickles_and_shows_only_what_is_stated():

@@ -3,29 +3,37 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
+
+import anyio
 
 from .concurrency import TaskOwner
+from .dialects import for_http
 from .endpoint import Endpoint, address_of, tls_context
 from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
+from .failures import WITHOUT_WEBSOCKET
 from .handshake import Upgraded, upgrade
-from .link import Link, LinkSettings
+from .http_link import HttpLink
+from .http_server import ONE_ENV, HttpServer, describe_server
+from .link import Answer, Link, LinkSettings
 from .messages import decode
 from .websocket import WebSocketLink
 from .wire.openapi import Api
-from .wire.routes import Routes
+from .wire.routes import Request, Routes
+from .wire.shape import Wire
 
 if TYPE_CHECKING:
     from .http_client import HttpClient
 
 L = TypeVar("L", bound=WebSocketLink)
 
-ONE_ENV = "the server keeps one env for all its callers"
 _READ_BUFFER = 256 * 1024
 
 
 class Connector:
-    """Plain WebSocket sessions. The attach and HTTP connectors change how a link is made."""
+    """Makes links over WebSocket or HTTP. Its subclasses change how a socket is opened."""
 
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self.endpoint = endpoint
@@ -38,6 +46,9 @@ class Connector:
         self._opening = 0
         self._http: HttpClient | None = None
         self._health: asyncio.Task[bool] | None = None
+        self._server: HttpServer | None = None
+        self._learning = asyncio.Lock()
+        self._proven: WeakSet[Link] = WeakSet()
 
     @property
     def http(self) -> "HttpClient":
@@ -50,29 +61,102 @@ class Connector:
     @property
     def one_at_a_time(self) -> str | None:
         """Why sessions side by side would mix, if they would."""
+        if self.settings.transport == "http":
+            return self._server.one_at_a_time if self._server else None
         return ONE_ENV if self.settings.dialect.wire.session == "global" else None
 
     async def open(self) -> Link:
         """A new link. A full server accepts it too: only a first reply proves a slot."""
         self._require_room()
-        self._opening += 1
-        try:
-            return await self._open_socket()
-        finally:
-            self._opening -= 1
+        if self.settings.transport != "http":
+            self._opening += 1
+            try:
+                dial = self._open_socket if self.settings.transport else self._first_contact
+                if socket := await dial():
+                    return socket
+            finally:
+                self._opening -= 1
+        await self.http.require_up()
+        server = await self.http_server()
+        await server.quiet()
+        self._require_room()
+        link = HttpLink(server)
+        link.probe = self._probe
+        return link
 
-    async def learn(self) -> object:
-        """Find out what `one_at_a_time` depends on."""
+    async def learn(self) -> None:
+        """Find out the transport, and what `one_at_a_time` depends on."""
+        if self.settings.transport is None:
+            with suppress(ServerFull):
+                if link := await self._first_contact():
+                    await self.close(link)
+        if self.settings.transport == "http":
+            await self.http_server()
+
+    async def http_server(self) -> HttpServer:
+        async with self._learning:
+            self._server = self._server or await describe_server(self)
+        return self._server
 
     async def settle(self) -> None:
         """Wait for requests that were abandoned, and could land in somebody's next episode."""
+        if self._server is not None:
+            await self._server.quiet()
+
+    async def _first_contact(self) -> Link | None:
+        """Choose the transport. Returns the socket that showed it, or `None` for HTTP.
+
+        OpenEnv's own frames come first, then HTTP routes written by hand, then any other `/ws`.
+        """
+        try:
+            link = await self._open_socket()
+        except RolloutError as refusal:
+            if refusal.status in WITHOUT_WEBSOCKET and await self._choose_http():
+                return None
+            raise
+        try:
+            if self.settings.dialect.refuses_when_full:
+                is_openenvs = _is_openenvs(*await link.exchange("state")) or link.server_keeps_time
+                if not is_openenvs and await self._choose_http():
+                    link.abort()
+                    return None
+                self._proven.add(link)
+            if self.settings.transport is None and not isinstance(link.error, LinkLost):
+                self.settings = replace(self.settings, transport="ws")
+            if link.error is not None:
+                raise link.error
+        except BaseException:
+            link.abort()
+            raise
+        return link
+
+    async def _choose_http(self) -> bool:
+        """Change to HTTP if the server has routes of its own that can carry an episode."""
+        async with self._learning:
+            if self.settings.transport is None and await self._has_own_routes():
+                dialect = for_http(self.settings.dialect)
+                self.settings = replace(self.settings, transport="http", dialect=dialect)
+        return self.settings.transport == "http"
+
+    async def _has_own_routes(self) -> bool:
+        api = await self.api()
+        if api.paths:
+            return bool(api.find("step", "POST")) and not Routes(Wire(), api).is_stock
+        with anyio.move_on_after(self.settings.connect_timeout), suppress(ProtocolError, LinkLost):
+            asked = await self.http.send(Request("OPTIONS", "/step"))  # which takes no step
+            if "POST" in asked.headers.get("allow", ""):
+                return True
+            return bool(await self.http.fetch_json("/state"))
+        return False
 
     def _require_room(self) -> None:
-        if (why := self.one_at_a_time) and (self.links or self._opening):
+        if (why := self.one_at_a_time) and (self.links or (self._opening and not self._server)):
             raise ServerFull(why, capacity=1, endpoint=self.endpoint.url)
 
     async def prove(self, link: Link) -> None:
         """Return once the server has given the link an env; raise `ServerFull` if it will not."""
+        if link in self._proven or isinstance(link, HttpLink):  # HTTP servers keep no slots
+            return
         if self.settings.dialect.refuses_when_full:
             try:
                 await link.request("state")
@@ -90,6 +174,8 @@ class Connector:
 
     async def schema(self) -> dict[str, Any] | None:
         """The server's `/schema`, or else what its `/openapi.json` says of the action."""
+        if self.settings.transport is None and await self._has_own_routes():
+            await self.learn()
         served = None
         try:
             served = await self.http.fetch_json("/schema")
@@ -100,7 +186,7 @@ class Connector:
                 raise
         action = served.get("action") if served else None
         if isinstance(action, dict) and action.keys() & {"properties", "oneOf", "anyOf", "$ref"}:
-            if self.settings.transport == "ws":
+            if self.settings.transport != "http":
                 return served
         elif served and "action" in served:  # in some form of the author's own
             served = {name: each for name, each in served.items() if name != "action"}
@@ -161,3 +247,12 @@ class Connector:
         link.probe = self._probe
         link.adopt(opened.transport, opened.early)
         return link
+
+
+def _is_openenvs(answer: Answer, raw: bytes) -> bool:
+    """Whether a request for the state was answered as OpenEnv's own server answers it."""
+    if isinstance(answer, EnvError):
+        return answer.code != "UNKNOWN"
+    if isinstance(answer, dict):
+        return decode(raw).keys() == {"type", "data"}
+    return isinstance(answer, ServerFull)

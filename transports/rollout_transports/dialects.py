@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from functools import cached_property
 from typing import Any
 
 from . import hosting
@@ -28,7 +29,7 @@ _SENT: tuple[Kind, ...] = ("reset", "step")
 _NO_RESULTS = ("state", "mcp", "fork", "get")
 _RESET = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
 _AS_SENT = Wire(reward="reward", done="done")
-_ENVELOPE = frozenset({"observation", "reward", "done", "metadata"})
+_ENVELOPE = frozenset({"observation", "reward", "done", "metadata", "truncated"})
 
 
 class Dialect:
@@ -70,6 +71,8 @@ class Dialect:
             ):
                 metadata = data.get("metadata") or seen.get("metadata")
                 result = StepResult(seen, reward, done, metadata if type(metadata) is dict else {})
+                if len(data) > 3 and data.get("truncated") is True:
+                    result.done = result.truncated = True
                 is_ready = reward is None or (type(reward) is float and math.isfinite(reward))
                 return result if is_ready else with_reward(result, reward)
         return self._parse_frame(kind, message)
@@ -81,6 +84,11 @@ class Dialect:
     def _recognises(self, first: Any) -> bool:
         """Whether this first observation proves that a server is of this dialect."""
         return False
+
+    @cached_property
+    def _for_http(self) -> "Dialect":
+        """What reads the replies if the server turns out to have no WebSocket."""
+        return HttpBodies(self.wire) if type(self) in (Dialect, StatedFrames) else self
 
     _caution: str | None = None
     _places: frozenset[bool] = frozenset()
@@ -107,7 +115,9 @@ class Dialect:
         if kind in _NO_RESULTS:
             return body
         if message.get(hosting.READ) is True and wrapped and not self.wire.reward:
-            return read_result(kind, body, _AS_SENT)
+            result = read_result(kind, body, _AS_SENT)
+            result.truncated = body.get("truncated") is True
+            return result
         if wrapped and body.keys() <= {"reward"}:
             raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
         if not ((wrapped and label == "observation") or self.wire.action or self.wire.action_key):
@@ -166,6 +176,10 @@ def has_standard_frames(dialect: Dialect) -> bool:
     if type(dialect) not in (Dialect, StatedFrames):
         return False
     return all(dialect.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _SENT)
+
+
+def for_http(dialect: Dialect) -> Dialect:
+    return dialect._for_http
 
 
 def caution_of(dialect: Dialect) -> str | None:

@@ -11,11 +11,10 @@ from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, ProtocolError, RolloutError
 from .proxy import proxy_for
 
-_WITHOUT_WEBSOCKET = (200, 400, 403, 404, 405, 426, 500, 501)
+WITHOUT_WEBSOCKET = (200, 400, 403, 404, 405, 426, 500, 501)
 _NO_WEBSOCKET = (
-    ". A wrong path gives this too, and so does a server with no /ws, such as one written by hand "
-    "or an OpenEnv 0.1 server, which needs the http"
-    ' transport: add --transport http (transport="http")'
+    ". A wrong path gives this too, and so does a server with no /ws; if it has HTTP routes, add "
+    '--transport http (transport="http")'
 )
 
 
@@ -60,7 +59,7 @@ def rejected(
         error = ProtocolError(
             f"HTTP {status} where an OpenEnv server was expected; check the address and its path"
         )
-    if upgrading and status in _WITHOUT_WEBSOCKET:
+    if upgrading and status in WITHOUT_WEBSOCKET:
         error.message += _NO_WEBSOCKET
         error.args = (error.message,)
     error.endpoint, error.status = endpoint.url, status

@@ -67,10 +67,6 @@ class HttpClient:
         self._endpoint = endpoint
         self._settings = settings
         self._address = address_of(endpoint)
-        # Given with each request, since aiohttp shows a session's headers to the proxy as well.
-        self._headers = headers_of(endpoint)
-        if "content-type" not in map(str.lower, self._headers):
-            self._headers["Content-Type"] = "application/json"
         proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
             connector=_Connections(
@@ -113,9 +109,13 @@ class HttpClient:
         return response.status != 404
 
     async def _send(self, request: Request, url: str) -> Response:
-        headers, path = {**self._headers, **(request.headers or {})}, request.path
-        if "Cookie" in self._headers and "Cookie" in (request.headers or ()):
-            headers["Cookie"] = f"{self._headers['Cookie']}; {headers['Cookie']}"
+        # Given with each request, since aiohttp shows a session's headers to the proxy as well.
+        own = headers_of(self._endpoint)
+        if "content-type" not in map(str.lower, own):
+            own["Content-Type"] = "application/json"
+        headers, path = {**own, **(request.headers or {})}, request.path
+        if "Cookie" in own and "Cookie" in (request.headers or ()):
+            headers["Cookie"] = f"{own['Cookie']}; {headers['Cookie']}"
         try:
             async with self._session.request(
                 request.method, url, data=request.body, headers=headers, allow_redirects=False

@@ -13,7 +13,6 @@ from typing import Any
 import anyio
 
 from .backoff import Backoff
-from .connector import ONE_ENV
 from .continuity import Witness, asks_for_a_reset, counters, shows_one_env
 from .dialects import HttpBodies
 from .endpoint import redact
@@ -27,7 +26,7 @@ from .errors import (
     UsageError,
     WrongWire,
 )
-from .http_server import HttpServer
+from .http_server import ONE_ENV, HttpServer
 from .link import Link
 from .messages import Kind, Reply, Response, StepResult, decode
 from .wire.replies import server_error

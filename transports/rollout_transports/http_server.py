@@ -4,19 +4,22 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from .connector import ONE_ENV, Connector
 from .continuity import Habits
-from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError
+from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 from .events import log
 from .link import Link
 from .messages import Kind, Response
 from .wire.routes import Request, Routes, Ticket
 from .wire.shape import how_to_state
 
+if TYPE_CHECKING:
+    from .connector import Connector
+
+ONE_ENV = "the server keeps one env for all its callers"
 _UNKNOWN_PACE = 3  # seconds that a request may take, until one of its kind has been timed
 _MARGIN = 0.1
 _MOST_REFUSALS = 10_000
@@ -24,7 +27,7 @@ _LEAST_PATIENCE = 10
 
 
 class HttpServer:
-    def __init__(self, connector: Connector, routes: Routes, keeps_state: bool | None) -> None:
+    def __init__(self, connector: "Connector", routes: Routes, keeps_state: bool | None) -> None:
         self.endpoint, self.settings = connector.endpoint, connector.settings
         self.links, self.tasks, self.http = connector.links, connector.tasks, connector.http
         self.routes = routes
@@ -202,3 +205,40 @@ class HttpServer:
             self._wary_until = monotonic() + self.settings.reply_timeout
         for link in list(self.links):
             link.drop("a request of an earlier episode ended during this one")
+
+
+async def describe_server(connector: "Connector") -> HttpServer:
+    """Learn a server's shape from what the user states and what the server declares."""
+    wire, api = connector.settings.dialect.wire, await connector.api()
+    routes = Routes(wire, api)
+    if "/mcp" in api.paths and not (api.find("step", "POST") or wire.step_route):
+        raise WrongWire(
+            "this server has no /reset or /step, as with OPENENV_MODE=production; use "
+            "WebSocket, by leaving out --transport http",
+            endpoint=connector.endpoint.url,
+        )
+    keeps_state: bool | None = wire.session != "stateless"
+    looks_stock = routes.is_stock or (
+        not api.paths and not wire.action and await _has_stock_routes(connector)
+    )
+    if looks_stock and not wire.session:
+        keeps_state = None if connector.settings.scored else False
+    server = HttpServer(connector, routes, keeps_state)
+    if keeps_state is None:
+        server.first_state = await server.read_state()
+    elif looks_stock and not keeps_state:
+        server.warn_stateless()
+    return server
+
+
+async def _has_stock_routes(connector: "Connector") -> bool:
+    """`/schema` came in the release in which HTTP became stateless."""
+    for path in ("/schema", "/state"):
+        try:
+            await connector.http.fetch_json(path, timeout=connector.settings.connect_timeout)
+        except ProtocolError:
+            return False
+        except ConnectFailed as error:
+            if error.status != 500:
+                raise
+    return True

@@ -34,7 +34,8 @@ Receiver: TypeAlias = Callable[[Answer, bytes], None]
 
 @dataclass(frozen=True, kw_only=True)
 class LinkSettings:
-    transport: str = "ws"
+    transport: str | None = "ws"
+    """With `None`, the connector finds out at first contact."""
     dialect: Dialect = field(default_factory=Dialect)
     attach: bool = False
     connect_timeout: float = 10
@@ -57,6 +58,7 @@ class Link(ABC):
     """The fields of a reply that name its session, and so differ in a replay."""
     server_keeps_time = False
     """Whether the server ends a step that takes too long, so a wait goes on while it is alive."""
+    _nudged = False
 
     def __init__(self, endpoint: Endpoint, settings: LinkSettings, live: set["Link"]) -> None:
         self.error: RolloutError | None = None
@@ -148,6 +150,9 @@ class Link(ABC):
     def _disconnect(self) -> None: ...
 
     def _receive(self, raw: bytes) -> None:
+        if self._nudged:  # replies come in order, so this one is the nudge's
+            self._nudged = False
+            return
         try:
             reply = self.dialect.parse(self._kind, raw)
         except RolloutError as error:

@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from typing import Any
 
+from rollout_transports.connector import Connector
 from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, caution_of
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import LinkLost
 from rollout_transports.http_client import HttpClient
-from rollout_transports.http_connector import HttpConnector
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Kind, Reply, Response, StepResult, encode
 from rollout_transports.wire.routes import ASSUMED_WIRE, IGNORED_ARGUMENT, Request
@@ -47,11 +47,13 @@ class OverHttp(_ByHand):
     def __init__(self, app: RunningApp, wire: Wire, loop: LazyLoop) -> None:
         self._loop, self._app = loop, app
         dialect = HttpBodies(wire)
-        settings = LinkSettings(dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER)
+        settings = LinkSettings(
+            transport="http", dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER
+        )
 
         async def open_link() -> None:
             connector = self._connector = _Connector(self._app, settings)
-            (await connector.learn()).state_tells = False  # nobody else can reset this env
+            (await connector.http_server()).state_tells = False  # nobody else can reset this env
             self._link = await connector.open()
 
         loop.run(open_link())
@@ -101,7 +103,7 @@ class _Client(HttpClient):
         return await self._app.fetch(request)
 
 
-class _Connector(HttpConnector):
+class _Connector(Connector):
     def __init__(self, app: RunningApp, settings: LinkSettings) -> None:
         super().__init__(_ENDPOINT, settings)
         self._http = _Client(app, settings)

@@ -23,7 +23,7 @@ class HostSettings:
     """How long a session outlives its socket, for a client that asked."""
     step_timeout: float | None = None
     """A step that takes longer is killed. A client may ask for less."""
-    transport: str = "ws"
+    transport: str | None = None
     """`"http"` plays an app through its own HTTP routes, even if it has openenv's `/ws` too."""
     wire: Wire = field(default_factory=Wire)
 

@@ -101,7 +101,7 @@ class Source:
         return self._routes
 
     def _prefers_socket(self, routes: Routes) -> bool:
-        return routes.is_stock or self._settings.transport == "ws"
+        return routes.is_stock or self._settings.transport != "http"
 
 
 def _is_env(loaded: Any) -> bool:
