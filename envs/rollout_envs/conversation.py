@@ -2,38 +2,62 @@
 
 import asyncio
 import json
+import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from aiohttp import WSMessage, WSMsgType, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from rollout_transports.concurrency import TaskOwner, uninterrupted
 from rollout_transports.errors import ProtocolError
 from rollout_transports.messages import decode
 
 from .frames import Frame, error_frame
+from .listening import BACKLOG, Listener
 
 MAX_REQUEST_BYTES = 16 * 2**20
 _READ_AHEAD = 4
+
+_logger = logging.getLogger(__name__)
+# aiohttp logs a malformed request by quoting it, and it may hold the token.
+_logger.addFilter(lambda it: not (it.exc_info and isinstance(it.exc_info[1], HttpProcessingError)))
 
 Answerer: TypeAlias = Callable[[Frame], Awaitable[Frame | bytes]]
 """From a request to its reply, which may be JSON already."""
 
 
 @asynccontextmanager
-async def running(app: web.Application, **options: Any) -> AsyncIterator[web.AppRunner]:
-    """A runner to add a site to. A handler is cancelled when its client goes, and at the end."""
+async def running(app: web.Application, listener: Listener) -> AsyncIterator[None]:
+    """Serve those whom the listener lets in. A handler is cancelled when its client goes."""
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        get = request.headers.get
+        refusal = listener.refusal(get("Authorization", ""), get("Origin"), get("Host", ""))
+        if refusal and (refusal[0], request.path) != (401, "/health"):
+            return refuse(*refusal)
+        return await handler(request)
+
+    app.middlewares.insert(0, guard)
     runner = web.AppRunner(
-        app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, **options
+        app, access_log=None, logger=_logger, handler_cancellation=True, shutdown_timeout=0.1
     )
     await runner.setup()
     try:
-        yield runner
+        await web.SockSite(runner, listener.socket, backlog=BACKLOG).start()
+        yield
     finally:
         await uninterrupted(runner.cleanup())
+
+
+def refuse(status: int, words: str) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return web.json_response({"detail": words}, status=status, headers=headers)
 
 
 async def accept(
@@ -104,10 +128,7 @@ async def _reply_to(text: str, answer: Answerer) -> Frame | bytes | None:
     try:
         request = decode(text.encode())
     except ProtocolError:
-        return error_frame(
-            "INVALID_JSON",
-            "send one JSON object per frame, at most 200 deep",
-        )
+        return error_frame("INVALID_JSON", "send one JSON object per frame, at most 200 deep")
     return None if request.get("type") == "close" else await answer(request)
 
 

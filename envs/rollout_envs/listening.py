@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from rollout_transports.errors import UsageError
 
-_BACKLOG = 4096
+BACKLOG = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ def listen(host: str, port: int, *, token: str | None = None, public: bool = Fal
                 f"anyone who can reach {host} could run this env; give a token with --token-env "
                 "VAR, or add --public"
             )
-        bound = socket.create_server(address, family=family, backlog=_BACKLOG)
+        bound = socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"cannot listen on {host}:{port} ({getattr(error, 'strerror', error)}); choose another "

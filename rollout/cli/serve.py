@@ -14,9 +14,12 @@ from click.core import ParameterSource
 
 from rollout_envs.embedded import ENVS, find_env
 from rollout_envs.host.settings import GRACE, HostSettings, require_fork
+from rollout_envs.host.withheld import take
 from rollout_envs.listening import Listener, listen
+from rollout_transports import hosting
 from rollout_transports.address import space_id
 from rollout_transports.errors import UsageError
+from rollout_transports.launchers import secrets_to_withhold
 from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
@@ -36,7 +39,7 @@ _NOT_SHARED = ("token_env", "max_sessions", "import_each", "no_reuse", "idle_tim
 _SHARED = [each for each in env_parameters(pooled=True) if each.name not in _NOT_SHARED]
 _GROUPS = {
     (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help"],
-    (_HOST, _GATEWAY): ["token-env", "public", "step-timeout", "transport", "wire"],
+    (_HOST, _GATEWAY): ["token-env", "public", "env-var", "step-timeout", "transport", "wire"],
     (_HOST,): ["import-each", "grace"],
 }
 _HEADINGS = {
@@ -145,7 +148,17 @@ def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
         wire=as_wire(wire_keys(flags["wire"])),
         **{key: flags[key] for key in own},
     )
+    given = {}
+    for variable, has_value, value in (each.partition("=") for each in flags["env_var"]):
+        if not (variable and (has_value or variable in os.environ)):
+            raise UsageError("a variable that --env-var names is unset; export it")
+        given[variable] = value if has_value else os.environ[variable]
     listener = _listen(flags)
+    if hosting.WITHHELD not in os.environ:  # or else a pool has started this, and withheld them
+        os.environ[hosting.WITHHELD] = " ".join(names := secrets_to_withhold(given))
+        for each in names:
+            take(each)
+    os.environ.update(given)
     with listener.socket:
         serve(settings, listener, lambda: _announce(listener.url, name[0], flags))
 
@@ -169,7 +182,7 @@ def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:
 def _listen(flags: dict[str, Any]) -> Listener:
     """Takes the token out of the environment, where the env's code could read it."""
     variable, token = flags["token_env"], None
-    if variable is not None and not (token := os.environ.pop(variable, "").strip()):
+    if variable is not None and not (token := take(variable).strip()):
         # Not echoed: a common slip is to give the secret itself in place of its variable's name.
         raise UsageError("the variable that --token-env names is unset or empty; export it")
     return listen(flags["host"], flags["port"], token=token, public=flags["public"])

@@ -1,15 +1,13 @@
 """The gateway's routes, and who may use them."""
 
-import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from rollout_envs.conversation import MAX_REQUEST_BYTES, accept, converse, running
+from rollout_envs.conversation import MAX_REQUEST_BYTES, accept, converse, refuse, running
 from rollout_envs.frames import (
     BAD_PARAMS,
     CLOSE,
@@ -34,16 +32,11 @@ from .clients import Clients
 from .passing import for_gateway
 from .upstream import Upstream
 
-_BACKLOG = 4096
 _HEARTBEAT = 120  # a client that has been silent this long has half as long to answer a ping
 _PIPELINING = 1.0  # frames sent without waiting come closer together than this
 _MOST_CLIENTS = 65_536
 _ENV = r"/{env:\w[\w.-]*}"
 _UNKNOWN_SESSION = "unknown session_id; a session ends with its socket, so make another"
-
-_logger = logging.getLogger(__name__)
-# aiohttp logs a malformed request by quoting it, and it may hold the token.
-_logger.addFilter(lambda it: not (it.exc_info and isinstance(it.exc_info[1], HttpProcessingError)))
 
 
 @asynccontextmanager
@@ -62,28 +55,26 @@ async def serve(
         stack.push_async_callback(clients.aclose)
         if not await upstream.is_up():
             log(endpoint=settings.label).warning("no_answer_yet", advice="check the address")
-        app = _Routes(pool, clients, upstream, listener).app
-        runner = await stack.enter_async_context(running(app, logger=_logger))
-        await web.SockSite(runner, listener.socket, backlog=_BACKLOG).start()
+        await stack.enter_async_context(running(_Routes(pool, clients, upstream).app, listener))
         yield pool
     finally:
         await uninterrupted(stack.aclose())
 
 
-def _refuse(status: int, words: str) -> web.Response:
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return web.json_response({"detail": words}, status=status, headers=headers)
+@web.middleware
+async def _report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RolloutError as error:
+        return refuse(502, f"behind the gateway, {error.message}")
 
 
 class _Routes:
-    def __init__(
-        self, pool: Pool, clients: Clients, upstream: Upstream, listener: Listener
-    ) -> None:
+    def __init__(self, pool: Pool, clients: Clients, upstream: Upstream) -> None:
         self._pool = pool
         self._clients = clients
         self._upstream = upstream
-        self._listener = listener
-        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        self.app = web.Application(middlewares=[_report_errors], client_max_size=MAX_REQUEST_BYTES)
         gets = ("/metadata", "/openapi.json", "/list_environments", f"{_ENV}/splits")
         self.app.add_routes(
             [
@@ -97,19 +88,6 @@ class _Routes:
             ]
         )
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        header = request.headers.get
-        refusal = self._listener.refusal(
-            header("Authorization", ""), header("Origin"), header("Host", "")
-        )
-        if refusal and (refusal[0], request.path) != (401, "/health"):
-            return _refuse(*refusal)
-        try:
-            return await handler(request)
-        except RolloutError as error:
-            return _refuse(502, f"behind the gateway, {error.message}")
-
     async def _health(self, request: web.Request) -> web.Response:
         if await self._upstream.is_up():
             return web.json_response({"status": "healthy"})
@@ -119,14 +97,14 @@ class _Routes:
         if context_of(self._pool).settings.is_standard:
             return await self._pass_on(request)
         schema = await self._pool.schema()
-        return web.json_response(schema) if schema else _refuse(404, "the env has no schema")
+        return web.json_response(schema) if schema else refuse(404, "the env has no schema")
 
     async def _pass_on(self, request: web.Request) -> web.Response:
         body = await request.read() if request.method == "POST" else None
         return await self._upstream.ask(request.path, body)
 
     async def _stateless(self, request: web.Request) -> web.Response:
-        return _refuse(400, "plain HTTP cannot carry an episode; use the WebSocket at /ws")
+        return refuse(400, "plain HTTP cannot carry an episode; use the WebSocket at /ws")
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         talk = partial(self._talk, request.query.get("session_id"))

@@ -32,7 +32,7 @@ class Local:
         spec: A folder, `"MODULE:NAME"` or `"FILE.py:NAME"`, or else the object itself: an env's
             class, a function that makes one, or a server's app. The host imports it anew, so it
             must be at the top level of a module or a script.
-        env: Variables for the host, on top of this process's.
+        env: Variables for the env. It inherits this process's too, but not its secrets.
         max_sessions: The most sessions to run at once.
         import_each: Import it in each process, for an import that opens a socket or starts a
             thread or a subprocess.

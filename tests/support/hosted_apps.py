@@ -7,7 +7,7 @@ import threading
 
 import anyio
 from anyio.to_thread import run_sync
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
 threaded = FastAPI()
 held = {}
@@ -45,3 +45,29 @@ async def state():
     with anyio.move_on_after(0.05):
         await run_sync(work)
     return {"ended": ended}
+
+
+def has_token(connection):
+    return connection.headers.get("authorization") == "Bearer open-sesame"
+
+
+def guarded(app):
+    @app.middleware("http")
+    async def check(request, call_next):
+        return await call_next(request) if has_token(request) else Response(status_code=401)
+
+    return app
+
+
+def guarded_by_hand():
+    app = FastAPI()
+
+    @app.post("/reset")
+    def reset(request: Request):
+        return {"observation": {"client": request.client.port}}
+
+    @app.post("/step")
+    def step(action: dict):
+        return {"observation": {}, "reward": 1, "done": True}
+
+    return guarded(app)

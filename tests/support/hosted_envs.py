@@ -155,3 +155,16 @@ async def race(episode):
 
 async def hang(episode):
     return {"do": "sleep", "n": 600}
+
+
+class Shell:
+    def reset(self):
+        return {}
+
+    def step(self, command: str):
+        said = subprocess.run(command, shell=True, capture_output=True).stdout
+        return {"output": said.decode(errors="replace")}, 1.0, True
+
+
+async def print_variables(episode):
+    return {"action": "printenv; cat /proc/$PPID/environ"}

@@ -4,8 +4,18 @@ import random
 from contextlib import asynccontextmanager
 
 import numpy as np
-from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from fastapi import Depends, FastAPI, HTTPException
+from fastapi.requests import HTTPConnection
+from openenv.core.env_server import (
+    Action,
+    Environment,
+    HTTPEnvServer,
+    Observation,
+    State,
+    create_fastapi_app,
+)
 
+from tests.support.hosted_apps import guarded, has_token
 from tests.support.hosted_envs import Dice
 
 MADE_AT_IMPORT = np.random.default_rng()
@@ -68,3 +78,42 @@ def with_start_up():
 
 def stock_dice():
     return create_fastapi_app(ManyDice, Move, Seen, max_concurrent_envs=1024)
+
+
+class Bearer:
+    """ASGI middleware that checks sockets alone, and accepts one in order to say why it closes."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        if scope["type"] == "websocket" and not has_token(HTTPConnection(scope)):
+            await send({"type": "websocket.accept"})
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            await self.app(scope, receive, send)
+
+
+def require_token(connection: HTTPConnection):
+    if not has_token(connection):
+        raise HTTPException(401)
+
+
+def by_http_middleware():
+    return guarded(stock_dice())
+
+
+def by_asgi_middleware():
+    made = stock_dice()
+    made.add_middleware(Bearer)
+    return made
+
+
+def by_wrapping():
+    return Bearer(stock_dice())
+
+
+def by_dependency():
+    made = FastAPI(dependencies=[Depends(require_token)])
+    HTTPEnvServer(OpenDice, Move, Seen).register_routes(made)
+    return made

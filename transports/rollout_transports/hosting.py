@@ -13,6 +13,9 @@ STEP_TIMEOUT = "rollout-step-timeout"
 """From the client, when to kill a step. From the gateway, when it ends one by itself."""
 GONE = 410
 
+WITHHELD = "ROLLOUT_WITHHELD"
+"""A variable of a launched server, with the names of the secret ones that it was not given."""
+
 # Keys of a reply, beside `type` and `data`.
 CAUTIONS = "cautions"
 """First in the frame, so that a client finds it without parsing the frame again."""
@@ -25,5 +28,6 @@ EPISODE_LOST = "EPISODE_LOST"
 STEP_KILLED = "STEP_KILLED"
 BAD_REPLY = "BAD_REPLY"
 WRONG_WIRE = "WRONG_WIRE"
+UNAUTHORIZED = "UNAUTHORIZED"
 FORK_FULL = "FORK_FULL"
 FORK_REFUSED = "FORK_REFUSED"

@@ -7,17 +7,20 @@ import shlex
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from os import PathLike
 from typing import IO
 
 from pydantic import SecretStr
 
+from . import hosting
 from .auth import is_secret, reveal
 from .endpoint import Endpoint
 from .errors import UsageError
+from .events import log
 from .processes import ProcessGroup
 
 _MOST_REPLICAS = 1024
@@ -112,7 +115,7 @@ class Docker(Launcher):
             argv += ["--env", variable]
         return ProcessGroup(
             [*argv, *self._run_args, self._image],
-            env=self._env,
+            env=os.environ | self._env,  # a container gets only those named above
             output=output,
             cleanup=[docker, "rm", "--force", name],
         )
@@ -124,7 +127,8 @@ class Command(Launcher):
     `command` is a list of words, or a string that is split as a shell would; no shell runs it.
     The port to listen on replaces `{port}` in it, and is in the variable `PORT`.
     `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
-    `replicas` of it are started, with the variables in `env`. A bad argument is a `UsageError`.
+    `replicas` of it are started, with the variables in `env` and those of this process that are
+    not named like secrets. A bad argument is a `UsageError`.
     """
 
     _grace = 5
@@ -156,7 +160,10 @@ class Command(Launcher):
 
     def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         argv = [re.sub(r"\{port\}|\$PORT\b|\$\{PORT\}", str(port), word) for word in self._argv]
-        env = {"PYTHONUNBUFFERED": "1", **self._env, "PORT": str(port)}
+        withheld = secrets_to_withhold(self._env)
+        env = {name: value for name, value in os.environ.items() if name not in withheld}
+        env |= {"PYTHONUNBUFFERED": "1", **self._env, "PORT": str(port)}
+        env[hosting.WITHHELD] = " ".join(withheld)
         try:
             return ProcessGroup(argv, env=env, output=output, cwd=self._cwd)
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
@@ -192,6 +199,26 @@ def launch_of(it: Launcher) -> Launch:
         )
     return Launch(
         it.url, it.replicas, it._endpoint, it._start, it._grace, it._advice, it._env, it._secrets
+    )
+
+
+def secrets_to_withhold(named: Container[str]) -> list[str]:
+    """The variables of this process that an env must not inherit, since it was not given them."""
+    names = sorted(
+        name
+        for name, value in os.environ.items()
+        if value and name not in named and is_secret(name, value)
+    )
+    if names:
+        _warn_once(", ".join(names))
+    return names
+
+
+@cache
+def _warn_once(names: str) -> None:
+    """An env may look for them where we cannot see it, as in a subprocess."""
+    log().warning(
+        "secrets_withheld", names=names, advice="if the env needs one, add --env-var NAME"
     )
 
 

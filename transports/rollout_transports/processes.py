@@ -48,7 +48,7 @@ class ProcessGroup:
         with _no_fork, contextlib.ExitStack() as undo:
             self._process = subprocess.Popen(
                 argv,
-                env={**os.environ, **env},
+                env=env,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -10,10 +10,9 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from rollout_transports.errors import UsageError
-
 from ..conversation import accept, converse, running, unknown_type
 from ..frames import Frame, error_frame
+from ..listening import listen
 from .base import EmbeddedEnv
 
 
@@ -26,14 +25,10 @@ async def serve(
     max_sessions: int | None = None,
 ) -> AsyncIterator[str]:
     """Serve `env` on the running loop, and yield its URL."""
-    async with running(_Server(env, max_sessions).app) as runner:
-        try:
-            await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
-            raise UsageError(
-                f"cannot listen on {host}:{port} ({error.strerror}); choose another host or port"
-            ) from None
-        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+    listener = listen(host, port, public=True)
+    with listener.socket:
+        async with running(_Server(env, max_sessions).app, listener):
+            yield listener.url
 
 
 class _Server:

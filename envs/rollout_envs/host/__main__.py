@@ -10,16 +10,15 @@ from rollout_transports.wire.shape import as_wire
 from ..listening import listen
 from .master import serve
 from .settings import TOKEN_VARIABLE, HostSettings
+from .withheld import take
 
 
 def main() -> None:
     given = json.loads(sys.argv.pop())
     sys.path[:] = given.pop("path")
     try:
-        listener = listen(
-            "127.0.0.1", int(os.environ.pop("PORT")), token=os.environ.pop(TOKEN_VARIABLE)
-        )
-        serve(HostSettings(**given | {"wire": as_wire(given["wire"])}), listener, lambda: None)
+        listener = listen("127.0.0.1", int(os.environ.pop("PORT")), token=take(TOKEN_VARIABLE))
+        serve(HostSettings(**given | {"wire": as_wire(given["wire"])}), listener, private=True)
     except UsageError as error:
         sys.exit(str(error))
 

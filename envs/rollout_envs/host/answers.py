@@ -11,7 +11,17 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
-from ..frames import BAD_PARAMS, CLOSE, CREATE, Frame, error_frame, rpc_error, rpc_result
+from ..frames import (
+    BAD_PARAMS,
+    CLOSE,
+    CREATE,
+    SERVER_ERROR,
+    Frame,
+    error_frame,
+    rpc_error,
+    rpc_result,
+)
+from . import withheld
 from .disk import Disk
 from .instance import Instance
 from .objects import as_plain
@@ -77,26 +87,30 @@ class Answers:
             # A pool asks a new session for its state, which many envs lack until a reset.
             if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
                 self._show(error)
-            return _to_error(error)
+            return _to_error(withheld.refusals[0] if withheld.refusals else error)
 
     def _played(self, frame: Frame, changed: str | None) -> bytes:
+        if withheld.refusals:
+            raise withheld.refusals[0]
         if self._disk.written:
             self._disk.remember()
+        cautions = frame.pop(hosting.CAUTIONS, {}) | withheld.cautions
         if changed is not None:
-            cautions = frame.pop(hosting.CAUTIONS, {})
             cautions["shared_state"] = (
                 f"the env writes {os.path.basename(changed)!r}, and another session changed that "
                 "file during an episode. Give each env a folder of its own, or use --max-sessions 1"
             )
-            frame = {hosting.CAUTIONS: cautions, **frame}
-        return write(frame)
+        return write({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
 
     def to_rpc(self, request: dict[str, Any] | None, name: str) -> dict[str, Any]:
         if request is None or request.get("method") == CLOSE:
             return rpc_error(request or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
         if request.get("method") == CREATE:
             return rpc_result(request, {"session_id": name})
-        return self._env.call(request)
+        reply = self._env.call(request)
+        if withheld.refusals:
+            return rpc_error(request, SERVER_ERROR, withheld.refusals[0].message)
+        return reply
 
 
 def _to_error(error: Exception) -> bytes:
@@ -107,8 +121,9 @@ def _to_error(error: Exception) -> bytes:
         return json.dumps({"type": "error", "data": error.details}).encode()
     if isinstance(error, PydanticSerializationError):  # the step itself went well
         return write_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
+    if isinstance(error, WrongWire | withheld.SecretWithheld):  # only a setting can mend these
+        return write_error(hosting.WRONG_WIRE, error.message)
     if isinstance(error, ProtocolError):
-        code = hosting.WRONG_WIRE if isinstance(error, WrongWire) else hosting.BAD_REPLY
-        return write_error(code, error.message)
+        return write_error(hosting.BAD_REPLY, error.message)
     said = error.message if isinstance(error, RolloutError) else str(error)
     return write_error("EXECUTION_ERROR", said)

@@ -29,9 +29,10 @@ class LazyLoop:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         self._has_run = True
-        return self._run(work)
+        return self.run_briefly(work)
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run_briefly(self, work: Coroutine[Any, Any, T]) -> T:
+        """For work after which the loop need not run between requests, unless it left a task."""
         if self.loop is None:
             # A clone would share an epoll with its parent, and poll keeps nothing in the kernel.
             self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
@@ -61,7 +62,7 @@ class LazyLoop:
             self._held.append(task)
             return entered.result()
 
-        return self._run(enter())
+        return self.run_briefly(enter())
 
     def wait(self, descriptors: Sequence[int], timeout: float) -> None:
         """Run the env's background tasks until there is something to read."""

@@ -6,9 +6,10 @@ import signal
 import sys
 from contextlib import suppress
 
+from rollout_transports import hosting
 from rollout_transports.errors import UsageError, how_to_set
 
-from . import sharing
+from . import sharing, withheld
 from .disk import Disk
 from .loading import load
 from .seeding import Generators
@@ -35,6 +36,7 @@ class Imported:
         self._source: Source | None = None
         os.environ.update(_ONE_THREAD | os.environ)
         replace_anyio_threads()
+        withheld.watch(os.environ.pop(hosting.WITHHELD, "").split())
         if settings.import_each:
             self._try_in_a_fork()
         else:
@@ -49,9 +51,12 @@ class Imported:
         self._positions, self._random = sharing.reading_positions(), random.getstate()
 
     def source(self) -> Source:
-        if self._source is None:
-            return Source(load(self._settings.spec), self._settings, self.generators.scatter)
-        return self._source
+        if self._source is not None:
+            return self._source
+        loaded = load(self._settings.spec)
+        if withheld.refusals:
+            raise withheld.refusals[0]
+        return Source(loaded, self._settings, self.generators.scatter)
 
     def in_worker(self) -> None:
         sharing.reopen(self._positions)

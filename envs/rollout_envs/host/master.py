@@ -28,6 +28,7 @@ from ..frames import BAD_PARAMS, CLOSE, CREATE, SERVER_ERROR, rpc_error, rpc_res
 from ..listening import Listener
 from . import control
 from .answers import parse, write_error
+from .caller import Caller
 from .connection import close_frame, text_frame
 from .door import Door, http_reply
 from .importing import Imported
@@ -40,11 +41,20 @@ _TO_STOP = 3  # seconds for the envs to close
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
 
 
-def serve(settings: HostSettings, listener: Listener, on_ready: Callable[[], None]) -> None:
-    """Returns on SIGINT or SIGTERM. Raises `UsageError` if the env cannot be hosted."""
+def serve(
+    settings: HostSettings,
+    listener: Listener,
+    on_ready: Callable[[], None] = lambda: None,
+    *,
+    private: bool = False,
+) -> None:
+    """Returns on SIGINT or SIGTERM. Raises `UsageError` if the env cannot be hosted.
+
+    A `private` host has one client, the pool that started it, which the env's app does not check.
+    """
     require_fork()
     with listener.socket:
-        master = _Master(settings, listener, Imported(settings))
+        master = _Master(settings, listener, Imported(settings), private)
         gc.freeze()  # or each worker's first collection would copy every page
         master.run(on_ready)
 
@@ -60,8 +70,10 @@ def _most_sessions(wanted: int) -> int:
 
 
 class _Master:
-    def __init__(self, settings: HostSettings, listener: Listener, imported: Imported) -> None:
-        self._settings, self._imported = settings, imported
+    def __init__(
+        self, settings: HostSettings, listener: Listener, imported: Imported, private: bool
+    ) -> None:
+        self._settings, self._imported, self._private = settings, imported, private
         self._selector = selectors.PollSelector()  # workers would share an epoll
         self._door = Door(listener, self._selector, self._admit)
         most = _most_sessions(min(settings.max_sessions or MOST_SESSIONS, MOST_SESSIONS))
@@ -145,6 +157,7 @@ class _Master:
         timeout = min(self._settings.step_timeout or math.inf, asked if asked > 0 else math.inf)
         new = Worker(
             link=link,
+            handshake=request,
             kept=hosting.KEEP in headers,
             bare_rpc=request.path == "/mcp",
             step_timeout=timeout,
@@ -225,6 +238,11 @@ class _Master:
         with suppress(AttributeError, OSError):  # so that a request never preempts its client
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._imported.in_worker()
+        first = None if self._private else worker.request or worker.handshake
+        try:
+            caller = Caller(first, worker.link.getpeername()[:2])
+        except OSError:  # the client has left
+            return
         seat = Seat(
             number=worker.seat,
             name=worker.name,
@@ -233,6 +251,7 @@ class _Master:
             generators=self._imported.generators,
             disk=self._imported.disk,
             source=self._imported.source,
+            caller=caller,
             grace=self._settings.grace,
             kept=worker.kept,
             by_rpc=worker.by_rpc,

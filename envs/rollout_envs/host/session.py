@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rollout_transports import hosting
-from rollout_transports.errors import LinkLost, RolloutError, describe
+from rollout_transports.errors import AuthFailed, LinkLost, RolloutError, describe
 from rollout_transports.messages import encode
 from rollout_transports.wire.routes import Request
 
@@ -24,6 +24,7 @@ from ..frames import SERVER_ERROR, rpc_error
 from . import control, memory, sharing
 from .answers import Answers, parse, write, write_error
 from .board import ENDING, Board
+from .caller import Caller
 from .connection import PINGS, Connection, text_frame
 from .disk import Disk
 from .door import http_reply
@@ -49,6 +50,7 @@ class Seat:
     generators: Generators
     disk: Disk
     source: Callable[[], Source]
+    caller: Caller
     grace: float
     kept: bool = False
     """Whether the session outlives its socket, once it has been reset."""
@@ -70,7 +72,7 @@ def describe_env(seat: Seat, link: socket.socket, request: Request) -> None:
         reply = http_reply(426, encode({"detail": why}))
     else:
         try:
-            response = source.answer(request, loop, seat.board.show)
+            response = source.answer(request, loop, seat.board.show, seat.caller)
             reply = http_reply(response.status, response.body, response.headers)
         except Exception as error:
             reply = http_reply(500, encode({"detail": _report(seat, error)}))
@@ -104,9 +106,9 @@ class Session:
         seat = self._seat
         self._holdings, self._resident = sharing.Holdings.now(), memory.resident()
         try:
-            env = seat.source().build(self._loop, seat.board.show)
+            env = seat.source().build(self._loop, seat.board.show, seat.caller)
         except Exception as error:
-            return self._fail_to_build(link, creation, _report(seat, error))
+            return self._fail_to_build(link, creation, error)
         self._answers = Answers(env, seat.generators, seat.disk, seat.board.show)
         seat.board.note_cost(memory.cost(self._resident))
         seat.board.turns[seat.number] += 1
@@ -244,12 +246,17 @@ class Session:
             link.settimeout(_TO_CLAIM)
             link.sendall(reply)
 
-    def _fail_to_build(self, link: socket.socket, creation: Request | None, why: str) -> None:
+    def _fail_to_build(
+        self, link: socket.socket, creation: Request | None, cause: Exception
+    ) -> None:
+        why, refused = _report(self._seat, cause), isinstance(cause, AuthFailed)
         if creation:
             error = rpc_error(parse(creation.body or b"") or {}, SERVER_ERROR, why, factory_name="")
-            reply = http_reply(200, write(error))
+            reply = http_reply(401 if refused else 200, write(error))
         else:
-            reply = text_frame(write_error("FACTORY_ERROR", why))
+            reply = text_frame(
+                write_error(hosting.UNAUTHORIZED if refused else "FACTORY_ERROR", why)
+            )
         self._seat.board.turns[self._seat.number] = ENDING
         with suppress(OSError):
             link.sendall(reply)

@@ -1,8 +1,9 @@
-"""The private names of openenv and asyncio that hosting needs, each under a test."""
+"""The private names of openenv, FastAPI and asyncio that hosting needs, each under a test."""
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +20,36 @@ class Inside:
 def inside(app: Any) -> Inside | None:
     """`None` if its `/ws` is not openenv's own. Only that route's closure leads to the server."""
     module = sys.modules.get("openenv.core.env_server.http_server")
-    for route in getattr(app, "routes", ()) if module else ():
+    for route in _routes(app) if module else ():
         if getattr(route, "path", None) == "/ws":
             cells = _closure(getattr(route, "endpoint", None))
             if not isinstance(server := cells.get("self"), vars(module)["HTTPEnvServer"]):
                 return None
             return Inside(server._env_factory, server.action_cls, cells.get("mcp_handler"))
     return None
+
+
+@contextmanager
+def replacing_sockets(app: Any) -> Iterator[list[object]]:
+    """Have its WebSocket routes do nothing but add to the list when a client gets through."""
+    reached: list[object] = []
+
+    async def note(**arguments: object) -> None:
+        reached.append(arguments)
+
+    sockets = [each for each in _routes(app) if type(each).__name__ == "APIWebSocketRoute"]
+    for route in sockets:
+        route.dependant.call = note
+    try:
+        yield reached
+    finally:
+        for route in sockets:
+            route.dependant.call = route.endpoint
+
+
+def _routes(app: Any) -> Any:
+    """Middleware may be wrapped around the app, which it then holds as `app`."""
+    return getattr(app, "routes", None) or (_routes(app.app) if hasattr(app, "app") else ())
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import Request, Routes
 
 from .asgi import RunningApp
+from .caller import Caller
 from .event_loop import LazyLoop
 from .instance import Instance
 from .objects import OpenEnv, PlainEnv, app_for, is_openenv
@@ -32,7 +33,7 @@ class Source:
         elif not (_is_env(loaded) or (callable(loaded) and not inspect.isclass(loaded))):
             raise _no_env(settings, loaded)
 
-    def build(self, loop: LazyLoop, show: Callable[[Exception], None]) -> Instance:
+    def build(self, loop: LazyLoop, show: Callable[[Exception], None], caller: Caller) -> Instance:
         """`show` is for errors that an app would have logged."""
         if not _is_app(self._loaded):
             self._scatter()
@@ -44,7 +45,7 @@ class Source:
         else:
             return PlainEnv(made, wire, loop)
         routes = self._learn(app) if env is None else None
-        running = RunningApp(app, loop, show)
+        running = caller.start(app, loop, show)
         if app is self._loaded:
             self._scatter()
         if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
@@ -56,13 +57,13 @@ class Source:
         return OverHttp(running, wire, loop)
 
     def answer(
-        self, request: Request, loop: LazyLoop, show: Callable[[Exception], None]
+        self, request: Request, loop: LazyLoop, show: Callable[[Exception], None], caller: Caller
     ) -> Response:
         """A request that concerns no session, such as for the schema or the tasks."""
         made = self._make(loop)
         if _is_app(made) or is_openenv(made):
             app = made if _is_app(made) else app_for(made, lambda: made)
-            return loop.run(RunningApp(app, loop, show).fetch(request))
+            return loop.run(RunningApp(caller.calling(app), loop, show).fetch(request))
         env = PlainEnv(made, self._settings.wire, loop)
         status, body = (200, env.schema()) if request.path == "/schema" else (404, {})
         env.close()

@@ -45,6 +45,7 @@ class Worker:
     """The master's copy of its WebSocket, or of the socket that waits for its one reply."""
     request: Request | None = None
     """What it was made for, if that is not a WebSocket."""
+    handshake: Request | None = field(default=None, repr=False)
     is_session: bool = True
     kept: bool = False
     by_rpc: bool = False

@@ -1,0 +1,69 @@
+"""Keeps the user's secret variables from the env, and notices when the env asks for one."""
+
+import ctypes
+import inspect
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rollout_transports.errors import UsageError
+
+cautions: dict[str, str] = {}
+"""One for each withheld variable that a library has asked for."""
+refusals: list["SecretWithheld"] = []
+"""Those raised so far. They are kept because an env may catch one and fall back."""
+
+
+class SecretWithheld(UsageError):
+    """The env's own code asked for a variable that it was not given."""
+
+
+def take(name: str) -> str:
+    """Remove a variable, and erase its value from where `/proc/self/environ` reads it."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if address := getenv(os.fsencode(name)):
+        ctypes.memset(address, 0, len(ctypes.string_at(address)))
+    return os.environ.pop(name, "")
+
+
+def watch(names: Iterable[str]) -> None:
+    """From now on, notice each look-up of one of these while it is unset."""
+    watched, plain = set(names), os.environ.__class__
+
+    def look_up(environ: Any, name: str) -> str:
+        try:
+            return plain.__getitem__(environ, name)
+        except KeyError:
+            if name in watched:
+                _note(name)
+            raise
+
+    def assign(environ: Any, name: str, value: str) -> None:
+        cautions.pop(f"withheld_secret {name}", None)  # the env has its own, as from a .env file
+        plain.__setitem__(environ, name, value)
+
+    methods = {"__getitem__": look_up, "__setitem__": assign}
+    os.environ.__class__ = type(plain.__name__, (plain,), methods)
+
+
+def _note(name: str) -> None:
+    frame = inspect.currentframe()
+    while frame and _package(frame) in (*sys.stdlib_module_names, "rollout_envs"):
+        frame = frame.f_back
+    fix = (
+        f"{name}, which is withheld because it is named like a secret. Pass it on with --env-var "
+        f"{name}, or play without it with --env-var {name}= (env_vars in a sweep file, or "
+        "Local(env=...))"
+    )
+    # Libraries probe for keys that they may never need, and code with no file may be a model's.
+    file = frame.f_code.co_filename if frame else ""
+    if frame and os.path.isfile(file) and "-packages/" not in file:
+        refusals.append(SecretWithheld(f"the env asks for {fix}"))
+        raise refusals[-1]
+    cautions[f"withheld_secret {name}"] = f"{frame and _package(frame)} asked for {fix}"
+
+
+def _package(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__", "some code")).partition(".")[0]
