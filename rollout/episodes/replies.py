@@ -1,145 +1,264 @@
-"""What a run's own replies show about its env. It looks at a sample, and plays nothing more."""
+"""What a run's own replies show about its env, by comparing them with each other."""
 
-import functools
-import re
+from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
 
-from pydantic_core import to_json, to_jsonable_python
+from pydantic import BaseModel
 
 from rollout_transports.messages import StepResult
 
-from ..pool.journal import Digests, differences, digests
-from .episode import Episode, Job, Step
+from ..pool.journal import Digests, differences
+from .episode import Episode, Job
+from .fields import MOST_KEPT, Fields, digest
+from .fields import plain as plain
+from .sockets import Sockets
 
-KINDS = ("identical_tasks", "shared_state", "unequal_group")
+KINDS = ("identical_tasks", "ignored_tasks", "shared_state", "unequal_group")
 
 _IN_FULL = 1000  # steps, after which only one task in `_ONE_IN` is looked at
 _ONE_IN = 32
-_MOST_KEPT = 5000
 _FEWEST_COPIES = 6  # fewer tasks may all have drawn one secret
-_GIVEN = "the task's "
-_CHANCE = 0.005
-_NOISE = re.compile(
-    r"(^|[._])((session|episode|request|trace|run|instance|env)_?(id|uuid|hash)|pid|timestamp"
-    r"|elapsed|duration|latency|\w+_time)(_m?s|_seconds)?$",
-    re.IGNORECASE,
-)
-_COUNTER = re.compile(
-    r"(n_|num_|current_)?(step|turn|move|attempt|round|tick)s?"
-    r"(_(count|number|num|index|left|remaining|taken|used))?|count|counter"
-)
+_MOST_REPEATS = 12
+_CHANCE = 0.001
+_SCORE = "the score"
 
 
-def plain(value: Any) -> Any:
-    """An observation or a state as JSON, whatever type the adapter gave it."""
-    return to_jsonable_python(value, bytes_mode="hex", fallback=_plain)
+class Trial(BaseModel):
+    """What the extra resets at the end of a run showed. A report cannot make them again."""
 
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", None)
-
-
-_is_noise = functools.lru_cache(4096)(_NOISE.search)
+    listed: bool = False
+    """Whether the user chose the tasks, and not only how many seeds to play."""
+    repeats: list[list[str]] = []
+    """For each task that was reset again, the fields in which it started otherwise."""
+    shared: str | None = None
+    """A field of one session's state that another session's reset changed."""
 
 
 class Replies:
+    """Compares the episodes of one policy on one env. It keeps a few bytes for each new start."""
+
     def __init__(self, volatile: Collection[str]) -> None:
-        self.unequal: tuple[int, str] | None = None
-        """The step and the field in which one task's episodes got different replies."""
-        self.tasks_differ = False
-        self.jumping: str | None = None
-        """A count of steps that moved by several different amounts for one action."""
-        self._volatile = volatile
+        self.trial = Trial()
+        self._fields = Fields(volatile)
+        self._sockets = Sockets()
         self._steps = 0
-        self._start: Any = None
-        self._digested: dict[int, Digests] = {}
-        self._seen: dict[int, Digests] = {}  # by the actions so far, and for groups by the task too
-        self._stories: dict[int, set[int]] = defaultdict(set)  # the tasks with each whole episode
-        self._only_story: int | None = None  # if every episode was paid, with the same replies
+        self._unreadable = self._grouped = False
+        self._starts: defaultdict[tuple[str, ...], set[bytes]] = defaultdict(set)
+        self._examples: dict[int, tuple[Job, Digests]] = {}
+        self._seen: dict[int, Digests] = {}
+        # The fields that were seen to differ: in any two starts; after the same actions; at the
+        # same step, whatever the actions; and in one group, with the earliest such step.
+        self._in_starts: set[str] = set()
+        self._in_play: set[str] = set()
+        self._at_a_step: set[str] = set()
+        self._in_groups: dict[str, int] = {}
+        self._echoes: set[str] | None = None  # the fields of a start that repeat the task
         self._tasks: set[int] = set()
-        self._moves: dict[tuple[str, str, int | None], set[int]] = defaultdict(set)
-        self._sockets = _Sockets()
+        self._tasks_by_actions: defaultdict[int, set[int]] = defaultdict(set)
 
     def add(self, job: Job, episode: Episode, *, grouped: bool) -> None:
-        """`episode` has finished."""
-        first = episode.first
-        assert first is not None
-        if self._sockets.is_open and episode.reused_socket is not None:
-            self._sockets.add(episode, self._digests(first))
-        sampled = self._steps < _IN_FULL or job.task_index % _ONE_IN == 0
-        if sampled:
-            self._steps += len(episode.steps) + 1
-            self._watch_counters(episode)
-        grouped = grouped and sampled and not self.unequal
-        if not (grouped or (not self.tasks_differ and (sampled or self._starts_otherwise(first)))):
+        """Compare an episode that has finished."""
+        self._grouped |= grouped
+        if not (start := self._add_start(job, episode)):
             return
-        task = hash(repr((job.task, job.meta)))
-        history = story = 0
-        replies: list[StepResult | Step] = [first, *episode.steps]
-        for number, reply in enumerate(replies):
-            history = hash((history, repr(getattr(reply, "action", None))))
-            seen = self._digests(reply)
-            story = hash((story, *seen.values()))
-            if not self.tasks_differ and self._differs(history, seen):
-                self.tasks_differ = True
-            if grouped and (field := self._differs(hash((history, job.task_index, task)), seen)):
-                self.unequal, grouped = (number, field), False
-            if self.tasks_differ and not grouped:
-                return
-        if self._differs(hash((history, "score")), {"score": hash(episode.reward)}):
-            self.tasks_differ = True
-        if len(self._tasks) < _MOST_KEPT:
-            self._stories[hash((story, history))].add(task)
-            self._only_story = self._only_story if self._tasks else story
-            if story != self._only_story or (episode.reward or 0) <= 0:
-                self._only_story = None
-            self._tasks.add(task)
+        if self._sockets.is_open and episode.reused_socket is not None:
+            self._sockets.add(episode, start)
+        if self._steps >= _IN_FULL and (
+            job.task_index % _ONE_IN or (self.tasks_differ and not grouped)
+        ):
+            self._fields.count([start])
+            return
+        self._steps += len(episode.steps) + 1
+        try:
+            replies = [start, *map(self._fields.digests, episode.steps)]
+        except Exception:
+            self._unreadable = True
+        else:
+            self._fields.count(replies)
+            self._compare(job, episode, replies, grouped)
+
+    def add_start(self, job: Job, episode: Episode) -> None:
+        """Count the first reply of an episode that did not finish."""
+        if start := self._add_start(job, episode):
+            self._fields.count([start])
+
+    def next_repeat(self) -> Job | None:
+        """A task to reset once more, while that could show what the tasks decide."""
+        done, steady = len(self.trial.repeats), self._in_starts - self._unsteady() - self._stamps()
+        if self._grouped or self._unreadable or done >= _MOST_REPEATS:
+            return None
+        if not (self.trial.listed or self._undecided()):
+            return None
+        if not steady or any(self._fields.chance(path) ** done < _CHANCE for path in steady):
+            return None
+        examples = list(self._examples.values())
+        return examples[-1 - done % len(examples)][0]
+
+    def add_repeat(self, job: Job, first: StepResult) -> None:
+        _, start = self._examples[job.task_index]
+        self.trial.repeats.append(sorted(differences(start, self._fields.digests(first))))
+
+    def to_share(self) -> Job | None:
+        """A task with which to try whether sessions share an env, if the replies allow for that."""
+        suspect = self._in_play - self._stamps() and not self.trial.shared
+        return next(iter(self._examples.values()))[0] if suspect else None
+
+    @property
+    def tasks_differ(self) -> bool:
+        return self._unreadable or bool((self._in_starts | self._in_play) - self._labels())
+
+    @property
+    def unequal(self) -> tuple[int, str] | None:
+        """The step and the field in which one task's episodes surely got different replies."""
+        if not self._in_groups:
+            return None
+        return self._first_unequal(self._labels() | self._odd_numbers())
+
+    @property
+    def distinct_starts(self) -> int | None:
+        """How many different first replies there were, or `None` if that is not known.
+
+        Clocks and ids do not count. It is not known if that depends on a field that may be either.
+        """
+        if self._unreadable or not self._starts:
+            return None
+        labels = self._excused()
+        count = self._count_starts(labels)
+        unsure = ((self._undecided() - (self._echoes or set())) | self._odd_numbers()) - labels
+        return None if unsure and self._count_starts(labels | unsure) != count else count
 
     def doubts(self, others: Iterable["Replies"]) -> dict[str, str | None]:
         """The message of each kind. `others` played the same tasks, and may tell them apart."""
         differ = any(each.tasks_differ for each in (self, *others))
         return {
             "identical_tasks": None if differ else self._identical_tasks(),
+            "ignored_tasks": self._ignored_tasks(),
             "shared_state": self._shared_state(),
             "unequal_group": self._unequal_group(),
         }
 
-    @property
-    def distinct_starts(self) -> int | None:
-        """How many different first replies there were, or `None` if that is not known."""
-        return None
+    def _add_start(self, job: Job, episode: Episode) -> Digests | None:
+        assert episode.first is not None
+        try:
+            start = self._fields.digests(episode.first)
+        except Exception:  # a reply that cannot be compared is no evidence, and no fault
+            self._unreadable = True
+            return None
+        paths = tuple(sorted(start))
+        self._starts[paths].add(array("q", map(start.__getitem__, paths)).tobytes())
+        if len(self._examples) < _MOST_REPEATS:
+            self._examples.setdefault(job.task_index, (job, start))
+            given = set(map(digest, job.task.values()))
+            echoes = {path for path, each in start.items() if each in given}
+            self._echoes = echoes if self._echoes is None else self._echoes & echoes
+        _, earliest = next(iter(self._examples.values()))
+        self._in_starts.update(differences(earliest, start))
+        return start
+
+    def _compare(self, job: Job, episode: Episode, replies: list[Digests], grouped: bool) -> None:
+        task, history = hash(repr((job.task, job.meta))), 0
+        for number, reply in enumerate(replies):
+            if number:
+                history = hash((history, repr(episode.steps[number - 1].action)))
+                self._in_play.update(self._differences(history, reply))
+                self._at_a_step.update(self._differences(("step", number), reply))
+            member = (history, job.task_index, task)
+            for path in self._differences(member, reply) if grouped else ():
+                self._in_groups[path] = min(number, self._in_groups.get(path, number))
+        self._in_play.update(self._differences((history, _SCORE), {_SCORE: digest(episode.reward)}))
+        if (episode.reward or 0) <= 0:  # poor play gets the same replies from any task
+            self._at_a_step.add("reward")
+        if len(self._tasks) < MOST_KEPT:
+            self._tasks.add(task)
+            self._tasks_by_actions[history].add(task)
+
+    def _differences(self, key: object, reply: Digests) -> list[str]:
+        """Where a reply differs from the first that had this key."""
+        if len(self._seen) >= MOST_KEPT:
+            self._seen.clear()
+        before = self._seen.setdefault(hash(key), reply)
+        return [] if before == reply else list(differences(before, reply))
+
+    def _unsteady(self) -> set[str]:
+        """The fields that differed between two plays of one task."""
+        return set(self._in_groups).union(*self.trial.repeats)
+
+    def _stamps(self) -> set[str]:
+        varied = self._in_starts | self._in_play | self._at_a_step | self._unsteady()
+        return {path for path in varied if self._fields.form(path) == "stamp"}
+
+    def _unique(self, paths: set[str], form: str) -> set[str]:
+        fields = self._fields
+        return {path for path in paths if fields.form(path) == form and fields.is_unique(path)}
+
+    def _labels(self) -> set[str]:
+        """The fields that only name an episode or say when it was."""
+        return self._stamps() | self._unique(self._unsteady(), "id")
+
+    def _odd_numbers(self) -> set[str]:
+        """Numbers that may be ids or timings, but may as well be the problem itself."""
+        in_steps = {path for path, step in self._in_groups.items() if step}
+        timings = {path for path in in_steps if self._fields.form(path) == "number"}
+        return timings | self._unique(self._unsteady(), "number")
+
+    def _excused(self) -> set[str]:
+        """The labels, and the odd numbers too if the tasks were seen to decide something else."""
+        varied = self._in_starts | self._in_play if self._grouped else self._in_starts
+        decided = varied - self._unsteady() - self._stamps() - {_SCORE}
+        return self._labels() | (self._odd_numbers() if decided else set())
+
+    def _undecided(self) -> set[str]:
+        """The fields of a start that may be ids, as long as no task has been reset twice."""
+        if self._grouped or self.trial.repeats:
+            return set()
+        return self._unique(self._in_starts, "id") | self._unique(self._in_starts, "number")
+
+    def _count_starts(self, left_out: set[str]) -> int:
+        kept = (
+            hash(tuple(x for x in zip(paths, array("q", row), strict=True) if x[0] not in left_out))
+            for paths, rows in self._starts.items()
+            for row in rows
+        )
+        return len(set(kept))
+
+    def _first_unequal(self, excused: set[str]) -> tuple[int, str] | None:
+        return min(((n, p) for p, n in self._in_groups.items() if p not in excused), default=None)
 
     def _identical_tasks(self) -> str | None:
-        if not (copies := self.copies()):
+        copies = set().union(*(each for each in self._tasks_by_actions.values() if len(each) > 1))
+        if not self._at_a_step - self._labels():  # whatever the actions, as a model words them anew
+            copies = self._tasks
+        if len(copies) < max(_FEWEST_COPIES, len(self._tasks) / 2):
             return None
         return (
-            f"the tasks all start alike, and {copies:,} that were compared went the same way, so "
-            "they may be copies of one. The env may ignore the seed or know an argument by another "
-            "name: give tasks that it takes (--tasks, --reset)"
+            f"the tasks all start alike, and {len(copies):,} that were compared went the same way, "
+            "so they may be copies of one. The env may ignore the seed or know an argument by "
+            "another name: give tasks that it takes (--tasks, --reset)"
+        )
+
+    def _ignored_tasks(self) -> str | None:
+        random = set().union(*self.trial.repeats) - self._excused()
+        if not (self.trial.listed and random) or self._in_starts - random - self._excused():
+            return None
+        return (
+            f"a task that was reset again started otherwise (in {min(random)[:200]!r}), and no "
+            "part of the first reply follows the task, so the env seems to ignore the tasks and "
+            "draw its own. Give arguments that its reset takes, or play it without tasks"
         )
 
     def _shared_state(self) -> str | None:
-        if field := self.jumping:
+        if field := self.trial.shared:
             return (
-                f"{field[:100]!r} jumps from step to step, as if sessions shared one env. Have the "
-                "server build one for each session, or use --concurrency 1 (size=1)"
+                f"one session's reset changed {field[:100]!r} in another's state, so they share an "
+                "env. Have the server build one for each session, or use --concurrency 1 (size=1)"
             )
-        if carried := self.carried_over():
-            what, fresh, reused = carried
-            return (
-                f"{what[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
-                f"of the {reused:,} on a reused one, as if something outlived the reset. Fix the "
-                "env, or use --no-reuse (reuse=False); if it counts its resets to walk through "
-                "tasks, name the task in each reset instead"
-            )
-        return None
+        return self._sockets.doubt(self._unsteady())
 
     def _unequal_group(self) -> str | None:
-        if not self.unequal:
+        if not (unequal := self._first_unequal(self._excused())):
             return None
-        step, field = self.unequal
+        step, field = unequal
         how = (
             "got different replies to the same actions"
             if step
@@ -150,116 +269,3 @@ class Replies:
             "make the env's reset honour its seed, or host it and use --same-start (same_start=), "
             "or declare the field volatile (--volatile) if it is only a clock or an id"
         )
-
-    def copies(self) -> int:
-        """How many different tasks were seen to go as another did, if none was seen to differ."""
-        twins = {task for tasks in self._stories.values() if len(tasks) > 1 for task in tasks}
-        if self._only_story is not None:  # whatever the actions, as a model words them anew
-            twins = self._tasks
-        enough = len(twins) >= max(_FEWEST_COPIES, len(self._tasks) / 2)
-        return len(twins) if enough and not self.tasks_differ else 0
-
-    def carried_over(self) -> tuple[str, int, int] | None:
-        """What was alike on all new sockets and never so on reused ones, and how many of each."""
-        return self._sockets.verdict()
-
-    def _starts_otherwise(self, first: StepResult) -> bool:
-        """A quick look at every episode, since tasks may be sorted."""
-        start, self._start = self._start, repr(_shown(first))
-        return bool(start != self._start)
-
-    def _differs(self, key: int, seen: Digests) -> str | None:
-        if len(self._seen) >= _MOST_KEPT:
-            self._seen.clear()
-        before = self._seen.setdefault(key, seen)
-        return None if before == seen else next(differences(before, seen))
-
-    def _digests(self, reply: StepResult | Step) -> Digests:
-        text = to_json(_shown(reply), bytes_mode="hex", fallback=_plain)
-        if (
-            known := self._digested.get(key := hash((text, repr(reply.reward), reply.done)))
-        ) is None:
-            if len(self._digested) >= _MOST_KEPT:
-                self._digested.clear()
-            known = self._digested[key] = self._digest(reply)
-        return known
-
-    def _digest(self, reply: StepResult | Step) -> Digests:
-        fields = plain(_shown(reply))
-        named = fields if isinstance(fields, dict) else {"observation": fields}
-        found = digests(StepResult(named, reply.reward, reply.done), self._volatile)
-        return {path: digest for path, digest in found.items() if not _is_noise(path)}
-
-    def _watch_counters(self, episode: Episode) -> None:
-        before = episode.first and episode.first.observation
-        names = _fields(before).keys() if not self.jumping else ()
-        for name in (each for each in names if _COUNTER.fullmatch(str(each))):
-            count = _fields(before)[name]
-            for step in episode.steps:
-                was, count = count, _fields(step.observation).get(name)
-                if type(was) is type(count) is int and len(self._moves) < _MOST_KEPT:
-                    since = was if name.startswith("count") else None  # it may count anything
-                    (moves := self._moves[name, repr(step.action), since]).add(count - was)
-                    if len(moves) >= 3 and max(map(abs, moves)) >= 3:
-                        self.jumping = name
-
-
-def _shown(reply: StepResult | Step) -> Any:
-    """An env with tools may have no observation, and put its question in the metadata."""
-    empty = isinstance(reply.observation, dict) and not reply.observation
-    return reply.metadata if empty else reply.observation
-
-
-def _fields(observation: Any) -> dict[str, Any]:
-    return observation if isinstance(observation, dict) else getattr(observation, "__dict__", {})
-
-
-class _Sockets:
-    """Compares episodes on new sockets with those on reused ones, until nothing sets them apart.
-
-    It counts tasks, since a task's samples are alike whatever their sockets.
-    """
-
-    def __init__(self) -> None:
-        self._fresh: set[int] = set()
-        self._reused: set[int] = set()
-        self.is_open = True
-        self._episodes = 0
-        self._constant: Digests = {}
-        self._others: dict[str, set[int | None]] = defaultdict(set)
-
-    def add(self, episode: Episode, start: Digests) -> None:
-        traits = {**start, "the score": hash(episode.reward), "the length": len(episode.steps)}
-        traits |= {
-            _GIVEN + key: hash(repr(each)) for key, each in (episode.task | episode.meta).items()
-        }
-        self._episodes += 1
-        if not episode.reused_socket:
-            kept = self._constant if self._fresh else traits
-            self._constant = {name: each for name, each in kept.items() if traits.get(name) == each}
-            self._fresh.add(episode.task_index)
-        elif self._fresh:
-            self._constant = {k: v for k, v in self._constant.items() if traits.get(k) != v}
-            self._reused.add(episode.task_index)
-            for name in self._constant:
-                self._others[name].add(traits.get(name))
-        settled = self._fresh and all(name.startswith(_GIVEN) for name in self._constant)
-        self.is_open = not settled and self._episodes < 2000
-
-    def verdict(self) -> tuple[str, int, int] | None:
-        fresh, reused = len(self._fresh), len(self._reused)
-        share = fresh / (fresh + reused or 1)
-        beyond_chance = share**fresh * (1 - share) ** reused < _CHANCE
-        # New sockets get the first tasks, which may be of one kind if the tasks are sorted.
-        given = [name for name in self._constant if name.startswith(_GIVEN)]
-        if any(fresh > 1 or len(self._others[name]) == 1 for name in given):
-            return None
-        for name, value in self._constant.items():
-            if name in given:
-                continue
-            others = len(self._others[name])
-            counts_on = _COUNTER.fullmatch(name) and value == hash("0") and others >= 3
-            # Beside a single new socket, anything that is unique to each task would stand out.
-            if counts_on or (beyond_chance and (fresh > 1 or others == 1)):
-                return name, fresh, reused
-        return None

@@ -71,7 +71,8 @@ def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Dig
         return _digests({"error": error}, volatile)
     found = _digests({"metadata": reply.metadata, **reply.observation}, volatile)
     envelope = _digests({"metadata": reply.metadata}, volatile)
-    envelope |= _digests({"reward": reply.reward, "done": reply.done}, ())
+    ending = {"reward": reply.reward, "done": reply.done, "truncated": reply.truncated}
+    envelope |= _digests(ending, ())
     # Folded in, so that a field of the same name can neither hide these nor be hidden.
     return found | {path: hash((found.get(path), each)) for path, each in envelope.items()}
 
@@ -80,10 +81,14 @@ def differences(one: Digests, other: Digests) -> Iterator[str]:
     return (path for path in one | other if one.get(path) != other.get(path))
 
 
-def _digests(fields: dict[str, Any], volatile: Collection[str]) -> Digests:
+def without(fields: dict[str, Any], volatile: Collection[str]) -> dict[str, Any]:
     for path in volatile:
         fields = _without(fields, path.split("."))
-    return dict(_flatten(fields, "", _DEEPEST_NAME))
+    return fields
+
+
+def _digests(fields: dict[str, Any], volatile: Collection[str]) -> Digests:
+    return dict(_flatten(without(fields, volatile), "", _DEEPEST_NAME))
 
 
 def _without(value: Any, path: list[str]) -> Any:

@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import time
+import uuid
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -38,7 +39,7 @@ class Seen(Observation):
 
 class Obedient(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
-    latest = turn = 0
+    latest = turn = seed = 0
     closed = False
 
     def reset(self, seed=None, **given):
@@ -145,6 +146,60 @@ class Unwiped(Three):
         return Seen(question=seed)
 
 
+class Blackjack(Obedient):
+    """Its `count` is that of the cards, which moves by any amount for the same action."""
+
+    def reset(self, seed=None, **given):
+        self.cards, self.count, self.turn = random.Random(seed), 0, 0
+        return Seen(count=0, dealer=self.cards.randrange(1, 11))
+
+    def step(self, action, timeout_s=None, **kwargs):
+        self.count += self.cards.randrange(1, 11)
+        done = self.count >= 17
+        return Seen(count=self.count, reward=float(done and self.count <= 21), done=done)
+
+    @property
+    def state(self):
+        Blackjack.latest += 1
+        return State(total=getattr(self, "count", 0), asked=Blackjack.latest, at=int(time.time()))
+
+
+LABELS = {
+    "none": lambda: None,
+    "uuid": lambda: str(uuid.uuid4()),
+    "short": lambda: f"ALT-{os.urandom(4).hex()}",
+    "number": lambda: int.from_bytes(os.urandom(3)),
+    "clock": time.time,
+    "seconds": lambda: int(time.time()),
+}
+PROBLEMS = {
+    "four": lambda seed: f"Why is service {seed % 4} down?",
+    "own": lambda seed: seed * 7 + 1,
+    "any of four": lambda seed: f"Why is service {os.urandom(1)[0] % 4} down?",
+    "any text": lambda seed: f"Factor {int.from_bytes(os.urandom(4))}.",
+    "any number": lambda seed: int.from_bytes(os.urandom(3)),
+}
+
+
+class Alerts(Obedient):
+    """The reset chooses how its problem is dealt, and which kind of label each alert gets."""
+
+    def reset(self, seed=0, problem="four", label="none", level=None):
+        self.turn = 0
+        alert = {"alert_id": LABELS[label](), "text": PROBLEMS[problem](seed)}
+        return Seen(level=level, alerts=[{"source": alert}])
+
+
+class Counting(Obedient):
+    """It shows how often it has been reset."""
+
+    resets = -1
+
+    def reset(self, **given):
+        self.resets += 1
+        return Seen(served=self.resets)
+
+
 def served(env, slots=64, **limits):
     config = ConcurrencyConfig(max_concurrent_envs=slots, **limits)
     app = create_fastapi_app(env, Order, Seen, concurrency_config=config)
@@ -154,7 +209,8 @@ def served(env, slots=64, **limits):
 
 def app():
     root, only = FastAPI(), Three()
-    for env in (Blocking, OneQuestion, Keyless, Secret, Unseeded, Fated, Three, Unwiped):
+    envs = (Blocking, OneQuestion, Keyless, Secret, Unseeded, Fated, Three, Unwiped)
+    for env in (*envs, Blackjack, Alerts, Counting):
         root.mount(f"/{env.__name__.lower()}", served(env))
     root.mount("/shared", served(lambda: only))
     root.mount("/slots2", served(Obedient, 2))
