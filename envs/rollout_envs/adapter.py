@@ -90,7 +90,7 @@ class Adapter:
         return None
 
     def render(self, observation: Any) -> str:
-        """The observation as text for a model. It shows `metadata` only if there is no more."""
+        """The observation as text for a model. It has `metadata` only if that is its one field."""
         return json.dumps(visible(to_jsonable_python(observation)), ensure_ascii=False)
 
     def parse(self, text: str) -> Any:
@@ -154,12 +154,14 @@ def says_whether_to_replay(adapter: Adapter) -> bool:
 
 
 def visible(fields: Any) -> Any:
-    """Without the `metadata`, where envs keep solutions, unless the rest is empty."""
-    if not (isinstance(fields, dict) and "metadata" in fields):
+    """Without the `metadata`, where envs keep solutions, unless there is no other field.
+
+    openenv's bare `Observation` has no other, so an env that uses it puts its prompt there.
+    """
+    if not isinstance(fields, dict):
         return fields
-    rest = {name: each for name, each in fields.items() if name != "metadata"}
-    said = (each for name, each in rest.items() if name not in ("done", "reward"))
-    return fields if fields["metadata"] and all(e in (None, "", [], {}) for e in said) else rest
+    is_bare = fields.get("metadata") and fields.keys() <= {"metadata", "done", "reward"}
+    return {name: each for name, each in fields.items() if is_bare or name != "metadata"}
 
 
 def fields_of(observation: Any) -> Any:

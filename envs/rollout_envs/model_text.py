@@ -12,6 +12,12 @@ _MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of broke
 _OBJECT_START = re.compile(r'\{\s*["}]')  # which the braces of formulas and of most code are not
 _LOOSE_START = re.compile(r"""\{\s*(?:['“‘\\]|(\w{1,80})\s*:|[^{}]*+\Z)""")  # noqa: RUF001
 _WITHIN = re.compile(r"[\]\s]*[},]")
+# LaTeX whose one backslash JSON would read as a backspace, a form feed, a tab or a line break.
+_BARE_LATEX = re.compile(
+    r"(?<!\\)(?:\\\\)*\\(?:[bf][a-zA-Z]|(?:text[a-z]*|tfrac|tilde|rm)\{|right(?:arrow|[\\)\]|.])"
+    r"|(?:times|theta|tau|tan|triangle|nabla|notin|rho|rangle|rceil|rfloor)(?![a-z])"
+    r"|neq(?:\\[a-z]{2}| [^=]))"
+)
 THINKING = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -77,11 +83,12 @@ def json_object(text: str) -> dict[str, Any]:
     decoder, text = json.JSONDecoder(strict=False), split_reasoning(text)[1]
     found: dict[str, Any] | None = None
     position = false_starts = 0
-    broken = False
+    broken, written = False, ""
     while start := _OBJECT_START.search(text, position):
         try:
             latest, position = decoder.raw_decode(text, start.start())
             if not (false_starts and _is_member(text, start.start())):
+                written = text[start.start() : position] if latest else written
                 found, broken = latest or found or {}, broken and not latest
                 broken |= _is_within_another(text, start.start(), position)
         except (ValueError, RecursionError) as error:
@@ -94,7 +101,14 @@ def json_object(text: str) -> dict[str, Any]:
         raise InvalidAction("the last JSON object is broken; write one whole object")
     if found is None:
         raise InvalidAction("the text holds no JSON object; reply with one")
+    refuse_bare_latex(written)
     return found
+
+
+def refuse_bare_latex(written: str) -> None:
+    """Raise `InvalidAction` if decoding this JSON would turn LaTeX into control characters."""
+    if _BARE_LATEX.search(written):
+        raise InvalidAction("a backslash in the JSON is not escaped; write each one twice")
 
 
 def _is_within_another(text: str, start: int, end: int) -> bool:

@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import AliasChoices, Field, ValidationError
 
 from rollout_transports.errors import InvalidAction, UsageError
 
 from .adapter import Adapter, fields_of
-from .model_text import json_object
+from .model_text import json_object, refuse_bare_latex
 from .typed import ClosedModel, EnvState, OpenModel
 
 
@@ -34,8 +34,11 @@ class CallTool(ClosedModel):
             function = fields.get("function", fields)
             arguments = function.get("arguments") or {}
             if isinstance(arguments, str):
+                refuse_bare_latex(arguments)
                 arguments = json.loads(arguments)
             return cls(tool_name=function.get("name"), arguments=arguments)
+        except InvalidAction:
+            raise
         except (AttributeError, ValueError, RecursionError):
             raise InvalidAction(
                 "a tool call needs a name, and arguments that are one JSON object"
@@ -45,7 +48,9 @@ class CallTool(ClosedModel):
 class Tool(OpenModel):
     name: str
     description: str | None = None
-    input_schema: dict[str, Any] = Field(default_factory=dict)
+    input_schema: dict[str, Any] = Field(
+        default_factory=dict, validation_alias=AliasChoices("input_schema", "inputSchema")
+    )
 
 
 class ToolError(OpenModel):

@@ -1,8 +1,7 @@
 """How a model is told to write an action, and how one is read from its turn."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -87,14 +86,14 @@ class Actions:
         if self._field:
             if not whole:
                 raise InvalidAction("the reply is empty or unfinished; give a short one")
-            return Adapter.parse(self._adapter, json.dumps({self._field: text.strip()}))
+            return self._adapter._typed({self._field: text.strip()})
         if self._structured and not self._briefing.tools:
             return Adapter.parse(self._adapter, text)
         if not (whole and self._briefing.tools) or self._briefing.others:
             return self._adapter.parse(text)
         listed = {each.get("function", each).get("name") for each in self._briefing.tools}
         listed |= self._own_names.keys()
-        if _LIKE_A_CALL.search(text) or listed & set(_NAMED.findall(text)):
+        if looks_like_a_call(text, listed):
             return self._adapter.parse(text)
         with suppress(ValueError):  # an adapter may have a way of its own to write a call
             action = self._adapter.parse(text)
@@ -158,6 +157,11 @@ class Actions:
         if not (action := action_schema(self._adapter, self._briefing.schema)):
             raise UsageError("structured needs the action's schema, and this env gives none")
         return inlined(action, action)
+
+
+def looks_like_a_call(text: str, tool_names: Collection[str]) -> bool:
+    """Whether a reply attempts a tool call, even a malformed one, and so is no plain answer."""
+    return bool(_LIKE_A_CALL.search(text) or set(_NAMED.findall(text)) & set(tool_names))
 
 
 def _call_schema(function: Mapping[str, Any]) -> Schema:

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapter import Adapter, action_schema
 from rollout_envs.recognition import (
     RecognisedTools,
     has_its_own_words,
     other_actions,
     takes_tool_calls,
 )
-from rollout_envs.schemas import Schema
+from rollout_envs.schemas import Schema, members_of
 from rollout_envs.tools import ToolsAdapter, ToolsObservation
 from rollout_transports.events import log
 
-from ..episodes.policy import EnvInfo
+from ..episodes.policy import CannotPlay, EnvInfo
 from .tool_finder import dial_in, find_tools
 
 
@@ -33,6 +33,17 @@ class Briefing:
     def others(self) -> Mapping[str, Schema]:
         """The actions that the env takes besides its tools."""
         return self.adapter.others if isinstance(self.adapter, RecognisedTools) else {}
+
+    def require_actions(self) -> None:
+        """Raise if a model would be told nothing of how to act, and so could only forfeit."""
+        if self.tools or has_its_own_words(self.adapter):
+            return
+        members = members_of(action_schema(self.adapter, self.schema))
+        if not any(it["properties"] or it.get("additionalProperties") is False for it in members):
+            raise CannotPlay(
+                "the env gives no schema of its action, so a model cannot know how to write one; "
+                "describe it with --system (system=), or give an adapter with an action_model"
+            )
 
     def instructions(self, *, native_tools: bool = False) -> str:
         """With `native_tools`, the tools go to the model in some other way."""

@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from ..episodes.episode import Turn
@@ -14,6 +14,8 @@ _MISSING = -9999  # what servers give for a logprob of minus infinity, or for no
 _MOST_TOKENS = 2**32
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details")
+_CUT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window")
+_FILTERED = ("content_filter", "safety", "recitation", "prohibited_content", "blocklist", "refusal")
 
 
 def read_body(body: bytes) -> Any:
@@ -60,11 +62,20 @@ class _Logprobs(BaseModel):
 
 
 class _Written(BaseModel):
+    text: str | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
     token_ids: list[int] | None = Field(
         default=None, validation_alias=AliasChoices("token_ids", "response_token_ids")
     )
+
+    @field_validator("finish_reason")
+    @classmethod
+    def _as_openai_names_it(cls, given: str | None) -> str | None:
+        reason = (given or "").lower()
+        if reason.startswith(_FILTERED):
+            return "content_filter"
+        return "length" if reason.startswith(_CUT) else reason or None
 
     def tokens(self, count: int | None) -> dict[str, Any]:
         """Only if they are whole: llama.cpp leaves out those that end within a character."""
@@ -81,13 +92,20 @@ class _Written(BaseModel):
 
 
 class _Choice(_Written):
-    message: _Message
+    message: _Message | None = None
     prompt_token_ids: list[int] | None = None
+
+    @model_validator(mode="after")
+    def _has_a_message(self) -> Self:
+        if self.message is None and self.finish_reason not in ("length", "content_filter"):
+            raise ValueError("it has no message")
+        return self
 
 
 class _Usage(BaseModel):
     prompt_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
     completion_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
+    total_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
 
 
 class Billed(BaseModel):
@@ -96,7 +114,9 @@ class Billed(BaseModel):
     def counts(self) -> dict[str, int] | None:
         if (usage := self.usage) is None:
             return None
-        return {"prompt": usage.prompt_tokens or 0, "completion": usage.completion_tokens or 0}
+        # Gemini and xAI count the reasoning only in the total.
+        prompt, total = usage.prompt_tokens or 0, usage.total_tokens or 0
+        return {"prompt": prompt, "completion": max(usage.completion_tokens or 0, total - prompt)}
 
 
 class ChatCompletion(Billed):
@@ -105,7 +125,7 @@ class ChatCompletion(Billed):
 
     def turn(self) -> Turn:
         choice, usage = self.choices[0], self.counts()
-        message = choice.message
+        message = choice.message or _Message()
         reasoning = {name: each for name in _REASONING if (each := getattr(message, name))}
         return Turn(
             text=message.text,
@@ -138,7 +158,12 @@ class IdsCompletion(Billed):
             )
         )
         count = self.usage.completion_tokens if self.usage else None
-        return Turn(finish_reason=written.finish_reason, **written.tokens(count))
+        return Turn(
+            text=written.text or "",
+            finish_reason=written.finish_reason,
+            usage=self.counts(),
+            **written.tokens(count),
+        )
 
 
 def _marked(scores: list[float | None]) -> list[float | None]:

@@ -1,19 +1,21 @@
 """Requests to a server that speaks OpenAI's API. Failures that may pass are retried."""
 
+import math
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
-from functools import partial
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 from pydantic import SecretStr, ValidationError
 
+from rollout_transports.address import Address
 from rollout_transports.endpoint import Endpoint, address_of, derive, redact, with_ca_file
 from rollout_transports.errors import (
     AuthFailed,
     ConnectFailed,
+    LinkLost,
     ProtocolError,
     RolloutError,
     StepTimeout,
@@ -26,20 +28,25 @@ from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
-from ..episodes.episode import Turn
+from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, not_timed
 from ..pool.settings import backoff_of
 from .agent import ContextFull
-from .budget import RunBudget
+from .budget import RunBudget, sizes_of
 from .completion import Billed, ChatCompletion, IdsCompletion, read_body
-from .options import USUAL_KEY_VARIABLE, JudgeOptions
-from .providers import FLAT, means_a_full_context, provider_at, remedy_for
+from .congestion import Congestion
+from .options import JudgeOptions
+from .providers import means_a_full_context, provider_at, remedy_for
 
 T = TypeVar("T")
+Kind: TypeAlias = type[ChatCompletion | IdsCompletion]
 
 CHAT = "/v1/chat/completions"
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+_BUSY = (402, 429, 503)
+_TIMED_OUT = (408, 504, 524)  # a gateway's, of which the last is Cloudflare's
+_CONTEXT_SLACK = 8  # tokens, since servers keep a few places of the context free
 
 
 def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
@@ -48,9 +55,8 @@ def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
     endpoint = with_ca_file(endpoint, options.ca_file) if options.ca_file else endpoint
     variable, address = options.api_key_env, address_of(endpoint)
     key = os.environ.get(variable or "", "").strip()
-    if variable == USUAL_KEY_VARIABLE:
-        # Often exported for another service, so it is no reason to refuse a plain-HTTP server.
-        key = key if address.keeps_secrets else ""
+    if "api_key_env" not in options.model_fields_set:
+        key = key if address.keeps_secrets and _takes_openai_key(address) else ""
     elif variable and not key:
         # Not echoed: a common slip is to give the key itself in place of its variable's name.
         raise UsageError("the variable named by api_key_env is unset or empty; export it")
@@ -63,48 +69,105 @@ def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
     return derive(endpoint, headers=headers) if key else endpoint
 
 
+def limiter_for(options: JudgeOptions) -> anyio.Semaphore | None:
+    return anyio.Semaphore(options.concurrency) if options.concurrency else None
+
+
+def _takes_openai_key(address: Address) -> bool:
+    """Whether it is OpenAI's, or the one that OpenAI's own client would send the key to."""
+    with suppress(UsageError):
+        named = Address.parse(os.environ.get("OPENAI_BASE_URL", ""))
+        if _root_of(named) == _root_of(address):
+            return True
+    return f".{address.host}".endswith(".api.openai.com")
+
+
+def _root_of(address: Address) -> tuple[bool, str, int, str]:
+    path = address.prefix.removesuffix("/chat/completions") if address.prefix else "/v1"
+    return address.tls, address.host, address.port, path
+
+
 class ModelServer:
     """`limiter` bounds how many requests are under way."""
 
     def __init__(
         self,
         endpoint: Endpoint,
+        model: str,
         options: JudgeOptions,
-        limiter: AbstractAsyncContextManager[Any],
+        limiter: AbstractAsyncContextManager[Any] | None,
         budget: RunBudget | None = None,
     ) -> None:
         from rollout_transports.http_client import HttpClient  # aiohttp is slow to import
 
         address = address_of(endpoint)
-        self.options = options
+        self.model, self.options = model, options
         self.provider = provider_at(address.host, options.provider)
         self._endpoint = endpoint
-        self._limiter = limiter
+        self._limiter, self._congestion = limiter or nullcontext(), Congestion()
         self._budget = budget or RunBudget(None)
         self._http = HttpClient(endpoint, LinkSettings(reply_timeout=options.timeout))
         self._answered = False
-        self._base = address.prefix.removesuffix("/chat/completions") if address.prefix else "/v1"
+        self._base = _root_of(address)[-1]
+        self._described: dict[str, Any] = {}
+        self._describing = anyio.Lock()
 
-    async def complete(
-        self,
-        path: str,
-        body: bytes,
-        kind: type[ChatCompletion | IdsCompletion],
-        usage: dict[str, int],
-    ) -> Turn:
-        """Every attempt's tokens are added to `usage`."""
+    async def complete(self, path: str, body: bytes, kind: Kind, episode: Episode) -> Turn:
+        """Every attempt's tokens are added to the episode's `usage`."""
+
+        async def attempt() -> Turn:
+            try:
+                return await self._attempt(path, body, kind, episode)
+            except RolloutError as error:  # a long reply is the likeliest to fail in these ways
+                timed_out = error.status in _TIMED_OUT
+                episode.redrawn |= timed_out or isinstance(error, StepTimeout | LinkLost)
+                raise
+
         # Held through the retries too, so that a server that asks for a pause gets one.
         async with AsyncExitStack() as held:
             with not_timed():
-                await held.enter_async_context(self._limiter)
-                while (call := current_call()) and not call.gate.is_open:
+                while True:
+                    await held.enter_async_context(self._limiter)
+                    await held.enter_async_context(self._congestion.slots)
+                    if not (call := current_call()) or call.gate.is_open:
+                        break
                     await held.aclose()
                     await call.sit_out()
-                    await held.enter_async_context(self._limiter)
-            return await self._patiently(partial(self._attempt, path, body, kind, usage))
+            return await self._patiently(attempt)
 
-    async def describe(self, path: str) -> Any:
-        """The JSON at a path, or `None` if the server has none there."""
+    async def listed(self) -> list[dict[str, Any]]:
+        """The entries of `/v1/models`, with the model's own first."""
+        match await self._describe("/v1/models"):
+            case {"data": list(models)}:
+                entries = (each for each in models if isinstance(each, dict))
+                return sorted(entries, key=lambda each: each.get("id") != self.model)
+        return []
+
+    async def context_size(self, given: int | None = None) -> int | None:
+        """The smaller of what is `given` and what the server says, if either is known."""
+        # An adapter's entry has no size, but its base model's has.
+        size = next(filter(None, (each.get("max_model_len") for each in await self.listed())), None)
+        match None if size or given else await self._describe("/props"):
+            case {"default_generation_settings": {"n_ctx": found}}:
+                size = found
+        return min((each for each in (size, given) if type(each) is int), default=None)
+
+    async def check_cut(self, turn: Turn, asked: int | None) -> None:
+        """Raise if the turn was cut neither at the `asked` length nor by a full context."""
+        (prompt, completion), size = sizes_of(turn), None
+        if turn.finish_reason != "length" or completion >= (asked or math.inf):
+            return
+        with suppress(RolloutError):
+            size = await self.context_size()
+        if not (prompt + completion >= size - _CONTEXT_SLACK if size else asked):
+            raise ProtocolError(
+                f"the model server cut a reply at {completion:,} tokens, by a limit of its own; "
+                "set --max-tokens (max_tokens=) to a length that it allows",
+                endpoint=self._endpoint.url,
+            )
+
+    async def _describe(self, path: str) -> Any:
+        """The JSON at a path, or `None` if the server has none there. It is asked once."""
 
         async def attempt() -> Any:
             response = await self._send(path, None)
@@ -113,7 +176,10 @@ class ModelServer:
             with suppress(ValueError):
                 return read_body(response.body) if response.status == 200 else None
 
-        return await self._patiently(attempt)
+        async with self._describing:
+            if path not in self._described:
+                self._described[path] = await self._patiently(attempt)
+        return self._described[path]
 
     def spend(self, usage: dict[str, int], counts: dict[str, int]) -> None:
         for name, count in counts.items():
@@ -131,7 +197,9 @@ class ModelServer:
 
         def until() -> float:
             answered = self._answered or not isinstance(failed, ConnectFailed)
-            return since + backoff_of(self.options.retry, answered=answered).deadline
+            # A server that is answering others is full and not down, so this one will get in.
+            start = max(since, self._congestion.last_reply) if failed.status in _BUSY else since
+            return start + backoff_of(self.options.retry, answered=answered).deadline
 
         return await backoff_of(self.options.retry).retry(
             attempt, when=is_transient, failed=failed, until=until
@@ -141,7 +209,7 @@ class ModelServer:
         """A path under `/v1` is under the base URL, and any other is beside that."""
         under = path.startswith("/v1/")
         path = self._base + path[3:] if under else self._base.removesuffix("/v1") + path
-        with anyio.move_on_after(timeout := self.options.timeout):
+        with self._congestion.timeout(timeout := self.options.timeout):
             request = Request("GET" if body is None else "POST", path, body)
             response = await self._http.send(request, at_root=True)
             self._answered = True
@@ -151,20 +219,14 @@ class ModelServer:
             endpoint=self._endpoint.url,
         )
 
-    async def _attempt(
-        self,
-        path: str,
-        body: bytes,
-        kind: type[ChatCompletion | IdsCompletion],
-        usage: dict[str, int],
-    ) -> Turn:
+    async def _attempt(self, path: str, body: bytes, kind: Kind, episode: Episode) -> Turn:
         self._budget.require_some()
         response = await self._send(path, body)
         if response.status != 200:
             raise self._rejection(response.status, response)
         try:
             reply = read_body(response.body)
-            self.spend(usage, Billed.model_validate(reply).counts() or {})
+            self.spend(episode.usage, Billed.model_validate(reply).counts() or {})
             if error := _error_in(reply):  # a gateway's, after it had begun to answer
                 code = error.get("code")
                 may_pass = code or error.get("type") or reply.get("choices")
@@ -181,11 +243,15 @@ class ModelServer:
                 f"It was: {self._words(response)}",
                 endpoint=self._endpoint.url,
             ) from None
-        if turn.finish_reason in _BROKEN_OFF:  # not the model's doing
+        wrote = bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
+        if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
+            episode.redrawn |= wrote
             raise ConnectFailed(
-                f"the model server broke off its reply ({turn.finish_reason}); check its log",
+                f"the model server broke off its reply ({turn.finish_reason or 'it is empty'}); "
+                "check its log",
                 endpoint=self._endpoint.url,
             )
+        self._congestion.note_reply(self.options.timeout)
         return turn
 
     def _rejection(self, status: int, response: Response) -> RolloutError:
@@ -200,18 +266,24 @@ class ModelServer:
     def _refusal(self, status: int, response: Response) -> RolloutError:
         details, words = _details(response), self._words(response)
         said = f"the model server answered HTTP {status} ({words})"
-        if status == 402 or "insufficient_quota" in (details.get("code"), details.get("type")):
+        pause, codes = _pause_asked(response), (details.get("code"), details.get("type"))
+        if (status == 402 and pause is None) or "insufficient_quota" in codes:
             return CannotPlay(f"{said}; its quota is spent, so add credit and run it again")
+        if status == 403 and details.get("metadata"):  # OpenRouter's moderation or guardrails
+            return ProtocolError(f"{said}; the provider will not take this chat")
         if status in (401, 403):
             return AuthFailed(
-                f"{said}; check the key in api_key_env, which is sent only over https or loopback, "
-                "and name any header that it goes in with --api-key-header (api_key_header=)"
+                f"{said}; name the variable that holds its key with --api-key-env (api_key_env=), "
+                "and any header that it goes in with --api-key-header. Unless it is named, "
+                "OPENAI_API_KEY is sent only to OpenAI and to OPENAI_BASE_URL"
             )
-        if status in (408, 429) or status >= 500:
-            advice = "lower concurrency" if status == 429 else "check its log"
-            return ConnectFailed(f"{said}; {advice}", retry_after=_pause_asked(response))
-        if means_a_full_context(details):
-            return ContextFull(f"{said}; use a longer context or fewer steps")
+        if status != 429 and means_a_full_context(details):
+            return ContextFull(f"{said}; use a longer context, fewer steps or a lower max_tokens")
+        if status in _BUSY:
+            self._congestion.note_refusal()
+        if status in (402, 408, 429) or status >= 500:
+            advice = "lower concurrency" if status in (402, 429) else "check its log"
+            return ConnectFailed(f"{said}; {advice}", retry_after=pause)
         return ProtocolError(f"{said}; {remedy_for(words)}")
 
     def _words(self, response: Response) -> str:
@@ -225,13 +297,15 @@ def _error_in(reply: Any) -> dict[str, Any] | None:
             return error if isinstance(error, dict) else {"message": error}
         case {"choices": [dict(choice), *_]} if choice.get("error"):
             return _error_in(choice)
+        case [dict(first), *_]:  # Gemini's
+            return _error_in(first)
     return None
 
 
 def _details(response: Response) -> dict[str, Any]:
     with suppress(ValueError):
         reply = read_body(response.body)
-        return _error_in(reply) or ({**reply, FLAT: True} if isinstance(reply, dict) else {})
+        return _error_in(reply) or (reply if isinstance(reply, dict) else {})
     return {}
 
 

@@ -12,7 +12,6 @@ from ..pool.settings import RetryPolicy
 from .providers import ProviderName
 from .templates import compile_template
 
-USUAL_KEY_VARIABLE = "OPENAI_API_KEY"
 PLUMBING = {
     *("api_key_env", "api_key_header", "ca_file", "provider", "max_tokens_field"),
     *("concurrency", "timeout", "retry", "run_tokens"),
@@ -56,10 +55,10 @@ class JudgeOptions(Options, frozen=True):
 
     provider: ProviderName | None = None
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
-    api_key_env: str | None = Field(default=USUAL_KEY_VARIABLE, repr=False)
+    api_key_env: str | None = Field(default="OPENAI_API_KEY", repr=False)
     api_key_header: str | None = None
     ca_file: str | PathLike[str] | None = None
-    concurrency: int = Field(default=16, ge=1)
+    concurrency: int | None = Field(default=16, ge=1)
     timeout: float = Field(default=600, gt=0)
     retry: RetryPolicy = RetryPolicy(deadline=120, backoff=0.5, max_backoff=15)
 

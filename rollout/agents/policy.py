@@ -26,7 +26,7 @@ from .briefing import Briefing, briefing_for
 from .budget import RunBudget
 from .chat import Chats
 from .chat_tokens import ChatTokens
-from .model_server import ModelServer, endpoint_for
+from .model_server import ModelServer, endpoint_for, limiter_for
 from .options import ModelOptions
 from .served_model import ServedModel
 from .served_sampler import TEMPLATE_OPTIONS, ServedSampler, tokenizer_for
@@ -37,7 +37,7 @@ class ModelPolicy(NeedsOpening):
     """Plays episodes as chats with a model behind an OpenAI-compatible endpoint.
 
     A reply that holds no valid action forfeits the episode: it ends as truncated, and scores its
-    rewards so far plus `forfeit_reward`. A failure of the endpoint gives no score.
+    rewards so far plus any `forfeit_reward`. A failure of the endpoint gives no score.
 
     A job that is handed one opens it, and takes from the env what was not given here. To call it
     yourself, or to wrap it in another policy, open it with `async with`.
@@ -72,11 +72,13 @@ class ModelPolicy(NeedsOpening):
         if not isinstance(adapter, Adapter | None):
             raise UsageError("adapter is an Adapter object; pass pool.adapter")
         self._name = model
+        if limiter is not None:  # which cannot go to another process, though its size can
+            options.setdefault("concurrency", max(limiter.value, 1))
         self._options = ModelOptions(**options)
         self._endpoint = endpoint_for(base_url, self._options)
         self._adapter, self._schema, self._tools = adapter, schema, tools
         self._knows_env = bool(schema or tools)
-        self._limiter: Any = limiter or anyio.Semaphore(self._options.concurrency)
+        self._limiter: Any = limiter or limiter_for(self._options)
         self._budget: RunBudget | None = None
         self._open: tuple[ModelServer, Agent] | None = None
 
@@ -122,17 +124,13 @@ class ModelPolicy(NeedsOpening):
         prompt = [{"role": options.system_role, "content": told}]
         chats = Chats(lambda episode: prompt, adapter, options)
         budget = self._budget or RunBudget(options.run_tokens)
-        server = ModelServer(self._endpoint, options, self._limiter, budget)
+        server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
         model: Model = ServedModel(
-            server,
-            self._name,
-            tools=actions.tools,
-            schema=actions.schema,
-            must_call=options.structured,
+            server, tools=actions.tools, schema=actions.schema, must_call=options.structured
         )
         if tokens is not None:
             tokens.tools = actions.tools
-            sampler = ServedSampler(server, self._name, options, actions.schema)
+            sampler = ServedSampler(server, options, tokens, actions.schema)
             model = TokenModel(tokens, sampler, options.thinking == "strip", options.structured)
         self._open = server, Agent(model, chats, actions, options)
         return self
@@ -163,6 +161,8 @@ class ModelPolicy(NeedsOpening):
 
     async def _learn(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
         told = await briefing_for(env, self._adapter or env.adapter, task)
+        if not (self._options.system or self._options.template):
+            told.require_actions()
         self._adapter, self._schema, self._tools = told.adapter, told.schema, told.tools
         self._knows_env = True
 
@@ -187,11 +187,12 @@ def first_request(policy: Policy, episode: Episode) -> dict[str, Any]:
     return policy._open[1].preview(episode)
 
 
-def for_another_process(policy: ModelPolicy, limit: int, parts: int) -> ModelPolicy:
+def for_another_process(policy: ModelPolicy, limit: int | None, parts: int) -> ModelPolicy:
     """A copy that pickles, with that process's part of the limit on requests, and of the budget."""
     sent: Any = copy.copy(policy)
     sent._knows_env = not will_ask_env(policy)  # and so plays there just as it does here
-    sent._open, sent._limiter = None, _Shared(id(policy._limiter), asyncio.Semaphore, limit)
+    sent._open = None
+    sent._limiter = _Shared(id(policy._limiter), asyncio.Semaphore, limit) if limit else None
     if tokens := policy._options.run_tokens:
         sent._budget = _Shared(id(policy._budget or policy), RunBudget, math.ceil(tokens / parts))
     return cast(ModelPolicy, sent)

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 ProviderName: TypeAlias = Literal[
-    "openai", "azure", "openrouter", "deepseek", "vllm", "sglang", "llamacpp"
+    "openai", "azure", "anthropic", "openrouter", "deepseek", "vllm", "sglang", "llamacpp"
 ]
 
 
@@ -19,47 +19,49 @@ class Provider:
     max_tokens_field: str = "max_tokens"
     takes_schemas: bool = True
     """If not, `structured` can only ask for some JSON object."""
-    full_codes: tuple[str, ...] = ()
-    """The `code`, `type` or `param` of an error that means a full context."""
-    full_words: str | None = None
-    """For a server that has no code for that."""
-    flat_errors: bool = False
-    """Whether an error's fields are at the top of the reply. Its words count only then."""
-    ids_path: str = "/v1/completions"
-    """Where it takes token ids, with the two below."""
-    ids_fields: Mapping[str, Any] = field(
-        default_factory=lambda: {"return_token_ids": True, "logprobs": 1}
-    )
-    schema_field: str = "response_format"
+    ignores: tuple[str, ...] = ()
+    """The fields of a request that it accepts and does nothing with."""
+    reserved_tokens: int = 0
+    """How much of its context a request may not ask for."""
 
 
-FLAT = "flat"
-"""Added to the fields of such an error."""
-_LENGTH = r"^This (model|endpoint)'s maximum context length is"
 PROVIDERS: dict[str, Provider] = {
-    "openai": Provider(
-        hosts=("api.openai.com",),
+    "openai": Provider(hosts=("api.openai.com",), max_tokens_field="max_completion_tokens"),
+    "azure": Provider(
+        hosts=(".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com"),
+        key_header="api-key",
         max_tokens_field="max_completion_tokens",
-        full_codes=("context_length_exceeded",),
     ),
-    "azure": Provider(hosts=(".openai.azure.com", ".services.ai.azure.com"), key_header="api-key"),
-    "openrouter": Provider(hosts=("openrouter.ai",), full_words=_LENGTH),
-    "deepseek": Provider(hosts=("api.deepseek.com",), takes_schemas=False, full_words=_LENGTH),
-    "vllm": Provider(full_codes=("input_tokens", "input_text")),
-    "sglang": Provider(
-        full_words=r"context length|^Input length .* maximum allowed length", flat_errors=True
+    "anthropic": Provider(
+        hosts=("api.anthropic.com",),
+        ignores=("response_format", "seed", "logprobs", "reasoning_effort"),
     ),
-    "llamacpp": Provider(
-        full_codes=("exceed_context_size_error",),
-        ids_path="/completion",
-        ids_fields={"return_tokens": True, "n_probs": 1},
-        schema_field="json_schema",
-    ),
+    "openrouter": Provider(),
+    "deepseek": Provider(hosts=("api.deepseek.com",), takes_schemas=False),
+    "vllm": Provider(),
+    "sglang": Provider(reserved_tokens=2),
+    "llamacpp": Provider(),
 }
+# The `code`, `type` or `param` of an error that means a full context.
+_FULL_CODES = ("context_length_exceeded", "exceed_context_size_error", "input_tokens", "input_text")
+_FULL_WORDS = (
+    r"(model|endpoint)'s (maximum )?(context|prompt) length",  # vLLM, SGLang, DeepSeek and others
+    r"prompt \(length \d+\) .*longer than the maximum model length",  # vLLM, with images
+    r"^Input length .* maximum allowed length",  # SGLang
+    r"prompt is too long|exceed context limit",  # Anthropic
+    r"input token count .*exceeds the maximum",  # Gemini
+    r"ContextWindowExceededError",  # LiteLLM
+)
 # The words of a refusal, and the setting that mends it.
 _REMEDIES = {
     r"max_completion_tokens.{0,40}instead|max_tokens\b.{0,60}\bmax_completion_tokens": (
         "set --max-tokens-field max_completion_tokens (max_tokens_field=)"
+    ),
+    r"(unrecognized|unknown|extra).{0,80}max_completion_tokens": (
+        "set --max-tokens-field max_tokens (max_tokens_field=)"
+    ),
+    r"v1/responses": (
+        "the Responses API is not supported; for tools, set --no-native-tools (native_tools=False)"
     ),
     r"(system|developer)\W+(role|message|instruction)|role.{0,80}system|roles must alternate": (
         "set --system-role user, or developer (system_role=)"
@@ -67,6 +69,8 @@ _REMEDIES = {
     r"\bseed\b": "leave out --model-seed (seed=)",
     r"max_(completion_)?tokens": "lower --max-tokens (max_tokens=), or leave it out",
     r"image|multi-?modal": "leave out --images (images=)",
+    r"logprobs": "leave out --logprobs (logprobs=)",
+    r"reasoning_effort": "leave reasoning_effort out of --extra-body (extra_body=)",
     r"response_format|json_schema": "leave out --structured (structured=)",
     r"\btools?\b|tool.choice": "set --no-native-tools (native_tools=False)",
 }
@@ -79,18 +83,9 @@ def provider_at(host: str, named: str | None) -> Provider:
 
 def means_a_full_context(error: Mapping[str, Any]) -> bool:
     """By any provider's sign, since a proxy may stand before it."""
-    codes, said = [error.get(each) for each in ("code", "type", "param")], str(error.get("message"))
-    if error.get("param") in ("max_tokens", "max_completion_tokens"):
-        return False
-    return any(
-        any(code in each.full_codes for code in codes)
-        or (
-            each.full_words
-            and (FLAT in error or not each.flat_errors)
-            and re.search(each.full_words, said[:2000], re.IGNORECASE)
-        )
-        for each in PROVIDERS.values()
-    )
+    if any(error.get(each) in _FULL_CODES for each in ("code", "type", "param")):
+        return True
+    return bool(re.search("|".join(_FULL_WORDS), str(error.get("message"))[:2000], re.IGNORECASE))
 
 
 def remedy_for(said: str) -> str:

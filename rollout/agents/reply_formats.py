@@ -19,17 +19,13 @@ Reader: TypeAlias = Callable[[str], Turn]
 _RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
 
 
-def plain(text: str) -> Turn:
-    return Turn(text=text)
-
-
 def tagged(text: str) -> Turn:
     """Qwen's and Hermes's: each call is JSON between tags."""
     _, answer = split_reasoning(text)
     said, *parts = answer.split(CALL_TAGS[0])
     calls = [_call(part.partition(CALL_TAGS[1])[0]) for part in parts]
     if not calls or None in calls or CALL_TAGS[1] not in parts[-1]:
-        return plain(text)
+        return Turn(text=text)
     thought = text[: text.rfind(answer)] if answer in text else ""
     return Turn(text=(thought + said).rstrip(), tool_calls=list(filter(None, calls)))
 
@@ -37,7 +33,7 @@ def tagged(text: str) -> Turn:
 def bare(text: str) -> Turn:
     """Llama's: the whole reply is one call."""
     call = _call(text)
-    return Turn(tool_calls=[call]) if call else plain(text)
+    return Turn(tool_calls=[call]) if call else Turn(text=text)
 
 
 def harmony(text: str) -> Turn:

@@ -8,12 +8,16 @@ from rollout_transports.messages import encode
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
+from ..episodes.policy import CannotPlay
 from .agent import OUT_OF_TOKENS
 from .budget import sizes_of, spent_before
 from .chat import Messages, Request
 from .completion import ChatCompletion
 from .model_server import CHAT, ModelServer
 from .options import JudgeOptions
+from .providers import remedy_for
+
+_LIMITS = ("max_completion_tokens", "max_tokens")
 
 
 class ServedModel:
@@ -22,7 +26,6 @@ class ServedModel:
     def __init__(
         self,
         server: ModelServer,
-        name: str,
         *,
         tools: Sequence[dict[str, Any]] = (),
         schema: Schema | None = None,
@@ -39,7 +42,7 @@ class ServedModel:
             "response_format": schema and response_format(schema, server.provider.takes_schemas),
         }
         given = {key: each for key, each in fields.items() if each is not None}
-        self._fields = {"model": name, **sampling(options), **given, **options.extra_body}
+        self._fields = {"model": server.model, **sampling(options), **given, **options.extra_body}
 
     async def reply(self, request: Request, budget: int | None) -> Turn:
         body, most = self.preview(request), self._server.options.max_tokens
@@ -47,7 +50,8 @@ class ServedModel:
         cuts = budget and most and (left := budget - spent_before(request)) < most
         if cuts:
             body[self._limit] = left
-        turn = await self.answer(body, request.episode.usage)
+        turn = await self.answer(body, request.episode)
+        await self._server.check_cut(turn, next(filter(None, map(body.get, _LIMITS)), None))
         if cuts and turn.finish_reason == "length":
             turn.finish_reason = OUT_OF_TOKENS
         return turn
@@ -58,8 +62,10 @@ class ServedModel:
     def request(self, messages: Messages, episode: Episode) -> dict[str, Any]:
         return {**self._fields, "messages": messages, **seed_for(self._server.options, episode)}
 
-    async def answer(self, body: dict[str, Any], usage: dict[str, int]) -> Turn:
-        turn = await self._server.complete(CHAT, encode(body), ChatCompletion, usage)
+    async def answer(self, body: dict[str, Any], episode: Episode) -> Turn:
+        if ignored := body.keys() & self._server.provider.ignores:
+            raise CannotPlay(f"this provider ignores {min(ignored)}; {remedy_for(min(ignored))}")
+        turn = await self._server.complete(CHAT, encode(body), ChatCompletion, episode)
         if turn.usage is None:
             turn.messages = body["messages"]
             self._server.spend({}, {"estimated": sum(sizes_of(turn))})

@@ -1,7 +1,8 @@
 """A served model that takes token ids and gives them back."""
 
-import asyncio
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,84 +13,71 @@ from rollout_transports.errors import UsageError, describe, how_to_set
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.policy import CannotPlay
+from .chat_tokens import ChatTokens
 from .completion import IdsCompletion
 from .model_server import ModelServer
 from .options import ModelOptions
-from .providers import PROVIDERS
+from .providers import PROVIDERS, Provider
 from .served_model import response_format, sampling, seed_for
 
 TEMPLATE_OPTIONS = "chat_template_kwargs"
 """The key of `extra_body` that a server would give to the template, which is now ours to render."""
+# A server fills in what is not stated from the model's generation_config, and then samples from
+# another distribution than the one that a trainer computes.
+_PLAIN_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
+_PLAIN_SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
+@dataclass(frozen=True)
 class ServedSampler:
-    def __init__(
-        self, server: ModelServer, name: str, options: ModelOptions, schema: Schema | None
-    ) -> None:
-        self._server, self._name, self._options, self._schema = server, name, options, schema
-        self._size: int | None = None
-        self._asking = asyncio.Lock()
+    server: ModelServer
+    options: ModelOptions
+    tokens: ChatTokens
+    schema: Schema | None
 
     async def context_size(self) -> int:
-        async with self._asking:
-            if self._size is None:
-                self._size = await self._meet()
-        return self._size
-
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
-        server, options, usage = self._server, self._options, dict[str, int]()
-        body = {
-            **self._fields,
-            "max_tokens": int(min(room, options.max_tokens or room)),
-            **seed_for(options, episode),
-            "prompt": prompt,
-        }
-        try:
-            turn = await server.complete(self._path, to_json(body), IdsCompletion, usage)
-            if turn.completion_ids is None:
-                raise CannotPlay(
-                    "the server did not give back the ids of its tokens, so they cannot be kept; "
-                    "use vLLM, SGLang or llama.cpp, or leave out the tokenizer"
-                )
-            turn.usage = {"prompt": len(prompt), "completion": len(turn.completion_ids)}
-            if not usage:
-                server.spend(usage, turn.usage)
-        finally:
-            for name, count in usage.items():
-                episode.usage[name] = episode.usage.get(name, 0) + count
-        return turn
-
-    async def _meet(self) -> int:
-        """Find out which server it is, and the size of its context."""
-        options, listed = self._options, await self._server.describe("/v1/models")
-        models = listed.get("data") if isinstance(listed, dict) else None
-        models = [each for each in models if isinstance(each, dict)] if type(models) is list else []
-        # An adapter's entry has no size, and is listed after its base model.
-        model: dict[str, Any] = next(
-            (e for e in models if e.get("id") == self._name), next(iter(models), {})
-        )
-        provider = PROVIDERS.get(
-            options.provider or str(model.get("owned_by")), self._server.provider
-        )
-        extra = {key: each for key, each in options.extra_body.items() if key != TEMPLATE_OPTIONS}
-        self._path = provider.ids_path
-        self._fields = {"model": self._name, **sampling(options), **provider.ids_fields}
-        if self._schema:
-            is_bare = provider.schema_field == "json_schema"
-            self._fields[provider.schema_field] = (
-                self._schema if is_bare else response_format(self._schema, True)
-            )
-        self._fields |= extra
-        size = next(filter(None, (each.get("max_model_len") for each in [model, *models])), None)
-        if not (size or options.context_tokens):
-            match await self._server.describe("/props"):
-                case {"default_generation_settings": {"n_ctx": found}}:
-                    size = found
-        sizes = [each for each in (size, options.context_tokens) if type(each) is int]
-        if not sizes:
+        if (size := await self.server.context_size(self.options.context_tokens)) is None:
             setting = how_to_set("context_tokens", "context_tokens=")
             raise CannotPlay(f"the server does not say how long its context is; give {setting}")
-        return min(sizes)
+        return size - (await self._provider()).reserved_tokens
+
+    async def generate(
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
+    ) -> Turn:
+        server, options = self.server, self.options
+        path, fields = await self._request_for(stop_ids)
+        body = {"model": server.model, **_PLAIN_SAMPLING, **sampling(options), **fields}
+        body |= {key: each for key, each in options.extra_body.items() if key != TEMPLATE_OPTIONS}
+        most = int(min(room, options.max_tokens or room))
+        body |= {"max_tokens": most, **seed_for(options, episode), "prompt": prompt}
+        turn = await server.complete(path, to_json(body), IdsCompletion, episode)
+        if turn.completion_ids is None:
+            raise CannotPlay(
+                "the server did not give back the ids of its tokens, so they cannot be kept; "
+                "use vLLM, SGLang or llama.cpp, or leave out the tokenizer"
+            )
+        if turn.usage is None:
+            turn.usage = {"prompt": len(prompt), "completion": len(turn.completion_ids)}
+            server.spend(episode.usage, turn.usage)
+        if not set(stop_ids) & set(turn.completion_ids):
+            await server.check_cut(turn, most)
+        return turn
+
+    async def _provider(self) -> Provider:
+        owner = next((str(each.get("owned_by")) for each in await self.server.listed()), "")
+        return PROVIDERS.get(self.options.provider or owner, self.server.provider)
+
+    async def _request_for(self, stop_ids: Sequence[int]) -> tuple[str, dict[str, Any]]:
+        """Where the server takes token ids, and the fields that it has its own names for."""
+        fields: dict[str, Any]
+        if await self._provider() is PROVIDERS["llamacpp"]:
+            stop = [self.tokens.decode([each]) for each in stop_ids]
+            fields = {"return_tokens": True, "n_probs": 1, "repeat_penalty": 1}
+            fields |= {"json_schema": self.schema} if self.schema else {}
+            return "/completion", fields | {"stop": stop, "preserved_tokens": stop}
+        fields = {"return_token_ids": True, "logprobs": 1, "stop_token_ids": stop_ids}
+        fields |= {"response_format": response_format(self.schema, True)} if self.schema else {}
+        return "/v1/completions", fields
 
 
 def tokenizer_for(given: Any) -> Any:

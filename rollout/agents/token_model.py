@@ -1,6 +1,7 @@
 """A model that is sent token ids. While the chat only grows, what it wrote is kept as it came."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
@@ -19,8 +20,10 @@ class Sampler(Protocol):
     async def context_size(self) -> float:
         """The most tokens that a prompt and its completion may have."""
 
-    async def generate(self, prompt: list[int], room: float, episode: Episode) -> Turn:
-        """The tokens of one turn, which has no text yet. Any past `room` are thrown away."""
+    async def generate(
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
+    ) -> Turn:
+        """The tokens of one turn, with no text yet. Any past `room` or a stop id are dropped."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,19 @@ class TokenModel:
                 f"the chat has {len(prompt):,} tokens, and the model's context holds {size:,}; use "
                 "a longer context, a shorter prompt or history="
             )
-        drawn = await self.sampler.generate(prompt.tolist(), room, request.episode)
+        stop_ids = self.tokens.stop_ids
+        drawn = await self.sampler.generate(prompt.tolist(), room, request.episode, stop_ids)
         written = list(drawn.completion_ids or ())
         # A sampler that ignores the stop ids goes on to write the env's turn.
-        end = next((at for at, each in enumerate(written, 1) if each in self.tokens.stop_ids), None)
-        written = written[:end]
-        kept = int(min(room, len(written)))
+        end = next((at for at, each in enumerate(written, 1) if each in stop_ids), math.inf)
+        kept = int(min(room, end, len(written)))
         turn = self.tokens.read(written[:kept], constrained=self.constrained)
         turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
         turn.logprobs = None if drawn.logprobs is None else drawn.logprobs[:kept]
         turn.usage, turn.policy_version = drawn.usage, drawn.policy_version
         turn.extra |= drawn.extra
-        reason = "stop" if end else drawn.finish_reason
-        turn.finish_reason = "length" if kept < len(written) else reason
+        is_cut = len(written) > room or (len(written) == room and not drawn.finish_reason)
+        turn.finish_reason = "stop" if kept == end else "length" if is_cut else drawn.finish_reason
         if turn.finish_reason == "length" and kept >= left:
             turn.finish_reason = OUT_OF_TOKENS
         return turn

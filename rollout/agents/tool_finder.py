@@ -19,14 +19,15 @@ from rollout_transports.errors import EnvError, LinkLost, ProtocolError
 from rollout_transports.link import Link
 from rollout_transports.messages import encode
 
+from ..episodes.policy import CannotPlay
 from ..pool.pool import Pool
 from ..pool.session import channel_of
 
 Dial: TypeAlias = Callable[[], AbstractAsyncContextManager[tuple[Connector, Link]]]
 """Gives a session that nobody else is using."""
 
-_TOOLS_LIST = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {}})
 _TRIES = 5
+_MOST_PAGES = 1000
 _GLANCE = 2  # seconds, for a server that may just ignore the question
 _REFUSALS = (EnvError, LinkLost, ProtocolError)
 
@@ -83,20 +84,25 @@ async def _by_step(
 
 
 async def _by_rpc(expected: bool, connector: Connector, link: Link) -> list[Tool] | None:
-    with anyio.move_on_after(connector.settings.connect_timeout if expected else _GLANCE):
-        if connector.settings.transport == "ws":
-            reply = await link.request("mcp", _TOOLS_LIST)
-        else:
-            reply = await connector.http.fetch_json("/mcp", _TOOLS_LIST)
+    tools: list[Any] = []
+    asked: list[dict[str, Any]] = [{}]
+    for params in asked:  # each page may add the next
+        request = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": params})
+        reply = None
+        with anyio.move_on_after(connector.settings.connect_timeout if expected else _GLANCE):
+            if connector.settings.transport == "ws":
+                reply = await link.request("mcp", request)
+            else:
+                reply = await connector.http.fetch_json("/mcp", request)
         match reply:
-            case {"result": {"tools": list(tools)}}:
-                with suppress(ValidationError):
-                    return list(map(_tool, tools))
+            case {"result": {"tools": list(page), **rest}}:
+                tools += page
+                following = {"cursor": rest.get("nextCursor")}
+            case _:
+                return None
+        if len(asked) > _MOST_PAGES:
+            raise CannotPlay("the env's list of tools has no last page; check its nextCursor")
+        asked += [following] if following["cursor"] else []
+    with suppress(ValidationError):
+        return [Tool.model_validate(each) for each in tools]
     return None
-
-
-def _tool(listed: Any) -> Tool:
-    match listed:
-        case {"inputSchema": schema}:  # MCP's spelling
-            listed = {**listed, "input_schema": schema}
-    return Tool.model_validate(listed)

@@ -26,7 +26,7 @@ def _choice(name: str, choices: str, help: str) -> Any:
 _OPTIONS = [
     click.option("--model", metavar="NAME", help="Play this model, in place of --policy."),
     click.option("--base-url", metavar="URL", help="The model's OpenAI-compatible endpoint."),
-    click.option("--api-key-env", metavar="VAR", help="Holds its key.  [default: OPENAI_API_KEY]"),
+    click.option("--api-key-env", metavar="VAR", help="Holds its key. OpenAI's needs no naming."),
     click.option("--temperature", type=float, metavar="T", help="The model's temperature."),
     click.option("--top-p", type=float, metavar="P", help="The model's nucleus."),
     _count("--max-tokens", "The model's tokens in one turn."),
@@ -62,7 +62,7 @@ _OPTIONS = [
     _flag("--token-ids", "Ask for token ids, and store them."),
     click.option("--extra-body", metavar="JSON", help="More fields for each request to the model."),
     click.option("--model-seed", type=int, metavar="N", help="Seeds the model's sampling."),
-    _count("--model-concurrency", "Requests to it at once."),
+    _count("--model-concurrency", "Requests to it at once.  [default: one for each episode]"),
     click.option(
         "--model-timeout", type=SECONDS, metavar="S", help="Seconds to wait for its reply."
     ),

@@ -10,6 +10,7 @@ from rollout import Adapter, EndEpisode, InvalidAction, UsageError
 from rollout.testing import FaultRelay
 from rollout_envs.embedded.cue import CueAdapter
 from rollout_envs.model_text import code_action
+from rollout_envs.tools import CallTool
 from tests.support import runs
 from tests.support.chat_server import chat_server, completion, halving
 from tests.support.hosts import DICE
@@ -53,10 +54,25 @@ async def test_a_draft_is_never_played(text):
         ('{"a": 2} That halves {x: 1 <= x <= 9}.', {"a": 2}),
         ('<think>so</think>So: {"a": "use <think> tags"}', {"a": "use <think> tags"}),
         ('{"a": "end with </think>"}', {"a": "end with </think>"}),
+        (r'{"a": "\boxed{1}"} I mean {"a": "\\boxed{\\frac12}"}', {"a": r"\boxed{\frac12}"}),
+        (r'{"a": "x\neq1 = 2\neq = 3\n\ttext = 4"}', {"a": "x\neq1 = 2\neq = 3\n\ttext = 4"}),
     ],
 )
 def test_the_answer_is(text, action):
     assert Adapter().parse(text) == action
+
+
+@pytest.mark.parametrize(
+    "latex",
+    [r"\boxed{\frac{1}{2}}", r"3 \times 4", r"\text{cm}", r"x \neq 0", r"\\left(1\right)", r"\pi"],
+)
+def test_latex_with_single_backslashes_is_no_valid_action(latex):
+    written = f'{{"answer": "{latex}"}}'
+    with pytest.raises(InvalidAction):
+        Adapter().parse(written)
+    with pytest.raises(InvalidAction):
+        CallTool.from_openai({"name": "submit", "arguments": written})
+    assert Adapter().parse(json.dumps({"answer": latex})) == {"answer": latex}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +87,7 @@ def test_the_answer_is(text, action):
     ],
 )
 async def test_a_forfeit_says_why(reply, words):
-    episode, _ = await play(in_turn(reply))
+    episode, _ = await play(in_turn(reply), max_tokens=3)
     assert episode.outcome == "truncated" and words in str(episode.error)
 
 
@@ -91,7 +107,7 @@ async def test_plain_text_is_sent_as_it_is_if_asked_and_a_forfeit_says_so():
         await shown([{}], in_turn("My guess is [10]."), schema=SAY)
     with pytest.raises(EndEpisode, match="cut at max_tokens"):
         cut = completion("My gu", choice={"finish_reason": "length"})
-        await shown([{}], in_turn(cut), schema=SAY, plain_text=True)
+        await shown([{}], in_turn(cut), schema=SAY, plain_text=True, max_tokens=3)
     with pytest.raises(UsageError, match="one string"):
         await play(halving, plain_text=True)
 
@@ -147,7 +163,7 @@ async def test_a_tool_episode_can_end_with_an_answer(native):
     cut = calling(("lookup", ""))
     cut["choices"][0]["finish_reason"] = "length"
     for broken in '<tool_call>{"name": "lo', "{'name': 'lookup', 'args': {}}", cut:
-        episode, _ = await play(in_turn(broken), f"{mcp_url()}/stock")
+        episode, _ = await play(in_turn(broken), f"{mcp_url()}/stock", max_tokens=3)
         assert (episode.outcome, episode.answer, episode.steps) == ("truncated", None, [])
 
 
@@ -210,4 +226,4 @@ async def test_an_adapters_own_words_are_kept_or_the_option_is_refused():
 async def test_a_structured_reply_that_runs_on_names_its_fix(end, fix):
     cut = completion(f'{{"message": {end}', choice={"finish_reason": "length"})
     with pytest.raises(EndEpisode, match=fix):
-        await shown([{}], in_turn(cut), schema=SAY, structured=True)
+        await shown([{}], in_turn(cut), schema=SAY, structured=True, max_tokens=3)

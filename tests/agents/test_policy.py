@@ -96,7 +96,7 @@ async def test_a_forfeit_keeps_the_rewards_so_far_on_a_real_server(openenv_url):
 
 async def test_a_reply_cut_short_says_so():
     async with chat_server(in_turn(completion('{"gu', choice={"finish_reason": "length"}))) as s:
-        assert "max_tokens" in str((await play(s.url)).error)
+        assert "cut at max_tokens" in str((await play(s.url, max_tokens=3)).error)
 
 
 async def test_a_full_context_is_a_forfeit_unless_the_model_never_had_a_turn():
@@ -251,7 +251,7 @@ async def test_the_key_is_sent_and_never_shown(monkeypatch, status):
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
     echo = web.json_response({"error": {"message": f"bad key {KEY}"}}, status=status)
     async with chat_server(in_turn(echo)) as server:
-        episode = await play(server.url)
+        episode = await play(server.url, api_key_env="OPENAI_API_KEY")
     assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
     assert "bad key ***" in str(episode.error)
     assert KEY not in repr(episode) + repr(ModelPolicy("m", base_url=server.url))
@@ -261,6 +261,7 @@ def test_a_key_never_travels_unencrypted(monkeypatch):
     """Only constructs the policies, which connects to nothing."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("OWN_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://gpu.invalid/v1")
     assert not ModelPolicy("m", base_url="http://gpu.invalid/v1")._endpoint._headers
     with pytest.raises(UsageError, match="unencrypted"):
         ModelPolicy("m", base_url="http://gpu.invalid/v1", api_key_env="OWN_KEY")

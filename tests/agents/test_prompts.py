@@ -68,7 +68,16 @@ async def test_metadata_is_hidden_unless_asked_for_or_all_there_is():
         assert "42" not in await first_shown(seen, **hiding)
     for asking in {"show_metadata": True}, {"template": "{{ observation.metadata.solution }}"}:
         assert "42" in await first_shown(seen, **asking)
-    assert "42" in await first_shown({**seen, "text": None, "done": False})
+    assert "42" in await first_shown({"metadata": seen["metadata"], "done": False})
+
+
+async def test_an_empty_observation_does_not_show_its_metadata():
+    empty = {"text": "", "metadata": {"solution": 42}}
+    _, bodies = await shown([{"text": "hi"}, empty])
+    assert bodies[1]["messages"][-1]["content"] == '{"text": ""}'
+    with pytest.raises(UsageError, match="--show-metadata"):
+        await shown([empty])
+    assert "42" in await first_shown(empty, show_metadata=True)
 
 
 async def test_an_observation_as_text():

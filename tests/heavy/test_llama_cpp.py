@@ -62,12 +62,20 @@ async def test_chat_mode_keeps_no_ids_if_some_are_left_out(say):
 async def test_token_mode_keeps_every_id_and_no_logprob_out_of_place(say):
     episode, exchanges = await say(SPLIT, tokenizer=MODEL)
     rows = training_rows(episode)
-    # The grammar lets it end on <|endoftext|> too, in whose place the template has its own token.
-    assert len(rows) == 1 + (episode.turns[0].completion_ids[-1] != tokenizer().eos_token_id)
+    assert len(rows) == 1
     assert turns_in(rows) == [(sent["prompt"], reply["tokens"]) for sent, reply in exchanges]
     for (_, ids), (_, reply) in zip(turns_in(rows), exchanges, strict=True):
         assert len(reply["completion_probabilities"]) < len(ids) == reply["tokens_predicted"]
     assert all(row.logprobs is None for row in rows)
+
+
+async def test_it_stops_at_a_token_that_begins_the_users_turn(openenv_url, base_url):
+    opener = tokenizer().convert_tokens_to_ids("<|im_start|>")
+    options = {"adapter": AnyText, "tokenizer": MODEL, "max_tokens": 8}
+    options["extra_body"] = {"logit_bias": {str(opener): 100}}
+    async with recording(base_url) as proxy:
+        await play(openenv_url, proxy.url, seeds(1, length=2), **options)
+    assert [reply["tokens"] for _, reply in proxy.exchanges] == [[opener]] * 2
 
 
 async def test_token_mode_gives_exact_rows(openenv_url, base_url):

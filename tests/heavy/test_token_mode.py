@@ -10,6 +10,7 @@ from tokenizers import normalizers
 
 from rollout import EndEpisode, UsageError, flatten, training_rows
 from rollout.agents.chat_tokens import ChatTokens
+from tests.support.chat_server import generated
 from tests.support.families import FAMILIES, ids_of, tokenizer_of
 from tests.support.hosts import DICE
 from tests.support.model_play import SAY, in_turn, play, shown, tool
@@ -137,6 +138,40 @@ def saying(*texts, name="qwen2.5"):
     tokenizer = tokenizer_of(name)
     ids = [ids_of(tokenizer, f"{text}<|im_end|>") for text in texts]
     return {"answer": in_turn(*ids), "tokenizer": tokenizer}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_nothing_past_a_turns_end_is_played_or_trained_on(name):
+    tokenizer, write = tokenizer_of(name), FAMILIES[name].write
+    own = ids_of(tokenizer, write("so", '{"a": 1}', []))
+    runs_on = in_turn(own + ids_of(tokenizer, write("so", '{"a": 2}', [])))
+    episode, bodies = await shown([{}, {}], runs_on, context=9000, tokenizer=tokenizer)
+    assert [step.action for step in episode.steps] == [{"a": 1}] * 2
+    assert_exact(episode, bodies, [own, own])
+    assert set(own) & set(bodies[0]["stop_token_ids"]) == {own[-1]}
+
+
+@pytest.mark.parametrize("end", ["<|endoftext|>", "<|im_start|>"])
+async def test_another_end_that_was_sampled_is_kept_and_the_templates_follows(end):
+    tokenizer = tokenizer_of("qwen2.5")
+    own = ids_of(tokenizer, "{}" + end)
+    episode, bodies = await shown([{}, {}], in_turn(own), context=9000, tokenizer=tokenizer)
+    assert_exact(episode, bodies, [own, own])
+    [row] = training_rows(episode)
+    assert tokenizer.decode(row.completion_ids).startswith(f"{{}}{end}<|im_end|>\n<|im_start|>user")
+    assert row == flatten(episode)
+
+
+async def test_sglang_is_never_asked_for_the_whole_of_its_context():
+    _, [body] = await shown([{}], context=900, provider="sglang", **saying("{}"))
+    assert len(body["prompt"]) + body["max_tokens"] == 898
+
+
+async def test_a_cut_by_the_servers_own_limit_is_no_forfeit():
+    tokenizer = tokenizer_of("qwen2.5")
+    capped = in_turn(generated(ids_of(tokenizer, "Let me think about it"), 2))
+    episode, _ = await play(capped, context=9000, tokenizer=tokenizer)
+    assert episode.outcome == "policy_error" and "--max-tokens" in str(episode.error)
 
 
 async def test_a_full_context_is_a_forfeit_and_is_never_sent():

@@ -5,7 +5,7 @@ import json
 import anyio
 import pytest
 
-from rollout import Adapter, EnvError, ModelPolicy, Pool, check, collect
+from rollout import Adapter, EnvError, ModelPolicy, Pool, UsageError, check, collect
 from rollout.adapters import ToolsAdapter
 from rollout.agents.briefing import briefing_for
 from rollout.episodes.policy import EnvInfo
@@ -114,6 +114,28 @@ async def test_a_listing_outlasts_cuts():
         relay.plan(None, None, "after", None, None, None, "before")
         told = await briefing_for(EnvInfo(pool.adapter, known, pool), pool.adapter, {})
     assert (len(told.tools), relay.injected.total()) == (3, 2)
+
+
+@pytest.mark.parametrize("has_a_last_page", [True, False])
+async def test_every_page_of_tools_is_listed(has_a_last_page):
+    async def bare():
+        return {"action": {"properties": {"metadata": {}}}}
+
+    async def script(socket, request):
+        page = int(request["params"].get("cursor", 0))
+        result = {"tools": [{"name": f"t{page}", "inputSchema": {"required": ["a"]}}]}
+        result |= {} if has_a_last_page and page == 2 else {"nextCursor": str(page + 1)}
+        await socket.send(json.dumps({"type": "mcp", "data": {"result": result}}))
+
+    async with scripted(script) as server, Pool(server.url, size=1) as pool:
+        briefing = briefing_for(EnvInfo(pool.adapter, bare, pool), pool.adapter, {})
+        if not has_a_last_page:
+            with pytest.raises(UsageError, match="no last page"):
+                await briefing
+            return
+        tools = [each["function"] for each in (await briefing).tools]
+    assert [each["name"] for each in tools] == ["t0", "t1", "t2"]
+    assert tools[2]["parameters"]["required"] == ["a"]
 
 
 class Terse(Adapter):

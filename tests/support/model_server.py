@@ -41,14 +41,19 @@ def model_server():
     return _serving(program, "serve", MODEL, "--device", "cpu", "--dtype", "float32")
 
 
-def vllm_server():
+def model_folder():
     from huggingface_hub import snapshot_download
 
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def vllm_server(folder=None):
+    """`folder` holds another model, to serve under the same name."""
     # Or else a schema allows any amount of whitespace, and a small model may write nothing else.
     compact = '{"backend": "xgrammar", "disable_any_whitespace": true}'
     flags = ["--max-model-len", CONTEXT, "--structured-outputs-config", compact]
-    return _serving(_VLLM_ON_CPU / "serve", _vllm_venv(), MODEL, *flags)
+    flags += ["--served-model-name", MODEL]
+    return _serving(_VLLM_ON_CPU / "serve", _vllm_venv(), folder or model_folder(), *flags)
 
 
 @contextmanager

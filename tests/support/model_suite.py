@@ -121,7 +121,8 @@ class ModelSuite:
         self, openenv_url, base_url, mode
     ):
         options = {"template": partial(filler, words=CONTEXT - 24, at=1), "adapter": AnyText}
-        options |= {"extra_body": {"ignore_eos": True}, "forfeit_reward": -100, **mode}
+        never_ends = {"logit_bias": dict.fromkeys(map(str, tokenizer().all_special_ids), -100)}
+        options |= {"extra_body": never_ends, "forfeit_reward": -100, **mode}
         [episode] = await play(openenv_url, base_url, seeds(1), **options)
         assert (episode.outcome, len(episode.steps)) == ("truncated", 1), episode.error
         [turn] = episode.turns
