@@ -31,7 +31,7 @@ from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
 from ..episodes.policy import EnvInfo, opened
 from ..pool.arguments import require_counts
-from ..pool.env_settings import EnvSettings, Transport, connector_for
+from ..pool.env_settings import EnvSettings, Transport, connector_for, with_transport
 from ..pool.settings import Timeouts
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
@@ -141,6 +141,7 @@ class _Check:
     """The actions of the first episode, whether or not the env took them."""
 
     async def conduct(self, endpoint: Endpoint) -> None:
+        self.env = await with_transport(self.env, endpoint)
         self.progress("finding the dialect and the schema")
         await self._identify(endpoint)
         report = self.report

@@ -64,9 +64,8 @@ class Channel:
         self.number = number
         self._context = context
         ids, volatile = lease.slot.link.ids if lease.slot else (), context.settings.adapter.volatile
-        self._journal = Journal(
-            context.settings.links.dialect, {*volatile, *ids} if ids else volatile
-        )
+        dialect = lease.slot.link.dialect if lease.slot else context.settings.links.dialect
+        self._journal = Journal(dialect, {*volatile, *ids} if ids else volatile)
         self._refusal: str | None = _UNSTARTED  # why a step would be refused now
         self._kind: Kind = "state"
         self._body = b""

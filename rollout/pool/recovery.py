@@ -127,7 +127,7 @@ class Recovery:
             yield
 
     async def _require_life(self, link: Link) -> None:
-        if self._context.settings.transport == "ws":
+        if self._host().connector.settings.transport == "ws":
             await link.exchange("state")  # a link that gets no answer closes
         elif not await self._host().connector.is_up():
             link.abort()
