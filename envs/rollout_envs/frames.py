@@ -1,11 +1,24 @@
-"""What our servers answer with, besides results: error frames and JSON-RPC."""
+"""What our servers answer with: results, error frames and JSON-RPC."""
 
 from typing import Any, TypeAlias
+
+from rollout_transports import hosting
+from rollout_transports.messages import StepResult
 
 Frame: TypeAlias = dict[str, Any]
 
 CREATE, CLOSE = "openenv/session/create", "openenv/session/close"
 NOT_JSON, BAD_REQUEST, NO_METHOD, BAD_PARAMS, SERVER_ERROR = -32700, -32600, -32601, -32602, -32000
+
+
+def result_frame(result: StepResult, cautions: dict[str, str] | None = None) -> Frame:
+    data = {"observation": result.observation, "reward": result.reward, "done": result.done}
+    if result.metadata:
+        data["metadata"] = result.metadata
+    if result.truncated:
+        data["truncated"] = True
+    frame = {"type": "observation", "data": data, hosting.READ: True}
+    return {hosting.CAUTIONS: cautions, **frame} if cautions else frame
 
 
 def error_frame(code: str, message: str, **details: Any) -> Frame:

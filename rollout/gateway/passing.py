@@ -1,11 +1,12 @@
 """Has a pool pass payloads as they are, where it would otherwise translate them."""
 
 from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 from rollout_envs.adapter import Adapter, says_whether_to_replay
-from rollout_envs.frames import Frame
-from rollout_transports.dialects import Dialect
+from rollout_envs.frames import Frame, result_frame
+from rollout_transports.dialects import Dialect, HttpBodies
 from rollout_transports.messages import Kind, Reply, StepResult, decode
 
 from ..pool.env_settings import EnvSettings
@@ -21,11 +22,8 @@ def for_gateway(given: EnvSettings) -> EnvSettings:
 
 def frame_of(result: StepResult) -> Frame | bytes:
     """The env's own frame if that is a standard one, and otherwise one made from it."""
-    if isinstance(result.observation, _Framed):
-        return result.observation.frame
-    data = {"observation": result.observation, "reward": result.reward, "done": result.done}
-    metadata = {"metadata": result.metadata} if result.metadata else {}
-    return {"type": "observation", "data": data | metadata}
+    seen = result.observation
+    return seen.frame if isinstance(seen, _Framed) else result_frame(result)
 
 
 class _Framed(dict[str, Any]):
@@ -35,6 +33,10 @@ class _Framed(dict[str, Any]):
 
 
 class _KeepsFrames(Dialect):
+    @cached_property
+    def _for_http(self) -> Dialect:
+        return HttpBodies(self.wire)
+
     def parse(self, kind: Kind, raw: bytes) -> Reply:
         reply = super().parse(kind, raw)
         if isinstance(reply, StepResult) and _is_standard(decode(raw)):

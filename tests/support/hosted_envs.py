@@ -168,3 +168,28 @@ class Shell:
 
 async def print_variables(episode):
     return {"action": "printenv; cat /proc/$PPID/environ"}
+
+
+class Scripted:
+    """Returns what it is told to, as a tuple if that is a list."""
+
+    def reset(self, returns):
+        return tuple(returns) if isinstance(returns, list) else returns
+
+    def step(self, action):
+        return self.reset(action["returns"])
+
+
+class InPlace:
+    """Changes one array, which is in every observation and in its info."""
+
+    def reset(self):
+        import numpy
+
+        self.cells = numpy.zeros(2)
+        return {"board": {"cells": self.cells}}, {"cells": self.cells}
+
+    def step(self, action):
+        self.cells += 1
+        seen, info = {"board": {"cells": self.cells}}, {"cells": self.cells}
+        return seen, 1.0, False, self.cells[0] == 3, info

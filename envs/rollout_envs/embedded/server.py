@@ -4,14 +4,13 @@ import json
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 from pydantic import ValidationError
 
 from ..conversation import accept, converse, running, unknown_type
-from ..frames import Frame, error_frame
+from ..frames import Frame, error_frame, result_frame
 from ..listening import listen
 from .base import EmbeddedEnv
 
@@ -95,4 +94,4 @@ class _Session:
             case _:
                 return unknown_type(request)
         self._running = not result.done
-        return {"type": "observation", "data": asdict(result)}
+        return result_frame(result)

@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from rollout_transports import hosting
-from rollout_transports.messages import StepResult
-
 from ..frames import NO_METHOD, Frame, rpc_error
+from ..frames import result_frame as result_frame
 
 
 class Instance(ABC):
@@ -29,13 +27,3 @@ class Instance(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def result_frame(result: StepResult, cautions: dict[str, str]) -> Frame:
-    data = {"observation": result.observation, "reward": result.reward, "done": result.done}
-    return {
-        **({hosting.CAUTIONS: cautions} if cautions else {}),
-        "type": "observation",
-        "data": data | {"metadata": result.metadata} if result.metadata else data,
-        hosting.READ: True,
-    }

@@ -1,8 +1,10 @@
 """A fixed number of sessions that step together, each in an episode of its own."""
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,8 +22,9 @@ from rollout_transports.wire.replies import BAD_REWARD
 from ...episodes.blame import blame_for
 from ...episodes.episode import Episode
 from ...episodes.rules import FailureBudget, Rules
-from ...pool.session import judge
-from ...pool.sync import SyncPool, SyncSession, inner_session
+from ...pool.pool import context_of
+from ...pool.session import cautions_of, judge
+from ...pool.sync import SyncPool, SyncSession, inner_pool, inner_session
 
 _RESET_TRIES = 5
 
@@ -56,6 +59,7 @@ class Lockstep:
         self._budget = budget
         self._sessions: list[SyncSession] = []
         self._lease = ExitStack()
+        self._warned: set[str] = set()
         self.can_step = False  # not after a call that raised: its results never reached the caller
 
     def reset(self, tasks: Mapping[int, Mapping[str, Any]]) -> None:
@@ -64,8 +68,10 @@ class Lockstep:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
             for session in self._sessions:
                 judge(inner_session(session))
+        self._warn_of_doubts(tasks)  # about the episodes that have just ended
         for _ in range(_RESET_TRIES):
             results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())
+            self._warn_of_doubts(tasks)
             failed: dict[int, RolloutError] = {}
             for index, result in zip(tasks, results, strict=True):
                 if isinstance(result, EpisodeLost | EnvError | StepTimeout):
@@ -75,9 +81,7 @@ class Lockstep:
                 elif result.done:
                     raise UsageError("the env was done at its reset; check the reset arguments")
                 else:
-                    self.latest[index] = Transition(
-                        self._pool.adapter.to_array(result.observation), reply=result
-                    )
+                    self.latest[index] = Transition(self._array_of(result), reply=result)
             if not (tasks := {index: tasks[index] for index in failed}):
                 self.can_step = True
                 return
@@ -86,7 +90,7 @@ class Lockstep:
     def step(self, indices: Sequence[int], actions: Sequence[Any]) -> None:
         if not self.can_step:
             raise UsageError("call reset before the first step, and after a step or reset raises")
-        chosen = [self._pool.adapter.from_array(actions[index]) for index in indices]
+        chosen = [deepcopy(self._pool.adapter.from_array(actions[index])) for index in indices]
         self.can_step = False
         results = self._pool.gather_steps([self._sessions[i] for i in indices], chosen)
         for index, result in zip(indices, results, strict=True):
@@ -106,18 +110,34 @@ class Lockstep:
         finally:
             self._pool.close()
 
+    def _warn_of_doubts(self, indices: Iterable[int]) -> None:
+        settings = context_of(inner_pool(self._pool)).settings
+        for index in indices:
+            for kind, message in cautions_of(
+                inner_session(self._sessions[index]), settings
+            ).items():
+                if kind not in self._warned:
+                    self._warned.add(kind)
+                    warnings.warn(f"{kind.partition(' ')[0]}: {message}", stacklevel=1)
+
     def _advance(self, transition: Transition, result: StepResult) -> Transition:
         steps = transition.steps + 1
-        terminated = result.done and not self._pool.adapter.was_truncated(result)
+        terminated = result.done and not (
+            result.truncated or self._pool.adapter.was_truncated(result)
+        )
         truncated = not terminated and (result.done or steps >= (self._rules.max_steps or math.inf))
         info: dict[str, Any] = {}
         if terminated or truncated:
             info = {"outcome": "done" if terminated else "truncated", "lost": False}
             self._budget.spend(Episode({}, outcome=info["outcome"]))
-        observation = self._pool.adapter.to_array(result.observation)
+        reward = result.reward or 0.0
         return Transition(
-            observation, result.reward or 0.0, terminated, truncated, info, steps, result
+            self._array_of(result), reward, terminated, truncated, info, steps, result
         )
+
+    def _array_of(self, result: StepResult) -> Any:
+        """A copy, since an adapter may fill one buffer for every env and step."""
+        return deepcopy(self._pool.adapter.to_array(result.observation))
 
     def _break_off(self, transition: Transition, error: RolloutError) -> Transition:
         """Truncate at the last real observation, so that a learner bootstraps from its value."""

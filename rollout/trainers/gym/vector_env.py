@@ -1,6 +1,7 @@
 """Sessions in lockstep, in the arrays, infos and autoreset modes that Gymnasium expects."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -123,7 +124,9 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def action_masks(self) -> Any:
         """Each env's legal actions, by the adapter's `action_mask`. Else it raises `UsageError`."""
         replies = [each.reply for each in self._lockstep.latest]
-        masks = [each and self._pool.adapter.action_mask(each.observation) for each in replies]
+        masks = [
+            each and deepcopy(self._pool.adapter.action_mask(each.observation)) for each in replies
+        ]
         if any(each is None for each in masks):
             raise UsageError("there are no masks; reset first, and give the adapter an action_mask")
         return np.asarray(masks, dtype=bool)
