@@ -1,13 +1,14 @@
 """Keeps the user's secret variables from the env, and notices when the env asks for one."""
 
 import ctypes
-import inspect
 import os
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from rollout_transports.errors import UsageError
+
+_OURS = ("rollout", "rollout_envs", "rollout_transports")
 
 cautions: dict[str, str] = {}
 """One for each withheld variable that a library has asked for."""
@@ -49,8 +50,8 @@ def watch(names: Iterable[str]) -> None:
 
 
 def _note(name: str) -> None:
-    frame = inspect.currentframe()
-    while frame and _package(frame) in (*sys.stdlib_module_names, "rollout_envs"):
+    frame = sys._getframe(2)
+    while frame.f_back and _package(frame) in sys.stdlib_module_names:
         frame = frame.f_back
     fix = (
         f"{name}, which is withheld because it is named like a secret. Pass it on with --env-var "
@@ -58,11 +59,11 @@ def _note(name: str) -> None:
         "Local(env=...))"
     )
     # Libraries probe for keys that they may never need, and code with no file may be a model's.
-    file = frame.f_code.co_filename if frame else ""
-    if frame and os.path.isfile(file) and "-packages/" not in file:
+    file, package = frame.f_code.co_filename, _package(frame)
+    if os.path.isfile(file) and "-packages/" not in file and package not in _OURS:
         refusals.append(SecretWithheld(f"the env asks for {fix}"))
         raise refusals[-1]
-    cautions[f"withheld_secret {name}"] = f"{frame and _package(frame)} asked for {fix}"
+    cautions[f"withheld_secret {name}"] = f"{package} asked for {fix}"
 
 
 def _package(frame: Any) -> str:
