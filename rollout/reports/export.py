@@ -74,6 +74,7 @@ class Export:
             [(name, pa.string()) for name in _TEXTS]
             + [(name, pa.int64()) for name in (*_COUNTS, *_TOKENS)]
             + [(name, pa.float64()) for name in (*_NUMBERS, *map(_metric, metrics))]
+            + [("redrawn", pa.bool_())]
             + [(name, pa.large_string()) for name in ("params", *_AS_JSON)]
         )
         lines = itertools.starmap(_columns, self._rows())

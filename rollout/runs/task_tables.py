@@ -6,13 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from rollout_transports.errors import UsageError
 
 from .task_values import Rows, TableRow, check_names
+from .user_files import reading
 
 HUB_NAME = re.compile(r"hf:(?P<name>.+?)(?::(?P<config>[^:@/]+))?(?:@(?P<split>[^@/]+))?")
 
@@ -30,9 +30,9 @@ def read_table(table: Any) -> Rows | None:
     return None
 
 
-def read_parquet(file: BinaryIO, path: Path) -> Rows:
+def read_parquet(file: IO[bytes], path: Path) -> Rows:
     parquet = _library("pyarrow.parquet", str(path))
-    with _reading(str(path), "check that the file is whole, and is Parquet"):
+    with reading(path, "check that the file is whole, and is Parquet"):
         table = parquet.ParquetFile(file, buffer_size=2**16, pre_buffer=False)
         yield from _numbered(_arrow_rows(table.iter_batches(_BATCH, use_threads=False), str(path)))
 
@@ -45,7 +45,7 @@ def is_saved(folder: Path) -> bool:
 def read_dataset(source: str, name: str, config: str | None, split: str | None) -> Rows:
     """`name` is on the Hub, or is a folder: of data files, or from `save_to_disk`."""
     datasets = _library("datasets", source)
-    with _reading(source, "check it against hf:OWNER/NAME[:CONFIG][@SPLIT]"):
+    with reading(source, "check it against hf:OWNER/NAME[:CONFIG][@SPLIT]"):
         if not is_saved(Path(name)):
             dataset, split = datasets.load_dataset(name, config, split=split), None
         elif config is None:
@@ -124,13 +124,3 @@ def _library(module: str, source: str) -> Any:
         raise UsageError(
             f"reading {source} needs {error.name}; in a clone of rollout, run pip install '.[data]'"
         ) from None
-
-
-@contextmanager
-def _reading(source: str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # these libraries' errors share no base
-        raise UsageError(f"cannot read {source} ({error}); {fix}") from error

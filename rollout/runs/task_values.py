@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_jsonable_python
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
 
-Rows: TypeAlias = Iterator[tuple[str, Any]]
+Rows: TypeAlias = Generator[tuple[str, Any], None, None]
 """What a reader yields: the place of each task, such as "line 3", and the task."""
 
 _NOT_JSON = (TypeError, ValueError, RecursionError)
@@ -78,7 +78,10 @@ def _plain(value: Any, nan_is_empty: bool) -> Any:
     if isinstance(value, datetime.timedelta | UUID):
         return to_jsonable_python(value)
     if isinstance(value, Decimal):
-        return int(value) if value.as_tuple().exponent == 0 else _plain(float(value), nan_is_empty)
+        if value.as_tuple().exponent == 0:
+            return int(value)
+        loses_digits = value.is_finite() and Decimal(str(float(value))) != value
+        return str(value) if loses_digits else _plain(float(value), nan_is_empty)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     if hasattr(value, "tolist"):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from pydantic_core import from_json
 
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import encode
+from rollout_transports.redaction import redacted
 
 from ..episodes.group import with_seed
 from .spool import Spool
@@ -95,18 +97,22 @@ def choose_tasks(
     if sum(source is not None for source in (tasks, split, first_seed)) > 1:
         raise UsageError("tasks, a split and a first seed are three sources of tasks; give one")
     if split is not None:
-        _Columns(meta).see(["split", "index"]).check("a split's tasks")
+        _check_meta(meta, ["split", "index"], "a split's tasks")
         return Split(split, episodes)
     if tasks is None:
-        _Columns(meta).see(["seed"]).check("tasks that are only seeds")
+        _check_meta(meta, ["seed"], "tasks that are only seeds")
         return Numbered("seed", first_seed or 0, episodes or DEFAULT_EPISODES, {})
     source = str(tasks) if isinstance(tasks, str | PathLike) else "tasks"
-    return _listed(source, read_tasks(tasks, whole=episodes is None), episodes, meta)
+    with closing(read_tasks(tasks, whole=episodes is None, meta=meta)) as rows:
+        return _listed(source, rows, episodes, meta)
 
 
 def seeded(task: Task, index: int) -> Task:
     """The task with a seed, which is the same in every cell and directory that has it there."""
-    return task if "seed" in task else with_seed(task, index, _canonical(from_json(encode(task))))
+    if "seed" in task:
+        return task
+    as_stored = redacted(from_json(encode(task)), (), by_name=True)
+    return with_seed(task, index, _canonical(as_stored))
 
 
 def _canonical(task: Task) -> str:
@@ -114,7 +120,12 @@ def _canonical(task: Task) -> str:
 
 
 def _listed(source: str, rows: Rows, limit: int | None, meta: Collection[str]) -> Listed:
-    lines, count, columns = Spool(), 0, _Columns(meta)
+    lines, count = Spool(), 0
+    columns: dict[str, None] = {}  # those of `meta`, and some others to show
+
+    def see(task: Iterable[str]) -> None:
+        columns.update((name, None) for name in task if name in meta or len(columns) < 100)
+
     for count, (place, task) in enumerate(itertools.islice(rows, limit), 1):
         if not isinstance(task, Mapping):
             raise UsageError(f"{source} {place} is not an object; give {FORM}")
@@ -126,32 +137,19 @@ def _listed(source: str, rows: Rows, limit: int | None, meta: Collection[str]) -
         if len(line := task_line(task, f"{source} {place}", meta)) > MAX_TASK_CHARS:
             raise UsageError(f"{source} {place} {TOO_LONG}")
         lines.append(line)
-        columns.see(task)
+        see(task if meta else ())
     if not count:
         raise UsageError(f"{source} holds no task; give a table with a header and a row, or {FORM}")
     # A column that few tasks have may first come after those that are played.
-    for _, task in itertools.islice(rows, _LOOK_AHEAD) if columns.missing else ():
-        columns.see(task if isinstance(task, Mapping) else ())
-    columns.check(source)
+    for _, task in itertools.islice(rows, _LOOK_AHEAD) if set(meta) - columns.keys() else ():
+        see(task if isinstance(task, Mapping) else ())
+    _check_meta(meta, columns, source)
     return Listed(lines, count)
 
 
-class _Columns:
-    """Looks for the `meta` columns, and keeps some of the others to show."""
-
-    def __init__(self, meta: Collection[str]) -> None:
-        self.missing = set(meta)
-        self._seen: dict[str, None] = {}
-
-    def see(self, names: Iterable[str]) -> "_Columns":
-        if self.missing:
-            self.missing.difference_update(names)
-            self._seen |= dict.fromkeys(names if len(self._seen) < 100 else ())
-        return self
-
-    def check(self, source: str) -> None:
-        if self.missing:
-            raise UsageError(
-                f"meta names {min(self.missing)!r}, which is not a column of {source}; "
-                f"the columns are: {', '.join(map(str, self._seen)) or 'none'}"
-            )
+def _check_meta(meta: Collection[str], columns: Collection[str], source: str) -> None:
+    if missing := set(meta).difference(columns):
+        raise UsageError(
+            f"meta names {min(missing)!r}, which is not a column of {source}; "
+            f"the columns are: {', '.join(map(str, columns)) or 'none'}"
+        )

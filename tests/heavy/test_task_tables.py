@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import gzip
 import json
 
 import datasets
@@ -53,7 +54,9 @@ def test_every_kind_of_table_gives_the_same_tasks(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     pq.write_table(pa.table(COLUMNS), tmp_path / "tasks.parquet")
     pd.DataFrame(COLUMNS, index=[7, 3]).to_parquet(tmp_path / "unnamed")
+    (tmp_path / "packed").write_bytes(gzip.compress((tmp_path / "unnamed").read_bytes()))
     for source in [
+        tmp_path / "packed",
         pa.table(COLUMNS),
         pd.DataFrame(COLUMNS),
         pd.DataFrame(COLUMNS).convert_dtypes(),
@@ -76,11 +79,18 @@ def test_values_become_plain():
             "seed": [1, None],
             "small": [np.float32(0.5), np.nan],
             "price": [decimal.Decimal("1.50"), None],
+            "long": [decimal.Decimal("0.12345678901234567891"), None],
             "took": [pd.Timedelta(seconds=90), None],
             "days": [np.array(["2024-01-02", "NaT"], "datetime64[ns]"), None],
         }
     )
-    plain = {"seed": 1, "small": 0.5, "price": 1.5, "took": "PT1M30S"}
+    plain = {
+        "seed": 1,
+        "small": 0.5,
+        "price": 1.5,
+        "long": "0.12345678901234567891",
+        "took": "PT1M30S",
+    }
     assert repr(read(frame)) == repr([plain | {"days": ["2024-01-02T00:00:00", None]}, {}])
 
 

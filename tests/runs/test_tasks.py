@@ -1,11 +1,18 @@
+import bz2
 import datetime
+import gzip
 import hashlib
+import io
 import itertools
 import json
+import lzma
 import os
 import sys
+import tarfile
 import threading
 import tracemalloc
+import zipfile
+from functools import partial
 
 import pytest
 
@@ -43,13 +50,17 @@ async def test_a_file_as_people_save_it_is_the_same_run_as_a_clean_list(text, tm
     [
         (b'{"seed": 1}\r\n\r\n{"seed": 2,}\r\n', "line 3 is not JSON"),
         (b'{"seed": 1}\n7\n', "line 2 is not an object"),
-        (b'[\n{"seed": 1},\n{seed: 2}\n]', "line 3 is not JSON"),
+        (b'[\n{"seed": 1},\n{seed: 2}\n]', "item 2 is not JSON"),
         (b'[{"seed": 1}, "two"]', "item 2 is not an object"),
         (b'{}\n{"seed": NaN}', "line 2, column 'seed' cannot be sent"),
         (b'{}\n{"a": "caf\xe9"}', "line 2 is not UTF-8"),
         ('{"seed": 1}'.encode("utf-16"), "line 1 is not UTF-8"),
         (b'{"a":' * 300 + b"1" + b"}" * 300, "line 1, column 'a' cannot be sent"),
-        (b"[" * 100_000, "line 1 is not JSON"),
+        (b"[" * 100_000, "item 1 is not JSON"),
+        (b'[{}, {"a": ' + b"9" * 5000 + b"}]", "item 2 is not JSON"),
+        (b'[{}, {"a": 1}', "item 3 is not JSON"),
+        (b"[{}] [{}]", "item 2 is not JSON"),
+        (b'[{},\n{"a": "caf\xe9"}]', "line 2 is not UTF-8"),
         (b"\n\n", "holds no task"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -74,7 +85,7 @@ def saved(tmp_path, content, name="tasks.csv"):
 
 SHEET = [
     {"seed": 1, "id": "007", "note": 'a, "b";\nc', "weight": 0.5, "hard": True},
-    {"seed": 2, "id": "12", "weight": 2.0, "hard": False},
+    {"seed": 2, "id": "12", "weight": 2, "hard": False},
 ]
 COMMAS = 'seed,id,note,weight,hard\n1,007,"a, ""b"";\nc",0.5,TRUE\n2,12,,2,false\n'
 SEMICOLONS = 'seed;id;note;weight;hard\r\n1;007;"a, ""b"";\nc";0,5;TRUE\r\n2;12;;2;FALSE\r\n'
@@ -90,7 +101,7 @@ TABS = 'seed\tid\tnote\tweight\thard\n1\t007\t"a, ""b"";\nc"\t0.5\tTRUE\n2\t12\t
         SEMICOLONS,
         f"\ufeffsep=;\r\n{SEMICOLONS}",
         TABS,
-        ',seed,id,note,weight,hard\n0,1.0,007,"a, ""b"";\nc",0.5,True\n1,2.0,12,,2.0,False\n',
+        ',seed,id,note,weight,hard\n0,1.0,007,"a, ""b"";\nc",0.5,True\n1,2.0,12,,2,False\n',
         'seed, id, note, weight, hard\n1, 007, "a, ""b"";\nc", .5, true\n2, 12, , 2, false\n',
     ],
 )
@@ -112,6 +123,10 @@ def test_a_title_is_skipped_with_a_warning(text, tmp_path):
         ("x\n42\nParis\nRome", ["42", "Paris", "Rome"]),
         ("x:text\n1.10\n2", ["1.10", "2"]),
         (f"x\n{10**30}\n-1\nNaN", [10**30, -1, None]),
+        (f"x\n98\n0.5\n2.0\n{10**19 + 1}", [98, 0.5, 2.0, 10**19 + 1]),
+        ("x\n0.50\n1.25", [0.5, 1.25]),
+        ("x\n0.12345678901234567891\n1e999", ["0.12345678901234567891", "1e999"]),
+        ("x\n12%\n$5", ["12%", "$5"]),
         ("x\nNA\nEU\nx", ["NA", "EU", "x"]),
         ("x\n1.234\n1e3", [1.234, 1000.0]),
         ("x;y\n1,234;a\n0,5;b", [1.234, 0.5]),
@@ -123,6 +138,94 @@ def test_a_title_is_skipped_with_a_warning(text, tmp_path):
 )
 def test_a_column_has_one_type(text, values, tmp_path):
     assert repr([task.get("x") for task in chosen(saved(tmp_path, text))]) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["3.10", "2"], ["3.10", "2"]),
+        (["1e5", "2"], ["1e5", "2"]),
+        (["+1", "2"], ["+1", "2"]),
+        (['"1,234"', "2"], ["1,234", "2"]),
+        (["NaN", "2"], ["NaN", "2"]),
+        (["98", "0.5", "12.0", "12345678901234567891"], [98, 0.5, 12.0, 12345678901234567891]),
+        (["12", "7", "5", r"\frac{1}{2}", "99.20%"], ["12", "7", "5", r"\frac{1}{2}", "99.20%"]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_meta_column_is_numbers_only_if_each_prints_back_unchanged(cells, values, tmp_path):
+    tasks = chosen(saved(tmp_path, "\n".join(["Answer", *cells])), meta=["Answer"])
+    assert repr([task["Answer"] for task in tasks]) == repr(values)
+
+
+def test_a_mixed_column_is_text_and_a_stray_cell_among_arguments_is_named(tmp_path):
+    cells = ["12", "7", "5", r"\frac{1}{2}", "99.20%"]
+    with pytest.warns(UserWarning, match="row 5, column 'x'.*makes the whole column text"):
+        assert [task["x"] for task in chosen(saved(tmp_path, "\n".join(["x", *cells])))] == cells
+
+
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ("Level:exact,taskId\n1,a", {"Level": 1, "taskId": "a"}),
+        ("name:exact,n\na,1\nTotal,1", {"name": "Total", "n": 1}),
+        ("name,n\na,1\nb,2\nc,3", {"name": "c", "n": 3}),
+        ("seed,note\n1,a\n2,b\n3,", {"seed": 3}),
+        ("word,n\nred,3\ntotal,5", {"word": "total", "n": 5}),
+    ],
+)
+def test_what_only_resembles_a_slip_is_a_task(text, last, tmp_path):
+    assert list(chosen(saved(tmp_path, text)))[-1] == last
+
+
+def zipped(content, *others, name="tasks.csv"):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for each in (name, f"__MACOSX/._{name}", *others):
+            archive.writestr(each, content)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("tasks.jsonl", '{"seed": 1}\n{"seed": 2}'),
+        ("tasks.json", '[{"seed": 1}, {"seed": 2}]'),
+        ("TASKS.CSV", "\ufeffseed\r\n1\r\n2"),
+    ],
+)
+def test_a_compressed_file_is_read_and_a_damaged_one_is_named(name, text, tmp_path):
+    packers = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+    for suffix, pack in (packers | {"zip": partial(zipped, name=name)}).items():
+        packed = pack(text.encode())
+        for named in (f"{name}.{suffix}", name):
+            assert list(chosen(saved(tmp_path, packed, named))) == [{"seed": 1}, {"seed": 2}]
+        with pytest.raises(UsageError, match=f"cannot read .*{name}.*check that it is whole"):
+            chosen(saved(tmp_path, packed[:-5], name), episodes=1)
+
+
+def test_an_archive_of_several_files_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="is a workbook, or is not a plain zip of one file"):
+        chosen(saved(tmp_path, zipped("seed\n1", "other.csv"), "tasks.xlsx"))
+    with tarfile.open(tmp_path / "tasks.tgz", "w:gz") as archive:
+        archive.add(saved(tmp_path, "seed\n1"), "tasks.csv")
+    with pytest.raises(UsageError, match="is a tar archive"):
+        chosen(tmp_path / "tasks.tgz")
+
+
+@pytest.mark.parametrize(
+    ("piece", "message"), [(b"\n", "has over 10,000,000 lines"), (b"x", "unpacks to over 1,024")]
+)
+def test_a_bomb_is_refused_before_it_is_parsed(piece, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        chosen(saved(tmp_path, gzip.compress(piece * 2**22) * 2**12, "tasks.jsonl.gz"))
+
+
+def test_an_array_holds_the_same_values_as_lines(tmp_path):
+    task = r'{"a": [1e5, 3.10, -0.0, 98, 0.1234567890123456789, 1%s], "b": "\u00e9},\n"}'
+    task %= "0" * 40
+    as_lines = list(chosen(saved(tmp_path, f"{task}\n{task}", "tasks.jsonl")))
+    as_array = list(chosen(saved(tmp_path, f"[{task}, {task}]", "tasks.json")))
+    assert repr(as_array) == repr(as_lines) == repr([json.loads(task)] * 2)
 
 
 def test_one_column_may_have_a_title_or_a_blank_row(tmp_path):
@@ -138,14 +241,19 @@ def test_taking_fewer_rows_changes_no_type(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('a,b\n1,"x\ny"\n\n2,y\nn/a,z', "row 5, column 'a': 'n/a' is not a number.*'a:text'"),
-        ('a,b\n"1,234",x', "row 2, column 'a': '1,234' is not a plain number"),
-        ("a\tb\n0,5\tx", "row 2, column 'a': '0,5' is not a plain number"),
-        ("a;b\n1.234;x", "row 2, column 'a': '1.234' is not a plain number"),
-        ("a;b\n0.5;x\n0,5;y", "row 3, column 'a': '0,5' is not a plain number"),
-        ("a\n12%", "row 2, column 'a': '12%' is not a plain number"),
-        ("a\ntrue\nfalse\nmaybe", "row 4, column 'a': 'maybe' is not TRUE or FALSE"),
-        ("a\n1e999", "row 2, column 'a' cannot be sent"),
+        ('a,b\n1,"x\ny"\n\n2,y\n"1,234",z', "row 5, column 'a': '1,234' can be read.*'a:text'"),
+        ("a\tb\n0,5\tx", "row 2, column 'a': '0,5' can be read in two ways"),
+        ("a;b\n1.234;x", "row 2, column 'a': '1.234' can be read in two ways"),
+        ("a;b\n0.5;x\n0,5;y", "row 3, column 'a': '0,5' can be read in two ways"),
+        ("seed\n1\n2\n#DIV/0!", "row 4, column 'seed': '#DIV/0!' makes the whole column text"),
+        ("```csv\nseed\n1\n```", "row 1 has the heading '```csv'"),
+        ("a\n3.9\n3.10", "row 3, column 'a': '3.10' would lose its last zero"),
+        ("seed,Level\n1,2", "row 1 has the heading 'Level'.* 'level'.*--meta.*':exact'"),
+        ("seed,max steps\n1,2", "row 1 has the heading 'max steps'.* 'max_steps'"),
+        ("name,note,level\na,x,7\nb,y,21\nTotal,,28", "row 4 looks like a row of totals"),
+        ("name,level\na,7\nGrand Total,$7\nb,2", "row 3 looks like a row of totals"),
+        ("seed,level\n1,7\n2,21\n合計,28", "row 4 looks like a row of totals"),
+        ("name;level\na;0,1\nb;0,2\n;0,3", "row 4 looks like a row of totals"),
         ("a,b\n1,2\n3,4,5", "row 3, column 3 has no name"),
         ("a,b\n1,2\n3", "row 3 has 1 of the header's 2 cells"),
         ('a,b\n1,"2\n3,4', "row 2 is not CSV"),
@@ -153,7 +261,7 @@ def test_taking_fewer_rows_changes_no_type(tmp_path):
         ("1,2\n3,4", "row 1 has 1 for a column's name"),
         ("a,b\n", "holds no task"),
         (b"a\ncaf\xe9", "line 2 is not UTF-8"),
-        (b"PK\x03\x04", "is a workbook"),
+        (b"\xd0\xcf\x11\xe0", "is a workbook"),
     ],
 )
 def test_a_bad_cell_is_named_by_row_and_column(content, message, tmp_path):
@@ -187,6 +295,13 @@ def test_the_digest_that_stored_runs_resume_by_stays_the_same():
     assert chosen([{"b": 1.0, "a": None}, {"c": "é"}, {}]).digest(2) == expected
 
 
+def test_a_sheet_has_the_digest_that_the_release_stored(tmp_path):
+    text = "Tasks\n\nseed;id;weight;hard;par\n1.0;007;0,50;TRUE;7\n2.0;12;1,25;false;\nNA;3;;;5\n"
+    stored = "a6c4ed9d86814357fbc21b2f415b1124f9a0457af0cb793f7c27832a6518df95"
+    with pytest.warns(UserWarning, match="title"):
+        assert chosen(saved(tmp_path, text), meta=["par"]).digest(3) == stored
+
+
 LARGE = [{"seed": seed, "text": "é" + "x" * 4000} for seed in range(3000)]
 
 
@@ -208,20 +323,17 @@ def test_a_large_pipe_takes_little_memory_and_has_many_readers(form, tmp_path):
         tracemalloc.stop()
 
 
-def test_an_error_far_into_an_array_has_its_line_and_column(tmp_path):
+def test_an_error_far_into_an_array_names_its_item(tmp_path):
     for indent in (None, 1):
         text = json.dumps(LARGE[:300], indent=indent).replace('"seed": 250', '"seed": ?')
-        with pytest.raises(json.JSONDecodeError) as whole:
-            json.loads(text)
-        place = f"line {whole.value.lineno} is not JSON .*column {whole.value.colno}\\)"
-        with pytest.raises(UsageError, match=place):
+        with pytest.raises(UsageError, match=r"item 251 is not JSON .*'\?'"):
             chosen(saved(tmp_path, text, "tasks.json"))
 
 
 def test_a_file_past_a_limit_is_refused(tmp_path):
     for start, repeated, message in [
         ('{"a": "', "x", "line 1 is over 16 MiB"),
-        ('[{"a": "', "xxx", "a task is over 16 MiB"),
+        ('[{"a": "', "xxx", "item 1 is over 16 MiB"),
         ("{}", "\n", "over 10,000,000 lines"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -16,6 +16,7 @@ from .address import Address, space_id
 from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
 from .life import Life
+from .redaction import remember
 
 _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port
 
@@ -88,6 +89,7 @@ class Endpoint:
             self._secrets = self._secrets | {v for name, v in pairs if is_secret(name, v)}
 
     def _guard_secrets(self) -> None:
+        remember(self._secrets)
         address = self._address
         if address and self._secrets and not address.keeps_secrets:
             raise UsageError(
@@ -134,6 +136,7 @@ def headers_of(endpoint: Endpoint) -> dict[str, str]:
         renewed, secrets = split_headers({"Authorization": f"Bearer {token}"})
         endpoint._headers = endpoint._headers | renewed
         endpoint._secrets = endpoint._secrets | secrets
+        remember(secrets)
     return dict(endpoint._headers)
 
 

@@ -1,8 +1,12 @@
 """Damaged task files give tasks that can be sent, or a `UsageError`."""
 
+import bz2
+import gzip
 import json
+import lzma
 import tempfile
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from rollout import UsageError
@@ -13,6 +17,8 @@ from .damage import damaged, spoilt_json
 _TASK = {"seed": 1, "question": "Why, then?", "more": {"tags": ["a"]}}
 _CELLS = ["seed", "question", "1", "1,5", "1e999", "007", "TRUE", '"a ""b""\nc"', '"', "", " ", "é"]
 _CELLS += ['"{""a"": 1}"', "[" * 3000, "9" * 5000, "\0", "sep=;", "=1+1"]
+_CELLS += ["Total", "3.10", "1.234,5"]
+_PACKERS = [partial(gzip.compress, mtime=0), bz2.compress, lzma.compress]
 _ENCODINGS = ["utf-8"] * 5 + ["utf-8-sig", "utf-16", "cp1252"]
 
 
@@ -36,7 +42,10 @@ async def fuzzer():
         async def once(draw):
             path = Path(folder, "tasks" + draw.choice([".csv", ".tsv", ".json", ".jsonl", ""]))
             write = draw.choice([_table, _table, _lines, lambda _: spoilt_json([_TASK] * 2, draw)])
-            path.write_bytes(write(draw))
+            content = write(draw)
+            if draw.random() < 0.2:
+                content = damaged(draw.choice(_PACKERS)(content), draw)
+            path.write_bytes(content)
             try:
                 tasks = choose_tasks(tasks=path, split=None, episodes=None, first_seed=None)
             except UsageError:
