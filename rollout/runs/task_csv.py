@@ -98,7 +98,7 @@ def _columns(cells: list[str], where: str, meta: Collection[str]) -> dict[int, C
         if is_a_caption and not (column.is_marked or name in meta):
             raise UsageError(
                 f"{where} has the heading {name[:100]!r}, but an env's argument is usually written "
-                f"{'_'.join(name[:100].lower().split())!r}. Rename it, keep it from the env with "
+                f"{'_'.join(name[:100].lower().strip('`').split())!r}. Rename it, keep it from the env with "
                 "--meta, or add ':exact' to send it as it is. If the row is a title, remove it"
             )
     return columns
@@ -134,7 +134,7 @@ def _survey(
     rows: Iterator[tuple[int, list[str]]], columns: dict[int, Column], path: Path, header: _Header
 ) -> None:
     """Show each cell to its column, and refuse a row that is no task."""
-    number, cells, totals = 0, {}, None
+    number, cells, totals, has_words = 0, {}, None, True
     for number, row in rows:
         cells = {at: cell for at, cell in enumerate(row) if cell.strip()}
         for at, cell in cells.items():
@@ -146,12 +146,13 @@ def _survey(
                     f"name it, or quote a cell that holds {header.delimiter!r}"
                 )
         label, *others = cells.values()
-        if _TOTAL.fullmatch(label) and others and not any(map(str.isalpha, "".join(others))):
+        has_words = any(map(str.isalpha, "".join(others)))
+        if _TOTAL.fullmatch(label) and others and not has_words:
             totals = number
     first = columns[start := min(columns)]
     # Under any other label, totals have a gap, or put the only word in a column of numbers.
     is_odd = len(cells) < len(columns) or first.counts["text"] == 1
-    is_odd &= not _NUMBER.match(cells.get(start, ""))
+    is_odd &= not (has_words or _NUMBER.match(cells.get(start, "")))
     if is_odd and any(columns[at].ends_in_its_sum() for at in cells.keys() & columns.keys()):
         totals = number
     if totals and not first.is_marked:

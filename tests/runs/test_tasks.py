@@ -171,6 +171,7 @@ def test_a_mixed_column_is_text_and_a_stray_cell_among_arguments_is_named(tmp_pa
         ("name:exact,n\na,1\nTotal,1", {"name": "Total", "n": 1}),
         ("name,n\na,1\nb,2\nc,3", {"name": "c", "n": 3}),
         ("seed,note\n1,a\n2,b\n3,", {"seed": 3}),
+        ("id,q,n,note\na,x,1,hm\nb,y,0,hm\nc,z,1,", {"id": "c", "q": "z", "n": 1}),
         ("word,n\nred,3\ntotal,5", {"word": "total", "n": 5}),
     ],
 )
