@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -11,20 +11,17 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.bounds import Bound
 from ..episodes.doubts import Doubt
+from ..episodes.figures import MAX_UNKNOWN, Figures, Range
 from .terminal import show_error
 
 _SHARES = ("success_rate", "failure_rate")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Figures:
+class Gated(NamedTuple):
     """What a gate reads of one cell."""
 
     name: str
-    mean: float | None
-    success_rate: float | None
-    failure_rate: float | None
-    metrics: dict[str, float | None]
+    figures: Figures
     doubts: list[Doubt]
     missing: int
 
@@ -40,29 +37,45 @@ class Gate:
             if bound.metric not in known:
                 raise UsageError(f"no figure is called {bound.metric}; use {', '.join(known)}")
 
-    def breaches(self, cells: Sequence[Figures]) -> list[str]:
+    def breaches(self, cells: Sequence[Gated]) -> list[str]:
         return [
             f"{cell.name}: {breach}" if len(cells) > 1 else breach
             for cell in cells
             for breach in self._breaches(cell)
         ]
 
-    def _breaches(self, cell: Figures) -> Iterator[str]:
+    def _breaches(self, cell: Gated) -> Iterator[str]:
         if cell.missing and (self.strict or self.bounds):
             yield f"{cell.missing:,} episodes are still missing"
         if self.strict:
             yield from (f"the score is in doubt: {doubt.kind}" for doubt in cell.doubts)
-        figures = {name: getattr(cell, name) for name in ("mean", *_SHARES)} | cell.metrics
+        ranges = cell.figures.ranges()
         for bound in self.bounds:
-            # Rounded, so that a mean of ten 0.8s is not a hair under 0.8.
-            value = figures.get(bound.metric)
-            if bound.metric in figures and (breach := bound.breach(value and round(value, 12))):
+            if bound.metric in ranges and (breach := _breach(bound, ranges[bound.metric])):
                 yield f"missed {breach}"
+
+
+def _breach(bound: Bound, span: Range | None) -> str | None:
+    """A bound must hold at the unfavourable end of its figure's range."""
+    if span is None:
+        return bound.breach(None)
+    low, high = (round(end, 12) for end in span)  # a mean of ten 0.8s is not a hair under 0.8
+    if low < high and (bound.breach(low) or bound.breach(high)):
+        return f"{bound.text} (was between {bound.show(low)} and {bound.show(high)})"
+    return bound.breach(low)
 
 
 def show_breaches(breaches: list[str]) -> None:
     for each in breaches:
         show_error(each)
+
+
+max_unknown_option = click.option(
+    "--max-unknown",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help=f"Exit 1 if more of a cell's episodes are unknown.  [default: {MAX_UNKNOWN}]",
+)
 
 
 def gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,6 +87,7 @@ def gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
         multiple=True,
         help="Exit 1 unless it holds, like 'mean>=0.8'. Repeatable.",
     )
+    @max_unknown_option
     @functools.wraps(command)
     def with_gate(*args: Any, strict: bool, thresholds: tuple[str, ...], **rest: Any) -> Any:
         return command(*args, gate=Gate(strict, [_bound(each) for each in thresholds]), **rest)

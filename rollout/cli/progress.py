@@ -23,7 +23,7 @@ from ..episodes.episode import Job
 from ..runs.driver import Driver
 from ..runs.result import CellResult, RunResult
 from .gate import Gate
-from .summary import Ending, figures_of, show_notes
+from .summary import Ending, gated, show_notes
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
@@ -56,7 +56,7 @@ def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) ->
             driver.result.error = str(error)
         if driver.started:
             interrupted = code == INTERRUPTED
-            cells = [] if interrupted else [figures_of(cell) for cell in driver.result.cells]
+            cells = [] if interrupted else [gated(cell) for cell in driver.result.cells]
             show(ending := Ending(driver.result, interrupted, gate.breaches(cells)))
             show_notes(ending, can_retry=isinstance(driver, Driver))
             code = code or int(bool(ending.breaches))

@@ -7,9 +7,9 @@ import click
 
 from rollout_transports.errors import UsageError
 
-from ..reports.api import report
-from ..reports.results import CellScore
-from .gate import Figures, Gate, gate_options, show_breaches
+from ..episodes.figures import MAX_UNKNOWN
+from ..reports.api import figures_in, report
+from .gate import Gate, Gated, gate_options, show_breaches
 from .options import COUNT, figure_options, json_option
 from .scores import show_scores
 from .terminal import err, plain, show_json
@@ -37,6 +37,7 @@ def command(
     success: str | None,
     by: str | None,
     gate: Gate,
+    max_unknown: float | None,
     ks: tuple[int, ...],
     as_json: bool,
 ) -> None:
@@ -49,10 +50,20 @@ def command(
     if len(set(paths)) < len(paths):
         raise UsageError("two outputs have the same path; give each its own")
 
-    result = report(*directories, success_at=success_at, k=ks, success=success, by=by)
+    bound = MAX_UNKNOWN if max_unknown is None else max_unknown
+    result = report(
+        *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=bound
+    )
     gate.require_known({name for cell in result.cells for name in cell.metrics})
-    breaches = gate.breaches([_figures(cell) for cell in result.cells])
-    show_json(result.to_dict() | {"breaches": breaches}) if as_json else show_scores(result)
+    breaches = gate.breaches(
+        [
+            Gated(f"{cell.label} on {cell.env}", figures, cell.doubts, cell.owed)
+            for cell, figures in zip(result.cells, figures_in(result), strict=True)
+        ]
+    )
+    show_json(
+        result.to_dict() | {"ok": result.ok and not breaches, "breaches": breaches}
+    ) if as_json else show_scores(result)
     for option, path, write in (
         ("--html", html, result.write_html),
         ("--csv", csv, result.write_csv),
@@ -68,19 +79,6 @@ def command(
                     ).plain
                 ) from None
             err.print(plain(f"Wrote {path}"), soft_wrap=True)
-    if breaches:
+    if breaches or not result.ok:
         show_breaches(breaches)
         sys.exit(1)
-
-
-def _figures(cell: CellScore) -> Figures:
-    failed = sum(cell.unscored.values()) - cell.unscored.get("unrewarded", 0)
-    return Figures(
-        name=f"{cell.label} on {cell.env}",
-        mean=cell.mean,
-        success_rate=cell.success_rate,
-        failure_rate=failed / cell.episodes if cell.episodes else None,
-        metrics=cell.metrics,
-        doubts=cell.doubts,
-        missing=cell.owed,
-    )

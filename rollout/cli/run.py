@@ -12,13 +12,15 @@ from rich.table import Table
 from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
-from ..episodes.rules import DEFAULT_MAX_STEPS, MAX_FAILURE_RATE
+from ..episodes.figures import MAX_UNKNOWN, Mean
+from ..episodes.rules import DEFAULT_MAX_STEPS, MAX_FAILURE_RATE, reaches
 from ..episodes.scoring import SCORE_TIMEOUT
 from ..pool.env_settings import EnvSettings
+from ..reports import wording as say
 from ..runs.driver import Driver
 from ..runs.planning import plan_run, stored_at
 from ..runs.preview import preview
-from ..runs.result import CellResult, RunResult, metric_counts
+from ..runs.result import CellResult, RunResult, figures_of
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
 from .gate import Gate, gate_options
@@ -128,6 +130,7 @@ def command(
     retry_failed: bool,
     retry_episodes: tuple[str, ...],
     gate: Gate,
+    max_unknown: float | None,
     meta: tuple[str, ...],
     moved: bool,
     accept_changes: bool,
@@ -154,7 +157,10 @@ def command(
     playing = parse_table(Playing, settings)
     gate.require_known(playing.metrics)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        spec = plan_run(playing, env, table, name=name, max_failure_rate=max_failure_rate)
+        bound = MAX_UNKNOWN if max_unknown is None else max_unknown
+        spec = plan_run(
+            playing, env, table, name=name, max_failure_rate=max_failure_rate, max_unknown=bound
+        )
     if show_prompt:
         return (show_json if as_json else show_request)(anyio.run(preview, spec))
 
@@ -169,12 +175,17 @@ def command(
     run_in_terminal(Driver(spec, ray), gate, show)
 
 
-def _mean(mean: float | None, count: int, cell: CellResult, what: str) -> str:
-    finished, failed = cell.finished, cell.failed
-    if mean is None:
-        return "none given" if what == "reward" and not failed else "none"
-    rest = f" over {count:,}; {finished - count:,} have no {what}"
-    return f"{mean:.4g}" + rest * (count < finished)
+def _mean(mean: Mean, cell: CellResult) -> str:
+    """The range comes first if too many episodes are unknown."""
+    value, span, unknown = mean.value, mean.range(), mean.unknown
+    if value is None or span is None:
+        return "not known" if unknown else "none given"
+    if not unknown:
+        return f"{value:.4g}"
+    between, count = f"{span[0]:.4g} to {span[1]:.4g}", f"{unknown:,} of {cell.finished:,} unknown"
+    if reaches(cell.max_unknown * cell.finished, unknown):
+        return f"{value:.4g} ({between}, with {count})"
+    return f"{between} ({count})"
 
 
 def _table(result: RunResult) -> Table:
@@ -185,11 +196,13 @@ def _table(result: RunResult) -> Table:
         "policy": cell.policy,
         "episodes": episodes + f" ({cell.resumed:,} from before)" * bool(cell.resumed),
         "outcomes": ", ".join(f"{count:,} {name}" for name, count in cell.outcomes.most_common()),
-        "mean reward": _mean(cell.mean_reward, cell.scored, cell, "reward"),
+        "distinct starts": say.starts(cell),
+        "score": say.rule(cell.score),
+        "mean reward": _mean(figures_of(cell).reward, cell),
+        **say.facts(cell),
     }
     rows |= {f"doubt: {doubt.kind}": doubt.message for doubt in cell.doubts}
-    for metric, mean in cell.metrics.items():
-        rows[f"mean {metric}"] = _mean(mean, metric_counts(cell)[metric], cell, "value")
+    rows |= {f"mean {name}": _mean(mean, cell) for name, mean in figures_of(cell).metrics.items()}
     if cell.forfeited:
         rows["forfeits"] = f"{cell.forfeited:,}"
     if cell.tool_errors:

@@ -19,7 +19,7 @@ _CURVE_LINES = 10
 def show_scores(report: Scores) -> None:
     for env in dict.fromkeys(cell.env for cell in report.cells):
         cells = [cell for cell in report.cells if cell.env == env]
-        out.print(_name(env, "bold"))
+        out.print(_name(env, "bold"), _name(f"(score: {say.rules(cells)})"))
         labels = [_name(cell.label) for cell in cells]
         if not all(_fits(table(cells, labels)) for table in (_scores, _costs)):
             # Long names go above the tables, where they cannot crowd out a figure.
@@ -29,6 +29,11 @@ def show_scores(report: Scores) -> None:
             labels = keys
         out.print(_scores(cells, labels))
         for cell, label in zip(cells, labels, strict=True):
+            if cell.problem:
+                verdict = ": " if cell.ranked else " is not ranked: "
+                out.print(Text.assemble(label, _name(verdict + cell.problem), style="red"))
+            for name, fact in say.facts(cell).items():
+                out.print(Text.assemble(label, _name(f", {name}: {fact}")))
             for doubt in cell.doubts:
                 said = _name(f", {doubt.kind}: {doubt.message}")
                 out.print(Text.assemble("Doubt about ", label, said, style="yellow"))
@@ -59,14 +64,14 @@ def _fits(table: Table) -> bool:
 def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     ks = say.shown_ks(cells, 1)
     table = _table("mean", "95% interval", "success", *(f"pass@{k}" for k in ks), "scored")
-    table.add_column("no reward", overflow="fold")
+    table.add_column("no score", overflow="fold")
     for cell, label in zip(cells, labels, strict=True):
         table.add_row(
             label,
-            Text(say.number(cell.mean) + "?" * bool(cell.doubts and cell.scored), "bold"),
-            say.span(cell.interval),
-            say.percent(cell.success_rate),
-            *(say.percent(cell.pass_at.get(k)) for k in ks),
+            Text(say.headline(cell) + "?" * bool(cell.doubts and cell.scored and cell.ok), "bold"),
+            say.interval(cell),
+            say.success(cell),
+            *(say.percent(cell.pass_at.get(k) if cell.ok else None) for k in ks),
             f"{cell.scored:,}",
             Text(say.tallied(cell.unscored).replace(", ", "\n"), "red") if cell.unscored else "0",
         )
@@ -77,6 +82,7 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     """A column that would be empty for every cell is left out."""
     columns = {
         **_metrics(cells),
+        "starts": [say.starts(cell) for cell in cells],
         "steps": [say.steps(cell) for cell in cells],
         "time p50": [say.duration(cell.seconds_p50) for cell in cells],
         "p95": [say.duration(cell.seconds_p95) for cell in cells],
@@ -102,9 +108,9 @@ def _metrics(cells: Sequence[CellScore]) -> dict[str, list[str]]:
 
 def _by(parts: Sequence[CellScore], column: str) -> Table:
     columns = {
-        "mean": [say.number(part.mean) for part in parts],
-        "95% interval": [say.span(part.interval) for part in parts],
-        "success": [say.percent(part.success_rate) for part in parts],
+        "mean": [say.headline(part) for part in parts],
+        "95% interval": [say.interval(part) for part in parts],
+        "success": [say.success(part) for part in parts],
         **_metrics(parts),
         "scored": [say.scored(part) for part in parts],
     }

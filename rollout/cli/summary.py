@@ -4,8 +4,8 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..runs.result import CellResult, RunResult, success_rate, why_not_ok
-from .gate import Figures, show_breaches
+from ..runs.result import CellResult, RunResult, figures_of, why_not_ok
+from .gate import Gated, show_breaches
 from .terminal import err, plain, show_error
 
 _ERROR_WIDTH = 400
@@ -18,21 +18,13 @@ class Ending:
     breaches: list[str]
 
 
-def figures_of(cell: CellResult) -> Figures:
-    return Figures(
-        name=cell.id,
-        mean=cell.mean_reward,
-        success_rate=success_rate(cell),
-        failure_rate=cell.failed / cell.finished if cell.finished else None,
-        metrics=cell.metrics,
-        doubts=cell.doubts,
-        missing=max(cell.planned - cell.finished, 0),
-    )
+def gated(cell: CellResult) -> Gated:
+    return Gated(cell.id, figures_of(cell), cell.doubts, max(cell.planned - cell.finished, 0))
 
 
 def cell_json(cell: CellResult) -> dict[str, Any]:
-    public = {key: value for key, value in vars(cell).items() if not key.startswith("_")}
-    return public | {name: getattr(cell, name) for name in ("finished", "mean_reward", "metrics")}
+    names = [*vars(cell), *(k for k, v in vars(CellResult).items() if isinstance(v, property))]
+    return {name: getattr(cell, name) for name in names if not name.startswith("_")}
 
 
 def call_json(ending: Ending) -> dict[str, Any]:

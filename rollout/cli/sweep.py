@@ -37,6 +37,7 @@ def command(
     retry_failed: bool,
     retry_episodes: tuple[str, ...],
     gate: Gate,
+    max_unknown: float | None,
     moved: bool,
     accept_changes: bool,
     dry_run: bool,
@@ -49,7 +50,7 @@ def command(
     """
     sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
-        spec = plan_sweep(file)
+        spec = plan_sweep(file, max_unknown)
     gate.require_known({name for env in spec.envs for name in env.scoring.specs} - {REWARD})
     driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes), ray)
     if dry_run:
@@ -66,7 +67,8 @@ def show_cells(ending: Ending, as_json: bool) -> None:
     result = ending.result
     # A report reads every row again, which Ctrl-C should not have to wait for.
     whole = not ending.interrupted and any(cell.finished for cell in result.cells)
-    scores = report(result.directory) if whole and result.directory else None
+    bound = max(cell.max_unknown for cell in result.cells)
+    scores = report(result.directory, max_unknown=bound) if whole and result.directory else None
     if as_json:
         cells = [cell_json(cell) for cell in result.cells]
         show_json(call_json(ending) | {"cells": cells, "report": scores and scores.to_dict()})

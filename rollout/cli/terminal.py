@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.text import Text
 from structlog.typing import EventDict
 
+from rollout_transports.redaction import redacted_text
+
 INTERRUPTED = 130
 
 # Markup is off, since envs and models write much of what is shown.
@@ -34,7 +36,7 @@ def show_json(result: dict[str, Any]) -> None:
 
 
 def show_error(error: object) -> None:
-    err.print(Text("Error: ", "bold red") + plain(error), soft_wrap=True)
+    err.print(Text("Error: ", "bold red") + plain(redacted_text(str(error))), soft_wrap=True)
 
 
 def show_events(verbose: bool) -> None:

@@ -44,8 +44,8 @@ def command(
     listener = listen("127.0.0.1", port)
 
     async def serve() -> None:
-        async with serving(catalogue, listener):
-            show_json({"url": listener.url}) if as_json else click.echo(listener.url)
+        async with serving(catalogue, listener) as url:
+            show_json({"url": url}) if as_json else click.echo(url)
             err.print("Open that in a browser. Ctrl-C stops it.")
             await anyio.sleep_forever()
 

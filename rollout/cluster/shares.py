@@ -38,7 +38,7 @@ def deal(size: int, targets: Sequence[Target], most: int) -> list[Share]:
 def most_parts(actors: int, policies: Iterable[Any]) -> int:
     """Each part needs one request of a model's limit, at the least."""
     models = filter(None, map(options_of, policies))
-    return min([actors, *(options.concurrency for options in models)])
+    return min([actors, *(options.concurrency or actors for options in models)])
 
 
 def share_policy(policy: Any, part: int, actors: int) -> Any:
@@ -46,4 +46,5 @@ def share_policy(policy: Any, part: int, actors: int) -> Any:
     if (options := options_of(policy)) is None:
         return policy
     parts = most_parts(actors, [policy])
-    return for_another_process(policy, portion(options.concurrency, part, parts), parts)
+    limit = options.concurrency and portion(options.concurrency, part, parts)
+    return for_another_process(policy, limit, parts)

@@ -1,14 +1,14 @@
 """Reasons to distrust a mean, found in the episodes that it was taken over."""
 
-import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from rollout_transports.errors import how_to_set
+from rollout_transports.redaction import redacted_text
 
 from . import replies
 from .episode import Episode, Job
+from .figures import MAX_UNKNOWN
 from .replies import Replies
 from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
 
@@ -46,24 +46,23 @@ class Doubts:
         self.counts: Counter[str] = Counter()
         self._grouped = grouped
         self._training = training
+        self._few = _SOME if training else MAX_UNKNOWN
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._failures: Counter[str] = Counter()
-        self._metric_values: Counter[str] = Counter()
+        self._metrics: dict[str, object] = {}
         self._score_errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._cautions: dict[str, str] = {}
-        self._lowest, self._highest = math.inf, -math.inf
 
     def observe(self, job: Job, episode: Episode) -> None:
         counts, reward = self.counts, episode.reward
         counts["episodes"] += 1
-        counts["restarts"] += episode.attempts > 1
+        counts["restarts"] += episode.redrawn
         if episode.outcome in FINISHED and episode.first is not None:
             counts["finished"] += 1
-            try:
-                self.replies.add(job, episode, grouped=self._grouped)
-            except Exception:  # a reply that cannot be compared is no evidence, and no fault
-                self.replies.tasks_differ = True
+            self.replies.add(job, episode, grouped=self._grouped)
+        elif episode.first is not None:
+            self.replies.add_start(job, episode)
         for key, message in episode.cautions.items():
             if len(self._cautions) < _MOST_CAUTIONS:
                 self._cautions.setdefault(key, message)
@@ -81,15 +80,12 @@ class Doubts:
         else:
             kind = "unrewarded" if reward is None else "played"
         counts[kind] += 1
-        for name, value in episode.metrics.items():
-            self._metric_values[name] += value is not None
+        self._metrics |= episode.metrics
         for name, why in episode.score_errors.items():
             self._score_errors[name] += 1
             self._examples.setdefault(f"of {name}", why)
         if reward is not None:
-            counts["scored"] += 1
             self._totals[kind] += reward
-            self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
 
     def found(self, others: Iterable["Doubts"] = ()) -> list[Doubt]:
         """`others` played the same tasks, and may have shown a difference between them."""
@@ -101,15 +97,10 @@ class Doubts:
                 "forfeits": self._forfeits(),
                 "failures": self._failed() or self._failed_metric(),
                 "restarts": self._restarts(),
-                "unrewarded": self._never_found() or self._unrewarded() or self._unmeasured(),
+                "unrewarded": self._never_found() or self._never_paid(),
                 "no_steps": self._no_steps(),
             }
-        return [Doubt(kind=kind, message=message) for kind, message in found.items() if message]
-
-    def reach(self, kind: str) -> float:
-        """How far the episodes behind a doubt could move the mean."""
-        spread = max(self._highest, 0) - min(self._lowest, 0)
-        return (spread or 1) * self._share(kind)
+        return [Doubt(kind=k, message=redacted_text(text)) for k, text in found.items() if text]
 
     def _share(self, kind: str) -> float:
         return self.counts[kind] / (self.counts["episodes"] or 1)
@@ -136,30 +127,26 @@ class Doubts:
         more = f", and score {ours:.3g} where those played score {theirs:.3g}" * outscore
         return (
             f"{self._of_all('forfeits')} ended with no valid action{more}. Fix the prompt, or "
-            "price it with --forfeit-reward (unfinished_reward= in TRL). "
-            + self._examples["forfeits"]
+            "price it with --forfeit-reward (forfeit_reward=). " + self._examples["forfeits"]
         )
 
     def _failed(self) -> str | None:
-        if self._share("failures") < _SOME:
+        if self._share("failures") <= self._few:
             return None
         kinds = ", ".join(f"{count:,} {name}" for name, count in self._failures.most_common())
-        fix = "Fix the cause" if self._training else "Fix the cause and use --retry-failed"
-        if self._failures.keys() & {"env_error", "timeout"}:
-            fix = (
-                "The env or the action may be at fault; if it is the action, a penalty scores "
-                f"it ({how_to_set('penalty', 'penalty=')})"
-            )
-        elif self._failures.keys() == {"unscored"} and not self._training:
-            fix = "Fix the score, and use `rollout rescore` or --retry-failed"
+        fix = ""  # in an evaluation, the message about unknown episodes has it
+        if self._training and self._failures.keys() & {"env_error", "timeout"}:
+            fix = " If the actions cause that, price it with penalty=."
         return (
-            f"{self._of_all('failures')} have no score ({kinds}), and the mean leaves them out. "
-            f"{fix}. The first: {self._examples['failures'][:300]}"
+            f"{self._of_all('failures')} have no score ({kinds}).{fix} "
+            f"The first: {self._examples['failures'][:300]}"
         )
 
     def _failed_metric(self) -> str | None:
-        for name in self._metric_values:
-            if (count := self._score_errors[name]) >= _SOME * (episodes := self.counts["episodes"]):
+        for name in self._metrics:
+            if (count := self._score_errors[name]) > self._few * (
+                episodes := self.counts["episodes"]
+            ):
                 return (
                     f"the metric {name} failed on {count:,} of {episodes:,} episodes, and its mean "
                     "leaves them out. Fix it, and use `rollout rescore`"
@@ -167,23 +154,21 @@ class Doubts:
         return None
 
     def _restarts(self) -> str | None:
-        if self._share("restarts") <= _SOME:
+        if self._share("restarts") <= self._few:
             return None
+        fix = ". Make the env honour its seed so that it can be replayed, or host it"
         return (
-            f"{self._of_all('restarts')} were started again, which favours short ones. Make the "
-            "env honour its seed so that it can be replayed, host it (./folder, or `rollout "
-            "serve`), or use --resume attach (resume=)"
+            f"{self._of_all('restarts')} were second tries, which favour the short and the lucky"
+            + fix * self._training
         )
 
-    def _unrewarded(self) -> str | None:
-        unpaid, scored = self.counts["unrewarded"], self.counts["scored"]
-        if self._training or not (unpaid and scored):
+    def _never_paid(self) -> str | None:
+        """An evaluation has no mean then, but a trainer would go on with rewards of 0."""
+        if not (self._training and self.counts["unrewarded"] and not self.counts["played"]):
             return None
-        total = sum(self._totals.values())
         return (
-            f"{self._of_all('unrewarded')} finished with no reward. The mean is "
-            f"{total / scored:.4g} without them, and {total / (scored + unpaid):.4g} if they count "
-            f"as 0 ({how_to_set('missing_reward', 'missing_reward=')})"
+            f"{self._of_all('unrewarded')} finished with no reward, and none with one. If the env "
+            "keeps its score in a field, name that with score="
         )
 
     def _never_found(self) -> str | None:
@@ -193,18 +178,6 @@ class Doubts:
                     f"the field of the {name.removesuffix(ABSENT)} score was in none of the "
                     f"{count:,} episodes, all truncated ({self._examples[f'of {name}']}). "
                     "Check its path, or raise --max-steps"
-                )
-        return None
-
-    def _unmeasured(self) -> str | None:
-        counted = self.counts["episodes"] - self.counts["failures"]
-        for name, values in () if self._training else self._metric_values.items():
-            lacking = counted - values - self._score_errors[name]
-            if values and lacking > 0 and lacking >= _SOME * counted:
-                return (
-                    f"the metric {name} has no value for {lacking:,} of {counted:,} episodes, "
-                    "which were unpaid or penalised, and its mean leaves them out. "
-                    f"`rollout report --success {name}` counts them as misses"
                 )
         return None
 

@@ -147,6 +147,8 @@ class Episode:
     """The shape in which its server was read. It is stored once for the whole cell."""
     steps_cost: bool = field(default=False, compare=False, init=False, repr=False)
     """Whether its job had seen a negative reward by the time it was scored. It is not stored."""
+    reward_in_group: float | None = field(default=None, compare=False, init=False, repr=False)
+    """What it is trained on, once the rest of its group has ended. It is not stored."""
     reused_socket: bool | None = field(default=None, compare=False, init=False)
     """Whether its env had served an earlier lease. It is not stored."""
 

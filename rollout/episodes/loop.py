@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from rollout_transports.events import log
 from rollout_transports.messages import StepResult
+from rollout_transports.redaction import redacted_text
 
 from .blame import blame_for
 from .episode import Answered, Decision, EndEpisode, Episode, Outcome, Policy, Step, is_behind
@@ -95,7 +96,8 @@ class FirstTraceback:
 
 
 def traceback_of(error: BaseException | str) -> str:
-    return error if isinstance(error, str) else "".join(traceback.format_exception(error))
+    text = error if isinstance(error, str) else "".join(traceback.format_exception(error))
+    return redacted_text(text)
 
 
 def _snapshot(action: Any) -> Any:

@@ -13,6 +13,7 @@ from rollout_transports.errors import (
     TooManyFailures,
     UsageError,
 )
+from rollout_transports.redaction import redacted_text, remember, secrets_in
 
 from ..pool.arguments import require_counts
 from ..pool.twins import Twins
@@ -57,6 +58,8 @@ class Rules:
     meta: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
+    seeks_score: bool = False
+    """Whether to look in the env's state for a final score, to show beside the sum."""
     env: str | None = None
     """The env's name in a mix."""
     seeds_given: bool = False
@@ -73,6 +76,7 @@ class Rules:
     def job(
         self, task: Mapping[str, Any], task_index: int, sample: int, twins: Twins | None = None
     ) -> Job:
+        remember(secrets_in(task))
         if not self.meta:
             return Job(task, task_index, sample, twins=twins)
         sent = {key: value for key, value in task.items() if key not in self.meta}
@@ -128,6 +132,9 @@ class Scored(Protocol):
     def score_errors(self) -> Mapping[str, str]: ...
 
     @property
+    def metrics(self) -> Mapping[str, float | None]: ...
+
+    @property
     def last_decision(self) -> object: ...
 
 
@@ -178,6 +185,8 @@ def training_reward(episode: Episode) -> float | None:
     """One that finished unpaid counts as 0, or a group's lone win would have nothing to beat."""
     if is_left_out(episode):
         return None
+    if episode.reward_in_group is not None:
+        return episode.reward_in_group
     return 0.0 if episode.reward is None and episode.outcome else episode.reward
 
 
@@ -194,31 +203,29 @@ def is_unpriced_forfeit(episode: Episode) -> bool:
 
 
 def training_rewards(group: Sequence[Episode]) -> list[float | None]:
-    """Each member's `training_reward`, made fit to compare.
+    """Each member's `training_reward`. Once steps are known to cost, quitting must not pay."""
+    quits = list(map(is_unpriced_forfeit, group))
+    costs = any(quits) and any(each.steps_cost or has_cost(each) for each in group)
+    return fair_rewards(list(map(training_reward, group)), [costs and each for each in quits])
 
-    Once steps are known to cost, a forfeit with no price gets the group's lowest reward, so that
-    quitting never pays. Rewards that differ only by rounding become equal.
-    """
-    rewards = list(map(training_reward, group))
-    if not (scored := [each for each in rewards if each is not None]):
-        return rewards
-    lowest = min(scored)
-    lowered = list(map(is_unpriced_forfeit, group))
-    if not (any(lowered) and any(each.steps_cost or has_cost(each) for each in group)):
-        lowered = [False] * len(group)
+
+def fair_rewards(rewards: Sequence[float | None], quits: Sequence[bool]) -> list[float | None]:
+    """Give the group's lowest reward to each member that quit, or is above it only by rounding."""
+    lowest = min((each for each in rewards if each is not None), default=0.0)
     return [
         lowest
-        if reward is not None and (low or math.isclose(reward, lowest, abs_tol=1e-12))
+        if reward is not None and (has_quit or math.isclose(reward, lowest, abs_tol=1e-12))
         else reward
-        for reward, low in zip(rewards, lowered, strict=True)
+        for reward, has_quit in zip(rewards, quits, strict=True)
     ]
 
 
 def error_text(error: BaseException) -> str:
     """With the line that raised it, unless it is one of ours, which explain themselves."""
     if isinstance(error, StoredError):
-        return str(error)
-    text = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
+        return redacted_text(str(error))
+    text = f"{type(error).__name__}: {error}"[: 2 * _MAX_ERROR_CHARACTERS]
+    text = redacted_text(text)[:_MAX_ERROR_CHARACTERS]  # cut again, so that no key is split
     return text if isinstance(error, RolloutError) else text + raised_at(error)
 
 

@@ -1,16 +1,19 @@
 """A runner plays a job and returns its episode. This one does it in a pool, in this process."""
 
 from collections.abc import AsyncIterator, Container, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import anyio
 
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
     PoolTimeout,
     ProtocolError,
+    RolloutError,
     StepTimeout,
     marks_of,
 )
@@ -22,12 +25,14 @@ from ..pool.pool import Pool, context_of, starts_of
 from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge, wire_of
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
+from .fields import plain
 from .group import copy_task
 from .loop import Env, EpisodeLoop
 from .policy import require_policy
-from .replies import plain
 from .rules import FINISHED, Rules, error_text
+from .score_fields import LOOKS, final_scores
 
+_STATE_SECONDS = 5
 _inside: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
 
 
@@ -72,6 +77,8 @@ class PoolRunner:
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
         self._reads = rules.reads
+        self._looks_left = LOOKS if rules.seeks_score and "state" not in rules.reads else 0
+        self._score_keys: set[str] = set()
         self._env = rules.env
         self._excused = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._moving = 0
@@ -145,6 +152,8 @@ class PoolRunner:
                     episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
                 if self._reads and episode.outcome in FINISHED:
                     await self._read(session, episode)
+                if (self._looks_left > 0 or self._score_keys) and episode.outcome in FINISHED:
+                    await self._read_own_score(session, episode)
             finally:
                 _inside.reset(outside)
                 self._moving -= 1
@@ -161,3 +170,17 @@ class PoolRunner:
                 return
             except (EnvError, ProtocolError, StepTimeout, ValueError) as error:
                 episode.score_errors[what] = error_text(error)
+
+    async def _read_own_score(self, session: Session, episode: Episode) -> None:
+        """Keep any final score that the state has. If the first has none, no more are read."""
+        state: Any = None
+        # The episode is whole, so nothing that goes wrong here may cost it anything.
+        with anyio.move_on_after(_STATE_SECONDS), suppress(RolloutError, ValueError):
+            state = plain(await session.state())
+        fields = state if isinstance(state, dict) else {}
+        if self._looks_left > 0:
+            self._score_keys = {path.partition(".")[0] for path in final_scores(fields)}
+            settled = self._score_keys or episode.outcome == "done" or not fields
+            self._looks_left = 0 if settled else self._looks_left - 1
+        if kept := {key: fields[key] for key in fields if key in self._score_keys}:
+            episode.readings["state"] = kept

@@ -1,12 +1,22 @@
 """The fields of a reply that are named like a score."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from .episode import Episode
+from .fields import plain
+from .rules import FINISHED
+
+LOOKS = 20
+"""In how many truncated episodes a final score is looked for, if none has ended by itself."""
+
 _SCORE = re.compile(r"_(scores?|rewards?|returns|grade|accuracy|(episode|total)_return|pass_rate)_")
 _LIMIT = re.compile(r"_(max|maximum|min|minimum|possible|threshold|target|weights?)_")
+_OF_ONE_STEP = re.compile(r"(?<!total)(?<!episode)(?<!final)(?<!cumulative)_rewards?_")
+_MOST_SHOWN = 3
 _LONGEST_LIST = 4  # a score for each player; a longer list is a history or an array
 _MOST_FIELDS = 2000
 
@@ -35,3 +45,46 @@ def numbers_in(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, float]]
             yield from numbers_in(item, (*path, str(index)))
     elif type(value) in (int, float) and abs(value) < 1e300:  # which NaN is not
         yield ".".join(path), value
+
+
+def final_scores(ending: dict[str, Any]) -> dict[str, float]:
+    """Those fields of an episode's end that are named like a score of the whole episode."""
+    found = score_fields(ending)
+    return {path: found[path] for path in found if not _OF_ONE_STEP.search(words_of(path))}
+
+
+class OwnScores:
+    """The means of the final scores that an env gives of its own, to show beside the sum.
+
+    Their fields are chosen once, by name, as a proposal for `--score`. Each mean is what that
+    setting would give, so a truncated episode that lacks the field counts as 0.
+    """
+
+    def __init__(self) -> None:
+        self._totals: dict[str, float] = {}
+        self._lacking: Counter[str] = Counter()
+        self._episodes = 0
+        self._looking = True
+
+    def add(self, episode: Episode) -> None:
+        if not (episode.outcome in FINISHED and (self._looking or self._totals)):
+            return
+        self._episodes += 1
+        last = episode.steps[-1] if episode.steps else episode.first
+        ending = {name: getattr(last, name, None) for name in ("observation", "metadata")}
+        try:
+            ending = plain(ending | {"state": episode.readings.get("state")})
+        except ValueError:  # an adapter's own object, which has no fields that we can read
+            ending = {}
+        if self._looking:
+            self._totals = dict.fromkeys(islice(final_scores(ending), _MOST_SHOWN), 0.0)
+            ended = episode.outcome == "done" or self._episodes >= LOOKS
+            self._looking = not (self._totals or ended)
+        numbers = dict(islice(numbers_in(ending, ()), _MOST_FIELDS)) if self._totals else {}
+        for path in self._totals:
+            self._totals[path] += numbers.get(path, 0)
+            self._lacking[path] += path not in numbers and episode.outcome == "done"
+
+    def means(self) -> dict[str, float]:
+        counts = {path: self._episodes - self._lacking[path] for path in self._totals}
+        return {path: total / counts[path] for path, total in self._totals.items()}

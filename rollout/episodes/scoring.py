@@ -5,21 +5,23 @@ import inspect
 import math
 import numbers
 import statistics
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import load_object
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.errors import UsageError
 from rollout_transports.wire.replies import BAD_REWARD
 
 from ..pool.pool import Pool, context_of
 from .episode import Episode
-from .policy import EnvInfo, as_async, opened, own_failure
-from .replies import plain
+from .fields import plain
+from .policy import EnvInfo, opened, own_failure
 from .rules import ABSENT, FINISHED, REWARD, StoredError, error_text, has_cost, is_cut, is_forfeit
+from .score_calls import NoScore as NoScore
+from .score_calls import ScoreCalls
 
 Score: TypeAlias = str | Callable[[Episode], Any]
 
@@ -36,10 +38,6 @@ _FORMS = (
     "function of the episode, as module:function"
 )
 _TAKEN = (REWARD, "mean", "state", "success_rate", "failure_rate")  # in thresholds and errors
-
-
-class NoScore(RolloutError):
-    """A scorer found no number."""
 
 
 class _NotYet(NoScore):
@@ -104,7 +102,7 @@ class Scorer:
 
 
 class Scoring:
-    """The arguments `score`, `metrics` and `missing_reward`, checked."""
+    """The arguments `score`, `metrics`, `missing_reward` and `score_timeout`, checked."""
 
     def __init__(
         self,
@@ -114,7 +112,9 @@ class Scoring:
         missing_reward: float | None = None,
         timeout: float = SCORE_TIMEOUT,
     ) -> None:
-        self.timeout = timeout
+        if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise UsageError(f"score_timeout is {timeout!r}; use seconds, more than 0")
+        self._timeout = timeout
         if not isinstance(metrics, Mapping | None):
             raise UsageError("metrics is a dict of names and scores, such as {'best': 'max'}")
         for name in metrics or ():
@@ -135,7 +135,7 @@ class Scoring:
         self.reads = tuple(dict.fromkeys(filter(None, (s.reads for s in self.scorers.values()))))
         self.is_slow = any(each.function for each in self.scorers.values())
         self._steps_cost = False
-        self._calls: dict[str, Callable[[Episode], Awaitable[Any]]] = {}
+        self._calls: dict[str, ScoreCalls] = {}
 
     @property
     def reads_a_url(self) -> bool:
@@ -164,11 +164,12 @@ class Scoring:
             for name, each in self.scorers.items():
                 if each.function:
                     opening = opened(each.function, EnvInfo(adapter, no_schema))
-                    ready._calls[name] = as_async(await stack.enter_async_context(opening))
+                    function = await stack.enter_async_context(opening)
+                    ready._calls[name] = ScoreCalls(function, _number, self._timeout)
             yield ready
 
     async def apply(self, episode: Episode) -> None:
-        """Score it if it finished. It never awaits unless `is_slow`."""
+        """Score it if it finished. It never awaits unless `is_slow`, and must then be `opened`."""
         if episode.outcome not in FINISHED or is_cut(episode):
             return
         for name, scorer in self.scorers.items():
@@ -196,9 +197,7 @@ class Scoring:
             episode.reward = None
             with suppress(NoScore):
                 episode.reward = Scorer("sum").value(episode)
-        function = self.scorers[name].function
-        assert function is not None
-        return _number(await (self._calls.get(name) or as_async(function))(episode))
+        return await self._calls[name](episode)
 
     def _of(self, name: str, episode: Episode) -> float | None:
         scorer = self.scorers[name]
@@ -209,6 +208,11 @@ class Scoring:
         if value is None:
             return self.missing_reward if name == REWARD or scorer.source in _OF_STEPS else None
         return _number(value)
+
+
+def is_made_of_steps(spec: object) -> bool:
+    """Whether a score is a rule over the steps' rewards."""
+    return isinstance(spec, str) and spec in _OF_STEPS
 
 
 def _declared_by(adapter: Adapter) -> Score:

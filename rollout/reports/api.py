@@ -9,6 +9,7 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.figures import MAX_UNKNOWN, Figures, Success, checked_max_unknown
 from ..pool.arguments import require_counts
 from ..runs.format import EPISODES, MANIFEST, RETRIED
 from .page import write_report
@@ -16,7 +17,7 @@ from .reading import Reading
 from .results import Scores
 from .sheets import write_episodes, write_scores
 from .summary import distinct, summarise
-from .tally import CellTally, Success
+from .tally import CellTally
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,15 @@ class Report(Scores):
 
     _tallies: list[CellTally] = field(repr=False, compare=False)
 
+    @property
+    def ok(self) -> bool:
+        """Every cell is `ok`."""
+        return all(cell.ok for cell in self.cells)
+
     def to_dict(self) -> dict[str, Any]:
         """What `rollout report --json` prints."""
         return {
+            "ok": self.ok,
             "success_at": self.success_at,
             "success": self.success,
             "by": self.by,
@@ -58,6 +65,11 @@ class Report(Scores):
         write_episodes(output_path(path), self)
 
 
+def figures_in(report: Report) -> list[Figures]:
+    """Those behind each of its cells."""
+    return [tally.figures for tally in report._tallies]
+
+
 def output_path(given: str | PathLike[str]) -> Path:
     path = Path(given)
     if path.resolve().name in (MANIFEST, EPISODES, RETRIED):
@@ -73,13 +85,15 @@ def report(
     k: Collection[int] = (),
     success: str | None = None,
     by: str | None = None,
+    max_unknown: float = MAX_UNKNOWN,
 ) -> Report:
     """Score and compare the cells of one or more runs, finished or not.
 
     A reward of `success_at` or more is a success. `k` chooses the values for pass@k; by default
     they are the powers of two up to the number of samples, and that number. `success` names a
     metric to hold to `success_at` in place of the reward. `by` names a column of the tasks, each
-    of whose values is scored in `parts`.
+    of whose values is scored in `parts`. A cell with over `max_unknown` of its episodes unknown is
+    not `ok`.
 
     Returns a `Report`. Raises `UsageError` for a bad argument, or a directory that cannot be read.
     """
@@ -94,7 +108,7 @@ def report(
     readings = [Reading(each, rule, by) for each in distinct(map(Path, directories))]
     for each_reading in readings:
         each_reading.go_on()
-    scores, tallies = summarise(readings, rule, k, by)
+    scores, tallies = summarise(readings, rule, k, by, checked_max_unknown(max_unknown))
     return Report(**vars(scores), _tallies=tallies)
 
 

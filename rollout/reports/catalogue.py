@@ -10,13 +10,14 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.figures import Success
 from ..runs.format import EPISODES, Row
 from ..runs.reader import read_lines, read_manifest
 from .entries import Disagreement, Entry, cell_key, disagreements, episode_id
 from .page import report_page
 from .reading import Reading
 from .summary import distinct, summarise
-from .tally import CellTally, Success, result_of
+from .tally import CellTally, result_of
 from .transcripts import Transcript, heading
 
 _PAGE = 20

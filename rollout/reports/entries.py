@@ -1,10 +1,10 @@
 """Episodes as a page lists them, and the tasks on which two policies disagree."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from .tally import CellTally
-from .verdicts import is_a_tie, paired_tasks
+from .verdicts import is_a_tie, paired_means, pairing
 
 
 class Entry(NamedTuple):
@@ -36,20 +36,20 @@ def episode_id(entry: Entry, several: bool) -> str:
 
 def disagreements(a: CellTally, b: CellTally, entries: Iterable[Entry]) -> list[Disagreement]:
     """The widest first. Each has the best episode of the one ahead, and the other's worst."""
-    tasks = dict(zip((a, b), paired_tasks(a, b), strict=True))
-    scored: dict[CellTally, dict[bytes, list[Entry]]] = {a: {}, b: {}}
+    keys_of, means = dict(zip((a, b), pairing(a, b), strict=True)), paired_means(a, b)
+    scored: dict[CellTally, dict[Hashable, list[Entry]]] = {a: {}, b: {}}
     for each in entries:
-        if each.tally in scored and each.reward is not None:
-            tally = each.tally
-            key = each.task if tasks[tally] is tally.tasks else tally.as_given(each.task)
-            scored[tally].setdefault(key, []).append(each)
+        if each.tally in scored and (each.reward is not None or each.result == "unrewarded"):
+            key_of = keys_of[each.tally]
+            scored[each.tally].setdefault(key_of(each.task) if key_of else each.task, []).append(
+                each
+            )
     found = []
-    for key, ours in scored[a].items():
-        if theirs := scored[b].get(key):
-            x, y = (tasks[each][key].total / tasks[each][key].scored for each in (a, b))
-            if not is_a_tie(x, y):
-                pair = _extreme(ours, x - y), _extreme(theirs, y - x)
-                found.append(Disagreement(pair, (x, y)))
+    for key in scored[a].keys() & scored[b].keys() & means.keys():
+        x, y = means[key]
+        if not is_a_tie(x, y):
+            pair = _extreme(scored[a][key], x - y), _extreme(scored[b][key], y - x)
+            found.append(Disagreement(pair, (x, y)))
     found.sort(key=lambda it: (-abs(it.means[0] - it.means[1]), it.episodes[0].task_index))
     return found
 

@@ -79,6 +79,7 @@ def report_page(
         short=_short(list(labels)),
         results=sorted({result for tally in tallies for result in tally.results}),
         curves=_curves(report),
+        bar=_bar,
         charts=charts,
         say=wording,
         counted=counted,
@@ -89,12 +90,12 @@ def _env(name: str, report: Scores, tallies: list[CellTally]) -> _Env:
     cells = [cell for cell in report.cells if cell.env == name]
     pairs = [pair for pair in report.comparisons if pair.env == name]
     rewards = {
-        cell.label: tally.rewards
+        cell.label: tally.scored.rewards
         for cell, tally in zip(report.cells, tallies, strict=True)
         if cell.env == name and cell.scored
     }
     reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
-    means = (end for c in cells if c.mean is not None for end in c.interval or [c.mean])
+    means = (end for c in cells if c.mean is not None for end in _bar(c) or [c.mean])
     differences = (end for pair in pairs for end in pair.interval or [pair.difference])
     return _Env(
         name,
@@ -105,6 +106,10 @@ def _env(name: str, report: Scores, tallies: list[CellTally]) -> _Env:
         difference_axis=Axis.over([0, *differences]),
         reward_axis=reward_axis,
     )
+
+
+def _bar(cell: CellScore) -> tuple[float, float] | None:
+    return cell.interval if cell.ok else cell.mean_range
 
 
 def _short(labels: list[str]) -> dict[str, str]:

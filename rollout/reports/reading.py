@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ..episodes.figures import Success
 from ..runs.cell_doubts import CellDoubts
 from ..runs.episode_set import EpisodeSet
 from ..runs.format import Row
 from ..runs.reader import read_lines, read_manifest
+from ..runs.rows import to_episode, to_job
 from .curves import CurveTally
-from .tally import CellTally, Success
+from .tally import CellTally
 
 
 class Reading:
@@ -31,7 +33,7 @@ class Reading:
             if row and row.cell in self.cells:
                 tally, doubts = self.cells[row.cell]
                 if self._seen.add(row.cell, row.task_index, row.sample):
-                    tally.add(row)
-                    doubts.add(row)
+                    tally.add(row, episode := to_episode(row, with_turns=False))
+                    doubts.observe(to_job(row), episode)
                     note(tally, row, self.position)
             self.position += len(line)

@@ -21,7 +21,7 @@ class CellScore:
     owed: int
     scored: int
     unscored: dict[str, int]
-    """The episodes that have no reward, by cause. They are in none of the figures but tokens."""
+    """The episodes that are not in `mean`, by cause."""
     outcomes: dict[str, int]
     forfeited: int
     restarted: int
@@ -44,6 +44,22 @@ class CellScore:
     """In a report's `parts`, the value of the column that it is `by`."""
     tool_errors: int = 0
     """Tool calls that raised or timed out in the tool, in all its episodes."""
+    mean_range: tuple[float, float] | None = None
+    """The mean with each unknown or missing episode at the lowest and the highest score."""
+    success_range: tuple[float, float] | None = None
+    unknown: int = 0
+    """How many episodes have no score, or that of a second try."""
+    ok: bool = True
+    problem: str | None = None
+    """Why it is not `ok`, and what mends that."""
+    ranked: bool = True
+    """False if it has no mean, or forfeits alone."""
+    own_scores: dict[str, float] = field(default_factory=dict)
+    """Where the score is the sum: the mean of each final score that the env gives itself."""
+    null_rewards: int = 0
+    distinct_starts: int | None = None
+    score: Any = "sum"
+    wire: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..episodes.figures import Success
 from ..pages.spreadsheet import write_csv
 from ..runs.format import Row
 from ..runs.reader import read_rows
 from .results import CellScore, Scores
-from .tally import Success, result_of
+from .tally import result_of
 from .wording import compact, metric_names
 
 _UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
@@ -33,8 +34,8 @@ def write_scores(path: Path, report: Scores) -> None:
 def _score_line(cell: CellScore, ks: list[int], metrics: list[str]) -> dict[str, Any]:
     line: dict[str, Any] = {}
     for name, value in vars(cell).items():
-        if name == "interval":
-            line["interval_low"], line["interval_high"] = value or (None, None)
+        if name in ("interval", "mean_range", "success_range"):
+            line[f"{name}_low"], line[f"{name}_high"] = value or (None, None)
         elif name == "unscored":
             line |= {cause: value.get(cause, 0) for cause in _UNSCORED}
         elif name == "pass_at":
@@ -45,7 +46,7 @@ def _score_line(cell: CellScore, ks: list[int], metrics: list[str]) -> dict[str,
         elif name == "doubts":
             line[name] = " ".join(doubt.kind for doubt in value)
         elif name != "outcomes":
-            line[name] = compact(value) if name == "params" else value
+            line[name] = compact(value) if isinstance(value, dict) else value
     return line
 
 

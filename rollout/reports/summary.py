@@ -9,13 +9,14 @@ from pathlib import Path
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.figures import MAX_UNKNOWN, Success
 from ..pages.units import counted
-from ..runs.cell_doubts import CellDoubts
+from ..runs.cell_doubts import CellDoubts, judge_together
 from . import estimates
 from .reading import Reading
 from .results import CellScore, Curve, Scores
-from .tally import CellTally, Success
-from .verdicts import ALL_PAIRS_UP_TO, compare, paired_tasks
+from .tally import CellTally
+from .verdicts import ALL_PAIRS_UP_TO, compare, paired_means
 from .wording import compact
 
 _FEW_TASKS = 30
@@ -29,7 +30,11 @@ def distinct(directories: Iterable[Path]) -> list[Path]:
 
 
 def summarise(
-    readings: Iterable[Reading], success: Success, k: Collection[int], by: str | None
+    readings: Iterable[Reading],
+    success: Success,
+    k: Collection[int],
+    by: str | None,
+    max_unknown: float = MAX_UNKNOWN,
 ) -> tuple[Scores, list[CellTally]]:
     """The scores, and the tally behind each of their cells."""
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
@@ -44,12 +49,12 @@ def summarise(
     )
     for env, tallies in envs.items():
         ranked = sorted(
-            ((_score(tally, label, k), tally) for tally, label in _labelled(tallies)),
-            key=lambda pair: math.inf if pair[0].mean is None else -pair[0].mean,
+            ((_score(tally, label, k, max_unknown), tally) for tally, label in _labelled(tallies)),
+            key=lambda pair: -_rank(pair[1]),
         )
         result.cells.extend(score for score, _ in ranked)
         result.parts.extend(
-            replace(_score(tally.parts[value], score.label, k), part=value, owed=0)
+            replace(_score(tally.parts[value], score.label, k, max_unknown, part=True), part=value)
             for score, tally in ranked
             for value in sorted(tally.parts, key=_in_order)
         )
@@ -60,7 +65,7 @@ def summarise(
             for name, (count, why) in tally.metric_errors.items()
         )
         behind += [tally for _, tally in ranked]
-        scored = {score.label: tally for score, tally in ranked if score.scored}
+        scored = {score.label: tally for score, tally in ranked if score.ranked}
         result.comparisons.extend(compare(env, scored))
         result.notes.extend(f"{env}: {note}" for note in _cautions(list(scored.values()), k))
     result.curves.extend(
@@ -78,14 +83,22 @@ def summarise(
 
 
 def _with_doubts(read: list[tuple[CellTally, CellDoubts]]) -> list[CellTally]:
-    for tally, doubts in read:
-        tally.doubts = doubts.among(each for _, each in read)
-        tally.reach = {each.kind: doubts.reach(each.kind) for each in tally.doubts}
+    found = judge_together([(tally.figures, doubts) for tally, doubts in read])
+    for (tally, evidence), doubts in zip(read, found, strict=True):
+        tally.doubts, tally.distinct_starts = doubts, evidence.replies.distinct_starts
+        tally.settle()
     return [tally for tally, _ in read]
 
 
+def _rank(tally: CellTally) -> float:
+    """The unfavourable end of its mean."""
+    figures = tally.figures
+    span = figures.reward.range() if tally.tasks and not figures.only_forfeits else None
+    return span[0] if span else -math.inf
+
+
 def _require_names(tallies: list[CellTally], success: Success, by: str | None) -> None:
-    metrics = {name for tally in tallies for name in tally.metrics.means()}
+    metrics = {name for tally in tallies for name in tally.figures.metrics}
     if success.metric is not None and success.metric not in metrics:
         has = f"use {', '.join(sorted(metrics))}" if metrics else "there are none"
         raise UsageError(
@@ -112,18 +125,19 @@ def _labelled(tallies: list[CellTally]) -> Iterator[tuple[CellTally, str]]:
     return zip(tallies, labels, strict=True)
 
 
-def _score(tally: CellTally, label: str, ks: Collection[int]) -> CellScore:
-    cell, tasks, scored = tally.cell, tally.tasks.values(), len(tally.rewards)
+def _score(
+    tally: CellTally, label: str, ks: Collection[int], max_unknown: float, *, part: bool = False
+) -> CellScore:
+    cell, figures, tasks = tally.cell, tally.figures, tally.tasks.values()
+    rewards, seconds = tally.scored.rewards, sorted(tally.scored.seconds)
     mean = stderr = interval = None
-    if scored:
-        mean, stderr, interval = estimates.clustered_mean([(t.scored, t.total) for t in tasks])
-        if stderr == 0 and mean in (0, 1) and min(tally.rewards) == max(tally.rewards):
+    if scored := len(rewards):
+        mean, stderr, interval = estimates.clustered_mean([(t.count, t.total) for t in tasks])
+        if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
             interval = estimates.clean_sweep_interval(mean, len(tasks))
-    seconds = sorted(tally.seconds)
-    trials = sum(task.scored for task in tally.trials.values())
-    successes = sum(task.successes for task in tally.trials.values())
-    if tally.success.metric and tally.success.metric not in tally.metrics.means():
-        trials = 0
+    has_success = tally.success.metric in (None, *figures.metrics)
+    owed = 0 if part else max(0, cell.episodes - figures.episodes)
+    problem = figures.why_not_ok(max_unknown)
     return CellScore(
         directory=str(tally.directory),
         id=cell.id,
@@ -132,26 +146,37 @@ def _score(tally: CellTally, label: str, ks: Collection[int]) -> CellScore:
         params=cell.params,
         label=label,
         episodes=tally.outcomes.total(),
-        owed=max(0, cell.episodes - tally.outcomes.total()),
+        owed=owed,
         scored=scored,
         unscored=dict(tally.unscored.most_common()),
         outcomes=dict(tally.outcomes.most_common()),
-        forfeited=tally.forfeited,
+        forfeited=figures.forfeited,
         restarted=tally.restarted,
         tasks=len(tasks),
         mean=mean,
         stderr=stderr,
         interval=interval,
-        success_rate=successes / trials if trials else None,
-        pass_at=_pass_rates(tally, ks) if trials else {},
-        mean_steps=tally.steps / scored if scored else None,
+        success_rate=figures.success.value if has_success else None,
+        pass_at=_pass_rates(tally, ks) if has_success else {},
+        mean_steps=tally.scored.steps / scored if scored else None,
         seconds_p50=estimates.quantile(seconds, 0.5) if scored else None,
         seconds_p95=estimates.quantile(seconds, 0.95) if scored else None,
         prompt_tokens=tally.tokens.get("prompt"),
         completion_tokens=tally.tokens.get("completion"),
-        metrics=tally.metrics.means(),
+        metrics=figures.metric_means(),
         doubts=tally.doubts,
         tool_errors=tally.tool_errors,
+        mean_range=figures.reward.range(owed),
+        success_range=figures.success.range(owed) if has_success else None,
+        unknown=figures.reward.unknown,
+        ok=problem is None,
+        problem=problem,
+        ranked=_rank(tally) > -math.inf,
+        own_scores=figures.own_scores(),
+        null_rewards=figures.null_rewards,
+        distinct_starts=tally.distinct_starts,
+        score=cell.settings.get("score", "sum"),
+        wire=cell.wire,
     )
 
 
@@ -162,7 +187,7 @@ def _in_order(value: str) -> tuple[float, str]:
 
 def _pass_rates(tally: CellTally, ks: Collection[int]) -> dict[int, float]:
     """Each is over the tasks that have k scored samples; fewer would bias it."""
-    shapes = Counter((task.scored, task.successes) for task in tally.trials.values())
+    shapes = Counter((it.count, int(it.total)) for it in tally.figures.success.by_key().values())
     most = max((samples for samples, _ in shapes), default=0)
     usual = {most, *(2**power for power in range(most.bit_length()))}
     rates = {}
@@ -179,11 +204,6 @@ def _gaps(cells: list[CellScore]) -> Iterator[str]:
         yield (
             f"Incomplete: {owed:,} of {counted(episodes + owed, 'episode')} still missing. Quick "
             "episodes finish first, so the scores may move. Run the same command to resume."
-        )
-    if unscored := episodes - sum(cell.scored for cell in cells):
-        yield (
-            f"No reward for {unscored:,} of {counted(episodes, 'episode')}. The scores leave those "
-            "out, and are biased if hard tasks fail more often."
         )
 
 
@@ -207,8 +227,10 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         yield "a score from one task has no interval. Add tasks; more samples do not give one."
     elif fewest < _FEW_TASKS:
         yield f"with as few as {fewest} tasks, the intervals are rough."
-    pairs = (paired_tasks(scored[0], tally) for tally in scored[1:])
-    if any(one.keys() != other.keys() for one, other in pairs):
+    first = scored[0]
+    if any(
+        len(paired_means(first, it)) < max(len(first.tasks), len(it.tasks)) for it in scored[1:]
+    ):
         yield "the policies were not all scored on the same tasks. Only shared tasks are paired."
     if any(
         tally.cell.settings.get("env") != scored[0].cell.settings.get("env") for tally in scored
@@ -220,6 +242,6 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         yield "some tasks have no seed, so on a random env their samples are different problems."
     if len(scored) > ALL_PAIRS_UP_TO:
         yield f"with over {ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
-    samples = max(task.scored for tally in scored for task in tally.tasks.values())
+    samples = max(task.count for tally in scored for task in tally.tasks.values())
     if max(ks, default=0) > samples:
         yield f"pass@{max(ks)} needs that many samples of a task, and the most is {samples}."

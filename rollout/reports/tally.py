@@ -4,26 +4,20 @@ import hashlib
 import json
 import re
 from array import array
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.doubts import Doubt
-from ..episodes.rules import (
-    FINISHED,
-    REWARD,
-    failure_of,
-    has_failed,
-    is_forfeit,
-    is_penalised,
-    reaches,
-)
+from ..episodes.episode import Episode
+from ..episodes.figures import Figures, Kind, Success, Sum
+from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit
 from ..episodes.tool_errors import tool_errors
 from ..runs.format import REWARD_RULE, Cell, Row
-from ..runs.result import MetricMeans
 from ..runs.tasks import seeded
 from .curves import CurveTally
 from .wording import compact
@@ -35,30 +29,18 @@ _NO_VALUE = "(none)"
 _NUMBERS = re.compile(r"\d+")
 
 
-@dataclass(slots=True)
-class TaskTally:
-    scored: int = 0
-    total: float = 0.0
-    successes: int = 0
+@dataclass
+class Episodes:
+    """The rewards and the times of some episodes, and the total of their steps."""
+
+    rewards: "array[float]" = field(default_factory=lambda: array("d"))
+    seconds: "array[float]" = field(default_factory=lambda: array("d"))
+    steps: int = 0
 
 
 def task_key(task: dict[str, Any]) -> bytes:
     """Tasks are the same when their reset arguments are, wherever they stand in a file."""
     return hashlib.blake2b(json.dumps(task, sort_keys=True).encode(), digest_size=16).digest()
-
-
-@dataclass(frozen=True)
-class Success:
-    at: float
-    metric: str | None = None
-
-    def of(self, row: Row) -> bool | None:
-        """`None` if it cannot be told."""
-        if self.metric is None:
-            return None if row.reward is None else reaches(row.reward, self.at)
-        if self.metric in row.score_errors or not (row.outcome in FINISHED or is_penalised(row)):
-            return None
-        return reaches(row.metrics.get(self.metric), self.at)
 
 
 def result_of(row: Row, success: Success) -> str:
@@ -72,36 +54,39 @@ def result_of(row: Row, success: Success) -> str:
 
 class CellTally:
     def __init__(
-        self, directory: Path, cell: Cell, success: Success, by: str | None = None
+        self,
+        directory: Path,
+        cell: Cell,
+        success: Success,
+        by: str | None = None,
+        whole: Figures | None = None,
     ) -> None:
         self.directory = directory
         self.cell = cell
         self.success = success
         self.by = by
+        self.figures = Figures(cell.settings, success, whole=whole)
         self.doubts: list[Doubt] = []
-        self.reach: dict[str, float] = {}
-        """How far each doubt could move the mean."""
+        self.distinct_starts: int | None = None
+        self.tasks: dict[Hashable, Sum] = {}
+        """With `scored`, the episodes that are in the mean. `settle` works them out."""
+        self.scored = Episodes()
         self.parts: dict[str, CellTally] = {}
         self.columns: set[str] = set()
-        self.metrics = MetricMeans(cell.settings.get("metrics", ()))
         self.metric_errors: dict[str, tuple[int, str]] = {}
-        self.tasks: dict[bytes, TaskTally] = {}
-        self.trials = {} if success.metric else self.tasks
-        """The tasks again, counting the episodes whose success can be told."""
-        self.rewards = array("d")
-        self.seconds = array("d")
         self.outcomes: Counter[str] = Counter()
         self.results: Counter[str] = Counter()
-        self.unscored: Counter[str] = Counter()
-        self.causes: Counter[tuple[str, str]] = Counter()
         self.tokens: Counter[str] = Counter()
-        self.steps = self.restarted = self.forfeited = self.tool_errors = 0
+        self.restarted = self.tool_errors = 0
         self.unseeded = False
         self.latest_task = b""
         """The key of the latest row's task, which is slow to work out again."""
         self.curve: CurveTally | None = None
         """Only in training."""
-        self._as_given: dict[bytes, bytes] = {}
+        self._kinds: defaultdict[Kind, Episodes] = defaultdict(Episodes)
+        self._failures: Counter[str] = Counter()
+        self._causes: Counter[tuple[str, str]] = Counter()
+        self._as_given: dict[Hashable, Hashable] = {}
         self._examples: dict[tuple[str, str], str] = {}
 
     @property
@@ -109,12 +94,40 @@ class CellTally:
         """What made its rewards."""
         return compact([self.cell.settings.get(key) for key in REWARD_RULE])
 
-    def add(self, row: Row) -> None:
+    @property
+    def unscored(self) -> Counter[str]:
+        """The episodes that are not in the mean, by cause."""
+        causes = {Kind.UNPAID: "unrewarded", Kind.QUIT: "forfeited", Kind.SCORED: "forfeited"}
+        unscored = Counter(self._failures)
+        for kind, episodes in self._kinds.items():
+            if kind in causes and not self.figures.reward.counts(kind):
+                unscored[causes[kind]] += len(episodes.rewards)
+        return unscored
+
+    @property
+    def causes(self) -> dict[tuple[str, str], int]:
+        """How many episodes went wrong in each way, by its kind and its message."""
+        paid = self.figures.reward.counts(Kind.UNPAID)
+        return {it: n for it, n in self._causes.items() if not (paid and it[0] == "unrewarded")}
+
+    def add(self, row: Row, episode: Episode) -> None:
+        """`episode` is the row's."""
+        if row.reward is not None and abs(row.reward) > _LARGEST_REWARD:
+            raise UsageError(
+                f"{self.directory}: task {row.task_index} has the reward {row.reward:g}, and "
+                f"statistics stop at ±{_LARGEST_REWARD:g}; fix the env, and delete that row"
+            )
         result, whole = result_of(row, self.success), row.whole_task
         key = self.latest_task = task_key(whole)
-        self._add_metrics(row, key)
+        episodes = self._kinds[self.figures.add(episode, key)]
+        episodes.rewards.append(row.reward or 0)
+        episodes.seconds.append(row.seconds)
+        episodes.steps += len(row.steps)
+        for name in row.score_errors.keys() & row.metrics.keys():
+            count, first = self.metric_errors.get(name, (0, row.score_errors[name]))
+            self.metric_errors[name] = count + 1, first
         if self.by is not None:
-            self._part_for(whole, self.by).add(row)
+            self._part_for(whole, self.by).add(row, episode)
         if self.curve is not None:
             self.curve.add(row)
         self.outcomes[row.outcome] += 1
@@ -123,54 +136,34 @@ class CellTally:
         self.tool_errors += len(tool_errors(row.steps))
         if row.tokens is not None:
             self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
+        if has_failed(row):
+            self._failures[result] += 1
         if row.reward is None:
-            self.unscored[result] += 1
             self._note(result, row.score_errors.get(REWARD, row.error) or "the env gave no reward")
-            return
-        if abs(row.reward) > _LARGEST_REWARD:
-            raise UsageError(
-                f"{self.directory}: task {row.task_index} has the reward {row.reward:g}, and "
-                f"statistics stop at ±{_LARGEST_REWARD:g}; fix the env, and delete that row"
-            )
-        if is_forfeit(row):
-            self.forfeited += 1
+        elif is_forfeit(row):
             self._note("forfeited", row.error or "")
         elif row.outcome not in FINISHED:
             self._note("penalised", row.error or row.outcome)
-        if (task := self.tasks.get(key)) is None:
-            task = self.tasks[key] = TaskTally()
-            self.unseeded |= "seed" not in row.task
+        self.unseeded |= "seed" not in row.task
+        if self.cell.seeds_added and key not in self._as_given:
             given = {name: value for name, value in whole.items() if name != "seed"}
-            if self.cell.seeds_added and seeded(given, row.task_index) == whole:
+            if seeded(given, row.task_index) == whole:
                 self._as_given[key] = task_key(given)
-        task.scored += 1
-        task.total += row.reward
-        task.successes += result == "success"
-        self.steps += len(row.steps)
-        self.rewards.append(row.reward)
-        self.seconds.append(row.seconds)
 
-    def tasks_as_given(self) -> dict[bytes, TaskTally]:
-        """`tasks`, without the seeds that the run added to them."""
-        merged: dict[bytes, TaskTally] = {}
-        for key, task in self.tasks.items():
-            into = merged.setdefault(self.as_given(key), TaskTally())
-            into.scored += task.scored
-            into.total += task.total
-        return merged
+    def settle(self) -> None:
+        """Find the episodes that are in the mean, which any later row of its env may change."""
+        self.tasks, self.scored = self.figures.reward.by_key(), Episodes()
+        for kind, episodes in self._kinds.items():
+            if self.figures.reward.counts(kind):
+                self.scored.rewards += episodes.rewards
+                self.scored.seconds += episodes.seconds
+                self.scored.steps += episodes.steps
+        for part in self.parts.values():
+            part.settle()
 
-    def as_given(self, key: bytes) -> bytes:
+    def as_given(self, key: Hashable) -> Hashable:
+        """A task's key without the seed that the run added to it."""
         return self._as_given.get(key, key)
-
-    def _add_metrics(self, row: Row, key: bytes) -> None:
-        self.metrics.add(row.metrics)
-        for name in row.score_errors.keys() & row.metrics.keys():
-            count, first = self.metric_errors.get(name, (0, row.score_errors[name]))
-            self.metric_errors[name] = count + 1, first
-        if self.success.metric and (won := self.success.of(row)) is not None:
-            trials = self.trials.setdefault(key, TaskTally())
-            trials.scored += 1
-            trials.successes += won
 
     def _part_for(self, task: dict[str, Any], column: str) -> "CellTally":
         if len(self.columns) < _MOST_PARTS or column in task:
@@ -182,7 +175,9 @@ class CellTally:
                     f"{column} has over {_MOST_PARTS:,} values; choose a column with fewer, or "
                     "see each episode with --episodes-csv"
                 )
-            self.parts[value] = CellTally(self.directory, self.cell, self.success)
+            self.parts[value] = CellTally(
+                self.directory, self.cell, self.success, whole=self.figures
+            )
         return self.parts[value]
 
     def _note(self, kind: str, message: str) -> None:
@@ -190,4 +185,4 @@ class CellTally:
         shape = kind, _NUMBERS.sub("0", message[:300])
         if len(self._examples) < _MOST_CAUSES:
             self._examples.setdefault(shape, message[:300] + "…" * (len(message) > 300))
-        self.causes[kind, self._examples.get(shape, "other messages")] += 1
+        self._causes[kind, self._examples.get(shape, "other messages")] += 1

@@ -4,32 +4,38 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
+from ..episodes.figures import MAX_UNKNOWN, KeyOf
 from . import estimates
 from .results import Comparison
-from .tally import CellTally, TaskTally
+from .tally import CellTally
 
 ALL_PAIRS_UP_TO = 12  # cells on one env; pairs grow as the square
 
-_ALWAYS = ("identical_tasks", "shared_state", "no_steps")
-_BY_THEIR_REACH = ("failures", "unrewarded", "restarts")
+_ALWAYS = ("identical_tasks", "shared_state", "no_steps", "ignored_tasks")
 
 
 def compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
     pairs = itertools.combinations(ranked, 2)
     chosen = pairs if len(ranked) <= ALL_PAIRS_UP_TO else itertools.islice(pairs, len(ranked) - 1)
-    tests = []
+    tests, at_worst = [], []
     for a, b in chosen:
         if differences := _differences(ranked[a], ranked[b]):
             signs = Counter((each > 0) - (each < 0) for each in differences)
-            tests.append((a, b, signs, *estimates.paired_test(differences)))
+            estimate, p = estimates.paired_test(differences)
+            tests.append((a, b, signs, estimate, p))
+            ahead, behind = (ranked[a], ranked[b]) if estimate.mean > 0 else (ranked[b], ranked[a])
+            unknown = ahead.figures.reward.unknown or behind.figures.reward.unknown
+            at_worst.append(_p_at_worst(ahead, behind) if unknown else p)
     # The leader was picked by looking at every cell, so the pairs left out count too.
     family = len(tests) if len(ranked) <= ALL_PAIRS_UP_TO else math.comb(len(ranked), 2)
     adjusted = estimates.holm([p for *_, p in tests], family)
-    for (a, b, signs, estimate, p), adjusted_p in zip(tests, adjusted, strict=True):
+    for (a, b, signs, estimate, p), adjusted_p, worst_p in zip(
+        tests, adjusted, estimates.holm(at_worst, family), strict=True
+    ):
         winner = None if adjusted_p >= 0.05 else a if estimate.mean > 0 else b
-        withheld = _withheld({a: ranked[a], b: ranked[b]}, winner, abs(estimate.mean))
+        withheld = _withheld({a: ranked[a], b: ranked[b]}, winner, holds=worst_p < 0.05)
         yield Comparison(
             env=env,
             a=a,
@@ -48,12 +54,23 @@ def compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
         )
 
 
-def paired_tasks(a: CellTally, b: CellTally) -> list[dict[bytes, TaskTally]]:
-    """On the seeds that the runs added, unless more tasks pair without them."""
-    ways = [[a.tasks, b.tasks]]
-    if a.cell.seeds_added or b.cell.seeds_added:
-        ways.append([a.tasks_as_given(), b.tasks_as_given()])
-    return max(ways, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
+def pairing(a: CellTally, b: CellTally) -> list[KeyOf | None]:
+    """How each names its tasks: with the seeds that runs added, unless more pair without them."""
+    without = {*map(a.as_given, a.tasks)} & {*map(b.as_given, b.tasks)}
+    return [a.as_given, b.as_given] if len(without) > len(a.tasks.keys() & b.tasks) else [None] * 2
+
+
+def paired_means(a: CellTally, b: CellTally) -> dict[Hashable, tuple[float, float]]:
+    """Both means, on each task that both were scored on."""
+    one, other = (
+        tally.figures.reward.by_key(key_of) if key_of else tally.tasks
+        for tally, key_of in zip((a, b), pairing(a, b), strict=True)
+    )
+    return {
+        key: (ours.total / ours.count, theirs.total / theirs.count)
+        for key, ours in one.items()
+        if (theirs := other.get(key))
+    }
 
 
 def is_a_tie(one: float, other: float) -> bool:
@@ -62,16 +79,21 @@ def is_a_tie(one: float, other: float) -> bool:
 
 
 def _differences(a: CellTally, b: CellTally) -> list[float]:
-    one, other = paired_tasks(a, b)
-    means = (
-        (ours.total / ours.scored, theirs.total / theirs.scored)
-        for key, ours in one.items()
-        if (theirs := other.get(key))
+    return [0.0 if is_a_tie(x, y) else x - y for x, y in paired_means(a, b).values()]
+
+
+def _p_at_worst(ahead: CellTally, behind: CellTally) -> float:
+    """The p-value of the lead, if every unknown episode of either cell went against it."""
+    ours, theirs = (
+        tally.figures.reward.ranges(key_of)
+        for tally, key_of in zip((ahead, behind), pairing(ahead, behind), strict=True)
     )
-    return [0.0 if is_a_tie(x, y) else x - y for x, y in means]
+    estimate, p = estimates.paired_test([ours[k][0] - theirs[k][1] for k in ours.keys() & theirs])
+    return p if estimate.mean > 0 else 1.0
 
 
-def _withheld(pair: dict[str, CellTally], winner: str | None, difference: float) -> str | None:
+def _withheld(pair: dict[str, CellTally], winner: str | None, *, holds: bool) -> str | None:
+    """`holds` is whether the winner is still one at the unfavourable end of both ranges."""
     if any(tally.curve for tally in pair.values()):
         return "a training job's episodes are of many versions; evaluate its last one"
     if len({tally.rule for tally in pair.values()}) > 1:
@@ -80,12 +102,14 @@ def _withheld(pair: dict[str, CellTally], winner: str | None, difference: float)
     if paid and operator.ne(*(tally.cell.settings.get("penalty") for tally in pair.values())):
         return "they were played with different penalties"
     doubted = [(label, doubt.kind) for label, tally in pair.items() for doubt in tally.doubts]
-    reach = sum(pair[label].reach[kind] for label, kind in doubted if kind in _BY_THEIR_REACH)
     for label, kind in doubted:
         if kind in _ALWAYS:
             return f"{kind} in {label}"
         if kind == "forfeits" and label == winner:
             return f"forfeits in {label} may be why it is ahead"
-        if kind in _BY_THEIR_REACH and winner and difference <= reach:
-            return f"{kind} in {label} could account for the difference"
+    unknown = {label: each.figures.reward.unknown for label, each in pair.items()}
+    most = max(unknown, key=unknown.__getitem__)
+    many = unknown[most] > MAX_UNKNOWN * pair[most].figures.episodes
+    if unknown[most] and not holds and (winner or many):
+        return f"the unknown episodes of {most} could change it"
     return None

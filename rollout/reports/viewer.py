@@ -1,6 +1,7 @@
 """Serves a catalogue's page on loopback. No request can name a file."""
 
 import json
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
@@ -22,7 +23,9 @@ _HEADERS = {
 
 
 @asynccontextmanager
-async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[None]:
+async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[str]:
+    """Give the page's address. Its random path keeps the machine's other users out."""
+    root = f"/{secrets.token_urlsafe(16)}/"
     one_thread = anyio.CapacityLimiter(1)
 
     def route(
@@ -61,15 +64,15 @@ async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[Non
         return catalogue.episode(request.query.get("id", ""))
 
     app = web.Application()
-    app.router.add_get("/", route(page))
-    app.router.add_get("/news", route(news))
-    app.router.add_get("/episodes", route(listing))
-    app.router.add_get("/episode", route(episode, alone=False))  # so that no search holds it up
+    app.router.add_get(root, route(page))
+    app.router.add_get(f"{root}news", route(news))
+    app.router.add_get(f"{root}episodes", route(listing))
+    app.router.add_get(f"{root}episode", route(episode, alone=False))  # no search holds it up
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         await web.SockSite(runner, listener.socket).start()
-        yield
+        yield listener.url + root
     finally:
         await runner.cleanup()
 

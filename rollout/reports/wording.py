@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..pages.units import counted
+from ..runs.result import CellResult
 from .results import CellScore, Comparison, Curve, Point, Scores
 
 NOTHING = "\N{EN DASH}"
@@ -25,6 +27,58 @@ def number(value: float | None, sign: str = "") -> str:
 
 def span(interval: tuple[float, float] | None, sign: str = "") -> str:
     return " to ".join(number(end, sign) for end in interval) if interval else NOTHING
+
+
+def headline(cell: CellScore) -> str:
+    """The mean, or its range if too many episodes are unknown."""
+    if cell.ok or not cell.unknown or cell.mean_range is None:
+        return number(cell.mean)
+    return span(cell.mean_range)
+
+
+def interval(cell: CellScore) -> str:
+    """An interval around a mean that is not known would mislead."""
+    return span(cell.interval if cell.ok else None)
+
+
+def success(cell: CellScore) -> str:
+    low, high = cell.success_range or (0, 0)
+    return (
+        percent(cell.success_rate)
+        if cell.ok or low == high
+        else f"{percent(low)} to {percent(high)}"
+    )
+
+
+def facts(cell: CellScore | CellResult) -> dict[str, str]:
+    """What a reader should know about a mean, by heading."""
+    said = {
+        f"mean {path}": f"{mean:.4g}, the env's own score; --score {path} would use it"
+        for path, mean in cell.own_scores.items()
+    }
+    if cell.null_rewards:
+        said["null rewards"] = (
+            f"{counted(cell.null_rewards, 'step')} among paid ones, which add nothing. "
+            "OpenEnv's server sends NaN as null"
+        )
+    if cell.wire:
+        said["wire"] = " ".join(f"{key}={value}" for key, value in cell.wire.items())
+    return said
+
+
+def rule(score: Any) -> str:
+    """A cell's `score` setting. A function's or a judge's is a table that begins with its name."""
+    if isinstance(score, dict):
+        return compact(score.get("function") or score.get("judge") or score)
+    return "the sum of the steps' rewards" if score == "sum" else compact(score)
+
+
+def rules(cells: Iterable[CellScore]) -> str:
+    return " or ".join(dict.fromkeys(rule(cell.score) for cell in cells))
+
+
+def starts(cell: CellScore | CellResult) -> str:
+    return "not known" if cell.distinct_starts is None else f"{cell.distinct_starts:,}"
 
 
 def percent(share: float | None) -> str:

@@ -10,6 +10,7 @@ from rollout_transports.wire.shape import WireLike
 
 from ..episodes.backend import Cluster
 from ..episodes.episode import Policy
+from ..episodes.figures import MAX_UNKNOWN
 from ..episodes.group import meta_names
 from ..episodes.rules import MAX_FAILURE_RATE
 from ..episodes.scoring import SCORE_TIMEOUT, Score
@@ -42,6 +43,7 @@ async def run(
     moved: bool = False,
     accept_changes: bool = False,
     max_failure_rate: float = MAX_FAILURE_RATE,
+    max_unknown: float = MAX_UNKNOWN,
     chaos: float = 0.0,
     adapter: AdapterLike = None,
     resume: Resume | None = None,
@@ -85,6 +87,7 @@ async def run(
             outcome, a task's index, or `"7.0"` for the first sample of task 7.
         moved: Resume although a server's address is new.
         accept_changes: Resume although the policy's, a scorer's or a hosted env's code has changed.
+        max_unknown: The share of a cell's episodes that may be unknown while it is still `ok`.
         chaos: The share of requests to cut.
         name: What reports call the env. Runs are compared only under one name.
 
@@ -126,7 +129,14 @@ async def run(
         "max_reply_bytes": max_reply_bytes,
     }
     table = parse_table(EnvTable, keys)
-    spec = plan_run(table, table.settings(), policy, name=name, max_failure_rate=max_failure_rate)
+    spec = plan_run(
+        table,
+        table.settings(),
+        policy,
+        name=name,
+        max_failure_rate=max_failure_rate,
+        max_unknown=max_unknown,
+    )
     spec = stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes)
     return await Driver(spec, ray).run()
 
@@ -139,15 +149,16 @@ async def sweep(
     retry_episodes: Iterable[str | int] = (),
     moved: bool = False,
     accept_changes: bool = False,
+    max_unknown: float | None = None,
     dry_run: bool = False,
     ray: Cluster | None = None,
 ) -> RunResult:
     """Play a sweep file, or a dict of the same shape, which may also hold functions and objects.
 
-    `dry_run` returns the cells with what is planned and stored, and neither plays nor writes. The
-    other arguments, the result and the errors are those of `run`.
+    `dry_run` returns the cells with what is planned and stored, and neither plays nor writes.
+    `max_unknown` replaces the file's. The other arguments, the result and the errors are those of
+    `run`.
     """
-    driver = Driver(
-        stored_at(plan_sweep(source), out, retry_failed, retry_episodes, moved, accept_changes), ray
-    )
+    spec = plan_sweep(source, max_unknown)
+    driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes), ray)
     return await (driver.dry_run() if dry_run else driver.run())

@@ -14,6 +14,7 @@ import anyio
 
 from rollout_transports.errors import OutOfMemory, RolloutError, UsageError
 from rollout_transports.open_files import reserving
+from rollout_transports.redaction import redacted_text
 
 from ..agents.policy import options_of
 from ..episodes.backend import Backend, Cluster, backend_for
@@ -22,14 +23,16 @@ from ..episodes.rules import FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
+from ..episodes.trial import run_trial
 from ..pool.context import PoolStats
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool, ceiling_of, context_of, pool_for, settle, why_one_at_a_time
-from .cell_doubts import SHARED_STATE, CellDoubts
+from .cell_doubts import SHARED_STATE
 from .episode_set import EpisodeSet
-from .format import Cell, Manifest, Row
-from .reader import read_lines
-from .result import CellResult, RunResult, count_episode, new_cell_result
+from .format import RETRIED, Cell, Manifest, Row
+from .reader import read_lines, second_tries
+from .result import CellResult, RunResult, count_played, count_row, new_cell_result, replies_of
+from .result import settle as settle_cells
 from .resume import describe_cell, next_manifest, stored_manifest
 from .rows import to_row
 from .specs import CellSpec, EnvSpec, RunSpec
@@ -47,7 +50,6 @@ class _Cell:
     record: Cell
     result: CellResult
     budget: FailureBudget
-    doubts: CellDoubts
 
     @property
     def missing(self) -> int:
@@ -76,7 +78,7 @@ class _Cell:
     def stop(self, error: BaseException) -> None:
         error = OutOfMemory() if isinstance(error, MemoryError) else error
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
-        self.result.stopped = self.result.stopped or reason
+        self.result.stopped = self.result.stopped or redacted_text(reason)
 
 
 class Driver:
@@ -91,7 +93,7 @@ class Driver:
         self._in_this_process = ray is None
         self._cells: dict[str, _Cell] = {}
         self._schedulers: dict[str, Scheduler] = {}
-        self._stored = EpisodeSet()
+        self._stored, self._second_tries = EpisodeSet(), EpisodeSet()
         self._broken_starts: set[tuple[str, int]] = set()
         self._pools: list[Pool] = []
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -111,17 +113,18 @@ class Driver:
                 backend.require_reachable(env.settings)
             if self._spec.out is not None:
                 self._writer = stack.enter_context(RunWriter(self._spec.out))
-            manifest, intact = await self._read_directory()
-            if self._writer:
-                self._writer.write_manifest(manifest)
+            self._manifest, intact = await self._read_directory()
+            if self._writer and self._spec.out:
+                self._writer.write_manifest(self._manifest)
                 if intact is None:
                     self._writer.set_aside(self._to_retry)
                 self._writer.start(intact)
+                self._find_second_tries(self._spec.out, self._writer)
             self.started = True
             try:
                 await self._play(backend)
             finally:
-                self._settle_doubts(manifest)
+                self._settle_doubts()
         if self.result.error:
             raise RolloutError(self.result.error)
         return self.result
@@ -146,10 +149,8 @@ class Driver:
                         "to repeat one task, ask for 1 episode and more samples"
                     )
                 record = describe_cell(env, tasks, digest, spec)
-                result = new_cell_result(record, rate)
-                self._cells[spec.id] = _Cell(
-                    spec, tasks, record, result, FailureBudget(rate), CellDoubts(record)
-                )
+                result = new_cell_result(record, rate, self._spec.max_unknown)
+                self._cells[spec.id] = _Cell(spec, tasks, record, result, FailureBudget(rate))
         self.result.cells = [cell.result for cell in self._cells.values()]
 
     async def _read_directory(self) -> tuple[Manifest, int | None]:
@@ -170,15 +171,19 @@ class Driver:
             begun.add(row.cell)
             self._stored.add(row.cell, row.task_index, row.sample)
             if cell := self._cells.get(row.cell):
-                count_episode(cell.result, row)
-                cell.doubts.add(row)
+                count_row(cell.result, row)
                 cell.result.resumed += 1
         if self._spec.retry.names and not retrying:
             warnings.warn("none of the episodes to retry failed or paid a penalty", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
         manifest = next_manifest(self._spec, old, begun, cells)
+        for was in old.cells if old else ():
+            if was.id in begun and was.id in self._cells:
+                record = self._cells[was.id].record
+                record.retried_from, record.wire = was.retried_from, was.wire
+                record.trial = replies_of(self._cells[was.id].result).trial = was.trial
         for cell in self._cells.values():
-            cell.result.env = cell.record.env
+            cell.result.env, cell.result.wire = cell.record.env, cell.record.wire
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
@@ -200,15 +205,24 @@ class Driver:
                 stacklevel=1,
             )
 
-    def _settle_doubts(self, manifest: Manifest) -> None:
-        cells, news = self._cells.values(), False
-        for cell in cells:
-            cell.result.doubts = cell.doubts.among(each.doubts for each in cells)
+    def _find_second_tries(self, out: Path, writer: RunWriter) -> None:
+        """A cell that has kept no row starts afresh, so no episode of it is picked over another."""
+        if not (retried := out / RETRIED).exists():
+            return
+        for cell in self._cells.values():
+            if not cell.result.resumed:
+                cell.record.retried_from = retried.stat().st_size
+        writer.write_manifest(self._manifest)
+        self._second_tries = second_tries(out, (cell.record for cell in self._cells.values()))
+
+    def _settle_doubts(self) -> None:
+        settle_cells(self.result.cells)
+        for cell in self._cells.values():
             for doubt in cell.result.doubts:
                 if doubt.kind == SHARED_STATE and not cell.record.shared_state:
-                    cell.record.shared_state, news = doubt.message, True
-        if news and self._writer and not self.result.error:
-            self._writer.write_manifest(manifest)
+                    cell.record.shared_state = doubt.message
+        if self._pools and self._writer and not self.result.error:
+            self._writer.write_manifest(self._manifest)
 
     async def _play(self, backend: Backend) -> None:
         began = monotonic()
@@ -232,14 +246,16 @@ class Driver:
         self._pools.append(pool := pool_for(settings))
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
-                async with (
-                    self._turn_at(settings),
-                    pool,
-                    env.scoring.opened(pool.adapter) as scoring,
-                    backend.runners(pool, players, plain=not scoring.is_slow) as runners,
-                ):
-                    await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
-                    self.result.notes.extend(_held_back(env, pool))
+                async with self._turn_at(settings), pool:
+                    async with (
+                        env.scoring.opened(pool.adapter) as scoring,
+                        backend.runners(pool, players, plain=not scoring.is_slow) as runners,
+                    ):
+                        await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
+                        self.result.notes.extend(_held_back(env, pool))
+                    for cell in (each for each in cells if not each.result.stopped):
+                        seeds = isinstance(cell.tasks, Numbered) and cell.tasks.key == "seed"
+                        await run_trial(pool, replies_of(cell.result), listed=not seeds)
                     if settings.shared or len(self._spec.envs) > 1:
                         await settle(pool)
         except Exception as error:
@@ -249,7 +265,7 @@ class Driver:
     @asynccontextmanager
     async def _turn_at(self, env: EnvSettings) -> AsyncIterator[None]:
         """Two envs of a sweep may be one server's one env, so at one address they take turns."""
-        may_be_one = env.transport == "http" or env.links.dialect.wire.session == "global"
+        may_be_one = env.links.transport != "ws" or env.links.dialect.wire.session == "global"
         labels = {
             t.label.replace("//localhost", "//127.0.0.1") for t in env.targets if not t.started_here
         }
@@ -287,15 +303,29 @@ class Driver:
     def _record(self, cell: _Cell, job: Job, episode: Episode) -> None:
         if self.result.error:
             return
+        episode.redrawn |= self._second_tries.has(cell.spec.id, job.task_index, job.sample)
         try:
+            self._keep_wire(cell, episode.wire)
             if self._writer:
                 self._writer.append(to_row(cell.spec.id, job, episode))
         except RolloutError as error:
             self.result.error = str(error)
             self._scope.cancel()
         else:
-            count_episode(cell.result, episode)
-            cell.doubts.observe(job, episode)
+            count_played(cell.result, job, episode)
+
+    def _keep_wire(self, cell: _Cell, wire: dict[str, str]) -> None:
+        """Store what has been learned of the server's shape. It must never change."""
+        known = cell.record.wire
+        for key in (key for key in wire if known.get(key, wire[key]) != wire[key]):
+            raise UsageError(
+                f"the server's {key} is now {wire[key]!r}, and was {known[key]!r} in the earlier "
+                "episodes, so it is another server; choose another directory"
+            )
+        if wire.keys() - known.keys():
+            cell.record.wire = cell.result.wire = known | wire
+            if self._writer:
+                self._writer.write_manifest(self._manifest)
 
 
 def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
@@ -317,4 +347,5 @@ def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
 def sockets_for(env: EnvSettings, players: list[Player]) -> int:
     """To the env, and to the models that play it."""
     models = filter(None, (options_of(each.policy) for each in players))
-    return env.size * env.files_per_session + sum(min(m.concurrency, env.size) for m in models)
+    to_models = sum(min(each.concurrency or env.size, env.size) for each in models)
+    return env.size * env.files_per_session + to_models

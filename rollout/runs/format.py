@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from ..episodes.episode import Outcome
+from ..episodes.replies import Trial
 
 FORMAT = 1
 RULES = 2
@@ -41,7 +42,6 @@ class Cell(BaseModel, strict=True):
     volatile: list[str] = []
     """The fields of a reply that doubts overlook."""
     rules: int = 1
-    """`RULES` when it was begun. Rows under 1 do not say what is unknown, so the reader does."""
     retried_from: Count = 0
     """The byte of `retried.jsonl` at which it was begun, or begun afresh with no row kept."""
     wire: dict[str, str] = {}
@@ -54,6 +54,8 @@ class Cell(BaseModel, strict=True):
     """Whether it was begun by a release that keeps turns, and so reads a model as this one does."""
     shared_state: str | None = None
     """The doubt of that name, which rests on sockets, and so cannot be found again in the rows."""
+    trial: Trial = Trial()
+    """What the extra resets at the end of the run showed."""
 
 
 class Manifest(BaseModel, strict=True):
@@ -100,6 +102,8 @@ class Row(BaseModel, strict=True):
     bonus: FiniteFloat | None = None
     cautions: dict[str, str] = {}
     redrawn: bool | None = None
+    rules: int = RULES
+    """A line without it does not say what is unknown, so the reader brings it up to date."""
     answer: str | None = None
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []

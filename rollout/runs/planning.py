@@ -13,14 +13,15 @@ from typing import Any
 import anyio
 
 from rollout_transports.errors import UsageError
+from rollout_transports.redaction import secrets_in
 
 from ..agents.budget import RunBudget
 from ..agents.options import PLUMBING, ModelOptions
+from ..episodes.figures import checked_max_unknown
 from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
-from ..episodes.rules import DEFAULT_MAX_STEPS, Rules
+from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD, Rules
 from ..pool.env_settings import EnvSettings
-from .masking import is_credential
 from .policy_spec import PolicySpec, function_spec, model_spec, takes
 from .retry import Retry
 from .score_spec import scoring_for
@@ -49,14 +50,17 @@ _OF_PLAYING = ["max_steps", "penalty"]
 _OF_MODELS = sorted(ModelOptions.model_fields.keys() - PLUMBING)
 
 
-def plan_sweep(source: str | PathLike[str] | Mapping[str, Any]) -> RunSpec:
+def plan_sweep(
+    source: str | PathLike[str] | Mapping[str, Any], max_unknown: float | None = None
+) -> RunSpec:
     """Paths in a file are relative to it. Without `out`, its results go to runs/ and its name."""
+    given = {} if max_unknown is None else {"max_unknown": checked_max_unknown(max_unknown)}
     if isinstance(source, Mapping):
-        return _plan(parse_sweep(source), Path(), None)
+        return _plan(parse_sweep({**source, **given}), Path(), None)
     path = Path(source)
     tables = read_sweep_file(path)
     with _within(str(path)):
-        return _plan(parse_sweep(tables), path.parent, Path("runs", path.stem))
+        return _plan(parse_sweep(tables | given), path.parent, Path("runs", path.stem))
 
 
 def plan_run(
@@ -66,6 +70,7 @@ def plan_run(
     *,
     name: str | None,
     max_failure_rate: float,
+    max_unknown: float,
 ) -> RunSpec:
     """A sweep of one cell, whose env and policy have no names unless they are given some."""
     if name is not None and not (isinstance(name, str) and name.strip()):
@@ -73,7 +78,12 @@ def plan_run(
     spec = _env(name or settings.label, playing, settings, Path())
     [cell] = _Policy(None, parse_policy(policy)).cells(spec, playing, {}, 1)
     spec.cells.append(replace(cell, id="run", label=cell.policy.name))
-    return RunSpec(kind="run", envs=[spec], max_failure_rate=max_failure_rate)
+    return RunSpec(
+        kind="run",
+        envs=[spec],
+        max_failure_rate=max_failure_rate,
+        max_unknown=checked_max_unknown(max_unknown),
+    )
 
 
 def stored_at(
@@ -123,7 +133,13 @@ def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
         raise UsageError("two cells are the same; remove a repeated value from the grid")
     out = usual_out if sweep.out is None else folder / sweep.out
     envs = [replace(env, settings=_among(env.settings, envs)) for env in envs]
-    return RunSpec(kind="sweep", envs=envs, out=out, max_failure_rate=sweep.max_failure_rate)
+    return RunSpec(
+        kind="sweep",
+        envs=envs,
+        out=out,
+        max_failure_rate=sweep.max_failure_rate,
+        max_unknown=sweep.max_unknown,
+    )
 
 
 def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvSpec:
@@ -171,7 +187,7 @@ def _flatten(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
     for key, values in grid.items():
         nested = key in ("reset", "args") and isinstance(values, Mapping)
         flat |= {f"{key}.{inner}": values[inner] for inner in values} if nested else {key: values}
-    if secret := next(filter(is_credential, flat), None):
+    if secret := next((key for key in flat if secrets_in(flat[key], key)), None):
         raise UsageError(f"{secret} would be shown in the cells' names; read it from a variable")
     known = [*_OF_PLAYING, *_OF_MODELS]
     for key, values in flat.items():
@@ -208,7 +224,7 @@ class _Policy:
         else:  # the limit is the model's, however many envs and grid points it plays
             keys = options.keys() & {"concurrency", "run_tokens"}
             limits = ModelOptions(**{key: options[key] for key in keys})
-            self._limiter = anyio.Semaphore(limits.concurrency)
+            self._limiter = anyio.Semaphore(limits.concurrency) if limits.concurrency else None
             self._budget = RunBudget(limits.run_tokens)
 
     def cells(
@@ -237,6 +253,7 @@ class _Policy:
                     policy_timeout=playing.policy_timeout,
                     meta=meta_names(playing.meta),
                     reads=env.scoring.reads,
+                    seeks_score=env.scoring.specs[REWARD] == "sum",
                     same_start=playing.same_start,
                 ),
                 reset=playing.reset | _under("reset.", point),

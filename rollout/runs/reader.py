@@ -2,8 +2,9 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from pydantic import ValidationError
 from rollout_transports.errors import UsageError, describe
 
 from .episode_set import EpisodeSet
-from .format import EPISODES, FORMAT, MANIFEST, Manifest, Row
+from .format import EPISODES, FORMAT, MANIFEST, RETRIED, Cell, Manifest, Row
+from .old_rows import bring_up_to_date
+from .retry import makes_a_second_try
 
 
 def read_manifest(directory: str | PathLike[str]) -> Manifest:
@@ -89,18 +92,39 @@ def last_row(directory: Path) -> tuple[Row | None, int | None]:
     return last, intact
 
 
+def second_tries(directory: Path, cells: Iterable[Cell]) -> EpisodeSet:
+    """The episodes that were set aside after a failure that they may have caused."""
+    found, known, position = EpisodeSet(), {cell.id: cell for cell in cells}, 0
+    with suppress(FileNotFoundError), (directory / RETRIED).open("rb") as lines:
+        for line in lines:
+            position += len(line)
+            with suppress(ValueError, KeyError):  # a torn line, or a cell that is no longer played
+                row = Row.model_validate(_parse(line))
+                cell = known[row.cell]
+                if position > cell.retried_from and makes_a_second_try(row):
+                    shared = cell.settings.get("same_start")  # its samples are all played again
+                    for sample in range(cell.samples) if shared else [row.sample]:
+                        found.add(row.cell, row.task_index, sample)
+    return found
+
+
 class _Cells:
     """A job that is under way may add one."""
 
     def __init__(self, directory: str | PathLike[str]) -> None:
-        self._directory = directory
+        self._directory = Path(directory)
         self._read()
 
-    def __contains__(self, cell: str) -> bool:
-        return cell in self._known or cell in self._read()
+    def get(self, name: str) -> Cell | None:
+        return self._known.get(name) or self._read().get(name)
 
-    def _read(self) -> set[str]:
-        self._known = {cell.id for cell in read_manifest(self._directory).cells}
+    @cached_property
+    def retried(self) -> EpisodeSet:
+        """Training, which plans no episodes, sets rows aside for another reason."""
+        return second_tries(self._directory, (c for c in self._known.values() if c.episodes))
+
+    def _read(self) -> dict[str, Cell]:
+        self._known = {cell.id: cell for cell in read_manifest(self._directory).cells}
         return self._known
 
 
@@ -108,8 +132,10 @@ def _row(line: bytes, cells: _Cells) -> Row | None:
     if not line.removeprefix(b"\xef\xbb\xbf").strip():
         return None
     row = Row.model_validate(_parse(line))
-    if row.cell not in cells:
+    if (cell := cells.get(row.cell)) is None:
         raise ValueError(f"its cell is not in {MANIFEST}")
+    if "rules" not in row.model_fields_set:
+        bring_up_to_date(row, cell, retried=cells.retried.has(cell.id, row.task_index, row.sample))
     return row
 
 

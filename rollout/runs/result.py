@@ -1,44 +1,25 @@
 """The tallies of a run, which are kept up to date while it goes on."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from rollout_transports.errors import how_to_set
+from rollout_transports.redaction import redacted_text
 
 from ..episodes.doubts import Doubt
-from ..episodes.episode import Episode
-from ..episodes.rules import (
-    FINISHED,
-    REWARD,
-    error_text,
-    has_failed,
-    is_forfeit,
-    is_penalised,
-    reaches,
-)
+from ..episodes.episode import Episode, Job
+from ..episodes.figures import MAX_UNKNOWN, Figures, Range, Success
+from ..episodes.replies import Replies
+from ..episodes.rules import FINISHED, REWARD, error_text, has_failed, is_forfeit, is_penalised
 from ..episodes.tool_errors import tool_errors
 from ..pool.context import PoolStats
+from .cell_doubts import CellDoubts, judge_together
 from .format import Cell, Row
-
-
-class MetricMeans:
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.counts: Counter[str] = Counter()
-        self._totals = dict.fromkeys(names, Fraction(0))
-
-    def add(self, metrics: Mapping[str, float | None]) -> None:
-        for name, value in metrics.items():
-            self.counts[name] += value is not None
-            self._totals[name] = self._totals.get(name, 0) + Fraction(value or 0)
-
-    def means(self) -> dict[str, float | None]:
-        counts = self.counts
-        return {k: float(v / counts[k]) if counts[k] else None for k, v in self._totals.items()}
+from .rows import to_episode, to_job
 
 
 @dataclass(kw_only=True)
@@ -53,8 +34,6 @@ class CellResult:
     resumed: int = 0
     """How many episodes were already stored."""
     outcomes: Counter[str] = field(default_factory=Counter)
-    scored: int = 0
-    """How many episodes have a reward."""
     failed: int = 0
     """How many broke off without a reward, or could not be scored. `retry_failed` replays them."""
     forfeited: int = 0
@@ -67,9 +46,16 @@ class CellResult:
     """The first error of each outcome, of the `"unscored"`, of a tool, and of each metric."""
     stopped: str | None = None
     """Why the cell was given up."""
-    _rewards: Fraction = field(default=Fraction(0), repr=False)  # exact, so order cannot matter
-    _metrics: MetricMeans = field(default_factory=MetricMeans, repr=False, compare=False)
-    _successes: int = field(default=0, repr=False)
+    distinct_starts: int | None = None
+    """How many different first replies its episodes had. It is filled in when the run ends."""
+    score: Any = "sum"
+    """What makes its rewards, as `run.json` has it."""
+    wire: dict[str, str] = field(default_factory=dict)
+    """The shape in which the server was read, unless it is openenv's own."""
+    max_unknown: float = MAX_UNKNOWN
+    """The share of its episodes that may be unknown while it is still `ok`."""
+    _figures: Figures = field(repr=False, compare=False)
+    _doubts: CellDoubts = field(repr=False, compare=False)
     _max_failure_rate: float = field(default=1, repr=False)
 
     @property
@@ -78,66 +64,111 @@ class CellResult:
         return self.outcomes.total()
 
     @property
+    def scored(self) -> int:
+        """How many episodes are in `mean_reward`."""
+        return self._figures.reward.scored
+
+    @property
+    def unknown(self) -> int:
+        """How many episodes have no score, or that of a second try."""
+        return self._figures.reward.unknown
+
+    @property
     def mean_reward(self) -> float | None:
-        """Over the episodes that have a reward, or `None` if none has."""
-        return float(self._rewards / self.scored) if self.scored else None
+        """Over the episodes that have a score, or `None` if none was paid."""
+        return self._figures.reward.value
+
+    @property
+    def mean_range(self) -> Range | None:
+        """The mean with each unknown or missing episode at the lowest and the highest score."""
+        return self._figures.reward.range(max(self.planned - self.finished, 0))
 
     @property
     def metrics(self) -> dict[str, float | None]:
         """The mean of each, over the episodes that have a value."""
-        return self._metrics.means()
+        return self._figures.metric_means()
+
+    @property
+    def own_scores(self) -> dict[str, float]:
+        """Where the score is the sum: the mean of each final score that the env gives itself."""
+        return self._figures.own_scores()
+
+    @property
+    def null_rewards(self) -> int:
+        """How many steps paid `null`, in episodes where other steps paid a number."""
+        return self._figures.null_rewards
 
     @property
     def ok(self) -> bool:
-        """It was not stopped, some episode was played to its end, and not too many failed."""
+        """It was not stopped, some episode was played to its end, and few are unknown."""
         return why_not_ok(self) is None
 
 
-def new_cell_result(cell: Cell, max_failure_rate: float) -> CellResult:
+def new_cell_result(
+    cell: Cell, max_failure_rate: float, max_unknown: float = MAX_UNKNOWN
+) -> CellResult:
     return CellResult(
         id=cell.id,
         env=cell.env,
         policy=cell.policy,
         params=cell.params,
         planned=cell.episodes,
-        _metrics=MetricMeans(cell.settings.get("metrics", ())),
+        score=cell.settings.get("score", "sum"),
+        wire=cell.wire,
+        _figures=Figures(cell.settings, Success(), Fraction),
+        _doubts=CellDoubts(cell),
         _max_failure_rate=max_failure_rate,
+        max_unknown=max_unknown,
     )
 
 
-def count_episode(cell: CellResult, episode: Episode | Row) -> None:
-    outcome, reward, error = episode.outcome, episode.reward, episode.error
+def count_row(cell: CellResult, row: Row) -> None:
+    count_played(cell, to_job(row), to_episode(row, with_turns=False))
+
+
+count_episode = count_row
+
+
+def count_played(cell: CellResult, job: Job, episode: Episode) -> None:
+    outcome, error = episode.outcome, episode.error
     assert outcome is not None
     cell.outcomes[outcome] += 1
     cell.failed += has_failed(episode)
     cell.forfeited += is_forfeit(episode)
     cell.penalised += is_penalised(episode)
-    cell._metrics.add(episode.metrics)
+    cell._figures.add(episode)
+    cell._doubts.observe(job, episode)
     if broken := tool_errors(episode.steps):
         cell.tool_errors += len(broken)
-        cell.errors.setdefault("tool error", broken[0][:2000])
-    if reward is not None and math.isfinite(reward):
-        cell.scored += 1
-        cell._rewards += Fraction(float(reward))
-        cell._successes += reaches(reward, 1)
+        if "tool error" not in cell.errors:
+            cell.errors["tool error"] = redacted_text(broken[0][:4000])[:2000]
     if error and outcome not in FINISHED and outcome not in cell.errors:
-        cell.errors[outcome] = error if isinstance(error, str) else error_text(error)
+        cell.errors[outcome] = error_text(error)
     for name, why in episode.score_errors.items():
         if name == REWARD or name in episode.metrics:
             cell.errors.setdefault("unscored" if name == REWARD else f"error of {name}", why)
 
 
-def success_rate(cell: CellResult) -> float | None:
-    return cell._successes / cell.scored if cell.scored else None
+def settle(cells: Sequence[CellResult]) -> None:
+    """Fill in what can be told only once all the cells have ended."""
+    found = judge_together([(cell._figures, cell._doubts) for cell in cells])
+    for cell, doubts in zip(cells, found, strict=True):
+        cell.doubts, cell.distinct_starts = doubts, cell._doubts.replies.distinct_starts
 
 
-def metric_counts(cell: CellResult) -> Counter[str]:
-    return cell._metrics.counts
+def figures_of(cell: CellResult) -> Figures:
+    return cell._figures
+
+
+def replies_of(cell: CellResult) -> Replies:
+    return cell._doubts.replies
 
 
 def why_not_ok(cell: CellResult) -> str | None:
     if cell.stopped:
         return cell.stopped
+    if reason := cell._figures.why_not_ok(cell.max_unknown):
+        return reason
     if not any(cell.outcomes[outcome] for outcome in FINISHED):
         return "no episode was played to its end"
     if cell.failed > cell._max_failure_rate * cell.finished:

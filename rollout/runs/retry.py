@@ -7,10 +7,16 @@ from typing import Self
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.rules import failure_of, has_failed, is_penalised
+from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_penalised
 from .format import Row
 
 _WORDS = ("penalised", "timeout", "env_error", "policy_error", "lost", "unscored")
+# The types of error that a provider's 429, 5xx or absence gives: ours, and those of the OpenAI and
+# Anthropic SDKs, which a policy or a scorer may call by itself.
+_OUTAGES = (
+    *("ConnectFailed", "AuthFailed", "ConnectionRefusedError"),
+    *("RateLimitError", "InternalServerError", "OverloadedError", "APIConnectionError"),
+)
 _NUMBERED = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*))?")
 
 
@@ -38,3 +44,15 @@ class Retry:
         if is_penalised(row):
             names.add("penalised")
         return (self.failed and has_failed(row)) or not self.names.isdisjoint(names)
+
+
+def makes_a_second_try(row: Row) -> bool:
+    """Whether playing this episode again would favour the lucky, as it may have caused its end."""
+    if row.redrawn or is_penalised(row):
+        return True
+    if not has_failed(row):
+        return False
+    if row.outcome in ("policy_error", *FINISHED):
+        kind = (row.score_errors.get(REWARD) or row.error or "").partition(":")[0]
+        return kind not in _OUTAGES
+    return bool(row.steps or row.last_decision)

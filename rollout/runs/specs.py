@@ -42,6 +42,7 @@ class RunSpec:
     kind: Literal["run", "sweep"]
     envs: list[EnvSpec]
     max_failure_rate: float
+    max_unknown: float
     out: Path | None = None
     retry: Retry = field(default_factory=Retry)
     moved: bool = False

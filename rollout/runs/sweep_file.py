@@ -18,6 +18,7 @@ from pydantic_core import ErrorDetails
 from rollout_transports.errors import UsageError
 
 from ..agents.options import ModelOptions
+from ..episodes.figures import MAX_UNKNOWN
 from ..episodes.rules import MAX_FAILURE_RATE
 from ..episodes.scoring import SCORE_TIMEOUT
 from .env_table import Count, EnvKeys, Names, Seconds, Table
@@ -84,6 +85,7 @@ class SweepFile(Playing):
     grid: dict[str, Any] = Field(default_factory=dict)
     out: str | InstanceOf[Path] | None = None
     max_failure_rate: Share = MAX_FAILURE_RATE
+    max_unknown: Share = MAX_UNKNOWN
 
 
 def read_sweep_file(path: Path) -> dict[str, Any]:

@@ -84,6 +84,9 @@ def test_it_serves_no_file_and_no_other_host(tmp_path):
                 ask(url, path, headers)
             assert refusal.value.code == status
         assert ask(url, "news", {"Host": "localhost:9999"}) > 0
+        for path in "", "news", "episodes", "episode", "guessed/":
+            with pytest.raises(HTTPError, match="404"):
+                ask(url.rsplit("/", 2)[0] + "/", path)
 
 
 def test_a_transcript_is_the_chat_as_it_was_sent(tmp_path):

@@ -25,7 +25,7 @@ def viewing(*arguments):
 
 def ask(url, path, headers=(), **query):
     request = urllib.request.Request(
-        f"{url}/{path}?{urllib.parse.urlencode(query)}", headers=dict(headers)
+        f"{url}{path}?{urllib.parse.urlencode(query)}", headers=dict(headers)
     )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         text = response.read().decode()

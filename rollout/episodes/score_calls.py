@@ -1,0 +1,142 @@
+"""Calling a score's function, which may block, hang, or need the main thread for a signal."""
+
+import asyncio
+import inspect
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import types
+from collections.abc import Awaitable, Callable, Generator
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import anyio
+
+from rollout_transports.errors import RolloutError
+
+from .episode import Episode
+from .policy import PolicyTimeout, as_async, is_async, not_timed, on_thread
+from .rules import StoredError, error_text
+
+_SETS_A_HANDLER = signal.signal.__code__
+
+
+class NoScore(RolloutError):
+    """A scorer found no number."""
+
+
+class _NeedsMainThread(BaseException):
+    """Ends a call that has tried to set a signal's handler."""
+
+
+class ScoreCalls:
+    """Calls one function, within `timeout` seconds. `check` makes a number of what it returns.
+
+    Only a main thread can set a signal's handler, and libraries that time themselves with an alarm
+    often catch the error and answer 0. So calls are watched, and once one tries, each runs in a
+    fork of this process, whose only thread is a main thread.
+    """
+
+    def __init__(
+        self, function: Callable[[Episode], Any], check: Callable[[Any], float], timeout: float
+    ) -> None:
+        self._function, self._check, self._timeout = function, check, timeout
+        self._uses_signals = False
+        self._cores = anyio.CapacityLimiter(os.cpu_count() or 1)  # or waiting would set off alarms
+        self._bounded = as_async(self._call, timeout)
+
+    async def __call__(self, episode: Episode) -> float:
+        try:
+            return self._check(await self._bounded(episode))
+        except PolicyTimeout:
+            raise NoScore(
+                f"the scorer gave no score within {self._timeout:g} s; if it is just slow, raise "
+                "--score-timeout (score_timeout=)"
+            ) from None
+
+    async def _call(self, episode: Episode) -> Any:
+        if not self._uses_signals:
+            try:
+                value = await self._here(episode)
+                if not self._uses_signals:
+                    return value
+            except (Exception, _NeedsMainThread):
+                if not self._uses_signals:
+                    raise
+        with not_timed():
+            await self._cores.acquire()
+        try:
+            return await self._in_a_fork(episode)
+        finally:
+            self._cores.release()
+
+    async def _here(self, episode: Episode) -> Any:
+        if is_async(self._function):
+            value = self._function(episode)
+        else:
+            value = await on_thread(lambda: self._watched(self._function, episode))
+        if not inspect.isawaitable(value):
+            return value
+        on_main = threading.current_thread() is threading.main_thread()
+        return await (value if on_main else self._watched_between_awaits(value))
+
+    def _watched(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        def watch(frame: types.FrameType, event: str, _: Any) -> None:
+            if frame.f_code is _SETS_A_HANDLER:
+                self._uses_signals = True
+                raise _NeedsMainThread
+
+        before = sys.getprofile()
+        sys.setprofile(watch)
+        try:
+            return function(argument)
+        finally:
+            sys.setprofile(before)
+
+    @types.coroutine
+    def _watched_between_awaits(self, call: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        steps = call.__await__()
+        resume: Callable[[Any], Any] = steps.send
+        given = None
+        while True:
+            try:
+                awaited = self._watched(resume, given)
+            except StopIteration as end:
+                return end.value
+            try:
+                resume, given = steps.send, (yield awaited)
+            except BaseException as error:
+                resume, given = steps.throw, error
+
+    async def _in_a_fork(self, episode: Episode) -> Any:
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        with ours:
+            with theirs:
+                if not (child := os.fork()):
+                    self._answer(episode, theirs)
+            try:
+                await anyio.wait_readable(ours.fileno())
+                answer = ours.recv()
+            except EOFError:
+                raise NoScore("the scorer's process died before it gave a score") from None
+            finally:
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+        if isinstance(answer, str):
+            raise StoredError(answer)
+        return answer
+
+    def _answer(self, episode: Episode, parent: Connection) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)  # which belongs to the parent's event loop
+            threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent is killed
+            value = self._function(episode)
+            if inspect.iscoroutine(value):
+                value = asyncio.run(value)
+            parent.send(self._check(value))
+        except BaseException as error:
+            parent.send(error_text(error))
+        finally:
+            os._exit(0)
