@@ -20,7 +20,7 @@ from ..runs.reader import read_manifest
 from ..runs.replay_plan import plan_for, require_adapter
 from ..runs.replaying import Replayed, Replayer
 from ..runs.rescoring import NewScores
-from .options import COUNT, env_flags, env_settings, json_option, score_options
+from .options import COUNT, env_flags, env_settings, json_object, json_option, score_options
 from .terminal import err, out, plain, show_json
 
 _SHOWN = 100  # characters of a value
@@ -37,6 +37,7 @@ _SHOWN = 100  # characters of a value
     metavar="NEW",
     help="Store the new rewards of the episodes whose observations are unchanged.",
 )
+@click.option("--reset", metavar="JSON", help="The secret reset arguments, which are not stored.")
 @click.option("--force", is_flag=True, help="Replay although it repeats the env's side effects.")
 @click.option("--concurrency", type=COUNT, default=16, show_default=True, metavar="N")
 @score_options
@@ -47,6 +48,7 @@ def command(
     env: tuple[str, ...],
     only: str | None,
     new: Path | None,
+    reset: str | None,
     force: bool,
     concurrency: int,
     score: Any,
@@ -69,7 +71,8 @@ def command(
             raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
             require_adapter(plan)
-        replayer = Replayer(directory, plans, new)
+        replayer = Replayer(directory, plans, new, json_object(reset or "{}", "--reset"))
+        replayer.require_secrets()
         if not force:
             replayer.require_harmless()
         anyio.run(replayer.run)
@@ -111,9 +114,7 @@ def _reach(
     flags = flags | {"adapter": flags["adapter"] or usual["adapter"]}
     if not flags["wire"] and isinstance(usual["wire"], dict):
         flags["wire"] = tuple(f"{key}={value}" for key, value in usual["wire"].items())
-    given = click.get_current_context().get_parameter_source("transport")
-    if given is click.core.ParameterSource.DEFAULT:
-        flags["transport"] = usual.get("transport", "ws")
+    flags["transport"] = flags["transport"] or usual["transport"]
     return env_settings(() if flags["command"] and not env else env or stored, flags)
 
 

@@ -10,9 +10,10 @@ import click
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.scoring import SCORE_TIMEOUT
 from ..runs.rescoring import NewScores, Rescorer
 from .gate import Gate
-from .options import json_option, score_options
+from .options import SECONDS, json_option, score_options
 from .progress import run_in_terminal
 from .sweep import show_cells
 
@@ -23,6 +24,14 @@ from .sweep import show_cells
 @click.option(
     "--out", type=click.Path(path_type=Path), metavar="NEW", required=True, help="A new directory."
 )
+@click.option(
+    "--score-timeout",
+    type=SECONDS,
+    default=SCORE_TIMEOUT,
+    metavar="S",
+    help="Leave an episode unscored if its scorer takes longer.",
+)
+@click.option("--accept-changes", is_flag=True, help="Finish NEW although a scorer has changed.")
 @json_option
 def command(
     directory: Path,
@@ -30,11 +39,14 @@ def command(
     metrics: dict[str, Any],
     missing_reward: float | None,
     out: Path,
+    score_timeout: float,
+    accept_changes: bool,
     as_json: bool,
 ) -> None:
     """Score DIR's episodes another way, with no env. DIR is left as it is."""
     if score is None and missing_reward is None and not metrics:
         raise UsageError("there is nothing to change; give --score, --metric or --missing-reward")
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        rescorer = Rescorer(directory, out, NewScores(score, metrics, missing_reward))
+        scores = NewScores(score, metrics, missing_reward, score_timeout)
+        rescorer = Rescorer(directory, out, scores, accept_changes=accept_changes)
     run_in_terminal(rescorer, Gate(False, []), partial(show_cells, as_json=as_json))

@@ -66,11 +66,12 @@ def _reply(stored: Any) -> StepResult:
         float(reward) if type(reward) is int and abs(reward) < 2**53 else reward,
         stored.get("done", False),
         metadata or {},
+        stored.get("truncated", False),
     )
 
 
 def _value(reply: StepResult, path: str) -> str:
-    envelope = {"reward": reply.reward, "done": reply.done, "metadata": reply.metadata}
+    envelope = {name: getattr(reply, name) for name in ("reward", "done", "truncated", "metadata")}
     values = []
     for value in (envelope, reply.observation):
         with suppress(LookupError, TypeError):

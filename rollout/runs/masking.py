@@ -1,25 +1,27 @@
 """Settings as they may be stored: a resume must notice a change, and no secret may be kept."""
 
 import os
-import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from rollout_transports.auth import is_secret
-
-_CREDENTIAL = re.compile(
-    r"(.*[_.-])?(api_?key|secret|password|authorization|(access|api|auth|bearer|hf)_token)"
-    r"|(.*\.)?token",
-    re.IGNORECASE,
+from rollout_transports.auth import blank_out, is_secret
+from rollout_transports.redaction import (
+    REDACTED,
+    holds_secret,
+    known_secrets,
+    remember,
+    secrets_in,
+    unlike_words,
 )
 
 
 def is_credential(name: object) -> bool:
-    return _CREDENTIAL.fullmatch(str(name)) is not None
+    return holds_secret(name, "text")
 
 
 def checksum(value: str) -> str:
+    """It has too few bits to tell what the text was."""
     return f"crc {zlib.crc32(os.fsencode(value)) & 0xFFFF:04x}"
 
 
@@ -29,6 +31,24 @@ def masked(value: Any, name: object = "") -> Any:
         return {key: masked(item, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [masked(item, name) for item in value]
-    if isinstance(value, str) and is_secret(str(name), ""):
-        return "***" if is_credential(name) else f"*** ({checksum(value)})"
-    return value
+    if not isinstance(value, str):
+        return value
+    if secrets := secrets_in(value, name):
+        remember(secrets)
+        return REDACTED
+    if is_secret(str(name)):
+        return f"{REDACTED} ({checksum(value)})"
+    return blank_out(value, unlike_words(known_secrets()))
+
+
+def is_same_setting(stored: Any, now: Any, name: str = "") -> bool:
+    """`now` is masked. The release that stored the other may have masked more names, or fewer."""
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return all(is_same_setting(stored.get(k), now.get(k), k) for k in stored | now)
+    if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
+        return all(is_same_setting(*pair, name) for pair in zip(stored, now, strict=True))
+    if not (isinstance(stored, str) and isinstance(now, str)):
+        return bool(stored == now)
+    if REDACTED in (stored, now) and stored.startswith(REDACTED) and is_secret(name):
+        return True
+    return stored in (now, f"{REDACTED} ({checksum(now)})") or masked(stored, name) == now

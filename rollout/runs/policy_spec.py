@@ -1,7 +1,7 @@
 """A policy as a run is told of it, and what a resume knows it by."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,14 +28,14 @@ class PolicySpec:
     policy: Policy
     name: str
     identity: dict[str, Any]
-    """What a resume must find unchanged. A function's code is beyond us."""
+    """What a resume must find unchanged. Its code is among the cell's `sources`."""
 
 
 def model_spec(
     model: str,
     base_url: str | Endpoint,
     options: Mapping[str, Any],
-    limiter: anyio.Semaphore,
+    limiter: anyio.Semaphore | None,
     budget: RunBudget,
 ) -> PolicySpec:
     policy = ModelPolicy(model, base_url=base_url, limiter=limiter, **options)
@@ -50,26 +50,22 @@ def function_spec(
 ) -> PolicySpec:
     """`given` is the function, its name, or `None` for the env's default."""
     function = find_policy(given, env)
-    name, wraps, known = describe_function(given if callable(given) else given or default_name(env))
+    name, known = describe_function(given if callable(given) else given or default_name(env))
     known |= args
     if problem := _cannot_take(function, args):
         raise UsageError(
             f"{name} cannot be called with the episode"
             f"{' and its args' if args else ''} ({problem}); fix its parameters"
         )
-    inner = ", ".join(each for each in wraps.values() if isinstance(each, str))
-    identity = {"policy": name, "wraps": wraps, "args": known}
+    identity = {"policy": name, "args": known}
+    inner = f"({_name_of(given.model)})" if isinstance(given, Batched) else ""
     if isinstance(given, ModelPolicy) and will_ask_env(given):
         identity["prompt"] = "has the env's actions"  # which one that is already open may lack
-    return PolicySpec(
-        partial(function, **args) if args else function,
-        f"{name}({inner})" if inner else name,
-        identity,
-    )
+    return PolicySpec(partial(function, **args) if args else function, name + inner, identity)
 
 
-def describe_function(given: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """Its name, the functions that it holds, and the arguments that are bound to it."""
+def describe_function(given: Any) -> tuple[str, dict[str, Any]]:
+    """Its name, and the arguments that are bound to it."""
     bound: dict[str, Any] = {}
     if isinstance(given, partial):
         # With no name to go by, any text among the positional ones may be a secret.
@@ -77,7 +73,7 @@ def describe_function(given: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
         bound = {str(at): each for at, each in enumerate(placed)} | given.keywords
     elif options := options_of(given):
         bound = options.decisive()
-    return _name_of(given) if callable(given) else given, dict(_held_by(given)), bound
+    return _name_of(given) if callable(given) else given, bound
 
 
 def takes(function: Policy, keyword: str) -> bool:
@@ -93,22 +89,6 @@ def _name_of(policy: Any) -> str:
         return BATCHED
     named = policy if hasattr(policy, "__qualname__") else type(policy)
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
-
-
-def _held_by(policy: Any, path: str = "", depth: int = 2) -> Iterator[tuple[str, Any]]:
-    """The functions that a callable object holds, by attribute. Never its state, which changes."""
-    while isinstance(policy, partial):
-        policy = policy.func
-    if not depth or hasattr(policy, "__qualname__") or isinstance(policy, ModelPolicy):
-        return
-    for attribute, held in getattr(policy, "__dict__", {}).items():
-        own_method = getattr(held, "__self__", None) is policy
-        if callable(held) and not own_method:
-            yield (where := path + attribute), _name_of(held)
-            if isinstance(held, partial):
-                plain = {k: v for k, v in held.keywords.items() if isinstance(v, str | int | float)}
-                yield f"{where}()", plain
-            yield from _held_by(held, f"{where}.", depth - 1)
 
 
 def _cannot_take(function: Policy, args: Mapping[str, Any], *, whole: bool = True) -> str | None:

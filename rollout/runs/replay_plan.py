@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from rollout_envs.registry import adapter_called
 from rollout_transports.errors import UsageError
+from rollout_transports.wire.shape import as_wire
 
 from ..episodes.scoring import Scoring
-from ..pool.env_settings import EnvSettings
+from ..pool.env_settings import EnvSettings, Transport
 from .format import REWARD_RULE, Cell
 from .rescoring import NewScores
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
-from .score_spec import score_settings, scoring_for
+from .score_spec import drop_fingerprints, score_settings, scoring_for
+from .sources import env_sources, with_scores
 
 _ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.ASCII)
 
@@ -44,15 +46,22 @@ class Plan:
 
 
 def plan_for(cell: Cell, reach: Reach, scores: NewScores, concurrency: int) -> Plan:
-    stored = cell.settings
+    drop_fingerprints(stored := cell.settings)
     adapter = adapter_called(stored.get("adapter"))
-    defaults = {"adapter": adapter, "wire": stored.get("wire")}
-    env = reach(_addresses(cell), defaults | ({"transport": "http"} if cell.reads_shapes else {}))
+    usual = {"adapter": adapter, "wire": stored.get("wire")}
+    env = reach(_addresses(cell), usual | {"transport": "http" if cell.reads_shapes else None})
     now = stored | env_identity(env)
+    wire = cell.wire if now["env"] == stored.get("env") and not env.hosted else {}
+    if env.transport in (None, wire.get("transport")) and wire:  # as it was read then
+        learned = {key: each for key, each in wire.items() if key != "transport"}
+        env = replace(
+            env, transport=cast(Transport, wire["transport"]), wire=as_wire(learned, env.wire)
+        )
     volatile = sorted({*cell.volatile, *env.adapter.volatile})
     name = env.label if is_unnamed(cell) else cell.env
+    sources = {k: v for k, v in cell.sources.items() if k.startswith("policy: ")} | env_sources(env)
     update = {"settings": without_defaults(now), "volatile": volatile, "env": name}
-    new_cell = cell.model_copy(update=update)
+    new_cell = cell.model_copy(update=update | {"retried_from": 0, "wire": wire})
     score = stored.get("score", "sum") if scores.score is None else scores.score
     if scores.score is None and not _is_a_rule(score):
         return Plan(cell, replace(env, size=concurrency), None, new_cell)
@@ -62,11 +71,12 @@ def plan_for(cell: Cell, reach: Reach, scores: NewScores, concurrency: int) -> P
     )
     scoring = scoring_for(env.adapter, score, metrics | dict(scores.metrics), missing)
     settings = without_defaults(now | score_settings(scoring))
+    scores_of = {"readings": list(scoring.reads), "sources": with_scores(sources, scoring)}
     return Plan(
         cell,
         replace(env, size=concurrency, one_per_server=scoring.reads_a_url and not env.hosted),
         scoring,
-        new_cell.model_copy(update={"settings": settings, "readings": list(scoring.reads)}),
+        new_cell.model_copy(update={"settings": settings} | scores_of),
     )
 
 

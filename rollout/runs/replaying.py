@@ -1,32 +1,35 @@
 """Sends a run's stored actions to an env, and compares each reply. It calls no model."""
 
+import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rollout_envs.tools import is_tool_call
+from rollout_transports.auth import is_secret
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 from rollout_transports.hosting import CRASHED
 from rollout_transports.open_files import reserving
+from rollout_transports.redaction import REDACTED, known_secrets, unlike_words
 
 from ..episodes.episode import EndEpisode, Episode
-from ..episodes.rules import FINISHED, REWARD, Rules
+from ..episodes.rules import FINISHED, REWARD, Rules, is_cut
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
 from ..pool.pool import pool_for
 from .changes import Change, changes
-from .format import REWARD_RULE, Cell, Row
+from .format import REWARD_RULE, Row
 from .reader import read_manifest, read_rows
 from .replay_plan import Plan
-from .rescoring import bonus_within, is_summed, rescored
+from .rescoring import rescored
 from .resume import stored_manifest
-from .rows import to_job, to_row
+from .rows import to_job, to_row, without_secrets
 from .writer import RunWriter
 
 _MOST_FIELDS = 200
@@ -54,8 +57,12 @@ class Replayed:
 
 
 class Replayer:
-    def __init__(self, source: Path, plans: Sequence[Plan], out: Path | None) -> None:
+    def __init__(
+        self, source: Path, plans: Sequence[Plan], out: Path | None, reset: Mapping[str, Any]
+    ) -> None:
         self.result = Replayed()
+        self._reset = reset
+        """The reset arguments that are stored without their secrets."""
         self._source, self._plans, self._out = source, plans, out
         self._writer: RunWriter | None = None
 
@@ -72,6 +79,19 @@ class Replayer:
                 f"a replay would repeat this env's side effects, since {why}; if that does no "
                 "harm, add --force"
             )
+
+    def require_secrets(self) -> None:
+        cells, sent = {plan.cell.id for plan in self._plans}, set[str]()
+        for row in (row for row in read_rows(self._source) if row.cell in cells):
+            sent |= {key for key, value in row.task.items() if REDACTED in str(value)}
+            for key in row.task.keys() - self._reset.keys():
+                if _lacks_a_secret(row.task[key], key):
+                    raise UsageError(
+                        f"the reset's {key} held a secret, which was not stored; give it again, "
+                        f"as in --reset '{json.dumps({key: '...'})}'"
+                    )
+        if stray := self._reset.keys() - sent:
+            raise UsageError(f"--reset gives back secrets, and {min(stray)} held none; remove it")
 
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
@@ -95,6 +115,7 @@ class Replayer:
     async def _replay_cell(self, place: int, plan: Plan) -> None:
         rows = (row for row in read_rows(self._source) if row.cell == plan.cell.id)
         playing: dict[tuple[int, int], Row] = {}
+        secrets = unlike_words(known_secrets())
 
         async def stored_action(episode: Episode) -> Any:
             steps = _sent_in(playing[episode.task_index, episode.sample])
@@ -108,9 +129,13 @@ class Replayer:
                     self.result.counts["skipped"] += 1
                     continue
                 playing[row.task_index, row.sample] = row
-                episode = await runner.play(job := to_job(row))
+                task = {key: self._reset.get(key, value) for key, value in row.task.items()}
+                episode = await runner.play(job := replace(to_job(row), task=task))
                 del playing[row.task_index, row.sample]
-                await self._compare(place, plan, scoring, row, to_row(row.cell, job, episode))
+                pair = [
+                    without_secrets(it, secrets) for it in (row, to_row(row.cell, job, episode))
+                ]
+                await self._compare(place, plan, scoring, *pair)
 
         async with AsyncExitStack() as stack:
             stack.enter_context(reserving(plan.env.size * plan.env.files_per_session))
@@ -131,7 +156,7 @@ class Replayer:
             return
         found = changes(old, new, plan.new_cell)
         if scoring and not any(each.is_seen for each in found):
-            now = await rescored(_with_replies(old, new, plan.cell), scoring, was_summed=False)
+            now = await rescored(_with_replies(old, new), scoring)
             found = found or list(_changed_scores(plan, old, now))
             if self._writer:
                 self._writer.append(now)
@@ -152,9 +177,16 @@ class Replayer:
 
 
 def _sent_in(row: Row) -> list[dict[str, Any]]:
-    """Its steps, and the action on which the env raised."""
-    failed = row.last_decision if row.outcome == "env_error" and not _is_fatal(row) else None
+    """Its steps, and the action that the env refused or raised on."""
+    has_raised = row.outcome == "env_error" and not _is_fatal(row)
+    failed = row.last_decision if has_raised or "the env refused" in (row.error or "") else None
     return [*row.steps, failed] if failed else row.steps
+
+
+def _lacks_a_secret(value: Any, name: str) -> bool:
+    if isinstance(value, dict):
+        return any(_lacks_a_secret(each, key) for key, each in value.items())
+    return is_secret(name) and REDACTED in (value if isinstance(value, list) else [value])
 
 
 def _is_fatal(row: Row) -> bool:
@@ -175,7 +207,7 @@ def _changed_scores(plan: Plan, old: Row, now: Row) -> Iterator[Change]:
             yield Change(label, len(old.steps), was, shown)
 
 
-def _with_replies(old: Row, new: Row, cell: Cell) -> Row:
+def _with_replies(old: Row, new: Row) -> Row:
     """The stored episode, with its model's turns, as the env pays it now."""
     steps = [
         {key: each for key, each in was.items() if key != "metadata"} | now
@@ -187,9 +219,7 @@ def _with_replies(old: Row, new: Row, cell: Cell) -> Row:
         "metrics": {},
         "readings": new.readings,
     }
-    if old.bonus is None and is_summed(cell):
-        fresh["bonus"] = bonus_within(old)
-    if old.outcome in FINISHED:
+    if old.outcome in FINISHED and not is_cut(old):
         own = None if old.error == old.score_errors.get(REWARD) else old.error
         fresh |= {"score_errors": new.score_errors, "error": own}
     return old.model_copy(update=fresh)

@@ -13,16 +13,17 @@ import anyio
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import RolloutError, UsageError
 
-from ..episodes.rules import FINISHED, REWARD, is_forfeit
-from ..episodes.scoring import Scoring
+from ..episodes.rules import FINISHED, REWARD, is_cut
+from ..episodes.scoring import SCORE_TIMEOUT, Scoring
 from .cell_doubts import CellDoubts
 from .episode_set import EpisodeSet
-from .format import REWARD_RULE, Cell, Row
+from .format import Cell, Manifest, Row
 from .reader import read_manifest, read_rows
 from .result import RunResult, count_episode, new_cell_result
-from .resume import stored_manifest, without_defaults
+from .resume import refusal, stored_manifest, without_defaults
 from .rows import to_episode
-from .score_spec import score_settings, scoring_for
+from .score_spec import drop_fingerprints, score_settings, scoring_for
+from .sources import forget_state, what_changed, with_scores
 from .writer import RunWriter
 
 _AT_ONCE = 64  # a judge has its own limit besides
@@ -35,6 +36,7 @@ class NewScores:
     score: Any
     metrics: Mapping[str, Any]
     missing_reward: float | None
+    timeout: float = SCORE_TIMEOUT
 
     def for_cell(self, cell: Cell) -> tuple[Scoring, Cell]:
         stored, score = cell.settings, self.score
@@ -45,7 +47,7 @@ class NewScores:
             score = stored.get("score", "sum")
             if not isinstance(score, str) or ":" in score:  # no code is run on a file's word
                 raise UsageError(f"{cell.id} was scored by a function; give --score as well")
-        scoring = scoring_for(Adapter(), score, self.metrics, missing)
+        scoring = scoring_for(Adapter(), score, self.metrics, missing, self.timeout)
         new = score_settings(scoring)
         new["metrics"] = stored.get("metrics", {}) | new["metrics"]
         if score is None:
@@ -55,13 +57,17 @@ class NewScores:
                 f"{min(unread)} was not read when {cell.id} was played, and its envs are gone; "
                 "play the run again with that score"
             )
-        return scoring, cell.model_copy(update={"settings": without_defaults(stored | new)})
+        sources = with_scores(cell.sources, scoring)
+        update = {"settings": without_defaults(stored | new), "sources": sources, "retried_from": 0}
+        return scoring, cell.model_copy(update=update)
 
 
 class Rescorer:
     """If it is stopped, the same arguments go on from there."""
 
-    def __init__(self, source: Path, out: Path, scores: NewScores) -> None:
+    def __init__(
+        self, source: Path, out: Path, scores: NewScores, *, accept_changes: bool = False
+    ) -> None:
         if source.resolve() == out.resolve():
             raise UsageError(f"{source} is left as it is; give --out a new directory")
         old = read_manifest(source)
@@ -69,10 +75,9 @@ class Rescorer:
         cells = [cell for _, cell in planned.values()]
         self.result = RunResult(directory=out, cells=[new_cell_result(cell, 1) for cell in cells])
         self.started = False
-        self._source, self._out = source, out
+        self._source, self._out, self._accept_changes = source, out, accept_changes
         self._manifest = old.model_copy(update={"cells": cells})
         self._scorings = {name: scoring for name, (scoring, _) in planned.items()}
-        self._summed = {c.id for c in old.cells if is_summed(c)}
         self._results = {each.id: each for each in self.result.cells}
         self._doubts = {cell.id: CellDoubts(cell) for cell in cells}
 
@@ -95,7 +100,7 @@ class Rescorer:
 
             async def work() -> None:
                 for row in rows:
-                    scored = await rescored(row, self._scorings[row.cell], row.cell in self._summed)
+                    scored = await rescored(row, self._scorings[row.cell])
                     writer.append(scored)
                     self._count(scored)
                     await asyncio.sleep(0)  # for Ctrl-C
@@ -106,6 +111,10 @@ class Rescorer:
                         workers.start_soon(work)
             except* RolloutError as errors:
                 raise errors.exceptions[0] from None
+            finally:
+                cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
+                if sum(forget_state(cell, with_scores(cell.sources, it)) for cell, it in cells):
+                    writer.write_manifest(self._manifest)
         for name, doubts in self._doubts.items():
             self._results[name].doubts = doubts.among(self._doubts.values())
         for cell in self.result.cells:
@@ -116,8 +125,8 @@ class Rescorer:
 
     def _take_over(self, writer: RunWriter) -> EpisodeSet:
         """Keep what an earlier try scored, but not where it failed, as when a judge was down."""
-        if (earlier := stored_manifest(self._out)) not in (None, self._manifest):
-            raise UsageError(f"{self._out} holds other scores; give --out a new directory")
+        if earlier := stored_manifest(self._out):
+            self._require_same_scores(earlier)
         writer.write_manifest(self._manifest)
         if earlier:
             writer.set_aside(_may_change)
@@ -127,29 +136,34 @@ class Rescorer:
             done.add(row.cell, row.task_index, row.sample)
             self._count(row)
             self._results[row.cell].resumed += 1
-        if any(cell.resumed and self._scorings[cell.id].is_slow for cell in self.result.cells):
-            self.result.notes.append(
-                f"The scores that {self._out} already held were kept. If a function has changed "
-                "since, give --out a new directory."
-            )
         return done
+
+    def _require_same_scores(self, earlier: Manifest) -> None:
+        if _less_sources(earlier) != _less_sources(self._manifest):
+            raise UsageError(f"{self._out} holds other scores; give --out a new directory")
+        for was, now in zip(earlier.cells, self._manifest.cells, strict=True):
+            if not (change := what_changed(was.sources, now.sources)):
+                now.sources = was.sources or now.sources
+            elif not self._accept_changes:
+                raise refusal(f"finish {self._out}", change)
 
     def _count(self, row: Row) -> None:
         count_episode(self._results[row.cell], row)
         self._doubts[row.cell].add(row)
 
 
-def is_summed(cell: Cell) -> bool:
-    return cell.settings.keys().isdisjoint(REWARD_RULE)
+def _less_sources(manifest: Manifest) -> dict[str, Any]:
+    fields = manifest.model_dump(exclude={"cells": {"__all__": {"sources"}}})
+    for cell in fields["cells"]:
+        drop_fingerprints(cell["settings"])
+    return fields
 
 
-async def rescored(row: Row, scoring: Scoring, was_summed: bool) -> Row:
-    if row.outcome not in FINISHED:
+async def rescored(row: Row, scoring: Scoring) -> Row:
+    if row.outcome not in FINISHED or is_cut(row):
         return row
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
-    if row.bonus is None and was_summed:
-        episode.bonus = bonus_within(row)
     await scoring.apply(episode)
     # A score's error is the row's only if the episode had none of its own.
     own = None if row.error == row.score_errors.get(REWARD) else row.error
@@ -163,12 +177,3 @@ def _may_change(row: Row) -> bool:
     return row.outcome not in FINISHED or not row.score_errors.keys().isdisjoint(
         [REWARD, *row.metrics]
     )
-
-
-def bonus_within(row: Row) -> float | None:
-    """Rows from before `bonus` was stored have it only as a part of their sum."""
-    if row.outcome != "truncated" or row.reward is None:
-        return None
-    paid = [each for step in row.steps if isinstance(each := step.get("reward"), int | float)]
-    rest = row.reward - sum(paid)
-    return rest if rest or not paid or is_forfeit(row) else None

@@ -11,17 +11,19 @@ from typing import Any
 from rollout_envs.adapter import Adapter
 from rollout_envs.client import ClientAdapter
 from rollout_transports.errors import UsageError
+from rollout_transports.redaction import known_secrets, redacted, unlike_words
 from rollout_transports.wire.shape import stated
 
 from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from .format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
-from .masking import checksum, masked
+from .masking import checksum, is_same_setting, masked
 from .policy_spec import BATCHED
 from .reader import read_manifest
 from .rows import as_json
-from .score_spec import score_settings
+from .score_spec import drop_fingerprints, score_settings
+from .sources import forget_state, run_sources, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec
 from .tasks import TaskSet
 
@@ -44,7 +46,8 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
     settings = cell_settings(env.settings, cell.rules, env.scoring)
-    settings |= without_defaults({**masked(cell.policy.identity), "reset": cell.reset})
+    reset = redacted(as_json(cell.reset), unlike_words(known_secrets()), by_name=True)
+    settings |= without_defaults({**masked(cell.policy.identity), "reset": reset})
     return Cell(
         id=cell.id,
         env=env.name,
@@ -69,6 +72,7 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
         **env_identity(env),
         "max_steps": rules.max_steps,
         "penalty": rules.penalty,
+        "forfeit_reward": rules.forfeit_reward,
         # With a penalty, the timeout decides rewards.
         "step_timeout": None if rules.penalty is None else env.links.reply_timeout,
         "same_start": rules.same_start or None,
@@ -107,6 +111,9 @@ def next_manifest(
 ) -> Manifest:
     """Only cells that have rows are held to their settings, and they stay on record for good."""
     new = [cell for cell, _ in cells]
+    sources = run_sources(spec) if spec.out else {}
+    for cell in new:
+        cell.sources = sources.get(cell.id, {})
     if old is None or not begun:
         return new_manifest(spec.kind, new)
     if old.kind != spec.kind:
@@ -117,58 +124,78 @@ def next_manifest(
         if (was := earlier.pop(cell.id, None)) is None:
             continue
         where = f"{spec.out}{f' ({cell.id})' if spec.kind == 'sweep' else ''}"
-        cautions = list(_carry_over(was, cell, tasks))
+        _bring_up_to_date(was, cell)
         if differences := list(_differences(was, cell, tasks, spec.moved)):
             raise UsageError(
                 f"cannot resume {where}: {'; '.join(differences)}. "
                 "Go back to those settings, or choose another directory"
             )
-        for caution in cautions:
-            warnings.warn(f"resuming {where}: {caution}", stacklevel=1)
+        change = what_changed(was.sources, cell.sources) or _older_rules(was, cell)
+        if change and not spec.accept_changes:
+            raise refusal(f"resume {where}", change)
+        if was.sources and not change:
+            cell.sources = was.sources  # which lack what has turned out to be state
+        _carry_over(was, cell, tasks, where)
     return old.model_copy(update={"cells": [*new, *earlier.values()]})
 
 
-def _carry_over(was: Cell, now: Cell, tasks: TaskSet) -> Iterator[str]:
-    """Bring a stored cell up to date, and keep its name and seeding. Yields what to warn of."""
+def refusal(what: str, change: str) -> UsageError:
+    return UsageError(
+        f"cannot {what}: {change}. The stored results are not those of this program, so choose "
+        "another directory; or to keep them and go on, add --accept-changes (accept_changes=True)"
+    )
+
+
+def settle_sources(spec: RunSpec, manifest: Manifest) -> bool:
+    """To be called after play. Returns whether the manifest has changed."""
+    now = run_sources(spec) if spec.out else {}
+    return sum(forget_state(cell, now[cell.id]) for cell in manifest.cells if cell.id in now) > 0
+
+
+def _bring_up_to_date(was: Cell, now: Cell) -> None:
+    """Spell an earlier release's settings as this one does."""
+    drop_fingerprints(was.settings)
     if was.settings.get("policy") == _BATCHED_IN_FORMAT_1:
         was.settings["policy"] = BATCHED
-    before, after = was.settings.get("wraps", {}), now.settings.get("wraps", {})
-    if after and not before:
-        yield (
-            f"it stored only the policy's class, so nothing shows that {_shown(after)} played its "
-            "episodes. If another function did, choose another directory"
-        )
-    if before or after:  # an attribute that is set only at times is state, and no difference
-        was.settings["wraps"], now.settings["wraps"] = after | before, before | after
-    now.shared_state = was.shared_state
-    if now.reads_shapes and not was.reads_shapes:
-        now.reads_shapes = False
-        yield (
-            "its episodes were played without reading the HTTP server's shape, and one written by "
-            "hand may have ignored their actions or tasks. If so, choose another directory"
-        )
-    now.keeps_turns = was.keeps_turns
+    if "sources" not in was.model_fields_set and _is_a_model(was):
+        # A forfeit_reward of 0 was the default then, and so was not stored.
+        if now.settings.get("forfeit_reward") == 0:
+            was.settings.setdefault("forfeit_reward", 0)
+        if now.settings.get("args", {}).get("forfeit_reward") == 0:
+            was.settings["args"] = {"forfeit_reward": 0} | was.settings.get("args", {})
+
+
+def _older_rules(was: Cell, now: Cell) -> str | None:
+    if now.reads_shapes and "reads_shapes" not in was.model_fields_set:
+        return "it was begun by a release that did not read an HTTP server's shape"
     if had_old_agent(was):
-        yield (
-            "its model was played under older rules: a draft in its reasoning could be played, the "
-            "env's metadata was shown, a plain answer after tools was a forfeit, and a full "
-            "context could go unscored. The rest is played under today's. To have one rule for "
-            "all, choose another directory"
-        )
+        return "its model was played under older rules for prompts, actions and forfeits"
+    return None
+
+
+def _carry_over(was: Cell, now: Cell, tasks: TaskSet, where: str) -> None:
+    """Keep a stored cell's name, its seeding and what was learned of it."""
+    now.shared_state, now.keeps_turns, now.wire = was.shared_state, was.keeps_turns, was.wire
+    now.reads_shapes = was.reads_shapes
     if now.id == "run" and is_unnamed(now) and not is_unnamed(was):
         now.env = was.env
     wanted, now.seeds_added = now.seeds_added, was.seeds_added
     reset = now.settings.get("reset", {})
     if wanted and not was.seeds_added and "seed" not in reset and tasks.lacks_seeds():
-        yield (
-            "its tasks were played with no seed, and still are, so on a random env the samples of "
-            "a task are different problems. In a new directory they would share a seed"
+        warnings.warn(
+            f"resuming {where}: its tasks were played with no seed, and still are, so on a random "
+            "env the samples of a task are different problems. In a new directory they would "
+            "share a seed",
+            stacklevel=1,
         )
 
 
+def _is_a_model(cell: Cell) -> bool:
+    return "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
+
+
 def had_old_agent(cell: Cell) -> bool:
-    is_a_model = "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
-    return is_a_model and not cell.keeps_turns
+    return _is_a_model(cell) and not cell.keeps_turns
 
 
 def is_unnamed(cell: Cell) -> bool:
@@ -178,7 +205,7 @@ def is_unnamed(cell: Cell) -> bool:
 def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[str]:
     for key in was.settings | now.settings:
         before, after = was.settings.get(key), now.settings.get(key)
-        if before != after and not (moved and key in _ADDRESSES):
+        if not (is_same_setting(before, after, key) or (moved and key in _ADDRESSES)):
             hint = " (add --moved if it is the same server)" if key in _ADDRESSES else ""
             hint += " (`rollout rescore` scores stored episodes another way)" * (key in _SCORES)
             yield f"{key} was {_shown(before)} and is now {_shown(after)}{hint}"
@@ -195,4 +222,4 @@ def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[
 def _shown(value: Any) -> str:
     if value is None:
         return "unset"
-    return json.dumps(value, ensure_ascii=False)[:200]
+    return json.dumps(redacted(value, (), by_name=True), ensure_ascii=False)[:200]

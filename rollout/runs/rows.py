@@ -11,10 +11,11 @@ from pydantic_core import to_jsonable_python
 
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
+from rollout_transports.redaction import redacted, secrets_in, unlike_words
 
 from ..episodes.episode import Decision, Episode, Job, Step
 from ..episodes.rules import StoredError, error_text
-from .format import Row, Tokens
+from .format import RULES, Row, Tokens
 from .stored_turns import restore_turns, store_turns
 
 _FIRST_FIELDS = ("observation", "reward", "done", "metadata")
@@ -54,6 +55,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         bonus=_finite(episode.bonus),
         cautions=episode.cautions,
         redrawn=episode.redrawn or None,
+        rules=RULES,
         **as_json(transcript),
     )
 
@@ -111,6 +113,17 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
             f"the turns of task {row.task_index}'s episode are damaged; delete its line"
         ) from None
     return episode
+
+
+def without_secrets(row: Row, known: set[str]) -> Row:
+    """The row as it is stored. `known` has the secrets to take out besides its task's own."""
+    secrets = known | unlike_words(secrets_in([row.task, row.meta]))
+    cleaned = {
+        name: redacted(value, secrets, by_name=name in ("task", "meta"))
+        for name, value in vars(row).items()
+        if name not in ("cell", "outcome")
+    }
+    return row.model_copy(update=cleaned)
 
 
 def to_job(row: Row) -> Job:

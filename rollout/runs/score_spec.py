@@ -1,7 +1,5 @@
 """Scores as a run is told of them, and what its directory knows them by."""
 
-import dis
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +9,7 @@ from rollout_transports.errors import UsageError
 from ..agents.judge import Judge, identity_of
 from ..episodes.rules import REWARD
 from ..episodes.scoring import SCORE_TIMEOUT, Scoring
-from .masking import checksum, masked
+from .masking import masked
 from .policy_spec import describe_function
 from .rows import as_json
 
@@ -55,20 +53,13 @@ def _judge_or(spec: Any) -> Any:
 def _identity(function: Any) -> Any:
     if isinstance(function, Judge):
         return as_json(masked(identity_of(function)))
-    name, wraps, args = describe_function(function)
-    parts: dict[str, Any] = {"function": name, "wraps": wraps, "args": args}
-    if "<" in name:  # a lambda or a closure, whose name is shared by many
-        parts["code"] = _fingerprint(function)
-    return as_json(masked({key: each for key, each in parts.items() if each}))
+    name, args = describe_function(function)
+    return as_json(masked({"function": name} | ({"args": args} if args else {})))
 
 
-def _fingerprint(function: Any) -> str | None:
-    """Of the names and plain values that it uses. Bytecode would differ between Pythons."""
-    if not inspect.isfunction(function):
-        return None
-    code = function.__code__
-    state = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
-    held = inspect.getclosurevars(function).nonlocals
-    values = [*code.co_consts, *(function.__defaults__ or ())]
-    values += [value for name, value in held.items() if name not in state]
-    return checksum(ascii([code.co_names, [v for v in values if type(v) in (int, float, str)]]))
+def drop_fingerprints(settings: dict[str, Any]) -> None:
+    """Earlier releases knew code by these, where a cell now has its `sources`."""
+    for each in [settings, settings.get("score"), *settings.get("metrics", {}).values()]:
+        if isinstance(each, dict):
+            each.pop("wraps", None)
+            each.pop("code", None)

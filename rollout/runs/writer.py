@@ -11,10 +11,12 @@ from typing import BinaryIO, Self
 import filelock
 
 from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.redaction import known_secrets, secrets_in, unlike_words
 
 from .episode_set import EpisodeSet
 from .format import EPISODES, LOCK, MANIFEST, OMITTED_IF_EMPTY, RETRIED, Manifest, Row
 from .reader import read_lines
+from .rows import without_secrets
 
 _SYNC_EVERY = 1.0  # seconds of rows that a power cut may take, to be played again
 
@@ -28,6 +30,8 @@ class RunWriter:
         self._file: BinaryIO | None = None
         self._size = 0
         self._synced = 0.0
+        self._secrets = {each: json.dumps(each)[1:-1] for each in unlike_words(known_secrets())}
+        """Each as it would stand in a line, which is quicker to search than a row."""
 
     def __enter__(self) -> Self:
         if file := next(filter(Path.is_file, [self._directory, *self._directory.parents]), None):
@@ -77,12 +81,11 @@ class RunWriter:
                 self._append(b"\n")
 
     def append(self, row: Row) -> None:
-        fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
-        for name in OMITTED_IF_EMPTY:
-            if fields[name] in (None, {}, []):
-                del fields[name]
+        line = _line(row)
+        if secrets_in([row.task, row.meta]) or any(each in line for each in self._secrets.values()):
+            line = _line(without_secrets(row, set(self._secrets)))
         with self._writing():
-            self._append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+            self._append(line.encode() + b"\n")
 
     def _append(self, data: bytes) -> None:
         file, written = self._file, 0
@@ -120,3 +123,11 @@ class RunWriter:
                 f"cannot write to {self._directory} ({error.strerror}); free some space or fix "
                 "the path, and run the same command again. No stored episode is lost"
             ) from None
+
+
+def _line(row: Row) -> str:
+    fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
+    for name in OMITTED_IF_EMPTY:
+        if fields[name] in (None, {}, []):
+            del fields[name]
+    return json.dumps(fields, separators=(",", ":"))

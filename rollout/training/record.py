@@ -1,5 +1,6 @@
 """A training job's episodes, as a run directory."""
 
+import itertools
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +13,15 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
 from ..runs.format import RETRIED, REWARD_RULE, Cell, Row
+from ..runs.masking import is_same_setting
 from ..runs.reader import last_row, read_rows
 from ..runs.resume import new_manifest, stored_manifest
 from ..runs.rows import to_row
+from ..runs.score_spec import drop_fingerprints
+from ..runs.sources import forget_state, scorers_differ
 from ..runs.writer import RunWriter
 
+_RULE = " (rule "
 _chance = random.Random()  # not the global generator, which trainers seed
 
 
@@ -39,7 +44,7 @@ class Record:
         self._keep = keep
         self._stack = ExitStack()
         self._writer: RunWriter | None = None
-        self._listed: set[str] = set()
+        self._listed: dict[str, Cell] = {}
         self._versions: dict[str, int] = {}
 
     def open(self) -> None:
@@ -76,19 +81,24 @@ class Record:
         self.open()
         assert self._writer is not None
         rows = list(rows)
-        if cell.id not in self._listed:
-            self._list(cell.model_copy(update={"samples": len(rows)}))
+        listed = self._listed.get(cell.id)
+        if listed is None or cell.wire != listed.wire:
+            listed = self._listed[cell.id] = self._list(cell, len(rows))
             self._writer.write_manifest(self._manifest)
         number, self.groups = self.groups, self.groups + 1
         for row in rows:
-            row.task_index = number
+            row.cell, row.task_index = listed.id, number
             self._writer.append(row)
 
     def go_on_from(self, cell: Cell, version: int) -> None:
         """If the weights have gone back to this version, what was played since is set aside."""
         before, self._versions[cell.id] = self._versions.get(cell.id), version
         if before is None or version < before:
-            self.set_aside(lambda row: row.cell == cell.id and (row.policy_version or 0) >= version)
+            self.set_aside(
+                lambda row: (
+                    row.cell.partition(_RULE)[0] == cell.id and (row.policy_version or 0) >= version
+                )
+            )
 
     def set_aside(self, abandoned: Callable[[Row], bool]) -> None:
         """So that the record is of one line of weights, and no version is in it twice."""
@@ -104,21 +114,28 @@ class Record:
                 stacklevel=1,
             )
 
-    def _list(self, cell: Cell) -> None:
+    def _list(self, given: Cell, samples: int) -> Cell:
+        """Episodes that are scored by another rule get a cell, and so a curve, of their own."""
         cells = {each.id: each for each in self._manifest.cells}
-        was = cells.get(cell.id, cell)
-        if any(was.settings.get(key) != cell.settings.get(key) for key in REWARD_RULE):
-            warnings.warn(
-                f"the episodes of {cell.env} in {self.directory} were scored by another rule, so "
-                "its curve will mix the two; choose another directory to keep them apart",
-                stacklevel=1,
-            )
+        cell = given.model_copy(update={"samples": samples}, deep=True)
+        forget_state(cell, {})  # a scorer may already have run, so any value may be state
+        names = (f"{given.id}{_RULE}{number})" for number in itertools.count(2))
+        while (was := cells.get(cell.id)) and not _has_same_rule(was, cell):
+            cell.id = next(names)
         self._manifest.cells = list((cells | {cell.id: cell}).values())
-        self._listed.add(cell.id)
+        return cell
+
+
+def _has_same_rule(was: Cell, now: Cell) -> bool:
+    drop_fingerprints(was.settings)
+    same = all(is_same_setting(was.settings.get(k), now.settings.get(k)) for k in REWARD_RULE)
+    return same and not scorers_differ(was, now)
 
 
 def rows_of(cell: Cell, job: Job, group: Iterable[Episode], version: int | None) -> Iterator[Row]:
+    """The cell takes the wire that they were played in."""
     for episode in group:
+        cell.wire.update(episode.wire)
         row = to_row(cell.id, replace(job, sample=episode.sample), episode)
         decisions = [*(step.decision for step in episode.steps), episode.last_decision]
         named = (each.policy_version for each in (*decisions, *episode.turns) if each)

@@ -46,7 +46,7 @@ def lowest_of_all(episodes):
 async def test_an_object_is_known_by_what_it_wraps_and_not_by_its_state(good, bad, tmp_path):
     used = good()
     await run(policy=used, episodes=2, out=tmp_path)
-    with pytest.raises(UsageError, match=r"wraps was .*halve.* and is now .*lowest"):
+    with pytest.raises(UsageError, match="its code has changed"):
         await run(policy=bad(), episodes=4, out=tmp_path)
     for episodes, policy in ((3, used), (4, good())):
         assert (await run(policy=policy, episodes=episodes, out=tmp_path)).stats.resets == 1

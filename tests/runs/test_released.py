@@ -17,8 +17,7 @@ from tests.support.runs import rows, stored
 
 RELEASED = ROOT / "tests/fixtures/released"
 EVERY_FIELD = ROOT / "tests/fixtures/every_field"
-WARNINGS = {"batched": "only the policy's class", "wrapper": "only the policy's class"}
-WARNINGS["unseeded"] = "different problems"
+WARNINGS = {"unseeded": "different problems"}
 
 
 @pytest.mark.parametrize("name", released.runs())
@@ -41,13 +40,10 @@ async def test_it_reports_and_resumes(name, tmp_path):
         assert rows(old) == rows(tmp_path / "new")
 
 
-async def test_a_resume_writes_down_what_a_wrapper_holds_and_then_holds_it_to_that(tmp_path):
+async def test_a_directory_with_no_digests_takes_them_and_is_then_held_to_them(tmp_path):
     old = shutil.copytree(RELEASED / "batched", tmp_path / "old")
-    with pytest.warns(UserWarning, match="released:halve_all"):
-        await rollout.run(
-            policy=rollout.batched(released.halve_all), episodes=2, max_steps=2, out=old
-        )
-    with pytest.raises(rollout.UsageError, match="wraps was"):
+    await rollout.run(policy=rollout.batched(released.halve_all), episodes=2, max_steps=2, out=old)
+    with pytest.raises(rollout.UsageError, match=r"halve in released\.py"):
         await rollout.run(policy=rollout.batched(list), episodes=3, max_steps=2, out=old)
 
 

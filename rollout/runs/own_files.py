@@ -1,0 +1,130 @@
+"""The user's own Python files, as against installed libraries. They are read, and never run."""
+
+import ast
+import dis
+import importlib.util
+import sys
+import sysconfig
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import rollout_envs
+import rollout_transports
+
+_NOT_OWN = [
+    Path(sysconfig.get_path("stdlib")),
+    Path(__file__).parents[1],
+    *map(Path, [*rollout_envs.__path__, *rollout_transports.__path__]),
+]
+
+
+def is_own(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module of the user's, or of a notebook."""
+    if not isinstance(file := namespace.get("__file__"), str):
+        return getattr(namespace.get("__spec__"), "origin", None) is None
+    installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
+    return not (installed or any(map(Path(file).is_relative_to, _NOT_OWN)))
+
+
+class Source:
+    """A parsed file. Comments, layout and line numbers are not part of any text that it gives."""
+
+    def __init__(self, text: bytes) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(text)
+                module = compile(tree, "", "exec", dont_inherit=True)
+        except (SyntaxError, ValueError):  # whoever imports it will say what is wrong
+            tree, module = ast.parse(repr(text)), compile("", "", "exec")
+        self.when_imported = ast.Module([it for it in tree.body if not _is_for_a_script(it)], [])
+        self.definitions = defaultdict[str, list[ast.AST]](list)
+        """The assignments, classes and `from` imports that bind each name, in any scope."""
+        nodes: dict[object, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda] = {}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+                nodes[node.lineno, node.col_offset] = node
+            for name in _bound_by(node):
+                self.definitions[name].append(node)
+        self.functions = {
+            bytecode(it.argval): nodes.get((it.positions.lineno, it.positions.col_offset))
+            for it in instructions(module)
+            if isinstance(it.argval, CodeType) and it.positions
+        }
+        """By bytecode, so that a function that was loaded before the file's edit is not found."""
+
+
+_parsed = lru_cache(maxsize=256)(Source)
+
+
+def source_of(file: Path | None) -> Source:
+    with suppress(OSError):
+        return _parsed(file.read_bytes() if file else b"")
+    return _parsed(b"")
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions that it defines."""
+    for each in dis.get_instructions(code):
+        yield each
+        if isinstance(each.argval, CodeType):
+            yield from instructions(each.argval)
+
+
+def bytecode(code: Any) -> str:
+    """What a function does, wherever it was written. It differs between versions of Python."""
+    if not isinstance(code, CodeType):
+        return ascii(sorted(map(ascii, code)) if isinstance(code, frozenset) else code)
+    constants = list(map(bytecode, code.co_consts))
+    return ascii([code.co_name, code.co_code, code.co_names, code.co_varnames, constants])
+
+
+def imported_files(node: ast.AST, folder: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """The user's files that this code imports. `folder` holds it, and `roots` are tried first."""
+    for each in ast.walk(node):
+        if isinstance(each, ast.Import):
+            for alias in each.names:
+                yield from module_files(alias.name, roots, folder)
+        elif isinstance(each, ast.ImportFrom):
+            within = [folder, *folder.parents][each.level - 1 : each.level]
+            for alias in each.names:
+                name = ".".join(filter(None, [each.module, alias.name]))
+                yield from module_files(name, within if each.level else roots, folder)
+            yield from filter(Path.is_file, (it / "__init__.py" for it in within))
+
+
+def module_files(name: str, roots: Sequence[Path], importer: Path) -> list[Path]:
+    """The files of a module and of its packages, if they are the user's."""
+    parts, on_path = name.split("."), []
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(parts[0]):
+            places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+            on_path = [Path(each).parent for each in places]
+    # An env often puts the folders around it on the path, as it is imported.
+    for root in [*roots, *on_path, importer, *importer.parents[:3]]:
+        stems = [root.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+        files = [Path(f"{stem}{end}") for stem in stems for end in (".py", "/__init__.py")]
+        if found := list(filter(Path.is_file, files)):
+            return [each for each in found if is_own({"__file__": str(each)})]
+        if parts[0] in sys.stdlib_module_names:
+            break
+    return []
+
+
+def _is_for_a_script(statement: ast.stmt) -> bool:
+    is_a_plain_if = isinstance(statement, ast.If) and not statement.orelse
+    return is_a_plain_if and ast.unparse(statement).startswith("if __name__ == '__main__':")
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ClassDef):
+        return [node.name]
+    if isinstance(node, ast.ImportFrom):
+        return [each.asname or each.name for each in node.names]
+    names = ast.walk(node) if isinstance(node, ast.Assign | ast.AnnAssign) else ()
+    return [it.id for it in names if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)]
