@@ -33,10 +33,10 @@ def masked(value: Any, name: object = "") -> Any:
         return [masked(item, name) for item in value]
     if not isinstance(value, str):
         return value
-    if secrets := secrets_in(value, name):
-        remember(secrets)
+    remember(secrets := secrets_in(value, name))
+    if is_credential(name) or (secrets and name in ("token", "secret")):
         return REDACTED
-    if is_secret(str(name)):
+    if is_secret(str(name), value) or holds_secret("key", value):
         return f"{REDACTED} ({checksum(value)})"
     return blank_out(value, unlike_words(known_secrets()))
 

@@ -188,10 +188,10 @@ async def test_with_a_penalty_the_step_timeout_may_not_change(tmp_path):
 
 async def test_a_short_run_that_mostly_fails_is_not_ok():
     async def fragile(episode):
-        return {"guess": 50 if episode.task["seed"] == 0 else "many"}
+        return {"guess": 50} if episode.task["seed"] == 0 else await broken(episode)
 
-    assert not (await run(policy=fragile, episodes=10)).ok
-    assert (await run(policy=fragile, episodes=10, max_failure_rate=0.9)).ok
+    assert not (await run(policy=fragile, episodes=10, max_unknown=1)).ok
+    assert (await run(policy=fragile, episodes=10, max_unknown=1, max_failure_rate=0.9)).ok
 
 
 async def test_a_reset_that_makes_every_task_the_same_is_refused():
