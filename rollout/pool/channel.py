@@ -30,7 +30,7 @@ from .lease import Lease
 from .recovery import Recovery, has_no_cause
 
 _PENDING = object()
-# A server's session_timeout closes an idle env, unseen, and keeps its socket. It looks every 5 s.
+# A long step, or a stall of our own, gets no nudge, so a session_timeout may have closed the env.
 _LONG_GAP = 5
 _UNSTARTED = "no episode is running; reset first"
 _BUSY = "the session is busy with another call; await that one first"

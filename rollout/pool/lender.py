@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from rollout_transports.errors import UsageError
+from rollout_transports.keep_awake import keep_awake
 
 from .channel import Channel
 from .context import PoolContext
@@ -19,6 +20,8 @@ class Lender:
         self._channels: set[Channel] = set()
         self._numbers = itertools.count(1)
         self._closed = False
+        for host in queue.supply.hosts if context.settings.is_standard else ():
+            context.tasks.spawn(keep_awake(host.connector))
 
     async def lease(self, count: int) -> list[Channel]:
         return self._lend(await self.queue.lease(count))

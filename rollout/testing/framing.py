@@ -7,6 +7,8 @@ import struct
 from websockets.frames import Close, Frame, Opcode
 
 from rollout_transports.address import Address
+from rollout_transports.keep_awake import NUDGE_ID
+from rollout_transports.speedups import apply_mask
 
 
 async def _read_head(reader: asyncio.StreamReader) -> tuple[bytes, int | None]:
@@ -58,6 +60,13 @@ async def read_frame(reader: asyncio.StreamReader) -> bytes:
 
 def ends_message(frame: bytes) -> bool:
     return frame[0] & 0x88 == 0x80  # final, and not a control frame
+
+
+def is_nudge(request: bytes) -> bool:
+    """Whether a frame or a POST only keeps a session awake. Such a frame is a short one."""
+    is_short_frame = request[0] == 0x81 and request[1] & 0x7F < 126
+    text = apply_mask(request[6:], request[2:6]) if is_short_frame else request[-200:]
+    return NUDGE_ID.encode() in text
 
 
 def close_frame(code: int) -> bytes:

@@ -186,8 +186,9 @@ class _Pipe:
         websocket = framing.is_upgrade(request)
         with suppress(*_BROKEN):
             while True:
-                # A handshake, a ping and a GET change nothing, so they are not worth a fault.
-                if framing.ends_message(request) or request.startswith(b"POST "):
+                # A handshake, a ping, a nudge and a GET change nothing, so they get no fault.
+                acts = framing.ends_message(request) or request.startswith(b"POST ")
+                if acts and not framing.is_nudge(request):
                     await self._meet_fault()
                 self._send(to_server, request)
                 request = await (

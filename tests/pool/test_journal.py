@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollout import EnvError
+from rollout import EnvError, StepResult
 from rollout.pool.journal import Journal
 from rollout_transports.dialects import Dialect
 from tests.support.scripted import observation
@@ -62,3 +62,9 @@ def test_an_error_must_recur():
 def test_the_observations_metadata_does_not_hide_the_envelopes():
     one, other = (observation({"metadata": {}}, metadata={"a": n}) for n in (1, 2))
     assert (difference(one, other), difference(one, other, "metadata.a")) == ("metadata.a", None)
+
+
+def test_a_replay_that_ends_where_the_original_was_cut_short_differs():
+    journal = Journal(Dialect(), ())
+    journal.record(b"{}", StepResult({}, 1, True, truncated=True), b"")
+    assert journal.difference(0, StepResult({}, 1, True), b"{}") == "truncated"

@@ -218,5 +218,21 @@ def app():
     return root
 
 
+class Perishable(Three):
+    """Once closed, it pays nothing and never ends."""
+
+    def step(self, action, timeout_s=None, **kwargs):
+        seen = super().step(action)
+        time.sleep(action.sleep)
+        if action.touch:
+            with Path(action.touch).open("a") as file:
+                file.write("x")
+        return Seen(reward=0) if self.closed else seen
+
+
 def impatient():
     return served(Obedient, session_timeout=1)
+
+
+def reaping():
+    return served(Perishable, session_timeout=3)
