@@ -96,9 +96,10 @@ def _columns(cells: list[str], where: str, meta: Collection[str]) -> dict[int, C
         # An env ignores an argument that it does not know, and would play its default.
         is_a_caption = name[:1].isupper() or " " in name or "`" in name
         if is_a_caption and not (column.is_marked or name in meta):
+            usual = "_".join(re.findall(r"\w+", name[:100].lower()))
             raise UsageError(
                 f"{where} has the heading {name[:100]!r}, but an env's argument is usually written "
-                f"{'_'.join(name[:100].lower().strip('`').split())!r}. Rename it, keep it from the env with "
+                f"{usual!r}. Rename it, keep it from the env with "
                 "--meta, or add ':exact' to send it as it is. If the row is a title, remove it"
             )
     return columns

@@ -58,8 +58,9 @@ def test_a_released_run_loads_as_a_table(tmp_path):
 
 def test_a_table_keeps_a_lost_episode_empty_and_odd_text_as_text(tmp_path):
     rows = [row("a", 0, 0, None, error="x\ud800"), row("a", 1, 0, 1, metrics={"m": 2.0})]
-    rows[1]["tokens"] = {"prompt": 3, "completion": 4}
+    rows[1] |= {"tokens": {"prompt": 3, "completion": 4}, "redrawn": True}
     write_run(tmp_path, rows, a={"settings": {"metrics": {"m": "max"}}})
     lost, won = exported(tmp_path, "parquet", tmp_path / "t.parquet")
     assert (lost["reward"], lost["error"], lost["metrics.m"]) == (None, "x\\ud800", None)
     assert (won["reward"], won["metrics.m"], won["completion_tokens"]) == (1, 2, 4)
+    assert (lost["redrawn"], won["redrawn"]) == (None, True)
