@@ -213,7 +213,7 @@ class Driver:
             if not cell.result.resumed:
                 cell.record.retried_from = retried.stat().st_size
         writer.write_manifest(self._manifest)
-        self._second_tries = second_tries(out, (cell.record for cell in self._cells.values()))
+        self._second_tries = second_tries(out)
 
     def _settle_doubts(self) -> None:
         settle_cells(self.result.cells)

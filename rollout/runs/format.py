@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from ..episodes.episode import Outcome
 from ..episodes.replies import Trial
+from ..episodes.rules import DEFAULT_MAX_STEPS
 
 FORMAT = 1
 RULES = 2
@@ -102,14 +103,18 @@ class Row(BaseModel, strict=True):
     bonus: FiniteFloat | None = None
     cautions: dict[str, str] = {}
     redrawn: bool | None = None
-    rules: int = RULES
-    """A line without it does not say what is unknown, so the reader brings it up to date."""
+    rules: int | None = None
+    """`RULES`, on a row that would be misread as one from before them. See `old_rows`."""
     answer: str | None = None
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
     policy_version: int | None = None
     """In training, the oldest that played it."""
+
+    def model_post_init(self, context: Any) -> None:
+        if self.attempts > 1 or self.bonus == 0 or len(self.steps) == DEFAULT_MAX_STEPS:
+            self.rules = RULES
 
     @property
     def whole_task(self) -> dict[str, Any]:
@@ -125,6 +130,7 @@ OMITTED_IF_EMPTY = (
     "bonus",
     "cautions",
     "redrawn",
+    "rules",
     "answer",
     "turns",
     "messages",

@@ -1,4 +1,6 @@
-"""Reads a row that has no `rules` as today's rules would have written it."""
+"""Reads a row from before unknown episodes were marked, as today's rules would write it."""
+
+import math
 
 from ..episodes.rules import CUT, DEFAULT_MAX_STEPS, REWARD, is_forfeit
 from .format import REWARD_RULE, Cell, Row
@@ -7,12 +9,14 @@ from .format import REWARD_RULE, Cell, Row
 def bring_up_to_date(row: Row, cell: Cell, *, retried: bool) -> None:
     """Where the row cannot say which of two things happened, its score becomes unknown."""
     settings = cell.settings
-    row.redrawn = retried or row.attempts > 1 or None
+    if retried or row.attempts > 1:
+        row.redrawn = True
     if row.outcome != "truncated":
         return
     if row.bonus is None and row.reward is not None and settings.keys().isdisjoint(REWARD_RULE):
         paid = [each for step in row.steps if isinstance(each := step.get("reward"), int | float)]
-        row.bonus = row.reward - sum(paid) or None  # the first rows have it only within their sum
+        if not math.isclose(row.reward, sum(paid), abs_tol=1e-9):
+            row.bonus = row.reward - sum(paid)  # the first rows have it only within their sum
     if is_forfeit(row) and row.bonus == 0 and (row.turns or "model" in settings):
         row.bonus = None  # which was a model's default, and not a price that the user set
     at_the_limit = len(row.steps) == settings.get("max_steps") == DEFAULT_MAX_STEPS

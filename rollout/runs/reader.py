@@ -2,9 +2,9 @@
 
 import json
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -92,10 +92,21 @@ def last_row(directory: Path) -> tuple[Row | None, int | None]:
     return last, intact
 
 
-def second_tries(directory: Path, cells: Iterable[Cell]) -> EpisodeSet:
+def second_tries(directory: Path) -> EpisodeSet:
     """The episodes that were set aside after a failure that they may have caused."""
-    found, known, position = EpisodeSet(), {cell.id: cell for cell in cells}, 0
-    with suppress(FileNotFoundError), (directory / RETRIED).open("rb") as lines:
+    try:
+        files = [(directory / name).stat() for name in (RETRIED, MANIFEST)]
+    except FileNotFoundError:
+        return EpisodeSet()
+    return _second_tries(directory, *((it.st_ino, it.st_size, it.st_mtime_ns) for it in files))
+
+
+@lru_cache(16)  # the viewer opens a directory again for each episode
+def _second_tries(directory: Path, *versions: object) -> EpisodeSet:
+    # Training, which plans no episodes, sets rows aside for another reason.
+    known = {cell.id: cell for cell in read_manifest(directory).cells if cell.episodes}
+    found, position = EpisodeSet(), 0
+    with (directory / RETRIED).open("rb") as lines:
         for line in lines:
             position += len(line)
             with suppress(ValueError, KeyError):  # a torn line, or a cell that is no longer played
@@ -120,8 +131,7 @@ class _Cells:
 
     @cached_property
     def retried(self) -> EpisodeSet:
-        """Training, which plans no episodes, sets rows aside for another reason."""
-        return second_tries(self._directory, (c for c in self._known.values() if c.episodes))
+        return second_tries(self._directory)
 
     def _read(self) -> dict[str, Cell]:
         self._known = {cell.id: cell for cell in read_manifest(self._directory).cells}
@@ -131,10 +141,10 @@ class _Cells:
 def _row(line: bytes, cells: _Cells) -> Row | None:
     if not line.removeprefix(b"\xef\xbb\xbf").strip():
         return None
-    row = Row.model_validate(_parse(line))
+    row = Row.model_validate(fields := _parse(line))
     if (cell := cells.get(row.cell)) is None:
         raise ValueError(f"its cell is not in {MANIFEST}")
-    if "rules" not in row.model_fields_set:
+    if "rules" not in fields:
         bring_up_to_date(row, cell, retried=cells.retried.has(cell.id, row.task_index, row.sample))
     return row
 
