@@ -12,14 +12,12 @@ from pydantic import Field
 
 from rollout_transports.dialects import Dialect
 from rollout_transports.messages import Kind, Reply, StepResult, decode, encode, not_the_protocol
-from rollout_transports.wire.replies import read_result, server_error
+from rollout_transports.wire.replies import server_error, with_reward
 from rollout_transports.wire.shape import Wire
 
 from .adapter import Adapter
 from .model_text import code_action, fenced, paragraphs
 from .typed import ClosedModel, OpenModel
-
-_FLAT = Wire(observation=".")
 
 
 class CodeSenseiAction(ClosedModel):
@@ -110,9 +108,9 @@ class CodeSenseiDialect(Dialect):
             raise server_error({"message": data.get("error", ""), **details})
         if kind == "state":
             return data
-        if "done" not in data:
-            raise not_the_protocol("has no 'done' field")
-        return read_result(kind, data, _FLAT)
+        if type(data.get("done")) is not bool:
+            raise not_the_protocol("has no 'done' field that is true or false")
+        return with_reward(StepResult(data, done=data["done"]), data.get("reward"))
 
     def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:
         """A restarted server may make up a new session under the id that it is given."""

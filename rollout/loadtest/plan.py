@@ -198,7 +198,7 @@ class LoadPlan:
                 reuse_sockets=self.options.reuse_sockets,
             )
             for name, body, chooser in self._players(action, policy, steps)
-            for transport in dict.fromkeys(self.options.transport or [None])
+            for transport in dict.fromkeys(self.options.transport) or [self.env.transport]
         ]
 
     def _players(

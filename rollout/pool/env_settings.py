@@ -13,7 +13,7 @@ from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.connector import Connector
-from rollout_transports.dialects import Dialect, has_standard_frames
+from rollout_transports.dialects import Dialect, assuming, has_standard_frames
 from rollout_transports.endpoint import Endpoint, address_of, derive
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.host_connector import HostConnector
@@ -192,7 +192,7 @@ def _shaped(
 def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:
     """Only a pool asks a host to keep its sessions, and only if no `resume` was chosen."""
     if not env.is_standard or env.links.attach:
-        return connector_for(endpoint, env.links)
+        return (AttachConnector if env.links.attach else Connector)(endpoint, env.links)
     return HostConnector(endpoint, env.links, None if env.resume else backoff_of(env.retry))
 
 
@@ -209,4 +209,6 @@ async def with_transport(env: EnvSettings, endpoint: Endpoint) -> EnvSettings:
 
 
 def connector_for(endpoint: Endpoint, links: LinkSettings) -> Connector:
+    """For checks and load tests, which score nothing and so may try a shape that is not proven."""
+    links = replace(links, assumes=True, dialect=assuming(links.dialect))
     return (AttachConnector if links.attach else Connector)(endpoint, links)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -248,6 +248,14 @@ def why_one_at_a_time(pool: Pool) -> str | None:
     return next(
         filter(None, (h.connector.one_at_a_time for h in pool._opened().supply.hosts)), None
     )
+
+
+async def plays_one_at_a_time(pool: Pool) -> bool:
+    """Whether a server of it keeps one env for all callers. It makes first contact to find out."""
+    for host in pool._opened().supply.hosts:
+        with suppress(RolloutError):  # a server that is down is for the leases to report
+            await ask_patiently(pool._context.settings.retry, host.connector.learn)
+    return why_one_at_a_time(pool) is not None
 
 
 async def settle(pool: Pool) -> None:

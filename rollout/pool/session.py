@@ -116,8 +116,7 @@ def cautions_of(session: Session, settings: EnvSettings) -> dict[str, str]:
 def wire_of(session: Session) -> dict[str, str]:
     """The transport and the shape of its server. It is empty for openenv's own frames."""
     slot = session._channel.lease.slot
-    transport = slot.host.connector.settings.transport if slot else "ws"
-    return {"transport": "http"} if transport == "http" else {}
+    return slot.link.wire if slot else {}
 
 
 async def fetch_from(session: Session, path: str) -> Any:

@@ -127,7 +127,8 @@ async def test_a_restart_that_leaves_the_ids_unchanged_is_noticed(network, adapt
         return web.json_response(reply)
 
     site = await network.site(counting)
-    async with over_http(site.url, adapter=adapter) as pool, pool.session() as env:
+    pool = over_http(site.url, adapter=adapter, wire={"action": "bare"})
+    async with pool, pool.session() as env:
         await env.reset()
         await env.step({})
         await env.step({})

@@ -12,13 +12,13 @@ from tests.support.processes import Server
 from tests.support.runs import rollout
 
 
-async def checked(url, transport="http", **options):
+async def checked(url, transport=None, **options):
     options = {"actions": [RIGHT], "task": HARD, "steps": 3, "max_sessions": 2, **options}
     return await check(url, transport=transport, **options)
 
 
 async def assert_settings_run(url, report):
-    settings = {"transport": "ws", **report.settings}
+    settings = dict(report.settings)
     settings["adapter"] = Adapter(volatile=settings.pop("volatile", ()))
     cell = await run(url, concurrency=settings.pop("size"), **settings)
     assert (report.problem, cell.mean_reward, doubts(cell)) == (None, 30, {})
@@ -52,7 +52,7 @@ async def test_flat_frames_are_found(key):
         await assert_settings_run(url, await checked(url, "ws"))
 
 
-async def test_a_step_that_must_name_its_task_is_a_doubt_and_is_found():
+async def test_a_step_that_must_name_its_task_stops_a_run_and_is_found():
     app, games = FastAPI(), {"easy": Game()}
 
     @app.post("/reset")
@@ -69,7 +69,7 @@ async def test_a_step_that_must_name_its_task_is_a_doubt_and_is_found():
 
     async with serving(app) as url:
         cell = await run(url, wire={"action": "bare", "reset": "body"})
-        assert "--wire session=task" in doubts(cell)["ignored_argument"]
+        assert "--wire session=task" in cell.stopped
         await assert_settings_run(url, await checked(url))
 
 
@@ -109,12 +109,10 @@ async def test_actions_are_drawn_from_the_servers_description():
 def test_the_printed_flags_run(tmp_path):
     (tmp_path / "moves.py").write_text("def right(episode):\n    return {'move': 'right'}\n")
     with Server("tests.support.by_hand:silent_app", health="/openapi.json") as server:
-        refused = rollout("check", server.url)
         task = [server.url, "--reset", json.dumps(HARD)]
-        shown = rollout("check", *task, "--transport", "http", "--action", json.dumps(RIGHT))
+        shown = rollout("check", *task, "--action", json.dumps(RIGHT))
         flags = shlex.split(shown.stdout.splitlines()[-1])
         policy = ["--policy", "moves:right", "--episodes", 2, "--strict", "--json"]
         played = rollout("run", *task, *flags, *policy, cwd=tmp_path)
-    assert refused.returncode == 1 and "--transport http" in refused.stderr
     assert "Actions arrive" in shown.stdout and "wire={'action': 'bare'" in shown.stdout
     assert played.returncode == 0 and '"mean_reward": 30' in played.stdout

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from rollout import RolloutError, Wire
-from rollout_transports.dialects import HttpBodies, caution_of
+from rollout import ProtocolError, RolloutError, Wire
+from rollout_transports.dialects import Dialect, HttpBodies
+from rollout_transports.errors import WrongWire
+from rollout_transports.messages import encode
 
 
 @pytest.mark.parametrize(
@@ -46,10 +48,103 @@ def test_truncated_beside_done_alone_ends_nothing():
     assert not HttpBodies(Wire()).parse("step", raw).done
 
 
-def test_rewards_from_two_places_are_a_caution():
-    dialect = HttpBodies(Wire())
-    for reward, total in [(None, 10), (20, 20)]:
-        assert not caution_of(dialect)
-        reply = {"observation": {"reward": total}, "reward": reward, "done": False}
-        dialect.parse("step", json.dumps(reply).encode())
-    assert "reward=observation.reward" in caution_of(dialect)
+def read(*replies, kind="step", **wire):
+    dialect = HttpBodies(Wire(**wire))
+    return [dialect.parse(kind, json.dumps(each).encode()) for each in replies][-1]
+
+
+def paid(reward, /, **observation):
+    return {"observation": observation, "reward": reward, "done": False}
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "named"),
+    [
+        (paid(None, reward=10), paid(20, reward=30), "reward=observation.reward"),
+        (paid(1, reward=1), paid(None, reward=2), "reward=observation.reward"),
+        (paid({"value": 1, "total": 1}), paid({"value": 1, "total": 2}), "reward=reward.total"),
+    ],
+)
+def test_rewards_that_agree_at_first_stop_the_run_when_they_part(first, later, named):
+    with pytest.raises(WrongWire, match=named):
+        read(first, later)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (paid({"value": 1}), paid({"score": 5})),
+        (paid({"value": 1}), paid(5)),
+        (paid(1), paid({"value": 5})),
+        (paid(1), {"state": {}, "reward": 1, "done": False}),
+        (paid(1), {"observation": {}, "reward": 1, "is_done": True}),
+        ({"x": 1, "reward": 1, "done": False}, paid(1)),
+    ],
+)
+def test_a_later_reply_of_another_shape_is_refused(first, later):
+    assert read(later).reward  # though it could have been the first
+    with pytest.raises(ProtocolError):
+        read(first, later)
+
+
+def test_the_rewards_place_is_fixed_by_the_first_step_that_is_paid():
+    assert read(paid(None), paid({"value": 2, "penalty": 1})).reward == 2
+    assert read(paid({"value": 2}), paid(None)).reward is None
+
+
+def test_the_second_item_of_a_gym_reset_is_metadata():
+    first = read(["text", {"answer": 7}], kind="reset")
+    assert (first.observation, first.metadata) == ({"observation": "text"}, {"answer": 7})
+
+
+@pytest.mark.parametrize("beside", ["task", "message", "task_id"])
+def test_a_reset_is_shown_whole_if_its_state_is_only_a_part(beside):
+    reply = {beside: "Reach the door", "state": {"x": 0}}
+    assert read(reply, kind="reset").observation == reply
+    assert read({"state": {"x": 0}, "info": {}}, kind="reset").observation == {"x": 0}
+
+
+@pytest.mark.parametrize("kind", ["reset", "step"])
+@pytest.mark.parametrize("reward", [1, None, {"value": 1}])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_flat_replys_observation_has_no_reward_and_no_info(kind, reward, inside):
+    flat = {"text": "go", "reward": reward, "done": False, "info": {"answer": 7}}
+    result = read({"result": flat} if inside else flat, kind=kind)
+    assert (result.observation, result.metadata["answer"]) == ({"text": "go"}, 7)
+
+
+def test_nor_has_it_a_reward_that_is_stated_under_another_name():
+    result = read({"text": "go", "points": 3, "done": True}, reward="points")
+    assert (result.observation, result.reward) == ({"text": "go"}, 3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "truncated"),
+    [
+        ([{}, 1, False, True, {}], True),
+        ([{}, 1, True, True, {}], False),
+        ({"obs": {}, "reward": 1, "terminated": False, "truncated": True}, True),
+        ({"x": 1, "reward": 1, "terminated": False, "truncated": True}, True),
+        ({"observation": {}, "reward": 1, "done": True, "truncated": True}, True),
+        ({"observation": {}, "done": True, "terminated": True, "truncated": False}, False),
+    ],
+)
+def test_truncated_means_what_gymnasium_says(reply, truncated):
+    result = read(reply)
+    assert (result.done, result.truncated) == (True, truncated)
+
+
+def test_a_gym_tuples_observation_is_not_looked_into():
+    result = read([{"reward": 5, "done": True}, None, False, False, {}])
+    assert (result.observation, result.reward, result.done) == (
+        {"reward": 5, "done": True},
+        None,
+        False,
+    )
+
+
+def test_a_standard_frame_may_be_truncated_and_may_not_change_its_shape():
+    dialect, data = Dialect(), paid(1.0) | {"done": True, "truncated": True}
+    assert dialect.parse("step", encode({"type": "observation", "data": data})).truncated
+    with pytest.raises(ProtocolError, match="needs an 'observation'"):
+        dialect.parse("step", encode({"type": "observation", "data": {"x": 1, "done": True}}))

@@ -153,14 +153,34 @@ async def test_a_restart_between_steps_is_seen(shape, steps):
     assert (result.reward, result.observation["moves"]) == (10, ["left"] * steps + ["right"])
 
 
-async def test_a_server_that_asks_for_a_reset_has_lost_the_episode_and_not_refused_the_action():
-    async def forget(move):
-        raise HTTPException(400, "Environment not initialized. Call /reset first.")
+@pytest.mark.parametrize("state", [False, True])
+async def test_a_refusal_from_a_restarted_server_is_not_the_actions(state):
+    async with (
+        by_hand(state=state, counts=False) as server,
+        over_http(server.url) as pool,
+        pool.session() as env,
+    ):
+        for _ in range(2):
+            await env.reset(**HARD)
+            await env.step(LEFT)
+            server.games.clear()
+            assert await moves_after(env, RIGHT) == ["left", "right"]
 
-    async with by_hand() as server:
-        server.before_step = forget
-        cell = await run(server.url, episodes=1, penalty=-1)
-    assert (cell.outcomes, cell.mean_reward) == ({"lost": 1}, None)
+
+@pytest.mark.parametrize("state", [False, True])
+async def test_a_refusal_that_speaks_of_a_reset_is_the_actions(state):
+    async def refuse(move):
+        raise HTTPException(400, "You must reset the password first.")
+
+    async with (
+        by_hand(state=state) as server,
+        over_http(server.url) as pool,
+        pool.session() as env,
+    ):
+        server.before_step = refuse
+        await env.reset()
+        with pytest.raises(rollout.EnvError, match="password"):
+            await env.step(RIGHT)
 
 
 @pytest.mark.parametrize("counts", [[1, 1, 2], [2, 4, 6], [1, 0, 1], [3, 2, 1]])
@@ -212,8 +232,9 @@ async def test_a_restart_before_the_last_step_is_seen_by_the_id_alone(monkeypatc
 
 async def test_a_server_that_only_resembles_the_stock_one_plays_one_at_a_time():
     async with by_hand(schema=True, openapi=False) as server:
-        tasks = [HARD, {}] * 8
-        cell = await run(server.url, tasks=tasks, episodes=None, reset={}, max_steps=1)
+        options = {"tasks": [HARD, {}] * 8, "episodes": None, "reset": {}, "max_steps": 1}
+        assert "--wire action=bare" in (await run(server.url, **options)).stopped
+        cell = await run(server.url, wire={"action": "wrapped"}, **options)
     assert cell.mean_reward == 5.5
 
 

@@ -115,7 +115,7 @@ async def test_a_cookie_that_a_step_sets_goes_with_the_next():
         return {"observation": {}, "reward": count, "done": count == 3}
 
     async with serving(app) as url:
-        assert (await run(url)).mean_reward == 6
+        assert (await run(url, wire={"action": "bare"})).mean_reward == 6
 
 
 async def test_info_and_a_rewards_parts_are_kept():
@@ -144,31 +144,29 @@ async def test_two_numbers_that_could_be_the_reward_stop_the_run_and_are_named()
         assert (await run(server.url, wire=Wire(reward="reward.value"))).mean_reward == 30
 
 
-async def test_a_second_reward_in_the_observation_is_a_doubt():
+async def test_a_second_reward_in_the_observation_stops_the_run():
     async with by_hand(reply="both") as server:
-        assert "reward=observation.reward" in doubts(await run(server.url))["assumed_wire"]
+        assert "reward=observation.reward" in (await run(server.url)).stopped
         cell = await run(server.url, wire={"reward": "observation.reward"})
     assert (cell.mean_reward, doubts(cell)) == (30, {})
 
 
 @pytest.mark.parametrize("openapi", [False, True])
-@pytest.mark.parametrize(("action", "mean"), [("raw_wrapped", 30), ("raw_bare", 0)])
-async def test_a_server_that_does_not_say_gets_the_usual_shape_and_a_doubt(
-    action, mean, openapi, tmp_path
-):
-    async with by_hand(action=action, openapi=openapi) as server:
-        cell = await run(server.url, out=tmp_path)
-        stated = await run(server.url, wire=Wire(action=action.removeprefix("raw_"), reset="body"))
-    assert cell.mean_reward == mean and "--wire action=bare" in doubts(cell)["assumed_wire"]
+@pytest.mark.parametrize("action", ["wrapped", "bare"])
+async def test_an_untyped_step_stops_the_run_before_any_step(action, openapi):
+    async with by_hand(action=f"raw_{action}", openapi=openapi) as server:
+        cell = await run(server.url)
+        assert not any(game.moves for game in server.games.values())
+        stated = await run(server.url, wire=Wire(action=action, reset="body"))
+    assert cell.mean_reward is None and "--wire action=bare" in cell.stopped
     assert (stated.mean_reward, doubts(stated)) == (30, {})
-    assert doubts(rollout.report(tmp_path).cells[0]) == doubts(cell)
 
 
 async def test_another_wire_does_not_resume_a_run(tmp_path):
-    async with by_hand(action="raw_bare") as server:
+    async with by_hand(action="bare") as server:
         await run(server.url, out=tmp_path)
         with pytest.raises(UsageError, match="wire was unset"):
-            await run(server.url, out=tmp_path, episodes=8, wire={"action": "bare"})
+            await run(server.url, out=tmp_path, episodes=8, wire={"action": "wrapped"})
 
 
 async def test_an_argument_that_the_reset_lacks_is_a_doubt_but_our_own_seed_is_not():
@@ -241,17 +239,18 @@ async def test_a_launched_server_needs_no_health():
 @pytest.mark.parametrize("reply", ["standard", "inside", "flat", "parts", "gym"])
 async def test_a_websocket_with_its_own_labels_and_replies(label, reply):
     async with serving(socket_app(label=label, reply=reply)) as url:
-        cell = await run(url, transport="ws", chaos=0.1, metrics={"info": "metadata.score"})
+        wire = None if label == "observation" else {"action": "wrapped"}
+        cell = await run(url, wire=wire, chaos=0.1, metrics={"info": "metadata.score"})
     assert (cell.mean_reward, cell.outcomes) == (30, {"done": 4})
-    assert list(doubts(cell)) == ["assumed_wire"] * (label != "observation")
+    assert not doubts(cell)
 
 
 @pytest.mark.parametrize(
     ("key", "wire"), [(None, {"action": "bare"}), ("act", {"action_key": "act"})]
 )
-async def test_flat_frames_are_a_doubt_until_they_are_stated(key, wire):
+async def test_flat_frames_stop_the_run_until_they_are_stated(key, wire):
     async with serving(socket_app(flat=True, key=key)) as url:
-        assert "assumed_wire" in doubts(await run(url, transport="ws"))
+        assert "--wire action=bare" in (await run(url)).stopped
         cell = await run(url, transport="ws", wire=wire)
     assert (cell.mean_reward, doubts(cell)) == (30, {})
 

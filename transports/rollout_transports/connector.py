@@ -46,6 +46,8 @@ class Connector:
         self._opening = 0
         self._http: HttpClient | None = None
         self._health: asyncio.Task[bool] | None = None
+        self.chose_http = False
+        """Whether HTTP was found at first contact, and not asked for."""
         self._server: HttpServer | None = None
         self._learning = asyncio.Lock()
         self._proven: WeakSet[Link] = WeakSet()
@@ -136,6 +138,7 @@ class Connector:
             if self.settings.transport is None and await self._has_own_routes():
                 dialect = for_http(self.settings.dialect)
                 self.settings = replace(self.settings, transport="http", dialect=dialect)
+                self.chose_http = True
         return self.settings.transport == "http"
 
     async def _has_own_routes(self) -> bool:

@@ -1,5 +1,6 @@
 """Wire formats: a request to bytes, and bytes to a reply or a typed error."""
 
+import copy
 import json
 import math
 import re
@@ -9,26 +10,13 @@ from typing import Any
 from . import hosting
 from .errors import WrongWire
 from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
-from .wire.replies import (
-    as_object,
-    both_places,
-    read_result,
-    rival_reward,
-    server_error,
-    with_reward,
-)
-from .wire.shape import Wire, how_to_state, nested
+from .wire.replies import Reader, as_object, server_error, with_reward
+from .wire.shape import Wire, how_to_state, nested, stated
 
-SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED)
-OWN_FRAMES = (
-    "the server's frames are not OpenEnv's, so it may ignore an action sent under "
-    "'data'. `rollout check` finds out; then state it with "
-    + how_to_state("action", "wrapped", "bare")
-)
+SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED, hosting.UNAUTHORIZED)
 _SENT: tuple[Kind, ...] = ("reset", "step")
 _NO_RESULTS = ("state", "mcp", "fork", "get")
 _RESET = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
-_AS_SENT = Wire(reward="reward", done="done")
 _ENVELOPE = frozenset({"observation", "reward", "done", "metadata", "truncated"})
 
 
@@ -65,10 +53,15 @@ class Dialect:
             if (
                 type(seen) is dict
                 and type(done) is bool
-                and "reward" not in seen
                 and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE)
-                and (type(reward) is not dict if reward is not None else "done" not in seen)
+                and type(reward) is not dict
+                and (
+                    ("reward" not in seen and (reward is not None or "done" not in seen))
+                    or hosting.READ in message
+                )
             ):
+                if kind not in self._standard:
+                    self._standard = self._standard | {kind}
                 metadata = data.get("metadata") or seen.get("metadata")
                 result = StepResult(seen, reward, done, metadata if type(metadata) is dict else {})
                 if len(data) > 3 and data.get("truncated") is True:
@@ -85,13 +78,19 @@ class Dialect:
         """Whether this first observation proves that a server is of this dialect."""
         return False
 
+    _standard: frozenset[Kind] = frozenset()
+    """The kinds of request that have been answered with OpenEnv's own frames."""
+    _own_frames = False
+    _assumes = False
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self.wire)
+
     @cached_property
     def _for_http(self) -> "Dialect":
         """What reads the replies if the server turns out to have no WebSocket."""
         return HttpBodies(self.wire) if type(self) in (Dialect, StatedFrames) else self
-
-    _caution: str | None = None
-    _places: frozenset[bool] = frozenset()
 
     def _parse_frame(self, kind: Kind, message: dict[str, Any]) -> Reply:
         label, data = message.get(self.wire.label or "type"), message.get("data")
@@ -114,24 +113,15 @@ class Dialect:
             raise not_the_protocol("has no 'data' object")
         if kind in _NO_RESULTS:
             return body
-        if message.get(hosting.READ) is True and wrapped and not self.wire.reward:
-            result = read_result(kind, body, _AS_SENT)
-            result.truncated = body.get("truncated") is True
-            return result
-        if wrapped and body.keys() <= {"reward"}:
+        is_standard = wrapped and label == "observation"
+        if (wrapped and body.keys() <= {"reward"}) or (
+            kind in self._standard and not (is_standard and {"observation", "done"} <= body.keys())
+        ):
             raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
-        if not ((wrapped and label == "observation") or self.wire.action or self.wire.action_key):
-            self._caution = OWN_FRAMES
-        return self._read(kind, body)
-
-    def _read(self, kind: Kind, body: dict[str, Any]) -> StepResult:
-        result = read_result(kind, body, self.wire)
-        if kind == "step" and not self.wire.reward:
-            self._caution = self._caution or rival_reward(result)
-            if result.reward is not None and "reward" in body and "reward" in result.observation:
-                self._places = self._places | {body["reward"] is None}
-                self._caution = self._caution or (both_places() if len(self._places) > 1 else None)
-        return result
+        self._own_frames |= not (is_standard or self.wire.action or self.wire.action_key)
+        if self._own_frames and kind == "step" and not self._assumes:
+            raise unknown_action("its frames are not OpenEnv's")
+        return self._reader.read(kind, body)
 
 
 class StatedFrames(Dialect):
@@ -168,8 +158,8 @@ class HttpBodies(Dialect):
         self.wire = wire
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
-        reply = as_object(kind, decode_any(raw))
-        return reply if kind == "state" else self._read(kind, reply)
+        reply = decode_any(raw)
+        return as_object(kind, reply) if kind == "state" else self._reader.read(kind, reply)
 
 
 def has_standard_frames(dialect: Dialect) -> bool:
@@ -182,9 +172,36 @@ def for_http(dialect: Dialect) -> Dialect:
     return dialect._for_http
 
 
+def assuming(dialect: Dialect) -> Dialect:
+    """A copy that sends an action under `data` even to a server with frames of its own."""
+    copied = copy.copy(dialect)
+    copied._assumes = True
+    return copied
+
+
+def has_own_frames(dialect: Dialect) -> bool:
+    """Whether its replies showed a WebSocket that is not OpenEnv's, with no action stated."""
+    return dialect._own_frames
+
+
+OWN_FRAMES = "own frames"
+
+
 def caution_of(dialect: Dialect) -> str | None:
-    """Why its reading of the replies so far may be wrong."""
-    return dialect._caution
+    return OWN_FRAMES if dialect._own_frames else None
+
+
+def wire_so_far(dialect: Dialect) -> dict[str, str]:
+    """What is stated, and what the replies have shown. It is empty for OpenEnv's own frames."""
+    return stated(dialect.wire) | dialect._reader.learned
+
+
+def unknown_action(why: str) -> WrongWire:
+    return WrongWire(
+        f"the server does not say how it takes an action ({why}), and it may play its default for "
+        f"one of the wrong shape. State it with {how_to_state('action', 'bare', 'wrapped')}; "
+        "`rollout check URL --action JSON` tries each shape, and prints the flags"
+    )
 
 
 def recognises(dialect: Dialect, first: Any) -> bool:

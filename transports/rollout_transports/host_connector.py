@@ -20,7 +20,7 @@ from .messages import decode
 from .websocket import WebSocketLink
 from .wire.routes import Request
 
-_CAUTIONS = b'{"%b"' % hosting.CAUTIONS.encode()
+_NEWS = tuple(b'{"%b"' % key.encode() for key in (hosting.CAUTIONS, hosting.WIRE))
 _UNASKED = 0.25  # seconds before a dropped session is got back, if no request wants it sooner
 _MOST_ENDS = 32
 _TO_END = 10
@@ -36,30 +36,42 @@ class HostLink(WebSocketLink):
     replies = 0
     on_drop: Callable[[], None] | None = None
     _told: dict[str, str] = {}  # noqa: RUF012  # it is replaced, never changed
+    _wire: dict[str, str] = {}  # noqa: RUF012
 
     @property
     def cautions(self) -> dict[str, str]:
-        return {**super().cautions, **self._told}
+        return dict(self._told)
+
+    @property
+    def wire(self) -> dict[str, str]:
+        return self._wire or super().wire
 
     def follow(self, dropped: "HostLink") -> None:
-        self.replies, self._told = dropped.replies, dropped._told
+        self.replies = dropped.replies
+        self.inherit_cautions(dropped)
 
     def inherit_cautions(self, parent: "HostLink") -> None:
-        self._told = parent._told
+        self._told, self._wire = parent._told, parent._wire
 
     def _receive(self, raw: bytes) -> None:
         self.replies += 1
         if self._kind == "reset":
             self._told = {}
-        if raw.startswith(_CAUTIONS):
+        if raw.startswith(_NEWS):
             with suppress(RolloutError, AttributeError):  # which parsing it will report
-                self._told = {k: str(v) for k, v in decode(raw)[hosting.CAUTIONS].items()}
+                frame = decode(raw)
+                self._told = _texts(frame.get(hosting.CAUTIONS, self._told))
+                self._wire = _texts(frame.get(hosting.WIRE, self._wire))
         Link._receive(self, raw)
 
     def _disconnect(self) -> None:
         super()._disconnect()
         if self.on_drop is not None and isinstance(self.error, LinkLost):
             self.on_drop()
+
+
+def _texts(told: dict[str, object]) -> dict[str, str]:
+    return {key: str(value) for key, value in told.items()}
 
 
 def is_kept(link: Link) -> bool:

@@ -19,6 +19,8 @@ WITHHELD = "ROLLOUT_WITHHELD"
 # Keys of a reply, beside `type` and `data`.
 CAUTIONS = "cautions"
 """First in the frame, so that a client finds it without parsing the frame again."""
+WIRE = "wire"
+"""Likewise: the shape that the host has learned of an env written by hand."""
 READ = "read"
 """The host has found the reward and done, so the observation is not to be searched for them."""
 

@@ -3,8 +3,6 @@
 import asyncio
 import copy
 import json
-import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
@@ -13,14 +11,13 @@ from typing import Any
 import anyio
 
 from .backoff import Backoff
-from .continuity import Witness, asks_for_a_reset, counters, shows_one_env
-from .dialects import HttpBodies
+from .continuity import EpisodeWatch, Parts, propose_counter, shows_one_env
+from .dialects import HttpBodies, unknown_action, wire_so_far
 from .endpoint import redact
 from .errors import (
     ConnectFailed,
     EnvError,
     LinkLost,
-    ProtocolError,
     RolloutError,
     Stateless,
     UsageError,
@@ -30,7 +27,7 @@ from .http_server import ONE_ENV, HttpServer
 from .link import Link
 from .messages import Kind, Reply, Response, StepResult, decode
 from .wire.replies import server_error
-from .wire.routes import IGNORED_ARGUMENT, UNKNOWN_FIELDS, Request, Ticket, is_about_the_task
+from .wire.routes import UNKNOWN_FIELDS, Request, Ticket, is_about_the_task
 from .wire.shape import how_to_state
 
 _WHEN_LIMITED = Backoff(0.25, 5)
@@ -45,7 +42,7 @@ class HttpLink(Link):
         self._task: asyncio.Task[None] | None = None
         self._ticket = Ticket({})
         self._cautions: dict[str, str] = {}
-        self._witness: Witness | None = None
+        self._watch: EpisodeWatch | None = None
         self._replies: list[StepResult] = []  # the first and the latest
         self._stepped = False
         self._began = 0.0
@@ -57,7 +54,11 @@ class HttpLink(Link):
 
     @property
     def cautions(self) -> dict[str, str]:
-        return {**super().cautions, **self._cautions}
+        return dict(self._cautions)
+
+    @property
+    def wire(self) -> dict[str, str]:
+        return {"transport": "http", **self._server.wire, **wire_so_far(self.dialect)}
 
     def lookup(self, path: str) -> Request:
         return self._server.routes.lookup(path, self._ticket)
@@ -98,7 +99,7 @@ class HttpLink(Link):
         server, task = self._server, json.loads(body)
         await self._end_session()
         request, proposed = server.routes.reset_request(task)
-        self._witness, self._stepped, self._began = None, False, monotonic()
+        self._watch, self._stepped, self._began = None, False, monotonic()
         async with server.resetting():
             response = await self._call("reset", request)
             first = self._result("reset", response)
@@ -116,23 +117,27 @@ class HttpLink(Link):
         server = self._server
         if self._stepped and not server.keeps_state:
             raise _stateless()
+        if not self._stepped:
+            self._require_shape(body)
         request = server.routes.step_request(body, self._ticket)
         try:
             response = await self._call("step", request)
             result = self._result("step", response)
         except EnvError as error:
-            if error.status != 422 and asks_for_a_reset(said := error.details.get("message")):
-                raise self._forgotten(said) from None
-            if await self._lacks_the_session(error, body):
-                raise LinkLost("the server no longer knows the session") from None
+            if error.status not in (None, 422, 500) and await self._has_lost_the_episode(body):
+                raise LinkLost(
+                    f"the server may have lost the episode ({error.message:.200})"
+                ) from None
             await self._confirm(None)
             raise
-        if self._replies and not (self._stepped or self.dialect.wire.watch == "off"):
-            self._note_task(result)
+        server.note_accepted(body)
+        if self._replies and not self._stepped:
+            self._require_our_task(result)
         self._stepped = True
         self._note_fields(body)
         if server.keeps_state is None:
             await self._look_for_state()
+            self._require_shape(body)
         await self._confirm(result)
         await server.no_reset_in_doubt()
         if result.done:
@@ -147,27 +152,37 @@ class HttpLink(Link):
             raise _no_state()
         response = await self._call("state", self._server.routes.lookup(route, self._ticket))
         state = self.dialect.parse("state", response.body)
-        if self._witness and (objection := self._witness.objection_to_state(self._id_in(state))):
+        if self._watch and (objection := self._watch.objection_to_state(self._id_in(state))):
             raise self._not_ours(objection)
         return state, response.body
 
     def _result(self, kind: Kind, response: Response) -> StepResult:
         result = self.dialect.parse(kind, response.body)
         assert isinstance(result, StepResult)
-        said = result.metadata.get("error") or (result.done and result.observation.get("error"))
-        if kind == "step" and not self._server.routes.is_stock and asks_for_a_reset(said):
-            raise self._forgotten(said)
         return result
 
-    def _note_task(self, result: StepResult) -> None:
+    def _require_shape(self, action: bytes) -> None:
+        """A step of the wrong shape is often accepted, so none is sent on a guess."""
+        server, wire = self._server, self.dialect.wire
+        if server.was_chosen and server.keeps_state is False and not self._settings.assumes:
+            raise WrongWire(_stateless().message)
+        if self._settings.assumes or not server.keeps_state:
+            return
+        if not (server.routes.says_action or wire.action or wire.action_key):
+            raise unknown_action("its step declares no body")
+        server.routes.require_task(self._ticket, action)
+
+    def _require_our_task(self, result: StepResult) -> None:
         """A server with an env for each task steps its default one, unless it is told which."""
+        if self._server.routes.says_action or self.dialect.wire.session or self._settings.assumes:
+            return
         was, now = ({**each.observation, **each.metadata} for each in (self._replies[0], result))
         for name, given in self._ticket.values.items():
             if is_about_the_task(name) and was.get(name) == given != now.get(name, given):
-                other = redact(self._endpoint, repr(now[name]))
-                self._cautions[f"{IGNORED_ARGUMENT} {name}"] = (
-                    f"the first step was answered for another {name}, {other:.100}. If each "
-                    f"step must name it, use {how_to_state('session', name)}"
+                raise WrongWire(
+                    f"the first step was answered for another {name}, {now[name]!r:.100}. Say "
+                    "whether each step must name it, or the server has one env, with "
+                    + how_to_state("session", name, "global")
                 )
 
     def _note_fields(self, action: bytes) -> None:
@@ -183,14 +198,19 @@ class HttpLink(Link):
             )
 
     async def _start_watching(self, first: StepResult) -> None:
-        server, habits = self._server, self._server.habits
+        server = self._server
         if not server.keeps_state or self.dialect.wire.watch == "off":
             return
         state = await self._peek()
-        if habits.steady_id is None:  # some servers make one up each time that they are asked
-            habits.steady_id = state.get("episode_id") == (await self._peek()).get("episode_id")
-            server.state_tells &= bool(self._id_in(state) or counters("state", state))
-        self._witness = Witness(habits, _counts(first, state), self._id_in(state))
+        if server.steady_id is None:  # some servers make one up each time that they are asked
+            server.steady_id = state.get("episode_id") == (await self._peek()).get("episode_id")
+            counter = server.counter(None)
+            counts = (
+                counter.read({"state": state}) if counter else propose_counter({"state": state})
+            )
+            server.state_tells &= bool(self._id_in(state)) or counts is not None
+            server.state_keys = frozenset(state)
+        self._watch = EpisodeWatch(_parts(first, state), self._id_in(state))
 
     async def _confirm(self, result: StepResult | None) -> None:
         """Raise `LinkLost` if the step ran in another episode. `None` is for one that failed."""
@@ -203,10 +223,12 @@ class HttpLink(Link):
             ):
                 raise LinkLost("the server has started the session afresh")
             self._replies[1:] = [copy.copy(result)] if self._replies else []
-        if self._witness is not None:
+        if self._watch is not None:
             state = await self._peek()
-            objection = self._witness.objection(
-                _counts(result, state),
+            parts = _parts(result, state)
+            objection = self._watch.objection(
+                self._server.counter(parts if result else None),
+                parts,
                 self._id_in(state),
                 done=result is not None and result.done,
                 wary=self._server.is_wary,
@@ -225,29 +247,22 @@ class HttpLink(Link):
             and not result.done
         )
 
-    def _forgotten(self, said: object) -> LinkLost:
-        shown = redact(self._endpoint, str(said))[:200]
-        return LinkLost(f"the server no longer has the episode ({shown})")
+    async def _has_lost_the_episode(self, action: bytes) -> bool:
+        """A refusal may be of the action, or come from a server that has been restarted.
 
-    async def _lacks_the_session(self, error: EnvError, action: bytes) -> bool:
-        """A refusal may be about the session's id, or about something that the action names."""
-        server, said = self._server, str(error.details.get("message"))
-        if not self._ticket.session or error.status in (422, None):
+        The state shows which. Without one, the refusal is the action's once it has come twice.
+        """
+        server = self._server
+        if not server.keeps_state or self.dialect.wire.watch == "off":
             return False
-        name, value = self._ticket.session
-        if error.status not in (404, 410) and not re.search(
-            rf"session|{re.escape(name)}", said, re.I
-        ):
-            return False
-        if server.routes.state_names_the_session:
-            try:
-                await self._state(b"")
-            except EnvError:
-                return True
-            return False
-        return not server.was_refused_before(
-            hash((action, said.replace(str(value), ""))), self._began
-        )
+        has_one_state = server.state_keys and not self._ticket.session
+        if not (has_one_state or server.routes.state_names_the_session):
+            return not server.was_refused_before(action, self._began)
+        try:
+            state, _ = await self._state(b"")
+        except EnvError:
+            return True
+        return not (isinstance(state, dict) and state.keys() >= server.state_keys)
 
     def _not_ours(self, objection: str) -> LinkLost:
         return LinkLost(
@@ -256,7 +271,7 @@ class HttpLink(Link):
         )
 
     def _id_in(self, state: Any) -> Any:
-        return state.get("episode_id") if self._server.habits.steady_id else None
+        return state.get("episode_id") if self._server.steady_id else None
 
     async def _peek(self) -> dict[str, Any]:
         """The state, or nothing if it tells nothing. A session's own id is guard enough."""
@@ -269,16 +284,14 @@ class HttpLink(Link):
             )
         except (LinkLost, ConnectFailed) as error:
             raise LinkLost(f"cannot confirm whose episode this is: {error.message}") from None
-        except RolloutError as error:
-            if self._witness and asks_for_a_reset(error.message):
-                raise self._forgotten(error.message) from None
-            server.state_tells = server.habits.steady_id is not None
+        except RolloutError:
+            server.state_tells = server.steady_id is not None
             return {}
 
     async def _look_for_state(self) -> None:
         """A stock server's factory may return one env each time, which only its state shows."""
         server = self._server
-        tells = "episode_id" in server.first_state or counters("state", server.first_state)
+        tells = server.first_state.keys() & {"episode_id", "step_count"}
         states = [await server.read_state() if tells else {} for _ in range(2)]
         if server.keeps_state is None:
             server.keeps_state = shows_one_env(server.first_state, *states)
@@ -314,18 +327,18 @@ class HttpLink(Link):
                 self._ticket, cookies={**self._ticket.cookies, **response.cookies}
             )
         if 200 <= response.status < 300:
+            server.answered.add(kind)
             return response
         if response.status not in (*_REFUSALS, 405, 500):
             raise server.http.rejection(response)
         said = redact(self._endpoint, response.body[:20_000].decode(errors="replace"))
-        if response.status == 405 or (response.status == 404 and _is_no_route(said)):
+        has_route = kind in server.answered or server.routes.is_declared(kind)
+        if response.status == 405 or (response.status == 404 and not has_route):
             if kind == "state":
                 raise _no_state()
-            if self._ticket.session and response.status == 404 and server.has_stepped:
-                raise LinkLost("the server no longer knows the session")
             raise WrongWire(
-                f"HTTP {response.status} for {request.method} {request.path:.200}; check the "
-                f"address and its path, or give {how_to_state(f'{kind}_route', '/PATH')}",
+                f"HTTP {response.status} for {request.method} {request.path:.200} ({said:.200}); "
+                f"check the address and its path, or give {how_to_state(f'{kind}_route', '/PATH')}",
                 status=response.status,
             )
         code = "EXECUTION_ERROR" if response.status == 500 else "VALIDATION_ERROR"
@@ -337,17 +350,9 @@ class HttpLink(Link):
         raise error
 
 
-def _counts(result: StepResult | None, state: Mapping[str, Any]) -> dict[str, int]:
-    fields = {} if result is None else {**result.metadata, **result.observation}
-    return counters("reply", fields) | counters("state", state)
-
-
-def _is_no_route(said: str) -> bool:
-    """Whether a 404 is the framework's, and not the env's word on something in the request."""
-    with suppress(ProtocolError):
-        words = " ".join(map(str, decode(said.encode()).values()))
-        return words.lower().strip(" .") in ("", "not found", "404 not found")
-    return True
+def _parts(result: StepResult | None, state: dict[str, Any]) -> Parts:
+    reply = {"observation": result.observation, "metadata": result.metadata} if result else {}
+    return {"state": state, **reply}
 
 
 def _stateless() -> Stateless:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from .continuity import Habits
+from .continuity import Parts, StepCounter, propose_counter
 from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 from .events import log
 from .link import Link
@@ -31,12 +31,20 @@ class HttpServer:
         self.endpoint, self.settings = connector.endpoint, connector.settings
         self.links, self.tasks, self.http = connector.links, connector.tasks, connector.http
         self.routes = routes
+        self.was_chosen = connector.chose_http
         self.keeps_state = keeps_state
         """`None` until the first step has shown it."""
         self.first_state: dict[str, Any] = {}
         self.state_tells = True
         """Whether reading the state can show a restart."""
-        self.habits = Habits()
+        self.steady_id: bool | None = None
+        """Whether the state's `episode_id` is the same when it is read twice."""
+        self.state_keys: frozenset[str] = frozenset()
+        """The fields of its state just after a reset, if it has one."""
+        self.answered: set[Kind] = set()
+        """The kinds of request that have succeeded, and so have a route."""
+        self._counter_path = self.settings.dialect.wire.counter
+        self._counter: StepCounter | None = None
         self.knows_an_action = False
         self.ids = frozenset(f"{at}{name}" for name in routes.id_names for at in ("", "metadata."))
         self.one_at_a_time: str | None = None
@@ -55,8 +63,19 @@ class HttpServer:
         self._quiet_at = self._wary_until = 0.0
 
     @property
-    def has_stepped(self) -> bool:
-        return len(self._slowest) > 1
+    def wire(self) -> dict[str, str]:
+        shape, routes = self.routes.wire, self.routes
+        if routes.session and routes.names_sessions and not self.one_at_a_time:
+            shape["session"] = routes.session.name
+        return shape | ({"counter": self._counter_path} if self._counter_path else {})
+
+    def counter(self, first_step: Parts | None) -> StepCounter | None:
+        """Unless it is stated, the first step that succeeds shows which field counts steps."""
+        if self._counter_path is None and first_step is not None:
+            self._counter_path = propose_counter(first_step) or "none"
+        if self._counter is None and self._counter_path not in (None, "none"):
+            self._counter = StepCounter(str(self._counter_path))
+        return self._counter
 
     @property
     def is_wary(self) -> bool:
@@ -119,11 +138,15 @@ class HttpServer:
         if self._ids_in_doubt():
             self._ids_seen.add(name)
 
-    def was_refused_before(self, refusal: int, began: float) -> bool:
-        """Whether a session older than this one met it too. A restart would not repeat it."""
+    def was_refused_before(self, action: bytes, began: float) -> bool:
+        """Whether an older episode was refused it too, and none since has had it accepted."""
         if len(self._refused) > _MOST_REFUSALS:
             self._refused.clear()
-        return self._refused.setdefault(refusal, monotonic()) < began
+        return self._refused.setdefault(hash(action), monotonic()) < began
+
+    def note_accepted(self, action: bytes) -> None:
+        if self._refused:
+            self._refused.pop(hash(action), None)
 
     def release(self, link: Link) -> None:
         self._holders.pop(self._held.pop(link, ""), None)

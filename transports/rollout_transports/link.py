@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeAlias
 
-from .dialects import SESSION_ENDING_CODES, Dialect, caution_of
+from .dialects import SESSION_ENDING_CODES, Dialect, wire_so_far
 from .endpoint import Endpoint, redact, redact_json
 from .errors import (
     EnvError,
@@ -21,7 +21,7 @@ from .errors import (
     mark,
 )
 from .messages import Kind, Reply
-from .wire.routes import ASSUMED_WIRE, Request
+from .wire.routes import Request
 
 MAX_REPLY_BYTES = 100 * 2**20
 _LAST_WAIT = 1
@@ -44,6 +44,8 @@ class LinkSettings:
     max_reply_bytes: int = MAX_REPLY_BYTES
     scored: bool = True
     """Whether to spend requests on finding out if episodes side by side would mix."""
+    assumes: bool = False
+    """Whether to send an action in the usual shape to a server that declares none, or to stop."""
     resends: bool = True
     """Whether a request that got HTTP 429 is sent again."""
 
@@ -91,8 +93,13 @@ class Link(ABC):
     @property
     def cautions(self) -> dict[str, str]:
         """Why the latest episode may not be the one that was meant, by the kind of doubt."""
-        caution = caution_of(self.dialect)
-        return {ASSUMED_WIRE: caution} if caution else {}
+        return {}
+
+    @property
+    def wire(self) -> dict[str, str]:
+        """The transport and the shape in use, as the user would state them."""
+        shape = wire_so_far(self.dialect)
+        return {"transport": "ws", **shape} if shape else {}
 
     def lookup(self, path: str) -> Request:
         """The GET that asks the server about the latest episode."""

@@ -1,28 +1,34 @@
 """An app written by hand, played in this process as a client would play it over the network."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
+from rollout_transports import hosting
 from rollout_transports.connector import Connector
-from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, caution_of
+from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, wire_so_far
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import LinkLost
 from rollout_transports.http_client import HttpClient
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Kind, Reply, Response, StepResult, encode
-from rollout_transports.wire.routes import ASSUMED_WIRE, IGNORED_ARGUMENT, Request
+from rollout_transports.wire.routes import IGNORED_ARGUMENT, Request
 from rollout_transports.wire.shape import Wire, stated
 
-from ..frames import Frame
+from ..frames import Frame, result_frame
 from .asgi import RunningApp
 from .event_loop import LazyLoop
-from .instance import Instance, result_frame
+from .instance import Instance
+
+_Answer: TypeAlias = tuple[Reply, dict[str, str], dict[str, str]]
+"""The reply, the cautions about the episode so far, and the wire as far as it is known."""
 
 _NEVER = 1e8  # seconds; the master is what ends a step that hangs
 _ENDPOINT = Endpoint("http://localhost")
 
 
 class _ByHand(Instance):
+    _told: dict[str, str] | None = None
+
     def reset(self, arguments: dict[str, Any]) -> Frame:
         return self._frame("reset", arguments)
 
@@ -33,14 +39,15 @@ class _ByHand(Instance):
         return self._frame("state", {})
 
     def _frame(self, kind: Kind, fields: dict[str, Any]) -> Frame:
-        reply, cautions = self._ask(kind, encode(fields))
-        if isinstance(reply, StepResult):
-            return result_frame(reply, cautions)
-        return {"type": "state", "data": reply}
+        reply, cautions, wire = self._ask(kind, encode(fields))
+        if not isinstance(reply, StepResult):
+            return {"type": "state", "data": reply}
+        frame, is_news = result_frame(reply, cautions), kind == "reset" or wire != self._told
+        self._told = wire
+        return {hosting.WIRE: wire, **frame} if is_news else frame
 
     @abstractmethod
-    def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
-        """The reply, and the cautions about the episode so far."""
+    def _ask(self, kind: Kind, body: bytes) -> _Answer: ...
 
 
 class OverHttp(_ByHand):
@@ -66,10 +73,10 @@ class OverHttp(_ByHand):
         self._loop.run(self._link.aclose())
         self._loop.run(self._connector.aclose())
 
-    def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
+    def _ask(self, kind: Kind, body: bytes) -> _Answer:
         reply, cautions = self._loop.run(self._link.request(kind, body)), self._link.cautions
         cautions.pop(f"{IGNORED_ARGUMENT} seed", None)  # the host has seeded the process
-        return reply, cautions
+        return reply, cautions, self._link.wire
 
 
 class OverSocket(_ByHand):
@@ -85,13 +92,12 @@ class OverSocket(_ByHand):
         self._socket.send("websocket.disconnect", code=1000)
         self._loop.run(self._socket.receive())
 
-    def _ask(self, kind: Kind, body: bytes) -> tuple[Reply, dict[str, str]]:
+    def _ask(self, kind: Kind, body: bytes) -> _Answer:
         self._socket.send("websocket.receive", text=self._dialect.frame(kind, body).decode())
         message = self._loop.run(self._socket.receive()) or {}
         if not (text := message.get("text")):
             raise LinkLost("the app closed its socket")
-        reply, caution = self._dialect.parse(kind, text.encode()), caution_of(self._dialect)
-        return reply, {ASSUMED_WIRE: caution} if caution else {}
+        return self._dialect.parse(kind, text.encode()), {}, wire_so_far(self._dialect)
 
 
 class _Client(HttpClient):

@@ -1,4 +1,4 @@
-"""Finds the observation, the reward, done and `info` in a reply of any common shape."""
+"""Learns where a server puts the observation, the reward and done, and reads replies by that."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import hosting
 from ..errors import (
+    AuthFailed,
     EnvError,
     EpisodeLost,
     ProtocolError,
@@ -24,9 +25,11 @@ REWARD_PARTS = "reward_parts"
 
 _ABSENT: Any = object()
 _OBSERVATIONS = ("obs", "state", "next_state", "next_observation", "initial_observation")
-_ENDINGS: tuple[str, ...] = ("done", "is_done", "terminated", "truncated")
-_RESULT = frozenset({"observation", "reward", *_ENDINGS})
-_BESIDE_A_RESET = re.compile(r"info|message|status|success|ok|seed|task\w*|\w+_id|reward|done")
+_WRAPPERS = ("data", "result")
+_ENDINGS = ("done", "is_done", "terminated")
+_RESULT = frozenset({"observation", "reward", "truncated", *_ENDINGS})
+_ENVELOPE = _RESULT | {"info", "metadata", "type"}
+_BOOKKEEPING = _ENVELOPE | {"status", "success", "ok", "session_id", "env_id", "episode_id"}
 _WHOLE = re.compile(
     r"value|reward|score|total|amount|scalar|net|overall"
     r"|(total|final|step|net|overall|normali[sz]ed|immediate)_(reward|score|value)"
@@ -46,91 +49,160 @@ _ADVICE = {
 }
 
 
-def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
-    """Names the parts of what Gym's `reset` or `step` returns, which FastAPI sends as a list."""
-    match reply:
-        case [said, int(status)] if 400 <= status < 600:  # Flask's way to fail, sent by FastAPI
-            raise server_error({"code": "EXECUTION_ERROR", "message": said})
-    if type(reply) is list and len(reply) in {"reset": (2,), "step": (3, 4, 5)}.get(kind, ()):
-        return dict(zip(_TUPLES[len(reply)], reply, strict=True))
-    if type(reply) is not dict:
-        raise not_the_protocol("is not a JSON object")
-    return reply
+class Reader:
+    """Reads one server's replies.
+
+    Each part's path is stated, or is fixed by the first reply that has that part. After that no
+    reply is searched, and one that does not fit raises `ProtocolError`.
+    """
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self.learned: dict[str, str] = {}
+        """The paths that are fixed so far, with the keys and values of a `Wire`."""
+        self._truncated: str | None = None
+        self._rivals: dict[str, float] = {}
+        """Other paths that could be the reward, each with how far it may differ."""
+
+    def read(self, kind: Kind, reply: Any) -> StepResult:
+        """`reply` is an object, or Gym's tuple as a list. Raises `WrongWire` if it is unclear."""
+        is_tuple, reply, paths = type(reply) is list, as_object(kind, reply), self.learned
+        key = "observation" if kind == "step" else "reset_observation"
+        if not (self._wire.reward or self._wire.observation):
+            _require_result(kind, reply)
+        if key not in paths:
+            paths[key] = self._find_observation(kind, reply)
+        observation, body, metadata = self._split(paths[key], self._part(key, reply), reply)
+        if type(reward := body.get("reward")) is dict:
+            metadata[REWARD_PARTS] = reward
+        result = StepResult(observation, metadata=metadata)
+        if kind != "step":
+            result.done = _found(reply, self._wire.done or "done", body.get("done")) is True
+            return with_reward(result, reward if _is_number(reward) else None)
+        # Gym's positions are exact, so a tuple's observation is not looked into.
+        inner = None if is_tuple or _is_flat(paths[key]) else paths[key]
+        if "done" not in paths:
+            self._find_endings(reply, inner)
+        if "reward" not in paths:
+            self._find_reward(reply, inner)
+        self._read_endings(reply, result)
+        return self._read_reward(reply, result) if "reward" in paths else result
+
+    def _find_observation(self, kind: Kind, reply: dict[str, Any]) -> str:
+        wire = self._wire
+        if kind != "step" and wire.reset_observation:
+            return wire.reset_observation
+        if wire.observation and (kind == "step" or _found(reply, wire.observation) is not None):
+            return wire.observation
+        body, at = _unwrapped(reply)
+        if isinstance(body.get("observation", ""), dict | None):
+            return f"{at}observation"
+        # Any other field beside it may be something that the policy needs, such as its task.
+        for name in ("observation", *_OBSERVATIONS):
+            fits = name == "observation" or type(body.get(name)) is dict
+            if fits and name in body and body.keys() <= _BOOKKEEPING | {name}:
+                return f"{at}{name}"
+        return at.removesuffix(".") or "."
+
+    def _find_endings(self, reply: dict[str, Any], inner: str | None) -> None:
+        body, at = _unwrapped(reply)
+        done = [f"{at}{name}" for name in _ENDINGS if name in body]
+        if inner and (not done or body.get("reward") is None):
+            inside = [f"{inner}.{name}" for name in _ENDINGS[: 1 if done else None]]
+            done += [path for path in inside if type(_found(reply, path)) is bool]
+        if not (ending := self._wire.done or ",".join(done)):
+            return
+        self.learned["done"] = ending
+        # In a flat reply with `done` alone, `truncated` may well be about some output.
+        is_gyms = "terminated" in ending or not _is_flat(self.learned["observation"])
+        beside = "".join(ending.split(",")[0].rpartition(".")[:2]) + "truncated"
+        self._truncated = self._wire.truncated or (beside if is_gyms else None)
+
+    def _find_reward(self, reply: dict[str, Any], inner: str | None) -> None:
+        places = [f"{_unwrapped(reply)[1]}reward", *([f"{inner}.reward"] if inner else [])]
+        places = [self._wire.reward] if self._wire.reward else places
+        for place in places:
+            if (sent := _found(reply, place)) not in (None, {}):
+                first, *others = _numbers_in(sent, place) if type(sent) is dict else [place]
+                self.learned["reward"] = first
+                rounded = {each: 0.01 for each in places if each != place}
+                self._rivals = dict.fromkeys(others, 0.0) | rounded
+                return
+
+    def _part(self, key: str, reply: dict[str, Any]) -> Any:
+        path = self.learned[key].partition(",")[0]
+        if (value := _found(reply, path, _ABSENT)) is _ABSENT:
+            raise self._unfit(key, f"has no {path}, only {_keys(reply)}")
+        return value
+
+    def _split(
+        self, path: str, seen: Any, reply: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """The observation, the object that holds the other parts, and the metadata."""
+        wire, (parent, _, key) = self._wire, path.rpartition(".")
+        if _is_flat(path) and type(seen) is dict:
+            if type(seen.get("observation")) is dict and not wire.observation:
+                raise self._unfit("observation", "has an 'observation', which the first had not")
+            stated = (wire.reward, wire.done, wire.truncated, wire.info)
+            hidden = {"reward", *_ENDINGS, *(e.removeprefix(f"{path}.") for e in stated if e)}
+            hidden |= {"truncated"} if "terminated" in seen else set()
+            hidden |= {"info"} if type(seen.get("info")) is dict else set()
+            body, metadata, seen = seen, {}, {k: v for k, v in seen.items() if k not in hidden}
+        else:
+            body = holder if type(holder := _found(reply, parent)) is dict else {}
+            metadata = {k: v for k, v in body.items() if k != key and k not in _ENVELOPE}
+        observation = seen if type(seen) is dict else {"observation": seen}
+        info = _found(reply, wire.info) if wire.info else body.get("info")
+        metadata |= info if type(info) is dict else {} if info is None else {"info": info}
+        own = body.get("metadata") or observation.get("metadata")
+        return observation, body, metadata | own if type(own) is dict else metadata
+
+    def _read_endings(self, reply: dict[str, Any], result: StepResult) -> None:
+        if "done" not in self.learned:
+            return
+        if type(self._part("done", reply)) is not bool:
+            raise self._unfit("done", "needs a true or false 'done'")
+        ended = [path for path in self.learned["done"].split(",") if _found(reply, path) is True]
+        cut = self._truncated is not None and _found(reply, self._truncated) is True
+        result.done = cut or bool(ended)
+        result.truncated = cut and not any(path.endswith("terminated") for path in ended)
+
+    def _read_reward(self, reply: dict[str, Any], result: StepResult) -> StepResult:
+        """A step may go unpaid, but only with nothing in the reward's place."""
+        path = self.learned["reward"]
+        sent, parent = _found(reply, path, _ABSENT), path.rpartition(".")[0]
+        if sent is _ABSENT and parent.endswith("reward") and _found(reply, parent):
+            raise self._unfit("reward", f"has a {parent} with no {path}")
+        paid = with_reward(result, None if sent is _ABSENT else sent).reward
+        for other, slack in self._rivals.items():
+            rival = _found(reply, other)
+            if not _is_number(rival) or not abs(rival) < 1e300 or BAD_REWARD in result.metadata:
+                continue
+            if not math.isclose(paid or 0, rival, rel_tol=slack, abs_tol=slack):
+                raise _unclear({path: paid, other: rival})
+        return result
+
+    def _unfit(self, key: str, problem: str) -> ProtocolError:
+        fix = how_to_state(key, "PATH")
+        if getattr(self._wire, key):
+            return WrongWire(f"the reply {problem}; correct {fix}")
+        return ProtocolError(f"the reply {problem}; make the env's replies alike, or state {fix}")
 
 
 def read_result(kind: Kind, reply: dict[str, Any], wire: Wire) -> StepResult:
-    """Raises `WrongWire` if every reply would be as unclear."""
-    body, at = _unwrapped(reply)
-    if not (wire.reward or wire.observation or _RESULT & body.keys()):
-        said = body.get("error") or body.get("message") or body.get("detail")
-        failed = body.get("status") == "error" or body.get("success") is False or body.get("error")
-        if said and failed and (kind == "step" or len(body) <= 3):
+    return Reader(wire).read(kind, reply)
+
+
+def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
+    """Names the parts of what Gym's `reset` or `step` returns, which FastAPI sends as a list."""
+    match reply:
+        case dict():
+            return reply
+        case [said, int(status)] if 400 <= status < 600:  # Flask's way to fail, sent by FastAPI
             raise server_error({"code": "EXECUTION_ERROR", "message": said})
-        if not body or (kind == "step" and not _observation_key(kind, body)):
-            raise ProtocolError(
-                f"the reply has no 'observation', 'reward' or 'done' (it has {_keys(body)}); say "
-                f"where they are, with {how_to_state('reward', 'PATH')}"
-            )
-    key = _observation_key(kind, body)
-    observation = _stated(kind, reply, "observation", wire.observation)
-    if observation is _ABSENT:
-        flat = {name: body[name] for name in body if name != "info" or kind == "reset"}
-        observation = body[key] if key else flat
-    if type(observation) is not dict:
-        observation = {"observation": observation}
-
-    sent, where = body.get("reward"), f"{at}reward"
-    inside = sent is None and key is not None
-    if wire.reward:  # it may come only with the last step
-        sent, where = _found(reply, wire.reward, None), wire.reward
-    elif inside:
-        sent, where = observation.get("reward"), f"{at}{key}.reward"
-
-    done = _stated(kind, reply, "done", wire.done)
-    # Beside `done` alone, `truncated` may well be about some output.
-    names = _ENDINGS[:3] if "done" in body and "terminated" not in body else _ENDINGS
-    endings = [body[name] for name in names if name in body] if done is _ABSENT else [done]
-    if done is _ABSENT and (inside or not endings):
-        names = ("done",) if endings else _ENDINGS
-        endings += [observation[n] for n in names if type(observation.get(n)) is bool]
-    if any(type(each) is not bool for each in endings) and (kind == "step" or key):
-        raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
-
-    own = body.get("metadata") or observation.get("metadata")
-    info = _found(reply, wire.info, None) if wire.info else body.get("info")
-    taken = {key, "metadata", "info", "type", *_RESULT}
-    metadata = {name: body[name] for name in body if name not in taken} if key else {}
-    metadata |= info if type(info) is dict else {} if info is None else {"info": info}
-    metadata |= own if type(own) is dict else {}
-    if type(sent) is dict:
-        metadata[REWARD_PARTS] = sent
-        sent = None if kind == "reset" else _number_in(sent, where)
-    elif wire.reward and type(body.get("reward")) is dict:
-        metadata[REWARD_PARTS] = body["reward"]
-    result = StepResult(observation, None, any(each is True for each in endings), metadata)
-    return with_reward(
-        result, None if kind == "reset" and not key and not _is_number(sent) else sent
-    )
-
-
-def rival_reward(result: StepResult) -> str | None:
-    """What to tell of an observation whose own reward is not the reply's."""
-    ours, inner = result.reward, result.observation.get("reward")
-    if ours is None or not _is_number(inner) or not abs(inner) < 1e300:
-        return None
-    if math.isclose(ours, inner, rel_tol=0.01, abs_tol=0.01):  # one of them is often rounded
-        return None
-    return (
-        f"a reply's reward was {ours:g} and its observation.reward {inner:g}, and the first was "
-        f"taken. Choose with {how_to_state('reward', 'reward', 'observation.reward')}"
-    )
-
-
-def both_places() -> str:
-    return (
-        "some replies had a reward, and others only an observation.reward, which was then taken. "
-        f"Choose with {how_to_state('reward', 'reward', 'observation.reward')}"
-    )
+        case list() if len(reply) in {"reset": (2,), "step": (3, 4, 5)}.get(kind, ()):
+            return dict(zip(_TUPLES[len(reply)], reply, strict=True))
+    raise not_the_protocol("is not a JSON object")
 
 
 def with_reward(result: StepResult, sent: Any) -> StepResult:
@@ -156,6 +228,8 @@ def server_error(details: dict[str, Any], advice: str | None = None) -> RolloutE
     said = str(details.get("message") or details.get("error") or "no message")[:2000]
     if code == hosting.EPISODE_LOST:
         return EpisodeLost(said, restartable=details.get("restartable") is not False)
+    if code == hosting.UNAUTHORIZED:
+        return AuthFailed(said)
     if code == hosting.STEP_KILLED:
         return StepTimeout(f"{said}; if the env is just slow, raise the step timeout")
     if code in (hosting.WRONG_WIRE, hosting.BAD_REPLY):
@@ -172,54 +246,57 @@ def _problem(entry: dict[str, Any]) -> str:
     return f"{path}: {entry.get('msg')}"[:200]
 
 
+def _require_result(kind: Kind, reply: dict[str, Any]) -> None:
+    """Many servers answer a request that failed with a 200, and an error in place of a result."""
+    if _RESULT & _unwrapped(reply)[0].keys():
+        return
+    said = reply.get("error") or reply.get("message") or reply.get("detail")
+    failed = reply.get("status") == "error" or reply.get("success") is False or reply.get("error")
+    if said and failed and (kind == "step" or len(reply) <= 3):
+        raise server_error({"code": "EXECUTION_ERROR", "message": said})
+    if not reply or (kind == "step" and reply.keys().isdisjoint(_OBSERVATIONS)):
+        raise ProtocolError(
+            f"the reply has no 'observation', 'reward' or 'done' (it has {_keys(reply)}); say "
+            f"where they are, with {how_to_state('reward', 'PATH')}"
+        )
+
+
 def _unwrapped(reply: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The part that holds the result, and its path."""
-    for name in () if _RESULT & reply.keys() else ("data", "result"):
+    for name in () if _RESULT & reply.keys() else _WRAPPERS:
         if type(inner := reply.get(name)) is dict and _RESULT & inner.keys():
             return inner, f"{name}."
     return reply, ""
 
 
-def _observation_key(kind: Kind, body: dict[str, Any]) -> str | None:
-    """`None` if the reply is flat. A bare observation may have a `state` among its own fields."""
-    if type(body.get("observation")) is dict:
-        return "observation"
-    for name in _OBSERVATIONS:
-        others = (each for each in body if each != name and each not in _ENDINGS)
-        if type(body.get(name)) is dict and all(map(_BESIDE_A_RESET.fullmatch, others)):
-            return name
-    return None
+def _is_flat(observation_path: str) -> bool:
+    """Whether the reward and done stand among the observation's own fields."""
+    return observation_path in (".", *_WRAPPERS)
 
 
-def _number_in(parts: dict[str, Any], where: str) -> Any:
-    numbers = [name for name, value in parts.items() if _is_number(value)]
+def _numbers_in(parts: dict[str, Any], where: str) -> list[str]:
+    """The paths in a reward's object that could be the reward. They agree, so far."""
+    numbers = [name for name, value in parts.items() if _is_number(value) and "." not in name]
     named = [n for n in parts if _WHOLE.fullmatch(n) and (n in numbers or parts[n] is None)]
     if any("total" in name or "score" in name for name in named):  # which may be running ones
         named += [name for name in numbers if name in _BESIDE_A_TOTAL]
-    choices = named or numbers
-    if choices and all(parts[name] == parts[choices[0]] for name in choices):
-        return parts[choices[0]]
-    if not parts:
-        return None
-    paths = [f"{where}.{name[:60]}" for name in choices[:6]]
-    seen = ", ".join(
-        f"{path} = {parts[name]!r:.30}" for path, name in zip(paths, choices, strict=False)
-    )
-    problem = f"could be any of {seen}" if choices else f"has no number, only {_keys(parts)}"
-    fix = how_to_state("reward", *paths or [f"{where}.PATH"])
-    raise WrongWire(f"the reward {problem}; choose with {fix}")
+    choices = {f"{where}.{name}": parts[name] for name in named or numbers}
+    if len(set(choices.values())) > 1:
+        raise _unclear(choices)
+    if not choices:
+        fix = how_to_state("reward", f"{where}.PATH")
+        raise WrongWire(f"the reward has no number, only {_keys(parts)}; choose with {fix}")
+    return list(choices)
 
 
-def _stated(kind: Kind, reply: dict[str, Any], key: str, path: str | None) -> Any:
-    """What a stated path leads to. A reset may lack it, since many have no envelope."""
-    value = _ABSENT if path is None else _found(reply, path, _ABSENT)
-    if path and value is _ABSENT and kind == "step":
-        fix = how_to_state(key, "PATH")
-        raise WrongWire(f"the reply has no {path}, only {_keys(reply)}; correct {fix}")
-    return value
+def _unclear(rewards: dict[str, Any]) -> WrongWire:
+    shown = {path[:80]: rewards[path] for path in list(rewards)[:6]}
+    seen = ", ".join(f"{path} = {value!r:.30}" for path, value in shown.items())
+    fix = how_to_state("reward", *shown)
+    return WrongWire(f"the reward could be any of {seen}; choose with {fix}")
 
 
-def _found(value: Any, path: str, default: Any) -> Any:
+def _found(value: Any, path: str, default: Any = None) -> Any:
     for key in filter(None, path.split(".")):
         try:
             value = value[int(key) if type(value) is list else key]

@@ -13,7 +13,7 @@ from ..messages import encode
 from .openapi import Api, Parameter, Route
 from .shape import Wire, how_to_state, nested
 
-ASSUMED_WIRE, IGNORED_ARGUMENT = "assumed_wire", "ignored_argument"
+IGNORED_ARGUMENT = "ignored_argument"
 UNKNOWN_FIELDS = f"{IGNORED_ARGUMENT} of the action"
 """The key of a caution is its kind of doubt, and then what it is about."""
 _UNNAMED = ("stateless", "cookie")
@@ -58,6 +58,7 @@ class Routes:
         self._close = self._find_close()
         self._own = [each for each in self.step.parameters if self._is_the_actions(each)]
         self._wrapper = self._find_wrapper()
+        self._key = wire.action_key or (self._wrapper.name if self._wrapper else "action")
         self._named = self._action_names()
         self.says_action = bool(self._wrapper or self._own) or self._is_first_release
         self.says_reset = bool(self.reset.parameters) or self.reset.takes_any
@@ -84,6 +85,17 @@ class Routes:
         if self.session:
             return [self.session.name, _plain(self.session.name)]
         return [] if self.says_action or self._wire.session else list(_USUAL_IDS)
+
+    @property
+    def wire(self) -> dict[str, str]:
+        """How requests are written, as the user would state it."""
+        shape: dict[str, str] = {"action": self.action}
+        if self.action == "wrapped" and self._key != "action":
+            shape["action_key"] = self._key
+        for word, route in {"reset": self.reset, "step": self.step}.items():
+            if (route.method, route.path) != ("POST", f"/{word}"):
+                shape[f"{word}_route"] = f"{route.method} {route.path}"
+        return shape
 
     def action_schema(self) -> dict[str, Any] | None:
         if not self._named:
@@ -123,15 +135,19 @@ class Routes:
         name = next((each for each in names if _plain(each) in given), None)
         if name and not (session and is_about_the_task(name)):
             session = self.session.name if self.session else name, given[_plain(name)]
-        needed = (each.name for each in self.step.parameters if each.required)
+        needed = (
+            each.name
+            for each in self.step.parameters
+            if each.required
+            or (is_about_the_task(each.name) and (self._wrapper or each not in self._own))
+        )
         echoed = {name: given[_plain(name)] for name in needed if _plain(name) in given}
         return Ticket({**echoed, **proposed.values}, session)
 
     def step_request(self, body: bytes, ticket: Ticket) -> Request:
         route, action = self.step, json.loads(body)
-        key = self._wire.action_key or (self._wrapper.name if self._wrapper else "action")
         if self.action == "wrapped" and not self._is_wrapped(action):
-            action = nested(key, action)
+            action = nested(self._key, action)
         if self.action == "query":
             route = _only(route, "path", "header")
         repeated = {
@@ -154,6 +170,19 @@ class Routes:
     def close_request(self, ticket: Ticket) -> Request | None:
         return self.lookup(self._close, ticket) if self._close and ticket.session else None
 
+    def require_task(self, ticket: Ticket, action: bytes) -> None:
+        """Raise `WrongWire` if a step would leave out the task that it takes."""
+        given = next(filter(is_about_the_task, ticket.values), None)
+        for each in self.step.parameters if given and not self._wire.session else ():
+            has_default = each not in self._own or isinstance(each.schema.get("default"), str)
+            is_sent = each.name in ticket.values or each.name in json.loads(action)
+            if is_about_the_task(each.name) and has_default and not is_sent:
+                raise WrongWire(
+                    f"the step takes {each.name}, so without it the server may play another task "
+                    f"than the reset's {given}. Give it among the reset's arguments too, or say "
+                    f"that it is not needed with {how_to_state('session', 'global')}"
+                )
+
     def knows(self, action: bytes) -> bool:
         """Whether the server's schema has any of the action's fields, as far as it says."""
         fields = json.loads(action)
@@ -163,33 +192,15 @@ class Routes:
             name in fields for name in self._named
         )
 
+    def is_declared(self, kind: str) -> bool:
+        route = {"reset": self.reset, "step": self.step}.get(kind, self.state)
+        return route is not None and route.path in self._api.paths
+
     def takes(self) -> str:
         return ", ".join(self._named)[:300]
 
     def cautions(self, task: Mapping[str, Any], *, stateless: bool) -> Iterator[tuple[str, str]]:
         """The doubts about an episode with these reset arguments, each with its key."""
-        if not (self.says_action or stateless or self._wire.action or self._wire.action_key):
-            yield (
-                ASSUMED_WIRE,
-                (
-                    'the server does not say how it takes an action, so {"action": ...} was sent, '
-                    "which it may ignore. `rollout check` finds out; then state it with "
-                    + how_to_state("action", "wrapped", "bare")
-                ),
-            )
-        unfilled = [
-            each.name
-            for each in self.step.parameters
-            if is_about_the_task(each.name) and each not in self._own and each.name not in task
-        ]
-        if unfilled and (given := next(filter(is_about_the_task, task), None)):
-            yield (
-                f"{IGNORED_ARGUMENT} {unfilled[0]}",
-                (
-                    f"the step takes {unfilled[0]}, which was not sent, so it may play another "
-                    f"task than the reset's {given}. Give it among the reset's arguments too"
-                ),
-            )
         for name in task:
             if why := self._ignores(name, stateless):
                 yield f"{IGNORED_ARGUMENT} {name}", f"the reset's argument {name[:100]!r} {why}"
@@ -285,7 +296,12 @@ class Routes:
     def _is_wrapped(self, action: dict[str, Any]) -> bool:
         """Whether the action is a whole body already, as an env's own examples often show it."""
         wrapper = self._wrapper
-        if wrapper is None or self._wire.action or self.is_stock or wrapper.name in self._named:
+        if (
+            wrapper is None
+            or wrapper.name != self._key
+            or self.is_stock
+            or self._key in self._named
+        ):
             return False
         strangers = action.keys() - set(self.step.names())
         if wrapper.name not in action or (

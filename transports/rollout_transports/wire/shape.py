@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..errors import UsageError
 
-_PATH = r"\.|[^.\s]+(\.[^.\s]+)*", "a dotted path in the reply, such as info.reward"
+_PATH = r"\.|[^.]+(\.[^.]+)*", "a dotted path in the reply, such as info.reward"
 _ROUTE = r"((GET|POST|PUT|DELETE) )?(/[\w{}-][\w{}.-]*)+/?", "a path, such as /api/step"
 _FORMS = {
     "action": ("bare|wrapped|query", "bare, wrapped or query"),
@@ -18,13 +18,19 @@ _FORMS = {
         "global, stateless, cookie, or the id's name: env_id, query.env_id or header.X-Session",
     ),
     "observation": _PATH,
+    "reset_observation": _PATH,
     "reward": _PATH,
     "done": _PATH,
+    "truncated": _PATH,
     "info": _PATH,
     "reset_route": _ROUTE,
     "step_route": _ROUTE,
     "state_route": (f"none|{_ROUTE[0]}", "none, or a path such as /api/state"),
     "label": (r"[\w-]+", "the key that names a frame's kind, such as type"),
+    "counter": (
+        r"none|(state|observation|metadata)\.[\w-]+",
+        "none, or a field such as state.step",
+    ),
     "watch": ("on|off", "on or off"),
 }
 
@@ -40,13 +46,16 @@ class Wire:
         session: `"global"` for one env, `"stateless"`, `"cookie"`, or the name of the id that goes
             with each step, as `"env_id"`, `"query.env_id"` or `"header.X-Session"`.
         observation: A dotted path in the reply, or `"."` for all of it.
+        reset_observation: Likewise, in a reset's reply, if that differs from a step's.
         reward: Likewise.
-        done: Likewise.
+        done: Likewise, or several with commas between, of which any ends the episode.
+        truncated: Likewise, for a flag that says that the env cut the episode short.
         info: Likewise. Its keys join the step's `metadata`.
         reset_route: A path, such as `"/api/reset"` or `"GET /reset/{task}"`.
         step_route: Likewise.
         state_route: Likewise, or `"none"` if the server must not be asked for its state.
         label: The key that names a WebSocket frame's kind. By default `type`.
+        counter: The field that counts an episode's steps, as `"observation.turn"`, or `"none"`.
         watch: `"off"` stops reading ids and step counts for signs of a restart.
 
     Raises:
@@ -58,13 +67,16 @@ class Wire:
     reset: Literal["body", "query", "bare"] | None = None
     session: str | None = None
     observation: str | None = None
+    reset_observation: str | None = None
     reward: str | None = None
     done: str | None = None
+    truncated: str | None = None
     info: str | None = None
     reset_route: str | None = None
     step_route: str | None = None
     state_route: str | None = None
     label: str | None = None
+    counter: str | None = None
     watch: Literal["on", "off"] | None = None
 
     def __post_init__(self) -> None:
