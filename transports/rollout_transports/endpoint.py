@@ -16,7 +16,7 @@ from .address import Address, space_id
 from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
 from .life import Life
-from .redaction import remember
+from .redaction import redacted, remember
 
 _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port
 
@@ -203,8 +203,4 @@ def secrets_of(endpoint: Endpoint) -> set[str]:
 
 def redact_json(endpoint: Endpoint, value: Any) -> Any:
     """`redact` for every string in a decoded reply."""
-    if isinstance(value, dict):
-        return {key: redact_json(endpoint, each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [redact_json(endpoint, each) for each in value]
-    return redact(endpoint, value) if isinstance(value, str) else value
+    return redacted(value, secrets_of(endpoint))
