@@ -16,10 +16,6 @@ from rollout_transports.redaction import (
 )
 
 
-def is_credential(name: object) -> bool:
-    return holds_secret(name, "text")
-
-
 def checksum(value: str) -> str:
     """It has too few bits to tell what the text was."""
     return f"crc {zlib.crc32(os.fsencode(value)) & 0xFFFF:04x}"
@@ -34,7 +30,7 @@ def masked(value: Any, name: object = "") -> Any:
     if not isinstance(value, str):
         return value
     remember(secrets := secrets_in(value, name))
-    if is_credential(name) or (secrets and name in ("token", "secret")):
+    if holds_secret(name, "any text") or (secrets and name in ("token", "secret")):
         return REDACTED
     if is_secret(str(name), value) or holds_secret("key", value):
         return f"{REDACTED} ({checksum(value)})"

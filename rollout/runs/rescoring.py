@@ -15,11 +15,10 @@ from rollout_transports.errors import RolloutError, UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_cut
 from ..episodes.scoring import SCORE_TIMEOUT, Scoring
-from .cell_doubts import CellDoubts
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
 from .reader import read_manifest, read_rows
-from .result import RunResult, count_episode, new_cell_result
+from .result import RunResult, count_row, new_cell_result, settle
 from .resume import refusal, stored_manifest, without_defaults
 from .rows import to_episode
 from .score_spec import drop_fingerprints, score_settings, scoring_for
@@ -66,20 +65,26 @@ class Rescorer:
     """If it is stopped, the same arguments go on from there."""
 
     def __init__(
-        self, source: Path, out: Path, scores: NewScores, *, accept_changes: bool = False
+        self,
+        source: Path,
+        out: Path,
+        scores: NewScores,
+        *,
+        max_unknown: float,
+        accept_changes: bool,
     ) -> None:
         if source.resolve() == out.resolve():
             raise UsageError(f"{source} is left as it is; give --out a new directory")
         old = read_manifest(source)
         planned = {cell.id: scores.for_cell(cell) for cell in old.cells}
         cells = [cell for _, cell in planned.values()]
-        self.result = RunResult(directory=out, cells=[new_cell_result(cell, 1) for cell in cells])
+        results = [new_cell_result(cell, 1, max_unknown) for cell in cells]
+        self.result = RunResult(directory=out, cells=results)
         self.started = False
         self._source, self._out, self._accept_changes = source, out, accept_changes
         self._manifest = old.model_copy(update={"cells": cells})
         self._scorings = {name: scoring for name, (scoring, _) in planned.items()}
         self._results = {each.id: each for each in self.result.cells}
-        self._doubts = {cell.id: CellDoubts(cell) for cell in cells}
 
     def oldest(self, cell: str) -> None:
         return None
@@ -102,7 +107,7 @@ class Rescorer:
                 for row in rows:
                     scored = await rescored(row, self._scorings[row.cell])
                     writer.append(scored)
-                    self._count(scored)
+                    count_row(self._results[row.cell], scored)
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
@@ -115,8 +120,7 @@ class Rescorer:
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
                 if sum(forget_state(cell, with_scores(cell.sources, it)) for cell, it in cells):
                     writer.write_manifest(self._manifest)
-        for name, doubts in self._doubts.items():
-            self._results[name].doubts = doubts.among(self._doubts.values())
+        settle(self.result.cells)
         for cell in self.result.cells:
             if not cell.scored and (why := cell.errors.get("unscored")):
                 cell.stopped = f"no episode could be scored: {why}"
@@ -134,7 +138,7 @@ class Rescorer:
         done = EpisodeSet()
         for row in read_rows(self._out):
             done.add(row.cell, row.task_index, row.sample)
-            self._count(row)
+            count_row(self._results[row.cell], row)
             self._results[row.cell].resumed += 1
         return done
 
@@ -146,10 +150,6 @@ class Rescorer:
                 now.sources = was.sources or now.sources
             elif not self._accept_changes:
                 raise refusal(f"finish {self._out}", change)
-
-    def _count(self, row: Row) -> None:
-        count_episode(self._results[row.cell], row)
-        self._doubts[row.cell].add(row)
 
 
 def _less_sources(manifest: Manifest) -> dict[str, Any]:

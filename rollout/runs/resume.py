@@ -175,7 +175,7 @@ def _older_rules(was: Cell, now: Cell) -> str | None:
 
 def _carry_over(was: Cell, now: Cell, tasks: TaskSet, where: str) -> None:
     """Keep a stored cell's name, its seeding and what was learned of it."""
-    now.shared_state, now.keeps_turns, now.wire = was.shared_state, was.keeps_turns, was.wire
+    now.shared_state, now.keeps_turns = was.shared_state, was.keeps_turns
     now.reads_shapes = was.reads_shapes
     if now.id == "run" and is_unnamed(now) and not is_unnamed(was):
         now.env = was.env

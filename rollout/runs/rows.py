@@ -15,7 +15,7 @@ from rollout_transports.redaction import redacted, secrets_in, unlike_words
 
 from ..episodes.episode import Decision, Episode, Job, Step
 from ..episodes.rules import StoredError, error_text
-from .format import RULES, Row, Tokens
+from .format import Row, Tokens
 from .stored_turns import restore_turns, store_turns
 
 _FIRST_FIELDS = ("observation", "reward", "done", "metadata")
@@ -55,7 +55,6 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         bonus=_finite(episode.bonus),
         cautions=episode.cautions,
         redrawn=episode.redrawn or None,
-        rules=RULES,
         **as_json(transcript),
     )
 

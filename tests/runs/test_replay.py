@@ -1,11 +1,15 @@
 import json
+from functools import partial
 
+import anyio
 import pytest
 
-from rollout import report
+from rollout import Pool, collect, report
 from rollout.runs.changes import changes
 from rollout.runs.format import Cell, Row
+from rollout.runs.reader import read_manifest
 from tests.support import runs
+from tests.support.by_hand import HARD, RIGHT, by_hand
 from tests.support.mcp_server import mcp_url
 from tests.support.processes import ROOT
 from tests.support.viewer import chat_run
@@ -171,3 +175,44 @@ def test_an_episode_that_crashed_its_env_keeps_its_penalty(tmp_path):
     done = runs.rollout("replay", tmp_path / "a", LEDGER, "--out", tmp_path / "b")
     assert done.returncode == 0 and "crashed the env, in 2 episodes" in done.stdout
     assert runs.rows(tmp_path / "b") == runs.rows(tmp_path / "a")
+
+
+async def right(episode):
+    return RIGHT
+
+
+@pytest.mark.parametrize("transport", [None, "http"])
+async def test_a_training_record_over_http_is_replayed_in_its_stored_wire(transport, tmp_path):
+    async with by_hand(session="body", action="bare") as server:
+        async with (
+            Pool(server.url, transport=transport) as pool,
+            collect(pool, right, [HARD] * 2, out=tmp_path) as groups,
+        ):
+            assert len([each async for each in groups]) == 2
+        [cell] = read_manifest(tmp_path).cells
+        assert (cell.wire["transport"], cell.wire["action"]) == ("http", "bare")
+        done = await anyio.to_thread.run_sync(runs.rollout, "replay", tmp_path)
+    assert (done.returncode, "Replayed 2 episodes" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_step_that_is_no_longer_truncated_is_a_change():
+    named = {"cell": "run", "task_index": 0, "task": {}, "sample": 0, "outcome": "done"}
+    old, new = (
+        Row(**named, reward=None, first={"observation": {}}, steps=[{"done": True, **each}])
+        for each in ({"truncated": True}, {})
+    )
+    [found] = changes(old, new, Cell(id="run", env="", policy="", episodes=1))
+    assert (found.field, found.step, found.was, found.now) == ("truncated", 1, "true", "false")
+
+
+def test_an_episode_that_was_cut_by_default_is_scored_by_neither_command(tmp_path):
+    (tmp_path / "loop.py").write_text(
+        "class Loop:\n    def reset(self, seed=None): return {}\n"
+        "    def step(self, action): return {'observation': {}, 'reward': 1, 'done': False}\n"
+    )
+    env, rollout = "local:loop.py:Loop", partial(runs.rollout, cwd=tmp_path)
+    rollout("run", env, "--policy", "tests.support.runs:adding", "--episodes", 1, "--out", "a")
+    assert rollout("rescore", "a", "--score", "max", "--out", "b").returncode == 1
+    assert rollout("replay", "a", env, "--out", "c").returncode == 0
+    for [row] in (runs.rows(tmp_path / name) for name in "abc"):
+        assert (row["reward"], "--max-steps" in row["score_errors"]["reward"]) == (None, True)

@@ -3,13 +3,15 @@
 They stand for what users have stored, so add new ones beside them and leave these as they are.
 """
 
+import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import anyio
 
 import rollout
-from tests.support.by_hand import RIGHT, by_hand, serving, socket_app
+from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import calling, in_turn, tool
 
@@ -62,5 +64,25 @@ async def write(folder):
         await feeder.take(2)
 
 
+def flaky(episode):
+    if episode.steps and os.environ.get("FAIL"):
+        raise OSError("the disk is full")
+    return RIGHT
+
+
+async def write_retried(folder):
+    async with by_hand(session="body") as server:
+        play = partial(rollout.run, server.url, flaky, reset=HARD, out=folder / "retried")
+        for episodes, fails, retry in (
+            (2, "1", False),
+            (2, "", True),
+            (3, "1", False),
+            (3, "", True),
+        ):
+            os.environ["FAIL"] = fails
+            await play(episodes=episodes, retry_failed=retry)
+
+
 if __name__ == "__main__":
     anyio.run(write, Path(sys.argv[1]))
+    anyio.run(write_retried, Path(sys.argv[1]))

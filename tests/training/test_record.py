@@ -157,3 +157,15 @@ async def test_a_checkpoint_that_is_resumed_twice_into_a_new_record_doubles_noth
             feeder.load_state_dict(state)
             await train(feeder, 1)
     assert len(list(read_rows(tmp_path / "new"))) == 8
+
+
+async def test_another_scorer_gets_a_curve_of_its_own(pool, tmp_path):
+    one, other = (lambda episode: 1.0), (lambda episode: 0.0)
+    for score in one, other, one:
+        async with collect(
+            pool, lambda _: {"word": "sky"}, seeds(2), score=score, out=tmp_path
+        ) as job:
+            assert len([group async for group in job]) == 2
+    found = [(row.cell, row.reward) for row in read_rows(tmp_path)]
+    assert found == [("training", 1)] * 2 + [("training (rule 2)", 0)] * 2 + [("training", 1)] * 2
+    assert len(report(tmp_path).curves) == 2
