@@ -195,9 +195,10 @@ class Figures:
         metrics = settings.get("metrics", {})
         self.reward: Mean = Mean(whole.reward.seen if whole else Seen())
         self.success = Mean(Seen() if success.metric else self.reward.seen, (0, 1))
-        self.metrics: dict[str, Mean] = {
-            n: Mean(whole.metrics[n].seen if whole else Seen()) for n in metrics
-        }
+        self.metrics: dict[str, Mean] = {}
+        self._whole = whole
+        for name in metrics:
+            self._metric(name)
         self.episodes = self.failed = self.forfeited = self.played = 0
         self.null_rewards = 0
         """Steps that paid `null`, in episodes where other steps paid a number."""
@@ -211,8 +212,8 @@ class Figures:
         won = self._success.of(episode)
         told = kind if not self._success.metric else Kind.OPEN if won is None else Kind.SCORED
         self.success.add(told, episode.redrawn, int(bool(won)), key)
-        for name, mean in self.metrics.items():
-            value = episode.metrics.get(name)
+        for name in self.metrics | episode.metrics:
+            mean, value = self._metric(name), episode.metrics.get(name)
             if name in self._of_steps:
                 failed = name in episode.score_errors or name not in episode.metrics
                 self._add(mean, episode, value, failed, key)
@@ -268,8 +269,8 @@ class Figures:
         if self.only_forfeits:
             return (
                 f"all {self.forfeited:,} episodes that ended were forfeits, so the policy never "
-                "played one out. Fix its prompt or its actions; if it is meant to give up, a price "
-                "(--forfeit-reward, forfeit_reward=) scores forfeits beside played episodes"
+                "played one out. Fix its prompt or its actions. --forfeit-reward (forfeit_reward=) "
+                "prices a forfeit, but forfeits alone are never ranked"
             )
         unknown = self.reward.unknown
         if not reaches(max_unknown * self.episodes, unknown):
@@ -281,6 +282,11 @@ class Figures:
                 f"Up to {max_unknown * 100:g}% may be (--max-unknown, max_unknown=)"
             )
         return None
+
+    def _metric(self, name: str) -> Mean:
+        if name not in self.metrics:
+            self.metrics[name] = Mean(self._whole._metric(name).seen if self._whole else Seen())
+        return self.metrics[name]
 
     def _remedies(self, unknown: int) -> Iterator[str]:
         causes = Counter(self._causes)

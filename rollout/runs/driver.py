@@ -33,7 +33,7 @@ from .format import RETRIED, Cell, Manifest, Row
 from .reader import read_lines, second_tries
 from .result import CellResult, RunResult, count_played, count_row, new_cell_result, replies_of
 from .result import settle as settle_cells
-from .resume import describe_cell, next_manifest, stored_manifest
+from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
 from .rows import to_row
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import fetch_split
@@ -222,6 +222,7 @@ class Driver:
                 if doubt.kind == SHARED_STATE and not cell.record.shared_state:
                     cell.record.shared_state = doubt.message
         if self._pools and self._writer and not self.result.error:
+            settle_sources(self._spec, self._manifest)
             self._writer.write_manifest(self._manifest)
 
     async def _play(self, backend: Backend) -> None:

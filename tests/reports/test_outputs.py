@@ -32,7 +32,7 @@ def read_csv(path):
 
 
 def test_the_command_prints_tables_and_writes_the_page(tmp_path):
-    done = cli(varied_run(tmp_path))
+    done = cli(varied_run(tmp_path), "--max-unknown", "0.05")
     assert done.returncode == 0, done.stderr
     assert re.search(r"large-32b +0.654 +0.575 to 0.733 +65.4% +94.7% +237 +3 lost", done.stdout)
     assert "large-32b vs medium-8b: too close to call" in done.stdout
@@ -84,10 +84,11 @@ def test_a_narrow_terminal_loses_no_figure(tmp_path, monkeypatch):
     rows = rows_of("a", [[-1234.5, 20], [-900, 1]])
     rows += [row("a", 2, 0, None, outcome="policy_error")]
     write_run(tmp_path, rows, a={"policy": name, "params": {"temperature": 0.7}})
-    shown = cli(tmp_path, "--no-html").stdout
+    shown = cli(tmp_path, "--no-html", "--max-unknown", "0.2").stdout
     assert "…" not in shown
     for whole in (name, "1 policy_error", "-1,531 to 473.83"):
         assert whole in shown
+    assert "-669.60 to -418.70" in cli(tmp_path, "--no-html").stdout
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_pass_at_k_uses_only_tasks_with_k_scored_samples(tmp_path):
     assert "pass@5 needs" in chosen.notes[-1]
 
 
-def test_episodes_without_a_reward_are_beside_the_score_and_not_in_it(tmp_path):
+def test_unknown_episodes_are_beside_the_score_and_not_in_it(tmp_path):
     outcomes = ["lost", "timeout", "env_error", "policy_error", "done"]
     rows = [row("a", task, 0, None, outcome=each, seconds=99) for task, each in enumerate(outcomes)]
     rows += [
@@ -127,12 +127,15 @@ def test_episodes_without_a_reward_are_beside_the_score_and_not_in_it(tmp_path):
     result = report(write_run(tmp_path, rows, a={"episodes": 10}))
     (cell,) = result.cells
     assert (cell.mean, cell.scored, cell.success_rate) == (0, 3, 1 / 3)
-    assert cell.unscored == dict.fromkeys([*outcomes[:-1], "unrewarded"], 1)
+    assert cell.unscored == dict.fromkeys([*outcomes[:-1], "forfeited"], 1)
+    assert (cell.unknown, cell.mean_range) == (6, (-0.9, 0.7))
     assert (cell.episodes, cell.owed, cell.forfeited, cell.restarted) == (8, 2, 1, 1)
-    assert (cell.prompt_tokens, cell.completion_tokens, cell.mean_steps) == (8, 3, 2 / 3)
-    assert [cell.seconds_p50, cell.seconds_p95] == pytest.approx(np.percentile([1, 2, 4], [50, 95]))
+    assert (cell.prompt_tokens, cell.completion_tokens, cell.mean_steps) == (8, 3, 1)
+    assert [cell.seconds_p50, cell.seconds_p95] == pytest.approx(
+        np.percentile([1, 2, 99], [50, 95])
+    )
     assert "2 of 10 episodes still missing" in result.notes[0]
-    assert "No reward for 5 of 8" in result.notes[1]
+    assert "6 of 8 episodes are unknown" in cell.problem
 
 
 def test_a_cell_with_nothing_scored_has_no_score_and_ranks_last(tmp_path):

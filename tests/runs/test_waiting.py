@@ -120,7 +120,7 @@ async def test_one_env_at_two_addresses_is_compared_once_it_has_one_name(tmp_pat
 def test_a_run_in_which_most_fail_says_so(tmp_path):
     (tmp_path / "mine.py").write_text("def act(e):\n    return {'guess': 1 // (e.task_index == 0)}")
     done = runs.rollout("run", "--policy", "mine:act", "--episodes", 10, cwd=tmp_path)
-    assert (done.returncode, "9 of 10 episodes failed" in done.stderr) == (1, True)
+    assert (done.returncode, "9 of 10 episodes are unknown" in done.stderr) == (1, True)
 
 
 def test_a_run_goes_on_when_nobody_reads_stderr(tmp_path):

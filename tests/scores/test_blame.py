@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 import pytest
 
-from rollout import Pool, RetryPolicy, RolloutError, Timeouts, run
+from rollout import Pool, RetryPolicy, RolloutError, Timeouts, report, run
 from rollout.testing import FaultRelay
 from tests.support.chat_server import chat_server
 from tests.support.history import collect_all, seeds
@@ -199,15 +199,13 @@ async def test_a_model_forfeits_only_for_its_own_action(url, tmp_path, action, o
     assert [(row["outcome"], row["reward"]) for row in rows(tmp_path)] == [(outcome, reward)]
 
 
-async def test_a_custom_validators_refusal_points_to_the_penalty(url):
+async def test_a_custom_validators_refusal_points_to_the_penalty(url, tmp_path):
     async def policy(episode):
         return {"guess": -1}
 
-    [cell] = (await run(url, policy, episodes=3)).cells
-    [doubt] = cell.doubts
-    assert doubt.kind == "failures"
-    assert "The env or the action may be at fault" in doubt.message
-    assert "--penalty" in doubt.message
+    [cell] = (await run(url, policy, episodes=3, out=tmp_path)).cells
+    assert (cell.ok, [doubt.kind for doubt in cell.doubts]) == (False, ["failures"])
+    assert "--penalty" in report(tmp_path).cells[0].problem
     assert (await run(url, policy, episodes=3, penalty=-1)).cells[0].mean_reward == -1
 
 

@@ -147,6 +147,7 @@ async def test_rescoring_gives_the_rows_of_a_run_with_that_rule(url, tmp_path, h
         (old / "episodes.jsonl").write_bytes(stored(old).replace(b',"bonus":-1.0', b""))
     before = {path.name: path.read_bytes() for path in old.iterdir()}
     flags = ["--score", "max", "--metric", "all=sum", "--missing-reward", 0, "--out", new]
+    flags += ["--max-unknown", 0.25]
     assert rollout("rescore", old, *flags).returncode == 0
     assert {path.name: path.read_bytes() for path in old.iterdir()} == before
 
