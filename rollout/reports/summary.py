@@ -16,7 +16,7 @@ from . import estimates
 from .reading import Reading
 from .results import CellScore, Curve, Scores
 from .tally import CellTally
-from .verdicts import ALL_PAIRS_UP_TO, compare, paired_means
+from .verdicts import ALL_PAIRS_UP_TO, compare, paired_means, scored_differently
 from .wording import compact
 
 _FEW_TASKS = 30
@@ -236,7 +236,7 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         tally.cell.settings.get("env") != scored[0].cell.settings.get("env") for tally in scored
     ):
         yield "the runs give this name to different addresses. They are compared as one env."
-    if len({tally.rule for tally in scored}) > 1:
+    if any(scored_differently(first, tally) for tally in scored[1:]):
         yield "the runs were scored by different rules, so their order means nothing."
     if any(tally.unseeded and tally.cell.samples > 1 for tally in scored):
         yield "some tasks have no seed, so on a random env their samples are different problems."

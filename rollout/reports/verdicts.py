@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from ..episodes.figures import MAX_UNKNOWN, KeyOf
+from ..runs.sources import scorers_differ
 from . import estimates
 from .results import Comparison
 from .tally import CellTally
@@ -73,6 +74,10 @@ def paired_means(a: CellTally, b: CellTally) -> dict[Hashable, tuple[float, floa
     }
 
 
+def scored_differently(one: CellTally, other: CellTally) -> bool:
+    return one.rule != other.rule or scorers_differ(one.cell, other.cell)
+
+
 def is_a_tie(one: float, other: float) -> bool:
     """The same rewards, summed in another order, are still one."""
     return math.isclose(one, other, rel_tol=1e-12)
@@ -96,7 +101,7 @@ def _withheld(pair: dict[str, CellTally], winner: str | None, *, holds: bool) ->
     """`holds` is whether the winner is still one at the unfavourable end of both ranges."""
     if any(tally.curve for tally in pair.values()):
         return "a training job's episodes are of many versions; evaluate its last one"
-    if len({tally.rule for tally in pair.values()}) > 1:
+    if scored_differently(*pair.values()):
         return "they were scored by different rules; `rollout rescore` gives them the same"
     paid = any(kind == "penalised" for tally in pair.values() for kind, _ in tally.causes)
     if paid and operator.ne(*(tally.cell.settings.get("penalty") for tally in pair.values())):

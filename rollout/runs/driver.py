@@ -26,7 +26,15 @@ from ..episodes.scoring import Scoring
 from ..episodes.trial import run_trial
 from ..pool.context import PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, ceiling_of, context_of, pool_for, settle, why_one_at_a_time
+from ..pool.pool import (
+    Pool,
+    ceiling_of,
+    context_of,
+    plays_one_at_a_time,
+    pool_for,
+    settle,
+    why_one_at_a_time,
+)
 from .cell_doubts import SHARED_STATE
 from .episode_set import EpisodeSet
 from .format import RETRIED, Cell, Manifest, Row
@@ -247,7 +255,7 @@ class Driver:
         self._pools.append(pool := pool_for(settings))
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
-                async with self._turn_at(settings), pool:
+                async with self._in_its_turn(pool):
                     async with (
                         env.scoring.opened(pool.adapter) as scoring,
                         backend.runners(pool, players, plain=not scoring.is_slow) as runners,
@@ -264,16 +272,19 @@ class Driver:
                 cell.stop(error)
 
     @asynccontextmanager
-    async def _turn_at(self, env: EnvSettings) -> AsyncIterator[None]:
-        """Two envs of a sweep may be one server's one env, so at one address they take turns."""
-        may_be_one = env.links.transport != "ws" or env.links.dialect.wire.session == "global"
+    async def _in_its_turn(self, pool: Pool) -> AsyncIterator[None]:
+        """Open the pool. Two envs of a sweep may be one server's one env, and then take turns."""
+        targets = context_of(pool).settings.targets if len(self._spec.envs) > 1 else ()
         labels = {
-            t.label.replace("//localhost", "//127.0.0.1") for t in env.targets if not t.started_here
+            t.label.replace("//localhost", "//127.0.0.1") for t in targets if not t.started_here
         }
-        async with AsyncExitStack() as stack:
-            for label in sorted(labels) if may_be_one else ():
-                await stack.enter_async_context(self._turns[label])
-            yield
+        async with AsyncExitStack() as turns:
+            for label in sorted(labels):
+                await turns.enter_async_context(self._turns[label])
+            async with pool:
+                if labels and not await plays_one_at_a_time(pool):
+                    await turns.aclose()
+                yield
 
     async def _share(self, size: int, scoring: Scoring, runners: dict[_Cell, Runner]) -> None:
         """Keep the env's sessions filled, each time from the cell that holds the fewest."""

@@ -42,7 +42,6 @@ class Cell(BaseModel, strict=True):
     """What was read from the env as each episode ended."""
     volatile: list[str] = []
     """The fields of a reply that doubts overlook."""
-    rules: int = 1
     retried_from: Count = 0
     """The byte of `retried.jsonl` at which it was begun, or begun afresh with no row kept."""
     wire: dict[str, str] = {}

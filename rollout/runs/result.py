@@ -126,9 +126,6 @@ def count_row(cell: CellResult, row: Row) -> None:
     count_played(cell, to_job(row), to_episode(row, with_turns=False))
 
 
-count_episode = count_row
-
-
 def count_played(cell: CellResult, job: Job, episode: Episode) -> None:
     outcome, error = episode.outcome, episode.error
     assert outcome is not None
