@@ -183,9 +183,9 @@ async def test_an_app_with_one_global_env_plays_many_at_once_under_cuts(tmp_path
     assert cell.metrics["grade"] == 3 and by_hand.doubts(cell) == {}
 
 
-async def test_its_shape_is_doubted_and_stated_as_over_the_network(tmp_path):
+async def test_its_shape_is_asked_for_and_stated_as_over_the_network(tmp_path):
     app = app_of(tmp_path, "silent_app()")
-    assert "assumed_wire" in by_hand.doubts(await by_hand.run(app))
+    assert "--wire action=bare" in (await by_hand.run(app)).stopped
     cell = await by_hand.run(app, wire=Wire(action="bare", reset="query"))
     assert (cell.mean_reward, by_hand.doubts(cell)) == (30, {})
 

@@ -89,7 +89,7 @@ def step(later: BackgroundTasks):
     later.add_task(lambda: 1 / 0)
     return result(kept["db"].execute("select 1").fetchone()[0])
 """
-    assert (await cell_of(tmp_path, text)).mean_reward == 1
+    assert (await cell_of(tmp_path, text, wire={"action": "bare"})).mean_reward == 1
 
 
 async def test_start_up_goes_alike_in_every_session_and_resets_do_not(tmp_path):
@@ -99,7 +99,8 @@ app.router.on_startup.append(lambda: kept.update(order=random.random()))
 app.post("/reset")(lambda: kept | {{"drawn": random.random()}})
 app.post("/step")(lambda: result(1))
 """)
-    async with Pool(f"local:{tmp_path}/made.py:app", size=4) as pool, pool.sessions(3) as envs:
+    app = f"local:{tmp_path}/made.py:app"
+    async with Pool(app, size=4, wire={"action": "bare"}) as pool, pool.sessions(3) as envs:
         seen = [each.observation for each in await pool.gather_resets(envs)]
         async with envs[0].fork(1) as [fork]:
             assert (await fork.step({})).reward == (await envs[0].step({})).reward == 1

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ..frames import NO_METHOD, Frame, rpc_error
-from ..frames import result_frame as result_frame
 
 
 class Instance(ABC):

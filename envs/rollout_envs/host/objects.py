@@ -13,14 +13,14 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import Kind
-from rollout_transports.wire.replies import BAD_REWARD, as_object, read_result
+from rollout_transports.wire.replies import BAD_REWARD, Reader
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 from rollout_transports.wire.shape import Wire, stated
 
-from ..frames import BAD_PARAMS, Frame, rpc_error
+from ..frames import BAD_PARAMS, Frame, result_frame, rpc_error
 from .asgi import RunningApp
 from .event_loop import LazyLoop
-from .instance import Instance, result_frame
+from .instance import Instance
 from .plain_actions import PlainAction, action_hint, hints_of
 from .shim import Inside
 
@@ -29,7 +29,8 @@ _OPENENV = "openenv.core.env_server"
 
 class _Object(Instance):
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
-        self._env, self._wire, self._loop = env, wire, loop
+        self._env, self._reader, self._loop = env, Reader(wire), loop
+        self._told: dict[str, str] = {}
         reset, step = self._method("reset"), self._method("step")
         taken = inspect.signature(reset).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
@@ -72,7 +73,12 @@ class _Object(Instance):
         has_info = isinstance(returned, tuple) and len(reply) == 2 and type(reply[1]) is dict
         if kind == "reset" and not has_info and not (reply and type(reply) is dict):
             reply = {"observation": reply}
-        return result_frame(read_result(kind, as_object(kind, reply), self._wire), {})
+        frame = result_frame(self._reader.read(kind, reply))
+        # The parts of a tuple are known by their places, so there is nothing to tell.
+        if kind == "step" and type(reply) is dict and self._told != self._reader.learned:
+            self._told = dict(self._reader.learned)
+            return {hosting.WIRE: self._told, **frame}
+        return frame
 
 
 class PlainEnv(_Object):
