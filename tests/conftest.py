@@ -7,11 +7,16 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from rollout_transports.auth import is_secret
 from tests.support import forks
 from tests.support.history import APP
 from tests.support.processes import Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl would report each trainer that a test builds
+
+# A hosted env says which secrets it was not given, and the developer's own are no part of a test.
+for name in [name for name, value in os.environ.items() if is_secret(name, value)]:
+    del os.environ[name]
 
 # Without cached bytecode, each of some hundred processes would compile the project again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

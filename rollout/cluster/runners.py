@@ -83,18 +83,26 @@ class _RayRunner:
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        played, reused, traceback = await self.dispatcher.play(job, partial(self._play_by, job))
+        deaths = 0
+
+        async def play_by(call: Call) -> Any:
+            nonlocal deaths
+            try:
+                if self.loop is None:
+                    return await call("play", self.player, job)
+                return await play_far(partial(call, "far", self.player), self.loop, job), {}, None
+            except ActorDied:
+                deaths += 1
+                raise
+
+        played, unstored, traceback = await self.dispatcher.play(job, play_by)
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
-        episode.reused_socket = reused
+        for name, value in unstored.items():
+            setattr(episode, name, value)
+        episode.redrawn |= deaths > 0  # how far it had come died with the actor
         return episode
-
-    async def _play_by(self, job: Job, call: Call) -> Any:
-        if self.loop is None:
-            return await call("play", self.player, job)
-        episode = await play_far(partial(call, "far", self.player), self.loop, job)
-        return episode, episode.reused_socket, None
 
 
 class _Dispatcher:
@@ -139,7 +147,7 @@ class _Dispatcher:
         lost = EpisodeLost("the actor that held its group's start died", restartable=False)
         episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
         episode.outcome, episode.error = "lost", lost
-        return episode, None, None
+        return episode, {}, None
 
     async def _play_on(self, service: Service, play: _Play, only_in: int | None = None) -> Any:
         """`None` if the actor's life is no longer the one that it may `only_in` be played."""
@@ -185,7 +193,8 @@ class _InActor:
             vars(error)[RAISED_AT] = raised_at(error)
             episode.error = error if portable(error) is error else StoredError(error_text(error))
         played = to_row("", job, episode) if self.plain else episode
-        return (played, episode.reused_socket, traceback), self.pool.stats()
+        unstored = {"reused_socket": episode.reused_socket, "wire": episode.wire}
+        return (played, unstored, traceback), self.pool.stats()
 
     async def far(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolStats]:
         return await getattr(self.runners[player], method)(*arguments), self.pool.stats()

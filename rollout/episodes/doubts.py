@@ -14,7 +14,8 @@ from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_b
 
 KINDS = (
     *replies.KINDS,
-    *("forfeits", "failures", "restarts", "unrewarded", "no_steps", "ignored_argument"),
+    *("forfeits", "failures", "restarts", "unrewarded", "no_steps"),
+    *("ignored_argument", "withheld_secret"),
 )
 _UNEQUAL = "unequal_group"
 _MOST_CAUTIONS = 20
