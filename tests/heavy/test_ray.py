@@ -100,9 +100,12 @@ async def test_a_sweep_gives_the_rows_of_one_process(cluster, openenv_url, tmp_p
     alone = await rollout.sweep(tables, out=tmp_path / "alone")
     spread = await rollout.sweep(tables, out=tmp_path / "spread", ray=cluster)
 
-    assert spread.ok
-    assert len(runs.rows(tmp_path / "alone")) == 4 * 24 * 2
-    assert runs.rows(tmp_path / "spread") == runs.rows(tmp_path / "alone")
+    rows = runs.rows(tmp_path / "spread")
+    redrawn = sum(row.pop("redrawn", False) for row in rows)
+    assert (spread.ok, redrawn > 0) == (not killed, killed)
+    assert sum(cell.unknown for cell in spread.cells) == redrawn
+    assert len(rows) == 4 * 24 * 2
+    assert rows == runs.rows(tmp_path / "alone")
     manifests = [json.loads((tmp_path / n / "run.json").read_text()) for n in ("alone", "spread")]
     assert manifests[0] | {"started": ""} == manifests[1] | {"started": ""}
     used_nodes, pids = places(tmp_path)
@@ -433,7 +436,8 @@ def test_the_command_joins_a_cluster_and_keeps_stdout_for_results(nodes, openenv
     )
     arguments = ["run", openenv_url, "--policy", "mine:play", "--episodes", 40, "--json"]
     done = runs.rollout(*arguments, "--concurrency", 4, "--ray", nodes.address, cwd=tmp_path)
-    assert (done.returncode, json.loads(done.stdout)["outcomes"]["done"]) == (0, 40)
+    printed = json.loads(done.stdout)
+    assert (done.returncode, printed["outcomes"]["done"], printed["unknown"] > 0) == (1, 40, True)
     assert (tmp_path / "killed").exists()
     assert {"actor", "died", "thinking"} <= set(done.stderr.split())
 
