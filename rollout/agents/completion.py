@@ -10,6 +10,8 @@ from pydantic_core import from_json
 from ..episodes.episode import Turn
 from .chat import SENT_BACK
 
+FROM_OLLAMA = "from_ollama"
+"""In a turn's `extra`."""
 _MISSING = -9999  # what servers give for a logprob of minus infinity, or for none
 _MOST_TOKENS = 2**32
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
@@ -122,6 +124,7 @@ class Billed(BaseModel):
 class ChatCompletion(Billed):
     choices: list[_Choice] = Field(min_length=1)
     prompt_token_ids: list[int] | None = None
+    system_fingerprint: Any = None
 
     def turn(self) -> Turn:
         choice, usage = self.choices[0], self.counts()
@@ -134,7 +137,7 @@ class ChatCompletion(Billed):
             finish_reason=choice.finish_reason,
             usage=usage,
             prompt_ids=self.prompt_token_ids or choice.prompt_token_ids,
-            extra={SENT_BACK: reasoning},
+            extra={SENT_BACK: reasoning, FROM_OLLAMA: self.system_fingerprint == "fp_ollama"},
             **choice.tokens(usage["completion"] if usage else None),
         )
 

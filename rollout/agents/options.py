@@ -58,7 +58,7 @@ class JudgeOptions(Options, frozen=True):
     api_key_env: str | None = Field(default="OPENAI_API_KEY", repr=False)
     api_key_header: str | None = None
     ca_file: str | PathLike[str] | None = None
-    concurrency: int | None = Field(default=16, ge=1)
+    concurrency: int | None = Field(default=None, ge=1)
     timeout: float = Field(default=600, gt=0)
     retry: RetryPolicy = RetryPolicy(deadline=120, backoff=0.5, max_backoff=15)
 

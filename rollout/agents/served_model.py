@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollout_envs.schemas import Schema
+from rollout_transports.errors import ProtocolError
 from rollout_transports.messages import encode
 
 from ..episodes.episode import Episode, Turn
@@ -12,7 +13,7 @@ from ..episodes.policy import CannotPlay
 from .agent import OUT_OF_TOKENS
 from .budget import sizes_of, spent_before
 from .chat import Messages, Request
-from .completion import ChatCompletion
+from .completion import FROM_OLLAMA, ChatCompletion
 from .model_server import CHAT, ModelServer
 from .options import JudgeOptions
 from .providers import remedy_for
@@ -51,6 +52,11 @@ class ServedModel:
         if cuts:
             body[self._limit] = left
         turn = await self.answer(body, request.episode)
+        if turn.extra[FROM_OLLAMA] and _was_shortened(request, turn):
+            raise ProtocolError(
+                "Ollama dropped the start of the chat to fit its context; "
+                "raise OLLAMA_CONTEXT_LENGTH, or set --history (history=)"
+            )
         await self._server.check_cut(turn, next(filter(None, map(body.get, _LIMITS)), None))
         if cuts and turn.finish_reason == "length":
             turn.finish_reason = OUT_OF_TOKENS
@@ -73,6 +79,14 @@ class ServedModel:
 
     async def aclose(self) -> None:
         await self._server.aclose()
+
+
+def _was_shortened(request: Request, turn: Turn) -> bool:
+    """Whether the prompt grew by fewer tokens than the env's new messages have words."""
+    if not (request.previous and request.previous.usage and request.added and turn.usage):
+        return False
+    words = sum(len(str(each["content"]).split()) for each in request.added[1:])
+    return turn.usage["prompt"] < request.previous.usage["prompt"] + words
 
 
 def sampling(options: JudgeOptions) -> dict[str, Any]:

@@ -226,6 +226,18 @@ async def test_an_option_that_the_provider_would_ignore_is_refused(option, words
     assert provider_at("api.anthropic.com", None) is provider_at("", "anthropic")
 
 
+async def test_a_chat_that_ollama_shortens_is_not_played_on():
+    def as_ollama(body):
+        usage = {"prompt_tokens": min(50 * len(body["messages"]), 300), "completion_tokens": 3}
+        return completion(GUESS, usage=usage, system_fingerprint="fp_ollama")
+
+    episode, _ = await play(as_ollama)
+    assert (episode.outcome, len(episode.steps)) == ("policy_error", 3)
+    assert "OLLAMA_CONTEXT_LENGTH" in str(episode.error)
+    episode, _ = await play(as_ollama, history=1)
+    assert episode.outcome == "done"
+
+
 async def test_azure_is_known_by_each_of_its_hosts():
     assert provider_at("mine.cognitiveservices.azure.com", None) is provider_at("", "azure")
     _, [body] = await shown([{}], provider="azure", max_tokens=9)
