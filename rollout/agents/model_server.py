@@ -37,7 +37,7 @@ from .budget import RunBudget, sizes_of
 from .completion import Billed, ChatCompletion, IdsCompletion, read_body
 from .congestion import Congestion
 from .options import JudgeOptions
-from .providers import means_a_full_context, provider_at, remedy_for
+from .providers import PROVIDERS, Provider, means_a_full_context, provider_at, remedy_for
 
 T = TypeVar("T")
 Kind: TypeAlias = type[ChatCompletion | IdsCompletion]
@@ -61,10 +61,8 @@ def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
         # Not echoed: a common slip is to give the key itself in place of its variable's name.
         raise UsageError("the variable named by api_key_env is unset or empty; export it")
     # Azure takes a key under its own header, and a token of its directory as a bearer.
-    usual = (
-        None if key.startswith("eyJ") else provider_at(address.host, options.provider).key_header
-    )
-    header = options.api_key_header or usual
+    usual = provider_at(address.host, options.provider).key_header
+    header = options.api_key_header or (None if key.startswith("eyJ") else usual)
     headers = {header: SecretStr(key)} if header else {"Authorization": SecretStr(f"Bearer {key}")}
     return derive(endpoint, headers=headers) if key else endpoint
 
@@ -109,8 +107,8 @@ class ModelServer:
         self._http = HttpClient(endpoint, LinkSettings(reply_timeout=options.timeout))
         self._answered = False
         self._base = _root_of(address)[-1]
-        self._described: dict[str, Any] = {}
-        self._describing = anyio.Lock()
+        self._identity: tuple[Provider, int | None] | None = None
+        self._identifying = anyio.Lock()
 
     async def complete(self, path: str, body: bytes, kind: Kind, episode: Episode) -> Turn:
         """Every attempt's tokens are added to the episode's `usage`."""
@@ -118,7 +116,9 @@ class ModelServer:
         async def attempt() -> Turn:
             try:
                 return await self._attempt(path, body, kind, episode)
-            except RolloutError as error:  # a long reply is the likeliest to fail in these ways
+            except RolloutError as error:
+                error.endpoint = self._endpoint.url
+                # A long reply is the likeliest to fail in these ways.
                 timed_out = error.status in _TIMED_OUT
                 episode.redrawn |= timed_out or isinstance(error, StepTimeout | LinkLost)
                 raise
@@ -135,22 +135,11 @@ class ModelServer:
                     await call.sit_out()
             return await self._patiently(attempt)
 
-    async def listed(self) -> list[dict[str, Any]]:
-        """The entries of `/v1/models`, with the model's own first."""
-        match await self._describe("/v1/models"):
-            case {"data": list(models)}:
-                entries = (each for each in models if isinstance(each, dict))
-                return sorted(entries, key=lambda each: each.get("id") != self.model)
-        return []
-
-    async def context_size(self, given: int | None = None) -> int | None:
-        """The smaller of what is `given` and what the server says, if either is known."""
-        # An adapter's entry has no size, but its base model's has.
-        size = next(filter(None, (each.get("max_model_len") for each in await self.listed())), None)
-        match None if size or given else await self._describe("/props"):
-            case {"default_generation_settings": {"n_ctx": found}}:
-                size = found
-        return min((each for each in (size, given) if type(each) is int), default=None)
+    async def identify(self) -> tuple[Provider, int | None]:
+        """Which server it says that it is, and the size of its context. It is asked once."""
+        async with self._identifying:
+            self._identity = self._identity or await self._patiently(self._identify)
+        return self._identity
 
     async def check_cut(self, turn: Turn, asked: int | None) -> None:
         """Raise if the turn was cut neither at the `asked` length nor by a full context."""
@@ -158,7 +147,7 @@ class ModelServer:
         if turn.finish_reason != "length" or completion >= (asked or math.inf):
             return
         with suppress(RolloutError):
-            size = await self.context_size()
+            _, size = await self.identify()
         if not (prompt + completion >= size - _CONTEXT_SLACK if size else asked):
             raise ProtocolError(
                 f"the model server cut a reply at {completion:,} tokens, by a limit of its own; "
@@ -166,20 +155,26 @@ class ModelServer:
                 endpoint=self._endpoint.url,
             )
 
-    async def _describe(self, path: str) -> Any:
-        """The JSON at a path, or `None` if the server has none there. It is asked once."""
+    async def _identify(self) -> tuple[Provider, int | None]:
+        listed = await self._get("/v1/models")
+        models = listed.get("data") if isinstance(listed, dict) else None
+        models = [each for each in models if isinstance(each, dict)] if type(models) is list else []
+        # An adapter's entry has no size, but its base model's has.
+        models.sort(key=lambda each: each.get("id") != self.model)
+        size = next(filter(None, (each.get("max_model_len") for each in models)), None)
+        owner = str(self.options.provider or (models and models[0].get("owned_by")))
+        match await self._get("/props") if owner == "llamacpp" else None:
+            case {"default_generation_settings": {"n_ctx": found}}:
+                size = found or size
+        return PROVIDERS.get(owner, self.provider), size if type(size) is int else None
 
-        async def attempt() -> Any:
-            response = await self._send(path, None)
-            if response.status in (401, 403, 429) or response.status > 501:
-                raise self._rejection(response.status, response)
-            with suppress(ValueError):
-                return read_body(response.body) if response.status == 200 else None
-
-        async with self._describing:
-            if path not in self._described:
-                self._described[path] = await self._patiently(attempt)
-        return self._described[path]
+    async def _get(self, path: str) -> Any:
+        """The JSON at a path, or `None` if the server has none there."""
+        response = await self._send(path, None)
+        if response.status in (401, 429) or response.status > 501:
+            raise self._rejection(response.status, response)
+        with suppress(ValueError):
+            return read_body(response.body) if response.status == 200 else None
 
     def spend(self, usage: dict[str, int], counts: dict[str, int]) -> None:
         for name, count in counts.items():
@@ -240,26 +235,19 @@ class ModelServer:
             why = describe(error) if isinstance(error, ValidationError) else "it is not JSON"
             raise ProtocolError(
                 f"the reply is not a chat completion ({why}); check base_url. "
-                f"It was: {self._words(response)}",
-                endpoint=self._endpoint.url,
+                f"It was: {self._words(response)}"
             ) from None
         wrote = bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
         if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
             episode.redrawn |= wrote
-            raise ConnectFailed(
-                f"the model server broke off its reply ({turn.finish_reason or 'it is empty'}); "
-                "check its log",
-                endpoint=self._endpoint.url,
-            )
+            why = turn.finish_reason or "it is empty"
+            raise ConnectFailed(f"the model server broke off its reply ({why}); check its log")
         self._congestion.note_reply(self.options.timeout)
         return turn
 
     def _rejection(self, status: int, response: Response) -> RolloutError:
-        error = (
-            self._http.rejection(response)
-            if 300 <= status < 400
-            else self._refusal(status, response)
-        )
+        is_redirect = 300 <= status < 400
+        error = self._http.rejection(response) if is_redirect else self._refusal(status, response)
         error.endpoint, error.status = self._endpoint.url, status
         return error
 

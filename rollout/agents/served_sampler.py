@@ -17,7 +17,7 @@ from .chat_tokens import ChatTokens
 from .completion import IdsCompletion
 from .model_server import ModelServer
 from .options import ModelOptions
-from .providers import PROVIDERS, Provider
+from .providers import PROVIDERS
 from .served_model import response_format, sampling, seed_for
 
 TEMPLATE_OPTIONS = "chat_template_kwargs"
@@ -36,10 +36,11 @@ class ServedSampler:
     schema: Schema | None
 
     async def context_size(self) -> int:
-        if (size := await self.server.context_size(self.options.context_tokens)) is None:
+        provider, size = await self.server.identify()
+        if not (sizes := [each for each in (size, self.options.context_tokens) if each]):
             setting = how_to_set("context_tokens", "context_tokens=")
             raise CannotPlay(f"the server does not say how long its context is; give {setting}")
-        return size - (await self._provider()).reserved_tokens
+        return min(sizes) - provider.reserved_tokens
 
     async def generate(
         self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
@@ -63,14 +64,11 @@ class ServedSampler:
             await server.check_cut(turn, most)
         return turn
 
-    async def _provider(self) -> Provider:
-        owner = next((str(each.get("owned_by")) for each in await self.server.listed()), "")
-        return PROVIDERS.get(self.options.provider or owner, self.server.provider)
-
     async def _request_for(self, stop_ids: Sequence[int]) -> tuple[str, dict[str, Any]]:
         """Where the server takes token ids, and the fields that it has its own names for."""
         fields: dict[str, Any]
-        if await self._provider() is PROVIDERS["llamacpp"]:
+        provider, _ = await self.server.identify()
+        if provider is PROVIDERS["llamacpp"]:
             stop = [self.tokens.decode([each]) for each in stop_ids]
             fields = {"return_tokens": True, "n_probs": 1, "repeat_penalty": 1}
             fields |= {"json_schema": self.schema} if self.schema else {}

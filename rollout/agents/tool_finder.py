@@ -85,8 +85,8 @@ async def _by_step(
 
 async def _by_rpc(expected: bool, connector: Connector, link: Link) -> list[Tool] | None:
     tools: list[Any] = []
-    asked: list[dict[str, Any]] = [{}]
-    for params in asked:  # each page may add the next
+    params: dict[str, Any] = {}
+    for _ in range(_MOST_PAGES):
         request = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": params})
         reply = None
         with anyio.move_on_after(connector.settings.connect_timeout if expected else _GLANCE):
@@ -95,14 +95,11 @@ async def _by_rpc(expected: bool, connector: Connector, link: Link) -> list[Tool
             else:
                 reply = await connector.http.fetch_json("/mcp", request)
         match reply:
-            case {"result": {"tools": list(page), **rest}}:
-                tools += page
-                following = {"cursor": rest.get("nextCursor")}
-            case _:
-                return None
-        if len(asked) > _MOST_PAGES:
-            raise CannotPlay("the env's list of tools has no last page; check its nextCursor")
-        asked += [following] if following["cursor"] else []
-    with suppress(ValidationError):
-        return [Tool.model_validate(each) for each in tools]
-    return None
+            case {"result": {"tools": list(page), "nextCursor": str(cursor)}} if cursor:
+                tools, params = tools + page, {"cursor": cursor}
+                continue
+            case {"result": {"tools": list(page)}}:
+                with suppress(ValidationError):
+                    return list(map(Tool.model_validate, tools + page))
+        return None
+    raise CannotPlay("the env's list of tools has no last page; check its nextCursor")

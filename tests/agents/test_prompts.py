@@ -193,7 +193,7 @@ async def test_show_prompt_sends_nothing_and_a_template_may_be_a_file(tmp_path):
     assert not server.bodies and not (tmp_path / "out").exists()
 
 
-async def test_a_resume_holds_the_prompt_to_what_it_was_and_announces_older_rules(tmp_path):
+async def test_a_resume_holds_the_prompt_to_what_it_was_and_refuses_older_rules(tmp_path):
     async with chat_server(halving) as server:
         policy = {"model": "m", "base_url": server.url, "template": "{{ observation }}"}
         await rollout.run(policy=policy, episodes=1, out=tmp_path)
@@ -206,9 +206,8 @@ async def test_a_resume_holds_the_prompt_to_what_it_was_and_announces_older_rule
         manifest = json.loads((tmp_path / "run.json").read_text())
         del manifest["cells"][0]["keeps_turns"]
         (tmp_path / "run.json").write_text(json.dumps(manifest))
-        for episodes in 2, 3:
-            with pytest.warns(UserWarning, match="older rules"):
-                await rollout.run(policy=policy, episodes=episodes, out=tmp_path)
+        with pytest.raises(UsageError, match="older rules"):
+            await rollout.run(policy=policy, episodes=2, out=tmp_path)
 
 
 async def test_a_policy_that_keeps_only_the_action_still_has_a_budget_and_a_linear_row():
