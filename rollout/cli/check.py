@@ -14,7 +14,6 @@ from rollout_envs.adapter import Adapter, action_schema
 from rollout_envs.schemas import variants_of
 from rollout_transports.concurrency import TaskOwner
 
-from ..episodes.named_policies import find_policy
 from ..inspection.advice import as_flags, as_python
 from ..inspection.api import MAX_SESSIONS, STEPS, check
 from ..inspection.findings import CheckReport
@@ -45,7 +44,7 @@ _LINE_EVERY = 10  # seconds
 @click.command("check")
 @env_options()
 @click.option("--action", metavar="JSON", multiple=True, help="An action to play. Repeatable.")
-@click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead.")
+@click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead; or random.")
 @click.option("--reset", metavar="JSON", help="The reset's arguments. A seed is added.")
 @click.option(
     "--steps",
@@ -74,7 +73,7 @@ def command(
     """Find out what an env is and whether to trust it.
 
     One short episode is played 30 times or more, so give actions that are harmless to repeat.
-    With no action or policy, some are drawn from the env's schema.
+    With no action or policy, no step is taken. --policy random draws actions from the schema.
     """
     target, *others = env.targets
     if others:
@@ -83,7 +82,7 @@ def command(
         check,
         target,
         actions=[json_object(each, "--action") for each in action],
-        policy=find_policy(policy, env) if policy else None,
+        policy=policy,
         task=json_object(reset, "--reset") if reset else None,
         steps=steps,
         max_sessions=max_sessions,
@@ -150,9 +149,9 @@ def _findings(report: CheckReport) -> Table:
     if report.dialect is not None:
         row("Action", _action_fields(report))
         row("Tools", "unknown" if report.tools is None else ", ".join(report.tools) or "none")
-    if "drawn_actions" in report.notes:
+    if report.drawn_actions:
         distinct = dict.fromkeys(json.dumps(each)[:100] for each in report.drawn_actions)
-        row("Drawn actions", ", ".join(list(distinct)[:5]) or "none", "drawn_actions")
+        row("Drawn actions", ", ".join(list(distinct)[:5]))
     at_least = f"at least {report.sessions_opened}" if report.sessions_opened else "unknown"
     row("Capacity", report.capacity or at_least, "capacity")
     if report.latency:

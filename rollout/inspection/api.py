@@ -1,9 +1,8 @@
 """A whole check, from first contact to the settings."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -37,11 +36,10 @@ from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
 from .arrival import Arrival
 from .behaviour import Behaviour, replays_tools_unasked
-from .drawn import NoActions, draw_actions, those_taken
-from .ending import find_scoring
 from .findings import CheckReport
 from .probe import Probe, Recording, Trace, script_of
-from .server import fetch, find_attach, find_capacity, find_tools
+from .rewards import find_scoring
+from .server import find_attach, find_capacity, find_tools
 
 STEPS = 5
 MAX_SESSIONS = 32
@@ -51,7 +49,7 @@ async def check(
     endpoint: Where | Target,
     *,
     actions: Sequence[Any] = (),
-    policy: Policy | None = None,
+    policy: Policy | str | None = None,
     task: Mapping[str, Any] | None = None,
     steps: int = STEPS,
     max_sessions: int = MAX_SESSIONS,
@@ -68,8 +66,8 @@ async def check(
 
     Args:
         actions: Played in turn. They are repeated many times, so they should be harmless.
-            With none, no policy and no default action, some are drawn from the schema.
-        policy: Chooses the actions instead, once.
+            With none and no policy, no step is taken, and only resets are compared.
+        policy: Chooses the actions instead, once. `"random"` draws them from the schema.
         task: The reset's arguments. A seed is added.
         steps: The length of the episode.
         max_sessions: The most to hold at once, which is where the capacity probe stops.
@@ -98,9 +96,8 @@ async def check(
     )
     if len(env.targets) > 1:
         raise UsageError("a check is of one env; check each endpoint in turn")
-    if not actions and not policy and env.targets[0].policies:
-        policy = find_policy(None, env)
     script_of(actions, env.adapter, steps)  # a bad action is refused before anything is started
+    is_played = policy or (not actions and env.targets[0].policies)  # a builtin env does no harm
     checking = _Check(
         report=CheckReport(endpoint=env.label),
         env=env,
@@ -108,7 +105,7 @@ async def check(
         task={"seed": 1, **(task or {})},  # not 0, which an env may take for no seed
         given=list(task or ()),
         actions=actions,
-        policy=policy,
+        policy=find_policy(policy, env) if is_played else None,
         steps=steps,
         max_sessions=max_sessions,
         progress=progress or (lambda doing: None),
@@ -121,6 +118,8 @@ async def check(
         raise
     except RolloutError as error:
         checking.report.problem = error.message
+    if policy == "random":
+        checking.report.drawn_actions = [decode(body) for body in checking.sent]
     return checking.conclude()
 
 
@@ -136,7 +135,6 @@ class _Check:
     steps: int
     max_sessions: int
     progress: Callable[[str], None]
-    drawn: Iterator[bytes] | None = None
     sent: Sequence[bytes] = ()
     """The actions of the first episode, whether or not the env took them."""
 
@@ -157,7 +155,7 @@ class _Check:
             finally:
                 report.latency = {kind: median(each) for kind, each in probe.seconds.items()}
             self.progress("playing a longer episode for its rewards")
-            await find_scoring(probe, script, self.drawn or cycle(script), report)
+            await find_scoring(probe, script, report)
             if probe.stateless:
                 report.notes["dialect"] = "over HTTP each request gets a new env: one step only"
             if why := probe.connector.one_at_a_time:
@@ -224,8 +222,6 @@ class _Check:
                 raise ServerFull(f"{full.message}; check it when a session is free") from None
             except (AuthFailed, ProtocolError, EnvError, LinkLost) as error:
                 report.reachable = isinstance(error, EnvError) or error.status is None
-                if error.status == 403 and self.env.transport == "ws":
-                    await self._look_for_first_release(probe)
                 other = generic and report.reachable and await self._other_dialect(endpoint)
                 if other:
                     self._change_adapter(other)
@@ -274,18 +270,6 @@ class _Check:
                     return name
         return None
 
-    async def _look_for_first_release(self, probe: Probe) -> None:
-        """OpenEnv 0.1 has no WebSocket. Its one env may be in use, so HTTP is left to the user."""
-        state = await fetch(probe.connector, "/state")
-        schema = await fetch(probe.connector, "/schema")
-        if isinstance(state, dict) and isinstance(schema, RolloutError) and schema.status == 404:
-            self.report.reachable, self.report.dialect = True, "standard"
-            self.report.settings = {"size": 1, "transport": "http"}
-            raise ProtocolError(
-                "this server has no WebSocket, like OpenEnv 0.1 and most that are written by hand; "
-                'check it with the http transport: add --transport http (transport="http")'
-            )
-
     def _change_adapter(self, name: str) -> None:
         given, found = self.env.adapter, find_adapter(name)
         found.volatile = {*found.volatile, *given.volatile}
@@ -297,14 +281,7 @@ class _Check:
         async def schema() -> dict[str, Any] | None:
             return self.report.schema
 
-        # Listing tools, their default action, shows nothing of what they do.
-        default = None if self.report.tools else self.env.adapter.default_action
-        script = script_of(
-            self.actions or ([] if default is None else [default]), self.env.adapter, self.steps
-        )
-        if self.policy is None and not script:
-            return await self._drawn_run(probe)
-        self.sent = script
+        self.sent = script = script_of(self.actions, self.env.adapter, self.steps)
         if self.policy is None:
             run = await probe.play(0, script)
         else:
@@ -323,19 +300,6 @@ class _Check:
             self.report.problem = f"the env took none of the actions: {replies[0].message}"
             return [], await probe.play(0, [])
         return script, run
-
-    async def _drawn_run(self, probe: Probe) -> tuple[list[bytes], Trace]:
-        report, script = self.report, []
-        try:
-            drawn = draw_actions(self.env.adapter, report)
-            script = await those_taken(probe, drawn, self.steps)
-            self.sent = script
-            self.drawn, report.drawn_actions = drawn, [decode(body) for body in script]
-            note = "from the schema, so they may be poor play; give --action or --policy to choose"
-        except NoActions as why:
-            note = f"{why}; give --action or --policy"
-        report.notes["drawn_actions"] = note
-        return script, await probe.play(0, script)
 
     @asynccontextmanager
     async def _probe(

@@ -22,7 +22,7 @@ _SLOW = 30  # seconds, after which a slow env is let off with the fewest runs
 _PAUSE = 1.2  # long enough to move a clock that counts whole seconds
 _OTHER_SEEDS = 8
 _CONFIRMATIONS = 3
-_NO_ACTION = "no step was played; give an action or a policy"
+_NO_ACTION = "no step was played; give --action or --policy"
 
 
 class Behaviour:

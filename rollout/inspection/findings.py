@@ -40,7 +40,7 @@ class CheckReport:
     """Fields that differed between runs of one episode, and are not volatile."""
     attach: bool | None = None
     drawn_actions: list[dict[str, Any]] = field(default_factory=list)
-    """What was played, if the actions came from the schema."""
+    """What the policy `"random"` played."""
     rewards: Rewards | None = None
     score_candidates: dict[str, float | None] = field(default_factory=dict)
     """Guesses at a `score`, each with its value in one episode. `None` for a URL not read."""

@@ -1,17 +1,26 @@
-"""How the rewards of one episode behave, and what might be its score."""
+"""One longer episode, played towards its end to see how it pays and what might be its score."""
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
+from time import monotonic
 
-from ..episodes.score_fields import words_of
+from rollout_transports.errors import RolloutError
+from rollout_transports.messages import StepResult
+
+from ..episodes.score_fields import score_fields, words_of
 from ..pages.units import counted
-from .findings import Rewards
+from .findings import CheckReport, Rewards
+from .probe import Probe, Trial
 
 # In a reply, "total" is as often the sum of one step's parts.
 _TOTAL = re.compile(r"_(cumulative|accumulated|running|so_far|episode)_|^_state_(.*_)?total_")
+_ROUTE = re.compile(r"(/[\w{}-]+)*/((get|final|episode)[_-])?(grad(e|er)|scores?|evaluate)(/.*)?")
 _MOST_CANDIDATES = 6
+_MORE_STEPS = 200
+_MORE_SECONDS = 5
 
 
 @dataclass
@@ -25,6 +34,50 @@ class Payments:
     @property
     def amounts(self) -> list[float]:
         return [reward or 0 for reward in self.rewards]
+
+
+async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -> None:
+    """Play the script round and round. A failure here does not fail the check."""
+    seen, failure = Payments(), ""
+    try:
+        async with probe.session() as trial:
+            await probe.reset(trial, 0)
+            for index, body in enumerate(islice(cycle(script), len(script) + _MORE_STEPS)):
+                if index <= len(script):
+                    deadline = monotonic() + _MORE_SECONDS
+                if trial.run.over or monotonic() > deadline:
+                    break
+                await _step(probe, trial, body, seen)
+    except RolloutError as error:
+        failure = f"; then it failed: {error.message[:300]}"
+    report.rewards, note = judge_rewards(seen)
+    report.notes["rewards"] = note + failure
+    report.score_candidates = score_candidates(seen) | dict.fromkeys(await _score_routes(probe))
+
+
+async def _step(probe: Probe, trial: Trial, body: bytes, seen: Payments) -> None:
+    replies = trial.run.replies
+    replies.clear()  # they may be images
+    await probe.step(trial, body)
+    if replies and isinstance(reply := replies[0], StepResult):
+        assert trial.run.latest is not None
+        parts = {
+            "observation": {**reply.observation, "metadata": None},
+            "metadata": reply.metadata,
+            "state": await probe.state(trial),
+        }
+        seen.fields.append(score_fields(parts))
+        seen.rewards.append(trial.run.latest.reward)  # an adapter may find it elsewhere
+        seen.ended = trial.run.latest.done
+
+
+async def _score_routes(probe: Probe) -> list[str]:
+    """The GET routes that are named like a score. None is requested, since it may do anything."""
+    with suppress(RolloutError, AttributeError, TypeError):  # the description may be malformed
+        described = await probe.connector.http.fetch_json("/openapi.json")
+        routes = (path for path, methods in described.get("paths", {}).items() if "get" in methods)
+        return [path for path in routes if _ROUTE.fullmatch(path[:100])][:_MOST_CANDIDATES]
+    return []
 
 
 def judge_rewards(seen: Payments) -> tuple[Rewards | None, str]:

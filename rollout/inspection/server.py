@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import anyio
 
@@ -19,13 +18,6 @@ from .findings import CheckReport
 from .probe import Probe, Trace, Trial, patiently
 
 _SETTLE = 0.2  # seconds for the server to notice the sessions that we have closed
-
-
-async def fetch(connector: Connector, path: str) -> dict[str, Any] | RolloutError:
-    try:
-        return await connector.http.fetch_json(path, timeout=connector.settings.connect_timeout)
-    except RolloutError as error:
-        return error
 
 
 async def find_tools(probe: Probe, report: CheckReport) -> None:

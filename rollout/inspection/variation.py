@@ -35,9 +35,6 @@ _LABEL = re.compile(
     r"(^|_)(session|episode|request|trace|span|run|instance|env|sandbox|correlation)"
     r"_(id|uuid|hash)$"
 )
-_MACHINE = re.compile(r"(^|_)(pid|(process|worker|container|thread)_id|hostname|host_url)$")
-_ITEM_ID = re.compile(r"(^|_)(id|uid|uuid|guid)$")
-_TOKEN = re.compile(r"[0-9a-f]{6,}|[0-9A-Za-z]{12,}")
 _ROUNDING = 0.05  # seconds, for a duration that is given in tenths
 _MOST_VALUES = 2000  # that are looked at in one field, which may be an image
 _FEWEST_FOR_TREND = 6  # fewer small random numbers could line up by chance
@@ -138,14 +135,10 @@ def _differing(runs: Sequence[Trace]) -> dict[str, list[_Sample]]:
 def _table(reply: StepResult | EnvError) -> dict[str, list[Any]]:
     table: defaultdict[str, list[Any]] = defaultdict(list)
     if isinstance(reply, StepResult):
-        for name, field in _fields(reply).items():
+        for name, field in {"metadata": reply.metadata, **reply.observation}.items():
             for path, value in islice(_leaves({name: field}, ""), _MOST_VALUES):
                 table[path].append(value)
     return table
-
-
-def _fields(reply: StepResult) -> dict[str, Any]:
-    return {"metadata": reply.metadata, **reply.observation}
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -169,38 +162,7 @@ def _kind(path: str, samples: list[_Sample]) -> str | None:
         return "clock"
     if (_DURATION.search(leaf) or "timing" in name) and _is_duration(leaf, samples):
         return "duration"
-    if _MACHINE.search(leaf) or (_LABEL.search(name) and _is_unique(samples)):
-        return "id"
-    if _ITEM_ID.search(leaf) and _are_minted(samples) and _labels_new_items(path, samples[0].run):
-        return "id"
-    return None
-
-
-def _are_minted(samples: list[_Sample]) -> bool:
-    """Whether they look like uuids, or parts of one. A number or a name may be a random draw."""
-    tokens = [isinstance(each.value, str) and _TOKEN.search(each.value) for each in samples]
-    text = "".join(each[0] for each in tokens if each)
-    return all(tokens) and not (text.isdigit() or text.isalpha()) and _is_unique(samples)
-
-
-def _labels_new_items(path: str, run: Trace) -> bool:
-    """Whether the field is in the items of a list that steps add to, and never draw afresh."""
-    held = [
-        {repr(each) for each in _in_items(_fields(reply), path.split("."))}
-        for reply in run.replies
-        if isinstance(reply, StepResult)
-    ]
-    return held[0] != held[-1] and all(before <= after for before, after in pairwise(held))
-
-
-def _in_items(value: Any, path: list[str], listed: bool = False) -> Iterator[Any]:
-    if not path:
-        yield from [value] if listed else ()
-    elif isinstance(value, list):
-        for item in value:
-            yield from _in_items(item, path, listed=True)
-    elif isinstance(value, dict) and path[0] in value:
-        yield from _in_items(value[path[0]], path[1:], listed)
+    return "id" if _LABEL.search(name) and _is_unique(samples) else None
 
 
 def _is_acted_on(samples: list[_Sample], sent: str) -> bool:

@@ -2,8 +2,6 @@
 
 import anyio
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import RawTestServer
 
 from rollout import Adapter, CheckReport, InvalidAction, Pool, UsageError, check
 from rollout.inspection.advice import settings_for
@@ -164,15 +162,9 @@ async def test_one_slot():
     assert (report.capacity, report.attach) == (1, True)
 
 
-async def test_without_actions_it_draws_some():
-    report = await checked("seeded", actions=())
-    assert (verdicts(report), len(report.drawn_actions)) == ((True, True, True, True), 5)
-
-
 async def test_with_no_step_it_does_not_guess():
-    options = {"actions": (), "adapter": Once()}
-    assert verdicts(await checked("seeded", **options)) == (True, None, None, False)
-    assert verdicts(await checked("fixed", **options)) == (None, None, None, False)
+    assert verdicts(await checked("seeded", actions=())) == (True, None, None, None)
+    assert verdicts(await checked("fixed", actions=())) == (None, None, None, None)
 
 
 async def test_actions_that_the_env_refuses_prove_nothing():
@@ -204,20 +196,6 @@ async def test_tools_are_never_replayed_unasked():
     assert (await check(url, policy=call, adapter=Adapter(replayable=True), **options)).replayable
 
 
-async def test_a_server_with_no_websocket_is_left_for_the_user_to_check_over_http():
-    asked = []
-
-    async def like_the_first_release(request):
-        asked.append(request.method)
-        status = {"/ws": 403, "/state": 200}.get(request.path, 404)
-        return web.json_response({}, status=status)
-
-    async with RawTestServer(like_the_first_release) as server:
-        report = await check(f"127.0.0.1:{server.port}")
-    assert (report.reachable, report.settings) == (True, {"size": 1, "transport": "http"})
-    assert set(asked) == {"GET"}
-
-
 @pytest.mark.parametrize("transport", ["ws", "http"])
 async def test_the_codesensei_dialect_is_recognised(transport):
     async with codesensei() as server:
@@ -227,7 +205,8 @@ async def test_the_codesensei_dialect_is_recognised(transport):
 
 
 async def test_stateless_http_is_pointed_out():
-    report = await check(f"{named_url()}/benchmark", adapter="benchmark", transport="http")
+    options = {"adapter": "benchmark", "transport": "http", "actions": [{"wait_seconds": 0}]}
+    report = await check(f"{named_url()}/benchmark", **options)
     assert report.problem is None
     assert "one step only" in report.notes["dialect"]
 

@@ -1,17 +1,12 @@
 """What `check` says of rewards and scores, and the actions that it draws."""
 
 import json
-import random
-from typing import Any, Literal
 
 import pytest
 from click.testing import CliRunner
-from pydantic import BaseModel, Field
 
-from rollout import Adapter, CheckReport, check
+from rollout import Adapter, UsageError, check
 from rollout.cli import check as cli
-from rollout.episodes.random_actions import drawing
-from rollout.inspection.drawn import NoActions, draw_actions
 from rollout.inspection.rewards import Payments, judge_rewards, score_candidates
 from tests.support.named_server import named_url
 from tests.support.processes import Server, http_get
@@ -75,7 +70,8 @@ def test_a_copy_of_the_reward_is_no_candidate():
 
 def test_the_command_advises_last_for_a_running_total(url, monkeypatch):
     monkeypatch.setattr(cli, "_LINE_EVERY", 0.2)
-    done = CliRunner().invoke(cli.command, [f"{url}/total", "--max-sessions", "1"])
+    options = ["--policy", "random", "--max-sessions", "1"]
+    done = CliRunner().invoke(cli.command, [f"{url}/total", *options])
     findings, settings = done.stdout.split("Settings for Python:")
     python, flags = settings.split("Settings for rollout run:")
     exec(python, {})
@@ -86,22 +82,22 @@ def test_the_command_advises_last_for_a_running_total(url, monkeypatch):
     assert "repeating the episode, run 2" in done.stderr
 
 
-async def test_fields_and_urls_are_candidates_and_only_a_grader_is_asked(url):
+async def test_fields_and_urls_are_candidates_and_no_url_is_asked(url):
     report = await checked(f"{url}/graded", actions=[{"move": 1}])
     assert (report.rewards, report.settings, report.drawn_actions) == ("last_step", {"size": 1}, [])
     assert report.to_dict()["score_candidates"] == {
         "observation.info.final_score": 0.5,
         "state.scores.0": 8,
         "state.scores.1": 0,
-        "/grade#result.score": 0.75,
+        "/grade": None,
         "/evaluate": None,
         "/score/{task}": None,
     }
-    assert json.loads(http_get(f"{url}/graded/asked")) == ["/grade"]
+    assert json.loads(http_get(f"{url}/graded/asked")) == []
 
 
 async def test_the_longer_episode_is_bounded(url):
-    report = await checked(f"{url}/endless")
+    report = await checked(f"{url}/endless", policy="random")
     assert report.rewards is None
     assert "with no end" in report.notes["rewards"]
 
@@ -112,60 +108,33 @@ async def test_a_failure_in_the_longer_episode_is_only_a_note(url):
     assert "then it failed" in report.notes["rewards"]
 
 
-async def test_only_drawn_actions_that_the_env_takes_are_kept(url):
-    report = await checked(f"{url}/choosy")
-    assert {each["move"] for each in report.drawn_actions} == {1, 3}
-    assert (report.replayable, report.rewards) == (True, "each_step")
+class Eager(Adapter):
+    default_action = {"move": 1}  # noqa: RUF012
 
 
-@pytest.mark.parametrize("name", ["refusing", "quitting"])
-async def test_drawn_actions_that_all_fail_are_only_a_note(url, name):
-    report = await checked(f"{url}/{name}")
-    assert (report.drawn_actions, report.replayable, report.rewards) == ([], None, None)
-    assert "give --action" in report.notes["drawn_actions"]
+async def test_no_step_is_taken_unless_an_action_or_a_policy_is_given(url):
+    done = CliRunner().invoke(cli.command, [f"{url}/counting", "--max-sessions", "2"])
+    assert (done.exit_code, "--policy" in done.stdout) == (0, True)
+    report = await checked(f"{url}/counting", adapter=Eager(), task={"level": 1})
+    assert (report.replayable, report.rewards, report.drawn_actions) == (None, None, [])
+    assert json.loads(http_get(f"{url}/counting/steps")) == []
+
+    report = await checked(f"{url}/counting", policy="random")
+    assert (report.replayable, len(report.drawn_actions)) == (True, 5)
+    assert json.loads(http_get(f"{url}/counting/steps"))
+
+
+async def test_drawn_actions_that_all_fail_are_a_problem(url):
+    report = await check(f"{url}/refusing", policy="random", max_sessions=1)
+    assert "took none of the actions" in report.problem
 
 
 @pytest.mark.parametrize("transport", ["ws", "http"])
-async def test_no_tool_is_drawn(transport):
+async def test_no_tool_is_called_unasked(transport):
     report = await checked(f"{named_url()}/tools", transport=transport)
     assert "step" not in report.latency
-    assert "no tool is called" in report.notes["drawn_actions"]
 
 
-@pytest.mark.parametrize(
-    ("adapter", "action"),
-    [
-        (Adapter(replayable=False), {"properties": {"x": {"type": "integer"}}}),
-        (Adapter(), None),
-        (Adapter(), {"properties": {"x": {"type": "string", "minLength": "long"}}}),
-        (Adapter(), {"properties": 5}),
-    ],
-)
-def test_nothing_is_drawn(adapter, action):
-    with pytest.raises(NoActions):
-        draw_actions(adapter, CheckReport(endpoint="", schema={"action": action}))
-
-
-class Place(BaseModel):
-    row: int = Field(gt=10)
-    depth: float = Field(lt=-5)
-
-
-class Order(BaseModel):
-    kind: Literal["order"] = "order"
-    side: Literal["buy", "sell"]
-    places: list[Place]
-    code: str = Field(min_length=8)
-    city: str = Field(examples=["Oslo"])
-    amount: int | None
-    options: dict[str, Any]
-    anything: Any
-    force: bool = False
-
-
-def test_lenient_draws_fit_their_schema_and_leave_switches_alone():
-    draw, generator = drawing(Order.model_json_schema(), lenient=True), random.Random(0)
-    orders = [Order.model_validate(draw(generator)) for _ in range(50)]
-    assert {(each.city, each.force) for each in orders} == {("Oslo", False)}
-    assert {each.amount for each in orders} == {0, 1, 2, 3}
-    assert {each.side for each in orders} == {"buy", "sell"}
+async def test_no_value_is_made_up_for_a_field_with_no_bounds():
+    with pytest.raises(UsageError, match="neither choices nor bounds"):
+        await check(f"{named_url()}/seeded", policy="random")

@@ -42,7 +42,6 @@ def runs_of(name, value, pace, draw):
         ("elapsed", lambda now, age, draw: round(age, 1)),
         ("latencyMs", lambda now, age, draw: age * 900),
         ("request_id", lambda now, age, draw: str(uuid.UUID(int=draw.getrandbits(128)))),
-        ("pid", lambda now, age, draw: draw.choice([101, 102])),
     ],
 )
 def test_clocks_and_ids_are_volatile(name, value, pace):
@@ -62,6 +61,7 @@ def test_clocks_and_ids_are_volatile(name, value, pace):
         ("duration", lambda now, age, draw: draw.randint(1, 6)),
         ("time_left", lambda now, age, draw: 60 - age),
         ("task_id", lambda now, age, draw: str(uuid.UUID(int=draw.getrandbits(128)))),
+        ("pid", lambda now, age, draw: draw.choice([101, 102])),
         ("episode_id", lambda now, age, draw: draw.randint(1, 3)),
     ],
 )
@@ -75,31 +75,3 @@ def test_an_id_that_the_policy_quotes_is_not_volatile():
     runs = runs_of("request_id", lambda now, age, draw: str(draw.random()), 1, random.Random(0))
     quoted = runs[0].replies[0].observation["request_id"].encode()
     assert find_volatile(runs, [b'{"reply_to": "%b"}' % quoted]) == {}
-
-
-def token(draw):
-    return f"{draw.getrandbits(32):08x}"
-
-
-@pytest.mark.parametrize(
-    ("advance", "volatile"),
-    [
-        (lambda items, draw: [*items, {"id": token(draw)}], ["x.id"]),
-        (lambda items, draw: [{"noteId": f"note-{token(draw)}"}, *items], ["x.noteId"]),
-        (lambda items, draw: [*items, {"card_id": draw.getrandbits(30)}], []),
-        (lambda items, draw: [*items, {"card_id": f"card-{draw.getrandbits(30)}"}], []),
-        (lambda items, draw: [*items, {"card_id": f"c0ffee{draw.randrange(20)}"}], []),
-        (lambda items, draw: [*items, {"secret": token(draw)}], []),
-        (lambda items, draw: [{"id": token(draw)} for _ in range(len(items) + 1)], []),
-        (lambda items, draw: items or [{"id": token(draw)}], []),
-        (lambda items, draw: [*items, *[{"id": token(draw)}] * draw.randint(1, 2)], []),
-    ],
-)
-def test_only_minted_ids_in_a_growing_list_are_volatile(advance, volatile):
-    draw, runs = random.Random(0), [Trace(0) for _ in range(10)]
-    for run in runs:
-        items = []
-        for step in range(6):
-            run.replies.append(StepResult({"x": (items := advance(items, draw))}))
-            run.times.append(step)
-    assert list(find_volatile(runs, [])) == volatile

@@ -25,7 +25,7 @@ def test_a_unions_variants_are_shown():
 
 
 async def test_actions_are_drawn_from_a_union():
-    report = await check(f"{mcp_url()}/union", max_sessions=1, steps=20)
+    report = await check(f"{mcp_url()}/union", policy="random", max_sessions=1, steps=20)
     assert len({each["kind"] for each in report.drawn_actions}) > 1
     assert report.replayable
 
@@ -39,12 +39,10 @@ async def test_a_models_instructions_hold_the_whole_union():
     assert told == served["action"]
 
 
-async def test_the_ids_in_a_growing_list_are_volatile():
-    report = await check(f"{mcp_url()}/ids", max_sessions=1)
-    assert (report.volatile, report.honours_seed, report.replayable) == (["notes.id"], True, True)
-
-
-async def test_random_state_beside_them_is_not():
-    report = await check(f"{mcp_url()}/dice", max_sessions=1)
-    assert (report.volatile, report.random_fields) == (["notes.id"], ["notes"])
-    assert report.replayable is False
+async def test_an_id_that_a_policy_could_act_on_is_random_until_it_is_declared():
+    options = {"actions": [{}], "max_sessions": 1}
+    report = await check(f"{mcp_url()}/ids", **options)
+    assert (report.volatile, report.random_fields, report.replayable) == ([], ["notes"], False)
+    options["adapter"] = Adapter(volatile={"notes.id"})
+    assert (await check(f"{mcp_url()}/ids", **options)).replayable is True
+    assert (await check(f"{mcp_url()}/dice", **options)).replayable is False

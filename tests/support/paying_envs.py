@@ -4,13 +4,13 @@ import sys
 
 from fastapi import FastAPI
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 LENGTH = 8
 
 
 class Move(Action):
-    move: int
+    move: int = Field(ge=0, le=3)
 
 
 class Loose(Observation):
@@ -56,6 +56,13 @@ def graded():
     return app
 
 
+def counting():
+    steps = []
+    app = served(lambda turn, move: steps.append(move) or {})
+    app.get("/steps")(lambda: steps)
+    return app
+
+
 def noting(path, asked):
     return lambda: asked.append(path) or {"result": {"score": 0.75}, "turns": LENGTH}
 
@@ -66,9 +73,8 @@ def app():
         "total": served(lambda turn, move: {"reward": turn}, lambda turn: {"total_reward": turn}),
         "graded": graded(),
         "endless": served(lambda turn, move: {"reward": 0, "done": False}),
-        "choosy": served(lambda turn, move: {"reward": -1} if move % 2 else refuse()),
+        "counting": counting(),
         "refusing": served(lambda turn, move: refuse()),
-        "quitting": served(lambda turn, move: sys.exit()),
         "tiring": served(lambda turn, move: {"reward": 2} if turn < 7 else sys.exit()),
     }.items():
         root.mount(f"/{name}", each)
