@@ -253,7 +253,7 @@ class Replies:
                 f"one session's reset changed {field[:100]!r} in another's state, so they share an "
                 "env. Have the server build one for each session, or use --concurrency 1 (size=1)"
             )
-        return self._sockets.doubt(self._unsteady())
+        return self._sockets.doubt(self._unsteady(), self._labels())
 
     def _unequal_group(self) -> str | None:
         if not (unequal := self._first_unequal(self._excused())):

@@ -1,7 +1,6 @@
 """Finds state that outlives a reset, by comparing episodes on new sockets and on reused ones."""
 
 from collections import defaultdict
-from collections.abc import Container
 
 from ..pool.journal import Digests
 from .episode import Episode
@@ -42,8 +41,8 @@ class Sockets:
         settled = self._fresh and all(name.startswith(_GIVEN) for name in self._constant)
         self.is_open = not settled and self._episodes < _MOST_EPISODES
 
-    def doubt(self, unsteady: Container[str]) -> str | None:
-        """`unsteady` are the fields that the task has been seen not to decide."""
+    def doubt(self, unsteady: set[str], labels: set[str]) -> str | None:
+        """`unsteady` are the fields that the task does not decide, and `labels` clocks and ids."""
         fresh, reused = len(self._fresh), len(self._reused)
         share = fresh / (fresh + reused or 1)
         beyond_chance = share**fresh * (1 - share) ** reused < _CHANCE
@@ -51,7 +50,7 @@ class Sockets:
         given = [name for name in self._constant if name.startswith(_GIVEN)]
         if any(fresh > 1 or len(self._others[name]) == 1 for name in given):
             return None
-        for name in sorted(self._constant.keys() - given):
+        for name in sorted(self._constant.keys() - given - labels):
             others = len(self._others[name])
             counts_on = name in unsteady and self._constant[name] == digest(0) and others >= 3
             # Beside a single new socket, anything that is unique to each task would stand out.

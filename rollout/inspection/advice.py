@@ -15,7 +15,7 @@ def settings_for(
     report: CheckReport,
     adapter: Adapter,
     name: str | None,
-    transport: str,
+    transport: str | None,
     wire: Wire | None = None,
 ) -> dict[str, Any]:
     """`size`, `adapter`, `volatile`, `transport`, `wire`, `resume` and `reuse`, if they matter."""

@@ -15,7 +15,7 @@ from rollout_envs.payloads import encode_action, encode_reset, read_reply
 from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connector import Connector
-from rollout_transports.dialects import OWN_FRAMES, caution_of
+from rollout_transports.dialects import has_own_frames
 from rollout_transports.errors import (
     EnvError,
     RolloutError,
@@ -67,7 +67,7 @@ class Probe:
     @property
     def has_own_frames(self) -> bool:
         """Whether the replies so far showed a WebSocket that is not OpenEnv's."""
-        return caution_of(self.connector.settings.dialect) == OWN_FRAMES
+        return has_own_frames(self.connector.settings.dialect)
 
     @asynccontextmanager
     async def session(self, *, patient: bool = True) -> AsyncIterator[Trial]:

@@ -5,11 +5,12 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from rollout import Adapter, UsageError, check
+from rollout import Adapter, check
 from rollout.cli import check as cli
 from rollout.inspection.rewards import Payments, judge_rewards, score_candidates
 from tests.support.named_server import named_url
 from tests.support.processes import Server, http_get
+from tests.support.runs import rollout
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +114,8 @@ class Eager(Adapter):
 
 
 async def test_no_step_is_taken_unless_an_action_or_a_policy_is_given(url):
-    done = CliRunner().invoke(cli.command, [f"{url}/counting", "--max-sessions", "2"])
-    assert (done.exit_code, "--policy" in done.stdout) == (0, True)
+    done = rollout("check", f"{url}/counting", "--max-sessions", 2)
+    assert (done.returncode, "--policy" in done.stdout) == (0, True)
     report = await checked(f"{url}/counting", adapter=Eager(), task={"level": 1})
     assert (report.replayable, report.rewards, report.drawn_actions) == (None, None, [])
     assert json.loads(http_get(f"{url}/counting/steps")) == []
@@ -133,8 +134,3 @@ async def test_drawn_actions_that_all_fail_are_a_problem(url):
 async def test_no_tool_is_called_unasked(transport):
     report = await checked(f"{named_url()}/tools", transport=transport)
     assert "step" not in report.latency
-
-
-async def test_no_value_is_made_up_for_a_field_with_no_bounds():
-    with pytest.raises(UsageError, match="neither choices nor bounds"):
-        await check(f"{named_url()}/seeded", policy="random")

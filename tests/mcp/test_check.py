@@ -25,7 +25,8 @@ def test_a_unions_variants_are_shown():
 
 
 async def test_actions_are_drawn_from_a_union():
-    report = await check(f"{mcp_url()}/union", policy="random", max_sessions=1, steps=20)
+    task = {"seed": 4}  # with which the first draw is not "stop"
+    report = await check(f"{mcp_url()}/union", policy="random", task=task, max_sessions=1)
     assert len({each["kind"] for each in report.drawn_actions}) > 1
     assert report.replayable
 
@@ -40,7 +41,7 @@ async def test_a_models_instructions_hold_the_whole_union():
 
 
 async def test_an_id_that_a_policy_could_act_on_is_random_until_it_is_declared():
-    options = {"actions": [{}], "max_sessions": 1}
+    options = {"actions": [{"steps": 1}], "max_sessions": 1}
     report = await check(f"{mcp_url()}/ids", **options)
     assert (report.volatile, report.random_fields, report.replayable) == ([], ["notes"], False)
     options["adapter"] = Adapter(volatile={"notes.id"})

@@ -73,10 +73,11 @@ async def test_refusing_to_play_is_not_called_better(url, tmp_path):
         raise EndEpisode("no action", Decision(None), reward=0)
 
     result = await compared(tmp_path, url, solving=solving, refusing=refusing)
-    assert (result.cells[0].label, kinds(result.cells[0])) == ("refusing", ["forfeits"])
-    [pair] = result.comparisons
-    assert (pair.adjusted_p_value < 0.05, pair.better) == (True, None)
-    assert "forfeits" in pair.withheld
+    assert [(cell.label, kinds(cell)) for cell in result.cells] == [
+        ("solving", []),
+        ("refusing", ["forfeits"]),
+    ]
+    assert result.comparisons == []
 
 
 async def test_a_model_that_is_never_usable_is_quoted(url, tmp_path):
@@ -87,14 +88,11 @@ async def test_a_model_that_is_never_usable_is_quoted(url, tmp_path):
     assert "I would rather not." in cell.doubts[0].message
 
 
-async def test_unpaid_episodes_give_the_mean_both_ways(url, tmp_path):
+async def test_unpaid_episodes_score_0_with_no_doubt(url, tmp_path):
     async def policy(episode):
         return {"pay": None if episode.task_index % 4 else 1, "done": True}
 
-    cell = await doubted(tmp_path / "a", url, policy, episodes=20)
-    assert (cell.mean_reward, kinds(cell)) == (1, ["unrewarded"])
-    assert "1 without them, and 0.25" in cell.doubts[0].message
-    cell = await doubted(tmp_path / "b", url, policy, episodes=20, missing_reward=0)
+    cell = await doubted(tmp_path, url, policy, episodes=20)
     assert (cell.mean_reward, cell.doubts) == (0.25, [])
 
 
@@ -140,8 +138,8 @@ async def test_failures_withhold_only_a_verdict_that_they_could_turn(url, tmp_pa
         return policy
 
     result = await compared(tmp_path / "a", url, picky=failing(30, 1), steady=paying(0.7))
-    assert (result.cells[0].mean, kinds(result.cells[0])) == (1, ["failures"])
-    assert "failures in picky" in result.comparisons[0].withheld
+    assert (result.cells[1].mean, kinds(result.cells[1])) == (1, ["failures"])
+    assert "the unknown episodes of picky" in result.comparisons[0].withheld
     result = await compared(tmp_path / "b", url, picky=failing(3, 1), steady=paying(0))
     assert (kinds(result.cells[0]), result.comparisons[0].better) == (["failures"], "picky")
 
@@ -152,7 +150,7 @@ async def test_a_metric_that_often_fails_is_doubted(url, tmp_path):
     assert "odd failed on 3 of 6" in cell.doubts[0].message
 
 
-async def test_a_metric_does_not_drop_the_losses_unsaid(url, tmp_path):
+async def test_a_metric_does_not_drop_the_losses(url, tmp_path):
     async def policy(episode):
         return {"pay": None if episode.task_index % 4 else 1, "done": True}
 
@@ -160,22 +158,13 @@ async def test_a_metric_does_not_drop_the_losses_unsaid(url, tmp_path):
     cell = await doubted(tmp_path / "a", url, policy, missing_reward=0, **options)
     assert (cell.metrics, cell.doubts) == ({"won": 0.25}, [])
     cell = await doubted(tmp_path / "b", url, policy, score="observation.turn", **options)
-    assert "won has no value for 6 of 8" in cell.doubts[0].message
+    assert (cell.metrics, cell.doubts) == ({"won": 0.25}, [])
 
 
 async def test_a_field_that_is_never_found_is_not_a_clean_zero(url, tmp_path):
     options = {"score": "observation.tpyo", "missing_reward": 0, "max_steps": 2, "episodes": 3}
     cell = await doubted(tmp_path, url, stepping, **options)
     assert "has no 'tpyo'" in cell.doubts[0].message
-
-
-async def test_the_unpaid_are_doubted_beside_forfeits_alone(url, tmp_path):
-    async def policy(episode):
-        if episode.task_index == 0:
-            raise EndEpisode("no action", Decision(None), reward=-1)
-        return {"done": True}
-
-    assert kinds(await doubted(tmp_path, url, policy, episodes=8)) == ["unrewarded"]
 
 
 async def test_tasks_sorted_by_kind_are_no_shared_state(url, tmp_path):

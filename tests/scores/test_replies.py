@@ -118,3 +118,13 @@ async def test_the_trial_takes_no_step(url, tmp_path):
 
     await run(f"{url}/alerts", policy, tasks=seeds(10), reset={"problem": "any text"})
     assert (tmp_path / "steps").read_text() == "x" * 10
+
+
+def test_a_clock_that_ticks_after_the_first_sockets_is_no_shared_state():
+    replies = Replies(())
+    for index in range(24):
+        first = StepResult({"question": f"number {index}", "at": 1_800_000_000 + index // 8})
+        episode = Episode({"seed": index}, index, first=first)
+        episode.reused_socket = index >= 8
+        replies.add(Job(episode.task, index), episode, grouped=False)
+    assert replies.doubts(())["shared_state"] is None
