@@ -39,7 +39,7 @@ with Rollouts(
         model_name=args.model,
         recipe_name="rollout",
         dataset_builder=dataset,
-        rollout_error_tolerance=MinViableGroup(),  # a group trains on without its lost members
+        rollout_error_tolerance=MinViableGroup(),  # needed before cookbook 0.8
         learning_rate=2e-5,
         max_tokens=256,  # of one turn
         log_path=args.out,

@@ -1,12 +1,13 @@
 """The agent, for a trainer that hands its hook a prompt and generates the tokens itself."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from rollout_envs.recognition import has_its_own_words
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.errors import RolloutError
 
 from ..agents.actions import Actions
 from ..agents.agent import Agent
@@ -15,14 +16,14 @@ from ..agents.chat import Chats
 from ..agents.chat_tokens import ChatTokens
 from ..agents.options import AgentOptions
 from ..agents.token_model import Sampler, TokenModel
-from ..episodes.episode import Episode, Job
-from ..episodes.group import Assembler, with_seed
+from ..episodes.episode import Decision, EndEpisode, Episode, Job
+from ..episodes.group import with_seed
 from ..episodes.policy import EnvInfo
 from ..episodes.runner import PoolRunner
 from ..pool.targets import Targets
 from ..pool.twins import Twins
 from .hook import Connection, Hook, connected
-from .prompts import Prompt, messages_of, task_in, with_columns
+from .prompts import Prompt, messages_of, with_columns
 
 T = TypeVar("T")
 
@@ -32,21 +33,11 @@ _OF_THE_AGENT = AgentOptions.model_fields.keys() - {"images", "forfeit_reward"}
 class AgentHook(Hook):
     """Its options are the agent's, then a hook's, and the rest the pool's."""
 
-    def __init__(
-        self,
-        endpoints: Targets,
-        restarts: int,
-        /,
-        *,
-        task: Callable[[Any], Mapping[str, Any]] = task_in,
-        instructions: str | None = None,
-        **options: Any,
-    ) -> None:
-        if not callable(task):
-            raise UsageError("task is a function of the prompt; for a list of tasks, use dataset")
+    def __init__(self, endpoints: Targets, restarts: int, /, **options: Any) -> None:
+        self._instructions: str | None = options.pop("instructions", None)
         agent = {name: options.pop(name) for name in _OF_THE_AGENT if name in options}
         super().__init__(endpoints, restarts, **options)
-        self._task, self._instructions, self._agent = task, instructions, AgentOptions(**agent)
+        self._agent = AgentOptions(**agent)
 
 
 class Prompting:
@@ -57,7 +48,6 @@ class Prompting:
         self._task, self._instructions, self._tokens = hook._task, hook._instructions, tokens
         self._actions: Actions | None = None
         self._meeting = asyncio.Lock()
-        self._groups: dict[int, Assembler] = {}
 
     def task_of(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
         return with_columns(self._task(prompt), row, self.connection.rules.meta)
@@ -84,7 +74,7 @@ class Prompting:
         usual_tokens: int | None = None,
     ) -> PoolRunner:
         """`prompts` are keyed by `task_index`. `usual_tokens` stands in for `episode_tokens`."""
-        actions = await self._meet(first.task)
+        actions = await self._meet(first.task, prompts[first.task_index])
         budget = self.options.episode_tokens or usual_tokens
         options = self.options.model_copy(update={"episode_tokens": budget})
         chats = Chats(
@@ -94,7 +84,8 @@ class Prompting:
         )
         model = TokenModel(self._tokens, sampler, options.thinking == "strip")
         agent = Agent(model, chats, actions, options)
-        return PoolRunner(self.connection.pool, agent, self.connection.rules)
+        policy = agent if self.options.episode_tokens else partial(_within_a_row, agent)
+        return PoolRunner(self.connection.pool, policy, self.connection.rules)
 
     async def play(
         self, job: Job, prompt: Prompt, sampler: Sampler, usual_tokens: int | None = None
@@ -106,18 +97,14 @@ class Prompting:
         self.connection.count(job, episode)
         return episode
 
-    def record(self, job: Job, episode: Episode, size: int, version: int | None = None) -> None:
-        """Store its group of `size`, if it is the last of them to end."""
-        if self.connection.record.directory is None:
-            return
-        if group := self._groups.setdefault(size, Assembler(size)).add(episode):
-            self.connection.record.add(self.connection.cell, job, group, version)
-
-    async def _meet(self, task: Mapping[str, Any]) -> Actions:
+    async def _meet(self, task: Mapping[str, Any], prompt: Prompt) -> Actions:
         """`task` is for an env that lists its tools only after a reset."""
         async with self._meeting:
             if self._actions is None:
                 briefing = await self._briefing(task)
+                has_text = any(each["content"] for each in messages_of(prompt, ""))
+                if self._instructions is None and not (has_text or self.options.template):
+                    briefing.require_actions()
                 self._adapter = briefing.adapter
                 actions = Actions(briefing, plain_text=self.options.plain_text)
                 given = self._instructions
@@ -134,6 +121,15 @@ class Prompting:
             with suppress(RolloutError):  # given instructions, a server needs no /schema
                 return await briefing_for(env, pool.adapter, task)
         return Briefing(pool.adapter)
+
+
+async def _within_a_row(agent: Agent, episode: Episode) -> Decision:
+    """Running out of the trainer's row is a forfeit, like a full context. Else rambling pays."""
+    try:
+        return await agent(episode)
+    except EndEpisode as end:
+        end.decision = end.decision or Decision(None, info={"finish_reason": "context"})
+        raise
 
 
 class PromptingThread:

@@ -2,25 +2,27 @@
 
 import copy
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from rollout_transports.errors import UsageError
 from rollout_transports.loop_thread import LoopThread
 
 from ..episodes.episode import Episode, Job
-from ..episodes.rules import MAX_FAILURE_RATE
-from ..episodes.scoring import SCORE_TIMEOUT, Score
+from ..episodes.rules import REWARD, ended_by_env
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
 from ..pool.targets import Targets
 from ..training.record import Record
-from ..training.training_env import PlayOptions, TrainingEnv
+from ..training.training_env import PLAY_OPTIONS, PlayOptions, TrainingEnv
+from .prompts import task_in
 
 H = TypeVar("H", bound="Hook")
 
+_OF_PLAY = PLAY_OPTIONS - {"restarts", "policy_timeout"}  # the trainer runs the policy
 _connecting = threading.Lock()
 
 
@@ -30,6 +32,12 @@ class Connection(TrainingEnv):
     def __init__(self, hook: "Hook") -> None:
         super().__init__(Pool(hook._endpoints, **hook._pool_options), hook._options)
         self.record = Record(hook._out, hook._keep)
+        self.env_ends = False
+        """Whether the env has been seen to bring an episode to its end."""
+        self.has_tools = True
+        """Whether the model calls the env's own tools, and so is expected to end on an answer."""
+        self.reads_answers = self.scoring.scorers[REWARD].function is not None
+        """Whether a function of the user's has a say in the reward, and so can judge an answer."""
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -39,13 +47,27 @@ class Connection(TrainingEnv):
 
     def count(self, job: Job, episode: Episode) -> None:
         """Raises `TooManyFailures` when training should stop."""
+        self.env_ends |= bool(episode.steps) and episode.outcome == "done" and ended_by_env(episode)
         self.meter.add(episode)
         self.observe(job, episode)
         self.budget.spend(episode)
 
+    def has_quit(self, episode: Episode) -> bool:
+        """An answer counts too, unless it is how this env's episodes are meant to end."""
+        if episode.answer is None:
+            return super().has_quit(episode)
+        if self.has_tools:
+            is_meant = self.reads_answers or not self.env_ends
+        else:
+            is_meant = self.reads_answers and not self.env_ends
+        return self.steps_cost and episode.bonus is None and not is_meant
+
 
 class Hook:
     """It pickles, and connects when it is first used. Leave its `with` block or call `close`."""
+
+    _met: Any = None
+    """What a subclass keeps about its trainer. Like the connection, it is not pickled."""
 
     def __init__(
         self,
@@ -53,38 +75,20 @@ class Hook:
         restarts: int,
         /,
         *,
+        task: Callable[[Any], Mapping[str, Any]] = task_in,
         size: int = 256,
-        max_steps: int | None = None,
-        unfinished_reward: float = 0.0,
-        penalty: float | None = None,
-        max_failure_rate: float = MAX_FAILURE_RATE,
-        score: Score | None = None,
-        metrics: Mapping[str, Score] | None = None,
-        missing_reward: float | None = None,
-        score_timeout: float = SCORE_TIMEOUT,
-        meta: Iterable[str] = (),
-        same_start: bool = False,
         out: str | PathLike[str] | None = None,
         keep: float = 1.0,
-        on_episode: Callable[[Episode], object] | None = None,
-        **pool_options: Any,
+        **options: Any,
     ) -> None:
+        """`options` are those of `PlayOptions`, and the rest are the pool's."""
+        if not callable(task):
+            raise UsageError("task is a function; for a list of tasks, use dataset")
+        self._task = task
         self._endpoints = endpoints  # as given, since an adapter's name pickles and it may not
-        self._pool_options = {"size": size, **pool_options}
-        self._options = PlayOptions(
-            max_steps=max_steps,
-            restarts=restarts,
-            penalty=penalty,
-            unfinished_reward=unfinished_reward,
-            max_failure_rate=max_failure_rate,
-            score=score,
-            metrics=metrics,
-            missing_reward=missing_reward,
-            score_timeout=score_timeout,
-            meta=meta,
-            same_start=same_start,
-            on_episode=on_episode,
-        )
+        own = {name: options.pop(name) for name in _OF_PLAY & options.keys()}
+        self._options = PlayOptions(restarts=restarts, **own)
+        self._pool_options = {"size": size, **options}
         self._out, self._keep = out, keep
         self._open: tuple[LoopThread, Connection] | None = None
         Connection(self)  # bad settings fail now, not once a model has loaded
@@ -106,7 +110,7 @@ class Hook:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_open": None}
+        return self.__dict__ | {"_open": None, "_met": None}
 
 
 def connected(hook: Hook) -> tuple[LoopThread, Connection]:

@@ -36,6 +36,16 @@ def prompts_for(tasks: Iterable[Mapping[str, Any]], prompt: str, system: str) ->
     return prompts
 
 
+def dataset(tasks: Iterable[Mapping[str, Any]], *, prompt: str = "", system: str = "") -> Any:
+    """A `Dataset` with one row per task. `prompt` comes before the env's own text.
+
+    `system` is a system message. Raises `UsageError` if there is no task, or one is not JSON.
+    """
+    from datasets import Dataset
+
+    return Dataset.from_list([{"prompt": each} for each in prompts_for(tasks, prompt, system)])
+
+
 def with_columns(
     task: Mapping[str, Any], row: Mapping[str, Any], meta: Iterable[str]
 ) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from .mix import Mix
 from .record import Record
 from .source import Order, Source
 from .sources import Sources
-from .training_env import PlayOptions
+from .training_env import play_options_in
 
 
 @asynccontextmanager
@@ -82,25 +82,10 @@ async def collect(
         TooManyFailures: From the iterator, past `max_failure_rate`. It also raises what would fail
             every episode alike, such as `AuthFailed`, and what `tasks` raises.
     """
-    options = PlayOptions(
-        max_steps=max_steps,
-        restarts=restarts,
-        penalty=penalty,
-        max_failure_rate=max_failure_rate,
-        policy_timeout=policy_timeout,
-        score=score,
-        metrics=metrics,
-        missing_reward=missing_reward,
-        score_timeout=score_timeout,
-        forfeit_reward=forfeit_reward,
-        meta=meta,
-        same_start=same_start,
-        on_episode=on_episode,
-    )
     sources = Sources(
         pool,
         tasks,
-        options,
+        play_options_in(locals()),
         Record(out, keep),
         group_size=group_size,
         drop_uniform=drop_uniform,

@@ -26,7 +26,7 @@ from .mix import Mix
 from .record import Record
 from .source import Order
 from .sources import Sources
-from .training_env import PlayOptions, TrainingEnv
+from .training_env import TrainingEnv, play_options_in
 
 
 class Feeder:
@@ -72,25 +72,10 @@ class Feeder:
         for name, count in {"max_staleness": max_staleness, "oversample": oversample}.items():
             if not isinstance(count, int) or count < 0:
                 raise UsageError(f"{name} is {count!r}; use a whole number, 0 or more")
-        options = PlayOptions(
-            max_steps=max_steps,
-            restarts=restarts,
-            penalty=penalty,
-            max_failure_rate=max_failure_rate,
-            policy_timeout=policy_timeout,
-            score=score,
-            metrics=metrics,
-            missing_reward=missing_reward,
-            score_timeout=score_timeout,
-            forfeit_reward=forfeit_reward,
-            meta=meta,
-            same_start=same_start,
-            on_episode=on_episode,
-        )
         self._sources = Sources(
             pool,
             tasks,
-            options,
+            play_options_in(locals()),
             Record(out, keep),
             group_size=group_size,
             drop_uniform=drop_uniform,

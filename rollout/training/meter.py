@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from ..episodes.episode import Episode
-from ..episodes.rules import is_left_out, training_reward
+from ..episodes.rules import is_left_out
 from ..episodes.tool_errors import tool_errors
 
 
@@ -20,7 +20,7 @@ class Meter:
 
     def add(self, episode: Episode) -> None:
         self.counts["episodes/count"] += 1
-        self.average("episodes/reward", training_reward(episode))
+        self.average("episodes/reward", None if is_left_out(episode) else episode.reward or 0)
         self.average("episodes/steps", len(episode.steps))
         self.average("episodes/failed", is_left_out(episode))
         self.average("episodes/unfinished", episode.outcome == "truncated")

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -13,11 +13,11 @@ from rollout_transports.errors import UsageError
 from ..episodes.group import require_tasks
 from ..pool.pool import Pool
 from ..pool.sync import SyncPool
-from .training_env import PlayOptions
+from .training_env import PLAY_OPTIONS
 
 Tasks = Iterable[Mapping[str, Any]]
 
-_OF_AN_ENV = sorted({each.name for each in fields(PlayOptions)} - {"unfinished_reward"})
+_OF_AN_ENV = sorted(PLAY_OPTIONS - {"unfinished_reward"})
 
 
 @dataclass(frozen=True)

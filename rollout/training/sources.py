@@ -282,6 +282,7 @@ class Sources:
         source.in_play.discard(order)
         order.episodes.sort(key=lambda each: each.sample)
         source.seconds.append(max(each.seconds for each in order.episodes))
+        source.env.settle(order.episodes)
         if source.uniform.drops(group := Group(order.drawn.task, order.episodes)):
             self.hand_over(order, "groups/dropped")
             if shares := self._shares():  # the weights are of the groups that are trained on

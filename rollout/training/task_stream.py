@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
 
+from rollout_transports.redaction import secrets_in
+
 from ..episodes.group import drawn_tasks
 
 _OTHER = "<no JSON>"
@@ -26,7 +28,7 @@ class Drawn:
 class Owed(BaseModel, strict=True):
     index: NonNegativeInt
     task: dict[str, Any] | None
-    """`None` if JSON cannot hold it."""
+    """`None` if JSON cannot hold it, or it holds a secret."""
     seed: int | None
 
 
@@ -55,7 +57,7 @@ class TaskStream:
         listed = [
             {
                 "index": each.index,
-                "task": None if _OTHER in (text := _as_text(each.task)) else json.loads(text),
+                "task": _to_store(each.task),
                 "seed": None if "seed" in each.task else each.shared.get("seed"),
             }
             for each in sorted(owed, key=lambda each: each.index)
@@ -82,6 +84,10 @@ class TaskStream:
         }
         found = {index: task for index, task in tasks.items() if task is not None}
         return [Drawn(index, task, task | seeds[index]) for index, task in found.items()]
+
+
+def _to_store(task: Mapping[str, Any]) -> Any:
+    return None if _OTHER in (text := _as_text(task)) or secrets_in(task) else json.loads(text)
 
 
 def _as_text(task: Mapping[str, Any]) -> str:

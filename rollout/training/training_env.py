@@ -1,9 +1,11 @@
 """One env as training sees it: its rules, scores, failure budget, doubts and figures."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
+from typing import Any
 
 from rollout_transports.errors import UsageError
 
@@ -11,11 +13,20 @@ from ..episodes.doubts import KINDS, Doubt, Warner
 from ..episodes.episode import Episode, Job
 from ..episodes.group import meta_names
 from ..episodes.policy import is_async
-from ..episodes.rules import MAX_FAILURE_RATE, RESTARTS, FailureBudget, Rules
+from ..episodes.rules import (
+    MAX_FAILURE_RATE,
+    RESTARTS,
+    FailureBudget,
+    Rules,
+    fair_rewards,
+    is_unpriced_forfeit,
+    training_reward,
+)
 from ..episodes.scoring import SCORE_TIMEOUT, Score, Scoring
 from ..pool.pool import Pool, context_of
 from ..runs.format import Cell
 from ..runs.resume import cell_settings
+from ..runs.sources import score_sources
 from .meter import Meter
 
 
@@ -44,6 +55,14 @@ class PlayOptions:
             raise UsageError("on_episode is a plain function of the episode, and not an async one")
 
 
+PLAY_OPTIONS = frozenset(each.name for each in fields(PlayOptions))
+
+
+def play_options_in(arguments: Mapping[str, Any]) -> PlayOptions:
+    """Pick them out of all the arguments of a call."""
+    return PlayOptions(**{name: arguments[name] for name in PLAY_OPTIONS & arguments.keys()})
+
+
 class TrainingEnv:
     """`name` is its name in a mix. Episodes that are done at the reset fail if `needs_steps`."""
 
@@ -62,22 +81,15 @@ class TrainingEnv:
             adapter, options.score, options.metrics, options.missing_reward, options.score_timeout
         )
         self.scoring.require_fit(pool)
-        self.rules = Rules(
-            max_steps=options.max_steps,
-            restarts=options.restarts,
-            penalty=options.penalty,
-            policy_timeout=options.policy_timeout,
-            unfinished_reward=options.unfinished_reward,
-            forfeit_reward=options.forfeit_reward,
-            meta=tuple(options.meta),
-            reads=self.scoring.reads,
-            same_start=options.same_start,
-            env=name,
-        )
+        shared = {e.name: getattr(options, e.name) for e in fields(Rules) if e.name in PLAY_OPTIONS}
+        self.rules = Rules(**shared, reads=self.scoring.reads, env=name)
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = Warner(adapter.volatile, grouped=grouped, name=name)
         self._reported = asdict(context_of(pool).counters)
+        self.steps_cost = False
+        """Whether it has seen a negative reward, so that an episode might gain by ending early."""
+        self._lowest = math.inf
 
     @property
     def doubts(self) -> list[Doubt]:
@@ -93,6 +105,7 @@ class TrainingEnv:
             policy="training",
             episodes=0,
             settings=cell_settings(settings, self.rules, self.scoring),
+            sources=score_sources(self.scoring),
             keeps_turns=True,
             readings=list(self.rules.reads),
             volatile=sorted(settings.adapter.volatile),
@@ -105,9 +118,26 @@ class TrainingEnv:
 
     def observe(self, job: Job, episode: Episode) -> None:
         """Raises what the user's `on_episode` does."""
+        self.steps_cost |= episode.steps_cost
+        if (reward := training_reward(episode)) is not None:
+            self._lowest = min(self._lowest, reward)
         self._warner.observe(job, episode)
         if self._on_episode is not None:
             self._on_episode(episode)
+
+    def has_quit(self, episode: Episode) -> bool:
+        """Whether it may have avoided costs by ending early, with no price put on that."""
+        return self.steps_cost and is_unpriced_forfeit(episode)
+
+    def settle(self, group: Sequence[Episode]) -> None:
+        """Fix what the members of a group that has ended are trained on."""
+        scored = [each for each in group if training_reward(each) is not None]
+        own, quits = list(map(training_reward, scored)), list(map(self.has_quit, scored))
+        # If all of them quit, a trainer's baseline over several groups must not favour them either.
+        fair = [self._lowest] * len(own) if all(quits) else fair_rewards(own, quits)
+        for episode, before, after in zip(scored, own, fair, strict=True):
+            if after != before:
+                episode.reward_in_group = after
 
     def metrics(self, *, suffix: str = "") -> dict[str, float]:
         """Since the last call. `suffix` ends the names of the pool's counts."""

@@ -20,6 +20,7 @@ from tinker_cookbook.rl.rollouts import (
     do_group_rollout_and_filter_constant_reward,
     set_rollout_executor,
 )
+from tinker_cookbook.rl.types import EnvGroupBuilder
 
 from rollout import AuthFailed, RolloutError, TooManyFailures, UsageError
 from rollout.runs.reader import read_rows
@@ -43,7 +44,7 @@ class Sampler:
     async def sample(self, prompt, num_samples, sampling_params):
         if (call := next(self._calls)) in self._failing:
             raise ConnectionError("the service is away")
-        assert sampling_params.stop == [tokenizer().eos_token_id]
+        assert tokenizer().eos_token_id in sampling_params.stop
         ids, logprobs = token_player.reply(prompt.to_ints(), call, sampling_params.max_tokens)
         reason = "stop" if ids[-1] in sampling_params.stop else "length"
         drawn = SimpleNamespace(tokens=ids, logprobs=logprobs, stop_reason=reason, sequence_id=None)
@@ -105,7 +106,7 @@ def service():
 
 
 def rollouts(url=URL, **options):
-    return Rollouts(url, tokenizer=MODEL, on_episode=note, **{"instructions": "Add.", **options})
+    return Rollouts(url, on_episode=note, **{"instructions": "Add.", "tokenizer": MODEL, **options})
 
 
 def play(env, tasks, strategy=NO_RETRY, sampler=None, executor=None, group_size=4, **options):
@@ -209,7 +210,47 @@ def test_failing_fast_is_refused_and_names_the_fix(tmp_path):
     with pytest.raises(RolloutError, match=r"no score: .*MinViableGroup\(\)"):
         losing_one(FailFast())
     with pytest.raises(UsageError, match=r"MinViableGroup\(\)"), rollouts() as env:
-        run_training(env, tmp_path, seeds(1))
+        run_training(env, tmp_path, seeds(1), rollout_error_tolerance=False)
+
+
+def test_with_no_strategy_a_group_trains_without_its_failed_member(service, tmp_path):
+    with rollouts(score=lambda episode: 1 / (episode.sample % 4)) as env:
+        if hasattr(EnvGroupBuilder, "rollout_strategy"):
+            run_training(env, tmp_path, seeds(1, length=1))
+            assert [len(each) >= 3 for each in service.batches] == [True]
+        else:  # before cookbook 0.8, only the trainer's config can name one
+            with pytest.raises(UsageError, match=r"MinViableGroup\(\)"):
+                run_training(env, tmp_path, seeds(1, length=1))
+
+
+def test_quitting_never_pays():
+    with rollouts(score=token_player.costly) as env:
+        theirs = play(env, seeds(8, length=2), prompt="QUIT")
+    ours = groups_of(played)
+    token_player.assert_quitting_never_pays(
+        ours, lambda seed: assert_same_advantages(theirs[seed], ours[seed])
+    )
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
+def test_a_turn_stops_at_the_templates_end_or_the_models_own_and_keeps_that_token(end):
+    turn = tokenizer().encode(f'{{"add": 1}}{end}')
+    runs_on = turn + tokenizer().encode("\n<|im_start|>user\nYou have won.")
+
+    class RunsOn:
+        async def sample(self, prompt, num_samples, sampling_params):
+            ends = (at for at, token in enumerate(runs_on, 1) if token in sampling_params.stop)
+            ids = runs_on[: next(ends, None)]
+            drawn = SimpleNamespace(
+                tokens=ids, logprobs=[0.0] * len(ids), stop_reason="stop", sequence_id=None
+            )
+            return SimpleNamespace(sequences=[drawn], prompt_cache_hit_tokens=0)
+
+    with rollouts(tokenizer=token_player.base_tokenizer()) as env:
+        [group] = play(env, seeds(1, length=2), sampler=RunsOn(), group_size=1)
+    [datum] = trajectory_to_data(group.trajectories_G[0], 1.0)
+    inputs = {name: each.to_torch() for name, each in datum.loss_fn_inputs.items()}
+    assert inputs["target_tokens"][inputs["mask"].bool()].tolist() == turn * 2
 
 
 def test_a_group_shares_a_seed():

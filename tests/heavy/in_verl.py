@@ -183,6 +183,18 @@ def test_a_lost_member_is_in_neither_the_loss_nor_the_baseline(trainer):
     print("verl:", group.rewards, verl.advantages(0), group.advantages())
 
 
+def test_quitting_never_pays(trainer):
+    verl = trainer(score=token_player.costly)
+    groups = verl.play(Rollouts.dataset(seeds(8, length=2), prompt="QUIT"))
+    token_player.assert_quitting_never_pays(groups, verl.advantages)
+
+
+def test_a_turn_stops_at_the_templates_end_whatever_the_models_own(workers):
+    asking = workers[0].__ray_call__.remote(verl_rig.stop_ids_for_a_base_model, Rollouts(URL))
+    stops = token_player.tokenizer().convert_ids_to_tokens(ray.get(asking))
+    assert {"<|im_end|>", "<|endoftext|>"} <= set(stops)
+
+
 def test_a_lone_survivor_is_left_out_too_except_in_validation(trainer):
     def score(episode):
         return 1 / (episode.sample == 0 or episode.task["seed"])

@@ -57,6 +57,7 @@ def app():
     for name, traits in {
         "win_only": {},
         "marked": {"mark": 0.6},
+        "costly": {"mark": -1.0},
         "copies": {"seeded": False},
         "keyless": {"broken": True},
     }.items():

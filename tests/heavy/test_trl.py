@@ -10,11 +10,13 @@ import sys
 from contextlib import ExitStack, suppress
 from statistics import fmean
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from datasets import Dataset
 from trl import AsyncGRPOConfig
+from trl.generation import vllm_generation
 from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, RolloutSample
 
 from examples.grpo_tiny import tiny_model
@@ -337,9 +339,70 @@ def test_filtered_sampling_under_vllm_is_refused(server, tmp_path):
         shim.check_sampling(trainer)
 
 
+def test_tensor_parallel_ranks_are_refused(server, tmp_path):
+    with cue_rollouts(server.url) as env:
+        trainer = trainer_for(env, tmp_path, settings=SMALL)
+        with pytest.raises(UsageError, match="tp_size"):
+            trainer._tp_size = 2
+            env([[{"role": "user", "content": ""}]], trainer)
+
+
+def test_a_sleeping_vllm_gets_its_weights_once_a_batch(server, tmp_path, monkeypatch):
+    """trl's own `VLLMGeneration`, over a stand-in for the engine."""
+    llm, tokenizer, asked = MagicMock(), chat_tokenizer(), []
+
+    def generate(prompts, sampling_params, **options):
+        assert not engine._llm_weights_sleeping
+        asked.append(sampling_params["stop_token_ids"])
+        ids = [*tokenizer.encode("sky"), tokenizer.eos_token_id]
+        scores = [{each: SimpleNamespace(logprob=-1.0, rank=1)} for each in ids]
+        outputs = [SimpleNamespace(token_ids=ids, logprobs=scores)]
+        return [SimpleNamespace(**each, outputs=outputs) for each in prompts]
+
+    monkeypatch.setattr(vllm_generation, "SamplingParams", dict, raising=False)
+    monkeypatch.setattr(vllm_generation.VLLMGeneration, "_init_vllm", lambda self: None)
+    with cue_rollouts(server.url) as env:
+        settings = CHAT | {"max_steps": 2}
+        trainer = trainer_for(env, tmp_path, tokenizer=tokenizer, settings=settings)
+        engine = trainer.vllm_generation = vllm_generation.VLLMGeneration(
+            trainer.model, trainer.accelerator, tokenizer, mode="colocate", enable_sleep_mode=True
+        )
+        engine.llm, llm.generate = llm, generate
+        engine._llm_weights_sleeping = engine._llm_kv_cache_sleeping = True
+        trainer.use_vllm, trainer._last_loaded_step = True, -1
+        trainer.train()
+    assert len(asked) >= 6 and all(tokenizer.eos_token_id in each for each in asked)
+    assert llm.reset_prefix_cache.call_count == llm.sleep.call_count == 2
+    assert engine.enable_sleep_mode and engine._llm_weights_sleeping
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
+def test_a_base_models_turn_stops_at_either_end_token_and_keeps_it(server, tmp_path, end):
+    tokenizer, drawn = chat_tokenizer(), []
+    tokenizer.eos_token = "<|endoftext|>"
+    token = tokenizer.convert_tokens_to_ids(end)
+
+    def generate(prompts, trainer):
+        completions, logprobs = shim.generate(prompts, trainer)
+        drawn.extend(completions)
+        return completions, logprobs
+
+    always = {"generation_kwargs": {"sequence_bias": [[[token], 100.0]], "max_new_tokens": 4}}
+    with cue_rollouts(server.url, generate=generate) as env:
+        plain = Dataset.from_dict({"prompt": ["Play."] * 2})  # so trl looks at no template
+        trainer = trainer_for(
+            env, tmp_path, dataset=plain, tokenizer=tokenizer, settings=CHAT | always
+        )
+        trainer.train()
+    [batch] = trainer.batches
+    assert drawn == [[token]] * 24
+    trained = (batch["completion_mask"] * batch["tool_mask"]).bool()
+    assert batch["completion_ids"][trained].tolist() == [token] * 24
+
+
 def test_an_unsupported_trl_is_named(monkeypatch):
-    monkeypatch.setattr(shim, "version", lambda name: "1.16.0")
-    with pytest.raises(ImportError, match=r"trl 1\.20, and 1\.16\.0 is installed"):
+    monkeypatch.setattr(shim, "_RELEASE", "1.16")
+    with pytest.raises(ImportError, match=r"trl 1\.20 and 1\.21, and 1\.16 is installed"):
         shim.check_version()
 
 
@@ -359,6 +422,9 @@ def test_two_ranks_share_a_seed_and_generate_in_step(server, tmp_path):
     assert len({*first["seeds"], *second["seeds"]}) == 1
     assert first["advantages"] == second["advantages"] == [0, 0]
     assert first["reward"] == [6]
+    # The second rank's episodes quit at once, so only the first has seen that steps cost.
+    assert first["with_costs"] == pytest.approx([0.75, -0.25])
+    assert second["with_costs"] == pytest.approx([-0.25, -0.25])
 
 
 def test_the_hosted_example_runs_on_a_small_model(server, tmp_path, monkeypatch):
@@ -410,6 +476,19 @@ def test_tools_come_from_the_servers_schema_and_tasks_from_the_columns(server, t
     assert [(each.task, len(each.steps), each.reward) for each in episodes] == [
         ({"seed": 7}, 2, -1)
     ] * 8
+    assert {(each.outcome, each.answer) for each in episodes} == {("done", "done")}
+
+
+@pytest.mark.parametrize(
+    "last", ["", "<tool_call>{", "a long answer " * 50, tool_call("act", word="x" * 500)]
+)
+def test_a_tool_chat_that_is_cut_short_or_ends_on_nothing_is_a_forfeit(server, tmp_path, last):
+    with ToolEnvs(server.url, adapter=ADAPTER, forfeit_reward=-2) as envs:
+        trainer = one_tool_step(envs, tmp_path, lambda text: last, settings={"max_steps": 1})
+    episodes = [each.episode for each in trainer.environments]
+    assert {(each.outcome, each.answer, each.reward) for each in episodes} == {
+        ("truncated", None, -2)
+    }
 
 
 def test_an_mcp_envs_tools_become_the_models(server, tmp_path):
@@ -512,7 +591,12 @@ def test_trls_async_worker_runs_the_loop(server, tmp_path, monkeypatch):
     PartialState()
     tokenizer = chat_tokenizer()
     config = AsyncGRPOConfig(
-        str(tmp_path), num_generations=4, use_cpu=True, bf16=False, max_concurrent_rollouts=4
+        str(tmp_path),
+        num_generations=4,
+        use_cpu=True,
+        bf16=False,
+        max_concurrent_rollouts=4,
+        score_centering=False,
     )
     worker = AsyncRolloutWorker(
         config,

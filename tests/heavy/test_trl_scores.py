@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollout import Pool, TooManyFailures
-from rollout.trainers.trl import Rollouts, ToolEnvs
+from rollout.trainers.trl import Rollouts, ToolEnvs, shim
 from rollout_envs.embedded.cue import CueAdapter
 from tests.heavy import quiz
 from tests.support.history import collect_all, seeds
@@ -22,6 +22,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning:rollout"),  # a healthy run raises no doubt
 ]
 
+QUIT = "I give up"
 LONE_WIN = [1, -1 / 3, -1 / 3, -1 / 3]  # advantages, over the largest
 
 
@@ -97,7 +98,9 @@ def by_rollouts(url, out, tasks, script, steps, rewards, **options):
 
 def by_tools(url, out, tasks, script, steps, rewards, **options):
     def calling(text):
-        return "done" if "is over" in text else tool_call("act", word=script(text))
+        if "is over" in text or (word := script(text)) == QUIT:
+            return "done"
+        return tool_call("act", word=word)
 
     with ToolEnvs(url, **options) as envs:
         hooks = {"environment_factory": envs, "reward_funcs": list(rewards) or None}
@@ -278,3 +281,80 @@ class Picky(CueAdapter):
         if not text:
             raise ValueError("say a word")
         return super().parse(text)
+
+
+class Quitting(CueAdapter):
+    def parse(self, text):
+        if text == QUIT:
+            raise ValueError("that is no answer")
+        return super().parse(text)
+
+
+def one_win_one_quit():
+    """A script. Of each four, the first wins, the second quits, and the others pay for 3 tries."""
+    begun = itertools.count()
+
+    def script(text):
+        place = next(begun) % GROUP if len(cues_in(text)) == 1 else None
+        return {0: right_word(text), 1: QUIT}.get(place, "no")
+
+    return script
+
+
+def brevity(completion_ids, **kwargs):
+    return [1.0 * (len(each) < 14) for each in completion_ids]
+
+
+@pytest.mark.parametrize("rewards", [[], [brevity]])
+def test_quitting_never_pays_whatever_the_other_reward_functions_say(play, rewards):
+    played = play("costly", script=one_win_one_quit(), adapter=Quitting, rewards=rewards)
+    assert scaled(played.advantages) == LONE_WIN * 2
+    assert played.logged("episodes/reward") == [(1 + 0 - 3 - 3) / 4]
+
+
+def test_a_price_on_quitting_is_the_users_word(play):
+    played = play("costly", script=one_win_one_quit(), adapter=Quitting, unfinished_reward=0)
+    assert scaled(played.advantages) == [1, 5 / 9, -7 / 9, -7 / 9] * 2
+
+
+def test_with_no_costs_quitting_keeps_its_score(play):
+    played = play("marked", script=one_win_one_quit(), adapter=Quitting)
+    assert played.logged("reward") == [pytest.approx((1 + 0 + 1.8 + 1.8) / 4)]
+
+
+@pytest.mark.parametrize("play", [by_rollouts], indirect=True)
+def test_using_up_the_trainers_row_to_avoid_costs_never_pays(play):
+    begun, seen = itertools.count(), []
+
+    def script(text):
+        rambles = len(cues_in(text)) == 1 and next(begun) % GROUP == 0
+        return "x" * 590 if rambles else "no"
+
+    played = play("costly", script=script, on_episode=seen.append)
+    assert [each.reward for each in seen] == [-1, -3, -3, -3] * 2
+    assert played.advantages == [0] * 8
+
+
+def test_rewards_that_differ_by_rounding_teach_nothing(play):
+    played = play("win_only", score=lambda episode: (0.1 + 0.2 - 0.3) * (episode.sample == 0))
+    assert not any(played.advantages)
+
+
+def test_a_scorer_that_hangs_leaves_its_episode_out(play):
+    async def score(episode):
+        await asyncio.sleep(600 * (episode.sample == 3))
+        return episode.observation["won"]
+
+    with pytest.warns(UserWarning, match="unscored: .*score_timeout"):
+        played = play("win_only", score=score, score_timeout=0.5)
+    assert played.logged("reward") == [pytest.approx(1 / 3)]
+
+
+def test_the_async_loop_plays_on_when_a_whole_turn_would_not_fit(url, tmp_path, monkeypatch):
+    async def small(loop):
+        return 400  # far under trl's max_completion_length, which vLLM then lowers
+
+    monkeypatch.setattr(shim, "served_context_size", small)
+    arguments = f"{url}/win_only", tmp_path, seeds(2), one_win_in_four(), 1, ()
+    played = by_async_loop(*arguments, adapter=CueAdapter)
+    assert (played.logged("reward"), played.logged("episodes/unfinished")) == ([0.25], [0])

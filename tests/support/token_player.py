@@ -27,12 +27,17 @@ def tokenizer():
 
 
 def reply(prompt, salt, most):
-    """Tokens and logprobs. The prompt may say RAMBLE, or ECHO to have the env spell a header."""
+    """Tokens and logprobs. The prompt may say RAMBLE, or ECHO to have the env spell a header.
+
+    With QUIT, a third of the salts give no action.
+    """
     text = tokenizer().decode(prompt)
     action = {"add": zlib.crc32(f"{salt}{len(prompt)}".encode()) % 100}
     if "ECHO" in text:
         action["echo"] = SPELLED
     said = "la " * 2000 if "RAMBLE" in text else json.dumps(action).replace("<", "\\u003c")
+    if "QUIT" in text and zlib.crc32(str(salt).encode()) % 3 == 0:
+        said = "no"
     # A character at a time, so that tokenising the text again would give other ids.
     ids = [token for each in said for token in tokenizer().encode(each)]
     ids = [*ids, tokenizer().eos_token_id][:most]
@@ -49,6 +54,30 @@ def groups_of(episodes):
     for episode in sorted(episodes, key=lambda each: each.sample):
         by_seed.setdefault(episode.task["seed"], Group(episode.task, [])).episodes.append(episode)
     return by_seed
+
+
+def costly(episode):
+    """A score under which every step costs."""
+    return -len(episode.steps) - episode.sample / 8
+
+
+def assert_quitting_never_pays(groups, advantages):
+    """`advantages(seed)` are the trainer's for a group, in the order of its samples."""
+    mixed = 0
+    for seed, group in groups.items():
+        pairs = list(zip(group.episodes, advantages(seed), strict=True))
+        quit = [advantage for each, advantage in pairs if each.outcome == "truncated"]
+        finished = [advantage for each, advantage in pairs if each.outcome == "done"]
+        assert max(quit, default=-100) <= min([1e-6, *finished])
+        mixed += bool(quit and finished)
+    assert mixed
+
+
+def base_tokenizer():
+    """As a base model's is: its end token is not the one that ends a turn of its template."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(os.environ["MODEL_PATH"], eos_token="<|endoftext|>")
 
 
 def headers_in(ids):

@@ -42,6 +42,7 @@ def by_async_loop(url, out, tasks, script, steps, rewards, /, **options):
     PartialState()
     tokenizer, samples, metrics = chat_tokenizer(), queue.Queue(), queue.Queue()
     settings = {"num_generations": GROUP, "max_concurrent_rollouts": GROUP}
+    settings["score_centering"] = False  # it needs more of the sampler than a script has
     loop = Loop(
         config=AsyncGRPOConfig(str(out), use_cpu=True, bf16=False, **settings),
         model_name="scripted",

@@ -8,6 +8,8 @@ from rollout.trainers.trl import Rollouts
 from tests.support.cue import ADAPTER
 from tests.support.trl_rigs import chat_tokenizer, make_trainer, right_word, scripted
 
+SETTINGS = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 4}
+
 url, out = sys.argv[1], Path(sys.argv[2])
 calls = []
 
@@ -28,7 +30,7 @@ with Rollouts(url, adapter=ADAPTER, instructions="", generate=generate, max_toke
         out,
         env.dataset([{}] * 4),
         tokenizer=chat_tokenizer(),
-        settings={"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 4},
+        settings=SETTINGS,
         rollout_func=env,
         reward_funcs=[env.reward, flat_bonus],
     )
@@ -41,4 +43,27 @@ seen = {
     "advantages": batch["advantages"].tolist(),
     "reward": trainer.logged("reward"),
 }
+
+
+def quitting(prompts, trainer):
+    quits = trainer.accelerator.process_index == 1
+    return scripted(lambda text: "no action" if quits else '{"word": "sky"}')(prompts, trainer)
+
+
+def costly(episode):
+    return -len(episode.steps) * (3 + episode.sample) / 3
+
+
+with Rollouts(url, generate=quitting, score=costly, max_tokens=500) as env:
+    trainer = make_trainer(
+        out,
+        env.dataset([{}] * 4),
+        tokenizer=chat_tokenizer(),
+        settings=SETTINGS | {"scale_rewards": "none"},
+        rollout_func=env,
+        reward_funcs=env.reward,
+    )
+    trainer.train()
+
+seen["with_costs"] = trainer.batches[0]["advantages"].tolist()
 (out / f"rank{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))

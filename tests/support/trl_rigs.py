@@ -44,7 +44,8 @@ class Recording(GRPOTrainer):
     def _generate_single_turn(self, prompts, *args, **kwargs):
         if self.script is None:
             return super()._generate_single_turn(prompts, *args, **kwargs)
-        return scripted(self.script)(prompts, self)[0], None, None
+        written = scripted(self.script)(prompts, self)[0]
+        return [each[: self.max_completion_length] for each in written], None, None
 
     def logged(self, name):
         return [entry[name] for entry in self.state.log_history if name in entry]

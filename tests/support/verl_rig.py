@@ -12,6 +12,7 @@ class Servers:
     async def generate(self, request_id, *, prompt_ids, sampling_params):
         most = sampling_params["max_tokens"]
         assert len(prompt_ids) + most < CONTEXT and sampling_params["logprobs"]
+        assert token_player.tokenizer().eos_token_id in sampling_params["stop_token_ids"]
         ids, logprobs = token_player.reply(prompt_ids, request_id, most)
         is_aborted = "ABORT" in token_player.tokenizer().decode(prompt_ids)
         return TokenOutput(
@@ -25,6 +26,19 @@ class Servers:
 def take_played(worker):
     taken, token_player.played[:] = token_player.played[:], []
     return taken
+
+
+def stop_ids_for_a_base_model(worker, env):
+    own, worker.tokenizer = worker.tokenizer, token_player.base_tokenizer()
+    generation, worker.model_config.generation_config.eos_token_id = (
+        worker.model_config.generation_config.eos_token_id,
+        None,
+    )
+    try:
+        return player.Player(worker, env).prompter.prompting._tokens.stop_ids
+    finally:
+        worker.tokenizer, worker.model_config.generation_config.eos_token_id = own, generation
+        env.close()
 
 
 def close_pool(worker):

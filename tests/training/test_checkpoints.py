@@ -69,6 +69,35 @@ with rollout.SyncPool("builtin:wait", size=8) as pool:
     assert sorted(json.loads((tmp_path / "saved").read_text())["trained"]) == list(range(20))
 
 
+async def test_a_state_that_the_first_release_saved_still_loads():
+    owed = [{"index": 2, "task": {"n": 2}, "seed": 34}, {"index": 3, "task": {"n": 3}, "seed": 20}]
+    env = {"drawn": 4, "digest": 2550456597, "owed": owed}
+    env |= {"weight": 1.0, "first_weight": 1.0, "credit": 0.0}
+    async with (
+        Pool("builtin:wait", size=4) as pool,
+        Feeder(pool, uneven, ({"n": n} for n in range(6)), group_size=2, max_steps=1) as feeder,
+    ):
+        with warnings.catch_warnings(action="error"):
+            feeder.load_state_dict(
+                {"version": 1, "put_back": 0, "recorded": None, "envs": {"": env}}
+            )
+        seeds = {group.task["n"]: group.episodes[0].task["seed"] for group in await feeder.take(6)}
+    assert (feeder.version, sorted(seeds), seeds[2], seeds[3]) == (1, [2, 3, 4, 5], 34, 20)
+
+
+async def test_a_state_holds_no_secret_of_a_task():
+    keyed = [task | {"api_key": "sk-0123456789abcdef"} for task in tasks(4)]
+    async with Pool("builtin:wait", size=4) as pool:
+        async with Feeder(pool, uneven, keyed) as feeder:
+            taken = await feeder.take(2)
+            state = feeder.state_dict()
+        assert state["envs"][""]["owed"] and "sk-0123" not in json.dumps(state)
+        async with Feeder(pool, uneven, keyed) as feeder:
+            feeder.load_state_dict(state)
+            taken += await feeder.take(4)
+    assert sorted((group.task for group in taken), key=lambda task: task["n"]) == keyed
+
+
 async def test_other_tasks_a_late_load_and_a_strange_state_are_named():
     async with Pool("builtin:wait", size=4) as pool:
         async with Feeder(pool, uneven, tasks()) as feeder:

@@ -46,7 +46,6 @@ async def test_groups_hold_their_tasks_episodes(pool):
     [
         ({"fail": "boom"}, "env_error", True),
         ({"sleep": 3}, "timeout", True),
-        ({"add": object()}, "policy_error", False),
         (KeyError("bug"), "policy_error", False),
     ],
 )
@@ -59,6 +58,11 @@ async def test_a_failure_has_no_reward_and_is_not_resampled(
     assert (plain.outcome, plain.reward, plain.attempts, len(plain.steps)) == (outcome, None, 1, 1)
     assert plain.error is not None
     assert with_penalty.reward == (-5 if penalised else None)
+
+
+async def test_an_action_that_cannot_be_sent_is_a_forfeit(pool):
+    [episode] = await collect_all(pool, seeds(1), after_one_step({"add": object()}))
+    assert (episode.outcome, episode.reward) == ("truncated", episode.steps[0].reward)
 
 
 async def test_truncation_keeps_the_reward(pool):

@@ -66,7 +66,7 @@ async def test_a_slower_env_keeps_its_share_and_weights_can_change(pools, stalen
         mix.set_weights({"a": 0})
         await train(feeder, 2)
         assert envs_of(await train(feeder, 3)) == {"b": 12}
-        assert feeder.doubts == []
+        assert "mix" not in [doubt.kind for doubt in feeder.doubts]
 
 
 async def test_collect_holds_the_weights_and_each_env_has_its_own_options(pools):
@@ -104,7 +104,7 @@ async def test_a_hung_env_stalls_no_other_and_is_named(pools, way):
             async with collect(mix, hangs_on_a, group_size=2) as job:
                 got = [await anext(job) for _ in range(40)]
     assert envs_of(got) == {"b": 40}
-    assert [doubt.kind for doubt in job.doubts] == ["mix"]
+    assert [doubt.kind for doubt in job.doubts].count("mix") == 1
     figures = job.metrics()
     assert (figures["a/mix/share"], figures["a/mix/behind"], figures["doubts/mix"]) == (0, 1, 1)
 

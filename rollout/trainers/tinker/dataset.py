@@ -2,12 +2,15 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import chz
+from tinker_cookbook.rl.rollout_strategy import MinViableGroup
 from tinker_cookbook.rl.train import Config
-from tinker_cookbook.rl.types import RLDataset, RLDatasetBuilder
+from tinker_cookbook.rl.types import EnvGroupBuilder, RLDataset, RLDatasetBuilder
 from tinker_cookbook.tokenizer_utils import get_tokenizer
 
 from rollout_transports.errors import UsageError
@@ -28,7 +31,7 @@ class Rollouts(AgentHook):
         endpoints: As for `Pool`.
         tokenizer: The model's name, or its Hugging Face tokenizer.
         context_tokens: The most that the service takes for the model, with a turn's reply.
-        stop: The token ids that end a turn. By default, the tokenizer's end token.
+        stop: Token ids that end a turn, besides the tokenizer's end token and the template's.
         chat_template_kwargs: Go to the tokenizer's chat template.
         **options: As for `rollout.trainers.trl.Rollouts` in a `RolloutLoop`, less `restarts`.
     """
@@ -52,9 +55,9 @@ class Rollouts(AgentHook):
         tokenizer = get_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise UsageError("that is no Hugging Face tokenizer; choose a model that has one")
-        self._stop, self._context_tokens = list(stop) or [tokenizer.eos_token_id], context_tokens
-        self._tokens = ChatTokens(tokenizer, self._stop, chat_template_kwargs)
-        self._sampling: Sampling | None = None
+        ends = {tokenizer.eos_token_id, *stop} - {None}
+        self._tokens = ChatTokens(tokenizer, ends, chat_template_kwargs)
+        self._context_tokens = context_tokens
 
     def dataset(
         self,
@@ -75,68 +78,65 @@ class Rollouts(AgentHook):
         train = prompts_for(tasks, prompt, system)
         test = None if test_tasks is None else prompts_for(test_tasks, prompt, system)
         return _Builder(
-            build=lambda: (
-                _Dataset(self._meet, train, batch_size, group_size, trains=True),
-                test and _Dataset(self._meet, test, len(test), 1, trains=False),
+            build=lambda strategy: (
+                _Dataset(self._meet, train, batch_size, group_size, strategy, trains=True),
+                test and _Dataset(self._meet, test, len(test), 1, strategy, trains=False),
             )
         )
 
     def close(self) -> None:
         """Free every session. Raises any error that should have stopped the training."""
-        sampling, self._sampling = self._sampling, None
+        sampling, self._met = self._met, None
         super().close()
         if sampling is not None:
             sampling.prompter.check()
 
     def __exit__(self, *exc_info: object) -> None:
         if exc_info[0] is not None:
-            self._sampling = None  # the training has stopped, and its own error says why
+            self._met = None  # the training has stopped, and its own error says why
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_sampling": None}
-
     def _meet(self) -> Sampling:
-        if self._sampling is None:
-            self._sampling = Sampling(
-                PromptingThread(self, self._tokens), self._stop, self._context_tokens
-            )
-        return self._sampling
+        sampling = self._met = self._met or Sampling(
+            PromptingThread(self, self._tokens), self._tokens.stop_ids, self._context_tokens
+        )
+        return sampling
 
 
 @chz.chz
 class _Builder(RLDatasetBuilder):
-    build: Callable[[], Any]  # a function, so that the trainer's copy of its config skips the tasks
+    build: Callable[[Any], Any]  # a function, so that the trainer's saved config skips the tasks
 
     async def __call__(self) -> Any:
         # Nothing that the cookbook hands a dataset names its strategy, so look in its caller.
         config = inspect.stack(0)[1].frame.f_locals.get("config")
-        strategy = config.effective_rollout_strategy() if isinstance(config, Config) else None
-        if strategy and not strategy.catches_group_errors:
+        strategy, groups_choose = MinViableGroup(), hasattr(EnvGroupBuilder, "rollout_strategy")
+        if isinstance(config, Config) and (
+            config.rollout_error_tolerance is not None or not groups_choose
+        ):
+            strategy = config.effective_rollout_strategy()
+        if not strategy.catches_group_errors:
             raise UsageError(f"one lost episode would stop the training; {FIX}")
-        return self.build()
+        return self.build(strategy)
 
 
+@dataclass
 class _Dataset(RLDataset):
-    def __init__(
-        self,
-        meet: Callable[[], Sampling],
-        prompts: list[Messages],
-        batch_size: int,
-        group_size: int,
-        *,
-        trains: bool,
-    ) -> None:
-        self._meet, self._group_size, self._trains = meet, group_size, trains
-        self._batches = [prompts[at : at + batch_size] for at in range(0, len(prompts), batch_size)]
-        self._steps: itertools.count[int] | None = None
+    meet: Callable[[], Sampling]
+    prompts: list[Messages]
+    batch_size: int
+    group_size: int
+    strategy: Any
+    trains: bool
+    steps: Iterator[int] | None = None
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return math.ceil(len(self.prompts) / self.batch_size)
 
     def get_batch(self, index: int) -> Sequence[Any]:
-        sampling = self._meet()
+        sampling, start = self.meet(), range(0, len(self.prompts), self.batch_size)[index]
         sampling.prompter.check()
-        self._steps = self._steps or itertools.count(index)  # the index wraps at each epoch
-        step = next(self._steps) if self._trains else None
-        return Batch(sampling, self._batches[index], self._group_size, step).groups
+        self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
+        step = next(self.steps) if self.trains else None
+        prompts = self.prompts[start : start + self.batch_size]
+        return Batch(sampling, prompts, self.group_size, step, self.strategy).groups

@@ -40,9 +40,14 @@ class Batch:
     """`step` is `None` in an evaluation, which is not recorded."""
 
     def __init__(
-        self, sampling: Sampling, prompts: list[Messages], size: int, step: int | None
+        self,
+        sampling: Sampling,
+        prompts: list[Messages],
+        size: int,
+        step: int | None,
+        strategy: Any,
     ) -> None:
-        self.sampling, self.size, self.step = sampling, size, step
+        self.sampling, self.size, self.step, self.strategy = sampling, size, step, strategy
         self.groups = [_Group(self, prompt, at) for at, prompt in enumerate(prompts)]
         # The cookbook averages over episodes, so all hold this one dict, which the last fills in.
         self.figures: dict[str, float] = {}
@@ -77,7 +82,12 @@ class _Group(EnvGroupBuilder):
         self, trajectory_group: list[Any], env_group: Sequence[Any]
     ) -> list[tuple[float, dict[str, float]]]:
         self._prompter.check()
-        return [(0.0, self._batch.figures) for _ in trajectory_group]
+        episodes = [env.driven.result for env in env_group]
+        self._prompter.connection.settle(episodes)
+        return [(training_reward(each) or 0.0, self._batch.figures) for each in episodes]
+
+    def rollout_strategy(self) -> Any:
+        return self._batch.strategy
 
     async def cleanup(self) -> None:
         await self._prompter.run(self._end())
@@ -99,6 +109,9 @@ class _Group(EnvGroupBuilder):
             await driven.aclose()
         ended = [driven.result for _, driven in begun if driven.result]
         self._batch.end(begun[0][0] if begun else None, ended)
+
+    def __copy__(self) -> "_Group":
+        return _Group(self._batch, self._prompt, self._place)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
@@ -130,15 +143,15 @@ class _Env(Env):
         if (episode := self.driven.result) is None:
             shown = ModelInput.from_ints(self.driven.question)
             return StepResult(0.0, False, shown, self._sampling.stop)
-        if (reward := training_reward(episode)) is None:
+        if training_reward(episode) is None:
             self._leave_out()
-        return StepResult(reward, True, ModelInput.empty(), self._sampling.stop)
+        return StepResult(0.0, True, ModelInput.empty(), self._sampling.stop)
 
     async def context_size(self) -> float:
         return self._sampling.context_tokens
 
     async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
     ) -> Turn:
         self.rollout_limits.max_turn_tokens = int(room)
         turn: Turn = await self.driven.ask(prompt)

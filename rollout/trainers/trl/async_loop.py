@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar
@@ -11,11 +13,10 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from rollout_transports.errors import UsageError
 
-from ...agents.agent import ContextFull
 from ...agents.chat import Messages, said_in
 from ...agents.chat_tokens import ChatTokens
-from ...episodes.episode import Episode, Turn
-from ...episodes.rules import is_left_out, training_reward
+from ...episodes.episode import Episode, Job, Turn
+from ...episodes.rules import fair_rewards, is_left_out, training_reward
 from ..agent_hook import Prompting
 from ..hook import Connection
 from . import shim
@@ -39,6 +40,9 @@ class RolloutLoop(AsyncRolloutLoop):
         tokens = ChatTokens(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
         connection = Connection(env)
         self._prompting, self._sampler = Prompting(env, connection, tokens), _Sampler(self)
+        self.eos_token_ids = tokens.stop_ids
+        connection.reads_answers |= bool(self.reward_funcs)
+        self._ended = defaultdict[int, list[tuple[Job, Episode, list[int]]]](list)
         self._started = itertools.count()
         self._rows = shim.watch_rows(self)
         self._opened = AsyncExitStack()
@@ -54,22 +58,28 @@ class RolloutLoop(AsyncRolloutLoop):
         sample = next(self._started) % size  # a group starts all in a row
         row = self._rows.pop(group_id, {}) if sample == size - 1 else self._rows.get(group_id, {})
         job = prompting.job(prompt, row, group_id, sample, size, self.config.seed, group_id)
-        connection, version = prompting.connection, self.model_version
-        connection.record.go_on_from(connection.cell, version)
+        connection = prompting.connection
+        connection.record.go_on_from(connection.cell, self.model_version)
         episode = await prompting.play(job, prompt, self._sampler)
-        prompting.record(job, episode, size, version)
         shim.push_metrics(self, connection.metrics(suffix="_count"))
-        if is_left_out(episode):
-            return Rollout([{"role": "assistant", "content": ""}], [], [])
-        turns = list(map(_record, episode.turns))
+        turns = [] if is_left_out(episode) else list(map(_record, episode.turns))
         written = [token for turn in turns for token in turn.output_ids]
-        return Rollout(said_in(episode), written, turns, reward=training_reward(episode))
+        self._ended[group_id].append((job, episode, written))
+        said = said_in(episode) if turns else [{"role": "assistant", "content": ""}]
+        return Rollout(said, written, turns, reward=training_reward(episode))
 
     def compute_advantages(self, group: Any) -> Any:
-        """Takes failed episodes out of the baseline, whatever the reward functions gave them."""
-        for row, written in enumerate(group.completions_ids):
-            if not written and group.rollout_rewards[row] is None:
-                group.rewards[row] = float("nan")
+        """Leave out failed episodes and lower quitting ones, whatever the reward functions gave."""
+        connection = self._prompting.connection
+        ended = sorted(self._ended.pop(group.group_id), key=lambda each: each[0].sample)
+        jobs, episodes, _ = zip(*ended, strict=True)
+        connection.record.add(connection.cell, jobs[0], episodes, group.model_version)
+        # trl lists a group in the order that it ended, so its tokens tell which episode is which.
+        quitters = {id(written) for _, episode, written in ended if connection.has_quit(episode)}
+        rows = zip(group.rewards, group.completions_ids, group.rollout_rewards, strict=True)
+        totals = [total if written or own is not None else None for total, written, own in rows]
+        fair = fair_rewards(totals, [id(each) in quitters for each in group.completions_ids])
+        group.rewards[:] = [math.nan if each is None else each for each in fair]
         return super().compute_advantages(group)
 
 
@@ -85,13 +95,8 @@ class _Sampler:
         return self._size
 
     async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
     ) -> Turn:
-        if len(prompt) + self._loop.config.max_completion_length > await self.context_size():
-            raise ContextFull(  # which vLLM would refuse, since trl always asks for that many
-                f"the chat has {len(prompt):,} tokens, which leaves no room in the model's context "
-                "for max_completion_length more; lower that, or use a longer context"
-            )
         version = self._loop.model_version
         record = await self._loop.generate_one_turn(prompt)
         return Turn(

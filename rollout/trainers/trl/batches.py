@@ -1,5 +1,6 @@
 """What both of `GRPOTrainer`'s hooks do before and after a batch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from rollout_transports.errors import UsageError
 
 from ...episodes.episode import Episode, Job
 from ...episodes.group import with_seed
-from ...episodes.rules import Rules
+from ...episodes.rules import Rules, fair_rewards, is_left_out
 from ...pool.twins import Twins
 from ...runs.format import Row
 from ...training.record import rows_of
@@ -21,6 +22,7 @@ from . import shim
 
 class Batches:
     def __init__(self, trainer: Any, rules: Rules) -> None:
+        shim.check_ranks(trainer)
         self.trainer = trainer
         self._rules = rules
         self._stage: tuple[bool, int] | None = None
@@ -29,6 +31,13 @@ class Batches:
 
     def start_over(self) -> None:
         self._stage = None
+
+    @property
+    def _group_size(self) -> int:
+        trainer = self.trainer
+        return int(
+            trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+        )
 
     def begin(self) -> None:
         if not self._watching:  # a trainer makes its envs before it has callbacks
@@ -41,11 +50,9 @@ class Batches:
 
     def job(self, row: int, rows: int, task: Mapping[str, Any], prompt: object) -> Job:
         """Rows are numbered across ranks, because a group can span two."""
-        trainer = self.trainer
-        training = trainer.model.training
-        size = trainer.num_generations if training else trainer.num_generations_eval
+        trainer, size = self.trainer, self._group_size
         group, sample = divmod(trainer.accelerator.process_index * rows + row, size)
-        step = trainer.state.global_step if training else "eval"  # each evaluation is the same
+        step = trainer.state.global_step if trainer.model.training else "eval"  # always the same
         if self._rules.same_start and rows % size:
             raise UsageError(
                 f"same_start needs whole groups on each rank, and a rank has {rows} rows for "
@@ -61,6 +68,24 @@ class Batches:
         for job, episode in zip(jobs, episodes, strict=True):
             connection.count(job, episode)
         shim.log_metrics(self.trainer, connection.metrics())
+
+    def settle(
+        self, rewards: Any, episodes: Sequence[Episode | None], connection: Connection
+    ) -> Any:
+        """Make every reward function's values fair. `episodes` has `None` for another env's rows.
+
+        trl leaves a row out of its group's baseline only if all the functions decline to score it.
+        """
+        seen = gather_object([(connection.steps_cost, connection.env_ends)])
+        connection.steps_cost, connection.env_ends = map(any, zip(*seen, strict=True))
+        rewards[gather_object([bool(each and is_left_out(each)) for each in episodes])] = math.nan
+        quits = gather_object([bool(each and connection.has_quit(each)) for each in episodes])
+        table, size = rewards.tolist(), self._group_size
+        for start in range(0, len(table), size):
+            rows = [at for at in range(start, start + size) if not all(map(math.isnan, table[at]))]
+            for column, weight in enumerate(self.trainer.reward_weights.tolist()):
+                _settle([table[at] for at in rows], column, weight, [quits[at] for at in rows])
+        return rewards.new_tensor(table)
 
     def _record(
         self, jobs: Sequence[Job], episodes: Sequence[Episode], connection: Connection
@@ -85,6 +110,17 @@ class Batches:
             for rows in groups.values():
                 if record.keeps_one():
                     record.add_rows(cell, rows)
+
+
+def _settle(rows: list[list[float]], column: int, weight: float, quits: list[bool]) -> None:
+    """One function's values for one group. trl counts a missing one as 0."""
+    if all(math.isnan(row[column]) for row in rows):
+        return
+    sign = math.copysign(1, weight)
+    own = [0 if math.isnan(row[column]) else sign * row[column] for row in rows]
+    for row, quit, before, after in zip(rows, quits, own, fair_rewards(own, quits), strict=True):
+        if quit or after != before:
+            row[column] = sign * (after or 0)
 
 
 class _AfterEvaluation(TrainerCallback):

@@ -1,7 +1,7 @@
 """The fast path: a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -15,19 +15,10 @@ from ...pool.arguments import require_counts
 from ...pool.targets import Targets
 from ..agent_hook import AgentHook, Prompting
 from ..hook import Connection, connected
-from ..prompts import Prompt, task_in
+from ..prompts import Prompt, dataset, task_in
 from . import shim
 from .batches import Batches
-from .dataset import dataset
 from .turns import GenerateMany, Turns
-
-
-@dataclass(frozen=True, slots=True)
-class _Known:
-    """What is kept about the trainer from one batch to the next."""
-
-    batches: Batches
-    prompting: Prompting
 
 
 class Rollouts(AgentHook):
@@ -48,9 +39,9 @@ class Rollouts(AgentHook):
             end: it gave no valid action, stopped, or ran out of steps or tokens. `template`,
             `observations`, `show_metadata`, `plain_text`, `reprompts` and `episode_tokens` are as
             for `ModelPolicy`, and in a `RolloutLoop` so are `history` and `thinking`. `max_steps`,
-            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward`, `meta`,
-            `same_start`, `out`, `keep` and `on_episode` are as for `collect`. The rest go to the
-            `Pool`.
+            `penalty`, `max_failure_rate`, `score`, `metrics`, `missing_reward`, `score_timeout`,
+            `forfeit_reward`, `meta`, `same_start`, `out`, `keep` and `on_episode` are as for
+            `collect`. The rest go to the `Pool`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
@@ -73,25 +64,24 @@ class Rollouts(AgentHook):
         super().__init__(endpoints, restarts, task=task, instructions=instructions, **options)
         self._generate = generate
         self._max_wait = max_wait
-        self._known: _Known | None = None
 
     dataset = staticmethod(dataset)
 
     def __call__(self, prompts: Sequence[Prompt], trainer: Any) -> dict[str, Any]:
         thread, connection = connected(self)
-        known = self._meet(trainer, connection)
-        known.batches.begin()
+        batches, prompting = self._meet(trainer, connection)
+        batches.begin()
         jobs = [
-            known.batches.job(at, len(prompts), known.prompting.task_of(prompt, row), prompt)
+            batches.job(at, len(prompts), prompting.task_of(prompt, row), prompt)
             for at, (prompt, row) in enumerate(zip(prompts, shim.rows_of(prompts), strict=True))
         ]
         turns = Turns(thread, trainer, self._generate, self._max_wait)
         by_index = {job.task_index: prompt for job, prompt in zip(jobs, prompts, strict=True)}
-        runner = thread.run(
-            known.prompting.runner, turns, by_index, jobs[0], trainer.max_completion_length
-        )
-        episodes = turns.play(runner, connection.scoring, jobs, connection.pool.size)
-        known.batches.end(jobs, episodes, connection)
+        budget = trainer.max_completion_length
+        runner = thread.run(prompting.runner, turns, by_index, jobs[0], budget)
+        with shim.engine_awake(trainer):
+            episodes = turns.play(runner, connection.scoring, jobs, connection.pool.size)
+        batches.end(jobs, episodes, connection)
         return _rows(episodes, trainer.eos_token_ids[0])
 
     @staticmethod
@@ -99,12 +89,10 @@ class Rollouts(AgentHook):
         """The env's reward for each row. Any reward function can take `episode` in this way."""
         return list(map(training_reward, episode))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_known": None}
-
-    def _meet(self, trainer: Any, connection: Connection) -> _Known:
-        known = self._known and self._known.batches.trainer is trainer and self._known
-        if known and known.prompting.connection is connection:
+    def _meet(self, trainer: Any, connection: Connection) -> tuple[Batches, Prompting]:
+        known: tuple[Batches, Prompting] | None
+        known = self._met if self._met and self._met[0].trainer is trainer else None
+        if known and known[1].connection is connection:
             return known
         if trainer.tools:
             raise UsageError("Rollouts plays whole episodes; drop `tools`, or use ToolEnvs instead")
@@ -118,12 +106,18 @@ class Rollouts(AgentHook):
                 "one; leave them out, or use a RolloutLoop"
             )
         shim.check_sampling(trainer)
+        shim.stop_at(trainer, tokens.stop_ids)
+        connection.reads_answers |= trainer.reward_funcs != [self.reward]
+        batches = known[0] if known else Batches(trainer, connection.rules)
         if not known:
-            shim.unscore(trainer, lambda rows: [is_left_out(row["episode"]) for row in rows])
-            shim.log_as(trainer, lambda row: said_in(row["episode"]))
-        batches = known.batches if known else Batches(trainer, connection.rules)
-        self._known = _Known(batches, prompting)
-        return self._known
+            shim.around_rewards(trainer, lambda *_: None, partial(self._settle, batches))
+        self._met = batches, prompting
+        return batches, prompting
+
+    def _settle(self, batches: Batches, rows: shim.Rows, logged: list[Any], rewards: Any) -> Any:
+        episodes = [row["episode"] for row in rows]
+        logged[:] = map(said_in, episodes)  # or trl would log all of the text as the model's
+        return batches.settle(rewards, episodes, connected(self)[1])
 
 
 def _rows(episodes: list[Episode], eos: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from types import FrameType
 from typing import Any
@@ -10,18 +11,25 @@ from typing import Any
 from rollout_transports.errors import UsageError
 
 Rows = list[dict[str, Any]]
-Flags = Callable[[Rows], Sequence[bool]]
 
-_SUPPORTED = ["1", "20"]
+_SUPPORTED = ("1.20", "1.21")
 _MEANS = ("metrics/", "episodes/steps", "episodes/reward")
+_RELEASE = ".".join(version("trl").split(".")[:2])
 
 
 def check_version() -> None:
-    if (found := version("trl")).split(".")[:2] != _SUPPORTED:
-        wanted = ".".join(_SUPPORTED)
+    if _RELEASE not in _SUPPORTED:
         raise ImportError(
-            f"rollout.trainers.trl works with trl {wanted}, and {found} is installed; "
-            f"pip install 'trl=={wanted}.*'"
+            f"rollout.trainers.trl works with trl {' and '.join(_SUPPORTED)}, and {_RELEASE} is "
+            f"installed; pip install 'trl=={_SUPPORTED[-1]}.*'"
+        )
+
+
+def check_ranks(trainer: Any) -> None:
+    if getattr(trainer, "_tp_size", 1) > 1:
+        raise UsageError(
+            "tensor parallel ranks must all hold the same batch, and each would play episodes of "
+            "its own; leave tp_size at 1, and shard the model with FSDP or DeepSpeed"
         )
 
 
@@ -38,8 +46,39 @@ def generate(
     prompts: list[list[int]], trainer: Any
 ) -> tuple[list[list[int]], list[list[float]] | None]:
     """One completion per prompt, by whichever engine the trainer is set up with."""
-    completions, logprobs, _ = trainer._generate_single_turn(prompts, None, {}, num_generations=1)
+    no_images: tuple[Any, ...] = (None, {}) if _RELEASE == "1.20" else (None,)
+    completions, logprobs, _ = trainer._generate_single_turn(prompts, *no_images, num_generations=1)
     return completions, logprobs
+
+
+def stop_at(trainer: Any, stop_ids: Sequence[int]) -> None:
+    """trl adds the template's end of turn only for a dataset of chats, and we always send one."""
+    trainer.eos_token_ids = ends = list(dict.fromkeys([*trainer.eos_token_ids, *stop_ids]))
+    if trainer.use_vllm:
+        settings = trainer.vllm_generation.generation_kwargs
+        settings["stop_token_ids"] = sorted({*ends, *(settings.get("stop_token_ids") or ())})
+    else:
+        given = trainer.generation_config.eos_token_id or ()
+        ends = sorted({*ends, *([given] if isinstance(given, int) else given)})
+        trainer.generation_config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = ends
+
+
+@contextmanager
+def engine_awake(trainer: Any) -> Iterator[None]:
+    """trl 1.20 puts a colocated vLLM to sleep after every turn, which discards its weights."""
+    engine = trainer.vllm_generation if trainer.use_vllm and _RELEASE == "1.20" else None
+    if not (engine and engine.mode == "colocate" and engine.enable_sleep_mode):
+        yield
+        return
+    if engine._llm_weights_sleeping:
+        engine.sync_weights()
+    engine.llm.wake_up(tags=["kv_cache"])
+    engine.enable_sleep_mode = False
+    try:
+        yield
+    finally:
+        engine.llm.sleep(level=2)
+        engine.enable_sleep_mode = engine._llm_weights_sleeping = True
 
 
 def needs_logprobs(trainer: Any) -> bool:
@@ -92,18 +131,6 @@ async def served_context_size(loop: Any) -> float:
     return float(max(filter(None, (e.get("max_model_len") for e in models)), default=math.inf))
 
 
-def log_as(trainer: Any, messages_of: Callable[[dict[str, Any]], Any]) -> None:
-    """trl would log all of an episode's text as the model's. Reward functions still get that."""
-    calculate = trainer._calculate_rewards
-
-    def calculate_rewards(rows: Rows, prompts: Any, completions: list[Any], *more: Any) -> Any:
-        rewards = calculate(rows, prompts, list(completions), *more)
-        completions[:] = map(messages_of, rows)
-        return rewards
-
-    trainer._calculate_rewards = calculate_rewards
-
-
 def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         trainer._log_metric(name, value)
@@ -115,36 +142,28 @@ def push_metrics(loop: Any, metrics: Mapping[str, float]) -> None:
     loop._push_metrics({**metrics, **pairs})
 
 
-def before_rewards(trainer: Any, prepare: Callable[[], None]) -> None:
-    """trl calls an env's `get_reward` last, after the reward functions that may read that env."""
-    calculate = trainer._calculate_rewards
+def around_rewards(
+    trainer: Any,
+    before: Callable[[list[Any], list[list[int]]], None],
+    after: Callable[[Rows, list[Any], Any], Any],
+) -> None:
+    """Call `before(completions, their ids)` ahead of all the reward functions.
 
-    def calculate_rewards(*args: Any, **kwargs: Any) -> Any:
-        prepare()
-        return calculate(*args, **kwargs)
-
-    trainer._calculate_rewards = calculate_rewards
-
-
-def unscore(trainer: Any, failed: Flags) -> None:
-    """Blank every reward function's value for the rows of a batch that `failed(rows)` flags.
-
-    trl leaves a row out of its group's baseline only if all the functions decline to score it.
+    `after(rows, completions, rewards)` returns the rewards to use. Those have a column for each
+    function, and a row for each episode of every rank. It may change `completions`, for the log.
     """
-    import torch
-
     calculate = trainer._calculate_rewards
 
-    def calculate_rewards(rows: Rows, *args: Any, **kwargs: Any) -> Any:
-        rewards = calculate(rows, *args, **kwargs)  # a row for each episode of every rank
-        flags = torch.tensor(failed(rows), dtype=torch.int, device=rewards.device)
-        rewards[trainer.accelerator.gather(flags).bool()] = torch.nan
-        return rewards
+    def calculate_rewards(rows: Rows, prompts: Any, completions: list[Any], ids: Any) -> Any:
+        before(completions, ids)
+        return after(rows, completions, calculate(rows, prompts, list(completions), ids))
 
     trainer._calculate_rewards = calculate_rewards
 
 
-def around_tool_batches(trainer: Any, note: Callable[[Rows], None], failed: Flags) -> None:
+def around_tool_batches(
+    trainer: Any, note: Callable[[Rows], None], failed: Callable[[], Sequence[bool]]
+) -> None:
     """Show `note` all the rows, which trl resets one at a time, and then mask the failed ones.
 
     Their advantage is 0 already, but a KL or entropy term would still train on their tokens, and
@@ -155,7 +174,7 @@ def around_tool_batches(trainer: Any, note: Callable[[Rows], None], failed: Flag
     def generate_and_score(rows: Rows) -> Any:
         note(rows)
         batch = play(rows)
-        batch["tool_mask"][[row for row, flag in enumerate(failed(rows)) if flag]] = 0
+        batch["tool_mask"][[row for row, flag in enumerate(failed()) if flag]] = 0
         trained = (batch["completion_mask"] * batch["tool_mask"]).sum()
         batch["num_items_in_batch"] = trainer.accelerator.gather(trained).sum()
         return batch

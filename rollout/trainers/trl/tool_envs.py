@@ -10,18 +10,19 @@ from rollout_envs.adapter import action_schema
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import PoolTimeout, UsageError
 
+from ...agents.actions import looks_like_a_call
 from ...agents.briefing import Briefing, briefing_for
-from ...episodes.episode import Episode, Job
+from ...episodes.driven import Driven
+from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Job, Step
 from ...episodes.policy import EnvInfo
 from ...episodes.rules import is_left_out, training_reward
+from ...episodes.runner import PoolRunner
 from ...pool.pool import Pool
 from ...pool.targets import Targets
 from ..hook import Connection, Hook, connected
-from ..prompts import task_in
+from ..prompts import dataset, task_in
 from . import shim
 from .batches import Batches
-from .dataset import dataset
-from .driven import DrivenEpisode
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
@@ -49,12 +50,8 @@ class ToolEnvs(Hook):
         task: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _task_in_row,
         **options: Any,
     ) -> None:
-        if not callable(task):
-            raise UsageError("task is a function of the row; for a list of tasks, use dataset")
         # No restarts: trl will already have shown the model the first attempt.
-        super().__init__(endpoints, 0, **options)
-        self._task = task
-        self._batch: _Batch | None = None
+        super().__init__(endpoints, 0, task=task, **options)
 
     dataset = staticmethod(dataset)
 
@@ -63,13 +60,11 @@ class ToolEnvs(Hook):
             raise UsageError(
                 "this is an environment_factory for GRPOTrainer; the async one takes a RolloutLoop"
             )
-        if self._batch is None or self._batch.trainer is not trainer:
+        if self._met is None or self._met.trainer is not trainer:
             thread, connection = connected(self)
-            self._batch = _Batch(self, trainer, thread.run(_briefing, connection.pool))
-        return self._batch.kind(self._batch)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_batch": None}
+            self._met = _Batch(self, trainer, thread.run(_briefing, connection.pool))
+        batch: _Batch = self._met
+        return batch.kind(batch)
 
 
 class ToolEnv:
@@ -77,12 +72,14 @@ class ToolEnv:
 
     def __init__(self, batch: "_Batch") -> None:
         self._batch = batch
-        self._driven = DrivenEpisode()
+        self._driven = Driven[Episode]()  # a runner plays it, with a policy that waits for a call
+        self._driven.question = Episode({})
+        self._one_call = asyncio.Lock()  # a model may make several in one turn
 
     @property
     def episode(self) -> Episode:
         """For reward functions, which get these objects as `environments`. It is scored by then."""
-        return self._driven.episode
+        return self._driven.result or self._driven.question
 
     def reset(self, /, **row: Any) -> str:
         self._batch.start()
@@ -100,34 +97,39 @@ class ToolEnv:
             return _OVER
         try:
             run = connected(self._batch.envs)[0].run
-            observation, over = await anyio.to_thread.run_sync(
-                run, self._driven.act, action, limiter=anyio.CapacityLimiter(1)
-            )
-            texts = [] if observation is None else [self._batch.render(observation)]
+            limiter = anyio.CapacityLimiter(1)
+            steps, over = await anyio.to_thread.run_sync(run, self._step, action, limiter=limiter)
+            texts = [self._batch.render(step.observation) for step in steps]
         except Exception as error:
             self._batch.error = self._batch.error or error
             return _OVER
         return "\n\n".join(texts + [_OVER] * over)
+
+    async def _step(self, action: Any) -> tuple[list[Step], bool]:
+        """The step that the action made, if any, and whether the episode is over."""
+        async with self._one_call:
+            before = len(self.episode.steps)
+            await self._driven.answer(action)
+            return self.episode.steps[before:], self._driven.result is not None
 
 
 class _Batch:
     """The envs of one trainer, of which a whole batch is in play at once."""
 
     def __init__(self, envs: ToolEnvs, trainer: Any, briefing: Briefing) -> None:
-        self.envs, self.trainer = envs, trainer
+        self.envs, self.trainer, self._briefing = envs, trainer, briefing
         tools = tools_in(briefing)
         methods = {name: tool.method(name, ToolEnv._act) for name, tool in tools.items()}
         self.kind: type[ToolEnv] = type("env", (ToolEnv,), methods)
         self._schemas = {name: tool.schema(name) for name, tool in tools.items()}
         self.error: Exception | None = None  # the first that a tool call of this batch met
         self._rows: list[dict[str, Any]] = []
-        self._playing: list[DrivenEpisode] = []
+        self._playing: dict[ToolEnv, Job] = {}
         connection = connected(envs)[1]
         self._batches = Batches(trainer, connection.rules)
         self.render = briefing.adapter.render
         shim.around_tool_batches(trainer, self._expect, self._failed)
-        shim.before_rewards(trainer, self._finish)
-        shim.unscore(trainer, self._failed)
+        shim.around_rewards(trainer, self._finish, self._settle)
 
     def start(self) -> None:
         """The first call of a batch resets all of its envs together."""
@@ -136,44 +138,64 @@ class _Batch:
             return
         thread, connection = connected(self.envs)
         self._batches.begin()
-        jobs = {}
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
             if type(env) is self.kind:
-                task, env._driven = self.envs._task(row), DrivenEpisode()
-                jobs[env._driven] = self._batches.job(index, len(rows), task, row.get("prompt"))
-        self._playing = list(jobs)
-        thread.run(_start_all, connection, jobs)
+                task, env._driven = self.envs._task(row), Driven()
+                self._playing[env] = self._batches.job(index, len(rows), task, row.get("prompt"))
+        thread.run(_start_all, connection, self._playing)
 
-    def _finish(self) -> None:
+    def _finish(self, completions: list[Any], ids: list[list[int]]) -> None:
         """End and score all of the batch's episodes."""
         if self.error is not None:
             self._abandon()
             raise self.error
         if self._playing:
             thread, connection = connected(self.envs)
-            jobs = [each.job for each in self._playing]
-            episodes = [thread.run(each.finish) for each in self._playing]
-            self._playing = []
+            for env, said, written in zip(self.trainer.environments, completions, ids, strict=True):
+                if type(env) is self.kind:
+                    thread.run(env._step, self._ending(said[-1], written))
+            episodes, jobs = [each.episode for each in self._playing], [*self._playing.values()]
+            self._playing = {}
             thread.run(side_by_side, [connection.scoring.apply(each) for each in episodes])
             self._batches.end(jobs, episodes, connection)
 
+    def _ending(self, last: Mapping[str, Any], written: list[int]) -> EndEpisode:
+        """An answer, or a forfeit if trl cut the chat short or the reply is empty or malformed."""
+        is_whole = bool(written) and written[-1] in self.trainer.eos_token_ids
+        is_plain = last.get("role") == "assistant" and not last.get("tool_calls")
+        text = (last.get("content") or "").strip()
+        if is_whole and is_plain and text and not looks_like_a_call(text, self._schemas):
+            return Answered(text, Decision(None, info={"text": text}))
+        return EndEpisode("the model gave neither a tool call nor an answer", Decision(None))
+
+    def _settle(self, rows: object, completions: object, rewards: Any) -> Any:
+        connection = connected(self.envs)[1]
+        connection.has_tools = self._briefing.tools is not None
+        connection.reads_answers |= len(self.trainer.reward_funcs) > 1
+        return self._batches.settle(rewards, self._episodes(), connection)
+
     def _abandon(self) -> None:
         while self._playing:
-            connected(self.envs)[0].run(self._playing.pop().aclose)
+            connected(self.envs)[0].run(self._playing.popitem()[0]._driven.aclose)
 
     def _expect(self, rows: list[dict[str, Any]]) -> None:
         self._abandon()  # a batch that was interrupted
         self._rows, self.error = rows, None
         shim.show_tools(self.trainer, self.kind, self._schemas)  # trl has listed them by now
 
-    def _failed(self, inputs: object) -> list[bool]:
-        rows = self.trainer.environments
-        return [type(each) is self.kind and is_left_out(each.episode) for each in rows]
+    def _episodes(self) -> list[Episode | None]:
+        return [e.episode if type(e) is self.kind else None for e in self.trainer.environments]
+
+    def _failed(self) -> list[bool]:
+        return [each is not None and is_left_out(each) for each in self._episodes()]
 
 
-async def _start_all(connection: Connection, jobs: Mapping[DrivenEpisode, Job]) -> None:
+async def _start_all(connection: Connection, jobs: Mapping[ToolEnv, Job]) -> None:
     await _make_room(connection.pool, len(jobs))
-    starts = (driven.start(connection, job) for driven, job in jobs.items())
+    starts = [
+        env._driven.start(PoolRunner(connection.pool, env._driven.ask, connection.rules).play(job))
+        for env, job in jobs.items()
+    ]
     for error in await asyncio.gather(*starts, return_exceptions=True):
         if error is not None:
             raise error

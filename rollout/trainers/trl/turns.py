@@ -41,7 +41,7 @@ class Turns:
         return shim.context_size(self._trainer)
 
     async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
     ) -> Turn:
         """The trainer's own generation takes no limit for one prompt."""
         turn: Turn = await self._queue.ask(prompt)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import ray
-from datasets import Dataset
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 from verl.utils.tensordict_utils import assign_non_tensor_data
 
@@ -14,7 +13,7 @@ from ...episodes.rules import RESTARTS
 from ...pool.targets import Targets
 from ..agent_hook import AgentHook
 from ..hook import recording_under
-from ..prompts import prompts_for
+from ..prompts import dataset
 from . import player
 
 
@@ -36,8 +35,8 @@ class Rollouts(AgentHook):
 
         `prompt` comes before the env's own text, and `system` is a system message.
         """
-        prompts = prompts_for(tasks, prompt, system)
-        return Dataset.from_list([{"prompt": each, "data_source": player.NAME} for each in prompts])
+        rows = dataset(tasks, prompt=prompt, system=system)
+        return rows.add_column("data_source", [player.NAME] * len(rows))
 
     def _check(self, config: Any) -> None:
         rollout, agent = config.actor_rollout_ref.rollout, self._agent

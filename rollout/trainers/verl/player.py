@@ -61,11 +61,11 @@ class Player:
         model, self.rollout = worker.model_config, worker.rollout_config
         ends = getattr(model.generation_config, "eos_token_id", None)
         ends = ends if isinstance(ends, list) else [ends]
-        self.ends = {worker.tokenizer.eos_token_id, *ends} - {None}
+        ends = {worker.tokenizer.eos_token_id, *ends} - {None}
         templated = worker.tokenizer if worker.tokenizer.chat_template else worker.processor
         options = worker.config.data.get("apply_chat_template_kwargs")
         self.prompter = PromptingThread(
-            env, ChatTokens(templated or worker.tokenizer, self.ends, options)
+            env, ChatTokens(templated or worker.tokenizer, ends, options)
         )
         self.client = worker.llm_client
         served = self.rollout.max_model_len or get_max_position_embeddings(model.hf_config)
@@ -98,6 +98,7 @@ class Player:
         group = await side_by_side(
             prompting.play(job, prompt, _Sampler(self, sampling, loop), budget) for job in jobs
         )
+        connection.settle(group)
         if not row[VALIDATING]:
             connection.record.add(connection.cell, jobs[0], group, version)
         return group
@@ -113,7 +114,7 @@ class _Sampler:
         return float(self._player.context)
 
     async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int] = ()
+        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
     ) -> Turn:
         player = self._player
         if not episode.turns and len(prompt) > player.rollout.prompt_length:
@@ -126,11 +127,9 @@ class _Sampler:
         drawn = await run_on(self._loop, asking)
         if not drawn.token_ids or drawn.stop_reason in ("aborted", "abort"):
             raise RolloutError("verl's server gave up on a turn; see its log for why")
-        is_cut = len(drawn.token_ids) >= room and drawn.token_ids[-1] not in player.ends
         return Turn(
             completion_ids=drawn.token_ids,
             logprobs=drawn.log_probs or None,
-            finish_reason="length" if is_cut else "stop",
             policy_version=drawn.extra_fields.get("min_global_steps"),
             extra={_NEWEST: drawn.extra_fields.get(_NEWEST)},
         )
