@@ -14,6 +14,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Set
 from contextlib import suppress
 from functools import cached_property, partial
+from logging import Logger
 from numbers import Number
 from operator import itemgetter
 from pathlib import Path, PurePath
@@ -106,7 +107,7 @@ class _Walk:
             if holds_secret(name, value) or value in self._secrets:
                 return "a secret"
             text = str(value)
-            if f"{text}/".startswith(f"{folder.parent}/"):
+            if os.path.isabs(text) and Path(text).is_relative_to(folder.parent):
                 text = os.path.relpath(text, folder)
             return checksum(ascii(text)) if len(text) < _GUESSABLE else _digest(text)
         if value is None or isinstance(value, Number | bytes | range | re.Pattern):
@@ -140,16 +141,19 @@ class _Walk:
 
     def _add_own(self, value: Any) -> None:
         scope = _scope_of(value)
+        if scope.get("__name__") != "__main__" and self._is_new(id(scope)):
+            effects = ast.unparse(source_of(_file(scope)).side_effects)
+            self._texts[f"the top level{_place(scope)}"].append(effects)
         if isinstance(value, FunctionType):
             used = self._add_code(value.__code__, scope)
             for name, each in _held_by(value).items():
                 self._add_variable(f"{value.__name__}.{name}", each, scope, used)
                 if name in value.__code__.co_freevars and not isinstance(each, _KNOWN_BY_VALUE):
-                    self._add_definitions(name, each, scope)
+                    self._add_statements(name, each, scope)
             return
         kind = value if isinstance(value, type) else type(value)
         if self._is_new(id(kind)):
-            self._add_definitions(kind.__name__, kind, scope)
+            self._add_statements(kind.__name__, kind, scope)
             self.add_value(f"{kind.__name__}.mro", kind.__mro__[:-1], scope)
         for name, each in _held_by(value).items():
             if not name.startswith("__") or isinstance(each, FunctionType):
@@ -177,7 +181,7 @@ class _Walk:
                 has_parts = isinstance(value := scope[name], _NAMESPACES)
                 if self._is_new((name, id(scope), used if has_parts else None)):
                     self._add_variable(name, value, scope, used)
-                    self._add_definitions(name, value, scope)
+                    self._add_statements(name, value, scope)
 
     def _add_variable(self, name: str, value: Any, scope: Scope, used: Set[str]) -> None:
         """Of a module or of parsed arguments, only the attributes that are `used` are followed."""
@@ -190,17 +194,20 @@ class _Walk:
             self.add_files(filter(None, [_file(inner)]), _folder(scope))
             self._add_globals(sorted(used), inner, used)
 
-    def _add_definitions(self, name: str, value: object, scope: Scope) -> None:
-        """The statements that made it, which are all that is known of an array or a client."""
-        follow = not isinstance(value, _KNOWN_BY_VALUE | _NAMESPACES)
-        for node in source_of(_file(scope)).definitions.get(name, ()):
+    def _add_statements(self, name: str, value: object, scope: Scope) -> None:
+        """Those that made or changed it are all that is known of an array or a network."""
+        follow = not isinstance(value, _KNOWN_BY_VALUE | _NAMESPACES | Logger)
+        for node in source_of(_file(scope)).statements.get(name, ()):
             if isinstance(node, ast.ImportFrom):
                 if follow:
                     self._add_imports(node, scope)
-            elif self._is_new((name, node, id(scope))):
+            elif (follow or not isinstance(node, ast.Expr)) and self._is_new(
+                (name, node, id(scope))
+            ):
                 self._texts[name + _place(scope)].append(ast.unparse(node))
                 if follow:
-                    self._add_globals(_names_in(node), scope, frozenset())
+                    attributes = {it.attr for it in ast.walk(node) if isinstance(it, ast.Attribute)}
+                    self._add_globals(_names_in(node), scope, frozenset(attributes))
 
     def _add_imports(self, node: ast.AST, scope: Scope) -> None:
         self.add_files(imported_files(node, _folder(scope), []), _folder(scope))

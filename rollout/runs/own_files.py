@@ -17,6 +17,8 @@ from typing import Any
 import rollout_envs
 import rollout_transports
 
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_DEFINITIONS = _Function | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign
 _NOT_OWN = [
     Path(sysconfig.get_path("stdlib")),
     Path(__file__).parents[1],
@@ -42,15 +44,17 @@ class Source:
                 module = compile(tree, "", "exec", dont_inherit=True)
         except (SyntaxError, ValueError):  # whoever imports it will say what is wrong
             tree, module = ast.parse(repr(text)), compile("", "", "exec")
-        self.when_imported = ast.Module([it for it in tree.body if not _is_for_a_script(it)], [])
-        self.definitions = defaultdict[str, list[ast.AST]](list)
-        """The assignments, classes and `from` imports that bind each name, in any scope."""
-        nodes: dict[object, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda] = {}
+        body = [each for each in tree.body if not _is_for_a_script(each)]
+        self.when_imported = ast.Module(body, [])
+        self.side_effects = ast.Module([it for it in body if _has_effects(it)], [])
+        self.statements = defaultdict[str, list[ast.AST]](list)
+        """Those that bind each name, or call or set an attribute of it, in any scope."""
+        nodes: dict[object, _Function] = {}
         for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            if isinstance(node, _Function):
                 nodes[node.lineno, node.col_offset] = node
-            for name in _bound_by(node):
-                self.definitions[name].append(node)
+            for name in _subjects(node) if isinstance(node, ast.stmt) else ():
+                self.statements[name].append(node)
         self.functions = {
             bytecode(it.argval): nodes.get((it.positions.lineno, it.positions.col_offset))
             for it in instructions(module)
@@ -121,10 +125,25 @@ def _is_for_a_script(statement: ast.stmt) -> bool:
     return is_a_plain_if and ast.unparse(statement).startswith("if __name__ == '__main__':")
 
 
-def _bound_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.ClassDef):
-        return [node.name]
-    if isinstance(node, ast.ImportFrom):
-        return [each.asname or each.name for each in node.names]
-    names = ast.walk(node) if isinstance(node, ast.Assign | ast.AnnAssign) else ()
-    return [it.id for it in names if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)]
+def _has_effects(statement: ast.stmt) -> bool:
+    is_a_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return not (is_a_docstring or isinstance(statement, _DEFINITIONS))
+
+
+def _subjects(node: ast.AST) -> list[str]:
+    match node:
+        case ast.ClassDef(name=name) | ast.Name(id=name):
+            return [name]
+        case ast.ImportFrom(names=aliases):
+            return [each.asname or each.name for each in aliases]
+        case ast.Assign(targets=parts) | ast.Tuple(elts=parts):
+            return [name for each in parts for name in _subjects(each)]
+        case (
+            ast.AnnAssign(target=part)
+            | ast.AugAssign(target=part)
+            | ast.Expr(value=ast.Call(func=ast.Attribute(value=part)))
+            | ast.Attribute(value=part)
+            | ast.Subscript(value=part)
+        ):
+            return _subjects(part)
+    return []

@@ -185,7 +185,7 @@ async def right(episode):
 async def test_a_training_record_over_http_is_replayed_in_its_stored_wire(transport, tmp_path):
     async with by_hand(session="body", action="bare") as server:
         async with (
-            Pool(server.url, transport=transport) as pool,
+            Pool(server.url, size=1, transport=transport) as pool,
             collect(pool, right, [HARD] * 2, out=tmp_path) as groups,
         ):
             assert len([each async for each in groups]) == 2

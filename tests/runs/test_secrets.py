@@ -81,7 +81,10 @@ async def test_a_training_record_keeps_no_key_of_a_task_or_an_endpoint(tmp_path)
 
     Endpoint("http://127.0.0.1:1", headers={"X-Api-Key": "hEader-0123456789"})
     tasks = [{"seed": 1, "login": {"user": "ann", "password": "swordfish"}}]
-    async with Pool("builtin:guess") as pool, collect(pool, policy, tasks, out=tmp_path) as groups:
+    async with (
+        Pool("builtin:guess", size=1) as pool,
+        collect(pool, policy, tasks, out=tmp_path) as groups,
+    ):
         [group] = [each async for each in groups]
     [row] = runs.rows(tmp_path)
     assert row["task"]["login"] == {"user": "ann", "password": "***"}

@@ -13,7 +13,7 @@ from rollout import Adapter, ModelPolicy, UsageError, batched, run
 from rollout.runs.digests import digests_of
 from rollout.runs.masking import checksum
 from rollout.runs.reader import read_manifest
-from rollout.runs.sources import scorers_differ
+from rollout.runs.sources import scorers_differ, what_changed
 from tests.support import runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.released import Wrapper
@@ -331,3 +331,20 @@ async def test_a_released_models_settings_still_match(tmp_path):
         cell["settings"]["extra_body"]["tokenizer"] = f"*** ({checksum('x')})"
         (tmp_path / "run.json").write_text(json.dumps(manifest))
         assert (await priced()).stats.resets == 1
+
+
+@pytest.mark.parametrize(("old", "new"), [("v1", "v2"), ("seed(1)", "seed(2)"), ("] = 1", "] = 2")])
+def test_the_statements_that_prepare_a_network_count(old, new, tmp_path):
+    def digests():
+        exec(file.read_text(), scope := {"__file__": str(file), "__name__": "net"})
+        return digests_of(scope["act"])
+
+    file = tmp_path / "net.py"
+    file.write_text(
+        "import array, io, random\nrandom.seed(1)\nWEIGHTS = 'v1.pt'\n"
+        "net, bias = io.StringIO(), array.array('i', [0])\nnet.write(WEIGHTS)\nbias[0] = 1\n"
+        "def act(episode): return net, bias, random.random()\n"
+    )
+    before = digests()
+    edit(file, old, new)
+    assert what_changed(before, digests())
