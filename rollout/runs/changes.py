@@ -40,6 +40,7 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
     replies = [new.first, *new.steps] if new.first else []
     options = cell.settings | cell.settings.get("args", {})
     shows_metadata = any(map(options.get, ("show_metadata", "template"))) or had_old_agent(cell)
+    volatile = [*cell.volatile, *_session_fields(cell)]
     for step, was in enumerate([old.first, *old.steps]):
         if step == len(replies):
             yield Change(FAILURE, step, "a reply", new.error or new.outcome, is_seen=True)
@@ -49,7 +50,7 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
         unseen = ("reward", "metadata") if hidden else ("reward",)
         here = [
             Change(path, step, _value(one, path), _value(other, path), top not in unseen)
-            for path in differences(digests(one, cell.volatile), digests(other, cell.volatile))
+            for path in differences(digests(one, volatile), digests(other, volatile))
             for top in path.split(".")[:1]
         ]
         yield from here
@@ -57,6 +58,14 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
             return
     if len(new.steps) > len(old.steps):
         yield Change(FAILURE, len(new.steps), old.error or old.outcome, "a reply", is_seen=True)
+
+
+def _session_fields(cell: Cell) -> list[str]:
+    """Where a reply may name its session, whose id is new each time."""
+    place, _, name = cell.wire.get("session", "global").rpartition(".")
+    if place == "header":
+        name = name.lower().removeprefix("x-").replace("-", "_")
+    return [] if name in ("global", "stateless", "cookie") else [name, f"metadata.{name}"]
 
 
 def _reply(stored: Any) -> StepResult:

@@ -181,9 +181,11 @@ async def right(episode):
     return RIGHT
 
 
-@pytest.mark.parametrize("transport", [None, "http"])
-async def test_a_training_record_over_http_is_replayed_in_its_stored_wire(transport, tmp_path):
-    async with by_hand(session="body", action="bare") as server:
+@pytest.mark.parametrize(
+    ("transport", "ids"), [(None, "body"), ("http", "header"), (None, "global")]
+)
+async def test_a_training_record_is_replayed_in_its_stored_wire(transport, ids, tmp_path):
+    async with by_hand(session=ids, action="bare") as server:
         async with (
             Pool(server.url, size=1, transport=transport) as pool,
             collect(pool, right, [HARD] * 2, out=tmp_path) as groups,
@@ -192,7 +194,7 @@ async def test_a_training_record_over_http_is_replayed_in_its_stored_wire(transp
         [cell] = read_manifest(tmp_path).cells
         assert (cell.wire["transport"], cell.wire["action"]) == ("http", "bare")
         done = await anyio.to_thread.run_sync(runs.rollout, "replay", tmp_path)
-    assert (done.returncode, "Replayed 2 episodes" in done.stdout) == (0, True), done.stderr
+    assert (done.returncode, "Replayed 2 episodes" in done.stdout) == (0, True), done.stdout
 
 
 def test_a_step_that_is_no_longer_truncated_is_a_change():

@@ -72,7 +72,7 @@ def flaky(episode):
 
 async def write_retried(folder):
     async with by_hand(session="body") as server:
-        play = partial(rollout.run, server.url, flaky, reset=HARD, out=folder / "retried")
+        play = partial(rollout.run, server.url, flaky, tasks=[HARD] * 3, out=folder / "retried")
         for episodes, fails, retry in (
             (2, "1", False),
             (2, "", True),
