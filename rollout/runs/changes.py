@@ -62,10 +62,10 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
 
 def _session_fields(cell: Cell) -> list[str]:
     """Where a reply may name its session, whose id is new each time."""
-    place, _, name = cell.wire.get("session", "global").rpartition(".")
-    if place == "header":
-        name = name.lower().removeprefix("x-").replace("-", "_")
-    return [] if name in ("global", "stateless", "cookie") else [name, f"metadata.{name}"]
+    name = cell.wire.get("session", "global").rpartition(".")[2]
+    names = [name, name.lower().removeprefix("x-").replace("-", "_")]  # a header's, as a field
+    has_ids = name not in ("global", "stateless", "cookie")
+    return [place + each for each in names for place in ("", "metadata.") if has_ids]
 
 
 def _reply(stored: Any) -> StepResult:

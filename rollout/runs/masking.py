@@ -39,8 +39,8 @@ def masked(value: Any, name: object = "") -> Any:
 
 def is_same_setting(stored: Any, now: Any, name: str = "") -> bool:
     """`now` is masked. The release that stored the other may have masked more names, or fewer."""
-    if isinstance(stored, dict) and isinstance(now, dict):
-        return all(is_same_setting(stored.get(k), now.get(k), k) for k in stored | now)
+    if isinstance(stored, dict) and isinstance(now, dict) and stored.keys() == now.keys():
+        return all(is_same_setting(stored[key], now[key], key) for key in now)
     if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
         return all(is_same_setting(*pair, name) for pair in zip(stored, now, strict=True))
     if not (isinstance(stored, str) and isinstance(now, str)):

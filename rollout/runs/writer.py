@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import BinaryIO, Self
@@ -13,6 +13,7 @@ import filelock
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.redaction import known_secrets, secrets_in, unlike_words
 
+from ..pages.files import replacing
 from .episode_set import EpisodeSet
 from .format import EPISODES, LOCK, MANIFEST, OMITTED_IF_EMPTY, RETRIED, Manifest, Row
 from .reader import read_lines
@@ -103,16 +104,8 @@ class RunWriter:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[BinaryIO]:
-        draft = self._directory / f".{name}.new"
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._directory / name)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+        with replacing(self._directory / name) as draft, draft.open("wb") as file:
+            yield file
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -67,6 +67,8 @@ async def write(folder):
 def flaky(episode):
     if episode.steps and os.environ.get("FAIL"):
         raise OSError("the disk is full")
+    if episode.steps and episode.task_index == 1:
+        raise rollout.EndEpisode("it gives up", reward=0)
     return RIGHT
 
 
