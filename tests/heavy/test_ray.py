@@ -408,7 +408,7 @@ async def test_load_merges_the_histograms(cluster):
 async def test_load_at_a_rate_makes_each_arrival_once(cluster):
     async with brittle() as server:
         result = await rollout.load(server.url, action={}, rate=20, duration=2, ray=cluster)
-    assert result.levels[0].succeeded == server.connections == 40
+    assert result.levels[0].succeeded == server.connections - 1 == 40
 
 
 async def test_the_sessions_of_all_actors_overlap(cluster, openenv_url):

@@ -69,7 +69,7 @@ async def test_ctrl_c_reports_what_was_measured(tmp_path, how):
         options = ["--sessions=4", "--duration=600", "--json", f"--html={tmp_path / 'page.html'}"]
         command = [sys.executable, *LOAD, server.url, *GO, *options]
         async with await anyio.open_process(command, stderr=subprocess.DEVNULL) as process:
-            await until(lambda: server.connections > 20)
+            await until(lambda: server.connections > 21)
             process.send_signal(how)
             result = json.loads(b"".join([chunk async for chunk in process.stdout]))
         await until(lambda: server.open == 0)

@@ -125,7 +125,7 @@ async def test_a_reused_socket_is_replaced_only_after_a_failure():
         options = {"sessions": 3, "steps": 2, "duration": 1.5}
         (level,) = (await load(server.url, action=GO, reuse_sockets=True, **options)).levels
         await until(lambda: server.open == 0)
-    assert (server.connections, level.connect.count, level.drops) == (4, 4, 1)
+    assert (server.connections, level.connect.count, level.drops) == (1 + 4, 4, 1)
     assert level.succeeded == len(resets(server)) - 1 > 4
     assert level.peak_sessions == 3
 

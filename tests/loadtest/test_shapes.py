@@ -39,13 +39,13 @@ async def test_a_grid_runs_every_load_action_and_repetition():
         {"type": "reset", "data": {"seed": 7}},
         {"type": "step", "data": {"a": 1}},
     ]
-    assert (server.connections, server.steps, result.capacity) == (16, 32, None)
+    assert (server.connections, server.steps, result.capacity) == (1 + 16, 32, None)
 
 
 async def test_the_counts_are_the_servers_own():
     async with brittle() as server:
         (level,) = (await load(server.url, action=GO, sessions=5, steps=3, duration=0.6)).levels
-    assert level.succeeded == level.episode.count == server.connections > 5
+    assert level.succeeded == level.episode.count == server.connections - 1 > 5
     assert level.steps == level.step.count == server.steps == 3 * level.succeeded
     assert level.requests == len(server.requests)
     assert sum(each.steps for each in level.timeline) == level.steps
@@ -150,7 +150,7 @@ async def test_429_ends_the_climb(shape):
         result = await load(server.url, action=GO, burst=True, **shape)
     assert [each.sessions for each in result.levels] == [1, 2, 4, 8]
     assert result.levels[-1].http_statuses == {"429": 3}
-    assert server.connections == 15
+    assert server.connections == 1 + 15
     if "find_capacity" in shape:
         assert (result.capacity, result.gave_way) == (4, "rate_limit")
     else:
@@ -249,16 +249,16 @@ async def test_replicas_share_the_sessions_and_show_as_hosts():
         result = await load(
             [a.url, b.url], action=GO, sessions=6, burst=True, thresholds="hosts>=2"
         )
-    assert (a.connections, b.connections, result.hosts, result.passed) == (3, 3, 2, True)
+    assert (a.connections, b.connections, result.hosts, result.passed) == (1 + 3, 3, 2, True)
 
 
 @pytest.mark.parametrize("shape", [{"sessions": 8}, {"rate": 200}])
-@pytest.mark.parametrize("after", [1, 5, 40])
+@pytest.mark.parametrize("after", [0, 1, 5, 40])
 async def test_cancelling_leaves_no_socket_or_task(shape, after):
     async with brittle() as server:
         before = asyncio.all_tasks()
         test = asyncio.create_task(load(server.url, action=GO, duration=600, **shape))
-        await until(lambda: server.connections >= after)
+        await until(lambda: server.connections > after)
         test.cancel()
         with pytest.raises(asyncio.CancelledError):
             await test

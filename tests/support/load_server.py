@@ -12,7 +12,8 @@ class Brittle:
 
     `linger` is how long a slot stays taken after its link broke, `idle` how long a link may be
     silent, and `script` decides steps by their number, counted over all sessions. A step may
-    also be an exception, to send as an error, or a dict of fields for its reply.
+    also be an exception, to send as an error, or a dict of fields for its reply. `connections`
+    includes the one on which a client asks for the state, at first contact.
     """
 
     def __init__(self, limit=10**6, then="refuse", *, linger=0, idle=None, script=None, host=None):
@@ -59,6 +60,9 @@ class Brittle:
             message = json.loads(frame.data)
             if message["type"] == "close":
                 return True
+            if message["type"] == "state":
+                await socket.send_json({"type": "state", "data": {"step_count": 0}})
+                continue
             self.requests.append(message)
             now = None
             if message["type"] == "step":
