@@ -10,6 +10,8 @@ from rollout import Command, Local, Pool
 from tests.support import by_hand, hosted_envs, runs
 from tests.support.hosts import ENVS, hosting
 
+pytestmark = pytest.mark.filterwarnings("ignore:the env is not given")
+
 SHELL = f"{ENVS}:Shell"
 VARIABLES = {"JUDGE_API_KEY": "sk-judge-123", "OTHER_TOKEN": "other-456", "MAX_TOKENS": "789"}
 ASKING = """

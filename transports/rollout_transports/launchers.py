@@ -6,10 +6,10 @@ import re
 import shlex
 import shutil
 import uuid
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 from os import PathLike
 from typing import IO
@@ -20,7 +20,6 @@ from . import hosting
 from .auth import is_secret, reveal
 from .endpoint import Endpoint
 from .errors import UsageError
-from .events import log
 from .processes import ProcessGroup
 
 _MOST_REPLICAS = 1024
@@ -209,17 +208,10 @@ def secrets_to_withhold(named: Container[str]) -> list[str]:
         for name, value in os.environ.items()
         if value and name not in named and is_secret(name, value)
     )
-    if names:
-        _warn_once(", ".join(names))
+    if names:  # an env may look for them where we cannot see it, as in a subprocess
+        fix = "if it needs one, add --env-var NAME (env= in Python)"
+        warnings.warn(f"the env is not given {', '.join(names)}; {fix}", stacklevel=1)
     return names
-
-
-@cache
-def _warn_once(names: str) -> None:
-    """An env may look for them where we cannot see it, as in a subprocess."""
-    log().warning(
-        "secrets_withheld", names=names, advice="if the env needs one, add --env-var NAME"
-    )
 
 
 def container_at(endpoint: Endpoint) -> Docker:

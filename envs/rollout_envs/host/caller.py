@@ -1,5 +1,6 @@
 """The client as an app sees it, so that the app's own checks hold although the host answers."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from rollout_transports.wire.routes import Request
 
 from .asgi import RunningApp
 from .event_loop import LazyLoop
-from .shim import inside, replacing_sockets
+from .shim import inside, replace_sockets
 
 _OF_THE_CONNECTION = ("accept", "connection", "content-", "rollout-", "sec-websocket-", "upgrade")
 
@@ -57,8 +58,10 @@ async def _admits(app: Any, running: RunningApp, request: Request) -> bool:
         return status not in (401, 403)
     if request.method == "POST" or status not in (200, 404, 405):
         return status == 200
-    with replacing_sockets(app) as reached, suppress(Exception):
+    reached: asyncio.Queue[object] = asyncio.Queue()
+    replace_sockets(app, lambda **arguments: reached.put(arguments))  # the host answers them itself
+    with suppress(Exception):
         call = await running.connect(request.path)
         call.send("websocket.disconnect", code=1000)
         await call.task
-    return bool(reached)
+    return not reached.empty()

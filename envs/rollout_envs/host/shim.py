@@ -2,8 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,22 +28,11 @@ def inside(app: Any) -> Inside | None:
     return None
 
 
-@contextmanager
-def replacing_sockets(app: Any) -> Iterator[list[object]]:
-    """Have its WebSocket routes do nothing but add to the list when a client gets through."""
-    reached: list[object] = []
-
-    async def note(**arguments: object) -> None:
-        reached.append(arguments)
-
-    sockets = [each for each in _routes(app) if type(each).__name__ == "APIWebSocketRoute"]
-    for route in sockets:
-        route.dependant.call = note
-    try:
-        yield reached
-    finally:
-        for route in sockets:
-            route.dependant.call = route.endpoint
+def replace_sockets(app: Any, handler: Callable[..., Any]) -> None:
+    """Have its WebSocket routes call `handler`, after their middleware and dependencies."""
+    for route in _routes(app):
+        if type(route).__name__ == "APIWebSocketRoute":
+            route.dependant.call = handler
 
 
 def _routes(app: Any) -> Any:

@@ -1,8 +1,10 @@
 """Keeps the user's secret variables from the env, and notices when the env asks for one."""
 
 import ctypes
+import inspect
 import os
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,9 +52,9 @@ def watch(names: Iterable[str]) -> None:
 
 
 def _note(name: str) -> None:
-    frame = sys._getframe(2)
-    while frame.f_back and _package(frame) in sys.stdlib_module_names:
-        frame = frame.f_back
+    stack = traceback.walk_stack(inspect.currentframe())
+    callers = [frame for frame, _ in stack if frame.f_code.co_filename != __file__]
+    frame = next((e for e in callers if _package(e) not in sys.stdlib_module_names), callers[0])
     fix = (
         f"{name}, which is withheld because it is named like a secret. Pass it on with --env-var "
         f"{name}, or play without it with --env-var {name}= (env_vars in a sweep file, or "
