@@ -10,28 +10,21 @@ Draw: TypeAlias = Callable[[random.Random], Any]
 
 _DEEPEST = 8  # a schema can refer to itself
 _MOST_ITEMS = 1000
-_SMALL = 3
-_WORDS = ("hello", "apple", "river")  # an env may run them, so none is a command that does harm
 
 
 class Unbounded(Exception):
     """The schema does not say which values a field has. A made-up range would make up a score."""
 
 
-def drawing(schema: Mapping[str, Any], *, lenient: bool = False) -> Draw:
-    """A function that draws one action. An optional field that is unbounded keeps its default.
-
-    If `lenient`, missing bounds are made up, which will do to probe an env but not to score it.
-    """
-    return _drawing(schema, schema, "the action", _DEEPEST, lenient)
+def drawing(schema: Mapping[str, Any]) -> Draw:
+    """A function that draws one action. An optional field that is unbounded keeps its default."""
+    return _drawing(schema, schema, "the action", _DEEPEST)
 
 
-def _drawing(field: Any, root: Mapping[str, Any], name: str, depth: int, lenient: bool) -> Draw:
+def _drawing(field: Any, root: Mapping[str, Any], name: str, depth: int) -> Draw:
     def inner(part: Any, name: str = name) -> Draw:
-        return _drawing(part, root, name, depth - 1, lenient)
+        return _drawing(part, root, name, depth - 1)
 
-    if lenient and isinstance(field, Mapping):
-        field = _narrowed(field)
     match field if depth else None:
         case {"$ref": str(reference)}:
             return inner(root.get("$defs", {}).get(reference.rpartition("/")[2]))
@@ -59,40 +52,6 @@ def _drawing(field: Any, root: Mapping[str, Any], name: str, depth: int, lenient
                 return lambda draw: {key: each(draw) for key, each in drawn.items()}
             name = next(key for key in fields if key not in drawn)
     raise Unbounded(name)
-
-
-def _narrowed(field: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A schema with choices or bounds, for a few modest values of this one."""
-    match field:
-        case {"const": _} | {"enum": _} | {"$ref": _}:
-            return field
-        case {"examples": [_, *_] as examples}:
-            return {"enum": examples}
-        case {"properties": dict(fields)} if fields:
-            # Optional fields are often switches such as `force`, so as few as can be are set.
-            names = list(field.get("required") or ())
-            free = [key for key in fields if fields[key] is not True and "const" not in fields[key]]
-            names = names or free[:1]
-            wanted = {key: fields[key] for key in fields if key in names or key not in free}
-            return {"properties": wanted, "required": names}
-        case {"default": value} if value not in (None, "", [], {}):
-            return {"const": value}
-        case {"anyOf": _} | {"oneOf": _} | {"allOf": _} | {"type": "boolean"}:
-            return field
-        case {"type": "integer" | "number"}:
-            if _bounds(field):
-                return field
-            low = _bounds({**field, "type": "integer", "maximum": 1e299})
-            high = _bounds({**field, "type": "integer", "minimum": -1e299})
-            start = max(low[0], 0) if low else min(high[1] - _SMALL, 0) if high else 0
-            return {"type": "integer", "minimum": start, "maximum": start + _SMALL}
-        case {"type": "array"}:
-            count = field.get("minItems") or 1
-            return {"items": field.get("items", {}), "minItems": count, "maxItems": count}
-        case {"type": "object"}:
-            return {"const": {}}
-    least, most = min(field.get("minLength", 0), _MOST_ITEMS), field.get("maxLength")
-    return {"enum": [word.ljust(least, "s")[:most] for word in _WORDS]}
 
 
 def _bounds(field: Mapping[str, Any]) -> tuple[Any, Any] | None:
