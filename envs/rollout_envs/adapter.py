@@ -135,6 +135,11 @@ class Adapter:
         )
 
 
+def typed_action(adapter: Adapter, fields: dict[str, Any]) -> Any:
+    """The action with these fields. Raises `InvalidAction` if they do not fit its model."""
+    return adapter._typed(fields)
+
+
 def action_schema(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[str, Any]:
     """The action's JSON schema: the adapter's own, or else the one in the server's `/schema`."""
     model = adapter.action_model

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rollout_envs.adapter import Adapter, action_schema
+from rollout_envs.adapter import Adapter, action_schema, typed_action
 from rollout_envs.model_text import split_reasoning
 from rollout_envs.schemas import Schema, inlined
 from rollout_envs.tools import CallTool
@@ -86,7 +86,7 @@ class Actions:
         if self._field:
             if not whole:
                 raise InvalidAction("the reply is empty or unfinished; give a short one")
-            return self._adapter._typed({self._field: text.strip()})
+            return typed_action(self._adapter, {self._field: text.strip()})
         if self._structured and not self._briefing.tools:
             return Adapter.parse(self._adapter, text)
         if not (whole and self._briefing.tools) or self._briefing.others:
