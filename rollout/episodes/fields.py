@@ -14,7 +14,7 @@ from rollout_transports.messages import StepResult
 from ..pool.journal import Digests, without
 from .episode import Step
 
-Form: TypeAlias = Literal["stamp", "id", "number", "other"]
+Form: TypeAlias = Literal["stamp", "id", "whole", "fraction", "other"]
 
 MOST_KEPT = 5000
 _WIDEST_OBJECT = 64  # a wider one is a table, whose keys are data
@@ -46,7 +46,7 @@ def form_of(value: Any) -> Form:
     """A stamp is a UUID or a moment in time. An id is any other single word that has a digit."""
     if type(value) in (int, float):
         is_time = any(1.6e9 * unit < value < 2.5e9 * unit for unit in (1, 1e3, 1e6, 1e9))
-        return "stamp" if is_time else "number"
+        return "stamp" if is_time else "whole" if type(value) is int else "fraction"
     if not isinstance(value, str) or len(value) > 100:
         return "other"
     with suppress(ValueError):

@@ -10,7 +10,7 @@ from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, differences
 from .episode import Episode, Job
-from .fields import MOST_KEPT, Fields, digest
+from .fields import MOST_KEPT, Fields, Form, digest
 from .fields import plain as plain
 from .sockets import Sockets
 
@@ -123,9 +123,12 @@ class Replies:
         """
         if self._unreadable or not self._starts:
             return None
-        labels = self._excused()
+        # If episodes differ and only an id tells them apart, that id may be the problem.
+        is_clear = self._tasks_decide() or not self.tasks_differ
+        labels = self._excused() if is_clear else self._stamps()
         count = self._count_starts(labels)
-        unsure = ((self._undecided() - (self._echoes or set())) | self._odd_numbers()) - labels
+        undecided = self._undecided() - (self._echoes or set())
+        unsure = (undecided | self._odd_numbers() | self._labels()) - labels
         return None if unsure and self._count_starts(labels | unsure) != count else count
 
     def doubts(self, others: Iterable["Replies"]) -> dict[str, str | None]:
@@ -188,31 +191,35 @@ class Replies:
         varied = self._in_starts | self._in_play | self._at_a_step | self._unsteady()
         return {path for path in varied if self._fields.form(path) == "stamp"}
 
-    def _unique(self, paths: set[str], form: str) -> set[str]:
+    def _unique(self, paths: set[str], *forms: Form) -> set[str]:
         fields = self._fields
-        return {path for path in paths if fields.form(path) == form and fields.is_unique(path)}
+        return {path for path in paths if fields.form(path) in forms and fields.is_unique(path)}
+
+    def _in_steps(self, form: Form) -> set[str]:
+        """The fields of this form in which a group's steps differed, and its starts did not."""
+        later = (path for path, step in self._in_groups.items() if step)
+        return {path for path in later if self._fields.form(path) == form}
 
     def _labels(self) -> set[str]:
-        """The fields that only name an episode or say when it was."""
-        return self._stamps() | self._unique(self._unsteady(), "id")
+        """The fields that only name an episode, or say when it was or how long a step took."""
+        return self._stamps() | self._unique(self._unsteady(), "id") | self._in_steps("fraction")
 
     def _odd_numbers(self) -> set[str]:
         """Numbers that may be ids or timings, but may as well be the problem itself."""
-        in_steps = {path for path, step in self._in_groups.items() if step}
-        timings = {path for path in in_steps if self._fields.form(path) == "number"}
-        return timings | self._unique(self._unsteady(), "number")
+        return self._in_steps("whole") | self._unique(self._unsteady(), "whole", "fraction")
+
+    def _tasks_decide(self) -> bool:
+        """Whether some field differs between tasks, and never between two plays of one."""
+        varied = self._in_starts | self._in_play if self._grouped else self._in_starts
+        return bool(varied - self._unsteady() - self._stamps() - {_SCORE})
 
     def _excused(self) -> set[str]:
-        """The labels, and the odd numbers too if the tasks were seen to decide something else."""
-        varied = self._in_starts | self._in_play if self._grouped else self._in_starts
-        decided = varied - self._unsteady() - self._stamps() - {_SCORE}
-        return self._labels() | (self._odd_numbers() if decided else set())
+        return self._labels() | (self._odd_numbers() if self._tasks_decide() else set())
 
     def _undecided(self) -> set[str]:
         """The fields of a start that may be ids, as long as no task has been reset twice."""
-        if self._grouped or self.trial.repeats:
-            return set()
-        return self._unique(self._in_starts, "id") | self._unique(self._in_starts, "number")
+        tried = self._grouped or self.trial.repeats
+        return set() if tried else self._unique(self._in_starts, "id", "whole", "fraction")
 
     def _count_starts(self, left_out: set[str]) -> int:
         kept = (

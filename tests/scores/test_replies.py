@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollout import Episode, Pool, StepResult, collect, run
+from rollout import Episode, Pool, Step, StepResult, collect, run
 from rollout.episodes.episode import Job
 from rollout.episodes.replies import Replies
 from rollout.runs.cell_doubts import CellDoubts
@@ -128,3 +128,15 @@ def test_a_clock_that_ticks_after_the_first_sockets_is_no_shared_state():
         episode.reused_socket = index >= 8
         replies.add(Job(episode.task, index), episode, grouped=False)
     assert replies.doubts(())["shared_state"] is None
+
+
+@pytest.mark.parametrize(
+    ("values", "doubted"), [([0.012, 0.013], False), ([3, 5], True), (["low", "high"], True)]
+)
+def test_a_steps_timing_is_no_other_problem_but_its_answer_is(values, doubted):
+    replies = Replies(())
+    for sample, value in enumerate(values):
+        steps = [Step({"guess": 1}, {"x": value}, 0, True)]
+        episode = Episode({}, sample=sample, first=StepResult({"x": None}), steps=steps)
+        replies.add(Job({}, 0, sample), episode, grouped=True)
+    assert bool(replies.doubts(())["unequal_group"]) is doubted
