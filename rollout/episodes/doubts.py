@@ -145,9 +145,8 @@ class Doubts:
 
     def _failed_metric(self) -> str | None:
         for name in self._metrics:
-            if (count := self._score_errors[name]) > self._few * (
-                episodes := self.counts["episodes"]
-            ):
+            count, episodes = self._score_errors[name], self.counts["episodes"]
+            if count > self._few * episodes:
                 return (
                     f"the metric {name} failed on {count:,} of {episodes:,} episodes, and its mean "
                     "leaves them out. Fix it, and use `rollout rescore`"

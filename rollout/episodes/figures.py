@@ -36,7 +36,9 @@ _IN_THE_ENV = (
 _REMEDIES = {
     "env_error": _IN_THE_ENV,
     "timeout": _IN_THE_ENV,
-    "policy_error": "failed in the policy or its provider: after an outage use --retry-failed",
+    "policy_error": (
+        "failed in the policy or its provider: fix the error, or after an outage use --retry-failed"
+    ),
     "lost": "were lost: host the env, or make it honour its seed so that it can be replayed",
     "unscored": "could not be scored: fix the score, and use `rollout rescore`",
     "cut": "reached the default limit on steps: set it with --max-steps, and run afresh",
@@ -268,18 +270,18 @@ class Figures:
         """Why its mean is not to be relied on, and what mends that."""
         if self.only_forfeits:
             return (
-                f"all {self.forfeited:,} episodes that ended were forfeits, so the policy never "
-                "played one out. Fix its prompt or its actions. --forfeit-reward (forfeit_reward=) "
-                "prices a forfeit, but forfeits alone are never ranked"
+                f"{self.forfeited:,} of {self.episodes:,} episodes were forfeits, and the policy "
+                "played none to its end. Fix its prompt or its actions. --forfeit-reward "
+                "(forfeit_reward=) prices a forfeit, but forfeits alone are never ranked"
             )
         unknown = self.reward.unknown
         if not reaches(max_unknown * self.episodes, unknown):
             span = self.reward.range()
             so = f", so the mean is between {span[0]:.4g} and {span[1]:.4g}" if span else ""
             return (
-                f"{unknown:,} of {self.episodes:,} episodes are unknown{so}. "
-                f"{'. '.join(self._remedies(unknown))}. "
-                f"Up to {max_unknown * 100:g}% may be (--max-unknown, max_unknown=)"
+                f"{unknown:,} of {self.episodes:,} episodes are unknown{so}. Of those, "
+                f"{'; and '.join(self._remedies(unknown))}. The share that may be unknown is "
+                f"{max_unknown * 100:g}%, and --max-unknown (max_unknown=) sets another"
             )
         return None
 
