@@ -103,14 +103,10 @@ def command(
     """Find how many sessions an env holds, and what breaks first."""
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
         plan = LoadPlan(
-            env.targets,
+            env,
             action=[json_object(each, "--action") for each in action],
             task=None if task is None else json_object(task, "--task"),
-            adapter=env.adapter,
-            wire=env.wire,
-            timeouts=env.timeouts,
-            max_reply_bytes=env.max_reply_bytes,
-            transport=["ws", "http"] if compare_transports else env.transport,
+            transports=["ws", "http"] if compare_transports else None,
             thresholds=[*threshold, *([f"hosts>={expect_hosts}"] if expect_hosts else [])],
             **options,
         )

@@ -33,7 +33,7 @@ async def measure(actors: Actors, level: Level, measurement: Measurement) -> Non
     for reruns in range(TRIES):
         try:
             async with actors.open(recipes) as services:
-                await _generate(services, measurement, reruns)
+                await _generate(services, measurement)
                 return
         except ActorDied:
             vars(measurement).update(vars(Measurement(reruns=reruns + 1)))
@@ -41,7 +41,7 @@ async def measure(actors: Actors, level: Level, measurement: Measurement) -> Non
     raise keeps_dying("during one level")
 
 
-async def _generate(services: Sequence[Service], measurement: Measurement, reruns: int) -> None:
+async def _generate(services: Sequence[Service], measurement: Measurement) -> None:
     async def everywhere(method: str, *arguments: Any) -> list[Any]:
         return await side_by_side(service.call(method, *arguments) for service in services)
 
@@ -53,7 +53,7 @@ async def _generate(services: Sequence[Service], measurement: Measurement, rerun
         finished = False
         while not finished:
             reports = await everywhere("report", measurement.stopped)
-            merged = Measurement(reruns=reruns, stopped=measurement.stopped)
+            merged = Measurement(reruns=measurement.reruns, stopped=measurement.stopped)
             for share, _ in reports:
                 merged.merge(share)
             vars(measurement).update(vars(merged))

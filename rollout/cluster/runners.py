@@ -1,6 +1,7 @@
 """Runners that play in the actors. Each episode goes to one with a free session."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -28,7 +29,7 @@ from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
 from .far_sessions import Call, FarRunner, play_far
 from .worker import portable
 
-_Play = Callable[[Call], Awaitable[Any]]
+_Play = Callable[[Call], Awaitable[Episode]]
 
 _IDLE = 2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
 
@@ -46,26 +47,18 @@ async def spread_runners(
     dealt = shares.deal(env.size, targets, most)
     timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
     shared = len(dealt) > 1 and not env.own_copies
-    recipes = [
-        partial(
-            _open,
-            replace(
-                env,
-                targets=tuple(share.targets),
-                size=share.size,
-                timeouts=timeouts,
-                shared=shared,
-            ),
-            [
-                p.rules
-                if p.stays_here
-                else replace(p, policy=shares.share_policy(p.policy, part, actors.count))
-                for p in players
-            ],
-            plain,
+    recipes = []
+    for part, share in enumerate(dealt):
+        own = replace(
+            env, targets=tuple(share.targets), size=share.size, timeouts=timeouts, shared=shared
         )
-        for part, share in enumerate(dealt)
-    ]
+        sent = [
+            each.rules
+            if each.stays_here
+            else replace(each, policy=shares.share_policy(each.policy, part, actors.count))
+            for each in players
+        ]
+        recipes.append(partial(_open, own, sent, plain))
     async with actors.open(recipes) as services:
         dispatcher = _Dispatcher(services, [share.size for share in dealt], context.counters)
         yield [
@@ -83,25 +76,17 @@ class _RayRunner:
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        deaths = 0
+        return await self.dispatcher.play(job, partial(self._play_by, job))
 
-        async def play_by(call: Call) -> Any:
-            nonlocal deaths
-            try:
-                if self.loop is None:
-                    return await call("play", self.player, job)
-                return await play_far(partial(call, "far", self.player), self.loop, job), {}, None
-            except ActorDied:
-                deaths += 1
-                raise
-
-        played, unstored, traceback = await self.dispatcher.play(job, play_by)
+    async def _play_by(self, job: Job, call: Call) -> Episode:
+        if self.loop is not None:
+            return await play_far(partial(call, "far", self.player), self.loop, job)
+        played, unstored, traceback = await call("play", self.player, job)
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
         for name, value in unstored.items():
             setattr(episode, name, value)
-        episode.redrawn |= deaths > 0  # how far it had come died with the actor
         return episode
 
 
@@ -110,7 +95,7 @@ class _Dispatcher:
 
     def __init__(self, services: Sequence[Service], sizes: list[int], counters: Counters) -> None:
         self._counters = counters
-        self._counted: dict[tuple[Service, int], dict[str, int]] = {}
+        self._counted = defaultdict[tuple[Service, int], dict[str, int]](lambda: asdict(Counters()))
         self._free: asyncio.Queue[Service] = asyncio.Queue()
         self._played = 0
         self._homes: dict[Twins, tuple[Service, int, int]] = {}
@@ -120,63 +105,60 @@ class _Dispatcher:
                 if turn < size:
                     self._free.put_nowait(service)
 
-    async def play(self, job: Job, play: _Play) -> Any:
-        service = slot = await self._free.get()
+    async def play(self, job: Job, play: _Play) -> Episode:
+        service = await self._free.get()
         try:
             if job.twins is not None:
                 return await self._play_twin(service, play, job, job.twins)
-            while True:
-                played = self._played
-                try:
-                    return await self._play_on(service, play)
-                except PoolTimeout:
-                    if self._played == played:
-                        raise
-                    service = self._latest  # the server's slots are ours, but in another actor
+            return await self._play_alone(service, play)
         finally:
-            self._free.put_nowait(slot)
+            self._free.put_nowait(service)
 
-    async def _play_twin(self, free: Service, play: _Play, job: Job, twins: Twins) -> Any:
+    async def _play_alone(self, service: Service, play: _Play) -> Episode:
+        deaths = 0
+        while deaths < TRIES:
+            played = self._played
+            await service.ready()
+            try:
+                episode = await self._play_on(service, service.life, play)
+            except ActorDied:
+                deaths += 1
+            except PoolTimeout:
+                if self._played == played:
+                    raise
+                service = self._latest  # the server's slots are ours, but in another actor
+            else:
+                episode.redrawn |= deaths > 0  # how far it had come died with the actor
+                return episode
+        raise keeps_dying("during one episode")
+
+    async def _play_twin(self, free: Service, play: _Play, job: Job, twins: Twins) -> Episode:
         """A start is in one actor's pool, and is lost if that actor dies."""
         await free.ready()
         service, life, left = self._homes.pop(twins, (free, free.life, twins.count))
         if left > 1:
             self._homes[twins] = service, life, left - 1
-        if (result := await self._play_on(service, play, life)) is not None:
-            return result
+        with suppress(ActorDied):
+            return await self._play_on(service, life, play)
         lost = EpisodeLost("the actor that held its group's start died", restartable=False)
         episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
         episode.outcome, episode.error = "lost", lost
-        return episode, {}, None
+        return episode
 
-    async def _play_on(self, service: Service, play: _Play, only_in: int | None = None) -> Any:
-        """`None` if the actor's life is no longer the one that it may `only_in` be played."""
-        for _ in range(TRIES):
-            await service.ready()
-            life = service.life
-            if only_in not in (None, life):
-                return None
-            try:
-                result = await play(partial(self._call, service, life))
-            except ActorDied:
-                continue
-            self._played, self._latest = self._played + 1, service
-            return result
-        raise keeps_dying("during one episode")
+    async def _play_on(self, service: Service, life: int, play: _Play) -> Episode:
+        episode = await play(partial(self._call, service, life))
+        self._played, self._latest = self._played + 1, service
+        return episode
 
     async def _call(self, service: Service, life: int, method: str, *arguments: Any) -> Any:
         if service.life != life:
             raise ActorDied("a Ray actor was restarted")
         result, stats = await service.call(method, *arguments)
-        self._count(service, life, stats)
-        return result
-
-    def _count(self, service: Service, life: int, stats: PoolStats) -> None:
-        known = self._counted.get((service, life)) or asdict(Counters())
+        known = self._counted[service, life]
         for name, before in known.items():
             known[name] = now = max(before, getattr(stats, name))  # replies overtake each other
             setattr(self._counters, name, getattr(self._counters, name) + now - before)
-        self._counted[service, life] = known
+        return result
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,15 @@ from rollout_transports.wire.shape import WireLike
 
 from ..episodes.backend import Cluster, backend_for
 from ..episodes.episode import Policy
+from ..pool.env_settings import EnvSettings
 from ..pool.settings import Timeouts
 from ..pool.targets import Targets
 from . import generator
 from .checks import Checks
-from .early_stop import missed_so_far
 from .level import Level, Script
 from .load_result import LoadResult
 from .measurement import Measurement
-from .plan import LoadPlan
+from .plan import LoadOptions, LoadPlan
 from .resets import Tasks
 from .results import Capacity, GaveWay, LevelResult, summarise
 from .search import Search
@@ -109,35 +109,18 @@ async def load(
         UsageError: A setting is bad.
         ConnectFailed: A server could not be started or woken.
     """
-    plan = LoadPlan(
+    arguments = dict(locals())
+    only = transport if isinstance(transport, str) else None
+    env = EnvSettings.of(
         endpoints,
-        action=action,
-        policy=policy,
-        task=task,
-        tasks=tasks,
-        meta=meta,
-        steps=steps,
-        think=think,
-        checks=checks,
-        reuse_sockets=reuse_sockets,
-        sessions=sessions,
-        rate=rate,
-        burst=burst,
-        find_capacity=find_capacity,
-        duration=duration,
-        ramp=ramp,
-        repeat=repeat,
-        thresholds=thresholds,
-        stop_early=stop_early,
-        max_sessions=max_sessions,
-        grace=grace,
-        drain=drain,
         adapter=adapter,
-        transport=transport,
-        timeouts=timeouts,
+        transport=only,
         wire=wire,
+        timeouts=timeouts,
         max_reply_bytes=max_reply_bytes,
     )
+    arguments["transports"] = None if only else transport
+    plan = LoadPlan(env, **{name: arguments[name] for name in LoadOptions.model_fields})
     test = LoadTest(plan, on_level=on_level, ray=ray)
     await test.run()
     return test.result()
@@ -186,7 +169,12 @@ class LoadTest:
             # It measures every replica, and a restart would hide a death.
             await side_by_side(life_of(each).hand_over(restarts=False) for each in endpoints)
             await plan.find_transport(endpoints[0])
-            await (self._search_all if plan.searches else self._run_grid)(endpoints)
+            if plan.searches:
+                for script in plan.scripts:
+                    if not self._halted:
+                        await self._search(endpoints, script)
+            else:
+                await self._run_grid(endpoints)
         self._finished = True
 
     def result(self) -> LoadResult:
@@ -207,6 +195,9 @@ class LoadTest:
         """To a search, a missed threshold is only an answer."""
         return self._previous.stopped not in (None, "threshold")
 
+    def _cuts_short(self, level: LevelResult) -> bool:
+        return bool(level.stopped) or (self.plan.options.stop_early and not level.passed)
+
     def _reserve(self, files: int) -> None:
         if self._ray is None or self.plan.in_process:  # actors see to their own
             reserve_files(files)
@@ -216,15 +207,9 @@ class LoadTest:
         arrivals = [(plan.ceiling, rate) for rate in plan.options.rate]
         for sessions, rate in [*arrivals, *((each, None) for each in plan.sessions)]:
             for script in plan.scripts:
-                levels = await self._repeat(plan.level(endpoints, script, sessions, rate))
-                if self._previous.stopped or (plan.options.stop_early and not levels[-1].passed):
+                await self._repeat(plan.level(endpoints, script, sessions, rate))
+                if self._cuts_short(self.levels[-1]):
                     return
-
-    async def _search_all(self, endpoints: list[Endpoint]) -> None:
-        for script in self.plan.scripts:
-            await self._search(endpoints, script)
-            if self._halted:
-                return
 
     async def _search(self, endpoints: list[Endpoint], script: Script) -> None:
         search = Search(self.plan.sessions[0], self.plan.ceiling)
@@ -239,7 +224,7 @@ class LoadTest:
                 self._warnings.append(f"The search ended early: {error}.")
                 self._searches[-1] = replace(self._searches[-1], gave_way="generator")
                 return
-            failed = next((each for each in await self._repeat(level) if not each.passed), None)
+            failed = await self._repeat(level)
             slots = failed.peak_sessions if failed and failed.refused else None
             held = max(held, slots or 0)
             search.record(failed is None, slots=slots)
@@ -270,7 +255,8 @@ class LoadTest:
             self._warnings.append("The server stopped the count of its slots, so it may have more.")
         return held
 
-    async def _repeat(self, level: Level) -> list[LevelResult]:
+    async def _repeat(self, level: Level) -> LevelResult | None:
+        """Run the level's repetitions, and return the first that failed."""
         first = len(self.levels)
         for repetition in range(1, self.plan.options.repeat + 1):
             await self._drain(level)
@@ -288,11 +274,9 @@ class LoadTest:
                 )
             if self._on_level is not None:
                 self._on_level(self.levels[-1])
-            if running.measurement.stopped or (
-                self.plan.options.stop_early and not self.levels[-1].passed
-            ):
+            if self._cuts_short(self.levels[-1]):
                 break
-        return self.levels[first:]
+        return next((each for each in self.levels[first:] if not each.passed), None)
 
     async def _watch(self, running: Running) -> None:
         level, measured = running.level, running.measurement
@@ -301,7 +285,8 @@ class LoadTest:
             if measured.stopped or measured.seconds >= level.end:
                 continue
             so_far = summarise(level, running.repetition, measured)
-            running.missed[:] = missed_so_far(self.plan.level_thresholds, so_far, measured.open)
+            found = (it.breach_so_far(so_far, measured.open) for it in self.plan.level_thresholds)
+            running.missed[:] = filter(None, found)
             if running.missed:
                 measured.stopped = "threshold"
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import monotonic
@@ -40,11 +40,11 @@ async def measure(
 ) -> None:
     """The `Measure` that generates the level, or one share of it, on the running loop."""
     room = _reserve(level)
+    script, loop = level.script, None
     async with AsyncExitStack() as stack:
-        connectors = [connector_for(each, level.script.link) for each in level.endpoints]
+        connectors = [connector_for(each, script.link) for each in level.endpoints]
         for connector in connectors:
             stack.push_async_callback(_close, connector)
-        script, loop = level.script, None
         if script.policy and script.steps:
             env = EnvInfo(script.adapter, partial(_schema, connectors[0]))
             policy = await stack.enter_async_context(opened(script.policy, env))
@@ -131,26 +131,23 @@ class _Generator:
                 self._barrier.release()
                 return
             if self._level.rate is None:
-                self._spawn(self._session, number, monotonic())
+                self._tasks.spawn(self._guarded(self._session, number, monotonic()))
             elif self._room:
                 self._room -= 1
-                self._spawn(self._arrival, number, planned)
+                self._tasks.spawn(self._guarded(self._arrival, number, planned))
             else:
                 self._measurement.not_started += 1
         if self._level.rate is not None:  # the last arrival's share of the time counts too
             await asyncio.sleep(min(self._left(), self._level.parts / self._level.rate))
 
-    def _spawn(
-        self, work: Callable[[int, float], Coroutine[Any, Any, None]], number: int, planned: float
+    async def _guarded(
+        self, work: Callable[[int, float], Awaitable[None]], number: int, planned: float
     ) -> None:
-        async def guarded() -> None:
-            try:
-                await work(number, planned)
-            except Exception as error:
-                self._error = self._error or error
-                self._scope.cancel()
-
-        self._tasks.spawn(guarded())
+        try:
+            await work(number, planned)
+        except Exception as error:
+            self._error = self._error or error
+            self._scope.cancel()
 
     async def _arrival(self, number: int, planned: float) -> None:
         await self._episode(number, planned)
@@ -195,7 +192,6 @@ class _Generator:
         return pause
 
     async def _leave(self, episode: TimedEpisode) -> None:
-        episode.end()
         if not await episode.leave():
             self._measurement.abandoned += 1
             self._abandoned_at = monotonic()

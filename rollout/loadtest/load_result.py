@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from ..pages import units
 from ..pages.charts import line_chart
-from ..pages.html import write_page
+from ..pages.html import render_page, save_page
 from ..pages.spreadsheet import write_csv
 from . import wording
 from .results import Capacity, GaveWay, LevelResult, Moment
@@ -55,51 +55,42 @@ class LoadResult:
 
     def write_csv(self, path: str | PathLike[str]) -> None:
         """Write one row for each level to `path`. Raises `OSError` if it cannot."""
-        _write_table(self, Path(path))
+        statuses = sorted({key for level in self.levels for key in level.http_statuses})
+        codes = sorted({key for level in self.levels for key in level.close_codes})
+        header = [column.replace(".", "_") for column in _COLUMNS]
+        header += [f"http_{each}" for each in statuses] + [f"close_{each}" for each in codes]
+        header += [f"check_{name}_failed" for name in self.settings["checks"]]
+        rows = (
+            [
+                *attrgetter(*_COLUMNS)(level),
+                *(level.http_statuses.get(each, 0) for each in statuses),
+                *(level.close_codes.get(each, 0) for each in codes),
+                *(check.failed for check in level.checks),
+            ]
+            for level in self.levels
+        )
+        write_csv(Path(path), header, rows)
 
     def write_html(self, path: str | PathLike[str]) -> None:
         """Write one self-contained page to `path`. Raises `OSError` if it cannot."""
-        _write_page(self, Path(path))
-
-
-def _write_table(result: "LoadResult", path: Path) -> None:
-    statuses = sorted({key for level in result.levels for key in level.http_statuses})
-    codes = sorted({key for level in result.levels for key in level.close_codes})
-    header = [column.replace(".", "_") for column in _COLUMNS]
-    header += [f"http_{each}" for each in statuses] + [f"close_{each}" for each in codes]
-    header += [f"check_{name}_failed" for name in result.settings["checks"]]
-    rows = (
-        [
-            *attrgetter(*_COLUMNS)(level),
-            *(level.http_statuses.get(each, 0) for each in statuses),
-            *(level.close_codes.get(each, 0) for each in codes),
-            *(check.failed for check in level.checks),
-        ]
-        for level in result.levels
-    )
-    write_csv(path, header, rows)
-
-
-def _write_page(result: "LoadResult", path: Path) -> None:
-    levels = result.levels
-    workers: Counter[tuple[str | None, str | None]] = Counter()
-    for worker in (each for level in levels for each in level.workers):
-        workers[worker.host, worker.pid] += worker.episodes
-    write_page(
-        path,
-        "rollout.loadtest",
-        "load",
-        result=result,
-        levels=list(zip(wording.level_names(levels), levels, strict=True)),
-        against_load=_against_load(result),
-        timelines=[_timeline(level) for level in levels],
-        shown=_most_telling(levels),
-        failures=wording.failure_totals(levels),
-        workers=workers.most_common(),
-        wording=wording,
-        duration=units.duration,
-        percent=units.percent,
-    )
+        workers: Counter[tuple[str | None, str | None]] = Counter()
+        for worker in (each for level in self.levels for each in level.workers):
+            workers[worker.host, worker.pid] += worker.episodes
+        page = render_page(
+            "rollout.loadtest",
+            "load",
+            result=self,
+            levels=list(zip(wording.level_names(self.levels), self.levels, strict=True)),
+            against_load=_against_load(self),
+            timelines=[_timeline(level) for level in self.levels],
+            shown=_most_telling(self.levels),
+            failures=wording.failure_totals(self.levels),
+            workers=workers.most_common(),
+            wording=wording,
+            duration=units.duration,
+            percent=units.percent,
+        )
+        save_page(Path(path), page)
 
 
 def _most_telling(levels: Sequence[LevelResult]) -> int:
@@ -112,7 +103,7 @@ def _load(level: LevelResult) -> float:
     return level.rate or level.sessions or 0
 
 
-def _against_load(result: "LoadResult") -> list[Markup]:
+def _against_load(result: LoadResult) -> list[Markup]:
     levels = result.levels
     if not levels:
         return []

@@ -15,12 +15,7 @@ Stop: TypeAlias = Literal["rate_limited", "unreachable", "threshold", "interrupt
 _MOST_CAUSES = 100
 _MOST_WORKERS = 4096
 _HOST_FIELDS = ("host_url", "hostname", "host")
-
-_SUMMED = (
-    *("succeeded", "refused", "not_started", "own_refusals", "abandoned"),
-    *("requests", "steps", "open", "peak", "cpu_seconds"),
-)
-_HISTOGRAMS = ("connect", "reset", "step", "episode", "loop_lag")
+_GREATEST = ("seconds", "cpu")  # when shares are merged; other numbers are summed
 
 
 def _histogram() -> DDSketch:
@@ -97,16 +92,11 @@ class Measurement:
 
     def merge(self, other: "Measurement") -> None:
         """Add what another share of the level measured at the same time."""
-        for name in _SUMMED:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        for name in _HISTOGRAMS:
-            getattr(self, name).merge(getattr(other, name))
-        self.failures += other.failures
-        self.workers += other.workers
-        self.checked += other.checked
-        self.check_failures += other.check_failures
+        for name, theirs in vars(other).items():
+            ours = getattr(self, name)
+            if isinstance(ours, DDSketch | Timeline):
+                ours.merge(theirs)
+            elif isinstance(ours, int | float | Counter):
+                setattr(self, name, max(ours, theirs) if name in _GREATEST else ours + theirs)
         self.examples = other.examples | self.examples
-        self.timeline.merge(other.timeline)
-        self.seconds = max(self.seconds, other.seconds)
-        self.cpu = max(self.cpu, other.cpu)
         self.stopped = self.stopped or other.stopped

@@ -1,26 +1,21 @@
 """What the user asked for, checked in full before anything is sent."""
 
-from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from rollout_envs.payloads import encode_action
-from rollout_envs.registry import AdapterLike
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError, describe
-from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
-from rollout_transports.wire.shape import WireLike
+from rollout_transports.link import LinkSettings
 
 from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
-from ..pool.env_settings import EnvSettings, with_transport
-from ..pool.settings import Timeouts
-from ..pool.targets import Target, Targets
-from .checks import Check, Checks, read_checks
+from ..pool.env_settings import EnvSettings, Transport, with_transport
+from .checks import read_checks
 from .level import Level, Script
-from .resets import Reset, Tasks, read_resets
+from .resets import read_resets
 from .thresholds import OF_THE_WHOLE_TEST, SHARES, Threshold
 
 LOCAL_CEILING = 16_384
@@ -40,8 +35,14 @@ Seconds = Annotated[float, Field(ge=0, le=_DAY)]
 
 
 class LoadOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """The plain arguments of `load`."""
+    """The arguments of `load`, apart from those that say how to reach the env."""
 
+    action: Any = None
+    policy: Any = None
+    task: Any = {}
+    tasks: Any = None
+    meta: Any = ()
+    checks: Any = None
     sessions: Several[Annotated[int, Field(ge=1)]] = []
     rate: Several[Annotated[float, Field(gt=0)]] = []
     burst: bool = False
@@ -57,68 +58,39 @@ class LoadOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_sessions: Annotated[int, Field(ge=1, le=10**7)] | None = None
     grace: Annotated[Seconds, Field(gt=0)] | None = None
     drain: Seconds = 60
-    transport: Annotated[Several[Literal["ws", "http"]], Field(min_length=1)] = []
+    transports: Annotated[list[Transport], Field(min_length=1)] = []
+    """Those to compare, in place of the env's own."""
 
 
 class LoadPlan:
-    """Takes the arguments of `load`. Those that are `None` get their defaults."""
+    """Takes the fields of `LoadOptions`. Those that are `None` get their defaults."""
 
-    def __init__(
-        self,
-        endpoints: Targets | Sequence[Target],
-        *,
-        action: Any = None,
-        policy: Policy | str | None = None,
-        task: Mapping[str, Any] | None = None,
-        tasks: Tasks | None = None,
-        meta: str | Iterable[str] = (),
-        checks: Checks | None = None,
-        adapter: AdapterLike = None,
-        wire: WireLike = None,
-        timeouts: Timeouts | None = None,
-        max_reply_bytes: int = MAX_REPLY_BYTES,
-        **given: Any,
-    ) -> None:
+    def __init__(self, env: EnvSettings, **given: Any) -> None:
         try:
             options = LoadOptions(**{name: v for name, v in given.items() if v is not None})
         except ValidationError as error:
             raise UsageError(f"bad load settings: {describe(error)}") from None
         _refuse_conflicts(options)
-        self.options = options
-        self.env = EnvSettings.of(
-            endpoints,
-            adapter=adapter,
-            transport=next(iter(options.transport), None),
-            wire=wire,
-            timeouts=timeouts,
-            max_reply_bytes=max_reply_bytes,
-        )
-        if self.env.hosted and "http" in options.transport:
+        if env.hosted and "http" in options.transports:
             raise UsageError(
                 "a local env's host speaks only WebSocket; for HTTP, start the env's own server"
             )
+        self.env, self.options = env, options
+        self.searches = options.find_capacity
+        self.in_process = any(target.in_process for target in env.targets)
         self.sessions = options.sessions or ([] if options.rate else [1])
         self.duration = 0 if options.burst else options.duration or (3 if self.searches else 10)
         self.ceiling = self._ceiling()
-        self._checks: tuple[Check, ...] = read_checks(checks)
+        self._checks = read_checks(options.checks)
         self._read_thresholds()
-        resets = read_resets(self.env.adapter, {} if task is None else task, tasks, meta)
-        self.scripts = self._scripts(action, policy, resets)
+        self.scripts = self._scripts()
         levels = len(self.scripts) * len(self.sessions or options.rate) * options.repeat
         if levels > _MOST_LEVELS:
             raise UsageError(f"this grid has {levels:,} levels; the most is {_MOST_LEVELS:,}")
 
-    @property
-    def searches(self) -> bool:
-        return self.options.find_capacity
-
-    @property
-    def in_process(self) -> bool:
-        return any(target.in_process for target in self.env.targets)
-
     async def find_transport(self, endpoint: Endpoint) -> None:
         """Make first contact before any level, so that no figure includes it."""
-        if not self.options.transport:
+        if not self.options.transports:
             link = _unscored(await with_transport(self.env, endpoint))
             self.scripts = [replace(script, link=link) for script in self.scripts]
 
@@ -177,53 +149,48 @@ class LoadPlan:
                 "--threshold 'error_rate<1%'"
             )
 
-    def _scripts(
-        self, action: Any, policy: Policy | str | None, resets: tuple[Reset, ...]
-    ) -> list[Script]:
-        steps = self.options.steps
+    def _scripts(self) -> list[Script]:
+        options, adapter = self.options, self.env.adapter
+        resets = read_resets(adapter, options.task, options.tasks, options.meta)
+        transports = dict.fromkeys(options.transports) or [self.env.transport]
+        steps = options.steps
         if steps is None:  # stock HTTP builds a new env for each request
-            stock_http = "http" in self.options.transport and self.env.adapter.dialect == "standard"
-            steps = 1 if stock_http else 10
+            steps = 1 if "http" in transports and adapter.dialect == "standard" else 10
         return [
             Script(
                 name=name,
-                adapter=self.env.adapter,
+                adapter=adapter,
                 link=_unscored(replace(self.env, transport=transport)),
                 resets=resets,
                 action=body,
                 policy=chooser,
                 steps=steps,
-                think=(self.options.think[0], self.options.think[-1]),
+                think=(options.think[0], options.think[-1]),
                 checks=self._checks,
-                reuse_sockets=self.options.reuse_sockets,
+                reuse_sockets=options.reuse_sockets,
             )
-            for name, body, chooser in self._players(action, policy, steps)
-            for transport in dict.fromkeys(self.options.transport) or [self.env.transport]
+            for name, body, chooser in self._players(steps)
+            for transport in transports
         ]
 
-    def _players(
-        self, action: Any, policy: Policy | str | None, steps: int
-    ) -> list[tuple[str, bytes | None, Policy | None]]:
+    def _players(self, steps: int) -> list[tuple[str, bytes | None, Policy | None]]:
+        action, policy, adapter = self.options.action, self.options.policy, self.env.adapter
         actions = [] if action is None else _listed(action)
         if actions and policy is not None:
             raise UsageError("both an action and a policy are given; choose one")
         if callable(policy):
             return [(getattr(policy, "__name__", type(policy).__name__), None, policy)]
         if policy is not None or (self.in_process and not actions):
-            found = find_policy(policy, self.env)
-            return [(policy or "default policy", None, found)]
-        if not actions and self.env.adapter.default_action is None:
+            return [(policy or "default policy", None, find_policy(policy, self.env))]
+        if not actions and adapter.default_action is None:
             if steps:
                 raise UsageError(
                     "there is nothing to send as a step; give --action JSON, --policy "
                     "module:function, or an --adapter that has a default action"
                 )
             return [("no action", b"{}", None)]
-        bodies = dict.fromkeys(
-            encode_action(self.env.adapter, each)
-            for each in actions or [self.env.adapter.default_action]
-        )
-        return [(body.decode()[:200], body, None) for body in bodies]
+        bodies = [encode_action(adapter, each) for each in actions or [adapter.default_action]]
+        return [(body.decode()[:200], body, None) for body in dict.fromkeys(bodies)]
 
 
 def _unscored(env: EnvSettings) -> LinkSettings:

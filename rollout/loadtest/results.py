@@ -227,8 +227,7 @@ def _moments(measured: Measurement) -> list[Moment]:
     width, intervals = measured.timeline.width, list(measured.timeline.intervals)
     if len(intervals) > 1 and measured.seconds < (len(intervals) - 0.5) * width:
         # On its own, a sliver at the end would turn a handful of steps into a spike.
-        before, sliver = intervals[-2:]
-        intervals[-2:] = [before.joined(sliver, max(before.open, sliver.open))]
+        intervals[-2:] = [intervals[-2].joined(intervals[-1])]
     return [
         Moment(
             start=index * width,

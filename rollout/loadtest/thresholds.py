@@ -17,6 +17,7 @@ LATENCIES = [
 SHARES = ["success_rate", "error_rate"]
 OF_THE_WHOLE_TEST = ["hosts", "workers", "capacity", "slots"]
 CHECKS = "check_failure_rate"
+_ENOUGH = 100  # with fewer samples, one outlier would decide a p99
 
 
 class Threshold(Bound):
@@ -61,6 +62,24 @@ class Threshold(Bound):
             return next(it.failure_rate for it in level.checks if it.name.lower() == self.check)
         value: float | None = attrgetter(self.metric)(level)
         return value
+
+    def breach_so_far(self, level: LevelResult, playing: int) -> str | None:
+        """For a level that is still running, with `playing` episodes admitted and not ended."""
+        return self.breach(self.figure(level)) if self._can_judge(level, playing) else None
+
+    def _can_judge(self, level: LevelResult, playing: int) -> bool:
+        if self.metric in LATENCIES:
+            phase, figure = self.metric.split(".")
+            samples: int = getattr(level, phase).count
+            return samples >= (1 if figure == "max" and "<" in self.sign else _ENOUGH)
+        if self.is_on_checks:
+            counts = [it.episodes for it in level.checks if self.check in ("", it.name.lower())]
+            return max(counts) >= _ENOUGH
+        # Failures end sooner than successes, so the episodes in play are taken to succeed.
+        bad = level.refused + level.failed + level.not_started
+        episodes = bad + level.succeeded + playing
+        share = bad if self.metric == "error_rate" else episodes - bad
+        return episodes >= _ENOUGH and bool(self.breach(share / episodes))
 
     def show(self, value: float) -> str:
         show = duration if self.metric in LATENCIES else percent if self.is_share else str

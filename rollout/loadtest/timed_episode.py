@@ -8,12 +8,7 @@ from typing import Any
 from rollout_envs.payloads import encode_action, read_reply
 from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact
-from rollout_transports.errors import (
-    InvalidAction,
-    RolloutError,
-    ServerFull,
-    describe,
-)
+from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, describe
 from rollout_transports.link import Answer, Link
 from rollout_transports.messages import StepResult
 
@@ -88,6 +83,7 @@ class TimedEpisode:
 
     async def leave(self) -> bool:
         """Close the session, and say whether its slot is known to be free."""
+        self._measurement.open -= self.admitted
         if self._link is None:
             return True
         await self._connector.close(self._link)
@@ -95,9 +91,6 @@ class TimedEpisode:
             return True
         error = self._link.error
         return isinstance(error, ServerFull) or getattr(error, "close_code", None) == 1000
-
-    def end(self) -> None:
-        self._measurement.open -= self.admitted
 
     def finish(self) -> None:
         """Count an episode that was played to its end."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 _MOST_INTERVALS = 240
 _BUCKET = 0.01  # wide, on a log scale, so that its middle is within 0.5%
@@ -31,13 +32,14 @@ class Interval:
                 return min(math.exp(bucket * _BUCKET), self.slowest)
         return 0
 
-    def joined(self, other: "Interval", open: int) -> "Interval":
+    def joined(self, other: "Interval", *, alongside: bool = False) -> "Interval":
+        """With the one that follows it, or with one of a share that ran `alongside`."""
         return Interval(
             self.steps + other.steps,
             self.succeeded + other.succeeded,
             self.refused + other.refused,
             self.failed + other.failed,
-            open,
+            self.open + other.open if alongside else max(self.open, other.open),
             max(self.slowest, other.slowest),
             self.waits + other.waits,
         )
@@ -56,25 +58,18 @@ class Timeline:
         while seconds >= self.width * _MOST_INTERVALS:
             self._widen()
         index = int(seconds / self.width)
-        self._extend_to(index + 1)
-        known = self.intervals[index]
-        self.intervals[index] = known.joined(part, max(known.open, part.open))
+        self.intervals += [Interval() for _ in range(len(self.intervals), index + 1)]
+        self.intervals[index] = self.intervals[index].joined(part)
 
     def merge(self, other: "Timeline") -> None:
         """Add the timeline of a share that ran alongside."""
         other = Timeline(other.width, list(other.intervals))
         while self.width != other.width:
             (self if self.width < other.width else other)._widen()
-        self._extend_to(len(other.intervals))
-        for index, theirs in enumerate(other.intervals):
-            ours = self.intervals[index]
-            self.intervals[index] = ours.joined(theirs, ours.open + theirs.open)
-
-    def _extend_to(self, length: int) -> None:
-        self.intervals += [Interval() for _ in range(length - len(self.intervals))]
+        pairs = zip_longest(self.intervals, other.intervals, fillvalue=Interval())
+        self.intervals = [ours.joined(theirs, alongside=True) for ours, theirs in pairs]
 
     def _widen(self) -> None:
-        self._extend_to(len(self.intervals) + len(self.intervals) % 2)
-        pairs = zip(self.intervals[::2], self.intervals[1::2], strict=True)
-        self.intervals = [a.joined(b, max(a.open, b.open)) for a, b in pairs]
+        pairs = zip_longest(self.intervals[::2], self.intervals[1::2], fillvalue=Interval())
+        self.intervals = [first.joined(second) for first, second in pairs]
         self.width *= 2

@@ -89,17 +89,14 @@ def judge_test(
             "max_sessions": plan.ceiling,
             "thresholds": [each.text for each in plan.level_thresholds + plan.test_thresholds],
         },
-        capacity=whole["capacity"],
         gave_way=least.gave_way if least else None,
-        slots=whole["slots"],
         searches=searches,
         levels=levels,
-        hosts=whole["hosts"],
-        workers=whole["workers"],
         passed=not breaches and not interrupted,
         breaches=breaches,
         warnings=[*warnings, *_warnings(plan, dict(zip(names, levels, strict=True)))],
         interrupted=interrupted,
+        **whole,
     )
 
 

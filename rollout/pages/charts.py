@@ -52,27 +52,21 @@ def line_chart(
     *,
     title: str,
     x_title: str,
-    x_label: Format = _short,
     y_label: Format = _short,
     log_x: bool = False,
-    log_y: bool = False,
     marks: Mapping[str, float] | None = None,
 ) -> Markup:
     """One line of (x, y) points for each name. `marks` are named vertical lines, by their x."""
-    lines = {
-        name: [(x, y) for x, y in points if (x > 0 or not log_x) and (y > 0 or not log_y)]
-        for name, points in series.items()
-    }
-    points = [point for line in lines.values() for point in line]
+    points = [point for line in series.values() for point in line]
     marks = marks or {}
     return _draw(
         "line_chart",
-        lines=lines,
+        lines=series,
         title=title,
         x_title=x_title,
         marks=marks,
-        x=Axis.over([*(x for x, _ in points), *marks.values()], log=log_x, label=x_label),
-        y=Axis.over([y for _, y in points] + ([] if log_y else [0]), log=log_y, label=y_label),
+        x=Axis.over([*(x for x, _ in points), *marks.values()], log=log_x),
+        y=Axis.over([0, *(y for _, y in points)], label=y_label),
     )
 
 

@@ -27,10 +27,6 @@ def templates(package: str = "rollout.pages") -> jinja2.Environment:
     )
 
 
-def write_page(path: Path, package: str, name: str, /, **context: Any) -> None:
-    save_page(path, render_page(package, name, **context))
-
-
 def save_page(path: Path, page: str) -> None:
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -6,9 +6,8 @@ from selenium.webdriver.support.select import Select
 
 from rollout import Timeouts, load
 from rollout.loadtest.api import LoadTest
-from rollout.loadtest.plan import LoadPlan
 from tests.support.browser import chromium, complaints, scrolls_sideways, visit
-from tests.support.load_server import brittle
+from tests.support.load_server import brittle, plan_for
 
 HOSTILE = (
     "<img src=x onerror=\"document.title='owned'\"></pre><script>document.title='owned'</script>"
@@ -128,7 +127,7 @@ def test_a_test_in_which_nothing_worked_still_has_a_page(browser, tmp_path):
 
 
 def test_a_test_interrupted_before_its_first_level_still_has_a_page(browser, tmp_path):
-    LoadTest(LoadPlan("builtin:wait")).result().write_html(tmp_path / "load.html")
+    LoadTest(plan_for("builtin:wait")).result().write_html(tmp_path / "load.html")
     visit(browser, tmp_path / "load.html")
     assert texts(browser, "#verdict") == ["Interrupted"]
     assert complaints(browser) == []

@@ -14,12 +14,11 @@ from rollout.loadtest.api import LoadTest
 from rollout.loadtest.causes import Cause
 from rollout.loadtest.generator import measure
 from rollout.loadtest.measurement import Measurement
-from rollout.loadtest.plan import LoadPlan
 from rollout.loadtest.results import latency_of
 from rollout.loadtest.search import Search
 from rollout.loadtest.thresholds import Threshold
 from rollout.loadtest.timeline import Interval, Timeline, bucketed
-from tests.support.load_server import brittle
+from tests.support.load_server import brittle, plan_for
 
 
 @given(st.lists(st.floats(1e-5, 1e3), min_size=1, max_size=300), st.integers(0, 300))
@@ -50,7 +49,7 @@ def test_the_median_of_joined_intervals_is_that_of_all_their_waits(waits, cut):
         Interval(slowest=max(part, default=0), waits=bucketed(part))
         for part in (waits[:cut], waits[cut:])
     )
-    assert first.joined(second, 0).median == pytest.approx(median_low(waits), rel=0.0061)
+    assert first.joined(second).median == pytest.approx(median_low(waits), rel=0.0061)
 
 
 def test_a_server_cannot_grow_the_counters_with_new_names():
@@ -73,7 +72,7 @@ def test_a_search_finds_the_truth_whatever_it_is_hinted(truth, start, ceiling, h
 
 
 def level_of(**options):
-    plan = LoadPlan("127.0.0.1:1", action={}, **options)
+    plan = plan_for("127.0.0.1:1", action={}, **options)
     rate = options.get("rate")
     return plan.level([Endpoint("127.0.0.1:1")], plan.scripts[0], options.get("sessions", 9), rate)
 
@@ -102,7 +101,7 @@ async def test_shares_run_apart_merge_into_one_result():
                 group.start_soon(one, share)
 
     async with brittle(script={5: "error"}) as server:
-        plan = LoadPlan(server.url, action={}, steps=1, sessions=10, burst=True)
+        plan = plan_for(server.url, action={}, steps=1, sessions=10, burst=True)
         test = LoadTest(plan, measure=in_shares)
         await test.run()
     (level,) = test.result().levels

@@ -10,9 +10,8 @@ from aiohttp import web
 from rollout import Endpoint, EnvError, Timeouts, load
 from rollout.loadtest.api import LoadTest
 from rollout.loadtest.causes import cause_of
-from rollout.loadtest.plan import LoadPlan
 from rollout.loadtest.wording import failure_totals
-from tests.support.load_server import brittle
+from tests.support.load_server import brittle, plan_for
 from tests.support.processes import until
 from tests.support.sites import Network, tiny_env
 
@@ -176,7 +175,7 @@ async def test_a_stopped_level_fails_though_its_last_episodes_mend_the_figure():
         measured.succeeded = 1
 
     options = {"thresholds": "step.mean<1s", "stop_early": True}
-    test = LoadTest(LoadPlan("127.0.0.1:1", action=GO, **options), measure=mending)
+    test = LoadTest(plan_for("127.0.0.1:1", action=GO, **options), measure=mending)
     await test.run()
     assert test.result().breaches == [
         "1 session: step.mean<1s (was 2 s) when the level was stopped"

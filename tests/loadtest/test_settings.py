@@ -5,8 +5,8 @@ import math
 import anyio
 import pytest
 
-from rollout import UsageError
-from rollout.loadtest.plan import LoadPlan
+from rollout import UsageError, load
+from tests.support.load_server import plan_for
 
 HERE = "127.0.0.1:1"
 ELSEWHERE = ["https://env.invalid", "owner/space", [HERE, "https://env.invalid"]]
@@ -16,14 +16,14 @@ ELSEWHERE = ["https://env.invalid", "owner/space", [HERE, "https://env.invalid"]
 @pytest.mark.parametrize("shape", [{"sessions": [8, 65]}, {"rate": 65}])
 def test_a_host_that_is_not_loopback_has_a_modest_ceiling(endpoints, shape):
     with pytest.raises(UsageError, match=r"not on this machine.* 64 .*--max-sessions"):
-        LoadPlan(endpoints, action={}, **shape)
-    assert LoadPlan(endpoints, action={}, max_sessions=65, **shape).ceiling == 65
-    assert LoadPlan(endpoints, action={}, find_capacity=True).ceiling == 64
+        plan_for(endpoints, action={}, **shape)
+    assert plan_for(endpoints, action={}, max_sessions=65, **shape).ceiling == 65
+    assert plan_for(endpoints, action={}, find_capacity=True).ceiling == 64
 
 
 @pytest.mark.parametrize("endpoint", [HERE, "localhost:1", "[::1]:1", "builtin:wait", "docker:env"])
 def test_this_machine_has_a_high_ceiling(endpoint):
-    assert LoadPlan(endpoint, action={}, sessions=10_000).ceiling == 16_384
+    assert plan_for(endpoint, action={}, sessions=10_000).ceiling == 16_384
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,6 @@ def test_this_machine_has_a_high_ceiling(endpoint):
         ({"find_capacity": True, "sessions": [1, 2]}, "only the first"),
         ({"thresholds": "capacity>=5"}, "--find-capacity"),
         ({"repeat": 5000}, "5,000 levels"),
-        ({"transport": "grpc"}, "transport"),
         ({"policy": "best"}, "choose one"),
         ({"action": None}, "--action JSON"),
         ({"action": None, "policy": 5}, "function of the episode"),
@@ -67,4 +66,10 @@ def test_this_machine_has_a_high_ceiling(endpoint):
 )
 def test_bad_settings_name_their_cause(options, complaint):
     with pytest.raises(UsageError, match=complaint):
-        LoadPlan(HERE, **{"action": {}, **options})
+        plan_for(HERE, **{"action": {}, **options})
+
+
+@pytest.mark.parametrize("transport", ["grpc", ["ws", "grpc"], [], 5])
+async def test_a_bad_transport_is_refused(transport):
+    with pytest.raises(UsageError, match="transport"):
+        await load(HERE, action={}, transport=transport)

@@ -6,6 +6,9 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
+from rollout.loadtest.plan import LoadPlan
+from rollout.pool.env_settings import EnvSettings
+
 
 class Brittle:
     """Past `limit` open sessions it does what `then` says: refuse, slow, error, drop or a status.
@@ -84,6 +87,10 @@ class Brittle:
 
     async def _error(self, socket, code, **details):
         await socket.send_json({"type": "error", "data": {"code": code, **details}})
+
+
+def plan_for(endpoints, adapter=None, **options):
+    return LoadPlan(EnvSettings.of(endpoints, adapter=adapter), **options)
 
 
 @asynccontextmanager
