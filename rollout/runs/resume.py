@@ -23,7 +23,7 @@ from .policy_spec import BATCHED
 from .reader import read_manifest
 from .rows import as_json
 from .score_spec import drop_fingerprints, score_settings
-from .sources import forget_state, run_sources, what_changed
+from .sources import forget_state, run_sources, scorers_differ, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec
 from .tasks import TaskSet
 
@@ -132,7 +132,8 @@ def next_manifest(
             )
         change = what_changed(was.sources, cell.sources) or _older_rules(was, cell)
         if change and not spec.accept_changes:
-            raise refusal(f"resume {where}", change)
+            hint = " (`rollout rescore` scores stored episodes anew)" * scorers_differ(was, cell)
+            raise refusal(f"resume {where}", change + hint)
         if was.sources and not change:
             cell.sources = was.sources  # which lack what has turned out to be state
         _carry_over(was, cell, tasks, where)
