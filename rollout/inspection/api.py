@@ -23,6 +23,7 @@ from rollout_transports.errors import (
 )
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import StepResult, decode
+from rollout_transports.redaction import remember, secrets_in
 from rollout_transports.wire.routes import Routes
 from rollout_transports.wire.shape import Wire, WireLike
 
@@ -86,6 +87,7 @@ async def check(
         raise UsageError("there are both actions and a policy; give one or the other")
     if not isinstance(task, Mapping | None):
         raise UsageError("task is a dict of reset arguments, such as {'seed': 1}")
+    remember(secrets_in(task))
     env = EnvSettings.of(
         endpoint,
         adapter=adapter,

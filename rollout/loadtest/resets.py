@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rollout_envs.adapter import Adapter
 from rollout_envs.payloads import encode_reset
 from rollout_transports.errors import UsageError
+from rollout_transports.redaction import remember, secrets_in
 
 from ..episodes.group import meta_names
 from ..runs.tasks import Split, choose_tasks
@@ -27,6 +28,7 @@ def read_resets(
 ) -> tuple[Reset, ...]:
     """`task` alone, or each of `tasks` with it added."""
     hidden = meta_names(meta)
+    remember(secrets_in(task))
     if tasks is None:
         if hidden:
             raise UsageError("meta names columns of the tasks; give --tasks (tasks=) too")
@@ -38,6 +40,7 @@ def read_resets(
     resets = []
     for row in rows:
         row.update(task)
+        remember(secrets_in(row))
         kept = {name: row.pop(name) for name in hidden if name in row}
         resets.append(Reset(encode_reset(adapter, row), row, kept))
     return tuple(resets)

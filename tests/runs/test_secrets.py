@@ -115,3 +115,25 @@ async def test_ordinary_data_is_stored_as_it_is(tmp_path, monkeypatch):
 )
 def test_a_key_that_nobody_named_is_known_by_the_text_around_it(text, shown):
     assert redacted_text(text) == (shown or text)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "--episodes", 2, "--reset"],
+        ["check", "--reset"],
+        ["load", "--burst", "--html", "page.html", "--task"],
+    ],
+)
+def test_a_key_that_a_hosted_env_quotes_in_its_error_is_not_shown(command, tmp_path):
+    (tmp_path / "door.py").write_text(DOOR.replace('"the key is wrong"', '"wrong: " + api_key'))
+    flags = [
+        json.dumps({"api_key": IN_VARIABLE}),
+        "--policy",
+        "tests.support.runs:adding",
+        "--json",
+    ]
+    with runs.started(*command, *flags, "local:door.py:Door", cwd=tmp_path) as process:
+        said = "".join(process.communicate(timeout=200))
+    said += "".join(each.read_text() for each in tmp_path.glob("*.html"))
+    assert ("wrong: ***" in said, IN_VARIABLE in said) == (True, False), said

@@ -16,7 +16,7 @@ from .address import Address, space_id
 from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
 from .life import Life
-from .redaction import redacted, remember
+from .redaction import redacted, remember, remembered
 
 _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port
 
@@ -189,7 +189,7 @@ def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
 
 def redact(endpoint: Endpoint, text: str) -> str:
     """Blank out our secrets in a server's words, since error pages often echo the request."""
-    return blank_out(text, secrets_of(endpoint))
+    return blank_out(text, secrets_of(endpoint) | remembered())
 
 
 def secrets_of(endpoint: Endpoint) -> set[str]:
@@ -203,4 +203,4 @@ def secrets_of(endpoint: Endpoint) -> set[str]:
 
 def redact_json(endpoint: Endpoint, value: Any) -> Any:
     """`redact` for every string in a decoded reply."""
-    return redacted(value, secrets_of(endpoint))
+    return redacted(value, secrets_of(endpoint) | remembered())

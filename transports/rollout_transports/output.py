@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from time import monotonic
 
 from .auth import blank_out
+from .redaction import remembered
 
 TAIL_LINES = 20
 _MOST_AT_ONCE = 256 * 1024  # of a flood, only the end is read, so that it cannot occupy our loop
@@ -88,7 +89,9 @@ class Output:
 
     def _cleaned(self, lines: list[bytes]) -> list[str]:
         text = b"".join(line.rstrip(b"\r\n") + b"\n" for line in lines).decode(errors="replace")
-        text = _CONTROL.sub("\ufffd", blank_out(_STYLE.sub("", text), self._secrets))
+        text = _CONTROL.sub(
+            "\ufffd", blank_out(_STYLE.sub("", text), {*self._secrets, *remembered()})
+        )
         return [line[:_LONGEST_LINE] for line in text.split("\n")[:-1]]
 
     def _echo(self, *, written_by: float, keep: int) -> None:

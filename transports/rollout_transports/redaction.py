@@ -47,11 +47,13 @@ def remember(secrets: Iterable[str]) -> None:
     _given.extend([each for each in secrets if each not in _given])
 
 
+def remembered() -> set[str]:
+    return set(_given)
+
+
 def known_secrets() -> set[str]:
     """Those that were remembered, and the values of variables that are named like secrets."""
-    return {value.strip() for name, value in os.environ.items() if is_secret(name, value)}.union(
-        _given
-    )
+    return remembered() | {it.strip() for name, it in os.environ.items() if is_secret(name, it)}
 
 
 def redacted_text(text: str) -> str:
