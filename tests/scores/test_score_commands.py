@@ -212,7 +212,7 @@ async def test_closures_of_one_name_are_different_rules(url, tmp_path):
 
     for episodes in (1, 2):
         await run(url, answer, episodes=episodes, score=scaled(1), out=tmp_path)
-    with pytest.raises(UsageError, match="score was"):
+    with pytest.raises(UsageError, match=r"score: the value of <lambda>\.factor"):
         await run(url, answer, episodes=3, score=scaled(10), out=tmp_path)
 
 
