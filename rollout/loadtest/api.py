@@ -228,7 +228,7 @@ class LoadTest:
             slots = failed.peak_sessions if failed and failed.refused else None
             held = max(held, slots or 0)
             search.record(failed is None, slots=slots)
-            gave_way = what_gave_way(failed) if failed else gave_way
+            gave_way = what_gave_way(self.plan, failed) if failed else gave_way
             exact = search.next is None and gave_way not in (None, "generator")
             self._searches[-1] = replace(
                 self._searches[-1], sessions=search.best, exact=exact, gave_way=gave_way

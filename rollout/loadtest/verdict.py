@@ -31,18 +31,29 @@ def judge_level(plan: LoadPlan, level: LevelResult, missed: Sequence[str]) -> Le
     return replace(level, breaches=breaches, passed=not breaches and not level.stopped)
 
 
-def what_gave_way(level: LevelResult) -> GaveWay:
+def what_gave_way(plan: LoadPlan, level: LevelResult) -> GaveWay:
     if level.stopped == "rate_limited":
         return "rate_limit"
     too_slow = all(each.startswith(tuple(LATENCIES)) for each in level.breaches)
     if too_slow and level.succeeded:
-        return "latency"
+        return "generator" if _may_be_our_queue(plan, level) else "latency"
     counts: Counter[GaveWay] = Counter({"refusals": level.refused, "generator": level.not_started})
     for failure in level.failures:
         counts[_GAVE_WAY.get(failure.cause, "errors")] += failure.count
     if level.refused and all(each.startswith("no refusals") for each in level.breaches):
         return "refusals"
     return counts.most_common(1)[0][0]
+
+
+def _may_be_our_queue(plan: LoadPlan, level: LevelResult) -> bool:
+    """Whether a busy generator's longest delay, taken off each wait, mends every missed latency."""
+    lag = level.generator.loop_lag.max or 0
+    for each in plan.level_thresholds:
+        waits = plan.scripts[0].steps + 2 if each.metric.startswith("episode") else 1
+        figure = each.figure(level)
+        if each.breach(figure) and (figure is None or each.breach(figure - waits * lag)):
+            return False
+    return level.generator.saturated
 
 
 def judge_test(

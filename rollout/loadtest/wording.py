@@ -13,7 +13,7 @@ _GAVE_WAY = {
     "errors": "episodes ended in errors",
     "drops": "connections dropped",
     "rate_limit": "the server answered HTTP 429",
-    "generator": "this machine could not open more sockets",
+    "generator": "this machine could not generate more load",
 }
 
 

@@ -142,3 +142,22 @@ async def test_what_a_policy_prints_stays_out_of_the_json(tmp_path):
     options = ["--policy", "loud:act", "--sessions", 1, "--burst", "--json"]
     code, out, err = await run("builtin:wait", *options, cwd=tmp_path)
     assert (code, json.loads(out)["levels"][0]["succeeded"], "thinking" in err) == (0, 1, True)
+
+
+BOTH_WAYS = """
+from fastapi import FastAPI
+from tests.support.load_env import app as openenv_app
+
+app = FastAPI()
+app.router.routes += [each for each in openenv_app().routes if each.path == "/ws"]
+app.post("/reset")(lambda: {"observation": {"hostname": "own routes"}})
+app.post("/step")(lambda: {"observation": {}, "reward": 0, "done": True})
+"""
+
+
+@pytest.mark.parametrize("transport", ["ws", "http"])
+async def test_a_local_envs_host_is_given_the_transport(tmp_path, transport):
+    (tmp_path / "app.py").write_text(BOTH_WAYS)
+    options = ["--burst", "--steps=0", "--json", "--transport", transport]
+    code, out, _ = await run(tmp_path / "app.py:app", *options)
+    assert (code, "own routes" in out) == (0, transport == "http")

@@ -182,6 +182,30 @@ async def test_a_stopped_level_fails_though_its_last_episodes_mend_the_figure():
     ]
 
 
+@pytest.mark.parametrize(
+    ("lag", "threshold", "gave_way"),
+    [
+        (0.3, "step.p99<250ms", "generator"),
+        (0.3, "episode.p99<2.5s", "generator"),
+        (0.06, "step.p99<250ms", "latency"),
+        (0.06, "episode.p99<2.5s", "latency"),
+        (0.03, "step.p99<390ms", "latency"),
+    ],
+)
+async def test_a_search_does_not_blame_the_server_for_our_own_queue(lag, threshold, gave_way):
+    async def slow_above_two(level, measured):
+        measured.succeeded = 1
+        measured.step.add(step := 0.4 if level.sessions > 2 else 0.001)
+        measured.episode.add(10 * step)
+        measured.loop_lag.add(lag)
+
+    plan = plan_for("127.0.0.1:1", action=GO, find_capacity=True, thresholds=threshold)
+    test = LoadTest(plan, measure=slow_above_two)
+    await test.run()
+    (search,) = test.result().searches
+    assert (search.sessions, search.gave_way, search.exact) == (2, gave_way, gave_way == "latency")
+
+
 async def test_quick_refusals_do_not_stop_a_level_whose_episodes_are_long():
     options = {"thresholds": "error_rate<60%", "stop_early": True, "duration": 1.2}
     async with brittle(120) as server:
@@ -191,7 +215,7 @@ async def test_quick_refusals_do_not_stop_a_level_whose_episodes_are_long():
 
 async def test_in_a_search_an_early_stop_ends_only_its_level():
     async with brittle(2, "slow") as server:
-        options = {"thresholds": "step.max<900ms", "stop_early": True, "duration": 2.2}
+        options = {"thresholds": "step.max<500ms", "stop_early": True, "duration": 2.2}
         result = await load(
             server.url, action=GO, steps=1, sessions=2, find_capacity=True, **options
         )

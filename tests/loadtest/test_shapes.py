@@ -127,7 +127,7 @@ async def test_a_search_says_what_gave_way(then, gave_way):
             steps=1,
             find_capacity=True,
             burst=True,
-            thresholds="step.max<900ms",
+            thresholds="step.max<500ms",
             drain=0,
         )
     assert (result.capacity, result.gave_way, result.searches[0].exact) == (5, gave_way, True)
