@@ -149,17 +149,21 @@ async def test_routes_are_preferred_to_a_socket_of_the_servers_own(way):
 
 
 async def test_an_error_in_info_that_speaks_of_a_reset_is_data():
-    app, resets = FastAPI(), []
-    app.post("/reset")(lambda: resets.append(1) or {"observation": {"ticket": len(resets)}})
+    app, tickets = FastAPI(), []
+
+    @app.post("/reset")
+    def reset(ticket: int):
+        tickets.append(ticket)
+        return {"observation": {"ticket": ticket}}
 
     @app.post("/step")
     def step(action: Move):
-        info = {"error": "you must reset the user's password"} if len(resets) % 2 else {}
+        info = {"error": "you must reset the user's password"} if tickets[-1] % 2 else {}
         return {"observation": {}, "reward": float(not info), "done": True, "info": info}
 
     async with serving(app) as url:
-        cell = await run(url, reset={}, episodes=10)
-    assert (cell.mean_reward, len(resets)) == (0.5, 10)
+        cell = await run(url, reset={}, episodes=None, tasks=[{"ticket": n} for n in range(10)])
+    assert (cell.mean_reward, cell.outcomes, doubts(cell)) == (0.5, {"done": 10}, {})
 
 
 class TaskMove(BaseModel):
