@@ -65,7 +65,7 @@ class ClientAdapter(Adapter):
         metadata = getattr(parsed, "metadata", None) or result.metadata
         if BAD_REWARD in result.metadata:
             metadata = {**metadata, BAD_REWARD: result.metadata[BAD_REWARD]}
-        read = StepResult(parsed.observation, None, bool(parsed.done), metadata)
+        read = StepResult(parsed.observation, None, bool(parsed.done), metadata, result.truncated)
         return with_reward(read, parsed.reward)
 
     def state(self, payload: dict[str, Any]) -> Any:

@@ -1,6 +1,9 @@
 """A bare URL plays in every job, and what was learned can be stated back."""
 
+import json
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import pytest
 from fastapi import FastAPI, Response, WebSocket, WebSocketDisconnect
@@ -146,6 +149,31 @@ async def test_routes_are_preferred_to_a_socket_of_the_servers_own(way):
     async with serving(app) as url:
         cell = await run(url, concurrency=4)
     assert (cell.mean_reward, cell.outcomes) == (30, {"done": 4})
+
+
+async def test_a_server_with_no_framework_and_only_the_two_routes_is_found():
+    games = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            given = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            if self.path == "/reset":
+                games.append(Game(given["task"]))
+            reward, done = games[-1].step(given["move"]) if self.path == "/step" else (None, False)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps([games[-1].observe(), reward, done] if reward else {"x": 0}).encode()
+            )
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}"
+            assert "--wire action=bare" in (await run(url)).stopped
+            assert (await run(url, wire={"action": "bare"})).mean_reward == 30
+        finally:
+            server.shutdown()
 
 
 async def test_an_error_in_info_that_speaks_of_a_reset_is_data():

@@ -117,13 +117,14 @@ class Connector:
                 return None
             raise
         try:
+            is_openenvs = True
             if self.settings.dialect.refuses_when_full:
                 is_openenvs = _is_openenvs(*await link.exchange("state")) or link.server_keeps_time
-                if not is_openenvs and await self._choose_http():
-                    link.abort()
-                    return None
                 self._proven.add(link)
-            if self.settings.transport is None and not isinstance(link.error, LinkLost):
+            if self.settings.transport == "http" or (not is_openenvs and await self._choose_http()):
+                link.abort()
+                return None
+            if not isinstance(link.error, LinkLost):  # a cut shows nothing
                 self.settings = replace(self.settings, transport="ws")
             if link.error is not None:
                 raise link.error
@@ -135,19 +136,18 @@ class Connector:
     async def _choose_http(self) -> bool:
         """Change to HTTP if the server has routes of its own that can carry an episode."""
         async with self._learning:
-            if self.settings.transport is None and await self._has_own_routes():
-                dialect = for_http(self.settings.dialect)
+            has_routes = self.settings.transport is None and await self._has_own_routes()
+            if has_routes and self.settings.transport is None:  # a socket may have won meanwhile
+                dialect, self.chose_http = for_http(self.settings.dialect), True
                 self.settings = replace(self.settings, transport="http", dialect=dialect)
-                self.chose_http = True
         return self.settings.transport == "http"
 
     async def _has_own_routes(self) -> bool:
-        api = await self.api()
-        if api.paths:
+        if (api := await self.api()).paths:
             return bool(api.find("step", "POST")) and not Routes(Wire(), api).is_stock
-        with anyio.move_on_after(self.settings.connect_timeout), suppress(ProtocolError, LinkLost):
+        with anyio.move_on_after(self.settings.connect_timeout), suppress(RolloutError):
             asked = await self.http.send(Request("OPTIONS", "/step"))  # which takes no step
-            if "POST" in asked.headers.get("allow", ""):
+            if asked.status in (405, 501) or "POST" in asked.headers.get("allow", ""):
                 return True
             return bool(await self.http.fetch_json("/state"))
         return False

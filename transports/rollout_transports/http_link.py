@@ -169,7 +169,7 @@ class HttpLink(Link):
         if self._settings.assumes or not server.keeps_state:
             return
         if not (server.routes.says_action or wire.action or wire.action_key):
-            raise unknown_action("its step declares no body")
+            raise unknown_action("its step declares no fields")
         server.routes.require_task(self._ticket, action)
 
     def _require_our_task(self, result: StepResult) -> None:

@@ -189,10 +189,6 @@ class Reader:
         return ProtocolError(f"the reply {problem}; make the env's replies alike, or state {fix}")
 
 
-def read_result(kind: Kind, reply: dict[str, Any], wire: Wire) -> StepResult:
-    return Reader(wire).read(kind, reply)
-
-
 def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
     """Names the parts of what Gym's `reset` or `step` returns, which FastAPI sends as a list."""
     match reply:
