@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout_transports.errors import EnvError, LinkLost, RolloutError
-from rollout_transports.messages import StepResult, decode, encode
+from rollout_transports.messages import StepResult
 from rollout_transports.wire.routes import Routes, is_about_the_task
 from rollout_transports.wire.shape import Wire, as_wire, how_to_state
 
@@ -67,6 +67,7 @@ class Arrival:
     task: Mapping[str, Any]
     script: Sequence[bytes]
     wire: Wire
+    has_own_frames: bool = False
 
     @property
     def _is_known(self) -> bool:
@@ -75,26 +76,32 @@ class Arrival:
         return ours or self.routes.is_stock
 
     async def try_actions(self) -> None:
-        report, rivals = self.report, [_Play(self.task, each) for each in self._other_scripts()]
+        report, is_http = self.report, self.env.transport == "http"
+        if not (is_http or self._is_known):
+            async with self.open_probe(self.wire) as probe:
+                with suppress(RolloutError):
+                    await _played(probe, _Play(self.task, self.script[:1]))
+                self.has_own_frames = probe.has_own_frames
+        said = self._is_known or (self.routes.says_action if is_http else not self.has_own_frames)
+        in_doubt = not said or bool(self.wire.action and not self._is_known)
+        rivals = [_Play(self.task, each) for each in self._other_scripts(may_be_empty=in_doubt)]
         if not rivals:
             report.notes["actions_arrive"] = "give two different actions to find out"
             return
-        is_http = self.env.transport == "http"
-        said = self._is_known or (is_http and self.routes.says_action)
-        shapes = [] if self._is_known else _ACTIONS[self.env.transport or "ws"]
+        shapes = _ACTIONS[self.env.transport or "ws"] if in_doubt else []
         # A server that echoes the request answers any two differently, so all shapes are compared.
         best, wire = await self._best(
             shapes, lambda probe: self._effect(probe, rivals), all_of_them=is_http and not said
         )
         if best.places and wire == self.wire and not (said or wire.action or wire.action_key):
-            wire = as_wire(wire, shapes[0]) if is_http or self._has_own_frames else wire
+            wire = as_wire(wire, shapes[0]) if is_http or self.has_own_frames else wire
         report.actions_arrive = best.verdict
         if best.places:
             shape = f"sent {(wire.action_key and f'under {wire.action_key}') or wire.action}, "
             note = f"{shape * (wire != self.wire)}different actions gave different replies"
         elif best.is_sure:
             note = "different actions gave the same replies"
-            if not said and (is_http or self._has_own_frames):
+            if not said and (is_http or self.has_own_frames):
                 report.problem = (
                     f"the server seems to ignore its actions: {note}, in every shape. Give actions "
                     "that should differ, or state the shape with "
@@ -139,7 +146,7 @@ class Arrival:
         """`given` are the user's own. Without any, the seed may still show the reset's shape."""
         is_http = self.env.transport == "http"
         said = self._is_known or (is_http and self.routes.says_reset and not self.wire.reset)
-        is_open = not said and (is_http or self._has_own_frames or bool(given))
+        is_open = not said and (is_http or self.has_own_frames or bool(given))
         names = list(given[:_MOST_ARGUMENTS]) or ["seed"] * is_open
         found: dict[Wire, dict[str, _Effect]] = {}
 
@@ -164,8 +171,6 @@ class Arrival:
             self.report.arguments_arrive = {name: effects[name].verdict for name in names}
             self.report.notes["arguments_arrive"] = self._about(effects)
 
-    _has_own_frames = False
-
     def _about(self, effects: dict[str, _Effect]) -> str:
         if not (idle := [name for name, effect in effects.items() if not effect.places]):
             return f"changing {', '.join(effects)} changed the replies"
@@ -187,7 +192,6 @@ class Arrival:
                 if (sample := await self._sample(probe)) in sent:
                     continue
                 effect = await measure(probe)
-                self._has_own_frames |= probe.has_own_frames
             more = (effect.on_rewards, effect.places) > (best.on_rewards, best.places)
             if not sent or more:
                 best, chosen = effect, wire
@@ -228,16 +232,13 @@ class Arrival:
                     return _Effect(True, "reward" in paths_of(places or ()), len(places or ()))
         return _Effect(True, is_sure=not varying(runs, harmless))
 
-    def _other_scripts(self) -> Iterator[list[bytes]]:
-        """Other actions that were given. Then made-up ones, where that can do no harm."""
-        if not self.script:
-            return
-        others = [each for each in dict.fromkeys(self.script) if each != self.script[0]]
-        made_up = [b"{}", encode(_changed(decode(self.script[0])))]
-        may_make_up = self.env.adapter.replayable and not self.report.tools
-        for body in [*others[:_MOST_RIVALS], *made_up * may_make_up]:
-            if body != self.script[0]:
-                yield [body] * len(self.script)
+    def _other_scripts(self, *, may_be_empty: bool) -> Iterator[list[bytes]]:
+        """Other actions that were given. An empty one is what a wrong shape amounts to anyway."""
+        others = list(dict.fromkeys(self.script))[1 : 1 + _MOST_RIVALS]
+        if may_be_empty and self.env.adapter.replayable and not self.report.tools:
+            others += [b"{}"] * (bool(self.script) and b"{}" not in self.script)
+        for body in others:
+            yield [body] * len(self.script)
 
     def _other_tasks(self, name: str) -> list[_Play]:
         without = {key: value for key, value in self.task.items() if key != name}

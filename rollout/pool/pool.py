@@ -268,10 +268,10 @@ async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
     """Its endpoints, for other processes to divide. One with a single env allows one session."""
     endpoints = [derive(each) for each in pool._context.endpoints]
     for endpoint, host in zip(endpoints, pool._opened().supply.hosts, strict=True):
-        await host.life.settled()
+        await host.life.hand_over(restarts=True)
         await ask_patiently(pool._context.settings.retry, host.connector.learn)
         # Over HTTP, another process could take a restarted server for the one that it was using.
-        await host.life.hand_over(restarts=host.connector.settings.transport == "ws")
+        host.life.restarts = host.connector.settings.transport != "http"
         if host.connector.one_at_a_time:
             endpoint.max_sessions = 1
     return endpoints

@@ -120,7 +120,7 @@ async def test_a_web_page_in_place_of_a_handshake(status, kind):
 
 async def test_a_wrong_path_names_the_other_causes_of_a_403(openenv_url):
     async with Pool(f"{openenv_url}/typo", size=1) as pool:
-        with pytest.raises(AuthFailed, match=r"wrong path.*0\.1 server"):
+        with pytest.raises(AuthFailed, match=r"wrong path.*no /ws"):
             await collect_all(pool, seeds(100))
 
 

@@ -7,7 +7,7 @@ import pytest
 from fastapi import FastAPI, Request
 
 from rollout import Adapter, check
-from tests.support.by_hand import HARD, RIGHT, Game, by_hand, doubts, run, serving, socket_app
+from tests.support.by_hand import HARD, LEFT, RIGHT, Game, by_hand, doubts, run, serving, socket_app
 from tests.support.processes import Server
 from tests.support.runs import rollout
 
@@ -41,7 +41,7 @@ async def assert_settings_run(url, report):
 )
 async def test_the_shape_that_works_is_found(shape, wire):
     async with by_hand(**shape) as server:
-        report = await checked(server.url)
+        report = await checked(server.url, actions=[RIGHT] if wire else [RIGHT, LEFT])
         assert report.settings.get("wire") == wire
         await assert_settings_run(server.url, report)
 
@@ -100,10 +100,16 @@ async def test_an_argument_of_another_name_is_shown_not_to_arrive():
     assert "the server takes task" in report.notes["arguments_arrive"]
 
 
-async def test_actions_are_drawn_from_the_servers_description():
-    async with by_hand(action="integer") as server:
-        report = await checked(server.url, actions=[], steps=1)
-    assert list(report.drawn_actions[0]) == ["action"]
+async def test_no_action_is_made_up_for_a_server_that_declares_its_step():
+    moves = set()
+
+    async def note(move):
+        moves.add(move)
+
+    async with by_hand(action="bare") as server:
+        server.before_step = note
+        report = await checked(server.url)
+    assert (moves, report.actions_arrive) == ({"right"}, None)
 
 
 def test_the_printed_flags_run(tmp_path):

@@ -129,10 +129,10 @@ async def test_info_and_a_rewards_parts_are_kept():
         assert (await env.step(RIGHT)).metadata == {"score": 10, "reward_parts": parts}
 
 
-async def test_a_score_in_info_is_pointed_out_and_can_be_used():
+async def test_a_score_in_info_is_no_reward_and_can_be_used():
     async with by_hand(reply="unpaid") as server:
         unpaid, scored = await run(server.url), await run(server.url, score="metadata.score")
-    assert unpaid.mean_reward is None and "metadata.score" in doubts(unpaid)["unrewarded"]
+    assert unpaid.mean_reward is None
     assert (scored.mean_reward, doubts(scored)) == (30, {})
 
 

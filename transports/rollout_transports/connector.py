@@ -221,7 +221,7 @@ class Connector:
         except LinkLost:  # perhaps only a kept connection had gone stale
             return tries > 1 and await self._answers(tries - 1)
         except RolloutError as error:
-            return error.status < 500 if error.status else isinstance(error, ProtocolError)
+            return isinstance(error, ProtocolError) or 0 < (error.status or 0) < 500
         return True
 
     def _probe(self, heard: Callable[[], None]) -> None:

@@ -184,13 +184,6 @@ def has_own_frames(dialect: Dialect) -> bool:
     return dialect._own_frames
 
 
-OWN_FRAMES = "own frames"
-
-
-def caution_of(dialect: Dialect) -> str | None:
-    return OWN_FRAMES if dialect._own_frames else None
-
-
 def wire_so_far(dialect: Dialect) -> dict[str, str]:
     """What is stated, and what the replies have shown. It is empty for OpenEnv's own frames."""
     return stated(dialect.wire) | dialect._reader.learned

@@ -84,6 +84,8 @@ class DirectUpgrade(asyncio.Protocol):
 
     def _refer(self, data: bytes) -> None:
         """A line at a time, since a refusal can follow the response at once."""
+        if self._judge is None:  # simple servers refuse in HTTP/1.0, which `websockets` cannot read
+            data = re.sub(rb"\AHTTP/1\.0 (?=[2-5])", b"HTTP/1.1 ", data)
         lines = iter(data.splitlines(keepends=True))
         while not self.answered.done() and (line := next(lines, None)):
             self._judging().receive_data(line)

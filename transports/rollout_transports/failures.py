@@ -41,7 +41,7 @@ def rejected(
     error: RolloutError
     if status in (401, 403):
         error = AuthFailed(f"HTTP {status}; check the token or headers")
-    elif status in (408, 429) or status >= 500:
+    elif status in (408, 429) or (status >= 500 and status != 501):
         why = "is limiting requests; use fewer sessions" if status == 429 else "is down or starting"
         error = ConnectFailed(
             f"HTTP {status}: the server {why}", retry_after=pause_asked(status, headers)

@@ -104,7 +104,7 @@ class HttpClient:
     async def require_up(self) -> bool:
         """`/health` is optional, so any answer of the server's own will do. Says if it has one."""
         response = await self.fetch_within("/health", self._settings.connect_timeout)
-        if response.status not in (200, 204, 404, 405):
+        if response.status not in (200, 204, 404, 405, 501):
             raise self.rejection(response)
         return response.status != 404
 
