@@ -17,10 +17,9 @@ from rollout_transports.concurrency import TaskOwner, uninterrupted
 from rollout_transports.errors import ProtocolError
 from rollout_transports.messages import decode
 
-from .frames import Frame, error_frame
+from .frames import MOST_REQUEST_BYTES, Frame, error_frame
 from .listening import BACKLOG, Listener
 
-MAX_REQUEST_BYTES = 16 * 2**20
 _READ_AHEAD = 4
 
 _logger = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ async def accept(
 ) -> web.StreamResponse:
     """Open a WebSocket, `talk` on it, and close it."""
     socket = web.WebSocketResponse(
-        max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=heartbeat
+        max_msg_size=MOST_REQUEST_BYTES, compress=False, heartbeat=heartbeat
     )
     socket.headers.update(headers or {})
     with suppress(ConnectionError):

@@ -7,6 +7,7 @@ from rollout_transports.messages import StepResult
 
 Frame: TypeAlias = dict[str, Any]
 
+MOST_REQUEST_BYTES = 16 * 2**20
 CREATE, CLOSE = "openenv/session/create", "openenv/session/close"
 NOT_JSON, BAD_REQUEST, NO_METHOD, BAD_PARAMS, SERVER_ERROR = -32700, -32600, -32601, -32602, -32000
 

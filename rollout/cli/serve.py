@@ -159,8 +159,7 @@ def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
         for each in names:
             take(each)
     os.environ.update(given)
-    with listener.socket:
-        serve(settings, listener, lambda: _announce(listener.url, name[0], flags))
+    serve(settings, listener, lambda: _announce(listener.url, name[0], flags))
 
 
 def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:

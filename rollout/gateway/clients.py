@@ -18,7 +18,6 @@ from rollout_envs.frames import (
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
-from rollout_transports.messages import StepResult
 
 from ..pool.pool import Pool, ceiling_of, context_of
 from .errors import frame_for
@@ -56,8 +55,7 @@ class Client:
 
     async def give_way(self) -> None:
         async with self._turn:
-            if self.tenancy.can_yield:
-                await self.tenancy.give_way()
+            await self.tenancy.give_way()
 
     async def _dispatch(self, request: Frame) -> Frame | bytes:
         kind = request.get("type")
@@ -70,9 +68,9 @@ class Client:
             return {"type": "state", "data": await self.tenancy.state()}
         if kind == "mcp":
             return {"type": "mcp", "data": await self._call(data)}
-        return self._pass_on(
-            await (self.tenancy.step if kind == "step" else self.tenancy.reset)(data)
-        )
+        result = await (self.tenancy.step(data) if kind == "step" else self.tenancy.reset(data))
+        self._log_doubts()
+        return frame_of(result)
 
     async def _call(self, call: Frame) -> Frame:
         if call.get("method") == CREATE:
@@ -85,13 +83,12 @@ class Client:
             params.pop("session_id", None)
         return await self.tenancy.call(call)
 
-    def _pass_on(self, result: StepResult) -> Frame | bytes:
+    def _log_doubts(self) -> None:
         """A frame has no place for a doubt, so the gateway's log has each kind once."""
         for kind, caution in self.tenancy.cautions.items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 log().warning("doubt", reason=caution)
-        return frame_of(result)
 
 
 class Clients:
@@ -100,7 +97,7 @@ class Clients:
         self._yield_after = yield_after
         self._by_id: dict[str, Client] = {}
         self._warned: set[str] = set()
-        self._giving_way: set[Client] = set()
+        self._giving_way: set[asyncio.Task[None]] = set()
         self._tasks = TaskOwner()
         self._tasks.spawn(self._watch())
 
@@ -148,12 +145,6 @@ class Clients:
             and client.idle_for >= (0 if client.tenancy.is_unused else self._yield_after)
         ]
         idle.sort(key=lambda client: (client.tenancy.is_unused, client.idle_for), reverse=True)
+        self._giving_way = {task for task in self._giving_way if not task.done()}
         for client in idle[: max(wanted - len(self._giving_way), 0)]:
-            self._giving_way.add(client)
-            self._tasks.spawn(self._take_from(client))
-
-    async def _take_from(self, client: Client) -> None:
-        try:
-            await client.give_way()
-        finally:
-            self._giving_way.discard(client)
+            self._giving_way.add(self._tasks.spawn(client.give_way()))

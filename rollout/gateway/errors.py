@@ -18,6 +18,7 @@ from rollout_transports.errors import (
 
 from ..pool.recovery import has_no_cause
 
+# An error gets the code of the first class that it is an instance of.
 _CODES: dict[type, str] = {
     InvalidAction: "VALIDATION_ERROR",
     UsageError: "EXECUTION_ERROR",
@@ -27,19 +28,16 @@ _CODES: dict[type, str] = {
     StepTimeout: hosting.STEP_KILLED,
     WrongWire: hosting.WRONG_WIRE,
     ProtocolError: hosting.BAD_REPLY,
+    RolloutError: hosting.EPISODE_LOST,
 }
 
 
 def frame_for(error: RolloutError) -> Frame:
     """The link has blanked out its secrets in the env's words, and ours hold none."""
     if isinstance(error, EnvError):
-        return {
-            "type": "error",
-            "data": {"message": error.message, "code": error.code} | error.details,
-        }
-    code = next(
-        (_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), hosting.EPISODE_LOST
-    )
+        data = {"message": error.message, "code": error.code} | error.details
+        return {"type": "error", "data": data}
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     if has_no_cause(error):  # a silent network is not the step's fault
         code = hosting.EPISODE_LOST
     if isinstance(error, EpisodeLost):

@@ -7,11 +7,12 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rollout_envs.conversation import MAX_REQUEST_BYTES, accept, converse, refuse, running
+from rollout_envs.conversation import accept, converse, refuse, running
 from rollout_envs.frames import (
     BAD_PARAMS,
     CLOSE,
     CREATE,
+    MOST_REQUEST_BYTES,
     NOT_JSON,
     SERVER_ERROR,
     Frame,
@@ -27,7 +28,7 @@ from rollout_transports.events import log
 from rollout_transports.messages import decode
 
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, context_of, pool_for
+from ..pool.pool import Pool, pool_for
 from .clients import Clients
 from .passing import for_gateway
 from .upstream import Upstream
@@ -55,7 +56,7 @@ async def serve(
         stack.push_async_callback(clients.aclose)
         if not await upstream.is_up():
             log(endpoint=settings.label).warning("no_answer_yet", advice="check the address")
-        await stack.enter_async_context(running(_Routes(pool, clients, upstream).app, listener))
+        await stack.enter_async_context(running(_Routes(settings, clients, upstream).app, listener))
         yield pool
     finally:
         await uninterrupted(stack.aclose())
@@ -70,46 +71,26 @@ async def _report_errors(request: web.Request, handler: Handler) -> web.StreamRe
 
 
 class _Routes:
-    def __init__(self, pool: Pool, clients: Clients, upstream: Upstream) -> None:
-        self._pool = pool
-        self._clients = clients
-        self._upstream = upstream
-        self.app = web.Application(middlewares=[_report_errors], client_max_size=MAX_REQUEST_BYTES)
-        gets = ("/metadata", "/openapi.json", "/list_environments", f"{_ENV}/splits")
-        self.app.add_routes(
-            [
-                web.get("/ws", self._socket),
-                web.post("/mcp", self._mcp),
-                web.get("/health", self._health),
-                web.get("/schema", self._schema),
-                *(web.get(path, self._pass_on) for path in gets),
-                web.post(_ENV + "/{_:num_tasks|tasks|task|task_range}", self._pass_on),
-                web.route("*", "/{_:reset|step|state}", self._stateless),
-            ]
-        )
-
-    async def _health(self, request: web.Request) -> web.Response:
-        if await self._upstream.is_up():
-            return web.json_response({"status": "healthy"})
-        return web.json_response({"status": "no server answers behind the gateway"}, status=503)
-
-    async def _schema(self, request: web.Request) -> web.Response:
-        if context_of(self._pool).settings.is_standard:
-            return await self._pass_on(request)
-        schema = await self._pool.schema()
-        return web.json_response(schema) if schema else refuse(404, "the env has no schema")
-
-    async def _pass_on(self, request: web.Request) -> web.Response:
-        body = await request.read() if request.method == "POST" else None
-        return await self._upstream.ask(request.path, body)
+    def __init__(self, settings: EnvSettings, clients: Clients, upstream: Upstream) -> None:
+        self._clients, self._upstream = clients, upstream
+        self._headers = {hosting.STEP_TIMEOUT: f"{settings.links.reply_timeout:g}"}
+        self.app = web.Application(middlewares=[_report_errors], client_max_size=MOST_REQUEST_BYTES)
+        router = self.app.router
+        router.add_get("/ws", self._socket)
+        router.add_post("/mcp", self._mcp)
+        router.add_get("/health", upstream.health)
+        router.add_get("/schema", upstream.schema)
+        for path in "/metadata", "/openapi.json", "/list_environments", f"{_ENV}/splits":
+            router.add_get(path, upstream.pass_on)
+        router.add_post(_ENV + "/{_:num_tasks|tasks|task|task_range}", upstream.pass_on)
+        router.add_route("*", "/{_:reset|step|state}", self._stateless)
 
     async def _stateless(self, request: web.Request) -> web.Response:
         return refuse(400, "plain HTTP cannot carry an episode; use the WebSocket at /ws")
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         talk = partial(self._talk, request.query.get("session_id"))
-        limit = {hosting.STEP_TIMEOUT: f"{context_of(self._pool).settings.links.reply_timeout:g}"}
-        return await accept(request, talk, heartbeat=_HEARTBEAT, headers=limit)
+        return await accept(request, talk, heartbeat=_HEARTBEAT, headers=self._headers)
 
     async def _talk(self, session_id: str | None, socket: web.WebSocketResponse) -> None:
         client = self._clients.find(session_id) if session_id else self._clients.add()
@@ -133,7 +114,7 @@ class _Routes:
         if session_id or method in (CREATE, CLOSE):
             return web.json_response(await self._call_in_session(call, session_id))
         if method == "tools/list":  # the server builds an env for the one call
-            return await self._upstream.ask("/mcp", body)
+            return await self._upstream.pass_on(request)
         return await self._upstream.send_once("/mcp", body)
 
     async def _call_in_session(self, call: Frame, session_id: object) -> Frame:

@@ -110,6 +110,8 @@ class Tenancy:
 
     async def give_way(self) -> None:
         """Let another client have the slot. A finished episode's state can still be read."""
+        if not self.can_yield:
+            return
         if self._done:
             with suppress(RolloutError):
                 self._last_state = await self.state()

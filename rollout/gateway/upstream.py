@@ -1,10 +1,11 @@
-"""The HTTP requests that need no session, passed on to whichever server answers."""
+"""The HTTP routes that need no session, passed on to whichever server answers."""
 
 import asyncio
 import itertools
 
 from aiohttp import web
 
+from rollout_envs.conversation import refuse
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact
@@ -18,7 +19,7 @@ _NOT_THE_ENVS = (401, 403, 407, 429, 502, 503, 504)
 class Upstream:
     def __init__(self, pool: Pool) -> None:
         context = context_of(pool)
-        self._settings = context.settings
+        self._pool, self._settings = pool, context.settings
         self._servers = [Connector(each, context.settings.links) for each in context.endpoints]
         self._answered = False
         self._turns = itertools.cycle(self._servers)
@@ -34,12 +35,24 @@ class Upstream:
         finally:
             await tasks.aclose()
 
-    async def ask(self, path: str, body: bytes | None) -> web.Response:
+    async def health(self, request: web.Request) -> web.Response:
+        if await self.is_up():
+            return web.json_response({"status": "healthy"})
+        return web.json_response({"status": "no server answers behind the gateway"}, status=503)
+
+    async def schema(self, request: web.Request) -> web.Response:
+        if self._settings.is_standard:
+            return await self.pass_on(request)
+        schema = await self._pool.schema()
+        return web.json_response(schema) if schema else refuse(404, "the env has no schema")
+
+    async def pass_on(self, request: web.Request) -> web.Response:
         """For a request that changes nothing, and so may be repeated."""
+        body = await request.read() if request.method == "POST" else None
         turns = itertools.cycle(self._servers)
         return await ask_patiently(
             self._settings.retry,
-            lambda: self._send(next(turns), path, body),
+            lambda: self._send(next(turns), request.path, body),
             answered=self._answered,
         )
 

@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -26,40 +27,37 @@ async def serve(
     """Serve `env` on the running loop, and yield its URL."""
     listener = listen(host, port, public=True)
     with listener.socket:
-        async with running(_Server(env, max_sessions).app, listener):
+        async with running(_app_for(env, max_sessions), listener):
             yield listener.url
 
 
-class _Server:
-    def __init__(self, env: type[EmbeddedEnv], max_sessions: int | None) -> None:
-        self._env = env
-        self._max_sessions = max_sessions
-        self._active = 0
-        self.app = web.Application()
-        self.app.router.add_get("/health", self._health)
-        self.app.router.add_get("/schema", self._schema)
-        self.app.router.add_get("/ws", self._socket)
+def _app_for(env: type[EmbeddedEnv], max_sessions: int | None) -> web.Application:
+    active = 0
 
-    async def _health(self, request: web.Request) -> web.Response:
+    async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "healthy"})
 
-    async def _schema(self, request: web.Request) -> web.Response:
-        action, anything = self._env.action_model.model_json_schema(), {"type": "object"}
+    async def schema(request: web.Request) -> web.Response:
+        action, anything = env.action_model.model_json_schema(), {"type": "object"}
         return web.json_response({"action": action, "observation": anything, "state": anything})
 
-    async def _socket(self, request: web.Request) -> web.StreamResponse:
-        return await accept(request, self._talk)
-
-    async def _talk(self, socket: web.WebSocketResponse) -> None:
-        if self._active == self._max_sessions:
-            counts = {"active_sessions": self._active, "max_sessions": self._max_sessions}
+    async def talk(socket: web.WebSocketResponse) -> None:
+        nonlocal active
+        if active == max_sessions:
+            counts = {"active_sessions": active, "max_sessions": max_sessions}
             await socket.send_json(error_frame("CAPACITY_REACHED", "the server is full", **counts))
             return
-        self._active += 1
+        active += 1
         try:
-            await converse(socket, _Session(self._env()).answer)
+            await converse(socket, _Session(env()).answer)
         finally:
-            self._active -= 1
+            active -= 1
+
+    app = web.Application()
+    app.router.add_get("/health", health)
+    app.router.add_get("/schema", schema)
+    app.router.add_get("/ws", partial(accept, talk=talk))
+    return app
 
 
 class _Session:
@@ -72,9 +70,8 @@ class _Session:
         try:
             return await self._dispatch(request)
         except ValidationError as error:
-            return error_frame(
-                "VALIDATION_ERROR", "invalid action", errors=json.loads(error.json())
-            )
+            problems = json.loads(error.json())
+            return error_frame("VALIDATION_ERROR", "invalid action", errors=problems)
         except Exception as error:
             return error_frame("EXECUTION_ERROR", str(error))
 

@@ -19,6 +19,7 @@ class LazyLoop:
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._held: list[asyncio.Task[None]] = []
+        self._closing = asyncio.Event()
         self._has_run = False
 
     @property
@@ -50,10 +51,8 @@ class LazyLoop:
             async def stay() -> None:
                 async with manager as value:
                     entered.set_result(value)
-                    await asyncio.wait([closing])
+                    await self._closing.wait()
 
-            closing = self._closing if self._held else asyncio.Future()
-            self._closing: asyncio.Future[None] = closing
             task = asyncio.create_task(stay(), name=PARKED)
             either: list[asyncio.Future[Any]] = [entered, task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -91,7 +90,7 @@ class LazyLoop:
 
     def close(self) -> None:
         if self._held:
-            self._closing.set_result(None)
+            self._closing.set()
             self.run(asyncio.wait(self._held))
 
     def _renew_threads(self) -> None:

@@ -43,7 +43,7 @@ class Imported:
             holdings = sharing.Holdings.now()
             with self.generators.noting_new_ones():
                 self._source = self.source()
-            if held := holdings.bars_strangers():
+            if held := holdings.blocks_sessions():
                 raise UsageError(
                     f"importing {settings.spec} leaves {held}, which each session needs its own "
                     f"of; import it in each, with {how_to_set('import_each', 'import_each=True')}"

@@ -268,7 +268,7 @@ class Session:
         self._loop.before_clone()
         handed = [each for message in self._handed for each in message.descriptors]
         ours = [connection.socket.fileno(), seat.line.fileno(), *self._loop.descriptors(), *handed]
-        if held := self._holdings.bars_twins(ours):
+        if held := self._holdings.blocks_clones(ours):
             return write_error(
                 hosting.FORK_REFUSED, f"the env has {held}, which a clone cannot have a copy of"
             )

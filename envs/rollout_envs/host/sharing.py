@@ -36,7 +36,7 @@ class Holdings:
     def now(cls) -> "Holdings":
         return cls(descriptors(), _has_children())
 
-    def bars_strangers(self) -> str | None:
+    def blocks_sessions(self) -> str | None:
         """What the import has opened or started that sessions cannot each have a copy of."""
         for number, it in self._new().items():
             if stat.S_ISSOCK(it.st_mode) and _is_named(number):
@@ -45,7 +45,7 @@ class Holdings:
                 return "a file that is open for writing"
         return self._running()
 
-    def bars_twins(self, ours: Collection[int]) -> str | None:
+    def blocks_clones(self, ours: Collection[int]) -> str | None:
         """What the env has that a clone cannot have a copy of."""
         if running := self._running():
             return running
