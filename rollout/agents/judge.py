@@ -14,8 +14,8 @@ from rollout_transports.errors import UsageError
 from rollout_transports.redaction import redacted
 
 from ..episodes.episode import Decision, Episode, Policy, Turn
+from ..episodes.fields import plain
 from ..episodes.policy import EnvInfo, NeedsOpening
-from ..episodes.replies import plain
 from ..episodes.scoring import NoScore
 from .chat import with_user_text
 from .model_server import ModelServer, endpoint_for, limiter_for
