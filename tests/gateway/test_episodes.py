@@ -80,10 +80,11 @@ async def test_replies_and_errors_are_the_envs_own(openenv_url):
 
 
 async def test_a_whole_reward_stays_whole_and_an_odd_frame_is_made_standard():
-    for options, kind in (({}, int), ({"label": "result", "reply": "parts"}, float)):
+    odd = {"label": "result", "reply": "parts"}
+    for options, wire, kind in (({}, None, int), (odd, {"action": "wrapped"}, float)):
         async with (
             serving(socket_app(**options)) as upstream,
-            gateway(upstream) as (url, _),
+            gateway(upstream, wire=wire) as (url, _),
             socket_to(url) as socket,
         ):
             await ask(socket, "reset", **HARD)
@@ -91,6 +92,17 @@ async def test_a_whole_reward_stays_whole_and_an_odd_frame_is_made_standard():
             frame = json.loads(await socket.recv())
         reward = frame["data"]["reward"]
         assert (frame["type"], reward, type(reward)) == ("observation", 10, kind)
+
+
+async def test_a_server_with_frames_of_its_own_needs_its_action_stated():
+    async with (
+        serving(socket_app(label="result", reply="parts")) as upstream,
+        gateway(upstream) as (url, _),
+        socket_to(url) as socket,
+    ):
+        await ask(socket, "reset", **HARD)
+        await send(socket, "step", **RIGHT)
+        assert json.loads(await socket.recv())["data"]["code"] == "WRONG_WIRE"
 
 
 async def test_a_server_written_by_hand_gets_the_standard_protocol():
