@@ -11,7 +11,6 @@ from rollout_transports.messages import StepResult
 from ..pool.journal import Digests, differences
 from .episode import Episode, Job
 from .fields import MOST_KEPT, Fields, Form, digest
-from .fields import plain as plain
 from .sockets import Sockets
 
 KINDS = ("identical_tasks", "ignored_tasks", "shared_state", "unequal_group")
