@@ -8,52 +8,64 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-    from rollout_envs.adapter import Adapter
-    from rollout_transports.endpoint import Endpoint
-    from rollout_transports.errors import (
-        AuthFailed,
-        ConnectFailed,
-        EnvError,
-        EpisodeLost,
-        InvalidAction,
-        PoolTimeout,
-        ProtocolError,
-        RolloutError,
-        StepTimeout,
-        TooManyFailures,
-        UsageError,
-    )
-    from rollout_transports.launchers import Command, Docker
-    from rollout_transports.messages import StepResult
-    from rollout_transports.wire.shape import Wire
+    from rollout_envs.adapter import Adapter as Adapter
+    from rollout_transports.endpoint import Endpoint as Endpoint
+    from rollout_transports.errors import AuthFailed as AuthFailed
+    from rollout_transports.errors import ConnectFailed as ConnectFailed
+    from rollout_transports.errors import EnvError as EnvError
+    from rollout_transports.errors import EpisodeLost as EpisodeLost
+    from rollout_transports.errors import InvalidAction as InvalidAction
+    from rollout_transports.errors import PoolTimeout as PoolTimeout
+    from rollout_transports.errors import ProtocolError as ProtocolError
+    from rollout_transports.errors import RolloutError as RolloutError
+    from rollout_transports.errors import StepTimeout as StepTimeout
+    from rollout_transports.errors import TooManyFailures as TooManyFailures
+    from rollout_transports.errors import UsageError as UsageError
+    from rollout_transports.launchers import Command as Command
+    from rollout_transports.launchers import Docker as Docker
+    from rollout_transports.messages import StepResult as StepResult
+    from rollout_transports.wire.shape import Wire as Wire
 
-    from .agents.judge import Judge
-    from .agents.policy import ModelPolicy
-    from .agents.tokens import TokenRecord, flatten, training_rows
-    from .cluster.cluster import RayCluster
-    from .episodes.batching import batched
-    from .episodes.doubts import Doubt
-    from .episodes.episode import Decision, EndEpisode, Episode, Step, Turn
-    from .episodes.group import Group
-    from .inspection.api import check
-    from .inspection.findings import CheckReport
-    from .loadtest.api import load
-    from .loadtest.load_result import LoadResult
-    from .loadtest.results import Latency, LevelResult
-    from .pool.context import PoolStats
-    from .pool.local import Local
-    from .pool.pool import Pool
-    from .pool.session import Session
-    from .pool.settings import RetryPolicy, Timeouts
-    from .pool.sync import SyncPool, SyncSession
-    from .reports.api import Report, report
-    from .reports.results import CellScore, Comparison
-    from .runs.api import run, sweep
-    from .runs.result import CellResult, RunResult
-    from .training.collect import collect
-    from .training.feeder import Feeder
-    from .training.mix import Mix
-    from .training.sync_feeder import SyncFeeder
+    from .agents.judge import Judge as Judge
+    from .agents.policy import ModelPolicy as ModelPolicy
+    from .agents.tokens import TokenRecord as TokenRecord
+    from .agents.tokens import flatten as flatten
+    from .agents.tokens import training_rows as training_rows
+    from .cluster.cluster import RayCluster as RayCluster
+    from .episodes.batching import batched as batched
+    from .episodes.doubts import Doubt as Doubt
+    from .episodes.episode import Decision as Decision
+    from .episodes.episode import EndEpisode as EndEpisode
+    from .episodes.episode import Episode as Episode
+    from .episodes.episode import Step as Step
+    from .episodes.episode import Turn as Turn
+    from .episodes.group import Group as Group
+    from .inspection.api import check as check
+    from .inspection.findings import CheckReport as CheckReport
+    from .loadtest.api import load as load
+    from .loadtest.load_result import LoadResult as LoadResult
+    from .loadtest.results import Latency as Latency
+    from .loadtest.results import LevelResult as LevelResult
+    from .pool.context import PoolStats as PoolStats
+    from .pool.local import Local as Local
+    from .pool.pool import Pool as Pool
+    from .pool.session import Session as Session
+    from .pool.settings import RetryPolicy as RetryPolicy
+    from .pool.settings import Timeouts as Timeouts
+    from .pool.sync import SyncPool as SyncPool
+    from .pool.sync import SyncSession as SyncSession
+    from .reports.api import Report as Report
+    from .reports.api import report as report
+    from .reports.results import CellScore as CellScore
+    from .reports.results import Comparison as Comparison
+    from .runs.api import run as run
+    from .runs.api import sweep as sweep
+    from .runs.result import CellResult as CellResult
+    from .runs.result import RunResult as RunResult
+    from .training.collect import collect as collect
+    from .training.feeder import Feeder as Feeder
+    from .training.mix import Mix as Mix
+    from .training.sync_feeder import SyncFeeder as SyncFeeder
 
 # Each is imported on first use, so that the command can take Ctrl-C from its first moment.
 _HOMES = {
@@ -64,7 +76,7 @@ _HOMES = {
         "ProtocolError RolloutError StepTimeout TooManyFailures UsageError"
     ),
     "rollout_transports.launchers": "Command Docker",
-    "rollout.pool.local": "Local",
+    ".pool.local": "Local",
     "rollout_transports.messages": "StepResult",
     "rollout_transports.wire.shape": "Wire",
     ".agents.judge": "Judge",
@@ -95,76 +107,15 @@ _HOMES = {
     ".runs.result": "CellResult RunResult",
 }
 
-__all__ = [
-    "Adapter",
-    "AuthFailed",
-    "CellResult",
-    "CellScore",
-    "CheckReport",
-    "Command",
-    "Comparison",
-    "ConnectFailed",
-    "Decision",
-    "Docker",
-    "Doubt",
-    "EndEpisode",
-    "Endpoint",
-    "EnvError",
-    "Episode",
-    "EpisodeLost",
-    "Feeder",
-    "Group",
-    "InvalidAction",
-    "Judge",
-    "Latency",
-    "LevelResult",
-    "LoadResult",
-    "Local",
-    "Mix",
-    "ModelPolicy",
-    "Pool",
-    "PoolStats",
-    "PoolTimeout",
-    "ProtocolError",
-    "RayCluster",
-    "Report",
-    "RetryPolicy",
-    "RolloutError",
-    "RunResult",
-    "Session",
-    "Step",
-    "StepResult",
-    "StepTimeout",
-    "SyncFeeder",
-    "SyncPool",
-    "SyncSession",
-    "Timeouts",
-    "TokenRecord",
-    "TooManyFailures",
-    "Turn",
-    "UsageError",
-    "Wire",
-    "batched",
-    "check",
-    "collect",
-    "flatten",
-    "load",
-    "report",
-    "run",
-    "sweep",
-    "training_rows",
-]
-
-
-def __dir__() -> list[str]:
-    return __all__
-
-
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
+    _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+    __all__ = sorted(_HOME_OF)
+
+    def __dir__() -> list[str]:
+        return __all__
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
-                return value
-        raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+        if name not in _HOME_OF:
+            raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_HOME_OF[name], __name__), name)
+        return value

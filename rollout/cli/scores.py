@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.bar import Bar
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +15,7 @@ from ..reports.results import CellScore, Comparison, Curve, Scores
 from .terminal import out, plain
 
 _CURVE_LINES = 10
+_Columns = dict[str, Sequence[RenderableType]]
 
 
 def show_scores(report: Scores) -> None:
@@ -62,19 +64,23 @@ def _fits(table: Table) -> bool:
 
 
 def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
-    ks = say.shown_ks(cells, 1)
-    table = _table("mean", "95% interval", "success", *(f"pass@{k}" for k in ks), "scored")
-    table.add_column("no score", overflow="fold")
-    for cell, label in zip(cells, labels, strict=True):
-        table.add_row(
-            label,
-            Text(say.headline(cell) + "?" * bool(cell.doubts and cell.scored and cell.ok), "bold"),
-            say.interval(cell),
-            say.success(cell),
-            *(say.percent(cell.pass_at.get(k) if cell.ok else None) for k in ks),
-            f"{cell.scored:,}",
-            Text(say.tallied(cell.unscored).replace(", ", "\n"), "red") if cell.unscored else "0",
-        )
+    marks = ["?" * bool(cell.doubts and cell.scored and cell.ok) for cell in cells]
+    columns: _Columns = {
+        "mean": [
+            Text(say.headline(c) + mark, "bold") for c, mark in zip(cells, marks, strict=True)
+        ],
+        "95% interval": [say.interval(cell) for cell in cells],
+        "success": [say.success(cell) for cell in cells],
+    }
+    if not any(cell.ok for cell in cells):
+        del columns["95% interval"]  # none has one, and their ranges need the room
+    for k in say.shown_ks((cell for cell in cells if cell.ok), 1):
+        columns[f"pass@{k}"] = [say.percent(c.pass_at.get(k) if c.ok else None) for c in cells]
+    columns["scored"] = [f"{cell.scored:,}" for cell in cells]
+    causes = [say.tallied(cell.unscored).replace(", ", "\n") for cell in cells]
+    columns["no score"] = [Text(each, "red") if each else "0" for each in causes]
+    table = _table("policy", labels, columns)
+    table.columns[-1].justify = "left"
     return table
 
 
@@ -92,11 +98,8 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
         "tool errors": [f"{cell.tool_errors:,}" for cell in cells],
         "missing": [f"{cell.owed:,}" for cell in cells],
     }
-    columns = {name: each for name, each in columns.items() if set(each) - {say.NOTHING, "0"}}
-    table = _table(*columns)
-    for line in zip(labels, *columns.values(), strict=True):
-        table.add_row(*line)
-    return table
+    shown: _Columns = {name: it for name, it in columns.items() if set(it) - {say.NOTHING, "0"}}
+    return _table("policy", labels, shown)
 
 
 def _metrics(cells: Sequence[CellScore]) -> dict[str, list[str]]:
@@ -107,28 +110,26 @@ def _metrics(cells: Sequence[CellScore]) -> dict[str, list[str]]:
 
 
 def _by(parts: Sequence[CellScore], column: str) -> Table:
-    columns = {
+    columns: _Columns = {
         "mean": [say.headline(part) for part in parts],
         "95% interval": [say.interval(part) for part in parts],
         "success": [say.success(part) for part in parts],
         **_metrics(parts),
         "scored": [say.scored(part) for part in parts],
     }
-    table = _table(*columns, first=column)
-    for line in zip((_name(part.part or "") for part in parts), *columns.values(), strict=True):
-        table.add_row(*line)
-    return table
+    return _table(column, [_name(part.part or "") for part in parts], columns)
 
 
 def _curve(curve: Curve) -> Table:
     points = merged(curve.points, _CURVE_LINES)
     low, high = min(0, *(each.mean for each in points)), max(0, *(each.mean for each in points))
-    table = _table("episodes", "mean", first=curve.over)
-    table.add_column(width=20)
-    for point in points:
-        bar = Bar(high - low or 1, *sorted([-low, point.mean - low]), color="blue")
-        table.add_row(say.stretch(point), f"{point.episodes:,}", say.number(point.mean), bar)
-    return table
+    bars = (sorted([-low, each.mean - low]) for each in points)
+    columns: _Columns = {
+        "episodes": [f"{each.episodes:,}" for each in points],
+        "mean": [say.number(each.mean) for each in points],
+        "": [Bar(high - low or 1, start, end, width=20, color="blue") for start, end in bars],
+    }
+    return _table(curve.over, [Text(say.stretch(each)) for each in points], columns)
 
 
 def _verdict(pair: Comparison) -> Text:
@@ -141,11 +142,13 @@ def _verdict(pair: Comparison) -> Text:
     )
 
 
-def _table(*figures: str, first: str = "policy") -> Table:
+def _table(first: str, labels: Sequence[Text], columns: _Columns) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(_name(first), overflow="fold")
-    for name in figures:
+    for name in columns:
         table.add_column(_name(name), justify="right", overflow="fold")
+    for line in zip(labels, *columns.values(), strict=True):
+        table.add_row(*line)
     return table
 
 

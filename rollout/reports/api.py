@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,10 @@ from ..episodes.figures import MAX_UNKNOWN, Figures, Success, checked_max_unknow
 from ..pool.arguments import require_counts
 from ..runs.format import EPISODES, MANIFEST, RETRIED
 from .page import write_report
-from .reading import Reading
 from .results import Scores
 from .sheets import write_episodes, write_scores
 from .summary import distinct, summarise
-from .tally import CellTally
+from .tally import Reading, Tallies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,7 @@ class Report(Scores):
     job has `curves`.
     """
 
-    _tallies: list[CellTally] = field(repr=False, compare=False)
+    _tallies: Tallies = field(repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -37,17 +36,9 @@ class Report(Scores):
 
     def to_dict(self) -> dict[str, Any]:
         """What `rollout report --json` prints."""
-        return {
-            "ok": self.ok,
-            "success_at": self.success_at,
-            "success": self.success,
-            "by": self.by,
-            "parts": [asdict(part) for part in self.parts],
-            "cells": [asdict(cell) for cell in self.cells],
-            "comparisons": [asdict(pair) for pair in self.comparisons],
-            "curves": [asdict(curve) for curve in self.curves],
-            "notes": list(self.notes),
-        }
+        fields = asdict(replace(self, _tallies={}))
+        del fields["_tallies"]
+        return {"ok": self.ok, **fields}
 
     def write_html(self, path: str | PathLike[str]) -> None:
         """Write one page that works offline. The directories are read again, for the transcripts.
@@ -67,7 +58,7 @@ class Report(Scores):
 
 def figures_in(report: Report) -> list[Figures]:
     """Those behind each of its cells."""
-    return [tally.figures for tally in report._tallies]
+    return [tally.figures for tally in report._tallies.values()]
 
 
 def output_path(given: str | PathLike[str]) -> Path:
@@ -105,7 +96,8 @@ def report(
     for each in k:
         require_counts(k=each)
 
-    readings = [Reading(each, rule, by) for each in distinct(map(Path, directories))]
+    paths = distinct(map(Path, directories))
+    readings = [Reading(each, rule, by, len(paths) > 1) for each in paths]
     for each_reading in readings:
         each_reading.go_on()
     scores, tallies = summarise(readings, rule, k, by, checked_max_unknown(max_unknown))

@@ -13,12 +13,11 @@ from rollout_transports.errors import UsageError
 from ..episodes.figures import Success
 from ..runs.format import EPISODES, Row
 from ..runs.reader import read_lines, read_manifest
-from .entries import Disagreement, Entry, cell_key, disagreements, episode_id
+from .entries import Disagreement, Entry, disagreements
 from .page import report_page
-from .reading import Reading
 from .summary import distinct, summarise
-from .tally import CellTally, result_of
-from .transcripts import Transcript, heading
+from .tally import CellTally, Reading, result_of
+from .transcripts import Transcript
 
 _PAGE = 20
 _SEARCH_SECONDS = 0.5  # for one request, after which the page asks it to go on
@@ -35,7 +34,6 @@ class Catalogue:
     def __init__(self, directories: Iterable[Path], success: Success, by: str | None) -> None:
         self.revision = 0
         self._directories = distinct(directories)
-        self._several = len(self._directories) > 1
         self._success, self._by = success, by
         self._readings: dict[Path, tuple[Reading, int | None]] = {}
         self._entries: list[Entry] = []
@@ -51,7 +49,7 @@ class Catalogue:
             reading, known = self._readings.get(directory, (None, None))
             is_same = reading and known == file and reading.position <= size
             if not (reading and is_same and reading.manifest == read_manifest(directory)):
-                reading = Reading(directory, self._success, self._by)
+                reading = Reading(directory, self._success, self._by, len(self._directories) > 1)
                 self._readings[directory] = reading, file
                 self._entries = [e for e in self._entries if e.tally.directory != directory]
                 self._change()
@@ -62,7 +60,7 @@ class Catalogue:
         if self._page is None:
             readings = (reading for reading, _ in self._readings.values())
             scores, tallies = summarise(readings, self._success, (), self._by)
-            self._page = report_page(scores, tallies, self._several, revision=self.revision)
+            self._page = report_page(scores, tallies, revision=self.revision)
         return self._page
 
     def listing(self, asked: Mapping[str, str], start: int) -> dict[str, Any]:
@@ -89,9 +87,7 @@ class Catalogue:
     def episode(self, name: str) -> dict[str, Any]:
         """Raises `UsageError` if there is none of that name."""
         if (entry := self._entry(name)) is None:
-            example = (
-                f", such as {episode_id(self._entries[0], self._several)}" if self._entries else ""
-            )
+            example = f", such as {self._entries[0].id}" if self._entries else ""
             raise UsageError(
                 f"no one episode is called {name[:200]!r}; give CELL:TASK.SAMPLE{example}. With "
                 "one cell, TASK will do"
@@ -99,15 +95,12 @@ class Catalogue:
         row = self._row(entry)
         transcript = Transcript(row, _LONGEST_TEXT, float("inf"))
         sections = {number: transcript.section(number) for number in transcript.numbers}
-        return self._heading(entry, row, _LONGEST_TEXT) | {"sections": sections}
+        return entry.heading(row, _LONGEST_TEXT) | {"sections": sections}
 
     def _note(self, tally: CellTally, row: Row, position: int) -> None:
-        result = result_of(row, tally.success)
-        self._entries.append(
-            Entry(
-                tally, row.task_index, row.sample, tally.latest_task, result, row.reward, position
-            )
-        )
+        result, task = result_of(row, tally.success), tally.latest_task
+        entry = Entry(tally, row.task_index, row.sample, task, result, row.reward, position)
+        self._entries.append(entry)
         self._change()
 
     def _change(self) -> None:
@@ -115,18 +108,15 @@ class Catalogue:
         self._page, self._pairs = None, {}
 
     def _cells(self) -> dict[str, CellTally]:
-        tallies = (tally for each, _ in self._readings.values() for tally, _ in each.cells.values())
-        return {cell_key(tally, self._several): tally for tally in tallies}
+        return {it.key: it for each, _ in self._readings.values() for it in each.cells.values()}
 
     def _entry(self, name: str) -> Entry | None:
         if not (parts := _ID.fullmatch(name)):
             return None
         cells = self._cells()
         only = next(iter(cells)) if len(cells) == 1 else ""
-        tally, task, sample = (
-            cells.get(parts["cell"] or only),
-            *(int(parts[k] or 0) for k in ("task", "sample")),
-        )
+        tally = cells.get(parts["cell"] or only)
+        task, sample = int(parts["task"]), int(parts["sample"] or 0)
         found = (e for e in self._entries if e.task_index == task and e.sample == sample)
         return next((each for each in found if each.tally is tally), None)
 
@@ -160,7 +150,7 @@ class Catalogue:
         return bool(pattern.search(text)) and any(map(pattern.search, self._words(entry)))
 
     def _words(self, entry: Entry) -> Iterator[str]:
-        said = heading(row := self._row(entry), entry.result, _LONGEST_TEXT)
+        said = entry.heading(row := self._row(entry), _LONGEST_TEXT)
         yield from (said[key] for key in ("outcome", "task", "error"))
         transcript = Transcript(row, _LONGEST_TEXT, 0)
         for number in transcript.numbers:
@@ -169,27 +159,17 @@ class Catalogue:
             )
 
     def _row(self, entry: Entry) -> Row:
-        lines: Iterator[tuple[Row | None, bytes]] = read_lines(
-            entry.tally.directory, entry.position
-        )
         with suppress(UsageError):
-            row, _ = next(lines, (None, b""))
+            row, _ = next(read_lines(entry.tally.directory, entry.position), (None, b""))
             wanted = entry.tally.cell.id, entry.task_index, entry.sample
             if row and (row.cell, row.task_index, row.sample) == wanted:
                 return row
         self._readings.pop(entry.tally.directory, None)
         raise UsageError(f"{entry.tally.directory} has been changed; try again")
 
-    def _heading(self, entry: Entry, row: Row, longest: int) -> dict[str, Any]:
-        names = {
-            "id": episode_id(entry, self._several),
-            "cell": cell_key(entry.tally, self._several),
-        }
-        return names | heading(row, entry.result, longest)
-
     def _listed(self, item: Item) -> dict[str, Any]:
         entries, means = item
-        return {"episodes": [self._heading(e, self._row(e), 400) for e in entries], "means": means}
+        return {"episodes": [e.heading(self._row(e), 400) for e in entries], "means": means}
 
 
 def _pattern(query: str) -> re.Pattern[str] | None:

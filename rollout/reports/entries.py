@@ -1,10 +1,13 @@
 """Episodes as a page lists them, and the tasks on which two policies disagree."""
 
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..runs.format import Row
 from .tally import CellTally
+from .transcripts import clip
 from .verdicts import is_a_tie, paired_means, pairing
+from .wording import compact
 
 
 class Entry(NamedTuple):
@@ -17,21 +20,30 @@ class Entry(NamedTuple):
     position: int = 0
     """Where its line begins."""
 
+    @property
+    def id(self) -> str:
+        return f"{self.tally.key}:{self.task_index}.{self.sample}"
+
+    def heading(self, row: Row, longest: int) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "cell": self.tally.key,
+            "task": clip(compact(row.whole_task), longest),
+            "sample": row.sample,
+            "result": self.result,
+            "outcome": row.outcome,
+            "reward": row.reward,
+            "attempts": row.attempts,
+            "seconds": round(row.seconds, 3),
+            "error": clip(row.error or "", longest),
+            "length": len(row.steps),
+            "version": row.policy_version,
+        }
+
 
 class Disagreement(NamedTuple):
     episodes: tuple[Entry, Entry]
     means: tuple[float, float]
-
-
-def cell_key(tally: CellTally, several: bool) -> str:
-    """What an address knows a cell by. `several` is whether there is more than one directory."""
-    return (
-        (f"{tally.directory}:" * several + tally.cell.id).encode(errors="backslashreplace").decode()
-    )
-
-
-def episode_id(entry: Entry, several: bool) -> str:
-    return f"{cell_key(entry.tally, several)}:{entry.task_index}.{entry.sample}"
 
 
 def disagreements(a: CellTally, b: CellTally, entries: Iterable[Entry]) -> list[Disagreement]:
@@ -41,9 +53,8 @@ def disagreements(a: CellTally, b: CellTally, entries: Iterable[Entry]) -> list[
     for each in entries:
         if each.tally in scored and (each.reward is not None or each.result == "unrewarded"):
             key_of = keys_of[each.tally]
-            scored[each.tally].setdefault(key_of(each.task) if key_of else each.task, []).append(
-                each
-            )
+            key = key_of(each.task) if key_of else each.task
+            scored[each.tally].setdefault(key, []).append(each)
     found = []
     for key in scored[a].keys() & scored[b].keys() & means.keys():
         x, y = means[key]

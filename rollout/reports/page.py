@@ -13,10 +13,9 @@ from ..pages.charts import Axis
 from ..pages.html import render_page, save_page
 from ..pages.units import counted
 from . import wording
-from .entries import cell_key
 from .results import CellScore, Comparison, Scores
 from .sample import sample
-from .tally import CellTally
+from .tally import Tallies
 
 _BARS = 21
 _LONG_START = 12
@@ -40,24 +39,18 @@ class _Env:
         return max(max(counts) / sum(counts) for counts in self.bars.values())
 
 
-def write_report(path: Path, report: Scores, tallies: list[CellTally]) -> None:
-    several = len({cell.directory for cell in report.cells}) > 1
-    save_page(path, report_page(report, tallies, several, sample(report, tallies, several)))
+def write_report(path: Path, report: Scores, tallies: Tallies) -> None:
+    save_page(path, report_page(report, tallies, sample(report, tallies)))
 
 
 def report_page(
-    report: Scores,
-    tallies: list[CellTally],
-    several: bool,
-    data: tuple[int, str] | None = None,
-    revision: int = 0,
+    report: Scores, tallies: Tallies, data: tuple[int, str] | None = None, revision: int = 0
 ) -> str:
     """`data` is a `sample`. Without one, the page asks its server for what follows `revision`."""
     cells = report.cells
-    keys = {(c.env, c.label): cell_key(t, several) for c, t in zip(cells, tallies, strict=True)}
     causes = [
         (amount, cell, kind, message)
-        for cell, tally in zip(cells, tallies, strict=True)
+        for cell, tally in zip(cells, tallies.values(), strict=True)
         for (kind, message), amount in tally.causes.items()
     ]
     causes.sort(key=lambda cause: -cause[0])
@@ -75,9 +68,9 @@ def report_page(
         revision=revision,
         shown=data and data[0],
         data=data and Markup(data[1]),
-        keys=keys,
+        tallies=tallies,
         short=_short(list(labels)),
-        results=sorted({result for tally in tallies for result in tally.results}),
+        results=sorted({result for tally in tallies.values() for result in tally.results}),
         curves=_curves(report),
         bar=_bar,
         charts=charts,
@@ -86,14 +79,10 @@ def report_page(
     )
 
 
-def _env(name: str, report: Scores, tallies: list[CellTally]) -> _Env:
+def _env(name: str, report: Scores, tallies: Tallies) -> _Env:
     cells = [cell for cell in report.cells if cell.env == name]
     pairs = [pair for pair in report.comparisons if pair.env == name]
-    rewards = {
-        cell.label: tally.scored.rewards
-        for cell, tally in zip(report.cells, tallies, strict=True)
-        if cell.env == name and cell.scored
-    }
+    rewards = {it.label: tallies[name, it.label].scored.rewards for it in cells if it.scored}
     reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
     means = (end for c in cells if c.mean is not None for end in _bar(c) or [c.mean])
     differences = (end for pair in pairs for end in pair.interval or [pair.difference])

@@ -7,11 +7,11 @@ import math
 from typing import Any
 
 from ..runs.format import Row
-from .entries import Entry, cell_key, disagreements, episode_id
+from .entries import Entry, disagreements
 from .results import Scores
 from .sheets import rows_by_cell
-from .tally import CellTally, result_of, task_key
-from .transcripts import Transcript, heading
+from .tally import Tallies, result_of, task_key
+from .transcripts import Transcript
 
 MOST_TRANSCRIPTS = 2000
 MOST_BYTES = 12_000_000
@@ -20,7 +20,7 @@ LONGEST_TEXT = 4000
 _LARGEST_IMAGE = 40_000
 
 
-def sample(report: Scores, tallies: list[CellTally], several: bool) -> tuple[int, str]:
+def sample(report: Scores, tallies: Tallies) -> tuple[int, str]:
     """How many, and the page's data as JSON that is safe inside a script element.
 
     Each result of each cell gets an equal share, so rare failures are all kept. The draw depends on
@@ -29,49 +29,42 @@ def sample(report: Scores, tallies: list[CellTally], several: bool) -> tuple[int
     kept: list[tuple[float, tuple[int, int, int], str, Entry]] = []  # a heap, the next to go on top
     used, cutoff = 0, math.inf
     for place, row in rows_by_cell(report):
-        tally, task = tallies[place], task_key(row.whole_task)
+        cell = report.cells[place]
+        tally, task = tallies[cell.env, cell.label], task_key(row.whole_task)
         result = result_of(row, tally.success)
         draw = hashlib.blake2b(task + b"%d" % row.sample, digest_size=4).digest()
         turn = int.from_bytes(draw) * tally.results[result]
         if turn > cutoff:
             continue
         entry = Entry(tally, row.task_index, row.sample, task, result, row.reward)
-        text = _encode(_episode(row, entry, several))
+        text = _encode(_episode(row, entry))
         heapq.heappush(kept, (-turn, (row.task_index, row.sample, place), text, entry))
         used += _size(text)
         while len(kept) > MOST_TRANSCRIPTS or used > MOST_BYTES:
             latest, _, text, _ = heapq.heappop(kept)
             used, cutoff = used - _size(text), -latest
     kept.sort(key=lambda each: each[1])
-    pairs = _pairs(report, tallies, [entry for *_, entry in kept], several)
+    pairs = _pairs(report, tallies, [entry for *_, entry in kept])
     episodes = ",".join(text for _, _, text, _ in kept)
     return len(kept), f'{{"episodes":[{episodes}],"pairs":{_encode(pairs)}}}'
 
 
-def _pairs(
-    report: Scores, tallies: list[CellTally], entries: list[Entry], several: bool
-) -> list[Any]:
+def _pairs(report: Scores, tallies: Tallies, entries: list[Entry]) -> list[Any]:
     """Each has two cells, and for each task two places among the episodes and two means."""
-    named = {(cell.env, cell.label): each for cell, each in zip(report.cells, tallies, strict=True)}
     places = {id(entry): place for place, entry in enumerate(entries)}
     pairs = []
     for pair in report.comparisons:
-        a, b = named[pair.env, pair.a], named[pair.env, pair.b]
+        a, b = tallies[pair.env, pair.a], tallies[pair.env, pair.b]
         found = disagreements(a, b, entries)
         tasks = [[[places[id(each)] for each in it.episodes], it.means] for it in found]
-        pairs.append([cell_key(a, several), cell_key(b, several), tasks])
+        pairs.append([a.key, b.key, tasks])
     return pairs
 
 
-def _episode(row: Row, entry: Entry, several: bool) -> dict[str, Any]:
+def _episode(row: Row, entry: Entry) -> dict[str, Any]:
     """A long one keeps its beginning and its end."""
     sections: dict[int, Any] = {}
-    episode = {
-        "id": episode_id(entry, several),
-        "cell": cell_key(entry.tally, several),
-        **heading(row, entry.result, LONGEST_TEXT),
-        "sections": sections,
-    }
+    episode = entry.heading(row, LONGEST_TEXT) | {"sections": sections}
     transcript = Transcript(row, LONGEST_TEXT, _LARGEST_IMAGE)
     room, numbers = MOST_BYTES_EACH - _size(_encode(episode)), transcript.numbers
     for taken in range(len(numbers)):

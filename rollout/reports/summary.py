@@ -11,11 +11,10 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.figures import MAX_UNKNOWN, Success
 from ..pages.units import counted
-from ..runs.cell_doubts import CellDoubts, judge_together
+from ..runs.cell_doubts import judge_together
 from . import estimates
-from .reading import Reading
 from .results import CellScore, Curve, Scores
-from .tally import CellTally
+from .tally import CellTally, Reading, Tallies
 from .verdicts import ALL_PAIRS_UP_TO, compare, paired_means, scored_differently
 from .wording import compact
 
@@ -35,15 +34,18 @@ def summarise(
     k: Collection[int],
     by: str | None,
     max_unknown: float = MAX_UNKNOWN,
-) -> tuple[Scores, list[CellTally]]:
+) -> tuple[Scores, Tallies]:
     """The scores, and the tally behind each of their cells."""
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
-    everything = _with_doubts([pair for each in readings for pair in each.cells.values()])
+    everything = [tally for each in readings for tally in each.cells.values()]
     _require_names(everything, success, by)
-    for tally in everything:
+    found = judge_together([tally.evidence for tally in everything])
+    for tally, doubts in zip(everything, found, strict=True):
+        tally.doubts = doubts
+        tally.settle()
         envs[tally.cell.env].append(tally)
 
-    behind: list[CellTally] = []
+    behind: Tallies = {}
     result = Scores(
         cells=[], comparisons=[], notes=[], success_at=success.at, success=success.metric, by=by
     )
@@ -64,13 +66,13 @@ def summarise(
             for score, tally in ranked
             for name, (count, why) in tally.metric_errors.items()
         )
-        behind += [tally for _, tally in ranked]
+        behind |= {(env, score.label): tally for score, tally in ranked}
         scored = {score.label: tally for score, tally in ranked if score.ranked}
         result.comparisons.extend(compare(env, scored))
         result.notes.extend(f"{env}: {note}" for note in _cautions(list(scored.values()), k))
     result.curves.extend(
         Curve(directory=str(each.directory), env=each.cell.env, over=each.curve.over, points=points)
-        for each in behind
+        for each in behind.values()
         if each.curve and (points := each.curve.points())
     )
     if result.curves:
@@ -80,14 +82,6 @@ def summarise(
     result.notes[:0] = _gaps(result.cells)
     result.notes.extend(_left_apart(result.cells))
     return result, behind
-
-
-def _with_doubts(read: list[tuple[CellTally, CellDoubts]]) -> list[CellTally]:
-    found = judge_together([(tally.figures, doubts) for tally, doubts in read])
-    for (tally, evidence), doubts in zip(read, found, strict=True):
-        tally.doubts, tally.distinct_starts = doubts, evidence.replies.distinct_starts
-        tally.settle()
-    return [tally for tally, _ in read]
 
 
 def _rank(tally: CellTally) -> float:
@@ -174,7 +168,7 @@ def _score(
         ranked=_rank(tally) > -math.inf,
         own_scores=figures.own_scores(),
         null_rewards=figures.null_rewards,
-        distinct_starts=tally.distinct_starts,
+        distinct_starts=None if part else tally.evidence.replies.distinct_starts,
         score=cell.settings.get("score", "sum"),
         wire=cell.wire,
     )
@@ -232,9 +226,7 @@ def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
         len(paired_means(first, it)) < max(len(first.tasks), len(it.tasks)) for it in scored[1:]
     ):
         yield "the policies were not all scored on the same tasks. Only shared tasks are paired."
-    if any(
-        tally.cell.settings.get("env") != scored[0].cell.settings.get("env") for tally in scored
-    ):
+    if any(tally.cell.settings.get("env") != first.cell.settings.get("env") for tally in scored):
         yield "the runs give this name to different addresses. They are compared as one env."
     if any(scored_differently(first, tally) for tally in scored[1:]):
         yield "the runs were scored by different rules, so their order means nothing."

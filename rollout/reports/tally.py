@@ -5,7 +5,7 @@ import json
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,11 @@ from ..episodes.episode import Episode
 from ..episodes.figures import Figures, Kind, Success, Sum
 from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit
 from ..episodes.tool_errors import tool_errors
-from ..runs.format import REWARD_RULE, Cell, Row
+from ..runs.cell_doubts import CellDoubts
+from ..runs.episode_set import EpisodeSet
+from ..runs.format import Cell, Row
+from ..runs.reader import read_lines, read_manifest
+from ..runs.rows import to_episode, to_job
 from ..runs.tasks import seeded
 from .curves import CurveTally
 from .wording import compact
@@ -53,21 +57,14 @@ def result_of(row: Row, success: Success) -> str:
 
 
 class CellTally:
-    def __init__(
-        self,
-        directory: Path,
-        cell: Cell,
-        success: Success,
-        by: str | None = None,
-        whole: Figures | None = None,
-    ) -> None:
-        self.directory = directory
-        self.cell = cell
-        self.success = success
-        self.by = by
-        self.figures = Figures(cell.settings, success, whole=whole)
+    """`key` is what a page's address knows the cell by. A part of a cell is given the `whole`."""
+
+    def __init__(self, reading: "Reading", cell: Cell, whole: Figures | None = None) -> None:
+        self.cell, self.directory, self.success = cell, reading.directory, reading.success
+        self.key = (reading.prefix + cell.id).encode(errors="backslashreplace").decode()
+        self.figures = Figures(cell.settings, reading.success, whole=whole)
+        self.evidence = CellDoubts(cell, self.figures)
         self.doubts: list[Doubt] = []
-        self.distinct_starts: int | None = None
         self.tasks: dict[Hashable, Sum] = {}
         """With `scored`, the episodes that are in the mean. `settle` works them out."""
         self.scored = Episodes()
@@ -81,18 +78,13 @@ class CellTally:
         self.unseeded = False
         self.latest_task = b""
         """The key of the latest row's task, which is slow to work out again."""
-        self.curve: CurveTally | None = None
-        """Only in training."""
+        self.curve = CurveTally() if reading.manifest.kind == "training" else None
+        self._reading, self._by = reading, None if whole else reading.by
         self._kinds: defaultdict[Kind, Episodes] = defaultdict(Episodes)
         self._failures: Counter[str] = Counter()
         self._causes: Counter[tuple[str, str]] = Counter()
         self._as_given: dict[Hashable, Hashable] = {}
         self._examples: dict[tuple[str, str], str] = {}
-
-    @property
-    def rule(self) -> str:
-        """What made its rewards."""
-        return compact([self.cell.settings.get(key) for key in REWARD_RULE])
 
     @property
     def unscored(self) -> Counter[str]:
@@ -126,8 +118,8 @@ class CellTally:
         for name in row.score_errors.keys() & row.metrics.keys():
             count, first = self.metric_errors.get(name, (0, row.score_errors[name]))
             self.metric_errors[name] = count + 1, first
-        if self.by is not None:
-            self._part_for(whole, self.by).add(row, episode)
+        if self._by is not None:
+            self._part_for(whole, self._by).add(row, episode)
         if self.curve is not None:
             self.curve.add(row)
         self.outcomes[row.outcome] += 1
@@ -175,9 +167,7 @@ class CellTally:
                     f"{column} has over {_MOST_PARTS:,} values; choose a column with fewer, or "
                     "see each episode with --episodes-csv"
                 )
-            self.parts[value] = CellTally(
-                self.directory, self.cell, self.success, whole=self.figures
-            )
+            self.parts[value] = CellTally(self._reading, self.cell, whole=self.figures)
         return self.parts[value]
 
     def _note(self, kind: str, message: str) -> None:
@@ -186,3 +176,31 @@ class CellTally:
         if len(self._examples) < _MOST_CAUSES:
             self._examples.setdefault(shape, message[:300] + "…" * (len(message) > 300))
         self._causes[kind, self._examples.get(shape, "other messages")] += 1
+
+
+class Reading:
+    """One run directory, tallied as far as it has been written. `several` are read side by side."""
+
+    def __init__(self, directory: Path, success: Success, by: str | None, several: bool) -> None:
+        self.directory, self.manifest = directory, read_manifest(directory)
+        self.success, self.by = success, by
+        self.prefix = f"{directory}:" if several else ""
+        self.cells = {cell.id: CellTally(self, cell) for cell in self.manifest.cells}
+        self.position = 0
+        """How many bytes of its rows have been read."""
+        self._seen = EpisodeSet()
+
+    def go_on(self, note: Callable[[CellTally, Row, int], None] = lambda *_: None) -> None:
+        """Read the new rows. `note` is told of each, and of where its line begins."""
+        for row, line in read_lines(self.directory, self.position):
+            # A sweep that is being extended may have more cells than were listed.
+            tally = self.cells.get(row.cell) if row else None
+            if row and tally and self._seen.add(row.cell, row.task_index, row.sample):
+                tally.add(row, episode := to_episode(row, with_turns=False))
+                tally.evidence.observe(to_job(row), episode)
+                note(tally, row, self.position)
+            self.position += len(line)
+
+
+Tallies = dict[tuple[str, str], CellTally]
+"""Those behind a report's cells, in their order, by env and label."""

@@ -28,21 +28,6 @@ RAW = "raw observation"
 """One that the next prompt shows too."""
 
 
-def heading(row: Row, result: str, longest: int) -> dict[str, Any]:
-    return {
-        "task": _clip(compact(row.whole_task), longest),
-        "sample": row.sample,
-        "result": result,
-        "outcome": row.outcome,
-        "reward": row.reward,
-        "attempts": row.attempts,
-        "seconds": round(row.seconds, 3),
-        "error": _clip(row.error or "", longest),
-        "length": len(row.steps),
-        "version": row.policy_version,
-    }
-
-
 class Transcript:
     """Its sections are numbered from 0, the reset. One past the last step may have no step."""
 
@@ -76,7 +61,7 @@ class Transcript:
             parts.append(("metadata", _readable(step["metadata"])))
         section: Section = {"title": title, "parts": list(map(self._bounded, parts))}
         if isinstance(reward := step.get("reward"), int | float):
-            section["reward"] = _clip(str(round(reward, 6)), self._longest)
+            section["reward"] = clip(str(round(reward, 6)), self._longest)
         return section
 
     def _read_turns(self) -> None:
@@ -93,7 +78,7 @@ class Transcript:
     def _bounded(self, part: Part) -> Part:
         kind, text = part
         if kind != IMAGE:
-            return kind, _clip(text, self._longest)
+            return kind, clip(text, self._longest)
         return part if len(text) <= self._largest_image else ("note", "An image is left out.")
 
 
@@ -141,7 +126,7 @@ def _readable(value: Any) -> str:
     return compact(value)
 
 
-def _clip(text: str, longest: int) -> str:
+def clip(text: str, longest: int) -> str:
     if len(text) <= longest:
         return text
     half = longest // 2

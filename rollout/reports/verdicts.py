@@ -75,7 +75,7 @@ def paired_means(a: CellTally, b: CellTally) -> dict[Hashable, tuple[float, floa
 
 
 def scored_differently(one: CellTally, other: CellTally) -> bool:
-    return one.rule != other.rule or scorers_differ(one.cell, other.cell)
+    return one.cell.reward_rule != other.cell.reward_rule or scorers_differ(one.cell, other.cell)
 
 
 def is_a_tie(one: float, other: float) -> bool:

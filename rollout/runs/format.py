@@ -57,6 +57,11 @@ class Cell(BaseModel, strict=True):
     trial: Trial = Trial()
     """What the extra resets at the end of the run showed."""
 
+    @property
+    def reward_rule(self) -> str:
+        """The same text for any two cells whose rewards are made in the same way."""
+        return repr([self.settings.get(key) for key in REWARD_RULE])
+
 
 class Manifest(BaseModel, strict=True):
     format: int = FORMAT

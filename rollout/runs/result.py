@@ -104,9 +104,8 @@ class CellResult:
         return why_not_ok(self) is None
 
 
-def new_cell_result(
-    cell: Cell, max_failure_rate: float, max_unknown: float = MAX_UNKNOWN
-) -> CellResult:
+def new_cell_result(cell: Cell, max_failure_rate: float, max_unknown: float) -> CellResult:
+    figures = Figures(cell.settings, Success(), Fraction)
     return CellResult(
         id=cell.id,
         env=cell.env,
@@ -115,8 +114,8 @@ def new_cell_result(
         planned=cell.episodes,
         score=cell.settings.get("score", "sum"),
         wire=cell.wire,
-        _figures=Figures(cell.settings, Success(), Fraction),
-        _doubts=CellDoubts(cell),
+        _figures=figures,
+        _doubts=CellDoubts(cell, figures),
         _max_failure_rate=max_failure_rate,
         max_unknown=max_unknown,
     )
@@ -148,7 +147,7 @@ def count_played(cell: CellResult, job: Job, episode: Episode) -> None:
 
 def settle(cells: Sequence[CellResult]) -> None:
     """Fill in what can be told only once all the cells have ended."""
-    found = judge_together([(cell._figures, cell._doubts) for cell in cells])
+    found = judge_together([cell._doubts for cell in cells])
     for cell, doubts in zip(cells, found, strict=True):
         cell.doubts, cell.distinct_starts = doubts, cell._doubts.replies.distinct_starts
 

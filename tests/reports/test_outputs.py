@@ -34,8 +34,8 @@ def read_csv(path):
 def test_the_command_prints_tables_and_writes_the_page(tmp_path):
     done = cli(varied_run(tmp_path), "--max-unknown", "0.05")
     assert done.returncode == 0, done.stderr
-    assert re.search(r"large-32b +0.654 +0.575 to 0.733 +65.4% +94.7% +237 +3 lost", done.stdout)
-    assert "large-32b vs medium-8b: too close to call" in done.stdout
+    assert re.search(r"large-32b +0.654\? +0.575 to 0.733 +65.4% +94.7% +237 +3 lost", done.stdout)
+    assert "large-32b vs medium-8b: no verdict: the unknown episodes of medium-8b" in done.stdout
     assert "large-32b vs small-1b: large-32b is better" in done.stdout
     assert "9 of 1,440 episodes still missing" in done.stdout
     assert done.stderr == f"Wrote {tmp_path}/report.html\n"

@@ -2,11 +2,9 @@
 
 import pytest
 
-from rollout import Episode, Pool, Step, StepResult, collect, run
+from rollout import Episode, Pool, Step, StepResult, collect, report, run
 from rollout.episodes.episode import Job
 from rollout.episodes.replies import Replies
-from rollout.runs.cell_doubts import CellDoubts
-from rollout.runs.reader import read_manifest, read_rows
 from tests.scores.test_doubts import doubted, kinds, paying, stepping
 from tests.support.history import seeds
 from tests.support.score_envs import LABELS
@@ -15,10 +13,8 @@ pytestmark = pytest.mark.anyio
 
 
 def starts_in(directory):
-    doubts = CellDoubts(*read_manifest(directory).cells)
-    for row in read_rows(directory):
-        doubts.add(row)
-    return doubts.replies.distinct_starts
+    [cell] = report(directory).cells
+    return cell.distinct_starts
 
 
 async def wording_anew(episode):
