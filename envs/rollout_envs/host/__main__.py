@@ -18,7 +18,7 @@ def main() -> None:
     sys.path[:] = given.pop("path")
     try:
         listener = listen("127.0.0.1", int(os.environ.pop("PORT")), token=take(TOKEN_VARIABLE))
-        serve(HostSettings(**given | {"wire": as_wire(given["wire"])}), listener, private=True)
+        serve(HostSettings(**given | {"wire": as_wire(given["wire"]), "private": True}), listener)
     except UsageError as error:
         sys.exit(str(error))
 

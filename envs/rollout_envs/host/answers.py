@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,7 +20,7 @@ from ..frames import (
     rpc_error,
     rpc_result,
 )
-from . import withheld
+from . import tracebacks, withheld
 from .disk import Disk
 from .instance import Instance
 from .objects import as_plain
@@ -49,14 +48,8 @@ def write_error(code: str, message: str, **details: Any) -> bytes:
 
 
 class Answers:
-    def __init__(
-        self,
-        env: Instance,
-        generators: Generators,
-        disk: Disk,
-        show: Callable[[BaseException], None],
-    ) -> None:
-        self._env, self._generators, self._disk, self._show = env, generators, disk, show
+    def __init__(self, env: Instance, generators: Generators, disk: Disk) -> None:
+        self._env, self._generators, self._disk = env, generators, disk
         self._was_reset = False
 
     def to_frame(self, kind: Any, data: Any, name: str) -> bytes:
@@ -78,15 +71,15 @@ class Answers:
             if kind == "get":
                 if type(data.get("path")) is not str:
                     return write_error("VALIDATION_ERROR", "'data' must have a 'path'")
-                status, body = self._env.get(data["path"])
-                return write({"type": "get", "data": {"status": status, "body": body}})
+                got = self._env.get(data["path"])
+                return write({"type": "get", "data": {"status": got.status, "body": got.body}})
             return write_error("UNKNOWN_TYPE", f"Unknown message type: {kind}")
         except LinkLost:
             raise
         except Exception as error:
             # A pool asks a new session for its state, which many envs lack until a reset.
             if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
-                self._show(error)
+                tracebacks.show(error)
             return _to_error(withheld.refusals[0] if withheld.refusals else error)
 
     def _played(self, frame: Frame, changed: str | None) -> bytes:

@@ -1,17 +1,34 @@
-"""Calls an ASGI app in this process, with no server between."""
+"""Calls an ASGI app in this process, with no server between.
+
+The app sees the client's own headers and address, so its checks hold although the host answers.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
+from . import tracebacks
 from .event_loop import PARKED, LazyLoop
+from .shim import inside, replace_sockets
 
-_HEADERS = {"host": "localhost", "content-type": "application/json"}
+_OF_THE_CONNECTION = ("accept", "connection", "content-", "rollout-", "sec-websocket-", "upgrade")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A client, by the first request on its socket."""
+
+    request: Request
+    address: tuple[str, int]
+
+
+_LOCAL = Caller(Request("GET", "/ws", headers={"host": "localhost"}), ("127.0.0.1", 0))
 
 
 class Conversation:
@@ -35,15 +52,16 @@ class Conversation:
 
 
 class RunningApp:
-    """An app between its start-up and shut-down handlers, which may build its env.
+    """An app between its start-up and shut-down handlers, which may build its env."""
 
-    `show` is for the errors that its own server would have logged.
-    """
-
-    def __init__(self, app: Any, loop: LazyLoop, show: Callable[[Exception], None]) -> None:
-        self._app, self._show = app, show
+    def __init__(self, app: Any, loop: LazyLoop, caller: Caller | None) -> None:
+        self.loop, self._app = loop, app
+        self._caller = caller or _LOCAL
         self._state: dict[str, Any] = {}
         loop.hold(self._lifespan())
+
+    def answer(self, request: Request) -> Response:
+        return self.loop.run(self.fetch(request))
 
     async def fetch(self, request: Request) -> Response:
         """Background tasks are done when it returns."""
@@ -56,7 +74,7 @@ class RunningApp:
                 status, headers = message.get("status", status), message.get("headers", headers)
                 parts.append(message.get("body", b""))
         except Exception as error:
-            self._show(error)
+            tracebacks.show(error)  # as its own server would
             if status >= 500:  # otherwise it came after the reply
                 parts = [f"{type(error).__name__}: {error}".encode(errors="replace")]
         named = [(name.decode().lower(), value.decode("latin-1")) for name, value in headers]
@@ -65,19 +83,35 @@ class RunningApp:
             status, b"".join(parts), dict(named), dict(e.partition("=")[::2] for e in cookies)
         )
 
-    async def get(self, path: str) -> tuple[int, bytes]:
-        route, _, query = path.partition("?")
-        response = await self.fetch(Request("GET", route, query=query))
-        return response.status, response.body
+    async def admits_caller(self) -> bool:
+        """A WebSocket is tried as plain HTTP too, which is all that most middleware looks at."""
+        request = self._caller.request
+        status = (await self.fetch(replace(request, body=b"{}", headers={}))).status
+        if not inside(self._app):  # every request of the session will go through the app
+            return status not in (401, 403)
+        if request.method == "POST" or status not in (200, 404, 405):
+            return status == 200
+        reached: asyncio.Queue[object] = asyncio.Queue()
+        # The host answers the sockets itself, so their handlers only note that they were reached.
+        replace_sockets(self._app, lambda **arguments: reached.put(arguments))
+        with suppress(Exception):
+            call = await self.connect(request.path)
+            call.send("websocket.disconnect", code=1000)
+            await call.task
+        return not reached.empty()
 
     async def connect(self, path: str) -> Conversation:
-        call = Conversation(self._app, self._scope("websocket", path, "", {}))
+        scope = self._scope("websocket", path, self._caller.request.query, {})
+        call = Conversation(self._app, scope)
         call.send("websocket.connect")
         await call.receive()
         return call
 
     def _scope(self, kind: str, path: str, query: str, given: Mapping[str, str]) -> dict[str, Any]:
-        headers = _HEADERS | {name.lower(): value for name, value in given.items()}
+        callers = (self._caller.request.headers or {}).items()
+        headers = {name: each for name, each in callers if not name.startswith(_OF_THE_CONNECTION)}
+        headers["content-type"] = "application/json"
+        headers |= {name.lower(): value for name, value in given.items()}
         return {
             "type": kind,
             "asgi": {"version": "3.0"},
@@ -88,7 +122,7 @@ class RunningApp:
             "root_path": "",
             "query_string": query.encode(),
             "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
-            "client": ("127.0.0.1", 0),
+            "client": self._caller.address,
             "server": ("localhost", 80),
             "subprotocols": [],
             "state": dict(self._state),

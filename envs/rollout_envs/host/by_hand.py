@@ -16,7 +16,6 @@ from rollout_transports.wire.shape import Wire, stated
 
 from ..frames import Frame, result_frame
 from .asgi import RunningApp
-from .event_loop import LazyLoop
 from .instance import Instance
 
 _Answer: TypeAlias = tuple[Reply, dict[str, str], dict[str, str]]
@@ -27,6 +26,7 @@ _ENDPOINT = Endpoint("http://localhost")
 
 
 class _ByHand(Instance):
+    _app: RunningApp
     _told: dict[str, str] | None = None
 
     def reset(self, arguments: dict[str, Any]) -> Frame:
@@ -51,8 +51,8 @@ class _ByHand(Instance):
 
 
 class OverHttp(_ByHand):
-    def __init__(self, app: RunningApp, wire: Wire, loop: LazyLoop) -> None:
-        self._loop, self._app = loop, app
+    def __init__(self, app: RunningApp, wire: Wire) -> None:
+        self._loop, self._app = app.loop, app
         dialect = HttpBodies(wire)
         settings = LinkSettings(
             transport="http", dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER
@@ -63,11 +63,10 @@ class OverHttp(_ByHand):
             (await connector.http_server()).state_tells = False  # nobody else can reset this env
             self._link = await connector.open()
 
-        loop.run(open_link())
+        app.loop.run(open_link())
 
-    def get(self, path: str) -> tuple[int, bytes]:
-        response = self._loop.run(self._app.fetch(self._link.lookup(path)))
-        return response.status, response.body
+    def get(self, path: str) -> Response:
+        return self._app.answer(self._link.lookup(path))
 
     def close(self) -> None:
         self._loop.run(self._link.aclose())
@@ -80,13 +79,10 @@ class OverHttp(_ByHand):
 
 
 class OverSocket(_ByHand):
-    def __init__(self, app: RunningApp, wire: Wire, loop: LazyLoop) -> None:
-        self._loop, self._app = loop, app
+    def __init__(self, app: RunningApp, wire: Wire) -> None:
+        self._loop, self._app = app.loop, app
         self._dialect = StatedFrames(wire) if stated(wire) else Dialect()
-        self._socket = loop.run(self._app.connect("/ws"))
-
-    def get(self, path: str) -> tuple[int, bytes]:
-        return self._loop.run(self._app.get(path))
+        self._socket = app.loop.run(app.connect("/ws"))
 
     def close(self) -> None:
         self._socket.send("websocket.disconnect", code=1000)

@@ -15,7 +15,8 @@ from websockets.frames import Close, CloseCode, Frame, Opcode
 
 from rollout_transports.speedups import apply_mask
 
-MOST_REQUEST_BYTES = 16 * 2**20
+from ..frames import MOST_REQUEST_BYTES
+
 PINGS = 3
 """A client that leaves this many unanswered has gone."""
 

@@ -5,16 +5,12 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+"""The fields that were sent, and the `descriptors`."""
 
 _SIZE = 256
-
-
-@dataclass(frozen=True)
-class Message:
-    fields: dict[str, Any]
-    descriptors: list[int]
 
 
 def new_line() -> tuple[socket.socket, socket.socket]:
@@ -38,7 +34,7 @@ def receive(line: socket.socket) -> Message | None:
         data, descriptors, *_ = socket.recv_fds(line, _SIZE, 2)
         for each in descriptors:
             os.set_inheritable(each, False)
-        return Message(json.loads(data), descriptors)
+        return {**json.loads(data), "descriptors": descriptors}
     return None
 
 

@@ -15,8 +15,9 @@ from typing import Any
 from rollout_transports.messages import encode
 from rollout_transports.wire.routes import Request
 
+from ..frames import MOST_REQUEST_BYTES
 from ..listening import Listener
-from .connection import MOST_REQUEST_BYTES
+from .connection import close_frame, text_frame
 
 _MOST_HEAD_BYTES = 2**16
 _TO_ASK = 30
@@ -74,6 +75,10 @@ class Door:
 
     def refuse(self, link: socket.socket, status: int, why: str) -> None:
         self.answer(link, status, {"detail": why})
+
+    def refuse_socket(self, link: socket.socket, error: bytes) -> None:
+        """For a WebSocket that has been accepted already."""
+        self.hang_up(link, text_frame(error) + close_frame(1000))
 
     def expire(self) -> None:
         now = time.monotonic()

@@ -32,7 +32,7 @@ class Imported:
     def __init__(self, settings: HostSettings) -> None:
         self.generators = Generators()
         self.disk = Disk()
-        self._settings = settings
+        self.settings = settings
         self._source: Source | None = None
         os.environ.update(_ONE_THREAD | os.environ)
         replace_anyio_threads()
@@ -53,10 +53,10 @@ class Imported:
     def source(self) -> Source:
         if self._source is not None:
             return self._source
-        loaded = load(self._settings.spec)
+        loaded = load(self.settings.spec)
         if withheld.refusals:
             raise withheld.refusals[0]
-        return Source(loaded, self._settings, self.generators.scatter)
+        return Source(loaded, self.settings, self.generators.scatter)
 
     def in_worker(self) -> None:
         sharing.reopen(self._positions)
@@ -83,6 +83,5 @@ class Imported:
                 os.killpg(trial, signal.SIGKILL)  # with whatever the import has started
             os.waitpid(trial, 0)
         if said != b"\n":
-            raise UsageError(
-                said.decode(errors="replace") or f"importing {self._settings.spec} crashes"
-            )
+            why = said.decode(errors="replace")
+            raise UsageError(why or f"importing {self.settings.spec} crashes")

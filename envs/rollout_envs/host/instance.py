@@ -3,10 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from rollout_transports.messages import Response
+from rollout_transports.wire.routes import Request
+
 from ..frames import NO_METHOD, Frame, rpc_error
+from .asgi import RunningApp
 
 
 class Instance(ABC):
+    _app: RunningApp | None = None
+
     @abstractmethod
     def reset(self, arguments: dict[str, Any]) -> Frame: ...
 
@@ -16,9 +22,11 @@ class Instance(ABC):
     @abstractmethod
     def state(self) -> Frame: ...
 
-    @abstractmethod
-    def get(self, path: str) -> tuple[int, bytes]:
-        """The status and body of a GET at this env's own app, such as for its grade."""
+    def get(self, path: str) -> Response:
+        """A GET at this env's own app, such as for its grade."""
+        route, _, query = path.partition("?")
+        request = Request("GET", route, query=query)
+        return self._app.answer(request) if self._app else Response(404, b"", {}, {})
 
     def call(self, request: dict[str, Any]) -> dict[str, Any]:
         """The JSON-RPC answer to an MCP request."""

@@ -20,21 +20,18 @@ from urllib.parse import parse_qsl
 from websockets.utils import accept_key
 
 from rollout_transports import hosting
-from rollout_transports.errors import UsageError
-from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.routes import Request
 
-from ..frames import BAD_PARAMS, CLOSE, CREATE, SERVER_ERROR, rpc_error, rpc_result
+from ..frames import BAD_PARAMS, CLOSE, CREATE, rpc_error, rpc_result
 from ..listening import Listener
 from . import control
 from .answers import parse, write_error
-from .caller import Caller
-from .connection import close_frame, text_frame
+from .asgi import Caller
 from .door import Door, http_reply
 from .importing import Imported
-from .session import Seat, Session, describe_env
-from .settings import MOST_SESSIONS, HostSettings, require_fork
-from .workers import MOST_DESCRIBING, Worker, Workers
+from .session import Session, describe_env
+from .settings import HostSettings
+from .workers import Worker, Workers
 
 _TICK, _LONGEST_TICK = 0.05, 0.5
 _TO_STOP = 3  # seconds for the envs to close
@@ -42,44 +39,21 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
 
 
 def serve(
-    settings: HostSettings,
-    listener: Listener,
-    on_ready: Callable[[], None] = lambda: None,
-    *,
-    private: bool = False,
+    settings: HostSettings, listener: Listener, on_ready: Callable[[], None] = lambda: None
 ) -> None:
-    """Returns on SIGINT or SIGTERM. Raises `UsageError` if the env cannot be hosted.
-
-    A `private` host has one client, the pool that started it, which the env's app does not check.
-    """
-    require_fork()
+    """Returns on SIGINT or SIGTERM. Raises `UsageError` if the env cannot be hosted."""
     with listener.socket:
-        master = _Master(settings, listener, Imported(settings), private)
+        master = _Master(Imported(settings), listener)
         gc.freeze()  # or each worker's first collection would copy every page
         master.run(on_ready)
 
 
-def _most_sessions(wanted: int) -> int:
-    """Each takes two descriptors here, and may have a third on its way in or out."""
-    while wanted > 1:
-        with suppress(UsageError):
-            reserve_files(3 * wanted + MOST_DESCRIBING)
-            break
-        wanted = wanted * 3 // 4
-    return wanted
-
-
 class _Master:
-    def __init__(
-        self, settings: HostSettings, listener: Listener, imported: Imported, private: bool
-    ) -> None:
-        self._settings, self._imported, self._private = settings, imported, private
+    def __init__(self, imported: Imported, listener: Listener) -> None:
+        self._settings, self._imported = imported.settings, imported
         self._selector = selectors.PollSelector()  # workers would share an epoll
         self._door = Door(listener, self._selector, self._admit)
-        most = _most_sessions(min(settings.max_sessions or MOST_SESSIONS, MOST_SESSIONS))
-        self._workers = Workers(
-            settings, most, self._selector, self._door, self._work, self._turn_away
-        )
+        self._workers = Workers(self._settings, self._selector, self._door, self._work)
         self._stopping = False
         self._next_tick = 0.0
 
@@ -128,12 +102,8 @@ class _Master:
             if worker := self._named(headers.get(hosting.SESSION)):
                 workers.dismiss(worker)
             self._door.answer(link, 200, {})
-        elif (request.method, request.path) == ("POST", "/mcp") and self._call(link, request):
-            pass
-        elif len(workers.by_name) - workers.sessions < MOST_DESCRIBING:
+        elif not ((request.method, request.path) == ("POST", "/mcp") and self._call(link, request)):
             workers.add(Worker(link=link, request=request, is_session=False))
-        else:
-            self._door.refuse(link, 503, "too many requests at once; try again")
 
     def _named(self, name: object) -> Worker | None:
         """A session that may be had by its name. A clone has yet to get its first socket."""
@@ -156,11 +126,7 @@ class _Master:
             return self._door.refuse(link, hosting.GONE, "the session has ended")
         timeout = min(self._settings.step_timeout or math.inf, asked if asked > 0 else math.inf)
         new = Worker(
-            link=link,
-            handshake=request,
-            kept=hosting.KEEP in headers,
-            bare_rpc=request.path == "/mcp",
-            step_timeout=timeout,
+            link=link, handshake=request, kept=hosting.KEEP in headers, step_timeout=timeout
         )
         told = {"sec-websocket-accept": accept_key(headers["sec-websocket-key"])}
         told[hosting.HOST] = str(workers.most)
@@ -174,9 +140,9 @@ class _Master:
         elif verdict:  # it is the answer to the request that is about to be resent
             self._door.expect(link, lambda _: self._door.hang_up(link, verdict[0]), verdict[1])
         elif name:
-            self._end_at_once(link, write_error("SESSION_ERROR", "Unknown session_id"))
+            self._door.refuse_socket(link, write_error("SESSION_ERROR", "Unknown session_id"))
         else:
-            self._start(new)
+            workers.add(new)
 
     def _call(self, link: socket.socket, request: Request) -> bool:
         """Answer JSON-RPC about a session, as openenv's MCP client sends. Says if it was."""
@@ -187,7 +153,7 @@ class _Master:
             self._door.answer(link, 200, rpc_error({}, BAD_PARAMS, "the id is not a string"))
         elif call.get("method") == CREATE:
             timeout = self._settings.step_timeout or math.inf
-            self._start(Worker(link=link, request=request, by_rpc=True, step_timeout=timeout))
+            self._workers.add(Worker(link=link, request=request, by_rpc=True, step_timeout=timeout))
         elif name is None:
             return False
         elif not ((worker := self._named(name)) and worker.by_rpc and worker.line):
@@ -201,27 +167,6 @@ class _Master:
                 body.seek(0)
                 control.send(worker.line, [link.fileno(), body.fileno()], rpc=True)
         return True
-
-    def _start(self, worker: Worker) -> None:
-        has_room = self._workers.sessions < self._workers.most
-        self._workers.add(worker) if has_room else self._turn_away(worker)
-
-    def _turn_away(self, worker: Worker) -> None:
-        assert worker.link is not None
-        running = self._workers.running
-        most = self._workers.most if self._workers.sessions >= self._workers.most else running
-        counts = {"active_sessions": most, "max_sessions": max(most, 1)}
-        why = "the host has no room for another session"
-        if worker.request is None:
-            self._end_at_once(worker.link, write_error("CAPACITY_REACHED", why, **counts))
-        elif worker.is_session:
-            call = parse(worker.request.body or b"") or {}
-            self._door.answer(worker.link, 200, rpc_error(call, SERVER_ERROR, why, **counts))
-        else:
-            self._door.refuse(worker.link, 503, why)
-
-    def _end_at_once(self, link: socket.socket, error: bytes) -> None:
-        self._door.hang_up(link, text_frame(error) + close_frame(1000))
 
     def _work(self, worker: Worker, line: socket.socket) -> None:
         """In the new process."""
@@ -238,26 +183,13 @@ class _Master:
         with suppress(AttributeError, OSError):  # so that a request never preempts its client
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._imported.in_worker()
-        first = None if self._private else worker.request or worker.handshake
         try:
-            caller = Caller(first, worker.link.getpeername()[:2])
+            address = worker.link.getpeername()[:2]
         except OSError:  # the client has left
             return
-        seat = Seat(
-            number=worker.seat,
-            name=worker.name,
-            line=line,
-            board=self._workers.board,
-            generators=self._imported.generators,
-            disk=self._imported.disk,
-            source=self._imported.source,
-            caller=caller,
-            grace=self._settings.grace,
-            kept=worker.kept,
-            by_rpc=worker.by_rpc,
-            bare_rpc=worker.bare_rpc,
-        )
+        first, board = worker.request or worker.handshake, self._workers.board
+        caller = Caller(first, address) if first and not self._settings.private else None
         if worker.is_session:
-            Session(seat).run(worker.link, worker.request)
-        elif worker.request:
-            describe_env(seat, worker.link, worker.request)
+            Session(worker, line, board, self._imported, caller).run(worker.link)
+        else:
+            describe_env(worker, board, self._imported, caller)

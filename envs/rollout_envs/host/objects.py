@@ -39,9 +39,8 @@ class _Object(Instance):
 
     def reset(self, arguments: dict[str, Any]) -> Frame:
         taken = arguments.keys() if self._taken is None else self._taken
-        frame = self._frame(
-            "reset", self._reset(**{k: arguments[k] for k in arguments if k in taken})
-        )
+        fitting = {name: value for name, value in arguments.items() if name in taken}
+        frame = self._frame("reset", self._reset(**fitting))
         cautions = {
             f"{IGNORED_ARGUMENT} {name}": (
                 f"the reset's argument {name[:100]!r} is not one that the env takes, which are: "
@@ -52,9 +51,6 @@ class _Object(Instance):
             if name not in taken and name != "seed"  # the host has seeded the process
         }
         return {hosting.CAUTIONS: cautions, **frame} if cautions else frame
-
-    def get(self, path: str) -> tuple[int, bytes]:
-        return 404, b""
 
     def close(self) -> None:
         if close := getattr(self._env, "close", None):
@@ -105,32 +101,24 @@ class PlainEnv(_Object):
 class OpenEnv(_Object):
     """Asks and answers as openenv's own `/ws` does, with the installed release's functions."""
 
-    def __init__(
-        self, env: Any, inside: Inside, app: RunningApp, wire: Wire, loop: LazyLoop
-    ) -> None:
-        super().__init__(env, wire, loop)
+    def __init__(self, env: Any, inside: Inside, app: RunningApp, wire: Wire) -> None:
+        super().__init__(env, wire, app.loop)
         self._inside, self._app, self._stated = inside, app, bool(stated(wire))
-        serialization = importlib.import_module(f"{_OPENENV}.serialization")
-        self._read, self._write = (
-            serialization.deserialize_action,
-            serialization.serialize_observation,
-        )
+        self._serialization = importlib.import_module(f"{_OPENENV}.serialization")
         if callable(session := getattr(env, "mcp_session", None)):
-            loop.hold(session())
+            app.loop.hold(session())
 
     def step(self, action: dict[str, Any]) -> Frame:
         kind = self._inside.action_class
         # openenv looks for an MCP action only where there is a `type`.
-        read = self._read(action, kind) if "type" in action else kind.model_validate(action)
+        deserialize = self._serialization.deserialize_action
+        read = deserialize(action, kind) if "type" in action else kind.model_validate(action)
         return self._frame("step", self._step(read))
 
     def state(self) -> Frame:
         state = self._env.state
         data = state.model_dump() if hasattr(state, "model_dump") else dict(state or {})
         return {"type": "state", "data": data}
-
-    def get(self, path: str) -> tuple[int, bytes]:
-        return self._loop.run(self._app.get(path))
 
     def call(self, request: dict[str, Any]) -> dict[str, Any]:
         if (handler := self._inside.mcp_handler) is None:
@@ -146,21 +134,16 @@ class OpenEnv(_Object):
         """The async form, if the env has one of its own."""
         later = getattr(self._env, f"{name}_async", None)
         base = getattr(sys.modules[_OPENENV].Environment, f"{name}_async")
-        return (
-            later
-            if later and getattr(later, "__func__", later) is not base
-            else getattr(self._env, name)
-        )
+        is_its_own = later and getattr(later, "__func__", later) is not base
+        return later if is_its_own else getattr(self._env, name)
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:
-        data = self._write(returned)
+        data = self._serialization.serialize_observation(returned)
         if self._stated:
             return super()._frame(kind, data)
         if type(reward := data["reward"]) is float and not math.isfinite(reward):
-            data["metadata"] = {
-                **data.get("metadata", {}),
-                BAD_REWARD: str(reward),
-            }  # it goes as null
+            # The reward itself goes as null.
+            data["metadata"] = {**data.get("metadata", {}), BAD_REWARD: str(reward)}
         return {"type": "observation", "data": data}
 
 

@@ -10,27 +10,24 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from rollout_transports import hosting
 from rollout_transports.errors import AuthFailed, LinkLost, RolloutError, describe
 from rollout_transports.messages import encode
-from rollout_transports.wire.routes import Request
 
 from ..frames import SERVER_ERROR, rpc_error
-from . import control, memory, sharing
+from . import control, memory, sharing, tracebacks
 from .answers import Answers, parse, write, write_error
+from .asgi import Caller
 from .board import ENDING, Board
-from .caller import Caller
 from .connection import PINGS, Connection, text_frame
-from .disk import Disk
 from .door import http_reply
 from .event_loop import LazyLoop
-from .seeding import Generators
-from .source import Source
+from .importing import Imported
+from .workers import Worker
 
 FAILED = 1
 """The exit code of a session that ends with nothing to tell its client."""
@@ -39,91 +36,77 @@ _LEAST_PATIENCE = 0.5
 _TO_CLAIM = 30  # seconds for a client to come for its clone, or for a reply over HTTP
 
 
-@dataclass(frozen=True, kw_only=True)
-class Seat:
-    """What a worker is given by the master."""
-
-    number: int
-    name: str
-    line: socket.socket
-    board: Board
-    generators: Generators
-    disk: Disk
-    source: Callable[[], Source]
-    caller: Caller
-    grace: float
-    kept: bool = False
-    """Whether the session outlives its socket, once it has been reset."""
-    by_rpc: bool = False
-    """Whether it was created over HTTP, so that calls reach it that way too."""
-    bare_rpc: bool = False
-    """Whether its socket is `/mcp`, whose frames are JSON-RPC alone."""
-
-
 class _Cloned(Exception):
     """Takes a new clone out of its parent's request."""
 
 
-def describe_env(seat: Seat, link: socket.socket, request: Request) -> None:
+def describe_env(worker: Worker, board: Board, imported: Imported, caller: Caller | None) -> None:
     """The whole life of a worker that is to answer one HTTP request."""
-    loop, source = LazyLoop(), seat.source()
-    if source.plays_at(request.path):
-        why = "this host keeps an env for each WebSocket; leave out --transport http"
-        reply = http_reply(426, encode({"detail": why}))
-    else:
-        try:
-            response = source.answer(request, loop, seat.board.show, seat.caller)
-            reply = http_reply(response.status, response.body, response.headers)
-        except Exception as error:
-            reply = http_reply(500, encode({"detail": _report(seat, error)}))
+    assert worker.link and worker.request
+    loop, source = LazyLoop(), imported.source()
+    try:
+        response = source.answer(worker.request, loop, caller)
+        reply = http_reply(response.status, response.body, response.headers)
+    except Exception as error:
+        reply = http_reply(500, encode({"detail": _report(error)}))
     with suppress(OSError):
-        link.sendall(reply)
-        seat.board.turns[seat.number] += 1
+        worker.link.sendall(reply)
+        board.turns[worker.seat] += 1
     loop.close()
 
 
-def _report(seat: Seat, error: Exception) -> str:
+def _report(error: Exception) -> str:
     if isinstance(error, RolloutError):
         return error.message
-    seat.board.show(error)
+    tracebacks.show(error)
     return describe(error)[:2000]
 
 
 class Session:
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(
+        self,
+        worker: Worker,
+        line: socket.socket,
+        board: Board,
+        imported: Imported,
+        caller: Caller | None,
+    ) -> None:
+        self._worker, self._line, self._board = worker, line, board
+        self._imported, self._caller = imported, caller
         self._loop = LazyLoop()
         self._connection: Connection | None = None
         self._handed: deque[control.Message] = deque()
-        self._outlives = seat.by_rpc
-        self._patience = max(seat.grace / PINGS, _LEAST_PATIENCE)
+        self._outlives = worker.by_rpc
+        self._only_rpc = bool(worker.handshake and worker.handshake.path == "/mcp")
+        self._grace = imported.settings.grace
+        self._patience = max(self._grace / PINGS, _LEAST_PATIENCE)
         self._answered = 0
         self._last = b"", b""
         self._resent = False
 
-    def run(self, link: socket.socket, creation: Request | None) -> None:
-        """`link` is a WebSocket, or else is waiting for the answer to the `creation` over HTTP."""
-        seat = self._seat
+    def run(self, link: socket.socket) -> None:
+        """`link` is a WebSocket, or else is waiting to hear over HTTP that it has a session."""
+        imported, creation = self._imported, self._worker.request
         self._holdings, self._resident = sharing.Holdings.now(), memory.resident()
         try:
-            env = seat.source().build(self._loop, seat.board.show, seat.caller)
+            env = imported.source().build(self._loop, self._caller)
         except Exception as error:
-            return self._fail_to_build(link, creation, error)
-        self._answers = Answers(env, seat.generators, seat.disk, seat.board.show)
-        seat.board.note_cost(memory.cost(self._resident))
-        seat.board.turns[seat.number] += 1
+            return self._fail_to_build(link, error)
+        self._answers = Answers(env, imported.generators, imported.disk)
+        self._board.note_cost(memory.cost(self._resident))
+        self._board.turns[self._worker.seat] += 1
         if creation:
             self._answer_over_http(link, creation.body or b"")
         else:
             self._connect(link)
         self._serve()
-        self._seat.board.turns[self._seat.number] = ENDING
+        self._board.turns[self._worker.seat] = ENDING
         for close in env.close, self._loop.close:
             with suppress(Exception):  # as a stock server does
                 close()
 
     def _serve(self) -> None:
-        while self._connection or (self._outlives and self._await_socket(self._seat.grace)):
+        while self._connection or (self._outlives and self._await_socket(self._grace)):
             try:
                 if self._converse():
                     return
@@ -131,7 +114,7 @@ class Session:
                 continue
             except LinkLost as error:
                 print(f"A session ended, because {error.message}", file=sys.stderr, flush=True)
-                self._seat.board.turns[self._seat.number] += 1
+                self._board.turns[self._worker.seat] += 1
                 os._exit(FAILED)
             assert self._connection is not None
             self._connection.hang_up()
@@ -140,7 +123,7 @@ class Session:
 
     def _converse(self) -> bool:
         """Whether the client ended the session, and did not just lose its socket."""
-        connection, turns, seat = self._connection, self._seat.board.turns, self._seat.number
+        connection, turns, seat = self._connection, self._board.turns, self._worker.seat
         assert connection is not None
         while (request := connection.receive()) is not None:
             if self._resent:
@@ -159,40 +142,39 @@ class Session:
         return False
 
     def _answer(self, request: bytes) -> bytes | None:
-        message, seat = parse(request), self._seat
-        if seat.bare_rpc:
-            return write(self._answers.to_rpc(message, seat.name))
+        message, worker = parse(request), self._worker
+        if self._only_rpc:
+            return write(self._answers.to_rpc(message, worker.name))
         if message is None:
             return write_error("INVALID_JSON", "send one JSON object per frame, at most 200 deep")
         if (kind := message.get("type")) == "step":
-            return self._answers.to_frame(kind, message.get("data"), seat.name)
+            return self._answers.to_frame(kind, message.get("data"), worker.name)
         if kind == "close":
             return None
         if kind == "fork":
             return self._clone()
-        reply = self._answers.to_frame(kind, message.get("data", {}), seat.name)
+        reply = self._answers.to_frame(kind, message.get("data", {}), worker.name)
         if kind == "reset":
-            self._outlives = seat.kept or seat.by_rpc
+            self._outlives = worker.kept or worker.by_rpc
             if self._resident:
-                seat.board.note_cost(memory.cost(self._resident))
+                self._board.note_cost(memory.cost(self._resident))
                 self._resident = 0
         self._choose_how_to_wait()
         return reply
 
     def _connect(self, link: socket.socket) -> None:
-        seat = self._seat
-        writing = partial(seat.board.writing, seat.number, wait=True)
+        writing = partial(self._board.writing, self._worker.seat, wait=True)
         self._connection = Connection(link, self._patience, writing)
         self._choose_how_to_wait()
 
     def _choose_how_to_wait(self) -> None:
         """A sync env with one way in needs only a blocking read, which is the quickest."""
-        if self._connection and (self._seat.by_rpc or self._loop.may_have_work):
+        if self._connection and (self._worker.by_rpc or self._loop.may_have_work):
             self._connection.wait = partial(self._wait, self._patience)
 
     def _wait(self, seconds: float) -> bool:
         """Whether there is something to read, or with no socket, one has been handed over."""
-        line, until = self._seat.line.fileno(), time.monotonic() + seconds
+        line, until = self._line.fileno(), time.monotonic() + seconds
         sources = [line, self._connection.socket.fileno()] if self._connection else [line]
         poll = select.poll()
         for each in sources:
@@ -210,12 +192,12 @@ class Session:
 
     def _hear_master(self) -> control.Message | None:
         """Returns what is not a socket for us. Raises `EOFError` if the session is to end."""
-        if (message := control.receive(self._seat.line)) is None:
+        if (message := control.receive(self._line)) is None:
             raise EOFError
-        if "replies" in message.fields:
+        if "replies" in message:
             self._handed.append(message)
-        elif "rpc" in message.fields:
-            link, body = message.descriptors
+        elif "rpc" in message:
+            link, body = message["descriptors"]
             with open(body, "rb") as file:
                 self._answer_over_http(control.as_socket(link), file.read())
         else:
@@ -229,72 +211,68 @@ class Session:
         except EOFError:
             return False
         handed = self._handed.popleft()
-        self._connect(control.as_socket(handed.descriptors[0]))
-        replies = handed.fields["replies"]
+        self._connect(control.as_socket(handed["descriptors"][0]))
+        replies = handed["replies"]
         self._resent = replies == self._answered - 1
         return replies in (None, self._answered, self._answered - 1)
 
     def _answer_over_http(self, link: socket.socket, body: bytes) -> None:
-        turns, seat = self._seat.board.turns, self._seat
-        turns[seat.number] += 1
+        self._board.turns[self._worker.seat] += 1
         try:
-            reply = http_reply(200, write(self._answers.to_rpc(parse(body), seat.name)))
+            reply = http_reply(200, write(self._answers.to_rpc(parse(body), self._worker.name)))
         except Exception as error:
-            reply = http_reply(500, encode({"detail": _report(seat, error)}))
-        turns[seat.number] += 1
+            reply = http_reply(500, encode({"detail": _report(error)}))
+        self._board.turns[self._worker.seat] += 1
         with link, suppress(OSError):
             link.settimeout(_TO_CLAIM)
             link.sendall(reply)
 
-    def _fail_to_build(
-        self, link: socket.socket, creation: Request | None, cause: Exception
-    ) -> None:
-        why, refused = _report(self._seat, cause), isinstance(cause, AuthFailed)
-        if creation:
+    def _fail_to_build(self, link: socket.socket, cause: Exception) -> None:
+        why, refused = _report(cause), isinstance(cause, AuthFailed)
+        if creation := self._worker.request:
             error = rpc_error(parse(creation.body or b"") or {}, SERVER_ERROR, why, factory_name="")
             reply = http_reply(401 if refused else 200, write(error))
         else:
-            reply = text_frame(
-                write_error(hosting.UNAUTHORIZED if refused else "FACTORY_ERROR", why)
-            )
-        self._seat.board.turns[self._seat.number] = ENDING
+            code = hosting.UNAUTHORIZED if refused else "FACTORY_ERROR"
+            reply = text_frame(write_error(code, why))
+        self._board.turns[self._worker.seat] = ENDING
         with suppress(OSError):
             link.sendall(reply)
 
     def _clone(self) -> bytes:
         """Fork this process. The clone waits for a socket, under the name that is returned."""
-        seat, connection = self._seat, self._connection
+        connection = self._connection
         assert connection is not None
         self._loop.before_clone()
-        handed = [each for message in self._handed for each in message.descriptors]
-        ours = [connection.socket.fileno(), seat.line.fileno(), *self._loop.descriptors(), *handed]
+        handed = [each for message in self._handed for each in message["descriptors"]]
+        ours = [connection.socket.fileno(), self._line.fileno(), *self._loop.descriptors(), *handed]
         if held := self._holdings.blocks_clones(ours):
-            return write_error(
-                hosting.FORK_REFUSED, f"the env has {held}, which a clone cannot have a copy of"
-            )
-        control.send(seat.line, clone=True)
+            why = f"the env has {held}, which a clone cannot have a copy of"
+            return write_error(hosting.FORK_REFUSED, why)
+        control.send(self._line, clone=True)
         while not (grant := self._hear_master()):
             pass
-        if not grant.descriptors:
+        if not grant["descriptors"]:
             return write_error(hosting.FORK_FULL, "the host has no room for a clone")
-        line, positions = control.as_socket(grant.descriptors[0]), sharing.reading_positions()
-        with seat.generators.cloning():
+        line, positions = control.as_socket(grant["descriptors"][0]), sharing.reading_positions()
+        with self._imported.generators.cloning():
             is_clone = _fork_apart(line)
         if is_clone is None:
             return write_error(hosting.FORK_FULL, "the system has no room for a process")
         if not is_clone:
-            return write({"type": "fork", "data": {"session": grant.fields["name"]}})
-        for theirs in connection.socket, seat.line:
+            return write({"type": "fork", "data": {"session": grant["name"]}})
+        for theirs in connection.socket, self._line:
             theirs.close()
         while self._handed:
-            os.close(self._handed.pop().descriptors[0])
+            os.close(self._handed.pop()["descriptors"][0])
         sharing.reopen(positions)
         self._loop.in_clone()
-        self._seat = replace(seat, line=line, by_rpc=False, **grant.fields)
+        self._worker = replace(self._worker, seat=grant["seat"], name=grant["name"], by_rpc=False)
+        self._line = line
         self._connection, self._answered, self._outlives = None, 0, False
         if not self._await_socket(_TO_CLAIM):
             os._exit(FAILED)
-        self._outlives = seat.kept
+        self._outlives = self._worker.kept
         raise _Cloned
 
 

@@ -26,6 +26,8 @@ class HostSettings:
     transport: str | None = None
     """`"http"` plays an app through its own HTTP routes, even if it has openenv's `/ws` too."""
     wire: Wire = field(default_factory=Wire)
+    private: bool = False
+    """Whether its one client is the pool that started it, which the env's app does not check."""
 
 
 def require_fork() -> None:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import AuthFailed, UsageError
 from rollout_transports.messages import Response, encode
 from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import Request, Routes
 
-from .asgi import RunningApp
-from .caller import Caller
+from .asgi import Caller, RunningApp
 from .event_loop import LazyLoop
 from .instance import Instance
 from .objects import OpenEnv, PlainEnv, app_for, is_openenv
@@ -33,8 +32,8 @@ class Source:
         elif not (_is_env(loaded) or (callable(loaded) and not inspect.isclass(loaded))):
             raise _no_env(settings, loaded)
 
-    def build(self, loop: LazyLoop, show: Callable[[Exception], None], caller: Caller) -> Instance:
-        """`show` is for errors that an app would have logged."""
+    def build(self, loop: LazyLoop, caller: Caller | None) -> Instance:
+        """Raises `AuthFailed` if there is a `caller` to check, and the app turns it away."""
         if not _is_app(self._loaded):
             self._scatter()
         made, wire = self._make(loop), self._settings.wire
@@ -45,34 +44,31 @@ class Source:
         else:
             return PlainEnv(made, wire, loop)
         routes = self._learn(app) if env is None else None
-        running = caller.start(app, loop, show)
+        running = RunningApp(app, loop, caller)
+        if caller and not loop.run_briefly(running.admits_caller()):
+            raise AuthFailed("the env's app refused this client; send the token that it requires")
         if app is self._loaded:
             self._scatter()
         if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
-            return OpenEnv(parts.factory() if env is None else env, parts, running, wire, loop)
+            return OpenEnv(parts.factory() if env is None else env, parts, running, wire)
         from .by_hand import OverHttp, OverSocket  # they load aiohttp
 
-        if routes is None:
-            return OverSocket(running, wire, loop)
-        return OverHttp(running, wire, loop)
+        return OverSocket(running, wire) if routes is None else OverHttp(running, wire)
 
-    def answer(
-        self, request: Request, loop: LazyLoop, show: Callable[[Exception], None], caller: Caller
-    ) -> Response:
+    def answer(self, request: Request, loop: LazyLoop, caller: Caller | None) -> Response:
         """A request that concerns no session, such as for the schema or the tasks."""
+        own = (self._routes.reset, self._routes.step) if self._routes else ()
+        if request.path.rstrip("/") in ("/reset", "/step", *(each.path for each in own)):
+            why = "this host keeps an env for each WebSocket; leave out --transport http"
+            return Response(426, encode({"detail": why}), {}, {})
         made = self._make(loop)
         if _is_app(made) or is_openenv(made):
             app = made if _is_app(made) else app_for(made, lambda: made)
-            return loop.run(RunningApp(caller.calling(app), loop, show).fetch(request))
+            return RunningApp(app, loop, caller).answer(request)
         env = PlainEnv(made, self._settings.wire, loop)
         status, body = (200, env.schema()) if request.path == "/schema" else (404, {})
         env.close()
         return Response(status, encode(body), {}, {})
-
-    def plays_at(self, path: str) -> bool:
-        """Whether it is a route of an episode, which a new process could only answer wrongly."""
-        own = (self._routes.reset, self._routes.step) if self._routes else ()
-        return path.rstrip("/") in ("/reset", "/step", *(each.path for each in own))
 
     def _make(self, loop: LazyLoop) -> Any:
         made = self._loaded

@@ -19,18 +19,20 @@ from functools import partial
 from typing import NoReturn
 
 from rollout_transports import hosting
+from rollout_transports.errors import UsageError
+from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.routes import Request
 
+from ..frames import SERVER_ERROR, rpc_error
 from . import control, janitor, memory
-from .answers import write_error
+from .answers import parse, write_error
 from .board import BUILDING, ENDING, Board
 from .connection import close_frame, pong_for, text_frame
 from .door import Door
-from .settings import HostSettings
+from .settings import MOST_SESSIONS, HostSettings
 from .stopwatch import Stopwatch
 
-MOST_DESCRIBING = 32
-
+_MOST_DESCRIBING = 32
 _ABANDONED = 1  # seconds that a step may go on once nobody can get its reply
 _TO_BUILD, _TO_CLOSE = 120, 10
 _PEEK = 2**16
@@ -48,8 +50,9 @@ class Worker:
     handshake: Request | None = field(default=None, repr=False)
     is_session: bool = True
     kept: bool = False
+    """Whether the session outlives its socket, once it has been reset."""
     by_rpc: bool = False
-    bare_rpc: bool = False
+    """Whether it was created over HTTP, so that calls reach it that way too."""
     step_timeout: float = math.inf
     name: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)
     latest_clone: str = field(default="", repr=False)
@@ -65,26 +68,23 @@ class Worker:
 
 
 class Workers:
-    """`work` is a worker's life, and `turn_away` answers one that there is no memory for."""
+    """`work` is a worker's life in its own process, and is given its end of the control line."""
 
     def __init__(
         self,
         settings: HostSettings,
-        most: int,
         selector: selectors.BaseSelector,
         door: Door,
         work: Callable[[Worker, socket.socket], None],
-        turn_away: Callable[[Worker], None],
     ) -> None:
-        self.board = Board(most + MOST_DESCRIBING)
+        self.most = _most_sessions(min(settings.max_sessions or MOST_SESSIONS, MOST_SESSIONS))
+        self.board = Board(self.most + _MOST_DESCRIBING)
         self.by_name: dict[str, Worker] = {}
         self.verdicts: dict[str, tuple[bytes, float]] = {}
         """Why a kept session ended, and for how much longer its client may come to ask."""
-        self.sessions = 0
-        self.most = most
-        self._settings, self._selector, self._door = settings, selector, door
-        self._work, self._turn_away = work, turn_away
-        self._seats = list(reversed(range(most + MOST_DESCRIBING)))
+        self._sessions = 0
+        self._settings, self._selector, self._door, self._work = settings, selector, door, work
+        self._seats = list(reversed(range(self.most + _MOST_DESCRIBING)))
         self._by_pid: dict[int, Worker] = {}
         self._unforked: deque[Worker] = deque()
         self._building: set[Worker] = set()
@@ -98,14 +98,14 @@ class Workers:
         with suppress(AttributeError):  # only on Linux do we learn how a clone ended
             ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
-    @property
-    def running(self) -> int:
-        """The sessions that have a process."""
-        return sum(each.is_session for each in self._by_pid.values())
-
     def add(self, worker: Worker) -> None:
-        self._seat(worker, BUILDING)
-        self._unforked.append(worker)
+        """It will be forked, or else its client is told that there is no room."""
+        describing = len(self.by_name) - self._sessions
+        if self._sessions < self.most if worker.is_session else describing < _MOST_DESCRIBING:
+            self._seat(worker, BUILDING)
+            self._unforked.append(worker)
+        else:
+            self._turn_away(worker)
 
     def fork_next(self) -> bool:
         """One at a time, so that a burst of sessions starves no ping. Says if it did anything."""
@@ -162,16 +162,34 @@ class Workers:
         self._janitor.stdin.close()
         self._janitor.wait()
 
+    @property
+    def _running(self) -> int:
+        """The sessions that have a process."""
+        return sum(each.is_session for each in self._by_pid.values())
+
+    def _turn_away(self, worker: Worker) -> None:
+        assert worker.link is not None
+        most = self.most if self._sessions >= self.most else self._running
+        counts = {"active_sessions": most, "max_sessions": max(most, 1)}
+        why = "the host has no room for another session"
+        if worker.request is None:
+            self._door.refuse_socket(worker.link, write_error("CAPACITY_REACHED", why, **counts))
+        elif worker.is_session:
+            call = parse(worker.request.body or b"") or {}
+            self._door.answer(worker.link, 200, rpc_error(call, SERVER_ERROR, why, **counts))
+        else:
+            self._door.refuse(worker.link, 503, "too many requests at once; try again")
+
     def _seat(self, worker: Worker, turn: int) -> None:
         worker.seat = self._seats.pop()
         self.board.turns[worker.seat] = turn
         self.by_name[worker.name] = worker
-        self.sessions += worker.is_session
+        self._sessions += worker.is_session
 
     def _has_memory(self) -> bool:
         """The first session is always let in, or nothing could ever run."""
         needed = self.board.session_cost * (len(self._building) + 1)
-        return memory.spare() > needed or not self.running
+        return memory.spare() > needed or not self._running
 
     def _fork(self, worker: Worker) -> bool:
         sys.stdout.flush()
@@ -234,9 +252,9 @@ class Workers:
                 with suppress(ChildProcessError):
                     code = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
             self._end(worker, code)
-        elif "pid" in message.fields:
-            self._started(worker, message.fields["pid"])
-        elif not (self.sessions < self.most and self._has_memory() and self._grant_clone(worker)):
+        elif "pid" in message:
+            self._started(worker, message["pid"])
+        elif not (self._sessions < self.most and self._has_memory() and self._grant_clone(worker)):
             control.send(worker.line)
 
     def _grant_clone(self, parent: Worker) -> bool:
@@ -245,7 +263,7 @@ class Workers:
         parent.latest_clone = clone.name
         with suppress(OSError), self._open_line(clone) as line:
             self._seat(clone, BUILDING + 1)
-            return control.send(parent.line, [line.fileno()], number=clone.seat, name=clone.name)
+            return control.send(parent.line, [line.fileno()], seat=clone.seat, name=clone.name)
         return False
 
     def _watch(self, worker: Worker, elapsed: float) -> None:
@@ -314,7 +332,7 @@ class Workers:
 
     def _forget(self, worker: Worker) -> None:
         del self.by_name[worker.name]
-        self.sessions -= worker.is_session
+        self._sessions -= worker.is_session
         self._seats.append(worker.seat)
         self._building.discard(worker)
         if worker.pid is not None:
@@ -325,6 +343,16 @@ class Workers:
         if worker.line is not None:
             self._selector.unregister(worker.line)
             worker.line.close()
+
+
+def _most_sessions(wanted: int) -> int:
+    """Each takes two descriptors here, and may have a third on its way in or out."""
+    while wanted > 1:
+        with suppress(UsageError):
+            reserve_files(3 * wanted + _MOST_DESCRIBING)
+            break
+        wanted = wanted * 3 // 4
+    return wanted
 
 
 def _limit(worker: Worker) -> float:

@@ -1,0 +1,31 @@
+"""Prints the env's tracebacks: one from each place, however many workers meet it."""
+
+import mmap
+import os
+import sys
+import traceback
+import zlib
+
+from pydantic import ValidationError
+
+_PLACES = 2**16
+_HERE = os.path.dirname(__file__)
+
+_shown = mmap.mmap(-1, _PLACES)  # the master imports this, so all of its workers share it
+
+
+def show(error: BaseException) -> None:
+    report = traceback.TracebackException.from_exception(error)
+    own = [each for each in report.stack if not each.filename.startswith(_HERE)]
+    if isinstance(error, ValidationError) and all(map(_is_a_library, own)):
+        return  # it is the action's fault, and the client is told
+    places = [(each.filename, each.lineno) for each in report.stack]
+    place = zlib.crc32(ascii((type(error), places)).encode()) % _PLACES
+    if not _shown[place]:
+        _shown[place] = 1
+        report.stack = traceback.StackSummary.from_list(own)
+        print("".join(report.format()), end="", file=sys.stderr, flush=True)
+
+
+def _is_a_library(frame: traceback.FrameSummary) -> bool:
+    return "/pydantic/" in frame.filename or "/openenv/core/" in frame.filename
