@@ -4,23 +4,17 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import anyio
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 
-from ..episodes.episode import Job
 from ..runs.driver import Driver
+from ..runs.rescoring import Rescorer
 from ..runs.result import CellResult, RunResult
 from .gate import Gate
 from .summary import Ending, gated, show_notes
@@ -29,16 +23,7 @@ from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
 _SLOW = 10  # seconds, after which the oldest episode in play is named
 
-
-class Work(Protocol):
-    """A run, a sweep or a rescoring."""
-
-    result: RunResult
-    started: bool
-
-    async def run(self) -> RunResult: ...
-
-    def oldest(self, cell: str) -> tuple[Job, float] | None: ...
+Work = Driver | Rescorer
 
 
 def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) -> NoReturn:
@@ -140,6 +125,7 @@ def _state(cell: CellResult, driver: Work) -> str:
         return "stopped"
     reward = "" if cell.mean_reward is None else f"reward {cell.mean_reward:.3f}"
     parts = [reward, f"{cell.failed:,} failed" * bool(cell.failed)]
-    if (oldest := driver.oldest(cell.id)) and oldest[1] >= _SLOW:
+    oldest = driver.oldest(cell.id) if isinstance(driver, Driver) else None
+    if oldest and oldest[1] >= _SLOW:
         parts.append(f"task {oldest[0].task_index} has run for {oldest[1]:,.0f} s")
     return ", ".join(filter(None, parts))

@@ -2,22 +2,21 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
 import click
 
+from rollout_envs.registry import adapter_called
 from rollout_transports.errors import UsageError
 
 from ..pages.units import counted
 from ..pool.env_settings import EnvSettings
 from ..runs.format import Cell
 from ..runs.reader import read_manifest
-from ..runs.replay_plan import plan_for, require_adapter
+from ..runs.replay_plan import plan_for, require_adapter, stored_addresses
 from ..runs.replaying import Replayed, Replayer
 from ..runs.rescoring import NewScores
 from .options import COUNT, env_flags, env_settings, json_object, json_option, score_options
@@ -64,7 +63,7 @@ def command(
     cells = _chosen(read_manifest(directory).cells, only, bool(env or flags["command"]))
     scores = NewScores(score, metrics, missing_reward)
     with redirect_stdout(sys.stderr):  # a function's module may print
-        plans = [plan_for(each, partial(_reach, env, flags), scores, concurrency) for each in cells]
+        plans = [plan_for(each, _reach(each, env, flags), scores, concurrency) for each in cells]
         if metrics and any(plan.scoring is None for plan in plans):
             raise UsageError("a function scored these episodes; give it as --score as well")
         if new is None and any(plan.scores_anew for plan in plans):
@@ -106,16 +105,17 @@ def _chosen(cells: list[Cell], only: str | None, has_env: bool) -> list[Cell]:
     return chosen
 
 
-def _reach(
-    env: tuple[str, ...], flags: dict[str, Any], stored: tuple[str, ...], usual: Mapping[str, Any]
-) -> EnvSettings:
-    if not (env or flags["command"] or stored):
+def _reach(cell: Cell, env: tuple[str, ...], given: dict[str, Any]) -> EnvSettings:
+    """What the user did not say is as the cell was played."""
+    flags, wire = dict(given), cell.settings.get("wire")
+    if not (env or flags["command"] or (env := stored_addresses(cell))):
         raise UsageError("its env was a program, which is not started on a file's word; give ENV")
-    flags = flags | {"adapter": flags["adapter"] or usual["adapter"]}
-    if not flags["wire"] and isinstance(usual["wire"], dict):
-        flags["wire"] = tuple(f"{key}={value}" for key, value in usual["wire"].items())
-    flags["transport"] = flags["transport"] or usual["transport"]
-    return env_settings(() if flags["command"] and not env else env or stored, flags)
+    flags["adapter"] = flags["adapter"] or adapter_called(cell.settings.get("adapter"))
+    if not flags["wire"] and isinstance(wire, dict):
+        flags["wire"] = tuple(f"{key}={value}" for key, value in wire.items())
+    if cell.reads_shapes and not flags["transport"]:
+        flags["transport"] = "http"
+    return env_settings(env, flags)
 
 
 def _show(result: Replayed, new: Path | None) -> None:

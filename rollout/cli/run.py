@@ -158,9 +158,7 @@ def command(
     gate.require_known(playing.metrics)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
         bound = MAX_UNKNOWN if max_unknown is None else max_unknown
-        spec = plan_run(
-            playing, env, table, name=name, max_failure_rate=max_failure_rate, max_unknown=bound
-        )
+        spec = plan_run(playing, env, table, name, max_failure_rate, bound)
     if show_prompt:
         return (show_json if as_json else show_request)(anyio.run(preview, spec))
 

@@ -98,45 +98,13 @@ async def run(
         UsageError: A setting is bad, or differs from what `out` holds.
         RolloutError: The directory cannot be written.
     """
-    keys = {
-        "url": env,
-        "tasks": tasks,
-        "split": split,
-        "episodes": episodes,
-        "first_seed": first_seed,
-        "reset": dict(reset or {}),
-        "samples": samples,
-        "same_start": bool(same_start),
-        "max_steps": max_steps,
-        "penalty": penalty,
-        "policy_timeout": policy_timeout,
-        "score": score,
-        "metrics": dict(metrics) if isinstance(metrics, Mapping) else metrics or {},
-        "missing_reward": missing_reward,
-        "score_timeout": score_timeout,
-        "forfeit_reward": forfeit_reward,
-        "meta": list(meta_names(meta)),
-        "concurrency": concurrency,
-        "chaos": chaos,
-        "adapter": adapter,
-        "resume": resume,
-        "reuse": bool(reuse),
-        "transport": transport,
-        "wire": wire,
-        "timeouts": timeouts,
-        "retry": retry,
-        "max_handshakes": max_handshakes,
-        "max_reply_bytes": max_reply_bytes,
-    }
+    # Most of the arguments are keys of an env's table in a sweep file.
+    keys = {key: value for key, value in locals().items() if key in EnvTable.model_fields}
+    keys |= {"url": env, "reset": dict(reset or {}), "meta": list(meta_names(meta))}
+    keys |= {"same_start": bool(same_start), "reuse": bool(reuse)}
+    keys["metrics"] = dict(metrics) if isinstance(metrics, Mapping) else metrics or {}
     table = parse_table(EnvTable, keys)
-    spec = plan_run(
-        table,
-        table.settings(),
-        policy,
-        name=name,
-        max_failure_rate=max_failure_rate,
-        max_unknown=max_unknown,
-    )
+    spec = plan_run(table, table.settings(), policy, name, max_failure_rate, max_unknown)
     spec = stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes)
     return await Driver(spec, ray).run()
 

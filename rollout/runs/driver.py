@@ -38,14 +38,14 @@ from ..pool.pool import (
 from .cell_doubts import SHARED_STATE
 from .episode_set import EpisodeSet
 from .format import RETRIED, Cell, Manifest, Row
-from .reader import read_lines, second_tries
+from .reader import read_lines, read_rows, second_tries
 from .result import CellResult, RunResult, count_played, count_row, new_cell_result, replies_of
 from .result import settle as settle_cells
 from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
 from .rows import to_row
 from .specs import CellSpec, EnvSpec, RunSpec
-from .splits import fetch_split
-from .tasks import Numbered, Split, TaskSet, seeded
+from .splits import tasks_of
+from .tasks import Numbered, TaskSet, seeded
 from .writer import RunWriter
 
 
@@ -148,7 +148,7 @@ class Driver:
         """Whatever is wrong with the tasks comes out here, before anything is played or written."""
         rate = self._spec.max_failure_rate
         for env in self._spec.envs:
-            tasks = await fetch_split(env, env.tasks) if isinstance(env.tasks, Split) else env.tasks
+            tasks = await tasks_of(env)
             digest = tasks.digest(tasks.count)
             for spec in env.cells:
                 if isinstance(tasks, Numbered) and tasks.key in spec.reset and tasks.count > 1:
@@ -185,13 +185,9 @@ class Driver:
             warnings.warn("none of the episodes to retry failed or paid a penalty", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
         manifest = next_manifest(self._spec, old, begun, cells)
-        for was in old.cells if old else ():
-            if was.id in begun and was.id in self._cells:
-                record = self._cells[was.id].record
-                record.retried_from, record.wire = was.retried_from, was.wire
-                record.trial = replies_of(self._cells[was.id].result).trial = was.trial
-        for cell in self._cells.values():
+        for cell in self._cells.values():  # what their records have taken over from the old ones
             cell.result.env, cell.result.wire = cell.record.env, cell.record.wire
+            replies_of(cell.result).trial = cell.record.trial
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
@@ -201,9 +197,9 @@ class Driver:
     def _find_broken_starts(self, out: Path) -> None:
         """A start ends with its process, so a task that lacks a sample must play them all again."""
         wanted = {k: c.spec.samples for k, c in self._cells.items() if c.spec.rules.same_start}
-        kept, seen = Counter[tuple[str, int]](), EpisodeSet()
-        for row, _ in read_lines(out) if wanted else ():
-            if row and row.cell in wanted and seen.add(row.cell, row.task_index, row.sample):
+        kept = Counter[tuple[str, int]]()
+        for row in read_rows(out) if wanted else ():
+            if row.cell in wanted:
                 kept[row.cell, row.task_index] += not self._spec.retry.wants(row)
         self._broken_starts = {task for task, count in kept.items() if 0 < count < wanted[task[0]]}
         if self._broken_starts:

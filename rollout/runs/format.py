@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from ..episodes.episode import Outcome
 from ..episodes.replies import Trial
-from ..episodes.rules import DEFAULT_MAX_STEPS
+from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD
 
 FORMAT = 1
 RULES = 2
@@ -124,20 +124,11 @@ class Row(BaseModel, strict=True):
     def whole_task(self) -> dict[str, Any]:
         return self.task | self.meta
 
+    @property
+    def own_error(self) -> str | None:
+        """The episode's. If it had none, `error` may be that of its score."""
+        return None if self.error == self.score_errors.get(REWARD) else self.error
 
-OMITTED_IF_EMPTY = (
-    "last_decision",
-    "meta",
-    "metrics",
-    "score_errors",
-    "readings",
-    "bonus",
-    "cautions",
-    "redrawn",
-    "rules",
-    "answer",
-    "turns",
-    "messages",
-    "tools",
-    "policy_version",
-)
+
+ALWAYS_STORED = ("task", "reward", "error", "first", "steps", "tokens")
+"""A row's other fields are left out of its line if they are `None` or empty."""

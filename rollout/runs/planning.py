@@ -32,8 +32,7 @@ from .sweep_file import (
     Playing,
     PolicyTable,
     SweepFile,
-    parse_policy,
-    parse_sweep,
+    check_options,
     parse_table,
     read_sweep_file,
     unknown_key,
@@ -56,18 +55,17 @@ def plan_sweep(
     """Paths in a file are relative to it. Without `out`, its results go to runs/ and its name."""
     given = {} if max_unknown is None else {"max_unknown": checked_max_unknown(max_unknown)}
     if isinstance(source, Mapping):
-        return _plan(parse_sweep({**source, **given}), Path(), None)
+        return _plan(parse_table(SweepFile, {**source, **given}), Path(), None)
     path = Path(source)
     tables = read_sweep_file(path)
     with _within(str(path)):
-        return _plan(parse_sweep(tables | given), path.parent, Path("runs", path.stem))
+        return _plan(parse_table(SweepFile, tables | given), path.parent, Path("runs", path.stem))
 
 
 def plan_run(
     playing: Playing,
     settings: EnvSettings,
     policy: Any,
-    *,
     name: str | None,
     max_failure_rate: float,
     max_unknown: float,
@@ -76,14 +74,11 @@ def plan_run(
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise UsageError("name is what reports call the env; give some text, or leave it out")
     spec = _env(name or settings.label, playing, settings, Path())
-    [cell] = _Policy(None, parse_policy(policy)).cells(spec, playing, {}, 1)
+    table = parse_table(PolicyTable, policy)
+    check_options("", table)
+    [cell] = _Policy(None, table).cells(spec, playing, {}, 1)
     spec.cells.append(replace(cell, id="run", label=cell.policy.name))
-    return RunSpec(
-        kind="run",
-        envs=[spec],
-        max_failure_rate=max_failure_rate,
-        max_unknown=checked_max_unknown(max_unknown),
-    )
+    return RunSpec("run", [spec], max_failure_rate, checked_max_unknown(max_unknown))
 
 
 def stored_at(
@@ -110,6 +105,7 @@ def _within(place: str) -> Iterator[None]:
 def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
     grid, policies = _flatten(sweep.grid), []
     for name, table in sweep.policies.items():
+        check_options(f"policies.{name}.", table)
         with _within(f"policies.{name}"):
             policies.append(_Policy(name, table, folder))
             if stray := set(table.envs or ()) - sweep.envs.keys():
@@ -133,13 +129,7 @@ def _plan(sweep: SweepFile, folder: Path, usual_out: Path | None) -> RunSpec:
         raise UsageError("two cells are the same; remove a repeated value from the grid")
     out = usual_out if sweep.out is None else folder / sweep.out
     envs = [replace(env, settings=_among(env.settings, envs)) for env in envs]
-    return RunSpec(
-        kind="sweep",
-        envs=envs,
-        out=out,
-        max_failure_rate=sweep.max_failure_rate,
-        max_unknown=sweep.max_unknown,
-    )
+    return RunSpec("sweep", envs, sweep.max_failure_rate, sweep.max_unknown, out)
 
 
 def _env(name: str, table: Playing, settings: EnvSettings, folder: Path) -> EnvSpec:

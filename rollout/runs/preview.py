@@ -10,8 +10,8 @@ from ..episodes.episode import Episode
 from ..episodes.policy import EnvInfo, opened
 from ..pool.pool import pool_for
 from .specs import RunSpec
-from .splits import fetch_split
-from .tasks import Split, seeded
+from .splits import tasks_of
+from .tasks import seeded
 
 
 async def preview(spec: RunSpec) -> dict[str, Any]:
@@ -20,8 +20,7 @@ async def preview(spec: RunSpec) -> dict[str, Any]:
     [cell] = env.cells
     if options_of(cell.policy.policy) is None:
         raise UsageError("only a model has a prompt to show; name one with --model")
-    tasks = await fetch_split(env, env.tasks) if isinstance(env.tasks, Split) else env.tasks
-    task = {**next(iter(tasks)), **cell.reset}
+    task = {**next(iter(await tasks_of(env))), **cell.reset}
     job = cell.rules.job(seeded(task, 0) if cell.samples > 1 else task, 0, 0)
     episode = Episode(dict(job.task), meta=dict(job.meta))
     async with (

@@ -1,11 +1,9 @@
 """Where each cell of a stored run is to be replayed, and how it is to be scored."""
 
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from rollout_envs.registry import adapter_called
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import as_wire
 
@@ -18,9 +16,6 @@ from .score_spec import drop_fingerprints, score_settings, scoring_for
 from .sources import env_sources, with_scores
 
 _ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.ASCII)
-
-Reach = Callable[[tuple[str, ...], Mapping[str, Any]], EnvSettings]
-"""Makes the settings for a cell's stored addresses, from defaults for what the user did not say."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +40,8 @@ class Plan:
         return not self.keeps(*REWARD_RULE) or len(self.kept_metrics()) < len(metrics)
 
 
-def plan_for(cell: Cell, reach: Reach, scores: NewScores, concurrency: int) -> Plan:
+def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) -> Plan:
     drop_fingerprints(stored := cell.settings)
-    adapter = adapter_called(stored.get("adapter"))
-    usual = {"adapter": adapter, "wire": stored.get("wire")}
-    env = reach(_addresses(cell), usual | {"transport": "http" if cell.reads_shapes else None})
     now = stored | env_identity(env)
     wire = cell.wire if now["env"] == stored.get("env") and not env.hosted else {}
     if env.transport in (None, wire.get("transport")) and wire:  # as it was read then
@@ -91,7 +83,7 @@ def _is_a_rule(score: Any) -> bool:
     return isinstance(score, str) and (":" not in score or score.startswith("/"))
 
 
-def _addresses(cell: Cell) -> tuple[str, ...]:
+def stored_addresses(cell: Cell) -> tuple[str, ...]:
     """None, if one would start a program: no code is run on a file's word."""
     stored = cell.settings.get("env")
     listed = stored if isinstance(stored, list) else []

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -96,21 +96,19 @@ class Replayer:
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
             if self._out is not None:
-                self._writer = stack.enter_context(self._open_out(self._out))
+                self._require_storable(self._out)
+                self._writer = writer = stack.enter_context(RunWriter(self._out))
+                cells = {"cells": [plan.new_cell for plan in self._plans]}
+                writer.write_manifest(read_manifest(self._source).model_copy(update=cells))
+                writer.start(0)
             for place, plan in enumerate(self._plans):
                 await self._replay_cell(place, plan)
 
-    @contextmanager
-    def _open_out(self, out: Path) -> Iterator[RunWriter]:
+    def _require_storable(self, out: Path) -> None:
         if unscored := next((plan for plan in self._plans if plan.scoring is None), None):
             raise UsageError(f"{unscored.cell.id} was scored by a function; give --score as well")
         if stored_manifest(out) and next(read_rows(out), None):
             raise UsageError(f"{out} holds episodes already; give --out a new directory")
-        with RunWriter(out) as writer:
-            cells = [plan.new_cell for plan in self._plans]
-            writer.write_manifest(read_manifest(self._source).model_copy(update={"cells": cells}))
-            writer.start(0)
-            yield writer
 
     async def _replay_cell(self, place: int, plan: Plan) -> None:
         rows = (row for row in read_rows(self._source) if row.cell == plan.cell.id)
@@ -163,10 +161,8 @@ class Replayer:
                 result.stored += 1
         result.fatal += _is_fatal(old)
         result.counts["different" if found else "same"] += 1
-        name, order = (
-            f"{old.cell}:{old.task_index}.{old.sample}",
-            (place, old.task_index, old.sample),
-        )
+        name = f"{old.cell}:{old.task_index}.{old.sample}"
+        order = place, old.task_index, old.sample
         for change in found:
             if known := result.fields.get(change.field):
                 known.episodes += 1
@@ -213,15 +209,9 @@ def _with_replies(old: Row, new: Row) -> Row:
         {key: each for key, each in was.items() if key != "metadata"} | now
         for was, now in zip(old.steps, new.steps, strict=True)
     ]
-    fresh: dict[str, Any] = {
-        "first": new.first,
-        "steps": steps,
-        "metrics": {},
-        "readings": new.readings,
-    }
+    fresh = {"first": new.first, "steps": steps, "metrics": {}, "readings": new.readings}
     if old.outcome in FINISHED and not is_cut(old):
-        own = None if old.error == old.score_errors.get(REWARD) else old.error
-        fresh |= {"score_errors": new.score_errors, "error": own}
+        fresh |= {"score_errors": new.score_errors, "error": old.own_error}
     return old.model_copy(update=fresh)
 
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-import anyio
-
 from rollout_envs.adapter import Adapter
-from rollout_transports.errors import RolloutError, UsageError
+from rollout_transports.concurrency import side_by_side
+from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_cut
 from ..episodes.scoring import SCORE_TIMEOUT, Scoring
@@ -65,13 +64,7 @@ class Rescorer:
     """If it is stopped, the same arguments go on from there."""
 
     def __init__(
-        self,
-        source: Path,
-        out: Path,
-        scores: NewScores,
-        *,
-        max_unknown: float,
-        accept_changes: bool,
+        self, source: Path, out: Path, scores: NewScores, max_unknown: float, accept_changes: bool
     ) -> None:
         if source.resolve() == out.resolve():
             raise UsageError(f"{source} is left as it is; give --out a new directory")
@@ -85,9 +78,6 @@ class Rescorer:
         self._manifest = old.model_copy(update={"cells": cells})
         self._scorings = {name: scoring for name, (scoring, _) in planned.items()}
         self._results = {each.id: each for each in self.result.cells}
-
-    def oldest(self, cell: str) -> None:
-        return None
 
     async def run(self) -> RunResult:
         began = monotonic()
@@ -111,11 +101,7 @@ class Rescorer:
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
-                async with anyio.create_task_group() as workers:
-                    for _ in range(_AT_ONCE):
-                        workers.start_soon(work)
-            except* RolloutError as errors:
-                raise errors.exceptions[0] from None
+                await side_by_side(work() for _ in range(_AT_ONCE))
             finally:
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
                 if sum(forget_state(cell, with_scores(cell.sources, it)) for cell, it in cells):
@@ -165,11 +151,10 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
     await scoring.apply(episode)
-    # A score's error is the row's only if the episode had none of its own.
-    own = None if row.error == row.score_errors.get(REWARD) else row.error
     scores = ("reward", "metrics", "score_errors", "bonus")
     changes = {name: getattr(episode, name) for name in scores}
-    return row.model_copy(update=changes | {"error": own or episode.score_errors.get(REWARD)})
+    changes["error"] = row.own_error or episode.score_errors.get(REWARD)
+    return row.model_copy(update=changes)
 
 
 def _may_change(row: Row) -> bool:

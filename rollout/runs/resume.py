@@ -147,10 +147,12 @@ def refusal(what: str, change: str) -> UsageError:
     )
 
 
-def settle_sources(spec: RunSpec, manifest: Manifest) -> bool:
-    """To be called after play. Returns whether the manifest has changed."""
-    now = run_sources(spec) if spec.out else {}
-    return sum(forget_state(cell, now[cell.id]) for cell in manifest.cells if cell.id in now) > 0
+def settle_sources(spec: RunSpec, manifest: Manifest) -> None:
+    """To be called after play."""
+    now = run_sources(spec)
+    for cell in manifest.cells:
+        if cell.id in now:
+            forget_state(cell, now[cell.id])
 
 
 def _bring_up_to_date(was: Cell, now: Cell) -> None:
@@ -177,7 +179,8 @@ def _older_rules(was: Cell, now: Cell) -> str | None:
 def _carry_over(was: Cell, now: Cell, tasks: TaskSet, where: str) -> None:
     """Keep a stored cell's name, its seeding and what was learned of it."""
     now.shared_state, now.keeps_turns = was.shared_state, was.keeps_turns
-    now.reads_shapes = was.reads_shapes
+    now.reads_shapes, now.wire = was.reads_shapes, was.wire
+    now.retried_from, now.trial = was.retried_from, was.trial
     if now.id == "run" and is_unnamed(now) and not is_unnamed(was):
         now.env = was.env
     wanted, now.seeds_added = now.seeds_added, was.seeds_added

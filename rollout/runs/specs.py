@@ -37,7 +37,7 @@ class EnvSpec:
     cells: list[CellSpec]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RunSpec:
     kind: Literal["run", "sweep"]
     envs: list[EnvSpec]

@@ -14,19 +14,22 @@ from rollout_transports.messages import encode
 
 from ..pool.settings import ask_patiently
 from .specs import EnvSpec
-from .tasks import Numbered, Split
+from .tasks import Numbered, Split, TaskSet
 
 
-async def fetch_split(env: EnvSpec, split: Split) -> Numbered:
-    settings, links = env.settings, env.settings.links
+async def tasks_of(env: EnvSpec) -> TaskSet:
+    """The server is asked only for the length of a split."""
+    if not isinstance(env.tasks, Split):
+        return env.tasks
+    split, settings = env.tasks, env.settings
     async with (
         replace(settings, targets=settings.targets[:1]).open_targets() as endpoints,
-        aclosing(HttpClient(endpoints[0], links)) as http,
+        aclosing(HttpClient(endpoints[0], settings.links)) as http,
     ):
 
         async def ask(path: str, body: bytes | None = None) -> Any:
             """The reply's JSON, or `None` if the server has no answer to this."""
-            with anyio.move_on_after(links.reply_timeout):
+            with anyio.move_on_after(settings.links.reply_timeout):
                 reply = await http.fetch(path, body)
                 if reply.status in (401, 403, 429, 502, 503, 504):
                     raise http.rejection(reply)

@@ -6,13 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    Field,
-    FiniteFloat,
-    InstanceOf,
-    ValidationError,
-    model_validator,
-)
+from pydantic import Field, FiniteFloat, InstanceOf, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from rollout_transports.errors import UsageError
@@ -99,19 +93,6 @@ def read_sweep_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is nested too deeply; flatten it") from None
 
 
-def parse_sweep(given: Mapping[str, Any]) -> SweepFile:
-    sweep = parse_table(SweepFile, dict(given))
-    for name, table in sweep.policies.items():
-        _check_options(f"policies.{name}.", table)
-    return sweep
-
-
-def parse_policy(given: Any) -> PolicyTable:
-    table = parse_table(PolicyTable, given)
-    _check_options("", table)
-    return table
-
-
 def unknown_key(prefix: str, key: str, known: list[str]) -> str:
     close = difflib.get_close_matches(key[:100], known, n=1, cutoff=0.7)
     fix = f"did you mean {close[0]}?" if close else f"use one of: {', '.join(sorted(known))}"
@@ -129,7 +110,7 @@ def parse_table(table: type[T], given: Any) -> T:
         raise UsageError("; ".join(map(_explain, errors[:3]))) from None
 
 
-def _check_options(prefix: str, table: PolicyTable) -> None:
+def check_options(prefix: str, table: PolicyTable) -> None:
     known = [*PolicyTable.model_fields, *ModelOptions.model_fields]
     for key in table.model_extra or ():
         if key not in known:

@@ -15,7 +15,7 @@ from rollout_transports.redaction import known_secrets, secrets_in, unlike_words
 
 from ..pages.files import replacing
 from .episode_set import EpisodeSet
-from .format import EPISODES, LOCK, MANIFEST, OMITTED_IF_EMPTY, RETRIED, Manifest, Row
+from .format import ALWAYS_STORED, EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
 from .reader import read_lines
 from .rows import without_secrets
 
@@ -120,7 +120,5 @@ class RunWriter:
 
 def _line(row: Row) -> str:
     fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
-    for name in OMITTED_IF_EMPTY:
-        if fields[name] in (None, {}, []):
-            del fields[name]
-    return json.dumps(fields, separators=(",", ":"))
+    kept = {k: v for k, v in fields.items() if k in ALWAYS_STORED or v not in (None, {}, [])}
+    return json.dumps(kept, separators=(",", ":"))
