@@ -111,6 +111,8 @@ def describe(path, value):
         # One that is all keywords is a result, which only we build: it may gain any field.
         built_by_users = not all(each.kw_only for each in dataclasses.fields(value))
         yield path + (_arguments(value.__init__) if built_by_users else "")
+    elif getattr(value.__init__, "__module__", "").startswith("trl."):
+        yield path  # only trl builds it, with arguments that change from release to release
     else:
         yield path + _arguments(value.__init__)
     yield from (f"{path}.{name}" for name in fields if name[0] != "_" and name not in _OURS)

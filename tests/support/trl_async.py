@@ -16,8 +16,11 @@ from tests.support.trl_rigs import chat_tokenizer
 GROUP = 4
 
 
-def by_async_loop(url, out, tasks, script, steps, rewards, /, **options):
-    """trl's own loop, in this process. Its trainer's rule reduces all the figures at once."""
+def by_async_loop(url, out, tasks, script, steps, rewards, /, *, served=None, **options):
+    """trl's own loop, in this process. Its trainer's rule reduces all the figures at once.
+
+    In place of a script, `served` has a vLLM server's `url`, its `model` and its `tokenizer`.
+    """
     begun = itertools.count()
 
     class Loop(RolloutLoop):
@@ -42,10 +45,13 @@ def by_async_loop(url, out, tasks, script, steps, rewards, /, **options):
     PartialState()
     tokenizer, samples, metrics = chat_tokenizer(), queue.Queue(), queue.Queue()
     settings = {"num_generations": GROUP, "max_concurrent_rollouts": GROUP}
+    if served:
+        del Loop.generate_one_turn
+        tokenizer, settings["vllm_server_base_url"] = served.tokenizer, served.url
     settings["score_centering"] = False  # it needs more of the sampler than a script has
     loop = Loop(
         config=AsyncGRPOConfig(str(out), use_cpu=True, bf16=False, **settings),
-        model_name="scripted",
+        model_name=served.model if served else "scripted",
         dataset=Rollouts.dataset(tasks),
         reward_funcs=list(rewards),
         processing_class=tokenizer,

@@ -29,6 +29,7 @@ class RolloutLoop(AsyncRolloutLoop):
     """Subclass it at module level with `env = Rollouts(...)`, and make that the `loop_cls`."""
 
     env: ClassVar[Rollouts]
+    eos_token_ids: list[int]
 
     async def setup(self) -> None:
         """Open the pool. Raises `UsageError` if there is no `env`, or the trainer has `tools`."""

@@ -90,10 +90,9 @@ class Rollouts(AgentHook):
         return list(map(training_reward, episode))
 
     def _meet(self, trainer: Any, connection: Connection) -> tuple[Batches, Prompting]:
-        known: tuple[Batches, Prompting] | None
         known = self._met if self._met and self._met[0].trainer is trainer else None
         if known and known[1].connection is connection:
-            return known
+            return known[0], known[1]
         if trainer.tools:
             raise UsageError("Rollouts plays whole episodes; drop `tools`, or use ToolEnvs instead")
         tokens = ChatTokens(
