@@ -217,7 +217,7 @@ def test_with_no_strategy_a_group_trains_without_its_failed_member(service, tmp_
     with rollouts(score=lambda episode: 1 / (episode.sample % 4)) as env:
         if hasattr(EnvGroupBuilder, "rollout_strategy"):
             run_training(env, tmp_path, seeds(1, length=1))
-            assert [len(each) >= 3 for each in service.batches] == [True]
+            assert list(map(len, service.batches)) == [3]
         else:  # before cookbook 0.8, only the trainer's config can name one
             with pytest.raises(UsageError, match=r"MinViableGroup\(\)"):
                 run_training(env, tmp_path, seeds(1, length=1))

@@ -110,7 +110,8 @@ class _Builder(RLDatasetBuilder):
     async def __call__(self) -> Any:
         # Nothing that the cookbook hands a dataset names its strategy, so look in its caller.
         config = inspect.stack(0)[1].frame.f_locals.get("config")
-        strategy, groups_choose = MinViableGroup(), hasattr(EnvGroupBuilder, "rollout_strategy")
+        strategy = MinViableGroup(max_retries=0)  # a second try would favour short episodes
+        groups_choose = hasattr(EnvGroupBuilder, "rollout_strategy")  # from cookbook 0.8 on
         if isinstance(config, Config) and (
             config.rollout_error_tolerance is not None or not groups_choose
         ):
