@@ -45,12 +45,12 @@ class Prompting:
 
     def __init__(self, hook: AgentHook, connection: Connection, tokens: ChatTokens) -> None:
         self.connection, self.options = connection, hook._agent
-        self._task, self._instructions, self._tokens = hook._task, hook._instructions, tokens
+        self._instructions, self._tokens = hook._instructions, tokens
         self._actions: Actions | None = None
         self._meeting = asyncio.Lock()
 
     def task_of(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
-        return with_columns(self._task(prompt), row, self.connection.rules.meta)
+        return with_columns(self.connection.task_for(prompt), row, self.connection.rules.meta)
 
     def job(
         self,

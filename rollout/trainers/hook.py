@@ -31,7 +31,7 @@ class Connection(TrainingEnv):
 
     def __init__(self, hook: "Hook") -> None:
         super().__init__(Pool(hook._endpoints, **hook._pool_options), hook._options)
-        self.record = Record(hook._out, hook._keep)
+        self.record, self.task_for = Record(hook._out, hook._keep), hook._task
         self.env_ends = False
         """Whether the env has been seen to bring an episode to its end."""
         self.has_tools = True

@@ -352,7 +352,7 @@ def test_a_scorer_that_hangs_leaves_its_episode_out(play):
 
 def test_the_async_loop_plays_on_when_a_whole_turn_would_not_fit(url, tmp_path, monkeypatch):
     async def small(loop):
-        return 400  # far under trl's max_completion_length, which vLLM then lowers
+        return 400  # far under trl's max_completion_length
 
     monkeypatch.setattr(shim, "served_context_size", small)
     arguments = f"{url}/win_only", tmp_path, seeds(2), one_win_in_four(), 1, ()

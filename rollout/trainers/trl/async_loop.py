@@ -92,7 +92,9 @@ class _Sampler:
 
     async def context_size(self) -> float:
         async with self._asking:
-            self._size = self._size or await shim.served_context_size(self._loop)
+            if self._size is None:
+                self._size = await shim.served_context_size(self._loop)
+                shim.fit_turns(self._loop, self._size)
         return self._size
 
     async def generate(

@@ -131,6 +131,19 @@ async def served_context_size(loop: Any) -> float:
     return float(max(filter(None, (e.get("max_model_len") for e in models)), default=math.inf))
 
 
+def fit_turns(loop: Any, context: float) -> None:
+    """trl always asks for `max_completion_length` tokens, which vLLM may refuse as too many."""
+    post = loop._post
+
+    def fitted(path: str, payload: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if prompt := payload.get("prompt") or payload.get("token_ids"):
+            sampling = payload.get("sampling_params", payload)
+            sampling["max_tokens"] = int(min(sampling["max_tokens"], context - len(prompt)))
+        return post(path, payload, *args, **kwargs)
+
+    loop._post = fitted
+
+
 def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         trainer._log_metric(name, value)

@@ -140,7 +140,7 @@ class _Batch:
         self._batches.begin()
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
             if type(env) is self.kind:
-                task, env._driven = self.envs._task(row), Driven()
+                task, env._driven = connection.task_for(row), Driven()
                 self._playing[env] = self._batches.job(index, len(rows), task, row.get("prompt"))
         thread.run(_start_all, connection, self._playing)
 
