@@ -2,7 +2,8 @@
 
 import pytest
 
-from rollout import AuthFailed, EpisodeLost, Pool, PoolTimeout, ProtocolError, Timeouts, UsageError
+from rollout import EpisodeLost, Pool, PoolTimeout, ProtocolError, Timeouts, UsageError
+from rollout.pool.session import wire_of
 from tests.support import venvs
 from tests.support.basic_suite import BasicSuite
 from tests.support.history import APP, active
@@ -67,9 +68,12 @@ class TestOpenEnvCore011(BasicSuite):
     def url(self, server_011):
         return server_011.url
 
-    async def test_http_is_never_chosen_silently(self, url):
-        with pytest.raises(AuthFailed, match=r"0\.1 server, which needs the http transport"):
-            await lease(url)
+    async def test_http_is_found_at_first_contact(self, url):
+        async with Pool(url, size=1) as pool, pool.session() as env:
+            await env.reset()
+            await env.step({"add": 1})
+            await env.step({"add": 1})
+            assert wire_of(env)["transport"] == "http"
 
     async def test_attach_is_refused(self, url):
         with pytest.raises(ProtocolError, match="does not honour session ids"):

@@ -130,7 +130,25 @@ async def test_stock_http_that_hides_its_description_is_not_used_either():
     app.router.routes = [each for each in app.routes if each.path not in ("/ws", "/openapi.json")]
     async with serving(app) as url:
         cell = await run(url, max_steps=1)
-    assert cell.mean_reward is None and "a new env for each HTTP request" in cell.stopped
+    assert cell.mean_reward is None and "HTTP 403" in cell.stopped
+
+
+@pytest.mark.parametrize("described", [False, True])
+async def test_a_cut_at_first_contact_does_not_lead_to_stock_http(described):
+    app, cuts = stock_app(one_env=False), [1]
+    if not described:
+        app.router.routes = [each for each in app.routes if each.path != "/openapi.json"]
+
+    async def cutting(scope, receive, send):
+        if scope["type"] == "websocket" and cuts and cuts.pop():
+            await send({"type": "websocket.accept"})
+            await send({"type": "websocket.close", "code": 1012})
+        else:
+            await app(scope, receive, send)
+
+    async with serving(cutting) as url:
+        replies, wire = await played(url)
+    assert (replies[-1].reward, wire, cuts) == (10, {}, [])
 
 
 @pytest.mark.parametrize("way", ["greets", "complains", "hangs up"])

@@ -204,10 +204,10 @@ async def test_a_model_gets_the_actions_schema_without_the_session(action, sessi
         assert list((await pool.schema())["action"]["properties"]) == ["move"]
 
 
-async def test_a_missing_state_is_asked_for_once():
+async def test_a_missing_state_is_not_asked_for_again():
     async with by_hand(state=False) as server:
         assert (await run(server.url)).mean_reward == 30
-        assert server.paths.count("/state") == 1
+        assert server.paths.count("/state") == 2  # for signs of a restart, and for a final score
         cell = await run(server.url, score="state.step_count")
     assert "has no /state" in doubts(cell)["failures"]
 

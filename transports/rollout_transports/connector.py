@@ -16,7 +16,7 @@ from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutErr
 from .failures import WITHOUT_WEBSOCKET
 from .handshake import Upgraded, upgrade
 from .http_link import HttpLink
-from .http_server import ONE_ENV, HttpServer, describe_server
+from .http_server import ONE_ENV, HttpServer, describe_server, has_stock_routes
 from .link import Answer, Link, LinkSettings
 from .messages import decode
 from .websocket import WebSocketLink
@@ -46,8 +46,6 @@ class Connector:
         self._opening = 0
         self._http: HttpClient | None = None
         self._health: asyncio.Task[bool] | None = None
-        self.chose_http = False
-        """Whether HTTP was found at first contact, and not asked for."""
         self._server: HttpServer | None = None
         self._learning = asyncio.Lock()
         self._proven: WeakSet[Link] = WeakSet()
@@ -97,7 +95,9 @@ class Connector:
 
     async def http_server(self) -> HttpServer:
         async with self._learning:
-            self._server = self._server or await describe_server(self)
+            if self._server is None:
+                self.http.settings, api = self.settings, await self.api()
+                self._server = await describe_server(self.http, api, self.links, self.tasks)
         return self._server
 
     async def settle(self) -> None:
@@ -138,7 +138,7 @@ class Connector:
         async with self._learning:
             has_routes = self.settings.transport is None and await self._has_own_routes()
             if has_routes and self.settings.transport is None:  # a socket may have won meanwhile
-                dialect, self.chose_http = for_http(self.settings.dialect), True
+                dialect = for_http(self.settings.dialect)
                 self.settings = replace(self.settings, transport="http", dialect=dialect)
         return self.settings.transport == "http"
 
@@ -147,9 +147,9 @@ class Connector:
             return bool(api.find("step", "POST")) and not Routes(Wire(), api).is_stock
         with anyio.move_on_after(self.settings.connect_timeout), suppress(RolloutError):
             asked = await self.http.send(Request("OPTIONS", "/step"))  # which takes no step
-            if asked.status in (405, 501) or "POST" in asked.headers.get("allow", ""):
-                return True
-            return bool(await self.http.fetch_json("/state"))
+            allows = asked.status in (405, 501) or "POST" in asked.headers.get("allow", "")
+            if allows or await self.http.fetch_json("/state"):
+                return not await has_stock_routes(self.http)
         return False
 
     def _require_room(self) -> None:

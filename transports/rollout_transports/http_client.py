@@ -64,8 +64,8 @@ def _probed_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> soc
 
 class HttpClient:
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
-        self._endpoint = endpoint
-        self._settings = settings
+        self.endpoint = endpoint
+        self.settings = settings
         self._address = address_of(endpoint)
         proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
@@ -103,14 +103,14 @@ class HttpClient:
 
     async def require_up(self) -> bool:
         """`/health` is optional, so any answer of the server's own will do. Says if it has one."""
-        response = await self.fetch_within("/health", self._settings.connect_timeout)
+        response = await self.fetch_within("/health", self.settings.connect_timeout)
         if response.status not in (200, 204, 404, 405, 501):
             raise self.rejection(response)
         return response.status != 404
 
     async def _send(self, request: Request, url: str) -> Response:
         # Given with each request, since aiohttp shows a session's headers to the proxy as well.
-        own = headers_of(self._endpoint)
+        own = headers_of(self.endpoint)
         if "content-type" not in map(str.lower, own):
             own["Content-Type"] = "application/json"
         headers, path = {**own, **(request.headers or {})}, request.path
@@ -125,32 +125,32 @@ class HttpClient:
                 cookies = dict(each.partition(";")[0].partition("=")[::2] for each in given)
                 return Response(reply.status, await self._read(reply), named, cookies)
         except aiohttp.ClientConnectorError as error:
-            raise unreachable(self._endpoint, error.os_error) from None
+            raise unreachable(self.endpoint, error.os_error) from None
         except aiohttp.ClientHttpProxyError as error:
             refusal = OSError(f"proxy rejected connection: HTTP {error.status}")
-            raise unreachable(self._endpoint, refusal) from None
+            raise unreachable(self.endpoint, refusal) from None
         except aiohttp.ConnectionTimeoutError:
-            raise unreachable(self._endpoint, TimeoutError("timed out")) from None
+            raise unreachable(self.endpoint, TimeoutError("timed out")) from None
         except (aiohttp.ClientError, OSError) as error:
             advice = "; check the port, and http or https" if path == "/health" else ""
             # Only the type is named: these errors quote the request, its headers too.
             raise LinkLost(
                 f"the connection broke during {path} ({type(error).__name__}){advice}",
                 sent=True,
-                endpoint=self._endpoint.url,
+                endpoint=self.endpoint.url,
             ) from None
 
     async def fetch_json(
         self, path: str, body: bytes | None = None, *, timeout: float | None = None
     ) -> dict[str, Any]:
         """The JSON object of a 200 response, within `timeout` or else the reply timeout."""
-        response = await self.fetch_within(path, timeout or self._settings.reply_timeout, body)
+        response = await self.fetch_within(path, timeout or self.settings.reply_timeout, body)
         if response.status != 200:
             raise self.rejection(response)
         try:
             return decode(response.body)
         except ProtocolError as error:
-            error.endpoint = self._endpoint.url
+            error.endpoint = self.endpoint.url
             raise
 
     async def fetch_within(
@@ -161,23 +161,23 @@ class HttpClient:
             return await self.send(request, at_root=at_root)
         raise StepTimeout(
             f"no reply to {path} within {timeout:g} s; check the server's log",
-            endpoint=self._endpoint.url,
+            endpoint=self.endpoint.url,
         )
 
     def rejection(self, response: Response) -> RolloutError:
-        return rejected(self._endpoint, response.status, response.headers)
+        return rejected(self.endpoint, response.status, response.headers)
 
     async def aclose(self) -> None:
         await self._session.close()
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
-        body, limit = bytearray(), self._settings.max_reply_bytes
+        body, limit = bytearray(), self.settings.max_reply_bytes
         async for chunk in reply.content.iter_any():
             body += chunk
             if len(body) > limit:
                 raise ProtocolError(
                     reply_too_big(limit),
-                    endpoint=self._endpoint.url,
+                    endpoint=self.endpoint.url,
                 )
         return bytes(body)
 

@@ -164,8 +164,6 @@ class HttpLink(Link):
     def _require_shape(self, action: bytes) -> None:
         """A step of the wrong shape is often accepted, so none is sent on a guess."""
         server, wire = self._server, self.dialect.wire
-        if server.was_chosen and server.keeps_state is False and not self._settings.assumes:
-            raise WrongWire(_stateless().message)
         if self._settings.assumes or not server.keeps_state:
             return
         if not (server.routes.says_action or wire.action or wire.action_key):

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from .concurrency import TaskOwner
 from .continuity import Parts, StepCounter, propose_counter
 from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 from .events import log
 from .link import Link
 from .messages import Kind, Response
+from .wire.openapi import Api
 from .wire.routes import Request, Routes, Ticket
 from .wire.shape import how_to_state
 
 if TYPE_CHECKING:
-    from .connector import Connector
+    from .http_client import HttpClient
 
 ONE_ENV = "the server keeps one env for all its callers"
 _UNKNOWN_PACE = 3  # seconds that a request may take, until one of its kind has been timed
@@ -27,11 +29,16 @@ _LEAST_PATIENCE = 10
 
 
 class HttpServer:
-    def __init__(self, connector: "Connector", routes: Routes, keeps_state: bool | None) -> None:
-        self.endpoint, self.settings = connector.endpoint, connector.settings
-        self.links, self.tasks, self.http = connector.links, connector.tasks, connector.http
-        self.routes = routes
-        self.was_chosen = connector.chose_http
+    def __init__(
+        self,
+        http: "HttpClient",
+        routes: Routes,
+        keeps_state: bool | None,
+        links: set[Link],
+        tasks: TaskOwner,
+    ) -> None:
+        self.http, self.endpoint, self.settings = http, http.endpoint, http.settings
+        self.routes, self.links, self.tasks = routes, links, tasks
         self.keeps_state = keeps_state
         """`None` until the first step has shown it."""
         self.first_state: dict[str, Any] = {}
@@ -230,23 +237,25 @@ class HttpServer:
             link.drop("a request of an earlier episode ended during this one")
 
 
-async def describe_server(connector: "Connector") -> HttpServer:
+async def describe_server(
+    http: "HttpClient", api: Api, links: set[Link], tasks: TaskOwner
+) -> HttpServer:
     """Learn a server's shape from what the user states and what the server declares."""
-    wire, api = connector.settings.dialect.wire, await connector.api()
+    wire = http.settings.dialect.wire
     routes = Routes(wire, api)
     if "/mcp" in api.paths and not (api.find("step", "POST") or wire.step_route):
         raise WrongWire(
             "this server has no /reset or /step, as with OPENENV_MODE=production; use "
             "WebSocket, by leaving out --transport http",
-            endpoint=connector.endpoint.url,
+            endpoint=http.endpoint.url,
         )
     keeps_state: bool | None = wire.session != "stateless"
     looks_stock = routes.is_stock or (
-        not api.paths and not wire.action and await _has_stock_routes(connector)
+        not api.paths and not wire.action and await has_stock_routes(http)
     )
     if looks_stock and not wire.session:
-        keeps_state = None if connector.settings.scored else False
-    server = HttpServer(connector, routes, keeps_state)
+        keeps_state = None if http.settings.scored else False
+    server = HttpServer(http, routes, keeps_state, links, tasks)
     if keeps_state is None:
         server.first_state = await server.read_state()
     elif looks_stock and not keeps_state:
@@ -254,11 +263,11 @@ async def describe_server(connector: "Connector") -> HttpServer:
     return server
 
 
-async def _has_stock_routes(connector: "Connector") -> bool:
+async def has_stock_routes(http: "HttpClient") -> bool:
     """`/schema` came in the release in which HTTP became stateless."""
     for path in ("/schema", "/state"):
         try:
-            await connector.http.fetch_json(path, timeout=connector.settings.connect_timeout)
+            await http.fetch_json(path, timeout=http.settings.connect_timeout)
         except ProtocolError:
             return False
         except ConnectFailed as error:
