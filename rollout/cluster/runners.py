@@ -8,7 +8,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rollout_transports.errors import EpisodeLost, PoolTimeout, UsageError
+from rollout_transports.endpoint import derive
+from rollout_transports.errors import EpisodeLost, PoolTimeout, RolloutError, UsageError
+from rollout_transports.events import log
 from rollout_transports.open_files import reserving
 
 from ..episodes.backend import Backend
@@ -42,8 +44,15 @@ async def spread_runners(
     require_open(pool)
     context = context_of(pool)
     env = context.settings
-    targets = env.targets if env.own_copies else parse_targets(await endpoints_to_share(pool))
     most = shares.most_parts(actors.count, (each.policy for each in players))
+    try:
+        targets = env.targets if env.own_copies else parse_targets(await endpoints_to_share(pool))
+    except RolloutError as error:
+        if any(each.started_here for each in env.targets):
+            raise
+        # It may turn out to have one env for all, which two actors would mix episodes in.
+        targets, most = parse_targets([derive(each) for each in context.endpoints]), 1
+        log().warning("server_not_reached", error=str(error), then="one actor plays this env")
     dealt = shares.deal(env.size, targets, most)
     timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
     shared = len(dealt) > 1 and not env.own_copies

@@ -167,7 +167,7 @@ async def test_a_feeder_keeps_its_policy_here_under_cuts_and_an_actors_death(clu
 
 async def test_a_mixed_feeder_on_ray_scores_as_one_here_and_frees_its_slots(cluster, quiz_url):
     async def played(ray):
-        async with Pool(quiz_url, size=4) as one, Pool("builtin:cue", size=2) as cue:
+        async with Pool(f"{quiz_url}/marked", size=4) as one, Pool("builtin:cue", size=2) as cue:
             envs = {
                 "quiz": (one, seeds(10), 1, {"score": "state.tally.spare", "penalty": -1}),
                 "cue": (cue, itertools.repeat({"seed": 1}), 1),
@@ -182,6 +182,19 @@ async def test_a_mixed_feeder_on_ray_scores_as_one_here_and_frees_its_slots(clus
         return sorted((e.env, e.task_index, e.outcome, e.reward, len(e.steps)) for e in episodes)
 
     assert await played(cluster) == await played(None)
+
+
+async def test_an_env_or_a_replica_that_is_down_at_first_stops_no_other(cluster, openenv_url):
+    down = f"{openenv_url}/no/such/env"
+    async with Pool(down, size=2) as dead, Pool(openenv_url, size=2) as live:
+        mix = rollout.Mix({"dead": (dead, seeds(4), 1), "live": (live, seeds(8), 1)})
+        async with rollout.Feeder(mix, history.policy, ray=cluster) as feeder:
+            assert [group.episodes[0].env for group in await feeder.take(4)] == ["live"] * 4
+
+    replicas = [f"127.0.0.1:{free_port()}", openenv_url]
+    async with Pool(replicas, size=4) as pool:
+        episodes = await collect_all(pool, seeds(8), ray=cluster)
+    assert Counter(each.outcome for each in episodes) == {"done": 8}
 
 
 # With the rewards of the first five tasks, which `quiz.mixed` plays in its five ways.
