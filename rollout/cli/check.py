@@ -75,12 +75,9 @@ def command(
     One short episode is played 30 times or more, so give actions that are harmless to repeat.
     With no action or policy, no step is taken. --policy random draws actions from the schema.
     """
-    target, *others = env.targets
-    if others:
-        raise click.UsageError("A check is of one ENV; check each in turn.")
     work = partial(
         check,
-        target,
+        env.targets,
         actions=[json_object(each, "--action") for each in action],
         policy=policy,
         task=json_object(reset, "--reset") if reset else None,
@@ -92,7 +89,7 @@ def command(
         timeouts=env.timeouts,
         max_reply_bytes=env.max_reply_bytes,
     )
-    report = anyio.run(_with_progress, work, f"Checking {target.label}")
+    report = anyio.run(_with_progress, work, f"Checking {env.label}")
     if report.settings and (adapter := click.get_current_context().params["adapter"]):
         report.settings.setdefault("adapter", adapter)
 

@@ -1,14 +1,12 @@
 """A whole check, from first contact to the settings."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
-from statistics import median
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
-from rollout_transports.concurrency import uninterrupted
 from rollout_transports.dialects import recognises
 from rollout_transports.endpoint import Endpoint, life_of
 from rollout_transports.errors import (
@@ -31,7 +29,7 @@ from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
 from ..episodes.policy import EnvInfo, opened
 from ..pool.arguments import require_counts
-from ..pool.env_settings import EnvSettings, Transport, connector_for, with_transport
+from ..pool.env_settings import EnvSettings, Transport, with_transport
 from ..pool.settings import Timeouts
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
@@ -47,7 +45,7 @@ MAX_SESSIONS = 32
 
 
 async def check(
-    endpoint: Where | Target,
+    endpoint: Where | Sequence[Target],
     *,
     actions: Sequence[Any] = (),
     policy: Policy | str | None = None,
@@ -104,8 +102,7 @@ async def check(
         report=CheckReport(endpoint=env.label),
         env=env,
         adapter_name=adapter if isinstance(adapter, str) else name_of(env.adapter),
-        task={"seed": 1, **(task or {})},  # not 0, which an env may take for no seed
-        given=list(task or ()),
+        given=task or {},
         actions=actions,
         policy=find_policy(policy, env) if is_played else None,
         steps=steps,
@@ -130,14 +127,14 @@ class _Check:
     report: CheckReport
     env: EnvSettings
     adapter_name: str | None
-    task: Mapping[str, Any]
-    given: Sequence[str]
+    given: Mapping[str, Any]
+    """The user's own arguments for the reset."""
     actions: Sequence[Any]
     policy: Policy | None
     steps: int
     max_sessions: int
     progress: Callable[[str], None]
-    sent: Sequence[bytes] = ()
+    sent: list[bytes] = field(default_factory=list)
     """The actions of the first episode, whether or not the env took them."""
 
     async def conduct(self, endpoint: Endpoint) -> None:
@@ -147,7 +144,7 @@ class _Check:
         report = self.report
         bound = min(self.max_sessions, endpoint.max_sessions or self.max_sessions)
         opening = await self._open(endpoint)
-        async with self._probe(endpoint, self.env.adapter) as probe:
+        async with self._probe(endpoint) as probe:
             try:
                 script, first = opening or await self._first_run(probe)
                 self.progress("counting the sessions")
@@ -155,7 +152,7 @@ class _Check:
                 behaviour = Behaviour(probe, script, first, report, alone=bound == 1)
                 await behaviour.examine(self.progress)
             finally:
-                report.latency = {kind: median(each) for kind, each in probe.seconds.items()}
+                report.latency = probe.latency
             self.progress("playing a longer episode for its rewards")
             await find_scoring(probe, script, report)
             if probe.stateless:
@@ -173,7 +170,7 @@ class _Check:
         """The first episode, or `None` if it was played in a shape that the env does not read."""
         report, opening, failure = self.report, None, None
         self.progress("playing the first episode")
-        async with self._probe(endpoint, self.env.adapter) as probe:
+        async with self._probe(endpoint) as probe:
             routes = Routes(probe.connector.settings.dialect.wire, await probe.connector.api())
             try:
                 opening = await self._first_run(probe)
@@ -182,16 +179,11 @@ class _Check:
                     raise
                 failure = error
             finally:
-                report.latency = {kind: median(each) for kind, each in probe.seconds.items()}
+                report.latency = probe.latency
         self.progress("proving that actions and arguments arrive")
         refusal, report.problem = report.problem, None
-        arrival = Arrival(
-            lambda wire: self._probe(endpoint, self.env.adapter, wire),
-            *(self.env, routes, report, self.task, self.sent, self.env.wire),
-        )
-        await arrival.try_naming_the_task(self.given)
-        await arrival.try_actions()
-        await arrival.try_arguments(self.given)
+        arrival = Arrival(probe, routes, report, self.sent, list(self.given))
+        await arrival.examine()
         if arrival.wire != self.env.wire:
             self.env = replace(self.env, wire=arrival.wire)
             return None
@@ -216,22 +208,22 @@ class _Check:
     async def _identify(self, endpoint: Endpoint) -> None:
         """Find the dialect and the tools, and change to the adapter for them if none was chosen."""
         report, generic = self.report, type(self.env.adapter) is Adapter
-        async with self._probe(endpoint, self.env.adapter) as probe:
+        async with self._probe(endpoint) as probe:
             try:
-                await self._greet(probe)
+                await probe.play(0, [])
             except ServerFull as full:
                 report.reachable, report.capacity = True, full.capacity
                 raise ServerFull(f"{full.message}; check it when a session is free") from None
             except (AuthFailed, ProtocolError, EnvError, LinkLost) as error:
                 report.reachable = isinstance(error, EnvError) or error.status is None
-                other = generic and report.reachable and await self._other_dialect(endpoint)
+                other = generic and report.reachable and await _other_dialect(probe)
                 if other:
                     self._change_adapter(other)
-                elif not (isinstance(error, EnvError) and await self._other_reset(endpoint)):
+                elif not (isinstance(error, EnvError) and await self._other_reset(probe)):
                     raise
             else:
-                own = probe.has_own_frames or await self._is_by_hand(probe)
-                if generic and own and (other := await self._other_dialect(endpoint)):
+                own = probe.has_own_frames or await _is_http_by_hand(probe)
+                if generic and own and (other := await _other_dialect(probe)):
                     self._change_adapter(other)
             dialect = self.env.adapter.dialect
             report.reachable = True
@@ -244,33 +236,15 @@ class _Check:
         if generic and replays_tools_unasked(report, self.env.adapter) and self.policy is None:
             self._change_adapter("tools")
 
-    async def _greet(self, probe: Probe) -> None:
-        async with probe.session() as trial:
-            await probe.reset(trial, 0)
-
-    async def _is_by_hand(self, probe: Probe) -> bool:
-        if self.env.transport != "http":
-            return False
-        return not Routes(Wire(), await probe.connector.api()).is_stock
-
-    async def _other_reset(self, endpoint: Endpoint) -> bool:
+    async def _other_reset(self, probe: Probe) -> bool:
         """Whether a reset that was refused is taken in the other shape, which is then kept."""
         wire = replace(self.env.wire, reset="query" if self.env.transport == "http" else "bare")
         with suppress(RolloutError):
-            async with self._probe(endpoint, self.env.adapter, wire) as probe:
-                await self._greet(probe)
-            self.env = replace(self.env, wire=wire)
+            async with probe.changed(wire=wire) as other:
+                await other.play(0, [])
+            self.env = other.env
             return True
         return False
-
-    async def _other_dialect(self, endpoint: Endpoint) -> str | None:
-        for name in OTHER_DIALECTS:
-            with suppress(RolloutError):
-                async with self._probe(endpoint, find_adapter(name)) as probe:
-                    first = (await probe.play(0, [])).latest
-                if first and recognises(probe.connector.settings.dialect, first.observation):
-                    return name
-        return None
 
     def _change_adapter(self, name: str) -> None:
         given, found = self.env.adapter, find_adapter(name)
@@ -291,10 +265,8 @@ class _Check:
                 opened(self.policy, EnvInfo(self.env.adapter, schema)) as policy,
                 probe.session() as trial,
             ):
-                await probe.reset(trial, 0)
-                self.sent = (recording := Recording(probe, trial)).script
-                await recording.follow(policy, self.steps)
-            script, run = recording.script, trial.run
+                await Recording(trial, script).follow(policy, self.steps)
+            run = trial.run
         replies = run.replies[1:]
         if replies and not any(isinstance(reply, StepResult) for reply in replies):
             # Errors that repeat would pass for an env that is deterministic.
@@ -303,13 +275,21 @@ class _Check:
             return [], await probe.play(0, [])
         return script, run
 
-    @asynccontextmanager
-    async def _probe(
-        self, endpoint: Endpoint, adapter: Adapter, wire: Wire | None = None
-    ) -> AsyncIterator[Probe]:
-        env = replace(self.env, adapter=adapter, wire=wire or self.env.wire)
-        connector = connector_for(endpoint, env.links)
-        try:
-            yield Probe(connector, adapter, self.task)
-        finally:
-            await uninterrupted(connector.aclose())
+    def _probe(self, endpoint: Endpoint) -> Probe:
+        task = {"seed": 1, **self.given}  # not 0, which an env may take for no seed
+        return Probe(endpoint, self.env, task)
+
+
+async def _is_http_by_hand(probe: Probe) -> bool:
+    is_http = probe.env.transport == "http"
+    return is_http and not Routes(Wire(), await probe.connector.api()).is_stock
+
+
+async def _other_dialect(probe: Probe) -> str | None:
+    for name in OTHER_DIALECTS:
+        with suppress(RolloutError):
+            async with probe.changed(adapter=find_adapter(name)) as other:
+                first = (await other.play(0, [])).latest
+            if first and recognises(other.connector.settings.dialect, first.observation):
+                return name
+    return None

@@ -36,7 +36,7 @@ class Behaviour:
         self._runs = [first]
         self._report = report
         self._alone = alone or report.capacity == 1
-        self._volatile = set(probe.adapter.volatile)
+        self._volatile = set(probe.env.adapter.volatile)
         self._stepped = bool(script) or first.over
         self._random: set[Place] = set()
 
@@ -92,10 +92,10 @@ class Behaviour:
     async def _reuse(self) -> None:
         async def second_episode() -> Trace:
             async with self._probe.session() as trial:
-                await self._probe.play_on(trial, 1, self._script)
+                await trial.play(1, self._script)
                 if trial.link.error is not None:  # an action ended the session
                     return await self._play(0)
-                return await self._probe.play_on(trial, 0, self._script)
+                return await trial.play(0, self._script)
 
         if leaked := await self._effect_of(second_episode):
             self._find("clean_reset", False, f"an earlier episode changed {_some(leaked)}")
@@ -119,13 +119,12 @@ class Behaviour:
             self._find_no_effect("isolated", "a session playing alongside changed nothing")
 
     async def _interleaved(self) -> Trace:
-        probe = self._probe
-        async with probe.session() as ours, probe.session() as rival:
-            await probe.reset(ours, 0)
-            await probe.reset(rival, 1)
+        async with self._probe.session() as ours, self._probe.session() as rival:
+            await ours.reset(0)
+            await rival.reset(1)
             for body in self._script:
-                await probe.step(rival, body)
-                await probe.step(ours, body)
+                await rival.step(body)
+                await ours.step(body)
             return ours.run
 
     async def _state_leak(self) -> list[str]:
@@ -133,21 +132,20 @@ class Behaviour:
 
         This needs no determinism, so it also finds out an env that is random.
         """
-        probe = self._probe
-        async with probe.session() as ours, probe.session() as rival:
-            await probe.reset(ours, 0)
-            before = await probe.state(ours) or {}
+        async with self._probe.session() as ours, self._probe.session() as rival:
+            await ours.reset(0)
+            before = await ours.state() or {}
             moved = set(before)
             for variant in range(1, _CONFIRMATIONS + 1):
                 if not moved or rival.link.error is not None:
                     return []
-                await probe.play_on(rival, variant, self._script[:variant])
-                after = await probe.state(ours) or before
+                await rival.play(variant, self._script[:variant])
+                after = await ours.state() or before
                 moved = {name for name in moved if after.get(name) != before.get(name)}
                 before = after
             if moved:  # a clock moves with nobody playing, too
                 await anyio.sleep(_PAUSE)
-                after = await probe.state(ours) or {}
+                after = await ours.state() or {}
                 moved = {name for name in moved if after.get(name) == before.get(name)}
         return [f"the state's {name}" for name in sorted(moved)]
 
@@ -171,7 +169,7 @@ class Behaviour:
         return [path for path in paths_of(places) if path not in chancy]
 
     def _judge_replay(self) -> None:
-        report, adapter = self._report, self._probe.adapter
+        report, adapter = self._report, self._probe.env.adapter
         if report.isolated is False:
             self._find("replayable", False, "sessions share state")
         elif self._random:

@@ -41,13 +41,13 @@ async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -
     seen, failure = Payments(), ""
     try:
         async with probe.session() as trial:
-            await probe.reset(trial, 0)
+            await trial.reset(0)
             for index, body in enumerate(islice(cycle(script), len(script) + _MORE_STEPS)):
                 if index <= len(script):
                     deadline = monotonic() + _MORE_SECONDS
                 if trial.run.over or monotonic() > deadline:
                     break
-                await _step(probe, trial, body, seen)
+                await _step(trial, body, seen)
     except RolloutError as error:
         failure = f"; then it failed: {error.message[:300]}"
     report.rewards, note = judge_rewards(seen)
@@ -55,16 +55,16 @@ async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -
     report.score_candidates = score_candidates(seen) | dict.fromkeys(await _score_routes(probe))
 
 
-async def _step(probe: Probe, trial: Trial, body: bytes, seen: Payments) -> None:
+async def _step(trial: Trial, body: bytes, seen: Payments) -> None:
     replies = trial.run.replies
     replies.clear()  # they may be images
-    await probe.step(trial, body)
+    await trial.step(body)
     if replies and isinstance(reply := replies[0], StepResult):
         assert trial.run.latest is not None
         parts = {
             "observation": {**reply.observation, "metadata": None},
             "metadata": reply.metadata,
-            "state": await probe.state(trial),
+            "state": await trial.state(),
         }
         seen.fields.append(score_fields(parts))
         seen.rewards.append(trial.run.latest.reward)  # an adapter may find it elsewhere
@@ -73,10 +73,10 @@ async def _step(probe: Probe, trial: Trial, body: bytes, seen: Payments) -> None
 
 async def _score_routes(probe: Probe) -> list[str]:
     """The GET routes that are named like a score. None is requested, since it may do anything."""
-    with suppress(RolloutError, AttributeError, TypeError):  # the description may be malformed
-        described = await probe.connector.http.fetch_json("/openapi.json")
-        routes = (path for path, methods in described.get("paths", {}).items() if "get" in methods)
-        return [path for path in routes if _ROUTE.fullmatch(path[:100])][:_MOST_CANDIDATES]
+    with suppress(RolloutError):
+        paths = (await probe.connector.api()).paths
+        routes = [path for path in paths if "get" in paths[path] and _ROUTE.fullmatch(path[:100])]
+        return routes[:_MOST_CANDIDATES]
     return []
 
 

@@ -2,20 +2,17 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
 
 import anyio
 
 from rollout_envs.recognition import has_stock_action, takes_tool_calls
-from rollout_transports.concurrency import uninterrupted
 from rollout_transports.connector import Connector
 from rollout_transports.errors import ProtocolError, RolloutError, ServerFull
 from rollout_transports.link import Link
 
 from ..agents import tool_finder
-from ..pool.env_settings import connector_for
 from .findings import CheckReport
-from .probe import Probe, Trace, Trial, patiently
+from .probe import Probe
 
 _SETTLE = 0.2  # seconds for the server to notice the sessions that we have closed
 
@@ -28,11 +25,11 @@ async def find_tools(probe: Probe, report: CheckReport) -> None:
         async with probe.session() as trial:
             yield probe.connector, trial.link
 
-    expected = bool(takes_tool_calls(probe.adapter, report.schema))
+    expected = bool(takes_tool_calls(probe.env.adapter, report.schema))
     if expected or has_stock_action(report.schema):
         with suppress(RolloutError):
             listed = await tool_finder.find_tools(
-                dial, probe.adapter, probe.task, expected=expected
+                dial, probe.env.adapter, probe.task, expected=expected
             )
             report.tools = [each.name for each in listed or ()]
     elif report.schema:
@@ -59,14 +56,11 @@ async def find_capacity(probe: Probe, bound: int, report: CheckReport) -> None:
 
 async def find_attach(probe: Probe, report: CheckReport) -> None:
     """Drops a socket on purpose, and sees whether the same session can be had again."""
-    connector = connector_for(
-        probe.connector.endpoint, replace(probe.connector.settings, attach=True)
-    )
     try:
-        trial = Trial(await patiently(connector.open), Trace(0))
-        await probe.reset(trial, 0)
-        trial.link.abort()
-        report.attach = await connector.reattach(trial.link) is not None
+        async with probe.changed(resume="attach") as attaching, attaching.session() as trial:
+            await trial.reset(0)
+            trial.link.abort()
+            report.attach = await attaching.connector.reattach(trial.link) is not None
         report.notes["attach"] = (
             "a session outlived its socket"
             if report.attach
@@ -77,5 +71,3 @@ async def find_attach(probe: Probe, report: CheckReport) -> None:
         report.notes["attach"] = "the server does not honour session ids"
     except RolloutError as error:
         report.notes["attach"] = error.message
-    finally:
-        await uninterrupted(connector.aclose())
