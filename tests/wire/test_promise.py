@@ -9,7 +9,18 @@ from fastapi import FastAPI, HTTPException, WebSocket, WebSocketDisconnect
 import rollout
 from rollout import EpisodeLost, Pool, PoolTimeout, StepTimeout, Timeouts
 from rollout.testing import FaultRelay
-from tests.support.by_hand import HARD, LEFT, RIGHT, ByHand, Game, by_hand, doubts, run, serving
+from tests.support.by_hand import (
+    HARD,
+    LEFT,
+    RIGHT,
+    ByHand,
+    Game,
+    Move,
+    by_hand,
+    doubts,
+    run,
+    serving,
+)
 from tests.support.processes import until
 
 
@@ -183,6 +194,39 @@ async def test_a_refusal_that_speaks_of_a_reset_is_the_actions(state):
             await env.step(RIGHT)
 
 
+def forgetful_app(*, clears):
+    app, games = FastAPI(), []
+    app.post("/reset")(lambda: games.append(Game(counts=False)) or games[-1].observe())
+    app.get("/state")(lambda: games[-1].observe() if games else {"error": "no episode"})
+
+    @app.post("/step")
+    def step(action: Move):
+        reward, done = games[-1].step(action.move) if games else (0, True)
+        if done and clears:
+            games.clear()
+        return {"observation": {}, "reward": reward, "done": done}
+
+    return app, games
+
+
+async def test_an_env_that_clears_its_state_at_the_end_loses_nothing():
+    async with serving(forgetful_app(clears=True)[0]) as url:
+        cell = await run(url, reset={})
+    assert (cell.mean_reward, cell.outcomes, doubts(cell)) == (3, {"done": 4}, {})
+
+
+async def test_a_restart_that_is_answered_with_a_200_is_seen_by_the_state():
+    app, games = forgetful_app(clears=False)
+    async with serving(app) as url, over_http(url) as pool, pool.session() as env:
+        for steps in (3, 1):
+            await env.reset()
+            for _ in range(steps):
+                await env.step(LEFT)
+        games.clear()
+        result = await env.step(RIGHT)
+    assert (result.reward, result.done, games[-1].moves) == (1, False, ["left", "right"])
+
+
 @pytest.mark.parametrize("counts", [[1, 1, 2], [2, 4, 6], [1, 0, 1], [3, 2, 1]])
 async def test_an_envs_own_way_of_counting_loses_nothing(counts, monkeypatch):
     def observe(game):
@@ -233,6 +277,7 @@ async def test_a_restart_before_the_last_step_is_seen_by_the_id_alone(monkeypatc
 async def test_a_server_that_only_resembles_the_stock_one_plays_one_at_a_time():
     async with by_hand(schema=True, openapi=False) as server:
         options = {"tasks": [HARD, {}] * 8, "episodes": None, "reset": {}, "max_steps": 1}
+        options["transport"] = "http"
         assert "--wire action=bare" in (await run(server.url, **options)).stopped
         cell = await run(server.url, wire={"action": "wrapped"}, **options)
     assert cell.mean_reward == 5.5

@@ -199,9 +199,10 @@ class HttpLink(Link):
         server = self._server
         if not server.keeps_state or self.dialect.wire.watch == "off":
             return
-        state = await self._peek()
+        state = await self._peek() if server.state_tells else {}
         if server.steady_id is None:  # some servers make one up each time that they are asked
-            server.steady_id = state.get("episode_id") == (await self._peek()).get("episode_id")
+            again = await self._peek() if state else {}
+            server.steady_id = state.get("episode_id") == again.get("episode_id")
             counter = server.counter(None)
             counts = (
                 counter.read({"state": state}) if counter else propose_counter({"state": state})
@@ -222,17 +223,31 @@ class HttpLink(Link):
                 raise LinkLost("the server has started the session afresh")
             self._replies[1:] = [copy.copy(result)] if self._replies else []
         if self._watch is not None:
-            state = await self._peek()
+            server, done = self._server, result is not None and result.done
+            state = await self._state_after_a_step(done)
             parts = _parts(result, state)
             objection = self._watch.objection(
-                self._server.counter(parts if result else None),
+                server.counter(parts if result else None),
                 parts,
                 self._id_in(state),
-                done=result is not None and result.done,
-                wary=self._server.is_wary,
+                done=done,
+                wary=server.is_wary,
             )
             if objection:
                 raise self._not_ours(objection)
+
+    async def _state_after_a_step(self, done: bool) -> dict[str, Any]:
+        """A restarted server may answer a step with a 200, but its state is then gone."""
+        server = self._server
+        if not (server.state_tells or (done and server.state_keys)):
+            return {}
+        state = await self._peek()
+        is_gone = bool(server.state_keys) and server.state_keys.isdisjoint(state)
+        if done and server.clears_state is None:
+            server.clears_state = is_gone
+        if is_gone and not (done and server.clears_state):
+            raise self._not_ours("its state has none of the fields that it had")
+        return state
 
     def _is_anothers(self, result: StepResult) -> bool:
         name, ours = self._ticket.session or (None, None)
@@ -274,7 +289,7 @@ class HttpLink(Link):
     async def _peek(self) -> dict[str, Any]:
         """The state, or nothing if it tells nothing. A session's own id is guard enough."""
         server, route = self._server, self._server.routes.state
-        if route is None or not server.state_tells or not server.one_at_a_time:
+        if route is None or not server.one_at_a_time:
             return {}
         try:
             return decode(
@@ -283,7 +298,6 @@ class HttpLink(Link):
         except (LinkLost, ConnectFailed) as error:
             raise LinkLost(f"cannot confirm whose episode this is: {error.message}") from None
         except RolloutError:
-            server.state_tells = server.steady_id is not None
             return {}
 
     async def _look_for_state(self) -> None:

@@ -48,6 +48,8 @@ class HttpServer:
         """Whether the state's `episode_id` is the same when it is read twice."""
         self.state_keys: frozenset[str] = frozenset()
         """The fields of its state just after a reset, if it has one."""
+        self.clears_state: bool | None = None
+        """Whether the first episode to end left no state, which is then the env's own way."""
         self.answered: set[Kind] = set()
         """The kinds of request that have succeeded, and so have a route."""
         self._counter_path = self.settings.dialect.wire.counter
