@@ -11,23 +11,21 @@ from ..pages.units import counted
 from ..reports.api import output_path
 from ..reports.export import Export
 from ..reports.summary import distinct
-from .terminal import err, plain
+from .flags import option
+from .terminal import show_note
 
 
 @click.command("export")
 @click.argument("directories", metavar="DIR...", nargs=-1, required=True, type=Path)
-@click.option(
-    "--format",
+@option(
+    "--format [chat|parquet]",
+    "chat: JSON lines of messages and tools, for fine-tuning. parquet: a row an episode.",
     "form",
-    type=click.Choice(["chat", "parquet"]),
     required=True,
-    help="chat: JSON lines of messages and tools, for fine-tuning. parquet: a row an episode.",
 )
-@click.option("--out", type=Path, metavar="FILE", required=True, help="The file to write.")
-@click.option("--overwrite", is_flag=True, help="Replace that file if it exists.")
-@click.option(
-    "--min-score", type=float, metavar="R", help="Only episodes with this reward or more."
-)
+@option("--out FILE", "The file to write.", type=Path, required=True)
+@option("--overwrite", "Replace that file if it exists.")
+@option("--min-score R", "Only episodes with this reward or more.")
 def command(
     directories: tuple[Path, ...], form: str, out: Path, overwrite: bool, min_score: float | None
 ) -> None:
@@ -45,6 +43,4 @@ def command(
         ) from None
     written = counted(export.counts.pop("written"), "episode")
     left = ", ".join(f"{count:,} {why}" for why, count in export.counts.items())
-    err.print(
-        plain(f"Wrote {written} to {out}." + f" Left out: {left}." * bool(left)), soft_wrap=True
-    )
+    show_note(f"Wrote {written} to {out}." + f" Left out: {left}." * bool(left))

@@ -1,18 +1,15 @@
 """`--strict` and `--threshold`, which turn a doubt or a missed bound into exit 1."""
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import click
+from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.bounds import Bound
 from ..episodes.doubts import Doubt
 from ..episodes.figures import MAX_UNKNOWN, Figures, Range
-from .terminal import show_error
+from .flags import Options, gathered, option
 
 _SHARES = ("success_rate", "failure_rate")
 
@@ -65,36 +62,6 @@ def _breach(bound: Bound, span: Range | None) -> str | None:
     return bound.breach(low)
 
 
-def show_breaches(breaches: list[str]) -> None:
-    for each in breaches:
-        show_error(each)
-
-
-max_unknown_option = click.option(
-    "--max-unknown",
-    type=click.FloatRange(0, 1),
-    metavar="SHARE",
-    help=f"Exit 1 if more of a cell's episodes are unknown.  [default: {MAX_UNKNOWN}]",
-)
-
-
-def gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    @click.option("--strict", is_flag=True, help="Exit 1 if a score is in doubt.")
-    @click.option(
-        "--threshold",
-        "thresholds",
-        metavar="BOUND",
-        multiple=True,
-        help="Exit 1 unless it holds, like 'mean>=0.8'. Repeatable.",
-    )
-    @max_unknown_option
-    @functools.wraps(command)
-    def with_gate(*args: Any, strict: bool, thresholds: tuple[str, ...], **rest: Any) -> Any:
-        return command(*args, gate=Gate(strict, [_bound(each) for each in thresholds]), **rest)
-
-    return with_gate
-
-
 def _bound(text: str) -> Bound:
     if not (bound := Bound.read(text)) or bound.unit not in ("", "%"):
         raise UsageError(
@@ -104,3 +71,22 @@ def _bound(text: str) -> Bound:
     if bound.metric in _SHARES and not 0 <= bound.limit <= 1:
         raise UsageError(f"the threshold {bound.text!r} needs a share; write it like 5% or 0.05")
     return bound
+
+
+def _gate(strict: bool, threshold: tuple[str, ...]) -> Gate:
+    return Gate(strict, [_bound(each) for each in threshold])
+
+
+gate_options = gathered(
+    "gate",
+    _gate,
+    option("--strict", "Exit 1 if a score is in doubt."),
+    option(
+        "--threshold BOUND", "Exit 1 unless it holds, like 'mean>=0.8'. Repeatable.", multiple=True
+    ),
+)
+
+
+def max_unknown_option(default: float | None = MAX_UNKNOWN) -> Options:
+    meaning = f"Exit 1 if more of a cell's episodes are unknown.  [default: {MAX_UNKNOWN}]"
+    return option("--max-unknown SHARE", meaning, default=default)

@@ -19,7 +19,8 @@ from ..runs.reader import read_manifest
 from ..runs.replay_plan import plan_for, require_adapter, stored_addresses
 from ..runs.replaying import Replayed, Replayer
 from ..runs.rescoring import NewScores
-from .options import COUNT, env_flags, env_settings, json_object, json_option, score_options
+from .flags import COUNT, option
+from .options import env_flags, env_settings, json_option, score_options
 from .terminal import err, out, plain, show_json
 
 _SHOWN = 100  # characters of a value
@@ -28,16 +29,15 @@ _SHOWN = 100  # characters of a value
 @click.command("replay")
 @click.argument("directory", metavar="DIR", type=Path)
 @click.argument("env", nargs=-1)
-@click.option("--only", metavar="NAME", help="Replay only this env or cell of a sweep.")
-@click.option(
-    "--out",
+@option("--only NAME", "Replay only this env or cell of a sweep.")
+@option(
+    "--out NEW",
+    "Store the new rewards of the episodes whose observations are unchanged.",
     "new",
     type=Path,
-    metavar="NEW",
-    help="Store the new rewards of the episodes whose observations are unchanged.",
 )
-@click.option("--reset", metavar="JSON", help="The secret reset arguments, which are not stored.")
-@click.option("--force", is_flag=True, help="Replay although it repeats the env's side effects.")
+@option("--reset JSON", "The secret reset arguments, which are not stored.")
+@option("--force", "Replay although it repeats the env's side effects.")
 @click.option("--concurrency", type=COUNT, default=16, show_default=True, metavar="N")
 @score_options
 @json_option
@@ -47,7 +47,7 @@ def command(
     env: tuple[str, ...],
     only: str | None,
     new: Path | None,
-    reset: str | None,
+    reset: dict[str, Any] | None,
     force: bool,
     concurrency: int,
     score: Any,
@@ -70,7 +70,7 @@ def command(
             raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
             require_adapter(plan)
-        replayer = Replayer(directory, plans, new, json_object(reset or "{}", "--reset"))
+        replayer = Replayer(directory, plans, new, reset or {})
         replayer.require_secrets()
         if not force:
             replayer.require_harmless()

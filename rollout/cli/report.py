@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import RolloutError, UsageError
 
-from ..episodes.figures import MAX_UNKNOWN
 from ..reports.api import figures_in, report
-from .gate import Gate, Gated, gate_options, show_breaches
-from .options import COUNT, figure_options, json_option
+from .flags import COUNT
+from .gate import Gate, Gated, gate_options, max_unknown_option
+from .options import figure_options, json_option
 from .scores import show_scores
-from .terminal import err, plain, show_json
+from .terminal import show_error, show_json, show_note
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -26,6 +26,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @figure_options
 @click.option("-k", "ks", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
 @gate_options
+@max_unknown_option()
 @json_option
 def command(
     directories: tuple[str, ...],
@@ -37,7 +38,7 @@ def command(
     success: str | None,
     by: str | None,
     gate: Gate,
-    max_unknown: float | None,
+    max_unknown: float,
     ks: tuple[int, ...],
     as_json: bool,
 ) -> None:
@@ -50,20 +51,18 @@ def command(
     if len(set(paths)) < len(paths):
         raise UsageError("two outputs have the same path; give each its own")
 
-    bound = MAX_UNKNOWN if max_unknown is None else max_unknown
     result = report(
-        *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=bound
+        *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=max_unknown
     )
     gate.require_known({name for cell in result.cells for name in cell.metrics})
-    breaches = gate.breaches(
-        [
-            Gated(f"{cell.label} on {cell.env}", figures, cell.doubts, cell.owed)
-            for cell, figures in zip(result.cells, figures_in(result), strict=True)
-        ]
-    )
-    show_json(
-        result.to_dict() | {"ok": result.ok and not breaches, "breaches": breaches}
-    ) if as_json else show_scores(result)
+    cells = zip(result.cells, figures_in(result), strict=True)
+    gated = [Gated(f"{it.label} on {it.env}", figures, it.doubts, it.owed) for it, figures in cells]
+    breaches = gate.breaches(gated)
+    ok = result.ok and not breaches
+    if as_json:
+        show_json(result.to_dict() | {"ok": ok, "breaches": breaches})
+    else:
+        show_scores(result)
     for option, path, write in (
         ("--html", html, result.write_html),
         ("--csv", csv, result.write_csv),
@@ -73,12 +72,10 @@ def command(
             try:
                 write(path)
             except OSError as error:
-                raise click.ClickException(
-                    plain(
-                        f"cannot write {path} ({error.strerror}); give {option} another path"
-                    ).plain
+                raise RolloutError(
+                    f"cannot write {path} ({error.strerror}); give {option} another path"
                 ) from None
-            err.print(plain(f"Wrote {path}"), soft_wrap=True)
-    if breaches or not result.ok:
-        show_breaches(breaches)
-        sys.exit(1)
+            show_note(f"Wrote {path}")
+    for breach in breaches:
+        show_error(breach)
+    sys.exit(0 if ok else 1)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
-from ..episodes.figures import MAX_UNKNOWN, Mean
+from ..episodes.figures import Mean
 from ..episodes.rules import DEFAULT_MAX_STEPS, MAX_FAILURE_RATE, reaches
 from ..episodes.scoring import SCORE_TIMEOUT
 from ..pool.env_settings import EnvSettings
@@ -23,15 +23,13 @@ from ..runs.preview import preview
 from ..runs.result import CellResult, RunResult, figures_of
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, Playing, parse_table
 from ..runs.tasks import DEFAULT_EPISODES
-from .gate import Gate, gate_options
+from .flags import COUNT, SHARE, option, parameters_of
+from .gate import Gate, gate_options, max_unknown_option
 from .grouped_help import flag_of, grouped
-from .model import MODEL_PARAMETERS, model_options, show_request
+from .model import model_options, show_request
 from .options import (
-    COUNT,
-    SECONDS,
     env_options,
     env_parameters,
-    json_object,
     json_option,
     ray_options,
     score_options,
@@ -42,7 +40,6 @@ from .summary import Ending, call_json, cell_json, steps_per_second
 from .terminal import out as stdout
 from .terminal import plain, show_json
 
-_SHARE = click.FloatRange(0, 1)
 _GROUPS = {
     "Common options": [
         *("policy", "model", "base-url", "episodes", "tasks", "samples", "concurrency"),
@@ -56,71 +53,58 @@ _GROUPS = {
         *("forfeit-reward", "score-timeout", "max-unknown"),
     ],
     "The run directory": ["name", "retry-failed", "retry-episodes", "moved", "accept-changes"],
-    "The model": ["show-prompt", *map(flag_of, MODEL_PARAMETERS)],
+    "The model": ["show-prompt", *map(flag_of, parameters_of(model_options))],
     "Reaching the env": list(map(flag_of, env_parameters(pooled=False))),
 }
 
 
 @click.command("run", cls=grouped(_GROUPS, "Recovery and scale"))
-@click.option("--policy", metavar="MODULE:FUNCTION", help="Or random, or a builtin env's: best.")
-@click.option(
-    "--tasks",
-    metavar="FILE",
-    help="Reset arguments: JSON Lines, JSON, CSV, TSV, Parquet, or hf:OWNER/NAME[:CONFIG][@SPLIT].",
+@option("--policy MODULE:FUNCTION", "Or random, or a builtin env's: best.")
+@option(
+    "--tasks FILE",
+    "Reset arguments: JSON Lines, JSON, CSV, TSV, Parquet, or hf:OWNER/NAME[:CONFIG][@SPLIT].",
 )
-@click.option("--split", metavar="NAME", help="Take the tasks from the server's Task API.")
-@click.option(
-    "--episodes",
-    type=COUNT,
-    metavar="N",
-    help=f"Seeds 0..N-1, or the first N tasks.  [default: {DEFAULT_EPISODES} seeds, or all tasks]",
+@option("--split NAME", "Take the tasks from the server's Task API.")
+@option(
+    "--episodes N",
+    f"Seeds 0..N-1, or the first N tasks.  [default: {DEFAULT_EPISODES} seeds, or all tasks]",
 )
-@click.option("--first-seed", type=int, metavar="N", help="Count the seeds from here.")
-@click.option("--reset", metavar="JSON", help="Reset arguments to add to every task.")
-@click.option("--samples", type=COUNT, default=1, metavar="K", help="Episodes of each task.")
-@click.option("--same-start", is_flag=True, help="Make a task's samples forks of one reset.")
-@click.option(
-    "--concurrency",
+@option("--first-seed N", "Count the seeds from here.", type=int)
+@option("--reset JSON", "Reset arguments to add to every task.")
+@option("--samples K", "Episodes of each task.", type=COUNT, default=1)
+@option("--same-start", "Make a task's samples forks of one reset.")
+@option(
+    "--concurrency C",
+    f"Sessions at once.  [default: {DEFAULT_CONCURRENCY}]",
     type=COUNT,
     default=DEFAULT_CONCURRENCY,
-    metavar="C",
-    help=f"Sessions at once.  [default: {DEFAULT_CONCURRENCY}]",
 )
-@click.option(
-    "--max-steps",
-    type=COUNT,
-    metavar="N",
-    help=f"Truncate an episode here. Without it, one of {DEFAULT_MAX_STEPS:,} steps has no score.",
+@option(
+    "--max-steps N",
+    f"Truncate an episode here. Without it, one of {DEFAULT_MAX_STEPS:,} steps has no score.",
 )
 @score_options
-@click.option(
-    "--score-timeout",
-    type=SECONDS,
+@option(
+    "--score-timeout S",
+    f"Leave an episode unscored if a scorer takes longer.  [default: {SCORE_TIMEOUT:g}]",
     default=SCORE_TIMEOUT,
-    metavar="S",
-    help=f"Leave an episode unscored if a scorer takes longer.  [default: {SCORE_TIMEOUT:g}]",
 )
-@click.option("--meta", metavar="COLUMN", multiple=True, help="Keep it from the env. Repeatable.")
-@click.option("--penalty", type=float, metavar="R", help="The reward if a step fails in the env.")
-@click.option(
-    "--policy-timeout", type=SECONDS, metavar="S", help="Fail an episode whose action takes longer."
-)
-@click.option(
-    "--max-failure-rate",
-    type=_SHARE,
+@option("--meta COLUMN", "Keep it from the env. Repeatable.", multiple=True)
+@option("--penalty R", "The reward if a step fails in the env.")
+@option("--policy-timeout S", "Fail an episode whose action takes longer.")
+@option(
+    "--max-failure-rate SHARE",
+    f"Stop if more of the last 50 episodes fail.  [default: {MAX_FAILURE_RATE}]",
     default=MAX_FAILURE_RATE,
-    metavar="SHARE",
-    help=f"Stop if more of the last 50 episodes fail.  [default: {MAX_FAILURE_RATE}]",
 )
 @gate_options
+@max_unknown_option()
 @storage_options
 @json_option
-@click.option(
-    "--chaos", type=_SHARE, default=0.0, metavar="RATE", help="Cut this share of requests."
-)
-@click.option("--name", metavar="TEXT", help="What reports call the env.  [default: its address]")
+@option("--chaos RATE", "Cut this share of requests.", type=SHARE, default=0.0)
+@option("--name TEXT", "What reports call the env.  [default: its address]")
 @model_options
-@click.option("--show-prompt", is_flag=True, help="Print the model's first request, and stop.")
+@option("--show-prompt", "Print the model's first request, and stop.")
 @ray_options
 @env_options(default="builtin:guess", pooled=True)
 def command(
@@ -130,14 +114,14 @@ def command(
     retry_failed: bool,
     retry_episodes: tuple[str, ...],
     gate: Gate,
-    max_unknown: float | None,
+    max_unknown: float,
     meta: tuple[str, ...],
     moved: bool,
     accept_changes: bool,
     as_json: bool,
     name: str | None,
     max_failure_rate: float,
-    reset: str | None,
+    reset: dict[str, Any] | None,
     ray: Cluster | None,
     policy: str | None,
     model: dict[str, Any],
@@ -153,12 +137,11 @@ def command(
         flag = "--retry-failed" if retry_failed else "--retry-episodes"
         raise UsageError(f"{flag} needs the run's directory; add --out DIR")
     table = model if policy is None else {"policy": policy, **model}
-    settings |= {"reset": json_object(reset, "--reset") if reset else {}, "meta": list(meta)}
+    settings |= {"reset": reset or {}, "meta": list(meta)}
     playing = parse_table(Playing, settings)
     gate.require_known(playing.metrics)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        bound = MAX_UNKNOWN if max_unknown is None else max_unknown
-        spec = plan_run(playing, env, table, name, max_failure_rate, bound)
+        spec = plan_run(playing, env, table, name, max_failure_rate, max_unknown)
     if show_prompt:
         return (show_json if as_json else show_request)(anyio.run(preview, spec))
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..runs.result import CellResult, RunResult, figures_of, why_not_ok
-from .gate import Gated, show_breaches
-from .terminal import err, plain, show_error
+from .gate import Gated
+from .terminal import show_error, show_note
 
 _ERROR_WIDTH = 400
 
@@ -54,24 +54,21 @@ def show_notes(ending: Ending, *, can_retry: bool) -> None:
     for cell in result.cells:
         prefix = f"{cell.id}: " if several else ""
         for outcome, error in {} if cell.stopped else cell.errors.items():
-            _note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
+            show_note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
         if (reason := why_not_ok(cell)) and (cell.stopped or not (interrupted or result.error)):
             show_error(prefix + reason)
     for note in result.notes:
-        _note(note, "yellow")
-    show_breaches(ending.breaches)
+        show_note(note, "yellow")
+    for breach in ending.breaches:
+        show_error(breach)
     if interrupted:
         kept = "The same command goes on from here." if result.directory else "--out DIR keeps it."
-        _note(f"Interrupted. {kept}", "yellow")
+        show_note(f"Interrupted. {kept}", "yellow")
     if result.directory is None:
         return
     if can_retry and (failed := sum(cell.failed for cell in result.cells)):
-        _note(f"--retry-failed plays the {failed:,} failed episode(s) again.")
+        show_note(f"--retry-failed plays the {failed:,} failed episode(s) again.")
     if can_retry and (paid := sum(cell.penalised for cell in result.cells)):
-        _note(f"--retry-episodes penalised plays the {paid:,} that paid the penalty again.")
+        show_note(f"--retry-episodes penalised plays the {paid:,} that paid the penalty again.")
     if any(cell.finished for cell in result.cells):
-        _note(f"For more: rollout report {shlex.quote(str(result.directory))}")
-
-
-def _note(text: str, style: str = "") -> None:
-    err.print(plain(text, style), soft_wrap=True)
+        show_note(f"For more: rollout report {shlex.quote(str(result.directory))}")

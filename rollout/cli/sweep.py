@@ -4,6 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 import click
@@ -15,7 +16,8 @@ from ..reports.api import report
 from ..runs.driver import Driver
 from ..runs.planning import plan_sweep, stored_at
 from ..runs.result import RunResult
-from .gate import Gate, gate_options
+from .flags import option
+from .gate import Gate, gate_options, max_unknown_option
 from .options import json_option, ray_options, storage_options
 from .progress import run_in_terminal
 from .scores import show_scores
@@ -27,22 +29,19 @@ from .terminal import plain, show_json
 @click.command("sweep")
 @click.argument("file", type=click.Path(path_type=Path))
 @gate_options
+@max_unknown_option(default=None)  # the file may set it
 @storage_options
-@click.option("--dry-run", is_flag=True, help="Print the plan and what is missing, and stop.")
+@option("--dry-run", "Print the plan and what is missing, and stop.")
 @json_option
 @ray_options
 def command(
     file: Path,
-    out: Path | None,
-    retry_failed: bool,
-    retry_episodes: tuple[str, ...],
     gate: Gate,
     max_unknown: float | None,
-    moved: bool,
-    accept_changes: bool,
     dry_run: bool,
     as_json: bool,
     ray: Cluster | None,
+    **storage: Any,
 ) -> None:
     """Play every env of a TOML file with every policy, side by side.
 
@@ -52,15 +51,14 @@ def command(
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
         spec = plan_sweep(file, max_unknown)
     gate.require_known({name for env in spec.envs for name in env.scoring.specs} - {REWARD})
-    driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes), ray)
-    if dry_run:
-        missing = anyio.run(driver.dry_run)
-        cells = [cell_json(cell) for cell in missing.cells]
-        show_json({"out": str(missing.directory), "cells": cells}) if as_json else _show_plan(
-            missing
-        )
-        return
-    run_in_terminal(driver, gate, partial(show_cells, as_json=as_json))
+    driver = Driver(stored_at(spec, **storage), ray)
+    if not dry_run:
+        run_in_terminal(driver, gate, partial(show_cells, as_json=as_json))
+    plan = anyio.run(driver.dry_run)
+    if as_json:
+        show_json({"out": str(plan.directory), "cells": [cell_json(cell) for cell in plan.cells]})
+    else:
+        _show_plan(plan)
 
 
 def show_cells(ending: Ending, as_json: bool) -> None:

@@ -35,6 +35,10 @@ def show_json(result: dict[str, Any]) -> None:
     click.echo(json.dumps(result, allow_nan=False))
 
 
+def show_note(text: str, style: str = "") -> None:
+    err.print(plain(text, style), soft_wrap=True)
+
+
 def show_error(error: object) -> None:
     err.print(Text("Error: ", "bold red") + plain(redacted_text(str(error))), soft_wrap=True)
 
@@ -47,14 +51,11 @@ def show_events(verbose: bool) -> None:
         traceback = event.pop("traceback", None)
         facts = ", ".join(f"{key}: {value}" for key, value in event.items() if value is not None)
         style = "dim" if level == "info" else "yellow"
-        err.print(
-            plain(f"{name}:\n{traceback.rstrip()}" if traceback else f"{name} ({facts})", style),
-            soft_wrap=True,
-        )
+        show_note(f"{name}:\n{traceback.rstrip()}" if traceback else f"{name} ({facts})", style)
         raise structlog.DropEvent
 
     def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-        err.print(plain(f"Warning: {message}", "yellow"), soft_wrap=True)
+        show_note(f"Warning: {message}", "yellow")
 
     warnings.showwarning = show_warning
     level = logging.INFO if verbose else logging.WARNING
