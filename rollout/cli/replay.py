@@ -20,7 +20,7 @@ from ..runs.replay_plan import plan_for, require_adapter, stored_addresses
 from ..runs.replaying import Replayed, Replayer
 from ..runs.rescoring import NewScores
 from .flags import COUNT, option
-from .options import env_flags, env_settings, json_option, score_options
+from .options import env_settings, json_option, pool_options, score_options
 from .terminal import err, out, plain, show_json
 
 _SHOWN = 100  # characters of a value
@@ -41,7 +41,7 @@ _SHOWN = 100  # characters of a value
 @click.option("--concurrency", type=COUNT, default=16, show_default=True, metavar="N")
 @score_options
 @json_option
-@env_flags
+@pool_options
 def command(
     directory: Path,
     env: tuple[str, ...],

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -37,8 +36,7 @@ from .options import (
 )
 from .progress import run_in_terminal
 from .summary import Ending, call_json, cell_json, steps_per_second
-from .terminal import out as stdout
-from .terminal import plain, show_json
+from .terminal import out, plain, show_json
 
 _GROUPS = {
     "Common options": [
@@ -110,14 +108,10 @@ _GROUPS = {
 def command(
     env: EnvSettings,
     *,
-    out: Path | None,
-    retry_failed: bool,
-    retry_episodes: tuple[str, ...],
+    storage: dict[str, Any],
     gate: Gate,
     max_unknown: float,
     meta: tuple[str, ...],
-    moved: bool,
-    accept_changes: bool,
     as_json: bool,
     name: str | None,
     max_failure_rate: float,
@@ -133,8 +127,8 @@ def command(
     ENV is a folder such as ./my_env, a URL, or a Space as owner/name. It is builtin:guess unless
     given, and several are replicas of one env.
     """
-    if (retry_failed or retry_episodes) and out is None:
-        flag = "--retry-failed" if retry_failed else "--retry-episodes"
+    if storage["out"] is None and (storage["retry_failed"] or storage["retry_episodes"]):
+        flag = "--retry-failed" if storage["retry_failed"] else "--retry-episodes"
         raise UsageError(f"{flag} needs the run's directory; add --out DIR")
     table = model if policy is None else {"policy": policy, **model}
     settings |= {"reset": reset or {}, "meta": list(meta)}
@@ -150,10 +144,9 @@ def command(
         if as_json:
             show_json(cell_json(cell) | call_json(ending))
         elif cell.finished:
-            stdout.print(_table(ending.result))
+            out.print(_table(ending.result))
 
-    spec = stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes)
-    run_in_terminal(Driver(spec, ray), gate, show)
+    run_in_terminal(Driver(stored_at(spec, **storage), ray), gate, show)
 
 
 def _mean(mean: Mean, cell: CellResult) -> str:

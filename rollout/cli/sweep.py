@@ -22,8 +22,7 @@ from .options import json_option, ray_options, storage_options
 from .progress import run_in_terminal
 from .scores import show_scores
 from .summary import Ending, call_json, cell_json
-from .terminal import out as stdout
-from .terminal import plain, show_json
+from .terminal import out, plain, show_json
 
 
 @click.command("sweep")
@@ -38,10 +37,10 @@ def command(
     file: Path,
     gate: Gate,
     max_unknown: float | None,
+    storage: dict[str, Any],
     dry_run: bool,
     as_json: bool,
     ray: Cluster | None,
-    **storage: Any,
 ) -> None:
     """Play every env of a TOML file with every policy, side by side.
 
@@ -84,6 +83,6 @@ def _show_plan(result: RunResult) -> None:
     for cell in result.cells:
         counts = (cell.planned, cell.finished, cell.planned - cell.finished)
         table.add_row(plain(cell.id), *(f"{count:,}" for count in counts))
-    stdout.print(table)
+    out.print(table)
     missing = sum(cell.planned - cell.finished for cell in result.cells)
-    stdout.print(plain(f"\n{missing:,} episodes to play, into {result.directory}"), soft_wrap=True)
+    out.print(plain(f"\n{missing:,} episodes to play, into {result.directory}"), soft_wrap=True)

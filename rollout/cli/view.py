@@ -38,7 +38,6 @@ def command(
     """Browse runs or a training job, as they go on. It serves on loopback."""
     catalogue = Catalogue(directories, checked_success(success_at, success, by), by)
     if episode is not None:
-        catalogue.update()
         (show_json if as_json else _show)(catalogue.episode(episode))
         return
     listener = listen("127.0.0.1", port)
@@ -50,7 +49,6 @@ def command(
             await anyio.sleep_forever()
 
     with listener.socket:
-        catalogue.update()
         catalogue.page()  # so that a mistake shows here, and not in the browser
         anyio.run(serve)
 

@@ -10,10 +10,12 @@ from typing import Any
 from rollout_transports.errors import UsageError
 
 from ..episodes.figures import MAX_UNKNOWN, Figures, Success, checked_max_unknown
+from ..pages.html import save_page
 from ..pool.arguments import require_counts
 from ..runs.format import EPISODES, MANIFEST, RETRIED
-from .page import write_report
+from .page import report_page
 from .results import Scores
+from .sample import sample
 from .sheets import write_episodes, write_scores
 from .summary import distinct, summarise
 from .tally import Reading, Tallies
@@ -45,7 +47,8 @@ class Report(Scores):
 
         Raises `UsageError` if `path` is a directory or a run's own file, and else any `OSError`.
         """
-        write_report(output_path(path), self, self._tallies)
+        target = output_path(path)
+        save_page(target, report_page(self, self._tallies, sample(self, self._tallies)))
 
     def write_csv(self, path: str | PathLike[str]) -> None:
         """Write one line for each cell. Raises as `write_html` does."""

@@ -39,9 +39,10 @@ class Catalogue:
         self._entries: list[Entry] = []
         self._page: str | None = None
         self._pairs: dict[tuple[CellTally, CellTally], list[Disagreement]] = {}
+        self.update()
 
-    def update(self) -> None:
-        """Read what is new. A directory whose files were replaced is read again from its start."""
+    def update(self) -> int:
+        """Read what is new, and return the `revision`. A file that was replaced is read afresh."""
         for directory in self._directories:
             file, size = None, 0
             with suppress(OSError):
@@ -55,8 +56,10 @@ class Catalogue:
                 self._change()
             if reading.position < size:
                 reading.go_on(self._note)
+        return self.revision
 
     def page(self) -> str:
+        self.update()
         if self._page is None:
             readings = (reading for reading, _ in self._readings.values())
             scores, tallies = summarise(readings, self._success, (), self._by)

@@ -4,17 +4,15 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from markupsafe import Markup
 
 from ..pages import charts
 from ..pages.charts import Axis
-from ..pages.html import render_page, save_page
+from ..pages.html import render_page
 from ..pages.units import counted
 from . import wording
 from .results import CellScore, Comparison, Scores
-from .sample import sample
 from .tally import Tallies
 
 _BARS = 21
@@ -37,10 +35,6 @@ class _Env:
     @property
     def tallest(self) -> float:
         return max(max(counts) / sum(counts) for counts in self.bars.values())
-
-
-def write_report(path: Path, report: Scores, tallies: Tallies) -> None:
-    save_page(path, report_page(report, tallies, sample(report, tallies)))
 
 
 def report_page(

@@ -48,14 +48,6 @@ async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[str
 
         return handle
 
-    def news(request: web.Request) -> int:
-        catalogue.update()
-        return catalogue.revision
-
-    def page(request: web.Request) -> str:
-        catalogue.update()
-        return catalogue.page()
-
     def listing(request: web.Request) -> Any:
         start = request.query.get("start", "")
         return catalogue.listing(request.query, int(start[:19]) if start.isdecimal() else 0)
@@ -64,8 +56,8 @@ async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[str
         return catalogue.episode(request.query.get("id", ""))
 
     app = web.Application()
-    app.router.add_get(root, route(page))
-    app.router.add_get(f"{root}news", route(news))
+    app.router.add_get(root, route(lambda _: catalogue.page()))
+    app.router.add_get(f"{root}news", route(lambda _: catalogue.update()))
     app.router.add_get(f"{root}episodes", route(listing))
     app.router.add_get(f"{root}episode", route(episode, alone=False))  # no search holds it up
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

@@ -210,9 +210,10 @@ def _with_replies(old: Row, new: Row) -> Row:
         for was, now in zip(old.steps, new.steps, strict=True)
     ]
     fresh = {"first": new.first, "steps": steps, "metrics": {}, "readings": new.readings}
+    row = old.model_copy(update=fresh)
     if old.outcome in FINISHED and not is_cut(old):
-        fresh |= {"score_errors": new.score_errors, "error": old.own_error}
-    return old.model_copy(update=fresh)
+        row.score_errors, row.error = new.score_errors, old.own_error
+    return row
 
 
 def _is_same(was: float | None, now: float | None) -> bool:
