@@ -156,7 +156,7 @@ class Doubts:
     def _restarts(self) -> str | None:
         if self._share("restarts") <= self._few:
             return None
-        fix = ". Make the env honour its seed so that it can be replayed, or host it"
+        fix = ". If links are dropping, host the env, or make it honour its seed"
         return (
             f"{self._of_all('restarts')} were second tries, which favour the short and the lucky"
             + fix * self._training

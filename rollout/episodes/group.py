@@ -5,7 +5,7 @@ import random
 import statistics
 import warnings
 import zlib
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -112,23 +112,6 @@ def _copy(value: Any) -> Any:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             copied[key] = _copy(item)
     return copied
-
-
-class Assembler:
-    """Puts episodes that end in any order back into groups, by `task_index`."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._partial: defaultdict[int, list[Episode]] = defaultdict(list)
-
-    def add(self, episode: Episode) -> list[Episode] | None:
-        """All the members, if this was the last."""
-        members = self._partial[episode.task_index]
-        members.append(episode)
-        if len(members) < self._size:
-            return None
-        del self._partial[episode.task_index]
-        return sorted(members, key=lambda each: each.sample)
 
 
 class UniformFilter:
