@@ -47,9 +47,7 @@ def as_python(report: CheckReport) -> str:
     name, volatile = settings.pop("adapter", None), settings.pop("volatile", None)
     imports = {"rollout": {"Pool"}}
     arguments = [repr(report.endpoint), *(f"{key}={value!r}" for key, value in settings.items())]
-    if report.endpoint.startswith(
-        "command:"
-    ):  # its words may hold secrets, so they are not repeated
+    if report.endpoint.startswith("command:"):  # its words may hold secrets, so they are left out
         imports["rollout"].add("Command")
         arguments[0] = "Command(...)"
     if volatile:

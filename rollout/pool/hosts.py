@@ -104,9 +104,6 @@ class Host:
             return self.limit
         return min(self.limit, self.capacity)
 
-    def note_alive(self) -> None:
-        self.answered, self.trouble, self.given_up = True, None, False
-
     def note_admitted(self, link: Link) -> None:
         if isinstance(link, HostLink):
             self.capacity = self.capacity or link.capacity

@@ -60,7 +60,7 @@ class LeaseQueue:
         self._repairs: OrderedDict[_Waiter, None] = OrderedDict()
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._queued = 0
-        self._closed = False
+        self.closed = False
         backoff = backoff_of(context.settings.retry)
         self._builds = replace(backoff, attempts=min(backoff.attempts, _MOST_BUILDS))
         self.supply = SlotSupply(context, connectors, self)
@@ -96,7 +96,7 @@ class LeaseQueue:
         self.serve()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         for waiter in [*self._repairs, *self._queue]:
             self._fail(waiter, UsageError("the pool was closed during the wait for a session"))
         self.serve()
@@ -175,7 +175,7 @@ class LeaseQueue:
         )
 
     async def _wait_once(self, waiter: _Waiter) -> list[Slot]:
-        if self._closed:
+        if self.closed:
             raise UsageError("the pool is closed; open a new one")
         if (error := self.supply.shut_out()) and self._needs_a_dial(waiter):
             raise copy.copy(error)

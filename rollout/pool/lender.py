@@ -19,7 +19,6 @@ class Lender:
         self.queue = queue
         self._channels: set[Channel] = set()
         self._numbers = itertools.count(1)
-        self._closed = False
         for host in queue.supply.hosts if context.settings.is_standard else ():
             context.tasks.spawn(keep_awake(host.connector))
 
@@ -43,12 +42,11 @@ class Lender:
             channel.release()
 
     def close(self) -> None:
-        self._closed = True
         self.queue.close()
         self.release(list(self._channels))
 
     def _lend(self, slots: Iterable[Slot | None], *, on_top: bool = False) -> list[Channel]:
-        if self._closed:
+        if self.queue.closed:
             raise UsageError("the pool was closed during the wait for a session")
         leases = (Lease(self.queue, slot, on_top=on_top) for slot in slots)
         channels = [Channel(self.context, lease, next(self._numbers)) for lease in leases]

@@ -4,10 +4,12 @@ A step under which its server died or stalled is a suspect. It is sent again alo
 culprit only if that happens again. So a fatal action costs two deaths, its neighbours nothing.
 """
 
+import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from time import monotonic
 
+from rollout_envs.tools import is_tool_call
 from rollout_transports.errors import (
     ConnectFailed,
     EnvError,
@@ -29,7 +31,6 @@ from .context import PoolContext
 from .hosts import Host
 from .journal import Journal
 from .lease import Lease
-from .replay_rule import why_not_replay
 from .settings import backoff_of
 
 _MOST_DROPS = 5
@@ -153,9 +154,24 @@ class Recovery:
             self._log("reattached")
         return link
 
-    async def _replay(self) -> Link:
+    def _why_not_replay(self) -> str | None:
+        settings = self._context.settings
+        if settings.seeded:
+            return None
+        if self._journal.is_twin:
+            return "a replay could not be shown to have the hidden state that its twins have"
+        if not settings.replay:
+            return "replay is off for this env; reset to start again"
         requests = [*self._journal.requests(), (self._kind, self._body)]
-        why = why_not_replay(self._context.settings, requests, is_twin=self._journal.is_twin)
+        if any(kind == "step" and is_tool_call(json.loads(body)) for kind, body in requests):
+            return (
+                "a replay could call its tools twice; reset to start again, or if that does no "
+                f"harm, set {how_to_set('resume', 'resume=')} to replay"
+            )
+        return None
+
+    async def _replay(self) -> Link:
+        why = self._why_not_replay()
         if self._journal and why:
             # Starting again would give a policy that hung its env another try.
             raise self._lost(why, restartable=not self._stalled)

@@ -242,7 +242,7 @@ class SlotSupply:
         if isinstance(host.trouble, ConnectFailed):
             self.revived_at = monotonic()
             log(endpoint=host.url).info("endpoint_up")
-        host.note_alive()
+        host.answered, host.trouble, host.given_up = True, None, False
 
     def _note_trouble(self, host: Host, error: RolloutError, began: float) -> None:
         # One cut during a dial is no outage, and a launcher reports its own servers.

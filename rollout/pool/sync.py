@@ -1,26 +1,31 @@
 """The pool without `await`. Its I/O has its own thread, so keepalive goes on while you compute."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self
 
 from rollout_envs.adapter import Adapter
-from rollout_envs.registry import AdapterLike
 from rollout_transports.errors import RolloutError, UsageError
-from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.loop_thread import LoopThread
 from rollout_transports.messages import StepResult
-from rollout_transports.wire.shape import WireLike
 
 from .context import PoolStats
-from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport
+from .env_settings import EnvSettings
 from .pool import Pool, context_of, endpoints_to_share
 from .session import Session
-from .settings import RetryPolicy, Timeouts
-from .targets import Targets, parse_targets
+from .targets import parse_targets
+
+P = ParamSpec("P")
+
+
+def _signature_of(
+    model: Callable[Concatenate[Any, P], None],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Show a method that passes its arguments on to `model` as taking that one's."""
+    return wraps(model, assigned=["__annotations__"])
 
 
 class SyncSession:
@@ -65,34 +70,9 @@ class SyncPool:
     It opens on first use. Leave its `with` block or call `close`.
     """
 
-    def __init__(
-        self,
-        endpoints: Targets,
-        *,
-        size: int,
-        adapter: AdapterLike = None,
-        resume: Resume | None = None,
-        retry: RetryPolicy | None = None,
-        timeouts: Timeouts | None = None,
-        transport: Transport | None = None,
-        wire: WireLike = None,
-        reuse: bool = True,
-        max_handshakes: int = MAX_HANDSHAKES,
-        max_reply_bytes: int = MAX_REPLY_BYTES,
-    ) -> None:
-        self._pool = Pool(
-            endpoints,
-            size=size,
-            adapter=adapter,
-            resume=resume,
-            retry=retry,
-            timeouts=timeouts,
-            transport=transport,
-            wire=wire,
-            reuse=reuse,
-            max_handshakes=max_handshakes,
-            max_reply_bytes=max_reply_bytes,
-        )
+    @_signature_of(Pool.__init__)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._pool = Pool(*arguments, **options)
         self._lock = threading.Lock()
         self._thread: LoopThread | None = None
 
