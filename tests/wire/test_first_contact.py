@@ -15,23 +15,8 @@ from rollout.gateway.server import serve
 from rollout.pool.env_settings import EnvSettings
 from rollout.pool.session import wire_of
 from rollout_envs.listening import listen
-from tests.support.by_hand import (
-    ACTIONS,
-    HARD,
-    REPLIES,
-    RESETS,
-    RIGHT,
-    SESSIONS,
-    ByHand,
-    Game,
-    Move,
-    by_hand,
-    covering,
-    doubts,
-    run,
-    serving,
-    socket_app,
-)
+from tests.support import by_hand as servers
+from tests.support.by_hand import HARD, RIGHT, ByHand, Game, Move, by_hand, doubts, run, serving
 from tests.wire.test_promise import stock_app
 
 
@@ -51,7 +36,12 @@ def without_ids(replies):
 @pytest.mark.parametrize(
     "shape",
     [
-        *covering(action=ACTIONS[:3], reset=RESETS[1:], session=SESSIONS[:3], reply=REPLIES)[::2],
+        *servers.covering(
+            action=servers.ACTIONS[:3],
+            reset=servers.RESETS[1:],
+            session=servers.SESSIONS[:3],
+            reply=servers.REPLIES,
+        )[::2],
         {"action": "query", "bare_reset": True, "prefix": "/api", "state": False},
     ],
     ids=str,
@@ -114,7 +104,7 @@ def refusing(app, *kinds):
     [
         (lambda: stock_app(one_env=False), ["websocket"]),
         (lambda: stock_app(one_env=False), ["websocket", "http"]),
-        (socket_app, ["websocket"]),
+        (servers.socket_app, ["websocket"]),
         (lambda: ByHand().app(), ["websocket", "http"]),
     ],
 )
