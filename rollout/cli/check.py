@@ -4,6 +4,7 @@ import json
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
+from typing import Any
 
 import anyio
 import click
@@ -18,7 +19,8 @@ from ..inspection.advice import as_flags, as_python
 from ..inspection.api import MAX_SESSIONS, STEPS, check
 from ..inspection.findings import CheckReport
 from ..pool.env_settings import EnvSettings
-from .options import COUNT, env_options, json_object, json_option
+from .flags import COUNT, json_object, option
+from .options import env_options, json_option
 from .terminal import err, out, plain, show_error, show_json
 
 _VERDICTS = {
@@ -44,28 +46,16 @@ _LINE_EVERY = 10  # seconds
 @click.command("check")
 @env_options()
 @click.option("--action", metavar="JSON", multiple=True, help="An action to play. Repeatable.")
-@click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead; or random.")
-@click.option("--reset", metavar="JSON", help="The reset's arguments. A seed is added.")
-@click.option(
-    "--steps",
-    type=COUNT,
-    metavar="K",
-    default=STEPS,
-    help=f"Steps in each run.  [default: {STEPS}]",
-)
-@click.option(
-    "--max-sessions",
-    type=COUNT,
-    metavar="N",
-    default=MAX_SESSIONS,
-    help=f"Where the capacity probe stops.  [default: {MAX_SESSIONS}]",
-)
+@option("--policy MODULE:FUNCTION", "Chooses the actions instead; or random.")
+@option("--reset JSON", "The reset's arguments. A seed is added.")
+@option("--steps K", "Steps in each run.", type=COUNT, default=STEPS, show_default=True)
+@option("--max-sessions N", "The capacity probe's bound.", default=MAX_SESSIONS, show_default=True)
 @json_option
 def command(
     env: EnvSettings,
     action: tuple[str, ...],
     policy: str | None,
-    reset: str | None,
+    reset: dict[str, Any] | None,
     steps: int,
     max_sessions: int,
     as_json: bool,
@@ -80,7 +70,7 @@ def command(
         env.targets,
         actions=[json_object(each, "--action") for each in action],
         policy=policy,
-        task=json_object(reset, "--reset") if reset else None,
+        task=reset or None,
         steps=steps,
         max_sessions=max_sessions,
         adapter=env.adapter,
