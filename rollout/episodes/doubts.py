@@ -4,13 +4,16 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.redaction import redacted_text
 
+from ..pool.pool import Pool, context_of
 from . import replies
 from .episode import Episode, Job
 from .figures import MAX_UNKNOWN
 from .replies import Replies
 from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
+from .trial import look_for_sharing
 
 KINDS = (
     *replies.KINDS,
@@ -200,10 +203,14 @@ def _said(episode: Episode) -> str:
 class Warner:
     """In training, each kind of doubt is one warning, and so is the first error of a policy."""
 
-    def __init__(self, volatile: Collection[str], *, grouped: bool, name: str | None) -> None:
-        self._of = f"{name}: " if name else ""
+    def __init__(self, pool: Pool, *, grouped: bool, name: str | None) -> None:
+        self.tasks = TaskOwner()
+        """Its trial, which must end before the pool closes."""
+        self._pool, self._of = pool, f"{name}: " if name else ""
+        volatile = context_of(pool).settings.adapter.volatile
         self._doubts = Doubts(volatile, grouped=grouped, training=True)
         self._warned: set[str] = set()
+        self._needs_trial = not grouped  # groups show a shared env themselves
 
     @property
     def doubts(self) -> list[Doubt]:
@@ -216,10 +223,20 @@ class Warner:
             count == 1 and episode.cautions
         )
         if count % _FEWEST_IN_TRAINING == 0 or early:
-            for each in self.doubts:
-                self._warn(each.kind, each.message)
+            self._warn_of_doubts()
+            if self._needs_trial and replies.numbers_drift:
+                self._needs_trial = False
+                self.tasks.spawn(self._try_sharing())
         if episode.outcome == "policy_error" or (has_failed(episode) and episode.score_errors):
             self._warn(failure_of(episode), f"{self._of}{why_failed(episode)}")
+
+    async def _try_sharing(self) -> None:
+        await look_for_sharing(self._pool, self._doubts.replies, self._pool.size)
+        self._warn_of_doubts()
+
+    def _warn_of_doubts(self) -> None:
+        for each in self.doubts:
+            self._warn(each.kind, each.message)
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._warned:

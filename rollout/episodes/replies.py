@@ -104,6 +104,12 @@ class Replies:
         return next(iter(self._examples.values()))[0] if suspect else None
 
     @property
+    def numbers_drift(self) -> bool:
+        """Whether a number that starts alike goes different ways for the same actions."""
+        drifting = self._in_play - self._in_starts
+        return any(self._fields.form(path) == "number" for path in drifting)
+
+    @property
     def tasks_differ(self) -> bool:
         return self._unreadable or bool((self._in_starts | self._in_play) - self._labels())
 

@@ -1,6 +1,6 @@
 """A few extra resets, which settle what a run's own replies leave open. No step is taken.
 
-They come after the last episode, so they cannot shift the problems of an env that counts resets.
+In a run they come last, so they cannot shift the problems of an env that counts its resets.
 """
 
 from contextlib import suppress
@@ -8,9 +8,10 @@ from contextlib import suppress
 import anyio
 
 from rollout_transports.errors import RolloutError
+from rollout_transports.messages import StepResult
 
 from ..pool.pool import Pool, ceiling_of, context_of
-from ..pool.session import wire_of
+from ..pool.session import Session, wire_of
 from .episode import Job
 from .fields import form_of, leaves, plain
 from .group import copy_task
@@ -21,25 +22,38 @@ _PATIENCE = 20  # seconds for a second session, which a busy server may not have
 
 async def run_trial(pool: Pool, replies: Replies, *, listed: bool) -> None:
     """Add to `replies.trial`. A server that fails now leaves it as it is."""
-    context, replies.trial.listed = context_of(pool), listed
-    resets, side_by_side = context.counters.resets, min(pool.size, ceiling_of(pool)) > 1
-    with suppress(RolloutError), anyio.move_on_after(_PATIENCE):
-        if side_by_side and not context.settings.own_copies and (job := replies.to_share()):
-            replies.trial.shared = await _changed_by_another(pool, job)
+    replies.trial.listed = listed
+    await look_for_sharing(pool, replies)
     with suppress(RolloutError):
         while job := replies.next_repeat():
             async with pool.session() as session:
-                replies.add_repeat(job, await session.reset(**copy_task(job.task)))
-    context.counters.resets = resets  # which counts those of episodes
+                replies.add_repeat(job, await _reset(pool, session, job))
 
 
-async def _changed_by_another(pool: Pool, job: Job) -> str | None:
+async def look_for_sharing(pool: Pool, replies: Replies, hold: int = 2) -> None:
+    """Find out whether two sessions have one env, if the replies give cause to ask.
+
+    It leases `hold` sessions. Holding them all keeps episodes from changing the env meanwhile.
+    """
+    hold = int(min(hold, pool.size, ceiling_of(pool)))
+    if hold > 1 and not context_of(pool).settings.own_copies and (job := replies.to_share()):
+        with suppress(RolloutError), anyio.move_on_after(_PATIENCE):
+            replies.trial.shared = await _changed_by_another(pool, job, hold)
+
+
+async def _reset(pool: Pool, session: Session, job: Job) -> StepResult:
+    first = await session.reset(**copy_task(job.task))
+    context_of(pool).counters.resets -= 1  # which counts those of episodes
+    return first
+
+
+async def _changed_by_another(pool: Pool, job: Job, hold: int) -> str | None:
     """A field of an idle session's state that takes the value which another's reset gives it."""
-    async with pool.sessions(2) as (idle, other):
+    async with pool.sessions(hold) as (idle, other, *_):
         if wire_of(idle):  # a server written by hand may have one state for all its sessions
             return None
         before = dict(leaves(plain(await idle.state())))
-        await other.reset(**copy_task(job.task))
+        await _reset(pool, other, job)
         theirs, after, again = [
             dict(leaves(plain(await each.state()))) for each in (other, idle, other)
         ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -85,7 +85,7 @@ class TrainingEnv:
         self.rules = Rules(**shared, reads=self.scoring.reads, env=name)
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
-        self._warner = Warner(adapter.volatile, grouped=grouped, name=name)
+        self._warner = Warner(pool, grouped=grouped, name=name)
         self._reported = asdict(context_of(pool).counters)
         self.steps_cost = False
         """Whether it has seen a negative reward, so that an episode might gain by ending early."""
@@ -113,7 +113,10 @@ class TrainingEnv:
 
     @asynccontextmanager
     async def scoring_opened(self) -> AsyncIterator[None]:
-        async with self.scoring.opened(self.pool.adapter) as self.scoring:
+        async with (
+            aclosing(self._warner.tasks),
+            self.scoring.opened(self.pool.adapter) as self.scoring,
+        ):
             yield
 
     def observe(self, job: Job, episode: Episode) -> None:

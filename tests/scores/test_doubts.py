@@ -114,6 +114,17 @@ async def test_state_that_is_shared_or_outlives_a_reset(url, tmp_path, path):
     assert (again.resumed, "shared_state" in kinds(again)) == (40, True)
 
 
+@pytest.mark.parametrize(("path", "found"), [("shared", ["shared_state"]), ("blackjack", [])])
+async def test_training_without_groups_finds_a_shared_env_too(url, path, found):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        async with Pool(f"{url}/{path}", size=3) as pool:
+            async with collect(pool, stepping, seeds(60)) as groups:
+                assert len([each async for each in groups]) == 60
+            assert (pool.stats().resets, pool.stats().leased) == (60, 0)
+    assert kinds(groups) == found
+    assert [str(each.message).partition(":")[0] for each in caught] == found
+
+
 async def test_a_group_with_different_secrets_warns_once(url):
     async def policy(episode):
         return {"guess": 4}

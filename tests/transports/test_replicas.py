@@ -62,7 +62,9 @@ async def test_an_episode_goes_on_in_a_restarted_container(docker, tmp_path, log
 
 
 async def test_over_http_an_episode_never_goes_on_in_an_env_that_was_not_reset(tmp_path):
-    pool = Pool(mortal(tmp_path, transport="http"), size=1, transport="http", wire={"action": "wrapped"})
+    pool = Pool(
+        mortal(tmp_path, transport="http"), size=1, transport="http", wire={"action": "wrapped"}
+    )
     async with pool, pool.session() as env:
         await env.reset(seed=7)
         await env.step({})
