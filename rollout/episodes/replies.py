@@ -105,9 +105,9 @@ class Replies:
 
     @property
     def numbers_drift(self) -> bool:
-        """Whether a number that starts alike goes different ways for the same actions."""
+        """Whether a whole number that starts alike goes different ways for the same actions."""
         drifting = self._in_play - self._in_starts
-        return any(self._fields.form(path) == "number" for path in drifting)
+        return any(self._fields.form(path) == "whole" for path in drifting)
 
     @property
     def tasks_differ(self) -> bool:

@@ -18,7 +18,7 @@ from tests.support.processes import ROOT
 REGENERATE = "python -m tests.support.public_names"
 CORE = ROOT / "tests/public_names.txt"
 TRAINERS = ROOT / "tests/heavy/trainer_names.txt"
-_OURS = ("reused_socket", "tries_left", "extra")
+_OURS = ("reused_socket", "tries_left", "extra", "steps_cost", "reward_in_group")
 """Fields of an episode and a turn that our own modules pass on, and that are not promised."""
 
 
