@@ -43,9 +43,12 @@ def open_first(browser):
 @pytest.mark.parametrize(("width", "dark"), [(1280, False), (360, True)])
 def test_the_page_shows_the_report_offline(browser, tmp_path, width, dark):
     result = show(browser, varied_run(tmp_path), width=width, dark=dark)
-    figures = [float(each.text) for each in find(browser, ".figure")]
-    expected = [c.mean for c in result.cells] + [p.difference for p in result.comparisons]
-    assert figures == pytest.approx(expected, abs=0.0005)
+    figures = [float(it) for each in find(browser, ".figure") for it in each.text.split(" to ")]
+    assert {cell.ok for cell in result.cells} == {True, False}
+    means = [it for cell in result.cells for it in ([cell.mean] if cell.ok else cell.mean_range)]
+    assert figures == pytest.approx(means + [p.difference for p in result.comparisons], abs=0.0005)
+    dots = [each.value_of_css_property("display") != "none" for each in find(browser, "circle")]
+    assert dots == [cell.ok for cell in result.cells] + [True] * len(result.comparisons)
     assert len(find(browser, ".whisker")) == 12
     assert len(find(browser, ".spreads svg[role=img]")) == 6
     assert " ".join(find(browser, ".cause")[0].text.split()).startswith(
