@@ -63,6 +63,10 @@ class HttpLink(Link):
     def lookup(self, path: str) -> Request:
         return self._server.routes.lookup(path, self._ticket)
 
+    def is_silent(self, seconds: float) -> bool:
+        is_playing = self._watch is not None and not self._replies[-1].done
+        return is_playing and super().is_silent(seconds)
+
     async def aclose(self) -> None:
         try:
             if not self.busy:
@@ -209,6 +213,8 @@ class HttpLink(Link):
             )
             server.state_tells &= bool(self._id_in(state)) or counts is not None
             server.state_keys = frozenset(state)
+            if self._settings.scored and not self._id_in(state):
+                server.tasks.spawn(server.watch_for_outages())
         self._watch = EpisodeWatch(_parts(first, state), self._id_in(state))
 
     async def _confirm(self, result: StepResult | None) -> None:

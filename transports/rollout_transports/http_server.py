@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 ONE_ENV = "the server keeps one env for all its callers"
 _UNKNOWN_PACE = 3  # seconds that a request may take, until one of its kind has been timed
 _MARGIN = 0.1
+_NO_SERVER = (502, 503, 504)
 _MOST_REFUSALS = 10_000
 _LEAST_PATIENCE = 10
+_LOOK_EVERY = 0.25  # seconds, which is less than a Python server takes to start
 
 
 class HttpServer:
@@ -99,6 +101,22 @@ class HttpServer:
                 if error.status != 500:
                     raise LinkLost(error.message) from None
         return {}
+
+    async def watch_for_outages(self) -> None:
+        """With no episode id to read, a restart between steps may show only while it lasts."""
+        while True:
+            await anyio.sleep(_LOOK_EVERY)
+            if any(link.is_silent(_LOOK_EVERY) for link in self.links) and await self._is_down():
+                for link in [each for each in self.links if each.is_silent(0)]:
+                    link.drop("the server was down between two steps")
+
+    async def _is_down(self) -> bool:
+        with anyio.move_on_after(self.settings.connect_timeout):
+            try:  # OPTIONS runs none of the env's code
+                return (await self.http.send(Request("OPTIONS", "/health"))).status in _NO_SERVER
+            except RolloutError as error:
+                return isinstance(error, ConnectFailed | LinkLost)
+        return False
 
     def warn_stateless(self) -> None:
         log(endpoint=self.endpoint.url).warning(
@@ -195,7 +213,7 @@ class HttpServer:
                 sending.cancel()
             raise
         outcome = sending.result()
-        if isinstance(outcome, LinkLost) or getattr(outcome, "status", 0) in (408, 502, 503, 504):
+        if isinstance(outcome, LinkLost) or getattr(outcome, "status", 0) in (408, *_NO_SERVER):
             pace = self._slowest.get(self._kind_of(request))
             wait = _UNKNOWN_PACE if pace is None else 2 * pace + _MARGIN
             self._quiet_at = began + min(wait, self.settings.reply_timeout)

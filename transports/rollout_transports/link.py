@@ -101,6 +101,11 @@ class Link(ABC):
         shape = wire_so_far(self.dialect)
         return {"transport": "ws", **shape} if shape else {}
 
+    def is_silent(self, seconds: float) -> bool:
+        """Whether it is open and waits for no reply, and its last request is that old."""
+        idle = not (self.error or self._receiver)
+        return idle and 0 < self._deadline < monotonic() + self._settings.reply_timeout - seconds
+
     def lookup(self, path: str) -> Request:
         """The GET that asks the server about the latest episode."""
         route, _, query = path.partition("?")

@@ -13,7 +13,6 @@ import struct
 from asyncio.trsock import TransportSocket
 from contextlib import suppress
 from functools import cached_property
-from time import monotonic
 
 from websockets.exceptions import PayloadTooBig
 from websockets.frames import CloseCode, Frame, Opcode
@@ -90,9 +89,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
                 self.abort()
 
     def is_silent(self, seconds: float) -> bool:
-        """Whether it is open and waits for no reply, and its last request is that old."""
-        idle = not (self.error or self._closed or self._receiver or self._nudged)
-        return idle and 0 < self._deadline < monotonic() + self._settings.reply_timeout - seconds
+        return not (self._closed or self._nudged) and super().is_silent(seconds)
 
     def nudge(self, frame: bytes) -> None:
         """Send a frame on a silent link, and drop its reply. A request may follow at once."""
