@@ -13,7 +13,7 @@ from tests.support.processes import Server
 pytestmark = pytest.mark.timeout(900)
 # What its server imports, and what our host does.
 NEEDS_030 = ("fastapi<1", "uvicorn<1", "websockets", "requests", "fastmcp<5")
-NEEDS_030 += ("aiohttp", "click", "rich", "structlog", "tenacity")
+NEEDS_030 += ("aiohttp", "click", "ijson", "rich", "structlog", "tenacity")
 
 
 def python_with(release, *needs):
