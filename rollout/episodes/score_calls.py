@@ -21,6 +21,7 @@ from .policy import PolicyTimeout, as_async, is_async, not_timed, on_thread
 from .rules import StoredError, error_text
 
 _SETS_A_HANDLER = signal.signal.__code__
+_TIMERS = [getattr(signal, name) for name in ("alarm", "setitimer") if hasattr(signal, name)]
 
 
 class NoScore(RolloutError):
@@ -28,7 +29,7 @@ class NoScore(RolloutError):
 
 
 class _NeedsMainThread(BaseException):
-    """Ends a call that has tried to set a signal's handler."""
+    """Ends a call that has tried to set a signal's handler, or an alarm."""
 
 
 class ScoreCalls:
@@ -83,8 +84,8 @@ class ScoreCalls:
         return await (value if on_main else self._watched_between_awaits(value))
 
     def _watched(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        def watch(frame: types.FrameType, event: str, _: Any) -> None:
-            if frame.f_code is _SETS_A_HANDLER:
+        def watch(frame: types.FrameType, event: str, called: Any) -> None:
+            if frame.f_code is _SETS_A_HANDLER or (event == "c_call" and called in _TIMERS):
                 self._uses_signals = True
                 raise _NeedsMainThread
 

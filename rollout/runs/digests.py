@@ -75,11 +75,15 @@ class _Walk:
         self._added: set[object] = set()
         self._objects: dict[int, tuple[object, str]] = {}  # kept, so that no id is used again
         self._waiting = deque[Any]()
+        self._arguments: list[object] = []
+        self._used: set[str] = set()
         self._secrets = unlike_words(known_secrets())
 
     def finish(self) -> dict[str, str]:
         while self._waiting:
             self._add_own(self._waiting.popleft())
+        for each in self._arguments:
+            self._add_variable("arguments", each, {}, self._used)
         return {name: _digest(texts) for name, texts in sorted(self._texts.items())}
 
     def add_files(self, files: Iterable[Path], root: Path) -> None:
@@ -126,6 +130,10 @@ class _Walk:
             return _digest([(known_as, text(each, str(key))) for known_as, key, each in items])
         if isinstance(value, list | tuple):
             return _digest([text(each, name) for each in list(value)])
+        if isinstance(value, set | frozenset):
+            return _digest(sorted(text(each, name) for each in list(value)))
+        if isinstance(value, Namespace | SimpleNamespace):  # once all the code has been seen
+            self._arguments.append(value)
         if isinstance(value, _WRAPPERS):
             return text([getattr(value, each, None) for each in _WRAPPED], name)
         if isinstance(value, Judge):
@@ -163,6 +171,7 @@ class _Walk:
         """Returns every name and text in it."""
         listed = [(it.opname, it.argval) for it in instructions(code) if type(it.argval) is str]
         used = frozenset(name for _, name in listed)
+        self._used |= used
         if self._is_new((code, id(scope))):
             node = source_of(_file(scope)).functions.get(compiled := bytecode(code))
             text = ast.unparse(node) if node else compiled

@@ -325,13 +325,15 @@ class Driver:
     def _keep_wire(self, cell: _Cell, wire: dict[str, str]) -> None:
         """Store what has been learned of the server's shape. It must never change."""
         known = cell.record.wire
-        for key in (key for key in wire if known.get(key, wire[key]) != wire[key]):
-            raise UsageError(
-                f"the server's {key} is now {wire[key]!r}, and was {known[key]!r} in the earlier "
-                "episodes, so it is another server; choose another directory"
-            )
+        # The counter, and any second place of `done`, follow the values in a process's first step.
+        for key in sorted(wire.keys() & known.keys() - {"counter"}):
+            if wire[key].partition(",")[0] != known[key].partition(",")[0]:
+                raise UsageError(
+                    f"the server's {key} is now {wire[key]!r}, and was {known[key]!r} in the "
+                    "earlier episodes, so it is another server; choose another directory"
+                )
         if wire.keys() - known.keys():
-            cell.record.wire = cell.result.wire = known | wire
+            cell.record.wire = cell.result.wire = wire | known
             if self._writer:
                 self._writer.write_manifest(self._manifest)
 

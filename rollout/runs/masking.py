@@ -37,6 +37,13 @@ def masked(value: Any, name: object = "") -> Any:
     return blank_out(value, unlike_words(known_secrets()))
 
 
+def lacks_a_secret(value: Any, name: str) -> bool:
+    """Whether a secret was taken out of this stored value."""
+    if isinstance(value, dict):
+        return any(lacks_a_secret(each, key) for key, each in value.items())
+    return is_secret(name) and REDACTED in (value if isinstance(value, list) else [value])
+
+
 def is_same_setting(stored: Any, now: Any, name: str = "") -> bool:
     """`now` is masked. The release that stored the other may have masked more names, or fewer."""
     if isinstance(stored, dict) and isinstance(now, dict) and stored.keys() == now.keys():

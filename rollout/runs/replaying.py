@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from rollout_envs.tools import is_tool_call
-from rollout_transports.auth import is_secret
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 from rollout_transports.hosting import CRASHED
@@ -25,6 +24,7 @@ from ..episodes.scoring import Scoring
 from ..pool.pool import pool_for
 from .changes import Change, changes
 from .format import REWARD_RULE, Row
+from .masking import lacks_a_secret
 from .reader import read_manifest, read_rows
 from .replay_plan import Plan
 from .rescoring import rescored
@@ -85,7 +85,7 @@ class Replayer:
         for row in (row for row in read_rows(self._source) if row.cell in cells):
             sent |= {key for key, value in row.task.items() if REDACTED in str(value)}
             for key in row.task.keys() - self._reset.keys():
-                if _lacks_a_secret(row.task[key], key):
+                if lacks_a_secret(row.task[key], key):
                     raise UsageError(
                         f"the reset's {key} held a secret, which was not stored; give it again, "
                         f"as in --reset '{json.dumps({key: '...'})}'"
@@ -177,12 +177,6 @@ def _sent_in(row: Row) -> list[dict[str, Any]]:
     has_raised = row.outcome == "env_error" and not _is_fatal(row)
     failed = row.last_decision if has_raised or "the env refused" in (row.error or "") else None
     return [*row.steps, failed] if failed else row.steps
-
-
-def _lacks_a_secret(value: Any, name: str) -> bool:
-    if isinstance(value, dict):
-        return any(_lacks_a_secret(each, key) for key, each in value.items())
-    return is_secret(name) and REDACTED in (value if isinstance(value, list) else [value])
 
 
 def _is_fatal(row: Row) -> bool:

@@ -13,9 +13,10 @@ from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_cut
-from ..episodes.scoring import SCORE_TIMEOUT, Scoring
+from ..episodes.scoring import SCORE_TIMEOUT, NoScore, Scoring
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
+from .masking import lacks_a_secret
 from .reader import read_manifest, read_rows
 from .result import RunResult, count_row, new_cell_result, settle
 from .resume import refusal, stored_manifest, without_defaults
@@ -145,11 +146,27 @@ def _less_sources(manifest: Manifest) -> dict[str, Any]:
     return fields
 
 
+class _StoredColumns(dict[str, Any]):
+    """A score that compared an answer with a redacted value would be wrong, so it fails."""
+
+    def __getitem__(self, key: str) -> Any:
+        if lacks_a_secret(value := super().__getitem__(key), key):
+            raise NoScore(
+                f"the task's {key} is named like a secret, and was not stored; if it is data, "
+                "rename the column and run afresh"
+            )
+        return value
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
 async def rescored(row: Row, scoring: Scoring) -> Row:
     if row.outcome not in FINISHED or is_cut(row):
         return row
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
+    episode.task, episode.meta = _StoredColumns(episode.task), _StoredColumns(episode.meta)
     await scoring.apply(episode)
     scores = ("reward", "metrics", "score_errors", "bonus")
     changes = {name: getattr(episode, name) for name in scores}
