@@ -104,7 +104,7 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
 
 def _metrics(cells: Sequence[CellScore]) -> dict[str, list[str]]:
     return {
-        f"mean {name}": [say.number(cell.metrics.get(name)) for cell in cells]
+        f"mean {name}": [say.metric(cell, name) for cell in cells]
         for name in say.metric_names(cells)
     }
 

@@ -47,6 +47,7 @@ class CellScore:
     mean_range: tuple[float, float] | None = None
     """The mean with each unknown or missing episode at the lowest and the highest score."""
     success_range: tuple[float, float] | None = None
+    metric_ranges: dict[str, tuple[float, float] | None] = field(default_factory=dict)
     unknown: int = 0
     """How many episodes have no score, or that of a second try."""
     ok: bool = True

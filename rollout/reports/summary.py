@@ -162,6 +162,7 @@ def _score(
         tool_errors=tally.tool_errors,
         mean_range=figures.reward.range(owed),
         success_range=figures.success.range(owed) if has_success else None,
+        metric_ranges={name: each.range(owed) for name, each in figures.metrics.items()},
         unknown=figures.reward.unknown,
         ok=problem is None,
         problem=problem,

@@ -50,6 +50,11 @@ def success(cell: CellScore) -> str:
     )
 
 
+def metric(cell: CellScore, name: str) -> str:
+    low, high = cell.metric_ranges.get(name) or (0, 0)
+    return number(cell.metrics.get(name)) if cell.ok or low == high else span((low, high))
+
+
 def facts(cell: CellScore | CellResult) -> dict[str, str]:
     """What a reader should know about a mean, by heading."""
     said = {

@@ -102,3 +102,13 @@ def act(given, episode):
 )
 def test_a_set_counts_and_so_do_the_parsed_arguments_that_are_read(one, other, differ):
     assert bool(what_changed(*(digests_of(partial(act, each)) for each in (one, other)))) == differ
+
+
+def test_a_report_gives_a_metric_as_a_range_where_its_mean_is_one(rollout, tmp_path):
+    with (tmp_path / "mine.py").open("a") as file:
+        file.write("def flaky(episode):\n    return {'n': 1 // (episode.task_index % 2)}\n")
+        file.write("def two(episode):\n    return 2\n")
+    given = "--policy mine:flaky --episodes 4 --metric two=mine:two --out run"
+    rollout("run", "local:mine:Env", *given.split())
+    assert "1.000 to 2.000" in rollout("report", "run").stdout
+    assert "1.000 to 2.000" in (tmp_path / "run/report.html").read_text()
