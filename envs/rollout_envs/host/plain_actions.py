@@ -27,7 +27,9 @@ class PlainAction:
         self._bare = not any(each.get("type", "object") == "object" for each in branches)
 
     def read(self, action: dict[str, Any]) -> Any:
-        return self._kind.validate_python(action.get("action") if self._bare else action)
+        # A refusal must quote what was sent, or it is not taken for the action's own.
+        sent = action.get("action", action or None) if self._bare else action
+        return self._kind.validate_python(sent)
 
     def schema(self) -> dict[str, Any]:
         if not self._bare:

@@ -36,7 +36,6 @@ _WHOLE = re.compile(
 )
 _BESIDE_A_TOTAL = ("step", "immediate", "delta", "current", "last")
 _TUPLES = {
-    2: ("observation", "info"),
     3: ("observation", "reward", "done"),
     4: ("observation", "reward", "done", "info"),
     5: ("observation", "reward", "terminated", "truncated", "info"),
@@ -196,7 +195,9 @@ def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
             return reply
         case [said, int(status)] if 400 <= status < 600:  # Flask's way to fail, sent by FastAPI
             raise server_error({"code": "EXECUTION_ERROR", "message": said})
-        case list() if len(reply) in {"reset": (2,), "step": (3, 4, 5)}.get(kind, ()):
+        case [seen, dict() | None as info] if kind == "reset":
+            return {"observation": seen, "info": info}
+        case list() if kind == "step" and len(reply) in _TUPLES:
             return dict(zip(_TUPLES[len(reply)], reply, strict=True))
     raise not_the_protocol("is not a JSON object")
 
