@@ -102,3 +102,16 @@ async def test_a_library_that_probes_for_one_is_doubted_unless_the_env_has_its_o
     [cell] = (await rollout.run(env, hosted_envs.draw, episodes=2)).cells
     doubt = by_hand.doubts(cell).get("withheld_secret", "")
     assert cell.mean_reward == 1 and ("hub asked for JUDGE_API_KEY" in doubt) == (not own)
+
+
+@pytest.mark.parametrize(("field", "value"), [("judge", None), ("judge", ""), ("another", None)])
+async def test_a_settings_class_with_a_field_for_one_is_doubted(tmp_path, field, value):
+    settings = (
+        "from pydantic_settings import BaseSettings\n"
+        f"class Settings(BaseSettings):\n    {field}_api_key: str = ''\nSettings()"
+    )
+    given = {} if value is None else {"JUDGE_API_KEY": value}
+    env = Local(asking(tmp_path, settings), env=given)
+    [cell] = (await rollout.run(env, hosted_envs.draw, episodes=2)).cells
+    doubt = by_hand.doubts(cell).get("withheld_secret", "")
+    assert ("Settings has a field for JUDGE_API_KEY" in doubt) == (field == "judge" and not given)

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -47,25 +47,47 @@ def watch(names: Iterable[str]) -> None:
         cautions.pop(f"withheld_secret {name}", None)  # the env has its own, as from a .env file
         plain.__setitem__(environ, name, value)
 
-    methods = {"__getitem__": look_up, "__setitem__": assign}
+    def iterate(environ: Any) -> Iterator[str]:
+        # pydantic-settings copies the whole environment, and looks its fields up in the copy.
+        if base := getattr(sys.modules.get("pydantic_settings"), "BaseSettings", None):
+            fields = dict(_settings_fields(base))
+            for name in watched - set(plain.__iter__(environ)):
+                if owner := fields.get(name.upper()):
+                    cautions[f"withheld_secret {name}"] = f"{owner} has a field for {_fix(name)}"
+        return plain.__iter__(environ)
+
+    methods = {"__getitem__": look_up, "__setitem__": assign, "__iter__": iterate}
     os.environ.__class__ = type(plain.__name__, (plain,), methods)
+
+
+def _settings_fields(base: Any) -> Iterator[tuple[str, str]]:
+    """The variables that subclasses of `BaseSettings` read, each with the class's name."""
+    for each in base.__subclasses__():
+        yield from _settings_fields(each)
+        for name, field in each.model_fields.items():
+            alias = field.validation_alias or each.model_config.get("env_prefix", "") + name
+            for variable in getattr(alias, "choices", [alias]):
+                yield str(variable).upper(), each.__name__
+
+
+def _fix(name: str) -> str:
+    return (
+        f"{name}, which is withheld because it is named like a secret. Pass it on with --env-var "
+        f"{name}, or play without it with --env-var {name}= (env_vars in a sweep file, or "
+        "Local(env=...))"
+    )
 
 
 def _note(name: str) -> None:
     stack = traceback.walk_stack(inspect.currentframe())
     callers = [frame for frame, _ in stack if frame.f_code.co_filename != __file__]
     frame = next((e for e in callers if _package(e) not in sys.stdlib_module_names), callers[0])
-    fix = (
-        f"{name}, which is withheld because it is named like a secret. Pass it on with --env-var "
-        f"{name}, or play without it with --env-var {name}= (env_vars in a sweep file, or "
-        "Local(env=...))"
-    )
     # Libraries probe for keys that they may never need, and code with no file may be a model's.
     file, package = frame.f_code.co_filename, _package(frame)
     if os.path.isfile(file) and "-packages/" not in file and package not in _OURS:
-        refusals.append(SecretWithheld(f"the env asks for {fix}"))
+        refusals.append(SecretWithheld(f"the env asks for {_fix(name)}"))
         raise refusals[-1]
-    cautions[f"withheld_secret {name}"] = f"{package} asked for {fix}"
+    cautions[f"withheld_secret {name}"] = f"{package} asked for {_fix(name)}"
 
 
 def _package(frame: Any) -> str:
