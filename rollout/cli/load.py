@@ -16,8 +16,9 @@ from ..episodes.backend import Cluster
 from ..loadtest.api import LoadTest
 from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, LoadPlan
 from ..pool.env_settings import EnvSettings
+from .flags import PAUSE, json_object, option
 from .load_view import run_in_view, show_level, show_result
-from .options import COUNT, PAUSE, SECONDS, env_options, json_object, json_option, ray_options
+from .options import env_options, json_option, ray_options
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_json
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -47,41 +48,33 @@ def _range(context: object, option: object, text: str | None) -> list[float] | N
 
 @click.command("load")
 @click.option("--action", metavar="JSON", multiple=True, help="What to send. Several make a grid.")
-@click.option("--policy", metavar="MODULE:FUNCTION", help="Chooses the actions instead.")
+@option("--policy MODULE:FUNCTION", "Chooses the actions instead.")
 @click.option("--task", metavar="JSON", help="The arguments of every reset.")
-@click.option("--tasks", metavar="FILE", help="Reset arguments to take in turn, as for `run`.")
-@click.option("--meta", metavar="COLUMN", multiple=True, help="Keep it from the env. Repeatable.")
-@click.option("--steps", type=click.IntRange(min=0), metavar="K", help="Steps an episode: 10.")
-@click.option("--think", callback=_range, metavar="S[..S]", help="Idle seconds before each step.")
-@click.option(
-    "--check",
+@option("--tasks FILE", "Reset arguments to take in turn, as for `run`.")
+@option("--meta COLUMN", "Keep it from the env. Repeatable.", multiple=True)
+@option("--steps K", "Steps an episode: 10.", type=click.IntRange(min=0))
+@option("--think S[..S]", "Idle seconds before each step.", callback=_range)
+@option(
+    "--check [NAME=]CHECK",
+    "On each reply: MODULE:FUNCTION, or like 'reward>=0'.",
     "checks",
-    metavar="[NAME=]CHECK",
     multiple=True,
-    help="On each reply: MODULE:FUNCTION, or like 'reward>=0'.",
 )
-@click.option("--reuse-sockets", is_flag=True, help="Keep a session's socket between episodes.")
-@click.option("--sessions", callback=_list_of(int), metavar="N[,N...]", help="Sessions at once: 1.")
-@click.option("--rate", callback=_list_of(float), metavar="R[,R...]", help="Arrivals a second.")
-@click.option("--burst", is_flag=True, help="One episode from each session, all at once.")
-@click.option("--find-capacity", is_flag=True, help="Search for the most sessions that pass.")
-@click.option("--duration", type=SECONDS, metavar="S", help="Of a level: 10, or 3 in a search.")
-@click.option("--ramp", type=PAUSE, metavar="S", help="Seconds to reach each level.")
-@click.option("--repeat", type=COUNT, metavar="N", help="Run each level this many times.")
-@click.option("--compare-transports", is_flag=True, help="Run each level over ws and over http.")
-@click.option(
-    "--threshold", metavar="RULE", multiple=True, help="Like 'step.p99<250ms' or 'error_rate<1%'."
-)
-@click.option("--stop-early", is_flag=True, help="End the test once a threshold is missed.")
-@click.option("--expect-hosts", type=COUNT, metavar="N", help="Fail if fewer hosts answer.")
-@click.option(
-    "--max-sessions",
-    type=COUNT,
-    metavar="N",
-    help=f"The ceiling: {REMOTE_CEILING}, or {LOCAL_CEILING} on loopback.",
-)
-@click.option("--grace", type=SECONDS, metavar="S", help="For episodes to finish after a level.")
-@click.option("--drain", type=PAUSE, metavar="S", help="The longest wait for slots to free: 60.")
+@option("--reuse-sockets", "Keep a session's socket between episodes.")
+@option("--sessions N[,N...]", "Sessions at once: 1.", callback=_list_of(int))
+@option("--rate R[,R...]", "Arrivals a second.", callback=_list_of(float))
+@option("--burst", "One episode from each session, all at once.")
+@option("--find-capacity", "Search for the most sessions that pass.")
+@option("--duration S", "Of a level: 10, or 3 in a search.")
+@option("--ramp S", "Seconds to reach each level.", type=PAUSE)
+@option("--repeat N", "Run each level this many times.")
+@option("--compare-transports", "Run each level over ws and over http.")
+@option("--threshold RULE", "Like 'step.p99<250ms' or 'error_rate<1%'.", multiple=True)
+@option("--stop-early", "End the test once a threshold is missed.")
+@option("--expect-hosts N", "Fail if fewer hosts answer.")
+@option("--max-sessions N", f"The ceiling: {REMOTE_CEILING}, or {LOCAL_CEILING} on loopback.")
+@option("--grace S", "For episodes to finish after a level.")
+@option("--drain S", "The longest wait for slots to free: 60.", type=PAUSE)
 @click.option("--csv", type=_FILE, help="Write one row for each level.")
 @click.option("--html", type=_FILE, help="Write a self-contained page.")
 @json_option

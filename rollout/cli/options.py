@@ -11,11 +11,7 @@ from ..episodes.backend import Cluster
 from ..pool.env_settings import EnvSettings
 from ..runs.env_table import EnvKeys
 from ..runs.sweep_file import parse_table
-from .flags import COUNT as COUNT
-from .flags import PAUSE as PAUSE
-from .flags import SECONDS as SECONDS
-from .flags import Command, Options, gathered, option, parameters_of, together
-from .flags import json_object as json_object
+from .flags import PAUSE, Command, Options, gathered, json_object, option, parameters_of, together
 
 _LOCAL_RAY = "local"
 

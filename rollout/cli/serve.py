@@ -24,8 +24,9 @@ from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
 from ..pool.local import located, names_a_local_env
+from .flags import PAUSE, option
 from .grouped_help import flag_of, grouped
-from .options import COUNT, PAUSE, env_parameters, env_settings, json_option, wire_keys
+from .options import env_parameters, env_settings, json_option, wire_keys
 from .terminal import err, plain, show_json
 
 _USUAL_SOCKETS = 16_384
@@ -69,31 +70,27 @@ def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
 @click.argument("name", nargs=-1, metavar="ENV...")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="8000, or 0 for any.")
-@click.option(
-    "--max-sessions",
-    type=COUNT,
-    metavar="N",
-    help=f"Refuse sessions past this many. A gateway queues them, by default past {_POOL_SIZE}.",
+@option(
+    "--max-sessions N",
+    f"Refuse sessions past this many. A gateway queues them, by default past {_POOL_SIZE}.",
 )
 @json_option
-@click.option("--token-env", metavar="VAR", help="The variable with the token that clients need.")
-@click.option("--public", is_flag=True, help="Let in anyone who can reach --host, with no token.")
-@click.option("--import-each", is_flag=True, help="Import the env anew for each session.")
-@click.option(
-    "--grace",
+@option("--token-env VAR", "The variable with the token that clients need.")
+@option("--public", "Let in anyone who can reach --host, with no token.")
+@option("--import-each", "Import the env anew for each session.")
+@option(
+    "--grace S",
+    f"How long a session may outlive its socket, in seconds.  [default: {GRACE:g}]",
     type=PAUSE,
     default=GRACE,
-    metavar="S",
-    help=f"How long a session may outlive its socket, in seconds.  [default: {GRACE:g}]",
 )
-@click.option("--upstream-token-env", metavar="VAR", help="The variable with the servers' token.")
-@click.option(
-    "--yield-after",
+@option("--upstream-token-env VAR", "The variable with the servers' token.")
+@option(
+    "--yield-after S",
+    "How long a client that is idle after done keeps its env from one that waits, in "
+    "seconds, or inf.  [default: 1]",
     type=PAUSE,
     default=1.0,
-    metavar="S",
-    help="How long a client that is idle after done keeps its env from one that waits, in "
-    "seconds, or inf.  [default: 1]",
 )
 @click.pass_context
 def command(ctx: click.Context, /, name: tuple[str, ...], **flags: Any) -> None:
