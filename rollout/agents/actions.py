@@ -39,7 +39,7 @@ class Actions:
         structured: bool = False,
         max_chars: int | None = None,
     ) -> None:
-        self._briefing, self._adapter = briefing, briefing.adapter
+        self._briefing, self.adapter = briefing, briefing.adapter
         self._structured = structured
         self._native = native_tools and bool(briefing.tools)
         self._own_names: dict[str, str] = {}
@@ -58,20 +58,20 @@ class Actions:
     def instructions(self) -> str:
         if (asked := self._how_to_reply()) is None:
             return self._briefing.instructions(native_tools=self._native)
-        own = self._adapter.instructions(self._briefing.schema)
+        own = self.adapter.instructions(self._briefing.schema)
         return f"{own}\n{asked}" if self._has_own("instructions") else asked
 
     def _has_own(self, method: str) -> bool:
-        return getattr(type(self._adapter), method) is not getattr(Adapter, method)
+        return getattr(type(self.adapter), method) is not getattr(Adapter, method)
 
     def _how_to_reply(self) -> str | None:
         """If that is not as the adapter says."""
         if self._field:
-            field = action_schema(self._adapter, self._briefing.schema)["properties"][self._field]
+            field = action_schema(self.adapter, self._briefing.schema)["properties"][self._field]
             about = f" ({field['description']})" if field.get("description") else ""
             return f"Reply with your {self._field}{about}, as plain text and nothing else."
         if self._structured and not self._briefing.tools:
-            return Adapter.instructions(self._adapter, self._briefing.schema)
+            return Adapter.instructions(self.adapter, self._briefing.schema)
         return None
 
     def read(self, turn: Turn) -> Any:
@@ -86,17 +86,17 @@ class Actions:
         if self._field:
             if not whole:
                 raise InvalidAction("the reply is empty or unfinished; give a short one")
-            return typed_action(self._adapter, {self._field: text.strip()})
+            return typed_action(self.adapter, {self._field: text.strip()})
         if self._structured and not self._briefing.tools:
-            return Adapter.parse(self._adapter, text)
+            return Adapter.parse(self.adapter, text)
         if not (whole and self._briefing.tools) or self._briefing.others:
-            return self._adapter.parse(text)
+            return self.adapter.parse(text)
         listed = {each.get("function", each).get("name") for each in self._briefing.tools}
         listed |= self._own_names.keys()
         if looks_like_a_call(text, listed):
-            return self._adapter.parse(text)
+            return self.adapter.parse(text)
         with suppress(ValueError):  # an adapter may have a way of its own to write a call
-            action = self._adapter.parse(text)
+            action = self.adapter.parse(text)
             if not isinstance(action, CallTool) or action.tool_name in listed:
                 return action
         raise Answered(text.strip(), decision_of(turn))
@@ -127,7 +127,7 @@ class Actions:
         """The one field that the action needs, if that is free text."""
         if self._briefing.tools:
             return None
-        action = action_schema(self._adapter, self._briefing.schema)
+        action = action_schema(self.adapter, self._briefing.schema)
         fields = action.get("properties", {})
         match list(fields) if len(fields) == 1 else action.get("required"):
             case [str(name)] if name in fields:
@@ -154,7 +154,7 @@ class Actions:
         if tools := self._briefing.tools:
             calls = [_call_schema(each.get("function", each)) for each in tools]
             return {"anyOf": [*calls, *self._briefing.others.values()]}
-        if not (action := action_schema(self._adapter, self._briefing.schema)):
+        if not (action := action_schema(self.adapter, self._briefing.schema)):
             raise UsageError("structured needs the action's schema, and this env gives none")
         return inlined(action, action)
 

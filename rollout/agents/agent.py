@@ -7,7 +7,7 @@ from rollout_transports.errors import ProtocolError
 from ..episodes.episode import Decision, EndEpisode, Episode, Turn
 from .actions import Actions
 from .budget import out_of_tokens, sizes_of, spent_before
-from .chat import Chats, Request, waiting_call
+from .chat import Chats, Opening, Request, waiting_call
 from .options import AgentOptions
 from .turn import decision_of
 
@@ -30,8 +30,11 @@ class ContextFull(ProtocolError):
 class Agent:
     """A policy. When its tries give no valid action, it ends the episode with the forfeit."""
 
-    def __init__(self, model: Model, chats: Chats, actions: Actions, options: AgentOptions) -> None:
-        self._model, self._chats, self._actions, self._options = model, chats, actions, options
+    def __init__(
+        self, model: Model, prompt: Opening, actions: Actions, options: AgentOptions
+    ) -> None:
+        self._model, self._actions, self._options = model, actions, options
+        self._chats = Chats(prompt, actions.adapter, options)
 
     async def __call__(self, episode: Episode) -> Decision:
         actions, forfeit = self._actions, self._options.forfeit_reward

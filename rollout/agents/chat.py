@@ -19,6 +19,7 @@ from .turn import turn_in
 
 Message: TypeAlias = dict[str, Any]
 Messages: TypeAlias = list[Message]
+Opening: TypeAlias = Callable[[Episode], Messages]
 
 SENT_BACK = "sent_back"
 """In a turn's `extra`: more fields for its message, such as the reasoning behind its tool calls."""
@@ -55,9 +56,7 @@ class Request:
 class Chats:
     """`prompt` gives what comes first. If that ends with the user, an observation joins it."""
 
-    def __init__(
-        self, prompt: Callable[[Episode], Messages], adapter: Adapter, options: AgentOptions
-    ) -> None:
+    def __init__(self, prompt: Opening, adapter: Adapter, options: AgentOptions) -> None:
         self._prompt, self._adapter, self._history = prompt, adapter, options.history
         self._presenter = Presenter(adapter, options)
         self._author = next(_authors)

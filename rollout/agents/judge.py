@@ -74,29 +74,27 @@ class Judge(NeedsOpening):
         self._identity = {"judge": model, "rubric": rubric, "scale": [low, high]}
         self._name = model
         instructions = _INSTRUCTIONS.format(rubric=rubric.strip(), low=low, high=high)
-        self._system = f"{self._options.system}\n\n{instructions}".strip()
+        self._prompt = self._options.prompt(instructions)
         self._limiter = limiter_for(self._options)
 
     async def __call__(self, episode: Episode) -> float:
-        async with aclosing(self._model()) as model:
-            return await self._ask(model, episode)
+        async with aclosing(self._server()) as server:
+            return await self._ask(ServedModel(server), episode)
 
     def __repr__(self) -> str:
         return f"Judge({self._name!r}, base_url={self._endpoint.url!r})"
 
     @asynccontextmanager
     async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
-        async with aclosing(self._model()) as model:
-            yield partial(self._ask, model)
+        async with aclosing(self._server()) as server:
+            yield partial(self._ask, ServedModel(server))
 
-    def _model(self) -> ServedModel:
-        return ServedModel(ModelServer(self._endpoint, self._name, self._options, self._limiter))
+    def _server(self) -> ModelServer:
+        return ModelServer(self._endpoint, self._name, self._options, self._limiter)
 
     async def _ask(self, model: ServedModel, episode: Episode) -> float:
         transcript = json.dumps(plain(_transcript(episode)), ensure_ascii=False)
-        chat = with_user_text(
-            [{"role": self._options.system_role, "content": self._system}], transcript
-        )
+        chat = with_user_text(self._prompt, transcript)
         # Neither its tokens nor its second tries are the episode's.
         return self._verdict(await model.answer(model.request(chat, episode), Episode({})))
 

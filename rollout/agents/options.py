@@ -70,6 +70,9 @@ class JudgeOptions(Options, frozen=True):
         json.dumps(body, allow_nan=False)  # TOML has nan and inf, and JSON does not
         return body
 
+    def prompt(self, instructions: str) -> list[dict[str, Any]]:
+        return [{"role": self.system_role, "content": f"{self.system}\n\n{instructions}".strip()}]
+
     def decisive(self) -> dict[str, Any]:
         """The settings that change results, where they differ from the defaults."""
         given = ((name, getattr(self, name), it) for name, it in type(self).model_fields.items())

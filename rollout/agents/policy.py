@@ -24,7 +24,6 @@ from .actions import Actions
 from .agent import Agent, Model
 from .briefing import Briefing, briefing_for
 from .budget import RunBudget
-from .chat import Chats
 from .chat_tokens import ChatTokens
 from .model_server import ModelServer, endpoint_for, limiter_for
 from .options import ModelOptions
@@ -120,9 +119,7 @@ class ModelPolicy(NeedsOpening):
             structured=options.structured,
             max_chars=options.max_chars,
         )
-        told = f"{options.system}\n\n{actions.instructions()}".strip()
-        prompt = [{"role": options.system_role, "content": told}]
-        chats = Chats(lambda episode: prompt, adapter, options)
+        prompt = options.prompt(actions.instructions())
         budget = self._budget or RunBudget(options.run_tokens)
         server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
         model: Model = ServedModel(
@@ -132,7 +129,7 @@ class ModelPolicy(NeedsOpening):
             tokens.tools = actions.tools
             sampler = ServedSampler(server, options, tokens, actions.schema)
             model = TokenModel(tokens, sampler, options.thinking == "strip", options.structured)
-        self._open = server, Agent(model, chats, actions, options)
+        self._open = server, Agent(model, lambda episode: prompt, actions, options)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

@@ -77,9 +77,6 @@ class ServedModel:
             self._server.spend({}, {"estimated": sum(sizes_of(turn))})
         return turn
 
-    async def aclose(self) -> None:
-        await self._server.aclose()
-
 
 def _was_shortened(request: Request, turn: Turn) -> bool:
     """Whether the prompt grew by fewer tokens than the env's new messages have words."""

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from rollout_envs.registry import load_object
@@ -23,11 +23,7 @@ def compile_template(template: str | Callable[..., str] | None) -> Callable[...,
     for name, each in parameters.items():
         if name not in NAMES and each.default is each.empty:
             raise ValueError(f"its function takes {name}; use any of {', '.join(NAMES)}")
-    return partial(_call, template, [name for name in NAMES if name in parameters])
-
-
-def _call(function: Callable[..., str], wanted: list[str], /, **values: Any) -> str:
-    return function(**{name: values[name] for name in wanted})
+    return lambda **values: template(**{name: values[name] for name in NAMES if name in parameters})
 
 
 @lru_cache(maxsize=64)

@@ -7,19 +7,12 @@ from typing import Any
 from ..episodes.episode import Decision, Episode, Turn, decision_at, is_behind
 
 IN_INFO = ("reasoning", "tool_calls", "finish_reason", "usage")
+_IN_BOTH = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
 
 
 def decision_of(turn: Turn, action: Any = None, reward_if_refused: float | None = None) -> Decision:
-    info = {name: value for name in IN_INFO if (value := getattr(turn, name))}
-    return Decision(
-        action,
-        prompt_ids=turn.prompt_ids,
-        completion_ids=turn.completion_ids,
-        logprobs=turn.logprobs,
-        policy_version=turn.policy_version,
-        reward_if_refused=reward_if_refused,
-        info={"text": turn.text, **info},
-    )
+    info = {"text": turn.text} | {name: value for name in IN_INFO if (value := getattr(turn, name))}
+    return Decision(action, **_tokens_of(turn), reward_if_refused=reward_if_refused, info=info)
 
 
 def turn_in(decision: Decision | None) -> Turn | None:
@@ -41,7 +34,7 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
         decision, own = decision_at(episode, step), by_step[step]
         played = next((each for each in reversed(own) if is_behind(each, decision)), None)
         if played is None and decision is not None and decision.completion_ids is not None:
-            played = _standing_for(decision, step)
+            played = Turn(step=step, **_tokens_of(decision))
         elif played is None and not episode.turns and (decision or step < len(episode.steps)):
             played = Turn(step=step)
         elif played is None and own and not own[-1].error and step < len(episode.steps):
@@ -53,14 +46,8 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
             yield played, True
 
 
-def _standing_for(decision: Decision, step: int) -> Turn:
-    return Turn(
-        step=step,
-        prompt_ids=decision.prompt_ids,
-        completion_ids=decision.completion_ids,
-        logprobs=decision.logprobs,
-        policy_version=decision.policy_version,
-    )
+def _tokens_of(source: Turn | Decision) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in _IN_BOTH}
 
 
 def with_news(turns: Iterable[Turn]) -> Iterator[tuple[Turn, Sequence[dict[str, Any]] | None]]:
