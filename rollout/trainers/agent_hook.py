@@ -1,6 +1,7 @@
 """The agent, for a trainer that hands its hook a prompt and generates the tokens itself."""
 
 import asyncio
+import itertools
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,6 @@ from rollout_transports.errors import RolloutError
 from ..agents.actions import Actions
 from ..agents.agent import Agent
 from ..agents.briefing import Briefing, briefing_for
-from ..agents.chat import Chats
 from ..agents.chat_tokens import ChatTokens
 from ..agents.options import AgentOptions
 from ..agents.token_model import Sampler, TokenModel
@@ -45,8 +45,8 @@ class Prompting:
 
     def __init__(self, hook: AgentHook, connection: Connection, tokens: ChatTokens) -> None:
         self.connection, self.options = connection, hook._agent
-        self._instructions, self._tokens = hook._instructions, tokens
-        self._actions: Actions | None = None
+        self._instructions, self.tokens = hook._instructions, tokens
+        self._met: tuple[Actions, str] | None = None
         self._meeting = asyncio.Lock()
 
     def task_of(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,16 +74,11 @@ class Prompting:
         usual_tokens: int | None = None,
     ) -> PoolRunner:
         """`prompts` are keyed by `task_index`. `usual_tokens` stands in for `episode_tokens`."""
-        actions = await self._meet(first.task, prompts[first.task_index])
+        actions, told = await self._meet(first.task, prompts[first.task_index])
         budget = self.options.episode_tokens or usual_tokens
         options = self.options.model_copy(update={"episode_tokens": budget})
-        chats = Chats(
-            lambda episode: messages_of(prompts[episode.task_index], self._told),
-            self._adapter,
-            options,
-        )
-        model = TokenModel(self._tokens, sampler, options.thinking == "strip")
-        agent = Agent(model, chats, actions, options)
+        model = TokenModel(self.tokens, sampler, options.thinking == "strip")
+        agent = Agent(model, lambda it: messages_of(prompts[it.task_index], told), actions, options)
         policy = agent if self.options.episode_tokens else partial(_within_a_row, agent)
         return PoolRunner(self.connection.pool, policy, self.connection.rules)
 
@@ -97,20 +92,17 @@ class Prompting:
         self.connection.count(job, episode)
         return episode
 
-    async def _meet(self, task: Mapping[str, Any], prompt: Prompt) -> Actions:
-        """`task` is for an env that lists its tools only after a reset."""
+    async def _meet(self, task: Mapping[str, Any], prompt: Prompt) -> tuple[Actions, str]:
+        """The env's actions and the instructions. Some envs list their tools only after a reset."""
         async with self._meeting:
-            if self._actions is None:
-                briefing = await self._briefing(task)
+            if self._met is None:
+                briefing, given = await self._briefing(task), self._instructions
                 has_text = any(each["content"] for each in messages_of(prompt, ""))
-                if self._instructions is None and not (has_text or self.options.template):
+                if given is None and not (has_text or self.options.template):
                     briefing.require_actions()
-                self._adapter = briefing.adapter
                 actions = Actions(briefing, plain_text=self.options.plain_text)
-                given = self._instructions
-                self._told = actions.instructions() if given is None else given
-                self._actions = actions
-            return self._actions
+                self._met = actions, actions.instructions() if given is None else given
+            return self._met
 
     async def _briefing(self, task: Mapping[str, Any]) -> Briefing:
         pool = self.connection.pool
@@ -132,16 +124,16 @@ async def _within_a_row(agent: Agent, episode: Episode) -> Decision:
         raise
 
 
-class PromptingThread:
-    """A `Prompting` on the pool's own thread, for a trainer that has event loops of its own.
+class PromptingThread(Prompting):
+    """On the pool's own thread, for a trainer that has event loops of its own.
 
     Such a trainer logs an episode's error and goes on, so the first is kept for `check` to raise.
     """
 
-    def __init__(self, hook: AgentHook, tokens: ChatTokens) -> None:
-        self.thread, self.connection = connected(hook)
-        self.prompting = Prompting(hook, self.connection, tokens)
-        self.loop = self.thread.call(asyncio.get_running_loop)
+    def __init__(self, hook: AgentHook, tokens: ChatTokens, context_size: int) -> None:
+        super().__init__(hook, connected(hook), tokens)
+        self.context_size, self.group_numbers = context_size, itertools.count()
+        self.loop = self.connection.thread.call(asyncio.get_running_loop)
         self.error: Exception | None = None
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:

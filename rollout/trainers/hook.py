@@ -1,12 +1,10 @@
 """What all trainers' hooks share: the env, how it is scored and recorded, and a lazy connection."""
 
-import copy
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from os import PathLike
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from rollout_transports.errors import UsageError
 from rollout_transports.loop_thread import LoopThread
@@ -20,14 +18,15 @@ from ..training.record import Record
 from ..training.training_env import PLAY_OPTIONS, PlayOptions, TrainingEnv
 from .prompts import task_in
 
-H = TypeVar("H", bound="Hook")
-
 _OF_PLAY = PLAY_OPTIONS - {"restarts", "policy_timeout"}  # the trainer runs the policy
 _connecting = threading.Lock()
 
 
 class Connection(TrainingEnv):
     """A hook's pool and record, and what it keeps count of while they are open."""
+
+    thread: LoopThread
+    """The one that its pool is open on, if it came from `connected`."""
 
     def __init__(self, hook: "Hook") -> None:
         super().__init__(Pool(hook._endpoints, **hook._pool_options), hook._options)
@@ -90,18 +89,18 @@ class Hook:
         self._options = PlayOptions(restarts=restarts, **own)
         self._pool_options = {"size": size, **options}
         self._out, self._keep = out, keep
-        self._open: tuple[LoopThread, Connection] | None = None
+        self._open: Connection | None = None
         Connection(self)  # bad settings fail now, not once a model has loaded
 
     def stats(self) -> PoolStats:
         """What its pool has counted since it connected."""
-        return self._open[1].pool.stats() if self._open else PoolStats()
+        return self._open.pool.stats() if self._open else PoolStats()
 
     def close(self) -> None:
         """Free every session. Using it again connects again."""
         was, self._open = self._open, None
         if was is not None:
-            was[0].close()
+            was.thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,17 +112,11 @@ class Hook:
         return self.__dict__ | {"_open": None, "_met": None}
 
 
-def connected(hook: Hook) -> tuple[LoopThread, Connection]:
-    """The hook's connection, and the thread on which its pool is open."""
+def connected(hook: Hook) -> Connection:
+    """The hook's connection, open on a thread of its own."""
     with _connecting:
         if hook._open is None:
             connection = Connection(hook)
-            hook._open = LoopThread.holding(connection.opened()), connection
+            connection.thread = LoopThread.holding(connection.opened())
+            hook._open = connection
         return hook._open
-
-
-def recording_under(hook: H, name: str) -> H:
-    """A copy that stores its episodes in this subdirectory of `out`, which has only one writer."""
-    own = copy.copy(hook)
-    own._out = None if hook._out is None else Path(hook._out, name)
-    return own

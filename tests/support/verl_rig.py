@@ -35,7 +35,7 @@ def stop_ids_for_a_base_model(worker, env):
         None,
     )
     try:
-        return player.Player(worker, env).prompter.prompting._tokens.stop_ids
+        return player.Player(worker, env).tokens.stop_ids
     finally:
         worker.tokenizer, worker.model_config.generation_config.eos_token_id = own, generation
         env.close()
@@ -43,4 +43,4 @@ def stop_ids_for_a_base_model(worker, env):
 
 def close_pool(worker):
     if hasattr(player, "_player"):
-        player._player.prompter.thread.close()
+        player._player.connection.thread.close()

@@ -21,7 +21,7 @@ from ...pool.arguments import require_counts
 from ...pool.targets import Targets
 from ..agent_hook import AgentHook, PromptingThread
 from ..prompts import prompts_for
-from .groups import FIX, Batch, Sampling
+from .groups import FIX, Batch
 
 
 class Rollouts(AgentHook):
@@ -55,8 +55,7 @@ class Rollouts(AgentHook):
         tokenizer = get_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise UsageError("that is no Hugging Face tokenizer; choose a model that has one")
-        ends = {tokenizer.eos_token_id, *stop} - {None}
-        self._tokens = ChatTokens(tokenizer, ends, chat_template_kwargs)
+        self._tokens = ChatTokens(tokenizer, [tokenizer.eos_token_id, *stop], chat_template_kwargs)
         self._context_tokens = context_tokens
 
     def dataset(
@@ -86,21 +85,19 @@ class Rollouts(AgentHook):
 
     def close(self) -> None:
         """Free every session. Raises any error that should have stopped the training."""
-        sampling, self._met = self._met, None
+        prompting, self._met = self._met, None
         super().close()
-        if sampling is not None:
-            sampling.prompter.check()
+        if prompting is not None:
+            prompting.check()
 
     def __exit__(self, *exc_info: object) -> None:
         if exc_info[0] is not None:
             self._met = None  # the training has stopped, and its own error says why
         self.close()
 
-    def _meet(self) -> Sampling:
-        sampling = self._met = self._met or Sampling(
-            PromptingThread(self, self._tokens), self._tokens.stop_ids, self._context_tokens
-        )
-        return sampling
+    def _meet(self) -> PromptingThread:
+        met = self._met = self._met or PromptingThread(self, self._tokens, self._context_tokens)
+        return met
 
 
 @chz.chz
@@ -123,7 +120,7 @@ class _Builder(RLDatasetBuilder):
 
 @dataclass
 class _Dataset(RLDataset):
-    meet: Callable[[], Sampling]
+    meet: Callable[[], PromptingThread]
     prompts: list[Messages]
     batch_size: int
     group_size: int
@@ -135,9 +132,9 @@ class _Dataset(RLDataset):
         return math.ceil(len(self.prompts) / self.batch_size)
 
     def get_batch(self, index: int) -> Sequence[Any]:
-        sampling, start = self.meet(), range(0, len(self.prompts), self.batch_size)[index]
-        sampling.prompter.check()
+        prompting, start = self.meet(), range(0, len(self.prompts), self.batch_size)[index]
+        prompting.check()
         self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
         step = next(self.steps) if self.trains else None
         prompts = self.prompts[start : start + self.batch_size]
-        return Batch(sampling, prompts, self.group_size, step, self.strategy).groups
+        return Batch(prompting, prompts, self.group_size, step, self.strategy).groups

@@ -1,10 +1,8 @@
 """Groups and envs as the cookbook knows them. It generates, so each episode waits for it."""
 
 import asyncio
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -28,36 +26,28 @@ class EpisodeLeftOut(RolloutError):
     """Raising is the cookbook's one way to keep an episode out of the loss and the baseline."""
 
 
-@dataclass(frozen=True)
-class Sampling:
-    prompter: PromptingThread
-    stop: list[int]
-    context_tokens: int
-    numbers: Iterator[int] = field(default_factory=itertools.count)
-
-
 class Batch:
     """`step` is `None` in an evaluation, which is not recorded."""
 
     def __init__(
         self,
-        sampling: Sampling,
+        prompting: PromptingThread,
         prompts: list[Messages],
         size: int,
         step: int | None,
         strategy: Any,
     ) -> None:
-        self.sampling, self.size, self.step, self.strategy = sampling, size, step, strategy
+        self.prompting, self.size, self.step, self.strategy = prompting, size, step, strategy
         self.groups = [_Group(self, prompt, at) for at, prompt in enumerate(prompts)]
         # The cookbook averages over episodes, so all hold this one dict, which the last fills in.
         self.figures: dict[str, float] = {}
         self._ended = 0
         if step is not None:
-            connection = sampling.prompter.connection
-            sampling.prompter.thread.call(connection.record.go_on_from, connection.cell, step)
+            connection = prompting.connection
+            connection.thread.call(connection.record.go_on_from, connection.cell, step)
 
     def end(self, job: Job | None, episodes: list[Episode]) -> None:
-        connection = self.sampling.prompter.connection
+        connection = self.prompting.connection
         self._ended += 1
         if self._ended % len(self.groups) == 0:
             self.figures.clear()
@@ -71,32 +61,32 @@ class _Group(EnvGroupBuilder):
 
     def __init__(self, batch: Batch, prompt: Messages, place: int) -> None:
         self._batch, self._prompt, self._place = batch, prompt, place
-        self._prompter = batch.sampling.prompter
+        self._prompting = batch.prompting
         self._begun: list[tuple[Job, Driven[Any]]] = []
 
     async def make_envs(self) -> Sequence[Any]:
-        self._prompter.check()
-        return [_Env(self, self._batch.sampling) for _ in range(self._batch.size)]
+        self._prompting.check()
+        return [_Env(self, self._prompting) for _ in range(self._batch.size)]
 
     async def compute_group_rewards(
         self, trajectory_group: list[Any], env_group: Sequence[Any]
     ) -> list[tuple[float, dict[str, float]]]:
-        self._prompter.check()
+        self._prompting.check()
         episodes = [env.driven.result for env in env_group]
-        self._prompter.connection.settle(episodes)
+        self._prompting.connection.settle(episodes)
         return [(training_reward(each) or 0.0, self._batch.figures) for each in episodes]
 
     def rollout_strategy(self) -> Any:
         return self._batch.strategy
 
     async def cleanup(self) -> None:
-        await self._prompter.run(self._end())
+        await self._prompting.run(self._end())
 
     async def begin(self, env: "_Env") -> None:
-        batch, prompting, sample = self._batch, self._prompter.prompting, len(self._begun)
+        batch, prompting, sample = self._batch, self._prompting, len(self._begun)
         if not sample:
-            self._number = next(batch.sampling.numbers)
-        if sample >= batch.size and self._prompter.connection.rules.same_start:
+            self._number = next(prompting.group_numbers)
+        if sample >= batch.size and prompting.connection.rules.same_start:
             return  # a retry, which is too late to share the others' start
         key = batch.step, self._place
         job = prompting.job(self._prompt, {}, self._number, sample, batch.size, *key)
@@ -123,8 +113,8 @@ class _Group(EnvGroupBuilder):
 class _Env(Env):
     """To the cookbook an env, and to the agent its sampler."""
 
-    def __init__(self, group: _Group, sampling: Sampling) -> None:
-        self._group, self._sampling = group, sampling
+    def __init__(self, group: _Group, prompting: PromptingThread) -> None:
+        self._group, self._prompting, self._stop = group, prompting, prompting.tokens.stop_ids
         self.driven = Driven[list[int]]()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
         self.rollout_limits = SimpleNamespace(**chz.asdict(RolloutLimits()))
@@ -132,23 +122,23 @@ class _Env(Env):
     async def initial_observation(self) -> tuple[Any, list[int]]:
         if task := asyncio.current_task():
             task.add_done_callback(self._let_go)
-        await self._sampling.prompter.run(self._group.begin(self))
+        await self._prompting.run(self._group.begin(self))
         if self.driven.result or not self.rollout_limits.max_turn_tokens:
             self._leave_out()
-        return ModelInput.from_ints(self.driven.question), self._sampling.stop
+        return ModelInput.from_ints(self.driven.question), self._stop
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any] | None = None) -> Any:
         turn = Turn(completion_ids=list(action), finish_reason=(extra or {}).get("stop_reason"))
-        await self._sampling.prompter.run(self.driven.answer(turn))
+        await self._prompting.run(self.driven.answer(turn))
         if (episode := self.driven.result) is None:
             shown = ModelInput.from_ints(self.driven.question)
-            return StepResult(0.0, False, shown, self._sampling.stop)
+            return StepResult(0.0, False, shown, self._stop)
         if training_reward(episode) is None:
             self._leave_out()
-        return StepResult(0.0, True, ModelInput.empty(), self._sampling.stop)
+        return StepResult(0.0, True, ModelInput.empty(), self._stop)
 
     async def context_size(self) -> float:
-        return self._sampling.context_tokens
+        return self._prompting.context_size
 
     async def generate(
         self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
@@ -167,7 +157,7 @@ class _Env(Env):
         """After a timeout or a sampling error, or it would hold a slot that its group waits for."""
         if self.driven.result is None:
             with suppress(RuntimeError):  # the pool has closed
-                self._sampling.prompter.loop.call_soon_threadsafe(self._abandon)
+                self._prompting.loop.call_soon_threadsafe(self._abandon)
 
     def _abandon(self) -> None:
         self._closing = asyncio.create_task(self.driven.aclose())

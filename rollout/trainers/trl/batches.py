@@ -12,25 +12,29 @@ from rollout_transports.errors import UsageError
 
 from ...episodes.episode import Episode, Job
 from ...episodes.group import with_seed
-from ...episodes.rules import Rules, fair_rewards, is_left_out
+from ...episodes.rules import fair_rewards, is_left_out
 from ...pool.twins import Twins
 from ...runs.format import Row
 from ...training.record import rows_of
-from ..hook import Connection
+from ..hook import Hook, connected
 from . import shim
 
 
-class Batches:
-    def __init__(self, trainer: Any, rules: Rules) -> None:
+class Batches(TrainerCallback):
+    """Those of one trainer. They outlive a connection, since a closed hook connects again."""
+
+    def __init__(self, hook: Hook, trainer: Any) -> None:
         shim.check_ranks(trainer)
-        self.trainer = trainer
-        self._rules = rules
+        self.hook, self.trainer = hook, trainer
         self._stage: tuple[bool, int] | None = None
         self._number = 0
         self._watching = False
 
-    def start_over(self) -> None:
+    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """So that the next one gives its tasks the same seeds, even at the same step."""
         self._stage = None
+
+    on_predict = on_evaluate
 
     @property
     def _group_size(self) -> int:
@@ -42,7 +46,7 @@ class Batches:
     def begin(self) -> None:
         if not self._watching:  # a trainer makes its envs before it has callbacks
             self._watching = True
-            self.trainer.add_callback(_AfterEvaluation(self))
+            self.trainer.add_callback(self)
         stage = (self.trainer.model.training, self.trainer.state.global_step)
         self._number = self._number + 1 if stage == self._stage else 0
         self._stage = stage
@@ -50,32 +54,32 @@ class Batches:
 
     def job(self, row: int, rows: int, task: Mapping[str, Any], prompt: object) -> Job:
         """Rows are numbered across ranks, because a group can span two."""
-        trainer, size = self.trainer, self._group_size
+        trainer, size, rules = self.trainer, self._group_size, connected(self.hook).rules
         group, sample = divmod(trainer.accelerator.process_index * rows + row, size)
         step = trainer.state.global_step if trainer.model.training else "eval"  # always the same
-        if self._rules.same_start and rows % size:
+        if rules.same_start and rows % size:
             raise UsageError(
                 f"same_start needs whole groups on each rank, and a rank has {rows} rows for "
                 f"groups of {size}; make its batch a multiple of num_generations"
             )
-        twins = self._twins.setdefault(group, Twins(size)) if self._rules.same_start else None
+        twins = self._twins.setdefault(group, Twins(size)) if rules.same_start else None
         task = with_seed(task, trainer.args.seed, step, self._number, group, prompt)
-        return self._rules.job(task, group, sample, twins)
+        return rules.job(task, group, sample, twins)
 
-    def end(self, jobs: Sequence[Job], episodes: Sequence[Episode], connection: Connection) -> None:
+    def end(self, jobs: Sequence[Job], episodes: Sequence[Episode]) -> None:
+        connection = connected(self.hook)
         if connection.record.directory is not None:
-            self._record(jobs, episodes, connection)
+            self._record(jobs, episodes)
         for job, episode in zip(jobs, episodes, strict=True):
             connection.count(job, episode)
         shim.log_metrics(self.trainer, connection.metrics())
 
-    def settle(
-        self, rewards: Any, episodes: Sequence[Episode | None], connection: Connection
-    ) -> Any:
+    def settle(self, rewards: Any, episodes: Sequence[Episode | None]) -> Any:
         """Make every reward function's values fair. `episodes` has `None` for another env's rows.
 
         trl leaves a row out of its group's baseline only if all the functions decline to score it.
         """
+        connection = connected(self.hook)
         seen = gather_object([(connection.steps_cost, connection.env_ends)])
         connection.steps_cost, connection.env_ends = map(any, zip(*seen, strict=True))
         rewards[gather_object([bool(each and is_left_out(each)) for each in episodes])] = math.nan
@@ -87,23 +91,17 @@ class Batches:
                 _settle([table[at] for at in rows], column, weight, [quits[at] for at in rows])
         return rewards.new_tensor(table)
 
-    def _record(
-        self, jobs: Sequence[Job], episodes: Sequence[Episode], connection: Connection
-    ) -> None:
+    def _record(self, jobs: Sequence[Job], episodes: Sequence[Episode]) -> None:
         """The first rank writes for all."""
+        connection = connected(self.hook)
         trainer, cell, record = self.trainer, connection.cell, connection.record
         if not trainer.model.training:
-            held_out = {
-                "id": "evaluation",
-                "env": f"{cell.env} (evaluation)",
-                "policy": "evaluation",
-            }
-            cell = cell.model_copy(update=held_out)
+            env = f"{cell.env} (evaluation)"
+            cell = cell.model_copy(update={"id": "evaluation", "env": env, "policy": "evaluation"})
         step, groups = trainer.state.global_step, defaultdict[int, list[Row]](list)
         pairs = zip(jobs, episodes, strict=True)
-        for row in gather_object(
-            [r for job, each in pairs for r in rows_of(cell, job, [each], step)]
-        ):
+        own = [row for job, each in pairs for row in rows_of(cell, job, [each], step)]
+        for row in gather_object(own):
             groups[row.task_index].append(row)
         if trainer.accelerator.is_main_process:
             record.go_on_from(cell, step)
@@ -121,15 +119,3 @@ def _settle(rows: list[list[float]], column: int, weight: float, quits: list[boo
     for row, quit, before, after in zip(rows, quits, own, fair_rewards(own, quits), strict=True):
         if quit or after != before:
             row[column] = sign * (after or 0)
-
-
-class _AfterEvaluation(TrainerCallback):
-    """So that the next one gives its tasks the same seeds, even at the same step."""
-
-    def __init__(self, batches: Batches) -> None:
-        self._batches = batches
-
-    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._batches.start_over()
-
-    on_predict = on_evaluate

@@ -68,20 +68,20 @@ class Rollouts(AgentHook):
     dataset = staticmethod(dataset)
 
     def __call__(self, prompts: Sequence[Prompt], trainer: Any) -> dict[str, Any]:
-        thread, connection = connected(self)
+        connection = connected(self)
         batches, prompting = self._meet(trainer, connection)
         batches.begin()
         jobs = [
             batches.job(at, len(prompts), prompting.task_of(prompt, row), prompt)
             for at, (prompt, row) in enumerate(zip(prompts, shim.rows_of(prompts), strict=True))
         ]
-        turns = Turns(thread, trainer, self._generate, self._max_wait)
+        turns = Turns(connection, trainer, self._generate, self._max_wait)
         by_index = {job.task_index: prompt for job, prompt in zip(jobs, prompts, strict=True)}
         budget = trainer.max_completion_length
-        runner = thread.run(prompting.runner, turns, by_index, jobs[0], budget)
+        runner = connection.thread.run(prompting.runner, turns, by_index, jobs[0], budget)
         with shim.engine_awake(trainer):
-            episodes = turns.play(runner, connection.scoring, jobs, connection.pool.size)
-        batches.end(jobs, episodes, connection)
+            episodes = turns.play(runner, jobs)
+        batches.end(jobs, episodes)
         return _rows(episodes, trainer.eos_token_ids[0])
 
     @staticmethod
@@ -107,16 +107,17 @@ class Rollouts(AgentHook):
         shim.check_sampling(trainer)
         shim.stop_at(trainer, tokens.stop_ids)
         connection.reads_answers |= trainer.reward_funcs != [self.reward]
-        batches = known[0] if known else Batches(trainer, connection.rules)
+        batches = known[0] if known else Batches(self, trainer)
         if not known:
-            shim.around_rewards(trainer, lambda *_: None, partial(self._settle, batches))
+            shim.around_rewards(trainer, lambda *_: None, partial(_settle, batches))
         self._met = batches, prompting
         return batches, prompting
 
-    def _settle(self, batches: Batches, rows: shim.Rows, logged: list[Any], rewards: Any) -> Any:
-        episodes = [row["episode"] for row in rows]
-        logged[:] = map(said_in, episodes)  # or trl would log all of the text as the model's
-        return batches.settle(rewards, episodes, connected(self)[1])
+
+def _settle(batches: Batches, rows: shim.Rows, logged: list[Any], rewards: Any) -> Any:
+    episodes = [row["episode"] for row in rows]
+    logged[:] = map(said_in, episodes)  # or trl would log all of the text as the model's
+    return batches.settle(rewards, episodes)
 
 
 def _rows(episodes: list[Episode], eos: int) -> dict[str, Any]:

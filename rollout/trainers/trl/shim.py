@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -95,7 +95,7 @@ def context_size(trainer: Any) -> float:
 
 def rows_of(prompts: Sequence[Any]) -> Rows:
     """The dataset's rows behind these prompts, which trl does not give a `rollout_func`."""
-    for frame in _callers():
+    for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "_generate_and_score_completions":
             return list(frame.f_locals["inputs"])
     return [{} for _ in prompts]
@@ -210,12 +210,5 @@ def calling_trainer() -> Any:
     """The `GRPOTrainer` that is calling an `environment_factory`, which trl does not tell it."""
     from trl import GRPOTrainer
 
-    owners = (frame.f_locals.get("self") for frame in _callers())
+    owners = (frame.f_locals.get("self") for frame, _ in walk_stack(inspect.currentframe()))
     return next((each for each in owners if isinstance(each, GRPOTrainer)), None)
-
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    while frame := frame and frame.f_back:
-        yield frame

@@ -61,8 +61,8 @@ class ToolEnvs(Hook):
                 "this is an environment_factory for GRPOTrainer; the async one takes a RolloutLoop"
             )
         if self._met is None or self._met.trainer is not trainer:
-            thread, connection = connected(self)
-            self._met = _Batch(self, trainer, thread.run(_briefing, connection.pool))
+            connection = connected(self)
+            self._met = _Batch(self, trainer, connection.thread.run(_briefing, connection.pool))
         batch: _Batch = self._met
         return batch.kind(batch)
 
@@ -82,7 +82,7 @@ class ToolEnv:
         return self._driven.result or self._driven.question
 
     def reset(self, /, **row: Any) -> str:
-        self._batch.start()
+        self._batch.reset_all()
         first = self.episode.first
         text = self._batch.render(first.observation) if first else _OVER
         content = row.get("prompt", [{}])[-1].get("content")
@@ -96,7 +96,7 @@ class ToolEnv:
         if self._batch.error is not None:
             return _OVER
         try:
-            run = connected(self._batch.envs)[0].run
+            run = connected(self._batch.hook).thread.run
             limiter = anyio.CapacityLimiter(1)
             steps, over = await anyio.to_thread.run_sync(run, self._step, action, limiter=limiter)
             texts = [self._batch.render(step.observation) for step in steps]
@@ -113,11 +113,12 @@ class ToolEnv:
             return self.episode.steps[before:], self._driven.result is not None
 
 
-class _Batch:
+class _Batch(Batches):
     """The envs of one trainer, of which a whole batch is in play at once."""
 
     def __init__(self, envs: ToolEnvs, trainer: Any, briefing: Briefing) -> None:
-        self.envs, self.trainer, self._briefing = envs, trainer, briefing
+        super().__init__(envs, trainer)
+        self._briefing = briefing
         tools = tools_in(briefing)
         methods = {name: tool.method(name, ToolEnv._act) for name, tool in tools.items()}
         self.kind: type[ToolEnv] = type("env", (ToolEnv,), methods)
@@ -125,24 +126,22 @@ class _Batch:
         self.error: Exception | None = None  # the first that a tool call of this batch met
         self._rows: list[dict[str, Any]] = []
         self._playing: dict[ToolEnv, Job] = {}
-        connection = connected(envs)[1]
-        self._batches = Batches(trainer, connection.rules)
         self.render = briefing.adapter.render
         shim.around_tool_batches(trainer, self._expect, self._failed)
         shim.around_rewards(trainer, self._finish, self._settle)
 
-    def start(self) -> None:
+    def reset_all(self) -> None:
         """The first call of a batch resets all of its envs together."""
         rows, self._rows = self._rows, []
         if not rows:
             return
-        thread, connection = connected(self.envs)
-        self._batches.begin()
+        connection = connected(self.hook)
+        self.begin()
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
             if type(env) is self.kind:
                 task, env._driven = connection.task_for(row), Driven()
-                self._playing[env] = self._batches.job(index, len(rows), task, row.get("prompt"))
-        thread.run(_start_all, connection, self._playing)
+                self._playing[env] = self.job(index, len(rows), task, row.get("prompt"))
+        connection.thread.run(_start_all, connection, self._playing)
 
     def _finish(self, completions: list[Any], ids: list[list[int]]) -> None:
         """End and score all of the batch's episodes."""
@@ -150,14 +149,14 @@ class _Batch:
             self._abandon()
             raise self.error
         if self._playing:
-            thread, connection = connected(self.envs)
+            connection = connected(self.hook)
             for env, said, written in zip(self.trainer.environments, completions, ids, strict=True):
                 if type(env) is self.kind:
-                    thread.run(env._step, self._ending(said[-1], written))
+                    connection.thread.run(env._step, self._ending(said[-1], written))
             episodes, jobs = [each.episode for each in self._playing], [*self._playing.values()]
             self._playing = {}
-            thread.run(side_by_side, [connection.scoring.apply(each) for each in episodes])
-            self._batches.end(jobs, episodes, connection)
+            connection.thread.run(side_by_side, map(connection.scoring.apply, episodes))
+            self.end(jobs, episodes)
 
     def _ending(self, last: Mapping[str, Any], written: list[int]) -> EndEpisode:
         """An answer, or a forfeit if trl cut the chat short or the reply is empty or malformed."""
@@ -169,14 +168,14 @@ class _Batch:
         return EndEpisode("the model gave neither a tool call nor an answer", Decision(None))
 
     def _settle(self, rows: object, completions: object, rewards: Any) -> Any:
-        connection = connected(self.envs)[1]
+        connection = connected(self.hook)
         connection.has_tools = self._briefing.tools is not None
         connection.reads_answers |= len(self.trainer.reward_funcs) > 1
-        return self._batches.settle(rewards, self._episodes(), connection)
+        return self.settle(rewards, self._episodes())
 
     def _abandon(self) -> None:
         while self._playing:
-            connected(self.envs)[0].run(self._playing.popitem()[0]._driven.aclose)
+            connected(self.hook).thread.run(self._playing.popitem()[0]._driven.aclose)
 
     def _expect(self, rows: list[dict[str, Any]]) -> None:
         self._abandon()  # a batch that was interrupted

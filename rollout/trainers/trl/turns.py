@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
 from accelerate.utils import gather_object
 
 from rollout_transports.errors import UsageError
-from rollout_transports.loop_thread import LoopThread
 
 from ...episodes.batch_queue import Batch, BatchQueue, answer
 from ...episodes.episode import Episode, Job, Turn
 from ...episodes.runner import Runner
 from ...episodes.scheduler import Scheduler
-from ...episodes.scoring import Scoring
+from ..hook import Connection
 from . import shim
 
 GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
@@ -27,14 +25,14 @@ class Turns:
     """The sampler of one batch of episodes."""
 
     def __init__(
-        self, thread: LoopThread, trainer: Any, generate: GenerateMany, max_wait: float | None
+        self, connection: Connection, trainer: Any, generate: GenerateMany, max_wait: float | None
     ) -> None:
-        self._thread = thread
+        self._connection = connection
         self._trainer = trainer
         self._generate = generate
         self._max_wait = max_wait
         self._queue = BatchQueue[list[int]]()
-        self._episodes: dict[int, Episode] = {}
+        self._episodes: dict[tuple[int, int], Episode] = {}
         self._failure: BaseException | None = None
 
     async def context_size(self) -> float:
@@ -47,20 +45,18 @@ class Turns:
         turn: Turn = await self._queue.ask(prompt)
         return turn
 
-    def play(
-        self, runner: Runner, scoring: Scoring, jobs: Sequence[Job], size: int
-    ) -> list[Episode]:
-        """The episodes, in the order of the jobs. `size` is how many can be in play at once."""
-        thread, took = self._thread, 0.0
-        self._scheduler = Scheduler(runner, scoring, [], self._fail, self._queue.wake)
+    def play(self, runner: Runner, jobs: Sequence[Job]) -> list[Episode]:
+        """The episodes, in the order of the jobs."""
+        thread, scoring, took = self._connection.thread, self._connection.scoring, 0.0
+        self._scheduler = Scheduler(runner, scoring, [self._keep], self._fail, self._queue.wake)
         try:
-            thread.call(self._start, jobs)
+            thread.call(lambda: [self._scheduler.start(job) for job in jobs])
             while True:
                 # Waiting as long as a generation takes never costs more than one extra generation.
                 wait = max(took, _LEAST_WAIT) if self._max_wait is None else self._max_wait
-                batch = thread.run(self._next_batch, size, wait)
-                if not self._any_rank(bool(batch)):
-                    return [self._episodes[row] for row in range(len(jobs))]
+                batch = thread.run(self._next_batch, wait)
+                if not any(gather_object([bool(batch)])):
+                    return [self._episodes[job.task_index, job.sample] for job in jobs]
                 started = monotonic()
                 # Sharded weights and vLLM servers need every rank to take part in every call.
                 turns = self._turns(list(batch.values()) or [self._trainer.eos_token_ids[:1]])
@@ -70,31 +66,24 @@ class Turns:
             with suppress(UsageError):  # closed by another thread, which ended them
                 thread.run(self._scheduler.aclose)
 
-    def _start(self, jobs: Sequence[Job]) -> None:
-        for row, job in enumerate(jobs):
-            self._scheduler.start(job, partial(self._keep, row))
-
-    def _keep(self, row: int, job: Job, episode: Episode) -> None:
-        self._episodes[row] = episode
+    def _keep(self, job: Job, episode: Episode) -> None:
+        self._episodes[job.task_index, job.sample] = episode
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
 
-    async def _next_batch(self, size: int, wait: float) -> Batch[list[int]]:
+    async def _next_batch(self, wait: float) -> Batch[list[int]]:
         """Empty once every episode has ended."""
 
         def full() -> int:
             # While the last ones are being scored it waits, for a turn that never comes.
             playing = self._scheduler.playing or min(len(self._scheduler.unfinished), 1)
-            return 0 if self._failure else min(playing, size)
+            return 0 if self._failure else min(playing, self._connection.pool.size)
 
         batch = await self._queue.take(full, wait)
         if self._failure:
             raise self._failure
         return batch
-
-    def _any_rank(self, busy: bool) -> bool:
-        return any(gather_object([busy])) if self._trainer.accelerator.num_processes > 1 else busy
 
     def _turns(self, prompts: list[list[int]]) -> list[Turn]:
         match self._generate(prompts, self._trainer):

@@ -1,7 +1,9 @@
 """The trainer's side: it refuses settings that would spoil a reward, and raises workers' errors."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import ray
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
@@ -12,7 +14,6 @@ from rollout_transports.errors import UsageError
 from ...episodes.rules import RESTARTS
 from ...pool.targets import Targets
 from ..agent_hook import AgentHook
-from ..hook import recording_under
 from ..prompts import dataset
 from . import player
 
@@ -37,6 +38,12 @@ class Rollouts(AgentHook):
         """
         rows = dataset(tasks, prompt=prompt, system=system)
         return rows.add_column("data_source", [player.NAME] * len(rows))
+
+    def _for_worker(self, name: str) -> Self:
+        """A copy that stores its episodes in a subdirectory, since a record has only one writer."""
+        own = copy.copy(self)
+        own._out = None if self._out is None else Path(self._out, name)
+        return own
 
     def _check(self, config: Any) -> None:
         rollout, agent = config.actor_rollout_ref.rollout, self._agent
@@ -87,7 +94,7 @@ class RolloutManager(AgentLoopManagerTQ):
         """Start a batch. Raises what should stop the training, which a worker would only log."""
         workers = {f"worker-{at}": it.__ray_call__ for at, it in enumerate(self.agent_loop_workers)}
         if not self._installed:
-            envs = {name: recording_under(self.env, name) for name in workers}
+            envs = {name: self.env._for_worker(name) for name in workers}
             ray.get([call.remote(player.install, envs[name]) for name, call in workers.items()])
             self._installed = True
         reports = ray.get([call.remote(player.report) for call in workers.values()])

@@ -1,7 +1,6 @@
 """A worker's side: it plays each group whole, since who is trained on depends on who is left."""
 
 import asyncio
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -34,8 +33,8 @@ def install(worker: Any, env: AgentHook) -> None:
 
 
 def report(worker: Any) -> dict[str, float]:
-    _player.prompter.check()
-    return _player.prompter.thread.call(_player.prompter.connection.metrics)
+    _player.check()
+    return _player.connection.thread.call(_player.connection.metrics)
 
 
 class Loop(AgentLoopBase):
@@ -56,47 +55,44 @@ class Loop(AgentLoopBase):
         return [] if is_left_out(episode) else _outputs(episode)
 
 
-class Player:
+class Player(PromptingThread):
     def __init__(self, worker: Any, env: AgentHook) -> None:
         model, self.rollout = worker.model_config, worker.rollout_config
         ends = getattr(model.generation_config, "eos_token_id", None)
-        ends = ends if isinstance(ends, list) else [ends]
-        ends = {worker.tokenizer.eos_token_id, *ends} - {None}
+        ends = [worker.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         templated = worker.tokenizer if worker.tokenizer.chat_template else worker.processor
         options = worker.config.data.get("apply_chat_template_kwargs")
-        self.prompter = PromptingThread(
-            env, ChatTokens(templated or worker.tokenizer, ends, options)
-        )
-        self.client = worker.llm_client
+        tokens = ChatTokens(templated or worker.tokenizer, ends, options)
         served = self.rollout.max_model_len or get_max_position_embeddings(model.hf_config)
         # SGLang keeps one place free.
-        self.context = min(served - 1, self.rollout.prompt_length + self.rollout.response_length)
-        self._numbers = itertools.count()
+        context_size = min(served - 1, self.rollout.prompt_length + self.rollout.response_length)
+        super().__init__(env, tokens, context_size)
+        self.client = worker.llm_client
         self._sizes: Counter[str] = Counter()
         self._playing: dict[str, asyncio.Task[list[Episode]]] = {}
 
     async def group_of(self, row: dict[str, Any], sampling: dict[str, Any]) -> list[Episode]:
-        self.prompter.check()
+        self.check()
         self._sizes[uid := row["uid"]] += 1
         await asyncio.sleep(0)  # verl starts a group's members at once, so now all are counted
         if size := self._sizes.pop(uid, 0):
             play = self._play(row, size, sampling, asyncio.get_running_loop())
-            self._playing[uid] = asyncio.create_task(self.prompter.run(play))
+            self._playing[uid] = asyncio.create_task(self.run(play))
             self._playing[uid].add_done_callback(lambda _: self._playing.pop(uid))
         return await self._playing[uid]
 
     async def _play(
         self, row: dict[str, Any], size: int, sampling: Any, loop: asyncio.AbstractEventLoop
     ) -> list[Episode]:
-        prompting, connection = self.prompter.prompting, self.prompter.connection
-        prompt, number = list(row["raw_prompt"]), next(self._numbers)
+        connection = self.connection
+        prompt, number = list(row["raw_prompt"]), next(self.group_numbers)
         version = int(row["global_steps"]) - 1  # step 1 is played by the weights of step 0
         if not row[VALIDATING]:
             connection.record.go_on_from(connection.cell, version)
-        jobs = [prompting.job(prompt, row, number, at, size, row["uid"]) for at in range(size)]
+        jobs = [self.job(prompt, row, number, at, size, row["uid"]) for at in range(size)]
         budget = self.rollout.response_length
         group = await side_by_side(
-            prompting.play(job, prompt, _Sampler(self, sampling, loop), budget) for job in jobs
+            self.play(job, prompt, _Sampler(self, sampling, loop), budget) for job in jobs
         )
         connection.settle(group)
         if not row[VALIDATING]:
@@ -111,7 +107,7 @@ class _Sampler:
         self._player, self._sampling, self._loop, self._id = player, sampling, loop, uuid4().hex
 
     async def context_size(self) -> float:
-        return float(self._player.context)
+        return self._player.context_size
 
     async def generate(
         self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
