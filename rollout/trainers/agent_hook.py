@@ -23,7 +23,7 @@ from ..episodes.runner import PoolRunner
 from ..pool.targets import Targets
 from ..pool.twins import Twins
 from .hook import Connection, Hook, connected
-from .prompts import Prompt, messages_of, with_columns
+from .prompts import Prompt, messages_of
 
 T = TypeVar("T")
 
@@ -50,7 +50,10 @@ class Prompting:
         self._meeting = asyncio.Lock()
 
     def task_of(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
-        return with_columns(self.connection.task_for(prompt), row, self.connection.rules.meta)
+        """With its dataset row's `seed` and `meta` columns, where it has none of its own."""
+        names = ("seed", *self.connection.rules.meta)
+        columns = {name: row[name] for name in names if row.get(name) is not None}
+        return columns | dict(self.connection.task_for(prompt))
 
     def job(
         self,

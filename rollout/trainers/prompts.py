@@ -46,13 +46,6 @@ def dataset(tasks: Iterable[Mapping[str, Any]], *, prompt: str = "", system: str
     return Dataset.from_list([{"prompt": each} for each in prompts_for(tasks, prompt, system)])
 
 
-def with_columns(
-    task: Mapping[str, Any], row: Mapping[str, Any], meta: Iterable[str]
-) -> dict[str, Any]:
-    """The task, with its dataset row's `seed` and `meta` columns where it has none of its own."""
-    return {name: row[name] for name in ("seed", *meta) if row.get(name) is not None} | dict(task)
-
-
 def task_in(prompt: Prompt) -> dict[str, Any]:
     carried = [] if isinstance(prompt, str) else [each[_TASK] for each in prompt if each.get(_TASK)]
     return dict(json.loads(carried[0])) if carried else {}

@@ -15,10 +15,8 @@ from ..episodes.runner import Player
 from ..episodes.scoring import SCORE_TIMEOUT, Score
 from ..pool.pool import Pool
 from .mix import Mix
-from .record import Record
-from .source import Order, Source
+from .source import GroupOptions, Order, Source
 from .sources import Sources
-from .training_env import play_options_in
 
 
 @asynccontextmanager
@@ -82,17 +80,10 @@ async def collect(
         TooManyFailures: From the iterator, past `max_failure_rate`. It also raises what would fail
             every episode alike, such as `AuthFailed`, and what `tasks` raises.
     """
-    sources = Sources(
-        pool,
-        tasks,
-        play_options_in(locals()),
-        Record(out, keep),
-        group_size=group_size,
-        drop_uniform=drop_uniform,
-        needs_steps=isinstance(group_size, int) and group_size > 1,
-    )
+    options = GroupOptions.among(locals())
+    sources = Sources(pool, tasks, options, needs_steps=group_size != 1)
     groups = _Groups(sources)
-    async with sources.opened([Player(policy, e.env.rules) for e in sources.all], ray, groups.fill):
+    async with sources.opened([Player(policy, e.rules) for e in sources.all], groups.fill):
         try:
             groups.fill()
             yield groups
@@ -158,7 +149,7 @@ class _Groups:
     def _has_room(self, source: Source) -> bool:
         # Unread episodes keep their places, so a slow reader holds the others back.
         busy = source.scheduler.playing + self._unread[source]
-        return busy < source.env.pool.size and not (self._ended or self._sources.error)
+        return busy < source.pool.size and not (self._ended or self._sources.error)
 
     def _is_free(self, source: Source) -> bool:
         return source not in self._starting and self._has_room(source)

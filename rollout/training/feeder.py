@@ -23,10 +23,8 @@ from ..pool.arguments import require_counts
 from ..pool.pool import Pool, context_of
 from . import checkpoint
 from .mix import Mix
-from .record import Record
-from .source import Order
+from .source import GroupOptions, Order, Source
 from .sources import Sources
-from .training_env import TrainingEnv, play_options_in
 
 
 class Feeder:
@@ -72,18 +70,10 @@ class Feeder:
         for name, count in {"max_staleness": max_staleness, "oversample": oversample}.items():
             if not isinstance(count, int) or count < 0:
                 raise UsageError(f"{name} is {count!r}; use a whole number, 0 or more")
-        self._sources = Sources(
-            pool,
-            tasks,
-            play_options_in(locals()),
-            Record(out, keep),
-            group_size=group_size,
-            drop_uniform=drop_uniform,
-            needs_steps=True,
-        )
+        self._sources = Sources(pool, tasks, GroupOptions.among(locals()), needs_steps=True)
         self.put_back = 0
         """How many groups were cut, or grew too old, and went back in the queue."""
-        self._policy, self._gate, self._ray = policy, Gate(version), ray
+        self._policy, self._gate = policy, Gate(version)
         self._sources.cancel = self._gate.cancel
         self._max_staleness, self._oversample = max_staleness, oversample
         self._opened: AsyncExitStack | None = None
@@ -104,8 +94,8 @@ class Feeder:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            players = [await self._player(each.env, stack) for each in self._sources.all]
-            await stack.enter_async_context(self._sources.opened(players, self._ray))
+            players = [await self._player(each, stack) for each in self._sources.all]
+            await stack.enter_async_context(self._sources.opened(players))
             self._opened, self._sources.error = stack.pop_all(), None
         return self
 
@@ -137,8 +127,7 @@ class Feeder:
             self._taking = False
         for order in chosen:
             self._sources.hand_over(order)
-            for meter in self._sources.meters(order.source):
-                meter.average("groups/staleness", self._age(order))
+            order.source.meter.average("groups/staleness", self._age(order))
         self._orders = [order for order in self._orders if order not in chosen]
         self._refill()
         return list(chosen.values())
@@ -162,7 +151,7 @@ class Feeder:
         self._gate.version = self.version + 1 if version is None else version
         for order in [each for each in self._alive() if self._age(each) > self._max_staleness]:
             self._sources.cut(order, put_back=True)
-            self._sources.count(order.source, "groups/put_back")
+            order.source.meter.counts["groups/put_back"] += 1
             self._orders.remove(order)
             self.put_back += 1
         self._gate.open()
@@ -198,8 +187,8 @@ class Feeder:
         self._gate.version, self.put_back = saved.version, saved.put_back
         self._recorded = saved.recorded
 
-    async def _player(self, env: TrainingEnv, stack: AsyncExitStack) -> Player:
-        pool, rules = env.pool, env.rules
+    async def _player(self, source: Source, stack: AsyncExitStack) -> Player:
+        pool, rules = source.pool, source.rules
         opening = opened(self._policy, EnvInfo(pool.adapter, pool.schema, pool))
         policy = await stack.enter_async_context(opening)
         gated = self._gate.before(

@@ -1,6 +1,7 @@
 """Figures for a trainer's log, each over the time since they were last read."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from ..episodes.episode import Episode
 from ..episodes.rules import is_left_out
@@ -8,10 +9,16 @@ from ..episodes.tool_errors import tool_errors
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, parts: Iterable["Meter"] = ()) -> None:
+        """It starts with all that the `parts` hold."""
         self.counts: Counter[str] = Counter()
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._values: Counter[str] = Counter()
+        for part in parts:
+            self.counts.update(part.counts)
+            self._values.update(part._values)
+            for name, total in part._totals.items():
+                self._totals[name] += total
 
     def average(self, name: str, value: float | None) -> None:
         if value is not None:

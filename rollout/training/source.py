@@ -2,30 +2,45 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from os import PathLike
 from time import monotonic
+from typing import Any, Self
 
+from ..episodes.backend import Cluster
 from ..episodes.episode import Episode, Job
 from ..episodes.group import Group, UniformFilter
 from ..episodes.scheduler import Scheduler
+from .mix import Member
 from .task_stream import Drawn, TaskStream
-from .training_env import TrainingEnv
+from .training_env import PlayOptions, TrainingEnv
 
 _RETRY_AFTER = 60.0
 
 
-@dataclass(eq=False)
-class Source:
-    env: TrainingEnv
-    tasks: TaskStream
-    uniform: UniformFilter
-    scheduler: Scheduler = field(init=False)
+@dataclass(frozen=True, kw_only=True)
+class GroupOptions(PlayOptions):
+    """All that `collect` and `Feeder` both take."""
+
+    group_size: int
+    drop_uniform: bool
+    ray: Cluster | None
+    out: str | PathLike[str] | None
+    keep: float
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        return cls(**{e.name: arguments[e.name] for e in fields(cls) if e.name in arguments})
+
+
+class Source(TrainingEnv):
+    scheduler: Scheduler
     credit: float = 0.0
     """How many groups it is owed. The one that is owed most is drawn next."""
     missed: float = 0.0
     """How many of its turns have gone to other envs."""
     why_missed: str = ""
-    in_play: set["Order"] = field(default_factory=set)
     ran_out: bool = False
     behind: bool = False
     """Whether it plays one group at a time, which nobody waits for, until it hands one in."""
@@ -35,12 +50,14 @@ class Source:
     waited: float = 0.0
     """Seconds that the other envs have been kept waiting for it."""
     retried_last: bool = False
-    seconds: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=16))
-    """How long its latest groups took."""
 
-    @property
-    def name(self) -> str:
-        return self.env.name or ""
+    def __init__(self, name: str, member: Member, options: GroupOptions, needs_steps: bool) -> None:
+        own, size = replace(options, **member.options), options.group_size
+        super().__init__(member.pool, own, name, grouped=size > 1, needs_steps=needs_steps)
+        self.tasks, self.uniform = TaskStream(member.tasks, size), UniformFilter(own.drop_uniform)
+        self.in_play: set[Order] = set()
+        self.seconds = deque([0.0], maxlen=16)
+        """How long its latest groups took."""
 
     @property
     def can_start(self) -> bool:
@@ -62,6 +79,7 @@ class Source:
             order.overdue += 1
 
     def stop(self, error: BaseException) -> None:
+        self.why_missed = f"it stopped ({error}). It is tried again each minute"
         self.error, self.behind, self.retry_at = error, True, monotonic() + _RETRY_AFTER
 
 

@@ -6,7 +6,6 @@ import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
-from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import cast
@@ -15,10 +14,10 @@ import anyio
 
 from rollout_transports.errors import RolloutError, UsageError
 
-from ..episodes.backend import Backend, Cluster, backend_for
+from ..episodes.backend import Backend, backend_for
 from ..episodes.doubts import Doubt
 from ..episodes.episode import Episode, Job
-from ..episodes.group import Group, UniformFilter, check_grouping
+from ..episodes.group import Group, check_grouping
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
@@ -26,9 +25,7 @@ from ..pool.pool import Pool, starts_of
 from .meter import Meter
 from .mix import Member, Mix, Tasks, max_wait_of, members_of
 from .record import Record
-from .source import Order, Source
-from .task_stream import TaskStream
-from .training_env import PlayOptions, TrainingEnv
+from .source import GroupOptions, Order, Source
 
 MIX = "mix"
 
@@ -40,37 +37,16 @@ class Sources:
     """
 
     def __init__(
-        self,
-        pool: Pool | Mix,
-        tasks: Tasks | None,
-        options: PlayOptions,
-        record: Record,
-        *,
-        group_size: int,
-        drop_uniform: bool,
-        needs_steps: bool,
+        self, pool: Pool | Mix, tasks: Tasks | None, options: GroupOptions, *, needs_steps: bool
     ) -> None:
+        self.record, self._options = Record(options.out, options.keep), options
         self.mix = pool if isinstance(pool, Mix) else None
         if self.mix and tasks is not None:
             raise UsageError("a Mix has the tasks of each env; leave out the tasks argument")
-        check_grouping(() if self.mix else tasks, group_size, drop_uniform)
+        check_grouping(() if self.mix else tasks, options.group_size, options.drop_uniform)
         members = members_of(self.mix) if self.mix else {"": Member(pool, cast(Tasks, tasks))}
-        self.all = [
-            Source(
-                TrainingEnv(
-                    each.pool,
-                    replace(options, **each.options),
-                    name or None,
-                    grouped=group_size > 1,
-                    needs_steps=needs_steps,
-                ),
-                TaskStream(each.tasks, group_size),
-                UniformFilter(drop_uniform),
-            )
-            for name, each in members.items()
-        ]
+        self.all = [Source(name, each, options, needs_steps) for name, each in members.items()]
         self.first_weights = dict(self.weights)
-        self.record, self.group_size = record, group_size
         self.again: deque[Order] = deque()
         """Tasks that were cut, and come before any new one."""
         self.changed = asyncio.Event()
@@ -80,7 +56,6 @@ class Sources:
         """The env that the latest draw found no room in."""
         self.cancel: Callable[[asyncio.Task[None]], object] = asyncio.Task.cancel
         self._tasks_error: Exception | None = None
-        self._all_envs = Meter()
 
     @property
     def weights(self) -> Mapping[str, float]:
@@ -90,7 +65,7 @@ class Sources:
     def doubts(self) -> list[Doubt]:
         missing = [each for each in self.all if each.missed >= 1]
         mixed = [Doubt(kind=MIX, message=_missed(each)) for each in missing]
-        return [*(doubt for each in self.all for doubt in each.env.doubts), *mixed]
+        return [*(doubt for each in self.all for doubt in each.doubts), *mixed]
 
     @property
     def last_error(self) -> BaseException | None:
@@ -100,21 +75,17 @@ class Sources:
 
     @asynccontextmanager
     async def opened(
-        self,
-        players: Iterable[Player],
-        ray: Cluster | None,
-        on_change: Callable[[], None] = lambda: None,
+        self, players: Iterable[Player], on_change: Callable[[], None] = lambda: None
     ) -> AsyncIterator[None]:
         """`players` has one for each env. `on_change` is as for a `Scheduler`."""
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self.record)).open()
-            backend: Backend = await stack.enter_async_context(backend_for(ray))
+            backend: Backend = await stack.enter_async_context(backend_for(self._options.ray))
             for source, player in zip(self.all, players, strict=True):
-                env = source.env
-                [runner] = await stack.enter_async_context(backend.runners(env.pool, [player]))
-                await stack.enter_async_context(env.scoring_opened())
+                [runner] = await stack.enter_async_context(backend.runners(source.pool, [player]))
+                await stack.enter_async_context(source.scoring_opened())
                 on_error = partial(self._stop, source)
-                source.scheduler = Scheduler(runner, env.scoring, [], on_error, on_change)
+                source.scheduler = Scheduler(runner, source.scoring, [], on_error, on_change)
                 await stack.enter_async_context(aclosing(source.scheduler))
             stack.callback(self.fail, UsageError("it is closed; make a new one"))
             yield
@@ -171,24 +142,15 @@ class Sources:
             self.cancel(member)
         for job in order.jobs[len(order.playing) :]:
             if job.twins:
-                starts_of(order.source.env.pool).forgo(job.twins)
+                starts_of(order.source.pool).forgo(job.twins)
         self.again.append(Order(order.source, order.drawn, put_back, order.overdue))
 
     def hand_over(self, order: Order, name: str = "groups/taken") -> None:
         """Count and store a group that has ended."""
-        env = order.source.env
-        self.record.add(env.cell, order.jobs[0], order.episodes, order.version)
-        self.count(order.source, name)
+        self.record.add(order.source.cell, order.jobs[0], order.episodes, order.version)
+        order.source.meter.counts[name] += 1
         for episode in order.episodes:
-            for meter in self.meters(order.source):
-                meter.add(episode)
-
-    def meters(self, source: Source) -> list[Meter]:
-        return [source.env.meter, self._all_envs] if self.mix else [source.env.meter]
-
-    def count(self, source: Source, name: str, amount: int = 1) -> None:
-        for meter in self.meters(source):
-            meter.counts[name] += amount
+            order.source.meter.add(episode)
 
     async def wait(self, awaited: Collection[Source]) -> None:
         """For a change, or until one of the `awaited` has kept the other envs waiting too long."""
@@ -218,11 +180,11 @@ class Sources:
         """`counts` are the names that are 0 if nothing was counted."""
         zeros = dict.fromkeys(["episodes/count", "groups/taken", "groups/dropped", *counts], 0.0)
         if self.mix is None:
-            return zeros | self.all[0].env.metrics()
-        figures, weights = zeros | self._all_envs.read(), self.weights
+            return zeros | self.all[0].metrics()
+        figures, weights = zeros | Meter(e.meter for e in self.all).read(), self.weights
         figures[f"doubts/{MIX}"] = float(any(each.missed >= 1 for each in self.all))
         for source in self.all:
-            own = zeros | source.env.metrics()
+            own = zeros | source.metrics()
             own["mix/weight"] = weights[source.name] / sum(weights.values())
             own["mix/behind"] = float(source.behind)
             if figures["groups/taken"]:
@@ -257,8 +219,8 @@ class Sources:
                     self._warn(_missed(each))
 
     def _begin(self, order: Order) -> Order:
-        drawn, source = order.drawn, order.source
-        order.jobs = list(source.env.rules.jobs(drawn.shared, drawn.index, range(self.group_size)))
+        drawn, source, size = order.drawn, order.source, self._options.group_size
+        order.jobs = list(source.rules.jobs(drawn.shared, drawn.index, range(size)))
         source.in_play.add(order)
         return order
 
@@ -267,22 +229,22 @@ class Sources:
     ) -> None:
         source = order.source
         try:
-            source.env.observe(job, episode)
+            source.observe(job, episode)
             order.episodes.append(episode)
-            if len(order.episodes) == self.group_size:
+            if len(order.episodes) == len(order.jobs):
                 self._end(order)
                 on_end(order)
                 self.changed.set()
         except Exception as error:  # the user's own function, or the record: not this env's fault
             self.fail(error)
-        source.env.budget.spend(episode)
+        source.budget.spend(episode)
 
     def _end(self, order: Order) -> None:
         source = order.source
         source.in_play.discard(order)
         order.episodes.sort(key=lambda each: each.sample)
         source.seconds.append(max(each.seconds for each in order.episodes))
-        source.env.settle(order.episodes)
+        source.settle(order.episodes)
         if source.uniform.drops(group := Group(order.drawn.task, order.episodes)):
             self.hand_over(order, "groups/dropped")
             if shares := self._shares():  # the weights are of the groups that are trained on
@@ -300,7 +262,6 @@ class Sources:
             return
         if source.error is None:
             self._warn(f"{source.name} has stopped, and the others go on: {error}")
-        source.why_missed = f"it stopped ({error}). It is tried again each minute"
         source.stop(error)
         for order in sorted(source.in_play, key=lambda each: each.drawn.index):
             self.cut(order, put_back=False)

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from typing import Any
 
 from rollout_transports.errors import UsageError
 
@@ -58,11 +57,6 @@ class PlayOptions:
 PLAY_OPTIONS = frozenset(each.name for each in fields(PlayOptions))
 
 
-def play_options_in(arguments: Mapping[str, Any]) -> PlayOptions:
-    """Pick them out of all the arguments of a call."""
-    return PlayOptions(**{name: arguments[name] for name in PLAY_OPTIONS & arguments.keys()})
-
-
 class TrainingEnv:
     """`name` is its name in a mix. Episodes that are done at the reset fail if `needs_steps`."""
 
@@ -70,7 +64,7 @@ class TrainingEnv:
         self,
         pool: Pool,
         options: PlayOptions,
-        name: str | None = None,
+        name: str = "",
         *,
         grouped: bool = True,
         needs_steps: bool = True,
@@ -82,7 +76,7 @@ class TrainingEnv:
         )
         self.scoring.require_fit(pool)
         shared = {e.name: getattr(options, e.name) for e in fields(Rules) if e.name in PLAY_OPTIONS}
-        self.rules = Rules(**shared, reads=self.scoring.reads, env=name)
+        self.rules = Rules(**shared, reads=self.scoring.reads, env=name or None)
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = Warner(pool, grouped=grouped, name=name)
