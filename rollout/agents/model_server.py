@@ -1,6 +1,5 @@
 """Requests to a server that speaks OpenAI's API. Failures that may pass are retried."""
 
-import math
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
@@ -144,7 +143,8 @@ class ModelServer:
     async def check_cut(self, turn: Turn, asked: int | None) -> None:
         """Raise if the turn was cut neither at the `asked` length nor by a full context."""
         (prompt, completion), size = sizes_of(turn), None
-        if turn.finish_reason != "length" or completion >= (asked or math.inf):
+        reached = asked and (completion >= asked or turn.usage is None)  # then it is an estimate
+        if turn.finish_reason != "length" or reached:
             return
         with suppress(RolloutError):
             _, size = await self.identify()
@@ -221,11 +221,16 @@ class ModelServer:
             raise self._rejection(response.status, response)
         try:
             reply = read_body(response.body)
-            self.spend(episode.usage, Billed.model_validate(reply).counts() or {})
+            self.spend(episode.usage, billed := Billed.model_validate(reply).counts() or {})
+            began = bool(billed.get("completion"))  # perhaps only on hidden reasoning
             if error := _error_in(reply):  # a gateway's, after it had begun to answer
                 code = error.get("code")
                 may_pass = code or error.get("type") or reply.get("choices")
                 may_pass = may_pass and not means_a_full_context(error)
+                match reply:
+                    case {"choices": [{"message": {"content": str(text)}}, *_]} if text:
+                        began = True
+                episode.redrawn |= began and bool(may_pass)
                 status = code if type(code) is int and code >= 400 else 502 if may_pass else 200
                 raise self._rejection(status, response)
             turn = kind.model_validate(reply).turn()
@@ -239,7 +244,7 @@ class ModelServer:
             ) from None
         wrote = bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
         if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
-            episode.redrawn |= wrote
+            episode.redrawn |= wrote or began
             why = turn.finish_reason or "it is empty"
             raise ConnectFailed(f"the model server broke off its reply ({why}); check its log")
         self._congestion.note_reply(self.options.timeout)

@@ -129,8 +129,8 @@ async def test_those_settings_change_the_request():
     [
         {"error": {"code": 429, "message": "slow down"}},
         {"error": {"code": 502}},
-        completion("", choice={"error": {"message": "upstream"}}),
-        completion("", choice={"finish_reason": "insufficient_system_resource"}),
+        completion("", choice={"error": {"message": "upstream"}}, usage=None),
+        completion("", choice={"finish_reason": "insufficient_system_resource"}, usage=None),
         completion("", choice={"finish_reason": None}, usage={"completion_tokens": 0}),
     ],
 )

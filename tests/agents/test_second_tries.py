@@ -32,6 +32,9 @@ async def ask_together(url, count, **options):
         (lambda: None, True),  # the connection breaks
         (lambda: web.Response(status=504), True),
         (lambda: completion("So far", choice={"finish_reason": "abort"}), True),
+        (lambda: completion("So far", choice={"error": {"code": 502}}, usage=None), True),
+        (lambda: completion("", choice={"error": {"code": 502}}), True),  # after hidden reasoning
+        (lambda: completion("", choice={"finish_reason": None}), True),
         *[(lambda n=n: web.Response(status=n), False) for n in (429, 500, 502, 503)],
     ],
 )
@@ -40,6 +43,13 @@ async def test_a_retry_is_a_redraw_if_the_replys_length_may_have_caused_it(failu
     async with chat_server(lambda body: next(failures, lambda: "{}")()) as server:
         [episode] = await ask_together(server.url, 1, timeout=0.5, retry=QUICK)
     assert (len(episode.turns), episode.redrawn) == (1, redrawn)
+
+
+async def test_a_cut_with_no_usage_is_taken_to_be_at_max_tokens():
+    cut = completion("{}", choice={"finish_reason": "length"}, usage=None)
+    async with chat_server(lambda body: cut, context=4096) as server:
+        [episode] = await ask_together(server.url, 1, max_tokens=50)
+    assert episode.turns[0].finish_reason == "length"
 
 
 async def test_a_model_gets_as_many_requests_as_there_are_episodes_in_play():
