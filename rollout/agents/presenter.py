@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from rollout_envs.adapter import Adapter, fields_of, visible
-from rollout_envs.recognition import has_its_own_words
 from rollout_transports.errors import describe
 from rollout_transports.events import log
 
@@ -51,8 +50,8 @@ class Presenter:
         assert reply is not None
         text, images = self.show(reply.observation)
         if self._template is None:
-            if not (steps or self._options.show_metadata or has_its_own_words(self._adapter)):
-                _require_some_text(fields_of(reply.observation))
+            if not (steps or self._options.show_metadata):
+                _require_some_text(reply.observation, self._adapter)
             return with_images(text, images)
         whole = fields_of(reply.observation)
         whole = whole if isinstance(whole, dict) else {"observation": whole}
@@ -102,9 +101,11 @@ class Presenter:
         )
 
 
-def _require_some_text(fields: Any) -> None:
+def _require_some_text(observation: Any, adapter: Adapter) -> None:
+    fields = fields_of(observation)
     has_metadata = isinstance(fields, dict) and fields.get("metadata")
-    if has_metadata and all(each in (None, "", [], {}) for each in visible(fields).values()):
+    is_empty = has_metadata and all(each in (None, "", [], {}) for each in visible(fields).values())
+    if is_empty and adapter.render(observation) == Adapter.render(adapter, observation):
         raise CannotPlay(
             "the first observation is empty but for its metadata, which may hold the solution; "
             "show that with --show-metadata (show_metadata=), or choose fields with --template"

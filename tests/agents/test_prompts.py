@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import rollout
-from rollout import ModelPolicy, UsageError
+from rollout import Adapter, ModelPolicy, UsageError
 from rollout.runs.reader import read_rows
 from rollout.runs.rows import to_episode, to_row
 from tests.support import runs
@@ -78,6 +78,15 @@ async def test_an_empty_observation_does_not_show_its_metadata():
     with pytest.raises(UsageError, match="--show-metadata"):
         await shown([empty])
     assert "42" in await first_shown(empty, show_metadata=True)
+
+
+async def test_an_adapter_that_only_instructs_does_not_let_a_model_play_blind():
+    class Instructing(Adapter):
+        def instructions(self, schema=None):
+            return "Answer."
+
+    with pytest.raises(UsageError, match="--show-metadata"):
+        await shown([{"text": "", "metadata": {"question": "Why?"}}], adapter=Instructing())
 
 
 async def test_an_observation_as_text():
