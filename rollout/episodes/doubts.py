@@ -204,8 +204,7 @@ class Warner:
     """In training, each kind of doubt is one warning, and so is the first error of a policy."""
 
     def __init__(self, pool: Pool, *, grouped: bool, name: str | None) -> None:
-        self.tasks = TaskOwner()
-        """Its trial, which must end before the pool closes."""
+        self._tasks = TaskOwner()
         self._pool, self._of = pool, f"{name}: " if name else ""
         volatile = context_of(pool).settings.adapter.volatile
         self._doubts = Doubts(volatile, grouped=grouped, training=True)
@@ -226,9 +225,14 @@ class Warner:
             self._warn_of_doubts()
             if self._needs_trial and replies.numbers_drift:
                 self._needs_trial = False
-                self.tasks.spawn(self._try_sharing())
+                self._tasks.spawn(self._try_sharing())
         if episode.outcome == "policy_error" or (has_failed(episode) and episode.score_errors):
             self._warn(failure_of(episode), f"{self._of}{why_failed(episode)}")
+
+    async def aclose(self) -> None:
+        """End its trial, and warn of what a short job has shown."""
+        await self._tasks.aclose()
+        self._warn_of_doubts()
 
     async def _try_sharing(self) -> None:
         await look_for_sharing(self._pool, self._doubts.replies, self._pool.size)

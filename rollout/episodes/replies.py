@@ -43,6 +43,7 @@ class Replies:
         self._sockets = Sockets()
         self._steps = 0
         self._unreadable = self._grouped = False
+        self._replayed = False  # whether two members of a group were seen to take the same step
         self._starts: defaultdict[tuple[str, ...], set[bytes]] = defaultdict(set)
         self._examples: dict[int, tuple[Job, Digests]] = {}
         self._seen: dict[int, Digests] = {}
@@ -172,6 +173,7 @@ class Replies:
                 self._in_play.update(self._differences(history, reply))
                 self._at_a_step.update(self._differences(("step", number), reply))
             member = (history, job.task_index, task)
+            self._replayed |= bool(grouped and number) and hash(member) in self._seen
             for path in self._differences(member, reply) if grouped else ():
                 self._in_groups[path] = min(number, self._in_groups.get(path, number))
         self._in_play.update(self._differences((history, _SCORE), {_SCORE: digest(episode.reward)}))
@@ -215,7 +217,7 @@ class Replies:
 
     def _tasks_decide(self) -> bool:
         """Whether some field differs between tasks, and never between two plays of one."""
-        varied = self._in_starts | self._in_play if self._grouped else self._in_starts
+        varied = self._in_starts | self._in_play if self._replayed else self._in_starts
         return bool(varied - self._unsteady() - self._stamps() - {_SCORE})
 
     def _excused(self) -> set[str]:
@@ -268,7 +270,11 @@ class Replies:
         return self._sockets.doubt(self._unsteady(), self._labels())
 
     def _unequal_group(self) -> str | None:
-        if not (unequal := self._first_unequal(self._excused())):
+        unequal = self._first_unequal(self._excused())
+        if not unequal and len(self._tasks) > 1 and not self._tasks_decide():
+            ids = self._unique(self._unsteady(), "id") - self._stamps()  # which may be the problem
+            unequal = self._first_unequal(self._excused() - ids)
+        if not unequal:
             return None
         step, field = unequal
         how = (

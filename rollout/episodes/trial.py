@@ -8,10 +8,11 @@ from contextlib import suppress
 import anyio
 
 from rollout_transports.errors import RolloutError
+from rollout_transports.host_connector import HostLink
 from rollout_transports.messages import StepResult
 
 from ..pool.pool import Pool, ceiling_of, context_of
-from ..pool.session import Session, wire_of
+from ..pool.session import Session, channel_of, wire_of
 from .episode import Job
 from .fields import form_of, leaves, plain
 from .group import copy_task
@@ -38,7 +39,15 @@ async def look_for_sharing(pool: Pool, replies: Replies, hold: int = 2) -> None:
     hold = int(min(hold, pool.size, ceiling_of(pool)))
     if hold > 1 and not context_of(pool).settings.own_copies and (job := replies.to_share()):
         with suppress(RolloutError), anyio.move_on_after(_PATIENCE):
-            replies.trial.shared = await _changed_by_another(pool, job, hold)
+            if not await _is_our_host(pool):
+                replies.trial.shared = await _changed_by_another(pool, job, hold)
+
+
+async def _is_our_host(pool: Pool) -> bool:
+    """It gives each session a process of its own."""
+    async with pool.session() as session:
+        slot = channel_of(session).lease.slot
+        return slot is not None and isinstance(slot.link, HostLink)
 
 
 async def _reset(pool: Pool, session: Session, job: Job) -> StepResult:

@@ -108,7 +108,7 @@ class TrainingEnv:
     @asynccontextmanager
     async def scoring_opened(self) -> AsyncIterator[None]:
         async with (
-            aclosing(self._warner.tasks),
+            aclosing(self._warner),
             self.scoring.opened(self.pool.adapter) as self.scoring,
         ):
             yield

@@ -59,14 +59,18 @@ async def test_differing_first_observations_warn_once(openenv_url):
     assert len([each for each in caught if "one group" in str(each.message)]) == 1
 
 
-async def test_volatile_fields_may_differ(openenv_url):
-    async with Pool(f"{openenv_url}/clock", size=2) as pool:
-        with pytest.warns(UserWarning, match=r"'result\.at'"):
-            await gather(pool, seeds(1), group_size=2)
-    async with Pool(
-        f"{openenv_url}/clock", size=2, adapter=Adapter(volatile={"result.at"})
-    ) as pool:
-        assert len(await gather(pool, seeds(1), group_size=2)) == 1
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("path", "volatile"), [("clock", ()), ("unseeded", {"chain"})])
+async def test_clocks_and_volatile_fields_may_differ(openenv_url, path, volatile):
+    async def by_sample(episode):
+        return {"add": episode.sample}  # so that only the starts are compared
+
+    async with (
+        Pool(f"{openenv_url}/{path}", size=2, adapter=Adapter(volatile=volatile)) as pool,
+        collect(pool, by_sample, seeds(2), group_size=2) as groups,
+    ):
+        assert len([each async for each in groups]) == 2
+    assert groups.doubts == []
 
 
 @pytest.mark.parametrize("resume", ["replay", "off"])
