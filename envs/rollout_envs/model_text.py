@@ -15,8 +15,8 @@ _WITHIN = re.compile(r"[\]\s]*[},]")
 # LaTeX whose one backslash JSON would read as a backspace, a form feed, a tab or a line break.
 _BARE_LATEX = re.compile(
     r"(?<!\\)(?:\\\\)*\\(?:[bf][a-zA-Z]|(?:text[a-z]*|tfrac|tilde|rm)\{|right(?:arrow|[\\)\]|.])"
-    r"|(?:times|theta|tau|tan|triangle|nabla|notin|rho|rangle|rceil|rfloor)(?![a-z])"
-    r"|neq(?:\\[a-z]{2}| [^=]))"
+    r"|(?<!\\[nt]\\)(?:times|theta|tau|tanh?|triangle)(?![a-z])"  # unless it is indented code
+    r"|(?:nabla|notin|rho|rangle|rceil|rfloor)(?![a-z])|neq(?:\\[a-z]{2}| [^=]|0(?! ?=)))"
 )
 THINKING = {
     "<think>": "</think>",

@@ -21,6 +21,7 @@ Content: TypeAlias = str | list[dict[str, Any]]
 _KINDS = {"iVBORw0KGgo": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
 _IMAGE = re.compile(rf"(data:image/[\w.+-]+;base64,)?({'|'.join(_KINDS)})[\w+/]{{20,}}=*", re.ASCII)
 _SIGN_OF_AN_IMAGE = re.compile(r"iVBORw0KGgo|/9j/4|^\[image\]$", re.MULTILINE)
+_SHOW_MORE = "show that with --show-metadata (show_metadata=), or choose fields with --template"
 
 
 class _Fields(dict[str, Any]):
@@ -51,7 +52,7 @@ class Presenter:
         text, images = self.show(reply.observation)
         if self._template is None:
             if not (steps or self._options.show_metadata):
-                _require_some_text(reply.observation, self._adapter)
+                require_some_text(reply.observation, self._adapter, _SHOW_MORE)
             return with_images(text, images)
         whole = fields_of(reply.observation)
         whole = whole if isinstance(whole, dict) else {"observation": whole}
@@ -101,14 +102,14 @@ class Presenter:
         )
 
 
-def _require_some_text(observation: Any, adapter: Adapter) -> None:
+def require_some_text(observation: Any, adapter: Adapter, remedy: str) -> None:
     fields = fields_of(observation)
     has_metadata = isinstance(fields, dict) and fields.get("metadata")
     is_empty = has_metadata and all(each in (None, "", [], {}) for each in visible(fields).values())
     if is_empty and adapter.render(observation) == Adapter.render(adapter, observation):
         raise CannotPlay(
             "the first observation is empty but for its metadata, which may hold the solution; "
-            "show that with --show-metadata (show_metadata=), or choose fields with --template"
+            + remedy
         )
 
 

@@ -56,6 +56,7 @@ async def test_a_draft_is_never_played(text):
         ('{"a": "end with </think>"}', {"a": "end with </think>"}),
         (r'{"a": "\boxed{1}"} I mean {"a": "\\boxed{\\frac12}"}', {"a": r"\boxed{\frac12}"}),
         (r'{"a": "x\neq1 = 2\neq = 3\n\ttext = 4"}', {"a": "x\neq1 = 2\neq = 3\n\ttext = 4"}),
+        (r'{"a": "if x:\n\tan = 1\n\t\times = 2"}', {"a": "if x:\n\tan = 1\n\t\times = 2"}),
     ],
 )
 def test_the_answer_is(text, action):
@@ -64,7 +65,16 @@ def test_the_answer_is(text, action):
 
 @pytest.mark.parametrize(
     "latex",
-    [r"\boxed{\frac{1}{2}}", r"3 \times 4", r"\text{cm}", r"x \neq 0", r"\\left(1\right)", r"\pi"],
+    [
+        r"\boxed{\frac{1}{2}}",
+        r"3 \times 4",
+        r"\text{cm}",
+        r"x \neq 0",
+        r"\\left(1\right)",
+        r"\pi",
+        r"\tanh x",
+        r"x\neq0",
+    ],
 )
 def test_latex_with_single_backslashes_is_no_valid_action(latex):
     written = f'{{"answer": "{latex}"}}'

@@ -21,6 +21,10 @@ class Question(Observation):
     """The reset's arguments, other than the seed."""
 
 
+class Hidden(Observation):
+    text: str = ""
+
+
 class Quiz(Environment):
     """The right word pays 1 and ends it. A wrong one pays `mark`."""
 
@@ -52,6 +56,11 @@ class Quiz(Environment):
         return State(tally={"spare": TRIES - self.tries})
 
 
+class Blank(Quiz):
+    async def reset_async(self, seed=None, episode_id=None, **kwargs):
+        return Hidden(metadata={"cue": "red"})
+
+
 def app():
     root = FastAPI()
     for name, traits in {
@@ -63,5 +72,6 @@ def app():
     }.items():
         env = type(name, (Quiz,), traits)
         root.mount(f"/{name}", create_fastapi_app(env, Answer, Question, max_concurrent_envs=64))
+    root.mount("/blank", create_fastapi_app(Blank, Answer, Hidden, max_concurrent_envs=64))
     root.get("/health")(lambda: {"status": "healthy"})
     return root

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollout import Pool, TooManyFailures
+from rollout import Pool, TooManyFailures, UsageError
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
 from rollout_envs.embedded.cue import CueAdapter
 from tests.heavy import quiz
@@ -128,6 +128,12 @@ def scaled(advantages):
 
 def constant(completions, **kwargs):
     return [0.5] * len(completions)
+
+
+@pytest.mark.parametrize("play", [by_rollouts, by_tools], indirect=True)
+def test_a_model_is_not_trained_on_an_observation_that_shows_nothing(play):
+    with pytest.raises(UsageError, match="empty but for its metadata"):
+        play("blank", adapter=None)
 
 
 def test_a_finished_episode_that_was_paid_nothing_counts_as_0(play):

@@ -269,7 +269,7 @@ async def test_a_penalised_episode_is_retried_by_name(url, tmp_path, names, agai
         asked.append(episode.task_index)
         return {"fault": "raise"} if episode.task_index in broken else WIN
 
-    options = {"episodes": 4, "penalty": -1, "out": tmp_path}
+    options = {"episodes": 4, "penalty": -1, "out": tmp_path, "accept_changes": True}
     await run(url, policy, **options)
     broken.clear()
     asked.clear()

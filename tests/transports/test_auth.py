@@ -135,7 +135,8 @@ async def test_a_bare_modal_host_gets_its_credentials_over_tls(network, trusted,
 def test_a_secret_is_known_by_its_name_or_by_a_password_in_its_url():
     secret = """OPENAI_API_KEY OPENAI_API_KEY_2 HF_TOKEN AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID
         PGPASSWORD DB_PASS APIKEY GITHUB_PAT SECRET_KEY_BASE MYSQL_PWD API_KEYS X-Auth
-        Proxy-Authorization Set-Cookie accessTokenValue X-Amz-Signature"""
+        Proxy-Authorization Set-Cookie accessTokenValue X-Amz-Signature
+        x-vercel-protection-bypass"""
     plain = """TOKENIZERS_PARALLELISM MAX_TOKENS max_tokens GIT_AUTHOR_NAME XAUTHORITY PATH PWD
         KEYBOARD_LAYOUT PASS_THRESHOLD BYPASS_CACHE HF_TOKEN_PATH TIKTOKEN_CACHE_DIR OLDPWD
         PYTHON_KEYRING_BACKEND DATABASE_URL"""

@@ -178,6 +178,28 @@ async def test_a_refusal_from_a_restarted_server_is_not_the_actions(state):
             assert await moves_after(env, RIGHT) == ["left", "right"]
 
 
+@pytest.mark.parametrize("shown", ["task", "step"])
+async def test_a_refusal_from_an_env_that_has_emptied_its_state_is_not_the_actions(shown):
+    app, game = FastAPI(), {"task": None, "step": 0}
+    app.post("/reset")(lambda: game.update(task="walk", step=0) or {"observation": {"at": 0}})
+    app.get("/state")(lambda: {shown: game[shown]})
+
+    @app.post("/step")
+    def step(move: Move):
+        if game["task"] is None or move.model_dump(exclude_unset=True) == LEFT:
+            raise HTTPException(400, "no")
+        game["step"] += 1
+        return {"observation": {"at": game["step"]}, "reward": 1, "done": False}
+
+    async with serving(app) as url, over_http(url) as pool, pool.session() as env:
+        await env.reset()
+        await env.step(RIGHT)
+        game.update(task=None, step=0)
+        assert (await env.step(RIGHT)).observation == {"at": 2}
+        with pytest.raises(rollout.EnvError):
+            await env.step(LEFT)
+
+
 @pytest.mark.parametrize("state", [False, True])
 async def test_a_refusal_that_speaks_of_a_reset_is_the_actions(state):
     async def refuse(move):

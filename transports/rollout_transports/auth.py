@@ -13,7 +13,7 @@ _WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORDS = re.compile(
     r"(auth|authori[sz]ation|authentication|token|(api|auth|access|hf) tokens|signature"
     r"|(key|secret|cookie|credential|password)s?|passwd|passphrase|passcode)\b"
-    r"|(?<!by)pass$| (pat|pwd|jwt|dsn)$"
+    r"|(?<!by)pass$| (pat|pwd|jwt|dsn|protection bypass)$"
 )
 _PLACES = (" path", " file", " dir")
 _SWITCHES = ("0", "1", "true", "false")

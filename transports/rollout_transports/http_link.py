@@ -44,6 +44,7 @@ class HttpLink(Link):
         self._cautions: dict[str, str] = {}
         self._watch: EpisodeWatch | None = None
         self._replies: list[StepResult] = []  # the first and the latest
+        self._filled: frozenset[str] = frozenset()  # the state's fields that held something
         self._stepped = False
         self._began = 0.0
 
@@ -212,9 +213,10 @@ class HttpLink(Link):
                 counter.read({"state": state}) if counter else propose_counter({"state": state})
             )
             server.state_tells &= bool(self._id_in(state)) or counts is not None
-            server.state_keys = frozenset(state)
+            server.state_keys, server.filled_keys = frozenset(state), _filled(state)
             if self._settings.scored and not self._id_in(state):
                 server.tasks.spawn(server.watch_for_outages())
+        self._filled = _filled(state) if state else server.filled_keys
         self._watch = EpisodeWatch(_parts(first, state), self._id_in(state))
 
     async def _confirm(self, result: StepResult | None) -> None:
@@ -248,6 +250,7 @@ class HttpLink(Link):
         if not (server.state_tells or (done and server.state_keys)):
             return {}
         state = await self._peek()
+        self._filled = _filled(state)
         is_gone = bool(server.state_keys) and server.state_keys.isdisjoint(state)
         if done and server.clears_state is None:
             server.clears_state = is_gone
@@ -269,7 +272,8 @@ class HttpLink(Link):
     async def _has_lost_the_episode(self, action: bytes) -> bool:
         """A refusal may be of the action, or come from a server that has been restarted.
 
-        The state shows which. Without one, the refusal is the action's once it has come twice.
+        The state shows which. Without one, or if a field of it has been emptied, the refusal is
+        the action's once it has come twice.
         """
         server = self._server
         if not server.keeps_state or self.dialect.wire.watch == "off":
@@ -281,7 +285,10 @@ class HttpLink(Link):
             state, _ = await self._state(b"")
         except EnvError:
             return True
-        return not (isinstance(state, dict) and state.keys() >= server.state_keys)
+        if not (isinstance(state, dict) and state.keys() >= server.state_keys):
+            return True
+        is_emptied = not self._id_in(state) and self._filled - _filled(state)
+        return bool(is_emptied) and not server.was_refused_before(action, self._began)
 
     def _not_ours(self, objection: str) -> LinkLost:
         return LinkLost(
@@ -371,6 +378,10 @@ class HttpLink(Link):
 def _parts(result: StepResult | None, state: dict[str, Any]) -> Parts:
     reply = {"observation": result.observation, "metadata": result.metadata} if result else {}
     return {"state": state, **reply}
+
+
+def _filled(state: dict[str, Any]) -> frozenset[str]:
+    return frozenset(name for name, value in state.items() if value)
 
 
 def _stateless() -> Stateless:

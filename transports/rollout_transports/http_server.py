@@ -50,6 +50,8 @@ class HttpServer:
         """Whether the state's `episode_id` is the same when it is read twice."""
         self.state_keys: frozenset[str] = frozenset()
         """The fields of its state just after a reset, if it has one."""
+        self.filled_keys: frozenset[str] = frozenset()
+        """Those of them that were not null, 0 or empty."""
         self.clears_state: bool | None = None
         """Whether the first episode to end left no state, which is then the env's own way."""
         self.answered: set[Kind] = set()

@@ -12,6 +12,7 @@ from rollout_transports.errors import PoolTimeout, UsageError
 
 from ...agents.actions import looks_like_a_call
 from ...agents.briefing import Briefing, briefing_for
+from ...agents.presenter import require_some_text
 from ...episodes.driven import Driven
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Job, Step
 from ...episodes.policy import EnvInfo
@@ -26,6 +27,7 @@ from .batches import Batches
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
+_GIVE_AN_ADAPTER = "give an adapter whose `render` shows what the model may see"
 
 
 def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -142,6 +144,8 @@ class _Batch(Batches):
                 task, env._driven = connection.task_for(row), Driven()
                 self._playing[env] = self.job(index, len(rows), task, row.get("prompt"))
         connection.thread.run(_start_all, connection, self._playing)
+        for first in filter(None, (env.episode.first for env in self._playing)):
+            require_some_text(first.observation, self._briefing.adapter, _GIVE_AN_ADAPTER)
 
     def _finish(self, completions: list[Any], ids: list[list[int]]) -> None:
         """End and score all of the batch's episodes."""
