@@ -106,7 +106,7 @@ async def test_failed_episodes_stay_until_a_retry_is_asked_for(tmp_path):
     async def flaky(episode):
         return await broken(episode) if episode.task_index in failing else {"guess": 1}
 
-    play = partial(run, policy=flaky, episodes=6, out=tmp_path)
+    play = partial(run, policy=flaky, episodes=6, out=tmp_path, accept_changes=True)
     await play()
     good = [line for line in stored(tmp_path).splitlines(True) if b"policy_error" not in line]
     failing.clear()
