@@ -44,16 +44,15 @@ def test_a_real_model_and_a_script_on_two_envs(openenv_url, tmp_path):
         text = SWEEP.format(env=openenv_url, model=MODEL, base_url=base_url)
         (tmp_path / "sweep.toml").write_text(text)
         done = rollout("sweep", "sweep.toml", "--out", "out", "--json", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    # So small a model writes no valid action, and forfeits alone fail the sweep.
+    assert (done.returncode, done.stderr.count("episodes were forfeits")) == (1, 2), done.stderr
 
     scores = json.loads(done.stdout)["report"]
     assert {cell["id"]: cell["scored"] for cell in scores["cells"]} == {
         f"{env}/{policy}": 2 for env in ("guess", "history") for policy in ("scripted", "smol")
     }
-    assert {(pair["env"], pair["tasks"]) for pair in scores["comparisons"]} == {
-        ("guess", 2),
-        ("history", 2),
-    }
+    ranked = {cell["id"] for cell in scores["cells"] if cell["ranked"]}
+    assert (ranked, scores["comparisons"]) == ({"guess/scripted", "history/scripted"}, [])
     for row in rows(tmp_path / "out"):
         if row["cell"].startswith("history/"):
             assert row["first"]["observation"]["chain"] == history.origin(row["task"]["seed"])
@@ -62,6 +61,7 @@ def test_a_real_model_and_a_script_on_two_envs(openenv_url, tmp_path):
             assert decision["info"]["text"]
             assert min(row["tokens"].values()) > 0
 
-    # With the model server gone, nothing is owed, so the same command still succeeds.
+    # With the model server gone, nothing is owed, so the same command gives the same result.
     again = rollout("sweep", "sweep.toml", "--out", "out", "--json", cwd=tmp_path)
-    assert (again.returncode, json.loads(again.stdout)["resets"]) == (0, 0)
+    assert (again.returncode, json.loads(again.stdout)["resets"]) == (1, 0)
+    assert json.loads(again.stdout)["report"]["cells"] == scores["cells"]
