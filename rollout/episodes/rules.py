@@ -158,6 +158,11 @@ def is_cut(episode: Scored) -> bool:
     return episode.score_errors.get(REWARD) == CUT
 
 
+def is_scorable(episode: Scored) -> bool:
+    """Whether it finished, and not at a limit that the user did not set."""
+    return episode.outcome in FINISHED and not is_cut(episode)
+
+
 def ended_by_env(episode: Episode) -> bool:
     latest = episode.steps[-1] if episode.steps else episode.first
     return latest is not None and latest.done

@@ -19,7 +19,15 @@ from ..pool.pool import Pool, context_of
 from .episode import Episode
 from .fields import plain
 from .policy import EnvInfo, opened, own_failure
-from .rules import ABSENT, FINISHED, REWARD, StoredError, error_text, has_cost, is_cut, is_forfeit
+from .rules import (
+    ABSENT,
+    REWARD,
+    StoredError,
+    error_text,
+    has_cost,
+    is_forfeit,
+    is_scorable,
+)
 from .score_calls import NoScore as NoScore
 from .score_calls import ScoreCalls
 
@@ -170,7 +178,7 @@ class Scoring:
 
     async def apply(self, episode: Episode) -> None:
         """Score it if it finished. It never awaits unless `is_slow`, and must then be `opened`."""
-        if episode.outcome not in FINISHED or is_cut(episode):
+        if not is_scorable(episode):
             return
         for name, scorer in self.scorers.items():
             if episode.score_errors:  # from an earlier scoring

@@ -39,7 +39,15 @@ from .cell_doubts import SHARED_STATE
 from .episode_set import EpisodeSet
 from .format import RETRIED, Cell, Manifest, Row
 from .reader import read_lines, read_rows, second_tries
-from .result import CellResult, RunResult, count_played, count_row, new_cell_result, replies_of
+from .result import (
+    CellResult,
+    RunResult,
+    count_played,
+    count_row,
+    missing_in,
+    new_cell_result,
+    replies_of,
+)
 from .result import settle as settle_cells
 from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
 from .rows import to_row
@@ -61,7 +69,7 @@ class _Cell:
 
     @property
     def missing(self) -> int:
-        return max(self.result.planned - self.result.finished, 0)
+        return missing_in(self.result)
 
     @property
     def player(self) -> Player:

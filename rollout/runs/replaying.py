@@ -18,7 +18,7 @@ from rollout_transports.open_files import reserving
 from rollout_transports.redaction import REDACTED, known_secrets, unlike_words
 
 from ..episodes.episode import EndEpisode, Episode
-from ..episodes.rules import FINISHED, REWARD, Rules, is_cut
+from ..episodes.rules import REWARD, Rules, is_scorable
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
 from ..pool.pool import pool_for
@@ -205,7 +205,7 @@ def _with_replies(old: Row, new: Row) -> Row:
     ]
     fresh = {"first": new.first, "steps": steps, "metrics": {}, "readings": new.readings}
     row = old.model_copy(update=fresh)
-    if old.outcome in FINISHED and not is_cut(old):
+    if is_scorable(old):
         row.score_errors, row.error = new.score_errors, old.own_error
     return row
 

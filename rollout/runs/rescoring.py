@@ -12,7 +12,7 @@ from rollout_envs.adapter import Adapter
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 
-from ..episodes.rules import FINISHED, REWARD, is_cut
+from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.scoring import SCORE_TIMEOUT, NoScore, Scoring
 from .episode_set import EpisodeSet
 from .format import Cell, Manifest, Row
@@ -162,7 +162,7 @@ class _StoredColumns(dict[str, Any]):
 
 
 async def rescored(row: Row, scoring: Scoring) -> Row:
-    if row.outcome not in FINISHED or is_cut(row):
+    if not is_scorable(row):
         return row
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)

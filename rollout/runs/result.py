@@ -81,7 +81,7 @@ class CellResult:
     @property
     def mean_range(self) -> Range | None:
         """The mean with each unknown or missing episode at the lowest and the highest score."""
-        return self._figures.reward.range(max(self.planned - self.finished, 0))
+        return self._figures.reward.range(missing_in(self))
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -150,6 +150,11 @@ def settle(cells: Sequence[CellResult]) -> None:
     found = judge_together([cell._doubts for cell in cells])
     for cell, doubts in zip(cells, found, strict=True):
         cell.doubts, cell.distinct_starts = doubts, cell._doubts.replies.distinct_starts
+
+
+def missing_in(cell: CellResult) -> int:
+    """How many of its episodes are still to be played."""
+    return max(cell.planned - cell.finished, 0)
 
 
 def figures_of(cell: CellResult) -> Figures:
