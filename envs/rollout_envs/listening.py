@@ -2,7 +2,9 @@
 
 import hmac
 import ipaddress
+import os
 import socket
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -16,6 +18,13 @@ class Listener:
     socket: socket.socket
     url: str
     token: str | None = field(default=None, repr=False)
+
+    def start(self) -> None:
+        """Let clients connect. Until then they are refused, as by a server that is not running."""
+        try:
+            self.socket.listen(BACKLOG)
+        except OSError as error:  # another server has begun to listen there meanwhile
+            raise _cannot_listen(self.url.removeprefix("http://"), error) from None
 
     def refusal(self, authorization: str, origin: str | None, host: str) -> tuple[int, str] | None:
         """The status and the words for a request with these headers, if it is turned away."""
@@ -41,6 +50,13 @@ class Listener:
 
 def listen(host: str, port: int, *, token: str | None = None, public: bool = False) -> Listener:
     """The caller closes its socket. Off loopback it needs a `token`, or to be `public`."""
+    listener = bind(host, port, token=token, public=public)
+    listener.start()
+    return listener
+
+
+def bind(host: str, port: int, *, token: str | None = None, public: bool = False) -> Listener:
+    """As `listen`, for a server that takes a while to be ready and then calls `start`."""
     try:
         family, *_, address = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -50,14 +66,23 @@ def listen(host: str, port: int, *, token: str | None = None, public: bool = Fal
                 f"anyone who can reach {host} could run this env; give a token with --token-env "
                 "VAR, or add --public"
             )
-        bound = socket.create_server(address, family=family, backlog=BACKLOG)
+        with ExitStack() as undo:
+            bound = undo.enter_context(socket.socket(family))
+            if os.name == "posix":  # on Windows this would let it take a port that is in use
+                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            bound.bind(address)
+            undo.pop_all()
     except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"cannot listen on {host}:{port} ({getattr(error, 'strerror', error)}); choose another "
-            "host or port"
-        ) from None
+        raise _cannot_listen(f"{host}:{port}", error) from None
     url = f"http://{f'[{host}]' if ':' in host else host}:{bound.getsockname()[1]}"
     return Listener(socket=bound, url=url, token=token)
+
+
+def _cannot_listen(where: str, error: Exception) -> UsageError:
+    cause = getattr(error, "strerror", error)
+    return UsageError(f"cannot listen on {where} ({cause}); choose another host or port")
 
 
 def names_loopback(host: str) -> bool:

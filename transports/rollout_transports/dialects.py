@@ -15,7 +15,7 @@ from .wire.shape import Wire, how_to_state, nested, stated
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED, hosting.UNAUTHORIZED)
 _SENT: tuple[Kind, ...] = ("reset", "step")
-_NO_RESULTS = ("state", "mcp", "fork", "get")
+_NO_RESULTS = ("state", "mcp", "fork", "get", "files")
 _RESET = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
 _ENVELOPE = frozenset({"observation", "reward", "done", "metadata", "truncated"})
 

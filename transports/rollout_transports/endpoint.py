@@ -57,6 +57,7 @@ class Endpoint:
         self.max_sessions = max_sessions
         self._ca_file = ca_file
         self._life: Life | None = None
+        self._label: str | None = None
         self._logged_in_on: str | None = None
         self._headers: dict[str, str] = {}
         self._secrets: set[str] = set()
@@ -77,7 +78,7 @@ class Endpoint:
     def _point_at(self, url: str) -> None:
         space = space_id(url)
         self._address = address = None if space or _LAUNCHED.match(url) else Address.parse(url)
-        self.url = str(address or space or url)
+        self.url = self._label or str(address or space or url)
         """The address in its normal form, which is safe to show and store."""
         if address and address.login:
             basic = base64.b64encode(address.login.encode()).decode()
@@ -158,6 +159,17 @@ def with_life(endpoint: Endpoint, life: Life) -> Endpoint:
     derived = copy.copy(endpoint)
     derived._life = life
     return derived
+
+
+def labelled(endpoint: Endpoint, label: str) -> Endpoint:
+    """A copy that is shown as `label` at any address, for a server whose port is our own affair."""
+    derived = copy.copy(endpoint)
+    derived.url = derived._label = label
+    return derived
+
+
+def is_labelled(endpoint: Endpoint) -> bool:
+    return endpoint._label is not None
 
 
 def derive(

@@ -1,10 +1,12 @@
 """Links that may turn out to be to our own host, where a session can outlive its socket."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 
@@ -16,14 +18,26 @@ from .endpoint import Endpoint, life_of
 from .errors import LinkLost, RolloutError, is_transient
 from .handshake import upgrade
 from .link import Link, LinkSettings
-from .messages import decode
-from .websocket import WebSocketLink
+from .messages import Kind, decode, encode
+from .websocket import WHOLE_TEXT, WebSocketLink
 from .wire.routes import Request
 
 _NEWS = tuple(b'{"%b"' % key.encode() for key in (hosting.CAUTIONS, hosting.WIRE))
 _UNASKED = 0.25  # seconds before a dropped session is got back, if no request wants it sooner
 _MOST_ENDS = 32
 _TO_END = 10
+
+
+class Deal(NamedTuple):
+    """Which problem our host is to deal, if its env counts resets."""
+
+    number: int
+    series: str
+    """The resets that it is counted among. Those of other jobs may have other arguments."""
+
+
+def new_series() -> str:
+    return secrets.token_hex(6)
 
 
 class HostLink(WebSocketLink):
@@ -34,6 +48,14 @@ class HostLink(WebSocketLink):
     """What the host keeps the session under, if it does. Anyone who knows it can take it."""
     grace = 0.0
     replies = 0
+    disk: str | None = None
+    """How the host keeps an episode's files private."""
+    reuses = False
+    """Whether one process plays all of the session's episodes."""
+    deal: Deal | None = None
+    """Of the next reset, as are the two below. `hosting` says what they mean."""
+    anew = True
+    entropy: str | None = None
     on_drop: Callable[[], None] | None = None
     _told: dict[str, str] = {}  # noqa: RUF012  # it is replaced, never changed
     _wire: dict[str, str] = {}  # noqa: RUF012
@@ -52,6 +74,16 @@ class HostLink(WebSocketLink):
 
     def inherit_cautions(self, parent: "HostLink") -> None:
         self._told, self._wire = parent._told, parent._wire
+
+    def _write(self, kind: Kind, body: bytes) -> None:
+        message = self.dialect.frame(kind, body)
+        if kind == "reset":
+            start: dict[str, object] = {hosting.ANEW: self.anew, hosting.ENTROPY: self.entropy}
+            if self.deal:
+                start |= {hosting.DEAL: self.deal.number, hosting.SERIES: self.deal.series}
+            message = b"%b,%b" % (message[:-1], encode(start)[1:])
+        self._request_size = len(message)
+        self._send(WHOLE_TEXT, message)
 
     def _receive(self, raw: bytes) -> None:
         self.replies += 1
@@ -81,11 +113,19 @@ def is_kept(link: Link) -> bool:
 class HostConnector(Connector):
     """With a `retry`, it asks a host to keep its sessions, and gets them back within that."""
 
-    def __init__(self, endpoint: Endpoint, settings: LinkSettings, retry: Backoff | None) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: LinkSettings,
+        retry: Backoff | None,
+        *,
+        reuse: bool = False,
+    ) -> None:
         super().__init__(endpoint, settings)
         self._retry = retry
         self._asking = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
         self._asking |= {hosting.KEEP: "1"} if retry else {}
+        self._asking |= {hosting.REUSE: "1"} if reuse else {}
         self._returns: dict[Link, tuple[asyncio.Task[HostLink | None], asyncio.Event]] = {}
         self._unended: set[str] = set()
         self._ends = asyncio.Semaphore(_MOST_ENDS)
@@ -158,6 +198,7 @@ class HostConnector(Connector):
             plain.server_keeps_time = hosting.STEP_TIMEOUT in opened.headers
             return self._adopt(plain, opened)
         link = self._new_link(HostLink)
+        link.disk, link.reuses = opened.headers.get(hosting.DISK), hosting.REUSE in opened.headers
         with suppress(KeyError, ValueError):
             link.capacity = max(int(opened.headers[hosting.HOST]), 1)
             link.grace = float(opened.headers[hosting.KEEP])

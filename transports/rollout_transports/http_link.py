@@ -155,6 +155,8 @@ class HttpLink(Link):
             raise _stateless()
         if route is None or self._kind not in ("state", "step"):
             raise _no_state()
+        if route.names("path") and not self._replies:
+            raise EnvError(f"{route.path} needs what a reset gives; reset first")
         response = await self._call("state", self._server.routes.lookup(route, self._ticket))
         state = self.dialect.parse("state", response.body)
         if self._watch and (objection := self._watch.objection_to_state(self._id_in(state))):

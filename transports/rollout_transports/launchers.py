@@ -21,6 +21,7 @@ from .auth import is_secret, reveal
 from .endpoint import Endpoint
 from .errors import UsageError
 from .processes import ProcessGroup
+from .redaction import remember
 
 _MOST_REPLICAS = 1024
 _VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
@@ -49,6 +50,7 @@ class Launcher(ABC):
         self._endpoint = endpoint
         self._env = {name: reveal(value) for name, value in env.items()}
         self._secrets = {reveal(value) for name, value in env.items() if is_secret(name, value)}
+        remember(self._secrets)  # the env may print them, or write them to a file
         for name, value in self._env.items():
             if not _VARIABLE.fullmatch(name) or "\0" in value:  # unquoted: it may hold a secret
                 raise UsageError("a variable has a bad name or value; use a name like MAX_ENVS")

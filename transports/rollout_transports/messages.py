@@ -9,8 +9,8 @@ from pydantic_core import from_json
 from .errors import ProtocolError, how_to_set
 from .speedups import json_encoder
 
-Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get", "replay"]
-"""`fork` and `get` are for our own host. `replay` is never sent: it only brings an env back."""
+Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get", "files", "replay"]
+"""`fork`, `get` and `files` are for our host. `replay` is not sent: it only brings an env back."""
 
 
 @dataclass(slots=True)

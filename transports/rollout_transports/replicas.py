@@ -10,7 +10,7 @@ import anyio
 
 from .backoff import Backoff
 from .concurrency import TaskOwner, uninterrupted
-from .endpoint import Endpoint, derive, with_life
+from .endpoint import Endpoint, derive, is_labelled, with_life
 from .errors import ConnectFailed, LinkLost, RolloutError, describe
 from .events import log
 from .launched import LaunchedServer
@@ -70,7 +70,9 @@ class _Replica:
         self._launch = launch
         self._fellows = fellows
         self._connect_timeout = connect_timeout
-        self._log = log(endpoint=launch.url, port=self.port)
+        self._log = log(
+            endpoint=launch.url, **({} if is_labelled(address) else {"port": self.port})
+        )
 
     async def keep_alive(self, wait: Wait) -> None:
         try:

@@ -16,9 +16,10 @@ from .withheld import take
 def main() -> None:
     given = json.loads(sys.argv.pop())
     sys.path[:] = given.pop("path")
+    given |= {"wire": as_wire(given["wire"]), "shared": tuple(given["shared"]), "private": True}
     try:
         listener = listen("127.0.0.1", int(os.environ.pop("PORT")), token=take(TOKEN_VARIABLE))
-        serve(HostSettings(**given | {"wire": as_wire(given["wire"]), "private": True}), listener)
+        serve(HostSettings(**given), listener)
     except UsageError as error:
         sys.exit(str(error))
 

@@ -1,7 +1,7 @@
 """From a request's bytes to the env and back, with the standard protocol's errors."""
 
 import json
-import os
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
@@ -20,11 +20,11 @@ from ..frames import (
     rpc_error,
     rpc_result,
 )
-from . import tracebacks, withheld
-from .disk import Disk
+from . import files, tracebacks, withheld
+from .disk import DiskFull, SharedFile
+from .importing import Imported
 from .instance import Instance
 from .objects import as_plain
-from .seeding import Generators
 
 
 def parse(raw: bytes) -> dict[str, Any] | None:
@@ -48,22 +48,26 @@ def write_error(code: str, message: str, **details: Any) -> bytes:
 
 
 class Answers:
-    def __init__(self, env: Instance, generators: Generators, disk: Disk) -> None:
-        self._env, self._generators, self._disk = env, generators, disk
+    def __init__(self, env: Instance, imported: Imported) -> None:
+        self.has_called_tools = False
+        self._env, self._disk = env, imported.disk
+        self._is_public = imported.settings.public
         self._was_reset = False
 
-    def to_frame(self, kind: Any, data: Any, name: str) -> bytes:
+    def to_frame(self, kind: Any, data: Any, request: bytes, name: str) -> bytes:
         """Raises `LinkLost` if an app written by hand has lost the episode."""
         try:
             if type(data) is not dict:
                 return write_error("VALIDATION_ERROR", "'data' must be a JSON object")
             if kind == "step":
-                changed = self._disk.changed_by_another() if self._disk.written else None
-                return self._played(self._env.step(data), changed)
+                return self._play(self._env.step, data, request)
             if kind == "reset":
                 self._was_reset = True
-                self._generators.before_reset(data.get("seed"))
-                return self._played(self._env.reset(data), None)
+                return self._play(self._env.reset, data, request)
+            if kind == "files":
+                if self._is_public:
+                    return write_error("UNKNOWN_TYPE", "a host with --public hands out no files")
+                return write(files.answer(self._disk, data))
             if kind == "state":
                 return write(self._env.state())
             if kind == "mcp":
@@ -82,17 +86,14 @@ class Answers:
                 tracebacks.show(error)
             return _to_error(withheld.refusals[0] if withheld.refusals else error)
 
-    def _played(self, frame: Frame, changed: str | None) -> bytes:
+    def _play(self, call: Callable[[Any], Frame], data: dict[str, Any], request: bytes) -> bytes:
+        try:
+            frame = call(data)
+        finally:
+            self._disk.check(request)  # which explains an error of the env's too
         if withheld.refusals:
             raise withheld.refusals[0]
-        if self._disk.written:
-            self._disk.remember()
         cautions = frame.pop(hosting.CAUTIONS, {}) | withheld.cautions
-        if changed is not None:
-            cautions["shared_state"] = (
-                f"the env writes {os.path.basename(changed)!r}, and another session changed that "
-                "file during an episode. Give each env a folder of its own, or use --max-sessions 1"
-            )
         return write({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
 
     def to_rpc(self, request: dict[str, Any] | None, name: str) -> dict[str, Any]:
@@ -100,7 +101,12 @@ class Answers:
             return rpc_error(request or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
         if request.get("method") == CREATE:
             return rpc_result(request, {"session_id": name})
+        self.has_called_tools |= request.get("method") == "tools/call"
         reply = self._env.call(request)
+        try:
+            self._disk.check(write(request))
+        except (DiskFull, SharedFile) as error:
+            return rpc_error(request, SERVER_ERROR, error.message)
         if withheld.refusals:
             return rpc_error(request, SERVER_ERROR, withheld.refusals[0].message)
         return reply
@@ -114,7 +120,9 @@ def _to_error(error: Exception) -> bytes:
         return json.dumps({"type": "error", "data": error.details}).encode()
     if isinstance(error, PydanticSerializationError):  # the step itself went well
         return write_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
-    if isinstance(error, WrongWire | withheld.SecretWithheld):  # only a setting can mend these
+    if isinstance(error, DiskFull):
+        return write_error(hosting.DISK_FULL, error.message)
+    if isinstance(error, WrongWire | SharedFile | withheld.SecretWithheld):  # these stop the run
         return write_error(hosting.WRONG_WIRE, error.message)
     if isinstance(error, ProtocolError):
         return write_error(hosting.BAD_REPLY, error.message)

@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 
+from rollout_transports.errors import AuthFailed
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
 from . import tracebacks
 from .event_loop import PARKED, LazyLoop
-from .shim import inside, replace_sockets
+from .shim import inside, replacing_sockets
 
 _OF_THE_CONNECTION = ("accept", "connection", "content-", "rollout-", "sec-websocket-", "upgrade")
+_REFUSED = "the env's app refused this client; send the token that it requires"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,17 @@ class Caller:
 
     request: Request
     address: tuple[str, int]
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Those that are about the client, and not about one connection of it."""
+        given = (self.request.headers or {}).items()
+        return {name: each for name, each in given if not name.startswith(_OF_THE_CONNECTION)}
+
+    @property
+    def identity(self) -> object:
+        """What an app can tell one client from another by."""
+        return self.headers, self.request.query, self.address[0]
 
 
 _LOCAL = Caller(Request("GET", "/ws", headers={"host": "localhost"}), ("127.0.0.1", 0))
@@ -55,18 +68,28 @@ class RunningApp:
     """An app between its start-up and shut-down handlers, which may build its env."""
 
     def __init__(self, app: Any, loop: LazyLoop, caller: Caller | None) -> None:
-        self.loop, self._app = loop, app
-        self._caller = caller or _LOCAL
+        self.loop, self.app = loop, app
+        self.speak_for(caller)
         self._state: dict[str, Any] = {}
         loop.hold(self._lifespan())
+
+    def speak_for(self, caller: Caller | None) -> None:
+        """Send this client's headers and address from now on."""
+        self.caller = caller or _LOCAL
+
+    def admit(self, caller: Caller) -> None:
+        """Speak for this client from now on. Raises `AuthFailed` if the app turns it away."""
+        self.speak_for(caller)
+        if not self.loop.run_briefly(self._admits_caller()):
+            raise AuthFailed(_REFUSED)
 
     def answer(self, request: Request) -> Response:
         return self.loop.run(self.fetch(request))
 
     async def fetch(self, request: Request) -> Response:
         """Background tasks are done when it returns."""
-        scope = self._scope("http", request.path, request.query, request.headers or {})
-        call = Conversation(self._app, scope | {"method": request.method})
+        scope = self.scope("http", request.path, request.query, request.headers or {})
+        call = Conversation(self.app, scope | {"method": request.method})
         call.send("http.request", body=request.body or b"")
         status, headers, parts = 500, list[tuple[bytes, bytes]](), []
         try:
@@ -83,34 +106,41 @@ class RunningApp:
             status, b"".join(parts), dict(named), dict(e.partition("=")[::2] for e in cookies)
         )
 
-    async def admits_caller(self) -> bool:
+    async def status_for(self, request: Request) -> int:
         """A WebSocket is tried as plain HTTP too, which is all that most middleware looks at."""
-        request = self._caller.request
-        status = (await self.fetch(replace(request, body=b"{}", headers={}))).status
-        if not inside(self._app):  # every request of the session will go through the app
+        return (await self.fetch(replace(request, body=b"{}", headers={}))).status
+
+    async def _admits_caller(self) -> bool:
+        request = self.caller.request
+        status = await self.status_for(request)
+        if not inside(self.app):  # every request of the session will go through the app
             return status not in (401, 403)
         if request.method == "POST" or status not in (200, 404, 405):
             return status == 200
         reached: asyncio.Queue[object] = asyncio.Queue()
         # The host answers the sockets itself, so their handlers only note that they were reached.
-        replace_sockets(self._app, lambda **arguments: reached.put(arguments))
-        with suppress(Exception):
-            call = await self.connect(request.path)
+        with replacing_sockets(self.app, lambda **given: reached.put(given)), suppress(Exception):
+            call = self.dial(request.path)
             call.send("websocket.disconnect", code=1000)
             await call.task
         return not reached.empty()
 
-    async def connect(self, path: str) -> Conversation:
-        scope = self._scope("websocket", path, self._caller.request.query, {})
-        call = Conversation(self._app, scope)
+    def dial(self, path: str) -> Conversation:
+        """Ask for a WebSocket. The app's first message accepts or refuses it."""
+        scope = self.scope("websocket", path, self.caller.request.query, {})
+        call = Conversation(self.app, scope)
         call.send("websocket.connect")
-        await call.receive()
         return call
 
-    def _scope(self, kind: str, path: str, query: str, given: Mapping[str, str]) -> dict[str, Any]:
-        callers = (self._caller.request.headers or {}).items()
-        headers = {name: each for name, each in callers if not name.startswith(_OF_THE_CONNECTION)}
-        headers["content-type"] = "application/json"
+    async def connect(self, path: str) -> Conversation:
+        """Raises `AuthFailed` if the app does not accept the socket."""
+        call = self.dial(path)
+        if (await call.receive() or {}).get("type") != "websocket.accept":
+            raise AuthFailed(_REFUSED)
+        return call
+
+    def scope(self, kind: str, path: str, query: str, given: Mapping[str, str]) -> dict[str, Any]:
+        headers = self.caller.headers | {"content-type": "application/json"}
         headers |= {name.lower(): value for name, value in given.items()}
         return {
             "type": kind,
@@ -122,7 +152,7 @@ class RunningApp:
             "root_path": "",
             "query_string": query.encode(),
             "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
-            "client": self._caller.address,
+            "client": self.caller.address,
             "server": ("localhost", 80),
             "subprotocols": [],
             "state": dict(self._state),
@@ -131,7 +161,7 @@ class RunningApp:
     @asynccontextmanager
     async def _lifespan(self) -> AsyncIterator[None]:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self._state}
-        call, answer = Conversation(self._app, scope), None
+        call, answer = Conversation(self.app, scope), None
         call.task.set_name(PARKED)
         call.send("lifespan.startup")
         with suppress(Exception):  # which is how an app says that it has no such handlers

@@ -2,10 +2,13 @@
 
 import fcntl
 import mmap
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .parcels import nameless_file
+
+KINDS = 2**16
+"""How many kinds of reset are told apart."""
 BUILDING, ENDING = 1, -1
 """The count of a worker that has yet to build its env, and of one that is closing it."""
 
@@ -15,7 +18,9 @@ class Board:
         self.turns = memoryview(mmap.mmap(-1, 8 * seats)).cast("q")
         """For each seat, a count that is odd while its worker is inside the env's code."""
         self._cost = memoryview(mmap.mmap(-1, 8)).cast("q")
-        self._locks = tempfile.TemporaryFile()  # noqa: SIM115  # it lasts as long as the process
+        self._drew = mmap.mmap(-1, 1)
+        self._counts = mmap.mmap(-1, KINDS)
+        self._locks = nameless_file()
 
     @property
     def session_cost(self) -> int:
@@ -24,6 +29,21 @@ class Board:
 
     def note_cost(self, size: int) -> None:
         self._cost[0] = max(self._cost[0], size)
+
+    @property
+    def constructor_draws(self) -> bool:
+        """Whether the env's constructor has been seen to draw at random, and so needs the seed."""
+        return bool(self._drew[0])
+
+    def note_constructor_draws(self) -> None:
+        self._drew[0] = 1
+
+    def counts(self, kind: int) -> bool | None:
+        """Whether the env counts its resets of this kind, or `None` before a trial has shown it."""
+        return (None, False, True)[self._counts[kind]]
+
+    def note_counts(self, kind: int, counts: bool) -> None:
+        self._counts[kind] = 1 + counts
 
     @contextmanager
     def writing(self, seat: int, *, wait: bool) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """An app written by hand, played in this process as a client would play it over the network."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from rollout_transports import hosting
@@ -11,11 +12,12 @@ from rollout_transports.errors import LinkLost
 from rollout_transports.http_client import HttpClient
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Kind, Reply, Response, StepResult, encode
+from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import IGNORED_ARGUMENT, Request
 from rollout_transports.wire.shape import Wire, stated
 
 from ..frames import Frame, result_frame
-from .asgi import RunningApp
+from .asgi import Caller, RunningApp
 from .instance import Instance
 
 _Answer: TypeAlias = tuple[Reply, dict[str, str], dict[str, str]]
@@ -51,7 +53,7 @@ class _ByHand(Instance):
 
 
 class OverHttp(_ByHand):
-    def __init__(self, app: RunningApp, wire: Wire) -> None:
+    def __init__(self, app: RunningApp, wire: Wire, api: Api) -> None:
         self._loop, self._app = app.loop, app
         dialect = HttpBodies(wire)
         settings = LinkSettings(
@@ -59,7 +61,7 @@ class OverHttp(_ByHand):
         )
 
         async def open_link() -> None:
-            connector = self._connector = _Connector(self._app, settings)
+            connector = self._connector = _Connector(self._app, settings, api)
             (await connector.http_server()).state_tells = False  # nobody else can reset this env
             self._link = await connector.open()
 
@@ -79,14 +81,29 @@ class OverHttp(_ByHand):
 
 
 class OverSocket(_ByHand):
+    is_per_client = True
+
     def __init__(self, app: RunningApp, wire: Wire) -> None:
         self._loop, self._app = app.loop, app
         self._dialect = StatedFrames(wire) if stated(wire) else Dialect()
-        self._socket = app.loop.run(app.connect("/ws"))
+        self._connect()
+
+    def admit(self, caller: Caller, *, check: bool = True) -> None:
+        """The app's handler has seen who opened its socket, so another client gets a new one."""
+        if caller.identity == self._opener:
+            return super().admit(caller, check=check)
+        self.close()
+        super().admit(caller, check=check)
+        self._connect()
 
     def close(self) -> None:
         self._socket.send("websocket.disconnect", code=1000)
-        self._loop.run(self._socket.receive())
+        with suppress(Exception):  # many handlers leave the disconnection uncaught
+            self._loop.run(self._socket.receive())
+
+    def _connect(self) -> None:
+        self._socket = self._loop.run(self._app.connect("/ws"))
+        self._opener = self._app.caller.identity
 
     def _ask(self, kind: Kind, body: bytes) -> _Answer:
         self._socket.send("websocket.receive", text=self._dialect.frame(kind, body).decode())
@@ -106,6 +123,11 @@ class _Client(HttpClient):
 
 
 class _Connector(Connector):
-    def __init__(self, app: RunningApp, settings: LinkSettings) -> None:
+    def __init__(self, app: RunningApp, settings: LinkSettings, api: Api) -> None:
         super().__init__(_ENDPOINT, settings)
-        self._http = _Client(app, settings)
+        self._http, self._api = _Client(app, settings), api
+
+    async def api(self) -> Api:
+        """An app whose framework tells only its routes may serve a full description itself."""
+        served = Api() if self._api.is_whole else await super().api()
+        return served if served.paths else self._api

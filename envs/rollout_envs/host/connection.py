@@ -73,12 +73,13 @@ class Connection:
         link: socket.socket,
         patience: float,
         writing: Callable[[], AbstractContextManager[None]],
+        unread: bytes = b"",
     ) -> None:
         self.socket = link
         self.wait: Callable[[], bool] | None = None
         """Does other work until the socket can be read, and is false if `patience` ran out."""
         self._writing = writing
-        self._unread = bytearray()
+        self._unread = bytearray(unread)
         for option, seconds in (
             (socket.SO_RCVTIMEO, patience),
             (socket.SO_SNDTIMEO, patience * PINGS),
@@ -105,6 +106,10 @@ class Connection:
         except (OSError, EOFError):
             pass
         return None
+
+    def unread_from(self, message: bytes) -> bytes:
+        """Return what a new connection must begin with to receive the latest message again."""
+        return Frame(Opcode.TEXT, message).serialize(mask=True) + self._unread
 
     def send(self, message: bytes) -> None:
         if len(message) <= _ONE_WRITE:

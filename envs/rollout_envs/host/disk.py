@@ -1,49 +1,75 @@
-"""Notices when a file that this session writes is changed by another. Forks share the disk."""
+"""The files that an episode has to itself: the env's folder and the temporary folders."""
 
-import os
-import stat
-import sys
-from contextlib import suppress
-from typing import Any
+from abc import ABC, abstractmethod
+from pathlib import Path
 
-_MOST_FILES = 32
-_NO_STATE = ("__pycache__", ".lock", ".log", "/dev/", ":memory:")
+from rollout_transports.errors import RolloutError, UsageError
 
 
-class Disk:
-    """It watches for as long as the process lives."""
-
-    def __init__(self) -> None:
-        self.written: dict[str, object] = {}
-        """The latest files that the env wrote, and how each was after our last request."""
-        sys.addaudithook(self._note)
-
-    def changed_by_another(self) -> str | None:
-        """Since the last `remember`."""
-        return next((path for path, was in self.written.items() if was != _stamp(path)), None)
-
-    def remember(self) -> None:
-        stamps = ((path, _stamp(path)) for path in list(self.written))
-        self.written = {path: it for path, it in stamps if it or path.endswith("-wal")}
-
-    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            flags = arguments[2]
-            if not flags & os.O_ACCMODE or flags & (os.O_APPEND | os.O_EXCL):
-                return
-        elif event != "sqlite3.connect":
-            return
-        with suppress(TypeError, OSError):  # a descriptor, or a folder that is gone
-            name = os.fsdecode(arguments[0])
-            if name and not any(each in name for each in _NO_STATE):
-                paths = [name] if event == "open" else [name, f"{name}-wal"]
-                new = dict.fromkeys(map(os.path.abspath, paths))
-                # Another thread may be reading the old one.
-                self.written = dict(list((new | self.written).items())[:_MOST_FILES])
+class DiskFull(RolloutError):
+    """An episode has no room for its files. That episode fails, and the others go on."""
 
 
-def _stamp(path: str) -> object:
-    with suppress(OSError, ValueError):
-        if stat.S_ISREG((found := os.stat(path)).st_mode):
-            return found.st_mtime_ns, found.st_size, found.st_ino
-    return None
+class SharedFile(UsageError):
+    """Episodes would meet in a file, so that one could change another's result. The run stops."""
+
+
+class Disk(ABC):
+    """One process's view of the files. The master opens it before the import, and forks inherit it.
+
+    A fork shares its parent's files until it calls `add_layer` or `copy_layer`. Both also give it
+    its own working directory, open files and mapped files, and may raise `DiskFull`.
+    """
+
+    kind: str
+    """What a client is told: `"overlay"` or `"copies"`."""
+    scratch: Path | None = None
+    """A real folder that must be removed when the host has gone, however it went."""
+
+    def locate(self, spec: str) -> str:
+        """Return the spec by which this process finds its own copy of the env."""
+        return spec
+
+    @abstractmethod
+    def add_layer(self, *, shares: bool = True) -> None:
+        """Start from the parent's files, which the parent will never change again.
+
+        Without `shares`, which is for a trial, the `shared` paths are private too where possible.
+        """
+
+    @abstractmethod
+    def copy_layer(self) -> None:
+        """Start from a copy of the parent's files. The parent waits until this returns."""
+
+    @abstractmethod
+    def obstacle(self) -> str | None:
+        """Name what a fork could not have its own of, in words that follow "the env has".
+
+        Forks rely on what the last call found, so call it again after the env's code has run.
+        """
+
+    @abstractmethod
+    def is_private(self, path: str) -> bool:
+        """Say whether a write to this absolute path is this process's alone."""
+
+    @abstractmethod
+    def check(self, request: bytes) -> None:
+        """Raise `DiskFull` or `SharedFile` if the reply to this reset or step cannot be trusted."""
+
+    @abstractmethod
+    def written(self) -> dict[str, Path | None]:
+        """Return each file, link and folder that differs from the start, or `None` if it is gone.
+
+        Those of the env's folder are named relative to it. Those of `/tmp` and `TMPDIR` begin with
+        `tmp/`, and any others with their own path, less its first slash.
+        """
+
+    @abstractmethod
+    def mark_start(self) -> None:
+        """Start the episode's limit, and leave what is there out of `written` until it changes."""
+
+    def leave(self) -> None:  # noqa: B027  # only copies are used again
+        """Note that this process is about to exit, and has killed all that it started."""
+
+    def release(self, pid: int) -> None:  # noqa: B027  # a namespace ends with its processes
+        """In the master, free the files of a process that has ended."""

@@ -1,16 +1,16 @@
 """The master's sockets that no worker has: it reads their HTTP request, or sees them off."""
 
 import http.client
-import io
 import selectors
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any
+
+import h11
 
 from rollout_transports.messages import encode
 from rollout_transports.wire.routes import Request
@@ -47,6 +47,7 @@ class Door:
     ) -> None:
         self._listener, self._selector, self._admit = listener, selector, admit
         self._deadlines: dict[socket.socket, float] = {}
+        listener.start()
         listener.socket.setblocking(False)
         selector.register(listener.socket, selectors.EVENT_READ, self._accept)
 
@@ -104,34 +105,36 @@ class Door:
             link.setblocking(True)
             with suppress(OSError):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.expect(link, partial(self._read_head, link, bytearray()), _TO_ASK)
+            self.expect(link, partial(self._read, link, _Incoming()), _TO_ASK)
 
-    def _read_head(self, link: socket.socket, so_far: bytearray, data: bytes) -> None:
-        so_far += data
-        if (end := so_far.find(b"\r\n\r\n", max(len(so_far) - len(data) - 3, 0))) < 0:
-            if len(so_far) > _MOST_HEAD_BYTES:
-                self.refuse(link, 431, f"the headers are over {_MOST_HEAD_BYTES:,} bytes")
-            return
+    def _read(self, link: socket.socket, incoming: "_Incoming", data: bytes) -> None:
         try:
-            request, size = _parse_head(bytes(so_far[:end]))
-        except (ValueError, http.client.HTTPException):
-            return self.refuse(link, 400, "this is not HTTP with a Content-Length")
-        get = (request.headers or {}).get
+            for event in incoming.events(data):
+                if isinstance(event, h11.Request):
+                    self._check(link, incoming)
+                elif isinstance(event, h11.EndOfMessage):
+                    self._forget(link)
+                    return self._admit(link, incoming.whole())
+        except h11.RemoteProtocolError as error:  # its own words may quote a secret header
+            why = "this is not valid HTTP; check its Host header and its framing"
+            if error.error_status_hint == 431:
+                why = f"the headers are over {_MOST_HEAD_BYTES:,} bytes"
+            self.refuse(link, error.error_status_hint, why)
+        except _Refused as refusal:
+            self.refuse(link, *refusal.args)
+
+    def _check(self, link: socket.socket, incoming: "_Incoming") -> None:
+        """Raise `_Refused` before the body is read, or else ask for it if the client waits."""
+        get = incoming.headers.get
         refusal = self._listener.refusal(get("authorization", ""), get("origin"), get("host", ""))
-        if refusal and request.path != "/health":
-            return self.refuse(link, *refusal)
-        if size > (0 if refusal else MOST_REQUEST_BYTES):
-            return self.refuse(link, 413, f"a request is at most {MOST_REQUEST_BYTES:,} bytes")
-        body = bytearray()
-
-        def read_body(data: bytes) -> None:
-            body.extend(data)
-            if len(body) >= size:
-                self._forget(link)
-                self._admit(link, replace(request, body=bytes(body[:size])))
-
-        self.expect(link, read_body, _TO_ASK)
-        read_body(bytes(so_far[end + 4 :]))
+        has_body = int(get("content-length", 0)) or get("transfer-encoding")
+        if refusal and (incoming.path != "/health" or has_body):
+            raise _Refused(*refusal)
+        _require_fitting(int(get("content-length", 0)))
+        self._deadlines[link] = time.monotonic() + _TO_ASK
+        if incoming.parser.they_are_waiting_for_100_continue:
+            with suppress(OSError):
+                link.send(b"HTTP/1.1 100 Continue\r\n\r\n", socket.MSG_DONTWAIT)
 
     def _forget(self, link: socket.socket) -> None:
         if self._deadlines.pop(link, None) is not None:
@@ -142,13 +145,37 @@ class Door:
         link.close()
 
 
-def _parse_head(head: bytes) -> tuple[Request, int]:
-    """With the length of its body."""
-    line, _, rest = head.partition(b"\r\n")
-    method, target, _ = line.decode("ascii").split(" ")
-    parsed = http.client.parse_headers(io.BytesIO(rest + b"\r\n\r\n"))
-    headers = {name.lower(): str(value) for name, value in parsed.items()}
-    if (size := int(headers.get("content-length", 0))) < 0 or "transfer-encoding" in headers:
-        raise ValueError
-    path, _, query = target.partition("?")
-    return Request(method, path, None, query, headers), size
+class _Refused(Exception):
+    """Its arguments are the status and the reason."""
+
+
+class _Incoming:
+    """One request, as far as it has arrived."""
+
+    def __init__(self) -> None:
+        self.parser = h11.Connection(h11.SERVER, _MOST_HEAD_BYTES)
+        self._body = bytearray()
+
+    def events(self, data: bytes) -> Iterator[object]:
+        self.parser.receive_data(data)
+        while (event := self.parser.next_event()) is not h11.NEED_DATA:
+            if isinstance(event, h11.Request):
+                self._method = event.method.decode()
+                self.path, _, self._query = event.target.decode().partition("?")
+                self.headers = {name.decode(): v.decode("latin-1") for name, v in event.headers}
+            elif isinstance(event, h11.Data):
+                self._body += event.data
+                _require_fitting(len(self._body))
+            yield event
+
+    def whole(self) -> Request:
+        """The request as if it had been sent in one piece."""
+        self.headers.pop("expect", None)
+        if self.headers.pop("transfer-encoding", None):
+            self.headers["content-length"] = str(len(self._body))
+        return Request(self._method, self.path, bytes(self._body), self._query, self.headers)
+
+
+def _require_fitting(size: int) -> None:
+    if size > MOST_REQUEST_BYTES:
+        raise _Refused(413, f"a request is at most {MOST_REQUEST_BYTES:,} bytes")

@@ -1,5 +1,6 @@
 """Imports what a spec names: `MODULE:NAME`, `FILE.py:NAME` or a folder."""
 
+import ast
 import importlib
 import operator
 import os
@@ -7,13 +8,15 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from .dockerfile import App, app_in_dockerfile
 from .settings import IMPORTING
 
 _APP_LINE = re.compile(r"""^app:\s*["']?([\w.]+:[\w.]+)""", re.MULTILINE)
@@ -45,10 +48,14 @@ def load(spec: str) -> Any:
     try:
         with redirect_stdout(sys.stderr):
             if name is None:
-                return _from_folder(path, *app_in(path, spec))
+                app = app_in(path, spec)
+                sys.path[:] = map(os.path.abspath, sys.path)
+                os.chdir(app.directory)
+                sys.path.insert(0, str(app.directory))
+                return _named(_from_folder(app.root, app.module), app.names)
             if not where.endswith(".py"):
-                return operator.attrgetter(name)(importlib.import_module(where))
-            return _from_folder(path.parent, path.stem, name, enter=False)
+                return _named(importlib.import_module(where), [name])
+            return _named(_from_folder(path.parent, path.stem), [name])
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
@@ -57,24 +64,26 @@ def load(spec: str) -> Any:
         del os.environ[IMPORTING]
 
 
-def app_in(folder: Path, spec: str) -> tuple[str, str]:
-    """The module and the name of a folder's app."""
+def app_in(folder: Path, spec: str) -> App:
+    """The app that its manifest names, or else its Dockerfile, or else one of the usual."""
     manifest = folder / "openenv.yaml"
     text = manifest.read_text(encoding="utf-8-sig", errors="replace") if manifest.is_file() else ""
     declared = _APP_LINE.findall(text)[:1]
+    if not declared and (started := app_in_dockerfile(folder)):
+        return started
     for app in declared or _USUAL_APPS:
         module, _, name = app.partition(":")
         # It may be named from above the folder, as in envs.my_env.server.app.
         for each in _endings(module) if declared else [module]:
             file = folder.joinpath(*each.split("."))
             if file.with_suffix(".py").is_file() or (file / "__init__.py").is_file():
-                return each, name
+                return App(each, (name,), folder, folder)
     if declared:  # perhaps a package that is installed
         module, _, name = declared[0].partition(":")
-        return module, name
+        return App(module, (name,), folder, folder)
     raise UsageError(
-        f"{spec} has no app in an openenv.yaml, and no server/app.py; name the env's class or app, "
-        "as in local:FILE.py:NAME"
+        f"{spec} has no app in an openenv.yaml or a Dockerfile, and no server/app.py; name the "
+        "env's class or app, as in local:FILE.py:NAME"
     )
 
 
@@ -84,10 +93,23 @@ def _endings(module: str) -> Iterator[str]:
         module = module.partition(".")[2]
 
 
-def _from_folder(folder: Path, module: str, name: str, *, enter: bool = True) -> Any:
-    if enter:
-        sys.path[:] = map(os.path.abspath, sys.path)
-        os.chdir(folder)
+def _named(module: types.ModuleType, names: Sequence[str]) -> Any:
+    """A call, such as `create_app("hard")`, gives a function that makes that call."""
+    name = next((each for each in names if hasattr(module, each)), names[0])
+    if not isinstance(call := ast.parse(name, mode="eval").body, ast.Call):
+        return operator.attrgetter(name)(module)
+    try:
+        arguments = [ast.literal_eval(each) for each in call.args]
+        named = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+    except ValueError:
+        raise UsageError(
+            f"the app is made by {name}, whose arguments only its script knows; put that call in "
+            "a function, and name it as in local:FILE.py:NAME"
+        ) from None
+    return partial(operator.attrgetter(ast.unparse(call.func))(module), *arguments, **named)
+
+
+def _from_folder(folder: Path, module: str) -> types.ModuleType:
     sys.path.insert(0, str(folder))
     sys.path.extend(map(str, folder.parents[:2]))  # for `my_env.models` and `envs.my_env.models`
     before, top = set(sys.modules), module.partition(".")[0]
@@ -105,7 +127,7 @@ def _from_folder(folder: Path, module: str, name: str, *, enter: bool = True) ->
     is_here = (folder / top).is_dir() or (folder / f"{top}.py").is_file()
     if is_here and not Path(getattr(loaded, "__file__", None) or "/").is_relative_to(folder):
         raise UsageError(f"another module is called {top} too; rename the env's")
-    return operator.attrgetter(name)(loaded)
+    return loaded
 
 
 def _as_package(folder: Path) -> str:

@@ -10,11 +10,11 @@ import os
 import selectors
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
+from typing import Any
 from urllib.parse import parse_qsl
 
 from websockets.utils import accept_key
@@ -24,14 +24,20 @@ from rollout_transports.wire.routes import Request
 
 from ..frames import BAD_PARAMS, CLOSE, CREATE, rpc_error, rpc_result
 from ..listening import Listener
-from . import control
+from . import control, orphans
 from .answers import parse, write_error
 from .asgi import Caller
+from .board import Board
+from .disks import open_disk
 from .door import Door, http_reply
 from .importing import Imported
-from .session import Session, describe_env
+from .janitor import Janitor
+from .parcels import nameless_file
+from .process import Order, live
 from .settings import HostSettings
-from .workers import Worker, Workers
+from .start import Start
+from .worker import Worker
+from .workers import SEATS, Workers
 
 _TICK, _LONGEST_TICK = 0.05, 0.5
 _TO_STOP = 3  # seconds for the envs to close
@@ -39,21 +45,27 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
 
 
 def serve(
-    settings: HostSettings, listener: Listener, on_ready: Callable[[], None] = lambda: None
+    settings: HostSettings, listener: Listener, on_ready: Callable[[str], None] = lambda disk: None
 ) -> None:
     """Returns on SIGINT or SIGTERM. Raises `UsageError` if the env cannot be hosted."""
+    board = Board(SEATS)
     with listener.socket:
-        master = _Master(Imported(settings), listener)
-        gc.freeze()  # or each worker's first collection would copy every page
-        master.run(on_ready)
+        disk = open_disk(settings)
+        with closing(Janitor(disk.scratch)) as janitor:
+            orphans.adopt()
+            master = _Master(Imported(settings, disk), board, janitor, listener)
+            gc.freeze()  # or each worker's first collection would copy every page
+            master.run(partial(on_ready, disk.kind))
 
 
 class _Master:
-    def __init__(self, imported: Imported, listener: Listener) -> None:
-        self._settings, self._imported = imported.settings, imported
+    def __init__(
+        self, imported: Imported, board: Board, janitor: Janitor, listener: Listener
+    ) -> None:
+        self._settings, self._imported, self._board = imported.settings, imported, board
         self._selector = selectors.PollSelector()  # workers would share an epoll
-        self._door = Door(listener, self._selector, self._admit)
-        self._workers = Workers(self._settings, self._selector, self._door, self._work)
+        self._door = door = Door(listener, self._selector, self._admit)
+        self._workers = Workers(imported, board, janitor, self._selector, door, self._work)
         self._stopping = False
         self._next_tick = 0.0
 
@@ -65,17 +77,14 @@ class _Master:
         for number in _SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._note_signal)
-        try:
-            on_ready()
-            while not self._stopping:
-                self._take_turn()
-            self._door.close()
-            self._workers.wind_down()
-            deadline = time.monotonic() + _TO_STOP
-            while self._workers.by_name and time.monotonic() < deadline:
-                self._take_turn()
-        finally:
-            self._workers.close()
+        on_ready()
+        while not self._stopping:
+            self._take_turn()
+        self._door.close()
+        self._workers.wind_down()
+        deadline = time.monotonic() + _TO_STOP
+        while self._workers.by_name and time.monotonic() < deadline:
+            self._take_turn()
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._stopping |= number != signal.SIGCHLD
@@ -91,6 +100,7 @@ class _Master:
             self._workers.tick(min(now - self._next_tick + _TICK, _LONGEST_TICK))
             self._next_tick = now + _TICK
             self._door.expire()
+            control.close_acknowledged()
 
     def _admit(self, link: socket.socket, request: Request) -> None:
         headers, workers = request.headers or {}, self._workers
@@ -103,13 +113,22 @@ class _Master:
                 workers.dismiss(worker)
             self._door.answer(link, 200, {})
         elif not ((request.method, request.path) == ("POST", "/mcp") and self._call(link, request)):
-            workers.add(Worker(link=link, request=request, is_session=False))
+            workers.add(self._worker(link, request, request=request, is_session=False))
+
+    def _worker(self, link: socket.socket, first: Request, **fields: Any) -> Worker:
+        """`first` is its client's first request."""
+        address = ("", 0)
+        with suppress(OSError):  # the client has left
+            address = link.getpeername()[:2]
+        caller = None if self._settings.private else Caller(first, address)
+        reuse = self._settings.reuse or hosting.REUSE in (first.headers or {})
+        return Worker(link=link, caller=caller, reuse=reuse, **fields)
 
     def _named(self, name: object) -> Worker | None:
         """A session that may be had by its name. A clone has yet to get its first socket."""
         worker = self._workers.by_name.get(name) if isinstance(name, str) else None
         may_be_had = worker and (worker.kept or worker.by_rpc or worker.link is None)
-        return worker if worker and may_be_had and worker.line else None
+        return worker if worker and may_be_had and (worker.line or worker.handover) else None
 
     def _upgrade(self, link: socket.socket, request: Request) -> None:
         headers, workers = request.headers or {}, self._workers
@@ -120,16 +139,17 @@ class _Master:
         except ValueError:
             return self._door.refuse(link, 400, "a header of the handshake is not a number")
         if request.path not in ("/ws", "/mcp"):
-            return self._door.refuse(link, 404, "the WebSocket is at /ws")
+            return workers.add(self._worker(link, request, request=request, is_session=False))
         worker, verdict = self._named(name), workers.verdicts.get(name or "")
         if hosting.SESSION in headers and not (worker or verdict):
             return self._door.refuse(link, hosting.GONE, "the session has ended")
         timeout = min(self._settings.step_timeout or math.inf, asked if asked > 0 else math.inf)
-        new = Worker(
-            link=link, handshake=request, kept=hosting.KEEP in headers, step_timeout=timeout
-        )
+        kept, only_rpc = hosting.KEEP in headers, request.path == "/mcp"
+        new = self._worker(link, request, kept=kept, only_rpc=only_rpc, step_timeout=timeout)
         told = {"sec-websocket-accept": accept_key(headers["sec-websocket-key"])}
-        told[hosting.HOST] = str(workers.most)
+        told |= {hosting.HOST: str(workers.most), hosting.DISK: self._imported.disk.kind}
+        if (worker or new).reuse:
+            told[hosting.REUSE] = "1"
         if (worker or new).kept:
             told[hosting.KEEP] = f"{self._settings.grace:g}"
             told[hosting.SESSION] = (worker or new).name
@@ -153,7 +173,8 @@ class _Master:
             self._door.answer(link, 200, rpc_error({}, BAD_PARAMS, "the id is not a string"))
         elif call.get("method") == CREATE:
             timeout = self._settings.step_timeout or math.inf
-            self._workers.add(Worker(link=link, request=request, by_rpc=True, step_timeout=timeout))
+            new = self._worker(link, request, request=request, by_rpc=True, step_timeout=timeout)
+            self._workers.add(new)
         elif name is None:
             return False
         elif not ((worker := self._named(name)) and worker.by_rpc and worker.line):
@@ -162,7 +183,7 @@ class _Master:
             self._workers.dismiss(worker)
             self._door.answer(link, 200, rpc_result(call, {"session_id": name, "closed": True}))
         else:
-            with link, suppress(OSError), tempfile.TemporaryFile() as body:
+            with link, suppress(OSError), nameless_file() as body:
                 body.write(request.body or b"")
                 body.seek(0)
                 control.send(worker.line, [link.fileno(), body.fileno()], rpc=True)
@@ -182,14 +203,4 @@ class _Master:
         faulthandler.enable(2)
         with suppress(AttributeError, OSError):  # so that a request never preempts its client
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        self._imported.in_worker()
-        try:
-            address = worker.link.getpeername()[:2]
-        except OSError:  # the client has left
-            return
-        first, board = worker.request or worker.handshake, self._workers.board
-        caller = Caller(first, address) if first and not self._settings.private else None
-        if worker.is_session:
-            Session(worker, line, board, self._imported, caller).run(worker.link)
-        else:
-            describe_env(worker, board, self._imported, caller)
+        live(Order(worker, worker.link, line), Start(self._imported, self._board))

@@ -2,31 +2,25 @@
 
 import math
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
+from rollout_transports import resources
+from rollout_transports.resources import cores as cores
+
 _LEAST_SESSION = 8 * 2**20
 _LEAST_RESERVE = 128 * 2**20
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-)
+
+
+def total() -> float:
+    """The bytes that the machine has, or that our container is limited to."""
+    return resources.memory()[0]
 
 
 def spare() -> float:
     """Bytes that the machine, or our container, can give and still keep a twentieth free."""
-    try:
-        machine = _figures(Path("/proc/meminfo"))
-        total, free = machine["MemTotal"] * 1024, machine["MemAvailable"] * 1024
-    except (OSError, KeyError):
-        return math.inf
-    for folder, most, used in _CGROUPS:
-        with suppress(OSError, ValueError):  # no limit is written as `max`
-            limit, usage = (int(Path(folder, name).read_bytes()) for name in (most, used))
-            cache = _figures(Path(folder, "memory.stat")).get("inactive_file", 0)
-            total, free = min(total, limit), min(free, limit - usage + cache)
-    return free - max(total // 20, _LEAST_RESERVE)
+    most, free = resources.memory()
+    return free - max(most // 20, _LEAST_RESERVE) if most < math.inf else math.inf
 
 
 def resident() -> int:
@@ -40,7 +34,3 @@ def resident() -> int:
 def cost(before: int) -> int:
     """Of this session, which held so much as it began. Pages that it copies do not show."""
     return _LEAST_SESSION + max(resident() - before, 0)
-
-
-def _figures(file: Path) -> dict[str, int]:
-    return {name: int(n) for name, n in re.findall(r"(\w+):? +(\d+)", file.read_text("ascii"))}

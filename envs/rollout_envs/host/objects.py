@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any, get_args
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -148,25 +149,30 @@ class OpenEnv(_Object):
 
 
 def is_openenv(env: Any) -> bool:
-    return _OPENENV in sys.modules and isinstance(env, sys.modules[_OPENENV].Environment)
+    """Whether it is an openenv `Environment`, or a class of them."""
+    kind = env if inspect.isclass(env) else type(env)
+    return _OPENENV in sys.modules and issubclass(kind, sys.modules[_OPENENV].Environment)
 
 
 def app_for(env: Any, factory: Callable[[], Any]) -> Any:
-    """The app that the author of an `Environment` would have made for it."""
+    """The app that the author of an `Environment` would have made for it, or for its class."""
     openenv = sys.modules[_OPENENV]
     tools = getattr(openenv, "MCPEnvironment", ())
-    if isinstance(env, tools):
+    kind: Any = env if inspect.isclass(env) else type(env)
+    # Binding drops `self` from the method's signature.
+    step = MethodType(kind.step, kind) if inspect.isclass(env) else env.step
+    if issubclass(kind, tools):
         action, observation = openenv.CallToolAction, openenv.CallToolObservation
     else:
-        action = _model_of(env, openenv.Action, action_hint(env.step))
-        observation = _model_of(env, openenv.Observation, hints_of(env.step).get("return"))
+        action = _model_of(kind, openenv.Action, action_hint(step))
+        observation = _model_of(kind, openenv.Observation, hints_of(step).get("return"))
     if action is None:
         raise UsageError(
-            f"nothing says what action {type(env).__name__}.step takes; annotate it, as in "
+            f"nothing says what action {kind.__name__}.step takes; annotate it, as in "
             "step(self, action: MyAction), or host the env's app"
         )
     named: Any = partial(factory)
-    named.__name__ = type(env).__name__
+    named.__name__ = kind.__name__
     return openenv.create_fastapi_app(named, action, observation or openenv.Observation)
 
 
@@ -177,10 +183,10 @@ def as_plain(value: Any) -> Any:
     raise PydanticSerializationError(f"it holds a {type(value).__name__}")
 
 
-def _model_of(env: Any, base: type, hint: Any) -> Any:
+def _model_of(env: type, base: type, hint: Any) -> Any:
     """The subclass of `base` that is annotated, or else is the only one that the env names."""
     generic = [each for parent in getattr(env, "__orig_bases__", ()) for each in get_args(parent)]
-    for near in [hint], generic, vars(sys.modules[type(env).__module__]).values():
+    for near in [hint], generic, vars(sys.modules[env.__module__]).values():
         found = {e for e in near if inspect.isclass(e) and base in getattr(e, "__mro__", ())[1:]}
         if len(found) == 1:
             return found.pop()

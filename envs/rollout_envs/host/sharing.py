@@ -1,6 +1,5 @@
 """What a fork would share with its parent, or lack, since it copies only memory."""
 
-import fcntl
 import os
 import socket
 import stat
@@ -9,20 +8,17 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from . import orphans
+from .open_files import descriptors, opened_since, path_of
 from .threads import end_idle_threads
+from .trees import names_in
 
-_FOLDER = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
 _ENDING = 0.5  # seconds for threads that have been told to stop
-_HARMLESS_THREADS = ("TMonitor",)  # tqdm's
-
-
-def descriptors() -> dict[int, os.stat_result]:
-    found = {}
-    for number in map(int, os.listdir(_FOLDER)):
-        with suppress(OSError):  # the listing's own
-            found[number] = os.fstat(number)
-    return found
+_EXITING = 0.1  # seconds for the kernel to drop a thread that has been joined
+_HARMLESS_THREADS = ("TMonitor", "jemalloc_bg_thd")  # the first is tqdm's
+_GPUS = ("/dev/nvidia", "/dev/dri/", "/dev/kfd", "/dev/dxg")
 
 
 @dataclass(frozen=True)
@@ -30,93 +26,106 @@ class Holdings:
     """What the process held before any of the env's code ran."""
 
     before: dict[int, os.stat_result]
-    had_children: bool
+    children: list[int]
+    threads: list[Path]
 
     @classmethod
     def now(cls) -> "Holdings":
-        return cls(descriptors(), _has_children())
+        return cls(descriptors(), _children(), orphans.threads_of(os.getpid()))
 
     def blocks_sessions(self) -> str | None:
         """What the import has opened or started that sessions cannot each have a copy of."""
-        for number, it in self._new().items():
-            if stat.S_ISSOCK(it.st_mode) and _is_named(number):
+        for number, it in opened_since(self.before).items():
+            if stat.S_ISSOCK(it.st_mode) and _is_connection(number, socket.SOCK_STREAM):
                 return "a socket"
-            if stat.S_ISREG(it.st_mode) and _flags(number) & os.O_ACCMODE == os.O_RDWR:
-                return "a file that is open for writing"
-        return self._running()
+        return "a subprocess" if self._subprocesses() else _python_thread()
 
     def blocks_clones(self, ours: Collection[int]) -> str | None:
-        """What the env has that a clone cannot have a copy of."""
-        if running := self._running():
-            return running
-        for number, it in self._new().items():
-            if number in ours:
-                continue
-            if stat.S_ISSOCK(it.st_mode) or stat.S_ISFIFO(it.st_mode):
-                return "a socket" if stat.S_ISSOCK(it.st_mode) else "a pipe"
-            flags = _flags(number)
-            if stat.S_ISREG(it.st_mode) and flags & os.O_ACCMODE and not flags & os.O_APPEND:
-                return "a file that is open for writing"
-        return None
+        """What the env has that a clone cannot have a copy of.
 
-    def _new(self) -> dict[int, os.stat_result]:
-        return {
-            number: it
-            for number, it in descriptors().items()
-            if not (number in self.before and os.path.samestat(it, self.before[number]))
-        }
-
-    def _running(self) -> str | None:
-        if not self.had_children and _has_children():
+        A connection is named before all else, since an env that has one may act on the outside.
+        """
+        new = {n: it.st_mode for n, it in opened_since(self.before).items() if n not in ours}
+        subprocesses = self._subprocesses()
+        if any(stat.S_ISSOCK(mode) and _is_connection(n) for n, mode in new.items()) or any(
+            _has_network_socket(each) for pid in subprocesses for each in orphans.family(pid)
+        ):
+            return "a socket"
+        if subprocesses:
             return "a subprocess"
-        end_idle_threads()
-        until = time.monotonic() + _ENDING
-        for thread in threading.enumerate():
-            if thread is threading.current_thread() or type(thread).__name__ in _HARMLESS_THREADS:
+        if thread := _python_thread() or self._native_thread():
+            return thread
+        for number, mode in new.items():
+            if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+                return "a pipe" if stat.S_ISFIFO(mode) else "a socket"
+            if stat.S_ISCHR(mode) and path_of(number).startswith(_GPUS):
+                return "a GPU in use"
+        return None
+
+    def _subprocesses(self) -> list[int]:
+        return [pid for pid in _children() if pid not in self.children]
+
+    def _native_thread(self) -> str | None:
+        """Name a thread that C started. Call this when Python's own are known to be harmless."""
+        known = {str(each.native_id) for each in threading.enumerate()}
+        until = time.monotonic() + _EXITING
+        for thread in orphans.threads_of(os.getpid()):
+            if thread in self.threads or thread.name in known or thread.name == str(os.getpid()):
                 continue
-            with suppress(RuntimeError, AssertionError):  # one that C started cannot be joined
-                thread.join(max(until - time.monotonic(), 0))
-            if thread.is_alive():
-                return f"a thread ({thread.name})"
+            with suppress(OSError):  # it has gone
+                while (
+                    name := os.fsdecode((thread / "comm").read_bytes()).strip()
+                ) not in _HARMLESS_THREADS:
+                    if time.monotonic() > until:
+                        return f"a thread ({name})"
+                    time.sleep(0.001)
         return None
 
 
-def reading_positions() -> dict[int, int]:
-    """Of the files that are open for reading. Forks share a position until they `reopen`."""
-    return {
-        number: os.lseek(number, 0, os.SEEK_CUR)
-        for number, it in descriptors().items()
-        if stat.S_ISREG(it.st_mode) and not _flags(number) & os.O_ACCMODE
-    }
+def _python_thread() -> str | None:
+    end_idle_threads()
+    until = time.monotonic() + _ENDING
+    for thread in threading.enumerate():
+        if thread is threading.current_thread() or type(thread).__name__ in _HARMLESS_THREADS:
+            continue
+        with suppress(RuntimeError, AssertionError):  # one that C started cannot be joined
+            thread.join(max(until - time.monotonic(), 0))
+        if thread.is_alive():
+            return f"a thread ({thread.name})"
+    return None
 
 
-def reopen(positions: dict[int, int]) -> None:
-    for number, position in positions.items():
-        with suppress(OSError):
-            own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
-            os.lseek(own, position, os.SEEK_SET)
-            os.dup2(own, number, os.get_inheritable(number))
-            os.close(own)
-
-
-def _flags(number: int) -> int:
-    return fcntl.fcntl(number, fcntl.F_GETFL)
-
-
-def _has_children() -> bool:
+def _children() -> list[int]:
+    """Return the children that still run. Where the system lists none, -1 stands for them all."""
     try:
         if hasattr(os, "waitid"):  # which leaves an exit code for the env to read
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         else:
             os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
-        return False
+        return []
+    listed = orphans.children()
+    return [pid for pid in listed if not _has_ended(pid)] if listed else [-1]
+
+
+def _has_ended(pid: int) -> bool:
+    with suppress(ChildProcessError):
+        return bool(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
     return True
 
 
-def _is_named(number: int) -> bool:
-    """Whether it is a stream to the outside, and not an event loop's pair or a log's datagrams."""
+def _has_network_socket(pid: int) -> bool:
+    for name in names_in(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            protocol = os.getxattr(f"/proc/{pid}/fd/{name}", "system.sockprotoname")
+            if protocol.startswith((b"TCP", b"MPTCP", b"UDP")):
+                return True
+    return False
+
+
+def _is_connection(number: int, kind: int | None = None) -> bool:
+    """Whether it may lead to the outside, and is not one of a pair such as an event loop's."""
     with socket.socket(fileno=os.dup(number)) as it:
         with suppress(OSError):
-            return it.type == socket.SOCK_STREAM and bool(it.getsockname() or it.getpeername())
+            return kind in (None, it.type) and bool(it.getsockname() or it.getpeername())
         return False

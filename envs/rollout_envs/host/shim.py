@@ -2,8 +2,10 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 
@@ -14,6 +16,11 @@ class Inside:
     factory: Callable[[], Any]
     action_class: Any
     mcp_handler: Callable[..., Any] | None
+    server: Any
+
+    def answer_from(self, env: Any) -> None:
+        """Have the app use this env for each HTTP request, where it would build a new one."""
+        self.server._env_factory = wraps(self.factory, updated=())(lambda: env)
 
 
 def inside(app: Any) -> Inside | None:
@@ -24,15 +31,19 @@ def inside(app: Any) -> Inside | None:
             cells = _closure(getattr(route, "endpoint", None))
             if not isinstance(server := cells.get("self"), vars(module)["HTTPEnvServer"]):
                 return None
-            return Inside(server._env_factory, server.action_cls, cells.get("mcp_handler"))
+            return Inside(server._env_factory, server.action_cls, cells.get("mcp_handler"), server)
     return None
 
 
-def replace_sockets(app: Any, handler: Callable[..., Any]) -> None:
+@contextmanager
+def replacing_sockets(app: Any, handler: Callable[..., Any]) -> Iterator[None]:
     """Have its WebSocket routes call `handler`, after their middleware and dependencies."""
-    for route in _routes(app):
-        if type(route).__name__ == "APIWebSocketRoute":
-            route.dependant.call = handler
+    with ExitStack() as stack:
+        for route in _routes(app):
+            if type(route).__name__ == "APIWebSocketRoute":
+                stack.callback(setattr, route.dependant, "call", route.dependant.call)
+                route.dependant.call = handler
+        yield
 
 
 def _routes(app: Any) -> Any:

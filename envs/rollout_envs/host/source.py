@@ -1,11 +1,12 @@
 """What was imported, and how a worker makes an env or answers an HTTP request from it."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rollout_transports.errors import AuthFailed, UsageError
+from rollout_transports.errors import UsageError
 from rollout_transports.messages import Response, encode
 from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import Request, Routes
@@ -16,6 +17,7 @@ from .instance import Instance
 from .objects import OpenEnv, PlainEnv, app_for, is_openenv
 from .settings import HostSettings
 from .shim import inside
+from .wsgi import WsgiApp, is_wsgi
 
 
 class Source:
@@ -25,12 +27,22 @@ class Source:
     """
 
     def __init__(self, loaded: Any, settings: HostSettings, scatter: Callable[[], None]) -> None:
+        loaded = WsgiApp(loaded) if is_wsgi(loaded) else loaded
         self._loaded, self._settings, self._scatter = loaded, settings, scatter
         self._routes: Routes | None = None
+        self._api = Api()
+        self._app: Any = None
         if _is_app(loaded):
             self._learn(loaded)
+        elif inspect.isclass(loaded) and is_openenv(loaded):
+            self._app = app_for(loaded, loaded)  # once, and not for each episode
         elif not (_is_env(loaded) or (callable(loaded) and not inspect.isclass(loaded))):
             raise _no_env(settings, loaded)
+
+    @property
+    def is_app(self) -> bool:
+        """Whether what was loaded is an app, so that an HTTP request needs no env to be built."""
+        return _is_app(self._loaded)
 
     def build(self, loop: LazyLoop, caller: Caller | None) -> Instance:
         """Raises `AuthFailed` if there is a `caller` to check, and the app turns it away."""
@@ -40,40 +52,58 @@ class Source:
         if _is_app(made):
             app, env = made, None
         elif is_openenv(made):
-            app, env = app_for(made, self._loaded if callable(self._loaded) else lambda: made), made
+            factory = self._loaded if callable(self._loaded) else lambda: made
+            app, env = self._app or app_for(made, factory), made
         else:
             return PlainEnv(made, wire, loop)
         routes = self._learn(app) if env is None else None
         running = RunningApp(app, loop, caller)
-        if caller and not loop.run_briefly(running.admits_caller()):
-            raise AuthFailed("the env's app refused this client; send the token that it requires")
+        if caller:
+            running.admit(caller)
         if app is self._loaded:
             self._scatter()
         if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
             return OpenEnv(parts.factory() if env is None else env, parts, running, wire)
         from .by_hand import OverHttp, OverSocket  # they load aiohttp
 
-        return OverSocket(running, wire) if routes is None else OverHttp(running, wire)
+        return OverSocket(running, wire) if routes is None else OverHttp(running, wire, self._api)
 
-    def answer(self, request: Request, loop: LazyLoop, caller: Caller | None) -> Response:
-        """A request that concerns no session, such as for the schema or the tasks."""
+    def answer(
+        self, request: Request, loop: LazyLoop, caller: Caller | None, built: Instance | None = None
+    ) -> Response:
+        """Answer a request that concerns no session, such as for the schema or the tasks.
+
+        `built` is the env that this process has already, if it is a fork of one that built it.
+        """
         own = (self._routes.reset, self._routes.step) if self._routes else ()
-        if request.path.rstrip("/") in ("/reset", "/step", *(each.path for each in own)):
+        if any(_is_at(request.path, path) for path in ("/reset", "/step", *(e.path for e in own))):
             why = "this host keeps an env for each WebSocket; leave out --transport http"
             return Response(426, encode({"detail": why}), {}, {})
+        found = self.describer(loop, caller, built)
+        if isinstance(found, RunningApp):
+            return found.answer(request)
+        assert isinstance(found, PlainEnv)
+        status, body = (200, found.schema()) if request.path == "/schema" else (404, {})
+        if built is None:
+            found.close()
+        return Response(status, encode(body), {}, {})
+
+    def describer(
+        self, loop: LazyLoop, caller: Caller | None, built: Instance | None = None
+    ) -> RunningApp | Instance:
+        """What answers requests that concern no session: the env's app, or else the env."""
+        if built is not None:
+            return built.describing_app(caller) or built
         made = self._make(loop)
         if _is_app(made) or is_openenv(made):
-            app = made if _is_app(made) else app_for(made, lambda: made)
-            return RunningApp(app, loop, caller).answer(request)
-        env = PlainEnv(made, self._settings.wire, loop)
-        status, body = (200, env.schema()) if request.path == "/schema" else (404, {})
-        env.close()
-        return Response(status, encode(body), {}, {})
+            return RunningApp(made if _is_app(made) else app_for(made, lambda: made), loop, caller)
+        return PlainEnv(made, self._settings.wire, loop)
 
     def _make(self, loop: LazyLoop) -> Any:
         made = self._loaded
         if inspect.isclass(made) or not (_is_app(made) or _is_env(made)):
             made = loop.run(made()) if inspect.iscoroutinefunction(made) else made()
+            made = WsgiApp(made) if is_wsgi(made) else made
         if not (_is_app(made) or _is_env(made)):
             raise _no_env(self._settings, made)
         return made
@@ -86,12 +116,14 @@ class Source:
                 document = app.openapi()
             api, wire = Api(document), self._settings.wire
             paths = [getattr(each, "path", None) for each in getattr(app, "routes", ())]
+            paths += api.paths
             if api.find("step", "POST") or wire.step_route or "/step" in paths or not paths:
-                self._routes = Routes(wire, api)
+                self._routes, self._api = Routes(wire, api), api
             elif "/ws" not in paths:
                 raise UsageError(
                     f"{self._settings.spec} has no /step and no /ws; name its routes with --wire "
-                    "step_route=/PATH and reset_route=/PATH"
+                    "step_route=/PATH and reset_route=/PATH, or if it adds them as it starts, "
+                    "run its own server with --command"
                 )
             if not inside(app):
                 from . import by_hand  # noqa: F401  # once, and not in each worker
@@ -99,6 +131,12 @@ class Source:
 
     def _prefers_socket(self, routes: Routes) -> bool:
         return routes.is_stock or self._settings.transport != "http"
+
+
+def _is_at(path: str, route: str) -> bool:
+    """Whether a request's path is the route's, which may have parts such as `{env_id}`."""
+    parts = map(re.escape, re.split(r"\{\w+\}", route.rstrip("/")))
+    return bool(re.fullmatch("[^/]+".join(parts), path.rstrip("/")))
 
 
 def _is_env(loaded: Any) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from .orphans import family, threads_of
+
 _SAMPLE_EVERY = 0.5
 
 
@@ -28,9 +30,7 @@ class Stopwatch:
 
 def _delays_under(pid: int) -> Iterator[tuple[Path, float]]:
     """For each thread of the process and of its descendants, its seconds in the run queue."""
-    waiting = [pid]
-    while waiting:
-        with suppress(OSError):
-            for thread in Path(f"/proc/{waiting.pop()}/task").iterdir():
+    for process in family(pid):
+        for thread in threads_of(process):
+            with suppress(OSError):
                 yield thread, int((thread / "schedstat").read_bytes().split()[1]) / 1e9
-                waiting += map(int, (thread / "children").read_bytes().split())

@@ -8,10 +8,20 @@ import zlib
 
 from pydantic import ValidationError
 
+from rollout_transports.errors import RolloutError, describe
+
 _PLACES = 2**16
 _HERE = os.path.dirname(__file__)
 
 _shown = mmap.mmap(-1, _PLACES)  # the master imports this, so all of its workers share it
+
+
+def report(error: Exception) -> str:
+    """Return what to tell a client of an error, and show its traceback if it is the env's."""
+    if isinstance(error, RolloutError):
+        return error.message
+    show(error)
+    return describe(error)[:2000]
 
 
 def show(error: BaseException) -> None:

@@ -1,123 +1,104 @@
-"""The master's workers: it forks them, watches those that are busy, and says why one ended."""
+"""The master's workers: it gives each a process for every episode, and says why one ended."""
 
-import ctypes
-import math
 import os
-import secrets
-import select
-import selectors
 import signal
 import socket
-import subprocess
-import sys
 import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
+from selectors import EVENT_READ, BaseSelector
 from typing import NoReturn
 
-from rollout_transports import hosting
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
-from rollout_transports.wire.routes import Request
 
 from ..frames import SERVER_ERROR, rpc_error
-from . import control, janitor, memory
+from . import control, memory, orphans, parcels
 from .answers import parse, write_error
 from .board import BUILDING, ENDING, Board
-from .connection import close_frame, pong_for, text_frame
+from .connection import close_frame
 from .door import Door
-from .settings import MOST_SESSIONS, HostSettings
-from .stopwatch import Stopwatch
+from .forking import flush_output, fork_child
+from .importing import Imported
+from .janitor import Janitor
+from .settings import MOST_SESSIONS
+from .templates import Template, Templates
+from .watchdog import Watchdog
+from .worker import Duty, Worker
 
 _MOST_DESCRIBING = 32
-_ABANDONED = 1  # seconds that a step may go on once nobody can get its reply
-_TO_BUILD, _TO_CLOSE = 120, 10
-_PEEK = 2**16
-_HUNG_UP = select.POLLHUP | select.POLLERR | getattr(select, "POLLRDHUP", 0)
-_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
-_SET_CHILD_SUBREAPER = 36
-
-
-@dataclass(eq=False, kw_only=True)
-class Worker:
-    link: socket.socket | None = None
-    """The master's copy of its WebSocket, or of the socket that waits for its one reply."""
-    request: Request | None = None
-    """What it was made for, if that is not a WebSocket."""
-    handshake: Request | None = field(default=None, repr=False)
-    is_session: bool = True
-    kept: bool = False
-    """Whether the session outlives its socket, once it has been reset."""
-    by_rpc: bool = False
-    """Whether it was created over HTTP, so that calls reach it that way too."""
-    step_timeout: float = math.inf
-    name: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)
-    latest_clone: str = field(default="", repr=False)
-    seat: int = 0
-    pid: int | None = None
-    line: socket.socket | None = None
-    turn: int = 0
-    """Its count on the board at the last tick. The three below are of that turn."""
-    stopwatch: Stopwatch | None = None
-    unheard_for: float = 0
-    peeked: int = 0
-    timed_out: int | None = None
+SEATS = MOST_SESSIONS + _MOST_DESCRIBING
+_MOST_UNBORN = 8
+_TO_REPORT = 2  # seconds for an exit code, which outside Linux may never come
 
 
 class Workers:
-    """`work` is a worker's life in its own process, and is given its end of the control line."""
+    """`work` is a worker's life in a fork of the master, and is given its end of the line."""
 
     def __init__(
         self,
-        settings: HostSettings,
-        selector: selectors.BaseSelector,
+        imported: Imported,
+        board: Board,
+        janitor: Janitor,
+        selector: BaseSelector,
         door: Door,
         work: Callable[[Worker, socket.socket], None],
     ) -> None:
+        self._settings = settings = imported.settings
         self.most = _most_sessions(min(settings.max_sessions or MOST_SESSIONS, MOST_SESSIONS))
-        self.board = Board(self.most + _MOST_DESCRIBING)
         self.by_name: dict[str, Worker] = {}
         self.verdicts: dict[str, tuple[bytes, float]] = {}
         """Why a kept session ended, and for how much longer its client may come to ask."""
-        self._sessions = 0
-        self._settings, self._selector, self._door, self._work = settings, selector, door, work
+        self._imported, self._board, self._janitor = imported, board, janitor
+        self._selector, self._door, self._work = selector, door, work
+        self._watchdog = Watchdog(board, settings.grace)
+        self._templates = Templates(board, shares=not settings.import_each)
+        self._sessions, self._cores = 0, memory.cores()
         self._seats = list(reversed(range(self.most + _MOST_DESCRIBING)))
         self._by_pid: dict[int, Worker] = {}
-        self._unforked: deque[Worker] = deque()
+        self._staying: dict[int, Template] = {}
+        self._requests: deque[Worker] = deque()  # those that need no env, and so never wait
+        self._unborn: set[Worker] = set()  # those whose process has yet to tell its id
         self._building: set[Worker] = set()
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", janitor.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
-        with suppress(AttributeError):  # only on Linux do we learn how a clone ended
-            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._between: set[Worker] = set()  # those that have had a process, and await the next
+        self._exits: list[tuple[int, int]] = []
+        self._unreported: dict[Worker, float] = {}
+        self._may_have_strays = False
 
     def add(self, worker: Worker) -> None:
-        """It will be forked, or else its client is told that there is no room."""
+        """It will be given a process, or else its client is told that there is no room."""
         describing = len(self.by_name) - self._sessions
-        if self._sessions < self.most if worker.is_session else describing < _MOST_DESCRIBING:
-            self._seat(worker, BUILDING)
-            self._unforked.append(worker)
+        if not (self._sessions < self.most if worker.is_counted else describing < _MOST_DESCRIBING):
+            return self._turn_away(worker)
+        self._seat(worker, BUILDING)
+        if worker.is_session or self._imported.builds_to_answer:
+            self._templates.add(worker)
         else:
-            self._turn_away(worker)
+            self._requests.append(worker)
 
     def fork_next(self) -> bool:
         """One at a time, so that a burst of sessions starves no ping. Says if it did anything."""
-        self._building = {w for w in self._building if self.board.turns[w.seat] == BUILDING}
         # Imports side by side would all finish late, and an env of unknown size could fill memory.
-        careful = self._settings.import_each or not self.board.session_cost
-        if not self._unforked or (careful and len(self._building) > (os.cpu_count() or 1)):
+        careful = self._settings.import_each or not self._board.session_cost
+        if len(self._unborn) >= _MOST_UNBORN or (careful and len(self._building) > self._cores):
             return False
-        worker = self._unforked.popleft()
-        if not ((self._has_memory() or not worker.is_session) and self._fork(worker)):
-            self._forget(worker)
-            self._turn_away(worker)
+        if self._requests:
+            worker, template = self._requests.popleft(), self._templates.base
+        elif chosen := self._templates.take():
+            worker, template = chosen
+        else:
+            return False
+        if worker.handover and worker.handover.link_number != worker.link_number:
+            worker.handover.unread = b""  # the client will send it again on its new socket
+        is_new = worker.is_counted and worker.handover is None
+        try:
+            if is_new and not self._has_memory():
+                raise MemoryError
+            self._order(worker, template) if template else self._fork(worker)
+        except (OSError, MemoryError):
+            self._end_unborn(worker)
         return True
 
     def hand_over(self, worker: Worker, link: socket.socket, replies: int | None) -> None:
@@ -126,8 +107,15 @@ class Workers:
             with worker.link, suppress(OSError):
                 worker.link.shutdown(socket.SHUT_RDWR)
         worker.link, worker.peeked, worker.unheard_for = link, 0, 0
-        if not (worker.line and control.send(worker.line, [link.fileno()], replies=replies)):
-            self.dismiss(worker)
+        worker.link_number += 1
+        if worker.line:
+            sent = control.send(
+                worker.line, [link.fileno()], replies=replies, number=worker.link_number
+            )
+            if not sent:
+                self._drain(worker)  # it may have left, and its next process gets this socket
+                if worker.line and not worker.has_left:
+                    self.dismiss(worker)
 
     def dismiss(self, worker: Worker) -> None:
         """Have it close its env and exit. If it is in a step, `tick` will kill it."""
@@ -138,34 +126,40 @@ class Workers:
                     each.shutdown(how)
 
     def tick(self, elapsed: float) -> None:
+        for worker, left in list(self._unreported.items()):
+            self._unreported[worker] = left - elapsed
+            if left < elapsed:
+                self._note_exit(worker, None)
         for worker in list(self.by_name.values()):
-            if (turn := self.board.turns[worker.seat]) != worker.turn:
-                worker.turn, worker.stopwatch, worker.unheard_for, worker.peeked = turn, None, 0, 0
-            elif turn % 2:
-                self._watch(worker, elapsed)
+            if self._watchdog.is_overdue(worker, elapsed):
+                orphans.kill_tree(worker.pid) if worker.pid else self._end(worker, b"")
         self.verdicts = {n: (why, t - elapsed) for n, (why, t) in self.verdicts.items() if t > 0}
+        if self._may_have_strays and not self._unborn:
+            self._may_have_strays = False
+            for pid in {*orphans.children()} - {*self._by_pid, *self._staying, self._janitor.pid}:
+                orphans.kill_tree(pid)
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if worker := self._by_pid.get(ended[0]):
-                    self._end(worker, os.waitstatus_to_exitcode(ended[1]))
+                self._exits.append((ended[0], os.waitstatus_to_exitcode(ended[1])))
+        while self._exits:
+            pid, code = self._exits.pop()
+            self._may_have_strays |= code != 0
+            if worker := self._by_pid.get(pid):
+                self._drain(worker)
+            if worker := self._by_pid.get(pid):
+                self._note_exit(worker, code)
 
     def wind_down(self) -> None:
         for worker in list(self.by_name.values()):
-            self._send(worker, close_frame(1001))
-            self.dismiss(worker) if worker.line else self._end(worker, None)
-
-    def close(self) -> None:
-        """Kills those that are left."""
-        assert self._janitor.stdin is not None
-        self._janitor.stdin.close()
-        self._janitor.wait()
+            self._watchdog.send(worker, close_frame(1001))
+            self.dismiss(worker) if worker.line else self._end(worker, b"")
 
     @property
     def _running(self) -> int:
-        """The sessions that have a process."""
-        return sum(each.is_session for each in self._by_pid.values())
+        """The sessions that have a process, or are between two."""
+        return sum(each.is_counted for each in {*self._by_pid.values(), *self._between})
 
     def _turn_away(self, worker: Worker) -> None:
         assert worker.link is not None
@@ -178,171 +172,210 @@ class Workers:
             call = parse(worker.request.body or b"") or {}
             self._door.answer(worker.link, 200, rpc_error(call, SERVER_ERROR, why, **counts))
         else:
-            self._door.refuse(worker.link, 503, "too many requests at once; try again")
+            self._door.refuse(worker.link, 503, "the host has no room for this request; try again")
 
     def _seat(self, worker: Worker, turn: int) -> None:
         worker.seat = self._seats.pop()
-        self.board.turns[worker.seat] = turn
+        self._board.turns[worker.seat] = turn
         self.by_name[worker.name] = worker
-        self._sessions += worker.is_session
+        self._sessions += worker.is_counted
 
     def _has_memory(self) -> bool:
         """The first session is always let in, or nothing could ever run."""
-        needed = self.board.session_cost * (len(self._building) + 1)
-        return memory.spare() > needed or not self._running
+        needed = self._board.session_cost * (len(self._building | self._between) + 1)
+        return memory.spare() > needed or not (self._unborn or self._running)
 
-    def _fork(self, worker: Worker) -> bool:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        try:
-            with self._open_line(worker) as line:
-                if not (pid := os.fork()):
-                    self._become(worker, line)
-        except OSError:
-            return False
-        with suppress(OSError):  # it does so too, and may have ended since
-            os.setpgid(pid, pid)
-        self._started(worker, pid)
-        if worker.is_session:
-            self._building.add(worker)
-        if worker.by_rpc and worker.link:
-            worker.link.close()
-            worker.link = worker.request = None
-        return True
+    def _fork(self, worker: Worker) -> None:
+        with self._open_line(worker) as line:
+            if fork_child(line):
+                self._become(worker, line)
+        self._building.add(worker)
+
+    def _order(self, worker: Worker, template: Template) -> None:
+        """Have a template fork for the worker, or serve it itself if it has resets to run."""
+        assert worker.link is not None
+        with parcels.pack(worker.portable()) as parcel:
+            given = [parcel.fileno(), worker.link.fileno()]
+            if template is not self._templates.base and worker.duty is Duty.DEAL:
+                del self._staying[template.pid]
+                worker.line = template.line
+                self._selector.modify(worker.line, EVENT_READ, partial(self._hear, worker))
+                self._note_born(worker, template.pid)
+                control.send(template.line, given, order=True)
+            else:
+                with self._open_line(worker) as line:
+                    control.send(template.line, [*given, line.fileno()], order=True)
+        self._building.add(worker)
 
     def _open_line(self, worker: Worker) -> socket.socket:
         worker.line, line = control.new_line()
-        self._selector.register(worker.line, selectors.EVENT_READ, partial(self._hear, worker))
+        self._selector.register(worker.line, EVENT_READ, partial(self._hear, worker))
+        self._unborn.add(worker)
         return line
 
-    def _started(self, worker: Worker, pid: int) -> None:
-        worker.pid, self._by_pid[pid] = pid, worker
-        self._tell_janitor(pid)
-
-    def _tell_janitor(self, group: int) -> None:
-        assert self._janitor.stdin is not None
-        with suppress(OSError):
-            self._janitor.stdin.write(b"%d\n" % group)
-
     def _become(self, worker: Worker, line: socket.socket) -> NoReturn:
-        code = 1
         try:
-            os.setpgid(0, 0)
-            self._tell_janitor(os.getpid())  # in case the master is killed this instant
+            self._janitor.leave()
             theirs = [each for w in self.by_name.values() for each in (w.line, w.link)]
-            for each in (*theirs, self._janitor.stdin):
+            for each in (*theirs, *(template.line for template in self._staying.values())):
                 if each is not None and each is not worker.link:
                     each.close()
             self._work(worker, line)
-            code = 0
         except BaseException:
-            traceback.print_exc()
-        finally:
-            for stream in sys.stdout, sys.stderr:
-                with suppress(Exception):
-                    stream.flush()
-            os._exit(code)
+            try:
+                traceback.print_exc()
+            finally:
+                _exit(1)  # while the error holds its line open, or the master would kill it first
+        _exit(0)
 
     def _hear(self, worker: Worker) -> None:
         assert worker.line is not None
-        message, code = control.receive(worker.line), None
-        if message is None:
-            if worker.pid is not None:
-                self._kill(worker)
-                with suppress(ChildProcessError):
-                    code = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
-            self._end(worker, code)
-        elif "pid" in message:
-            self._started(worker, message["pid"])
+        if (message := control.receive(worker.line)) is not None:
+            self._act_on(worker, message)
+        elif worker.pid is None:
+            self._end_unborn(worker)
+        elif worker.has_left or not self._watchdog.is_in_the_env(worker):
+            self._note_exit(worker, None)
+        else:
+            orphans.kill_tree(worker.pid)  # the env may have closed the line, and be running still
+            self._close_line(worker)
+            self._unreported[worker] = _TO_REPORT
+
+    def _drain(self, worker: Worker) -> None:
+        while worker.line and (message := control.receive(worker.line)):
+            self._act_on(worker, message)
+
+    def _act_on(self, worker: Worker, message: control.Message) -> None:
+        assert worker.line is not None
+        if "pid" in message:
+            self._note_born(worker, message["pid"])
+        elif "ready" in message:
+            self._building.discard(worker)
+            self._between.discard(worker)
+            self._templates.note_ready(worker)
+            if worker.by_rpc and worker.request and worker.link:  # the process answers it
+                worker.link.close()
+                worker.link = worker.request = None
+        elif "hands_over" in message:
+            worker.has_left = True
+            for parcel in message["descriptors"]:
+                worker.handover = parcels.unpack(parcel)
+        elif "stays" in message:
+            self._note_stayed(worker, message["per_client"])
         elif not (self._sessions < self.most and self._has_memory() and self._grant_clone(worker)):
             control.send(worker.line)
 
+    def _note_born(self, worker: Worker, pid: int) -> None:
+        worker.pid, self._by_pid[pid] = pid, worker
+        self._unborn.discard(worker)
+        self._janitor.watch(pid)
+
+    def _note_stayed(self, worker: Worker, per_client: bool) -> None:
+        pid, line = worker.pid, worker.line
+        assert pid is not None and line is not None
+        del self._by_pid[pid]
+        worker.pid = worker.line = None
+        self._await_process(worker)
+        template = self._staying[pid] = Template(pid, line)
+        template.client = worker.client if per_client else None
+        self._templates.note_stayed(worker, template)
+        self._selector.modify(line, EVENT_READ, partial(self._hear_template, template))
+
+    def _hear_template(self, template: Template) -> None:
+        if message := control.receive(template.line):
+            self._exits.append((message["ended"], message["code"]))
+            return
+        self._selector.unregister(template.line)
+        template.line.close()
+        self._templates.forget(self._staying.pop(template.pid))
+        self._free(template.pid)
+
     def _grant_clone(self, parent: Worker) -> bool:
         assert parent.line is not None
-        clone = Worker(kept=parent.kept, step_timeout=parent.step_timeout)
+        clone = Worker(
+            caller=parent.caller,
+            kept=parent.kept,
+            reuse=parent.reuse,
+            step_timeout=parent.step_timeout,
+        )
         parent.latest_clone = clone.name
         with suppress(OSError), self._open_line(clone) as line:
             self._seat(clone, BUILDING + 1)
             return control.send(parent.line, [line.fileno()], seat=clone.seat, name=clone.name)
         return False
 
-    def _watch(self, worker: Worker, elapsed: float) -> None:
-        """It is inside the env's code, and so reads nothing."""
-        worker.unheard_for = 0 if self._answer_pings(worker) else worker.unheard_for + elapsed
-        may_return = worker.by_rpc or (worker.kept and worker.turn != BUILDING)
-        patience = self._settings.grace if may_return else _ABANDONED
-        overdue = worker.turn != ENDING and worker.unheard_for > patience
-        worker.stopwatch = stopwatch = worker.stopwatch or Stopwatch()
-        if worker.pid and stopwatch.is_past(_limit(worker), worker.pid, elapsed):
-            overdue, worker.timed_out = True, None if worker.turn == ENDING else worker.turn
-        if overdue:
-            self._kill(worker) if worker.pid else self._end(worker, None)
+    def _note_exit(self, worker: Worker, code: int | None) -> None:
+        """Its process has ended. `code` is the exit code, if that was waited for and told."""
+        verdict = self._watchdog.verdict(worker, code) if worker.request is None else b""
+        is_orderly = self._board.turns[worker.seat] == ENDING
+        if worker.has_left or (verdict and self._templates.may_try_again(worker)):
+            self._part_with_process(worker)
+            self._await_process(worker)
+            return self._templates.add(worker)
+        if verdict and worker.kept:
+            self.verdicts[worker.name] = verdict, self._settings.grace
+        self._end(worker, verdict or close_frame(1000) * (is_orderly and worker.request is None))
 
-    def _answer_pings(self, worker: Worker) -> bool:
-        """Says whether the client is still there."""
-        if worker.link is None:
-            return False
-        poll = select.poll()
-        poll.register(worker.link, select.POLLIN | _HUNG_UP)
-        events = sum(each for _, each in poll.poll(0))
-        if events == select.POLLIN and worker.request is None:
-            with suppress(OSError):
-                unread = worker.link.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-                if len(unread) != worker.peeked or len(unread) == _PEEK:
-                    worker.peeked = len(unread)
-                    self._send(worker, pong_for(unread))
-        return not events & _HUNG_UP
+    def _await_process(self, worker: Worker) -> None:
+        self._board.turns[worker.seat] = BUILDING
+        self._watchdog.begin(worker, BUILDING)
+        self._building.discard(worker)
+        if worker.handover:
+            self._between.add(worker)
+        worker.has_left, worker.timed_out = False, None
 
-    def _send(self, worker: Worker, frame: bytes) -> None:
-        if worker.link is not None and worker.request is None:
-            with suppress(OSError), self.board.writing(worker.seat, wait=False):
-                worker.link.send(frame, socket.MSG_DONTWAIT)
+    def _end_unborn(self, worker: Worker) -> None:
+        if worker.link is None or worker.handover:
+            return self._end(worker, b"")
+        self._forget(worker)
+        self._turn_away(worker)
 
-    def _kill(self, worker: Worker) -> None:
-        if worker.pid is not None:
-            with suppress(OSError):
-                os.killpg(worker.pid, signal.SIGKILL)
-
-    def _end(self, worker: Worker, code: int | None) -> None:
-        """`code` is its exit code, if it had a process and we are told."""
-        self._kill(worker)  # whatever it has started
-        verdict = self._verdict(worker, code) if worker.request is None else b""
+    def _end(self, worker: Worker, last: bytes) -> None:
         self._forget(worker)
         if (clone := self.by_name.get(worker.latest_clone)) and clone.link is None:
             self.dismiss(clone)  # nobody may have learnt its name
-        if verdict and worker.kept:
-            self.verdicts[worker.name] = verdict, self._settings.grace
         if worker.link is not None:
-            polite = code == 0 and worker.request is None
-            self._door.hang_up(worker.link, verdict or close_frame(1000) * polite)
-
-    def _verdict(self, worker: Worker, code: int | None) -> bytes:
-        """What to tell a client whose request ended its session. A kill from outside is a loss."""
-        turn = self.board.turns[worker.seat]
-        if turn == worker.timed_out:
-            late = f"no reply within {_limit(worker):g} s, so the env's process was killed"
-            error = write_error("FACTORY_ERROR" if turn == BUILDING else hosting.STEP_KILLED, late)
-        elif turn % 2 and turn != ENDING and code is not None and code not in _FROM_OUTSIDE:
-            how = f"exited with code {code}" if code >= 0 else f"died ({signal.strsignal(-code)})"
-            kind = "FACTORY_ERROR" if turn == BUILDING else hosting.CRASHED
-            error = write_error(kind, f"the env's process {how}")
-        else:
-            return b""
-        return text_frame(error) + close_frame(1011)
+            self._door.hang_up(worker.link, last)
 
     def _forget(self, worker: Worker) -> None:
         del self.by_name[worker.name]
-        self._sessions -= worker.is_session
+        self._sessions -= worker.is_counted
         self._seats.append(worker.seat)
         self._building.discard(worker)
-        if worker.pid is not None:
-            del self._by_pid[worker.pid]
-            self._tell_janitor(-worker.pid)
-        elif worker in self._unforked:
-            self._unforked.remove(worker)
+        self._between.discard(worker)
+        self._templates.remove(worker)
+        if worker in self._requests:
+            self._requests.remove(worker)
+        self._part_with_process(worker)
+
+    def _part_with_process(self, worker: Worker) -> None:
+        self._close_line(worker)
+        self._unborn.discard(worker)
+        self._unreported.pop(worker, None)
+        if (pid := worker.pid) is not None:
+            del self._by_pid[pid]
+            worker.pid = None
+            self._free(pid)
+
+    def _close_line(self, worker: Worker) -> None:
         if worker.line is not None:
             self._selector.unregister(worker.line)
             worker.line.close()
+            worker.line = None
+
+    def _free(self, pid: int) -> None:
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        self._janitor.forget(pid)
+        self._imported.disk.release(pid)
+
+
+def _exit(code: int) -> NoReturn:
+    try:
+        orphans.kill_children()
+        flush_output()
+    finally:
+        os._exit(code)
 
 
 def _most_sessions(wanted: int) -> int:
@@ -353,8 +386,3 @@ def _most_sessions(wanted: int) -> int:
             break
         wanted = wanted * 3 // 4
     return wanted
-
-
-def _limit(worker: Worker) -> float:
-    limits = {BUILDING: max(worker.step_timeout, _TO_BUILD), ENDING: _TO_CLOSE}
-    return limits.get(worker.turn, worker.step_timeout)

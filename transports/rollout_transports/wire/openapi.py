@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+ROUTES_ONLY = "x-routes-only"
+"""Marks a document that lists paths and methods, and not what they take."""
 _PLAIN_PATH = re.compile(r"(/[\w{}-][\w{}.-]*)+/?", re.ASCII)
 _COMPONENTS = "#/components/schemas/"
 _DEEPEST = 4  # references and unions within each other
@@ -47,6 +49,7 @@ class Api:
             for path, methods in _dict(_dict(document).get("paths")).items()
             if path.startswith(f"{prefix}/") and len(path) < 200 and _PLAIN_PATH.fullmatch(path)
         }
+        self.is_whole = bool(self.paths) and ROUTES_ONLY not in document
 
     def find(self, word: str, *methods: str) -> Route | None:
         """The route that is called `word`: at the root, or else the only one that is."""

@@ -236,6 +236,8 @@ class Routes:
             return None
         if self._wire.session in (None, "global"):
             ids = [each for each in declared if _SESSION.fullmatch(_plain(each.name))]
+            if not ids and "id" not in self.reset.names():  # which would make it the task's
+                ids = [each for each in declared if (each.name, each.place) == ("id", "path")]
             ids = [each for each in ids if not (self._wire.session and each.place == "body")]
             return min(ids, key=lambda each: not each.required, default=None)
         place, _, name = self._wire.session.rpartition(".")
@@ -255,7 +257,7 @@ class Routes:
         for each in self.reset.parameters:
             if _plain(each.name) == _plain(self.session.name):
                 return each.name if each.required or each.schema.get("default") else None
-        return None if self.says_reset or self._api.paths else self.session.name
+        return None if self.says_reset or self._api.is_whole else self.session.name
 
     def _forbids_extras(self) -> bool:
         variants = self._api.variants(self.reset.body or {})
@@ -272,6 +274,8 @@ class Routes:
 
     def _has_a_body(self) -> bool:
         """Whether the step's body holds more than the session's id."""
+        if self._api.paths and not self._api.is_whole:
+            return True
         session = self.session.name if self.session else None
         return self.step.takes_any or any(name != session for name in self.step.names("body"))
 

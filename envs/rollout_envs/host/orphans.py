@@ -1,0 +1,86 @@
+"""Finds and kills a process's descendants, even those that have left its process group.
+
+Only Linux lists them. Elsewhere, the process group is all that can be killed.
+"""
+
+import ctypes
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_SET_CHILD_SUBREAPER = 36
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)
+
+
+def adopt(on: bool = True) -> None:
+    """Become the parent of each descendant whose own parent ends. A fork does not inherit this."""
+    if _prctl:
+        _prctl(_SET_CHILD_SUBREAPER, int(on), 0, 0, 0)
+
+
+def children() -> list[int]:
+    """Return this process's children, with those that it has adopted."""
+    return _children_of(os.getpid())
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process, its descendants and its process group."""
+    _send(pid, signal.SIGSTOP)
+    _kill_descendants(pid)
+    _send(pid, signal.SIGKILL)
+    _send(-pid, signal.SIGKILL)
+
+
+def kill_children() -> None:
+    """Kill all of this process's descendants."""
+    _kill_descendants(os.getpid())
+
+
+def family(pid: int) -> Iterator[int]:
+    """Yield a process and its descendants, each before its children are listed."""
+    waiting = [pid]
+    while waiting:
+        yield (each := waiting.pop())
+        waiting += _children_of(each)
+
+
+def threads_of(pid: int) -> list[Path]:
+    """Return the folders in /proc of a process's threads."""
+    with suppress(OSError):
+        return list(Path(f"/proc/{pid}/task").iterdir())
+    return []
+
+
+def _children_of(pid: int) -> list[int]:
+    found: list[int] = []
+    for thread in threads_of(pid):
+        with suppress(OSError):
+            found += map(int, (thread / "children").read_bytes().split())
+    return found
+
+
+def _kill_descendants(pid: int) -> None:
+    # All are stopped first, since a parent that died could hide its children from the search.
+    stopped = _signal_descendants(pid, signal.SIGSTOP)
+    for each in stopped:
+        _send(each, signal.SIGKILL)
+    if stopped:
+        _signal_descendants(pid, signal.SIGKILL)  # a fork that was under way may have finished
+
+
+def _signal_descendants(pid: int, number: int) -> set[int]:
+    """Search again and again, until no new descendant is found."""
+    known, count = {pid}, 0
+    while count < (count := len(known)):
+        for each in family(pid):
+            if each not in known:
+                known.add(each)
+                _send(each, number)
+    return known - {pid}
+
+
+def _send(pid: int, number: int) -> None:
+    with suppress(OSError):
+        os.kill(pid, number)
