@@ -27,9 +27,10 @@ def main() -> None:
             io.BufferedWriter(raw), sys.stderr.encoding, "backslashreplace", line_buffering=True
         )
 
+    from .cli.main import OWN_PROCESS
     from .cli.main import main as command
 
-    command()
+    command(obj=OWN_PROCESS)
 
 
 if __name__ == "__main__":

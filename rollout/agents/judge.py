@@ -3,10 +3,13 @@
 import json
 import math
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import anyio
 
 from rollout_envs.model_text import split_reasoning
 from rollout_transports.endpoint import Endpoint
@@ -45,6 +48,7 @@ class Judge(NeedsOpening):
         base_url: An OpenAI-compatible endpoint.
         rubric: What deserves which score.
         scale: The lowest and the highest score.
+        files: Patterns such as `"**/*.py"`, for those of `episode.files` that the model also gets.
         **options: As for `ModelPolicy`, such as `temperature`, `api_key_env` and `concurrency`.
 
     Raises:
@@ -58,6 +62,7 @@ class Judge(NeedsOpening):
         base_url: str | Endpoint,
         rubric: str,
         scale: tuple[float, float] = (0, 1),
+        files: Sequence[str] = (),
         **options: Any,
     ) -> None:
         if not all(isinstance(each, str) and each.strip() for each in (model, rubric)):
@@ -69,9 +74,13 @@ class Judge(NeedsOpening):
                 self._scale = low, high
             case _:
                 raise UsageError("scale is the lowest and the highest score, such as (0, 10)")
+        if not (isinstance(files, list | tuple) and all(map(_is_a_pattern, files))):
+            raise UsageError("files is a list of relative patterns, such as ['answer.txt', '*.py']")
+        self._files = list(files)
         self._options = JudgeOptions(**options)
         self._endpoint = endpoint_for(base_url, self._options)
         self._identity = {"judge": model, "rubric": rubric, "scale": [low, high]}
+        self._identity |= {"files": self._files} if files else {}
         self._name = model
         instructions = _INSTRUCTIONS.format(rubric=rubric.strip(), low=low, high=high)
         self._prompt = self._options.prompt(instructions)
@@ -93,8 +102,12 @@ class Judge(NeedsOpening):
         return ModelServer(self._endpoint, self._name, self._options, self._limiter)
 
     async def _ask(self, model: ServedModel, episode: Episode) -> float:
-        transcript = json.dumps(plain(_transcript(episode)), ensure_ascii=False)
-        chat = with_user_text(self._prompt, transcript)
+        shown = _transcript(episode)
+        if self._files:
+            if (folder := episode.files) is None:
+                raise NoScore("the judge needs the episode's files, which are unknown")
+            shown["files"] = await anyio.to_thread.run_sync(_read, folder, self._files)
+        chat = with_user_text(self._prompt, json.dumps(plain(shown), ensure_ascii=False))
         # Neither its tokens nor its second tries are the episode's.
         return self._verdict(await model.answer(model.request(chat, episode), Episode({})))
 
@@ -108,6 +121,19 @@ class Judge(NeedsOpening):
             "the judge's reply does not end in a score from {:g} to {:g}: ".format(*self._scale)
             + repr(turn.text[-200:])
         )
+
+
+def _is_a_pattern(given: object) -> bool:
+    parts = given.split("/") if isinstance(given, str) else [""]
+    return not any(each in ("", ".", "..") or ("**" in each and each != "**") for each in parts)
+
+
+def _read(folder: Path, patterns: list[str]) -> dict[str, str]:
+    paths = sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
+    texts = {bytes(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return {
+        name.decode(errors="replace"): it.decode(errors="replace") for name, it in texts.items()
+    }
 
 
 def _closing_object(text: str) -> dict[str, Any]:

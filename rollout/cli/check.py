@@ -62,7 +62,7 @@ def command(
 ) -> None:
     """Find out what an env is and whether to trust it.
 
-    One short episode is played 30 times or more, so give actions that are harmless to repeat.
+    One short episode is played 50 times or more, so give actions that are harmless to repeat.
     With no action or policy, no step is taken. --policy random draws actions from the schema.
     """
     work = partial(
@@ -153,6 +153,10 @@ def _findings(report: CheckReport) -> Table:
                 verdict = min(verdict.values(), key=[False, None, True].index)
             answer, style = _ANSWERS[verdict]
             row(label, answer, finding, style)
+    if "order" in report.notes:  # which explains the traceback that the host has printed
+        row("Actions", "fail out of order", "order")
+    if "private_files" in report.notes:
+        row("Private files", report.private_files, "private_files")
     if "rewards" in report.notes:
         answer, style = _REWARDS[report.rewards]
         row("Rewards", answer, "rewards", style)

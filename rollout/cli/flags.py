@@ -17,6 +17,7 @@ SHARE = click.FloatRange(0, 1)
 
 _TYPES = {
     "N": COUNT,
+    "MB": COUNT,
     "S": SECONDS,
     "R": float,
     "SHARE": SHARE,

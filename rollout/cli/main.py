@@ -12,6 +12,9 @@ from rollout_transports.errors import OutOfMemory, RolloutError, UsageError
 
 from .terminal import INTERRUPTED, show_error, show_events
 
+OWN_PROCESS = "own process"
+"""The context's `obj` when the command is the whole program, and so may replace its process."""
+
 _COMMANDS = (
     "run",
     "sweep",

@@ -39,6 +39,8 @@ _ENV_OPTIONS = together(
     option("--ca-file PEM", "A private certificate authority."),
     option("--command 'CMD {port}'", "Start this local server, in place of ENV."),
     option("--import-each", "Import a local env in every process."),
+    option("--share PATH", "A path that a local env's episodes all write for real.", multiple=True),
+    option("--max-disk MB", "The most that one episode of a local env may write."),
     option("--replicas N", "Servers or containers to start."),
     option("--env-var NAME[=VALUE]", "A variable for what is started.", multiple=True),
     option(
@@ -53,7 +55,11 @@ _ENV_OPTIONS = together(
 pool_options = together(
     _ENV_OPTIONS,
     option("--resume [attach|replay|off]", "How an episode goes on after its link drops."),
-    option("--no-reuse", "Give every episode a new socket."),
+    option(
+        "--reuse/--no-reuse",
+        "Whether one env instance may play several episodes.  [default: yes, unless it is hosted]",
+        default=None,
+    ),
     option("--max-sessions N", "The most on any one server."),
     option("--max-handshakes N", "Connection attempts at once."),
     option("--acquire-timeout S", "The wait for a free session, in seconds."),
@@ -70,7 +76,12 @@ pool_options = together(
     option("--retry-backoff S", "The first pause between those tries, in seconds.", type=PAUSE),
     option("--retry-max-backoff S", "The longest pause between them, in seconds.", type=PAUSE),
 )
-_FLAGS = {"headers": "header", "env_vars": "env_var", "docker_args": "docker_arg"}
+_FLAGS = {
+    "headers": "header",
+    "env_vars": "env_var",
+    "docker_args": "docker_arg",
+    "shared": "share",
+}
 """The keys that hold several values, and the flags that each give one."""
 
 
@@ -129,6 +140,7 @@ def _as_keys(flags: dict[str, Any]) -> dict[str, Any]:
         _pair(each, "=", "--header-env NAME=VAR") for each in flags["header_env"]
     )
     keys["wire"] = wire_keys(flags["wire"])
+    keys["reuse"] = flags.get("reuse")
     return keys
 
 

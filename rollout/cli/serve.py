@@ -2,9 +2,11 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,9 @@ import click
 from click.core import ParameterSource
 
 from rollout_envs.embedded import ENVS, find_env
-from rollout_envs.host.settings import GRACE, HostSettings, require_fork
+from rollout_envs.host.settings import GRACE, HASH_SEED, HostSettings, hash_seed, require_fork
 from rollout_envs.host.withheld import take
-from rollout_envs.listening import Listener, listen
+from rollout_envs.listening import Listener, bind
 from rollout_transports import hosting
 from rollout_transports.address import space_id
 from rollout_transports.errors import UsageError
@@ -23,9 +25,10 @@ from rollout_transports.launchers import secrets_to_withhold
 from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
-from ..pool.local import located, names_a_local_env
+from ..pool.local import located, names_a_local_env, shared_paths
 from .flags import PAUSE, option
 from .grouped_help import flag_of, grouped
+from .main import OWN_PROCESS
 from .options import env_parameters, env_settings, json_option, wire_keys
 from .terminal import err, plain, show_json
 
@@ -36,12 +39,12 @@ _BUILTIN, _HOST, _GATEWAY = "a builtin env", "hosted code", "a gateway"
 _CODE = re.compile(r"[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*")
 
 # The shared options that mean something else here, or nothing: a gateway reuses no env.
-_NOT_SHARED = ("token_env", "max_sessions", "import_each", "no_reuse", "idle_timeout")
+_NOT_SHARED = ("token_env", "max_sessions", "reuse", "idle_timeout")
 _SHARED = [each for each in env_parameters(pooled=True) if each.name not in _NOT_SHARED]
 _GROUPS = {
     (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help"],
     (_HOST, _GATEWAY): ["token-env", "public", "env-var", "step-timeout", "transport", "wire"],
-    (_HOST,): ["import-each", "grace"],
+    (_HOST,): ["import-each", "share", "max-disk", "reuse", "grace"],
 }
 _HEADINGS = {
     "Options" if _BUILTIN in kinds else f"For {' or '.join(kinds)}": flags
@@ -77,7 +80,7 @@ def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
 @json_option
 @option("--token-env VAR", "The variable with the token that clients need.")
 @option("--public", "Let in anyone who can reach --host, with no token.")
-@option("--import-each", "Import the env anew for each session.")
+@option("--reuse", "Let one env instance, with its files, play several episodes.")
 @option(
     "--grace S",
     f"How long a session may outlive its socket, in seconds.  [default: {GRACE:g}]",
@@ -88,9 +91,8 @@ def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
 @option(
     "--yield-after S",
     "How long a client that is idle after done keeps its env from one that waits, in "
-    "seconds, or inf.  [default: 1]",
+    "seconds, or inf.  [default: 1, or inf if its resets name no task]",
     type=PAUSE,
-    default=1.0,
 )
 @click.pass_context
 def command(ctx: click.Context, /, name: tuple[str, ...], **flags: Any) -> None:
@@ -134,14 +136,27 @@ def _serve_builtin(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     _run(server, most or _USUAL_SOCKETS, lambda url: _announce(url, name[0], flags))
 
 
+def _fix_hash_seed(given: dict[str, str]) -> None:
+    """Python reads the seed only as it starts, so this process starts again, with the same pid."""
+    seed = given.get(HASH_SEED) or hash_seed()
+    if seed != os.environ.get(HASH_SEED) and click.get_current_context().obj == OWN_PROCESS:
+        again = [sys.executable, "-P", "-m", "rollout", *sys.argv[1:]]
+        os.execve(sys.executable, again, os.environ | {HASH_SEED: seed})
+
+
 def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     """It forks, so no thread, event loop or aiohttp may come before it."""
     require_fork()
     from rollout_envs.host.master import serve
 
     own = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
+    spec = located(name[0].removeprefix("local:"), Path())
     settings = HostSettings(
-        spec=located(name[0].removeprefix("local:"), Path()),
+        spec=spec,
+        shared=shared_paths(flags["share"], spec, Path()),
+        max_disk=flags["max_disk"],
+        reuse=flags["reuse"],
+        public=flags["public"],
         wire=as_wire(wire_keys(flags["wire"])),
         **{key: flags[key] for key in own},
     )
@@ -150,13 +165,14 @@ def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
         if not (variable and (has_value or variable in os.environ)):
             raise UsageError("a variable that --env-var names is unset; export it")
         given[variable] = value if has_value else os.environ[variable]
+    _fix_hash_seed(given)
     listener = _listen(flags)
     if hosting.WITHHELD not in os.environ:  # or else a pool has started this, and withheld them
         os.environ[hosting.WITHHELD] = " ".join(names := secrets_to_withhold(given))
         for each in names:
             take(each)
     os.environ.update(given)
-    serve(settings, listener, lambda: _announce(listener.url, name[0], flags))
+    serve(settings, listener, partial(_announce, listener.url, name[0], flags))
 
 
 def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:
@@ -181,7 +197,7 @@ def _listen(flags: dict[str, Any]) -> Listener:
     if variable is not None and not (token := take(variable).strip()):
         # Not echoed: a common slip is to give the secret itself in place of its variable's name.
         raise UsageError("the variable that --token-env names is unset or empty; export it")
-    return listen(flags["host"], flags["port"], token=token, public=flags["public"])
+    return bind(flags["host"], flags["port"], token=token, public=flags["public"])
 
 
 def _run(
@@ -198,6 +214,8 @@ def _run(
     anyio.run(run)
 
 
-def _announce(url: str, what: str, flags: dict[str, Any]) -> None:
+def _announce(url: str, what: str, flags: dict[str, Any], disk: str | None = None) -> None:
     show_json({"url": url}) if flags["as_json"] else click.echo(url)
     err.print(plain(f"Serving {what}. Ctrl-C stops it."))
+    if caveat := hosting.DISK_CAVEATS.get(disk):
+        err.print(plain(f"Note: {caveat}."))

@@ -73,6 +73,7 @@ class FarRunner(PoolRunner):
             method, given = order
             try:
                 news = await (env.reset(**given) if method == "reset" else env.step(given))
+                episode.first = episode.first or news
             except Exception as error:
                 episode.error, news = error, portable(error)
                 episode.last_decision = Decision(None) if method == "step" else None
@@ -123,6 +124,7 @@ async def play_far(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
         played.outcome, played.error, played.bonus = news.outcome, news.error, None
     played.cautions, played.readings = news.cautions, news.readings
     played.score_errors, played.wire = news.score_errors, news.wire
+    played.written = news.written
     return played
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from rollout_transports.messages import StepResult
 
 from ..pool.twins import Twins
+from .files import Written
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
 
@@ -98,8 +100,21 @@ class Step:
     """Whether it is `done` because the env cut the episode short, as at a time limit."""
 
 
+class _HoldsFiles:
+    """Slots that are no fields, so that `dataclasses.asdict` does not copy an episode's files."""
+
+    if not TYPE_CHECKING:  # mypy overlooks the slots that a dataclass inherits
+        __slots__ = ("missed_files", "written")
+    written: Written | None
+    missed_files: bool
+    """Whether `files` was asked for, and was `None`."""
+
+    def __post_init__(self) -> None:
+        self.written, self.missed_files = None, False
+
+
 @dataclass(slots=True)
-class Episode:
+class Episode(_HoldsFiles):
     """One attempt at a `task`: the reset's reply (`first`), then the `steps`.
 
     `outcome` is `None` while it is being played. `reward` is `None` if it has no score, and `error`
@@ -158,6 +173,17 @@ class Episode:
         latest = self.steps[-1] if self.steps else self.first
         return None if latest is None else latest.observation
 
+    @property
+    def files(self) -> Path | None:
+        """A folder with what the episode wrote, which lasts as long as this object.
+
+        It is `None` until the episode ends, if the env is not on rollout's host, or if the files
+        are not known in full. A score that asks for them is then unknown.
+        """
+        folder = self.written.folder() if self.written else None
+        self.missed_files |= folder is None
+        return folder
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -169,6 +195,14 @@ class Job:
     meta: Mapping[str, Any] = field(default_factory=dict)
     twins: Twins | None = None
     """The jobs that it is to start alike with, as forks of one reset."""
+    deal: int | None = None
+    """Its number for a hosted env that counts its resets, where that is not `task_index`."""
+    is_evaluation: bool = False
+    """Whether a trainer plays it to evaluate, so that it is numbered apart from the training."""
+
+    @property
+    def deal_number(self) -> int:
+        return self.task_index if self.deal is None else self.deal
 
 
 Observer: TypeAlias = Callable[[Job, Episode], None]

@@ -4,7 +4,7 @@ import math
 import traceback
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,12 +13,14 @@ from rollout_transports.errors import (
     TooManyFailures,
     UsageError,
 )
+from rollout_transports.host_connector import Deal, new_series
 from rollout_transports.redaction import redacted_text, remember, secrets_in
 
 from ..pool.arguments import require_counts
 from ..pool.twins import Twins
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
+from .files import MOST_BYTES
 
 FINISHED = ("done", "truncated")
 """The outcomes of an episode that was played to its end."""
@@ -58,12 +60,16 @@ class Rules:
     meta: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
+    file_bytes: int = MOST_BYTES
+    """The most that is fetched of a hosted episode's files. With 0 they are not asked for."""
     seeks_score: bool = False
     """Whether to look in the env's state for a final score, to show beside the sum."""
     env: str | None = None
     """The env's name in a mix."""
     seeds_given: bool = False
     """Whether the seeds are the user's. An env that ignores ours is no cause for a doubt."""
+    series: str = field(default_factory=new_series, compare=False)
+    """A name for its episodes, whose resets our host counts apart from any others."""
 
     def __post_init__(self) -> None:
         require_counts(max_steps=self.max_steps)
@@ -72,6 +78,10 @@ class Rules:
         seconds = self.policy_timeout
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise UsageError(f"policy_timeout is {seconds!r}; use seconds, more than 0")
+
+    def deal(self, job: Job) -> Deal:
+        series = f"{self.series} evaluation" if job.is_evaluation else self.series
+        return Deal(job.deal_number, series)
 
     def job(
         self, task: Mapping[str, Any], task_index: int, sample: int, twins: Twins | None = None

@@ -17,6 +17,7 @@ from rollout_transports.errors import (
     StepTimeout,
     marks_of,
 )
+from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
@@ -25,7 +26,9 @@ from ..pool.pool import Pool, context_of, starts_of
 from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge, wire_of
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
+from .fetching import fetch_files
 from .fields import plain
+from .files import Fetched
 from .group import copy_task
 from .loop import Env, EpisodeLoop
 from .policy import require_policy
@@ -76,7 +79,8 @@ class PoolRunner:
         self._context = context_of(pool)
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
-        self._reads = rules.reads
+        self._reads, self._deal = rules.reads, rules.deal
+        self._file_bytes = rules.file_bytes
         self._looks_left = LOOKS if rules.seeks_score and "state" not in rules.reads else 0
         self._score_keys: set[str] = set()
         self._env = rules.env
@@ -100,6 +104,7 @@ class PoolRunner:
 
     async def _play(self, job: Job, member: Member | None) -> Episode:
         attempts, redrawn = 1, False
+        deal = self._deal(job)
         alone: Container[int] = ()
         usage: dict[str, int] = {}
         while True:
@@ -108,7 +113,7 @@ class PoolRunner:
             episode.redrawn = redrawn
             ended = self._context.episodes_ended
             try:
-                await self._attempt(episode, alone, member)
+                await self._attempt(episode, deal, alone, member)
             except PoolTimeout:
                 # An episode that waits for its own policy's episodes is going nowhere.
                 moving = (
@@ -137,10 +142,10 @@ class PoolRunner:
             yield Session(channel)
 
     async def _attempt(
-        self, episode: Episode, alone: Container[int], member: Member | None
+        self, episode: Episode, deal: Deal, alone: Container[int], member: Member | None
     ) -> None:
         async with self._place() if member else self._pool.session() as session:
-            judge(session, alone)
+            judge(session, alone, deal)
             episode.reused_socket = is_reused(session)
             self._context.episodes_moving += 1
             self._moving += 1
@@ -154,6 +159,8 @@ class PoolRunner:
                     await self._read(session, episode)
                 if (self._looks_left > 0 or self._score_keys) and episode.outcome in FINISHED:
                     await self._read_own_score(session, episode)
+                if self._file_bytes and episode.outcome != "lost":
+                    await self._read_files(session, episode)
             finally:
                 _inside.reset(outside)
                 self._moving -= 1
@@ -170,6 +177,16 @@ class PoolRunner:
                 return
             except (EnvError, ProtocolError, StepTimeout, ValueError) as error:
                 episode.score_errors[what] = error_text(error)
+
+    async def _read_files(self, session: Session, episode: Episode) -> None:
+        lease, settings = channel_of(session).lease, self._context.settings
+        if not (isinstance(lease.slot.link, HostLink) if lease.slot else settings.hosted):
+            return
+        if episode.first is None:  # the process may still be that of the episode before
+            episode.written = Fetched(problem="the episode's reset failed")
+        else:
+            most = settings.links.max_reply_bytes
+            episode.written = await fetch_files(lease, self._file_bytes, most)
 
     async def _read_own_score(self, session: Session, episode: Episode) -> None:
         """Keep any final score that the state has. If the first has none, no more are read."""

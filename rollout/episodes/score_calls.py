@@ -8,19 +8,23 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import anyio
 
 from rollout_transports.errors import RolloutError
+from rollout_transports.resources import cores
 
 from .episode import Episode
+from .files import IN_MEMORY, Fetched, Lent
 from .policy import PolicyTimeout, as_async, is_async, not_timed, on_thread
 from .rules import StoredError, error_text
 
 _SETS_A_HANDLER = signal.signal.__code__
+_NOT_HOSTED = "none were kept when it was played, which needs an env on rollout's host"
 _TIMERS = [getattr(signal, name) for name in ("alarm", "setitimer") if hasattr(signal, name)]
 
 
@@ -30,6 +34,20 @@ class NoScore(RolloutError):
 
 class _NeedsMainThread(BaseException):
     """Ends a call that has tried to set a signal's handler, or an alarm."""
+
+
+@contextmanager
+def _unknown_without_files(episode: Episode) -> Iterator[None]:
+    """Void what a scorer returns or raises, if it asked for files that are not known in full."""
+    episode.missed_files = False
+    try:
+        yield
+    except Exception:
+        if not episode.missed_files:
+            raise
+    if episode.missed_files:
+        why = episode.written.problem if episode.written else _NOT_HOSTED
+        raise NoScore(f"the score needs the episode's files, which are unknown: {why}")
 
 
 class ScoreCalls:
@@ -45,12 +63,28 @@ class ScoreCalls:
     ) -> None:
         self._function, self._check, self._timeout = function, check, timeout
         self._uses_signals = False
-        self._cores = anyio.CapacityLimiter(os.cpu_count() or 1)  # or waiting would set off alarms
+        self._unpacks_ahead = is_async(function)
+        """Unpacking would block the event loop, if it is async and asks for the files."""
+        self._cores = anyio.CapacityLimiter(cores())  # or waiting would set off alarms
         self._bounded = as_async(self._call, timeout)
 
     async def __call__(self, episode: Episode) -> float:
+        if (written := episode.written) is None:
+            return await self._score(episode)
+        lent = Lent(written)
+        if self._unpacks_ahead and isinstance(written, Fetched) and written.size > IN_MEMORY:
+            await anyio.to_thread.run_sync(lent.folder)
+        episode.written, lent.was_asked_for = lent, False
         try:
-            return self._check(await self._bounded(episode))
+            return await self._score(episode)
+        finally:
+            episode.written = written
+            self._unpacks_ahead = lent.was_asked_for and is_async(self._function)
+
+    async def _score(self, episode: Episode) -> float:
+        try:
+            with _unknown_without_files(episode):
+                return self._check(await self._bounded(episode))
         except PolicyTimeout:
             raise NoScore(
                 f"the scorer gave no score within {self._timeout:g} s; if it is just slow, raise "
@@ -133,9 +167,10 @@ class ScoreCalls:
         try:
             signal.set_wakeup_fd(-1)  # which belongs to the parent's event loop
             threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent is killed
-            value = self._function(episode)
-            if inspect.iscoroutine(value):
-                value = asyncio.run(value)
+            with _unknown_without_files(episode):
+                value = self._function(episode)
+                if inspect.iscoroutine(value):
+                    value = asyncio.run(value)
             parent.send(self._check(value))
         except BaseException as error:
             parent.send(error_text(error))

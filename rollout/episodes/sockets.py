@@ -57,8 +57,8 @@ class Sockets:
             if counts_on or (beyond_chance and (fresh > 1 or others == 1)):
                 return (
                     f"{name[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
-                    f"of the {reused:,} on a reused one, as if something outlived the reset. Fix "
-                    "the env, or use --no-reuse (reuse=False); if it counts its resets to walk "
-                    "through tasks, name the task in each reset instead"
+                    f"of the {reused:,} on a reused one, as if something outlived the reset. Host "
+                    "the env's code, without --reuse. Or else use --no-reuse (reuse=False), unless "
+                    "the env counts its resets: then name the task in each reset"
                 )
         return None

@@ -1,6 +1,7 @@
 """A few extra resets, which settle what a run's own replies leave open. No step is taken.
 
-In a run they come last, so they cannot shift the problems of an env that counts its resets.
+They must not shift the problems of an env that counts its resets. So in a run they come last, and
+on our host they bear a task's number.
 """
 
 from contextlib import suppress
@@ -8,7 +9,7 @@ from contextlib import suppress
 import anyio
 
 from rollout_transports.errors import RolloutError
-from rollout_transports.host_connector import HostLink
+from rollout_transports.host_connector import Deal
 from rollout_transports.messages import StepResult
 
 from ..pool.pool import Pool, ceiling_of, context_of
@@ -28,7 +29,10 @@ async def run_trial(pool: Pool, replies: Replies, *, listed: bool) -> None:
     with suppress(RolloutError):
         while job := replies.next_repeat():
             async with pool.session() as session:
-                replies.add_repeat(job, await _reset(pool, session, job))
+                # A seed's problem may follow from its number. A listed task's must follow from its
+                # arguments, and another number shows whether it does.
+                deal = job.task_index + (1 if listed else 0)
+                replies.add_repeat(job, await _reset(pool, session, job, deal))
 
 
 async def look_for_sharing(pool: Pool, replies: Replies, hold: int = 2) -> None:
@@ -37,20 +41,14 @@ async def look_for_sharing(pool: Pool, replies: Replies, hold: int = 2) -> None:
     It leases `hold` sessions. Holding them all keeps episodes from changing the env meanwhile.
     """
     hold = int(min(hold, pool.size, ceiling_of(pool)))
-    if hold > 1 and not context_of(pool).settings.own_copies and (job := replies.to_share()):
+    are_apart = context_of(pool).settings.own_copies or context_of(pool).disk  # as on our host
+    if hold > 1 and not are_apart and (job := replies.to_share()):
         with suppress(RolloutError), anyio.move_on_after(_PATIENCE):
-            if not await _is_our_host(pool):
-                replies.trial.shared = await _changed_by_another(pool, job, hold)
+            replies.trial.shared = await _changed_by_another(pool, job, hold)
 
 
-async def _is_our_host(pool: Pool) -> bool:
-    """It gives each session a process of its own."""
-    async with pool.session() as session:
-        slot = channel_of(session).lease.slot
-        return slot is not None and isinstance(slot.link, HostLink)
-
-
-async def _reset(pool: Pool, session: Session, job: Job) -> StepResult:
+async def _reset(pool: Pool, session: Session, job: Job, deal: int) -> StepResult:
+    channel_of(session).lease.deal = Deal(deal, context_of(pool).series)
     first = await session.reset(**copy_task(job.task))
     context_of(pool).counters.resets -= 1  # which counts those of episodes
     return first
@@ -62,7 +60,7 @@ async def _changed_by_another(pool: Pool, job: Job, hold: int) -> str | None:
         if wire_of(idle):  # a server written by hand may have one state for all its sessions
             return None
         before = dict(leaves(plain(await idle.state())))
-        await _reset(pool, other, job)
+        await _reset(pool, other, job, job.task_index)
         theirs, after, again = [
             dict(leaves(plain(await each.state()))) for each in (other, idle, other)
         ]

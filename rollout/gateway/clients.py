@@ -25,7 +25,12 @@ from .passing import frame_of
 from .tenancy import Tenancy
 
 _TICK = 0.05
+_YIELD_AFTER = 1.0
 _UNATTENDED = 600  # seconds that a session with no socket may go without a call
+_NAME_A_TASK = (
+    "their resets name no task, so the env may deal its problems by counting them. Give each reset "
+    "a seed or a task, or use --yield-after 1 if the env does not count"
+)
 
 
 class Client:
@@ -92,7 +97,7 @@ class Client:
 
 
 class Clients:
-    def __init__(self, pool: Pool, yield_after: float) -> None:
+    def __init__(self, pool: Pool, yield_after: float | None) -> None:
         self._pool = pool
         self._yield_after = yield_after
         self._by_id: dict[str, Client] = {}
@@ -138,12 +143,18 @@ class Clients:
                         await self.remove(client)
 
     def _make_room(self, wanted: int) -> None:
+        after = _YIELD_AFTER if self._yield_after is None else self._yield_after
         idle = [
             client
             for client in self._by_id.values()
             if client.tenancy.can_yield
-            and client.idle_for >= (0 if client.tenancy.is_unused else self._yield_after)
+            and client.idle_for >= (0 if client.tenancy.is_unused else after)
         ]
+        if self._yield_after is None and idle:
+            idle = [client for client in idle if not client.tenancy.may_count_resets]
+            if not idle and "kept" not in self._warned:
+                self._warned.add("kept")
+                log().warning("idle_clients_keep_their_envs", advice=_NAME_A_TASK)
         idle.sort(key=lambda client: (client.tenancy.is_unused, client.idle_for), reverse=True)
         self._giving_way = {task for task in self._giving_way if not task.done()}
         for client in idle[: max(wanted - len(self._giving_way), 0)]:

@@ -42,11 +42,12 @@ _UNKNOWN_SESSION = "unknown session_id; a session ends with its socket, so make 
 
 @asynccontextmanager
 async def serve(
-    settings: EnvSettings, listener: Listener, *, yield_after: float
+    settings: EnvSettings, listener: Listener, *, yield_after: float | None
 ) -> AsyncIterator[Pool]:
     """Serve on the running loop, and yield the pool behind it.
 
     A client that is idle for `yield_after` seconds after `done` gives way to one that waits.
+    With `None` that is 1 s, and a client keeps an env that may be counting its resets.
     """
     stack = AsyncExitStack()
     try:
@@ -56,6 +57,7 @@ async def serve(
         stack.push_async_callback(clients.aclose)
         if not await upstream.is_up():
             log(endpoint=settings.label).warning("no_answer_yet", advice="check the address")
+        listener.start()
         await stack.enter_async_context(running(_Routes(settings, clients, upstream).app, listener))
         yield pool
     finally:

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from rollout_transports.endpoint import redact_json
 from rollout_transports.errors import EnvError, EpisodeLost, LinkLost, RolloutError, UsageError
-from rollout_transports.host_connector import is_kept
+from rollout_transports.host_connector import HostLink, is_kept
 from rollout_transports.messages import StepResult, encode
+from rollout_transports.websocket import WebSocketLink
 
 from ..pool.hosts import Slot
 from ..pool.pool import Pool, context_of
@@ -33,11 +34,23 @@ class Tenancy:
         self._last_state: Any = None  # of an env that was given up after its episode
         self._pinned: Slot | None = None  # where a tool was called, which no replay repeats
         self._told: tuple[Slot | None, set[str]] = None, set()  # the reset arguments it has had
+        self._task: dict[str, Any] = {}  # those of its last reset
+        self._names_task = False
 
     @property
     def can_yield(self) -> bool:
         """Whether it holds an env that nothing is under way in."""
         return self._session is not None and (self._done or not (self._running or self._pinned))
+
+    @property
+    def may_count_resets(self) -> bool:
+        """Whether the next problem may depend on this instance, since no task was named.
+
+        Our own host numbers the resets itself, and over HTTP a link has no instance of its own.
+        """
+        link = self._slot.link if self._slot else None
+        has_own_instance = isinstance(link, WebSocketLink) and not isinstance(link, HostLink)
+        return has_own_instance and self._done and not self._names_task
 
     @property
     def is_unused(self) -> bool:
@@ -52,6 +65,13 @@ class Tenancy:
         self._pinned = self._last_state = None
         self._gone = EpisodeLost("the last reset failed; reset again")
         result: StepResult = await self._checked((await self._held()).reset(**arguments))
+        task = {
+            name: value
+            for name, value in arguments.items()
+            if name != "episode_id" and value is not None
+        }
+        self._names_task = "seed" in task or task not in ({}, self._task)
+        self._task = task
         (slot, told), names = self._told, arguments.keys() - _OF_ONE_EPISODE
         self._told = self._slot, (told | names if slot is self._slot else names)
         if slot is not self._slot and told - names:  # some envs keep a data set from reset to reset

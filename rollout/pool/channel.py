@@ -20,7 +20,7 @@ from rollout_transports.errors import (
     mark,
 )
 from rollout_transports.events import log
-from rollout_transports.host_connector import HostLink
+from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.link import Answer
 from rollout_transports.messages import Kind, StepResult, encode
 
@@ -83,7 +83,7 @@ class Channel:
         self._body = self._encode(kind, argument)
         self._kind, self._notify = kind, notify
         if kind == "reset":
-            self._end(_UNSTARTED)
+            self._begin_episode()
         now, slot = monotonic(), self.lease.slot
         if now - self._sent_at > _LONG_GAP:
             self._was_idle = True
@@ -129,10 +129,18 @@ class Channel:
             raise self._misuse(_RELEASED)
         self._journal, self._refusal = point.journal.copy(), point.refusal
 
+    def _begin_episode(self) -> None:
+        self._end(_UNSTARTED)
+        journal, context = self._journal, self._context
+        journal.anew = journal.deal is None
+        journal.deal = self.lease.deal or Deal(next(context.deals), context.series)
+        if self.lease.slot:
+            journal.before_reset(self.lease.slot.link)
+
     def _allows(self, kind: Kind) -> bool:
         if kind in ("fork", "replay"):
             return self._refusal is _DONE
-        if kind == "get":
+        if kind in ("get", "files"):
             kind = "state"
         if kind == "state":  # after a loss it would describe some other env instance
             return self._refusal in (_UNSTARTED, _DONE)

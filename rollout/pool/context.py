@@ -1,9 +1,12 @@
 """The settings and counts that all parts of one pool share."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.endpoint import Endpoint
+from rollout_transports.host_connector import new_series
 
 from .env_settings import EnvSettings
 
@@ -48,6 +51,11 @@ class PoolContext:
     """What the targets opened to, while the pool is open."""
     counters: Counters = field(default_factory=Counters)
     tasks: TaskOwner = field(default_factory=TaskOwner)
+    deals: Iterator[int] = field(default_factory=itertools.count)
+    series: str = field(default_factory=new_series)
+    """These two number the resets that are no task's."""
+    disk: str | None = None
+    """How our host keeps an episode's files private, if the pool has met one."""
     episodes_moving: int = 0
     episodes_ended: int = 0
     """Of all its runners. Each waits for a session as long as there is such progress."""

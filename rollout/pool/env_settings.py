@@ -47,7 +47,8 @@ class EnvSettings:
     transport: Transport | None = None
     """With `None`, each connector finds out at first contact."""
     wire: Wire = field(default_factory=Wire)
-    reuse: bool = True
+    reuse: bool | None = None
+    """`None` keeps sockets, `True` also asks our host to keep its processes, `False` neither."""
     max_handshakes: int = MAX_HANDSHAKES
     max_reply_bytes: int = MAX_REPLY_BYTES
     chaos: float = 0.0
@@ -106,6 +107,7 @@ class EnvSettings:
             max_reply_bytes=self.max_reply_bytes,
         )
         object.__setattr__(self, "links", links)
+        object.__setattr__(self, "reuse", None if self.reuse is None else bool(self.reuse))
         if links.attach and not self.is_standard:
             raise UsageError("attach needs standard frames over WebSocket; use resume='replay'")
 
@@ -193,7 +195,8 @@ def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:
     """Only a pool asks a host to keep its sessions, and only if no `resume` was chosen."""
     if not env.is_standard or env.links.attach:
         return (AttachConnector if env.links.attach else Connector)(endpoint, env.links)
-    return HostConnector(endpoint, env.links, None if env.resume else backoff_of(env.retry))
+    retry = None if env.resume else backoff_of(env.retry)
+    return HostConnector(endpoint, env.links, retry, reuse=env.reuse is True)
 
 
 async def with_transport(env: EnvSettings, endpoint: Endpoint) -> EnvSettings:
@@ -208,7 +211,12 @@ async def with_transport(env: EnvSettings, endpoint: Endpoint) -> EnvSettings:
     return replace(env, transport="http" if connector.settings.transport == "http" else "ws")
 
 
-def connector_for(endpoint: Endpoint, links: LinkSettings) -> Connector:
-    """For checks and load tests, which score nothing and so may try a shape that is not proven."""
+def connector_for(endpoint: Endpoint, links: LinkSettings, *, deals: bool = False) -> Connector:
+    """For checks and load tests, which score nothing and so may try a shape that is not proven.
+
+    With `deals`, a link to our host can number its resets.
+    """
     links = replace(links, assumes=True, dialect=assuming(links.dialect))
+    if deals and not links.attach:
+        return HostConnector(endpoint, links, None)
     return (AttachConnector if links.attach else Connector)(endpoint, links)

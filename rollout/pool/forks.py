@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Any
 
 from rollout_transports import hosting
 from rollout_transports.backoff import Backoff
@@ -11,6 +12,7 @@ from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageE
 from rollout_transports.host_connector import HostConnector, HostLink
 
 from .channel import Channel, Point
+from .journal import Original, calls_tools
 from .lender import Lender
 from .requests import run_one
 
@@ -22,15 +24,22 @@ _DECLARE = (
 
 
 @asynccontextmanager
-async def forks_of(lender: Lender, parent: Channel, count: int) -> AsyncIterator[list[Channel]]:
+async def forks_of(
+    lender: Lender, parent: Channel, count: int, *, by_replay: bool = False
+) -> AsyncIterator[list[Channel]]:
     parent.point()  # for its errors, which need no wait
-    require_forkable(lender, parent)
+    if not by_replay:
+        require_forkable(lender, parent)
     parents, forks = lender.queue.parents, []
     parents[parent.lease] += 1
     try:
         forks = await lender.reserve(count, for_a_parent=True)
-        point = parent.point()
-        left = [fork for fork in forks if not await clone(lender, parent, fork, point)]
+        point, left = parent.point(), list(forks)
+        if by_replay:
+            asked = await run_one("fork", parent, {"by": "replay"}) if can_clone(parent) else {}
+            _allow_replay(point, asked)
+        while left and not by_replay and await clone(lender, parent, left[0], point):
+            del left[0]
         await side_by_side(replay(fork, point) for fork in left)
         yield forks
     finally:
@@ -58,16 +67,21 @@ async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) ->
     settings = lender.context.settings
     if not can_clone(parent):
         return False
-    try:
-        name = await _when_there_is_room(lender, parent)
-    except EnvError as error:
-        if error.code != hosting.FORK_REFUSED:
-            raise
-        if settings.seeded:
-            return False
-        why = error.details.get("message")
-        raise UsageError(f"cannot fork: {why}; {_DECLARE}", endpoint=settings.label) from None
-    if name is None or (slot := parent.lease.slot) is None:  # it was replayed on another server
+    answer = await _when_there_is_room(lender, parent)
+    if "refused" in answer:
+        risk = answer.get("risk") or (
+            calls_tools(point.journal.requests()) and "call its tools again"
+        )
+        if risk and not settings.seeded:
+            raise UsageError(
+                f"cannot fork: the env has {answer['refused']}, which a clone cannot have a copy "
+                f"of, and a replay would {risk}; {_DECLARE}",
+                endpoint=settings.label,
+            )
+        _allow_replay(point, answer)
+        return False
+    name, slot = answer.get("session"), parent.lease.slot
+    if name is None or slot is None:  # it was replayed on another server
         require_forkable(lender, parent)
         return False
     assert isinstance(slot.host.connector, HostConnector) and isinstance(slot.link, HostLink)
@@ -83,19 +97,23 @@ async def replay(fork: Channel, point: Point) -> None:
     await run_one("replay", fork, None)
 
 
-async def _when_there_is_room(lender: Lender, parent: Channel) -> str | None:
-    """The name of a new clone."""
+def _allow_replay(point: Point, told: dict[str, Any]) -> None:
+    journal = point.journal
+    journal.original = Original(len(journal), *map(told.get, ("entropy", "files", "seeds")))
+
+
+async def _when_there_is_room(lender: Lender, parent: Channel) -> dict[str, Any]:
+    """The host's answer: the name of a new clone, or why there can be none."""
     supply, patience = lender.queue.supply, lender.context.settings.timeouts.acquire
 
-    async def ask() -> str | None:
+    async def ask() -> dict[str, Any]:
         assert parent.lease.slot is not None
         host = parent.lease.slot.host
         if host.limit < 2:
             raise UsageError("a fork needs a second session; raise max_sessions", endpoint=host.url)
         try:
             if host.load < host.limit:
-                name: str | None = (await run_one("fork", parent, None)).get("session")
-                return name
+                return dict(await run_one("fork", parent, None))
         except EnvError as error:
             if error.code != hosting.FORK_FULL:
                 raise

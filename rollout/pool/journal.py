@@ -1,11 +1,14 @@
 """The record of an episode so far, against which a replay is checked."""
 
 import json
-from collections.abc import Collection, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
+from rollout_envs.tools import is_tool_call
 from rollout_transports.dialects import Dialect
 from rollout_transports.errors import EnvError
+from rollout_transports.host_connector import Deal, HostLink
+from rollout_transports.link import Link
 from rollout_transports.messages import Kind, StepResult
 
 Digests: TypeAlias = dict[str, int]
@@ -15,14 +18,40 @@ _DEEPEST_NAME = 4
 _WIDEST_OBJECT = 64
 
 
+class Original(NamedTuple):
+    """What our host tells of a session that is to be forked by replay."""
+
+    requests: int
+    """How many the episode had had by then."""
+    entropy: str | None
+    files: dict[str, str] | None
+    """A digest of each that it had written."""
+    seeds: str | None
+    """A digest of those that the env had given to its generators."""
+
+
 class Journal:
     """Each request as it was sent, and for each reply a digest per field."""
 
-    __slots__ = ("_dialect", "_replies", "_requests", "_volatile", "is_twin")
+    __slots__ = (
+        "_dialect",
+        "_replies",
+        "_requests",
+        "_volatile",
+        "anew",
+        "deal",
+        "is_twin",
+        "original",
+    )
 
     def __init__(self, dialect: Dialect, volatile: Collection[str]) -> None:
         self.is_twin = False
         """Whether the episode must go on from the very state that it shares with others."""
+        self.deal: Deal | None = None
+        """The number of its reset, by which our host deals to an env that counts them."""
+        self.anew = True
+        """Whether that reset is the first of its lease."""
+        self.original: Original | None = None
         self._dialect = dialect
         self._volatile = volatile
         self._requests: list[bytes] = []
@@ -35,6 +64,12 @@ class Journal:
         for index, body in enumerate(self._requests):
             yield "step" if index else "reset", body
 
+    def before_reset(self, link: Link) -> None:
+        """Have the link tell our host where the episode starts."""
+        if isinstance(link, HostLink):
+            link.deal, link.anew = self.deal, self.anew
+            link.entropy = self.original.entropy if self.original else None
+
     def record(self, body: bytes, reply: StepResult | EnvError, raw: bytes) -> None:
         self._requests.append(body)
         self._replies.append(
@@ -44,11 +79,11 @@ class Journal:
     def copy(self) -> "Journal":
         copied = Journal(self._dialect, self._volatile)
         copied._requests, copied._replies = self._requests.copy(), self._replies.copy()
-        copied.is_twin = True
+        copied.is_twin, copied.deal, copied.original = True, self.deal, self.original
         return copied
 
     def clear(self) -> None:
-        self.is_twin = False
+        self.is_twin, self.original = False, None
         self._requests.clear()
         self._replies.clear()
 
@@ -64,6 +99,10 @@ class Journal:
         return next(differences(recorded, digests(reply, self._volatile)), None)
 
 
+def calls_tools(requests: Iterable[tuple[Kind, bytes]]) -> bool:
+    return any(kind == "step" and is_tool_call(json.loads(body)) for kind, body in requests)
+
+
 def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Digests:
     """A hash for each field path. They are keyed per process, and never leave it."""
     if isinstance(reply, EnvError):
@@ -77,8 +116,8 @@ def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Dig
     return found | {path: hash((found.get(path), each)) for path, each in envelope.items()}
 
 
-def differences(one: Digests, other: Digests) -> Iterator[str]:
-    return (path for path in one | other if one.get(path) != other.get(path))
+def differences(one: Mapping[str, object], other: Mapping[str, object]) -> Iterator[str]:
+    return (path for path in {**one, **other} if one.get(path) != other.get(path))
 
 
 def without(fields: dict[str, Any], volatile: Collection[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from rollout_transports.host_connector import Deal
 from rollout_transports.link import Link
 
 from .hosts import Slot
@@ -9,7 +10,7 @@ from .lease_queue import LeaseQueue
 
 
 class Lease:
-    __slots__ = ("_queue", "alone", "judged", "on_top", "slot", "url")
+    __slots__ = ("_queue", "alone", "deal", "judged", "on_top", "slot", "url")
 
     def __init__(self, queue: LeaseQueue, slot: Slot | None, *, on_top: bool = False) -> None:
         self._queue = queue
@@ -20,6 +21,8 @@ class Lease:
         """Whether the episode is to be scored, so that a failed step's cause must be found."""
         self.alone: Container[int] = ()
         """The numbers of the steps that are suspect from an earlier attempt."""
+        self.deal: Deal | None = None
+        """That of the task that it is for. With none, the pool numbers its resets."""
         self.url = (slot.host if slot else queue.supply.hosts[0]).url
         """The endpoint that was used last."""
 

@@ -5,16 +5,24 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic import SecretStr
 
 from rollout_envs.host.loading import split_spec
-from rollout_envs.host.settings import IMPORTING, TOKEN_VARIABLE, HostSettings, require_fork
+from rollout_envs.host.settings import (
+    HASH_SEED,
+    IMPORTING,
+    TOKEN_VARIABLE,
+    HostSettings,
+    hash_seed,
+    require_fork,
+)
+from rollout_transports.endpoint import labelled
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Launch, launch_of
 
@@ -24,9 +32,11 @@ from .arguments import require_counts
 _SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/|[\w/-]+\.py:[^\W\d]")
 _GRACE = 24 * 3600  # the host ends with its pool, so no session is ever abandoned there
 
+Paths: TypeAlias = str | PathLike[str] | Iterable[str | PathLike[str]]
+
 
 class Local:
-    """An unmodified env, which the pool hosts with a process for each session.
+    """An unmodified env, which the pool hosts with a process and private files for each episode.
 
     Args:
         spec: A folder, `"MODULE:NAME"` or `"FILE.py:NAME"`, or else the object itself: an env's
@@ -36,6 +46,11 @@ class Local:
         max_sessions: The most sessions to run at once.
         import_each: Import it in each process, for an import that opens a socket or starts a
             thread or a subprocess.
+        shared: Files and folders that all episodes write for real, such as a log or a cache. They
+            must exist. A relative path is looked for here, and then in the env's folder.
+        max_disk: The megabytes that one episode may write.
+        reuse: Let a process play one episode after another, with the memory and the files that
+            the earlier ones left.
 
     Raises:
         UsageError: An argument is bad, or the system has no `fork`.
@@ -48,9 +63,12 @@ class Local:
         env: Mapping[str, str | SecretStr] | None = None,
         max_sessions: int | None = None,
         import_each: bool = False,
+        shared: Paths = (),
+        max_disk: int | None = None,
+        reuse: bool = False,
     ) -> None:
         require_fork()
-        require_counts(max_sessions=max_sessions)
+        require_counts(max_sessions=max_sessions, max_disk=max_disk)
         if isinstance(spec, str | PathLike):
             spec = os.fspath(spec).strip().removeprefix("local:")
             self.url, spec = _label(spec), located(spec, Path())
@@ -59,7 +77,13 @@ class Local:
             self.url = _label(os.path.basename(spec))
         self._env = env
         self._settings = HostSettings(
-            spec=spec, max_sessions=max_sessions, import_each=bool(import_each), grace=_GRACE
+            spec=spec,
+            max_sessions=max_sessions,
+            import_each=bool(import_each),
+            grace=_GRACE,
+            shared=shared_paths(shared, spec, Path()),
+            max_disk=max_disk,
+            reuse=bool(reuse),
         )
         launch_for(self, self._settings)  # which checks the variables
 
@@ -83,11 +107,31 @@ def located(spec: str, folder: Path) -> str:
     return ":".join(filter(None, [os.path.abspath(folder / os.path.expanduser(where)), name]))
 
 
-def local_in(folder: Path, given: str | PathLike[str], **options: Any) -> Local:
+def shared_paths(given: Paths, spec: str, folder: Path) -> tuple[str, ...]:
+    """Find each path from `folder`, or else from the folder of the env that `spec` locates."""
+    where, name = split_spec(spec)
+    places = [folder]
+    if name is None or where.endswith(".py"):
+        places.append(Path(where).parent if name else Path(where))
+    found = []
+    for path in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if not isinstance(path, str | PathLike) or not os.fspath(path):
+            raise UsageError(f"a shared path is {path!r}; give the path of a file or a folder")
+        tried = dict.fromkeys(os.path.abspath(each / os.path.expanduser(path)) for each in places)
+        if not (existing := next(filter(os.path.exists, tried), None)):
+            raise UsageError(
+                f"cannot share {path}, since there is no {' and no '.join(tried)}; create the "
+                "file or folder first, or correct the path"
+            )
+        found.append(os.path.realpath(existing))
+    return tuple(dict.fromkeys(found))
+
+
+def local_in(folder: Path, given: str | PathLike[str], shared: Paths = (), **options: Any) -> Local:
     """For a file whose paths are relative to its `folder`."""
     local = Local(given, **options)
     spec = located(os.fspath(given).strip().removeprefix("local:"), folder)
-    local._settings = replace(local._settings, spec=spec)
+    local._settings = replace(local._settings, spec=spec, shared=shared_paths(shared, spec, folder))
     return local
 
 
@@ -105,11 +149,14 @@ def launch_for(local: Local, settings: HostSettings) -> Launch:
     given = asdict(settings) | {"path": [*map(os.path.abspath, sys.path), os.getcwd()]}
     command = Command(
         [sys.executable, "-P", "-m", "rollout_envs.host", json.dumps(given)],
-        env={**(local._env or {}), TOKEN_VARIABLE: token},
+        env={HASH_SEED: hash_seed(), **(local._env or {}), TOKEN_VARIABLE: token},
         token=token,
     )
     advice = "check that importing it starts no server"
-    return replace(launch_of(command), url=local.url, advice=advice, echoes=True)
+    launch = launch_of(command)
+    own = {name: launch.env[name] for name in local._env or ()}  # which a resume compares
+    endpoint = labelled(launch.endpoint, local.url)
+    return replace(launch, endpoint=endpoint, env=own, url=local.url, advice=advice, echoes=True)
 
 
 def _label(spec: str) -> str:

@@ -42,7 +42,9 @@ class Pool:
         timeouts: How long to wait for a connection, a reply and a free session.
         transport: `"ws"` or `"http"`. By default it is found out at first contact.
         wire: The shape of a server written by hand, where it cannot be read from the server.
-        reuse: False gives every lease a new socket, and so a new env instance.
+        reuse: Whether one env instance may play several episodes. By default a stock server's may,
+            and rollout's host gives each episode a new process and new files. True has the host
+            keep both, for speed. False gives every lease a new socket, on any server.
         max_handshakes: The most connection attempts at once.
         max_reply_bytes: A longer reply is a `ProtocolError`.
 
@@ -62,7 +64,7 @@ class Pool:
         timeouts: Timeouts | None = None,
         transport: Transport | None = None,
         wire: WireLike = None,
-        reuse: bool = True,
+        reuse: bool | None = None,
         max_handshakes: int = MAX_HANDSHAKES,
         max_reply_bytes: int = MAX_REPLY_BYTES,
     ) -> None:

@@ -4,12 +4,10 @@ A step under which its server died or stalled is a suspect. It is sent again alo
 culprit only if that happens again. So a fatal action costs two deaths, its neighbours nothing.
 """
 
-import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from time import monotonic
 
-from rollout_envs.tools import is_tool_call
 from rollout_transports.errors import (
     ConnectFailed,
     EnvError,
@@ -29,7 +27,7 @@ from rollout_transports.messages import Kind, StepResult
 
 from .context import PoolContext
 from .hosts import Host
-from .journal import Journal
+from .journal import Journal, calls_tools, differences
 from .lease import Lease
 from .settings import backoff_of
 
@@ -70,7 +68,7 @@ class Recovery:
         self._stalled = self._resending = False
         self._convictions = 0
         self._in_step = bool(journal)  # the server's env still stands where the journal ends
-        self._cause = "the link dropped"
+        self._cause = "it is a fork, made by replay" if kind == "replay" else "the link dropped"
         self._deadline = monotonic() + context.settings.retry.deadline
 
     async def run(self, failed: RolloutError | None, waited: float) -> tuple[Answer, bytes]:
@@ -100,6 +98,7 @@ class Recovery:
         if self._kind == "replay" or (self._kind == "fork" and not isinstance(link, HostLink)):
             return {}, b""
         async with self._turn(link):
+            self._journal.before_reset(link)
             sent, began = link.error is None, monotonic()
             outcome, raw = await link.exchange(self._kind, self._body)
             if not isinstance(outcome, RolloutError):
@@ -156,14 +155,14 @@ class Recovery:
 
     def _why_not_replay(self) -> str | None:
         settings = self._context.settings
-        if settings.seeded:
+        original = self._journal.original
+        if settings.seeded or (original and original.requests == len(self._journal)):
             return None
         if self._journal.is_twin:
             return "a replay could not be shown to have the hidden state that its twins have"
         if not settings.replay:
             return "replay is off for this env; reset to start again"
-        requests = [*self._journal.requests(), (self._kind, self._body)]
-        if any(kind == "step" and is_tool_call(json.loads(body)) for kind, body in requests):
+        if calls_tools([*self._journal.requests(), (self._kind, self._body)]):
             return (
                 "a replay could call its tools twice; reset to start again, or if that does no "
                 f"harm, set {how_to_set('resume', 'resume=')} to replay"
@@ -179,6 +178,7 @@ class Recovery:
         with self._unhurried():
             link = (await self._lease.renew()).link
         self._context.counters.reconnects += 1
+        self._journal.before_reset(link)
         for index, (kind, body) in enumerate(self._journal.requests()):
             with self._unhurried():
                 await self._host().isolation.over()
@@ -195,11 +195,34 @@ class Recovery:
                     step=index,
                     field=field,
                 )
+            await self._compare_with_original(link, index)
         if self._journal:
             self._in_step = True
             self._context.counters.replays += 1
             self._log("replayed", steps=len(self._journal) - 1)
         return link
+
+    async def _compare_with_original(self, link: Link, step: int) -> None:
+        """Check the seeds and the files of a fork, once its replay has come to the fork's point."""
+        original = self._journal.original
+        if original is None or original.files is None or original.requests != step + 1:
+            return
+        if not isinstance(link, HostLink):
+            raise self._lost("its files cannot be checked on a server that is not rollout's host")
+        ours = await link.request("fork", b'{"by":"replay"}')
+        if original.seeds not in (None, ours.get("seeds")):
+            raise self._lost(
+                "the replay gave a generator another seed, as one from the clock is; have the env "
+                "use the reset's seed, or none",
+                step=step,
+            )
+        if name := next(differences(original.files, ours.get("files") or {}), None):
+            raise self._lost(
+                f"the replay differed in the file {name[:200]!r}; seed what writes it, or if it is "
+                f"only a log, write it to a path that is shared ({how_to_set('share', 'shared=')})",
+                step=step,
+                field=name,
+            )
 
     async def _note(self, failed: RolloutError, waited: float, *, alone: bool = False) -> LinkLost:
         """The error to try again after. Raises if the request may not be sent again."""

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -15,7 +15,7 @@ from rollout_transports.errors import (
     StepTimeout,
     UsageError,
 )
-from rollout_transports.host_connector import HostLink
+from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.messages import StepResult, decode_any
 
 from .arguments import require_counts
@@ -68,11 +68,15 @@ class Session:
         return await run_one("state", self._channel, None)
 
     @asynccontextmanager
-    async def fork(self, n: int) -> AsyncIterator[list["Session"]]:
+    async def fork(
+        self, n: int, *, by: Literal["replay"] | None = None
+    ) -> AsyncIterator[list["Session"]]:
         """Lease `n` more sessions at this point of the episode, for an `async with` block.
 
-        They count against the pool's size. On rollout's host they are clones of the env's process.
-        On any other server they are checked replays, if the env has been declared seeded.
+        They count against the pool's size. On rollout's host they are clones of the env's process
+        and files, or checked replays if it has a subprocess or a thread. An env that may act on
+        the outside, or is on any other server, is replayed only if it has been declared seeded.
+        `by="replay"` asks for replays in any case.
 
         Raises:
             UsageError: No episode is running, the env cannot be forked, or they can never fit.
@@ -81,22 +85,26 @@ class Session:
         """
         if n != 0:
             require_counts(n=n)
+        if by not in (None, "replay"):
+            raise UsageError(f"by is {by!r}; use 'replay', or leave it out")
         assert self._lender is not None
-        async with forks_of(self._lender, self._channel, n) as forks:
+        async with forks_of(self._lender, self._channel, n, by_replay=bool(by)) as forks:
             yield [Session(each, self._lender) for each in forks]
 
     def __repr__(self) -> str:
         return f"<Session {self._channel.number} on {self.endpoint}>"
 
 
-def judge(session: Session, alone: Container[int] = ()) -> None:
+def judge(session: Session, alone: Container[int] = (), deal: Deal | None = None) -> None:
     """Have the cause of a failed step found, for a caller that scores the episode."""
-    session._channel.lease.judged, session._channel.lease.alone = True, alone
+    lease = session._channel.lease
+    lease.judged, lease.alone, lease.deal = True, alone, deal
 
 
 def is_reused(session: Session) -> bool:
+    """Say whether an earlier lease had its env. Our host makes a new one unless asked not to."""
     slot = session._channel.lease.slot
-    return bool(slot and slot.used)
+    return bool(slot and slot.used and (not isinstance(slot.link, HostLink) or slot.link.reuses))
 
 
 def cautions_of(session: Session, settings: EnvSettings) -> dict[str, str]:

@@ -21,6 +21,7 @@ from rollout_transports.errors import (
     is_transient,
 )
 from rollout_transports.events import log
+from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
 
 from .context import PoolContext
@@ -101,7 +102,7 @@ class SlotSupply:
         slot.used |= used
         # Closing a link on a crowded host is how load returns to one that was revived.
         crowded = used and any(h.has_room and h.load + 1 < slot.host.load for h in self.hosts)
-        if slot.link.error or crowded or slot.is_clone or (used and not self._settings.reuse):
+        if slot.link.error or crowded or slot.is_clone or (used and self._settings.reuse is False):
             self.discard(slot)
         else:
             self._shelve(slot)
@@ -230,6 +231,8 @@ class SlotSupply:
 
     def _land(self, slot: Slot) -> None:
         slot.host.note_admitted(slot.link)
+        if isinstance(slot.link, HostLink):
+            self._context.disk = slot.link.disk
         if self._dropped:
             self._dropped -= 1
             self._context.counters.reconnects += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, Concatenate, Literal, ParamSpec, Self
 
 from rollout_envs.adapter import Adapter
 from rollout_transports.errors import RolloutError, UsageError
@@ -55,9 +55,9 @@ class SyncSession:
         return self._thread.run(self._session.state)
 
     @contextmanager
-    def fork(self, n: int) -> Iterator[list["SyncSession"]]:
+    def fork(self, n: int, *, by: Literal["replay"] | None = None) -> Iterator[list["SyncSession"]]:
         """See `Session.fork`."""
-        with _leased(self._thread, self._session.fork(n)) as forks:
+        with _leased(self._thread, self._session.fork(n, by=by)) as forks:
             yield forks
 
     def __repr__(self) -> str:

@@ -40,6 +40,10 @@ class Target:
     """Its own policies by name. The first is the default."""
     variables: Mapping[str, str] = {}
     """What it is started with, less the secrets. A resume must find them unchanged."""
+    max_disk: int | None = None
+    """The megabytes that one episode may write, if the user has set that."""
+    reuse = False
+    """Whether it is a host that was told to play several episodes in one process."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -117,7 +121,8 @@ class Hosted(Target):
 
     def __init__(self, local: Local) -> None:
         self._local, self._host = local, settings_of(local)
-        self.spec = self._host.spec
+        self.spec, self.max_disk = self._host.spec, self._host.max_disk
+        self.reuse = self._host.reuse
         require_present(self._host.spec, local.url)
         launch = launch_for(local, self._host)
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_transports.errors import EpisodeLost
+from rollout_transports.host_connector import Deal
 from rollout_transports.messages import StepResult
 
 from .channel import Channel, Point
@@ -99,7 +100,9 @@ class Member:
         start = self._start
         async with start.turn:
             try:
-                point, first = start.made = start.made or await self._reset(task)
+                point, first = start.made = start.made or await self._reset(
+                    task, channel.lease.deal
+                )
                 ready = await self._take_from_origin(channel, point)
             except BaseException:
                 if not start.shared:
@@ -119,9 +122,9 @@ class Member:
         if not self._start.left:
             self._end_origin()
 
-    async def _reset(self, task: dict[str, Any]) -> tuple[Point, StepResult]:
+    async def _reset(self, task: dict[str, Any], deal: Deal | None) -> tuple[Point, StepResult]:
         origin = self._start.origin = self._lender.on_top()
-        origin.lease.judged = True
+        origin.lease.judged, origin.lease.deal = True, deal
         await origin.lease.renew()
         first = await run_one("reset", origin, task)
         require_forkable(self._lender, origin)
@@ -132,7 +135,7 @@ class Member:
         """False if the member must replay the reset."""
         origin, seeded = self._start.origin, self._lender.context.settings.seeded
         if origin is None or origin.lease.slot is None:
-            if not seeded:
+            if not (seeded or point.journal.original):
                 raise EpisodeLost("the start that it shares was lost", step=0, restartable=False)
             return False
         if self._start.left > 1 and can_clone(origin):

@@ -98,7 +98,7 @@ class Catalogue:
         row = self._row(entry)
         transcript = Transcript(row, _LONGEST_TEXT, float("inf"))
         sections = {number: transcript.section(number) for number in transcript.numbers}
-        return entry.heading(row, _LONGEST_TEXT) | {"sections": sections}
+        return entry.heading(row, _LONGEST_TEXT) | {"sections": sections, "files": row.files}
 
     def _note(self, tally: CellTally, row: Row, position: int) -> None:
         result, task = result_of(row, tally.success), tally.latest_task
@@ -155,6 +155,8 @@ class Catalogue:
     def _words(self, entry: Entry) -> Iterator[str]:
         said = entry.heading(row := self._row(entry), _LONGEST_TEXT)
         yield from (said[key] for key in ("outcome", "task", "error"))
+        for file in row.files["entries"] if row.files else ():
+            yield from (file["name"], file.get("text", ""))
         transcript = Transcript(row, _LONGEST_TEXT, 0)
         for number in transcript.numbers:
             yield from (

@@ -25,7 +25,7 @@ from ..runs.rows import to_episode
 _BATCH = 1000
 _NO_PROMPTS = "with no prompts"
 _TEXTS = ("directory", "cell", "env", "policy", "outcome", "error", "answer")
-_COUNTS = ("task_index", "sample", "attempts", "length", "policy_version")
+_COUNTS = ("task_index", "sample", "attempts", "length", "policy_version", "deal")
 _NUMBERS = ("reward", "bonus", "seconds")
 _TOKENS = ("prompt_tokens", "completion_tokens")
 _AS_JSON = (

@@ -47,7 +47,7 @@ async def run(
     chaos: float = 0.0,
     adapter: AdapterLike = None,
     resume: Resume | None = None,
-    reuse: bool = True,
+    reuse: bool | None = None,
     transport: Transport | None = None,
     wire: WireLike = None,
     timeouts: Timeouts | None = None,
@@ -101,7 +101,7 @@ async def run(
     # Most of the arguments are keys of an env's table in a sweep file.
     keys = {key: value for key, value in locals().items() if key in EnvTable.model_fields}
     keys |= {"url": env, "reset": dict(reset or {}), "meta": list(meta_names(meta))}
-    keys |= {"same_start": bool(same_start), "reuse": bool(reuse)}
+    keys |= {"same_start": bool(same_start), "reuse": None if reuse is None else bool(reuse)}
     keys["metrics"] = dict(metrics) if isinstance(metrics, Mapping) else metrics or {}
     table = parse_table(EnvTable, keys)
     spec = plan_run(table, table.settings(), policy, name, max_failure_rate, max_unknown)

@@ -59,7 +59,8 @@ def digests_of_env(spec: str) -> dict[str, str]:
         return digests_of(env)
     if name is None:
         with suppress(UsageError):  # the host will say what is wrong
-            walk.add_files(module_files(app_in(path, spec)[0], [path], path), path)
+            app = app_in(path, spec)
+            walk.add_files(module_files(app.module, [app.root], path), path)
     elif where.endswith(".py"):
         walk.add_files([path], path.parent)
     else:

@@ -13,12 +13,14 @@ from time import monotonic
 import anyio
 
 from rollout_transports.errors import OutOfMemory, RolloutError, UsageError
+from rollout_transports.hosting import DISK_CAVEATS
 from rollout_transports.open_files import reserving
 from rollout_transports.redaction import redacted_text
 
 from ..agents.policy import options_of
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
+from ..episodes.files import MOST_BYTES, STORED_BYTES
 from ..episodes.rules import FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
@@ -71,12 +73,12 @@ class _Cell:
     def missing(self) -> int:
         return missing_in(self.result)
 
-    @property
-    def player(self) -> Player:
+    def player(self, file_bytes: int) -> Player:
         spec = self.spec
         first = spec.rules.job({**next(iter(self.tasks)), **spec.reset}, 0, 0)
         ours = isinstance(self.tasks, Numbered) or "seed" not in first.task
-        rules = replace(spec.rules, seeds_given="seed" in spec.reset or not ours)
+        seeds_given = "seed" in spec.reset or not ours
+        rules = replace(spec.rules, seeds_given=seeds_given, file_bytes=file_bytes)
         return Player(spec.policy.policy, rules, first.task)
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
@@ -255,7 +257,9 @@ class Driver:
 
     async def _play_env(self, backend: Backend, env: EnvSpec, cells: list[_Cell]) -> None:
         size = min(env.settings.size, sum(cell.missing for cell in cells))
-        settings, players = replace(env.settings, size=size), [cell.player for cell in cells]
+        # Only a score's function and the run directory have any use for an episode's files.
+        file_bytes = MOST_BYTES if env.scoring.is_slow else STORED_BYTES if self._writer else 0
+        settings, players = replace(env.settings, size=size), [c.player(file_bytes) for c in cells]
         self._pools.append(pool := pool_for(settings))
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
@@ -266,6 +270,8 @@ class Driver:
                     ):
                         await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
                         self.result.notes.extend(_held_back(env, pool))
+                        if caveat := DISK_CAVEATS.get(context_of(pool).disk):
+                            self.result.notes.append(f"{env.name}: {caveat}.")
                     for cell in (each for each in cells if not each.result.stopped):
                         seeds = isinstance(cell.tasks, Numbered) and cell.tasks.key == "seed"
                         await run_trial(pool, replies_of(cell.result), listed=not seeds)

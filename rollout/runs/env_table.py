@@ -38,6 +38,8 @@ _NEEDS: dict[str, tuple[type, ...]] = {
     "env_vars": (Docker, Command, Local),
     "replicas": (Docker, Command),
     "import_each": (Local,),
+    "shared": (Local,),
+    "max_disk": (Local,),
 }
 
 
@@ -53,7 +55,7 @@ class EnvKeys(Table):
     transport: Transport | None = None
     wire: Any = None
     resume: Resume | None = None
-    reuse: bool = True
+    reuse: bool | None = None
     max_sessions: Count | None = None
     max_handshakes: Count = MAX_HANDSHAKES
     max_reply_bytes: Annotated[int, Field(ge=1)] = MAX_REPLY_BYTES
@@ -80,6 +82,8 @@ class EnvKeys(Table):
     retry_max_backoff: Pause | None = None
 
     import_each: bool = False
+    shared: Any = ()
+    max_disk: Count | None = None
     replicas: Count = 1
     env_vars: Names = []
     container_port: Count = 8000
@@ -130,8 +134,9 @@ class EnvKeys(Table):
 
         def target(given: Any) -> Any:
             if names_a_local_env(given):
-                limits = {"max_sessions": self.max_sessions, "import_each": self.import_each}
-                return local_in(folder, given, env=variables, **limits)
+                own = ("max_sessions", "import_each", "shared", "max_disk")
+                options = {key: getattr(self, key) for key in own}
+                return local_in(folder, given, env=variables, **options)
             if not isinstance(given, str):
                 return given
             endpoint = Endpoint(given, ca_file=self.ca_file and folder / self.ca_file, **access)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from ..episodes.episode import Outcome
+from ..episodes.files import StoredFiles
 from ..episodes.replies import Trial
 from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD
 
@@ -52,6 +53,8 @@ class Cell(BaseModel, strict=True):
     """Whether it was begun over HTTP, by a release that reads the server's shape."""
     keeps_turns: bool = False
     """Whether it was begun by a release that keeps turns, and so reads a model as this one does."""
+    private_episodes: bool | None = None
+    """Whether the run hosts its env. `None` if its release did not keep episodes apart."""
     shared_state: str | None = None
     """The doubt of that name, which rests on sockets, and so cannot be found again in the rows."""
     trial: Trial = Trial()
@@ -113,8 +116,11 @@ class Row(BaseModel, strict=True):
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
+    files: StoredFiles | None = None
     policy_version: int | None = None
     """In training, the oldest that played it."""
+    deal: Count | None = None
+    """In training, the number that the reset was sent with. Elsewhere that is `task_index`."""
 
     def model_post_init(self, context: Any) -> None:
         if self.attempts > 1 or self.bonus == 0 or len(self.steps) == DEFAULT_MAX_STEPS:

@@ -61,6 +61,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         settings=settings,
         reads_shapes=env.settings.transport == "http",
         keeps_turns=True,
+        private_episodes=env.settings.hosted,
         readings=list(cell.rules.reads),
         volatile=sorted(env.settings.adapter.volatile),
     )
@@ -73,8 +74,10 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
         "max_steps": rules.max_steps,
         "penalty": rules.penalty,
         "forfeit_reward": rules.forfeit_reward,
-        # With a penalty, the timeout decides rewards.
+        # With a penalty, the timeout and the limit on files decide rewards.
         "step_timeout": None if rules.penalty is None else env.links.reply_timeout,
+        "max_disk": None if rules.penalty is None else env.targets[0].max_disk,
+        "reuse": (env.hosted and env.reuse) or env.targets[0].reuse or None,
         "same_start": rules.same_start or None,
         "meta": sorted(rules.meta) or None,
         **score_settings(scoring),
@@ -171,6 +174,11 @@ def _bring_up_to_date(was: Cell, now: Cell) -> None:
 def _older_rules(was: Cell, now: Cell) -> str | None:
     if now.reads_shapes and "reads_shapes" not in was.model_fields_set:
         return "it was begun by a release that did not read an HTTP server's shape"
+    if now.private_episodes and was.private_episodes is None:
+        return (
+            "it was begun by a release whose hosted episodes shared files and processes, which "
+            "can change their problems and rewards"
+        )
     if had_old_agent(was):
         return "its model was played under older rules for prompts, actions and forfeits"
     return None

@@ -14,6 +14,7 @@ from rollout_transports.messages import StepResult
 from rollout_transports.redaction import redacted, secrets_in, unlike_words
 
 from ..episodes.episode import Decision, Episode, Job, Step
+from ..episodes.files import Written, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
 from .format import Row, Tokens
 from .stored_turns import restore_turns, store_turns
@@ -55,6 +56,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         bonus=_finite(episode.bonus),
         cautions=episode.cautions,
         redrawn=episode.redrawn or None,
+        files=episode.written.stored() if episode.written else None,
         **as_json(transcript),
     )
 
@@ -105,6 +107,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         tools=row.tools or (),
         usage=row.tokens.model_dump() if row.tokens else {},
     )
+    episode.written = Written(row.files) if row.files else None
     try:
         restore_turns(episode, row.turns if with_turns else (), row.messages)
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -120,13 +123,14 @@ def without_secrets(row: Row, known: set[str]) -> Row:
     cleaned = {
         name: redacted(value, secrets, by_name=name in ("task", "meta"))
         for name, value in vars(row).items()
-        if name not in ("cell", "outcome")
+        if name not in ("cell", "outcome", "files")
     }
+    cleaned["files"] = row.files and without_secrets_in_files(row.files, secrets)
     return row.model_copy(update=cleaned)
 
 
 def to_job(row: Row) -> Job:
-    return Job(row.task, row.task_index, row.sample, row.meta)
+    return Job(row.task, row.task_index, row.sample, row.meta, deal=row.deal)
 
 
 def as_json(value: Any, depth: int = 5) -> Any:

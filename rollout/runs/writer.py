@@ -83,7 +83,9 @@ class RunWriter:
 
     def append(self, row: Row) -> None:
         line = _line(row)
-        if secrets_in([row.task, row.meta]) or any(each in line for each in self._secrets.values()):
+        encoded = row.files and any("base64" in each for each in row.files["entries"])
+        shown = any(each in line for each in self._secrets.values())
+        if shown or encoded or secrets_in([row.task, row.meta]):
             line = _line(without_secrets(row, set(self._secrets)))
         with self._writing():
             self._append(line.encode() + b"\n")

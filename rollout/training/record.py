@@ -141,4 +141,5 @@ def rows_of(cell: Cell, job: Job, group: Iterable[Episode], version: int | None)
         named = (each.policy_version for each in (*decisions, *episode.turns) if each)
         oldest = min((each for each in named if each is not None), default=version)
         row.policy_version = None if oldest is None else int(oldest)
+        row.deal = job.deal_number
         yield row

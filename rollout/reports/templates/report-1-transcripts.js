@@ -50,6 +50,30 @@ function part([kind, text], pattern) {
   return element("div", className, element("small", "", kind), body);
 }
 
+// A file is shown as text, whatever it is. Its download has a type that no browser displays.
+function fileOf({ name, kind, size, target, left_out, text, base64 }, pattern) {
+  const what = { file: count(size ?? 0, "byte"), link: `link to ${target}` }[kind] ?? kind;
+  const note = left_out ? `${what} · left out: ${left_out}` : what;
+  const head = [marked("code", "", name, pattern), marked("small", "muted", note)];
+  if ((text ?? base64) === undefined) return element("div", "file", ...head);
+  const details = element("details", "file", element("summary", "", ...head));
+  const fill = () => {
+    const bytes = base64 && Uint8Array.from(atob(base64), (each) => each.charCodeAt(0));
+    const href = URL.createObjectURL(new Blob([text ?? bytes], { type: "application/octet-stream" }));
+    const link = Object.assign(element("a", "", "Download"), { href, download: name.split("/").at(-1) });
+    details.append(link, marked("pre", "", text ?? new TextDecoder().decode(bytes), pattern));
+  };
+  details.addEventListener("toggle", fill, { once: true });
+  details.open = Boolean(pattern?.test(text ?? ""));
+  return details;
+}
+
+function filesOf({ entries, incomplete }, pattern) {
+  const notice = incomplete && marked("p", "notice warn", `These are incomplete: ${incomplete}.`);
+  const files = [...entries].sort((a, b) => (a.name < b.name ? -1 : 1)).map((each) => fileOf(each, pattern));
+  return element("div", "turn", element("h4", "", "Files that it wrote"), notice, ...files);
+}
+
 function policyOf(key) {
   const { name = key, series = 0 } = [...byId("cell").options].find((each) => each.value === key)?.dataset ?? {};
   return element("span", "name", element("i", `swatch s${series}`), element("bdi", "", name));
@@ -71,6 +95,7 @@ function transcript(episode, pattern) {
     reached = Number(number);
   }
   skipped(episode.length - reached);
+  if (episode.files?.entries.length || episode.files?.incomplete) body.append(filesOf(episode.files, pattern));
   if (episode.error) body.append(marked("pre", `notice ${tone(episode)}`, episode.error, pattern));
   return body;
 }

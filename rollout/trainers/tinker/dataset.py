@@ -137,4 +137,4 @@ class _Dataset(RLDataset):
         self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
         step = next(self.steps) if self.trains else None
         prompts = self.prompts[start : start + self.batch_size]
-        return Batch(prompting, prompts, self.group_size, step, self.strategy).groups
+        return Batch(prompting, prompts, start, self.group_size, step, self.strategy).groups

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -27,17 +28,22 @@ class EpisodeLeftOut(RolloutError):
 
 
 class Batch:
-    """`step` is `None` in an evaluation, which is not recorded."""
+    """`first` is the index of its first task.
+
+    `step` is `None` in an evaluation, which has no record.
+    """
 
     def __init__(
         self,
         prompting: PromptingThread,
         prompts: list[Messages],
+        first: int,
         size: int,
         step: int | None,
         strategy: Any,
     ) -> None:
         self.prompting, self.size, self.step, self.strategy = prompting, size, step, strategy
+        self.first = first
         self.groups = [_Group(self, prompt, at) for at, prompt in enumerate(prompts)]
         # The cookbook averages over episodes, so all hold this one dict, which the last fills in.
         self.figures: dict[str, float] = {}
@@ -90,6 +96,7 @@ class _Group(EnvGroupBuilder):
             return  # a retry, which is too late to share the others' start
         key = batch.step, self._place
         job = prompting.job(self._prompt, {}, self._number, sample, batch.size, *key)
+        job = replace(job, deal=batch.first + self._place, is_evaluation=batch.step is None)
         self._begun.append((job, env.driven))
         await env.driven.start(prompting.play(job, self._prompt, env))
 

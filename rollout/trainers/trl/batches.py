@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -64,7 +65,18 @@ class Batches(TrainerCallback):
             )
         twins = self._twins.setdefault(group, Twins(size)) if rules.same_start else None
         task = with_seed(task, trainer.args.seed, step, self._number, group, prompt)
-        return rules.job(task, group, sample, twins)
+        job, deal = rules.job(task, group, sample, twins), self._groups_before() + group
+        return replace(job, deal=deal, is_evaluation=not trainer.model.training)
+
+    def _groups_before(self) -> int:
+        """Count those of earlier batches. Every rank agrees, and so does a resumed trainer."""
+        trainer, args = self.trainer, self.trainer.args
+        batches, rows = self._number, args.per_device_eval_batch_size * args.world_size
+        if trainer.model.training:
+            passes = trainer.state.global_step * args.gradient_accumulation_steps
+            batches += math.ceil(passes / (args.steps_per_generation * args.num_iterations))
+            rows = args.generation_batch_size
+        return int(batches * rows // self._group_size)
 
     def end(self, jobs: Sequence[Job], episodes: Sequence[Episode]) -> None:
         connection = connected(self.hook)

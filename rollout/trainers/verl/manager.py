@@ -94,8 +94,11 @@ class RolloutManager(AgentLoopManagerTQ):
         """Start a batch. Raises what should stop the training, which a worker would only log."""
         workers = {f"worker-{at}": it.__ray_call__ for at, it in enumerate(self.agent_loop_workers)}
         if not self._installed:
-            envs = {name: self.env._for_worker(name) for name in workers}
-            ray.get([call.remote(player.install, envs[name]) for name, call in workers.items()])
+            installs = [
+                call.remote(player.install, self.env._for_worker(name), at, len(workers))
+                for at, (name, call) in enumerate(workers.items())
+            ]
+            ray.get(installs)
             self._installed = True
         reports = ray.get([call.remote(player.report) for call in workers.values()])
         # verl has no place in its log for an agent loop's figures.

@@ -1,6 +1,7 @@
 """A worker's side: it plays each group whole, since who is trained on depends on who is left."""
 
 import asyncio
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -26,9 +27,10 @@ _NEWEST = "max_global_steps"
 _player: "Player"  # verl builds a loop for each episode, so the process holds what they share
 
 
-def install(worker: Any, env: AgentHook) -> None:
+def install(worker: Any, env: AgentHook, place: int, workers: int) -> None:
     global _player
     _player = Player(worker, env)
+    _player.group_numbers = itertools.count(place, workers)  # so that no two get the same deals
     register(NAME)(Loop)
 
 
