@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import anyio
+
 from rollout_envs.adapter import Adapter
 from rollout_envs.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
 from rollout_transports.dialects import recognises
@@ -19,6 +21,7 @@ from rollout_transports.errors import (
     UsageError,
     WrongWire,
 )
+from rollout_transports.hosting import DISK_CAVEATS
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import StepResult, decode
 from rollout_transports.redaction import remember, secrets_in
@@ -36,12 +39,13 @@ from .advice import never_replays, settings_for
 from .arrival import Arrival
 from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport
-from .probe import Probe, Recording, Trace, script_of
+from .probe import Probe, Recording, Trace, backwards, script_of
 from .rewards import find_scoring
 from .server import find_attach, find_capacity, find_tools
 
 STEPS = 5
 MAX_SESSIONS = 32
+_TO_SEE_AN_EXIT = 2  # seconds
 
 
 async def check(
@@ -66,7 +70,7 @@ async def check(
     Args:
         actions: Played in turn. They are repeated many times, so they should be harmless.
             With none and no policy, no step is taken, and only resets are compared.
-        policy: Chooses the actions instead, once. `"random"` draws them from the schema.
+        policy: Chooses the actions instead, for two seeds. `"random"` draws them from the schema.
         task: The reset's arguments. A seed is added.
         steps: The length of the episode.
         max_sessions: The most to hold at once, which is where the capacity probe stops.
@@ -111,8 +115,16 @@ async def check(
     )
     try:
         async with env.open_targets() as endpoints:
-            await life_of(endpoints[0]).hand_over(restarts=False)  # one would hide a death
-            await checking.conduct(endpoints[0])
+            life, died = life_of(endpoints[0]), anyio.Event()
+            life.on_death.append(died.set)
+            await life.hand_over(restarts=False)  # one would hide a death
+            try:
+                await checking.conduct(endpoints[0])
+            except LinkLost:  # a server's exit, with its last output, is seen a little later
+                with anyio.move_on_after(_TO_SEE_AN_EXIT * env.targets[0].started_here):
+                    await died.wait()
+                    await life.settled()
+                raise
     except UsageError:
         raise
     except RolloutError as error:
@@ -136,6 +148,8 @@ class _Check:
     progress: Callable[[str], None]
     sent: list[bytes] = field(default_factory=list)
     """The actions of the first episode, whether or not the env took them."""
+    untouched: Trace | None = None
+    """The given actions played backwards, before any step of ours could leave something behind."""
 
     async def conduct(self, endpoint: Endpoint) -> None:
         self.env = await with_transport(self.env, endpoint)
@@ -149,8 +163,13 @@ class _Check:
                 script, first = opening or await self._first_run(probe)
                 self.progress("counting the sessions")
                 await find_capacity(probe, bound, report)
+                report.private_files = probe.disk
+                if caveat := DISK_CAVEATS.get(probe.disk):
+                    report.notes["private_files"] = caveat
                 behaviour = Behaviour(probe, script, first, report, alone=bound == 1)
-                await behaviour.examine(self.progress)
+                rival = await self._rival_script(probe) if script else []
+                untouched = self.untouched if opening and script else None
+                await behaviour.examine(self.progress, rival or script, untouched)
             finally:
                 report.latency = probe.latency
             self.progress("playing a longer episode for its rewards")
@@ -172,6 +191,9 @@ class _Check:
         self.progress("playing the first episode")
         async with self._probe(endpoint) as probe:
             routes = Routes(probe.connector.settings.dialect.wire, await probe.connector.api())
+            if script := backwards(script_of(self.actions, self.env.adapter, self.steps)):
+                with suppress(RolloutError):  # an env may not take them in this order
+                    self.untouched = await probe.play(0, script)
             try:
                 opening = await self._first_run(probe)
             except (LinkLost, ProtocolError) as error:  # which an action of the wrong shape may do
@@ -254,19 +276,11 @@ class _Check:
         self.env, self.adapter_name = replace(self.env, adapter=found), name
 
     async def _first_run(self, probe: Probe) -> tuple[list[bytes], Trace]:
-        async def schema() -> dict[str, Any] | None:
-            return self.report.schema
-
         self.sent = script = script_of(self.actions, self.env.adapter, self.steps)
         if self.policy is None:
             run = await probe.play(0, script)
         else:
-            async with (
-                opened(self.policy, EnvInfo(self.env.adapter, schema)) as policy,
-                probe.session() as trial,
-            ):
-                await Recording(trial, script).follow(policy, self.steps)
-            run = trial.run
+            run = await self._follow(self.policy, probe, script, variant=0)
         replies = run.replies[1:]
         if replies and not any(isinstance(reply, StepResult) for reply in replies):
             # Errors that repeat would pass for an env that is deterministic.
@@ -274,6 +288,26 @@ class _Check:
             self.report.problem = f"the env took none of the actions: {replies[0].message}"
             return [], await probe.play(0, [])
         return script, run
+
+    async def _rival_script(self, probe: Probe) -> list[bytes]:
+        """What the policy does with another seed. Equal actions would write equal things."""
+        script: list[bytes] = []
+        if self.policy is not None:
+            await self._follow(self.policy, probe, script, variant=1)
+        return script
+
+    async def _follow(
+        self, policy: Policy, probe: Probe, script: list[bytes], variant: int
+    ) -> Trace:
+        async def schema() -> dict[str, Any] | None:
+            return self.report.schema
+
+        async with (
+            opened(policy, EnvInfo(self.env.adapter, schema)) as playing,
+            probe.session() as trial,
+        ):
+            await Recording(trial, script).follow(playing, self.steps, variant)
+        return trial.run
 
     def _probe(self, endpoint: Endpoint) -> Probe:
         task = {"seed": 1, **self.given}  # not 0, which an env may take for no seed

@@ -34,6 +34,8 @@ class CheckReport:
     honours_seed: bool | None = None
     isolated: bool | None = None
     clean_reset: bool | None = None
+    private_files: str | None = None
+    """On rollout's host, how each episode gets files of its own: `"overlay"` or `"copies"`."""
     replayable: bool | None = None
     volatile: list[str] = field(default_factory=list)
     random_fields: list[str] = field(default_factory=list)

@@ -18,6 +18,7 @@ from rollout_transports.concurrency import uninterrupted
 from rollout_transports.dialects import has_own_frames
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import EnvError, RolloutError, ServerFull, Stateless, UsageError
+from rollout_transports.host_connector import Deal, HostLink, new_series
 from rollout_transports.link import Link
 from rollout_transports.messages import Kind, StepResult
 
@@ -48,11 +49,13 @@ class Probe:
     """Plays the task on one endpoint, with one set of settings. Leaving its block closes it."""
 
     def __init__(self, endpoint: Endpoint, env: EnvSettings, task: Mapping[str, Any]) -> None:
-        self.connector = connector_for(endpoint, env.links)
+        self.connector = connector_for(endpoint, env.links, deals=env.is_standard)
         self.env = env
-        self.task = task
+        self.task, self.series = task, new_series()
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         self.stateless = False
+        self.disk: str | None = None
+        """How the server keeps an episode's files private, if it is our host."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,6 +66,13 @@ class Probe:
     def changed(self, **settings: Any) -> "Probe":
         """Another probe, which differs in these settings."""
         return Probe(self.connector.endpoint, replace(self.env, **settings), self.task)
+
+    def variant(self, number: int) -> dict[str, Any]:
+        """Variant 0 is the task with its own seed, and each other one has another."""
+        task = dict(self.task)
+        if number:
+            task["seed"] = (task["seed"] if type(task["seed"]) is int else 1) + number
+        return task
 
     @property
     def has_own_frames(self) -> bool:
@@ -84,10 +94,12 @@ class Probe:
         finally:
             await uninterrupted(self.connector.close(link))
 
-    async def play(self, variant: int, script: Sequence[bytes], *, pause: float = 0) -> Trace:
+    async def play(
+        self, variant: int, script: Sequence[bytes], *, pause: float = 0, deal: int | None = None
+    ) -> Trace:
         """One episode on a session of its own."""
         async with self.session() as trial:
-            return await trial.play(variant, script, pause=pause)
+            return await trial.play(variant, script, pause=pause, deal=deal)
 
     async def _admit(self) -> Link:
         started = monotonic()
@@ -97,6 +109,7 @@ class Probe:
         except BaseException:
             link.abort()
             raise
+        self.disk = link.disk if isinstance(link, HostLink) else None
         self.seconds["connect"].append(monotonic() - started)
         return link
 
@@ -109,22 +122,24 @@ class Trial:
     link: Link
     run: Trace
 
-    async def play(self, variant: int, script: Sequence[bytes], *, pause: float = 0) -> Trace:
+    async def play(
+        self, variant: int, script: Sequence[bytes], *, pause: float = 0, deal: int | None = None
+    ) -> Trace:
         """`pause` is a wait after the reset."""
-        await self.reset(variant)
+        await self.reset(variant, deal)
         await anyio.sleep(pause)
         for body in script:
             await self.step(body)
         return self.run
 
-    async def reset(self, variant: int) -> None:
-        """Start the task. Variant 0 has the task's own seed, and each other one another."""
-        task = dict(self.probe.task)
-        if variant:
-            task["seed"] = (task["seed"] if type(task["seed"]) is int else 1) + variant
-        await self.start(task)
+    async def reset(self, variant: int, deal: int | None = None) -> None:
+        """Start a variant of the task. Each has a deal of its own, unless one is given."""
+        await self.start(self.probe.variant(variant), variant if deal is None else deal)
 
-    async def start(self, task: Mapping[str, Any]) -> None:
+    async def start(self, task: Mapping[str, Any], deal: int = 0) -> None:
+        """On our host, `deal` is which problem an env that counts its resets gives."""
+        if isinstance(self.link, HostLink):
+            self.link.deal = Deal(deal, self.probe.series)
         self.run = Trace(self.run.began)
         await self._send("reset", encode_reset(self.probe.env.adapter, task))
 
@@ -163,10 +178,10 @@ class Recording:
     trial: Trial
     script: list[bytes]
 
-    async def follow(self, policy: Policy, steps: int) -> None:
+    async def follow(self, policy: Policy, steps: int, variant: int) -> None:
         """Let the policy choose the actions that every later run sends."""
-        await self.trial.reset(0)
-        episode = Episode(copy_task(self.trial.probe.task))
+        await self.trial.reset(variant)
+        episode = Episode(copy_task(self.trial.probe.variant(variant)))
         loop = EpisodeLoop(policy, Rules(max_steps=steps))
         with suppress(EnvError):  # the trace has it
             if await loop.take_turns(self, episode, strict=True) == "policy_error":
@@ -187,6 +202,15 @@ class Recording:
             raise run.replies[-1]
         assert run.latest is not None
         return replace(run.latest, done=run.over)
+
+
+def backwards(script: Sequence[bytes]) -> list[bytes]:
+    """The different actions, last first, so that one which reads comes before one which writes.
+
+    It is empty if there is no other order.
+    """
+    different = list(dict.fromkeys(script))
+    return different[::-1] if len(different) > 1 else []
 
 
 def script_of(actions: Sequence[Any], adapter: Adapter, steps: int) -> list[bytes]:

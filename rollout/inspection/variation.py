@@ -93,22 +93,28 @@ def find_volatile(runs: Sequence[Trace], script: Sequence[bytes]) -> dict[str, s
 
 def carried_over(runs: Sequence[Trace], among: Collection[str]) -> list[str]:
     """The fields, in or under those named, that move on by a fixed amount with each session."""
-    found = []
+    return sorted(
+        path
+        for path, steps in changes(runs).items()
+        if any(f"{path}.".startswith(f"{each}.") for each in among)
+        and len(steps) + 1 >= _FEWEST_FOR_TREND
+        and len(set(steps)) == 1
+        and 0 not in steps
+    )
+
+
+def changes(runs: Sequence[Trace]) -> dict[str, list[float]]:
+    """For each field that differs, by how much its number or length moves from run to run."""
+    found = {}
     for path, samples in _differing(runs).items():
-        if not any(f"{path}.".startswith(f"{each}.") for each in among):
-            continue
         first = min(each.step for each in samples)
         sizes: defaultdict[int, list[Any]] = defaultdict(list)
         for each in samples:
             if each.step == first and each.value is not _ABSENT:
                 sizes[id(each.run)].append(each.value)
         trend = [_size(values) for values in sizes.values()]
-        if len(trend) < _FEWEST_FOR_TREND:
-            continue
-        changes = {round(after - before, 6) for before, after in pairwise(trend)}
-        if len(changes) == 1 and 0 not in changes:
-            found.append(path)
-    return sorted(found)
+        found[path] = [round(after - before, 6) for before, after in pairwise(trend)]
+    return found
 
 
 def _size(values: list[Any]) -> float:

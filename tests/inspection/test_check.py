@@ -224,9 +224,9 @@ async def test_servers_that_cannot_be_checked_say_why():
 
 async def test_a_dropped_link_is_reported_and_not_retried():
     async with FaultRelay(f"{named_url()}/seeded") as relay:
-        relay.plan(*[None] * 10, "after")
+        relay.plan(*[None] * 14, "after")
         report = await check(relay.url, actions=ADD)
-        assert relay.requests == 11
+        assert relay.requests == 15
     assert (report.problem is not None, report.replayable) == (True, None)
 
 
