@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from rollout_transports.auth import is_secret
-from tests.support import forks
+from tests.support import forks, machines
 from tests.support.history import APP
 from tests.support.processes import Server
 
@@ -74,3 +75,17 @@ def openenv_url():
     """A real openenv server with the history env, one to a worker. See its module for the paths."""
     with Server(APP) as server:
         yield server.url
+
+
+@pytest.fixture(params=machines.SETTINGS)
+def setting(request):
+    """Runs the test three times: as it is, as a plain user, and with namespaces denied."""
+    return request.param
+
+
+@pytest.fixture
+def open_path():
+    """A temporary folder that a plain user can reach, which a `tmp_path` is not."""
+    with tempfile.TemporaryDirectory(prefix="rollout-test-") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder).resolve()

@@ -8,6 +8,7 @@ from tests.support.doc_pages import PAGES, pages, run_examples, served
 from tests.support.processes import ROOT
 
 SLOW = ("tutorial", "gateway", "load-testing")
+SLOW_MARKS = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def url():
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW))
+        pytest.param(page, id=page.stem, marks=SLOW_MARKS * (page.stem in SLOW))
         for page in pages(heavy=False)
     ],
 )

@@ -36,6 +36,7 @@ LAYERS = [
 ]
 # The modules that may use another library's private names, each under a test of its own.
 SHIMS = {
+    "rollout_envs.host.entropy",
     "rollout_envs.host.shim",
     "rollout_transports.speedups",
     "rollout.cluster.ray_shim",

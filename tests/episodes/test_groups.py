@@ -54,7 +54,7 @@ async def test_members_share_a_seed_even_if_the_task_has_none(openenv_url):
 
 async def test_differing_first_observations_warn_once(openenv_url):
     async with Pool(f"{openenv_url}/unseeded", size=4) as pool:
-        with pytest.warns(UserWarning, match="'chain'.*honour its seed") as caught:
+        with pytest.warns(UserWarning, match="'(chain|reward)'.*honour its seed") as caught:
             await gather(pool, seeds(3), group_size=2)
     assert len([each for each in caught if "one group" in str(each.message)]) == 1
 

@@ -74,7 +74,8 @@ async def test_a_gateway_starts_its_servers_keeps_its_token_from_them_and_stops(
 
 async def test_a_host_takes_its_flags_and_behind_a_gateway_loses_nothing(tmp_path):
     variables = {"GATE": "open-sesame", "HOSTED_LOG": str(log := tmp_path / "log")}
-    with hosting(DICE, "--token-env", "GATE", "--grace", 30, env=variables) as host:
+    log.touch()
+    with hosting(DICE, "--token-env", "GATE", "--grace", 30, "--share", log, env=variables) as host:
         async with (
             FaultRelay(host.url) as relay,
             gateway(Endpoint(relay.url, token="open-sesame")) as (url, _),

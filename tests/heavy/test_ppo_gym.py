@@ -74,6 +74,15 @@ def test_stable_baselines_is_told_where_to_bootstrap():
     assert {truncated for truncated, _ in ours.values()} == {True, False}
 
 
+def test_an_env_that_counts_its_resets_deals_them_in_order():
+    adapter = CartPole()
+    adapter.to_array = lambda observation: np.full(4, observation["problem"], np.float32)
+    env = "local:tests.support.world_envs:ClassCounter"
+    with PoolVectorEnv(env, num_envs=3, adapter=adapter, autoreset_mode="same_step") as envs:
+        envs.reset(seed=0)
+        assert [each for _ in range(4) for each in envs.step([0] * 3)[1]] == [*range(12)]
+
+
 def test_a_reset_argument_that_the_env_ignores_is_warned_of():
     envs = PoolVectorEnv(HOSTED, num_envs=1, adapter=CartPole, task={"level": 3})
     with envs, pytest.warns(UserWarning, match="ignored_argument.*'level'"):

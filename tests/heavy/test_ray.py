@@ -21,9 +21,11 @@ import rollout
 from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
 from rollout.episodes.rules import error_text
+from rollout.runs.reader import read_rows
+from rollout.runs.rows import to_episode
 from rollout.testing import FaultRelay
 from tests.heavy import quiz
-from tests.support import by_hand, history, hosted_envs, runs
+from tests.support import by_hand, history, hosted_envs, runs, world_envs, writing_envs
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.hosts import DICE
@@ -508,3 +510,26 @@ async def test_each_actor_hosts_its_own_share_and_a_group_starts_alike(cluster):
     assert [len({seen["secret"] for seen in group}) for group in groups] == [1] * 12
     assert len({seen["host"] for group in groups for seen in group}) > 1
     assert pool.stats().resets == 12
+
+
+async def test_an_episodes_files_reach_the_driver(cluster, tmp_path):
+    env, answer = "local:tests.support.writing_envs:Writer", writing_envs.answer
+    action = {"shell": "echo 7 > answer.txt; head -c 500000 /dev/urandom > data"}
+    options = {"tasks": [{"action": action}] * 4, "meta": ["action"], "ray": cluster}
+    for name, score in ("scored", answer), ("plain", None):
+        await rollout.run(env, writing_envs.as_told, score=score, out=tmp_path / name, **options)
+        rows = list(read_rows(tmp_path / name))
+        assert [row.reward for row in rows] == [7 if score else 1] * 4
+        assert [answer(to_episode(row)) for row in rows] == [7] * 4
+    async with (
+        Pool(env, size=2) as pool,
+        rollout.Feeder(pool, writing_envs.as_told, score=answer, **options) as feeder,
+    ):
+        groups = await feeder.take(2)
+    assert {answer(each) for group in groups for each in group.episodes} == {7}
+
+
+async def test_every_actors_host_deals_a_task_the_same_problem(cluster, tmp_path):
+    env = "local:tests.support.world_envs:ClassCounter"
+    await rollout.run(env, world_envs.submit, episodes=8, samples=2, out=tmp_path, ray=cluster)
+    assert [row["reward"] for row in runs.rows(tmp_path)] == sorted([*range(8)] * 2)

@@ -234,3 +234,32 @@ def test_a_live_page_shows_new_episodes_and_keeps_the_open_one(browser, tmp_path
     wait_until(lambda: "has stopped" in texts(browser, "#trouble")[0])
     browser.get("about:blank")
     complaints(browser)
+
+
+def test_the_viewer_shows_files_as_text_and_downloads_them_whole(browser, tmp_path):
+    entries = [
+        {"name": f"{MARKUP}/page.html", "kind": "file", "size": len(MARKUP), "text": MARKUP},
+        {"name": "tmp/data.bin", "kind": "file", "size": 3, "base64": "/wBB"},
+        {"name": "model.pt", "kind": "file", "size": 10**9, "left_out": "it is too large"},
+        {"name": "old.txt", "kind": "deleted"},
+    ]
+    files = {"entries": entries, "incomplete": "there was no room"}
+    downloads = {"behavior": "allow", "downloadPath": str(tmp_path)}
+    browser.execute_cdp_cmd("Browser.setDownloadBehavior", downloads)
+    with viewing(write_run(tmp_path / "run", [row("a", 0, 0, 1.0, files=files)])) as url:
+        visit(browser, url, width=400)
+        wait_until(lambda: find(browser, ".episode"))
+        text = open_first(browser)
+        for words in MARKUP, "there was no room", "it is too large", "old.txtdeleted":
+            assert words in text
+        for each in find(browser, ".file summary"):
+            each.click()
+        wait_until(lambda: len(find(browser, ".file a")) == 2)
+        assert [each.text for each in find(browser, ".file pre")] == [MARKUP, "\ufffd\\u0000A"]
+        for each in find(browser, ".file a"):
+            each.click()
+        wait_until(lambda: (tmp_path / "page.html").exists() and (tmp_path / "data.bin").exists())
+        assert (tmp_path / "page.html").read_text() == MARKUP
+        assert (tmp_path / "data.bin").read_bytes() == b"\xff\0A"
+        assert not (find(browser, ".file img") or scrolls_sideways(browser) or complaints(browser))
+        browser.get("about:blank")

@@ -59,6 +59,18 @@ def test_every_evaluation_has_the_same_seeds(tmp_path):
     assert len(set(seen)) == 3
 
 
+def test_groups_are_numbered_for_an_env_that_counts_its_resets(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2, "per_device_eval_batch_size": 8}
+    for steps, resume in (2, None), (3, str(tmp_path / "checkpoint-2")):
+        with Rollouts("builtin:cue", out=tmp_path / "record") as env:
+            trainer = trainer_for(env, tmp_path, max_steps=steps, **saving)
+            trainer.train(resume_from_checkpoint=resume)
+            if resume:
+                trainer.evaluate(env.dataset(seeds(3)))
+    deals = [row.deal for row in read_rows(tmp_path / "record")]
+    assert deals == [each for each in (*range(6), *range(3)) for _ in range(4)]
+
+
 def test_an_episode_that_fills_the_context_ends_unfinished(tmp_path):
     seen = []
     with Rollouts("builtin:cue", on_episode=seen.append, unfinished_reward=-1) as env:

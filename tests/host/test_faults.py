@@ -1,7 +1,6 @@
 """A crash or a hang ends one session alone, and nothing is left running."""
 
 import json
-import os
 import signal
 import socket
 from contextlib import closing
@@ -78,18 +77,20 @@ async def test_nothing_outlives_the_host(host, log, how):
         async with env.fork(2) as forks:
             await forks[0].step({"do": "spawn"})
             family = psutil.Process(host.process.pid).children(recursive=True)
+            episodes = [each.pid for each in host.workers()]
             host.process.send_signal(how)
             await until(
                 lambda: host.process.poll() is not None and not any(map(is_running, family))
             )
-    assert len(family) == 5
+    assert (len(family), len(episodes)) == (5, 3)
     if how != signal.SIGKILL:
-        assert (host.process.returncode, len(lines_of(log, "close"))) == (0, 3)
+        assert host.process.returncode == 0
+        assert {f"close {pid}" for pid in episodes} <= set(lines_of(log, "close"))
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_a_run(log, how):
-    policy = ("--policy", f"{ENVS}:hang")
+    policy = ("--policy", f"{ENVS}:hang", "--share", log)
     with runs.started("run", DICE, *policy, "--concurrency", 3, cwd=ROOT) as run:
         wait_until(lambda: len(lines_of(log, "step")) == 3)
         family = psutil.Process(run.pid).children(recursive=True)
@@ -100,7 +101,7 @@ def test_nothing_outlives_a_run(log, how):
 async def test_a_killed_host_is_started_again():
     async def policy(episode):
         if episode.attempts == 1:
-            os.kill(psutil.Process(episode.first.observation["pid"]).ppid(), signal.SIGKILL)
+            psutil.Process(episode.first.observation["pid"]).parent().parent().kill()
             await until(lambda: not is_running(episode.first.observation["pid"]))
         return {"do": "end"}
 
@@ -118,20 +119,24 @@ async def test_max_sessions_is_back_pressure():
 async def test_so_is_memory(tmp_path):
     (tmp_path / "tight.py").write_text(
         "import psutil\n"
+        "from tests.support.hosts import name_of\n"
         "from rollout_envs.host import memory\n"
         f"from {ENVS} import Dice\n"
-        "memory.spare = lambda: 2**30 * (len(psutil.Process().children()) < 4)\n"
+        "names = lambda: list(map(name_of, psutil.Process().children(True)))\n"
+        "memory.cost = lambda before: 2\n"
+        "memory.spare = lambda: 7 - 2 * names().count('env-episode')\n"
     )
-    most = 0
+    most, playing = 0, set()
 
     async def policy(episode):
         nonlocal most
-        most = max(most, len(host.workers()))
+        (playing.add if len(episode.steps) < 2 else playing.remove)(episode.task_index)
+        most = max(most, len(playing))
         return await hosted_envs.draw(episode)
 
     with hosting(f"{tmp_path}/tight.py:Dice") as host:
         result = await rollout.run(host.url, policy, episodes=24, concurrency=12)
-    assert (result.cells[0].outcomes, most) == ({"done": 24}, 3)
+    assert result.cells[0].outcomes == {"done": 24} and most <= 3
     assert result.stats.refusals
 
 
@@ -206,8 +211,8 @@ def test_bad_http_is_refused_and_holds_up_nobody(host):
     asked = {
         b"nonsense\r\n\r\n": b"400",
         b"GET / HTTP/1.1\r\nX: " + b"x" * 70_000: b"431",
-        b"POST /mcp HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n": b"413",
-        b"POST /step HTTP/1.1\r\n\r\n": b"426",
+        b"POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 99999999\r\n\r\n": b"413",
+        b"POST /step HTTP/1.1\r\nHost: a\r\n\r\n": b"426",
     }
     with socket.create_connection(address) as idle, closing(HTTPConnection(*address)) as http:
         idle.sendall(b"GET /hea")

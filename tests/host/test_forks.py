@@ -21,6 +21,8 @@ from tests.support import history, hosted_envs, runs
 from tests.support.hosts import DICE, ENVS, hosting, lines_of
 from tests.support.processes import until
 
+ANY_PID = Adapter(volatile=["pid"])
+
 
 def secrets_of(episodes):
     return {each.steps[0].observation["secret"] for each in episodes}
@@ -65,7 +67,10 @@ def test_a_sync_session_forks_and_each_clone_reads_its_files_alone():
 
 
 async def test_an_async_env_forks_with_its_tasks_and_runs_them_between_steps(log):
-    async with Pool(f"local:{ENVS}:Ticking", size=3) as pool, pool.session() as env:
+    async with (
+        Pool(Local(hosted_envs.Ticking, shared=[log]), size=3) as pool,
+        pool.session() as env,
+    ):
         await env.reset()
         await until(lambda: len(lines_of(log, "tick")) > 3)
         async with env.fork(2) as forks:
@@ -74,14 +79,44 @@ async def test_an_async_env_forks_with_its_tasks_and_runs_them_between_steps(log
                 assert len({each.observation["draw"] for each in steps}) == 1
 
 
-@pytest.mark.parametrize("held", ["socket", "subprocess", "thread", "file"])
-async def test_a_clone_that_would_share_something_is_refused(host, held):
-    async with Pool(host.url, size=2) as pool, pool.session() as env:
+@pytest.mark.parametrize(
+    ("held", "by", "replays"),
+    [("subprocess", None, 2), ("thread", None, 2), (None, "replay", 2), ("file", None, 0)],
+)
+async def test_what_cannot_be_cloned_is_replayed_with_the_same_draws(host, held, by, replays):
+    async with Pool(host.url, size=3, adapter=ANY_PID) as pool, pool.session() as env:
         await env.reset(hold=held)
-        with pytest.raises(UsageError, match=f"cannot fork: the env has a {held}"):
-            async with env.fork(1):
-                pass
+        await env.step({})
+        async with env.fork(1, by=by) as [fork], fork.fork(1, by=by) as [grandchild]:
+            family = [env, fork, grandchild]
+            seen = [each.observation for each in await pool.gather_steps(family, [{}] * 3)]
+        assert len({each.pop("pid") for each in seen}) == 3
+        assert (seen, pool.stats().replays) == ([seen[0]] * 3, replays)
+
+
+async def test_a_replay_that_differs_is_refused_and_the_parent_goes_on(host):
+    async with Pool(host.url, size=2) as pool, pool.session() as env:
+        await env.reset(hold="subprocess")
+        with pytest.raises(EpisodeLost, match=r"made by replay, and the replay differed.*'pid'"):
+            await env.fork(1).__aenter__()
         assert (await env.step({})).observation["steps"] == pool.stats().leased == 1
+
+
+async def test_so_is_one_whose_files_differ(host):
+    async with Pool(host.url, size=2, adapter=ANY_PID) as pool, pool.session() as env:
+        await env.reset(hold="subprocess")
+        await env.step({"do": "write_pid"})
+        with pytest.raises(EpisodeLost, match=r"differed in the file 'pid.txt'"):
+            await env.fork(1).__aenter__()
+
+
+async def test_an_env_with_a_socket_is_replayed_only_when_that_is_asked_for(host):
+    async with Pool(host.url, size=2, adapter=ANY_PID) as pool, pool.session() as env:
+        await env.reset(hold="socket", seed=1)
+        with pytest.raises(UsageError, match=r"the env has a socket.*act on the outside again"):
+            await env.fork(1).__aenter__()
+        async with env.fork(1, by="replay") as [fork]:
+            assert (await fork.step({})).observation["steps"] == 1
 
 
 async def test_parents_that_fill_the_pool_do_not_deadlock(host):

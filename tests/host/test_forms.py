@@ -72,18 +72,22 @@ def test_a_sweep_finds_a_folder_beside_its_file(tmp_path):
 )
 async def test_a_seed_decides_the_globals_and_without_one_sessions_differ(target):
     firsts = await firsts_of(target, [{"seed": 1}, {"seed": 1}, {"seed": 2}, {}, {}])
-    assert len({each["pid"] for each in firsts}) == len({each["own"] for each in firsts}) == 5
-    assert firsts[0]["global"] == firsts[1]["global"]
-    assert len({each["global"] for each in firsts}) == 4
+    assert len({each["pid"] for each in firsts}) == 5
+    for generator in "global", "own":
+        assert firsts[0][generator] == firsts[1][generator]
+        assert len({each[generator] for each in firsts}) == 4
 
 
-async def test_a_seed_does_not_outlast_its_episode_and_an_envs_own_seed_is_left_alone():
-    async with Pool(DICE, size=2) as pool, pool.sessions(2) as envs:
-        await pool.gather_resets(envs, [{"seed": 1}] * 2)
-        one, other = await pool.gather_resets(envs)
-        assert one.observation["global"] != other.observation["global"]
-        one, other = await pool.gather_steps(envs, [{"do": "end"}] * 2)
-        assert one.observation["fixed"] == other.observation["fixed"]
+async def test_a_seed_does_not_outlast_its_episode_and_an_envs_own_seed_repeats_between_runs():
+    runs = []
+    for _ in range(2):
+        async with Pool(DICE, size=2) as pool, pool.sessions(2) as envs:
+            await pool.gather_resets(envs, [{"seed": 1}] * 2)
+            one, other = await pool.gather_resets(envs)
+            assert one.observation["global"] != other.observation["global"]
+            ends = await pool.gather_steps(envs, [{"do": "end"}] * 2)
+            runs.append({each.observation["fixed"] for each in ends})
+    assert runs[0] == runs[1] and len(runs[0]) == 2
 
 
 @pytest.mark.parametrize(("reuse", "processes"), [(True, 1), (False, 4)])

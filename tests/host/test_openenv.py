@@ -24,7 +24,7 @@ async def test_a_one_slot_env_holds_many_with_its_schema_tasks_and_seeds(name):
             assert list((await pool.schema())["action"]["properties"]) == ["metadata", "do"]
             firsts = await pool.gather_resets(envs, [{"seed": 5}] * 4 + [{}] * 4)
             assert len({each.observation["seen"]["numpy"] for each in firsts}) == 5
-            assert len({each.observation["seen"]["generator"] for each in firsts}) == 8
+            assert len({each.observation["seen"]["generator"] for each in firsts}) == 5
             unpaid = await envs[0].step({"do": "nan"})
             assert (unpaid.reward, unpaid.metadata) == (None, {"non_finite_reward": "nan"})
         cell = (await rollout.run(host.url, hosted_envs.draw, split="test")).cells[0]

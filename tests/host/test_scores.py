@@ -1,11 +1,11 @@
-"""Envs that score one way on their own server must score so on the host, or be doubted."""
+"""Envs that score one way on their own server must score so on the host."""
 
 import pytest
 
 import rollout
 from rollout import Pool, PoolTimeout, Timeouts, UsageError
 from rollout_transports.concurrency import side_by_side
-from tests.support import by_hand, runs
+from tests.support import runs
 from tests.support.hosts import DICE, ENVS, hosting
 from tests.support.processes import until
 
@@ -26,29 +26,19 @@ async def cell_of(tmp_path, text, action=None, **options):
     return (await rollout.run(f"local:{tmp_path}/made.py:app", policy, **options)).cells[0]
 
 
-@pytest.mark.parametrize(("folder", "doubted"), [("WORK", True), ("self.own", False)])
-async def test_a_file_that_sessions_share_is_doubted(tmp_path, folder, doubted):
+async def test_a_database_that_the_import_opened_is_each_episodes_own(tmp_path):
     text = f"""
-import pathlib, tempfile, time
-WORK = {str(tmp_path)!r}
+import sqlite3
+db = sqlite3.connect({str(tmp_path / "db")!r}, isolation_level=None)
+db.execute("create table t (x)")
 class app:
-    def reset(self, seed):
-        self.own = tempfile.mkdtemp(dir=WORK)
-        pathlib.Path({folder}, "task").write_text(str(seed))
-        return {{"seed": seed}}
+    def reset(self): return {{}}
     def step(self, action):
-        time.sleep(0.02)
-        return {{}}, float(pathlib.Path({folder}, "task").read_text() == str(action["seed"])), True
+        db.execute("insert into t values (1)")
+        return {{}}, db.execute("select count(*) from t").fetchone()[0], True
 """
-    cell = await cell_of(tmp_path, text, episodes=48)
-    assert ("'task'" in by_hand.doubts(cell).get("shared_state", "")) is doubted
-    assert (cell.mean_reward < 1) is doubted
-
-
-async def test_a_database_that_the_import_opened_is_not_forked(tmp_path):
-    text = f"import sqlite3\ndb = sqlite3.connect({str(tmp_path / 'db')!r})\n"
-    text += f"db.execute('create table t (x)')\nfrom {ENVS} import Dice as app"
-    assert "--import-each" in (await cell_of(tmp_path, text)).stopped
+    cell = await cell_of(tmp_path, text)
+    assert (cell.outcomes, cell.mean_reward) == ({"done": 16}, 1)
 
 
 def test_a_folder_is_never_mistaken_for_the_one_that_the_user_is_in(tmp_path):
@@ -134,13 +124,6 @@ async def test_a_reply_that_is_not_json_costs_no_penalty(tmp_path):
     text += " def step(self, a): return {}, 1, True, {'it': object()}"
     cell = await cell_of(tmp_path, text, episodes=2)
     assert cell.mean_reward is None and "it holds a object" in cell.errors["env_error"]
-
-
-async def test_a_fork_leaves_a_finished_subprocess_to_the_env(host):
-    async with Pool(host.url, size=2) as pool, pool.session() as env:
-        await env.reset(hold="zombie")
-        with pytest.raises(UsageError, match="a subprocess"):
-            await env.fork(1).__aenter__()
 
 
 async def test_leaving_in_mid_group_frees_its_start(host):

@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import warnings
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,7 @@ import rollout
 from rollout.runs.format import Cell, Row
 from rollout.runs.reader import read_manifest, read_rows
 from rollout.runs.rows import to_episode, to_row
-from tests.support import released
+from tests.support import released, world_envs
 from tests.support.processes import ROOT
 from tests.support.run_folders import varied_run
 from tests.support.runs import rows, stored
@@ -47,6 +48,19 @@ async def test_a_directory_with_no_digests_takes_them_and_is_then_held_to_them(t
         await rollout.run(policy=rollout.batched(list), episodes=3, max_steps=2, out=old)
 
 
+async def test_a_hosted_run_whose_episodes_shared_a_disk_is_resumed_only_if_asked(tmp_path):
+    old = shutil.copytree(RELEASED / "hosted", tmp_path / "old")
+    env = "local:tests.support.world_envs:Novelty"
+    resume = partial(rollout.run, env, world_envs.submit, episodes=3, out=old)
+    assert rollout.report(old).cells[0].scored == 2
+    with pytest.raises(rollout.UsageError, match="hosted episodes shared files and processes"):
+        await resume()
+    assert (await resume(accept_changes=True)).cells[0].resumed == 2
+    with pytest.raises(rollout.UsageError, match="reuse was unset and is now true"):
+        await resume(reuse=True)
+    assert (await resume()).cells[0].resumed == 3
+
+
 def test_a_row_turns_back_into_the_episode_that_would_be_stored_as_it(tmp_path):
     found = [row for folder in RELEASED.iterdir() for row in read_rows(folder)]
     assert found
@@ -74,6 +88,8 @@ def test_the_fixtures_hold_every_stored_field():
     ("name", "mean", "doubts"),
     [
         ("chat", 1, set()),
+        ("dealt", 1, set()),
+        ("files", 1, set()),
         ("scores", 0, {"ignored_argument"}),
         ("shared", None, {"shared_state"}),
         ("training", None, set()),
@@ -86,4 +102,5 @@ def test_each_is_read_whole(name, mean, doubts):
     assert doubts <= {each.kind for each in cell.doubts}
     for row in read_rows(folder):
         again = to_row(row.cell, episode := to_episode(row), episode)
-        assert again.model_copy(update={"policy_version": row.policy_version}) == row
+        of_training = {"policy_version": row.policy_version, "deal": row.deal}
+        assert again.model_copy(update=of_training) == row

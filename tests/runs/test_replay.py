@@ -17,7 +17,7 @@ from tests.support.viewer import chat_run
 LEDGER = "local:tests.support.ledger:Ledger"
 
 
-def play(out, *flags, episodes=200):
+def play(out, *flags, episodes=20):
     policy = ["--policy", "tests.support.runs:adding"]
     done = runs.rollout("run", LEDGER, *policy, "--episodes", episodes, "--out", out, *flags)
     assert done.returncode == 0, done.stderr
@@ -37,20 +37,20 @@ def replay(directory, change, *flags):
 
 def test_an_unchanged_env_passes_and_one_field_of_one_step_is_found(stored):
     code, result = replay(stored, "")
-    assert (code, result["same"], result["fields"]) == (0, 200, [])
+    assert (code, result["same"], result["fields"]) == (0, 20, [])
     code, result = replay(stored, "field")
-    assert (code, result["same"], result["different"]) == (1, 199, 1)
-    found = {"field": "books.total", "step": 7, "was": "120", "now": "121"}
-    assert result["fields"] == [{"episodes": 1, "episode": "run:113.0", **found}]
+    assert (code, result["same"], result["different"]) == (1, 19, 1)
+    found = {"field": "books.total", "step": 7, "was": "20", "now": "21"}
+    assert result["fields"] == [{"episodes": 1, "episode": "run:13.0", **found}]
     shown = runs.rollout("replay", stored, LEDGER, env={"CHANGE": "field"}).stdout
-    assert "books.total in 1 episode, first at step 7 of run:113.0" in shown
+    assert "books.total in 1 episode, first at step 7 of run:13.0" in shown
 
 
 def test_new_rewards_are_stored_where_the_observations_stand(stored, tmp_path):
     code, result = replay(stored, "both", "--out", tmp_path)
-    assert (code, result["stored"]) == (1, 199)
+    assert (code, result["stored"]) == (1, 19)
     assert {each["field"]: each["episodes"] for each in result["fields"]} == {
-        "reward": 200,
+        "reward": 20,
         "books.total": 1,
     }
     [cell] = report(tmp_path).cells

@@ -34,13 +34,11 @@ PROJECT = {
                 return {"n": action["n"] + 0}
     """,
     "world/app.py": """
-        from pathlib import Path
         from rules import pay
         class app:
             def reset(self, seed=None):
                 return {"observation": {"seed": seed}}
             def step(self, action):
-                Path(f"written_{len(list(Path().iterdir()))}.py").write_text("x = 1")
                 return {"observation": {}, "reward": pay(action["n"]), "done": True}
     """,
     "world/rules.py": "def pay(n):\n    return float(n == 1)\n",
@@ -111,8 +109,8 @@ def test_the_flag_accepts_an_edit_once_and_for_all(project):
     assert [gate(project, *flags).returncode for flags in (["--accept-changes"], [])] == [0, 0]
 
 
-def test_a_move_comments_unused_code_and_what_the_env_wrote_are_no_change(project):
-    assert list((project / "world").glob("written_*.py"))
+def test_a_move_comments_unused_code_and_a_file_that_nothing_imports_are_no_change(project):
+    (project / "world/notes.py").write_text("x = 1")
     edit(project / "mine.py", "def act", "# A comment.\ndef other(episode): ...\ndef act")
     edit(project / "world/rules.py", "def pay", "# A comment.\ndef pay")
     edit(project / "sweep.toml", "episodes = 2", "episodes = 3")

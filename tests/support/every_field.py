@@ -85,6 +85,21 @@ async def write_retried(folder):
             await play(episodes=episodes, retry_failed=retry)
 
 
+async def write_files(folder):
+    async def policy(episode):
+        return {"shell": r"echo 42 > answer.txt; printf '\377' > data; ln -s data link"}
+
+    env = "local:tests.support.writing_envs:Writer"
+    await rollout.run(env, policy, episodes=1, out=folder / "files")
+    async with (
+        rollout.Pool(env, size=1) as pool,
+        rollout.collect(pool, policy, [{}], out=folder / "dealt") as groups,
+    ):
+        async for _ in groups:
+            pass
+
+
 if __name__ == "__main__":
+    anyio.run(write_files, Path(sys.argv[1]))
     anyio.run(write, Path(sys.argv[1]))
     anyio.run(write_retried, Path(sys.argv[1]))

@@ -74,6 +74,9 @@ class Dice:
     def spawn(self, n):
         return {"child": subprocess.Popen(["sleep", "600"]).pid}
 
+    def write_pid(self, n):
+        subprocess.run("echo $$ > pid.txt", shell=True)
+
     def pad(self, n):
         return {"pad": "x" * int(n)}
 
@@ -95,11 +98,9 @@ def _thread():
     thread.start()
 
 
-_ENDED = os.WEXITED | os.WNOWAIT
 _HOLD = {
     "socket": socket.socketpair,
     "subprocess": lambda: subprocess.Popen(["sleep", "600"]),
-    "zombie": lambda: os.waitid(os.P_PID, os.posix_spawnp("false", ["false"], {}), _ENDED),
     "thread": _thread,
     "file": tempfile.TemporaryFile,
 }

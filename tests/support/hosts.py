@@ -1,6 +1,7 @@
 """A host in a process of its own, as `rollout serve` runs one."""
 
 import json
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,15 +20,16 @@ class Host:
     process: object
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return [each for each in children if is_running(each) and not is_janitor(each)]
+        """The processes that serve a client, without the templates."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return [each for each in family if is_running(each) and name_of(each) == "env-episode"]
 
 
-def is_janitor(process):
+def name_of(process):
     try:
-        return "janitor" in " ".join(process.cmdline())
+        return process.name()
     except psutil.NoSuchProcess:
-        return False
+        return None
 
 
 def is_running(process):
@@ -40,7 +42,8 @@ def is_running(process):
 
 @contextmanager
 def hosting(spec, *flags, env=(), cwd=ROOT, **options):
-    arguments = ("serve", spec, "--port", 0, "--json", *flags)
+    shared = ("--share", os.environ["HOSTED_LOG"]) if "HOSTED_LOG" in os.environ else ()
+    arguments = ("serve", spec, "--port", 0, "--json", *shared, *flags)
     with started(*arguments, env=env, cwd=cwd, **options) as process:
         line = process.stdout.readline()
         assert line, process.stderr.read()

@@ -24,6 +24,6 @@ class Ledger:
         return {"audit": 7 if self.change == "state" else 5}
 
     def observe(self):
-        wrong = self.change in ("field", "both") and (self.seed, self.turn) == (113, 7)
+        wrong = self.change in ("field", "both") and (self.seed, self.turn) == (13, 7)
         clock = {"at": time.time()} if self.change == "clock" else {}
         return {"books": {"total": self.seed + self.turn + wrong}, **clock}

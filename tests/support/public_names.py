@@ -20,6 +20,7 @@ CORE = ROOT / "tests/public_names.txt"
 TRAINERS = ROOT / "tests/heavy/trainer_names.txt"
 _OURS = ("reused_socket", "tries_left", "extra", "steps_cost", "reward_in_group")
 """Fields of an episode and a turn that our own modules pass on, and that are not promised."""
+_OUR_MEMBERS = ("rollout.Episode.written", "rollout.Episode.missed_files")
 
 
 def core():
@@ -118,7 +119,8 @@ def describe(path, value):
     yield from (f"{path}.{name}" for name in fields if name[0] != "_" and name not in _OURS)
     ours = [base for base in reversed(value.__mro__) if base.__module__.startswith("rollout")]
     for name, member in {k: v for base in ours for k, v in vars(base).items()}.items():
-        if name[0] != "_" and name != "model_config" and name not in fields:
+        is_ours = name[0] == "_" or f"{path}.{name}" in _OUR_MEMBERS
+        if not is_ours and name != "model_config" and name not in fields:
             method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
             yield f"{path}.{name}" + (_arguments(getattr(value, name)) if method else "")
 

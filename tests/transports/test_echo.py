@@ -52,13 +52,13 @@ serve()
 print("key", os.environ["API_KEY"][:4], end="")
 wait_for("go")
 print(os.environ["API_KEY"][4:], "\x1b[31mred\x1b[0m \x1b]0;title\x07", file=sys.stderr)
-print(os.environ["PEM_KEY"])
+print(*os.environ["PEM_KEY"].split(), sep="\n> ")
 """
     async with launched(script(tmp_path, text, API_KEY=SECRET, PEM_KEY="first-half\nsecond-half")):
         assert stderr() == "early\n"
         (tmp_path / "go").touch()
         await until(lambda: stderr().count("\n") == 4)
-    assert stderr() == "early\nkey *** red \ufffd]0;title\ufffd\n***\n***\nbye\n"
+    assert stderr() == "early\nkey *** red \ufffd]0;title\ufffd\n***\n> ***\nbye\n"
 
 
 async def test_nothing_is_echoed_unasked(tmp_path, stderr):
