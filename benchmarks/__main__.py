@@ -7,6 +7,7 @@ NAMES = (
     "step_cost",
     "real_server",
     "host",
+    "worlds",
     "gateway",
     "scale",
     "soak",

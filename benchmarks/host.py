@@ -1,4 +1,4 @@
-"""The host beside the stock client and server: speed, the cost of a session, and cuts."""
+"""The host beside the stock client and server: steps, episodes, a session's cost, and cuts."""
 
 import asyncio
 import os
@@ -54,6 +54,39 @@ def speed() -> None:
     show("Steps a second, by client and server", header, rows)
 
 
+async def episodes_a_second(url: str, steps: int, episodes: int, sessions: int = 16) -> float:
+    async def policy(episode: rollout.Episode) -> Any:
+        return clients.ACTION
+
+    async with rollout.Pool(url, size=sessions) as pool:
+        async with pool.sessions(sessions) as envs:
+            await pool.gather_resets(envs)
+        began = time.perf_counter()
+        async with rollout.collect(pool, policy, [{}] * episodes, max_steps=steps) as groups:
+            async for _ in groups:
+                pass
+        assert pool.stats().steps == steps * episodes
+        return episodes / (time.perf_counter() - began)
+
+
+def short_episodes() -> None:
+    rows = []
+    with (
+        Server(f"{ENV}:make_app") as stock,
+        hosting(f"{ENV}:app") as host,
+        hosting(f"{ENV}:app", "--reuse") as reusing,
+    ):
+        for steps, episodes in (1, 480), (10, 320), (100, 96):
+            urls = stock.url, host.url, reusing.url
+            runs = [
+                [asyncio.run(episodes_a_second(url, steps, episodes)) for url in urls]
+                for _ in range(3)
+            ]
+            rows.append([steps, *(f"{median(each):,.0f}" for each in zip(*runs, strict=True))])
+    header = ["steps an episode", "stock server", "host", "host, `reuse=True`"]
+    show("Episodes a second from `collect`, 16 at once", header, rows)
+
+
 def proportional_size(processes: list[psutil.Process]) -> float:
     return sum(each.memory_full_info().pss for each in processes) / 2**20
 
@@ -87,7 +120,7 @@ async def one_slot(sessions: int = 256) -> None:
 
 
 async def under_cuts(url: str, log: Path, episodes: int = 2000, **options: Any) -> list[Any]:
-    log.unlink(missing_ok=True)
+    log.write_text("")
     async with (
         FaultRelay(url, rate=0.05) as relay,
         rollout.Pool(relay.url, size=64, **options) as pool,
@@ -105,11 +138,13 @@ async def under_cuts(url: str, log: Path, episodes: int = 2000, **options: Any) 
 
 def cuts() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "steps")
+        (log := Path(folder, "steps")).touch()
         variables = {"HOSTED_LOG": os.fspath(log)}
         with (
             Server("tests.support.hosted_openenv:stock_dice", env=variables) as stock,
-            hosting("tests.support.hosted_openenv:stock_dice", env=variables) as host,
+            hosting(
+                "tests.support.hosted_openenv:stock_dice", "--share", log, env=variables
+            ) as host,
         ):
             rows = [
                 [name, *asyncio.run(under_cuts(server.url, log))]
@@ -124,5 +159,6 @@ def cuts() -> None:
 
 if __name__ == "__main__":
     speed()
+    short_episodes()
     asyncio.run(one_slot())
     cuts()

@@ -58,7 +58,9 @@ class World(AsyncExitStack):
         self.stock = [Server(history.APP, env={"SLOTS": "16"}) for _ in range(2)]
         self.fragile = Server(history.APP)
         self.by_hand = Server("benchmarks.soak.envs:by_hand")
-        self.host = Serve("local:benchmarks.soak.envs:Ledgered", env={"LEDGER": str(ledger)})
+        self.host = Serve(
+            "local:benchmarks.soak.envs:Ledgered", "--share", ledger, env={"LEDGER": str(ledger)}
+        )
 
     async def open(self) -> list[Lane]:
         for server in (*self.stock, self.fragile, self.by_hand, self.host):
