@@ -20,7 +20,7 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from . import listings
-from .disk import Disk, DiskFull, SharedFile
+from .disk import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
 from .files import named_apart
 from .fixed_paths import BY_PRODUCTS, FixedPaths
 from .janitor import remove
@@ -37,7 +37,6 @@ MOST_OF_A_PROJECT = 2_000, 20 * 2**20
 
 _MOST_SIBLINGS = 500
 _LEAST_FREE = 2**20
-_DEFAULT_MAX_DISK = 1024
 _SCAN_SHARE = 0.02  # of an episode's time, for changes that a C library makes in the master's copy
 _PARTS = ("env", "tmp")
 
@@ -46,8 +45,8 @@ class Copies(Disk):
     kind = "copies"
 
     def __init__(self, settings: HostSettings, folder: str | Path) -> None:
+        super().__init__(settings)
         self._settings, self._folder = settings, Path(folder).resolve()
-        self._shared = sorted(set(map(os.path.realpath, settings.shared)))
         try:
             self.scratch = self._scratch = Path(tempfile.mkdtemp(prefix="rollout-")).resolve()
         except OSError as error:
@@ -316,7 +315,7 @@ class Copies(Disk):
 
     def _check_room(self) -> None:
         """Add up the episode's files only when the disk's free space has moved."""
-        free, most = self._room(), (self._settings.max_disk or _DEFAULT_MAX_DISK) * 2**20
+        free, most = self._room(), (self._settings.max_disk or DEFAULT_MAX_DISK) * 2**20
         is_steady = abs(free - self._free) < most / 8 and free > _LEAST_FREE
         if is_steady or not self._paths.may_have_written():
             return

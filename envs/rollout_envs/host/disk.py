@@ -1,9 +1,15 @@
 """The files that an episode has to itself: the env's folder and the temporary folders."""
 
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
 from rollout_transports.errors import RolloutError, UsageError
+
+from .settings import HostSettings
+from .trees import is_under
+
+DEFAULT_MAX_DISK = 1024  # megabytes
 
 
 class DiskFull(RolloutError):
@@ -25,6 +31,9 @@ class Disk(ABC):
     """What a client is told: `"overlay"` or `"copies"`."""
     scratch: Path | None = None
     """A real folder that must be removed when the host has gone, however it went."""
+
+    def __init__(self, settings: HostSettings) -> None:
+        self._shared = sorted(set(map(os.path.realpath, settings.shared)))
 
     def locate(self, spec: str) -> str:
         """Return the spec by which this process finds its own copy of the env."""
@@ -51,6 +60,10 @@ class Disk(ABC):
     @abstractmethod
     def is_private(self, path: str) -> bool:
         """Say whether a write to this absolute path is this process's alone."""
+
+    def may_write(self, path: str) -> bool:
+        """Say whether this real path is private, or is one that the user has shared."""
+        return is_under(path, *self._shared) or self.is_private(path)
 
     @abstractmethod
     def check(self, request: bytes) -> None:

@@ -20,7 +20,7 @@ from . import memory, namespaces
 from .bytecode import share_bytecode
 from .changes import changes, stamp
 from .copy_ups import CopyUps, largest_file
-from .disk import Disk, DiskFull, SharedFile
+from .disk import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
 from .files import named_apart
 from .namespaces import BIND, REMOUNT, UNBINDABLE, detach, mount, privileged
 from .open_files import OpenFiles, keeping_locks
@@ -42,10 +42,11 @@ class Overlay(Disk):
 
     def __init__(self, settings: HostSettings, names: dict[str, str], survey: Survey) -> None:
         """`names` has each private folder, and what `written` calls it."""
+        super().__init__(settings)
         self._names, self._fifos = names, survey.fifos
-        self._shared = sorted(map(os.path.realpath, settings.shared))
         self._shared_files = list(filter(os.path.isfile, self._shared))
-        self._limit = (settings.max_disk or 0) * _MB or int(min(1024 * _MB, memory.total() / 8))
+        default = int(min(DEFAULT_MAX_DISK * _MB, memory.total() / 8))
+        self._limit = (settings.max_disk or 0) * _MB or default
         self._slack = int(max(min(4 * self._limit, memory.total() / 4) - self._limit, 0))
         """Room past the limit. A refused write leaves no trace, but `check` finds one made here."""
         self._refusal: DiskFull | None = None

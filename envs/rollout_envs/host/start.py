@@ -1,6 +1,5 @@
 """Brings a new process to the start of an episode: its own files, its env, and earlier resets."""
 
-import os
 import sys
 import time
 from collections.abc import Collection
@@ -14,7 +13,6 @@ from .event_loop import LazyLoop
 from .importing import Imported
 from .instance import Instance
 from .outside import acts
-from .trees import is_under
 from .worker import Arguments, Duty, Reset, Worker
 
 _SLOW_CONSTRUCTOR = 0.5  # seconds
@@ -120,15 +118,11 @@ class Start:
                 self.env.admit(caller, check=worker.handover is None)  # once for each session
             return self.env
         source = self.imported.source()
-        with construction.watch(generators, self._may_write) as self._seen:
+        with construction.watch(generators, self.imported.disk.may_write) as self._seen:
             self.env = source.build(self.loop, caller or None)
         if self._seen.drew:
             self.board.note_constructor_draws()
         return self.env
-
-    def _may_write(self, path: str) -> bool:
-        shared = [os.path.realpath(each) for each in self.imported.settings.shared]
-        return is_under(path, *shared) or self.imported.disk.is_private(path)
 
     def _run_unplayed(self, worker: Worker, reset: Reset) -> None:
         """Run the resets that must come before this one, whose episodes are not played here."""
