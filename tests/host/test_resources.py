@@ -73,15 +73,15 @@ def large_machine(tmp_path, monkeypatch):
 )
 def test_a_container_with_2_cores_and_2_gb(large_machine, layout):
     large_machine(*layout)
-    assert (memory.cores(), memory.total()) == (2, 2 * GB)
+    assert (resources.cores(), memory.total()) == (2, 2 * GB)
     assert memory.spare() == GB + GB // 4 - 128 * 2**20
 
 
 def test_without_limits_it_is_the_machine_and_the_affinity(large_machine, monkeypatch):
     large_machine(V2, "/", "/ours", v2("ours", None, None))
-    assert (memory.cores(), memory.total()) == (64, 512 * GB)
+    assert (resources.cores(), memory.total()) == (64, 512 * GB)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 4, 5})
-    assert memory.cores() == 3
+    assert resources.cores() == 3
 
 
 def test_without_proc_memory_has_no_bound(large_machine):

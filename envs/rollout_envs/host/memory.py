@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollout_transports import resources
-from rollout_transports.resources import cores as cores
 
 _LEAST_SESSION = 8 * 2**20
 _LEAST_RESERVE = 128 * 2**20

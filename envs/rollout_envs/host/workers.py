@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
+from rollout_transports.resources import cores
 
 from ..frames import SERVER_ERROR, rpc_error
 from . import control, memory, orphans, parcels
@@ -55,7 +56,7 @@ class Workers:
         self._selector, self._door, self._work = selector, door, work
         self._watchdog = Watchdog(board, settings.grace)
         self._templates = Templates(board, shares=not settings.import_each)
-        self._sessions, self._cores = 0, memory.cores()
+        self._sessions, self._cores = 0, cores()
         self._seats = list(reversed(range(self.most + _MOST_DESCRIBING)))
         self._by_pid: dict[int, Worker] = {}
         self._staying: dict[int, Template] = {}
@@ -97,6 +98,7 @@ class Workers:
             if is_new and not self._has_memory():
                 raise MemoryError
             self._order(worker, template) if template else self._fork(worker)
+            self._building.add(worker)
         except (OSError, MemoryError):
             self._end_unborn(worker)
         return True
@@ -189,7 +191,6 @@ class Workers:
         with self._open_line(worker) as line:
             if fork_child(line):
                 self._become(worker, line)
-        self._building.add(worker)
 
     def _order(self, worker: Worker, template: Template) -> None:
         """Have a template fork for the worker, or serve it itself if it has resets to run."""
@@ -205,7 +206,6 @@ class Workers:
             else:
                 with self._open_line(worker) as line:
                     control.send(template.line, [*given, line.fileno()], order=True)
-        self._building.add(worker)
 
     def _open_line(self, worker: Worker) -> socket.socket:
         worker.line, line = control.new_line()
