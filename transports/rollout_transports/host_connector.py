@@ -19,7 +19,7 @@ from .errors import LinkLost, RolloutError, is_transient
 from .handshake import upgrade
 from .link import Link, LinkSettings
 from .messages import Kind, decode, encode
-from .websocket import WHOLE_TEXT, WebSocketLink
+from .websocket import WebSocketLink
 from .wire.routes import Request
 
 _NEWS = tuple(b'{"%b"' % key.encode() for key in (hosting.CAUTIONS, hosting.WIRE))
@@ -82,8 +82,7 @@ class HostLink(WebSocketLink):
             if self.deal:
                 start |= {hosting.DEAL: self.deal.number, hosting.SERIES: self.deal.series}
             message = b"%b,%b" % (message[:-1], encode(start)[1:])
-        self._request_size = len(message)
-        self._send(WHOLE_TEXT, message)
+        self._send_request(message)
 
     def _receive(self, raw: bytes) -> None:
         self.replies += 1

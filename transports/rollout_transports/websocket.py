@@ -25,7 +25,7 @@ from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
 from .speedups import apply_mask
 
-WHOLE_TEXT = 0x81
+_WHOLE_TEXT = 0x81
 _CLOSE = 0x88
 _NORMAL_CLOSE = b"\x88\x02\x03\xe8"
 _STOCK_REQUEST_LIMIT = 16 * 2**20
@@ -75,7 +75,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
                 loop = asyncio.get_running_loop()
                 self._closed = loop.create_future()
                 if goodbye := self.dialect.goodbye:
-                    self._send(WHOLE_TEXT, goodbye)  # the server frees the slot, then hangs up
+                    self._send(_WHOLE_TEXT, goodbye)  # the server frees the slot, then hangs up
                 else:
                     self._core.send_close(CloseCode.NORMAL_CLOSURE)
                     self._sent_close = True
@@ -94,12 +94,14 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     def nudge(self, frame: bytes) -> None:
         """Send a frame on a silent link, and drop its reply. A request may follow at once."""
         self._nudged = True
-        self._send(WHOLE_TEXT, frame)
+        self._send(_WHOLE_TEXT, frame)
 
     def _write(self, kind: Kind, body: bytes) -> None:
-        message = self.dialect.frame(kind, body)
+        self._send_request(self.dialect.frame(kind, body))
+
+    def _send_request(self, message: bytes) -> None:
         self._request_size = len(message)
-        self._send(WHOLE_TEXT, message)
+        self._send(_WHOLE_TEXT, message)
 
     def _send(self, first: int, message: bytes) -> None:
         if (size := len(message)) < 126:
@@ -121,7 +123,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._silent_beats = 0
         data = self._buffer[:nbytes].tobytes()
-        if nbytes > 4 and data[0] == WHOLE_TEXT and not self._unparsed:
+        if nbytes > 4 and data[0] == _WHOLE_TEXT and not self._unparsed:
             size = data[1]
             start, size = (4, data[2] << 8 | data[3]) if size == 126 else (2, size)
             if data[1] < 127 and start + size == nbytes and size <= self._settings.max_reply_bytes:
