@@ -140,7 +140,7 @@ class Channel:
     def _allows(self, kind: Kind) -> bool:
         if kind in ("fork", "replay"):
             return self._refusal is _DONE
-        if kind in ("get", "files"):
+        if kind == "get":
             kind = "state"
         if kind == "state":  # after a loss it would describe some other env instance
             return self._refusal in (_UNSTARTED, _DONE)
