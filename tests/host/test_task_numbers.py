@@ -1,20 +1,15 @@
 """Whatever plays task i, an env that counts its resets deals it the i-th problem."""
 
 import itertools
-import random
 
 import pytest
 
 import rollout
 from tests.support import runs
-from tests.support.world_envs import PROBLEMS, submit
+from tests.support.world_envs import submit
+from tests.support.worlds import drawn
 
 COUNTER, GENERATOR = (f"local:tests.support.world_envs:{e}" for e in ("ClassCounter", "Generator"))
-
-
-def drawn(count):
-    generator = random.Random(42)
-    return [generator.randrange(PROBLEMS) for _ in range(count)]
 
 
 def by_task(groups):

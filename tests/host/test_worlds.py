@@ -1,7 +1,6 @@
 """Wherever an env keeps its state, each episode gets the reward that the env's author means."""
 
 import json
-import random
 
 import pytest
 from openenv.core.generic_client import GenericEnvClient
@@ -10,7 +9,7 @@ from rollout_transports.concurrency import side_by_side
 from tests.support import machines, runs
 from tests.support.hosts import lines_of
 from tests.support.world_envs import PROBLEMS, numbers_of
-from tests.support.worlds import POLICIES, slow_in_other_settings, world
+from tests.support.worlds import POLICIES, drawn, slow_in_other_settings, world
 
 
 def sums(episodes):
@@ -19,11 +18,6 @@ def sums(episodes):
 
 def counted(episodes):
     return [index % PROBLEMS for index in range(episodes)]
-
-
-def drawn(episodes):
-    generator = random.Random(42)
-    return [generator.randrange(PROBLEMS) for _ in range(episodes)]
 
 
 def ones(episodes):

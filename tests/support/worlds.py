@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import shutil
 import sqlite3
 from contextlib import closing, contextmanager
@@ -17,6 +18,12 @@ slow_in_other_settings = pytest.mark.parametrize(
     "setting",
     [machines.AS_IS, *(pytest.param(it, marks=pytest.mark.slow) for it in machines.SETTINGS[1:])],
 )
+
+
+def drawn(count):
+    """The problems that an env with a fixed seed deals, worked out without the env."""
+    generator = random.Random(42)
+    return [generator.randrange(world_envs.PROBLEMS) for _ in range(count)]
 
 
 def contents(folder):
