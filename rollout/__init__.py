@@ -32,6 +32,10 @@ if typing.TYPE_CHECKING:
     from .agents.tokens import flatten as flatten
     from .agents.tokens import training_rows as training_rows
     from .cluster.cluster import RayCluster as RayCluster
+    from .collection.collect import collect as collect
+    from .collection.feeder import Feeder as Feeder
+    from .collection.mix import Mix as Mix
+    from .collection.sync_feeder import SyncFeeder as SyncFeeder
     from .episodes.batching import batched as batched
     from .episodes.doubts import Doubt as Doubt
     from .episodes.episode import Decision as Decision
@@ -62,10 +66,6 @@ if typing.TYPE_CHECKING:
     from .runs.api import sweep as sweep
     from .runs.result import CellResult as CellResult
     from .runs.result import RunResult as RunResult
-    from .training.collect import collect as collect
-    from .training.feeder import Feeder as Feeder
-    from .training.mix import Mix as Mix
-    from .training.sync_feeder import SyncFeeder as SyncFeeder
 
 # Each is imported on first use, so that the command can take Ctrl-C from its first moment.
 _HOMES = {
@@ -84,13 +84,13 @@ _HOMES = {
     ".agents.tokens": "TokenRecord flatten training_rows",
     ".cluster.cluster": "RayCluster",
     ".episodes.batching": "batched",
-    ".training.collect": "collect",
+    ".collection.collect": "collect",
     ".episodes.doubts": "Doubt",
     ".episodes.episode": "Decision EndEpisode Episode Step Turn",
-    ".training.feeder": "Feeder",
-    ".training.mix": "Mix",
+    ".collection.feeder": "Feeder",
+    ".collection.mix": "Mix",
     ".episodes.group": "Group",
-    ".training.sync_feeder": "SyncFeeder",
+    ".collection.sync_feeder": "SyncFeeder",
     ".inspection.api": "check",
     ".inspection.findings": "CheckReport",
     ".loadtest.api": "load",

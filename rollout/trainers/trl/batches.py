@@ -11,12 +11,12 @@ from transformers import TrainerCallback
 
 from rollout_transports.errors import UsageError
 
+from ...collection.record import rows_of
 from ...episodes.episode import Episode, Job
 from ...episodes.group import with_seed
 from ...episodes.rules import fair_rewards, is_left_out
 from ...pool.twins import Twins
 from ...runs.format import Row
-from ...training.record import rows_of
 from ..hook import Hook, connected
 from . import shim
 

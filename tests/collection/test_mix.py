@@ -18,7 +18,7 @@ from rollout import (
     UsageError,
     collect,
 )
-from rollout.training import source
+from rollout.collection import source
 from tests.support.processes import free_port, until
 
 
