@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.table import show
 from rollout import UsageError, report
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 
 SEED_RUN = Path(__file__).parents[1] / "tests/fixtures/format1"
 

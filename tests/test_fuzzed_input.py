@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rollout.episodes.episode import Job
-from rollout.runs.rows import to_row
+from rollout.store.rows import to_row
 from tests.support.chat_server import completion
 from tests.support.fuzz import FUZZERS
 from tests.support.model_play import play, tool

@@ -29,6 +29,7 @@ LAYERS = [
     {"collection"},
     {"reports", "loadtest"},
     {"runs"},
+    {"store"},
     {"inspection", "gateway"},
     {"agents"},
     {"episodes"},

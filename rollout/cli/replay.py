@@ -14,11 +14,11 @@ from rollout_transports.errors import UsageError
 
 from ..pages.units import counted
 from ..pool.env_settings import EnvSettings
-from ..runs.format import Cell
-from ..runs.reader import read_manifest
 from ..runs.replay_plan import plan_for, require_adapter, stored_addresses
 from ..runs.replaying import Replayed, Replayer
 from ..runs.rescoring import NewScores
+from ..store.format import Cell
+from ..store.reader import read_manifest
 from .flags import COUNT, option
 from .options import env_settings, json_option, pool_options, score_options
 from .terminal import err, out, plain, show_json

@@ -24,8 +24,8 @@ from ..pool.pool import Pool, context_of, endpoints_to_share, pool_for, require_
 from ..pool.targets import parse_targets
 from ..pool.twins import Twins
 from ..runs.driver import sockets_for
-from ..runs.format import Row
-from ..runs.rows import to_episode, to_row
+from ..store.format import Row
+from ..store.rows import to_episode, to_row
 from . import shares
 from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
 from .far_sessions import Call, FarRunner, play_far

@@ -12,14 +12,14 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
-from ..runs.format import RETRIED, REWARD_RULE, Cell, Row
-from ..runs.masking import is_same_setting
-from ..runs.reader import last_row, read_rows
 from ..runs.resume import new_manifest, stored_manifest
-from ..runs.rows import to_row
 from ..runs.score_spec import drop_fingerprints
 from ..runs.sources import forget_state, scorers_differ
-from ..runs.writer import RunWriter
+from ..store.format import RETRIED, REWARD_RULE, Cell, Row
+from ..store.masking import is_same_setting
+from ..store.reader import last_row, read_rows
+from ..store.rows import to_row
+from ..store.writer import RunWriter
 
 _RULE = " (rule "
 _chance = random.Random()  # not the global generator, which trainers seed

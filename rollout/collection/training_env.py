@@ -23,9 +23,9 @@ from ..episodes.rules import (
 )
 from ..episodes.scoring import SCORE_TIMEOUT, Score, Scoring
 from ..pool.pool import Pool, context_of
-from ..runs.format import Cell
 from ..runs.resume import cell_settings
 from ..runs.sources import score_sources
+from ..store.format import Cell
 from .meter import Meter
 
 

@@ -12,7 +12,7 @@ from rollout_transports.errors import UsageError
 from ..episodes.figures import MAX_UNKNOWN, Figures, Success, checked_max_unknown
 from ..pages.html import save_page
 from ..pool.arguments import require_counts
-from ..runs.format import EPISODES, MANIFEST, RETRIED
+from ..store.format import EPISODES, MANIFEST, RETRIED
 from .page import report_page
 from .results import Scores
 from .sample import sample

@@ -11,8 +11,8 @@ from typing import Any
 from rollout_transports.errors import UsageError
 
 from ..episodes.figures import Success
-from ..runs.format import EPISODES, Row
-from ..runs.reader import read_lines, read_manifest
+from ..store.format import EPISODES, Row
+from ..store.reader import read_lines, read_manifest
 from .entries import Disagreement, Entry, disagreements
 from .page import report_page
 from .summary import distinct, summarise

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..episodes.rules import has_failed
-from ..runs.format import Row
+from ..store.format import Row
 from .results import Point
 
 MOST_POINTS = 200

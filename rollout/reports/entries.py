@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from ..runs.format import Row
+from ..store.format import Row
 from .tally import CellTally
 from .transcripts import clip
 from .verdicts import is_a_tie, paired_means, pairing

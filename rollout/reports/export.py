@@ -18,9 +18,9 @@ from ..agents.turn import turns_of, with_news
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
 from ..pages.files import replacing
-from ..runs.format import Cell, Row
-from ..runs.reader import read_manifest, read_rows
-from ..runs.rows import to_episode
+from ..store.format import Cell, Row
+from ..store.reader import read_manifest, read_rows
+from ..store.rows import to_episode
 
 _BATCH = 1000
 _NO_PROMPTS = "with no prompts"

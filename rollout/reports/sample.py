@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any
 
-from ..runs.format import Row
+from ..store.format import Row
 from .entries import Entry, disagreements
 from .results import Scores
 from .sheets import rows_by_cell

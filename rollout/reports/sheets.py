@@ -6,8 +6,8 @@ from typing import Any
 
 from ..episodes.figures import Success
 from ..pages.spreadsheet import write_csv
-from ..runs.format import Row
-from ..runs.reader import read_rows
+from ..store.format import Row
+from ..store.reader import read_rows
 from .results import CellScore, Scores
 from .tally import result_of
 from .wording import compact, metric_names

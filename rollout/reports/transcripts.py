@@ -14,8 +14,8 @@ from rollout_transports.errors import UsageError
 
 from ..agents.presenter import take_images
 from ..agents.turn import with_news
-from ..runs.format import Row
-from ..runs.rows import to_episode
+from ..store.format import Row
+from ..store.rows import to_episode
 from .wording import compact
 
 Part = tuple[str, str]

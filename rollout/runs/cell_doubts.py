@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..episodes.doubts import Doubt, Doubts
 from ..episodes.figures import Figures, on_one_scale
-from .format import Cell
+from ..store.format import Cell
 
 SHARED_STATE = "shared_state"
 

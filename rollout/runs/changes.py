@@ -11,7 +11,7 @@ from rollout_envs.adapter import visible
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests
-from .format import Cell, Row
+from ..store.format import Cell, Row
 from .resume import had_old_agent
 
 FAILURE = "(failure)"

@@ -27,7 +27,7 @@ from rollout_transports.redaction import holds_secret, known_secrets, unlike_wor
 
 from ..agents.judge import Judge, identity_of
 from ..agents.policy import options_of
-from .masking import checksum
+from ..store.masking import checksum
 from .own_files import bytecode, imported_files, instructions, is_own, module_files, source_of
 
 Scope: TypeAlias = dict[str, Any]

@@ -37,10 +37,12 @@ from ..pool.pool import (
     settle,
     why_one_at_a_time,
 )
+from ..store.episode_set import EpisodeSet
+from ..store.format import RETRIED, Cell, Manifest, Row
+from ..store.reader import read_lines, read_rows, second_tries
+from ..store.rows import to_row
+from ..store.writer import RunWriter
 from .cell_doubts import SHARED_STATE
-from .episode_set import EpisodeSet
-from .format import RETRIED, Cell, Manifest, Row
-from .reader import read_lines, read_rows, second_tries
 from .result import (
     CellResult,
     RunResult,
@@ -52,11 +54,9 @@ from .result import (
 )
 from .result import settle as settle_cells
 from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
-from .rows import to_row
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
 from .tasks import Numbered, TaskSet, seeded
-from .writer import RunWriter
 
 
 @dataclass(eq=False)

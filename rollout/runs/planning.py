@@ -22,8 +22,8 @@ from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
 from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD, Rules
 from ..pool.env_settings import EnvSettings
+from ..store.retry import Retry
 from .policy_spec import PolicySpec, function_spec, model_spec, takes
-from .retry import Retry
 from .score_spec import scoring_for
 from .specs import CellSpec, EnvSpec, RunSpec
 from .sweep_file import (

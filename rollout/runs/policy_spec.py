@@ -18,7 +18,7 @@ from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
 from ..pool.env_settings import EnvSettings
-from .masking import checksum
+from ..store.masking import checksum
 
 BATCHED = "rollout:batched"
 

@@ -9,7 +9,7 @@ from rollout_transports.wire.shape import as_wire
 
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings, Transport
-from .format import REWARD_RULE, Cell
+from ..store.format import REWARD_RULE, Cell
 from .rescoring import NewScores
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
 from .score_spec import drop_fingerprints, score_settings, scoring_for

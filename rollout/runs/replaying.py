@@ -22,15 +22,15 @@ from ..episodes.rules import REWARD, Rules, is_scorable
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
 from ..pool.pool import pool_for
+from ..store.format import REWARD_RULE, Row
+from ..store.masking import lacks_a_secret
+from ..store.reader import read_manifest, read_rows
+from ..store.rows import to_job, to_row, without_secrets
+from ..store.writer import RunWriter
 from .changes import Change, changes
-from .format import REWARD_RULE, Row
-from .masking import lacks_a_secret
-from .reader import read_manifest, read_rows
 from .replay_plan import Plan
 from .rescoring import rescored
 from .resume import stored_manifest
-from .rows import to_job, to_row, without_secrets
-from .writer import RunWriter
 
 _MOST_FIELDS = 200
 

@@ -14,16 +14,16 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.scoring import SCORE_TIMEOUT, NoScore, Scoring
-from .episode_set import EpisodeSet
-from .format import Cell, Manifest, Row
-from .masking import lacks_a_secret
-from .reader import read_manifest, read_rows
+from ..store.episode_set import EpisodeSet
+from ..store.format import Cell, Manifest, Row
+from ..store.masking import lacks_a_secret
+from ..store.reader import read_manifest, read_rows
+from ..store.rows import to_episode
+from ..store.writer import RunWriter
 from .result import RunResult, count_row, new_cell_result, settle
 from .resume import refusal, stored_manifest, without_defaults
-from .rows import to_episode
 from .score_spec import drop_fingerprints, score_settings, scoring_for
 from .sources import forget_state, what_changed, with_scores
-from .writer import RunWriter
 
 _AT_ONCE = 64  # a judge has its own limit besides
 

@@ -17,9 +17,9 @@ from ..episodes.replies import Replies
 from ..episodes.rules import FINISHED, REWARD, error_text, has_failed, is_forfeit, is_penalised
 from ..episodes.tool_errors import tool_errors
 from ..pool.context import PoolStats
+from ..store.format import Cell, Row
+from ..store.rows import to_episode, to_job
 from .cell_doubts import CellDoubts, judge_together
-from .format import Cell, Row
-from .rows import to_episode, to_job
 
 
 @dataclass(kw_only=True)

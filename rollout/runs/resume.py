@@ -17,11 +17,11 @@ from rollout_transports.wire.shape import stated
 from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
-from .format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
-from .masking import checksum, is_same_setting, masked
+from ..store.format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
+from ..store.masking import checksum, is_same_setting, masked
+from ..store.reader import read_manifest
+from ..store.rows import as_json
 from .policy_spec import BATCHED
-from .reader import read_manifest
-from .rows import as_json
 from .score_spec import drop_fingerprints, score_settings
 from .sources import forget_state, run_sources, scorers_differ, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec

@@ -9,9 +9,9 @@ from rollout_transports.errors import UsageError
 from ..agents.judge import Judge, identity_of
 from ..episodes.rules import REWARD
 from ..episodes.scoring import SCORE_TIMEOUT, Scoring
-from .masking import masked
+from ..store.masking import masked
+from ..store.rows import as_json
 from .policy_spec import describe_function
-from .rows import as_json
 
 _JUDGE = ("model", "base_url", "rubric")
 

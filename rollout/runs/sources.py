@@ -9,8 +9,8 @@ from ..episodes.rules import REWARD
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..pool.targets import Hosted
+from ..store.format import Cell
 from .digests import VALUE, digests_of, digests_of_env
-from .format import Cell
 from .specs import RunSpec
 
 _MOST_NAMED = 5

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
+from ..store.retry import Retry
 from .policy_spec import PolicySpec
-from .retry import Retry
 from .tasks import Split, TaskSet
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import rollout
 from rollout import Adapter, ModelPolicy, UsageError
-from rollout.runs.reader import read_rows
-from rollout.runs.rows import to_episode, to_row
+from rollout.store.reader import read_rows
+from rollout.store.rows import to_episode, to_row
 from tests.support import runs
 from tests.support.chat_server import chat_server, completion, halving
 from tests.support.hosts import DICE

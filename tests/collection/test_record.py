@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rollout import Feeder, Mix, Pool, UsageError, collect, report, run
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 from rollout_envs.embedded.cue import ANSWERS
 from tests.support import runs
 

@@ -23,7 +23,7 @@ from tinker_cookbook.rl.rollouts import (
 from tinker_cookbook.rl.types import EnvGroupBuilder
 
 from rollout import AuthFailed, RolloutError, TooManyFailures, UsageError
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.tinker import Rollouts
 from tests.support import public_names, token_player

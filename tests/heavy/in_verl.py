@@ -23,7 +23,7 @@ from verl.utils.import_utils import load_class_from_fqn
 
 from rollout import AuthFailed, TooManyFailures, UsageError, training_rows
 from rollout.cluster import ray_shim
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.verl import RolloutManager, Rollouts
 from tests.support import public_names, token_player, verl_rig

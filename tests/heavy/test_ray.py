@@ -21,8 +21,8 @@ import rollout
 from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
 from rollout.episodes.rules import error_text
-from rollout.runs.reader import read_rows
-from rollout.runs.rows import to_episode
+from rollout.store.reader import read_rows
+from rollout.store.rows import to_episode
 from rollout.testing import FaultRelay
 from tests.heavy import quiz
 from tests.support import by_hand, history, hosted_envs, runs, world_envs, writing_envs

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from rollout import report
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 from tests.support.processes import ROOT, wait_until
 
 

@@ -6,7 +6,7 @@ import pytest
 from datasets import Dataset
 
 from rollout import UsageError, report
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
 from tests.support import trl_rigs
 from tests.support.history import seeds

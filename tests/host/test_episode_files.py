@@ -9,8 +9,8 @@ import pytest
 import rollout
 from rollout.episodes import fetching
 from rollout.episodes.files import MOST_BYTES, STORED_BYTES
-from rollout.runs.reader import read_rows
-from rollout.runs.rows import to_episode
+from rollout.store.reader import read_rows
+from rollout.store.rows import to_episode
 from rollout.testing import FaultRelay
 from tests.support import machines, runs
 from tests.support.chat_server import chat_server

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 import rollout
-from rollout.runs.format import Cell, Row
-from rollout.runs.reader import read_manifest, read_rows
-from rollout.runs.rows import to_episode, to_row
+from rollout.store.format import Cell, Row
+from rollout.store.reader import read_manifest, read_rows
+from rollout.store.rows import to_episode, to_row
 from tests.support import released, world_envs
 from tests.support.processes import ROOT
 from tests.support.run_folders import varied_run

@@ -6,8 +6,8 @@ import pytest
 
 from rollout import Pool, collect, report
 from rollout.runs.changes import changes
-from rollout.runs.format import Cell, Row
-from rollout.runs.reader import read_manifest
+from rollout.store.format import Cell, Row
+from rollout.store.reader import read_manifest
 from tests.support import runs
 from tests.support.by_hand import HARD, RIGHT, by_hand
 from tests.support.mcp_server import mcp_url

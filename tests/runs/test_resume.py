@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from rollout import Timeouts, UsageError, report, run, sweep
-from rollout.runs.reader import read_manifest, read_rows
+from rollout.store.reader import read_manifest, read_rows
 from tests.support.processes import ROOT
 from tests.support.runs import adding, broken, rows, stored
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from rollout import Adapter, Decision, Endpoint, UsageError, run
-from rollout.runs.reader import read_rows
+from rollout.store.reader import read_rows
 from tests.support import history
 from tests.support.chat_server import chat_server, halving
 from tests.support.processes import free_port

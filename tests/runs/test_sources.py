@@ -11,9 +11,9 @@ import pytest
 
 from rollout import Adapter, ModelPolicy, UsageError, batched, run
 from rollout.runs.digests import digests_of
-from rollout.runs.masking import checksum
-from rollout.runs.reader import read_manifest
 from rollout.runs.sources import scorers_differ, what_changed
+from rollout.store.masking import checksum
+from rollout.store.reader import read_manifest
 from tests.support import runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.released import Wrapper

@@ -11,8 +11,8 @@ from rollout import UsageError, run, sweep
 from rollout.episodes.backend import Backend, Cluster
 from rollout.pool.pool import context_of, pool_for
 from rollout.runs.planning import plan_sweep
-from rollout.runs.reader import read_manifest
-from rollout.runs.rows import to_episode, to_row
+from rollout.store.reader import read_manifest
+from rollout.store.rows import to_episode, to_row
 from rollout_transports.endpoint import headers_of
 from tests.support import history
 from tests.support.chat_server import chat_server, halving

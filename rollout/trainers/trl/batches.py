@@ -16,7 +16,7 @@ from ...episodes.episode import Episode, Job
 from ...episodes.group import with_seed
 from ...episodes.rules import fair_rewards, is_left_out
 from ...pool.twins import Twins
-from ...runs.format import Row
+from ...store.format import Row
 from ..hook import Hook, connected
 from . import shim
 

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from rollout import EndEpisode, Episode, ModelPolicy, RetryPolicy, RolloutError, Step, StepResult
 from rollout.episodes.episode import Answered, Job
-from rollout.runs.rows import to_episode, to_row
+from rollout.store.rows import to_episode, to_row
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import calling, tool
 
