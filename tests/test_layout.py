@@ -30,6 +30,7 @@ LAYERS = [
     {"reports", "loadtest"},
     {"runs"},
     {"store"},
+    {"tasks"},
     {"inspection", "gateway"},
     {"agents"},
     {"episodes"},

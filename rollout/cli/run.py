@@ -21,7 +21,7 @@ from ..runs.planning import plan_run, stored_at
 from ..runs.preview import preview
 from ..runs.result import CellResult, RunResult, figures_of
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, Playing, parse_table
-from ..runs.tasks import DEFAULT_EPISODES
+from ..tasks.task_set import DEFAULT_EPISODES
 from .flags import COUNT, SHARE, option, parameters_of
 from .gate import Gate, gate_options, max_unknown_option
 from .grouped_help import flag_of, grouped

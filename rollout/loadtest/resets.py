@@ -10,7 +10,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.redaction import remember, secrets_in
 
 from ..episodes.group import meta_names
-from ..runs.tasks import Split, choose_tasks
+from ..tasks.task_set import Split, choose_tasks
 
 Tasks: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
 

@@ -18,11 +18,11 @@ from ..episodes.figures import Figures, Kind, Success, Sum
 from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit
 from ..episodes.tool_errors import tool_errors
 from ..runs.cell_doubts import CellDoubts
-from ..runs.tasks import seeded
 from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Row
 from ..store.reader import read_lines, read_manifest
 from ..store.rows import to_episode, to_job
+from ..tasks.task_set import seeded
 from .curves import CurveTally
 from .wording import compact
 

@@ -42,6 +42,7 @@ from ..store.format import RETRIED, Cell, Manifest, Row
 from ..store.reader import read_lines, read_rows, second_tries
 from ..store.rows import to_row
 from ..store.writer import RunWriter
+from ..tasks.task_set import Numbered, TaskSet, seeded
 from .cell_doubts import SHARED_STATE
 from .result import (
     CellResult,
@@ -56,7 +57,6 @@ from .result import settle as settle_cells
 from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
-from .tasks import Numbered, TaskSet, seeded
 
 
 @dataclass(eq=False)

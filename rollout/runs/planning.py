@@ -23,6 +23,10 @@ from ..episodes.named_policies import find_policy
 from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD, Rules
 from ..pool.env_settings import EnvSettings
 from ..store.retry import Retry
+from ..tasks.sources import located
+from ..tasks.task_set import choose_tasks
+from ..tasks.user_files import read_text
+from ..tasks.values import checked_json
 from .policy_spec import PolicySpec, function_spec, model_spec, takes
 from .score_spec import scoring_for
 from .specs import CellSpec, EnvSpec, RunSpec
@@ -37,10 +41,6 @@ from .sweep_file import (
     read_sweep_file,
     unknown_key,
 )
-from .task_sources import located
-from .task_values import checked_json
-from .tasks import choose_tasks
-from .user_files import read_text
 
 MAX_CELLS = 1000
 

@@ -9,9 +9,9 @@ from ..agents.policy import first_request, options_of
 from ..episodes.episode import Episode
 from ..episodes.policy import EnvInfo, opened
 from ..pool.pool import pool_for
+from ..tasks.task_set import seeded
 from .specs import RunSpec
 from .splits import tasks_of
-from .tasks import seeded
 
 
 async def preview(spec: RunSpec) -> dict[str, Any]:

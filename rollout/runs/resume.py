@@ -21,11 +21,11 @@ from ..store.format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
 from ..store.masking import checksum, is_same_setting, masked
 from ..store.reader import read_manifest
 from ..store.rows import as_json
+from ..tasks.task_set import TaskSet
 from .policy_spec import BATCHED
 from .score_spec import drop_fingerprints, score_settings
 from .sources import forget_state, run_sources, scorers_differ, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec
-from .tasks import TaskSet
 
 _ADDRESSES = ("env", "env_vars", "base_url")
 _SCORES = (*REWARD_RULE, "metrics")

@@ -9,8 +9,8 @@ from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..store.retry import Retry
+from ..tasks.task_set import Split, TaskSet
 from .policy_spec import PolicySpec
-from .tasks import Split, TaskSet
 
 
 @dataclass(frozen=True, kw_only=True)

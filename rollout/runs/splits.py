@@ -13,8 +13,8 @@ from rollout_transports.http_client import HttpClient
 from rollout_transports.messages import encode
 
 from ..pool.settings import ask_patiently
+from ..tasks.task_set import Numbered, Split, TaskSet
 from .specs import EnvSpec
-from .tasks import Numbered, Split, TaskSet
 
 
 async def tasks_of(env: EnvSpec) -> TaskSet:

@@ -15,9 +15,9 @@ from ..agents.options import ModelOptions
 from ..episodes.figures import MAX_UNKNOWN
 from ..episodes.rules import MAX_FAILURE_RATE
 from ..episodes.scoring import SCORE_TIMEOUT
+from ..tasks.task_set import MAX_TASKS
+from ..tasks.user_files import read_text
 from .env_table import Count, EnvKeys, Names, Seconds, Table
-from .tasks import MAX_TASKS
-from .user_files import read_text
 
 DEFAULT_CONCURRENCY = 32
 MAX_FILE_BYTES = 16 * 2**20

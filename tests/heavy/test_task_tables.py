@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout import UsageError, run, sweep
-from rollout.runs.tasks import choose_tasks
+from rollout.tasks.task_set import choose_tasks
 from tests.support.runs import rows
 
 COLUMNS = {

@@ -17,7 +17,7 @@ from functools import partial
 import pytest
 
 from rollout import UsageError, run
-from rollout.runs.tasks import choose_tasks
+from rollout.tasks.task_set import choose_tasks
 from tests.support import history
 from tests.support.processes import Server
 from tests.support.runs import adding, rows

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from rollout import UsageError
-from rollout.runs.tasks import choose_tasks
+from rollout.tasks.task_set import choose_tasks
 
 from .damage import damaged, spoilt_json
 

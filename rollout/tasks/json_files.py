@@ -9,8 +9,8 @@ import ijson
 
 from rollout_transports.errors import UsageError
 
-from .task_values import Rows
 from .user_files import MAX_TASK_CHARS, TOO_LONG, checked_text, lines
+from .values import Rows
 
 FORM = 'one JSON object a line, like {"seed": 1}, or one JSON array of them'
 

@@ -8,11 +8,11 @@ from typing import IO, Any, Literal
 
 from rollout_transports.errors import UsageError
 
-from .task_csv import DELIMITERS, read_csv
-from .task_json import read_json_array, read_json_lines
-from .task_tables import HUB_NAME, is_saved, read_dataset, read_parquet, read_table
-from .task_values import Rows
+from .csv_files import DELIMITERS, read_csv
+from .json_files import read_json_array, read_json_lines
+from .tables import HUB_NAME, is_saved, read_dataset, read_parquet, read_table
 from .user_files import decoded, opened, reading, start_of, unpacked
+from .values import Rows
 
 MAX_FILE_BYTES = 2**30
 MAX_LINES = 10_000_000

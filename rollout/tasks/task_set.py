@@ -16,11 +16,11 @@ from rollout_transports.messages import encode
 from rollout_transports.redaction import redacted
 
 from ..episodes.group import with_seed
+from .json_files import FORM
+from .sources import read_tasks
 from .spool import Spool
-from .task_json import FORM
-from .task_sources import read_tasks
-from .task_values import Rows, task_line
 from .user_files import MAX_TASK_CHARS, TOO_LONG
+from .values import Rows, task_line
 
 DEFAULT_EPISODES = 100
 MAX_TASKS = 10_000_000

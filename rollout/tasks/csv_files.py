@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 from rollout_transports.errors import UsageError
 
 from .csv_columns import Column
-from .task_values import Rows, TableRow, check_names
 from .user_files import MAX_TASK_CHARS, lines, reading
+from .values import Rows, TableRow, check_names
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 MAX_COLUMNS = 16_384

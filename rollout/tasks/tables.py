@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from rollout_transports.errors import UsageError
 
-from .task_values import Rows, TableRow, check_names
 from .user_files import reading
+from .values import Rows, TableRow, check_names
 
 HUB_NAME = re.compile(r"hf:(?P<name>.+?)(?::(?P<config>[^:@/]+))?(?:@(?P<split>[^@/]+))?")
 

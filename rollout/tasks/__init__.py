@@ -1,0 +1,1 @@
+"""Turns seeds, lists, files and datasets into tasks, which are the arguments of resets."""
