@@ -17,6 +17,7 @@ from tests.support.processes import ROOT
 
 FOLDERS = {
     "rollout": ROOT,
+    "rollout_host": ROOT / "envs",
     "rollout_envs": ROOT / "envs",
     "rollout_transports": ROOT / "transports",
 }
@@ -39,8 +40,8 @@ LAYERS = [
 ]
 # The modules that may use another library's private names, each under a test of its own.
 SHIMS = {
-    "rollout_envs.host.entropy",
-    "rollout_envs.host.shim",
+    "rollout_host.entropy",
+    "rollout_host.shim",
     "rollout_transports.speedups",
     "rollout.cluster.ray_shim",
     "rollout.trainers.trl.shim",

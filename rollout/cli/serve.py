@@ -15,9 +15,9 @@ import click
 from click.core import ParameterSource
 
 from rollout_envs.embedded import ENVS, find_env
-from rollout_envs.host.settings import GRACE, HASH_SEED, HostSettings, hash_seed, require_fork
-from rollout_envs.host.withheld import take
 from rollout_envs.listening import Listener, bind
+from rollout_host.settings import GRACE, HASH_SEED, HostSettings, hash_seed, require_fork
+from rollout_host.withheld import take
 from rollout_transports import hosting
 from rollout_transports.address import space_id
 from rollout_transports.errors import UsageError
@@ -147,7 +147,7 @@ def _fix_hash_seed(given: dict[str, str]) -> None:
 def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     """It forks, so no thread, event loop or aiohttp may come before it."""
     require_fork()
-    from rollout_envs.host.master import serve
+    from rollout_host.master import serve
 
     own = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
     spec = located(name[0].removeprefix("local:"), Path())

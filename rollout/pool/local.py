@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 from pydantic import SecretStr
 
-from rollout_envs.host.loading import split_spec
-from rollout_envs.host.settings import (
+from rollout_host.loading import split_spec
+from rollout_host.settings import (
     HASH_SEED,
     IMPORTING,
     TOKEN_VARIABLE,
@@ -148,7 +148,7 @@ def launch_for(local: Local, settings: HostSettings) -> Launch:
     token = secrets.token_urlsafe(24)  # other users of this machine can reach its loopback
     given = asdict(settings) | {"path": [*map(os.path.abspath, sys.path), os.getcwd()]}
     command = Command(
-        [sys.executable, "-P", "-m", "rollout_envs.host", json.dumps(given)],
+        [sys.executable, "-P", "-m", "rollout_host", json.dumps(given)],
         env={HASH_SEED: hash_seed(), **(local._env or {}), TOKEN_VARIABLE: token},
         token=token,
     )

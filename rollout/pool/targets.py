@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, Self, TypeAlias, cast
 
 from rollout_envs.embedded import find_env
-from rollout_envs.host.loading import require_present
+from rollout_host.loading import require_present
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher, container_at, launch_of

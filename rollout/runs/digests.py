@@ -21,7 +21,7 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
-from rollout_envs.host.loading import app_in, split_spec
+from rollout_host.loading import app_in, split_spec
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import holds_secret, known_secrets, unlike_words
 

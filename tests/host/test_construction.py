@@ -5,8 +5,8 @@ from operator import methodcaller
 
 import pytest
 
-from rollout_envs.host import construction
-from rollout_envs.host.outside import acts
+from rollout_host import construction
+from rollout_host.outside import acts
 from tests.support.lives import HEAD, env_with, forked, life
 
 TOP = """

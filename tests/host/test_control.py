@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 
-from rollout_envs.host import control
+from rollout_host import control
 
 
 @pytest.fixture

@@ -17,11 +17,11 @@ from tests.support import machines
 PRELUDE = """
 import ctypes, os, pickle, sqlite3, subprocess, sys, tempfile, traceback
 from pathlib import Path
-from rollout_envs.host.copies import Copies
-from rollout_envs.host.disk import DiskFull, SharedFile
-from rollout_envs.host.janitor import Janitor
-from rollout_envs.host.loading import load
-from rollout_envs.host.settings import HostSettings
+from rollout_host.copies import Copies
+from rollout_host.disk import DiskFull, SharedFile
+from rollout_host.janitor import Janitor
+from rollout_host.loading import load
+from rollout_host.settings import HostSettings
 
 ROOT = Path(sys.argv[1])
 FOLDER, TEMP = ROOT / "envs" / "my_env", ROOT / "tmp"
@@ -569,7 +569,7 @@ def test_a_copy_that_does_not_fit_is_a_clear_error(run):
 
 MEETING = """
 import logging
-from rollout_envs.host.meetings import Meetings
+from rollout_host.meetings import Meetings
 janitor, path = Janitor(None), ROOT / {name!r}
 meetings = Meetings(lambda path: False, [str(ROOT / "shared")])
 sqlite3.connect(ROOT / "db").executescript("pragma journal_mode=wal; create table t (x)").close()

@@ -4,7 +4,7 @@ import pytest
 
 import rollout
 from rollout import UsageError
-from rollout_envs.host.loading import app_in
+from rollout_host.loading import app_in
 from tests.host.test_forms import folder_with, nothing
 
 FILES = {

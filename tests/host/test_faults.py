@@ -120,7 +120,7 @@ async def test_so_is_memory(tmp_path):
     (tmp_path / "tight.py").write_text(
         "import psutil\n"
         "from tests.support.hosts import name_of\n"
-        "from rollout_envs.host import memory\n"
+        "from rollout_host import memory\n"
         f"from {ENVS} import Dice\n"
         "names = lambda: list(map(name_of, psutil.Process().children(True)))\n"
         "memory.cost = lambda before: 2\n"
@@ -141,7 +141,7 @@ async def test_so_is_memory(tmp_path):
 
 
 def test_this_machines_spare_memory_is_read():
-    from rollout_envs.host import memory
+    from rollout_host import memory
 
     assert 0 < memory.spare() < psutil.virtual_memory().total
 

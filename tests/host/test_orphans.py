@@ -9,15 +9,15 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from rollout_envs.host import orphans
+from rollout_host import orphans
 from tests.support.hosts import is_running
 from tests.support.processes import wait_until
 
 # It starts three processes that leave its process group, and prints their ids.
 PROGRAM = """
 import os, subprocess, sys, time
-from rollout_envs.host import orphans
-from rollout_envs.host.janitor import Janitor
+from rollout_host import orphans
+from rollout_host.janitor import Janitor
 
 def daemon():
     reading, writing = os.pipe()

@@ -6,14 +6,14 @@ import subprocess
 
 import pytest
 
-from rollout_envs.host import survey, trees
-from rollout_envs.host.disks import open_disk
-from rollout_envs.host.settings import HostSettings
+from rollout_host import survey, trees
+from rollout_host.disks import open_disk
+from rollout_host.settings import HostSettings
 from rollout_transports.errors import UsageError
 from tests.support import machines, overlay_cases
 
 KIND = """
-from rollout_envs.host import disks, janitor, settings
+from rollout_host import disks, janitor, settings
 disk = disks.open_disk(settings.HostSettings(spec="."))
 print(disk.kind)
 disk.scratch and janitor.remove(str(disk.scratch))

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rollout_envs.host import memory
+from rollout_host import memory
 from rollout_transports import resources
 from tests.support.gateways import ask, socket_to
 from tests.support.hosts import ENVS, hosting

@@ -69,9 +69,7 @@ async def test_an_error_names_the_env_and_no_port(failure, caplog):
 
 async def test_sockets_are_passed_as_on_macos(tmp_path):
     (tmp_path / "mac.py").write_text(
-        f"from {ENVS} import Dice\n"
-        "from rollout_envs.host import control\n"
-        "control.ACKNOWLEDGE = True\n"
+        f"from {ENVS} import Dice\nfrom rollout_host import control\ncontrol.ACKNOWLEDGE = True\n"
     )
     async with Pool(Local(f"{tmp_path}/mac.py:Dice"), size=3) as pool, pool.session() as env:
         for _ in range(3):

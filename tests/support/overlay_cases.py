@@ -24,10 +24,10 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from rollout_envs.host import files, memory, namespaces, survey, trees
-from rollout_envs.host.disk import DiskFull, SharedFile
-from rollout_envs.host.disks import open_disk
-from rollout_envs.host.settings import HostSettings
+from rollout_host import files, memory, namespaces, survey, trees
+from rollout_host.disk import DiskFull, SharedFile
+from rollout_host.disks import open_disk
+from rollout_host.settings import HostSettings
 
 ENV = "the env, a:b\\c"
 

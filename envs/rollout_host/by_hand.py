@@ -4,6 +4,7 @@ from abc import abstractmethod
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from rollout_envs.frames import Frame, result_frame
 from rollout_transports import hosting
 from rollout_transports.connector import Connector
 from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, wire_so_far
@@ -16,7 +17,6 @@ from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import IGNORED_ARGUMENT, Request
 from rollout_transports.wire.shape import Wire, stated
 
-from ..frames import Frame, result_frame
 from .asgi import Caller, RunningApp
 from .instance import Instance
 

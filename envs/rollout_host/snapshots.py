@@ -31,7 +31,7 @@ _MOST_BYTES = 2**12  # of a text, at each end
 _PLUMBING = (
     *("asyncio.", "concurrent.", "logging.", "multiprocessing.", "socket.", "subprocess."),
     *("threading.", "_io.", "tempfile.", "typing.", "anyio.", "fastmcp.", "mcp.", "starlette."),
-    *("fastapi.", "flask.", "a2wsgi.", "rollout_envs.host."),
+    *("fastapi.", "flask.", "a2wsgi.", "rollout_host."),
 )
 _NOT_THE_ENVS = (*_PLUMBING, "__main__.", "openenv.", "rollout.", "rollout_")
 _WAYS_IN = ("_env", "_app", "app", "router", "endpoint", "state", "_state", "config")

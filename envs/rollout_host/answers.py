@@ -7,10 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from rollout_transports import hosting
-from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
-
-from ..frames import (
+from rollout_envs.frames import (
     BAD_PARAMS,
     CLOSE,
     CREATE,
@@ -20,6 +17,9 @@ from ..frames import (
     rpc_error,
     rpc_result,
 )
+from rollout_transports import hosting
+from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
+
 from . import files, tracebacks, withheld
 from .disk import DiskFull, SharedFile
 from .importing import Imported

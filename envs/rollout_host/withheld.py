@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-_OURS = ("rollout", "rollout_envs", "rollout_transports")
+_OURS = ("rollout", "rollout_envs", "rollout_host", "rollout_transports")
 
 cautions: dict[str, str] = {}
 """One for each withheld variable that a library has asked for."""

@@ -13,9 +13,8 @@ from io import BytesIO
 from websockets.exceptions import PayloadTooBig, WebSocketException
 from websockets.frames import Close, CloseCode, Frame, Opcode
 
+from rollout_envs.frames import MOST_REQUEST_BYTES
 from rollout_transports.speedups import apply_mask
-
-from ..frames import MOST_REQUEST_BYTES
 
 PINGS = 3
 """A client that leaves this many unanswered has gone."""

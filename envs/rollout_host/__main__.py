@@ -1,13 +1,13 @@
-"""The host that a pool starts for a `Local` target: `python -m rollout_envs.host SETTINGS`."""
+"""The host that a pool starts for a `Local` target: `python -m rollout_host SETTINGS`."""
 
 import json
 import os
 import sys
 
+from rollout_envs.listening import listen
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import as_wire
 
-from ..listening import listen
 from .master import serve
 from .settings import TOKEN_VARIABLE, HostSettings
 from .withheld import take

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from rollout_envs.frames import BAD_PARAMS, Frame, result_frame, rpc_error
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import Kind
@@ -18,7 +19,6 @@ from rollout_transports.wire.replies import BAD_REWARD, Reader
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 from rollout_transports.wire.shape import Wire, stated
 
-from ..frames import BAD_PARAMS, Frame, result_frame, rpc_error
 from .asgi import RunningApp
 from .event_loop import LazyLoop
 from .instance import Instance

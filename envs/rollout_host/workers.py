@@ -11,11 +11,11 @@ from functools import partial
 from selectors import EVENT_READ, BaseSelector
 from typing import NoReturn
 
+from rollout_envs.frames import SERVER_ERROR, rpc_error
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 from rollout_transports.resources import cores
 
-from ..frames import SERVER_ERROR, rpc_error
 from . import control, memory, orphans, parcels
 from .answers import parse, write_error
 from .board import BUILDING, ENDING, Board

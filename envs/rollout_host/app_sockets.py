@@ -13,9 +13,9 @@ from websockets.protocol import State
 from websockets.server import ServerProtocol
 from websockets.utils import accept_key
 
+from rollout_envs.frames import MOST_REQUEST_BYTES
 from rollout_transports.wire.routes import Request
 
-from ..frames import MOST_REQUEST_BYTES
 from . import tracebacks
 from .asgi import RunningApp
 from .door import http_reply

@@ -18,9 +18,9 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
+from rollout_envs.frames import Frame, error_frame
 from rollout_transports.errors import describe
 
-from ..frames import Frame, error_frame
 from .disk import Disk
 from .open_files import keeping_locks
 

@@ -19,11 +19,11 @@ from urllib.parse import parse_qsl
 
 from websockets.utils import accept_key
 
+from rollout_envs.frames import BAD_PARAMS, CLOSE, CREATE, rpc_error, rpc_result
+from rollout_envs.listening import Listener
 from rollout_transports import hosting
 from rollout_transports.wire.routes import Request
 
-from ..frames import BAD_PARAMS, CLOSE, CREATE, rpc_error, rpc_result
-from ..listening import Listener
 from . import control, orphans
 from .answers import parse, write_error
 from .asgi import Caller

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from rollout_envs.frames import NO_METHOD, Frame, rpc_error
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
-from ..frames import NO_METHOD, Frame, rpc_error
 from .asgi import Caller, RunningApp
 from .shim import inside
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import h11
 
+from rollout_envs.frames import MOST_REQUEST_BYTES
+from rollout_envs.listening import Listener
 from rollout_transports.messages import encode
 from rollout_transports.wire.routes import Request
 
-from ..frames import MOST_REQUEST_BYTES
-from ..listening import Listener
 from .connection import close_frame, text_frame
 
 _MOST_HEAD_BYTES = 2**16

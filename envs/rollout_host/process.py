@@ -6,11 +6,11 @@ import socket
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from rollout_envs.frames import SERVER_ERROR, rpc_error
 from rollout_transports import hosting
 from rollout_transports.errors import AuthFailed, RolloutError
 from rollout_transports.messages import encode
 
-from ..frames import SERVER_ERROR, rpc_error
 from . import control, memory, orphans, parcels, tracebacks
 from .answers import parse, write, write_error
 from .app_sockets import serve_socket
