@@ -8,7 +8,7 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-    from rollout_envs.adapter import Adapter as Adapter
+    from rollout_envs.adapters.adapter import Adapter as Adapter
     from rollout_transports.endpoint import Endpoint as Endpoint
     from rollout_transports.errors import AuthFailed as AuthFailed
     from rollout_transports.errors import ConnectFailed as ConnectFailed
@@ -69,7 +69,7 @@ if typing.TYPE_CHECKING:
 
 # Each is imported on first use, so that the command can take Ctrl-C from its first moment.
 _HOMES = {
-    "rollout_envs.adapter": "Adapter",
+    "rollout_envs.adapters.adapter": "Adapter",
     "rollout_transports.endpoint": "Endpoint",
     "rollout_transports.errors": (
         "AuthFailed ConnectFailed EnvError EpisodeLost InvalidAction PoolTimeout "

@@ -113,7 +113,7 @@ def test_no_module_uses_the_private_names_of_another():
             found += [f"{module}: {name}" for name in used if private(name)]
     # These three are how an OpenEnv client is meant to be written, so an adapter must call them.
     hooks = ("_parse_result", "_parse_state", "_step_payload")
-    assert sorted(found) == [f"rollout_envs.client: {name}" for name in hooks]
+    assert sorted(found) == [f"rollout_envs.adapters.client: {name}" for name in hooks]
 
 
 def test_the_private_names_behind_a_step_still_do_their_jobs():

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rollout_envs.adapter import Adapter, action_schema, typed_action
-from rollout_envs.model_text import split_reasoning
-from rollout_envs.schemas import Schema, inlined
-from rollout_envs.tools import CallTool
+from rollout_envs.adapters.adapter import Adapter, action_schema, typed_action
+from rollout_envs.adapters.model_text import split_reasoning
+from rollout_envs.adapters.schemas import Schema, inlined
+from rollout_envs.adapters.tools import CallTool
 from rollout_transports.errors import InvalidAction, UsageError
 
 from ..episodes.episode import Answered, Turn

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rollout_envs.adapter import Adapter, action_schema
-from rollout_envs.recognition import (
+from rollout_envs.adapters.adapter import Adapter, action_schema
+from rollout_envs.adapters.recognition import (
     RecognisedTools,
     has_its_own_words,
     other_actions,
     takes_tool_calls,
 )
-from rollout_envs.schemas import Schema, members_of
-from rollout_envs.tools import ToolsAdapter, ToolsObservation
+from rollout_envs.adapters.schemas import Schema, members_of
+from rollout_envs.adapters.tools import ToolsAdapter, ToolsObservation
 from rollout_transports.events import log
 
 from ..episodes.policy import CannotPlay, EnvInfo

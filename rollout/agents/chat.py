@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Turn, is_behind

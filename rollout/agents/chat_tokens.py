@@ -6,7 +6,7 @@ from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
-from rollout_envs.model_text import THINKING
+from rollout_envs.adapters.model_text import THINKING
 from rollout_transports.errors import UsageError, describe
 
 from ..episodes.episode import Turn

@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.model_text import split_reasoning
+from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import redacted

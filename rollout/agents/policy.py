@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.recognition import RecognisedTools, has_its_own_words
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.recognition import RecognisedTools, has_its_own_words
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from rollout_envs.adapter import Adapter, fields_of, visible
+from rollout_envs.adapters.adapter import Adapter, fields_of, visible
 from rollout_transports.errors import describe
 from rollout_transports.events import log
 

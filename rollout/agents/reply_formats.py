@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from rollout_envs.model_text import split_reasoning
+from rollout_envs.adapters.model_text import split_reasoning
 
 from ..episodes.episode import Turn
 from .chat import SENT_BACK

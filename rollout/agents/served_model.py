@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rollout_envs.schemas import Schema
+from rollout_envs.adapters.schemas import Schema
 from rollout_transports.errors import ProtocolError
 from rollout_transports.messages import encode
 

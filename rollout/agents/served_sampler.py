@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from rollout_envs.schemas import Schema
+from rollout_envs.adapters.schemas import Schema
 from rollout_transports.errors import UsageError, describe, how_to_set
 
 from ..episodes.episode import Episode, Turn

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from rollout_envs.registry import load_object
+from rollout_envs.adapters.registry import load_object
 
 NAMES = ("task", "meta", "observation", "turn", "metadata")
 

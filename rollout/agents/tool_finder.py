@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import anyio
 from pydantic import ValidationError
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.payloads import encode_action, encode_reset, read_reply
-from rollout_envs.tools import ListTools, Tool, ToolsAdapter
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.payloads import encode_action, encode_reset, read_reply
+from rollout_envs.adapters.tools import ListTools, Tool, ToolsAdapter
 from rollout_transports.connector import Connector
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError
 from rollout_transports.link import Link

@@ -11,8 +11,8 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from rollout_envs.adapter import Adapter, action_schema
-from rollout_envs.schemas import variants_of
+from rollout_envs.adapters.adapter import Adapter, action_schema
+from rollout_envs.adapters.schemas import variants_of
 from rollout_transports.concurrency import TaskOwner
 
 from ..inspection.advice import as_flags, as_python

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import click
 
-from rollout_envs.registry import adapter_called
+from rollout_envs.adapters.registry import adapter_called
 from rollout_transports.errors import UsageError
 
 from ..pages.units import counted

@@ -14,7 +14,7 @@ import anyio
 import click
 from click.core import ParameterSource
 
-from rollout_envs.embedded import ENVS, find_env
+from rollout_envs.builtin import ENVS, find_env
 from rollout_envs.listening import Listener, bind
 from rollout_host.settings import GRACE, HASH_SEED, HostSettings, hash_seed, require_fork
 from rollout_host.withheld import take
@@ -129,7 +129,7 @@ def _kind_of(target: str) -> str:
 
 
 def _serve_builtin(name: tuple[str, ...], flags: dict[str, Any]) -> None:
-    from rollout_envs.embedded.server import serve
+    from rollout_envs.builtin.server import serve
 
     env, most = find_env(name[0]), flags["max_sessions"]
     server = serve(env, host=flags["host"], port=flags["port"], max_sessions=most)

@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout_envs.adapter import action_schema
-from rollout_envs.embedded import ENVS
-from rollout_envs.registry import load_object
+from rollout_envs.adapters.adapter import action_schema
+from rollout_envs.adapters.registry import load_object
+from rollout_envs.builtin import ENVS
 from rollout_transports.errors import RolloutError, UsageError
 
 from ..pool.env_settings import EnvSettings

@@ -14,7 +14,7 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import RolloutError, UsageError, how_to_set
 
 from ..pool.pool import Pool

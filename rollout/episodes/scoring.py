@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.registry import load_object
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.registry import load_object
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.replies import BAD_REWARD
 

@@ -4,7 +4,7 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
-from rollout_envs.adapter import Adapter, says_whether_to_replay
+from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
 from rollout_envs.frames import Frame, result_frame
 from rollout_transports.dialects import Dialect, HttpBodies
 from rollout_transports.messages import Kind, Reply, StepResult, decode

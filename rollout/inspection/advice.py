@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.client import ClientAdapter
-from rollout_envs.registry import find_adapter
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.client import ClientAdapter
+from rollout_envs.adapters.registry import find_adapter
 from rollout_transports.wire.shape import Wire, stated
 
 from .findings import CheckReport

@@ -7,8 +7,8 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
 from rollout_transports.dialects import recognises
 from rollout_transports.endpoint import Endpoint, life_of
 from rollout_transports.errors import (

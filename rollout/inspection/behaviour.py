@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import anyio
 
-from rollout_envs.adapter import Adapter, says_whether_to_replay
-from rollout_envs.recognition import takes_tool_calls
+from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
+from rollout_envs.adapters.recognition import takes_tool_calls
 from rollout_transports.errors import EnvError, RolloutError, ServerFull
 
 from ..pages.units import counted

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import anyio
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.payloads import encode_action, encode_reset, read_reply
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.payloads import encode_action, encode_reset, read_reply
 from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.dialects import has_own_frames

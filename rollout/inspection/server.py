@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import anyio
 
-from rollout_envs.recognition import has_stock_action, takes_tool_calls
+from rollout_envs.adapters.recognition import has_stock_action, takes_tool_calls
 from rollout_transports.connector import Connector
 from rollout_transports.errors import ProtocolError, RolloutError, ServerFull
 from rollout_transports.link import Link

@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.registry import AdapterLike
+from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.concurrency import TaskOwner, side_by_side
 from rollout_transports.endpoint import Endpoint, life_of
 from rollout_transports.errors import UsageError

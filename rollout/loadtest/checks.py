@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
-from rollout_envs.registry import load_object
+from rollout_envs.adapters.registry import load_object
 from rollout_transports.errors import UsageError, describe
 from rollout_transports.messages import StepResult
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Self
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.link import LinkSettings
 

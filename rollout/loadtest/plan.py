@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from rollout_envs.payloads import encode_action
+from rollout_envs.adapters.payloads import encode_action
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError, describe
 from rollout_transports.link import LinkSettings

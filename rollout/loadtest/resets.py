@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.payloads import encode_reset
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.payloads import encode_reset
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import remember, secrets_in
 

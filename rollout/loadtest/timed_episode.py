@@ -5,7 +5,7 @@ import random
 from time import monotonic
 from typing import Any
 
-from rollout_envs.payloads import encode_action, read_reply
+from rollout_envs.adapters.payloads import encode_action, read_reply
 from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact
 from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, describe

@@ -8,7 +8,13 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
-from rollout_envs.payloads import encode_action, encode_reset, is_about, read_reply, unfit_reply
+from rollout_envs.adapters.payloads import (
+    encode_action,
+    encode_reset,
+    is_about,
+    read_reply,
+    unfit_reply,
+)
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,

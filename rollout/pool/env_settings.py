@@ -7,8 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
-from rollout_envs.adapter import Adapter, says_whether_to_replay
-from rollout_envs.registry import AdapterLike, dialect_for, find_adapter, http_setting, wire_for
+from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
+from rollout_envs.adapters.registry import (
+    AdapterLike,
+    dialect_for,
+    find_adapter,
+    http_setting,
+    wire_for,
+)
 from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from rollout_envs.tools import is_tool_call
+from rollout_envs.adapters.tools import is_tool_call
 from rollout_transports.dialects import Dialect
 from rollout_transports.errors import EnvError
 from rollout_transports.host_connector import Deal, HostLink

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Any, Self
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.registry import AdapterLike
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint, derive
 from rollout_transports.errors import RolloutError, UsageError

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.loop_thread import LoopThread
 from rollout_transports.messages import StepResult

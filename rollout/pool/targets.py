@@ -7,7 +7,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, Self, TypeAlias, cast
 
-from rollout_envs.embedded import find_env
+from rollout_envs.builtin import find_env
 from rollout_host.loading import require_present
 from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
 from rollout_transports.errors import UsageError
@@ -90,7 +90,7 @@ class Builtin(Target):
 
     @asynccontextmanager
     async def open(self, timeouts: Timeouts) -> AsyncIterator[list[Endpoint]]:
-        from rollout_envs.embedded.server import serve
+        from rollout_envs.builtin.server import serve
 
         async with serve(self._env) as url:
             yield [derive(self.endpoint, url=url)]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollout_envs.model_text import split_reasoning
+from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
 from ..agents.chat import Message, complaint_about

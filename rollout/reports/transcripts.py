@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rollout_envs.model_text import split_reasoning
+from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
 from ..agents.presenter import take_images

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
 
-from rollout_envs.registry import AdapterLike
+from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.wire.shape import WireLike
 

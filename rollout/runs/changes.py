@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollout_envs.adapter import visible
+from rollout_envs.adapters.adapter import visible
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rollout_envs.tools import is_tool_call
+from rollout_envs.adapters.tools import is_tool_call
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 from rollout_transports.hosting import CRASHED

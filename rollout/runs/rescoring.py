@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 

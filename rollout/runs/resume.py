@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rollout_envs.adapter import Adapter
-from rollout_envs.client import ClientAdapter
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.client import ClientAdapter
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import known_secrets, redacted, unlike_words
 from rollout_transports.wire.shape import stated

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import UsageError
 
 from ..agents.judge import Judge, identity_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rollout_envs.client import ClientAdapter
+from rollout_envs.adapters.client import ClientAdapter
 
 from ..agents.policy import options_of
 from ..episodes.rules import REWARD

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from rollout_envs.recognition import has_its_own_words
+from rollout_envs.adapters.recognition import has_its_own_words
 from rollout_transports.errors import RolloutError
 
 from ..agents.actions import Actions

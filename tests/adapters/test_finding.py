@@ -11,7 +11,7 @@ import rollout
 from rollout import InvalidAction, Pool, UsageError, collect
 from rollout.adapters import ClientAdapter
 from rollout.testing import FaultRelay
-from rollout_envs.registry import find_adapter
+from rollout_envs.adapters.registry import find_adapter
 from tests.support.history import advance, origin, seeds
 from tests.support.named_server import named_url
 
@@ -122,7 +122,7 @@ def test_a_client_class_that_needs_more_than_a_url_is_refused(clients):
 def test_only_the_adapter_that_is_asked_for_is_imported():
     program = (
         "import sys, rollout; rollout.Pool('127.0.0.1:1', size=1, adapter='math');"
-        "print([name for name in ('openenv', 'rollout_envs.kernel') if name in sys.modules])"
+        "print([name for name in ('openenv', 'rollout_envs.adapters.kernel') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 

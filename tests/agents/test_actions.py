@@ -8,9 +8,9 @@ from aiohttp import web
 import rollout
 from rollout import Adapter, EndEpisode, InvalidAction, UsageError
 from rollout.testing import FaultRelay
-from rollout_envs.embedded.cue import CueAdapter
-from rollout_envs.model_text import code_action
-from rollout_envs.tools import CallTool
+from rollout_envs.adapters.model_text import code_action
+from rollout_envs.adapters.tools import CallTool
+from rollout_envs.builtin.cue import CueAdapter
 from tests.support import runs
 from tests.support.chat_server import chat_server, completion, halving
 from tests.support.hosts import DICE

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from rollout import Feeder, Pool, SyncFeeder, SyncPool, TooManyFailures, UsageError, batched
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.builtin.cue import ANSWERS
 from tests.support.history import active, is_genuine, policy, seeds
 from tests.support.processes import until, wait_until
 

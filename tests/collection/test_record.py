@@ -6,7 +6,7 @@ import pytest
 
 from rollout import Feeder, Mix, Pool, UsageError, collect, report, run
 from rollout.store.reader import read_rows
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.builtin.cue import ANSWERS
 from tests.support import runs
 
 

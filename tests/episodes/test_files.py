@@ -20,7 +20,7 @@ from rollout.episodes import files as limits
 from rollout.episodes.fetching import fetch_files
 from rollout.episodes.files import Fetched, Written, without_secrets_in_files
 from rollout.episodes.scoring import Scoring
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from rollout_host import files as host
 from rollout_host.answers import write
 from rollout_transports.dialects import Dialect

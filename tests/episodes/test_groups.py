@@ -5,7 +5,7 @@ import pytest
 
 from rollout import Adapter, Episode, Group, Pool, UsageError, collect
 from rollout.testing import FaultRelay
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.builtin.cue import ANSWERS
 from tests.support.history import is_genuine, policy, seeds
 
 pytestmark = pytest.mark.filterwarnings("error:members of one group")

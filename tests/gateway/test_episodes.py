@@ -7,7 +7,7 @@ import pytest
 
 from rollout import Pool, RetryPolicy, Timeouts
 from rollout.testing import FaultRelay
-from rollout_envs.adapter import Adapter
+from rollout_envs.adapters.adapter import Adapter
 from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
 from tests.support.gateways import (
     ask,

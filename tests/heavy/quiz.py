@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from rollout import EndEpisode
-from rollout_envs.adapter import Adapter
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.builtin.cue import ANSWERS
 
 APP = "tests.heavy.quiz_env:app"
 

@@ -5,7 +5,7 @@ import random
 from fastapi import FastAPI
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.builtin.cue import ANSWERS
 
 TRIES = 3
 

@@ -14,7 +14,7 @@ from rollout import EnvError, PoolTimeout, TooManyFailures, UsageError
 from rollout.testing import FaultRelay
 from rollout.trainers.gym import PoolVectorEnv
 from rollout.trainers.sb3 import PoolVecEnv
-from rollout_envs.embedded.cue import Cue, CueAdapter
+from rollout_envs.builtin.cue import Cue, CueAdapter
 from tests.support.cue import APP
 from tests.support.history import active
 from tests.support.processes import Server, wait_until

@@ -32,8 +32,8 @@ from rollout.agents.chat_tokens import ChatTokens
 from rollout.pool.session import Session
 from rollout.testing import FaultRelay
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
-from rollout_envs.embedded.cue import CueAdapter
-from rollout_envs.tools import ToolsAdapter
+from rollout_envs.adapters.tools import ToolsAdapter
+from rollout_envs.builtin.cue import CueAdapter
 from tests.support.cue import ADAPTER, APP
 from tests.support.history import active, seeds
 from tests.support.processes import ROOT, Server, free_port, wait_until

@@ -9,7 +9,7 @@ import pytest
 
 from rollout import Pool, TooManyFailures, UsageError
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
-from rollout_envs.embedded.cue import CueAdapter
+from rollout_envs.builtin.cue import CueAdapter
 from tests.heavy import quiz
 from tests.support.history import collect_all, seeds
 from tests.support.processes import Server

@@ -6,7 +6,7 @@ from rollout import Adapter
 from rollout.agents.briefing import Briefing
 from rollout.trainers.trl import Rollouts, ToolEnvs
 from rollout.trainers.trl.tool_methods import tools_in
-from rollout_envs.tools import CallTool, Tool, ToolsObservation
+from rollout_envs.adapters.tools import CallTool, Tool, ToolsObservation
 from tests.support.history import seeds
 from tests.support.mcp_server import OFFICE_TOOLS, WORK, mcp_url
 from tests.support.trl_async import by_async_loop

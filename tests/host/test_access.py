@@ -8,8 +8,8 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from rollout import AuthFailed, Endpoint, Pool
-from rollout_envs.embedded import find_env
-from rollout_envs.embedded.server import serve
+from rollout_envs.builtin import find_env
+from rollout_envs.builtin.server import serve
 from tests.support import forks
 from tests.support.hosts import hosting
 

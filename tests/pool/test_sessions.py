@@ -17,7 +17,7 @@ from rollout import (
     Timeouts,
     UsageError,
 )
-from rollout_envs.codesensei import CodeSenseiDialect
+from rollout_envs.adapters.codesensei import CodeSenseiDialect
 from rollout_transports.dialects import Dialect
 from rollout_transports.messages import encode
 from tests.support.processes import until

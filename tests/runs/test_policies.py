@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 
 import rollout
 from rollout import Adapter, ModelPolicy, UsageError, batched, report, run
-from rollout_envs.embedded.cue import ANSWERS, Cue
-from rollout_envs.embedded.guess import Guess
-from rollout_envs.embedded.server import serve
+from rollout_envs.builtin.cue import ANSWERS, Cue
+from rollout_envs.builtin.guess import Guess
+from rollout_envs.builtin.server import serve
 from tests.support import history, runs
 from tests.support.chat_server import chat_server, halving
 from tests.support.processes import ROOT

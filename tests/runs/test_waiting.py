@@ -17,8 +17,8 @@ from rollout.cli.main import main
 from rollout.cli.options import env_options
 from rollout.runs.env_table import EnvKeys
 from rollout.runs.sweep_file import SweepFile, parse_table
-from rollout_envs.embedded.guess import Guess
-from rollout_envs.embedded.server import serve
+from rollout_envs.builtin.guess import Guess
+from rollout_envs.builtin.server import serve
 from tests.support import history, runs
 from tests.support.processes import ROOT, Server, free_port, http_get, until
 from tests.support.scripted import scripted

@@ -10,7 +10,7 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
-from rollout_envs.embedded.cue import Cue, CueAction
+from rollout_envs.builtin.cue import Cue, CueAction
 
 active = Counter()
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 import rollout
-from rollout_envs.embedded.guess import Guess
+from rollout_envs.builtin.guess import Guess
 
 
 def halve(episode, bias=0.5):

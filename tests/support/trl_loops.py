@@ -5,7 +5,7 @@ import os
 from trl.trainer.async_grpo_trainer import TurnRecord
 
 from rollout.trainers.trl import RolloutLoop, Rollouts
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.builtin.cue import ANSWERS
 from tests.support.cue import ADAPTER
 from tests.support.trl_rigs import cues_in
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
 
 from examples.grpo_tiny import SETTINGS, tiny_model, tiny_tokenizer
-from rollout_envs.embedded.cue import ANSWERS
+from rollout_envs.builtin.cue import ANSWERS
 
 torch.set_num_threads(1)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from rollout_envs.adapter import action_schema
+from rollout_envs.adapters.adapter import action_schema
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import PoolTimeout, UsageError
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rollout_envs.adapter import action_schema
-from rollout_envs.schemas import Schema, constants_of, inlined, variants_of
-from rollout_envs.tools import CallTool
+from rollout_envs.adapters.adapter import action_schema
+from rollout_envs.adapters.schemas import Schema, constants_of, inlined, variants_of
+from rollout_envs.adapters.tools import CallTool
 from rollout_transports.errors import UsageError
 
 from ...agents.briefing import Briefing

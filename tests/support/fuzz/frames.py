@@ -6,7 +6,7 @@ from websockets.frames import Frame, Opcode
 
 from rollout import Endpoint, ProtocolError, RolloutError, StepResult, Wire
 from rollout.pool.journal import digests
-from rollout_envs.codesensei import CodeSenseiDialect
+from rollout_envs.adapters.codesensei import CodeSenseiDialect
 from rollout_transports.dialects import Dialect, HttpBodies
 from rollout_transports.link import LinkSettings
 from rollout_transports.websocket import WebSocketLink

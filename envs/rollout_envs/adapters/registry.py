@@ -16,15 +16,15 @@ AdapterLike: TypeAlias = Adapter | type[Any] | str | None
 """An adapter, its class or its name, or an OpenEnv `EnvClient` subclass."""
 
 _OURS = {
-    "benchmark": "rollout_envs.benchmark:BenchmarkAdapter",
-    "code_fixer": "rollout_envs.code_fixer:CodeFixerAdapter",
-    "codesensei": "rollout_envs.codesensei:CodeSenseiAdapter",
-    "generic": "rollout_envs.adapter:Adapter",
-    "kernel": "rollout_envs.kernel:KernelAdapter",
-    "math": "rollout_envs.math:MathAdapter",
-    "tools": "rollout_envs.tools:ToolsAdapter",
+    "benchmark": "rollout_envs.adapters.benchmark:BenchmarkAdapter",
+    "code_fixer": "rollout_envs.adapters.code_fixer:CodeFixerAdapter",
+    "codesensei": "rollout_envs.adapters.codesensei:CodeSenseiAdapter",
+    "generic": "rollout_envs.adapters.adapter:Adapter",
+    "kernel": "rollout_envs.adapters.kernel:KernelAdapter",
+    "math": "rollout_envs.adapters.math:MathAdapter",
+    "tools": "rollout_envs.adapters.tools:ToolsAdapter",
 }
-OTHER_DIALECTS = {"codesensei": "rollout_envs.codesensei:CodeSenseiDialect"}
+OTHER_DIALECTS = {"codesensei": "rollout_envs.adapters.codesensei:CodeSenseiDialect"}
 """Each has an adapter of the same name."""
 
 

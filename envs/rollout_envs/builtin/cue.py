@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from rollout_transports.messages import StepResult
 
-from ..adapter import Adapter
+from ..adapters.adapter import Adapter
 from .base import EmbeddedEnv
 
 ANSWERS = {"red": "cherry", "green": "grass", "blue": "sky", "yellow": "lemon"}
@@ -33,7 +33,7 @@ async def at_random(episode: Any) -> dict[str, str]:
 
 class Cue(EmbeddedEnv):
     action_model = CueAction
-    adapter = "rollout_envs.embedded.cue:CueAdapter"
+    adapter = "rollout_envs.builtin.cue:CueAdapter"
     policies: ClassVar[Mapping[str, Any]] = {"best": best, "random": at_random}
     reads = frozenset({"cue"})
 

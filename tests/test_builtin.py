@@ -6,8 +6,8 @@ import pytest
 from websockets.asyncio.client import connect
 
 from rollout import EnvError, Pool, Timeouts
-from rollout_envs.embedded.guess import Guess
-from rollout_envs.embedded.server import serve
+from rollout_envs.builtin.guess import Guess
+from rollout_envs.builtin.server import serve
 from tests.support.doc_pages import served
 from tests.support.history import collect_all, seeds, transcripts
 

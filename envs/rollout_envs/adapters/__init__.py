@@ -1,0 +1,1 @@
+"""Adapters, which say what the actions and observations of an env mean."""
