@@ -36,7 +36,6 @@ LAYERS = [
     {"agents"},
     {"episodes"},
     {"pool", "pages"},
-    {"testing"},
 ]
 # The modules that may use another library's private names, each under a test of its own.
 SHIMS = {

@@ -13,9 +13,9 @@ from rollout_transports.endpoint import Endpoint, derive
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
+from rollout_transports.relay import FaultRelay
 from rollout_transports.wire.shape import WireLike
 
-from ..testing.relay import FaultRelay
 from .arguments import require_counts
 from .context import PoolContext, PoolStats
 from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, pooled_connector_for

@@ -1,5 +1,5 @@
 """Real faults, to put between a client and your env."""
 
-from .relay import FaultRelay
+from rollout_transports.relay import FaultRelay
 
 __all__ = ["FaultRelay"]

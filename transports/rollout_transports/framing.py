@@ -6,9 +6,9 @@ import struct
 
 from websockets.frames import Close, Frame, Opcode
 
-from rollout_transports.address import Address
-from rollout_transports.keep_awake import NUDGE_ID
-from rollout_transports.speedups import apply_mask
+from .address import Address
+from .keep_awake import NUDGE_ID
+from .speedups import apply_mask
 
 
 async def _read_head(reader: asyncio.StreamReader) -> tuple[bytes, int | None]:

@@ -10,12 +10,11 @@ from typing import Literal, Self, TypeAlias, get_args
 import anyio
 from websockets.exceptions import ProtocolError as BadCloseCode
 
-from rollout_transports.concurrency import TaskOwner
-from rollout_transports.endpoint import Endpoint, address_of, tls_context
-from rollout_transports.errors import UsageError
-from rollout_transports.loop_thread import LoopThread
-
 from . import framing
+from .concurrency import TaskOwner
+from .endpoint import Endpoint, address_of, tls_context
+from .errors import UsageError
+from .loop_thread import LoopThread
 
 Fault: TypeAlias = Literal["before", "after", "idle", "blackhole"]
 
