@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self
 
-_OURS = ("rollout", "rollout_envs", "rollout_transports", "__main__")
+_OURS = ("rollout", "rollout_envs", "rollout_host", "rollout_transports", "__main__")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from types import CodeType
 from typing import Any
 
 import rollout_envs
+import rollout_host
 import rollout_transports
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -22,7 +23,7 @@ _DEFINITIONS = _Function | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assi
 _NOT_OWN = [
     Path(sysconfig.get_path("stdlib")),
     Path(__file__).parents[1],
-    *map(Path, [*rollout_envs.__path__, *rollout_transports.__path__]),
+    *map(Path, [*rollout_envs.__path__, *rollout_host.__path__, *rollout_transports.__path__]),
 ]
 
 

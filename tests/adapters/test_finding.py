@@ -122,7 +122,7 @@ def test_a_client_class_that_needs_more_than_a_url_is_refused(clients):
 def test_only_the_adapter_that_is_asked_for_is_imported():
     program = (
         "import sys, rollout; rollout.Pool('127.0.0.1:1', size=1, adapter='math');"
-        "print([name for name in ('openenv', 'rollout_envs.adapters.kernel') if name in sys.modules])"
+        "print([m for m in ('openenv', 'rollout_envs.adapters.kernel') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
