@@ -10,7 +10,7 @@ import anyio
 from pydantic import SecretStr, ValidationError
 
 from rollout_transports.address import Address
-from rollout_transports.endpoint import Endpoint, address_of, derive, redact, with_ca_file
+from rollout_transports.endpoint import Endpoint, redact
 from rollout_transports.errors import (
     AuthFailed,
     ConnectFailed,
@@ -51,8 +51,8 @@ _CONTEXT_SLACK = 8  # tokens, since servers keep a few places of the context fre
 def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
     """With its key and its certificate authority."""
     endpoint = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
-    endpoint = with_ca_file(endpoint, options.ca_file) if options.ca_file else endpoint
-    variable, address = options.api_key_env, address_of(endpoint)
+    endpoint = endpoint.derive(ca_file=options.ca_file) if options.ca_file else endpoint
+    variable, address = options.api_key_env, endpoint.address
     key = os.environ.get(variable or "", "").strip()
     if "api_key_env" not in options.model_fields_set:
         key = key if address.keeps_secrets and _takes_openai_key(address) else ""
@@ -63,7 +63,7 @@ def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
     usual = provider_at(address.host, options.provider).key_header
     header = options.api_key_header or (None if key.startswith("eyJ") else usual)
     headers = {header: SecretStr(key)} if header else {"Authorization": SecretStr(f"Bearer {key}")}
-    return derive(endpoint, headers=headers) if key else endpoint
+    return endpoint.derive(headers=headers) if key else endpoint
 
 
 def limiter_for(options: JudgeOptions) -> anyio.Semaphore | None:
@@ -97,7 +97,7 @@ class ModelServer:
     ) -> None:
         from rollout_transports.http_client import HttpClient  # aiohttp is slow to import
 
-        address = address_of(endpoint)
+        address = endpoint.address
         self.model, self.options = model, options
         self.provider = provider_at(address.host, options.provider)
         self._endpoint = endpoint

@@ -73,12 +73,12 @@ class ModelPolicy(NeedsOpening):
         self._name = model
         if limiter is not None:  # which cannot go to another process, though its size can
             options.setdefault("concurrency", max(limiter.value, 1))
-        self._options = ModelOptions(**options)
-        self._endpoint = endpoint_for(base_url, self._options)
+        self.options = ModelOptions(**options)
+        self._endpoint = endpoint_for(base_url, self.options)
         self._adapter, self._schema, self._tools = adapter, schema, tools
         self._knows_env = bool(schema or tools)
-        self._limiter: Any = limiter or limiter_for(self._options)
-        self._budget: RunBudget | None = None
+        self._limiter: Any = limiter or limiter_for(self.options)
+        self.budget: RunBudget | None = None
         self._open: tuple[ModelServer, Agent] | None = None
 
     @classmethod
@@ -103,7 +103,7 @@ class ModelPolicy(NeedsOpening):
     async def __aenter__(self) -> Self:
         if self._open is not None:
             raise UsageError("the model policy is already open; enter it once")
-        options, adapter, tokens = self._options, self._adapter or Adapter(), None
+        options, adapter, tokens = self.options, self._adapter or Adapter(), None
         if self._tools and not has_its_own_words(adapter):
             adapter = RecognisedTools({})
         native = options.native_tools
@@ -120,7 +120,7 @@ class ModelPolicy(NeedsOpening):
             max_chars=options.max_chars,
         )
         prompt = options.prompt(actions.instructions())
-        budget = self._budget or RunBudget(options.run_tokens)
+        budget = self.budget or RunBudget(options.run_tokens)
         server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
         model: Model = ServedModel(
             server, tools=actions.tools, schema=actions.schema, must_call=options.structured
@@ -158,7 +158,7 @@ class ModelPolicy(NeedsOpening):
 
     async def _learn(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
         told = await briefing_for(env, self._adapter or env.adapter, task)
-        if not (self._options.system or self._options.template):
+        if not (self.options.system or self.options.template):
             told.require_actions()
         self._adapter, self._schema, self._tools = told.adapter, told.schema, told.tools
         self._knows_env = True
@@ -166,16 +166,11 @@ class ModelPolicy(NeedsOpening):
 
 def options_of(policy: object) -> ModelOptions | None:
     """A model policy's options, or `None` for any other policy."""
-    return policy._options if isinstance(policy, ModelPolicy) else None
+    return policy.options if isinstance(policy, ModelPolicy) else None
 
 
 def will_ask_env(policy: ModelPolicy) -> bool:
     return policy._open is None and not policy._knows_env
-
-
-def share_budget(policy: ModelPolicy, budget: RunBudget) -> None:
-    """In place of one of its own, which would start anew each time that it is opened."""
-    policy._budget = budget
 
 
 def first_request(policy: Policy, episode: Episode) -> dict[str, Any]:
@@ -190,8 +185,8 @@ def for_another_process(policy: ModelPolicy, limit: int | None, parts: int) -> M
     sent._knows_env = not will_ask_env(policy)  # and so plays there just as it does here
     sent._open = None
     sent._limiter = _Shared(id(policy._limiter), asyncio.Semaphore, limit) if limit else None
-    if tokens := policy._options.run_tokens:
-        sent._budget = _Shared(id(policy._budget or policy), RunBudget, math.ceil(tokens / parts))
+    if tokens := policy.options.run_tokens:
+        sent.budget = _Shared(id(policy.budget or policy), RunBudget, math.ceil(tokens / parts))
     return cast(ModelPolicy, sent)
 
 

@@ -21,7 +21,6 @@ from rollout_transports.messages import encode
 
 from ..episodes.policy import CannotPlay
 from ..pool.pool import Pool
-from ..pool.session import channel_of
 
 Dial: TypeAlias = Callable[[], AbstractAsyncContextManager[tuple[Connector, Link]]]
 """Gives a session that nobody else is using."""
@@ -57,7 +56,7 @@ async def find_tools(
 @asynccontextmanager
 async def dial_in(pool: Pool) -> AsyncIterator[tuple[Connector, Link]]:
     async with pool.session() as session:
-        slot = channel_of(session).lease.slot
+        slot = session.channel.lease.slot
         assert slot is not None
         yield slot.host.connector, slot.link
 

@@ -19,7 +19,7 @@ from ..reports import wording as say
 from ..runs.driver import Driver
 from ..runs.planning import plan_run, stored_at
 from ..runs.preview import preview
-from ..runs.result import CellResult, RunResult, figures_of
+from ..runs.result import CellResult, RunResult
 from ..runs.sweep_file import DEFAULT_CONCURRENCY, Playing, parse_table
 from ..tasks.task_set import DEFAULT_EPISODES
 from .flags import COUNT, SHARE, option, parameters_of
@@ -172,11 +172,11 @@ def _table(result: RunResult) -> Table:
         "outcomes": ", ".join(f"{count:,} {name}" for name, count in cell.outcomes.most_common()),
         "distinct starts": say.starts(cell),
         "score": say.rule(cell.score),
-        "mean reward": _mean(figures_of(cell).reward, cell),
+        "mean reward": _mean(cell.figures.reward, cell),
         **say.facts(cell),
     }
     rows |= {f"doubt: {doubt.kind}": doubt.message for doubt in cell.doubts}
-    rows |= {f"mean {name}": _mean(mean, cell) for name, mean in figures_of(cell).metrics.items()}
+    rows |= {f"mean {name}": _mean(mean, cell) for name, mean in cell.figures.metrics.items()}
     if cell.forfeited:
         rows["forfeits"] = f"{cell.forfeited:,}"
     if cell.tool_errors:

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..runs.result import CellResult, RunResult, figures_of, missing_in, why_not_ok
+from ..runs.result import CellResult, RunResult, missing_in, why_not_ok
 from .gate import Gated
 from .terminal import show_error, show_note
 
@@ -19,7 +19,7 @@ class Ending:
 
 
 def gated(cell: CellResult) -> Gated:
-    return Gated(cell.id, figures_of(cell), cell.doubts, missing_in(cell))
+    return Gated(cell.id, cell.figures, cell.doubts, missing_in(cell))
 
 
 def cell_json(cell: CellResult) -> dict[str, Any]:

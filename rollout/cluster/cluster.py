@@ -13,7 +13,7 @@ from ..episodes.backend import Backend, Cluster
 from ..episodes.runner import Player, Runner
 from ..pool.arguments import require_counts
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, context_of
+from ..pool.pool import Pool
 from . import loads
 from .actors import Actors
 from .connection import connected, host_and_port
@@ -89,6 +89,6 @@ class _RayBackend(Backend):
     async def runners(
         self, pool: Pool, players: Sequence[Player], *, plain: bool = False
     ) -> AsyncIterator[list[Runner]]:
-        self.require_reachable(context_of(pool).settings)
+        self.require_reachable(pool.context.settings)
         async with spread_runners(self._actors, pool, players, plain) as runners:
             yield runners

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rollout_transports.endpoint import derive
 from rollout_transports.errors import EpisodeLost, PoolTimeout, RolloutError, UsageError
 from rollout_transports.events import log
 from rollout_transports.open_files import reserving
@@ -20,7 +19,7 @@ from ..episodes.rules import RAISED_AT, Rules, StoredError, error_text, raised_a
 from ..episodes.runner import Player, Runner
 from ..pool.context import Counters, PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, context_of, endpoints_to_share, pool_for, require_open
+from ..pool.pool import Pool
 from ..pool.targets import parse_targets
 from ..pool.twins import Twins
 from ..runs.driver import sockets_for
@@ -41,17 +40,18 @@ async def spread_runners(
     actors: Actors, pool: Pool, players: Sequence[Player], plain: bool
 ) -> AsyncIterator[list[Runner]]:
     """`pool` is the pattern for the actors' pools, and its stats count their work."""
-    require_open(pool)
-    context = context_of(pool)
+    context = pool.lender.context
     env = context.settings
     most = shares.most_parts(actors.count, (each.policy for each in players))
     try:
-        targets = env.targets if env.own_copies else parse_targets(await endpoints_to_share(pool))
+        targets = (
+            env.targets if env.own_copies else parse_targets(await pool.lender.endpoints_to_share())
+        )
     except RolloutError as error:
         if any(each.started_here for each in env.targets):
             raise
         # It may turn out to have one env for all, which two actors would mix episodes in.
-        targets, most = parse_targets([derive(each) for each in context.endpoints]), 1
+        targets, most = parse_targets([each.derive() for each in context.endpoints]), 1
         log().warning("server_not_reached", error=str(error), then="one actor plays this env")
     dealt = shares.deal(env.size, targets, most)
     timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
@@ -200,7 +200,7 @@ async def _open(
     async with AsyncExitStack() as stack:
         with suppress(UsageError):  # past the limit, a dial says so
             stack.enter_context(reserving(sockets_for(env, players)))
-        pool = await stack.enter_async_context(pool_for(env))
+        pool = await stack.enter_async_context(Pool.from_settings(env))
         whole = iter(await stack.enter_async_context(Backend().runners(pool, players)))
         runners: list[Runner] = [
             next(whole)

@@ -20,7 +20,7 @@ from ..episodes.rules import MAX_FAILURE_RATE, RESTARTS
 from ..episodes.runner import Player
 from ..episodes.scoring import SCORE_TIMEOUT, Score
 from ..pool.arguments import require_counts
-from ..pool.pool import Pool, context_of
+from ..pool.pool import Pool
 from . import checkpoint
 from .mix import Mix
 from .source import GroupOptions, Order, Source
@@ -193,7 +193,7 @@ class Feeder:
         policy = await stack.enter_async_context(opening)
         gated = self._gate.before(
             as_async(policy, rules.policy_timeout),  # within the gate, so a pause is not counted
-            context_of(pool),
+            pool.context,
             is_ours=isinstance(policy, ModelPolicy | Batched),
         )
         return Player(gated, replace(rules, policy_timeout=None), stays_here=True)

@@ -47,8 +47,8 @@ class Mix:
             raise UsageError("a mix is a dict of envs; write Mix({'name': (pool, tasks, weight)})")
         if max_wait is not None and not (isinstance(max_wait, int | float) and max_wait > 0):
             raise UsageError(f"max_wait is {max_wait!r}; use seconds, more than 0, or None")
-        self._members = {name: _member(name, given) for name, given in envs.items()}
-        self._max_wait = max_wait or math.inf
+        self.members = {name: _member(name, given) for name, given in envs.items()}
+        self.max_wait = max_wait or math.inf
         self._weights = dict.fromkeys(envs, 0.0)
         self.set_weights({name: given[2] for name, given in envs.items()})
 
@@ -92,16 +92,8 @@ def _member(name: object, given: Any) -> Member:
     return Member(pool, tasks, dict(options))
 
 
-def members_of(mix: Mix) -> dict[str, Member]:
-    return mix._members
-
-
-def max_wait_of(mix: Mix) -> float:
-    return mix._max_wait
-
-
 def on_other_pools(mix: Mix, pools: Mapping[str, Pool]) -> Mix:
     """The same mix, whose weights change with it."""
     view = copy.copy(mix)
-    view._members = {name: replace(each, pool=pools[name]) for name, each in mix._members.items()}
+    view.members = {name: replace(each, pool=pools[name]) for name, each in mix.members.items()}
     return view

@@ -21,9 +21,9 @@ from ..episodes.group import Group, check_grouping
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
-from ..pool.pool import Pool, starts_of
+from ..pool.pool import Pool
 from .meter import Meter
-from .mix import Member, Mix, Tasks, max_wait_of, members_of
+from .mix import Member, Mix, Tasks
 from .record import Record
 from .source import GroupOptions, Order, Source
 
@@ -44,7 +44,7 @@ class Sources:
         if self.mix and tasks is not None:
             raise UsageError("a Mix has the tasks of each env; leave out the tasks argument")
         check_grouping(() if self.mix else tasks, options.group_size, options.drop_uniform)
-        members = members_of(self.mix) if self.mix else {"": Member(pool, cast(Tasks, tasks))}
+        members = self.mix.members if self.mix else {"": Member(pool, cast(Tasks, tasks))}
         self.all = [Source(name, each, options, needs_steps) for name, each in members.items()]
         self.first_weights = dict(self.weights)
         self.again: deque[Order] = deque()
@@ -142,7 +142,7 @@ class Sources:
             self.cancel(member)
         for job in order.jobs[len(order.playing) :]:
             if job.twins:
-                starts_of(order.source.pool).forgo(job.twins)
+                order.source.pool.starts.forgo(job.twins)
         self.again.append(Order(order.source, order.drawn, put_back, order.overdue))
 
     def hand_over(self, order: Order, name: str = "groups/taken") -> None:
@@ -160,7 +160,7 @@ class Sources:
         for each in self.all:
             if self.mix and others and each in awaited and not each.behind:
                 # A model that is slow for all of them is no env's fault.
-                usual = max(max_wait_of(self.mix), *(2 * max(one.seconds) for one in others))
+                usual = max(self.mix.max_wait, *(2 * max(one.seconds) for one in others))
                 overdue = max((order.overdue for order in each.in_play), default=0)
                 left[each] = usual * 2**overdue - each.waited
             else:

@@ -10,10 +10,10 @@ from rollout_transports.errors import UsageError
 from ..episodes.doubts import Doubt
 from ..episodes.episode import Policy
 from ..episodes.group import Group
-from ..pool.pool import Pool, context_of, pool_for
-from ..pool.sync import SyncPool, inner_pool, shared_settings, thread_of
+from ..pool.pool import Pool
+from ..pool.sync import SyncPool
 from .feeder import Feeder
-from .mix import Mix, members_of, on_other_pools
+from .mix import Mix, on_other_pools
 
 
 class SyncFeeder:
@@ -28,12 +28,12 @@ class SyncFeeder:
     ) -> None:
         self._copies: list[Pool] = []
         if isinstance(pool, Mix):
-            pools = {name: each.pool for name, each in members_of(pool).items()}
+            pools = {name: each.pool for name, each in pool.members.items()}
             self._pool: SyncPool = next(iter(pools.values()))
             here = {each: self._on_our_thread(each) for each in dict.fromkeys(pools.values())}
             inner: Pool | Mix = on_other_pools(pool, {k: here[each] for k, each in pools.items()})
         else:
-            self._pool, inner = pool, inner_pool(pool)
+            self._pool, inner = pool, _inner(pool)
         self._feeder = Feeder(inner, policy, tasks, **options)
 
     @property
@@ -49,27 +49,27 @@ class SyncFeeder:
     @property
     def doubts(self) -> list[Doubt]:
         """See `Feeder.doubts`."""
-        return thread_of(self._pool).call(lambda: self._feeder.doubts)
+        return self._pool.thread().call(lambda: self._feeder.doubts)
 
     def __enter__(self) -> Self:
-        self._stack = thread_of(self._pool).enter(self._opened())  # so closing the pool stops it
+        self._stack = self._pool.thread().enter(self._opened())  # so closing the pool stops it
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         with suppress(UsageError):  # a closed pool has stopped it already
-            thread_of(self._pool).run(self._stack.aclose)
+            self._pool.thread().run(self._stack.aclose)
 
     def take(self, count: int) -> list[Group]:
         """See `Feeder.take`."""
-        return thread_of(self._pool).run(self._feeder.take, count)
+        return self._pool.thread().run(self._feeder.take, count)
 
     def metrics(self) -> dict[str, float]:
         """See `Feeder.metrics`."""
-        return thread_of(self._pool).call(self._feeder.metrics)
+        return self._pool.thread().call(self._feeder.metrics)
 
     def state_dict(self) -> dict[str, Any]:
         """See `Feeder.state_dict`."""
-        return thread_of(self._pool).call(self._feeder.state_dict)
+        return self._pool.thread().call(self._feeder.state_dict)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """See `Feeder.load_state_dict`."""
@@ -77,11 +77,11 @@ class SyncFeeder:
 
     def pause(self) -> None:
         """See `Feeder.pause`."""
-        thread_of(self._pool).run(self._feeder.pause)
+        self._pool.thread().run(self._feeder.pause)
 
     def resume(self, *, version: int | None = None) -> None:
         """See `Feeder.resume`."""
-        thread_of(self._pool).call(partial(self._feeder.resume, version=version))
+        self._pool.thread().call(partial(self._feeder.resume, version=version))
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -96,11 +96,11 @@ class SyncFeeder:
 
     def _on_our_thread(self, pool: SyncPool) -> Pool:
         """Each `SyncPool` has a thread of its own, so all but the first play through a copy."""
-        inner = inner_pool(pool)
+        inner = _inner(pool)
         if pool is self._pool:
             return inner
-        self._copies.append(copy := pool_for(shared_settings(pool)))
-        context_of(copy).counters = context_of(inner).counters
+        self._copies.append(copy := Pool.from_settings(pool.shared_settings()))
+        copy.context.counters = inner.context.counters
         return copy
 
     @asynccontextmanager
@@ -110,3 +110,9 @@ class SyncFeeder:
                 await stack.enter_async_context(each)
             await stack.enter_async_context(self._feeder)
             yield stack
+
+
+def _inner(pool: SyncPool) -> Pool:
+    if not isinstance(pool, SyncPool):
+        raise UsageError(f"this needs a SyncPool, not {type(pool).__name__}")
+    return pool.inner

@@ -22,7 +22,7 @@ from ..episodes.rules import (
     training_reward,
 )
 from ..episodes.scoring import SCORE_TIMEOUT, Score, Scoring
-from ..pool.pool import Pool, context_of
+from ..pool.pool import Pool
 from ..runs.resume import cell_settings
 from ..runs.sources import score_sources
 from ..store.format import Cell
@@ -69,8 +69,10 @@ class TrainingEnv:
         grouped: bool = True,
         needs_steps: bool = True,
     ) -> None:
+        if not isinstance(pool, Pool):
+            raise UsageError(f"this needs a Pool, not {type(pool).__name__}")
         self.pool, self.name, self.meter = pool, name, Meter()
-        adapter = context_of(pool).settings.adapter
+        adapter = pool.context.settings.adapter
         self.scoring = Scoring(
             adapter, options.score, options.metrics, options.missing_reward, options.score_timeout
         )
@@ -80,7 +82,7 @@ class TrainingEnv:
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = Warner(pool, grouped=grouped, name=name)
-        self._reported = asdict(context_of(pool).counters)
+        self._reported = asdict(pool.context.counters)
         self.steps_cost = False
         """Whether it has seen a negative reward, so that an episode might gain by ending early."""
         self._lowest = math.inf
@@ -92,7 +94,7 @@ class TrainingEnv:
     @cached_property
     def cell(self) -> Cell:
         """What a record knows it by. Not by its address, which a restart may change."""
-        settings = context_of(self.pool).settings
+        settings = self.pool.context.settings
         return Cell(
             id=self.name or "training",
             env=self.name or settings.label,
@@ -138,7 +140,7 @@ class TrainingEnv:
 
     def metrics(self, *, suffix: str = "") -> dict[str, float]:
         """Since the last call. `suffix` ends the names of the pool's counts."""
-        totals = asdict(context_of(self.pool).counters)
+        totals = asdict(self.pool.context.counters)
         before, self._reported = self._reported, totals
         doubted = {each.kind for each in self.doubts}
         return {

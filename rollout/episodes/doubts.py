@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.redaction import redacted_text
 
-from ..pool.pool import Pool, context_of
+from ..pool.pool import Pool
 from . import replies
 from .episode import Episode, Job
 from .figures import MAX_UNKNOWN
@@ -206,7 +206,7 @@ class Warner:
     def __init__(self, pool: Pool, *, grouped: bool, name: str | None) -> None:
         self._tasks = TaskOwner()
         self._pool, self._of = pool, f"{name}: " if name else ""
-        volatile = context_of(pool).settings.adapter.volatile
+        volatile = pool.context.settings.adapter.volatile
         self._doubts = Doubts(volatile, grouped=grouped, training=True)
         self._warned: set[str] = set()
         self._needs_trial = not grouped  # groups show a shared env themselves

@@ -22,8 +22,8 @@ from rollout_transports.messages import StepResult
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
 from ..pool.context import PoolContext
-from ..pool.pool import Pool, context_of, starts_of
-from ..pool.session import Session, cautions_of, channel_of, fetch_from, is_reused, judge, wire_of
+from ..pool.pool import Pool
+from ..pool.session import Session, fetch_from
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
 from .fetching import fetch_files
@@ -65,7 +65,7 @@ class _Twin:
         self._session, self._member = session, member
 
     async def reset(self, /, **arguments: Any) -> StepResult:
-        return await self._member.begin(channel_of(self._session), arguments)
+        return await self._member.begin(self._session.channel, arguments)
 
     async def step(self, action: Any) -> StepResult:
         return await self._session.step(action)
@@ -76,7 +76,7 @@ class PoolRunner:
 
     def __init__(self, pool: Pool, policy: Policy, rules: Rules) -> None:
         self._pool = pool
-        self._context = context_of(pool)
+        self._context = pool.context
         self._loop = EpisodeLoop(policy, rules)
         self._restarts = rules.restarts
         self._reads, self._deal = rules.reads, rules.deal
@@ -91,7 +91,7 @@ class PoolRunner:
     async def play(self, job: Job) -> Episode:
         if job.twins is None:
             return await self._play(job, None)
-        self._starts = starts_of(self._pool)
+        self._starts = self._pool.starts
         with self._starts.member(job.twins, self) as member:
             return await self._play(job, member)
 
@@ -138,22 +138,22 @@ class PoolRunner:
 
     @asynccontextmanager
     async def _place(self) -> AsyncIterator[Session]:
-        async with starts_of(self._pool).place() as channel:
+        async with self._pool.starts.place() as channel:
             yield Session(channel)
 
     async def _attempt(
         self, episode: Episode, deal: Deal, alone: Container[int], member: Member | None
     ) -> None:
         async with self._place() if member else self._pool.session() as session:
-            judge(session, alone, deal)
-            episode.reused_socket = is_reused(session)
+            session.channel.lease.find_causes(alone, deal)
+            episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1
             self._moving += 1
             outside = _inside.set(self._context)
             try:
                 await self.take_turns(_Twin(session, member) if member else session, episode)
-                episode.wire = wire_of(session)
-                if cautions := cautions_of(session, self._context.settings):
+                episode.wire = session.channel.lease.wire
+                if cautions := session.channel.lease.cautions(self._context.settings):
                     episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
                 if self._reads and episode.outcome in FINISHED:
                     await self._read(session, episode)
@@ -179,7 +179,7 @@ class PoolRunner:
                 episode.score_errors[what] = error_text(error)
 
     async def _read_files(self, session: Session, episode: Episode) -> None:
-        lease, settings = channel_of(session).lease, self._context.settings
+        lease, settings = session.channel.lease, self._context.settings
         if not (isinstance(lease.slot.link, HostLink) if lease.slot else settings.hosted):
             return
         if episode.first is None:  # the process may still be that of the episode before

@@ -15,7 +15,7 @@ from rollout_envs.adapters.registry import load_object
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.replies import BAD_REWARD
 
-from ..pool.pool import Pool, context_of
+from ..pool.pool import Pool
 from .episode import Episode
 from .fields import plain
 from .policy import EnvInfo, opened, own_failure
@@ -151,7 +151,7 @@ class Scoring:
 
     def require_fit(self, pool: Pool) -> None:
         """A GET names no session, so it is about ours only if the server holds no other."""
-        env = context_of(pool).settings
+        env = pool.context.settings
         alone = env.hosted or env.size == 1 or all(t.max_sessions == 1 for t in env.targets)
         if self.reads_a_url and not alone:
             raise UsageError(

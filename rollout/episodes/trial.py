@@ -12,8 +12,8 @@ from rollout_transports.errors import RolloutError
 from rollout_transports.host_connector import Deal
 from rollout_transports.messages import StepResult
 
-from ..pool.pool import Pool, ceiling_of, context_of
-from ..pool.session import Session, channel_of, wire_of
+from ..pool.pool import Pool
+from ..pool.session import Session
 from .episode import Job
 from .fields import form_of, leaves, plain
 from .group import copy_task
@@ -40,24 +40,26 @@ async def look_for_sharing(pool: Pool, replies: Replies, hold: int = 2) -> None:
 
     It leases `hold` sessions. Holding them all keeps episodes from changing the env meanwhile.
     """
-    hold = int(min(hold, pool.size, ceiling_of(pool)))
-    are_apart = context_of(pool).settings.own_copies or context_of(pool).disk  # as on our host
+    hold = int(min(hold, pool.size, pool.lender.ceiling))
+    are_apart = pool.context.settings.own_copies or pool.context.disk  # as on our host
     if hold > 1 and not are_apart and (job := replies.to_share()):
         with suppress(RolloutError), anyio.move_on_after(_PATIENCE):
             replies.trial.shared = await _changed_by_another(pool, job, hold)
 
 
 async def _reset(pool: Pool, session: Session, job: Job, deal: int) -> StepResult:
-    channel_of(session).lease.deal = Deal(deal, context_of(pool).series)
+    session.channel.lease.deal = Deal(deal, pool.context.series)
     first = await session.reset(**copy_task(job.task))
-    context_of(pool).counters.resets -= 1  # which counts those of episodes
+    pool.context.counters.resets -= 1  # which counts those of episodes
     return first
 
 
 async def _changed_by_another(pool: Pool, job: Job, hold: int) -> str | None:
     """A field of an idle session's state that takes the value which another's reset gives it."""
     async with pool.sessions(hold) as (idle, other, *_):
-        if wire_of(idle):  # a server written by hand may have one state for all its sessions
+        if (
+            idle.channel.lease.wire
+        ):  # a server written by hand may have one state for all its sessions
             return None
         before = dict(leaves(plain(await idle.state())))
         await _reset(pool, other, job, job.task_index)

@@ -19,7 +19,7 @@ from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
 
-from ..pool.pool import Pool, ceiling_of, context_of
+from ..pool.pool import Pool
 from .errors import frame_for
 from .passing import frame_of
 from .tenancy import Tenancy
@@ -40,7 +40,7 @@ class Client:
         self.id = secrets.token_hex(16)
         self.has_socket = False
         self.tenancy = Tenancy(pool)
-        self._has_mcp = context_of(pool).settings.is_standard
+        self._has_mcp = pool.context.settings.is_standard
         self._warned = warned
         self._turn = asyncio.Lock()
         self._answered = monotonic()
@@ -132,7 +132,7 @@ class Clients:
             await asyncio.sleep(_TICK)
             stats = self._pool.stats()
             # A client also waits while its env is being built, which is no reason to take one.
-            room = min(self._pool.size, ceiling_of(self._pool))
+            room = min(self._pool.size, self._pool.lender.ceiling)
             if stats.waiting and (stats.leased >= room or stats.refusals > refusals):
                 self._make_room(stats.waiting)
             refusals = stats.refusals

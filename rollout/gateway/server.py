@@ -28,7 +28,7 @@ from rollout_transports.events import log
 from rollout_transports.messages import decode
 
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import Pool, pool_for
+from ..pool.pool import Pool
 from .clients import Clients
 from .passing import for_gateway
 from .upstream import Upstream
@@ -51,7 +51,7 @@ async def serve(
     """
     stack = AsyncExitStack()
     try:
-        pool = await stack.enter_async_context(pool_for(for_gateway(settings)))
+        pool = await stack.enter_async_context(Pool.from_settings(for_gateway(settings)))
         upstream, clients = Upstream(pool), Clients(pool, yield_after)
         stack.push_async_callback(upstream.aclose)
         stack.push_async_callback(clients.aclose)

@@ -11,8 +11,8 @@ from rollout_transports.messages import StepResult, encode
 from rollout_transports.websocket import WebSocketLink
 
 from ..pool.hosts import Slot
-from ..pool.pool import Pool, context_of
-from ..pool.session import Session, cautions_of, channel_of
+from ..pool.pool import Pool
+from ..pool.session import Session
 
 E = TypeVar("E", bound=BaseException)
 
@@ -58,7 +58,11 @@ class Tenancy:
 
     @property
     def cautions(self) -> dict[str, str]:
-        return cautions_of(self._session, context_of(self._pool).settings) if self._session else {}
+        return (
+            self._session.channel.lease.cautions(self._pool.context.settings)
+            if self._session
+            else {}
+        )
 
     async def reset(self, arguments: dict[str, Any]) -> StepResult:
         self._running = self._done = False
@@ -146,7 +150,7 @@ class Tenancy:
 
     @property
     def _slot(self) -> Slot | None:
-        return channel_of(self._session).lease.slot if self._session else None
+        return self._session.channel.lease.slot if self._session else None
 
     def _require_env(self) -> None:
         if self._gone is not None:
@@ -177,7 +181,7 @@ class Tenancy:
 
     async def _exchange(self, slot: Slot, body: bytes) -> Any:
         """Our own host keeps a session through a drop, and runs a resent request once."""
-        lease = channel_of(await self._held()).lease
+        lease = (await self._held()).channel.lease
         for _ in range(_MOST_TRIES):
             try:
                 return await slot.link.request("mcp", body)

@@ -10,7 +10,7 @@ from rollout_transports.concurrency import TaskOwner
 from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact
 
-from ..pool.pool import Pool, context_of
+from ..pool.pool import Pool
 from ..pool.settings import ask_patiently
 
 _NOT_THE_ENVS = (401, 403, 407, 429, 502, 503, 504)
@@ -18,7 +18,7 @@ _NOT_THE_ENVS = (401, 403, 407, 429, 502, 503, 504)
 
 class Upstream:
     def __init__(self, pool: Pool) -> None:
-        context = context_of(pool)
+        context = pool.context
         self._pool, self._settings = pool, context.settings
         self._servers = [Connector(each, context.settings.links) for each in context.endpoints]
         self._answered = False

@@ -10,7 +10,7 @@ import anyio
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.registry import OTHER_DIALECTS, AdapterLike, find_adapter, name_of
 from rollout_transports.dialects import recognises
-from rollout_transports.endpoint import Endpoint, life_of
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import (
     AuthFailed,
     EnvError,
@@ -115,7 +115,7 @@ async def check(
     )
     try:
         async with env.open_targets() as endpoints:
-            life, died = life_of(endpoints[0]), anyio.Event()
+            life, died = endpoints[0].life, anyio.Event()
             life.on_death.append(died.set)
             await life.hand_over(restarts=False)  # one would hide a death
             try:

@@ -10,7 +10,7 @@ import anyio
 
 from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.concurrency import TaskOwner, side_by_side
-from rollout_transports.endpoint import Endpoint, life_of
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.open_files import reserve_files
@@ -167,7 +167,7 @@ class LoadTest:
             self._measure = backend.measure or self._measure
             endpoints = await stack.enter_async_context(plan.env.open_targets())
             # It measures every replica, and a restart would hide a death.
-            await side_by_side(life_of(each).hand_over(restarts=False) for each in endpoints)
+            await side_by_side(each.life.hand_over(restarts=False) for each in endpoints)
             await plan.find_transport(endpoints[0])
             if plan.searches:
                 for script in plan.scripts:

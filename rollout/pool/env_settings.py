@@ -20,7 +20,7 @@ from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted
 from rollout_transports.connector import Connector
 from rollout_transports.dialects import Dialect, assuming, has_standard_frames
-from rollout_transports.endpoint import Endpoint, address_of, derive
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.host_connector import HostConnector
 from rollout_transports.link import MAX_REPLY_BYTES, LinkSettings
@@ -169,7 +169,7 @@ class EnvSettings:
             )
             endpoints = [self._with_adapter_auth(each) for group in opened for each in group]
             if self.one_per_server:
-                endpoints = [derive(each) for each in endpoints]
+                endpoints = [each.derive() for each in endpoints]
                 for each in endpoints:
                     each.max_sessions = 1
             yield endpoints
@@ -177,8 +177,8 @@ class EnvSettings:
             await uninterrupted(stack.aclose())
 
     def _with_adapter_auth(self, endpoint: Endpoint) -> Endpoint:
-        if self.adapter.modal_auth and address_of(endpoint).keeps_secrets:
-            return derive(endpoint, headers=modal_headers())
+        if self.adapter.modal_auth and endpoint.address.keeps_secrets:
+            return endpoint.derive(headers=modal_headers())
         return endpoint
 
 

@@ -9,7 +9,6 @@ from time import monotonic
 
 from rollout_transports.backoff import Backoff
 from rollout_transports.connector import Connector
-from rollout_transports.endpoint import life_of
 from rollout_transports.errors import RolloutError
 from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
@@ -48,7 +47,7 @@ class Host:
         self.connector = connector
         self.isolation = Isolation(connector.links)
         self.url = connector.endpoint.url
-        self.life = life_of(connector.endpoint)
+        self.life = connector.endpoint.life
         self.life.on_death.append(self._drop_links)
         self.limit: float = connector.endpoint.max_sessions or math.inf
         self.idle: OrderedDict[Slot, float] = OrderedDict()

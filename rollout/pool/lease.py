@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 
-from rollout_transports.host_connector import Deal
+from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.link import Link
 
+from .env_settings import EnvSettings
 from .hosts import Slot
 from .lease_queue import LeaseQueue
 
@@ -52,3 +53,32 @@ class Lease:
         slot, self.slot = self.slot, None
         self._queue.parents.pop(self, None)
         self._queue.release(slot, on_top=self.on_top)
+
+    def find_causes(self, alone: Container[int] = (), deal: Deal | None = None) -> None:
+        """Have the cause of a failed step found, for a caller that scores the episode."""
+        self.judged, self.alone, self.deal = True, alone, deal
+
+    @property
+    def is_reused(self) -> bool:
+        """Whether an earlier lease had this env. Our host makes a new one unless asked not to."""
+        slot = self.slot
+        return bool(
+            slot and slot.used and (not isinstance(slot.link, HostLink) or slot.link.reuses)
+        )
+
+    @property
+    def wire(self) -> dict[str, str]:
+        """The transport and the shape of the server. It is empty for openenv's own frames."""
+        return self.slot.link.wire if self.slot else {}
+
+    def cautions(self, settings: EnvSettings) -> dict[str, str]:
+        """Say why the latest episode may not be the one that was meant, by the kind of doubt."""
+        if self.slot is None:
+            return {}
+        cautions = self.slot.link.cautions
+        if self.slot.host.connector.one_at_a_time and settings.other_ranks:
+            cautions["shared_state"] = (
+                "the server keeps one env, and this job has several ranks. Give each rank a server "
+                "of its own, with max_sessions=1 on its Endpoint to say so"
+            )
+        return cautions

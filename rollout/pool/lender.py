@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Iterable
+from contextlib import suppress
 
-from rollout_transports.errors import UsageError
+from rollout_transports.endpoint import Endpoint
+from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.keep_awake import keep_awake
 
 from .channel import Channel
@@ -11,16 +13,52 @@ from .context import PoolContext
 from .hosts import Slot
 from .lease import Lease
 from .lease_queue import LeaseQueue
+from .settings import ask_patiently
 
 
 class Lender:
     def __init__(self, context: PoolContext, queue: LeaseQueue) -> None:
         self.context = context
         self.queue = queue
+        self.hosts = queue.supply.hosts
         self._channels: set[Channel] = set()
         self._numbers = itertools.count(1)
-        for host in queue.supply.hosts if context.settings.is_standard else ():
+        for host in self.hosts if context.settings.is_standard else ():
             context.tasks.spawn(keep_awake(host.connector))
+
+    @property
+    def ceiling(self) -> float:
+        """The most sessions that the servers would give, as far as the pool has learnt."""
+        return sum(host.ceiling for host in self.hosts)
+
+    @property
+    def why_one_at_a_time(self) -> str | None:
+        """The evidence that a server keeps one env for all its callers, if there is any."""
+        return next(filter(None, (host.connector.one_at_a_time for host in self.hosts)), None)
+
+    async def plays_one_at_a_time(self) -> bool:
+        """Make first contact, and say whether a server keeps one env for all its callers."""
+        for host in self.hosts:
+            with suppress(RolloutError):  # a server that is down is for the leases to report
+                await ask_patiently(self.context.settings.retry, host.connector.learn)
+        return self.why_one_at_a_time is not None
+
+    async def settle(self) -> None:
+        """Wait until the servers are fit for another pool to use."""
+        for host in self.hosts:
+            await host.connector.settle()
+
+    async def endpoints_to_share(self) -> list[Endpoint]:
+        """Return the endpoints for other processes to divide. A single env allows one session."""
+        endpoints = [each.derive() for each in self.context.endpoints]
+        for endpoint, host in zip(endpoints, self.hosts, strict=True):
+            await host.life.hand_over(restarts=True)
+            await ask_patiently(self.context.settings.retry, host.connector.learn)
+            # Over HTTP, another process could take a restarted server for the one that it used.
+            host.life.restarts = host.connector.settings.transport != "http"
+            if host.connector.one_at_a_time:
+                endpoint.max_sessions = 1
+        return endpoints
 
     async def lease(self, count: int) -> list[Channel]:
         return self._lend(await self.queue.lease(count))

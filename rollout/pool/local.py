@@ -22,7 +22,6 @@ from rollout_host.settings import (
     hash_seed,
     require_fork,
 )
-from rollout_transports.endpoint import labelled
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Launch, launch_of
 
@@ -76,7 +75,7 @@ class Local:
             spec = _name_of(spec)
             self.url = _label(os.path.basename(spec))
         self._env = env
-        self._settings = HostSettings(
+        self.settings = HostSettings(
             spec=spec,
             max_sessions=max_sessions,
             import_each=bool(import_each),
@@ -85,7 +84,7 @@ class Local:
             max_disk=max_disk,
             reuse=bool(reuse),
         )
-        launch_for(self, self._settings)  # which checks the variables
+        launch_for(self, self.settings)  # which checks the variables
 
     def __repr__(self) -> str:
         return f"<Local {self.url}>"
@@ -131,12 +130,8 @@ def local_in(folder: Path, given: str | PathLike[str], shared: Paths = (), **opt
     """For a file whose paths are relative to its `folder`."""
     local = Local(given, **options)
     spec = located(os.fspath(given).strip().removeprefix("local:"), folder)
-    local._settings = replace(local._settings, spec=spec, shared=shared_paths(shared, spec, folder))
+    local.settings = replace(local.settings, spec=spec, shared=shared_paths(shared, spec, folder))
     return local
-
-
-def settings_of(local: Local) -> HostSettings:
-    return local._settings
 
 
 def launch_for(local: Local, settings: HostSettings) -> Launch:
@@ -155,7 +150,7 @@ def launch_for(local: Local, settings: HostSettings) -> Launch:
     advice = "check that importing it starts no server"
     launch = launch_of(command)
     own = {name: launch.env[name] for name in local._env or ()}  # which a resume compares
-    endpoint = labelled(launch.endpoint, local.url)
+    endpoint = launch.endpoint.derive(label=local.url)
     return replace(launch, endpoint=endpoint, env=own, url=local.url, advice=advice, echoes=True)
 
 

@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
 from typing import Any, Self
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.endpoint import Endpoint, derive
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
@@ -22,7 +22,7 @@ from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, pooled
 from .lease_queue import LeaseQueue
 from .lender import Lender
 from .requests import run_batch
-from .session import Session, channel_of
+from .session import Session
 from .settings import RetryPolicy, Timeouts, ask_patiently
 from .targets import Targets
 from .twins import Starts
@@ -84,25 +84,33 @@ class Pool:
             )
         )
 
+    @classmethod
+    def from_settings(cls, settings: EnvSettings) -> Self:
+        """Make a pool from settings that have been checked."""
+        pool = cls.__new__(cls)
+        pool._set_up(settings)
+        return pool
+
     def _set_up(self, settings: EnvSettings) -> None:
-        self._context = PoolContext(settings)
+        self.context = PoolContext(settings)
         self._stack: AsyncExitStack | None = None
         self._lender: Lender | None = None
+        self._starts: Starts | None = None
 
     @property
     def size(self) -> int:
         """The most sessions that it holds at once."""
-        return self._context.settings.size
+        return self.context.settings.size
 
     @property
     def adapter(self) -> Adapter:
         """The adapter in use: the one given, or else the env's own, or else the generic one."""
-        return self._context.settings.adapter
+        return self.context.settings.adapter
 
     async def __aenter__(self) -> Self:
         if self._stack is not None:
             raise UsageError("the pool is already open; enter it once")
-        context, settings = self._context, self._context.settings
+        context, settings = self.context, self.context.settings
         self._stack = stack = AsyncExitStack()
         try:
             endpoints = context.endpoints = await stack.enter_async_context(settings.open_targets())
@@ -115,13 +123,12 @@ class Pool:
         for connector in connectors:
             stack.push_async_callback(connector.aclose)
         self._lender = Lender(context, LeaseQueue(context, connectors))
-        self._starts = Starts(self._lender)
         stack.push_async_callback(self._lender.queue.supply.aclose)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         stack, self._stack = self._stack, None
-        lender, self._lender = self._lender, None
+        lender, self._lender, self._starts = self._lender, None, None
         if lender is not None:
             lender.close()
         if stack is not None:
@@ -134,7 +141,7 @@ class Pool:
         Raises `PoolTimeout` if none comes free, `ConnectFailed` or `AuthFailed` if no server can
         be used, and `EnvError` if a server keeps failing to build the env.
         """
-        lender = self._lending()
+        lender = self.lender
         channels = await lender.lease(1)
         try:
             yield Session(channels[0], lender)
@@ -149,7 +156,7 @@ class Pool:
         """
         if count != 0:
             require_counts(count=count)
-        lender = self._lending()
+        lender = self.lender
         channels = await lender.lease(count)
         try:
             yield [Session(channel, lender) for channel in channels]
@@ -181,17 +188,17 @@ class Pool:
 
         Each endpoint is asked in turn. Raises `ConnectFailed` if none answers.
         """
-        hosts = self._opened().supply.hosts
+        hosts = self.lender.hosts
         turns = itertools.cycle([host for host in hosts if host.life.is_up] or hosts)
         return await ask_patiently(
-            self._context.settings.retry,
+            self.context.settings.retry,
             lambda: next(turns).connector.schema(),
             answered=any(host.answered for host in hosts),
         )
 
     def stats(self) -> PoolStats:
         """Its counts so far. They outlast the pool's closing."""
-        totals, queue = asdict(self._context.counters), self._lender.queue if self._lender else None
+        totals, queue = asdict(self.context.counters), self._lender.queue if self._lender else None
         if queue is None:
             return PoolStats(**totals)
         return PoolStats(
@@ -199,26 +206,31 @@ class Pool:
         )
 
     def __repr__(self) -> str:
-        stats, where = self.stats(), self._context.settings.label
+        stats, where = self.stats(), self.context.settings.label
         return (
             f"<Pool {where}: {stats.leased} of {self.size} leased, "
             f"{stats.open} open, {stats.waiting} waiting>"
         )
 
-    def _opened(self) -> LeaseQueue:
-        return self._lending().queue
-
-    def _lending(self) -> Lender:
+    @property
+    def lender(self) -> Lender:
+        """What leases its sessions. Raises `UsageError` unless the pool is open."""
         if self._lender is None:
             raise UsageError("the pool is not open; use it inside `async with Pool(...) as pool`")
         return self._lender
+
+    @property
+    def starts(self) -> Starts:
+        """What forks a group's episodes from one reset. Raises `UsageError` unless it is open."""
+        self._starts = self._starts or Starts(self.lender)
+        return self._starts
 
     async def _gather(
         self, kind: Kind, sessions: Iterable[Session], arguments: Iterable[Any]
     ) -> list[StepResult | RolloutError]:
         if isinstance(arguments, Mapping):
             raise UsageError(f"give a list with one {kind} for each session, not a single dict")
-        channels, arguments = [channel_of(session) for session in sessions], list(arguments)
+        channels, arguments = [session.channel for session in sessions], list(arguments)
         if len(channels) != len(arguments):
             raise UsageError(
                 f"there are {len(channels)} sessions and {len(arguments)} {kind}s; pair them up"
@@ -228,71 +240,11 @@ class Pool:
         return await run_batch(kind, channels, arguments)
 
 
-def pool_for(settings: EnvSettings) -> Pool:
-    pool = Pool.__new__(Pool)
-    pool._set_up(settings)
-    return pool
-
-
-def context_of(pool: Pool) -> PoolContext:
-    """What the other modules need from a pool, kept off the public class."""
-    if not isinstance(pool, Pool):
-        raise UsageError(f"this needs a Pool, not {type(pool).__name__}")
-    return pool._context
-
-
-def ceiling_of(pool: Pool) -> float:
-    """The most sessions that its servers would give it, as far as it has learnt."""
-    return sum(host.ceiling for host in pool._opened().supply.hosts)
-
-
-def why_one_at_a_time(pool: Pool) -> str | None:
-    return next(
-        filter(None, (h.connector.one_at_a_time for h in pool._opened().supply.hosts)), None
-    )
-
-
-async def plays_one_at_a_time(pool: Pool) -> bool:
-    """Whether a server of it keeps one env for all callers. It makes first contact to find out."""
-    for host in pool._opened().supply.hosts:
-        with suppress(RolloutError):  # a server that is down is for the leases to report
-            await ask_patiently(pool._context.settings.retry, host.connector.learn)
-    return why_one_at_a_time(pool) is not None
-
-
-async def settle(pool: Pool) -> None:
-    """Leave its servers fit for another pool."""
-    for host in pool._opened().supply.hosts:
-        await host.connector.settle()
-
-
-async def endpoints_to_share(pool: Pool) -> list[Endpoint]:
-    """Its endpoints, for other processes to divide. One with a single env allows one session."""
-    endpoints = [derive(each) for each in pool._context.endpoints]
-    for endpoint, host in zip(endpoints, pool._opened().supply.hosts, strict=True):
-        await host.life.hand_over(restarts=True)
-        await ask_patiently(pool._context.settings.retry, host.connector.learn)
-        # Over HTTP, another process could take a restarted server for the one that it was using.
-        host.life.restarts = host.connector.settings.transport != "http"
-        if host.connector.one_at_a_time:
-            endpoint.max_sessions = 1
-    return endpoints
-
-
-def starts_of(pool: Pool) -> Starts:
-    require_open(pool)
-    return pool._starts
-
-
-def require_open(pool: Pool) -> None:
-    pool._opened()
-
-
 async def _behind_relays(
     stack: AsyncExitStack, endpoints: list[Endpoint], rate: float
 ) -> list[Endpoint]:
     relayed = []
     for seed, endpoint in enumerate(endpoints):
         relay = await stack.enter_async_context(FaultRelay(endpoint, rate=rate, seed=seed))
-        relayed.append(derive(endpoint, url=relay.url))
+        relayed.append(endpoint.derive(url=relay.url))
     return relayed

@@ -1,6 +1,6 @@
 """What a caller holds while it leases an env instance."""
 
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal
 
@@ -15,12 +15,11 @@ from rollout_transports.errors import (
     StepTimeout,
     UsageError,
 )
-from rollout_transports.host_connector import Deal, HostLink
+from rollout_transports.host_connector import HostLink
 from rollout_transports.messages import StepResult, decode_any
 
 from .arguments import require_counts
 from .channel import Channel
-from .env_settings import EnvSettings
 from .forks import forks_of
 from .lender import Lender
 from .requests import run_one
@@ -29,16 +28,16 @@ from .requests import run_one
 class Session:
     """One env instance, for one call at a time. Get it from `Pool.session` or `Pool.sessions`."""
 
-    __slots__ = ("_channel", "_lender")
+    __slots__ = ("_lender", "channel")
 
     def __init__(self, channel: Channel, lender: Lender | None = None) -> None:
-        self._channel = channel
+        self.channel = channel
         self._lender = lender
 
     @property
     def endpoint(self) -> str:
         """The server that the session is on. A recovery can move it."""
-        return self._channel.lease.url
+        return self.channel.lease.url
 
     async def reset(self, /, **arguments: Any) -> StepResult:
         """Start an episode with these reset `arguments`, and return the first observation.
@@ -46,7 +45,7 @@ class Session:
         This also makes a session usable again after any error. Raises as `step` does, and as
         `Pool.session` does if the link has to be replaced.
         """
-        result: StepResult = await run_one("reset", self._channel, arguments)
+        result: StepResult = await run_one("reset", self.channel, arguments)
         return result
 
     async def step(self, action: Any) -> StepResult:
@@ -60,12 +59,12 @@ class Session:
             ProtocolError: The reply does not fit the protocol or the adapter.
             EpisodeLost: The link dropped, and the episode could not be resumed.
         """
-        result: StepResult = await run_one("step", self._channel, action)
+        result: StepResult = await run_one("step", self.channel, action)
         return result
 
     async def state(self) -> Any:
         """The env's state, as the adapter reads it. Raises as `step` does."""
-        return await run_one("state", self._channel, None)
+        return await run_one("state", self.channel, None)
 
     @asynccontextmanager
     async def fork(
@@ -88,53 +87,21 @@ class Session:
         if by not in (None, "replay"):
             raise UsageError(f"by is {by!r}; use 'replay', or leave it out")
         assert self._lender is not None
-        async with forks_of(self._lender, self._channel, n, by_replay=bool(by)) as forks:
+        async with forks_of(self._lender, self.channel, n, by_replay=bool(by)) as forks:
             yield [Session(each, self._lender) for each in forks]
 
     def __repr__(self) -> str:
-        return f"<Session {self._channel.number} on {self.endpoint}>"
-
-
-def judge(session: Session, alone: Container[int] = (), deal: Deal | None = None) -> None:
-    """Have the cause of a failed step found, for a caller that scores the episode."""
-    lease = session._channel.lease
-    lease.judged, lease.alone, lease.deal = True, alone, deal
-
-
-def is_reused(session: Session) -> bool:
-    """Say whether an earlier lease had its env. Our host makes a new one unless asked not to."""
-    slot = session._channel.lease.slot
-    return bool(slot and slot.used and (not isinstance(slot.link, HostLink) or slot.link.reuses))
-
-
-def cautions_of(session: Session, settings: EnvSettings) -> dict[str, str]:
-    """Why its latest episode may not be the one that was meant, by the kind of doubt."""
-    slot = session._channel.lease.slot
-    if slot is None:
-        return {}
-    cautions, connector = slot.link.cautions, slot.host.connector
-    if connector.one_at_a_time and settings.other_ranks:
-        cautions["shared_state"] = (
-            "the server keeps one env, and this job has several ranks. Give each rank a server of "
-            "its own, with max_sessions=1 on its Endpoint to say so"
-        )
-    return cautions
-
-
-def wire_of(session: Session) -> dict[str, str]:
-    """The transport and the shape of its server. It is empty for openenv's own frames."""
-    slot = session._channel.lease.slot
-    return slot.link.wire if slot else {}
+        return f"<Session {self.channel.number} on {self.endpoint}>"
 
 
 async def fetch_from(session: Session, path: str) -> Any:
     """The JSON at a path of the session's server, which must still hold the session's env."""
     with suppress(EnvError, UsageError):
         await session.state()  # which brings the env back if its link has dropped
-    if (slot := session._channel.lease.slot) is None:
+    if (slot := session.channel.lease.slot) is None:
         raise EpisodeLost(f"the session ended before {path} was read")
     if isinstance(slot.link, HostLink):  # only the session's own process knows
-        reply = await run_one("get", session._channel, {"path": path})
+        reply = await run_one("get", session.channel, {"path": path})
         return _read(path, reply.get("status"), str(reply.get("body")).encode())
     with anyio.move_on_after(slot.host.connector.settings.reply_timeout):
         try:
@@ -151,7 +118,3 @@ def _read(path: str, status: object, body: bytes) -> Any:
     if status != 200:
         raise ProtocolError(f"{path} answered HTTP {status}; check the path")
     return decode_any(body)  # it may be a bare number
-
-
-def channel_of(session: Session) -> Channel:
-    return session._channel

@@ -14,7 +14,7 @@ from rollout_transports.messages import StepResult
 
 from .context import PoolStats
 from .env_settings import EnvSettings
-from .pool import Pool, context_of, endpoints_to_share
+from .pool import Pool
 from .session import Session
 from .targets import parse_targets
 
@@ -31,37 +31,37 @@ def _signature_of(
 class SyncSession:
     """A `Session` without `await`. Get it from `SyncPool.session` or `SyncPool.sessions`."""
 
-    __slots__ = ("_session", "_thread")
+    __slots__ = ("_thread", "inner")
 
     def __init__(self, session: Session, thread: LoopThread) -> None:
-        self._session = session
+        self.inner = session
         self._thread = thread
 
     @property
     def endpoint(self) -> str:
         """See `Session.endpoint`."""
-        return self._session.endpoint
+        return self.inner.endpoint
 
     def reset(self, /, **arguments: Any) -> StepResult:
         """See `Session.reset`."""
-        return self._thread.run(partial(self._session.reset, **arguments))
+        return self._thread.run(partial(self.inner.reset, **arguments))
 
     def step(self, action: Any) -> StepResult:
         """See `Session.step`."""
-        return self._thread.run(self._session.step, action)
+        return self._thread.run(self.inner.step, action)
 
     def state(self) -> Any:
         """See `Session.state`."""
-        return self._thread.run(self._session.state)
+        return self._thread.run(self.inner.state)
 
     @contextmanager
     def fork(self, n: int, *, by: Literal["replay"] | None = None) -> Iterator[list["SyncSession"]]:
         """See `Session.fork`."""
-        with _leased(self._thread, self._session.fork(n, by=by)) as forks:
+        with _leased(self._thread, self.inner.fork(n, by=by)) as forks:
             yield forks
 
     def __repr__(self) -> str:
-        return repr(self._session).replace("<", "<Sync", 1)
+        return repr(self.inner).replace("<", "<Sync", 1)
 
 
 class SyncPool:
@@ -72,22 +72,22 @@ class SyncPool:
 
     @_signature_of(Pool.__init__)
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._pool = Pool(*arguments, **options)
+        self.inner = Pool(*arguments, **options)
         self._lock = threading.Lock()
         self._thread: LoopThread | None = None
 
     @property
     def size(self) -> int:
         """See `Pool.size`."""
-        return self._pool.size
+        return self.inner.size
 
     @property
     def adapter(self) -> Adapter:
         """See `Pool.adapter`."""
-        return self._pool.adapter
+        return self.inner.adapter
 
     def __enter__(self) -> Self:
-        self._opened()
+        self.thread()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -107,38 +107,47 @@ class SyncPool:
     @contextmanager
     def sessions(self, count: int) -> Iterator[list[SyncSession]]:
         """See `Pool.sessions`."""
-        with _leased(self._opened(), self._pool.sessions(count)) as sessions:
+        with _leased(self.thread(), self.inner.sessions(count)) as sessions:
             yield sessions
 
     def gather_resets(
         self, sessions: Iterable[SyncSession], arguments: Iterable[Mapping[str, Any]] | None = None
     ) -> list[StepResult | RolloutError]:
         """See `Pool.gather_resets`."""
-        inner = [each._session for each in sessions]
-        return self._opened().run(self._pool.gather_resets, inner, _drawn(arguments))
+        inner = [each.inner for each in sessions]
+        return self.thread().run(self.inner.gather_resets, inner, _drawn(arguments))
 
     def gather_steps(
         self, sessions: Iterable[SyncSession], actions: Iterable[Any]
     ) -> list[StepResult | RolloutError]:
         """See `Pool.gather_steps`."""
-        inner = [each._session for each in sessions]
-        return self._opened().run(self._pool.gather_steps, inner, _drawn(actions))
+        inner = [each.inner for each in sessions]
+        return self.thread().run(self.inner.gather_steps, inner, _drawn(actions))
 
     def schema(self) -> dict[str, Any] | None:
         """See `Pool.schema`."""
-        return self._opened().run(self._pool.schema)
+        return self.thread().run(self.inner.schema)
 
     def stats(self) -> PoolStats:
         """See `Pool.stats`."""
-        return self._pool.stats()
+        return self.inner.stats()
 
     def __repr__(self) -> str:
-        return repr(self._pool).replace("<", "<Sync", 1)
+        return repr(self.inner).replace("<", "<Sync", 1)
 
-    def _opened(self) -> LoopThread:
+    def shared_settings(self) -> EnvSettings:
+        """Return settings for a pool on another thread, to use the servers that this started."""
+        settings = self.inner.context.settings
+        if self._thread is None or settings.own_copies:
+            return settings
+        endpoints = self._thread.run(self.inner.lender.endpoints_to_share)
+        return replace(settings, targets=parse_targets(endpoints))
+
+    def thread(self) -> LoopThread:
+        """Return the thread on which the pool is open, opening it first if need be."""
         with self._lock:
             if self._thread is None:
-                self._thread = LoopThread.holding(self._pool)
+                self._thread = LoopThread.holding(self.inner)
             return self._thread
 
 
@@ -153,30 +162,6 @@ def _leased(
     finally:
         with suppress(UsageError):  # a closed pool has taken them back already
             thread.run(stack.aclose)
-
-
-def inner_session(session: SyncSession) -> Session:
-    return session._session
-
-
-def inner_pool(pool: SyncPool) -> Pool:
-    if not isinstance(pool, SyncPool):
-        raise UsageError(f"this needs a SyncPool, not {type(pool).__name__}")
-    return pool._pool
-
-
-def thread_of(pool: SyncPool) -> LoopThread:
-    """The thread on which the pool is open. Asking for it opens the pool."""
-    return pool._opened()
-
-
-def shared_settings(pool: SyncPool) -> EnvSettings:
-    """For a pool on another thread, which is to use the servers that this one has started."""
-    settings = context_of(pool._pool).settings
-    if pool._thread is None or settings.own_copies:
-        return settings
-    endpoints = pool._thread.run(endpoints_to_share, pool._pool)
-    return replace(settings, targets=parse_targets(endpoints))
 
 
 def _drawn(items: Any) -> Any:

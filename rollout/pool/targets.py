@@ -9,12 +9,12 @@ from typing import Any, Self, TypeAlias, cast
 
 from rollout_envs.builtin import find_env
 from rollout_host.loading import require_present
-from rollout_transports.endpoint import Endpoint, address_of, derive, is_space
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher, container_at, launch_of
 from rollout_transports.wire.shape import Wire
 
-from .local import Local, launch_for, names_a_local_env, settings_of
+from .local import Local, launch_for, names_a_local_env
 from .settings import Timeouts
 
 Where: TypeAlias = str | PathLike[str] | Endpoint | Docker | Command | Local
@@ -53,11 +53,11 @@ class Target:
 
     @property
     def is_local(self) -> bool:
-        return self.started_here or address_of(self.endpoint).is_loopback
+        return self.started_here or self.endpoint.address.is_loopback
 
     def limited_to(self, sessions: int) -> Self:
         limited = copy.copy(self)
-        limited.endpoint = derive(self.endpoint)
+        limited.endpoint = self.endpoint.derive()
         limited.max_sessions = limited.endpoint.max_sessions = sessions
         return limited
 
@@ -93,7 +93,7 @@ class Builtin(Target):
         from rollout_envs.builtin.server import serve
 
         async with serve(self._env) as url:
-            yield [derive(self.endpoint, url=url)]
+            yield [self.endpoint.derive(url=url)]
 
 
 class Launched(Target):
@@ -120,7 +120,7 @@ class Hosted(Target):
     started_here = own_copy = True
 
     def __init__(self, local: Local) -> None:
-        self._local, self._host = local, settings_of(local)
+        self._local, self._host = local, local.settings
         self.spec, self.max_disk = self._host.spec, self._host.max_disk
         self.reuse = self._host.reuse
         require_present(self._host.spec, local.url)
@@ -167,4 +167,4 @@ def _parse(given: Where | Target) -> Target:
         return Launched(container_at(endpoint))
     if endpoint.url.startswith("builtin:"):
         return Builtin(endpoint)
-    return Space(endpoint) if is_space(endpoint) else Target(endpoint)
+    return Space(endpoint) if endpoint.is_space else Target(endpoint)

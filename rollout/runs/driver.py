@@ -28,15 +28,7 @@ from ..episodes.scoring import Scoring
 from ..episodes.trial import run_trial
 from ..pool.context import PoolStats
 from ..pool.env_settings import EnvSettings
-from ..pool.pool import (
-    Pool,
-    ceiling_of,
-    context_of,
-    plays_one_at_a_time,
-    pool_for,
-    settle,
-    why_one_at_a_time,
-)
+from ..pool.pool import Pool
 from ..store.episode_set import EpisodeSet
 from ..store.format import RETRIED, Cell, Manifest, Row
 from ..store.reader import read_lines, read_rows, second_tries
@@ -44,15 +36,7 @@ from ..store.rows import to_row
 from ..store.writer import RunWriter
 from ..tasks.task_set import Numbered, TaskSet, seeded
 from .cell_doubts import SHARED_STATE
-from .result import (
-    CellResult,
-    RunResult,
-    count_played,
-    count_row,
-    missing_in,
-    new_cell_result,
-    replies_of,
-)
+from .result import CellResult, RunResult, count_played, count_row, missing_in, new_cell_result
 from .result import settle as settle_cells
 from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
 from .specs import CellSpec, EnvSpec, RunSpec
@@ -197,7 +181,7 @@ class Driver:
         manifest = next_manifest(self._spec, old, begun, cells)
         for cell in self._cells.values():  # what their records have taken over from the old ones
             cell.result.env, cell.result.wire = cell.record.env, cell.record.wire
-            replies_of(cell.result).trial = cell.record.trial
+            cell.result.evidence.replies.trial = cell.record.trial
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
@@ -260,7 +244,7 @@ class Driver:
         # Only a score's function and the run directory have any use for an episode's files.
         file_bytes = MOST_BYTES if env.scoring.is_slow else STORED_BYTES if self._writer else 0
         settings, players = replace(env.settings, size=size), [c.player(file_bytes) for c in cells]
-        self._pools.append(pool := pool_for(settings))
+        self._pools.append(pool := Pool.from_settings(settings))
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
                 async with self._in_its_turn(pool):
@@ -270,13 +254,13 @@ class Driver:
                     ):
                         await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
                         self.result.notes.extend(_held_back(env, pool))
-                        if caveat := DISK_CAVEATS.get(context_of(pool).disk):
+                        if caveat := DISK_CAVEATS.get(pool.context.disk):
                             self.result.notes.append(f"{env.name}: {caveat}.")
                     for cell in (each for each in cells if not each.result.stopped):
                         seeds = isinstance(cell.tasks, Numbered) and cell.tasks.key == "seed"
-                        await run_trial(pool, replies_of(cell.result), listed=not seeds)
+                        await run_trial(pool, cell.result.evidence.replies, listed=not seeds)
                     if settings.shared or len(self._spec.envs) > 1:
-                        await settle(pool)
+                        await pool.lender.settle()
         except Exception as error:
             for cell in cells:
                 cell.stop(error)
@@ -284,7 +268,7 @@ class Driver:
     @asynccontextmanager
     async def _in_its_turn(self, pool: Pool) -> AsyncIterator[None]:
         """Open the pool. Two envs of a sweep may be one server's one env, and then take turns."""
-        targets = context_of(pool).settings.targets if len(self._spec.envs) > 1 else ()
+        targets = pool.context.settings.targets if len(self._spec.envs) > 1 else ()
         labels = {
             t.label.replace("//localhost", "//127.0.0.1") for t in targets if not t.started_here
         }
@@ -292,7 +276,7 @@ class Driver:
             for label in sorted(labels):
                 await turns.enter_async_context(self._turns[label])
             async with pool:
-                if labels and not await plays_one_at_a_time(pool):
+                if labels and not await pool.lender.plays_one_at_a_time():
                     await turns.aclose()
                 yield
 
@@ -353,13 +337,13 @@ class Driver:
 
 
 def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
-    most, asked = ceiling_of(pool), context_of(pool).settings.size
+    most, asked = pool.lender.ceiling, pool.context.settings.size
     if most >= asked:
         return
     why = "the server has no more slots; raise its max_concurrent_envs, add servers, or host it"
     if env.settings.hosted:
         why = "this machine has no memory or open files for more"
-    if one_env := why_one_at_a_time(pool):
+    if one_env := pool.lender.why_one_at_a_time:
         why = f"{one_env}; more servers would play more"
     elif env.settings.one_per_server:
         why = "a score from a URL needs a server for each session; add servers"

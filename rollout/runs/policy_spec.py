@@ -13,7 +13,7 @@ from rollout_transports.errors import UsageError
 
 from ..agents.budget import RunBudget
 from ..agents.options import ModelOptions
-from ..agents.policy import ModelPolicy, options_of, share_budget, will_ask_env
+from ..agents.policy import ModelPolicy, options_of, will_ask_env
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
@@ -39,7 +39,7 @@ def model_spec(
     budget: RunBudget,
 ) -> PolicySpec:
     policy = ModelPolicy(model, base_url=base_url, limiter=limiter, **options)
-    share_budget(policy, budget)
+    policy.budget = budget
     where = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
     identity = {"model": model, "base_url": where.url, **ModelOptions(**options).decisive()}
     return PolicySpec(policy, model, identity)

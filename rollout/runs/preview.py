@@ -8,7 +8,7 @@ from rollout_transports.errors import UsageError
 from ..agents.policy import first_request, options_of
 from ..episodes.episode import Episode
 from ..episodes.policy import EnvInfo, opened
-from ..pool.pool import pool_for
+from ..pool.pool import Pool
 from ..tasks.task_set import seeded
 from .specs import RunSpec
 from .splits import tasks_of
@@ -24,7 +24,7 @@ async def preview(spec: RunSpec) -> dict[str, Any]:
     job = cell.rules.job(seeded(task, 0) if cell.samples > 1 else task, 0, 0)
     episode = Episode(dict(job.task), meta=dict(job.meta))
     async with (
-        pool_for(replace(env.settings, size=1, chaos=0)) as pool,
+        Pool.from_settings(replace(env.settings, size=1, chaos=0)) as pool,
         opened(cell.policy.policy, EnvInfo(pool.adapter, pool.schema, pool), job.task) as policy,
         pool.session() as session,
     ):

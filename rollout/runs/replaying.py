@@ -21,7 +21,7 @@ from ..episodes.episode import EndEpisode, Episode
 from ..episodes.rules import REWARD, Rules, is_scorable
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
-from ..pool.pool import pool_for
+from ..pool.pool import Pool
 from ..store.format import REWARD_RULE, Row
 from ..store.masking import lacks_a_secret
 from ..store.reader import read_manifest, read_rows
@@ -137,7 +137,7 @@ class Replayer:
 
         async with AsyncExitStack() as stack:
             stack.enter_context(reserving(plan.env.size * plan.env.files_per_session))
-            pool = await stack.enter_async_context(pool_for(plan.env))
+            pool = await stack.enter_async_context(Pool.from_settings(plan.env))
             scoring = plan.scoring and await stack.enter_async_context(
                 plan.scoring.opened(pool.adapter)
             )

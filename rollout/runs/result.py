@@ -13,7 +13,6 @@ from rollout_transports.redaction import redacted_text
 from ..episodes.doubts import Doubt
 from ..episodes.episode import Episode, Job
 from ..episodes.figures import MAX_UNKNOWN, Figures, Range, Success
-from ..episodes.replies import Replies
 from ..episodes.rules import FINISHED, REWARD, error_text, has_failed, is_forfeit, is_penalised
 from ..episodes.tool_errors import tool_errors
 from ..pool.context import PoolStats
@@ -54,8 +53,8 @@ class CellResult:
     """The shape in which the server was read, unless it is openenv's own."""
     max_unknown: float = MAX_UNKNOWN
     """The share of its episodes that may be unknown while it is still `ok`."""
-    _figures: Figures = field(repr=False, compare=False)
-    _doubts: CellDoubts = field(repr=False, compare=False)
+    figures: Figures = field(repr=False, compare=False)
+    evidence: CellDoubts = field(repr=False, compare=False)
     _max_failure_rate: float = field(default=1, repr=False)
 
     @property
@@ -66,37 +65,37 @@ class CellResult:
     @property
     def scored(self) -> int:
         """How many episodes are in `mean_reward`."""
-        return self._figures.reward.scored
+        return self.figures.reward.scored
 
     @property
     def unknown(self) -> int:
         """How many episodes have no score, or that of a second try."""
-        return self._figures.reward.unknown
+        return self.figures.reward.unknown
 
     @property
     def mean_reward(self) -> float | None:
         """Over the episodes that have a score, or `None` if none was paid."""
-        return self._figures.reward.value
+        return self.figures.reward.value
 
     @property
     def mean_range(self) -> Range | None:
         """The mean with each unknown or missing episode at the lowest and the highest score."""
-        return self._figures.reward.range(missing_in(self))
+        return self.figures.reward.range(missing_in(self))
 
     @property
     def metrics(self) -> dict[str, float | None]:
         """The mean of each, over the episodes that have a value."""
-        return self._figures.metric_means()
+        return self.figures.metric_means()
 
     @property
     def own_scores(self) -> dict[str, float]:
         """Where the score is the sum: the mean of each final score that the env gives itself."""
-        return self._figures.own_scores()
+        return self.figures.own_scores()
 
     @property
     def null_rewards(self) -> int:
         """How many steps paid `null`, in episodes where other steps paid a number."""
-        return self._figures.null_rewards
+        return self.figures.null_rewards
 
     @property
     def ok(self) -> bool:
@@ -114,8 +113,8 @@ def new_cell_result(cell: Cell, max_failure_rate: float, max_unknown: float) -> 
         planned=cell.episodes,
         score=cell.settings.get("score", "sum"),
         wire=cell.wire,
-        _figures=figures,
-        _doubts=CellDoubts(cell, figures),
+        figures=figures,
+        evidence=CellDoubts(cell, figures),
         _max_failure_rate=max_failure_rate,
         max_unknown=max_unknown,
     )
@@ -132,8 +131,8 @@ def count_played(cell: CellResult, job: Job, episode: Episode) -> None:
     cell.failed += has_failed(episode)
     cell.forfeited += is_forfeit(episode)
     cell.penalised += is_penalised(episode)
-    cell._figures.add(episode)
-    cell._doubts.observe(job, episode)
+    cell.figures.add(episode)
+    cell.evidence.observe(job, episode)
     if broken := tool_errors(episode.steps):
         cell.tool_errors += len(broken)
         if "tool error" not in cell.errors:
@@ -147,9 +146,9 @@ def count_played(cell: CellResult, job: Job, episode: Episode) -> None:
 
 def settle(cells: Sequence[CellResult]) -> None:
     """Fill in what can be told only once all the cells have ended."""
-    found = judge_together([cell._doubts for cell in cells])
+    found = judge_together([cell.evidence for cell in cells])
     for cell, doubts in zip(cells, found, strict=True):
-        cell.doubts, cell.distinct_starts = doubts, cell._doubts.replies.distinct_starts
+        cell.doubts, cell.distinct_starts = doubts, cell.evidence.replies.distinct_starts
 
 
 def missing_in(cell: CellResult) -> int:
@@ -157,18 +156,10 @@ def missing_in(cell: CellResult) -> int:
     return max(cell.planned - cell.finished, 0)
 
 
-def figures_of(cell: CellResult) -> Figures:
-    return cell._figures
-
-
-def replies_of(cell: CellResult) -> Replies:
-    return cell._doubts.replies
-
-
 def why_not_ok(cell: CellResult) -> str | None:
     if cell.stopped:
         return cell.stopped
-    if reason := cell._figures.why_not_ok(cell.max_unknown):
+    if reason := cell.figures.why_not_ok(cell.max_unknown):
         return reason
     if not any(cell.outcomes[outcome] for outcome in FINISHED):
         return "no episode was played to its end"

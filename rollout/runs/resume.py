@@ -29,7 +29,7 @@ from .specs import CellSpec, EnvSpec, RunSpec
 
 _ADDRESSES = ("env", "env_vars", "base_url")
 _SCORES = (*REWARD_RULE, "metrics")
-_BATCHED_IN_FORMAT_1 = "rollout.collection.batching:_Batched"
+_BATCHED_IN_FORMAT_1 = "rollout.training.batching:_Batched"
 
 
 def stored_manifest(directory: Path | None) -> Manifest | None:

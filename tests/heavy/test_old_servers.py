@@ -3,7 +3,6 @@
 import pytest
 
 from rollout import EpisodeLost, Pool, PoolTimeout, ProtocolError, Timeouts, UsageError
-from rollout.pool.session import wire_of
 from tests.support import venvs
 from tests.support.basic_suite import BasicSuite
 from tests.support.history import APP, active
@@ -73,7 +72,7 @@ class TestOpenEnvCore011(BasicSuite):
             await env.reset()
             await env.step({"add": 1})
             await env.step({"add": 1})
-            assert wire_of(env)["transport"] == "http"
+            assert env.channel.lease.wire["transport"] == "http"
 
     async def test_attach_is_refused(self, url):
         with pytest.raises(ProtocolError, match="does not honour session ids"):

@@ -9,7 +9,6 @@ import pytest
 import rollout as library
 from rollout import Local, Pool, UsageError
 from rollout.cli.options import env_parameters, env_settings
-from rollout.pool.local import settings_of
 from rollout.runs.env_table import EnvKeys
 from rollout.runs.sweep_file import parse_table
 from tests.support import machines
@@ -52,9 +51,9 @@ def test_a_shared_path_is_found_here_and_then_in_the_envs_folder(spec, tmp_path)
     for name in ("both", "env/both", "env/cache"):
         (tmp_path / name).touch()
     expected = (str(tmp_path / "both"), str(tmp_path / "env/cache"))
-    assert settings_of(Local(spec, shared=["both", "cache"])).shared == expected
-    assert settings_of(Local("./env", shared="cache")).shared == expected[1:]
-    assert settings_of(Local(spec, shared=tmp_path / "both")).shared == expected[:1]
+    assert Local(spec, shared=["both", "cache"]).settings.shared == expected
+    assert Local("./env", shared="cache").settings.shared == expected[1:]
+    assert Local(spec, shared=tmp_path / "both").settings.shared == expected[:1]
     [target] = from_flags(spec, "--share", "both", "--share", "cache", "--max-disk", "7").targets
     assert (target._host.shared, target._host.max_disk) == (expected, 7)
 

@@ -37,7 +37,7 @@ async def test_a_step_just_behind_a_nudge_gets_its_own_reply(openenv_url):
     async with FaultRelay(openenv_url) as relay, Pool(relay.url, size=1) as pool:
         async with pool.session() as env:
             await env.reset(seed=1)
-            link = env._channel.lease.slot.link
+            link = env.channel.lease.slot.link
             nudge, steps = link.nudge, []
 
             def nudge_and_step(frame):

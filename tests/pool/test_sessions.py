@@ -191,7 +191,7 @@ async def test_a_batch_is_whole_under_a_task_factory_that_starts_tasks_at_once(s
     asyncio.get_running_loop().set_task_factory(getattr(asyncio, "eager_task_factory", None))
     async with Pool(server.url, size=2, resume="off") as pool, pool.sessions(2) as envs:
         await pool.gather_resets(envs)
-        envs[1]._channel.lease.slot.link.abort()
+        envs[1].channel.lease.slot.link.abort()
         first, second = await pool.gather_steps(envs, [{"n": 1}, {}])
     asyncio.get_running_loop().set_task_factory(None)
     assert (first.observation, type(second)) == ({"n": 1}, EpisodeLost)

@@ -9,11 +9,10 @@ import pytest
 
 from rollout import UsageError, run, sweep
 from rollout.episodes.backend import Backend, Cluster
-from rollout.pool.pool import context_of, pool_for
+from rollout.pool.pool import Pool
 from rollout.runs.planning import plan_sweep
 from rollout.store.reader import read_manifest
 from rollout.store.rows import to_episode, to_row
-from rollout_transports.endpoint import headers_of
 from tests.support import history
 from tests.support.chat_server import chat_server, halving
 from tests.support.processes import ROOT, free_port, until
@@ -211,7 +210,9 @@ def test_an_env_table_says_all_that_the_command_line_can(monkeypatch):
     boxed = {"url": "docker:img", "replicas": 3, "env_vars": ["A=1", "KEY"], "container_port": 80}
     plan = plan_sweep({"envs": {"remote": remote, "boxed": boxed}, "policies": {"p": adding}})
     first, second = (part.settings for part in plan.envs)
-    sent = {name.lower(): value for name, value in headers_of(first.targets[1].endpoint).items()}
+    sent = {
+        name.lower(): value for name, value in first.targets[1].endpoint.request_headers().items()
+    }
     assert sent == {"authorization": "Bearer t0ken", "x-key": "k3y", "x-team": "a"}
     assert {"at", "pid"} <= first.adapter.volatile
     assert (first.transport, first.resume) == ("http", "off")
@@ -247,7 +248,7 @@ async def test_all_that_crosses_to_another_process_can_be_pickled():
         @asynccontextmanager
         async def runners(self, pool, players, plain):
             async with (
-                pool_for(sent(context_of(pool).settings)) as own,
+                Pool.from_settings(sent(pool.context.settings)) as own,
                 super().runners(own, sent(players)) as [self.runner],
             ):
                 yield [self]

@@ -20,7 +20,19 @@ CORE = ROOT / "tests/public_names.txt"
 TRAINERS = ROOT / "tests/heavy/trainer_names.txt"
 _OURS = ("reused_socket", "tries_left", "extra", "steps_cost", "reward_in_group")
 """Fields of an episode and a turn that our own modules pass on, and that are not promised."""
-_OUR_MEMBERS = ("rollout.Episode.written", "rollout.Episode.missed_files")
+_OUR_MEMBERS = {
+    f"rollout.{owner}.{name}"
+    for owner, names in {
+        "CellResult": "figures evidence",
+        "Endpoint": "address is_space life secrets request_headers derive with_hub_login",
+        "Episode": "written missed_files",
+        "Pool": "from_settings lender starts",
+        "Session": "channel",
+        "SyncPool": "thread shared_settings",
+        "SyncSession": "inner",
+    }.items()
+    for name in names.split()
+}
 
 
 def core():
@@ -116,7 +128,8 @@ def describe(path, value):
         yield path  # only trl builds it, with arguments that change from release to release
     else:
         yield path + _arguments(value.__init__)
-    yield from (f"{path}.{name}" for name in fields if name[0] != "_" and name not in _OURS)
+    promised = (f"{path}.{name}" for name in fields if name[0] != "_" and name not in _OURS)
+    yield from (each for each in promised if each not in _OUR_MEMBERS)
     ours = [base for base in reversed(value.__mro__) if base.__module__.startswith("rollout")]
     for name, member in {k: v for base in ours for k, v in vars(base).items()}.items():
         is_ours = name[0] == "_" or f"{path}.{name}" in _OUR_MEMBERS

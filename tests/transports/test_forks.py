@@ -45,6 +45,6 @@ async def test_an_aborted_link_frees_its_slot_though_a_worker_holds_the_socket(o
             async with pool.session() as env:
                 await env.reset(seed=1)
                 workers.submit(os.getpid).result()
-                env._channel.lease.slot.link.abort()
+                env.channel.lease.slot.link.abort()
             async with pool.session() as env:
                 assert (await env.reset(seed=2)).observation["turn"] == 0

@@ -13,10 +13,8 @@ import psutil
 import pytest
 
 from rollout import Command, ConnectFailed, Docker, Pool, RetryPolicy
-from rollout.pool.pool import context_of, endpoints_to_share
 from rollout_transports import replicas
 from rollout_transports.backoff import Backoff
-from rollout_transports.endpoint import life_of
 from rollout_transports.waiting import Wait
 from tests.support.history import collect_all, seeds
 from tests.support.processes import until
@@ -37,7 +35,7 @@ def pids(folder):
 
 
 def lives(pool):
-    return [life_of(each) for each in context_of(pool).endpoints]
+    return [each.life for each in pool.context.endpoints]
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +89,7 @@ async def test_each_fatal_action_is_convicted_and_its_neighbours_are_not(tmp_pat
 
 async def test_a_death_counts_even_if_the_next_server_already_answers(tmp_path):
     async with Pool(mortal(tmp_path), size=1) as pool, pool.session() as env:
-        slot = env._channel.lease.slot
+        slot = env.channel.lease.slot
         assert not await slot.died_under_a_step()
         os.kill(pids(tmp_path)[0], signal.SIGKILL)
         await until(lambda: len(pids(tmp_path)) == 2 and lives(pool)[0].is_up)
@@ -145,18 +143,18 @@ async def test_a_replica_that_fails_after_the_pool_began_is_reported(tmp_path, l
         await until(lambda: "server_given_up" in logs.text)
         episodes = await collect_all(pool, seeds(4), lambda episode: {})
         with pytest.raises(ConnectFailed, match="no GPU found"):
-            await endpoints_to_share(pool)
+            await pool.lender.endpoints_to_share()
     assert [each.outcome for each in episodes] == ["done"] * 4
     assert logs.text.count("no GPU found") == 1 and len(pids(tmp_path)) == 2
 
 
 async def test_other_processes_get_endpoints_once_all_are_up(tmp_path):
     async with Pool(mortal(tmp_path, "gated serve", replicas=2), size=2) as pool:
-        sharing = asyncio.create_task(endpoints_to_share(pool))
+        sharing = asyncio.create_task(pool.lender.endpoints_to_share())
         (tmp_path / "go").touch()
         sent = pickle.loads(pickle.dumps(await sharing))
         assert [each.is_up for each in lives(pool)] == [True, True]
-    assert all(life_of(each).is_up for each in sent)
+    assert all(each.life.is_up for each in sent)
 
 
 async def test_a_restart_that_hangs_ends_at_the_startup_timeout(tmp_path, monkeypatch):

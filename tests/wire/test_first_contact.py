@@ -13,7 +13,6 @@ import rollout
 from rollout import AuthFailed, Endpoint, Pool
 from rollout.gateway.server import serve
 from rollout.pool.env_settings import EnvSettings
-from rollout.pool.session import wire_of
 from rollout_envs.listening import listen
 from tests.support import by_hand as servers
 from tests.support.by_hand import HARD, RIGHT, ByHand, Game, Move, by_hand, doubts, run, serving
@@ -24,7 +23,7 @@ async def played(target, action=RIGHT, **options):
     """One episode's replies, and its wire."""
     async with Pool(target, size=1, **options) as pool, pool.session() as env:
         replies = [await env.reset(**HARD), *[await env.step(action) for _ in range(3)]]
-        return replies, wire_of(env)
+        return replies, env.channel.lease.wire
 
 
 def without_ids(replies):

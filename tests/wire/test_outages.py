@@ -38,7 +38,7 @@ async def test_a_restart_during_a_turn_is_replayed(steps):
             await env.step(LEFT)
         games.clear()
         app.state.status = 502
-        await until(lambda: env._channel.lease.slot.link.error)
+        await until(lambda: env.channel.lease.slot.link.error)
         result = await env.step(RIGHT)
     assert (result.reward, result.observation["moves"]) == (1, ["left"] * steps + ["right"])
 

@@ -11,7 +11,7 @@ import anyio
 
 from .concurrency import TaskOwner
 from .dialects import for_http
-from .endpoint import Endpoint, address_of, tls_context
+from .endpoint import Endpoint, tls_context
 from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .failures import WITHOUT_WEBSOCKET
 from .handshake import Upgraded, upgrade
@@ -198,7 +198,7 @@ class Connector:
 
     async def api(self) -> Api:
         """Its `/openapi.json`. Routes under a prefix may be described at the host's root."""
-        prefix, timeout = address_of(self.endpoint).prefix, self.settings.connect_timeout
+        prefix, timeout = self.endpoint.address.prefix, self.settings.connect_timeout
         for root in dict.fromkeys(["", prefix]):
             with suppress(ProtocolError):
                 reply = await self.http.fetch_within("/openapi.json", timeout, at_root=bool(root))

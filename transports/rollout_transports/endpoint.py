@@ -55,9 +55,9 @@ class Endpoint:
         if not isinstance(headers, Mapping | None):
             raise UsageError("headers must be a dict of names and values")
         self.max_sessions = max_sessions
-        self._ca_file = ca_file
+        self.ca_file = ca_file
         self._life: Life | None = None
-        self._label: str | None = None
+        self.label: str | None = None
         self._logged_in_on: str | None = None
         self._headers: dict[str, str] = {}
         self._secrets: set[str] = set()
@@ -78,7 +78,7 @@ class Endpoint:
     def _point_at(self, url: str) -> None:
         space = space_id(url)
         self._address = address = None if space or _LAUNCHED.match(url) else Address.parse(url)
-        self.url = self._label or str(address or space or url)
+        self.url = self.label or str(address or space or url)
         """The address in its normal form, which is safe to show and store."""
         if address and address.login:
             basic = base64.b64encode(address.login.encode()).decode()
@@ -101,118 +101,96 @@ class Endpoint:
     def __repr__(self) -> str:
         return f"Endpoint({self.url!r})"
 
+    @property
+    def address(self) -> Address:
+        """The parsed address. Raises `UsageError` for a server that a pool has yet to start."""
+        if self._address is None:
+            raise UsageError(
+                "this has no address until a pool starts it; give a URL", endpoint=self.url
+            )
+        return self._address
 
-# What the other modules need from an endpoint, kept off the public class.
+    @property
+    def is_space(self) -> bool:
+        """Whether the URL is a Space's id or a Space's own host."""
+        return self._address.is_space if self._address else space_id(self.url) is not None
 
+    @property
+    def life(self) -> Life:
+        """Whether the server is up. That is known only of one that a pool started."""
+        return self._life or Life()
 
-def address_of(endpoint: Endpoint) -> Address:
-    if endpoint._address is None:
-        raise UsageError(
-            "this has no address until a pool starts it; give a URL", endpoint=endpoint.url
-        )
-    return endpoint._address
+    @property
+    def secrets(self) -> set[str]:
+        """The texts that must not be shown: credentials, and the values of the URL's query."""
+        query = self._address.query if self._address else ""
+        if not query:
+            return set(self._secrets)
+        values = (value for _, value in parse_qsl(query))
+        as_sent = (pair.partition("=")[2] for pair in query.split("&"))
+        return {*self._secrets, query, *values, *as_sent}
 
+    def request_headers(self) -> dict[str, str]:
+        """Return the headers for a request that is sent now."""
+        # A saved OAuth token is replaced before it expires. Another machine's may be another's.
+        machine = self._logged_in_on
+        if machine and machine == socket.gethostname() and (token := hub_token()):
+            renewed, secrets = split_headers({"Authorization": f"Bearer {token}"})
+            self._headers = self._headers | renewed
+            self._secrets = self._secrets | secrets
+            remember(secrets)
+        return dict(self._headers)
 
-def is_space(endpoint: Endpoint) -> bool:
-    """Whether it is a Space's id or its own host."""
-    address = endpoint._address
-    return address.is_space if address else space_id(endpoint.url) is not None
+    def derive(
+        self,
+        *,
+        url: str | None = None,
+        headers: Mapping[str, str | SecretStr] | None = None,
+        ca_file: str | PathLike[str] | None = None,
+        life: Life | None = None,
+        label: str | None = None,
+    ) -> "Endpoint":
+        """Return a copy with these changes, under the same rule for credentials.
 
+        A copy with a `label` is shown as that at any address. Copies share a `life`, unless they
+        are pickled.
+        """
+        derived = copy.copy(self)
+        derived.ca_file, derived._life = ca_file or self.ca_file, life or self._life
+        if label:
+            derived.url = derived.label = label
+        derived._add_headers(headers or {})
+        if url:
+            derived._point_at(url)
+        derived._guard_secrets()
+        return derived
 
-def ca_file_of(endpoint: Endpoint) -> str | PathLike[str] | None:
-    return endpoint._ca_file
-
-
-def with_ca_file(endpoint: Endpoint, ca_file: str | PathLike[str]) -> Endpoint:
-    trusting = copy.copy(endpoint)
-    trusting._ca_file = ca_file
-    return trusting
-
-
-def headers_of(endpoint: Endpoint) -> dict[str, str]:
-    """The headers for a request that is sent now."""
-    # A saved OAuth token is replaced before it expires. Another machine's may be another user's.
-    machine = endpoint._logged_in_on
-    if machine and machine == socket.gethostname() and (token := hub_token()):
-        renewed, secrets = split_headers({"Authorization": f"Bearer {token}"})
-        endpoint._headers = endpoint._headers | renewed
-        endpoint._secrets = endpoint._secrets | secrets
-        remember(secrets)
-    return dict(endpoint._headers)
-
-
-def with_hub_login(endpoint: Endpoint) -> Endpoint:
-    """A copy that sends this machine's Hugging Face token, unless it has a token of its own."""
-    if "authorization" in map(str.lower, endpoint._headers):
-        return endpoint
-    derived = derive(endpoint, headers={"Authorization": f"Bearer {hub_token()}"})
-    derived._logged_in_on = socket.gethostname()
-    return derived
-
-
-def life_of(endpoint: Endpoint) -> Life:
-    return endpoint._life or Life()
-
-
-def with_life(endpoint: Endpoint, life: Life) -> Endpoint:
-    """A copy. What is derived from it shares the `life`, but what is unpickled does not."""
-    derived = copy.copy(endpoint)
-    derived._life = life
-    return derived
-
-
-def labelled(endpoint: Endpoint, label: str) -> Endpoint:
-    """A copy that is shown as `label` at any address, for a server whose port is our own affair."""
-    derived = copy.copy(endpoint)
-    derived.url = derived._label = label
-    return derived
-
-
-def is_labelled(endpoint: Endpoint) -> bool:
-    return endpoint._label is not None
-
-
-def derive(
-    endpoint: Endpoint,
-    *,
-    url: str | None = None,
-    headers: Mapping[str, str | SecretStr] | None = None,
-) -> Endpoint:
-    """A copy at another address or with more headers, under the same rule for credentials."""
-    derived = copy.copy(endpoint)
-    derived._add_headers(headers or {})
-    if url:
-        derived._point_at(url)
-    derived._guard_secrets()
-    return derived
+    def with_hub_login(self) -> "Endpoint":
+        """Return a copy that sends this machine's Hugging Face token, unless it has a token."""
+        if "authorization" in map(str.lower, self._headers):
+            return self
+        derived = self.derive(headers={"Authorization": f"Bearer {hub_token()}"})
+        derived._logged_in_on = socket.gethostname()
+        return derived
 
 
 def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
-    if not address_of(endpoint).tls:
+    if not endpoint.address.tls:
         return None
     try:
-        return ssl.create_default_context(cafile=endpoint._ca_file)
+        return ssl.create_default_context(cafile=endpoint.ca_file)
     except OSError as error:
         raise UsageError(
-            f"cannot load ca_file {endpoint._ca_file} ({error}); give a PEM file",
+            f"cannot load ca_file {endpoint.ca_file} ({error}); give a PEM file",
             endpoint=endpoint.url,
         ) from None
 
 
 def redact(endpoint: Endpoint, text: str) -> str:
     """Blank out our secrets in a server's words, since error pages often echo the request."""
-    return blank_out(text, secrets_of(endpoint) | remembered())
-
-
-def secrets_of(endpoint: Endpoint) -> set[str]:
-    query = endpoint._address.query if endpoint._address else ""
-    if not query:
-        return set(endpoint._secrets)
-    values = (value for _, value in parse_qsl(query))
-    as_sent = (pair.partition("=")[2] for pair in query.split("&"))
-    return {*endpoint._secrets, query, *values, *as_sent}
+    return blank_out(text, endpoint.secrets | remembered())
 
 
 def redact_json(endpoint: Endpoint, value: Any) -> Any:
-    """`redact` for every string in a decoded reply."""
-    return redacted(value, secrets_of(endpoint) | remembered())
+    """Apply `redact` to every string in a decoded reply."""
+    return redacted(value, endpoint.secrets | remembered())

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 
-from .endpoint import Endpoint, is_labelled, redact
+from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, ProtocolError, RolloutError
 from .proxy import proxy_for
 
@@ -19,7 +19,7 @@ _NO_WEBSOCKET = (
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
-    if is_labelled(endpoint) and getattr(error, "errno", None) != errno.EMFILE:
+    if (endpoint.label is not None) and getattr(error, "errno", None) != errno.EMFILE:
         return ConnectFailed("cannot reach the env's host; see its output", endpoint=endpoint.url)
     permanent = isinstance(error, ssl.SSLCertVerificationError)
     if permanent:

@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from .address import Address
 from .direct_upgrade import SILENT, DirectUpgrade, headers_in
-from .endpoint import Endpoint, address_of, headers_of
+from .endpoint import Endpoint
 from .failures import rejected, unreachable
 from .proxy import proxy_for
 from .speedups import share_tls_buffer
@@ -48,7 +48,7 @@ async def upgrade(
     headers: Mapping[str, str] | None = None,
 ) -> Upgraded:
     """Adopt the transport before the next await."""
-    address, sent = address_of(endpoint), {**headers_of(endpoint), **(headers or {})}
+    address, sent = endpoint.address, {**endpoint.request_headers(), **(headers or {})}
     try:
         if proxy := proxy_for(endpoint):
             return await _through(

@@ -14,7 +14,7 @@ from . import hosting
 from .backoff import Backoff
 from .concurrency import side_by_side
 from .connector import Connector
-from .endpoint import Endpoint, life_of
+from .endpoint import Endpoint
 from .errors import LinkLost, RolloutError, is_transient
 from .handshake import upgrade
 from .link import Link, LinkSettings
@@ -233,7 +233,7 @@ class HostConnector(Connector):
             link = await retry.retry(
                 partial(self._dial, headers),
                 # The sessions of a host that we launched have died with it.
-                when=lambda error: is_transient(error) and life_of(self.endpoint).is_up,
+                when=lambda error: is_transient(error) and self.endpoint.life.is_up,
             )
         except RolloutError:
             return None

@@ -10,7 +10,7 @@ from urllib.parse import urljoin, urlsplit
 import aiohttp
 import anyio
 
-from .endpoint import Endpoint, address_of, headers_of, tls_context
+from .endpoint import Endpoint, tls_context
 from .errors import ConnectFailed, LinkLost, ProtocolError, RolloutError, StepTimeout
 from .failures import rejected, unreachable
 from .link import LinkSettings
@@ -66,7 +66,7 @@ class HttpClient:
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self.endpoint = endpoint
         self.settings = settings
-        self._address = address_of(endpoint)
+        self._address = endpoint.address
         proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
             connector=_Connections(
@@ -110,7 +110,7 @@ class HttpClient:
 
     async def _send(self, request: Request, url: str) -> Response:
         # Given with each request, since aiohttp shows a session's headers to the proxy as well.
-        own = headers_of(self.endpoint)
+        own = self.endpoint.request_headers()
         if "content-type" not in map(str.lower, own):
             own["Content-Type"] = "application/json"
         headers, path = {**own, **(request.headers or {})}, request.path

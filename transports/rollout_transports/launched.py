@@ -10,7 +10,7 @@ import anyio
 from .auth import is_secret
 from .backoff import Backoff
 from .concurrency import TaskOwner, uninterrupted
-from .endpoint import Endpoint, address_of, secrets_of
+from .endpoint import Endpoint
 from .errors import ConnectFailed, RolloutError
 from .events import log
 from .http_client import HttpClient
@@ -33,12 +33,12 @@ class LaunchedServer:
         self._launch = launch
         self._endpoint = endpoint
         inherited = {value for name, value in os.environ.items() if is_secret(name, value)}
-        secrets = launch.secrets | inherited | secrets_of(endpoint)
+        secrets = launch.secrets | inherited | endpoint.secrets
         try:
             with ExitStack() as undo:
                 self._output = Output(secrets, echoes=launch.echoes)
                 undo.callback(self._output.close)
-                self._group = launch.start(address_of(endpoint).port, self._output.file)
+                self._group = launch.start(endpoint.address.port, self._output.file)
                 undo.pop_all()
         except OSError as error:
             raise ConnectFailed(

@@ -5,13 +5,13 @@ import urllib.request
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from .endpoint import Endpoint, address_of
+from .endpoint import Endpoint
 from .errors import UsageError
 
 
 def proxy_for(endpoint: Endpoint) -> str | None:
     """Its URL, which may hold a password and so is never shown."""
-    address = address_of(endpoint)
+    address = endpoint.address
     if address.is_loopback or urllib.request.proxy_bypass(f"{address.host}:{address.port}"):
         return None
     proxies = urllib.request.getproxies()

@@ -12,7 +12,7 @@ from websockets.exceptions import ProtocolError as BadCloseCode
 
 from . import framing
 from .concurrency import TaskOwner
-from .endpoint import Endpoint, address_of, tls_context
+from .endpoint import Endpoint, tls_context
 from .errors import UsageError
 from .loop_thread import LoopThread
 
@@ -54,7 +54,7 @@ class FaultRelay:
         self.url = ""
         self.requests = 0
         self.injected: Counter[Fault] = Counter()
-        self._upstream, self._tls = address_of(endpoint), tls_context(endpoint)
+        self._upstream, self._tls = endpoint.address, tls_context(endpoint)
         self._random = random.Random(seed)
         self._planned: deque[Fault | None] = deque()
         self._pipes: set[_Pipe] = set()

@@ -10,7 +10,7 @@ import anyio
 
 from .backoff import Backoff
 from .concurrency import TaskOwner, uninterrupted
-from .endpoint import Endpoint, derive, is_labelled, with_life
+from .endpoint import Endpoint
 from .errors import ConnectFailed, LinkLost, RolloutError, describe
 from .events import log
 from .launched import LaunchedServer
@@ -62,16 +62,16 @@ class _Replica:
 
     def __init__(self, launch: Launch, fellows: list["_Replica"], connect_timeout: float) -> None:
         self.port = _promise_port()
-        address = derive(launch.endpoint, url=f"http://127.0.0.1:{self.port}")
+        address = launch.endpoint.derive(url=f"http://127.0.0.1:{self.port}")
         self.life = Life(LinkLost("it is still starting", endpoint=address.url))
-        self.endpoint = with_life(address, self.life)
+        self.endpoint = address.derive(life=self.life)
         self.has_served = False
         self._probation = 0.0
         self._launch = launch
         self._fellows = fellows
         self._connect_timeout = connect_timeout
         self._log = log(
-            endpoint=launch.url, **({} if is_labelled(address) else {"port": self.port})
+            endpoint=launch.url, **({} if (address.label is not None) else {"port": self.port})
         )
 
     async def keep_alive(self, wait: Wait) -> None:

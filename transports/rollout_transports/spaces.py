@@ -10,7 +10,7 @@ import anyio
 from .auth import hub_token, is_hugging_face
 from .backoff import Backoff
 from .concurrency import uninterrupted
-from .endpoint import Endpoint, address_of, ca_file_of, derive, headers_of, redact, with_hub_login
+from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
 from .failures import pause_asked
 from .http_client import HttpClient
@@ -81,20 +81,20 @@ class _Waker:
         if not isinstance(url, str) or "://" not in url:
             self._check_stage()
             url = f"https://{re.sub('[^a-z0-9]', '-', self._space.url.lower())}.hf.space"
-        host = derive(self._space, url=url)
+        host = self._space.derive(url=url)
         # A public Space is somebody else's code, so it never sees the token.
-        is_private = info.get("private") is True and self._hub and headers_of(self._hub)
-        return with_hub_login(host) if is_private and is_hugging_face(address_of(host)) else host
+        is_private = info.get("private") is True and self._hub and self._hub.request_headers()
+        return host.with_hub_login() if is_private and is_hugging_face(host.address) else host
 
     async def _ask_hub(self) -> dict[str, Any]:
         url = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        self._hub = hub = Endpoint(url, ca_file=ca_file_of(self._space))
-        token = self._token() if is_hugging_face(address_of(hub)) else None
+        self._hub = hub = Endpoint(url, ca_file=self._space.ca_file)
+        token = self._token() if is_hugging_face(hub.address) else None
         while True:
             reply = await self._get(self._hub, f"/api/spaces/{self._space.url}")
             status = reply.status if reply else None
             if status in (*_HIDDEN, 429) and token and self._hub is hub:
-                self._hub = Endpoint(url, token=token, ca_file=ca_file_of(self._space))
+                self._hub = Endpoint(url, token=token, ca_file=self._space.ca_file)
                 if status != 429:
                     continue
             if reply is None or reply.status == 429 or reply.status >= 500:
@@ -106,7 +106,7 @@ class _Waker:
 
     def _token(self) -> str | None:
         """The endpoint's own token is for the Hub too only if it is one of Hugging Face's."""
-        own = {name.lower(): value for name, value in headers_of(self._space).items()}
+        own = {name.lower(): value for name, value in self._space.request_headers().items()}
         given = own.get("authorization", "").removeprefix("Bearer ")
         return given if given.startswith("hf_") else hub_token()
 
@@ -116,7 +116,7 @@ class _Waker:
         if reply.status in _HIDDEN:
             if had_token:
                 fix = "that the token is valid and may read it"
-            elif is_hugging_face(address_of(self._hub)):
+            elif is_hugging_face(self._hub.address):
                 fix = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
             else:
                 fix = "unset HF_ENDPOINT, since HF_TOKEN goes only to Hugging Face"

@@ -22,9 +22,7 @@ from rollout_transports.wire.replies import BAD_REWARD
 from ...episodes.blame import blame_for
 from ...episodes.episode import Episode
 from ...episodes.rules import FailureBudget, Rules
-from ...pool.pool import context_of
-from ...pool.session import cautions_of, judge
-from ...pool.sync import SyncPool, SyncSession, inner_pool, inner_session
+from ...pool.sync import SyncPool, SyncSession
 
 _RESET_TRIES = 5
 
@@ -67,7 +65,7 @@ class Lockstep:
         if not self._sessions:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
             for session in self._sessions:
-                judge(inner_session(session))
+                session.inner.channel.lease.find_causes()
         self._warn_of_doubts(tasks)  # about the episodes that have just ended
         for _ in range(_RESET_TRIES):
             results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())
@@ -111,11 +109,11 @@ class Lockstep:
             self._pool.close()
 
     def _warn_of_doubts(self, indices: Iterable[int]) -> None:
-        settings = context_of(inner_pool(self._pool)).settings
+        settings = self._pool.inner.context.settings
         for index in indices:
-            for kind, message in cautions_of(
-                inner_session(self._sessions[index]), settings
-            ).items():
+            for kind, message in (
+                self._sessions[index].inner.channel.lease.cautions(settings).items()
+            ):
                 if kind not in self._warned:
                     self._warned.add(kind)
                     warnings.warn(f"{kind.partition(' ')[0]}: {message}", stacklevel=1)
