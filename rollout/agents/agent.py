@@ -2,12 +2,10 @@
 
 from typing import Any, Protocol
 
-from rollout_transports.errors import ProtocolError
-
 from ..episodes.episode import Decision, EndEpisode, Episode, Turn
 from .actions import Actions
-from .budget import out_of_tokens, sizes_of, spent_before
-from .chat import Chats, Opening, Request, waiting_call
+from .budget import ContextFull, sizes_of
+from .chat import Chat, Chats, Opening, Request, waiting_call
 from .options import AgentOptions
 from .turn import decision_of
 
@@ -23,8 +21,17 @@ class Model(Protocol):
         """What it would send."""
 
 
-class ContextFull(ProtocolError):
-    """The conversation has outgrown the model's context."""
+def out_of_tokens() -> EndEpisode:
+    return EndEpisode("the token budget is spent")
+
+
+def spent_before(request: Request, prompt: int | None = None) -> int:
+    """The episode's tokens after its first prompt, with the env's in a `prompt` of that size."""
+    if (previous := request.latest) is None:
+        return 0
+    assert isinstance(previous.messages, Chat)
+    grown = 0 if prompt is None else prompt - sum(sizes_of(previous))
+    return previous.messages.spent + max(grown, 0)
 
 
 class Agent:

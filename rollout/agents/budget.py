@@ -3,26 +3,16 @@
 import json
 from dataclasses import dataclass
 
-from rollout_transports.errors import how_to_set
+from rollout_transports.errors import ProtocolError, how_to_set
 
-from ..episodes.episode import EndEpisode, Turn
+from ..episodes.episode import Turn
 from ..episodes.policy import CannotPlay
-from .chat import Chat, Request
 
 _CHARACTERS_A_TOKEN = 4  # for a server that reports no usage
 
 
-def out_of_tokens() -> EndEpisode:
-    return EndEpisode("the token budget is spent")
-
-
-def spent_before(request: Request, prompt: int | None = None) -> int:
-    """The episode's tokens after its first prompt, with the env's in a `prompt` of that size."""
-    if (previous := request.latest) is None:
-        return 0
-    assert isinstance(previous.messages, Chat)
-    grown = 0 if prompt is None else prompt - sum(sizes_of(previous))
-    return previous.messages.spent + max(grown, 0)
+class ContextFull(ProtocolError):
+    """The conversation has outgrown the model's context."""
 
 
 def sizes_of(turn: Turn) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Turn, is_behind
+from .completion import SENT_BACK
 from .options import AgentOptions
 from .presenter import Content, Presenter, with_images
 from .turn import turn_in
@@ -21,8 +22,6 @@ Message: TypeAlias = dict[str, Any]
 Messages: TypeAlias = list[Message]
 Opening: TypeAlias = Callable[[Episode], Messages]
 
-SENT_BACK = "sent_back"
-"""In a turn's `extra`: more fields for its message, such as the reasoning behind its tool calls."""
 
 _authors = itertools.count()
 

@@ -8,8 +8,9 @@ from pydantic import AliasChoices, BaseModel, Field, field_validator, model_vali
 from pydantic_core import from_json
 
 from ..episodes.episode import Turn
-from .chat import SENT_BACK
 
+SENT_BACK = "sent_back"
+"""In a turn's `extra`: more fields for its message, such as the reasoning behind its tool calls."""
 FROM_OLLAMA = "from_ollama"
 """In a turn's `extra`."""
 _MISSING = -9999  # what servers give for a logprob of minus infinity, or for none

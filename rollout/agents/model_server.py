@@ -31,8 +31,7 @@ from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, not_timed
 from ..pool.settings import backoff_of
-from .agent import ContextFull
-from .budget import RunBudget, sizes_of
+from .budget import ContextFull, RunBudget, sizes_of
 from .completion import Billed, ChatCompletion, IdsCompletion, read_body
 from .congestion import Congestion
 from .options import JudgeOptions

@@ -10,8 +10,8 @@ from rollout_transports.messages import encode
 from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
 from ..episodes.policy import CannotPlay
-from .agent import OUT_OF_TOKENS
-from .budget import sizes_of, spent_before
+from .agent import OUT_OF_TOKENS, spent_before
+from .budget import sizes_of
 from .chat import Messages, Request
 from .completion import FROM_OLLAMA, ChatCompletion
 from .model_server import CHAT, ModelServer

@@ -13,7 +13,7 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import RolloutError
 
-from ...agents.agent import ContextFull
+from ...agents.budget import ContextFull
 from ...agents.chat_tokens import ChatTokens
 from ...agents.tokens import training_rows
 from ...episodes.episode import Episode, Turn
