@@ -34,6 +34,7 @@ LAYERS = [
     {"tasks"},
     {"inspection", "gateway"},
     {"agents"},
+    {"models"},
     {"episodes"},
     {"pool", "pages"},
 ]

@@ -3,8 +3,8 @@
 from typing import Any, Protocol
 
 from ..episodes.episode import Decision, EndEpisode, Episode, Turn
+from ..models.budget import ContextFull, sizes_of
 from .actions import Actions
-from .budget import ContextFull, sizes_of
 from .chat import Chat, Chats, Opening, Request, waiting_call
 from .options import AgentOptions
 from .turn import decision_of

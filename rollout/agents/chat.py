@@ -13,7 +13,7 @@ from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Turn, is_behind
-from .completion import SENT_BACK
+from ..models.completion import SENT_BACK
 from .options import AgentOptions
 from .presenter import Content, Presenter, with_images
 from .turn import turn_in

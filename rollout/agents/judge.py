@@ -20,8 +20,8 @@ from ..episodes.episode import Decision, Episode, Policy, Turn
 from ..episodes.fields import plain
 from ..episodes.policy import EnvInfo, NeedsOpening
 from ..episodes.scoring import NoScore
+from ..models.server import ModelServer, endpoint_for, limiter_for
 from .chat import with_user_text
-from .model_server import ModelServer, endpoint_for, limiter_for
 from .options import JudgeOptions
 from .served_model import ServedModel
 from .turn import turn_in

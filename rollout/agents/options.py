@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, JsonValue, field_validator, model_validator
 
+from ..models.providers import ProviderName
 from ..pool.arguments import Options
 from ..pool.settings import RetryPolicy
-from .providers import ProviderName
 from .templates import compile_template
 
 PLUMBING = {

@@ -19,13 +19,13 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Decision, Episode, Policy
 from ..episodes.policy import EnvInfo, NeedsOpening
+from ..models.budget import RunBudget
+from ..models.server import ModelServer, endpoint_for, limiter_for
 from ..pool.pool import Pool
 from .actions import Actions
 from .agent import Agent, Model
 from .briefing import Briefing, briefing_for
-from .budget import RunBudget
 from .chat_tokens import ChatTokens
-from .model_server import ModelServer, endpoint_for, limiter_for
 from .options import ModelOptions
 from .served_model import ServedModel
 from .served_sampler import TEMPLATE_OPTIONS, ServedSampler, tokenizer_for

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from rollout_envs.adapters.model_text import split_reasoning
 
 from ..episodes.episode import Turn
-from .completion import SENT_BACK
+from ..models.completion import SENT_BACK
 
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 HARMONY_TAGS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>")

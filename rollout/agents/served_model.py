@@ -10,13 +10,13 @@ from rollout_transports.messages import encode
 from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
 from ..episodes.policy import CannotPlay
+from ..models.budget import sizes_of
+from ..models.completion import FROM_OLLAMA, ChatCompletion
+from ..models.providers import remedy_for
+from ..models.server import CHAT, ModelServer
 from .agent import OUT_OF_TOKENS, spent_before
-from .budget import sizes_of
 from .chat import Messages, Request
-from .completion import FROM_OLLAMA, ChatCompletion
-from .model_server import CHAT, ModelServer
 from .options import JudgeOptions
-from .providers import remedy_for
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
 

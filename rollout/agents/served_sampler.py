@@ -13,11 +13,11 @@ from rollout_transports.errors import UsageError, describe, how_to_set
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.policy import CannotPlay
+from ..models.completion import IdsCompletion
+from ..models.providers import PROVIDERS
+from ..models.server import ModelServer
 from .chat_tokens import ChatTokens
-from .completion import IdsCompletion
-from .model_server import ModelServer
 from .options import ModelOptions
-from .providers import PROVIDERS
 from .served_model import response_format, sampling, seed_for
 
 TEMPLATE_OPTIONS = "chat_template_kwargs"

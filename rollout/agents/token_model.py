@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 from ..episodes.episode import Episode, Turn
+from ..models.budget import ContextFull
 from .agent import OUT_OF_TOKENS, out_of_tokens, spent_before
-from .budget import ContextFull
 from .chat import Chat, Request
 from .chat_tokens import ChatTokens
 from .prompt_ids import PromptIds

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..agents.providers import PROVIDERS
+from ..models.providers import PROVIDERS
 from .flags import gathered, option
 from .terminal import out, plain
 

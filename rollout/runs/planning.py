@@ -15,12 +15,12 @@ import anyio
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import secrets_in
 
-from ..agents.budget import RunBudget
 from ..agents.options import PLUMBING, ModelOptions
 from ..episodes.figures import checked_max_unknown
 from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
 from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD, Rules
+from ..models.budget import RunBudget
 from ..pool.env_settings import EnvSettings
 from ..store.retry import Retry
 from ..tasks.sources import located

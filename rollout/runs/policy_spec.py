@@ -11,12 +11,12 @@ import anyio
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
-from ..agents.budget import RunBudget
 from ..agents.options import ModelOptions
 from ..agents.policy import ModelPolicy, options_of, will_ask_env
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
+from ..models.budget import RunBudget
 from ..pool.env_settings import EnvSettings
 from ..store.masking import checksum
 

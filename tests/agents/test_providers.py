@@ -9,7 +9,7 @@ from aiohttp import web
 
 import rollout
 from rollout import EndEpisode, ModelPolicy, UsageError
-from rollout.agents.providers import provider_at
+from rollout.models.providers import provider_at
 from tests.support.chat_server import chat_server, completion, halving
 from tests.support.model_play import SAY, in_turn, play, shown
 

@@ -13,11 +13,11 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import RolloutError
 
-from ...agents.budget import ContextFull
 from ...agents.chat_tokens import ChatTokens
 from ...agents.tokens import training_rows
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
+from ...models.budget import ContextFull
 from ..agent_hook import AgentHook, PromptingThread, run_on
 
 NAME = "rollout"

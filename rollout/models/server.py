@@ -27,14 +27,14 @@ from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
+from ..agents.options import JudgeOptions
 from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, not_timed
 from ..pool.settings import backoff_of
 from .budget import ContextFull, RunBudget, sizes_of
 from .completion import Billed, ChatCompletion, IdsCompletion, read_body
-from .congestion import Congestion
-from .options import JudgeOptions
+from .concurrency import Congestion
 from .providers import PROVIDERS, Provider, means_a_full_context, provider_at, remedy_for
 
 T = TypeVar("T")
