@@ -93,6 +93,11 @@ class Judge(NeedsOpening):
     def __repr__(self) -> str:
         return f"Judge({self._name!r}, base_url={self._endpoint.url!r})"
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide its verdicts, which a resumed run must not change."""
+        return self._identity | self._options.decisive()
+
     @asynccontextmanager
     async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
         async with aclosing(self._server()) as server:
@@ -148,7 +153,7 @@ def _closing_object(text: str) -> dict[str, Any]:
 
 def identity_of(judge: Judge) -> dict[str, Any]:
     """What decides its verdicts."""
-    return judge._identity | judge._options.decisive()
+    return judge.identity
 
 
 def _transcript(episode: Episode) -> dict[str, Any]:

@@ -145,6 +145,27 @@ class ModelPolicy(NeedsOpening):
     def __repr__(self) -> str:
         return f"ModelPolicy({self._name!r}, base_url={self._endpoint.url!r})"
 
+    @property
+    def needs_schema(self) -> bool:
+        """Whether a job will ask the env for its action schema or tools when it opens this."""
+        return self._open is None and not self._knows_env
+
+    def preview(self, episode: Episode) -> dict[str, Any]:
+        """Return the request that the open policy would send for the episode's next action."""
+        assert self._open is not None
+        return self._open[1].preview(episode)
+
+    def copy_for_worker(self, concurrency: int | None, workers: int) -> Self:
+        """Return a copy that pickles, with one worker's share of the requests and the budget."""
+        sent: Any = copy.copy(self)
+        sent._knows_env = not self.needs_schema  # so that it plays there just as it does here
+        sent._open = sent._limiter = None
+        if concurrency:
+            sent._limiter = _Shared(id(self._limiter), asyncio.Semaphore, concurrency)
+        if tokens := self.options.run_tokens:
+            sent.budget = _Shared(id(self.budget or self), RunBudget, math.ceil(tokens / workers))
+        return cast(Self, sent)
+
     @asynccontextmanager
     async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
         if self._open is not None:
@@ -170,7 +191,7 @@ def options_of(policy: object) -> ModelOptions | None:
 
 
 def will_ask_env(policy: ModelPolicy) -> bool:
-    return policy._open is None and not policy._knows_env
+    return policy.needs_schema
 
 
 def first_request(policy: Policy, episode: Episode) -> dict[str, Any]:
@@ -181,13 +202,7 @@ def first_request(policy: Policy, episode: Episode) -> dict[str, Any]:
 
 def for_another_process(policy: ModelPolicy, limit: int | None, parts: int) -> ModelPolicy:
     """A copy that pickles, with that process's part of the limit on requests, and of the budget."""
-    sent: Any = copy.copy(policy)
-    sent._knows_env = not will_ask_env(policy)  # and so plays there just as it does here
-    sent._open = None
-    sent._limiter = _Shared(id(policy._limiter), asyncio.Semaphore, limit) if limit else None
-    if tokens := policy.options.run_tokens:
-        sent.budget = _Shared(id(policy.budget or policy), RunBudget, math.ceil(tokens / parts))
-    return cast(ModelPolicy, sent)
+    return policy.copy_for_worker(limit, parts)
 
 
 _shared: WeakValueDictionary[tuple[int, type, int], Any] = WeakValueDictionary()
