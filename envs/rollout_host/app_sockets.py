@@ -17,8 +17,8 @@ from rollout_envs.frames import MOST_REQUEST_BYTES
 from rollout_transports.wire.routes import Request
 
 from . import tracebacks
+from .acceptor import http_reply
 from .asgi import RunningApp
-from .door import http_reply
 from .instance import Instance
 
 

@@ -25,19 +25,19 @@ from rollout_transports import hosting
 from rollout_transports.wire.routes import Request
 
 from . import control, orphans
-from .answers import parse, write_error
+from .acceptor import Door, http_reply
 from .asgi import Caller
-from .board import Board
 from .disks import open_disk
-from .door import Door, http_reply
 from .importing import Imported
 from .janitor import Janitor
 from .parcels import nameless_file
-from .process import Order, live
+from .preparation import Start
+from .replies import parse, write_error
 from .settings import HostSettings
-from .start import Start
+from .status import Board
+from .supervisor import SEATS, Workers
 from .worker import Worker
-from .workers import SEATS, Workers
+from .worker_process import Order, live
 
 _TICK, _LONGEST_TICK = 0.05, 0.5
 _TO_STOP = 3  # seconds for the envs to close

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollout_transports import hosting
 
-from .board import KINDS, Board
+from .status import KINDS, Board
 from .worker import Arguments, Duty, Reset, Worker, lasting
 
 

@@ -21,15 +21,15 @@ from rollout_transports.errors import LinkLost
 from rollout_transports.messages import encode
 
 from . import control, files, memory, parcels, tracebacks
-from .answers import Answers, parse, write, write_error
-from .board import ENDING
+from .acceptor import http_reply
 from .connection import PINGS, Connection
 from .disk import DiskFull
-from .door import http_reply
 from .forking import fork_clone
 from .outside import acts
+from .preparation import Start
+from .replies import Answers, parse, write, write_error
 from .resets import Resets
-from .start import Start
+from .status import ENDING
 from .worker import Handover, Worker
 
 FAILED = 1

@@ -12,9 +12,9 @@ from rollout_transports.wire.openapi import Api
 from rollout_transports.wire.routes import Request, Routes
 
 from .asgi import Caller, RunningApp
+from .env_objects import OpenEnv, PlainEnv, app_for, is_openenv
 from .event_loop import LazyLoop
 from .instance import Instance
-from .objects import OpenEnv, PlainEnv, app_for, is_openenv
 from .settings import HostSettings
 from .shim import inside
 from .wsgi import WsgiApp, is_wsgi
@@ -64,7 +64,7 @@ class Source:
             self._scatter()
         if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
             return OpenEnv(parts.factory() if env is None else env, parts, running, wire)
-        from .by_hand import OverHttp, OverSocket  # they load aiohttp
+        from .custom_apps import OverHttp, OverSocket
 
         return OverSocket(running, wire) if routes is None else OverHttp(running, wire, self._api)
 
@@ -126,7 +126,7 @@ class Source:
                     "run its own server with --command"
                 )
             if not inside(app):
-                from . import by_hand  # noqa: F401  # once, and not in each worker
+                from . import custom_apps  # noqa: F401  # once, and not in each worker
         return self._routes
 
     def _prefers_socket(self, routes: Routes) -> bool:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .board import Board
+from .status import Board
 from .worker import Arguments, Duty, Reset, Worker, lasting
 
 _MOST_DEALERS, _MOST_SERIES = 16, 64

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from rollout_transports import hosting
 
-from .answers import write_error
-from .board import BUILDING, ENDING, Board
 from .connection import close_frame, pong_for, text_frame
+from .replies import write_error
+from .status import BUILDING, ENDING, Board
 from .stopwatch import Stopwatch
 from .worker import Worker
 

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from time import monotonic
 
-from rollout_envs.conversation import unknown_type
 from rollout_envs.frames import (
     BAD_REQUEST,
     CLOSE,
@@ -15,14 +14,15 @@ from rollout_envs.frames import (
     rpc_error,
     rpc_result,
 )
+from rollout_envs.serving import unknown_type
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
 
 from ..pool.pool import Pool
 from .errors import frame_for
-from .passing import frame_of
-from .tenancy import Tenancy
+from .leased_env import Tenancy
+from .passthrough import frame_of
 
 _TICK = 0.05
 _YIELD_AFTER = 1.0

@@ -7,7 +7,6 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rollout_envs.conversation import accept, converse, refuse, running
 from rollout_envs.frames import (
     BAD_PARAMS,
     CLOSE,
@@ -21,6 +20,7 @@ from rollout_envs.frames import (
     rpc_result,
 )
 from rollout_envs.listening import Listener
+from rollout_envs.serving import accept, converse, refuse, running
 from rollout_transports import hosting
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import ProtocolError, RolloutError
@@ -30,7 +30,7 @@ from rollout_transports.messages import decode
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from .clients import Clients
-from .passing import for_gateway
+from .passthrough import for_gateway
 from .upstream import Upstream
 
 _HEARTBEAT = 120  # a client that has been silent this long has half as long to answer a ping

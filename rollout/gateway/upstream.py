@@ -5,7 +5,7 @@ import itertools
 
 from aiohttp import web
 
-from rollout_envs.conversation import refuse
+from rollout_envs.serving import refuse
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact

@@ -22,7 +22,7 @@ from rollout.episodes.files import Fetched, Written, without_secrets_in_files
 from rollout.episodes.scoring import Scoring
 from rollout_envs.adapters.adapter import Adapter
 from rollout_host import files as host
-from rollout_host.answers import write
+from rollout_host.replies import write
 from rollout_transports.dialects import Dialect
 from tests.support.processes import ROOT, wait_until
 

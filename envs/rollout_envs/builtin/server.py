@@ -10,9 +10,9 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from ..conversation import accept, converse, running, unknown_type
 from ..frames import Frame, error_frame, result_frame
 from ..listening import listen
+from ..serving import accept, converse, running, unknown_type
 from .base import EmbeddedEnv
 
 

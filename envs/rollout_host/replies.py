@@ -22,9 +22,9 @@ from rollout_transports.errors import EnvError, LinkLost, ProtocolError, Rollout
 
 from . import files, tracebacks, withheld
 from .disk import DiskFull, SharedFile
+from .env_objects import as_plain
 from .importing import Imported
 from .instance import Instance
-from .objects import as_plain
 
 
 def parse(raw: bytes) -> dict[str, Any] | None:

@@ -17,14 +17,14 @@ from rollout_transports.open_files import reserve_files
 from rollout_transports.resources import cores
 
 from . import control, memory, orphans, parcels
-from .answers import parse, write_error
-from .board import BUILDING, ENDING, Board
+from .acceptor import Door
 from .connection import close_frame
-from .door import Door
 from .forking import flush_output, fork_child
 from .importing import Imported
 from .janitor import Janitor
+from .replies import parse, write_error
 from .settings import MOST_SESSIONS
+from .status import BUILDING, ENDING, Board
 from .templates import Template, Templates
 from .watchdog import Watchdog
 from .worker import Duty, Worker

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 
 from . import construction, counting, lazy_imports, sharing
-from .board import BUILDING, Board
 from .event_loop import LazyLoop
 from .importing import Imported
 from .instance import Instance
 from .outside import acts
+from .status import BUILDING, Board
 from .worker import Arguments, Duty, Reset, Worker
 
 _SLOW_CONSTRUCTOR = 0.5  # seconds

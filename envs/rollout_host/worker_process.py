@@ -12,14 +12,14 @@ from rollout_transports.errors import AuthFailed, RolloutError
 from rollout_transports.messages import encode
 
 from . import control, memory, orphans, parcels, tracebacks
-from .answers import parse, write, write_error
+from .acceptor import http_reply
 from .app_sockets import serve_socket
-from .board import ENDING
 from .connection import text_frame
-from .door import http_reply
 from .forking import flush_output, fork_child, fork_clone, name_process
+from .preparation import Start
+from .replies import parse, write, write_error
 from .session import Session
-from .start import Start
+from .status import ENDING
 from .worker import Duty, Worker
 
 _REAP_EVERY_MS = 20
