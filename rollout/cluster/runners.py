@@ -1,7 +1,7 @@
 """Runners that play in the actors. Each episode goes to one with a free session."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +17,7 @@ from ..episodes.episode import Episode, Job
 from ..episodes.loop import EpisodeLoop, FirstTraceback, traceback_of
 from ..episodes.rules import RAISED_AT, Rules, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
-from ..pool.context import Counters, PoolStats
+from ..pool.context import PoolCounters
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.targets import parse_targets
@@ -102,9 +102,11 @@ class _RayRunner:
 class _Dispatcher:
     """Sends an episode again if its actor dies, and adds the actors' stats to `counters`."""
 
-    def __init__(self, services: Sequence[Service], sizes: list[int], counters: Counters) -> None:
+    def __init__(
+        self, services: Sequence[Service], sizes: list[int], counters: PoolCounters
+    ) -> None:
         self._counters = counters
-        self._counted = defaultdict[tuple[Service, int], dict[str, int]](lambda: asdict(Counters()))
+        self._counted = defaultdict[tuple[Service, int], Counter[str]](Counter)
         self._free: asyncio.Queue[Service] = asyncio.Queue()
         self._played = 0
         self._homes: dict[Twins, tuple[Service, int, int]] = {}
@@ -162,11 +164,11 @@ class _Dispatcher:
     async def _call(self, service: Service, life: int, method: str, *arguments: Any) -> Any:
         if service.life != life:
             raise ActorDied("a Ray actor was restarted")
-        result, stats = await service.call(method, *arguments)
-        known = self._counted[service, life]
-        for name, before in known.items():
-            known[name] = now = max(before, getattr(stats, name))  # replies overtake each other
-            setattr(self._counters, name, getattr(self._counters, name) + now - before)
+        result, totals = await service.call(method, *arguments)
+        # A reply that was overtaken has lower totals, and subtracting counters ignores those.
+        gained = Counter(asdict(totals)) - self._counted[service, life]
+        self._counted[service, life] += gained
+        self._counters.add(gained)
         return result
 
 
@@ -176,7 +178,7 @@ class _InActor:
     runners: list[Runner]
     plain: bool
 
-    async def play(self, player: int, job: Job) -> tuple[Any, PoolStats]:
+    async def play(self, player: int, job: Job) -> tuple[Any, PoolCounters]:
         episode = await self.runners[player].play(job)
         error = episode.error
         traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
@@ -185,10 +187,10 @@ class _InActor:
             episode.error = error if portable(error) is error else StoredError(error_text(error))
         played = to_row("", job, episode) if self.plain else episode
         unstored = {"reused_socket": episode.reused_socket, "wire": episode.wire}
-        return (played, unstored, traceback), self.pool.stats()
+        return (played, unstored, traceback), self.pool.context.counters
 
-    async def far(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolStats]:
-        return await getattr(self.runners[player], method)(*arguments), self.pool.stats()
+    async def far(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolCounters]:
+        return await getattr(self.runners[player], method)(*arguments), self.pool.context.counters
 
 
 @asynccontextmanager

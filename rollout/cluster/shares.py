@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..agents.policy import for_another_process, options_of
+from ..agents.policy import ModelPolicy
 from ..pool.targets import Target
 
 
@@ -37,14 +37,14 @@ def deal(size: int, targets: Sequence[Target], most: int) -> list[Share]:
 
 def most_parts(actors: int, policies: Iterable[Any]) -> int:
     """Each part needs one request of a model's limit, at the least."""
-    models = filter(None, map(options_of, policies))
-    return min([actors, *(options.concurrency or actors for options in models)])
+    limits = (each.options.concurrency for each in policies if isinstance(each, ModelPolicy))
+    return min([actors, *filter(None, limits)])
 
 
 def share_policy(policy: Any, part: int, actors: int) -> Any:
     """A model policy travels closed, with its part of the limit. Others go as they are."""
-    if (options := options_of(policy)) is None:
+    if not isinstance(policy, ModelPolicy):
         return policy
     parts = most_parts(actors, [policy])
-    limit = options.concurrency and portion(options.concurrency, part, parts)
-    return for_another_process(policy, limit, parts)
+    limit = policy.options.concurrency
+    return policy.copy_for_worker(limit and portion(limit, part, parts), parts)

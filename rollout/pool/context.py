@@ -1,7 +1,7 @@
 """The settings and counts that all parts of one pool share."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rollout_transports.concurrency import TaskOwner
@@ -11,35 +11,43 @@ from rollout_transports.host_connector import new_series
 from .env_settings import EnvSettings
 
 
-@dataclass(slots=True)
-class Counters:
-    resets: int = 0
-    steps: int = 0
-    reconnects: int = 0
-    reattaches: int = 0
-    replays: int = 0
-    lost: int = 0
-    refusals: int = 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PoolStats:
-    """What a pool has counted so far. `open`, `leased` and `waiting` are of this moment."""
+@dataclass(slots=True, kw_only=True)
+class PoolCounters:
+    """The running totals of a pool, which its stats, a run's summary and trainers' metrics show."""
 
     resets: int = 0
+    """Resets answered with an observation, not counting those of replays."""
     steps: int = 0
     """Steps answered with an observation, not counting those of replays."""
     reconnects: int = 0
     """Links that were replaced."""
     reattaches: int = 0
+    """Reconnects that got back the same env instance, which the server had kept."""
     replays: int = 0
-    """Replays that agreed with the record."""
+    """Replays whose replies matched the recorded ones."""
     lost: int = 0
     """Times that `EpisodeLost` was reported, whether or not the episode was then restarted."""
     refusals: int = 0
     """Connections that a full server turned away."""
+
+    def add(self, counts: Mapping[str, int]) -> None:
+        """Add each of the `counts` to the field of the same name."""
+        for name, count in counts.items():
+            setattr(self, name, getattr(self, name) + count)
+
+
+@dataclass(slots=True, kw_only=True)
+class PoolStats(PoolCounters):
+    """A snapshot of a pool: its totals so far, and how busy it is now.
+
+    The totals are `resets`, `steps`, `reconnects`, `reattaches` (reconnects to the same env
+    instance), `replays`, `lost` (episodes) and `refusals` (by a full server).
+    """
+
     open: int = 0
+    """Links that are open."""
     leased: int = 0
+    """Sessions that callers hold."""
     waiting: int = 0
     """Callers that are waiting for sessions."""
 
@@ -49,7 +57,7 @@ class PoolContext:
     settings: EnvSettings
     endpoints: list[Endpoint] = field(default_factory=list)
     """What the targets opened to, while the pool is open."""
-    counters: Counters = field(default_factory=Counters)
+    counters: PoolCounters = field(default_factory=PoolCounters)
     tasks: TaskOwner = field(default_factory=TaskOwner)
     deals: Iterator[int] = field(default_factory=itertools.count)
     series: str = field(default_factory=new_series)

@@ -10,7 +10,6 @@ from weakref import WeakSet
 import anyio
 
 from .concurrency import TaskOwner
-from .dialects import for_http
 from .endpoint import Endpoint, tls_context
 from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .failures import WITHOUT_WEBSOCKET
@@ -138,7 +137,7 @@ class Connector:
         async with self._learning:
             has_routes = self.settings.transport is None and await self._has_own_routes()
             if has_routes and self.settings.transport is None:  # a socket may have won meanwhile
-                dialect = for_http(self.settings.dialect)
+                dialect = self.settings.dialect.for_http()
                 self.settings = replace(self.settings, transport="http", dialect=dialect)
         return self.settings.transport == "http"
 

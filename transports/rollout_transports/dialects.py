@@ -32,6 +32,11 @@ class Dialect:
     """The frame that ends a session. With none, the socket is just closed."""
     refuses_when_full = True
     """Whether to ask a new socket for its state, which shows that the server has let it in."""
+    saw_custom_frames = False
+    """Whether a reply was not in OpenEnv's format, while the shape of an action is not stated."""
+    _guesses_actions = False
+    _standard: frozenset[Kind] = frozenset()
+    """The kinds of request that have been answered with OpenEnv's own frames."""
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
         """The WebSocket frame for a request, whose action or arguments are the JSON in `body`."""
@@ -74,23 +79,42 @@ class Dialect:
         """Over HTTP, whether a step's reply is of the same episode as the `first` and the last."""
         return True
 
+    def recognises(self, first: Any) -> bool:
+        """Return whether this first observation proves that a server speaks this dialect."""
+        return self._recognises(first)
+
     def _recognises(self, first: Any) -> bool:
-        """Whether this first observation proves that a server is of this dialect."""
         return False
 
-    _standard: frozenset[Kind] = frozenset()
-    """The kinds of request that have been answered with OpenEnv's own frames."""
-    _own_frames = False
-    _assumes = False
+    def for_http(self) -> "Dialect":
+        """Return the dialect to use if the server turns out to have no WebSocket."""
+        return self._for_http
+
+    @cached_property
+    def _for_http(self) -> "Dialect":
+        return HttpBodies(self.wire) if type(self) in (Dialect, StatedFrames) else self
+
+    def guessing_actions(self) -> "Dialect":
+        """Return a copy that sends an action under `data` even to a server with custom frames."""
+        copied = copy.copy(self)
+        copied._guesses_actions = True
+        return copied
+
+    @property
+    def known_wire(self) -> dict[str, str]:
+        """The stated and the learned settings of a `Wire`. Empty for OpenEnv's own frames."""
+        return stated(self.wire) | self._reader.learned
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether requests are written exactly as OpenEnv's own client writes them."""
+        if type(self) not in (Dialect, StatedFrames):
+            return False
+        return all(self.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _SENT)
 
     @cached_property
     def _reader(self) -> Reader:
         return Reader(self.wire)
-
-    @cached_property
-    def _for_http(self) -> "Dialect":
-        """What reads the replies if the server turns out to have no WebSocket."""
-        return HttpBodies(self.wire) if type(self) in (Dialect, StatedFrames) else self
 
     def _parse_frame(self, kind: Kind, message: dict[str, Any]) -> Reply:
         label, data = message.get(self.wire.label or "type"), message.get("data")
@@ -118,8 +142,8 @@ class Dialect:
             kind in self._standard and not (is_standard and {"observation", "done"} <= body.keys())
         ):
             raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
-        self._own_frames |= not (is_standard or self.wire.action or self.wire.action_key)
-        if self._own_frames and kind == "step" and not self._assumes:
+        self.saw_custom_frames |= not (is_standard or self.wire.action or self.wire.action_key)
+        if self.saw_custom_frames and kind == "step" and not self._guesses_actions:
             raise unknown_action("its frames are not OpenEnv's")
         return self._reader.read(kind, body)
 
@@ -129,8 +153,8 @@ class StatedFrames(Dialect):
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
-        self.refuses_when_full = wire.state_route != "none" and has_standard_frames(self)
-        if not has_standard_frames(self):
+        self.refuses_when_full = wire.state_route != "none" and self.is_standard
+        if not self.is_standard:
             self.goodbye = None  # an unknown frame could be taken for a step
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
@@ -163,30 +187,19 @@ class HttpBodies(Dialect):
 
 
 def has_standard_frames(dialect: Dialect) -> bool:
-    if type(dialect) not in (Dialect, StatedFrames):
-        return False
-    return all(dialect.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _SENT)
-
-
-def for_http(dialect: Dialect) -> Dialect:
-    return dialect._for_http
+    return dialect.is_standard
 
 
 def assuming(dialect: Dialect) -> Dialect:
-    """A copy that sends an action under `data` even to a server with frames of its own."""
-    copied = copy.copy(dialect)
-    copied._assumes = True
-    return copied
+    return dialect.guessing_actions()
 
 
 def has_own_frames(dialect: Dialect) -> bool:
-    """Whether its replies showed a WebSocket that is not OpenEnv's, with no action stated."""
-    return dialect._own_frames
+    return dialect.saw_custom_frames
 
 
 def wire_so_far(dialect: Dialect) -> dict[str, str]:
-    """What is stated, and what the replies have shown. It is empty for OpenEnv's own frames."""
-    return stated(dialect.wire) | dialect._reader.learned
+    return dialect.known_wire
 
 
 def unknown_action(why: str) -> WrongWire:
@@ -198,4 +211,4 @@ def unknown_action(why: str) -> WrongWire:
 
 
 def recognises(dialect: Dialect, first: Any) -> bool:
-    return dialect._recognises(first)
+    return dialect.recognises(first)

@@ -12,7 +12,7 @@ import anyio
 
 from .backoff import Backoff
 from .continuity import EpisodeWatch, Parts, propose_counter, shows_one_env
-from .dialects import HttpBodies, unknown_action, wire_so_far
+from .dialects import HttpBodies, unknown_action
 from .endpoint import redact
 from .errors import (
     ConnectFailed,
@@ -59,7 +59,7 @@ class HttpLink(Link):
 
     @property
     def wire(self) -> dict[str, str]:
-        return {"transport": "http", **self._server.wire, **wire_so_far(self.dialect)}
+        return {"transport": "http", **self._server.wire, **self.dialect.known_wire}
 
     def lookup(self, path: str) -> Request:
         return self._server.routes.lookup(path, self._ticket)

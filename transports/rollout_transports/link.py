@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeAlias
 
-from .dialects import SESSION_ENDING_CODES, Dialect, wire_so_far
+from .dialects import SESSION_ENDING_CODES, Dialect
 from .endpoint import Endpoint, redact, redact_json
 from .errors import (
     EnvError,
@@ -98,7 +98,7 @@ class Link(ABC):
     @property
     def wire(self) -> dict[str, str]:
         """The transport and the shape in use, as the user would state them."""
-        shape = wire_so_far(self.dialect)
+        shape = self.dialect.known_wire
         return {"transport": "ws", **shape} if shape else {}
 
     def is_silent(self, seconds: float) -> bool:
