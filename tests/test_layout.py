@@ -37,6 +37,7 @@ LAYERS = [
     {"models"},
     {"episodes"},
     {"pool", "pages"},
+    {"options"},
 ]
 # The modules that may use another library's private names, each under a test of its own.
 SHIMS = {

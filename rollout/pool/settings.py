@@ -4,47 +4,13 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeVar
 
-from pydantic import Field
-
 from rollout_transports.backoff import Backoff
 from rollout_transports.errors import ConnectFailed, RolloutError, how_to_set, is_transient
 
-from .arguments import Options
+from ..options import RetryPolicy as RetryPolicy
+from ..options import Timeouts as Timeouts
 
 T = TypeVar("T")
-
-
-class Timeouts(Options, frozen=True):
-    """How long a pool waits, in seconds. Raises `UsageError` for a value that is not positive."""
-
-    connect: float = Field(default=10, gt=0)
-    """One handshake."""
-    step: float = Field(default=120, gt=0)
-    """Any one reply."""
-    acquire: float = Field(default=300, gt=0)
-    """The wait for free sessions."""
-    keepalive: float | None = Field(default=60, gt=0)
-    """How long a silent peer is tolerated. `None` sends no pings."""
-    idle: float = Field(default=30, gt=0)
-    """How long an unused socket keeps its slot on the server."""
-    startup: float = Field(default=600, gt=0)
-    """The wait for a Space to wake, or for a launched server to become healthy."""
-
-
-class RetryPolicy(Options, frozen=True):
-    """How long to keep trying after a link fails: until `attempts` or `deadline` is reached.
-
-    Times are in seconds. Raises `UsageError` for a negative or unknown setting.
-    """
-
-    attempts: int = Field(default=100, ge=1)
-    """Tries in all, counting the one that failed."""
-    deadline: float = Field(default=90, ge=0)
-    first_contact: float = Field(default=3, ge=0)
-    """The deadline for an address that has never answered, which is more likely a typo."""
-    backoff: float = Field(default=0.05, ge=0)
-    """The first pause. It doubles up to `max_backoff`, and each is jittered."""
-    max_backoff: float = Field(default=2, ge=0)
 
 
 def backoff_of(policy: RetryPolicy, *, answered: bool = True) -> Backoff:

@@ -1,0 +1,24 @@
+"""Every option, declared once with its type, default and help.
+
+Keywords, flags, the keys of a sweep file and the reference's tables all come from these models.
+"""
+
+from .base import Options, accepts, require_counts, split_keywords
+from .env import EnvOptions, RetryPolicy, Timeouts
+from .model import ModelOptions, ServerOptions
+from .play import EpisodeOptions, PlayOptions, TaskOptions
+
+__all__ = [
+    "EnvOptions",
+    "EpisodeOptions",
+    "ModelOptions",
+    "Options",
+    "PlayOptions",
+    "RetryPolicy",
+    "ServerOptions",
+    "TaskOptions",
+    "Timeouts",
+    "accepts",
+    "require_counts",
+    "split_keywords",
+]

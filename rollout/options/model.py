@@ -1,0 +1,160 @@
+"""The options that say how a model is reached and sampled, and how the agent talks to it."""
+
+import json
+from collections.abc import Callable
+from os import PathLike
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import JsonValue, field_validator, model_validator
+
+from .base import (
+    ABOVE_ZERO,
+    FINITE,
+    Count,
+    Integer,
+    Options,
+    Reward,
+    Seconds,
+    Whole,
+    option,
+    real,
+    whole,
+)
+from .env import RetryPolicy
+
+ProviderName: TypeAlias = Literal[
+    "openai", "azure", "anthropic", "openrouter", "deepseek", "vllm", "sglang", "llamacpp"
+]
+
+
+class ServerOptions(Options, frozen=True):
+    """The options of any served model, a `Judge` too. Sampling is left to the server by default."""
+
+    temperature: Annotated[float, real(0, FINITE, "T", "a number, 0 or more")] | None = option(
+        None, "The sampling temperature."
+    )
+    top_p: Annotated[float, real(ABOVE_ZERO, 1, "P", "over 0, and up to 1")] | None = option(
+        None, "Sample from the likeliest tokens that add up to this probability."
+    )
+    max_tokens: Count | None = option(None, "The most tokens in one reply of the model's.")
+    seed: Integer | None = option(None, "Seeds the model's sampling.", flag="model-seed")
+    system: str = option("", "Text to put before the model's instructions.", "TEXT")
+    system_role: Literal["system", "developer", "user"] = option(
+        "system", "The role of the message with the instructions."
+    )
+    logprobs: bool = option(False, "Ask for logprobs, and store them.")
+    token_ids: bool = option(False, "Ask for token ids, and store them.")
+    extra_body: dict[str, JsonValue] = option({}, "More fields for each request.", "JSON")
+
+    provider: ProviderName | None = option(
+        None, "Whose API it is, if its address does not say.", affects_results=False
+    )
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = option(
+        None,
+        "What a request calls max_tokens. By default as the provider does.",
+        affects_results=False,
+    )
+    api_key_env: str | None = option(
+        "OPENAI_API_KEY", "The variable with the key.", "VAR", secret=True, affects_results=False
+    )
+    api_key_header: str | None = option(
+        None,
+        "Send the key in this header, and not as a bearer token.",
+        "NAME",
+        affects_results=False,
+    )
+    ca_file: str | PathLike[str] | None = option(
+        None, "A private certificate authority.", "PEM", flag="model-ca-file", affects_results=False
+    )
+    concurrency: Count | None = option(
+        None,
+        "The most requests at once. By default one for each episode.",
+        flag="model-concurrency",
+        affects_results=False,
+    )
+    timeout: Seconds = option(
+        600.0, "Seconds to wait for one reply.", flag="model-timeout", affects_results=False
+    )
+    retry: RetryPolicy = option(
+        RetryPolicy(deadline=120, backoff=0.5, max_backoff=15),
+        "How long to keep trying a request.",
+        flag=False,
+        affects_results=False,
+    )
+
+    @field_validator("extra_body")
+    @classmethod
+    def _can_be_sent(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := body.keys() & {"model", "messages", "prompt", "stream", "n"}:
+            raise ValueError(f"{min(taken)} is set by the policy; remove it")
+        json.dumps(body, allow_nan=False)  # TOML has nan and inf, and JSON does not
+        return body
+
+    def decisive(self) -> dict[str, Any]:
+        """Return the options that affect results, where they differ from the defaults."""
+        fields = type(self).model_fields
+        return {
+            name: _stored_form(value)
+            for name, value in self
+            if self.usage(name).affects_results and value != fields[name].default
+        }
+
+
+class ModelOptions(ServerOptions, frozen=True):
+    """How a model plays: what it is shown, how its replies are read, and its limits."""
+
+    instructions: str | None = option(
+        None,
+        "Replaces what the model is told about how to act, with any list of tools. Empty for none.",
+        "TEXT",
+    )
+    template: str | Callable[..., str] | None = option(
+        None, "A Jinja template for each user turn, or MODULE:FUNCTION.", "JINJA"
+    )
+    history: Whole | None = option(None, "Keep only the last N turns in the chat.")
+    observations: Literal["json", "text"] = option("json", "How observations are shown.")
+    show_metadata: bool = option(False, "Show an observation's metadata too.")
+    images: bool = option(False, "Send the images in observations and tool results.")
+    plain_text: bool = option(False, "Send the reply as it is, where the action is one string.")
+    structured: bool = option(False, "Hold replies to the action's schema.")
+    max_chars: Count | None = option(None, "With structured: the longest text in an action.")
+    native_tools: bool = option(True, "Use the API's tool calls, and not tools in the prompt.")
+    reprompts: Annotated[int, whole(0, 100)] = option(
+        0, "After an invalid reply, say what was wrong and ask again, up to N times a step."
+    )
+    forfeit_reward: Reward | None = option(
+        None, "This model's own forfeit_reward, in place of the job's.", flag=False
+    )
+    episode_tokens: Count | None = option(
+        None, "End an episode this many tokens after its first prompt."
+    )
+    run_tokens: Count | None = option(
+        None, "Stop the run after this many tokens. It can be resumed.", affects_results=False
+    )
+    tokenizer: Any = option(None, "Send token ids, and keep those that come back.", "NAME")
+    thinking: Literal["keep", "strip"] = option(
+        "keep", "With a tokenizer: what becomes of the reasoning of earlier turns."
+    )
+    context_tokens: Annotated[int, whole(2)] | None = option(
+        None, "With a tokenizer: the size of the context, if the server does not say."
+    )
+
+    @model_validator(mode="after")
+    def _go_together(self) -> Self:
+        if self.structured and self.plain_text:
+            raise ValueError("structured asks for JSON and plain_text for none; choose one")
+        if self.max_chars and not self.structured:
+            raise ValueError("max_chars is part of the schema, so it needs structured; add that")
+        if self.tokenizer is not None and self.images:
+            raise ValueError("images cannot be sent as token ids; leave out the tokenizer")
+        return self
+
+
+def _stored_form(value: Any) -> Any:
+    """Return the name of a tokenizer or a function, and any other value as it is."""
+    if isinstance(value, PathLike) or hasattr(value, "name_or_path"):
+        return str(getattr(value, "name_or_path", value))
+    if callable(value):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}:{named.__qualname__}"
+    return value
