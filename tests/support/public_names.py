@@ -20,6 +20,7 @@ CORE = ROOT / "tests/public_names.txt"
 TRAINERS = ROOT / "tests/heavy/trainer_names.txt"
 _OURS = ("reused_socket", "tries_left", "extra", "steps_cost", "reward_in_group")
 """Fields of an episode and a turn that our own modules pass on, and that are not promised."""
+_OF_OPTIONS = "take usage given replace"
 _OUR_MEMBERS = {
     f"rollout.{owner}.{name}"
     for owner, names in {
@@ -30,6 +31,23 @@ _OUR_MEMBERS = {
         "Session": "channel",
         "SyncPool": "thread shared_settings",
         "SyncSession": "inner",
+        "ModelPolicy": "needs_schema preview copy_for_worker",
+        "Judge": "identity",
+        "PoolStats": "add",
+        "Docker": "start grace advice echoes variables",
+        "Command": "start grace advice echoes variables",
+        "Report": "figures",
+        "Timeouts": _OF_OPTIONS,
+        "RetryPolicy": _OF_OPTIONS,
+        "adapters.Dialect": (
+            "recognises for_http guessing_actions known_wire is_standard saw_custom_frames"
+        ),
+        "trainers.gym.PoolVectorEnv": "has_masks",
+        **dict.fromkeys(
+            [f"trainers.{each}.Rollouts" for each in ("trl", "verl", "tinker")]
+            + ["trainers.trl.ToolEnvs"],
+            "connect new_connection for_worker check_config",
+        ),
     }.items()
     for name in names.split()
 }
