@@ -1,4 +1,4 @@
-"""Every figure of docs/figures.md: `python -m benchmarks`, or name some, as in `... soak scale`."""
+"""Measure every figure of README.md here: `python -m benchmarks`, or name some, as in `soak`."""
 
 import subprocess
 import sys

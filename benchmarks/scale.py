@@ -125,7 +125,7 @@ def plot(curves: dict[str, list[float]]) -> None:
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(Path(__file__).parents[1] / "docs/sessions.png", dpi=120)
+    figure.savefig(Path(__file__).with_name("sessions.png"), dpi=120)
 
 
 def large_and_long(url: str) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from rollout.episodes.doubts import KINDS
 from tests.support import runs
-from tests.support.doc_pages import PAGES, pages, run_examples, served
+from tests.support.doc_pages import PAGES, examples_by_page, run_examples, served
 from tests.support.processes import ROOT
 
 SLOW = ("tutorial", "gateway", "load-testing")
@@ -18,14 +18,14 @@ def url():
 
 
 @pytest.mark.parametrize(
-    "page",
+    "examples",
     [
-        pytest.param(page, id=page.stem, marks=SLOW_MARKS * (page.stem in SLOW))
-        for page in pages(heavy=False)
+        pytest.param(examples, id=page, marks=SLOW_MARKS * (page in SLOW))
+        for page, examples in examples_by_page(heavy=False).items()
     ],
 )
-def test_examples_run(page, tmp_path, url):
-    assert run_examples(page, tmp_path, url, heavy=False)
+def test_examples_run(examples, tmp_path, url):
+    run_examples(examples, tmp_path, url)
 
 
 def test_links_lead_somewhere():

@@ -1,9 +1,15 @@
 import pytest
 
-from tests.support.doc_pages import pages, run_examples, served
+from tests.support import released_manual
+from tests.support.doc_pages import examples_by_page, run_examples, served
+
+EXAMPLES = examples_by_page(heavy=True) | {
+    f"released-{page}": examples
+    for page, examples in released_manual.examples_to_run(heavy=True).items()
+}
 
 
-@pytest.mark.parametrize("page", pages(heavy=True), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_that_need_extras_run(page, tmp_path):
     with served("guess") as url:
-        assert run_examples(page, tmp_path, url, heavy=True)
+        run_examples(EXAMPLES[page], tmp_path, url)

@@ -6,24 +6,55 @@ import shlex
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import forks
 from tests.support.processes import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "benchmarks/README.md",
+]
 
 _BLOCK = re.compile(
     r"^(?:<!-- (?P<note>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```", re.M | re.S
 )
 
 
-def pages(*, heavy):
-    return [page for page in PAGES if any(_runs(block, heavy) for block in _blocks(page))]
+@dataclass
+class Example:
+    """A block of code to run, with the files that its page has given and the lines it prints."""
+
+    language: str
+    code: str
+    files: dict[str, str]
+    prints: str = ""
 
 
-def run_examples(page, folder, url, *, heavy):
-    """Returns how many examples ran."""
+def examples_in(text, *, heavy):
+    """Return a page's examples: those marked as heavy, or else the unmarked ones."""
+    examples, files = [], {}
+    for block in _BLOCK.finditer(text):
+        note = block["note"] or ""
+        if note.startswith("file: "):
+            files[note.removeprefix("file: ")] = block["code"]
+        elif note == "prints" and not heavy:
+            examples[-1].prints += block["code"]
+        elif block["language"] in ("python", "sh") and note == ("heavy" if heavy else ""):
+            examples.append(Example(block["language"], block["code"], dict(files)))
+    return examples
+
+
+def examples_by_page(*, heavy):
+    """Return the examples of each page of today's manual that has some."""
+    found = {page: examples_in(page.read_text(encoding="utf-8"), heavy=heavy) for page in PAGES}
+    return {page.stem: examples for page, examples in found.items() if examples}
+
+
+def run_examples(examples, folder, url):
+    """Run the examples in order, and fail if one fails or does not print what its page shows."""
     programs = Path(sys.executable).parent
     path = os.pathsep.join([str(programs), os.environ["PATH"]])
     python, bash = [sys.executable], ["bash", "-e"]
@@ -32,33 +63,27 @@ def run_examples(page, folder, url, *, heavy):
         rollout = shlex.join([*python, str(programs / "rollout")])
         bash += ["-c", f'rollout() {{ {rollout} "$@"; }}; source "$0"']
     (folder / "examples").symlink_to(ROOT / "examples")
-    ran, printed = 0, ""
-    for block in _blocks(page):
-        code, note = block["code"].replace("http://127.0.0.1:8000", url), block["note"] or ""
-        if note.startswith("file: "):
-            (file := folder / note.removeprefix("file: ")).parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(code, encoding="utf-8")
-        elif note == "prints":
-            assert [each for each in _lines(code) if each not in _lines(printed)] == [], printed
-        elif _runs(block, heavy):
-            (script := folder / f"example_{ran}").write_text(code, encoding="utf-8")
-            runner = python if block["language"] == "python" else bash
-            done = subprocess.run(
-                [*runner, script],
-                cwd=folder,
-                env={**os.environ, "PATH": path, "COLUMNS": "100"},
-                capture_output=True,
-                text=True,
-                timeout=280,
-            )
-            assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
-            ran, printed = ran + 1, done.stdout
-    return ran
+    for number, example in enumerate(examples):
+        script = f"example_{number}"
+        for name, code in {**example.files, script: example.code}.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(code.replace("http://127.0.0.1:8000", url), encoding="utf-8")
+        done = subprocess.run(
+            [*(python if example.language == "python" else bash), folder / script],
+            cwd=folder,
+            env={**os.environ, "PATH": path, "COLUMNS": "100"},
+            capture_output=True,
+            text=True,
+            timeout=280,
+        )
+        assert done.returncode == 0, f"{example.code}\n{done.stdout}\n{done.stderr}"
+        missing = [line for line in _lines(example.prints) if line not in _lines(done.stdout)]
+        assert missing == [], done.stdout
 
 
 @contextmanager
 def served(name):
-    """`rollout serve NAME` on a free port."""
+    """Run `rollout serve NAME` on a free port, and yield its address."""
     command = [*forks.python(), "-m", "rollout", "serve", name, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -69,11 +94,3 @@ def served(name):
 
 def _lines(text):
     return [" ".join(line.split()) for line in text.splitlines() if line.strip("─ ")]
-
-
-def _blocks(page):
-    return list(_BLOCK.finditer(page.read_text(encoding="utf-8")))
-
-
-def _runs(block, heavy):
-    return block["language"] in ("python", "sh") and block["note"] == ("heavy" if heavy else None)
