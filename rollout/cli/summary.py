@@ -4,7 +4,7 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..runs.result import CellResult, RunResult, missing_in, why_not_ok
+from ..runs.result import CellResult, RunResult
 from .gate import Gated
 from .terminal import show_error, show_note
 
@@ -19,12 +19,12 @@ class Ending:
 
 
 def gated(cell: CellResult) -> Gated:
-    return Gated(cell.id, cell.figures, cell.doubts, missing_in(cell))
+    return Gated(cell.id, cell.figures, cell.doubts, cell.figures.missing)
 
 
 def cell_json(cell: CellResult) -> dict[str, Any]:
     names = [*vars(cell), *(k for k, v in vars(CellResult).items() if isinstance(v, property))]
-    return {name: getattr(cell, name) for name in names if not name.startswith("_")}
+    return {name: getattr(cell, name) for name in names if name[0] != "_" and name != "figures"}
 
 
 def call_json(ending: Ending) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def show_notes(ending: Ending, *, can_retry: bool) -> None:
         prefix = f"{cell.id}: " if several else ""
         for outcome, error in {} if cell.stopped else cell.errors.items():
             show_note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
-        if (reason := why_not_ok(cell)) and (cell.stopped or not (interrupted or result.error)):
+        if (reason := cell.problem) and (cell.stopped or not (interrupted or result.error)):
             show_error(prefix + reason)
     for note in result.notes:
         show_note(note, "yellow")

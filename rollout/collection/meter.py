@@ -1,46 +1,42 @@
-"""Figures for a trainer's log, each over the time since they were last read."""
+"""Metrics for a trainer's log, each over the time since they were last read."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ..episodes.episode import Episode
-from ..episodes.rules import is_left_out
-from ..episodes.tool_errors import tool_errors
+from ..episodes.tally import Sum, Tally, training_metrics
 
 
 class Meter:
+    """Holds a tally of episodes, and any other `counts` and averages, until they are read.
+
+    A meter that is made from `parts` starts with everything that those hold, and leaves them as
+    they are.
+    """
+
     def __init__(self, parts: Iterable["Meter"] = ()) -> None:
-        """It starts with all that the `parts` hold."""
         self.counts: Counter[str] = Counter()
-        self._totals: defaultdict[str, float] = defaultdict(float)
-        self._values: Counter[str] = Counter()
+        self._averages: defaultdict[str, Sum] = defaultdict(Sum)
+        self._tallies = [Tally()]
         for part in parts:
             self.counts.update(part.counts)
-            self._values.update(part._values)
-            for name, total in part._totals.items():
-                self._totals[name] += total
+            self._tallies += part._tallies
+            for name, values in part._averages.items():
+                self._averages[name].add(values.total, values.count)
 
-    def average(self, name: str, value: float | None) -> None:
-        if value is not None:
-            self._totals[name] += value
-            self._values[name] += 1
+    def average(self, name: str, value: float) -> None:
+        self._averages[name].add(value)
 
     def add(self, episode: Episode) -> None:
         self.counts["episodes/count"] += 1
-        self.average("episodes/reward", None if is_left_out(episode) else episode.reward or 0)
-        self.average("episodes/steps", len(episode.steps))
-        self.average("episodes/failed", is_left_out(episode))
-        self.average("episodes/unfinished", episode.outcome == "truncated")
-        self.average("episodes/restarted", episode.attempts > 1)
-        self.average("episodes/tool_errors", len(tool_errors(episode.steps)))
-        for name, value in episode.metrics.items():
-            self.average(f"metrics/{name}", value)
+        self._tallies[0].count(episode)
 
     def read(self) -> dict[str, float]:
-        """A mean of nothing is left out, and a count that has been seen before is 0."""
-        means = {name: total / self._values[name] for name, total in self._totals.items()}
-        counts = {name: float(count) for name, count in self.counts.items()}
-        self.counts = Counter(dict.fromkeys(counts, 0))
-        self._totals.clear()
-        self._values.clear()
-        return means | counts
+        """Return the metrics and start again. A count that has been seen before is always there."""
+        metrics = training_metrics(self._tallies)
+        metrics |= {name: values.mean for name, values in self._averages.items()}
+        metrics |= {name: float(count) for name, count in self.counts.items()}
+        self.counts = Counter(dict.fromkeys(self.counts, 0))
+        self._averages.clear()
+        self._tallies = [Tally()]
+        return metrics

@@ -1,7 +1,7 @@
-"""Reasons to distrust a mean, found in the episodes that it was taken over."""
+"""Finds reasons to distrust a mean score in the episodes that it was taken over."""
 
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from rollout_transports.concurrency import TaskOwner
@@ -12,7 +12,8 @@ from . import replies
 from .episode import Episode, Job
 from .figures import MAX_UNKNOWN
 from .replies import Replies
-from .rules import ABSENT, FINISHED, failure_of, has_failed, is_forfeit, never_began, why_failed
+from .rules import ABSENT, FINISHED, failure_of, why_failed
+from .tally import Category, Tally
 from .trial import look_for_sharing
 
 KINDS = (
@@ -20,16 +21,15 @@ KINDS = (
     *("forfeits", "failures", "restarts", "unrewarded", "no_steps"),
     *("ignored_argument", "withheld_secret"),
 )
-_UNEQUAL = "unequal_group"
-_MOST_CAUTIONS = 20
-_SOME = 0.05
-_MANY = 0.2
-_FEWEST_FORFEITS = 3  # to say that they outscore the rest
-_FEWEST_IN_TRAINING = 20  # episodes, before a share is worth a warning
+_MAX_CAUTIONS = 20
+_SMALL_SHARE = 0.05
+_LARGE_SHARE = 0.2
+_MIN_FORFEITS = 3  # before they are said to outscore the other episodes
+_MIN_TRAINING_EPISODES = 20  # before a share is worth a warning
 
 
 class Doubt(dict[str, str]):
-    """A reason to distrust a score. It is a dict, so it is JSON as it stands."""
+    """A reason to distrust a score. It is a dict, so it can be written as JSON."""
 
     @property
     def kind(self) -> str:
@@ -38,162 +38,150 @@ class Doubt(dict[str, str]):
 
     @property
     def message(self) -> str:
-        """The counts, and the setting that fixes it."""
+        """What was seen, and the setting that fixes it."""
         return self["message"]
 
 
-class Doubts:
-    """Observes the episodes of one policy on one env, in bounded memory."""
+class DoubtFinder:
+    """Looks for doubts in the episodes of one policy on one env, in bounded memory.
 
-    def __init__(self, volatile: Collection[str], *, grouped: bool, training: bool = False) -> None:
+    Args:
+        tally: The counts of the same episodes, which the caller keeps up to date.
+        volatile: The fields of a reply that are not compared.
+        grouped: Whether each task is played several times.
+        training: Whether to tolerate more failures, and to advise on training's settings.
+    """
+
+    def __init__(
+        self, tally: Tally, volatile: Collection[str], *, grouped: bool, training: bool = False
+    ) -> None:
         self.replies = Replies(volatile)
-        self.counts: Counter[str] = Counter()
-        self._grouped = grouped
-        self._training = training
-        self._few = _SOME if training else MAX_UNKNOWN
-        self._totals: defaultdict[str, float] = defaultdict(float)
-        self._failures: Counter[str] = Counter()
-        self._metrics: dict[str, object] = {}
-        self._score_errors: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
+        self._tally, self._grouped, self._training = tally, grouped, training
+        self._tolerated = _SMALL_SHARE if training else MAX_UNKNOWN
+        self._first_failure: str | None = None
+        self._first_forfeit: str | None = None
         self._cautions: dict[str, str] = {}
+        self._caution_counts: Counter[str] = Counter()
 
-    def observe(self, job: Job, episode: Episode) -> None:
-        counts, reward = self.counts, episode.reward
-        counts["episodes"] += 1
-        counts["restarts"] += episode.redrawn
+    def observe(self, job: Job, episode: Episode, category: Category) -> None:
+        """Compare the episode's replies with earlier ones, and keep examples for the messages."""
         if episode.outcome in FINISHED and episode.first is not None:
-            counts["finished"] += 1
             self.replies.add(job, episode, grouped=self._grouped)
         elif episode.first is not None:
             self.replies.add_start(job, episode)
         for key, message in episode.cautions.items():
-            if len(self._cautions) < _MOST_CAUTIONS:
+            if key in self._cautions or len(self._cautions) < _MAX_CAUTIONS:
                 self._cautions.setdefault(key, message)
-            if key in self._cautions:
-                counts[key] += 1
-        if has_failed(episode):
-            kind = "failures"
-            self._failures[failure_of(episode)] += 1
-            self._examples.setdefault(kind, why_failed(episode) or "")
-        elif never_began(episode):
-            kind = "no_steps"
-        elif is_forfeit(episode):
-            kind = "forfeits"
-            self._examples.setdefault(kind, _said(episode))
-        else:
-            kind = "unrewarded" if reward is None else "played"
-        counts[kind] += 1
-        self._metrics |= episode.metrics
-        for name, why in episode.score_errors.items():
-            self._score_errors[name] += 1
-            self._examples.setdefault(f"of {name}", why)
-        if reward is not None:
-            self._totals[kind] += reward
+                self._caution_counts[key] += 1
+        if category == "failed" and self._first_failure is None:
+            self._first_failure = why_failed(episode) or ""
+        elif category == "forfeited" and self._first_forfeit is None:
+            self._first_forfeit = _describe_forfeit(episode)
 
-    def found(self, others: Iterable["Doubts"] = ()) -> list[Doubt]:
-        """`others` played the same tasks, and may have shown a difference between them."""
+    def find(self, others: Iterable["DoubtFinder"] = ()) -> list[Doubt]:
+        """Return the doubts. `others` saw the same tasks, and may have shown that they differ."""
         found = self.replies.doubts(each.replies for each in others)
         for kind in dict.fromkeys(key.partition(" ")[0] for key in self._cautions):
-            found[kind] = found.get(kind) or self._cautioned(kind)
-        if self.counts["episodes"] >= (_FEWEST_IN_TRAINING if self._training else 1):
+            found[kind] = found.get(kind) or self._from_cautions(kind)
+        if self._tally.episodes >= (_MIN_TRAINING_EPISODES if self._training else 1):
             found |= {
                 "forfeits": self._forfeits(),
-                "failures": self._failed() or self._failed_metric(),
+                "failures": self._failures() or self._failed_metric(),
                 "restarts": self._restarts(),
-                "unrewarded": self._never_found() or self._never_paid(),
+                "unrewarded": self._absent_score_field() or self._never_rewarded(),
                 "no_steps": self._no_steps(),
             }
         return [Doubt(kind=k, message=redacted_text(text)) for k, text in found.items() if text]
 
-    def _share(self, kind: str) -> float:
-        return self.counts[kind] / (self.counts["episodes"] or 1)
+    def _share(self, count: int) -> float:
+        return count / (self._tally.episodes or 1)
 
-    def _of_all(self, kind: str) -> str:
-        return f"{self.counts[kind]:,} of {self.counts['episodes']:,} episodes"
+    def _of_all(self, count: int) -> str:
+        return f"{count:,} of {self._tally.episodes:,} episodes"
 
-    def _cautioned(self, kind: str) -> str | None:
-        """One stray action among many is the policy's own slip."""
-        keys = [key for key in self._cautions if key.partition(" ")[0] == kind]
-        said = [
-            f"in {self._of_all(key)}, {self._cautions[key]}"
-            for key in keys
-            if not key.endswith(" of the action") or self._share(key) > 0.5
+    def _from_cautions(self, kind: str) -> str | None:
+        messages = [
+            f"in {self._of_all(count)}, {self._cautions[key]}"
+            for key, count in self._caution_counts.items()
+            if key.partition(" ")[0] == kind
+            # An unknown field in only a few actions is the policy's mistake, not the setup's.
+            and (not key.endswith(" of the action") or self._share(count) > 0.5)
         ]
-        return ". And ".join(said[:3]) or None
+        return ". And ".join(messages[:3]) or None
 
     def _forfeits(self) -> str | None:
-        forfeits, played, totals = self.counts["forfeits"], self.counts["played"], self._totals
-        ours, theirs = totals["forfeits"] / (forfeits or 1), totals["played"] / (played or 1)
-        outscore = min(forfeits, played) >= _FEWEST_FORFEITS and ours > theirs
-        if not outscore and self._share("forfeits") < _MANY:
+        forfeits, played = self._tally.rewards["forfeited"], self._tally.rewards["rewarded"]
+        enough = min(forfeits.count, played.count) >= _MIN_FORFEITS
+        if enough and forfeits.mean > played.mean:
+            scores = f", and score {forfeits.mean:.3g} where those played score {played.mean:.3g}"
+        elif self._share(forfeits.count) >= _LARGE_SHARE:
+            scores = ""
+        else:
             return None
-        more = f", and score {ours:.3g} where those played score {theirs:.3g}" * outscore
         return (
-            f"{self._of_all('forfeits')} ended with no valid action{more}. Fix the prompt, or "
-            "price it with --forfeit-reward (forfeit_reward=). " + self._examples["forfeits"]
+            f"{self._of_all(forfeits.count)} ended with no valid action{scores}. Fix the prompt, "
+            f"or price it with --forfeit-reward (forfeit_reward=). {self._first_forfeit}"
         )
 
-    def _failed(self) -> str | None:
-        if self._share("failures") <= self._few:
+    def _failures(self) -> str | None:
+        failures = self._tally.failures
+        if self._share(failures.total()) <= self._tolerated:
             return None
-        kinds = ", ".join(f"{count:,} {name}" for name, count in self._failures.most_common())
-        fix = ""  # in an evaluation, the message about unknown episodes has it
-        if self._training and self._failures.keys() & {"env_error", "timeout"}:
+        kinds = ", ".join(f"{count:,} {name}" for name, count in failures.most_common())
+        fix = ""  # in an evaluation, the message about unknown episodes gives it
+        if self._training and failures.keys() & {"env_error", "timeout"}:
             fix = " If the actions cause that, price it with penalty=."
         return (
-            f"{self._of_all('failures')} have no score ({kinds}).{fix} "
-            f"The first: {self._examples['failures'][:300]}"
+            f"{self._of_all(failures.total())} have no score ({kinds}).{fix} "
+            f"The first: {self._first_failure!s:.300}"
         )
 
     def _failed_metric(self) -> str | None:
-        for name in self._metrics:
-            count, episodes = self._score_errors[name], self.counts["episodes"]
-            if count > self._few * episodes:
+        for name in self._tally.metric_values:
+            if self._share(count := self._tally.score_errors[name]) > self._tolerated:
                 return (
-                    f"the metric {name} failed on {count:,} of {episodes:,} episodes, and its mean "
-                    "leaves them out. Fix it, and use `rollout rescore`"
+                    f"the metric {name} failed on {self._of_all(count)}, and its mean leaves them "
+                    "out. Fix it, and use `rollout rescore`"
                 )
         return None
 
     def _restarts(self) -> str | None:
-        if self._share("restarts") <= self._few:
+        if self._share(count := self._tally.redrawn) <= self._tolerated:
             return None
         fix = ". If links are dropping, host the env, or make it honour its seed"
-        return (
-            f"{self._of_all('restarts')} were second tries, which favour the short and the lucky"
-            + fix * self._training
-        )
+        message = f"{self._of_all(count)} were second tries, which favour the short and the lucky"
+        return message + fix if self._training else message
 
-    def _never_paid(self) -> str | None:
-        """An evaluation has no mean then, but a trainer would go on with rewards of 0."""
-        if not (self._training and self.counts["unrewarded"] and not self.counts["played"]):
+    def _never_rewarded(self) -> str | None:
+        """Warn in training, which would go on with rewards of 0. An evaluation has no mean then."""
+        count = self._tally.rewards["unrewarded"].count
+        if not (self._training and count) or self._tally.rewards["rewarded"].count:
             return None
         return (
-            f"{self._of_all('unrewarded')} finished with no reward, and none with one. If the env "
+            f"{self._of_all(count)} finished with no reward, and none with one. If the env "
             "keeps its score in a field, name that with score="
         )
 
-    def _never_found(self) -> str | None:
-        for name, count in self._score_errors.items():
-            if name.endswith(ABSENT) and count == self.counts["finished"]:
+    def _absent_score_field(self) -> str | None:
+        for name, count in self._tally.score_errors.items():
+            if name.endswith(ABSENT) and count == self._tally.completed:
                 return (
                     f"the field of the {name.removesuffix(ABSENT)} score was in none of the "
-                    f"{count:,} episodes, all truncated ({self._examples[f'of {name}']}). "
+                    f"{count:,} episodes, all truncated ({self._tally.first_score_errors[name]}). "
                     "Check its path, or raise --max-steps"
                 )
         return None
 
     def _no_steps(self) -> str | None:
-        if self._share("no_steps") < _SOME:
+        if self._share(count := self._tally.rewards["no_steps"].count) < _SMALL_SHARE:
             return None
         return (
-            f"{self._of_all('no_steps')} were done at the reset, so the policy never played. Read "
+            f"{self._of_all(count)} were done at the reset, so the policy never played. Read "
             "the first observation for the env's reason, such as a missing key, and check --reset"
         )
 
 
-def _said(episode: Episode) -> str:
+def _describe_forfeit(episode: Episode) -> str:
     info = episode.last_decision and episode.last_decision.info
     text = info.get("text") if isinstance(info, dict) else None
     reply = "" if text is None else f" Its reply: {text!r:.200}"
@@ -201,41 +189,44 @@ def _said(episode: Episode) -> str:
 
 
 class Warner:
-    """In training, each kind of doubt is one warning, and so is the first error of a policy."""
+    """Warns during training: once for each kind of doubt, and for a policy's or a scorer's error.
+
+    `name` is the env's name in a mix, which then begins each message.
+    """
 
     def __init__(self, pool: Pool, *, grouped: bool, name: str | None) -> None:
         self._tasks = TaskOwner()
-        self._pool, self._of = pool, f"{name}: " if name else ""
+        self._pool, self._prefix = pool, f"{name}: " if name else ""
+        self._tally = Tally()
         volatile = pool.context.settings.adapter.volatile
-        self._doubts = Doubts(volatile, grouped=grouped, training=True)
+        self._finder = DoubtFinder(self._tally, volatile, grouped=grouped, training=True)
         self._warned: set[str] = set()
-        self._needs_trial = not grouped  # groups show a shared env themselves
+        self._may_check_sharing = not grouped  # a group's own replies reveal a shared env
 
     @property
     def doubts(self) -> list[Doubt]:
-        return [Doubt(each, message=self._of + each.message) for each in self._doubts.found()]
+        return [Doubt(each, message=self._prefix + each.message) for each in self._finder.find()]
 
     def observe(self, job: Job, episode: Episode) -> None:
-        self._doubts.observe(job, episode)
-        count, replies = self._doubts.counts["episodes"], self._doubts.replies
-        early = (replies.unequal and _UNEQUAL not in self._warned) or (
-            count == 1 and episode.cautions
-        )
-        if count % _FEWEST_IN_TRAINING == 0 or early:
+        self._finder.observe(job, episode, category := self._tally.count(episode))
+        count, replies = self._tally.episodes, self._finder.replies
+        newly_unequal = replies.unequal and "unequal_group" not in self._warned
+        urgent = newly_unequal or (count == 1 and episode.cautions)
+        if urgent or count % _MIN_TRAINING_EPISODES == 0:
             self._warn_of_doubts()
-            if self._needs_trial and replies.numbers_drift:
-                self._needs_trial = False
-                self._tasks.spawn(self._try_sharing())
-        if episode.outcome == "policy_error" or (has_failed(episode) and episode.score_errors):
-            self._warn(failure_of(episode), f"{self._of}{why_failed(episode)}")
+            if self._may_check_sharing and replies.numbers_drift:
+                self._may_check_sharing = False
+                self._tasks.spawn(self._check_sharing())
+        if episode.outcome == "policy_error" or (category == "failed" and episode.score_errors):
+            self._warn(failure_of(episode), f"{self._prefix}{why_failed(episode)}")
 
     async def aclose(self) -> None:
-        """End its trial, and warn of what a short job has shown."""
+        """Cancel any check for a shared env, and give the warnings that are still due."""
         await self._tasks.aclose()
         self._warn_of_doubts()
 
-    async def _try_sharing(self) -> None:
-        await look_for_sharing(self._pool, self._doubts.replies, self._pool.size)
+    async def _check_sharing(self) -> None:
+        await look_for_sharing(self._pool, self._finder.replies, self._pool.size)
         self._warn_of_doubts()
 
     def _warn_of_doubts(self) -> None:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
-from pydantic_core import from_json, to_json, to_jsonable_python
+from pydantic_core import from_json, to_json
 
+from rollout_transports.json_values import lenient_fallback, to_json_value
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, without
@@ -22,12 +23,7 @@ _SAMPLED = 200
 
 
 def plain(value: Any) -> Any:
-    """An observation or a state as JSON, whatever type the adapter gave it."""
-    return to_jsonable_python(value, bytes_mode="hex", fallback=_plain)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", None)
+    return to_json_value(value, attributes=True)
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -74,7 +70,9 @@ class Fields:
         # An env with tools may have no observation, and put its question in the metadata.
         empty = isinstance(reply.observation, dict) and not reply.observation
         shown = reply.metadata if empty else reply.observation
-        text = to_json(shown, bytes_mode="base64", inf_nan_mode="strings", fallback=_plain)
+        text = to_json(
+            shown, bytes_mode="base64", inf_nan_mode="strings", fallback=lenient_fallback
+        )
         end = {"reward": digest(reply.reward), "done": reply.done + reply.truncated}
         if (key := hash((text, *end.values()))) not in self._known:
             if len(self._known) >= MOST_KEPT:

@@ -1,4 +1,4 @@
-"""What each episode counts as in a mean, and how far the unknown ones could move it."""
+"""The means of a cell: how each episode counts, and how far the unknown ones could move them."""
 
 import math
 from collections import Counter, defaultdict
@@ -23,19 +23,20 @@ from .rules import (
 )
 from .score_fields import OwnScores
 from .scoring import is_made_of_steps
+from .tally import Sum, Tally
 
 MAX_UNKNOWN = 0.01
 
 Range: TypeAlias = tuple[float, float]
 KeyOf: TypeAlias = Callable[[Hashable], Hashable]
 
-_IN_THE_ENV = (
+_ENV_FAULT_REMEDY = (
     "raised or hung in the env: if the actions cause that, price it with --penalty, and after an "
     "outage use --retry-failed"
 )
 _REMEDIES = {
-    "env_error": _IN_THE_ENV,
-    "timeout": _IN_THE_ENV,
+    "env_error": _ENV_FAULT_REMEDY,
+    "timeout": _ENV_FAULT_REMEDY,
     "policy_error": (
         "failed in the policy or its provider: fix the error, or after an outage use --retry-failed"
     ),
@@ -54,110 +55,110 @@ _REMEDIES = {
 }
 
 
-class Kind(Enum):
+class Standing(Enum):
+    """How an episode counts in a mean."""
+
     SCORED = auto()
     UNPAID = auto()
-    """It counts as 0, if any episode of its cell was paid."""
-    QUIT = auto()
-    """A forfeit with no price. It has its score so far, until a negative reward is seen."""
+    """The env gave no reward. That counts as 0, if any episode of the cell got one."""
+    UNPRICED_FORFEIT = auto()
+    """It counts with its score so far, unless a negative reward has been seen."""
     OPEN = auto()
-
-
-@dataclass(slots=True)
-class Sum:
-    count: int = 0
-    total: Any = 0
+    """The episode failed, so its score is unknown."""
 
 
 @dataclass
-class Seen:
-    """What a cell has shown so far, which decides how its earlier episodes count too."""
+class SeenScores:
+    """The rewards that a cell has had so far, which decide how its earlier episodes count too."""
 
     lowest: float = 0.0
     highest: float = 1.0
     paid: bool = False
     unpaid: bool = False
     costs: bool = False
+    """Whether any reward was negative, so that a policy could gain by forfeiting."""
 
 
 class Mean:
-    """One figure of a cell, summed under keys such as tasks. `limits` are those of a share."""
+    """The mean of a reward or a metric, kept as sums under keys such as tasks.
 
-    def __init__(self, seen: Seen, limits: Range | None = None) -> None:
+    `limits` are the lowest and highest possible values. By default they are those in `seen`.
+    """
+
+    def __init__(self, seen: SeenScores, limits: Range | None = None) -> None:
         self.seen, self._limits = seen, limits
-        self._sums: defaultdict[tuple[Kind, bool], defaultdict[Hashable, Sum]] = defaultdict(
+        self._sums: defaultdict[tuple[Standing, bool], defaultdict[Hashable, Sum]] = defaultdict(
             lambda: defaultdict(Sum)
         )
 
-    def add(self, kind: Kind, redrawn: bool, value: Any, key: Hashable) -> None:
-        into = self._sums[kind, redrawn][key]
-        into.count += 1
-        into.total += value
+    def add(self, standing: Standing, redrawn: bool, value: Any, key: Hashable) -> None:
+        self._sums[standing, redrawn][key].add(value)
 
-    def counts(self, kind: Kind) -> bool:
-        """Whether episodes of this kind are in the mean."""
-        return self._exists() and self._has_score(kind)
+    def includes(self, standing: Standing) -> bool:
+        """Return whether episodes of this standing are in the mean."""
+        return self._has_mean() and self._has_score(standing)
 
     def by_key(self, key_of: KeyOf | None = None) -> dict[Hashable, Sum]:
-        """The episodes that are in the mean. `key_of` may put several keys together."""
-        return dict(self._merged(lambda kind, _: self.counts(kind), key_of))
+        """Return the sums of the episodes in the mean. `key_of` may merge several keys."""
+        return dict(self._merged(lambda standing, _: self.includes(standing), key_of))
 
     @property
     def scored(self) -> int:
-        return self._whole(lambda kind, _: self.counts(kind)).count
+        return self._total(lambda standing, _: self.includes(standing)).count
 
     @property
     def value(self) -> float | None:
-        whole = self._whole(lambda kind, _: self.counts(kind))
-        return float(whole.total / whole.count) if whole.count else None
+        scored = self._total(lambda standing, _: self.includes(standing))
+        return scored.mean if scored.count else None
 
     @property
     def unknown(self) -> int:
-        """How many episodes have no score, or that of a second try."""
-        return self._whole(self._is_unknown).count
+        """The number of episodes that have no score, or only that of a second try."""
+        return self._total(self._is_unknown).count
 
     def range(self, missing: int = 0) -> Range | None:
-        """With every unknown episode, and `missing` more, at the lowest and the highest score."""
-        known = self._whole(self._is_known)
+        """Return the mean with all unknown and `missing` episodes at the lowest and top score."""
+        known = self._total(self._is_known)
         return self._range(known, self.unknown + missing)
 
     def ranges(self, key_of: KeyOf | None = None) -> dict[Hashable, Range]:
+        """Return the `range` under each key."""
         known, unknown = (self._merged(it, key_of) for it in (self._is_known, self._is_unknown))
         found = {key: self._range(known[key], unknown[key].count) for key in {*known, *unknown}}
         return {key: each for key, each in found.items() if each}
 
     def _range(self, known: Sum, unknown: int) -> Range | None:
-        if not (self._exists() and (count := known.count + unknown)):
+        if not (self._has_mean() and (count := known.count + unknown)):
             return None
         if not unknown:
-            return (mean := float(known.total / count)), mean
+            return known.mean, known.mean
         low, high = self._limits or (self.seen.lowest, self.seen.highest)
         return (known.total + unknown * low) / count, (known.total + unknown * high) / count
 
-    def _exists(self) -> bool:
+    def _has_mean(self) -> bool:
         return self.seen.paid or not self.seen.unpaid
 
-    def _has_score(self, kind: Kind) -> bool:
-        return kind is not Kind.OPEN and not (kind is Kind.QUIT and self.seen.costs)
+    def _has_score(self, standing: Standing) -> bool:
+        return standing is not Standing.OPEN and not (
+            standing is Standing.UNPRICED_FORFEIT and self.seen.costs
+        )
 
-    def _is_known(self, kind: Kind, redrawn: bool) -> bool:
-        return not self._is_unknown(kind, redrawn)
+    def _is_known(self, standing: Standing, redrawn: bool) -> bool:
+        return not self._is_unknown(standing, redrawn)
 
-    def _is_unknown(self, kind: Kind, redrawn: bool) -> bool:
-        return not self._has_score(kind) or (redrawn and self._exists())
+    def _is_unknown(self, standing: Standing, redrawn: bool) -> bool:
+        return not self._has_score(standing) or (redrawn and self._has_mean())
 
     def _merged(
-        self, wanted: Callable[[Kind, bool], bool], key_of: KeyOf | None = None
+        self, wanted: Callable[[Standing, bool], bool], key_of: KeyOf | None = None
     ) -> defaultdict[Hashable, Sum]:
         merged: defaultdict[Hashable, Sum] = defaultdict(Sum)
         for sums in (each for place, each in self._sums.items() if wanted(*place)):
             for key, each in sums.items():
-                into = merged[key_of(key) if key_of else key]
-                into.count += each.count
-                into.total += each.total
+                merged[key_of(key) if key_of else key].add(each.total, each.count)
         return merged
 
-    def _whole(self, wanted: Callable[[Kind, bool], bool]) -> Sum:
+    def _total(self, wanted: Callable[[Standing, bool], bool]) -> Sum:
         parts = [it for place, sums in self._sums.items() if wanted(*place) for it in sums.values()]
         totals = [each.total for each in parts]
         exact = totals and not isinstance(totals[0], float)
@@ -166,13 +167,13 @@ class Mean:
 
 @dataclass(frozen=True)
 class Success:
-    """A success is a reward of `at` or more, or that much of a `metric`."""
+    """The rule for a success: a reward of `at` or more, or that much of a `metric`."""
 
     at: float = 1.0
     metric: str | None = None
 
     def of(self, episode: Scored) -> bool | None:
-        """`None` if it cannot be told."""
+        """Return whether the episode is a success, or `None` if that is unknown."""
         if self.metric is None:
             return None if has_failed(episode) else reaches(episode.reward or 0, self.at)
         ended = episode.outcome in FINISHED or is_penalised(episode)
@@ -181,11 +182,14 @@ class Success:
         return reaches(episode.metrics.get(self.metric), self.at)
 
 
-class Figures:
-    """The means of one cell, as runs and reports both take them.
+class Figures(Tally):
+    """A tally that also keeps the means of the reward, the success rate and each metric.
 
-    `settings` are the cell's. `number` is the type that is summed: with `Fraction`, the order of
-    the episodes cannot matter. The figures of a part of a cell are given those of the `whole`.
+    Args:
+        settings: The cell's stored settings, which name its score and its metrics.
+        success: What counts as a success.
+        number: The type to sum in. With `Fraction`, the order of the episodes cannot matter.
+        whole: The figures of the whole cell, if these are of a part of it.
     """
 
     def __init__(
@@ -195,61 +199,59 @@ class Figures:
         number: Callable[[float], Any] = float,
         whole: "Figures | None" = None,
     ) -> None:
+        super().__init__()
         metrics = settings.get("metrics", {})
-        self.reward: Mean = Mean(whole.reward.seen if whole else Seen())
-        self.success = Mean(Seen() if success.metric else self.reward.seen, (0, 1))
+        self.reward: Mean = Mean(whole.reward.seen if whole else SeenScores())
+        self.success = Mean(SeenScores() if success.metric else self.reward.seen, (0, 1))
         self.metrics: dict[str, Mean] = {}
         self._whole = whole
         for name in metrics:
             self._metric(name)
-        self.episodes = self.failed = self.forfeited = self.played = 0
         self.null_rewards = 0
-        """Steps that paid `null`, in episodes where other steps paid a number."""
+        """The steps that paid `null`, in episodes where other steps paid a number."""
         self._own = None if whole or "score" in settings else OwnScores()
-        self._of_steps = {name for name, spec in metrics.items() if is_made_of_steps(spec)}
+        self._step_metrics = {name for name, spec in metrics.items() if is_made_of_steps(spec)}
         self._success, self._number = success, number
-        self._causes: Counter[str] = Counter()
+        self._cut = self._unpriced_forfeits = 0
 
-    def add(self, episode: Episode, key: Hashable = None) -> Kind:
-        kind = self._add(self.reward, episode, episode.reward, has_failed(episode), key)
+    def add_to_means(self, episode: Episode, key: Hashable = None) -> Standing:
+        """Add an episode to each mean, and return how it stands in the mean reward."""
+        standing = self._add_reward(self.reward, episode, episode.reward, has_failed(episode), key)
         won = self._success.of(episode)
-        told = kind if not self._success.metric else Kind.OPEN if won is None else Kind.SCORED
-        self.success.add(told, episode.redrawn, int(bool(won)), key)
+        by_metric = Standing.OPEN if won is None else Standing.SCORED
+        as_success = by_metric if self._success.metric else standing
+        self.success.add(as_success, episode.redrawn, int(bool(won)), key)
         for name in self.metrics | episode.metrics:
             mean, value = self._metric(name), episode.metrics.get(name)
-            if name in self._of_steps:
+            if name in self._step_metrics:
                 failed = name in episode.score_errors or name not in episode.metrics
-                self._add(mean, episode, value, failed, key)
+                self._add_reward(mean, episode, value, failed, key)
             else:
-                self._note(mean, Kind.OPEN if value is None else Kind.SCORED, episode, value, key)
+                self._add_value(
+                    mean, Standing.OPEN if value is None else Standing.SCORED, episode, value, key
+                )
         if self._own:
             self._own.add(episode)
-        self.episodes += 1
-        self.failed += kind is Kind.OPEN
-        self.forfeited += is_forfeit(episode)
-        self.played += episode.outcome in FINISHED and not is_forfeit(episode)
         nulls = sum(step.reward is None for step in episode.steps)
         self.null_rewards += nulls if nulls < len(episode.steps) else 0
-        if kind is Kind.OPEN:
-            ended = "unscored" if episode.outcome in FINISHED else str(episode.outcome)
-            self._causes["cut" if is_cut(episode) else ended] += 1
-        self._causes["quit"] += kind is Kind.QUIT
-        return kind
+        self._cut += standing is Standing.OPEN and is_cut(episode)
+        self._unpriced_forfeits += standing is Standing.UNPRICED_FORFEIT
+        return standing
 
     @property
     def only_forfeits(self) -> bool:
-        return bool(self.forfeited and not self.played)
+        return 0 < self.forfeited == self.completed
 
     def metric_means(self) -> dict[str, float | None]:
         return {name: mean.value for name, mean in self.metrics.items()}
 
     def metric_gaps(self) -> dict[str, int]:
-        """For each metric, how many more episodes are unknown in it than in the reward."""
+        """Return the metrics that are unknown far more often than the reward, and by how much."""
         gaps = {name: mean.unknown - self.reward.unknown for name, mean in self.metrics.items()}
         return {name: gap for name, gap in gaps.items() if gap > MAX_UNKNOWN * self.episodes}
 
     def own_scores(self) -> dict[str, float]:
-        """The env's final scores that say something else than the sum does."""
+        """Return the means of the env's own final scores, where they differ from the sum."""
         means, summed = self._own.means() if self._own else {}, self.reward.value
         return {
             path: mean
@@ -258,7 +260,7 @@ class Figures:
         }
 
     def ranges(self) -> dict[str, Range | None]:
-        """Each figure that a threshold can name."""
+        """Return the range of each figure that a threshold can name."""
         failures = self.failed / self.episodes if self.episodes else None
         return {
             "mean": self.reward.range(),
@@ -268,7 +270,7 @@ class Figures:
         }
 
     def why_not_ok(self, max_unknown: float) -> str | None:
-        """Why its mean is not to be relied on, and what mends that."""
+        """Return why the mean cannot be relied on and how to fix that, or `None`."""
         if self.only_forfeits:
             return (
                 f"{self.forfeited:,} of {self.episodes:,} episodes were forfeits, and the policy "
@@ -288,48 +290,51 @@ class Figures:
 
     def _metric(self, name: str) -> Mean:
         if name not in self.metrics:
-            self.metrics[name] = Mean(self._whole._metric(name).seen if self._whole else Seen())
+            self.metrics[name] = Mean(
+                self._whole._metric(name).seen if self._whole else SeenScores()
+            )
         return self.metrics[name]
 
     def _remedies(self, unknown: int) -> Iterator[str]:
-        causes = Counter(self._causes)
-        causes["quit"] *= self.reward.seen.costs
+        causes = Counter(self.failures)
+        causes.update(cut=self._cut, unscored=-self._cut)
+        causes["quit"] = self._unpriced_forfeits if self.reward.seen.costs else 0
         causes["redrawn"] = unknown - causes.total()
         remedies: Counter[str] = Counter()
         for cause, count in causes.items():
             remedies[_REMEDIES[cause]] += count
         return (f"{count:,} {remedy}" for remedy, count in remedies.most_common() if count)
 
-    def _add(
+    def _add_reward(
         self, mean: Mean, episode: Episode, value: float | None, failed: bool, key: Hashable
-    ) -> Kind:
-        """For a figure that is made of the env's rewards."""
+    ) -> Standing:
+        """Add a value that is made from the env's rewards, and return its standing."""
         if failed:
-            kind = Kind.OPEN
+            standing = Standing.OPEN
         elif is_unpriced_forfeit(episode):
-            kind = Kind.QUIT
+            standing = Standing.UNPRICED_FORFEIT
         else:
-            kind = Kind.UNPAID if value is None else Kind.SCORED
+            standing = Standing.UNPAID if value is None else Standing.SCORED
         seen = mean.seen
         seen.costs = seen.costs or has_cost(episode)
-        seen.unpaid |= kind is Kind.UNPAID
+        seen.unpaid |= standing is Standing.UNPAID
         seen.paid |= value is not None and not (is_forfeit(episode) and value == 0)
-        self._note(mean, kind, episode, value, key)
-        return kind
+        self._add_value(mean, standing, episode, value, key)
+        return standing
 
-    def _note(
-        self, mean: Mean, kind: Kind, episode: Episode, value: float | None, key: Hashable
+    def _add_value(
+        self, mean: Mean, standing: Standing, episode: Episode, value: float | None, key: Hashable
     ) -> None:
         value = value or 0.0
         mean.seen.lowest = min(mean.seen.lowest, value)
         mean.seen.highest = max(mean.seen.highest, value)
-        mean.add(kind, episode.redrawn, self._number(value), key)
+        mean.add(standing, episode.redrawn, self._number(value), key)
 
 
-def on_one_scale(cells: Iterable[Figures]) -> None:
-    """Let cells that are compared know what the others have seen of the env's rewards.
+def share_score_limits(cells: Iterable[Figures]) -> None:
+    """Give cells that are compared the same lowest and highest score, and the same `costs`.
 
-    A policy that quits whenever it would lose may never have met a negative reward itself.
+    A policy that forfeits whenever it would lose may never have met a negative reward itself.
     """
     seen = [each.reward.seen for each in cells]
     lowest, highest = min(each.lowest for each in seen), max(each.highest for each in seen)
@@ -339,6 +344,7 @@ def on_one_scale(cells: Iterable[Figures]) -> None:
 
 
 def checked_max_unknown(share: object) -> float:
+    """Return `share`, or raise `UsageError` if it is not a number from 0 to 1."""
     if not (isinstance(share, int | float) and 0 <= share <= 1):
         raise UsageError(f"max_unknown is {share!r}; use a share from 0 to 1")
     return share

@@ -18,6 +18,7 @@ from rollout_transports.errors import (
     marks_of,
 )
 from rollout_transports.host_connector import Deal, HostLink
+from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
@@ -27,7 +28,6 @@ from ..pool.session import Session, fetch_from
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
 from .fetching import fetch_files
-from .fields import plain
 from .files import Fetched
 from .group import copy_task
 from .loop import Env, EpisodeLoop
@@ -171,7 +171,7 @@ class PoolRunner:
         for what in self._reads:
             try:
                 read = await (session.state() if what == "state" else fetch_from(session, what))
-                episode.readings[what] = plain(read)
+                episode.readings[what] = to_json_value(read, attributes=True)
             except EpisodeLost as error:
                 episode.outcome, episode.error, episode.bonus = "lost", error, None
                 return
@@ -193,7 +193,7 @@ class PoolRunner:
         state: Any = None
         # The episode is whole, so nothing that goes wrong here may cost it anything.
         with anyio.move_on_after(_STATE_SECONDS), suppress(RolloutError, ValueError):
-            state = plain(await session.state())
+            state = to_json_value(await session.state(), attributes=True)
         fields = state if isinstance(state, dict) else {}
         if self._looks_left > 0:
             self._score_keys = {path.partition(".")[0] for path in final_scores(fields)}

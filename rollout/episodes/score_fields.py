@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from rollout_transports.json_values import to_json_value
+
 from .episode import Episode
-from .fields import plain
 from .rules import FINISHED
 
 LOOKS = 20
@@ -72,10 +73,7 @@ class OwnScores:
         self._episodes += 1
         last = episode.steps[-1] if episode.steps else episode.first
         ending = {name: getattr(last, name, None) for name in ("observation", "metadata")}
-        try:
-            ending = plain(ending | {"state": episode.readings.get("state")})
-        except ValueError:  # an adapter's own object, which has no fields that we can read
-            ending = {}
+        ending = to_json_value(ending | {"state": episode.readings.get("state")}, attributes=True)
         if self._looking:
             self._totals = dict.fromkeys(islice(final_scores(ending), _MOST_SHOWN), 0.0)
             ended = episode.outcome == "done" or self._episodes >= LOOKS

@@ -13,11 +13,11 @@ from typing import Any, Self, TypeAlias
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.registry import load_object
 from rollout_transports.errors import UsageError
+from rollout_transports.json_values import to_json_value
 from rollout_transports.wire.replies import BAD_REWARD
 
 from ..pool.pool import Pool
 from .episode import Episode
-from .fields import plain
 from .policy import EnvInfo, opened, own_failure
 from .rules import (
     ABSENT,
@@ -97,8 +97,11 @@ class Scorer:
     def _field(self, episode: Episode) -> Any:
         if self.reads and self.source not in episode.readings:
             raise NoScore(episode.score_errors.get(self.source, f"{self.source} was not read"))
-        last = episode.steps[-1] if episode.steps else episode.first
-        value = episode.readings[self.source] if self.reads else plain(getattr(last, self.source))
+        if self.reads:
+            value = episode.readings[self.source]
+        else:
+            last = episode.steps[-1] if episode.steps else episode.first
+            value = to_json_value(getattr(last, self.source), attributes=True)
         for key in self.path:
             try:
                 value = value[int(key) if isinstance(value, list) else key]

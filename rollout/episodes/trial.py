@@ -5,17 +5,19 @@ on our host they bear a task's number.
 """
 
 from contextlib import suppress
+from typing import Any
 
 import anyio
 
 from rollout_transports.errors import RolloutError
 from rollout_transports.host_connector import Deal
+from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 
 from ..pool.pool import Pool
 from ..pool.session import Session
 from .episode import Job
-from .fields import form_of, leaves, plain
+from .fields import form_of, leaves
 from .group import copy_task
 from .replies import Replies
 
@@ -57,15 +59,11 @@ async def _reset(pool: Pool, session: Session, job: Job, deal: int) -> StepResul
 async def _changed_by_another(pool: Pool, job: Job, hold: int) -> str | None:
     """A field of an idle session's state that takes the value which another's reset gives it."""
     async with pool.sessions(hold) as (idle, other, *_):
-        if (
-            idle.channel.lease.wire
-        ):  # a server written by hand may have one state for all its sessions
+        if idle.channel.lease.wire:  # a hand-written server may have one state for all sessions
             return None
-        before = dict(leaves(plain(await idle.state())))
+        before = await _state_fields(idle)
         await _reset(pool, other, job, job.task_index)
-        theirs, after, again = [
-            dict(leaves(plain(await each.state()))) for each in (other, idle, other)
-        ]
+        theirs, after, again = [await _state_fields(each) for each in (other, idle, other)]
     for path, value in after.items():
         was = before.get(path)
         if was != value and value == theirs.get(path) == again.get(path):
@@ -74,3 +72,7 @@ async def _changed_by_another(pool: Pool, job: Job, hold: int) -> str | None:
             if not (rose or (form_of(value) == "stamp" and ":" in str(value))):
                 return path
     return None
+
+
+async def _state_fields(session: Session) -> dict[str, Any]:
+    return dict(leaves(to_json_value(await session.state(), attributes=True)))

@@ -11,7 +11,7 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.figures import MAX_UNKNOWN, Success
 from ..pages.units import counted
-from ..runs.cell_doubts import judge_together
+from ..runs.cell_figures import find_doubts
 from . import estimates
 from .results import CellScore, Curve, Scores
 from .tally import CellTally, Reading, Tallies
@@ -39,9 +39,8 @@ def summarise(
     envs: defaultdict[str, list[CellTally]] = defaultdict(list)
     everything = [tally for each in readings for tally in each.cells.values()]
     _require_names(everything, success, by)
-    found = judge_together([tally.evidence for tally in everything])
-    for tally, doubts in zip(everything, found, strict=True):
-        tally.doubts = doubts
+    find_doubts([tally.figures for tally in everything])
+    for tally in everything:
         tally.settle()
         envs[tally.cell.env].append(tally)
 
@@ -56,15 +55,16 @@ def summarise(
         )
         result.cells.extend(score for score, _ in ranked)
         result.parts.extend(
-            replace(_score(tally.parts[value], score.label, k, max_unknown, part=True), part=value)
+            replace(_score(tally.parts[value], score.label, k, max_unknown), part=value)
             for score, tally in ranked
             for value in sorted(tally.parts, key=_in_order)
         )
         result.notes.extend(
             f"{env}: {score.label} has no {name} for {counted(count, 'episode')}. "
-            f"The first: {why:.300}"
+            f"The first: {tally.figures.first_score_errors[name]:.300}"
             for score, tally in ranked
-            for name, (count, why) in tally.metric_errors.items()
+            for name, count in tally.figures.score_errors.items()
+            if name in tally.figures.metric_values
         )
         behind |= {(env, score.label): tally for score, tally in ranked}
         scored = {score.label: tally for score, tally in ranked if score.ranked}
@@ -99,7 +99,7 @@ def _require_names(tallies: list[CellTally], success: Success, by: str | None) -
             f"no metric is called {success.metric[:100]!r}; {has}. `rollout rescore` can add one"
         )
     columns = {name for tally in tallies for name in tally.columns}
-    if by is not None and by not in columns and any(tally.outcomes for tally in tallies):
+    if by is not None and by not in columns and any(tally.figures.episodes for tally in tallies):
         has = ", ".join(sorted(columns))[:300] or "none"
         raise UsageError(f"no task has the column {by[:100]!r}; they have {has}")
 
@@ -119,9 +119,7 @@ def _labelled(tallies: list[CellTally]) -> Iterator[tuple[CellTally, str]]:
     return zip(tallies, labels, strict=True)
 
 
-def _score(
-    tally: CellTally, label: str, ks: Collection[int], max_unknown: float, *, part: bool = False
-) -> CellScore:
+def _score(tally: CellTally, label: str, ks: Collection[int], max_unknown: float) -> CellScore:
     cell, figures, tasks = tally.cell, tally.figures, tally.tasks.values()
     rewards, seconds = tally.scored.rewards, sorted(tally.scored.seconds)
     mean = stderr = interval = None
@@ -130,8 +128,7 @@ def _score(
         if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
             interval = estimates.clean_sweep_interval(mean, len(tasks))
     has_success = tally.success.metric in (None, *figures.metrics)
-    owed = 0 if part else max(0, cell.episodes - figures.episodes)
-    problem = figures.why_not_ok(max_unknown)
+    owed, problem = figures.missing, figures.why_not_ok(max_unknown)
     return CellScore(
         directory=str(tally.directory),
         id=cell.id,
@@ -139,13 +136,13 @@ def _score(
         policy=cell.policy,
         params=cell.params,
         label=label,
-        episodes=tally.outcomes.total(),
+        episodes=figures.episodes,
         owed=owed,
         scored=scored,
         unscored=dict(tally.unscored.most_common()),
-        outcomes=dict(tally.outcomes.most_common()),
+        outcomes=dict(figures.outcomes.most_common()),
         forfeited=figures.forfeited,
-        restarted=tally.restarted,
+        restarted=figures.restarted,
         tasks=len(tasks),
         mean=mean,
         stderr=stderr,
@@ -158,8 +155,8 @@ def _score(
         prompt_tokens=tally.tokens.get("prompt"),
         completion_tokens=tally.tokens.get("completion"),
         metrics=figures.metric_means(),
-        doubts=tally.doubts,
-        tool_errors=tally.tool_errors,
+        doubts=figures.doubts,
+        tool_errors=figures.tool_errors,
         mean_range=figures.reward.range(owed),
         success_range=figures.success.range(owed) if has_success else None,
         metric_ranges={name: each.range(owed) for name, each in figures.metrics.items()},
@@ -169,7 +166,7 @@ def _score(
         ranked=_rank(tally) > -math.inf,
         own_scores=figures.own_scores(),
         null_rewards=figures.null_rewards,
-        distinct_starts=None if part else tally.evidence.replies.distinct_starts,
+        distinct_starts=figures.finder.replies.distinct_starts,
         score=cell.settings.get("score", "sum"),
         wire=cell.wire,
     )

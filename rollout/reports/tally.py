@@ -12,12 +12,11 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.doubts import Doubt
 from ..episodes.episode import Episode
-from ..episodes.figures import Figures, Kind, Success, Sum
+from ..episodes.figures import Figures, Standing, Success
 from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit
-from ..episodes.tool_errors import tool_errors
-from ..runs.cell_doubts import CellDoubts
+from ..episodes.tally import Sum
+from ..runs.cell_figures import CellFigures
 from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Row
 from ..store.reader import read_lines, read_manifest
@@ -62,26 +61,20 @@ class CellTally:
     def __init__(self, reading: "Reading", cell: Cell, whole: Figures | None = None) -> None:
         self.cell, self.directory, self.success = cell, reading.directory, reading.success
         self.key = (reading.prefix + cell.id).encode(errors="backslashreplace").decode()
-        self.figures = Figures(cell.settings, reading.success, whole=whole)
-        self.evidence = CellDoubts(cell, self.figures)
-        self.doubts: list[Doubt] = []
+        self.figures = CellFigures(cell, reading.success, whole=whole)
         self.tasks: dict[Hashable, Sum] = {}
         """With `scored`, the episodes that are in the mean. `settle` works them out."""
         self.scored = Episodes()
         self.parts: dict[str, CellTally] = {}
         self.columns: set[str] = set()
-        self.metric_errors: dict[str, tuple[int, str]] = {}
-        self.outcomes: Counter[str] = Counter()
         self.results: Counter[str] = Counter()
         self.tokens: Counter[str] = Counter()
-        self.restarted = self.tool_errors = 0
         self.unseeded = False
         self.latest_task = b""
         """The key of the latest row's task, which is slow to work out again."""
         self.curve = CurveTally() if reading.manifest.kind == "training" else None
         self._reading, self._by = reading, None if whole else reading.by
-        self._kinds: defaultdict[Kind, Episodes] = defaultdict(Episodes)
-        self._failures: Counter[str] = Counter()
+        self._by_standing: defaultdict[Standing, Episodes] = defaultdict(Episodes)
         self._causes: Counter[tuple[str, str]] = Counter()
         self._as_given: dict[Hashable, Hashable] = {}
         self._examples: dict[tuple[str, str], str] = {}
@@ -89,17 +82,21 @@ class CellTally:
     @property
     def unscored(self) -> Counter[str]:
         """The episodes that are not in the mean, by cause."""
-        causes = {Kind.UNPAID: "unrewarded", Kind.QUIT: "forfeited", Kind.SCORED: "forfeited"}
-        unscored = Counter(self._failures)
-        for kind, episodes in self._kinds.items():
-            if kind in causes and not self.figures.reward.counts(kind):
+        causes = {
+            Standing.UNPAID: "unrewarded",
+            Standing.UNPRICED_FORFEIT: "forfeited",
+            Standing.SCORED: "forfeited",
+        }
+        unscored = Counter(self.figures.failures)
+        for kind, episodes in self._by_standing.items():
+            if kind in causes and not self.figures.reward.includes(kind):
                 unscored[causes[kind]] += len(episodes.rewards)
         return unscored
 
     @property
     def causes(self) -> dict[tuple[str, str], int]:
         """How many episodes went wrong in each way, by its kind and its message."""
-        paid = self.figures.reward.counts(Kind.UNPAID)
+        paid = self.figures.reward.includes(Standing.UNPAID)
         return {it: n for it, n in self._causes.items() if not (paid and it[0] == "unrewarded")}
 
     def add(self, row: Row, episode: Episode) -> None:
@@ -111,25 +108,17 @@ class CellTally:
             )
         result, whole = result_of(row, self.success), row.whole_task
         key = self.latest_task = task_key(whole)
-        episodes = self._kinds[self.figures.add(episode, key)]
+        episodes = self._by_standing[self.figures.add(to_job(row), episode, key)]
         episodes.rewards.append(row.reward or 0)
         episodes.seconds.append(row.seconds)
         episodes.steps += len(row.steps)
-        for name in row.score_errors.keys() & row.metrics.keys():
-            count, first = self.metric_errors.get(name, (0, row.score_errors[name]))
-            self.metric_errors[name] = count + 1, first
         if self._by is not None:
             self._part_for(whole, self._by).add(row, episode)
         if self.curve is not None:
             self.curve.add(row)
-        self.outcomes[row.outcome] += 1
         self.results[result] += 1
-        self.restarted += row.attempts > 1
-        self.tool_errors += len(tool_errors(row.steps))
         if row.tokens is not None:
             self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
-        if has_failed(row):
-            self._failures[result] += 1
         if row.reward is None:
             self._note(result, row.score_errors.get(REWARD, row.error) or "the env gave no reward")
         elif is_forfeit(row):
@@ -145,8 +134,8 @@ class CellTally:
     def settle(self) -> None:
         """Find the episodes that are in the mean, which any later row of its env may change."""
         self.tasks, self.scored = self.figures.reward.by_key(), Episodes()
-        for kind, episodes in self._kinds.items():
-            if self.figures.reward.counts(kind):
+        for kind, episodes in self._by_standing.items():
+            if self.figures.reward.includes(kind):
                 self.scored.rewards += episodes.rewards
                 self.scored.seconds += episodes.seconds
                 self.scored.steps += episodes.steps
@@ -196,8 +185,7 @@ class Reading:
             # A sweep that is being extended may have more cells than were listed.
             tally = self.cells.get(row.cell) if row else None
             if row and tally and self._seen.add(row.cell, row.task_index, row.sample):
-                tally.add(row, episode := to_episode(row, with_turns=False))
-                tally.evidence.observe(to_job(row), episode)
+                tally.add(row, to_episode(row, with_turns=False))
                 note(tally, row, self.position)
             self.position += len(line)
 

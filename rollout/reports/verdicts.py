@@ -103,10 +103,10 @@ def _withheld(pair: dict[str, CellTally], winner: str | None, *, holds: bool) ->
         return "a training job's episodes are of many versions; evaluate its last one"
     if scored_differently(*pair.values()):
         return "they were scored by different rules; `rollout rescore` gives them the same"
-    paid = any(kind == "penalised" for tally in pair.values() for kind, _ in tally.causes)
+    paid = any(tally.figures.penalised for tally in pair.values())
     if paid and operator.ne(*(tally.cell.settings.get("penalty") for tally in pair.values())):
         return "they were played with different penalties"
-    doubted = [(label, doubt.kind) for label, tally in pair.items() for doubt in tally.doubts]
+    doubted = [(label, doubt.kind) for label, it in pair.items() for doubt in it.figures.doubts]
     for label, kind in doubted:
         if kind in _ALWAYS:
             return f"{kind} in {label}"

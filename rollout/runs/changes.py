@@ -12,7 +12,7 @@ from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests
 from ..store.format import Cell, Row
-from .resume import had_old_agent
+from ..store.migration import used_old_agent
 
 FAILURE = "(failure)"
 
@@ -39,7 +39,7 @@ def changes(old: Row, new: Row, cell: Cell) -> list[Change]:
 def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
     replies = [new.first, *new.steps] if new.first else []
     options = cell.settings | cell.settings.get("args", {})
-    shows_metadata = any(map(options.get, ("show_metadata", "template"))) or had_old_agent(cell)
+    shows_metadata = any(map(options.get, ("show_metadata", "template"))) or used_old_agent(cell)
     volatile = [*cell.volatile, *_session_fields(cell)]
     for step, was in enumerate([old.first, *old.steps]):
         if step == len(replies):

@@ -35,9 +35,8 @@ from ..store.reader import read_lines, read_rows, second_tries
 from ..store.rows import to_row
 from ..store.writer import RunWriter
 from ..tasks.task_set import Numbered, TaskSet, seeded
-from .cell_doubts import SHARED_STATE
-from .result import CellResult, RunResult, count_played, count_row, missing_in, new_cell_result
-from .result import settle as settle_cells
+from .cell_figures import SHARED_STATE, find_doubts
+from .result import CellResult, RunResult, new_cell_result
 from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
@@ -55,7 +54,7 @@ class _Cell:
 
     @property
     def missing(self) -> int:
-        return missing_in(self.result)
+        return self.result.figures.missing
 
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
@@ -173,15 +172,15 @@ class Driver:
             begun.add(row.cell)
             self._stored.add(row.cell, row.task_index, row.sample)
             if cell := self._cells.get(row.cell):
-                count_row(cell.result, row)
+                cell.result.figures.add_row(row)
                 cell.result.resumed += 1
         if self._spec.retry.names and not retrying:
             warnings.warn("none of the episodes to retry failed or paid a penalty", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
         manifest = next_manifest(self._spec, old, begun, cells)
         for cell in self._cells.values():  # what their records have taken over from the old ones
-            cell.result.env, cell.result.wire = cell.record.env, cell.record.wire
-            cell.result.evidence.replies.trial = cell.record.trial
+            cell.result.env = cell.record.env
+            cell.result.figures.finder.replies.trial = cell.record.trial
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
@@ -214,7 +213,7 @@ class Driver:
         self._second_tries = second_tries(out)
 
     def _settle_doubts(self) -> None:
-        settle_cells(self.result.cells)
+        find_doubts([cell.figures for cell in self.result.cells])
         for cell in self._cells.values():
             for doubt in cell.result.doubts:
                 if doubt.kind == SHARED_STATE and not cell.record.shared_state:
@@ -258,7 +257,7 @@ class Driver:
                             self.result.notes.append(f"{env.name}: {caveat}.")
                     for cell in (each for each in cells if not each.result.stopped):
                         seeds = isinstance(cell.tasks, Numbered) and cell.tasks.key == "seed"
-                        await run_trial(pool, cell.result.evidence.replies, listed=not seeds)
+                        await run_trial(pool, cell.result.figures.finder.replies, listed=not seeds)
                     if settings.shared or len(self._spec.envs) > 1:
                         await pool.lender.settle()
         except Exception as error:
@@ -318,7 +317,7 @@ class Driver:
             self.result.error = str(error)
             self._scope.cancel()
         else:
-            count_played(cell.result, job, episode)
+            cell.result.figures.add(job, episode)
 
     def _keep_wire(self, cell: _Cell, wire: dict[str, str]) -> None:
         """Store what has been learned of the server's shape. It must never change."""
@@ -331,7 +330,7 @@ class Driver:
                     "earlier episodes, so it is another server; choose another directory"
                 )
         if wire.keys() - known.keys():
-            cell.record.wire = cell.result.wire = wire | known
+            cell.record.wire = wire | known
             if self._writer:
                 self._writer.write_manifest(self._manifest)
 

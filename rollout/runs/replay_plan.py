@@ -12,7 +12,7 @@ from ..pool.env_settings import EnvSettings, Transport
 from ..store.format import REWARD_RULE, Cell
 from .rescoring import NewScores
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
-from .score_spec import drop_fingerprints, score_settings, scoring_for
+from .score_spec import score_settings, scoring_for
 from .sources import env_sources, with_scores
 
 _ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.ASCII)
@@ -41,7 +41,7 @@ class Plan:
 
 
 def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) -> Plan:
-    drop_fingerprints(stored := cell.settings)
+    stored = cell.settings
     now = stored | env_identity(env)
     wire = cell.wire if now["env"] == stored.get("env") and not env.hosted else {}
     if env.transport in (None, wire.get("transport")) and wire:  # as it was read then

@@ -20,9 +20,10 @@ from ..store.masking import lacks_a_secret
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
-from .result import RunResult, count_row, new_cell_result, settle
+from .cell_figures import find_doubts
+from .result import RunResult, new_cell_result
 from .resume import refusal, stored_manifest, without_defaults
-from .score_spec import drop_fingerprints, score_settings, scoring_for
+from .score_spec import score_settings, scoring_for
 from .sources import forget_state, what_changed, with_scores
 
 _AT_ONCE = 64  # a judge has its own limit besides
@@ -98,7 +99,7 @@ class Rescorer:
                 for row in rows:
                     scored = await rescored(row, self._scorings[row.cell])
                     writer.append(scored)
-                    count_row(self._results[row.cell], scored)
+                    self._results[row.cell].figures.add_row(scored)
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
@@ -107,7 +108,7 @@ class Rescorer:
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
                 if sum(forget_state(cell, with_scores(cell.sources, it)) for cell, it in cells):
                     writer.write_manifest(self._manifest)
-        settle(self.result.cells)
+        find_doubts([cell.figures for cell in self.result.cells])
         for cell in self.result.cells:
             if not cell.scored and (why := cell.errors.get("unscored")):
                 cell.stopped = f"no episode could be scored: {why}"
@@ -125,25 +126,19 @@ class Rescorer:
         done = EpisodeSet()
         for row in read_rows(self._out):
             done.add(row.cell, row.task_index, row.sample)
-            count_row(self._results[row.cell], row)
+            self._results[row.cell].figures.add_row(row)
             self._results[row.cell].resumed += 1
         return done
 
     def _require_same_scores(self, earlier: Manifest) -> None:
-        if _less_sources(earlier) != _less_sources(self._manifest):
+        sources = {"cells": {"__all__": {"sources"}}}
+        if earlier.model_dump(exclude=sources) != self._manifest.model_dump(exclude=sources):
             raise UsageError(f"{self._out} holds other scores; give --out a new directory")
         for was, now in zip(earlier.cells, self._manifest.cells, strict=True):
             if not (change := what_changed(was.sources, now.sources)):
                 now.sources = was.sources or now.sources
             elif not self._accept_changes:
                 raise refusal(f"finish {self._out}", change)
-
-
-def _less_sources(manifest: Manifest) -> dict[str, Any]:
-    fields = manifest.model_dump(exclude={"cells": {"__all__": {"sources"}}})
-    for cell in fields["cells"]:
-        drop_fingerprints(cell["settings"])
-    return fields
 
 
 class _StoredColumns(dict[str, Any]):

@@ -11,6 +11,7 @@ from typing import Any
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.client import ClientAdapter
 from rollout_transports.errors import UsageError
+from rollout_transports.json_values import to_json_value
 from rollout_transports.redaction import known_secrets, redacted, unlike_words
 from rollout_transports.wire.shape import stated
 
@@ -19,17 +20,15 @@ from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..store.format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
 from ..store.masking import checksum, is_same_setting, masked
+from ..store.migration import outdated_rules
 from ..store.reader import read_manifest
-from ..store.rows import as_json
 from ..tasks.task_set import TaskSet
-from .policy_spec import BATCHED
-from .score_spec import drop_fingerprints, score_settings
+from .score_spec import score_settings
 from .sources import forget_state, run_sources, scorers_differ, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec
 
 _ADDRESSES = ("env", "env_vars", "base_url")
 _SCORES = (*REWARD_RULE, "metrics")
-_BATCHED_IN_FORMAT_1 = "rollout.training.batching:_Batched"
 
 
 def stored_manifest(directory: Path | None) -> Manifest | None:
@@ -46,13 +45,13 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
     settings = cell_settings(env.settings, cell.rules, env.scoring)
-    reset = redacted(as_json(cell.reset), unlike_words(known_secrets()), by_name=True)
+    reset = redacted(to_json_value(cell.reset), unlike_words(known_secrets()), by_name=True)
     settings |= without_defaults({**masked(cell.policy.identity), "reset": reset})
     return Cell(
         id=cell.id,
         env=env.name,
         policy=cell.label,
-        params=as_json(cell.params),
+        params=to_json_value(cell.params),
         episodes=tasks.count * cell.samples,
         tasks=tasks.count,
         samples=cell.samples,
@@ -101,7 +100,9 @@ def adapter_name(adapter: Adapter) -> str:
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    return dict(as_json({key: each for key, each in settings.items() if each not in (None, {})}))
+    return dict(
+        to_json_value({key: each for key, each in settings.items() if each not in (None, {})})
+    )
 
 
 def new_manifest(kind: Kind, cells: list[Cell]) -> Manifest:
@@ -127,19 +128,33 @@ def next_manifest(
         if (was := earlier.pop(cell.id, None)) is None:
             continue
         where = f"{spec.out}{f' ({cell.id})' if spec.kind == 'sweep' else ''}"
-        _bring_up_to_date(was, cell)
+        # Only a cell that began without added seeds has to look through its tasks.
+        has_seed = was.seeds_added or "seed" in cell.settings.get("reset", {})
+        needs_seeds = cell.seeds_added and not has_seed and tasks.lacks_seeds()
         if differences := list(_differences(was, cell, tasks, spec.moved)):
             raise UsageError(
                 f"cannot resume {where}: {'; '.join(differences)}. "
                 "Go back to those settings, or choose another directory"
             )
-        change = what_changed(was.sources, cell.sources) or _older_rules(was, cell)
+        if reason := outdated_rules(was, cell, needs_seeds=needs_seeds):
+            raise UsageError(
+                f"cannot resume {where}: {reason}. Its episodes can still be reported on and "
+                "exported; to play more, choose another directory"
+            )
+        change = what_changed(was.sources, cell.sources)
         if change and not spec.accept_changes:
             hint = " (`rollout rescore` scores stored episodes anew)" * scorers_differ(was, cell)
             raise refusal(f"resume {where}", change + hint)
         if was.sources and not change:
             cell.sources = was.sources  # which lack what has turned out to be state
-        _carry_over(was, cell, tasks, where)
+        _carry_over(was, cell)
+        if needs_seeds:
+            warnings.warn(
+                f"resuming {where}: its tasks were played with no seed, and still are, so on a "
+                "random env the samples of a task are different problems. In a new directory they "
+                "would share a seed",
+                stacklevel=1,
+            )
     return old.model_copy(update={"cells": [*new, *earlier.values()]})
 
 
@@ -158,56 +173,12 @@ def settle_sources(spec: RunSpec, manifest: Manifest) -> None:
             forget_state(cell, now[cell.id])
 
 
-def _bring_up_to_date(was: Cell, now: Cell) -> None:
-    """Spell an earlier release's settings as this one does."""
-    drop_fingerprints(was.settings)
-    if was.settings.get("policy") == _BATCHED_IN_FORMAT_1:
-        was.settings["policy"] = BATCHED
-    if "sources" not in was.model_fields_set and _is_a_model(was):
-        # A forfeit_reward of 0 was the default then, and so was not stored.
-        if now.settings.get("forfeit_reward") == 0:
-            was.settings.setdefault("forfeit_reward", 0)
-        if now.settings.get("args", {}).get("forfeit_reward") == 0:
-            was.settings["args"] = {"forfeit_reward": 0} | was.settings.get("args", {})
-
-
-def _older_rules(was: Cell, now: Cell) -> str | None:
-    if now.reads_shapes and "reads_shapes" not in was.model_fields_set:
-        return "it was begun by a release that did not read an HTTP server's shape"
-    if now.private_episodes and was.private_episodes is None:
-        return (
-            "it was begun by a release whose hosted episodes shared files and processes, which "
-            "can change their problems and rewards"
-        )
-    if had_old_agent(was):
-        return "its model was played under older rules for prompts, actions and forfeits"
-    return None
-
-
-def _carry_over(was: Cell, now: Cell, tasks: TaskSet, where: str) -> None:
-    """Keep a stored cell's name, its seeding and what was learned of it."""
-    now.shared_state, now.keeps_turns = was.shared_state, was.keeps_turns
-    now.reads_shapes, now.wire = was.reads_shapes, was.wire
-    now.retried_from, now.trial = was.retried_from, was.trial
+def _carry_over(was: Cell, now: Cell) -> None:
+    """Copy a stored cell's name, its seeding and what was learned of its env to the planned one."""
+    for name in ("seeds_added", "reads_shapes", "wire", "shared_state", "trial", "retried_from"):
+        setattr(now, name, getattr(was, name))
     if now.id == "run" and is_unnamed(now) and not is_unnamed(was):
         now.env = was.env
-    wanted, now.seeds_added = now.seeds_added, was.seeds_added
-    reset = now.settings.get("reset", {})
-    if wanted and not was.seeds_added and "seed" not in reset and tasks.lacks_seeds():
-        warnings.warn(
-            f"resuming {where}: its tasks were played with no seed, and still are, so on a random "
-            "env the samples of a task are different problems. In a new directory they would "
-            "share a seed",
-            stacklevel=1,
-        )
-
-
-def _is_a_model(cell: Cell) -> bool:
-    return "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
-
-
-def had_old_agent(cell: Cell) -> bool:
-    return _is_a_model(cell) and not cell.keeps_turns
 
 
 def is_unnamed(cell: Cell) -> bool:

@@ -15,7 +15,7 @@ from rollout_transports.errors import UsageError, describe
 
 from .episode_set import EpisodeSet
 from .format import EPISODES, FORMAT, MANIFEST, RETRIED, Cell, Manifest, Row
-from .old_rows import bring_up_to_date
+from .migration import migrate_cell, migrate_row
 from .retry import makes_a_second_try
 
 
@@ -27,7 +27,10 @@ def read_manifest(directory: str | PathLike[str]) -> Manifest:
         if type(found) is not int:
             raise ValueError('it has no "format" number')
         if found == FORMAT:
-            return Manifest.model_validate(fields)
+            manifest = Manifest.model_validate(fields)
+            for cell in manifest.cells:
+                migrate_cell(cell)
+            return manifest
     except OSError as error:
         raise UsageError(
             f"cannot read {path} ({error.strerror}); give a directory that --out made"
@@ -145,7 +148,7 @@ def _row(line: bytes, cells: _Cells) -> Row | None:
     if (cell := cells.get(row.cell)) is None:
         raise ValueError(f"its cell is not in {MANIFEST}")
     if "rules" not in fields:
-        bring_up_to_date(row, cell, retried=cells.retried.has(cell.id, row.task_index, row.sample))
+        migrate_row(row, cell, retried=cells.retried.has(cell.id, row.task_index, row.sample))
     return row
 
 

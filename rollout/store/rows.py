@@ -1,15 +1,13 @@
 """Between an episode, which may hold anybody's objects, and the row that is stored."""
 
 import dataclasses
-import json
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
 
 from rollout_transports.errors import UsageError
+from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.redaction import redacted, secrets_in, unlike_words
 
@@ -38,7 +36,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
     return Row(
         cell=cell,
         task_index=job.task_index,
-        task=as_json(dict(job.task)),
+        task=to_json_value(dict(job.task)),
         sample=job.sample,
         outcome=episode.outcome,
         reward=_finite(episode.reward),
@@ -49,15 +47,15 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         if episode.usage
         else _tokens([*(step.decision for step in episode.steps), last]),
         answer=episode.answer,
-        meta=as_json(dict(job.meta)) if job.meta else {},
+        meta=to_json_value(dict(job.meta)) if job.meta else {},
         metrics=episode.metrics,
         score_errors=episode.score_errors,
-        readings=episode.readings and as_json(episode.readings),
+        readings=episode.readings and to_json_value(episode.readings),
         bonus=_finite(episode.bonus),
         cautions=episode.cautions,
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
-        **as_json(transcript),
+        **to_json_value(transcript),
     )
 
 
@@ -133,34 +131,11 @@ def to_job(row: Row) -> Job:
     return Job(row.task, row.task_index, row.sample, row.meta, deal=row.deal)
 
 
-def as_json(value: Any, depth: int = 5) -> Any:
-    """Plain JSON, whatever it takes: one odd value must not cost an episode its row."""
-    try:
-        return json.loads(json.dumps(value, default=_plain), parse_constant=str)
-    except MemoryError:
-        raise
-    except Exception:
-        if depth and isinstance(value, dict):
-            return {str(key): as_json(each, depth - 1) for key, each in value.items()}
-        if depth and isinstance(value, list):
-            return [as_json(each, depth - 1) for each in value]
-        return f"<{type(value).__name__}>"
+as_json = to_json_value
 
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy and torch
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    return to_jsonable_python(value, bytes_mode="base64", fallback=_unknown)
-
-
-def _unknown(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"
 
 
 def _step(step: Step, in_turns: set[int]) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 import shutil
 import statistics
-import warnings
 from functools import partial
 
 import pytest
 
 import rollout
 from rollout.store.format import Cell, Row
+from rollout.store.migration import migrate_cell
 from rollout.store.reader import read_manifest, read_rows
 from rollout.store.rows import to_episode, to_row
 from tests.support import released, world_envs
@@ -18,27 +18,66 @@ from tests.support.runs import rows, stored
 
 RELEASED = ROOT / "tests/fixtures/released"
 EVERY_FIELD = ROOT / "tests/fixtures/every_field"
-WARNINGS = {"unseeded": "different problems"}
 
 
-@pytest.mark.parametrize("name", released.runs())
+@pytest.mark.parametrize("name", sorted(released.runs().keys() - {"unseeded"}))
 async def test_it_reports_and_resumes(name, tmp_path):
     old = shutil.copytree(RELEASED / name, tmp_path / "old")
     before, arguments = stored(old), released.runs()[name]
-    samples = arguments.get("samples", 1)
-    assert rollout.report(old).cells[0].scored == 2 * samples
+    assert rollout.report(old).cells[0].scored == 2
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        result = await rollout.run(episodes=3, max_steps=2, out=old, **arguments)
-    said = [str(each.message) for each in caught if "resuming" in str(each.message)]
-    assert [WARNINGS[name] in each for each in said] == [True] * (name in WARNINGS)
-    assert (result.ok, result.stats.resets, result.cells[0].resumed) == (True, samples, 2 * samples)
+    result = await rollout.run(episodes=3, max_steps=2, out=old, **arguments)
+    assert (result.ok, result.stats.resets, result.cells[0].resumed) == (True, 1, 2)
     assert stored(old).startswith(before)
-    if name == "unseeded":
-        assert [row["task"] for row in rows(old)] == [{"n": n} for n in (0, 0, 1, 1, 2, 2)]
-    else:
-        await rollout.run(episodes=3, max_steps=2, out=tmp_path / "new", **arguments)
-        assert rows(old) == rows(tmp_path / "new")
+    await rollout.run(episodes=3, max_steps=2, out=tmp_path / "new", **arguments)
+    assert rows(old) == rows(tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    ("name", "scored", "reason"),
+    [("unseeded", 4, "no common seed"), ("hosted", 2, "episodes shared files and processes")],
+)
+async def test_a_run_under_older_rules_reports_but_never_resumes(name, scored, reason, tmp_path):
+    old = shutil.copytree(RELEASED / name, tmp_path / "old")
+    before = read_manifest(old), stored(old)
+    hosted = {"env": "local:tests.support.world_envs:Novelty", "policy": world_envs.submit}
+    arguments = hosted if name == "hosted" else released.runs()[name] | {"max_steps": 2}
+    for accept_changes in (False, True):
+        with pytest.raises(rollout.UsageError, match=f"{reason}.*choose another directory"):
+            await rollout.run(episodes=3, out=old, accept_changes=accept_changes, **arguments)
+    assert (read_manifest(old), stored(old)) == before
+    assert rollout.report(old).cells[0].scored == scored
+
+
+async def test_more_samples_of_tasks_that_were_played_with_no_seed_get_none(tmp_path):
+    play = partial(rollout.run, tasks=[{"n": 0}], max_steps=2, out=tmp_path)
+    await play()
+    for samples in (2, 3):
+        with pytest.warns(UserWarning, match="different problems"):
+            await play(samples=samples)
+    assert [row["task"] for row in rows(tmp_path)] == [{"n": 0}] * 3
+
+
+async def test_a_hosted_run_does_not_resume_with_reused_processes(tmp_path):
+    env = "local:tests.support.world_envs:Novelty"
+    await rollout.run(env, world_envs.submit, episodes=1, out=tmp_path)
+    with pytest.raises(rollout.UsageError, match="reuse was unset and is now true"):
+        await rollout.run(env, world_envs.submit, episodes=2, out=tmp_path, reuse=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("rollout_envs.embedded.guess:best", "rollout_envs.builtin.guess:best"),
+        ("rollout_envs.math:Math.score", "rollout_envs.adapters.math:Math.score"),
+        ("rollout_envs.adapters.math:Math.score", "rollout_envs.adapters.math:Math.score"),
+        ("mine.rollout_envs.math:score", "mine.rollout_envs.math:score"),
+    ],
+)
+def test_the_names_of_moved_modules_are_migrated(old, new):
+    settings = {"policy": old, "metrics": {"m": {"function": old, "code": "crc 0000"}}}
+    migrate_cell(cell := Cell(id="run", env="e", policy="p", episodes=1, settings=settings))
+    assert cell.settings == {"policy": new, "metrics": {"m": {"function": new}}}
 
 
 async def test_a_directory_with_no_digests_takes_them_and_is_then_held_to_them(tmp_path):
@@ -46,19 +85,6 @@ async def test_a_directory_with_no_digests_takes_them_and_is_then_held_to_them(t
     await rollout.run(policy=rollout.batched(released.halve_all), episodes=2, max_steps=2, out=old)
     with pytest.raises(rollout.UsageError, match=r"halve in released\.py"):
         await rollout.run(policy=rollout.batched(list), episodes=3, max_steps=2, out=old)
-
-
-async def test_a_hosted_run_whose_episodes_shared_a_disk_is_resumed_only_if_asked(tmp_path):
-    old = shutil.copytree(RELEASED / "hosted", tmp_path / "old")
-    env = "local:tests.support.world_envs:Novelty"
-    resume = partial(rollout.run, env, world_envs.submit, episodes=3, out=old)
-    assert rollout.report(old).cells[0].scored == 2
-    with pytest.raises(rollout.UsageError, match="hosted episodes shared files and processes"):
-        await resume()
-    assert (await resume(accept_changes=True)).cells[0].resumed == 2
-    with pytest.raises(rollout.UsageError, match="reuse was unset and is now true"):
-        await resume(reuse=True)
-    assert (await resume()).cells[0].resumed == 3
 
 
 def test_a_row_turns_back_into_the_episode_that_would_be_stored_as_it(tmp_path):

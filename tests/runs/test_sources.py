@@ -328,7 +328,9 @@ async def test_a_released_models_settings_still_match(tmp_path):
         del cell["sources"]
         cell["settings"]["extra_body"]["tokenizer"] = f"*** ({checksum('x')})"
         (tmp_path / "run.json").write_text(json.dumps(manifest))
-        assert (await priced()).stats.resets == 1
+        with pytest.raises(UsageError, match="forfeit_reward was unset"):
+            await priced()
+        assert (await run(policy=model, episodes=2, out=tmp_path)).stats.resets == 1
 
 
 @pytest.mark.parametrize(("old", "new"), [("v1", "v2"), ("seed(1)", "seed(2)"), ("] = 1", "] = 2")])

@@ -1,0 +1,141 @@
+"""Counts how episodes ended, for progress, results, reports, doubts and trainers' metrics."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from rollout_transports.redaction import redacted_text
+
+from .episode import Episode
+from .rules import (
+    FINISHED,
+    REWARD,
+    error_text,
+    failure_of,
+    has_failed,
+    is_forfeit,
+    is_penalised,
+    never_began,
+)
+
+Category: TypeAlias = Literal["failed", "no_steps", "forfeited", "unrewarded", "rewarded"]
+"""Each episode is in the first of these that applies to it."""
+
+_TOOL_FAULTS = ("execution_error", "timeout", "transport_error")  # other types are bad calls
+
+
+@dataclass(slots=True)
+class Sum:
+    """How many values have been added, and their total."""
+
+    count: int = 0
+    total: Any = 0
+
+    def add(self, total: Any, count: int = 1) -> None:
+        self.count += count
+        self.total += total
+
+    @property
+    def mean(self) -> float:
+        return float(self.total / (self.count or 1))
+
+
+class Tally:
+    """Running counts over finished episodes, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.episodes = self.steps = 0
+        self.forfeited = self.penalised = self.restarted = self.redrawn = 0
+        self.tool_errors = 0
+        """The tool calls that raised or timed out in the tool, as when its backend is down."""
+        self.outcomes: Counter[str] = Counter()
+        self.failures: Counter[str] = Counter()
+        """The episodes without a score, by outcome, or under "unscored" if the scorer failed."""
+        self.rewards: defaultdict[Category, Sum] = defaultdict(Sum)
+        """The episodes of each category and their rewards, with `None` counted as 0."""
+        self.metric_values: defaultdict[str, Sum] = defaultdict(Sum)
+        self.score_errors: Counter[str] = Counter()
+        self.first_score_errors: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
+        """The first error of each outcome, of the "unscored", of a tool, and of each metric."""
+
+    def count(self, episode: Episode) -> Category:
+        """Add one episode to the counts, and return its category."""
+        outcome, category = str(episode.outcome), _category_of(episode)
+        self.episodes += 1
+        self.steps += len(episode.steps)
+        self.forfeited += is_forfeit(episode)
+        self.penalised += is_penalised(episode)
+        self.restarted += episode.attempts > 1
+        self.redrawn += episode.redrawn
+        self.outcomes[outcome] += 1
+        self.rewards[category].add(episode.reward or 0)
+        if category == "failed":
+            self.failures[failure_of(episode)] += 1
+        for name, value in episode.metrics.items():
+            self.metric_values[name].add(value or 0, count=value is not None)
+        self._count_tool_errors(episode)
+        if episode.error and outcome not in FINISHED and outcome not in self.errors:
+            self.errors[outcome] = error_text(episode.error)
+        for name, message in episode.score_errors.items():
+            self.score_errors[name] += 1
+            self.first_score_errors.setdefault(name, message)
+            if name == REWARD or name in episode.metrics:
+                key = "unscored" if name == REWARD else f"error of {name}"
+                self.errors.setdefault(key, message)
+        return category
+
+    @property
+    def failed(self) -> int:
+        return self.failures.total()
+
+    @property
+    def completed(self) -> int:
+        """The number of episodes that were played to their end."""
+        return sum(self.outcomes[outcome] for outcome in FINISHED)
+
+    def _count_tool_errors(self, episode: Episode) -> None:
+        for step in episode.steps:
+            error = _field(step.observation, "error")
+            if error is not None and _field(error, "error_type") in _TOOL_FAULTS:
+                self.tool_errors += 1
+                if self.tool_errors == 1:
+                    text = f"{_field(step.observation, 'tool_name')}: {_field(error, 'message')}"
+                    self.errors["tool error"] = redacted_text(text[:4000])[:2000]
+
+
+def training_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
+    """Return the means over all these tallies that trainers log. A mean of nothing is left out."""
+    sums: defaultdict[str, Sum] = defaultdict(Sum)
+    for tally in tallies:
+        trained = [tally.rewards[name] for name in ("forfeited", "unrewarded", "rewarded")]
+        for rewards in trained:
+            sums["episodes/reward"].add(rewards.total, rewards.count)
+        totals = {
+            "steps": tally.steps,
+            "failed": tally.episodes - sum(rewards.count for rewards in trained),
+            "unfinished": tally.outcomes["truncated"],
+            "restarted": tally.restarted,
+            "tool_errors": tally.tool_errors,
+        }
+        for name, total in totals.items():
+            sums[f"episodes/{name}"].add(total, tally.episodes)
+        for name, values in tally.metric_values.items():
+            sums[f"metrics/{name}"].add(values.total, values.count)
+    return {name: values.mean for name, values in sums.items() if values.count}
+
+
+def _category_of(episode: Episode) -> Category:
+    if has_failed(episode):
+        return "failed"
+    if never_began(episode):
+        return "no_steps"
+    if is_forfeit(episode):
+        return "forfeited"
+    return "unrewarded" if episode.reward is None else "rewarded"
+
+
+def _field(value: Any, name: str) -> Any:
+    """Read a field of a dict, or of an adapter's typed observation."""
+    return value.get(name) if isinstance(value, dict) else getattr(value, name, None)

@@ -1,0 +1,79 @@
+"""Reads what earlier releases stored, in today's terms. The files are left as they are.
+
+An old directory can always be opened, reported on and exported. It can be resumed only if today's
+rules give its settings the same meaning.
+"""
+
+import math
+import re
+
+from ..episodes.rules import CUT, DEFAULT_MAX_STEPS, REWARD, is_forfeit
+from .format import REWARD_RULE, Cell, Row
+
+_MOVED_NAMES = {
+    r"^rollout\.training\.batching:_Batched$": "rollout:batched",
+    r"^rollout_envs\.embedded\b": "rollout_envs.builtin",
+    r"^rollout_envs\.(?!adapters:|builtin:)(?=\w+:)": "rollout_envs.adapters.",
+}
+
+
+def migrate_cell(cell: Cell) -> None:
+    """Rewrite a cell's settings, in place, as this release would store them."""
+    settings, metrics = cell.settings, cell.settings.get("metrics")
+    scores = [settings.get("score"), *(metrics.values() if isinstance(metrics, dict) else ())]
+    for table in (each for each in [settings, *scores] if isinstance(each, dict)):
+        for key in ("wraps", "code"):  # fingerprints of code, which `sources` replaced
+            table.pop(key, None)
+        for key in ("policy", "function"):
+            if isinstance(table.get(key), str):
+                for old, new in _MOVED_NAMES.items():
+                    table[key] = re.sub(old, new, table[key])
+
+
+def migrate_row(row: Row, cell: Cell, *, retried: bool) -> None:
+    """Mark what is unknown in a row that has no `rules` number, in place.
+
+    Where the row cannot say which of two things happened, its score becomes unknown.
+    """
+    settings = cell.settings
+    if retried or row.attempts > 1:
+        row.redrawn = True
+    if row.outcome != "truncated":
+        return
+    if row.bonus is None and row.reward is not None and settings.keys().isdisjoint(REWARD_RULE):
+        paid = [each for step in row.steps if isinstance(each := step.get("reward"), int | float)]
+        if not math.isclose(row.reward, sum(paid), abs_tol=1e-9):
+            row.bonus = row.reward - sum(paid)  # the oldest rows hold it only within their reward
+    if is_forfeit(row) and row.bonus == 0 and (row.turns or "model" in settings):
+        row.bonus = None  # 0 was a model's default, and not a price that the user set
+    at_the_limit = len(row.steps) == settings.get("max_steps") == DEFAULT_MAX_STEPS
+    if at_the_limit and cell.episodes and row.error is None:  # training has no default limit
+        row.reward, row.metrics, row.error, row.score_errors = None, {}, CUT, {REWARD: CUT}
+
+
+def outdated_rules(stored: Cell, planned: Cell, *, needs_seeds: bool) -> str | None:
+    """Return why new episodes would mean something else than the stored ones, if they would.
+
+    `needs_seeds` says whether today's rules would add a seed to any of the cell's tasks.
+    """
+    if planned.reads_shapes and "reads_shapes" not in stored.model_fields_set:
+        return "it was begun by a release that did not read an HTTP server's shape"
+    if planned.private_episodes and stored.private_episodes is None:
+        return (
+            "it was begun by a release whose hosted episodes shared files and processes, which "
+            "can change their problems and rewards"
+        )
+    if used_old_agent(stored):
+        return "its model was played under older rules for prompts, actions and forfeits"
+    if needs_seeds and stored.samples > 1 and "seeds_added" not in stored.model_fields_set:
+        return (
+            "it was begun by a release that gave a task's samples no common seed, so on a random "
+            "env they were different problems"
+        )
+    return None
+
+
+def used_old_agent(cell: Cell) -> bool:
+    """Return whether a model played the cell before turns were kept. It then saw the metadata."""
+    is_model = "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
+    return is_model and not cell.keeps_turns
