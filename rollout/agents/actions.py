@@ -12,7 +12,7 @@ from rollout_envs.adapters.tools import CallTool
 from rollout_transports.errors import InvalidAction, UsageError
 
 from ..episodes.episode import Answered, Turn
-from .briefing import Briefing
+from .action_spec import Briefing
 from .turn import decision_of
 
 _LONGEST_NAME = 64

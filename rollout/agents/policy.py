@@ -22,9 +22,9 @@ from ..episodes.policy import EnvInfo, NeedsOpening
 from ..models.budget import RunBudget
 from ..models.server import ModelServer, endpoint_for, limiter_for
 from ..pool.pool import Pool
+from .action_spec import Briefing, briefing_for
 from .actions import Actions
 from .agent import Agent, Model
-from .briefing import Briefing, briefing_for
 from .chat_tokens import ChatTokens
 from .options import ModelOptions
 from .served_model import ServedModel

@@ -7,7 +7,7 @@ import pytest
 import rollout
 from rollout import Decision, EndEpisode, Feeder, Mix, Pool
 from rollout.episodes.episode import Episode, Job, Step
-from rollout.trainers.hook import Connection, Hook
+from rollout.trainers.bridge import Connection, Hook
 from rollout_transports.messages import StepResult
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from rollout import Adapter
-from rollout.agents.briefing import Briefing
+from rollout.agents.action_spec import Briefing
 from rollout.trainers.trl import Rollouts, ToolEnvs
 from rollout.trainers.trl.tool_methods import tools_in
 from rollout_envs.adapters.tools import CallTool, Tool, ToolsObservation

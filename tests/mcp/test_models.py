@@ -7,7 +7,7 @@ import pytest
 
 from rollout import Adapter, EnvError, ModelPolicy, Pool, UsageError, check, collect
 from rollout.adapters import ToolsAdapter
-from rollout.agents.briefing import briefing_for
+from rollout.agents.action_spec import briefing_for
 from rollout.episodes.policy import EnvInfo
 from rollout.testing import FaultRelay
 from tests.support.chat_server import chat_server

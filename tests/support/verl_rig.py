@@ -2,7 +2,7 @@
 
 from verl.workers.rollout.replica import TokenOutput
 
-from rollout.trainers.verl import player
+from rollout.trainers.verl import worker as player
 from tests.support import token_player
 
 CONTEXT = 1000

@@ -19,7 +19,7 @@ from ...agents.chat import Messages
 from ...agents.chat_tokens import ChatTokens
 from ...pool.arguments import require_counts
 from ...pool.targets import Targets
-from ..agent_hook import AgentHook, PromptingThread
+from ..player import AgentHook, PromptingThread
 from ..prompts import prompts_for
 from .groups import FIX, Batch
 

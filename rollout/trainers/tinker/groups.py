@@ -18,7 +18,7 @@ from ...agents.chat import Messages
 from ...episodes.driven import Driven
 from ...episodes.episode import Episode, Job, Turn
 from ...episodes.rules import training_reward, why_failed
-from ..agent_hook import PromptingThread
+from ..player import PromptingThread
 
 FIX = "give the trainer's Config rollout_error_tolerance=MinViableGroup()"
 

@@ -17,8 +17,8 @@ from ...agents.chat import Messages, said_in
 from ...agents.chat_tokens import ChatTokens
 from ...episodes.episode import Episode, Job, Turn
 from ...episodes.rules import fair_rewards, is_left_out, training_reward
-from ..agent_hook import Prompting
-from ..hook import Connection
+from ..bridge import Connection
+from ..player import Prompting
 from . import shim
 from .rollout_func import Rollouts
 

@@ -17,7 +17,7 @@ from ...episodes.group import with_seed
 from ...episodes.rules import fair_rewards, is_left_out
 from ...pool.twins import Twins
 from ...store.format import Row
-from ..hook import Hook, connected
+from ..bridge import Hook, connected
 from . import shim
 
 

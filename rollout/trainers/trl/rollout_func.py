@@ -13,12 +13,12 @@ from ...episodes.episode import Episode
 from ...episodes.rules import RESTARTS, is_left_out, training_reward
 from ...pool.arguments import require_counts
 from ...pool.targets import Targets
-from ..agent_hook import AgentHook, Prompting
-from ..hook import Connection, connected
+from ..bridge import Connection, connected
+from ..player import AgentHook, Prompting
 from ..prompts import Prompt, dataset, task_in
 from . import shim
+from .batch_sampler import GenerateMany, Turns
 from .batches import Batches
-from .turns import GenerateMany, Turns
 
 
 class Rollouts(AgentHook):

@@ -10,8 +10,8 @@ from rollout_envs.adapters.adapter import action_schema
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import PoolTimeout, UsageError
 
+from ...agents.action_spec import Briefing, briefing_for
 from ...agents.actions import looks_like_a_call
-from ...agents.briefing import Briefing, briefing_for
 from ...agents.presenter import require_some_text
 from ...episodes.driven import Driven
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Job, Step
@@ -20,7 +20,7 @@ from ...episodes.rules import is_left_out, training_reward
 from ...episodes.runner import PoolRunner
 from ...pool.pool import Pool
 from ...pool.targets import Targets
-from ..hook import Connection, Hook, connected
+from ..bridge import Connection, Hook, connected
 from ..prompts import dataset, task_in
 from . import shim
 from .batches import Batches

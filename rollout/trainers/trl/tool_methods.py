@@ -11,7 +11,7 @@ from rollout_envs.adapters.schemas import Schema, constants_of, inlined, variant
 from rollout_envs.adapters.tools import CallTool
 from rollout_transports.errors import UsageError
 
-from ...agents.briefing import Briefing
+from ...agents.action_spec import Briefing
 
 _RESERVED = ("reset", "get_reward", "episode")  # a ToolEnv's own
 _ACT = "Take one action in the environment."

@@ -13,9 +13,9 @@ from rollout_transports.errors import UsageError
 
 from ...episodes.rules import RESTARTS
 from ...pool.targets import Targets
-from ..agent_hook import AgentHook
+from ..player import AgentHook
 from ..prompts import dataset
-from . import player
+from . import worker as player
 
 
 class Rollouts(AgentHook):

@@ -18,7 +18,7 @@ from ...agents.tokens import training_rows
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
 from ...models.budget import ContextFull
-from ..agent_hook import AgentHook, PromptingThread, run_on
+from ..player import AgentHook, PromptingThread, run_on
 
 NAME = "rollout"
 VALIDATING = "rollout_validating"

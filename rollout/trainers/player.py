@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from rollout_envs.adapters.recognition import has_its_own_words
 from rollout_transports.errors import RolloutError
 
+from ..agents.action_spec import Briefing, briefing_for
 from ..agents.actions import Actions
 from ..agents.agent import Agent
-from ..agents.briefing import Briefing, briefing_for
 from ..agents.chat_tokens import ChatTokens
 from ..agents.options import AgentOptions
 from ..agents.token_model import Sampler, TokenModel
@@ -22,7 +22,7 @@ from ..episodes.policy import EnvInfo
 from ..episodes.runner import PoolRunner
 from ..pool.targets import Targets
 from ..pool.twins import Twins
-from .hook import Connection, Hook, connected
+from .bridge import Connection, Hook, connected
 from .prompts import Prompt, messages_of
 
 T = TypeVar("T")

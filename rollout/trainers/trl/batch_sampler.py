@@ -13,7 +13,7 @@ from ...episodes.batch_queue import Batch, BatchQueue, answer
 from ...episodes.episode import Episode, Job, Turn
 from ...episodes.runner import Runner
 from ...episodes.scheduler import Scheduler
-from ..hook import Connection
+from ..bridge import Connection
 from . import shim
 
 GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
