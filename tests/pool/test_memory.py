@@ -5,7 +5,6 @@ import gc
 import resource
 import ssl
 import tracemalloc
-from functools import partial
 
 import pytest
 
@@ -14,29 +13,21 @@ from rollout_transports.connector import Connector
 from rollout_transports.link import LinkSettings
 from tests.support.history import collect_all
 from tests.support.runs import rollout, rows, stored
-from tests.support.sites import Network, answering, hang_up, tiny_env
+from tests.support.sites import Network, answering, hang_up
 
 
-@pytest.mark.parametrize("transport", ["ws", "http"])
-async def test_tls_connections_share_one_read_buffer(tmp_path, transport):
-    together = asyncio.Barrier(16)
-
-    async def env(request):
-        await together.wait()
-        return await tiny_env(request)
-
+async def test_websockets_over_tls_hold_no_read_buffers_of_their_own(tmp_path):
     async with Network(tmp_path) as network:
-        site = await network.site(env, tls=True)
+        site = await network.site(tls=True)
         connector = Connector(Endpoint(site.url, ca_file=network.ca_file), LinkSettings())
-        connect = connector.open if transport == "ws" else partial(connector.http.fetch, "/reset")
         tracemalloc.start()
         try:
-            await asyncio.gather(*(connect() for _ in range(16)))
+            await asyncio.gather(*(connector.open() for _ in range(16)))
             large = [each for each in tracemalloc.take_snapshot().traces if each.size > 2**17]
         finally:
             tracemalloc.stop()
             await connector.aclose()
-    assert len(large) in (16, 17)  # the server's own, and this thread's if it had none
+    assert len(large) == 16  # the server's own
 
 
 async def padded(episode):

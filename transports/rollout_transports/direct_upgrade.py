@@ -9,6 +9,7 @@ import base64
 import logging
 import os
 import re
+import ssl
 from collections.abc import Mapping
 from typing import cast
 
@@ -18,7 +19,6 @@ from websockets.uri import parse_uri
 from websockets.utils import accept_key
 
 from .address import Address
-from .speedups import share_tls_buffer
 
 # At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
 SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
@@ -26,10 +26,11 @@ SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
 _SWITCHING = re.compile(
     rb"HTTP/1\.1 101 [ -~]{0,100}\r\n((?:[A-Za-z0-9-]{1,100}: [ -~]{0,4000}\r\n){1,64})\r\n"
 )
+_READ_SIZE = 8192
 _NOT_ASKED_FOR = frozenset({"sec-websocket-extensions", "sec-websocket-protocol"})
 
 
-class DirectUpgrade(asyncio.Protocol):
+class DirectUpgrade(asyncio.BufferedProtocol):
     """Once `answered`, it has either an `error` or the response's `headers`."""
 
     def __init__(self, address: Address, query: str, headers: Mapping[str, str]) -> None:
@@ -37,6 +38,7 @@ class DirectUpgrade(asyncio.Protocol):
         self.error: Exception | None = None
         self.headers: dict[str, str] = {}
         self.early = b""
+        self._buffer = memoryview(bytearray(_READ_SIZE))
         self._url = address.url("/ws", scheme="ws", query=query)
         self._key = base64.b64encode(os.urandom(16)).decode()
         self._judge: ClientProtocol | None = None
@@ -51,17 +53,25 @@ class DirectUpgrade(asyncio.Protocol):
         ).encode("latin-1")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        share_tls_buffer(transport)
         cast(asyncio.Transport, transport).write(self._request)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = self._buffer[:nbytes].tobytes()
         if self.answered.done():
             self.early += data
         elif self._judge is not None or not self._accept(data):
             self._refer(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if not self.answered.done():
+        if self.answered.done():
+            return
+        if isinstance(exc, ssl.SSLError):
+            self.error = exc
+            self.answered.set_result(None)
+        else:
             self._judging().receive_eof()
             self._take_verdict()
 

@@ -13,7 +13,7 @@ from .direct_upgrade import SILENT, DirectUpgrade, headers_in
 from .endpoint import Endpoint
 from .failures import rejected, unreachable
 from .proxy import proxy_for
-from .speedups import share_tls_buffer
+from .tls import TlsTransport
 
 
 class Upgraded(NamedTuple):
@@ -72,9 +72,7 @@ async def _directly(
     asking, transport = DirectUpgrade(address, query, headers), None
     try:
         async with asyncio.timeout(timeout):
-            transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: asking, address.host, address.port, ssl=tls
-            )
+            transport = await _connect(asking, address, tls)
             await asking.answered
         if asking.error is not None:
             raise asking.error
@@ -86,6 +84,17 @@ async def _directly(
             raise TimeoutError("timed out during opening handshake") from error
         raise
     return Upgraded(transport, asking.early, asking.headers)
+
+
+async def _connect(
+    protocol: asyncio.BufferedProtocol, address: Address, tls: ssl.SSLContext | None
+) -> asyncio.Transport:
+    tcp, reader = await asyncio.get_running_loop().create_connection(
+        lambda: TlsTransport(protocol, tls, address.host) if tls else protocol,
+        address.host,
+        address.port,
+    )
+    return reader if isinstance(reader, TlsTransport) else tcp
 
 
 async def _through(
@@ -103,5 +112,4 @@ async def _through(
         create_connection=_Upgrade,
     )
     assert isinstance(connection, _Upgrade) and connection.response
-    share_tls_buffer(connection.transport)
     return Upgraded(connection.transport, connection.early, headers_in(connection.response))

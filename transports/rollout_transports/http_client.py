@@ -16,7 +16,6 @@ from .failures import rejected, unreachable
 from .link import LinkSettings
 from .messages import Response, decode, reply_too_big
 from .proxy import proxy_for
-from .speedups import share_tls_buffer
 from .wire.routes import Request
 
 _LEAST_POLL = 0.1
@@ -34,13 +33,6 @@ class _Reply(aiohttp.ClientResponse):
             # A short reply has been read whole by now, and its connection is already idle.
             protocol.force_close() if self.connection else protocol.close()
         return self
-
-
-class _Connections(aiohttp.TCPConnector):
-    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
-        connection = await super().connect(*args, **options)
-        share_tls_buffer(connection.transport)
-        return connection
 
 
 def _probed_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> socket.socket:
@@ -69,7 +61,7 @@ class HttpClient:
         self._address = endpoint.address
         proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
-            connector=_Connections(
+            connector=aiohttp.TCPConnector(
                 limit=0,
                 ssl=tls_context(endpoint) or True,
                 keepalive_timeout=_REUSE_WITHIN,

@@ -1,7 +1,5 @@
 """The private names of other libraries that a session uses, each for a measured gain."""
 
-import asyncio
-import threading
 from _json import encode_basestring_ascii, make_encoder
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,19 +7,9 @@ from typing import Any
 # Masks a frame without building a `Frame`, whose generators would be the largest cost of a step.
 from websockets.frames import apply_mask  # type: ignore[attr-defined]
 
-__all__ = ["apply_mask", "json_encoder", "share_tls_buffer"]
-
-_of_this_thread = threading.local()
+__all__ = ["apply_mask", "json_encoder"]
 
 
 def json_encoder(default: Callable[[Any], Any]) -> Callable[[Any, int], Sequence[str]]:
     """The C core of `json.dumps`, which builds one for each call, at twice the cost of using it."""
     return make_encoder(None, default, encode_basestring_ascii, None, ":", ",", False, False, False)
-
-
-def share_tls_buffer(transport: asyncio.BaseTransport | None) -> None:
-    """asyncio gives each TLS connection 256 KiB to read into, and copies every read out at once."""
-    tls = getattr(transport, "_ssl_protocol", None)
-    if tls is not None and hasattr(tls, "_ssl_buffer_view"):
-        shared = vars(_of_this_thread).setdefault("buffer", tls._ssl_buffer_view)
-        tls._ssl_buffer = tls._ssl_buffer_view = shared

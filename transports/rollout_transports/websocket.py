@@ -10,7 +10,6 @@ import asyncio
 import os
 import socket
 import struct
-from asyncio.trsock import TransportSocket
 from contextlib import suppress
 from functools import cached_property
 
@@ -224,9 +223,10 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             # A close alone tells the server nothing while a fork of ours holds the socket too.
             wrapper = self._transport.get_extra_info("socket")
             with suppress(OSError):
-                if isinstance(wrapper, TransportSocket):
-                    wrapper.shutdown(socket.SHUT_RDWR)
-                elif wrapper:  # uvloop's has no shutdown
+                try:
+                    if wrapper:
+                        wrapper.shutdown(socket.SHUT_RDWR)
+                except (TypeError, AttributeError):  # uvloop's wrapper has no shutdown
                     with wrapper.dup() as ours:
                         ours.shutdown(socket.SHUT_RDWR)
             self._transport.abort()
