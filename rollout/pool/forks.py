@@ -11,10 +11,9 @@ from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageError, how_to_set
 from rollout_transports.host_connector import HostConnector, HostLink
 
-from .channel import Channel, Point
+from .channel import Channel, Point, run_one
 from .journal import Original, calls_tools
 from .lender import Lender
-from .requests import run_one
 
 _WHEN_FULL = Backoff(0.02, 0.25)
 _DECLARE = (

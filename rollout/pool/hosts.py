@@ -3,7 +3,8 @@
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -12,8 +13,6 @@ from rollout_transports.connector import Connector
 from rollout_transports.errors import RolloutError
 from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
-
-from .isolation import Isolation
 
 _WHEN_FULL = Backoff(0.05, 1)  # a server frees an aborted session's slot in about 0.05 s
 _SHORTEST_PAUSE = 0.01
@@ -152,3 +151,41 @@ class Host:
         if self.trouble:
             facts.append(f"it is set aside: {self.trouble.message}")
         return f"{self.url} ({', '.join(facts)})"
+
+
+_POLL = 0.01
+
+
+class Isolation:
+    def __init__(self, links: set[Link]) -> None:
+        self.waiting = 0
+        """Steps that want the server alone. While there is one, no other request is sent."""
+        self._links = links
+        self._turn = asyncio.Lock()
+        self._over = asyncio.Event()
+        self._drained = False
+        self._ended = 0.0
+
+    @property
+    def last_active(self) -> float:
+        return monotonic() if self.waiting else self._ended
+
+    async def over(self) -> None:
+        while self.waiting:
+            await self._over.wait()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        self.waiting += 1
+        self._over.clear()
+        try:
+            async with self._turn:
+                while not self._drained and any(link.busy for link in self._links):
+                    await asyncio.sleep(_POLL)
+                self._drained = True
+                yield
+        finally:
+            self.waiting -= 1
+            if not self.waiting:
+                self._drained, self._ended = False, monotonic()
+                self._over.set()

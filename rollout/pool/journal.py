@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from rollout_envs.adapters.tools import is_tool_call
@@ -30,32 +31,21 @@ class Original(NamedTuple):
     """A digest of those that the env had given to its generators."""
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Journal:
     """Each request as it was sent, and for each reply a digest per field."""
 
-    __slots__ = (
-        "_dialect",
-        "_replies",
-        "_requests",
-        "_volatile",
-        "anew",
-        "deal",
-        "is_twin",
-        "original",
-    )
-
-    def __init__(self, dialect: Dialect, volatile: Collection[str]) -> None:
-        self.is_twin = False
-        """Whether the episode must go on from the very state that it shares with others."""
-        self.deal: Deal | None = None
-        """The number of its reset, by which our host deals to an env that counts them."""
-        self.anew = True
-        """Whether that reset is the first of its lease."""
-        self.original: Original | None = None
-        self._dialect = dialect
-        self._volatile = volatile
-        self._requests: list[bytes] = []
-        self._replies: list[bytes | Digests] = []
+    _dialect: Dialect
+    _volatile: Collection[str]
+    _requests: list[bytes] = field(default_factory=list)
+    _replies: list[bytes | Digests] = field(default_factory=list)
+    is_twin: bool = False
+    """Whether the episode must go on from the very state that it shares with others."""
+    deal: Deal | None = None
+    """The number of its reset, by which our host deals to an env that counts them."""
+    anew: bool = True
+    """Whether that reset is the first of its lease."""
+    original: Original | None = None
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -77,10 +67,8 @@ class Journal:
         )
 
     def copy(self) -> "Journal":
-        copied = Journal(self._dialect, self._volatile)
-        copied._requests, copied._replies = self._requests.copy(), self._replies.copy()
-        copied.is_twin, copied.deal, copied.original = True, self.deal, self.original
-        return copied
+        requests, replies = self._requests.copy(), self._replies.copy()
+        return replace(self, _requests=requests, _replies=replies, is_twin=True, anew=True)
 
     def clear(self) -> None:
         self.is_twin, self.original = False, None

@@ -105,7 +105,7 @@ class LeaseQueue:
         while self._repairs and self.supply.idle:
             self._grant(next(iter(self._repairs)))
         while self._queue and self._may_go(first := next(iter(self._queue))):
-            if first.first and self.leased + first.count > self._ceiling:
+            if first.first and self.leased + first.count > self.supply.ceiling:
                 self._fail(first, self._no_room("every session waits for forks, and none can fit"))
             else:
                 self.leased += first.count
@@ -123,7 +123,7 @@ class LeaseQueue:
         )
         if first is None or first.count == 1 or first.places_only or not starved:
             return
-        if first.count > self._ceiling:
+        if first.count > self.supply.ceiling:
             self._fail(first, self._no_room(f"a batch of {first.count} can never fit"))
         elif not self.leased:  # another pool may hold the other half, and be waiting for ours
             self.supply.step_back(_PATIENCE)
@@ -139,10 +139,6 @@ class LeaseQueue:
     def _room(self) -> int:
         return self._settings.size - self.leased
 
-    @property
-    def _ceiling(self) -> float:
-        return sum(host.ceiling for host in self.supply.hosts)
-
     def _require_room(self, count: int, what: str) -> None:
         limit = sum(host.limit for host in self.supply.hosts)
         if count > min(self._settings.size, limit):
@@ -155,14 +151,14 @@ class LeaseQueue:
             return self._fits(waiter.count)
         # If every session is waiting for forks, none will end until one of them has had its own.
         stuck = self.leased == (len(self.parents) if waiter.first else 0)
-        return stuck or waiter.count <= min(self._room, self._ceiling - self.leased)
+        return stuck or waiter.count <= min(self._room, self.supply.ceiling - self.leased)
 
     def _fits(self, count: int) -> bool:
         if count > min(self.supply.idle, self._room):
             return False
         # Slots that dropped links left free are not a new batch's: their sessions need them back.
         alone = count <= 1 or not self.leased
-        return alone or self.leased + count <= self._ceiling
+        return alone or self.leased + count <= self.supply.ceiling
 
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
         return waiter.repair or waiter.slots_wanted > self.supply.open

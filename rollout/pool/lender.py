@@ -29,7 +29,7 @@ class Lender:
     @property
     def ceiling(self) -> float:
         """The most sessions that the servers would give, as far as the pool has learnt."""
-        return sum(host.ceiling for host in self.hosts)
+        return self.queue.supply.ceiling
 
     @property
     def why_one_at_a_time(self) -> str | None:

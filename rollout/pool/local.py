@@ -23,7 +23,7 @@ from rollout_host.settings import (
     require_fork,
 )
 from rollout_transports.errors import UsageError
-from rollout_transports.launchers import Command, Launch, launch_of
+from rollout_transports.launchers import Command
 
 from .arguments import require_counts
 
@@ -74,7 +74,7 @@ class Local:
         else:
             spec = _name_of(spec)
             self.url = _label(os.path.basename(spec))
-        self._env = env
+        self._env = env or {}
         self.settings = HostSettings(
             spec=spec,
             max_sessions=max_sessions,
@@ -84,7 +84,7 @@ class Local:
             max_disk=max_disk,
             reuse=bool(reuse),
         )
-        launch_for(self, self.settings)  # which checks the variables
+        HostLauncher(self, self.settings)  # which checks the variables
 
     def __repr__(self) -> str:
         return f"<Local {self.url}>"
@@ -134,24 +134,33 @@ def local_in(folder: Path, given: str | PathLike[str], shared: Paths = (), **opt
     return local
 
 
-def launch_for(local: Local, settings: HostSettings) -> Launch:
-    if IMPORTING in os.environ:
-        raise UsageError(
-            "importing the env starts a pool of its own; put the script's work under "
-            'if __name__ == "__main__":'
-        )
-    token = secrets.token_urlsafe(24)  # other users of this machine can reach its loopback
-    given = asdict(settings) | {"path": [*map(os.path.abspath, sys.path), os.getcwd()]}
-    command = Command(
-        [sys.executable, "-P", "-m", "rollout_host", json.dumps(given)],
-        env={HASH_SEED: hash_seed(), **(local._env or {}), TOKEN_VARIABLE: token},
-        token=token,
-    )
+class HostLauncher(Command):
+    """The command that starts rollout's host for a `Local` env."""
+
     advice = "check that importing it starts no server"
-    launch = launch_of(command)
-    own = {name: launch.env[name] for name in local._env or ()}  # which a resume compares
-    endpoint = launch.endpoint.derive(label=local.url)
-    return replace(launch, endpoint=endpoint, env=own, url=local.url, advice=advice, echoes=True)
+    echoes = True
+
+    def __init__(self, local: Local, settings: HostSettings) -> None:
+        if IMPORTING in os.environ:
+            raise UsageError(
+                "importing the env starts a pool of its own; put the script's work under "
+                'if __name__ == "__main__":'
+            )
+        token = secrets.token_urlsafe(24)  # other users of this machine can reach its loopback
+        # The pool keeps to max_sessions by itself, so the host need only bound its memory.
+        given = asdict(replace(settings, max_sessions=None))
+        given["path"] = [*map(os.path.abspath, sys.path), os.getcwd()]
+        super().__init__(
+            [sys.executable, "-P", "-m", "rollout_host", json.dumps(given)],
+            env={HASH_SEED: hash_seed(), **local._env, TOKEN_VARIABLE: token},
+            token=token,
+        )
+        self.url, self.endpoint = local.url, self.endpoint.derive(label=local.url)
+        self._given = set(local._env)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: value for name, value in super().variables.items() if name in self._given}
 
 
 def _label(spec: str) -> str:

@@ -17,11 +17,11 @@ from rollout_transports.relay import FaultRelay
 from rollout_transports.wire.shape import WireLike
 
 from .arguments import require_counts
+from .channel import run_batch
 from .context import PoolContext, PoolStats
 from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, pooled_connector_for
 from .lease_queue import LeaseQueue
 from .lender import Lender
-from .requests import run_batch
 from .session import Session
 from .settings import RetryPolicy, Timeouts, ask_patiently
 from .targets import Targets

@@ -19,10 +19,9 @@ from rollout_transports.host_connector import HostLink
 from rollout_transports.messages import StepResult, decode_any
 
 from .arguments import require_counts
-from .channel import Channel
+from .channel import Channel, run_one
 from .forks import forks_of
 from .lender import Lender
-from .requests import run_one
 
 
 class Session:

@@ -61,6 +61,10 @@ class SlotSupply:
     def open(self) -> int:
         return sum(len(host.connector.links) for host in self.hosts)
 
+    @property
+    def ceiling(self) -> float:
+        return sum(host.ceiling for host in self.hosts)
+
     def want(self, count: int) -> None:
         """Work towards `count` idle slots."""
         self._wanted = count

@@ -1,6 +1,7 @@
 """Where an env is. A `Target` opens to endpoints, and starts or wakes its servers if it must."""
 
 import copy
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
@@ -11,10 +12,10 @@ from rollout_envs.builtin import find_env
 from rollout_host.loading import require_present
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
-from rollout_transports.launchers import Command, Docker, Launcher, container_at, launch_of
+from rollout_transports.launchers import Command, Docker, Launcher
 from rollout_transports.wire.shape import Wire
 
-from .local import Local, launch_for, names_a_local_env
+from .local import HostLauncher, Local, names_a_local_env
 from .settings import Timeouts
 
 Where: TypeAlias = str | PathLike[str] | Endpoint | Docker | Command | Local
@@ -102,16 +103,19 @@ class Launched(Target):
     started_here = True
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launch = launch = launch_of(launcher)
-        super().__init__(launch.endpoint)
-        self.label = launch.url
+        if not hasattr(os, "killpg"):
+            raise UsageError(
+                "a launcher needs process groups to stop its server, and Windows has none; use "
+                "WSL, or start the server yourself and give its address",
+                endpoint=launcher.url,
+            )
+        super().__init__(launcher.endpoint)
+        self._launcher = launcher
+        self.label, self.variables = launcher.url, launcher.variables
         self.max_sessions = None  # the launcher's is for each replica
-        self.variables = {k: v for k, v in launch.env.items() if v not in launch.secrets}
 
     def open(self, timeouts: Timeouts) -> Opening:
-        from rollout_transports.replicas import running
-
-        return running(self._launch, timeout=timeouts.startup, connect_timeout=timeouts.connect)
+        return _run(self._launcher, timeouts)
 
 
 class Hosted(Target):
@@ -121,13 +125,14 @@ class Hosted(Target):
 
     def __init__(self, local: Local) -> None:
         self._local, self._host = local, local.settings
-        self.spec, self.max_disk = self._host.spec, self._host.max_disk
-        self.reuse = self._host.reuse
-        require_present(self._host.spec, local.url)
-        launch = launch_for(local, self._host)
+        self.spec, self.max_disk, self.reuse = (
+            self._host.spec,
+            self._host.max_disk,
+            self._host.reuse,
+        )
+        require_present(self.spec, local.url)
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
-        self.label = launch.url
-        self.variables = {k: v for k, v in launch.env.items() if v not in launch.secrets}
+        self.label, self.variables = local.url, HostLauncher(local, self._host).variables
 
     def shaped(self, transport: str | None, wire: Wire) -> Self:
         shaped = copy.copy(self)
@@ -135,12 +140,15 @@ class Hosted(Target):
         return shaped
 
     def open(self, timeouts: Timeouts) -> Opening:
-        from rollout_transports.replicas import running
+        launcher = HostLauncher(self._local, self._host)
+        launcher.endpoint.max_sessions = self.max_sessions
+        return _run(launcher, timeouts)
 
-        # The pool holds itself to max_sessions, and the host bounds only its memory.
-        launch = launch_for(self._local, replace(self._host, max_sessions=None))
-        launch.endpoint.max_sessions = self.max_sessions
-        return running(launch, timeout=timeouts.startup, connect_timeout=timeouts.connect)
+
+def _run(launcher: Launcher, timeouts: Timeouts) -> Opening:
+    from rollout_transports.replicas import running
+
+    return running(launcher, timeout=timeouts.startup, connect_timeout=timeouts.connect)
 
 
 def parse_targets(given: Targets | Target | Sequence[Target]) -> tuple[Target, ...]:
@@ -164,7 +172,9 @@ def _parse(given: Where | Target) -> Target:
         return Hosted(given if isinstance(given, Local) else Local(given))
     endpoint = given if isinstance(given, Endpoint) else Endpoint(cast(str, given))
     if names_an_image(endpoint):
-        return Launched(container_at(endpoint))
+        container = Docker(endpoint.url)
+        container.endpoint = endpoint  # with its headers and its limit
+        return Launched(container)
     if endpoint.url.startswith("builtin:"):
         return Builtin(endpoint)
     return Space(endpoint) if endpoint.is_space else Target(endpoint)

@@ -16,10 +16,9 @@ from rollout_transports.errors import EpisodeLost
 from rollout_transports.host_connector import Deal
 from rollout_transports.messages import StepResult
 
-from .channel import Channel, Point
+from .channel import Channel, Point, run_one
 from .forks import can_clone, clone, replay, require_forkable
 from .lender import Lender
-from .requests import run_one
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,11 @@
 
 import os
 import sys
-from dataclasses import replace
 
 import pytest
 
 from rollout import Command, ConnectFailed
 from rollout_transports import output
-from rollout_transports.launchers import launch_of
 from rollout_transports.replicas import running
 from tests.support.processes import until, wait_until
 from tests.transports.test_launchers import SECRET, health
@@ -35,7 +33,8 @@ def script(folder, text, **env):
 
 
 def launched(command, echoes=True):
-    return running(replace(launch_of(command), echoes=echoes), timeout=60, connect_timeout=10)
+    command.echoes = echoes
+    return running(command, timeout=60, connect_timeout=10)
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ async def test_the_tail_holds_no_secret(tmp_path):
 
 
 async def test_a_server_that_ignores_sigterm_is_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr(Command, "_grace", 0.2)
+    monkeypatch.setattr(Command, "grace", 0.2)
     async with Pool(Command(health(tmp_path, "stubborn")), size=1):
         pass
     await all_stopped(tmp_path)

@@ -15,7 +15,7 @@ import pytest
 from rollout import Command, ConnectFailed, Docker, Pool, RetryPolicy
 from rollout_transports import replicas
 from rollout_transports.backoff import Backoff
-from rollout_transports.waiting import Wait
+from rollout_transports.events import Wait
 from tests.support.history import collect_all, seeds
 from tests.support.processes import until
 from tests.support.runs import rollout

@@ -11,7 +11,7 @@ import anyio
 
 from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
-from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
+from .errors import EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .failures import WITHOUT_WEBSOCKET
 from .handshake import Upgraded, upgrade
 from .http_link import HttpLink
@@ -178,14 +178,7 @@ class Connector:
         """The server's `/schema`, or else what its `/openapi.json` says of the action."""
         if self.settings.transport is None and await self._has_own_routes():
             await self.learn()
-        served = None
-        try:
-            served = await self.http.fetch_json("/schema")
-        except ProtocolError:
-            pass
-        except ConnectFailed as error:
-            if error.status != 500:
-                raise
+        served = await self.http.fetch_optional("/schema")
         action = served.get("action") if served else None
         if isinstance(action, dict) and action.keys() & {"properties", "oneOf", "anyOf", "$ref"}:
             if self.settings.transport != "http":

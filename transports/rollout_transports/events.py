@@ -1,6 +1,7 @@
 """Structured events, which never configure logging and never print to stdout unasked."""
 
 import logging
+from time import monotonic
 from typing import Any
 
 
@@ -14,3 +15,34 @@ def log(**context: Any) -> Any:
     return structlog.stdlib.BoundLogger(
         logging.getLogger("rollout"), [structlog.stdlib.filter_by_level, render], context
     )
+
+
+_REMINDER = 30
+
+
+class Wait:
+    """A deadline, and a progress event that comes when the state changes, or else rarely."""
+
+    def __init__(self, event: str, url: str, timeout: float, *, quiet_for: float = 0) -> None:
+        self.timeout = timeout
+        self._event = event
+        self._url = url
+        self._started = monotonic()
+        self._quiet_for = quiet_for
+        self._state: str | None = None
+        self._reported = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return monotonic() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.timeout - self.elapsed
+
+    def report(self, state: str, **facts: object) -> None:
+        now = self.elapsed
+        if now >= self._quiet_for and (state != self._state or now >= self._reported + _REMINDER):
+            self._state, self._reported = state, now
+            waited = f"{now:.0f} of {self.timeout:g} s"
+            log(endpoint=self._url).warning(self._event, state=state, waited=waited, **facts)

@@ -1,15 +1,22 @@
 """Opening a WebSocket: TCP, TLS and the upgrade, directly or through a proxy."""
 
 import asyncio
+import base64
+import logging
+import os
+import re
 import ssl
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.http11 import USER_AGENT, Response
+from websockets.uri import parse_uri
+from websockets.utils import accept_key
 
 from .address import Address
-from .direct_upgrade import SILENT, DirectUpgrade, headers_in
 from .endpoint import Endpoint
 from .failures import rejected, unreachable
 from .proxy import proxy_for
@@ -113,3 +120,107 @@ async def _through(
     )
     assert isinstance(connection, _Upgrade) and connection.response
     return Upgraded(connection.transport, connection.early, headers_in(connection.response))
+
+
+# At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
+SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
+
+_SWITCHING = re.compile(
+    rb"HTTP/1\.1 101 [ -~]{0,100}\r\n((?:[A-Za-z0-9-]{1,100}: [ -~]{0,4000}\r\n){1,64})\r\n"
+)
+_READ_SIZE = 8192
+_NOT_ASKED_FOR = frozenset({"sec-websocket-extensions", "sec-websocket-protocol"})
+
+
+class DirectUpgrade(asyncio.BufferedProtocol):
+    """Once `answered`, it has either an `error` or the response's `headers`."""
+
+    def __init__(self, address: Address, query: str, headers: Mapping[str, str]) -> None:
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.error: Exception | None = None
+        self.headers: dict[str, str] = {}
+        self.early = b""
+        self._buffer = memoryview(bytearray(_READ_SIZE))
+        self._url = address.url("/ws", scheme="ws", query=query)
+        self._key = base64.b64encode(os.urandom(16)).decode()
+        self._judge: ClientProtocol | None = None
+        path = self._url[self._url.index("/", len("wss://")) :]
+        lines = [f"{name}: {value}\r\n" for name, value in headers.items()]
+        if "user-agent" not in map(str.lower, headers):
+            lines.append(f"User-Agent: {USER_AGENT}\r\n")
+        self._request = (
+            f"GET {path} HTTP/1.1\r\nHost: {address.authority}\r\n"
+            "Upgrade: websocket\r\nConnection: Upgrade\r\n"
+            f"Sec-WebSocket-Key: {self._key}\r\nSec-WebSocket-Version: 13\r\n{''.join(lines)}\r\n"
+        ).encode("latin-1")
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).write(self._request)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = self._buffer[:nbytes].tobytes()
+        if self.answered.done():
+            self.early += data
+        elif self._judge is not None or not self._accept(data):
+            self._refer(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.answered.done():
+            return
+        if isinstance(exc, ssl.SSLError):
+            self.error = exc
+            self.answered.set_result(None)
+        else:
+            self._judging().receive_eof()
+            self._take_verdict()
+
+    def _accept(self, data: bytes) -> bool:
+        if not (head := _SWITCHING.match(data)):
+            return False
+        lines = [line.partition(": ") for line in head[1].decode().splitlines()]
+        headers = {name.lower(): value.strip() for name, _, value in lines}
+        if not (
+            len(headers) == len(lines)
+            and headers.get("upgrade", "").lower() == "websocket"
+            and headers.get("connection", "").lower() == "upgrade"
+            and headers.get("sec-websocket-accept") == accept_key(self._key)
+            and _NOT_ASKED_FOR.isdisjoint(headers)
+        ):
+            return False
+        self.headers, self.early = headers, data[head.end() :]
+        self.answered.set_result(None)
+        return True
+
+    def _refer(self, data: bytes) -> None:
+        """A line at a time, since a refusal can follow the response at once."""
+        if self._judge is None:  # simple servers refuse in HTTP/1.0, which `websockets` cannot read
+            data = re.sub(rb"\AHTTP/1\.0 (?=[2-5])", b"HTTP/1.1 ", data)
+        lines = iter(data.splitlines(keepends=True))
+        while not self.answered.done() and (line := next(lines, None)):
+            self._judging().receive_data(line)
+            self._take_verdict()
+        self.early = b"".join(lines)
+
+    def _judging(self) -> ClientProtocol:
+        if self._judge is None:
+            self._judge = ClientProtocol(parse_uri(self._url), logger=SILENT)
+            self._judge.key = self._key
+        return self._judge
+
+    def _take_verdict(self) -> None:
+        judge = self._judging()
+        self.error, events = judge.handshake_exc, judge.events_received()
+        cause: BaseException | None = self.error
+        while cause is not None:  # a traceback would keep the whole connection alive
+            cause = cause.with_traceback(None).__cause__
+        if events and isinstance(events[0], Response):
+            self.headers = headers_in(events[0])
+        if events or self.error:
+            self.answered.set_result(None)
+
+
+def headers_in(response: Response) -> dict[str, str]:
+    return {name.lower(): value for name, value in response.headers.raw_items()}

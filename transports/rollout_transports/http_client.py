@@ -145,6 +145,17 @@ class HttpClient:
             error.endpoint = self.endpoint.url
             raise
 
+    async def fetch_optional(
+        self, path: str, *, timeout: float | None = None
+    ) -> dict[str, Any] | None:
+        """Return the JSON object at `path`, or `None` if that route is missing or broken."""
+        try:
+            return await self.fetch_json(path, timeout=timeout)
+        except (ProtocolError, ConnectFailed) as error:
+            if isinstance(error, ConnectFailed) and error.status != 500:
+                raise
+            return None
+
     async def fetch_within(
         self, path: str, timeout: float, body: bytes | None = None, *, at_root: bool = False
     ) -> Response:
@@ -167,10 +178,7 @@ class HttpClient:
         async for chunk in reply.content.iter_any():
             body += chunk
             if len(body) > limit:
-                raise ProtocolError(
-                    reply_too_big(limit),
-                    endpoint=self.endpoint.url,
-                )
+                raise reply_too_big(limit, self.endpoint.url)
         return bytes(body)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ import anyio
 
 from .concurrency import TaskOwner
 from .continuity import Parts, StepCounter, propose_counter
-from .errors import ConnectFailed, EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
+from .errors import ConnectFailed, LinkLost, RolloutError, WrongWire
 from .events import log
 from .link import Link
 from .messages import Kind, Response
@@ -96,13 +96,11 @@ class HttpServer:
         return bool(self._strays) or monotonic() < self._wary_until
 
     async def read_state(self) -> dict[str, Any]:
-        with suppress(ProtocolError, EnvError):
-            try:
-                return await self.http.fetch_json("/state", timeout=self.settings.connect_timeout)
-            except ConnectFailed as error:
-                if error.status != 500:
-                    raise LinkLost(error.message) from None
-        return {}
+        timeout = self.settings.connect_timeout
+        try:
+            return await self.http.fetch_optional("/state", timeout=timeout) or {}
+        except ConnectFailed as error:
+            raise LinkLost(error.message) from None
 
     async def watch_for_outages(self) -> None:
         """With no episode id to read, a restart between steps may show only while it lasts."""
@@ -288,11 +286,6 @@ async def describe_server(
 async def has_stock_routes(http: "HttpClient") -> bool:
     """`/schema` came in the release in which HTTP became stateless."""
     for path in ("/schema", "/state"):
-        try:
-            await http.fetch_json(path, timeout=http.settings.connect_timeout)
-        except ProtocolError:
+        if await http.fetch_optional(path, timeout=http.settings.connect_timeout) is None:
             return False
-        except ConnectFailed as error:
-            if error.status != 500:
-                raise
     return True

@@ -8,8 +8,7 @@ import shutil
 import uuid
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 from os import PathLike
 from typing import IO
@@ -33,11 +32,21 @@ class Launcher(ABC):
     """`url` names it, and is safe to show and store."""
 
     url: str
-    _grace: float
-    _advice: str
+    """Its name, which is safe to show and store."""
+    grace: float
+    """The seconds between SIGTERM and SIGKILL."""
+    advice: str
+    """What to check if a server never becomes healthy."""
+    echoes = False
+    """Whether a server's output is copied to this process's stderr."""
 
     def __init__(
-        self, env: Mapping[str, str | SecretStr] | None, replicas: int, endpoint: Endpoint
+        self,
+        env: Mapping[str, str | SecretStr] | None,
+        replicas: int,
+        max_sessions: int | None,
+        headers: Mapping[str, str | SecretStr] | None,
+        token: str | SecretStr | None,
     ) -> None:
         if type(replicas) is not int or not 1 <= replicas <= _MOST_REPLICAS:
             raise UsageError(f"replicas is {replicas!r}; use 1 to {_MOST_REPLICAS}")
@@ -47,16 +56,24 @@ class Launcher(ABC):
         if None in env.values():  # what os.environ.get gives for an unset variable
             raise UsageError("a variable in env is None; give it a value or leave it out")
         self.replicas = replicas
-        self._endpoint = endpoint
+        self.endpoint = Endpoint(
+            "127.0.0.1", headers=headers, token=token, max_sessions=max_sessions
+        )
+        """The template for each replica's endpoint, which differs only in its port."""
         self._env = {name: reveal(value) for name, value in env.items()}
-        self._secrets = {reveal(value) for name, value in env.items() if is_secret(name, value)}
-        remember(self._secrets)  # the env may print them, or write them to a file
+        self.secrets = {reveal(value) for name, value in env.items() if is_secret(name, value)}
+        remember(self.secrets)  # the env may print them, or write them to a file
         for name, value in self._env.items():
             if not _VARIABLE.fullmatch(name) or "\0" in value:  # unquoted: it may hold a secret
                 raise UsageError("a variable has a bad name or value; use a name like MAX_ENVS")
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The variables that its servers are given, without the secret ones."""
+        return {name: value for name, value in self._env.items() if value not in self.secrets}
+
     @abstractmethod
-    def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
+    def start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         """Start one server that will answer on this loopback port."""
 
     def __repr__(self) -> str:
@@ -71,7 +88,7 @@ class Docker(Launcher):
     `replicas` of it are started, with the variables in `env`. A bad argument is a `UsageError`.
     """
 
-    _grace = 0  # the process is only docker's client, and the cleanup ends the container
+    grace = 0  # the process is only docker's client, and the cleanup ends the container
 
     def __init__(
         self,
@@ -85,7 +102,7 @@ class Docker(Launcher):
         headers: Mapping[str, str | SecretStr] | None = None,
         token: str | SecretStr | None = None,
     ) -> None:
-        super().__init__(env, replicas, _template(headers, token, max_sessions))
+        super().__init__(env, replicas, max_sessions, headers, token)
         self._image = image = str(image).strip().removeprefix("docker:").removeprefix("//")
         if not _IMAGE.fullmatch(image):
             raise UsageError("that is not an image's name; write it like docker:my-env:latest")
@@ -99,10 +116,10 @@ class Docker(Launcher):
         self.url = f"docker:{image}"
         self._port = port
         self._run_args = _words(run_args)
-        self._secrets |= _secret_arguments(self._run_args)
-        self._advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
+        self.secrets |= _secret_arguments(self._run_args)
+        self.advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
 
-    def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
+    def start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         if (docker := shutil.which("docker")) is None:
             raise UsageError(
                 "there is no docker program on the PATH; install it, or start the server "
@@ -132,8 +149,8 @@ class Command(Launcher):
     not named like secrets. A bad argument is a `UsageError`.
     """
 
-    _grace = 5
-    _advice = "check that it listens on {port} or $PORT, at 127.0.0.1"
+    grace = 5
+    advice = "check that it listens on {port} or $PORT, at 127.0.0.1"
 
     def __init__(
         self,
@@ -146,9 +163,9 @@ class Command(Launcher):
         headers: Mapping[str, str | SecretStr] | None = None,
         token: str | SecretStr | None = None,
     ) -> None:
-        super().__init__(env, replicas, _template(headers, token, max_sessions))
+        super().__init__(env, replicas, max_sessions, headers, token)
         self._argv = argv = _words(command)
-        self._secrets |= _secret_arguments(self._argv)
+        self.secrets |= _secret_arguments(self._argv)
         if not argv or re.match(r"\w+=", argv[0]):
             raise UsageError(
                 "the command must start with a program, like 'uvicorn app:app --port {port}'; "
@@ -159,7 +176,7 @@ class Command(Launcher):
         digest = hashlib.sha256(os.fsencode("\0".join(argv[1:]))).hexdigest()[:6]
         self.url = f"command:{os.path.basename(argv[0])}-{digest}"
 
-    def _start(self, port: int, output: IO[bytes]) -> ProcessGroup:
+    def start(self, port: int, output: IO[bytes]) -> ProcessGroup:
         argv = [re.sub(r"\{port\}|\$PORT\b|\$\{PORT\}", str(port), word) for word in self._argv]
         withheld = secrets_to_withhold(self._env)
         env = {name: value for name, value in os.environ.items() if name not in withheld}
@@ -174,35 +191,6 @@ class Command(Launcher):
             ) from None
 
 
-@dataclass(frozen=True, repr=False)
-class Launch:
-    """What the other modules need from a launcher, kept off the public classes."""
-
-    url: str
-    replicas: int
-    endpoint: Endpoint
-    """Each replica is this one at another address."""
-    start: Callable[[int, IO[bytes]], ProcessGroup]
-    grace: float
-    advice: str
-    env: Mapping[str, str]
-    secrets: set[str]
-    echoes: bool = False
-    """Whether what its servers write goes to our stderr as it comes."""
-
-
-def launch_of(it: Launcher) -> Launch:
-    if not hasattr(os, "killpg"):
-        raise UsageError(
-            "a launcher needs process groups to stop its server, and Windows has none; use WSL, "
-            "or start the server yourself and give its address",
-            endpoint=it.url,
-        )
-    return Launch(
-        it.url, it.replicas, it._endpoint, it._start, it._grace, it._advice, it._env, it._secrets
-    )
-
-
 def secrets_to_withhold(named: Container[str]) -> list[str]:
     """The variables of this process that an env must not inherit, since it was not given them."""
     names = sorted(
@@ -214,21 +202,6 @@ def secrets_to_withhold(named: Container[str]) -> list[str]:
         fix = "if it needs one, add --env-var NAME (env= in Python)"
         warnings.warn(f"the env is not given {', '.join(names)}; {fix}", stacklevel=1)
     return names
-
-
-def container_at(endpoint: Endpoint) -> Docker:
-    """The launcher that `Endpoint("docker:IMAGE", ...)` stands for."""
-    launcher = Docker(endpoint.url)
-    launcher._endpoint = endpoint
-    return launcher
-
-
-def _template(
-    headers: Mapping[str, str | SecretStr] | None,
-    token: str | SecretStr | None,
-    max_sessions: int | None,
-) -> Endpoint:
-    return Endpoint("127.0.0.1", headers=headers, token=token, max_sessions=max_sessions)
 
 
 def _words(given: str | Sequence[str | PathLike[str]]) -> list[str]:

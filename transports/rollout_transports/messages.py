@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic_core import from_json
 
 from .errors import ProtocolError, how_to_set
+from .json_values import strict_fallback
 from .speedups import json_encoder
 
 Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get", "files", "replay"]
@@ -41,16 +42,8 @@ class Response:
     cookies: Mapping[str, str]
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    if hasattr(value, "tolist"):  # numpy and torch values, which policies often return
-        return value.tolist()
-    raise TypeError(f"{type(value).__name__} is not JSON")
-
-
 # The standard encoder is strict: faster ones quietly turn sets, bytes and NaN into something else.
-_to_json = json_encoder(_plain)
+_to_json = json_encoder(strict_fallback)
 
 
 def encode(payload: dict[str, Any]) -> bytes:
@@ -82,6 +75,8 @@ def not_the_protocol(problem: str) -> ProtocolError:
     )
 
 
-def reply_too_big(limit: int) -> str:
+def reply_too_big(limit: int, endpoint: str | None = None) -> ProtocolError:
     setting = how_to_set("max_reply_bytes", "max_reply_bytes=")
-    return f"a reply is over {limit:,} bytes; raise the limit ({setting})"
+    return ProtocolError(
+        f"a reply is over {limit:,} bytes; raise the limit ({setting})", endpoint=endpoint
+    )

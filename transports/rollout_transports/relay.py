@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import re
+import struct
 from collections import Counter, deque
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,12 +11,15 @@ from typing import Literal, Self, TypeAlias, get_args
 
 import anyio
 from websockets.exceptions import ProtocolError as BadCloseCode
+from websockets.frames import Close, Frame, Opcode
 
-from . import framing
+from .address import Address
 from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
 from .errors import UsageError
+from .keep_awake import NUDGE_ID
 from .loop_thread import LoopThread
+from .speedups import apply_mask
 
 Fault: TypeAlias = Literal["before", "after", "idle", "blackhole"]
 
@@ -129,7 +134,7 @@ def _check(faults: Collection[Fault], close_code: int | None) -> None:
     if not faults or not set(faults) <= set(get_args(Fault)):
         raise UsageError(f"faults is {faults!r}; give a list drawn from {get_args(Fault)}")
     try:
-        framing.close_frame(close_code or 1000)
+        _close_frame(close_code or 1000)
     except BadCloseCode:
         raise UsageError(
             f"{close_code} cannot be sent as a close code; for 1006 give None"
@@ -153,7 +158,7 @@ class _Pipe:
         relay = self._relay
         try:
             with suppress(*_BROKEN):
-                request = await framing.read_request(self._from_client, relay._upstream)
+                request = await _read_request(self._from_client, relay._upstream)
                 from_server, self._to_server = await asyncio.open_connection(
                     relay._upstream.host, relay._upstream.port, ssl=relay._tls
                 )
@@ -167,7 +172,7 @@ class _Pipe:
 
     def cut(self, close_code: int | None) -> None:
         if close_code and self._upgraded:
-            self._send(self._to_client, framing.close_frame(close_code))
+            self._send(self._to_client, _close_frame(close_code))
         self._to_client.close()  # after what it has been given, so that an idle cut loses no reply
         if self._to_server:
             self._to_server.transport.abort()
@@ -182,18 +187,18 @@ class _Pipe:
             writer.write(data)
 
     async def _pass_requests(self, request: bytes, to_server: asyncio.StreamWriter) -> None:
-        websocket = framing.is_upgrade(request)
+        websocket = _is_upgrade(request)
         with suppress(*_BROKEN):
             while True:
                 # A handshake, a ping, a nudge and a GET change nothing, so they get no fault.
-                acts = framing.ends_message(request) or request.startswith(b"POST ")
-                if acts and not framing.is_nudge(request):
+                acts = _ends_message(request) or request.startswith(b"POST ")
+                if acts and not _is_nudge(request):
                     await self._meet_fault()
                 self._send(to_server, request)
                 request = await (
-                    framing.read_frame(self._from_client)
+                    _read_frame(self._from_client)
                     if websocket
-                    else framing.read_request(self._from_client, self._relay._upstream)
+                    else _read_request(self._from_client, self._relay._upstream)
                 )
         if not self.silent:  # the server then keeps the slot until its own pings fail
             to_server.close()
@@ -209,10 +214,8 @@ class _Pipe:
     async def _pass_replies(self, from_server: asyncio.StreamReader) -> None:
         with suppress(*_BROKEN):
             while True:
-                data = await (framing.read_frame if self._upgraded else framing.read_response)(
-                    from_server
-                )
-                fault = self._fault if not self._upgraded or framing.ends_message(data) else None
+                data = await (_read_frame if self._upgraded else _read_response)(from_server)
+                fault = self._fault if not self._upgraded or _ends_message(data) else None
                 self._upgraded |= data.startswith(b"HTTP/1.1 101")
                 if fault != "after":
                     self._send(self._to_client, data)
@@ -220,3 +223,65 @@ class _Pipe:
                     self.cut(self._relay.close_code)
         if not self.silent:  # a blackhole hides even the server's hanging up
             self._to_client.close()
+
+
+async def _read_head(reader: asyncio.StreamReader) -> tuple[bytes, int | None]:
+    head = await reader.readuntil(b"\r\n\r\n")
+    length = re.search(rb"(?im)^content-length: *(\d+)", head)
+    return head, int(length[1]) if length else None
+
+
+async def _read_response(reader: asyncio.StreamReader) -> bytes:
+    """One HTTP response. After a 101 the reader is at the first frame."""
+    response, length = await _read_head(reader)
+    if re.search(rb"(?im)^transfer-encoding: *chunked", response):
+        parts, size = [response], -1
+        while size:
+            line = await reader.readline()
+            size = int(line.partition(b";")[0], 16)
+            parts += [line, await reader.readexactly(size + 2)]
+        return b"".join(parts)
+    if length is None and response[9:12] not in (b"101", b"204", b"304"):
+        return response + await reader.read()
+    return response + await reader.readexactly(length or 0)
+
+
+async def _read_request(reader: asyncio.StreamReader, upstream: Address) -> bytes:
+    """One HTTP request, addressed to the server behind the relay."""
+    head, length = await _read_head(reader)
+    body = await reader.readexactly(length or 0)
+    method, target, rest = head.split(b" ", 2)
+    path, _, query = target.decode("latin-1").partition("?")
+    query = "&".join(filter(None, [upstream.query, query]))
+    target = (upstream.prefix + path + (query and f"?{query}")).encode("latin-1")
+    rest = re.sub(rb"(?im)^host:[^\r]*", b"Host: " + upstream.authority.encode(), rest)
+    return b" ".join([method, target, rest]) + body
+
+
+def _is_upgrade(request: bytes) -> bool:
+    return re.search(rb"(?im)^upgrade: *websocket", request.partition(b"\r\n\r\n")[0]) is not None
+
+
+async def _read_frame(reader: asyncio.StreamReader) -> bytes:
+    """One frame, exactly as it came."""
+    head = await reader.readexactly(2)
+    size, masked = head[1] & 0x7F, head[1] & 0x80
+    if size >= 126:
+        extended = await reader.readexactly(2 if size == 126 else 8)
+        head, [size] = head + extended, struct.unpack("!H" if size == 126 else "!Q", extended)
+    return head + await reader.readexactly(size + (4 if masked else 0))
+
+
+def _ends_message(frame: bytes) -> bool:
+    return frame[0] & 0x88 == 0x80  # final, and not a control frame
+
+
+def _is_nudge(request: bytes) -> bool:
+    """Whether a frame or a POST only keeps a session awake. Such a frame is a short one."""
+    is_short_frame = request[0] == 0x81 and request[1] & 0x7F < 126
+    text = apply_mask(request[6:], request[2:6]) if is_short_frame else request[-200:]
+    return NUDGE_ID.encode() in text
+
+
+def _close_frame(code: int) -> bytes:
+    return Frame(Opcode.CLOSE, Close(code, "").serialize()).serialize(mask=False)

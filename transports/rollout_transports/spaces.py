@@ -12,11 +12,11 @@ from .backoff import Backoff
 from .concurrency import uninterrupted
 from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
+from .events import Wait
 from .failures import pause_asked
 from .http_client import HttpClient
 from .link import LinkSettings
 from .messages import Response, decode
-from .waiting import Wait
 
 _HIDDEN = (401, 403, 404)
 _MOST_SILENCES = 3  # Hugging Face's front door answers even for a sleeping Space

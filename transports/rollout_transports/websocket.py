@@ -17,9 +17,9 @@ from websockets.exceptions import PayloadTooBig
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side
 
-from .direct_upgrade import SILENT
 from .endpoint import Endpoint
 from .errors import LinkLost, OutOfMemory, ProtocolError, RolloutError, mark
+from .handshake import SILENT
 from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
 from .speedups import apply_mask
@@ -153,8 +153,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         if isinstance(self._core.parser_exc, MemoryError):
             self._fail_to_read(self._core.parser_exc)
         elif isinstance(self._core.parser_exc, PayloadTooBig):
-            limit = self._settings.max_reply_bytes
-            self._fail(ProtocolError(reply_too_big(limit)))
+            self._fail(reply_too_big(self._settings.max_reply_bytes))
         elif self._core.parser_exc is not None:
             self._fail(not_the_protocol(f"breaks WebSocket framing ({self._core.parser_exc})"))
 
