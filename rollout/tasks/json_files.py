@@ -1,4 +1,4 @@
-"""Tasks from JSON Lines, or from one JSON array, read a piece at a time."""
+"""Reads tasks from JSON Lines or from one JSON array, without holding the file in memory."""
 
 import json
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ import ijson
 
 from rollout_transports.errors import UsageError
 
-from .user_files import MAX_TASK_CHARS, TOO_LONG, checked_text, lines
+from .user_files import MAX_TASK_CHARS, TOO_LONG, read_lines, require_utf8
 from .values import Rows
 
-FORM = 'one JSON object a line, like {"seed": 1}, or one JSON array of them'
+EXPECTED_JSON = 'one JSON object a line, like {"seed": 1}, or one JSON array of them'
 
 _TOO_DEEP = "a number is too long, or the nesting too deep"
 _MAX_DEPTH = 1000
@@ -20,7 +20,7 @@ _NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 def read_json_lines(text: IO[str], path: Path) -> Rows:
-    for number, line in enumerate(lines(text, path), 1):
+    for number, line in enumerate(read_lines(text, path), 1):
         try:
             if line.strip():
                 yield f"line {number}", json.loads(line.rstrip("\r\n"))
@@ -28,13 +28,15 @@ def read_json_lines(text: IO[str], path: Path) -> Rows:
             problem = _TOO_DEEP
             if isinstance(error, json.JSONDecodeError):
                 problem = f"{error.msg}, column {error.colno}"
-            raise UsageError(f"{path} line {number} is not JSON ({problem}); give {FORM}") from None
+            raise UsageError(
+                f"{path} line {number} is not JSON ({problem}); give {EXPECTED_JSON}"
+            ) from None
 
 
 def read_json_array(text: IO[str], path: Path) -> Rows:
-    line = 1
+    line = 1  # check the encoding first, while lines can still be counted
     while piece := text.read(2**20):
-        line += checked_text(piece, path, line).count("\n")
+        line += require_utf8(piece, path, line).count("\n")
     text.seek(0)
     number, depth, size, task = 1, 0, 0, ijson.ObjectBuilder()
 
@@ -59,7 +61,7 @@ def read_json_array(text: IO[str], path: Path) -> Rows:
                 yield f"item {number}", task.value
                 number, size, task = number + 1, 0, ijson.ObjectBuilder()
     except (ijson.JSONError, json.JSONDecodeError) as error:
-        problem = f"is not JSON ({str(error)[:100]}); give {FORM}"
+        problem = f"is not JSON ({str(error)[:100]}); give {EXPECTED_JSON}"
         problem = TOO_LONG if size > MAX_TASK_CHARS else problem
         raise UsageError(f"{path} item {number} {problem}") from None
     finally:

@@ -1,4 +1,4 @@
-"""Which reader a source of tasks needs."""
+"""Chooses the reader for a source of tasks, by its type, its suffix and its first bytes."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -10,18 +10,19 @@ from rollout_transports.errors import UsageError
 
 from .csv_files import DELIMITERS, read_csv
 from .json_files import read_json_array, read_json_lines
-from .tables import HUB_NAME, is_saved, read_dataset, read_parquet, read_table
-from .user_files import decoded, opened, reading, start_of, unpacked
+from .tables import HUB_NAME, is_saved_dataset, read_dataset, read_parquet, read_table
+from .user_files import as_text, decompress, explain_read_errors, first_bytes, open_seekable
 from .values import Rows
 
 MAX_FILE_BYTES = 2**30
 MAX_LINES = 10_000_000
 
-_JSON = (".json", ".jsonl", ".ndjson")
+_Format = Literal["parquet", "csv", "array", "lines"]
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def located(tasks: Any, folder: Path) -> Any:
-    """The same source, for one that was named in a file in `folder`."""
+    """Return the source with a relative path or local dataset resolved against `folder`."""
     if not isinstance(tasks, str):
         return tasks
     if not (named := HUB_NAME.fullmatch(tasks)):
@@ -30,15 +31,15 @@ def located(tasks: Any, folder: Path) -> Any:
     return f"hf:{local}{tasks[named.end('name') :]}" if os.path.isdir(local) else tasks
 
 
-def read_tasks(tasks: object, *, whole: bool, meta: Collection[str]) -> Rows:
-    """`whole` says that every task is wanted, so that too many can be refused at once."""
+def read_rows(tasks: object, *, reads_all: bool, meta: Collection[str]) -> Rows:
+    """Yield the rows of any source. With `reads_all`, too long a file is refused at once."""
     if isinstance(tasks, str) and (named := HUB_NAME.fullmatch(tasks)):
         return read_dataset(tasks, **named.groupdict())
     if isinstance(tasks, str | PathLike):
         path = Path(tasks)
-        if is_saved(path):
+        if is_saved_dataset(path):
             return read_dataset(str(path), str(path), None, None)
-        return _file(path, whole, meta)
+        return _read_file(path, reads_all, meta)
     if (rows := read_table(tasks)) is not None:
         return rows
     if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable):
@@ -46,26 +47,28 @@ def read_tasks(tasks: object, *, whole: bool, meta: Collection[str]) -> Rows:
     return ((f"item {number}", task) for number, task in enumerate(tasks, 1))
 
 
-def _file(path: Path, whole: bool, meta: Collection[str]) -> Rows:
+def _read_file(path: Path, reads_all: bool, meta: Collection[str]) -> Rows:
     if os.path.isdir(path):
         raise UsageError(f"{path} is a folder; name a file, or read its data files as hf:{path}")
-    with opened(path, MAX_FILE_BYTES) as packed:
-        with reading(path, "check that it is whole, or unpack it"):
-            file, suffix = unpacked(packed, path)
-            form = _form(start_of(file), suffix := suffix.lower(), path)
-            counts_lines = form == "csv" or (form == "lines" and whole)
-            if counts_lines or file is not packed:
+    with open_seekable(path, MAX_FILE_BYTES) as raw:
+        with explain_read_errors(path, "check that it is whole, or unpack it"):
+            file, suffix = decompress(raw, path)
+            file_format = _detect_format(first_bytes(file), suffix := suffix.lower(), path)
+            counts_lines = file_format == "csv" or (file_format == "lines" and reads_all)
+            if counts_lines or file is not raw:
                 _check_size(file, path, MAX_LINES if counts_lines else MAX_FILE_BYTES)
-        with decoded(file) as text:
-            if form == "parquet":
+        with as_text(file) as text:
+            if file_format == "parquet":
                 yield from read_parquet(file, path)
-            elif form == "csv":
+            elif file_format == "csv":
                 yield from read_csv(text, path, suffix, meta)
+            elif file_format == "array":
+                yield from read_json_array(text, path)
             else:
-                yield from (read_json_array if form == "array" else read_json_lines)(text, path)
+                yield from read_json_lines(text, path)
 
 
-def _form(start: bytes, suffix: str, path: Path) -> Literal["parquet", "csv", "array", "lines"]:
+def _detect_format(start: bytes, suffix: str, path: Path) -> _Format:
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise UsageError(f"{path} is a workbook; save the sheet as CSV UTF-8")
     if b"\0ustar" in start[256:262]:
@@ -73,16 +76,16 @@ def _form(start: bytes, suffix: str, path: Path) -> Literal["parquet", "csv", "a
     if suffix == ".parquet" or start.startswith(b"PAR1\x15"):
         return "parquet"
     first = start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
-    if suffix in DELIMITERS or not (suffix in _JSON or first in b"[{"):
+    if suffix in DELIMITERS or not (suffix in _JSON_SUFFIXES or first in b"[{"):
         return "csv"
     return "array" if first == b"[" else "lines"
 
 
-def _check_size(file: IO[bytes], path: Path, most_lines: int) -> None:
-    """Before any parsing, which is far slower. Nothing is kept, in memory or on disk."""
+def _check_size(file: IO[bytes], path: Path, max_lines: int) -> None:
+    """Refuse a file that is too large before it is parsed, which would take far longer."""
     count = 0
     while chunk := file.read(2**20):
-        if (count := count + max(chunk.count(b"\n"), chunk.count(b"\r"))) > most_lines:
+        if (count := count + max(chunk.count(b"\n"), chunk.count(b"\r"))) > max_lines:
             raise UsageError(f"{path} has over {MAX_LINES:,} lines; split it up")
         if file.tell() > MAX_FILE_BYTES:
             raise UsageError(f"{path} unpacks to over {MAX_FILE_BYTES // 2**20:,} MiB; split it up")

@@ -1,4 +1,4 @@
-"""A user's file, which may be a pipe or compressed, as bytes or as UTF-8 text."""
+"""Opens a user's file, which may be a pipe or compressed, as bytes or as UTF-8 text."""
 
 import importlib
 import io
@@ -14,7 +14,7 @@ from rollout_transports.errors import UsageError
 MAX_TASK_CHARS = 16 * 2**20
 TOO_LONG = f"is over {MAX_TASK_CHARS // 2**20} MiB; give the env a path or an id for large data"
 
-_COMPRESSED = {
+_MODULE_BY_MAGIC = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
     b"\xfd7zXZ": "lzma",
@@ -23,8 +23,8 @@ _COMPRESSED = {
 
 
 @contextmanager
-def reading(source: object, fix: str) -> Iterator[None]:
-    """Turn a library's failure into a message. Their errors share no base class."""
+def explain_read_errors(source: object, fix: str) -> Iterator[None]:
+    """Turn any error of a reading library into a `UsageError` that suggests `fix`."""
     try:
         yield
     except UsageError:
@@ -35,10 +35,10 @@ def reading(source: object, fix: str) -> Iterator[None]:
 
 
 @contextmanager
-def opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
-    """The file, which can be read more than once: a pipe is copied to disk first."""
+def open_seekable(path: Path, limit: int) -> Iterator[IO[bytes]]:
+    """Open a file of at most `limit` bytes. A pipe is copied to disk, so it can be read twice."""
     with ExitStack() as stack:
-        with reading(path, "check the path"):
+        with explain_read_errors(path, "check the path"):
             file: IO[bytes] = stack.enter_context(path.open("rb"))
             if not path.is_file():
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
@@ -50,17 +50,17 @@ def opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
         yield file
 
 
-def start_of(file: IO[bytes]) -> bytes:
+def first_bytes(file: IO[bytes]) -> bytes:
     start = file.read(4096)
     file.seek(0)
     return start
 
 
-def unpacked(file: IO[bytes], path: Path) -> tuple[IO[bytes], str]:
-    """The contents, which are decompressed as they are read, and their suffix."""
-    start = start_of(file)
-    for mark, module in _COMPRESSED.items():
-        if start.startswith(mark):
+def decompress(file: IO[bytes], path: Path) -> tuple[IO[bytes], str]:
+    """Return a stream of the decompressed contents, and the suffix of the file inside."""
+    start = first_bytes(file)
+    for magic, module in _MODULE_BY_MAGIC.items():
+        if start.startswith(magic):
             return importlib.import_module(module).open(file), Path(path.stem).suffix or path.suffix
     if not start.startswith(b"PK\x03\x04"):
         return file, path.suffix
@@ -77,16 +77,18 @@ def unpacked(file: IO[bytes], path: Path) -> tuple[IO[bytes], str]:
 
 
 def read_text(path: Path, limit: int) -> str:
-    with opened(path, limit) as file, decoded(file) as text:
-        return checked_text(text.read(), path, 1)
+    """Return a UTF-8 file of at most `limit` bytes. Raises `UsageError` for any other."""
+    with open_seekable(path, limit) as file, as_text(file) as text:
+        return require_utf8(text.read(), path, 1)
 
 
-def decoded(file: IO[bytes]) -> IO[str]:
-    """Bad bytes are kept, for `checked_text` to name their line."""
+def as_text(file: IO[bytes]) -> IO[str]:
+    """Decode as UTF-8, keeping invalid bytes so that `require_utf8` can name their line."""
     return io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape", newline="")
 
 
-def checked_text(text: str, path: Path, line: int) -> str:
+def require_utf8(text: str, path: Path, line: int) -> str:
+    """Return the text, which starts on `line`. Raises `UsageError` if it had invalid bytes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -95,10 +97,10 @@ def checked_text(text: str, path: Path, line: int) -> str:
     return text
 
 
-def lines(text: IO[str], path: Path) -> Iterator[str]:
-    """From the start of the file, with their line ends."""
+def read_lines(text: IO[str], path: Path) -> Iterator[str]:
+    """Yield every line from the start of the file, with its line ending."""
     text.seek(0)
     for number, line in enumerate(iter(lambda: text.readline(MAX_TASK_CHARS + 1), ""), 1):
         if len(line) > MAX_TASK_CHARS:
             raise UsageError(f"{path} line {number} {TOO_LONG}")
-        yield checked_text(line, path, number).removeprefix("\ufeff")  # files joined by cat
+        yield require_utf8(line, path, number).removeprefix("\ufeff")  # from joined files

@@ -1,4 +1,4 @@
-"""One task as a line of JSON, or the column that prevents it."""
+"""Converts one task to JSON, or names the column that cannot be converted."""
 
 import datetime
 import math
@@ -20,30 +20,31 @@ _NOT_JSON = (TypeError, ValueError, RecursionError)
 
 
 class TableRow(dict[str, Any]):
-    """It has every column of its table. None and NaN are empty cells."""
+    """A task from a table. Every row has every column, so `None` and NaN mean an empty cell."""
 
 
 def checked_json(value: Mapping[str, Any], where: str) -> bytes:
+    """Return the value as JSON. Raises a `UsageError` that names `where` if it cannot be."""
     try:
-        return _json(dict(value))
+        return _encode(dict(value))
     except _NOT_JSON as error:
         raise UsageError(
             f"{where} cannot be sent ({error}); use plain JSON values, nested under 200 deep"
         ) from None
 
 
-def task_line(task: Mapping[str, Any], where: str, meta: Collection[str]) -> bytes:
-    """A `meta` cell that cannot be JSON is left out."""
+def encode_task(task: Mapping[str, Any], where: str, meta: Collection[str]) -> bytes:
+    """Return the task as JSON, without empty cells or `meta` cells that cannot be JSON."""
     in_table = isinstance(task, TableRow)
     if not in_table:
         with suppress(*_NOT_JSON):
-            return _json(dict(task))
+            return _encode(dict(task))
     cells = {}
     for column, value in task.items():
         try:
-            cell = _plain(value, nan_is_empty=in_table or column in meta)
+            cell = _to_json_value(value, nan_is_empty=in_table or column in meta)
             if isinstance(cell, dict | list | float):
-                _json({column: cell})
+                _encode({column: cell})
         except _NOT_JSON as error:
             if column in meta:
                 continue
@@ -56,21 +57,21 @@ def task_line(task: Mapping[str, Any], where: str, meta: Collection[str]) -> byt
     return checked_json(cells, where)
 
 
-def _json(value: dict[str, Any]) -> bytes:
+def _encode(value: dict[str, Any]) -> bytes:
     encoded = encode(value)
-    from_json(encoded)
+    from_json(encoded)  # raises for what could not be read back, such as deep nesting
     return encoded
 
 
-def _plain(value: Any, nan_is_empty: bool) -> Any:
+def _to_json_value(value: Any, nan_is_empty: bool) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return None if nan_is_empty and math.isnan(value) else value
     if isinstance(value, Mapping):
-        return {key: _plain(item, nan_is_empty) for key, item in value.items()}
+        return {key: _to_json_value(item, nan_is_empty) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, nan_is_empty) for item in value]
+        return [_to_json_value(item, nan_is_empty) for item in value]
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' own empty cells
         return None
     if isinstance(value, datetime.date | datetime.time):
@@ -81,17 +82,17 @@ def _plain(value: Any, nan_is_empty: bool) -> Any:
         if value.as_tuple().exponent == 0:
             return int(value)
         loses_digits = value.is_finite() and Decimal(str(float(value))) != value
-        return str(value) if loses_digits else _plain(float(value), nan_is_empty)
+        return str(value) if loses_digits else _to_json_value(float(value), nan_is_empty)
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     if hasattr(value, "tolist"):
         if (kind := str(getattr(value, "dtype", ""))).endswith("64[ns]"):
             value = value.astype(kind.replace("[ns]", "[us]"))  # or NumPy gives a bare number
-        return _plain(value.tolist(), nan_is_empty)
+        return _to_json_value(value.tolist(), nan_is_empty)
     raise TypeError(f"{type(value).__name__} is not JSON")
 
 
-def check_names(names: list[str], where: str) -> None:
+def require_unique_names(names: list[str], where: str) -> None:
     seen = set()
     for name in names:
         if name in seen:
