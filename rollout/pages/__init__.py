@@ -1,1 +1,1 @@
-"""What every written result shares: the HTML frame, SVG charts, CSV, and units in words."""
+"""Output that reports and load tests share: HTML pages, SVG charts, CSV and number formats."""

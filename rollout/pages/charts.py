@@ -1,4 +1,4 @@
-"""Inline SVG charts. Positions are percentages, so a chart fits any width at one text size."""
+"""Draws inline SVG charts. Positions are percentages, so text keeps its size at any width."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,19 +12,23 @@ from .html import templates
 Format = Callable[[float], str]
 
 
-def _short(value: float) -> str:
+def _short_number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A chart's scale: its tick values, and the function that labels them."""
+
     ticks: Sequence[float]
     log: bool = False
-    label: Format = _short
+    label: Format = _short_number
 
     @classmethod
-    def over(cls, values: Iterable[float], *, log: bool = False, label: Format = _short) -> Self:
-        """An axis that holds all the values and ends on round numbers. Log needs them above 0."""
+    def over(
+        cls, values: Iterable[float], *, log: bool = False, label: Format = _short_number
+    ) -> Self:
+        """Return an axis that covers the values and ends on round numbers. `log` needs them > 0."""
         values = list(values) or [1]
         low, high = min(values), max(values)
         if log:
@@ -41,7 +45,7 @@ class Axis:
         return cls([step * index for index in range(first, last + 1)], log, label)
 
     def at(self, value: float) -> float:
-        """How far along the axis the value is, from 0 to 100."""
+        """Return how far along the axis the value is, from 0 to 100."""
         scale: Callable[[float], float] = math.log10 if self.log else float
         low, high = scale(self.ticks[0]), scale(self.ticks[-1])
         return round(100 * (scale(value) - low) / (high - low), 2)
@@ -52,11 +56,11 @@ def line_chart(
     *,
     title: str,
     x_title: str,
-    y_label: Format = _short,
+    y_label: Format = _short_number,
     log_x: bool = False,
     marks: Mapping[str, float] | None = None,
 ) -> Markup:
-    """One line of (x, y) points for each name. `marks` are named vertical lines, by their x."""
+    """Draw one line of (x, y) points for each name, and a vertical line at each of `marks`."""
     points = [point for line in series.values() for point in line]
     marks = marks or {}
     return _draw(
@@ -73,7 +77,7 @@ def line_chart(
 def histogram(
     counts: Sequence[int], axis: Axis, *, title: str, series: int = 0, tallest: float | None = None
 ) -> Markup:
-    """Bars of equal width, the first centred on the axis's start and the last on its end.
+    """Draw bars of equal width, the first centred on the axis's start and the last on its end.
 
     `tallest` is the share of the total that fills the height, for charts that share a scale.
     """
@@ -84,11 +88,12 @@ def histogram(
 def interval_bar(
     value: float, interval: tuple[float, float] | None, axis: Axis, *, series: int = 0
 ) -> Markup:
-    """A point with its error bar: one row of a table whose last row is `ruler(axis)`."""
+    """Draw a point with its error bar, as one row of a table whose last row is `ruler(axis)`."""
     return _draw("interval_bar", value=value, interval=interval, axis=axis, series=series)
 
 
 def ruler(axis: Axis) -> Markup:
+    """Draw only the axis's labels."""
     return _draw("ruler", axis=axis)
 
 

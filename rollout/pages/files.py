@@ -1,4 +1,4 @@
-"""Writing a file so that a failure, such as a full disk, leaves the old one whole."""
+"""Writes files atomically, so that a failure such as a full disk leaves the old file whole."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a draft to write and close. It replaces `path` if the block raises nothing."""
+    """Yield a temporary path to write, and move it to `path` if the block raises nothing."""
     if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
         yield path
         return

@@ -1,9 +1,9 @@
-"""One self-contained page from a template. It loads nothing and runs only our own script."""
+"""Renders self-contained HTML pages, which load nothing and run only their own script."""
 
 import base64
+import fnmatch
 import functools
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from .files import replacing
 
 @functools.cache
 def templates(package: str = "rollout.pages") -> jinja2.Environment:
-    """The templates in `package`'s `templates` folder, and the shared ones."""
+    """Return the templates in `package`'s `templates` folder, followed by the shared ones."""
     return jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.PackageLoader(package), jinja2.PackageLoader("rollout.pages")]
@@ -35,22 +35,19 @@ def save_page(path: Path, page: str) -> None:
 def render_page(package: str, name: str, /, **context: Any) -> str:
     """Render `name`.html, which extends base.html, with `name`.css and each `name`*.js, in order.
 
-    The page's policy admits those by their hashes, so `style` attributes have no effect. A
-    `live` page may ask its own server for more.
+    The Content-Security-Policy admits only those styles and scripts, so `style` attributes have no
+    effect. With `live=True` in the context, the page may also fetch from its own server.
     """
     environment = templates(package)
 
-    def assets(*names: str) -> Markup:
+    def concatenate(pattern: str) -> Markup:
         assert environment.loader is not None
-        found = [each for each in names if each in environment.list_templates()]
-        return Markup("".join(environment.loader.get_source(environment, n)[0] for n in found))
+        files = fnmatch.filter(environment.list_templates(), pattern)
+        return Markup("".join(environment.loader.get_source(environment, f)[0] for f in files))
 
-    scripts = [
-        each for each in environment.list_templates() if re.fullmatch(rf"{name}.*\.js", each)
-    ]
-    style, script = assets("base.css", f"{name}.css"), assets(*scripts)
+    style, script = concatenate("base.css") + concatenate(f"{name}.css"), concatenate(f"{name}*.js")
     policy = (
-        f"default-src 'none'; style-src {_hashed(style)}; script-src {_hashed(script)}; "
+        f"default-src 'none'; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}; "
         "img-src data:; base-uri 'none'; form-action 'none'"
     ) + "; connect-src 'self'" * bool(context.get("live"))
     return environment.get_template(f"{name}.html").render(
@@ -58,5 +55,5 @@ def render_page(package: str, name: str, /, **context: Any) -> str:
     )
 
 
-def _hashed(source: str) -> str:
+def _csp_hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats durations, percentages and counts for people to read."""
 
 
 def duration(seconds: float | None) -> str:
@@ -10,11 +10,12 @@ def duration(seconds: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never rounds to all or to none unless that is so."""
+    """Format a share as a percentage that reads 0% or 100% only if it is exactly that."""
     if share is None:
         return "-"
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
 def counted(count: float, noun: str) -> str:
+    """Return the count with its noun, such as "1 step" or "1,200 steps"."""
     return f"{count:,.15g} {noun}{'' if count == 1 else 's'}"

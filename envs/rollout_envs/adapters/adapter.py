@@ -1,4 +1,4 @@
-"""The generic adapter, and the base of the typed ones."""
+"""The generic adapter, which every other adapter subclasses."""
 
 import copy
 import json
@@ -20,21 +20,27 @@ from .schemas import members_of
 class Adapter:
     """Translates between your program and one env's payloads. It does no I/O.
 
-    On its own it passes dicts through. A subclass sets the attributes and overrides the methods
-    that it needs. The arguments add to the class's `volatile`, and override its `replayable`.
+    This class passes dicts through. A subclass sets the attributes and overrides the methods that
+    it needs.
+
+    Args:
+        volatile: Paths to add to the class's `volatile`.
+        replayable: Overrides the class's `replayable`.
     """
 
     action_model: type[BaseModel] | None = None
     observation_model: type[BaseModel] | None = None
     state_model: type[BaseModel] | None = None
+    """Pydantic models that validate actions, observations and states. `None` leaves them dicts."""
 
     volatile: Collection[str] = frozenset()
     """Dotted paths in the observation that may differ in a faithful replay, such as clocks."""
     replayable: bool = True
+    """Whether a lost episode may be rebuilt by sending its reset and its actions again."""
     wire: Wire | None = None
-    """The shape of a server written by hand."""
+    """The routes and message shapes of a server that was not built with OpenEnv."""
     dialect: str | Dialect = "standard"
-    """A `Dialect` of your own, for what a `Wire` cannot say."""
+    """A `Dialect` of your own, for a protocol that a `Wire` cannot describe."""
     step_timeout: float | None = None
     """Seconds that a reply may take, used unless `Timeouts.step` is given."""
     modal_auth: bool = False
@@ -56,11 +62,11 @@ class Adapter:
             self.replayable = replayable
 
     def reset_payload(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The JSON object to send for a reset with these `arguments`."""
+        """Return the JSON object to send for a reset with these `arguments`."""
         return dict(arguments)
 
     def action_payload(self, action: Any) -> dict[str, Any]:
-        """The JSON object to send for an `action`. What it raises becomes `InvalidAction`."""
+        """Return the JSON object to send for `action`. Any error becomes `InvalidAction`."""
         if self.action_model is not None and not isinstance(action, self.action_model):
             # Another package's model for the same env brings only what its user set.
             fields = (
@@ -76,58 +82,48 @@ class Adapter:
         raise TypeError(f"an action is a dict or a pydantic model, not {type(action).__name__}")
 
     def result(self, result: StepResult) -> StepResult:
-        """What the caller gets for a reply, whose observation is still a dict."""
+        """Return what the caller gets for a reply. `result.observation` arrives as a dict."""
         if self.observation_model is not None:
             result.observation = self.observation_model.model_validate(result.observation)
         return result
 
     def state(self, payload: dict[str, Any]) -> Any:
-        """What the caller gets for the server's state."""
+        """Return what the caller gets for the server's state."""
         return payload if self.state_model is None else self.state_model.model_validate(payload)
 
     def fault(self, observation: Any) -> str | None:
-        """A reason if the observation reports broken infrastructure. The episode is then lost."""
+        """Return a reason if the observation reports broken infrastructure, to lose the episode."""
         return None
 
     def render(self, observation: Any) -> str:
-        """The observation as text for a model. It has `metadata` only if that is its one field."""
+        """Return the observation as text for a model, without `metadata` unless that is all."""
         return json.dumps(visible(to_jsonable_python(observation)), ensure_ascii=False)
 
     def parse(self, text: str) -> Any:
-        """The action in a model's text. Raises `InvalidAction` if there is none."""
-        return self._typed(json_object(text))
+        """Return the action in a model's text. Raises `InvalidAction` if there is none."""
+        return typed_action(self, json_object(text))
 
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
-        """Tells a model how to write an action. `schema` is what the server's `/schema` gave."""
+        """Return how a model should write an action. `schema` is the server's `/schema`."""
         if not (action := action_schema(self, schema)):
             return "Reply with one JSON object: your action."
         return f"Reply with one JSON object, your action, in this schema:\n{json.dumps(action)}"
 
     def to_array(self, observation: Any) -> Any:
-        """The observation as a member of `observation_space`."""
+        """Return the observation as a member of `observation_space`."""
         return observation
 
     def from_array(self, action: Any) -> Any:
-        """The action that a member of `action_space` stands for."""
+        """Return the action that a member of `action_space` stands for."""
         return action
 
     def action_mask(self, observation: Any) -> Any:
-        """For a vector env: true for each action that is legal now. `None` if it cannot say."""
+        """Return, for a vector env, a true value for each legal action, or `None` if unknown."""
         return None
 
     def was_truncated(self, result: StepResult) -> bool:
-        """For a vector env: whether this last step hit a limit, and reached no real end."""
+        """Return, for a vector env, whether this final step hit a limit and not a true end."""
         return False
-
-    def _typed(self, fields: dict[str, Any]) -> Any:
-        try:
-            return fields if self.action_model is None else self.action_model.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))[:200]
-            raise InvalidAction(
-                f"the action does not fit the env ({where}: {first['msg']})"
-            ) from None
 
     def __repr__(self) -> str:
         return (
@@ -136,12 +132,18 @@ class Adapter:
 
 
 def typed_action(adapter: Adapter, fields: dict[str, Any]) -> Any:
-    """The action with these fields. Raises `InvalidAction` if they do not fit its model."""
-    return adapter._typed(fields)
+    """Return the fields as the adapter's action model. Raises `InvalidAction` if they don't fit."""
+    model = adapter.action_model
+    try:
+        return fields if model is None else model.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))[:200]
+        raise InvalidAction(f"the action does not fit the env ({where}: {first['msg']})") from None
 
 
 def action_schema(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The action's JSON schema: the adapter's own, or else the one in the server's `/schema`."""
+    """Return the action's JSON schema: the adapter's own, or else the one the server `served`."""
     model = adapter.action_model
     ours = model.model_json_schema() if model and model.model_fields else None
     given = ours or (served or {}).get("action")
@@ -153,15 +155,15 @@ def action_schema(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[st
 
 
 def says_whether_to_replay(adapter: Adapter) -> bool:
-    """Whether `replayable` was set for it, and is not just the default."""
-    told = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
-    return any("replayable" in vars(each) for each in told)
+    """Return whether the adapter or its class sets `replayable`, and does not just inherit it."""
+    owners = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
+    return any("replayable" in vars(each) for each in owners)
 
 
 def visible(fields: Any) -> Any:
-    """Without the `metadata`, where envs keep solutions, unless there is no other field.
+    """Return the fields without `metadata`, where envs keep solutions, unless it is the only one.
 
-    openenv's bare `Observation` has no other, so an env that uses it puts its prompt there.
+    openenv's bare `Observation` has no other field, so an env that uses it puts its prompt there.
     """
     if not isinstance(fields, dict):
         return fields
@@ -170,12 +172,12 @@ def visible(fields: Any) -> Any:
 
 
 def fields_of(observation: Any) -> Any:
-    """A client's observation as JSON, less what clients copy into it from the envelope."""
-    fields = to_jsonable_python(observation, fallback=_plain)
+    """Return an observation as JSON, without the `done` and `reward` that clients copy into it."""
+    fields = to_jsonable_python(observation, fallback=_json_fallback)
     if isinstance(fields, dict):
         return {name: fields[name] for name in fields if name not in ("done", "reward")}
     return fields
 
 
-def _plain(value: Any) -> Any:
+def _json_fallback(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", str(value))

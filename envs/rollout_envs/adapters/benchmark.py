@@ -1,4 +1,4 @@
-"""The env for load tests: it waits as long as it is told, gives no reward and never ends."""
+"""The adapter for the benchmark env, which exists for load tests."""
 
 from pydantic import Field
 
@@ -7,13 +7,13 @@ from .typed import ClosedModel, EnvState, OpenModel
 
 
 class BenchmarkAction(ClosedModel):
-    """Wait this long before replying."""
+    """Asks the env to wait this long before it replies."""
 
     wait_seconds: float = Field(default=0.0, ge=0, allow_inf_nan=False)
 
 
 class BenchmarkObservation(OpenModel):
-    """`pid`, `session_hash` and `host_url` show how sessions are spread over workers and hosts."""
+    """Reports the wait, and in `pid`, `session_hash` and `host_url` where the session runs."""
 
     waited_seconds: float = 0.0
     pid: int | None = None
@@ -24,7 +24,7 @@ class BenchmarkObservation(OpenModel):
 
 
 class BenchmarkAdapter(Adapter):
-    """For the benchmark env, which waits as it is told, gives no reward and never ends."""
+    """Adapts the benchmark env, which waits as it is told, gives no reward and never ends."""
 
     action_model = BenchmarkAction
     observation_model = BenchmarkObservation

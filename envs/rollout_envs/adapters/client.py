@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import UsageError, describe
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.replies import BAD_REWARD, with_reward
 
@@ -18,11 +18,12 @@ from .adapter import Adapter, fields_of
 from .tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
 
 _METHODS = ("_step_payload", "_parse_result", "_parse_state")
-_NOWHERE = "http://unused.invalid"  # a client needs an address, and this one is never dialled
+_CACHED = ("_instance", "_action_validator")
+_UNUSED_URL = "http://unused.invalid"  # a client needs an address, but never connects
 
 
 def is_env_client(client: Any) -> bool:
-    """Judged by its methods, so that openenv is not imported and every release of it fits."""
+    """Check for the methods of an `EnvClient`, which needs no import and fits every release."""
     return all(callable(getattr(client, name, None)) for name in _METHODS)
 
 
@@ -31,7 +32,16 @@ def is_mcp_client(client: Any) -> bool:
 
 
 class ClientAdapter(Adapter):
-    """`client` is an `EnvClient` subclass, or an instance of one. It never connects."""
+    """Encodes actions and parses replies with an env's own OpenEnv client, which never connects.
+
+    Args:
+        client: An `EnvClient` subclass, or an instance of one.
+        volatile: As for `Adapter`.
+        replayable: As for `Adapter`. It is false by default for an MCP client.
+
+    Raises:
+        UsageError: `client` is not an `EnvClient`.
+    """
 
     def __init__(
         self, client: Any, *, volatile: Collection[str] = (), replayable: bool | None = None
@@ -40,7 +50,7 @@ class ClientAdapter(Adapter):
             raise UsageError(f"{client!r} is not an EnvClient; it needs {', '.join(_METHODS)}")
         self.client = client
         self._has_tools = is_mcp_client(client)
-        if self._has_tools:  # they may act on the outside world
+        if self._has_tools:  # tools may act on the outside world
             self.replayable = False
         super().__init__(volatile=volatile, replayable=replayable)
         self._action_type = _action_type(type(self._instance))
@@ -48,14 +58,14 @@ class ClientAdapter(Adapter):
             self.action_model = self._action_type
 
     def action_payload(self, action: Any) -> dict[str, Any]:
-        if isinstance(action, CallTool | ListTools):  # ours, which the client has never heard of
+        if isinstance(action, CallTool | ListTools):  # the client does not know these classes
             action = action.model_dump()
             if not (self.action_model and "tool_name" in self.action_model.model_fields):
                 return dict(action)
         if isinstance(action, Mapping):
-            if self._actions is None:
+            if self._action_validator is None:
                 return self._untyped_payload(dict(action))
-            action = self._actions.validate_python(action)
+            action = self._action_validator.validate_python(action)
         return dict(self._instance._step_payload(action))
 
     def result(self, result: StepResult) -> StepResult:
@@ -84,7 +94,7 @@ class ClientAdapter(Adapter):
             return action
         try:
             return dict(self._instance._step_payload(action))
-        except AttributeError:  # it wants an object and does not say of which class
+        except AttributeError:  # the client wants an object, of a class that it does not declare
             return action
 
     @cached_property
@@ -92,27 +102,24 @@ class ClientAdapter(Adapter):
         if not isinstance(self.client, type):
             return self.client
         try:
-            return self.client(base_url=_NOWHERE)
+            return self.client(base_url=_UNUSED_URL)
         except Exception as error:  # the user's code
             raise UsageError(
-                f"cannot build {self.client.__name__}(base_url=...) "
-                f"({type(error).__name__}: {error}); give an instance of it"
+                f"cannot build {self.client.__name__}(base_url=...) ({describe(error)}); "
+                "give an instance of it"
             ) from error
 
     @cached_property
-    def _actions(self) -> TypeAdapter[Any] | None:
+    def _action_validator(self) -> TypeAdapter[Any] | None:
         return TypeAdapter(self._action_type) if self._action_type else None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is built on demand, since a client may hold locks and sessions."""
-        return {name: each for name, each in vars(self).items() if name not in _BUILT}
-
-
-_BUILT = ("_instance", "_actions")
+        """Leave out the cached objects, since a client may hold locks and sessions."""
+        return {name: each for name, each in vars(self).items() if name not in _CACHED}
 
 
 def _action_type(client: Any) -> type[Any] | None:
-    """The model or dataclass that `_step_payload` is annotated with, or the class is generic in."""
+    """Find the action's model or dataclass, in `_step_payload`'s hint or the generic base."""
     candidates: list[Any] = []
     with suppress(NameError, TypeError):  # a name imported only for type checkers
         hints = typing.get_type_hints(client._step_payload)

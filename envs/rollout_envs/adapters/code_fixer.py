@@ -1,4 +1,4 @@
-"""A code-repair env whose actions are commands, such as `run_tests`, with a payload."""
+"""The adapter for a code-repair env whose actions are commands, such as `run_tests`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ class CodeFixerAction(ClosedModel):
 
 
 class CodeFixerObservation(OpenModel):
-    """The code as it stands, and how its tests went."""
+    """The current code, and the results of its tests."""
 
     code: str | None = None
     logs: str | list[Any] | None = None
@@ -29,7 +29,7 @@ class CodeFixerObservation(OpenModel):
 
 
 class CodeFixerAdapter(Adapter):
-    """For a code-repair env whose actions are commands, and whose reset takes no arguments."""
+    """Adapts a code-repair env whose actions are commands, and whose reset takes no arguments."""
 
     action_model = CodeFixerAction
     observation_model = CodeFixerObservation
@@ -60,5 +60,5 @@ class CodeFixerAdapter(Adapter):
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
         # Only the server knows which commands it has.
         served = schema and schema.get("action")
-        told = Adapter().instructions(schema) if served else super().instructions()
-        return f'{told}\nFor example, {{"type": "run_tests"}} runs the tests.'
+        text = Adapter().instructions(schema) if served else super().instructions()
+        return f'{text}\nFor example, {{"type": "run_tests"}} runs the tests.'

@@ -1,6 +1,6 @@
-"""CodeSensei: the model fixes a function, and the server runs its tests.
+"""The adapter for CodeSensei, in which a model fixes a function and the server tests it.
 
-Its server is not openenv's, so its dialect is here beside its adapter.
+That server does not speak OpenEnv's protocol, so its dialect is here too.
 """
 
 import json
@@ -15,7 +15,7 @@ from rollout_transports.messages import Kind, Reply, StepResult, decode, encode,
 from rollout_transports.wire.replies import server_error, with_reward
 from rollout_transports.wire.shape import Wire
 
-from .adapter import Adapter
+from .adapter import Adapter, typed_action
 from .model_text import code_action, fenced, paragraphs
 from .typed import ClosedModel, OpenModel
 
@@ -57,7 +57,7 @@ class CodeSenseiState(OpenModel):
 
 
 class CodeSenseiAdapter(Adapter):
-    """For CodeSensei, over either transport. A model replies with a block of code."""
+    """Adapts CodeSensei, over either transport. A model replies with a block of code."""
 
     action_model = CodeSenseiAction
     observation_model = CodeSenseiObservation
@@ -80,14 +80,14 @@ class CodeSenseiAdapter(Adapter):
         )
 
     def parse(self, text: str) -> Any:
-        return self._typed(code_action(text, "proposed_fix"))
+        return typed_action(self, code_action(text, "proposed_fix"))
 
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
         return "Fix the bug. Reply with the whole corrected code in one fenced code block."
 
 
 class CodeSenseiDialect(Dialect):
-    """Flat messages with no envelope. Its replies are the same over WebSocket and HTTP."""
+    """CodeSensei's protocol: flat messages with no envelope, over WebSocket or HTTP."""
 
     goodbye = None
     refuses_when_full = False
@@ -113,7 +113,7 @@ class CodeSenseiDialect(Dialect):
         return with_reward(StepResult(data, done=data["done"]), data.get("reward"))
 
     def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:
-        """A restarted server may make up a new session under the id that it is given."""
+        """Detect a restarted server, which makes up a new session under the id it is given."""
         was, now = (each.observation.get("attempt") for each in (before, after))
         problem = after.observation.get("buggy_code")
         went_back = type(was) is type(now) is int and before is not first and 0 < now <= was

@@ -1,11 +1,11 @@
-"""GPU kernel writing: the model sends code, which the server compiles, checks and times."""
+"""The adapter for an env that compiles, checks and times the GPU kernels that a model writes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
 
-from .adapter import Adapter
+from .adapter import Adapter, typed_action
 from .model_text import code_action, paragraphs
 from .typed import ClosedModel, EnvState, OpenModel
 
@@ -42,7 +42,7 @@ class KernelState(EnvState):
 
 
 class KernelAdapter(Adapter):
-    """Rewards depend on GPU timing, so no replay would agree."""
+    """Adapts the GPU kernel env. Its rewards depend on timing, so episodes are never replayed."""
 
     action_model = KernelAction
     observation_model = KernelObservation
@@ -73,7 +73,7 @@ class KernelAdapter(Adapter):
         return paragraphs(summary, observation.feedback)
 
     def parse(self, text: str) -> Any:
-        return self._typed(code_action(text, "code"))
+        return typed_action(self, code_action(text, "code"))
 
     def instructions(self, schema: Mapping[str, Any] | None = None) -> str:
         return "Reply with your complete solution in one fenced code block."

@@ -1,4 +1,4 @@
-"""A maths env whose fields vary by deployment, so that all of them are kept."""
+"""The adapter for a maths env whose fields vary by deployment."""
 
 from typing import Any
 
@@ -11,15 +11,15 @@ from .typed import EnvState, OpenModel
 
 
 class MathAction(OpenModel):
-    """Any fields. The server's `/schema` names the ones that it wants."""
+    """An action with any fields. The server's `/schema` names the ones that it wants."""
 
 
 class MathObservation(OpenModel):
-    """Any fields, as attributes."""
+    """An observation with any fields, which become attributes."""
 
 
 class MathAdapter(Adapter):
-    """For a maths env whose fields vary by deployment, so that all of them are kept."""
+    """Adapts a maths env whose fields vary by deployment, and so keeps all of them."""
 
     action_model = MathAction
     observation_model = MathObservation

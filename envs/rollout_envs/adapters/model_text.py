@@ -1,4 +1,4 @@
-"""Text for a model, and the action in what a model wrote."""
+"""Formats text for a model, and extracts JSON or code from a model's reply."""
 
 import json
 import re
@@ -9,9 +9,9 @@ from typing import Any
 from rollout_transports.errors import InvalidAction
 
 _MAX_FALSE_STARTS = 200  # keeps the search linear on text that is full of broken objects
-_OBJECT_START = re.compile(r'\{\s*["}]')  # which the braces of formulas and of most code are not
-_LOOSE_START = re.compile(r"""\{\s*(?:['“‘\\]|(\w{1,80})\s*:|[^{}]*+\Z)""")  # noqa: RUF001
-_WITHIN = re.compile(r"[\]\s]*[},]")
+_OBJECT_START = re.compile(r'\{\s*["}]')  # does not match the braces of formulas or most code
+_MALFORMED_START = re.compile(r"""\{\s*(?:['“‘\\]|(\w{1,80})\s*:|[^{}]*+\Z)""")  # noqa: RUF001
+_PARENT_CONTINUES = re.compile(r"[\]\s]*[},]")
 # LaTeX whose one backslash JSON would read as a backspace, a form feed, a tab or a line break.
 _BARE_LATEX = re.compile(
     r"(?<!\\)(?:\\\\)*\\(?:[bf][a-zA-Z]|(?:text[a-z]*|tfrac|tilde|rm)\{|right(?:arrow|[\\)\]|.])"
@@ -33,10 +33,10 @@ _TAG_OR_QUOTED = re.compile(
     rf"""|['`]({_TAG.pattern})['`]"""
 )
 _KEY_END = re.compile(r'"\s*:[\s\[]*\Z')
-_KEY_REACH = 80  # characters, which is room for a line break and any indent
+_CONTEXT = 80  # characters to look at beside an object: room for a line break and any indent
 _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+#.-]*)")
 _BARE_CODE = re.compile(r"\s*(def \w+\(|class \w+[(:]|import \w|from [\w.]+ import |@\w)")
-_NOT_SOURCE = {"bash", "console", "json", "log", "output", "plaintext", "sh", "shell", "text"}
+_NON_SOURCE_TAGS = {"bash", "console", "json", "log", "output", "plaintext", "sh", "shell", "text"}
 
 
 def paragraphs(*parts: str | None) -> str:
@@ -44,7 +44,7 @@ def paragraphs(*parts: str | None) -> str:
 
 
 def fenced(code: str | None) -> str | None:
-    """Python source as a Markdown block, in a fence that the source cannot close."""
+    """Return Python source as a Markdown block, in a fence that the source cannot close."""
     if not code:
         return None
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
@@ -52,8 +52,8 @@ def fenced(code: str | None) -> str | None:
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning in a reply, and the rest. A block that is never closed runs to the end."""
-    if not _TAG.search(text) or _is_one_object(text):  # whose strings may hold any tag
+    """Split a reply into its reasoning and the rest. An unclosed block runs to the end."""
+    if not _TAG.search(text) or _is_one_object(text):  # a JSON string may hold any tag
         return "", text
     reasoning, rest, position = list[str](), list[str](), 0
     while tag := _TAG_OR_QUOTED.search(text, position):
@@ -66,7 +66,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
             end = len(text) if end < 0 else end
             reasoning.append(text[tag.end() : end])
             position = end + len(closing)
-        else:  # the chat template opened it
+        else:  # a closing tag alone: the chat template opened the block
             reasoning += rest
             rest, position = [], tag.end()
     return "".join(reasoning).strip(), ("".join(rest) + text[position:]).strip()
@@ -79,7 +79,10 @@ def _is_one_object(text: str) -> bool:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """The last JSON object outside the reasoning. If that is broken, those before are drafts."""
+    """Return the last JSON object outside the reasoning.
+
+    Raises `InvalidAction` if there is none, or if the last is broken: earlier ones are only drafts.
+    """
     decoder, text = json.JSONDecoder(strict=False), split_reasoning(text)[1]
     found: dict[str, Any] | None = None
     position = false_starts = 0
@@ -87,7 +90,7 @@ def json_object(text: str) -> dict[str, Any]:
     while start := _OBJECT_START.search(text, position):
         try:
             latest, position = decoder.raw_decode(text, start.start())
-            if not (false_starts and _is_member(text, start.start())):
+            if not (false_starts and _follows_key(text, start.start())):
                 written = text[start.start() : position] if latest else written
                 found, broken = latest or found or {}, broken and not latest
                 broken |= _is_within_another(text, start.start(), position)
@@ -97,7 +100,7 @@ def json_object(text: str) -> dict[str, Any]:
             false_starts, broken = false_starts + 1, True
             if false_starts > _MAX_FALSE_STARTS:
                 raise InvalidAction("the text is full of broken JSON; write one object") from None
-    if broken or (found is not None and _is_taken_back(found, text, position)):
+    if broken or (found is not None and _is_superseded(found, text, position)):
         raise InvalidAction("the last JSON object is broken; write one whole object")
     if found is None:
         raise InvalidAction("the text holds no JSON object; reply with one")
@@ -112,26 +115,33 @@ def refuse_bare_latex(written: str) -> None:
 
 
 def _is_within_another(text: str, start: int, end: int) -> bool:
-    before = text[max(0, start - _KEY_REACH) : start].rstrip()
-    after = text[end : end + _KEY_REACH]
+    """Return whether the object at `start:end` is a value in a larger one that is not JSON."""
+    before = text[max(0, start - _CONTEXT) : start].rstrip()
+    after = text[end : end + _CONTEXT]
     is_left_open = after.count("}") > after.count("{")
-    return before.endswith((":", ",", "[")) and is_left_open and bool(_WITHIN.match(after))
+    return (
+        before.endswith((":", ",", "[")) and is_left_open and bool(_PARENT_CONTINUES.match(after))
+    )
 
 
-def _is_taken_back(found: dict[str, Any], text: str, position: int) -> bool:
-    """Whether another object follows that is not JSON. A set such as {x: x > 1} is none."""
-    return any(it[1] is None or it[1] in found for it in _LOOSE_START.finditer(text, position))
+def _is_superseded(found: dict[str, Any], text: str, position: int) -> bool:
+    """Return whether a later, malformed object replaces `found`. A set like {x: x > 1} does not."""
+    keys = (start[1] for start in _MALFORMED_START.finditer(text, position))
+    return any(key in (None, *found) for key in keys)
 
 
-def _is_member(text: str, position: int) -> bool:
-    """Whether what starts here follows a quoted key, and so is inside another object."""
-    return bool(_KEY_END.search(text, max(0, position - _KEY_REACH), position))
+def _follows_key(text: str, position: int) -> bool:
+    """Return whether `position` follows a quoted key, and so lies inside another object."""
+    return bool(_KEY_END.search(text, max(0, position - _CONTEXT), position))
 
 
 def code_action(text: str, field: str) -> dict[str, Any]:
-    """The last block of source as `{field: code}`, or else a JSON object that has `field`."""
+    """Return the last block of source as `{field: code}`, or else a JSON object that has `field`.
+
+    Raises `InvalidAction` if the text has neither.
+    """
     answer = split_reasoning(text)[1]
-    blocks = [(tag, code) for tag, code in _code_blocks(answer) if tag not in _NOT_SOURCE]
+    blocks = [(tag, code) for tag, code in _code_blocks(answer) if tag not in _NON_SOURCE_TAGS]
     # An untagged block after a tagged one is usually the program's output.
     sources = [code for tag, code in blocks if tag] or [code for _, code in blocks]
     if not sources and _BARE_CODE.match(answer):
@@ -145,7 +155,7 @@ def code_action(text: str, field: str) -> dict[str, Any]:
 
 
 def _code_blocks(text: str) -> Iterator[tuple[str, str]]:
-    """Each fenced block that is not blank, with its tag. One left open runs to the end."""
+    """Yield the tag and the code of each fenced block. An unclosed block runs to the end."""
     lines = iter(text.replace("\r\n", "\n").split("\n"))
     for line in lines:
         opening = _FENCE.search(line)
@@ -157,6 +167,6 @@ def _code_blocks(text: str) -> Iterator[tuple[str, str]]:
                 body.append(inner.rstrip().rstrip(fence[0]))  # it may close on a line of code
                 break
             body.append(inner)
-        indent = line[: len(line) - len(line.lstrip())]  # as of a block in a list item
+        indent = line[: len(line) - len(line.lstrip())]  # a block in a list item is indented
         if code := "\n".join(each.removeprefix(indent) for each in body).rstrip().lstrip("\n"):
             yield opening[2].lower(), code

@@ -1,4 +1,4 @@
-"""Requests and replies through an adapter, which is the user's code and may raise anything."""
+"""Calls an adapter, which is the user's code, and turns whatever it raises into a typed error."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -17,29 +17,34 @@ from rollout_transports.messages import StepResult, encode
 
 from .adapter import Adapter
 
-_FIX = "give JSON values that fit the env"
+_ADVICE = "give JSON values that fit the env"
 
 
 def encode_reset(adapter: Adapter, task: Mapping[str, Any]) -> bytes:
+    """Return the body of a reset. Raises `UsageError` if the task cannot be sent."""
     try:
         if not isinstance(task, Mapping):
             raise TypeError(f"expected a dict, not {type(task).__name__}")
         return encode(adapter.reset_payload(task))
     except Exception as error:
-        raise UsageError(f"the task cannot be sent ({describe(error)}); {_FIX}") from error
+        raise UsageError(f"the task cannot be sent ({describe(error)}); {_ADVICE}") from error
 
 
 def encode_action(adapter: Adapter, action: Any) -> bytes:
+    """Return the body of a step. Raises `InvalidAction` if the action cannot be sent."""
     try:
         return encode(adapter.action_payload(action))
     except MemoryError:
         raise OutOfMemory from None
     except Exception as error:
-        raise InvalidAction(f"the action cannot be sent ({describe(error)}); {_FIX}") from error
+        raise InvalidAction(f"the action cannot be sent ({describe(error)}); {_ADVICE}") from error
 
 
 def read_reply(adapter: Adapter, reply: StepResult) -> StepResult:
-    """What a policy sees of a reply. Raises `EpisodeLost` if it reports broken infrastructure."""
+    """Return a reply as a policy sees it.
+
+    Raises `ProtocolError` if the adapter rejects it, and `EpisodeLost` if it reports a fault.
+    """
     try:
         result = adapter.result(reply)
         fault = adapter.fault(result.observation)
@@ -53,6 +58,7 @@ def read_reply(adapter: Adapter, reply: StepResult) -> StepResult:
 
 
 def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
+    """Return the error to raise for a reply on which the adapter raised `error`."""
     unfit = ProtocolError(
         f"the reply does not fit {type(adapter).__name__} ({describe(error)[:500]}); "
         "check the adapter"
@@ -62,23 +68,24 @@ def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
 
 
 def is_about(error: EnvError, action: bytes) -> bool:
-    """Whether a validation error concerns the action, and not an object that the env built."""
+    """Return whether a validation error is about the action, and not an object the env built."""
     problems = error.details.get("errors")
     sent = json.loads(action)
-    parts = list(_parts(sent))
+    parts = list(_nested_values(sent))
     names = {key for part in parts if isinstance(part, dict) for key in part}
 
-    def fits(problem: Any) -> bool:
+    def blames_action(problem: Any) -> bool:
         match problem:
             case {"input": given, "loc": list(path)}:
                 named = not path or problem.get("type") == "missing" or names & set(map(str, path))
                 return bool(named) and given in parts
-        return True  # it does not say
+        return True  # the server does not say which input failed
 
-    return not isinstance(problems, list) or not problems or any(map(fits, problems))
+    return not isinstance(problems, list) or not problems or any(map(blames_action, problems))
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _nested_values(value: Any) -> Iterator[Any]:
+    """Yield a JSON value and every value nested in it."""
     waiting = [value]
     while waiting:
         yield (part := waiting.pop())

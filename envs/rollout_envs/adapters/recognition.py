@@ -1,4 +1,4 @@
-"""Knowing an MCP env without being told, and talking to a model about it."""
+"""Recognises an MCP env from its adapter or its schema, without the user saying so."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +11,11 @@ from .model_text import json_object
 from .schemas import Schema, variants_of
 from .tools import ToolsAdapter
 
-_FOR_A_MODEL = ("instructions", "parse", "render", "action_payload")
+_MODEL_METHODS = ("instructions", "parse", "render", "action_payload")
 
 
 def takes_tool_calls(adapter: Adapter, served: Mapping[str, Any] | None) -> bool | None:
-    """Whether a step can call a tool. `None` if only the server can say."""
+    """Return whether a step can call a tool, or `None` if only asking the server can tell."""
     if isinstance(adapter, ToolsAdapter) or (
         isinstance(adapter, ClientAdapter) and is_mcp_client(adapter.client)
     ):
@@ -29,20 +29,21 @@ def takes_tool_calls(adapter: Adapter, served: Mapping[str, Any] | None) -> bool
 
 
 def has_stock_action(served: Mapping[str, Any] | None) -> bool:
-    """Whether the action is built on openenv's own class, so that its frames should be known."""
+    """Return whether the server's action subclasses openenv's, which implies openenv's frames."""
     action = (served or {}).get("action")
     variants = variants_of(action).values() if isinstance(action, dict) else ()
     return any("metadata" in each["properties"] for each in variants)
 
 
 def has_its_own_words(adapter: Adapter) -> bool:
-    """Whether it was written to say how a model acts, which recognition must then leave alone."""
-    ours = {getattr(kind, name) for kind in (Adapter, ClientAdapter) for name in _FOR_A_MODEL}
-    return any(getattr(getattr(adapter, n), "__func__", None) not in ours for n in _FOR_A_MODEL)
+    """Return whether the adapter overrides how a model is prompted or how its reply is read."""
+    stock = {getattr(kind, name) for kind in (Adapter, ClientAdapter) for name in _MODEL_METHODS}
+    methods = (getattr(adapter, name) for name in _MODEL_METHODS)
+    return any(getattr(method, "__func__", None) not in stock for method in methods)
 
 
 def other_actions(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[str, Schema]:
-    """What an MCP env takes besides its tools."""
+    """Return the schemas of the actions that an MCP env takes besides its tools, by name."""
     return {
         name: each
         for name, each in _variants(adapter, served).items()
@@ -52,7 +53,10 @@ def other_actions(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[st
 
 
 class RecognisedTools(ToolsAdapter):
-    """Stands between a model and the episode. The pool keeps its own adapter, and so its types."""
+    """Prompts a model and parses its replies for an MCP env whose pool has another adapter.
+
+    `others` holds the schemas of the actions that are not tool calls.
+    """
 
     def __init__(self, others: Mapping[str, Schema]) -> None:
         super().__init__()

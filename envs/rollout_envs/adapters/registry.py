@@ -1,4 +1,4 @@
-"""Adapters by name: ours, those of the `rollout.adapters` entry points, and `module:Class`."""
+"""Finds an adapter by its name, entry point or `module:Class`, and the dialect that it needs."""
 
 import copy
 import pkgutil
@@ -15,7 +15,7 @@ from .client import ClientAdapter, is_env_client
 AdapterLike: TypeAlias = Adapter | type[Any] | str | None
 """An adapter, its class or its name, or an OpenEnv `EnvClient` subclass."""
 
-_OURS = {
+_BUNDLED = {
     "benchmark": "rollout_envs.adapters.benchmark:BenchmarkAdapter",
     "code_fixer": "rollout_envs.adapters.code_fixer:CodeFixerAdapter",
     "codesensei": "rollout_envs.adapters.codesensei:CodeSenseiAdapter",
@@ -25,11 +25,11 @@ _OURS = {
     "tools": "rollout_envs.adapters.tools:ToolsAdapter",
 }
 OTHER_DIALECTS = {"codesensei": "rollout_envs.adapters.codesensei:CodeSenseiDialect"}
-"""Each has an adapter of the same name."""
+"""The bundled dialects besides the standard one. Each has an adapter of the same name."""
 
 
 def load_object(path: str) -> Any:
-    """What `module:name` refers to."""
+    """Import the object named `module:name`. Raises `UsageError` if that fails."""
     try:
         return pkgutil.resolve_name(path)
     except (Exception, SystemExit) as error:  # importing runs the user's code
@@ -40,11 +40,12 @@ def load_object(path: str) -> Any:
 
 
 def find_adapter(adapter: AdapterLike) -> Adapter:
+    """Return an adapter instance, the generic one for `None`. Raises `UsageError` if it cannot."""
     found: Any = Adapter if adapter is None else adapter
     if isinstance(found, str):
         found = load_object(found if ":" in found else _path_of(found))
     if isinstance(found, type) and issubclass(found, Adapter):
-        return _build(found)
+        return _instantiate(found)
     if isinstance(found, Adapter):
         return found
     if is_env_client(found):
@@ -55,11 +56,12 @@ def find_adapter(adapter: AdapterLike) -> Adapter:
 
 
 def wire_for(adapter: Adapter, given: WireLike) -> Wire:
-    """What is `given` overrides the adapter's own wire, key by key."""
+    """Return the adapter's own wire, overridden key by key with the `given` one."""
     return as_wire(adapter.wire if isinstance(adapter.wire, Wire) else None, given)
 
 
 def dialect_for(adapter: Adapter, transport: str | None, given: Wire) -> Dialect:
+    """Return the dialect for an adapter and wire. Raises `UsageError` if they do not fit."""
     if transport not in (None, "ws", "http"):
         raise UsageError(f"unknown transport {transport!r}; use 'ws' or 'http'")
     own: Any = adapter.dialect
@@ -83,7 +85,7 @@ def dialect_for(adapter: Adapter, transport: str | None, given: Wire) -> Dialect
 
 
 def http_setting(wire: Wire) -> str | None:
-    """The first of its settings that only HTTP has, as KEY=VALUE."""
+    """Return the first of the wire's settings that only HTTP has, as KEY=VALUE."""
     for key, value in stated(wire).items():
         is_a_route = key.endswith("_route") and value != "none"
         is_a_session = key == "session" and value != "global"
@@ -93,18 +95,18 @@ def http_setting(wire: Wire) -> str | None:
 
 
 def name_of(adapter: Adapter) -> str | None:
-    """The name under which an adapter of this very class ships, if it does."""
+    """Return the name of the bundled adapter that has exactly this one's class, if any."""
     path = f"{type(adapter).__module__}:{type(adapter).__qualname__}"
-    return next((name for name, ours in _OURS.items() if ours == path), None)
+    return next((name for name, bundled in _BUNDLED.items() if bundled == path), None)
 
 
 def adapter_called(class_name: object) -> str | None:
-    """The name of the typed adapter of ours whose class has this name."""
-    ours = (name for name, path in _OURS.items() if path.endswith(f":{class_name}"))
-    return next((name for name in ours if name != "generic"), None)
+    """Return the name of the bundled, typed adapter whose class has this name, if any."""
+    names = (name for name, path in _BUNDLED.items() if path.endswith(f":{class_name}"))
+    return next((name for name in names if name != "generic"), None)
 
 
-def _build(kind: type[Adapter]) -> Adapter:
+def _instantiate(kind: type[Adapter]) -> Adapter:
     try:
         return kind()
     except UsageError:
@@ -117,11 +119,11 @@ def _build(kind: type[Adapter]) -> Adapter:
 
 
 def _path_of(name: str) -> str:
-    if name in _OURS:
-        return _OURS[name]
+    if name in _BUNDLED:
+        return _BUNDLED[name]
     registered = entry_points(group="rollout.adapters")
-    theirs = {each.name: f"{each.module}:{each.attr or ''}" for each in registered}
-    if name not in theirs:
-        names = ", ".join(sorted(_OURS | theirs))
+    installed = {each.name: f"{each.module}:{each.attr or ''}" for each in registered}
+    if name not in installed:
+        names = ", ".join(sorted(_BUNDLED | installed))
         raise UsageError(f"no adapter is named {name!r}; use module:Class or one of: {names}")
-    return theirs[name]
+    return installed[name]

@@ -1,4 +1,4 @@
-"""Reading an action's JSON schema, which may be a union of models."""
+"""Reads an action's JSON schema, which may be a union of models."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -7,11 +7,11 @@ Schema: TypeAlias = dict[str, Any]
 
 
 def members_of(action: Schema) -> list[Schema]:
-    """The models of a union, or else the one model. They are parts of `action`, not copies."""
+    """Return the models of a union, or else the one model, as parts of `action` and not copies."""
     members, seen = [], set()
-    waiting: list[Any] = [action]
-    while waiting:
-        part = waiting.pop(0)
+    pending: list[Any] = [action]
+    while pending:
+        part = pending.pop(0)
         if not isinstance(part, dict) or id(part) in seen:
             continue
         seen.add(id(part))
@@ -19,16 +19,16 @@ def members_of(action: Schema) -> list[Schema]:
             case {"properties": dict(fields)} if fields:
                 members.append(part)
             case {"$ref": str(reference)}:
-                waiting.insert(0, _target(reference, action))
+                pending.insert(0, _resolve(reference, action))
             case {"oneOf": list(choices)} | {"anyOf": list(choices)}:
-                waiting[:0] = choices
+                pending[:0] = choices
             case {"properties": dict()}:
                 members.append(part)
     return members
 
 
 def variants_of(action: Schema) -> dict[str, Schema]:
-    """Each member as a schema of its own, by the value that tells it apart or else its title."""
+    """Return each model as a schema of its own, named by its discriminator or else its title."""
     variants: dict[str, Schema] = {}
     for number, member in enumerate(members_of(action), 1):
         names = [*constants_of(member).values(), member.get("title")]
@@ -38,13 +38,13 @@ def variants_of(action: Schema) -> dict[str, Schema]:
 
 
 def constants_of(model: Schema) -> dict[str, Any]:
-    """The fields that have one possible value, as a union's discriminator has."""
+    """Return the fields that have one possible value, such as a union's discriminator."""
     fields = model["properties"].items()
     return {name: f["const"] for name, f in fields if isinstance(f, dict) and "const" in f}
 
 
 def inlined(schema: Schema, root: Schema) -> Schema:
-    """With each `$ref` into `root` written out, since many chat templates show no `$defs`."""
+    """Write out each `$ref` into `root`, since many chat templates do not show `$defs`."""
 
     def expand(part: Any) -> Any:
         if isinstance(part, list):
@@ -52,20 +52,20 @@ def inlined(schema: Schema, root: Schema) -> Schema:
         if not isinstance(part, dict):
             return part
         rest = {key: expand(each) for key, each in part.items() if key != "$defs"}
-        if target := _target(part.get("$ref"), root):
+        if target := _resolve(part.get("$ref"), root):
             del rest["$ref"]
             return expand(target) | rest
         return rest
 
     try:
         return dict(expand(schema))
-    except RecursionError:  # it refers to itself
+    except RecursionError:  # the schema refers to itself
         return {**schema, "$defs": root.get("$defs", {})}
 
 
-def _target(reference: Any, root: Mapping[str, Any]) -> Schema | None:
-    known = root.get("$defs")
-    if not (isinstance(reference, str) and isinstance(known, dict)):
+def _resolve(reference: Any, root: Mapping[str, Any]) -> Schema | None:
+    definitions = root.get("$defs")
+    if not (isinstance(reference, str) and isinstance(definitions, dict)):
         return None
-    found = known.get(reference.rpartition("/")[2])
+    found = definitions.get(reference.rpartition("/")[2])
     return found if isinstance(found, dict) else None

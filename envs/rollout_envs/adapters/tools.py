@@ -1,4 +1,4 @@
-"""MCP envs, whose steps list tools and call them."""
+"""The adapter for MCP envs, whose steps list tools and call them."""
 
 import json
 from collections.abc import Mapping
@@ -28,7 +28,10 @@ class CallTool(ClosedModel):
 
     @classmethod
     def from_openai(cls, call: Any) -> Self:
-        """The action for one of a chat message's `tool_calls`, as a dict or the SDK's object."""
+        """Return the action for one of a chat message's `tool_calls`, a dict or the SDK's object.
+
+        Raises `InvalidAction` if `call` has no name, or its arguments are not one JSON object.
+        """
         fields = call.model_dump() if hasattr(call, "model_dump") else call
         try:
             function = fields.get("function", fields)
@@ -59,7 +62,7 @@ class ToolError(OpenModel):
 
 
 class ToolsObservation(OpenModel):
-    """A listing has `tools`, a call has `tool_name`, and the rest is the env's own."""
+    """An MCP env's reply. A listing has `tools`; a call has `tool_name`, `result` and `error`."""
 
     tools: list[Tool] | None = None
     tool_name: str | None = None
@@ -68,7 +71,7 @@ class ToolsObservation(OpenModel):
     metadata: dict[str, Any] = Field(default_factory=dict)
 
     def openai_tools(self) -> list[dict[str, Any]]:
-        """A listing as the `tools` of a chat completion request."""
+        """Return the listing as the `tools` of a chat request. Raises `UsageError` if none."""
         if self.tools is None:
             raise UsageError("this observation lists no tools; step with ListTools() for one")
         return [
@@ -85,7 +88,7 @@ class ToolsObservation(OpenModel):
 
 
 class ToolsAdapter(Adapter):
-    """A tool may act on the outside world, so nothing is replayed unless you say it is safe."""
+    """Adapts an MCP env. A tool may have side effects, so replay needs `replayable=True`."""
 
     observation_model = ToolsObservation
     state_model = EnvState
@@ -141,7 +144,7 @@ class ToolsAdapter(Adapter):
 
 
 def is_tool_call(payload: Any) -> bool:
-    """Whether an action, as it is sent, calls a tool. A stock server does not need its `type`."""
+    """Return whether an action's payload calls a tool. A stock server needs no `type` for that."""
     match payload:
         case {"type": "call_tool"} | {"tool_name": str(), "arguments": _}:
             return True
@@ -151,7 +154,7 @@ def is_tool_call(payload: Any) -> bool:
 
 
 def _result_text(result: Any) -> str:
-    """MCP wraps what a tool returned in content blocks, of which a model can read the text."""
+    """Return a tool's result as text, unwrapping MCP's content blocks."""
     match result:
         case str():
             return result

@@ -1,4 +1,4 @@
-"""Bases for the adapters' typed models."""
+"""Base classes for the adapters' pydantic models."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ class OpenModel(BaseModel, extra="allow", defer_build=True):
 
 
 def _without_our_docstring(schema: dict[str, Any], model: type) -> None:
-    """An action's schema goes into prompts, which an edit to our documentation must not change."""
+    """Keep docstrings out of schemas, so that editing one does not change any prompt."""
     if model.__module__.startswith("rollout_envs."):
         schema.pop("description", None)
 
@@ -22,7 +22,7 @@ class ClosedModel(
 
 
 class EnvState(OpenModel):
-    """What every stock server gives as its state, and any other fields."""
+    """The state that every stock server reports, with any other fields as attributes."""
 
     episode_id: str | None = None
     step_count: int = 0
