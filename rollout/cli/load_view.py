@@ -13,7 +13,7 @@ from rich.text import Text
 from rollout_transports.concurrency import TaskOwner
 
 from ..loadtest import wording
-from ..loadtest.api import LoadTest, Running
+from ..loadtest.api import LoadTest, RunningLevel
 from ..loadtest.load_result import LoadResult
 from ..loadtest.results import LevelResult, latency_of
 from ..pages.units import counted, duration, percent
@@ -43,7 +43,7 @@ async def run_in_view(test: LoadTest) -> None:
             await tasks.aclose()
 
 
-def _progress(running: Running) -> RenderableType:
+def _progress(running: RunningLevel) -> RenderableType:
     level, measured = running.level, running.measurement
     script = level.script
     head = Table.grid(padding=(0, 2))

@@ -1,5 +1,5 @@
-"""Load tests. They use the transports directly: a pool's queue and retries would hide the answer.
+"""Load tests. They use the transports directly: a pool's queue and retries would hide failures.
 
-A `LoadPlan` names the levels, `generator.measure` turns each `Level` into a `Measurement`, and
-`LoadTest` runs them in turn and judges them.
+A `LoadPlan` describes the levels of load, `generator.measure` turns each `Level` into a
+`Measurement`, and `LoadTest` runs the levels in turn and judges them.
 """

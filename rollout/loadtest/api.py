@@ -1,4 +1,4 @@
-"""`load`, which runs a plan's levels in turn."""
+"""The `load` function, and the runner that takes a load test through its levels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
@@ -21,21 +21,21 @@ from ..episodes.episode import Policy
 from ..pool.env_settings import EnvSettings
 from ..pool.settings import Timeouts
 from ..pool.targets import Targets
+from ..tasks.task_set import TaskSource
 from . import generator
 from .checks import Checks
 from .level import Level, Script
 from .load_result import LoadResult
 from .measurement import Measurement
 from .plan import LoadOptions, LoadPlan
-from .resets import Tasks
-from .results import Capacity, GaveWay, LevelResult, summarise
+from .results import Capacity, LevelResult, summarise
 from .search import Search
-from .verdict import judge_level, judge_test, what_gave_way
+from .verdict import find_bottleneck, judge_level, judge_test
 
 _DRAIN_POLL = 0.5
-_WATCH = 0.5
-_FILL_RAMP = 0.3  # one worker could accept the whole of a sudden burst
-_FILL_TRIES = 3
+_THRESHOLD_POLL = 0.5
+_SLOT_COUNT_RAMP = 0.3  # one worker could accept the whole of a sudden burst
+_SLOT_COUNT_TRIES = 3
 
 
 async def load(
@@ -44,7 +44,7 @@ async def load(
     action: Any = None,
     policy: Policy | str | None = None,
     task: Mapping[str, Any] | None = None,
-    tasks: Tasks | None = None,
+    tasks: TaskSource | None = None,
     meta: str | Iterable[str] = (),
     steps: int | None = None,
     think: float | tuple[float, float] = 0,
@@ -127,16 +127,18 @@ async def load(
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningLevel:
+    """The level that is being measured now."""
+
     level: Level
     repetition: int
     measurement: Measurement
-    missed: list[str] = field(default_factory=list)
-    """The breaches that it was stopped for."""
+    stopped_for: list[str] = field(default_factory=list)
+    """The breaches for which `stop_early` ended the level."""
 
 
 class LoadTest:
-    """`result` may be called after `run` was cancelled. `measure` says where load is generated."""
+    """Runs a plan's levels in turn. `measure` generates each, in this process by default."""
 
     def __init__(
         self,
@@ -149,7 +151,7 @@ class LoadTest:
         self._backend = backend_for(ray)
         self.plan = plan
         self.levels: list[LevelResult] = []
-        self.running: Running | None = None
+        self.running: RunningLevel | None = None
         self._measure = measure
         self._ray = ray
         self._on_level = on_level
@@ -160,13 +162,13 @@ class LoadTest:
 
     async def run(self) -> None:
         plan = self.plan
-        self._reserve(max(plan.sessions, default=1))  # now, not after the lower levels have run
+        self._reserve_files(max(plan.sessions, default=1))  # fail before the lower levels run
         async with AsyncExitStack() as stack:
             backend = await stack.enter_async_context(self._backend)
             backend.require_reachable(plan.env, own_copies=False)
             self._measure = backend.measure or self._measure
             endpoints = await stack.enter_async_context(plan.env.open_targets())
-            # It measures every replica, and a restart would hide a death.
+            # Wait for every replica, and restart none, since that would hide a crash.
             await side_by_side(each.life.hand_over(restarts=False) for each in endpoints)
             await plan.find_transport(endpoints[0])
             if plan.searches:
@@ -178,6 +180,7 @@ class LoadTest:
         self._finished = True
 
     def result(self) -> LoadResult:
+        """Return the result so far. It may be called after `run` was cancelled."""
         levels = list(self.levels)
         if self.running is not None:
             self.running.measurement.stopped = "interrupted"
@@ -192,14 +195,14 @@ class LoadTest:
 
     @property
     def _halted(self) -> bool:
-        """To a search, a missed threshold is only an answer."""
+        """Whether the last level was stopped for a reason that also ends a search."""
         return self._previous.stopped not in (None, "threshold")
 
-    def _cuts_short(self, level: LevelResult) -> bool:
+    def _ends_test(self, level: LevelResult) -> bool:
         return bool(level.stopped) or (self.plan.options.stop_early and not level.passed)
 
-    def _reserve(self, files: int) -> None:
-        if self._ray is None or self.plan.in_process:  # actors see to their own
+    def _reserve_files(self, files: int) -> None:
+        if self._ray is None or self.plan.in_process:  # Ray actors reserve their own
             reserve_files(files)
 
     async def _run_grid(self, endpoints: list[Endpoint]) -> None:
@@ -207,63 +210,62 @@ class LoadTest:
         arrivals = [(plan.ceiling, rate) for rate in plan.options.rate]
         for sessions, rate in [*arrivals, *((each, None) for each in plan.sessions)]:
             for script in plan.scripts:
-                await self._repeat(plan.level(endpoints, script, sessions, rate))
-                if self._cuts_short(self.levels[-1]):
+                await self._run_level(plan.level(endpoints, script, sessions, rate))
+                if self._ends_test(self.levels[-1]):
                     return
 
     async def _search(self, endpoints: list[Endpoint], script: Script) -> None:
         search = Search(self.plan.sessions[0], self.plan.ceiling)
-        gave_way: GaveWay | None = None
+        self._searches.append(found := Capacity(script.transport, script.name))
         held = 0
-        self._searches.append(Capacity(script.transport, script.name, 0, False, None))
         while search.next is not None and not self._halted:
             level = self.plan.level(endpoints, script, search.next)
             try:
-                self._reserve(level.sessions * level.files_per_session)
+                self._reserve_files(level.sessions * level.files_per_session)
             except UsageError as error:
                 self._warnings.append(f"The search ended early: {error}.")
-                self._searches[-1] = replace(self._searches[-1], gave_way="generator")
+                found.gave_way = "generator"
                 return
-            failed = await self._repeat(level)
+            failed = await self._run_level(level)
             slots = failed.peak_sessions if failed and failed.refused else None
             held = max(held, slots or 0)
             search.record(failed is None, slots=slots)
-            gave_way = what_gave_way(self.plan, failed) if failed else gave_way
-            exact = search.next is None and gave_way not in (None, "generator")
-            self._searches[-1] = replace(
-                self._searches[-1], sessions=search.best, exact=exact, gave_way=gave_way
-            )
-        if gave_way == "refusals" and not self._halted:
-            slots = await self._count_slots(level, max(held, search.best))
-            self._searches[-1] = replace(self._searches[-1], slots=slots)
+            found.sessions = search.best
+            found.gave_way = find_bottleneck(self.plan, failed) if failed else found.gave_way
+            found.exact = search.next is None and found.gave_way not in (None, "generator")
+        if found.gave_way == "refusals" and not self._halted:
+            found.slots = await self._count_slots(level, max(held, search.best))
 
     async def _count_slots(self, level: Level, held: int) -> int:
-        """Workers behind one port fill unevenly, so one refuses while others still have room."""
-        tries = _FILL_TRIES
+        """Return the most sessions that the server holds when it is offered far more.
+
+        Workers behind one port fill unevenly, so one refuses while others still have room.
+        """
+        tries = _SLOT_COUNT_TRIES
         while tries and held and not self._halted:
-            probe = level.probe(min(max(3 * held, 32), self.plan.ceiling), ramp=_FILL_RAMP)
+            probe = level.probe(min(max(3 * held, 32), self.plan.ceiling), ramp=_SLOT_COUNT_RAMP)
             try:
-                self._reserve(probe.sessions * probe.files_per_session)
+                self._reserve_files(probe.sessions * probe.files_per_session)
             except UsageError:
                 probe = replace(probe, sessions=max(each.sessions or 0 for each in self.levels))
-            await self._drain(probe)
+            await self._wait_for_free_slots(probe)
             await self._measure(probe, measured := Measurement())
             self._previous = measured
-            tries = _FILL_TRIES if measured.peak > held else tries - 1
+            tries = _SLOT_COUNT_TRIES if measured.peak > held else tries - 1
             held = max(held, measured.peak)
         if self._halted:
             self._warnings.append("The server stopped the count of its slots, so it may have more.")
         return held
 
-    async def _repeat(self, level: Level) -> LevelResult | None:
+    async def _run_level(self, level: Level) -> LevelResult | None:
         """Run the level's repetitions, and return the first that failed."""
         first = len(self.levels)
         for repetition in range(1, self.plan.options.repeat + 1):
-            await self._drain(level)
-            self.running = running = Running(level, repetition, Measurement())
+            await self._wait_for_free_slots(level)
+            self.running = running = RunningLevel(level, repetition, Measurement())
             async with aclosing(TaskOwner()) as watchers:
                 if self.plan.options.stop_early:
-                    watchers.spawn(self._watch(running))
+                    watchers.spawn(self._stop_on_breach(running))
                 await self._measure(level, running.measurement)
             self.running, self._previous = None, running.measurement
             self.levels.append(self._judge(running))
@@ -274,40 +276,41 @@ class LoadTest:
                 )
             if self._on_level is not None:
                 self._on_level(self.levels[-1])
-            if self._cuts_short(self.levels[-1]):
+            if self._ends_test(self.levels[-1]):
                 break
         return next((each for each in self.levels[first:] if not each.passed), None)
 
-    async def _watch(self, running: Running) -> None:
+    async def _stop_on_breach(self, running: RunningLevel) -> None:
         level, measured = running.level, running.measurement
         while True:
-            await anyio.sleep(_WATCH)
+            await anyio.sleep(_THRESHOLD_POLL)
             if measured.stopped or measured.seconds >= level.end:
                 continue
             so_far = summarise(level, running.repetition, measured)
-            found = (it.breach_so_far(so_far, measured.open) for it in self.plan.level_thresholds)
-            running.missed[:] = filter(None, found)
-            if running.missed:
+            thresholds = self.plan.level_thresholds
+            found = (each.breach_so_far(so_far, measured.open) for each in thresholds)
+            running.stopped_for[:] = filter(None, found)
+            if running.stopped_for:
                 measured.stopped = "threshold"
 
-    def _judge(self, running: Running) -> LevelResult:
+    def _judge(self, running: RunningLevel) -> LevelResult:
         level = summarise(running.level, running.repetition, running.measurement)
-        return judge_level(self.plan, level, running.missed)
+        return judge_level(self.plan, level, running.stopped_for)
 
-    async def _drain(self, level: Level) -> None:
+    async def _wait_for_free_slots(self, level: Level) -> None:
         """After sessions broke off, wait until the server again admits as many as it has held."""
-        previous, patience = self._previous, self.plan.options.drain
-        if not (previous.abandoned and previous.peak and patience):
+        previous, timeout = self._previous, self.plan.options.drain
+        if not (previous.abandoned and previous.peak and timeout):
             return
         probe = level.probe(min(previous.peak, level.sessions))
-        probe = replace(probe, grace=min(level.grace, patience))
-        deadline = monotonic() + patience
+        probe = replace(probe, grace=min(level.grace, timeout))
+        deadline = monotonic() + timeout
         while monotonic() < deadline:
             await anyio.sleep(_DRAIN_POLL)
             await self._measure(probe, measured := Measurement())
             if not measured.refused:
                 return
         self._warnings.append(
-            f"Slots were still taken {patience:g} s after a level, so the next may show refusals "
+            f"Slots were still taken {timeout:g} s after a level, so the next may show refusals "
             "that this test caused; --drain sets the wait."
         )

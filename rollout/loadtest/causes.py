@@ -1,4 +1,4 @@
-"""Why an episode failed, told from the error's type and code."""
+"""Classifies why a load test's episode failed, from the error's type and code."""
 
 import errno
 import re
@@ -29,7 +29,7 @@ Kind: TypeAlias = Literal[
 ]
 
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
-# As requests, httpx, aiohttp, urllib and the model providers' clients word it.
+# An HTTP status in the error messages of requests, httpx, aiohttp, urllib and model SDKs.
 _QUOTED_STATUS = re.compile(
     r"\b(?:HTTP(?:/[\d.]+| ?(?:status)?error)?|status(?:[ _]?code)?|error code"
     r"""|(?:client|server) error)[ :='"]{1,4}([45]\d\d)\b"""
@@ -39,13 +39,15 @@ _QUOTED_STATUS = re.compile(
 
 
 class Cause(NamedTuple):
+    """The key under which failed episodes are counted."""
+
     kind: Kind
     phase: Phase
     code: int | str | None = None
-    """A drop's close code, an env's error code, or the names of checks."""
+    """A dropped socket's close code, an env's error code, or the names of the failed checks."""
     status: int | None = None
     upstream_status: int | None = None
-    """One that an env's error quotes. It only splits a count, since it is read from text."""
+    """An HTTP status that an env's error message quotes. It never affects a verdict."""
 
 
 def cause_of(error: RolloutError, phase: Phase) -> Cause:
@@ -69,6 +71,6 @@ def cause_of(error: RolloutError, phase: Phase) -> Cause:
     return Cause("protocol_error", phase)
 
 
-def is_our_limit(error: RolloutError) -> bool:
-    """Whether this machine ran out of files or ports, which says nothing of the server."""
+def is_local_limit(error: RolloutError) -> bool:
+    """Return whether this machine ran out of files or ports, which is no fault of the server."""
     return getattr(error.__context__, "errno", None) in _OUT_OF_SOCKETS

@@ -20,84 +20,81 @@ from ..episodes.policy import EnvInfo, opened
 from ..episodes.rules import Rules
 from ..pool.env_settings import connector_for
 from .barrier import Barrier, SharedBarrier
-from .causes import Cause, cause_of, is_our_limit
+from .causes import Cause, cause_of, is_local_limit
 from .level import Level
-from .measurement import Measurement
-from .sampler import Sampler
+from .measurement import Measurement, Sampler
 from .timed_episode import TimedEpisode
 
 Measure: TypeAlias = Callable[[Level, Measurement], Awaitable[None]]
 """Runs a level and fills in the measurement as it goes, so a cancelled level keeps its figures."""
 
-_PAUSE = 0.1  # a server takes about half of this to notice a broken link and free its slot
-_LONGEST_LINGER = 60  # how long it may take when the link went silent
-_HOPELESS_AFTER = 3
-_MOST_AT_ONCE = 256
+_RETRY_PAUSE = 0.1  # seconds; a server frees the slot of a broken link in about half of this
+_MAX_SLOT_LINGER = 60  # seconds that a server may hold the slot of a link that went silent
+_FAILURES_TO_GIVE_UP = 3
+_STARTS_PER_YIELD = 256
 
 
 async def measure(
     level: Level, measurement: Measurement, shared: SharedBarrier | None = None
 ) -> None:
-    """The `Measure` that generates the level, or one share of it, on the running loop."""
-    room = _reserve(level)
+    """Generate the level, or one share of it, on the running loop, and fill in `measurement`."""
+    max_open = _reserve_sessions(level)
     script, loop = level.script, None
     async with AsyncExitStack() as stack:
         connectors = [connector_for(each, script.link) for each in level.endpoints]
         for connector in connectors:
-            stack.push_async_callback(_close, connector)
+            stack.push_async_callback(lambda it: uninterrupted(it.aclose()), connector)
         if script.policy and script.steps:
-            env = EnvInfo(script.adapter, partial(_schema, connectors[0]))
+            env = EnvInfo(script.adapter, partial(_fetch_schema, connectors[0]))
             policy = await stack.enter_async_context(opened(script.policy, env))
             loop = EpisodeLoop(policy, Rules(max_steps=script.steps))
-        await _Generator(level, measurement, connectors, room, shared, loop).run()
+        await _Generator(level, measurement, connectors, max_open, shared, loop).run()
 
 
-async def _schema(connector: Connector) -> dict[str, Any] | None:
-    """A server that does not answer is for the level to count."""
+async def _fetch_schema(connector: Connector) -> dict[str, Any] | None:
+    """Return the server's schema, or `None` on a failure, which the level itself will count."""
     with anyio.move_on_after(connector.settings.connect_timeout), suppress(RolloutError):
         return await connector.schema()
     return None
 
 
-async def _close(connector: Connector) -> None:
-    await uninterrupted(connector.aclose())
-
-
-def _reserve(level: Level) -> int:
-    """How many sessions may be open. Arrivals make do with what the open-file limit allows."""
-    room = len(level.own_sessions)
+def _reserve_sessions(level: Level) -> int:
+    """Return how many sessions may be open. With a rate, the open-file limit may lower it."""
+    sessions = len(level.session_numbers)
     while True:
         try:
-            reserve_files(room * level.files_per_session)
-            return room
+            reserve_files(sessions * level.files_per_session)
+            return sessions
         except UsageError:
-            if level.rate is None or room == 1:
+            if level.rate is None or sessions == 1:
                 raise
-            room = room * 3 // 4
+            sessions = sessions * 3 // 4
 
 
 class _Generator:
+    """Starts a level's sessions or arrivals on schedule, and counts how each episode ends."""
+
     def __init__(
         self,
         level: Level,
         measurement: Measurement,
         connectors: list[Connector],
-        room: int,
+        max_open: int,
         shared: SharedBarrier | None,
         loop: EpisodeLoop | None,
     ) -> None:
         self._level = level
         self._measurement = measurement
         self._connectors = connectors
-        self._room = room
+        self._free_sessions = max_open
         self._loop = loop
         self._tasks = TaskOwner()
         self._playing: set[TimedEpisode] = set()
-        self._kept: dict[int, TimedEpisode] = {}
-        """By session, the last episode, whose socket the next one takes over."""
-        self._episodes = 0
+        self._reusable: dict[int, TimedEpisode] = {}
+        """Each session's last episode, if the next one will reuse its socket."""
+        self._episodes_started = 0
         self._error: Exception | None = None
-        self._abandoned_at = -math.inf
+        self._last_abandoned = -math.inf
         self._started = monotonic()
         self._barrier = Barrier(level, self._started, shared)
         self._scope = anyio.move_on_after(level.end + level.grace)
@@ -109,13 +106,13 @@ class _Generator:
                     await self._start_all()
                     await self._tasks.join()
                 for episode in self._playing:
-                    episode.fail(
+                    episode.count_failure(
                         Cause("unfinished", episode.phase),
                         f"still running {self._level.grace:g} s after the level's end; "
                         "if the episodes are just long, raise the grace or take fewer steps",
                     )
             finally:
-                self._measurement.abandoned += len(self._playing) + len(self._kept)
+                self._measurement.abandoned += len(self._playing) + len(self._reusable)
                 await self._tasks.aclose()
         if self._error is not None:
             raise self._error
@@ -125,22 +122,22 @@ class _Generator:
             planned = self._started + offset
             if planned > monotonic():
                 await asyncio.sleep(planned - monotonic())
-            elif started % _MOST_AT_ONCE == 0:  # however far behind, let the others run
+            elif started % _STARTS_PER_YIELD == 0:  # let other tasks run, however late
                 await asyncio.sleep(0)
             if self._measurement.stopped:
                 self._barrier.release()
                 return
             if self._level.rate is None:
-                self._tasks.spawn(self._guarded(self._session, number, monotonic()))
-            elif self._room:
-                self._room -= 1
-                self._tasks.spawn(self._guarded(self._arrival, number, planned))
+                self._tasks.spawn(self._stop_on_error(self._play_session, number, monotonic()))
+            elif self._free_sessions:
+                self._free_sessions -= 1
+                self._tasks.spawn(self._stop_on_error(self._play_arrival, number, planned))
             else:
                 self._measurement.not_started += 1
         if self._level.rate is not None:  # the last arrival's share of the time counts too
-            await asyncio.sleep(min(self._left(), self._level.parts / self._level.rate))
+            await asyncio.sleep(min(self._seconds_left(), self._level.parts / self._level.rate))
 
-    async def _guarded(
+    async def _stop_on_error(
         self, work: Callable[[int, float], Awaitable[None]], number: int, planned: float
     ) -> None:
         try:
@@ -149,95 +146,97 @@ class _Generator:
             self._error = self._error or error
             self._scope.cancel()
 
-    async def _arrival(self, number: int, planned: float) -> None:
-        await self._episode(number, planned)
-        self._room += 1
+    async def _play_arrival(self, number: int, planned: float) -> None:
+        await self._play_episode(number, planned)
+        self._free_sessions += 1
 
-    async def _session(self, number: int, planned: float) -> None:
+    async def _play_session(self, number: int, planned: float) -> None:
         while True:
-            pause = await self._episode(number, planned)
+            pause = await self._play_episode(number, planned)
             if pause and not self._measurement.stopped:
-                await asyncio.sleep(min(pause, self._left()))
-            if not self._level.duration or self._left() <= 0 or self._measurement.stopped:
+                await asyncio.sleep(min(pause, self._seconds_left()))
+            if not self._level.duration or self._seconds_left() <= 0 or self._measurement.stopped:
                 break
             planned = monotonic()
-        self._barrier.answer(number)
-        if number in self._kept:
-            await self._leave(self._kept.pop(number))
+        self._barrier.mark_answered(number)
+        if number in self._reusable:
+            await self._close(self._reusable.pop(number))
 
-    async def _episode(self, number: int, planned: float) -> float:
-        """Play and count one episode. Returns the pause that its session should take."""
-        index = self._episodes * self._level.parts + self._level.part
-        self._episodes += 1
+    async def _play_episode(self, number: int, planned: float) -> float:
+        """Play and count one episode. Return how long its session should pause before the next."""
+        index = self._episodes_started * self._level.parts + self._level.part
+        self._episodes_started += 1
         episode = TimedEpisode(self._level.script, self._measurement, planned, index)
-        if number in self._kept:
-            episode.follow(self._kept.pop(number))
+        if number in self._reusable:
+            episode.take_over(self._reusable.pop(number))
         self._playing.add(episode)
         pause = 0.0
         try:
-            await episode.begin(self._connectors[number % len(self._connectors)])
-            self._barrier.answer(number)
+            await episode.start(self._connectors[number % len(self._connectors)])
+            self._barrier.mark_answered(number)
             await episode.play(self._loop)
-            episode.finish()
+            episode.count_finished()
         except RolloutError as error:
-            self._barrier.answer(number)
-            pause = self._count(episode, error)
+            self._barrier.mark_answered(number)
+            pause = self._count_error(episode, error)
         self._playing.discard(episode)
         if episode.admitted and not pause:
-            await self._barrier.before_leaving(number)
+            await self._barrier.wait_before_closing(number)
         if self._level.script.reuse_sockets and not pause:
-            self._kept[number] = episode
+            self._reusable[number] = episode
         else:
-            await self._leave(episode)
+            await self._close(episode)
         return pause
 
-    async def _leave(self, episode: TimedEpisode) -> None:
-        if not await episode.leave():
+    async def _close(self, episode: TimedEpisode) -> None:
+        if not await episode.close():
             self._measurement.abandoned += 1
-            self._abandoned_at = monotonic()
+            self._last_abandoned = monotonic()
 
-    def _count(self, episode: TimedEpisode, error: RolloutError) -> float:
+    def _count_error(self, episode: TimedEpisode, error: RolloutError) -> float:
+        """Count a refusal or a failure. Return how long the episode's session should pause."""
         measured = self._measurement
         if isinstance(error, UsageError) and not isinstance(error, InvalidAction):
-            # What a link refuses in mid-episode is a second step over stateless HTTP.
+            # In mid-episode, this error means a second step over stateless HTTP.
             fix = ", or --steps 1" if episode.phase == "step" else ""
             raise UsageError(error.message + fix, endpoint=error.endpoint)
-        if isinstance(error, ServerFull) and self._in_our_own_way(error):
+        if isinstance(error, ServerFull) and self._is_own_refusal(error):
             measured.own_refusals += 1
-            return _PAUSE
+            return _RETRY_PAUSE
         if isinstance(error, ServerFull):
             measured.refused += 1
-        elif is_our_limit(error):
+        elif is_local_limit(error):
             measured.not_started += 1
         else:
-            episode.fail(cause_of(error, episode.phase), str(error))
+            episode.count_failure(cause_of(error, episode.phase), str(error))
             if error.status == 429:
                 measured.stopped = "rate_limited"
-            elif not measured.stopped and self._nobody_is_there():
+            elif not measured.stopped and self._looks_unreachable():
                 measured.stopped = "unreachable"
         if episode.admitted:
-            return _PAUSE
-        # Sitting out about one episode keeps a session that is turned away from counting many
-        # times for each time that an admitted one does.
+            return _RETRY_PAUSE
+        # A refused session waits for about one episode. Otherwise it would be counted many times
+        # for each time that an admitted one is.
         if measured.episode.count:
-            return max(measured.episode.avg, _PAUSE / 5)
-        return max(monotonic() - self._started, _PAUSE)
+            return max(measured.episode.avg, _RETRY_PAUSE / 5)
+        return max(monotonic() - self._started, _RETRY_PAUSE)
 
-    def _in_our_own_way(self, refusal: ServerFull) -> bool:
-        """Whether the level fits, and the slot is held by a session of ours that broke off."""
+    def _is_own_refusal(self, refusal: ServerFull) -> bool:
+        """Return whether the level fits, and one of the test's broken sessions holds the slot."""
         level, held = self._level, self._measurement.peak
-        fits = held >= len(level.own_sessions) or (refusal.capacity or 0) >= level.sessions
-        lingering = monotonic() - self._abandoned_at < _LONGEST_LINGER
+        fits = held >= len(level.session_numbers) or (refusal.capacity or 0) >= level.sessions
+        lingering = monotonic() - self._last_abandoned < _MAX_SLOT_LINGER
         return level.rate is None and level.duration > 0 and fits and lingering
 
-    def _nobody_is_there(self) -> bool:
-        """Whether every try so far has failed as it would at a wrong address or without a token."""
+    def _looks_unreachable(self) -> bool:
+        """Return whether every try has failed as it would at a wrong address or with no token."""
         measured = self._measurement
-        if measured.connect.count or len(self._playing) > 1 or measured.failed < _HOPELESS_AFTER:
+        is_early = len(self._playing) > 1 or measured.failed < _FAILURES_TO_GIVE_UP
+        if measured.connect.count or is_early:
             return False
         return all(
             cause.kind != "timeout" and (cause.status or 0) < 500 for cause in measured.failures
         )
 
-    def _left(self) -> float:
+    def _seconds_left(self) -> float:
         return self._started + self._level.end - monotonic()

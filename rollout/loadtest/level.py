@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.endpoint import Endpoint
@@ -12,12 +12,19 @@ from rollout_transports.link import LinkSettings
 
 from ..episodes.episode import Policy
 from .checks import Check
-from .resets import Reset
+
+
+class Reset(NamedTuple):
+    """A task, encoded in advance, and the columns that are kept from the env."""
+
+    body: bytes
+    task: dict[str, Any]
+    meta: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Script:
-    """What every episode does. It repeats the encoded `action`, or else asks the `policy`."""
+    """What every episode of a level does: repeat the encoded `action`, or else ask `policy`."""
 
     name: str
     adapter: Adapter
@@ -27,7 +34,7 @@ class Script:
     policy: Policy | None
     steps: int
     think: tuple[float, float]
-    """The least and the most."""
+    """The range from which the pause before each step is drawn, in seconds."""
     checks: tuple[Check, ...]
     reuse_sockets: bool
 
@@ -38,9 +45,10 @@ class Script:
 
 @dataclass(frozen=True, kw_only=True)
 class Level:
-    """`sessions` that play episodes back to back or, with a `rate`, the most that may be open.
+    """An amount of load: `sessions` that play episodes back to back, or `rate` arrivals a second.
 
-    Without a rate, a `duration` of 0 is a burst: one episode from each session.
+    With a rate, `sessions` is the most that may be open. Without one, a `duration` of 0 is a
+    burst, in which each session plays one episode.
     """
 
     endpoints: tuple[Endpoint, ...]
@@ -51,37 +59,38 @@ class Level:
     duration: float = 0
     grace: float = 0
     files_per_session: int = 1
-    """Two for a builtin env, whose end of each socket is in this process too."""
+    """It is two for a builtin env, which holds the other end of each socket in this process."""
     part: int = 0
     parts: int = 1
+    """A level that is split among processes has `parts` shares, and this is number `part`."""
 
     def split(self, parts: int) -> list[Self]:
-        """Shares that, run at the same time and merged, make this level."""
+        """Divide the level into shares for processes that run at the same time."""
         parts = min(parts, self.sessions)
         return [replace(self, part=part, parts=parts) for part in range(parts)]
 
     def probe(self, sessions: int, *, ramp: float = 0) -> Self:
-        """A burst that only asks how many sessions are admitted."""
+        """Return a burst that takes no steps, to find how many sessions the server admits."""
         script = replace(self.script, steps=0, checks=(), reuse_sockets=False)
         return replace(self, script=script, sessions=sessions, rate=None, duration=0, ramp=ramp)
 
     @property
-    def own_sessions(self) -> range:
+    def session_numbers(self) -> range:
         return range(self.part, self.sessions, self.parts)
 
     @property
     def end(self) -> float:
-        """When the last episode may start, in seconds from the first."""
+        """The last time at which an episode may start, in seconds from the first."""
         return self.ramp + self.duration
 
     def starts(self) -> Iterator[tuple[int, float]]:
-        """The number and planned time of each session, or each arrival, in this share."""
+        """Yield the number and planned start of each session, or each arrival, in this share."""
         if self.rate is None:
-            return ((n, self.ramp * n / max(self.sessions - 1, 1)) for n in self.own_sessions)
-        arrivals = ((n, self._arrival(n)) for n in count(self.part, self.parts))
+            return ((n, self.ramp * n / max(self.sessions - 1, 1)) for n in self.session_numbers)
+        arrivals = ((n, self._arrival_time(n)) for n in count(self.part, self.parts))
         return takewhile(lambda arrival: arrival[1] < self.end, arrivals)
 
-    def _arrival(self, number: int) -> float:
+    def _arrival_time(self, number: int) -> float:
         assert self.rate is not None
         steady = number / self.rate
         if steady < self.ramp / 2:  # the rate climbs in a straight line

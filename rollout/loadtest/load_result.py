@@ -1,4 +1,4 @@
-"""A whole test's result, and how it is written as a CSV table and as a page."""
+"""A whole load test's result, and how it is written as a CSV table and as an HTML page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -16,14 +16,14 @@ from ..pages.charts import line_chart
 from ..pages.html import render_page, save_page
 from ..pages.spreadsheet import write_csv
 from . import wording
-from .results import Capacity, GaveWay, LevelResult, Moment
-from .thresholds import LATENCIES
+from .results import Bottleneck, Capacity, LevelResult, Moment
+from .thresholds import LATENCY_METRICS
 
 _COLUMNS = [
     *("sessions", "rate", "transport", "action", "repetition", "seconds", "passed"),
     *("succeeded", "refused", "failed", "not_started", "own_refusals", "success_rate"),
     *("peak_sessions", "requests", "steps", "steps_per_second", "episodes_per_second"),
-    *LATENCIES,
+    *LATENCY_METRICS,
     *("generator.cpu", "generator.loop_lag.p95", "timeouts", "env_errors", "drops"),
 ]
 _WIDE_RANGE = 30  # past this ratio between the ends, a linear axis crowds the small values
@@ -31,15 +31,27 @@ _WIDE_RANGE = 30  # past this ratio between the ends, a linear axis crowds the s
 
 @dataclass(frozen=True, kw_only=True)
 class LoadResult:
-    """What `load` returns: its `levels`, and whether it `passed` or else the `breaches`."""
+    """The result of `load`.
+
+    Attributes:
+        endpoints, settings: What was tested, and how.
+        capacity: The most sessions that passed in every search, or `None` without a search.
+        gave_way: What failed above the capacity: "refusals", "latency", "errors", "drops",
+            "rate_limit" or "generator". `None` if nothing did.
+        slots: If every search ended in refusals, the most sessions held when more were offered.
+        searches: The result of the search for each action and transport.
+        levels: A `LevelResult` for each level, in the order run.
+        hosts, workers: How many hosts and processes the observations named, if any.
+        passed, breaches: The verdict, and the thresholds that were missed.
+        warnings: Reasons to doubt the figures, and why the test ended early.
+        interrupted: Whether the test was cancelled before its end.
+    """
 
     endpoints: list[str]
     settings: dict[str, Any]
     capacity: int | None
-    """The least that any search found, or `None` without a search."""
-    gave_way: GaveWay | None
+    gave_way: Bottleneck | None
     slots: int | None = None
-    """If every search ended in refusals, the least that the server held when offered more."""
     searches: list[Capacity]
     levels: list[LevelResult] = field(repr=False)
     hosts: int | None
@@ -50,7 +62,7 @@ class LoadResult:
     interrupted: bool
 
     def to_dict(self) -> dict[str, Any]:
-        """What `rollout load --json` prints."""
+        """Return the object that `rollout load --json` prints."""
         return asdict(self)
 
     def write_csv(self, path: str | PathLike[str]) -> None:
@@ -81,9 +93,9 @@ class LoadResult:
             "load",
             result=self,
             levels=list(zip(wording.level_names(self.levels), self.levels, strict=True)),
-            against_load=_against_load(self),
-            timelines=[_timeline(level) for level in self.levels],
-            shown=_most_telling(self.levels),
+            against_load=_charts_against_load(self),
+            timelines=[_timeline_charts(level) for level in self.levels],
+            shown=_first_shown(self.levels),
             failures=wording.failure_totals(self.levels),
             workers=workers.most_common(),
             wording=wording,
@@ -93,21 +105,21 @@ class LoadResult:
         save_page(Path(path), page)
 
 
-def _most_telling(levels: Sequence[LevelResult]) -> int:
-    """The level whose timeline opens first: the lowest that failed, or else the last."""
+def _first_shown(levels: Sequence[LevelResult]) -> int:
+    """Return the index of the lowest level that failed, or else of the last level."""
     failed = [index for index, level in enumerate(levels) if not level.passed]
-    return min(failed, key=lambda index: _load(levels[index]), default=len(levels) - 1)
+    return min(failed, key=lambda index: _amount(levels[index]), default=len(levels) - 1)
 
 
-def _load(level: LevelResult) -> float:
+def _amount(level: LevelResult) -> float:
     return level.rate or level.sessions or 0
 
 
-def _against_load(result: LoadResult) -> list[Markup]:
+def _charts_against_load(result: LoadResult) -> list[Markup]:
     levels = result.levels
     if not levels:
         return []
-    loads = [_load(level) for level in levels]
+    loads = [_amount(level) for level in levels]
     names = wording.series_names(levels)
 
     def chart(title: str, figures: dict[str, str], label: Callable[[float], str]) -> Markup:
@@ -115,7 +127,7 @@ def _against_load(result: LoadResult) -> list[Markup]:
         for name, level in zip(names, levels, strict=True):
             for figure, path in figures.items():
                 if (value := attrgetter(path)(level)) is not None:
-                    values[f"{name} {figure}".strip() or title][_load(level)].append(value)
+                    values[f"{name} {figure}".strip() or title][_amount(level)].append(value)
         return line_chart(
             {
                 name: [(load, median(repeats)) for load, repeats in sorted(line.items())]
@@ -141,7 +153,7 @@ def _against_load(result: LoadResult) -> list[Markup]:
     ]
 
 
-def _timeline(level: LevelResult) -> list[Markup]:
+def _timeline_charts(level: LevelResult) -> list[Markup]:
     moments = [each for each in level.timeline if each.seconds > 0]
 
     def line(value: Callable[[Moment], float]) -> list[tuple[float, float]]:

@@ -1,21 +1,24 @@
-"""What one level measured. It pickles, merges, and does not grow with the level's length."""
+"""The raw counters and histograms of one level, and the timer that samples them."""
 
+import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
+from time import monotonic, process_time
 from typing import Any, Literal, TypeAlias
 
 from ddsketch import DDSketch
 
 from .causes import Cause
-from .timeline import Timeline
+from .timeline import Interval, Timeline, bucketed
 
 Stop: TypeAlias = Literal["rate_limited", "unreachable", "threshold", "interrupted"]
 
 # A server chooses these names, so it must not be able to make the counters grow for ever.
-_MOST_CAUSES = 100
-_MOST_WORKERS = 4096
+_MAX_CAUSES = 100
+_MAX_WORKERS = 4096
 _HOST_FIELDS = ("host_url", "hostname", "host")
-_GREATEST = ("seconds", "cpu")  # when shares are merged; other numbers are summed
+_MERGED_BY_MAX = ("seconds", "cpu")  # all other numbers are summed
+_SAMPLE_SECONDS = 0.05
 
 
 def _histogram() -> DDSketch:
@@ -24,6 +27,8 @@ def _histogram() -> DDSketch:
 
 @dataclass
 class Measurement:
+    """The running totals of one level. It pickles, merges, and does not grow with time."""
+
     succeeded: int = 0
     refused: int = 0
     failures: Counter[Cause] = field(default_factory=Counter)
@@ -31,7 +36,7 @@ class Measurement:
     not_started: int = 0
     own_refusals: int = 0
     abandoned: int = 0
-    """Sessions that ended without the server's goodbye, so their slots may still be taken."""
+    """Sessions that ended without a clean close, so their slots may still be taken."""
     requests: int = 0
     steps: int = 0
     open: int = 0
@@ -46,9 +51,9 @@ class Measurement:
     reset: DDSketch = field(default_factory=_histogram)
     step: DDSketch = field(default_factory=_histogram)
     episode: DDSketch = field(default_factory=_histogram)
-    fullest: int = 0
-    waits: list[float] = field(default_factory=list)
-    """The most sessions open, and every wait, since the timeline was last sampled."""
+    recent_peak: int = 0
+    recent_waits: list[float] = field(default_factory=list)
+    """The most sessions open, and every wait, since the last sample for the timeline."""
     timeline: Timeline = field(default_factory=Timeline)
 
     seconds: float = 0
@@ -58,7 +63,7 @@ class Measurement:
     loop_lag: DDSketch = field(default_factory=_histogram)
     stopped: Stop | None = None
     reruns: int = 0
-    """Times that the level was begun again because one of its generators died."""
+    """How often the level was started again because one of its generators died."""
 
     @property
     def failed(self) -> int:
@@ -66,37 +71,80 @@ class Measurement:
 
     def admit(self) -> None:
         self.open += 1
-        self.fullest = max(self.fullest, self.open)
+        self.recent_peak = max(self.recent_peak, self.open)
         self.peak = max(self.peak, self.open)
 
-    def time(self, histogram: DDSketch, seconds: float) -> None:
+    def record_wait(self, histogram: DDSketch, seconds: float) -> None:
         histogram.add(seconds)
-        self.waits.append(seconds)
+        self.recent_waits.append(seconds)
 
     def fail(self, cause: Cause, example: str) -> None:
-        if cause not in self.failures and len(self.failures) >= _MOST_CAUSES:
+        if cause not in self.failures and len(self.failures) >= _MAX_CAUSES:
             cause = Cause(cause.kind, cause.phase)
         self.failures[cause] += 1
         self.examples.setdefault(cause, example[:500])
 
-    def place(self, observation: dict[str, Any]) -> bool:
+    def count_worker(self, observation: dict[str, Any]) -> bool:
         """Count an episode for the worker that the observation names, if it names one."""
         host = next(filter(None, map(observation.get, _HOST_FIELDS)), None)
         pid = observation.get("pid")
         if not (host or pid):
             return False
         worker = (str(host)[:100] if host else None, str(pid)[:20] if pid else None)
-        if worker in self.workers or len(self.workers) < _MOST_WORKERS:
+        if worker in self.workers or len(self.workers) < _MAX_WORKERS:
             self.workers[worker] += 1
         return True
 
     def merge(self, other: "Measurement") -> None:
-        """Add what another share of the level measured at the same time."""
+        """Add what another process measured for the same level at the same time."""
         for name, theirs in vars(other).items():
             ours = getattr(self, name)
             if isinstance(ours, DDSketch | Timeline):
                 ours.merge(theirs)
             elif isinstance(ours, int | float | Counter):
-                setattr(self, name, max(ours, theirs) if name in _GREATEST else ours + theirs)
+                setattr(self, name, max(ours, theirs) if name in _MERGED_BY_MAX else ours + theirs)
         self.examples = other.examples | self.examples
         self.stopped = self.stopped or other.stopped
+
+
+class Sampler:
+    """Updates a measurement's timeline, CPU use and loop lag on a timer, while its block runs."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self._measurement = measurement
+        self._last_counts = (0, 0, 0, 0)
+
+    def __enter__(self) -> None:
+        self._started, self._cpu_before = monotonic(), process_time()
+        self._schedule()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._timer.cancel()
+        self._sample()
+
+    def _schedule(self) -> None:
+        # Ticks keep to a grid, so that each interval of the timeline gets as many as the next.
+        now = monotonic()
+        wait = _SAMPLE_SECONDS - (now - self._started) % _SAMPLE_SECONDS
+        self._due = now + wait
+        self._timer = asyncio.get_running_loop().call_later(wait, self._tick)
+
+    def _tick(self) -> None:
+        self._sample()
+        self._schedule()
+
+    def _sample(self) -> None:
+        measured, now = self._measurement, monotonic()
+        if (lag := now - self._due) >= 0:
+            # A long stall is one late tick, but it stands for every tick that it kept from firing.
+            measured.loop_lag.add(lag, weight=1 + lag // _SAMPLE_SECONDS)
+        measured.seconds = now - self._started
+        measured.cpu_seconds = process_time() - self._cpu_before
+        measured.cpu = measured.cpu_seconds / max(measured.seconds, _SAMPLE_SECONDS)
+
+        counts = (measured.steps, measured.succeeded, measured.refused, measured.failed)
+        steps, succeeded, refused, failed = map(int.__sub__, counts, self._last_counts)
+        slowest, waits = max(measured.recent_waits, default=0), bucketed(measured.recent_waits)
+        interval = Interval(steps, succeeded, refused, failed, measured.recent_peak, slowest, waits)
+        measured.timeline.add(max(measured.seconds - _SAMPLE_SECONDS / 2, 0), interval)
+        self._last_counts, measured.recent_peak, measured.recent_waits = counts, measured.open, []

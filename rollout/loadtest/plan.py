@@ -1,36 +1,40 @@
-"""What the user asked for, checked in full before anything is sent."""
+"""Validates a load test's options before anything is sent, and builds its levels from them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from rollout_envs.adapters.payloads import encode_action
+from rollout_envs.adapters.payloads import encode_action, encode_reset
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError, describe
 from rollout_transports.link import LinkSettings
+from rollout_transports.redaction import remember, secrets_in
 
 from ..episodes.episode import Policy
+from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
 from ..pool.env_settings import EnvSettings, Transport, with_transport
+from ..tasks.task_set import load_tasks
 from .checks import read_checks
-from .level import Level, Script
-from .resets import read_resets
-from .thresholds import OF_THE_WHOLE_TEST, SHARES, Threshold
+from .level import Level, Reset, Script
+from .thresholds import RATE_METRICS, TEST_METRICS, Threshold
 
 LOCAL_CEILING = 16_384
 REMOTE_CEILING = 64
-_MOST_LEVELS = 1000
+MAX_TASKS_IN_MEMORY = 100_000  # tasks are read in advance, so that no episode waits for a file
+_MAX_LEVELS = 1000
 _DAY = 86_400
 
 T = TypeVar("T")
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-Several = Annotated[list[T], BeforeValidator(_listed)]
+Several = Annotated[list[T], BeforeValidator(_as_list)]
 Seconds = Annotated[float, Field(ge=0, le=_DAY)]
 
 
@@ -85,13 +89,13 @@ class LoadPlan:
         self._read_thresholds()
         self.scripts = self._scripts()
         levels = len(self.scripts) * len(self.sessions or options.rate) * options.repeat
-        if levels > _MOST_LEVELS:
-            raise UsageError(f"this grid has {levels:,} levels; the most is {_MOST_LEVELS:,}")
+        if levels > _MAX_LEVELS:
+            raise UsageError(f"this grid has {levels:,} levels; the most is {_MAX_LEVELS:,}")
 
     async def find_transport(self, endpoint: Endpoint) -> None:
         """Make first contact before any level, so that no figure includes it."""
         if not self.options.transports:
-            link = _unscored(await with_transport(self.env, endpoint))
+            link = _link_settings(await with_transport(self.env, endpoint))
             self.scripts = [replace(script, link=link) for script in self.scripts]
 
     def level(
@@ -115,7 +119,7 @@ class LoadPlan:
         why = f"{remote} is not on this machine, so " if remote else ""
         why = "" if self.options.max_sessions else why
         fix = "if the server is yours to load, raise it with --max-sessions (max_sessions=)"
-        # Sessions are dealt out evenly, so the tightest endpoint bounds them all.
+        # Sessions are spread evenly, so the tightest endpoint bounds them all.
         caps = [each.max_sessions for each in self.env.targets if each.max_sessions]
         if caps and min(caps) * len(self.env.targets) < ceiling:
             ceiling, why = min(caps) * len(self.env.targets), ""
@@ -128,21 +132,21 @@ class LoadPlan:
         return ceiling
 
     def _read_thresholds(self) -> None:
-        every = [Threshold.parse(each) for each in self.options.thresholds]
-        metrics = {each.metric for each in every}
-        if self.searches and metrics.isdisjoint(SHARES):
-            every.insert(0, Threshold.parse("success_rate>=95%"))
+        thresholds = [Threshold.parse(each) for each in self.options.thresholds]
+        metrics = {each.metric for each in thresholds}
+        if self.searches and metrics.isdisjoint(RATE_METRICS):
+            thresholds.insert(0, Threshold.parse("success_rate>=95%"))
         if (found := metrics & {"capacity", "slots"}) and not self.searches:
             raise UsageError(f"a threshold on {min(found)} needs a search; add --find-capacity")
         names = [check.name.lower() for check in self._checks]
-        for each in every:
+        for each in thresholds:
             if each.is_on_checks and not (each.check in names if each.check else names):
                 raise UsageError(
                     f"the threshold {each.text!r} is on a check that is not given; add "
                     f"--check {each.check + '=' if each.check else ''}CHECK (checks=)"
                 )
-        self.level_thresholds = [each for each in every if each.metric not in OF_THE_WHOLE_TEST]
-        self.test_thresholds = [each for each in every if each.metric in OF_THE_WHOLE_TEST]
+        self.level_thresholds = [each for each in thresholds if each.metric not in TEST_METRICS]
+        self.test_thresholds = [each for each in thresholds if each.metric in TEST_METRICS]
         if self.options.stop_early and not self.level_thresholds:
             raise UsageError(
                 "stopping early needs a threshold on each level; add one like "
@@ -151,7 +155,7 @@ class LoadPlan:
 
     def _scripts(self) -> list[Script]:
         options, adapter = self.options, self.env.adapter
-        resets = read_resets(adapter, options.task, options.tasks, options.meta)
+        resets = self._resets()
         transports = dict.fromkeys(options.transports) or [self.env.transport]
         steps = options.steps
         if steps is None:  # stock HTTP builds a new env for each request
@@ -160,22 +164,42 @@ class LoadPlan:
             Script(
                 name=name,
                 adapter=adapter,
-                link=_unscored(replace(self.env, transport=transport)),
+                link=_link_settings(replace(self.env, transport=transport)),
                 resets=resets,
                 action=body,
-                policy=chooser,
+                policy=policy,
                 steps=steps,
                 think=(options.think[0], options.think[-1]),
                 checks=self._checks,
                 reuse_sockets=options.reuse_sockets,
             )
-            for name, body, chooser in self._players(steps)
+            for name, body, policy in self._actions_or_policy(steps)
             for transport in transports
         ]
 
-    def _players(self, steps: int) -> list[tuple[str, bytes | None, Policy | None]]:
+    def _resets(self) -> tuple[Reset, ...]:
+        """Encode `task` alone, or each of `tasks` with `task` added to it."""
+        adapter, task, tasks = self.env.adapter, self.options.task, self.options.tasks
+        hidden = meta_names(self.options.meta)
+        remember(secrets_in(task))
+        if tasks is None:
+            if hidden:
+                raise UsageError("meta names columns of the tasks; give --tasks (tasks=) too")
+            return (Reset(encode_reset(adapter, task), dict(task), {}),)
+        if not isinstance(task, Mapping):
+            raise UsageError("task is a dict of reset arguments, which is added to each task")
+        resets = []
+        for row in load_tasks(tasks, limit=MAX_TASKS_IN_MEMORY, meta=hidden):
+            row.update(task)
+            remember(secrets_in(row))
+            meta = {name: row.pop(name) for name in hidden if name in row}
+            resets.append(Reset(encode_reset(adapter, row), row, meta))
+        return tuple(resets)
+
+    def _actions_or_policy(self, steps: int) -> list[tuple[str, bytes | None, Policy | None]]:
+        """Return a name, an encoded action and a policy for each thing that the test compares."""
         action, policy, adapter = self.options.action, self.options.policy, self.env.adapter
-        actions = [] if action is None else _listed(action)
+        actions = [] if action is None else _as_list(action)
         if actions and policy is not None:
             raise UsageError("both an action and a policy are given; choose one")
         if callable(policy):
@@ -193,7 +217,8 @@ class LoadPlan:
         return [(body.decode()[:200], body, None) for body in dict.fromkeys(bodies)]
 
 
-def _unscored(env: EnvSettings) -> LinkSettings:
+def _link_settings(env: EnvSettings) -> LinkSettings:
+    """Return settings for links that never resend a request and need no reward."""
     return replace(env.links, scored=False, resends=False)
 
 

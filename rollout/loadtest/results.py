@@ -1,4 +1,4 @@
-"""What a load test found, as plain frozen data. Times are in seconds."""
+"""The figures of one level of a load test, as frozen data. Times are in seconds."""
 
 import math
 from collections import Counter
@@ -11,15 +11,18 @@ from .causes import Kind, Phase
 from .level import Level
 from .measurement import Measurement, Stop
 
-GaveWay: TypeAlias = Literal["refusals", "latency", "errors", "drops", "rate_limit", "generator"]
+Bottleneck: TypeAlias = Literal["refusals", "latency", "errors", "drops", "rate_limit", "generator"]
 
-_BUSY_CPU = 0.9
-_BUSY_LAG = 0.05
+_SATURATED_CPU = 0.9
+_SATURATED_LAG = 0.05
 
 
 @dataclass(frozen=True)
 class Latency:
-    """Within 0.5% of the true figures, which are `None` if nothing was timed."""
+    """A distribution of waits, in seconds and within 0.5%. With a `count` of 0 the rest is `None`.
+
+    A timeout counts with the time that it waited. Other failures are left out.
+    """
 
     count: int = 0
     mean: float | None = None
@@ -32,6 +35,8 @@ class Latency:
 
 @dataclass(frozen=True)
 class Failure:
+    """The `count` of episodes that failed in one way, with the message of one as an `example`."""
+
     cause: Kind
     phase: Phase
     code: int | str | None
@@ -43,7 +48,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class CheckCount:
-    """The `episodes` in which a check saw a reply, and those in which it `failed`."""
+    """How many `episodes` one check was applied to, and how many of them `failed`."""
 
     name: str
     episodes: int
@@ -53,6 +58,8 @@ class CheckCount:
 
 @dataclass(frozen=True)
 class ServerProcess:
+    """How many episodes one process played, going by the host and pid in their observations."""
+
     host: str | None
     pid: str | None
     episodes: int
@@ -60,7 +67,7 @@ class ServerProcess:
 
 @dataclass(frozen=True)
 class Moment:
-    """One interval of the timeline, from `start` for `seconds`."""
+    """One interval of a timeline: its counts, the most `open` sessions, and its waits."""
 
     start: float
     seconds: float
@@ -75,6 +82,8 @@ class Moment:
 
 @dataclass(frozen=True)
 class GeneratorLoad:
+    """How busy the test itself was. If it was `saturated`, latencies include its own queue."""
+
     cpu: float
     cpu_seconds: float
     loop_lag: Latency
@@ -83,7 +92,27 @@ class GeneratorLoad:
 
 @dataclass(frozen=True, kw_only=True)
 class LevelResult:
-    """The figures of one level of load. `breaches` are the thresholds that it did not meet."""
+    """The figures of one level of load. Times are in seconds.
+
+    Attributes:
+        sessions, rate, transport, action, repetition: Which level this is.
+        seconds, requests, steps, steps_per_second, episodes_per_second: Throughput, with the ramp.
+        succeeded, refused, failed, not_started: Episodes. One is not started if `max_sessions`
+            are open, or this machine has no socket left.
+        success_rate, error_rate: The share of those four that succeeded, and the rest.
+        own_refusals: Refusals while a broken session of this test may still have held the slot.
+            They count in no rate.
+        peak_sessions: The most sessions admitted at once.
+        connect, reset, step, episode: The `Latency` of each phase, and of whole episodes.
+        timeouts, env_errors, drops, http_statuses, close_codes: Failed episodes, by kind.
+        failures: Each cause of failure, with its phase, count and an example.
+        workers: Episodes by server process, if observations have a `pid` or name a host.
+        generator: The test's own CPU use and loop lag.
+        timeline: Counts and waits over time, in at most 240 intervals.
+        checks, check_failure_rate: The counts of each check, and the rate for all together.
+        stopped: Why the level ended early, if it did.
+        passed, breaches: The verdict, and the thresholds that were missed.
+    """
 
     sessions: int | None
     rate: float | None
@@ -128,17 +157,17 @@ class LevelResult:
     passed: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass
 class Capacity:
-    """One search's answer. Unless `exact`, the server may hold more."""
+    """The result of one capacity search. Unless it is `exact`, the server may hold more."""
 
     transport: str
     action: str
-    sessions: int
-    exact: bool
-    gave_way: GaveWay | None
+    sessions: int = 0
+    exact: bool = False
+    gave_way: Bottleneck | None = None
     slots: int | None = None
-    """If refusals gave way, the most sessions that the server held when it was offered more."""
+    """If the search ended in refusals, the most sessions that the server held when it was offered more."""
 
 
 def latency_of(histogram: DDSketch) -> Latency:
@@ -156,7 +185,7 @@ def latency_of(histogram: DDSketch) -> Latency:
 
 
 def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResult:
-    """The level's figures, before any threshold is applied."""
+    """Return the level's figures, before any threshold is applied."""
     kinds: Counter[str] = Counter()
     statuses: Counter[str] = Counter()
     close_codes: Counter[str] = Counter()
@@ -167,17 +196,18 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
         if cause.kind == "dropped" and cause.code is not None:
             close_codes[str(cause.code)] += count
     episodes = measured.succeeded + measured.refused + measured.failed + measured.not_started
-    good, among = measured.succeeded, episodes
-    # Those that got in keep their slots, and may play many episodes in the time of one refusal.
+    good, total = measured.succeeded, episodes
+    # With reused sockets, admitted sessions play many episodes in the time of one refusal. The
+    # success rate is then capped at the share of sessions that got in.
     is_skewed = level.script.reuse_sockets and measured.refused
-    if is_skewed and good * level.sessions > among * measured.peak:
-        good, among = measured.peak, level.sessions
+    if is_skewed and good * level.sessions > total * measured.peak:
+        good, total = measured.peak, level.sessions
     seconds, lag = measured.seconds or math.inf, latency_of(measured.loop_lag)
-    saturated = measured.cpu >= _BUSY_CPU or (lag.p95 or 0) >= _BUSY_LAG
+    saturated = measured.cpu >= _SATURATED_CPU or (lag.p95 or 0) >= _SATURATED_LAG
 
-    def failing(check: str | None) -> float | None:
-        seen = measured.checked[check]
-        return measured.check_failures[check] / seen if seen else None
+    def count_check(name: str | None) -> CheckCount:
+        seen, failed = measured.checked[name], measured.check_failures[name]
+        return CheckCount(name or "", seen, failed, failed / seen if seen else None)
 
     return LevelResult(
         sessions=None if level.rate else level.sessions,
@@ -191,8 +221,8 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
         failed=measured.failed,
         not_started=measured.not_started,
         own_refusals=measured.own_refusals,
-        success_rate=good / among if episodes else None,
-        error_rate=(among - good) / among if episodes else None,
+        success_rate=good / total if episodes else None,
+        error_rate=(total - good) / total if episodes else None,
         peak_sessions=measured.peak,
         requests=measured.requests,
         steps=measured.steps,
@@ -214,11 +244,8 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
         workers=[ServerProcess(*worker, count) for worker, count in measured.workers.most_common()],
         generator=GeneratorLoad(measured.cpu, measured.cpu_seconds, lag, saturated),
         timeline=_moments(measured),
-        checks=[
-            CheckCount(name, measured.checked[name], measured.check_failures[name], failing(name))
-            for name in (check.name for check in level.script.checks)
-        ],
-        check_failure_rate=failing(None),
+        checks=[count_check(check.name) for check in level.script.checks],
+        check_failure_rate=count_check(None).failure_rate,
         stopped=measured.stopped,
     )
 
@@ -226,19 +253,11 @@ def summarise(level: Level, repetition: int, measured: Measurement) -> LevelResu
 def _moments(measured: Measurement) -> list[Moment]:
     width, intervals = measured.timeline.width, list(measured.timeline.intervals)
     if len(intervals) > 1 and measured.seconds < (len(intervals) - 0.5) * width:
-        # On its own, a sliver at the end would turn a handful of steps into a spike.
+        # On its own, a very short last interval would turn a handful of steps into a spike.
         intervals[-2:] = [intervals[-2].joined(intervals[-1])]
-    return [
-        Moment(
-            start=index * width,
-            seconds=width if index < len(intervals) - 1 else measured.seconds - index * width,
-            steps=each.steps,
-            succeeded=each.succeeded,
-            refused=each.refused,
-            failed=each.failed,
-            open=each.open,
-            slowest=each.slowest,
-            median=each.median,
-        )
-        for index, each in enumerate(intervals)
-    ]
+    moments = []
+    for index, each in enumerate(intervals):
+        seconds = width if index < len(intervals) - 1 else measured.seconds - index * width
+        counts = each.steps, each.succeeded, each.refused, each.failed, each.open
+        moments.append(Moment(index * width, seconds, *counts, each.slowest, each.median))
+    return moments

@@ -6,21 +6,24 @@ from dataclasses import replace
 
 from ..pages.units import counted, duration, percent
 from .load_result import LoadResult
-from .plan import LoadPlan
-from .resets import MOST_TASKS
-from .results import Capacity, GaveWay, LevelResult
-from .thresholds import LATENCIES
+from .plan import MAX_TASKS_IN_MEMORY, LoadPlan
+from .results import Bottleneck, Capacity, LevelResult
+from .thresholds import LATENCY_METRICS
 from .wording import level_names
 
-_GAVE_WAY: dict[str, GaveWay] = {"timeout": "latency", "unfinished": "latency", "dropped": "drops"}
+_BY_CAUSE: dict[str, Bottleneck] = {
+    "timeout": "latency",
+    "unfinished": "latency",
+    "dropped": "drops",
+}
 
 
-def judge_level(plan: LoadPlan, level: LevelResult, missed: Sequence[str]) -> LevelResult:
-    """`missed` are the breaches that it was stopped for, if it was."""
+def judge_level(plan: LoadPlan, level: LevelResult, stopped_for: Sequence[str]) -> LevelResult:
+    """Return the level with its verdict. `stopped_for` are the breaches that ended it early."""
     found = [each.breach(each.figure(level)) for each in plan.level_thresholds]
     breaches = [each for each in found if each]
-    if level.stopped == "threshold" and not breaches:  # its last episodes mended the figures
-        breaches = [f"{each} when the level was stopped" for each in missed]
+    if level.stopped == "threshold" and not breaches:  # its last episodes improved the figures
+        breaches = [f"{each} when the level was stopped" for each in stopped_for]
     if plan.searches and level.refused:
         # 38 sessions on 37 slots succeed 97% of the time, yet the server does not hold 38.
         breaches.append(f"no refusals (were {level.refused:,})")
@@ -31,22 +34,23 @@ def judge_level(plan: LoadPlan, level: LevelResult, missed: Sequence[str]) -> Le
     return replace(level, breaches=breaches, passed=not breaches and not level.stopped)
 
 
-def what_gave_way(plan: LoadPlan, level: LevelResult) -> GaveWay:
+def find_bottleneck(plan: LoadPlan, level: LevelResult) -> Bottleneck:
+    """Return the main reason why a level of a capacity search failed."""
     if level.stopped == "rate_limited":
         return "rate_limit"
-    too_slow = all(each.startswith(tuple(LATENCIES)) for each in level.breaches)
+    too_slow = all(each.startswith(tuple(LATENCY_METRICS)) for each in level.breaches)
     if too_slow and level.succeeded:
-        return "generator" if _may_be_our_queue(plan, level) else "latency"
-    counts: Counter[GaveWay] = Counter({"refusals": level.refused, "generator": level.not_started})
+        return "generator" if _lag_explains_breaches(plan, level) else "latency"
+    counts = Counter[Bottleneck]({"refusals": level.refused, "generator": level.not_started})
     for failure in level.failures:
-        counts[_GAVE_WAY.get(failure.cause, "errors")] += failure.count
+        counts[_BY_CAUSE.get(failure.cause, "errors")] += failure.count
     if level.refused and all(each.startswith("no refusals") for each in level.breaches):
         return "refusals"
     return counts.most_common(1)[0][0]
 
 
-def _may_be_our_queue(plan: LoadPlan, level: LevelResult) -> bool:
-    """Whether a busy generator's longest delay, taken off each wait, mends every missed latency."""
+def _lag_explains_breaches(plan: LoadPlan, level: LevelResult) -> bool:
+    """Return whether the generator was busy, and its loop lag covers every missed latency."""
     lag = level.generator.loop_lag.max or 0
     for each in plan.level_thresholds:
         waits = plan.scripts[0].steps + 2 if each.metric.startswith("episode") else 1
@@ -64,12 +68,13 @@ def judge_test(
     warnings: list[str],
     interrupted: bool,
 ) -> LoadResult:
-    named = {(worker.host, worker.pid) for level in levels for worker in level.workers}
+    """Return the whole test's result, from the levels that have been judged so far."""
+    workers = {(worker.host, worker.pid) for level in levels for worker in level.workers}
     least = min(searches, key=lambda search: search.sessions, default=None)
     slots = [search.slots for search in searches if search.slots is not None]
-    whole = {
-        "hosts": len({host for host, _ in named if host}) or None,
-        "workers": sum(pid is not None for _, pid in named) or None,
+    totals = {
+        "hosts": len({host for host, _ in workers if host}) or None,
+        "workers": sum(pid is not None for _, pid in workers) or None,
         "capacity": least.sessions if least else None,
         "slots": min(slots) if slots and len(slots) == len(searches) else None,
     }
@@ -78,10 +83,10 @@ def judge_test(
         f"{name}: {breach}"
         for name, level in zip(names, levels, strict=True)
         for breach in level.breaches
-        if not plan.searches  # where a search fails is its answer
+        if not plan.searches  # a search is expected to have failing levels
     ]
-    breaches += filter(None, (each.breach(whole[each.metric]) for each in plan.test_thresholds))
-    if whole["capacity"] == 0 and not interrupted:
+    breaches += filter(None, (each.breach(totals[each.metric]) for each in plan.test_thresholds))
+    if totals["capacity"] == 0 and not interrupted:
         breaches.append("no level met the thresholds")
     script = plan.scripts[0]
     return LoadResult(
@@ -107,7 +112,7 @@ def judge_test(
         breaches=breaches,
         warnings=[*warnings, *_warnings(plan, dict(zip(names, levels, strict=True)))],
         interrupted=interrupted,
-        **whole,
+        **totals,
     )
 
 
@@ -118,8 +123,8 @@ def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
             "A builtin env shares the generator's process. For figures that mean something, "
             "start it with `rollout serve`."
         )
-    if len(plan.scripts[0].resets) == MOST_TASKS:
-        warnings.append(f"No more than the first {MOST_TASKS:,} tasks are played.")
+    if len(plan.scripts[0].resets) == MAX_TASKS_IN_MEMORY:
+        warnings.append(f"No more than the first {MAX_TASKS_IN_MEMORY:,} tasks are played.")
     if busy := [name for name, level in levels.items() if level.generator.saturated]:
         load = levels[busy[0]].generator
         more = f" and {counted(len(busy) - 1, 'more level')}" if len(busy) > 1 else ""
@@ -139,6 +144,7 @@ def _warnings(plan: LoadPlan, levels: dict[str, LevelResult]) -> list[str]:
         warnings.append("The server answered HTTP 429, so the test ended there.")
     if "unreachable" in stops:
         warnings.append("No connection could be opened, so the test ended there.")
-    if plan.options.stop_early and not plan.searches and any(it.breaches for it in levels.values()):
+    any_failed = any(level.breaches for level in levels.values())
+    if plan.options.stop_early and not plan.searches and any_failed:
         warnings.append("A level failed, so the test ended there (--stop-early).")
     return warnings

@@ -1,13 +1,13 @@
-"""The words for a result that the terminal and the page share."""
+"""Labels, sentences and table rows for a load test's result, on the terminal and the page."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..pages.units import counted, duration, percent
 from .results import Capacity, Failure, LevelResult
-from .thresholds import SHARES
+from .thresholds import RATE_METRICS
 
-_GAVE_WAY = {
+_BOTTLENECKS = {
     "refusals": "the server refused sessions",
     "latency": "replies became too slow",
     "errors": "episodes ended in errors",
@@ -22,7 +22,7 @@ def load_name(sessions: int | None, rate: float | None) -> str:
 
 
 def series_names(items: Sequence[LevelResult | Capacity]) -> list[str]:
-    """Each one's transport and action, as far as they differ from the others'."""
+    """Label each item with its transport and action, leaving out what all of them share."""
     varied = [key for key in ("transport", "action") if len({getattr(i, key) for i in items}) > 1]
     return [", ".join(getattr(item, key) for key in varied) for item in items]
 
@@ -41,19 +41,20 @@ def failure_name(failure: Failure) -> str:
         return f"HTTP {failure.status}"
     code = f" {failure.code}" if failure.code else ""
     statuses = {"HTTP": failure.status, "quoting HTTP": failure.upstream_status}
-    told = "".join(f", {label} {status}" for label, status in statuses.items() if status)
-    return failure.cause.replace("_", " ") + code + told
+    suffix = "".join(f", {label} {status}" for label, status in statuses.items() if status)
+    return failure.cause.replace("_", " ") + code + suffix
 
 
 def success_share(levels: Sequence[LevelResult]) -> str:
-    succeeded, episodes = _outcomes(levels)
+    succeeded, episodes = _succeeded_and_total(levels)
     return percent(succeeded / episodes if episodes else None)
 
 
 def ungated_line(levels: Sequence[LevelResult], settings: Mapping[str, Any]) -> str | None:
-    """For failures that no threshold looks at, and that the exit code so does not show."""
-    succeeded, episodes = _outcomes(levels)
-    if succeeded == episodes or any(it.startswith(tuple(SHARES)) for it in settings["thresholds"]):
+    """Return a notice of failures that no threshold covers, and so the exit code hides."""
+    succeeded, episodes = _succeeded_and_total(levels)
+    is_gated = any(each.startswith(tuple(RATE_METRICS)) for each in settings["thresholds"])
+    if succeeded == episodes or is_gated:
         return None
     return (
         f"{episodes - succeeded:,} of {counted(episodes, 'episode')} "
@@ -62,22 +63,23 @@ def ungated_line(levels: Sequence[LevelResult], settings: Mapping[str, Any]) -> 
     )
 
 
-def _outcomes(levels: Sequence[LevelResult]) -> tuple[int, int]:
+def _succeeded_and_total(levels: Sequence[LevelResult]) -> tuple[int, int]:
+    others = sum(level.refused + level.failed + level.not_started for level in levels)
     succeeded = sum(level.succeeded for level in levels)
-    return succeeded, succeeded + sum(it.refused + it.failed + it.not_started for it in levels)
+    return succeeded, succeeded + others
 
 
 def check_totals(levels: Sequence[LevelResult]) -> list[tuple[str, int, int, str]]:
-    """Each check's name, the episodes that it saw, those that it failed, and their share."""
+    """Return each check's name, the episodes it saw, those it failed, and their share."""
     rows = []
     for counts in zip(*(level.checks for level in levels), strict=True):
-        seen, failed = sum(it.episodes for it in counts), sum(it.failed for it in counts)
+        seen, failed = sum(each.episodes for each in counts), sum(each.failed for each in counts)
         rows.append((counts[0].name, seen, failed, percent(failed / seen if seen else None)))
     return rows
 
 
 def failure_totals(levels: Sequence[LevelResult]) -> list[tuple[str, str, int, str]]:
-    """The name, phase, count and an example of each kind of failure, the commonest first."""
+    """Return the name, phase, count and an example of each kind of failure, commonest first."""
     totals: dict[tuple[str, str], tuple[int, str]] = {}
     for failure in (each for level in levels for each in level.failures):
         key = failure_name(failure), failure.phase
@@ -91,14 +93,14 @@ def capacity_lines(searches: Sequence[Capacity], settings: Mapping[str, Any]) ->
     for search, series in zip(searches, series_names(searches), strict=True):
         amount = f"{'' if search.exact else 'at least '}{counted(search.sessions, 'session')}"
         if search.gave_way:
-            why = f"Above that, {_GAVE_WAY[search.gave_way]}."
+            why = f"Above that, {_BOTTLENECKS[search.gave_way]}."
         elif search.sessions == settings["max_sessions"]:
-            why = "Nothing gave way up to the ceiling; --max-sessions raises it."
+            why = "Nothing gave way up to the ceiling; --max-sessions raises each."
         else:
             why = "The search did not finish."
         if search.slots and search.slots > search.sessions:
             why += (
-                f" Offered more, it held {search.slots:,} at once, "
+                f" Offered more, each held {search.slots:,} at once, "
                 "as when workers behind one port fill unevenly."
             )
         lines.append(f"Capacity{f' ({series})' if series else ''}: {amount}. {why}")

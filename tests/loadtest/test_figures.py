@@ -56,7 +56,7 @@ def test_a_server_cannot_grow_the_counters_with_new_names():
     measured = Measurement()
     for number in range(10_000):
         measured.fail(Cause("env_error", "step", f"CODE_{number}"), "example")
-        measured.place({"pid": number + 1})
+        measured.count_worker({"pid": number + 1})
     assert (measured.failed, len(measured.failures), len(measured.workers)) == (10_000, 101, 4096)
 
 

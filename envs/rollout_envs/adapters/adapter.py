@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from rollout_transports.dialects import Dialect
 from rollout_transports.errors import InvalidAction, UsageError
+from rollout_transports.json_values import lenient_fallback
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.shape import Wire
 
@@ -173,11 +174,7 @@ def visible(fields: Any) -> Any:
 
 def fields_of(observation: Any) -> Any:
     """Return an observation as JSON, without the `done` and `reward` that clients copy into it."""
-    fields = to_jsonable_python(observation, fallback=_json_fallback)
+    fields = to_jsonable_python(observation, fallback=lenient_fallback)
     if isinstance(fields, dict):
         return {name: fields[name] for name in fields if name not in ("done", "reward")}
     return fields
-
-
-def _json_fallback(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", str(value))

@@ -93,7 +93,7 @@ class CodeSenseiDialect(Dialect):
     refuses_when_full = False
     wire = Wire(action="bare", reset="body", session="session_id")
 
-    def _recognises(self, first: Any) -> bool:
+    def recognises(self, first: Any) -> bool:
         return first.buggy_code is not None
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
