@@ -167,7 +167,7 @@ class Capacity:
     exact: bool = False
     gave_way: Bottleneck | None = None
     slots: int | None = None
-    """If the search ended in refusals, the most sessions that the server held when it was offered more."""
+    """If the search ended in refusals, the most sessions held when more were offered."""
 
 
 def latency_of(histogram: DDSketch) -> Latency:
