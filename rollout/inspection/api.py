@@ -36,10 +36,10 @@ from ..pool.env_settings import EnvSettings, Transport, with_transport
 from ..pool.settings import Timeouts
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
-from .arrival import Arrival
-from .behaviour import Behaviour, replays_tools_unasked
 from .findings import CheckReport
 from .probe import Probe, Recording, Trace, backwards, script_of
+from .repeatability import Behaviour, replays_tools_unasked
+from .requests import Arrival
 from .rewards import find_scoring
 from .server import find_attach, find_capacity, find_tools
 

@@ -27,6 +27,4 @@ class Search:
             self.next = min(2 * self.best, self._ceiling) if self.best < self._ceiling else None
         else:
             guesses = [*(self._hints or []), (self.best + self._failed_at) // 2]
-            self.next = next(
-                (each for each in guesses if self.best < each < self._failed_at), None
-            )
+            self.next = next((each for each in guesses if self.best < each < self._failed_at), None)

@@ -112,9 +112,7 @@ class TimedEpisode:
         if cause.kind in ("timeout", "unfinished"):  # or the latencies would omit the slowest
             measured.episode.add(monotonic() - self._planned)
             if self._sent_at is not None:
-                measured.record_wait(
-                    getattr(measured, self.phase), monotonic() - self._sent_at
-                )
+                measured.record_wait(getattr(measured, self.phase), monotonic() - self._sent_at)
 
     async def reset(self, /, **arguments: Any) -> StepResult:
         return self._reset_result  # `start` has already sent the reset
