@@ -16,7 +16,7 @@ from rollout_envs.adapters.schemas import variants_of
 from rollout_transports.concurrency import TaskOwner
 
 from ..inspection.advice import as_flags, as_python
-from ..inspection.api import MAX_SESSIONS, STEPS, check
+from ..inspection.api import CheckOptions, check
 from ..inspection.findings import CheckReport
 from ..pool.env_settings import EnvSettings
 from .flags import COUNT, json_object, option
@@ -48,8 +48,15 @@ _LINE_EVERY = 10  # seconds
 @click.option("--action", metavar="JSON", multiple=True, help="An action to play. Repeatable.")
 @option("--policy MODULE:FUNCTION", "Chooses the actions instead; or random.")
 @option("--reset JSON", "The reset's arguments. A seed is added.")
-@option("--steps K", "Steps in each run.", type=COUNT, default=STEPS, show_default=True)
-@option("--max-sessions N", "The capacity probe's bound.", default=MAX_SESSIONS, show_default=True)
+@option(
+    "--steps K", "Steps in each run.", type=COUNT, default=CheckOptions().steps, show_default=True
+)
+@option(
+    "--max-sessions N",
+    "The capacity probe's bound.",
+    default=CheckOptions().max_sessions,
+    show_default=True,
+)
 @json_option
 def command(
     env: EnvSettings,

@@ -1,1 +1,1 @@
-"""Finds out by experiment what an env is, and whether it can be trusted."""
+"""`rollout check`: finds out by experiment what an env is, and whether it can be trusted."""

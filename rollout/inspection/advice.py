@@ -1,4 +1,4 @@
-"""From findings to settings, and from settings to text that can be pasted."""
+"""Derives pool settings from a check's findings, and formats them as code and as flags."""
 
 import shlex
 from typing import Any
@@ -18,7 +18,7 @@ def settings_for(
     transport: str | None,
     wire: Wire | None = None,
 ) -> dict[str, Any]:
-    """`size`, `adapter`, `volatile`, `transport`, `wire`, `resume` and `reuse`, if they matter."""
+    """Return the pool options that suit the env, leaving out those whose default suits it."""
     resume = None
     if not report.replayable:
         resume = "attach" if report.attach and never_replays(adapter) else "off"
@@ -35,44 +35,45 @@ def settings_for(
 
 
 def never_replays(adapter: Adapter) -> bool:
-    """When attaching fails, a pool goes on to replay unless the adapter forbids it.
+    """Return whether the adapter forbids replay, which a pool otherwise tries if attaching fails.
 
-    Its class must say so, since pasted settings build an instance of their own.
+    Its class must forbid it too, since pasted settings build a new instance.
     """
     return not (adapter.replayable or type(adapter).replayable)
 
 
 def as_python(report: CheckReport) -> str:
+    """Return Python source that builds a pool with the advised settings."""
     settings = dict(report.settings)
     name, volatile = settings.pop("adapter", None), settings.pop("volatile", None)
     imports = {"rollout": {"Pool"}}
     arguments = [repr(report.endpoint), *(f"{key}={value!r}" for key, value in settings.items())]
-    if report.endpoint.startswith("command:"):  # its words may hold secrets, so they are left out
+    if report.endpoint.startswith("command:"):  # a command may hold secrets, so it is left out
         imports["rollout"].add("Command")
         arguments[0] = "Command(...)"
     if volatile:
         adapter = find_adapter(name)
-        kinds = [type(adapter)]
+        classes = [type(adapter)]
         if isinstance(adapter, ClientAdapter):
-            kinds.append(
+            classes.append(
                 adapter.client if isinstance(adapter.client, type) else type(adapter.client)
             )
-        for kind in kinds:
-            imports.setdefault(_home(kind), set()).add(kind.__name__)
-        inner = ", ".join([*(kind.__name__ for kind in kinds[1:]), f"volatile={volatile!r}"])
-        arguments.append(f"adapter={kinds[0].__name__}({inner})")
+        for cls in classes:
+            imports.setdefault(_public_module(cls), set()).add(cls.__name__)
+        inner = ", ".join([*(cls.__name__ for cls in classes[1:]), f"volatile={volatile!r}"])
+        arguments.append(f"adapter={classes[0].__name__}({inner})")
     elif name:
         arguments.append(f"adapter={name!r}")
     lines = [f"from {module} import {', '.join(sorted(imports[module]))}" for module in imports]
     lines.append(f"pool = Pool({', '.join(arguments)})")
-    if score := _score_for(report):
+    if score := _advised_score(report):
         lines.append(f"# and give collect score={score!r}")
     return "\n".join(lines)
 
 
 def as_flags(report: CheckReport) -> str:
-    """The options for `rollout run`."""
-    settings = report.settings | ({"score": score} if (score := _score_for(report)) else {})
+    """Return the advised settings as options of `rollout run`."""
+    settings = report.settings | ({"score": score} if (score := _advised_score(report)) else {})
     words = ["--concurrency", str(settings["size"])]
     for name in ("adapter", "transport", "resume", "score"):
         if name in settings:
@@ -86,12 +87,12 @@ def as_flags(report: CheckReport) -> str:
     return shlex.join(words)
 
 
-def _home(kind: type) -> str:
-    if kind is Adapter:
+def _public_module(cls: type) -> str:
+    if cls is Adapter:
         return "rollout"
-    return "rollout.adapters" if kind.__module__.startswith("rollout_envs.") else kind.__module__
+    return "rollout.adapters" if cls.__module__.startswith("rollout_envs.") else cls.__module__
 
 
-def _score_for(report: CheckReport) -> str | None:
-    """Not among the `settings`, which are a pool's."""
+def _advised_score(report: CheckReport) -> str | None:
+    """Return the `score` to advise. It is no pool option, so `settings` leaves it out."""
     return "last" if report.rewards == "running_total" else None

@@ -1,4 +1,7 @@
-"""Episodes played on bare links, where no retry or replay can hide what the server does."""
+"""Plays episodes on bare links, where no retry or replay can hide what the server does.
+
+A script is a list of encoded actions. A variant is the task with a number added to its seed.
+"""
 
 import copy
 from collections import defaultdict
@@ -15,7 +18,6 @@ from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.payloads import encode_action, encode_reset, read_reply
 from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.dialects import has_own_frames
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import EnvError, RolloutError, ServerFull, Stateless, UsageError
 from rollout_transports.host_connector import Deal, HostLink, new_series
@@ -28,16 +30,16 @@ from ..episodes.loop import EpisodeLoop
 from ..episodes.rules import Rules
 from ..pool.env_settings import EnvSettings, connector_for
 
-# The only retry: a slot that we have just given up takes the server a moment to free.
+# The only retry: a server takes a moment to free the slot of a session that was just closed.
 _WAIT_FOR_SLOT = Backoff(0.05, 0.5, deadline=3)
 
 
 @dataclass
 class Trace:
-    """The replies of one episode, and when they came, on the monotonic clock."""
+    """The replies of one episode, and the times at which they came on the monotonic clock."""
 
     began: float
-    """When its session was asked for."""
+    """When its session was requested."""
     replies: list[StepResult | EnvError] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     latest: StepResult | None = None
@@ -46,16 +48,16 @@ class Trace:
 
 
 class Probe:
-    """Plays the task on one endpoint, with one set of settings. Leaving its block closes it."""
+    """Opens sessions on one endpoint, with one task and one set of settings. Use `async with`."""
 
     def __init__(self, endpoint: Endpoint, env: EnvSettings, task: Mapping[str, Any]) -> None:
         self.connector = connector_for(endpoint, env.links, deals=env.is_standard)
         self.env = env
         self.task, self.series = task, new_series()
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
-        self.stateless = False
+        self.stateless = False  # whether the server keeps no env between requests
         self.disk: str | None = None
-        """How the server keeps an episode's files private, if it is our host."""
+        """How the server keeps an episode's files private, if it is rollout's host."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,45 +65,45 @@ class Probe:
     async def __aexit__(self, *exc_info: object) -> None:
         await uninterrupted(self.connector.aclose())
 
-    def changed(self, **settings: Any) -> "Probe":
-        """Another probe, which differs in these settings."""
+    def with_settings(self, **settings: Any) -> "Probe":
+        """Return another probe that differs in these fields of `EnvSettings`."""
         return Probe(self.connector.endpoint, replace(self.env, **settings), self.task)
 
     def variant(self, number: int) -> dict[str, Any]:
-        """Variant 0 is the task with its own seed, and each other one has another."""
+        """Return the task with `number` added to its seed."""
         task = dict(self.task)
         if number:
             task["seed"] = (task["seed"] if type(task["seed"]) is int else 1) + number
         return task
 
     @property
-    def has_own_frames(self) -> bool:
+    def saw_custom_frames(self) -> bool:
         """Whether the replies so far showed a WebSocket that is not OpenEnv's."""
-        return has_own_frames(self.connector.settings.dialect)
+        return self.connector.settings.dialect.saw_custom_frames
 
     @property
     def latency(self) -> dict[str, float]:
         return {kind: median(each) for kind, each in self.seconds.items()}
 
     @asynccontextmanager
-    async def session(self, *, patient: bool = True) -> AsyncIterator["Trial"]:
+    async def session(self, *, wait_for_slot: bool = True) -> AsyncIterator["ProbeSession"]:
         began = monotonic()
         link = await _WAIT_FOR_SLOT.retry(
-            self._admit, when=lambda error: patient and isinstance(error, ServerFull)
+            self._connect, when=lambda error: wait_for_slot and isinstance(error, ServerFull)
         )
         try:
-            yield Trial(self, link, Trace(began))
+            yield ProbeSession(self, link, Trace(began))
         finally:
             await uninterrupted(self.connector.close(link))
 
     async def play(
         self, variant: int, script: Sequence[bytes], *, pause: float = 0, deal: int | None = None
     ) -> Trace:
-        """One episode on a session of its own."""
-        async with self.session() as trial:
-            return await trial.play(variant, script, pause=pause, deal=deal)
+        """Play one episode on a new session."""
+        async with self.session() as session:
+            return await session.play(variant, script, pause=pause, deal=deal)
 
-    async def _admit(self) -> Link:
+    async def _connect(self) -> Link:
         started = monotonic()
         link = await self.connector.open()
         try:
@@ -115,37 +117,37 @@ class Probe:
 
 
 @dataclass
-class Trial:
-    """One session, and the episode that is being played on it."""
+class ProbeSession:
+    """One open session, and the trace of the episode that is being played on it."""
 
     probe: Probe
     link: Link
-    run: Trace
+    trace: Trace
 
     async def play(
         self, variant: int, script: Sequence[bytes], *, pause: float = 0, deal: int | None = None
     ) -> Trace:
-        """`pause` is a wait after the reset."""
+        """Reset, wait for `pause` seconds, and send each action of the script."""
         await self.reset(variant, deal)
         await anyio.sleep(pause)
         for body in script:
             await self.step(body)
-        return self.run
+        return self.trace
 
     async def reset(self, variant: int, deal: int | None = None) -> None:
-        """Start a variant of the task. Each has a deal of its own, unless one is given."""
+        """Start a variant of the task. `deal` defaults to the number of the variant."""
         await self.start(self.probe.variant(variant), variant if deal is None else deal)
 
     async def start(self, task: Mapping[str, Any], deal: int = 0) -> None:
-        """On our host, `deal` is which problem an env that counts its resets gives."""
+        """Reset. On rollout's host, `deal` picks the problem of an env that counts its resets."""
         if isinstance(self.link, HostLink):
             self.link.deal = Deal(deal, self.probe.series)
-        self.run = Trace(self.run.began)
+        self.trace = Trace(self.trace.began)
         await self._send("reset", encode_reset(self.probe.env.adapter, task))
 
     async def step(self, body: bytes) -> None:
-        """Does nothing once the episode is over."""
-        if not self.run.over:
+        """Send an action, unless the episode is over."""
+        if not self.trace.over:
             await self._send("step", body)
 
     async def state(self) -> dict[str, Any] | None:
@@ -153,37 +155,37 @@ class Trial:
         return outcome if isinstance(outcome, dict) else None
 
     async def _send(self, kind: Kind, body: bytes) -> None:
-        run, started = self.run, monotonic()
+        trace, started = self.trace, monotonic()
         outcome, _ = await self.link.exchange(kind, body)
         if isinstance(outcome, Stateless):
-            run.over = self.probe.stateless = True
+            trace.over = self.probe.stateless = True
             return
         if isinstance(outcome, StepResult):
             self.probe.seconds[kind].append(monotonic() - started)
-            run.latest = read_reply(self.probe.env.adapter, copy.deepcopy(outcome))
-            run.over = run.latest.done
+            trace.latest = read_reply(self.probe.env.adapter, copy.deepcopy(outcome))
+            trace.over = trace.latest.done
         elif isinstance(outcome, EnvError) and kind == "step":
-            run.over = self.link.error is not None
+            trace.over = self.link.error is not None
         else:
             assert isinstance(outcome, RolloutError)
             raise outcome
-        run.replies.append(outcome)
-        run.times.append(monotonic())
+        trace.replies.append(outcome)
+        trace.times.append(monotonic())
 
 
 @dataclass
-class Recording:
-    """A trial as the episode loop sees it. What the policy sends is added to `script`."""
+class PolicyRecorder:
+    """Lets `EpisodeLoop` drive a session, and appends the policy's actions to `script`."""
 
-    trial: Trial
+    session: ProbeSession
     script: list[bytes]
 
-    async def follow(self, policy: Policy, steps: int, variant: int) -> None:
-        """Let the policy choose the actions that every later run sends."""
-        await self.trial.reset(variant)
-        episode = Episode(copy_task(self.trial.probe.variant(variant)))
+    async def record(self, policy: Policy, steps: int, variant: int) -> None:
+        """Play up to `steps` steps with the policy. Raises `UsageError` if the policy raises."""
+        await self.session.reset(variant)
+        episode = Episode(copy_task(self.session.probe.variant(variant)))
         loop = EpisodeLoop(policy, Rules(max_steps=steps))
-        with suppress(EnvError):  # the trace has it
+        with suppress(EnvError):  # the trace has recorded the error
             if await loop.take_turns(self, episode, strict=True) == "policy_error":
                 error = episode.error
                 raise UsageError(f"the policy raised {error!r:.500}; fix it") from error
@@ -192,29 +194,29 @@ class Recording:
         return self._latest()
 
     async def step(self, action: Any) -> StepResult:
-        self.script.append(encode_action(self.trial.probe.env.adapter, action))
-        await self.trial.step(self.script[-1])
+        self.script.append(encode_action(self.session.probe.env.adapter, action))
+        await self.session.step(self.script[-1])
         return self._latest()
 
     def _latest(self) -> StepResult:
-        run = self.trial.run
-        if isinstance(run.replies[-1], EnvError):
-            raise run.replies[-1]
-        assert run.latest is not None
-        return replace(run.latest, done=run.over)
+        trace = self.session.trace
+        if isinstance(trace.replies[-1], EnvError):
+            raise trace.replies[-1]
+        assert trace.latest is not None
+        return replace(trace.latest, done=trace.over)
 
 
-def backwards(script: Sequence[bytes]) -> list[bytes]:
-    """The different actions, last first, so that one which reads comes before one which writes.
+def reversed_script(script: Sequence[bytes]) -> list[bytes]:
+    """Return the distinct actions in reverse, so that one which reads precedes one which writes.
 
-    It is empty if there is no other order.
+    The result is empty if there is only one distinct action.
     """
     different = list(dict.fromkeys(script))
     return different[::-1] if len(different) > 1 else []
 
 
-def script_of(actions: Sequence[Any], adapter: Adapter, steps: int) -> list[bytes]:
-    """The actions in turn, round and round until there are `steps` of them."""
+def encode_script(actions: Sequence[Any], adapter: Adapter, steps: int) -> list[bytes]:
+    """Encode the actions, repeating them in order until there are at least `steps`."""
     bodies = [encode_action(adapter, action) for action in actions]
     count = max(steps, len(bodies)) if bodies else 0
     return [bodies[index % len(bodies)] for index in range(count)]

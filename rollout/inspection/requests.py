@@ -1,6 +1,6 @@
-"""Whether the actions and the reset's arguments reach the env, and in which shape they would.
+"""Tests whether actions and reset arguments reach the env, and which request shape delivers them.
 
-A server that takes a body of the wrong shape often plays its defaults, and says nothing.
+A server that is sent a body of the wrong shape often plays its defaults, and reports no error.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -15,12 +15,12 @@ from rollout_transports.wire.shape import Wire, as_wire, how_to_state
 
 from .findings import CheckReport
 from .probe import Probe, Trace
-from .variation import find_volatile, mismatches, paths_of, varying
+from .variation import StepField, find_volatile, mismatches, paths_of, varying
 
 _REPEATS = 3
-_MOST_RIVALS = 3
-_MOST_ARGUMENTS = 8
-_NO_SUCH_VALUE = "rollout-check"
+_MAX_ALTERNATIVES = 3
+_MAX_ARGUMENTS = 8
+_UNLIKELY_VALUE = "rollout-check"
 _HTTP_ACTIONS = [{"action": "wrapped"}, {"action": "bare"}, {"action": "query"}]
 _WS_ACTIONS = [
     {"action": "wrapped"},
@@ -30,33 +30,39 @@ _WS_ACTIONS = [
 ]
 
 
-class _Play(NamedTuple):
+class _Episode(NamedTuple):
     task: Mapping[str, Any]
     script: Sequence[bytes]
 
 
 @dataclass(frozen=True)
 class _Effect:
-    """What a change to an episode did."""
+    """What a change to an episode's actions or arguments did to its replies."""
 
-    taken: bool = False
-    """Whether the episode itself could be played."""
+    playable: bool = False
+    """Whether the unchanged episode could be played."""
     on_rewards: bool = False
-    places: int = 0
-    is_sure: bool = False
+    differences: int = 0
+    """How many fields of the replies changed every time."""
+    is_conclusive: bool = False
     """Whether no random field could have hidden an effect."""
-    parts: dict[str, "_Effect"] = field(default_factory=dict)
-    """That of each argument, if several were changed in turn."""
+    by_argument: dict[str, "_Effect"] = field(default_factory=dict)
+    """The effect of each argument, if several were changed in turn."""
+
+    @property
+    def strength(self) -> tuple[bool, int]:
+        return self.on_rewards, self.differences
 
     @property
     def verdict(self) -> bool | None:
-        return True if self.places else False if self.is_sure else None
+        return True if self.differences else False if self.is_conclusive else None
 
 
-class Arrival:
-    """`wire` starts as the one in use, and ends as the one that works best.
+class RequestExperiments:
+    """Changes the requests of one episode, and writes what that shows into the report.
 
-    `probe` has played the `script` once. `given` names the user's own arguments for the reset.
+    `probe` has already played `script` once, and `arguments` names the reset arguments that the
+    user gave. `wire` starts as the one in use, and ends as the one that works best.
     """
 
     def __init__(
@@ -65,49 +71,52 @@ class Arrival:
         routes: Routes,
         report: CheckReport,
         script: Sequence[bytes],
-        given: list[str],
+        arguments: list[str],
     ) -> None:
         env = probe.env
         self.wire = env.wire
         self._probe = probe
         self._routes = routes
         self._report = report
-        self._usual = _Play(probe.task, script)
-        self._given = given
+        self._baseline = _Episode(probe.task, script)
+        self._arguments = arguments
         self._is_http = env.transport == "http"
-        # If the server's code is known to us, no other shape could fit.
+        # If the server's protocol is known, no other shape could fit.
         self._is_known = env.own_copies or env.adapter.dialect != "standard" or routes.is_stock
-        declared = routes.says_action if self._is_http else not probe.has_own_frames
-        self._says_action = self._is_known or declared
+        declared = routes.says_action if self._is_http else not probe.saw_custom_frames
+        self._action_declared = self._is_known or declared
 
     async def examine(self) -> None:
-        await self._try_naming_the_task()
+        await self._try_task_as_session()
         await self._try_actions()
         await self._try_arguments()
 
     async def _try_actions(self) -> None:
-        report, said = self._report, self._says_action
-        in_doubt = not said or bool(self.wire.action and not self._is_known)
-        rivals = self._other_scripts(may_be_empty=in_doubt)
-        if not rivals:
+        report, declared = self._report, self._action_declared
+        in_doubt = not declared or bool(self.wire.action and not self._is_known)
+        alternatives = self._other_scripts(may_be_empty=in_doubt)
+        if not alternatives:
             report.notes["actions_arrive"] = "give two different actions to find out"
             return
         shapes = (_HTTP_ACTIONS if self._is_http else _WS_ACTIONS) if in_doubt else []
         # A server that echoes the request answers any two differently, so all shapes are compared.
-        best, wire = await self._best(
+        best, wire = await self._best_wire(
             shapes,
-            lambda probe: self._effect(probe, rivals),
-            all_of_them=self._is_http and not said,
+            lambda probe: self._effect_of(probe, alternatives),
+            try_all=self._is_http and not declared,
         )
-        if best.places and wire == self.wire and not (said or wire.action or wire.action_key):
+        is_stated = declared or wire.action or wire.action_key
+        if best.differences and wire == self.wire and not is_stated:  # a pool would refuse to guess
             wire = as_wire(wire, shapes[0])
         report.actions_arrive = best.verdict
-        if best.places:
-            shape = f"sent {(wire.action_key and f'under {wire.action_key}') or wire.action}, "
-            note = f"{shape * (wire != self.wire)}different actions gave different replies"
-        elif best.is_sure:
+        if best.differences:
+            note = "different actions gave different replies"
+            if wire != self.wire:
+                shape = f"under {wire.action_key}" if wire.action_key else wire.action
+                note = f"sent {shape}, {note}"
+        elif best.is_conclusive:
             note = "different actions gave the same replies"
-            if not said:
+            if not declared:
                 report.problem = (
                     f"the server seems to ignore its actions: {note}, in every shape. Give actions "
                     "that should differ, or state the shape with "
@@ -115,15 +124,15 @@ class Arrival:
                 )
         else:
             note = "no difference was seen, but random fields could hide one"
-        if best.taken:
+        if best.playable:
             report.notes["actions_arrive"] = note
         self.wire = wire
 
-    async def _try_naming_the_task(self) -> None:
-        """A server that does not describe its step may keep an env for each task."""
-        name = next(filter(is_about_the_task, self._given), None)
-        unsaid = self._is_http and not self._says_action
-        if not (name and unsaid and self._usual.script) or self.wire.session:
+    async def _try_task_as_session(self) -> None:
+        """Test whether the server keeps one env for each task, so that steps must name the task."""
+        name = next(filter(is_about_the_task, self._arguments), None)
+        undeclared = self._is_http and not self._action_declared
+        if not (name and undeclared and self._baseline.script) or self.wire.session:
             return
         for shape in [{}] if self.wire.action else _HTTP_ACTIONS[:2]:
             without = as_wire(self.wire, shape)
@@ -134,135 +143,138 @@ class Arrival:
                     return
 
     async def _needs(self, wire: Wire, other: Wire) -> bool:
-        """Whether the episode goes steadily on one wire, and otherwise on the other."""
-        async with self._probe.changed(wire=wire) as probe:
-            runs = [await _played(probe, self._usual) for _ in range(_REPEATS + 1)]
+        """Return whether the episode plays steadily on `wire`, and differently on `other`."""
+        async with self._probe.with_settings(wire=wire) as probe:
+            runs = [await _play(probe, self._baseline) for _ in range(_REPEATS + 1)]
         if not all(isinstance(each, StepResult) for each in runs[0].replies):
             return False
         noise = paths_of(varying(runs, ()))
         try:
-            async with self._probe.changed(wire=other) as probe:
-                others = [await _played(probe, self._usual) for _ in range(2)]
+            async with self._probe.with_settings(wire=other) as probe:
+                others = [await _play(probe, self._baseline) for _ in range(2)]
         except LinkLost:
             return True
         return all(mismatches(runs[0], each, noise) for each in others) and ("reward" not in noise)
 
     async def _try_arguments(self) -> None:
-        """If none was given, the seed may still show the reset's shape."""
-        given, is_http = self._given, self._is_http
-        said = self._is_known or (is_http and self._routes.says_reset and not self.wire.reset)
-        in_doubt = not said and (is_http or self._probe.has_own_frames or bool(given))
+        """Test each reset argument. With none, the seed can still show the reset's shape."""
+        given, is_http = self._arguments, self._is_http
+        declared = self._is_known or (is_http and self._routes.says_reset and not self.wire.reset)
+        in_doubt = not declared and (is_http or self._probe.saw_custom_frames or bool(given))
         if not (given or in_doubt):
             return
-        names = given[:_MOST_ARGUMENTS] or ["seed"]
+        names = given[:_MAX_ARGUMENTS] or ["seed"]
 
-        async def together(probe: Probe) -> _Effect:
-            each = {name: await self._effect(probe, self._other_tasks(name)) for name in names}
-            taken = any(effect.taken for effect in each.values())
-            arrived = sum(bool(effect.places) for effect in each.values())
-            return _Effect(taken, places=arrived, parts=each)
+        async def effect_of_arguments(probe: Probe) -> _Effect:
+            each = {name: await self._effect_of(probe, self._other_tasks(name)) for name in names}
+            playable = any(effect.playable for effect in each.values())
+            arrived = sum(bool(effect.differences) for effect in each.values())
+            return _Effect(playable, differences=arrived, by_argument=each)
 
         shapes = [{"reset": "body"}, {"reset": "query" if is_http else "bare"}] if in_doubt else []
-        best, self.wire = await self._best(shapes, together, all_of_them=is_http and len(names) > 1)
-        if given and is_http and in_doubt and best.places == len(names) and not self.wire.reset:
+        best, self.wire = await self._best_wire(
+            shapes, effect_of_arguments, try_all=is_http and len(names) > 1
+        )
+        all_arrived = given and best.differences == len(names)
+        if all_arrived and is_http and in_doubt and not self.wire.reset:
             self.wire = replace(self.wire, reset="body")
-        if given and best.taken:
-            self._report.arguments_arrive = {name: best.parts[name].verdict for name in names}
-            self._report.notes["arguments_arrive"] = self._about(best.parts)
+        if given and best.playable:
+            self._report.arguments_arrive = {name: best.by_argument[name].verdict for name in names}
+            self._report.notes["arguments_arrive"] = self._describe_arguments(best.by_argument)
 
-    def _about(self, effects: dict[str, _Effect]) -> str:
-        if not (idle := [name for name, effect in effects.items() if not effect.places]):
+    def _describe_arguments(self, effects: dict[str, _Effect]) -> str:
+        if not (ignored := [name for name, effect in effects.items() if not effect.differences]):
             return f"changing {', '.join(effects)} changed the replies"
         takes = self._routes.reset.names() if not self._routes.is_stock else ()
-        listed = f"; the server takes {', '.join(takes):.300}" * bool(takes)
-        return f"changing {', '.join(idle)} showed no effect: it is ignored, or its default{listed}"
+        note = f"changing {', '.join(ignored)} showed no effect: it is ignored, or its default"
+        return f"{note}; the server takes {', '.join(takes):.300}" if takes else note
 
-    async def _best(
+    async def _best_wire(
         self,
         shapes: Sequence[Mapping[str, str]],
         measure: Callable[[Probe], Awaitable[_Effect]],
         *,
-        all_of_them: bool,
+        try_all: bool,
     ) -> tuple[_Effect, Wire]:
-        """The wire in use stays, unless another shows more."""
-        best, chosen, sent = _Effect(), self.wire, set[object]()
+        """Return the largest effect and its wire. The wire in use wins a tie."""
+        best, chosen, tried = _Effect(), self.wire, set[object]()
         for wire in [self.wire, *(as_wire(self.wire, shape) for shape in shapes)]:
-            async with self._probe.changed(wire=wire) as probe:
-                if (sample := await self._sample(probe)) in sent:
+            async with self._probe.with_settings(wire=wire) as probe:
+                if (signature := await self._request_signature(probe)) in tried:
                     continue
                 effect = await measure(probe)
-            more = (effect.on_rewards, effect.places) > (best.on_rewards, best.places)
-            if not sent or more:
+            if not tried or effect.strength > best.strength:
                 best, chosen = effect, wire
-            sent.add(sample)
-            if best.places and not all_of_them:
+            tried.add(signature)
+            if best.differences and not try_all:
                 break
         return best, chosen
 
-    async def _sample(self, probe: Probe) -> object:
-        """What this probe would send, since several wires can come to the same."""
+    async def _request_signature(self, probe: Probe) -> object:
+        """Return what identifies the requests of a probe, since two wires may send the same."""
         dialect = probe.connector.settings.dialect
         if not self._is_http:
             return dialect.frame("step", b'{"a":1}'), dialect.frame("reset", b'{"a":1}')
         routes = Routes(dialect.wire, await probe.connector.api())
         return routes.action, dialect.wire.action_key, dialect.wire.reset == "query"
 
-    async def _effect(self, probe: Probe, rivals: Sequence[_Play]) -> _Effect:
-        """Of the first rival whose replies differ each time, where the usual ones never do."""
-        usual = self._usual
+    async def _effect_of(self, probe: Probe, alternatives: Sequence[_Episode]) -> _Effect:
+        """Return the effect of the first alternative that changes a steady field every time."""
+        baseline = self._baseline
         try:
-            runs = [await _played(probe, usual) for _ in range(_REPEATS)]
+            runs = [await _play(probe, baseline) for _ in range(_REPEATS)]
         except RolloutError:
             return _Effect()
-        if not any(isinstance(each, StepResult) for each in runs[0].replies[bool(usual.script) :]):
+        replies = runs[0].replies[1:] if baseline.script else runs[0].replies
+        if not any(isinstance(each, StepResult) for each in replies):
             return _Effect()
-        harmless = {*probe.env.adapter.volatile, *find_volatile(runs, usual.script)}
-        for rival in rivals:
-            with suppress(RolloutError):  # which is no reply to compare
-                places = None
+        harmless = {*probe.env.adapter.volatile, *find_volatile(runs, baseline.script)}
+        for alternative in alternatives:
+            with suppress(RolloutError):  # a failure gives no reply to compare
+                changed = set[StepField]()
                 for _ in range(_REPEATS):
                     noise = set(paths_of(varying(runs, harmless)))
-                    seen = mismatches(runs[0], await _played(probe, rival), harmless)
-                    places = {each for each in seen & (places or seen) if each[1] not in noise}
-                    if not places:
+                    seen = mismatches(runs[0], await _play(probe, alternative), harmless)
+                    changed = {each for each in seen & (changed or seen) if each[1] not in noise}
+                    if not changed:
                         break
-                    runs.append(await _played(probe, usual))
+                    runs.append(await _play(probe, baseline))
                 else:
-                    return _Effect(True, "reward" in paths_of(places or ()), len(places or ()))
-        return _Effect(True, is_sure=not varying(runs, harmless))
+                    return _Effect(True, "reward" in paths_of(changed), len(changed))
+        return _Effect(True, is_conclusive=not varying(runs, harmless))
 
-    def _other_scripts(self, *, may_be_empty: bool) -> list[_Play]:
-        """Other actions that were given. An empty one is what a wrong shape amounts to anyway."""
-        task, script = self._usual
-        others = list(dict.fromkeys(script))[1 : 1 + _MOST_RIVALS]
+    def _other_scripts(self, *, may_be_empty: bool) -> list[_Episode]:
+        """Return scripts of the other actions, and perhaps the empty action of a wrong shape."""
+        task, script = self._baseline
+        others = list(dict.fromkeys(script))[1 : 1 + _MAX_ALTERNATIVES]
         is_harmless = self._probe.env.adapter.replayable and not self._report.tools
         if may_be_empty and is_harmless and script and b"{}" not in script:
             others.append(b"{}")
-        return [_Play(task, [body] * len(script)) for body in others]
+        return [_Episode(task, [body] * len(script)) for body in others]
 
-    def _other_tasks(self, name: str) -> list[_Play]:
-        without = dict(self._usual.task)
+    def _other_tasks(self, name: str) -> list[_Episode]:
+        without = dict(self._baseline.task)
         value = without.pop(name)
-        tasks = [without, {**without, name: _changed(value)}]
+        tasks = [without, {**without, name: _altered(value)}]
         if type(value) is int:
             tasks += [{**without, name: value + step} for step in (1, 2)]
-        return [_Play(task, self._usual.script) for task in tasks]
+        return [_Episode(task, self._baseline.script) for task in tasks]
 
 
-async def _played(probe: Probe, play: _Play) -> Trace:
-    async with probe.session() as trial:
+async def _play(probe: Probe, episode: _Episode) -> Trace:
+    async with probe.session() as session:
         try:
-            await trial.start(play.task)
+            await session.start(episode.task)
         except EnvError as refusal:
-            return Trace(trial.run.began, [refusal], [trial.run.began])
-        for body in play.script:
-            await trial.step(body)
-        return trial.run
+            return Trace(session.trace.began, [refusal], [session.trace.began])
+        for body in episode.script:
+            await session.step(body)
+        return session.trace
 
 
-def _changed(value: Any) -> Any:
+def _altered(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _changed(each) for key, each in value.items()}
+        return {key: _altered(each) for key, each in value.items()}
     if isinstance(value, int | float):
         return type(value)(not value)
-    return _NO_SUCH_VALUE if isinstance(value, str) else [] if value else value
+    return _UNLIKELY_VALUE if isinstance(value, str) else [] if value else value

@@ -1,4 +1,4 @@
-"""One longer episode, played towards its end to see how it pays and what might be its score."""
+"""Plays one longer episode, to find how the env pays rewards and what may be its score."""
 
 import math
 import re
@@ -12,20 +12,22 @@ from rollout_transports.messages import StepResult
 
 from ..episodes.score_fields import score_fields, words_of
 from ..pages.units import counted
-from .findings import CheckReport, Rewards
-from .probe import Probe, Trial
+from .findings import CheckReport, RewardPattern
+from .probe import Probe, ProbeSession
 
-# In a reply, "total" is as often the sum of one step's parts.
-_TOTAL = re.compile(r"_(cumulative|accumulated|running|so_far|episode)_|^_state_(.*_)?total_")
-_ROUTE = re.compile(r"(/[\w{}-]+)*/((get|final|episode)[_-])?(grad(e|er)|scores?|evaluate)(/.*)?")
-_MOST_CANDIDATES = 6
-_MORE_STEPS = 200
-_MORE_SECONDS = 5
+# "total" counts only in the state: in a reply it often means the sum of one step's parts.
+_TOTAL_NAME = re.compile(r"_(cumulative|accumulated|running|so_far|episode)_|^_state_(.*_)?total_")
+_SCORE_ROUTE = re.compile(
+    r"(/[\w{}-]+)*/((get|final|episode)[_-])?(grad(e|er)|scores?|evaluate)(/.*)?"
+)
+_MAX_CANDIDATES = 6
+_EXTRA_STEPS = 200
+_EXTRA_SECONDS = 5
 
 
 @dataclass
 class Payments:
-    """For each step that the env took, its reward and the fields that are named like a score."""
+    """The reward of each step of an episode, and the reply's fields that are named like a score."""
 
     rewards: list[float | None] = field(default_factory=list)
     fields: list[dict[str, float]] = field(default_factory=list)
@@ -37,17 +39,17 @@ class Payments:
 
 
 async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -> None:
-    """Play the script round and round. A failure here does not fail the check."""
+    """Repeat the script until the episode ends, or for a while. A failure is only a note."""
     seen, failure = Payments(), ""
     try:
-        async with probe.session() as trial:
-            await trial.reset(0)
-            for index, body in enumerate(islice(cycle(script), len(script) + _MORE_STEPS)):
+        async with probe.session() as session:
+            await session.reset(0)
+            for index, body in enumerate(islice(cycle(script), len(script) + _EXTRA_STEPS)):
                 if index <= len(script):
-                    deadline = monotonic() + _MORE_SECONDS
-                if trial.run.over or monotonic() > deadline:
+                    deadline = monotonic() + _EXTRA_SECONDS
+                if session.trace.over or monotonic() > deadline:
                     break
-                await _step(trial, body, seen)
+                await _record_step(session, body, seen)
     except RolloutError as error:
         failure = f"; then it failed: {error.message[:300]}"
     report.rewards, note = judge_rewards(seen)
@@ -55,33 +57,35 @@ async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -
     report.score_candidates = score_candidates(seen) | dict.fromkeys(await _score_routes(probe))
 
 
-async def _step(trial: Trial, body: bytes, seen: Payments) -> None:
-    replies = trial.run.replies
-    replies.clear()  # they may be images
-    await trial.step(body)
+async def _record_step(session: ProbeSession, body: bytes, seen: Payments) -> None:
+    replies = session.trace.replies
+    replies.clear()  # replies may hold images, and there are hundreds
+    await session.step(body)
     if replies and isinstance(reply := replies[0], StepResult):
-        assert trial.run.latest is not None
+        assert session.trace.latest is not None
         parts = {
             "observation": {**reply.observation, "metadata": None},
             "metadata": reply.metadata,
-            "state": await trial.state(),
+            "state": await session.state(),
         }
         seen.fields.append(score_fields(parts))
-        seen.rewards.append(trial.run.latest.reward)  # an adapter may find it elsewhere
-        seen.ended = trial.run.latest.done
+        seen.rewards.append(session.trace.latest.reward)  # an adapter may find it elsewhere
+        seen.ended = session.trace.latest.done
 
 
 async def _score_routes(probe: Probe) -> list[str]:
-    """The GET routes that are named like a score. None is requested, since it may do anything."""
+    """Return the GET routes named like a score. None is requested, as it may have effects."""
     with suppress(RolloutError):
         paths = (await probe.connector.api()).paths
-        routes = [path for path in paths if "get" in paths[path] and _ROUTE.fullmatch(path[:100])]
-        return routes[:_MOST_CANDIDATES]
+        routes = [
+            path for path in paths if "get" in paths[path] and _SCORE_ROUTE.fullmatch(path[:100])
+        ]
+        return routes[:_MAX_CANDIDATES]
     return []
 
 
-def judge_rewards(seen: Payments) -> tuple[Rewards | None, str]:
-    """The finding and its reason."""
+def judge_rewards(seen: Payments) -> tuple[RewardPattern | None, str]:
+    """Return the pattern of the rewards, or `None` if it is unknown, and the reason."""
     amounts, paid = seen.amounts, [reward for reward in seen.rewards if reward]
     steps = counted(len(amounts), "step") + (", to the end" if seen.ended else ", with no end")
     if not amounts:
@@ -105,40 +109,44 @@ def judge_rewards(seen: Payments) -> tuple[Rewards | None, str]:
 
 
 def score_candidates(seen: Payments) -> dict[str, float | None]:
-    """Rules and fields that may be the score, each with what it gives this episode."""
+    """Return the rules and fields that may be the score, with their values in this episode."""
     amounts, found = seen.amounts, dict[str, float | None]()
     if not amounts:
         return found
     if _rises(amounts) or _proof_of_total(seen):
         found["last"] = amounts[-1]
-    elif min(amounts) >= 0 and max(amounts) <= 1 < sum(amounts):  # like a mark for each try
+    elif min(amounts) >= 0 and max(amounts) <= 1 < sum(amounts):  # as when each attempt is graded
         found = {"last": amounts[-1], "mean": sum(amounts) / len(amounts), "max": max(amounts)}
     last = seen.fields[-1]
     paths = [path for path in last if not _repeats_reward(seen, path)]
     paths.sort(key=lambda path: (path.count("."), "score" not in path))
-    return found | {path: last[path] for path in paths[:_MOST_CANDIDATES]}
+    return found | {path: last[path] for path in paths[:_MAX_CANDIDATES]}
 
 
 def _proof_of_total(seen: Payments) -> str | None:
-    """Rising is no proof, since a step's own reward may rise. The env's fields must show it."""
+    """Return evidence in the env's fields that the reward is a running total. Rising is none."""
     amounts = seen.amounts
     if len(amounts) < 3 or len(set(amounts) - {0}) < 2:
         return None
     changes = [after - before for before, after in pairwise([0, *amounts])]
     for path in seen.fields[-1]:
-        if _TOTAL.search(words_of(path)) and _is(seen, path, amounts):
+        if _TOTAL_NAME.search(words_of(path)) and _field_equals(seen, path, amounts):
             return f"it equalled {path} at each of {len(amounts)} steps"
-        if _is(seen, path, changes):
+        if _field_equals(seen, path, changes):
             return f"it moved by {path} at each of {len(amounts)} steps"
     return None
 
 
 def _repeats_reward(seen: Payments, path: str) -> bool:
     words = words_of(path)
-    return "_reward_" in words and not _TOTAL.search(words) and _is(seen, path, seen.amounts)
+    return (
+        "_reward_" in words
+        and not _TOTAL_NAME.search(words)
+        and _field_equals(seen, path, seen.amounts)
+    )
 
 
-def _is(seen: Payments, path: str, values: list[float]) -> bool:
+def _field_equals(seen: Payments, path: str, values: list[float]) -> bool:
     return all(
         math.isclose(fields.get(path, math.nan), value, abs_tol=1e-6)
         for fields, value in zip(seen.fields, values, strict=True)

@@ -1,4 +1,4 @@
-"""The questions that are about the server and not its episodes."""
+"""Checks of the server itself: its tools, its capacity, and whether sessions can reattach."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -14,16 +14,16 @@ from ..agents import tool_finder
 from .findings import CheckReport
 from .probe import Probe
 
-_SETTLE = 0.2  # seconds for the server to notice the sessions that we have closed
+_SLOT_RELEASE_SECONDS = 0.2  # for the server to notice the sessions that were just closed
 
 
 async def find_tools(probe: Probe, report: CheckReport) -> None:
-    """Calls none. A server that is not known to take openenv's frames is not asked."""
+    """List the tools without calling any. Only a server with openenv's frames is asked."""
 
     @asynccontextmanager
     async def dial() -> AsyncIterator[tuple[Connector, Link]]:
-        async with probe.session() as trial:
-            yield probe.connector, trial.link
+        async with probe.session() as session:
+            yield probe.connector, session.link
 
     expected = bool(takes_tool_calls(probe.env.adapter, report.schema))
     if expected or has_stock_action(report.schema):
@@ -37,12 +37,14 @@ async def find_tools(probe: Probe, report: CheckReport) -> None:
 
 
 async def find_capacity(probe: Probe, bound: int, report: CheckReport) -> None:
-    """Opens sessions one by one, up to the bound or the first refusal."""
-    await anyio.sleep(_SETTLE)
-    async with AsyncExitStack() as held:
+    """Open sessions one by one, up to `bound` or the first refusal."""
+    await anyio.sleep(_SLOT_RELEASE_SECONDS)
+    async with AsyncExitStack() as sessions:
         try:
             while report.sessions_opened < bound:
-                await held.enter_async_context(probe.session(patient=not report.sessions_opened))
+                await sessions.enter_async_context(
+                    probe.session(wait_for_slot=not report.sessions_opened)
+                )
                 report.sessions_opened += 1
             report.notes["capacity"] = "the probe stopped at its bound"
         except ServerFull as full:
@@ -55,12 +57,15 @@ async def find_capacity(probe: Probe, bound: int, report: CheckReport) -> None:
 
 
 async def find_attach(probe: Probe, report: CheckReport) -> None:
-    """Drops a socket on purpose, and sees whether the same session can be had again."""
+    """Drop a socket on purpose, and try to attach to the same session again."""
     try:
-        async with probe.changed(resume="attach") as attaching, attaching.session() as trial:
-            await trial.reset(0)
-            trial.link.abort()
-            report.attach = await attaching.connector.reattach(trial.link) is not None
+        async with (
+            probe.with_settings(resume="attach") as attaching,
+            attaching.session() as session,
+        ):
+            await session.reset(0)
+            session.link.abort()
+            report.attach = await attaching.connector.reattach(session.link) is not None
         report.notes["attach"] = (
             "a session outlived its socket"
             if report.attach

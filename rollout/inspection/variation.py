@@ -1,6 +1,6 @@
-"""How runs of one episode differ, and whether a field that does is only a clock or an id.
+"""Compares runs of one episode, and decides whether a field that differs is a clock or an id.
 
-Calling random state volatile would let a wrong replay pass, so a field must prove what it is.
+Calling random state volatile would let a wrong replay pass, so each such field needs evidence.
 """
 
 import math
@@ -20,35 +20,37 @@ from rollout_transports.messages import StepResult
 from ..pool.journal import differences, digests
 from .probe import Trace
 
-Place: TypeAlias = tuple[int, str]
-"""A step, 0 being the reset, and the path of a field in its reply."""
+StepField: TypeAlias = tuple[int, str]
+"""The number of a step, with 0 for the reset, and the path of a field in its reply."""
 
 _ABSENT = object()
 _PER_SECOND = (1, 10**3, 10**6, 10**9)
 _UNITS = {"ms": 10**3, "millis": 10**3, "milliseconds": 10**3, "us": 10**6, "ns": 10**9}
 _WORK = "execution|exec|wall|cpu|step|response|processing|run|compute|eval|server|test|compile"
-_DURATION = re.compile(
+_DURATION_NAME = re.compile(
     rf"(^|_)(elapsed|duration|latency|took|runtime|timings?|({_WORK})_?time|time_taken)(_|$)"
     rf"|^time(_[mun]?s|_sec(ond)?s)?$|(^|_)({_WORK})_([mun]?s|sec(ond)?s)$"
 )
-_LABEL = re.compile(
+_ID_NAME = re.compile(
     r"(^|_)(session|episode|request|trace|span|run|instance|env|sandbox|correlation)"
     r"_(id|uuid|hash)$"
 )
 _ROUNDING = 0.05  # seconds, for a duration that is given in tenths
-_MOST_VALUES = 2000  # that are looked at in one field, which may be an image
-_FEWEST_FOR_TREND = 6  # fewer small random numbers could line up by chance
+_MAX_VALUES = 2000  # compared in one field, which may be an image
+_MIN_RUNS_FOR_TREND = 6  # fewer small random numbers could line up by chance
 
 
 @dataclass(frozen=True)
 class _Sample:
+    """One field's value at one step of one run."""
+
     value: Any
     run: Trace
     step: int
 
     @property
     def span(self) -> tuple[float, float]:
-        """The server made the value between these two moments."""
+        """The times between which the server must have produced the value."""
         return self.run.began, self.run.times[self.step]
 
     @property
@@ -56,9 +58,9 @@ class _Sample:
         return self.run.times[self.step] - self.run.began
 
 
-def mismatches(one: Trace, other: Trace, volatile: Collection[str]) -> set[Place]:
-    """Where the pool would refuse one run as a replay of the other."""
-    found: set[Place] = set()
+def mismatches(one: Trace, other: Trace, volatile: Collection[str]) -> set[StepField]:
+    """Return where the pool would refuse one run as a replay of the other."""
+    found: set[StepField] = set()
     for step, (ours, theirs) in enumerate(zip_longest(one.replies, other.replies)):
         if ours is None or theirs is None:
             return found | {(step - 1, "done")}
@@ -67,46 +69,47 @@ def mismatches(one: Trace, other: Trace, volatile: Collection[str]) -> set[Place
     return found
 
 
-def varying(runs: Sequence[Trace], volatile: Collection[str]) -> set[Place]:
-    return {place for run in runs[1:] for place in mismatches(runs[0], run, volatile)}
+def varying(runs: Sequence[Trace], volatile: Collection[str]) -> set[StepField]:
+    """Return where any of the runs differs from the first."""
+    return {each for run in runs[1:] for each in mismatches(runs[0], run, volatile)}
 
 
-def paths_of(places: Collection[Place]) -> list[str]:
-    return sorted({path for _, path in places})
+def paths_of(fields: Collection[StepField]) -> list[str]:
+    return sorted({path for _, path in fields})
 
 
 def find_volatile(runs: Sequence[Trace], script: Sequence[bytes]) -> dict[str, str]:
-    """The paths that differ harmlessly among runs of one episode, each with what it is."""
+    """Return the paths that differ harmlessly between runs, as "clock", "duration" or "id"."""
     sent = b"".join(script).decode()
     found = {
         path: kind
-        for path, samples in _differing(runs).items()
-        if (kind := _kind(path, samples)) and not _is_acted_on(samples, sent)
+        for path, samples in _differing_values(runs).items()
+        if (kind := _harmless_kind(path, samples)) and not _is_acted_on(samples, sent)
     }
     rest = set(paths_of(varying(runs, found)))
-    verdicts = rest & {"reward", "done"}
-    if verdicts:  # an env that scores speed shows just this, so time is not harmless there
-        suspects = ("duration",) if rest - verdicts else ("duration", "clock")
+    outcomes = rest & {"reward", "done"}
+    if outcomes:  # an env that rewards speed looks like this, so its times are not harmless
+        suspects = ("duration",) if rest - outcomes else ("duration", "clock")
         found = {path: kind for path, kind in found.items() if kind not in suspects}
     return found
 
 
 def carried_over(runs: Sequence[Trace], among: Collection[str]) -> list[str]:
-    """The fields, in or under those named, that move on by a fixed amount with each session."""
+    """Return the fields, in or under those named, that change by a fixed amount each session."""
     return sorted(
         path
         for path, steps in changes(runs).items()
         if any(f"{path}.".startswith(f"{each}.") for each in among)
-        and len(steps) + 1 >= _FEWEST_FOR_TREND
+        and len(steps) + 1 >= _MIN_RUNS_FOR_TREND
         and len(set(steps)) == 1
         and 0 not in steps
     )
 
 
 def changes(runs: Sequence[Trace]) -> dict[str, list[float]]:
-    """For each field that differs, by how much its number or length moves from run to run."""
+    """Return, for each field that differs, how its number or length changes from run to run."""
     found = {}
-    for path, samples in _differing(runs).items():
+    for path, samples in _differing_values(runs).items():
         first = min(each.step for each in samples)
         sizes: defaultdict[int, list[Any]] = defaultdict(list)
         for each in samples:
@@ -125,11 +128,11 @@ def _size(values: list[Any]) -> float:
     return values[0] if _is_number(values[0]) else 0
 
 
-def _differing(runs: Sequence[Trace]) -> dict[str, list[_Sample]]:
-    """For each path, its values at the steps where the runs disagree about it."""
+def _differing_values(runs: Sequence[Trace]) -> dict[str, list[_Sample]]:
+    """Return, for each path, its values at the steps where the runs disagree about it."""
     found: defaultdict[str, list[_Sample]] = defaultdict(list)
     for step, replies in enumerate(zip(*(run.replies for run in runs), strict=False)):
-        tables = [_table(reply) for reply in replies]
+        tables = [_values_by_path(reply) for reply in replies]
         for path in {path for table in tables for path in table}:
             columns = [table.get(path, []) for table in tables]
             for items in zip_longest(*columns, fillvalue=_ABSENT):
@@ -138,11 +141,11 @@ def _differing(runs: Sequence[Trace]) -> dict[str, list[_Sample]]:
     return found
 
 
-def _table(reply: StepResult | EnvError) -> dict[str, list[Any]]:
+def _values_by_path(reply: StepResult | EnvError) -> dict[str, list[Any]]:
     table: defaultdict[str, list[Any]] = defaultdict(list)
     if isinstance(reply, StepResult):
         for name, field in {"metadata": reply.metadata, **reply.observation}.items():
-            for path, value in islice(_leaves({name: field}, ""), _MOST_VALUES):
+            for path, value in islice(_leaves({name: field}, ""), _MAX_VALUES):
                 table[path].append(value)
     return table
 
@@ -159,16 +162,16 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _kind(path: str, samples: list[_Sample]) -> str | None:
+def _harmless_kind(path: str, samples: list[_Sample]) -> str | None:
     dotted = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", path).lower()
     name, leaf = dotted.replace(".", "_"), dotted.rpartition(".")[2]
     if any(each.value is _ABSENT or each.value is None for each in samples):
         return None
     if _is_clock(samples):
         return "clock"
-    if (_DURATION.search(leaf) or "timing" in name) and _is_duration(leaf, samples):
+    if (_DURATION_NAME.search(leaf) or "timing" in name) and _is_duration(leaf, samples):
         return "duration"
-    return "id" if _LABEL.search(name) and _is_unique(samples) else None
+    return "id" if _ID_NAME.search(name) and _is_unique(samples) else None
 
 
 def _is_acted_on(samples: list[_Sample], sent: str) -> bool:
@@ -176,10 +179,10 @@ def _is_acted_on(samples: list[_Sample], sent: str) -> bool:
 
 
 def _is_clock(samples: list[_Sample]) -> bool:
-    """Whether the values kept time with our clock, through the pause in one of the runs."""
+    """Return whether the values followed the local clock, through the pause in one of the runs."""
     values = [each.value for each in samples]
     if all(isinstance(value, str) for value in values):
-        return _keeps_time([_instant(value) for value in values], samples, tick=1)
+        return _keeps_time([_parse_timestamp(value) for value in values], samples, tick=1)
     if not all(map(_is_number, values)):
         return False
     for unit in _PER_SECOND:
@@ -193,7 +196,7 @@ def _is_clock(samples: list[_Sample]) -> bool:
 
 
 def _keeps_time(seconds: list[float], samples: list[_Sample], tick: float) -> bool:
-    """Whether one offset, such as the skew between hosts, puts each value inside its span."""
+    """Return whether one offset, such as a skew between hosts, puts each value inside its span."""
     if not all(map(math.isfinite, seconds)):
         return False
     pairs = list(zip(seconds, samples, strict=True))
@@ -202,7 +205,7 @@ def _keeps_time(seconds: list[float], samples: list[_Sample], tick: float) -> bo
     return lowest <= highest + tick + 0.01
 
 
-def _instant(text: str) -> float:
+def _parse_timestamp(text: str) -> float:
     readers = (
         float,
         lambda text: datetime.fromisoformat(text).timestamp(),
@@ -217,18 +220,18 @@ def _instant(text: str) -> float:
 
 
 def _is_duration(name: str, samples: list[_Sample]) -> bool:
-    """Whether each value is a time that its session could have measured."""
+    """Return whether each value is a time that its session could have measured."""
     unit = _UNITS.get(name.rpartition("_")[2], 1)
     if not all(_is_number(each.value) for each in samples):
         return False
     if unit == 1 and all(each.value == int(each.value) for each in samples):
-        # Whole seconds could be a number of turns, unless they are exactly our pause.
+        # Whole seconds could be a number of turns, unless they are exactly the check's pause.
         return all(0 <= each.age - each.value < 1 for each in samples)
     return all(0 <= each.value / unit <= each.age + _ROUNDING for each in samples)
 
 
 def _is_unique(samples: list[_Sample]) -> bool:
-    """Whether no two runs share a value. Ids that repeat are drawn from a set, as tasks are."""
+    """Return whether no two runs share a value. Ids that repeat come from a set, as tasks do."""
     owners = {(repr(each.value), id(each.run)) for each in samples}
     return len(owners) == len({value for value, _ in owners})
 
