@@ -27,12 +27,12 @@ Work = Driver | Rescorer
 
 
 def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) -> NoReturn:
-    """`show` is called if the run ever started."""
+    """Run the job with a progress display, call `show` if it ever started, and exit."""
 
     async def main() -> int:
         code = 1
         try:
-            code = 0 if (await _run_watched(driver)).ok else 1
+            code = 0 if (await _run_with_progress(driver)).ok else 1
         except asyncio.CancelledError:  # how the event loop passes on Ctrl-C
             code = INTERRUPTED
         except RolloutError as error:
@@ -58,27 +58,27 @@ def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) ->
         raise
 
 
-async def _run_watched(driver: Work) -> RunResult:
+async def _run_with_progress(driver: Work) -> RunResult:
     watcher = TaskOwner()
     with redirect_stdout(sys.stderr):  # what a policy prints is no result
         try:
-            watcher.spawn(_watch(driver))
+            watcher.spawn(_show_progress(driver))
             return await driver.run()
         finally:
             await watcher.aclose()
 
 
-async def _watch(driver: Work) -> None:
+async def _show_progress(driver: Work) -> None:
     while not driver.started:
         await anyio.sleep(0.05)
     cells = driver.result.cells
     if resumed := sum(cell.resumed for cell in cells):
         planned = sum(cell.planned for cell in cells)
         err.print(f"Resuming: {resumed:,} of {planned:,} episodes are already stored.")
-    await (_draw if err.is_interactive else _log)(cells, driver)
+    await (_draw_bars if err.is_interactive else _log_lines)(cells, driver)
 
 
-async def _draw(cells: list[CellResult], driver: Work) -> None:
+async def _draw_bars(cells: list[CellResult], driver: Work) -> None:
     columns = (
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
         BarColumn(bar_width=20),
@@ -97,15 +97,15 @@ async def _draw(cells: list[CellResult], driver: Work) -> None:
             for bar, cell in zip(bars, cells, strict=True):
                 waiting = len(cells) < err.height or cell.finished < cell.planned
                 progress.update(
-                    bar, completed=cell.finished, state=_state(cell, driver), visible=waiting
+                    bar, completed=cell.finished, state=_status(cell, driver), visible=waiting
                 )
             progress.refresh()
             await anyio.sleep(0.2)
 
 
-async def _log(cells: list[CellResult], driver: Work) -> None:
+async def _log_lines(cells: list[CellResult], driver: Work) -> None:
     def line(cell: CellResult) -> str:
-        return f"{_name(cell, cells)}: {cell.finished:,}/{cell.planned:,} {_state(cell, driver)}"
+        return f"{_name(cell, cells)}: {cell.finished:,}/{cell.planned:,} {_status(cell, driver)}"
 
     shown = [line(cell) for cell in cells]
     while True:
@@ -120,7 +120,7 @@ def _name(cell: CellResult, cells: list[CellResult]) -> str:
     return plain(cell.id if len(cells) > 1 else cell.policy).plain
 
 
-def _state(cell: CellResult, driver: Work) -> str:
+def _status(cell: CellResult, driver: Work) -> str:
     if cell.stopped:
         return "stopped"
     reward = "" if cell.mean_reward is None else f"reward {cell.mean_reward:.3f}"

@@ -7,7 +7,7 @@ import click
 
 from rollout_transports.errors import RolloutError, UsageError
 
-from ..reports.api import figures_in, report
+from ..reports.api import report
 from .flags import COUNT
 from .gate import Gate, Gated, gate_options, max_unknown_option
 from .options import figure_options, json_option
@@ -55,7 +55,7 @@ def command(
         *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=max_unknown
     )
     gate.require_known({name for cell in result.cells for name in cell.metrics})
-    cells = zip(result.cells, figures_in(result), strict=True)
+    cells = zip(result.cells, result.figures, strict=True)
     gated = [Gated(f"{it.label} on {it.env}", figures, it.doubts, it.owed) for it, figures in cells]
     breaches = gate.breaches(gated)
     ok = result.ok and not breaches

@@ -21,49 +21,49 @@ _Columns = dict[str, Sequence[RenderableType]]
 def show_scores(report: Scores) -> None:
     for env in dict.fromkeys(cell.env for cell in report.cells):
         cells = [cell for cell in report.cells if cell.env == env]
-        out.print(_name(env, "bold"), _name(f"(score: {say.rules(cells)})"))
-        labels = [_name(cell.label) for cell in cells]
-        if not all(_fits(table(cells, labels)) for table in (_scores, _costs)):
+        out.print(_one_line(env, "bold"), _one_line(f"(score: {say.rules(cells)})"))
+        labels = [_one_line(cell.label) for cell in cells]
+        if not all(_fits(table(cells, labels)) for table in (_score_table, _detail_table)):
             # Long names go above the tables, where they cannot crowd out a figure.
             keys = [Text(f"#{place}") for place in range(1, len(cells) + 1)]
             for key, label in zip(keys, labels, strict=True):
                 out.print(key, label)
             labels = keys
-        out.print(_scores(cells, labels))
+        out.print(_score_table(cells, labels))
         for cell, label in zip(cells, labels, strict=True):
             if cell.problem:
                 verdict = ": " if cell.ranked else " is not ranked: "
-                out.print(Text.assemble(label, _name(verdict + cell.problem), style="red"))
+                out.print(Text.assemble(label, _one_line(verdict + cell.problem), style="red"))
             for name, fact in say.facts(cell).items():
-                out.print(Text.assemble(label, _name(f", {name}: {fact}")))
+                out.print(Text.assemble(label, _one_line(f", {name}: {fact}")))
             for doubt in cell.doubts:
-                said = _name(f", {doubt.kind}: {doubt.message}")
+                said = _one_line(f", {doubt.kind}: {doubt.message}")
                 out.print(Text.assemble("Doubt about ", label, said, style="yellow"))
-        if len((costs := _costs(cells, labels)).columns) > 1:
+        if len((costs := _detail_table(cells, labels)).columns) > 1:
             out.print("", costs, sep="")
         out.print()
         for cell, label in zip(cells, labels, strict=True):
             if parts := say.parts_of(cell, report):
-                out.print(Text.assemble(label, _name(f", by {report.by}"), style="bold"))
-                out.print(_by(parts, report.by or ""), "", sep="")
+                out.print(Text.assemble(label, _one_line(f", by {report.by}"), style="bold"))
+                out.print(_parts_table(parts, report.by or ""), "", sep="")
         if pairs := [pair for pair in report.comparisons if pair.env == env]:
             for pair in pairs:
                 out.print(_verdict(pair))
             out.print()
     for curve in report.curves:
-        out.print(_name(f"{say.curve_name(curve, report)}, as it trained", "bold"))
-        out.print(_curve(curve), "", sep="")
+        out.print(_one_line(f"{say.curve_name(curve, report)}, as it trained", "bold"))
+        out.print(_curve_table(curve), "", sep="")
     if report.success:
-        out.print(_name(f"A success is a {report.success} of {report.success_at:g} or more."))
+        out.print(_one_line(f"A success is a {report.success} of {report.success_at:g} or more."))
     for note in report.notes:
-        out.print(_name(note, "yellow"))
+        out.print(_one_line(note, "yellow"))
 
 
 def _fits(table: Table) -> bool:
     return out.measure(table, options=out.options.update_width(10_000)).maximum <= out.width
 
 
-def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
+def _score_table(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     marks = ["?" * bool(cell.doubts and cell.scored and cell.ok) for cell in cells]
     columns: _Columns = {
         "mean": [
@@ -77,17 +77,17 @@ def _scores(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     for k in say.shown_ks((cell for cell in cells if cell.ok), 1):
         columns[f"pass@{k}"] = [say.percent(c.pass_at.get(k) if c.ok else None) for c in cells]
     columns["scored"] = [f"{cell.scored:,}" for cell in cells]
-    causes = [say.tallied(cell.unscored).replace(", ", "\n") for cell in cells]
+    causes = [say.listed_counts(cell.unscored).replace(", ", "\n") for cell in cells]
     columns["no score"] = [Text(each, "red") if each else "0" for each in causes]
     table = _table("policy", labels, columns)
     table.columns[-1].justify = "left"
     return table
 
 
-def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
-    """A column that would be empty for every cell is left out."""
+def _detail_table(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
+    """Return the table of metrics, steps, times and tokens, without any column that is empty."""
     columns = {
-        **_metrics(cells),
+        **_metric_columns(cells),
         "starts": [say.starts(cell) for cell in cells],
         "steps": [say.steps(cell) for cell in cells],
         "time p50": [say.duration(cell.seconds_p50) for cell in cells],
@@ -102,25 +102,25 @@ def _costs(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     return _table("policy", labels, shown)
 
 
-def _metrics(cells: Sequence[CellScore]) -> dict[str, list[str]]:
+def _metric_columns(cells: Sequence[CellScore]) -> dict[str, list[str]]:
     return {
         f"mean {name}": [say.metric(cell, name) for cell in cells]
         for name in say.metric_names(cells)
     }
 
 
-def _by(parts: Sequence[CellScore], column: str) -> Table:
+def _parts_table(parts: Sequence[CellScore], column: str) -> Table:
     columns: _Columns = {
         "mean": [say.headline(part) for part in parts],
         "95% interval": [say.interval(part) for part in parts],
         "success": [say.success(part) for part in parts],
-        **_metrics(parts),
+        **_metric_columns(parts),
         "scored": [say.scored(part) for part in parts],
     }
-    return _table(column, [_name(part.part or "") for part in parts], columns)
+    return _table(column, [_one_line(part.part or "") for part in parts], columns)
 
 
-def _curve(curve: Curve) -> Table:
+def _curve_table(curve: Curve) -> Table:
     points = merged(curve.points, _CURVE_LINES)
     low, high = min(0, *(each.mean for each in points)), max(0, *(each.mean for each in points))
     bars = (sorted([-low, each.mean - low]) for each in points)
@@ -129,14 +129,14 @@ def _curve(curve: Curve) -> Table:
         "mean": [say.number(each.mean) for each in points],
         "": [Bar(high - low or 1, start, end, width=20, color="blue") for start, end in bars],
     }
-    return _table(curve.over, [Text(say.stretch(each)) for each in points], columns)
+    return _table(curve.over, [Text(say.point_range(each)) for each in points], columns)
 
 
 def _verdict(pair: Comparison) -> Text:
     interval = f" ({say.span(pair.interval, '+')})" if pair.interval else ""
     return Text.assemble(
-        _name(f"{pair.a} vs {pair.b}: "),
-        _name(say.verdict(pair), "green" if pair.better else "yellow"),
+        _one_line(f"{pair.a} vs {pair.b}: "),
+        _one_line(say.verdict(pair), "green" if pair.better else "yellow"),
         f"\n  {say.number(pair.difference, '+')}{interval} on {counted(pair.tasks, 'task')}, "
         + ("with no p-value" if pair.withheld else f"p {say.p_value(pair.adjusted_p_value)}"),
     )
@@ -144,13 +144,14 @@ def _verdict(pair: Comparison) -> Text:
 
 def _table(first: str, labels: Sequence[Text], columns: _Columns) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(_name(first), overflow="fold")
+    table.add_column(_one_line(first), overflow="fold")
     for name in columns:
-        table.add_column(_name(name), justify="right", overflow="fold")
+        table.add_column(_one_line(name), justify="right", overflow="fold")
     for line in zip(labels, *columns.values(), strict=True):
         table.add_row(*line)
     return table
 
 
-def _name(text: str, style: str = "") -> Text:
-    return plain(text.replace("\n", "\\n"), style)  # a name must not start a line of its own
+def _one_line(text: str, style: str = "") -> Text:
+    """Return a name as inert text that cannot start a line of its own."""
+    return plain(text.replace("\n", "\\n"), style)

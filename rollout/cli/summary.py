@@ -13,6 +13,8 @@ _ERROR_WIDTH = 400
 
 @dataclass(frozen=True)
 class Ending:
+    """How a job ended: its result, whether Ctrl-C stopped it, and the thresholds that it missed."""
+
     result: RunResult
     interrupted: bool
     breaches: list[str]
@@ -23,11 +25,13 @@ def gated(cell: CellResult) -> Gated:
 
 
 def cell_json(cell: CellResult) -> dict[str, Any]:
+    """Return a cell's public fields and properties, for `--json`."""
     names = [*vars(cell), *(k for k, v in vars(CellResult).items() if isinstance(v, property))]
     return {name: getattr(cell, name) for name in names if name[0] != "_" and name != "figures"}
 
 
 def call_json(ending: Ending) -> dict[str, Any]:
+    """Return what `--json` says about the job as a whole."""
     result, interrupted = ending.result, ending.interrupted
     totals = asdict(result.stats)
     return {
@@ -48,7 +52,7 @@ def steps_per_second(result: RunResult) -> float:
 
 
 def show_notes(ending: Ending, *, can_retry: bool) -> None:
-    """What went wrong, and what to type next."""
+    """Print what went wrong, and what to type next."""
     result, interrupted = ending.result, ending.interrupted
     several = len(result.cells) > 1
     for cell in result.cells:

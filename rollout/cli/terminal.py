@@ -27,7 +27,7 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Anyone's words as inert text: escape codes are shown, not obeyed."""
+    """Return untrusted text in a form whose escape codes are shown, and not obeyed."""
     return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
 
 

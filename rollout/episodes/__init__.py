@@ -1,5 +1,5 @@
-"""Playing episodes.
+"""Playing and scoring episodes.
 
-`loop` plays one and `scoring` scores it. A `Runner` gives the loop a session, a `Scheduler` plays
-many side by side, and `collect` and the feeders hand them over in groups.
+`loop` plays one episode and `scoring` scores it. A `Runner` gives the loop a session, and a
+`Scheduler` plays many side by side. `tally`, `figures` and `doubts` sum up the finished ones.
 """

@@ -22,21 +22,25 @@ from .runner import Player, PoolRunner, Runner
 
 
 class Backend:
-    """This process. Ray's backend runs one of these in each actor."""
+    """Plays episodes in this process. Ray's backend overrides it, and runs one in each actor."""
 
     measure: Callable[[Any, Any], Awaitable[None]] | None = None
-    """Generates a level of a load test, if that is not to be done in this process."""
+    """Runs one level of a load test elsewhere. `None` means that this process runs it."""
 
     def require_reachable(self, env: EnvSettings, *, own_copies: bool = True) -> None:
-        """`own_copies` says whether each process may serve a builtin env for itself."""
+        """Raise `UsageError` if the workers cannot reach the env.
+
+        `own_copies` says whether each worker may serve a builtin env for itself.
+        """
 
     @asynccontextmanager
     async def runners(
         self, pool: Pool, players: Sequence[Player], *, plain: bool = False
     ) -> AsyncIterator[list[Runner]]:
-        """One for each player. They share the open pool's size, and count in its stats.
+        """Open a runner for each player. They share the open pool's size and its stats.
 
-        `plain` says that the episodes are only to be stored, so they may hold JSON for objects.
+        `plain` says that the episodes are only to be stored, so they may hold JSON in place of
+        objects.
         """
         env, runners = EnvInfo(pool.adapter, pool.schema, pool), list[Runner]()
         async with AsyncExitStack() as stack:
@@ -45,8 +49,8 @@ class Backend:
                     policy = await stack.enter_async_context(
                         opened(each.policy, env, each.first_task)
                     )
-                except RolloutError as error:  # which is no reason to stop the others
-                    runners.append(_Unopened(error))
+                except RolloutError as error:  # the other players can still play
+                    runners.append(_FailedRunner(error))
                 else:
                     runners.append(
                         stack.enter_context(closing(PoolRunner(pool, policy, each.rules)))
@@ -55,7 +59,9 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class _Unopened:
+class _FailedRunner:
+    """The runner of a policy that could not be opened. It raises that error for every job."""
+
     error: RolloutError
 
     async def play(self, job: Job) -> Episode:
@@ -63,13 +69,14 @@ class _Unopened:
 
 
 class Cluster(ABC):
-    """What `ray=` takes. `RayCluster` is the one kind."""
+    """The type of the `ray=` argument. `RayCluster` is its only implementation."""
 
     @abstractmethod
     def _backend(self) -> AbstractAsyncContextManager[Backend]: ...
 
 
 def backend_for(ray: Cluster | None) -> AbstractAsyncContextManager[Backend]:
+    """Return the backend for a `ray=` argument, or raise `UsageError` if that is no cluster."""
     if ray is None:
         return nullcontext(Backend())
     if not isinstance(ray, Cluster):

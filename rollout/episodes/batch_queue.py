@@ -1,4 +1,4 @@
-"""Questions that wait to be answered together."""
+"""A queue of requests that one task answers in batches."""
 
 import asyncio
 import itertools
@@ -13,13 +13,14 @@ Batch = dict[asyncio.Future[Any], Question]
 
 
 class BatchQueue(Generic[Question]):
-    """Many tasks `ask`. One takes a batch at a time, and settles it with `answer`."""
+    """Many tasks `ask`. One task calls `take` for a batch, and passes its results to `answer`."""
 
     def __init__(self) -> None:
         self._waiting: Batch[Question] = {}
         self._changed = asyncio.Event()
 
     async def ask(self, question: Question) -> Any:
+        """Queue the question and wait for its answer."""
         reply = asyncio.get_running_loop().create_future()
         self._waiting[reply] = question
         self._changed.set()
@@ -29,15 +30,15 @@ class BatchQueue(Generic[Question]):
             self._waiting.pop(reply, None)
 
     def wake(self) -> None:
-        """Have `take` look at `full` again."""
+        """Make a waiting `take` call its `full` function again."""
         self._changed.set()
 
     async def take(self, full: Callable[[], int], max_wait: float) -> Batch[Question]:
-        """The oldest `full()` questions, or fewer once one has been kept for `max_wait` seconds."""
-        with anyio.CancelScope() as patience:
+        """Return the oldest `full()` questions, or fewer once one has waited `max_wait` seconds."""
+        with anyio.CancelScope() as timer:
             while len(self._waiting) < full():
-                if self._waiting and patience.deadline == math.inf:
-                    patience.deadline = anyio.current_time() + max_wait
+                if self._waiting and timer.deadline == math.inf:
+                    timer.deadline = anyio.current_time() + max_wait
                 self._changed.clear()
                 await self._changed.wait()
         oldest = list(itertools.islice(self._waiting, full()))
@@ -45,7 +46,7 @@ class BatchQueue(Generic[Question]):
 
 
 def answer(batch: Batch[Any], answers: Sequence[Any]) -> None:
-    """An answer that is an exception is raised in the task that asked."""
+    """Give each question in the batch its answer. An exception is raised in the task that asked."""
     for reply, value in zip(batch, answers, strict=True):
         if reply.done():
             continue  # the asker was cancelled

@@ -13,7 +13,7 @@ from ..pool.arguments import require_counts
 from .batch_queue import BatchQueue, answer
 from .episode import Episode, Policy
 from .pausing import Call, current_call
-from .policy import is_async, on_thread, own_failure, watched
+from .policy import as_episode_error, is_async, on_thread, track_work
 
 _Asked = tuple[Episode, Call | None]
 _PAUSED = object()
@@ -22,13 +22,17 @@ _PAUSED = object()
 def batched(
     model: Callable[[list[Episode]], Any], *, max_batch: int = 64, max_wait: float = 0.01
 ) -> Policy:
-    """A policy that hands `model` whichever episodes are ready, one batch at a time.
+    """Return a policy that calls `model` with batches of the episodes that need an action.
 
-    A batch leaves when it has `max_batch` episodes, or has kept the model idle for `max_wait`
-    seconds. `model` returns one item per episode: an action, a `Decision`, or an exception, such as
-    `EndEpisode`, for that episode alone. A plain function runs on a worker thread.
+    Args:
+        model: Takes a list of episodes, and returns one item for each: an action, a `Decision`, or
+            an exception, such as `EndEpisode`, for that episode alone. A plain function runs on a
+            worker thread.
+        max_batch: The most episodes in one batch.
+        max_wait: The seconds for which the model may idle while a batch fills.
 
-    Raises `UsageError` for a bad argument.
+    Raises:
+        UsageError: An argument is invalid.
     """
     require_counts(max_batch=max_batch)
     if not callable(model):
@@ -39,7 +43,7 @@ def batched(
 
 
 class Batched:
-    """Its worker lives only while some episode is waiting, so there is nothing to close."""
+    """The policy that `batched` returns. Its worker task ends when idle, so it needs no closing."""
 
     def __init__(
         self, model: Callable[[list[Episode]], Any], max_batch: int, max_wait: float
@@ -48,7 +52,7 @@ class Batched:
         self._is_async = is_async(model)
         self._max_batch = max_batch
         self._max_wait = max_wait
-        self._call: Future[None] = Future()  # the latest on a thread
+        self._thread_call: Future[None] = Future()
         self._callers = 0
 
     async def __call__(self, episode: Episode) -> Any:
@@ -67,8 +71,8 @@ class Batched:
                 await self._worker.aclose()
 
     async def _serve(self, queue: BatchQueue[_Asked]) -> None:
-        if self._call.running():  # cancelled, but its thread is still in the model
-            await asyncio.wrap_future(self._call)
+        if self._thread_call.running():  # cancelled, but its thread is still in the model
+            await asyncio.wrap_future(self._thread_call)
         while True:
             batch = await queue.take(lambda: self._max_batch, self._max_wait)
             for reply, (_, call) in list(batch.items()):
@@ -76,11 +80,11 @@ class Batched:
                     answer({reply: batch.pop(reply)}, [_PAUSED])
             if not batch:
                 continue
-            deciding = watched()  # it goes on even if all of the batch's episodes time out
+            deciding = track_work()  # it goes on even if all of the batch's episodes time out
             try:
                 choices = await self._decide([episode for episode, _ in batch.values()])
             except BaseException as error:
-                failure = error if isinstance(error, Exception) else own_failure(error)
+                failure = error if isinstance(error, Exception) else as_episode_error(error)
                 choices = [failure] * len(batch)
             finally:
                 deciding.cancel()
@@ -101,7 +105,7 @@ class Batched:
         raise UsageError(f"the model was given {count} episodes; return a list of one each")
 
     async def _on_thread(self, episodes: list[Episode]) -> Any:
-        call = self._call = watched()
+        call = self._thread_call = track_work()
 
         def run() -> Any:
             if not call.set_running_or_notify_cancel():
@@ -114,4 +118,4 @@ class Batched:
         try:
             return await on_thread(run)
         finally:
-            call.cancel()  # unless it has begun
+            call.cancel()  # has no effect once the thread has started

@@ -1,7 +1,7 @@
-"""Who pays when a reset or a step fails. Every job goes by this one table.
+"""The outcome and the penalty for each error of a reset or a step, the same in every job.
 
-The policy pays for what it did. It never pays for a network, a stopped client or a neighbour:
-`Recovery` hands on a timeout or a crash only once it is shown to be the step's own.
+A policy is penalised only for what it did, and never for the network, a stopped client or another
+session. The pool raises a timeout or a crash only once it has shown that this step caused it.
 """
 
 from dataclasses import dataclass, replace
@@ -23,11 +23,13 @@ from .episode import Outcome
 
 @dataclass(frozen=True)
 class Blame:
+    """How an error ends an episode."""
+
     outcome: Outcome
     penalised: bool = False
-    """Whether a step that ends so costs the `penalty`."""
+    """Whether a step that raises the error costs the `penalty`."""
     refused: bool = False
-    """Whether the action was turned down, which costs a model its forfeit."""
+    """Whether the env rejected the action, which makes a model's episode a forfeit."""
 
 
 _TABLE: dict[type, Blame | None] = {
@@ -43,7 +45,7 @@ _TABLE: dict[type, Blame | None] = {
 
 
 def blame_for(error: BaseException | None) -> Blame | None:
-    """`None` for an error that would fail every episode alike."""
+    """Return how the error ends an episode, or `None` if it would fail every episode alike."""
     blame = next((_TABLE[kind] for kind in type(error).__mro__ if kind in _TABLE), None)
     if blame and isinstance(error, EnvError) and error.code == "VALIDATION_ERROR":
         return replace(blame, refused="not_the_action" not in marks_of(error))

@@ -14,6 +14,8 @@ _SCALES = {"": 1, "s": 1, "ms": 1000, "%": 100}
 
 @dataclass(frozen=True)
 class Bound:
+    """A parsed threshold. `limit` is in seconds or a share, whichever `unit` it was written in."""
+
     text: str
     metric: str
     sign: str
@@ -22,13 +24,14 @@ class Bound:
 
     @classmethod
     def read(cls, text: str) -> Self | None:
+        """Parse `text`, or return `None` if it is not a bound."""
         if not (match := _FORM.fullmatch(text := "".join(text.split()))):
             return None
         limit = float(match["limit"]) / _SCALES[match["unit"]]
         return cls(text, match["metric"], match["sign"], limit, match["unit"])
 
     def breach(self, value: float | None) -> str | None:
-        """What is wrong, if anything. A figure that was never measured meets no bound."""
+        """Describe how `value` misses the bound, or return `None`. No value always misses."""
         if value is None:
             return f"{self.text} (not measured)"
         holds = _SIGNS[self.sign](value, self.limit)

@@ -11,10 +11,10 @@ from ..pool.pool import Pool
 from . import replies
 from .episode import Episode, Job
 from .figures import MAX_UNKNOWN
-from .replies import Replies
+from .replies import ReplyComparison
 from .rules import ABSENT, FINISHED, failure_of, why_failed
 from .tally import Category, Tally
-from .trial import look_for_sharing
+from .trial import check_for_sharing
 
 KINDS = (
     *replies.KINDS,
@@ -55,7 +55,7 @@ class DoubtFinder:
     def __init__(
         self, tally: Tally, volatile: Collection[str], *, grouped: bool, training: bool = False
     ) -> None:
-        self.replies = Replies(volatile)
+        self.replies = ReplyComparison(volatile)
         self._tally, self._grouped, self._training = tally, grouped, training
         self._tolerated = _SMALL_SHARE if training else MAX_UNKNOWN
         self._first_failure: str | None = None
@@ -226,7 +226,7 @@ class Warner:
         self._warn_of_doubts()
 
     async def _check_sharing(self) -> None:
-        await look_for_sharing(self._pool, self._finder.replies, self._pool.size)
+        await check_for_sharing(self._pool, self._finder.replies, self._pool.size)
         self._warn_of_doubts()
 
     def _warn_of_doubts(self) -> None:

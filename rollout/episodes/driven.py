@@ -1,4 +1,4 @@
-"""An episode that is played from outside: it stops at each question until that is answered."""
+"""An episode that its caller advances one step at a time, as some trainers require."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -12,9 +12,10 @@ Question = TypeVar("Question")
 
 
 class Driven(Generic[Question]):
-    """`start` and `answer` return at the next question, or when there is a `result`.
+    """Runs an episode in a task, which stops at each `question` until the caller answers it.
 
-    If the play has raised, so do they, from then on.
+    `start` and `answer` return at the next question, or when there is a `result`. Once the
+    episode's task has raised an error, every later call raises it too.
     """
 
     question: Question
@@ -26,7 +27,7 @@ class Driven(Generic[Question]):
         self._idle = asyncio.Event()
 
     async def ask(self, question: Question) -> Any:
-        """For the play to call. An answer that is an exception is raised here."""
+        """Wait for the answer, from within the episode. If that is an exception, raise it."""
         self.question = question
         self._idle.set()
         if isinstance(answer := await self._answers.get(), BaseException):
@@ -36,18 +37,18 @@ class Driven(Generic[Question]):
     async def start(self, play: Coroutine[Any, Any, Episode]) -> None:
         self._playing = self._tasks.spawn(play)
         self._playing.add_done_callback(lambda _: self._idle.set())
-        await self._settle()
+        await self._wait_until_idle()
 
     async def answer(self, answer: Any) -> None:
         if not self._playing.done():
             self._idle.clear()
             self._answers.put_nowait(answer)
-        await self._settle()
+        await self._wait_until_idle()
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
 
-    async def _settle(self) -> None:
+    async def _wait_until_idle(self) -> None:
         await self._idle.wait()
         if self._playing.done():
             self.result = self._playing.result()

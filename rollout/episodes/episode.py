@@ -1,4 +1,4 @@
-"""What a policy is given, what it returns, and what comes out."""
+"""Episodes, and the steps, decisions and turns that they are made of."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from rollout_transports.messages import StepResult
 
 from ..pool.twins import Twins
-from .files import Written
+from .files import EpisodeFiles
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
 
 
 @dataclass(slots=True)
 class Decision:
-    """An `action` with how the model came to it, which a policy may return in place of the action.
+    """An `action` and how the model came to it. A policy may return one in place of an action.
 
-    `prompt_ids` is the whole context of the turn, `completion_ids` what the model wrote,
-    `logprobs` has one value for each of those, and `policy_version` numbers the weights.
+    `prompt_ids` are the token ids of the turn's whole context, and `completion_ids` those that the
+    model wrote. `logprobs` has one value for each completion id. `policy_version` is the version of
+    the weights.
     """
 
     action: Any
@@ -35,10 +36,11 @@ class Decision:
 
 @dataclass(slots=True, kw_only=True)
 class Turn:
-    """One reply of a model, to the `messages` that it was sent.
+    """One reply of a model to the `messages` that it was sent.
 
-    `step` is how many steps came before it. `prompt_ids` is its whole context, `completion_ids`
-    what it wrote, and `logprobs` has a value for each of those, or `None` where one is missing.
+    `text`, `reasoning`, `tool_calls` and `finish_reason` are as the model's server gave them.
+    `step` is the number of steps before this turn. `prompt_ids`, `completion_ids`, `logprobs` and
+    `policy_version` are as in `Decision`, with `None` for a logprob that is missing.
     """
 
     text: str = ""
@@ -49,23 +51,25 @@ class Turn:
     """The counts of `prompt` and `completion` tokens."""
     step: int = 0
     error: str | None = None
-    """Why it made no step."""
+    """Why the reply could not be played as an action, if it could not."""
     tries_left: int = 0
-    """How often the model may still be asked again at this step."""
+    """How many more times the model may be asked at this step."""
     messages: Sequence[dict[str, Any]] = field(default=(), repr=False)
     prompt_ids: Sequence[int] | None = field(default=None, repr=False)
     completion_ids: Sequence[int] | None = None
     logprobs: Sequence[float | None] | None = None
     policy_version: int | None = None
     extra: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What its server or sampler wants back with it. It is not stored."""
+    """Data that the server or the sampler needs back with this turn. It is not stored."""
 
 
 class EndEpisode(Exception):
-    """Raised by a policy to stop here, as when its token budget is spent. The outcome is truncated.
+    """Raised by a policy to end its episode as truncated, as when its token budget is spent.
 
-    `decision` is a last turn of the model's that is to be kept although nothing is sent.
-    `reward` is added to the steps' rewards, so that giving up can be scored.
+    Args:
+        reason: The text of the episode's `error`.
+        decision: The model's last turn, to be kept although no action is sent.
+        reward: What to add to the steps' rewards, so that giving up can be scored.
     """
 
     __module__ = "rollout"
@@ -79,7 +83,7 @@ class EndEpisode(Exception):
 
 
 class Answered(EndEpisode):
-    """A model with tools has given its answer, which is a normal end."""
+    """Raised when a model with tools gives its final answer, which ends the episode as done."""
 
     def __init__(self, answer: str = "", decision: Decision | None = None) -> None:
         super().__init__(answer, decision)
@@ -101,13 +105,13 @@ class Step:
 
 
 class _HoldsFiles:
-    """Slots that are no fields, so that `dataclasses.asdict` does not copy an episode's files."""
+    """Attributes that are not fields, so that `dataclasses.asdict` does not copy the files."""
 
     if not TYPE_CHECKING:  # mypy overlooks the slots that a dataclass inherits
         __slots__ = ("missed_files", "written")
-    written: Written | None
+    written: EpisodeFiles | None
     missed_files: bool
-    """Whether `files` was asked for, and was `None`."""
+    """Whether `files` was read and was `None`."""
 
     def __post_init__(self) -> None:
         self.written, self.missed_files = None, False
@@ -117,8 +121,9 @@ class _HoldsFiles:
 class Episode(_HoldsFiles):
     """One attempt at a `task`: the reset's reply (`first`), then the `steps`.
 
-    `outcome` is `None` while it is being played. `reward` is `None` if it has no score, and `error`
-    says why it ended early. `attempts` is above 1 if it was lost and started again.
+    `task_index` and `sample` number the task and this episode of it. `outcome` is `None` during
+    play. `reward` is `None` if there is no score, and `error` says why the episode ended early.
+    `attempts` is above 1 if the episode was lost and started again.
     """
 
     task: dict[str, Any]
@@ -131,41 +136,42 @@ class Episode(_HoldsFiles):
     reward: float | None = None
     error: Exception | None = None
     last_decision: Decision | None = None
-    """A final decision that made no step: its action failed, or the policy ended the episode."""
+    """A last decision with no step, because its action failed or the policy ended the episode."""
     seconds: float = 0.0
-    """From the reset to the end, not counting the wait for a session."""
+    """The time from the reset to the end, without the wait for a session."""
     _: KW_ONLY
     meta: dict[str, Any] = field(default_factory=dict)
     """The task's columns that were kept from the env."""
     metrics: dict[str, float | None] = field(default_factory=dict)
+    """The value of each metric, or `None` where it has none."""
     score_errors: dict[str, str] = field(default_factory=dict)
     """Why a metric, or the `"reward"`, could not be scored."""
     bonus: float | None = None
     """What a forfeit or an `EndEpisode` added to the score."""
     readings: dict[str, Any] = field(default_factory=dict)
-    """The `"state"` and the URLs that were read at its end, for the scores."""
+    """The `"state"` and the URL paths that were read from the env at the end, for the scores."""
     cautions: dict[str, str] = field(default_factory=dict)
-    """Why the server may not have read its reset or its actions as they were meant."""
+    """Warnings that the server may not have read the reset or the actions as they were meant."""
     turns: list[Turn] = field(default_factory=list)
-    """Every reply of a model's, in order, with those that made no step."""
+    """Every reply of the model in order, including those that could not be played."""
     answer: str | None = None
-    """What a model with tools ended on, in place of another call."""
+    """The final answer that a model with tools gave in place of another call."""
     usage: dict[str, int] = field(default_factory=dict)
-    """The `prompt` and `completion` tokens of all its requests, in earlier attempts too."""
+    """The `prompt` and `completion` tokens of all requests, including earlier attempts."""
     tools: Sequence[dict[str, Any]] = field(default=(), repr=False)
-    """Those that a model was offered beside its messages, in OpenAI's form."""
+    """The tools that the model was offered, in OpenAI's format."""
     env: str | None = None
-    """Its env's name in a `Mix`."""
+    """The env's name in a `Mix`."""
     redrawn: bool = False
-    """Whether it, or one of its turns, is a second try. Those favour the short and the lucky."""
+    """Whether the episode or one of its turns is a second try, which can bias a mean."""
     wire: dict[str, str] = field(default_factory=dict, compare=False, init=False, repr=False)
-    """The shape in which its server was read. It is stored once for the whole cell."""
+    """The format in which the server's replies were read. It is stored once for the cell."""
     steps_cost: bool = field(default=False, compare=False, init=False, repr=False)
-    """Whether its job had seen a negative reward by the time it was scored. It is not stored."""
+    """Whether the job had seen a negative reward when this was scored. It is not stored."""
     reward_in_group: float | None = field(default=None, compare=False, init=False, repr=False)
-    """What it is trained on, once the rest of its group has ended. It is not stored."""
+    """The reward to train on, if the rest of the group changed it. It is not stored."""
     reused_socket: bool | None = field(default=None, compare=False, init=False)
-    """Whether its env had served an earlier lease. It is not stored."""
+    """Whether the session's connection had served an earlier episode. It is not stored."""
 
     @property
     def observation(self) -> Any:
@@ -194,11 +200,11 @@ class Job:
     sample: int = 0
     meta: Mapping[str, Any] = field(default_factory=dict)
     twins: Twins | None = None
-    """The jobs that it is to start alike with, as forks of one reset."""
+    """The group of jobs that start as forks of one reset, if this is one of them."""
     deal: int | None = None
-    """Its number for a hosted env that counts its resets, where that is not `task_index`."""
+    """The reset's number for a hosted env that counts its resets, if it is not `task_index`."""
     is_evaluation: bool = False
-    """Whether a trainer plays it to evaluate, so that it is numbered apart from the training."""
+    """Whether a trainer plays it to evaluate. Such resets are numbered apart from training's."""
 
     @property
     def deal_number(self) -> int:
@@ -206,14 +212,14 @@ class Job:
 
 
 Observer: TypeAlias = Callable[[Job, Episode], None]
-"""Is told of each finished episode. It never awaits, so no cancellation comes between two."""
+"""A callback for each finished episode. It is not async, so cancellation cannot skip one."""
 
 Policy: TypeAlias = Callable[[Episode], Any]
-"""Returns an action or a `Decision`. A plain function runs on a worker thread."""
+"""A function that returns an action or a `Decision`. A plain function runs on a worker thread."""
 
 
 def is_behind(turn: Turn, decision: Decision | None) -> bool:
-    """Whether the decision came of this very turn. A policy that wraps a model may drop some."""
+    """Return whether the decision was made from this turn. A wrapping policy may discard turns."""
     info = decision.info if decision and isinstance(decision.info, dict) else {}
     return (
         decision is not None
@@ -225,4 +231,5 @@ def is_behind(turn: Turn, decision: Decision | None) -> bool:
 
 
 def decision_at(episode: Episode, step: int) -> Decision | None:
+    """Return the decision of the step with this index, or `last_decision` after the last step."""
     return episode.steps[step].decision if step < len(episode.steps) else episode.last_decision

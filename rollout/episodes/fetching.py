@@ -1,4 +1,4 @@
-"""Gets an episode's files from rollout's host. Nothing that goes wrong here costs the episode."""
+"""Downloads an episode's files from rollout's host. A failure here never fails the episode."""
 
 from base64 import b64decode
 from itertools import count
@@ -10,18 +10,18 @@ from rollout_transports.errors import EpisodeLost, LinkLost, RolloutError
 from rollout_transports.messages import encode
 
 from ..pool.lease import Lease
-from .files import IN_MEMORY, MOST_BYTES, STORED_BYTES, Fetched
+from .files import IN_MEMORY, MOST_BYTES, STORED_BYTES, FetchedFiles
 from .rules import error_text
 
-_MOST_DROPS = 5
-_FRAME = 500  # the bytes of a reply around its page
+_MAX_RECONNECTS = 5
+_REPLY_OVERHEAD = 500  # bytes
 
 
-async def fetch_files(lease: Lease, limit: int, max_reply_bytes: int) -> Fetched:
-    """If the files are over `limit` bytes, get only as many as a row can store."""
-    files = Fetched()
+async def fetch_files(lease: Lease, limit: int, max_reply_bytes: int) -> FetchedFiles:
+    """Download the files. If they are over `limit` bytes, get only what a row can store."""
+    files = FetchedFiles()
     asked = {"limit": limit, "preview": STORED_BYTES}
-    asked["page_bytes"] = max((max_reply_bytes - _FRAME) * 3 // 4, 64)
+    asked["page_bytes"] = max((max_reply_bytes - _REPLY_OVERHEAD) * 3 // 4, 64)
     try:
         for number in count():
             reply = await _ask(lease, encode({"page": number, **asked}))
@@ -36,13 +36,13 @@ async def fetch_files(lease: Lease, limit: int, max_reply_bytes: int) -> Fetched
                 files.problem = reply["incomplete"] and str(reply["incomplete"])
                 break
     except (RolloutError, OSError, ValueError, LookupError, TypeError) as error:
-        return Fetched(problem=f"they could not be fetched ({error_text(error)})")
+        return FetchedFiles(problem=f"they could not be fetched ({error_text(error)})")
     return files
 
 
 async def _ask(lease: Lease, body: bytes) -> Any:
-    """Not through the session, whose recovery could replay the episode and so write other files."""
-    for _ in range(_MOST_DROPS):
+    """Request a page on the bare link: a session could replay, and so write other files."""
+    for _ in range(_MAX_RECONNECTS):
         link = lease.slot.link if lease.slot else None
         if link and link.error:
             link = await lease.reattach()

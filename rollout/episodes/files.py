@@ -1,4 +1,4 @@
-"""What an episode wrote: as a folder for scorers, and as JSON for its row."""
+"""The files that an episode wrote: as a folder for scorers, and as JSON for its row."""
 
 import io
 import json
@@ -38,6 +38,8 @@ _CREDENTIAL = re.compile(rb"://[^/\s]*@|extraheader|token|passw|credential", re.
 
 
 class Entry(TypedDict):
+    """One file, folder or link. A file's content is in `text` or `base64`, unless `left_out`."""
+
     name: str
     kind: Literal["file", "folder", "link", "deleted", "special"]
     size: NotRequired[NonNegativeInt]
@@ -49,6 +51,8 @@ class Entry(TypedDict):
 
 
 class StoredFiles(TypedDict):
+    """An episode's files as its row holds them. `incomplete` says why some are missing."""
+
     entries: list[Entry]
     incomplete: NotRequired[str]
 
@@ -56,20 +60,21 @@ class StoredFiles(TypedDict):
 _ENTRY = TypeAdapter(Entry)
 
 
-class Written:
-    """The files of a stored episode. They become a folder only when that is asked for."""
+class EpisodeFiles:
+    """The files of a stored episode, which are unpacked only when the folder is asked for."""
 
     def __init__(self, stored: StoredFiles) -> None:
         self.problem = stored.get("incomplete")
-        """Why they are not whole."""
+        """Why the files are incomplete, if they are."""
         self._stored = stored
         self._folder: Path | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Written, (self._stored,)
+        return EpisodeFiles, (self._stored,)
 
     def folder(self) -> Path | None:
+        """Return a temporary folder with the files, or `None` if they are incomplete."""
         with self._lock:
             if self._folder is None and self.problem is None:
                 try:
@@ -104,8 +109,8 @@ class Written:
         return root
 
 
-class Fetched(Written):
-    """The archive that the host sent. A large one is kept in a temporary file."""
+class FetchedFiles(EpisodeFiles):
+    """The files as the archive that the host sent. A large one is kept in a temporary file."""
 
     def __init__(self, archive: bytes = b"", problem: str | None = None) -> None:
         super().__init__({"entries": []})
@@ -116,7 +121,7 @@ class Fetched(Written):
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._open() as archive:
-            return Fetched, (archive.read(), self.problem)
+            return FetchedFiles, (archive.read(), self.problem)
 
     def add(self, page: bytes) -> None:
         self.size += len(page)
@@ -129,7 +134,7 @@ class Fetched(Written):
         self._small = b""
 
     def stored(self) -> StoredFiles:
-        """Read the archive and not the folder, which a scorer may have changed."""
+        """Return the files for a row, from the archive, as a scorer may have changed the folder."""
         entries, room, problem = list[Entry](), STORED_BYTES, None
         try:
             for entry, chunks in self._entries():
@@ -147,7 +152,7 @@ class Fetched(Written):
                     problem = f"{entry['name'][-60:]!a} was not stored, since it may hold a secret"
                 else:
                     room -= len(content)
-                    _fill(entry, content)
+                    _set_content(entry, content)
         except (OSError, ValueError) as error:
             problem = f"they could not be read ({error})"
         problem = self.problem or problem
@@ -168,10 +173,10 @@ class Fetched(Written):
                 archive.seek(end)
 
 
-class Lent(Written):
-    """The same files in a folder of their own, for one call of a scorer."""
+class ScorerFiles(EpisodeFiles):
+    """A private copy of the files for one call of a scorer, which may change them."""
 
-    def __init__(self, source: Written) -> None:
+    def __init__(self, source: EpisodeFiles) -> None:
         super().__init__({"entries": []})
         self._source, self.problem = source, source.problem
         self.was_asked_for = False
@@ -191,7 +196,7 @@ class Lent(Written):
 
 
 def without_secrets_in_files(files: StoredFiles, secrets: set[str]) -> StoredFiles:
-    """A file that has lost a secret is no longer what the episode wrote, so it is not scored."""
+    """Return the files with secrets blanked out. If any changed, they are marked incomplete."""
     entries = [entry.copy() for entry in files["entries"]]
     for entry in entries:
         entry["name"] = blank_out(entry["name"], secrets)
@@ -199,7 +204,7 @@ def without_secrets_in_files(files: StoredFiles, secrets: set[str]) -> StoredFil
             entry["target"] = blank_out(entry["target"], secrets)
         content = _content(entry).decode(errors="surrogateescape")
         if (cleaned := blank_out(content, secrets)) != content:
-            _fill(entry, cleaned.encode(errors="surrogateescape"))
+            _set_content(entry, cleaned.encode(errors="surrogateescape"))
     problem = files.get("incomplete", "a secret was taken out of them when they were stored")
     if entries == files["entries"] and "incomplete" not in files:
         return files
@@ -217,8 +222,8 @@ def _content(entry: Entry) -> bytes:
     return b64decode(entry["base64"]) if "base64" in entry else text
 
 
-def _fill(entry: Entry, content: bytes) -> None:
-    """Text is stored as it is, so that it can be read and searched. JSON would inflate the rest."""
+def _set_content(entry: Entry, content: bytes) -> None:
+    """Put the content in the entry: as text, which can be searched, or else in base64."""
     text = content.decode(errors="replace")
     if "base64" in entry or "\0" in text or "\ufffd" in text:
         entry["base64"] = b64encode(content).decode()

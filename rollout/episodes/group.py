@@ -1,4 +1,4 @@
-"""The episodes of one task, and what makes them comparable."""
+"""Groups of episodes of one task, their advantages, and the seed that they share."""
 
 import copy
 import random
@@ -38,14 +38,14 @@ class Group:
 
     @property
     def uniform(self) -> bool:
-        """Whether no two scored members differ, so that the group teaches nothing."""
+        """Whether all scored members have the same reward, so that the group teaches nothing."""
         return len(set(training_rewards(self.episodes)) - {None}) < 2
 
     def advantages(self, *, scale: bool = True) -> list[float | None]:
-        """Each reward less the mean, over the standard deviation if `scale`.
+        """Return each reward minus the mean, divided by the standard deviation if `scale`.
 
-        A member that failed is in neither, and its own advantage is `None`. One that finished and
-        was paid nothing counts as 0.
+        A member that failed is left out of both, and its own advantage is `None`. A member that
+        finished without a reward counts as 0.
         """
         rewards = training_rewards(self.episodes)
         if self.uniform:
@@ -57,6 +57,7 @@ class Group:
 
 
 def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:
+    """Raise `UsageError` if these arguments cannot give groups."""
     require_counts(group_size=group_size)
     require_tasks(tasks)
     if drop_uniform and group_size == 1:
@@ -78,7 +79,7 @@ def require_tasks(tasks: object) -> None:
 def drawn_tasks(
     tasks: Iterable[Mapping[str, Any]], group_size: int
 ) -> Iterator[tuple[int, dict[str, Any], Mapping[str, Any]]]:
-    """Each task's index, the task as given, and the reset arguments that its group shares."""
+    """Yield each task's index, a copy of it, and its group's reset arguments, with a seed."""
     for index, task in enumerate(tasks):
         if not isinstance(task, Mapping):
             kind = type(task).__name__
@@ -89,7 +90,7 @@ def drawn_tasks(
 
 
 def with_seed(task: Mapping[str, Any], *key: object) -> dict[str, Any]:
-    """The task, with a seed if it has none. Any process works out the same one from `key`."""
+    """Return the task with a seed if it has none. Every process derives the same from `key`."""
     return {"seed": seed_from(*key), **task}
 
 
@@ -98,7 +99,7 @@ def seed_from(*key: object) -> int:
 
 
 def copy_task(task: Mapping[str, Any]) -> dict[str, Any]:
-    """Its own containers, which a policy may change. Other objects are shared."""
+    """Copy the task's containers, which a policy may change. Other objects are shared."""
     return {key: _copy(value) for key, value in task.items()}
 
 
@@ -115,9 +116,9 @@ def _copy(value: Any) -> Any:
 
 
 class UniformFilter:
-    """Picks out groups to drop, and speaks up when that is all of them."""
+    """Decides which groups `drop_uniform` drops, and warns if it drops many in a row."""
 
-    _PATIENCE = 100
+    _WARN_AFTER = 100
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -125,9 +126,9 @@ class UniformFilter:
 
     def drops(self, group: Group) -> bool:
         self.in_a_row = self.in_a_row + 1 if self._enabled and group.uniform else 0
-        if self.in_a_row == self._PATIENCE:
+        if self.in_a_row == self._WARN_AFTER:
             warnings.warn(
-                f"drop_uniform has dropped {self._PATIENCE} groups in a row (the latest scored "
+                f"drop_uniform has dropped {self._WARN_AFTER} groups in a row (the latest scored "
                 f"{group.rewards}); the tasks may be too easy or too hard for this policy",
                 stacklevel=2,
             )

@@ -12,14 +12,14 @@ from rollout_transports.redaction import redacted_text
 
 from .blame import blame_for
 from .episode import Answered, Decision, EndEpisode, Episode, Outcome, Policy, Step, is_behind
-from .policy import as_async, own_failure
+from .policy import as_async, as_episode_error
 from .rules import Rules
 
-_ATOMS = frozenset({str, int, float, bool, type(None)})
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 class Env(Protocol):
-    """A pool's session, or a bare link in a load test or a check."""
+    """What an episode is played on: a pool's session, or a bare link in a load test or a check."""
 
     async def reset(self, /, **arguments: Any) -> StepResult: ...
 
@@ -27,13 +27,15 @@ class Env(Protocol):
 
 
 class EpisodeLoop:
+    """Plays episodes with one policy under one set of rules."""
+
     def __init__(self, policy: Policy, rules: Rules) -> None:
         self._policy = as_async(policy, rules.policy_timeout)
         self._rules = rules
         self._traceback = FirstTraceback()
 
     async def play(self, env: Env, episode: Episode) -> None:
-        """Fill in the episode, to its outcome. Raises what would fail every episode."""
+        """Play the episode and set its outcome. Raise only an error that would fail every one."""
         started = monotonic()
         try:
             episode.outcome = await self.take_turns(env, episode)
@@ -45,11 +47,14 @@ class EpisodeLoop:
         self._rules.charge(episode)
 
     async def take_turns(self, env: Env, episode: Episode, *, strict: bool = False) -> Outcome:
-        """Raises the env's errors. If `strict`, a refused action is one, and no forfeit."""
-        got = episode.first = await env.reset(**episode.task)
-        steps, most = episode.steps, self._rules.max_steps or math.inf
-        while not got.done:
-            if len(steps) >= most:
+        """Reset, step until the end, and return the outcome. The env's errors are raised.
+
+        With `strict`, a refused action is raised too, and does not count as a forfeit.
+        """
+        reply = episode.first = await env.reset(**episode.task)
+        steps, max_steps = episode.steps, self._rules.max_steps or math.inf
+        while not reply.done:
+            if len(steps) >= max_steps:
                 return "truncated"
             try:
                 choice = await self._policy(episode)
@@ -62,11 +67,11 @@ class EpisodeLoop:
                 episode.last_decision, episode.error = end.decision, end
                 return "truncated"
             except BaseException as error:
-                episode.error = own_failure(error)
+                episode.error = as_episode_error(error)
                 self._traceback.show(episode.error)
                 return "policy_error"
             try:
-                got = await env.step(action)
+                reply = await env.step(action)
             except Exception as error:
                 episode.last_decision = last = decision or Decision(action)
                 if strict or not self._rules.forfeits(error, episode):
@@ -79,13 +84,13 @@ class EpisodeLoop:
                 reason = f"the env refused the action: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)
                 return "truncated"
-            reply = got.observation, got.reward, got.done, got.metadata
-            steps.append(Step(action, *reply, decision, got.truncated))
-        return "truncated" if got.truncated else "done"
+            fields = reply.observation, reply.reward, reply.done, reply.metadata
+            steps.append(Step(action, *fields, decision, reply.truncated))
+        return "truncated" if reply.truncated else "done"
 
 
 class FirstTraceback:
-    """Logs where a policy raised, once: the rest are nearly always the same."""
+    """Logs the traceback of a policy's first error. The later ones are nearly always the same."""
 
     _shown = False
 
@@ -101,6 +106,6 @@ def traceback_of(error: BaseException | str) -> str:
 
 
 def _snapshot(action: Any) -> Any:
-    """A copy, since a policy may fill in the same dict again for its next turn."""
-    flat = type(action) is dict and _ATOMS.issuperset(map(type, action.values()))
+    """Copy the action, since a policy may reuse the same dict for its next turn."""
+    flat = type(action) is dict and _IMMUTABLE.issuperset(map(type, action.values()))
     return action.copy() if flat else copy.deepcopy(action)

@@ -14,19 +14,22 @@ from rollout_transports.errors import RolloutError, UsageError
 from ..pool.env_settings import EnvSettings
 from .episode import Episode, Policy
 from .policy import CannotPlay, EnvInfo, NeedsOpening, require_policy
-from .random_actions import Draw, Unbounded, drawing
+from .random_actions import Draw, Unbounded, action_sampler
 
-_WRITE_ONE = "write a policy, and give it as module:function"
+_ADVICE = "write a policy, and give it as module:function"
 
 
 def find_policy(given: Policy | str | None, env: EnvSettings) -> Policy:
-    """A function as it is, `module:function`, or a builtin one. `None` is the env's default."""
+    """Return the policy for a function, `module:function` or a builtin policy's name.
+
+    `None` gives the env's default. Raises `UsageError` if there is no such policy.
+    """
     own = env.targets[0].policies
     if given is None:
         if own:
             return next(iter(own.values()))
         if env.adapter.default_action is not None:
-            return _Repeat(env.adapter.default_action)
+            return _FixedAction(env.adapter.default_action)
         raise UsageError("this env has no default policy; give one as --policy module:function")
     if not isinstance(given, str):
         require_policy(given)
@@ -39,16 +42,18 @@ def find_policy(given: Policy | str | None, env: EnvSettings) -> Policy:
     names = own or dict.fromkeys(name for each in ENVS.values() for name in each.policies)
     if given not in names:
         raise UsageError(f"no policy is named {given!r}; use module:function or {', '.join(names)}")
-    return own.get(given) or _OnAnyServer(given)
+    return own.get(given) or _BuiltinPolicyByName(given)
 
 
 def default_name(env: EnvSettings) -> str:
-    """What to call the policy that `find_policy` picks when it is given no name."""
+    """Return the name of the policy that `find_policy` picks by default."""
     return next(iter(env.targets[0].policies), "default action")
 
 
 @dataclass(frozen=True)
-class _Repeat:
+class _FixedAction:
+    """A policy that always sends the same action."""
+
     action: Any
 
     async def __call__(self, episode: Episode) -> Any:
@@ -56,8 +61,11 @@ class _Repeat:
 
 
 @dataclass
-class _OnAnyServer(NeedsOpening):
-    """A builtin env's policy if the server looks like that env. Else `random` uses its schema."""
+class _BuiltinPolicyByName(NeedsOpening):
+    """A builtin policy that is used on a server, which may or may not be a builtin env.
+
+    If the observation is not a builtin env's, `random` draws actions from the server's schema.
+    """
 
     name: str
     env: EnvInfo | None = None
@@ -71,19 +79,19 @@ class _OnAnyServer(NeedsOpening):
         for env in ENVS.values():
             if self.name in env.policies and env.reads <= fields:
                 return await env.policies[self.name](episode)
-        self.draw = self.draw or await self._drawing()
+        self.draw = self.draw or await self._sampler_from_schema()
         return self.draw(random.Random(f"{episode.task} {episode.sample} {len(episode.steps)}"))
 
-    async def _drawing(self) -> Draw:
+    async def _sampler_from_schema(self) -> Draw:
         if self.name != "random" or self.env is None:
-            raise CannotPlay(f"the policy {self.name} plays only builtin envs; {_WRITE_ONE}")
+            raise CannotPlay(f"the policy {self.name} plays only builtin envs; {_ADVICE}")
         adapter, why = self.env.adapter, "the server gives no schema"
         try:
             schema = action_schema(adapter, None) or action_schema(adapter, await self.env.schema())
             if schema:
-                return drawing(schema)
+                return action_sampler(schema)
         except RolloutError as error:
             why = f"its schema cannot be had ({error.message})"
         except Unbounded as field:
             why = f"its schema gives {str(field)[:100]} neither choices nor bounds"
-        raise CannotPlay(f"random cannot play this env, since {why}; {_WRITE_ONE}")
+        raise CannotPlay(f"random cannot play this env, since {why}; {_ADVICE}")

@@ -10,12 +10,12 @@ from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
 from .policy import PolicyTimeout, not_timed, unfinished_work
 
-_MOST_WAIT = 60.0  # seconds, for a call that has already timed out
+_MAX_WAIT = 60.0  # seconds, for a call that has already timed out
 _call: ContextVar["Call | None"] = ContextVar("call_of_the_policy", default=None)
 
 
 class Gate:
-    """Stands before a policy. It can be closed, and marks each decision with its `version`."""
+    """Blocks calls to a policy while it is closed, and marks each decision with its `version`."""
 
     def __init__(self, version: int) -> None:
         self.version = version
@@ -34,30 +34,31 @@ class Gate:
         self._open.set()
 
     async def close(self) -> None:
-        """Returns when no call is in the policy, not even one that has timed out."""
+        """Block new calls, and wait until none is running, not even one that has timed out."""
         self._open.clear()
         while self._inside:
             self._empty.clear()
             await self._empty.wait()
         if unfinished := [asyncio.wrap_future(each) for each in list(self._unfinished)]:
-            _, running = await asyncio.wait(unfinished, timeout=_MOST_WAIT)
+            _, running = await asyncio.wait(unfinished, timeout=_MAX_WAIT)
             if running:
                 raise PolicyTimeout(
-                    f"a call of the policy timed out and is still running {_MOST_WAIT:g} s later, "
+                    f"a call of the policy timed out and is still running {_MAX_WAIT:g} s later, "
                     "so its weights cannot safely change; give what it waits for a timeout"
                 )
 
     def cancel(self, task: asyncio.Task[Any]) -> None:
-        """Once it is out of the policy, whose thread would otherwise run on unseen by `close`."""
+        """Cancel the task once it has left the policy, or `close` would miss its running thread."""
         if task in self._inside:
             self._to_cancel.add(task)
         else:
             task.cancel()
 
     def before(self, policy: Policy, pool: PoolContext, *, is_ours: bool) -> Policy:
-        """`policy` is async. A call of one that `is_ours` may step out while it is only queued.
+        """Return the async `policy` wrapped so that each call passes through the gate.
 
-        The user's code may hold a lock around such a call, for which others inside would wait.
+        If the policy `is_ours`, a call that is only queued leaves the gate during a pause. A user's
+        code cannot, since it may hold a lock that other calls are waiting for.
         """
 
         async def gated(episode: Episode) -> Decision:
@@ -68,19 +69,19 @@ class Gate:
             try:
                 choice = await policy(episode)
             except EndEpisode as end:
-                end.decision = end.decision and call.marked(end.decision)
+                end.decision = end.decision and call.with_version(end.decision)
                 raise
             finally:
                 _call.reset(outer)
                 unfinished_work.reset(outer_work)
                 await call.leave()
-            return call.marked(choice if isinstance(choice, Decision) else Decision(choice))
+            return call.with_version(choice if isinstance(choice, Decision) else Decision(choice))
 
         return gated
 
 
 class Call:
-    """One episode's way through the gate."""
+    """One call of the policy through a gate."""
 
     def __init__(self, gate: Gate, episode: Episode, pool: PoolContext) -> None:
         self.gate, self._episode, self._pool = gate, episode, pool
@@ -95,12 +96,12 @@ class Call:
                 await self.gate._open.wait()
             finally:
                 self._pool.episodes_moving += 1
-        self._version, self._earlier = self.gate.version, len(self._episode.turns)
+        self._version, self._turns_before = self.gate.version, len(self._episode.turns)
         self.gate._inside.add(self.task)
 
     async def leave(self) -> None:
         gate = self.gate
-        for turn in self._episode.turns[self._earlier :]:
+        for turn in self._episode.turns[self._turns_before :]:
             if turn.policy_version is None:
                 turn.policy_version = self._version
         gate._inside.discard(self.task)
@@ -109,21 +110,22 @@ class Call:
         if self.task in gate._to_cancel:
             gate._to_cancel.remove(self.task)
             self.task.cancel()
-            await asyncio.sleep(0)  # so that it lands before the action is sent
+            await asyncio.sleep(0)  # deliver the cancellation before the action is sent
 
     async def sit_out(self) -> None:
-        """Wait outside until the pause is over, and go on under the new version."""
+        """Leave the gate until the pause is over, and continue under the new version."""
         await self.leave()
         with not_timed():
             await self.enter()
 
-    def marked(self, decision: Decision) -> Decision:
+    def with_version(self, decision: Decision) -> Decision:
+        """Return the decision with a policy version, if it has none yet."""
         if decision.policy_version is not None:
             return decision
         return dataclasses.replace(decision, policy_version=self._version)
 
 
 def current_call() -> Call | None:
-    """The call that this task is making through a gate, if it may sit out a pause."""
+    """Return the call that this task is making through a gate, if it may leave during a pause."""
     call = _call.get()
     return call if call and call.task is asyncio.current_task() else None

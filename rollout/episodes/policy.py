@@ -22,11 +22,11 @@ from .episode import Episode, Policy
 
 _clock = contextvars.ContextVar[anyio.CancelScope | None]("policy_clock", default=None)
 unfinished_work = contextvars.ContextVar[set[Future[Any]] | None]("unfinished_work", default=None)
-"""Where `watched` notes the work that a policy's call has begun, which may outlive the call."""
+"""The set in which `track_work` records work that may outlive the policy's current call."""
 
 
 class CannotPlay(UsageError):
-    """From a policy that would fail every episode alike. It stops the job, not one episode."""
+    """Raised by a policy that would fail every episode alike. It stops the whole job."""
 
 
 class PolicyTimeout(RolloutError):
@@ -44,7 +44,7 @@ class EnvInfo:
     _asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def schema(self) -> dict[str, Any] | None:
-        """The server is asked once, for all the policies."""
+        """Return the env's schema. The server is asked only once, for all the policies."""
         async with self._asking:
             try:
                 self._answers = self._answers or (await self.fetch_schema(),)
@@ -67,7 +67,10 @@ class NeedsOpening(ABC):
 def opened(
     policy: Policy, env: EnvInfo, task: Mapping[str, Any] | None = None
 ) -> AbstractAsyncContextManager[Policy]:
-    """The policy, ready to play. `task` is for an env that shows its tools only after a reset."""
+    """Return a context that gives the policy ready to play.
+
+    `task` is for an env that shows its tools only after a reset.
+    """
     if isinstance(policy, NeedsOpening):
         return policy._open_for(env, task or {})
     return nullcontext(policy)
@@ -83,6 +86,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode], Awaitable[Any]]:
+    """Return the policy as an async function, which raises `PolicyTimeout` after `timeout`."""
     require_policy(policy)
     threads = anyio.CapacityLimiter(math.inf)  # the number of episodes in play bounds them
 
@@ -107,7 +111,7 @@ def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode]
 
 @contextmanager
 def not_timed() -> Iterator[None]:
-    """A wait in our own queue, which `policy_timeout` does not count against the episode."""
+    """Stop the clock of `policy_timeout`, for a wait in one of rollout's own queues."""
     clock = _clock.get()
     if clock is None or clock.deadline == math.inf:
         yield
@@ -120,10 +124,10 @@ def not_timed() -> Iterator[None]:
 
 
 async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | None = None) -> Any:
-    """Cancelling it abandons the thread, since nothing can stop one."""
+    """Run `call` on a thread. Cancelling abandons the thread, since nothing can stop one."""
     if _clock.get() is None:
         return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
-    result: Future[tuple[Any, BaseException | None]] = watched()
+    result: Future[tuple[Any, BaseException | None]] = track_work()
     result.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -141,8 +145,8 @@ async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | No
     return value
 
 
-def watched() -> Future[Any]:
-    """A future that stands for work in the model. A feeder's pause waits until it is done."""
+def track_work() -> Future[Any]:
+    """Return a future that stands for work in the model. A feeder's pause waits for it."""
     work: Future[Any] = Future()
     if (unfinished := unfinished_work.get()) is not None:
         unfinished.add(work)
@@ -150,8 +154,8 @@ def watched() -> Future[Any]:
     return work
 
 
-def own_failure(error: BaseException) -> Exception:
-    """What a policy raised, as the error of one episode. Raises what is not the policy's own."""
+def as_episode_error(error: BaseException) -> Exception:
+    """Return what a policy raised as one episode's error, or raise it if it must stop the job."""
     if isinstance(error, Exception) and not isinstance(error, CannotPlay):
         return error
     task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None

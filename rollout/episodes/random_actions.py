@@ -1,4 +1,4 @@
-"""Actions drawn from a JSON schema, where it says which values there are."""
+"""Random actions that are drawn from a JSON schema's choices and bounds."""
 
 import math
 import random
@@ -8,48 +8,48 @@ from typing import Any, TypeAlias
 
 Draw: TypeAlias = Callable[[random.Random], Any]
 
-_DEEPEST = 8  # a schema can refer to itself
-_MOST_ITEMS = 1000
+_MAX_DEPTH = 8  # a schema can refer to itself
+_MAX_ITEMS = 1000
 
 
 class Unbounded(Exception):
-    """The schema does not say which values a field has. A made-up range would make up a score."""
+    """The schema gives a field neither choices nor bounds, and a guess would distort scores."""
 
 
-def drawing(schema: Mapping[str, Any]) -> Draw:
-    """A function that draws one action. An optional field that is unbounded keeps its default."""
-    return _drawing(schema, schema, "the action", _DEEPEST)
+def action_sampler(schema: Mapping[str, Any]) -> Draw:
+    """Return a function that draws one action. An unbounded optional field keeps its default."""
+    return _field_sampler(schema, schema, "the action", _MAX_DEPTH)
 
 
-def _drawing(field: Any, root: Mapping[str, Any], name: str, depth: int) -> Draw:
+def _field_sampler(field: Any, root: Mapping[str, Any], name: str, depth: int) -> Draw:
     def inner(part: Any, name: str = name) -> Draw:
-        return _drawing(part, root, name, depth - 1)
+        return _field_sampler(part, root, name, depth - 1)
 
     match field if depth else None:
         case {"$ref": str(reference)}:
             return inner(root.get("$defs", {}).get(reference.rpartition("/")[2]))
         case {"const": value}:
-            return lambda draw: value
+            return lambda rng: value
         case {"enum": [_, *_] as values}:
-            return lambda draw: draw.choice(values)
+            return lambda rng: rng.choice(values)
         case {"type": "boolean"}:
             return inner({"enum": [False, True]})
         case {"anyOf": list(choices)} | {"oneOf": list(choices)} | {"allOf": [_] as choices}:
             if kinds := [inner(each) for each in choices if each != {"type": "null"}]:
-                return lambda draw: draw.choice(kinds)(draw)
+                return lambda rng: rng.choice(kinds)(rng)
         case {"type": "integer" | "number"} if bounds := _bounds(field):
             whole = field["type"] == "integer"
-            return lambda draw: draw.randint(*bounds) if whole else draw.uniform(*bounds)
-        case {"items": items, "maxItems": int(most)} if most <= _MOST_ITEMS:
+            return lambda rng: rng.randint(*bounds) if whole else rng.uniform(*bounds)
+        case {"items": items, "maxItems": int(most)} if most <= _MAX_ITEMS:
             item, least = inner(items), field.get("minItems", 0)
-            return lambda draw: [item(draw) for _ in range(draw.randint(least, most))]
+            return lambda rng: [item(rng) for _ in range(rng.randint(least, most))]
         case {"properties": dict(fields)} if fields:
             drawn = {key: inner(fields.get(key), key) for key in field.get("required", ())}
             for key in sorted(fields.keys() - drawn.keys()):
                 with suppress(Unbounded):
                     drawn[key] = inner(fields[key], key)
             if any("const" not in fields[key] for key in drawn) or len(drawn) == len(fields):
-                return lambda draw: {key: each(draw) for key, each in drawn.items()}
+                return lambda rng: {key: each(rng) for key, each in drawn.items()}
             name = next(key for key in fields if key not in drawn)
     raise Unbounded(name)
 

@@ -1,4 +1,4 @@
-"""A runner plays a job and returns its episode. This one does it in a pool, in this process."""
+"""Runners, which play a job and return its episode, and the one that uses a local pool."""
 
 from collections.abc import AsyncIterator, Container, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -28,20 +28,22 @@ from ..pool.session import Session, fetch_from
 from ..pool.twins import Member, Starts
 from .episode import Episode, Job, Policy
 from .fetching import fetch_files
-from .files import Fetched
+from .files import FetchedFiles
 from .group import copy_task
 from .loop import Env, EpisodeLoop
 from .policy import require_policy
 from .rules import FINISHED, Rules, error_text
-from .score_fields import LOOKS, final_scores
+from .score_fields import MAX_SCORE_SEARCHES, final_scores
 
 _STATE_SECONDS = 5
-_inside: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
+_enclosing_pool: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
 
 
 class Runner(Protocol):
+    """Anything that plays jobs, in this process or elsewhere."""
+
     async def play(self, job: Job) -> Episode:
-        """Raises only what would fail every episode alike, such as a server that is gone."""
+        """Play the job. Raise only what would fail every episode, such as a server that is gone."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,14 @@ class Player:
     rules: Rules
     first_task: Mapping[str, Any] = field(default_factory=dict)
     stays_here: bool = False
-    """Whether the policy changes as it plays, so that no copy of it would do."""
+    """Whether the policy changes as it plays, so that it cannot be copied to a worker."""
 
     def __post_init__(self) -> None:
         require_policy(self.policy)
 
 
-class _Twin:
-    """A session whose reset is a fork of its group's."""
+class _ForkedSession:
+    """A session whose reset is a fork of the one reset that its group shares."""
 
     def __init__(self, session: Session, member: Member) -> None:
         self._session, self._member = session, member
@@ -72,7 +74,7 @@ class _Twin:
 
 
 class PoolRunner:
-    """One lease for each episode, and a restart from the reset if it is lost."""
+    """Leases a session for each episode, and restarts an episode from its reset if it is lost."""
 
     def __init__(self, pool: Pool, policy: Policy, rules: Rules) -> None:
         self._pool = pool
@@ -81,11 +83,13 @@ class PoolRunner:
         self._restarts = rules.restarts
         self._reads, self._deal = rules.reads, rules.deal
         self._file_bytes = rules.file_bytes
-        self._looks_left = LOOKS if rules.seeks_score and "state" not in rules.reads else 0
+        self._searches_left = (
+            MAX_SCORE_SEARCHES if rules.seeks_score and "state" not in rules.reads else 0
+        )
         self._score_keys: set[str] = set()
         self._env = rules.env
-        self._excused = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
-        self._moving = 0
+        self._ignored_caution = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
+        self._in_progress = 0
         self._starts: Starts | None = None
 
     async def play(self, job: Job) -> Episode:
@@ -96,6 +100,7 @@ class PoolRunner:
             return await self._play(job, member)
 
     async def take_turns(self, env: Env, episode: Episode) -> None:
+        """Play the episode on its session. A subclass may play it another way."""
         await self._loop.play(env, episode)
 
     def close(self) -> None:
@@ -105,7 +110,7 @@ class PoolRunner:
     async def _play(self, job: Job, member: Member | None) -> Episode:
         attempts, redrawn = 1, False
         deal = self._deal(job)
-        alone: Container[int] = ()
+        isolated_steps: Container[int] = ()
         usage: dict[str, int] = {}
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
@@ -113,61 +118,67 @@ class PoolRunner:
             episode.redrawn = redrawn
             ended = self._context.episodes_ended
             try:
-                await self._attempt(episode, deal, alone, member)
+                await self._attempt(episode, deal, isolated_steps, member)
             except PoolTimeout:
-                # An episode that waits for its own policy's episodes is going nowhere.
+                # If a policy started this episode, the outer episodes wait for it: skip those.
                 moving = (
-                    self._moving
-                    if _inside.get() is self._context
+                    self._in_progress
+                    if _enclosing_pool.get() is self._context
                     else self._context.episodes_moving
                 )
                 if moving or self._context.episodes_ended > ended:
-                    continue  # the queue is long, but it is this pool's own and it moves
+                    continue  # this pool's own episodes hold the sessions, and are progressing
                 raise
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
-            hopeless = not getattr(episode.error, "restartable", True)
+            final = not getattr(episode.error, "restartable", True)
             if member and member.begun:  # only a seed could give it the same start again
-                hopeless, member = hopeless or not self._context.settings.seeded, None
-            if episode.outcome != "lost" or hopeless or attempts > self._restarts:
+                final, member = final or not self._context.settings.seeded, None
+            if episode.outcome != "lost" or final or attempts > self._restarts:
                 return episode
             attempts += 1
             redrawn = redrawn or bool(episode.steps or episode.last_decision)
-            if "suspect" in marks_of(episode.error):  # it could not be replayed, so try it this way
-                alone = range(2**62) if alone else {len(episode.steps) + 1}
+            # The step may have crashed the env. Send it while no other step is in flight, and if
+            # that happens again, send every step that way.
+            if "suspect" in marks_of(episode.error):
+                isolated_steps = range(2**62) if isolated_steps else {len(episode.steps) + 1}
 
     @asynccontextmanager
-    async def _place(self) -> AsyncIterator[Session]:
+    async def _forked_session(self) -> AsyncIterator[Session]:
         async with self._pool.starts.place() as channel:
             yield Session(channel)
 
     async def _attempt(
-        self, episode: Episode, deal: Deal, alone: Container[int], member: Member | None
+        self, episode: Episode, deal: Deal, isolated_steps: Container[int], member: Member | None
     ) -> None:
-        async with self._place() if member else self._pool.session() as session:
-            session.channel.lease.find_causes(alone, deal)
+        async with self._forked_session() if member else self._pool.session() as session:
+            session.channel.lease.find_causes(isolated_steps, deal)
             episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1
-            self._moving += 1
-            outside = _inside.set(self._context)
+            self._in_progress += 1
+            outside = _enclosing_pool.set(self._context)
             try:
-                await self.take_turns(_Twin(session, member) if member else session, episode)
+                await self.take_turns(
+                    _ForkedSession(session, member) if member else session, episode
+                )
                 episode.wire = session.channel.lease.wire
                 if cautions := session.channel.lease.cautions(self._context.settings):
-                    episode.cautions = {k: v for k, v in cautions.items() if k != self._excused}
+                    episode.cautions = {
+                        k: v for k, v in cautions.items() if k != self._ignored_caution
+                    }
                 if self._reads and episode.outcome in FINISHED:
-                    await self._read(session, episode)
-                if (self._looks_left > 0 or self._score_keys) and episode.outcome in FINISHED:
+                    await self._read_for_scores(session, episode)
+                if (self._searches_left > 0 or self._score_keys) and episode.outcome in FINISHED:
                     await self._read_own_score(session, episode)
                 if self._file_bytes and episode.outcome != "lost":
                     await self._read_files(session, episode)
             finally:
-                _inside.reset(outside)
-                self._moving -= 1
+                _enclosing_pool.reset(outside)
+                self._in_progress -= 1
                 self._context.episodes_moving -= 1
                 self._context.episodes_ended += 1
 
-    async def _read(self, session: Session, episode: Episode) -> None:
+    async def _read_for_scores(self, session: Session, episode: Episode) -> None:
         for what in self._reads:
             try:
                 read = await (session.state() if what == "state" else fetch_from(session, what))
@@ -183,21 +194,21 @@ class PoolRunner:
         if not (isinstance(lease.slot.link, HostLink) if lease.slot else settings.hosted):
             return
         if episode.first is None:  # the process may still be that of the episode before
-            episode.written = Fetched(problem="the episode's reset failed")
+            episode.written = FetchedFiles(problem="the episode's reset failed")
         else:
             most = settings.links.max_reply_bytes
             episode.written = await fetch_files(lease, self._file_bytes, most)
 
     async def _read_own_score(self, session: Session, episode: Episode) -> None:
-        """Keep any final score that the state has. If the first has none, no more are read."""
+        """Keep any final score in the env's state. Stop asking once it is clear there is none."""
         state: Any = None
         # The episode is whole, so nothing that goes wrong here may cost it anything.
         with anyio.move_on_after(_STATE_SECONDS), suppress(RolloutError, ValueError):
             state = to_json_value(await session.state(), attributes=True)
         fields = state if isinstance(state, dict) else {}
-        if self._looks_left > 0:
+        if self._searches_left > 0:
             self._score_keys = {path.partition(".")[0] for path in final_scores(fields)}
             settled = self._score_keys or episode.outcome == "done" or not fields
-            self._looks_left = 0 if settled else self._looks_left - 1
+            self._searches_left = 0 if settled else self._searches_left - 1
         if kept := {key: fields[key] for key in fields if key in self._score_keys}:
             episode.readings["state"] = kept

@@ -1,4 +1,4 @@
-"""Plays jobs side by side. Which job comes next, and when, is its caller's to say."""
+"""Plays jobs side by side. The caller decides which job starts next, and when."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -10,14 +10,14 @@ from .episode import Episode, Job, Observer
 from .runner import Runner
 from .scoring import Scoring
 
-_MOST_BEING_SCORED = 512  # past which episodes wait, so that a slow judge cannot fill the memory
+_MAX_BEING_SCORED = 512  # so that a slow judge cannot fill the memory
 
 
 class Scheduler:
-    """Plays each job, scores it, and tells the `observers` in order.
+    """Plays each job, scores it, and calls the `observers` in order.
 
-    An error from any of that goes to `on_error`, and later observers hear nothing. `on_change` is
-    called whenever `playing` or `unfinished` has shrunk.
+    An error in any of that goes to `on_error`, and the remaining observers are not called.
+    `on_change` is called whenever `playing` or `unfinished` has shrunk.
     """
 
     def __init__(
@@ -36,24 +36,26 @@ class Scheduler:
         self._on_error = on_error
         self._on_change = on_change
         self._being_scored = 0
-        self._room_to_score = asyncio.Semaphore(_MOST_BEING_SCORED)
+        self._room_to_score = asyncio.Semaphore(_MAX_BEING_SCORED)
         self._tasks = TaskOwner()
 
     @property
     def playing(self) -> int:
-        """How many jobs hold a session, or will."""
+        """The number of jobs that hold a session or are waiting for one."""
         return max(len(self.unfinished) - self._being_scored, 0)
 
     def start(self, job: Job, *more: Observer) -> asyncio.Task[None]:
-        """`more` observe this job alone."""
+        """Start the job in a task. `more` are observers of this job alone."""
 
         async def play() -> None:
             try:
                 episode = await self._runner.play(job)
-                await (self._score_aside if self._scoring.is_slow else self._scoring.apply)(episode)
+                await (self._score_slowly if self._scoring.is_slow else self._scoring.apply)(
+                    episode
+                )
                 for observe in (*self._observers, *more):
                     observe(job, episode)
-            except BaseException as error:  # whatever it is, no episode may vanish unsaid
+            except BaseException as error:  # no episode may vanish without an error
                 if task not in self.unfinished:
                     raise
                 cancelled = isinstance(error, asyncio.CancelledError)
@@ -66,14 +68,14 @@ class Scheduler:
         return task
 
     def forget(self, task: asyncio.Task[None]) -> None:
-        """Call this before cancelling one, which is otherwise an error."""
+        """Stop tracking a job. Call this before cancelling its task, or that counts as an error."""
         self.unfinished.pop(task, None)
 
     async def aclose(self) -> None:
         self.unfinished.clear()
         await self._tasks.aclose()
 
-    async def _score_aside(self, episode: Episode) -> None:
+    async def _score_slowly(self, episode: Episode) -> None:
         async with self._room_to_score:
             self._being_scored += 1
             try:

@@ -19,7 +19,7 @@ from rollout_transports.errors import RolloutError
 from rollout_transports.resources import cores
 
 from .episode import Episode
-from .files import IN_MEMORY, Fetched, Lent
+from .files import IN_MEMORY, FetchedFiles, ScorerFiles
 from .policy import PolicyTimeout, as_async, is_async, not_timed, on_thread
 from .rules import StoredError, error_text
 
@@ -38,7 +38,7 @@ class _NeedsMainThread(BaseException):
 
 @contextmanager
 def _unknown_without_files(episode: Episode) -> Iterator[None]:
-    """Void what a scorer returns or raises, if it asked for files that are not known in full."""
+    """Raise `NoScore` if the scorer read `episode.files` and they were incomplete."""
     episode.missed_files = False
     try:
         yield
@@ -64,22 +64,22 @@ class ScoreCalls:
         self._function, self._check, self._timeout = function, check, timeout
         self._uses_signals = False
         self._unpacks_ahead = is_async(function)
-        """Unpacking would block the event loop, if it is async and asks for the files."""
-        self._cores = anyio.CapacityLimiter(cores())  # or waiting would set off alarms
+        """Whether to unpack the files first, so that an async scorer does not block on that."""
+        self._cores = anyio.CapacityLimiter(cores())  # more forks would trip the scorers' alarms
         self._bounded = as_async(self._call, timeout)
 
     async def __call__(self, episode: Episode) -> float:
         if (written := episode.written) is None:
             return await self._score(episode)
-        lent = Lent(written)
-        if self._unpacks_ahead and isinstance(written, Fetched) and written.size > IN_MEMORY:
-            await anyio.to_thread.run_sync(lent.folder)
-        episode.written, lent.was_asked_for = lent, False
+        copy = ScorerFiles(written)
+        if self._unpacks_ahead and isinstance(written, FetchedFiles) and written.size > IN_MEMORY:
+            await anyio.to_thread.run_sync(copy.folder)
+        episode.written, copy.was_asked_for = copy, False
         try:
             return await self._score(episode)
         finally:
             episode.written = written
-            self._unpacks_ahead = lent.was_asked_for and is_async(self._function)
+            self._unpacks_ahead = copy.was_asked_for and is_async(self._function)
 
     async def _score(self, episode: Episode) -> float:
         try:
@@ -94,7 +94,7 @@ class ScoreCalls:
     async def _call(self, episode: Episode) -> Any:
         if not self._uses_signals:
             try:
-                value = await self._here(episode)
+                value = await self._in_this_process(episode)
                 if not self._uses_signals:
                     return value
             except (Exception, _NeedsMainThread):
@@ -107,17 +107,17 @@ class ScoreCalls:
         finally:
             self._cores.release()
 
-    async def _here(self, episode: Episode) -> Any:
+    async def _in_this_process(self, episode: Episode) -> Any:
         if is_async(self._function):
             value = self._function(episode)
         else:
-            value = await on_thread(lambda: self._watched(self._function, episode))
+            value = await on_thread(lambda: self._detect_signals(self._function, episode))
         if not inspect.isawaitable(value):
             return value
         on_main = threading.current_thread() is threading.main_thread()
-        return await (value if on_main else self._watched_between_awaits(value))
+        return await (value if on_main else self._detect_signals_async(value))
 
-    def _watched(self, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _detect_signals(self, function: Callable[[Any], Any], argument: Any) -> Any:
         def watch(frame: types.FrameType, event: str, called: Any) -> None:
             if frame.f_code is _SETS_A_HANDLER or (event == "c_call" and called in _TIMERS):
                 self._uses_signals = True
@@ -131,13 +131,13 @@ class ScoreCalls:
             sys.setprofile(before)
 
     @types.coroutine
-    def _watched_between_awaits(self, call: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    def _detect_signals_async(self, call: Awaitable[Any]) -> Generator[Any, Any, Any]:
         steps = call.__await__()
         resume: Callable[[Any], Any] = steps.send
         given = None
         while True:
             try:
-                awaited = self._watched(resume, given)
+                awaited = self._detect_signals(resume, given)
             except StopIteration as end:
                 return end.value
             try:
@@ -150,7 +150,7 @@ class ScoreCalls:
         with ours:
             with theirs:
                 if not (child := os.fork()):
-                    self._answer(episode, theirs)
+                    self._score_in_child(episode, theirs)
             try:
                 await anyio.wait_readable(ours.fileno())
                 answer = ours.recv()
@@ -163,7 +163,7 @@ class ScoreCalls:
             raise StoredError(answer)
         return answer
 
-    def _answer(self, episode: Episode, parent: Connection) -> NoReturn:
+    def _score_in_child(self, episode: Episode, parent: Connection) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)  # which belongs to the parent's event loop
             threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent is killed

@@ -1,4 +1,4 @@
-"""From a finished episode to its reward and metrics. It needs no session."""
+"""Computes a finished episode's reward and metrics. That needs no session."""
 
 import copy
 import inspect
@@ -18,7 +18,7 @@ from rollout_transports.wire.replies import BAD_REWARD
 
 from ..pool.pool import Pool
 from .episode import Episode
-from .policy import EnvInfo, opened, own_failure
+from .policy import EnvInfo, as_episode_error, opened
 from .rules import (
     ABSENT,
     REWARD,
@@ -35,7 +35,7 @@ Score: TypeAlias = str | Callable[[Episode], Any]
 
 SCORE_TIMEOUT = 600.0
 
-_OF_STEPS: dict[str, Callable[[Sequence[float]], float]] = {
+_STEP_RULES: dict[str, Callable[[Sequence[float]], float]] = {
     "sum": sum,
     "last": lambda rewards: rewards[-1],
     "mean": statistics.fmean,
@@ -45,16 +45,22 @@ _FORMS = (
     "use sum, last, mean, max, observation.PATH, metadata.PATH, state.PATH, /grade#PATH, or a "
     "function of the episode, as module:function"
 )
-_TAKEN = (REWARD, "mean", "state", "success_rate", "failure_rate")  # in thresholds and errors
+_RESERVED_NAMES = (
+    REWARD,
+    "mean",
+    "state",
+    "success_rate",
+    "failure_rate",
+)  # in thresholds and errors
 
 
-class _NotYet(NoScore):
-    """A final score may come only with the end."""
+class _FieldAbsent(NoScore):
+    """A truncated episode lacks the score's field, which an env may send only at the end."""
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """A rule over the steps' rewards, a `path` into some JSON, or a `function`."""
+    """A parsed score: a rule over the steps' rewards, a `path` into JSON, or a `function`."""
 
     source: str
     path: tuple[str, ...] = ()
@@ -62,10 +68,11 @@ class Scorer:
 
     @classmethod
     def parse(cls, spec: Score) -> Self:
+        """Parse a score as the user gave it, or raise `UsageError`."""
         if isinstance(spec, str):
             source, dot, path = spec.partition("#" if spec.startswith("/") else ".")
             is_field = source in ("observation", "metadata", "state") and dot and ":" not in path
-            if spec in _OF_STEPS or spec.startswith("/") or (is_field and path):
+            if spec in _STEP_RULES or spec.startswith("/") or (is_field and path):
                 return cls(source, tuple(path.split(".")) if path else ())
             if ":" not in spec:
                 raise UsageError(f"cannot read the score {spec[:100]!r}; {_FORMS}")
@@ -81,18 +88,19 @@ class Scorer:
 
     @property
     def reads(self) -> str | None:
+        """What must be read from the env as the episode ends: "state", a URL path, or nothing."""
         return self.source if self.source == "state" or self.source.startswith("/") else None
 
     def value(self, episode: Episode) -> Any:
-        """`None` if the env paid nothing. `Scoring` checks that anything else is a number."""
-        if self.source not in _OF_STEPS:
+        """Return the raw value, or `None` if the env gave no reward. `Scoring` checks its type."""
+        if self.source not in _STEP_RULES:
             return self._field(episode)
         rewards = [step.reward for step in episode.steps if step.reward is not None]
         if len(rewards) < len(episode.steps):
             for number, step in enumerate(episode.steps, 1):
                 if BAD_REWARD in step.metadata:
                     raise NoScore(f"the reward of step {number} was {step.metadata[BAD_REWARD]}")
-        return _OF_STEPS[self.source](rewards) if rewards else None
+        return _STEP_RULES[self.source](rewards) if rewards else None
 
     def _field(self, episode: Episode) -> Any:
         if self.reads and self.source not in episode.readings:
@@ -107,7 +115,7 @@ class Scorer:
                 value = value[int(key) if isinstance(value, list) else key]
             except (LookupError, TypeError, ValueError):
                 has = ", ".join(map(str, value)) if isinstance(value, dict) else "no fields"
-                kind = _NotYet if episode.outcome == "truncated" else NoScore
+                kind = _FieldAbsent if episode.outcome == "truncated" else NoScore
                 raise kind(f"{self.source} has no {key!r}; it has {has[:300]}") from None
         return value
 
@@ -129,17 +137,17 @@ class Scoring:
         if not isinstance(metrics, Mapping | None):
             raise UsageError("metrics is a dict of names and scores, such as {'best': 'max'}")
         for name in metrics or ():
-            if not (isinstance(name, str) and name.isidentifier()) or name in _TAKEN:
+            if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED_NAMES:
                 raise UsageError(
                     f"a metric cannot be called {name!r}; use letters, digits and _, and none of "
-                    f"{', '.join(_TAKEN)}"
+                    f"{', '.join(_RESERVED_NAMES)}"
                 )
         try:
-            self.missing_reward = None if missing_reward is None else _number(missing_reward)
+            self.missing_reward = None if missing_reward is None else _finite_number(missing_reward)
         except NoScore:
             raise UsageError(f"missing_reward is {missing_reward!r}; use a number") from None
         self.specs = {
-            REWARD: _declared_by(adapter) if score is None else score,
+            REWARD: _adapter_score(adapter) if score is None else score,
             **(metrics or {}),
         }
         self.scorers = {name: Scorer.parse(spec) for name, spec in self.specs.items()}
@@ -153,7 +161,7 @@ class Scoring:
         return any(each != "state" for each in self.reads)
 
     def require_fit(self, pool: Pool) -> None:
-        """A GET names no session, so it is about ours only if the server holds no other."""
+        """Raise `UsageError` if a score that is read from a URL could be another session's."""
         env = pool.context.settings
         alone = env.hosted or env.size == 1 or all(t.max_sessions == 1 for t in env.targets)
         if self.reads_a_url and not alone:
@@ -164,7 +172,7 @@ class Scoring:
 
     @asynccontextmanager
     async def opened(self, adapter: Adapter) -> AsyncIterator[Self]:
-        """Hold the connections of any judge, in a copy."""
+        """Give a copy that is ready to score, with the connections of any judge open."""
 
         async def no_schema() -> None:
             return None
@@ -176,11 +184,11 @@ class Scoring:
                 if each.function:
                     opening = opened(each.function, EnvInfo(adapter, no_schema))
                     function = await stack.enter_async_context(opening)
-                    ready._calls[name] = ScoreCalls(function, _number, self._timeout)
+                    ready._calls[name] = ScoreCalls(function, _finite_number, self._timeout)
             yield ready
 
     async def apply(self, episode: Episode) -> None:
-        """Score it if it finished. It never awaits unless `is_slow`, and must then be `opened`."""
+        """Score a finished episode. If `is_slow`, this may wait and needs an `opened` copy."""
         if not is_scorable(episode):
             return
         for name, scorer in self.scorers.items():
@@ -189,12 +197,17 @@ class Scoring:
                 episode.score_errors.pop(name + ABSENT, None)
             try:
                 value = (
-                    await self._call(name, episode) if scorer.function else self._of(name, episode)
+                    await self._call(name, episode)
+                    if scorer.function
+                    else self._evaluate(name, episode)
                 )
                 if name == REWARD and (episode.bonus is not None or is_forfeit(episode)):
-                    value = _number((value or 0) + (episode.bonus or 0))
+                    value = _finite_number((value or 0) + (episode.bonus or 0))
             except BaseException as error:
-                value, episode.score_errors[name] = None, _why(own_failure(error), episode)
+                value, episode.score_errors[name] = (
+                    None,
+                    _describe_error(as_episode_error(error), episode),
+                )
             if name == REWARD:
                 episode.reward = value
             else:
@@ -210,37 +223,38 @@ class Scoring:
                 episode.reward = Scorer("sum").value(episode)
         return await self._calls[name](episode)
 
-    def _of(self, name: str, episode: Episode) -> float | None:
+    def _evaluate(self, name: str, episode: Episode) -> float | None:
         scorer = self.scorers[name]
         try:
             value = scorer.value(episode)
-        except _NotYet as error:
+        except _FieldAbsent as error:
             value, episode.score_errors[name + ABSENT] = None, str(error)
         if value is None:
-            return self.missing_reward if name == REWARD or scorer.source in _OF_STEPS else None
-        return _number(value)
+            return self.missing_reward if name == REWARD or scorer.source in _STEP_RULES else None
+        return _finite_number(value)
 
 
 def is_made_of_steps(spec: object) -> bool:
-    """Whether a score is a rule over the steps' rewards."""
-    return isinstance(spec, str) and spec in _OF_STEPS
+    """Return whether a score is a rule over the steps' rewards."""
+    return isinstance(spec, str) and spec in _STEP_RULES
 
 
-def _declared_by(adapter: Adapter) -> Score:
-    """An adapter may have a `score` of its own meaning, so a function must take the `episode`."""
+def _adapter_score(adapter: Adapter) -> Score:
+    """Return the adapter's own score. A `score` method that takes no `episode` is not one."""
     declared = adapter.score
     if callable(declared):
         return declared if "episode" in inspect.signature(declared).parameters else "sum"
     return declared if isinstance(declared, str) else "sum"
 
 
-def _why(error: BaseException, episode: Episode) -> str:
+def _describe_error(error: BaseException, episode: Episode) -> str:
+    """Describe a scorer's error, with a hint if it looked in `meta` for a column of the task."""
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     sent = isinstance(key, str) and key in episode.task
     return error_text(error) + "; it is in episode.task, as it was not named as meta" * sent
 
 
-def _number(value: Any) -> float:
+def _finite_number(value: Any) -> float:
     if type(value) is float and math.isfinite(value):
         return value
     value = value.item() if getattr(value, "shape", None) == () else value  # numpy and torch

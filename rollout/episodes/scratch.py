@@ -11,9 +11,9 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-# It removes each folder that is named on its input, so that the event loop need not. It removes
-# them all when that input ends, which it does even if this process is killed outright.
-_KEEPER = """
+# The script removes each folder that is named on its input, so that the event loop need not. It
+# removes them all when that input ends, which happens even if this process is killed.
+_CLEANER_SCRIPT = """
 import os, shutil, sys
 if hasattr(os, "fork") and os.fork():
     os._exit(0)  # Ray kills an actor's children along with it
@@ -23,15 +23,17 @@ shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
 
 _locks: dict[int, threading.Lock] = {}  # by process, since a fork needs its own
-_keepers: dict[int, "_Keeper"] = {}
+_cleaners: dict[int, "_Cleaner"] = {}
 
 
-class _Keeper:
+class _Cleaner:
+    """A helper process that deletes this process's temporary folders."""
+
     def __init__(self) -> None:
         self.root = Path(tempfile.gettempdir(), f"rollout-files-{secrets.token_hex(8)}")
         self._pid = os.getpid()
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _KEEPER, self.root],
+            [sys.executable, "-I", "-S", "-c", _CLEANER_SCRIPT, self.root],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -56,8 +58,8 @@ class _Keeper:
 def folder_for(owner: object) -> Path:
     """Make an empty folder, which is removed once `owner` has been freed."""
     with _locks.setdefault(pid := os.getpid(), threading.Lock()):
-        keeper = _keepers[pid] = _keepers.get(pid) or _Keeper()
-    keeper.root.mkdir(0o700, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(dir=keeper.root))
-    weakref.finalize(owner, keeper.remove, folder.name).atexit = False
+        cleaner = _cleaners[pid] = _cleaners.get(pid) or _Cleaner()
+    cleaner.root.mkdir(0o700, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=cleaner.root))
+    weakref.finalize(owner, cleaner.remove, folder.name).atexit = False
     return folder

@@ -6,27 +6,30 @@ from ..pool.journal import Digests
 from .episode import Episode
 from .fields import digest
 
-_GIVEN = "the task's "
-_CHANCE = 0.005
-_MOST_EPISODES = 2000
+_TASK_PREFIX = "the task's "
+_SIGNIFICANCE = 0.005
+_MAX_EPISODES = 2000
 
 
-class Sockets:
-    """It counts tasks, since a task's samples are alike whatever their sockets."""
+class SocketReuseCheck:
+    """Looks for a value that all episodes on new sockets have, and none on reused ones.
+
+    It counts tasks and not episodes, since a task's samples are alike whatever their sockets.
+    """
 
     def __init__(self) -> None:
-        self.is_open = True
-        """Whether anything still sets the two kinds of socket apart."""
+        self.needs_more = True
+        """Whether more episodes could still show a difference between the two kinds."""
         self._fresh: set[int] = set()
         self._reused: set[int] = set()
         self._episodes = 0
         self._constant: Digests = {}
-        self._others: dict[str, set[int | None]] = defaultdict(set)
+        self._values_on_reused: dict[str, set[int | None]] = defaultdict(set)
 
     def add(self, episode: Episode, start: Digests) -> None:
         traits = {**start, "the score": hash(episode.reward), "the length": len(episode.steps)}
         traits |= {
-            _GIVEN + key: digest(each) for key, each in (episode.task | episode.meta).items()
+            _TASK_PREFIX + key: digest(each) for key, each in (episode.task | episode.meta).items()
         }
         self._episodes += 1
         if not episode.reused_socket:
@@ -37,24 +40,27 @@ class Sockets:
             self._constant = {k: v for k, v in self._constant.items() if traits.get(k) != v}
             self._reused.add(episode.task_index)
             for name in self._constant:
-                self._others[name].add(traits.get(name))
-        settled = self._fresh and all(name.startswith(_GIVEN) for name in self._constant)
-        self.is_open = not settled and self._episodes < _MOST_EPISODES
+                self._values_on_reused[name].add(traits.get(name))
+        settled = self._fresh and all(name.startswith(_TASK_PREFIX) for name in self._constant)
+        self.needs_more = not settled and self._episodes < _MAX_EPISODES
 
     def doubt(self, unsteady: set[str], labels: set[str]) -> str | None:
-        """`unsteady` are the fields that the task does not decide, and `labels` clocks and ids."""
+        """Return the doubt's message, if there is cause for one.
+
+        `unsteady` are the fields that vary within one task, and `labels` are times and ids.
+        """
         fresh, reused = len(self._fresh), len(self._reused)
         share = fresh / (fresh + reused or 1)
-        beyond_chance = share**fresh * (1 - share) ** reused < _CHANCE
+        beyond_chance = share**fresh * (1 - share) ** reused < _SIGNIFICANCE
         # New sockets get the first tasks, which may be of one kind if the tasks are sorted.
-        given = [name for name in self._constant if name.startswith(_GIVEN)]
-        if any(fresh > 1 or len(self._others[name]) == 1 for name in given):
+        given = [name for name in self._constant if name.startswith(_TASK_PREFIX)]
+        if any(fresh > 1 or len(self._values_on_reused[name]) == 1 for name in given):
             return None
         for name in sorted(self._constant.keys() - given - labels):
-            others = len(self._others[name])
-            counts_on = name in unsteady and self._constant[name] == digest(0) and others >= 3
+            others = len(self._values_on_reused[name])
+            keeps_counting = name in unsteady and self._constant[name] == digest(0) and others >= 3
             # Beside a single new socket, anything that is unique to each task would stand out.
-            if counts_on or (beyond_chance and (fresh > 1 or others == 1)):
+            if keeps_counting or (beyond_chance and (fresh > 1 or others == 1)):
                 return (
                     f"{name[:100]} was the same in all {fresh:,} tasks on a new socket and in none "
                     f"of the {reused:,} on a reused one, as if something outlived the reset. Host "

@@ -1,7 +1,7 @@
-"""A few extra resets, which settle what a run's own replies leave open. No step is taken.
+"""A few extra resets, which answer what a run's own replies leave open. No step is taken.
 
-They must not shift the problems of an env that counts its resets. So in a run they come last, and
-on our host they bear a task's number.
+They must not shift the problems of an env that counts its resets. So a run makes them last, and
+sends a task's number with each to rollout's host.
 """
 
 from contextlib import suppress
@@ -19,15 +19,18 @@ from ..pool.session import Session
 from .episode import Job
 from .fields import form_of, leaves
 from .group import copy_task
-from .replies import Replies
+from .replies import ReplyComparison
 
-_PATIENCE = 20  # seconds for a second session, which a busy server may not have
+_SESSION_WAIT = 20  # seconds for a second session, which a busy server may not have
 
 
-async def run_trial(pool: Pool, replies: Replies, *, listed: bool) -> None:
-    """Add to `replies.trial`. A server that fails now leaves it as it is."""
+async def make_extra_resets(pool: Pool, replies: ReplyComparison, *, listed: bool) -> None:
+    """Make the resets, and record what they show in `replies.trial`. Server errors are ignored.
+
+    `listed` says whether the user chose the tasks, and not only how many seeds to play.
+    """
     replies.trial.listed = listed
-    await look_for_sharing(pool, replies)
+    await check_for_sharing(pool, replies)
     with suppress(RolloutError):
         while job := replies.next_repeat():
             async with pool.session() as session:
@@ -37,27 +40,27 @@ async def run_trial(pool: Pool, replies: Replies, *, listed: bool) -> None:
                 replies.add_repeat(job, await _reset(pool, session, job, deal))
 
 
-async def look_for_sharing(pool: Pool, replies: Replies, hold: int = 2) -> None:
+async def check_for_sharing(pool: Pool, replies: ReplyComparison, hold: int = 2) -> None:
     """Find out whether two sessions have one env, if the replies give cause to ask.
 
     It leases `hold` sessions. Holding them all keeps episodes from changing the env meanwhile.
     """
     hold = int(min(hold, pool.size, pool.lender.ceiling))
-    are_apart = pool.context.settings.own_copies or pool.context.disk  # as on our host
-    if hold > 1 and not are_apart and (job := replies.to_share()):
-        with suppress(RolloutError), anyio.move_on_after(_PATIENCE):
+    isolated = pool.context.settings.own_copies or pool.context.disk  # as on our host
+    if hold > 1 and not isolated and (job := replies.task_for_sharing_check()):
+        with suppress(RolloutError), anyio.move_on_after(_SESSION_WAIT):
             replies.trial.shared = await _changed_by_another(pool, job, hold)
 
 
 async def _reset(pool: Pool, session: Session, job: Job, deal: int) -> StepResult:
     session.channel.lease.deal = Deal(deal, pool.context.series)
     first = await session.reset(**copy_task(job.task))
-    pool.context.counters.resets -= 1  # which counts those of episodes
+    pool.context.counters.resets -= 1  # the counter is of episodes' resets only
     return first
 
 
 async def _changed_by_another(pool: Pool, job: Job, hold: int) -> str | None:
-    """A field of an idle session's state that takes the value which another's reset gives it."""
+    """Return a field of an idle session's state that changes when another session resets."""
     async with pool.sessions(hold) as (idle, other, *_):
         if idle.channel.lease.wire:  # a hand-written server may have one state for all sessions
             return None

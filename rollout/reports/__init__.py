@@ -1,1 +1,1 @@
-"""From run directories to scores, comparisons and a page."""
+"""Reports on run directories: scores, comparisons, an HTML page, a viewer and exports."""

@@ -18,26 +18,32 @@ from .results import Scores
 from .sample import sample
 from .sheets import write_episodes, write_scores
 from .summary import distinct, summarise
-from .tally import Reading, Tallies
+from .tally import RunReader, StatisticsByLabel
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report(Scores):
-    """What `report` returns.
+    """The scores and the comparisons that `report` returns.
 
-    `cells` are grouped by env, best first. `notes` say what a reader must not miss. A training
+    `cells` are grouped by env, best first, and `comparisons` are between the cells of one env.
+    `notes` are warnings for the reader. `parts` are the cells split by the column `by`. A training
     job has `curves`.
     """
 
-    _tallies: Tallies = field(repr=False, compare=False)
+    _tallies: StatisticsByLabel = field(repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
-        """Every cell is `ok`."""
+        """Whether every cell is `ok`."""
         return all(cell.ok for cell in self.cells)
 
+    @property
+    def figures(self) -> list[Figures]:
+        """The counts and the means behind each of the `cells`, for thresholds."""
+        return [tally.figures for tally in self._tallies.values()]
+
     def to_dict(self) -> dict[str, Any]:
-        """What `rollout report --json` prints."""
+        """Return what `rollout report --json` prints."""
         fields = asdict(replace(self, _tallies={}))
         del fields["_tallies"]
         return {"ok": self.ok, **fields}
@@ -45,7 +51,8 @@ class Report(Scores):
     def write_html(self, path: str | PathLike[str]) -> None:
         """Write one page that works offline. The directories are read again, for the transcripts.
 
-        Raises `UsageError` if `path` is a directory or a run's own file, and else any `OSError`.
+        Raises `UsageError` if `path` is a directory or a run's own file, and `OSError` if it cannot
+        be written.
         """
         target = output_path(path)
         save_page(target, report_page(self, self._tallies, sample(self, self._tallies)))
@@ -59,12 +66,8 @@ class Report(Scores):
         write_episodes(output_path(path), self)
 
 
-def figures_in(report: Report) -> list[Figures]:
-    """Those behind each of its cells."""
-    return [tally.figures for tally in report._tallies.values()]
-
-
 def output_path(given: str | PathLike[str]) -> Path:
+    """Return the path, or raise `UsageError` if it is a directory or a run's own file."""
     path = Path(given)
     if path.resolve().name in (MANIFEST, EPISODES, RETRIED):
         raise UsageError(f"{path} is the name of a run's own data; write to another file")
@@ -83,13 +86,16 @@ def report(
 ) -> Report:
     """Score and compare the cells of one or more runs, finished or not.
 
-    A reward of `success_at` or more is a success. `k` chooses the values for pass@k; by default
-    they are the powers of two up to the number of samples, and that number. `success` names a
-    metric to hold to `success_at` in place of the reward. `by` names a column of the tasks, each
-    of whose values is scored in `parts`. A cell with over `max_unknown` of its episodes unknown is
-    not `ok`.
+    Args:
+        directories: The run directories.
+        success_at: The lowest reward that counts as a success.
+        k: The values for pass@k. By default, the number of samples and the powers of two below it.
+        success: A metric to compare with `success_at` in place of the reward.
+        by: A column of the tasks. Each of its values is scored apart, in `parts`.
+        max_unknown: The share of a cell's episodes that may be unknown while it is still `ok`.
 
-    Returns a `Report`. Raises `UsageError` for a bad argument, or a directory that cannot be read.
+    Raises:
+        UsageError: An argument is invalid, or a directory cannot be read.
     """
     if not directories or not all(isinstance(each, str | PathLike) for each in directories):
         raise UsageError("give one or more run directories, as in report('runs/a', 'runs/b')")
@@ -100,14 +106,15 @@ def report(
         require_counts(k=each)
 
     paths = distinct(map(Path, directories))
-    readings = [Reading(each, rule, by, len(paths) > 1) for each in paths]
-    for each_reading in readings:
-        each_reading.go_on()
-    scores, tallies = summarise(readings, rule, k, by, checked_max_unknown(max_unknown))
+    readers = [RunReader(each, rule, by, len(paths) > 1) for each in paths]
+    for reader in readers:
+        reader.read_new_rows()
+    scores, tallies = summarise(readers, rule, k, by, checked_max_unknown(max_unknown))
     return Report(**vars(scores), _tallies=tallies)
 
 
 def checked_success(success_at: float, success: str | None, by: str | None) -> Success:
+    """Return the rule for a success, or raise `UsageError` if an argument is invalid."""
     if not (isinstance(success_at, int | float) and math.isfinite(success_at)):
         raise UsageError(f"success_at is {success_at!r}; use a finite number")
     if not (isinstance(success, str | None) and isinstance(by, str | None)):

@@ -1,4 +1,4 @@
-"""Run directories as the viewer follows them: their figures, and a way to any one episode."""
+"""The viewer's index of run directories, which follows them as they are written."""
 
 import json
 import re
@@ -16,10 +16,10 @@ from ..store.reader import read_lines, read_manifest
 from .entries import Disagreement, Entry, disagreements
 from .page import report_page
 from .summary import distinct, summarise
-from .tally import CellTally, Reading, result_of
+from .tally import CellStatistics, RunReader, result_of
 from .transcripts import Transcript
 
-_PAGE = 20
+_PAGE_SIZE = 20
 _SEARCH_SECONDS = 0.5  # for one request, after which the page asks it to go on
 _LONGEST_TEXT = 1_000_000
 _BETWEEN_WORDS = r"""[\s"':=,{}\[\]\\]"""  # as in report.js
@@ -29,16 +29,16 @@ Item = tuple[Sequence[Entry], Sequence[float]]
 
 
 class Catalogue:
-    """It keeps a few numbers for each episode, and reads a row again when it is asked for."""
+    """Keeps a few numbers for each episode, and reads its row again when it is asked for."""
 
     def __init__(self, directories: Iterable[Path], success: Success, by: str | None) -> None:
         self.revision = 0
         self._directories = distinct(directories)
         self._success, self._by = success, by
-        self._readings: dict[Path, tuple[Reading, int | None]] = {}
+        self._readers: dict[Path, tuple[RunReader, int | None]] = {}
         self._entries: list[Entry] = []
         self._page: str | None = None
-        self._pairs: dict[tuple[CellTally, CellTally], list[Disagreement]] = {}
+        self._pairs: dict[tuple[CellStatistics, CellStatistics], list[Disagreement]] = {}
         self.update()
 
     def update(self) -> int:
@@ -47,48 +47,50 @@ class Catalogue:
             file, size = None, 0
             with suppress(OSError):
                 file, size = (found := (directory / EPISODES).stat()).st_ino, found.st_size
-            reading, known = self._readings.get(directory, (None, None))
-            is_same = reading and known == file and reading.position <= size
-            if not (reading and is_same and reading.manifest == read_manifest(directory)):
-                reading = Reading(directory, self._success, self._by, len(self._directories) > 1)
-                self._readings[directory] = reading, file
+            reader, known = self._readers.get(directory, (None, None))
+            is_same = reader and known == file and reader.position <= size
+            if not (reader and is_same and reader.manifest == read_manifest(directory)):
+                reader = RunReader(directory, self._success, self._by, len(self._directories) > 1)
+                self._readers[directory] = reader, file
                 self._entries = [e for e in self._entries if e.tally.directory != directory]
-                self._change()
-            if reading.position < size:
-                reading.go_on(self._note)
+                self._invalidate()
+            if reader.position < size:
+                reader.read_new_rows(self._add_entry)
         return self.revision
 
     def page(self) -> str:
+        """Return the report's HTML page, as of the latest rows."""
         self.update()
         if self._page is None:
-            readings = (reading for reading, _ in self._readings.values())
-            scores, tallies = summarise(readings, self._success, (), self._by)
+            readers = (reader for reader, _ in self._readers.values())
+            scores, tallies = summarise(readers, self._success, (), self._by)
             self._page = report_page(scores, tallies, revision=self.revision)
         return self._page
 
     def listing(self, asked: Mapping[str, str], start: int) -> dict[str, Any]:
-        """Some of the episodes that the address asks for, the newest first, from `start` on.
+        """Return one page of the episodes that match the query `asked`, newest first.
 
-        A `start` of 0 is the beginning. Others count from the end, which new episodes leave alone.
+        `start` is 0 for the first page, and then the `next` of the page before. That counts from
+        the oldest episode, so new episodes do not shift it.
         """
         items = self._items(asked)
         pattern = _pattern(asked.get("q", ""))
         left, found, began = min(start or len(items), len(items)), list[Item](), monotonic()
-        while left and len(found) < _PAGE and monotonic() - began < _SEARCH_SECONDS:
+        while left and len(found) < _PAGE_SIZE and monotonic() - began < _SEARCH_SECONDS:
             left -= 1
-            if pattern is None or any(self._holds(each, pattern) for each in items[left][0]):
+            if pattern is None or any(self._matches(each, pattern) for each in items[left][0]):
                 found.append(items[left])
         wanted = None if start else self._entry(asked.get("episode", ""))
         opened = (it for it in items if it[0][0] is wanted)
         return {
-            "items": list(map(self._listed, found)),
+            "items": list(map(self._headings, found)),
             "next": left,
             "total": None if pattern else len(items),
-            "open": wanted and self._listed(next(opened, ((wanted,), ()))),
+            "open": wanted and self._headings(next(opened, ((wanted,), ()))),
         }
 
     def episode(self, name: str) -> dict[str, Any]:
-        """Raises `UsageError` if there is none of that name."""
+        """Return the transcript of `CELL:TASK.SAMPLE`, or raise `UsageError` if there is none."""
         if (entry := self._entry(name)) is None:
             example = f", such as {self._entries[0].id}" if self._entries else ""
             raise UsageError(
@@ -100,18 +102,18 @@ class Catalogue:
         sections = {number: transcript.section(number) for number in transcript.numbers}
         return entry.heading(row, _LONGEST_TEXT) | {"sections": sections, "files": row.files}
 
-    def _note(self, tally: CellTally, row: Row, position: int) -> None:
+    def _add_entry(self, tally: CellStatistics, row: Row, position: int) -> None:
         result, task = result_of(row, tally.success), tally.latest_task
         entry = Entry(tally, row.task_index, row.sample, task, result, row.reward, position)
         self._entries.append(entry)
-        self._change()
+        self._invalidate()
 
-    def _change(self) -> None:
+    def _invalidate(self) -> None:
         self.revision += 1
         self._page, self._pairs = None, {}
 
-    def _cells(self) -> dict[str, CellTally]:
-        return {it.key: it for each, _ in self._readings.values() for it in each.cells.values()}
+    def _cells(self) -> dict[str, CellStatistics]:
+        return {it.key: it for each, _ in self._readers.values() for it in each.cells.values()}
 
     def _entry(self, name: str) -> Entry | None:
         if not (parts := _ID.fullmatch(name)):
@@ -124,7 +126,7 @@ class Catalogue:
         return next((each for each in found if each.tally is tally), None)
 
     def _items(self, asked: Mapping[str, str]) -> list[Item]:
-        """In the reverse of the order shown."""
+        """Return the episodes or the pairs that the filters select, in reverse order of display."""
         cells, result = self._cells(), asked.get("result")
         cell, other = (cells.get(asked.get(key, "")) for key in ("cell", "versus"))
         if (asked.get("cell") and not cell) or (asked.get("versus") and not (cell and other)):
@@ -140,7 +142,7 @@ class Catalogue:
             if (cell is None or each.tally is cell) and (not result or each.result == result)
         ]
 
-    def _holds(self, entry: Entry, pattern: re.Pattern[str]) -> bool:
+    def _matches(self, entry: Entry, pattern: re.Pattern[str]) -> bool:
         with (entry.tally.directory / EPISODES).open("rb") as file:
             file.seek(entry.position)
             text = file.readline().decode("utf-8-sig", errors="replace")
@@ -150,11 +152,14 @@ class Catalogue:
         if pattern.search(entry.result):
             return True
         # The line is quick to search, but also has the names of the stored fields.
-        return bool(pattern.search(text)) and any(map(pattern.search, self._words(entry)))
+        return bool(pattern.search(text)) and any(
+            map(pattern.search, self._searchable_texts(entry))
+        )
 
-    def _words(self, entry: Entry) -> Iterator[str]:
-        said = entry.heading(row := self._row(entry), _LONGEST_TEXT)
-        yield from (said[key] for key in ("outcome", "task", "error"))
+    def _searchable_texts(self, entry: Entry) -> Iterator[str]:
+        """Yield the texts of an episode that a search looks in."""
+        heading = entry.heading(row := self._row(entry), _LONGEST_TEXT)
+        yield from (heading[key] for key in ("outcome", "task", "error"))
         for file in row.files["entries"] if row.files else ():
             yield from (file["name"], file.get("text", ""))
         transcript = Transcript(row, _LONGEST_TEXT, 0)
@@ -169,16 +174,16 @@ class Catalogue:
             wanted = entry.tally.cell.id, entry.task_index, entry.sample
             if row and (row.cell, row.task_index, row.sample) == wanted:
                 return row
-        self._readings.pop(entry.tally.directory, None)
+        self._readers.pop(entry.tally.directory, None)
         raise UsageError(f"{entry.tally.directory} has been changed; try again")
 
-    def _listed(self, item: Item) -> dict[str, Any]:
+    def _headings(self, item: Item) -> dict[str, Any]:
         entries, means = item
         return {"episodes": [e.heading(self._row(e), 400) for e in entries], "means": means}
 
 
 def _pattern(query: str) -> re.Pattern[str] | None:
-    """Its words in order, whatever punctuation is between them. A number must be whole."""
+    """Compile a search for the query's words in order, with any punctuation between them."""
     if not (words := [each for each in re.split(_BETWEEN_WORDS, query[:500]) if each]):
         return None
     between = rf"(?:\\[nrt]|{_BETWEEN_WORDS})++"

@@ -4,27 +4,30 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from ..store.format import Row
-from .tally import CellTally
+from .tally import CellStatistics
 from .transcripts import clip
 from .verdicts import is_a_tie, paired_means, pairing
 from .wording import compact
 
 
 class Entry(NamedTuple):
-    tally: CellTally
+    """One episode in a page's list. `task` is its `task_key`, and `result` its `result_of`."""
+
+    tally: CellStatistics
     task_index: int
     sample: int
     task: bytes
     result: str
     reward: float | None
     position: int = 0
-    """Where its line begins."""
+    """The offset of the episode's line in its file."""
 
     @property
     def id(self) -> str:
         return f"{self.tally.key}:{self.task_index}.{self.sample}"
 
     def heading(self, row: Row, longest: int) -> dict[str, Any]:
+        """Return what the list shows of the episode, with texts cut to `longest` characters."""
         return {
             "id": self.id,
             "cell": self.tally.key,
@@ -42,14 +45,21 @@ class Entry(NamedTuple):
 
 
 class Disagreement(NamedTuple):
+    """A task on which two cells' `means` differ, with an episode of each."""
+
     episodes: tuple[Entry, Entry]
     means: tuple[float, float]
 
 
-def disagreements(a: CellTally, b: CellTally, entries: Iterable[Entry]) -> list[Disagreement]:
-    """The widest first. Each has the best episode of the one ahead, and the other's worst."""
+def disagreements(
+    a: CellStatistics, b: CellStatistics, entries: Iterable[Entry]
+) -> list[Disagreement]:
+    """Return the tasks on which two cells differ, with the largest difference first.
+
+    Each has the best episode of the cell that is ahead, and the worst of the other.
+    """
     keys_of, means = dict(zip((a, b), pairing(a, b), strict=True)), paired_means(a, b)
-    scored: dict[CellTally, dict[Hashable, list[Entry]]] = {a: {}, b: {}}
+    scored: dict[CellStatistics, dict[Hashable, list[Entry]]] = {a: {}, b: {}}
     for each in entries:
         if each.tally in scored and (each.reward is not None or each.result == "unrewarded"):
             key_of = keys_of[each.tally]

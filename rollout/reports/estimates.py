@@ -1,4 +1,4 @@
-"""The estimators. The task is the unit throughout, since samples of one task are correlated."""
+"""Statistical estimators. The unit is the task, since samples of one task are correlated."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ _ROUNDING = 1e-12  # a spread this small beside the mean is left over from float
 
 
 class Estimate(NamedTuple):
-    """One task gives no standard error, and results that never vary give no interval."""
+    """A mean. One task gives no standard error, and results that never vary give no interval."""
 
     mean: float
     stderr: float | None = None
@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
 
 
 def clustered_mean(tasks: Collection[tuple[int, float]]) -> Estimate:
-    """The mean over episodes, from each task's count and sum, with the cluster-robust error."""
+    """Return the mean and its cluster-robust error, from each task's count and sum of rewards."""
     episodes, clusters = sum(count for count, _ in tasks), len(tasks)
     mean = math.fsum(total for _, total in tasks) / episodes
     if clusters < 2:
@@ -31,14 +31,14 @@ def clustered_mean(tasks: Collection[tuple[int, float]]) -> Estimate:
     return Estimate(mean, stderr, (mean - reach, mean + reach))
 
 
-def clean_sweep_interval(reward: float, tasks: int) -> tuple[float, float]:
-    """The exact binomial interval when every reward was 0, or every one was 1."""
+def unanimous_interval(reward: float, tasks: int) -> tuple[float, float]:
+    """Return the exact binomial interval for when every reward was 0, or every one was 1."""
     bound = 0.025 ** (1 / tasks)
     return (bound, 1.0) if reward else (0.0, 1 - bound)
 
 
 def paired_test(differences: Sequence[float]) -> tuple[Estimate, float]:
-    """The mean difference and its p-value: the t test, or the sign test if they are all equal."""
+    """Return the mean difference and its p-value: by the t test, or the sign test if all equal."""
     estimate = clustered_mean([(1, each) for each in differences])
     if estimate.stderr:
         return estimate, student_t.p_value(estimate.mean / estimate.stderr, len(differences) - 1)
@@ -46,7 +46,7 @@ def paired_test(differences: Sequence[float]) -> tuple[Estimate, float]:
 
 
 def holm(p_values: Sequence[float], family: int) -> list[float]:
-    """Holm's adjustment for having made `family` comparisons, of which these are some or all."""
+    """Return the p-values with Holm's adjustment for `family` comparisons in all."""
     adjusted, highest = [0.0] * len(p_values), 0.0
     for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[index] = highest = min(1.0, max(highest, (family - place) * p_values[index]))
@@ -54,12 +54,13 @@ def holm(p_values: Sequence[float], family: int) -> list[float]:
 
 
 def pass_at(k: int, samples: int, successes: int) -> float:
-    """The chance that k samples of a task hold a success, estimated without bias from k or more."""
+    """Return an unbiased estimate of the chance that k samples of a task hold a success."""
     failures = samples - successes
     return 1 - math.prod(max(0, failures - drawn) / (samples - drawn) for drawn in range(k))
 
 
 def quantile(ordered: Sequence[float], share: float) -> float:
+    """Return a quantile of sorted values, by linear interpolation."""
     index, between = divmod(share * (len(ordered) - 1), 1)
     low = ordered[int(index)]
     return low + between * (ordered[int(index) + 1] - low) if between else low

@@ -35,7 +35,7 @@ _AS_JSON = (
 
 
 class Export:
-    """`counts` says how many episodes were `written`, and why each other one was not."""
+    """Exports runs. `counts` has how many episodes were `written`, and why the others were not."""
 
     def __init__(self, directories: Sequence[Path], min_score: float | None) -> None:
         self.counts: Counter[str] = Counter()
@@ -43,7 +43,7 @@ class Export:
         self._min_score = min_score
 
     def write_chats(self, path: Path) -> None:
-        """JSON lines. An episode has one, or one for each chat that its `history` began anew."""
+        """Write a JSON line for each episode, or several if `history` split it into chats."""
         with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
             for _, _, row in self._rows():
                 if row.reward is None or row.outcome not in FINISHED:
@@ -61,6 +61,7 @@ class Export:
             self._require_some()
 
     def write_parquet(self, path: Path) -> None:
+        """Write a table with one row for each episode. Nested values are JSON text."""
         try:
             import pyarrow as pa
             import pyarrow.parquet as pq
@@ -107,7 +108,7 @@ class Export:
 
 
 def _chats(episode: Episode) -> Iterator[list[Message]]:
-    """A reply that made no step is left out, with the message that said so, lest it be learnt."""
+    """Yield the episode's chats, without unplayable replies and the messages about them."""
     complaints = {complaint_about(each) for each in episode.turns if each.error}
     played = (
         replace(turn, messages=_without_slips(turn.messages, complaints))
@@ -134,7 +135,7 @@ def _without_slips(messages: Sequence[Message], complaints: set[str]) -> list[Me
 
 
 def _reply(turn: Turn, as_sent_back: Message) -> Message:
-    """What was sent back has the ids that its calls' results refer to."""
+    """Return a turn as a message. The copy that was sent back has the ids of its tool calls."""
     calls = as_sent_back.get("tool_calls") or [{"type": "function", **e} for e in turn.tool_calls]
     is_in_text = split_reasoning(turn.text)[0]
     more = {"reasoning_content": None if is_in_text else turn.reasoning, "tool_calls": calls}
@@ -142,7 +143,7 @@ def _reply(turn: Turn, as_sent_back: Message) -> Message:
 
 
 def _as_data(message: Message) -> Message:
-    """Chat templates take a call's arguments as an object, and servers as text."""
+    """Parse a message's tool arguments: chat templates take an object, and servers take text."""
     with suppress(ValueError, LookupError, TypeError):
         return {**message, "tool_calls": list(map(with_arguments, message["tool_calls"]))}
     return message

@@ -13,16 +13,16 @@ from ..pages.html import render_page
 from ..pages.units import counted
 from . import wording
 from .results import CellScore, Comparison, Scores
-from .tally import Tallies
+from .tally import StatisticsByLabel
 
 _BARS = 21
-_LONG_START = 12
-_MOST_CAUSES = 200
+_LONG_PREFIX = 12
+_MAX_CAUSES = 200
 
 
 @dataclass(frozen=True)
-class _Env:
-    """Its cells share their axes, so that they can be compared by eye."""
+class _EnvSection:
+    """One env's section of the page. Its cells share their axes, so they can be compared by eye."""
 
     name: str
     cells: list[CellScore]
@@ -38,9 +38,15 @@ class _Env:
 
 
 def report_page(
-    report: Scores, tallies: Tallies, data: tuple[int, str] | None = None, revision: int = 0
+    report: Scores,
+    tallies: StatisticsByLabel,
+    data: tuple[int, str] | None = None,
+    revision: int = 0,
 ) -> str:
-    """`data` is a `sample`. Without one, the page asks its server for what follows `revision`."""
+    """Render the page. `data` holds the sampled transcripts of a page that works offline.
+
+    Without `data`, the page polls the viewer for changes after `revision`.
+    """
     cells = report.cells
     causes = [
         (amount, cell, kind, message)
@@ -53,60 +59,63 @@ def report_page(
         "rollout.reports",
         "report",
         report=report,
-        envs=[_env(name, report, tallies) for name in dict.fromkeys(cell.env for cell in cells)],
+        envs=[
+            _env_section(name, report, tallies)
+            for name in dict.fromkeys(cell.env for cell in cells)
+        ],
         directories=list(dict.fromkeys(cell.directory for cell in cells)),
         series={label: index % 6 for index, label in enumerate(labels)},
-        causes=causes[:_MOST_CAUSES],
-        other_causes=sum(amount for amount, *_ in causes[_MOST_CAUSES:]),
+        causes=causes[:_MAX_CAUSES],
+        other_causes=sum(amount for amount, *_ in causes[_MAX_CAUSES:]),
         live=data is None,
         revision=revision,
         shown=data and data[0],
         data=data and Markup(data[1]),
         tallies=tallies,
-        short=_short(list(labels)),
+        short=_short_labels(list(labels)),
         results=sorted({result for tally in tallies.values() for result in tally.results}),
         curves=_curves(report),
-        bar=_bar,
+        bar=_error_bar,
         charts=charts,
         say=wording,
         counted=counted,
     )
 
 
-def _env(name: str, report: Scores, tallies: Tallies) -> _Env:
+def _env_section(name: str, report: Scores, tallies: StatisticsByLabel) -> _EnvSection:
     cells = [cell for cell in report.cells if cell.env == name]
     pairs = [pair for pair in report.comparisons if pair.env == name]
     rewards = {it.label: tallies[name, it.label].scored.rewards for it in cells if it.scored}
     reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
-    means = (end for c in cells if c.mean is not None for end in _bar(c) or [c.mean])
+    means = (end for c in cells if c.mean is not None for end in _error_bar(c) or [c.mean])
     differences = (end for pair in pairs for end in pair.interval or [pair.difference])
-    return _Env(
+    return _EnvSection(
         name,
         cells,
         pairs,
-        bars={label: _bars(each, reward_axis) for label, each in rewards.items()},
+        bars={label: _histogram(each, reward_axis) for label, each in rewards.items()},
         mean_axis=Axis.over(means),
         difference_axis=Axis.over([0, *differences]),
         reward_axis=reward_axis,
     )
 
 
-def _bar(cell: CellScore) -> tuple[float, float] | None:
+def _error_bar(cell: CellScore) -> tuple[float, float] | None:
     return cell.interval if cell.ok else cell.mean_range
 
 
-def _short(labels: list[str]) -> dict[str, str]:
-    """For a menu, which cuts the ends off: without a long beginning that some have in common."""
+def _short_labels(labels: list[str]) -> dict[str, str]:
+    """Shorten the labels for a narrow menu, by dropping a long prefix that several share."""
     short = {}
     for label in labels:
         shared = (os.path.commonprefix([label, each]) for each in labels if each != label)
         start = re.sub(r"[^\W_]*[\W_]?[^\W_]*\Z", "", max(shared, key=len, default="")[:500])
-        short[label] = f"…{label[len(start) :]}" if len(start) > _LONG_START else label
+        short[label] = f"…{label[len(start) :]}" if len(start) > _LONG_PREFIX else label
     return short if len(set(short.values())) == len(labels) else {each: each for each in labels}
 
 
 def _curves(report: Scores) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    """The lines of a chart for each thing that they run over."""
+    """Return the points of each curve by name, grouped by what the x axis counts."""
     lines: dict[str, dict[str, list[tuple[float, float]]]] = {}
     for curve in report.curves:
         points = [((each.first + each.last) / 2, each.mean) for each in curve.points]
@@ -114,7 +123,7 @@ def _curves(report: Scores) -> dict[str, dict[str, list[tuple[float, float]]]]:
     return lines
 
 
-def _bars(rewards: Sequence[float], axis: Axis) -> list[int]:
+def _histogram(rewards: Sequence[float], axis: Axis) -> list[int]:
     counts = [0] * _BARS
     for reward in rewards:
         counts[round(axis.at(reward) / 100 * (_BARS - 1))] += 1

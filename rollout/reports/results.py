@@ -8,7 +8,13 @@ from ..episodes.doubts import Doubt
 
 @dataclass(frozen=True, kw_only=True)
 class CellScore:
-    """One policy on one env. A figure is `None` when nothing was scored that could give it."""
+    """The scores of one policy on one env. A figure is `None` if nothing was scored to give it.
+
+    `directory` and `id` locate the cell, and `params` is its point in a sweep's grid. `episodes`
+    counts those that are stored, and `outcomes` splits them. `scored` of them, on `tasks` tasks,
+    are in `mean`, whose `stderr` and 95% `interval` are clustered by task. `pass_at` maps k to
+    pass@k. Steps and seconds are per scored episode, and tokens are totals.
+    """
 
     directory: str
     id: str
@@ -16,15 +22,17 @@ class CellScore:
     policy: str
     params: dict[str, Any]
     label: str
-    """Tells it from the env's other cells."""
+    """A name that tells this cell from the env's others."""
     episodes: int
     owed: int
+    """The number of planned episodes that are still missing."""
     scored: int
     unscored: dict[str, int]
     """The episodes that are not in `mean`, by cause."""
     outcomes: dict[str, int]
     forfeited: int
     restarted: int
+    """The number of episodes that were lost and started again."""
     tasks: int
     mean: float | None
     stderr: float | None
@@ -37,11 +45,11 @@ class CellScore:
     prompt_tokens: int | None
     completion_tokens: int | None
     metrics: dict[str, float | None] = field(default_factory=dict)
-    """The mean of each, over the episodes that have a value."""
+    """The mean of each metric, over the episodes that have a value for it."""
     doubts: list[Doubt] = field(default_factory=list)
     """Reasons to distrust `mean`."""
     part: str | None = None
-    """In a report's `parts`, the value of the column that it is `by`."""
+    """In a report's `parts`, the value of the `by` column."""
     tool_errors: int = 0
     """Tool calls that raised or timed out in the tool, in all its episodes."""
     mean_range: tuple[float, float] | None = None
@@ -49,15 +57,16 @@ class CellScore:
     success_range: tuple[float, float] | None = None
     metric_ranges: dict[str, tuple[float, float] | None] = field(default_factory=dict)
     unknown: int = 0
-    """How many episodes have no score, or that of a second try."""
+    """The number of episodes that have no score, or only that of a second try."""
     ok: bool = True
     problem: str | None = None
-    """Why it is not `ok`, and what mends that."""
+    """Why the cell is not `ok`, and how to fix that."""
     ranked: bool = True
-    """False if it has no mean, or forfeits alone."""
+    """False if the cell has no mean, or has only forfeits."""
     own_scores: dict[str, float] = field(default_factory=dict)
-    """Where the score is the sum: the mean of each final score that the env gives itself."""
+    """The mean of each final score that the env itself reports, if the score is the sum."""
     null_rewards: int = 0
+    """This and the fields below are as in `CellResult`."""
     distinct_starts: int | None = None
     score: Any = "sum"
     wire: dict[str, str] = field(default_factory=dict)
@@ -65,7 +74,11 @@ class CellScore:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """The mean of `a` minus `b` over the tasks on which both were scored."""
+    """A paired comparison of the cells labelled `a` and `b`, on the `tasks` that both scored on.
+
+    `difference` is the mean of `a` minus `b`, with its `stderr`, 95% `interval` and `p_value`.
+    `wins`, `ties` and `losses` count tasks, from `a`'s side.
+    """
 
     env: str
     a: str
@@ -79,11 +92,11 @@ class Comparison:
     losses: int
     p_value: float
     adjusted_p_value: float
-    """Allows for the other comparisons on this env."""
+    """The p-value with Holm's adjustment for the other comparisons on this env."""
     better: str | None
     """The label of the better one, or `None` if the data cannot tell."""
     withheld: str | None = None
-    """The doubt that stands in the way of a verdict."""
+    """Why no verdict is given, if a doubt prevents one."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,7 @@ class Point:
 
 @dataclass(frozen=True, kw_only=True)
 class Curve:
-    """How the reward went on one env of a training job."""
+    """The mean reward over the course of a training job, on one env."""
 
     directory: str
     env: str

@@ -1,4 +1,4 @@
-"""The episodes on a page that stands alone: a sample that is bounded in number and in bytes."""
+"""Picks the transcripts for a page that works offline, bounded in number and in bytes."""
 
 import hashlib
 import heapq
@@ -10,7 +10,7 @@ from ..store.format import Row
 from .entries import Entry, disagreements
 from .results import Scores
 from .sheets import rows_by_cell
-from .tally import Tallies, result_of, task_key
+from .tally import StatisticsByLabel, result_of, task_key
 from .transcripts import Transcript
 
 MOST_TRANSCRIPTS = 2000
@@ -20,8 +20,8 @@ LONGEST_TEXT = 4000
 _LARGEST_IMAGE = 40_000
 
 
-def sample(report: Scores, tallies: Tallies) -> tuple[int, str]:
-    """How many, and the page's data as JSON that is safe inside a script element.
+def sample(report: Scores, tallies: StatisticsByLabel) -> tuple[int, str]:
+    """Return how many episodes were picked, and their JSON, which is safe in a script element.
 
     Each result of each cell gets an equal share, so rare failures are all kept. The draw depends on
     the task and not on the policy, so policies tend to be shown on the same tasks.
@@ -33,12 +33,12 @@ def sample(report: Scores, tallies: Tallies) -> tuple[int, str]:
         tally, task = tallies[cell.env, cell.label], task_key(row.whole_task)
         result = result_of(row, tally.success)
         draw = hashlib.blake2b(task + b"%d" % row.sample, digest_size=4).digest()
-        turn = int.from_bytes(draw) * tally.results[result]
-        if turn > cutoff:
+        rank = int.from_bytes(draw) * tally.results[result]
+        if rank > cutoff:
             continue
         entry = Entry(tally, row.task_index, row.sample, task, result, row.reward)
         text = _encode(_episode(row, entry))
-        heapq.heappush(kept, (-turn, (row.task_index, row.sample, place), text, entry))
+        heapq.heappush(kept, (-rank, (row.task_index, row.sample, place), text, entry))
         used += _size(text)
         while len(kept) > MOST_TRANSCRIPTS or used > MOST_BYTES:
             latest, _, text, _ = heapq.heappop(kept)
@@ -49,8 +49,8 @@ def sample(report: Scores, tallies: Tallies) -> tuple[int, str]:
     return len(kept), f'{{"episodes":[{episodes}],"pairs":{_encode(pairs)}}}'
 
 
-def _pairs(report: Scores, tallies: Tallies, entries: list[Entry]) -> list[Any]:
-    """Each has two cells, and for each task two places among the episodes and two means."""
+def _pairs(report: Scores, tallies: StatisticsByLabel, entries: list[Entry]) -> list[Any]:
+    """Return each comparison's cells and, where they disagree, two episodes and two means."""
     places = {id(entry): place for place, entry in enumerate(entries)}
     pairs = []
     for pair in report.comparisons:
@@ -62,7 +62,7 @@ def _pairs(report: Scores, tallies: Tallies, entries: list[Entry]) -> list[Any]:
 
 
 def _episode(row: Row, entry: Entry) -> dict[str, Any]:
-    """A long one keeps its beginning and its end."""
+    """Return an episode for the page. A long one keeps only its beginning and its end."""
     sections: dict[int, Any] = {}
     episode = entry.heading(row, LONGEST_TEXT) | {"sections": sections}
     transcript = Transcript(row, LONGEST_TEXT, _LARGEST_IMAGE)

@@ -16,7 +16,7 @@ _UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
 
 
 def rows_by_cell(report: Scores) -> Iterator[tuple[int, Row]]:
-    """Every row, read again, with the place of its cell in `report.cells`."""
+    """Read every row again, and yield it with the index of its cell in `report.cells`."""
     places = {(cell.directory, cell.id): place for place, cell in enumerate(report.cells)}
     for directory in dict.fromkeys(cell.directory for cell in report.cells):
         for row in read_rows(directory):

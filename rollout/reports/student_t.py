@@ -5,7 +5,7 @@ import math
 
 
 def p_value(t: float, degrees: int) -> float:
-    """The chance of a statistic at least this far from 0, on either side."""
+    """Return the chance of a statistic at least this far from 0, on either side."""
     squared = t * t
     if squared == 0 or math.isinf(squared):
         return float(squared == 0)
@@ -15,7 +15,7 @@ def p_value(t: float, degrees: int) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def critical(degrees: int) -> float:
-    """How many standard errors a 95% interval reaches to each side."""
+    """Return how many standard errors a 95% interval reaches to each side."""
     low, high = 1.9, 13.0  # the limits for endless degrees of freedom and for one
     while high - low > 1e-12:
         middle = (low + high) / 2
@@ -24,7 +24,7 @@ def critical(degrees: int) -> float:
 
 
 def _beta_cdf(x: float, rest: float, a: float, b: float) -> float:
-    """The regularised incomplete beta function, as a continued fraction. `rest` is 1 - x."""
+    """Compute the regularised incomplete beta function by continued fraction. `rest` is 1 - x."""
     if x > (a + 1) / (a + b + 2):  # where the fraction would converge slowly
         return 1 - _beta_cdf(rest, x, b, a)
     if x == 0:

@@ -1,4 +1,4 @@
-"""Run directories to scores and comparisons."""
+"""Turns the statistics of run directories into a report's scores, comparisons and notes."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from ..pages.units import counted
 from ..runs.cell_figures import find_doubts
 from . import estimates
 from .results import CellScore, Curve, Scores
-from .tally import CellTally, Reading, Tallies
+from .tally import CellStatistics, RunReader, StatisticsByLabel
 from .verdicts import ALL_PAIRS_UP_TO, compare, paired_means, scored_differently
 from .wording import compact
 
@@ -22,6 +22,7 @@ _FEW_TASKS = 30
 
 
 def distinct(directories: Iterable[Path]) -> list[Path]:
+    """Return the directories without repeats, however each is spelled."""
     found: dict[Path, Path] = {}
     for path in directories:
         found.setdefault(path.resolve(), path)
@@ -29,22 +30,22 @@ def distinct(directories: Iterable[Path]) -> list[Path]:
 
 
 def summarise(
-    readings: Iterable[Reading],
+    readers: Iterable[RunReader],
     success: Success,
     k: Collection[int],
     by: str | None,
     max_unknown: float = MAX_UNKNOWN,
-) -> tuple[Scores, Tallies]:
-    """The scores, and the tally behind each of their cells."""
-    envs: defaultdict[str, list[CellTally]] = defaultdict(list)
-    everything = [tally for each in readings for tally in each.cells.values()]
+) -> tuple[Scores, StatisticsByLabel]:
+    """Return the scores, and the statistics behind each of their cells."""
+    envs: defaultdict[str, list[CellStatistics]] = defaultdict(list)
+    everything = [tally for each in readers for tally in each.cells.values()]
     _require_names(everything, success, by)
     find_doubts([tally.figures for tally in everything])
     for tally in everything:
         tally.settle()
         envs[tally.cell.env].append(tally)
 
-    behind: Tallies = {}
+    by_label: StatisticsByLabel = {}
     result = Scores(
         cells=[], comparisons=[], notes=[], success_at=success.at, success=success.metric, by=by
     )
@@ -57,7 +58,7 @@ def summarise(
         result.parts.extend(
             replace(_score(tally.parts[value], score.label, k, max_unknown), part=value)
             for score, tally in ranked
-            for value in sorted(tally.parts, key=_in_order)
+            for value in sorted(tally.parts, key=_natural_order)
         )
         result.notes.extend(
             f"{env}: {score.label} has no {name} for {counted(count, 'episode')}. "
@@ -66,32 +67,35 @@ def summarise(
             for name, count in tally.figures.score_errors.items()
             if name in tally.figures.metric_values
         )
-        behind |= {(env, score.label): tally for score, tally in ranked}
+        by_label |= {(env, score.label): tally for score, tally in ranked}
         scored = {score.label: tally for score, tally in ranked if score.ranked}
         result.comparisons.extend(compare(env, scored))
-        result.notes.extend(f"{env}: {note}" for note in _cautions(list(scored.values()), k))
+        result.notes.extend(
+            f"{env}: {note}" for note in _comparison_notes(list(scored.values()), k)
+        )
     result.curves.extend(
         Curve(directory=str(each.directory), env=each.cell.env, over=each.curve.over, points=points)
-        for each in behind.values()
+        for each in by_label.values()
         if each.curve and (points := each.curve.points())
     )
     if result.curves:
         result.notes.append(
             "A training job's mean is over all its versions. Judge it by its curve."
         )
-    result.notes[:0] = _gaps(result.cells)
-    result.notes.extend(_left_apart(result.cells))
-    return result, behind
+    result.notes[:0] = _missing_note(result.cells)
+    result.notes.extend(_uncompared_note(result.cells))
+    return result, by_label
 
 
-def _rank(tally: CellTally) -> float:
-    """The unfavourable end of its mean."""
+def _rank(tally: CellStatistics) -> float:
+    """Return the low end of the cell's mean, or minus infinity if it is not to be ranked."""
     figures = tally.figures
     span = figures.reward.range() if tally.tasks and not figures.only_forfeits else None
     return span[0] if span else -math.inf
 
 
-def _require_names(tallies: list[CellTally], success: Success, by: str | None) -> None:
+def _require_names(tallies: list[CellStatistics], success: Success, by: str | None) -> None:
+    """Raise `UsageError` if no cell has the metric for success, or the column `by`."""
     metrics = {name for tally in tallies for name in tally.figures.metrics}
     if success.metric is not None and success.metric not in metrics:
         has = f"use {', '.join(sorted(metrics))}" if metrics else "there are none"
@@ -104,8 +108,8 @@ def _require_names(tallies: list[CellTally], success: Success, by: str | None) -
         raise UsageError(f"no task has the column {by[:100]!r}; they have {has}")
 
 
-def _labelled(tallies: list[CellTally]) -> Iterator[tuple[CellTally, str]]:
-    """The policy and its parameters, then the directory and the id where those are not enough."""
+def _labelled(tallies: list[CellStatistics]) -> Iterator[tuple[CellStatistics, str]]:
+    """Label each cell by its policy and parameters, and by directory and id where needed."""
     labels = [
         " ".join([cell.policy, *(f"{key}={compact(each)}" for key, each in cell.params.items())])
         for cell in (tally.cell for tally in tallies)
@@ -119,14 +123,14 @@ def _labelled(tallies: list[CellTally]) -> Iterator[tuple[CellTally, str]]:
     return zip(tallies, labels, strict=True)
 
 
-def _score(tally: CellTally, label: str, ks: Collection[int], max_unknown: float) -> CellScore:
+def _score(tally: CellStatistics, label: str, ks: Collection[int], max_unknown: float) -> CellScore:
     cell, figures, tasks = tally.cell, tally.figures, tally.tasks.values()
     rewards, seconds = tally.scored.rewards, sorted(tally.scored.seconds)
     mean = stderr = interval = None
     if scored := len(rewards):
         mean, stderr, interval = estimates.clustered_mean([(t.count, t.total) for t in tasks])
         if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
-            interval = estimates.clean_sweep_interval(mean, len(tasks))
+            interval = estimates.unanimous_interval(mean, len(tasks))
     has_success = tally.success.metric in (None, *figures.metrics)
     owed, problem = figures.missing, figures.why_not_ok(max_unknown)
     return CellScore(
@@ -172,13 +176,13 @@ def _score(tally: CellTally, label: str, ks: Collection[int], max_unknown: float
     )
 
 
-def _in_order(value: str) -> tuple[float, str]:
-    """Numbers by size, and then words."""
+def _natural_order(value: str) -> tuple[float, str]:
+    """Return a sort key that puts numbers first, by size, and then words."""
     return float(value) if re.fullmatch(r"-?\d+(\.\d+)?", value) else math.inf, value
 
 
-def _pass_rates(tally: CellTally, ks: Collection[int]) -> dict[int, float]:
-    """Each is over the tasks that have k scored samples; fewer would bias it."""
+def _pass_rates(tally: CellStatistics, ks: Collection[int]) -> dict[int, float]:
+    """Return each pass@k, over the tasks that have k scored samples. Fewer would bias it."""
     shapes = Counter((it.count, int(it.total)) for it in tally.figures.success.by_key().values())
     most = max((samples for samples, _ in shapes), default=0)
     usual = {most, *(2**power for power in range(most.bit_length()))}
@@ -190,7 +194,7 @@ def _pass_rates(tally: CellTally, ks: Collection[int]) -> dict[int, float]:
     return rates
 
 
-def _gaps(cells: list[CellScore]) -> Iterator[str]:
+def _missing_note(cells: list[CellScore]) -> Iterator[str]:
     episodes = sum(cell.episodes for cell in cells)
     if owed := sum(cell.owed for cell in cells):
         yield (
@@ -199,12 +203,12 @@ def _gaps(cells: list[CellScore]) -> Iterator[str]:
         )
 
 
-def _left_apart(cells: list[CellScore]) -> Iterator[str]:
-    """One env under two addresses is two names, and the reader may have meant to compare them."""
-    homes: defaultdict[str, set[str]] = defaultdict(set)
+def _uncompared_note(cells: list[CellScore]) -> Iterator[str]:
+    """Yield a note if runs were not compared, since one env at two addresses has two names."""
+    directories: defaultdict[str, set[str]] = defaultdict(set)
     for cell in cells:
-        homes[cell.env].add(cell.directory)
-    alone = {env: min(places) for env, places in homes.items() if len(places) == 1}
+        directories[cell.env].add(cell.directory)
+    alone = {env: min(places) for env, places in directories.items() if len(places) == 1}
     if len(set(alone.values())) > 1:
         yield (
             f"Not compared, because their envs have different names: {', '.join(alone)}. If they "
@@ -212,7 +216,8 @@ def _left_apart(cells: list[CellScore]) -> Iterator[str]:
         )
 
 
-def _cautions(scored: list[CellTally], ks: Collection[int]) -> Iterator[str]:
+def _comparison_notes(scored: list[CellStatistics], ks: Collection[int]) -> Iterator[str]:
+    """Yield the notes on how far one env's cells can be compared."""
     if not scored:
         return
     if (fewest := min(len(tally.tasks) for tally in scored)) == 1:

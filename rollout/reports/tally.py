@@ -1,4 +1,4 @@
-"""What one pass over a cell's rows keeps: a few numbers for each episode, and no transcript."""
+"""Reads run directories for a report, keeping a few numbers for each episode and no transcript."""
 
 import hashlib
 import json
@@ -22,18 +22,18 @@ from ..store.format import Cell, Row
 from ..store.reader import read_lines, read_manifest
 from ..store.rows import to_episode, to_job
 from ..tasks.task_set import seeded
-from .curves import CurveTally
+from .curves import CurveBuilder
 from .wording import compact
 
 _LARGEST_REWARD = 1e100
-_MOST_CAUSES = 20
-_MOST_PARTS = 1000
+_MAX_CAUSES = 20
+_MAX_PARTS = 1000
 _NO_VALUE = "(none)"
 _NUMBERS = re.compile(r"\d+")
 
 
 @dataclass
-class Episodes:
+class EpisodeValues:
     """The rewards and the times of some episodes, and the total of their steps."""
 
     rewards: "array[float]" = field(default_factory=lambda: array("d"))
@@ -42,12 +42,12 @@ class Episodes:
 
 
 def task_key(task: dict[str, Any]) -> bytes:
-    """Tasks are the same when their reset arguments are, wherever they stand in a file."""
+    """Return a key that is equal for tasks with equal arguments, whatever their index."""
     return hashlib.blake2b(json.dumps(task, sort_keys=True).encode(), digest_size=16).digest()
 
 
 def result_of(row: Row, success: Success) -> str:
-    """The one word for how an episode went."""
+    """Return one word for how an episode went, such as "success", "miss" or "timeout"."""
     if row.reward is None:
         return failure_of(row) if has_failed(row) else "unrewarded"
     if success.of(row):
@@ -55,28 +55,32 @@ def result_of(row: Row, success: Success) -> str:
     return "forfeited" if is_forfeit(row) else "miss"
 
 
-class CellTally:
-    """`key` is what a page's address knows the cell by. A part of a cell is given the `whole`."""
+class CellStatistics:
+    """A cell's `figures`, with the tasks, times and error messages that only a report needs.
 
-    def __init__(self, reading: "Reading", cell: Cell, whole: Figures | None = None) -> None:
-        self.cell, self.directory, self.success = cell, reading.directory, reading.success
-        self.key = (reading.prefix + cell.id).encode(errors="backslashreplace").decode()
-        self.figures = CellFigures(cell, reading.success, whole=whole)
+    `key` names the cell in a page's address. `whole` has the figures of the whole cell, if this is
+    one of its `parts`.
+    """
+
+    def __init__(self, reader: "RunReader", cell: Cell, whole: Figures | None = None) -> None:
+        self.cell, self.directory, self.success = cell, reader.directory, reader.success
+        self.key = (reader.prefix + cell.id).encode(errors="backslashreplace").decode()
+        self.figures = CellFigures(cell, reader.success, whole=whole)
         self.tasks: dict[Hashable, Sum] = {}
-        """With `scored`, the episodes that are in the mean. `settle` works them out."""
-        self.scored = Episodes()
-        self.parts: dict[str, CellTally] = {}
+        """The episodes that are in the mean, by task. `settle` fills in this and `scored`."""
+        self.scored = EpisodeValues()
+        self.parts: dict[str, CellStatistics] = {}
         self.columns: set[str] = set()
         self.results: Counter[str] = Counter()
         self.tokens: Counter[str] = Counter()
         self.unseeded = False
         self.latest_task = b""
         """The key of the latest row's task, which is slow to work out again."""
-        self.curve = CurveTally() if reading.manifest.kind == "training" else None
-        self._reading, self._by = reading, None if whole else reading.by
-        self._by_standing: defaultdict[Standing, Episodes] = defaultdict(Episodes)
+        self.curve = CurveBuilder() if reader.manifest.kind == "training" else None
+        self._reader, self._by = reader, None if whole else reader.by
+        self._by_standing: defaultdict[Standing, EpisodeValues] = defaultdict(EpisodeValues)
         self._causes: Counter[tuple[str, str]] = Counter()
-        self._as_given: dict[Hashable, Hashable] = {}
+        self._unseeded_keys: dict[Hashable, Hashable] = {}
         self._examples: dict[tuple[str, str], str] = {}
 
     @property
@@ -95,12 +99,12 @@ class CellTally:
 
     @property
     def causes(self) -> dict[tuple[str, str], int]:
-        """How many episodes went wrong in each way, by its kind and its message."""
+        """The number of episodes that went wrong in each way, by kind and message."""
         paid = self.figures.reward.includes(Standing.UNPAID)
         return {it: n for it, n in self._causes.items() if not (paid and it[0] == "unrewarded")}
 
     def add(self, row: Row, episode: Episode) -> None:
-        """`episode` is the row's."""
+        """Add a row. `episode` is the same row as an `Episode`."""
         if row.reward is not None and abs(row.reward) > _LARGEST_REWARD:
             raise UsageError(
                 f"{self.directory}: task {row.task_index} has the reward {row.reward:g}, and "
@@ -115,25 +119,27 @@ class CellTally:
         if self._by is not None:
             self._part_for(whole, self._by).add(row, episode)
         if self.curve is not None:
-            self.curve.add(row)
+            self.curve.add(episode, row.policy_version)
         self.results[result] += 1
         if row.tokens is not None:
             self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
         if row.reward is None:
-            self._note(result, row.score_errors.get(REWARD, row.error) or "the env gave no reward")
+            self._count_cause(
+                result, row.score_errors.get(REWARD, row.error) or "the env gave no reward"
+            )
         elif is_forfeit(row):
-            self._note("forfeited", row.error or "")
+            self._count_cause("forfeited", row.error or "")
         elif row.outcome not in FINISHED:
-            self._note("penalised", row.error or row.outcome)
+            self._count_cause("penalised", row.error or row.outcome)
         self.unseeded |= "seed" not in row.task
-        if self.cell.seeds_added and key not in self._as_given:
+        if self.cell.seeds_added and key not in self._unseeded_keys:
             given = {name: value for name, value in whole.items() if name != "seed"}
             if seeded(given, row.task_index) == whole:
-                self._as_given[key] = task_key(given)
+                self._unseeded_keys[key] = task_key(given)
 
     def settle(self) -> None:
-        """Find the episodes that are in the mean, which any later row of its env may change."""
-        self.tasks, self.scored = self.figures.reward.by_key(), Episodes()
+        """Work out which episodes are in the mean. Any later row of the env may change that."""
+        self.tasks, self.scored = self.figures.reward.by_key(), EpisodeValues()
         for kind, episodes in self._by_standing.items():
             if self.figures.reward.includes(kind):
                 self.scored.rewards += episodes.rewards
@@ -142,53 +148,55 @@ class CellTally:
         for part in self.parts.values():
             part.settle()
 
-    def as_given(self, key: Hashable) -> Hashable:
-        """A task's key without the seed that the run added to it."""
-        return self._as_given.get(key, key)
+    def unseeded_key(self, key: Hashable) -> Hashable:
+        """Return a task's key without the seed that the run added to it."""
+        return self._unseeded_keys.get(key, key)
 
-    def _part_for(self, task: dict[str, Any], column: str) -> "CellTally":
-        if len(self.columns) < _MOST_PARTS or column in task:
+    def _part_for(self, task: dict[str, Any], column: str) -> "CellStatistics":
+        if len(self.columns) < _MAX_PARTS or column in task:
             self.columns.update(task)
         value = _NO_VALUE if task.get(column) in (None, "") else compact(task[column])
         if value not in self.parts:
-            if len(self.parts) == _MOST_PARTS:
+            if len(self.parts) == _MAX_PARTS:
                 raise UsageError(
-                    f"{column} has over {_MOST_PARTS:,} values; choose a column with fewer, or "
+                    f"{column} has over {_MAX_PARTS:,} values; choose a column with fewer, or "
                     "see each episode with --episodes-csv"
                 )
-            self.parts[value] = CellTally(self._reading, self.cell, whole=self.figures)
+            self.parts[value] = CellStatistics(self._reader, self.cell, whole=self.figures)
         return self.parts[value]
 
-    def _note(self, kind: str, message: str) -> None:
-        """Messages that differ only in their numbers are one cause, shown by its first example."""
+    def _count_cause(self, kind: str, message: str) -> None:
+        """Count a cause of failure. Messages that differ only in their numbers are one cause."""
         shape = kind, _NUMBERS.sub("0", message[:300])
-        if len(self._examples) < _MOST_CAUSES:
+        if len(self._examples) < _MAX_CAUSES:
             self._examples.setdefault(shape, message[:300] + "…" * (len(message) > 300))
         self._causes[kind, self._examples.get(shape, "other messages")] += 1
 
 
-class Reading:
-    """One run directory, tallied as far as it has been written. `several` are read side by side."""
+class RunReader:
+    """Reads one run directory, as far as it is written. `several` says that others are read too."""
 
     def __init__(self, directory: Path, success: Success, by: str | None, several: bool) -> None:
         self.directory, self.manifest = directory, read_manifest(directory)
         self.success, self.by = success, by
         self.prefix = f"{directory}:" if several else ""
-        self.cells = {cell.id: CellTally(self, cell) for cell in self.manifest.cells}
+        self.cells = {cell.id: CellStatistics(self, cell) for cell in self.manifest.cells}
         self.position = 0
-        """How many bytes of its rows have been read."""
+        """The number of bytes of `episodes.jsonl` that have been read."""
         self._seen = EpisodeSet()
 
-    def go_on(self, note: Callable[[CellTally, Row, int], None] = lambda *_: None) -> None:
-        """Read the new rows. `note` is told of each, and of where its line begins."""
+    def read_new_rows(
+        self, on_row: Callable[[CellStatistics, Row, int], None] = lambda *_: None
+    ) -> None:
+        """Read the new rows. `on_row` is called with each, and with the offset of its line."""
         for row, line in read_lines(self.directory, self.position):
             # A sweep that is being extended may have more cells than were listed.
             tally = self.cells.get(row.cell) if row else None
             if row and tally and self._seen.add(row.cell, row.task_index, row.sample):
                 tally.add(row, to_episode(row, with_turns=False))
-                note(tally, row, self.position)
+                on_row(tally, row, self.position)
             self.position += len(line)
 
 
-Tallies = dict[tuple[str, str], CellTally]
-"""Those behind a report's cells, in their order, by env and label."""
+StatisticsByLabel = dict[tuple[str, str], CellStatistics]
+"""The statistics behind a report's cells, in their order, by env and label."""

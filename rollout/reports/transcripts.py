@@ -23,13 +23,16 @@ Section = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant")
 IMAGE = "image"
-"""The kind whose text is a data URL."""
+"""The kind of a part whose text is a data URL."""
 RAW = "raw observation"
-"""One that the next prompt shows too."""
+"""The kind of an observation that the next prompt also shows."""
 
 
 class Transcript:
-    """Its sections are numbered from 0, the reset. One past the last step may have no step."""
+    """An episode's sections, numbered from 0 for the reset. A last turn may follow the steps.
+
+    Texts are cut to `longest` characters, and images over `largest_image` are left out.
+    """
 
     def __init__(self, row: Row, longest: int, largest_image: float) -> None:
         self._row, self._longest, self._largest_image = row, longest, largest_image
@@ -49,7 +52,7 @@ class Transcript:
             last = row.last_decision or {}
             title = "Last turn, which made no step" if row.answer is None else "Answer"
             step = {**last, "decision": last}
-        parts = [*(self._chat.get(number - 1) or _decided(step))]
+        parts = [*(self._chat.get(number - 1) or _decision_parts(step))]
         if step.get("action") is not None:
             parts.append(("action", _readable(step["action"])))
         if (seen := step.get("observation")) is not None:
@@ -70,8 +73,8 @@ class Transcript:
             if turn.step == 0 and not parts and self._row.tools:
                 parts.append(("tools", json.dumps(self._row.tools, ensure_ascii=False, indent=1)))
             for message in turn.messages if news is None else news[1:]:  # less its own last reply
-                parts += _sent(message)
-            parts += _said(turn.text, turn.reasoning, turn.tool_calls)
+                parts += _message_parts(message)
+            parts += _reply_parts(turn.text, turn.reasoning, turn.tool_calls)
             if turn.error and turn.tries_left:
                 parts.append(("refused", compact(turn.error)))
 
@@ -82,7 +85,8 @@ class Transcript:
         return part if len(text) <= self._largest_image else ("note", "An image is left out.")
 
 
-def _sent(message: dict[str, Any]) -> Iterator[Part]:
+def _message_parts(message: dict[str, Any]) -> Iterator[Part]:
+    """Yield the parts of a message that was sent to the model."""
     role, content = compact(message.get("role")), message.get("content")
     role = "tool result" if role == "tool" else role if role in _ROLES else "message"
     for part in content if isinstance(content, list) else [content] * bool(content):
@@ -93,17 +97,18 @@ def _sent(message: dict[str, Any]) -> Iterator[Part]:
                 yield role, text
             case _:
                 yield role, compact(part)
-    yield from _said("", None, message.get("tool_calls"))
+    yield from _reply_parts("", None, message.get("tool_calls"))
 
 
-def _decided(step: dict[str, Any]) -> Iterator[Part]:
-    """For a policy that kept no turns."""
+def _decision_parts(step: dict[str, Any]) -> Iterator[Part]:
+    """Yield the model's reply from a step's decision, for a policy that kept no turns."""
     match step:
         case {"decision": {"info": dict(info)}}:
-            yield from _said(info.get("text"), info.get("reasoning"), info.get("tool_calls"))
+            yield from _reply_parts(info.get("text"), info.get("reasoning"), info.get("tool_calls"))
 
 
-def _said(text: Any, reasoning: Any, calls: Any) -> Iterator[Part]:
+def _reply_parts(text: Any, reasoning: Any, calls: Any) -> Iterator[Part]:
+    """Yield the parts of a model's reply."""
     within, rest = split_reasoning(compact(text or ""))
     for thought in dict.fromkeys([compact(reasoning or "").strip(), within.strip()]):
         if thought:
@@ -119,7 +124,7 @@ def _said(text: Any, reasoning: Any, calls: Any) -> Iterator[Part]:
 
 
 def _readable(value: Any) -> str:
-    """A line for each field, with text as it was written and not as JSON escapes it."""
+    """Return a line for each field, with text as it was written and not as JSON escapes it."""
     if isinstance(value, dict) and value:
         fields = ((key, each) for key, each in value.items() if (key, each) != ("metadata", {}))
         return "\n".join(f"{key}: {compact(each)}" for key, each in fields)
@@ -127,6 +132,7 @@ def _readable(value: Any) -> str:
 
 
 def clip(text: str, longest: int) -> str:
+    """Cut the middle out of a text that is over `longest` characters."""
     if len(text) <= longest:
         return text
     half = longest // 2

@@ -10,14 +10,15 @@ from ..episodes.figures import MAX_UNKNOWN, KeyOf
 from ..runs.sources import scorers_differ
 from . import estimates
 from .results import Comparison
-from .tally import CellTally
+from .tally import CellStatistics
 
 ALL_PAIRS_UP_TO = 12  # cells on one env; pairs grow as the square
 
-_ALWAYS = ("identical_tasks", "shared_state", "no_steps", "ignored_tasks")
+_BLOCKING_DOUBTS = ("identical_tasks", "shared_state", "no_steps", "ignored_tasks")
 
 
-def compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
+def compare(env: str, ranked: dict[str, CellStatistics]) -> Iterator[Comparison]:
+    """Yield the comparisons of an env's cells, which are given by label with the best first."""
     pairs = itertools.combinations(ranked, 2)
     chosen = pairs if len(ranked) <= ALL_PAIRS_UP_TO else itertools.islice(pairs, len(ranked) - 1)
     tests, at_worst = [], []
@@ -36,7 +37,7 @@ def compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
         tests, adjusted, estimates.holm(at_worst, family), strict=True
     ):
         winner = None if adjusted_p >= 0.05 else a if estimate.mean > 0 else b
-        withheld = _withheld({a: ranked[a], b: ranked[b]}, winner, holds=worst_p < 0.05)
+        withheld = _why_no_verdict({a: ranked[a], b: ranked[b]}, winner, holds=worst_p < 0.05)
         yield Comparison(
             env=env,
             a=a,
@@ -55,14 +56,18 @@ def compare(env: str, ranked: dict[str, CellTally]) -> Iterator[Comparison]:
         )
 
 
-def pairing(a: CellTally, b: CellTally) -> list[KeyOf | None]:
-    """How each names its tasks: with the seeds that runs added, unless more pair without them."""
-    without = {*map(a.as_given, a.tasks)} & {*map(b.as_given, b.tasks)}
-    return [a.as_given, b.as_given] if len(without) > len(a.tasks.keys() & b.tasks) else [None] * 2
+def pairing(a: CellStatistics, b: CellStatistics) -> list[KeyOf | None]:
+    """Return each cell's key for its tasks: without added seeds, if more tasks pair that way."""
+    without = {*map(a.unseeded_key, a.tasks)} & {*map(b.unseeded_key, b.tasks)}
+    return (
+        [a.unseeded_key, b.unseeded_key]
+        if len(without) > len(a.tasks.keys() & b.tasks)
+        else [None] * 2
+    )
 
 
-def paired_means(a: CellTally, b: CellTally) -> dict[Hashable, tuple[float, float]]:
-    """Both means, on each task that both were scored on."""
+def paired_means(a: CellStatistics, b: CellStatistics) -> dict[Hashable, tuple[float, float]]:
+    """Return both cells' means on each task that both were scored on."""
     one, other = (
         tally.figures.reward.by_key(key_of) if key_of else tally.tasks
         for tally, key_of in zip((a, b), pairing(a, b), strict=True)
@@ -74,21 +79,21 @@ def paired_means(a: CellTally, b: CellTally) -> dict[Hashable, tuple[float, floa
     }
 
 
-def scored_differently(one: CellTally, other: CellTally) -> bool:
+def scored_differently(one: CellStatistics, other: CellStatistics) -> bool:
     return one.cell.reward_rule != other.cell.reward_rule or scorers_differ(one.cell, other.cell)
 
 
 def is_a_tie(one: float, other: float) -> bool:
-    """The same rewards, summed in another order, are still one."""
+    """Return whether two means are equal, but for the order in which they were summed."""
     return math.isclose(one, other, rel_tol=1e-12)
 
 
-def _differences(a: CellTally, b: CellTally) -> list[float]:
+def _differences(a: CellStatistics, b: CellStatistics) -> list[float]:
     return [0.0 if is_a_tie(x, y) else x - y for x, y in paired_means(a, b).values()]
 
 
-def _p_at_worst(ahead: CellTally, behind: CellTally) -> float:
-    """The p-value of the lead, if every unknown episode of either cell went against it."""
+def _p_at_worst(ahead: CellStatistics, behind: CellStatistics) -> float:
+    """Return the p-value of the lead if every unknown episode of either cell went against it."""
     ours, theirs = (
         tally.figures.reward.ranges(key_of)
         for tally, key_of in zip((ahead, behind), pairing(ahead, behind), strict=True)
@@ -97,8 +102,13 @@ def _p_at_worst(ahead: CellTally, behind: CellTally) -> float:
     return p if estimate.mean > 0 else 1.0
 
 
-def _withheld(pair: dict[str, CellTally], winner: str | None, *, holds: bool) -> str | None:
-    """`holds` is whether the winner is still one at the unfavourable end of both ranges."""
+def _why_no_verdict(
+    pair: dict[str, CellStatistics], winner: str | None, *, holds: bool
+) -> str | None:
+    """Return why no verdict can be given, or `None`.
+
+    `holds` says whether the winner still wins at the unfavourable end of both ranges.
+    """
     if any(tally.curve for tally in pair.values()):
         return "a training job's episodes are of many versions; evaluate its last one"
     if scored_differently(*pair.values()):
@@ -108,7 +118,7 @@ def _withheld(pair: dict[str, CellTally], winner: str | None, *, holds: bool) ->
         return "they were played with different penalties"
     doubted = [(label, doubt.kind) for label, it in pair.items() for doubt in it.figures.doubts]
     for label, kind in doubted:
-        if kind in _ALWAYS:
+        if kind in _BLOCKING_DOUBTS:
             return f"{kind} in {label}"
         if kind == "forfeits" and label == winner:
             return f"forfeits in {label} may be why it is ahead"

@@ -1,4 +1,4 @@
-"""Serves a catalogue's page on loopback. No request can name a file."""
+"""The viewer's web server, on loopback. No request can name a file."""
 
 import json
 import secrets
@@ -24,7 +24,7 @@ _HEADERS = {
 
 @asynccontextmanager
 async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[str]:
-    """Give the page's address. Its random path keeps the machine's other users out."""
+    """Serve the page, and give its URL. The random path keeps the machine's other users out."""
     root = f"/{secrets.token_urlsafe(16)}/"
     one_thread = anyio.CapacityLimiter(1)
 

@@ -1,4 +1,4 @@
-"""Figures as words, the same in the terminal and on the page."""
+"""Formats a report's figures as text, the same in the terminal and on the page."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,7 @@ NOTHING = "\N{EN DASH}"
 
 
 def compact(value: Any) -> str:
+    """Return a string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -30,14 +31,14 @@ def span(interval: tuple[float, float] | None, sign: str = "") -> str:
 
 
 def headline(cell: CellScore) -> str:
-    """The mean, or its range if too many episodes are unknown."""
+    """Format the mean, or its range if too many episodes are unknown."""
     if cell.ok or not cell.unknown or cell.mean_range is None:
         return number(cell.mean)
     return span(cell.mean_range)
 
 
 def interval(cell: CellScore) -> str:
-    """An interval around a mean that is not known would mislead."""
+    """Format the 95% interval, unless the cell is not `ok`, where it would mislead."""
     return span(cell.interval if cell.ok else None)
 
 
@@ -56,7 +57,7 @@ def metric(cell: CellScore, name: str) -> str:
 
 
 def facts(cell: CellScore | CellResult) -> dict[str, str]:
-    """What a reader should know about a mean, by heading."""
+    """Return what a reader should know about a mean, by heading."""
     said = {
         f"mean {path}": f"{mean:.4g}, the env's own score; --score {path} would use it"
         for path, mean in cell.own_scores.items()
@@ -72,7 +73,7 @@ def facts(cell: CellScore | CellResult) -> dict[str, str]:
 
 
 def rule(score: Any) -> str:
-    """A cell's `score` setting. A function's or a judge's is a table that begins with its name."""
+    """Name a cell's `score` setting, which is a dict for a function or a judge."""
     if isinstance(score, dict):
         return compact(score.get("function") or score.get("judge") or score)
     return "the sum of the steps' rewards" if score == "sum" else compact(score)
@@ -110,7 +111,7 @@ def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def tallied(counts: Mapping[str, int]) -> str:
+def listed_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{amount:,} {name}" for name, amount in counts.items() if amount)
 
 
@@ -135,11 +136,12 @@ def parts_of(cell: CellScore, report: Scores) -> list[CellScore]:
 
 
 def shown_ks(cells: Iterable[CellScore], most: int) -> list[int]:
-    """The largest few, without pass@1, which says what the success rate does."""
+    """Return the `most` largest values of k, without 1, since pass@1 is the success rate."""
     return sorted({k for cell in cells for k in cell.pass_at} - {1})[-most:]
 
 
-def stretch(point: Point) -> str:
+def point_range(point: Point) -> str:
+    """Format the versions or the groups that a point of a curve covers."""
     return f"{point.first:,}" + f" to {point.last:,}" * (point.last > point.first)
 
 

@@ -1,5 +1,5 @@
 """Runs and sweeps.
 
-`planning` turns a sweep's tables into `specs`, and the `driver` plays what the run directory lacks.
-`format` describes that directory, for its `reader` and `writer`.
+`planning` turns options into `specs`, `resume` checks them against the run directory, and the
+`driver` plays the episodes that are missing. `rescoring` and `replaying` work on stored episodes.
 """

@@ -19,17 +19,19 @@ FAILURE = "(failure)"
 
 @dataclass(frozen=True)
 class Change:
+    """One field whose value differs from the stored one, with both values as text."""
+
     field: str
     step: int
-    """0 is the reset."""
+    """The step's number, or 0 for the reset."""
     was: str
     now: str
     is_seen: bool = False
-    """Whether the policy could have seen it, and so might have acted otherwise."""
+    """Whether the policy could see the field, and so might have acted differently."""
 
 
 def changes(old: Row, new: Row, cell: Cell) -> list[Change]:
-    """Each field once, at its first step. They end at the first observation that differs."""
+    """Return each field's first change, up to the first change that the policy could see."""
     found: dict[str, Change] = {}
     for change in _changes(old, new, cell):
         found.setdefault(change.field, change)
@@ -61,7 +63,7 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
 
 
 def _session_fields(cell: Cell) -> list[str]:
-    """Where a reply may name its session, whose id is new each time."""
+    """Return the fields in which a reply may give its session's id, which is new each time."""
     name = cell.wire.get("session", "global").rpartition(".")[2]
     names = [name, name.lower().removeprefix("x-").replace("-", "_")]  # a header's, as a field
     has_ids = name not in ("global", "stateless", "cookie")

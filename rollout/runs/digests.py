@@ -25,34 +25,34 @@ from rollout_host.loading import app_in, split_spec
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import holds_secret, known_secrets, unlike_words
 
-from ..agents.judge import Judge, identity_of
-from ..agents.policy import options_of
+from ..agents.judge import Judge
+from ..agents.policy import ModelPolicy
 from ..store.masking import checksum
 from .own_files import bytecode, imported_files, instructions, is_own, module_files, source_of
 
 Scope: TypeAlias = dict[str, Any]
 
 VALUE = "the value of "
-"""How the name of a digest starts if it is of a value, which may turn out to be state."""
+"""The prefix of a digest's name if it is of a value, which may change during the run."""
 
 _WRAPPERS = (partial, MethodType, property, cached_property, staticmethod, classmethod)
 _WRAPPED = ("func", "args", "keywords", "__func__", "__self__", "fget")
 _KNOWN_BY_VALUE = str | Number | type | FunctionType
 _NAMESPACES = ModuleType | Namespace | SimpleNamespace
-_GUESSABLE = 64  # characters, below which a text could be found from a full digest
+_MIN_UNGUESSABLE = 64  # characters, below which a text could be found from a full digest
 
 
 def digests_of(given: object) -> dict[str, str]:
-    """By what each is of, such as `act in my_policy.py`. There are none for a library's code."""
-    walk = _Walk()
+    """Return the digests by name, such as `act in my_policy.py`. Library code has none."""
+    walk = _CodeWalker()
     walk.add_value("the function and its arguments", given, {})
     return found if len(found := walk.finish()) > 1 else {}
 
 
 def digests_of_env(spec: str) -> dict[str, str]:
-    """Of the files that the host would import. Others in its folder may be the env's own output."""
+    """Return digests of the files that the host would import, and not of the env's output."""
     where, name = split_spec(spec)
-    path, walk = Path(where), _Walk()
+    path, walk = Path(where), _CodeWalker()
     script = vars(sys.modules["__main__"])
     is_this_script = os.path.abspath(script.get("__file__") or "") == where
     if is_this_script and isinstance(env := script.get(name or ""), type | FunctionType):
@@ -68,8 +68,11 @@ def digests_of_env(spec: str) -> dict[str, str]:
     return walk.finish()
 
 
-class _Walk:
-    """A `scope` is the globals of the module in which something was written."""
+class _CodeWalker:
+    """Follows what a value uses, and collects a text for each part that is the user's own.
+
+    A `scope` is the globals of the module in which something was written.
+    """
 
     def __init__(self) -> None:
         self._texts = defaultdict[str, list[str]](list)
@@ -81,6 +84,7 @@ class _Walk:
         self._secrets = unlike_words(known_secrets())
 
     def finish(self) -> dict[str, str]:
+        """Follow everything that is still waiting, and return the digests."""
         while self._waiting:
             self._add_own(self._waiting.popleft())
         for each in self._arguments:
@@ -88,7 +92,7 @@ class _Walk:
         return {name: _digest(texts) for name, texts in sorted(self._texts.items())}
 
     def add_files(self, files: Iterable[Path], root: Path) -> None:
-        """Each of them whole, and the user's files that they import."""
+        """Add each file whole, and the user's files that it imports."""
         waiting = deque(files)
         while waiting:
             if self._is_new(file := waiting.popleft()):
@@ -107,14 +111,14 @@ class _Walk:
         return is_new
 
     def _text(self, value: Any, name: str, folder: Path) -> str:
-        """What stands for a value. It is empty for one that is neither plain nor code."""
+        """Return a text that stands for the value, or "" if it is neither plain data nor code."""
         if isinstance(value, str | PurePath):
             if holds_secret(name, value) or value in self._secrets:
                 return "a secret"
             text = str(value)
             if os.path.isabs(text) and Path(text).is_relative_to(folder.parent):
                 text = os.path.relpath(text, folder)
-            return checksum(ascii(text)) if len(text) < _GUESSABLE else _digest(text)
+            return checksum(ascii(text)) if len(text) < _MIN_UNGUESSABLE else _digest(text)
         if value is None or isinstance(value, Number | bytes | range | re.Pattern):
             return ascii(value)
         if id(value) not in self._objects:
@@ -133,29 +137,30 @@ class _Walk:
             return _digest([text(each, name) for each in list(value)])
         if isinstance(value, set | frozenset):
             return _digest(sorted(text(each, name) for each in list(value)))
-        if isinstance(value, Namespace | SimpleNamespace):  # once all the code has been seen
+        if isinstance(value, Namespace | SimpleNamespace):  # added last, when its uses are known
             self._arguments.append(value)
         if isinstance(value, _WRAPPERS):
             return text([getattr(value, each, None) for each in _WRAPPED], name)
         if isinstance(value, Judge):
-            return text(identity_of(value), name)
-        if options := options_of(value):
-            return text([repr(value), options.decisive(), options.template], name)
+            return text(value.identity, name)
+        if isinstance(value, ModelPolicy):
+            return text([repr(value), value.options.decisive(), value.options.template], name)
         if not (own or callable(value)):
             return ""
         is_named = isinstance(value, type) or inspect.isroutine(value)
         label = getattr(value if is_named else type(value), "__name__", "")
-        held = () if own or isinstance(value, type) else _held_by(value).values()
+        held = () if own or isinstance(value, type) else _members_of(value).values()
         return " ".join([label, *(text(each, "") for each in held if callable(each))])
 
     def _add_own(self, value: Any) -> None:
+        """Add a function, a class or an instance that the user's own code defines."""
         scope = _scope_of(value)
         if scope.get("__name__") != "__main__" and self._is_new(id(scope)):
             effects = ast.unparse(source_of(_file(scope)).side_effects)
             self._texts[f"the top level{_place(scope)}"].append(effects)
         if isinstance(value, FunctionType):
             used = self._add_code(value.__code__, scope)
-            for name, each in _held_by(value).items():
+            for name, each in _members_of(value).items():
                 self._add_variable(f"{value.__name__}.{name}", each, scope, used)
                 if name in value.__code__.co_freevars and not isinstance(each, _KNOWN_BY_VALUE):
                     self._add_statements(name, each, scope)
@@ -164,12 +169,12 @@ class _Walk:
         if self._is_new(id(kind)):
             self._add_statements(kind.__name__, kind, scope)
             self.add_value(f"{kind.__name__}.mro", kind.__mro__[:-1], scope)
-        for name, each in _held_by(value).items():
+        for name, each in _members_of(value).items():
             if not name.startswith("__") or isinstance(each, FunctionType):
                 self.add_value(f"{kind.__name__}.{name}", each, scope)
 
     def _add_code(self, code: CodeType, scope: Scope) -> Set[str]:
-        """Returns every name and text in it."""
+        """Add a function's code and the globals that it uses. Return its names and strings."""
         listed = [(it.opname, it.argval) for it in instructions(code) if type(it.argval) is str]
         used = frozenset(name for _, name in listed)
         self._used |= used
@@ -194,7 +199,7 @@ class _Walk:
                     self._add_statements(name, value, scope)
 
     def _add_variable(self, name: str, value: Any, scope: Scope, used: Set[str]) -> None:
-        """Of a module or of parsed arguments, only the attributes that are `used` are followed."""
+        """Add a variable. Of a module or a namespace, add only the attributes in `used`."""
         if not isinstance(value, _NAMESPACES):
             self.add_value(name, value, scope)
         elif not isinstance(value, ModuleType):
@@ -205,7 +210,7 @@ class _Walk:
             self._add_globals(sorted(used), inner, used)
 
     def _add_statements(self, name: str, value: object, scope: Scope) -> None:
-        """Those that made or changed it are all that is known of an array or a network."""
+        """Add the statements that set or change a variable, as an array cannot be hashed."""
         follow = not isinstance(value, _KNOWN_BY_VALUE | _NAMESPACES | Logger)
         for node in source_of(_file(scope)).statements.get(name, ()):
             if isinstance(node, ast.ImportFrom):
@@ -223,8 +228,8 @@ class _Walk:
         self.add_files(imported_files(node, _folder(scope), []), _folder(scope))
 
 
-def _held_by(value: Any) -> dict[str, Any]:
-    """Its attributes, and a function's closure and defaults."""
+def _members_of(value: Any) -> dict[str, Any]:
+    """Return the value's attributes, and a function's closure and defaults."""
     if isinstance(value, type):
         return dict(vars(value))
     if not isinstance(value, FunctionType):

@@ -17,7 +17,7 @@ from rollout_transports.hosting import DISK_CAVEATS
 from rollout_transports.open_files import reserving
 from rollout_transports.redaction import redacted_text
 
-from ..agents.policy import options_of
+from ..agents.policy import ModelPolicy
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
 from ..episodes.files import MOST_BYTES, STORED_BYTES
@@ -25,8 +25,7 @@ from ..episodes.rules import FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
-from ..episodes.trial import run_trial
-from ..pool.context import PoolStats
+from ..episodes.trial import make_extra_resets
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..store.episode_set import EpisodeSet
@@ -37,24 +36,20 @@ from ..store.writer import RunWriter
 from ..tasks.task_set import Numbered, TaskSet, seeded
 from .cell_figures import SHARED_STATE, find_doubts
 from .result import CellResult, RunResult, new_cell_result
-from .resume import describe_cell, next_manifest, settle_sources, stored_manifest
+from .resume import describe_cell, drop_changed_values, next_manifest, stored_manifest
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
 
 
 @dataclass(eq=False)
-class _Cell:
-    """One cell's way through its tasks."""
+class _CellRun:
+    """The state of one cell during a run. `record` is its entry in the manifest."""
 
     spec: CellSpec
     tasks: TaskSet
     record: Cell
     result: CellResult
     budget: FailureBudget
-
-    @property
-    def missing(self) -> int:
-        return self.result.figures.missing
 
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
@@ -83,7 +78,7 @@ class _Cell:
 
 
 class Driver:
-    """`result` is current at every moment, so it also tells how far an interrupted run came."""
+    """Plays a run or a sweep. `result` is always current, even if the run is interrupted."""
 
     def __init__(self, spec: RunSpec, ray: Cluster | None = None) -> None:
         self.result = RunResult(directory=spec.out)
@@ -92,12 +87,12 @@ class Driver:
         self._spec = spec
         self._backend = backend_for(ray)
         self._in_this_process = ray is None
-        self._cells: dict[str, _Cell] = {}
+        self._cells: dict[str, _CellRun] = {}
         self._schedulers: dict[str, Scheduler] = {}
         self._stored, self._second_tries = EpisodeSet(), EpisodeSet()
-        self._broken_starts: set[tuple[str, int]] = set()
+        self._partial_groups: set[tuple[str, int]] = set()
         self._pools: list[Pool] = []
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._server_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._writer: RunWriter | None = None
 
     async def dry_run(self) -> RunResult:
@@ -107,6 +102,11 @@ class Driver:
         return self.result
 
     async def run(self) -> RunResult:
+        """Play the missing episodes, and return the result.
+
+        Raises `UsageError` if the run cannot start or resume, and `RolloutError` if the directory
+        cannot be written.
+        """
         await self._list_cells()
         async with AsyncExitStack() as stack:
             backend = await stack.enter_async_context(self._backend)
@@ -125,20 +125,20 @@ class Driver:
             try:
                 await self._play(backend)
             finally:
-                self._settle_doubts()
+                self._finish()
         if self.result.error:
             raise RolloutError(self.result.error)
         return self.result
 
     def oldest(self, cell: str) -> tuple[Job, float] | None:
-        """The job of this cell that has been in play the longest, and for how many seconds."""
+        """Return the cell's longest-running job, and for how many seconds it has run."""
         scheduler = self._schedulers.get(cell)
         for job, began in scheduler.unfinished.values() if scheduler else ():
             return job, monotonic() - began
         return None
 
     async def _list_cells(self) -> None:
-        """Whatever is wrong with the tasks comes out here, before anything is played or written."""
+        """Plan the cells, so that a bad task is found before anything is played or written."""
         rate = self._spec.max_failure_rate
         for env in self._spec.envs:
             tasks = await tasks_of(env)
@@ -151,15 +151,18 @@ class Driver:
                     )
                 record = describe_cell(env, tasks, digest, spec)
                 result = new_cell_result(record, rate, self._spec.max_unknown)
-                self._cells[spec.id] = _Cell(spec, tasks, record, result, FailureBudget(rate))
+                self._cells[spec.id] = _CellRun(spec, tasks, record, result, FailureBudget(rate))
         self.result.cells = [cell.result for cell in self._cells.values()]
 
     async def _read_directory(self) -> tuple[Manifest, int | None]:
-        """The manifest to write, and the bytes of rows to keep, or `None` if some are retried."""
+        """Count the stored rows, and return the manifest to write and the bytes to keep.
+
+        The bytes are `None` if some rows must first be set aside for a retry.
+        """
         out, seen, begun, intact, retrying = self._spec.out, EpisodeSet(), set(), 0, False
         old = stored_manifest(out)
         if out and old:
-            self._find_broken_starts(out)
+            self._find_partial_groups(out)
         for number, (row, line) in enumerate(read_lines(out) if out and old else ()):
             intact += len(line)
             if number % 1000 == 0:
@@ -178,32 +181,32 @@ class Driver:
             warnings.warn("none of the episodes to retry failed or paid a penalty", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
         manifest = next_manifest(self._spec, old, begun, cells)
-        for cell in self._cells.values():  # what their records have taken over from the old ones
+        for cell in self._cells.values():  # their records have taken these from the stored ones
             cell.result.env = cell.record.env
             cell.result.figures.finder.replies.trial = cell.record.trial
         return manifest, None if retrying else intact
 
     def _to_retry(self, row: Row) -> bool:
-        broken = (row.cell, row.task_index) in self._broken_starts
+        broken = (row.cell, row.task_index) in self._partial_groups
         return broken or (self._spec.retry.wants(row) and row.cell in self._cells)
 
-    def _find_broken_starts(self, out: Path) -> None:
-        """A start ends with its process, so a task that lacks a sample must play them all again."""
+    def _find_partial_groups(self, out: Path) -> None:
+        """Find the `same_start` tasks that lack a sample. Their reset is gone, so all replay."""
         wanted = {k: c.spec.samples for k, c in self._cells.items() if c.spec.rules.same_start}
         kept = Counter[tuple[str, int]]()
         for row in read_rows(out) if wanted else ():
             if row.cell in wanted:
                 kept[row.cell, row.task_index] += not self._spec.retry.wants(row)
-        self._broken_starts = {task for task, count in kept.items() if 0 < count < wanted[task[0]]}
-        if self._broken_starts:
+        self._partial_groups = {task for task, count in kept.items() if 0 < count < wanted[task[0]]}
+        if self._partial_groups:
             warnings.warn(
-                f"{len(self._broken_starts):,} task(s) lack some samples, and play all of them "
+                f"{len(self._partial_groups):,} task(s) lack some samples, and play all of them "
                 "again so that they share a start; the earlier rows are set aside",
                 stacklevel=1,
             )
 
     def _find_second_tries(self, out: Path, writer: RunWriter) -> None:
-        """A cell that has kept no row starts afresh, so no episode of it is picked over another."""
+        """Find the retried episodes. A cell that kept no row starts afresh, and so has none."""
         if not (retried := out / RETRIED).exists():
             return
         for cell in self._cells.values():
@@ -212,14 +215,14 @@ class Driver:
         writer.write_manifest(self._manifest)
         self._second_tries = second_tries(out)
 
-    def _settle_doubts(self) -> None:
+    def _finish(self) -> None:
         find_doubts([cell.figures for cell in self.result.cells])
         for cell in self._cells.values():
             for doubt in cell.result.doubts:
                 if doubt.kind == SHARED_STATE and not cell.record.shared_state:
                     cell.record.shared_state = doubt.message
         if self._pools and self._writer and not self.result.error:
-            settle_sources(self._spec, self._manifest)
+            drop_changed_values(self._spec, self._manifest)
             self._writer.write_manifest(self._manifest)
 
     async def _play(self, backend: Backend) -> None:
@@ -229,35 +232,37 @@ class Driver:
                 self._scope = envs.cancel_scope
                 for env in self._spec.envs:
                     cells = [self._cells[spec.id] for spec in env.cells]
-                    if unfinished := [cell for cell in cells if cell.missing]:
+                    if unfinished := [cell for cell in cells if cell.result.figures.missing]:
                         envs.start_soon(self._play_env, backend, env, unfinished)
         finally:
             self.result.seconds = monotonic() - began
-            parts = [asdict(pool.stats()) for pool in self._pools]
-            self.result.stats = PoolStats(
-                **{name: sum(part[name] for part in parts) for name in asdict(PoolStats())}
-            )
+            for pool in self._pools:
+                self.result.stats.add(asdict(pool.stats()))
 
-    async def _play_env(self, backend: Backend, env: EnvSpec, cells: list[_Cell]) -> None:
-        size = min(env.settings.size, sum(cell.missing for cell in cells))
+    async def _play_env(self, backend: Backend, env: EnvSpec, cells: list[_CellRun]) -> None:
+        size = min(env.settings.size, sum(cell.result.figures.missing for cell in cells))
         # Only a score's function and the run directory have any use for an episode's files.
         file_bytes = MOST_BYTES if env.scoring.is_slow else STORED_BYTES if self._writer else 0
         settings, players = replace(env.settings, size=size), [c.player(file_bytes) for c in cells]
         self._pools.append(pool := Pool.from_settings(settings))
         try:
             with reserving(sockets_for(settings, players) if self._in_this_process else 0):
-                async with self._in_its_turn(pool):
+                async with self._open_pool(pool):
                     async with (
                         env.scoring.opened(pool.adapter) as scoring,
                         backend.runners(pool, players, plain=not scoring.is_slow) as runners,
                     ):
-                        await self._share(size, scoring, dict(zip(cells, runners, strict=True)))
-                        self.result.notes.extend(_held_back(env, pool))
+                        await self._play_cells(
+                            size, scoring, dict(zip(cells, runners, strict=True))
+                        )
+                        self.result.notes.extend(_concurrency_note(env, pool))
                         if caveat := DISK_CAVEATS.get(pool.context.disk):
                             self.result.notes.append(f"{env.name}: {caveat}.")
                     for cell in (each for each in cells if not each.result.stopped):
                         seeds = isinstance(cell.tasks, Numbered) and cell.tasks.key == "seed"
-                        await run_trial(pool, cell.result.figures.finder.replies, listed=not seeds)
+                        await make_extra_resets(
+                            pool, cell.result.figures.finder.replies, listed=not seeds
+                        )
                     if settings.shared or len(self._spec.envs) > 1:
                         await pool.lender.settle()
         except Exception as error:
@@ -265,21 +270,23 @@ class Driver:
                 cell.stop(error)
 
     @asynccontextmanager
-    async def _in_its_turn(self, pool: Pool) -> AsyncIterator[None]:
-        """Open the pool. Two envs of a sweep may be one server's one env, and then take turns."""
+    async def _open_pool(self, pool: Pool) -> AsyncIterator[None]:
+        """Open the pool, after any other env of the sweep that uses the same one-session server."""
         targets = pool.context.settings.targets if len(self._spec.envs) > 1 else ()
         labels = {
             t.label.replace("//localhost", "//127.0.0.1") for t in targets if not t.started_here
         }
         async with AsyncExitStack() as turns:
             for label in sorted(labels):
-                await turns.enter_async_context(self._turns[label])
+                await turns.enter_async_context(self._server_locks[label])
             async with pool:
                 if labels and not await pool.lender.plays_one_at_a_time():
                     await turns.aclose()
                 yield
 
-    async def _share(self, size: int, scoring: Scoring, runners: dict[_Cell, Runner]) -> None:
+    async def _play_cells(
+        self, size: int, scoring: Scoring, runners: dict[_CellRun, Runner]
+    ) -> None:
         """Keep the env's sessions filled, each time from the cell that holds the fewest."""
         queue: dict[Scheduler, Iterator[Job]] = {}
         schedulers, finished = list[Scheduler](), asyncio.Event()
@@ -305,7 +312,7 @@ class Driver:
             fill()
             await finished.wait()
 
-    def _record(self, cell: _Cell, job: Job, episode: Episode) -> None:
+    def _record(self, cell: _CellRun, job: Job, episode: Episode) -> None:
         if self.result.error:
             return
         episode.redrawn |= self._second_tries.has(cell.spec.id, job.task_index, job.sample)
@@ -319,8 +326,8 @@ class Driver:
         else:
             cell.result.figures.add(job, episode)
 
-    def _keep_wire(self, cell: _Cell, wire: dict[str, str]) -> None:
-        """Store what has been learned of the server's shape. It must never change."""
+    def _keep_wire(self, cell: _CellRun, wire: dict[str, str]) -> None:
+        """Store what has been learned of the server's format, and raise if that has changed."""
         known = cell.record.wire
         # The counter, and any second place of `done`, follow the values in a process's first step.
         for key in sorted(wire.keys() & known.keys() - {"counter"}):
@@ -335,7 +342,8 @@ class Driver:
                 self._writer.write_manifest(self._manifest)
 
 
-def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
+def _concurrency_note(env: EnvSpec, pool: Pool) -> Iterator[str]:
+    """Yield a note if fewer sessions could run at once than were asked for."""
     most, asked = pool.lender.ceiling, pool.context.settings.size
     if most >= asked:
         return
@@ -352,7 +360,7 @@ def _held_back(env: EnvSpec, pool: Pool) -> Iterator[str]:
 
 
 def sockets_for(env: EnvSettings, players: list[Player]) -> int:
-    """To the env, and to the models that play it."""
-    models = filter(None, (options_of(each.policy) for each in players))
+    """Return how many sockets are needed for the env and for the models that play it."""
+    models = (each.policy.options for each in players if isinstance(each.policy, ModelPolicy))
     to_models = sum(min(each.concurrency or env.size, env.size) for each in models)
     return env.size * env.files_per_session + to_models

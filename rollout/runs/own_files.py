@@ -1,4 +1,4 @@
-"""The user's own Python files, as against installed libraries. They are read, and never run."""
+"""Parses the user's own Python files, as opposed to installed libraries. They are never run."""
 
 import ast
 import dis
@@ -20,7 +20,7 @@ import rollout_transports
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DEFINITIONS = _Function | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign
-_NOT_OWN = [
+_LIBRARY_FOLDERS = [
     Path(sysconfig.get_path("stdlib")),
     Path(__file__).parents[1],
     *map(Path, [*rollout_envs.__path__, *rollout_host.__path__, *rollout_transports.__path__]),
@@ -28,15 +28,15 @@ _NOT_OWN = [
 
 
 def is_own(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a module of the user's, or of a notebook."""
+    """Return whether these are the globals of one of the user's modules, or of a notebook."""
     if not isinstance(file := namespace.get("__file__"), str):
         return getattr(namespace.get("__spec__"), "origin", None) is None
     installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
-    return not (installed or any(map(Path(file).is_relative_to, _NOT_OWN)))
+    return not (installed or any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS)))
 
 
 class Source:
-    """A parsed file. Comments, layout and line numbers are not part of any text that it gives."""
+    """A parsed Python file, without its comments and its layout."""
 
     def __init__(self, text: bytes) -> None:
         try:
@@ -45,11 +45,11 @@ class Source:
                 module = compile(tree, "", "exec", dont_inherit=True)
         except (SyntaxError, ValueError):  # whoever imports it will say what is wrong
             tree, module = ast.parse(repr(text)), compile("", "", "exec")
-        body = [each for each in tree.body if not _is_for_a_script(each)]
+        body = [each for each in tree.body if not _is_main_guard(each)]
         self.when_imported = ast.Module(body, [])
         self.side_effects = ast.Module([it for it in body if _has_effects(it)], [])
         self.statements = defaultdict[str, list[ast.AST]](list)
-        """Those that bind each name, or call or set an attribute of it, in any scope."""
+        """For each name, the statements that bind it, or call or set one of its attributes."""
         nodes: dict[object, _Function] = {}
         for node in ast.walk(tree):
             if isinstance(node, _Function):
@@ -61,7 +61,7 @@ class Source:
             for it in instructions(module)
             if isinstance(it.argval, CodeType) and it.positions
         }
-        """By bytecode, so that a function that was loaded before the file's edit is not found."""
+        """Each function's node by its bytecode, so one loaded before an edit is not found."""
 
 
 _parsed = lru_cache(maxsize=256)(Source)
@@ -74,7 +74,7 @@ def source_of(file: Path | None) -> Source:
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions that it defines."""
+    """Yield the code's instructions, including those of the functions that it defines."""
     for each in dis.get_instructions(code):
         yield each
         if isinstance(each.argval, CodeType):
@@ -82,7 +82,7 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def bytecode(code: Any) -> str:
-    """What a function does, wherever it was written. It differs between versions of Python."""
+    """Return a text for what a function does, wherever it is. It varies with Python's version."""
     if not isinstance(code, CodeType):
         return ascii(sorted(map(ascii, code)) if isinstance(code, frozenset) else code)
     constants = list(map(bytecode, code.co_consts))
@@ -90,7 +90,7 @@ def bytecode(code: Any) -> str:
 
 
 def imported_files(node: ast.AST, folder: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    """The user's files that this code imports. `folder` holds it, and `roots` are tried first."""
+    """Yield the user's files that code in `folder` imports. `roots` are searched first."""
     for each in ast.walk(node):
         if isinstance(each, ast.Import):
             for alias in each.names:
@@ -104,7 +104,7 @@ def imported_files(node: ast.AST, folder: Path, roots: Sequence[Path]) -> Iterat
 
 
 def module_files(name: str, roots: Sequence[Path], importer: Path) -> list[Path]:
-    """The files of a module and of its packages, if they are the user's."""
+    """Return the files of a module and of its packages, if they are the user's."""
     parts, on_path = name.split("."), []
     with suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(parts[0]):
@@ -121,7 +121,7 @@ def module_files(name: str, roots: Sequence[Path], importer: Path) -> list[Path]
     return []
 
 
-def _is_for_a_script(statement: ast.stmt) -> bool:
+def _is_main_guard(statement: ast.stmt) -> bool:
     is_a_plain_if = isinstance(statement, ast.If) and not statement.orelse
     return is_a_plain_if and ast.unparse(statement).startswith("if __name__ == '__main__':")
 
@@ -132,6 +132,7 @@ def _has_effects(statement: ast.stmt) -> bool:
 
 
 def _subjects(node: ast.AST) -> list[str]:
+    """Return the names that a statement binds or changes."""
     match node:
         case ast.ClassDef(name=name) | ast.Name(id=name):
             return [name]

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import as_wire
@@ -10,7 +10,7 @@ from rollout_transports.wire.shape import as_wire
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings, Transport
 from ..store.format import REWARD_RULE, Cell
-from .rescoring import NewScores
+from .rescoring import NewScores, is_rule
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
 from .score_spec import score_settings, scoring_for
 from .sources import env_sources, with_scores
@@ -20,14 +20,17 @@ _ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.A
 
 @dataclass(frozen=True)
 class Plan:
+    """How to replay one stored `cell`."""
+
     cell: Cell
     env: EnvSettings
     scoring: Scoring | None
-    """`None` if a function scored it, which is not run on a file's word."""
+    """`None` if a function scored the cell. Code is never run because a stored file names it."""
     new_cell: Cell
-    """With the env and the scores of the replay."""
+    """The cell with the env and the scores of the replay."""
 
     def keeps(self, *keys: str) -> bool:
+        """Return whether the replay leaves these settings as they were stored."""
         return all(self.cell.settings.get(key) == self.new_cell.settings.get(key) for key in keys)
 
     def kept_metrics(self) -> list[str]:
@@ -36,15 +39,17 @@ class Plan:
 
     @property
     def scores_anew(self) -> bool:
+        """Whether the replay changes the reward's rule or any metric."""
         metrics = self.new_cell.settings.get("metrics", ())
         return not self.keeps(*REWARD_RULE) or len(self.kept_metrics()) < len(metrics)
 
 
 def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) -> Plan:
+    """Return the plan for replaying a cell on `env`. What `scores` leaves out stays as stored."""
     stored = cell.settings
     now = stored | env_identity(env)
     wire = cell.wire if now["env"] == stored.get("env") and not env.hosted else {}
-    if env.transport in (None, wire.get("transport")) and wire:  # as it was read then
+    if env.transport in (None, wire.get("transport")) and wire:  # read the server as the run did
         learned = {key: each for key, each in wire.items() if key != "transport"}
         env = replace(
             env, transport=cast(Transport, wire["transport"]), wire=as_wire(learned, env.wire)
@@ -55,12 +60,10 @@ def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) 
     update = {"settings": without_defaults(now), "volatile": volatile, "env": name}
     new_cell = cell.model_copy(update=update | {"retried_from": 0, "wire": wire})
     score = stored.get("score", "sum") if scores.score is None else scores.score
-    if scores.score is None and not _is_a_rule(score):
+    if scores.score is None and not is_rule(score):
         return Plan(cell, replace(env, size=concurrency), None, new_cell)
-    metrics = {name: each for name, each in stored.get("metrics", {}).items() if _is_a_rule(each)}
-    missing = (
-        stored.get("missing_reward") if scores.missing_reward is None else scores.missing_reward
-    )
+    metrics = {name: each for name, each in stored.get("metrics", {}).items() if is_rule(each)}
+    missing = scores.missing_reward_for(cell)
     scoring = scoring_for(env.adapter, score, metrics | dict(scores.metrics), missing)
     settings = without_defaults(now | score_settings(scoring))
     scores_of = {"readings": list(scoring.reads), "sources": with_scores(sources, scoring)}
@@ -73,18 +76,14 @@ def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) 
 
 
 def require_adapter(plan: Plan) -> None:
-    """Another would give the replies another shape, and every episode would differ."""
+    """Raise `UsageError` unless the adapter is the stored one, as every reply would differ."""
     was = plan.cell.settings.get("adapter", "Adapter")
     if was not in ("Adapter", adapter_name(plan.env.adapter)):
         raise UsageError(f"{plan.cell.id} was played through {was}; give that as --adapter")
 
 
-def _is_a_rule(score: Any) -> bool:
-    return isinstance(score, str) and (":" not in score or score.startswith("/"))
-
-
 def stored_addresses(cell: Cell) -> tuple[str, ...]:
-    """None, if one would start a program: no code is run on a file's word."""
+    """Return the stored env's addresses, or none if one of them would start a program."""
     stored = cell.settings.get("env")
     listed = stored if isinstance(stored, list) else []
     is_safe = all(isinstance(e, str) and _ADDRESS.fullmatch(e) for e in listed)

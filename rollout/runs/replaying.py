@@ -23,7 +23,7 @@ from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
 from ..pool.pool import Pool
 from ..store.format import REWARD_RULE, Row
-from ..store.masking import lacks_a_secret
+from ..store.masking import was_redacted
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_job, to_row, without_secrets
 from ..store.writer import RunWriter
@@ -32,46 +32,53 @@ from .replay_plan import Plan
 from .rescoring import rescored
 from .resume import stored_manifest
 
-_MOST_FIELDS = 200
+_MAX_FIELDS = 200
 
 
 @dataclass
 class FieldChanges:
+    """How many `episodes` changed in one field, and the first of them."""
+
     episodes: int
     episode: str
     first: Change
-    """In the earliest `episode` that has it."""
+    """The change in `episode`, whose `place` in the order of cells and tasks is the earliest."""
     place: tuple[int, int, int]
 
 
 @dataclass
 class Replayed:
-    """`counts` has the episodes that are the `same`, `different`, `lost` now, and `skipped`."""
+    """The result of a replay. `counts` has the `same`, `different`, `lost` and `skipped` ones."""
 
     counts: Counter[str] = field(default_factory=Counter)
     fields: dict[str, FieldChanges] = field(default_factory=dict)
     stored: int = 0
     fatal: int = 0
-    """How many ended on an action that is not sent again."""
+    """The number of episodes whose last action hung or crashed the env, and is not sent again."""
     first_loss: str | None = None
 
 
 class Replayer:
+    """Replays the episodes in `source`, and with `out` stores them with their new rewards."""
+
     def __init__(
         self, source: Path, plans: Sequence[Plan], out: Path | None, reset: Mapping[str, Any]
     ) -> None:
         self.result = Replayed()
         self._reset = reset
-        """The reset arguments that are stored without their secrets."""
+        """The secret reset arguments, which the user gives again since they are not stored."""
         self._source, self._plans, self._out = source, plans, out
         self._writer: RunWriter | None = None
 
     def require_harmless(self) -> None:
+        """Raise `UsageError` if a replay may repeat the env's side effects."""
         cells = {plan.cell.id: plan.env for plan in self._plans}
         why = "its adapter is not replayable" if not all(e.replay for e in cells.values()) else None
         unsure = {name for name, env in cells.items() if not env.seeded}
         for row in read_rows(self._source) if unsure and not why else ():
-            if row.cell in unsure and any(is_tool_call(e.get("action")) for e in _sent_in(row)):
+            if row.cell in unsure and any(
+                is_tool_call(e.get("action")) for e in _sent_actions(row)
+            ):
                 why = "its episodes call tools"
                 break
         if why:
@@ -81,11 +88,12 @@ class Replayer:
             )
 
     def require_secrets(self) -> None:
+        """Raise `UsageError` unless `reset` gives exactly the secrets that were not stored."""
         cells, sent = {plan.cell.id for plan in self._plans}, set[str]()
         for row in (row for row in read_rows(self._source) if row.cell in cells):
             sent |= {key for key, value in row.task.items() if REDACTED in str(value)}
             for key in row.task.keys() - self._reset.keys():
-                if lacks_a_secret(row.task[key], key):
+                if was_redacted(row.task[key], key):
                     raise UsageError(
                         f"the reset's {key} held a secret, which was not stored; give it again, "
                         f"as in --reset '{json.dumps({key: '...'})}'"
@@ -116,7 +124,7 @@ class Replayer:
         secrets = unlike_words(known_secrets())
 
         async def stored_action(episode: Episode) -> Any:
-            steps = _sent_in(playing[episode.task_index, episode.sample])
+            steps = _sent_actions(playing[episode.task_index, episode.sample])
             if len(episode.steps) == len(steps):
                 raise EndEpisode("there are no more stored actions")
             return steps[len(episode.steps)].get("action")
@@ -168,19 +176,19 @@ class Replayer:
                 known.episodes += 1
                 if order < known.place:
                     known.episode, known.first, known.place = name, change, order
-            elif len(result.fields) < _MOST_FIELDS:
+            elif len(result.fields) < _MAX_FIELDS:
                 result.fields[change.field] = FieldChanges(1, name, change, order)
 
 
-def _sent_in(row: Row) -> list[dict[str, Any]]:
-    """Its steps, and the action that the env refused or raised on."""
+def _sent_actions(row: Row) -> list[dict[str, Any]]:
+    """Return the row's steps, and any last action that the env refused or raised on."""
     has_raised = row.outcome == "env_error" and not _is_fatal(row)
     failed = row.last_decision if has_raised or "the env refused" in (row.error or "") else None
     return [*row.steps, failed] if failed else row.steps
 
 
 def _is_fatal(row: Row) -> bool:
-    """Whether its last action hung or killed the env. A row has only the error's text."""
+    """Return whether the last action hung or crashed the env, going by the error's text."""
     crashed = re.search(f" {CRASHED}: |is crashing the env", row.error or "")
     return row.outcome == "timeout" or (row.outcome == "env_error" and bool(crashed))
 
@@ -198,7 +206,7 @@ def _changed_scores(plan: Plan, old: Row, now: Row) -> Iterator[Change]:
 
 
 def _with_replies(old: Row, new: Row) -> Row:
-    """The stored episode, with its model's turns, as the env pays it now."""
+    """Return the stored row, with its model's turns, but with the replies of the replay."""
     steps = [
         {key: each for key, each in was.items() if key != "metadata"} | now
         for was, now in zip(old.steps, new.steps, strict=True)

@@ -16,36 +16,39 @@ from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.scoring import SCORE_TIMEOUT, NoScore, Scoring
 from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Manifest, Row
-from ..store.masking import lacks_a_secret
+from ..store.masking import was_redacted
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
 from .cell_figures import find_doubts
 from .result import RunResult, new_cell_result
-from .resume import refusal, stored_manifest, without_defaults
+from .resume import changed_code_error, stored_manifest, without_defaults
 from .score_spec import score_settings, scoring_for
 from .sources import forget_state, what_changed, with_scores
 
-_AT_ONCE = 64  # a judge has its own limit besides
+_CONCURRENCY = 64  # a judge has its own limit besides
 
 
 @dataclass(frozen=True)
 class NewScores:
-    """What is left out stays as it is stored."""
+    """The scores to apply to stored episodes. What is `None` or empty stays as it is stored."""
 
     score: Any
     metrics: Mapping[str, Any]
     missing_reward: float | None
     timeout: float = SCORE_TIMEOUT
 
+    def missing_reward_for(self, cell: Cell) -> float | None:
+        given = self.missing_reward
+        return cell.settings.get("missing_reward") if given is None else given
+
     def for_cell(self, cell: Cell) -> tuple[Scoring, Cell]:
+        """Return the scoring for a stored cell, and the cell's entry in the new manifest."""
         stored, score = cell.settings, self.score
-        missing = (
-            stored.get("missing_reward") if self.missing_reward is None else self.missing_reward
-        )
+        missing = self.missing_reward_for(cell)
         if score is None and self.missing_reward is not None:
             score = stored.get("score", "sum")
-            if not isinstance(score, str) or ":" in score:  # no code is run on a file's word
+            if not is_rule(score):
                 raise UsageError(f"{cell.id} was scored by a function; give --score as well")
         scoring = scoring_for(Adapter(), score, self.metrics, missing, self.timeout)
         new = score_settings(scoring)
@@ -62,8 +65,13 @@ class NewScores:
         return scoring, cell.model_copy(update=update)
 
 
+def is_rule(score: Any) -> bool:
+    """Return whether a stored score names no code. Code is never run because a file names it."""
+    return isinstance(score, str) and (":" not in score or score.startswith("/"))
+
+
 class Rescorer:
-    """If it is stopped, the same arguments go on from there."""
+    """Rescores `source` into `out`. If it is stopped, the same arguments continue from there."""
 
     def __init__(
         self, source: Path, out: Path, scores: NewScores, max_unknown: float, accept_changes: bool
@@ -85,7 +93,7 @@ class Rescorer:
         began = monotonic()
         async with AsyncExitStack() as stack:
             writer = stack.enter_context(RunWriter(self._out))
-            done = self._take_over(writer)
+            done = self._resume(writer)
             for name, each in self._scorings.items():
                 self._scorings[name] = await stack.enter_async_context(each.opened(Adapter()))
             self.started = True
@@ -103,7 +111,7 @@ class Rescorer:
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
-                await side_by_side(work() for _ in range(_AT_ONCE))
+                await side_by_side(work() for _ in range(_CONCURRENCY))
             finally:
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
                 if sum(forget_state(cell, with_scores(cell.sources, it)) for cell, it in cells):
@@ -115,8 +123,8 @@ class Rescorer:
         self.result.seconds = monotonic() - began
         return self.result
 
-    def _take_over(self, writer: RunWriter) -> EpisodeSet:
-        """Keep what an earlier try scored, but not where it failed, as when a judge was down."""
+    def _resume(self, writer: RunWriter) -> EpisodeSet:
+        """Keep what an earlier try scored, except its failures, and return those episodes."""
         if earlier := stored_manifest(self._out):
             self._require_same_scores(earlier)
         writer.write_manifest(self._manifest)
@@ -138,14 +146,14 @@ class Rescorer:
             if not (change := what_changed(was.sources, now.sources)):
                 now.sources = was.sources or now.sources
             elif not self._accept_changes:
-                raise refusal(f"finish {self._out}", change)
+                raise changed_code_error(f"finish {self._out}", change)
 
 
 class _StoredColumns(dict[str, Any]):
-    """A score that compared an answer with a redacted value would be wrong, so it fails."""
+    """A task's columns, which raise if a redacted one is read, as its score would be wrong."""
 
     def __getitem__(self, key: str) -> Any:
-        if lacks_a_secret(value := super().__getitem__(key), key):
+        if was_redacted(value := super().__getitem__(key), key):
             raise NoScore(
                 f"the task's {key} is named like a secret, and was not stored; if it is data, "
                 "rename the column and run afresh"
@@ -157,6 +165,7 @@ class _StoredColumns(dict[str, Any]):
 
 
 async def rescored(row: Row, scoring: Scoring) -> Row:
+    """Return the row with its new scores."""
     if not is_scorable(row):
         return row
     # A function may change the transcript that it is given.
@@ -170,7 +179,7 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
 
 
 def _may_change(row: Row) -> bool:
-    """One that did not finish is only a copy, and its episode may have been retried since."""
+    """Return whether to redo a row: its scorer failed, or its episode may have been retried."""
     return row.outcome not in FINISHED or not row.score_errors.keys().isdisjoint(
         [REWARD, *row.metrics]
     )

@@ -1,4 +1,4 @@
-"""What a run directory already holds, and whether a run may add to it."""
+"""Describes a run for its manifest, and checks that it may add to what a directory holds."""
 
 import json
 import warnings
@@ -32,6 +32,7 @@ _SCORES = (*REWARD_RULE, "metrics")
 
 
 def stored_manifest(directory: Path | None) -> Manifest | None:
+    """Return the directory's manifest, or `None` if no run has been begun there."""
     if directory is None:
         return None
     if (directory / MANIFEST).exists():
@@ -44,6 +45,7 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 
 
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
+    """Return the manifest's entry for a planned cell. `digest` is that of its tasks."""
     settings = cell_settings(env.settings, cell.rules, env.scoring)
     reset = redacted(to_json_value(cell.reset), unlike_words(known_secrets()), by_name=True)
     settings |= without_defaults({**masked(cell.policy.identity), "reset": reset})
@@ -67,7 +69,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
 
 
 def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str, Any]:
-    """All but the policy that decides a cell's results."""
+    """Return the settings that decide a cell's results, apart from the policy's."""
     settings = {
         **env_identity(env),
         "max_steps": rules.max_steps,
@@ -85,6 +87,7 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
 
 
 def env_identity(env: EnvSettings) -> dict[str, Any]:
+    """Return the settings that tell one env from another."""
     # A variable's value may be a secret, marked or not, so none is kept.
     variables = {f"{k} ({checksum(v)})" for it in env.targets for k, v in it.variables.items()}
     return {
@@ -100,6 +103,7 @@ def adapter_name(adapter: Adapter) -> str:
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings as JSON, without those that are `None` or empty."""
     return dict(
         to_json_value({key: each for key, each in settings.items() if each not in (None, {})})
     )
@@ -113,7 +117,11 @@ def new_manifest(kind: Kind, cells: list[Cell]) -> Manifest:
 def next_manifest(
     spec: RunSpec, old: Manifest | None, begun: set[str], cells: list[tuple[Cell, TaskSet]]
 ) -> Manifest:
-    """Only cells that have rows are held to their settings, and they stay on record for good."""
+    """Return the manifest to write, or raise `UsageError` if the run cannot be resumed.
+
+    Only the cells in `begun`, which have stored rows, must keep their settings. They stay in the
+    manifest even if they are no longer played.
+    """
     new = [cell for cell, _ in cells]
     sources = run_sources(spec) if spec.out else {}
     for cell in new:
@@ -144,9 +152,9 @@ def next_manifest(
         change = what_changed(was.sources, cell.sources)
         if change and not spec.accept_changes:
             hint = " (`rollout rescore` scores stored episodes anew)" * scorers_differ(was, cell)
-            raise refusal(f"resume {where}", change + hint)
+            raise changed_code_error(f"resume {where}", change + hint)
         if was.sources and not change:
-            cell.sources = was.sources  # which lack what has turned out to be state
+            cell.sources = was.sources  # without the values that turned out to be state
         _carry_over(was, cell)
         if needs_seeds:
             warnings.warn(
@@ -158,15 +166,16 @@ def next_manifest(
     return old.model_copy(update={"cells": [*new, *earlier.values()]})
 
 
-def refusal(what: str, change: str) -> UsageError:
+def changed_code_error(what: str, change: str) -> UsageError:
+    """Return the error for a job that cannot continue because the user's code has changed."""
     return UsageError(
         f"cannot {what}: {change}. The stored results are not those of this program, so choose "
         "another directory; or to keep them and go on, add --accept-changes (accept_changes=True)"
     )
 
 
-def settle_sources(spec: RunSpec, manifest: Manifest) -> None:
-    """To be called after play."""
+def drop_changed_values(spec: RunSpec, manifest: Manifest) -> None:
+    """Drop the digests of values that changed during play, which are state and not settings."""
     now = run_sources(spec)
     for cell in manifest.cells:
         if cell.id in now:
@@ -182,10 +191,12 @@ def _carry_over(was: Cell, now: Cell) -> None:
 
 
 def is_unnamed(cell: Cell) -> bool:
+    """Return whether the cell's env is called only by its address."""
     return sorted(cell.env.split(", ")) == cell.settings.get("env")
 
 
 def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[str]:
+    """Describe each way in which the planned cell would not continue the stored one."""
     for key in was.settings | now.settings:
         before, after = was.settings.get(key), now.settings.get(key)
         if not (is_same_setting(before, after, key) or (moved and key in _ADDRESSES)):

@@ -1,14 +1,16 @@
-"""Which episodes have been seen, at a few bits each."""
+"""A compact set of episode ids."""
 
 _SIDE = 32  # tiles of tasks by samples stay dense whichever of the two is large
 
 
 class EpisodeSet:
+    """A set of (cell, task index, sample), which takes a few bits for each member."""
+
     def __init__(self) -> None:
         self._tiles: dict[tuple[str, int, int], int] = {}
 
     def add(self, cell: str, task_index: int, sample: int) -> bool:
-        """Returns whether the episode is new."""
+        """Add the episode, and return whether it is new."""
         tile, bit = _locate(cell, task_index, sample)
         bits = self._tiles.get(tile, 0)
         self._tiles[tile] = bits | bit

@@ -1,4 +1,4 @@
-"""Format 1. Fields may be added, so unknown ones are ignored; none may change its meaning."""
+"""The run directory's format 1. Unknown fields are ignored, and no field may change its meaning."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,11 +6,12 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from ..episodes.episode import Outcome
 from ..episodes.files import StoredFiles
-from ..episodes.replies import Trial
+from ..episodes.replies import ExtraResets
 from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD
 
 FORMAT = 1
 RULES = 2
+"""The version of the rules for unknown episodes. See `Row.rules`."""
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
 RETRIED = "retried.jsonl"
@@ -31,42 +32,44 @@ class Cell(BaseModel, strict=True):
     policy: str
     params: dict[str, Any] = {}
     episodes: Count
-    """How many are planned."""
+    """The number of episodes that are planned. It is 0 in training."""
     tasks: Count = 0
     samples: Count = 1
     tasks_sha256: str = ""
     seeds_added: bool = False
     """Whether a task that has no seed is given one, so that its samples are one problem."""
     settings: dict[str, Any] = {}
-    """All else that decides the results, and so must be the same when the run is resumed."""
+    """Everything else that decides the results, and so must not change when the run resumes."""
     readings: list[str] = []
     """What was read from the env as each episode ended."""
     volatile: list[str] = []
-    """The fields of a reply that doubts overlook."""
+    """The fields of a reply that are not compared."""
     retried_from: Count = 0
-    """The byte of `retried.jsonl` at which it was begun, or begun afresh with no row kept."""
+    """The size of `retried.jsonl` when the cell was last begun with no stored row."""
     wire: dict[str, str] = {}
     """The transport and the shape that were learned at first contact, as `--wire` states them."""
     sources: dict[str, str] = {}
     """A digest of each file and value of the user's own that decides the results."""
     reads_shapes: bool = False
-    """Whether it was begun over HTTP, by a release that reads the server's shape."""
+    """Whether the run was begun with the HTTP transport. The oldest directories lack it."""
     keeps_turns: bool = False
-    """Whether it was begun by a release that keeps turns, and so reads a model as this one does."""
+    """Whether a model's turns are stored. The oldest directories had other rules for models."""
     private_episodes: bool | None = None
     """Whether the run hosts its env. `None` if its release did not keep episodes apart."""
     shared_state: str | None = None
-    """The doubt of that name, which rests on sockets, and so cannot be found again in the rows."""
-    trial: Trial = Trial()
+    """The message of that doubt, which depends on sockets and so cannot be found in the rows."""
+    trial: ExtraResets = ExtraResets()
     """What the extra resets at the end of the run showed."""
 
     @property
     def reward_rule(self) -> str:
-        """The same text for any two cells whose rewards are made in the same way."""
+        """A text that is the same for any two cells whose rewards are computed in the same way."""
         return repr([self.settings.get(key) for key in REWARD_RULE])
 
 
 class Manifest(BaseModel, strict=True):
+    """The contents of `run.json`."""
+
     format: int = FORMAT
     kind: Kind
     cells: list[Cell]
@@ -111,14 +114,14 @@ class Row(BaseModel, strict=True):
     cautions: dict[str, str] = {}
     redrawn: bool | None = None
     rules: int | None = None
-    """`RULES`, on a row that would be misread as one from before them. See `old_rows`."""
+    """`RULES`, on a row that `migration` would otherwise take for an older one."""
     answer: str | None = None
     turns: list[dict[str, Any]] = []
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
     files: StoredFiles | None = None
     policy_version: int | None = None
-    """In training, the oldest that played it."""
+    """In training, the oldest version of the policy that played in this episode."""
     deal: Count | None = None
     """In training, the number that the reset was sent with. Elsewhere that is `task_index`."""
 
@@ -128,13 +131,14 @@ class Row(BaseModel, strict=True):
 
     @property
     def whole_task(self) -> dict[str, Any]:
+        """The task with its `meta` columns."""
         return self.task | self.meta
 
     @property
     def own_error(self) -> str | None:
-        """The episode's. If it had none, `error` may be that of its score."""
+        """The error that ended the episode, and not that of its scorer."""
         return None if self.error == self.score_errors.get(REWARD) else self.error
 
 
 ALWAYS_STORED = ("task", "reward", "error", "first", "steps", "tokens")
-"""A row's other fields are left out of its line if they are `None` or empty."""
+"""The fields that every line has. The others are left out if they are `None` or empty."""

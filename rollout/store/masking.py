@@ -1,4 +1,4 @@
-"""Settings as they may be stored: a resume must notice a change, and no secret may be kept."""
+"""Masks secrets in stored settings, in a way that still lets a resume notice a change."""
 
 import os
 import zlib
@@ -17,12 +17,16 @@ from rollout_transports.redaction import (
 
 
 def checksum(value: str) -> str:
-    """It has too few bits to tell what the text was."""
+    """Return a checksum that shows a change, but has too few bits to reveal the text."""
     return f"crc {zlib.crc32(os.fsencode(value)) & 0xFFFF:04x}"
 
 
 def masked(value: Any, name: object = "") -> Any:
-    """A credential may be replaced freely. What only might be one, like `stop_token`, may not."""
+    """Return the setting with its secrets masked.
+
+    A credential becomes `***`, and so may be replaced freely. A value that only might be one, such
+    as a `stop_token`, keeps a checksum.
+    """
     if isinstance(value, Mapping):
         return {key: masked(item, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -37,15 +41,15 @@ def masked(value: Any, name: object = "") -> Any:
     return blank_out(value, unlike_words(known_secrets()))
 
 
-def lacks_a_secret(value: Any, name: str) -> bool:
-    """Whether a secret was taken out of this stored value."""
+def was_redacted(value: Any, name: str) -> bool:
+    """Return whether a secret was taken out of this stored value."""
     if isinstance(value, dict):
-        return any(lacks_a_secret(each, key) for key, each in value.items())
+        return any(was_redacted(each, key) for key, each in value.items())
     return is_secret(name) and REDACTED in (value if isinstance(value, list) else [value])
 
 
 def is_same_setting(stored: Any, now: Any, name: str = "") -> bool:
-    """`now` is masked. The release that stored the other may have masked more names, or fewer."""
+    """Compare a stored setting with a masked one, although it may have been masked differently."""
     if isinstance(stored, dict) and isinstance(now, dict) and stored.keys() == now.keys():
         return all(is_same_setting(stored[key], now[key], key) for key in now)
     if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):

@@ -65,6 +65,9 @@ def outdated_rules(stored: Cell, planned: Cell, *, needs_seeds: bool) -> str | N
         )
     if used_old_agent(stored):
         return "its model was played under older rules for prompts, actions and forfeits"
+    reprompts = stored.settings.get("reprompts") or stored.settings.get("args", {}).get("reprompts")
+    if reprompts and _is_model(stored) and "sources" not in stored.model_fields_set:
+        return "its model was asked for a second try in other words, which is another prompt"
     if needs_seeds and stored.samples > 1 and "seeds_added" not in stored.model_fields_set:
         return (
             "it was begun by a release that gave a task's samples no common seed, so on a random "
@@ -75,5 +78,8 @@ def outdated_rules(stored: Cell, planned: Cell, *, needs_seeds: bool) -> str | N
 
 def used_old_agent(cell: Cell) -> bool:
     """Return whether a model played the cell before turns were kept. It then saw the metadata."""
-    is_model = "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
-    return is_model and not cell.keeps_turns
+    return _is_model(cell) and not cell.keeps_turns
+
+
+def _is_model(cell: Cell) -> bool:
+    return "model" in cell.settings or "ModelPolicy(" in str(cell.settings)

@@ -16,13 +16,14 @@ from rollout_transports.errors import UsageError, describe
 from .episode_set import EpisodeSet
 from .format import EPISODES, FORMAT, MANIFEST, RETRIED, Cell, Manifest, Row
 from .migration import migrate_cell, migrate_row
-from .retry import makes_a_second_try
+from .retry import retry_is_biased
 
 
 def read_manifest(directory: str | PathLike[str]) -> Manifest:
+    """Return the directory's `run.json`, with the settings of older releases migrated."""
     path = Path(directory, MANIFEST)
     try:
-        fields = _parse(path.read_bytes())
+        fields = _parse_json(path.read_bytes())
         found = fields.get("format") if isinstance(fields, dict) else None
         if type(found) is not int:
             raise ValueError('it has no "format" number')
@@ -36,12 +37,14 @@ def read_manifest(directory: str | PathLike[str]) -> Manifest:
             f"cannot read {path} ({error.strerror}); give a directory that --out made"
         ) from None
     except ValueError as error:
-        raise UsageError(f"{path} is damaged ({_why(error)}); restore it from a copy") from None
+        raise UsageError(
+            f"{path} is damaged ({_describe_error(error)}); restore it from a copy"
+        ) from None
     raise UsageError(f"{path} has format {found}, and this version reads {FORMAT}; upgrade rollout")
 
 
 def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
-    """Each episode once, in the order written. Of two lines for one episode, the first counts."""
+    """Yield each episode once, in the order written. If it has two lines, the first counts."""
     seen = EpisodeSet()
     for row, _ in read_lines(directory):
         if row is not None and seen.add(row.cell, row.task_index, row.sample):
@@ -51,18 +54,18 @@ def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
 def read_lines(
     directory: str | PathLike[str], start: int = 0
 ) -> Iterator[tuple[Row | None, bytes]]:
-    """Each line with its row, or with `None` if it is blank. A torn last line is left out.
+    """Yield each line's row, or `None` for a blank line, and its bytes, from offset `start`.
 
-    `start` is where in the file to begin.
+    A last line that was only partly written is left out.
     """
-    cells = _Cells(directory)
+    cells = _CellLookup(directory)
     path = Path(directory, EPISODES)
     try:
         with path.open("rb") as lines:
             lines.seek(start)
             for number, line in enumerate(lines, 1):
                 try:
-                    row = _row(line, cells)
+                    row = _parse_row(line, cells)
                 except ValueError as error:
                     if not line.endswith(b"\n"):
                         return
@@ -70,7 +73,7 @@ def read_lines(
                     while lines.tell() < start:
                         number += lines.readline().endswith(b"\n")
                     raise UsageError(
-                        f"{path} line {number} is damaged ({_why(error)}); "
+                        f"{path} line {number} is damaged ({_describe_error(error)}); "
                         "delete that line, and a resume will play its episode again"
                     ) from None
                 yield row, line
@@ -81,13 +84,13 @@ def read_lines(
 
 
 def last_row(directory: Path) -> tuple[Row | None, int | None]:
-    """With where its line ends, if a torn one follows. Usually the last line alone is read."""
+    """Return the last row, and the size of the whole lines if a partial one may follow."""
     with (
         suppress(OSError, ValueError),
         (directory / EPISODES).open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
     ):
-        if row := _row(text[text.rfind(b"\n", 0, -1) + 1 :], _Cells(directory)):
+        if row := _parse_row(text[text.rfind(b"\n", 0, -1) + 1 :], _CellLookup(directory)):
             return row, None
     last, intact = None, 0
     for row, line in read_lines(directory):
@@ -96,7 +99,7 @@ def last_row(directory: Path) -> tuple[Row | None, int | None]:
 
 
 def second_tries(directory: Path) -> EpisodeSet:
-    """The episodes that were set aside after a failure that they may have caused."""
+    """Return the episodes that were retried after a failure that they may have caused."""
     try:
         files = [(directory / name).stat() for name in (RETRIED, MANIFEST)]
     except FileNotFoundError:
@@ -113,17 +116,17 @@ def _second_tries(directory: Path, *versions: object) -> EpisodeSet:
         for line in lines:
             position += len(line)
             with suppress(ValueError, KeyError):  # a torn line, or a cell that is no longer played
-                row = Row.model_validate(_parse(line))
+                row = Row.model_validate(_parse_json(line))
                 cell = known[row.cell]
-                if position > cell.retried_from and makes_a_second_try(row):
+                if position > cell.retried_from and retry_is_biased(row):
                     shared = cell.settings.get("same_start")  # its samples are all played again
                     for sample in range(cell.samples) if shared else [row.sample]:
                         found.add(row.cell, row.task_index, sample)
     return found
 
 
-class _Cells:
-    """A job that is under way may add one."""
+class _CellLookup:
+    """A directory's cells, which are read again for an unknown id, as a running job may add one."""
 
     def __init__(self, directory: str | PathLike[str]) -> None:
         self._directory = Path(directory)
@@ -141,10 +144,10 @@ class _Cells:
         return self._known
 
 
-def _row(line: bytes, cells: _Cells) -> Row | None:
+def _parse_row(line: bytes, cells: _CellLookup) -> Row | None:
     if not line.removeprefix(b"\xef\xbb\xbf").strip():
         return None
-    row = Row.model_validate(fields := _parse(line))
+    row = Row.model_validate(fields := _parse_json(line))
     if (cell := cells.get(row.cell)) is None:
         raise ValueError(f"its cell is not in {MANIFEST}")
     if "rules" not in fields:
@@ -152,7 +155,7 @@ def _row(line: bytes, cells: _Cells) -> Row | None:
     return row
 
 
-def _parse(raw: bytes) -> Any:
+def _parse_json(raw: bytes) -> Any:
     # Not pydantic's parser, whose limit of 200 levels a reply may use up before a row wraps it.
     try:
         return json.loads(raw.decode("utf-8-sig"), parse_constant=str)
@@ -160,7 +163,7 @@ def _parse(raw: bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def _why(error: ValueError) -> str:
+def _describe_error(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not JSON: {error.msg}"
     return describe(error) if isinstance(error, ValidationError) else str(error)

@@ -10,18 +10,20 @@ from rollout_transports.errors import UsageError
 from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_penalised
 from .format import Row
 
-_WORDS = ("penalised", "timeout", "env_error", "policy_error", "lost", "unscored")
+_FAILURE_NAMES = ("penalised", "timeout", "env_error", "policy_error", "lost", "unscored")
 # The types of error that a provider's 429, 5xx or absence gives: ours, and those of the OpenAI and
 # Anthropic SDKs, which a policy or a scorer may call by itself.
 _OUTAGES = (
     *("ConnectFailed", "AuthFailed", "ConnectionRefusedError"),
     *("RateLimitError", "InternalServerError", "OverloadedError", "APIConnectionError"),
 )
-_NUMBERED = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*))?")
+_EPISODE_ID = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*))?")
 
 
 @dataclass(frozen=True)
 class Retry:
+    """The arguments `retry_failed` and `retry_episodes`, checked."""
+
     failed: bool = False
     names: frozenset[str] = frozenset()
 
@@ -29,15 +31,16 @@ class Retry:
     def parse(cls, failed: bool, names: str | Iterable[str | int]) -> Self:
         given = frozenset(map(str, [names] if isinstance(names, str | int) else names))
         for name in given:
-            if name not in _WORDS and not _NUMBERED.fullmatch(name):
+            if name not in _FAILURE_NAMES and not _EPISODE_ID.fullmatch(name):
                 raise UsageError(
-                    f"cannot tell which episodes {name[:100]!r} means; use {', '.join(_WORDS)}, "
-                    "a task's index such as 7, or 7.0 for its first sample"
+                    f"cannot tell which episodes {name[:100]!r} means; use "
+                    f"{', '.join(_FAILURE_NAMES)}, a task's index such as 7, or 7.0 for its first "
+                    "sample"
                 )
         return cls(failed, given)
 
     def wants(self, row: Row) -> bool:
-        """Never one that earned its score, since replaying the worst would raise the mean."""
+        """Return whether to play the row again. Retrying a real score would inflate the mean."""
         if not (has_failed(row) or is_penalised(row)):
             return False
         names = {failure_of(row), str(row.task_index), f"{row.task_index}.{row.sample}"}
@@ -46,8 +49,8 @@ class Retry:
         return (self.failed and has_failed(row)) or not self.names.isdisjoint(names)
 
 
-def makes_a_second_try(row: Row) -> bool:
-    """Whether playing this episode again would favour the lucky, as it may have caused its end."""
+def retry_is_biased(row: Row) -> bool:
+    """Return whether the episode may have caused its own failure, so that a retry is biased."""
     if row.redrawn or is_penalised(row):
         return True
     if not has_failed(row):

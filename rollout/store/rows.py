@@ -1,4 +1,4 @@
-"""Between an episode, which may hold anybody's objects, and the row that is stored."""
+"""Converts between an episode, which may hold any objects, and the JSON row that is stored."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from rollout_transports.messages import StepResult
 from rollout_transports.redaction import redacted, secrets_in, unlike_words
 
 from ..episodes.episode import Decision, Episode, Job, Step
-from ..episodes.files import Written, without_secrets_in_files
+from ..episodes.files import EpisodeFiles, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
 from .format import Row, Tokens
 from .stored_turns import restore_turns, store_turns
@@ -22,6 +22,7 @@ _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.n
 
 
 def to_row(cell: str, job: Job, episode: Episode) -> Row:
+    """Return the row for a finished episode. `RunWriter` takes out its secrets."""
     assert episode.outcome is not None
     first, last = episode.first, episode.last_decision
     turns, messages = store_turns(episode)
@@ -60,7 +61,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
 
 
 def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
-    """Its observations and actions stay plain JSON, and its error is only text."""
+    """Rebuild an episode from its row. Observations and actions stay JSON, and errors text."""
 
     def decision(fields: Any, action: Any) -> Decision | None:
         if not isinstance(fields, dict):
@@ -105,7 +106,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         tools=row.tools or (),
         usage=row.tokens.model_dump() if row.tokens else {},
     )
-    episode.written = Written(row.files) if row.files else None
+    episode.written = EpisodeFiles(row.files) if row.files else None
     try:
         restore_turns(episode, row.turns if with_turns else (), row.messages)
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -116,7 +117,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
 
 
 def without_secrets(row: Row, known: set[str]) -> Row:
-    """The row as it is stored. `known` has the secrets to take out besides its task's own."""
+    """Return the row without its task's secrets, and without the `known` ones."""
     secrets = known | unlike_words(secrets_in([row.task, row.meta]))
     cleaned = {
         name: redacted(value, secrets, by_name=name in ("task", "meta"))
@@ -155,7 +156,7 @@ def _step(step: Step, in_turns: set[int]) -> dict[str, Any]:
 
 
 def _decision(decision: Decision, in_turns: set[int]) -> dict[str, Any]:
-    """`in_turns` are the identities of the prompts that the row's turns hold."""
+    """Return the fields that are set, except prompts whose `id` is among `in_turns`."""
     fields = ((name, getattr(decision, name)) for name in _DECISION_FIELDS)
     empty = (list, tuple, dict)
     return {

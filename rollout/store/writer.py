@@ -19,11 +19,11 @@ from .format import ALWAYS_STORED, EPISODES, LOCK, MANIFEST, RETRIED, Manifest, 
 from .reader import read_lines
 from .rows import without_secrets
 
-_SYNC_EVERY = 1.0  # seconds of rows that a power cut may take, to be played again
+_SYNC_EVERY = 1.0  # seconds; a power cut can lose the rows of this long
 
 
 class RunWriter:
-    """Entering takes the lock, which the system frees if the process dies."""
+    """Writes a run directory. Entering locks it, and the lock is freed if the process dies."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -32,7 +32,7 @@ class RunWriter:
         self._size = 0
         self._synced = 0.0
         self._secrets = {each: json.dumps(each)[1:-1] for each in unlike_words(known_secrets())}
-        """Each as it would stand in a line, which is quicker to search than a row."""
+        """Each secret as JSON escapes it, since a line is quicker to search than a row."""
 
     def __enter__(self) -> Self:
         if file := next(filter(Path.is_file, [self._directory, *self._directory.parents]), None):
@@ -82,6 +82,7 @@ class RunWriter:
                 self._append(b"\n")
 
     def append(self, row: Row) -> None:
+        """Store the row, without its secrets."""
         line = _line(row)
         encoded = row.files and any("base64" in each for each in row.files["entries"])
         shown = any(each in line for each in self._secrets.values())

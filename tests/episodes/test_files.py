@@ -18,7 +18,7 @@ import pytest
 from rollout import Episode
 from rollout.episodes import files as limits
 from rollout.episodes.fetching import fetch_files
-from rollout.episodes.files import Fetched, Written, without_secrets_in_files
+from rollout.episodes.files import EpisodeFiles, FetchedFiles, without_secrets_in_files
 from rollout.episodes.scoring import Scoring
 from rollout_envs.adapters.adapter import Adapter
 from rollout_host import files as host
@@ -54,7 +54,7 @@ def contents(folder):
 
 
 def archive(*entries):
-    return Fetched(b"".join(json.dumps(each).encode() + b"\n" for each in entries))
+    return FetchedFiles(b"".join(json.dumps(each).encode() + b"\n" for each in entries))
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_the_folder_is_exact_when_fetched_stored_or_pickled(folder, max_reply_by
     (folder / "up").symlink_to("..")
     fetched = fetch(disk_of(folder, ["old.txt"]), max_reply_bytes=max_reply_bytes)
     stored = json.loads(json.dumps(fetched.stored()))
-    for each in fetched, Written(stored), pickle.loads(pickle.dumps(fetched)):
+    for each in fetched, EpisodeFiles(stored), pickle.loads(pickle.dumps(fetched)):
         assert contents(each.folder()) == wrote
         assert set(os.listdir(each.folder())) == {"alias", "answer.txt", "deep", ODD, "run.sh"}
         assert (each.folder() / "deep/empty").is_dir()
@@ -90,7 +90,7 @@ def test_the_folder_is_exact_when_fetched_stored_or_pickled(folder, max_reply_by
 def test_what_a_scorer_changes_is_not_stored(folder):
     fetched = fetch(disk_of(folder))
     (fetched.folder() / "answer.txt").write_text("edited")
-    again = Written(fetched.stored())
+    again = EpisodeFiles(fetched.stored())
     assert contents(again.folder()) == contents(folder)
 
 
@@ -126,14 +126,14 @@ def test_past_a_limit_the_small_files_are_stored_and_the_rest_are_named(folder):
         assert entries["answer.txt"]["text"] == "naïve\r\n42"
         assert [name for name, each in entries.items() if "left_out" in each] == ["big"]
         assert f"{limits.STORED_BYTES:,} bytes" in stored["incomplete"]
-        assert Written(stored).folder() is None
+        assert EpisodeFiles(stored).folder() is None
 
 
 def test_a_row_holds_a_bounded_number_of_entries():
     names = range(limits.STORED_ENTRIES + 1)
     stored = archive(*({"name": str(each), "kind": "folder"} for each in names)).stored()
     assert len(stored["entries"]) == limits.STORED_ENTRIES
-    assert Written(stored).folder() is None
+    assert EpisodeFiles(stored).folder() is None
 
 
 def test_bad_names_from_a_host_make_nothing_outside_the_folder(tmp_path):
@@ -193,7 +193,7 @@ def test_secrets_are_taken_out_of_names_text_and_binary_files():
         {"name": "***", "kind": "file", "text": "key=***"},
         {"name": "b", "kind": "file", "base64": b64encode(b"\xff\0***").decode()},
     ]
-    assert Written(cleaned).folder() is None
+    assert EpisodeFiles(cleaned).folder() is None
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_a_file_named_like_a_secret_is_scored_live_and_never_stored(folder, name
     stored = fetched.stored()
     assert "made-up-key" not in json.dumps(stored)
     assert [each["name"] for each in stored["entries"] if "left_out" in each] == [f"work/{name}"]
-    assert name in stored["incomplete"] and Written(stored).folder() is None
+    assert name in stored["incomplete"] and EpisodeFiles(stored).folder() is None
 
 
 def test_similar_names_and_empty_files_are_stored(folder):
@@ -216,7 +216,7 @@ def test_similar_names_and_empty_files_are_stored(folder):
     for name in "token.py", "tokenizer.json", "env.py", ".git/config", "monkey", "keys.py":
         (folder / name).write_text("text")
     (folder / ".env").touch()
-    assert contents(Written(fetch(disk_of(folder)).stored()).folder()) == contents(folder)
+    assert contents(EpisodeFiles(fetch(disk_of(folder)).stored()).folder()) == contents(folder)
 
 
 def test_two_files_of_one_name_are_both_stored_and_not_scored(folder):
@@ -294,8 +294,8 @@ def test_the_folder_lasts_as_long_as_its_episode(folder):
 @pytest.mark.parametrize("killed", [False, True])
 def test_nothing_is_left_when_the_client_ends(tmp_path, killed):
     program = (
-        "from rollout.episodes.files import Fetched\n"
-        "print((kept := Fetched()).folder(), flush=True)\n"
+        "from rollout.episodes.files import FetchedFiles\n"
+        "print((kept := FetchedFiles()).folder(), flush=True)\n"
         "input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

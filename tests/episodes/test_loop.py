@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 import rollout
 from rollout import Decision, Episode, Feeder, Pool, StepResult, SyncFeeder, SyncPool, batched
 from rollout.episodes.loop import EpisodeLoop
-from rollout.episodes.random_actions import Unbounded, drawing
+from rollout.episodes.random_actions import Unbounded, action_sampler
 from rollout.episodes.rules import Rules
 from rollout.testing import FaultRelay
 from tests.support.history import collect_all
@@ -118,7 +118,7 @@ class Move(BaseModel):
 
 
 def test_drawn_actions_fit_their_schema_and_cover_it():
-    draw, generator = drawing(Move.model_json_schema()), random.Random(0)
+    draw, generator = action_sampler(Move.model_json_schema()), random.Random(0)
     moves = [Move.model_validate(draw(generator)) for _ in range(200)]
     assert {(each.side, each.fast, len(each.to), each.note) for each in moves} == {
         (side, fast, count, "none")
@@ -141,7 +141,7 @@ def test_drawn_actions_fit_their_schema_and_cover_it():
 )
 def test_no_range_is_made_up(schema):
     with pytest.raises(Unbounded, match="x"):
-        drawing(schema)
+        action_sampler(schema)
 
 
 async def test_no_episode_vanishes_whatever_ends_its_task():

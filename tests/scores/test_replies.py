@@ -4,7 +4,7 @@ import pytest
 
 from rollout import Episode, Pool, Step, StepResult, collect, report, run
 from rollout.episodes.episode import Job
-from rollout.episodes.replies import Replies
+from rollout.episodes.replies import ReplyComparison
 from tests.scores.test_doubts import doubted, kinds, paying, stepping
 from tests.support.history import seeds
 from tests.support.score_envs import LABELS
@@ -49,7 +49,7 @@ async def test_a_lone_random_number_may_be_an_id_or_the_problem(url, tmp_path):
 
 
 def test_starts_are_counted_past_the_sample():
-    replies = Replies(())
+    replies = ReplyComparison(())
     for index in range(12_000):
         episode = Episode({}, first=StepResult({"question": f"number {index % 7001}"}))
         if index % 2:
@@ -117,7 +117,7 @@ async def test_the_trial_takes_no_step(url, tmp_path):
 
 
 def test_a_clock_that_ticks_after_the_first_sockets_is_no_shared_state():
-    replies = Replies(())
+    replies = ReplyComparison(())
     for index in range(24):
         first = StepResult({"question": f"number {index}", "at": 1_800_000_000 + index // 8})
         episode = Episode({"seed": index}, index, first=first)
@@ -130,7 +130,7 @@ def test_a_clock_that_ticks_after_the_first_sockets_is_no_shared_state():
     ("values", "doubted"), [([0.012, 0.013], False), ([3, 5], True), (["low", "high"], True)]
 )
 def test_a_steps_timing_is_no_other_problem_but_its_answer_is(values, doubted):
-    replies = Replies(())
+    replies = ReplyComparison(())
     for sample, value in enumerate(values):
         steps = [Step({"guess": 1}, {"x": value}, 0, True)]
         episode = Episode({}, sample=sample, first=StepResult({"x": None}), steps=steps)

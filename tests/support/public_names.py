@@ -24,7 +24,7 @@ _OF_OPTIONS = "take usage given replace"
 _OUR_MEMBERS = {
     f"rollout.{owner}.{name}"
     for owner, names in {
-        "CellResult": "figures evidence",
+        "CellResult": "figures",
         "Endpoint": "address is_space life secrets request_headers derive with_hub_login",
         "Episode": "written missed_files",
         "Pool": "from_settings lender starts",
