@@ -8,16 +8,15 @@ from rollout_transports.concurrency import TaskOwner
 from rollout_transports.redaction import redacted_text
 
 from ..pool.pool import Pool
-from . import replies
 from .episode import Episode, Job
+from .extra_resets import check_for_sharing
 from .figures import MAX_UNKNOWN
-from .replies import ReplyComparison
+from .reply_comparison import REPLY_DOUBTS, ReplyComparison
 from .rules import ABSENT, FINISHED, failure_of, why_failed
 from .tally import Category, Tally
-from .trial import check_for_sharing
 
 KINDS = (
-    *replies.KINDS,
+    *REPLY_DOUBTS,
     *("forfeits", "failures", "restarts", "unrewarded", "no_steps"),
     *("ignored_argument", "withheld_secret"),
 )

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 
 from rollout_transports.auth import blank_out
 
-from .scratch import folder_for
+from .temp_folders import folder_for
 
 MOST_BYTES = 256 * 2**20
 STORED_BYTES = 2 * 2**20

@@ -13,12 +13,12 @@ from ..episodes.figures import MAX_UNKNOWN, Figures, Success, checked_max_unknow
 from ..pages.html import save_page
 from ..pool.arguments import require_counts
 from ..store.format import EPISODES, MANIFEST, RETRIED
+from .cell_statistics import RunReader, StatisticsByLabel
+from .csv_files import write_episodes, write_scores
 from .page import report_page
 from .results import Scores
-from .sample import sample
-from .sheets import write_episodes, write_scores
 from .summary import distinct, summarise
-from .tally import RunReader, StatisticsByLabel
+from .transcript_sample import sample
 
 
 @dataclass(frozen=True, kw_only=True)

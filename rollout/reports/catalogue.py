@@ -13,10 +13,10 @@ from rollout_transports.errors import UsageError
 from ..episodes.figures import Success
 from ..store.format import EPISODES, Row
 from ..store.reader import read_lines, read_manifest
+from .cell_statistics import CellStatistics, RunReader, result_of
 from .entries import Disagreement, Entry, disagreements
 from .page import report_page
 from .summary import distinct, summarise
-from .tally import CellStatistics, RunReader, result_of
 from .transcripts import Transcript
 
 _PAGE_SIZE = 20

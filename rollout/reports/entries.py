@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from ..store.format import Row
-from .tally import CellStatistics
+from .cell_statistics import CellStatistics
+from .comparisons import is_a_tie, paired_means, pairing
 from .transcripts import clip
-from .verdicts import is_a_tie, paired_means, pairing
 from .wording import compact
 
 

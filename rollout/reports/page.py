@@ -12,8 +12,8 @@ from ..pages.charts import Axis
 from ..pages.html import render_page
 from ..pages.units import counted
 from . import wording
+from .cell_statistics import StatisticsByLabel
 from .results import CellScore, Comparison, Scores
-from .tally import StatisticsByLabel
 
 _BARS = 21
 _LONG_PREFIX = 12

@@ -13,9 +13,9 @@ from ..episodes.figures import MAX_UNKNOWN, Success
 from ..pages.units import counted
 from ..runs.cell_figures import find_doubts
 from . import estimates
+from .cell_statistics import CellStatistics, RunReader, StatisticsByLabel
+from .comparisons import ALL_PAIRS_UP_TO, compare, paired_means, scored_differently
 from .results import CellScore, Curve, Scores
-from .tally import CellStatistics, RunReader, StatisticsByLabel
-from .verdicts import ALL_PAIRS_UP_TO, compare, paired_means, scored_differently
 from .wording import compact
 
 _FEW_TASKS = 30

@@ -20,12 +20,12 @@ from rollout_transports.redaction import redacted_text
 from ..agents.policy import ModelPolicy
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
+from ..episodes.extra_resets import make_extra_resets
 from ..episodes.files import MOST_BYTES, STORED_BYTES
 from ..episodes.rules import FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
-from ..episodes.trial import make_extra_resets
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..store.episode_set import EpisodeSet

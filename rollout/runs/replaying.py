@@ -27,8 +27,8 @@ from ..store.masking import was_redacted
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_job, to_row, without_secrets
 from ..store.writer import RunWriter
-from .changes import Change, changes
 from .replay_plan import Plan
+from .reply_changes import Change, changes
 from .rescoring import rescored
 from .resume import stored_manifest
 

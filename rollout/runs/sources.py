@@ -10,7 +10,7 @@ from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..pool.targets import Hosted
 from ..store.format import Cell
-from .digests import VALUE, digests_of, digests_of_env
+from .code_digests import VALUE, digests_of, digests_of_env
 from .specs import RunSpec
 
 _MAX_NAMED = 5

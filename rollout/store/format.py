@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
 from ..episodes.episode import Outcome
 from ..episodes.files import StoredFiles
-from ..episodes.replies import ExtraResets
+from ..episodes.reply_comparison import ExtraResets
 from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD
 
 FORMAT = 1

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rollout import UsageError, report
 from rollout.cli.scores import show_scores
 from rollout.pages.charts import Axis
-from rollout.reports import sample
+from rollout.reports import transcript_sample as sample
 from tests.support import forks
 from tests.support.run_folders import row, rows_of, varied_run, write_run
 

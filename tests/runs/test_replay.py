@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from rollout import Pool, collect, report
-from rollout.runs.changes import changes
+from rollout.runs.reply_changes import changes
 from rollout.store.format import Cell, Row
 from rollout.store.reader import read_manifest
 from tests.support import runs

@@ -10,7 +10,7 @@ from textwrap import dedent
 import pytest
 
 from rollout import Adapter, ModelPolicy, UsageError, batched, run
-from rollout.runs.digests import digests_of
+from rollout.runs.code_digests import digests_of
 from rollout.runs.sources import scorers_differ, what_changed
 from rollout.store.masking import checksum
 from rollout.store.reader import read_manifest

@@ -4,7 +4,7 @@ import pytest
 
 from rollout import Episode, Pool, Step, StepResult, collect, report, run
 from rollout.episodes.episode import Job
-from rollout.episodes.replies import ReplyComparison
+from rollout.episodes.reply_comparison import ReplyComparison
 from tests.scores.test_doubts import doubted, kinds, paying, stepping
 from tests.support.history import seeds
 from tests.support.score_envs import LABELS

@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 from ..store.format import Row
+from .cell_statistics import StatisticsByLabel, result_of, task_key
+from .csv_files import rows_by_cell
 from .entries import Entry, disagreements
 from .results import Scores
-from .sheets import rows_by_cell
-from .tally import StatisticsByLabel, result_of, task_key
 from .transcripts import Transcript
 
 MOST_TRANSCRIPTS = 2000

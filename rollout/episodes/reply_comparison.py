@@ -15,9 +15,9 @@ from rollout_transports.messages import StepResult
 from ..pool.journal import Digests, differences
 from .episode import Episode, Job
 from .fields import MAX_ENTRIES, Form, ReplyFields, digest
-from .sockets import SocketReuseCheck
+from .socket_reuse import SocketReuseCheck
 
-KINDS = ("identical_tasks", "ignored_tasks", "shared_state", "unequal_group")
+REPLY_DOUBTS = ("identical_tasks", "ignored_tasks", "shared_state", "unequal_group")
 
 _STEPS_COMPARED_IN_FULL = 1000  # after that, only one task in `_TASK_STRIDE` is compared
 _TASK_STRIDE = 32

@@ -28,7 +28,7 @@ from rollout_transports.redaction import holds_secret, known_secrets, unlike_wor
 from ..agents.judge import Judge
 from ..agents.policy import ModelPolicy
 from ..store.masking import checksum
-from .own_files import bytecode, imported_files, instructions, is_own, module_files, source_of
+from .user_code import bytecode, imported_files, instructions, is_own, module_files, source_of
 
 Scope: TypeAlias = dict[str, Any]
 

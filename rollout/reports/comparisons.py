@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterator
 from ..episodes.figures import MAX_UNKNOWN, KeyOf
 from ..runs.sources import scorers_differ
 from . import estimates
+from .cell_statistics import CellStatistics
 from .results import Comparison
-from .tally import CellStatistics
 
 ALL_PAIRS_UP_TO = 12  # cells on one env; pairs grow as the square
 

@@ -19,7 +19,7 @@ from ..pool.session import Session
 from .episode import Job
 from .fields import form_of, leaves
 from .group import copy_task
-from .replies import ReplyComparison
+from .reply_comparison import ReplyComparison
 
 _SESSION_WAIT = 20  # seconds for a second session, which a busy server may not have
 

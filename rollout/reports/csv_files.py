@@ -8,8 +8,8 @@ from ..episodes.figures import Success
 from ..pages.spreadsheet import write_csv
 from ..store.format import Row
 from ..store.reader import read_rows
+from .cell_statistics import result_of
 from .results import CellScore, Scores
-from .tally import result_of
 from .wording import compact, metric_names
 
 _UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
