@@ -53,14 +53,14 @@ def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) ->
 
     try:
         sys.exit(anyio.run(main))
-    except KeyboardInterrupt:  # a second one
+    except KeyboardInterrupt:  # a second Ctrl-C
         abandon_threads(INTERRUPTED)
         raise
 
 
 async def _run_with_progress(driver: Work) -> RunResult:
     watcher = TaskOwner()
-    with redirect_stdout(sys.stderr):  # what a policy prints is no result
+    with redirect_stdout(sys.stderr):  # keep a policy's prints out of the results
         try:
             watcher.spawn(_show_progress(driver))
             return await driver.run()

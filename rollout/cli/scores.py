@@ -73,7 +73,7 @@ def _score_table(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
         "success": [say.success(cell) for cell in cells],
     }
     if not any(cell.ok for cell in cells):
-        del columns["95% interval"]  # none has one, and their ranges need the room
+        del columns["95% interval"]  # no cell has one, and the ranges need the room
     for k in say.shown_ks((cell for cell in cells if cell.ok), 1):
         columns[f"pass@{k}"] = [say.percent(c.pass_at.get(k) if c.ok else None) for c in cells]
     columns["scored"] = [f"{cell.scored:,}" for cell in cells]

@@ -80,7 +80,7 @@ class Batched:
                     answer({reply: batch.pop(reply)}, [_PAUSED])
             if not batch:
                 continue
-            deciding = track_work()  # it goes on even if all of the batch's episodes time out
+            deciding = track_work()  # the model runs on even if every episode times out
             try:
                 choices = await self._decide([episode for episode, _ in batch.values()])
             except BaseException as error:

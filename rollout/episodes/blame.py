@@ -39,7 +39,7 @@ _TABLE: dict[type, Blame | None] = {
     ProtocolError: Blame("env_error"),
     InvalidAction: Blame("policy_error", refused=True),
     EpisodeLost: Blame("lost"),
-    ConnectFailed: Blame("lost"),  # these two can end a reset that is replacing its link
+    ConnectFailed: Blame("lost"),  # this and the next can end a reset that reconnects
     PoolTimeout: Blame("lost"),
 }
 

@@ -34,8 +34,8 @@ async def make_extra_resets(pool: Pool, replies: ReplyComparison, *, listed: boo
     with suppress(RolloutError):
         while job := replies.next_repeat():
             async with pool.session() as session:
-                # A seed's problem may follow from its number. A listed task's must follow from its
-                # arguments, and another number shows whether it does.
+                # The host numbers each reset, and a seed's problem may depend on that number. A
+                # listed task's must depend on its arguments alone, so it is sent another number.
                 deal = job.task_index + (1 if listed else 0)
                 replies.add_repeat(job, await _reset(pool, session, job, deal))
 
@@ -46,7 +46,7 @@ async def check_for_sharing(pool: Pool, replies: ReplyComparison, hold: int = 2)
     It leases `hold` sessions. Holding them all keeps episodes from changing the env meanwhile.
     """
     hold = int(min(hold, pool.size, pool.lender.ceiling))
-    isolated = pool.context.settings.own_copies or pool.context.disk  # as on our host
+    isolated = pool.context.settings.own_copies or pool.context.disk
     if hold > 1 and not isolated and (job := replies.task_for_sharing_check()):
         with suppress(RolloutError), anyio.move_on_after(_SESSION_WAIT):
             replies.trial.shared = await _changed_by_another(pool, job, hold)

@@ -18,7 +18,7 @@ from .episode import Step
 Form: TypeAlias = Literal["stamp", "id", "whole", "fraction", "other"]
 
 MAX_ENTRIES = 5000
-_WIDEST_OBJECT = 64  # a wider one is a table, whose keys are data
+_WIDEST_OBJECT = 64  # keys; a dict with more is treated as one value
 _EPISODES_SAMPLED = 200
 
 

@@ -52,7 +52,7 @@ class Group:
             return [None if reward is None else 0.0 for reward in rewards]
         scored = [reward for reward in rewards if reward is not None]
         mean = statistics.fmean(scored)
-        spread = statistics.stdev(scored) + 1e-4 if scale else 1  # rounding noise stays small
+        spread = statistics.stdev(scored) + 1e-4 if scale else 1  # 1e-4 damps rounding noise
         return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 

@@ -91,7 +91,7 @@ class Call:
 
     async def enter(self) -> None:
         while not self.gate.is_open:
-            self._pool.episodes_moving -= 1  # so that nobody waits for ever for its session
+            self._pool.episodes_moving -= 1  # so that a wait for its session can time out
             try:
                 await self.gate._open.wait()
             finally:

@@ -164,7 +164,7 @@ class ReplyComparison:
         assert episode.first is not None
         try:
             start = self._fields.digests(episode.first)
-        except Exception:  # a reply that cannot be compared is no evidence, and no fault
+        except Exception:  # a reply that cannot be compared must not fail the run
             self._unreadable = True
             return None
         paths = tuple(sorted(start))

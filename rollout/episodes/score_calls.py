@@ -165,8 +165,8 @@ class ScoreCalls:
 
     def _score_in_child(self, episode: Episode, parent: Connection) -> NoReturn:
         try:
-            signal.set_wakeup_fd(-1)  # which belongs to the parent's event loop
-            threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent is killed
+            signal.set_wakeup_fd(-1)  # the descriptor belongs to the parent's event loop
+            threading.Timer(self._timeout + 1, os._exit, [1]).start()  # in case the parent dies
             with _unknown_without_files(episode):
                 value = self._function(episode)
                 if inspect.iscoroutine(value):

@@ -44,7 +44,7 @@ def _numbers_in(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, float]
     elif isinstance(value, list) and len(value) <= _LONGEST_LIST:
         for index, item in enumerate(value):
             yield from _numbers_in(item, (*path, str(index)))
-    elif type(value) in (int, float) and abs(value) < 1e300:  # which NaN is not
+    elif type(value) in (int, float) and abs(value) < 1e300:  # also false for NaN
         yield ".".join(path), value
 
 

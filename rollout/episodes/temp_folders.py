@@ -47,7 +47,7 @@ class _Cleaner:
     def remove(self, name: str) -> None:
         assert self._process.stdin is not None
         if self._pid == os.getpid():
-            with suppress(OSError, ValueError):  # it has finished
+            with suppress(OSError, ValueError):  # the cleaner has exited
                 self._process.stdin.write(f"{name}\n".encode())
 
     def _finish(self) -> None:

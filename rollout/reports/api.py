@@ -30,7 +30,7 @@ class Report(Scores):
     job has `curves`.
     """
 
-    _tallies: StatisticsByLabel = field(repr=False, compare=False)
+    _statistics: StatisticsByLabel = field(repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -40,12 +40,12 @@ class Report(Scores):
     @property
     def figures(self) -> list[Figures]:
         """The counts and the means behind each of the `cells`, for thresholds."""
-        return [tally.figures for tally in self._tallies.values()]
+        return [stats.figures for stats in self._statistics.values()]
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `rollout report --json` prints."""
-        fields = asdict(replace(self, _tallies={}))
-        del fields["_tallies"]
+        fields = asdict(replace(self, _statistics={}))
+        del fields["_statistics"]
         return {"ok": self.ok, **fields}
 
     def write_html(self, path: str | PathLike[str]) -> None:
@@ -55,7 +55,7 @@ class Report(Scores):
         be written.
         """
         target = output_path(path)
-        save_page(target, report_page(self, self._tallies, sample(self, self._tallies)))
+        save_page(target, report_page(self, self._statistics, sample(self, self._statistics)))
 
     def write_csv(self, path: str | PathLike[str]) -> None:
         """Write one line for each cell. Raises as `write_html` does."""
@@ -109,8 +109,8 @@ def report(
     readers = [RunReader(each, rule, by, len(paths) > 1) for each in paths]
     for reader in readers:
         reader.read_new_rows()
-    scores, tallies = summarise(readers, rule, k, by, checked_max_unknown(max_unknown))
-    return Report(**vars(scores), _tallies=tallies)
+    scores, statistics = summarise(readers, rule, k, by, checked_max_unknown(max_unknown))
+    return Report(**vars(scores), _statistics=statistics)
 
 
 def checked_success(success_at: float, success: str | None, by: str | None) -> Success:

@@ -22,7 +22,7 @@ from .transcripts import Transcript
 _PAGE_SIZE = 20
 _SEARCH_SECONDS = 0.5  # for one request, after which the page asks it to go on
 _LONGEST_TEXT = 1_000_000
-_BETWEEN_WORDS = r"""[\s"':=,{}\[\]\\]"""  # as in report.js
+_BETWEEN_WORDS = r"""[\s"':=,{}\[\]\\]"""  # the page's script has the same pattern
 _ID = re.compile(r"(?:(?P<cell>.*):)?(?P<task>\d{1,19})(?:\.(?P<sample>\d{1,19}))?", re.DOTALL)
 
 Item = tuple[Sequence[Entry], Sequence[float]]
@@ -52,7 +52,7 @@ class Catalogue:
             if not (reader and is_same and reader.manifest == read_manifest(directory)):
                 reader = RunReader(directory, self._success, self._by, len(self._directories) > 1)
                 self._readers[directory] = reader, file
-                self._entries = [e for e in self._entries if e.tally.directory != directory]
+                self._entries = [e for e in self._entries if e.stats.directory != directory]
                 self._invalidate()
             if reader.position < size:
                 reader.read_new_rows(self._add_entry)
@@ -63,8 +63,8 @@ class Catalogue:
         self.update()
         if self._page is None:
             readers = (reader for reader, _ in self._readers.values())
-            scores, tallies = summarise(readers, self._success, (), self._by)
-            self._page = report_page(scores, tallies, revision=self.revision)
+            scores, statistics = summarise(readers, self._success, (), self._by)
+            self._page = report_page(scores, statistics, revision=self.revision)
         return self._page
 
     def listing(self, asked: Mapping[str, str], start: int) -> dict[str, Any]:
@@ -102,9 +102,9 @@ class Catalogue:
         sections = {number: transcript.section(number) for number in transcript.numbers}
         return entry.heading(row, _LONGEST_TEXT) | {"sections": sections, "files": row.files}
 
-    def _add_entry(self, tally: CellStatistics, row: Row, position: int) -> None:
-        result, task = result_of(row, tally.success), tally.latest_task
-        entry = Entry(tally, row.task_index, row.sample, task, result, row.reward, position)
+    def _add_entry(self, stats: CellStatistics, row: Row, position: int) -> None:
+        result, task = result_of(row, stats.success), stats.latest_task
+        entry = Entry(stats, row.task_index, row.sample, task, result, row.reward, position)
         self._entries.append(entry)
         self._invalidate()
 
@@ -120,10 +120,10 @@ class Catalogue:
             return None
         cells = self._cells()
         only = next(iter(cells)) if len(cells) == 1 else ""
-        tally = cells.get(parts["cell"] or only)
+        stats = cells.get(parts["cell"] or only)
         task, sample = int(parts["task"]), int(parts["sample"] or 0)
         found = (e for e in self._entries if e.task_index == task and e.sample == sample)
-        return next((each for each in found if each.tally is tally), None)
+        return next((each for each in found if each.stats is stats), None)
 
     def _items(self, asked: Mapping[str, str]) -> list[Item]:
         """Return the episodes or the pairs that the filters select, in reverse order of display."""
@@ -139,11 +139,11 @@ class Catalogue:
         return [
             ((each,), ())
             for each in self._entries
-            if (cell is None or each.tally is cell) and (not result or each.result == result)
+            if (cell is None or each.stats is cell) and (not result or each.result == result)
         ]
 
     def _matches(self, entry: Entry, pattern: re.Pattern[str]) -> bool:
-        with (entry.tally.directory / EPISODES).open("rb") as file:
+        with (entry.stats.directory / EPISODES).open("rb") as file:
             file.seek(entry.position)
             text = file.readline().decode("utf-8-sig", errors="replace")
         if "\\u" in text:
@@ -170,12 +170,12 @@ class Catalogue:
 
     def _row(self, entry: Entry) -> Row:
         with suppress(UsageError):
-            row, _ = next(read_lines(entry.tally.directory, entry.position), (None, b""))
-            wanted = entry.tally.cell.id, entry.task_index, entry.sample
+            row, _ = next(read_lines(entry.stats.directory, entry.position), (None, b""))
+            wanted = entry.stats.cell.id, entry.task_index, entry.sample
             if row and (row.cell, row.task_index, row.sample) == wanted:
                 return row
-        self._readers.pop(entry.tally.directory, None)
-        raise UsageError(f"{entry.tally.directory} has been changed; try again")
+        self._readers.pop(entry.stats.directory, None)
+        raise UsageError(f"{entry.stats.directory} has been changed; try again")
 
     def _headings(self, item: Item) -> dict[str, Any]:
         entries, means = item

@@ -189,12 +189,11 @@ class RunReader:
         self, on_row: Callable[[CellStatistics, Row, int], None] = lambda *_: None
     ) -> None:
         """Read the new rows. `on_row` is called with each, and with the offset of its line."""
-        for row, line in read_lines(self.directory, self.position):
+        for row, line in read_lines(self.directory, self.position, self._seen):
             # A sweep that is being extended may have more cells than were listed.
-            tally = self.cells.get(row.cell) if row else None
-            if row and tally and self._seen.add(row.cell, row.task_index, row.sample):
-                tally.add(row, to_episode(row, with_turns=False))
-                on_row(tally, row, self.position)
+            if row and (stats := self.cells.get(row.cell)):
+                stats.add(row, to_episode(row, with_turns=False))
+                on_row(stats, row, self.position)
             self.position += len(line)
 
 

@@ -69,8 +69,8 @@ def pairing(a: CellStatistics, b: CellStatistics) -> list[KeyOf | None]:
 def paired_means(a: CellStatistics, b: CellStatistics) -> dict[Hashable, tuple[float, float]]:
     """Return both cells' means on each task that both were scored on."""
     one, other = (
-        tally.figures.reward.by_key(key_of) if key_of else tally.tasks
-        for tally, key_of in zip((a, b), pairing(a, b), strict=True)
+        stats.figures.reward.by_key(key_of) if key_of else stats.tasks
+        for stats, key_of in zip((a, b), pairing(a, b), strict=True)
     )
     return {
         key: (ours.total / ours.count, theirs.total / theirs.count)
@@ -95,8 +95,8 @@ def _differences(a: CellStatistics, b: CellStatistics) -> list[float]:
 def _p_at_worst(ahead: CellStatistics, behind: CellStatistics) -> float:
     """Return the p-value of the lead if every unknown episode of either cell went against it."""
     ours, theirs = (
-        tally.figures.reward.ranges(key_of)
-        for tally, key_of in zip((ahead, behind), pairing(ahead, behind), strict=True)
+        stats.figures.reward.ranges(key_of)
+        for stats, key_of in zip((ahead, behind), pairing(ahead, behind), strict=True)
     )
     estimate, p = estimates.paired_test([ours[k][0] - theirs[k][1] for k in ours.keys() & theirs])
     return p if estimate.mean > 0 else 1.0
@@ -109,12 +109,12 @@ def _why_no_verdict(
 
     `holds` says whether the winner still wins at the unfavourable end of both ranges.
     """
-    if any(tally.curve for tally in pair.values()):
+    if any(stats.curve for stats in pair.values()):
         return "a training job's episodes are of many versions; evaluate its last one"
     if scored_differently(*pair.values()):
         return "they were scored by different rules; `rollout rescore` gives them the same"
-    paid = any(tally.figures.penalised for tally in pair.values())
-    if paid and operator.ne(*(tally.cell.settings.get("penalty") for tally in pair.values())):
+    paid = any(stats.figures.penalised for stats in pair.values())
+    if paid and operator.ne(*(stats.cell.settings.get("penalty") for stats in pair.values())):
         return "they were played with different penalties"
     doubted = [(label, doubt.kind) for label, it in pair.items() for doubt in it.figures.doubts]
     for label, kind in doubted:

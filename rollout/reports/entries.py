@@ -13,7 +13,7 @@ from .wording import compact
 class Entry(NamedTuple):
     """One episode in a page's list. `task` is its `task_key`, and `result` its `result_of`."""
 
-    tally: CellStatistics
+    stats: CellStatistics
     task_index: int
     sample: int
     task: bytes
@@ -24,13 +24,13 @@ class Entry(NamedTuple):
 
     @property
     def id(self) -> str:
-        return f"{self.tally.key}:{self.task_index}.{self.sample}"
+        return f"{self.stats.key}:{self.task_index}.{self.sample}"
 
     def heading(self, row: Row, longest: int) -> dict[str, Any]:
         """Return what the list shows of the episode, with texts cut to `longest` characters."""
         return {
             "id": self.id,
-            "cell": self.tally.key,
+            "cell": self.stats.key,
             "task": clip(compact(row.whole_task), longest),
             "sample": row.sample,
             "result": self.result,
@@ -61,10 +61,10 @@ def disagreements(
     keys_of, means = dict(zip((a, b), pairing(a, b), strict=True)), paired_means(a, b)
     scored: dict[CellStatistics, dict[Hashable, list[Entry]]] = {a: {}, b: {}}
     for each in entries:
-        if each.tally in scored and (each.reward is not None or each.result == "unrewarded"):
-            key_of = keys_of[each.tally]
+        if each.stats in scored and (each.reward is not None or each.result == "unrewarded"):
+            key_of = keys_of[each.stats]
             key = key_of(each.task) if key_of else each.task
-            scored[each.tally].setdefault(key, []).append(each)
+            scored[each.stats].setdefault(key, []).append(each)
     found = []
     for key in scored[a].keys() & scored[b].keys() & means.keys():
         x, y = means[key]

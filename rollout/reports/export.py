@@ -51,7 +51,7 @@ class Export:
                 elif not row.messages:
                     self.counts[_NO_PROMPTS] += 1
                 elif chats := list(_chats(to_episode(row))):
-                    # As text, or a reader of columns would give every tool every other's fields.
+                    # As text, since Arrow would merge all the tools' fields into one schema.
                     tools = json.dumps(row.tools, ensure_ascii=False) if row.tools else None
                     for chat in chats:
                         print(json.dumps({"messages": chat, "tools": tools}), file=file)

@@ -39,7 +39,7 @@ class _EnvSection:
 
 def report_page(
     report: Scores,
-    tallies: StatisticsByLabel,
+    statistics: StatisticsByLabel,
     data: tuple[int, str] | None = None,
     revision: int = 0,
 ) -> str:
@@ -50,8 +50,8 @@ def report_page(
     cells = report.cells
     causes = [
         (amount, cell, kind, message)
-        for cell, tally in zip(cells, tallies.values(), strict=True)
-        for (kind, message), amount in tally.causes.items()
+        for cell, stats in zip(cells, statistics.values(), strict=True)
+        for (kind, message), amount in stats.causes.items()
     ]
     causes.sort(key=lambda cause: -cause[0])
     labels = dict.fromkeys(cell.label for cell in cells)
@@ -60,7 +60,7 @@ def report_page(
         "report",
         report=report,
         envs=[
-            _env_section(name, report, tallies)
+            _env_section(name, report, statistics)
             for name in dict.fromkeys(cell.env for cell in cells)
         ],
         directories=list(dict.fromkeys(cell.directory for cell in cells)),
@@ -71,9 +71,9 @@ def report_page(
         revision=revision,
         shown=data and data[0],
         data=data and Markup(data[1]),
-        tallies=tallies,
+        statistics=statistics,
         short=_short_labels(list(labels)),
-        results=sorted({result for tally in tallies.values() for result in tally.results}),
+        results=sorted({result for stats in statistics.values() for result in stats.results}),
         curves=_curves(report),
         bar=_error_bar,
         charts=charts,
@@ -82,10 +82,10 @@ def report_page(
     )
 
 
-def _env_section(name: str, report: Scores, tallies: StatisticsByLabel) -> _EnvSection:
+def _env_section(name: str, report: Scores, statistics: StatisticsByLabel) -> _EnvSection:
     cells = [cell for cell in report.cells if cell.env == name]
     pairs = [pair for pair in report.comparisons if pair.env == name]
-    rewards = {it.label: tallies[name, it.label].scored.rewards for it in cells if it.scored}
+    rewards = {it.label: statistics[name, it.label].scored.rewards for it in cells if it.scored}
     reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
     means = (end for c in cells if c.mean is not None for end in _error_bar(c) or [c.mean])
     differences = (end for pair in pairs for end in pair.interval or [pair.difference])

@@ -38,37 +38,40 @@ def summarise(
 ) -> tuple[Scores, StatisticsByLabel]:
     """Return the scores, and the statistics behind each of their cells."""
     envs: defaultdict[str, list[CellStatistics]] = defaultdict(list)
-    everything = [tally for each in readers for tally in each.cells.values()]
+    everything = [stats for each in readers for stats in each.cells.values()]
     _require_names(everything, success, by)
-    find_doubts([tally.figures for tally in everything])
-    for tally in everything:
-        tally.settle()
-        envs[tally.cell.env].append(tally)
+    find_doubts([stats.figures for stats in everything])
+    for stats in everything:
+        stats.settle()
+        envs[stats.cell.env].append(stats)
 
     by_label: StatisticsByLabel = {}
     result = Scores(
         cells=[], comparisons=[], notes=[], success_at=success.at, success=success.metric, by=by
     )
-    for env, tallies in envs.items():
+    for env, statistics in envs.items():
         ranked = sorted(
-            ((_score(tally, label, k, max_unknown), tally) for tally, label in _labelled(tallies)),
+            (
+                (_score(stats, label, k, max_unknown), stats)
+                for stats, label in _labelled(statistics)
+            ),
             key=lambda pair: -_rank(pair[1]),
         )
         result.cells.extend(score for score, _ in ranked)
         result.parts.extend(
-            replace(_score(tally.parts[value], score.label, k, max_unknown), part=value)
-            for score, tally in ranked
-            for value in sorted(tally.parts, key=_natural_order)
+            replace(_score(stats.parts[value], score.label, k, max_unknown), part=value)
+            for score, stats in ranked
+            for value in sorted(stats.parts, key=_natural_order)
         )
         result.notes.extend(
             f"{env}: {score.label} has no {name} for {counted(count, 'episode')}. "
-            f"The first: {tally.figures.first_score_errors[name]:.300}"
-            for score, tally in ranked
-            for name, count in tally.figures.score_errors.items()
-            if name in tally.figures.metric_values
+            f"The first: {stats.figures.first_score_errors[name]:.300}"
+            for score, stats in ranked
+            for name, count in stats.figures.score_errors.items()
+            if name in stats.figures.metric_values
         )
-        by_label |= {(env, score.label): tally for score, tally in ranked}
-        scored = {score.label: tally for score, tally in ranked if score.ranked}
+        by_label |= {(env, score.label): stats for score, stats in ranked}
+        scored = {score.label: stats for score, stats in ranked if score.ranked}
         result.comparisons.extend(compare(env, scored))
         result.notes.extend(
             f"{env}: {note}" for note in _comparison_notes(list(scored.values()), k)
@@ -87,54 +90,54 @@ def summarise(
     return result, by_label
 
 
-def _rank(tally: CellStatistics) -> float:
+def _rank(stats: CellStatistics) -> float:
     """Return the low end of the cell's mean, or minus infinity if it is not to be ranked."""
-    figures = tally.figures
-    span = figures.reward.range() if tally.tasks and not figures.only_forfeits else None
+    figures = stats.figures
+    span = figures.reward.range() if stats.tasks and not figures.only_forfeits else None
     return span[0] if span else -math.inf
 
 
-def _require_names(tallies: list[CellStatistics], success: Success, by: str | None) -> None:
+def _require_names(statistics: list[CellStatistics], success: Success, by: str | None) -> None:
     """Raise `UsageError` if no cell has the metric for success, or the column `by`."""
-    metrics = {name for tally in tallies for name in tally.figures.metrics}
+    metrics = {name for stats in statistics for name in stats.figures.metrics}
     if success.metric is not None and success.metric not in metrics:
         has = f"use {', '.join(sorted(metrics))}" if metrics else "there are none"
         raise UsageError(
             f"no metric is called {success.metric[:100]!r}; {has}. `rollout rescore` can add one"
         )
-    columns = {name for tally in tallies for name in tally.columns}
-    if by is not None and by not in columns and any(tally.figures.episodes for tally in tallies):
+    columns = {name for stats in statistics for name in stats.columns}
+    if by is not None and by not in columns and any(stats.figures.episodes for stats in statistics):
         has = ", ".join(sorted(columns))[:300] or "none"
         raise UsageError(f"no task has the column {by[:100]!r}; they have {has}")
 
 
-def _labelled(tallies: list[CellStatistics]) -> Iterator[tuple[CellStatistics, str]]:
+def _labelled(statistics: list[CellStatistics]) -> Iterator[tuple[CellStatistics, str]]:
     """Label each cell by its policy and parameters, and by directory and id where needed."""
     labels = [
         " ".join([cell.policy, *(f"{key}={compact(each)}" for key, each in cell.params.items())])
-        for cell in (tally.cell for tally in tallies)
+        for cell in (stats.cell for stats in statistics)
     ]
-    for extras in ([each.directory for each in tallies], [each.cell.id for each in tallies]):
+    for extras in ([each.directory for each in statistics], [each.cell.id for each in statistics]):
         uses = Counter(labels)
         labels = [
             f"{label} ({extra})" if uses[label] > 1 else label
             for label, extra in zip(labels, extras, strict=True)
         ]
-    return zip(tallies, labels, strict=True)
+    return zip(statistics, labels, strict=True)
 
 
-def _score(tally: CellStatistics, label: str, ks: Collection[int], max_unknown: float) -> CellScore:
-    cell, figures, tasks = tally.cell, tally.figures, tally.tasks.values()
-    rewards, seconds = tally.scored.rewards, sorted(tally.scored.seconds)
+def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: float) -> CellScore:
+    cell, figures, tasks = stats.cell, stats.figures, stats.tasks.values()
+    rewards, seconds = stats.scored.rewards, sorted(stats.scored.seconds)
     mean = stderr = interval = None
     if scored := len(rewards):
         mean, stderr, interval = estimates.clustered_mean([(t.count, t.total) for t in tasks])
         if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
             interval = estimates.unanimous_interval(mean, len(tasks))
-    has_success = tally.success.metric in (None, *figures.metrics)
+    has_success = stats.success.metric in (None, *figures.metrics)
     owed, problem = figures.missing, figures.why_not_ok(max_unknown)
     return CellScore(
-        directory=str(tally.directory),
+        directory=str(stats.directory),
         id=cell.id,
         env=cell.env,
         policy=cell.policy,
@@ -143,7 +146,7 @@ def _score(tally: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         episodes=figures.episodes,
         owed=owed,
         scored=scored,
-        unscored=dict(tally.unscored.most_common()),
+        unscored=dict(stats.unscored.most_common()),
         outcomes=dict(figures.outcomes.most_common()),
         forfeited=figures.forfeited,
         restarted=figures.restarted,
@@ -152,12 +155,12 @@ def _score(tally: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         stderr=stderr,
         interval=interval,
         success_rate=figures.success.value if has_success else None,
-        pass_at=_pass_rates(tally, ks) if has_success else {},
-        mean_steps=tally.scored.steps / scored if scored else None,
+        pass_at=_pass_rates(stats, ks) if has_success else {},
+        mean_steps=stats.scored.steps / scored if scored else None,
         seconds_p50=estimates.quantile(seconds, 0.5) if scored else None,
         seconds_p95=estimates.quantile(seconds, 0.95) if scored else None,
-        prompt_tokens=tally.tokens.get("prompt"),
-        completion_tokens=tally.tokens.get("completion"),
+        prompt_tokens=stats.tokens.get("prompt"),
+        completion_tokens=stats.tokens.get("completion"),
         metrics=figures.metric_means(),
         doubts=figures.doubts,
         tool_errors=figures.tool_errors,
@@ -167,7 +170,7 @@ def _score(tally: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         unknown=figures.reward.unknown,
         ok=problem is None,
         problem=problem,
-        ranked=_rank(tally) > -math.inf,
+        ranked=_rank(stats) > -math.inf,
         own_scores=figures.own_scores(),
         null_rewards=figures.null_rewards,
         distinct_starts=figures.finder.replies.distinct_starts,
@@ -181,9 +184,9 @@ def _natural_order(value: str) -> tuple[float, str]:
     return float(value) if re.fullmatch(r"-?\d+(\.\d+)?", value) else math.inf, value
 
 
-def _pass_rates(tally: CellStatistics, ks: Collection[int]) -> dict[int, float]:
+def _pass_rates(stats: CellStatistics, ks: Collection[int]) -> dict[int, float]:
     """Return each pass@k, over the tasks that have k scored samples. Fewer would bias it."""
-    shapes = Counter((it.count, int(it.total)) for it in tally.figures.success.by_key().values())
+    shapes = Counter((it.count, int(it.total)) for it in stats.figures.success.by_key().values())
     most = max((samples for samples, _ in shapes), default=0)
     usual = {most, *(2**power for power in range(most.bit_length()))}
     rates = {}
@@ -220,7 +223,7 @@ def _comparison_notes(scored: list[CellStatistics], ks: Collection[int]) -> Iter
     """Yield the notes on how far one env's cells can be compared."""
     if not scored:
         return
-    if (fewest := min(len(tally.tasks) for tally in scored)) == 1:
+    if (fewest := min(len(stats.tasks) for stats in scored)) == 1:
         yield "a score from one task has no interval. Add tasks; more samples do not give one."
     elif fewest < _FEW_TASKS:
         yield f"with as few as {fewest} tasks, the intervals are rough."
@@ -229,14 +232,14 @@ def _comparison_notes(scored: list[CellStatistics], ks: Collection[int]) -> Iter
         len(paired_means(first, it)) < max(len(first.tasks), len(it.tasks)) for it in scored[1:]
     ):
         yield "the policies were not all scored on the same tasks. Only shared tasks are paired."
-    if any(tally.cell.settings.get("env") != first.cell.settings.get("env") for tally in scored):
+    if any(stats.cell.settings.get("env") != first.cell.settings.get("env") for stats in scored):
         yield "the runs give this name to different addresses. They are compared as one env."
-    if any(scored_differently(first, tally) for tally in scored[1:]):
+    if any(scored_differently(first, stats) for stats in scored[1:]):
         yield "the runs were scored by different rules, so their order means nothing."
-    if any(tally.unseeded and tally.cell.samples > 1 for tally in scored):
+    if any(stats.unseeded and stats.cell.samples > 1 for stats in scored):
         yield "some tasks have no seed, so on a random env their samples are different problems."
     if len(scored) > ALL_PAIRS_UP_TO:
         yield f"with over {ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
-    samples = max(task.count for tally in scored for task in tally.tasks.values())
+    samples = max(task.count for stats in scored for task in stats.tasks.values())
     if max(ks, default=0) > samples:
         yield f"pass@{max(ks)} needs that many samples of a task, and the most is {samples}."

@@ -20,23 +20,23 @@ LONGEST_TEXT = 4000
 _LARGEST_IMAGE = 40_000
 
 
-def sample(report: Scores, tallies: StatisticsByLabel) -> tuple[int, str]:
+def sample(report: Scores, statistics: StatisticsByLabel) -> tuple[int, str]:
     """Return how many episodes were picked, and their JSON, which is safe in a script element.
 
     Each result of each cell gets an equal share, so rare failures are all kept. The draw depends on
     the task and not on the policy, so policies tend to be shown on the same tasks.
     """
-    kept: list[tuple[float, tuple[int, int, int], str, Entry]] = []  # a heap, the next to go on top
+    kept: list[tuple[float, tuple[int, int, int], str, Entry]] = []  # a heap, first to drop on top
     used, cutoff = 0, math.inf
     for place, row in rows_by_cell(report):
         cell = report.cells[place]
-        tally, task = tallies[cell.env, cell.label], task_key(row.whole_task)
-        result = result_of(row, tally.success)
+        stats, task = statistics[cell.env, cell.label], task_key(row.whole_task)
+        result = result_of(row, stats.success)
         draw = hashlib.blake2b(task + b"%d" % row.sample, digest_size=4).digest()
-        rank = int.from_bytes(draw) * tally.results[result]
+        rank = int.from_bytes(draw) * stats.results[result]
         if rank > cutoff:
             continue
-        entry = Entry(tally, row.task_index, row.sample, task, result, row.reward)
+        entry = Entry(stats, row.task_index, row.sample, task, result, row.reward)
         text = _encode(_episode(row, entry))
         heapq.heappush(kept, (-rank, (row.task_index, row.sample, place), text, entry))
         used += _size(text)
@@ -44,17 +44,17 @@ def sample(report: Scores, tallies: StatisticsByLabel) -> tuple[int, str]:
             latest, _, text, _ = heapq.heappop(kept)
             used, cutoff = used - _size(text), -latest
     kept.sort(key=lambda each: each[1])
-    pairs = _pairs(report, tallies, [entry for *_, entry in kept])
+    pairs = _pairs(report, statistics, [entry for *_, entry in kept])
     episodes = ",".join(text for _, _, text, _ in kept)
     return len(kept), f'{{"episodes":[{episodes}],"pairs":{_encode(pairs)}}}'
 
 
-def _pairs(report: Scores, tallies: StatisticsByLabel, entries: list[Entry]) -> list[Any]:
+def _pairs(report: Scores, statistics: StatisticsByLabel, entries: list[Entry]) -> list[Any]:
     """Return each comparison's cells and, where they disagree, two episodes and two means."""
     places = {id(entry): place for place, entry in enumerate(entries)}
     pairs = []
     for pair in report.comparisons:
-        a, b = tallies[pair.env, pair.a], tallies[pair.env, pair.b]
+        a, b = statistics[pair.env, pair.a], statistics[pair.env, pair.b]
         found = disagreements(a, b, entries)
         tasks = [[[places[id(each)] for each in it.episodes], it.means] for it in found]
         pairs.append([a.key, b.key, tasks])

@@ -37,7 +37,7 @@ class Transcript:
     def __init__(self, row: Row, longest: int, largest_image: float) -> None:
         self._row, self._longest, self._largest_image = row, longest, largest_image
         self._chat: defaultdict[int, list[Part]] = defaultdict(list)
-        with suppress(UsageError, TypeError, AttributeError):  # damaged turns leave the steps
+        with suppress(UsageError, TypeError, AttributeError):  # if damaged, show only the steps
             self._read_turns()
         has_last = row.last_decision is not None or len(row.steps) in self._chat
         self.numbers = range(row.first is None, len(row.steps) + 1 + has_last)
@@ -72,7 +72,7 @@ class Transcript:
             parts = self._chat[turn.step]
             if turn.step == 0 and not parts and self._row.tools:
                 parts.append(("tools", json.dumps(self._row.tools, ensure_ascii=False, indent=1)))
-            for message in turn.messages if news is None else news[1:]:  # less its own last reply
+            for message in turn.messages if news is None else news[1:]:  # [0] is the last reply
                 parts += _message_parts(message)
             parts += _reply_parts(turn.text, turn.reasoning, turn.tool_calls)
             if turn.error and turn.tries_left:

@@ -59,7 +59,7 @@ async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[str
     app.router.add_get(root, route(lambda _: catalogue.page()))
     app.router.add_get(f"{root}news", route(lambda _: catalogue.update()))
     app.router.add_get(f"{root}episodes", route(listing))
-    app.router.add_get(f"{root}episode", route(episode, alone=False))  # no search holds it up
+    app.router.add_get(f"{root}episode", route(episode, alone=False))  # not queued behind a search
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

@@ -88,9 +88,10 @@ def starts(cell: CellScore | CellResult) -> str:
 
 
 def percent(share: float | None) -> str:
+    """Format a share, which is never rounded to 0% or to 100%."""
     if share is None:
         return NOTHING
-    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"  # 100% means all
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
 
 
 def duration(seconds: float | None) -> str:

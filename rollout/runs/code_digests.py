@@ -77,7 +77,7 @@ class _CodeWalker:
     def __init__(self) -> None:
         self._texts = defaultdict[str, list[str]](list)
         self._added: set[object] = set()
-        self._objects: dict[int, tuple[object, str]] = {}  # kept, so that no id is used again
+        self._objects: dict[int, tuple[object, str]] = {}  # held, so that no id is reused
         self._waiting = deque[Any]()
         self._arguments: list[object] = []
         self._used: set[str] = set()

@@ -159,7 +159,7 @@ class Driver:
 
         The bytes are `None` if some rows must first be set aside for a retry.
         """
-        out, seen, begun, intact, retrying = self._spec.out, EpisodeSet(), set(), 0, False
+        out, begun, intact, retrying = self._spec.out, set(), 0, False
         old = stored_manifest(out)
         if out and old:
             self._find_partial_groups(out)
@@ -167,7 +167,7 @@ class Driver:
             intact += len(line)
             if number % 1000 == 0:
                 await asyncio.sleep(0)  # for Ctrl-C
-            if row is None or not seen.add(row.cell, row.task_index, row.sample):
+            if row is None:
                 continue
             if self._to_retry(row):
                 retrying = True
@@ -329,7 +329,7 @@ class Driver:
     def _keep_wire(self, cell: _CellRun, wire: dict[str, str]) -> None:
         """Store what has been learned of the server's format, and raise if that has changed."""
         known = cell.record.wire
-        # The counter, and any second place of `done`, follow the values in a process's first step.
+        # The counter's field and any second field for `done` depend on the first step: skip them.
         for key in sorted(wire.keys() & known.keys() - {"counter"}):
             if wire[key].partition(",")[0] != known[key].partition(",")[0]:
                 raise UsageError(

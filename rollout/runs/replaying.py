@@ -213,7 +213,7 @@ def _with_replies(old: Row, new: Row) -> Row:
     ]
     fresh = {"first": new.first, "steps": steps, "metrics": {}, "readings": new.readings}
     row = old.model_copy(update=fresh)
-    if not _is_fatal(old):  # or else its last action was not sent again
+    if not _is_fatal(old):  # a fatal action is not replayed, so its files would differ
         row.files = new.files
     if is_scorable(old):
         row.score_errors, row.error = new.score_errors, old.own_error

@@ -65,7 +65,7 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
 def _session_fields(cell: Cell) -> list[str]:
     """Return the fields in which a reply may give its session's id, which is new each time."""
     name = cell.wire.get("session", "global").rpartition(".")[2]
-    names = [name, name.lower().removeprefix("x-").replace("-", "_")]  # a header's, as a field
+    names = [name, name.lower().removeprefix("x-").replace("-", "_")]  # a header as a field name
     has_ids = name not in ("global", "stateless", "cookie")
     return [place + each for each in names for place in ("", "metadata.") if has_ids]
 

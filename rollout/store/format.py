@@ -86,6 +86,8 @@ class Manifest(BaseModel, strict=True):
 
 
 class Tokens(BaseModel, strict=True):
+    """The tokens that an episode's model read and wrote."""
+
     prompt: Count = 0
     completion: Count = 0
 

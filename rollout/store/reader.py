@@ -45,20 +45,18 @@ def read_manifest(directory: str | PathLike[str]) -> Manifest:
 
 def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:
     """Yield each episode once, in the order written. If it has two lines, the first counts."""
-    seen = EpisodeSet()
-    for row, _ in read_lines(directory):
-        if row is not None and seen.add(row.cell, row.task_index, row.sample):
-            yield row
+    return (row for row, _ in read_lines(directory) if row is not None)
 
 
 def read_lines(
-    directory: str | PathLike[str], start: int = 0
+    directory: str | PathLike[str], start: int = 0, seen: EpisodeSet | None = None
 ) -> Iterator[tuple[Row | None, bytes]]:
-    """Yield each line's row, or `None` for a blank line, and its bytes, from offset `start`.
+    """Yield each line's row and its bytes, from offset `start`. A partial last line is skipped.
 
-    A last line that was only partly written is left out.
+    The row is `None` if the line is blank or repeats an episode. A caller that reads the file in
+    parts passes the same `seen` each time.
     """
-    cells = _CellLookup(directory)
+    cells, seen = _CellLookup(directory), seen or EpisodeSet()
     path = Path(directory, EPISODES)
     try:
         with path.open("rb") as lines:
@@ -76,7 +74,8 @@ def read_lines(
                         f"{path} line {number} is damaged ({_describe_error(error)}); "
                         "delete that line, and a resume will play its episode again"
                     ) from None
-                yield row, line
+                is_new = row and seen.add(row.cell, row.task_index, row.sample)
+                yield row if is_new else None, line
     except FileNotFoundError:
         return  # the run was stopped before its first episode
     except OSError as error:
@@ -109,7 +108,7 @@ def second_tries(directory: Path) -> EpisodeSet:
 
 @lru_cache(16)  # the viewer opens a directory again for each episode
 def _second_tries(directory: Path, *versions: object) -> EpisodeSet:
-    # Training, which plans no episodes, sets rows aside for another reason.
+    # Training plans no episodes, and sets rows aside when it restores a checkpoint.
     known = {cell.id: cell for cell in read_manifest(directory).cells if cell.episodes}
     found, position = EpisodeSet(), 0
     with (directory / RETRIED).open("rb") as lines:

@@ -14,7 +14,6 @@ from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.redaction import known_secrets, secrets_in, unlike_words
 
 from ..pages.files import replacing
-from .episode_set import EpisodeSet
 from .format import ALWAYS_STORED, EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
 from .reader import read_lines
 from .rows import without_secrets
@@ -59,14 +58,13 @@ class RunWriter:
 
     def set_aside(self, unwanted: Callable[[Row], bool]) -> None:
         """Move rows to `retried.jsonl`, so that their episodes are missing again."""
-        seen = EpisodeSet()
         with (
             self._writing(),
             self._replacing(EPISODES) as kept,
             (self._directory / RETRIED).open("ab") as aside,
         ):
             for row, line in read_lines(self._directory):
-                if row is not None and seen.add(row.cell, row.task_index, row.sample):
+                if row is not None:
                     (aside if unwanted(row) else kept).write(line.rstrip(b"\n") + b"\n")
 
     def start(self, intact: int | None) -> None:
