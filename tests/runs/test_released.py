@@ -8,7 +8,7 @@ import pytest
 
 import rollout
 from rollout.store.format import Cell, Row
-from rollout.store.migration import migrate_cell
+from rollout.store.migration import migrate_cell, outdated_rules
 from rollout.store.reader import read_manifest, read_rows
 from rollout.store.rows import to_episode, to_row
 from tests.support import released, world_envs
@@ -130,3 +130,11 @@ def test_each_is_read_whole(name, mean, doubts):
         again = to_row(row.cell, episode := to_episode(row), episode)
         of_training = {"policy_version": row.policy_version, "deal": row.deal}
         assert again.model_copy(update=of_training) == row
+
+
+def test_a_released_model_run_with_second_tries_had_another_prompt():
+    [cell] = read_manifest(EVERY_FIELD / "chat").cells
+    planned = Cell(id="run", env="e", policy="p", episodes=1)
+    assert "second try" in outdated_rules(cell, planned, needs_seeds=False)
+    del cell.settings["args"]["reprompts"]
+    assert outdated_rules(cell, planned, needs_seeds=False) is None
