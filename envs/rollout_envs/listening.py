@@ -1,4 +1,4 @@
-"""Where a server of ours listens, and whom it lets in."""
+"""The socket that one of our servers listens on, and the check of who may connect to it."""
 
 import hmac
 import ipaddress
@@ -15,6 +15,8 @@ BACKLOG = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Listener:
+    """A bound socket with its address, and the token that clients need, if any."""
+
     socket: socket.socket
     url: str
     token: str | None = field(default=None, repr=False)
@@ -27,8 +29,8 @@ class Listener:
             raise _cannot_listen(self.url.removeprefix("http://"), error) from None
 
     def refusal(self, authorization: str, origin: str | None, host: str) -> tuple[int, str] | None:
-        """The status and the words for a request with these headers, if it is turned away."""
-        if origin is not None and not self._is_own(origin, host):
+        """Return the status and reason to refuse a request with these headers, or else `None`."""
+        if origin is not None and not self._is_same_origin(origin, host):
             return 403, "a page of another origin may not use this server"
         scheme, _, given = authorization.partition(" ")
         if self.token is None or (
@@ -38,7 +40,7 @@ class Listener:
             return None
         return 401, "this server needs its token, as Authorization: Bearer TOKEN"
 
-    def _is_own(self, origin: str, host: str) -> bool:
+    def _is_same_origin(self, origin: str, host: str) -> bool:
         try:
             page = urlsplit(origin)
         except ValueError:
@@ -49,14 +51,18 @@ class Listener:
 
 
 def listen(host: str, port: int, *, token: str | None = None, public: bool = False) -> Listener:
-    """The caller closes its socket. Off loopback it needs a `token`, or to be `public`."""
+    """Return a listener that clients can already connect to. The arguments are those of `bind`."""
     listener = bind(host, port, token=token, public=public)
     listener.start()
     return listener
 
 
 def bind(host: str, port: int, *, token: str | None = None, public: bool = False) -> Listener:
-    """As `listen`, for a server that takes a while to be ready and then calls `start`."""
+    """Bind a socket, for a server that calls `start` once it is ready. The caller closes it.
+
+    Raises `UsageError` if the address cannot be bound, or if it is not loopback and there is
+    neither a `token` nor `public`.
+    """
     try:
         family, *_, address = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -86,7 +92,7 @@ def _cannot_listen(where: str, error: Exception) -> UsageError:
 
 
 def names_loopback(host: str) -> bool:
-    """Of a Host header. Its port may be a tunnel's."""
+    """Return whether a Host header names loopback. The port is ignored, as it may be a tunnel's."""
     try:
         return "@" not in host and _is_loopback(urlsplit(f"//{host}").hostname)
     except ValueError:

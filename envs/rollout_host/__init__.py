@@ -1,6 +1,6 @@
-"""The host: serves an unmodified env, with a process for each session.
+"""The host, which serves an unmodified env with a new process for each episode.
 
-The `master` imports the env (`loading`), reads requests at the `door`, and forks the `workers`.
-Each is a `session` that answers one `connection` from one env, with blocking I/O. It and the master
-share a `board` in memory and a `control` line.
+The `master` process imports the env and accepts connections. Its `supervisor` forks a process for
+each session, usually from one of the `templates`, which have already built the env. That process
+runs a `session`, which answers the client directly, so a step never involves the master.
 """

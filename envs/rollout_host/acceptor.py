@@ -1,87 +1,74 @@
-"""The master's sockets that no worker has: it reads their HTTP request, or sees them off."""
+"""Accepts connections in the master, reads their HTTP requests, and closes those that are over."""
 
-import http.client
 import selectors
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from http import HTTPStatus
-from typing import Any
 
 import h11
 
-from rollout_envs.frames import MOST_REQUEST_BYTES
+from rollout_envs.frames import MAX_REQUEST_BYTES
 from rollout_envs.listening import Listener
-from rollout_transports.messages import encode
 from rollout_transports.wire.routes import Request
 
-from .connection import close_frame, text_frame
+from .connection import http_error
 
-_MOST_HEAD_BYTES = 2**16
-_TO_ASK = 30
-_TO_LEAVE = 2
+_MAX_HEADER_BYTES = 2**16
+_REQUEST_TIMEOUT = 30  # seconds for the headers to arrive, and again for the body
+_LINGER = 2  # seconds for a client to read its last reply
 _ACCEPTS_AT_ONCE = 64
+_TOO_LARGE = 413, f"a request is at most {MAX_REQUEST_BYTES:,} bytes"
 
 
-def http_reply(status: int, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
-    if status == HTTPStatus.SWITCHING_PROTOCOLS:
-        fields = {"upgrade": "websocket", "connection": "upgrade", **(headers or {})}
-    else:
-        fields = {"content-type": "application/json", **(headers or {})}
-        fields |= {"content-length": str(len(body)), "connection": "close"}
-    lines = [f"HTTP/1.1 {status} {http.client.responses.get(status, '')}"]
-    lines += [f"{name}: {value}" for name, value in fields.items()]
-    return "\r\n".join([*lines, "", ""]).encode("latin-1") + body
+@dataclass
+class _PartialRequest:
+    parser: h11.Connection
+    head: Request = field(init=False)
+    body: bytearray = field(default_factory=bytearray)
 
 
-class Door:
-    """`admit` gets each whole request that the listener lets in, with its socket."""
+class Acceptor:
+    """Owns the sockets that belong to no worker. It never blocks, whatever a client does.
+
+    `on_request` is given each complete request that the listener allows, and takes its socket.
+    """
 
     def __init__(
         self,
         listener: Listener,
         selector: selectors.BaseSelector,
-        admit: Callable[[socket.socket, Request], None],
+        on_request: Callable[[socket.socket, Request], None],
     ) -> None:
-        self._listener, self._selector, self._admit = listener, selector, admit
+        self._listener, self._selector, self._on_request = listener, selector, on_request
         self._deadlines: dict[socket.socket, float] = {}
         listener.start()
         listener.socket.setblocking(False)
         selector.register(listener.socket, selectors.EVENT_READ, self._accept)
 
-    def expect(self, link: socket.socket, then: Callable[[bytes], None], seconds: float) -> None:
-        """Call `then` with what arrives. The socket is closed when it ends, or the time does."""
+    def watch(self, link: socket.socket, on_data: Callable[[bytes], None], seconds: float) -> None:
+        """Call `on_data` with what arrives. Close the socket at its end, or after `seconds`."""
 
         def read() -> None:
             data = b""
             with suppress(OSError):
-                data = link.recv(_MOST_HEAD_BYTES, socket.MSG_DONTWAIT)
-            then(data) if data else self._close(link)
+                data = link.recv(_MAX_HEADER_BYTES, socket.MSG_DONTWAIT)
+            on_data(data) if data else self._close(link)
 
-        self._forget(link)
+        self._unwatch(link)
         self._deadlines[link] = time.monotonic() + seconds
         self._selector.register(link, selectors.EVENT_READ, read)
 
-    def hang_up(self, link: socket.socket, last: bytes) -> None:
-        """It reads on for a while, since closing on unread data would discard what it sent."""
+    def finish(self, link: socket.socket, last: bytes) -> None:
+        """Send the last bytes, and close a little later. Closing on unread data would drop them."""
         with suppress(OSError):
             link.send(last, socket.MSG_DONTWAIT)
             link.shutdown(socket.SHUT_WR)
-        self.expect(link, lambda _: None, _TO_LEAVE)
+        self.watch(link, lambda _: None, _LINGER)
 
-    def answer(self, link: socket.socket, status: int, body: dict[str, Any]) -> None:
-        self.hang_up(link, http_reply(status, encode(body)))
-
-    def refuse(self, link: socket.socket, status: int, why: str) -> None:
-        self.answer(link, status, {"detail": why})
-
-    def refuse_socket(self, link: socket.socket, error: bytes) -> None:
-        """For a WebSocket that has been accepted already."""
-        self.hang_up(link, text_frame(error) + close_frame(1000))
-
-    def expire(self) -> None:
+    def close_expired(self) -> None:
         now = time.monotonic()
         for link in [link for link, deadline in self._deadlines.items() if deadline < now]:
             self._close(link)
@@ -99,83 +86,68 @@ class Door:
                 link, _ = self._listener.socket.accept()
             except BlockingIOError:
                 return
-            except OSError:  # out of descriptors, which a session that ends will mend
+            except OSError:  # out of descriptors, until a session ends
                 time.sleep(0.01)
                 return
             link.setblocking(True)
             with suppress(OSError):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.expect(link, partial(self._read, link, _Incoming()), _TO_ASK)
+            request = _PartialRequest(h11.Connection(h11.SERVER, _MAX_HEADER_BYTES))
+            self.watch(link, partial(self._read, link, request), _REQUEST_TIMEOUT)
 
-    def _read(self, link: socket.socket, incoming: "_Incoming", data: bytes) -> None:
+    def _read(self, link: socket.socket, request: _PartialRequest, data: bytes) -> None:
+        request.parser.receive_data(data)
+        refusal = None
         try:
-            for event in incoming.events(data):
+            while not refusal and (event := request.parser.next_event()) is not h11.NEED_DATA:
                 if isinstance(event, h11.Request):
-                    self._check(link, incoming)
-                elif isinstance(event, h11.EndOfMessage):
-                    self._forget(link)
-                    return self._admit(link, incoming.whole())
-        except h11.RemoteProtocolError as error:  # its own words may quote a secret header
+                    refusal = self._read_head(link, request, event)
+                elif isinstance(event, h11.Data):
+                    request.body += event.data
+                    refusal = _TOO_LARGE if len(request.body) > MAX_REQUEST_BYTES else None
+                else:
+                    self._unwatch(link)
+                    return self._on_request(link, _assemble(request))
+        except h11.RemoteProtocolError as error:  # its message may quote a secret header
             why = "this is not valid HTTP; check its Host header and its framing"
             if error.error_status_hint == 431:
-                why = f"the headers are over {_MOST_HEAD_BYTES:,} bytes"
-            self.refuse(link, error.error_status_hint, why)
-        except _Refused as refusal:
-            self.refuse(link, *refusal.args)
+                why = f"the headers are over {_MAX_HEADER_BYTES:,} bytes"
+            refusal = error.error_status_hint, why
+        if refusal:
+            self.finish(link, http_error(*refusal))
 
-    def _check(self, link: socket.socket, incoming: "_Incoming") -> None:
-        """Raise `_Refused` before the body is read, or else ask for it if the client waits."""
-        get = incoming.headers.get
+    def _read_head(
+        self, link: socket.socket, request: _PartialRequest, event: h11.Request
+    ) -> tuple[int, str] | None:
+        """Return the status and reason to refuse the request with, or else wait for its body."""
+        path, _, query = event.target.decode().partition("?")
+        headers = {name.decode(): value.decode("latin-1") for name, value in event.headers}
+        request.head = Request(event.method.decode(), path, b"", query, headers)
+        get, length = headers.get, int(headers.get("content-length", 0))
         refusal = self._listener.refusal(get("authorization", ""), get("origin"), get("host", ""))
-        has_body = int(get("content-length", 0)) or get("transfer-encoding")
-        if refusal and (incoming.path != "/health" or has_body):
-            raise _Refused(*refusal)
-        _require_fitting(int(get("content-length", 0)))
-        self._deadlines[link] = time.monotonic() + _TO_ASK
-        if incoming.parser.they_are_waiting_for_100_continue:
+        if refusal and (path != "/health" or length or get("transfer-encoding")):
+            return refusal
+        if length > MAX_REQUEST_BYTES:
+            return _TOO_LARGE
+        self._deadlines[link] = time.monotonic() + _REQUEST_TIMEOUT
+        if request.parser.they_are_waiting_for_100_continue:
             with suppress(OSError):
                 link.send(b"HTTP/1.1 100 Continue\r\n\r\n", socket.MSG_DONTWAIT)
+        return None
 
-    def _forget(self, link: socket.socket) -> None:
+    def _unwatch(self, link: socket.socket) -> None:
         if self._deadlines.pop(link, None) is not None:
             self._selector.unregister(link)
 
     def _close(self, link: socket.socket) -> None:
-        self._forget(link)
+        self._unwatch(link)
         link.close()
 
 
-class _Refused(Exception):
-    """Its arguments are the status and the reason."""
-
-
-class _Incoming:
-    """One request, as far as it has arrived."""
-
-    def __init__(self) -> None:
-        self.parser = h11.Connection(h11.SERVER, _MOST_HEAD_BYTES)
-        self._body = bytearray()
-
-    def events(self, data: bytes) -> Iterator[object]:
-        self.parser.receive_data(data)
-        while (event := self.parser.next_event()) is not h11.NEED_DATA:
-            if isinstance(event, h11.Request):
-                self._method = event.method.decode()
-                self.path, _, self._query = event.target.decode().partition("?")
-                self.headers = {name.decode(): v.decode("latin-1") for name, v in event.headers}
-            elif isinstance(event, h11.Data):
-                self._body += event.data
-                _require_fitting(len(self._body))
-            yield event
-
-    def whole(self) -> Request:
-        """The request as if it had been sent in one piece."""
-        self.headers.pop("expect", None)
-        if self.headers.pop("transfer-encoding", None):
-            self.headers["content-length"] = str(len(self._body))
-        return Request(self._method, self.path, bytes(self._body), self._query, self.headers)
-
-
-def _require_fitting(size: int) -> None:
-    if size > MOST_REQUEST_BYTES:
-        raise _Refused(413, f"a request is at most {MOST_REQUEST_BYTES:,} bytes")
+def _assemble(request: _PartialRequest) -> Request:
+    """Return the request as if it had been sent in one piece."""
+    headers = dict(request.head.headers or {})
+    headers.pop("expect", None)
+    if headers.pop("transfer-encoding", None):
+        headers["content-length"] = str(len(request.body))
+    return replace(request.head, body=bytes(request.body), headers=headers)

@@ -11,14 +11,13 @@ from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 from websockets.server import ServerProtocol
-from websockets.utils import accept_key
 
-from rollout_envs.frames import MOST_REQUEST_BYTES
+from rollout_envs.frames import MAX_REQUEST_BYTES
 from rollout_transports.wire.routes import Request
 
 from . import tracebacks
-from .acceptor import http_reply
 from .asgi import RunningApp
+from .connection import http_reply, upgrade_reply
 from .instance import Instance
 
 
@@ -33,21 +32,23 @@ def serve_socket(
         if isinstance(app, RunningApp):
             app.loop.run(_AppSocket(link, handshake, on_end).serve(app))
         else:
-            link.sendall(http_reply(403, b""))
+            link.sendall(http_reply(403))
 
 
 class _AppSocket:
+    """Passes messages between a client's WebSocket and the app's ASGI handler."""
+
     def __init__(self, link: socket.socket, handshake: Request, on_end: Callable[[], None]) -> None:
         self._link, self._handshake, self._on_end = link, handshake, on_end
         self._headers = handshake.headers or {}
         self._connection: Connection | None = None
-        self._asked = self._ended = False
+        self._connect_sent = self._ended = False
 
     async def serve(self, app: RunningApp) -> None:
         scope = app.scope("websocket", self._handshake.path, self._handshake.query, self._headers)
         offered = self._headers.get("sec-websocket-protocol", "")
         scope["subprotocols"] = offered.replace(",", " ").split()
-        if await app.status_for(self._handshake) in (401, 403):
+        if await app.probe(self._handshake) in (401, 403):
             return await self._end(403)
         try:
             await app.app(scope, self._receive, self._send)
@@ -59,15 +60,15 @@ class _AppSocket:
             await self._end(403)
 
     async def _receive(self) -> dict[str, Any]:
-        if not self._asked:
-            self._asked = True
+        if not self._connect_sent:
+            self._connect_sent = True
             return {"type": "websocket.connect"}
         if self._connection is None:
             return {"type": "websocket.disconnect", "code": 1006}
         try:
             data = await self._connection.recv()
         except ConnectionClosed:
-            self._note_end()
+            self._mark_ended()
             return {"type": "websocket.disconnect", "code": self._connection.close_code}
         return {"type": "websocket.receive", "text" if isinstance(data, str) else "bytes": data}
 
@@ -84,19 +85,18 @@ class _AppSocket:
             await self._end(403, message.get("code") or 1000, message.get("reason") or "")
 
     async def _accept(self, message: dict[str, Any]) -> None:
-        told = {n.decode(): value.decode("latin-1") for n, value in message.get("headers") or ()}
-        told["sec-websocket-accept"] = accept_key(self._headers["sec-websocket-key"])
+        extra = {n.decode(): value.decode("latin-1") for n, value in message.get("headers") or ()}
         if chosen := message.get("subprotocol"):
-            told["sec-websocket-protocol"] = chosen
-        self._link.sendall(http_reply(101, b"", told))
-        protocol = ServerProtocol(state=State.OPEN, max_size=MOST_REQUEST_BYTES)
+            extra["sec-websocket-protocol"] = chosen
+        self._link.sendall(upgrade_reply(self._headers, extra))
+        protocol = ServerProtocol(state=State.OPEN, max_size=MAX_REQUEST_BYTES)
         loop = asyncio.get_running_loop()
         _, connection = await loop.connect_accepted_socket(
             partial(Connection, protocol), self._link
         )
         connection.start_keepalive()
         self._connection, self._closing = connection, loop.create_task(connection.wait_closed())
-        self._closing.add_done_callback(lambda _: self._note_end())
+        self._closing.add_done_callback(lambda _: self._mark_ended())
 
     async def _end(self, status: int, code: int = 1000, reason: str = "") -> None:
         """Close the socket with the `code`, or refuse it with the `status` if it is not open."""
@@ -104,9 +104,9 @@ class _AppSocket:
             if self._connection:
                 await self._connection.close(code, reason)
             elif not self._ended:
-                self._link.sendall(http_reply(status, b""))
-        self._note_end()
+                self._link.sendall(http_reply(status))
+        self._mark_ended()
 
-    def _note_end(self) -> None:
+    def _mark_ended(self) -> None:
         self._ended = True
         self._on_end()

@@ -1,6 +1,6 @@
 """Calls an ASGI app in this process, with no server between.
 
-The app sees the client's own headers and address, so its checks hold although the host answers.
+The app sees the client's own headers and address, so its own access checks still apply.
 """
 
 import asyncio
@@ -15,81 +15,80 @@ from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
 from . import tracebacks
-from .event_loop import PARKED, LazyLoop
-from .shim import inside, replacing_sockets
+from .event_loop import IDLE_TASK, LazyLoop
+from .shim import openenv_parts, replacing_socket_handlers
 
-_OF_THE_CONNECTION = ("accept", "connection", "content-", "rollout-", "sec-websocket-", "upgrade")
+_CONNECTION_HEADERS = ("accept", "connection", "content-", "rollout-", "sec-websocket-", "upgrade")
 _REFUSED = "the env's app refused this client; send the token that it requires"
 
 
 @dataclass(frozen=True)
 class Caller:
-    """A client, by the first request on its socket."""
+    """Who a client is, as far as its address and its first request show."""
 
     request: Request
     address: tuple[str, int]
 
     @property
     def headers(self) -> dict[str, str]:
-        """Those that are about the client, and not about one connection of it."""
+        """The headers that describe the client, without those that describe one connection."""
         given = (self.request.headers or {}).items()
-        return {name: each for name, each in given if not name.startswith(_OF_THE_CONNECTION)}
+        return {name: each for name, each in given if not name.startswith(_CONNECTION_HEADERS)}
 
     @property
     def identity(self) -> object:
-        """What an app can tell one client from another by."""
+        """A value that differs between any two clients that an app could tell apart."""
         return self.headers, self.request.query, self.address[0]
 
 
 _LOCAL = Caller(Request("GET", "/ws", headers={"host": "localhost"}), ("127.0.0.1", 0))
 
 
-class Conversation:
-    """One call of the app, which goes on until either side ends it."""
+class AppCall:
+    """One running call of an ASGI app, for a request, a WebSocket or the app's lifespan."""
 
     def __init__(self, app: Any, scope: dict[str, Any]) -> None:
-        self._sent: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-        self._received: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
-        self.task = asyncio.create_task(app(scope, self._sent.get, self._received.put))
-        self.task.add_done_callback(lambda _: self._received.put_nowait(None))
+        self._to_app: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._from_app: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        self.task = asyncio.create_task(app(scope, self._to_app.get, self._from_app.put))
+        self.task.add_done_callback(lambda _: self._from_app.put_nowait(None))
 
     def send(self, kind: str, **fields: Any) -> None:
-        self._sent.put_nowait({"type": kind, **fields})
+        self._to_app.put_nowait({"type": kind, **fields})
 
     async def receive(self) -> dict[str, Any] | None:
-        """`None` once the app has returned. Raises what it raised."""
-        if (message := await self._received.get()) is None:
-            self._received.put_nowait(None)
+        """Return the app's next message, or `None` once it has returned. Raise what it raised."""
+        if (message := await self._from_app.get()) is None:
+            self._from_app.put_nowait(None)
             self.task.result()
         return message
 
 
 class RunningApp:
-    """An app between its start-up and shut-down handlers, which may build its env."""
+    """An ASGI app whose start-up handlers have run. It shuts down when the loop is closed."""
 
     def __init__(self, app: Any, loop: LazyLoop, caller: Caller | None) -> None:
         self.loop, self.app = loop, app
-        self.speak_for(caller)
-        self._state: dict[str, Any] = {}
-        loop.hold(self._lifespan())
-
-    def speak_for(self, caller: Caller | None) -> None:
-        """Send this client's headers and address from now on."""
         self.caller = caller or _LOCAL
+        self._state: dict[str, Any] = {}
+        loop.enter_context(self._lifespan())
 
-    def admit(self, caller: Caller) -> None:
-        """Speak for this client from now on. Raises `AuthFailed` if the app turns it away."""
-        self.speak_for(caller)
-        if not self.loop.run_briefly(self._admits_caller()):
+    def set_caller(self, caller: Caller | None, *, check: bool) -> None:
+        """Send this client's headers and address from now on.
+
+        With `check`, raises `AuthFailed` if the app's middleware or dependencies refuse the client.
+        """
+        self.caller = caller or _LOCAL
+        if check and not self.loop.run_briefly(self._accepts_caller()):
             raise AuthFailed(_REFUSED)
 
     def answer(self, request: Request) -> Response:
         return self.loop.run(self.fetch(request))
 
     async def fetch(self, request: Request) -> Response:
-        """Background tasks are done when it returns."""
+        """Send the app an HTTP request, and return the response once its background tasks end."""
         scope = self.scope("http", request.path, request.query, request.headers or {})
-        call = Conversation(self.app, scope | {"method": request.method})
+        call = AppCall(self.app, scope | {"method": request.method})
         call.send("http.request", body=request.body or b"")
         status, headers, parts = 500, list[tuple[bytes, bytes]](), []
         try:
@@ -106,40 +105,47 @@ class RunningApp:
             status, b"".join(parts), dict(named), dict(e.partition("=")[::2] for e in cookies)
         )
 
-    async def status_for(self, request: Request) -> int:
-        """A WebSocket is tried as plain HTTP too, which is all that most middleware looks at."""
+    async def probe(self, request: Request) -> int:
+        """Return the status that the caller gets at a request's path, to see if it is refused.
+
+        A WebSocket's path is tried as plain HTTP, which is all that most middleware checks.
+        """
         return (await self.fetch(replace(request, body=b"{}", headers={}))).status
 
-    async def _admits_caller(self) -> bool:
+    async def _accepts_caller(self) -> bool:
         request = self.caller.request
-        status = await self.status_for(request)
-        if not inside(self.app):  # every request of the session will go through the app
+        status = await self.probe(request)
+        if not openenv_parts(self.app):  # every request of the session will go through the app
             return status not in (401, 403)
         if request.method == "POST" or status not in (200, 404, 405):
             return status == 200
         reached: asyncio.Queue[object] = asyncio.Queue()
         # The host answers the sockets itself, so their handlers only note that they were reached.
-        with replacing_sockets(self.app, lambda **given: reached.put(given)), suppress(Exception):
-            call = self.dial(request.path)
+        with (
+            replacing_socket_handlers(self.app, lambda **given: reached.put(given)),
+            suppress(Exception),
+        ):
+            call = self._request_socket(request.path)
             call.send("websocket.disconnect", code=1000)
             await call.task
         return not reached.empty()
 
-    def dial(self, path: str) -> Conversation:
+    def _request_socket(self, path: str) -> AppCall:
         """Ask for a WebSocket. The app's first message accepts or refuses it."""
         scope = self.scope("websocket", path, self.caller.request.query, {})
-        call = Conversation(self.app, scope)
+        call = AppCall(self.app, scope)
         call.send("websocket.connect")
         return call
 
-    async def connect(self, path: str) -> Conversation:
-        """Raises `AuthFailed` if the app does not accept the socket."""
-        call = self.dial(path)
+    async def connect(self, path: str) -> AppCall:
+        """Open a WebSocket to the app. Raises `AuthFailed` if the app does not accept it."""
+        call = self._request_socket(path)
         if (await call.receive() or {}).get("type") != "websocket.accept":
             raise AuthFailed(_REFUSED)
         return call
 
     def scope(self, kind: str, path: str, query: str, given: Mapping[str, str]) -> dict[str, Any]:
+        """Return the ASGI scope of a request from the current caller."""
         headers = self.caller.headers | {"content-type": "application/json"}
         headers |= {name.lower(): value for name, value in given.items()}
         return {
@@ -161,8 +167,8 @@ class RunningApp:
     @asynccontextmanager
     async def _lifespan(self) -> AsyncIterator[None]:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self._state}
-        call, answer = Conversation(self.app, scope), None
-        call.task.set_name(PARKED)
+        call, answer = AppCall(self.app, scope), None
+        call.task.set_name(IDLE_TASK)
         call.send("lifespan.startup")
         with suppress(Exception):  # which is how an app says that it has no such handlers
             answer = await call.receive()

@@ -1,27 +1,56 @@
-"""The server's end of a WebSocket, with blocking I/O.
+"""The server's end of a client's connection: HTTP responses, and a WebSocket with blocking I/O.
 
-`websockets` parses every frame but the one that makes up nearly all traffic: a whole text message
-in a single read.
+`websockets` parses every frame except the kind that makes up nearly all traffic: a whole text
+message in a single read.
 """
 
+import http.client
 import socket
 import struct
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, suppress
 from io import BytesIO
+from typing import Any
 
 from websockets.exceptions import PayloadTooBig, WebSocketException
 from websockets.frames import Close, CloseCode, Frame, Opcode
+from websockets.utils import accept_key
 
-from rollout_envs.frames import MOST_REQUEST_BYTES
+from rollout_envs.frames import MAX_REQUEST_BYTES
+from rollout_transports.messages import encode
 from rollout_transports.speedups import apply_mask
 
-PINGS = 3
-"""A client that leaves this many unanswered has gone."""
+MAX_UNANSWERED_PINGS = 3
 
-_READ = 2**16
+_READ_BYTES = 2**16
 _WHOLE_TEXT = 0x81
-_ONE_WRITE = 4096  # the kernel takes this much whole, so no frame of the master's can split it
+_ATOMIC_WRITE_BYTES = 4096  # written in one piece, so no frame of the master's can split it
+
+
+def http_reply(status: int, body: bytes = b"", headers: Mapping[str, str] | None = None) -> bytes:
+    """Return an HTTP response after which the connection closes. Its default type is JSON."""
+    fields = {"content-type": "application/json", **(headers or {})}
+    return _head(status, fields | {"content-length": str(len(body)), "connection": "close"}) + body
+
+
+def json_reply(body: dict[str, Any]) -> bytes:
+    return http_reply(200, encode(body))
+
+
+def http_error(status: int, why: str) -> bytes:
+    return http_reply(status, encode({"detail": why}))
+
+
+def upgrade_reply(request_headers: Mapping[str, str], headers: dict[str, str]) -> bytes:
+    """Return the response that accepts a WebSocket handshake, with these extra `headers`."""
+    key = {"sec-websocket-accept": accept_key(request_headers["sec-websocket-key"])}
+    return _head(101, {"upgrade": "websocket", "connection": "upgrade"} | headers | key)
+
+
+def _head(status: int, headers: Mapping[str, str]) -> bytes:
+    lines = [f"HTTP/1.1 {status} {http.client.responses.get(status, '')}"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    return "\r\n".join([*lines, "", ""]).encode("latin-1")
 
 
 def text_frame(message: bytes) -> bytes:
@@ -37,7 +66,7 @@ def close_frame(code: int) -> bytes:
 
 
 def pong_for(unread: bytes) -> bytes:
-    """The answer to the last ping in what a busy worker has yet to read."""
+    """Return the pong for the last ping in the bytes that a busy worker has yet to read."""
     stream, payload = BytesIO(unread), b""
 
     def read(size: int) -> bytes:
@@ -47,48 +76,52 @@ def pong_for(unread: bytes) -> bytes:
 
     with suppress(EOFError, WebSocketException):
         while True:
-            frame = _parse(read)
+            frame = _parse_frame(read)
             payload = bytes(frame.data) if frame.opcode is Opcode.PING else payload
     return Frame(Opcode.PONG, payload).serialize(mask=False)
 
 
-def _parse(read: Callable[[int], bytes]) -> Frame:
+def _parse_frame(read: Callable[[int], bytes]) -> Frame:
     def read_exact(size: int) -> Generator[None, None, bytes]:
         yield from ()
         return read(size)
 
     try:
-        next(Frame.parse(read_exact, mask=True, max_size=MOST_REQUEST_BYTES))
+        next(Frame.parse(read_exact, mask=True, max_size=MAX_REQUEST_BYTES))
     except StopIteration as parsed:
         frame: Frame = parsed.value
     return frame
 
 
 class Connection:
-    """It pings after each `patience` seconds of silence."""
+    """An open WebSocket that pings after each `ping_interval` seconds of silence.
+
+    Long messages are sent under `write_lock`. `unread` is what an earlier process has already read
+    from the socket.
+    """
 
     def __init__(
         self,
         link: socket.socket,
-        patience: float,
-        writing: Callable[[], AbstractContextManager[None]],
+        ping_interval: float,
+        write_lock: Callable[[], AbstractContextManager[None]],
         unread: bytes = b"",
     ) -> None:
         self.socket = link
         self.wait: Callable[[], bool] | None = None
-        """Does other work until the socket can be read, and is false if `patience` ran out."""
-        self._writing = writing
+        """Called before each read to do other work. It returns false if it is time to ping."""
+        self._write_lock = write_lock
         self._unread = bytearray(unread)
         for option, seconds in (
-            (socket.SO_RCVTIMEO, patience),
-            (socket.SO_SNDTIMEO, patience * PINGS),
+            (socket.SO_RCVTIMEO, ping_interval),
+            (socket.SO_SNDTIMEO, ping_interval * MAX_UNANSWERED_PINGS),
         ):
             with suppress(OSError):  # it has been shut down already
                 timeout = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
                 link.setsockopt(socket.SOL_SOCKET, option, timeout)
 
     def receive(self) -> bytes | None:
-        """The next message, or `None` if the link is gone."""
+        """Return the next message, or `None` if the connection has ended."""
         try:
             if not self._unread:
                 data = self._read_some()
@@ -107,18 +140,18 @@ class Connection:
         return None
 
     def unread_from(self, message: bytes) -> bytes:
-        """Return what a new connection must begin with to receive the latest message again."""
+        """Return the `unread` that makes a new connection receive `message` and what follows."""
         return Frame(Opcode.TEXT, message).serialize(mask=True) + self._unread
 
     def send(self, message: bytes) -> None:
-        if len(message) <= _ONE_WRITE:
+        if len(message) <= _ATOMIC_WRITE_BYTES:
             self._write(text_frame(message))
         else:
-            with self._writing():
+            with self._write_lock():
                 self._write(text_frame(message))
 
-    def hang_up(self, how: int = socket.SHUT_WR) -> None:
-        """Closing is not enough, since the master holds the socket too."""
+    def shut_down(self, how: int = socket.SHUT_WR) -> None:
+        """End the connection. Closing the socket would not, since the master holds it too."""
         with suppress(OSError):
             self.socket.shutdown(how)
 
@@ -126,19 +159,19 @@ class Connection:
         try:
             self.socket.sendall(data)
         except OSError:
-            self.hang_up(socket.SHUT_RDWR)  # which the next read finds
+            self.shut_down(socket.SHUT_RDWR)  # which the next read finds
 
     def _read_some(self) -> bytes:
         silences = 0
         while True:
             try:
                 if self.wait is None or self.wait():
-                    if data := self.socket.recv(_READ):
+                    if data := self.socket.recv(_READ_BYTES):
                         return data
                     raise EOFError
             except BlockingIOError:
                 pass
-            if (silences := silences + 1) > PINGS:
+            if (silences := silences + 1) > MAX_UNANSWERED_PINGS:
                 raise EOFError
             self._write(Frame(Opcode.PING, b"").serialize(mask=False))
 
@@ -153,7 +186,7 @@ class Connection:
         message, whole = bytearray(), False
         # A ping that came with the request is answered now, since the master cannot see it.
         while not whole or self._unread[:1] == b"\x89":
-            frame = _parse(self._read)
+            frame = _parse_frame(self._read)
             if frame.opcode is Opcode.PING:
                 self._write(Frame(Opcode.PONG, frame.data).serialize(mask=False))
             elif frame.opcode in (Opcode.CLOSE, Opcode.BINARY):
@@ -162,6 +195,6 @@ class Connection:
             elif frame.opcode is not Opcode.PONG:
                 message += frame.data
                 whole = frame.fin
-                if len(message) > MOST_REQUEST_BYTES:
-                    raise PayloadTooBig(len(message), MOST_REQUEST_BYTES)
+                if len(message) > MAX_REQUEST_BYTES:
+                    raise PayloadTooBig(len(message), MAX_REQUEST_BYTES)
         return bytes(message)

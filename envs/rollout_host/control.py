@@ -1,72 +1,87 @@
-"""The line between the master and one worker. It carries short messages, and sockets.
+"""The control channel between the master and one process, which carries messages and sockets.
 
-macOS may destroy a socket that is on its way if the sender closes its copy. So there, as in
+macOS may destroy a socket in transit if the sender closes its copy. So on macOS, as in
 `multiprocessing`, the sender keeps a copy until the receiver has acknowledged it. The receiver does
 so by closing a pipe that came with the message, which also happens if it dies.
 """
 
 import json
 import os
+import pickle
 import socket
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 Message: TypeAlias = dict[str, Any]
-"""The fields that were sent, and the `descriptors`."""
+"""The fields that were sent, the `descriptors`, and the `attachment` if there was one."""
 
 ACKNOWLEDGE = sys.platform == "darwin"
-_SIZE = 256
-_MOST_DESCRIPTORS = 4
+_MESSAGE_BYTES = 256
+_MAX_DESCRIPTORS = 4
+_REAL_TEMP = tempfile.gettempdir()  # read before an episode is given its own
 _unacknowledged: dict[int, list[int]] = {}
-"""The copies of what was sent, by the pipe that ends when it has arrived."""
+"""Our copies of the descriptors in transit, by the pipe that closes when they have arrived."""
 
 
-def new_line() -> tuple[socket.socket, socket.socket]:
-    """The master's end, which never blocks, and the worker's."""
+def new_channel() -> tuple[socket.socket, socket.socket]:
+    """Return the master's end of a new channel, which never blocks, and the other process's."""
     masters, workers = socket.socketpair()
     masters.setblocking(False)
     workers.setblocking(True)
     return masters, workers
 
 
-def send(line: socket.socket, descriptors: Sequence[int] = (), **fields: Any) -> bool:
-    """Whether it went. If not, the other end has gone or has stopped reading.
+def send(
+    channel: socket.socket, descriptors: Sequence[int] = (), attachment: Any = None, **fields: Any
+) -> bool:
+    """Send a message. Return false if the other end has closed or has stopped reading.
 
-    The caller may close the descriptors at once. Only a line that blocks waits for the receiver.
+    The caller may close the `descriptors` at once. The `fields` must be short JSON, while the
+    `attachment` may be anything that pickles. Raises `OSError` if there is no room to store it.
     """
-    data = json.dumps(fields).encode().ljust(_SIZE)
-    assert len(data) == _SIZE and len(descriptors) <= _MOST_DESCRIPTORS
+    if attachment is not None:
+        with anonymous_file() as file:
+            pickle.dump(attachment, file)
+            file.seek(0)
+            return send(channel, [file.fileno(), *descriptors], has_attachment=True, **fields)
+    data = json.dumps(fields).encode().ljust(_MESSAGE_BYTES)
+    assert len(data) == _MESSAGE_BYTES and len(descriptors) <= _MAX_DESCRIPTORS
     with suppress(OSError):
         if not (descriptors and ACKNOWLEDGE):
-            return socket.send_fds(line, [data], descriptors) > 0
+            return socket.send_fds(channel, [data], descriptors) > 0
         waiting, receipt = os.pipe()
-        os.set_blocking(waiting, line.getblocking())
+        os.set_blocking(waiting, channel.getblocking())
         copies = _unacknowledged[waiting] = []
         try:
             copies.extend(map(os.dup, descriptors))
-            return socket.send_fds(line, [data], [*descriptors, receipt]) > 0
+            return socket.send_fds(channel, [data], [*descriptors, receipt]) > 0
         finally:
             os.close(receipt)
             close_acknowledged()
     return False
 
 
-def receive(line: socket.socket) -> Message | None:
-    """`None` if the other end has gone."""
+def receive(channel: socket.socket) -> Message | None:
+    """Return the next message, or `None` if the other end has closed."""
     with suppress(OSError, ValueError):
-        data, descriptors, *_ = socket.recv_fds(line, _SIZE, _MOST_DESCRIPTORS + 1)
+        data, descriptors, *_ = socket.recv_fds(channel, _MESSAGE_BYTES, _MAX_DESCRIPTORS + 1)
         if descriptors and ACKNOWLEDGE:
             os.close(descriptors.pop())
         for each in descriptors:
             os.set_inheritable(each, False)
-        return {**json.loads(data), "descriptors": descriptors}
+        message: Message = json.loads(data) | {"descriptors": descriptors}
+        if "has_attachment" in message and descriptors:
+            with open(descriptors.pop(0), "rb") as file:
+                message["attachment"] = pickle.load(file)
+        return message
     return None
 
 
 def close_acknowledged() -> None:
-    """Close the copies of what has arrived. The master, which never waits, calls this each tick."""
+    """Close our copies of the descriptors that have arrived. The master calls this at each tick."""
     for waiting in list(_unacknowledged):
         with suppress(BlockingIOError):
             os.read(waiting, 1)
@@ -84,6 +99,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def as_socket(descriptor: int) -> socket.socket:
-    adopted = socket.socket(fileno=descriptor)
-    adopted.setblocking(True)  # whatever default timeout the env has set
-    return adopted
+    """Wrap a received descriptor in a blocking socket, whatever default timeout the env has set."""
+    received = socket.socket(fileno=descriptor)
+    received.setblocking(True)
+    return received
+
+
+def anonymous_file() -> IO[bytes]:
+    """Open a file that has no name and is not on any episode's disk."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("rollout"), "w+b")
+    return tempfile.TemporaryFile(dir=_REAL_TEMP)

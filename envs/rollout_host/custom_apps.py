@@ -1,4 +1,4 @@
-"""An app written by hand, played in this process as a client would play it over the network."""
+"""Plays an app that has its own routes, in this process, as a client would over the network."""
 
 from abc import abstractmethod
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from rollout_envs.frames import Frame, result_frame
 from rollout_transports import hosting
 from rollout_transports.connector import Connector
-from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames, wire_so_far
+from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import LinkLost
 from rollout_transports.http_client import HttpClient
@@ -23,13 +23,13 @@ from .instance import Instance
 _Answer: TypeAlias = tuple[Reply, dict[str, str], dict[str, str]]
 """The reply, the cautions about the episode so far, and the wire as far as it is known."""
 
-_NEVER = 1e8  # seconds; the master is what ends a step that hangs
+_NO_TIMEOUT = 1e8  # seconds; the master is what ends a step that hangs
 _ENDPOINT = Endpoint("http://localhost")
 
 
-class _ByHand(Instance):
+class _CustomAppEnv(Instance):
     _app: RunningApp
-    _told: dict[str, str] | None = None
+    _reported_wire: dict[str, str] | None = None
 
     def reset(self, arguments: dict[str, Any]) -> Frame:
         return self._frame("reset", arguments)
@@ -41,27 +41,33 @@ class _ByHand(Instance):
         return self._frame("state", {})
 
     def _frame(self, kind: Kind, fields: dict[str, Any]) -> Frame:
-        reply, cautions, wire = self._ask(kind, encode(fields))
+        reply, cautions, wire = self._request(kind, encode(fields))
         if not isinstance(reply, StepResult):
             return {"type": "state", "data": reply}
-        frame, is_news = result_frame(reply, cautions), kind == "reset" or wire != self._told
-        self._told = wire
-        return {hosting.WIRE: wire, **frame} if is_news else frame
+        frame = result_frame(reply) | {hosting.CAUTIONS: cautions}
+        if kind == "reset" or wire != self._reported_wire:
+            self._reported_wire, frame = wire, {hosting.WIRE: wire, **frame}
+        return frame
 
     @abstractmethod
-    def _ask(self, kind: Kind, body: bytes) -> _Answer: ...
+    def _request(self, kind: Kind, body: bytes) -> _Answer: ...
 
 
-class OverHttp(_ByHand):
+class HttpAppEnv(_CustomAppEnv):
+    """An app that is played through its HTTP routes, by the client's own HTTP link."""
+
     def __init__(self, app: RunningApp, wire: Wire, api: Api) -> None:
         self._loop, self._app = app.loop, app
         dialect = HttpBodies(wire)
         settings = LinkSettings(
-            transport="http", dialect=dialect, connect_timeout=_NEVER, reply_timeout=_NEVER
+            transport="http",
+            dialect=dialect,
+            connect_timeout=_NO_TIMEOUT,
+            reply_timeout=_NO_TIMEOUT,
         )
 
         async def open_link() -> None:
-            connector = self._connector = _Connector(self._app, settings, api)
+            connector = self._connector = _InProcessConnector(self._app, settings, api)
             (await connector.http_server()).state_tells = False  # nobody else can reset this env
             self._link = await connector.open()
 
@@ -74,13 +80,15 @@ class OverHttp(_ByHand):
         self._loop.run(self._link.aclose())
         self._loop.run(self._connector.aclose())
 
-    def _ask(self, kind: Kind, body: bytes) -> _Answer:
+    def _request(self, kind: Kind, body: bytes) -> _Answer:
         reply, cautions = self._loop.run(self._link.request(kind, body)), self._link.cautions
         cautions.pop(f"{IGNORED_ARGUMENT} seed", None)  # the host has seeded the process
         return reply, cautions, self._link.wire
 
 
-class OverSocket(_ByHand):
+class SocketAppEnv(_CustomAppEnv):
+    """An app that is played through a `/ws` route of its own."""
+
     is_per_client = True
 
     def __init__(self, app: RunningApp, wire: Wire) -> None:
@@ -88,12 +96,12 @@ class OverSocket(_ByHand):
         self._dialect = StatedFrames(wire) if stated(wire) else Dialect()
         self._connect()
 
-    def admit(self, caller: Caller, *, check: bool = True) -> None:
-        """The app's handler has seen who opened its socket, so another client gets a new one."""
-        if caller.identity == self._opener:
-            return super().admit(caller, check=check)
+    def set_caller(self, caller: Caller, *, check: bool = True) -> None:
+        """Open a new socket for a different client, since the handler has seen who opened it."""
+        if caller.identity == self._opened_by:
+            return super().set_caller(caller, check=check)
         self.close()
-        super().admit(caller, check=check)
+        super().set_caller(caller, check=check)
         self._connect()
 
     def close(self) -> None:
@@ -103,17 +111,17 @@ class OverSocket(_ByHand):
 
     def _connect(self) -> None:
         self._socket = self._loop.run(self._app.connect("/ws"))
-        self._opener = self._app.caller.identity
+        self._opened_by = self._app.caller.identity
 
-    def _ask(self, kind: Kind, body: bytes) -> _Answer:
+    def _request(self, kind: Kind, body: bytes) -> _Answer:
         self._socket.send("websocket.receive", text=self._dialect.frame(kind, body).decode())
         message = self._loop.run(self._socket.receive()) or {}
         if not (text := message.get("text")):
             raise LinkLost("the app closed its socket")
-        return self._dialect.parse(kind, text.encode()), {}, wire_so_far(self._dialect)
+        return self._dialect.parse(kind, text.encode()), {}, self._dialect.known_wire
 
 
-class _Client(HttpClient):
+class _InProcessClient(HttpClient):
     def __init__(self, app: RunningApp, settings: LinkSettings) -> None:
         super().__init__(_ENDPOINT, settings)
         self._app = app
@@ -122,12 +130,12 @@ class _Client(HttpClient):
         return await self._app.fetch(request)
 
 
-class _Connector(Connector):
+class _InProcessConnector(Connector):
     def __init__(self, app: RunningApp, settings: LinkSettings, api: Api) -> None:
         super().__init__(_ENDPOINT, settings)
-        self._http, self._api = _Client(app, settings), api
+        self._http, self._api = _InProcessClient(app, settings), api
 
     async def api(self) -> Api:
-        """An app whose framework tells only its routes may serve a full description itself."""
+        """Return the OpenAPI document that the app serves, if its framework gave only routes."""
         served = Api() if self._api.is_whole else await super().api()
         return served if served.paths else self._api

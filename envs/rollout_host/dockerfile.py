@@ -31,15 +31,18 @@ class App(NamedTuple):
 
 
 def app_in_dockerfile(folder: Path) -> App | None:
+    """Return the app that a folder's Dockerfile starts, or `None` if that cannot be told."""
     for file in sorted(folder.glob("[Dd]ockerfile")) + sorted(folder.glob("server/[Dd]ockerfile")):
         # If it cannot be read, the folder's usual apps are tried instead.
         with suppress(OSError, ValueError, SyntaxError, RecursionError):
-            if app := _Image(folder, _text(file)).app:
+            if app := _Dockerfile(folder, _read_script(file)).app:
                 return app
     return None
 
 
-class _Image:
+class _Dockerfile:
+    """Follows a Dockerfile's directories, variables and copies to find the `app` it starts."""
+
     def __init__(self, folder: Path, text: str) -> None:
         self._folder, self._directory = folder, "/"
         self._variables: dict[str, str] = {}
@@ -47,17 +50,17 @@ class _Image:
         self._start: dict[str, list[str]] = {}
         for word, rest in re.findall(r"^[ \t]*(\w+)[ \t]+(.*\S)", text, re.MULTILINE):
             with suppress(ValueError):
-                self._follow(word.upper(), rest)
+                self._apply(word.upper(), rest)
         self.app = self._app_of([*self._start.get("ENTRYPOINT", ()), *self._start.get("CMD", ())])
 
-    def _follow(self, word: str, rest: str) -> None:
+    def _apply(self, word: str, rest: str) -> None:
         if word == "FROM":
             self._directory, self._start = "/", {}
         elif word == "WORKDIR":
             self._directory = self._absolute(self._expanded(rest).strip("\"'"))
         elif word in ("ENV", "ARG"):
             given = shlex.split(self._expanded(rest))
-            self._set(given if "=" in given[0] else ["=".join(given)])
+            self._assign_variables(given if "=" in given[0] else ["=".join(given)])
         elif word in ("COPY", "ADD") and "--from" not in rest:
             *sources, target = (each for each in _words(self._expanded(rest)) if each[:2] != "--")
             self._copies += [(source, self._absolute(target)) for source in sources]
@@ -65,25 +68,25 @@ class _Image:
             self._start[word] = _words(rest) if rest[0] == "[" else ["sh", "-c", rest]
 
     def _app_of(self, words: list[str]) -> App | None:
-        """Words before the server's name, such as `exec`, `uv run` or `python -m`, are skipped."""
-        self._set(words)
+        """Return a command's app, skipping leading words such as `exec` or `uv run`."""
+        self._assign_variables(words)
         for at, word in enumerate(words, 1):
             program, rest = posixpath.basename(word), words[at:]
             if word == "cd" and rest:
                 self._directory = self._absolute(rest[0])
             elif re.fullmatch(r"-\w*c", word) and rest and words[at - 2].endswith("sh"):
                 return self._app_of_shell(rest[0])
-            elif program.endswith(".sh") and (script := self._find(word)):
-                return self._app_of_shell(_text(script))
+            elif program.endswith(".sh") and (script := self._source_of(word)):
+                return self._app_of_shell(_read_script(script))
             elif program in _SERVERS:
                 self._directory = self._absolute(_option(rest, "--chdir") or ".")
                 given = next(filter(_APP.fullmatch, rest), "")
-                return self._named(given, _option(rest, "--app-dir", "--pythonpath") or ".")
+                return self._locate(given, _option(rest, "--app-dir", "--pythonpath") or ".")
             elif program == "flask" and "run" in rest:
                 given = _option(rest, "--app", "-A") or self._variables.get("FLASK_APP", "")
-                return self._named(given) if given else self._named("wsgi") or self._named("app")
+                return self._locate(given) if given else self._locate("wsgi") or self._locate("app")
             elif program == "fastapi" and (file := next(filter(_SCRIPT.fullmatch, rest), None)):
-                return self._named(file)
+                return self._locate(file)
             elif word == "-m" and rest and rest[0] not in (*_SERVERS, "flask", "fastapi"):
                 return self._app_of_script(rest[0], ".", rest[1:])
             elif _SCRIPT.fullmatch(word):
@@ -91,7 +94,7 @@ class _Image:
         return None
 
     def _app_of_shell(self, text: str) -> App | None:
-        """If it starts several apps, nothing says which is the env's."""
+        """Return a shell script's app, or `None` if it starts several."""
         apps = set()
         for command in _COMMAND.findall(self._expanded(text)):
             with suppress(ValueError):  # a quotation that spans lines
@@ -99,26 +102,26 @@ class _Image:
         return next(filter(None, apps)) if len(apps - {None}) == 1 else None
 
     def _app_of_script(self, module: str, within: str, arguments: list[str]) -> App | None:
-        """What it gives to `uvicorn.run` or the like. Options of its own would be lost."""
+        """Return the app that a Python script serves, unless it is given options of its own."""
         module = module.removesuffix(".py")
-        script = self._named(f"{module}.__main__", within) or self._named(module, within)
+        script = self._locate(f"{module}.__main__", within) or self._locate(module, within)
         if not script or re.sub(r"--(host|port)[= ]\S+", "", " ".join(arguments)).strip():
             return None
         file = script.root.joinpath(*script.module.split(".")).with_suffix(".py")
-        match _served_by(ast.parse(file.read_bytes())):
+        match _served_app(ast.parse(file.read_bytes())):
             case ast.Constant(value=str(given)):
-                return self._named(given, within)
+                return self._locate(given, within)
             case ast.expr() as served:
                 return App(script.module, (ast.unparse(served),), script.root, script.directory)
         return None
 
-    def _named(self, given: str, within: str = ".") -> App | None:
-        """From `MODULE:NAME`, whose module may be a file, if the folder has that module."""
+    def _locate(self, given: str, within: str = ".") -> App | None:
+        """Return the app that `MODULE:NAME` or `FILE.py:NAME` names, if it is in the folder."""
         module, _, name = given.partition(":")
         parts = re.split(r"[./]+", module.removesuffix(".py").strip("./"))
         for ending in ".py", "/__init__.py":
             path = self._absolute(posixpath.join(within, *parts) + ending)
-            if file := self._find(path):
+            if file := self._source_of(path):
                 below = file.relative_to(self._folder).with_suffix("").parts
                 below = below[: -1 if below[-1] == "__init__" else None]
                 depth = len(PurePosixPath(posixpath.relpath(path, self._directory)).parts)
@@ -128,8 +131,8 @@ class _Image:
                 return App(".".join(below[-len(parts) :]), names, root, directory)
         return None
 
-    def _find(self, path: str) -> Path | None:
-        """The folder's file that is at `path` in the image."""
+    def _source_of(self, path: str) -> Path | None:
+        """Return the file in the folder that ends up at `path` in the image."""
         wanted, guesses = PurePosixPath(self._absolute(path)), []
         for source, target in reversed(self._copies):
             if wanted.is_relative_to(target):
@@ -142,7 +145,7 @@ class _Image:
     def _absolute(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self._directory, path))
 
-    def _set(self, words: list[str]) -> None:
+    def _assign_variables(self, words: list[str]) -> None:
         self._variables |= dict(each.split("=", 1) for each in words if "=" in each)
 
     def _expanded(self, text: str) -> str:
@@ -150,8 +153,8 @@ class _Image:
         return Template(text).safe_substitute(self._variables)
 
 
-def _served_by(script: ast.Module) -> ast.expr | None:
-    """The app in a call such as `uvicorn.run(app)`, `serve(app)` or Flask's `app.run()`."""
+def _served_app(script: ast.Module) -> ast.expr | None:
+    """Return the app in a call such as `uvicorn.run(app)`, `serve(app)` or Flask's `app.run()`."""
     nodes = list(ast.walk(script))
     # An import does not run what is assigned in `main`, so there the value stands for the name.
     inner = (each for each in nodes if isinstance(each, ast.Assign) and each not in script.body)
@@ -166,8 +169,8 @@ def _served_by(script: ast.Module) -> ast.expr | None:
     return None
 
 
-def _text(file: Path) -> str:
-    """Without comments, and with continued lines joined."""
+def _read_script(file: Path) -> str:
+    """Return a file's text without comments, and with continued lines joined."""
     text = file.read_text(encoding="utf-8-sig", errors="replace")
     return re.sub(r"\\[ \t]*\n+", "", re.sub(r"(?m)^[ \t]*(#.*)?\n", "", text))
 

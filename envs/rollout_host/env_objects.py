@@ -1,4 +1,4 @@
-"""An env that is an object: an openenv `Environment`, or any class with `reset` and `step`."""
+"""Plays an env that is an object: an openenv `Environment`, or any with `reset` and `step`."""
 
 import importlib
 import inspect
@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from rollout_envs.frames import BAD_PARAMS, Frame, result_frame, rpc_error
+from rollout_envs.frames import BAD_PARAMS, Frame, result_frame, rpc_error, schema_reply
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import Kind
@@ -22,36 +22,36 @@ from rollout_transports.wire.shape import Wire, stated
 from .asgi import RunningApp
 from .event_loop import LazyLoop
 from .instance import Instance
-from .plain_actions import PlainAction, action_hint, hints_of
-from .shim import Inside
+from .plain_actions import PlainAction, action_hint, type_hints
+from .shim import OpenEnvParts
 
 _OPENENV = "openenv.core.env_server"
 
 
-class _Object(Instance):
+class _ObjectEnv(Instance):
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
         self._env, self._reader, self._loop = env, Reader(wire), loop
-        self._told: dict[str, str] = {}
+        self._reported_wire: dict[str, str] = {}
         reset, step = self._method("reset"), self._method("step")
-        taken = inspect.signature(reset).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-        self._taken = None if takes_any else taken.keys()
+        accepted = inspect.signature(reset).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+        self._reset_parameters = None if takes_any else accepted.keys()
         self._reset, self._step = self._blocking(reset), self._blocking(step)
 
     def reset(self, arguments: dict[str, Any]) -> Frame:
-        taken = arguments.keys() if self._taken is None else self._taken
-        fitting = {name: value for name, value in arguments.items() if name in taken}
+        accepted = arguments.keys() if self._reset_parameters is None else self._reset_parameters
+        fitting = {name: value for name, value in arguments.items() if name in accepted}
         frame = self._frame("reset", self._reset(**fitting))
         cautions = {
             f"{IGNORED_ARGUMENT} {name}": (
                 f"the reset's argument {name[:100]!r} is not one that the env takes, which are: "
-                f"{', '.join(taken) or 'none':.300}. Rename it, or keep it from the env with "
+                f"{', '.join(accepted) or 'none':.300}. Rename it, or keep it from the env with "
                 "--meta (meta=)"
             )
             for name in arguments
-            if name not in taken and name != "seed"  # the host has seeded the process
+            if name not in accepted and name != "seed"  # the host has seeded the process
         }
-        return {hosting.CAUTIONS: cautions, **frame} if cautions else frame
+        return frame | {hosting.CAUTIONS: cautions}
 
     def close(self) -> None:
         if close := getattr(self._env, "close", None):
@@ -66,20 +66,20 @@ class _Object(Instance):
         return lambda *arguments, **named: self._loop.run(method(*arguments, **named))
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:
-        reply = to_jsonable_python(returned, fallback=as_plain)
+        reply = to_jsonable_python(returned, fallback=array_as_list)
         has_info = isinstance(returned, tuple) and len(reply) == 2 and type(reply[1]) is dict
         if kind == "reset" and not has_info and not (reply and type(reply) is dict):
             reply = {"observation": reply}
         frame = result_frame(self._reader.read(kind, reply))
-        # The parts of a tuple are known by their places, so there is nothing to tell.
-        if kind == "step" and type(reply) is dict and self._told != self._reader.learned:
-            self._told = dict(self._reader.learned)
-            return {hosting.WIRE: self._told, **frame}
+        # The parts of a tuple are known by their places, so it has no shape to report.
+        if kind == "step" and type(reply) is dict and self._reported_wire != self._reader.learned:
+            self._reported_wire = dict(self._reader.learned)
+            return {hosting.WIRE: self._reported_wire, **frame}
         return frame
 
 
-class PlainEnv(_Object):
-    """Its `step` may return what a server written by hand does, such as Gym's tuple."""
+class PlainEnv(_ObjectEnv):
+    """An env that does not use openenv. It may return Gym's tuples, or a dict of any shape."""
 
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
         super().__init__(env, wire, loop)
@@ -91,26 +91,25 @@ class PlainEnv(_Object):
     def state(self) -> Frame:
         state = getattr(self._env, "state", None)
         state = self._blocking(state)() if callable(state) else state
-        plain = to_jsonable_python({} if state is None else state, fallback=as_plain)
+        plain = to_jsonable_python({} if state is None else state, fallback=array_as_list)
         return {"type": "state", "data": plain if type(plain) is dict else {"state": plain}}
 
     def schema(self) -> dict[str, Any]:
-        anything = {"type": "object"}
-        return {"action": self._action.schema(), "observation": anything, "state": anything}
+        return schema_reply(self._action.schema())
 
 
-class OpenEnv(_Object):
-    """Asks and answers as openenv's own `/ws` does, with the installed release's functions."""
+class OpenEnv(_ObjectEnv):
+    """An openenv `Environment`, played as its own `/ws` would, by the installed openenv's code."""
 
-    def __init__(self, env: Any, inside: Inside, app: RunningApp, wire: Wire) -> None:
+    def __init__(self, env: Any, parts: OpenEnvParts, app: RunningApp, wire: Wire) -> None:
         super().__init__(env, wire, app.loop)
-        self._inside, self._app, self._stated = inside, app, bool(stated(wire))
+        self._parts, self._app, self._has_stated_wire = parts, app, bool(stated(wire))
         self._serialization = importlib.import_module(f"{_OPENENV}.serialization")
         if callable(session := getattr(env, "mcp_session", None)):
-            app.loop.hold(session())
+            app.loop.enter_context(session())
 
     def step(self, action: dict[str, Any]) -> Frame:
-        kind = self._inside.action_class
+        kind = self._parts.action_class
         # openenv looks for an MCP action only where there is a `type`.
         deserialize = self._serialization.deserialize_action
         read = deserialize(action, kind) if "type" in action else kind.model_validate(action)
@@ -122,7 +121,7 @@ class OpenEnv(_Object):
         return {"type": "state", "data": data}
 
     def call(self, request: dict[str, Any]) -> dict[str, Any]:
-        if (handler := self._inside.mcp_handler) is None:
+        if (handler := self._parts.mcp_handler) is None:
             return super().call(request)
         try:
             parsed = sys.modules[f"{_OPENENV}.mcp_types"].JsonRpcRequest(**request)
@@ -132,15 +131,15 @@ class OpenEnv(_Object):
         return answer
 
     def _method(self, name: str) -> Any:
-        """The async form, if the env has one of its own."""
-        later = getattr(self._env, f"{name}_async", None)
+        """Return the async form of a method if the env overrides it, or else the sync form."""
+        method = getattr(self._env, f"{name}_async", None)
         base = getattr(sys.modules[_OPENENV].Environment, f"{name}_async")
-        is_its_own = later and getattr(later, "__func__", later) is not base
-        return later if is_its_own else getattr(self._env, name)
+        is_overridden = method and getattr(method, "__func__", method) is not base
+        return method if is_overridden else getattr(self._env, name)
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:
         data = self._serialization.serialize_observation(returned)
-        if self._stated:
+        if self._has_stated_wire:
             return super()._frame(kind, data)
         if type(reward := data["reward"]) is float and not math.isfinite(reward):
             # The reward itself goes as null.
@@ -149,13 +148,16 @@ class OpenEnv(_Object):
 
 
 def is_openenv(env: Any) -> bool:
-    """Whether it is an openenv `Environment`, or a class of them."""
+    """Return whether an object is an openenv `Environment`, or is a subclass of it."""
     kind = env if inspect.isclass(env) else type(env)
     return _OPENENV in sys.modules and issubclass(kind, sys.modules[_OPENENV].Environment)
 
 
 def app_for(env: Any, factory: Callable[[], Any]) -> Any:
-    """The app that the author of an `Environment` would have made for it, or for its class."""
+    """Build the openenv app for an `Environment` or its class, as its author would have.
+
+    Raises `UsageError` if the class of its action cannot be found.
+    """
     openenv = sys.modules[_OPENENV]
     tools = getattr(openenv, "MCPEnvironment", ())
     kind: Any = env if inspect.isclass(env) else type(env)
@@ -164,8 +166,8 @@ def app_for(env: Any, factory: Callable[[], Any]) -> Any:
     if issubclass(kind, tools):
         action, observation = openenv.CallToolAction, openenv.CallToolObservation
     else:
-        action = _model_of(kind, openenv.Action, action_hint(step))
-        observation = _model_of(kind, openenv.Observation, hints_of(step).get("return"))
+        action = _find_model(kind, openenv.Action, action_hint(step))
+        observation = _find_model(kind, openenv.Observation, type_hints(step).get("return"))
     if action is None:
         raise UsageError(
             f"nothing says what action {kind.__name__}.step takes; annotate it, as in "
@@ -176,18 +178,20 @@ def app_for(env: Any, factory: Callable[[], Any]) -> Any:
     return openenv.create_fastapi_app(named, action, observation or openenv.Observation)
 
 
-def as_plain(value: Any) -> Any:
-    """For what JSON cannot hold as it is, such as NumPy's values."""
+def array_as_list(value: Any) -> Any:
+    """Convert an array or a NumPy number for pydantic's encoder, and refuse anything else."""
     if hasattr(value, "tolist"):
         return value.tolist()
     raise PydanticSerializationError(f"it holds a {type(value).__name__}")
 
 
-def _model_of(env: type, base: type, hint: Any) -> Any:
-    """The subclass of `base` that is annotated, or else is the only one that the env names."""
+def _find_model(env: type, base: type, hint: Any) -> Any:
+    """Return the subclass of `base` that is annotated, or else the only one that the env names."""
     generic = [each for parent in getattr(env, "__orig_bases__", ()) for each in get_args(parent)]
-    for near in [hint], generic, vars(sys.modules[env.__module__]).values():
-        found = {e for e in near if inspect.isclass(e) and base in getattr(e, "__mro__", ())[1:]}
+    for candidates in [hint], generic, vars(sys.modules[env.__module__]).values():
+        found = {
+            e for e in candidates if inspect.isclass(e) and base in getattr(e, "__mro__", ())[1:]
+        }
         if len(found) == 1:
             return found.pop()
     return None

@@ -1,49 +1,52 @@
-"""A session's event loop. It is made only for an env that needs one."""
+"""A session's event loop, which is made only for an env that needs one and survives a fork."""
 
 import asyncio
 import contextvars
+import os
 import selectors
+import socket
+import stat
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
-from .shim import renew_wakeup_pipe, wakeup_pipe
+from .open_files import descriptors, opened_since
 
 T = TypeVar("T")
-PARKED = "parked"
-"""The name of a task that does nothing until the session ends."""
+IDLE_TASK = "idle until the session ends"
+"""The name to give a task that does not need the loop to run between requests."""
 
 
 class LazyLoop:
+    """Runs coroutines for blocking code. The loop is created at the first call."""
+
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._held: list[asyncio.Task[None]] = []
+        self.wakeup_descriptors: list[int] = []
+        """The pair of sockets through which other threads wake the loop."""
+        self._context_tasks: list[asyncio.Task[None]] = []
         self._closing = asyncio.Event()
         self._has_run = False
 
     @property
     def may_have_work(self) -> bool:
-        """Between requests. A sync env's has none, unless its app's start-up began a task."""
+        """Whether the loop must run between requests, for async code or an app's start-up task."""
         tasks = asyncio.all_tasks(self.loop) if self.loop and not self._has_run else ()
-        return self._has_run or any(each.get_name() != PARKED for each in tasks)
+        return self._has_run or any(each.get_name() != IDLE_TASK for each in tasks)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine to its end. The loop then also runs between requests."""
         self._has_run = True
         return self.run_briefly(work)
 
     def run_briefly(self, work: Coroutine[Any, Any, T]) -> T:
-        """For work after which the loop need not run between requests, unless it left a task."""
-        if self.loop is None:
-            # A clone would share an epoll with its parent, and poll keeps nothing in the kernel.
-            self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-            asyncio.set_event_loop(self.loop)
-            self._context = contextvars.copy_context()
-            self._renew_threads()
-        return self.loop.run_until_complete(self.loop.create_task(work, context=self._context))
+        """Run a coroutine to its end. The loop runs between requests only if that left a task."""
+        loop = self.loop or self._create_loop()
+        return loop.run_until_complete(loop.create_task(work, context=self._context))
 
-    def hold(self, manager: AbstractAsyncContextManager[T]) -> T:
-        """Enter it until `close`, in a task of its own, since it must be left from the same."""
+    def enter_context(self, manager: AbstractAsyncContextManager[T]) -> T:
+        """Enter a context manager until `close`, in one task that both enters and leaves it."""
 
         async def enter() -> T:
             entered: asyncio.Future[T] = asyncio.Future()
@@ -53,47 +56,60 @@ class LazyLoop:
                     entered.set_result(value)
                     await self._closing.wait()
 
-            task = asyncio.create_task(stay(), name=PARKED)
+            task = asyncio.create_task(stay(), name=IDLE_TASK)
             either: list[asyncio.Future[Any]] = [entered, task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not entered.done():
                 task.result()
-            self._held.append(task)
+            self._context_tasks.append(task)
             return entered.result()
 
         return self.run_briefly(enter())
 
-    def wait(self, descriptors: Sequence[int], timeout: float) -> None:
-        """Run the env's background tasks until there is something to read."""
+    def run_until_readable(self, sources: Sequence[int], timeout: float) -> None:
+        """Run the env's background tasks until a descriptor is readable or the time is up."""
         loop = self.loop
         assert loop is not None
         timer = loop.call_later(timeout, loop.stop)
-        for each in descriptors:
+        for each in sources:
             loop.add_reader(each, loop.stop)
         loop.run_forever()
         timer.cancel()
-        for each in descriptors:
+        for each in sources:
             loop.remove_reader(each)
 
-    def descriptors(self) -> list[int]:
-        return wakeup_pipe(self.loop) if self.loop else []
-
-    def before_clone(self) -> None:
-        """A clone would wait for ever on the idle threads that it believes it has."""
+    def before_fork(self) -> None:
+        """End the idle threads, which a fork would believe it has, and wait on for ever."""
         if self.loop is not None:
-            self._threads.shutdown(wait=False)
-            self._renew_threads()
+            self._executor.shutdown(wait=False)
+            self._new_executor(self.loop)
 
-    def in_clone(self) -> None:
-        if self.loop is not None:
-            renew_wakeup_pipe(self.loop)
+    def after_fork(self) -> None:
+        """Put a new pair of sockets behind the wake-up descriptors, which the parent also has."""
+        if self.wakeup_descriptors:
+            for number, new in zip(self.wakeup_descriptors, socket.socketpair(), strict=True):
+                with new:
+                    new.setblocking(False)
+                    os.dup2(new.fileno(), number, inheritable=False)
 
     def close(self) -> None:
-        if self._held:
+        """Leave the context managers that `enter_context` entered."""
+        if self._context_tasks:
             self._closing.set()
-            self.run(asyncio.wait(self._held))
+            self.run(asyncio.wait(self._context_tasks))
 
-    def _renew_threads(self) -> None:
-        assert self.loop is not None
-        self._threads = ThreadPoolExecutor()
-        self.loop.set_default_executor(self._threads)
+    def _create_loop(self) -> asyncio.AbstractEventLoop:
+        before = descriptors()
+        # A fork would share an epoll with its parent, while poll keeps nothing in the kernel.
+        loop = self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        opened = [n for n, found in opened_since(before).items() if stat.S_ISSOCK(found.st_mode)]
+        # If a thread has opened a socket meanwhile, all count as the env's, and prevent a clone.
+        self.wakeup_descriptors = opened if len(opened) == 2 else []
+        asyncio.set_event_loop(loop)
+        self._context = contextvars.copy_context()
+        self._new_executor(loop)
+        return loop
+
+    def _new_executor(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._executor = ThreadPoolExecutor()
+        loop.set_default_executor(self._executor)

@@ -1,4 +1,4 @@
-"""The two ways in which a process that has built an env is forked."""
+"""The two ways to fork a process: as its own child, or as a clone with a copy of its files."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ from contextlib import suppress
 from . import control, orphans
 from .disk import Disk, DiskFull
 
-_MOST_SAID = 4000
+_MAX_ERROR_BYTES = 4000
 
 
 def flush_output() -> None:
@@ -25,39 +25,40 @@ def name_process(name: str) -> None:
         os.close(comm)
 
 
-def fork_child(line: socket.socket) -> bool:
-    """Fork, and say whether this is the child. The master hears of it on `line`."""
+def fork_child(channel: socket.socket) -> bool:
+    """Fork, and return true in the child, which reports its pid to the master on `channel`."""
     flush_output()
     if os.fork():
         return False
     os.setpgid(0, 0)
-    control.send(line, pid=os.getpid())
+    control.send(channel, pid=os.getpid())
     orphans.adopt()
     name_process("env-episode")
     return True
 
 
-def fork_clone(line: socket.socket, disk: Disk) -> bool:
-    """Fork with a copy of the files, and say whether this is the clone. Raises if there is none.
+def fork_clone(channel: socket.socket, disk: Disk) -> bool:
+    """Fork with a copy of the files, and return true in the clone.
 
-    The clone is the master's child, so that the env never finds it among its own.
+    The clone becomes the master's child, so that the env never finds it among its own. Raises
+    `DiskFull` if the files cannot be copied, and `OSError` if the fork fails.
     """
     flush_output()
     reading, writing = os.pipe()
-    with open(reading, "rb", buffering=0) as told, open(writing, "wb", buffering=0) as telling:
+    with open(reading, "rb", buffering=0) as reader, open(writing, "wb", buffering=0) as writer:
         orphans.adopt(False)
-        if not (between := os.fork()):
+        if not (intermediate := os.fork()):
             try:
-                if fork_child(line):
+                if fork_child(channel):
                     disk.copy_layer()
-                    telling.write(b"\n")
+                    writer.write(b"\n")
                     return True
             except BaseException as error:
-                telling.write(str(error).encode(errors="replace")[:_MOST_SAID])
+                writer.write(str(error).encode(errors="replace")[:_MAX_ERROR_BYTES])
             os._exit(0)
-        os.waitpid(between, 0)
+        os.waitpid(intermediate, 0)
         orphans.adopt()
-        telling.close()
-        if (said := told.read(_MOST_SAID)) != b"\n":
-            raise DiskFull(said.decode(errors="replace")) if said else OSError("a fork died")
+        writer.close()
+        if (report := reader.read(_MAX_ERROR_BYTES)) != b"\n":
+            raise DiskFull(report.decode(errors="replace")) if report else OSError("a fork died")
     return False

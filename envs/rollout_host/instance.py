@@ -1,4 +1,4 @@
-"""One env as a session sees it, whatever form it came in. Each method returns a whole frame."""
+"""The interface that a session uses to play an env, whatever form the env came in."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -8,12 +8,14 @@ from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
 from .asgi import Caller, RunningApp
-from .shim import inside
+from .shim import openenv_parts
 
 
 class Instance(ABC):
+    """One built env. `reset`, `step` and `state` each return the whole frame for the client."""
+
     is_per_client = False
-    """Whether `admit` gives another client a new env."""
+    """Whether `set_caller` gives a different client a new env."""
     _app: RunningApp | None = None
     _env: Any = None
 
@@ -26,27 +28,30 @@ class Instance(ABC):
     @abstractmethod
     def state(self) -> Frame: ...
 
-    def admit(self, caller: Caller, *, check: bool = True) -> None:
-        """Serve this client, in a fork of the process that built the env for another."""
-        if self._app:
-            self._app.admit(caller) if check else self._app.speak_for(caller)
+    def set_caller(self, caller: Caller, *, check: bool = True) -> None:
+        """Serve another client than the one that the env was built for.
 
-    def describing_app(self, caller: Caller | None) -> RunningApp | None:
-        """Its app, for requests that concern no session. The process must play no episode after."""
+        With `check`, raises `AuthFailed` if the env's app refuses the client.
+        """
         if self._app:
-            self._app.speak_for(caller)
-            if self._env is not None and (parts := inside(self._app.app)):
+            self._app.set_caller(caller, check=check)
+
+    def app_for_requests(self, caller: Caller | None) -> RunningApp | None:
+        """Return the env's app, for requests outside any session. No episode may follow."""
+        if self._app:
+            self._app.set_caller(caller, check=False)
+            if self._env is not None and (parts := openenv_parts(self._app.app)):
                 parts.answer_from(self._env)
         return self._app
 
     def get(self, path: str) -> Response:
-        """A GET at this env's own app, such as for its grade."""
+        """Return the response to a GET at this env's own app, such as for its grade."""
         route, _, query = path.partition("?")
         request = Request("GET", route, query=query)
         return self._app.answer(request) if self._app else Response(404, b"", {}, {})
 
     def call(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The JSON-RPC answer to an MCP request."""
+        """Return the JSON-RPC reply to an MCP request."""
         return rpc_error(request, NO_METHOD, "this env has no MCP tools")
 
     @abstractmethod

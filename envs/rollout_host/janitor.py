@@ -1,7 +1,8 @@
-"""A process that cleans up when the master has gone, however it went.
+"""A separate process that cleans up after the master has ended, even if it was killed.
 
-It kills what the env has started, and removes the scratch folder, with whatever the links at its
-top lead to. This file is also its script, so it imports only the standard library.
+It kills every process that the env has started, and removes the scratch folder along with the
+targets of the links directly inside it. This file is also that process's script, so it imports only
+the standard library.
 """
 
 import os
@@ -17,43 +18,49 @@ from contextlib import suppress
 
 # Linux no longer enforces RLIMIT_LOCKS, so a random value of it can mark the master's descendants.
 # Unlike a variable, it shows in a plain fork, and survives a command with an empty environment.
-_MARK = 10
-_TRIES = 20
+_RLIMIT_LOCKS = 10
+_REMOVAL_TRIES = 20
 
 
 class Janitor:
-    """Start it before the import, and before `orphans.adopt`, so that it is not our child."""
+    """The master's handle on the cleanup process.
+
+    Create it before the env is imported and before `orphans.adopt`, so that the cleanup process is
+    not the master's child.
+    """
 
     def __init__(self, scratch: os.PathLike[str] | None) -> None:
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         mark = int.from_bytes(os.urandom(7)) + 2**60
         script = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(mark), scratch or ""]
         with theirs:
-            line = theirs.fileno()
-            subprocess.run(script, stdin=line, stdout=line, cwd="/", start_new_session=True)
-        self.pid = int(self._line.recv(32))
-        """It is our child after all if this process is a container's first."""
+            descriptor = theirs.fileno()
+            subprocess.run(
+                script, stdin=descriptor, stdout=descriptor, cwd="/", start_new_session=True
+            )
+        self.pid = int(self._socket.recv(32))
+        """The cleanup process, which is our child after all if we are a container's first."""
         if sys.platform == "linux":
             with suppress(ValueError, OSError):
-                resource.setrlimit(_MARK, (mark, resource.getrlimit(_MARK)[1]))
+                resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
     def watch(self, pid: int) -> None:
-        """Have this process's group killed, which is all that can be found outside Linux."""
+        """Add a process group to those to kill. Outside Linux, no other can be found."""
         with suppress(OSError):
-            self._line.sendall(b"%d\n" % pid)
+            self._socket.sendall(b"%d\n" % pid)
 
     def forget(self, pid: int) -> None:
         self.watch(-pid)
 
-    def leave(self) -> None:
-        """In a fork, close its copy of the line."""
-        self._line.close()
+    def detach(self) -> None:
+        """Close a fork's copy of the socket, which would hide the master's exit."""
+        self._socket.close()
 
     def close(self) -> None:
         """Clean up now, and wait until that is done."""
-        with self._line, suppress(OSError):
-            self._line.shutdown(socket.SHUT_WR)
-            self._line.recv(1)
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.recv(1)
 
 
 def remove(path: str) -> None:
@@ -70,10 +77,10 @@ def remove(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def _await_end(master: int) -> set[int]:
-    """Return the process groups that are still watched."""
+def _wait_for_master(master: int) -> set[int]:
+    """Wait in the background for the master to end, and return the watched process groups."""
     sources, groups, unread = [0], set(), b""
-    with suppress(AttributeError, OSError):  # a fork that the import made may hold the line open
+    with suppress(AttributeError, OSError):  # a fork that the import made may hold the socket open
         sources.append(os.pidfd_open(master))
     if pid := os.fork():
         os.write(1, b"%d" % pid)
@@ -86,12 +93,12 @@ def _await_end(master: int) -> set[int]:
     return groups
 
 
-def _marked(mark: int) -> set[int]:
+def _marked_processes(mark: int) -> set[int]:
     found = set()
     with suppress(AttributeError, OSError):
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError):
-                if resource.prlimit(pid, _MARK)[0] == mark:
+                if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == mark:
                     found.add(pid)
     return found
 
@@ -99,8 +106,8 @@ def _marked(mark: int) -> set[int]:
 def _main(master: int, mark: int, scratch: str) -> None:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # a service's stop signals us all
         signal.signal(number, signal.SIG_IGN)
-    groups, done = {-each for each in _await_end(master)}, {master}
-    while left := (groups | _marked(mark)) - done:
+    groups, done = {-each for each in _wait_for_master(master)}, {master}
+    while left := (groups | _marked_processes(mark)) - done:
         done |= left
         for each in left:
             with suppress(OSError):
@@ -108,7 +115,7 @@ def _main(master: int, mark: int, scratch: str) -> None:
     with suppress(OSError):
         for link in [each.path for each in os.scandir(scratch) if each.is_symlink()]:
             remove(os.readlink(link))
-    for attempt in range(_TRIES):  # a process that is dying may finish one more write
+    for attempt in range(_REMOVAL_TRIES):  # a process that is dying may finish one more write
         if os.path.lexists(scratch):
             time.sleep(attempt / 100)
             remove(scratch)

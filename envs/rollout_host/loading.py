@@ -21,26 +21,30 @@ from .settings import IMPORTING
 
 _APP_LINE = re.compile(r"""^app:\s*["']?([\w.]+:[\w.]+)""", re.MULTILINE)
 _USUAL_APPS = ("server.app:app", "app:app", "server:app", "main:app", "app.main:app")
-_FORMS = "use a folder such as ./my_env, local:MODULE:NAME or local:FILE.py:NAME"
+_VALID_FORMS = "use a folder such as ./my_env, local:MODULE:NAME or local:FILE.py:NAME"
 
 
 def split_spec(spec: str) -> tuple[str, str | None]:
-    """The module, file or folder, and the name in it if one is given."""
+    """Return a spec's module, file or folder, and the name after the colon if there is one."""
     where, _, name = spec.rpartition(":")
     return (where, name) if where and re.fullmatch(r"[^\W\d][\w.]*", name) else (spec, None)
 
 
 def require_present(spec: str, shown: str) -> None:
+    """Raise `UsageError` if a spec's folder or file is missing. The message calls it `shown`."""
     where, name = split_spec(spec)
     path = Path(where).expanduser()
     if name is None and not path.is_dir():
-        raise UsageError(f"there is no folder {shown} to host; {_FORMS}")
+        raise UsageError(f"there is no folder {shown} to host; {_VALID_FORMS}")
     if where.endswith(".py") and not path.is_file():
         raise UsageError(f"there is no file for {shown}; check the path")
 
 
 def load(spec: str) -> Any:
-    """An env in a folder runs from there, as its own server would."""
+    """Import and return the object that a spec names, or raise `UsageError` with the cause.
+
+    A folder becomes the working directory, as it would be for the env's own server.
+    """
     require_present(spec, spec)
     where, name = split_spec(spec)
     path = Path(where).expanduser().resolve()
@@ -52,20 +56,20 @@ def load(spec: str) -> Any:
                 sys.path[:] = map(os.path.abspath, sys.path)
                 os.chdir(app.directory)
                 sys.path.insert(0, str(app.directory))
-                return _named(_from_folder(app.root, app.module), app.names)
+                return _attribute(_import_from(app.root, app.module), app.names)
             if not where.endswith(".py"):
-                return _named(importlib.import_module(where), [name])
-            return _named(_from_folder(path.parent, path.stem), [name])
+                return _attribute(importlib.import_module(where), [name])
+            return _attribute(_import_from(path.parent, path.stem), [name])
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {spec}: {_explain(error, where)}") from None
+        raise UsageError(f"cannot import {spec}: {_explain_import_error(error, where)}") from None
     finally:
         del os.environ[IMPORTING]
 
 
 def app_in(folder: Path, spec: str) -> App:
-    """The app that its manifest names, or else its Dockerfile, or else one of the usual."""
+    """Find a folder's app from its manifest, or else its Dockerfile, or else a usual name."""
     manifest = folder / "openenv.yaml"
     text = manifest.read_text(encoding="utf-8-sig", errors="replace") if manifest.is_file() else ""
     declared = _APP_LINE.findall(text)[:1]
@@ -74,7 +78,7 @@ def app_in(folder: Path, spec: str) -> App:
     for app in declared or _USUAL_APPS:
         module, _, name = app.partition(":")
         # It may be named from above the folder, as in envs.my_env.server.app.
-        for each in _endings(module) if declared else [module]:
+        for each in _dotted_suffixes(module) if declared else [module]:
             file = folder.joinpath(*each.split("."))
             if file.with_suffix(".py").is_file() or (file / "__init__.py").is_file():
                 return App(each, (name,), folder, folder)
@@ -87,14 +91,14 @@ def app_in(folder: Path, spec: str) -> App:
     )
 
 
-def _endings(module: str) -> Iterator[str]:
+def _dotted_suffixes(module: str) -> Iterator[str]:
     while module:
         yield module
         module = module.partition(".")[2]
 
 
-def _named(module: types.ModuleType, names: Sequence[str]) -> Any:
-    """A call, such as `create_app("hard")`, gives a function that makes that call."""
+def _attribute(module: types.ModuleType, names: Sequence[str]) -> Any:
+    """Return the first of these that the module has. A call, such as `make(3)`, gives a partial."""
     name = next((each for each in names if hasattr(module, each)), names[0])
     if not isinstance(call := ast.parse(name, mode="eval").body, ast.Call):
         return operator.attrgetter(name)(module)
@@ -109,7 +113,8 @@ def _named(module: types.ModuleType, names: Sequence[str]) -> Any:
     return partial(operator.attrgetter(ast.unparse(call.func))(module), *arguments, **named)
 
 
-def _from_folder(folder: Path, module: str) -> types.ModuleType:
+def _import_from(folder: Path, module: str) -> types.ModuleType:
+    """Import a module from a folder, as part of a package if it uses relative imports."""
     sys.path.insert(0, str(folder))
     sys.path.extend(map(str, folder.parents[:2]))  # for `my_env.models` and `envs.my_env.models`
     before, top = set(sys.modules), module.partition(".")[0]
@@ -123,15 +128,15 @@ def _from_folder(folder: Path, module: str) -> types.ModuleType:
         for each in set(sys.modules) - before:
             if str(getattr(sys.modules[each], "__file__", "")).startswith(f"{folder}{os.sep}"):
                 del sys.modules[each]
-        loaded = importlib.import_module(f"{_as_package(folder)}.{module}")
+        loaded = importlib.import_module(f"{_register_as_package(folder)}.{module}")
     is_here = (folder / top).is_dir() or (folder / f"{top}.py").is_file()
     if is_here and not Path(getattr(loaded, "__file__", None) or "/").is_relative_to(folder):
         raise UsageError(f"another module is called {top} too; rename the env's")
     return loaded
 
 
-def _as_package(folder: Path) -> str:
-    """For a server that reaches its models with `..`. The `__init__.py` is its client's."""
+def _register_as_package(folder: Path) -> str:
+    """Make a folder a package, without running its `__init__.py`, which is for its client."""
     name = re.sub(r"\W", "_", folder.name)
     if name in sys.modules or name in sys.stdlib_module_names:
         name = f"hosted_{name}"
@@ -144,7 +149,7 @@ def _add_package(name: str, folder: Path) -> None:
     vars(package).setdefault("__path__", [str(folder)])
 
 
-def _explain(error: BaseException, where: str) -> str:
+def _explain_import_error(error: BaseException, where: str) -> str:
     # An env often tries one import and then another, and the first holds the real cause.
     chain = [error]
     while isinstance(earlier := chain[-1].__cause__ or chain[-1].__context__, ImportError):

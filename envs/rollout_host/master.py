@@ -1,12 +1,10 @@
-"""The host's own process: imports the env, and sends each request to a worker.
+"""The host's main process, which imports the env and routes each request to a worker.
 
-It has one thread and no event loop, since it forks.
+It has one thread and no event loop, because it forks.
 """
 
-import faulthandler
 import gc
 import math
-import os
 import selectors
 import signal
 import socket
@@ -17,190 +15,199 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
-from websockets.utils import accept_key
-
-from rollout_envs.frames import BAD_PARAMS, CLOSE, CREATE, rpc_error, rpc_result
+from rollout_envs.frames import (
+    BAD_PARAMS,
+    CLOSE_SESSION,
+    CREATE_SESSION,
+    rpc_error,
+    rpc_result,
+    session_id_in,
+)
 from rollout_envs.listening import Listener
 from rollout_transports import hosting
 from rollout_transports.wire.routes import Request
 
 from . import control, orphans
-from .acceptor import Door, http_reply
+from .acceptor import Acceptor
 from .asgi import Caller
+from .connection import close_frame, http_error, json_reply, text_frame, upgrade_reply
 from .disks import open_disk
 from .importing import Imported
 from .janitor import Janitor
-from .parcels import nameless_file
-from .preparation import Start
-from .replies import parse, write_error
+from .replies import dump_error, parse
 from .settings import HostSettings
-from .status import Board
-from .supervisor import SEATS, Workers
+from .status import SharedStatus
+from .supervisor import SLOTS, Supervisor
 from .worker import Worker
-from .worker_process import Order, live
 
-_TICK, _LONGEST_TICK = 0.05, 0.5
-_TO_STOP = 3  # seconds for the envs to close
+_TICK, _LONGEST_TICK = 0.05, 0.5  # seconds
+_SHUTDOWN_TIMEOUT = 3  # seconds for the envs to close
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
 
 
 def serve(
     settings: HostSettings, listener: Listener, on_ready: Callable[[str], None] = lambda disk: None
 ) -> None:
-    """Returns on SIGINT or SIGTERM. Raises `UsageError` if the env cannot be hosted."""
-    board = Board(SEATS)
+    """Host an env on the listener's socket until SIGINT, SIGTERM or SIGHUP.
+
+    `on_ready` is called with the kind of disk that episodes get, once clients can connect.
+    Raises `UsageError` if the env cannot be hosted.
+    """
+    status = SharedStatus(SLOTS)
     with listener.socket:
         disk = open_disk(settings)
-        with closing(Janitor(disk.scratch)) as janitor:
+        with closing(Janitor(disk.scratch)) as cleaner:
             orphans.adopt()
-            master = _Master(Imported(settings, disk), board, janitor, listener)
+            master = _Master(Imported(settings, disk), status, cleaner, listener)
             gc.freeze()  # or each worker's first collection would copy every page
             master.run(partial(on_ready, disk.kind))
 
 
 class _Master:
     def __init__(
-        self, imported: Imported, board: Board, janitor: Janitor, listener: Listener
+        self, imported: Imported, status: SharedStatus, cleaner: Janitor, listener: Listener
     ) -> None:
-        self._settings, self._imported, self._board = imported.settings, imported, board
-        self._selector = selectors.PollSelector()  # workers would share an epoll
-        self._door = door = Door(listener, self._selector, self._admit)
-        self._workers = Workers(imported, board, janitor, self._selector, door, self._work)
+        self._settings, self._disk_kind = imported.settings, imported.disk.kind
+        self._step_timeout = self._settings.step_timeout or math.inf
+        self._selector = selector = selectors.PollSelector()  # forks would share an epoll
+        self._acceptor = Acceptor(listener, selector, self._route)
+        self._supervisor = Supervisor(
+            imported, status, cleaner, selector, self._acceptor, self._after_fork
+        )
+        self._wakeup_pair = control.new_channel()
         self._stopping = False
         self._next_tick = 0.0
 
     def run(self, on_ready: Callable[[], None]) -> None:
-        self._bell = bell, ringer = control.new_line()
-        ringer.setblocking(False)
-        self._selector.register(bell, selectors.EVENT_READ, partial(bell.recv, 4096))
-        signal.set_wakeup_fd(ringer.fileno(), warn_on_full_buffer=False)
+        reader, writer = self._wakeup_pair
+        writer.setblocking(False)
+        self._selector.register(reader, selectors.EVENT_READ, partial(reader.recv, 4096))
+        signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         for number in _SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._note_signal)
+                signal.signal(number, self._on_signal)
         on_ready()
         while not self._stopping:
-            self._take_turn()
-        self._door.close()
-        self._workers.wind_down()
-        deadline = time.monotonic() + _TO_STOP
-        while self._workers.by_name and time.monotonic() < deadline:
-            self._take_turn()
+            self._run_once()
+        self._acceptor.close()
+        self._supervisor.stop_all()
+        deadline = time.monotonic() + _SHUTDOWN_TIMEOUT
+        while self._supervisor.workers and time.monotonic() < deadline:
+            self._run_once()
 
-    def _note_signal(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         self._stopping |= number != signal.SIGCHLD
 
-    def _take_turn(self) -> None:
-        forked, waiting = self._workers.fork_next(), self._selector.get_map()
-        for key, _ in self._selector.select(0 if forked else self._next_tick - time.monotonic()):
-            if waiting.get(key.fd) is key:  # an earlier one may have ended it
-                key.data()
-        self._workers.reap()
-        if (now := time.monotonic()) >= self._next_tick:
-            # No more than this, so that a host which was stopped for a while condemns nobody.
-            self._workers.tick(min(now - self._next_tick + _TICK, _LONGEST_TICK))
-            self._next_tick = now + _TICK
-            self._door.expire()
-            control.close_acknowledged()
-
-    def _admit(self, link: socket.socket, request: Request) -> None:
-        headers, workers = request.headers or {}, self._workers
-        if request.path == "/health":
-            self._door.answer(link, 200, {"status": "healthy"})
-        elif "sec-websocket-key" in headers:
-            self._upgrade(link, request)
-        elif (request.method, request.path) == ("DELETE", "/ws"):
-            if worker := self._named(headers.get(hosting.SESSION)):
-                workers.dismiss(worker)
-            self._door.answer(link, 200, {})
-        elif not ((request.method, request.path) == ("POST", "/mcp") and self._call(link, request)):
-            workers.add(self._worker(link, request, request=request, is_session=False))
-
-    def _worker(self, link: socket.socket, first: Request, **fields: Any) -> Worker:
-        """`first` is its client's first request."""
-        address = ("", 0)
-        with suppress(OSError):  # the client has left
-            address = link.getpeername()[:2]
-        caller = None if self._settings.private else Caller(first, address)
-        reuse = self._settings.reuse or hosting.REUSE in (first.headers or {})
-        return Worker(link=link, caller=caller, reuse=reuse, **fields)
-
-    def _named(self, name: object) -> Worker | None:
-        """A session that may be had by its name. A clone has yet to get its first socket."""
-        worker = self._workers.by_name.get(name) if isinstance(name, str) else None
-        may_be_had = worker and (worker.kept or worker.by_rpc or worker.link is None)
-        return worker if worker and may_be_had and (worker.line or worker.handover) else None
-
-    def _upgrade(self, link: socket.socket, request: Request) -> None:
-        headers, workers = request.headers or {}, self._workers
-        name = headers.get(hosting.SESSION) or dict(parse_qsl(request.query)).get("session_id")
-        try:
-            replies = int(headers[hosting.REPLIES][:20]) if hosting.REPLIES in headers else None
-            asked = float(headers.get(hosting.STEP_TIMEOUT, "inf"))
-        except ValueError:
-            return self._door.refuse(link, 400, "a header of the handshake is not a number")
-        if request.path not in ("/ws", "/mcp"):
-            return workers.add(self._worker(link, request, request=request, is_session=False))
-        worker, verdict = self._named(name), workers.verdicts.get(name or "")
-        if hosting.SESSION in headers and not (worker or verdict):
-            return self._door.refuse(link, hosting.GONE, "the session has ended")
-        timeout = min(self._settings.step_timeout or math.inf, asked if asked > 0 else math.inf)
-        kept, only_rpc = hosting.KEEP in headers, request.path == "/mcp"
-        new = self._worker(link, request, kept=kept, only_rpc=only_rpc, step_timeout=timeout)
-        told = {"sec-websocket-accept": accept_key(headers["sec-websocket-key"])}
-        told |= {hosting.HOST: str(workers.most), hosting.DISK: self._imported.disk.kind}
-        if (worker or new).reuse:
-            told[hosting.REUSE] = "1"
-        if (worker or new).kept:
-            told[hosting.KEEP] = f"{self._settings.grace:g}"
-            told[hosting.SESSION] = (worker or new).name
-        with suppress(OSError):
-            link.send(http_reply(101, b"", told), socket.MSG_DONTWAIT)
-        if worker:
-            workers.hand_over(worker, link, replies)
-        elif verdict:  # it is the answer to the request that is about to be resent
-            self._door.expect(link, lambda _: self._door.hang_up(link, verdict[0]), verdict[1])
-        elif name:
-            self._door.refuse_socket(link, write_error("SESSION_ERROR", "Unknown session_id"))
-        else:
-            workers.add(new)
-
-    def _call(self, link: socket.socket, request: Request) -> bool:
-        """Answer JSON-RPC about a session, as openenv's MCP client sends. Says if it was."""
-        call = parse(request.body or b"") or {}
-        params = call.get("params")
-        name = params.get("session_id") if isinstance(params, dict) else None
-        if not isinstance(call.get("id"), int | str | None):
-            self._door.answer(link, 200, rpc_error({}, BAD_PARAMS, "the id is not a string"))
-        elif call.get("method") == CREATE:
-            timeout = self._settings.step_timeout or math.inf
-            new = self._worker(link, request, request=request, by_rpc=True, step_timeout=timeout)
-            self._workers.add(new)
-        elif name is None:
-            return False
-        elif not ((worker := self._named(name)) and worker.by_rpc and worker.line):
-            self._door.answer(link, 200, rpc_error(call, BAD_PARAMS, "Unknown session_id"))
-        elif call.get("method") == CLOSE:
-            self._workers.dismiss(worker)
-            self._door.answer(link, 200, rpc_result(call, {"session_id": name, "closed": True}))
-        else:
-            with link, suppress(OSError), nameless_file() as body:
-                body.write(request.body or b"")
-                body.seek(0)
-                control.send(worker.line, [link.fileno(), body.fileno()], rpc=True)
-        return True
-
-    def _work(self, worker: Worker, line: socket.socket) -> None:
-        """In the new process."""
-        assert worker.link is not None
+    def _after_fork(self) -> None:
+        """Drop the master's signal handlers and sockets in a new child process."""
         signal.set_wakeup_fd(-1)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        for each in (self._door, *self._bell):
+        for each in (self._acceptor, *self._wakeup_pair):
             each.close()
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)  # the master's stdout is for its address
-        faulthandler.enable(2)
-        with suppress(AttributeError, OSError):  # so that a request never preempts its client
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        live(Order(worker, worker.link, line), Start(self._imported, self._board))
+
+    def _run_once(self) -> None:
+        started, registered = self._supervisor.start_next(), self._selector.get_map()
+        for key, _ in self._selector.select(0 if started else self._next_tick - time.monotonic()):
+            if registered.get(key.fd) is key:  # an earlier callback may have closed it
+                key.data()
+        self._supervisor.reap()
+        if (now := time.monotonic()) >= self._next_tick:
+            # The cap keeps steps from timing out because the whole host was suspended.
+            self._supervisor.tick(min(now - self._next_tick + _TICK, _LONGEST_TICK))
+            self._next_tick = now + _TICK
+            self._acceptor.close_expired()
+            control.close_acknowledged()
+
+    def _route(self, link: socket.socket, request: Request) -> None:
+        headers, route = request.headers or {}, (request.method, request.path)
+        if request.path == "/health":
+            self._acceptor.finish(link, json_reply({"status": "healthy"}))
+        elif "sec-websocket-key" in headers:
+            self._upgrade(link, request)
+        elif route == ("DELETE", "/ws"):
+            if worker := self._find_session(headers.get(hosting.SESSION)):
+                self._supervisor.stop(worker)
+            self._acceptor.finish(link, json_reply({}))
+        elif not (route == ("POST", "/mcp") and self._route_rpc(link, request)):
+            self._supervisor.add(self._new_worker(link, request, request=request, is_session=False))
+
+    def _new_worker(self, link: socket.socket, first_request: Request, **fields: Any) -> Worker:
+        address = ("", 0)
+        with suppress(OSError):  # the client has disconnected
+            address = link.getpeername()[:2]
+        caller = None if self._settings.private else Caller(first_request, address)
+        reuse = self._settings.reuse or hosting.REUSE in (first_request.headers or {})
+        return Worker(link=link, caller=caller, reuse=reuse, **fields)
+
+    def _find_session(self, session_id: object) -> Worker | None:
+        """Return the live session with this id, if a new connection may attach to it."""
+        worker = self._supervisor.workers.get(session_id) if isinstance(session_id, str) else None
+        if worker is None or not (worker.channel or worker.handover):
+            return None
+        is_new_clone = worker.link is None
+        return worker if worker.is_kept or worker.over_http or is_new_clone else None
+
+    def _upgrade(self, link: socket.socket, request: Request) -> None:
+        """Answer a WebSocket handshake, and give the socket to a new or an existing session."""
+        headers, supervisor = request.headers or {}, self._supervisor
+        finish = partial(self._acceptor.finish, link)
+        wanted = headers.get(hosting.SESSION) or dict(parse_qsl(request.query)).get("session_id")
+        try:
+            replies = int(headers[hosting.REPLIES][:20]) if hosting.REPLIES in headers else None
+            timeout = float(headers.get(hosting.STEP_TIMEOUT, "inf"))
+        except ValueError:
+            return finish(http_error(400, "a header of the handshake is not a number"))
+        if request.path not in ("/ws", "/mcp"):
+            worker = self._new_worker(link, request, request=request, is_session=False)
+            return supervisor.add(worker)
+        existing, failure = self._find_session(wanted), supervisor.failures.get(wanted or "")
+        if hosting.SESSION in headers and not (existing or failure):
+            return finish(http_error(hosting.GONE, "the session has ended"))
+        worker = existing or self._new_worker(
+            link,
+            request,
+            is_kept=hosting.KEEP in headers,
+            speaks_rpc=request.path == "/mcp",
+            step_timeout=min(self._step_timeout, timeout if timeout > 0 else math.inf),
+        )
+        extra = {hosting.HOST: str(supervisor.max_sessions), hosting.DISK: self._disk_kind}
+        if worker.reuse:
+            extra[hosting.REUSE] = "1"
+        if worker.is_kept:
+            extra |= {hosting.KEEP: f"{self._settings.grace:g}", hosting.SESSION: worker.session_id}
+        with suppress(OSError):
+            link.send(upgrade_reply(headers, extra), socket.MSG_DONTWAIT)
+        if existing:
+            supervisor.reattach(existing, link, replies)
+        elif failure:  # the error answers the request that the client is about to send again
+            frames, seconds_left = failure
+            self._acceptor.watch(link, lambda _: finish(frames), seconds_left)
+        elif wanted:
+            error = dump_error("SESSION_ERROR", "Unknown session_id")
+            finish(text_frame(error) + close_frame(1000))
+        else:
+            supervisor.add(worker)
+
+    def _route_rpc(self, link: socket.socket, request: Request) -> bool:
+        """Handle a JSON-RPC call from openenv's MCP client. Return false if it has no session."""
+        call = parse(request.body or b"") or {}
+        session_id, finish = session_id_in(call), partial(self._acceptor.finish, link)
+        if not isinstance(call.get("id"), int | str | None):
+            finish(json_reply(rpc_error({}, BAD_PARAMS, "the id is not a string")))
+        elif call.get("method") == CREATE_SESSION:
+            fields = {"request": request, "over_http": True, "step_timeout": self._step_timeout}
+            self._supervisor.add(self._new_worker(link, request, **fields))
+        elif session_id is None:
+            return False
+        elif not (
+            (worker := self._find_session(session_id)) and worker.over_http and worker.channel
+        ):
+            finish(json_reply(rpc_error(call, BAD_PARAMS, "Unknown session_id")))
+        elif call.get("method") == CLOSE_SESSION:
+            self._supervisor.stop(worker)
+            finish(json_reply(rpc_result(call, {"session_id": session_id, "closed": True})))
+        else:
+            with link, suppress(OSError):
+                control.send(worker.channel, [link.fileno()], request.body, rpc=True)
+        return True

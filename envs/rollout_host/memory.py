@@ -1,4 +1,4 @@
-"""How much memory is left for more sessions. Only Linux says, so elsewhere there is no bound."""
+"""Measures the memory that is left for more sessions. Outside Linux it counts as unlimited."""
 
 import math
 import os
@@ -7,23 +7,23 @@ from pathlib import Path
 
 from rollout_transports import resources
 
-_LEAST_SESSION = 8 * 2**20
-_LEAST_RESERVE = 128 * 2**20
+_MIN_SESSION_BYTES = 8 * 2**20
+_MIN_RESERVE_BYTES = 128 * 2**20
 
 
 def total() -> float:
-    """The bytes that the machine has, or that our container is limited to."""
+    """Return the bytes that the machine has, or that our container is limited to."""
     return resources.memory()[0]
 
 
 def spare() -> float:
-    """Bytes that the machine, or our container, can give and still keep a twentieth free."""
+    """Return the bytes that can still be used while a twentieth of the total stays free."""
     most, free = resources.memory()
-    return free - max(most // 20, _LEAST_RESERVE) if most < math.inf else math.inf
+    return free - max(most // 20, _MIN_RESERVE_BYTES) if most < math.inf else math.inf
 
 
 def resident() -> int:
-    """This process's memory that no file backs."""
+    """Return the bytes of this process's memory that no file backs."""
     with suppress(OSError):
         _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
         return (pages - of_files) * os.sysconf("SC_PAGE_SIZE")
@@ -31,5 +31,8 @@ def resident() -> int:
 
 
 def cost(before: int) -> int:
-    """Of this session, which held so much as it began. Pages that it copies do not show."""
-    return _LEAST_SESSION + max(resident() - before, 0)
+    """Estimate this session's memory, given what `resident` returned before it was built.
+
+    Pages that a fork copies on write do not show there, so a fixed amount is added for them.
+    """
+    return _MIN_SESSION_BYTES + max(resident() - before, 0)

@@ -21,8 +21,15 @@ def adopt(on: bool = True) -> None:
 
 
 def children() -> list[int]:
-    """Return this process's children, with those that it has adopted."""
+    """Return this process's children, including those that it has adopted."""
     return _children_of(os.getpid())
+
+
+def reap_children() -> Iterator[tuple[int, int]]:
+    """Yield the pid and the exit code of each child that has ended, without waiting."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
 def kill_tree(pid: int) -> None:
@@ -71,7 +78,7 @@ def _kill_descendants(pid: int) -> None:
 
 
 def _signal_descendants(pid: int, number: int) -> set[int]:
-    """Search again and again, until no new descendant is found."""
+    """Signal each descendant, searching until no new one is found, and return their pids."""
     known, count = {pid}, 0
     while count < (count := len(known)):
         for each in family(pid):

@@ -1,139 +1,155 @@
-"""Brings a new process to the start of an episode: its own files, its env, and earlier resets."""
+"""Brings a new process to the start of an episode: builds its env and runs earlier resets."""
 
 import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from . import construction, counting, lazy_imports, sharing
 from .event_loop import LazyLoop
 from .importing import Imported
 from .instance import Instance
 from .outside import acts
-from .status import BUILDING, Board
-from .worker import Arguments, Duty, Reset, Worker
+from .status import BUILDING, SharedStatus
+from .worker import Arguments, Reset, Setup, Worker
 
 _SLOW_CONSTRUCTOR = 0.5  # seconds
 
 
-class Start:
-    """It is made in a fork of the master. The forks of a template inherit it, with its env."""
+class EnvProcess:
+    """The env and the event loop of this process. The forks of a template inherit both."""
 
-    def __init__(self, imported: Imported, board: Board) -> None:
-        self.imported, self.board = imported, board
+    def __init__(self, imported: Imported, status: SharedStatus) -> None:
+        self.imported, self.status = imported, status
         self.loop = LazyLoop()
         self.env: Instance | None = None
         self._holdings = sharing.Holdings.now()
         self._seen = construction.Seen()
 
-    def import_ahead(self, worker: Worker, reset: Reset, ours: Collection[int]) -> bool:
-        """Import what the reset would, and say whether this process may stay as a template."""
-        self.loop.before_clone()
+    def prepare(
+        self, worker: Worker, host_descriptors: Collection[int]
+    ) -> Literal["serve", "template", "exit"]:
+        """Do the worker's setup, and return what this process is to do next.
+
+        That is to serve the worker, to become a template, or to exit so that the master starts
+        another process. Raises whatever building the env raises.
+        """
+        reset = worker.reset
+        if reset and worker.setup is Setup.IMPORT_PACKAGES:
+            return "template" if self._import_packages(worker, reset, host_descriptors) else "exit"
+        if reset and worker.setup is Setup.DETECT_COUNTING:
+            self._detect_counting(worker, reset)
+            if self.status.counts_resets(reset.signature) and not reset.prerequisites:
+                return "exit"  # the episode must start from a checkpoint
+        if worker.is_session or worker.setup or self.env:
+            if self._prepare_env(worker, host_descriptors):
+                return "template"
+            self.imported.disk.mark_start()
+        return "serve"
+
+    def seed_for(self, reset: Reset, arguments: Arguments, offset: int = 0) -> object:
+        """Return the generators' seed for a reset, or for the one `offset` places from it.
+
+        A counted reset runs twice: for its episode, and on the way to later ones. Both runs must
+        draw alike, or an env that takes its problems from a shrinking list would repeat them.
+        """
+        seed, number = arguments.get("seed"), None if reset.prerequisites else reset.number
+        if seed is None and number is not None and self.status.counts_resets(reset.signature):
+            return self.imported.salt, reset.series, number + offset
+        return seed
+
+    def fork_obstacle(self, host_descriptors: Collection[int]) -> str | None:
+        """Get ready to fork. Name anything that the env has and a fork could not copy."""
+        self.loop.before_fork()
+        held = self._holdings.blocks_clones([*host_descriptors, *self.loop.wakeup_descriptors])
+        return held or self.imported.disk.obstacle()
+
+    def _import_packages(self, worker: Worker, reset: Reset, ours: Collection[int]) -> bool:
+        """Import what the reset would. Return whether this process can then be a template."""
+        self.loop.before_fork()
         imports = lazy_imports.find(partial(self._start_trial, worker, reset), reset.arguments)
         if imports is None:
             return False
-        self.board.turns[worker.seat] = BUILDING
+        self.status.activity[worker.slot] = BUILDING
         self.imported.generators.begin()
         with self.imported.generators.noting_new_ones():
-            return lazy_imports.repeat(imports) and not self.obstacle(ours)
+            return lazy_imports.repeat(imports) and not self.fork_obstacle(ours)
 
-    def try_out(self, worker: Worker, reset: Reset) -> None:
-        """Put on the board whether the env counts such resets, if a trial can tell."""
-        self.loop.before_clone()
+    def _detect_counting(self, worker: Worker, reset: Reset) -> None:
+        """Record whether the env counts resets such as this one, if a trial can tell."""
+        self.loop.before_fork()
         start = partial(self._start_trial, worker, reset)
-        generators, progress = self.imported.generators, partial(self._note_progress, worker)
-        counts = counting.counts_resets(start, reset.arguments, generators, progress)
-        self.board.turns[worker.seat] = BUILDING
+        progress = partial(self._restart_step_timer, worker)
+        counts = counting.counts_resets(start, reset.arguments, self.imported.generators, progress)
+        self.status.activity[worker.slot] = BUILDING
         if counts is not None:
-            self.board.note_counts(reset.kind, counts)
+            self.status.set_counts_resets(reset.signature, counts)
 
-    def prepare(self, worker: Worker, ours: Collection[int]) -> bool:
-        """Say whether this process is to stay as a template. Raises if the env cannot be built.
-
-        `ours` are the host's descriptors.
-        """
-        reset = worker.handover and worker.handover.reset
-        draws = self.board.constructor_draws
-        may_deal = worker.duty is Duty.DEAL
-        if reset and may_deal and draws and self.env is None:
-            start = partial(self._start_trial, worker, reset)
-            may_deal = not counting.keeps_draws(start, reset.arguments, self.imported.generators)
+    def _prepare_env(self, worker: Worker, ours: Collection[int]) -> bool:
+        """Build the env and run earlier resets. Return whether to become a template."""
+        reset, draws = worker.reset, self.status.constructor_draws.value
+        may_checkpoint = worker.setup is Setup.MAKE_CHECKPOINT
+        if reset and may_checkpoint and draws and self.env is None:
+            start, generators = partial(self._start_trial, worker, reset), self.imported.generators
+            may_checkpoint = not counting.keeps_draws(start, reset.arguments, generators)
         seed = reset.arguments.get("seed") if reset and draws else None
         began = time.monotonic()
-        self._begin(worker, seed, reset.entropy if reset else None)
-        if worker.duty is Duty.BUILD:
-            if not (why := self._seen.each_episode or self._what_it_left(ours)):
-                return True
-            if worker.is_last_try and (seconds := time.monotonic() - began) > _SLOW_CONSTRUCTOR:
+        self._get_env(worker, seed, reset.entropy if reset else None)
+        if worker.setup is Setup.BUILD_ENV:
+            why = self._seen.each_episode
+            if not why and (held := self.fork_obstacle(ours)):
+                why = f"leaves {held}"
+            seconds = time.monotonic() - began
+            if why and worker.is_last_try and seconds > _SLOW_CONSTRUCTOR:
                 print(
                     f"The env's constructor {why}, so it runs for each episode, and it takes "
                     f"{seconds:.1f} s. Move the slow part to the import, or use --reuse.",
                     file=sys.stderr,
                 )
-        elif reset:
-            self._run_unplayed(worker, reset)
-            # A random name may be that of something remote, which all the forks would share.
-            is_named_outside = self._seen.each_episode and acts().connected
-            if may_deal and not (self._seen.is_its_own or is_named_outside or self.obstacle(ours)):
-                return True
-        self.imported.disk.mark_start()
-        return False
-
-    def seed_of(self, reset: Reset, arguments: Arguments, offset: int = 0) -> object:
-        """Return the generators' seed for this reset, or for the one at `offset` from it.
-
-        A deal is run twice, for its episode and for those after it. So it needs a seed to draw
-        alike in both, or an env that takes its problems from a shrinking list would repeat them.
-        """
-        is_dealt = reset.deal is not None and not reset.earlier and self.board.counts(reset.kind)
-        if (seed := arguments.get("seed")) is None and is_dealt:
-            return self.imported.salt, reset.series, (reset.deal or 0) + offset
-        return seed
-
-    def obstacle(self, ours: Collection[int]) -> str | None:
-        """Name what the env has that a fork cannot have a copy of, or else make ready to fork."""
-        self.loop.before_clone()
-        held = self._holdings.blocks_clones([*ours, *self.loop.descriptors()])
-        return held or self.imported.disk.obstacle()
+            return not why
+        if reset is None:
+            return False
+        self._run_earlier_resets(worker, reset, worker.catch_up or reset.prerequisites)
+        # A random name may be that of something remote, which all the forks would share.
+        may_name_remote = self._seen.each_episode and acts().connected
+        is_private = self._seen.is_its_own or may_name_remote
+        return may_checkpoint and not (is_private or self.fork_obstacle(ours))
 
     def _start_trial(self, worker: Worker, reset: Reset, seed: int | None = None) -> Instance:
-        self.loop.in_clone()
+        """Return an env that is ready for the reset, in a throwaway fork of this process."""
+        self.loop.after_fork()
         self.imported.disk.add_layer(shares=False)
-        self.board.turns[worker.seat] = BUILDING
-        env = self._begin(worker, seed, None)
-        self._run_unplayed(replace(worker, unplayed=None), reset)
+        self.status.activity[worker.slot] = BUILDING
+        env = self._get_env(worker, seed, None)
+        self._run_earlier_resets(worker, reset, reset.prerequisites)
         return env
 
-    def _what_it_left(self, ours: Collection[int]) -> str | None:
-        return (held := self.obstacle(ours)) and f"leaves {held}"
-
-    def _begin(self, worker: Worker, seed: object, entropy: str | None) -> Instance:
-        generators, caller = self.imported.generators, worker.is_session and worker.caller
+    def _get_env(self, worker: Worker, seed: object, entropy: str | None) -> Instance:
+        """Seed the generators, and return the template's env or else build one."""
+        generators, caller = self.imported.generators, worker.caller if worker.is_session else None
         generators.begin(seed, entropy)
         if self.env is not None:
             generators.scatter()
             if caller:
-                self.env.admit(caller, check=worker.handover is None)  # once for each session
+                self.env.set_caller(caller, check=worker.handover is None)  # once for each session
             return self.env
-        source = self.imported.source()
+        factory = self.imported.source()
         with construction.watch(generators, self.imported.disk.may_write) as self._seen:
-            self.env = source.build(self.loop, caller or None)
+            self.env = factory.build(self.loop, caller)
         if self._seen.drew:
-            self.board.note_constructor_draws()
+            self.status.constructor_draws.value = True
         return self.env
 
-    def _run_unplayed(self, worker: Worker, reset: Reset) -> None:
-        """Run the resets that must come before this one, whose episodes are not played here."""
+    def _run_earlier_resets(self, worker: Worker, reset: Reset, earlier: list[Arguments]) -> None:
+        """Run the resets that must come before `reset`, without playing their episodes."""
         assert self.env is not None
-        resets = worker.unplayed or reset.earlier
-        for back, arguments in enumerate(resets, -len(resets)):
-            self._note_progress(worker)
-            self.imported.generators.before_reset(self.seed_of(reset, arguments, back))
-            with suppress(Exception):  # its own episode reports it
+        for offset, arguments in enumerate(earlier, -len(earlier)):
+            self._restart_step_timer(worker)
+            self.imported.generators.before_reset(self.seed_for(reset, arguments, offset))
+            with suppress(Exception):  # that reset's own episode reports the error
                 self.env.reset(arguments)
 
-    def _note_progress(self, worker: Worker) -> None:
-        """Give the next reset a step's time of its own."""
-        self.board.turns[worker.seat] += 2
+    def _restart_step_timer(self, worker: Worker) -> None:
+        self.status.activity[worker.slot] += 2

@@ -1,4 +1,4 @@
-"""From a request's bytes to the env and back, with the standard protocol's errors."""
+"""Turns a client's request into a call of the env, and its result or error into a reply."""
 
 import json
 from collections.abc import Callable
@@ -9,25 +9,29 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from rollout_envs.frames import (
     BAD_PARAMS,
-    CLOSE,
-    CREATE,
+    CLOSE_SESSION,
+    CREATE_SESSION,
     SERVER_ERROR,
     Frame,
     error_frame,
     rpc_error,
     rpc_result,
+    unknown_type,
 )
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
 from . import files, tracebacks, withheld
+from .connection import http_error, http_reply, text_frame
 from .disk import DiskFull, SharedFile
-from .env_objects import as_plain
+from .env_objects import array_as_list
 from .importing import Imported
 from .instance import Instance
+from .worker import Worker
 
 
 def parse(raw: bytes) -> dict[str, Any] | None:
+    """Return the JSON object in a request, or `None` if the request is anything else."""
     try:
         message = from_json(raw, cache_strings=False)
     except ValueError:
@@ -38,27 +42,40 @@ def parse(raw: bytes) -> dict[str, Any] | None:
     return message if type(message) is dict else None
 
 
-def write(frame: Frame) -> bytes:
-    return to_json(frame, inf_nan_mode="null", fallback=as_plain)
+def dump(frame: Frame) -> bytes:
+    """Encode a frame. Raises `PydanticSerializationError` if JSON cannot hold one of its values."""
+    return to_json(frame, inf_nan_mode="null", fallback=array_as_list)
 
 
-def write_error(code: str, message: str, **details: Any) -> bytes:
-    """Whatever is in it."""
+def dump_error(code: str, message: str, **details: Any) -> bytes:
+    """Encode an error frame. A value that JSON cannot hold is written as text."""
     return json.dumps(error_frame(code, message, **details), default=str).encode()
 
 
-class Answers:
+def refusal_for(worker: Worker, code: str, why: str, details: dict[str, Any]) -> bytes:
+    """Return what tells a worker's client that it gets no env, in the protocol that it used."""
+    if worker.request is None:
+        return text_frame(dump_error(code, why, **details))
+    if not worker.is_session:
+        return http_error(503 if code == "CAPACITY_REACHED" else 500, why)
+    error = rpc_error(parse(worker.request.body or b"") or {}, SERVER_ERROR, why, **details)
+    return http_reply(401 if code == hosting.UNAUTHORIZED else 200, json.dumps(error).encode())
+
+
+class Responder:
+    """Answers the requests that concern only the env and its files."""
+
     def __init__(self, env: Instance, imported: Imported) -> None:
         self.has_called_tools = False
         self._env, self._disk = env, imported.disk
         self._is_public = imported.settings.public
         self._was_reset = False
 
-    def to_frame(self, kind: Any, data: Any, request: bytes, name: str) -> bytes:
-        """Raises `LinkLost` if an app written by hand has lost the episode."""
+    def answer(self, kind: Any, data: Any, request: bytes, session_id: str) -> bytes:
+        """Return the reply to a frame. Raises `LinkLost` if a custom app has lost the episode."""
         try:
             if type(data) is not dict:
-                return write_error("VALIDATION_ERROR", "'data' must be a JSON object")
+                return dump_error("VALIDATION_ERROR", "'data' must be a JSON object")
             if kind == "step":
                 return self._play(self._env.step, data, request)
             if kind == "reset":
@@ -66,65 +83,68 @@ class Answers:
                 return self._play(self._env.reset, data, request)
             if kind == "files":
                 if self._is_public:
-                    return write_error("UNKNOWN_TYPE", "a host with --public hands out no files")
-                return write(files.answer(self._disk, data))
+                    return dump_error("UNKNOWN_TYPE", "a host with --public hands out no files")
+                return dump(files.answer(self._disk, data))
             if kind == "state":
-                return write(self._env.state())
+                return dump(self._env.state())
             if kind == "mcp":
-                return write({"type": "mcp", "data": self.to_rpc(data, name)})
+                return dump({"type": "mcp", "data": self.answer_rpc(data, session_id)})
             if kind == "get":
                 if type(data.get("path")) is not str:
-                    return write_error("VALIDATION_ERROR", "'data' must have a 'path'")
+                    return dump_error("VALIDATION_ERROR", "'data' must have a 'path'")
                 got = self._env.get(data["path"])
-                return write({"type": "get", "data": {"status": got.status, "body": got.body}})
-            return write_error("UNKNOWN_TYPE", f"Unknown message type: {kind}")
+                return dump({"type": "get", "data": {"status": got.status, "body": got.body}})
+            return json.dumps(unknown_type(kind)).encode()
         except LinkLost:
             raise
         except Exception as error:
             # A pool asks a new session for its state, which many envs lack until a reset.
             if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
                 tracebacks.show(error)
-            return _to_error(withheld.refusals[0] if withheld.refusals else error)
+            return _dump_exception(withheld.refusals[0] if withheld.refusals else error)
 
-    def _play(self, call: Callable[[Any], Frame], data: dict[str, Any], request: bytes) -> bytes:
+    def answer_rpc(self, call: Frame | None, session_id: str) -> Frame:
+        """Return the reply to a JSON-RPC call, such as of an MCP tool."""
+        if call is None or call.get("method") == CLOSE_SESSION:
+            return rpc_error(call or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
+        if call.get("method") == CREATE_SESSION:
+            return rpc_result(call, {"session_id": session_id})
+        self.has_called_tools |= call.get("method") == "tools/call"
+        reply = self._env.call(call)
         try:
-            frame = call(data)
-        finally:
-            self._disk.check(request)  # which explains an error of the env's too
-        if withheld.refusals:
-            raise withheld.refusals[0]
-        cautions = frame.pop(hosting.CAUTIONS, {}) | withheld.cautions
-        return write({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
-
-    def to_rpc(self, request: dict[str, Any] | None, name: str) -> dict[str, Any]:
-        if request is None or request.get("method") == CLOSE:
-            return rpc_error(request or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
-        if request.get("method") == CREATE:
-            return rpc_result(request, {"session_id": name})
-        self.has_called_tools |= request.get("method") == "tools/call"
-        reply = self._env.call(request)
-        try:
-            self._disk.check(write(request))
-        except (DiskFull, SharedFile) as error:
-            return rpc_error(request, SERVER_ERROR, error.message)
-        if withheld.refusals:
-            return rpc_error(request, SERVER_ERROR, withheld.refusals[0].message)
+            self._require_valid(dump(call))
+        except (DiskFull, SharedFile, withheld.SecretWithheld) as error:
+            return rpc_error(call, SERVER_ERROR, error.message)
         return reply
 
+    def _play(self, method: Callable[[Any], Frame], data: dict[str, Any], request: bytes) -> bytes:
+        try:
+            frame = method(data)
+        finally:
+            self._require_valid(request)  # its error is also the likely cause of one from the env
+        cautions = frame.pop(hosting.CAUTIONS, {}) | withheld.cautions
+        return dump({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
 
-def _to_error(error: Exception) -> bytes:
+    def _require_valid(self, request: bytes) -> None:
+        """Raise if a full disk, a shared file or a withheld secret may have changed the result."""
+        self._disk.check(request)
+        if withheld.refusals:
+            raise withheld.refusals[0]
+
+
+def _dump_exception(error: Exception) -> bytes:
     if isinstance(error, ValidationError):
         problems = error.errors(include_url=False)
-        return write_error("VALIDATION_ERROR", "Invalid message", errors=problems)
+        return dump_error("VALIDATION_ERROR", "Invalid message", errors=problems)
     if isinstance(error, EnvError) and error.details:
         return json.dumps({"type": "error", "data": error.details}).encode()
     if isinstance(error, PydanticSerializationError):  # the step itself went well
-        return write_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
+        return dump_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
     if isinstance(error, DiskFull):
-        return write_error(hosting.DISK_FULL, error.message)
+        return dump_error(hosting.DISK_FULL, error.message)
     if isinstance(error, WrongWire | SharedFile | withheld.SecretWithheld):  # these stop the run
-        return write_error(hosting.WRONG_WIRE, error.message)
+        return dump_error(hosting.WRONG_WIRE, error.message)
     if isinstance(error, ProtocolError):
-        return write_error(hosting.BAD_REPLY, error.message)
-    said = error.message if isinstance(error, RolloutError) else str(error)
-    return write_error("EXECUTION_ERROR", said)
+        return dump_error(hosting.BAD_REPLY, error.message)
+    message = error.message if isinstance(error, RolloutError) else str(error)
+    return dump_error("EXECUTION_ERROR", message)

@@ -1,69 +1,68 @@
-"""Reads a session's resets, and says whether its process may play the next one itself."""
+"""Reads a session's resets, and decides whether each needs a new process."""
 
 import zlib
 from typing import Any
 
+from rollout_envs.frames import lasting_arguments
 from rollout_transports import hosting
 
-from .status import KINDS, Board
-from .worker import Arguments, Duty, Reset, Worker, lasting
+from .status import SIGNATURES, SharedStatus
+from .worker import Arguments, Reset, Setup, Worker
 
 
-class Resets:
-    def __init__(self, worker: Worker, board: Board) -> None:
-        self.has_played = False
-        """Whether the env has been changed since it was built, by a reset, a step or a tool."""
-        self.has_earlier = False
-        """Whether its episode rests on resets that came before its own."""
-        self._board, self._reuse = board, worker.reuse
-        handover = worker.handover if worker.duty is not Duty.BUILD else None
-        self._next_deal: tuple[str | None, int] | None = None
-        self._prepared = handover and handover.reset
-        self._so_far: list[Arguments] = worker.handover.reset.earlier if worker.handover else []
+class ResetHistory:
+    """What a session's process was prepared for, and what it has played since."""
 
-    def read(self, request: bytes, message: dict[str, Any], arguments: Arguments) -> Reset:
-        """Raises `ValueError` if what our client adds to the frame is bad."""
-        deal, series, entropy = map(message.get, (hosting.DEAL, hosting.SERIES, hosting.ENTROPY))
-        if not (deal is None or (type(deal) is int and deal >= 0)):
+    def __init__(self, worker: Worker, status: SharedStatus) -> None:
+        self.is_env_used = False
+        """Whether a reset, a step or a tool call has changed the env since it was prepared."""
+        self.had_prerequisites = False
+        """Whether the current episode depends on resets that came before its own."""
+        self._status, self._reuse = status, worker.reuse
+        self._prepared_for = None if worker.setup is Setup.BUILD_ENV else worker.reset
+        self._played: list[Arguments] = worker.reset.prerequisites if worker.reset else []
+        self._next_in_series: tuple[str | None, int] | None = None
+
+    def parse(self, request: bytes, message: dict[str, Any], arguments: Arguments) -> Reset:
+        """Parse a reset's frame. Raises `ValueError` if a key that our client adds is invalid."""
+        number, series, entropy = map(message.get, (hosting.DEAL, hosting.SERIES, hosting.ENTROPY))
+        if not (number is None or (type(number) is int and number >= 0)):
             raise ValueError(f"'{hosting.DEAL}' must be a whole number from 0 up")
         if not (isinstance(series, str | None) and isinstance(entropy, str | None)):
             raise ValueError(f"'{hosting.SERIES}' and '{hosting.ENTROPY}' must be text")
         # Some envs keep a data set from one reset to the next, so a later one may leave it out.
-        so_far = [] if message.get(hosting.ANEW) or self._reuse else self._so_far
-        names = _names(arguments)
-        earlier = [each for each in so_far if lasting(each).keys() - names]
-        kind = (
-            zlib.crc32(ascii([sorted(_names(e)) for e in (*earlier, arguments)]).encode()) % KINDS
-        )
-        if earlier and self._board.counts(kind):
-            earlier = so_far
+        played = [] if message.get(hosting.ANEW) or self._reuse else self._played
+        needed = [each for each in played if lasting_arguments(each).keys() - _names(arguments)]
+        names = [_names(each) for each in (*needed, arguments)]
+        signature = zlib.crc32(ascii(names).encode()) % SIGNATURES
         return Reset(
             request=request,
             arguments=arguments,
-            deal=deal,
+            number=number,
             series=series,
             entropy=entropy,
-            earlier=earlier,
-            kind=kind,
+            prerequisites=played if needed and self._status.counts_resets(signature) else needed,
+            signature=signature,
         )
 
     def may_play(self, reset: Reset) -> bool:
-        """Say whether this process stands where that episode must start."""
-        if self._prepared and not self.has_played:
-            return self._prepared.request == reset.request
-        counts = self._board.counts(reset.kind)
-        if reset.entropy or reset.earlier or counts is None:
+        """Return whether this process is in the state that the reset's episode must start from."""
+        if self._prepared_for and not self.is_env_used:
+            return self._prepared_for.request == reset.request
+        counts = self._status.counts_resets(reset.signature)
+        if reset.entropy or reset.prerequisites or counts is None:
             return False
         if counts:
-            return self._reuse and (reset.series, reset.deal) == self._next_deal
-        needs_seed = self._board.constructor_draws and reset.arguments.get("seed") is not None
-        return self._reuse or not (self.has_played or needs_seed)
+            return self._reuse and (reset.series, reset.number) == self._next_in_series
+        has_seed = reset.arguments.get("seed") is not None
+        must_rebuild = has_seed and self._status.constructor_draws.value
+        return self._reuse or not (self.is_env_used or must_rebuild)
 
-    def note_played(self, reset: Reset) -> None:
-        self.has_played, self._so_far = True, [*reset.earlier, reset.arguments]
-        self.has_earlier = bool(reset.earlier)
-        self._next_deal = None if reset.deal is None else (reset.series, reset.deal + 1)
+    def record(self, reset: Reset) -> None:
+        self.is_env_used, self._played = True, [*reset.prerequisites, reset.arguments]
+        self.had_prerequisites = bool(reset.prerequisites)
+        self._next_in_series = None if reset.number is None else (reset.series, reset.number + 1)
 
 
-def _names(arguments: Arguments) -> set[str]:
-    return {name for name, value in arguments.items() if value is not None}
+def _names(arguments: Arguments) -> list[str]:
+    return sorted(name for name, value in arguments.items() if value is not None)

@@ -1,7 +1,7 @@
-"""A process that plays one episode of a session, on the sockets that the master hands it.
+"""Plays one episode of a session, on the sockets that the master passes to this process.
 
-It keeps its last request and reply, so a client that lost the reply gets it again, and the step
-runs once.
+The last request and reply are kept, so a client that lost the reply gets it again, and the step
+runs only once.
 """
 
 import json
@@ -16,118 +16,117 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rollout_envs.frames import INVALID_JSON
 from rollout_transports import hosting
 from rollout_transports.errors import LinkLost
-from rollout_transports.messages import encode
 
-from . import control, files, memory, parcels, tracebacks
-from .acceptor import http_reply
-from .connection import PINGS, Connection
+from . import control, files, memory, tracebacks
+from .connection import MAX_UNANSWERED_PINGS, Connection, http_error, http_reply
 from .disk import DiskFull
 from .forking import fork_clone
 from .outside import acts
-from .preparation import Start
-from .replies import Answers, parse, write, write_error
-from .resets import Resets
-from .status import ENDING
+from .preparation import EnvProcess
+from .replies import Responder, dump, dump_error, parse
+from .resets import ResetHistory
+from .status import CLOSING
 from .worker import Handover, Worker
 
-FAILED = 1
-"""The exit code of a session that ends with nothing to tell its client."""
-
-_LEAST_PATIENCE = 0.5
-_TO_CLAIM = 30  # seconds for a client to come for its clone, or for a reply over HTTP
-_LONGEST_WAIT = 10**6  # seconds, which a poll can still count in milliseconds
+_MIN_PING_INTERVAL = 0.5
+_CLAIM_TIMEOUT = 30  # seconds for a client to connect to its clone, or to read an HTTP reply
+_LONGEST_WAIT = 10**6  # seconds, which `poll` can still count in milliseconds
 
 
-class _Cloned(Exception):
-    """Takes a new clone out of its parent's request."""
+class _NowAClone(Exception):
+    """Raised in a new clone, to leave the fork request that its parent answers."""
 
 
 class Session:
-    """`resident` is how much memory the process had before it prepared its env."""
+    """Answers one client from this process's env.
 
-    def __init__(self, worker: Worker, line: socket.socket, start: Start, resident: int) -> None:
-        assert start.env is not None
-        self._worker, self._line, self._start, self._resident = worker, line, start, resident
-        self._board, self._loop, self._env = start.board, start.loop, start.env
-        self._answers = Answers(start.env, start.imported)
-        self._resets = Resets(worker, start.board)
+    `memory_before` is the memory that the process had before it prepared the env.
+    """
+
+    def __init__(
+        self, worker: Worker, channel: socket.socket, process: EnvProcess, memory_before: int
+    ) -> None:
+        assert process.env is not None
+        self._worker, self._channel, self._process = worker, channel, process
+        self._env, self._loop, self._imported = process.env, process.loop, process.imported
+        self._activity, self._memory_before = process.status.activity, memory_before
+        self._responder = Responder(process.env, process.imported)
+        self._resets = ResetHistory(worker, process.status)
         self._connection: Connection | None = None
-        self._link_number = worker.link_number
-        self._handed: deque[control.Message] = deque()
-        self._outlives = worker.by_rpc or (worker.kept and worker.handover is not None)
-        self._grace = start.imported.settings.grace
-        self._patience = max(self._grace / PINGS, _LEAST_PATIENCE)
-        self._answered = worker.handover.answered if worker.handover else 0
-        self._last = b"", b""
-        self._resent = self._is_reused = False
+        self._link_version = worker.link_version
+        self._new_links: deque[control.Message] = deque()
+        self._outlives_link = worker.over_http or (worker.is_kept and worker.handover is not None)
+        self._grace = process.imported.settings.grace
+        self._ping_interval = max(self._grace / MAX_UNANSWERED_PINGS, _MIN_PING_INTERVAL)
+        self._replies_sent = worker.handover.replies_sent if worker.handover else 0
+        self._last_request = self._last_reply = b""
+        self._expects_resend = self._is_reused = False
 
     def run(self, link: socket.socket) -> None:
-        """`link` is a WebSocket, or else is waiting to hear over HTTP that it has a session."""
+        """Serve until the session ends or needs a new process, and then close the env.
+
+        `link` is a WebSocket, or the socket of the HTTP request that creates the session.
+        """
         creation, handover = self._worker.request, self._worker.handover
-        self._board.note_cost(memory.cost(self._resident))
-        self._board.turns[self._worker.seat] += 1
-        control.send(self._line, ready=True)
+        self._record_memory()
+        self._activity[self._worker.slot] += 1
+        control.send(self._channel, ready=True)
         if creation:
             self._answer_over_http(link, creation.body or b"")
         else:
             self._connect(link, handover.unread if handover else b"")
-        self._serve()
-        self._board.turns[self._worker.seat] = ENDING
+        while self._connection or self._await_reconnect():
+            try:
+                if self._serve_connection():
+                    break
+            except _NowAClone:
+                continue
+            except LinkLost as error:
+                print(f"A session ended, because {error.message}", file=sys.stderr, flush=True)
+                self._activity[self._worker.slot] += 1
+                os._exit(1)
+            assert self._connection is not None
+            self._connection.shut_down()
+            self._connection.socket.close()
+            self._connection = None
+        self._activity[self._worker.slot] = CLOSING
         for close in self._env.close, self._loop.close:
             with suppress(Exception):  # as a stock server does
                 close()
 
-    def _serve(self) -> None:
-        while self._connection or (self._outlives and self._await_socket(self._time_to_return())):
-            try:
-                if self._converse():
-                    return
-            except _Cloned:
-                continue
-            except LinkLost as error:
-                print(f"A session ended, because {error.message}", file=sys.stderr, flush=True)
-                self._board.turns[self._worker.seat] += 1
-                os._exit(FAILED)
-            assert self._connection is not None
-            self._connection.hang_up()
-            self._connection.socket.close()
-            self._connection = None
-
-    def _time_to_return(self) -> float:
-        """A session that was made over HTTP lasts until it is closed, as on a stock server."""
-        return _LONGEST_WAIT if self._worker.by_rpc else self._grace
-
-    def _converse(self) -> bool:
-        """Whether this process is done with the session, and has not just lost its socket."""
-        connection, turns, seat = self._connection, self._board.turns, self._worker.seat
+    def _serve_connection(self) -> bool:
+        """Answer requests. Return true if this process is done, and false if the socket is lost."""
+        connection, activity, slot = self._connection, self._activity, self._worker.slot
         assert connection is not None
         while (request := connection.receive()) is not None:
-            if self._resent:
-                self._resent = False
-                if request != self._last[0]:
-                    return True  # it is a close, or the client is out of step
+            if self._expects_resend:
+                self._expects_resend = False
+                if request != self._last_request:
+                    return True  # it is a close, or the client has lost track
             else:
-                turns[seat] += 1
+                activity[slot] += 1
                 reply = self._answer(request)
-                turns[seat] += 1
+                activity[slot] += 1
                 if reply is None:
                     return True
-                self._answered += 1
-                self._last = request, reply
-            connection.send(self._last[1])
+                self._replies_sent += 1
+                self._last_request, self._last_reply = request, reply
+            connection.send(self._last_reply)
         return False
 
     def _answer(self, request: bytes) -> bytes | None:
+        """Return the reply to a request, or `None` if this process is done with the session."""
         message, worker = parse(request), self._worker
-        if worker.only_rpc:
-            return write(self._answers.to_rpc(message, worker.name))
+        if worker.speaks_rpc:
+            return dump(self._responder.answer_rpc(message, worker.session_id))
         if message is None:
-            return write_error("INVALID_JSON", "send one JSON object per frame, at most 200 deep")
+            return dump(INVALID_JSON)
         if (kind := message.get("type")) == "step":
-            self._resets.has_played = True
-            return self._answers.to_frame(kind, message.get("data"), request, worker.name)
+            self._resets.is_env_used = True
+            return self._responder.answer(kind, message.get("data"), request, worker.session_id)
         if kind == "close":
             return None
         if type(data := message.get("data", {})) is dict and kind == "reset":
@@ -135,162 +134,176 @@ class Session:
         elif kind == "fork":
             reply = self._fork(by_replay=data == {"by": "replay"})
         else:
-            reply = self._answers.to_frame(kind, data, request, worker.name)
+            reply = self._responder.answer(kind, data, request, worker.session_id)
         self._choose_how_to_wait()
         return reply
 
     def _reset(self, request: bytes, message: dict[str, Any], data: dict[str, Any]) -> bytes | None:
-        """Play it, or else hand the session over to a process that starts where it must."""
-        worker, resets = self._worker, self._resets
-        resets.has_played |= self._answers.has_called_tools
+        """Reset the env, or return `None` after handing the session over to a new process."""
+        worker, resets, generators = self._worker, self._resets, self._imported.generators
+        resets.is_env_used |= self._responder.has_called_tools
         try:
-            reset = resets.read(request, message, data)
+            reset = resets.parse(request, message, data)
         except ValueError as error:
-            return write_error("VALIDATION_ERROR", str(error))
+            return dump_error("VALIDATION_ERROR", str(error))
         if not resets.may_play(reset):
             assert self._connection is not None
             handover = Handover(
                 reset=reset,
                 unread=self._connection.unread_from(request),
-                answered=self._answered,
-                link_number=self._link_number,
+                replies_sent=self._replies_sent,
+                link_version=self._link_version,
             )
-            with parcels.pack(handover) as parcel:
-                control.send(self._line, [parcel.fileno()], hands_over=True)
+            control.send(self._channel, attachment=handover, handed_over=True)
             return None
-        if resets.has_played:
+        if resets.is_env_used:
             self._is_reused = True
-            self._start.imported.disk.mark_start()
-        resets.note_played(reset)
-        generators = self._start.imported.generators
-        generators.before_reset(self._start.seed_of(reset, data))
-        reply = self._answers.to_frame("reset", data, request, worker.name)
-        self._outlives = worker.kept or worker.by_rpc
+            self._imported.disk.mark_start()
+        resets.record(reset)
+        generators.before_reset(self._process.seed_for(reset, data))
+        reply = self._responder.answer("reset", data, request, worker.session_id)
+        self._outlives_link = worker.is_kept or worker.over_http
         if not self._is_reused:
-            generators.after_reset(reset.deal)
-            self._board.note_cost(memory.cost(self._resident))
+            generators.after_reset(reset.number)
+            self._record_memory()
         return reply
 
+    def _record_memory(self) -> None:
+        largest = self._process.status.session_bytes
+        largest.value = max(memory.cost(self._memory_before), largest.value)
+
     def _connect(self, link: socket.socket, unread: bytes = b"") -> None:
-        writing = partial(self._board.writing, self._worker.seat, wait=True)
-        self._connection = Connection(link, self._patience, writing, unread)
+        write_lock = partial(self._process.status.write_lock, self._worker.slot, wait=True)
+        self._connection = Connection(link, self._ping_interval, write_lock, unread)
         self._choose_how_to_wait()
 
     def _choose_how_to_wait(self) -> None:
-        """A sync env with one way in needs only a blocking read, which is the quickest."""
-        if self._connection and (self._worker.by_rpc or self._loop.may_have_work):
-            self._connection.wait = partial(self._wait, self._patience)
+        """Replace the blocking read, which is quickest, if HTTP calls or tasks need time too."""
+        if self._connection and (self._worker.over_http or self._loop.may_have_work):
+            self._connection.wait = partial(self._wait, self._ping_interval)
 
     def _wait(self, seconds: float) -> bool:
-        """Whether there is something to read, or with no socket, one has been handed over."""
-        line, until = self._line.fileno(), time.monotonic() + seconds
-        sources = [line, self._connection.socket.fileno()] if self._connection else [line]
+        """Run the env's tasks and the master's messages. Return false after `seconds` of silence.
+
+        Return true once the socket is readable or, if there is none, a new one has arrived.
+        """
+        channel, deadline = self._channel.fileno(), time.monotonic() + seconds
+        sources = [channel, self._connection.socket.fileno()] if self._connection else [channel]
         poll = select.poll()
         for each in sources:
             poll.register(each, select.POLLIN)
-        while (self._connection or not self._handed) and (left := until - time.monotonic()) > 0:
+        while self._connection or not self._new_links:
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
             if self._loop.loop:
-                self._loop.wait(sources, left)
+                self._loop.run_until_readable(sources, left)
             ready = {each for each, _ in poll.poll(0 if self._loop.loop else left * 1000)}
-            if ready - {line}:
-                return True
+            if ready - {channel}:
+                break
             if ready:
-                self._hear_master()
-                until = time.monotonic() + seconds
-        return not self._connection and bool(self._handed)
+                self._read_channel()
+                deadline = time.monotonic() + seconds
+        return True
 
-    def _hear_master(self) -> control.Message | None:
-        """Returns what is not a socket for us. Raises `EOFError` if the session is to end."""
-        if (message := control.receive(self._line)) is None:
+    def _read_channel(self) -> control.Message | None:
+        """Handle a new socket or an HTTP call from the master, and return any other message.
+
+        Raises `EOFError` if the master has ended the session.
+        """
+        if (message := control.receive(self._channel)) is None:
             raise EOFError
         if "replies" in message:
-            self._handed.append(message)
+            self._new_links.append(message)
         elif "rpc" in message:
-            link, body = message["descriptors"]
-            with open(body, "rb") as file:
-                self._answer_over_http(control.as_socket(link), file.read())
+            link = control.as_socket(message["descriptors"][0])
+            self._answer_over_http(link, message["attachment"])
         else:
             return message
         return None
 
-    def _await_socket(self, seconds: float) -> bool:
+    def _await_reconnect(self) -> bool:
+        # As on a stock server, a session that was created over HTTP lasts until it is closed.
+        seconds = _LONGEST_WAIT if self._worker.over_http else self._grace
+        return self._outlives_link and self._await_link(seconds)
+
+    def _await_link(self, seconds: float) -> bool:
+        """Connect to the next socket from the master. Return whether the session can go on."""
         try:
             if not self._wait(seconds):
                 return False
         except EOFError:
             return False
-        handed = self._handed.popleft()
-        self._connect(control.as_socket(handed["descriptors"][0]))
-        replies, self._link_number = handed["replies"], handed["number"]
-        self._resent = replies == self._answered - 1
-        return replies in (None, self._answered, self._answered - 1)
+        message = self._new_links.popleft()
+        self._connect(control.as_socket(message["descriptors"][0]))
+        received, self._link_version = message["replies"], message["version"]
+        self._expects_resend = received == self._replies_sent - 1
+        return self._expects_resend or received in (None, self._replies_sent)
 
     def _answer_over_http(self, link: socket.socket, body: bytes) -> None:
-        self._board.turns[self._worker.seat] += 1
+        self._activity[self._worker.slot] += 1
         try:
-            reply = http_reply(200, write(self._answers.to_rpc(parse(body), self._worker.name)))
+            answer = self._responder.answer_rpc(parse(body), self._worker.session_id)
+            reply = http_reply(200, dump(answer))
         except Exception as error:
-            reply = http_reply(500, encode({"detail": tracebacks.report(error)}))
-        self._board.turns[self._worker.seat] += 1
+            reply = http_error(500, tracebacks.report(error))
+        self._activity[self._worker.slot] += 1
         with link, suppress(OSError):
-            link.settimeout(_TO_CLAIM)
+            link.settimeout(_CLAIM_TIMEOUT)
             link.sendall(reply)
 
     def _fork(self, *, by_replay: bool) -> bytes:
         """Clone this process, or else tell the client what it needs to replay the episode."""
         assert self._connection is not None
-        handed = [each for message in self._handed for each in message["descriptors"]]
-        ours = [self._connection.socket.fileno(), self._line.fileno(), *handed]
-        if not ((held := self._start.obstacle(ours)) or by_replay):
+        pending = [each for message in self._new_links for each in message["descriptors"]]
+        ours = [self._connection.socket.fileno(), self._channel.fileno(), *pending]
+        if not ((obstacle := self._process.fork_obstacle(ours)) or by_replay):
             return self._clone()
-        imported, risk = self._start.imported, None
-        # A twin with the same random names would meet its parent on the outside.
-        if held == "a socket" or acts().connected:
+        generators, risk = self._imported.generators, None  # a risk follows "a replay would"
+        # A replay draws the same random names, so it would use its parent's remote resources.
+        if obstacle == "a socket" or acts().connected:
             risk = "act on the outside again"
-        elif self._answers.has_called_tools:
+        elif self._responder.has_called_tools:
             risk = "call its tools again"
-        elif self._resets.has_earlier:
+        elif self._resets.had_prerequisites:
             risk = "lack what the session's earlier resets set up"
-        entropy = None if risk or self._is_reused else imported.generators.entropy()
+        entropy = None if risk or self._is_reused else generators.entropy()
         if entropy is None:
             risk = risk or "draw other random numbers"
-        told = {"refused": held, "risk": risk, "entropy": entropy}
-        told["seeds"] = entropy and imported.generators.seeds_digest()
-        # A file's name need not be Unicode, which `write` would refuse.
-        frame = {"type": "fork", "data": told | {"files": files.digests(imported.disk)}}
-        return json.dumps(frame).encode()
+        data = {"refused": obstacle, "risk": risk, "entropy": entropy}
+        data["seeds"] = entropy and generators.seeds_digest()
+        frame = {"type": "fork", "data": data | {"files": files.digests(self._imported.disk)}}
+        return json.dumps(frame).encode()  # `dump` refuses a file name that is not Unicode
 
     def _clone(self) -> bytes:
-        """Fork this process. The clone waits for a socket, under the name that is returned."""
-        imported = self._start.imported
-        control.send(self._line, clone=True)
-        while not (grant := self._hear_master()):
+        """Fork this process, and return a reply with the id that connects a client to the clone."""
+        control.send(self._channel, wants_clone=True)
+        while not (grant := self._read_channel()):
             pass
         if not grant["descriptors"]:
-            return write_error(hosting.FORK_FULL, "the host has no room for a clone")
-        line, is_clone = control.as_socket(grant["descriptors"][0]), False
+            return dump_error(hosting.FORK_FULL, "the host has no room for a clone")
+        channel, is_clone = control.as_socket(grant["descriptors"][0]), False
         try:
-            with imported.generators.cloning():
-                is_clone = fork_clone(line, imported.disk)
+            with self._imported.generators.cloning():
+                is_clone = fork_clone(channel, self._imported.disk)
         except OSError:
-            return write_error(hosting.FORK_FULL, "the system has no room for a process")
+            return dump_error(hosting.FORK_FULL, "the system has no room for a process")
         except DiskFull as error:
-            return write_error(hosting.DISK_FULL, f"cannot fork: {error.message}")
+            return dump_error(hosting.DISK_FULL, f"cannot fork: {error.message}")
         finally:
             if not is_clone:
-                line.close()
+                channel.close()
         if not is_clone:
-            return write({"type": "fork", "data": {"session": grant["name"]}})
+            return dump({"type": "fork", "data": {"session": grant["session_id"]}})
         assert self._connection is not None
-        for theirs in self._connection.socket, self._line:
-            theirs.close()
-        while self._handed:
-            os.close(self._handed.pop()["descriptors"][0])
-        self._loop.in_clone()
-        self._worker = replace(self._worker, seat=grant["seat"], name=grant["name"], by_rpc=False)
-        self._line = line
-        self._connection, self._answered, self._outlives = None, 0, False
-        if not self._await_socket(_TO_CLAIM):
-            os._exit(FAILED)
-        self._outlives = self._worker.kept
-        raise _Cloned
+        for parents in self._connection.socket, self._channel:
+            parents.close()
+        while self._new_links:
+            os.close(self._new_links.pop()["descriptors"][0])
+        self._loop.after_fork()
+        slot, session_id = grant["slot"], grant["session_id"]
+        self._worker = replace(self._worker, slot=slot, session_id=session_id, over_http=False)
+        self._channel, self._connection, self._replies_sent = channel, None, 0
+        if not self._await_link(_CLAIM_TIMEOUT):
+            os._exit(1)
+        self._outlives_link = self._worker.is_kept
+        raise _NowAClone

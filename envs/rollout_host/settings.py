@@ -7,40 +7,42 @@ from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import Wire
 
 GRACE = 60.0
-MOST_SESSIONS = 16_384
+MAX_SESSIONS = 16_384
 TOKEN_VARIABLE = "ROLLOUT_HOST_TOKEN"
 HASH_SEED = "PYTHONHASHSEED"
 IMPORTING = "ROLLOUT_HOST_IMPORTING"
-"""A variable that is set while a host imports its env."""
+"""The name of a variable that is set while a host imports its env."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostSettings:
+    """The settings of one host, from `Local` or from `rollout serve`."""
+
     spec: str
     """`MODULE:NAME`, `FILE.py:NAME` or a folder."""
     max_sessions: int | None = None
     import_each: bool = False
     grace: float = GRACE
-    """How long a session outlives its socket, for a client that asked."""
+    """The seconds that a session outlives its socket, if its client asked for that."""
     step_timeout: float | None = None
     """A step that takes longer is killed. A client may ask for less."""
     transport: str | None = None
     """`"http"` plays an app through its own HTTP routes, even if it has openenv's `/ws` too."""
     wire: Wire = field(default_factory=Wire)
     shared: tuple[str, ...] = ()
-    """Absolute paths that all episodes write for real."""
+    """Absolute paths that are common to all episodes, and keep what is written to them."""
     max_disk: int | None = None
     """The megabytes that one episode may write, if not the default."""
     reuse: bool = False
-    """Whether a session plays one episode after another in one process, whatever its client."""
+    """Whether every session plays all its episodes in one process, even if it does not ask to."""
     public: bool = False
-    """Whether anyone may connect, so that an episode's files are not handed out."""
+    """Whether anyone may connect. An episode's files are then not handed out."""
     private: bool = False
-    """Whether its one client is the pool that started it, which the env's app does not check."""
+    """Whether the only client is the pool that started the host. The app then checks no client."""
 
 
 def hash_seed() -> str:
-    """The seed that a host starts with, so that a set of strings has one order in every run."""
+    """Return the host's `PYTHONHASHSEED`, which gives a set of strings one order in every run."""
     return os.environ.get(HASH_SEED) or "0"
 
 

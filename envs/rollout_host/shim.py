@@ -1,6 +1,5 @@
-"""The private names of openenv, FastAPI and asyncio that hosting needs, each under a test."""
+"""The private names of openenv and FastAPI that hosting needs. Each is covered by a test."""
 
-import asyncio
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,8 +9,8 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Inside:
-    """What an app from openenv's `create_app` was made of."""
+class OpenEnvParts:
+    """The parts of an app from openenv's `create_app`, which let the host play it directly."""
 
     factory: Callable[[], Any]
     action_class: Any
@@ -23,21 +22,26 @@ class Inside:
         self.server._env_factory = wraps(self.factory, updated=())(lambda: env)
 
 
-def inside(app: Any) -> Inside | None:
-    """`None` if its `/ws` is not openenv's own. Only that route's closure leads to the server."""
+def openenv_parts(app: Any) -> OpenEnvParts | None:
+    """Return an app's parts, or `None` if its `/ws` is not openenv's own.
+
+    Only the closure of that route leads to openenv's server object.
+    """
     module = sys.modules.get("openenv.core.env_server.http_server")
     for route in _routes(app) if module else ():
         if getattr(route, "path", None) == "/ws":
             cells = _closure(getattr(route, "endpoint", None))
             if not isinstance(server := cells.get("self"), vars(module)["HTTPEnvServer"]):
                 return None
-            return Inside(server._env_factory, server.action_cls, cells.get("mcp_handler"), server)
+            return OpenEnvParts(
+                server._env_factory, server.action_cls, cells.get("mcp_handler"), server
+            )
     return None
 
 
 @contextmanager
-def replacing_sockets(app: Any, handler: Callable[..., Any]) -> Iterator[None]:
-    """Have its WebSocket routes call `handler`, after their middleware and dependencies."""
+def replacing_socket_handlers(app: Any, handler: Callable[..., Any]) -> Iterator[None]:
+    """Have an app's WebSocket routes call `handler`, after their middleware and dependencies."""
     with ExitStack() as stack:
         for route in _routes(app):
             if type(route).__name__ == "APIWebSocketRoute":
@@ -47,7 +51,7 @@ def replacing_sockets(app: Any, handler: Callable[..., Any]) -> Iterator[None]:
 
 
 def _routes(app: Any) -> Any:
-    """Middleware may be wrapped around the app, which it then holds as `app`."""
+    """Return an app's routes, looking through any middleware that wraps it."""
     return getattr(app, "routes", None) or (_routes(app.app) if hasattr(app, "app") else ())
 
 
@@ -56,16 +60,3 @@ def _closure(function: Any) -> dict[str, Any]:
         return {}
     names = function.__code__.co_freevars
     return {name: cell.cell_contents for name, cell in zip(names, cells, strict=True)}
-
-
-def wakeup_pipe(loop: asyncio.AbstractEventLoop) -> list[int]:
-    """The descriptors by which other threads wake the loop."""
-    own: Any = loop
-    return [own._ssock.fileno(), own._csock.fileno()]
-
-
-def renew_wakeup_pipe(loop: asyncio.AbstractEventLoop) -> None:
-    """Or a clone and its parent would take each other's wake-ups."""
-    own: Any = loop
-    own._close_self_pipe()
-    own._make_self_pipe()

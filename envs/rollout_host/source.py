@@ -1,4 +1,4 @@
-"""What was imported, and how a worker makes an env or answers an HTTP request from it."""
+"""Builds envs, and answers requests outside any session, from the object that was imported."""
 
 import inspect
 import re
@@ -16,38 +16,39 @@ from .env_objects import OpenEnv, PlainEnv, app_for, is_openenv
 from .event_loop import LazyLoop
 from .instance import Instance
 from .settings import HostSettings
-from .shim import inside
+from .shim import openenv_parts
 from .wsgi import WsgiApp, is_wsgi
 
 
 class Source:
-    """Raises `UsageError` if what was `loaded` is no env.
+    """Wraps an env, an env's class, an app, or a function that returns one of those.
 
-    `scatter` is called where a server's start-up would end and a session's own code begin.
+    `reseed` is called where a server's start-up would end and a session's own code would begin.
+    Raises `UsageError` if `loaded` is none of those things.
     """
 
-    def __init__(self, loaded: Any, settings: HostSettings, scatter: Callable[[], None]) -> None:
+    def __init__(self, loaded: Any, settings: HostSettings, reseed: Callable[[], None]) -> None:
         loaded = WsgiApp(loaded) if is_wsgi(loaded) else loaded
-        self._loaded, self._settings, self._scatter = loaded, settings, scatter
+        self._loaded, self._settings, self._reseed = loaded, settings, reseed
         self._routes: Routes | None = None
         self._api = Api()
         self._app: Any = None
         if _is_app(loaded):
-            self._learn(loaded)
+            self._find_routes(loaded)
         elif inspect.isclass(loaded) and is_openenv(loaded):
             self._app = app_for(loaded, loaded)  # once, and not for each episode
         elif not (_is_env(loaded) or (callable(loaded) and not inspect.isclass(loaded))):
-            raise _no_env(settings, loaded)
+            raise _not_an_env(settings, loaded)
 
     @property
     def is_app(self) -> bool:
-        """Whether what was loaded is an app, so that an HTTP request needs no env to be built."""
+        """Whether the object is an app, which can answer HTTP requests with no env built."""
         return _is_app(self._loaded)
 
     def build(self, loop: LazyLoop, caller: Caller | None) -> Instance:
-        """Raises `AuthFailed` if there is a `caller` to check, and the app turns it away."""
+        """Build an env. Raises `AuthFailed` if there is a `caller` and the app refuses it."""
         if not _is_app(self._loaded):
-            self._scatter()
+            self._reseed()
         made, wire = self._make(loop), self._settings.wire
         if _is_app(made):
             app, env = made, None
@@ -56,30 +57,36 @@ class Source:
             app, env = self._app or app_for(made, factory), made
         else:
             return PlainEnv(made, wire, loop)
-        routes = self._learn(app) if env is None else None
+        routes = self._find_routes(app) if env is None else None
         running = RunningApp(app, loop, caller)
         if caller:
-            running.admit(caller)
+            running.set_caller(caller, check=True)
         if app is self._loaded:
-            self._scatter()
-        if (parts := inside(app)) and (routes is None or self._prefers_socket(routes)):
+            self._reseed()
+        use_socket = routes is None or routes.is_stock or self._settings.transport != "http"
+        if use_socket and (parts := openenv_parts(app)):
             return OpenEnv(parts.factory() if env is None else env, parts, running, wire)
-        from .custom_apps import OverHttp, OverSocket
+        from .custom_apps import HttpAppEnv, SocketAppEnv
 
-        return OverSocket(running, wire) if routes is None else OverHttp(running, wire, self._api)
+        return (
+            SocketAppEnv(running, wire) if routes is None else HttpAppEnv(running, wire, self._api)
+        )
 
     def answer(
         self, request: Request, loop: LazyLoop, caller: Caller | None, built: Instance | None = None
     ) -> Response:
-        """Answer a request that concerns no session, such as for the schema or the tasks.
+        """Answer a request outside any session, such as for the schema or the tasks.
 
-        `built` is the env that this process has already, if it is a fork of one that built it.
+        `built` is the env that this process already has, if it is a fork of a template.
         """
         own = (self._routes.reset, self._routes.step) if self._routes else ()
-        if any(_is_at(request.path, path) for path in ("/reset", "/step", *(e.path for e in own))):
+        if any(
+            _matches_route(request.path, path)
+            for path in ("/reset", "/step", *(e.path for e in own))
+        ):
             why = "this host keeps an env for each WebSocket; leave out --transport http"
             return Response(426, encode({"detail": why}), {}, {})
-        found = self.describer(loop, caller, built)
+        found = self.request_handler(loop, caller, built)
         if isinstance(found, RunningApp):
             return found.answer(request)
         assert isinstance(found, PlainEnv)
@@ -88,12 +95,12 @@ class Source:
             found.close()
         return Response(status, encode(body), {}, {})
 
-    def describer(
+    def request_handler(
         self, loop: LazyLoop, caller: Caller | None, built: Instance | None = None
     ) -> RunningApp | Instance:
-        """What answers requests that concern no session: the env's app, or else the env."""
+        """Return what answers requests outside any session: the env's app, or else the env."""
         if built is not None:
-            return built.describing_app(caller) or built
+            return built.app_for_requests(caller) or built
         made = self._make(loop)
         if _is_app(made) or is_openenv(made):
             return RunningApp(made if _is_app(made) else app_for(made, lambda: made), loop, caller)
@@ -105,12 +112,12 @@ class Source:
             made = loop.run(made()) if inspect.iscoroutinefunction(made) else made()
             made = WsgiApp(made) if is_wsgi(made) else made
         if not (_is_app(made) or _is_env(made)):
-            raise _no_env(self._settings, made)
+            raise _not_an_env(self._settings, made)
         return made
 
-    def _learn(self, app: Any) -> Routes | None:
-        """Its HTTP routes, or `None` if it is played over its socket alone."""
-        if self._routes is None and (self._settings.transport == "http" or not inside(app)):
+    def _find_routes(self, app: Any) -> Routes | None:
+        """Return an app's HTTP routes, or `None` if it is played only over its WebSocket."""
+        if self._routes is None and (self._settings.transport == "http" or not openenv_parts(app)):
             document = None
             with suppress(Exception):  # it is not FastAPI's, or has a model with no schema
                 document = app.openapi()
@@ -125,16 +132,13 @@ class Source:
                     "step_route=/PATH and reset_route=/PATH, or if it adds them as it starts, "
                     "run its own server with --command"
                 )
-            if not inside(app):
+            if not openenv_parts(app):
                 from . import custom_apps  # noqa: F401  # once, and not in each worker
         return self._routes
 
-    def _prefers_socket(self, routes: Routes) -> bool:
-        return routes.is_stock or self._settings.transport != "http"
 
-
-def _is_at(path: str, route: str) -> bool:
-    """Whether a request's path is the route's, which may have parts such as `{env_id}`."""
+def _matches_route(path: str, route: str) -> bool:
+    """Return whether a path matches a route, which may have parts such as `{env_id}`."""
     parts = map(re.escape, re.split(r"\{\w+\}", route.rstrip("/")))
     return bool(re.fullmatch("[^/]+".join(parts), path.rstrip("/")))
 
@@ -151,7 +155,7 @@ def _is_app(loaded: Any) -> bool:
     return False
 
 
-def _no_env(settings: HostSettings, loaded: Any) -> UsageError:
+def _not_an_env(settings: HostSettings, loaded: Any) -> UsageError:
     what = loaded.__name__ if inspect.isclass(loaded) else f"a {type(loaded).__name__}"
     return UsageError(
         f"{settings.spec} gives {what}, which has no reset and step; name an env's class, a "

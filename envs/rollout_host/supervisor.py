@@ -1,4 +1,4 @@
-"""The master's workers: it gives each a process for every episode, and says why one ended."""
+"""Starts a process for each of a worker's episodes, and cleans up when one ends."""
 
 import os
 import signal
@@ -11,362 +11,368 @@ from functools import partial
 from selectors import EVENT_READ, BaseSelector
 from typing import NoReturn
 
-from rollout_envs.frames import SERVER_ERROR, rpc_error
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 from rollout_transports.resources import cores
 
-from . import control, memory, orphans, parcels
-from .acceptor import Door
+from . import control, memory, orphans, worker_process
+from .acceptor import Acceptor
 from .connection import close_frame
 from .forking import flush_output, fork_child
 from .importing import Imported
 from .janitor import Janitor
-from .replies import parse, write_error
-from .settings import MOST_SESSIONS
-from .status import BUILDING, ENDING, Board
+from .replies import refusal_for
+from .settings import MAX_SESSIONS
+from .status import BUILDING, CLOSING, SharedStatus
 from .templates import Template, Templates
 from .watchdog import Watchdog
-from .worker import Duty, Worker
+from .worker import BusyPeriod, Setup, Worker
 
-_MOST_DESCRIBING = 32
-SEATS = MOST_SESSIONS + _MOST_DESCRIBING
-_MOST_UNBORN = 8
-_TO_REPORT = 2  # seconds for an exit code, which outside Linux may never come
+_MAX_REQUESTS = 32  # at once outside any session, such as for the schema
+SLOTS = MAX_SESSIONS + _MAX_REQUESTS
+_MAX_FORKING = 8
+_EXIT_CODE_TIMEOUT = 2  # seconds; outside Linux an exit code may never arrive
 
 
-class Workers:
-    """`work` is a worker's life in a fork of the master, and is given its end of the line."""
+class Supervisor:
+    """The master's table of workers, templates and their processes.
+
+    `after_fork` is called in each child of the master, before the child does anything else.
+    """
 
     def __init__(
         self,
         imported: Imported,
-        board: Board,
-        janitor: Janitor,
+        status: SharedStatus,
+        cleaner: Janitor,
         selector: BaseSelector,
-        door: Door,
-        work: Callable[[Worker, socket.socket], None],
+        acceptor: Acceptor,
+        after_fork: Callable[[], None],
     ) -> None:
         self._settings = settings = imported.settings
-        self.most = _most_sessions(min(settings.max_sessions or MOST_SESSIONS, MOST_SESSIONS))
-        self.by_name: dict[str, Worker] = {}
-        self.verdicts: dict[str, tuple[bytes, float]] = {}
-        """Why a kept session ended, and for how much longer its client may come to ask."""
-        self._imported, self._board, self._janitor = imported, board, janitor
-        self._selector, self._door, self._work = selector, door, work
-        self._watchdog = Watchdog(board, settings.grace)
-        self._templates = Templates(board, shares=not settings.import_each)
+        self.max_sessions = _fit_file_limit(
+            min(settings.max_sessions or MAX_SESSIONS, MAX_SESSIONS)
+        )
+        self.workers: dict[str, Worker] = {}
+        """Every worker, by its session id."""
+        self.failures: dict[str, tuple[bytes, float]] = {}
+        """For each kept session that died, its error frames and the seconds left to fetch them."""
+        self._imported, self._status, self._cleaner = imported, status, cleaner
+        self._selector, self._acceptor, self._after_fork = selector, acceptor, after_fork
+        self._watchdog = Watchdog(status, settings.grace)
+        self._templates = Templates(status, enabled=not settings.import_each)
         self._sessions, self._cores = 0, cores()
-        self._seats = list(reversed(range(self.most + _MOST_DESCRIBING)))
-        self._by_pid: dict[int, Worker] = {}
-        self._staying: dict[int, Template] = {}
-        self._requests: deque[Worker] = deque()  # those that need no env, and so never wait
-        self._unborn: set[Worker] = set()  # those whose process has yet to tell its id
-        self._building: set[Worker] = set()
-        self._between: set[Worker] = set()  # those that have had a process, and await the next
+        self._free_slots = list(reversed(range(self.max_sessions + _MAX_REQUESTS)))
+        self._workers_by_pid: dict[int, Worker] = {}
+        self._templates_by_pid: dict[int, Template] = {}
+        self._requests: deque[Worker] = deque()  # these need no env, so they wait for no template
+        self._forking: set[Worker] = set()  # their process has yet to report its pid
+        self._building: set[Worker] = set()  # their process has yet to report that it is ready
+        self._between_episodes: set[Worker] = set()
         self._exits: list[tuple[int, int]] = []
-        self._unreported: dict[Worker, float] = {}
-        self._may_have_strays = False
+        self._awaiting_exit_code: dict[Worker, float] = {}
+        self._may_have_orphans = False
 
     def add(self, worker: Worker) -> None:
-        """It will be given a process, or else its client is told that there is no room."""
-        describing = len(self.by_name) - self._sessions
-        if not (self._sessions < self.most if worker.is_counted else describing < _MOST_DESCRIBING):
-            return self._turn_away(worker)
-        self._seat(worker, BUILDING)
+        """Queue a new worker for a process, or tell its client that there is no room."""
+        if worker.counts_as_session:
+            is_full = self._sessions >= self.max_sessions
+        else:
+            is_full = len(self.workers) - self._sessions >= _MAX_REQUESTS
+        if is_full:
+            return self._refuse(worker)
+        self._register(worker, BUILDING)
         if worker.is_session or self._imported.builds_to_answer:
-            self._templates.add(worker)
+            self._templates.enqueue(worker)
         else:
             self._requests.append(worker)
 
-    def fork_next(self) -> bool:
-        """One at a time, so that a burst of sessions starves no ping. Says if it did anything."""
-        # Imports side by side would all finish late, and an env of unknown size could fill memory.
-        careful = self._settings.import_each or not self._board.session_cost
-        if len(self._unborn) >= _MOST_UNBORN or (careful and len(self._building) > self._cores):
+    def start_next(self) -> bool:
+        """Start at most one process, so that a burst delays no ping. Return false if none may."""
+        # Parallel imports would all finish late, and envs of unknown size could fill the memory.
+        throttled = self._settings.import_each or not self._status.session_bytes.value
+        if len(self._forking) >= _MAX_FORKING or (throttled and len(self._building) > self._cores):
             return False
         if self._requests:
             worker, template = self._requests.popleft(), self._templates.base
-        elif chosen := self._templates.take():
+        elif chosen := self._templates.dequeue():
             worker, template = chosen
         else:
             return False
-        if worker.handover and worker.handover.link_number != worker.link_number:
+        if worker.handover and worker.handover.link_version != worker.link_version:
             worker.handover.unread = b""  # the client will send it again on its new socket
-        is_new = worker.is_counted and worker.handover is None
         try:
-            if is_new and not self._has_memory():
+            if worker.counts_as_session and worker.handover is None and not self._has_memory():
                 raise MemoryError
-            self._order(worker, template) if template else self._fork(worker)
+            self._start_from(template, worker) if template else self._fork_master(worker)
             self._building.add(worker)
         except (OSError, MemoryError):
-            self._end_unborn(worker)
+            self._on_start_failed(worker)
         return True
 
-    def hand_over(self, worker: Worker, link: socket.socket, replies: int | None) -> None:
-        """The session's new WebSocket. Shutting the old one wakes the worker if it is reading."""
+    def reattach(self, worker: Worker, link: socket.socket, replies: int | None) -> None:
+        """Give a session a new WebSocket, from a client that has received so many `replies`."""
         if worker.link is not None:
             with worker.link, suppress(OSError):
-                worker.link.shutdown(socket.SHUT_RDWR)
-        worker.link, worker.peeked, worker.unheard_for = link, 0, 0
-        worker.link_number += 1
-        if worker.line:
-            sent = control.send(
-                worker.line, [link.fileno()], replies=replies, number=worker.link_number
-            )
-            if not sent:
-                self._drain(worker)  # it may have left, and its next process gets this socket
-                if worker.line and not worker.has_left:
-                    self.dismiss(worker)
+                worker.link.shutdown(socket.SHUT_RDWR)  # wakes the process if it is reading
+        worker.link, worker.busy.peeked_bytes, worker.busy.disconnected_for = link, 0, 0
+        version = worker.link_version = worker.link_version + 1
+        if worker.channel and not control.send(
+            worker.channel, [link.fileno()], replies=replies, version=version
+        ):
+            self._drain(worker)  # if it has handed over, its successor gets this socket
+            if worker.channel and not worker.has_handed_over:
+                self.stop(worker)
 
-    def dismiss(self, worker: Worker) -> None:
-        """Have it close its env and exit. If it is in a step, `tick` will kill it."""
-        worker.kept = worker.by_rpc = False
-        for each, how in (worker.line, socket.SHUT_WR), (worker.link, socket.SHUT_RDWR):
+    def stop(self, worker: Worker) -> None:
+        """Have a worker close its env and exit. If it is in a step, `tick` will kill it."""
+        worker.is_kept = worker.over_http = False
+        for each, how in (worker.channel, socket.SHUT_WR), (worker.link, socket.SHUT_RDWR):
             if each is not None:
                 with suppress(OSError):
                     each.shutdown(how)
 
+    def stop_all(self) -> None:
+        for worker in list(self.workers.values()):
+            self._watchdog.send(worker, close_frame(1001))
+            self.stop(worker) if worker.channel else self._finish(worker)
+
     def tick(self, elapsed: float) -> None:
-        for worker, left in list(self._unreported.items()):
-            self._unreported[worker] = left - elapsed
+        """Advance every timer by `elapsed` seconds, and kill overdue and orphaned processes."""
+        for worker, left in list(self._awaiting_exit_code.items()):
+            self._awaiting_exit_code[worker] = left - elapsed
             if left < elapsed:
-                self._note_exit(worker, None)
-        for worker in list(self.by_name.values()):
+                self._on_exit(worker, None)
+        for worker in list(self.workers.values()):
             if self._watchdog.is_overdue(worker, elapsed):
-                orphans.kill_tree(worker.pid) if worker.pid else self._end(worker, b"")
-        self.verdicts = {n: (why, t - elapsed) for n, (why, t) in self.verdicts.items() if t > 0}
-        if self._may_have_strays and not self._unborn:
-            self._may_have_strays = False
-            for pid in {*orphans.children()} - {*self._by_pid, *self._staying, self._janitor.pid}:
+                orphans.kill_tree(worker.pid) if worker.pid else self._finish(worker)
+        self.failures = {
+            key: (error, left - elapsed) for key, (error, left) in self.failures.items() if left > 0
+        }
+        if self._may_have_orphans and not self._forking:
+            self._may_have_orphans = False
+            known = {*self._workers_by_pid, *self._templates_by_pid, self._cleaner.pid}
+            for pid in set(orphans.children()) - known:
                 orphans.kill_tree(pid)
 
     def reap(self) -> None:
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._exits.append((ended[0], os.waitstatus_to_exitcode(ended[1])))
+        """Handle the exits of the master's children, and those that templates have reported."""
+        self._exits += orphans.reap_children()
         while self._exits:
             pid, code = self._exits.pop()
-            self._may_have_strays |= code != 0
-            if worker := self._by_pid.get(pid):
-                self._drain(worker)
-            if worker := self._by_pid.get(pid):
-                self._note_exit(worker, code)
+            self._may_have_orphans |= code != 0
+            if worker := self._workers_by_pid.get(pid):
+                self._drain(worker)  # which may show that the process had become a template
+            if worker := self._workers_by_pid.get(pid):
+                self._on_exit(worker, code)
 
-    def wind_down(self) -> None:
-        for worker in list(self.by_name.values()):
-            self._watchdog.send(worker, close_frame(1001))
-            self.dismiss(worker) if worker.line else self._end(worker, b"")
-
-    @property
-    def _running(self) -> int:
-        """The sessions that have a process, or are between two."""
-        return sum(each.is_counted for each in {*self._by_pid.values(), *self._between})
-
-    def _turn_away(self, worker: Worker) -> None:
-        assert worker.link is not None
-        most = self.most if self._sessions >= self.most else self._running
-        counts = {"active_sessions": most, "max_sessions": max(most, 1)}
-        why = "the host has no room for another session"
-        if worker.request is None:
-            self._door.refuse_socket(worker.link, write_error("CAPACITY_REACHED", why, **counts))
-        elif worker.is_session:
-            call = parse(worker.request.body or b"") or {}
-            self._door.answer(worker.link, 200, rpc_error(call, SERVER_ERROR, why, **counts))
-        else:
-            self._door.refuse(worker.link, 503, "the host has no room for this request; try again")
-
-    def _seat(self, worker: Worker, turn: int) -> None:
-        worker.seat = self._seats.pop()
-        self._board.turns[worker.seat] = turn
-        self.by_name[worker.name] = worker
-        self._sessions += worker.is_counted
+    def _count_running(self) -> int:
+        """Count the sessions that have a process, or are between two."""
+        running = {*self._workers_by_pid.values(), *self._between_episodes}
+        return sum(each.counts_as_session for each in running)
 
     def _has_memory(self) -> bool:
-        """The first session is always let in, or nothing could ever run."""
-        needed = self._board.session_cost * (len(self._building | self._between) + 1)
-        return memory.spare() > needed or not (self._unborn or self._running)
+        """Return whether another session fits. The first always does, or nothing could run."""
+        starting = len(self._building | self._between_episodes) + 1
+        fits = memory.spare() > self._status.session_bytes.value * starting
+        return fits or not (self._forking or self._count_running())
 
-    def _fork(self, worker: Worker) -> None:
-        with self._open_line(worker) as line:
-            if fork_child(line):
-                self._become(worker, line)
-
-    def _order(self, worker: Worker, template: Template) -> None:
-        """Have a template fork for the worker, or serve it itself if it has resets to run."""
+    def _refuse(self, worker: Worker) -> None:
         assert worker.link is not None
-        with parcels.pack(worker.portable()) as parcel:
-            given = [parcel.fileno(), worker.link.fileno()]
-            if template is not self._templates.base and worker.duty is Duty.DEAL:
-                del self._staying[template.pid]
-                worker.line = template.line
-                self._selector.modify(worker.line, EVENT_READ, partial(self._hear, worker))
-                self._note_born(worker, template.pid)
-                control.send(template.line, given, order=True)
-            else:
-                with self._open_line(worker) as line:
-                    control.send(template.line, [*given, line.fileno()], order=True)
+        active = self.max_sessions if self._sessions >= self.max_sessions else self._count_running()
+        counts = {"active_sessions": active, "max_sessions": max(active, 1)}
+        what = "another session" if worker.is_session else "this request; try again"
+        reply = refusal_for(worker, "CAPACITY_REACHED", f"the host has no room for {what}", counts)
+        self._acceptor.finish(worker.link, reply if worker.request else reply + close_frame(1000))
 
-    def _open_line(self, worker: Worker) -> socket.socket:
-        worker.line, line = control.new_line()
-        self._selector.register(worker.line, EVENT_READ, partial(self._hear, worker))
-        self._unborn.add(worker)
-        return line
+    def _register(self, worker: Worker, activity: int) -> None:
+        worker.slot = self._free_slots.pop()
+        self._status.activity[worker.slot] = activity
+        self.workers[worker.session_id] = worker
+        self._sessions += worker.counts_as_session
 
-    def _become(self, worker: Worker, line: socket.socket) -> NoReturn:
-        try:
-            self._janitor.leave()
-            theirs = [each for w in self.by_name.values() for each in (w.line, w.link)]
-            for each in (*theirs, *(template.line for template in self._staying.values())):
-                if each is not None and each is not worker.link:
-                    each.close()
-            self._work(worker, line)
-        except BaseException:
-            try:
-                traceback.print_exc()
-            finally:
-                _exit(1)  # while the error holds its line open, or the master would kill it first
-        _exit(0)
+    def _open_channel(self, worker: Worker) -> socket.socket:
+        """Give a worker a control channel, and return the end for its next process."""
+        worker.channel, theirs = control.new_channel()
+        self._selector.register(worker.channel, EVENT_READ, partial(self._read_channel, worker))
+        self._forking.add(worker)
+        return theirs
 
-    def _hear(self, worker: Worker) -> None:
-        assert worker.line is not None
-        if (message := control.receive(worker.line)) is not None:
-            self._act_on(worker, message)
-        elif worker.pid is None:
-            self._end_unborn(worker)
-        elif worker.has_left or not self._watchdog.is_in_the_env(worker):
-            self._note_exit(worker, None)
+    def _start_from(self, template: Template, worker: Worker) -> None:
+        """Have a template fork for the worker. A checkpoint that must advance serves it itself."""
+        assert worker.link is not None
+        link, copy = worker.link.fileno(), worker.picklable()
+        if template is not self._templates.base and worker.setup is Setup.MAKE_CHECKPOINT:
+            del self._templates_by_pid[template.pid]
+            worker.channel = template.channel
+            self._selector.modify(worker.channel, EVENT_READ, partial(self._read_channel, worker))
+            self._on_started(worker, template.pid)
+            control.send(template.channel, [link], copy, assign=True)
         else:
-            orphans.kill_tree(worker.pid)  # the env may have closed the line, and be running still
-            self._close_line(worker)
-            self._unreported[worker] = _TO_REPORT
+            with self._open_channel(worker) as channel:
+                control.send(template.channel, [link, channel.fileno()], copy, assign=True)
+
+    def _fork_master(self, worker: Worker) -> None:
+        with self._open_channel(worker) as channel:
+            if not fork_child(channel):
+                return
+            try:
+                self._after_fork()
+                self._cleaner.detach()
+                sockets = [each for w in self.workers.values() for each in (w.channel, w.link)]
+                for each in (*sockets, *(t.channel for t in self._templates_by_pid.values())):
+                    if each is not None and each is not worker.link:
+                        each.close()
+                worker_process.run(worker, channel, self._imported, self._status)
+            except BaseException:
+                try:
+                    traceback.print_exc()
+                finally:
+                    _exit(1)  # the master kills the process as soon as its channel closes
+            _exit(0)
+
+    def _read_channel(self, worker: Worker) -> None:
+        assert worker.channel is not None
+        if (message := control.receive(worker.channel)) is not None:
+            self._on_message(worker, message)
+        elif worker.pid is None:
+            self._on_start_failed(worker)
+        elif worker.has_handed_over or not self._watchdog.is_in_env_code(worker):
+            self._on_exit(worker, None)
+        else:
+            orphans.kill_tree(worker.pid)  # the env may have closed the channel and still run
+            self._close_channel(worker)
+            self._awaiting_exit_code[worker] = _EXIT_CODE_TIMEOUT
 
     def _drain(self, worker: Worker) -> None:
-        while worker.line and (message := control.receive(worker.line)):
-            self._act_on(worker, message)
+        while worker.channel and (message := control.receive(worker.channel)):
+            self._on_message(worker, message)
 
-    def _act_on(self, worker: Worker, message: control.Message) -> None:
-        assert worker.line is not None
+    def _on_message(self, worker: Worker, message: control.Message) -> None:
+        assert worker.channel is not None
         if "pid" in message:
-            self._note_born(worker, message["pid"])
+            self._on_started(worker, message["pid"])
         elif "ready" in message:
             self._building.discard(worker)
-            self._between.discard(worker)
-            self._templates.note_ready(worker)
-            if worker.by_rpc and worker.request and worker.link:  # the process answers it
+            self._between_episodes.discard(worker)
+            self._templates.on_ready(worker)
+            if worker.over_http and worker.request and worker.link:  # the process answers it
                 worker.link.close()
                 worker.link = worker.request = None
-        elif "hands_over" in message:
-            worker.has_left = True
-            for parcel in message["descriptors"]:
-                worker.handover = parcels.unpack(parcel)
-        elif "stays" in message:
-            self._note_stayed(worker, message["per_client"])
-        elif not (self._sessions < self.most and self._has_memory() and self._grant_clone(worker)):
-            control.send(worker.line)
+        elif "handed_over" in message:
+            worker.has_handed_over = True
+            worker.handover = message.get("attachment", worker.handover)
+        elif "became_template" in message:
+            self._on_became_template(worker, message["per_client"])
+        elif "wants_clone" in message and not self._grant_clone(worker):
+            control.send(worker.channel)  # an answer with no channel in it refuses
 
-    def _note_born(self, worker: Worker, pid: int) -> None:
-        worker.pid, self._by_pid[pid] = pid, worker
-        self._unborn.discard(worker)
-        self._janitor.watch(pid)
+    def _on_started(self, worker: Worker, pid: int) -> None:
+        worker.pid, self._workers_by_pid[pid] = pid, worker
+        self._forking.discard(worker)
+        self._cleaner.watch(pid)
 
-    def _note_stayed(self, worker: Worker, per_client: bool) -> None:
-        pid, line = worker.pid, worker.line
-        assert pid is not None and line is not None
-        del self._by_pid[pid]
-        worker.pid = worker.line = None
-        self._await_process(worker)
-        template = self._staying[pid] = Template(pid, line)
-        template.client = worker.client if per_client else None
-        self._templates.note_stayed(worker, template)
-        self._selector.modify(line, EVENT_READ, partial(self._hear_template, template))
+    def _on_became_template(self, worker: Worker, per_client: bool) -> None:
+        pid, channel = worker.pid, worker.channel
+        assert pid is not None and channel is not None
+        del self._workers_by_pid[pid]
+        worker.pid = worker.channel = None
+        template = self._templates_by_pid[pid] = Template(pid, channel)
+        template.client_identity = worker.client_identity if per_client else None
+        self._templates.add(template, worker)
+        self._selector.modify(channel, EVENT_READ, partial(self._read_template, template))
+        self._requeue(worker)
 
-    def _hear_template(self, template: Template) -> None:
-        if message := control.receive(template.line):
-            self._exits.append((message["ended"], message["code"]))
+    def _read_template(self, template: Template) -> None:
+        if message := control.receive(template.channel):
+            self._exits.append((message["exited"], message["code"]))
             return
-        self._selector.unregister(template.line)
-        template.line.close()
-        self._templates.forget(self._staying.pop(template.pid))
-        self._free(template.pid)
+        self._selector.unregister(template.channel)
+        template.channel.close()
+        self._templates.remove(self._templates_by_pid.pop(template.pid))
+        self._clean_up_after(template.pid)
 
     def _grant_clone(self, parent: Worker) -> bool:
-        assert parent.line is not None
+        """Register a clone of a session, and send the parent its channel, if there is room."""
+        assert parent.channel is not None
+        if self._sessions >= self.max_sessions or not self._has_memory():
+            return False
         clone = Worker(
             caller=parent.caller,
-            kept=parent.kept,
+            is_kept=parent.is_kept,
             reuse=parent.reuse,
             step_timeout=parent.step_timeout,
         )
-        parent.latest_clone = clone.name
-        with suppress(OSError), self._open_line(clone) as line:
-            self._seat(clone, BUILDING + 1)
-            return control.send(parent.line, [line.fileno()], seat=clone.seat, name=clone.name)
+        parent.latest_clone_id = clone.session_id
+        with suppress(OSError), self._open_channel(clone) as channel:
+            self._register(clone, BUILDING + 1)  # built, and idle
+            return control.send(
+                parent.channel, [channel.fileno()], slot=clone.slot, session_id=clone.session_id
+            )
         return False
 
-    def _note_exit(self, worker: Worker, code: int | None) -> None:
-        """Its process has ended. `code` is the exit code, if that was waited for and told."""
-        verdict = self._watchdog.verdict(worker, code) if worker.request is None else b""
-        is_orderly = self._board.turns[worker.seat] == ENDING
-        if worker.has_left or (verdict and self._templates.may_try_again(worker)):
-            self._part_with_process(worker)
-            self._await_process(worker)
-            return self._templates.add(worker)
-        if verdict and worker.kept:
-            self.verdicts[worker.name] = verdict, self._settings.grace
-        self._end(worker, verdict or close_frame(1000) * (is_orderly and worker.request is None))
+    def _on_exit(self, worker: Worker, code: int | None) -> None:
+        """Give a worker whose process has ended another, or finish it. `code` may be unknown."""
+        error = self._watchdog.explain_exit(worker, code) if worker.request is None else b""
+        if worker.has_handed_over or (error and self._templates.retry_catch_up(worker)):
+            self._release_process(worker)
+            return self._requeue(worker)
+        if error and worker.is_kept:
+            self.failures[worker.session_id] = error, self._settings.grace
+        closed_normally = self._status.activity[worker.slot] == CLOSING and worker.request is None
+        self._finish(worker, error or (close_frame(1000) if closed_normally else b""))
 
-    def _await_process(self, worker: Worker) -> None:
-        self._board.turns[worker.seat] = BUILDING
-        self._watchdog.begin(worker, BUILDING)
+    def _requeue(self, worker: Worker) -> None:
+        self._status.activity[worker.slot] = BUILDING
+        worker.busy, worker.timed_out_at, worker.has_handed_over = BusyPeriod(BUILDING), None, False
         self._building.discard(worker)
         if worker.handover:
-            self._between.add(worker)
-        worker.has_left, worker.timed_out = False, None
+            self._between_episodes.add(worker)
+        self._templates.enqueue(worker)
 
-    def _end_unborn(self, worker: Worker) -> None:
+    def _on_start_failed(self, worker: Worker) -> None:
         if worker.link is None or worker.handover:
-            return self._end(worker, b"")
-        self._forget(worker)
-        self._turn_away(worker)
+            return self._finish(worker)
+        self._unregister(worker)
+        self._refuse(worker)
 
-    def _end(self, worker: Worker, last: bytes) -> None:
-        self._forget(worker)
-        if (clone := self.by_name.get(worker.latest_clone)) and clone.link is None:
-            self.dismiss(clone)  # nobody may have learnt its name
+    def _finish(self, worker: Worker, last_bytes: bytes = b"") -> None:
+        self._unregister(worker)
+        if (clone := self.workers.get(worker.latest_clone_id)) and clone.link is None:
+            self.stop(clone)  # its id may never have reached the client
         if worker.link is not None:
-            self._door.hang_up(worker.link, last)
+            self._acceptor.finish(worker.link, last_bytes)
 
-    def _forget(self, worker: Worker) -> None:
-        del self.by_name[worker.name]
-        self._sessions -= worker.is_counted
-        self._seats.append(worker.seat)
+    def _unregister(self, worker: Worker) -> None:
+        del self.workers[worker.session_id]
+        self._sessions -= worker.counts_as_session
+        self._free_slots.append(worker.slot)
         self._building.discard(worker)
-        self._between.discard(worker)
-        self._templates.remove(worker)
+        self._between_episodes.discard(worker)
+        self._templates.cancel(worker)
         if worker in self._requests:
             self._requests.remove(worker)
-        self._part_with_process(worker)
+        self._release_process(worker)
 
-    def _part_with_process(self, worker: Worker) -> None:
-        self._close_line(worker)
-        self._unborn.discard(worker)
-        self._unreported.pop(worker, None)
+    def _release_process(self, worker: Worker) -> None:
+        self._close_channel(worker)
+        self._forking.discard(worker)
+        self._awaiting_exit_code.pop(worker, None)
         if (pid := worker.pid) is not None:
-            del self._by_pid[pid]
+            del self._workers_by_pid[pid]
             worker.pid = None
-            self._free(pid)
+            self._clean_up_after(pid)
 
-    def _close_line(self, worker: Worker) -> None:
-        if worker.line is not None:
-            self._selector.unregister(worker.line)
-            worker.line.close()
-            worker.line = None
+    def _close_channel(self, worker: Worker) -> None:
+        if worker.channel is not None:
+            self._selector.unregister(worker.channel)
+            worker.channel.close()
+            worker.channel = None
 
-    def _free(self, pid: int) -> None:
+    def _clean_up_after(self, pid: int) -> None:
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
-        self._janitor.forget(pid)
+        self._cleaner.forget(pid)
         self._imported.disk.release(pid)
 
 
@@ -378,11 +384,14 @@ def _exit(code: int) -> NoReturn:
         os._exit(code)
 
 
-def _most_sessions(wanted: int) -> int:
-    """Each takes two descriptors here, and may have a third on its way in or out."""
-    while wanted > 1:
+def _fit_file_limit(sessions: int) -> int:
+    """Lower a number of sessions until the master may open three descriptors for each.
+
+    It holds two for each session, and may have a third in transit.
+    """
+    while sessions > 1:
         with suppress(UsageError):
-            reserve_files(3 * wanted + _MOST_DESCRIBING)
+            reserve_files(3 * sessions + _MAX_REQUESTS)
             break
-        wanted = wanted * 3 // 4
-    return wanted
+        sessions = sessions * 3 // 4
+    return sessions

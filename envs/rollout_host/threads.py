@@ -19,7 +19,7 @@ _cancelled: contextvars.ContextVar[asyncio.Event] = contextvars.ContextVar("canc
 
 
 def replace_anyio_threads() -> None:
-    """Call this before the env is imported, since the env may import these functions by name."""
+    """Patch anyio's thread functions. Call this before the env can import them by name."""
     vars(to_thread).update(run_sync=_run_sync)
     vars(from_thread).update(
         run=partial(_call_back, from_thread.run),

@@ -1,4 +1,4 @@
-"""Prints the env's tracebacks: one from each place, however many workers meet it."""
+"""Prints the env's tracebacks, each only once however many processes run into it."""
 
 import mmap
 import os
@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from rollout_transports.errors import RolloutError, describe
 
-_PLACES = 2**16
+_TABLE_SIZE = 2**16
 _HERE = os.path.dirname(__file__)
 
-_shown = mmap.mmap(-1, _PLACES)  # the master imports this, so all of its workers share it
+_shown = mmap.mmap(-1, _TABLE_SIZE)  # the master imports this, so all of its workers share it
 
 
 def report(error: Exception) -> str:
@@ -25,17 +25,18 @@ def report(error: Exception) -> str:
 
 
 def show(error: BaseException) -> None:
+    """Print an error's traceback without the host's frames, unless it has been printed before."""
     report = traceback.TracebackException.from_exception(error)
     own = [each for each in report.stack if not each.filename.startswith(_HERE)]
-    if isinstance(error, ValidationError) and all(map(_is_a_library, own)):
+    if isinstance(error, ValidationError) and all(map(_is_in_validator, own)):
         return  # it is the action's fault, and the client is told
     places = [(each.filename, each.lineno) for each in report.stack]
-    place = zlib.crc32(ascii((type(error), places)).encode()) % _PLACES
+    place = zlib.crc32(ascii((type(error), places)).encode()) % _TABLE_SIZE
     if not _shown[place]:
         _shown[place] = 1
         report.stack = traceback.StackSummary.from_list(own)
         print("".join(report.format()), end="", file=sys.stderr, flush=True)
 
 
-def _is_a_library(frame: traceback.FrameSummary) -> bool:
+def _is_in_validator(frame: traceback.FrameSummary) -> bool:
     return "/pydantic/" in frame.filename or "/openenv/core/" in frame.filename

@@ -10,12 +10,12 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-_OURS = ("rollout", "rollout_envs", "rollout_host", "rollout_transports")
+_OUR_PACKAGES = ("rollout", "rollout_envs", "rollout_host", "rollout_transports")
 
 cautions: dict[str, str] = {}
-"""One for each withheld variable that a library has asked for."""
+"""A warning for each withheld variable that a library has looked up."""
 refusals: list["SecretWithheld"] = []
-"""Those raised so far. They are kept because an env may catch one and fall back."""
+"""The errors raised so far. They are kept because an env may catch one and carry on."""
 
 
 class SecretWithheld(UsageError):
@@ -23,7 +23,7 @@ class SecretWithheld(UsageError):
 
 
 def take(name: str) -> str:
-    """Remove a variable, and erase its value from where `/proc/self/environ` reads it."""
+    """Remove a variable and return its value, which is also erased from `/proc/self/environ`."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
     if address := getenv(os.fsencode(name)):
@@ -32,36 +32,38 @@ def take(name: str) -> str:
 
 
 def watch(names: Iterable[str]) -> None:
-    """From now on, notice each look-up of one of these while it is unset."""
-    watched, plain = set(names), os.environ.__class__
+    """Patch `os.environ` to report each look-up of one of these variables while it is unset."""
+    watched, original = set(names), os.environ.__class__
 
     def look_up(environ: Any, name: str) -> str:
         try:
-            return plain.__getitem__(environ, name)
+            return original.__getitem__(environ, name)
         except KeyError:
             if name in watched:
-                _note(name)
+                _report_lookup(name)
             raise
 
     def assign(environ: Any, name: str, value: str) -> None:
         cautions.pop(f"withheld_secret {name}", None)  # the env has its own, as from a .env file
-        plain.__setitem__(environ, name, value)
+        original.__setitem__(environ, name, value)
 
     def iterate(environ: Any) -> Iterator[str]:
         # pydantic-settings copies the whole environment, and looks its fields up in the copy.
         if base := getattr(sys.modules.get("pydantic_settings"), "BaseSettings", None):
             fields = dict(_settings_fields(base))
-            for name in watched - set(plain.__iter__(environ)):
+            for name in watched - set(original.__iter__(environ)):
                 if owner := fields.get(name.upper()):
-                    cautions[f"withheld_secret {name}"] = f"{owner} has a field for {_fix(name)}"
-        return plain.__iter__(environ)
+                    cautions[f"withheld_secret {name}"] = (
+                        f"{owner} has a field for {_with_advice(name)}"
+                    )
+        return original.__iter__(environ)
 
     methods = {"__getitem__": look_up, "__setitem__": assign, "__iter__": iterate}
-    os.environ.__class__ = type(plain.__name__, (plain,), methods)
+    os.environ.__class__ = type(original.__name__, (original,), methods)
 
 
 def _settings_fields(base: Any) -> Iterator[tuple[str, str]]:
-    """The variables that subclasses of `BaseSettings` read, each with the class's name."""
+    """Yield each variable that a subclass of `BaseSettings` reads, with the class's name."""
     for each in base.__subclasses__():
         yield from _settings_fields(each)
         for name, field in each.model_fields.items():
@@ -70,7 +72,7 @@ def _settings_fields(base: Any) -> Iterator[tuple[str, str]]:
                 yield str(variable).upper(), each.__name__
 
 
-def _fix(name: str) -> str:
+def _with_advice(name: str) -> str:
     return (
         f"{name}, which is withheld because it is named like a secret. Pass it on with --env-var "
         f"{name}, or play without it with --env-var {name}= (env_vars in a sweep file, or "
@@ -78,16 +80,17 @@ def _fix(name: str) -> str:
     )
 
 
-def _note(name: str) -> None:
+def _report_lookup(name: str) -> None:
+    """Raise `SecretWithheld` if the env's own code did the look-up, or else add a caution."""
     stack = traceback.walk_stack(inspect.currentframe())
     callers = [frame for frame, _ in stack if frame.f_code.co_filename != __file__]
     frame = next((e for e in callers if _package(e) not in sys.stdlib_module_names), callers[0])
     # Libraries probe for keys that they may never need, and code with no file may be a model's.
     file, package = frame.f_code.co_filename, _package(frame)
-    if os.path.isfile(file) and "-packages/" not in file and package not in _OURS:
-        refusals.append(SecretWithheld(f"the env asks for {_fix(name)}"))
+    if os.path.isfile(file) and "-packages/" not in file and package not in _OUR_PACKAGES:
+        refusals.append(SecretWithheld(f"the env asks for {_with_advice(name)}"))
         raise refusals[-1]
-    cautions[f"withheld_secret {name}"] = f"{package} asked for {_fix(name)}"
+    cautions[f"withheld_secret {name}"] = f"{package} asked for {_with_advice(name)}"
 
 
 def _package(frame: Any) -> str:

@@ -1,4 +1,4 @@
-"""What the master knows of one session, which it passes to each process that serves it."""
+"""The master's record of one client, which it passes to each process that serves that client."""
 
 import math
 import secrets
@@ -15,107 +15,117 @@ from .stopwatch import Stopwatch
 Arguments: TypeAlias = dict[str, Any]
 
 
-def lasting(arguments: Arguments) -> Arguments:
-    """Return those of a reset's arguments that may matter to a later episode."""
-    given = ((name, it) for name, it in arguments.items() if it is not None)
-    return {name: it for name, it in given if name not in ("seed", "episode_id")}
+class Setup(Enum):
+    """Work for later episodes that a new process must do first. One process does it at a time."""
 
-
-class Duty(Enum):
-    """What a new process must do first. Only one process at a time has a duty."""
-
-    BUILD = auto()
-    """Build the env, and become the template of all episodes if it may be shared."""
-    IMPORT = auto()
-    """Import the packages that a reset would, and become the template of all episodes."""
-    TRIAL = auto()
-    """Find out whether the env counts its resets."""
-    DEAL = auto()
-    """Run the resets that come before this one, and become the template of this deal."""
+    BUILD_ENV = auto()
+    """Build the env, and become the base template if the env can be shared."""
+    IMPORT_PACKAGES = auto()
+    """Import the packages that a reset would import, and become the base template."""
+    DETECT_COUNTING = auto()
+    """Find out whether the env chooses its problems by counting its resets."""
+    MAKE_CHECKPOINT = auto()
+    """Run the resets that are numbered before this one, and become a template for this one."""
 
 
 @dataclass(kw_only=True)
 class Reset:
-    """A client's request for an episode."""
+    """A client's request for an episode. `hosting` describes the keys that our client adds."""
 
     request: bytes
     arguments: Arguments
-    deal: int | None
+    number: int | None
+    """How many resets of its series come before it, for an env that counts them."""
     series: str | None
     entropy: str | None
-    earlier: list[Arguments]
+    prerequisites: list[Arguments]
     """The session's earlier resets that may have set something up for this one."""
-    kind: int
-    """Resets with the same names of arguments are of one kind, and share one trial."""
+    signature: int
+    """A hash of the arguments' names. One trial for counting covers all resets that share it."""
 
 
 @dataclass(kw_only=True)
 class Handover:
-    """What a session's process leaves for the next, when it gets a reset that it may not play."""
+    """What a session's process passes to its successor when a reset needs a new process."""
 
     reset: Reset
     unread: bytes
-    """What has been read from the socket and not answered, with the reset first."""
-    answered: int
-    link_number: int
+    """What has been read from the socket and not answered, starting with the reset."""
+    replies_sent: int
+    link_version: int
+
+
+@dataclass
+class BusyPeriod:
+    """What the watchdog has measured since a worker's activity counter last changed."""
+
+    activity: int = 0
+    stopwatch: Stopwatch | None = None
+    disconnected_for: float = 0
+    peeked_bytes: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
 class Worker:
+    """One session, or one request outside any session, with the process that now serves it."""
+
     link: socket.socket | None = None
-    """The master's copy of its WebSocket, or of the socket that waits for its one reply."""
-    link_number: int = 0
-    """How often that has been replaced."""
+    """The master's copy of the client's socket."""
+    link_version: int = 0
+    """How often the client has reconnected."""
     request: Request | None = None
-    """What it was made for, if that is not a session's WebSocket."""
+    """The HTTP request to answer, or `None` if `link` is a session's WebSocket."""
     caller: Caller | None = field(default=None, repr=False)
-    """Its client, if the env's app is to check that."""
+    """Who the client is, if the env's app is to check that."""
     is_session: bool = True
-    kept: bool = False
+    is_kept: bool = False
     """Whether the session outlives its socket, once it has been reset."""
-    by_rpc: bool = False
-    """Whether it was created over HTTP, so that calls reach it that way too."""
-    only_rpc: bool = False
-    """Whether its socket carries JSON-RPC, and not frames."""
+    over_http: bool = False
+    """Whether the session was created by JSON-RPC over HTTP, so that calls arrive that way too."""
+    speaks_rpc: bool = False
+    """Whether the WebSocket carries bare JSON-RPC in place of the standard frames."""
     reuse: bool = False
     step_timeout: float = math.inf
-    name: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)
-    latest_clone: str = field(default="", repr=False)
-    seat: int = 0
+    session_id: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)
+    latest_clone_id: str = field(default="", repr=False)
+    slot: int = 0
+    """The worker's index in `SharedStatus.activity`."""
 
     handover: Handover | None = field(default=None, repr=False)
-    """From the end of one of its processes until the next is ready."""
-    duty: Duty | None = None
+    """Set from the end of one of the session's processes until the next is ready."""
+    setup: Setup | None = None
     is_last_try: bool = False
-    """Whether its duty is given up for good, if its process cannot stay as a template."""
-    unplayed: list[Arguments] | None = field(default=None, repr=False)
-    """For an env that counts its resets, those that the new process must run before its own."""
+    """Whether the host gives up on a base template if this process cannot become one."""
+    catch_up: list[Arguments] | None = field(default=None, repr=False)
+    """For an env that counts its resets, the resets that the process must run before its own."""
 
     pid: int | None = None
-    line: socket.socket | None = None
-    has_left: bool = False
-    """Whether its process has handed the session over, and is closing its env."""
-    turn: int = 0
-    """Its count on the board at the last tick. The four below are of that turn."""
-    stopwatch: Stopwatch | None = None
-    unheard_for: float = 0
-    peeked: int = 0
-    timed_out: int | None = None
+    channel: socket.socket | None = None
+    has_handed_over: bool = False
+    """Whether the process has given up the session, and is only closing its env."""
+    busy: BusyPeriod = field(default_factory=BusyPeriod)
+    timed_out_at: int | None = None
+    """The activity counter at which the watchdog found that the process had taken too long."""
 
     @property
-    def client(self) -> object:
+    def reset(self) -> Reset | None:
+        """The reset that the worker's next process is to play."""
+        return self.handover.reset if self.handover else None
+
+    @property
+    def client_identity(self) -> object:
         return self.caller and self.caller.identity
 
     @property
     def is_app_socket(self) -> bool:
-        """Whether it serves a WebSocket route of the app's own, such as `/harness`."""
+        """Whether the request is for one of the app's own WebSocket routes, such as `/harness`."""
         return self.request is not None and "sec-websocket-key" in (self.request.headers or {})
 
     @property
-    def is_counted(self) -> bool:
-        """Whether it counts towards the most sessions."""
+    def counts_as_session(self) -> bool:
+        """Whether the worker counts towards `--max-sessions`."""
         return self.is_session or self.is_app_socket
 
-    def portable(self) -> "Worker":
+    def picklable(self) -> "Worker":
         """Return a copy that can be sent to another process."""
-        return replace(self, link=None, line=None, stopwatch=None)
+        return replace(self, link=None, channel=None, busy=BusyPeriod())

@@ -1,161 +1,154 @@
-"""A process below the master: it prepares its env, and then is a template or serves a client."""
+"""The life of a forked process: it prepares its env, then serves a client or becomes a template."""
 
+import faulthandler
 import os
 import select
 import socket
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from rollout_envs.frames import SERVER_ERROR, rpc_error
 from rollout_transports import hosting
 from rollout_transports.errors import AuthFailed, RolloutError
-from rollout_transports.messages import encode
 
-from . import control, memory, orphans, parcels, tracebacks
-from .acceptor import http_reply
+from . import control, memory, orphans, tracebacks
 from .app_sockets import serve_socket
-from .connection import text_frame
+from .connection import http_reply
 from .forking import flush_output, fork_child, fork_clone, name_process
-from .preparation import Start
-from .replies import parse, write, write_error
+from .importing import Imported
+from .preparation import EnvProcess
+from .replies import refusal_for
 from .session import Session
-from .status import ENDING
-from .worker import Duty, Worker
+from .status import CLOSING, SharedStatus
+from .worker import Setup, Worker
 
 _REAP_EVERY_MS = 20
 
 
-class Order(NamedTuple):
+class _Assignment(NamedTuple):
     """A client for this process to serve."""
 
     worker: Worker
     link: socket.socket
-    line: socket.socket
-    needs_layer: bool = True
+    channel: socket.socket
+    needs_disk_layer: bool = True
 
 
-def live(order: Order, start: Start) -> None:
-    """Run in a new fork of the master. It returns in every process that comes of that."""
+def run(worker: Worker, channel: socket.socket, imported: Imported, status: SharedStatus) -> None:
+    """Serve a worker in a new fork of the master.
+
+    If this process becomes a template, the call also returns in each of its forks.
+    """
+    assert worker.link is not None
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)  # the master's stdout is for its address
+    faulthandler.enable(2)
+    with suppress(AttributeError, OSError):  # so that a request never preempts its client
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    assignment, process = _Assignment(worker, worker.link, channel), EnvProcess(imported, status)
     while True:
-        worker, link, line, needs_layer = order
-        resident = memory.resident()
+        worker, link, channel, needs_disk_layer = assignment
+        memory_before = memory.resident()
         try:
-            if needs_layer:
-                start.imported.disk.add_layer()
-            future = _prepare(order, start)
+            if needs_disk_layer:
+                imported.disk.add_layer()
+            role = process.prepare(worker, [link.fileno(), channel.fileno()])
         except Exception as error:
-            return _refuse(order, start, error)
-        if future == "serve":
+            return _refuse(worker, link, status, error)
+        if role == "serve":
             break
-        if future == "leave":
-            start.board.turns[worker.seat] = ENDING
-            control.send(line, hands_over=True)
+        if role == "exit":
+            status.activity[worker.slot] = CLOSING
+            control.send(channel, handed_over=True)
             return
         link.close()
         name_process("env-template")
-        control.send(line, stays=True, per_client=start.env and start.env.is_per_client)
-        order = _serve_as_template(line, start, is_base=worker.duty is not Duty.DEAL)
+        per_client = process.env and process.env.is_per_client
+        control.send(channel, became_template=True, per_client=per_client)
+        is_base = worker.setup is not Setup.MAKE_CHECKPOINT
+        assignment = _run_template(channel, process, is_base=is_base)
     if worker.is_session:
-        session = Session(worker, line, start, resident)  # in a clone, it alone holds the line
+        # In a clone, only this variable keeps the channel open until the function returns.
+        session = Session(worker, channel, process, memory_before)
         session.run(link)
     else:
-        control.send(line, ready=True)
-        _answer_request(order, start)
-    orphans.kill_children()  # now, since the master kills this process once its line closes
-    start.imported.disk.leave()
+        control.send(channel, ready=True)
+        _answer_request(worker, link, process)
+    orphans.kill_children()  # now, since the master kills this process once its channel closes
+    imported.disk.leave()
 
 
-def _prepare(order: Order, start: Start) -> Literal["serve", "stay", "leave"]:
-    """Do its duty, and say whether it serves the client, stays as a template, or gives way."""
-    worker, ours = order.worker, [order.link.fileno(), order.line.fileno()]
-    reset = worker.handover and worker.handover.reset
-    if reset and worker.duty is Duty.IMPORT:
-        return "stay" if start.import_ahead(worker, reset, ours) else "leave"
-    if reset and worker.duty is Duty.TRIAL:
-        start.try_out(worker, reset)
-        if start.board.counts(reset.kind) and not reset.earlier:
-            return "leave"  # the master will deal it
-    needs_env = worker.is_session or worker.duty or start.env
-    return "stay" if needs_env and start.prepare(worker, ours) else "serve"
-
-
-def _serve_as_template(line: socket.socket, start: Start, *, is_base: bool) -> Order:
-    """Fork for each order, and return it in the fork. A dealer is told to take some itself."""
-    orphans.adopt(not is_base)  # what the base's forks leave behind is for the master to kill
+def _run_template(channel: socket.socket, process: EnvProcess, *, is_base: bool) -> _Assignment:
+    """Fork for each assignment, and return it in the fork. A checkpoint may get one for itself."""
+    orphans.adopt(not is_base)  # the master kills what the base template's forks leave behind
     poll = select.poll()
-    poll.register(line, select.POLLIN)
+    poll.register(channel, select.POLLIN)
     while True:
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                control.send(line, ended=ended[0], code=os.waitstatus_to_exitcode(ended[1]))
+        for pid, code in orphans.reap_children():
+            control.send(channel, exited=pid, code=code)
         if not poll.poll(_REAP_EVERY_MS if is_base else None):
             continue
-        if (message := control.receive(line)) is None:
+        if (message := control.receive(channel)) is None:
             flush_output()
             os._exit(0)
-        if "order" not in message:  # it was for the session that this process began as
+        if "assign" not in message:  # it was meant for the session that this process began as
             for each in message["descriptors"]:
                 os.close(each)
             continue
-        parcel, *sockets = message["descriptors"]
-        worker, (link, *own) = parcels.unpack(parcel), map(control.as_socket, sockets)
-        if not own:
+        worker, (link, *rest) = (
+            message["attachment"],
+            map(control.as_socket, message["descriptors"]),
+        )
+        if not rest:
             name_process("env-episode")
-            return Order(worker, link, line, needs_layer=False)
-        if _fork(own[0], start, is_base=is_base):
-            line.close()
-            start.loop.in_clone()
-            return Order(worker, link, own[0], needs_layer=is_base)
+            return _Assignment(worker, link, channel, needs_disk_layer=False)
+        if _fork(new_channel := rest[0], process.imported, is_base=is_base):
+            channel.close()
+            process.loop.after_fork()
+            return _Assignment(worker, link, new_channel, needs_disk_layer=is_base)
         link.close()
-        own[0].close()
+        new_channel.close()
 
 
-def _fork(line: socket.socket, start: Start, *, is_base: bool) -> bool:
-    """A dealer's files go on changing, so its fork copies them."""
+def _fork(channel: socket.socket, imported: Imported, *, is_base: bool) -> bool:
+    """Fork a template, and return true in the child. A checkpoint's files change, so are copied."""
     try:
-        with start.imported.generators.cloning():
-            return fork_child(line) if is_base else fork_clone(line, start.imported.disk)
-    except (OSError, RolloutError) as error:  # the master sees the line close
+        with imported.generators.cloning():
+            return fork_child(channel) if is_base else fork_clone(channel, imported.disk)
+    except (OSError, RolloutError) as error:  # the master sees the channel close
         tracebacks.show(error)
         return False
 
 
-def _answer_request(order: Order, start: Start) -> None:
-    """Answer one HTTP request that concerns no session, or serve a socket of the app's own."""
-    worker = order.worker
+def _answer_request(worker: Worker, link: socket.socket, process: EnvProcess) -> None:
+    """Answer one HTTP request outside any session, or serve one of the app's own WebSockets."""
     assert worker.request is not None
 
-    def note_ending() -> None:
-        start.board.turns[worker.seat] = ENDING
+    def mark_closing() -> None:
+        process.status.activity[worker.slot] = CLOSING
 
     try:
-        if start.env is None:
-            start.imported.generators.begin()
-        source = start.imported.source()
+        if process.env is None:
+            process.imported.generators.begin()
+        factory = process.imported.source()
         if worker.is_app_socket:
-            app = source.describer(start.loop, worker.caller, start.env)
-            serve_socket(order.link, worker.request, app, note_ending)
+            app = factory.request_handler(process.loop, worker.caller, process.env)
+            serve_socket(link, worker.request, app, mark_closing)
         else:
-            response = source.answer(worker.request, start.loop, worker.caller, start.env)
+            response = factory.answer(worker.request, process.loop, worker.caller, process.env)
             with suppress(OSError):
-                order.link.sendall(http_reply(response.status, response.body, response.headers))
+                link.sendall(http_reply(response.status, response.body, response.headers))
     except Exception as error:
-        return _refuse(order, start, error)
-    note_ending()
-    start.loop.close()
+        return _refuse(worker, link, process.status, error)
+    mark_closing()
+    process.loop.close()
 
 
-def _refuse(order: Order, start: Start, cause: Exception) -> None:
-    """Tell the client that there is no env for it."""
-    worker, why, refused = order.worker, tracebacks.report(cause), isinstance(cause, AuthFailed)
-    if worker.request is None:
-        reply = text_frame(write_error(hosting.UNAUTHORIZED if refused else "FACTORY_ERROR", why))
-    elif worker.is_session:
-        call = parse(worker.request.body or b"") or {}
-        error = rpc_error(call, SERVER_ERROR, why, factory_name="")
-        reply = http_reply(401 if refused else 200, write(error))
-    else:
-        reply = http_reply(500, encode({"detail": why}))
-    start.board.turns[worker.seat] = ENDING
+def _refuse(worker: Worker, link: socket.socket, status: SharedStatus, cause: Exception) -> None:
+    """Tell the client why its env could not be built."""
+    code = hosting.UNAUTHORIZED if isinstance(cause, AuthFailed) else "FACTORY_ERROR"
+    details = {"factory_name": ""} if worker.over_http else {}  # as in a stock server's error
+    reply = refusal_for(worker, code, tracebacks.report(cause), details)
+    status.activity[worker.slot] = CLOSING
     with suppress(OSError):
-        order.link.sendall(reply)
+        link.sendall(reply)

@@ -17,6 +17,7 @@ from rollout_transports.wire.openapi import ROUTES_ONLY
 
 
 def is_wsgi(loaded: Any) -> bool:
+    """Return whether an object is a WSGI app, judging by the names of its parameters."""
     with suppress(TypeError, ValueError):
         names = inspect.signature(loaded).parameters.keys()
         return not inspect.isclass(loaded) and bool({"environ", "start_response"} & names)
@@ -24,11 +25,13 @@ def is_wsgi(loaded: Any) -> bool:
 
 
 class WsgiApp:
+    """An ASGI app that passes each HTTP request to a WSGI app."""
+
     def __init__(self, wsgi: Any) -> None:
         self._wsgi = wsgi
 
     def openapi(self) -> dict[str, Any]:
-        """Describe the paths and methods of a Flask app. Nothing says what they take."""
+        """Return an OpenAPI document with only the paths and methods of a Flask app."""
         paths: dict[str, dict[str, Any]] = {}
         for rule in self._wsgi.url_map.iter_rules():
             path = re.sub(r"<(?:[^>]*:)?(\w+)>", r"{\1}", rule.rule)

@@ -1,4 +1,4 @@
-"""`rollout serve`: a builtin env, a host for an env's code, or a gateway before servers."""
+"""`rollout serve`: runs a builtin env, hosts an env's code, or puts a gateway before servers."""
 
 import os
 import re
@@ -106,7 +106,7 @@ def command(ctx: click.Context, /, name: tuple[str, ...], **flags: Any) -> None:
             fits = " or ".join(_kinds_for(each))
             raise UsageError(f"{each.opts[0]} is for {fits}, and this is {kind}; leave it out")
     with suppress(KeyboardInterrupt):
-        {_BUILTIN: _serve_builtin, _HOST: _host, _GATEWAY: _serve_gateway}[kind](name, flags)
+        {_BUILTIN: _serve_builtin, _HOST: _serve_code, _GATEWAY: _serve_gateway}[kind](name, flags)
 
 
 command.params += _SHARED
@@ -125,7 +125,7 @@ def _kind_of(target: str) -> str:
             )
         return _HOST
     is_a_word = re.fullmatch(r"[\w-]*", target) and target != "localhost"
-    return _BUILTIN if is_a_word else _GATEWAY  # the former's error lists the names
+    return _BUILTIN if is_a_word else _GATEWAY  # for an error that lists the builtin envs
 
 
 def _serve_builtin(name: tuple[str, ...], flags: dict[str, Any]) -> None:
@@ -137,15 +137,15 @@ def _serve_builtin(name: tuple[str, ...], flags: dict[str, Any]) -> None:
 
 
 def _fix_hash_seed(given: dict[str, str]) -> None:
-    """Python reads the seed only as it starts, so this process starts again, with the same pid."""
+    """Restart this process with a fixed hash seed, which Python reads only as it starts."""
     seed = given.get(HASH_SEED) or hash_seed()
     if seed != os.environ.get(HASH_SEED) and click.get_current_context().obj == OWN_PROCESS:
         again = [sys.executable, "-P", "-m", "rollout", *sys.argv[1:]]
         os.execve(sys.executable, again, os.environ | {HASH_SEED: seed})
 
 
-def _host(name: tuple[str, ...], flags: dict[str, Any]) -> None:
-    """It forks, so no thread, event loop or aiohttp may come before it."""
+def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
+    """Host an env's code. The host forks, so no thread, event loop or aiohttp may precede it."""
     require_fork()
     from rollout_host.master import serve
 
@@ -192,7 +192,7 @@ def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:
 
 
 def _listen(flags: dict[str, Any]) -> Listener:
-    """Takes the token out of the environment, where the env's code could read it."""
+    """Bind the port, and take the token out of the environment, where the env could read it."""
     variable, token = flags["token_env"], None
     if variable is not None and not (token := take(variable).strip()):
         # Not echoed: a common slip is to give the secret itself in place of its variable's name.

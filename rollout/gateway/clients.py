@@ -1,4 +1,4 @@
-"""The gateway's clients: what each is answered, and when an idle one gives way to another."""
+"""Answers the gateway's clients, and takes envs from idle ones when others are waiting."""
 
 import asyncio
 import secrets
@@ -6,103 +6,109 @@ from time import monotonic
 
 from rollout_envs.frames import (
     BAD_REQUEST,
-    CLOSE,
-    CREATE,
+    CLOSE_SESSION,
+    CREATE_SESSION,
     NO_METHOD,
     Frame,
     error_frame,
     rpc_error,
     rpc_result,
+    unknown_type,
 )
-from rollout_envs.serving import unknown_type
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
 
 from ..pool.pool import Pool
 from .errors import frame_for
-from .leased_env import Tenancy
+from .leased_env import LeasedEnv
 from .passthrough import frame_of
 
 _TICK = 0.05
 _YIELD_AFTER = 1.0
-_UNATTENDED = 600  # seconds that a session with no socket may go without a call
-_NAME_A_TASK = (
+_SOCKETLESS_TIMEOUT = 600  # seconds that a session with no socket may go without a call
+_COUNTING_ADVICE = (
     "their resets name no task, so the env may deal its problems by counting them. Give each reset "
     "a seed or a task, or use --yield-after 1 if the env does not count"
 )
 
 
 class Client:
-    """One socket, or one session made over `/mcp`. Its requests may come both ways."""
+    """One client's session, which takes requests from its WebSocket and from `POST /mcp`.
+
+    `warned` holds the kinds of warning that the gateway has already logged.
+    """
 
     def __init__(self, pool: Pool, warned: set[str]) -> None:
         self.id = secrets.token_hex(16)
         self.has_socket = False
-        self.tenancy = Tenancy(pool)
+        self.env = LeasedEnv(pool)
         self._has_mcp = pool.context.settings.is_standard
         self._warned = warned
-        self._turn = asyncio.Lock()
-        self._answered = monotonic()
+        self._lock = asyncio.Lock()
+        self._answered_at = monotonic()
 
     @property
     def idle_for(self) -> float:
-        return -1 if self._turn.locked() else monotonic() - self._answered
+        """The seconds since the last reply, or -1 during a request."""
+        return -1 if self._lock.locked() else monotonic() - self._answered_at
 
     async def answer(self, request: Frame) -> Frame | bytes:
-        async with self._turn:
+        async with self._lock:
             try:
                 return await self._dispatch(request)
             except RolloutError as error:
                 return frame_for(error)
             finally:
-                self._answered = monotonic()
+                self._answered_at = monotonic()
 
-    async def give_way(self) -> None:
-        async with self._turn:
-            await self.tenancy.give_way()
+    async def yield_slot(self) -> None:
+        async with self._lock:
+            await self.env.yield_slot()
 
     async def _dispatch(self, request: Frame) -> Frame | bytes:
         kind = request.get("type")
         if kind not in ("reset", "step", "state", "mcp"):
-            return unknown_type(request)
+            return unknown_type(kind)
         data = request.get("data", {} if kind in ("reset", "state") else None)
         if not isinstance(data, dict) or request.keys() - {"type", "data"}:
             return error_frame("VALIDATION_ERROR", f'send {{"type": "{kind}", "data": {{...}}}}')
         if kind == "state":
-            return {"type": "state", "data": await self.tenancy.state()}
+            return {"type": "state", "data": await self.env.state()}
         if kind == "mcp":
             return {"type": "mcp", "data": await self._call(data)}
-        result = await (self.tenancy.step(data) if kind == "step" else self.tenancy.reset(data))
+        result = await (self.env.step(data) if kind == "step" else self.env.reset(data))
         self._log_doubts()
         return frame_of(result)
 
     async def _call(self, call: Frame) -> Frame:
-        if call.get("method") == CREATE:
+        if call.get("method") == CREATE_SESSION:
             return rpc_result(call, {"session_id": self.id})
-        if call.get("method") == CLOSE:  # it could name any session of the server's
+        if call.get("method") == CLOSE_SESSION:  # it could name any session of the server's
             return rpc_error(call, BAD_REQUEST, "close a session with POST /mcp, or a close frame")
         if not self._has_mcp:
             return rpc_error(call, NO_METHOD, "this env has no MCP frames; send steps")
         if isinstance(params := call.get("params"), dict):
             params.pop("session_id", None)
-        return await self.tenancy.call(call)
+        return await self.env.call(call)
 
     def _log_doubts(self) -> None:
-        """A frame has no place for a doubt, so the gateway's log has each kind once."""
-        for kind, caution in self.tenancy.cautions.items():
+        """Log each kind of doubt once, since a standard frame has no place for one."""
+        for kind, caution in self.env.cautions.items():
             if kind not in self._warned:
                 self._warned.add(kind)
                 log().warning("doubt", reason=caution)
 
 
 class Clients:
+    """All the gateway's clients, with a task that frees idle ones' envs and ends abandoned ones."""
+
     def __init__(self, pool: Pool, yield_after: float | None) -> None:
         self._pool = pool
         self._yield_after = yield_after
         self._by_id: dict[str, Client] = {}
         self._warned: set[str] = set()
-        self._giving_way: set[asyncio.Task[None]] = set()
+        self._yielding: set[asyncio.Task[None]] = set()
         self._tasks = TaskOwner()
         self._tasks.spawn(self._watch())
 
@@ -119,7 +125,7 @@ class Clients:
 
     async def remove(self, client: Client) -> None:
         self._by_id.pop(client.id, None)
-        await client.tenancy.aclose()
+        await client.env.aclose()
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
@@ -127,7 +133,7 @@ class Clients:
             await self.remove(client)
 
     async def _watch(self) -> None:
-        refusals, swept = 0, monotonic()
+        refusals, swept_at = 0, monotonic()
         while True:
             await asyncio.sleep(_TICK)
             stats = self._pool.stats()
@@ -136,26 +142,26 @@ class Clients:
             if stats.waiting and (stats.leased >= room or stats.refusals > refusals):
                 self._make_room(stats.waiting)
             refusals = stats.refusals
-            if monotonic() - swept > _UNATTENDED / 10:
-                swept = monotonic()
+            if monotonic() - swept_at > _SOCKETLESS_TIMEOUT / 10:
+                swept_at = monotonic()
                 for client in list(self._by_id.values()):
-                    if not client.has_socket and client.idle_for > _UNATTENDED:
+                    if not client.has_socket and client.idle_for > _SOCKETLESS_TIMEOUT:
                         await self.remove(client)
 
     def _make_room(self, wanted: int) -> None:
+        """Have up to `wanted` idle clients yield their envs, the unused and longest idle first."""
         after = _YIELD_AFTER if self._yield_after is None else self._yield_after
         idle = [
             client
             for client in self._by_id.values()
-            if client.tenancy.can_yield
-            and client.idle_for >= (0 if client.tenancy.is_unused else after)
+            if client.env.can_yield and client.idle_for >= (0 if client.env.is_unused else after)
         ]
         if self._yield_after is None and idle:
-            idle = [client for client in idle if not client.tenancy.may_count_resets]
+            idle = [client for client in idle if not client.env.may_count_resets]
             if not idle and "kept" not in self._warned:
                 self._warned.add("kept")
-                log().warning("idle_clients_keep_their_envs", advice=_NAME_A_TASK)
-        idle.sort(key=lambda client: (client.tenancy.is_unused, client.idle_for), reverse=True)
-        self._giving_way = {task for task in self._giving_way if not task.done()}
-        for client in idle[: max(wanted - len(self._giving_way), 0)]:
-            self._giving_way.add(self._tasks.spawn(client.give_way()))
+                log().warning("idle_clients_keep_their_envs", advice=_COUNTING_ADVICE)
+        idle.sort(key=lambda client: (client.env.is_unused, client.idle_for), reverse=True)
+        self._yielding = {task for task in self._yielding if not task.done()}
+        for client in idle[: max(wanted - len(self._yielding), 0)]:
+            self._yielding.add(self._tasks.spawn(client.yield_slot()))

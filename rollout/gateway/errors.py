@@ -1,4 +1,4 @@
-"""A pool's errors as the frames that clients get."""
+"""Converts the pool's errors to the error frames that the gateway's clients get."""
 
 from rollout_envs.frames import Frame, error_frame
 from rollout_transports import hosting
@@ -33,7 +33,7 @@ _CODES: dict[type, str] = {
 
 
 def frame_for(error: RolloutError) -> Frame:
-    """The link has blanked out its secrets in the env's words, and ours hold none."""
+    """Return the error frame for an error. The link has already redacted any secrets in it."""
     if isinstance(error, EnvError):
         data = {"message": error.message, "code": error.code} | error.details
         return {"type": "error", "data": data}

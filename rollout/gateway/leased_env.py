@@ -1,9 +1,10 @@
-"""One client's hold on an env: taken at its first request, and given up when it is idle or lost."""
+"""The pool's session that the gateway leases for one client."""
 
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
+from rollout_envs.frames import lasting_arguments
 from rollout_transports.endpoint import redact_json
 from rollout_transports.errors import EnvError, EpisodeLost, LinkLost, RolloutError, UsageError
 from rollout_transports.host_connector import HostLink, is_kept
@@ -16,12 +17,15 @@ from ..pool.session import Session
 
 E = TypeVar("E", bound=BaseException)
 
-_MOST_TRIES = 5
-_OF_ONE_EPISODE = frozenset({"seed", "episode_id"})
+_MAX_TRIES = 5
 
 
-class Tenancy:
-    """For one call at a time. A slot stands for an env instance, since a reattach keeps it."""
+class LeasedEnv:
+    """One client's env, leased at its first request and released when it is idle or lost.
+
+    Calls must not overlap. The env instance is identified by the pool's slot, which stays the same
+    when a dropped link is reattached and changes when the episode is replayed.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -30,23 +34,25 @@ class Tenancy:
         self._closed = False
         self._running = False
         self._done = False
-        self._gone: RolloutError | None = None  # why nothing may act on the env until a reset
-        self._last_state: Any = None  # of an env that was given up after its episode
-        self._pinned: Slot | None = None  # where a tool was called, which no replay repeats
-        self._told: tuple[Slot | None, set[str]] = None, set()  # the reset arguments it has had
-        self._task: dict[str, Any] = {}  # those of its last reset
+        self._loss: RolloutError | None = None  # raised for every request until a reset
+        self._last_state: Any = None  # read just before the slot was yielded
+        self._tool_slot: Slot | None = None  # where this episode has called a tool
+        self._last_arguments: dict[str, Any] = {}
+        self._given_slot: Slot | None = None
+        self._given_names: set[str] = set()  # of the lasting arguments that that slot's env has had
         self._names_task = False
 
     @property
     def can_yield(self) -> bool:
-        """Whether it holds an env that nothing is under way in."""
-        return self._session is not None and (self._done or not (self._running or self._pinned))
+        """Whether an env is leased, and no episode or tool call would be lost by releasing it."""
+        return self._session is not None and (self._done or not (self._running or self._tool_slot))
 
     @property
     def may_count_resets(self) -> bool:
-        """Whether the next problem may depend on this instance, since no task was named.
+        """Whether the next problem may depend on this env instance, since no task was named.
 
-        Our own host numbers the resets itself, and over HTTP a link has no instance of its own.
+        That is never so on our own host, which numbers the resets itself, or over HTTP, where a
+        link has no instance of its own.
         """
         link = self._slot.link if self._slot else None
         has_own_instance = isinstance(link, WebSocketLink) and not isinstance(link, HostLink)
@@ -54,44 +60,40 @@ class Tenancy:
 
     @property
     def is_unused(self) -> bool:
-        return not (self._running or self._done or self._pinned)
+        """Whether the client has neither reset the env nor called a tool."""
+        return not (self._running or self._done or self._tool_slot)
 
     @property
     def cautions(self) -> dict[str, str]:
-        return (
-            self._session.channel.lease.cautions(self._pool.context.settings)
-            if self._session
-            else {}
-        )
+        session = self._session
+        return session.channel.lease.cautions(self._pool.context.settings) if session else {}
 
     async def reset(self, arguments: dict[str, Any]) -> StepResult:
         self._running = self._done = False
-        self._pinned = self._last_state = None
-        self._gone = EpisodeLost("the last reset failed; reset again")
-        result: StepResult = await self._checked((await self._held()).reset(**arguments))
-        task = {
-            name: value
-            for name, value in arguments.items()
-            if name != "episode_id" and value is not None
-        }
-        self._names_task = "seed" in task or task not in ({}, self._task)
-        self._task = task
-        (slot, told), names = self._told, arguments.keys() - _OF_ONE_EPISODE
-        self._told = self._slot, (told | names if slot is self._slot else names)
-        if slot is not self._slot and told - names:  # some envs keep a data set from reset to reset
-            raise await self._lose(
-                EpisodeLost(
+        self._tool_slot = self._last_state = None
+        self._loss = EpisodeLost("the last reset failed; reset again")
+        result: StepResult = await self._checked((await self._acquire()).reset(**arguments))
+        lasting = lasting_arguments(arguments)
+        has_seed = arguments.get("seed") is not None
+        self._names_task = has_seed or lasting not in ({}, self._last_arguments)
+        self._last_arguments, missing = lasting, self._given_names - lasting.keys()
+        if self._given_slot is self._slot:
+            self._given_names.update(lasting)
+        else:
+            self._given_slot, self._given_names = self._slot, set(lasting)
+            if missing:
+                why = (
                     "the env was replaced since the last episode, and the new one was never given "
-                    f"{', '.join(sorted(told - names)):.200}; reset with all of its arguments"
+                    f"{', '.join(sorted(missing)):.200}; reset with all of its arguments"
                 )
-            )
-        self._gone, self._running, self._done = None, not result.done, result.done
+                raise await self._lose(EpisodeLost(why))
+        self._loss, self._running, self._done = None, not result.done, result.done
         return result
 
     async def step(self, action: dict[str, Any]) -> StepResult:
         if self._done:
             raise UsageError("the episode is done; reset to start another")
-        self._require_env()
+        self._raise_if_lost()
         if self._session is None:
             raise UsageError("no episode is running; reset first")
         result: StepResult = await self._checked(self._session.step(action))
@@ -101,27 +103,27 @@ class Tenancy:
     async def state(self) -> Any:
         if self._last_state is not None:
             return self._last_state
-        self._require_env()
-        return await self._checked((await self._held()).state())
+        self._raise_if_lost()
+        return await self._checked((await self._acquire()).state())
 
     async def call(self, rpc: dict[str, Any]) -> dict[str, Any]:
-        """A listing changes nothing, so it may be repeated. Any other call runs once at most."""
-        listing = rpc.get("method") == "tools/list"
-        if not listing:
-            self._require_env()
+        """Send an MCP call. `tools/list` is retried, and any other call runs at most once."""
+        is_listing = rpc.get("method") == "tools/list"
+        if not is_listing:
+            self._raise_if_lost()
         try:
             body = encode(rpc)
         except ValueError:
             raise UsageError("the call holds NaN or an infinity; send plain JSON") from None
-        for left in reversed(range(_MOST_TRIES)):
+        for tries_left in reversed(range(_MAX_TRIES)):
             slot = await self._live_slot()
-            self._pinned = self._pinned if listing else slot
+            self._tool_slot = self._tool_slot if is_listing else slot
             try:
-                reply = await self._exchange(slot, body)
+                reply = await self._send_call(slot, body)
                 break
             except LinkLost as error:
                 # A host that still has the session would take the next request for this one.
-                if not (listing and left) or is_kept(slot.link):
+                if not (is_listing and tries_left) or is_kept(slot.link):
                     why = f"{error.message}, so the call may or may not have run"
                     raise await self._lose(EpisodeLost(f"{why}; reset to start again")) from None
             except BaseException as error:
@@ -132,14 +134,14 @@ class Tenancy:
             reply["error"] = redact_json(slot.host.connector.endpoint, reply["error"])
         return dict(reply)
 
-    async def give_way(self) -> None:
-        """Let another client have the slot. A finished episode's state can still be read."""
+    async def yield_slot(self) -> None:
+        """Release the env for another client. A finished episode's state can still be read."""
         if not self.can_yield:
             return
         if self._done:
             with suppress(RolloutError):
                 self._last_state = await self.state()
-            self._gone = EpisodeLost(
+            self._loss = EpisodeLost(
                 "the env went to a waiting client after its episode; reset to start another"
             )
         await self._release()
@@ -152,11 +154,11 @@ class Tenancy:
     def _slot(self) -> Slot | None:
         return self._session.channel.lease.slot if self._session else None
 
-    def _require_env(self) -> None:
-        if self._gone is not None:
-            raise self._gone.with_traceback(None)
+    def _raise_if_lost(self) -> None:
+        if self._loss is not None:
+            raise self._loss.with_traceback(None)
 
-    async def _held(self) -> Session:
+    async def _acquire(self) -> Session:
         if self._session is None and not self._closed:
             self._session = await self._stack.enter_async_context(self._pool.session())
         if self._session is None or self._closed:  # perhaps during the wait
@@ -165,9 +167,9 @@ class Tenancy:
         return self._session
 
     async def _live_slot(self) -> Slot:
-        """The slot, once its link is open and its server may be sent a request."""
-        for _ in range(_MOST_TRIES):
-            session = await self._held()
+        """Return the slot, once its link is open and its server may be sent a request."""
+        for _ in range(_MAX_TRIES):
+            session = await self._acquire()
             if slot := self._slot:
                 await slot.host.isolation.over()
                 if not slot.link.error:
@@ -179,10 +181,10 @@ class Tenancy:
                     raise
         raise await self._lose(EpisodeLost("the link keeps dropping; reset to start again"))
 
-    async def _exchange(self, slot: Slot, body: bytes) -> Any:
-        """Our own host keeps a session through a drop, and runs a resent request once."""
-        lease = (await self._held()).channel.lease
-        for _ in range(_MOST_TRIES):
+    async def _send_call(self, slot: Slot, body: bytes) -> Any:
+        """Send a call, and again after a drop if our own host kept the session and runs it once."""
+        lease = (await self._acquire()).channel.lease
+        for _ in range(_MAX_TRIES):
             try:
                 return await slot.link.request("mcp", body)
             except LinkLost:
@@ -191,29 +193,30 @@ class Tenancy:
         return await slot.link.request("mcp", body)
 
     async def _checked(self, request: Awaitable[Any]) -> Any:
-        """The reply, if it is from the instance that has had the episode's tool calls."""
+        """Await a request. The episode is lost if it has left the env that had its tool calls."""
         try:
             reply = await request
         except BaseException as error:
             if self._slot is None:  # the pool has ended the episode
                 await self._lose(error)
             elif isinstance(error, RolloutError):
-                await self._require_pinned()
+                await self._require_tool_slot()
             raise
-        await self._require_pinned()
+        await self._require_tool_slot()
         return reply
 
-    async def _require_pinned(self) -> None:
-        if self._pinned and self._pinned is not self._slot:
+    async def _require_tool_slot(self) -> None:
+        if self._tool_slot and self._tool_slot is not self._slot:
             why = "the link dropped, and a replay cannot repeat a tool call"
             raise await self._lose(EpisodeLost(f"{why}; reset to start again"))
 
     async def _lose(self, error: E) -> E:
+        """End the episode because of an error, and return the error for the caller to raise."""
         why = error.message if isinstance(error, RolloutError) else "a call was abandoned"
-        self._gone = EpisodeLost(f"the episode is over, so reset to start again ({why})")
+        self._loss = EpisodeLost(f"the episode is over, so reset to start again ({why})")
         await self._release()
         return error
 
     async def _release(self) -> None:
-        self._session, self._pinned, self._running = None, None, False
+        self._session, self._tool_slot, self._running = None, None, False
         await self._stack.aclose()

@@ -1,4 +1,4 @@
-"""Has a pool pass payloads as they are, where it would otherwise translate them."""
+"""Makes the gateway's pool pass actions and replies through unchanged."""
 
 from dataclasses import fields
 from functools import cached_property
@@ -12,35 +12,38 @@ from rollout_transports.messages import Kind, Reply, StepResult, decode
 from ..pool.env_settings import EnvSettings
 
 
-def for_gateway(given: EnvSettings) -> EnvSettings:
-    """No env instance goes from one client to another, just as on the env's own server."""
+def passthrough_settings(given: EnvSettings) -> EnvSettings:
+    """Return settings under which a pool converts nothing, and reuses no env between clients."""
     plain = type(given.links.dialect) is Dialect
     values = {each.name: getattr(given, each.name) for each in fields(given) if each.init}
-    values |= {"adapter": _Untyped(given.adapter, keep_frames=plain), "reuse": False}
-    return (_PlainSettings if plain else EnvSettings)(**values)
+    values |= {"adapter": _UntypedAdapter(given.adapter, keep_frames=plain), "reuse": False}
+    return (_StandardSettings if plain else EnvSettings)(**values)
 
 
 def frame_of(result: StepResult) -> Frame | bytes:
-    """The env's own frame if that is a standard one, and otherwise one made from it."""
+    """Return the env's own frame if it is a standard one, or else build one from the result."""
     seen = result.observation
-    return seen.frame if isinstance(seen, _Framed) else result_frame(result)
+    return seen.frame if isinstance(seen, _ObservationWithFrame) else result_frame(result)
 
 
-class _Framed(dict[str, Any]):
-    """An observation that carries its frame through the pool."""
+class _ObservationWithFrame(dict[str, Any]):
+    """An observation that carries the bytes of its frame through the pool."""
 
     frame: bytes
 
 
-class _KeepsFrames(Dialect):
+class _FrameKeepingDialect(Dialect):
+    def for_http(self) -> Dialect:
+        return self._http_bodies
+
     @cached_property
-    def _for_http(self) -> Dialect:
+    def _http_bodies(self) -> Dialect:
         return HttpBodies(self.wire)
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
         reply = super().parse(kind, raw)
         if isinstance(reply, StepResult) and _is_standard(decode(raw)):
-            reply.observation = _Framed(reply.observation)
+            reply.observation = _ObservationWithFrame(reply.observation)
             reply.observation.frame = raw
         return reply
 
@@ -52,19 +55,19 @@ def _is_standard(frame: Frame) -> bool:
     return False
 
 
-class _PlainSettings(EnvSettings):
+class _StandardSettings(EnvSettings):
     @property
     def is_standard(self) -> bool:
         return True  # which the pool cannot tell of a dialect that it does not know
 
 
-class _Untyped(Adapter):
-    """What an adapter knows of its server, without the types that it gives a program."""
+class _UntypedAdapter(Adapter):
+    """Keeps what an adapter knows about its server, but leaves actions and replies as dicts."""
 
     def __init__(self, typed: Adapter, *, keep_frames: bool) -> None:
         replayable = typed.replayable if says_whether_to_replay(typed) else None
         super().__init__(volatile=typed.volatile, replayable=replayable)
-        self.dialect = _KeepsFrames() if keep_frames else typed.dialect
+        self.dialect = _FrameKeepingDialect() if keep_frames else typed.dialect
         self.wire = typed.wire
         self.step_timeout = typed.step_timeout
         self.modal_auth = typed.modal_auth

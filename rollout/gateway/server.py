@@ -1,4 +1,4 @@
-"""The gateway's routes, and who may use them."""
+"""The gateway's server and its routes."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,18 +9,19 @@ from aiohttp.typedefs import Handler
 
 from rollout_envs.frames import (
     BAD_PARAMS,
-    CLOSE,
-    CREATE,
-    MOST_REQUEST_BYTES,
+    CLOSE_SESSION,
+    CREATE_SESSION,
+    MAX_REQUEST_BYTES,
     NOT_JSON,
     SERVER_ERROR,
     Frame,
     error_frame,
     rpc_error,
     rpc_result,
+    session_id_in,
 )
 from rollout_envs.listening import Listener
-from rollout_envs.serving import accept, converse, refuse, running
+from rollout_envs.serving import answer_frames, error_response, running, serve_websocket
 from rollout_transports import hosting
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import ProtocolError, RolloutError
@@ -30,13 +31,13 @@ from rollout_transports.messages import decode
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from .clients import Clients
-from .passthrough import for_gateway
+from .passthrough import passthrough_settings
 from .upstream import Upstream
 
 _HEARTBEAT = 120  # a client that has been silent this long has half as long to answer a ping
-_PIPELINING = 1.0  # frames sent without waiting come closer together than this
-_MOST_CLIENTS = 65_536
-_ENV = r"/{env:\w[\w.-]*}"
+_PIPELINING = 1.0  # seconds; a client that sends frames ahead leaves less than this between them
+_MAX_CLIENTS = 65_536
+_ENV_NAME = r"/{env:\w[\w.-]*}"
 _UNKNOWN_SESSION = "unknown session_id; a session ends with its socket, so make another"
 
 
@@ -44,14 +45,14 @@ _UNKNOWN_SESSION = "unknown session_id; a session ends with its socket, so make 
 async def serve(
     settings: EnvSettings, listener: Listener, *, yield_after: float | None
 ) -> AsyncIterator[Pool]:
-    """Serve on the running loop, and yield the pool behind it.
+    """Run the gateway on the current event loop, and yield the pool behind it.
 
-    A client that is idle for `yield_after` seconds after `done` gives way to one that waits.
-    With `None` that is 1 s, and a client keeps an env that may be counting its resets.
+    A client that is idle for `yield_after` seconds after `done` loses its env to one that waits.
+    `None` means 1 s, except that a client keeps an env that may be counting its resets.
     """
     stack = AsyncExitStack()
     try:
-        pool = await stack.enter_async_context(Pool.from_settings(for_gateway(settings)))
+        pool = await stack.enter_async_context(Pool.from_settings(passthrough_settings(settings)))
         upstream, clients = Upstream(pool), Clients(pool, yield_after)
         stack.push_async_callback(upstream.aclose)
         stack.push_async_callback(clients.aclose)
@@ -69,40 +70,40 @@ async def _report_errors(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except RolloutError as error:
-        return refuse(502, f"behind the gateway, {error.message}")
+        return error_response(502, f"behind the gateway, {error.message}")
 
 
 class _Routes:
     def __init__(self, settings: EnvSettings, clients: Clients, upstream: Upstream) -> None:
         self._clients, self._upstream = clients, upstream
         self._headers = {hosting.STEP_TIMEOUT: f"{settings.links.reply_timeout:g}"}
-        self.app = web.Application(middlewares=[_report_errors], client_max_size=MOST_REQUEST_BYTES)
+        self.app = web.Application(middlewares=[_report_errors], client_max_size=MAX_REQUEST_BYTES)
         router = self.app.router
         router.add_get("/ws", self._socket)
         router.add_post("/mcp", self._mcp)
         router.add_get("/health", upstream.health)
         router.add_get("/schema", upstream.schema)
-        for path in "/metadata", "/openapi.json", "/list_environments", f"{_ENV}/splits":
-            router.add_get(path, upstream.pass_on)
-        router.add_post(_ENV + "/{_:num_tasks|tasks|task|task_range}", upstream.pass_on)
-        router.add_route("*", "/{_:reset|step|state}", self._stateless)
+        for path in "/metadata", "/openapi.json", "/list_environments", f"{_ENV_NAME}/splits":
+            router.add_get(path, upstream.forward)
+        router.add_post(_ENV_NAME + "/{_:num_tasks|tasks|task|task_range}", upstream.forward)
+        router.add_route("*", "/{_:reset|step|state}", self._refuse_stateless)
 
-    async def _stateless(self, request: web.Request) -> web.Response:
-        return refuse(400, "plain HTTP cannot carry an episode; use the WebSocket at /ws")
+    async def _refuse_stateless(self, request: web.Request) -> web.Response:
+        return error_response(400, "plain HTTP cannot carry an episode; use the WebSocket at /ws")
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
-        talk = partial(self._talk, request.query.get("session_id"))
-        return await accept(request, talk, heartbeat=_HEARTBEAT, headers=self._headers)
+        handle = partial(self._handle_socket, request.query.get("session_id"))
+        return await serve_websocket(request, handle, heartbeat=_HEARTBEAT, headers=self._headers)
 
-    async def _talk(self, session_id: str | None, socket: web.WebSocketResponse) -> None:
+    async def _handle_socket(self, session_id: str | None, socket: web.WebSocketResponse) -> None:
         client = self._clients.find(session_id) if session_id else self._clients.add()
         if client is None or client.has_socket:
-            words = "that session has a socket already" if client else _UNKNOWN_SESSION
-            await socket.send_json(error_frame("SESSION_ERROR", words))
+            message = "that session has a socket already" if client else _UNKNOWN_SESSION
+            await socket.send_json(error_frame("SESSION_ERROR", message))
             return
         client.has_socket = True
         try:
-            await converse(socket, client.answer, patience=_PIPELINING)
+            await answer_frames(socket, client.answer, overlap=_PIPELINING)
         finally:
             await self._clients.remove(client)
 
@@ -111,22 +112,21 @@ class _Routes:
             call = decode(body := await request.read())
         except ProtocolError:
             return web.json_response(rpc_error({}, NOT_JSON, "send one JSON object"))
-        method, params = call.get("method"), call.get("params")
-        session_id = params.get("session_id") if isinstance(params, dict) else None
-        if session_id or method in (CREATE, CLOSE):
+        method, session_id = call.get("method"), session_id_in(call)
+        if session_id or method in (CREATE_SESSION, CLOSE_SESSION):
             return web.json_response(await self._call_in_session(call, session_id))
         if method == "tools/list":  # the server builds an env for the one call
-            return await self._upstream.pass_on(request)
-        return await self._upstream.send_once("/mcp", body)
+            return await self._upstream.forward(request)
+        return await self._upstream.forward_once("/mcp", body)
 
     async def _call_in_session(self, call: Frame, session_id: object) -> Frame:
-        if call.get("method") == CREATE:
-            if len(self._clients) >= _MOST_CLIENTS:
+        if call.get("method") == CREATE_SESSION:
+            if len(self._clients) >= _MAX_CLIENTS:
                 return rpc_error(call, SERVER_ERROR, "there are too many sessions; close some")
             return rpc_result(call, {"session_id": self._clients.add().id})
         if (client := self._clients.find(session_id)) is None:
             return rpc_error(call, BAD_PARAMS, _UNKNOWN_SESSION)
-        if call.get("method") == CLOSE:
+        if call.get("method") == CLOSE_SESSION:
             await self._clients.remove(client)
             return rpc_result(call, {"session_id": client.id, "closed": True})
         match await client.answer({"type": "mcp", "data": call}):

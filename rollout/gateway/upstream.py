@@ -1,11 +1,11 @@
-"""The HTTP routes that need no session, passed on to whichever server answers."""
+"""Forwards the HTTP requests that need no session to whichever server answers."""
 
 import asyncio
 import itertools
 
 from aiohttp import web
 
-from rollout_envs.serving import refuse
+from rollout_envs.serving import error_response
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact
@@ -13,19 +13,21 @@ from rollout_transports.endpoint import redact
 from ..pool.pool import Pool
 from ..pool.settings import ask_patiently
 
-_NOT_THE_ENVS = (401, 403, 407, 429, 502, 503, 504)
+_PROXY_STATUSES = (401, 403, 407, 429, 502, 503, 504)
 
 
 class Upstream:
+    """The servers behind the gateway, for requests such as for the schema or the tasks."""
+
     def __init__(self, pool: Pool) -> None:
         context = pool.context
         self._pool, self._settings = pool, context.settings
         self._servers = [Connector(each, context.settings.links) for each in context.endpoints]
-        self._answered = False
-        self._turns = itertools.cycle(self._servers)
+        self._has_answered = False
+        self._rotation = itertools.cycle(self._servers)
 
     async def is_up(self) -> bool:
-        """Whether any server answers. A silent one does not hold up the others."""
+        """Return whether any server answers, without waiting for those that are silent."""
         tasks = TaskOwner()
         try:
             for up in asyncio.as_completed([tasks.spawn(each.is_up()) for each in self._servers]):
@@ -42,32 +44,32 @@ class Upstream:
 
     async def schema(self, request: web.Request) -> web.Response:
         if self._settings.is_standard:
-            return await self.pass_on(request)
+            return await self.forward(request)
         schema = await self._pool.schema()
-        return web.json_response(schema) if schema else refuse(404, "the env has no schema")
+        return web.json_response(schema) if schema else error_response(404, "the env has no schema")
 
-    async def pass_on(self, request: web.Request) -> web.Response:
-        """For a request that changes nothing, and so may be repeated."""
+    async def forward(self, request: web.Request) -> web.Response:
+        """Forward a request that changes nothing, trying each server in turn."""
         body = await request.read() if request.method == "POST" else None
-        turns = itertools.cycle(self._servers)
+        rotation = itertools.cycle(self._servers)
         return await ask_patiently(
             self._settings.retry,
-            lambda: self._send(next(turns), request.path, body),
-            answered=self._answered,
+            lambda: self._send(next(rotation), request.path, body),
+            answered=self._has_answered,
         )
 
-    async def send_once(self, path: str, body: bytes) -> web.Response:
-        return await self._send(next(self._turns), path, body)
+    async def forward_once(self, path: str, body: bytes) -> web.Response:
+        return await self._send(next(self._rotation), path, body)
 
     async def aclose(self) -> None:
         for server in self._servers:
             await server.aclose()
 
     async def _send(self, server: Connector, path: str, body: bytes | None) -> web.Response:
-        """No header crosses, either way, but the reply's type."""
+        """Forward a request. No header passes in either direction, except the reply's type."""
         reply = await server.http.fetch_within(path, server.settings.reply_timeout, body)
-        self._answered = True
-        if reply.status in _NOT_THE_ENVS or 300 <= reply.status < 400:
+        self._has_answered = True
+        if reply.status in _PROXY_STATUSES or 300 <= reply.status < 400:
             raise server.http.rejection(reply)
         content = reply.body
         if reply.status != 200 or path == "/mcp":  # error pages often echo the request

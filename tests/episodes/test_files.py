@@ -22,7 +22,7 @@ from rollout.episodes.files import EpisodeFiles, FetchedFiles, without_secrets_i
 from rollout.episodes.scoring import Scoring
 from rollout_envs.adapters.adapter import Adapter
 from rollout_host import files as host
-from rollout_host.replies import write
+from rollout_host.replies import dump
 from rollout_transports.dialects import Dialect
 from tests.support.processes import ROOT, wait_until
 
@@ -39,7 +39,7 @@ def disk_of(folder, gone=()):
 
 def fetch(disk, limit=limits.MOST_BYTES, max_reply_bytes=2**27, between=lambda: None):
     async def request(kind, body):
-        raw = write(host.answer(disk, json.loads(body)))
+        raw = dump(host.answer(disk, json.loads(body)))
         assert len(raw) <= max_reply_bytes
         between()
         return Dialect().parse(kind, raw)

@@ -39,11 +39,11 @@ def built_from(loaded, caller=None):
 def test_a_socket_is_opened_anew_for_another_client():
     with built_from(web_apps.with_sockets(), user("ann")) as (source, loop, env):
         for name in "ann", "bob":
-            env.admit(user(name, port=2))
+            env.set_caller(user(name, port=2))
             assert env.reset({})["data"]["observation"] == {"user": name}
         assert source.answer(Request("GET", "/whoami"), loop, user("cy"), env).body == b'"cy"'
         with pytest.raises(AuthFailed):
-            env.admit(user("banned"))
+            env.set_caller(user("banned"))
 
 
 @pytest.mark.parametrize("as_app", [False, True])

@@ -12,8 +12,8 @@ from rollout_host import control
 
 
 @pytest.fixture
-def line():
-    masters, workers = control.new_line()
+def channel():
+    masters, workers = control.new_channel()
     with masters, workers:
         yield masters, workers
 
@@ -24,13 +24,13 @@ def as_on_macos(monkeypatch):
 
 
 @pytest.mark.parametrize("acknowledge", [False, True])
-def test_four_descriptors_arrive_in_order(line, monkeypatch, acknowledge):
+def test_four_descriptors_arrive_in_order(channel, monkeypatch, acknowledge):
     monkeypatch.setattr(control, "ACKNOWLEDGE", acknowledge)
     pairs = [socket.socketpair() for _ in range(4)]
-    assert control.send(line[0], [sent.fileno() for sent, _ in pairs], seat=3)
-    message = control.receive(line[1])
+    assert control.send(channel[0], [sent.fileno() for sent, _ in pairs], slot=3)
+    message = control.receive(channel[1])
     control.close_acknowledged()
-    assert message["seat"] == 3
+    assert message["slot"] == 3
     for n, ((sent, peer), got) in enumerate(zip(pairs, message["descriptors"], strict=True)):
         with sent, peer, control.as_socket(got) as arrived:
             arrived.send(bytes([n]))
@@ -38,8 +38,8 @@ def test_four_descriptors_arrive_in_order(line, monkeypatch, acknowledge):
 
 
 @pytest.mark.parametrize("receiver", ["reads", "dies"])
-def test_the_master_keeps_a_copy_until_it_has_arrived(line, as_on_macos, receiver):
-    masters, workers = line
+def test_the_master_keeps_a_copy_until_it_has_arrived(channel, as_on_macos, receiver):
+    masters, workers = channel
     held = psutil.Process().num_fds
     with socket.socket() as sent:
         before = held()
@@ -56,8 +56,8 @@ def test_the_master_keeps_a_copy_until_it_has_arrived(line, as_on_macos, receive
         assert held() == before - (receiver == "dies")
 
 
-def test_a_worker_waits_until_it_has_arrived(line, as_on_macos):
-    masters, workers = line
+def test_a_worker_waits_until_it_has_arrived(channel, as_on_macos):
+    masters, workers = channel
     with socket.socket() as sent:
         sender = threading.Thread(target=control.send, args=(workers, [sent.fileno()]))
         sender.start()

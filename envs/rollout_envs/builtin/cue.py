@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from rollout_transports.messages import StepResult
 
 from ..adapters.adapter import Adapter
-from .base import EmbeddedEnv
+from .base import BuiltinEnv, generator_for
 
 ANSWERS = {"red": "cherry", "green": "grass", "blue": "sky", "yellow": "lemon"}
 _CUES, _WORDS = list(ANSWERS), sorted(ANSWERS.values())
@@ -27,11 +27,10 @@ async def best(episode: Any) -> dict[str, str]:
 
 
 async def at_random(episode: Any) -> dict[str, str]:
-    draw = random.Random(f"{episode.task} {episode.sample} {len(episode.steps)}")
-    return {"word": draw.choice(_WORDS)}
+    return {"word": generator_for(episode).choice(_WORDS)}
 
 
-class Cue(EmbeddedEnv):
+class Cue(BuiltinEnv):
     action_model = CueAction
     adapter = "rollout_envs.builtin.cue:CueAdapter"
     policies: ClassVar[Mapping[str, Any]] = {"best": best, "random": at_random}
@@ -52,7 +51,7 @@ class Cue(EmbeddedEnv):
 
 
 class CueAdapter(Adapter):
-    """One word each way for a language model, and one number each way for PPO."""
+    """Presents the env as single words to a language model, and as single numbers to PPO."""
 
     action_model = CueAction
 

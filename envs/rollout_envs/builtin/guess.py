@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from rollout_transports.messages import StepResult
 
-from .base import EmbeddedEnv
+from .base import BuiltinEnv, generator_for
 
 _HIGHEST = 100
 _TURNS = 7  # just enough for halving to win every game
@@ -26,12 +26,15 @@ async def best(episode: Any) -> dict[str, int]:
 
 
 async def at_random(episode: Any) -> dict[str, int]:
-    """Any number in the range, drawn so that a task and a sample always play the same game."""
-    draw = random.Random(f"{episode.task} {episode.sample} {len(episode.steps)}")
-    return {"guess": draw.randint(episode.observation["low"], episode.observation["high"])}
+    """Guess any number that is still possible."""
+    return {
+        "guess": generator_for(episode).randint(
+            episode.observation["low"], episode.observation["high"]
+        )
+    }
 
 
-class Guess(EmbeddedEnv):
+class Guess(BuiltinEnv):
     action_model = GuessAction
     policies: ClassVar[Mapping[str, Any]] = {"best": best, "random": at_random}
     reads = frozenset({"low", "high"})

@@ -10,15 +10,15 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from ..frames import Frame, error_frame, result_frame
+from ..frames import Frame, error_frame, result_frame, schema_reply, unknown_type
 from ..listening import listen
-from ..serving import accept, converse, running, unknown_type
-from .base import EmbeddedEnv
+from ..serving import answer_frames, running, serve_websocket
+from .base import BuiltinEnv
 
 
 @asynccontextmanager
 async def serve(
-    env: type[EmbeddedEnv],
+    env: type[BuiltinEnv],
     *,
     host: str = "127.0.0.1",
     port: int = 0,
@@ -31,17 +31,16 @@ async def serve(
             yield listener.url
 
 
-def _app_for(env: type[EmbeddedEnv], max_sessions: int | None) -> web.Application:
+def _app_for(env: type[BuiltinEnv], max_sessions: int | None) -> web.Application:
     active = 0
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "healthy"})
 
     async def schema(request: web.Request) -> web.Response:
-        action, anything = env.action_model.model_json_schema(), {"type": "object"}
-        return web.json_response({"action": action, "observation": anything, "state": anything})
+        return web.json_response(schema_reply(env.action_model.model_json_schema()))
 
-    async def talk(socket: web.WebSocketResponse) -> None:
+    async def handle(socket: web.WebSocketResponse) -> None:
         nonlocal active
         if active == max_sessions:
             counts = {"active_sessions": active, "max_sessions": max_sessions}
@@ -49,19 +48,19 @@ def _app_for(env: type[EmbeddedEnv], max_sessions: int | None) -> web.Applicatio
             return
         active += 1
         try:
-            await converse(socket, _Session(env()).answer)
+            await answer_frames(socket, _Session(env()).answer)
         finally:
             active -= 1
 
     app = web.Application()
     app.router.add_get("/health", health)
     app.router.add_get("/schema", schema)
-    app.router.add_get("/ws", partial(accept, talk=talk))
+    app.router.add_get("/ws", partial(serve_websocket, handle=handle))
     return app
 
 
 class _Session:
-    def __init__(self, env: EmbeddedEnv) -> None:
+    def __init__(self, env: BuiltinEnv) -> None:
         self._env = env
         self._state: dict[str, Any] = {"episode_id": None, "step_count": 0}
         self._running = False
@@ -88,7 +87,7 @@ class _Session:
                 self._state["step_count"] += 1
             case "state":
                 return {"type": "state", "data": self._state}
-            case _:
-                return unknown_type(request)
+            case other:
+                return unknown_type(other)
         self._running = not result.done
         return result_frame(result)

@@ -8,27 +8,27 @@ from pydantic import BaseModel, Field
 
 from rollout_transports.messages import StepResult
 
-from .base import EmbeddedEnv
+from .base import BuiltinEnv
 
 
 class WaitAction(BaseModel, extra="forbid"):
     wait_seconds: float = Field(default=0, ge=0, le=3600)
 
 
-async def briefly(episode: Any) -> dict[str, float]:
+async def wait_briefly(episode: Any) -> dict[str, float]:
     return {"wait_seconds": 0.01}
 
 
-class Wait(EmbeddedEnv):
+class Wait(BuiltinEnv):
     action_model = WaitAction
-    policies: ClassVar[Mapping[str, Any]] = {"brief": briefly}
+    policies: ClassVar[Mapping[str, Any]] = {"brief": wait_briefly}
 
     def reset(self, arguments: dict[str, Any]) -> StepResult:
-        self._count, self._last = 0, arguments.get("steps")
+        self._count, self._final_step = 0, arguments.get("steps")
         return StepResult({"waited_seconds": 0.0, "step_count": 0})
 
     async def step(self, action: WaitAction) -> StepResult:
         await anyio.sleep(action.wait_seconds)
         self._count += 1
         observation = {"waited_seconds": action.wait_seconds, "step_count": self._count}
-        return StepResult(observation, None, self._count == self._last)
+        return StepResult(observation, None, self._count == self._final_step)
