@@ -63,6 +63,7 @@ class _ObjectEnv(Instance):
     def _blocking(self, method: Callable[..., Any]) -> Callable[..., Any]:
         if not inspect.iscoroutinefunction(method):
             return method
+        self._loop.get_loop()  # now, so that a template makes it once for all episodes
         return lambda *arguments, **named: self._loop.run(method(*arguments, **named))
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:

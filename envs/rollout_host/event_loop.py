@@ -19,7 +19,7 @@ IDLE_TASK = "idle until the session ends"
 
 
 class LazyLoop:
-    """Runs coroutines for blocking code. The loop is created at the first call."""
+    """Runs coroutines for blocking code. The loop is created when it is first needed."""
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -35,6 +35,21 @@ class LazyLoop:
         tasks = asyncio.all_tasks(self.loop) if self.loop and not self._has_run else ()
         return self._has_run or any(each.get_name() != IDLE_TASK for each in tasks)
 
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        """Return the loop, and create it if this is the first call."""
+        if self.loop is not None:
+            return self.loop
+        before = descriptors()
+        # A fork would share an epoll with its parent, while poll keeps nothing in the kernel.
+        loop = self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        opened = [n for n, found in opened_since(before).items() if stat.S_ISSOCK(found.st_mode)]
+        # If a thread has opened a socket meanwhile, all count as the env's, and prevent a clone.
+        self.wakeup_descriptors = opened if len(opened) == 2 else []
+        asyncio.set_event_loop(loop)
+        self._context = contextvars.copy_context()
+        self._new_executor(loop)
+        return loop
+
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine to its end. The loop then also runs between requests."""
         self._has_run = True
@@ -42,7 +57,7 @@ class LazyLoop:
 
     def run_briefly(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine to its end. The loop runs between requests only if that left a task."""
-        loop = self.loop or self._create_loop()
+        loop = self.get_loop()
         return loop.run_until_complete(loop.create_task(work, context=self._context))
 
     def enter_context(self, manager: AbstractAsyncContextManager[T]) -> T:
@@ -97,18 +112,6 @@ class LazyLoop:
         if self._context_tasks:
             self._closing.set()
             self.run(asyncio.wait(self._context_tasks))
-
-    def _create_loop(self) -> asyncio.AbstractEventLoop:
-        before = descriptors()
-        # A fork would share an epoll with its parent, while poll keeps nothing in the kernel.
-        loop = self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        opened = [n for n, found in opened_since(before).items() if stat.S_ISSOCK(found.st_mode)]
-        # If a thread has opened a socket meanwhile, all count as the env's, and prevent a clone.
-        self.wakeup_descriptors = opened if len(opened) == 2 else []
-        asyncio.set_event_loop(loop)
-        self._context = contextvars.copy_context()
-        self._new_executor(loop)
-        return loop
 
     def _new_executor(self, loop: asyncio.AbstractEventLoop) -> None:
         self._executor = ThreadPoolExecutor()

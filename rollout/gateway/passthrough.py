@@ -1,6 +1,6 @@
 """Makes the gateway's pool pass actions and replies through unchanged."""
 
-from dataclasses import fields
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,8 @@ from ..pool.env_settings import EnvSettings
 
 def passthrough_settings(given: EnvSettings) -> EnvSettings:
     """Return settings under which a pool converts nothing, and reuses no env between clients."""
-    plain = type(given.links.dialect) is Dialect
-    values = {each.name: getattr(given, each.name) for each in fields(given) if each.init}
-    values |= {"adapter": _UntypedAdapter(given.adapter, keep_frames=plain), "reuse": False}
-    return (_StandardSettings if plain else EnvSettings)(**values)
+    adapter = _UntypedAdapter(given.adapter, keep_frames=type(given.links.dialect) is Dialect)
+    return replace(given, adapter=adapter, reuse=False)
 
 
 def frame_of(result: StepResult) -> Frame | bytes:
@@ -33,6 +31,8 @@ class _ObservationWithFrame(dict[str, Any]):
 
 
 class _FrameKeepingDialect(Dialect):
+    is_standard = True
+
     def for_http(self) -> Dialect:
         return self._http_bodies
 
@@ -53,12 +53,6 @@ def _is_standard(frame: Frame) -> bool:
         case {"type": "observation", "data": {"observation": dict(), "done": bool()} as data}:
             return not isinstance(data.get("reward"), dict)
     return False
-
-
-class _StandardSettings(EnvSettings):
-    @property
-    def is_standard(self) -> bool:
-        return True  # which the pool cannot tell of a dialect that it does not know
 
 
 class _UntypedAdapter(Adapter):
