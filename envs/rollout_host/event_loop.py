@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
-from .open_files import descriptors, opened_since
+from .disks.open_files import descriptors, opened_since
 
 T = TypeVar("T")
 IDLE_TASK = "idle until the session ends"

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from . import control, orphans
-from .disk import Disk, DiskFull
+from .disks.base import Disk, DiskFull
 
 _MAX_ERROR_BYTES = 4000
 

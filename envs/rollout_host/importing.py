@@ -6,8 +6,9 @@ import sys
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError, how_to_set
 
-from . import orphans, sharing, withheld
-from .disk import Disk
+from . import fork_obstacles as sharing
+from . import orphans, withheld
+from .disks.base import Disk
 from .loading import load
 from .seeding import Generators
 from .settings import HostSettings

@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
-from . import construction, counting, lazy_imports, sharing
+from . import fork_obstacles as sharing
+from .audit import acts
 from .event_loop import LazyLoop
 from .importing import Imported
 from .instance import Instance
-from .outside import acts
 from .status import BUILDING, SharedStatus
+from .trials import construction, counting, lazy_imports
 from .worker import Arguments, Reset, Setup, Worker
 
 _SLOW_CONSTRUCTOR = 0.5  # seconds

@@ -21,9 +21,10 @@ from rollout_envs.frames import (
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
-from . import files, tracebacks, withheld
+from . import tracebacks, withheld
 from .connection import http_error, http_reply, text_frame
-from .disk import DiskFull, SharedFile
+from .disks import archive as files
+from .disks.base import DiskFull, SharedFile
 from .env_objects import array_as_list
 from .importing import Imported
 from .instance import Instance

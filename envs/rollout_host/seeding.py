@@ -19,8 +19,8 @@ from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .audit import acts
 from .entropy import Entropy, global_bits, seed_sequence
-from .outside import acts
 
 _GLOBAL: random.Random = random.seed.__self__  # type: ignore[attr-defined]
 _plain_seed, _plain_setstate = random.Random.seed, random.Random.setstate

@@ -20,11 +20,12 @@ from rollout_envs.frames import INVALID_JSON
 from rollout_transports import hosting
 from rollout_transports.errors import LinkLost
 
-from . import control, files, memory, tracebacks
+from . import control, memory, tracebacks
+from .audit import acts
 from .connection import MAX_UNANSWERED_PINGS, Connection, http_error, http_reply
-from .disk import DiskFull
+from .disks import archive as files
+from .disks.base import DiskFull
 from .forking import fork_clone
-from .outside import acts
 from .preparation import EnvProcess
 from .replies import Responder, dump, dump_error, parse
 from .resets import ResetHistory

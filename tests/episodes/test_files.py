@@ -21,7 +21,7 @@ from rollout.episodes.fetching import fetch_files
 from rollout.episodes.files import EpisodeFiles, FetchedFiles, without_secrets_in_files
 from rollout.episodes.scoring import Scoring
 from rollout_envs.adapters.adapter import Adapter
-from rollout_host import files as host
+from rollout_host.disks import archive as host
 from rollout_host.replies import dump
 from rollout_transports.dialects import Dialect
 from tests.support.processes import ROOT, wait_until

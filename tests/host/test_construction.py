@@ -5,8 +5,8 @@ from operator import methodcaller
 
 import pytest
 
-from rollout_host import construction
-from rollout_host.outside import acts
+from rollout_host.audit import acts
+from rollout_host.trials import construction
 from tests.support.lives import HEAD, env_with, forked, life
 
 TOP = """

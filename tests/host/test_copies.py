@@ -17,8 +17,8 @@ from tests.support import machines
 PRELUDE = """
 import ctypes, os, pickle, sqlite3, subprocess, sys, tempfile, traceback
 from pathlib import Path
-from rollout_host.copies import Copies
-from rollout_host.disk import DiskFull, SharedFile
+from rollout_host.disks.copies import Copies
+from rollout_host.disks.base import DiskFull, SharedFile
 from rollout_host.janitor import Janitor
 from rollout_host.loading import load
 from rollout_host.settings import HostSettings
@@ -569,7 +569,7 @@ def test_a_copy_that_does_not_fit_is_a_clear_error(run):
 
 MEETING = """
 import logging
-from rollout_host.meetings import Meetings
+from rollout_host.disks.conflicts import Meetings
 janitor, path = Janitor(None), ROOT / {name!r}
 meetings = Meetings(lambda path: False, [str(ROOT / "shared")])
 sqlite3.connect(ROOT / "db").executescript("pragma journal_mode=wal; create table t (x)").close()

@@ -6,7 +6,7 @@ from operator import methodcaller
 import numpy as np
 import pytest
 
-from rollout_host.snapshots import snapshot
+from rollout_host.trials.snapshots import snapshot
 from tests.support.lives import HEAD, env_with, life
 from tests.support.processes import wait_until
 

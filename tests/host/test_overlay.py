@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
-from rollout_host import survey, trees
+from rollout_host.disks import copying as trees
 from rollout_host.disks import open_disk
+from rollout_host.disks import special_files as survey
 from rollout_host.settings import HostSettings
 from rollout_transports.errors import UsageError
 from tests.support import machines, overlay_cases

@@ -24,9 +24,12 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from rollout_host import files, memory, namespaces, survey, trees
-from rollout_host.disk import DiskFull, SharedFile
-from rollout_host.disks import open_disk
+from rollout_host import memory
+from rollout_host.disks import archive as files
+from rollout_host.disks import copying as trees
+from rollout_host.disks import namespaces, open_disk
+from rollout_host.disks import special_files as survey
+from rollout_host.disks.base import DiskFull, SharedFile
 from rollout_host.settings import HostSettings
 
 ENV = "the env, a:b\\c"

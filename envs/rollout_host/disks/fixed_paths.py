@@ -20,11 +20,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from . import listings
-from .disk import SharedFile
-from .janitor import remove
-from .meetings import NO_STATE, WORD, Meetings
-from .trees import innermost, is_under
+from ..janitor import remove
+from . import paths as listings
+from .base import SharedFile
+from .conflicts import NO_STATE, WORD, Meetings
+from .copying import innermost, is_under
 
 _MOST_NAMED, _MOST_BELOW, _MOST_TEXT = 256, 200, 2**18
 _SCRIPTS = (".sh", ".bash", ".py", ".js", ".rb", ".pl", ".sql")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rollout_transports.errors import UsageError
 
+from ..loading import require_present, split_spec
+from ..settings import HostSettings
+from .base import Disk
 from .copies import Copies
-from .disk import Disk
-from .loading import require_present, split_spec
 from .namespaces import Denied
 from .overlay import Overlay
-from .settings import HostSettings
-from .survey import Survey
+from .special_files import Survey
 
 _TEMPORARY = {"/dev/shm": "dev/shm", "/var/tmp": "var/tmp", "/tmp": "tmp"}
 

@@ -14,9 +14,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from .copying import copy_data, look_up
 from .namespaces import libc
 from .sqlite_inodes import Record, is_database
-from .trees import copy_data, look_up
 
 Place = Callable[[str], str | None]
 """Gives the path of this process's own copy of a file, or `None` if it has none."""

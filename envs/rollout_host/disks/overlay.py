@@ -16,18 +16,19 @@ from pathlib import Path
 
 from rollout_transports.errors import how_to_set
 
-from . import memory, namespaces
+from .. import memory
+from ..settings import HostSettings
+from . import namespaces
+from .archive import named_apart
+from .base import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
 from .bytecode import share_bytecode
-from .changes import changes, stamp
 from .copy_ups import CopyUps, largest_file
-from .disk import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
-from .files import named_apart
+from .copying import copy_as_ours, copy_attributes, copy_tree, innermost, is_under, kind_of
 from .namespaces import BIND, REMOUNT, UNBINDABLE, detach, mount, privileged
 from .open_files import OpenFiles, keeping_locks
+from .overlay_diff import changes, stamp
 from .renames import allow_renames
-from .settings import HostSettings
-from .survey import Survey, sockets
-from .trees import copy_as_ours, copy_attributes, copy_tree, innermost, is_under, kind_of
+from .special_files import Survey, sockets
 
 _MB, _PAGE = 2**20, 4096
 _FEW_BYTES, _MOST_MOUNTED_FILE = 16 * _MB, 64 * _MB

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from .outside import acts
-from .seeding import Generators
-from .stopwatch import Stopwatch
+from ..audit import acts
+from ..seeding import Generators
+from ..stopwatch import Stopwatch
 
 _SLOW = 0.1  # seconds
 _WRAPPERS = ("random", "secrets", __package__.partition(".")[0])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .trees import is_under, kind_of, look_up
+from .copying import is_under, kind_of, look_up
 
 _MOST_IN_FOLDER, _MOST_IN_TEMPORARY = 50_000, 5_000  # entries, so that a host starts soon
 _BOUND_SOCKET = re.compile(rb" \d+ (/.*)")

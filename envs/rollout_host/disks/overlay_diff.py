@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .trees import kind_of, look_up, names_in
+from .copying import kind_of, look_up, names_in
 
 _NOT_MERGED = (".overlay.opaque", ".overlay.redirect")
 _SMALL = 2**20

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .meetings import Meetings, split_database_name
-from .trees import look_up
+from .conflicts import Meetings, split_database_name
+from .copying import look_up
 
 _NOT_WRITTEN = re.compile("mode=(ro|memory)|immutable=(1|true|yes|on)")
 

@@ -16,7 +16,7 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
-from .seeding import state_of
+from ..seeding import state_of
 
 Place: TypeAlias = tuple[object, ...]
 """The way to a value. An attribute's name has a dot before it."""

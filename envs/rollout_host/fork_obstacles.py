@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import orphans
-from .open_files import descriptors, opened_since, path_of
+from .disks.copying import names_in
+from .disks.open_files import descriptors, opened_since, path_of
 from .threads import end_idle_threads
-from .trees import names_in
 
 _ENDING = 0.5  # seconds for threads that have been told to stop
 _EXITING = 0.1  # seconds for the kernel to drop a thread that has been joined

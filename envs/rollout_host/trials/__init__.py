@@ -7,9 +7,9 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import TypeVar
 
-from . import orphans
-from .forking import flush_output
-from .instance import Instance
+from .. import orphans
+from ..forking import flush_output
+from ..instance import Instance
 
 T = TypeVar("T")
 

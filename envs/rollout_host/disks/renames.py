@@ -13,8 +13,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from .copying import copy_file
 from .open_files import OpenFiles, path_of
-from .trees import copy_file
 
 _rename = os.rename
 

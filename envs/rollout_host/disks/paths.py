@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from .trees import names_in
+from .copying import names_in
 
 Stamp = tuple[int, ...]
 """An entry's mode, and unless it is a folder, its size, ctime, inode and mtime."""

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from .disk import SharedFile
-from .listings import MODE, SIZE, Stamp, stamp
-from .trees import is_under
+from .base import SharedFile
+from .copying import is_under
+from .paths import MODE, SIZE, Stamp, stamp
 
 NO_STATE = re.compile(r"cache|torchinductor|(?<![a-z])(logs?|locks?)(?![a-z])|-shm$", re.IGNORECASE)
 """Finds the paths of caches, logs and locks, which programs expect to share."""
@@ -25,7 +25,7 @@ WORD = re.compile(r"[\w./~+@%-]+")
 
 _SLOTS, _COUNT = 2**17, 2**24 - 1
 _MOST_FILES, _MOST_WORDS = 256, 2000
-_STDLIB, _HOST = os.path.dirname(sysconfig.__file__), os.path.dirname(__file__)
+_STDLIB, _HOST = os.path.dirname(sysconfig.__file__), os.path.dirname(os.path.dirname(__file__))
 _PROBES = f"{_STDLIB}/platform.py", f"{_STDLIB}/ctypes/util.py"  # they choose their own commands
 # For each audit event, which arguments are paths that it changes, with those of their `dir_fd`s.
 _CHANGES: dict[str, dict[int, int | None]] = {

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from .instance import Instance
-from .trials import in_a_fork
-from .worker import Arguments
+from ..instance import Instance
+from ..worker import Arguments
+from . import in_a_fork
 
 _WORTH_IT = 0.02  # seconds of CPU
 

@@ -19,17 +19,17 @@ from pathlib import Path
 
 from rollout_transports.errors import UsageError
 
-from . import listings
-from .disk import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
-from .files import named_apart
+from ..janitor import remove
+from ..loading import split_spec
+from ..settings import HostSettings
+from . import paths as listings
+from .archive import named_apart
+from .base import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
+from .conflicts import NO_STATE
+from .copying import is_under
 from .fixed_paths import BY_PRODUCTS, FixedPaths
-from .janitor import remove
-from .listings import INODE, MODE, SIZE, Listing
-from .loading import split_spec
-from .meetings import NO_STATE
 from .open_files import OpenFiles, descriptors
-from .settings import HostSettings
-from .trees import is_under
+from .paths import INODE, MODE, SIZE, Listing
 
 MOST_OF_AN_ENV = 50_000, 500 * 2**20
 MOST_OF_A_PROJECT = 2_000, 20 * 2**20

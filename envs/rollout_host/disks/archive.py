@@ -21,7 +21,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from rollout_envs.frames import Frame, error_frame
 from rollout_transports.errors import describe
 
-from .disk import Disk
+from .base import Disk
 from .open_files import keeping_locks
 
 MOST_ENTRIES = 100_000

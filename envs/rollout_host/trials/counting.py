@@ -13,10 +13,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from .instance import Instance
-from .seeding import Generators, state_of
+from ..instance import Instance
+from ..seeding import Generators, state_of
+from . import in_a_fork
 from .snapshots import LENGTH, Place, own_modules, roots_of, snapshot
-from .trials import in_a_fork
 
 _Candidates: TypeAlias = dict[Place, list[int | None]]
 """What may be counting, with its value after each reset, or `None` where it was not found."""

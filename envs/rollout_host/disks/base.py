@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rollout_transports.errors import RolloutError, UsageError
 
-from .settings import HostSettings
-from .trees import is_under
+from ..settings import HostSettings
+from .copying import is_under
 
 DEFAULT_MAX_DISK = 1024  # megabytes
 
