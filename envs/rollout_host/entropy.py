@@ -1,4 +1,4 @@
-"""Records the entropy that Python hands out, so that a replay can be given the same."""
+"""Records the random bytes that Python hands out, so that a replay can be given the same ones."""
 
 import base64
 import io
@@ -8,40 +8,44 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-_MOST_BYTES = 2**17
-_fresh = os.urandom
+_MAX_RECORDED_BYTES = 2**17
+_system_urandom = os.urandom
 
 
-class Entropy:
-    """It stands in for `os.urandom` from now on, so make it before the env is imported."""
+class EntropyRecorder:
+    """Replaces `os.urandom` for the life of the process. Make it before the env is imported."""
 
     def __init__(self) -> None:
         self.on_use: Callable[[], None] | None = None
+        """A function to call whenever code asks `os.urandom` for bytes."""
         self.stop()
         os.urandom = random._urandom = self._urandom  # type: ignore[attr-defined]
-        # tempfile makes a new generator in each process, which a clone would and a replay not.
+        # tempfile reseeds after a fork, so a clone and a replay would draw different names.
         tempfile._RandomNameSequence.rng = random.SystemRandom()  # type: ignore[attr-defined]
 
-    def start(self, fed: str | None) -> None:
-        """Begin a new recording. It starts with what is `fed`, which is handed out first."""
-        self._recorded: bytearray | None = bytearray(base64.b64decode(fed or ""))
-        self._fed = io.BytesIO(self._recorded)
+    def start(self, recording: str | None) -> None:
+        """Begin a new recording. If an earlier one is given, its bytes are handed out first."""
+        self._recorded: bytearray | None = bytearray(base64.b64decode(recording or ""))
+        self._to_replay = io.BytesIO(self._recorded)
 
     def stop(self) -> None:
-        self._recorded, self._fed = None, io.BytesIO()
+        """Stop recording and replaying."""
+        self._recorded, self._to_replay = None, io.BytesIO()
 
     def recording(self) -> str | None:
+        """Return the bytes handed out since `start` in base64, or `None` if there were too many."""
         return None if self._recorded is None else base64.b64encode(self._recorded).decode()
 
     def take(self, size: int) -> bytes:
-        fed = self._fed.read(max(size, 0))
-        fresh = _fresh(size - len(fed))
+        """Return random bytes without calling `on_use`."""
+        replayed = self._to_replay.read(max(size, 0))
+        fresh = _system_urandom(size - len(replayed))
         if (recorded := self._recorded) is not None:
-            if len(recorded) + len(fresh) > _MOST_BYTES:
+            if len(recorded) + len(fresh) > _MAX_RECORDED_BYTES:
                 self._recorded = None
             else:
                 recorded.extend(fresh)
-        return fed + fresh
+        return replayed + fresh
 
     def _urandom(self, size: int, /) -> bytes:
         if self.on_use:
@@ -49,10 +53,11 @@ class Entropy:
         return self.take(size)
 
 
-def global_bits(numpy: Any) -> Any:
-    """The bit generator behind `numpy.random`. This and the next are public only in newer NumPy."""
+def global_bit_generator(numpy: Any) -> Any:
+    """Return the bit generator behind `numpy.random`, which older NumPy keeps private."""
     return numpy.random.mtrand._rand._bit_generator
 
 
-def seed_sequence(bits: Any) -> Any:
-    return bits._seed_seq
+def seed_sequence(bit_generator: Any) -> Any:
+    """Return a bit generator's seed sequence, which older NumPy keeps private."""
+    return bit_generator._seed_seq

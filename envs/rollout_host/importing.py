@@ -1,21 +1,22 @@
-"""When the env is imported: once for all the workers, or in each."""
+"""Imports the env: once in the master, or with `import_each` again in each process."""
 
 import os
-import sys
+from collections.abc import Iterator
 
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError, how_to_set
 
-from . import fork_obstacles as sharing
-from . import orphans, withheld
+from . import withheld
 from .disks.base import Disk
+from .fork_obstacles import ForkObstacles
 from .loading import load
 from .seeding import Generators
 from .settings import HostSettings
 from .source import Source
 from .threads import replace_anyio_threads
+from .trials import run_in_fork
 
-# Sessions are the parallelism, and a pool of OpenMP threads hangs in a fork.
+# Sessions already run in parallel, and a pool of OpenMP threads would hang in a fork.
 _ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -25,12 +26,15 @@ _ONE_THREAD = {
 
 
 class Imported:
-    """Raises `UsageError` if the import fails, or leaves what forks cannot share."""
+    """The imported env, with the disk and the random generators that its processes inherit.
+
+    The constructor raises `UsageError` if the import fails, or leaves what forks cannot share.
+    """
 
     def __init__(self, settings: HostSettings, disk: Disk) -> None:
         self.settings, self.disk = settings, disk
         self.salt = os.urandom(8)
-        """What makes the seeds that this host chooses unlike another's."""
+        """Random bytes that make the seeds that this host chooses differ from another host's."""
         self.generators = Generators()
         self._source: Source | None = None
         os.environ.update(_ONE_THREAD | os.environ)
@@ -38,11 +42,13 @@ class Imported:
         withheld.watch(os.environ.pop(hosting.WITHHELD, "").split())
         if settings.import_each:
             disk.locate(settings.spec)  # which makes the copy that each process starts from
-            self._try_in_a_fork()
+            problem = run_in_fork(self._try_import, disk.release)
+            if problem != "":
+                raise UsageError(problem or f"importing {settings.spec} crashes")
         else:
-            holdings = sharing.Holdings.now()
+            obstacles = ForkObstacles()
             self._source = self.source()
-            if held := holdings.blocks_sessions() or disk.obstacle():
+            if held := obstacles.after_import() or disk.fork_obstacle():
                 raise UsageError(
                     f"importing {settings.spec} leaves {held}, which each session needs its own "
                     f"of; import it in each, with {how_to_set('import_each', 'import_each=True')}"
@@ -50,40 +56,24 @@ class Imported:
 
     @property
     def builds_to_answer(self) -> bool:
-        """Whether a request such as for the schema needs an env, since there is no app yet."""
+        """Whether a request such as `/schema` needs an env to be built, as there is no app."""
         return self._source is not None and not self._source.is_app
 
     def source(self) -> Source:
+        """Return the env's factory. With `import_each`, this first imports the env here."""
         if self._source is not None:
             return self._source
-        with self.generators.noting_new_ones():
+        with self.generators.tracking():
             loaded = load(self.disk.locate(self.settings.spec))
         if withheld.refusals:
             raise withheld.refusals[0]
-        return Source(loaded, self.settings, self.generators.scatter)
+        return Source(loaded, self.settings, self.generators.reseed)
 
-    def _try_in_a_fork(self) -> None:
-        reading, writing = os.pipe()
-        sys.stdout.flush()
-        if not (trial := os.fork()):
-            try:
-                os.setpgid(0, 0)
-                orphans.adopt()
-                self.disk.add_layer(shares=False)
-                self.source()
-                os.write(writing, b"\n")
-            except UsageError as error:
-                os.write(writing, error.message.encode(errors="replace")[:4000])
-            finally:
-                os._exit(0)
-        os.close(writing)
+    def _try_import(self) -> Iterator[str]:
+        """Import the env in a trial, and yield the error's message or an empty string."""
         try:
-            said = os.read(reading, 4000)
-        finally:
-            os.close(reading)
-            orphans.kill_tree(trial)  # with whatever the import has started
-            os.waitpid(trial, 0)
-            self.disk.release(trial)
-        if said != b"\n":
-            why = said.decode(errors="replace")
-            raise UsageError(why or f"importing {self.settings.spec} crashes")
+            self.disk.add_layer(is_trial=True)
+            self.source()
+            yield ""
+        except UsageError as error:
+            yield error.message

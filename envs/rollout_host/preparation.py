@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
-from . import fork_obstacles as sharing
-from .audit import acts
+from .audit import auditor
 from .event_loop import LazyLoop
+from .fork_obstacles import ForkObstacles
 from .importing import Imported
 from .instance import Instance
 from .status import BUILDING, SharedStatus
@@ -26,8 +26,8 @@ class EnvProcess:
         self.imported, self.status = imported, status
         self.loop = LazyLoop()
         self.env: Instance | None = None
-        self._holdings = sharing.Holdings.now()
-        self._seen = construction.Seen()
+        self._obstacles = ForkObstacles()
+        self._effects = construction.ConstructorEffects()
 
     def prepare(
         self, worker: Worker, host_descriptors: Collection[int]
@@ -64,8 +64,8 @@ class EnvProcess:
     def fork_obstacle(self, host_descriptors: Collection[int]) -> str | None:
         """Get ready to fork. Name anything that the env has and a fork could not copy."""
         self.loop.before_fork()
-        held = self._holdings.blocks_clones([*host_descriptors, *self.loop.wakeup_descriptors])
-        return held or self.imported.disk.obstacle()
+        held = self._obstacles.before_clone([*host_descriptors, *self.loop.wakeup_descriptors])
+        return held or self.imported.disk.fork_obstacle()
 
     def _import_packages(self, worker: Worker, reset: Reset, ours: Collection[int]) -> bool:
         """Import what the reset would. Return whether this process can then be a template."""
@@ -75,7 +75,7 @@ class EnvProcess:
             return False
         self.status.activity[worker.slot] = BUILDING
         self.imported.generators.begin()
-        with self.imported.generators.noting_new_ones():
+        with self.imported.generators.tracking():
             return lazy_imports.repeat(imports) and not self.fork_obstacle(ours)
 
     def _detect_counting(self, worker: Worker, reset: Reset) -> None:
@@ -94,12 +94,12 @@ class EnvProcess:
         may_checkpoint = worker.setup is Setup.MAKE_CHECKPOINT
         if reset and may_checkpoint and draws and self.env is None:
             start, generators = partial(self._start_trial, worker, reset), self.imported.generators
-            may_checkpoint = not counting.keeps_draws(start, reset.arguments, generators)
+            may_checkpoint = not counting.draws_survive_reset(start, reset.arguments, generators)
         seed = reset.arguments.get("seed") if reset and draws else None
         began = time.monotonic()
         self._get_env(worker, seed, reset.entropy if reset else None)
         if worker.setup is Setup.BUILD_ENV:
-            why = self._seen.each_episode
+            why = self._effects.rerun_reason
             if not why and (held := self.fork_obstacle(ours)):
                 why = f"leaves {held}"
             seconds = time.monotonic() - began
@@ -114,14 +114,14 @@ class EnvProcess:
             return False
         self._run_earlier_resets(worker, reset, worker.catch_up or reset.prerequisites)
         # A random name may be that of something remote, which all the forks would share.
-        may_name_remote = self._seen.each_episode and acts().connected
-        is_private = self._seen.is_its_own or may_name_remote
+        may_name_remote = self._effects.rerun_reason and auditor().connected
+        is_private = self._effects.is_single_use or may_name_remote
         return may_checkpoint and not (is_private or self.fork_obstacle(ours))
 
     def _start_trial(self, worker: Worker, reset: Reset, seed: int | None = None) -> Instance:
         """Return an env that is ready for the reset, in a throwaway fork of this process."""
         self.loop.after_fork()
-        self.imported.disk.add_layer(shares=False)
+        self.imported.disk.add_layer(is_trial=True)
         self.status.activity[worker.slot] = BUILDING
         env = self._get_env(worker, seed, None)
         self._run_earlier_resets(worker, reset, reset.prerequisites)
@@ -132,14 +132,14 @@ class EnvProcess:
         generators, caller = self.imported.generators, worker.caller if worker.is_session else None
         generators.begin(seed, entropy)
         if self.env is not None:
-            generators.scatter()
+            generators.reseed()
             if caller:
                 self.env.set_caller(caller, check=worker.handover is None)  # once for each session
             return self.env
         factory = self.imported.source()
-        with construction.watch(generators, self.imported.disk.may_write) as self._seen:
+        with construction.watch(generators, self.imported.disk.may_write) as self._effects:
             self.env = factory.build(self.loop, caller)
-        if self._seen.drew:
+        if self._effects.depends_on_seed:
             self.status.constructor_draws.value = True
         return self.env
 

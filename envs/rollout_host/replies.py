@@ -23,7 +23,7 @@ from rollout_transports.errors import EnvError, LinkLost, ProtocolError, Rollout
 
 from . import tracebacks, withheld
 from .connection import http_error, http_reply, text_frame
-from .disks import archive as files
+from .disks import archive
 from .disks.base import DiskFull, SharedFile
 from .env_objects import array_as_list
 from .importing import Imported
@@ -85,7 +85,7 @@ class Responder:
             if kind == "files":
                 if self._is_public:
                     return dump_error("UNKNOWN_TYPE", "a host with --public hands out no files")
-                return dump(files.answer(self._disk, data))
+                return dump(archive.answer(self._disk, data))
             if kind == "state":
                 return dump(self._env.state())
             if kind == "mcp":

@@ -1,6 +1,7 @@
-"""The process's random generators: seeded with the reset, and otherwise unlike any other's.
+"""Seeds the process's random generators: from the reset's seed, or else differently in each fork.
 
-One that the import or the constructor gave a fixed seed is left alone, as on a stock server.
+It covers Python's `random`, NumPy and torch. A generator that the env's import or constructor gave
+a constant seed is called "fixed", and is left alone as it would be on a stock server.
 """
 
 import ctypes
@@ -19,16 +20,16 @@ from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .audit import acts
-from .entropy import Entropy, global_bits, seed_sequence
+from .audit import auditor
+from .entropy import EntropyRecorder, global_bit_generator, seed_sequence
 
 _GLOBAL: random.Random = random.seed.__self__  # type: ignore[attr-defined]
 _plain_seed, _plain_setstate = random.Random.seed, random.Random.setstate
-_NUMPY_BITS = 128  # what NumPy asks `secrets` for, when a generator is given no seed
+_NUMPY_SEED_BITS = 128  # what NumPy asks `secrets` for, when a generator is given no seed
 
 
 def state_of(generator: Any) -> bytes:
-    """Of Python's generator, torch's, or the bit generator in NumPy's."""
+    """Return the state of a Python or torch generator, or of a NumPy bit generator."""
     if isinstance(generator, random.Random):
         return pickle.dumps(random.Random.getstate(generator))
     is_torch = hasattr(generator, "get_state")
@@ -36,151 +37,157 @@ def state_of(generator: Any) -> bytes:
 
 
 class Draws:
-    """What was drawn at random since the last `scatter`."""
+    """The kinds of randomness that an import or a constructor has used since the last `reseed`."""
 
     def __init__(self) -> None:
         self.states: dict[Any, bytes] = {}
-        """Each unseeded generator's, when it was last seeded."""
+        """The state of each generator that is not fixed, as it was just after it was seeded."""
         self.from_generator = self.from_clock = False
         self.from_system: set[str] = set()
-        """What the system's own entropy was used for."""
+        """What `os.urandom` was used for: "name", "secret" or both."""
 
     def check(self, generator: Any) -> None:
+        """Record a draw if the generator has moved on since it was seeded."""
         if generator in self.states:
             self.from_generator |= self.states.pop(generator) != state_of(generator)
 
 
 class Generators:
-    """It watches how generators are seeded from now on, so make it before the env is imported."""
+    """Tracks and seeds the random generators. Make it before the env is imported.
+
+    It patches the functions that seed generators, for the life of the process.
+    """
 
     def __init__(self) -> None:
-        self.source = Entropy()
-        # Whether each has a fixed seed. NumPy's and torch's cannot be held weakly.
-        self._python: WeakKeyDictionary[random.Random, bool] = WeakKeyDictionary({_GLOBAL: False})
-        self._others: dict[Any, bool] = {}
-        self._globals: dict[Any, Callable[[int], object]] = {_GLOBAL: partial(_plain_seed, _GLOBAL)}
-        self._numpy_seeds: dict[int, Any] = {}
-        self._unused: dict[Any, bytes] = {}
+        self.entropy = EntropyRecorder()
+        self._python_is_fixed = WeakKeyDictionary[random.Random, bool]({_GLOBAL: False})
+        self._other_is_fixed: dict[Any, bool] = {}  # NumPy's and torch's allow no weak reference
+        self._global_seeders: dict[Any, Callable[[int], object]] = {
+            _GLOBAL: partial(_plain_seed, _GLOBAL)
+        }
+        self._seeds_given_to_numpy: dict[int, Any] = {}  # each with the generator that asked
+        self._fixed_states: dict[Any, bytes] = {}  # as they were before the reset
         self._draws: Draws | None = None
-        self._seed: Any = None
-        self._seeds = 0
-        self._from_seed: random.Random | None = None
-        self._was_reset = self._predictable = self._is_cloning = self._is_new_fork = False
+        self._start_seed: Any = None
+        self._seeds_checksum = 0
+        self._seed_source: random.Random | None = None  # derives seeds from the start seed
+        self._needs_reseed = False  # whether another episode may have the same states
+        self._was_reset = self._is_cloning = self._is_new_fork = False
         vars(random).update(
             seed=partial(self._seed_python, _GLOBAL), setstate=partial(self._set_python, _GLOBAL)
         )
-        python: Any = random.Random
-        python.seed = lambda it, a=None, version=2: self._seed_python(it, a, version)
-        python.setstate = lambda it, state: self._set_python(it, state)
+        patched: Any = random.Random
+        patched.seed = lambda generator, a=None, version=2: self._seed_python(generator, a, version)
+        patched.setstate = lambda generator, state: self._set_python(generator, state)
         secrets.randbits = self._randbits
-        os.register_at_fork(before=self._before_fork, after_in_child=self._in_fork)
-        self._find_globals()
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        self._find_global_generators()
 
     @contextmanager
-    def noting_new_ones(self) -> Iterator[Draws]:
-        """Run an import or a constructor, and find the generators that it makes and draws from."""
+    def tracking(self) -> Iterator[Draws]:
+        """Find the generators that the block, an import or a constructor, makes and draws from."""
         draws = self._draws = Draws()
         try:
             yield draws
-            self._find_new_ones()
+            self._find_new_generators()
             for each in list(draws.states):
                 draws.check(each)
         finally:
             self._draws = None
 
-    def begin(self, seed: Any = None, entropy: str | None = None) -> None:
-        """Start an episode's process. `entropy` is a recording to repeat."""
-        self._undo_fork()
-        self._seed, self._seeds = seed, 0
-        self.source.start(entropy)
-        acts().clear()
-
-    def entropy(self) -> str | None:
-        """Return all the entropy since `begin`, or `None` if it was too much to keep."""
-        return self.source.recording()
+    def begin(self, seed: Any = None, recording: str | None = None) -> None:
+        """Start an episode's process, with a seed for its constructor or a recording to replay."""
+        self._restore_after_fork()
+        self._start_seed, self._seeds_checksum = seed, 0
+        self.entropy.start(recording)
+        auditor().clear()
 
     def seeds_digest(self) -> str:
         """Return a digest of the seeds that the env has given since `begin`."""
-        return str(self._seeds)
+        return str(self._seeds_checksum)
 
-    def scatter(self) -> None:
-        """Seed each generator that has no fixed seed, from `begin`'s seed if there was one."""
-        self._find_new_ones()
-        self._predictable = self._seed is not None
-        self._from_seed = _generator(f"start {self._seed!a}") if self._predictable else None
+    def reseed(self) -> None:
+        """Seed each generator that is not fixed, from `begin`'s seed if there was one."""
+        self._find_new_generators()
+        seed = self._start_seed
+        self._needs_reseed = seed is not None
+        self._seed_source = None if seed is None else _untracked_generator(f"start {seed!a}")
         _reseed_sqlite()
-        seeds = _generator(self._new_seed())
-        for each in self._unseeded():
-            self._reseed(each, seeds.getrandbits(64))
+        seeds = _untracked_generator(self._new_seed())
+        for each in self._select(is_fixed=False):
+            self._seed_quietly(each, seeds.getrandbits(64))
         if draws := self._draws:
             draws.from_generator = draws.from_clock = False
             draws.from_system.clear()
-            draws.states = {each: state_of(each) for each in self._unseeded()}
+            draws.states = {each: state_of(each) for each in self._select(is_fixed=False)}
 
     def before_reset(self, seed: Any) -> None:
-        self._find_new_ones()
-        self._was_reset, self._seed, self._from_seed = True, None, None
+        """Seed the generators that are not fixed from a reset's seed, or afresh if it has none."""
+        self._find_new_generators()
+        self._was_reset, self._start_seed, self._seed_source = True, None, None
         if seed is not None:
             number = seed if type(seed) is int else zlib.crc32(ascii(seed).encode())
-            seeds = _generator(f"reset {number}")
-            for each in self._unseeded():
-                self._reseed(each, number if each in self._globals else seeds.getrandbits(64))
-            self._predictable = True
-        elif self._predictable:
-            self.scatter()
-        self._unused = {each: state_of(each) for each in self.fixed()}
+            seeds = _untracked_generator(f"reset {number}")
+            for each in self._select(is_fixed=False):
+                is_global = each in self._global_seeders
+                self._seed_quietly(each, number if is_global else seeds.getrandbits(64))
+            self._needs_reseed = True
+        elif self._needs_reseed:
+            self.reseed()
+        self._fixed_states = {each: state_of(each) for each in self.fixed()}
 
-    def after_reset(self, deal: int | None) -> None:
-        """Move on each fixed generator that the reset did not use, by the episode's number.
+    def after_reset(self, task_number: int | None) -> None:
+        """Reseed by the task's number each fixed generator that the reset did not use.
 
-        Otherwise an env that draws only in its steps would draw the same in every episode.
+        Otherwise an env that draws only in its steps would draw the same in every episode. Task 0
+        keeps the draws that a stock server's first episode would have.
         """
-        for each, state in self._unused.items():
-            if deal != 0 and state == state_of(each):
-                self._reseed(each, zlib.crc32(state, deal or self._new_seed() % 2**32))
+        for each, state in self._fixed_states.items():
+            if task_number != 0 and state == state_of(each):
+                self._seed_quietly(each, zlib.crc32(state, task_number or self._new_seed() % 2**32))
 
     def fixed(self) -> list[Any]:
-        """Return the generators that the import or the constructor gave a fixed seed."""
-        return [it for it, is_fixed in (*self._python.items(), *self._others.items()) if is_fixed]
+        """Return the generators that the import or the constructor gave a constant seed."""
+        return self._select(is_fixed=True)
 
     @contextmanager
     def cloning(self) -> Iterator[None]:
-        """A clone must draw what its parent will, and it goes on with its parent's recording."""
-        self._is_cloning, self._predictable, self._is_new_fork = True, True, False
+        """Make a fork in the block draw what its parent would, and keep its parent's recording."""
+        self._is_cloning, self._needs_reseed, self._is_new_fork = True, True, False
         try:
             yield
         finally:
             self._is_cloning = False
-            self._undo_fork()
+            self._restore_after_fork()
 
     def _before_fork(self) -> None:
         if not self._is_new_fork:
-            self._state = random.getstate()
+            self._state_before_fork = random.getstate()
 
-    def _in_fork(self) -> None:
-        """Python has just reseeded `random`, which is right only if the env itself forked."""
-        self._is_new_fork, self._from_seed = True, None
+    def _after_fork(self) -> None:
+        """Note that Python has reseeded `random`, which must be undone if the host forked."""
+        self._is_new_fork, self._seed_source = True, None
         if not self._is_cloning:
-            self.source.stop()
+            self.entropy.stop()
 
-    def _undo_fork(self) -> None:
+    def _restore_after_fork(self) -> None:
         if self._is_new_fork:
-            _plain_setstate(_GLOBAL, self._state)
+            _plain_setstate(_GLOBAL, self._state_before_fork)
         self._is_new_fork = False
 
-    def _unseeded(self) -> list[Any]:
-        return [
-            it for it, is_fixed in (*self._python.items(), *self._others.items()) if not is_fixed
-        ]
+    def _select(self, *, is_fixed: bool) -> list[Any]:
+        known = *self._python_is_fixed.items(), *self._other_is_fixed.items()
+        return [generator for generator, fixed in known if fixed == is_fixed]
 
     def _new_seed(self) -> int:
-        if self._from_seed:
-            return self._from_seed.getrandbits(_NUMPY_BITS)
-        return int.from_bytes(self.source.take(_NUMPY_BITS // 8))
+        if self._seed_source:
+            return self._seed_source.getrandbits(_NUMPY_SEED_BITS)
+        return int.from_bytes(self.entropy.take(_NUMPY_SEED_BITS // 8))
 
-    def _reseed(self, generator: Any, seed: int) -> None:
-        if generator in self._globals:
-            self._globals[generator](seed)
+    def _seed_quietly(self, generator: Any, seed: int) -> None:
+        """Seed a generator without recording that the env did so."""
+        if generator in self._global_seeders:
+            self._global_seeders[generator](seed)
         elif isinstance(generator, random.Random):
             _plain_seed(generator, seed)
         else:
@@ -188,21 +195,23 @@ class Generators:
 
     @contextmanager
     def _seeding(self, generator: Any, seed: Any) -> Iterator[None]:
-        """Note that the env seeds a generator. Those that it makes in a reset are its own."""
-        self._unused.pop(generator, None)
-        self._seeds = zlib.crc32(ascii(isinstance(seed, Real | str) and seed).encode(), self._seeds)
+        """Record that the env seeds a generator in the block. After a reset, none is registered."""
+        self._fixed_states.pop(generator, None)
+        text = ascii(isinstance(seed, Real | str) and seed)
+        self._seeds_checksum = zlib.crc32(text.encode(), self._seeds_checksum)
         if self._draws:
             self._draws.check(generator)
         yield
         if not self._was_reset:
-            self._note(generator, seed)
+            self._register(generator, seed)
 
-    def _note(self, generator: Any, seed: Any) -> None:
-        from_clock = _is_the_time(seed)
+    def _register(self, generator: Any, seed: Any) -> None:
+        from_clock = _is_from_clock(seed)
         is_fixed = seed is not None and not from_clock
-        known = self._python if isinstance(generator, random.Random) else self._others
+        is_python = isinstance(generator, random.Random)
+        known = self._python_is_fixed if is_python else self._other_is_fixed
         known[generator] = is_fixed
-        self._predictable |= from_clock  # episodes that start together read the same time
+        self._needs_reseed |= from_clock  # episodes that start together read the same time
         if self._draws:
             self._draws.from_clock |= from_clock
             if not is_fixed:
@@ -213,7 +222,8 @@ class Generators:
             _plain_seed(generator, self._new_seed() if a is None else a, version)
 
     def _set_python(self, generator: random.Random, state: Any) -> None:
-        """A copy has a fixed state. The global one is being put back after a fixed seed's use."""
+        # A copied generator counts as fixed. The global one does not, since code that sets its
+        # state is restoring it after a brief use of a constant seed.
         with self._seeding(generator, None if generator is _GLOBAL else state):
             _plain_setstate(generator, state)
 
@@ -222,58 +232,63 @@ class Generators:
             return plain(self._new_seed() % 2**32 if seed is None else seed)
 
     def _randbits(self, k: int) -> int:
-        if k != _NUMPY_BITS or self._was_reset:
+        """Replace `secrets.randbits`, to learn which NumPy generators were given no seed."""
+        if k != _NUMPY_SEED_BITS or self._was_reset:
             return random.SystemRandom().getrandbits(k)
         # The generator that asks is among the youngest objects, and has no seed yet.
         young = (each for age in (0, 1) for each in reversed(_bit_generators(age)))
         seed = self._new_seed()
-        self._numpy_seeds[seed] = next((it for it in young if _seed_of(it) is None), None)
+        self._seeds_given_to_numpy[seed] = next((it for it in young if _seed_of(it) is None), None)
         return seed
 
-    def _find_globals(self) -> None:
-        """A library that was imported just now may have been seeded before we could watch."""
+    def _find_global_generators(self) -> None:
+        """Track NumPy's and torch's global generators, which the import may already have seeded."""
         if numpy := sys.modules.get("numpy"):
-            bits, seed_numpy = global_bits(numpy), numpy.random.seed
-            if bits not in self._globals:
-                self._globals[bits] = lambda seed: seed_numpy(seed % 2**32)
-                self._numpy_seeds.pop(_seed_of(bits), None)
-                self._note(bits, 0 if _seed_of(bits) is None else None)
+            bits, seed_numpy = global_bit_generator(numpy), numpy.random.seed
+            if bits not in self._global_seeders:
+                self._global_seeders[bits] = lambda seed: seed_numpy(seed % 2**32)
+                self._seeds_given_to_numpy.pop(_seed_of(bits), None)
+                self._register(bits, 0 if _seed_of(bits) is None else None)
                 numpy.random.seed = partial(self._seed_global, bits, seed_numpy)
                 numpy.random.bit_generator.randbits = self._randbits
         if torch := sys.modules.get("torch"):
-            own, seed_torch = torch.default_generator, torch.manual_seed
-            if own not in self._globals:
-                self._globals[own] = lambda seed: seed_torch(seed % 2**64)
-                self._note(own, own.initial_seed() if own.initial_seed() < 2**32 else None)
-                vars(torch).update(manual_seed=partial(self._seed_global, own, seed_torch))
+            default, seed_torch = torch.default_generator, torch.manual_seed
+            if default not in self._global_seeders:
+                self._global_seeders[default] = lambda seed: seed_torch(seed % 2**64)
+                self._register(
+                    default, default.initial_seed() if default.initial_seed() < 2**32 else None
+                )
+                vars(torch).update(manual_seed=partial(self._seed_global, default, seed_torch))
 
-    def _find_new_ones(self) -> None:
+    def _find_new_generators(self) -> None:
+        """Register the NumPy generators made since the last call, by searching the heap."""
         if self._was_reset:
             return
-        self._find_globals()
-        given, self._numpy_seeds = self._numpy_seeds, {}
-        new = [each for each in _bit_generators(None) if each not in self._others]
-        if self._others:
+        self._find_global_generators()
+        given, self._seeds_given_to_numpy = self._seeds_given_to_numpy, {}
+        new = [each for each in _bit_generators(None) if each not in self._other_is_fixed]
+        if self._other_is_fixed:
             gc.freeze()  # so that the next search meets only newer objects
         for each in new:
-            self._note(each, None if _seed_of(each) in given else _seed_of(each) or 0)
+            self._register(each, None if _seed_of(each) in given else _seed_of(each) or 0)
             if self._draws and each in self._draws.states:
                 self._draws.states[each] = state_of(type(each)(seed_sequence(each)))
-        # RandomState(0) asks for a seed too, and drops it. Any other that is gone was used up.
+        # RandomState(0) asks for a seed too, and drops it. If any other seed has no generator now,
+        # that generator was drawn from and thrown away.
         asked = {seed for seed, it in given.items() if it is None or _seed_of(it) == seed}
         if self._draws and asked - set(map(_seed_of, new)):
             self._draws.from_generator = True
 
 
 def _reseed_sqlite() -> None:
-    """SQLite seeds its own generator once, and every fork would go on alike from there."""
+    """Reseed SQLite's default generator, which would otherwise draw the same in every fork."""
     if module := sys.modules.get("_sqlite3"):
         with suppress(OSError, AttributeError):
             ctypes.CDLL(getattr(module, "__file__", None)).sqlite3_randomness(0, None)
 
 
-def _generator(seed: int | str) -> random.Random:
-    """One of our own, which is not noted."""
+def _untracked_generator(seed: int | str) -> random.Random:
+    """Return a generator for the host's default use, which `Generators` does not register."""
     made = random.Random.__new__(random.Random)
     _plain_seed(made, seed)
     return made
@@ -285,15 +300,15 @@ def _bit_generators(age: int | None) -> list[Any]:
 
 
 def _seed_of(bits: Any) -> Any:
-    """`None` if NumPy's older functions seeded it."""
+    """Return a bit generator's seed: 0 if it is no number, or `None` if the legacy API set it."""
     entropy = getattr(seed_sequence(bits), "entropy", None)
     return entropy if entropy is None or isinstance(entropy, Real) else 0
 
 
-def _is_the_time(seed: Any) -> bool:
-    """In seconds or any usual part of one. Milliseconds are often cut to 32 bits for NumPy."""
+def _is_from_clock(seed: Any) -> bool:
+    """Return whether a seed is about the present time, in seconds or a usual fraction of one."""
     if not isinstance(seed, Real) or seed < 10**6 or not seed < 2**64:
         return False
     now, given = time.time(), float(seed)
     is_near = any(abs(given / 10**digits - now) < 3600 for digits in (0, 3, 6, 9))
-    return is_near or (now * 1000 - given) % 2**32 < 60_000
+    return is_near or (now * 1000 - given) % 2**32 < 60_000  # milliseconds, cut to 32 bits

@@ -21,9 +21,9 @@ from rollout_transports import hosting
 from rollout_transports.errors import LinkLost
 
 from . import control, memory, tracebacks
-from .audit import acts
+from .audit import auditor
 from .connection import MAX_UNANSWERED_PINGS, Connection, http_error, http_reply
-from .disks import archive as files
+from .disks import archive
 from .disks.base import DiskFull
 from .forking import fork_clone
 from .preparation import EnvProcess
@@ -261,18 +261,18 @@ class Session:
             return self._clone()
         generators, risk = self._imported.generators, None  # a risk follows "a replay would"
         # A replay draws the same random names, so it would use its parent's remote resources.
-        if obstacle == "a socket" or acts().connected:
+        if obstacle == "a socket" or auditor().connected:
             risk = "act on the outside again"
         elif self._responder.has_called_tools:
             risk = "call its tools again"
         elif self._resets.had_prerequisites:
             risk = "lack what the session's earlier resets set up"
-        entropy = None if risk or self._is_reused else generators.entropy()
+        entropy = None if risk or self._is_reused else generators.entropy.recording()
         if entropy is None:
             risk = risk or "draw other random numbers"
         data = {"refused": obstacle, "risk": risk, "entropy": entropy}
         data["seeds"] = entropy and generators.seeds_digest()
-        frame = {"type": "fork", "data": data | {"files": files.digests(self._imported.disk)}}
+        frame = {"type": "fork", "data": data | {"files": archive.digests(self._imported.disk)}}
         return json.dumps(frame).encode()  # `dump` refuses a file name that is not Unicode
 
     def _clone(self) -> bytes:

@@ -75,7 +75,7 @@ def run(worker: Worker, channel: socket.socket, imported: Imported, status: Shar
         control.send(channel, ready=True)
         _answer_request(worker, link, process)
     orphans.kill_children()  # now, since the master kills this process once its channel closes
-    imported.disk.leave()
+    imported.disk.mark_reusable()
 
 
 def _run_template(channel: socket.socket, process: EnvProcess, *, is_base: bool) -> _Assignment:

@@ -221,7 +221,9 @@ def test_similar_names_and_empty_files_are_stored(folder):
 
 def test_two_files_of_one_name_are_both_stored_and_not_scored(folder):
     def fetched(*paths):
-        return fetch(SimpleNamespace(written=lambda: host.named_apart(("a", it) for it in paths)))
+        return fetch(
+            SimpleNamespace(written=lambda: host.with_unique_names(("a", it) for it in paths))
+        )
 
     assert (fetched(folder, folder / "deep").folder() / "a").is_dir()
     both = fetched(folder / "answer.txt", folder / "run.sh")

@@ -5,7 +5,7 @@ from operator import methodcaller
 
 import pytest
 
-from rollout_host.audit import acts
+from rollout_host.audit import auditor
 from rollout_host.trials import construction
 from tests.support.lives import HEAD, env_with, forked, life
 
@@ -34,11 +34,14 @@ def seen_of(folder, init, top=""):
         f"uuid.uuid4(); tempfile.mkdtemp(dir=HERE / 'private'); {SLOW}",
         "(HERE / 'private/a').write_text('a'); (HERE / 'made.py').read_text()",
         "open(os.devnull, 'w').close(); HERE.mkdir(exist_ok=True); sqlite3.connect(':memory:')",
+        "os.utime(HERE / 'made.py'); (HERE / 'made.py').chmod(0o600)",
         "one, other = socket.socketpair(); one.sendmsg([b'a'])",
     ],
 )
 def test_it_is_built_once(tmp_path, init):
-    assert seen_of(tmp_path, init) == construction.Seen(None, drew=False, is_its_own=False)
+    assert seen_of(tmp_path, init) == construction.ConstructorEffects(
+        None, depends_on_seed=False, is_single_use=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,8 +63,8 @@ def test_it_is_built_once(tmp_path, init):
     ],
 )
 def test_one_that_is_random_runs_for_each_episode(tmp_path, init, why, drew):
-    assert seen_of(tmp_path, init) == construction.Seen(
-        why, drew=drew, is_its_own=why == DRAWS and not drew
+    assert seen_of(tmp_path, init) == construction.ConstructorEffects(
+        why, depends_on_seed=drew, is_single_use=why == DRAWS and not drew
     )
 
 
@@ -74,18 +77,21 @@ def test_one_that_is_random_runs_for_each_episode(tmp_path, init, why, drew):
         ("(HERE / 'a').mkdir()", "writes {}/a"),
         ("(HERE / 'private/a').touch(); (HERE / 'private/a').rename(HERE / 'a')", "writes {}/a"),
         ("sqlite3.connect(HERE / 'a').execute('create table t (a)')", "writes {}/a"),
+        ("sqlite3.connect(f'file:{HERE}/a?mode=rwc', uri=True).execute('vacuum')", "writes {}/a"),
     ],
 )
 def test_one_that_acts_outside_runs_for_each_episode(tmp_path, init, why):
-    expected = construction.Seen(why.format(tmp_path), drew=False, is_its_own=True)
+    expected = construction.ConstructorEffects(
+        why.format(tmp_path), depends_on_seed=False, is_single_use=True
+    )
     assert seen_of(tmp_path, init) == expected
 
 
 def test_a_connection_is_remembered_until_the_next_episode_begins(tmp_path):
     def play(it):
-        why = it.build().each_episode
-        fork = forked(lambda: it.start() and acts().connected)
-        return why, acts().connected, fork
+        why = it.build().rerun_reason
+        fork = forked(lambda: it.start() and auditor().connected)
+        return why, auditor().connected, fork
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         text = env_with(init=f"socket.create_connection({server.getsockname()}).close()")
@@ -105,5 +111,5 @@ app.post("/step")(lambda: 0)
         return forked(it.build), it.episode(), it.episode()
 
     seen, one, other = life(tmp_path, text, play, "app")
-    assert not seen.each_episode
+    assert not seen.rerun_reason
     assert one["order"] == other["order"] and one["drawn"] != other["drawn"]

@@ -1,4 +1,4 @@
-"""The disk for systems with no namespaces, and the check that episodes do not meet in a file.
+"""The disk for systems with no namespaces, and the check that episodes do not write one file.
 
 Each scenario runs as the master in a new interpreter, since a disk takes over its process.
 """
@@ -17,7 +17,8 @@ from tests.support import machines
 PRELUDE = """
 import ctypes, os, pickle, sqlite3, subprocess, sys, tempfile, traceback
 from pathlib import Path
-from rollout_host.disks.copies import Copies
+from rollout_host.audit import auditor
+from rollout_host.disks.copies import CopiesDisk
 from rollout_host.disks.base import DiskFull, SharedFile
 from rollout_host.janitor import Janitor
 from rollout_host.loading import load
@@ -26,9 +27,9 @@ from rollout_host.settings import HostSettings
 ROOT = Path(sys.argv[1])
 FOLDER, TEMP = ROOT / "envs" / "my_env", ROOT / "tmp"
 
-def host(spec=str(FOLDER), folder=FOLDER, **settings):
+def host(spec=str(FOLDER), **settings):
     global disk, janitor
-    disk = Copies(HostSettings(spec=spec, **settings), folder)
+    disk = CopiesDisk(HostSettings(spec=spec, **settings))
     janitor = Janitor(disk.scratch)
     located = disk.locate(spec)
     loaded = None if settings.get("import_each") else load(located)
@@ -51,7 +52,7 @@ def episode(play, clone=False):
             traceback.print_exc()
             os._exit(1)
         os.write(writing, pickle.dumps(result))
-        disk.leave()
+        disk.mark_reusable()
         os._exit(0)
     assert os.waitpid(pid, 0)[1] == 0
     disk.release(pid)
@@ -179,16 +180,17 @@ def test_only_an_env_that_has_files_or_their_paths_cannot_be_cloned(run):
     run(
         """
         app = host()
-        assert disk.obstacle() is None
+        assert disk.fork_obstacle() is None
         def clones():
-            return disk.obstacle(), episode(lambda: (app.read(), os.listdir("data")), clone=True)
+            obstacle = disk.fork_obstacle()
+            return obstacle, episode(lambda: (app.read(), os.listdir("data")), clone=True)
         obstacle, (text, names) = episode(clones)
         assert (obstacle, text, sorted(names), app.read()) == (None, "a", ["a", "b"], "a")
         assert episode(lambda: os.path.exists("made_at_import"))
-        assert "files" in episode(lambda: sh("touch x") or disk.obstacle())
-        assert "open file" in episode(lambda: (open("data/b"), disk.obstacle())[1])
+        assert "files" in episode(lambda: sh("touch x") or disk.fork_obstacle())
+        assert "open file" in episode(lambda: (open("data/b"), disk.fork_obstacle())[1])
         for call in app.paths.values():
-            assert "path" in episode(lambda: call() and disk.obstacle())
+            assert "path" in episode(lambda: call() and disk.fork_obstacle())
         """,
         app,
     )
@@ -307,7 +309,7 @@ def test_a_large_working_directory_is_linked_and_never_changed(run, large):
         for start in sh, os.system:
             stops(episode(lambda: start("rm */a")), "subprocess", *words)
         stops(episode(lambda: sqlite3.connect("db").execute("drop table t")), "SQLite", *words)
-        for name in "file:db?mode=ro", "new":
+        for name in "file:db?mode=ro", "file:db?immutable=true", "new":
             assert episode(lambda: bool(sqlite3.connect(name, uri=True).execute("select 1")))
         """
     )
@@ -350,7 +352,7 @@ def test_a_word_of_the_source_is_no_path(run, large):
         """
         host("app:app")
         def play():
-            with disk._paths.paused():  # as another program would
+            with auditor().paused():  # as another program would
                 (FOLDER / "data" / "a").write_text("results")
         assert episode(play) is None
         """,
@@ -383,7 +385,7 @@ def test_a_name_like_a_cache_excuses_no_write_to_the_folder(run):
     (folder := ROOT / ".cache" / "env").mkdir(parents=True)
     (folder / "app.py").write_text("app = __file__")
     os.chdir(folder)
-    here = Path(host(str(folder), folder)).parent
+    here = Path(host(str(folder))).parent
     exec(compile("save = lambda path: open(path, 'w').close()", "/site-packages/lib.py", "exec"))
     for path in folder / "state", folder / "cache.txt", here / "state":
         stops(episode(lambda: save(path)))
@@ -434,7 +436,7 @@ def test_the_folder_of_a_file_elsewhere_is_never_changed(run):
         """
     (ROOT / "elsewhere").mkdir()
     os.chdir(ROOT / "elsewhere")
-    path = Path(host(f"{FOLDER}/app.py:app", Path.cwd()))
+    path = Path(host(f"{FOLDER}/app.py:app"))
     assert path == FOLDER / "app.py"
     stops(episode(lambda: path.with_name("answer").touch()), FOLDER / "answer")
     """,
@@ -528,7 +530,7 @@ def test_harmless_uses_of_the_real_temporary_folders_go_on(run, open_path):
         def unique():
             Path(tempfile.mkdtemp(prefix="job", dir=TEMP), "f").write_text("x")
             (TEMP / f"run-{uuid.uuid4()}").write_text("x")
-            return len(disk.written()), bool(disk.obstacle())
+            return len(disk.written()), bool(disk.fork_obstacle())
         for _ in range(2):
             assert (said := episode(libraries)) == "ok\\n", said
         assert (said := episode(unique)) == (3, True), said
@@ -567,38 +569,38 @@ def test_a_copy_that_does_not_fit_is_a_clear_error(run):
     """)
 
 
-MEETING = """
+TWO_EPISODES = """
 import logging
-from rollout_host.disks.conflicts import Meetings
+from rollout_host.disks.conflicts import ConflictDetector
 janitor, path = Janitor(None), ROOT / {name!r}
-meetings = Meetings(lambda path: False, [str(ROOT / "shared")])
+detector = ConflictDetector(lambda path: False, [str(ROOT / "shared")])
 sqlite3.connect(ROOT / "db").executescript("pragma journal_mode=wal; create table t (x)").close()
 def use():
     {use}
-meetings.begin()
+detector.begin_episode()
 use()
-meetings.check(b"")
+detector.check_conflicts()
 use()
-meetings.check(b"")
+detector.check_conflicts()
 if not os.fork():
-    meetings.begin()
+    detector.begin_episode()
     use()
-    meetings.check(b"")
+    detector.check_conflicts()
     os._exit(0)
 assert os.wait()[1] == 0
 {then}
 try:
-    meetings.check(b"")
+    detector.check_conflicts()
 except SharedFile as error:
-    assert {meets} and f"--share {{path}}" in error.message
+    assert {conflicts} and f"--share {{path}}" in error.message
 else:
-    assert not {meets}
+    assert not {conflicts}
 """
 WRITE, APPEND = "path.write_text('x')", "print(1, file=open(path, 'a'), flush=True)"
 
 
 @pytest.mark.parametrize(
-    ("name", "use", "then", "meets"),
+    ("name", "use", "then", "conflicts"),
     [
         ("state", WRITE, "", True),
         ("state", WRITE, WRITE, True),
@@ -613,8 +615,8 @@ WRITE, APPEND = "path.write_text('x')", "print(1, file=open(path, 'a'), flush=Tr
         *[(name, WRITE, "", False) for name in ("shared", "a.log", "a.lock", ".cache")],
     ],
 )
-def test_two_episodes_meet_only_in_a_file_of_state(run, name, use, then, meets):
-    run(MEETING.format(name=name, use=use, then=then, meets=meets))
+def test_two_episodes_conflict_only_in_a_file_of_state(run, name, use, then, conflicts):
+    run(TWO_EPISODES.format(name=name, use=use, then=then, conflicts=conflicts))
 
 
 def test_a_hosts_episodes_use_copies_again(open_path):

@@ -6,9 +6,7 @@ import subprocess
 
 import pytest
 
-from rollout_host.disks import copying as trees
-from rollout_host.disks import open_disk
-from rollout_host.disks import special_files as survey
+from rollout_host.disks import copying, open_disk, special_files
 from rollout_host.settings import HostSettings
 from rollout_transports.errors import UsageError
 from tests.support import machines, overlay_cases
@@ -89,7 +87,7 @@ def test_a_shared_path_must_exist(tmp_path):
         "replaced mount folder",
         "replaced mount file",
         "failing_disk os statvfs",
-        "failing_disk trees copy_file",
+        "failing_disk copying copy_entry",
         "random_edits 1",
         "random_edits 2",
     ],
@@ -149,7 +147,7 @@ def test_a_link_may_go_while_a_sockets_path_is_resolved(open_path, monkeypatch):
         linked.bind(f"{link}/linked")
         plain.bind(f"{open_path}/plain")
         monkeypatch.setattr(os, "readlink", remove_and_read)
-        found = survey.sockets([str(open_path)], str, open_path / "notes")
+        found = special_files.unix_sockets([str(open_path)], str, open_path / "notes")
     assert found == ([f"{open_path}/plain"] if os.path.exists("/proc/net/unix") else [])
 
 
@@ -157,5 +155,5 @@ def test_a_file_may_be_emptied_while_it_is_copied(tmp_path, monkeypatch):
     (source := tmp_path / "source").write_text("content")
     seek = os.lseek
     monkeypatch.setattr(os, "lseek", lambda *given: (seek(*given), os.truncate(source, 0))[0])
-    trees.copy_as_ours(str(source), str(tmp_path / "copy"))
+    copying.copy_with_same_access(str(source), str(tmp_path / "copy"))
     assert (tmp_path / "copy").is_file()

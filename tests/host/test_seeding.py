@@ -26,7 +26,7 @@ def made_by(stage, maker):
 @pytest.mark.parametrize("maker", UNSEEDED)
 def test_an_unseeded_generator_differs_in_each_fork_and_follows_a_seed(tmp_path, stage, maker):
     def play(it):
-        assert not it.build().each_episode
+        assert not it.build().rerun_reason
         return [it.episode(seed)["drawn"] for seed in (1, 1, 2, None, None)]
 
     one, other = (life(tmp_path, made_by(stage, maker), play) for _ in range(2))
@@ -56,7 +56,7 @@ def test_generators_get_different_seeds_and_one_made_in_the_reset_gets_none(tmp_
 )
 def test_a_fixed_seed_is_left_alone(tmp_path, stage, maker, first):
     def play(it):
-        assert not it.build().each_episode
+        assert not it.build().rerun_reason
         return [forked(forked, it.episode, seed)["drawn"] for seed in (None, 1)]
 
     assert life(tmp_path, made_by(stage, maker), play) == [first, first]
@@ -134,7 +134,7 @@ def test_a_replay_draws_what_its_parent_did_even_if_that_was_a_clone(tmp_path, h
 
         def clone(first):
             cloning.close()
-            return first + it.step()["drawn"], it.generators.entropy()
+            return first + it.step()["drawn"], it.generators.entropy.recording()
 
         def parent():
             first = it.start() and it.reset()["drawn"]
@@ -143,7 +143,7 @@ def test_a_replay_draws_what_its_parent_did_even_if_that_was_a_clone(tmp_path, h
 
         def replay(entropy):
             drawn = it.start(entropy) and it.reset()["drawn"] + it.step()["drawn"]
-            assert it.generators.entropy() == entropy
+            assert it.generators.entropy.recording() == entropy
             return drawn, it.step()["drawn"]
 
         if has_template:
@@ -160,7 +160,7 @@ def test_the_envs_own_fork_does_not_reuse_a_recording(tmp_path):
     def play(it):
         def draw(entropy):
             it.start(entropy)
-            return forked(lambda: os.urandom(16)), os.urandom(16), it.generators.entropy()
+            return forked(lambda: os.urandom(16)), os.urandom(16), it.generators.entropy.recording()
 
         return forked(draw, forked(draw, None)[2])[:2]
 
@@ -170,7 +170,7 @@ def test_the_envs_own_fork_does_not_reuse_a_recording(tmp_path):
 
 def test_a_recording_is_bounded(tmp_path):
     def play(it):
-        return it.start() and it.reset()["size"], it.generators.entropy()
+        return it.start() and it.reset()["size"], it.generators.entropy.recording()
 
     text = env_with(reset="return {'size': len(os.urandom(10**6))}")
     assert life(tmp_path, text, play) == (10**6, None)

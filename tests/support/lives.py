@@ -76,8 +76,8 @@ class Life:
             numpy.random.set_bit_generator(numpy.random.MT19937())
         self.generators, self.env = Generators(), None
         self.may_write = lambda path: path.startswith(f"{folder}/private")
-        with self.generators.noting_new_ones():
-            self.source = Source(load(spec), HostSettings(spec=spec), self.generators.scatter)
+        with self.generators.tracking():
+            self.source = Source(load(spec), HostSettings(spec=spec), self.generators.reseed)
 
     def build(self, seed=None, entropy=None):
         self.generators.begin(seed, entropy)
@@ -89,7 +89,7 @@ class Life:
         """Begin an episode's process, which is a fork of a template if the env has been built."""
         if self.env:
             self.generators.begin(None, entropy)
-            self.generators.scatter()
+            self.generators.reseed()
         else:
             self.build(None, entropy)
         return self.env

@@ -25,10 +25,7 @@ import traceback
 from pathlib import Path
 
 from rollout_host import memory
-from rollout_host.disks import archive as files
-from rollout_host.disks import copying as trees
-from rollout_host.disks import namespaces, open_disk
-from rollout_host.disks import special_files as survey
+from rollout_host.disks import archive, copying, namespaces, open_disk, special_files
 from rollout_host.disks.base import DiskFull, SharedFile
 from rollout_host.settings import HostSettings
 
@@ -214,7 +211,7 @@ def open_files(top, how):
     os.set_inheritable(writing, True)
     fcntl.flock(log, fcntl.LOCK_EX)
     fcntl.lockf(writing, fcntl.LOCK_EX)
-    assert disk.obstacle() is None
+    assert disk.fork_obstacle() is None
 
     def play(turn):
         assert os.read(reading, 1) == b"abcdef"[turn : turn + 1]
@@ -269,7 +266,7 @@ def database(top, journal, origin, how):
         first.execute("insert into t values (?)", [2 * turn + 1])
         if how != "in_transaction":
             first.commit()
-        assert disk.obstacle() is None
+        assert disk.fork_obstacle() is None
         for _ in range(2 if turn < 3 else 0):
             forked(disk.add_layer if how == "add" else disk.copy_layer, lambda: play(turn + 1))
         first.commit()
@@ -289,8 +286,8 @@ def locks_outlast_reading(top):
     connection.executescript("pragma journal_mode=wal; create table t (n)")
     disk.add_layer()
     count = "print(*(c := sqlite3.connect('the.db')).execute('select count(*) from t')); c.close()"
-    reads = disk.mark_start, disk.written, lambda: files.digests(disk)
-    for rows, read in enumerate([*reads, lambda: files.answer(disk, {"limit": 2**20}), int], 1):
+    reads = disk.mark_start, lambda: archive.digests(disk)
+    for rows, read in enumerate([*reads, lambda: archive.answer(disk, {"limit": 2**20}), int], 1):
         connection.execute("insert into t values (1)")
         read()
         said = subprocess.check_output([sys.executable, "-Sc", f"import sqlite3; {count}"])
@@ -309,7 +306,7 @@ def salts_are_not_compared(top, journal):
             connection.execute("insert into t values (?)", [value])
             connection.commit()
             connection.execute("insert into t values (0)")
-            os.write(writing, repr(files.digests(disk)).encode())
+            os.write(writing, repr(archive.digests(disk)).encode())
 
         forked(disk.add_layer, play)
         return os.read(reading, 9999)
@@ -326,7 +323,7 @@ def shared(top):
     def episode():
         log.write("line\n")
         sh("echo x >> cache/new; echo x > own")
-        assert disk.obstacle() is None
+        assert disk.fork_obstacle() is None
 
     def listed():
         episode()
@@ -334,7 +331,7 @@ def shared(top):
         forked(disk.copy_layer, episode)
 
     forked(disk.add_layer, listed)
-    forked(lambda: disk.add_layer(shares=False), lambda: forked(disk.copy_layer, episode))
+    forked(lambda: disk.add_layer(is_trial=True), lambda: forked(disk.copy_layer, episode))
     assert sh("cat log cache/new") == "line\nline\nx\nx\n"
     assert sorted(os.listdir(real)) == ["cache", "data.db", "log"]
     disk.add_layer()
@@ -347,13 +344,15 @@ def shared(top):
 def shared_root(top, which):
     real = os.open(".", os.O_RDONLY)
     disk = opened(shared=(os.getcwd() if which == "folder" else tempfile.gettempdir(),))
-    forked(lambda: disk.add_layer(shares=False), lambda: write({"trial": ""}))
+    forked(lambda: disk.add_layer(is_trial=True), lambda: write({"trial": ""}))
     forked(disk.add_layer, lambda: write({"episode": ""}))
     assert os.listdir(real) == ["episode"]
 
 
 def sockets(top):
-    survey._SHORT_LIST = sys.maxsize  # or a busy machine's list would be kept, without ours
+    special_files._MAX_UNCACHED_BYTES = (
+        sys.maxsize
+    )  # or a busy machine's list would be kept, without ours
     os.mkfifo("fifo")
     fifo, real = os.open("fifo", os.O_RDONLY | os.O_NONBLOCK), os.open(top, os.O_RDONLY)
     listener, (ours, theirs) = socket.socket(socket.AF_UNIX), socket.socketpair()
@@ -511,16 +510,16 @@ def obstacles(top):
     disk = opened()
     disk.add_layer()
     with open("/proc/self/comm", "w"):
-        assert "open for writing (/proc/" in disk.obstacle()
+        assert "open for writing (/proc/" in disk.fork_obstacle()
     with open(os.open("/proc/self/comm", os.O_WRONLY | os.O_APPEND), "w"):
-        assert disk.obstacle() is None
+        assert disk.fork_obstacle() is None
     sqlite3.connect("a.db").execute("create table t (n)").connection.close()
     with open("a.db", "r+b"):  # as another build of SQLite would have it
-        assert "SQLite database" in disk.obstacle()
+        assert "SQLite database" in disk.fork_obstacle()
     segment = namespaces.libc.shmget(0, 4096, 0o600)
     namespaces.libc.shmat(segment, None, 0)
     namespaces.libc.shmctl(segment, 0, None)
-    assert "shared memory" in disk.obstacle()
+    assert "shared memory" in disk.fork_obstacle()
 
 
 def bytecode(top):
@@ -596,7 +595,7 @@ def inherited_mount(top):
 
 def removed_at_each_moment(make, remove, rights=contextlib.nullcontext):
     """Start a disk again and again, and call `remove` one look at `passing` later each time."""
-    survey._MOST_IN_TEMPORARY = 0  # the machine's own files would only slow each start
+    special_files._MAX_TEMPORARY_ENTRIES = 0  # the machine's own files would only slow each start
 
     def play(looks, line):
         def counting(call):
@@ -711,7 +710,7 @@ def failing_disk(top, module, call):
     """An error in reading a mount is not taken to mean that it is read-only, or has gone."""
     write({"folder/hidden": "", "file": "hidden", "../outer": "shown"})
     namespaces.enter()
-    owner = {"os": os, "trees": trees}[module]
+    owner = {"os": os, "copying": copying}[module]
     works = getattr(owner, call)
 
     def fail(path, *more):

@@ -1,7 +1,7 @@
-"""What an episode has written: sent to its client in pages, or hashed to check a replay.
+"""Sends the files that an episode wrote to its client, or hashes them to check a replay.
 
-The pages join to an archive. For each entry it has a line of JSON, and then a file's bytes.
-The last page says why the archive is `incomplete`, if it is.
+The files travel as an archive that is cut into pages. For each entry the archive has a line of
+JSON, followed by the content if it is a file. The last page says why it is `incomplete`, if it is.
 """
 
 import hashlib
@@ -27,14 +27,14 @@ from .open_files import keeping_locks
 MOST_ENTRIES = 100_000
 _CHUNK = 2**20
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-# These record the times and inodes of other files, which are compared themselves.
-_STAMPED = re.compile(r"(^|/)(\.git/(.*/)?(index$|logs/)|__pycache__/.*\.pyc$)")
-_WAL_HEAD, _FRAME_HEAD = 32, 24
-# A log, its index, and a journal after and before it is synced.
-_SQLITE_STARTS = b"\x37\x7f\x06", (3007000).to_bytes(4, sys.byteorder), b"\xd9\xd5\x05", bytes(12)
+# These files record the times and inodes of others, so their content differs in every replay.
+_HOLDS_TIMESTAMPS = re.compile(r"(^|/)(\.git/(.*/)?(index$|logs/)|__pycache__/.*\.pyc$)")
+_WAL_HEADER, _FRAME_HEADER = 32, 24
+# How SQLite's side files begin: a write-ahead log, its index, and a journal, synced or not.
+_SQLITE_MAGIC = b"\x37\x7f\x06", (3007000).to_bytes(4, sys.byteorder), b"\xd9\xd5\x05", bytes(12)
 
-_Listing = list[tuple[dict[str, Any], Path | None]]
-_pages: Iterator[dict[str, Any]] = iter(())  # a process has one client
+_Entries = list[tuple[dict[str, Any], Path | None]]
+_pages: Iterator[dict[str, Any]] = iter(())  # the archive that this process's one client reads
 
 
 class _Request(BaseModel, strict=True):
@@ -43,16 +43,16 @@ class _Request(BaseModel, strict=True):
     limit: NonNegativeInt
     """The most bytes of files to send."""
     preview: NonNegativeInt = 0
-    """How many to send if they do not all fit."""
+    """How many bytes to send instead if the files are over `limit`."""
 
 
 def answer(disk: Disk, data: dict[str, Any]) -> Frame:
-    """Answer a `files` frame. Page 0 begins the archive, and any other goes on with it."""
+    """Return the reply to a `files` frame. Page 0 starts an archive, and any other continues it."""
     global _pages
     try:
-        asked = _Request.model_validate(data)
-        if asked.page == 0:
-            _pages = _paged(disk, asked)
+        request = _Request.model_validate(data)
+        if request.page == 0:
+            _pages = _make_pages(disk, request)
         with keeping_locks():
             return {"type": "files", "data": next(_pages)}
     except ValidationError as error:
@@ -63,8 +63,11 @@ def answer(disk: Disk, data: dict[str, Any]) -> Frame:
         return error_frame("EXECUTION_ERROR", str(error))
 
 
-def named_apart(entries: Iterable[tuple[str, Path | None]]) -> dict[str, Path | None]:
-    """Put `./` before a name that is taken, as by `./tmp/a` and `/tmp/a`. Folders are merged."""
+def with_unique_names(entries: Iterable[tuple[str, Path | None]]) -> dict[str, Path | None]:
+    """Return the entries as a dict, with `./` before any name that an earlier entry has taken.
+
+    That happens if an episode writes both `./tmp/a` and `/tmp/a`. Two folders share their name.
+    """
     found: dict[str, Path | None] = {}
     for name, path in entries:
         while name in found and {_describe(it)["kind"] for it in (path, found[name])} != {"folder"}:
@@ -75,62 +78,69 @@ def named_apart(entries: Iterable[tuple[str, Path | None]]) -> dict[str, Path | 
 
 @keeping_locks()
 def digests(disk: Disk) -> dict[str, str]:
-    """Return a hash of each written entry's kind and content. Times are no part of it."""
+    """Return a hash of the type and content of each entry that the episode wrote, by its name."""
     found = {}
-    for entry, path in _listing(disk):
+    for entry, path in _list_written(disk):
         content = ""
-        if not _STAMPED.search(entry["name"]) and (file := _open(entry, path)):
+        if not _HOLDS_TIMESTAMPS.search(entry["name"]) and (file := _open(entry, path)):
             with file:
                 content = _digest(file, path)
-        found[entry["name"]] = hashlib.sha256(_line(entry) + content.encode()).hexdigest()
+        found[entry["name"]] = hashlib.sha256(_json_line(entry) + content.encode()).hexdigest()
     return found
 
 
 def _digest(file: BufferedReader, path: Path | None) -> str:
-    """SQLite salts the files beside a database. Only the pages in its log hold new content."""
+    """Hash a file, without the random salts that SQLite puts in the files beside a database."""
     database, _, kind = str(path).rpartition("-")
     if kind not in ("wal", "shm", "journal") or not os.path.isfile(database):
         return hashlib.file_digest(file, "sha256").hexdigest()
-    head, pages = file.read(_WAL_HEAD), hashlib.sha256()
-    if not head.startswith(_SQLITE_STARTS):
+    head, pages = file.read(_WAL_HEADER), hashlib.sha256()
+    if not head.startswith(_SQLITE_MAGIC):
         return hashlib.file_digest(file, lambda: hashlib.sha256(head)).hexdigest()
-    while kind == "wal" and (frame := file.read(_FRAME_HEAD + int.from_bytes(head[9:12]))):
-        pages.update(frame[:8] + frame[_FRAME_HEAD:])
+    while kind == "wal" and (frame := file.read(_FRAME_HEADER + int.from_bytes(head[9:12]))):
+        pages.update(frame[:8] + frame[_FRAME_HEADER:])
     return pages.hexdigest()
 
 
-def _paged(disk: Disk, asked: _Request) -> Iterator[dict[str, Any]]:
-    listing, room, problem = _listing(disk), asked.limit, None
+def _make_pages(disk: Disk, request: _Request) -> Iterator[dict[str, Any]]:
+    listing, room, problem = _list_written(disk), request.limit, None
     total = sum(entry.get("size", 0) for entry, _ in listing)
-    if total > asked.limit:
-        problem = f"the episode wrote {total:,} bytes, and the limit is {asked.limit:,} bytes"
+    if total > request.limit:
+        problem = f"the episode wrote {total:,} bytes, and the limit is {request.limit:,} bytes"
     elif len(listing) > MOST_ENTRIES:
         problem = f"the episode wrote more than {MOST_ENTRIES:,} files and folders"
     if problem:
-        listing, room = listing[:MOST_ENTRIES], asked.preview
-    held, size = bytearray(), min(asked.page_bytes, _CHUNK)
+        listing, room = listing[:MOST_ENTRIES], request.preview
+    buffer, size = bytearray(), min(request.page_bytes, _CHUNK)
     for chunk in _archive(listing, room):
-        held += chunk
-        while len(held) > size:
-            yield {"base64": b64encode(held[:size]).decode(), "more": True}
-            del held[:size]
-    gaps = (f"{it['name'][:60]!a}: {it['left_out']}" for it, _ in listing if "left_out" in it)
-    if twice := next((it["name"][2:62] for it, _ in listing if it["name"].startswith("./")), None):
-        problem = problem or f"files in two of the episode's folders are both named {twice!a}"
-    problem = problem or next(gaps, None)
-    yield {"base64": b64encode(held).decode(), "more": False, "incomplete": problem}
+        buffer += chunk
+        while len(buffer) > size:
+            yield {"base64": b64encode(buffer[:size]).decode(), "more": True}
+            del buffer[:size]
+    problem = problem or next(_defects(listing), None)
+    yield {"base64": b64encode(buffer).decode(), "more": False, "incomplete": problem}
 
 
-def _archive(listing: _Listing, room: int) -> Iterator[bytes]:
+def _defects(listing: _Entries) -> Iterator[str]:
+    """Describe each entry that had to be renamed, and then each that was left out."""
+    for entry, _ in listing:
+        if entry["name"].startswith("./"):
+            yield f"files in two of the episode's folders are both named {entry['name'][2:62]!a}"
+    for entry, _ in listing:
+        if "left_out" in entry:
+            yield f"{entry['name'][:60]!a}: {entry['left_out']}"
+
+
+def _archive(listing: _Entries, room: int) -> Iterator[bytes]:
     for entry, path in listing:
         if entry.get("size", 0) > room:
             entry["left_out"] = "it is over the size limit"
         file = _open(entry, path)
         if file is None:
-            yield _line(entry)
+            yield _json_line(entry)
             continue
         with file:
-            yield _line(entry)
+            yield _json_line(entry)
             left = entry["size"]  # a log may still grow
             room -= left
             while left:
@@ -140,8 +150,8 @@ def _archive(listing: _Listing, room: int) -> Iterator[bytes]:
                 yield chunk
 
 
-def _listing(disk: Disk) -> _Listing:
-    """The shallow and the small come first, since they are kept if not all can be."""
+def _list_written(disk: Disk) -> _Entries:
+    """List the shallow and small entries first, since those are kept if not all fit."""
     found = [({"name": name, **_describe(path)}, path) for name, path in disk.written().items()]
     return sorted(found, key=lambda it: (it[0]["name"].count("/"), it[0].get("size", 0)))
 
@@ -161,7 +171,7 @@ def _describe(path: Path | None) -> dict[str, Any]:
 
 
 def _open(entry: dict[str, Any], path: Path | None) -> BufferedReader | None:
-    """Open the entry if it is a file to be read, or else note in it why that failed."""
+    """Open an entry if it is a file to be sent. If that fails, note the reason in the entry."""
     if path is None or entry["kind"] != "file" or "left_out" in entry:
         return None
     try:
@@ -177,5 +187,5 @@ def _open(entry: dict[str, Any], path: Path | None) -> BufferedReader | None:
     return None
 
 
-def _line(entry: dict[str, Any]) -> bytes:
+def _json_line(entry: dict[str, Any]) -> bytes:
     return json.dumps(entry).encode() + b"\n"  # which escapes a name that is not UTF-8

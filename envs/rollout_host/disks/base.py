@@ -1,4 +1,4 @@
-"""The files that an episode has to itself: the env's folder and the temporary folders."""
+"""The interface to an episode's private files, and the folders that it covers."""
 
 import os
 from abc import ABC, abstractmethod
@@ -6,9 +6,11 @@ from pathlib import Path
 
 from rollout_transports.errors import RolloutError, UsageError
 
+from ..loading import split_spec
 from ..settings import HostSettings
-from .copying import is_under
+from .paths import is_under
 
+MB = 2**20
 DEFAULT_MAX_DISK = 1024  # megabytes
 
 
@@ -17,7 +19,7 @@ class DiskFull(RolloutError):
 
 
 class SharedFile(UsageError):
-    """Episodes would meet in a file, so that one could change another's result. The run stops."""
+    """Episodes would write the same file, so one could change another's result. The run stops."""
 
 
 class Disk(ABC):
@@ -28,9 +30,9 @@ class Disk(ABC):
     """
 
     kind: str
-    """What a client is told: `"overlay"` or `"copies"`."""
+    """The name that clients are told: `"overlay"` or `"copies"`."""
     scratch: Path | None = None
-    """A real folder that must be removed when the host has gone, however it went."""
+    """A real folder that must be removed when the host has ended, even if it was killed."""
 
     def __init__(self, settings: HostSettings) -> None:
         self._shared = sorted(set(map(os.path.realpath, settings.shared)))
@@ -40,29 +42,29 @@ class Disk(ABC):
         return spec
 
     @abstractmethod
-    def add_layer(self, *, shares: bool = True) -> None:
+    def add_layer(self, *, is_trial: bool = False) -> None:
         """Start from the parent's files, which the parent will never change again.
 
-        Without `shares`, which is for a trial, the `shared` paths are private too where possible.
+        In a trial, the paths that the user has shared are private too, where that is possible.
         """
 
     @abstractmethod
     def copy_layer(self) -> None:
-        """Start from a copy of the parent's files. The parent waits until this returns."""
+        """Start from a copy of the parent's files. The parent must wait until this returns."""
 
     @abstractmethod
-    def obstacle(self) -> str | None:
-        """Name what a fork could not have its own of, in words that follow "the env has".
+    def fork_obstacle(self) -> str | None:
+        """Describe what cannot be copied for a fork, in words that follow "the env has".
 
         Forks rely on what the last call found, so call it again after the env's code has run.
         """
 
     @abstractmethod
     def is_private(self, path: str) -> bool:
-        """Say whether a write to this absolute path is this process's alone."""
+        """Return whether a write to this absolute path is hidden from other episodes."""
 
     def may_write(self, path: str) -> bool:
-        """Say whether this real path is private, or is one that the user has shared."""
+        """Return whether this real path is private, or is one that the user has shared."""
         return is_under(path, *self._shared) or self.is_private(path)
 
     @abstractmethod
@@ -71,18 +73,35 @@ class Disk(ABC):
 
     @abstractmethod
     def written(self) -> dict[str, Path | None]:
-        """Return each file, link and folder that differs from the start, or `None` if it is gone.
+        """Map the name of each entry that the episode changed to its path, or to `None` if deleted.
 
-        Those of the env's folder are named relative to it. Those of `/tmp` and `TMPDIR` begin with
-        `tmp/`, and any others with their own path, less its first slash.
+        Names in the env's folder are relative to it. Those in `/tmp` and `TMPDIR` begin with
+        `tmp/`, and any other is the absolute path without its first slash. This may open the
+        files, so call it within `open_files.keeping_locks`.
         """
 
     @abstractmethod
     def mark_start(self) -> None:
-        """Start the episode's limit, and leave what is there out of `written` until it changes."""
+        """Take the present files as the start that `written` and the size limit count from."""
 
-    def leave(self) -> None:  # noqa: B027  # only copies are used again
-        """Note that this process is about to exit, and has killed all that it started."""
+    def mark_reusable(self) -> None:  # noqa: B027  # only copies are used again
+        """Let a later process recycle these files. Call it after killing all child processes."""
 
     def release(self, pid: int) -> None:  # noqa: B027  # a namespace ends with its processes
         """In the master, free the files of a process that has ended."""
+
+
+def env_folders(spec: str) -> tuple[str, str | None]:
+    """Return the real paths of the env's folder and, for `FILE.py:NAME`, of the file's folder.
+
+    The env's folder is the working directory, unless the spec names a folder.
+    """
+    where, name = split_spec(spec)
+    path = Path(where).expanduser().resolve()
+    return os.getcwd() if name else str(path), str(path.parent) if where.endswith(".py") else None
+
+
+def temporary_folders(tmpdir: str) -> dict[str, str]:
+    """Map the real path of each temporary folder, `tmpdir` last, to its name in `written`."""
+    names = {"/dev/shm": "dev/shm", "/var/tmp": "var/tmp", "/tmp": "tmp", tmpdir: "tmp"}
+    return {os.path.realpath(path): name for path, name in names.items()}

@@ -12,22 +12,23 @@ from typing import Any
 
 
 def share_bytecode(folder: Callable[[], str]) -> None:
-    """Keep code in this folder by the hash of its source, so that none is ever out of date."""
+    """Cache compiled modules in a common folder, by a hash of the source so that none is stale."""
     compile_source, started, master = SourceFileLoader.source_to_code, time.time(), os.getpid()
 
     def source_to_code(loader: Any, data: Any, path: Any, *more: Any, **options: Any) -> Any:
-        kept = None
+        cached = None
         with suppress(OSError, TypeError):
-            # What episodes write is left out, or the folder would grow without end.
+            # Modules that episodes write are not cached, or the folder would grow without end.
             if os.getpid() != master and not (more or options) and os.stat(path).st_ctime < started:
-                kept = Path(folder(), hashlib.sha256(os.fsencode(path) + b"\0" + data).hexdigest())
-                return marshal.loads(kept.read_bytes())
+                key = hashlib.sha256(os.fsencode(path) + b"\0" + data).hexdigest()
+                cached = Path(folder(), key)
+                return marshal.loads(cached.read_bytes())
         code = compile_source(loader, data, path, *more, **options)
-        if kept:
+        if cached:
             with suppress(OSError):
-                draft = kept.with_suffix(f".{os.getpid()}.{id(code)}")
+                draft = cached.with_suffix(f".{os.getpid()}.{id(code)}")
                 draft.write_bytes(marshal.dumps(code))
-                draft.rename(kept)
+                draft.rename(cached)
         return code
 
     SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign, assignment]

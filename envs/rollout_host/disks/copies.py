@@ -1,7 +1,14 @@
-"""Where namespaces are denied: for each process, a copy of the env's folder and its own TMPDIR.
+"""A disk for systems that deny namespaces: each process has a copy of the folder and its TMPDIR.
 
-A copy is `scratch/PID`, and the master's is `scratch/base`. Each holds `tmp`, and the folder two
-levels below `env`, among links to its siblings and to those of its parent.
+All the copies are in one scratch folder:
+
+    base/          the master's copy, from which the env is imported
+    PID/           the copy of one process
+    PID/env/A/B/C  the env's folder, among links to its siblings and to those of its parent
+    PID/tmp        the process's TMPDIR
+    PID/stamps     a listing of the copy as it was made, so that it can be recycled
+    PID/idle       a mark that no process works in the copy any more
+    free/          copies that wait to be recycled
 """
 
 import errno
@@ -16,189 +23,208 @@ from contextlib import suppress
 from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
+from ..audit import auditor
 from ..janitor import remove
 from ..loading import split_spec
 from ..settings import HostSettings
-from . import paths as listings
-from .archive import named_apart
-from .base import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
-from .conflicts import NO_STATE
-from .copying import is_under
-from .fixed_paths import BY_PRODUCTS, FixedPaths
+from .archive import with_unique_names
+from .base import DEFAULT_MAX_DISK, MB, Disk, DiskFull, SharedFile, env_folders, temporary_folders
+from .conflicts import CACHE_LOG_OR_LOCK
+from .copying import copy_listed
+from .fixed_paths import MADE_BY_READERS, FixedPathGuard
 from .open_files import OpenFiles, descriptors
-from .paths import INODE, MODE, SIZE, Listing
+from .paths import (
+    INODE,
+    MODE,
+    SIZE,
+    Listing,
+    differences,
+    is_under,
+    stamp,
+    wait_for_clock_tick,
+    walk,
+)
 
-MOST_OF_AN_ENV = 50_000, 500 * 2**20
-MOST_OF_A_PROJECT = 2_000, 20 * 2**20
-"""The entries and bytes past which a folder's contents are linked, and not copied."""
 
-_MOST_SIBLINGS = 500
-_LEAST_FREE = 2**20
-_SCAN_SHARE = 0.02  # of an episode's time, for changes that a C library makes in the master's copy
+class _CopyLimit(NamedTuple):
+    """The size past which a folder's contents are linked, and not copied."""
+
+    entries: int
+    bytes: int
+
+
+_ENV_FOLDER_LIMIT = _CopyLimit(50_000, 500 * MB)
+_WORKING_DIRECTORY_LIMIT = _CopyLimit(2_000, 20 * MB)
+_MAX_SIBLINGS = 500
+_MIN_FREE_BYTES = MB
+_SCAN_TIME_SHARE = 0.02  # of an episode's time, to look for a C library's writes to `base`
 _PARTS = ("env", "tmp")
 
 
-class Copies(Disk):
+class CopiesDisk(Disk):
+    """Makes relative paths and TMPDIR private by copying, and guards the paths that stay common."""
+
     kind = "copies"
 
-    def __init__(self, settings: HostSettings, folder: str | Path) -> None:
+    def __init__(self, settings: HostSettings) -> None:
         super().__init__(settings)
-        self._settings, self._folder = settings, Path(folder).resolve()
+        self._settings = settings
+        self._folder, script_folder = env_folders(settings.spec)
         try:
             self.scratch = self._scratch = Path(tempfile.mkdtemp(prefix="rollout-")).resolve()
         except OSError as error:
-            raise UsageError(_no_room(os.environ.get("TMPDIR", "/tmp"), error)) from None
-        self._root = self._base = f"{self._scratch}/base"
-        # With its name and those of two folders above it, by which it may be imported as a package.
-        above = (self._folder.parent.parent, self._folder.parent, self._folder)
-        self._inner = "/".join(["env", *(each.name or "_" for each in above)])
-        self._imported: Listing = {}  # the master's copy, as the import left it
-        self._layer: Listing = {}  # this copy, as it was made
-        self._origins: Listing = {}  # for each of those entries, the stamp of its original
-        self._start: Listing = {}
-        self._knows_its_path = False
-        self._next_scan, self._free = 0.0, 0
-        usual = str(self._scratch.parent), "/tmp", "/var/tmp", "/dev/shm"
-        temps, folders = list(dict.fromkeys(map(os.path.realpath, usual))), [str(self._folder)]
-        if (where := split_spec(settings.spec)[0]).endswith(".py"):
-            of_file = str(Path(where).expanduser().resolve().parent)
-            if not (is_under(of_file, *folders) or of_file in temps):
-                folders.append(of_file)
-        self._paths = FixedPaths(
+            raise UsageError(_cannot_store(os.environ.get("TMPDIR", "/tmp"), error)) from None
+        self._copy = self._base = f"{self._scratch}/base"
+        # A copy keeps the names of the two folders above, by which the env may be imported.
+        folder = Path(self._folder)
+        names = (each.name or "_" for each in (folder.parent.parent, folder.parent, folder))
+        self._folder_in_copy = "/".join(["env", *names])
+        self._base_listing: Listing = {}  # the master's copy, as the import left it
+        self._as_copied: Listing = {}  # this process's copy, as it was made
+        self._originals: Listing = {}  # the stamps of the entries that those were copied from
+        self._at_start: Listing = {}  # this process's copy, at the start of its episode
+        self._env_knows_copy_path = False
+        self._next_scan, self._last_free_bytes = 0.0, 0
+        temporary, folders = list(temporary_folders(str(self._scratch.parent))), [self._folder]
+        if script_folder and not (is_under(script_folder, *folders) or script_folder in temporary):
+            folders.append(script_folder)
+        self._guard = FixedPathGuard(
             self.is_private,
             self._shared,
-            temps=temps,
-            folders=folders,
+            temporary=temporary,
+            env_folders=folders,
             scratch=str(self._scratch),
-            imported=f"{self._base}/{self._inner}",
-            on_read=self._note_read,
+            master_copy=f"{self._base}/{self._folder_in_copy}",
+            on_read=self._check_read,
         )
-        self._files = OpenFiles()  # after that, since all episodes share its counters
+        self._open_files = OpenFiles()  # after the guard, whose counters must stay shared
 
     def locate(self, spec: str) -> str:
         where, name = split_spec(spec)
-        if self._root == self._base and not os.path.isdir(self._base):
-            self._paths.package = where.partition(".")[0]
-            self._spec_path = Path(where).expanduser().resolve()
-            self._make_base(MOST_OF_A_PROJECT if name else MOST_OF_AN_ENV)
+        if self._copy == self._base and not os.path.isdir(self._base):
+            self._guard.env_package = where.partition(".")[0]
+            self._spec_path = str(Path(where).expanduser().resolve())
+            self._make_base(_WORKING_DIRECTORY_LIMIT if name else _ENV_FOLDER_LIMIT)
         if name and not where.endswith(".py"):
             return spec
-        path = _moved(str(self._spec_path), str(self._folder), f"{self._root}/{self._inner}")
+        path = _rebase(self._spec_path, self._folder, f"{self._copy}/{self._folder_in_copy}")
         return f"{path}:{name}" if name else path
 
-    def add_layer(self, *, shares: bool = True) -> None:
+    def add_layer(self, *, is_trial: bool = False) -> None:
         self.copy_layer()
-        self._start = self._layer
-        self._paths.begin()
+        self._at_start = self._as_copied
+        self._guard.begin_episode()
 
     def copy_layer(self) -> None:
         self.locate(self._settings.spec)
-        parent, now = self._root, self._list(self._root)
-        self._imported = self._imported or now
-        self._check_base(now if parent == self._base else self._list(self._base))
-        root = f"{self._scratch}/{os.getpid()}"
-        self._origins = {
-            name: self._origins[name] if self._layer.get(name) == it else it
+        parent, now = self._copy, _list(self._copy)
+        self._base_listing = self._base_listing or now
+        self._check_base(now if parent == self._base else _list(self._base))
+        copy = f"{self._scratch}/{os.getpid()}"
+        self._originals = {
+            name: self._originals[name] if self._as_copied.get(name) == it else it
             for name, it in now.items()
         }
-        with self._paths.paused():
+        with auditor().paused():
             try:
-                with self._files.moving(lambda path: None, lambda: root):
-                    layer = self._fill(root, parent, now)
+                with self._open_files.reopening(lambda path: False, lambda: copy):
+                    as_copied = self._fill_copy(copy, parent, now)
             except OSError as error:
-                remove(root)
-                raise DiskFull(_no_room(self._scratch.parent, error)) from None
-        written = set(listings.differences(self._start, now))
-        self._start = {name: it for name, it in layer.items() if name not in written}
-        self._root, self._layer, self._free = root, layer, self._room()
-        self._paths.owner = os.getpid()
-        self._enter(parent, root)
+                remove(copy)
+                raise DiskFull(_cannot_store(self._scratch.parent, error)) from None
+        written = set(differences(self._at_start, now))
+        self._at_start = {name: it for name, it in as_copied.items() if name not in written}
+        self._copy, self._as_copied, self._last_free_bytes = copy, as_copied, self._free_bytes()
+        self._guard.owner_pid = os.getpid()
+        self._move_process(parent, copy)
 
-    def obstacle(self) -> str | None:
-        allowed = str(self._scratch), *self._shared, *self._paths.logs, *self._paths.unique
-        held = self._files.obstacle(lambda path: is_under(path, *allowed))
-        if held or self._root == self._base:
-            return held
+    def fork_obstacle(self) -> str | None:
+        allowed = str(self._scratch), *self._shared, *self._guard.logs, *self._guard.claimed
+        obstacle = self._open_files.fork_obstacle(lambda path: is_under(path, *allowed))
+        if obstacle or self._copy == self._base:
+            return obstacle
         if self._settings.import_each:
             return "modules that were imported from its own copy of the folder"
-        now = self._list(self._root)
-        if self._paths.unique or self._changes(self._layer, now):
+        now = _list(self._copy)
+        if self._guard.claimed or _changes(self._as_copied, now):
             return "files of its own, whose paths differ in each copy"
-        device, inodes = os.stat(self._root).st_dev, {it[INODE] for it in now.values()}
-        for it in descriptors().values():
-            if it.st_dev == device and it.st_ino in inodes:
-                return "an open file in its own copy of the folder"
-        return "the path of its own copy of the folder" if self._knows_its_path else None
+        device, inodes = os.stat(self._copy).st_dev, {it[INODE] for it in now.values()}
+        if any(it.st_dev == device and it.st_ino in inodes for it in descriptors().values()):
+            return "an open file in its own copy of the folder"
+        return "the path of its own copy of the folder" if self._env_knows_copy_path else None
 
     def is_private(self, path: str) -> bool:
-        return is_under(os.path.realpath(path), self._root)
+        return is_under(os.path.realpath(path), self._copy)
 
     def check(self, request: bytes) -> None:
-        self._paths.check(request)
-        if self._paths.has_run_commands or time.monotonic() > self._next_scan:
+        self._guard.check(request)
+        if self._guard.has_run_commands or time.monotonic() > self._next_scan:
             began = time.monotonic()
-            if self._paths.may_have_written():
-                self._check_base(self._list(self._base))
-            self._next_scan = began + (time.monotonic() - began) / _SCAN_SHARE
-        self._check_room()
+            if self._guard.may_have_written():
+                self._check_base(_list(self._base))
+            self._next_scan = began + (time.monotonic() - began) / _SCAN_TIME_SHARE
+        self._check_size()
 
     def written(self) -> dict[str, Path | None]:
-        now, found = self._list(self._root), list[tuple[str, Path | None]]()
-        for name in self._changes(self._start, now):
-            shown = name if name.startswith("tmp/") else os.path.relpath(name, self._inner)
+        now, found = _list(self._copy), list[tuple[str, Path | None]]()
+        for name in _changes(self._at_start, now):
+            shown = name if name.startswith("tmp/") else os.path.relpath(name, self._folder_in_copy)
             if not shown.startswith("../"):
-                found.append((shown, Path(self._root, name) if name in now else None))
-        unique = sorted(path for path, _ in listings.walk("", self._paths.unique))
-        return named_apart([*found, *((path[1:], Path(path)) for path in unique)])
+                found.append((shown, Path(self._copy, name) if name in now else None))
+        claimed = sorted(path for path, _ in walk("", self._guard.claimed))
+        return with_unique_names([*found, *((path[1:], Path(path)) for path in claimed)])
 
     def mark_start(self) -> None:
         self.locate(self._settings.spec)
-        self._start = listings.settle(self._list(self._root))
-        if self._root == self._base:
-            self._imported = self._start
+        self._at_start = _list(self._copy)
+        wait_for_clock_tick(self._at_start)
+        if self._copy == self._base:
+            self._base_listing = self._at_start
 
-    def leave(self) -> None:
-        is_alone = sys.platform == "linux" or not self._paths.has_run_commands
-        if is_alone and self._paths.owner == os.getpid():
+    def mark_reusable(self) -> None:
+        # Outside Linux, a subprocess may have escaped being killed.
+        no_survivors = sys.platform == "linux" or not self._guard.has_run_commands
+        if no_survivors and self._guard.owner_pid == os.getpid():
             with suppress(OSError):
-                os.mkdir(f"{self._root}/idle")
+                os.mkdir(f"{self._copy}/idle")
 
     def release(self, pid: int) -> None:
-        root = f"{self._scratch}/{pid}"
-        with self._paths.paused():
+        copy = f"{self._scratch}/{pid}"
+        with auditor().paused():
             with suppress(OSError):
-                self._paths.release(pid)
+                self._guard.release(pid)
             try:
-                os.rmdir(f"{root}/idle")
-                os.rename(root, f"{self._scratch}/free/{time.monotonic_ns()}")
-            except OSError:  # a process that it started may still be working there
-                remove(root)
+                os.rmdir(f"{copy}/idle")
+                os.rename(copy, f"{self._scratch}/free/{time.monotonic_ns()}")
+            except OSError:  # one of its subprocesses may still be working there
+                remove(copy)
 
-    def _make_base(self, most: tuple[int, int]) -> None:
-        folder, inner = self._folder, Path(self._base, self._inner)
+    def _make_base(self, limit: _CopyLimit) -> None:
+        folder, target = Path(self._folder), Path(self._base, self._folder_in_copy)
         sys.path[:] = [each and os.path.abspath(each) for each in sys.path]
-        with self._paths.paused():
+        with auditor().paused():
             try:
-                for each in inner.parent, self._scratch / "free", self._scratch / "logs":
+                for each in target.parent, self._scratch / "free", self._scratch / "logs":
                     each.mkdir(parents=True)
-                self._make_temporary(Path(self._base, "tmp"))
-                self._copy_folder(inner, most)
-                for real, own in zip(folder.parents[:2], inner.parents, strict=False):
-                    if os.access(real, os.R_OK) and len(names := os.listdir(real)) < _MOST_SIBLINGS:
+                self._make_tmpdir(Path(self._base, "tmp"))
+                self._copy_env_folder(target, limit)
+                for real, own in zip(folder.parents[:2], target.parents, strict=False):
+                    if os.access(real, os.R_OK) and len(names := os.listdir(real)) < _MAX_SIBLINGS:
                         for name in set(names) - set(os.listdir(own)):
                             (own / name).symlink_to(real / name)
-                        # Or the folder, as a package, would be imported from the original.
+                        # Otherwise an import by the folder's name would find the original.
                         sys.path[:] = [str(own) if it == str(real) else it for it in sys.path]
             except OSError as error:
-                raise UsageError(_no_room(self._scratch.parent, error)) from None
-        self._enter(str(folder), str(inner))
-        # No audit event tells of these, and a path that the env has kept would be wrong in a fork.
-        os.getcwd, tempfile.gettempdir = self._noting(os.getcwd), self._noting(tempfile.gettempdir)
+                raise UsageError(_cannot_store(self._scratch.parent, error)) from None
+        self._move_process(self._folder, str(target))
+        os.getcwd = self._noting_env_calls(os.getcwd)
+        tempfile.gettempdir = self._noting_env_calls(tempfile.gettempdir)
 
-    def _make_temporary(self, target: Path) -> None:
+    def _make_tmpdir(self, target: Path) -> None:
         """Make an empty TMPDIR, with links to what is shared in the real one."""
         real = str(self._scratch.parent)
         if real in self._shared:
@@ -206,16 +232,16 @@ class Copies(Disk):
         target.mkdir()
         for path in self._shared:
             if is_under(path, real) and not is_under(os.path.dirname(path), *self._shared):
-                link = target / os.path.relpath(path, real)
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(path)
+                _link(target / os.path.relpath(path, real), path)
 
-    def _copy_folder(self, target: Path, most: tuple[int, int]) -> None:
-        folder, links = str(self._folder), dict[str, str]()
+    def _copy_env_folder(self, target: Path, limit: _CopyLimit) -> None:
+        """Copy the env's folder, or link its top entries if it is over the limit."""
+        folder, links = self._folder, dict[str, str]()
         if is_under(folder, *self._shared):
             return target.symlink_to(folder)
 
-        def is_link(name: str) -> bool:
+        def skip(name: str) -> bool:
+            """Return whether an entry is left out of the copy, and note any link in its place."""
             path = f"{folder}/{name}"
             if (
                 path in self._shared
@@ -224,143 +250,154 @@ class Copies(Disk):
                 or not os.access(path, os.R_OK)
             ):
                 real = os.path.realpath(path)
-                stays = real != path and is_under(real, folder)
-                links[name] = os.path.relpath(real, os.path.dirname(path)) if stays else real
+                is_internal = real != path and is_under(real, folder)
+                links[name] = os.path.relpath(real, os.path.dirname(path)) if is_internal else real
             return name in links or path == str(self._scratch)
 
-        names, wanted, size = os.listdir(folder), dict[str, listings.Stamp](), 0
-        linked = links
-        for name, it in listings.walk(folder, names, is_link):
-            wanted[name], size = it, size + it[SIZE]
-            if len(wanted) > most[0] or size > most[1]:
-                wanted, linked = {}, {name: os.path.join(folder, name) for name in names}
-                self._paths.too_large = partial(_too_large, folder, is_link, most)
+        names, size = os.listdir(folder), 0
+        to_copy: Listing = {}
+        to_link = links
+        for name, it in walk(folder, names, skip):
+            to_copy[name], size = it, size + it[SIZE]
+            if len(to_copy) > limit.entries or size > limit.bytes:
+                to_copy, to_link = {}, {name: os.path.join(folder, name) for name in names}
+                self._guard.why_linked = partial(_describe_excess, folder, skip, limit)
                 sys.dont_write_bytecode = True
                 break
         target.mkdir()
-        for name, real in linked.items():
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (target / name).symlink_to(real)
-        listings.copy(folder, str(target), wanted)
+        for name, real in to_link.items():
+            _link(target / name, real)
+        copy_listed(folder, str(target), to_copy)
 
-    def _fill(self, root: str, parent: str, wanted: Listing) -> Listing:
-        """Make `root` match `parent`. If a copy has been released, only its changes are undone."""
+    def _fill_copy(self, copy: str, parent: str, wanted: Listing) -> Listing:
+        """Make `copy` match `parent`, from a free copy if there is one, and return its listing."""
         for name in os.listdir(f"{self._scratch}/free"):
             with suppress(OSError):  # another process has taken it
-                os.rename(f"{self._scratch}/free/{name}", root)
+                os.rename(f"{self._scratch}/free/{name}", copy)
                 break
         try:
-            layer, origins = marshal.loads(Path(root, "stamps").read_bytes())
-            found = self._list(root)
+            as_copied, originals = marshal.loads(Path(copy, "stamps").read_bytes())
             kept: Listing = {}
-            for name, it in found.items():
-                is_same = layer.get(name) == it and origins[name] == self._origins.get(name)
+            for name, it in _list(copy).items():
+                is_same = as_copied.get(name) == it and originals[name] == self._originals.get(name)
                 if is_same and (name in _PARTS or os.path.dirname(name) in kept):
                     kept[name] = it
                 else:
-                    remove(f"{root}/{name}")
-                    if os.path.lexists(f"{root}/{name}"):
+                    remove(f"{copy}/{name}")
+                    if os.path.lexists(f"{copy}/{name}"):
                         raise PermissionError
-            listings.copy(parent, root, {n: it for n, it in wanted.items() if n not in kept})
+            copy_listed(parent, copy, {name: it for name, it in wanted.items() if name not in kept})
         except (OSError, EOFError, ValueError):  # it is new, unfinished, or has read-only folders
-            remove(root)
+            remove(copy)
             kept = {}
-            listings.copy(parent, root, wanted)
-        stamps = ((name, kept.get(name) or listings.stamp(f"{root}/{name}")) for name in wanted)
-        layer = {name: it for name, it in stamps if it}
-        Path(root, "stamps").write_bytes(marshal.dumps((layer, self._origins)))
-        return listings.settle(layer)
+            copy_listed(parent, copy, wanted)
+        stamps = ((name, kept.get(name) or stamp(f"{copy}/{name}")) for name in wanted)
+        listing = {name: it for name, it in stamps if it}
+        Path(copy, "stamps").write_bytes(marshal.dumps((listing, self._originals)))
+        wait_for_clock_tick(listing)
+        return listing
 
-    def _enter(self, old: str, new: str) -> None:
-        with self._paths.paused():
-            here = _moved(os.getcwd(), old, new)
-        os.chdir(here)
-        os.environ["PWD"], tempfile.tempdir = here, f"{self._root}/tmp"
+    def _move_process(self, old: str, new: str) -> None:
+        """Point the working directory, `sys.path` and TMPDIR at a new copy."""
+        directory = _rebase(os.getcwd(), old, new)
+        os.chdir(directory)
+        os.environ["PWD"], tempfile.tempdir = directory, f"{self._copy}/tmp"
         for name in {"TMPDIR"} | {"TEMP", "TMP"} & os.environ.keys():
             os.environ[name] = tempfile.tempdir
-        sys.path[:] = [_moved(each, old, new) for each in sys.path]
+        sys.path[:] = [_rebase(each, old, new) for each in sys.path]
         sys.path_importer_cache.pop(".", None)
-        self._knows_its_path = False
+        self._env_knows_copy_path = False
 
-    def _noting(self, call: Callable[[], str]) -> Callable[[], str]:
-        @wraps(call)
-        def noted() -> str:
-            self._knows_its_path |= self._paths.asker() == "env"
-            return call()
+    def _noting_env_calls(self, get_path: Callable[[], str]) -> Callable[[], str]:
+        """Wrap a function that reveals the copy's path, which would be wrong in a clone."""
 
-        return noted
+        @wraps(get_path)
+        def wrapper() -> str:
+            self._env_knows_copy_path |= self._guard.caller() == "env"
+            return get_path()
 
-    def _note_read(self, path: str) -> None:
+        return wrapper
+
+    def _check_read(self, path: str) -> None:
         """Refuse to read the original of a file that this episode has changed in its copy."""
-        if self._root == self._base or not path.startswith("/") or "__pycache__" in path:
+        if self._copy == self._base or not path.startswith("/") or "__pycache__" in path:
             return
         path = os.path.normpath(path)
-        if is_under(path, self._root):
-            self._knows_its_path = True
-        elif is_under(path, self._base) or is_under(path, str(self._folder)):
-            name = _moved(path, self._base, "")[1:]
+        if is_under(path, self._copy):
+            self._env_knows_copy_path = True
+        elif is_under(path, self._base, self._folder):
+            name = _rebase(path, self._base, "")[1:]
             if not is_under(path, str(self._scratch)):
-                name = _moved(path, str(self._folder), self._inner)
-            own = f"{self._root}/{name}"
-            if listings.stamp(own) != self._layer.get(name) and self.is_private(own):
-                self._paths.refuse(self._paths.explain(path))
+                name = _rebase(path, self._folder, self._folder_in_copy)
+            own = f"{self._copy}/{name}"
+            if stamp(own) != self._as_copied.get(name) and self.is_private(own):
+                self._guard.refuse(self._guard.explain(path))
 
     def _check_base(self, now: Listing) -> None:
-        for name in listings.differences(self._imported, now):
-            is_empty_log = name.endswith("-wal") and not now.get(name, (0, 0))[SIZE]
+        """Raise `SharedFile` if the master's copy has changed since the import."""
+        for name in differences(self._base_listing, now):
+            is_empty_wal = name.endswith("-wal") and not now.get(name, (0, 0))[SIZE]
             path = f"{self._base}/{name}"
-            has_no_state = (NO_STATE if name.startswith("tmp/") else BY_PRODUCTS).search(name)
-            if not (is_empty_log or has_no_state or self._paths.is_log(path)):
-                raise SharedFile(self._paths.explain(path))
+            harmless = CACHE_LOG_OR_LOCK if name.startswith("tmp/") else MADE_BY_READERS
+            if not (is_empty_wal or harmless.search(name) or self._guard.is_log(path)):
+                raise SharedFile(self._guard.explain(path))
 
-    def _check_room(self) -> None:
-        """Add up the episode's files only when the disk's free space has moved."""
-        free, most = self._room(), (self._settings.max_disk or DEFAULT_MAX_DISK) * 2**20
-        is_steady = abs(free - self._free) < most / 8 and free > _LEAST_FREE
-        if is_steady or not self._paths.may_have_written():
+    def _check_size(self) -> None:
+        """Raise `DiskFull` if the episode is over its limit, or the real disk is full."""
+        free, limit = self._free_bytes(), (self._settings.max_disk or DEFAULT_MAX_DISK) * MB
+        # Adding up the files is slow, so it waits until the disk's free space has moved.
+        is_steady = abs(free - self._last_free_bytes) < limit / 8 and free > _MIN_FREE_BYTES
+        if is_steady or not self._guard.may_have_written():
             return
-        self._free, now = free, self._list(self._root)
-        files = [
-            n for n in self._changes(self._layer, now) if n in now and stat.S_ISREG(now[n][MODE])
-        ]
-        is_over = sum(now[name][SIZE] for name in files) > most
-        if is_over or free <= _LEAST_FREE:
+        self._last_free_bytes, now = free, _list(self._copy)
+        changed = _changes(self._as_copied, now)
+        files = [name for name in changed if name in now and stat.S_ISREG(now[name][MODE])]
+        is_over = sum(now[name][SIZE] for name in files) > limit
+        if is_over or free <= _MIN_FREE_BYTES:
             for name in files:  # which leaves room for the other episodes
-                remove(f"{self._root}/{name}")
+                remove(f"{self._copy}/{name}")
             if not is_over:
                 full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                raise DiskFull(_no_room(self._scratch.parent, full))
-            raise DiskFull(f"the episode wrote over {most >> 20} MB; allow more with --max-disk")
+                raise DiskFull(_cannot_store(self._scratch.parent, full))
+            raise DiskFull(f"the episode wrote over {limit // MB} MB; allow more with --max-disk")
 
-    def _room(self) -> int:
-        disk = os.statvfs(self._base)
-        return disk.f_bavail * disk.f_frsize
-
-    def _list(self, root: str) -> Listing:
-        return dict(listings.walk(root, _PARTS))
-
-    def _changes(self, before: Listing, now: Listing) -> list[str]:
-        return [name for name in listings.differences(before, now) if "__pycache__" not in name]
+    def _free_bytes(self) -> int:
+        usage = os.statvfs(self._base)
+        return usage.f_bavail * usage.f_frsize
 
 
-def _moved(path: str, old: str, new: str) -> str:
+def _list(copy: str) -> Listing:
+    return dict(walk(copy, _PARTS))
+
+
+def _changes(before: Listing, now: Listing) -> list[str]:
+    return [name for name in differences(before, now) if "__pycache__" not in name]
+
+
+def _link(path: Path, target: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+
+
+def _rebase(path: str, old: str, new: str) -> str:
+    """Return the path with its prefix `old`, if it has that, replaced by `new`."""
     return new + path.removeprefix(old.rstrip("/")) if is_under(path, old) else path
 
 
-def _too_large(folder: str, skips: Callable[[str], bool], most: tuple[int, int]) -> str:
-    def share(name: str) -> float:
-        sizes = [it[SIZE] for _, it in islice(listings.walk(folder, [name], skips), most[0])]
-        return max(len(sizes) / most[0], sum(sizes) / most[1])
+def _describe_excess(folder: str, skip: Callable[[str], bool], limit: _CopyLimit) -> str:
+    def share_of_limit(name: str) -> float:
+        sizes = [it[SIZE] for _, it in islice(walk(folder, [name], skip), limit.entries)]
+        return max(len(sizes) / limit.entries, sum(sizes) / limit.bytes)
 
-    shares = {name: share(name) for name in os.listdir(folder)}
+    shares = {name: share_of_limit(name) for name in os.listdir(folder)}
     largest = sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True)[:3]
     return (
-        f"{folder} is too large to copy for each episode. The limit is {most[0]:,} entries and "
-        f"{most[1] >> 20} MB, and its largest entries are {', '.join(largest)}"
+        f"{folder} is too large to copy for each episode. The limit is {limit.entries:,} entries "
+        f"and {limit.bytes // MB} MB, and its largest entries are {', '.join(largest)}"
     )
 
 
-def _no_room(folder: str | Path, error: OSError) -> str:
+def _cannot_store(folder: str | Path, error: OSError) -> str:
     fixes = "free some space there, set TMPDIR to a larger disk, or play fewer episodes at once"
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         fixes = f"check the permissions of {error.filename or folder}, or set TMPDIR elsewhere"

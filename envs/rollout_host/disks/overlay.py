@@ -1,8 +1,16 @@
-"""A disk of overlay mounts, in a mount namespace for each process.
+"""A disk made of overlay mounts, in a mount namespace for each process.
 
-The host's store is a small tmpfs that lies hidden under one of the overlays. Its folder `real` has
-the private folders as the machine has them, and the layer at depth D is mounted on its folder `D`.
-A layer is a tmpfs with `upper/N` for the N-th overlay. It ends with the last process that sees it.
+Each private folder is covered by an overlay whose bottom layer is the real folder. A process writes
+to a layer of its own, above those of its ancestors, which ends with the last process that sees it.
+The layers are in the "store", a small tmpfs that lies hidden under the first overlay:
+
+    real/PATH     the private folder PATH, as the rest of the machine sees it
+    bottomN       a link to the real folder of the N-th mount point
+    D/            the layer at depth D, a tmpfs with a size limit
+    D/upper/N     what has been written to the N-th mount point at that depth
+    D/work/N      the kernel's work folder for that overlay
+    D/frozen/N    hard links to `upper`, which deeper layers use as a lower layer
+    D/start/N     a read-only overlay of the layers below, for finding what has changed
 """
 
 import errno
@@ -17,242 +25,270 @@ from pathlib import Path
 from rollout_transports.errors import how_to_set
 
 from .. import memory
+from ..audit import FileListener, WriteKind, auditor
 from ..settings import HostSettings
 from . import namespaces
-from .archive import named_apart
-from .base import DEFAULT_MAX_DISK, Disk, DiskFull, SharedFile
+from .archive import with_unique_names
+from .base import DEFAULT_MAX_DISK, MB, Disk, DiskFull, SharedFile
 from .bytecode import share_bytecode
-from .copy_ups import CopyUps, largest_file
-from .copying import copy_as_ours, copy_attributes, copy_tree, innermost, is_under, kind_of
+from .conflicts import ConflictDetector
+from .copying import copy_entry, copy_tree, copy_with_same_access
 from .namespaces import BIND, REMOUNT, UNBINDABLE, detach, mount, privileged
 from .open_files import OpenFiles, keeping_locks
-from .overlay_diff import changes, stamp
+from .overlay_diff import changed_paths, fingerprint
+from .paths import file_type, innermost, is_under, try_lstat
 from .renames import allow_renames
-from .special_files import Survey, sockets
+from .special_files import SpecialFiles, unix_sockets
 
-_MB, _PAGE = 2**20, 4096
-_FEW_BYTES, _MOST_MOUNTED_FILE = 16 * _MB, 64 * _MB
-_CHANNELS = stat.S_IFIFO, stat.S_IFSOCK
+_BYTES_PER_FILE = 4096  # a layer may hold one file for each so many bytes of its limit
+_LOW_MEMORY_LIMIT = 16 * MB  # what an episode may hold when the machine is short of memory
+_MAX_MOUNTED_FILE = 64 * MB
+_FIFO_OR_SOCKET = stat.S_IFIFO, stat.S_IFSOCK
 _GONE = FileNotFoundError, NotADirectoryError
 
 
-class Overlay(Disk):
-    """Raises `OSError` if the system refuses, and may then have changed this process's mounts."""
+class OverlayDisk(Disk, FileListener):
+    """Makes the given folders private, whoever writes to them, by mounting overlays on them.
+
+    `folders` maps each real path to its name in `written`. The constructor raises `OSError` if the
+    system refuses, and may by then have changed this process's mounts.
+    """
 
     kind = "overlay"
 
-    def __init__(self, settings: HostSettings, names: dict[str, str], survey: Survey) -> None:
-        """`names` has each private folder, and what `written` calls it."""
+    def __init__(
+        self, settings: HostSettings, folders: dict[str, str], special: SpecialFiles
+    ) -> None:
         super().__init__(settings)
-        self._names, self._fifos = names, survey.fifos
+        self._folder_names, self._fifos = folders, special.fifos
         self._shared_files = list(filter(os.path.isfile, self._shared))
-        default = int(min(DEFAULT_MAX_DISK * _MB, memory.total() / 8))
-        self._limit = (settings.max_disk or 0) * _MB or default
+
+        default = int(min(DEFAULT_MAX_DISK * MB, memory.total() / 8))
+        self._limit = (settings.max_disk or 0) * MB or default
+        # A write that the kernel refuses leaves no trace, so a layer has some room past the limit,
+        # where `check` can find it. Before an episode starts, there is room to unpack a data set.
         self._slack = int(max(min(4 * self._limit, memory.total() / 4) - self._limit, 0))
-        """Room past the limit. A refused write leaves no trace, but `check` finds one made here."""
-        self._refusal: DiskFull | None = None
-        self._most = int(memory.total() / 2) + self._limit + self._slack
-        """The room for an import or a constructor, which may unpack a data set."""
-        wanted = dict.fromkeys([*names, *filter(os.path.isdir, self._shared)])
+        self._max_layer_size = int(memory.total() / 2) + self._limit + self._slack
+        self._pending_error: DiskFull | None = None
+
+        wanted = dict.fromkeys([*folders, *filter(os.path.isdir, self._shared)])
         wanted.pop("/", None)
-        self._roots = [it for it in wanted if not is_under(it, *wanted.keys() - {it})]
-        # An overlay does not show the mounts in its layers, so each is mounted again.
-        inner = {it for it in namespaces.mount_points() if is_under(it, *self._roots)}
-        # A single file takes no overlay.
-        copied = {it for it in inner if _is_small_file(it) and not is_under(it, *self._shared)}
-        self._places = sorted({*self._roots, *filter(os.path.exists, inner - copied)})
-        self._lowers = {
-            place: [f"bottom{index}"]
-            for index, place in enumerate(self._places)
-            if _takes_overlay(place)
+        self._roots = [path for path in wanted if not is_under(path, *wanted.keys() - {path})]
+        # An overlay hides the mounts inside its layers, so each of them is mounted again. A mounted
+        # file cannot have an overlay, and is copied instead.
+        inner = {path for path in namespaces.mount_points() if is_under(path, *self._roots)}
+        to_copy = {it for it in inner if _is_small_file(it) and not is_under(it, *self._shared)}
+        self._mount_points = sorted({*self._roots, *filter(os.path.exists, inner - to_copy)})
+        self._lower_layers = {
+            point: [f"bottom{index}"]
+            for index, point in enumerate(self._mount_points)
+            if _can_have_overlay(point)
         }
-        self._depth, self._shares = 0, True
-        self._layer_number: int | None = None
-        """A descriptor of the layer, since looking up its path would slow every step."""
-        self._marks: dict[str, object] = {}
-        self._is_overlay: dict[str, bool] = {}
-        directory, has_one_user = os.getcwd(), namespaces.enter()
-        self._meetings = CopyUps(self._is_ours, self._shared, self._before_copy)
-        self._files = OpenFiles()  # after that, since all episodes share its counters
-        with privileged(), self._meetings.paused():
+        self._is_overlay: dict[str, bool] = {}  # for each of our mounts, in the order of mounting
+        self._depth, self._is_trial = 0, False
+        self._layer_fd: int | None = None  # looking up the layer's path would slow every step
+        self._start_fingerprints: dict[str, object] = {}
+
+        directory = os.getcwd()
+        if namespaces.enter():
+            to_copy |= special.foreign
+        self._conflicts = ConflictDetector(self._is_in_overlay, self._shared)
+        self._open_files = OpenFiles()  # after the detector, whose counters must stay shared
+        with privileged(), auditor().paused():
             self._make_store()
-            self._new_layer()
+            self._mount_new_layer()
             os.mkdir(f"{self._layer}/upper")
-            for place in self._lowers:
-                if not self._copy_to_layer(place, upper := self._in_layer("upper", place)):
+            for point in self._lower_layers:
+                if not self._copy_real(point, upper := self._in_layer("upper", point)):
                     os.mkdir(upper)  # every later layer expects one
-            for path in sorted(copied | survey.foreign if has_one_user else copied):
-                self._take_over(path)
+            for path in sorted(to_copy):
+                self._copy_up(path)
             self._mount_all()
-        os.chdir(directory if "" in names.values() else self._stand_in_for_root(directory))
-        allow_renames(lambda path: is_under(path, *self._roots), self._files)
+        auditor().listeners.append(self)
+        os.chdir(directory if "" in folders.values() else self._replace_root_directory(directory))
+        allow_renames(lambda path: is_under(path, *self._roots), self._open_files)
         share_bytecode(lambda: f"{self._store}/bytecode")
 
-    def add_layer(self, *, shares: bool = True) -> None:
-        with self._moving():
-            self._shares &= shares
-            below = f"{self._depth}/{self._freeze() if shares else 'upper'}"
+    def add_layer(self, *, is_trial: bool = False) -> None:
+        with self._remounting():
+            self._is_trial |= is_trial
+            below = f"{self._depth}/{'upper' if is_trial else self._freeze_layer()}"
             self._depth += 1
-            self._new_layer()
+            self._mount_new_layer()
             os.mkdir(f"{self._layer}/upper")
-            for place, lowers in self._lowers.items():
-                lower = f"{below}/{self._places.index(place)}"
-                old, new = f"{self._store}/{lower}", self._in_layer("upper", place)
-                os.mkdir(new)
-                copy_attributes(old, new, os.stat(old))
+            for point, lowers in self._lower_layers.items():
+                lower = f"{below}/{self._mount_points.index(point)}"
+                old = f"{self._store}/{lower}"
+                copy_entry(old, self._in_layer("upper", point), os.stat(old))
                 if os.listdir(old):
                     lowers.insert(0, lower)
-        self._marks = {}
-        self._meetings.begin()
+        self._start_fingerprints = {}
+        self._conflicts.begin_episode()
 
     def copy_layer(self) -> None:
-        room = os.statvfs(self._layer)
-        with self._moving():
-            parents = os.open(self._layer, os.O_PATH)
+        usage = os.statvfs(self._layer)
+        with self._remounting():
+            parent_layer = os.open(self._layer, os.O_PATH)
             try:
                 detach(self._layer)
-                self._new_layer()
-                copy_tree(f"/proc/self/fd/{parents}/upper", f"{self._layer}/upper")
+                self._mount_new_layer()
+                copy_tree(f"/proc/self/fd/{parent_layer}/upper", f"{self._layer}/upper")
             finally:
-                os.close(parents)
-        self._allow(room.f_bavail * room.f_frsize, room.f_favail)
+                os.close(parent_layer)
+        self._set_free_space(usage.f_bavail * usage.f_frsize, usage.f_favail)
 
-    def obstacle(self) -> str | None:
-        return self._files.obstacle(lambda it: self._is_ours(it) or is_under(it, *self._shared))
+    def fork_obstacle(self) -> str | None:
+        return self._open_files.fork_obstacle(self.may_write)
 
     def is_private(self, path: str) -> bool:
-        return self._is_ours(os.path.realpath(path))
+        return self._is_in_overlay(os.path.realpath(path))
 
     def check(self, request: bytes) -> None:
-        refusal, self._refusal = self._refusal, None
-        if refusal:
-            raise refusal
-        size, files = self._room()
-        if size <= 0:
-            raise self._full(*max(map(self._largest_file, self._lowers), default=(0, "")))
-        if files < 2:  # a file may take a second one as it is made
-            raise self._full()
-        written = self._limit - size
-        if written > _FEW_BYTES and memory.spare() < 0:
+        error, self._pending_error = self._pending_error, None
+        if error:
+            raise error
+        free_bytes, free_files = self._free_space()
+        if free_bytes <= 0:
+            raise self._over_limit(*max(self._file_sizes(), default=(0, "")))
+        if free_files < 2:  # making a file may take a second inode for a moment
+            raise self._over_limit()
+        written = self._limit - free_bytes
+        if written > _LOW_MEMORY_LIMIT and memory.spare() < 0:
             raise DiskFull(
-                f"memory has run out, and this episode keeps {written // _MB} MB of files in it; "
+                f"memory has run out, and this episode keeps {written // MB} MB of files in it; "
                 "play fewer episodes at once, or have a folder written for real with --share"
             )
         for path in self._shared_files:
-            if os.path.exists(log := f"{path}-wal") and self._is_ours(log) != self._is_ours(path):
+            log = f"{path}-wal"
+            if os.path.exists(log) and self._is_in_overlay(log) != self._is_in_overlay(path):
                 raise SharedFile(
                     f"{path} is shared, but SQLite keeps its changes in a file beside it, which is "
                     "not; put the database in a folder of its own, and share that folder"
                 )
-        self._meetings.check(request)
+        self._conflicts.check_conflicts()
 
     def written(self) -> dict[str, Path | None]:
-        with privileged(), self._meetings.paused(), keeping_locks():
-            changed = self._changes()
-            paths = {it for it in changed if it not in self._marks} | {
-                path for path, was in self._marks.items() if was != stamp(path)
-            }
-            return named_apart(
-                (self._name(it), Path(it) if kind_of(it) else None) for it in sorted(paths)
+        with privileged(), auditor().paused():
+            start = self._start_fingerprints
+            paths = self._changed_paths() - start.keys()
+            paths |= {path for path in start if start[path] != fingerprint(path)}
+            return with_unique_names(
+                (self._name_of(path), Path(path) if file_type(path) else None)
+                for path in sorted(paths)
             )
 
     def mark_start(self) -> None:
-        with privileged(), self._meetings.paused():
-            self._allow(self._limit + self._slack, (self._limit + self._slack) // _PAGE)
-            self._marks = {}
-            if any(os.listdir(self._in_layer("upper", place)) for place in self._lowers):
+        with privileged(), auditor().paused():
+            size = self._limit + self._slack
+            self._set_free_space(size, size // _BYTES_PER_FILE)
+            self._start_fingerprints = {}
+            if any(os.listdir(self._in_layer("upper", point)) for point in self._lower_layers):
                 with keeping_locks():
-                    self._marks = {path: stamp(path) for path in self._changes()}
+                    self._start_fingerprints = {it: fingerprint(it) for it in self._changed_paths()}
+
+    def on_write(self, path: str, kind: WriteKind) -> None:
+        """Refuse to open a lower layer's file for writing, if its copy would pass the limit.
+
+        `check` raises the error again, since the env may catch it.
+        """
+        if kind not in ("append", "update"):
+            return
+        with suppress(OSError):  # the file is new
+            size = _size_on_disk(os.stat(path))
+            if size > self._free_space()[0] and self._is_in_overlay(path):
+                upper = self._upper_path(path)
+                if upper and not file_type(upper) and os.access(path, os.W_OK):
+                    self._pending_error = self._over_limit(size, path)
+                    raise self._pending_error
 
     @property
     def _store(self) -> str:
-        return f"/proc/self/fd/{self._store_number}"
+        return f"/proc/self/fd/{self._store_fd}"
 
     @property
     def _layer(self) -> str:
         return f"{self._store}/{self._depth}"
 
-    def _in_layer(self, part: str, place: str) -> str:
-        return f"{self._layer}/{part}/{self._places.index(place)}"
+    def _in_layer(self, part: str, point: str) -> str:
+        return f"{self._layer}/{part}/{self._mount_points.index(point)}"
 
-    def _upper(self, path: str) -> str | None:
-        place = innermost(path, self._places)
-        if place not in self._lowers:
+    def _upper_path(self, path: str) -> str | None:
+        point = innermost(path, self._mount_points)
+        if point not in self._lower_layers:
             return None
-        return self._in_layer("upper", place) + path.removeprefix(place)
+        return self._in_layer("upper", point) + path.removeprefix(point)
 
     def _real(self, path: str) -> str:
         return f"{self._store}/real{path}"
 
-    def _is_ours(self, path: str) -> bool:
-        mounts = (it for it in reversed(self._is_overlay) if is_under(path, it))
+    def _is_in_overlay(self, path: str) -> bool:
+        mounts = (point for point in reversed(self._is_overlay) if is_under(path, point))
         return self._is_overlay.get(next(mounts, ""), False)
 
-    def _name(self, path: str) -> str:
-        folder = innermost(path, self._names) or "/"
-        return os.path.join(self._names.get(folder, ""), os.path.relpath(path, folder))
+    def _name_of(self, path: str) -> str:
+        folder = innermost(path, self._folder_names) or "/"
+        return os.path.join(self._folder_names.get(folder, ""), os.path.relpath(path, folder))
 
     def _make_store(self) -> None:
         handles = {root: os.open(root, os.O_PATH) for root in self._roots}
-        mount("rollout", self._roots[0], "tmpfs", f"size={256 * _MB},mode=700")
+        mount("rollout", self._roots[0], "tmpfs", f"size={256 * MB},mode=700")
         mount("none", self._roots[0], flags=UNBINDABLE)  # or it would be part of its own `real`
-        self._store_number = os.open(self._roots[0], os.O_PATH)
-        self._files.leave(self._store_number)
+        self._store_fd = os.open(self._roots[0], os.O_PATH)
+        self._open_files.ignore(self._store_fd)
         os.mkdir(f"{self._store}/bytecode")
         for root, handle in handles.items():
             os.makedirs(self._real(root))
             mount(f"/proc/self/fd/{handle}", self._real(root), flags=BIND)
             os.close(handle)
-        # With these no mount option needs escaping. A `..` in one would lead into an overlay.
-        for index, place in enumerate(self._places):
-            os.symlink(f"real{place}", f"{self._store}/bottom{index}")
+        # These links spare us from escaping paths in mount options. They have no `..`, which would
+        # lead into an overlay.
+        for index, point in enumerate(self._mount_points):
+            os.symlink(f"real{point}", f"{self._store}/bottom{index}")
         try:
             os.setxattr(self._store, "trusted.rollout", b"")
-            self._options = "redirect_dir=on,index=off,metacopy=off,xino=off"
+            self._mount_options = "redirect_dir=on,index=off,metacopy=off,xino=off"
         except PermissionError:
-            self._options = "userxattr,index=off,xino=off"
+            self._mount_options = "userxattr,index=off,xino=off"
 
-    def _take_over(self, path: str) -> None:
-        """Put in the layer what the kernel will not: another owner's entry, or a mounted file."""
-        upper = None if is_under(path, *self._shared) else self._upper(path)
-        if upper and not kind_of(upper):
-            self._take_over(os.path.dirname(path))
-            self._copy_to_layer(path, upper)
+    def _copy_up(self, path: str) -> None:
+        """Copy to the layer what the kernel will not: another user's entry, or a mounted file."""
+        upper = None if is_under(path, *self._shared) else self._upper_path(path)
+        if upper and not file_type(upper):
+            self._copy_up(os.path.dirname(path))
+            self._copy_real(path, upper)
 
-    def _copy_to_layer(self, path: str, upper: str) -> bool:
-        """Copy a real entry. Return false if another program has removed or closed it meanwhile."""
+    def _copy_real(self, path: str, upper: str) -> bool:
+        """Copy a real entry. Return false if another program has just removed or protected it."""
         try:
-            copy_as_ours(self._real(path), upper)
+            copy_with_same_access(self._real(path), upper)
         except (*_GONE, IsADirectoryError, PermissionError):
-            if kind_of(upper):
+            if file_type(upper):
                 raise
             return False
         return True
 
-    def _stand_in_for_root(self, directory: str) -> str:
-        """`/` takes no overlay, so an env that would work there gets a folder of links instead."""
-        private = [it for it in self._roots if self._is_ours(it) and os.access(it, os.W_OK)]
+    def _replace_root_directory(self, directory: str) -> str:
+        """Return the directory to work in. `/` has no overlay, so a folder of links replaces it."""
+        private = [it for it in self._roots if self._is_in_overlay(it) and os.access(it, os.W_OK)]
         if directory != "/" or not private:
             return directory
         folder = tempfile.mkdtemp(prefix="root-", dir=private[-1])
         for name in os.listdir("/"):
             os.symlink(f"/{name}", f"{folder}/{name}")
-        self._names = self._names | {folder: ""}
+        self._folder_names = self._folder_names | {folder: ""}
         return folder
 
     @contextmanager
-    def _moving(self) -> Iterator[None]:
-        """Take down the parent's mounts, and put up our own on the layer that the block makes."""
-        moving = self._files.moving(
-            lambda path: path if self._is_ours(path) else None, lambda: self._layer
-        )
+    def _remounting(self) -> Iterator[None]:
+        """Detach the parent's overlays, and mount our own on the layer that the block makes."""
+        reopening = self._open_files.reopening(self._is_in_overlay, lambda: self._layer)
         try:
-            with privileged(), self._meetings.paused(), moving:
+            with privileged(), auditor().paused(), reopening:
                 namespaces.unshare_mounts()
                 for root in self._roots:
                     detach(root)
                 store = os.open(self._roots[0], os.O_PATH)
-                os.dup2(store, self._store_number, inheritable=False)
+                os.dup2(store, self._store_fd, inheritable=False)
                 os.close(store)
                 yield
                 self._mount_all()
@@ -261,8 +297,8 @@ class Overlay(Disk):
                 raise DiskFull(f"there is no room for an episode's files: {error}") from None
             raise
 
-    def _freeze(self) -> str:
-        """Return the part of the parent's layer to build on.
+    def _freeze_layer(self) -> str:
+        """Return the name of the folder in the parent's layer to use as a lower layer.
 
         The kernel logs a warning at each mount on a folder that another overlay writes to. So the
         first fork makes a second tree, of hard links, for all to use.
@@ -276,125 +312,131 @@ class Overlay(Disk):
                     os.rename(draft, frozen)
         return "frozen" if os.path.isdir(frozen) else "upper"
 
-    def _new_layer(self) -> None:
+    def _mount_new_layer(self) -> None:
         os.makedirs(self._layer, exist_ok=True)
-        mount("rollout", self._layer, "tmpfs", f"size={self._most},nr_inodes={self._most // _PAGE}")
-        if self._layer_number is not None:
-            os.close(self._layer_number)
-        self._layer_number = os.open(self._layer, os.O_PATH)
-        self._files.leave(self._layer_number)
+        size = self._max_layer_size
+        mount("rollout", self._layer, "tmpfs", f"size={size},nr_inodes={size // _BYTES_PER_FILE}")
+        if self._layer_fd is not None:
+            os.close(self._layer_fd)
+        self._layer_fd = os.open(self._layer, os.O_PATH)
+        self._open_files.ignore(self._layer_fd)
 
-    def _allow(self, size: int, files: int) -> None:
-        """Leave this much room beside what the layer holds."""
-        room = os.statvfs(self._layer)
-        size = min(size + (room.f_blocks - room.f_bfree) * room.f_frsize, self._most)
-        files += room.f_files - room.f_ffree
+    def _set_free_space(self, size: int, files: int) -> None:
+        """Resize the layer so that it has room for this much beside what it holds."""
+        usage = os.statvfs(self._layer)
+        size = min(size + (usage.f_blocks - usage.f_bfree) * usage.f_frsize, self._max_layer_size)
+        files += usage.f_files - usage.f_ffree
         with privileged():
             mount("none", self._layer, options=f"size={size},nr_inodes={files}", flags=REMOUNT)
 
-    def _room(self) -> tuple[int, int]:
-        """The bytes and the files that are left below the limit."""
-        room = os.statvfs(self._layer_number or self._layer)
-        return room.f_bavail * room.f_frsize - self._slack, room.f_favail - self._slack // _PAGE
+    def _free_space(self) -> tuple[int, int]:
+        """Return how many bytes and files are left below the limit."""
+        usage = os.statvfs(self._layer_fd or self._layer)
+        free_bytes = usage.f_bavail * usage.f_frsize - self._slack
+        return free_bytes, usage.f_favail - self._slack // _BYTES_PER_FILE
 
-    def _before_copy(self, name: str, size: int) -> None:
-        """Refuse a copy that would pass the limit. `check` says so, whatever the env then does."""
-        if size > self._room()[0] and self._is_ours(path := os.path.realpath(name)):
-            upper = self._upper(path)
-            if upper and not kind_of(upper) and os.access(path, os.W_OK):
-                self._refusal = self._full(size, path)
-                raise self._refusal
+    def _file_sizes(self) -> Iterator[tuple[int, str]]:
+        """Yield the size of each file in the layer, with its path as the env sees it."""
+        for point in self._lower_layers:
+            for top, _, names in os.walk(upper := self._in_layer("upper", point)):
+                for name in names:
+                    if status := try_lstat(path := f"{top}/{name}"):
+                        yield _size_on_disk(status), point + path.removeprefix(upper)
 
-    def _largest_file(self, place: str) -> tuple[int, str]:
-        size, path = largest_file(upper := self._in_layer("upper", place))
-        return size, place + path.removeprefix(upper)
-
-    def _full(self, size: int = 0, path: str = "") -> DiskFull:
+    def _over_limit(self, size: int = 0, path: str = "") -> DiskFull:
         cause = (
-            f". {path} takes {size / _MB:,.1f} MB, and opening a file for writing counts all of "
+            f". {path} takes {size / MB:,.1f} MB, and opening a file for writing counts all of "
             "it: if the env only reads it, open it read-only (in SQLite, with mode=ro)"
         )
         return DiskFull(
-            f"the env needs more than the {self._limit // _MB} MB, or the {self._limit // _PAGE} "
-            "files, that an episode may write; allow more with "
+            f"the env needs more than the {self._limit // MB} MB, or the "
+            f"{self._limit // _BYTES_PER_FILE} files, that an episode may write; allow more with "
             f"{how_to_set('max_disk', 'max_disk=MB')}, or have a folder written for real with "
             f"--share{cause if size else ''}"
         )
 
     def _mount_all(self) -> None:
+        """Mount the overlays, and then the real shared paths, FIFOs and sockets on top of them."""
         self._is_overlay = {}
         os.mkdir(f"{self._layer}/work")
-        for place in self._places:
+        for point in self._mount_points:
             try:
-                # The parent may have moved the folder above it.
-                if os.path.exists(place) and self._is_mounted(place):
-                    self._mount_place(place)
+                # The parent process may have moved the folder above the mount point.
+                if os.path.exists(point) and self._is_still_mounted(point):
+                    self._mount_private(point)
             except OSError:
-                if self._is_mounted(place):
+                if self._is_still_mounted(point):
                     raise
-        for path in self._shared if self._shares else ():
-            if self._is_ours(path):
-                self._bind(path)
-        for path in {*self._fifos, *sockets(self._roots, self._real, Path(self._store, "sockets"))}:
-            # If a file has taken its name since, binding that would have episodes write it.
-            if self._is_ours(path) and kind_of(path) == kind_of(self._real(path)) in _CHANNELS:
+        for path in () if self._is_trial else self._shared:
+            if self._is_in_overlay(path):
+                self._bind_real(path)
+        sockets = unix_sockets(self._roots, self._real, Path(self._store, "sockets"))
+        for path in filter(self._is_in_overlay, {*self._fifos, *sockets}):
+            # If a regular file has since taken the name, binding it would let episodes write it.
+            if file_type(path) == file_type(self._real(path)) in _FIFO_OR_SOCKET:
                 with suppress(OSError):  # it has just gone
                     mount(self._real(path), path, flags=BIND)
 
-    def _is_mounted(self, place: str) -> bool:
-        """Once another program has removed a mount, the overlay around it covers its path."""
-        return place in self._roots or namespaces.is_mount_point(self._real(place))
+    def _is_still_mounted(self, point: str) -> bool:
+        """Return whether a real mount is still there. If not, the outer overlay covers its path."""
+        return point in self._roots or namespaces.is_mount_point(self._real(point))
 
-    def _mount_place(self, place: str) -> None:
-        is_shared = is_under(place, *self._shared)
-        if place in self._lowers and not (is_shared and self._shares):
-            os.mkdir(work := self._in_layer("work", place))
-            writing = f"upperdir={self._in_layer('upper', place)},workdir={work}"
-            # A shared folder may be of a kind that takes no overlay.
-            with suppress(*[OSError] * is_shared):
-                self._mount_overlay(place, self._lowers[place], writing)
-                self._is_overlay[place] = True
+    def _mount_private(self, point: str) -> None:
+        """Mount an overlay on a mount point, or the real folder if it is shared or read-only."""
+        is_shared = is_under(point, *self._shared)
+        if point in self._lower_layers and (self._is_trial or not is_shared):
+            os.mkdir(work := self._in_layer("work", point))
+            writable = f"upperdir={self._in_layer('upper', point)},workdir={work}"
+            try:
+                self._mount_overlay(point, self._lower_layers[point], writable)
+                self._is_overlay[point] = True
                 return
-        self._bind(place)
+            except OSError:
+                if not is_shared:  # a shared folder may be on a file system that allows no overlay
+                    raise
+        self._bind_real(point)
 
     def _mount_overlay(self, target: str, lowers: list[str], *options: str) -> None:
-        lower = ":".join(f"{self._store}/{each}" for each in lowers)
-        mount(
-            "rollout", target, "overlay", ",".join([f"lowerdir={lower}", *options, self._options])
-        )
+        lower = "lowerdir=" + ":".join(f"{self._store}/{each}" for each in lowers)
+        mount("rollout", target, "overlay", ",".join([lower, *options, self._mount_options]))
 
-    def _bind(self, path: str) -> None:
+    def _bind_real(self, path: str) -> None:
         try:
             mount(self._real(path), path, flags=BIND)
-        except FileNotFoundError:
-            if path in self._shared and not kind_of(self._real(path)):  # its writes would be lost
-                raise SharedFile(f"{path} was removed during the run; make it again") from None
-        else:  # unless the parent has moved the folder above it
             self._is_overlay[path] = False
+        except FileNotFoundError:
+            # It is no error if the parent process has moved the folder above it.
+            if path in self._shared and not file_type(self._real(path)):
+                raise SharedFile(f"{path} was removed during the run; make it again") from None
 
-    def _changes(self) -> set[str]:
+    def _changed_paths(self) -> set[str]:
+        """Return the paths at which this process's layer differs from the layers below."""
         found: set[str] = set()
-        for place, lowers in self._lowers.items():
-            upper, start = self._in_layer("upper", place), self._in_layer("start", place)
-            if self._is_overlay.get(place) and os.listdir(upper):
+        for point, lowers in self._lower_layers.items():
+            upper, start = self._in_layer("upper", point), self._in_layer("start", point)
+            if self._is_overlay.get(point) and os.listdir(upper):
                 if len(lowers) == 1:
                     start = f"{self._store}/{lowers[0]}/"
                 elif not os.path.isdir(start):
                     os.makedirs(start)
                     self._mount_overlay(start, lowers)
-                found.update(filter(self._is_ours, changes(upper, place, start)))
+                found.update(filter(self._is_in_overlay, changed_paths(upper, point, start)))
         return found
 
 
-def _takes_overlay(path: str) -> bool:
+def _size_on_disk(status: os.stat_result) -> int:
+    return min(status.st_size, status.st_blocks * 512)  # holes are not copied
+
+
+def _can_have_overlay(path: str) -> bool:
     try:
         return stat.S_ISDIR(os.stat(path).st_mode) and not os.statvfs(path).f_flag & os.ST_RDONLY
     except _GONE:
-        return True  # if it came back, it would otherwise be written for real
+        return True  # without one, writes would be real if the folder came back
 
 
 def _is_small_file(path: str) -> bool:
     with suppress(*_GONE):
         is_writable = os.path.isfile(path) and os.access(path, os.R_OK | os.W_OK)
-        return is_writable and os.path.getsize(path) <= _MOST_MOUNTED_FILE
+        return is_writable and os.path.getsize(path) <= _MAX_MOUNTED_FILE
     return False

@@ -1,7 +1,7 @@
-"""Lets Python rename what it could on one disk, where the overlay answers with EXDEV.
+"""Makes `os.rename` and `os.replace` fall back to copying where an overlay refuses with EXDEV.
 
-That is a move between two private folders or out of one, and without root any move of a folder
-that was there before the episode.
+The kernel refuses a move between two private folders or out of one, and without root any move of a
+folder that was there before the episode. On the real disk, the env could have made those moves.
 """
 
 import errno
@@ -13,14 +13,16 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from .copying import copy_file
+from .copying import copy_entry
 from .open_files import OpenFiles, path_of
 
-_rename = os.rename
+_plain_rename = os.rename
 
 
 def allow_renames(is_private: Callable[[str], bool], files: OpenFiles) -> None:
-    def coping(original: Callable[..., None]) -> Callable[..., None]:
+    """Patch `os.rename` and `os.replace`, for moves from or to a path that `is_private`."""
+
+    def with_fallback(original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def rename(src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
             try:
@@ -28,38 +30,38 @@ def allow_renames(is_private: Callable[[str], bool], files: OpenFiles) -> None:
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
-                old, new = _real(src, src_dir_fd), _real(dst, dst_dir_fd)
+                old, new = _real_path(src, src_dir_fd), _real_path(dst, dst_dir_fd)
                 if not (is_private(old) or is_private(new)):
                     raise
-            _move(old, new, files)
+            _move_by_copying(old, new, files)
 
         os.supports_dir_fd.add(rename)
         return rename
 
-    vars(os).update(rename=coping(os.rename), replace=coping(os.replace))
+    vars(os).update(rename=with_fallback(os.rename), replace=with_fallback(os.replace))
 
 
-def _real(path: Any, folder: int | None) -> str:
-    above, name = os.path.split(os.fsdecode(path).rstrip("/"))
-    above = above if folder is None else os.path.join(path_of(folder), above)
-    return os.path.join(os.path.realpath(above), name)
+def _real_path(path: Any, dir_fd: int | None) -> str:
+    folder, name = os.path.split(os.fsdecode(path).rstrip("/"))
+    folder = folder if dir_fd is None else os.path.join(path_of(dir_fd), folder)
+    return os.path.join(os.path.realpath(folder), name)
 
 
-def _move(old: str, new: str, files: OpenFiles) -> None:
-    found = os.lstat(old)
-    is_folder = stat.S_ISDIR(found.st_mode)
-    with files.following(old, new):
+def _move_by_copying(old: str, new: str, files: OpenFiles) -> None:
+    status = os.lstat(old)
+    is_folder = stat.S_ISDIR(status.st_mode)
+    with files.following_move(old, new):
         # The new name appears by a rename, so that it is refused whenever a rename would be.
-        with tempfile.TemporaryDirectory(dir=os.path.dirname(new)) as beside:
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(new)) as staging:
             if is_folder:
-                os.mkdir(f"{beside}/new")
+                os.mkdir(f"{staging}/new")
             else:
-                copy_file(old, f"{beside}/new", found)
-            _rename(f"{beside}/new", new)
+                copy_entry(old, f"{staging}/new", status)
+            _plain_rename(f"{staging}/new", new)
         if not is_folder:
             return os.unlink(old)
         for name in os.listdir(old):
             os.rename(f"{old}/{name}", f"{new}/{name}")
         shutil.copystat(old, new)
-        os.utime(new, ns=(found.st_atime_ns, found.st_mtime_ns))
+        os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
         os.rmdir(old)

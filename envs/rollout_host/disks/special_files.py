@@ -1,4 +1,4 @@
-"""Finds what an overlay cannot pass through by itself: sockets, FIFOs and others' files."""
+"""Finds the entries that do not work through an overlay: sockets, FIFOs and other users' files."""
 
 import os
 import re
@@ -9,74 +9,78 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .copying import is_under, kind_of, look_up
+from .paths import file_type, is_under, try_lstat
 
-_MOST_IN_FOLDER, _MOST_IN_TEMPORARY = 50_000, 5_000  # entries, so that a host starts soon
+_MAX_ENV_ENTRIES, _MAX_TEMPORARY_ENTRIES = 50_000, 5_000  # so that a host starts soon
 _BOUND_SOCKET = re.compile(rb" \d+ (/.*)")
-_SHORT_LIST = 16_384  # bytes of /proc/net/unix that every episode can afford to read
+_MAX_UNCACHED_BYTES = 16_384  # of /proc/net/unix, which every episode can afford to read
 
 
-class Survey:
-    """Make it before entering a user namespace, where other owners cannot be told apart."""
+class SpecialFiles:
+    """The FIFOs and other users' entries in the folders that are to be private.
 
-    def __init__(self, folders: list[str], temporary: list[str]) -> None:
+    Make it before entering a user namespace, in which other users cannot be told apart.
+    """
+
+    def __init__(self, env_folders: list[str], temporary: list[str]) -> None:
         self.fifos: set[str] = set()
-        self.foreign = {*folders, *temporary}  # for the sake of the folders above them
-        """What this user may change, but the kernel will not copy up in a user namespace."""
-        ours = os.geteuid(), os.getegid()
-        for top in {*folders, *temporary}:
-            is_envs = top in folders
-            for path, it in _entries(top, _MOST_IN_FOLDER if is_envs else _MOST_IN_TEMPORARY):
-                if stat.S_ISFIFO(it.st_mode):
+        self.foreign = {*env_folders, *temporary}  # a folder above these may be another user's
+        """Paths that this user may change, but that the kernel will not copy to an upper layer."""
+        user = os.geteuid(), os.getegid()
+        for top in {*env_folders, *temporary}:
+            in_env = top in env_folders
+            limit = _MAX_ENV_ENTRIES if in_env else _MAX_TEMPORARY_ENTRIES
+            for path, status in _breadth_first(top, limit):
+                if stat.S_ISFIFO(status.st_mode):
                     self.fifos.add(path)
-                elif (it.st_uid, it.st_gid) == ours:
+                elif (status.st_uid, status.st_gid) == user:
                     continue
-                elif stat.S_ISDIR(it.st_mode):
-                    if os.access(path, os.X_OK):  # even a closed one may hold our files
+                elif stat.S_ISDIR(status.st_mode):
+                    if os.access(path, os.X_OK):  # even a read-only folder may hold our files
                         self.foreign.add(path)
                 elif (
-                    is_envs
-                    and (stat.S_ISLNK(it.st_mode) or stat.S_ISREG(it.st_mode))
+                    in_env
+                    and (stat.S_ISLNK(status.st_mode) or stat.S_ISREG(status.st_mode))
                     and os.access(path, os.R_OK | os.W_OK, follow_symlinks=False)
                 ):
                     self.foreign.add(path)
 
 
-def _entries(top: str, most: int) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the entries that are nearest to the top, apart from those of virtual environments."""
+def _breadth_first(top: str, limit: int) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield up to `limit` entries, the shallowest first, and skip virtual environments."""
     waiting = deque([top])
-    while waiting and most > 0:
+    while waiting and limit > 0:
         with suppress(OSError):
-            names = os.listdir(folder := waiting.popleft())[:most]
-            most -= len(names)
+            names = os.listdir(folder := waiting.popleft())[:limit]
+            limit -= len(names)
             for name in () if "pyvenv.cfg" in names and folder != top else names:
-                if found := look_up(path := f"{folder}/{name}"):
-                    yield path, found
-                    if stat.S_ISDIR(found.st_mode):
+                if status := try_lstat(path := f"{folder}/{name}"):
+                    yield path, status
+                    if stat.S_ISDIR(status.st_mode):
                         waiting.append(path)
 
 
-def sockets(roots: list[str], real: Callable[[str], str], notes: Path) -> list[str]:
-    """Return the paths of the real Unix sockets in these folders.
+def unix_sockets(folders: list[str], real: Callable[[str], str], cache: Path) -> list[str]:
+    """Return the paths of the Unix sockets in `folders`. `real` finds a path under the overlays.
 
-    The kernel's list grows with the number of sessions. So a long one is noted for the episodes
-    that follow, for a hundred times as long as it took to read.
+    The kernel's list grows with the number of sessions. If it is long, the result is kept in the
+    file `cache` for a hundred times as long as it took to find. That file's mtime is its expiry.
     """
     with suppress(OSError):
-        if time.time() < notes.stat().st_mtime:
-            return os.fsdecode(notes.read_bytes()).split("\0")[1:]
+        if time.time() < cache.stat().st_mtime:
+            return os.fsdecode(cache.read_bytes()).split("\0")[1:]
     began, listed = time.thread_time(), b""
     with suppress(OSError):
         listed = Path("/proc/net/unix").read_bytes()
     paths = set()
     for name in set(_BOUND_SOCKET.findall(listed)):
-        with suppress(OSError):  # a link in it has just gone
+        with suppress(OSError):  # a link in the path has just gone
             paths.add(os.path.realpath(os.fsdecode(name)))
-    found = [it for it in paths if is_under(it, *roots) and kind_of(real(it)) == stat.S_IFSOCK]
-    if len(listed) > _SHORT_LIST:
+    found = [it for it in paths if is_under(it, *folders) and file_type(real(it)) == stat.S_IFSOCK]
+    if len(listed) > _MAX_UNCACHED_BYTES:
         with suppress(OSError):
-            draft = notes.with_suffix(f".{os.getpid()}")
+            draft = cache.with_suffix(f".{os.getpid()}")
             draft.write_bytes(os.fsencode("\0".join(["", *found])))
             os.utime(draft, (0, time.time() + 100 * (time.thread_time() - began)))
-            draft.rename(notes)
+            draft.rename(cache)
     return found

@@ -1,6 +1,6 @@
-"""Finds whether an env deals its problems in order, by trying resets in throwaway forks.
+"""Finds whether an env counts its resets, so that its n-th reset always gives its n-th problem.
 
-It does if something differs from one reset to the next, and differs alike in every fork.
+It does if some value changes from one reset to the next, and changes the same way in every fork.
 """
 
 import ast
@@ -15,16 +15,16 @@ from typing import Any, TypeAlias
 
 from ..instance import Instance
 from ..seeding import Generators, state_of
-from . import in_a_fork
-from .snapshots import LENGTH, Place, own_modules, roots_of, snapshot
+from . import try_env
+from .snapshots import LENGTH, Location, Snapshot, env_modules, roots_of, snapshot
 
-_Candidates: TypeAlias = dict[Place, list[int | None]]
-"""What may be counting, with its value after each reset, or `None` where it was not found."""
+_Candidates: TypeAlias = dict[Location, list[int | None]]
+"""The values that may be counters, each with its hash after each reset, or `None` if absent."""
 
-_RESETS, _SLOW_RESETS = 4, 2  # in each fork
-_SLOW = 0.5  # seconds for a reset
-_OTHER_SEEDS = 6  # a coin that a constructor tosses goes unseen once in 64 times
-_AGREEING = 8  # resets in a row that must go as before, which a coin does once in 256 times
+_RESETS_PER_FORK, _SLOW_RESETS_PER_FORK = 4, 2
+_SLOW_RESET_SECONDS = 0.5
+_OTHER_SEEDS = 6  # a constructor's coin toss goes unnoticed once in 64 times
+_MATCHING_RESETS = 8  # in a row, which a coin toss would give once in 256 times
 
 
 def counts_resets(
@@ -33,87 +33,94 @@ def counts_resets(
     generators: Generators,
     progress: Callable[[], None],
 ) -> bool | None:
-    """`start` is called in each fork. Returns `None` if the first reset fails or crashes."""
+    """Return whether the env counts its resets, or `None` if its first reset fails or crashes.
 
-    def resets(env: Instance) -> Iterator[dict[Place, int]]:
+    Each of several forks calls `start` for its env, and `progress` before each reset.
+    """
+
+    def snapshots(env: Instance) -> Iterator[Snapshot]:
         while True:
             progress()
-            generators.before_reset(arguments.get("seed"))
-            yield _after_reset(env, arguments, generators)
+            yield _reset_and_snapshot(env, arguments, generators, arguments.get("seed"))
 
-    def first(env: Instance) -> Iterator[_Candidates]:
+    def find_candidates(env: Instance) -> Iterator[_Candidates]:
         seen, began = [], time.monotonic()
-        for each in resets(env):
+        for each in snapshots(env):
             seen.append(each)
-            yield _changing(seen, own_modules(roots_of(env)).values())
-            is_slow = time.monotonic() - began > _SLOW * len(seen)
-            if len(seen) == _RESETS or (len(seen) == _SLOW_RESETS and is_slow):
+            yield _changing_values(seen, env_modules(roots_of(env)).values())
+            is_slow = time.monotonic() - began > _SLOW_RESET_SECONDS * len(seen)
+            if len(seen) == _RESETS_PER_FORK or (len(seen) == _SLOW_RESETS_PER_FORK and is_slow):
                 return
 
-    def again(left: _Candidates, env: Instance) -> Iterator[_Candidates]:
-        for n, seen in zip(range(_length(left)), resets(env), strict=False):
-            yield (left := {it: was for it, was in left.items() if was[n] == seen.get(it)})
+    def keep_repeating(left: _Candidates, env: Instance) -> Iterator[_Candidates]:
+        for n, seen in zip(range(_reset_count(left)), snapshots(env), strict=False):
+            left = {where: hashes for where, hashes in left.items() if hashes[n] == seen.get(where)}
+            yield left
             if not left:
                 return
 
-    candidates, agreed = in_a_fork(start, first), 0
-    # Many random values may agree once, so the count starts again whenever any is ruled out.
-    while candidates and agreed < _AGREEING:
-        left = in_a_fork(start, partial(again, candidates))
+    candidates, matches = try_env(start, find_candidates), 0
+    # Among many random values some match by chance, so the count restarts when any is ruled out.
+    while candidates and matches < _MATCHING_RESETS:
+        left = try_env(start, partial(keep_repeating, candidates))
         if left is None or len(left) == len(candidates):
-            agreed += _length(candidates)
+            matches += _reset_count(candidates)
         else:
-            candidates, agreed = left, 0
+            candidates, matches = left, 0
     return None if candidates is None else bool(candidates)
 
 
-def keeps_draws(
+def draws_survive_reset(
     start: Callable[[int], Instance], arguments: dict[str, Any], generators: Generators
 ) -> bool:
-    """Say whether what a constructor draws still shows after a reset. `start` takes its seed."""
+    """Return whether what the constructor draws at random still shows after a reset.
 
-    def reset(env: Instance) -> Iterator[dict[Place, int]]:
-        generators.before_reset(0)
-        yield _after_reset(env, arguments, generators)
+    Each of several forks calls `start` with a seed for the constructor.
+    """
 
-    first, again = [in_a_fork(partial(start, 0), reset) or {} for _ in range(2)]
-    steady = first.items() & again.items()
-    others = (in_a_fork(partial(start, seed), reset) or {} for seed in range(1, _OTHER_SEEDS + 1))
-    return any(not steady <= each.items() for each in others)
+    def reset(env: Instance) -> Iterator[Snapshot]:
+        yield _reset_and_snapshot(env, arguments, generators, 0)
+
+    def snapshot_for(seed: int) -> Snapshot:
+        return try_env(partial(start, seed), reset) or {}
+
+    repeatable = snapshot_for(0).items() & snapshot_for(0).items()
+    return any(not repeatable <= snapshot_for(seed + 1).items() for seed in range(_OTHER_SEEDS))
 
 
-def _after_reset(
-    env: Instance, arguments: dict[str, Any], generators: Generators
-) -> dict[Place, int]:
+def _reset_and_snapshot(
+    env: Instance, arguments: dict[str, Any], generators: Generators, seed: object
+) -> Snapshot:
+    generators.before_reset(seed)
     reply, roots = env.reset(copy.deepcopy(arguments)).get("data"), list(roots_of(env))
-    own = own_modules(roots)
-    held = {f"root {n}": each for n, each in enumerate(roots)} | own
+    modules = env_modules(roots)
+    variables = {f"root {n}": each for n, each in enumerate(roots)} | modules
     fixed = b"".join(map(state_of, generators.fixed()))
-    whole: dict[Place, int] = {("whole reply",): hash(repr(reply)), ("fixed seeds",): hash(fixed)}
-    return snapshot({"reply": reply}) | snapshot(held, own) | whole
+    whole: Snapshot = {("whole reply",): hash(repr(reply)), ("fixed seeds",): hash(fixed)}
+    return snapshot({"reply": reply}) | snapshot(variables, modules) | whole
 
 
-def _length(candidates: _Candidates) -> int:
+def _reset_count(candidates: _Candidates) -> int:
     return len(next(iter(candidates.values())))
 
 
-def _changing(seen: list[dict[Place, int]], own: Iterable[ModuleType]) -> _Candidates:
+def _changing_values(seen: list[Snapshot], modules: Iterable[ModuleType]) -> _Candidates:
     changing = {}
-    for place in set().union(*seen):
-        found = [each[place] for each in seen if place in each]
-        # A container that only grows is a leak, which must not build up.
-        if len(set(found)) > 1 and not (place[-1] is LENGTH and found == sorted(found)):
-            changing[place] = [each.get(place) for each in seen]
-    unread = _only_incremented({str(place[-1]) for place in changing}, own)
-    return {place: values for place, values in changing.items() if place[-1] not in unread}
+    for where in set().union(*seen):
+        hashes = [each[where] for each in seen if where in each]
+        # A container that only grows is a leak and no counter, and must not be passed on.
+        if len(set(hashes)) > 1 and not (where[-1] is LENGTH and hashes == sorted(hashes)):
+            changing[where] = [each.get(where) for each in seen]
+    unread = _only_incremented({str(where[-1]) for where in changing}, modules)
+    return {where: history for where, history in changing.items() if where[-1] not in unread}
 
 
-def _only_incremented(keys: set[str], own: Iterable[ModuleType]) -> set[str]:
-    """Return those of the attributes and globals that the env's code adds to and never reads."""
+def _only_incremented(keys: set[str], modules: Iterable[ModuleType]) -> set[str]:
+    """Return the keys of attributes and globals that the env's code adds to and never reads."""
     names = [key[1:] for key in keys if key.startswith(".")]
     added, read = set(), set()
-    for module in own if names else ():
-        with suppress(OSError, SyntaxError):  # it has no source
+    for module in modules if names else ():
+        with suppress(OSError, SyntaxError):  # the module has no source
             text = inspect.getsource(module)
             for node in ast.walk(ast.parse(text if any(each in text for each in names) else "")):
                 if isinstance(node, ast.AugAssign):
@@ -124,4 +131,5 @@ def _only_incremented(keys: set[str], own: Iterable[ModuleType]) -> set[str]:
 
 
 def _key(node: Any) -> str:
+    """Return the key that a snapshot has for the attribute, name or string in a syntax node."""
     return f".{getattr(node, 'attr', None) or getattr(node, 'id', None) or vars(node).get('value')}"

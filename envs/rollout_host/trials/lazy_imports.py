@@ -1,4 +1,4 @@
-"""Imports ahead of time the installed packages that each episode's start would import."""
+"""Finds the installed packages that a reset imports, so that they are imported only once."""
 
 import importlib
 import os
@@ -6,47 +6,47 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..instance import Instance
-from ..worker import Arguments
-from . import in_a_fork
+from . import try_env
 
-_WORTH_IT = 0.02  # seconds of CPU
+_MIN_CPU_SECONDS = 0.02  # a quicker start is not worth a template process
 
 
-class Imports(NamedTuple):
+class LazyImports(NamedTuple):
+    """The modules that a trial imported, in order, and its variables and `sys.path` afterwards."""
+
     modules: list[str]
-    surroundings: object
+    environment: object
 
 
-def find(start: Callable[[], Instance], arguments: Arguments) -> Imports | None:
-    """`start` is called in a fork."""
-
+def find(start: Callable[[], Instance], arguments: dict[str, Any]) -> LazyImports | None:
+    """Start and reset an env in a fork, and return what that imported, if it took long."""
     before, order = set(sys.modules), list[str]()
 
     def watched_start() -> Instance:
         sys.addaudithook(lambda event, given: order.append(given[0]) if event == "import" else None)
         return start()
 
-    def reset(env: Instance) -> Iterator[Imports]:
+    def reset(env: Instance) -> Iterator[LazyImports]:
         env.reset(arguments)
         new = [name for name in dict.fromkeys([*order, *sys.modules]) if name not in before]
-        if (modules := list(filter(_is_installed, new))) and time.process_time() > _WORTH_IT:
-            yield Imports(modules, _surroundings())
+        if (modules := list(filter(_is_installed, new))) and time.process_time() > _MIN_CPU_SECONDS:
+            yield LazyImports(modules, _environment())
 
-    return in_a_fork(watched_start, reset)
+    return try_env(watched_start, reset)
 
 
-def repeat(imports: Imports) -> bool:
-    """Import them here, and say whether that came to the same as in the reset.
+def repeat(imports: LazyImports) -> bool:
+    """Import the modules in this process, and return whether the result matches the trial's.
 
-    It does not if the reset first sets a variable for a package to read, as for `MUJOCO_GL`.
+    It does not if the reset first sets a variable for a package to read, such as `MUJOCO_GL`.
     """
     for name in imports.modules:
         with suppress(Exception):
             importlib.import_module(name)
-    return set(imports.modules) <= set(sys.modules) and imports.surroundings == _surroundings()
+    return set(imports.modules) <= set(sys.modules) and imports.environment == _environment()
 
 
 def _is_installed(name: str) -> bool:
@@ -54,5 +54,5 @@ def _is_installed(name: str) -> bool:
     return "-packages/" in str(getattr(module, "__dict__", {}).get("__file__"))
 
 
-def _surroundings() -> object:
+def _environment() -> object:
     return dict(os.environ), list(sys.path)

@@ -1,7 +1,6 @@
-"""A bounded look at what an env holds, as numbers that its forks can compare."""
+"""Hashes a bounded sample of an env's variables, so that forks can compare their states."""
 
 import gc
-import heapq
 import operator
 import random
 import sys
@@ -10,6 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
+from heapq import heappop, heappush
 from itertools import count, islice
 from numbers import Number
 from pathlib import PurePath
@@ -18,72 +18,76 @@ from typing import Any, TypeAlias
 
 from ..seeding import state_of
 
-Place: TypeAlias = tuple[object, ...]
-"""The way to a value. An attribute's name has a dot before it."""
-_Part: TypeAlias = tuple[int, object, Any]
-"""How much further from the env a value is than what holds it, its key, and the value."""
+Location: TypeAlias = tuple[object, ...]
+"""The keys that lead from a root to a value. An attribute's name has a dot before it."""
+Snapshot: TypeAlias = dict[Location, int]
+"""The hash of the value at each location."""
+_Child: TypeAlias = tuple[int, object, Any]
+"""A value inside another: its added distance from the env, its key, and the value itself."""
 
 LENGTH = "len()"
-_MOST_VALUES = 5000
-_ENDS = 16  # the items that are read at each end of a container
-_MOST_BYTES = 2**12  # of a text, at each end
-# These count their own calls and descriptors, and deal no problems.
-_PLUMBING = (
+_MAX_VALUES = 5000
+_ITEMS_PER_END = 16  # of a container
+_BYTES_PER_END = 2**12  # of a text
+_CONTAINERS = list, tuple, deque, dict, set, frozenset
+# Objects from these packages count calls and descriptors, but never choose an env's problem.
+_INFRASTRUCTURE = (
     *("asyncio.", "concurrent.", "logging.", "multiprocessing.", "socket.", "subprocess."),
     *("threading.", "_io.", "tempfile.", "typing.", "anyio.", "fastmcp.", "mcp.", "starlette."),
     *("fastapi.", "flask.", "a2wsgi.", "rollout_host."),
 )
-_NOT_THE_ENVS = (*_PLUMBING, "__main__.", "openenv.", "rollout.", "rollout_")
-_WAYS_IN = ("_env", "_app", "app", "router", "endpoint", "state", "_state", "config")
+_NOT_ENV_MODULES = (*_INFRASTRUCTURE, "__main__.", "openenv.", "rollout.", "rollout_")
+_WRAPPER_ATTRIBUTES = ("_env", "_app", "app", "router", "endpoint", "state", "_state", "config")
 
 
-def roots_of(holder: Any) -> Iterator[Any]:
-    """From an `Instance`, yield its env, and the handlers and state of its app."""
-    if isinstance(holder, dict) or not _is_plumbing(type(holder)):
-        yield holder
+def roots_of(wrapper: Any) -> Iterator[Any]:
+    """Yield the env inside an `Instance`, and the handlers and state of its app."""
+    if isinstance(wrapper, dict) or not _is_infrastructure(type(wrapper)):
+        yield wrapper
         return
-    held = getattr(holder, "__dict__", {})
-    handlers = *held.get("routes", ()), *held.get("view_functions", {}).values()
-    for each in (*(held[name] for name in _WAYS_IN if name in held), *handlers):
+    attributes = getattr(wrapper, "__dict__", {})
+    wrapped = (attributes[name] for name in _WRAPPER_ATTRIBUTES if name in attributes)
+    handlers = *attributes.get("routes", ()), *attributes.get("view_functions", {}).values()
+    for each in (*wrapped, *handlers):
         yield from roots_of(each)
 
 
-def own_modules(roots: Iterable[Any]) -> dict[str, ModuleType]:
-    """Return those that are not installed, and those in the package of one of the roots."""
+def env_modules(roots: Iterable[Any]) -> dict[str, ModuleType]:
+    """Return the loaded modules that are not installed, or are in the package of a root."""
     packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in roots}
     library, found = sysconfig.get_path("stdlib"), {}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if file and not f"{name}.".startswith(_NOT_THE_ENVS):
+        if file and not f"{name}.".startswith(_NOT_ENV_MODULES):
             is_installed = "-packages/" in file
             if name.partition(".")[0] in packages if is_installed else not file.startswith(library):
                 found[name] = module
     return found
 
 
-def snapshot(roots: dict[str, Any], own: Collection[str] = ()) -> dict[Place, int]:
-    """Hash the values nearest to the roots. `own` names the modules whose code is looked into."""
-    found: dict[Place, int] = {}
-    met: dict[int, Any] = {}
-    waiting: list[tuple[int, int, Place, Iterable[_Part]]] = []
+def snapshot(roots: dict[str, Any], modules: Collection[str] = ()) -> Snapshot:
+    """Hash the values nearest to the roots. Classes and functions are entered if in `modules`."""
+    found: Snapshot = {}
+    visited: dict[int, Any] = {}
+    waiting: list[tuple[int, int, Location, Iterable[_Child]]] = []
     waiting.append((0, 0, (), [(0, *each) for each in roots.items()]))
-    while waiting and len(found) + len(met) < _MOST_VALUES:
-        distance, _, place, parts = heapq.heappop(waiting)
+    while waiting and len(found) + len(visited) < _MAX_VALUES:
+        distance, _, location, children = heappop(waiting)
         with suppress(Exception):  # any object may refuse to be looked at
-            for step, key, value in parts:
+            for step, key, value in children:
                 if (number := value if key is LENGTH else _hash_if_plain(value)) is not None:
-                    found[*place, key] = number
-                elif id(value) not in met:
-                    met[id(value)] = value
-                    later = distance + step, len(met), (*place, key), _parts(value, own)
-                    heapq.heappush(waiting, later)
+                    found[*location, key] = number
+                elif id(value) not in visited:
+                    visited[id(value)] = value
+                    inside = _children(value, modules)
+                    heappush(waiting, (distance + step, len(visited), (*location, key), inside))
     return found
 
 
 def _hash_if_plain(value: Any) -> int | None:
     kind = type(value)
     if issubclass(kind, str | bytes | bytearray):
-        return hash(repr(value[:_MOST_BYTES] + value[-_MOST_BYTES:]))
+        return hash(repr(value[:_BYTES_PER_END] + value[-_BYTES_PER_END:]))
     if issubclass(kind, int):
         return hash(hex(value))
     if value is None or issubclass(kind, Number | date | PurePath | range | count):
@@ -91,47 +95,45 @@ def _hash_if_plain(value: Any) -> int | None:
     return None
 
 
-def _parts(holder: Any, own: Collection[str]) -> Iterator[_Part]:
-    """The env's attributes count as nearer than a library's, and both as nearer than data."""
-    kind = type(holder)
+def _children(parent: Any, modules: Collection[str]) -> Iterator[_Child]:
+    """Yield what an object holds. The env's attributes are nearest, then a library's, then data."""
+    kind = type(parent)
     if issubclass(kind, type | FunctionType | ModuleType):
-        yield 0, "name", holder.__name__
-        if getattr(holder, "__module__", holder.__name__) not in own:
+        yield 0, "name", parent.__name__
+        if getattr(parent, "__module__", parent.__name__) not in modules:
             return
         for name in "__closure__", "__defaults__", "__bases__":
-            yield from ((1, (name, n), it) for n, it in enumerate(getattr(holder, name, ()) or ()))
-    elif (
-        issubclass(kind, list | tuple | deque | dict | set | frozenset)
-        or kind.__name__ == "ndarray"
-    ):
-        yield from _items(holder)
-    elif _is_plumbing(kind):
+            yield from ((1, (name, n), it) for n, it in enumerate(getattr(parent, name, ()) or ()))
+    elif issubclass(kind, _CONTAINERS) or kind.__name__ == "ndarray":
+        yield from _items(parent)
+    elif _is_infrastructure(kind):
         return
     elif issubclass(kind, random.Random) or hasattr(kind, "manual_seed"):
-        yield 0, "state", hash(state_of(holder))
-    elif not hasattr(holder, "__dict__"):  # it has slots, or is written in C, as most iterators are
-        yield 0, "left", operator.length_hint(holder) if issubclass(kind, Iterator) else 0
-        yield from ((1, n, each) for n, each in enumerate(gc.get_referents(holder)[:_ENDS]))
-    if kind.__module__ in own:
+        yield 0, "state", hash(state_of(parent))
+    elif not hasattr(parent, "__dict__"):  # it has slots, or is written in C, as most iterators are
+        yield 0, "left", operator.length_hint(parent) if issubclass(kind, Iterator) else 0
+        yield from ((1, n, it) for n, it in enumerate(gc.get_referents(parent)[:_ITEMS_PER_END]))
+    if kind.__module__ in modules:
         yield 1, "class", kind
-    step = 1 if kind.__module__ in own or kind.__module__ == "builtins" else 2
-    for name, value in list(islice(getattr(holder, "__dict__", {}).items(), _MOST_VALUES)):
+    step = 1 if kind.__module__ in modules or kind.__module__ == "builtins" else 2
+    for name, value in list(islice(getattr(parent, "__dict__", {}).items(), _MAX_VALUES)):
         if not (name.startswith("__") and name.endswith("__")):
             yield step, f".{name}", value
 
 
-def _items(holder: Any) -> Iterator[_Part]:
-    """An item keeps its key as the container grows, so growth alone changes only the length."""
-    is_array = type(holder).__name__ == "ndarray"
-    yield 0, LENGTH, (size := holder.size if is_array else len(holder))
-    if isinstance(holder, dict):
-        items = dict.items(holder)
-        for key, value in (*islice(items, 4 * _ENDS), *islice(reversed(items), _ENDS)):
+def _items(container: Any) -> Iterator[_Child]:
+    """Yield the length and the end items, keyed so that appending changes only the length."""
+    is_array = type(container).__name__ == "ndarray"
+    yield 0, LENGTH, (size := container.size if is_array else len(container))
+    if isinstance(container, dict):
+        items = dict.items(container)
+        first, last = islice(items, 4 * _ITEMS_PER_END), islice(reversed(items), _ITEMS_PER_END)
+        for key, value in (*first, *last):
             yield 2, hash(key), value
-    elif not isinstance(holder, set | frozenset):
-        for n in sorted({*range(size)[:_ENDS], *range(size)[-_ENDS:]}):
-            yield 3, n, holder.item(n) if is_array else holder[n]
+    elif not isinstance(container, set | frozenset):
+        for n in sorted({*range(size)[:_ITEMS_PER_END], *range(size)[-_ITEMS_PER_END:]}):
+            yield 3, n, container.item(n) if is_array else container[n]
 
 
-def _is_plumbing(kind: type) -> bool:
-    return f"{kind.__module__}.".startswith(_PLUMBING)
+def _is_infrastructure(kind: type) -> bool:
+    return f"{kind.__module__}.".startswith(_INFRASTRUCTURE)
