@@ -50,18 +50,19 @@ if typing.TYPE_CHECKING:
     from .loadtest.load_result import LoadResult as LoadResult
     from .loadtest.results import Latency as Latency
     from .loadtest.results import LevelResult as LevelResult
+    from .options import RetryPolicy as RetryPolicy
+    from .options import Timeouts as Timeouts
     from .pool.context import PoolStats as PoolStats
     from .pool.local import Local as Local
     from .pool.pool import Pool as Pool
     from .pool.session import Session as Session
-    from .pool.settings import RetryPolicy as RetryPolicy
-    from .pool.settings import Timeouts as Timeouts
     from .pool.sync import SyncPool as SyncPool
     from .pool.sync import SyncSession as SyncSession
     from .reports.api import Report as Report
     from .reports.api import report as report
     from .reports.results import CellScore as CellScore
     from .reports.results import Comparison as Comparison
+    from .runs.api import rescore as rescore
     from .runs.api import run as run
     from .runs.api import sweep as sweep
     from .runs.result import CellResult as CellResult
@@ -99,11 +100,11 @@ _HOMES = {
     ".pool.context": "PoolStats",
     ".pool.pool": "Pool",
     ".pool.session": "Session",
-    ".pool.settings": "RetryPolicy Timeouts",
+    ".options": "RetryPolicy Timeouts",
     ".pool.sync": "SyncPool SyncSession",
     ".reports.api": "Report report",
     ".reports.results": "CellScore Comparison",
-    ".runs.api": "run sweep",
+    ".runs.api": "rescore run sweep",
     ".runs.result": "CellResult RunResult",
 }
 

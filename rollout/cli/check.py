@@ -84,7 +84,7 @@ def command(
         transport=env.transport,
         wire=env.wire,
         timeouts=env.timeouts,
-        max_reply_bytes=env.max_reply_bytes,
+        max_reply_bytes=env.options.max_reply_bytes,
     )
     report = anyio.run(_with_progress, work, f"Checking {env.label}")
     if report.settings and (adapter := click.get_current_context().params["adapter"]):

@@ -1,6 +1,5 @@
 """`rollout export`."""
 
-import math
 from pathlib import Path
 
 import click
@@ -11,11 +10,11 @@ from ..pages.units import counted
 from ..reports.api import output_path
 from ..reports.export import Export
 from ..reports.summary import distinct
-from .flags import option
+from .flags import Command, option
 from .terminal import show_note
 
 
-@click.command("export")
+@click.command("export", cls=Command)
 @click.argument("directories", metavar="DIR...", nargs=-1, required=True, type=Path)
 @option(
     "--format [chat|parquet]",
@@ -30,8 +29,6 @@ def command(
     directories: tuple[Path, ...], form: str, out: Path, overwrite: bool, min_score: float | None
 ) -> None:
     """Write stored episodes as chats or as a table."""
-    if min_score is not None and not math.isfinite(min_score):
-        raise UsageError(f"--min-score is {min_score}; use a finite number")
     export = Export(distinct(directories), min_score)
     try:
         if output_path(out).is_file() and not overwrite:

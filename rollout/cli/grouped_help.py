@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-
-def flag_of(parameter: click.Parameter) -> str:
-    return max(parameter.opts, key=len).removeprefix("--")
+from .flags import flag_of as flag_of
 
 
 def grouped(groups: Mapping[str, Sequence[str]], rest: str) -> type[click.Command]:

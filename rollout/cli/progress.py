@@ -16,8 +16,7 @@ from rollout_transports.errors import RolloutError
 from ..runs.driver import Driver
 from ..runs.rescoring import Rescorer
 from ..runs.result import CellResult, RunResult
-from .gate import Gate
-from .summary import Ending, gated, show_notes
+from .summary import Ending, show_notes
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
@@ -26,7 +25,7 @@ _SLOW = 10  # seconds, after which the oldest episode in play is named
 Work = Driver | Rescorer
 
 
-def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) -> NoReturn:
+def run_in_terminal(driver: Work, show: Callable[[Ending], None]) -> NoReturn:
     """Run the job with a progress display, call `show` if it ever started, and exit."""
 
     async def main() -> int:
@@ -41,10 +40,9 @@ def run_in_terminal(driver: Work, gate: Gate, show: Callable[[Ending], None]) ->
             driver.result.error = str(error)
         if driver.started:
             interrupted = code == INTERRUPTED
-            cells = [] if interrupted else [gated(cell) for cell in driver.result.cells]
-            show(ending := Ending(driver.result, interrupted, gate.breaches(cells)))
+            breaches = [] if interrupted else driver.result.breaches
+            show(ending := Ending(driver.result, interrupted, breaches))
             show_notes(ending, can_retry=isinstance(driver, Driver))
-            code = code or int(bool(ending.breaches))
         if driver.result.error:
             show_error(driver.result.error)
         if code or any("policy_error" in cell.outcomes for cell in driver.result.cells):

@@ -12,6 +12,7 @@ import click
 from rollout_envs.adapters.registry import adapter_called
 from rollout_transports.errors import UsageError
 
+from ..options import ScoreOptions
 from ..pages.units import counted
 from ..pool.env_settings import EnvSettings
 from ..runs.replay_plan import plan_for, require_adapter, stored_addresses
@@ -19,14 +20,15 @@ from ..runs.replaying import Replayed, Replayer
 from ..runs.rescoring import NewScores
 from ..store.format import Cell
 from ..store.reader import read_manifest
-from .flags import COUNT, option
-from .options import env_settings, json_option, pool_options, score_options
+from .flags import Command, flags_of, option
+from .options import env_flags, env_settings, json_option
 from .terminal import err, out, plain, show_json
 
 _SHOWN = 100  # characters of a value
+_COMMON = ["only", "out", "reset", "force", "concurrency", "score", "adapter", "volatile", "json"]
 
 
-@click.command("replay")
+@click.command("replay", cls=Command, common=_COMMON)
 @click.argument("directory", metavar="DIR", type=Path)
 @click.argument("env", nargs=-1)
 @option("--only NAME", "Replay only this env or cell of a sweep.")
@@ -38,10 +40,10 @@ _SHOWN = 100  # characters of a value
 )
 @option("--reset JSON", "The secret reset arguments, which are not stored.")
 @option("--force", "Replay although it repeats the env's side effects.")
-@click.option("--concurrency", type=COUNT, default=16, show_default=True, metavar="N")
-@score_options
+@option("--concurrency N", "Sessions at once.", default=16, show_default=True)
+@flags_of(ScoreOptions, "scoring", "Scores")
 @json_option
-@pool_options
+@env_flags(pooled=True)
 def command(
     directory: Path,
     env: tuple[str, ...],
@@ -50,9 +52,7 @@ def command(
     reset: dict[str, Any] | None,
     force: bool,
     concurrency: int,
-    score: Any,
-    metrics: dict[str, Any],
-    missing_reward: float | None,
+    scoring: dict[str, Any],
     as_json: bool,
     **flags: Any,
 ) -> None:
@@ -60,11 +60,11 @@ def command(
 
     It exits with 1 if any reply or score differs.
     """
-    cells = _chosen(read_manifest(directory).cells, only, bool(env or flags["command"]))
-    scores = NewScores(score, metrics, missing_reward)
+    cells = _choose_cells(read_manifest(directory).cells, only, bool(env or flags["command"]))
+    scores = NewScores(**scoring)
     with redirect_stdout(sys.stderr):  # a function's module may print
-        plans = [plan_for(each, _reach(each, env, flags), scores, concurrency) for each in cells]
-        if metrics and any(plan.scoring is None for plan in plans):
+        plans = [plan_for(each, _settings_for(each, env, flags), scores, concurrency) for each in cells]
+        if scores.metrics and any(plan.scoring is None for plan in plans):
             raise UsageError("a function scored these episodes; give it as --score as well")
         if new is None and any(plan.scores_anew for plan in plans):
             raise UsageError("new scores need somewhere to go; add --out")
@@ -95,24 +95,24 @@ def command(
     sys.exit(int(bool(counts["different"] or counts["lost"] or not counts["same"])))
 
 
-def _chosen(cells: list[Cell], only: str | None, has_env: bool) -> list[Cell]:
+def _choose_cells(cells: list[Cell], only: str | None, has_env: bool) -> list[Cell]:
     names = ", ".join(dict.fromkeys(cell.env for cell in cells))
     chosen = [cell for cell in cells if only in (None, cell.env, cell.id)]
     if only is not None and not chosen:
         raise UsageError(f"no env or cell is called {only!r}; use {names}")
     if has_env and len({cell.env for cell in chosen}) > 1:
-        raise UsageError(f"it holds several envs, and ENV is one; add --only with one of {names}")
+        raise UsageError(f"the directory holds several envs, and ENV is one; add --only with one of {names}")
     return chosen
 
 
-def _reach(cell: Cell, env: tuple[str, ...], given: dict[str, Any]) -> EnvSettings:
-    """What the user did not say is as the cell was played."""
+def _settings_for(cell: Cell, env: tuple[str, ...], given: dict[str, Any]) -> EnvSettings:
+    """Return the env's settings, taking from the stored cell what the flags leave out."""
     flags, wire = dict(given), cell.settings.get("wire")
     if not (env or flags["command"] or (env := stored_addresses(cell))):
-        raise UsageError("its env was a program, which is not started on a file's word; give ENV")
+        raise UsageError("its env was a program, and a stored command is never run; give ENV")
     flags["adapter"] = flags["adapter"] or adapter_called(cell.settings.get("adapter"))
     if not flags["wire"] and isinstance(wire, dict):
-        flags["wire"] = tuple(f"{key}={value}" for key, value in wire.items())
+        flags["wire"] = {key: str(value) for key, value in wire.items()}
     if cell.reads_shapes and not flags["transport"]:
         flags["transport"] = "http"
     return env_settings(env, flags)
@@ -130,14 +130,14 @@ def _show(result: Replayed, new: Path | None) -> None:
     for name, each in sorted(result.fields.items(), key=lambda pair: -pair[1].episodes):
         where = f"step {each.first.step}" if each.first.step else "the reset"
         said = f" in {counted(each.episodes, 'episode')}, first at {where} of {each.episode}"
-        out.print(plain("\n") + plain(_line(name), "bold") + plain(_line(said)), soft_wrap=True)
+        out.print(plain("\n") + plain(_one_line(name), "bold") + plain(_one_line(said)), soft_wrap=True)
         # Long values are shown from just before where they part.
         same = len(os.path.commonprefix([each.first.was, each.first.now]))
         start = same - _SHOWN // 4 if same > _SHOWN // 2 else 0
         for label, value in ("was", each.first.was), ("now", each.first.now):
             shown = "…" * bool(start) + value[start : start + _SHOWN]
             shown += "…" * (len(value) > start + _SHOWN)
-            out.print(plain(f"  {label} {_line(shown)}"), soft_wrap=True)
+            out.print(plain(f"  {label} {_one_line(shown)}"), soft_wrap=True)
     notes = []
     if any(each.first.step == 0 for each in result.fields.values()):
         notes.append("A reset that differs may only be random, if the env ignores the task's seed.")
@@ -160,5 +160,5 @@ def _show(result: Replayed, new: Path | None) -> None:
         out.print(plain("\n" + "\n".join(notes)), soft_wrap=True)
 
 
-def _line(text: str) -> str:
+def _one_line(text: str) -> str:
     return text.replace("\n", "\\n")

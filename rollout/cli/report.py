@@ -2,22 +2,24 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from rollout_transports.errors import RolloutError, UsageError
 
-from ..reports.api import report
-from .flags import COUNT
-from .gate import Gate, Gated, gate_options, max_unknown_option
-from .options import figure_options, json_option
+from ..options import GateOptions
+from ..reports.api import figures_in, report
+from ..runs.gate import Gate, Gated
+from .flags import COUNT, Command
+from .options import figure_options, gate_options, json_option
 from .scores import show_scores
 from .terminal import show_error, show_json, show_note
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command("report")
+@click.command("report", cls=Command)
 @click.argument("directories", metavar="DIR...", nargs=-1, required=True)
 @click.option("--html", type=_FILE, help="The page. DIR/report.html, or ./report.html for several.")
 @click.option("--no-html", is_flag=True, help="Write no page.")
@@ -26,7 +28,6 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @figure_options
 @click.option("-k", "ks", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
 @gate_options
-@max_unknown_option()
 @json_option
 def command(
     directories: tuple[str, ...],
@@ -37,8 +38,7 @@ def command(
     success_at: float,
     success: str | None,
     by: str | None,
-    gate: Gate,
-    max_unknown: float,
+    gate: dict[str, Any],
     ks: tuple[int, ...],
     as_json: bool,
 ) -> None:
@@ -51,13 +51,14 @@ def command(
     if len(set(paths)) < len(paths):
         raise UsageError("two outputs have the same path; give each its own")
 
+    required = Gate(GateOptions(**gate))
     result = report(
-        *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=max_unknown
+        *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=required.max_unknown
     )
-    gate.require_known({name for cell in result.cells for name in cell.metrics})
-    cells = zip(result.cells, result.figures, strict=True)
+    required.require_known({name for cell in result.cells for name in cell.metrics})
+    cells = zip(result.cells, figures_in(result), strict=True)
     gated = [Gated(f"{it.label} on {it.env}", figures, it.doubts, it.owed) for it, figures in cells]
-    breaches = gate.breaches(gated)
+    breaches = required.breaches(gated)
     ok = result.ok and not breaches
     if as_json:
         show_json(result.to_dict() | {"ok": ok, "breaches": breaches})

@@ -1,5 +1,6 @@
 """`rollout run`."""
 
+import json
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -12,132 +13,73 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
 from ..episodes.figures import Mean
-from ..episodes.rules import DEFAULT_MAX_STEPS, MAX_FAILURE_RATE, reaches
-from ..episodes.scoring import SCORE_TIMEOUT
+from ..episodes.rules import reaches
+from ..options import (
+    GateOptions,
+    ModelOptions,
+    PlayOptions,
+    PolicyOptions,
+    RunOptions,
+    StorageOptions,
+    TaskOptions,
+)
 from ..pool.env_settings import EnvSettings
 from ..reports import wording as say
+from ..runs.api import DEFAULT_ENV, preview
 from ..runs.driver import Driver
-from ..runs.planning import plan_run, stored_at
-from ..runs.preview import preview
+from ..runs.planning import plan_run
 from ..runs.result import CellResult, RunResult
-from ..runs.sweep_file import DEFAULT_CONCURRENCY, Playing, parse_table
-from ..tasks.task_set import DEFAULT_EPISODES
-from .flags import COUNT, SHARE, option, parameters_of
-from .gate import Gate, gate_options, max_unknown_option
-from .grouped_help import flag_of, grouped
-from .model import model_options, show_request
-from .options import (
-    env_options,
-    env_parameters,
-    json_option,
-    ray_options,
-    score_options,
-    storage_options,
-)
+from .flags import Command, flags_of, option
+from .options import env_options, gate_options, json_option, ray_options, storage_options
 from .progress import run_in_terminal
 from .summary import Ending, call_json, cell_json, steps_per_second
 from .terminal import out, plain, show_json
 
-_GROUPS = {
-    "Common options": [
-        *("policy", "model", "base-url", "episodes", "tasks", "samples", "concurrency"),
-        *("score", "out", "json", "help"),
-    ],
-    "Tasks and episodes": [
-        *("split", "first-seed", "reset", "meta", "same-start", "max-steps", "policy-timeout"),
-    ],
-    "Scores and gates": [
-        *("metric", "missing-reward", "penalty", "max-failure-rate", "strict", "threshold"),
-        *("forfeit-reward", "score-timeout", "max-unknown"),
-    ],
-    "The run directory": ["name", "retry-failed", "retry-episodes", "moved", "accept-changes"],
-    "The model": ["show-prompt", *map(flag_of, parameters_of(model_options))],
-    "Reaching the env": list(map(flag_of, env_parameters(pooled=False))),
-}
+_COMMON = [
+    *("policy", "model", "base-url", "episodes", "tasks", "samples", "concurrency", "max-steps"),
+    *("score", "threshold", "out", "json"),
+]
 
 
-@click.command("run", cls=grouped(_GROUPS, "Recovery and scale"))
-@option("--policy MODULE:FUNCTION", "Or random, or a builtin env's: best.")
-@option(
-    "--tasks FILE",
-    "Reset arguments: JSON Lines, JSON, CSV, TSV, Parquet, or hf:OWNER/NAME[:CONFIG][@SPLIT].",
-)
-@option("--split NAME", "Take the tasks from the server's Task API.")
-@option(
-    "--episodes N",
-    f"Seeds 0..N-1, or the first N tasks.  [default: {DEFAULT_EPISODES} seeds, or all tasks]",
-)
-@option("--first-seed N", "Count the seeds from here.", type=int)
-@option("--reset JSON", "Reset arguments to add to every task.")
-@option("--samples K", "Episodes of each task.", type=COUNT, default=1)
-@option("--same-start", "Make a task's samples forks of one reset.")
-@option(
-    "--concurrency C",
-    f"Sessions at once.  [default: {DEFAULT_CONCURRENCY}]",
-    type=COUNT,
-    default=DEFAULT_CONCURRENCY,
-)
-@option(
-    "--max-steps N",
-    f"Truncate an episode here. Without it, one of {DEFAULT_MAX_STEPS:,} steps has no score.",
-)
-@score_options
-@option(
-    "--score-timeout S",
-    f"Leave an episode unscored if a scorer takes longer.  [default: {SCORE_TIMEOUT:g}]",
-    default=SCORE_TIMEOUT,
-)
-@option("--meta COLUMN", "Keep it from the env. Repeatable.", multiple=True)
-@option("--penalty R", "The reward if a step fails in the env.")
-@option("--policy-timeout S", "Fail an episode whose action takes longer.")
-@option(
-    "--max-failure-rate SHARE",
-    f"Stop if more of the last 50 episodes fail.  [default: {MAX_FAILURE_RATE}]",
-    default=MAX_FAILURE_RATE,
-)
+@click.command("run", cls=Command, common=_COMMON)
+@flags_of(PolicyOptions, "policy", "The policy")
+@flags_of(TaskOptions, "tasks", "Tasks")
+@flags_of(RunOptions, "playing", "Playing and scoring", without=TaskOptions.model_fields)
 @gate_options
-@max_unknown_option()
 @storage_options
-@json_option
-@option("--chaos RATE", "Cut this share of requests.", type=SHARE, default=0.0)
-@option("--name TEXT", "What reports call the env.  [default: its address]")
-@model_options
+@flags_of(ModelOptions, "model", "The model")
+@env_options(default=DEFAULT_ENV, pooled=True)
+@option("--name TEXT", "What reports call the env. By default its address.")
 @option("--show-prompt", "Print the model's first request, and stop.")
+@json_option
 @ray_options
-@env_options(default="builtin:guess", pooled=True)
 def command(
     env: EnvSettings,
     *,
+    policy: dict[str, Any],
+    tasks: dict[str, Any],
+    playing: dict[str, Any],
+    gate: dict[str, Any],
     storage: dict[str, Any],
-    gate: Gate,
-    max_unknown: float,
-    meta: tuple[str, ...],
-    as_json: bool,
-    name: str | None,
-    max_failure_rate: float,
-    reset: dict[str, Any] | None,
-    ray: Cluster | None,
-    policy: str | None,
     model: dict[str, Any],
+    name: str | None,
     show_prompt: bool,
-    **settings: Any,
+    as_json: bool,
+    ray: Cluster | None,
 ) -> None:
     """Play episodes of one policy on ENV, and print their mean score.
 
     ENV is a folder such as ./my_env, a URL, or a Space as owner/name. It is builtin:guess unless
     given, and several are replicas of one env.
     """
-    if storage["out"] is None and (storage["retry_failed"] or storage["retry_episodes"]):
-        flag = "--retry-failed" if storage["retry_failed"] else "--retry-episodes"
+    if "out" not in storage and storage.keys() & {"retry_failed", "retry_episodes"}:
+        flag = "--retry-failed" if "retry_failed" in storage else "--retry-episodes"
         raise UsageError(f"{flag} needs the run's directory; add --out DIR")
-    table = model if policy is None else {"policy": policy, **model}
-    settings |= {"reset": reset or {}, "meta": list(meta)}
-    playing = parse_table(Playing, settings)
-    gate.require_known(playing.metrics)
+    options = RunOptions(**tasks, **playing), GateOptions(**gate), StorageOptions(**storage)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        spec = plan_run(playing, env, table, name, max_failure_rate, max_unknown)
+        spec = plan_run(env, policy | model, name, *options)
     if show_prompt:
-        return (show_json if as_json else show_request)(anyio.run(preview, spec))
+        return (show_json if as_json else _show_request)(anyio.run(preview, spec))
 
     def show(ending: Ending) -> None:
         [cell] = ending.result.cells
@@ -146,11 +88,25 @@ def command(
         elif cell.finished:
             out.print(_table(ending.result))
 
-    run_in_terminal(Driver(stored_at(spec, **storage), ray), gate, show)
+    run_in_terminal(Driver(spec, ray), show)
+
+
+def _show_request(request: dict[str, Any]) -> None:
+    rest = dict(request)
+    parts = [(each["role"], each["content"]) for each in rest.pop("messages", ())]
+    if "text" in rest:
+        parts.append((f"{len(rest.pop('prompt')):,} tokens", rest.pop("text")))
+    if rest:
+        parts.append(("the rest of the request", json.dumps(rest, indent=2, ensure_ascii=False)))
+    for title, content in parts:
+        out.print(plain(f"[{title}]", "bold"))
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            out.print(plain(part.get("text", "(an image)")), soft_wrap=True)
+        out.print()
 
 
 def _mean(mean: Mean, cell: CellResult) -> str:
-    """The range comes first if too many episodes are unknown."""
+    """Word a mean, with its range in front if too many episodes are unknown."""
     value, span, unknown = mean.value, mean.range(), mean.unknown
     if value is None or span is None:
         return "not known" if unknown else "none given"

@@ -29,7 +29,7 @@ from ..pool.local import located, names_a_local_env, shared_paths
 from .flags import PAUSE, option
 from .grouped_help import flag_of, grouped
 from .main import OWN_PROCESS
-from .options import env_parameters, env_settings, json_option, wire_keys
+from .options import env_parameters, env_settings, json_option
 from .terminal import err, plain, show_json
 
 _USUAL_SOCKETS = 16_384
@@ -39,7 +39,7 @@ _BUILTIN, _HOST, _GATEWAY = "a builtin env", "hosted code", "a gateway"
 _CODE = re.compile(r"[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*")
 
 # The shared options that mean something else here, or nothing: a gateway reuses no env.
-_NOT_SHARED = ("token_env", "max_sessions", "reuse", "idle_timeout")
+_NOT_SHARED = ("token_env", "max_sessions", "reuse", "idle_timeout", "chaos")
 _SHARED = [each for each in env_parameters(pooled=True) if each.name not in _NOT_SHARED]
 _GROUPS = {
     (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help"],
@@ -157,7 +157,7 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
         max_disk=flags["max_disk"],
         reuse=flags["reuse"],
         public=flags["public"],
-        wire=as_wire(wire_keys(flags["wire"])),
+        wire=as_wire(flags["wire"]),
         **{key: flags[key] for key in own},
     )
     given = {}

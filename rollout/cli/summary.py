@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..runs.result import CellResult, RunResult
-from .gate import Gated
 from .terminal import show_error, show_note
 
 _ERROR_WIDTH = 400
@@ -18,10 +17,6 @@ class Ending:
     result: RunResult
     interrupted: bool
     breaches: list[str]
-
-
-def gated(cell: CellResult) -> Gated:
-    return Gated(cell.id, cell.figures, cell.doubts, cell.figures.missing)
 
 
 def cell_json(cell: CellResult) -> dict[str, Any]:

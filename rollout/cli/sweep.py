@@ -14,29 +14,26 @@ from ..episodes.backend import Cluster
 from ..episodes.rules import REWARD
 from ..reports.api import report
 from ..runs.driver import Driver
-from ..runs.planning import plan_sweep, stored_at
 from ..runs.result import RunResult
-from .flags import option
-from .gate import Gate, gate_options, max_unknown_option
-from .options import json_option, ray_options, storage_options
+from ..runs.sweep_file import plan_sweep
+from .flags import Command, option
+from .options import gate_options, json_option, ray_options, storage_options
 from .progress import run_in_terminal
 from .scores import show_scores
 from .summary import Ending, call_json, cell_json
 from .terminal import out, plain, show_json
 
 
-@click.command("sweep")
+@click.command("sweep", cls=Command)
 @click.argument("file", type=click.Path(path_type=Path))
 @gate_options
-@max_unknown_option(default=None)  # the file may set it
 @storage_options
 @option("--dry-run", "Print the plan and what is missing, and stop.")
 @json_option
 @ray_options
 def command(
     file: Path,
-    gate: Gate,
-    max_unknown: float | None,
+    gate: dict[str, Any],
     storage: dict[str, Any],
     dry_run: bool,
     as_json: bool,
@@ -48,11 +45,9 @@ def command(
     """
     sys.path.append(str(file.parent.resolve()))  # for policies that are kept beside it
     with redirect_stdout(sys.stderr):  # a policy's module may print as it loads
-        spec = plan_sweep(file, max_unknown)
-    gate.require_known({name for env in spec.envs for name in env.scoring.specs} - {REWARD})
-    driver = Driver(stored_at(spec, **storage), ray)
+        driver = Driver(plan_sweep(file, **gate, **storage), ray)
     if not dry_run:
-        run_in_terminal(driver, gate, partial(show_cells, as_json=as_json))
+        run_in_terminal(driver, partial(show_cells, as_json=as_json))
     plan = anyio.run(driver.dry_run)
     if as_json:
         show_json({"out": str(plan.directory), "cells": [cell_json(cell) for cell in plan.cells]})
@@ -61,6 +56,7 @@ def command(
 
 
 def show_cells(ending: Ending, as_json: bool) -> None:
+    """Print the scores of a sweep's cells, or how far they came if it was interrupted."""
     result = ending.result
     # A report reads every row again, which Ctrl-C should not have to wait for.
     whole = not ending.interrupted and any(cell.finished for cell in result.cells)

@@ -14,13 +14,14 @@ from ..reports.api import checked_success
 from ..reports.catalogue import Catalogue
 from ..reports.transcripts import IMAGE, RAW
 from ..reports.viewer import serving
+from .flags import Command
 from .options import figure_options, json_option
 from .terminal import err, out, plain, show_json
 
 _STYLES = {"reasoning": "dim", "model": "cyan", "tool call": "cyan", "refused": "yellow"}
 
 
-@click.command("view")
+@click.command("view", cls=Command)
 @click.argument("directories", metavar="DIR...", nargs=-1, required=True, type=Path)
 @click.option("--episode", metavar="ID", help="Print this one, as [CELL:]TASK[.SAMPLE], and end.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
@@ -69,7 +70,7 @@ def _show(episode: dict[str, Any]) -> None:
 
 
 def _show_part(kind: str, text: str) -> None:
-    """Indented, so that no text can pass for a heading."""
+    """Print a labelled text, indented so that it cannot pass for a heading."""
     table = Table.grid(padding=(0, 1))
     table.add_column(width=12, style="dim", justify="right")
     table.add_column(overflow="fold")

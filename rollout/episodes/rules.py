@@ -1,22 +1,20 @@
-"""The rules that episodes are played under, what counts as failed, and the failure budget."""
+"""The rules that episodes are played under, how they count, and the budget for failures."""
 
 import math
 import traceback
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from rollout_transports.errors import (
-    RolloutError,
-    TooManyFailures,
-    UsageError,
-)
+from pydantic import Field
+
+from rollout_transports.errors import RolloutError, TooManyFailures
 from rollout_transports.host_connector import Deal, new_series
 from rollout_transports.redaction import redacted_text, remember, secrets_in
 
-from ..pool.arguments import require_counts
+from ..options import EpisodeOptions, PlayOptions
+from ..options.play import DEFAULT_MAX_STEPS as DEFAULT_MAX_STEPS
 from ..pool.twins import Twins
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
@@ -24,40 +22,29 @@ from .files import MOST_BYTES
 
 FINISHED = ("done", "truncated")
 """The outcomes of an episode that was played to its end."""
-MAX_FAILURE_RATE = 0.8
-RESTARTS = 5
-DEFAULT_MAX_STEPS = 1000  # of a run, since some envs never end an episode
+MAX_FAILURE_RATE = PlayOptions.model_fields["max_failure_rate"].default
+RESTARTS = PlayOptions.model_fields["restarts"].default
 CUT = (
     f"it was cut at the default limit of {DEFAULT_MAX_STEPS:,} steps, so its score is not known; "
     "set the limit with --max-steps (max_steps=)"
 )
-"""The reason among the `score_errors` of an episode that reached that limit."""
+"""What `score_errors` says of an episode that reached a run's default limit on steps."""
 REWARD = "reward"
 """The key of the reward among an episode's `score_errors`."""
 ABSENT = " is absent"
-"""After a score's name there: its field was not in a truncated episode, which is no failure."""
+"""Follows a score's name in `score_errors` if a truncated episode lacked that score's field."""
 RAISED_AT = "_rollout_raised_at"
-"""An attribute for an error that is to be pickled, which drops its traceback."""
+"""The attribute that keeps where an error was raised, since pickling drops its traceback."""
 
 _WINDOW = 50
 _MAX_ERROR_CHARACTERS = 4000
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """How episodes are played. `collect` explains those with no docstring."""
+class Rules(EpisodeOptions, frozen=True):
+    """The user's options for playing an episode, with what the job adds to them."""
 
-    max_steps: int | None = None
     max_steps_given: bool = True
-    """Whether the user set that limit. An episode that reaches any other has no score."""
-    restarts: int = RESTARTS
-    penalty: float | None = None
-    policy_timeout: float | None = None
-    same_start: bool = False
-    unfinished_reward: float | None = None
-    """Added if the env did not end the episode, or giving up would never be trained away."""
-    forfeit_reward: float | None = None
-    meta: tuple[str, ...] = ()
+    """Whether the user set `max_steps`. An episode that reaches any other limit has no score."""
     reads: tuple[str, ...] = ()
     """What the scores need from the env before its lease ends: `"state"`, and paths to GET."""
     file_bytes: int = MOST_BYTES
@@ -67,25 +54,28 @@ class Rules:
     env: str | None = None
     """The env's name in a mix."""
     seeds_given: bool = False
-    """Whether the seeds are the user's. An env that ignores ours is no cause for a doubt."""
-    series: str = field(default_factory=new_series, compare=False)
-    """A name for its episodes, whose resets our host counts apart from any others."""
+    """Whether the user chose the seeds. Only then is an env that ignores them doubted."""
+    series: str = Field(default_factory=new_series)
+    """Names this job's resets, which rollout's host numbers apart from those of other jobs."""
 
-    def __post_init__(self) -> None:
-        require_counts(max_steps=self.max_steps)
-        if self.restarts < 0:
-            raise UsageError(f"restarts is {self.restarts}; use 0 or more")
-        seconds = self.policy_timeout
-        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-            raise UsageError(f"policy_timeout is {seconds!r}; use seconds, more than 0")
+    @classmethod
+    def of(cls, options: EpisodeOptions, **more: Any) -> Self:
+        """Return the rules for these options, with `more` laid over them."""
+        return cls(**{name: getattr(options, name) for name in EpisodeOptions.model_fields} | more)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed, and the same `series`."""
+        return self.model_copy(update=changes)
 
     def deal(self, job: Job) -> Deal:
+        """Return the number under which the host resets the env for this job."""
         series = f"{self.series} evaluation" if job.is_evaluation else self.series
         return Deal(job.deal_number, series)
 
     def job(
         self, task: Mapping[str, Any], task_index: int, sample: int, twins: Twins | None = None
     ) -> Job:
+        """Return the job for one sample of a task, with the `meta` columns held back."""
         remember(secrets_in(task))
         if not self.meta:
             return Job(task, task_index, sample, twins=twins)
@@ -96,13 +86,14 @@ class Rules:
     def jobs(
         self, task: Mapping[str, Any], task_index: int, samples: Sequence[int]
     ) -> Iterator[Job]:
+        """Return the jobs for these samples of a task. Under `same_start` they share a reset."""
         twins = Twins(len(samples)) if self.same_start and len(samples) > 1 else None
         return (self.job(task, task_index, sample, twins) for sample in samples)
 
     def forfeits(self, error: Exception, episode: Episode) -> bool:
-        """Whether this error of its last decision is a refusal that ends it with its score so far.
+        """Return whether the error is a refused action that ends the episode as a forfeit.
 
-        A function that has put no price on a refusal pays the penalty instead, if there is one.
+        If the policy is a function and no forfeit has a price, any `penalty` applies instead.
         """
         blame, last = blame_for(error), episode.last_decision
         priced = self.forfeit_reward is not None or (last and last.reward_if_refused is not None)
@@ -110,7 +101,7 @@ class Rules:
         return blame is not None and blame.refused and not penalised
 
     def charge(self, episode: Episode) -> None:
-        """Set what the way that it ended costs. `Scoring` then scores one that finished."""
+        """Give an ended episode its penalty, or the `bonus` that `Scoring` adds to its score."""
         end = episode.error if isinstance(episode.error, EndEpisode) else None
         if episode.outcome not in FINISHED:
             episode.reward = self.penalty_for(episode.error) if episode.last_decision else None
@@ -124,7 +115,7 @@ class Rules:
             episode.bonus = sum(parts) if parts else None
 
     def penalty_for(self, error: Exception | None) -> float | None:
-        """What a step that ended in this error costs its episode."""
+        """Return the reward of an episode whose step ended in this error, if it has one."""
         blame = blame_for(error)
         return self.penalty if blame and blame.penalised else None
 
@@ -149,55 +140,62 @@ class Scored(Protocol):
 
 
 def has_failed(episode: Scored) -> bool:
-    """Whether it broke off without a score, or could not be scored. A penalty is a score."""
+    """Return whether the episode broke off or could not be scored, and paid no penalty."""
     unscorable = episode.outcome not in (None, *FINISHED) or REWARD in episode.score_errors
     return unscorable and episode.reward is None
 
 
 def failure_of(episode: Scored) -> str:
+    """Name the way in which a failed episode failed: its outcome, or "unscored"."""
     return "unscored" if episode.outcome in FINISHED else str(episode.outcome)
 
 
 def is_forfeit(episode: Scored) -> bool:
-    """Whether it ended on a turn of the policy's that made no step."""
+    """Return whether the episode ended because the policy gave no action that could be played."""
     return episode.outcome == "truncated" and episode.last_decision is not None
 
 
 def is_cut(episode: Scored) -> bool:
-    """Whether it reached a limit on steps that the user did not set."""
+    """Return whether the episode reached a limit on steps that the user did not set."""
     return episode.score_errors.get(REWARD) == CUT
 
 
 def is_scorable(episode: Scored) -> bool:
-    """Whether it finished, and not at a limit that the user did not set."""
+    """Return whether the episode finished, and not at a limit that the user did not set."""
     return episode.outcome in FINISHED and not is_cut(episode)
 
 
 def ended_by_env(episode: Episode) -> bool:
+    """Return whether the env's last reply said that the episode was done."""
     latest = episode.steps[-1] if episode.steps else episode.first
     return latest is not None and latest.done
 
 
 def is_penalised(episode: Scored) -> bool:
+    """Return whether the episode broke off, and has the penalty as its reward."""
     return episode.outcome not in FINISHED and episode.reward is not None
 
 
 def reaches(value: float | None, least: float) -> bool:
-    """Allows for rounding: ten rewards of 0.1 sum to under 1."""
+    """Return whether `value` is at least `least`, allowing for rounding in a sum of rewards."""
     return value is not None and value >= least - 1e-9 * abs(least)
 
 
 def never_began(episode: Episode) -> bool:
+    """Return whether the env was already done at the reset."""
     return episode.first is not None and episode.first.done and not episode.steps
 
 
 def is_left_out(episode: Episode) -> bool:
-    """Whether training must leave it out of both the loss and the baseline."""
+    """Return whether training must leave the episode out of both the loss and the baseline."""
     return has_failed(episode) or never_began(episode)
 
 
 def training_reward(episode: Episode) -> float | None:
-    """One that finished unpaid counts as 0, or a group's lone win would have nothing to beat."""
+    """Return the reward to train on, or `None` if the episode is left out.
+
+    One that finished unpaid counts as 0, or a group's only win would have nothing to beat.
+    """
     if is_left_out(episode):
         return None
     if episode.reward_in_group is not None:
@@ -206,7 +204,7 @@ def training_reward(episode: Episode) -> float | None:
 
 
 def has_cost(episode: Episode) -> bool:
-    """Whether one of its steps, or its score before any bonus, was below zero."""
+    """Return whether a step's reward, or the score before any bonus, was below zero."""
     score = None if episode.outcome not in FINISHED else episode.reward
     if score is not None and score < (episode.bonus or 0):
         return True
@@ -214,11 +212,12 @@ def has_cost(episode: Episode) -> bool:
 
 
 def is_unpriced_forfeit(episode: Episode) -> bool:
+    """Return whether the episode is a forfeit to which no `forfeit_reward` was added."""
     return is_forfeit(episode) and episode.bonus is None
 
 
 def training_rewards(group: Sequence[Episode]) -> list[float | None]:
-    """Each member's `training_reward`. Once steps are known to cost, quitting must not pay."""
+    """Return each member's `training_reward`, lowered where quitting would otherwise pay."""
     quits = list(map(is_unpriced_forfeit, group))
     costs = any(quits) and any(each.steps_cost or has_cost(each) for each in group)
     return fair_rewards(list(map(training_reward, group)), [costs and each for each in quits])
@@ -236,7 +235,7 @@ def fair_rewards(rewards: Sequence[float | None], quits: Sequence[bool]) -> list
 
 
 def error_text(error: BaseException) -> str:
-    """With the line that raised it, unless it is one of ours, which explain themselves."""
+    """Describe an error without secrets, and say where it was raised unless it is rollout's."""
     if isinstance(error, StoredError):
         return redacted_text(str(error))
     text = f"{type(error).__name__}: {error}"[: 2 * _MAX_ERROR_CHARACTERS]
@@ -245,6 +244,7 @@ def error_text(error: BaseException) -> str:
 
 
 def raised_at(error: BaseException) -> str:
+    """Return " (FILE:LINE)" for the place that raised the error, or "" if that is unknown."""
     if frames := traceback.extract_tb(error.__traceback__):
         return f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
     return str(vars(error).get(RAISED_AT, ""))
@@ -255,19 +255,18 @@ class StoredError(Exception):
 
 
 class FailureBudget:
-    """Raises `TooManyFailures` when too many of the last 50 episodes have failed."""
+    """Stops a job when too many of its last 50 episodes have failed.
+
+    In `training`, an episode that was done at its reset counts as failed too.
+    """
 
     def __init__(self, max_failure_rate: float, *, training: bool = False) -> None:
-        if not 0 <= max_failure_rate <= 1:
-            raise UsageError(f"max_failure_rate is {max_failure_rate}; use a share from 0 to 1")
         self._training = training
         self._most = max_failure_rate * _WINDOW
         self._recent: deque[str | None] = deque(maxlen=_WINDOW)
 
-    def observe(self, job: Job, episode: Episode) -> None:
-        self.spend(episode)
-
     def spend(self, episode: Episode) -> None:
+        """Count an episode that has ended. Raises `TooManyFailures` once the budget is spent."""
         failure = failure_of(episode) if has_failed(episode) else None
         if self._training and never_began(episode):
             failure = "no_steps"
@@ -284,4 +283,5 @@ class FailureBudget:
 
 
 def why_failed(episode: Episode) -> str | None:
+    """Return why the episode could not be scored, or else its own error, if it had one."""
     return episode.score_errors.get(REWARD, error_text(episode.error) if episode.error else None)

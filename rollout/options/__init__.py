@@ -5,17 +5,24 @@ Keywords, flags, the keys of a sweep file and the reference's tables all come fr
 
 from .base import Options, accepts, require_counts, split_keywords
 from .env import EnvOptions, RetryPolicy, Timeouts
+from .jobs import GateOptions, GroupOptions, PolicyOptions, RunOptions, StorageOptions
 from .model import ModelOptions, ServerOptions
-from .play import EpisodeOptions, PlayOptions, TaskOptions
+from .play import EpisodeOptions, PlayOptions, ScoreOptions, TaskOptions
 
 __all__ = [
     "EnvOptions",
     "EpisodeOptions",
+    "GateOptions",
+    "GroupOptions",
     "ModelOptions",
     "Options",
     "PlayOptions",
+    "PolicyOptions",
     "RetryPolicy",
+    "RunOptions",
+    "ScoreOptions",
     "ServerOptions",
+    "StorageOptions",
     "TaskOptions",
     "Timeouts",
     "accepts",

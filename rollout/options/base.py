@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
+from os import PathLike
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError
@@ -102,7 +103,7 @@ class Options(BaseModel, frozen=True, extra="forbid", defer_build=True):
     def usage(cls, name: str) -> Usage:
         """Return how the option with this name is offered."""
         found = (each for each in cls.model_fields[name].metadata if isinstance(each, Usage))
-        return next(found, Usage(flag=False))
+        return next(found, Usage(flag=False, affects_results=False))
 
     def given(self) -> dict[str, Any]:
         """Return the options that were set explicitly."""
@@ -111,6 +112,25 @@ class Options(BaseModel, frozen=True, extra="forbid", defer_build=True):
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with these options changed."""
         return type(self)(**self.given() | changes)
+
+    def decisive(self) -> dict[str, Any]:
+        """Return the options that affect results, where they differ from the defaults."""
+        fields = type(self).model_fields
+        return {
+            name: _stored_form(value)
+            for name, value in self
+            if self.usage(name).affects_results and value != fields[name].default
+        }
+
+
+def _stored_form(value: Any) -> Any:
+    """Return the name of a tokenizer or a function, and any other value as it is."""
+    if isinstance(value, PathLike) or hasattr(value, "name_or_path"):
+        return str(getattr(value, "name_or_path", value))
+    if callable(value):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}:{named.__qualname__}"
+    return value
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -72,9 +72,6 @@ class EnvOptions(Options, frozen=True):
     modal: bool = option(False, "Send MODAL_PROXY_KEY and MODAL_PROXY_SECRET.")
     ca_file: str | PathLike[str] | None = option(None, "A private certificate authority.", "PEM")
 
-    command: str | list[str] | None = option(
-        None, "Start this local server, in place of an address.", "'CMD {port}'", secret=True
-    )
     replicas: Count = option(1, "How many servers or containers to start.")
     env_vars: Names = option(
         (), "A variable for the env that is started.", "NAME[=VALUE]", flag="env-var", secret=True

@@ -90,15 +90,6 @@ class ServerOptions(Options, frozen=True):
         json.dumps(body, allow_nan=False)  # TOML has nan and inf, and JSON does not
         return body
 
-    def decisive(self) -> dict[str, Any]:
-        """Return the options that affect results, where they differ from the defaults."""
-        fields = type(self).model_fields
-        return {
-            name: _stored_form(value)
-            for name, value in self
-            if self.usage(name).affects_results and value != fields[name].default
-        }
-
 
 class ModelOptions(ServerOptions, frozen=True):
     """How a model plays: what it is shown, how its replies are read, and its limits."""
@@ -150,11 +141,3 @@ class ModelOptions(ServerOptions, frozen=True):
         return self
 
 
-def _stored_form(value: Any) -> Any:
-    """Return the name of a tokenizer or a function, and any other value as it is."""
-    if isinstance(value, PathLike) or hasattr(value, "name_or_path"):
-        return str(getattr(value, "name_or_path", value))
-    if callable(value):
-        named = value if hasattr(value, "__qualname__") else type(value)
-        return f"{named.__module__}:{named.__qualname__}"
-    return value

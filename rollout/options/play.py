@@ -76,8 +76,8 @@ class EpisodeOptions(Options, frozen=True):
         return names
 
 
-class PlayOptions(EpisodeOptions, frozen=True):
-    """How episodes are played and scored, in runs and in training alike."""
+class ScoreOptions(Options, frozen=True):
+    """The part of `PlayOptions` that says how to score, which also suits stored episodes."""
 
     score: Any = option(
         None,
@@ -94,6 +94,11 @@ class PlayOptions(EpisodeOptions, frozen=True):
     score_timeout: Seconds = option(
         600.0, "Leave an episode unscored if a scorer takes more seconds.", affects_results=False
     )
+
+
+class PlayOptions(ScoreOptions, EpisodeOptions, frozen=True):
+    """How episodes are played and scored, in runs and in training alike."""
+
     max_failure_rate: Share = option(
         0.8, "Stop if more of the last 50 episodes fail.", affects_results=False
     )

@@ -16,10 +16,10 @@ from rollout_transports.messages import Kind, StepResult
 from rollout_transports.relay import FaultRelay
 from rollout_transports.wire.shape import WireLike
 
-from .arguments import require_counts
 from .channel import run_batch
+from ..options import EnvOptions, accepts, require_counts
 from .context import PoolContext, PoolStats
-from .env_settings import MAX_HANDSHAKES, EnvSettings, Resume, Transport, pooled_connector_for
+from .env_settings import EnvSettings, pooled_connector_for
 from .lease_queue import LeaseQueue
 from .lender import Lender
 from .session import Session
@@ -35,54 +35,17 @@ class Pool:
         endpoints: A URL, `owner/space`, `./folder`, `builtin:NAME`, `docker:IMAGE`, an `Endpoint`,
             `Local`, `Command` or `Docker`, or a list of these that are replicas of one env.
         size: The most sessions to hold at once.
-        adapter: An `Adapter`, its class or its name, or an OpenEnv client class.
-        resume: How an episode goes on after its link drops. By default rollout's host keeps it,
-            and elsewhere it is replayed, if the adapter allows that.
-        retry: How long to keep trying a server that does not answer.
-        timeouts: How long to wait for a connection, a reply and a free session.
-        transport: `"ws"` or `"http"`. By default it is found out at first contact.
-        wire: The shape of a server written by hand, where it cannot be read from the server.
-        reuse: Whether one env instance may play several episodes. By default a stock server's may,
-            and rollout's host gives each episode a new process and new files. True has the host
-            keep both, for speed. False gives every lease a new socket, on any server.
-        max_handshakes: The most connection attempts at once.
-        max_reply_bytes: A longer reply is a `ProtocolError`.
+        **options: How to reach the env, such as `adapter`, `resume`, `reuse`, `timeouts`, `retry`
+            and `chaos`. The reference lists them all.
 
     Raises:
         UsageError: An argument is bad.
         ConnectFailed: On entering, a server could not be started or woken.
     """
 
-    def __init__(
-        self,
-        endpoints: Targets,
-        *,
-        size: int,
-        adapter: AdapterLike = None,
-        resume: Resume | None = None,
-        retry: RetryPolicy | None = None,
-        timeouts: Timeouts | None = None,
-        transport: Transport | None = None,
-        wire: WireLike = None,
-        reuse: bool | None = None,
-        max_handshakes: int = MAX_HANDSHAKES,
-        max_reply_bytes: int = MAX_REPLY_BYTES,
-    ) -> None:
-        self._set_up(
-            EnvSettings.of(
-                endpoints,
-                size=size,
-                adapter=adapter,
-                resume=resume,
-                retry=retry,
-                timeouts=timeouts,
-                transport=transport,
-                wire=wire,
-                reuse=reuse,
-                max_handshakes=max_handshakes,
-                max_reply_bytes=max_reply_bytes,
-            )
-        )
+    @accepts(EnvOptions)
+    def __init__(self, endpoints: Targets, *, size: int, **options: Any) -> None:
+        self._set_up(EnvSettings.of(endpoints, size=size, **options))
 
     @classmethod
     def from_settings(cls, settings: EnvSettings) -> Self:
@@ -114,8 +77,8 @@ class Pool:
         self._stack = stack = AsyncExitStack()
         try:
             endpoints = context.endpoints = await stack.enter_async_context(settings.open_targets())
-            if settings.chaos:
-                endpoints = await _behind_relays(stack, endpoints, settings.chaos)
+            if chaos := settings.options.chaos:
+                endpoints = await _behind_relays(stack, endpoints, chaos)
             connectors = [pooled_connector_for(endpoint, settings) for endpoint in endpoints]
         except BaseException:
             await self.__aexit__()

@@ -77,7 +77,7 @@ class SlotSupply:
         while (
             self.idle + self._dialing < count
             and self._committed() < self.most
-            and self._dialing < self._settings.max_handshakes
+            and self._dialing < self._settings.options.max_handshakes
             and (ready := [host for host in self.hosts if host.can_dial])
         ):
             host = min(ready, key=lambda host: host.load)
@@ -106,7 +106,8 @@ class SlotSupply:
         slot.used |= used
         # Closing a link on a crowded host is how load returns to one that was revived.
         crowded = used and any(h.has_room and h.load + 1 < slot.host.load for h in self.hosts)
-        if slot.link.error or crowded or slot.is_clone or (used and self._settings.reuse is False):
+        spent = used and self._settings.options.reuse is False
+        if slot.link.error or crowded or slot.is_clone or spent:
             self.discard(slot)
         else:
             self._shelve(slot)

@@ -1,132 +1,143 @@
-"""Runs and sweeps from Python."""
+"""Runs, sweeps and rescoring from Python."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from rollout_envs.adapters.registry import AdapterLike
-from rollout_transports.link import MAX_REPLY_BYTES
-from rollout_transports.wire.shape import WireLike
+from rollout_transports.errors import UsageError
 
+from ..agents.policy import ModelPolicy
 from ..episodes.backend import Cluster
-from ..episodes.episode import Policy
-from ..episodes.figures import MAX_UNKNOWN
-from ..episodes.group import meta_names
-from ..episodes.rules import MAX_FAILURE_RATE
-from ..episodes.scoring import SCORE_TIMEOUT, Score
-from ..pool.env_settings import MAX_HANDSHAKES, Resume, Transport
-from ..pool.settings import RetryPolicy, Timeouts
+from ..episodes.episode import Episode, Policy
+from ..episodes.policy import EnvInfo, opened
+from ..options import (
+    EnvOptions,
+    GateOptions,
+    RunOptions,
+    ScoreOptions,
+    StorageOptions,
+    accepts,
+    split_keywords,
+)
+from ..pool.env_settings import EnvSettings
+from ..pool.pool import Pool
 from ..pool.targets import Targets
+from ..tasks.task_set import seeded
 from .driver import Driver
-from .planning import plan_run, plan_sweep, stored_at
+from .gate import Gate
+from .planning import plan_run
+from .rescoring import NewScores, Rescorer
 from .result import RunResult
-from .sweep_file import DEFAULT_CONCURRENCY, EnvTable, parse_table
+from .specs import RunSpec
+from .splits import tasks_of
+from .sweep_file import plan_sweep
+
+DEFAULT_ENV = "builtin:guess"
 
 
+@accepts(RunOptions, StorageOptions, GateOptions, EnvOptions)
 async def run(
-    env: Targets = "builtin:guess",
+    env: Targets = DEFAULT_ENV,
     policy: Policy | str | Mapping[str, Any] | None = None,
     *,
-    tasks: str | PathLike[str] | Iterable[Mapping[str, Any]] | None = None,
-    split: str | None = None,
-    episodes: int | None = None,
-    first_seed: int | None = None,
-    reset: Mapping[str, Any] | None = None,
-    samples: int = 1,
-    same_start: bool = False,
-    max_steps: int | None = None,
-    penalty: float | None = None,
-    concurrency: int = DEFAULT_CONCURRENCY,
-    out: str | PathLike[str] | None = None,
-    retry_failed: bool = False,
-    retry_episodes: Iterable[str | int] = (),
-    moved: bool = False,
-    accept_changes: bool = False,
-    max_failure_rate: float = MAX_FAILURE_RATE,
-    max_unknown: float = MAX_UNKNOWN,
-    chaos: float = 0.0,
-    adapter: AdapterLike = None,
-    resume: Resume | None = None,
-    reuse: bool | None = None,
-    transport: Transport | None = None,
-    wire: WireLike = None,
-    timeouts: Timeouts | None = None,
-    retry: RetryPolicy | None = None,
-    max_handshakes: int = MAX_HANDSHAKES,
-    max_reply_bytes: int = MAX_REPLY_BYTES,
-    policy_timeout: float | None = None,
-    score: Score | Mapping[str, Any] | None = None,
-    metrics: Mapping[str, Score | Mapping[str, Any]] | None = None,
-    missing_reward: float | None = None,
-    score_timeout: float = SCORE_TIMEOUT,
-    forfeit_reward: float | None = None,
-    meta: Iterable[str] = (),
     name: str | None = None,
     ray: Cluster | None = None,
+    **options: Any,
 ) -> RunResult:
     """Play one policy on one env, as `rollout run` does. If `out` holds this run, finish it.
 
-    `penalty`, `max_failure_rate`, `ray` and the arguments from `policy_timeout` to
-    `meta` are as for `collect`.
-    `env` and the arguments from `adapter` to `max_reply_bytes` are as for `Pool`.
-
     Args:
+        env: Where the env is, as for `Pool`.
         policy: A function, its name, a `ModelPolicy`, or a dict like a sweep file's policy table.
-        tasks: Reset arguments, or a file of them. Without it or `split`, the tasks are seeds.
-        split: Take the tasks from this split of the server's Task API.
-        episodes: How many seeds, or how many tasks from the start of the others.
-        first_seed: Count the seeds from here.
-        reset: Arguments to add to every task.
-        samples: Episodes of each task. They share a seed, which is derived if the task has none.
-        same_start: Make a task's samples forks of one reset, as `Session.fork` does.
-        max_steps: Truncate an episode here. Without it, one that reaches 1,000 steps is unknown.
-        concurrency: Sessions at once.
-        out: The run directory. Without one, nothing is stored.
-        retry_failed: Play the directory's failed episodes again.
-        retry_episodes: Play these again, if they failed or paid the penalty: `"penalised"`, an
-            outcome, a task's index, or `"7.0"` for the first sample of task 7.
-        moved: Resume although a server's address is new.
-        accept_changes: Resume although the policy's, a scorer's or a hosted env's code has changed.
-        max_unknown: The share of a cell's episodes that may be unknown while it is still `ok`.
-        chaos: The share of requests to cut.
         name: What reports call the env. Runs are compared only under one name.
+        ray: A `RayCluster`, whose actors then share out the sessions.
+        **options: The options of the tasks, of play, of a run and of the env, such as `episodes`,
+            `tasks`, `samples`, `score`, `out` and `thresholds`. The reference lists them all.
 
     Returns:
-        The result. A run that was given up returns too, with the reason in its cell's `stopped`.
+        The result. A run that was given up returns too, with the reason in its cell's `stopped`,
+        and so does one that misses a threshold, with the reason in `breaches`.
 
     Raises:
-        UsageError: A setting is bad, or differs from what `out` holds.
+        UsageError: An option is bad, or differs from what `out` holds.
         RolloutError: The directory cannot be written.
     """
-    # Most of the arguments are keys of an env's table in a sweep file.
-    keys = {key: value for key, value in locals().items() if key in EnvTable.model_fields}
-    keys |= {"url": env, "reset": dict(reset or {}), "meta": list(meta_names(meta))}
-    keys |= {"same_start": bool(same_start), "reuse": None if reuse is None else bool(reuse)}
-    keys["metrics"] = dict(metrics) if isinstance(metrics, Mapping) else metrics or {}
-    table = parse_table(EnvTable, keys)
-    spec = plan_run(table, table.settings(), policy, name, max_failure_rate, max_unknown)
-    spec = stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes)
+    reach, *others = split_keywords(options, EnvOptions, RunOptions, GateOptions, StorageOptions)
+    spec = plan_run(EnvSettings.from_options(env, reach), policy, name, *others)
     return await Driver(spec, ray).run()
 
 
+@accepts(StorageOptions, GateOptions)
 async def sweep(
     source: str | PathLike[str] | Mapping[str, Any],
     *,
-    out: str | PathLike[str] | None = None,
-    retry_failed: bool = False,
-    retry_episodes: Iterable[str | int] = (),
-    moved: bool = False,
-    accept_changes: bool = False,
-    max_unknown: float | None = None,
     dry_run: bool = False,
     ray: Cluster | None = None,
+    **options: Any,
 ) -> RunResult:
     """Play a sweep file, or a dict of the same shape, which may also hold functions and objects.
 
-    `dry_run` returns the cells with what is planned and stored, and neither plays nor writes.
-    `max_unknown` replaces the file's. The other arguments, the result and the errors are those of
-    `run`.
+    Args:
+        source: The file's path, or the dict.
+        dry_run: Return the cells with what is planned and stored, and neither play nor write.
+        ray: A `RayCluster`, whose actors then share out the sessions.
+        **options: Where to store and what to require, as for `run`. They replace the file's.
+
+    The result and the errors are those of `run`.
     """
-    spec = plan_sweep(source, max_unknown)
-    driver = Driver(stored_at(spec, out, retry_failed, retry_episodes, moved, accept_changes), ray)
+    given = {name: value for name, value in options.items() if value is not None}
+    split_keywords(given, StorageOptions, GateOptions)  # so that the file is not blamed for them
+    driver = Driver(plan_sweep(source, **given), ray)
     return await (driver.dry_run() if dry_run else driver.run())
+
+
+@accepts(ScoreOptions, GateOptions)
+async def rescore(
+    directory: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    accept_changes: bool = False,
+    **options: Any,
+) -> RunResult:
+    """Score a run's stored episodes another way, as `rollout rescore` does. It needs no env.
+
+    Args:
+        directory: The run, which is left as it is.
+        out: A new directory for the episodes with their new scores, or an unfinished one.
+        accept_changes: Finish `out` although a scorer's code has changed.
+        **options: The new `score`, `metrics` or `missing_reward`, and what to require of the
+            result, as for `run`. A score that is left out stays as it is stored.
+
+    The result and the errors are those of `run`.
+    """
+    return await plan_rescore(Path(directory), Path(out), accept_changes, **options).run()
+
+
+def plan_rescore(directory: Path, out: Path, accept_changes: bool, **options: Any) -> Rescorer:
+    """Check the arguments of `rescore`, and return the job that carries it out."""
+    scores, gate = split_keywords(options, NewScores, GateOptions)
+    if scores.score is None and scores.missing_reward is None and not scores.metrics:
+        raise UsageError("there is nothing to change; give --score, --metric or --missing-reward")
+    return Rescorer(directory, out, scores, Gate(gate), accept_changes)
+
+
+async def preview(spec: RunSpec) -> dict[str, Any]:
+    """Return the first request that a run would send its model. It resets the env once."""
+    [env] = spec.envs
+    [cell] = env.cells
+    if not isinstance(cell.policy.policy, ModelPolicy):
+        raise UsageError("only a model has a prompt to show; name one with --model")
+    task = {**next(iter(await tasks_of(env))), **cell.reset}
+    job = cell.rules.job(seeded(task, 0) if cell.samples > 1 else task, 0, 0)
+    episode = Episode(dict(job.task), meta=dict(job.meta))
+    settings = replace(env.settings, size=1, options=env.settings.options.replace(chaos=0))
+    async with (
+        Pool.from_settings(settings) as pool,
+        opened(cell.policy.policy, EnvInfo(pool.adapter, pool.schema, pool), job.task) as policy,
+        pool.session() as session,
+    ):
+        assert isinstance(policy, ModelPolicy)
+        episode.first = await session.reset(**job.task)
+        return policy.preview(episode)

@@ -3,7 +3,7 @@
 import asyncio
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -50,13 +50,14 @@ class _CellRun:
     record: Cell
     result: CellResult
     budget: FailureBudget
+    on_episode: Callable[[Episode], object] | None
 
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
         first = spec.rules.job({**next(iter(self.tasks)), **spec.reset}, 0, 0)
         ours = isinstance(self.tasks, Numbered) or "seed" not in first.task
         seeds_given = "seed" in spec.reset or not ours
-        rules = replace(spec.rules, seeds_given=seeds_given, file_bytes=file_bytes)
+        rules = spec.rules.replace(seeds_given=seeds_given, file_bytes=file_bytes)
         return Player(spec.policy.policy, rules, first.task)
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
@@ -71,6 +72,11 @@ class _CellRun:
                     return
                 yield job
 
+    def observe(self, job: Job, episode: Episode) -> None:
+        if self.on_episode is not None:
+            self.on_episode(episode)
+        self.budget.spend(episode)
+
     def stop(self, error: BaseException) -> None:
         error = OutOfMemory() if isinstance(error, MemoryError) else error
         reason = str(error) if isinstance(error, RolloutError) else error_text(error)
@@ -81,7 +87,7 @@ class Driver:
     """Plays a run or a sweep. `result` is always current, even if the run is interrupted."""
 
     def __init__(self, spec: RunSpec, ray: Cluster | None = None) -> None:
-        self.result = RunResult(directory=spec.out)
+        self.result = RunResult(directory=spec.out, gate=spec.gate)
         self.started = False
         """Whether the spec has been accepted and the stored episodes counted."""
         self._spec = spec
@@ -139,10 +145,9 @@ class Driver:
 
     async def _list_cells(self) -> None:
         """Plan the cells, so that a bad task is found before anything is played or written."""
-        rate = self._spec.max_failure_rate
         for env in self._spec.envs:
             tasks = await tasks_of(env)
-            digest = tasks.digest(tasks.count)
+            digest, rate = tasks.digest(tasks.count), env.options.max_failure_rate
             for spec in env.cells:
                 if isinstance(tasks, Numbered) and tasks.key in spec.reset and tasks.count > 1:
                     raise UsageError(
@@ -150,8 +155,9 @@ class Driver:
                         "to repeat one task, ask for 1 episode and more samples"
                     )
                 record = describe_cell(env, tasks, digest, spec)
-                result = new_cell_result(record, rate, self._spec.max_unknown)
-                self._cells[spec.id] = _CellRun(spec, tasks, record, result, FailureBudget(rate))
+                result = new_cell_result(record, rate, self._spec.gate.max_unknown)
+                budget, on_episode = FailureBudget(rate), env.options.on_episode
+                self._cells[spec.id] = _CellRun(spec, tasks, record, result, budget, on_episode)
         self.result.cells = [cell.result for cell in self._cells.values()]
 
     async def _read_directory(self) -> tuple[Manifest, int | None]:
@@ -304,7 +310,7 @@ class Driver:
 
         async with AsyncExitStack() as stack:
             for cell, runner in runners.items():
-                observers: list[Observer] = [partial(self._record, cell), cell.budget.observe]
+                observers: list[Observer] = [partial(self._record, cell), cell.observe]
                 schedulers.append(each := Scheduler(runner, scoring, observers, cell.stop, fill))
                 self._schedulers[cell.spec.id] = await stack.enter_async_context(aclosing(each))
                 queue[each] = cell.jobs(self._stored)

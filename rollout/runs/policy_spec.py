@@ -1,4 +1,4 @@
-"""A policy as a run is told of it, and what a resume knows it by."""
+"""Builds a run's policy from its options, and describes it for the run directory."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,8 +11,7 @@ import anyio
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
-from ..agents.options import ModelOptions
-from ..agents.policy import ModelPolicy, options_of, will_ask_env
+from ..agents.policy import ModelPolicy
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
@@ -20,11 +19,12 @@ from ..models.budget import RunBudget
 from ..pool.env_settings import EnvSettings
 from ..store.masking import checksum
 
-BATCHED = "rollout:batched"
 
 
 @dataclass(frozen=True)
 class PolicySpec:
+    """A policy that is ready to play, with the name that reports give it."""
+
     policy: Policy
     name: str
     identity: dict[str, Any]
@@ -38,46 +38,48 @@ def model_spec(
     limiter: anyio.Semaphore | None,
     budget: RunBudget,
 ) -> PolicySpec:
+    """Build a model's policy, which shares the `limiter` and the `budget` with its other cells."""
     policy = ModelPolicy(model, base_url=base_url, limiter=limiter, **options)
     policy.budget = budget
     where = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
-    identity = {"model": model, "base_url": where.url, **ModelOptions(**options).decisive()}
+    identity = {"model": model, "base_url": where.url, **policy.options.decisive()}
     return PolicySpec(policy, model, identity)
 
 
 def function_spec(
     given: Policy | str | None, args: Mapping[str, Any], env: EnvSettings
 ) -> PolicySpec:
-    """`given` is the function, its name, or `None` for the env's default."""
+    """Bind `args` to a function, which is given as itself, by name, or as `None` for the env's."""
     function = find_policy(given, env)
     name, known = describe_function(given if callable(given) else given or default_name(env))
     known |= args
-    if problem := _cannot_take(function, args):
+    if problem := _why_not_callable(function, args):
         raise UsageError(
             f"{name} cannot be called with the episode"
             f"{' and its args' if args else ''} ({problem}); fix its parameters"
         )
     identity = {"policy": name, "args": known}
     inner = f"({_name_of(given.model)})" if isinstance(given, Batched) else ""
-    if isinstance(given, ModelPolicy) and will_ask_env(given):
-        identity["prompt"] = "has the env's actions"  # which one that is already open may lack
+    if isinstance(given, ModelPolicy) and given.needs_schema:
+        identity["prompt"] = "has the env's actions"  # an open policy may have been given none
     return PolicySpec(partial(function, **args) if args else function, name + inner, identity)
 
 
 def describe_function(given: Any) -> tuple[str, dict[str, Any]]:
-    """Its name, and the arguments that are bound to it."""
+    """Return a function's name, and the arguments that are bound to it."""
     bound: dict[str, Any] = {}
     if isinstance(given, partial):
         # With no name to go by, any text among the positional ones may be a secret.
         placed = [checksum(each) if isinstance(each, str) else each for each in given.args]
         bound = {str(at): each for at, each in enumerate(placed)} | given.keywords
-    elif options := options_of(given):
-        bound = options.decisive()
+    elif isinstance(given, ModelPolicy):
+        bound = given.options.decisive()
     return _name_of(given) if callable(given) else given, bound
 
 
-def takes(function: Policy, keyword: str) -> bool:
-    return not _cannot_take(function, {keyword: None}, whole=False)
+def takes_keyword(function: Policy, keyword: str) -> bool:
+    """Return whether the policy can be called with this keyword besides the episode."""
+    return not _why_not_callable(function, {keyword: None}, whole=False)
 
 
 def _name_of(policy: Any) -> str:
@@ -86,12 +88,12 @@ def _name_of(policy: Any) -> str:
     if isinstance(policy, ModelPolicy):
         return repr(policy)
     if isinstance(policy, Batched):
-        return BATCHED
+        return "rollout:batched"
     named = policy if hasattr(policy, "__qualname__") else type(policy)
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
 
 
-def _cannot_take(function: Policy, args: Mapping[str, Any], *, whole: bool = True) -> str | None:
+def _why_not_callable(function: Policy, args: Mapping[str, Any], *, whole: bool = True) -> str | None:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # compiled code may have none

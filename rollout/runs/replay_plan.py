@@ -64,7 +64,8 @@ def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) 
         return Plan(cell, replace(env, size=concurrency), None, new_cell)
     metrics = {name: each for name, each in stored.get("metrics", {}).items() if is_rule(each)}
     missing = scores.missing_reward_for(cell)
-    scoring = scoring_for(env.adapter, score, metrics | dict(scores.metrics), missing)
+    chosen = scores.replace(score=score, metrics=metrics | scores.metrics, missing_reward=missing)
+    scoring = scoring_for(env.adapter, chosen)
     settings = without_defaults(now | score_settings(scoring))
     scores_of = {"readings": list(scoring.reads), "sources": with_scores(sources, scoring)}
     return Plan(

@@ -14,6 +14,7 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.scoring import SCORE_TIMEOUT, NoScore, Scoring
+from ..options import ScoreOptions
 from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Manifest, Row
 from ..store.masking import was_redacted
@@ -21,6 +22,7 @@ from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
 from .cell_figures import find_doubts
+from .gate import Gate
 from .result import RunResult, new_cell_result
 from .resume import changed_code_error, stored_manifest, without_defaults
 from .score_spec import score_settings, scoring_for
@@ -29,14 +31,8 @@ from .sources import forget_state, what_changed, with_scores
 _CONCURRENCY = 64  # a judge has its own limit besides
 
 
-@dataclass(frozen=True)
-class NewScores:
+class NewScores(ScoreOptions, frozen=True):
     """The scores to apply to stored episodes. What is `None` or empty stays as it is stored."""
-
-    score: Any
-    metrics: Mapping[str, Any]
-    missing_reward: float | None
-    timeout: float = SCORE_TIMEOUT
 
     def missing_reward_for(self, cell: Cell) -> float | None:
         given = self.missing_reward
@@ -50,7 +46,7 @@ class NewScores:
             score = stored.get("score", "sum")
             if not is_rule(score):
                 raise UsageError(f"{cell.id} was scored by a function; give --score as well")
-        scoring = scoring_for(Adapter(), score, self.metrics, missing, self.timeout)
+        scoring = scoring_for(Adapter(), self.replace(score=score, missing_reward=missing))
         new = score_settings(scoring)
         new["metrics"] = stored.get("metrics", {}) | new["metrics"]
         if score is None:
@@ -74,15 +70,16 @@ class Rescorer:
     """Rescores `source` into `out`. If it is stopped, the same arguments continue from there."""
 
     def __init__(
-        self, source: Path, out: Path, scores: NewScores, max_unknown: float, accept_changes: bool
+        self, source: Path, out: Path, scores: NewScores, gate: Gate, accept_changes: bool
     ) -> None:
         if source.resolve() == out.resolve():
             raise UsageError(f"{source} is left as it is; give --out a new directory")
         old = read_manifest(source)
         planned = {cell.id: scores.for_cell(cell) for cell in old.cells}
         cells = [cell for _, cell in planned.values()]
-        results = [new_cell_result(cell, 1, max_unknown) for cell in cells]
-        self.result = RunResult(directory=out, cells=results)
+        gate.require_known({name for cell in cells for name in cell.settings.get("metrics", ())})
+        results = [new_cell_result(cell, 1, gate.max_unknown) for cell in cells]
+        self.result = RunResult(directory=out, cells=results, gate=gate)
         self.started = False
         self._source, self._out, self._accept_changes = source, out, accept_changes
         self._manifest = old.model_copy(update={"cells": cells})

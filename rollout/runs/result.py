@@ -13,6 +13,7 @@ from ..episodes.figures import Range, Success
 from ..pool.context import PoolStats
 from ..store.format import Cell
 from .cell_figures import CellFigures
+from .gate import Gate, Gated
 
 
 @dataclass(kw_only=True)
@@ -171,8 +172,15 @@ class RunResult:
     """Why the run could not store any more episodes, if it could not."""
     notes: list[str] = field(default_factory=list)
     """Remarks on the run, such as that a server's slots limited its concurrency."""
+    gate: Gate = field(repr=False, compare=False)
+
+    @property
+    def breaches(self) -> list[str]:
+        """A message for each of the `thresholds` that is missed, and with `strict` each doubt."""
+        cells = [Gated(e.id, e.figures, e.doubts, e.figures.missing) for e in self.cells]
+        return self.gate.breaches(cells)
 
     @property
     def ok(self) -> bool:
-        """Whether every episode was stored, and every cell is `ok`."""
-        return not self.error and all(cell.ok for cell in self.cells)
+        """Whether every episode was stored, every cell is `ok`, and there are no `breaches`."""
+        return not self.error and all(cell.ok for cell in self.cells) and not self.breaches

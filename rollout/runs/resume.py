@@ -72,14 +72,11 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
     """Return the settings that decide a cell's results, apart from the policy's."""
     settings = {
         **env_identity(env),
-        "max_steps": rules.max_steps,
-        "penalty": rules.penalty,
-        "forfeit_reward": rules.forfeit_reward,
+        **rules.decisive(),
         # With a penalty, the timeout and the limit on files decide rewards.
         "step_timeout": None if rules.penalty is None else env.links.reply_timeout,
         "max_disk": None if rules.penalty is None else env.targets[0].max_disk,
-        "reuse": (env.hosted and env.reuse) or env.targets[0].reuse or None,
-        "same_start": rules.same_start or None,
+        "reuse": (env.hosted and env.options.reuse) or env.targets[0].reuse or None,
         "meta": sorted(rules.meta) or None,
         **score_settings(scoring),
     }

@@ -1,35 +1,29 @@
-"""Scores as a run is told of them, and what its directory knows them by."""
+"""Builds a job's scoring from its options, and describes it for the run directory."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import UsageError
+from rollout_transports.json_values import to_json_value
 
-from ..agents.judge import Judge, identity_of
+from ..agents.judge import Judge
 from ..episodes.rules import REWARD
-from ..episodes.scoring import SCORE_TIMEOUT, Scoring
+from ..episodes.scoring import Scoring
+from ..options import ScoreOptions
 from ..store.masking import masked
-from ..store.rows import as_json
 from .policy_spec import describe_function
 
-_JUDGE = ("model", "base_url", "rubric")
 
-
-def scoring_for(
-    adapter: Adapter,
-    score: Any,
-    metrics: Mapping[str, Any],
-    missing_reward: float | None,
-    timeout: float = SCORE_TIMEOUT,
-) -> Scoring:
-    """A table stands for a judge."""
-    named = {name: _judge_or(each) for name, each in metrics.items()}
-    return Scoring(adapter, _judge_or(score), named, missing_reward, timeout)
+def scoring_for(adapter: Adapter, options: ScoreOptions) -> Scoring:
+    """Return the scoring for these options, in which a dict stands for a `Judge`."""
+    score = _as_scorer(options.score)
+    metrics = {name: _as_scorer(each) for name, each in options.metrics.items()}
+    return Scoring(adapter, score, metrics, options.missing_reward, options.score_timeout)
 
 
 def score_settings(scoring: Scoring) -> dict[str, Any]:
-    """Each is `None` or empty if it is the default, as it was before there was a choice."""
+    """Return what a run stores about its scores. A default is `None` or empty."""
     named = {
         name: _identity(each.function) if each.function else scoring.specs[name]
         for name, each in scoring.scorers.items()
@@ -42,24 +36,16 @@ def score_settings(scoring: Scoring) -> dict[str, Any]:
     }
 
 
-def _judge_or(spec: Any) -> Any:
-    if not isinstance(spec, Mapping):
-        return spec
-    if lacking := [key for key in _JUDGE if key not in spec]:
+def _as_scorer(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    if lacking := [key for key in ("model", "base_url", "rubric") if key not in given]:
         raise UsageError(f"a judge needs {' and '.join(lacking)}")
-    return Judge(**spec)
+    return Judge(**given)
 
 
 def _identity(function: Any) -> Any:
     if isinstance(function, Judge):
-        return as_json(masked(identity_of(function)))
+        return to_json_value(masked(function.identity))
     name, args = describe_function(function)
-    return as_json(masked({"function": name} | ({"args": args} if args else {})))
-
-
-def drop_fingerprints(settings: dict[str, Any]) -> None:
-    """Earlier releases knew code by these, where a cell now has its `sources`."""
-    for each in [settings, settings.get("score"), *settings.get("metrics", {}).values()]:
-        if isinstance(each, dict):
-            each.pop("wraps", None)
-            each.pop("code", None)
+    return to_json_value(masked({"function": name} | ({"args": args} if args else {})))

@@ -1,21 +1,23 @@
-"""What is to be played, checked and ready."""
+"""The checked plan of a run or a sweep, which the driver plays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
+from ..options import RunOptions
 from ..pool.env_settings import EnvSettings
 from ..store.retry import Retry
 from ..tasks.task_set import Split, TaskSet
+from .gate import Gate
 from .policy_spec import PolicySpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellSpec:
-    """How to play one policy's episodes. `reset` is added to every task."""
+    """One policy on one env, at the grid point `params`. `reset` is added to every task."""
 
     id: str
     label: str
@@ -28,10 +30,11 @@ class CellSpec:
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """Every cell of an env plays the same tasks, and they share its sessions."""
+    """One env and its cells, which all play the same tasks and share its sessions."""
 
     name: str
     settings: EnvSettings
+    options: RunOptions
     tasks: TaskSet | Split
     scoring: Scoring
     cells: list[CellSpec]
@@ -39,13 +42,14 @@ class EnvSpec:
 
 @dataclass(frozen=True)
 class RunSpec:
+    """All the envs of a run or a sweep, what its result must meet, and where it is stored."""
+
     kind: Literal["run", "sweep"]
     envs: list[EnvSpec]
-    max_failure_rate: float
-    max_unknown: float
-    out: Path | None = None
-    retry: Retry = field(default_factory=Retry)
-    moved: bool = False
+    gate: Gate
+    out: Path | None
+    retry: Retry
+    moved: bool
     """Whether other addresses than those on record stand for the same servers."""
-    accept_changes: bool = False
+    accept_changes: bool
     """Whether to resume although the user's code is not the code on record."""

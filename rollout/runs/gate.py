@@ -1,15 +1,14 @@
-"""`--strict` and `--threshold`, which turn a doubt or a missed bound into exit 1."""
+"""Holds a result to the user's `strict` and `thresholds`."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.bounds import Bound
 from ..episodes.doubts import Doubt
-from ..episodes.figures import MAX_UNKNOWN, Figures, Range
-from .flags import Options, gathered, option
+from ..episodes.figures import Figures, Range
+from ..options import GateOptions
 
 _SHARES = ("success_rate", "failure_rate")
 
@@ -23,18 +22,22 @@ class Gated(NamedTuple):
     missing: int
 
 
-@dataclass(frozen=True)
 class Gate:
-    strict: bool
-    bounds: list[Bound]
+    """Finds the thresholds that cells miss, and under `strict` their doubts."""
+
+    def __init__(self, options: GateOptions) -> None:
+        self.max_unknown, self._strict = options.max_unknown, options.strict
+        self._bounds = [_parse_threshold(each) for each in options.thresholds]
 
     def require_known(self, metrics: Collection[str]) -> None:
+        """Raise `UsageError` if a threshold names neither a standard figure nor one of `metrics`."""
         known = ["mean", *_SHARES, *sorted(metrics)]
-        for bound in self.bounds:
+        for bound in self._bounds:
             if bound.metric not in known:
                 raise UsageError(f"no figure is called {bound.metric}; use {', '.join(known)}")
 
     def breaches(self, cells: Sequence[Gated]) -> list[str]:
+        """Return a message for each requirement that a cell fails."""
         return [
             f"{cell.name}: {breach}" if len(cells) > 1 else breach
             for cell in cells
@@ -42,18 +45,18 @@ class Gate:
         ]
 
     def _breaches(self, cell: Gated) -> Iterator[str]:
-        if cell.missing and (self.strict or self.bounds):
+        if cell.missing and (self._strict or self._bounds):
             yield f"{cell.missing:,} episodes are still missing"
-        if self.strict:
+        if self._strict:
             yield from (f"the score is in doubt: {doubt.kind}" for doubt in cell.doubts)
-        ranges = cell.figures.ranges()
-        for bound in self.bounds:
+        ranges = cell.figures.ranges() if self._bounds else {}
+        for bound in self._bounds:
             if bound.metric in ranges and (breach := _breach(bound, ranges[bound.metric])):
                 yield f"missed {breach}"
 
 
 def _breach(bound: Bound, span: Range | None) -> str | None:
-    """A bound must hold at the unfavourable end of its figure's range."""
+    """Say how a figure misses the bound, which must hold at both ends of its range."""
     if span is None:
         return bound.breach(None)
     low, high = (round(end, 12) for end in span)  # a mean of ten 0.8s is not a hair under 0.8
@@ -62,7 +65,7 @@ def _breach(bound: Bound, span: Range | None) -> str | None:
     return bound.breach(low)
 
 
-def _bound(text: str) -> Bound:
+def _parse_threshold(text: str) -> Bound:
     if not (bound := Bound.read(text)) or bound.unit not in ("", "%"):
         raise UsageError(
             f"cannot read the threshold {text[:100]!r}; write one like 'mean>=0.8', "
@@ -71,22 +74,3 @@ def _bound(text: str) -> Bound:
     if bound.metric in _SHARES and not 0 <= bound.limit <= 1:
         raise UsageError(f"the threshold {bound.text!r} needs a share; write it like 5% or 0.05")
     return bound
-
-
-def _gate(strict: bool, threshold: tuple[str, ...]) -> Gate:
-    return Gate(strict, [_bound(each) for each in threshold])
-
-
-gate_options = gathered(
-    "gate",
-    _gate,
-    option("--strict", "Exit 1 if a score is in doubt."),
-    option(
-        "--threshold BOUND", "Exit 1 unless it holds, like 'mean>=0.8'. Repeatable.", multiple=True
-    ),
-)
-
-
-def max_unknown_option(default: float | None = MAX_UNKNOWN) -> Options:
-    meaning = f"Exit 1 if more of a cell's episodes are unknown.  [default: {MAX_UNKNOWN}]"
-    return option("--max-unknown SHARE", meaning, default=default)

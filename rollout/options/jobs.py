@@ -1,0 +1,78 @@
+"""The options that belong to one kind of job: a run, or the collection of groups for training."""
+
+from os import PathLike
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
+
+from .base import ABOVE_ZERO, Count, Names, Options, Share, Table, option, real, whole
+from .play import PlayOptions, TaskOptions
+
+MAX_UNKNOWN = 0.01
+
+
+class RunOptions(PlayOptions, TaskOptions, frozen=True):
+    """What a run plays on one env. A sweep file has these at its top, or in an env's table."""
+
+    samples: Annotated[int, whole(1, 1_000_000)] = option(
+        1, "Episodes of each task. They share a seed."
+    )
+    concurrency: Annotated[int, whole(1, 2**31 - 1)] = option(32, "Sessions at once.")
+
+
+class PolicyOptions(Options, frozen=True):
+    """Which function or model plays. A policy's table in a sweep file adds `ModelOptions`."""
+
+    policy: Any = option(
+        None, "A function of the episode, or random, or a builtin env's best.", "MODULE:FUNCTION"
+    )
+    args: Table = option({}, "More arguments for that function.", flag=False, secret=True)
+    model: str | None = option(None, "Play this model, in place of a function.", "NAME")
+    base_url: Any = option(None, "The model's OpenAI-compatible endpoint.", "URL", secret=True)
+    template_file: str | None = option(None, "A file with the model's template.", "FILE")
+    envs: Names | None = option(None, "Play only these envs of the sweep.", flag=False)
+
+
+class StorageOptions(Options, frozen=True):
+    """Where a run is stored, and how it is resumed."""
+
+    out: str | PathLike[str] | None = option(
+        None, "Store the episodes here. If it holds this run, play only what is missing.", "DIR"
+    )
+    retry_failed: bool = option(False, "Play the directory's failed episodes again.")
+    retry_episodes: Any = option(
+        (), "Play these again: penalised, an outcome, TASK or TASK.SAMPLE.", "NAME"
+    )
+    moved: bool = option(False, "Resume although a server's address is new.")
+    accept_changes: bool = option(
+        False, "Resume although the code of the policy, a scorer or a hosted env has changed."
+    )
+
+
+class GateOptions(Options, frozen=True):
+    """What a result must meet to be `ok`. A command exits with 1 if it is not."""
+
+    thresholds: Names = option(
+        (), "Fail unless this holds, like 'mean>=0.8'.", "BOUND", flag="threshold"
+    )
+    strict: bool = option(False, "Fail if a score is in doubt.")
+    max_unknown: Share = option(MAX_UNKNOWN, "Fail if more of a cell's episodes are unknown.")
+
+
+class GroupOptions(Options, frozen=True):
+    """How `collect` and the feeders make groups, and where they record them."""
+
+    group_size: Count = option(1, "Episodes of each task. They share a seed.")
+    drop_uniform: bool = option(False, "Leave out groups whose rewards are all equal.")
+    out: str | PathLike[str] | None = option(
+        None, "A run directory to add the groups to, dropped ones too."
+    )
+    keep: Annotated[float, real(ABOVE_ZERO, 1, "SHARE", "a share over 0 and up to 1")] = option(
+        1.0, "The share of the groups that are stored there, drawn at random."
+    )
+
+    @model_validator(mode="after")
+    def _can_differ(self) -> Self:
+        if self.drop_uniform and self.group_size == 1:
+            raise ValueError("drop_uniform would drop every group of one; raise group_size")
+        return self
