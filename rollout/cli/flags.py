@@ -74,7 +74,7 @@ def option(usage: str, help: str, *names: str, **more: Any) -> Decorator:
     elif "|" in value:
         implied = {"type": click.Choice(value.strip("[]").split("|"))}
     elif value == "JSON":
-        implied["callback"] = lambda _context, _option, text: text and json_object(text, flag)
+        implied["callback"] = lambda _context, _option, given: _read_json(given, flag)
     elif value == "SPEC":
         implied["callback"] = lambda _context, _option, text: text and _read_score(text)
     elif pair := _PAIR.fullmatch(value):
@@ -92,6 +92,12 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UsageError(f"{flag} must be a JSON object, like '{{\"key\": 1}}'")
     return value
+
+
+def _read_json(given: str | tuple[str, ...] | None, flag: str) -> Any:
+    if isinstance(given, tuple):
+        return tuple(json_object(each, flag) for each in given)
+    return json_object(given, flag) if given else None
 
 
 def _read_score(text: str) -> Any:
@@ -147,7 +153,7 @@ def declare_flags(
 
 def given_options(model: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of a model's options that were given, from the values that click parsed."""
-    given = {}
+    given: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         key = flag_for(model, name)[2:].replace("-", "_")
         value = values.get(key)

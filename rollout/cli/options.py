@@ -1,4 +1,4 @@
-"""The flags that several commands share: how to reach an env, what to store and require, and Ray."""
+"""The flags that several commands share: the env, the run directory, requirements and Ray."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ import click
 from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
-from ..options import EnvOptions, GateOptions, StorageOptions
+from ..options import POOL_ONLY, EnvOptions, GateOptions, StorageOptions
 from ..pool.env_settings import EnvSettings
 from .flags import (
     Callback,
@@ -38,11 +38,10 @@ figure_options = together(
 
 def env_flags(*, pooled: bool) -> Decorator:
     """Declare the flags of an env. `pooled` adds those that only a pool has a use for."""
-    of_a_pool = {name for name in EnvOptions.model_fields if EnvOptions.usage(name).needs_pool}
-    others = EnvOptions.model_fields.keys() - of_a_pool
+    others = EnvOptions.model_fields.keys() - POOL_ONLY
     return together(
         option("--command 'CMD {port}'", "Start this local server, in place of ENV.", heading=_ENV),
-        declare_flags(EnvOptions, _ENV, without=of_a_pool),
+        declare_flags(EnvOptions, _ENV, without=POOL_ONLY),
         *[declare_flags(EnvOptions, "Sessions and recovery", without=others)] * pooled,
     )
 

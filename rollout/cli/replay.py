@@ -63,7 +63,9 @@ def command(
     cells = _choose_cells(read_manifest(directory).cells, only, bool(env or flags["command"]))
     scores = NewScores(**scoring)
     with redirect_stdout(sys.stderr):  # a function's module may print
-        plans = [plan_for(each, _settings_for(each, env, flags), scores, concurrency) for each in cells]
+        plans = [
+            plan_for(each, _settings_for(each, env, flags), scores, concurrency) for each in cells
+        ]
         if scores.metrics and any(plan.scoring is None for plan in plans):
             raise UsageError("a function scored these episodes; give it as --score as well")
         if new is None and any(plan.scores_anew for plan in plans):
@@ -101,7 +103,9 @@ def _choose_cells(cells: list[Cell], only: str | None, has_env: bool) -> list[Ce
     if only is not None and not chosen:
         raise UsageError(f"no env or cell is called {only!r}; use {names}")
     if has_env and len({cell.env for cell in chosen}) > 1:
-        raise UsageError(f"the directory holds several envs, and ENV is one; add --only with one of {names}")
+        raise UsageError(
+            f"the directory holds several envs, and ENV is one; add --only with one of {names}"
+        )
     return chosen
 
 
@@ -130,7 +134,9 @@ def _show(result: Replayed, new: Path | None) -> None:
     for name, each in sorted(result.fields.items(), key=lambda pair: -pair[1].episodes):
         where = f"step {each.first.step}" if each.first.step else "the reset"
         said = f" in {counted(each.episodes, 'episode')}, first at {where} of {each.episode}"
-        out.print(plain("\n") + plain(_one_line(name), "bold") + plain(_one_line(said)), soft_wrap=True)
+        out.print(
+            plain("\n") + plain(_one_line(name), "bold") + plain(_one_line(said)), soft_wrap=True
+        )
         # Long values are shown from just before where they part.
         same = len(os.path.commonprefix([each.first.was, each.first.now]))
         start = same - _SHOWN // 4 if same > _SHOWN // 2 else 0

@@ -53,7 +53,12 @@ def command(
 
     required = Gate(GateOptions(**gate))
     result = report(
-        *directories, success_at=success_at, k=ks, success=success, by=by, max_unknown=required.max_unknown
+        *directories,
+        success_at=success_at,
+        k=ks,
+        success=success,
+        by=by,
+        max_unknown=required.max_unknown,
     )
     required.require_known({name for cell in result.cells for name in cell.metrics})
     cells = zip(result.cells, figures_in(result), strict=True)

@@ -17,7 +17,6 @@ from ..episodes.rules import reaches
 from ..options import (
     GateOptions,
     ModelOptions,
-    PlayOptions,
     PolicyOptions,
     RunOptions,
     StorageOptions,

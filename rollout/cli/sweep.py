@@ -11,7 +11,6 @@ import click
 from rich.table import Table
 
 from ..episodes.backend import Cluster
-from ..episodes.rules import REWARD
 from ..reports.api import report
 from ..runs.driver import Driver
 from ..runs.result import RunResult

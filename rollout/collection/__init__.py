@@ -1,5 +1,5 @@
 """Groups of episodes for a trainer: collected, fed ahead, mixed from several envs, and recorded.
 
-`collect` and `Feeder` decide when a group starts. `Sources` says from which env, and each env is a
+`collect` and `Feeder` decide when a group starts, and a `Mixer` from which env. Each env is a
 `TrainingEnv`, as it is for the bridges in `trainers`.
 """

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from types import MappingProxyType
@@ -10,20 +10,18 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.group import require_tasks
+from ..options import PlayOptions, TaskOptions, split_keywords
 from ..pool.pool import Pool
 from ..pool.sync import SyncPool
-from .training_env import PLAY_OPTIONS
-
-Tasks = Iterable[Mapping[str, Any]]
-
-_OF_AN_ENV = sorted(PLAY_OPTIONS - {"unfinished_reward"})
+from .task_stream import require_source
 
 
 @dataclass(frozen=True)
 class Member:
+    """One env of a mix. `options` are those `PlayOptions` in which it differs from the job."""
+
     pool: Any
-    tasks: Tasks
+    tasks: TaskOptions
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -31,8 +29,8 @@ class Mix:
     """Envs that `collect` or a feeder draws groups from by weight, in place of a pool and tasks.
 
     Args:
-        envs: `(pool, tasks, weight)` by name. A fourth item is a dict of the options of `collect`
-            that differ for that env, such as `{"score": "last"}`.
+        envs: `(pool, tasks, weight)` by name, with the tasks as for `collect`. A fourth item is a
+            dict of that env's own options of tasks and play, such as `{"score": "last"}`.
         max_wait: Seconds that the others wait for a slow env, before they take its turns and a
             doubt says so. With `None` they always wait.
 
@@ -58,7 +56,7 @@ class Mix:
         return MappingProxyType(dict(self._weights))
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
-        """For the groups that start from now on. An env that is not named keeps its weight.
+        """Change the weights for the groups that start from now on. Unnamed envs keep theirs.
 
         Raises `UsageError` for an unknown name, a negative weight, or if all would be 0.
         """
@@ -86,14 +84,13 @@ def _member(name: object, given: Any) -> Member:
             pass
         case _:
             raise UsageError(f"give the env {name} as (pool, tasks, weight)")
-    require_tasks(tasks)
-    if stray := [key for key in options if key not in _OF_AN_ENV]:
-        raise UsageError(f"{stray[0]!r} is no option of one env; use {', '.join(_OF_AN_ENV)}")
-    return Member(pool, tasks, dict(options))
+    require_source(tasks)
+    chosen, play = split_keywords({**options, "tasks": tasks}, TaskOptions, PlayOptions)
+    return Member(pool, chosen, play.given())
 
 
 def on_other_pools(mix: Mix, pools: Mapping[str, Pool]) -> Mix:
-    """The same mix, whose weights change with it."""
+    """Return a view of the mix that plays on other pools, and shares its weights."""
     view = copy.copy(mix)
     view.members = {name: replace(each, pool=pools[name]) for name, each in mix.members.items()}
     return view

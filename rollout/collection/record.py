@@ -12,8 +12,8 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
+from ..options import GroupOptions
 from ..runs.resume import new_manifest, stored_manifest
-from ..runs.score_spec import drop_fingerprints
 from ..runs.sources import forget_state, scorers_differ
 from ..store.format import RETRIED, REWARD_RULE, Cell, Row
 from ..store.masking import is_same_setting
@@ -26,21 +26,18 @@ _chance = random.Random()  # not the global generator, which trainers seed
 
 
 class Record:
-    """It opens when it is first needed, and adds to what is there. Without `out` it keeps nothing.
+    """Adds a training job's groups to the run directory `out`. Without one it keeps nothing.
 
-    Groups are numbered in the order stored, and that number is their rows' `task_index`.
+    It opens when first needed. Groups are numbered in the order stored, as their `task_index`.
     """
 
     def __init__(self, out: str | PathLike[str] | None, keep: float = 1.0) -> None:
-        if not isinstance(out, str | PathLike | None):
-            raise UsageError("out is the directory for the record; give its path")
-        if not (isinstance(keep, int | float) and 0 < keep <= 1):
-            raise UsageError(f"keep is {keep!r}; use a share of the groups, over 0 and up to 1")
+        GroupOptions(out=out, keep=keep)  # which checks them
         if out is None and keep < 1:
             raise UsageError("keep is the share of the groups that are stored, so it needs out")
         self.directory = None if out is None else Path(out)
         self.groups = 0
-        """How many it holds, once it is open."""
+        """How many groups the directory holds, once it is open."""
         self._keep = keep
         self._stack = ExitStack()
         self._writer: RunWriter | None = None
@@ -48,6 +45,7 @@ class Record:
         self._versions: dict[str, int] = {}
 
     def open(self) -> None:
+        """Lock the directory, and find where its rows end. It does nothing if already open."""
         if self._writer is not None or self.directory is None:
             return
         with ExitStack() as stack:
@@ -65,19 +63,21 @@ class Record:
             self._writer, self._stack = writer, stack.pop_all()
 
     def close(self) -> None:
+        """Flush the rows, and unlock the directory."""
         self._writer = None
         self._stack.close()
 
     def add(self, cell: Cell, job: Job, group: Sequence[Episode], version: int | None) -> None:
-        """`job` is any member's. `version` is for an episode whose decisions name none."""
+        """Store a group, if it is drawn to be kept. The arguments are those of `rows_of`."""
         if self.keeps_one():
             self.add_rows(cell, rows_of(cell, job, group, version))
 
     def keeps_one(self) -> bool:
-        """Draws whether the next group is to be stored."""
+        """Draw whether the next group is to be stored."""
         return self.directory is not None and _chance.random() < self._keep
 
     def add_rows(self, cell: Cell, rows: Iterable[Row]) -> None:
+        """Store the rows of one group under the next number."""
         self.open()
         assert self._writer is not None
         rows = list(rows)
@@ -91,7 +91,7 @@ class Record:
             self._writer.append(row)
 
     def go_on_from(self, cell: Cell, version: int) -> None:
-        """If the weights have gone back to this version, what was played since is set aside."""
+        """Note the version being played. If training has gone back, set aside the later rows."""
         before, self._versions[cell.id] = self._versions.get(cell.id), version
         if before is None or version < before:
             self.set_aside(
@@ -101,7 +101,7 @@ class Record:
             )
 
     def set_aside(self, abandoned: Callable[[Row], bool]) -> None:
-        """So that the record is of one line of weights, and no version is in it twice."""
+        """Move out the rows that were played by `abandoned` weights, so no version is in twice."""
         self.open()
         if self._writer is None or self.directory is None:
             return
@@ -115,7 +115,7 @@ class Record:
             )
 
     def _list(self, given: Cell, samples: int) -> Cell:
-        """Episodes that are scored by another rule get a cell, and so a curve, of their own."""
+        """List a cell in the manifest. A changed rule of scoring gets a new cell and curve."""
         cells = {each.id: each for each in self._manifest.cells}
         cell = given.model_copy(update={"samples": samples}, deep=True)
         forget_state(cell, {})  # a scorer may already have run, so any value may be state
@@ -127,13 +127,15 @@ class Record:
 
 
 def _has_same_rule(was: Cell, now: Cell) -> bool:
-    drop_fingerprints(was.settings)
     same = all(is_same_setting(was.settings.get(k), now.settings.get(k)) for k in REWARD_RULE)
     return same and not scorers_differ(was, now)
 
 
 def rows_of(cell: Cell, job: Job, group: Iterable[Episode], version: int | None) -> Iterator[Row]:
-    """The cell takes the wire that they were played in."""
+    """Yield a group's rows, and note in the `cell` the wire that they were played in.
+
+    `job` is that of any member. `version` stands in for an episode whose decisions name none.
+    """
     for episode in group:
         cell.wire.update(episode.wire)
         row = to_row(cell.id, replace(job, sample=episode.sample), episode)

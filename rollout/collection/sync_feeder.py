@@ -1,29 +1,35 @@
 """The feeder without `await`."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.backend import Cluster
 from ..episodes.doubts import Doubt
 from ..episodes.episode import Policy
 from ..episodes.group import Group
+from ..options import FeederOptions, GroupOptions, PlayOptions, TaskOptions, accepts
 from ..pool.pool import Pool
 from ..pool.sync import SyncPool
 from .feeder import Feeder
 from .mix import Mix, on_other_pools
+from .task_stream import Tasks
 
 
 class SyncFeeder:
     """A `Feeder`, with the same options, that plays on a `SyncPool`'s thread while you train."""
 
+    @accepts(FeederOptions, GroupOptions, TaskOptions, PlayOptions)
     def __init__(
         self,
         pool: SyncPool | Mix,
         policy: Policy,
-        tasks: Iterable[Mapping[str, Any]] | None = None,
+        tasks: Tasks | None = None,
+        *,
+        ray: Cluster | None = None,
         **options: Any,
     ) -> None:
         self._copies: list[Pool] = []
@@ -34,7 +40,7 @@ class SyncFeeder:
             inner: Pool | Mix = on_other_pools(pool, {k: here[each] for k, each in pools.items()})
         else:
             self._pool, inner = pool, _inner(pool)
-        self._feeder = Feeder(inner, policy, tasks, **options)
+        self._feeder = Feeder(inner, policy, tasks, ray=ray, **options)
 
     @property
     def version(self) -> int:
@@ -95,7 +101,7 @@ class SyncFeeder:
             self.resume(version=self.version + updated)
 
     def _on_our_thread(self, pool: SyncPool) -> Pool:
-        """Each `SyncPool` has a thread of its own, so all but the first play through a copy."""
+        """Return the pool to play on. A `SyncPool` on another thread is reached through a copy."""
         inner = _inner(pool)
         if pool is self._pool:
             return inner

@@ -1,51 +1,99 @@
-"""A feeder's way through its tasks, which can be saved and taken up again."""
+"""The tasks of a training job, and a place among them that can be saved and taken up again."""
 
+import itertools
 import json
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from os import PathLike
+from typing import Any, TypeAlias
 
 from pydantic import BaseModel, NonNegativeInt
 
+from rollout_transports.errors import UsageError
 from rollout_transports.redaction import secrets_in
 
 from ..episodes.group import drawn_tasks
+from ..options import TaskOptions
+from ..tasks.task_set import Split, choose_tasks
 
-_OTHER = "<no JSON>"
+Tasks: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
+
+_NOT_JSON = "<no JSON>"
+
+
+def iter_tasks(options: TaskOptions, meta: Collection[str] = ()) -> Iterable[Mapping[str, Any]]:
+    """Return the tasks that the options name, with their `meta` columns still in them.
+
+    A file or a table is read and checked at once. Any other iterable may be endless, so it is read
+    only as the result is. Raises `UsageError` for a bad source, and on iteration for a split.
+    """
+    tasks = options.tasks
+    require_source(tasks)
+    is_lazy = not (isinstance(tasks, str | PathLike | None) or hasattr(tasks, "columns"))
+    if is_lazy and options.split is None and options.first_seed is None:
+        tasks = tasks if options.episodes is None else itertools.islice(tasks, options.episodes)
+    else:
+        source = {name: getattr(options, name) for name in ("split", "episodes", "first_seed")}
+        tasks = choose_tasks(tasks=tasks, meta=meta, **source)
+    if isinstance(tasks, Split):
+        return _unlisted_split()
+    if options.reset:
+        tasks = ({**e, **options.reset} if isinstance(e, Mapping) else e for e in tasks)
+    return tasks  # type: ignore[no-any-return]
+
+
+def require_source(tasks: object) -> None:
+    """Raise `UsageError` unless `tasks` could be a source of tasks."""
+    if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable | PathLike | None):
+        raise UsageError("tasks is a file, or an iterable of reset arguments like [{'seed': 1}]")
+
+
+def _unlisted_split() -> Iterator[Mapping[str, Any]]:
+    yield from ()
+    raise UsageError(
+        "only the server can list a split, and it has not been reached yet; open the feeder before "
+        "loading its state, or give a trainer the tasks as [{'split': NAME, 'index': 0}, ...]"
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class Drawn:
+    """A task, with its position in the stream."""
+
     index: int
     task: dict[str, Any]
     shared: Mapping[str, Any]
     """The task, with the seed that was drawn for its group if it had none."""
 
 
-class Owed(BaseModel, strict=True):
+class _OwedTask(BaseModel, strict=True):
     index: NonNegativeInt
     task: dict[str, Any] | None
     """`None` if JSON cannot hold it, or it holds a secret."""
     seed: int | None
 
 
-class Place(BaseModel, strict=True):
+class StreamState(BaseModel, strict=True):
+    """How many tasks were drawn, a checksum of them, and those that are still to be played."""
+
     drawn: NonNegativeInt
     digest: int
-    owed: list[Owed]
+    owed: list[_OwedTask]
 
 
 class TaskStream:
+    """Draws an env's tasks one by one, and keeps count for a checkpoint."""
+
     def __init__(self, tasks: Iterable[Mapping[str, Any]], group_size: int) -> None:
         self.drawn = 0
         self._tasks = drawn_tasks(tasks, group_size)
         self._digest = 0
 
     def draw(self) -> Drawn | None:
-        """`None` at the end. Raises what the user's iterable does."""
+        """Return the next task, or `None` at the end. Raises what the user's iterable does."""
         for index, given, shared in self._tasks:
             self.drawn += 1
             self._digest = zlib.crc32(_as_text(given).encode(), self._digest)
@@ -53,7 +101,7 @@ class TaskStream:
         return None
 
     def state(self, owed: Iterable[Drawn]) -> dict[str, Any]:
-        """`owed` have been drawn, and are to be played again after a resume."""
+        """Return the `StreamState` as JSON. `owed` are to be played again after a resume."""
         listed = [
             {
                 "index": each.index,
@@ -64,8 +112,8 @@ class TaskStream:
         ]
         return {"drawn": self.drawn, "digest": self._digest, "owed": listed}
 
-    def skip_to(self, saved: Place) -> list[Drawn]:
-        """Returns the tasks that were owed."""
+    def skip_to(self, saved: StreamState) -> list[Drawn]:
+        """Draw up to a saved place, and return the tasks that were still to be played there."""
         tasks = {each.index: each.task for each in saved.owed}
         while self.drawn < saved.drawn and (drawn := self.draw()):
             # The iterable's own task has the types that JSON has lost.
@@ -87,16 +135,16 @@ class TaskStream:
 
 
 def _to_store(task: Mapping[str, Any]) -> Any:
-    return None if _OTHER in (text := _as_text(task)) or secrets_in(task) else json.loads(text)
+    return None if _NOT_JSON in (text := _as_text(task)) or secrets_in(task) else json.loads(text)
 
 
 def _as_text(task: Mapping[str, Any]) -> str:
-    """It never looks into another kind of object, which may be huge, or be used up by that."""
+    """Return a task as JSON, with a placeholder for objects, which may be huge or single-use."""
     try:
         return json.dumps(task, sort_keys=True, default=_stand_in, allow_nan=False)
     except (TypeError, ValueError):  # odd keys, or it refers to itself
-        return json.dumps([_OTHER, sorted(map(str, task))])
+        return json.dumps([_NOT_JSON, sorted(map(str, task))])
 
 
 def _stand_in(value: object) -> object:
-    return int(value) if isinstance(value, Integral) else _OTHER
+    return int(value) if isinstance(value, Integral) else _NOT_JSON

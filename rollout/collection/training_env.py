@@ -1,64 +1,37 @@
 """One env as training sees it: its rules, scores, failure budget, doubts and figures."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from functools import cached_property
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.doubts import KINDS, Doubt, Warner
 from ..episodes.episode import Episode, Job
-from ..episodes.group import meta_names
-from ..episodes.policy import is_async
 from ..episodes.rules import (
-    MAX_FAILURE_RATE,
-    RESTARTS,
     FailureBudget,
     Rules,
     fair_rewards,
     is_unpriced_forfeit,
     training_reward,
 )
-from ..episodes.scoring import SCORE_TIMEOUT, Score, Scoring
+from ..options import PlayOptions
 from ..pool.pool import Pool
 from ..runs.resume import cell_settings
+from ..runs.score_spec import scoring_for
 from ..runs.sources import score_sources
 from ..store.format import Cell
 from .meter import Meter
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlayOptions:
-    """As the user gave them, so that they pickle. `collect` explains them."""
-
-    max_steps: int | None = None
-    restarts: int = RESTARTS
-    penalty: float | None = None
-    max_failure_rate: float = MAX_FAILURE_RATE
-    policy_timeout: float | None = None
-    score: Score | None = None
-    metrics: Mapping[str, Score] | None = None
-    missing_reward: float | None = None
-    score_timeout: float = SCORE_TIMEOUT
-    forfeit_reward: float | None = None
-    meta: Iterable[str] = ()
-    same_start: bool = False
-    unfinished_reward: float | None = None
-    on_episode: Callable[[Episode], object] | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "meta", meta_names(self.meta))
-        if (call := self.on_episode) is not None and (not callable(call) or is_async(call)):
-            raise UsageError("on_episode is a plain function of the episode, and not an async one")
-
-
-PLAY_OPTIONS = frozenset(each.name for each in fields(PlayOptions))
-
-
 class TrainingEnv:
-    """`name` is its name in a mix. Episodes that are done at the reset fail if `needs_steps`."""
+    """Scores and counts the episodes of one env for a trainer.
+
+    `name` is its name in a mix. `grouped` says that tasks are played in groups. With `needs_steps`,
+    an episode that is done at its reset counts as failed.
+    """
 
     def __init__(
         self,
@@ -72,13 +45,9 @@ class TrainingEnv:
         if not isinstance(pool, Pool):
             raise UsageError(f"this needs a Pool, not {type(pool).__name__}")
         self.pool, self.name, self.meter = pool, name, Meter()
-        adapter = pool.context.settings.adapter
-        self.scoring = Scoring(
-            adapter, options.score, options.metrics, options.missing_reward, options.score_timeout
-        )
+        self.scoring = scoring_for(pool.adapter, options)
         self.scoring.require_fit(pool)
-        shared = {e.name: getattr(options, e.name) for e in fields(Rules) if e.name in PLAY_OPTIONS}
-        self.rules = Rules(**shared, reads=self.scoring.reads, env=name or None)
+        self.rules = Rules.of(options, reads=self.scoring.reads, env=name or None)
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = Warner(pool, grouped=grouped, name=name)
@@ -89,11 +58,12 @@ class TrainingEnv:
 
     @property
     def doubts(self) -> list[Doubt]:
+        """The reasons so far to distrust this env's rewards."""
         return self._warner.doubts
 
     @cached_property
     def cell(self) -> Cell:
-        """What a record knows it by. Not by its address, which a restart may change."""
+        """The env's entry in a record. Its id is not the address, which a restart may change."""
         settings = self.pool.context.settings
         return Cell(
             id=self.name or "training",
@@ -109,6 +79,7 @@ class TrainingEnv:
 
     @asynccontextmanager
     async def scoring_opened(self) -> AsyncIterator[None]:
+        """Keep the scorers, such as a judge, open for the block."""
         async with (
             aclosing(self._warner),
             self.scoring.opened(self.pool.adapter) as self.scoring,
@@ -116,7 +87,7 @@ class TrainingEnv:
             yield
 
     def observe(self, job: Job, episode: Episode) -> None:
-        """Raises what the user's `on_episode` does."""
+        """Take note of a scored episode, and call the user's `on_episode`, which may raise."""
         self.steps_cost |= episode.steps_cost
         if (reward := training_reward(episode)) is not None:
             self._lowest = min(self._lowest, reward)
@@ -125,11 +96,11 @@ class TrainingEnv:
             self._on_episode(episode)
 
     def has_quit(self, episode: Episode) -> bool:
-        """Whether it may have avoided costs by ending early, with no price put on that."""
+        """Return whether the episode may have avoided costs by a forfeit that has no price."""
         return self.steps_cost and is_unpriced_forfeit(episode)
 
     def settle(self, group: Sequence[Episode]) -> None:
-        """Fix what the members of a group that has ended are trained on."""
+        """Set the rewards that a finished group is trained on, so that quitting never pays."""
         scored = [each for each in group if training_reward(each) is not None]
         own, quits = list(map(training_reward, scored)), list(map(self.has_quit, scored))
         # If all of them quit, a trainer's baseline over several groups must not favour them either.
@@ -139,7 +110,7 @@ class TrainingEnv:
                 episode.reward_in_group = after
 
     def metrics(self, *, suffix: str = "") -> dict[str, float]:
-        """Since the last call. `suffix` ends the names of the pool's counts."""
+        """Return the figures since the last call. `suffix` ends the names of the pool's counts."""
         totals = asdict(self.pool.context.counters)
         before, self._reported = self._reported, totals
         doubted = {each.kind for each in self.doubts}

@@ -63,7 +63,7 @@ class Rules(EpisodeOptions, frozen=True):
         """Return the rules for these options, with `more` laid over them."""
         return cls(**{name: getattr(options, name) for name in EpisodeOptions.model_fields} | more)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """Return a copy with these fields changed, and the same `series`."""
         return self.model_copy(update=changes)
 

@@ -4,14 +4,23 @@ Keywords, flags, the keys of a sweep file and the reference's tables all come fr
 """
 
 from .base import Options, accepts, require_counts, split_keywords
-from .env import EnvOptions, RetryPolicy, Timeouts
-from .jobs import GateOptions, GroupOptions, PolicyOptions, RunOptions, StorageOptions
+from .env import POOL_ONLY, EnvOptions, RetryPolicy, Timeouts
+from .jobs import (
+    FeederOptions,
+    GateOptions,
+    GroupOptions,
+    PolicyOptions,
+    RunOptions,
+    StorageOptions,
+)
 from .model import ModelOptions, ServerOptions
 from .play import EpisodeOptions, PlayOptions, ScoreOptions, TaskOptions
 
 __all__ = [
+    "POOL_ONLY",
     "EnvOptions",
     "EpisodeOptions",
+    "FeederOptions",
     "GateOptions",
     "GroupOptions",
     "ModelOptions",

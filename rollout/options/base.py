@@ -86,7 +86,7 @@ Table = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else
 class Options(BaseModel, frozen=True, extra="forbid", defer_build=True):
     """A frozen, checked set of keyword arguments. A bad one raises `UsageError`."""
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         require_known(values, type(self).model_fields)
         try:
             super().__init__(**values)
@@ -109,7 +109,7 @@ class Options(BaseModel, frozen=True, extra="forbid", defer_build=True):
         """Return the options that were set explicitly."""
         return {name: value for name, value in self if name in self.model_fields_set}
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """Return a checked copy with these options changed."""
         return type(self)(**self.given() | changes)
 

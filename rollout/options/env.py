@@ -144,3 +144,7 @@ class EnvOptions(Options, frozen=True):
             # The default bounds must not end a longer wait that was asked for.
             changes = {"deadline": longest, "attempts": 2**31} | changes
         return (self.retry or RetryPolicy()).replace(**changes)
+
+
+POOL_ONLY = frozenset(name for name in EnvOptions.model_fields if EnvOptions.usage(name).needs_pool)
+"""The options that `load` and `check` lack, because they use no pool."""

@@ -5,7 +5,19 @@ from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
-from .base import ABOVE_ZERO, Count, Names, Options, Share, Table, option, real, whole
+from .base import (
+    ABOVE_ZERO,
+    Count,
+    Integer,
+    Names,
+    Options,
+    Share,
+    Table,
+    Whole,
+    option,
+    real,
+    whole,
+)
 from .play import PlayOptions, TaskOptions
 
 MAX_UNKNOWN = 0.01
@@ -76,3 +88,11 @@ class GroupOptions(Options, frozen=True):
         if self.drop_uniform and self.group_size == 1:
             raise ValueError("drop_uniform would drop every group of one; raise group_size")
         return self
+
+
+class FeederOptions(Options, frozen=True):
+    """How far a feeder plays ahead of its trainer."""
+
+    max_staleness: Whole = option(1, "The most versions old that a group may be when it is taken.")
+    oversample: Whole = option(0, "Play this many more groups, and put the stragglers back.")
+    version: Integer = option(0, "The number of the first weights.")

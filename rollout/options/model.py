@@ -139,5 +139,3 @@ class ModelOptions(ServerOptions, frozen=True):
         if self.tokenizer is not None and self.images:
             raise ValueError("images cannot be sent as token ids; leave out the tokenizer")
         return self
-
-

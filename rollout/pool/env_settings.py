@@ -10,12 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
-from rollout_envs.adapters.registry import (
-    dialect_for,
-    find_adapter,
-    http_setting,
-    wire_for
-)
+from rollout_envs.adapters.registry import dialect_for, find_adapter, http_setting, wire_for
 from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import side_by_side, uninterrupted

@@ -7,23 +7,20 @@ from dataclasses import asdict
 from typing import Any, Self
 
 from rollout_envs.adapters.adapter import Adapter
-from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import RolloutError, UsageError
-from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.messages import Kind, StepResult
 from rollout_transports.relay import FaultRelay
-from rollout_transports.wire.shape import WireLike
 
-from .channel import run_batch
 from ..options import EnvOptions, accepts, require_counts
+from .channel import run_batch
 from .context import PoolContext, PoolStats
 from .env_settings import EnvSettings, pooled_connector_for
 from .lease_queue import LeaseQueue
 from .lender import Lender
 from .session import Session
-from .settings import RetryPolicy, Timeouts, ask_patiently
+from .settings import ask_patiently
 from .targets import Targets
 from .twins import Starts
 

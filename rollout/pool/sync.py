@@ -1,31 +1,23 @@
 """The pool without `await`. Its I/O has its own thread, so keepalive goes on while you compute."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, Self
+from functools import partial
+from typing import Any, Literal, Self
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.loop_thread import LoopThread
 from rollout_transports.messages import StepResult
 
+from ..options import EnvOptions, accepts
 from .context import PoolStats
 from .env_settings import EnvSettings
 from .pool import Pool
 from .session import Session
-from .targets import parse_targets
-
-P = ParamSpec("P")
-
-
-def _signature_of(
-    model: Callable[Concatenate[Any, P], None],
-) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
-    """Show a method that passes its arguments on to `model` as taking that one's."""
-    return wraps(model, assigned=["__annotations__"])
+from .targets import Targets, parse_targets
 
 
 class SyncSession:
@@ -70,9 +62,9 @@ class SyncPool:
     It opens on first use. Leave its `with` block or call `close`.
     """
 
-    @_signature_of(Pool.__init__)
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        self.inner = Pool(*arguments, **options)
+    @accepts(EnvOptions)
+    def __init__(self, endpoints: Targets, *, size: int, **options: Any) -> None:
+        self.inner = Pool(endpoints, size=size, **options)
         self._lock = threading.Lock()
         self._thread: LoopThread | None = None
 

@@ -53,7 +53,9 @@ def targets_for(
             for name in (*_OF_ANY_ADDRESS, *_APPLIES_TO):
                 if name in options.model_fields_set and getattr(options, name):
                     kind = type(address).__name__
-                    raise UsageError(f"{name} is for an address given as text; set it on the {kind}")
+                    raise UsageError(
+                        f"{name} is for an address given as text; set it on the {kind}"
+                    )
             return address
         endpoint = Endpoint(address, ca_file=options.ca_file and folder / options.ca_file, **access)
         if not names_an_image(endpoint):

@@ -30,7 +30,7 @@ class Gate:
         self._bounds = [_parse_threshold(each) for each in options.thresholds]
 
     def require_known(self, metrics: Collection[str]) -> None:
-        """Raise `UsageError` if a threshold names neither a standard figure nor one of `metrics`."""
+        """Raise `UsageError` unless each threshold names a standard figure or one of `metrics`."""
         known = ["mean", *_SHARES, *sorted(metrics)]
         for bound in self._bounds:
             if bound.metric not in known:

@@ -61,7 +61,7 @@ def plan_run(
 def run_spec(
     kind: Literal["run", "sweep"], envs: list[EnvSpec], gate: GateOptions, storage: StorageOptions
 ) -> RunSpec:
-    """Complete the plan of these envs, and check that the thresholds name figures that they have."""
+    """Complete the plan of these envs, and check the thresholds against their metrics."""
     checked = Gate(gate)
     checked.require_known({name for env in envs for name in env.options.metrics})
     out = None if storage.out is None else Path(storage.out)

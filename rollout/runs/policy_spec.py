@@ -20,7 +20,6 @@ from ..pool.env_settings import EnvSettings
 from ..store.masking import checksum
 
 
-
 @dataclass(frozen=True)
 class PolicySpec:
     """A policy that is ready to play, with the name that reports give it."""
@@ -93,7 +92,9 @@ def _name_of(policy: Any) -> str:
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
 
 
-def _why_not_callable(function: Policy, args: Mapping[str, Any], *, whole: bool = True) -> str | None:
+def _why_not_callable(
+    function: Policy, args: Mapping[str, Any], *, whole: bool = True
+) -> str | None:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # compiled code may have none

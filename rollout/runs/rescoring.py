@@ -1,9 +1,7 @@
 """Scores a run's stored episodes another way, into a new directory. It needs no env."""
 
 import asyncio
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -13,7 +11,7 @@ from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_scorable
-from ..episodes.scoring import SCORE_TIMEOUT, NoScore, Scoring
+from ..episodes.scoring import NoScore, Scoring
 from ..options import ScoreOptions
 from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Manifest, Row

@@ -131,7 +131,7 @@ def _inherit(own: RunOptions, defaults: RunOptions) -> RunOptions:
     if own.model_fields_set & _TASK_SOURCES:
         inherited = {key: inherited[key] for key in inherited.keys() - _TASK_SOURCES}
     merged = {"reset": defaults.reset | own.reset, "metrics": defaults.metrics | own.metrics}
-    return RunOptions(**inherited | own.given() | merged)
+    return own.replace(**inherited | own.given() | merged)
 
 
 def _mark_if_shared(settings: EnvSettings, envs: list[EnvSpec]) -> EnvSettings:

@@ -10,15 +10,19 @@ from rollout_transports.errors import UsageError
 from rollout_transports.loop_thread import LoopThread
 
 from ..collection.record import Record
-from ..collection.training_env import PLAY_OPTIONS, PlayOptions, TrainingEnv
+from ..collection.training_env import TrainingEnv
 from ..episodes.episode import Episode, Job
 from ..episodes.rules import REWARD, ended_by_env
+from ..options import PlayOptions
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
 from ..pool.targets import Targets
 from .prompts import task_in
 
-_OF_PLAY = PLAY_OPTIONS - {"restarts", "policy_timeout"}  # the trainer runs the policy
+_OF_PLAY = PlayOptions.model_fields.keys() - {
+    "restarts",
+    "policy_timeout",
+}  # the trainer runs the policy
 _connecting = threading.Lock()
 
 

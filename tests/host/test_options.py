@@ -9,8 +9,7 @@ import pytest
 import rollout as library
 from rollout import Local, Pool, UsageError
 from rollout.cli.options import env_parameters, env_settings
-from rollout.runs.env_table import EnvKeys
-from rollout.runs.sweep_file import parse_table
+from rollout.runs.sweep_file import plan_sweep
 from tests.support import machines
 from tests.support.hosts import hosting
 from tests.support.processes import http_get
@@ -60,8 +59,9 @@ def test_a_shared_path_is_found_here_and_then_in_the_envs_folder(spec, tmp_path)
 
 def test_a_sweep_files_shared_path_is_relative_to_the_file(spec, tmp_path):
     (tmp_path / "env/log").touch()
-    keys = parse_table(EnvKeys, {"url": "local:words.py:Env", "shared": "log", "max_disk": 3})
-    [target] = keys.settings(tmp_path / "env").targets
+    table = '[envs.e]\nurl = "local:words.py:Env"\nshared = "log"\nmax_disk = 3\n[policies.random]'
+    (tmp_path / "env/sweep.toml").write_text(table)
+    [target] = plan_sweep(tmp_path / "env/sweep.toml").envs[0].settings.targets
     assert (target._host.shared, target._host.max_disk) == ((str(tmp_path / "env/log"),), 3)
 
 
@@ -94,7 +94,7 @@ def test_the_hosts_options_need_a_local_env():
 
 
 def test_reuse_has_three_values(spec):
-    given = [from_flags(spec, *words).reuse for words in ([], ["--reuse"], ["--no-reuse"])]
+    given = [from_flags(spec, *words).options.reuse for words in ([], ["--reuse"], ["--no-reuse"])]
     assert given == [None, True, False]
 
 

@@ -10,7 +10,7 @@ import pytest
 from rollout import UsageError, run, sweep
 from rollout.episodes.backend import Backend, Cluster
 from rollout.pool.pool import Pool
-from rollout.runs.planning import plan_sweep
+from rollout.runs.sweep_file import plan_sweep
 from rollout.store.reader import read_manifest
 from rollout.store.rows import to_episode, to_row
 from tests.support import history
@@ -179,7 +179,7 @@ async def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path):
         (GUESS + BEST + "[grid]\nargs.depth = [1]\n", "no policy takes grid.args.depth"),
         (GUESS + BEST + "[grid]\n" + "".join(f"reset.k{n}=[1,2]\n" for n in range(60)), "1,000"),
         (GUESS + "\nsamples = \n" + BEST, "not TOML.*line 4"),
-        ('samples = "2"\n' + GUESS + BEST, "samples: Input should be a valid integer"),
+        ('samples = "2"\n' + GUESS + BEST, "samples is '2'; use a whole number"),
         (GUESS, r"\[policies.NAME\]"),
         ('[[envs]]\nurl = "builtin:guess"\n' + BEST, r"\[envs.NAME\]"),
         ("[envs.g]\n" + BEST, "envs.g: give either a url or a command"),
@@ -215,7 +215,7 @@ def test_an_env_table_says_all_that_the_command_line_can(monkeypatch):
     }
     assert sent == {"authorization": "Bearer t0ken", "x-key": "k3y", "x-team": "a"}
     assert {"at", "pid"} <= first.adapter.volatile
-    assert (first.transport, first.resume) == ("http", "off")
+    assert (first.transport, first.options.resume) == ("http", "off")
     assert (first.timeouts.step, first.timeouts.keepalive) == (5, None)
     docker = second.targets[0]._launch
     assert (docker.replicas, docker.start.__self__._port, docker.env) == (

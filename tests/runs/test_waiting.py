@@ -12,16 +12,20 @@ import click
 import pytest
 
 from rollout import Pool, RetryPolicy, Timeouts, report, run, sweep
-from rollout.agents.options import ModelOptions
 from rollout.cli.main import main
 from rollout.cli.options import env_options
-from rollout.runs.env_table import EnvKeys
-from rollout.runs.sweep_file import SweepFile, parse_table
+from rollout.runs.planning import POLICY_KEYS
+from rollout.runs.sweep_file import ENV_KEYS, TOP_KEYS, plan_sweep
 from rollout_envs.builtin.guess import Guess
 from rollout_envs.builtin.server import serve
 from tests.support import history, runs
 from tests.support.processes import ROOT, Server, free_port, http_get, until
 from tests.support.scripted import scripted
+
+
+def from_table(**keys):
+    tables = {"envs": {"e": {"url": "127.0.0.1:1", **keys}}, "policies": {"random": {}}}
+    return plan_sweep(tables).envs[0].settings
 
 
 async def test_cells_that_wait_on_each_other_past_acquire_all_finish():
@@ -72,7 +76,7 @@ def test_every_setting_of_a_pool_has_a_key_and_a_flag():
     keys = {f"{name}_timeout": 7 for name in Timeouts.model_fields if name != "keepalive"}
     keys |= {f"retry_{name}": 7 for name in RetryPolicy.model_fields if name != "first_contact"}
     keys |= dict.fromkeys(["keepalive", "first_contact", "max_handshakes", "max_reply_bytes"], 7)
-    from_file = parse_table(EnvKeys, {"url": "127.0.0.1:1", **keys}).settings()
+    from_file = from_table(**keys)
     from_flags = []
     command = click.command()(env_options(pooled=True)(from_flags.append))
     command(
@@ -80,7 +84,7 @@ def test_every_setting_of_a_pool_has_a_key_and_a_flag():
     )
     for env in (from_file, *from_flags):
         values = [*dict(env.timeouts).values(), *dict(env.retry).values()]
-        assert {*values, env.max_handshakes, env.max_reply_bytes} == {7}
+        assert {*values, env.options.max_handshakes, env.links.max_reply_bytes} == {7}
 
 
 def test_every_setting_that_a_message_names_exists():
@@ -93,7 +97,7 @@ def test_every_setting_that_a_message_names_exists():
     flags = {flag for each in main.get_command(None, "run").params for flag in each.opts}
     assert len(named) >= 6
     assert {f"--{key.replace('_', '-')}" for key in named} <= flags
-    assert named <= {*EnvKeys.model_fields, *SweepFile.model_fields, *ModelOptions.model_fields}
+    assert named <= {*ENV_KEYS, *TOP_KEYS, *POLICY_KEYS}
 
 
 async def test_a_factory_that_fails_twice_costs_no_episode():
@@ -169,5 +173,5 @@ async def test_the_error_names_the_bound_that_ended_the_wait():
     retry = RetryPolicy(attempts=2, first_contact=60)
     [cell] = (await run(f"127.0.0.1:{free_port()}", "best", retry=retry)).cells
     assert "--retry-attempts" in cell.stopped
-    asked = parse_table(EnvKeys, {"url": "127.0.0.1:1", "first_contact": 600}).settings().retry
+    asked = from_table(first_contact=600).retry
     assert min(asked.deadline, asked.attempts * asked.max_backoff / 2) >= 600
