@@ -17,7 +17,7 @@ from ..options.base import Count, NumberRange, Pause, Reward, Seconds, Share
 Callback: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Callback], Callback]
 
-_PAIR = re.compile(r"'?[A-Z]+([=:]) ?[A-Z]+'?")
+_PAIR = re.compile(r"'?[A-Z]+(=|:(?= )) ?[A-Z]+'?")
 
 
 def _parts(annotation: Any) -> Iterator[Any]:

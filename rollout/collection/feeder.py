@@ -117,7 +117,7 @@ class Feeder:
         return list(chosen.values())
 
     def metrics(self) -> dict[str, float]:
-        """Return a flat dict for a logger, about the groups taken or dropped since the last call."""
+        """Return a flat dict for a logger, on the groups taken or dropped since the last call."""
         counts = self._mixer.metrics(["groups/put_back"])
         return counts | {"groups/queued": float(len(self._mixer.requeued))}
 

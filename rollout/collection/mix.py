@@ -84,8 +84,8 @@ def _member(name: object, given: Any) -> Member:
             pass
         case _:
             raise UsageError(f"give the env {name} as (pool, tasks, weight)")
-    require_source(tasks)
     chosen, play = split_keywords({**options, "tasks": tasks}, TaskOptions, PlayOptions)
+    require_source(chosen)
     return Member(pool, chosen, play.given())
 
 

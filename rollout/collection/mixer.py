@@ -286,7 +286,7 @@ class Mixer:
     def _warn(self, message: str) -> None:
         try:
             warnings.warn(f"{MIX}: {message}", stacklevel=1)
-        except Warning as error:  # warnings are errors here, and an episode's task would hide it
+        except Warning as error:  # the user has made warnings errors
             self.fail(error)
 
 

@@ -9,7 +9,6 @@ from ..episodes.episode import Episode, Job
 from ..episodes.group import Group, UniformFilter
 from ..episodes.scheduler import Scheduler
 from ..options import GroupOptions, PlayOptions
-from ..runs.splits import list_split
 from ..tasks.task_set import Split
 from .mix import Member
 from .task_stream import Drawn, TaskStream, iter_tasks
@@ -54,6 +53,8 @@ class Source(TrainingEnv):
     async def list_tasks(self) -> None:
         """If the tasks are a split, ask the server for them. The pool must be open."""
         if (given := self._task_options).split is not None and not self.tasks.drawn:
+            from ..runs.splits import list_split  # late, since it loads aiohttp
+
             split, settings = Split(given.split, given.episodes), self.pool.context.settings
             endpoint = self.pool.lender.hosts[0].connector.endpoint
             tasks = await list_split(split, endpoint, settings, self.name or settings.label)

@@ -30,8 +30,8 @@ def iter_tasks(options: TaskOptions, meta: Collection[str] = ()) -> Iterable[Map
     A file or a table is read and checked at once. Any other iterable may be endless, so it is read
     only as the result is. Raises `UsageError` for a bad source, and on iteration for a split.
     """
+    require_source(options)
     tasks = options.tasks
-    require_source(tasks)
     is_lazy = not (isinstance(tasks, str | PathLike | None) or hasattr(tasks, "columns"))
     if is_lazy and options.split is None and options.first_seed is None:
         tasks = tasks if options.episodes is None else itertools.islice(tasks, options.episodes)
@@ -45,10 +45,15 @@ def iter_tasks(options: TaskOptions, meta: Collection[str] = ()) -> Iterable[Map
     return tasks  # type: ignore[no-any-return]
 
 
-def require_source(tasks: object) -> None:
-    """Raise `UsageError` unless `tasks` could be a source of tasks."""
-    if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable | PathLike | None):
-        raise UsageError("tasks is a file, or an iterable of reset arguments like [{'seed': 1}]")
+def require_source(options: TaskOptions) -> None:
+    """Raise `UsageError` unless the options name some tasks. Training has no default ones."""
+    tasks, has_others = options.tasks, options.episodes or options.split is not None
+    is_source = isinstance(tasks, Iterable | PathLike) and not isinstance(tasks, Mapping)
+    if not (is_source or (tasks is None and has_others)):
+        raise UsageError(
+            "tasks is an iterable of reset arguments, such as [{'seed': 1}], or a file of them; "
+            "for plain seeds, give episodes="
+        )
 
 
 def _unlisted_split() -> Iterator[Mapping[str, Any]]:

@@ -163,19 +163,18 @@ def split_keywords(keywords: Mapping[str, Any], *models: type[Options]) -> list[
 
 
 def accepts(*models: type[Options], without: Collection[str] = ()) -> Callable[[F], F]:
-    """Show the fields of the `models` in place of a function's `**options`, as in `help()`."""
+    """Show the fields of the `models` before a function's `**options`, as in `help()`."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
-        shown = {
-            k: each for k, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD
-        }
+        *named, options = signature.parameters.values()
+        shown = {each.name: each for each in named}
         for model in models:
             for name, field in model.model_fields.items():
                 if name not in shown and name not in without:
                     kind = inspect.Parameter.KEYWORD_ONLY
                     shown[name] = inspect.Parameter(name, kind, default=field.default)
-        vars(function)["__signature__"] = signature.replace(parameters=list(shown.values()))
+        vars(function)["__signature__"] = signature.replace(parameters=[*shown.values(), options])
         return function
 
     return decorate

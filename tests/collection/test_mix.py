@@ -180,7 +180,7 @@ def test_bad_mixes_are_named():
         ({"a": (pool, [], float("nan"))}, "weight of a"),
         ({"a": (pool, [], 0)}, "every weight would be 0"),
         ({"a": (pool, {"seed": 1}, 1)}, "tasks is an iterable"),
-        ({"a": (pool, [], 1, {"size": 1})}, "no option of one env"),
+        ({"a": (pool, [], 1, {"size": 1})}, "unknown option size"),
     ]:
         with pytest.raises(UsageError, match=why):
             Mix(envs)

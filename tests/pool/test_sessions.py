@@ -109,7 +109,7 @@ async def test_misuse_is_refused_with_nothing_sent(server, pool):
         (lambda: Pool("builtin:chess", size=1), "one of: guess"),
         (lambda: Pool("builtin:guess", size=1, resume="again"), "'attach', 'replay' or 'off'"),
         (lambda: Pool("builtin:guess", size=1, adapter="nope"), "one of:"),
-        (lambda: Timeouts(step=0), "step: Input should be greater than 0"),
+        (lambda: Timeouts(step=0), "step is 0; use seconds, more than 0"),
         (lambda: RetryPolicy(tries=3), "tries"),
         (lambda: Adapter(volatile="timestamp"), "set of field paths"),
     ],

@@ -149,12 +149,16 @@ def test_sigkill_at_random_moments_gives_the_rows_of_an_undisturbed_run(
     assert rows(out) == rows(tmp_path / "calm")
 
 
-def test_the_help_has_each_option_once_and_the_common_ones_first():
+def test_the_help_has_the_common_options_and_help_all_has_each_once():
     from rollout.cli.run import command
 
-    shown = rollout("run", "--help").stdout
-    flags = [each.split()[0].rstrip(",") for each in shown.splitlines() if each.startswith("  -")]
-    assert flags[:3] == ["--policy", "--model", "--base-url"] and "Common options:" in shown
-    assert sorted(flags) == sorted(
+    def flags_in(help):
+        lines = rollout("run", help).stdout.splitlines()
+        return [each.split()[0].rstrip(",") for each in lines if each.startswith("  -")]
+
+    common = flags_in("--help")
+    assert common[:3] == ["--policy", "--model", "--base-url"]
+    assert (len(common), common[-2:]) == (14, ["--help-all", "-h"])
+    assert sorted(flags_in("--help-all")) == sorted(
         ["-h", *(each.opts[0] for each in command.params if each.name != "env")]
     )
