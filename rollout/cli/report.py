@@ -8,9 +8,7 @@ import click
 
 from rollout_transports.errors import RolloutError, UsageError
 
-from ..options import GateOptions
-from ..reports.api import figures_in, report
-from ..runs.gate import Gate, Gated
+from ..reports.api import report
 from .flags import COUNT, Command
 from .options import figure_options, gate_options, json_option
 from .scores import show_scores
@@ -51,22 +49,9 @@ def command(
     if len(set(paths)) < len(paths):
         raise UsageError("two outputs have the same path; give each its own")
 
-    required = Gate(GateOptions(**gate))
-    result = report(
-        *directories,
-        success_at=success_at,
-        k=ks,
-        success=success,
-        by=by,
-        max_unknown=required.max_unknown,
-    )
-    required.require_known({name for cell in result.cells for name in cell.metrics})
-    cells = zip(result.cells, figures_in(result), strict=True)
-    gated = [Gated(f"{it.label} on {it.env}", figures, it.doubts, it.owed) for it, figures in cells]
-    breaches = required.breaches(gated)
-    ok = result.ok and not breaches
+    result = report(*directories, success_at=success_at, k=ks, success=success, by=by, **gate)
     if as_json:
-        show_json(result.to_dict() | {"ok": ok, "breaches": breaches})
+        show_json(result.to_dict())
     else:
         show_scores(result)
     for option, path, write in (
@@ -82,6 +67,6 @@ def command(
                     f"cannot write {path} ({error.strerror}); give {option} another path"
                 ) from None
             show_note(f"Wrote {path}")
-    for breach in breaches:
+    for breach in result.breaches:
         show_error(breach)
-    sys.exit(0 if ok else 1)
+    sys.exit(0 if result.ok else 1)

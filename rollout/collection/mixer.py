@@ -292,6 +292,6 @@ class Mixer:
 
 def _describe_missed(source: Source) -> str:
     return (
-        f"{source.name} has lost {source.missed_turns:,.0f} of its turns to the other envs, because "
-        f"{source.why_missed}"
+        f"{source.name} has lost {source.missed_turns:,.0f} of its turns to the other envs, "
+        f"because {source.why_missed}"
     )

@@ -15,7 +15,7 @@ from ..pool.env_settings import EnvSettings
 def passthrough_settings(given: EnvSettings) -> EnvSettings:
     """Return settings under which a pool converts nothing, and reuses no env between clients."""
     adapter = _UntypedAdapter(given.adapter, keep_frames=type(given.links.dialect) is Dialect)
-    return replace(given, adapter=adapter, reuse=False)
+    return replace(given, adapter=adapter, options=given.options.replace(reuse=False))
 
 
 def frame_of(result: StepResult) -> Frame | bytes:

@@ -60,7 +60,7 @@ async def find_attach(probe: Probe, report: CheckReport) -> None:
     """Drop a socket on purpose, and try to attach to the same session again."""
     try:
         async with (
-            probe.with_settings(resume="attach") as attaching,
+            probe.with_settings(options=probe.env.options.replace(resume="attach")) as attaching,
             attaching.session() as session,
         ):
             await session.reset(0)

@@ -9,9 +9,10 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.figures import MAX_UNKNOWN, Figures, Success, checked_max_unknown
+from ..episodes.figures import Success
+from ..options import GateOptions, accepts, require_counts
 from ..pages.html import save_page
-from ..pool.arguments import require_counts
+from ..runs.gate import Gate, Gated
 from ..store.format import EPISODES, MANIFEST, RETRIED
 from .cell_statistics import RunReader, StatisticsByLabel
 from .csv_files import write_episodes, write_scores
@@ -30,17 +31,14 @@ class Report(Scores):
     job has `curves`.
     """
 
+    breaches: list[str]
+    """A message for each of the `thresholds` that is missed, and with `strict` each doubt."""
     _statistics: StatisticsByLabel = field(repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
-        """Whether every cell is `ok`."""
-        return all(cell.ok for cell in self.cells)
-
-    @property
-    def figures(self) -> list[Figures]:
-        """The counts and the means behind each of the `cells`, for thresholds."""
-        return [stats.figures for stats in self._statistics.values()]
+        """Whether every cell is `ok`, and there are no `breaches`."""
+        return all(cell.ok for cell in self.cells) and not self.breaches
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `rollout report --json` prints."""
@@ -76,13 +74,14 @@ def output_path(given: str | PathLike[str]) -> Path:
     return path
 
 
+@accepts(GateOptions)
 def report(
     *directories: str | PathLike[str],
     success_at: float = 1.0,
     k: Collection[int] = (),
     success: str | None = None,
     by: str | None = None,
-    max_unknown: float = MAX_UNKNOWN,
+    **options: Any,
 ) -> Report:
     """Score and compare the cells of one or more runs, finished or not.
 
@@ -92,14 +91,14 @@ def report(
         k: The values for pass@k. By default, the number of samples and the powers of two below it.
         success: A metric to compare with `success_at` in place of the reward.
         by: A column of the tasks. Each of its values is scored apart, in `parts`.
-        max_unknown: The share of a cell's episodes that may be unknown while it is still `ok`.
+        **options: What the report must meet to be `ok`: `thresholds`, `strict` and `max_unknown`.
 
     Raises:
         UsageError: An argument is invalid, or a directory cannot be read.
     """
     if not directories or not all(isinstance(each, str | PathLike) for each in directories):
         raise UsageError("give one or more run directories, as in report('runs/a', 'runs/b')")
-    rule = checked_success(success_at, success, by)
+    rule, gate = checked_success(success_at, success, by), Gate(GateOptions(**options))
     if not isinstance(k, Collection):
         raise UsageError(f"k is a list of sample counts; write [{k!r}]")
     for each in k:
@@ -109,8 +108,11 @@ def report(
     readers = [RunReader(each, rule, by, len(paths) > 1) for each in paths]
     for reader in readers:
         reader.read_new_rows()
-    scores, statistics = summarise(readers, rule, k, by, checked_max_unknown(max_unknown))
-    return Report(**vars(scores), _statistics=statistics)
+    scores, statistics = summarise(readers, rule, k, by, gate.max_unknown)
+    gate.require_known({name for cell in scores.cells for name in cell.metrics})
+    cells = zip(scores.cells, statistics.values(), strict=True)
+    gated = [Gated(f"{c.label} on {c.env}", stats.figures, c.doubts, c.owed) for c, stats in cells]
+    return Report(**vars(scores), breaches=gate.breaches(gated), _statistics=statistics)
 
 
 def checked_success(success_at: float, success: str | None, by: str | None) -> Success:

@@ -217,8 +217,8 @@ def test_an_env_table_says_all_that_the_command_line_can(monkeypatch):
     assert {"at", "pid"} <= first.adapter.volatile
     assert (first.transport, first.options.resume) == ("http", "off")
     assert (first.timeouts.step, first.timeouts.keepalive) == (5, None)
-    docker = second.targets[0]._launch
-    assert (docker.replicas, docker.start.__self__._port, docker.env) == (
+    docker = second.targets[0]._launcher
+    assert (docker.replicas, docker._port, docker._env) == (
         3,
         80,
         {"A": "1", "KEY": "k3y"},

@@ -36,7 +36,6 @@ _OUR_MEMBERS = {
         "PoolStats": "add",
         "Docker": "start grace advice echoes variables",
         "Command": "start grace advice echoes variables",
-        "Report": "figures",
         "RunResult": "gate",
         "Timeouts": _OF_OPTIONS,
         "RetryPolicy": _OF_OPTIONS,
