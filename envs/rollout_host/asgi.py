@@ -97,7 +97,7 @@ class RunningApp:
                 parts.append(message.get("body", b""))
         except Exception as error:
             tracebacks.show(error)  # as its own server would
-            if status >= 500:  # otherwise it came after the reply
+            if status >= 500:  # otherwise a background task failed, after the response
                 parts = [f"{type(error).__name__}: {error}".encode(errors="replace")]
         named = [(name.decode().lower(), value.decode("latin-1")) for name, value in headers]
         cookies = (value.partition(";")[0] for name, value in named if name == "set-cookie")

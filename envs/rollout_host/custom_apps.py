@@ -21,13 +21,15 @@ from .asgi import Caller, RunningApp
 from .instance import Instance
 
 _Answer: TypeAlias = tuple[Reply, dict[str, str], dict[str, str]]
-"""The reply, the cautions about the episode so far, and the wire as far as it is known."""
+"""The reply, the cautions about the episode so far, and what is known of the app's `Wire`."""
 
 _NO_TIMEOUT = 1e8  # seconds; the master is what ends a step that hangs
 _ENDPOINT = Endpoint("http://localhost")
 
 
 class _CustomAppEnv(Instance):
+    """An app whose replies are read as the client would read them, and sent on as frames."""
+
     _app: RunningApp
     _reported_wire: dict[str, str] | None = None
 

@@ -33,7 +33,7 @@ class App(NamedTuple):
 def app_in_dockerfile(folder: Path) -> App | None:
     """Return the app that a folder's Dockerfile starts, or `None` if that cannot be told."""
     for file in sorted(folder.glob("[Dd]ockerfile")) + sorted(folder.glob("server/[Dd]ockerfile")):
-        # If it cannot be read, the folder's usual apps are tried instead.
+        # If the Dockerfile cannot be understood, the folder's usual apps are tried instead.
         with suppress(OSError, ValueError, SyntaxError, RecursionError):
             if app := _Dockerfile(folder, _read_script(file)).app:
                 return app
@@ -156,7 +156,7 @@ class _Dockerfile:
 def _served_app(script: ast.Module) -> ast.expr | None:
     """Return the app in a call such as `uvicorn.run(app)`, `serve(app)` or Flask's `app.run()`."""
     nodes = list(ast.walk(script))
-    # An import does not run what is assigned in `main`, so there the value stands for the name.
+    # An import skips assignments inside `main`, so such a name is replaced by its expression.
     inner = (each for each in nodes if isinstance(each, ast.Assign) and each not in script.body)
     values = {ast.unparse(each.targets[0]): each.value for each in inner}
     for call in (each for each in nodes if isinstance(each, ast.Call)):

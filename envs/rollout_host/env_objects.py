@@ -29,6 +29,8 @@ _OPENENV = "openenv.core.env_server"
 
 
 class _ObjectEnv(Instance):
+    """An env whose methods are called directly, whether they are sync or async."""
+
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
         self._env, self._reader, self._loop = env, Reader(wire), loop
         self._reported_wire: dict[str, str] = {}
@@ -72,7 +74,7 @@ class _ObjectEnv(Instance):
         if kind == "reset" and not has_info and not (reply and type(reply) is dict):
             reply = {"observation": reply}
         frame = result_frame(self._reader.read(kind, reply))
-        # The parts of a tuple are known by their places, so it has no shape to report.
+        # The client is told where the reward and done were found in a dict. A tuple needs no note.
         if kind == "step" and type(reply) is dict and self._reported_wire != self._reader.learned:
             self._reported_wire = dict(self._reader.learned)
             return {hosting.WIRE: self._reported_wire, **frame}
@@ -110,11 +112,11 @@ class OpenEnv(_ObjectEnv):
             app.loop.enter_context(session())
 
     def step(self, action: dict[str, Any]) -> Frame:
-        kind = self._parts.action_class
+        model = self._parts.action_class
         # openenv looks for an MCP action only where there is a `type`.
         deserialize = self._serialization.deserialize_action
-        read = deserialize(action, kind) if "type" in action else kind.model_validate(action)
-        return self._frame("step", self._step(read))
+        parsed = deserialize(action, model) if "type" in action else model.model_validate(action)
+        return self._frame("step", self._step(parsed))
 
     def state(self) -> Frame:
         state = self._env.state
@@ -143,7 +145,7 @@ class OpenEnv(_ObjectEnv):
         if self._has_stated_wire:
             return super()._frame(kind, data)
         if type(reward := data["reward"]) is float and not math.isfinite(reward):
-            # The reward itself goes as null.
+            # JSON turns the reward itself into null, so the client is told what it was.
             data["metadata"] = {**data.get("metadata", {}), BAD_REWARD: str(reward)}
         return {"type": "observation", "data": data}
 
@@ -160,11 +162,11 @@ def app_for(env: Any, factory: Callable[[], Any]) -> Any:
     Raises `UsageError` if the class of its action cannot be found.
     """
     openenv = sys.modules[_OPENENV]
-    tools = getattr(openenv, "MCPEnvironment", ())
+    mcp_base = getattr(openenv, "MCPEnvironment", ())
     kind: Any = env if inspect.isclass(env) else type(env)
     # Binding drops `self` from the method's signature.
     step = MethodType(kind.step, kind) if inspect.isclass(env) else env.step
-    if issubclass(kind, tools):
+    if issubclass(kind, mcp_base):
         action, observation = openenv.CallToolAction, openenv.CallToolObservation
     else:
         action = _find_model(kind, openenv.Action, action_hint(step))
@@ -190,9 +192,8 @@ def _find_model(env: type, base: type, hint: Any) -> Any:
     """Return the subclass of `base` that is annotated, or else the only one that the env names."""
     generic = [each for parent in getattr(env, "__orig_bases__", ()) for each in get_args(parent)]
     for candidates in [hint], generic, vars(sys.modules[env.__module__]).values():
-        found = {
-            e for e in candidates if inspect.isclass(e) and base in getattr(e, "__mro__", ())[1:]
-        }
+        classes = filter(inspect.isclass, candidates)
+        found = {each for each in classes if base in getattr(each, "__mro__", ())[1:]}
         if len(found) == 1:
             return found.pop()
     return None

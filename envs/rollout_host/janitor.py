@@ -45,7 +45,7 @@ class Janitor:
                 resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
     def watch(self, pid: int) -> None:
-        """Add a process group to those to kill. Outside Linux, no other can be found."""
+        """Add a process group to those to kill. Outside Linux, only these are found."""
         with suppress(OSError):
             self._socket.sendall(b"%d\n" % pid)
 

@@ -77,7 +77,7 @@ def app_in(folder: Path, spec: str) -> App:
         return started
     for app in declared or _USUAL_APPS:
         module, _, name = app.partition(":")
-        # It may be named from above the folder, as in envs.my_env.server.app.
+        # The module may be named from above the folder, as in envs.my_env.server.app.
         for each in _dotted_suffixes(module) if declared else [module]:
             file = folder.joinpath(*each.split("."))
             if file.with_suffix(".py").is_file() or (file / "__init__.py").is_file():

@@ -68,9 +68,9 @@ class Source:
             return OpenEnv(parts.factory() if env is None else env, parts, running, wire)
         from .custom_apps import HttpAppEnv, SocketAppEnv
 
-        return (
-            SocketAppEnv(running, wire) if routes is None else HttpAppEnv(running, wire, self._api)
-        )
+        if routes is None:
+            return SocketAppEnv(running, wire)
+        return HttpAppEnv(running, wire, self._api)
 
     def answer(
         self, request: Request, loop: LazyLoop, caller: Caller | None, built: Instance | None = None
@@ -79,20 +79,18 @@ class Source:
 
         `built` is the env that this process already has, if it is a fork of a template.
         """
-        own = (self._routes.reset, self._routes.step) if self._routes else ()
-        if any(
-            _matches_route(request.path, path)
-            for path in ("/reset", "/step", *(e.path for e in own))
-        ):
+        routes = (self._routes.reset, self._routes.step) if self._routes else ()
+        episode_paths = "/reset", "/step", *(route.path for route in routes)
+        if any(_matches_route(request.path, path) for path in episode_paths):
             why = "this host keeps an env for each WebSocket; leave out --transport http"
             return Response(426, encode({"detail": why}), {}, {})
-        found = self.request_handler(loop, caller, built)
-        if isinstance(found, RunningApp):
-            return found.answer(request)
-        assert isinstance(found, PlainEnv)
-        status, body = (200, found.schema()) if request.path == "/schema" else (404, {})
+        handler = self.request_handler(loop, caller, built)
+        if isinstance(handler, RunningApp):
+            return handler.answer(request)
+        assert isinstance(handler, PlainEnv)
+        status, body = (200, handler.schema()) if request.path == "/schema" else (404, {})
         if built is None:
-            found.close()
+            handler.close()
         return Response(status, encode(body), {}, {})
 
     def request_handler(

@@ -28,7 +28,7 @@ _TICK = 0.05
 _YIELD_AFTER = 1.0
 _SOCKETLESS_TIMEOUT = 600  # seconds that a session with no socket may go without a call
 _COUNTING_ADVICE = (
-    "their resets name no task, so the env may deal its problems by counting them. Give each reset "
+    "their resets name no task, so the env may choose problems by counting them. Give each reset "
     "a seed or a task, or use --yield-after 1 if the env does not count"
 )
 

@@ -38,8 +38,8 @@ class LeasedEnv:
         self._last_state: Any = None  # read just before the slot was yielded
         self._tool_slot: Slot | None = None  # where this episode has called a tool
         self._last_arguments: dict[str, Any] = {}
-        self._given_slot: Slot | None = None
-        self._given_names: set[str] = set()  # of the lasting arguments that that slot's env has had
+        self._last_slot: Slot | None = None
+        self._names_given: set[str] = set()  # the lasting arguments that its env has been given
         self._names_task = False
 
     @property
@@ -76,11 +76,11 @@ class LeasedEnv:
         lasting = lasting_arguments(arguments)
         has_seed = arguments.get("seed") is not None
         self._names_task = has_seed or lasting not in ({}, self._last_arguments)
-        self._last_arguments, missing = lasting, self._given_names - lasting.keys()
-        if self._given_slot is self._slot:
-            self._given_names.update(lasting)
+        self._last_arguments, missing = lasting, self._names_given - lasting.keys()
+        if self._last_slot is self._slot:
+            self._names_given.update(lasting)
         else:
-            self._given_slot, self._given_names = self._slot, set(lasting)
+            self._last_slot, self._names_given = self._slot, set(lasting)
             if missing:
                 why = (
                     "the env was replaced since the last episode, and the new one was never given "
