@@ -9,8 +9,8 @@ from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import as_wire
 
 from .master import serve
+from .secret_variables import take
 from .settings import TOKEN_VARIABLE, HostSettings
-from .withheld import take
 
 
 def main() -> None:

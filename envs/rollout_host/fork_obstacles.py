@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from . import orphans
+from . import process_tree
 from .disks.open_files import descriptors, opened_since, path_of
 from .disks.paths import list_folder
 from .threads import end_idle_threads
@@ -27,7 +27,7 @@ class ForkObstacles:
 
     def __init__(self) -> None:
         self._descriptors, self._children = descriptors(), _running_children()
-        self._threads = orphans.threads_of(os.getpid())
+        self._threads = process_tree.threads_of(os.getpid())
 
     def after_import(self) -> str | None:
         """Describe something that the import has left which all sessions would have to share."""
@@ -45,7 +45,7 @@ class ForkObstacles:
         new = {fd: status.st_mode for fd, status in opened if fd not in host_descriptors}
         subprocesses = self._subprocesses()
         if any(stat.S_ISSOCK(mode) and _is_connection(fd) for fd, mode in new.items()) or any(
-            _has_network_socket(each) for pid in subprocesses for each in orphans.family(pid)
+            _has_network_socket(each) for pid in subprocesses for each in process_tree.family(pid)
         ):
             return "a socket"
         if subprocesses:
@@ -66,7 +66,7 @@ class ForkObstacles:
         """Describe a thread that C code started. Python's threads must have been checked first."""
         known = {str(os.getpid()), *(str(each.native_id) for each in threading.enumerate())}
         deadline = time.monotonic() + _EXIT_TIMEOUT
-        for thread in orphans.threads_of(os.getpid()):
+        for thread in process_tree.threads_of(os.getpid()):
             if thread in self._threads or thread.name in known:
                 continue
             with suppress(OSError):  # it has gone
@@ -101,7 +101,7 @@ def _running_children() -> list[int]:
             os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
         return []
-    listed = orphans.children()
+    listed = process_tree.children()
     return [pid for pid in listed if not _has_ended(pid)] if listed else [-1]
 
 

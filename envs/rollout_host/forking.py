@@ -5,7 +5,7 @@ import socket
 import sys
 from contextlib import suppress
 
-from . import control, orphans
+from . import control, process_tree
 from .disks.base import Disk, DiskFull
 
 _MAX_ERROR_BYTES = 4000
@@ -32,7 +32,7 @@ def fork_child(channel: socket.socket) -> bool:
         return False
     os.setpgid(0, 0)
     control.send(channel, pid=os.getpid())
-    orphans.adopt()
+    process_tree.adopt()
     name_process("env-episode")
     return True
 
@@ -46,7 +46,7 @@ def fork_clone(channel: socket.socket, disk: Disk) -> bool:
     flush_output()
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as reader, open(writing, "wb", buffering=0) as writer:
-        orphans.adopt(False)
+        process_tree.adopt(False)
         if not (intermediate := os.fork()):
             try:
                 if fork_child(channel):
@@ -57,7 +57,7 @@ def fork_clone(channel: socket.socket, disk: Disk) -> bool:
                 writer.write(str(error).encode(errors="replace")[:_MAX_ERROR_BYTES])
             os._exit(0)
         os.waitpid(intermediate, 0)
-        orphans.adopt()
+        process_tree.adopt()
         writer.close()
         if (report := reader.read(_MAX_ERROR_BYTES)) != b"\n":
             raise DiskFull(report.decode(errors="replace")) if report else OSError("a fork died")

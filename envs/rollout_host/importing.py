@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from rollout_transports import hosting
 from rollout_transports.errors import UsageError, how_to_set
 
-from . import withheld
+from . import secret_variables
 from .disks.base import Disk
+from .env_factory import Source
 from .fork_obstacles import ForkObstacles
 from .loading import load
 from .seeding import Generators
 from .settings import HostSettings
-from .source import Source
 from .threads import replace_anyio_threads
 from .trials import run_in_fork
 
@@ -39,7 +39,7 @@ class Imported:
         self._source: Source | None = None
         os.environ.update(_ONE_THREAD | os.environ)
         replace_anyio_threads()
-        withheld.watch(os.environ.pop(hosting.WITHHELD, "").split())
+        secret_variables.watch(os.environ.pop(hosting.WITHHELD, "").split())
         if settings.import_each:
             disk.locate(settings.spec)  # which makes the copy that each process starts from
             problem = run_in_fork(self._try_import, disk.release)
@@ -65,8 +65,8 @@ class Imported:
             return self._source
         with self.generators.tracking():
             loaded = load(self.disk.locate(self.settings.spec))
-        if withheld.refusals:
-            raise withheld.refusals[0]
+        if secret_variables.refusals:
+            raise secret_variables.refusals[0]
         return Source(loaded, self.settings, self.generators.reseed)
 
     def _try_import(self) -> Iterator[str]:

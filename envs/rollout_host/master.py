@@ -27,13 +27,13 @@ from rollout_envs.listening import Listener
 from rollout_transports import hosting
 from rollout_transports.wire.routes import Request
 
-from . import control, orphans
+from . import control, process_tree
 from .acceptor import Acceptor
 from .asgi import Caller
+from .cleanup import Janitor
 from .connection import close_frame, http_error, json_reply, text_frame, upgrade_reply
 from .disks import open_disk
 from .importing import Imported
-from .janitor import Janitor
 from .replies import dump_error, parse
 from .settings import HostSettings
 from .status import SharedStatus
@@ -57,7 +57,7 @@ def serve(
     with listener.socket:
         disk = open_disk(settings)
         with closing(Janitor(disk.scratch)) as cleaner:
-            orphans.adopt()
+            process_tree.adopt()
             master = _Master(Imported(settings, disk), status, cleaner, listener)
             gc.freeze()  # or each worker's first collection would copy every page
             master.run(partial(on_ready, disk.kind))

@@ -21,7 +21,7 @@ from rollout_envs.frames import (
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
-from . import tracebacks, withheld
+from . import secret_variables, tracebacks
 from .connection import http_error, http_reply, text_frame
 from .disks import archive
 from .disks.base import DiskFull, SharedFile
@@ -102,7 +102,9 @@ class Responder:
             # A pool asks a new session for its state, which many envs lack until a reset.
             if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
                 tracebacks.show(error)
-            return _dump_exception(withheld.refusals[0] if withheld.refusals else error)
+            return _dump_exception(
+                secret_variables.refusals[0] if secret_variables.refusals else error
+            )
 
     def answer_rpc(self, call: Frame | None, session_id: str) -> Frame:
         """Return the reply to a JSON-RPC call, such as of an MCP tool."""
@@ -114,7 +116,7 @@ class Responder:
         reply = self._env.call(call)
         try:
             self._require_valid(dump(call))
-        except (DiskFull, SharedFile, withheld.SecretWithheld) as error:
+        except (DiskFull, SharedFile, secret_variables.SecretWithheld) as error:
             return rpc_error(call, SERVER_ERROR, error.message)
         return reply
 
@@ -123,14 +125,14 @@ class Responder:
             frame = method(data)
         finally:
             self._require_valid(request)  # its error is also the likely cause of one from the env
-        cautions = frame.pop(hosting.CAUTIONS, {}) | withheld.cautions
+        cautions = frame.pop(hosting.CAUTIONS, {}) | secret_variables.cautions
         return dump({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
 
     def _require_valid(self, request: bytes) -> None:
         """Raise if a full disk, a shared file or a withheld secret may have changed the result."""
         self._disk.check(request)
-        if withheld.refusals:
-            raise withheld.refusals[0]
+        if secret_variables.refusals:
+            raise secret_variables.refusals[0]
 
 
 def _dump_exception(error: Exception) -> bytes:
@@ -143,7 +145,9 @@ def _dump_exception(error: Exception) -> bytes:
         return dump_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
     if isinstance(error, DiskFull):
         return dump_error(hosting.DISK_FULL, error.message)
-    if isinstance(error, WrongWire | SharedFile | withheld.SecretWithheld):  # these stop the run
+    if isinstance(
+        error, WrongWire | SharedFile | secret_variables.SecretWithheld
+    ):  # these stop the run
         return dump_error(hosting.WRONG_WIRE, error.message)
     if isinstance(error, ProtocolError):
         return dump_error(hosting.BAD_REPLY, error.message)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .orphans import family, threads_of
+from .process_tree import family, threads_of
 
 _SAMPLE_EVERY = 0.5
 

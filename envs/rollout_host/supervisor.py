@@ -15,12 +15,12 @@ from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
 from rollout_transports.resources import cores
 
-from . import control, memory, orphans, worker_process
+from . import control, memory, process_tree, worker_process
 from .acceptor import Acceptor
+from .cleanup import Janitor
 from .connection import close_frame
 from .forking import flush_output, fork_child
 from .importing import Imported
-from .janitor import Janitor
 from .replies import refusal_for
 from .settings import MAX_SESSIONS
 from .status import BUILDING, CLOSING, SharedStatus
@@ -145,19 +145,19 @@ class Supervisor:
                 self._on_exit(worker, None)
         for worker in list(self.workers.values()):
             if self._watchdog.is_overdue(worker, elapsed):
-                orphans.kill_tree(worker.pid) if worker.pid else self._finish(worker)
+                process_tree.kill_tree(worker.pid) if worker.pid else self._finish(worker)
         self.failures = {
             key: (error, left - elapsed) for key, (error, left) in self.failures.items() if left > 0
         }
         if self._may_have_orphans and not self._forking:
             self._may_have_orphans = False
             known = {*self._workers_by_pid, *self._templates_by_pid, self._cleaner.pid}
-            for pid in set(orphans.children()) - known:
-                orphans.kill_tree(pid)
+            for pid in set(process_tree.children()) - known:
+                process_tree.kill_tree(pid)
 
     def reap(self) -> None:
         """Handle the exits of the master's children, and those that templates have reported."""
-        self._exits += orphans.reap_children()
+        self._exits += process_tree.reap_children()
         while self._exits:
             pid, code = self._exits.pop()
             self._may_have_orphans |= code != 0
@@ -240,7 +240,7 @@ class Supervisor:
         elif worker.has_handed_over or not self._watchdog.is_in_env_code(worker):
             self._on_exit(worker, None)
         else:
-            orphans.kill_tree(worker.pid)  # the env may have closed the channel and still run
+            process_tree.kill_tree(worker.pid)  # the env may have closed the channel and still run
             self._close_channel(worker)
             self._awaiting_exit_code[worker] = _EXIT_CODE_TIMEOUT
 
@@ -378,7 +378,7 @@ class Supervisor:
 
 def _exit(code: int) -> NoReturn:
     try:
-        orphans.kill_children()
+        process_tree.kill_children()
         flush_output()
     finally:
         os._exit(code)

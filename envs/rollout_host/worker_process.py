@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rollout_transports import hosting
 from rollout_transports.errors import AuthFailed, RolloutError
 
-from . import control, memory, orphans, tracebacks
+from . import control, memory, process_tree, tracebacks
 from .app_sockets import serve_socket
 from .connection import http_reply
 from .forking import flush_output, fork_child, fork_clone, name_process
@@ -74,17 +74,17 @@ def run(worker: Worker, channel: socket.socket, imported: Imported, status: Shar
     else:
         control.send(channel, ready=True)
         _answer_request(worker, link, process)
-    orphans.kill_children()  # now, since the master kills this process once its channel closes
+    process_tree.kill_children()  # now, since the master kills this process once its channel closes
     imported.disk.mark_reusable()
 
 
 def _run_template(channel: socket.socket, process: EnvProcess, *, is_base: bool) -> _Assignment:
     """Fork for each assignment, and return it in the fork. A checkpoint may get one for itself."""
-    orphans.adopt(not is_base)  # the master kills what the base template's forks leave behind
+    process_tree.adopt(not is_base)  # the master kills what the base template's forks leave behind
     poll = select.poll()
     poll.register(channel, select.POLLIN)
     while True:
-        for pid, code in orphans.reap_children():
+        for pid, code in process_tree.reap_children():
             control.send(channel, exited=pid, code=code)
         if not poll.poll(_REAP_EVERY_MS if is_base else None):
             continue

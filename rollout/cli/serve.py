@@ -16,8 +16,8 @@ from click.core import ParameterSource
 
 from rollout_envs.builtin import ENVS, find_env
 from rollout_envs.listening import Listener, bind
+from rollout_host.secret_variables import take
 from rollout_host.settings import GRACE, HASH_SEED, HostSettings, hash_seed, require_fork
-from rollout_host.withheld import take
 from rollout_transports import hosting
 from rollout_transports.address import space_id
 from rollout_transports.errors import UsageError

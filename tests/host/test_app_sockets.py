@@ -9,9 +9,9 @@ from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from rollout_host.asgi import Caller
+from rollout_host.env_factory import Source
 from rollout_host.event_loop import LazyLoop
 from rollout_host.settings import HostSettings
-from rollout_host.source import Source
 from rollout_transports.errors import AuthFailed
 from rollout_transports.wire.routes import Request
 from tests.support import web_apps

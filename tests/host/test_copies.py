@@ -20,7 +20,7 @@ from pathlib import Path
 from rollout_host.audit import auditor
 from rollout_host.disks.copies import CopiesDisk
 from rollout_host.disks.base import DiskFull, SharedFile
-from rollout_host.janitor import Janitor
+from rollout_host.cleanup import Janitor
 from rollout_host.loading import load
 from rollout_host.settings import HostSettings
 

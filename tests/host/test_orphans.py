@@ -9,15 +9,15 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from rollout_host import orphans
+from rollout_host import process_tree
 from tests.support.hosts import is_running
 from tests.support.processes import wait_until
 
 # It starts three processes that leave its process group, and prints their ids.
 PROGRAM = """
 import os, subprocess, sys, time
-from rollout_host import orphans
-from rollout_host.janitor import Janitor
+from rollout_host import process_tree
+from rollout_host.cleanup import Janitor
 
 def daemon():
     reading, writing = os.pipe()
@@ -31,12 +31,12 @@ def daemon():
     return int(os.read(reading, 32))
 
 janitor = Janitor(sys.argv[1]) if sys.argv[1] else None
-assert orphans.children() == []
-orphans.adopt()
+assert process_tree.children() == []
+process_tree.adopt()
 bare = subprocess.Popen(["/bin/sleep", "60"], start_new_session=True, env={})
 shell = subprocess.check_output("setsid sleep 60 >/dev/null & echo $!", shell=True)
 strays = [bare.pid, int(shell), daemon()]
-assert sorted(orphans.children()) == sorted(strays)
+assert sorted(process_tree.children()) == sorted(strays)
 print(*strays, flush=True)
 exec(input())
 print("done", flush=True)
@@ -78,13 +78,13 @@ def scratch(tmp_path):
 
 def test_a_tree_is_killed_with_those_that_left_its_group():
     with with_strays() as (process, _):
-        orphans.kill_tree(process.pid)
+        process_tree.kill_tree(process.pid)
         assert process.wait() == -signal.SIGKILL
 
 
 def test_a_process_kills_its_descendants_and_lives_on():
     with with_strays() as (process, _):
-        run_in(process, "orphans.kill_children()")
+        run_in(process, "process_tree.kill_children()")
 
 
 def test_the_janitor_cleans_up_after_sigkill_and_spares_other_hosts(scratch, tmp_path):

@@ -12,10 +12,10 @@ from rollout_transports.errors import UsageError
 from tests.support import machines, overlay_cases
 
 KIND = """
-from rollout_host import disks, janitor, settings
+from rollout_host import disks, cleanup, settings
 disk = disks.open_disk(settings.HostSettings(spec="."))
 print(disk.kind)
-disk.scratch and janitor.remove(str(disk.scratch))
+disk.scratch and cleanup.remove(str(disk.scratch))
 """
 
 

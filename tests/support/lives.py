@@ -7,11 +7,11 @@ import sys
 import textwrap
 import traceback
 
+from rollout_host.env_factory import Source
 from rollout_host.event_loop import LazyLoop
 from rollout_host.loading import load
 from rollout_host.seeding import Generators
 from rollout_host.settings import HostSettings
-from rollout_host.source import Source
 from rollout_host.trials import construction, counting
 from tests.support.processes import ROOT
 

@@ -28,7 +28,7 @@ from typing import NamedTuple
 from rollout_transports.errors import UsageError
 
 from ..audit import auditor
-from ..janitor import remove
+from ..cleanup import remove
 from ..loading import split_spec
 from ..settings import HostSettings
 from .archive import with_unique_names

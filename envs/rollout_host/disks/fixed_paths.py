@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..audit import WriteKind, auditor
-from ..janitor import remove
+from ..cleanup import remove
 from .base import SharedFile
 from .conflicts import CACHE_LOG_OR_LOCK, POSSIBLE_PATH, ConflictDetector
 from .paths import CLOCK_TICK_NS, CTIME, Listing, differences, innermost, is_under, wal_stamp, walk

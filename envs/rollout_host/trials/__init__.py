@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import TypeVar
 
-from .. import orphans
+from .. import process_tree
 from ..forking import flush_output
 from ..instance import Instance
 
@@ -49,12 +49,12 @@ def run_in_fork(
         if not (child := os.fork()):
             try:
                 os.setpgid(0, 0)
-                orphans.adopt()
+                process_tree.adopt()
                 os.register_at_fork(after_in_child=writing.close)  # or a crash would go unnoticed
                 for result in work():
                     writing.send(result)
             finally:
-                orphans.kill_children()
+                process_tree.kill_children()
                 os._exit(0)
         writing.close()
         last = result = timeout = None
@@ -66,7 +66,7 @@ def run_in_fork(
                     timeout = timeout or _MIN_RESULT_TIMEOUT + 10 * (time.monotonic() - began)
                 reading.poll(_CLEANUP_TIMEOUT if result is None else 0)
         finally:
-            orphans.kill_tree(child)
+            process_tree.kill_tree(child)
             os.waitpid(child, 0)
             if on_exit:
                 on_exit(child)

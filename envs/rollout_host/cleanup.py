@@ -25,7 +25,7 @@ _REMOVAL_TRIES = 20
 class Janitor:
     """The master's handle on the cleanup process.
 
-    Create it before the env is imported and before `orphans.adopt`, so that the cleanup process is
+    Create it before the env is imported and before `process_tree.adopt`, so that the cleanup process is
     not the master's child.
     """
 
