@@ -22,11 +22,11 @@ _RLIMIT_LOCKS = 10
 _REMOVAL_TRIES = 20
 
 
-class Janitor:
+class CleanupProcess:
     """The master's handle on the cleanup process.
 
-    Create it before the env is imported and before `process_tree.adopt`, so that the cleanup process is
-    not the master's child.
+    Create it before the env is imported and before `process_tree.adopt`, so that the cleanup
+    process is not the master's child.
     """
 
     def __init__(self, scratch: os.PathLike[str] | None) -> None:

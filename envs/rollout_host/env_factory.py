@@ -20,7 +20,7 @@ from .shim import openenv_parts
 from .wsgi import WsgiApp, is_wsgi
 
 
-class Source:
+class EnvFactory:
     """Wraps an env, an env's class, an app, or a function that returns one of those.
 
     `reseed` is called where a server's start-up would end and a session's own code would begin.

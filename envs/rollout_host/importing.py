@@ -8,7 +8,7 @@ from rollout_transports.errors import UsageError, how_to_set
 
 from . import secret_variables
 from .disks.base import Disk
-from .env_factory import Source
+from .env_factory import EnvFactory
 from .fork_obstacles import ForkObstacles
 from .loading import load
 from .seeding import Generators
@@ -25,7 +25,7 @@ _ONE_THREAD = {
 }
 
 
-class Imported:
+class ImportedEnv:
     """The imported env, with the disk and the random generators that its processes inherit.
 
     The constructor raises `UsageError` if the import fails, or leaves what forks cannot share.
@@ -36,7 +36,7 @@ class Imported:
         self.salt = os.urandom(8)
         """Random bytes that make the seeds that this host chooses differ from another host's."""
         self.generators = Generators()
-        self._source: Source | None = None
+        self._factory: EnvFactory | None = None
         os.environ.update(_ONE_THREAD | os.environ)
         replace_anyio_threads()
         secret_variables.watch(os.environ.pop(hosting.WITHHELD, "").split())
@@ -47,7 +47,7 @@ class Imported:
                 raise UsageError(problem or f"importing {settings.spec} crashes")
         else:
             obstacles = ForkObstacles()
-            self._source = self.source()
+            self._factory = self.factory()
             if held := obstacles.after_import() or disk.fork_obstacle():
                 raise UsageError(
                     f"importing {settings.spec} leaves {held}, which each session needs its own "
@@ -55,25 +55,25 @@ class Imported:
                 )
 
     @property
-    def builds_to_answer(self) -> bool:
+    def needs_env_for_metadata(self) -> bool:
         """Whether a request such as `/schema` needs an env to be built, as there is no app."""
-        return self._source is not None and not self._source.is_app
+        return self._factory is not None and not self._factory.is_app
 
-    def source(self) -> Source:
+    def factory(self) -> EnvFactory:
         """Return the env's factory. With `import_each`, this first imports the env here."""
-        if self._source is not None:
-            return self._source
+        if self._factory is not None:
+            return self._factory
         with self.generators.tracking():
             loaded = load(self.disk.locate(self.settings.spec))
         if secret_variables.refusals:
             raise secret_variables.refusals[0]
-        return Source(loaded, self.settings, self.generators.reseed)
+        return EnvFactory(loaded, self.settings, self.generators.reseed)
 
     def _try_import(self) -> Iterator[str]:
         """Import the env in a trial, and yield the error's message or an empty string."""
         try:
             self.disk.add_layer(is_trial=True)
-            self.source()
+            self.factory()
             yield ""
         except UsageError as error:
             yield error.message

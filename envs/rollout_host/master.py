@@ -30,10 +30,10 @@ from rollout_transports.wire.routes import Request
 from . import control, process_tree
 from .acceptor import Acceptor
 from .asgi import Caller
-from .cleanup import Janitor
+from .cleanup import CleanupProcess
 from .connection import close_frame, http_error, json_reply, text_frame, upgrade_reply
 from .disks import open_disk
-from .importing import Imported
+from .importing import ImportedEnv
 from .replies import dump_error, parse
 from .settings import HostSettings
 from .status import SharedStatus
@@ -56,16 +56,20 @@ def serve(
     status = SharedStatus(SLOTS)
     with listener.socket:
         disk = open_disk(settings)
-        with closing(Janitor(disk.scratch)) as cleaner:
+        with closing(CleanupProcess(disk.scratch)) as cleaner:
             process_tree.adopt()
-            master = _Master(Imported(settings, disk), status, cleaner, listener)
+            master = _Master(ImportedEnv(settings, disk), status, cleaner, listener)
             gc.freeze()  # or each worker's first collection would copy every page
             master.run(partial(on_ready, disk.kind))
 
 
 class _Master:
     def __init__(
-        self, imported: Imported, status: SharedStatus, cleaner: Janitor, listener: Listener
+        self,
+        imported: ImportedEnv,
+        status: SharedStatus,
+        cleaner: CleanupProcess,
+        listener: Listener,
     ) -> None:
         self._settings, self._disk_kind = imported.settings, imported.disk.kind
         self._step_timeout = self._settings.step_timeout or math.inf

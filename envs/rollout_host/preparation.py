@@ -10,7 +10,7 @@ from typing import Literal
 from .audit import auditor
 from .event_loop import LazyLoop
 from .fork_obstacles import ForkObstacles
-from .importing import Imported
+from .importing import ImportedEnv
 from .instance import Instance
 from .status import BUILDING, SharedStatus
 from .trials import construction, counting, lazy_imports
@@ -22,7 +22,7 @@ _SLOW_CONSTRUCTOR = 0.5  # seconds
 class EnvProcess:
     """The env and the event loop of this process. The forks of a template inherit both."""
 
-    def __init__(self, imported: Imported, status: SharedStatus) -> None:
+    def __init__(self, imported: ImportedEnv, status: SharedStatus) -> None:
         self.imported, self.status = imported, status
         self.loop = LazyLoop()
         self.env: Instance | None = None
@@ -136,7 +136,7 @@ class EnvProcess:
             if caller:
                 self.env.set_caller(caller, check=worker.handover is None)  # once for each session
             return self.env
-        factory = self.imported.source()
+        factory = self.imported.factory()
         with construction.watch(generators, self.imported.disk.may_write) as self._effects:
             self.env = factory.build(self.loop, caller)
         if self._effects.depends_on_seed:

@@ -26,7 +26,7 @@ from .connection import http_error, http_reply, text_frame
 from .disks import archive
 from .disks.base import DiskFull, SharedFile
 from .env_objects import array_as_list
-from .importing import Imported
+from .importing import ImportedEnv
 from .instance import Instance
 from .worker import Worker
 
@@ -66,7 +66,7 @@ def refusal_for(worker: Worker, code: str, why: str, details: dict[str, Any]) ->
 class Responder:
     """Answers the requests that concern only the env and its files."""
 
-    def __init__(self, env: Instance, imported: Imported) -> None:
+    def __init__(self, env: Instance, imported: ImportedEnv) -> None:
         self.has_called_tools = False
         self._env, self._disk = env, imported.disk
         self._is_public = imported.settings.public

@@ -17,10 +17,10 @@ from rollout_transports.resources import cores
 
 from . import control, memory, process_tree, worker_process
 from .acceptor import Acceptor
-from .cleanup import Janitor
+from .cleanup import CleanupProcess
 from .connection import close_frame
 from .forking import flush_output, fork_child
-from .importing import Imported
+from .importing import ImportedEnv
 from .replies import refusal_for
 from .settings import MAX_SESSIONS
 from .status import BUILDING, CLOSING, SharedStatus
@@ -42,9 +42,9 @@ class Supervisor:
 
     def __init__(
         self,
-        imported: Imported,
+        imported: ImportedEnv,
         status: SharedStatus,
-        cleaner: Janitor,
+        cleaner: CleanupProcess,
         selector: BaseSelector,
         acceptor: Acceptor,
         after_fork: Callable[[], None],
@@ -82,7 +82,7 @@ class Supervisor:
         if is_full:
             return self._refuse(worker)
         self._register(worker, BUILDING)
-        if worker.is_session or self._imported.builds_to_answer:
+        if worker.is_session or self._imported.needs_env_for_metadata:
             self._templates.enqueue(worker)
         else:
             self._requests.append(worker)

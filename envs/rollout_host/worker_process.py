@@ -14,7 +14,7 @@ from . import control, memory, process_tree, tracebacks
 from .app_sockets import serve_socket
 from .connection import http_reply
 from .forking import flush_output, fork_child, fork_clone, name_process
-from .importing import Imported
+from .importing import ImportedEnv
 from .preparation import EnvProcess
 from .replies import refusal_for
 from .session import Session
@@ -33,7 +33,9 @@ class _Assignment(NamedTuple):
     needs_disk_layer: bool = True
 
 
-def run(worker: Worker, channel: socket.socket, imported: Imported, status: SharedStatus) -> None:
+def run(
+    worker: Worker, channel: socket.socket, imported: ImportedEnv, status: SharedStatus
+) -> None:
     """Serve a worker in a new fork of the master.
 
     If this process becomes a template, the call also returns in each of its forks.
@@ -110,7 +112,7 @@ def _run_template(channel: socket.socket, process: EnvProcess, *, is_base: bool)
         new_channel.close()
 
 
-def _fork(channel: socket.socket, imported: Imported, *, is_base: bool) -> bool:
+def _fork(channel: socket.socket, imported: ImportedEnv, *, is_base: bool) -> bool:
     """Fork a template, and return true in the child. A checkpoint's files change, so are copied."""
     try:
         with imported.generators.cloning():
@@ -130,7 +132,7 @@ def _answer_request(worker: Worker, link: socket.socket, process: EnvProcess) ->
     try:
         if process.env is None:
             process.imported.generators.begin()
-        factory = process.imported.source()
+        factory = process.imported.factory()
         if worker.is_app_socket:
             app = factory.request_handler(process.loop, worker.caller, process.env)
             serve_socket(link, worker.request, app, mark_closing)

@@ -26,40 +26,43 @@ from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
 from ..pool.local import located, names_a_local_env, shared_paths
-from .flags import PAUSE, option
-from .grouped_help import flag_of, grouped
+from .flags import PAUSE, Command, flag_of, option
 from .main import OWN_PROCESS
 from .options import env_parameters, env_settings, json_option
 from .terminal import err, plain, show_json
 
-_USUAL_SOCKETS = 16_384
+_DEFAULT_SOCKETS = 16_384
 _POOL_SIZE = 1024
 
 _BUILTIN, _HOST, _GATEWAY = "a builtin env", "hosted code", "a gateway"
-_CODE = re.compile(r"[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*")
+_CODE_SPEC = re.compile(r"[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*")
 
-# The shared options that mean something else here, or nothing: a gateway reuses no env.
-_NOT_SHARED = ("token_env", "max_sessions", "reuse", "idle_timeout", "chaos")
-_SHARED = [each for each in env_parameters(pooled=True) if each.name not in _NOT_SHARED]
-_GROUPS = {
-    (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help"],
+# A pool's options that this command declares with another meaning, or has no use for.
+_LEFT_OUT = ("token_env", "max_sessions", "reuse", "idle_timeout", "chaos")
+_POOL_FLAGS = [each for each in env_parameters(pooled=True) if each.name not in _LEFT_OUT]
+_FLAGS_BY_KINDS = {
+    (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help-all", "help"],
     (_HOST, _GATEWAY): ["token-env", "public", "env-var", "step-timeout", "transport", "wire"],
     (_HOST,): ["import-each", "share", "max-disk", "reuse", "grace"],
-}
-_HEADINGS = {
-    "Options" if _BUILTIN in kinds else f"For {' or '.join(kinds)}": flags
-    for kinds, flags in _GROUPS.items()
 }
 
 
 def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
-    fitting = (kinds for kinds, flags in _GROUPS.items() if flag_of(parameter) in flags)
+    """Return the kinds of server that a flag applies to."""
+    fitting = (kinds for kinds, flags in _FLAGS_BY_KINDS.items() if flag_of(parameter) in flags)
     return next(fitting, (_GATEWAY,))
+
+
+def _heading(parameter: click.Parameter) -> str:
+    kinds = _kinds_for(parameter)
+    return "Options" if _BUILTIN in kinds else f"For {' or '.join(kinds)}"
 
 
 @click.command(
     "serve",
-    cls=grouped(_HEADINGS, f"For {_GATEWAY}"),
+    cls=Command,
+    common=["host", "port", "max-sessions", "token-env", "public", "env-var", "share", "json"],
+    heading=_heading,
     help=f"""Serve an env to any OpenEnv client, until Ctrl-C.
 
     \b
@@ -71,8 +74,8 @@ def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
     """,
 )
 @click.argument("name", nargs=-1, metavar="ENV...")
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="8000, or 0 for any.")
+@option("--host ADDRESS", "The address to listen on.", default="127.0.0.1", show_default=True)
+@option("--port N", "By default 8000; 0 takes any.", type=click.IntRange(0, 65535), default=8000)
 @option(
     "--max-sessions N",
     f"Refuse sessions past this many. A gateway queues them, by default past {_POOL_SIZE}.",
@@ -90,8 +93,8 @@ def _kinds_for(parameter: click.Parameter) -> tuple[str, ...]:
 @option("--upstream-token-env VAR", "The variable with the servers' token.")
 @option(
     "--yield-after S",
-    "How long a client that is idle after done keeps its env from one that waits, in "
-    "seconds, or inf.  [default: 1, or inf if its resets name no task]",
+    "Seconds that a client may stay idle after done before a waiting client gets its env, "
+    "or inf.  [default: 1, or inf if its resets name no task]",
     type=PAUSE,
 )
 @click.pass_context
@@ -109,13 +112,14 @@ def command(ctx: click.Context, /, name: tuple[str, ...], **flags: Any) -> None:
         {_BUILTIN: _serve_builtin, _HOST: _serve_code, _GATEWAY: _serve_gateway}[kind](name, flags)
 
 
-command.params += _SHARED
+command.params += _POOL_FLAGS
 
 
 def _kind_of(target: str) -> str:
+    """Return the kind of server that an ENV argument asks for."""
     if target in ENVS or target.startswith("builtin:"):
         return _BUILTIN
-    if names_a_local_env(target) or _CODE.fullmatch(target):
+    if names_a_local_env(target) or _CODE_SPEC.fullmatch(target):
         return _HOST
     if os.path.isdir(target):
         if space_id(target):
@@ -133,7 +137,7 @@ def _serve_builtin(name: tuple[str, ...], flags: dict[str, Any]) -> None:
 
     env, most = find_env(name[0]), flags["max_sessions"]
     server = serve(env, host=flags["host"], port=flags["port"], max_sessions=most)
-    _run(server, most or _USUAL_SOCKETS, lambda url: _announce(url, name[0], flags))
+    _run_until_stopped(server, most or _DEFAULT_SOCKETS, lambda url: _announce(url, name[0], flags))
 
 
 def _fix_hash_seed(given: dict[str, str]) -> None:
@@ -149,7 +153,7 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     require_fork()
     from rollout_host.master import serve
 
-    own = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
+    same_name = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
     spec = located(name[0].removeprefix("local:"), Path())
     settings = HostSettings(
         spec=spec,
@@ -158,7 +162,7 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
         reuse=flags["reuse"],
         public=flags["public"],
         wire=as_wire(flags["wire"]),
-        **{key: flags[key] for key in own},
+        **{key: flags[key] for key in same_name},
     )
     given = {}
     for variable, has_value, value in (each.partition("=") for each in flags["env_var"]):
@@ -178,15 +182,15 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
 def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     from ..gateway.server import serve
 
-    shared = {each.name: flags[each.name] for each in _SHARED if each.name}
-    shared["token_env"] = flags["upstream_token_env"]
-    settings = env_settings(name, shared, renamed={"token_env": "--upstream-token-env"})
+    for_pool = {each.name: flags[each.name] for each in _POOL_FLAGS if each.name}
+    for_pool["token_env"] = flags["upstream_token_env"]
+    settings = env_settings(name, for_pool, renamed={"token_env": "--upstream-token-env"})
     settings = replace(settings, size=flags["max_sessions"] or _POOL_SIZE)
     listener = _listen(flags)
     with listener.socket:
-        _run(
+        _run_until_stopped(
             serve(settings, listener, yield_after=flags["yield_after"]),
-            settings.size + max(settings.size, _USUAL_SOCKETS),
+            settings.size + max(settings.size, _DEFAULT_SOCKETS),
             lambda _: _announce(listener.url, settings.label, flags),
         )
 
@@ -200,7 +204,7 @@ def _listen(flags: dict[str, Any]) -> Listener:
     return bind(flags["host"], flags["port"], token=token, public=flags["public"])
 
 
-def _run(
+def _run_until_stopped(
     server: AbstractAsyncContextManager[Any], sockets: int, on_ready: Callable[[Any], None]
 ) -> None:
     with suppress(UsageError):  # a lower limit still serves fewer clients

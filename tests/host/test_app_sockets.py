@@ -9,7 +9,7 @@ from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from rollout_host.asgi import Caller
-from rollout_host.env_factory import Source
+from rollout_host.env_factory import EnvFactory
 from rollout_host.event_loop import LazyLoop
 from rollout_host.settings import HostSettings
 from rollout_transports.errors import AuthFailed
@@ -27,7 +27,7 @@ def user(name, port=1):
 
 @contextmanager
 def built_from(loaded, caller=None):
-    source, loop = Source(loaded, HostSettings(spec="it"), lambda: None), LazyLoop()
+    source, loop = EnvFactory(loaded, HostSettings(spec="it"), lambda: None), LazyLoop()
     try:
         yield source, loop, source.build(loop, caller)
     finally:

@@ -20,7 +20,7 @@ from pathlib import Path
 from rollout_host.audit import auditor
 from rollout_host.disks.copies import CopiesDisk
 from rollout_host.disks.base import DiskFull, SharedFile
-from rollout_host.cleanup import Janitor
+from rollout_host.cleanup import CleanupProcess
 from rollout_host.loading import load
 from rollout_host.settings import HostSettings
 
@@ -28,9 +28,9 @@ ROOT = Path(sys.argv[1])
 FOLDER, TEMP = ROOT / "envs" / "my_env", ROOT / "tmp"
 
 def host(spec=str(FOLDER), **settings):
-    global disk, janitor
+    global disk, cleaner
     disk = CopiesDisk(HostSettings(spec=spec, **settings))
-    janitor = Janitor(disk.scratch)
+    cleaner = CleanupProcess(disk.scratch)
     located = disk.locate(spec)
     loaded = None if settings.get("import_each") else load(located)
     disk.mark_start()
@@ -92,7 +92,7 @@ def run(open_path):
 
     def run(scenario, app="app = 1", leaves=(), changes=()):
         (folder / "app.py").write_text(textwrap.dedent(app))
-        program = f"{PRELUDE}\n{textwrap.dedent(scenario)}\njanitor.close()"
+        program = f"{PRELUDE}\n{textwrap.dedent(scenario)}\ncleaner.close()"
         python, before = machines.python(machines.PLAIN_USER, open_path), digest(folder)
         done = subprocess.run(
             [*python, "-c", program, open_path],
@@ -448,7 +448,7 @@ def test_a_tmpdir_that_may_not_be_written_is_not_called_full(run):
     run("""
     from rollout_transports.errors import UsageError
     (locked := ROOT / "locked").mkdir(mode=0o555)
-    tempfile.tempdir, janitor = str(locked), Janitor(None)
+    tempfile.tempdir, cleaner = str(locked), CleanupProcess(None)
     try:
         sys.exit(host())
     except UsageError as error:
@@ -572,7 +572,7 @@ def test_a_copy_that_does_not_fit_is_a_clear_error(run):
 TWO_EPISODES = """
 import logging
 from rollout_host.disks.conflicts import ConflictDetector
-janitor, path = Janitor(None), ROOT / {name!r}
+cleaner, path = CleanupProcess(None), ROOT / {name!r}
 detector = ConflictDetector(lambda path: False, [str(ROOT / "shared")])
 sqlite3.connect(ROOT / "db").executescript("pragma journal_mode=wal; create table t (x)").close()
 def use():

@@ -17,7 +17,7 @@ from tests.support.processes import wait_until
 PROGRAM = """
 import os, subprocess, sys, time
 from rollout_host import process_tree
-from rollout_host.cleanup import Janitor
+from rollout_host.cleanup import CleanupProcess
 
 def daemon():
     reading, writing = os.pipe()
@@ -30,7 +30,7 @@ def daemon():
     os.waitpid(between, 0)
     return int(os.read(reading, 32))
 
-janitor = Janitor(sys.argv[1]) if sys.argv[1] else None
+cleaner = CleanupProcess(sys.argv[1]) if sys.argv[1] else None
 assert process_tree.children() == []
 process_tree.adopt()
 bare = subprocess.Popen(["/bin/sleep", "60"], start_new_session=True, env={})
@@ -87,7 +87,7 @@ def test_a_process_kills_its_descendants_and_lives_on():
         run_in(process, "process_tree.kill_children()")
 
 
-def test_the_janitor_cleans_up_after_sigkill_and_spares_other_hosts(scratch, tmp_path):
+def test_the_cleanup_process_cleans_up_after_sigkill_and_spares_other_hosts(scratch, tmp_path):
     with with_strays(tmp_path / "other") as (other, spared):
         with with_strays(scratch) as (process, _):
             os.killpg(process.pid, signal.SIGKILL)
@@ -96,7 +96,7 @@ def test_the_janitor_cleans_up_after_sigkill_and_spares_other_hosts(scratch, tmp
         other.kill()
 
 
-def test_closing_the_janitor_waits_for_it_and_spares_the_master(scratch):
+def test_closing_the_cleanup_process_waits_for_it_and_spares_the_master(scratch):
     with with_strays(scratch) as (process, _):
-        run_in(process, "janitor.close()")
+        run_in(process, "cleaner.close()")
         assert not scratch.exists()

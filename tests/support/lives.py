@@ -7,7 +7,7 @@ import sys
 import textwrap
 import traceback
 
-from rollout_host.env_factory import Source
+from rollout_host.env_factory import EnvFactory
 from rollout_host.event_loop import LazyLoop
 from rollout_host.loading import load
 from rollout_host.seeding import Generators
@@ -77,7 +77,7 @@ class Life:
         self.generators, self.env = Generators(), None
         self.may_write = lambda path: path.startswith(f"{folder}/private")
         with self.generators.tracking():
-            self.source = Source(load(spec), HostSettings(spec=spec), self.generators.reseed)
+            self.source = EnvFactory(load(spec), HostSettings(spec=spec), self.generators.reseed)
 
     def build(self, seed=None, entropy=None):
         self.generators.begin(seed, entropy)
