@@ -1,8 +1,7 @@
-"""`rollout check`."""
+"""The `rollout check` command, and the table in which it shows its findings."""
 
 import json
-from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import aclosing
 from itertools import count
 from typing import Any
 
@@ -16,14 +15,14 @@ from rollout_envs.adapters.schemas import variants_of
 from rollout_transports.concurrency import TaskOwner
 
 from ..inspection.advice import as_flags, as_python
-from ..inspection.api import CheckOptions, check
+from ..inspection.api import CheckOptions, EnvCheck
 from ..inspection.findings import CheckReport
 from ..pool.env_settings import EnvSettings
-from .flags import COUNT, json_object, option
+from .flags import Command, flags_of
 from .options import env_options, json_option
 from .terminal import err, out, plain, show_error, show_json
 
-_VERDICTS = {
+_VERDICT_LABELS = {
     "actions_arrive": "Actions arrive",
     "arguments_arrive": "Reset arguments arrive",
     "honours_seed": "Honours the seed",
@@ -41,73 +40,39 @@ _REWARDS = {
     None: _ANSWERS[None],
 }
 _LINE_EVERY = 10  # seconds
+_COMMON = ["action", "policy", "reset", "steps", "max-sessions", "adapter", "token-env", "json"]
 
 
-@click.command("check")
+@click.command("check", cls=Command, common=_COMMON)
 @env_options()
-@click.option("--action", metavar="JSON", multiple=True, help="An action to play. Repeatable.")
-@option("--policy MODULE:FUNCTION", "Chooses the actions instead; or random.")
-@option("--reset JSON", "The reset's arguments. A seed is added.")
-@option(
-    "--steps K", "Steps in each run.", type=COUNT, default=CheckOptions().steps, show_default=True
-)
-@option(
-    "--max-sessions N",
-    "The capacity probe's bound.",
-    default=CheckOptions().max_sessions,
-    show_default=True,
-)
+@flags_of(CheckOptions, "options")
 @json_option
-def command(
-    env: EnvSettings,
-    action: tuple[str, ...],
-    policy: str | None,
-    reset: dict[str, Any] | None,
-    steps: int,
-    max_sessions: int,
-    as_json: bool,
-) -> None:
+def command(env: EnvSettings, options: dict[str, Any], as_json: bool) -> None:
     """Find out what an env is and whether to trust it.
 
     One short episode is played 50 times or more, so give actions that are harmless to repeat.
     With no action or policy, no step is taken. --policy random draws actions from the schema.
     """
-    work = partial(
-        check,
-        env.targets,
-        actions=[json_object(each, "--action") for each in action],
-        policy=policy,
-        task=reset or None,
-        steps=steps,
-        max_sessions=max_sessions,
-        adapter=env.adapter,
-        transport=env.transport,
-        wire=env.wire,
-        timeouts=env.timeouts,
-        max_reply_bytes=env.options.max_reply_bytes,
-    )
-    report = anyio.run(_with_progress, work, f"Checking {env.label}")
-    if report.settings and (adapter := click.get_current_context().params["adapter"]):
-        report.settings.setdefault("adapter", adapter)
+    report = anyio.run(_check_with_progress, env, CheckOptions(**options))
+    if report.settings and env.options.adapter:  # even "generic", which may override an env's own
+        report.settings.setdefault("adapter", env.options.adapter)
 
     if as_json:
         show_json(report.to_dict())
     elif report.reachable:
-        out.print(_findings(report))
+        out.print(_findings_table(report))
         if report.settings:
-            for heading, text in (
-                ("Python", as_python(report)),
-                ("rollout run", as_flags(report)),
-            ):
+            for heading, format_settings in {"Python": as_python, "rollout run": as_flags}.items():
                 out.print(f"\nSettings for {heading}:", style="bold")
-                out.print(plain(text), soft_wrap=True)
+                out.print(plain(format_settings(report)), soft_wrap=True)
     if report.problem:
         show_error(f"{report.endpoint}: {report.problem}")
         raise SystemExit(1)
 
 
-async def _with_progress(work: Callable[..., Awaitable[CheckReport]], title: str) -> CheckReport:
-    line, tasks = title, TaskOwner()
+async def _check_with_progress(env: EnvSettings, options: CheckOptions) -> CheckReport:
+    """Run the check with a status line, which is printed at intervals if there is no terminal."""
+    line = title = f"Checking {env.label}"
 
     def progress(doing: str) -> None:
         nonlocal line
@@ -119,15 +84,13 @@ async def _with_progress(work: Callable[..., Awaitable[CheckReport]], title: str
             err.print(plain(f"{line} ({seconds:g} s)"), soft_wrap=True)
 
     with err.status(plain(title)) as status:
-        if not err.is_terminal:
-            tasks.spawn(print_lines())
-        try:
-            return await work(progress=progress)
-        finally:
-            await tasks.aclose()
+        async with aclosing(TaskOwner()) as tasks:
+            if not err.is_terminal:
+                tasks.spawn(print_lines())
+            return await EnvCheck(env, options, progress).run()
 
 
-def _findings(report: CheckReport) -> Table:
+def _findings_table(report: CheckReport) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -141,7 +104,7 @@ def _findings(report: CheckReport) -> Table:
     row("Endpoint", report.endpoint)
     row("Dialect", report.dialect or "unknown", "dialect")
     if report.dialect is not None:
-        row("Action", _action_fields(report))
+        row("Action", _describe_action(report))
         row("Tools", "unknown" if report.tools is None else ", ".join(report.tools) or "none")
     if report.drawn_actions:
         distinct = dict.fromkeys(json.dumps(each)[:100] for each in report.drawn_actions)
@@ -153,14 +116,14 @@ def _findings(report: CheckReport) -> Table:
         row("Median latency", ", ".join(medians))
     if "replayable" in report.notes:
         row("Volatile fields", ", ".join(report.volatile) or "none", "volatile")
-    for finding, label in _VERDICTS.items():
+    for finding, label in _VERDICT_LABELS.items():
         if finding in report.notes:
             verdict = getattr(report, finding)
-            if isinstance(verdict, dict):  # the worst of them
+            if isinstance(verdict, dict):  # show the worst verdict of any argument
                 verdict = min(verdict.values(), key=[False, None, True].index)
             answer, style = _ANSWERS[verdict]
             row(label, answer, finding, style)
-    if "order" in report.notes:  # which explains the traceback that the host has printed
+    if "order" in report.notes:  # this explains the traceback that the host has printed
         row("Actions", "fail out of order", "order")
     if "private_files" in report.notes:
         row("Private files", report.private_files, "private_files")
@@ -177,7 +140,7 @@ def _findings(report: CheckReport) -> Table:
     return table
 
 
-def _action_fields(report: CheckReport) -> str:
+def _describe_action(report: CheckReport) -> str:
     variants = variants_of(action_schema(Adapter(), report.schema))
     fields = {name: ", ".join(each["properties"]) for name, each in variants.items()}
     if len(fields) > 1:

@@ -1,4 +1,4 @@
-"""`rollout load`."""
+"""The `rollout load` command."""
 
 import os
 import sys
@@ -14,96 +14,75 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Cluster
 from ..loadtest.api import LoadTest
-from ..loadtest.plan import LOCAL_CEILING, REMOTE_CEILING, LoadPlan
+from ..loadtest.options import LoadOptions
+from ..loadtest.plan import LoadPlan
 from ..pool.env_settings import EnvSettings
-from .flags import PAUSE, json_object, option
+from .flags import Command, Decorator, flags_of, option
 from .load_view import run_in_view, show_level, show_result
 from .options import env_options, json_option, ray_options
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_json
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+_COMMON = [
+    *("action", "policy", "steps", "sessions", "rate", "burst", "find-capacity", "duration"),
+    *("threshold", "html", "json"),
+]
 
 
-def _list_of(number: Callable[[str], float]) -> Callable[[object, object, str | None], object]:
-    def parse(context: object, option: object, text: str | None) -> list[float] | None:
-        if text is None:
-            return None
-        parts = [part.strip() for part in text.rstrip(", ").split(",")]
-        if any(part.startswith("0") and part.isdigit() for part in parts[1:]):
-            raise click.BadParameter("commas separate levels, so write 1000 without one")
-        try:
-            return [number(part) for part in parts]
-        except ValueError:
-            raise click.BadParameter(f"{text!r} is not a number or a list like 8,16,32") from None
-
-    return parse
-
-
-def _range(context: object, option: object, text: str | None) -> list[float] | None:
+def _parse_levels(text: str) -> list[float]:
+    parts = [part.strip() for part in text.rstrip(", ").split(",")]
+    if any(part.startswith("0") and part.isdigit() for part in parts[1:]):
+        raise click.BadParameter("commas separate levels, so write 1000 without one")
     try:
-        return None if text is None else [float(part) for part in text.split("..", 1)]
+        return [int(part) if part.isdigit() else float(part) for part in parts]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a number or a list like 8,16,32") from None
+
+
+def _parse_range(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split("..", 1)]
     except ValueError:
         raise click.BadParameter(f"{text!r} is not a number or a range like 0.5..2") from None
 
 
-@click.command("load")
-@click.option("--action", metavar="JSON", multiple=True, help="What to send. Several make a grid.")
-@option("--policy MODULE:FUNCTION", "Chooses the actions instead.")
-@click.option("--task", metavar="JSON", help="The arguments of every reset.")
-@option("--tasks FILE", "Reset arguments to take in turn, as for `run`.")
-@option("--meta COLUMN", "Keep it from the env. Repeatable.", multiple=True)
-@option("--steps K", "Steps an episode: 10.", type=click.IntRange(min=0))
-@option("--think S[..S]", "Idle seconds before each step.", callback=_range)
-@option(
-    "--check [NAME=]CHECK",
-    "On each reply: MODULE:FUNCTION, or like 'reward>=0'.",
-    "checks",
-    multiple=True,
-)
-@option("--reuse-sockets", "Keep a session's socket between episodes.")
-@option("--sessions N[,N...]", "Sessions at once: 1.", callback=_list_of(int))
-@option("--rate R[,R...]", "Arrivals a second.", callback=_list_of(float))
-@option("--burst", "One episode from each session, all at once.")
-@option("--find-capacity", "Search for the most sessions that pass.")
-@option("--duration S", "Of a level: 10, or 3 in a search.")
-@option("--ramp S", "Seconds to reach each level.", type=PAUSE)
-@option("--repeat N", "Run each level this many times.")
+def _numbers_flag(name: str, parse: Callable[[str], list[float]]) -> Decorator:
+    """Declare the flag of an option that holds several numbers."""
+    usage = f"--{name} {LoadOptions.usage(name).metavar}"
+    return option(usage, LoadOptions.model_fields[name].description or "", type=parse)
+
+
+@click.command("load", cls=Command, common=_COMMON)
+@_numbers_flag("sessions", _parse_levels)
+@_numbers_flag("rate", _parse_levels)
+@_numbers_flag("think", _parse_range)
+@flags_of(LoadOptions, "options", without=["sessions", "rate", "think"])
 @option("--compare-transports", "Run each level over ws and over http.")
-@option("--threshold RULE", "Like 'step.p99<250ms' or 'error_rate<1%'.", multiple=True)
-@option("--stop-early", "End the test once a threshold is missed.")
 @option("--expect-hosts N", "Fail if fewer hosts answer.")
-@option("--max-sessions N", f"The ceiling: {REMOTE_CEILING}, or {LOCAL_CEILING} on loopback.")
-@option("--grace S", "For episodes to finish after a level.")
-@option("--drain S", "The longest wait for slots to free: 60.", type=PAUSE)
-@click.option("--csv", type=_FILE, help="Write one row for each level.")
-@click.option("--html", type=_FILE, help="Write a self-contained page.")
+@option("--csv FILE", "Write one row for each level.", type=_FILE)
+@option("--html FILE", "Write a self-contained page.", type=_FILE)
 @json_option
 @ray_options
 @env_options()
 def command(
     env: EnvSettings,
-    action: tuple[str, ...],
-    task: str | None,
+    options: dict[str, Any],
     compare_transports: bool,
-    threshold: tuple[str, ...],
     expect_hosts: int | None,
     csv: Path | None,
     html: Path | None,
     as_json: bool,
     ray: Cluster | None,
-    **options: Any,
+    **numbers: list[float] | None,
 ) -> None:
     """Find how many sessions an env holds, and what breaks first."""
+    if compare_transports:
+        options["transports"] = ["ws", "http"]
+    if expect_hosts:
+        options["thresholds"] = [*options.get("thresholds", ()), f"hosts>={expect_hosts}"]
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        plan = LoadPlan(
-            env,
-            action=[json_object(each, "--action") for each in action],
-            task=None if task is None else json_object(task, "--task"),
-            transports=["ws", "http"] if compare_transports else None,
-            thresholds=[*threshold, *([f"hosts>={expect_hosts}"] if expect_hosts else [])],
-            **options,
-        )
-    _check_outputs([path for path in (csv, html) if path])
+        plan = LoadPlan(env, **options, **numbers)
+    _require_writable([path for path in (csv, html) if path])
 
     test = LoadTest(plan, on_level=show_level, ray=ray)
     with suppress(KeyboardInterrupt), redirect_stdout(sys.stderr):  # a policy may print
@@ -122,8 +101,8 @@ def command(
     raise SystemExit(code)
 
 
-def _check_outputs(paths: list[Path]) -> None:
-    """Now, so that a long test does not end with nowhere to go."""
+def _require_writable(paths: list[Path]) -> None:
+    """Check the output paths in advance, so that a long test cannot lose its results."""
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("--csv and --html name the same file; give each its own")
     for path in paths:

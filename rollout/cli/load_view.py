@@ -1,6 +1,7 @@
-"""What `rollout load` shows on the terminal."""
+"""Draws the live progress and the final tables of `rollout load` on the terminal."""
 
 from collections.abc import Sequence
+from contextlib import aclosing
 
 import anyio
 from rich import box
@@ -19,28 +20,25 @@ from ..loadtest.results import LevelResult, latency_of
 from ..pages.units import counted, duration, percent
 from .terminal import err, out, plain
 
-_REDRAW = 0.25
-_BARS = " ▁▂▃▄▅▆▇█"
-_WIDTH = 40
+_REDRAW_SECONDS = 0.25
+_SPARK_CHARS = " ▁▂▃▄▅▆▇█"
+_SPARK_WIDTH = 40
 
 
 async def run_in_view(test: LoadTest) -> None:
-    """Drawn from the test's own loop, so the figures never change under the drawing."""
-    tasks = TaskOwner()
+    """Run the test with a live display, drawn on its loop so that each frame is consistent."""
     with Live(console=err, auto_refresh=False, transient=True, redirect_stdout=False) as live:
 
         async def redraw() -> None:
             while True:
                 waiting = "Checking the server's slots" if test.levels else "Starting"
                 live.update(_progress(test.running) if test.running else waiting, refresh=True)
-                await anyio.sleep(_REDRAW)
+                await anyio.sleep(_REDRAW_SECONDS)
 
-        if err.is_terminal:
-            tasks.spawn(redraw())
-        try:
+        async with aclosing(TaskOwner()) as tasks:
+            if err.is_terminal:
+                tasks.spawn(redraw())
             await test.run()
-        finally:
-            await tasks.aclose()
 
 
 def _progress(running: RunningLevel) -> RenderableType:
@@ -52,8 +50,8 @@ def _progress(running: RunningLevel) -> RenderableType:
         ProgressBar(level.end or None, min(measured.seconds, level.end), width=16),
         f"{measured.seconds:.0f} s{', finishing' if measured.seconds > level.end > 0 else ''}",
     )
-    recent = [each.steps for each in measured.timeline.intervals[-_WIDTH - 1 : -1]] or [0]
-    bars = "".join(_BARS[-(-8 * each // (max(recent) or 1))] for each in recent)
+    recent = [each.steps for each in measured.timeline.intervals[-_SPARK_WIDTH - 1 : -1]] or [0]
+    bars = "".join(_SPARK_CHARS[-(-8 * each // (max(recent) or 1))] for each in recent)
     pace = sum(recent[-4:]) / len(recent[-4:]) / measured.timeline.width
     step, lag = latency_of(measured.step), latency_of(measured.loop_lag)
     body = Table.grid(padding=(0, 2))
@@ -77,6 +75,7 @@ def _outcomes(succeeded: int, refused: int, failed: int) -> Text:
 
 
 def show_level(level: LevelResult) -> None:
+    """Print one line for a level that has ended."""
     line = _title(level.sessions, level.rate, level.transport, level.action, "dim") + ": "
     line += _outcomes(level.succeeded, level.refused, level.failed)
     if level.not_started:
@@ -92,6 +91,7 @@ def _title(
 
 
 def show_result(result: LoadResult) -> None:
+    """Print the whole test's tables and its verdict."""
     levels = result.levels
     out.print(plain(f"\n{', '.join(result.endpoints)}", "bold"))
     out.print(f"{wording.settings_line(result.settings).capitalize()}.", style="dim")
@@ -164,6 +164,7 @@ def _show_levels(levels: Sequence[LevelResult]) -> None:
 
 
 def _table(titles: list[str], numbers: Sequence[int] = range(99)) -> Table:
+    """Return an empty table. The columns whose index is in `numbers` are right-aligned."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(titles):
         table.add_column(title, justify="right" if index in numbers else "left", overflow="fold")

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from inspect import signature
+from typing import Any, Self
 
 import anyio
+from pydantic import model_validator
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.registry import OTHER_DIALECTS, find_adapter, name_of
@@ -29,8 +31,8 @@ from rollout_transports.wire.shape import Wire
 from ..episodes.episode import Policy
 from ..episodes.named_policies import find_policy
 from ..episodes.policy import EnvInfo, opened
-from ..options import Options, accepts
-from ..options.base import Count, option
+from ..options import POOL_ONLY, EnvOptions, Options, accepts
+from ..options.base import Count, option, require_known
 from ..pool.env_settings import EnvSettings, with_transport
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
@@ -47,16 +49,24 @@ _EXIT_WAIT_SECONDS = 2
 class CheckOptions(Options, frozen=True):
     """What `check` plays. The other options of a check are those of `EnvOptions`."""
 
-    actions: Any = option(
-        (), "An action to play. Several are played in turn.", "JSON", flag="action"
-    )
+    actions: Any = option((), "An action to play, in turn with others.", "JSON", flag="action")
     policy: Any = option(None, "Chooses the actions instead; or random.", "MODULE:FUNCTION")
     task: Any = option(None, "The reset's arguments. A seed is added.", "JSON", flag="reset")
     steps: Count = option(5, "The steps in each run of the episode.")
     max_sessions: Count = option(32, "The most sessions to open when looking for the capacity.")
 
+    @model_validator(mode="after")
+    def _refuse_bad_values(self) -> Self:
+        if isinstance(self.actions, Mapping | str) or not isinstance(self.actions, Sequence):
+            raise ValueError("actions is a list, such as [{'add': 1}]")
+        if self.actions and self.policy:
+            raise ValueError("there are both actions and a policy; give one or the other")
+        if not isinstance(self.task, Mapping | None):
+            raise ValueError("task is a dict of reset arguments, such as {'seed': 1}")
+        return self
 
-@accepts(CheckOptions)
+
+@accepts(CheckOptions, EnvOptions, without=POOL_ONLY - {"max_sessions"})
 async def check(
     endpoint: Where | Sequence[Target],
     *,
@@ -78,54 +88,26 @@ async def check(
     Raises:
         UsageError: An argument is bad, or the policy raised.
     """
+    require_known(options, signature(check).parameters)
     own = CheckOptions.take(options)
     env = EnvSettings.of(endpoint, **options)
-    _validate(own, env)
-    adapter = options.get("adapter")
-    checking = _Check(env, own, adapter if isinstance(adapter, str) else None, progress)
-    try:
-        async with env.open_targets() as endpoints:
-            life, died = endpoints[0].life, anyio.Event()
-            life.on_death.append(died.set)
-            await life.hand_over(restarts=False)  # a restart would hide a crash
-            try:
-                await checking.run_experiments(endpoints[0])
-            except LinkLost:  # wait to learn of the server's exit, with its last output
-                with anyio.move_on_after(_EXIT_WAIT_SECONDS * env.targets[0].started_here):
-                    await died.wait()
-                    await life.settled()
-                raise
-    except UsageError:
-        raise
-    except RolloutError as error:
-        checking.report.problem = error.message
-    return checking.conclude()
+    return await EnvCheck(env, own, progress).run()
 
 
-def _validate(options: CheckOptions, env: EnvSettings) -> None:
-    if isinstance(options.actions, Mapping | str) or not isinstance(options.actions, Sequence):
-        raise UsageError("actions is a list, such as [{'add': 1}]")
-    if options.actions and options.policy:
-        raise UsageError("there are both actions and a policy; give one or the other")
-    if not isinstance(options.task, Mapping | None):
-        raise UsageError("task is a dict of reset arguments, such as {'seed': 1}")
-    if len(env.targets) > 1:
-        raise UsageError("a check is of one env; check each endpoint in turn")
-
-
-class _Check:
+class EnvCheck:
     """One check in progress. `env` changes as the right adapter and wire are found."""
 
     def __init__(
         self,
         env: EnvSettings,
         options: CheckOptions,
-        adapter_name: str | None,
         progress: Callable[[str], None] | None,
     ) -> None:
-        self.env, self.options = env, options
+        if len(env.targets) > 1:
+            raise UsageError("a check is of one env; check each endpoint in turn")
+        self.env, self.options, adapter = env, options, env.options.adapter
         self.report = CheckReport(endpoint=env.label)
-        self.adapter_name = adapter_name or name_of(env.adapter)
+        self.adapter_name = adapter if isinstance(adapter, str) else name_of(env.adapter)
         self.progress = progress or (lambda doing: None)
         self.task: Mapping[str, Any] = options.task or {}
         remember(secrets_in(self.task))
@@ -137,7 +119,27 @@ class _Check:
         self.pristine: Trace | None = None
         """The actions played in reverse, before any other step could leave something behind."""
 
-    async def run_experiments(self, endpoint: Endpoint) -> None:
+    async def run(self) -> CheckReport:
+        """Start the env if need be, run every experiment, and return the report."""
+        try:
+            async with self.env.open_targets() as endpoints:
+                life, died = endpoints[0].life, anyio.Event()
+                life.on_death.append(died.set)
+                await life.hand_over(restarts=False)  # a restart would hide a crash
+                try:
+                    await self._run_experiments(endpoints[0])
+                except LinkLost:  # wait to learn of the server's exit, with its last output
+                    with anyio.move_on_after(_EXIT_WAIT_SECONDS * self.env.targets[0].started_here):
+                        await died.wait()
+                        await life.settled()
+                    raise
+        except UsageError:
+            raise
+        except RolloutError as error:
+            self.report.problem = error.message
+        return self._conclude()
+
+    async def _run_experiments(self, endpoint: Endpoint) -> None:
         self.env = await with_transport(self.env, endpoint)
         self.progress("finding the dialect and the schema")
         await self._identify(endpoint)
@@ -203,14 +205,13 @@ class _Check:
         report.problem = refusal or report.problem
         return first_run
 
-    def conclude(self) -> CheckReport:
+    def _conclude(self) -> CheckReport:
         """Return the report, with settings if the check got far enough to advise them."""
         report = self.report
         if self.options.policy == "random":
             report.drawn_actions = [decode(body) for body in self.sent]
         if "replayable" in report.notes:  # advice from half a check could mislead
-            name = None if self.adapter_name == "generic" else self.adapter_name
-            env = self.env
+            env, name = self.env, None if self.adapter_name == "generic" else self.adapter_name
             report.settings = settings_for(report, env.adapter, name, env.transport, env.wire)
             if report.attach and not report.replayable and not never_replays(self.env.adapter):
                 report.notes["attach"] += (
@@ -268,7 +269,8 @@ class _Check:
         self.env, self.adapter_name = replace(self.env, adapter=found), name
 
     async def _first_run(self, probe: Probe) -> tuple[list[bytes], Trace]:
-        self.sent = script = self._script()
+        """Play the episode. If the env refuses every action, report that and go on without them."""
+        self.sent = script = self._script()  # empty for a policy, which appends to it
         if self.policy is None:
             run = await probe.play(0, script)
         else:

@@ -1,33 +1,30 @@
 """The `load` function, and the runner that takes a load test through its levels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from time import monotonic
 from typing import Any
 
 import anyio
 
-from rollout_envs.adapters.registry import AdapterLike
 from rollout_transports.concurrency import TaskOwner, side_by_side
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
-from rollout_transports.link import MAX_REPLY_BYTES
 from rollout_transports.open_files import reserve_files
-from rollout_transports.wire.shape import WireLike
 
 from ..episodes.backend import Cluster, backend_for
-from ..episodes.episode import Policy
+from ..options import POOL_ONLY, EnvOptions, accepts
+from ..options.base import require_known
 from ..pool.env_settings import EnvSettings
-from ..pool.settings import Timeouts
 from ..pool.targets import Targets
-from ..tasks.task_set import TaskSource
 from . import generator
-from .checks import Checks
 from .level import Level, Script
 from .load_result import LoadResult
 from .measurement import Measurement
-from .plan import LoadOptions, LoadPlan
+from .options import LoadOptions
+from .plan import LoadPlan
 from .results import Capacity, LevelResult, summarise
 from .search import Search
 from .verdict import find_bottleneck, judge_level, judge_test
@@ -38,89 +35,36 @@ _SLOT_COUNT_RAMP = 0.3  # one worker could accept the whole of a sudden burst
 _SLOT_COUNT_TRIES = 3
 
 
+@accepts(LoadOptions, EnvOptions, without={"transports", *POOL_ONLY} - {"max_sessions"})
 async def load(
     endpoints: Targets,
     *,
-    action: Any = None,
-    policy: Policy | str | None = None,
-    task: Mapping[str, Any] | None = None,
-    tasks: TaskSource | None = None,
-    meta: str | Iterable[str] = (),
-    steps: int | None = None,
-    think: float | tuple[float, float] = 0,
-    checks: Checks | None = None,
-    reuse_sockets: bool = False,
-    sessions: int | Sequence[int] | None = None,
-    rate: float | Sequence[float] | None = None,
-    burst: bool = False,
-    find_capacity: bool = False,
-    duration: float | None = None,
-    ramp: float = 0,
-    repeat: int = 1,
-    thresholds: str | Sequence[str] = (),
-    stop_early: bool = False,
-    max_sessions: int | None = None,
-    grace: float | None = None,
-    drain: float = 60,
-    adapter: AdapterLike = None,
-    transport: str | Sequence[str] | None = None,
-    wire: WireLike = None,
-    timeouts: Timeouts | None = None,
-    max_reply_bytes: int = MAX_REPLY_BYTES,
     on_level: Callable[[LevelResult], None] | None = None,
     ray: Cluster | None = None,
+    **options: Any,
 ) -> LoadResult:
     """Load-test an env with whole episodes: connect, reset, up to `steps` steps, close.
 
-    Lists of sessions or rates, actions and transports make a grid. Times are in seconds.
-    `endpoints`, `adapter`, `wire`, `timeouts` and `max_reply_bytes` are as for `Pool`.
-
     Args:
-        action: What every step sends, or a list of actions to compare.
-        policy: Chooses the actions instead. A function, or its name.
-        task: The arguments of every reset.
-        tasks: A file, a table or a list of reset arguments, as for `run`, taken in turn.
-        meta: Columns of the tasks to keep from the env.
-        steps: In each episode: 10, or 1 over stock HTTP.
-        think: The idle time before each step, or the least and the most to draw it from.
-        checks: Functions that say if a `StepResult` is right, or bounds such as `"reward>=0"`.
-            A dict names them. An episode that fails one counts as failed.
-        reuse_sockets: A session keeps its connection from one episode to the next.
-        sessions: How many play episodes back to back.
-        rate: Starts this many episodes a second instead, whatever the server does.
-        burst: One episode from each session, all at once.
-        find_capacity: Search for the most sessions that meet the thresholds.
-        duration: Of each level.
-        ramp: The time taken to reach each level.
-        repeat: How often each level is run.
-        thresholds: Such as `"step.p99<250ms"` or `"error_rate<1%"`.
-        stop_early: End a level, and the test, once a threshold is missed.
-        max_sessions: The ceiling, which is low for a server that is not on this machine.
-        grace: How long episodes may take to finish after a level.
-        drain: The longest wait between levels for the server to free its slots.
-        transport: `"ws"`, `"http"` or both. By default it is found out at first contact.
-        on_level: Gets each `LevelResult` as it ends.
+        endpoints: The env, as for `Pool`.
+        on_level: Is called with each `LevelResult` as the level ends.
         ray: A `RayCluster`, whose actors then generate the load.
+        **options: Those of `rollout load --help-all`. Lists of `sessions`, `rate`, `action` or
+            `transport` make a grid. `think` may be a pair, and `thresholds` a list. `checks` is
+            a list, or a dict that names them, of bounds or of functions of a `StepResult`.
 
     Returns:
         The figures. A server's failures are counted in them, never raised.
 
     Raises:
-        UsageError: A setting is bad.
+        UsageError: An option is bad.
         ConnectFailed: A server could not be started or woken.
     """
-    arguments = dict(locals())
-    only = transport if isinstance(transport, str) else None
-    env = EnvSettings.of(
-        endpoints,
-        adapter=adapter,
-        transport=only,
-        wire=wire,
-        timeouts=timeouts,
-        max_reply_bytes=max_reply_bytes,
-    )
-    arguments["transports"] = None if only else transport
-    plan = LoadPlan(env, **{name: arguments[name] for name in LoadOptions.model_fields})
+    require_known(options, signature(load).parameters)
+    if not isinstance(options.get("transport"), str | None):
+        options["transports"] = options.pop("transport")
+    own = {name: options.pop(name) for name in LoadOptions.model_fields if name in options}
+    plan = LoadPlan(EnvSettings.of(endpoints, **options), **own)
     test = LoadTest(plan, on_level=on_level, ray=ray)
     await test.run()
     return test.result()
@@ -161,6 +105,7 @@ class LoadTest:
         self._finished = False
 
     async def run(self) -> None:
+        """Start the env if need be, and run the grid of levels or the capacity searches."""
         plan = self.plan
         self._reserve_files(max(plan.sessions, default=1))  # fail before the lower levels run
         async with AsyncExitStack() as stack:

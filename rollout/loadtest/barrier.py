@@ -56,6 +56,7 @@ class Barrier:
         self._complete.set()
 
     async def wait_before_closing(self, session: int) -> None:
+        """Wait until every session has been answered, or until waiting has timed out."""
         if monotonic() < self._active_from:
             self._unanswered.add(session)  # it will connect again, and needs a new answer
             return

@@ -51,6 +51,7 @@ class Cause(NamedTuple):
 
 
 def cause_of(error: RolloutError, phase: Phase) -> Cause:
+    """Return the cause under which to count an error that ended an episode in `phase`."""
     if isinstance(error, EnvError):
         quoted = _QUOTED_STATUS.search(str(error.details.get("message"))[:2000])
         upstream = int(quoted[1] or quoted[2]) if quoted else None

@@ -30,7 +30,7 @@ class Check:
 
     @property
     def applies_to_resets(self) -> bool:
-        """Whether it applies to a reset's reply, which has no reward."""
+        """Whether the check applies to a reset's reply, which has no reward."""
         return not (isinstance(self.test, Bound) and self.test.metric == "reward")
 
     def problem(self, reply: StepResult) -> str | None:

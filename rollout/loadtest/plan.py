@@ -2,79 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
-
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from typing import Any
 
 from rollout_envs.adapters.payloads import encode_action, encode_reset
 from rollout_transports.endpoint import Endpoint
-from rollout_transports.errors import UsageError, describe
+from rollout_transports.errors import UsageError
 from rollout_transports.link import LinkSettings
 from rollout_transports.redaction import remember, secrets_in
 
 from ..episodes.episode import Policy
 from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
-from ..pool.env_settings import EnvSettings, Transport, with_transport
+from ..pool.env_settings import EnvSettings, with_transport
 from ..tasks.task_set import load_tasks
 from .checks import read_checks
 from .level import Level, Reset, Script
+from .options import DAY, LOCAL_CEILING, REMOTE_CEILING, LoadOptions, as_list
 from .thresholds import RATE_METRICS, TEST_METRICS, Threshold
 
-LOCAL_CEILING = 16_384
-REMOTE_CEILING = 64
 MAX_TASKS_IN_MEMORY = 100_000  # tasks are read in advance, so that no episode waits for a file
 _MAX_LEVELS = 1000
-_DAY = 86_400
-
-T = TypeVar("T")
-
-
-def _as_list(value: Any) -> Any:
-    return list(value) if isinstance(value, list | tuple | range) else [value]
-
-
-Several = Annotated[list[T], BeforeValidator(_as_list)]
-Seconds = Annotated[float, Field(ge=0, le=_DAY)]
-
-
-class LoadOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """The arguments of `load`, apart from those that say how to reach the env."""
-
-    action: Any = None
-    policy: Any = None
-    task: Any = {}
-    tasks: Any = None
-    meta: Any = ()
-    checks: Any = None
-    sessions: Several[Annotated[int, Field(ge=1)]] = []
-    rate: Several[Annotated[float, Field(gt=0)]] = []
-    burst: bool = False
-    find_capacity: bool = False
-    duration: Annotated[Seconds, Field(gt=0)] | None = None
-    ramp: Seconds = 0
-    repeat: int = Field(default=1, ge=1)
-    steps: Annotated[int, Field(ge=0, le=10**9)] | None = None
-    think: Annotated[Several[Seconds], Field(min_length=1, max_length=2)] = [0]
-    reuse_sockets: bool = False
-    stop_early: bool = False
-    thresholds: Several[str] = []
-    max_sessions: Annotated[int, Field(ge=1, le=10**7)] | None = None
-    grace: Annotated[Seconds, Field(gt=0)] | None = None
-    drain: Seconds = 60
-    transports: Annotated[list[Transport], Field(min_length=1)] = []
-    """Those to compare, in place of the env's own."""
 
 
 class LoadPlan:
-    """Takes the fields of `LoadOptions`. Those that are `None` get their defaults."""
+    """A validated load test, built without I/O to the server from the fields of `LoadOptions`."""
 
     def __init__(self, env: EnvSettings, **given: Any) -> None:
-        try:
-            options = LoadOptions(**{name: v for name, v in given.items() if v is not None})
-        except ValidationError as error:
-            raise UsageError(f"bad load settings: {describe(error)}") from None
-        _refuse_conflicts(options)
+        options = LoadOptions(**{name: value for name, value in given.items() if value is not None})
         if env.hosted and "http" in options.transports:
             raise UsageError(
                 "a local env's host speaks only WebSocket; for HTTP, start the env's own server"
@@ -109,7 +63,7 @@ class LoadPlan:
             rate=rate,
             ramp=self.options.ramp,
             duration=self.duration,
-            grace=self.options.grace or min(waits + script.steps * script.think[1], _DAY),
+            grace=self.options.grace or min(waits + script.steps * script.think[1], DAY),
             files_per_session=self.env.files_per_session,
         )
 
@@ -199,7 +153,7 @@ class LoadPlan:
     def _actions_or_policy(self, steps: int) -> list[tuple[str, bytes | None, Policy | None]]:
         """Return a name, an encoded action and a policy for each thing that the test compares."""
         action, policy, adapter = self.options.action, self.options.policy, self.env.adapter
-        actions = [] if action is None else _as_list(action)
+        actions = as_list(action)
         if actions and policy is not None:
             raise UsageError("both an action and a policy are given; choose one")
         if callable(policy):
@@ -220,22 +174,3 @@ class LoadPlan:
 def _link_settings(env: EnvSettings) -> LinkSettings:
     """Return settings for links that never resend a request and need no reward."""
     return replace(env.links, scored=False, resends=False)
-
-
-def _refuse_conflicts(options: LoadOptions) -> None:
-    if options.rate and (options.sessions or options.burst or options.find_capacity):
-        raise UsageError(
-            "a rate cannot go with sessions, a burst or a capacity search; choose one "
-            "(--max-sessions bounds the sessions that a rate may open)"
-        )
-    if options.think[0] > options.think[-1]:
-        raise UsageError("the range of think times is backwards; give the least first")
-    if options.reuse_sockets and (options.rate or options.burst):
-        raise UsageError(
-            "with a rate or a burst a session plays one episode, so it has no socket to reuse; "
-            "use --sessions with a duration"
-        )
-    if options.burst and options.duration:
-        raise UsageError("a burst is one episode from each session; leave out the duration")
-    if options.find_capacity and len(options.sessions) > 1:
-        raise UsageError("a capacity search picks its own levels; give only the first")

@@ -171,6 +171,7 @@ class Capacity:
 
 
 def latency_of(histogram: DDSketch) -> Latency:
+    """Return a histogram's count, mean and percentiles."""
     count = round(histogram.count)
     if not count:
         return Latency()

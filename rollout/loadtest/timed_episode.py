@@ -68,6 +68,7 @@ class TimedEpisode:
         self._reset_result = self._read(reply)
 
     async def play(self, loop: EpisodeLoop | None) -> None:
+        """Take the steps: those of the policy in `loop`, or else the script's one action."""
         script = self._script
         self.phase = "step"
         if self._reset_result.done or not script.steps:

@@ -89,6 +89,7 @@ def failure_totals(levels: Sequence[LevelResult]) -> list[tuple[str, str, int, s
 
 
 def capacity_lines(searches: Sequence[Capacity], settings: Mapping[str, Any]) -> list[str]:
+    """Describe, for each search, the capacity and what failed above it."""
     lines = []
     for search, series in zip(searches, series_names(searches), strict=True):
         amount = f"{'' if search.exact else 'at least '}{counted(search.sessions, 'session')}"

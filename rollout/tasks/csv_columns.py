@@ -42,6 +42,7 @@ class Column:
         self._sum = self._last = 0.0  # the sum leaves out the last cell
 
     def add(self, row: int, cell: str) -> None:
+        """Classify one non-empty cell, which is in the given row of the file."""
         kind = found.lastgroup if (found := _KIND.fullmatch(plain := cell.strip())) else None
         number = _parse_number(plain) if kind in _NUMBER_KINDS else None
         if isinstance(number, float):  # a cell with more digits than a float holds stays text

@@ -19,13 +19,12 @@ from rollout_transports.messages import encode
 from rollout_transports.redaction import redacted
 
 from ..episodes.group import with_seed
+from ..options.play import DEFAULT_EPISODES, MAX_TASKS
 from .json_files import EXPECTED_JSON
 from .sources import read_rows
 from .user_files import MAX_TASK_CHARS, TOO_LONG
 from .values import encode_task
 
-DEFAULT_EPISODES = 100
-MAX_TASKS = 10_000_000
 MAX_TOTAL_BYTES = 4 * 2**30
 
 _ROWS_SEARCHED_FOR_META = 10_000
