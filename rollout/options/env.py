@@ -56,7 +56,10 @@ class EnvOptions(Options, frozen=True):
 
     adapter: Any = option(None, "A registered adapter's name, or module:Class.", "NAME")
     volatile: Names = option((), "A field of a reply that a replay may change.", "FIELD")
-    transport: Transport | None = option(None, "By default it is found out at first contact.")
+    transport: Transport | None = option(
+        None,
+        "WebSocket or HTTP. By default it is found out.",
+    )
     wire: Any = option(
         None, "The shape of a server written by hand, such as action=bare.", "KEY=VALUE"
     )

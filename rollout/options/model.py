@@ -96,7 +96,7 @@ class ModelOptions(ServerOptions, frozen=True):
 
     instructions: str | None = option(
         None,
-        "Replaces what the model is told about how to act, with any list of tools. Empty for none.",
+        "Replace the text that tells the model how to act. Empty for none.",
         "TEXT",
     )
     template: str | Callable[..., str] | None = option(

@@ -36,7 +36,9 @@ class TaskOptions(Options, frozen=True):
         "FILE",
         secret=True,
     )
-    split: str | None = option(None, "Take the tasks from this split of the server's.", "NAME")
+    split: str | None = option(
+        None, "Take the tasks from this split of the server's Task API.", "NAME"
+    )
     episodes: Annotated[int, whole(1, MAX_TASKS)] | None = option(
         None, f"Play N seeds, or the first N tasks. By default {DEFAULT_EPISODES} seeds, or all."
     )
