@@ -190,6 +190,10 @@ def test_a_bad_option_is_named(make, message):
         make()
 
 
+def test_a_whole_number_may_be_written_as_a_float():
+    assert repr(ModelOptions(run_tokens=1e6).run_tokens) == "1000000"
+
+
 def test_options_show_no_secret():
     given = [
         EnvOptions(headers={"X-Key": "hush"}, env_vars="A=hush"),

@@ -12,7 +12,7 @@ import click
 from rollout_transports.errors import UsageError
 
 from ..options import Options
-from ..options.base import Count, NumberRange, Pause, Reward, Seconds, Share
+from ..options.base import Count, NumberRange, Pause, Reward, Seconds
 
 Callback: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Callback], Callback]
@@ -40,14 +40,13 @@ class _Number(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(f"it is {value}; use {self._allowed.wanted}", param, ctx)
 
 
-COUNT, SECONDS, PAUSE, SHARE, REWARD = (
-    _Number(get_args(each)[1].func) for each in (Count, Seconds, Pause, Share, Reward)
+COUNT, PAUSE, _SECONDS, _REWARD = (
+    _Number(get_args(each)[1].func) for each in (Count, Pause, Seconds, Reward)
 )
 _TYPES = {
     "N": COUNT,
-    "S": SECONDS,
-    "R": REWARD,
-    "SHARE": SHARE,
+    "S": _SECONDS,
+    "R": _REWARD,
     "DIR": click.Path(path_type=Path),
     "PEM": click.Path(exists=True, dir_okay=False),
 }

@@ -3,6 +3,9 @@
 Keywords, flags, the keys of a sweep file and the reference's tables all come from these models.
 """
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from .base import Options, accepts, require_counts, split_keywords
 from .env import POOL_ONLY, EnvOptions, RetryPolicy, Timeouts
 from .jobs import (
@@ -15,26 +18,3 @@ from .jobs import (
 )
 from .model import ModelOptions, ServerOptions
 from .play import EpisodeOptions, PlayOptions, ScoreOptions, TaskOptions
-
-__all__ = [
-    "POOL_ONLY",
-    "EnvOptions",
-    "EpisodeOptions",
-    "FeederOptions",
-    "GateOptions",
-    "GroupOptions",
-    "ModelOptions",
-    "Options",
-    "PlayOptions",
-    "PolicyOptions",
-    "RetryPolicy",
-    "RunOptions",
-    "ScoreOptions",
-    "ServerOptions",
-    "StorageOptions",
-    "TaskOptions",
-    "Timeouts",
-    "accepts",
-    "require_counts",
-    "split_keywords",
-]

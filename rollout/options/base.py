@@ -50,7 +50,9 @@ class NumberRange:
     """What the error tells the user to give."""
 
     def __call__(self, value: Any) -> Any:
-        is_number = hasattr(value, "__index__") or (self.kind is float and isinstance(value, Real))
+        is_number = hasattr(value, "__index__") or (
+            isinstance(value, Real) and (self.kind is float or value % 1 == 0)
+        )
         if is_number and not isinstance(value, bool) and self.least <= value <= self.most:
             return self.kind(value)
         context = {"value": repr(value)[:40], "wanted": self.wanted}

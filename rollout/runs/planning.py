@@ -66,7 +66,7 @@ def run_spec(
     checked.require_known({name for env in envs for name in env.options.metrics})
     out = None if storage.out is None else Path(storage.out)
     retry = Retry.parse(storage.retry_failed, storage.retry_episodes)
-    return RunSpec(kind, envs, checked, out, retry, storage.moved, storage.accept_changes)
+    return RunSpec(kind, envs, checked, storage, out, retry)
 
 
 def plan_env(name: str, settings: EnvSettings, options: RunOptions, folder: Path) -> EnvSpec:

@@ -136,7 +136,7 @@ def next_manifest(
         # Only a cell that began without added seeds has to look through its tasks.
         has_seed = was.seeds_added or "seed" in cell.settings.get("reset", {})
         needs_seeds = cell.seeds_added and not has_seed and tasks.lacks_seeds()
-        if differences := list(_differences(was, cell, tasks, spec.moved)):
+        if differences := list(_differences(was, cell, tasks, spec.storage.moved)):
             raise UsageError(
                 f"cannot resume {where}: {'; '.join(differences)}. "
                 "Go back to those settings, or choose another directory"
@@ -147,7 +147,7 @@ def next_manifest(
                 "exported; to play more, choose another directory"
             )
         change = what_changed(was.sources, cell.sources)
-        if change and not spec.accept_changes:
+        if change and not spec.storage.accept_changes:
             hint = " (`rollout rescore` scores stored episodes anew)" * scorers_differ(was, cell)
             raise changed_code_error(f"resume {where}", change + hint)
         if was.sources and not change:

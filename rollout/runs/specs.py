@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
-from ..options import RunOptions
+from ..options import RunOptions, StorageOptions
 from ..pool.env_settings import EnvSettings
 from ..store.retry import Retry
 from ..tasks.task_set import Split, TaskSet
@@ -47,9 +47,6 @@ class RunSpec:
     kind: Literal["run", "sweep"]
     envs: list[EnvSpec]
     gate: Gate
+    storage: StorageOptions
     out: Path | None
     retry: Retry
-    moved: bool
-    """Whether other addresses than those on record stand for the same servers."""
-    accept_changes: bool
-    """Whether to resume although the user's code is not the code on record."""
