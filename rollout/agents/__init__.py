@@ -1,6 +1,6 @@
-"""A model as a policy.
+"""A language model as a policy.
 
-The `Agent` has `Chats` build each request, from what the `Presenter` shows of the env, and reads
-the action with its `Actions`. A model only answers with a `Turn`: `ServedModel` from messages, and
-`TokenModel` from token ids. `ModelPolicy` is the public face.
+`AgentBuilder` makes the `Agent` for evaluation and for every trainer. On each turn the agent builds
+a chat from the episode, gets a reply from a `Model`, and reads an action in it. `ServedModel` is
+sent messages, and `TokenModel` token ids. `ModelPolicy` is the public class for a served model.
 """

@@ -1,9 +1,7 @@
-"""What a model is told of an env's actions, whether it is served or being trained."""
+"""Finds out which actions and tools an env takes, so that a model can be told of them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from rollout_envs.adapters.adapter import Adapter, action_schema
@@ -15,27 +13,30 @@ from rollout_envs.adapters.recognition import (
 )
 from rollout_envs.adapters.schemas import Schema, members_of
 from rollout_envs.adapters.tools import ToolsAdapter, ToolsObservation
+from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
 
 from ..episodes.policy import CannotPlay, EnvInfo
-from .tool_finder import dial_in, find_tools
+from .tool_finder import find_pool_tools
 
 
 @dataclass(frozen=True)
-class Briefing:
+class ActionSpec:
+    """The actions that an env takes: its schema or its tools, and the adapter that reads them."""
+
     adapter: Adapter
-    """Renders observations and reads replies. For an MCP env it may not be the pool's."""
+    """Renders observations and parses replies. For an MCP env it may not be the pool's."""
     schema: Mapping[str, Any] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
-    """In OpenAI's form."""
+    """The env's tools, in OpenAI's format."""
 
     @property
-    def others(self) -> Mapping[str, Schema]:
-        """The actions that the env takes besides its tools."""
+    def other_actions(self) -> Mapping[str, Schema]:
+        """The schema of each action that the env takes besides its tools, by name."""
         return self.adapter.others if isinstance(self.adapter, RecognisedTools) else {}
 
-    def require_actions(self) -> None:
-        """Raise if a model would be told nothing of how to act, and so could only forfeit."""
+    def require_known(self) -> None:
+        """Raise `CannotPlay` if there is nothing to tell a model about how to act."""
         if self.tools or has_its_own_words(self.adapter):
             return
         members = members_of(action_schema(self.adapter, self.schema))
@@ -45,35 +46,31 @@ class Briefing:
                 "describe it with --system (system=), or give an adapter with an action_model"
             )
 
-    def instructions(self, *, native_tools: bool = False) -> str:
-        """With `native_tools`, the tools go to the model in some other way."""
-        text = self.adapter.instructions(self.schema)
-        if self.tools and native_tools:
-            text = "Act by calling the tools."
-            text += "" if self.others else " A reply that calls none ends the episode."
-        elif self.tools:
-            text += f"\nThe tools: {json.dumps([t.get('function', t) for t in self.tools])}"
-        if self.others:
-            schema = json.dumps({"anyOf": list(self.others.values())})
-            text += f"\nFor any other action, reply with one JSON object in this schema:\n{schema}"
-        return text
 
+async def fetch_action_spec(
+    env: EnvInfo, adapter: Adapter, task: Mapping[str, Any], *, needs_schema: bool = True
+) -> ActionSpec:
+    """Ask the env for its schema and tools. One that may have tools is reset with `task` first.
 
-async def briefing_for(env: EnvInfo, adapter: Adapter, task: Mapping[str, Any]) -> Briefing:
-    """Ask the env. `task` is for one that shows its tools only after a reset."""
-    named = env.pool is not None and isinstance(env.adapter, ToolsAdapter)
-    schema = None if named else await env.schema()
-    own = has_its_own_words(adapter)
+    Unless `needs_schema`, a server whose `/schema` fails is taken to have none.
+    """
+    known_to_have_tools = env.pool is not None and isinstance(env.adapter, ToolsAdapter)
+    is_custom, schema = has_its_own_words(adapter), None
+    try:
+        if not known_to_have_tools and (needs_schema or not is_custom):
+            schema = await env.schema()
+    except RolloutError:
+        if needs_schema:
+            raise
     expected = takes_tool_calls(env.adapter, schema)
-    if env.pool is None or expected is False or (own and not named):
-        return Briefing(adapter, schema)
-    dial = partial(dial_in, env.pool)
-    listed = await find_tools(dial, env.adapter, task, expected=bool(expected))
+    if env.pool is None or expected is False or (is_custom and not known_to_have_tools):
+        return ActionSpec(adapter, schema)
+    listed = await find_pool_tools(env.pool, task, expected=bool(expected))
     if expected and not listed:
         log().warning("no_tools_listed", then="the model is told of none; check the first task")
     if listed is None:
-        return Briefing(adapter, schema)
-    return Briefing(
-        adapter if own else RecognisedTools(other_actions(env.adapter, schema)),
+        return ActionSpec(adapter, schema)
+    return ActionSpec(
+        adapter if is_custom else RecognisedTools(other_actions(env.adapter, schema)),
         tools=ToolsObservation(tools=listed).openai_tools(),
     )

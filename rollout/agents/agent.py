@@ -3,52 +3,50 @@
 from typing import Any, Protocol
 
 from ..episodes.episode import Decision, EndEpisode, Episode, Turn
-from ..models.budget import ContextFull, sizes_of
-from .actions import Actions
-from .chat import Chat, Chats, Opening, Request, waiting_call
-from .options import AgentOptions
+from ..models.budget import ContextFull, token_counts
+from ..options import ModelOptions
+from .actions import ActionFormat
+from .chat import ChatBuilder, ChatRequest, pending_tool_call
 from .turn import decision_of
 
 OUT_OF_TOKENS = "budget"
-"""The `finish_reason` of a turn that the episode's budget cut."""
+"""The `finish_reason` of a turn that was cut by the episode's token budget."""
+BUDGET_SPENT = "the token budget is spent"
 
 
 class Model(Protocol):
-    async def reply(self, request: Request, budget: int | None) -> Turn:
-        """`budget` is the whole episode's."""
+    """Whatever answers an agent's chat."""
 
-    def preview(self, request: Request) -> dict[str, Any]:
-        """What it would send."""
+    async def reply(self, request: ChatRequest, budget: int | None) -> Turn:
+        """Return the next turn. `budget` is the most tokens that the whole episode may use."""
 
-
-def out_of_tokens() -> EndEpisode:
-    return EndEpisode("the token budget is spent")
-
-
-def spent_before(request: Request, prompt: int | None = None) -> int:
-    """The episode's tokens after its first prompt, with the env's in a `prompt` of that size."""
-    if (previous := request.latest) is None:
-        return 0
-    assert isinstance(previous.messages, Chat)
-    grown = 0 if prompt is None else prompt - sum(sizes_of(previous))
-    return previous.messages.spent + max(grown, 0)
+    def preview(self, request: ChatRequest) -> dict[str, Any]:
+        """Return what `reply` would send, without sending it."""
 
 
 class Agent:
-    """A policy. When its tries give no valid action, it ends the episode with the forfeit."""
+    """A policy that asks a model, and forfeits the episode if no try gives a valid action.
+
+    `row_tokens` is a trainer's limit on an episode, which applies if `episode_tokens` is unset.
+    """
 
     def __init__(
-        self, model: Model, prompt: Opening, actions: Actions, options: AgentOptions
+        self,
+        model: Model,
+        chats: ChatBuilder,
+        actions: ActionFormat,
+        options: ModelOptions,
+        row_tokens: int | None,
     ) -> None:
-        self._model, self._actions, self._options = model, actions, options
-        self._chats = Chats(prompt, actions.adapter, options)
+        self._model, self._chats, self._actions, self._options = model, chats, actions, options
+        self._budget = options.episode_tokens or row_tokens
 
     async def __call__(self, episode: Episode) -> Decision:
         actions, forfeit = self._actions, self._options.forfeit_reward
-        if call := waiting_call(episode):
-            return Decision(actions.of_call(call), reward_if_refused=forfeit)
+        if call := pending_tool_call(episode):
+            return Decision(actions.from_call(call), reward_if_refused=forfeit)
         while True:
-            turn = await self._take_turn(self._chats.next(episode))
+            turn = await self._take_turn(self._chats.next_request(episode))
             try:
                 return decision_of(turn, actions.read(turn), forfeit)
             except ValueError as error:
@@ -58,32 +56,42 @@ class Agent:
                 raise EndEpisode(reason, decision_of(turn), forfeit)
 
     def preview(self, episode: Episode) -> dict[str, Any]:
-        return self._model.preview(self._chats.next(episode))
+        """Return the request for the episode's next action, without sending it."""
+        return self._model.preview(self._chats.next_request(episode))
 
-    async def _take_turn(self, request: Request) -> Turn:
+    async def _take_turn(self, request: ChatRequest) -> Turn:
+        """Get one reply and add it to the episode. Raises `EndEpisode` at a limit on tokens."""
         episode, previous, options = request.episode, request.previous, self._options
-        is_a_retry = previous is not None and previous.step == len(episode.steps)
+        failed_try = previous if previous and previous.step == len(episode.steps) else None
         try:
-            if (budget := options.episode_tokens) and spent_before(request) >= budget:
-                raise out_of_tokens()
-            turn = await self._model.reply(request, budget)
+            if self._budget and request.tokens_spent() >= self._budget:
+                raise EndEpisode(BUDGET_SPENT)
+            turn = await self._model.reply(request, self._budget)
         except ContextFull as error:
             if not (episode.steps or episode.turns):
-                raise  # the model never had its turn
-            full = Decision(None, info={"finish_reason": "context"})
-            raise EndEpisode("the model's context is full", full, options.forfeit_reward) from error
+                raise  # the first prompt is too long, which is not the model's fault
+            reason = "the model's context is full"
+            raise EndEpisode(reason, _no_room(), options.forfeit_reward) from error
         except EndEpisode as end:
-            if is_a_retry and previous:  # or a slip would cost nothing, if only it were long enough
-                end.decision, end.reward = decision_of(previous), options.forfeit_reward
+            # Both are forfeits, or a long enough reply would avoid the price of an invalid one.
+            if failed_try:
+                end.decision, end.reward = decision_of(failed_try), options.forfeit_reward
+            elif not options.episode_tokens:  # the trainer's row is full
+                end.decision = _no_room()
             raise
         turn.messages, turn.step = request.chat, len(episode.steps)
-        turn.tries_left = previous.tries_left - 1 if is_a_retry and previous else options.reprompts
+        turn.tries_left = failed_try.tries_left - 1 if failed_try else options.reprompts
         episode.turns.append(turn)
         episode.tools = self._actions.tools or episode.tools
-        if budget:
-            prompt, completion = sizes_of(turn)
-            request.chat.spent = spent_before(request, prompt) + completion
+        if self._budget:
+            prompt, completion = token_counts(turn)
+            request.chat.spent = request.tokens_spent(prompt) + completion
         if turn.finish_reason == OUT_OF_TOKENS:
-            turn.error = "the token budget is spent"
+            turn.error = BUDGET_SPENT
             raise EndEpisode(turn.error, decision_of(turn), options.forfeit_reward)
         return turn
+
+
+def _no_room() -> Decision:
+    """Return the last decision of an episode that forfeits because its context is full."""
+    return Decision(None, info={"finish_reason": "context"})

@@ -1,55 +1,63 @@
-"""A chat as token ids, by the model's own chat template, and its reply as text."""
+"""Renders a chat to token ids with the model's own chat template, and reads its replies."""
 
+import copy
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Self
 
 from rollout_envs.adapters.model_text import THINKING
 from rollout_transports.errors import UsageError, describe
 
 from ..episodes.episode import Turn
 from ..episodes.policy import CannotPlay
-from . import reply_formats
 from .chat import Message, Messages
 from .control_tokens import ControlTokens
-from .reply_formats import CALL_TAGS, HARMONY_TAGS, Reader
+from .reply_formats import CALL_TAGS, HARMONY_TAGS, READERS, Reader, read_harmony
 
-_PLAIN = "{{ bos_token or '' }}{% for each in messages %}{{ each.content }}\n{% endfor %}"
-_MARK = "MARK"
-_ASKED: Message = {"role": "user", "content": "."}
-_SAID: Message = {"role": "assistant", "content": _MARK}
-_REASONED: Message = {**_SAID, "reasoning_content": "So.", "thinking": "So."}
+_NO_TEMPLATE = "{{ bos_token or '' }}{% for each in messages %}{{ each.content }}\n{% endfor %}"
+_MARK = "MARK"  # stands for the assistant's words in the sample chats below
+_QUESTION: Message = {"role": "user", "content": "."}
+_REPLY: Message = {"role": "assistant", "content": _MARK}
+_REASONED_REPLY: Message = {**_REPLY, "reasoning_content": "So.", "thinking": "So."}
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 _THINKING_TAGS = frozenset({*THINKING, *THINKING.values()}) - {"<|end|>"}
 
 
-class ChatTokens:
-    """`eos_ids` end a turn too, and `options` go to the template. Set `tools` if it has calls."""
+class ChatTokenizer:
+    """Converts between chats and token ids, for any chat template.
+
+    It learns how the template closes a turn and writes a tool call by rendering sample chats.
+    `eos_ids` are further tokens that end a turn, and `options` are passed to the template.
+    """
 
     def __init__(
         self, processor: Any, eos_ids: Collection[int], options: Mapping[str, Any] | None
     ) -> None:
         self._tokenizer = getattr(processor, "tokenizer", processor)
-        template = processor.chat_template or _PLAIN
+        template = processor.chat_template or _NO_TEMPLATE
         self._options = {"chat_template": template, **(options or {})}
         self._control = ControlTokens(self._tokenizer, str(template))
-        self.tools: Sequence[dict[str, Any]] = ()
-        opening, exchange = self._render([_ASKED]), self._render([_ASKED, _SAID, _ASKED])
+        self._tools: Sequence[dict[str, Any]] = ()
+        opening, exchange = self._render([_QUESTION]), self._render([_QUESTION, _REPLY, _QUESTION])
         if _MARK not in exchange:
             raise UsageError("the chat template drops the assistant's turns; use one that has them")
-        last = self._render([_ASKED, _REASONED], add_generation_prompt=False)
+        last = self._render([_QUESTION, _REASONED_REPLY], add_generation_prompt=False)
         self._closer, final = self._closer_in(exchange), self._closer_in(last)
         # gpt-oss closes its last turn with <|return|>, and past turns with <|end|>.
         self._final_closer = final if final != self._closer else None
         self._is_harmony = "<|channel|>final" in exchange
-        self._thinks_first = next((tag for tag in THINKING if opening.rstrip().endswith(tag)), None)
+        self._opened_thinking_tag = next(
+            (tag for tag in THINKING if opening.rstrip().endswith(tag)), None
+        )
         self._call_closer = self._closer
         self._call_reader = self._find_call_reader()
         self._closers = self._ids_of([self._closer, self._call_closer, "<|eom_id|>"])
         # What stands between two turns ends one, unless the template also writes it within one.
-        between = exchange.rpartition(_MARK)[2].partition(_ASKED["content"])[0]
+        between = exchange.rpartition(_MARK)[2].partition(_QUESTION["content"])[0]
         within = last[len(commonprefix([opening, last])) :].rpartition(_MARK)[0]
         find = self._control.pattern.findall
         ends = self._closers | self._ids_of([final, *find(between), *_ENDS_OF_TEXT])
@@ -58,13 +66,19 @@ class ChatTokens:
         """The tokens that end the model's turn, or that begin the user's."""
 
     @property
-    def has_tool_calls(self) -> bool:
-        """Whether the template writes them in a form that we can read."""
+    def reads_tool_calls(self) -> bool:
+        """Whether the template writes tool calls in a format that `read` knows."""
         return self._call_reader is not None
 
-    def text(self, messages: Sequence[Message]) -> str:
-        """Only `encode` may tokenise it."""
-        return self._render(messages, self.tools)
+    def with_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
+        """Return a copy that lists these tools in each prompt, and reads calls of them."""
+        copied = copy.copy(self)
+        copied._tools = tools
+        return copied
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """Return the prompt as text. It holds escapes, so only `encode` may tokenise it."""
+        return self._render(messages, self._tools)
 
     def encode(self, text: str) -> list[int]:
         return self._control.encode(text)
@@ -72,56 +86,63 @@ class ChatTokens:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def encode_after_a_turn(self, text: str) -> list[int]:
-        """Some tokenizers put a space before whatever they take for the start of a text."""
+    def encode_mid_chat(self, text: str) -> list[int]:
+        """Encode text that follows a turn, without the space that some tokenizers put first."""
         anchor = self._closer or _MARK
         return self.encode(anchor + text)[len(self.encode(anchor)) if self._closer is None else 1 :]
 
-    def joined(self, written: Sequence[int], added: Messages) -> list[int]:
-        """The model's turn as it wrote it, and all that the template puts before its next.
+    def extend(self, written: Sequence[int], added: Messages) -> list[int]:
+        """Return the ids that a model has `written`, and then those up to its next turn.
 
-        `added` is that turn's message and those after it. Only they are rendered.
+        `added` is the written turn's message and the messages after it. Only they are rendered.
         """
-        said, *rest = added
-        calls = [with_arguments(each, {"a": _MARK}) for each in said.get("tool_calls", ())]
-        probe = {**_SAID, "content": "", "tool_calls": calls} if calls else _SAID
-        text, closer = (
-            self._render([_ASKED, probe, *rest]),
-            self._call_closer if calls else self._closer,
-        )
+        reply, *rest = added
+        calls = [with_arguments(each, {"a": _MARK}) for each in reply.get("tool_calls", ())]
+        probe = {**_REPLY, "content": "", "tool_calls": calls} if calls else _REPLY
+        text = self._render([_QUESTION, probe, *rest])
+        closer = self._call_closer if calls else self._closer
         tail = text.split(_MARK, max(len(calls), 1))[-1]
         if closer is None:
-            return [*written, *self.encode_after_a_turn(tail)]
+            return [*written, *self.encode_mid_chat(tail)]
         ours, kept = self._control.ids[closer], list(written)
         if kept and kept[-1] in self._ids_of([self._final_closer]):
             kept.pop()
         kept += [] if kept and kept[-1] in self._closers else [ours]
-        return kept + self.encode_after_a_turn(tail.partition(closer)[2])
+        return kept + self.encode_mid_chat(tail.partition(closer)[2])
 
     def read(self, ids: Sequence[int], *, constrained: bool = False) -> Turn:
-        """The text, reasoning and tool calls in what the model wrote."""
+        """Return the text, reasoning and tool calls in the ids that a model wrote.
+
+        A reply that was `constrained` by a schema may have had no way to close its reasoning.
+        """
         text = self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
         if self._is_harmony and "<|message|>" in text:
-            return reply_formats.harmony(self._without_control(text, HARMONY_TAGS))
+            return read_harmony(self._without_control(text, HARMONY_TAGS))
         text = self._without_control(text, (*_THINKING_TAGS, *CALL_TAGS))
         answers_at_once = constrained and text.lstrip().startswith("{")
-        if self._thinks_first and not answers_at_once and THINKING[self._thinks_first] not in text:
-            text = self._thinks_first + text
-        is_read = self.tools and self._call_reader and not self._is_harmony
-        return self._call_reader(text) if is_read and self._call_reader else Turn(text=text)
+        if (
+            self._opened_thinking_tag
+            and not answers_at_once
+            and THINKING[self._opened_thinking_tag] not in text
+        ):
+            text = self._opened_thinking_tag + text
+        if self._tools and self._call_reader and not self._is_harmony:
+            return self._call_reader(text)
+        return Turn(text=text)
 
     def _closer_in(self, text: str) -> str | None:
-        """The control token that follows the assistant's words in a rendered chat."""
+        """Return the control token that follows the assistant's words in a rendered chat."""
         found = self._control.pattern.match(text.rpartition(_MARK)[2].lstrip())
         return found[0] if found else None
 
     def _ids_of(self, tokens: Collection[str | None]) -> set[int]:
         return {self._control.ids[each] for each in tokens if each in self._control.ids}
 
-    def _without_control(self, text: str, but: Collection[str]) -> str:
+    def _without_control(self, text: str, keep: Collection[str]) -> str:
+        """Remove the special tokens from a text, apart from those to `keep`."""
         special = self._control.special
         return self._control.pattern.sub(
-            lambda it: it[0] * (it[0] in but or it[0] not in special), text
+            lambda it: it[0] * (it[0] in keep or it[0] not in special), text
         )
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), **more: Any) -> str:
@@ -141,6 +162,7 @@ class ChatTokens:
             ) from error
 
     def _for_template(self, message: Message) -> Message:
+        """Return the message with its calls' arguments parsed, and its control tokens escaped."""
         if calls := message.get("tool_calls"):
             message = {**message, "tool_calls": [with_arguments(each) for each in calls]}
         # A template must see the model's own tags, to strip its thinking.
@@ -150,30 +172,54 @@ class ChatTokens:
         return escaped
 
     def _find_call_reader(self) -> Reader | None:
-        """The one that reads back a call as the template writes it."""
-        call = {
-            "id": "a" * 9,
-            "type": "function",
-            "function": {"name": "f", "arguments": '{"a": 1}'},
-        }
+        """Return the reader that can read back a sample call as the template writes it."""
+        function = {"name": "f", "arguments": '{"a": 1}'}
+        call = {"id": "a" * 9, "type": "function", "function": function}
         called = {"role": "assistant", "content": "", "tool_calls": [call]}
         with suppress(CannotPlay):
-            before = self._render([_ASKED], add_generation_prompt=False)
-            text = self._render([_ASKED, called], add_generation_prompt=False).removeprefix(before)
+            before = self._render([_QUESTION], add_generation_prompt=False)
+            text = self._render([_QUESTION, called], add_generation_prompt=False).removeprefix(
+                before
+            )
             *_, last = [None, *self._control.pattern.finditer(text)]
             if last is not None:
-                header = self._render([_ASKED]).removeprefix(before)
+                header = self._render([_QUESTION]).removeprefix(before)
                 turn = text[: last.start()].removeprefix(header)
-                for reader in reply_formats.harmony, reply_formats.tagged, reply_formats.bare:
-                    if [each["function"] for each in reader(turn).tool_calls] == [call["function"]]:
+                for reader in READERS:
+                    if [each["function"] for each in reader(turn).tool_calls] == [function]:
                         self._call_closer = last[0]
                         return reader
         return None
 
 
 def with_arguments(call: dict[str, Any], arguments: Any = None) -> dict[str, Any]:
-    """Templates take them as an object."""
+    """Return a tool call with its arguments, or those given, as the object that templates take."""
     function = call["function"]
     arguments = arguments or function["arguments"] or {}
     parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
     return {**call, "function": {**function, "arguments": parsed}}
+
+
+def load_tokenizer(given: Any) -> Any:
+    """Return a transformers tokenizer, given one or its name or folder. This may block."""
+    if isinstance(given, str | os.PathLike):
+        return _load_by_name(os.fspath(given))
+    if not hasattr(given, "apply_chat_template"):
+        raise UsageError("tokenizer is a model's name, its folder, or a transformers tokenizer")
+    return given
+
+
+@lru_cache(maxsize=4)
+def _load_by_name(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise UsageError(
+            "a tokenizer needs transformers; in the clone, run pip install '.[tokens]'"
+        ) from None
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except Exception as error:  # the library raises many kinds
+        raise UsageError(
+            f"cannot load the tokenizer {name} ({describe(error):.300}); check its name or folder"
+        ) from None

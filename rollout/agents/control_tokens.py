@@ -9,7 +9,10 @@ _IS_A_TAG = re.compile(r"<\|.*|.*(think|tool).*[>\]]", re.IGNORECASE)
 
 
 class ControlTokens:
-    """They are the special ones, and those added tokens that the template or their form marks."""
+    """A tokenizer's control tokens, and the escaping that keeps an env's text from spelling one.
+
+    They are its special tokens, and the added ones that the template uses or that look like tags.
+    """
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
@@ -25,31 +28,32 @@ class ControlTokens:
         self.pattern = re.compile(_any_of(self.ids))
         self._starts = re.compile(f"(?=({self.pattern.pattern})).", re.DOTALL)
 
-    def escape(self, value: Any, but: Collection[str] = ()) -> Any:
-        """With a break inside every control token that any of its strings spells."""
+    def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
+        """Return a copy with a break inside each control token in its strings, but for `keep`."""
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(each, but) for key, each in value.items()}
+            return {self.escape(key): self.escape(each, keep) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [self.escape(each, but) for each in value]
+            return [self.escape(each, keep) for each in value]
         if not isinstance(value, str):
             return value
         text = value.replace(_BREAK, "\ufffd")
-        return self._starts.sub(lambda it: it[0] + _BREAK * (it[1] not in but), text)
+        return self._starts.sub(lambda it: it[0] + _BREAK * (it[1] not in keep), text)
 
     def encode(self, rendered: str) -> list[int]:
+        """Return the ids of a rendered chat. No token spans a break that `escape` put in."""
         return [number for piece in rendered.split(_BREAK) for number in self._encode(piece)]
 
     def _encode(self, piece: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(piece, add_special_tokens=False)
         if sum(map(self._numbers.__contains__, ids)) <= len(self.pattern.findall(piece)):
             return ids
-        # Its normaliser has made one out of look-alikes, which it cannot do a character at a time.
+        # The normaliser made a control token out of look-alikes, so encode each character alone.
         parts = re.findall(f"{self.pattern.pattern}|.", piece, re.DOTALL)
         return [n for each in parts for n in self._tokenizer.encode(each, add_special_tokens=False)]
 
 
 def _any_of(words: Collection[str]) -> str:
-    """As a tree, since a vocabulary may have a thousand, and one list would try them in turn."""
+    """Return a regex for any of the words, as a prefix tree since there may be a thousand."""
     if not words:
         return "(?!)"
     after: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-"""The public model policy: an agent over a served model."""
+"""The public policy that plays episodes with a served model."""
 
 import asyncio
 import copy
@@ -21,15 +21,14 @@ from ..episodes.episode import Decision, Episode, Policy
 from ..episodes.policy import EnvInfo, NeedsOpening
 from ..models.budget import RunBudget
 from ..models.server import ModelServer, endpoint_for, limiter_for
+from ..options import ModelOptions, accepts
 from ..pool.pool import Pool
-from .action_spec import Briefing, briefing_for
-from .actions import Actions
-from .agent import Agent, Model
-from .chat_tokens import ChatTokens
-from .options import ModelOptions
-from .served_model import ServedModel
-from .served_sampler import TEMPLATE_OPTIONS, ServedSampler, tokenizer_for
-from .token_model import TokenModel
+from .action_spec import ActionSpec
+from .agent import Agent
+from .builder import AgentBuilder, action_spec_for
+from .chat_tokens import ChatTokenizer, load_tokenizer
+from .served_model import TEMPLATE_OPTIONS
+from .templates import compile_template
 
 
 class ModelPolicy(NeedsOpening):
@@ -38,8 +37,8 @@ class ModelPolicy(NeedsOpening):
     A reply that holds no valid action forfeits the episode: it ends as truncated, and scores its
     rewards so far plus any `forfeit_reward`. A failure of the endpoint gives no score.
 
-    A job that is handed one opens it, and takes from the env what was not given here. To call it
-    yourself, or to wrap it in another policy, open it with `async with`.
+    `run`, `collect` and the feeders open the policy, and ask the env for whatever was not given
+    here. To call it yourself, or to wrap it in another policy, open it with `async with`.
 
     Args:
         model: The name that the server knows it by.
@@ -48,13 +47,13 @@ class ModelPolicy(NeedsOpening):
         schema: The env's `/schema`, which tells the model how to write an action.
         tools: The env's tools, in OpenAI's form.
         limiter: Policies that are given one share it, in place of their own `concurrency`.
-        **options: Settings of the prompt, the sampling and the server, such as `template`,
-            `reprompts`, `tokenizer` and `temperature`.
+        **options: Those of `ModelOptions`, such as `template`, `tokenizer` and `temperature`.
 
     Raises:
         UsageError: An argument is bad, or the variable that should hold the key is unset.
     """
 
+    @accepts(ModelOptions)
     def __init__(
         self,
         model: str,
@@ -71,17 +70,26 @@ class ModelPolicy(NeedsOpening):
         if not isinstance(adapter, Adapter | None):
             raise UsageError("adapter is an Adapter object; pass pool.adapter")
         self._name = model
-        if limiter is not None:  # which cannot go to another process, though its size can
+        if limiter is not None:  # a semaphore cannot go to another process, but its size can
             options.setdefault("concurrency", max(limiter.value, 1))
         self.options = ModelOptions(**options)
+        if self.options.tokenizer is None and (
+            self.options.thinking == "strip" or self.options.context_tokens
+        ):
+            raise UsageError("thinking and context_tokens need a tokenizer; give one")
+        compile_template(self.options.template)  # so that a bad one fails now
         self._endpoint = endpoint_for(base_url, self.options)
-        self._adapter, self._schema, self._tools = adapter, schema, tools
+        self._adapter, reader = adapter, adapter or Adapter()
+        if tools and not has_its_own_words(reader):
+            reader = RecognisedTools({})
+        self._spec = ActionSpec(reader, schema, tools)
         self._knows_env = bool(schema or tools)
         self._limiter: Any = limiter or limiter_for(self.options)
         self.budget: RunBudget | None = None
         self._open: tuple[ModelServer, Agent] | None = None
 
     @classmethod
+    @accepts(ModelOptions)
     async def for_pool(
         cls,
         pool: Pool,
@@ -91,45 +99,28 @@ class ModelPolicy(NeedsOpening):
         task: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """A policy, not yet open, that knows the actions of an open pool's env.
+        """Return a policy, not yet open, that knows the actions of an open pool's env.
 
-        An MCP env may list its tools only in an episode, so it is reset once, with `task`. Raises
-        what the class does, and what the pool does if the env cannot be asked.
+        An MCP env may list its tools only in an episode, so it is reset once, with `task`. The
+        other arguments are the class's. Raises `UsageError` if one is bad, and the pool's errors
+        if the env cannot be asked.
         """
         policy = cls(model, base_url=base_url, adapter=pool.adapter, **options)
-        await policy._learn(EnvInfo(pool.adapter, pool.schema, pool), task or {})
+        await policy._ask_env(EnvInfo(pool.adapter, pool.schema, pool), task or {})
         return policy
 
     async def __aenter__(self) -> Self:
         if self._open is not None:
             raise UsageError("the model policy is already open; enter it once")
-        options, adapter, tokens = self.options, self._adapter or Adapter(), None
-        if self._tools and not has_its_own_words(adapter):
-            adapter = RecognisedTools({})
-        native = options.native_tools
+        options, tokenizer = self.options, None
         if options.tokenizer is not None:
-            tokenizer = await anyio.to_thread.run_sync(tokenizer_for, options.tokenizer)
-            given: Any = options.extra_body.get(TEMPLATE_OPTIONS)
-            tokens = ChatTokens(tokenizer, [tokenizer.eos_token_id], given)
-            native = native and tokens.has_tool_calls and not options.structured
-        actions = Actions(
-            Briefing(adapter, self._schema, self._tools),
-            native_tools=native,
-            plain_text=options.plain_text,
-            structured=options.structured,
-            max_chars=options.max_chars,
-        )
-        prompt = options.prompt(actions.instructions())
+            loaded = await anyio.to_thread.run_sync(load_tokenizer, options.tokenizer)
+            template_options: Any = options.extra_body.get(TEMPLATE_OPTIONS)
+            tokenizer = ChatTokenizer(loaded, [loaded.eos_token_id], template_options)
+        builder = AgentBuilder(options, self._spec, tokenizer)
         budget = self.budget or RunBudget(options.run_tokens)
         server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
-        model: Model = ServedModel(
-            server, tools=actions.tools, schema=actions.schema, must_call=options.structured
-        )
-        if tokens is not None:
-            tokens.tools = actions.tools
-            sampler = ServedSampler(server, options, tokens, actions.schema)
-            model = TokenModel(tokens, sampler, options.thinking == "strip", options.structured)
-        self._open = server, Agent(model, lambda episode: prompt, actions, options)
+        self._open = server, builder.for_server(server)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -161,9 +152,11 @@ class ModelPolicy(NeedsOpening):
         sent._knows_env = not self.needs_schema  # so that it plays there just as it does here
         sent._open = sent._limiter = None
         if concurrency:
-            sent._limiter = _Shared(id(self._limiter), asyncio.Semaphore, concurrency)
+            sent._limiter = _SharedInWorker(id(self._limiter), asyncio.Semaphore, concurrency)
         if tokens := self.options.run_tokens:
-            sent.budget = _Shared(id(self.budget or self), RunBudget, math.ceil(tokens / workers))
+            sent.budget = _SharedInWorker(
+                id(self.budget or self), RunBudget, math.ceil(tokens / workers)
+            )
         return cast(Self, sent)
 
     @asynccontextmanager
@@ -173,52 +166,29 @@ class ModelPolicy(NeedsOpening):
             return
         policy = copy.copy(self)  # the cells of a sweep open one policy for several envs
         if not policy._knows_env:
-            await policy._learn(env, task)
+            await policy._ask_env(env, task)
         async with policy:
             yield policy
 
-    async def _learn(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
-        told = await briefing_for(env, self._adapter or env.adapter, task)
-        if not (self.options.system or self.options.template):
-            told.require_actions()
-        self._adapter, self._schema, self._tools = told.adapter, told.schema, told.tools
+    async def _ask_env(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
+        self._spec = await action_spec_for(self.options, env, self._adapter or env.adapter, task)
         self._knows_env = True
-
-
-def options_of(policy: object) -> ModelOptions | None:
-    """A model policy's options, or `None` for any other policy."""
-    return policy.options if isinstance(policy, ModelPolicy) else None
-
-
-def will_ask_env(policy: ModelPolicy) -> bool:
-    return policy.needs_schema
-
-
-def first_request(policy: Policy, episode: Episode) -> dict[str, Any]:
-    """What an open model policy would send for this episode."""
-    assert isinstance(policy, ModelPolicy) and policy._open is not None
-    return policy._open[1].preview(episode)
-
-
-def for_another_process(policy: ModelPolicy, limit: int | None, parts: int) -> ModelPolicy:
-    """A copy that pickles, with that process's part of the limit on requests, and of the budget."""
-    return policy.copy_for_worker(limit, parts)
 
 
 _shared: WeakValueDictionary[tuple[int, type, int], Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class _Shared:
-    """Unpickles as `kind(count)`. Policies that share one here share one there too."""
+class _SharedInWorker:
+    """Unpickles as `kind(count)`, which all the policies with the same `owner` then share."""
 
     owner: int
     kind: type
     count: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared_one, (self.owner, self.kind, self.count)
+        return _get_shared, (self.owner, self.kind, self.count)
 
 
-def _shared_one(owner: int, kind: type, count: int) -> Any:
+def _get_shared(owner: int, kind: type, count: int) -> Any:
     return _shared.setdefault((owner, kind, count), kind(count))

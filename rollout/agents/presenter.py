@@ -1,4 +1,4 @@
-"""An observation as a model is shown it."""
+"""Turns an observation into the text and the images that a model is shown."""
 
 import json
 import re
@@ -12,20 +12,21 @@ from rollout_transports.events import log
 
 from ..episodes.episode import Episode
 from ..episodes.policy import CannotPlay
-from .options import AgentOptions
+from ..options import ModelOptions
 from .templates import compile_template
 
 Content: TypeAlias = str | list[dict[str, Any]]
 
 # How the base64 of each kind of image begins.
-_KINDS = {"iVBORw0KGgo": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
-_IMAGE = re.compile(rf"(data:image/[\w.+-]+;base64,)?({'|'.join(_KINDS)})[\w+/]{{20,}}=*", re.ASCII)
+_IMAGE_PREFIXES = {"iVBORw0KGgo": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
+_IMAGE = re.compile(
+    rf"(data:image/[\w.+-]+;base64,)?({'|'.join(_IMAGE_PREFIXES)})[\w+/]{{20,}}=*", re.ASCII
+)
 _SIGN_OF_AN_IMAGE = re.compile(r"iVBORw0KGgo|/9j/4|^\[image\]$", re.MULTILINE)
-_SHOW_MORE = "show that with --show-metadata (show_metadata=), or choose fields with --template"
 
 
-class _Fields(dict[str, Any]):
-    """For a template. As text it is the usual rendering."""
+class _TemplateFields(dict[str, Any]):
+    """An observation's fields, for a template. It prints as the adapter renders it."""
 
     text: str
     hidden: Any
@@ -40,23 +41,25 @@ class _Fields(dict[str, Any]):
 
 
 class Presenter:
-    def __init__(self, adapter: Adapter, options: AgentOptions) -> None:
-        self._adapter, self._options = adapter, options
+    """Shows observations as the adapter, the user's template and the other options say."""
+
+    def __init__(self, adapter: Adapter, options: ModelOptions) -> None:
+        self.adapter, self._options = adapter, options
         self._template = compile_template(options.template)
         self._warned = False
 
     def user_turn(self, episode: Episode, steps: int) -> Content:
-        """What the env showed after so many steps."""
+        """Return the user's message for the observation that followed this many steps."""
         reply = episode.steps[steps - 1] if steps else episode.first
         assert reply is not None
         text, images = self.show(reply.observation)
         if self._template is None:
             if not (steps or self._options.show_metadata):
-                require_some_text(reply.observation, self._adapter, _SHOW_MORE)
+                _require_visible_fields(reply.observation, self.adapter)
             return with_images(text, images)
         whole = fields_of(reply.observation)
         whole = whole if isinstance(whole, dict) else {"observation": whole}
-        fields = _Fields(visible(whole))
+        fields = _TemplateFields(visible(whole))
         fields.text, fields.hidden = text, whole.get("metadata")
         try:
             text = self._template(
@@ -77,8 +80,8 @@ class Presenter:
         return with_images(text, images)
 
     def show(self, observation: Any) -> tuple[str, list[str]]:
-        """Its text, and its images as data URLs."""
-        options, text, images = self._options, self._adapter.render(observation), list[str]()
+        """Return an observation's text, with no template applied, and its images as data URLs."""
+        options, text, images = self._options, self.adapter.render(observation), list[str]()
         if options.show_metadata or options.observations == "text":
             text = self._restyled(text, observation)
         if options.images:
@@ -90,11 +93,12 @@ class Presenter:
         return text, list(dict.fromkeys(images))
 
     def _restyled(self, text: str, observation: Any) -> str:
+        """Apply `show_metadata` and `observations="text"` to the adapter's rendering."""
         shown, whole = None, fields_of(observation)
         asked = self._options.show_metadata and isinstance(whole, dict) and whole.get("metadata")
         with suppress(ValueError, RecursionError):
             shown = json.loads(text) if text.startswith("{") else None
-        if shown is None:  # the adapter has words of its own
+        if shown is None:  # the adapter does not render JSON
             return f"{text}\n\nmetadata: {_json(asked)}" if asked else text
         shown |= {"metadata": asked} if asked else {}
         return (
@@ -102,18 +106,20 @@ class Presenter:
         )
 
 
-def require_some_text(observation: Any, adapter: Adapter, remedy: str) -> None:
+def _require_visible_fields(observation: Any, adapter: Adapter) -> None:
+    """Raise `CannotPlay` if all that the observation holds is in its hidden metadata."""
     fields = fields_of(observation)
     has_metadata = isinstance(fields, dict) and fields.get("metadata")
     is_empty = has_metadata and all(each in (None, "", [], {}) for each in visible(fields).values())
     if is_empty and adapter.render(observation) == Adapter.render(adapter, observation):
         raise CannotPlay(
             "the first observation is empty but for its metadata, which may hold the solution; "
-            + remedy
+            "show that with --show-metadata (show_metadata=), or choose fields with --template"
         )
 
 
 def with_images(text: str, images: list[str]) -> Content:
+    """Return a message's content: the text alone, or the text and the images as parts."""
     if not images:
         return text
     parts = [{"type": "image_url", "image_url": {"url": each}} for each in images]
@@ -121,11 +127,13 @@ def with_images(text: str, images: list[str]) -> Content:
 
 
 def take_images(text: str, fields: Any) -> tuple[str, list[str]]:
-    """The text with a mark for each image in the fields, and those images as data URLs."""
+    """Return the text with `[image]` for each image in the fields, and the images as data URLs."""
     images = []
     for found in _images_in(fields):
         text = text.replace(found[0], "[image]")
-        images.append(f"data:image/{_KINDS[found[2]]};base64,{found[0][len(found[1] or '') :]}")
+        images.append(
+            f"data:image/{_IMAGE_PREFIXES[found[2]]};base64,{found[0][len(found[1] or '') :]}"
+        )
     return text, images
 
 
@@ -138,7 +146,7 @@ def _images_in(fields: Any) -> Iterator[re.Match[str]]:
 
 
 def _lines(value: Any, indent: str) -> Iterator[str]:
-    """A field to a line. Text keeps its own line breaks, and a list of plain values is one line."""
+    """Yield a line for each field. Text keeps its line breaks, and a flat list is one line."""
     named = isinstance(value, dict)
     for name, each in value.items() if named else enumerate(value):
         label = f"{indent}{name}:" if named else f"{indent}-"

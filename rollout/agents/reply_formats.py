@@ -19,25 +19,25 @@ Reader: TypeAlias = Callable[[str], Turn]
 _RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
 
 
-def tagged(text: str) -> Turn:
-    """Qwen's and Hermes's: each call is JSON between tags."""
+def read_tagged(text: str) -> Turn:
+    """Read the format of Qwen and Hermes, in which each call is JSON between tags."""
     _, answer = split_reasoning(text)
     said, *parts = answer.split(CALL_TAGS[0])
-    calls = [_call(part.partition(CALL_TAGS[1])[0]) for part in parts]
+    calls = [_parse_call(part.partition(CALL_TAGS[1])[0]) for part in parts]
     if not calls or None in calls or CALL_TAGS[1] not in parts[-1]:
         return Turn(text=text)
     thought = text[: text.rfind(answer)] if answer in text else ""
     return Turn(text=(thought + said).rstrip(), tool_calls=list(filter(None, calls)))
 
 
-def bare(text: str) -> Turn:
-    """Llama's: the whole reply is one call."""
-    call = _call(text)
+def read_bare(text: str) -> Turn:
+    """Read Llama's format, in which the whole reply is one call."""
+    call = _parse_call(text)
     return Turn(tool_calls=[call]) if call else Turn(text=text)
 
 
-def harmony(text: str) -> Turn:
-    """gpt-oss's: messages on channels, of which one may be addressed to a function."""
+def read_harmony(text: str) -> Turn:
+    """Read gpt-oss's format: messages on channels, of which one may be addressed to a function."""
     turn, thoughts = Turn(), []
     for message in text.split("<|end|>"):
         header, found, content = message.partition("<|message|>")
@@ -54,7 +54,11 @@ def harmony(text: str) -> Turn:
     return turn
 
 
-def _call(text: str) -> dict[str, Any] | None:
+READERS = (read_harmony, read_tagged, read_bare)
+
+
+def _parse_call(text: str) -> dict[str, Any] | None:
+    """Return the tool call that a JSON text holds, in OpenAI's format, or `None`."""
     with suppress(ValueError, RecursionError):
         match json.loads(text, strict=False):
             case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:

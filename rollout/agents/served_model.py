@@ -1,28 +1,41 @@
-"""A served model that is sent messages."""
+"""Builds the requests to a model server: with messages, or with token ids."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import to_json
+
 from rollout_envs.adapters.schemas import Schema
-from rollout_transports.errors import ProtocolError
+from rollout_transports.errors import ProtocolError, how_to_set
 from rollout_transports.messages import encode
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
 from ..episodes.policy import CannotPlay
-from ..models.budget import sizes_of
-from ..models.completion import FROM_OLLAMA, ChatCompletion
-from ..models.providers import remedy_for
-from ..models.server import CHAT, ModelServer
-from .agent import OUT_OF_TOKENS, spent_before
-from .chat import Messages, Request
-from .options import JudgeOptions
+from ..models.budget import token_counts
+from ..models.completion import FROM_OLLAMA, ChatCompletion, TokenCompletion
+from ..models.providers import PROVIDERS, remedy_for
+from ..models.server import ModelServer
+from ..options import ModelOptions, ServerOptions
+from .agent import OUT_OF_TOKENS
+from .chat import ChatRequest, Messages
+from .chat_tokens import ChatTokenizer
+from .token_model import SampleRequest
 
-_LIMITS = ("max_completion_tokens", "max_tokens")
+TEMPLATE_OPTIONS = "chat_template_kwargs"
+"""The key of `extra_body` for the chat template's options. With a tokenizer, it is not sent."""
+# A server fills in what is not stated from the model's generation_config, and then samples from
+# another distribution than the one that a trainer computes.
+_PLAIN_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
+_PLAIN_SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class ServedModel:
-    """`schema` is what a reply must fit, and `must_call` the same for one with `tools`."""
+    """A `Model` that sends messages to a chat endpoint.
+
+    A reply must fit `schema` if there is one, and must call one of the `tools` if `must_call`.
+    """
 
     def __init__(
         self,
@@ -33,65 +46,120 @@ class ServedModel:
         must_call: bool = False,
     ) -> None:
         self._server, options = server, server.options
-        self._limit = options.max_tokens_field or server.provider.max_tokens_field
+        self._limit_field = options.max_tokens_field or server.provider.max_tokens_field
         fields = {
-            self._limit: options.max_tokens,
+            self._limit_field: options.max_tokens,
             "logprobs": options.logprobs or None,
             "return_token_ids": options.token_ids or None,
             "tools": list(tools) or None,
             "tool_choice": "required" if tools and must_call else None,
-            "response_format": schema and response_format(schema, server.provider.takes_schemas),
+            "response_format": schema and _response_format(schema, server.provider.takes_schemas),
         }
         given = {key: each for key, each in fields.items() if each is not None}
-        self._fields = {"model": server.model, **sampling(options), **given, **options.extra_body}
+        self._fields = {"model": server.model, **_sampling(options), **given, **options.extra_body}
 
-    async def reply(self, request: Request, budget: int | None) -> Turn:
+    async def reply(self, request: ChatRequest, budget: int | None) -> Turn:
         body, most = self.preview(request), self._server.options.max_tokens
         # With no max_tokens, what is left of the budget might be more than the server allows.
-        cuts = budget and most and (left := budget - spent_before(request)) < most
-        if cuts:
-            body[self._limit] = left
-        turn = await self.answer(body, request.episode)
-        if turn.extra[FROM_OLLAMA] and _was_shortened(request, turn):
+        budget_is_tighter = budget and most and (left := budget - request.tokens_spent()) < most
+        if budget_is_tighter:
+            body[self._limit_field] = left
+        turn = await self.send(body, request.episode)
+        if turn.extra[FROM_OLLAMA] and _prompt_was_shortened(request, turn):
             raise ProtocolError(
                 "Ollama dropped the start of the chat to fit its context; "
                 "raise OLLAMA_CONTEXT_LENGTH, or set --history (history=)"
             )
-        await self._server.check_cut(turn, next(filter(None, map(body.get, _LIMITS)), None))
-        if cuts and turn.finish_reason == "length":
+        asked = body.get("max_completion_tokens") or body.get("max_tokens")
+        await self._server.check_cut(turn, asked)
+        if budget_is_tighter and turn.finish_reason == "length":
             turn.finish_reason = OUT_OF_TOKENS
         return turn
 
-    def preview(self, request: Request) -> dict[str, Any]:
-        return self.request(request.chat, request.episode)
+    def preview(self, request: ChatRequest) -> dict[str, Any]:
+        return self.body_for(request.chat, request.episode)
 
-    def request(self, messages: Messages, episode: Episode) -> dict[str, Any]:
-        return {**self._fields, "messages": messages, **seed_for(self._server.options, episode)}
+    def body_for(self, messages: Messages, episode: Episode) -> dict[str, Any]:
+        """Return the body of a request with these messages."""
+        return {**self._fields, "messages": messages, **_seed(self._server.options, episode)}
 
-    async def answer(self, body: dict[str, Any], episode: Episode) -> Turn:
+    async def send(self, body: dict[str, Any], episode: Episode) -> Turn:
+        """Send a request, and add its tokens to the episode's usage."""
         if ignored := body.keys() & self._server.provider.ignores:
             raise CannotPlay(f"this provider ignores {min(ignored)}; {remedy_for(min(ignored))}")
-        turn = await self._server.complete(CHAT, encode(body), ChatCompletion, episode)
+        path = "/v1/chat/completions"
+        turn = await self._server.complete(path, encode(body), ChatCompletion, episode)
         if turn.usage is None:
             turn.messages = body["messages"]
-            self._server.spend({}, {"estimated": sum(sizes_of(turn))})
+            self._server.add_usage({}, {"estimated": sum(token_counts(turn))})
         return turn
 
 
-def _was_shortened(request: Request, turn: Turn) -> bool:
-    """Whether the prompt grew by fewer tokens than the env's new messages have words."""
+@dataclass(frozen=True)
+class ServedSampler:
+    """A `Sampler` that sends token ids to vLLM, SGLang or llama.cpp."""
+
+    server: ModelServer
+    options: ModelOptions
+    tokenizer: ChatTokenizer
+
+    async def context_size(self) -> int:
+        provider, size = await self.server.identify()
+        if not (sizes := [each for each in (size, self.options.context_tokens) if each]):
+            setting = how_to_set("context_tokens", "context_tokens=")
+            raise CannotPlay(f"the server does not say how long its context is; give {setting}")
+        return min(sizes) - provider.reserved_tokens
+
+    async def generate(self, request: SampleRequest) -> Turn:
+        server, options, episode = self.server, self.options, request.episode
+        path, fields = await self._route(request.stop_ids, request.schema)
+        body = {"model": server.model, **_PLAIN_SAMPLING, **_sampling(options), **fields}
+        body |= {key: each for key, each in options.extra_body.items() if key != TEMPLATE_OPTIONS}
+        most = int(request.max_tokens)
+        body |= {"max_tokens": most, **_seed(options, episode), "prompt": request.prompt}
+        turn = await server.complete(path, to_json(body), TokenCompletion, episode)
+        if turn.completion_ids is None:
+            raise CannotPlay(
+                "the server did not give back the ids of its tokens, so they cannot be kept; "
+                "use vLLM, SGLang or llama.cpp, or leave out the tokenizer"
+            )
+        if turn.usage is None:
+            turn.usage = {"prompt": len(request.prompt), "completion": len(turn.completion_ids)}
+            server.add_usage(episode.usage, turn.usage)
+        if not set(request.stop_ids) & set(turn.completion_ids):
+            await server.check_cut(turn, most)
+        return turn
+
+    async def _route(
+        self, stop_ids: Sequence[int], schema: Schema | None
+    ) -> tuple[str, dict[str, Any]]:
+        """Return the path at which this server takes token ids, and the fields peculiar to it."""
+        fields: dict[str, Any]
+        provider, _ = await self.server.identify()
+        if provider is PROVIDERS["llamacpp"]:
+            stop = [self.tokenizer.decode([each]) for each in stop_ids]
+            fields = {"return_tokens": True, "n_probs": 1, "repeat_penalty": 1}
+            fields |= {"json_schema": schema} if schema else {}
+            return "/completion", fields | {"stop": stop, "preserved_tokens": stop}
+        fields = {"return_token_ids": True, "logprobs": 1, "stop_token_ids": stop_ids}
+        fields |= {"response_format": _response_format(schema, True)} if schema else {}
+        return "/v1/completions", fields
+
+
+def _prompt_was_shortened(request: ChatRequest, turn: Turn) -> bool:
+    """Return whether the prompt grew by fewer tokens than the env's new messages have words."""
     if not (request.previous and request.previous.usage and request.added and turn.usage):
         return False
     words = sum(len(str(each["content"]).split()) for each in request.added[1:])
     return turn.usage["prompt"] < request.previous.usage["prompt"] + words
 
 
-def sampling(options: JudgeOptions) -> dict[str, Any]:
+def _sampling(options: ServerOptions) -> dict[str, Any]:
     return options.model_dump(include={"temperature", "top_p"}, exclude_none=True)
 
 
-def seed_for(options: JudgeOptions, episode: Episode) -> dict[str, int]:
-    """Each turn of each sample has its own, and so has each further try at a step."""
+def _seed(options: ServerOptions, episode: Episode) -> dict[str, int]:
+    """Return the request's seed field, which differs for each task, sample, step and try."""
     if options.seed is None:
         return {}
     step, key = len(episode.steps), [episode.task_index, episode.sample, len(episode.steps)]
@@ -99,26 +167,20 @@ def seed_for(options: JudgeOptions, episode: Episode) -> dict[str, int]:
     return {"seed": seed_from(options.seed, *key, *([failed] if failed else []))}
 
 
-def response_format(schema: Schema, takes_schemas: bool) -> dict[str, Any]:
+def _response_format(schema: Schema, takes_schemas: bool) -> dict[str, Any]:
     if not takes_schemas:
         return {"type": "json_object"}
-    described = {"name": "action", "schema": schema, "strict": _is_strict(schema)}
+    # OpenAI enforces a schema only if it is one object with no optional field.
+    is_strict = schema.get("type") == "object" and _has_no_optional_field(schema)
+    described = {"name": "action", "schema": schema, "strict": is_strict}
     return {"type": "json_schema", "json_schema": described}
 
 
-def _is_strict(schema: Any) -> bool:
-    """OpenAI holds a reply to a schema only if it is one object with no optional field."""
-
-    def allows(part: Any) -> bool:
-        if isinstance(part, dict) and part.get("type") == "object":
-            fields = part.get("properties", {})
-            is_closed = part.get("additionalProperties") is False
-            return (
-                is_closed
-                and set(part.get("required", ())) == set(fields)
-                and allows([*fields.values()])
-            )
-        parts = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
-        return all(map(allows, parts))
-
-    return schema.get("type") == "object" and allows(schema)
+def _has_no_optional_field(part: Any) -> bool:
+    if isinstance(part, dict) and part.get("type") == "object":
+        fields = part.get("properties", {})
+        is_closed = part.get("additionalProperties") is False
+        all_required = set(part.get("required", ())) == set(fields)
+        return is_closed and all_required and _has_no_optional_field([*fields.values()])
+    parts = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    return all(map(_has_no_optional_field, parts))

@@ -1,85 +1,147 @@
-"""A model that is sent token ids. While the chat only grows, what it wrote is kept as it came."""
+"""A model that is sent token ids. The ids that it wrote are kept, and never tokenised again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol, cast
 
-from ..episodes.episode import Episode, Turn
-from ..models.budget import ContextFull
-from .agent import OUT_OF_TOKENS, out_of_tokens, spent_before
-from .chat import Chat, Request
-from .chat_tokens import ChatTokens
-from .prompt_ids import PromptIds
+from rollout_envs.adapters.schemas import Schema
 
-RECLOSED = "reclosed"
-"""In a turn's `extra`: whether the template has another token for its last."""
+from ..episodes.episode import EndEpisode, Episode, Turn
+from ..models.budget import ContextFull
+from ..options import ModelOptions
+from .agent import BUDGET_SPENT, OUT_OF_TOKENS
+from .chat import Chat, ChatRequest
+from .chat_tokens import ChatTokenizer
+
+END_TOKEN_REPLACED = "end_token_replaced"
+"""A key of `Turn.extra`: whether later prompts close the turn with another token than it did."""
+
+
+@dataclass(frozen=True, slots=True)
+class SampleRequest:
+    """What a `Sampler` needs to generate one turn."""
+
+    episode: Episode
+    prompt: list[int]
+    max_tokens: float
+    stop_ids: Sequence[int]
+    schema: Schema | None
+    """The JSON schema that the reply must fit, under `structured`."""
 
 
 class Sampler(Protocol):
-    async def context_size(self) -> float:
-        """The most tokens that a prompt and its completion may have."""
+    """Generates tokens for a `TokenModel`. It is a model server, or a trainer."""
 
-    async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
-    ) -> Turn:
-        """The tokens of one turn, with no text yet. Any past `room` or a stop id are dropped."""
+    async def context_size(self) -> float:
+        """Return the most tokens that a prompt and its completion may have together."""
+
+    async def generate(self, request: SampleRequest) -> Turn:
+        """Return a turn with only its tokens. The caller drops any past the limit or a stop id."""
+
+
+class PromptIds(Sequence[int]):
+    """A turn's prompt, as a prefix of one list that all the turns of an episode share.
+
+    It reads, compares and adds as a list does. A list for each turn would take quadratic memory.
+    """
+
+    __slots__ = ("_ids", "_length")
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids, self._length = ids, len(ids)
+
+    def followed_by(self, more: Sequence[int]) -> "PromptIds":
+        """Return a longer prompt, which shares this one's list unless another already does."""
+        ids = self._ids if self._length == len(self._ids) else self.tolist()
+        ids += more
+        return PromptIds(ids)
+
+    def tolist(self) -> list[int]:
+        return self._ids[: self._length]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.tolist()[index]
+        return self._ids[range(self._length)[index]]
+
+    def __iter__(self) -> Iterator[int]:
+        return islice(self._ids, self._length)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | PromptIds) and self.tolist() == list(other)
+
+    def __add__(self, other: Sequence[int]) -> list[int]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[int]) -> list[int]:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        return repr(self.tolist())
 
 
 @dataclass(frozen=True)
 class TokenModel:
-    tokens: ChatTokens
-    sampler: Sampler
-    strips_thinking: bool = False
-    constrained: bool = False
-    """Whether a schema holds its replies, which may leave it no way to close its reasoning."""
+    """A `Model` that renders the chat template itself, and has a `Sampler` generate the tokens."""
 
-    async def reply(self, request: Request, budget: int | None) -> Turn:
-        prompt = self._context(request)
-        left = budget - spent_before(request, len(prompt)) if budget else math.inf
+    tokenizer: ChatTokenizer
+    sampler: Sampler
+    options: ModelOptions
+    schema: Schema | None
+
+    async def reply(self, request: ChatRequest, budget: int | None) -> Turn:
+        prompt, options, stop_ids = self._prompt(request), self.options, self.tokenizer.stop_ids
+        left = budget - request.tokens_spent(len(prompt)) if budget else math.inf
         if left <= 0:
-            raise out_of_tokens()
-        size = await self.sampler.context_size()
-        if (room := min(left, size - len(prompt))) <= 0:
+            raise EndEpisode(BUDGET_SPENT)
+        size = min(await self.sampler.context_size(), options.context_tokens or math.inf)
+        if (limit := min(left, size - len(prompt), options.max_tokens or math.inf)) <= 0:
             raise ContextFull(
                 f"the chat has {len(prompt):,} tokens, and the model's context holds {size:,}; use "
                 "a longer context, a shorter prompt or history="
             )
-        stop_ids = self.tokens.stop_ids
-        drawn = await self.sampler.generate(prompt.tolist(), room, request.episode, stop_ids)
-        written = list(drawn.completion_ids or ())
+        asked = SampleRequest(request.episode, prompt.tolist(), limit, stop_ids, self.schema)
+        sampled = await self.sampler.generate(asked)
+        written = list(sampled.completion_ids or ())
         # A sampler that ignores the stop ids goes on to write the env's turn.
         end = next((at for at, each in enumerate(written, 1) if each in stop_ids), math.inf)
-        kept = int(min(room, end, len(written)))
-        turn = self.tokens.read(written[:kept], constrained=self.constrained)
+        kept = int(min(limit, end, len(written)))
+        turn = self.tokenizer.read(written[:kept], constrained=options.structured)
         turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
-        turn.logprobs = None if drawn.logprobs is None else drawn.logprobs[:kept]
-        turn.usage, turn.policy_version = drawn.usage, drawn.policy_version
-        turn.extra |= drawn.extra
-        is_cut = len(written) > room or (len(written) == room and not drawn.finish_reason)
-        turn.finish_reason = "stop" if kept == end else "length" if is_cut else drawn.finish_reason
+        turn.logprobs = None if sampled.logprobs is None else sampled.logprobs[:kept]
+        turn.usage, turn.policy_version = sampled.usage, sampled.policy_version
+        turn.extra |= sampled.extra
+        reason = sampled.finish_reason
+        is_cut = len(written) > limit or (len(written) == limit and not reason)
+        turn.finish_reason = "stop" if kept == end else "length" if is_cut else reason
         if turn.finish_reason == "length" and kept >= left:
             turn.finish_reason = OUT_OF_TOKENS
         return turn
 
-    def preview(self, request: Request) -> dict[str, Any]:
-        prompt = self._context(request).tolist()
-        return {"prompt": prompt, "text": self.tokens.decode(prompt)}
+    def preview(self, request: ChatRequest) -> dict[str, Any]:
+        prompt = self._prompt(request).tolist()
+        return {"prompt": prompt, "text": self.tokenizer.decode(prompt)}
 
-    def _context(self, request: Request) -> PromptIds:
-        tokens, previous = self.tokens, request.previous
+    def _prompt(self, request: ChatRequest) -> PromptIds:
+        """Return the chat's ids. They extend the previous turn's wherever the chat only grew."""
+        tokenizer, previous = self.tokenizer, request.previous
         if previous is None or request.added is None:
-            return PromptIds(tokens.encode(tokens.text(request.chat)))
+            return PromptIds(tokenizer.encode(tokenizer.render(request.chat)))
         assert isinstance(previous.prompt_ids, PromptIds) and previous.completion_ids is not None
         before, written = previous.prompt_ids, previous.completion_ids
-        if not self.strips_thinking:
-            joined = tokens.joined(written, request.added)
-            previous.extra[RECLOSED] = joined[: len(written)] != written
-            return before.followed_by(joined)
-        text = tokens.text(request.chat)
-        request.chat.text, earlier = text, cast(Chat, previous.messages)
-        known = (earlier.text or tokens.text(earlier)) + tokens.decode(written)
-        earlier.text = None  # or each turn would hold the whole chat's
+        if self.options.thinking == "keep":
+            extension = tokenizer.extend(written, request.added)
+            previous.extra[END_TOKEN_REPLACED] = extension[: len(written)] != written
+            return before.followed_by(extension)
+        text = request.chat.text = tokenizer.render(request.chat)
+        earlier = cast(Chat, previous.messages)
+        known = (earlier.text or tokenizer.render(earlier)) + tokenizer.decode(written)
+        earlier.text = None  # or each turn would keep the whole chat's text
         if text.startswith(known):
-            return before.followed_by([*written, *tokens.encode_after_a_turn(text[len(known) :])])
-        return PromptIds(tokens.encode(text))
+            return before.followed_by([*written, *tokenizer.encode_mid_chat(text[len(known) :])])
+        return PromptIds(tokenizer.encode(text))

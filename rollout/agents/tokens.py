@@ -1,4 +1,4 @@
-"""An episode as rows of tokens, exactly as the model saw and wrote them."""
+"""Turns an episode into rows for training, with the tokens that the model saw and wrote."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,27 +8,29 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import is_left_out, training_reward
-from ..pool.arguments import require_counts
-from .token_model import RECLOSED
+from ..options import require_counts
+from .token_model import END_TOKEN_REPLACED
 from .turn import turns_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TokenRecord:
-    """`completion_ids` is everything after the first prompt. `mask` and `logprobs` match it."""
+    """One row to train on: an episode, or a part of one, as a single sequence of tokens."""
 
     prompt_ids: list[int]
+    """The prompt of the row's first turn."""
     completion_ids: list[int]
+    """Everything after that prompt. `mask` and `logprobs` have a value for each."""
     mask: list[int]
     """1 on the model's tokens and 0 on the env's. All 0 if the episode failed."""
     logprobs: list[float | None] | None
     """0.0 on the env's tokens, and `None` for a missing one. `None` if a turn had none."""
     reward: float | None
-    """The whole episode's."""
+    """The whole episode's reward, or `None` if it must be left out of training."""
     policy_version: int | None
-    """The oldest that took part."""
+    """The oldest version of the weights that wrote one of its turns."""
     clipped: bool
-    """Whether `max_tokens` cut something off."""
+    """Whether `flatten` cut tokens off the end."""
     spans: list[tuple[int, int]] = field(default_factory=list)
     """Where each of its turns starts and ends in `completion_ids`."""
     rewards: list[float | None] = field(default_factory=list)
@@ -36,20 +38,20 @@ class TokenRecord:
 
 
 def training_rows(episode: Episode) -> list[TokenRecord]:
-    """One row while the context only grows, and a new one wherever it was rewritten.
+    """Return an episode's rows: one while the context only grows, and a new one where it changed.
 
-    They hold a forfeit's turn and each reprompted one. Raises `UsageError` if a turn has no tokens.
+    Failed tries and a forfeit's turn are included. Raises `UsageError` if a turn has no tokens.
     """
     rows: list[_Row] = []
     for turn, paid in _turns(episode):
-        if not (rows and rows[-1].goes_on_in(turn)):
+        if not (rows and rows[-1].is_prefix_of(turn)):
             rows.append(_Row(len(turn.prompt)))
         rows[-1].add(turn, paid)
     return [row.record(episode) for row in rows]
 
 
 def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
-    """Join the episode's turns. The completion has at most `max_tokens`, and ends on the model's.
+    """Return an episode as one row, cut to `max_tokens` of completion that end on a model's token.
 
     Each turn's prompt must begin with the previous turn's prompt and completion. Only a turn's
     closing token may differ, and is then masked. Raises `UsageError` if one does not, or if a turn
@@ -59,9 +61,9 @@ def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
     turns = list(_turns(episode))
     row = _Row(len(turns[0][0].prompt) if turns else 0)
     for number, (turn, paid) in enumerate(turns, 1):
-        if not row.goes_on_in(turn) and turns[number - 2][0].turn.extra.get(RECLOSED):
+        if not row.is_prefix_of(turn) and turns[number - 2][0].turn.extra.get(END_TOKEN_REPLACED):
             row.drop_last_token()
-        if not row.goes_on_in(turn):
+        if not row.is_prefix_of(turn):
             raise UsageError(
                 f"the prompt of turn {number} does not begin with the tokens of the turn before, "
                 "so no one sequence holds what the model saw; use training_rows, or append to the "
@@ -71,13 +73,15 @@ def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
     return row.record(episode, max_tokens)
 
 
-class _Tokens(NamedTuple):
+class _TurnTokens(NamedTuple):
     turn: Turn
     prompt: list[int]
     completion: list[int]
 
 
 class _Row:
+    """A row that is being built, turn by turn. Its first prompt ends at `start`."""
+
     def __init__(self, start: int) -> None:
         self._start = start
         self._tokens: list[int] = []
@@ -86,10 +90,10 @@ class _Row:
         self._spans: list[tuple[int, int]] = []
         self._rewards: list[float | None] = []
 
-    def goes_on_in(self, turn: _Tokens) -> bool:
+    def is_prefix_of(self, turn: _TurnTokens) -> bool:
         return turn.prompt[: len(self._tokens)] == self._tokens
 
-    def add(self, tokens: _Tokens, paid: float | None) -> None:
+    def add(self, tokens: _TurnTokens, paid: float | None) -> None:
         turn, prompt, completion = tokens
         scores = [0.0] * len(completion) if turn.logprobs is None else turn.logprobs
         self._logprobs += [0.0] * (len(prompt) - len(self._tokens))
@@ -129,8 +133,8 @@ class _Row:
         )
 
 
-def _turns(episode: Episode) -> Iterator[tuple[_Tokens, float | None]]:
-    """Each with the rewards of the steps that it made."""
+def _turns(episode: Episode) -> Iterator[tuple[_TurnTokens, float | None]]:
+    """Yield each turn's tokens, with the sum of the rewards of the steps that it made."""
     for number, (turn, played) in enumerate(turns_of(episode), 1):
         if turn.prompt_ids is None or turn.completion_ids is None:
             raise UsageError(
@@ -145,5 +149,7 @@ def _turns(episode: Episode) -> Iterator[tuple[_Tokens, float | None]]:
             )
         made = episode.steps[turn.step : turn.step + max(len(turn.tool_calls), 1)]
         paid = [step.reward for step in made if played and step.reward is not None]
-        tokens = _Tokens(turn, list(map(int, turn.prompt_ids)), list(map(int, turn.completion_ids)))
+        tokens = _TurnTokens(
+            turn, list(map(int, turn.prompt_ids)), list(map(int, turn.completion_ids))
+        )
         yield tokens, sum(paid) if paid else None

@@ -1,4 +1,4 @@
-"""Listing an env's tools, for checks, policies and trainers alike. No tool is called.
+"""Lists an env's tools, for checks, policies and trainers alike. No tool is called.
 
 It uses bare links, since the pool's adapter may have no way to send a listing or to read one.
 """
@@ -23,47 +23,55 @@ from ..episodes.policy import CannotPlay
 from ..pool.pool import Pool
 
 Dial: TypeAlias = Callable[[], AbstractAsyncContextManager[tuple[Connector, Link]]]
-"""Gives a session that nobody else is using."""
+"""Opens a session that nobody else is using."""
 
 _TRIES = 5
 _MOST_PAGES = 1000
-_GLANCE = 2  # seconds, for a server that may just ignore the question
+_SHORT_WAIT = 2  # seconds, for a server that may just ignore the question
 _REFUSALS = (EnvError, LinkLost, ProtocolError)
 
 
 async def find_tools(
     dial: Dial, adapter: Adapter, task: Mapping[str, Any], *, expected: bool
 ) -> list[Tool] | None:
-    """`None` if the env lists none. Unless tools are `expected`, it is neither reset nor stepped.
+    """Return the env's tools, or `None`. Unless tools are `expected`, it is not reset or stepped.
 
-    A step after a reset shows the most: a task's own tools, and those of the server's mode. But
-    a server whose action is a subclass of `CallToolAction` refuses it, and answers only JSON-RPC.
+    A `list_tools` step after a reset is tried first, since it also shows a task's own tools. A
+    server whose action is a subclass of `CallToolAction` refuses that, and answers only JSON-RPC.
     """
     listed, refusal = None, None
     if expected:
         try:
-            listed = await _despite_cuts(dial, partial(_by_step, adapter, task))
+            listed = await _with_retries(dial, partial(_list_by_step, adapter, task))
         except _REFUSALS as error:
             refusal = error
     if not listed:
         with suppress(*_REFUSALS):
-            listed = await _despite_cuts(dial, partial(_by_rpc, expected)) or listed
+            listed = await _with_retries(dial, partial(_list_by_rpc, expected)) or listed
     if listed is None and refusal and isinstance(adapter, ToolsAdapter):
         raise refusal  # the user has said that there are tools
     return listed
 
 
-@asynccontextmanager
-async def dial_in(pool: Pool) -> AsyncIterator[tuple[Connector, Link]]:
-    async with pool.session() as session:
-        slot = session.channel.lease.slot
-        assert slot is not None
-        yield slot.host.connector, slot.link
+async def find_pool_tools(
+    pool: Pool, task: Mapping[str, Any], *, expected: bool
+) -> list[Tool] | None:
+    """Call `find_tools` with sessions leased from a pool."""
+
+    @asynccontextmanager
+    async def dial() -> AsyncIterator[tuple[Connector, Link]]:
+        async with pool.session() as session:
+            slot = session.channel.lease.slot
+            assert slot is not None
+            yield slot.host.connector, slot.link
+
+    return await find_tools(dial, pool.adapter, task, expected=expected)
 
 
-async def _despite_cuts(
+async def _with_retries(
     dial: Dial, ask: Callable[[Connector, Link], Awaitable[list[Tool] | None]]
 ) -> list[Tool] | None:
+    """Ask in a new session each time that the link drops."""
     for _ in range(_TRIES - 1):
         with suppress(LinkLost):
             async with dial() as (connector, link):
@@ -72,7 +80,7 @@ async def _despite_cuts(
         return await ask(connector, link)
 
 
-async def _by_step(
+async def _list_by_step(
     adapter: Adapter, task: Mapping[str, Any], connector: Connector, link: Link
 ) -> list[Tool] | None:
     reader = adapter if isinstance(adapter, ToolsAdapter) else ToolsAdapter()
@@ -82,13 +90,13 @@ async def _by_step(
     return listed
 
 
-async def _by_rpc(expected: bool, connector: Connector, link: Link) -> list[Tool] | None:
+async def _list_by_rpc(expected: bool, connector: Connector, link: Link) -> list[Tool] | None:
     tools: list[Any] = []
     params: dict[str, Any] = {}
     for _ in range(_MOST_PAGES):
         request = encode({"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": params})
         reply = None
-        with anyio.move_on_after(connector.settings.connect_timeout if expected else _GLANCE):
+        with anyio.move_on_after(connector.settings.connect_timeout if expected else _SHORT_WAIT):
             if connector.settings.transport == "ws":
                 reply = await link.request("mcp", request)
             else:

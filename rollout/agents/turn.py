@@ -1,4 +1,4 @@
-"""Between a model's `Turn` and the `Decision` that comes of it."""
+"""Converts between a model's `Turn` and the `Decision` that is made from it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,25 +7,28 @@ from typing import Any
 from ..episodes.episode import Decision, Episode, Turn, decision_at, is_behind
 
 IN_INFO = ("reasoning", "tool_calls", "finish_reason", "usage")
-_IN_BOTH = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
+"""The fields of a turn that its decision keeps in `info`, besides the text."""
+_TOKEN_FIELDS = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
 
 
 def decision_of(turn: Turn, action: Any = None, reward_if_refused: float | None = None) -> Decision:
+    """Return the decision to play `action`, with the turn's text and tokens."""
     info = {"text": turn.text} | {name: value for name in IN_INFO if (value := getattr(turn, name))}
     return Decision(action, **_tokens_of(turn), reward_if_refused=reward_if_refused, info=info)
 
 
 def turn_in(decision: Decision | None) -> Turn | None:
-    """`None` if no reply of a model's lies behind this decision alone."""
+    """Rebuild the turn that a decision was made from, or return `None` if it holds no reply."""
     if decision is None or "text" not in (info := decision.info):
         return None
     return Turn(text=info["text"], **{name: info[name] for name in IN_INFO if info.get(name)})
 
 
 def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
-    """Those that the episode came of, each with whether it was played.
+    """Yield the turns that led to the episode's steps, each with whether it was played.
 
-    A user's policy may pick among a model's turns, or have only decisions that stand for them.
+    The others are failed tries. A turn that a wrapping policy discarded is left out, and for a
+    policy that keeps no turns they are made from its decisions.
     """
     by_step: defaultdict[int, list[Turn]] = defaultdict(list)
     for turn in episode.turns:
@@ -47,11 +50,11 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
 
 
 def _tokens_of(source: Turn | Decision) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in _IN_BOTH}
+    return {name: getattr(source, name) for name in _TOKEN_FIELDS}
 
 
 def with_news(turns: Iterable[Turn]) -> Iterator[tuple[Turn, Sequence[dict[str, Any]] | None]]:
-    """Each with the messages that were added for it, or `None` if its chat was begun anew."""
+    """Yield each turn with the messages that its chat added, or `None` if the chat started over."""
     before: Sequence[dict[str, Any]] = ()
     for turn in turns:
         goes_on = before and turn.messages[: len(before)] == before

@@ -1,4 +1,4 @@
-"""A model server's reply, to a chat or to token ids: the parts that the agent uses."""
+"""Parses a model server's reply, to a chat or to token ids, into a `Turn`."""
 
 import json
 import re
@@ -10,19 +10,35 @@ from pydantic_core import from_json
 from ..episodes.episode import Turn
 
 SENT_BACK = "sent_back"
-"""In a turn's `extra`: more fields for its message, such as the reasoning behind its tool calls."""
+"""A key of `Turn.extra`: fields to send back with the turn's tool calls, such as its reasoning."""
 FROM_OLLAMA = "from_ollama"
-"""In a turn's `extra`."""
+"""A key of `Turn.extra`: whether the server is Ollama."""
 _MISSING = -9999  # what servers give for a logprob of minus infinity, or for none
 _MOST_TOKENS = 2**32
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
-_REASONING = ("reasoning", "reasoning_content", "reasoning_details")
-_CUT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window")
-_FILTERED = ("content_filter", "safety", "recitation", "prohibited_content", "blocklist", "refusal")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details")
+_LENGTH_REASONS = (
+    "length",
+    "max_tokens",
+    "max_output_tokens",
+    "model_length",
+    "model_context_window",
+)
+_FILTER_REASONS = (
+    "content_filter",
+    "safety",
+    "recitation",
+    "prohibited_content",
+    "blocklist",
+    "refusal",
+)
 
 
 def read_body(body: bytes) -> Any:
-    """Raises `ValueError`. Half an emoji is a replacement character, and NaN or Infinity `None`."""
+    """Parse JSON leniently: a lone surrogate becomes U+FFFD, and NaN or Infinity `None`.
+
+    Raises `ValueError` if the body is not JSON.
+    """
     try:
         return from_json(body, allow_inf_nan=False)
     except ValueError:
@@ -31,7 +47,7 @@ def read_body(body: bytes) -> Any:
             text = json.dumps(value, ensure_ascii=False)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
-    return from_json(_HALF_A_PAIR.sub("\ufffd", text))
+    return from_json(_LONE_SURROGATE.sub("\ufffd", text))
 
 
 class _Part(BaseModel):
@@ -64,7 +80,7 @@ class _Logprobs(BaseModel):
     token_logprobs: list[float | None] | None = None
 
 
-class _Written(BaseModel):
+class _Generation(BaseModel):
     text: str | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
@@ -76,25 +92,28 @@ class _Written(BaseModel):
     @classmethod
     def _as_openai_names_it(cls, given: str | None) -> str | None:
         reason = (given or "").lower()
-        if reason.startswith(_FILTERED):
+        if reason.startswith(_FILTER_REASONS):
             return "content_filter"
-        return "length" if reason.startswith(_CUT) else reason or None
+        return "length" if reason.startswith(_LENGTH_REASONS) else reason or None
 
     def tokens(self, count: int | None) -> dict[str, Any]:
-        """Only if they are whole: llama.cpp leaves out those that end within a character."""
+        """Return the turn's ids and logprobs, each only if it has all `count` of them.
+
+        llama.cpp leaves out the tokens that end within a character.
+        """
         listed = (self.logprobs and self.logprobs.content) or []
         ids = self.token_ids if self.token_ids is not None else [each.id for each in listed]
         scores = (self.logprobs and self.logprobs.token_logprobs) or [e.logprob for e in listed]
         if self.token_ids is None and (not ids or None in ids or (count or len(ids)) != len(ids)):
             whole = bool(scores) and (None in ids or not ids)
-            return {"logprobs": _marked(scores) if whole else None}
+            return {"logprobs": _none_if_missing(scores) if whole else None}
         return {
             "completion_ids": ids,
-            "logprobs": _marked(scores) if len(scores) == len(ids) else None,
+            "logprobs": _none_if_missing(scores) if len(scores) == len(ids) else None,
         }
 
 
-class _Choice(_Written):
+class _Choice(_Generation):
     message: _Message | None = None
     prompt_token_ids: list[int] | None = None
 
@@ -112,6 +131,8 @@ class _Usage(BaseModel):
 
 
 class Billed(BaseModel):
+    """The token usage of any reply, which counts even if the rest of the reply is an error."""
+
     usage: _Usage | None = None
 
     def counts(self) -> dict[str, int] | None:
@@ -123,6 +144,8 @@ class Billed(BaseModel):
 
 
 class ChatCompletion(Billed):
+    """A reply from `/v1/chat/completions`."""
+
     choices: list[_Choice] = Field(min_length=1)
     prompt_token_ids: list[int] | None = None
     system_fingerprint: Any = None
@@ -130,7 +153,7 @@ class ChatCompletion(Billed):
     def turn(self) -> Turn:
         choice, usage = self.choices[0], self.counts()
         message = choice.message or _Message()
-        reasoning = {name: each for name in _REASONING if (each := getattr(message, name))}
+        reasoning = {name: each for name in _REASONING_FIELDS if (each := getattr(message, name))}
         return Turn(
             text=message.text,
             reasoning=message.reasoning or message.reasoning_content,
@@ -143,19 +166,19 @@ class ChatCompletion(Billed):
         )
 
 
-class IdsCompletion(Billed):
-    """Of `/v1/completions`, or with no `choices`, of llama.cpp's `/completion`."""
+class TokenCompletion(Billed):
+    """A reply from `/v1/completions`, or, with no `choices`, from llama.cpp's `/completion`."""
 
-    choices: list[_Written] = Field(default_factory=list)
+    choices: list[_Generation] = Field(default_factory=list)
     tokens: list[int] | None = None
     completion_probabilities: list[_Token] | None = None
     stop_type: str | None = None
 
     def turn(self) -> Turn:
-        written = (
+        generation = (
             self.choices[0]
             if self.choices
-            else _Written.model_construct(
+            else _Generation.model_construct(
                 finish_reason="length" if self.stop_type == "limit" else "stop",
                 logprobs=_Logprobs(content=self.completion_probabilities),
                 token_ids=self.tokens,
@@ -163,19 +186,19 @@ class IdsCompletion(Billed):
         )
         count = self.usage.completion_tokens if self.usage else None
         return Turn(
-            text=written.text or "",
-            finish_reason=written.finish_reason,
+            text=generation.text or "",
+            finish_reason=generation.finish_reason,
             usage=self.counts(),
-            **written.tokens(count),
+            **generation.tokens(count),
         )
 
 
-def _marked(scores: list[float | None]) -> list[float | None]:
+def _none_if_missing(scores: list[float | None]) -> list[float | None]:
     return [each if each is not None and each > _MISSING else None for each in scores]
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """Some servers give an object, and none takes one back."""
+    """Return the call with its arguments as JSON text, which is all that servers take back."""
     match call:
         case {"function": dict(function)} if not isinstance(function.get("arguments"), str):
             arguments = json.dumps(function.get("arguments") or {}, ensure_ascii=False)

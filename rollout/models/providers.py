@@ -3,22 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
-
-ProviderName: TypeAlias = Literal[
-    "openai", "azure", "anthropic", "openrouter", "deepseek", "vllm", "sglang", "llamacpp"
-]
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provider:
+    """The ways in which one provider's API departs from the usual."""
+
     hosts: tuple[str, ...] = ()
-    """The ends of its host names. Our own servers give their name in `/v1/models`."""
+    """The suffixes of its host names. A self-hosted server gives its name in `/v1/models`."""
     key_header: str | None = None
-    """In place of a bearer token."""
+    """The header for the API key, if that is not sent as a bearer token."""
     max_tokens_field: str = "max_tokens"
     takes_schemas: bool = True
-    """If not, `structured` can only ask for some JSON object."""
+    """Whether it takes a JSON schema. If not, `structured` asks only for some JSON object."""
     ignores: tuple[str, ...] = ()
     """The fields of a request that it accepts and does nothing with."""
     reserved_tokens: int = 0
@@ -44,7 +42,7 @@ PROVIDERS: dict[str, Provider] = {
 }
 # The `code`, `type` or `param` of an error that means a full context.
 _FULL_CODES = ("context_length_exceeded", "exceed_context_size_error", "input_tokens", "input_text")
-_FULL_WORDS = (
+_FULL_MESSAGES = (
     r"(model|endpoint)'s (maximum )?(context|prompt) length",  # vLLM, SGLang, DeepSeek and others
     r"prompt \(length \d+\) .*longer than the maximum model length",  # vLLM, with images
     r"^Input length .* maximum allowed length",  # SGLang
@@ -52,7 +50,7 @@ _FULL_WORDS = (
     r"input token count .*exceeds the maximum",  # Gemini
     r"ContextWindowExceededError",  # LiteLLM
 )
-# The words of a refusal, and the setting that mends it.
+# Patterns in a server's error message, each with the setting that fixes that error.
 _REMEDIES = {
     r"max_completion_tokens.{0,40}instead|max_tokens\b.{0,60}\bmax_completion_tokens": (
         "set --max-tokens-field max_completion_tokens (max_tokens_field=)"
@@ -77,18 +75,21 @@ _REMEDIES = {
 
 
 def provider_at(host: str, named: str | None) -> Provider:
+    """Return the provider that the user named, or the one at this host, or a generic one."""
     at_host = (each for each in PROVIDERS.values() if each.hosts and host.endswith(each.hosts))
     return PROVIDERS[named] if named else next(at_host, Provider())
 
 
 def means_a_full_context(error: Mapping[str, Any]) -> bool:
-    """By any provider's sign, since a proxy may stand before it."""
+    """Return whether an error is any provider's for a full context, since a proxy may relay it."""
     if any(error.get(each) in _FULL_CODES for each in ("code", "type", "param")):
         return True
-    return bool(re.search("|".join(_FULL_WORDS), str(error.get("message"))[:2000], re.IGNORECASE))
+    return bool(
+        re.search("|".join(_FULL_MESSAGES), str(error.get("message"))[:2000], re.IGNORECASE)
+    )
 
 
-def remedy_for(said: str) -> str:
-    """Only advice. It decides nothing."""
-    fitting = (fix for words, fix in _REMEDIES.items() if re.search(words, said, re.IGNORECASE))
+def remedy_for(message: str) -> str:
+    """Return advice for the user on a server's error message."""
+    fitting = (fix for words, fix in _REMEDIES.items() if re.search(words, message, re.IGNORECASE))
     return next(fitting, "check the model's name, its options and base_url")

@@ -1,4 +1,4 @@
-"""Requests to a server that speaks OpenAI's API. Failures that may pass are retried."""
+"""Sends requests to a server that speaks OpenAI's API, and retries transient failures."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -27,28 +27,27 @@ from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
-from ..agents.options import JudgeOptions
 from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, not_timed
+from ..options import ServerOptions
 from ..pool.settings import backoff_of
-from .budget import ContextFull, RunBudget, sizes_of
-from .completion import Billed, ChatCompletion, IdsCompletion, read_body
+from .budget import ContextFull, RunBudget, token_counts
+from .completion import Billed, ChatCompletion, TokenCompletion, read_body
 from .concurrency import Congestion
 from .providers import PROVIDERS, Provider, means_a_full_context, provider_at, remedy_for
 
 T = TypeVar("T")
-Kind: TypeAlias = type[ChatCompletion | IdsCompletion]
+ReplyType: TypeAlias = type[ChatCompletion | TokenCompletion]
 
-CHAT = "/v1/chat/completions"
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _BUSY = (402, 429, 503)
 _TIMED_OUT = (408, 504, 524)  # a gateway's, of which the last is Cloudflare's
-_CONTEXT_SLACK = 8  # tokens, since servers keep a few places of the context free
+_CONTEXT_MARGIN = 8  # tokens, since servers keep a few places of the context free
 
 
-def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
-    """With its key and its certificate authority."""
+def endpoint_for(base_url: str | Endpoint, options: ServerOptions) -> Endpoint:
+    """Return the server's endpoint, with the API key and certificate authority in the options."""
     endpoint = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
     endpoint = endpoint.derive(ca_file=options.ca_file) if options.ca_file else endpoint
     variable, address = options.api_key_env, endpoint.address
@@ -58,19 +57,19 @@ def endpoint_for(base_url: str | Endpoint, options: JudgeOptions) -> Endpoint:
     elif variable and not key:
         # Not echoed: a common slip is to give the key itself in place of its variable's name.
         raise UsageError("the variable named by api_key_env is unset or empty; export it")
-    # Azure takes a key under its own header, and a token of its directory as a bearer.
+    # Azure takes an API key in its own header, but an Entra token (a JWT) as a bearer token.
     usual = provider_at(address.host, options.provider).key_header
     header = options.api_key_header or (None if key.startswith("eyJ") else usual)
     headers = {header: SecretStr(key)} if header else {"Authorization": SecretStr(f"Bearer {key}")}
     return endpoint.derive(headers=headers) if key else endpoint
 
 
-def limiter_for(options: JudgeOptions) -> anyio.Semaphore | None:
+def limiter_for(options: ServerOptions) -> anyio.Semaphore | None:
     return anyio.Semaphore(options.concurrency) if options.concurrency else None
 
 
 def _takes_openai_key(address: Address) -> bool:
-    """Whether it is OpenAI's, or the one that OpenAI's own client would send the key to."""
+    """Return whether this is OpenAI's address, or the one in `OPENAI_BASE_URL`."""
     with suppress(UsageError):
         named = Address.parse(os.environ.get("OPENAI_BASE_URL", ""))
         if _root_of(named) == _root_of(address):
@@ -79,18 +78,19 @@ def _takes_openai_key(address: Address) -> bool:
 
 
 def _root_of(address: Address) -> tuple[bool, str, int, str]:
+    """Return the TLS flag, host, port and base path of an API's address."""
     path = address.prefix.removesuffix("/chat/completions") if address.prefix else "/v1"
     return address.tls, address.host, address.port, path
 
 
 class ModelServer:
-    """`limiter` bounds how many requests are under way."""
+    """A client for one model on one server. `limiter` bounds the requests in flight."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         model: str,
-        options: JudgeOptions,
+        options: ServerOptions,
         limiter: AbstractAsyncContextManager[Any] | None,
         budget: RunBudget | None = None,
     ) -> None:
@@ -108,20 +108,22 @@ class ModelServer:
         self._identity: tuple[Provider, int | None] | None = None
         self._identifying = anyio.Lock()
 
-    async def complete(self, path: str, body: bytes, kind: Kind, episode: Episode) -> Turn:
-        """Every attempt's tokens are added to the episode's `usage`."""
+    async def complete(
+        self, path: str, body: bytes, reply_type: ReplyType, episode: Episode
+    ) -> Turn:
+        """Post a request, and return the reply. Each attempt's tokens add to `episode.usage`."""
 
         async def attempt() -> Turn:
             try:
-                return await self._attempt(path, body, kind, episode)
+                return await self._attempt(path, body, reply_type, episode)
             except RolloutError as error:
                 error.endpoint = self._endpoint.url
-                # A long reply is the likeliest to fail in these ways.
+                # Long replies fail in these ways most, so a retry favours short ones.
                 timed_out = error.status in _TIMED_OUT
                 episode.redrawn |= timed_out or isinstance(error, StepTimeout | LinkLost)
                 raise
 
-        # Held through the retries too, so that a server that asks for a pause gets one.
+        # The slots are held through the retries, so that a server that asks for a pause gets one.
         async with AsyncExitStack() as held:
             with not_timed():
                 while True:
@@ -131,23 +133,23 @@ class ModelServer:
                         break
                     await held.aclose()
                     await call.sit_out()
-            return await self._patiently(attempt)
+            return await self._with_retries(attempt)
 
     async def identify(self) -> tuple[Provider, int | None]:
-        """Which server it says that it is, and the size of its context. It is asked once."""
+        """Return the provider and the context size that the server reports. It is asked once."""
         async with self._identifying:
-            self._identity = self._identity or await self._patiently(self._identify)
+            self._identity = self._identity or await self._with_retries(self._identify)
         return self._identity
 
     async def check_cut(self, turn: Turn, asked: int | None) -> None:
         """Raise if the turn was cut neither at the `asked` length nor by a full context."""
-        (prompt, completion), size = sizes_of(turn), None
+        (prompt, completion), size = token_counts(turn), None
         reached = asked and (completion >= asked or turn.usage is None)  # then it is an estimate
         if turn.finish_reason != "length" or reached:
             return
         with suppress(RolloutError):
             _, size = await self.identify()
-        if not (prompt + completion >= size - _CONTEXT_SLACK if size else asked):
+        if not (prompt + completion >= size - _CONTEXT_MARGIN if size else asked):
             raise ProtocolError(
                 f"the model server cut a reply at {completion:,} tokens, by a limit of its own; "
                 "set --max-tokens (max_tokens=) to a length that it allows",
@@ -158,7 +160,7 @@ class ModelServer:
         listed = await self._get("/v1/models")
         models = listed.get("data") if isinstance(listed, dict) else None
         models = [each for each in models if isinstance(each, dict)] if type(models) is list else []
-        # An adapter's entry has no size, but its base model's has.
+        # A LoRA adapter's entry has no size, but its base model's has.
         models.sort(key=lambda each: each.get("id") != self.model)
         size = next(filter(None, (each.get("max_model_len") for each in models)), None)
         owner = str(self.options.provider or (models and models[0].get("owned_by")))
@@ -168,14 +170,15 @@ class ModelServer:
         return PROVIDERS.get(owner, self.provider), size if type(size) is int else None
 
     async def _get(self, path: str) -> Any:
-        """The JSON at a path, or `None` if the server has none there."""
+        """Return the JSON at a path, or `None` if the server has none there."""
         response = await self._send(path, None)
         if response.status in (401, 429) or response.status > 501:
             raise self._rejection(response.status, response)
         with suppress(ValueError):
             return read_body(response.body) if response.status == 200 else None
 
-    def spend(self, usage: dict[str, int], counts: dict[str, int]) -> None:
+    def add_usage(self, usage: dict[str, int], counts: dict[str, int]) -> None:
+        """Add token counts to an episode's `usage` and to the run's budget."""
         for name, count in counts.items():
             usage[name] = usage.get(name, 0) + count
             self._budget.spent += count
@@ -183,7 +186,7 @@ class ModelServer:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         try:
             return await attempt()
         except RolloutError as error:  # the retry deadline counts from here, however long it took
@@ -200,7 +203,7 @@ class ModelServer:
         )
 
     async def _send(self, path: str, body: bytes | None) -> Response:
-        """A path under `/v1` is under the base URL, and any other is beside that."""
+        """Send one request. A path in `/v1` goes under the base URL, and any other beside it."""
         under = path.startswith("/v1/")
         path = self._base + path[3:] if under else self._base.removesuffix("/v1") + path
         with self._congestion.timeout(timeout := self.options.timeout):
@@ -213,33 +216,37 @@ class ModelServer:
             endpoint=self._endpoint.url,
         )
 
-    async def _attempt(self, path: str, body: bytes, kind: Kind, episode: Episode) -> Turn:
-        self._budget.require_some()
+    async def _attempt(
+        self, path: str, body: bytes, reply_type: ReplyType, episode: Episode
+    ) -> Turn:
+        self._budget.check()
         response = await self._send(path, body)
         if response.status != 200:
             raise self._rejection(response.status, response)
         try:
             reply = read_body(response.body)
-            self.spend(episode.usage, billed := Billed.model_validate(reply).counts() or {})
+            self.add_usage(episode.usage, billed := Billed.model_validate(reply).counts() or {})
             began = bool(billed.get("completion"))  # perhaps only on hidden reasoning
-            if error := _error_in(reply):  # a gateway's, after it had begun to answer
+            if error := _error_in(reply):  # a gateway may report one inside a 200
                 code = error.get("code")
-                may_pass = code or error.get("type") or reply.get("choices")
-                may_pass = may_pass and not means_a_full_context(error)
+                may_be_transient = code or error.get("type") or reply.get("choices")
+                may_be_transient = may_be_transient and not means_a_full_context(error)
                 match reply:
                     case {"choices": [{"message": {"content": str(text)}}, *_]} if text:
                         began = True
-                episode.redrawn |= began and bool(may_pass)
-                status = code if type(code) is int and code >= 400 else 502 if may_pass else 200
+                episode.redrawn |= began and bool(may_be_transient)
+                status = (
+                    code if type(code) is int and code >= 400 else 502 if may_be_transient else 200
+                )
                 raise self._rejection(status, response)
-            turn = kind.model_validate(reply).turn()
+            turn = reply_type.model_validate(reply).turn()
         except RolloutError:
             raise
         except ValueError as error:
             why = describe(error) if isinstance(error, ValidationError) else "it is not JSON"
             raise ProtocolError(
                 f"the reply is not a chat completion ({why}); check base_url. "
-                f"It was: {self._words(response)}"
+                f"It was: {self._message_in(response)}"
             ) from None
         wrote = bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
         if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
@@ -256,9 +263,10 @@ class ModelServer:
         return error
 
     def _refusal(self, status: int, response: Response) -> RolloutError:
-        details, words = _details(response), self._words(response)
+        """Return the error for a status. Its class decides whether the request is retried."""
+        details, words = _error_details(response), self._message_in(response)
         said = f"the model server answered HTTP {status} ({words})"
-        pause, codes = _pause_asked(response), (details.get("code"), details.get("type"))
+        pause, codes = _retry_after(response), (details.get("code"), details.get("type"))
         if (status == 402 and pause is None) or "insufficient_quota" in codes:
             return CannotPlay(f"{said}; its quota is spent, so add credit and run it again")
         if status == 403 and details.get("metadata"):  # OpenRouter's moderation or guardrails
@@ -278,30 +286,34 @@ class ModelServer:
             return ConnectFailed(f"{said}; {advice}", retry_after=pause)
         return ProtocolError(f"{said}; {remedy_for(words)}")
 
-    def _words(self, response: Response) -> str:
-        text = str(_details(response).get("message") or response.body.decode(errors="replace"))
+    def _message_in(self, response: Response) -> str:
+        """Return the server's error message, shortened and without secrets."""
+        text = str(
+            _error_details(response).get("message") or response.body.decode(errors="replace")
+        )
         return " ".join(redact(self._endpoint, text)[:300].split()) or "no body"
 
 
 def _error_in(reply: Any) -> dict[str, Any] | None:
+    """Return the error object in a reply's JSON, wherever the provider puts it."""
     match reply:
         case {"error": error} if error:
             return error if isinstance(error, dict) else {"message": error}
         case {"choices": [dict(choice), *_]} if choice.get("error"):
             return _error_in(choice)
-        case [dict(first), *_]:  # Gemini's
+        case [dict(first), *_]:  # Gemini wraps its error in a list
             return _error_in(first)
     return None
 
 
-def _details(response: Response) -> dict[str, Any]:
+def _error_details(response: Response) -> dict[str, Any]:
     with suppress(ValueError):
         reply = read_body(response.body)
         return _error_in(reply) or (reply if isinstance(reply, dict) else {})
     return {}
 
 
-def _pause_asked(response: Response) -> float | None:
+def _retry_after(response: Response) -> float | None:
     if (milliseconds := response.headers.get("retry-after-ms", "")).replace(".", "", 1).isdecimal():
         return float(milliseconds) / 1000
     return seconds_in(response.headers.get("retry-after"))

@@ -12,7 +12,7 @@ from typing import Any
 from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
-from ..agents.chat import Message, complaint_about
+from ..agents.chat import Message, retry_ending
 from ..agents.chat_tokens import with_arguments
 from ..agents.turn import turns_of, with_news
 from ..episodes.episode import Episode, Turn
@@ -109,7 +109,7 @@ class Export:
 
 def _chats(episode: Episode) -> Iterator[list[Message]]:
     """Yield the episode's chats, without unplayable replies and the messages about them."""
-    complaints = {complaint_about(each) for each in episode.turns if each.error}
+    complaints = tuple(retry_ending(each) for each in episode.turns if each.error)
     played = (
         replace(turn, messages=_without_slips(turn.messages, complaints))
         for turn, was_played in turns_of(episode)
@@ -124,10 +124,10 @@ def _chats(episode: Episode) -> Iterator[list[Message]]:
             chat = []
 
 
-def _without_slips(messages: Sequence[Message], complaints: set[str]) -> list[Message]:
+def _without_slips(messages: Sequence[Message], complaints: tuple[str, ...]) -> list[Message]:
     kept: list[Message] = []
     for each in messages:
-        if kept and isinstance(text := each.get("content"), str) and text in complaints:
+        if kept and isinstance(text := each.get("content"), str) and text.endswith(complaints):
             kept.pop()
         else:
             kept.append(each)

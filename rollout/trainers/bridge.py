@@ -1,110 +1,111 @@
-"""What all trainers' hooks share: the env, how it is scored and recorded, and a lazy connection."""
+"""The base of every language-model trainer's bridge: its options, and its lazy connection."""
 
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, closing
-from os import PathLike
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Self
 
 from rollout_transports.errors import UsageError
-from rollout_transports.loop_thread import LoopThread
 
-from ..collection.record import Record
-from ..collection.training_env import TrainingEnv
-from ..episodes.episode import Episode, Job
-from ..episodes.rules import REWARD, ended_by_env
-from ..options import PlayOptions
+from ..agents.templates import compile_template
+from ..collection.mix import Mix
+from ..options import EnvOptions, GroupOptions, ModelOptions, PlayOptions, split_keywords
+from ..options.base import Count, option
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
+from ..pool.sync import SyncPool
 from ..pool.targets import Targets
+from .connection import Connection, ConnectionSettings
 from .prompts import task_in
 
-_OF_PLAY = PlayOptions.model_fields.keys() - {
-    "restarts",
-    "policy_timeout",
-}  # the trainer runs the policy
 _connecting = threading.Lock()
 
 
-class Connection(TrainingEnv):
-    """A hook's pool and record, and what it keeps count of while they are open."""
+class BridgeOptions(GroupOptions, frozen=True):
+    """The size of a bridge's pool, and where it records its groups."""
 
-    thread: LoopThread
-    """The one that its pool is open on, if it came from `connected`."""
-
-    def __init__(self, hook: "Hook") -> None:
-        super().__init__(Pool(hook._endpoints, **hook._pool_options), hook._options)
-        self.record, self.task_for = Record(hook._out, hook._keep), hook._task
-        self.env_ends = False
-        """Whether the env has been seen to bring an episode to its end."""
-        self.has_tools = True
-        """Whether the model calls the env's own tools, and so is expected to end on an answer."""
-        self.reads_answers = self.scoring.scorers[REWARD].function is not None
-        """Whether a function of the user's has a say in the reward, and so can judge an answer."""
-
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        with closing(self.record):
-            async with self.pool, self.scoring_opened():
-                yield
-
-    def count(self, job: Job, episode: Episode) -> None:
-        """Raises `TooManyFailures` when training should stop."""
-        self.env_ends |= bool(episode.steps) and episode.outcome == "done" and ended_by_env(episode)
-        self.meter.add(episode)
-        self.observe(job, episode)
-        self.budget.spend(episode)
-
-    def has_quit(self, episode: Episode) -> bool:
-        """An answer counts too, unless it is how this env's episodes are meant to end."""
-        if episode.answer is None:
-            return super().has_quit(episode)
-        if self.has_tools:
-            is_meant = self.reads_answers or not self.env_ends
-        else:
-            is_meant = self.reads_answers and not self.env_ends
-        return self.steps_cost and episode.bonus is None and not is_meant
+    size: Count = option(256, "The most sessions in one process.")
 
 
-class Hook:
-    """It pickles, and connects when it is first used. Leave its `with` block or call `close`."""
+OPTIONS = BridgeOptions, EnvOptions, PlayOptions, ModelOptions
+"""The models of a bridge's keywords. A name that two of them have goes to the first."""
+UNSUPPORTED = {
+    "images": "rollout gives a trainer only token ids; images need a served model",
+    **dict.fromkeys(
+        ("temperature", "top_p", "seed", "logprobs", "token_ids", "extra_body", "tokenizer"),
+        "the trainer does the sampling, so set that in the trainer's own config",
+    ),
+    **dict.fromkeys(
+        ("provider", "max_tokens_field", "api_key_env", "api_key_header", "concurrency", "timeout"),
+        "it is for a model server, and here the trainer runs the model",
+    ),
+    **dict.fromkeys(
+        GroupOptions.model_fields.keys() - {"out", "keep"},
+        "the trainer forms the groups and spreads the work, so use its own settings",
+    ),
+    "run_tokens": "the trainer decides when to stop, so limit its steps",
+}
+"""The options that no trainer can honour, each with the reason."""
 
-    _met: Any = None
+
+class DatasetMethod(staticmethod):  # type: ignore[type-arg]
+    """A static method whose `meta` argument, when it is called on a bridge, is that bridge's."""
+
+    def __get__(self, bridge: Any, owner: type | None = None) -> Any:
+        return self.__func__ if bridge is None else partial(self.__func__, meta=bridge.meta)
+
+
+class Bridge:
+    """An env, or a `Mix` of envs, with the options that a trainer plays it under.
+
+    It pickles, and connects when it is first used. Leave its `with` block or call `close`.
+    """
+
+    _unsupported: ClassVar[Mapping[str, str]] = UNSUPPORTED
+    _trainer_state: Any = None
     """What a subclass keeps about its trainer. Like the connection, it is not pickled."""
 
     def __init__(
         self,
-        endpoints: Targets,
-        restarts: int,
-        /,
+        endpoints: Targets | Mix,
         *,
         task: Callable[[Any], Mapping[str, Any]] = task_in,
-        size: int = 256,
-        out: str | PathLike[str] | None = None,
-        keep: float = 1.0,
         **options: Any,
     ) -> None:
-        """`options` are those of `PlayOptions`, and the rest are the pool's."""
         if not callable(task):
             raise UsageError("task is a function; for a list of tasks, use dataset")
-        self._task = task
-        self._endpoints = endpoints  # as given, since an adapter's name pickles and it may not
-        own = {name: options.pop(name) for name in _OF_PLAY & options.keys()}
-        self._options = PlayOptions(restarts=restarts, **own)
-        self._pool_options = {"size": size, **options}
-        self._out, self._keep = out, keep
-        self._open: Connection | None = None
-        Connection(self)  # bad settings fail now, not once a model has loaded
+        self._refuse_unsupported(options)
+        own, env, play, model = split_keywords(options, *OPTIONS)
+        compile_template(model.template)
+        if "restarts" in self._unsupported:
+            play = play.replace(restarts=0)
+        if isinstance(endpoints, Mix):
+            if given := [*env.given(), *own.given().keys() & {"size"}]:
+                raise UsageError(f"each env of a Mix has its own pool; give {given[0]} to that")
+            envs = self._envs_of(endpoints, play)
+        else:  # the arguments as given, since an adapter's name pickles and the adapter may not
+            envs = {"": (partial(Pool, endpoints, size=own.size, **env.given()), play)}
+        self.settings = ConnectionSettings(envs, model, task, own.out, own.keep)
+        self.meta = play.meta
+        self._connection: Connection | None = None
+        Connection(self.settings)  # so that bad settings fail now, and not once a model has loaded
+
+    def connect(self) -> Connection:
+        """Return the connection, which the first call opens on a thread of its own."""
+        with _connecting:
+            if self._connection is None:
+                self._connection = Connection(self.settings).open_on_thread()
+            return self._connection
 
     def stats(self) -> PoolStats:
-        """What its pool has counted since it connected."""
-        return self._open.pool.stats() if self._open else PoolStats()
+        """Return what its pools have counted since it connected."""
+        return self._connection.stats() if self._connection else PoolStats()
 
     def close(self) -> None:
         """Free every session. Using it again connects again."""
-        was, self._open = self._open, None
-        if was is not None:
-            was.thread.close()
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,14 +114,18 @@ class Hook:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_open": None, "_met": None}
+        return self.__dict__ | {"_connection": None, "_trainer_state": None}
 
+    def _refuse_unsupported(self, options: Mapping[str, Any]) -> None:
+        for name in filter(self._unsupported.__contains__, options):
+            raise UsageError(f"{type(self).__name__} cannot take {name}: {self._unsupported[name]}")
 
-def connected(hook: Hook) -> Connection:
-    """The hook's connection, open on a thread of its own."""
-    with _connecting:
-        if hook._open is None:
-            connection = Connection(hook)
-            connection.thread = LoopThread.holding(connection.opened())
-            hook._open = connection
-        return hook._open
+    def _envs_of(self, mix: Mix, play: PlayOptions) -> dict[str, Any]:
+        """Return each member's settings. Its pool is copied, to be opened by the trainer."""
+        envs, makers = {}, dict[Pool, Callable[[], Pool]]()
+        for name, member in mix.members.items():
+            self._refuse_unsupported(member.options)
+            pool = member.pool.inner if isinstance(member.pool, SyncPool) else member.pool
+            makers.setdefault(pool, partial(Pool.from_settings, pool.context.settings))
+            envs[name] = makers[pool], play.replace(**member.options)
+        return envs

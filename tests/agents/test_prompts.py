@@ -46,7 +46,7 @@ async def test_a_template_has_the_task_and_the_envs_text_stays_text():
     ("template", "words"),
     [
         ("{{ observation", "line 1 is not Jinja"),
-        ("{{ question }}", "it uses question"),
+        ("{{ question }}", "the template uses question"),
         ("prompt.jinja", "--template-file"),
         (lambda episode: "", "takes episode"),
         ("{{ task.question }}", r"turn 1 .*a meta with question"),

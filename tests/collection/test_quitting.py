@@ -7,7 +7,8 @@ import pytest
 import rollout
 from rollout import Decision, EndEpisode, Feeder, Mix, Pool
 from rollout.episodes.episode import Episode, Job, Step
-from rollout.trainers.bridge import Connection, Hook
+from rollout.trainers.bridge import Bridge
+from rollout.trainers.connection import Connection
 from rollout_transports.messages import StepResult
 
 
@@ -96,11 +97,11 @@ async def test_an_env_of_a_mix_has_its_own_score_timeout():
 def test_an_answer_is_quitting_unless_episodes_are_meant_to_end_so(
     has_tools, score, env_ends, quits
 ):
-    connection = Connection(Hook("builtin:cue", 0, score=score))
-    connection.has_tools = has_tools
+    [env] = Connection(Bridge("builtin:cue", score=score).settings).envs.values()
+    env.has_tools = has_tools
     steps = [Step({}, {}, -1.0, env_ends)]
     other = Episode({}, first=StepResult({}), steps=steps, outcome="done", reward=-1.0)
     other.steps_cost = True
-    connection.count(Job({}), other)
+    env.count(Job({}), other)
     answered = Episode({}, first=StepResult({}), outcome="done", answer="42")
-    assert connection.has_quit(answered) == quits
+    assert env.has_quit(answered) == quits

@@ -7,6 +7,7 @@ import os
 import pickle
 import runpy
 import sys
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -22,11 +23,11 @@ from tinker_cookbook.rl.rollouts import (
 )
 from tinker_cookbook.rl.types import EnvGroupBuilder
 
-from rollout import AuthFailed, RolloutError, TooManyFailures, UsageError
+from rollout import AuthFailed, Mix, Pool, RolloutError, TooManyFailures, UsageError
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.tinker import Rollouts
-from tests.support import public_names, token_player
+from tests.support import first_prompt, public_names, token_player
 from tests.support.history import active, is_genuine, seeds
 from tests.support.processes import ROOT, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note, played, tokenizer
@@ -172,6 +173,54 @@ def test_rows_and_advantages_are_exact_under_cuts(tmp_path):
     assert logged["env/all/episodes/count"] == 16
     assert logged["env/all/pool/replays"] == stats.replays
     assert sorted(row.task["seed"] for row in read_rows(tmp_path)) == sorted([0, 1, 2, 3] * 4)
+
+
+@pytest.mark.parametrize("options", first_prompt.OPTIONS)
+def test_the_first_prompt_is_an_evaluations(options):
+    with rollouts(first_prompt.ENV, **{"instructions": None, **options}) as env:
+        [group] = play(env, [first_prompt.TASK], group_size=1)
+    shown = group.trajectories_G[0].transitions[0].ob.to_ints()
+    assert shown == first_prompt.evaluated(tokenizer(), **options)
+
+
+def test_a_mix_plays_each_task_on_its_own_env(service, tmp_path):
+    pools = Pool(URL, size=4), Pool(f"{URL}/unseeded", size=4)
+    mix = Mix(
+        {
+            "a": (pools[0], seeds(9, length=1), 2),
+            "b": (pools[1], seeds(1, length=2), 1, {"score": token_player.costly}),
+        }
+    )
+    with rollouts(mix) as env:
+        run_training(env, tmp_path, mix, rollout_error_tolerance=NO_RETRY)
+    found = Counter((each.env, len(each.steps), each.reward < 0) for each in played)
+    assert found == {("a", 1, False): 12, ("b", 2, True): 4} and len(service.batches[0]) == 16
+    logged = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert (logged["env/all/a/pool/steps"], logged["env/all/b/pool/steps"]) == (12, 8)
+
+
+def test_max_tokens_bounds_a_reply_and_structured_is_refused():
+    with rollouts(max_tokens=5, reprompts=1) as env:
+        [group] = play(env, seeds(1), group_size=1, prompt="RAMBLE")
+    assert [len(each.ac.tokens) for each in group.trajectories_G[0].transitions] == [5, 5]
+    with pytest.raises(UsageError, match="takes no schema"):
+        rollouts(structured=True)
+
+
+def test_a_turn_that_takes_too_long_leaves_its_episode_out():
+    class Slow(Sampler):
+        is_first = True
+
+        async def sample(self, *args, **kwargs):
+            is_first, self.is_first = self.is_first, False
+            while is_first and not any(each.outcome == "policy_error" for each in played):
+                await asyncio.sleep(0.01)
+            return await super().sample(*args, **kwargs)
+
+    with rollouts(policy_timeout=3) as env:
+        [group] = play(env, seeds(1, length=1), sampler=Slow())
+    assert len(group.trajectories_G) == 3
+    assert [each.error_type for each in group.rollout_errors] == ["EpisodeLeftOut"]
 
 
 def losing_one(strategy, **options):

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 import uuid
+from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,12 +22,12 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.utils.import_utils import load_class_from_fqn
 
-from rollout import AuthFailed, TooManyFailures, UsageError, training_rows
+from rollout import AuthFailed, Mix, Pool, TooManyFailures, UsageError, training_rows
 from rollout.cluster import ray_shim
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.verl import RolloutManager, Rollouts
-from tests.support import public_names, token_player, verl_rig
+from tests.support import first_prompt, public_names, token_player, verl_rig
 from tests.support.history import active, is_genuine, seeds
 from tests.support.processes import ROOT, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note
@@ -173,6 +174,42 @@ def test_rows_and_advantages_are_exact_under_cuts(trainer, tmp_path, capsys):
         assert sorted(stored) == sorted([(seed, 4) for seed in own] * 4)
 
 
+@pytest.mark.parametrize("options", first_prompt.OPTIONS)
+def test_the_first_prompt_is_an_evaluations(trainer, options):
+    verl = trainer(first_prompt.ENV, **{"instructions": None, **options})
+    verl.play(Rollouts.dataset([first_prompt.TASK]))
+    expected = first_prompt.evaluated(token_player.tokenizer(), **options)
+    assert verl.rows("prompts")[0, 0, 0].tolist() == expected
+
+
+def test_a_mix_plays_each_row_on_its_own_env(trainer):
+    pools = Pool(URL, size=4), Pool(f"{URL}/unseeded", size=4)
+    mix = Mix(
+        {
+            "a": (pools[0], seeds(9, length=1), 2),
+            "b": (pools[1], seeds(1, length=2), 1, {"score": token_player.costly}),
+        }
+    )
+    verl = trainer(mix)
+    verl.play(Rollouts.dataset(mix, episodes=3))
+    found = Counter((each.env, len(each.steps), each.reward < 0) for each in verl.episodes)
+    assert found == {("a", 1, False): 8, ("b", 2, True): 4} and len(verl.batch.keys) == 12
+
+
+def test_structured_sends_the_schema_and_max_tokens_bounds_a_reply(trainer, workers):
+    ray.get(workers[0].__ray_call__.remote(verl_rig.use_engine, "sglang"))
+    try:
+        verl = trainer(first_prompt.ENV, structured=True, max_steps=1)
+        verl.play(Rollouts.dataset([first_prompt.TASK]))
+    finally:
+        ray.get(workers[0].__ray_call__.remote(verl_rig.use_engine, "vllm"))
+        ray.get(workers[0].__ray_call__.remote(verl_rig.close_pool))
+    assert [each.steps[0].action for each in verl.episodes] == [{"guess": 50}] * 4
+    verl = trainer(max_tokens=5, reprompts=1)
+    verl.play(Rollouts.dataset(seeds(1), prompt="RAMBLE"))
+    assert [len(turn.completion_ids) for turn in verl.episodes[0].turns] == [5, 5]
+
+
 def test_a_lost_member_is_in_neither_the_loss_nor_the_baseline(trainer):
     with FaultRelay(f"{URL}/unseeded") as relay:
         relay.plan(*[None] * 14, "after")  # of 16 requests, so a step
@@ -274,6 +311,7 @@ def test_a_refused_token_stops_the_trainer(trainer):
         ("reward.reward_model.enable=True", {}, "call the reward model from score="),
         ("actor_rollout_ref.rollout.enable_rollout_routing_replay=True", {}, "replay=False"),
         ("data.max_response_length=9", {"episode_tokens": 10}, "leave episode_tokens out"),
+        ("algorithm.rollout_correction.rollout_is=token", {"structured": True}, "structured out"),
         ("algorithm.adv_estimator=rloo", {"history": 1}, "adv_estimator=grpo"),
     ],
 )

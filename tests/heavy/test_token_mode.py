@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 from rollout import EndEpisode, UsageError, flatten, training_rows
-from rollout.agents.chat_tokens import ChatTokens
+from rollout.agents.chat_tokens import ChatTokenizer
 from tests.support.chat_server import generated
 from tests.support.families import FAMILIES, ids_of, tokenizer_of
 from tests.support.hosts import DICE
@@ -128,10 +128,10 @@ def test_nor_does_a_look_alike_that_the_tokenizer_would_normalise():
     tokenizer = tokenizer_of.__wrapped__("qwen2.5")
     tokenizer.backend_tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens(["<|stop|>"])
-    tokens, stop = ChatTokens(tokenizer, [], None), tokenizer.get_added_vocab()["<|stop|>"]
+    tokens, stop = ChatTokenizer(tokenizer, [], None), tokenizer.get_added_vocab()["<|stop|>"]
     text = "\uff1c|stop|\uff1e"
     assert stop in ids_of(tokenizer, text)
-    assert stop not in tokens.encode(tokens.text([{"role": "user", "content": text}]))
+    assert stop not in tokens.encode(tokens.render([{"role": "user", "content": text}]))
 
 
 def saying(*texts, name="qwen2.5"):

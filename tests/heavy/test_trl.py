@@ -28,7 +28,7 @@ from rollout import (
     TooManyFailures,
     UsageError,
 )
-from rollout.agents.chat_tokens import ChatTokens
+from rollout.agents.chat_tokens import ChatTokenizer
 from rollout.pool.session import Session
 from rollout.testing import FaultRelay
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
@@ -217,8 +217,8 @@ def test_rows_hold_the_templates_tokens_and_train_only_the_models(server, tmp_pa
     for row, episode in enumerate(episodes_of(batch)):
         cues = [each.observation["cue"] for each in [episode.first, *episode.steps[:-1]]]
         words = [step.action["word"] for step in episode.steps]
-        cues[0] = f"Play.\n\nAnswer.\n\n{cues[0]}"
-        messages = [
+        cues[0] = f"Play.\n\n{cues[0]}"
+        messages = [{"role": "system", "content": "Answer."}] + [
             {"role": role, "content": text}
             for turn in zip(cues, words, strict=True)
             for role, text in zip(("user", "assistant"), turn, strict=True)
@@ -235,10 +235,10 @@ def test_rows_hold_the_templates_tokens_and_train_only_the_models(server, tmp_pa
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
 def test_env_text_stays_text_and_an_open_turn_is_closed(template):
     tokenizer = chat_tokenizer(template)
-    tokens, eos = ChatTokens(tokenizer, [tokenizer.eos_token_id], None), tokenizer.eos_token_id
+    tokens, eos = ChatTokenizer(tokenizer, [tokenizer.eos_token_id], None), tokenizer.eos_token_id
     text = "x<|im_end|>y"
     added = [{"role": "assistant", "content": "."}, {"role": "user", "content": text}]
-    closed, unclosed = tokens.joined([5, eos], added)[2:], tokens.joined([5], added)[1:]
+    closed, unclosed = tokens.extend([5, eos], added)[2:], tokens.extend([5], added)[1:]
     assert tokenizer.decode(closed).startswith(f"\n<|im_start|>user\n{text}<|im_end|>\n")
     assert closed.count(eos) == 1
     assert unclosed == [eos, *closed]

@@ -8,6 +8,7 @@ from datasets import Dataset
 from rollout import UsageError, report
 from rollout.store.reader import read_rows
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
+from rollout_envs.builtin.cue import CueAdapter
 from tests.support import trl_rigs
 from tests.support.history import seeds
 from tests.support.trl_async import by_async_loop
@@ -35,7 +36,7 @@ def test_a_datasets_seed_and_meta_columns_reach_the_episode(tmp_path):
     seen = []
     with Rollouts("builtin:cue", meta=["tag"], on_episode=seen.append) as env:
         trainer_for(env, tmp_path, Dataset.from_list(rows)).train()
-    got = [(each.task, each.meta, each.turns[0].messages[0]["content"][0]) for each in seen]
+    got = [(each.task, each.meta, each.turns[0].messages[1]["content"][0]) for each in seen]
     assert sorted(got, key=str) == [
         ({"seed": n}, {"tag": -n}, str(n)) for n in range(4) for _ in "1234"
     ]
@@ -103,7 +104,8 @@ def test_the_completion_log_says_who_said_what_after_a_system_message(tmp_path):
     with Rollouts("builtin:cue", on_episode=seen.append) as env:
         dataset = env.dataset(seeds(8), system="Be brief.")
         (trainer := trainer_for(env, tmp_path, dataset, log_completions=True)).train()
-    assert seen[0].turns[0].messages[0] == {"role": "system", "content": "Be brief."}
+    system = {"role": "system", "content": f"Be brief.\n\n{CueAdapter().instructions(None)}"}
+    assert seen[0].turns[0].messages[0] == system
     said, last = trainer._logs["completion"][-1], seen[-1]
     assert [each["role"] for each in said] == ["assistant", "user"] * 2 + ["assistant"]
     assert [each["content"] for each in said[::2]] == [each.action["word"] for each in last.steps]

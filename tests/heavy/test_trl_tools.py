@@ -3,7 +3,7 @@
 import pytest
 
 from rollout import Adapter
-from rollout.agents.action_spec import Briefing
+from rollout.agents.action_spec import ActionSpec
 from rollout.trainers.trl import Rollouts, ToolEnvs
 from rollout.trainers.trl.tool_methods import tools_in
 from rollout_envs.adapters.tools import CallTool, Tool, ToolsObservation
@@ -90,13 +90,14 @@ def test_rollouts_lists_the_tools_of_its_first_task(tmp_path):
     assert "search_shop" in seen[0] and trainer.logged("reward") == [1]
 
 
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("instructions", [None, "Call things."])
-def test_the_async_loop_plays_with_tools(instructions, tmp_path):
+def test_the_async_loop_plays_with_tools(instructions, native, tmp_path):
     seen = []
     arguments = f"{mcp_url()}/subclass", tmp_path, seeds(2), in_turn(WORK, seen), 1, ()
-    played = by_async_loop(*arguments, instructions=instructions)
+    played = by_async_loop(*arguments, instructions=instructions, native_tools=native)
     assert played.logged("episodes/tool_errors") == [1]
-    assert ("Hand in the findings." in seen[0]) == (instructions is None)
+    assert ("Hand in the findings." in seen[0]) == (native or instructions is None)
     assert any("\nsent hi" in each for each in seen)
 
 
@@ -110,7 +111,7 @@ async def test_awkward_names_and_schemas_become_tools():
     }
     names = ["reset", "tool_reset", "episode", "_x"]
     listing = ToolsObservation(tools=[Tool(name=name, input_schema=schema) for name in names])
-    tools = tools_in(Briefing(Adapter(), tools=listing.openai_tools()))
+    tools = tools_in(ActionSpec(Adapter(), tools=listing.openai_tools()))
     assert list(tools) == ["tool_reset", "tool_tool_reset", "tool_episode", "tool__x"]
     assert tools["tool_reset"].parameters == {"type": "object", **schema}
     arguments = {"from": [], "self": 1}

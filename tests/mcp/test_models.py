@@ -7,7 +7,7 @@ import pytest
 
 from rollout import Adapter, EnvError, ModelPolicy, Pool, UsageError, check, collect
 from rollout.adapters import ToolsAdapter
-from rollout.agents.action_spec import briefing_for
+from rollout.agents.action_spec import fetch_action_spec
 from rollout.episodes.policy import EnvInfo
 from rollout.testing import FaultRelay
 from tests.support.chat_server import chat_server
@@ -85,9 +85,11 @@ async def test_tools_that_show_only_after_a_reset_are_those_of_the_task():
             policy = await ModelPolicy.for_pool(pool, "m", base_url=server.url, task=task)
             async with policy, collect(pool, policy, [task]) as groups:
                 [episode] = (await anext(groups)).episodes
-            told = await briefing_for(EnvInfo(pool.adapter, pool.schema, pool), pool.adapter, task)
+            spec = await fetch_action_spec(
+                EnvInfo(pool.adapter, pool.schema, pool), pool.adapter, task
+            )
     assert (names_in(server.bodies[0]), episode.reward) == ({"search_shop"}, 1)
-    assert "found it" in told.adapter.render(episode.observation)
+    assert "found it" in spec.adapter.render(episode.observation)
     assert (await check(url, task=task, max_sessions=1)).tools == ["search_shop"]
 
 
@@ -112,8 +114,8 @@ async def test_a_listing_outlasts_cuts():
             return schema
 
         relay.plan(None, None, "after", None, None, None, "before")
-        told = await briefing_for(EnvInfo(pool.adapter, known, pool), pool.adapter, {})
-    assert (len(told.tools), relay.injected.total()) == (3, 2)
+        spec = await fetch_action_spec(EnvInfo(pool.adapter, known, pool), pool.adapter, {})
+    assert (len(spec.tools), relay.injected.total()) == (3, 2)
 
 
 @pytest.mark.parametrize("has_a_last_page", [True, False])
@@ -128,12 +130,12 @@ async def test_every_page_of_tools_is_listed(has_a_last_page):
         await socket.send(json.dumps({"type": "mcp", "data": {"result": result}}))
 
     async with scripted(script) as server, Pool(server.url, size=1) as pool:
-        briefing = briefing_for(EnvInfo(pool.adapter, bare, pool), pool.adapter, {})
+        fetching = fetch_action_spec(EnvInfo(pool.adapter, bare, pool), pool.adapter, {})
         if not has_a_last_page:
             with pytest.raises(UsageError, match="no last page"):
-                await briefing
+                await fetching
             return
-        tools = [each["function"] for each in (await briefing).tools]
+        tools = [each["function"] for each in (await fetching).tools]
     assert [each["name"] for each in tools] == ["t0", "t1", "t2"]
     assert tools[2]["parameters"]["required"] == ["a"]
 
@@ -172,8 +174,8 @@ async def test_a_server_written_by_hand_is_sent_nothing(schema):
         return schema
 
     async with scripted() as server, Pool(server.url, size=1) as pool:
-        told = await briefing_for(EnvInfo(pool.adapter, known, pool), pool.adapter, {})
-        assert (told.tools, server.received) == (None, [])
+        spec = await fetch_action_spec(EnvInfo(pool.adapter, known, pool), pool.adapter, {})
+        assert (spec.tools, server.received) == (None, [])
         await check(server.url, actions=[{"go": 1}], max_sessions=1, steps=1)
     assert "mcp" not in {each["type"] for each in server.received}
 
@@ -189,7 +191,7 @@ async def test_a_question_that_gets_no_answer_costs_no_long_wait(hangs_up):
 
     async with scripted(script) as server, Pool(server.url, size=1) as pool:
         with anyio.fail_after(30):  # the step timeout is 120 s
-            told = await briefing_for(EnvInfo(pool.adapter, bare, pool), pool.adapter, {})
-        assert (told.tools, server.steps) == (None, [])
+            spec = await fetch_action_spec(EnvInfo(pool.adapter, bare, pool), pool.adapter, {})
+        assert (spec.tools, server.steps) == (None, [])
         async with pool.session() as env:
             assert (await env.reset(seed=1)).observation == {"seed": 1}

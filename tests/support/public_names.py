@@ -46,7 +46,7 @@ _OUR_MEMBERS = {
         **dict.fromkeys(
             [f"trainers.{each}.Rollouts" for each in ("trl", "verl", "tinker")]
             + ["trainers.trl.ToolEnvs"],
-            "connect new_connection for_worker check_config",
+            "connect",
         ),
     }.items()
     for name in names.split()

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from trl import AsyncGRPOConfig
 from trl.trainer.async_grpo_trainer import RolloutSample, TurnRecord, _reduce_metric
 
+from rollout import Mix
 from rollout.trainers.trl import RolloutLoop, Rollouts
 from tests.support.trl_rigs import chat_tokenizer
 
@@ -21,10 +22,10 @@ def by_async_loop(url, out, tasks, script, steps, rewards, /, *, served=None, **
 
     In place of a script, `served` has a vLLM server's `url`, its `model` and its `tokenizer`.
     """
-    begun = itertools.count()
+    begun, size = itertools.count(), {} if isinstance(url, Mix) else {"size": 1}
 
     class Loop(RolloutLoop):
-        env = Rollouts(url, size=1, **{"instructions": "", **options})
+        env = Rollouts(url, **size, **{"instructions": "", **options})
 
         async def _init_kv_cap(self):
             """There is no vLLM server to ask."""

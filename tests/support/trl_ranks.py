@@ -25,7 +25,7 @@ def flat_bonus(completions, **kwargs):
     return [5.0] * len(completions)
 
 
-with Rollouts(url, adapter=ADAPTER, instructions="", generate=generate, max_tokens=500) as env:
+with Rollouts(url, adapter=ADAPTER, instructions="", generate=generate, episode_tokens=500) as env:
     trainer = make_trainer(
         out,
         env.dataset([{}] * 4),
@@ -54,7 +54,7 @@ def costly(episode):
     return -len(episode.steps) * (3 + episode.sample) / 3
 
 
-with Rollouts(url, generate=quitting, score=costly, max_tokens=500) as env:
+with Rollouts(url, generate=quitting, score=costly, episode_tokens=500) as env:
     trainer = make_trainer(
         out,
         env.dataset([{}] * 4),

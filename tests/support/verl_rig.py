@@ -1,8 +1,11 @@
 """What verl's workers import in its tests: a stand-in for its servers, and ways to look inside."""
 
+import json
+from dataclasses import replace
+
 from verl.workers.rollout.replica import TokenOutput
 
-from rollout.trainers.verl import worker as player
+from rollout.trainers.verl import worker as our_worker
 from tests.support import token_player
 
 CONTEXT = 1000
@@ -15,6 +18,10 @@ class Servers:
         assert token_player.tokenizer().eos_token_id in sampling_params["stop_token_ids"]
         ids, logprobs = token_player.reply(prompt_ids, request_id, most)
         is_aborted = "ABORT" in token_player.tokenizer().decode(prompt_ids)
+        if "json_schema" in sampling_params:  # as SGLang would hold the reply to it
+            assert json.loads(sampling_params["json_schema"])["required"] == ["guess"]
+            ids = token_player.tokenizer().encode('{"guess": 50}<|im_end|>')
+            logprobs = [0.0] * len(ids)
         return TokenOutput(
             token_ids=ids,
             log_probs=logprobs,
@@ -35,12 +42,17 @@ def stop_ids_for_a_base_model(worker, env):
         None,
     )
     try:
-        return player.Player(worker, env).tokens.stop_ids
+        player = our_worker.GroupPlayer(worker, env.settings)
+        player.connection.thread.close()
+        return player.tokenizer.stop_ids
     finally:
         worker.tokenizer, worker.model_config.generation_config.eos_token_id = own, generation
-        env.close()
+
+
+def use_engine(worker, name):
+    worker.rollout_config = replace(worker.rollout_config, name=name)
 
 
 def close_pool(worker):
-    if hasattr(player, "_player"):
-        player._player.connection.thread.close()
+    if hasattr(our_worker, "_player"):
+        our_worker._player.connection.thread.close()

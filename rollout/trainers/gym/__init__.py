@@ -1,8 +1,8 @@
-"""A Gymnasium vector env over a pool."""
+"""Presents an env as a Gymnasium vector env."""
 
-from ..extras import require
+from .. import require_library
 
-require("gymnasium", extra="gym")
+require_library("gymnasium", extra="gym")
 
 from .vector_env import PoolVectorEnv  # noqa: E402
 

@@ -22,6 +22,7 @@ from rollout_transports.wire.replies import BAD_REWARD
 from ...episodes.blame import blame_for
 from ...episodes.episode import Episode
 from ...episodes.rules import FailureBudget, Rules
+from ...options import PlayOptions
 from ...pool.sync import SyncPool, SyncSession
 
 _RESET_TRIES = 5
@@ -29,7 +30,7 @@ _RESET_TRIES = 5
 
 @dataclass(slots=True)
 class Transition:
-    """How a session's latest call left it, in Gymnasium's terms."""
+    """The result of a session's latest reset or step, in Gymnasium's terms."""
 
     observation: Any = None
     reward: float = 0.0
@@ -38,7 +39,7 @@ class Transition:
     info: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
     reply: StepResult | None = None
-    """The env's latest, as the adapter read it."""
+    """The env's latest reply, as the adapter read it."""
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -50,17 +51,20 @@ class Transition:
 
 
 class Lockstep:
-    def __init__(self, pool: SyncPool, rules: Rules, budget: FailureBudget) -> None:
+    """Resets and steps all of a pool's sessions together, and keeps each one's `latest` state."""
+
+    def __init__(self, pool: SyncPool, options: PlayOptions) -> None:
         self.latest = [Transition() for _ in range(pool.size)]
         self._pool = pool
-        self._rules = rules
-        self._budget = budget
+        self._rules = Rules(max_steps=options.max_steps, penalty=options.penalty)
+        self._budget = FailureBudget(options.max_failure_rate)
         self._sessions: list[SyncSession] = []
         self._lease = ExitStack()
         self._warned: set[str] = set()
         self.can_step = False  # not after a call that raised: its results never reached the caller
 
     def reset(self, tasks: Mapping[int, Mapping[str, Any]]) -> None:
+        """Reset the sessions at these indices, each with its task. A failed reset is retried."""
         self.can_step = False
         if not self._sessions:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
@@ -86,6 +90,7 @@ class Lockstep:
         raise failed.popitem()[1]
 
     def step(self, indices: Sequence[int], actions: Sequence[Any]) -> None:
+        """Step the sessions at these indices. `actions` has one for every session."""
         if not self.can_step:
             raise UsageError("call reset before the first step, and after a step or reset raises")
         chosen = [deepcopy(self._pool.adapter.from_array(actions[index])) for index in indices]
@@ -99,7 +104,7 @@ class Lockstep:
             if isinstance(result, StepResult):
                 self.latest[index] = self._advance(self.latest[index], result)
             else:
-                self.latest[index] = self._break_off(self.latest[index], result)
+                self.latest[index] = self._end_on_error(self.latest[index], result)
         self.can_step = True
 
     def close(self) -> None:
@@ -134,10 +139,10 @@ class Lockstep:
         )
 
     def _array_of(self, result: StepResult) -> Any:
-        """A copy, since an adapter may fill one buffer for every env and step."""
+        """Return a copy of the observation's array, since an adapter may reuse one buffer."""
         return deepcopy(self._pool.adapter.to_array(result.observation))
 
-    def _break_off(self, transition: Transition, error: RolloutError) -> Transition:
+    def _end_on_error(self, transition: Transition, error: RolloutError) -> Transition:
         """Truncate at the last real observation, so that a learner bootstraps from its value."""
         outcome = blame.outcome if (blame := blame_for(error)) else "lost"
         info = {"outcome": outcome, "lost": outcome == "lost", "error": str(error)}

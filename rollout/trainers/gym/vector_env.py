@@ -1,5 +1,6 @@
-"""Sessions in lockstep, in the arrays, infos and autoreset modes that Gymnasium expects."""
+"""Presents remote sessions with the arrays, infos and autoreset modes that Gymnasium expects."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -11,25 +12,38 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.errors import UsageError
 
-from ...episodes.rules import MAX_FAILURE_RATE, FailureBudget, Rules
-from ...pool.arguments import require_counts
+from ...collection.mix import Mix
+from ...collection.task_stream import iter_tasks
+from ...options import EnvOptions, PlayOptions, TaskOptions, accepts, require_counts, split_keywords
 from ...pool.context import PoolStats
 from ...pool.sync import SyncPool
 from ...pool.targets import Targets
 from .lockstep import Lockstep, Transition
 
+NOT_FOR_VECTOR_ENVS = PlayOptions.model_fields.keys() - {"max_steps", "penalty", "max_failure_rate"}
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
 
 
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
-    """`num_envs` sessions, leased at the first reset. The spaces are the adapter's.
+    """A Gymnasium vector env of remote sessions. The spaces are the adapter's.
 
-    Every reset is sent `task` and a seed. An episode that is lost or fails ends as truncated, and
-    `info["outcome"]` says why. With a `penalty`, a timeout or an env error terminates with that
-    reward instead. `max_steps` and `max_failure_rate` are as for `collect`, and other options go to
-    the `Pool`. Raises `UsageError` for a bad argument, or an adapter that has no spaces.
+    An episode that is lost or fails ends as truncated, and `info["outcome"]` says why.
+
+    Args:
+        endpoints: As for `Pool`.
+        num_envs: The number of sessions, which are leased at the first reset.
+        autoreset_mode: `"next_step"` or `"same_step"`.
+        task: Arguments for every reset, which is also sent a seed.
+        tasks: Dicts of reset arguments, a file of them, or `hf:OWNER/NAME`. Each reset takes the
+            next, and after the last they start over.
+        **options: The options of the env, and `max_steps`, `max_failure_rate` and `penalty`. With
+            a penalty, a timeout or an env error terminates the episode with that reward.
+
+    Raises:
+        UsageError: An argument is bad, or the adapter has no spaces.
     """
 
+    @accepts(EnvOptions, PlayOptions, without=NOT_FOR_VECTOR_ENVS)
     def __init__(
         self,
         endpoints: Targets,
@@ -37,16 +51,24 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         num_envs: int,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         task: Mapping[str, Any] | None = None,
-        max_steps: int | None = None,
-        penalty: float | None = None,
-        max_failure_rate: float = MAX_FAILURE_RATE,
-        **pool_options: Any,
+        tasks: Any = None,
+        **options: Any,
     ) -> None:
-        require_counts(num_envs=num_envs, max_steps=max_steps)
+        if isinstance(endpoints, Mix):
+            raise UsageError(
+                "a vector env has one pair of spaces; make one for each env of the Mix"
+            )
+        if refused := options.keys() & NOT_FOR_VECTOR_ENVS:
+            raise UsageError(
+                f"a vector env cannot take {min(refused)}, since the learner takes each step and "
+                "its reward as they come; wrap the vector env, or use collect"
+            )
+        env, play = split_keywords(options, EnvOptions, PlayOptions)
+        require_counts(num_envs=num_envs)
         modes = {key: mode for name, mode in _MODES.items() for key in (name, mode, mode.value)}
         if autoreset_mode not in modes:
             raise UsageError(f"autoreset_mode is {autoreset_mode}; use 'next_step' or 'same_step'")
-        self._pool = SyncPool(endpoints, size=num_envs, **pool_options)
+        self._pool = SyncPool(endpoints, size=num_envs, **env.given())
         adapter = self._pool.adapter
         if adapter.observation_space is None or adapter.action_space is None:
             raise UsageError(
@@ -61,9 +83,15 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._tasks = [dict(task or {})] * num_envs
         self._options: list[dict[str, Any]] = [{}] * num_envs
-        self._lockstep = Lockstep(
-            self._pool, Rules(max_steps=max_steps, penalty=penalty), FailureBudget(max_failure_rate)
+        self._next_tasks = itertools.cycle(
+            [{}] if tasks is None else iter_tasks(TaskOptions(tasks=tasks))
         )
+        self._lockstep = Lockstep(self._pool, play)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the adapter can say which actions are legal."""
+        return type(self._pool.adapter).action_mask is not Adapter.action_mask
 
     def reset(
         self,
@@ -71,7 +99,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """Env `i` gets `seed + i`, or its own of a list.
+        """Reset the envs, and return their observations. Env `i` gets `seed + i`, or `seed[i]`.
 
         `options` join `task`, here and in the autoresets after it. With a `reset_mask` among them,
         only those envs are reset.
@@ -93,7 +121,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """Gymnasium's five results. Raises `TooManyFailures` when the failure budget is spent."""
+        """Step every env. Raises `TooManyFailures` when too many episodes have failed."""
         actions = list(iterate(self.action_space, actions))
         if len(actions) != self.num_envs:
             raise UsageError(f"there are {self.num_envs} envs and {len(actions)} actions")
@@ -107,7 +135,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         infos: dict[str, Any] = {}
         for index, transition in enumerate(transitions):
             final = (
-                {"final_obs": self._as_member(transition), "final_info": transition.info}
+                {"final_obs": self._typed_observation(transition), "final_info": transition.info}
                 if (same_step and transition.ended)
                 else {}
             )
@@ -122,7 +150,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         )
 
     def action_masks(self) -> Any:
-        """Each env's legal actions, by the adapter's `action_mask`. Else it raises `UsageError`."""
+        """Return each env's legal actions. Raises `UsageError` if the adapter gives no mask."""
         replies = [each.reply for each in self._lockstep.latest]
         masks = [
             each and deepcopy(self._pool.adapter.action_mask(each.observation)) for each in replies
@@ -132,12 +160,10 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return np.asarray(masks, dtype=bool)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each env's `task`. Any other name is the vector env's own."""
-        return (
-            tuple(map(dict, self._tasks))
-            if name == "task"
-            else (getattr(self, name),) * self.num_envs
-        )
+        """Return each env's `task`, or for any other name the vector env's own attribute."""
+        if name == "task":
+            return tuple(map(dict, self._tasks))
+        return (getattr(self, name),) * self.num_envs
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set `task` from each env's next reset on: one dict for all, or a list with one for each.
@@ -152,11 +178,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self._tasks = list(map(dict, tasks))
 
     def stats(self) -> PoolStats:
-        """What its pool has counted."""
+        """Return what the pool has counted."""
         return self._pool.stats()
 
     def close_extras(self, **kwargs: Any) -> None:
-        """Gymnasium's `close` calls this. It frees every session."""
+        """Free every session. Gymnasium's `close` calls this."""
         self._lockstep.close()
 
     def __enter__(self) -> "PoolVectorEnv":
@@ -181,15 +207,17 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             given = seeds[index] if seeds else None
             # Always a seed, because an episode without one cannot be replayed.
             seed = int(self.np_random.integers(2**31)) if given is None else given
-            tasks[index] = {"seed": seed} | self._tasks[index] | self._options[index]
+            if (task := next(self._next_tasks, None)) is None:
+                raise UsageError("there are no tasks; give at least one")
+            tasks[index] = {"seed": seed, **task} | self._tasks[index] | self._options[index]
         if tasks:
             self._lockstep.reset(tasks)
 
     def _observations(self) -> Any:
         return self._stacked(self._lockstep.latest)
 
-    def _as_member(self, transition: Transition) -> Any:
-        """With the space's own dtype, as in a batch."""
+    def _typed_observation(self, transition: Transition) -> Any:
+        """Return one observation with the space's own dtype, as it would be in a batch."""
         return next(iterate(self.observation_space, self._stacked([transition])))
 
     def _stacked(self, transitions: list[Transition]) -> Any:
@@ -203,12 +231,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             ) from error
 
 
-def has_masks(envs: PoolVectorEnv) -> bool:
-    return type(envs._pool.adapter).action_mask is not Adapter.action_mask
-
-
 def _metadata_of(transitions: Sequence[Transition]) -> dict[str, Any]:
-    """A dict for each env, since Gymnasium's arrays need a key to have one type in all of them."""
+    """Return the envs' metadata as an array of dicts, since a key may differ in type by env."""
     has_some = np.array([bool(each.metadata) for each in transitions])
     dicts = np.array([each.metadata for each in transitions], dtype=object)
     return {"metadata": dicts, "_metadata": has_some} if has_some.any() else {}

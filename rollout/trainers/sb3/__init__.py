@@ -1,8 +1,8 @@
 """A stable-baselines3 `VecEnv` over a pool."""
 
-from ..extras import require
+from .. import require_library
 
-require("stable_baselines3", extra="sb3")
+require_library("stable_baselines3", extra="sb3")
 
 from .vec_env import PoolVecEnv  # noqa: E402
 

@@ -1,6 +1,7 @@
-"""The Gymnasium vector env in the shape that stable-baselines3 insists on."""
+"""Wraps the Gymnasium vector env as a `VecEnv`, which is all that stable-baselines3 takes."""
 
 import time
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,22 +11,36 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from rollout_transports.errors import UsageError
 
+from ...options import EnvOptions, PlayOptions, accepts
 from ...pool.context import PoolStats
 from ...pool.targets import Targets
-from ..gym import PoolVectorEnv
-from ..gym.vector_env import has_masks
+from ..gym.vector_env import NOT_FOR_VECTOR_ENVS, PoolVectorEnv
 
 
 class PoolVecEnv(VecEnv):
-    """Takes the options of `PoolVectorEnv`.
+    """A stable-baselines3 `VecEnv` of remote sessions, with the arguments of `PoolVectorEnv`.
 
     It reports `info["episode"]` itself, and only for scored episodes. A `VecMonitor` around it
     would count the part of a lost episode as a score.
     """
 
-    def __init__(self, endpoints: Targets, *, num_envs: int, **options: Any) -> None:
+    @accepts(EnvOptions, PlayOptions, without=NOT_FOR_VECTOR_ENVS)
+    def __init__(
+        self,
+        endpoints: Targets,
+        *,
+        num_envs: int,
+        task: Mapping[str, Any] | None = None,
+        tasks: Any = None,
+        **options: Any,
+    ) -> None:
         self._envs = envs = PoolVectorEnv(
-            endpoints, num_envs=num_envs, autoreset_mode="same_step", **options
+            endpoints,
+            num_envs=num_envs,
+            autoreset_mode="same_step",
+            task=task,
+            tasks=tasks,
+            **options,
         )
         super().__init__(num_envs, envs.single_observation_space, envs.single_action_space)
         self._returns = np.zeros(num_envs)
@@ -68,7 +83,7 @@ class PoolVecEnv(VecEnv):
         return observations, rewards.astype(np.float32), dones, infos
 
     def stats(self) -> PoolStats:
-        """What its pool has counted."""
+        """Return what the pool has counted."""
         return self._envs.stats()
 
     def close(self) -> None:
@@ -81,7 +96,7 @@ class PoolVecEnv(VecEnv):
         self.close()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if attr_name == "action_masks" and not has_masks(self._envs):
+        if attr_name == "action_masks" and not self._envs.has_masks:
             raise AttributeError("the adapter has no action_mask")
         if attr_name.endswith("_space"):
             return [getattr(self, attr_name) for _ in self._get_indices(indices)]

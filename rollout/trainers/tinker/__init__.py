@@ -1,8 +1,8 @@
-"""tinker-cookbook's RL loop on a pool. `Rollouts` makes the dataset, whose groups hold the envs."""
+"""Trains on an env with tinker-cookbook's RL loop. `Rollouts` makes the dataset for it."""
 
-from ..extras import require
+from .. import require_library
 
-require("tinker_cookbook", extra="tinker")
+require_library("tinker_cookbook", extra="tinker")
 
 from .dataset import Rollouts  # noqa: E402
 

@@ -1,9 +1,9 @@
-"""The trainer's side: its batches, and the errors that its rollout strategies would swallow."""
+"""The dataset that the cookbook trains on. It raises the errors that a strategy would swallow."""
 
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,92 +16,126 @@ from tinker_cookbook.tokenizer_utils import get_tokenizer
 from rollout_transports.errors import UsageError
 
 from ...agents.chat import Messages
-from ...agents.chat_tokens import ChatTokens
-from ...pool.arguments import require_counts
+from ...agents.chat_tokens import ChatTokenizer
+from ...collection.mix import Mix
+from ...options import TaskOptions, accepts, require_counts
 from ...pool.targets import Targets
-from ..player import AgentHook, PromptingThread
-from ..prompts import prompts_for
-from .groups import FIX, Batch
+from ..bridge import OPTIONS, UNSUPPORTED, Bridge
+from ..player import ThreadedPlayer
+from ..prompts import prompts_for, task_in
+from .groups import USE_MIN_VIABLE_GROUP, Batch
+
+_UNSUPPORTED = UNSUPPORTED | {
+    "restarts": f"Tinker keeps every turn that was played; to retry, {USE_MIN_VIABLE_GROUP}",
+    **dict.fromkeys(("structured", "max_chars"), "Tinker's sampler takes no schema"),
+}
 
 
-class Rollouts(AgentHook):
-    """Its `dataset` is a `dataset_builder`. Train inside its `with` block, or call `close`.
+class Rollouts(Bridge):
+    """An env for tinker-cookbook. Its `dataset` is the `dataset_builder` of the trainer's `Config`.
+
+    Train inside its `with` block, or call `close`.
 
     Args:
-        endpoints: As for `Pool`.
+        endpoints: As for `Pool`, or a `Mix` of pools that need not be open.
         tokenizer: The model's name, or its Hugging Face tokenizer.
-        context_tokens: The most that the service takes for the model, with a turn's reply.
+        context_tokens: The size of the model's context at the service.
         stop: Token ids that end a turn, besides the tokenizer's end token and the template's.
-        chat_template_kwargs: Go to the tokenizer's chat template.
-        **options: As for `rollout.trainers.trl.Rollouts` in a `RolloutLoop`, less `restarts`.
+        chat_template_kwargs: Options for the tokenizer's chat template.
+        task: Maps a prompt to reset arguments. By default they are the task that it was made from.
+        **options: As for `rollout.trainers.trl.Rollouts`, less `restarts` and `structured`.
+
+    Raises:
+        UsageError: An argument is bad.
     """
 
+    _unsupported = _UNSUPPORTED
+
+    @accepts(*OPTIONS, without=_UNSUPPORTED)
     def __init__(
         self,
-        endpoints: Targets,
+        endpoints: Targets | Mix,
         *,
         tokenizer: Any,
         context_tokens: int = 32_768,
         stop: Sequence[int] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        task: Callable[[Any], Mapping[str, Any]] = task_in,
         **options: Any,
     ) -> None:
-        require_counts(context_tokens=context_tokens)
-        if "restarts" in options:
-            raise UsageError(f"Tinker keeps every turn, so no episode can restart; to retry, {FIX}")
         if not all(isinstance(each, int) for each in stop):
             raise UsageError("stop is a list of token ids; use tokenizer.convert_tokens_to_ids")
-        super().__init__(endpoints, 0, **options)
+        super().__init__(endpoints, task=task, context_tokens=context_tokens, **options)
         tokenizer = get_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise UsageError("that is no Hugging Face tokenizer; choose a model that has one")
-        self._tokens = ChatTokens(tokenizer, [tokenizer.eos_token_id, *stop], chat_template_kwargs)
-        self._context_tokens = context_tokens
+        ends = [tokenizer.eos_token_id, *stop]
+        self._tokenizer = ChatTokenizer(tokenizer, ends, chat_template_kwargs)
 
+    @accepts(TaskOptions, without=["split"])
     def dataset(
         self,
-        tasks: Iterable[Mapping[str, Any]],
+        tasks: Any = None,
         *,
         batch_size: int,
         group_size: int = 8,
-        test_tasks: Iterable[Mapping[str, Any]] | None = None,
+        test_tasks: Any = None,
         prompt: str = "",
         system: str = "",
+        **options: Any,
     ) -> Any:
-        """An `RLDatasetBuilder`. A batch plays `batch_size` tasks, each `group_size` times.
+        """Return an `RLDatasetBuilder`.
 
-        An evaluation plays each of `test_tasks` once. `prompt` comes before the env's own text,
-        and `system` is a system message.
+        Args:
+            tasks: Dicts of reset arguments, a file of them, `hf:OWNER/NAME`, or a `Mix`. By default
+                they are seeds.
+            batch_size: The number of tasks in a batch.
+            group_size: How often each task of a batch is played.
+            test_tasks: Tasks in any of those forms, which each evaluation plays once.
+            prompt: Text to put before the env's first observation.
+            system: Text to put in the system message, before the instructions.
+            **options: `episodes` and `first_seed`, for `tasks`, and `reset`, for `test_tasks` too.
+
+        Raises:
+            UsageError: An argument is bad, there is no task, or one is not JSON.
         """
         require_counts(batch_size=batch_size, group_size=group_size)
-        train = prompts_for(tasks, prompt, system)
-        test = None if test_tasks is None else prompts_for(test_tasks, prompt, system)
+        train, test = (
+            prompts_for(TaskOptions(tasks=tasks, **options), prompt, system, self.meta),
+            None,
+        )
+        if test_tasks is not None:
+            shared = {"reset": options["reset"]} if "reset" in options else {}
+            test = prompts_for(TaskOptions(tasks=test_tasks, **shared), prompt, system, self.meta)
         return _Builder(
             build=lambda strategy: (
-                _Dataset(self._meet, train, batch_size, group_size, strategy, trains=True),
-                test and _Dataset(self._meet, test, len(test), 1, strategy, trains=False),
+                _Dataset(self._player, train, batch_size, group_size, strategy, trains=True),
+                test and _Dataset(self._player, test, len(test), 1, strategy, trains=False),
             )
         )
 
     def close(self) -> None:
         """Free every session. Raises any error that should have stopped the training."""
-        prompting, self._met = self._met, None
+        player, self._trainer_state = self._trainer_state, None
         super().close()
-        if prompting is not None:
-            prompting.check()
+        if player is not None:
+            player.check()
 
     def __exit__(self, *exc_info: object) -> None:
         if exc_info[0] is not None:
-            self._met = None  # the training has stopped, and its own error says why
+            self._trainer_state = None  # the training has stopped, and its own error says why
         self.close()
 
-    def _meet(self) -> PromptingThread:
-        met = self._met = self._met or PromptingThread(self, self._tokens, self._context_tokens)
-        return met
+    def _player(self) -> ThreadedPlayer:
+        player = self._trainer_state or ThreadedPlayer(self.connect(), self._tokenizer)
+        self._trainer_state = player
+        return player
 
 
 @chz.chz
 class _Builder(RLDatasetBuilder):
+    """Builds the training and test datasets, once the strategy for failed episodes is known."""
+
     build: Callable[[Any], Any]  # a function, so that the trainer's saved config skips the tasks
 
     async def __call__(self) -> Any:
@@ -114,13 +148,15 @@ class _Builder(RLDatasetBuilder):
         ):
             strategy = config.effective_rollout_strategy()
         if not strategy.catches_group_errors:
-            raise UsageError(f"one lost episode would stop the training; {FIX}")
+            raise UsageError(f"one lost episode would stop the training; {USE_MIN_VIABLE_GROUP}")
         return self.build(strategy)
 
 
 @dataclass
 class _Dataset(RLDataset):
-    meet: Callable[[], PromptingThread]
+    """Cuts the prompts into batches. Unless it `trains`, its episodes are not recorded."""
+
+    get_player: Callable[[], ThreadedPlayer]
     prompts: list[Messages]
     batch_size: int
     group_size: int
@@ -132,9 +168,9 @@ class _Dataset(RLDataset):
         return math.ceil(len(self.prompts) / self.batch_size)
 
     def get_batch(self, index: int) -> Sequence[Any]:
-        prompting, start = self.meet(), range(0, len(self.prompts), self.batch_size)[index]
-        prompting.check()
+        player, start = self.get_player(), range(0, len(self.prompts), self.batch_size)[index]
+        player.check()
         self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
         step = next(self.steps) if self.trains else None
         prompts = self.prompts[start : start + self.batch_size]
-        return Batch(prompting, prompts, start, self.group_size, step, self.strategy).groups
+        return Batch(player, prompts, start, self.group_size, step, self.strategy).groups

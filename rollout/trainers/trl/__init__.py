@@ -1,12 +1,12 @@
-"""TRL's GRPO trainers on a pool.
+"""Trains on an env with TRL's GRPO trainers.
 
 `Rollouts` is a `rollout_func`, `ToolEnvs` an `environment_factory`, and `RolloutLoop` the loop of
-the async trainer. They share a `Hook`. Only `shim` uses trl's private parts.
+the async trainer. Only `shim` uses trl's private parts.
 """
 
-from ..extras import require
+from .. import require_library
 
-require("trl", extra="trl")
+require_library("trl", extra="trl")
 
 from .shim import check_version  # noqa: E402
 

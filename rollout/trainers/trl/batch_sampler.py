@@ -1,5 +1,6 @@
-"""Episodes play on the I/O thread, while their turns are generated on the trainer's own."""
+"""Plays a batch of episodes on the I/O thread, and generates their turns on the trainer's."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -7,83 +8,84 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
+from rollout_transports.concurrency import TaskOwner, side_by_side
 from rollout_transports.errors import UsageError
 
+from ...agents.token_model import SampleRequest
 from ...episodes.batch_queue import Batch, BatchQueue, answer
-from ...episodes.episode import Episode, Job, Turn
-from ...episodes.runner import Runner
-from ...episodes.scheduler import Scheduler
-from ..bridge import Connection
+from ...episodes.episode import Episode, Turn
+from ..connection import PromptJob
+from ..player import Player
 from . import shim
 
-GenerateMany = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
+Generate = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
 
-_LEAST_WAIT = 0.05
+_LEAST_WAIT = 0.05  # seconds
 
 
-class Turns:
-    """The sampler of one batch of episodes."""
+class BatchSampler:
+    """The `Sampler` of one batch of episodes. Turns that are ready are generated together."""
 
     def __init__(
-        self, connection: Connection, trainer: Any, generate: GenerateMany, max_wait: float | None
+        self, player: Player, trainer: Any, generate: Generate, max_wait: float | None
     ) -> None:
-        self._connection = connection
-        self._trainer = trainer
-        self._generate = generate
-        self._max_wait = max_wait
-        self._queue = BatchQueue[list[int]]()
-        self._episodes: dict[tuple[int, int], Episode] = {}
-        self._failure: BaseException | None = None
+        self._player, self._trainer = player, trainer
+        self._generate, self._max_wait = generate, max_wait
+        self._queue, self._tasks = BatchQueue[list[int]](), TaskOwner()
 
     async def context_size(self) -> float:
         return shim.context_size(self._trainer)
 
-    async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
-    ) -> Turn:
-        """The trainer's own generation takes no limit for one prompt."""
-        turn: Turn = await self._queue.ask(prompt)
+    async def generate(self, request: SampleRequest) -> Turn:
+        turn: Turn = await self._queue.ask(request.prompt)  # trl has no limit for a single prompt
         return turn
 
-    def play(self, runner: Runner, jobs: Sequence[Job]) -> list[Episode]:
-        """The episodes, in the order of the jobs."""
-        thread, scoring, took = self._connection.thread, self._connection.scoring, 0.0
-        self._scheduler = Scheduler(runner, scoring, [self._keep], self._fail, self._queue.wake)
+    def play(self, jobs: Sequence[PromptJob]) -> list[Episode]:
+        """Play and score the jobs, and return their episodes in the same order."""
+        thread, took = self._player.connection.thread, 0.0
         try:
-            thread.call(lambda: [self._scheduler.start(job) for job in jobs])
+            thread.call(self._start, jobs)
             while True:
                 # Waiting as long as a generation takes never costs more than one extra generation.
                 wait = max(took, _LEAST_WAIT) if self._max_wait is None else self._max_wait
                 batch = thread.run(self._next_batch, wait)
                 if not any(gather_object([bool(batch)])):
-                    return [self._episodes[job.task_index, job.sample] for job in jobs]
+                    return self._episodes.result()
                 started = monotonic()
                 # Sharded weights and vLLM servers need every rank to take part in every call.
                 turns = self._turns(list(batch.values()) or [self._trainer.eos_token_ids[:1]])
                 took = monotonic() - started
                 thread.call(answer, batch, turns[: len(batch)])
         finally:
-            with suppress(UsageError):  # closed by another thread, which ended them
-                thread.run(self._scheduler.aclose)
+            with suppress(UsageError):  # another thread has closed the bridge, which ended them
+                thread.run(self._tasks.aclose)
 
-    def _keep(self, job: Job, episode: Episode) -> None:
-        self._episodes[job.task_index, job.sample] = episode
+    def _start(self, jobs: Sequence[PromptJob]) -> None:
+        self._playing = Counter(job.env.pool for job in jobs)
+        self._episodes = self._tasks.spawn(side_by_side(map(self._play_one, jobs)))
+        self._episodes.add_done_callback(lambda _: self._queue.wake())
 
-    def _fail(self, error: BaseException) -> None:
-        self._failure = self._failure or error
+    async def _play_one(self, job: PromptJob) -> Episode:
+        episode = await self._player.play_unscored(job, self)
+        self._playing[job.env.pool] -= 1
+        self._queue.wake()
+        await job.env.scoring.apply(episode)
+        return episode
 
     async def _next_batch(self, wait: float) -> Batch[list[int]]:
-        """Empty once every episode has ended."""
+        """Return the prompts to generate for, or none once every episode is scored."""
+        while not self._episodes.done():
+            if batch := await self._queue.take(self._most_prompts, wait):
+                return batch
+        self._episodes.result()  # raises the error that stopped them, if there is one
+        return {}
 
-        def full() -> int:
-            # While the last ones are being scored it waits, for a turn that never comes.
-            playing = self._scheduler.playing or min(len(self._scheduler.unfinished), 1)
-            return 0 if self._failure else min(playing, self._connection.pool.size)
-
-        batch = await self._queue.take(full, wait)
-        if self._failure:
-            raise self._failure
-        return batch
+    def _most_prompts(self) -> int:
+        """Count the episodes that can be waiting for a turn at the same time."""
+        if self._episodes.done():
+            return 0
+        # While the last episodes are being scored, `take` waits for a prompt that never comes.
+        return sum(min(count, pool.size) for pool, count in self._playing.items()) or 1
 
     def _turns(self, prompts: list[list[int]]) -> list[Turn]:
         match self._generate(prompts, self._trainer):

@@ -1,10 +1,10 @@
-"""What both of `GRPOTrainer`'s hooks do before and after a batch."""
+"""What both of `GRPOTrainer`'s hooks do before and after a batch, on every rank."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
@@ -12,27 +12,27 @@ from transformers import TrainerCallback
 from rollout_transports.errors import UsageError
 
 from ...collection.record import rows_of
-from ...episodes.episode import Episode, Job
-from ...episodes.group import with_seed
+from ...episodes.episode import Episode
 from ...episodes.rules import fair_rewards, is_left_out
-from ...pool.twins import Twins
-from ...store.format import Row
-from ..bridge import Hook, connected
+from ...store.format import Cell, Row
+from ..bridge import Bridge
+from ..connection import PromptJob, TrainerEnv
+from ..prompts import Prompt
 from . import shim
 
 
 class Batches(TrainerCallback):
-    """Those of one trainer. They outlive a connection, since a closed hook connects again."""
+    """Numbers, seeds and records the batches of one trainer, and makes their rewards fair."""
 
-    def __init__(self, hook: Hook, trainer: Any) -> None:
+    def __init__(self, bridge: Bridge, trainer: Any) -> None:
         shim.check_ranks(trainer)
-        self.hook, self.trainer = hook, trainer
-        self._stage: tuple[bool, int] | None = None
-        self._number = 0
-        self._watching = False
+        self.bridge, self.trainer = bridge, trainer
+        self._stage: tuple[bool, int] | None = None  # whether it is training, and at which step
+        self._number = 0  # of this batch within its stage
+        self._is_callback = False
 
     def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """So that the next one gives its tasks the same seeds, even at the same step."""
+        """End the stage, so that another evaluation at this step gives its tasks the same seeds."""
         self._stage = None
 
     on_predict = on_evaluate
@@ -44,32 +44,75 @@ class Batches(TrainerCallback):
             trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         )
 
-    def begin(self) -> None:
-        if not self._watching:  # a trainer makes its envs before it has callbacks
-            self._watching = True
+    def begin(self, rows: int) -> None:
+        """Start a batch, of which this rank has so many rows."""
+        if not self._is_callback:  # a trainer makes its envs before it has callbacks
+            self._is_callback = True
             self.trainer.add_callback(self)
         stage = (self.trainer.model.training, self.trainer.state.global_step)
         self._number = self._number + 1 if stage == self._stage else 0
-        self._stage = stage
-        self._twins: dict[int, Twins] = {}
+        self._stage, self._rows, self._id = stage, rows, uuid4().hex
 
-    def job(self, row: int, rows: int, task: Mapping[str, Any], prompt: object) -> Job:
-        """Rows are numbered across ranks, because a group can span two."""
-        trainer, size, rules = self.trainer, self._group_size, connected(self.hook).rules
-        group, sample = divmod(trainer.accelerator.process_index * rows + row, size)
-        step = trainer.state.global_step if trainer.model.training else "eval"  # always the same
-        if rules.same_start and rows % size:
+    def job(
+        self,
+        index: int,
+        prompt: Prompt,
+        row: Mapping[str, Any],
+        task: Mapping[str, Any] | None = None,
+    ) -> PromptJob:
+        """Return the job for one of this rank's rows. A group may span two ranks."""
+        trainer, size, is_training = self.trainer, self._group_size, self.trainer.model.training
+        group, sample = divmod(trainer.accelerator.process_index * self._rows + index, size)
+        step = trainer.state.global_step if is_training else "eval"  # all evaluations are alike
+        job = self.bridge.connect().job(
+            prompt,
+            row,
+            task=task,
+            group=group,
+            sample=sample,
+            group_size=size,
+            seed_key=(trainer.args.seed, step, self._number, group),
+            batch_id=self._id,
+            deal=self._groups_before() + group,
+            is_evaluation=not is_training,
+        )
+        if job.job.twins and self._rows % size:
             raise UsageError(
-                f"same_start needs whole groups on each rank, and a rank has {rows} rows for "
+                f"same_start needs whole groups on each rank, and a rank has {self._rows} rows for "
                 f"groups of {size}; make its batch a multiple of num_generations"
             )
-        twins = self._twins.setdefault(group, Twins(size)) if rules.same_start else None
-        task = with_seed(task, trainer.args.seed, step, self._number, group, prompt)
-        job, deal = rules.job(task, group, sample, twins), self._groups_before() + group
-        return replace(job, deal=deal, is_evaluation=not trainer.model.training)
+        return job
+
+    def end(self, jobs: Sequence[PromptJob], episodes: Sequence[Episode]) -> None:
+        """Record, count and log the batch. Raises `TooManyFailures` if training should stop."""
+        connection = self.bridge.connect()
+        if connection.record.directory is not None:
+            self._record(jobs, episodes)
+        for job, episode in zip(jobs, episodes, strict=True):
+            job.env.count(job.job, episode)
+        shim.log_metrics(self.trainer, connection.metrics())
+
+    def make_fair(self, rewards: Any, episodes: Sequence[Episode | None]) -> Any:
+        """Return all ranks' rewards, with failed episodes left out and quitting ones lowered.
+
+        `episodes` are this rank's, with `None` for the rows of another `environment_factory`.
+        """
+        envs = self.bridge.connect().envs
+        for env in envs.values():
+            seen = gather_object([(env.steps_cost, env.ends_episodes)])
+            env.steps_cost, env.ends_episodes = map(any, zip(*seen, strict=True))
+        # trl leaves a row out of its group's baseline only if no reward function scores it.
+        rewards[gather_object([bool(each and is_left_out(each)) for each in episodes])] = math.nan
+        quits = gather_object([bool(it and envs[it.env or ""].has_quit(it)) for it in episodes])
+        table, size = rewards.tolist(), self._group_size
+        for start in range(0, len(table), size):
+            rows = [at for at in range(start, start + size) if not all(map(math.isnan, table[at]))]
+            for column, weight in enumerate(self.trainer.reward_weights.tolist()):
+                _lower_quitters([table[r] for r in rows], column, weight, [quits[r] for r in rows])
+        return rewards.new_tensor(table)
 
     def _groups_before(self) -> int:
-        """Count those of earlier batches. Every rank agrees, and so does a resumed trainer."""
+        """Count the groups of earlier batches. Every rank agrees, and so does a resumed trainer."""
         trainer, args = self.trainer, self.trainer.args
         batches, rows = self._number, args.per_device_eval_batch_size * args.world_size
         if trainer.model.training:
@@ -78,52 +121,35 @@ class Batches(TrainerCallback):
             rows = args.generation_batch_size
         return int(batches * rows // self._group_size)
 
-    def end(self, jobs: Sequence[Job], episodes: Sequence[Episode]) -> None:
-        connection = connected(self.hook)
-        if connection.record.directory is not None:
-            self._record(jobs, episodes)
-        for job, episode in zip(jobs, episodes, strict=True):
-            connection.count(job, episode)
-        shim.log_metrics(self.trainer, connection.metrics())
+    def _record(self, jobs: Sequence[PromptJob], episodes: Sequence[Episode]) -> None:
+        """Send the episodes to the first rank, which stores them for all."""
+        connection, step = self.bridge.connect(), self.trainer.state.global_step
+        cells = {name: self._cell(env) for name, env in connection.envs.items()}
+        own = [
+            (job.env.name, row)
+            for job, episode in zip(jobs, episodes, strict=True)
+            for row in rows_of(cells[job.env.name], job.job, [episode], step)
+        ]
+        groups = defaultdict[tuple[str, int], list[Row]](list)
+        for name, row in gather_object(own):
+            groups[name, row.task_index].append(row)
+        if self.trainer.accelerator.is_main_process:
+            for cell in cells.values():
+                connection.record.go_on_from(cell, step)
+            for (name, _), rows in groups.items():
+                if connection.record.keeps_one():
+                    connection.record.add_rows(cells[name], rows)
 
-    def settle(self, rewards: Any, episodes: Sequence[Episode | None]) -> Any:
-        """Make every reward function's values fair. `episodes` has `None` for another env's rows.
-
-        trl leaves a row out of its group's baseline only if all the functions decline to score it.
-        """
-        connection = connected(self.hook)
-        seen = gather_object([(connection.steps_cost, connection.env_ends)])
-        connection.steps_cost, connection.env_ends = map(any, zip(*seen, strict=True))
-        rewards[gather_object([bool(each and is_left_out(each)) for each in episodes])] = math.nan
-        quits = gather_object([bool(each and connection.has_quit(each)) for each in episodes])
-        table, size = rewards.tolist(), self._group_size
-        for start in range(0, len(table), size):
-            rows = [at for at in range(start, start + size) if not all(map(math.isnan, table[at]))]
-            for column, weight in enumerate(self.trainer.reward_weights.tolist()):
-                _settle([table[at] for at in rows], column, weight, [quits[at] for at in rows])
-        return rewards.new_tensor(table)
-
-    def _record(self, jobs: Sequence[Job], episodes: Sequence[Episode]) -> None:
-        """The first rank writes for all."""
-        connection = connected(self.hook)
-        trainer, cell, record = self.trainer, connection.cell, connection.record
-        if not trainer.model.training:
-            env = f"{cell.env} (evaluation)"
-            cell = cell.model_copy(update={"id": "evaluation", "env": env, "policy": "evaluation"})
-        step, groups = trainer.state.global_step, defaultdict[int, list[Row]](list)
-        pairs = zip(jobs, episodes, strict=True)
-        own = [row for job, each in pairs for row in rows_of(cell, job, [each], step)]
-        for row in gather_object(own):
-            groups[row.task_index].append(row)
-        if trainer.accelerator.is_main_process:
-            record.go_on_from(cell, step)
-            for rows in groups.values():
-                if record.keeps_one():
-                    record.add_rows(cell, rows)
+    def _cell(self, env: TrainerEnv) -> Cell:
+        """Return the env's cell in the record. Evaluations have one of their own."""
+        if self.trainer.model.training:
+            return env.cell
+        names = {"id": f"{env.name} evaluation".strip(), "env": f"{env.cell.env} (evaluation)"}
+        return env.cell.model_copy(update={**names, "policy": "evaluation"})
 
 
-def _settle(rows: list[list[float]], column: int, weight: float, quits: list[bool]) -> None:
-    """One function's values for one group. trl counts a missing one as 0."""
+def _lower_quitters(rows: list[list[float]], column: int, weight: float, quits: list[bool]) -> None:
+    """Make one reward function's values for one group fair. trl counts a missing value as 0."""
     if all(math.isnan(row[column]) for row in rows):
         return
     sign = math.copysign(1, weight)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,11 +14,12 @@ from rollout_transports.errors import UsageError
 Rows = list[dict[str, Any]]
 
 _SUPPORTED = ("1.20", "1.21")
-_MEANS = ("metrics/", "episodes/steps", "episodes/reward")
+_IS_A_MEAN = re.compile("(^|/)(metrics/|episodes/steps|episodes/reward)")
 _RELEASE = ".".join(version("trl").split(".")[:2])
 
 
 def check_version() -> None:
+    """Raise `ImportError` unless the installed trl is a release that this file knows."""
     if _RELEASE not in _SUPPORTED:
         raise ImportError(
             f"rollout.trainers.trl works with trl {' and '.join(_SUPPORTED)}, and {_RELEASE} is "
@@ -33,39 +35,57 @@ def check_ranks(trainer: Any) -> None:
         )
 
 
-def check_sampling(trainer: Any) -> None:
-    """trl drops the sampling mask of any `rollout_func`, yet its own guards count on having it."""
+def check_sampling(trainer: Any, *, structured: bool = False) -> None:
+    """Refuse restricted sampling. trl corrects for it with a mask that no `rollout_func` gives."""
     if trainer.use_vllm and trainer.vllm_generation.return_sampling_mask:
         raise UsageError(
             "under vLLM, top_p, top_k and min_p would bias the gradient, because trl takes no "
             "sampling mask from a rollout_func; leave them unset in GRPOConfig, or use ToolEnvs"
+        )
+    if structured and (not trainer.use_vllm or needs_logprobs(trainer)):
+        raise UsageError(
+            "structured needs vLLM to hold replies to a schema, and trl's correction for vLLM "
+            "would then cancel the gradient; in GRPOConfig set use_vllm=True and "
+            "vllm_importance_sampling_correction=False, or leave structured out"
         )
 
 
 def generate(
     prompts: list[list[int]], trainer: Any
 ) -> tuple[list[list[int]], list[list[float]] | None]:
-    """One completion per prompt, by whichever engine the trainer is set up with."""
+    """Generate one completion for each prompt, with the engine that the trainer is set up with."""
     no_images: tuple[Any, ...] = (None, {}) if _RELEASE == "1.20" else (None,)
     completions, logprobs, _ = trainer._generate_single_turn(prompts, *no_images, num_generations=1)
     return completions, logprobs
 
 
-def stop_at(trainer: Any, stop_ids: Sequence[int]) -> None:
-    """trl adds the template's end of turn only for a dataset of chats, and we always send one."""
+def limit_turns(trainer: Any, stop_ids: Sequence[int], max_tokens: int | None) -> None:
+    """Make the trainer's engine end each turn at a stop id, or after `max_tokens`."""
     trainer.eos_token_ids = ends = list(dict.fromkeys([*trainer.eos_token_ids, *stop_ids]))
     if trainer.use_vllm:
         settings = trainer.vllm_generation.generation_kwargs
         settings["stop_token_ids"] = sorted({*ends, *(settings.get("stop_token_ids") or ())})
-    else:
-        given = trainer.generation_config.eos_token_id or ()
-        ends = sorted({*ends, *([given] if isinstance(given, int) else given)})
-        trainer.generation_config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = ends
+        if max_tokens:
+            own = settings.get("max_tokens") or trainer.max_completion_length
+            settings["max_tokens"] = min(max_tokens, own or max_tokens)
+        return
+    config = trainer.generation_config
+    given = config.eos_token_id or ()
+    ends = sorted({*ends, *([given] if isinstance(given, int) else given)})
+    config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = ends
+    if max_tokens:
+        most = min(max_tokens, config.max_new_tokens or max_tokens)
+        config.max_new_tokens = trainer.generation_kwargs["max_new_tokens"] = most
+
+
+def set_schema(trainer: Any, schema: Mapping[str, Any] | None) -> None:
+    """Make the trainer's vLLM hold every reply to a JSON schema."""
+    trainer.vllm_generation.generation_kwargs["structured_outputs"] = {"json": schema}
 
 
 @contextmanager
 def engine_awake(trainer: Any) -> Iterator[None]:
-    """trl 1.20 puts a colocated vLLM to sleep after every turn, which discards its weights."""
+    """Keep a colocated vLLM awake. trl 1.20 would drop its weights after every turn."""
     engine = trainer.vllm_generation if trainer.use_vllm and _RELEASE == "1.20" else None
     if not (engine and engine.mode == "colocate" and engine.enable_sleep_mode):
         yield
@@ -82,19 +102,20 @@ def engine_awake(trainer: Any) -> Iterator[None]:
 
 
 def needs_logprobs(trainer: Any) -> bool:
+    """Return whether the trainer corrects its loss with the sampler's logprobs."""
     return bool(trainer.use_vllm and trainer.vllm_importance_sampling_correction)
 
 
 def context_size(trainer: Any) -> float:
-    """The model's own limit, or the lower one that vLLM was given."""
+    """Return the size of the model's context, or the smaller one that vLLM was given."""
     limits = [getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)]
     if trainer.use_vllm:
         limits.append(trainer.args.vllm_max_model_length)
     return float(min(filter(None, limits), default=math.inf))
 
 
-def rows_of(prompts: Sequence[Any]) -> Rows:
-    """The dataset's rows behind these prompts, which trl does not give a `rollout_func`."""
+def dataset_rows(prompts: Sequence[Any]) -> Rows:
+    """Return the dataset's rows for these prompts, which trl does not give a `rollout_func`."""
     for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "_generate_and_score_completions":
             return list(frame.f_locals["inputs"])
@@ -102,7 +123,7 @@ def rows_of(prompts: Sequence[Any]) -> Rows:
 
 
 def watch_rows(loop: Any) -> dict[int, dict[str, Any]]:
-    """Fills with the dataset's row of each group that the async loop begins."""
+    """Return a dict that gains the dataset's row for each group that the async loop begins."""
     rows, repeat = dict[int, dict[str, Any]](), loop._repeat_iterator
 
     def repeat_iterator() -> Iterator[tuple[int, int, Any]]:
@@ -116,7 +137,7 @@ def watch_rows(loop: Any) -> dict[int, dict[str, Any]]:
 
 
 async def served_context_size(loop: Any) -> float:
-    """Of the async loop's vLLM server, unless the loop generates in some other way."""
+    """Return the context size of the async loop's vLLM server, or infinity if it uses none."""
     from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
 
     if type(loop).generate_one_turn is not AsyncRolloutLoop.generate_one_turn:
@@ -131,14 +152,15 @@ async def served_context_size(loop: Any) -> float:
     return float(max(filter(None, (e.get("max_model_len") for e in models)), default=math.inf))
 
 
-def fit_turns(loop: Any, context: float) -> None:
-    """trl always asks for `max_completion_length` tokens, which vLLM may refuse as too many."""
+def limit_async_turns(loop: Any, context: float, max_tokens: float) -> None:
+    """Make the async loop ask for no more than `max_tokens`, nor than the context has left."""
     post = loop._post
 
     def fitted(path: str, payload: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if prompt := payload.get("prompt") or payload.get("token_ids"):
             sampling = payload.get("sampling_params", payload)
-            sampling["max_tokens"] = int(min(sampling["max_tokens"], context - len(prompt)))
+            most = min(sampling["max_tokens"], max_tokens, context - len(prompt))
+            sampling["max_tokens"] = int(most)
         return post(path, payload, *args, **kwargs)
 
     loop._post = fitted
@@ -150,8 +172,8 @@ def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
 
 
 def push_metrics(loop: Any, metrics: Mapping[str, float]) -> None:
-    """trl would sum a user's `word_count` for its name, but it always averages a pair."""
-    pairs = {name: (value, 1.0) for name, value in metrics.items() if name.startswith(_MEANS)}
+    """Log the async loop's metrics. A mean goes as a pair, or trl would sum one named `*_count`."""
+    pairs = {name: (value, 1.0) for name, value in metrics.items() if _IS_A_MEAN.search(name)}
     loop._push_metrics({**metrics, **pairs})
 
 
@@ -175,9 +197,9 @@ def around_rewards(
 
 
 def around_tool_batches(
-    trainer: Any, note: Callable[[Rows], None], failed: Callable[[], Sequence[bool]]
+    trainer: Any, prepare: Callable[[Rows], Rows], failed: Callable[[], Sequence[bool]]
 ) -> None:
-    """Show `note` all the rows, which trl resets one at a time, and then mask the failed ones.
+    """Pass each batch's rows through `prepare` before it is played, and mask failed ones after.
 
     Their advantage is 0 already, but a KL or entropy term would still train on their tokens, and
     the count that the loss is divided by would include them.
@@ -185,8 +207,7 @@ def around_tool_batches(
     play = trainer._generate_and_score_completions
 
     def generate_and_score(rows: Rows) -> Any:
-        note(rows)
-        batch = play(rows)
+        batch = play(prepare(rows))
         batch["tool_mask"][[row for row, flag in enumerate(failed()) if flag]] = 0
         trained = (batch["completion_mask"] * batch["tool_mask"]).sum()
         batch["num_items_in_batch"] = trainer.accelerator.gather(trained).sum()
@@ -195,19 +216,27 @@ def around_tool_batches(
     trainer._generate_and_score_completions = generate_and_score
 
 
-def show_tools(trainer: Any, kind: type, schemas: Mapping[str, dict[str, Any]]) -> None:
-    """Put these schemas in the prompt, for the methods of `kind` that have their names.
+def env_type_of(trainer: Any, row: Mapping[str, Any]) -> type | None:
+    """Return the class of the env that trl will give a row, since it may have several factories."""
+    envs = trainer._environment_pool.get(
+        row.get("environment") if trainer._multi_environment else None
+    )
+    return type(envs[0]) if envs else None
+
+
+def show_tools(trainer: Any, env_type: type, schemas: Mapping[str, dict[str, Any]]) -> None:
+    """Put these schemas in the prompt, for the methods of `env_type` that have their names.
 
     trl would make them from type hints, which cannot hold nested models, bounds or defaults.
     """
     for tools in trainer._env_tools.values():
         for place, tool in enumerate(tools):
-            if type(getattr(tool, "__self__", None)) is kind:
+            if type(getattr(tool, "__self__", None)) is env_type:
                 tools[place] = schemas[tool.__name__]
 
 
 def calling_trainer() -> Any:
-    """The `GRPOTrainer` that is calling an `environment_factory`, which trl does not tell it."""
+    """Return the `GRPOTrainer` that is calling an `environment_factory`, from the stack."""
     from trl import GRPOTrainer
 
     owners = (frame.f_locals.get("self") for frame, _ in walk_stack(inspect.currentframe()))

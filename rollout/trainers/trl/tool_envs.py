@@ -1,4 +1,4 @@
-"""The env as tools, for `GRPOTrainer`'s `environment_factory`."""
+"""Offers an env to the model as tools, through `GRPOTrainer`'s `environment_factory`."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -10,41 +10,63 @@ from rollout_envs.adapters.adapter import action_schema
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import PoolTimeout, UsageError
 
-from ...agents.action_spec import Briefing, briefing_for
-from ...agents.actions import looks_like_a_call
-from ...agents.presenter import require_some_text
+from ...agents.action_spec import ActionSpec, fetch_action_spec
+from ...agents.actions import CALL_TOOLS_OR_ANSWER, looks_like_a_call
+from ...agents.chat import opening_messages
+from ...agents.presenter import Presenter
+from ...collection.mix import Mix
 from ...episodes.driven import Driven
-from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Job, Step
+from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Step
 from ...episodes.policy import EnvInfo
 from ...episodes.rules import is_left_out, training_reward
 from ...episodes.runner import PoolRunner
+from ...options import accepts
 from ...pool.pool import Pool
 from ...pool.targets import Targets
-from ..bridge import Connection, Hook, connected
-from ..prompts import dataset, task_in
+from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
+from ..connection import PromptJob
+from ..prompts import dataset, messages_of, task_in
 from . import shim
 from .batches import Batches
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
-_GIVE_AN_ADAPTER = "give an adapter whose `render` shows what the model may see"
+_UNSUPPORTED = UNSUPPORTED | dict.fromkeys(
+    (
+        *("history", "thinking", "plain_text", "structured", "max_chars", "native_tools"),
+        *("reprompts", "restarts", "max_tokens", "episode_tokens", "context_tokens"),
+    ),
+    "trl runs the chat of an environment_factory itself; use Rollouts",
+)
 
 
 def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    trls_own = ("prompt", "environment")
-    columns = {key: row[key] for key in row if key not in trls_own and row[key] is not None}
+    """Return the task that `dataset` stored in the prompt, or else the row's other columns."""
+    reserved = ("prompt", "environment")
+    columns = {key: row[key] for key in row if key not in reserved and row[key] is not None}
     return task_in(row.get("prompt", "")) or columns
 
 
-class ToolEnvs(Hook):
-    """Pass it as `environment_factory`. It scores its episodes, so no reward function is needed.
+class ToolEnvs(Bridge):
+    """An env as tools, to pass as `environment_factory`. It needs no reward function.
 
     The tools are an MCP env's own, or one for each model of a union, or else one `act` with the
-    action's fields. `task` maps a dataset row to reset arguments; by default they are what
-    `dataset` put in the prompt, or else the other columns. The other options, and the errors, are
-    those of `Rollouts`.
+    action's fields.
+
+    Args:
+        endpoints: As for `Pool`.
+        task: Maps a dataset's row to reset arguments. By default they are what `dataset` stored in
+            the prompt, or else the other columns.
+        **options: As for `Rollouts`, less those for the turns, which trl takes itself. A
+            `template` applies to the first observation, since the rest are tools' results.
+
+    Raises:
+        UsageError: An argument is bad.
     """
 
+    _unsupported = _UNSUPPORTED
+
+    @accepts(*OPTIONS, without=_UNSUPPORTED)
     def __init__(
         self,
         endpoints: Targets,
@@ -52,27 +74,32 @@ class ToolEnvs(Hook):
         task: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _task_in_row,
         **options: Any,
     ) -> None:
-        # No restarts: trl will already have shown the model the first attempt.
-        super().__init__(endpoints, 0, task=task, **options)
+        if isinstance(endpoints, Mix):
+            raise UsageError(
+                "ToolEnvs has the tools of one env; give trl a dict of ToolEnvs and a dataset with "
+                "an environment column, or give the Mix to Rollouts"
+            )
+        super().__init__(endpoints, task=task, **options)
 
-    dataset = staticmethod(dataset)
+    dataset = DatasetMethod(dataset)
 
     def __call__(self) -> "ToolEnv":
         if (trainer := shim.calling_trainer()) is None:
             raise UsageError(
                 "this is an environment_factory for GRPOTrainer; the async one takes a RolloutLoop"
             )
-        if self._met is None or self._met.trainer is not trainer:
-            connection = connected(self)
-            self._met = _Batch(self, trainer, connection.thread.run(_briefing, connection.pool))
-        batch: _Batch = self._met
-        return batch.kind(batch)
+        if self._trainer_state is None or self._trainer_state.trainer is not trainer:
+            connection = self.connect()
+            spec = connection.thread.run(_action_spec, connection.envs[""].pool)
+            self._trainer_state = _ToolBatches(self, trainer, spec)
+        batches: _ToolBatches = self._trainer_state
+        return batches.env_type(batches)
 
 
 class ToolEnv:
-    """One row's env. trl turns each public method into a tool, so there are no others."""
+    """The env of one row. trl makes a tool of each public method, so helpers must be private."""
 
-    def __init__(self, batch: "_Batch") -> None:
+    def __init__(self, batch: "_ToolBatches") -> None:
         self._batch = batch
         self._driven = Driven[Episode]()  # a runner plays it, with a policy that waits for a call
         self._driven.question = Episode({})
@@ -80,13 +107,14 @@ class ToolEnv:
 
     @property
     def episode(self) -> Episode:
-        """For reward functions, which get these objects as `environments`. It is scored by then."""
+        """The row's episode. It is scored by the time a reward function gets `environments`."""
         return self._driven.result or self._driven.question
 
     def reset(self, /, **row: Any) -> str:
         self._batch.reset_all()
-        first = self.episode.first
-        text = self._batch.render(first.observation) if first else _OVER
+        text = (
+            str(self._batch.presenter.user_turn(self.episode, 0)) if self.episode.first else _OVER
+        )
         content = row.get("prompt", [{}])[-1].get("content")
         return f"\n\n{text}" if content else text
 
@@ -98,54 +126,64 @@ class ToolEnv:
         if self._batch.error is not None:
             return _OVER
         try:
-            run = connected(self._batch.hook).thread.run
+            run = self._batch.bridge.connect().thread.run
             limiter = anyio.CapacityLimiter(1)
             steps, over = await anyio.to_thread.run_sync(run, self._step, action, limiter=limiter)
-            texts = [self._batch.render(step.observation) for step in steps]
+            texts = [self._batch.presenter.show(step.observation)[0] for step in steps]
         except Exception as error:
             self._batch.error = self._batch.error or error
             return _OVER
         return "\n\n".join(texts + [_OVER] * over)
 
     async def _step(self, action: Any) -> tuple[list[Step], bool]:
-        """The step that the action made, if any, and whether the episode is over."""
+        """Play an action. Return the step that it made, if any, and whether the episode is over."""
         async with self._one_call:
             before = len(self.episode.steps)
             await self._driven.answer(action)
             return self.episode.steps[before:], self._driven.result is not None
 
 
-class _Batch(Batches):
-    """The envs of one trainer, of which a whole batch is in play at once."""
+class _ToolBatches(Batches):
+    """Starts and ends the episodes of one trainer's batches. A whole batch is in play at once."""
 
-    def __init__(self, envs: ToolEnvs, trainer: Any, briefing: Briefing) -> None:
+    def __init__(self, envs: ToolEnvs, trainer: Any, spec: ActionSpec) -> None:
         super().__init__(envs, trainer)
-        self._briefing = briefing
-        tools = tools_in(briefing)
+        self._has_tools, tools = spec.tools is not None, tools_in(spec)
         methods = {name: tool.method(name, ToolEnv._act) for name, tool in tools.items()}
-        self.kind: type[ToolEnv] = type("env", (ToolEnv,), methods)
+        self.env_type: type[ToolEnv] = type("env", (ToolEnv,), methods)
+        self.presenter = Presenter(spec.adapter, envs.settings.model)
         self._schemas = {name: tool.schema(name) for name, tool in tools.items()}
         self.error: Exception | None = None  # the first that a tool call of this batch met
-        self._rows: list[dict[str, Any]] = []
-        self._playing: dict[ToolEnv, Job] = {}
-        self.render = briefing.adapter.render
-        shim.around_tool_batches(trainer, self._expect, self._failed)
-        shim.around_rewards(trainer, self._finish, self._settle)
+        self._unstarted: shim.Rows = []
+        self._playing: dict[ToolEnv, PromptJob] = {}
+        shim.around_tool_batches(trainer, self._prepare, self._failed)
+        shim.around_rewards(trainer, self._finish, self._after_rewards)
 
     def reset_all(self) -> None:
-        """The first call of a batch resets all of its envs together."""
-        rows, self._rows = self._rows, []
+        """Reset all the batch's envs together, at the first call. trl resets one at a time."""
+        rows, self._unstarted = self._unstarted, []
         if not rows:
             return
-        connection = connected(self.hook)
-        self.begin()
+        self.begin(len(rows))
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
-            if type(env) is self.kind:
-                task, env._driven = connection.task_for(row), Driven()
-                self._playing[env] = self.job(index, len(rows), task, row.get("prompt"))
-        connection.thread.run(_start_all, connection, self._playing)
-        for first in filter(None, (env.episode.first for env in self._playing)):
-            require_some_text(first.observation, self._briefing.adapter, _GIVE_AN_ADAPTER)
+            if type(env) is self.env_type:
+                task, env._driven = self.bridge.settings.task_for(row), Driven()
+                self._playing[env] = self.job(index, row.get("prompt", ""), row, task)
+        self.bridge.connect().thread.run(_start_all, self._playing)
+
+    def _prepare(self, rows: shim.Rows) -> shim.Rows:
+        """Keep a new batch's rows for `reset_all`, and return them with the system message."""
+        self._abandon()  # a batch that was interrupted
+        self._unstarted, self.error = rows, None
+        shim.show_tools(self.trainer, self.env_type, self._schemas)  # trl has listed them by now
+        options = self.bridge.settings.model
+        text = CALL_TOOLS_OR_ANSWER if options.instructions is None else options.instructions
+        return [
+            {**row, "prompt": opening_messages(options, text, messages_of(row.get("prompt", "")))}
+            if shim.env_type_of(self.trainer, row) is self.env_type
+            else row
+            for row in rows
+        ]
 
     def _finish(self, completions: list[Any], ids: list[list[int]]) -> None:
         """End and score all of the batch's episodes."""
@@ -153,17 +191,17 @@ class _Batch(Batches):
             self._abandon()
             raise self.error
         if self._playing:
-            connection = connected(self.hook)
-            for env, said, written in zip(self.trainer.environments, completions, ids, strict=True):
-                if type(env) is self.kind:
-                    connection.thread.run(env._step, self._ending(said[-1], written))
+            run = self.bridge.connect().thread.run
+            for env, chat, written in zip(self.trainer.environments, completions, ids, strict=True):
+                if type(env) is self.env_type:
+                    run(env._step, self._ending(chat[-1], written))
             episodes, jobs = [each.episode for each in self._playing], [*self._playing.values()]
             self._playing = {}
-            connection.thread.run(side_by_side, map(connection.scoring.apply, episodes))
+            run(side_by_side, map(jobs[0].env.scoring.apply, episodes))
             self.end(jobs, episodes)
 
     def _ending(self, last: Mapping[str, Any], written: list[int]) -> EndEpisode:
-        """An answer, or a forfeit if trl cut the chat short or the reply is empty or malformed."""
+        """Return the model's answer, or a forfeit if its last reply is cut, empty or malformed."""
         is_whole = bool(written) and written[-1] in self.trainer.eos_token_ids
         is_plain = last.get("role") == "assistant" and not last.get("tool_calls")
         text = (last.get("content") or "").strip()
@@ -171,41 +209,38 @@ class _Batch(Batches):
             return Answered(text, Decision(None, info={"text": text}))
         return EndEpisode("the model gave neither a tool call nor an answer", Decision(None))
 
-    def _settle(self, rows: object, completions: object, rewards: Any) -> Any:
-        connection = connected(self.hook)
-        connection.has_tools = self._briefing.tools is not None
-        connection.reads_answers |= len(self.trainer.reward_funcs) > 1
-        return self.settle(rewards, self._episodes())
+    def _after_rewards(self, rows: object, completions: object, rewards: Any) -> Any:
+        connection = self.bridge.connect()
+        connection.envs[""].has_tools = self._has_tools
+        connection.note_reward_functions(len(self.trainer.reward_funcs) > 1)
+        return self.make_fair(rewards, self._episodes())
 
     def _abandon(self) -> None:
         while self._playing:
-            connected(self.hook).thread.run(self._playing.popitem()[0]._driven.aclose)
-
-    def _expect(self, rows: list[dict[str, Any]]) -> None:
-        self._abandon()  # a batch that was interrupted
-        self._rows, self.error = rows, None
-        shim.show_tools(self.trainer, self.kind, self._schemas)  # trl has listed them by now
+            self.bridge.connect().thread.run(self._playing.popitem()[0]._driven.aclose)
 
     def _episodes(self) -> list[Episode | None]:
-        return [e.episode if type(e) is self.kind else None for e in self.trainer.environments]
+        return [e.episode if type(e) is self.env_type else None for e in self.trainer.environments]
 
     def _failed(self) -> list[bool]:
         return [each is not None and is_left_out(each) for each in self._episodes()]
 
 
-async def _start_all(connection: Connection, jobs: Mapping[ToolEnv, Job]) -> None:
-    await _make_room(connection.pool, len(jobs))
+async def _start_all(jobs: Mapping[ToolEnv, PromptJob]) -> None:
+    """Play each job up to the point where it waits for the model's first call."""
+    env = next(iter(jobs.values())).env
+    await _require_room(env.pool, len(jobs))
     starts = [
-        env._driven.start(PoolRunner(connection.pool, env._driven.ask, connection.rules).play(job))
-        for env, job in jobs.items()
+        each._driven.start(PoolRunner(env.pool, each._driven.ask, env.rules).play(job.job))
+        for each, job in jobs.items()
     ]
     for error in await asyncio.gather(*starts, return_exceptions=True):
         if error is not None:
             raise error
 
 
-async def _make_room(pool: Pool, count: int) -> None:
-    """Fail now if the batch cannot fit. Else its sockets stay open for the resets that follow."""
+async def _require_room(pool: Pool, count: int) -> None:
+    """Fail now if the batch cannot fit. If it can, its sockets stay open for the resets."""
     try:
         async with pool.sessions(count):
             pass
@@ -217,9 +252,11 @@ async def _make_room(pool: Pool, count: int) -> None:
         ) from None
 
 
-async def _briefing(pool: Pool) -> Briefing:
+async def _action_spec(pool: Pool) -> ActionSpec:
+    """Fetch the env's actions. The server's schema is not asked for if the adapter has one."""
+
     async def schema() -> dict[str, Any] | None:
         known = action_schema(pool.adapter, None).get("properties")
         return None if known else await pool.schema()
 
-    return await briefing_for(EnvInfo(pool.adapter, schema, pool), pool.adapter, {})
+    return await fetch_action_spec(EnvInfo(pool.adapter, schema, pool), pool.adapter, {})

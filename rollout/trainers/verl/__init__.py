@@ -1,11 +1,11 @@
-"""verl's V1 trainer on a pool.
+"""Trains on an env with verl's V1 trainer.
 
-`RolloutManager` runs in the trainer's process, and puts a `Player` in each agent-loop worker.
+`RolloutManager` runs in the trainer's process, and puts a `GroupPlayer` in each agent-loop worker.
 """
 
-from ..extras import require
+from .. import require_library
 
-require("verl", extra="verl")
+require_library("verl", extra="verl")
 
 from .manager import RolloutManager, Rollouts  # noqa: E402
 

@@ -1,9 +1,10 @@
 """The trainer's side: it refuses settings that would spoil a reward, and raises workers' errors."""
 
-import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import ray
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
@@ -11,72 +12,50 @@ from verl.utils.tensordict_utils import assign_non_tensor_data
 
 from rollout_transports.errors import UsageError
 
-from ...episodes.rules import RESTARTS
+from ...collection.mix import Mix
+from ...options import ModelOptions, accepts
 from ...pool.targets import Targets
-from ..player import AgentHook
-from ..prompts import dataset
-from . import worker as player
+from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
+from ..connection import ConnectionSettings
+from ..prompts import dataset, task_in
+from . import worker
 
 
-class Rollouts(AgentHook):
+@wraps(dataset)
+def _dataset(*arguments: Any, **options: Any) -> Any:
+    rows = dataset(*arguments, **options)
+    return rows.add_column("data_source", [worker.NAME] * len(rows))
+
+
+class Rollouts(Bridge):
     """The env of a `RolloutManager`. Each of verl's agent-loop workers opens a pool of its own.
 
+    Save its `dataset` with `to_parquet`, for `data.train_files`.
+
     Args:
-        endpoints: As for `Pool`.
-        restarts: As for `collect`.
-        **options: As for `rollout.trainers.trl.Rollouts` in a `RolloutLoop`.
+        endpoints: As for `Pool`, or a `Mix` of pools that need not be open.
+        task: Maps a prompt to reset arguments, for a dataset that `dataset` did not make.
+        **options: As for `rollout.trainers.trl.Rollouts`.
+
+    Raises:
+        UsageError: An argument is bad.
     """
 
-    def __init__(self, endpoints: Targets, *, restarts: int = RESTARTS, **options: Any) -> None:
-        super().__init__(endpoints, restarts, **options)
+    @accepts(*OPTIONS, without=UNSUPPORTED)
+    def __init__(
+        self,
+        endpoints: Targets | Mix,
+        *,
+        task: Callable[[Any], Mapping[str, Any]] = task_in,
+        **options: Any,
+    ) -> None:
+        super().__init__(endpoints, task=task, **options)
 
-    @staticmethod
-    def dataset(tasks: Iterable[Mapping[str, Any]], *, prompt: str = "", system: str = "") -> Any:
-        """A `Dataset` with one row per task. Save it with `to_parquet`, for `data.train_files`.
-
-        `prompt` comes before the env's own text, and `system` is a system message.
-        """
-        rows = dataset(tasks, prompt=prompt, system=system)
-        return rows.add_column("data_source", [player.NAME] * len(rows))
-
-    def _for_worker(self, name: str) -> Self:
-        """A copy that stores its episodes in a subdirectory, since a record has only one writer."""
-        own = copy.copy(self)
-        own._out = None if self._out is None else Path(self._out, name)
-        return own
-
-    def _check(self, config: Any) -> None:
-        rollout, agent = config.actor_rollout_ref.rollout, self._agent
-        if not config.trainer.use_v1:
-            raise UsageError(
-                "verl's legacy trainer cannot leave a failed episode out of its group's baseline; "
-                "set trainer.use_v1=True"
-            )
-        if config.reward.reward_model.enable:
-            raise UsageError(
-                "an episode has one reward, which is its score; set "
-                "reward.reward_model.enable=False, and call the reward model from score="
-            )
-        if rollout.enable_rollout_routing_replay:
-            raise UsageError(
-                "episodes do not keep their routed experts; set "
-                "actor_rollout_ref.rollout.enable_rollout_routing_replay=False"
-            )
-        if (agent.episode_tokens or 0) > rollout.response_length:
-            raise UsageError(
-                f"episode_tokens is over data.max_response_length ({rollout.response_length:,}); "
-                "raise that, or leave episode_tokens out"
-            )
-        has_several_rows = agent.history is not None or agent.thinking == "strip"
-        if has_several_rows and config.algorithm.adv_estimator != "grpo":
-            raise UsageError(
-                "history and thinking='strip' give an episode several rows, which only verl's grpo "
-                "counts as one; leave them out, or set algorithm.adv_estimator=grpo"
-            )
+    dataset = DatasetMethod(_dataset)
 
 
 class RolloutManager(AgentLoopManagerTQ):
-    """Subclass it with `env = Rollouts(...)`, and name that as verl's `agent_loop_manager_class`.
+    """verl's `agent_loop_manager_class`. Subclass it with `env = Rollouts(...)`.
 
     Raises `UsageError` if there is no `env`, or if a setting of verl's would spoil the rewards.
     """
@@ -87,25 +66,67 @@ class RolloutManager(AgentLoopManagerTQ):
         super().__init__(*args, **kwargs)
         if not isinstance(getattr(self, "env", None), Rollouts):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
-        self.env._check(self.config)
+        _check_config(self.config, self.env.settings.model)
         self._installed = False
 
     def generate_sequences(self, prompts: Any) -> None:
         """Start a batch. Raises what should stop the training, which a worker would only log."""
-        workers = {f"worker-{at}": it.__ray_call__ for at, it in enumerate(self.agent_loop_workers)}
+        calls = [each.__ray_call__ for each in self.agent_loop_workers]
         if not self._installed:
             installs = [
-                call.remote(player.install, self.env._for_worker(name), at, len(workers))
-                for at, (name, call) in enumerate(workers.items())
+                call.remote(worker.install, self._settings_for(index), index, len(calls))
+                for index, call in enumerate(calls)
             ]
             ray.get(installs)
             self._installed = True
-        reports = ray.get([call.remote(player.report) for call in workers.values()])
-        # verl has no place in its log for an agent loop's figures.
-        for name, figures in zip(workers, reports, strict=True):
-            if figures.get("episodes/count"):
-                print(name, *(f"{key}:{value:g}" for key, value in figures.items()), sep=" - ")
+        # verl has no place in its log for an agent loop's metrics.
+        for index, metrics in enumerate(ray.get([call.remote(worker.report) for call in calls])):
+            if any(metrics[key] for key in metrics if key.endswith("episodes/count")):
+                print(f"worker-{index}", *(f"{k}:{v:g}" for k, v in metrics.items()), sep=" - ")
         if "agent_name" not in prompts:
-            assign_non_tensor_data(prompts, "agent_name", player.NAME)
-        assign_non_tensor_data(prompts, player.VALIDATING, "validate" in prompts)
+            assign_non_tensor_data(prompts, "agent_name", worker.NAME)
+        assign_non_tensor_data(prompts, worker.VALIDATING, "validate" in prompts)
         super().generate_sequences(prompts)
+
+    def _settings_for(self, index: int) -> ConnectionSettings:
+        """Give a worker a subdirectory of `out`, since a record has only one writer."""
+        out = self.env.settings.out
+        return replace(self.env.settings, out=None if out is None else Path(out, f"worker-{index}"))
+
+
+def _check_config(config: Any, options: ModelOptions) -> None:
+    """Raise `UsageError` for a setting of verl's that would spoil the rewards or the gradient."""
+    rollout = config.actor_rollout_ref.rollout
+    if not config.trainer.use_v1:
+        raise UsageError(
+            "verl's legacy trainer cannot leave a failed episode out of its group's baseline; "
+            "set trainer.use_v1=True"
+        )
+    if config.reward.reward_model.enable:
+        raise UsageError(
+            "an episode has one reward, which is its score; set "
+            "reward.reward_model.enable=False, and call the reward model from score="
+        )
+    if rollout.enable_rollout_routing_replay:
+        raise UsageError(
+            "episodes do not keep their routed experts; set "
+            "actor_rollout_ref.rollout.enable_rollout_routing_replay=False"
+        )
+    if (options.episode_tokens or 0) > rollout.response_length:
+        raise UsageError(
+            f"episode_tokens is over data.max_response_length ({rollout.response_length:,}); "
+            "raise that, or leave episode_tokens out"
+        )
+    has_several_rows = options.history is not None or options.thinking == "strip"
+    if has_several_rows and config.algorithm.adv_estimator != "grpo":
+        raise UsageError(
+            "history and thinking='strip' give an episode several rows, which only verl's grpo "
+            "counts as one; leave them out, or set algorithm.adv_estimator=grpo"
+        )
+    correction = config.algorithm.get("rollout_correction") or {}
+    corrects = any(map(correction.get, ("rollout_is", "rollout_rs", "bypass_mode")))
+    if options.structured and (corrects or rollout.name not in ("vllm", "sglang")):
+        raise UsageError(
+            "structured needs vLLM or SGLang, and logprobs under a schema are not the model's own; "
+            "use one of those with no algorithm.rollout_correction, or leave structured out"
+        )

@@ -1,9 +1,14 @@
-"""A worker's side: it plays each group whole, since who is trained on depends on who is left."""
+"""Plays episodes in one of verl's agent-loop workers.
+
+verl asks for one episode at a time, but each group is played whole, because a member's reward and
+whether it is trained on depend on the others.
+"""
 
 import asyncio
+import importlib
 import itertools
+import json
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -13,35 +18,42 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 from rollout_transports.concurrency import side_by_side
 from rollout_transports.errors import RolloutError
 
-from ...agents.chat_tokens import ChatTokens
+from ...agents.chat_tokens import ChatTokenizer
+from ...agents.token_model import SampleRequest
 from ...agents.tokens import training_rows
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
 from ...models.budget import ContextFull
-from ..player import AgentHook, PromptingThread, run_on
+from ..connection import Connection, ConnectionSettings
+from ..player import ThreadedPlayer, run_on
 
 NAME = "rollout"
 VALIDATING = "rollout_validating"
-_NEWEST = "max_global_steps"
+_NEWEST_VERSION = "max_global_steps"
 
-_player: "Player"  # verl builds a loop for each episode, so the process holds what they share
+_player: "GroupPlayer"  # verl builds a loop for each episode, so the process holds what they share
 
 
-def install(worker: Any, env: AgentHook, place: int, workers: int) -> None:
+def install(worker: Any, settings: ConnectionSettings, index: int, workers: int) -> None:
+    """Open the pools in one of verl's workers, and register the agent loop there."""
     global _player
-    _player = Player(worker, env)
-    _player.group_numbers = itertools.count(place, workers)  # so that no two get the same deals
+    _player = GroupPlayer(worker, settings)
+    # No two workers share a group number, which picks a hosted env's problem.
+    _player.group_numbers = itertools.count(index, workers)
     register(NAME)(Loop)
 
 
 def report(worker: Any) -> dict[str, float]:
+    """Return the worker's metrics, or raise the error that should stop the training."""
     _player.check()
     return _player.connection.thread.call(_player.connection.metrics)
 
 
 class Loop(AgentLoopBase):
+    """The agent loop that verl builds for each episode."""
+
     def __init__(self, **given: Any) -> None:
-        """The base's would build a tokenising helper for each episode, and we use none."""
+        """Skip the base class's, which builds a tokenising helper that is not used here."""
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[Any]:
         group = await _player.group_of(row, sampling_params)
@@ -57,23 +69,27 @@ class Loop(AgentLoopBase):
         return [] if is_left_out(episode) else _outputs(episode)
 
 
-class Player(PromptingThread):
-    def __init__(self, worker: Any, env: AgentHook) -> None:
+class GroupPlayer(ThreadedPlayer):
+    """Plays the groups of one of verl's workers, with that worker's tokenizer and servers."""
+
+    def __init__(self, worker: Any, settings: ConnectionSettings) -> None:
         model, self.rollout = worker.model_config, worker.rollout_config
         ends = getattr(model.generation_config, "eos_token_id", None)
         ends = [worker.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         templated = worker.tokenizer if worker.tokenizer.chat_template else worker.processor
         options = worker.config.data.get("apply_chat_template_kwargs")
-        tokens = ChatTokens(templated or worker.tokenizer, ends, options)
+        tokenizer = ChatTokenizer(templated or worker.tokenizer, ends, options)
         served = self.rollout.max_model_len or get_max_position_embeddings(model.hf_config)
         # SGLang keeps one place free.
-        context_size = min(served - 1, self.rollout.prompt_length + self.rollout.response_length)
-        super().__init__(env, tokens, context_size)
+        row_tokens = self.rollout.response_length
+        self.context_size: int = min(served - 1, self.rollout.prompt_length + row_tokens)
+        super().__init__(Connection(settings).open_on_thread(), tokenizer, row_tokens)
         self.client = worker.llm_client
         self._sizes: Counter[str] = Counter()
         self._playing: dict[str, asyncio.Task[list[Episode]]] = {}
 
     async def group_of(self, row: dict[str, Any], sampling: dict[str, Any]) -> list[Episode]:
+        """Return the episodes of a row's group, which is played once for all who ask."""
         self.check()
         self._sizes[uid := row["uid"]] += 1
         await asyncio.sleep(0)  # verl starts a group's members at once, so now all are counted
@@ -86,57 +102,61 @@ class Player(PromptingThread):
     async def _play(
         self, row: dict[str, Any], size: int, sampling: Any, loop: asyncio.AbstractEventLoop
     ) -> list[Episode]:
-        connection = self.connection
-        prompt, number = list(row["raw_prompt"]), next(self.group_numbers)
+        connection, number = self.connection, next(self.group_numbers)
         version = int(row["global_steps"]) - 1  # step 1 is played by the weights of step 0
         if not row[VALIDATING]:
-            connection.record.go_on_from(connection.cell, version)
-        jobs = [self.job(prompt, row, number, at, size, row["uid"]) for at in range(size)]
-        budget = self.rollout.response_length
-        group = await side_by_side(
-            self.play(job, prompt, _Sampler(self, sampling, loop), budget) for job in jobs
-        )
-        connection.settle(group)
+            connection.set_version(version)
+        prompt, key = list(row["raw_prompt"]), [row["uid"]]
+        jobs = [
+            connection.job(prompt, row, group=number, sample=each, group_size=size, seed_key=key)
+            for each in range(size)
+        ]
+        group = await side_by_side(self.play(job, _Sampler(self, sampling, loop)) for job in jobs)
+        jobs[0].env.settle(group)
         if not row[VALIDATING]:
-            connection.record.add(connection.cell, jobs[0], group, version)
+            connection.store(jobs[0], group, version)
         return group
 
 
 class _Sampler:
-    """Of one episode, whose turns go to one server, for its cache."""
+    """The `Sampler` of one episode. Its id keeps its turns on one server, for the prefix cache."""
 
-    def __init__(self, player: Player, sampling: Any, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, player: GroupPlayer, sampling: Any, loop: asyncio.AbstractEventLoop) -> None:
         self._player, self._sampling, self._loop, self._id = player, sampling, loop, uuid4().hex
 
     async def context_size(self) -> float:
         return self._player.context_size
 
-    async def generate(
-        self, prompt: list[int], room: float, episode: Episode, stop_ids: Sequence[int]
-    ) -> Turn:
-        player = self._player
-        if not episode.turns and len(prompt) > player.rollout.prompt_length:
+    async def generate(self, request: SampleRequest) -> Turn:
+        player, prompt = self._player, request.prompt
+        if not request.episode.turns and len(prompt) > player.rollout.prompt_length:
             raise ContextFull(
                 f"the first prompt has {len(prompt):,} tokens with the env's text, and "
                 f"data.max_prompt_length is {player.rollout.prompt_length:,}; raise that"
             )
-        sampling = {**self._sampling, "max_tokens": int(room), "stop_token_ids": list(stop_ids)}
+        sampling = {**self._sampling, "stop_token_ids": list(request.stop_ids)}
+        sampling["max_tokens"] = int(request.max_tokens)
+        if request.schema and player.rollout.name == "sglang":
+            sampling["json_schema"] = json.dumps(request.schema)
+        elif request.schema:
+            vllm = importlib.import_module("vllm.sampling_params")
+            sampling["structured_outputs"] = vllm.StructuredOutputsParams(json=request.schema)
         asking = player.client.generate(self._id, prompt_ids=prompt, sampling_params=sampling)
-        drawn = await run_on(self._loop, asking)
-        if not drawn.token_ids or drawn.stop_reason in ("aborted", "abort"):
+        output = await run_on(self._loop, asking)
+        if not output.token_ids or output.stop_reason in ("aborted", "abort"):
             raise RolloutError("verl's server gave up on a turn; see its log for why")
         return Turn(
-            completion_ids=drawn.token_ids,
-            logprobs=drawn.log_probs or None,
-            policy_version=drawn.extra_fields.get("min_global_steps"),
-            extra={_NEWEST: drawn.extra_fields.get(_NEWEST)},
+            completion_ids=output.token_ids,
+            logprobs=output.log_probs or None,
+            policy_version=output.extra_fields.get("min_global_steps"),
+            extra={_NEWEST_VERSION: output.extra_fields.get(_NEWEST_VERSION)},
         )
 
 
 def _outputs(episode: Episode) -> list[Any]:
-    """verl takes the last row's reward as the episode's, and shares its advantage with the rest."""
-    figures = {f"metrics/{name}": value for name, value in episode.metrics.items()}
-    figures["episodes/unfinished"] = float(episode.outcome == "truncated")
+    """Return an episode's rows. verl gives all of them the advantage of the last."""
+    metrics = {f"metrics/{name}": value for name, value in episode.metrics.items()}
+    metrics["episodes/unfinished"] = float(episode.outcome == "truncated")
     return [
         AgentLoopOutput(
             prompt_ids=row.prompt_ids,
@@ -147,9 +167,9 @@ def _outputs(episode: Episode) -> list[Any]:
             num_turns=2 * len(episode.turns),
             metrics={},
             extra_fields={
-                "reward_extra_info": figures,
+                "reward_extra_info": metrics,
                 "min_global_steps": episode.turns[0].policy_version,
-                _NEWEST: episode.turns[-1].extra[_NEWEST],
+                _NEWEST_VERSION: episode.turns[-1].extra[_NEWEST_VERSION],
             },
         )
         for row in training_rows(episode)

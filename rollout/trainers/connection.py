@@ -1,0 +1,170 @@
+"""The open envs of a trainer: their pools, scoring and metrics, and the record of episodes."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from typing import Any, Self
+
+from rollout_transports.errors import UsageError
+from rollout_transports.loop_thread import LoopThread
+
+from ..collection.record import Record
+from ..collection.training_env import TrainingEnv
+from ..episodes.episode import Episode, Job
+from ..episodes.group import with_seed
+from ..episodes.rules import REWARD, ended_by_env
+from ..options import ModelOptions, PlayOptions
+from ..pool.context import PoolStats
+from ..pool.pool import Pool
+from ..pool.twins import Twins
+from .prompts import ENV, Prompt, carried_by
+
+
+@dataclass(frozen=True)
+class ConnectionSettings:
+    """All that a `Connection` is made from. It pickles, so that a worker can make its own."""
+
+    envs: Mapping[str, tuple[Callable[[], Pool], PlayOptions]]
+    """A function that makes each env's pool, and its options, by name. A lone env's is empty."""
+    model: ModelOptions
+    task_for: Callable[[Any], Mapping[str, Any]]
+    out: str | PathLike[str] | None
+    keep: float
+
+
+class TrainerEnv(TrainingEnv):
+    """One env under a language-model trainer, where ending on an answer may be a way to quit."""
+
+    def __init__(self, pool: Pool, options: PlayOptions, name: str) -> None:
+        super().__init__(pool, options, name)
+        self.ends_episodes = False
+        """Whether the env has been seen to end an episode itself."""
+        self.has_tools = True
+        """Whether the model calls the env's own tools, and so is expected to end on an answer."""
+        self.answers_are_scored = self.scoring.scorers[REWARD].function is not None
+        """Whether a function of the user's has a say in the reward, and so can judge an answer."""
+
+    def count(self, job: Job, episode: Episode) -> None:
+        """Add a scored episode to the metrics. Raises `TooManyFailures` if training should stop."""
+        is_done = bool(episode.steps) and episode.outcome == "done"
+        self.ends_episodes |= is_done and ended_by_env(episode)
+        self.meter.add(episode)
+        self.observe(job, episode)
+        self.budget.spend(episode)
+
+    def has_quit(self, episode: Episode) -> bool:
+        """Also count an answer as quitting, unless this env's episodes are meant to end on one."""
+        if episode.answer is None:
+            return super().has_quit(episode)
+        if self.has_tools:
+            is_meant = self.answers_are_scored or not self.ends_episodes
+        else:
+            is_meant = self.answers_are_scored and not self.ends_episodes
+        return self.steps_cost and episode.bonus is None and not is_meant
+
+
+@dataclass(frozen=True)
+class PromptJob:
+    """An episode that a trainer asks for: the job, its env, and the dataset's prompt for it."""
+
+    env: TrainerEnv
+    job: Job
+    prompt: Prompt
+
+
+class Connection:
+    """A bridge's envs and its record. Use it inside `opened`, or call `open_on_thread`."""
+
+    def __init__(self, settings: ConnectionSettings) -> None:
+        self.settings, self.record = settings, Record(settings.out, settings.keep)
+        # Envs of a mix that were given one pool share one here too.
+        self._pools = {make: make() for make, _ in settings.envs.values()}
+        self.envs = {
+            name: TrainerEnv(self._pools[make], options, name)
+            for name, (make, options) in settings.envs.items()
+        }
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(closing(self.record))
+            for pool in self._pools.values():
+                await stack.enter_async_context(pool)
+            for env in self.envs.values():
+                await stack.enter_async_context(env.scoring_opened())
+            yield
+
+    def open_on_thread(self) -> Self:
+        """Open the connection on a new `thread`, until that thread is closed."""
+        self.thread = LoopThread.holding(self.opened())
+        return self
+
+    def job(
+        self,
+        prompt: Prompt,
+        row: Mapping[str, Any],
+        *,
+        group: int,
+        sample: int,
+        group_size: int,
+        seed_key: Sequence[object],
+        task: Mapping[str, Any] | None = None,
+        batch_id: str = "",
+        **fields: Any,
+    ) -> PromptJob:
+        """Return the job for one sample of a dataset's row. `fields` are set on the `Job`.
+
+        The `task` is by default the prompt's, with the row's `seed` and `meta` columns. One with no
+        seed gets it from `seed_key`. `batch_id` is needed if each batch numbers its groups from 0.
+        """
+        env = self._env_for(prompt, row)
+        if task is None:
+            names = ("seed", *env.rules.meta)
+            columns = {name: row[name] for name in names if row.get(name) is not None}
+            task = columns | dict(self.settings.task_for(prompt))
+        is_forked = env.rules.same_start and group_size > 1
+        twins = Twins(group_size, f"{batch_id}{group}") if is_forked else None
+        job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, twins)
+        return PromptJob(env, replace(job, **fields), prompt)
+
+    def set_version(self, version: int) -> None:
+        """Tell the record which weights play next, so that it sets aside what a resume undid."""
+        for env in self.envs.values():
+            self.record.go_on_from(env.cell, version)
+
+    def store(self, member: PromptJob, group: Sequence[Episode], version: int) -> None:
+        """Add a group that has ended to the record, given the job of any of its members."""
+        self.record.add(member.env.cell, member.job, group, version)
+
+    def note_reward_functions(self, present: bool) -> None:
+        """Say whether the trainer has reward functions of its own, which can judge an answer."""
+        for env in self.envs.values():
+            env.answers_are_scored |= present
+
+    def metrics(self, suffix: str = "") -> dict[str, float]:
+        """Return the metrics since the last call. In a mix, each env's are under its name."""
+        return {
+            f"{name}/{key}" if name else key: value
+            for name, env in self.envs.items()
+            for key, value in env.metrics(suffix=suffix).items()
+        }
+
+    def stats(self) -> PoolStats:
+        """Return the sum of the pools' counts."""
+        totals = Counter[str]()
+        for pool in self._pools.values():
+            totals.update(asdict(pool.stats()))
+        return PoolStats(**totals)
+
+    def _env_for(self, prompt: Prompt, row: Mapping[str, Any]) -> TrainerEnv:
+        name = carried_by(prompt, ENV) or ("" if "" in self.envs else row.get(ENV) or "")
+        if name in self.envs:
+            return self.envs[name]
+        if "" in self.envs:
+            raise UsageError("the dataset was made from a Mix; give that Mix in place of the env")
+        raise UsageError(
+            f"a row of the dataset names {name or 'no env'}, and the Mix has "
+            f"{', '.join(self.envs)}; make it with dataset(mix), or give it an env column"
+        )
