@@ -1,5 +1,6 @@
 """Every job takes the options that suit it, with one default and one meaning."""
 
+import importlib
 import inspect
 import json
 from typing import Literal
@@ -31,6 +32,7 @@ from rollout.options.base import Count, option
 from rollout.runs import api
 from rollout.runs.planning import POLICY_KEYS
 from rollout.runs.sweep_file import ENV_KEYS, TOP_KEYS, plan_sweep
+from rollout.trainers.bridge import Bridge
 from rollout_envs.builtin.guess import Guess
 from tests.support import option_tables
 from tests.support.processes import Server
@@ -80,6 +82,43 @@ def test_a_command_has_every_flag_and_no_default_of_its_own(job):
     wanted = {flag_for(model, name) for model, name in expected(job, COMMANDS[job])} - {""}
     assert wanted - values.keys() == set()
     assert {flag for flag in wanted if values[flag]} == set()
+
+
+OF_A_TRAINER = [EnvOptions, PlayOptions, ModelOptions]
+
+
+def test_trainers_take_every_option_or_say_why_not():
+    refused = set()
+    for model in [GroupOptions, *OF_A_TRAINER]:
+        for name, field in model.model_fields.items():
+            if model is ModelOptions and name in EnvOptions.model_fields:
+                continue  # the env's has that name
+            try:
+                Bridge("builtin:guess", **{name: field.default})
+            except UsageError as error:
+                refused |= {name} if f"cannot take {name}: " in str(error) else set()
+                assert name in refused or str(error).startswith(f"{name} needs"), error
+    assert refused.isdisjoint([*EnvOptions.model_fields, *PlayOptions.model_fields])
+    assert refused.isdisjoint(["template", "structured", "max_tokens", "reprompts", "out"])
+    assert {"temperature", "group_size"} <= refused
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["trl", "verl", "tinker"])
+def test_a_trainer_has_every_keyword_that_it_does_not_refuse(trainer):
+    pytest.importorskip(trainer)
+    bridge = importlib.import_module(f"rollout.trainers.{trainer}").Rollouts
+    taken = inspect.signature(bridge).parameters
+    fields = {
+        name: each for model in OF_A_TRAINER[::-1] for name, each in model.model_fields.items()
+    }
+    wanted = {
+        name: each.default for name, each in fields.items() if name not in bridge._unsupported
+    }
+    assert {name: taken[name].default for name in wanted if name in taken} == wanted
+    assert TaskOptions.model_fields.keys() - inspect.signature(
+        bridge.dataset
+    ).parameters.keys() == {"split"}
 
 
 def test_a_sweep_file_has_every_key():

@@ -11,7 +11,7 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.backend import Backend, Cluster
 from ..episodes.runner import Player, Runner
-from ..pool.arguments import require_counts
+from ..options import require_counts
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from . import loads

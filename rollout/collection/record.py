@@ -12,7 +12,6 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
-from ..options import GroupOptions
 from ..runs.resume import new_manifest, stored_manifest
 from ..runs.sources import forget_state, scorers_differ
 from ..store.format import RETRIED, REWARD_RULE, Cell, Row
@@ -31,10 +30,7 @@ class Record:
     It opens when first needed. Groups are numbered in the order stored, as their `task_index`.
     """
 
-    def __init__(self, out: str | PathLike[str] | None, keep: float = 1.0) -> None:
-        GroupOptions(out=out, keep=keep)  # which checks them
-        if out is None and keep < 1:
-            raise UsageError("keep is the share of the groups that are stored, so it needs out")
+    def __init__(self, out: str | PathLike[str] | None, keep: float) -> None:
         self.directory = None if out is None else Path(out)
         self.groups = 0
         """How many groups the directory holds, once it is open."""

@@ -9,7 +9,7 @@ from typing import Any
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import UsageError
 
-from ..pool.arguments import require_counts
+from ..options import require_counts
 from .batch_queue import BatchQueue, answer
 from .episode import Episode, Policy
 from .pausing import Call, current_call

@@ -12,7 +12,7 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ..pool.arguments import require_counts
+from ..options import require_counts
 from .episode import Episode
 from .rules import has_failed, training_rewards
 

@@ -13,8 +13,8 @@ from rollout_transports.errors import RolloutError, TooManyFailures
 from rollout_transports.host_connector import Deal, new_series
 from rollout_transports.redaction import redacted_text, remember, secrets_in
 
-from ..options import EpisodeOptions, PlayOptions
-from ..options.play import DEFAULT_MAX_STEPS as DEFAULT_MAX_STEPS
+from ..options import EpisodeOptions
+from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.twins import Twins
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
@@ -22,8 +22,6 @@ from .files import MOST_BYTES
 
 FINISHED = ("done", "truncated")
 """The outcomes of an episode that was played to its end."""
-MAX_FAILURE_RATE = PlayOptions.model_fields["max_failure_rate"].default
-RESTARTS = PlayOptions.model_fields["restarts"].default
 CUT = (
     f"it was cut at the default limit of {DEFAULT_MAX_STEPS:,} steps, so its score is not known; "
     "set the limit with --max-steps (max_steps=)"

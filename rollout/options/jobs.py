@@ -84,9 +84,11 @@ class GroupOptions(Options, frozen=True):
     )
 
     @model_validator(mode="after")
-    def _can_differ(self) -> Self:
+    def _go_together(self) -> Self:
         if self.drop_uniform and self.group_size == 1:
             raise ValueError("drop_uniform would drop every group of one; raise group_size")
+        if self.out is None and self.keep < 1:
+            raise ValueError("keep is the share of the groups that are stored, so it needs out")
         return self
 
 

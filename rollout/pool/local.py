@@ -25,7 +25,7 @@ from rollout_host.settings import (
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command
 
-from .arguments import require_counts
+from ..options import require_counts
 
 # local:8000 is a host and a port.
 _SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/|[\w/-]+\.py:[^\W\d]")

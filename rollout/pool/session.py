@@ -18,7 +18,7 @@ from rollout_transports.errors import (
 from rollout_transports.host_connector import HostLink
 from rollout_transports.messages import StepResult, decode_any
 
-from .arguments import require_counts
+from ..options import require_counts
 from .channel import Channel, run_one
 from .forks import forks_of
 from .lender import Lender

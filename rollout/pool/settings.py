@@ -1,4 +1,4 @@
-"""How long a pool waits, and how long it keeps trying."""
+"""Applies a `RetryPolicy`, and says which bound to raise when it runs out."""
 
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -7,14 +7,13 @@ from typing import TypeVar
 from rollout_transports.backoff import Backoff
 from rollout_transports.errors import ConnectFailed, RolloutError, how_to_set, is_transient
 
-from ..options import RetryPolicy as RetryPolicy
-from ..options import Timeouts as Timeouts
+from ..options import RetryPolicy
 
 T = TypeVar("T")
 
 
 def backoff_of(policy: RetryPolicy, *, answered: bool = True) -> Backoff:
-    """The policy's pauses and bounds, for a server that has or has never `answered`."""
+    """Return the policy's pauses and bounds, for a server that has or has never `answered`."""
     deadline = policy.deadline if answered else min(policy.deadline, policy.first_contact)
     return Backoff(policy.backoff, policy.max_backoff, deadline, policy.attempts)
 
@@ -22,7 +21,7 @@ def backoff_of(policy: RetryPolicy, *, answered: bool = True) -> Backoff:
 def gave_up(
     policy: RetryPolicy, error: RolloutError, since: float, *, answered: bool
 ) -> ConnectFailed:
-    """The last error of a server that has been silent `since` then, and the bound to raise."""
+    """Return the error for a server that has been silent `since` then, naming the bound it hit."""
     seconds, deadline = monotonic() - since, backoff_of(policy, answered=answered).deadline
     if seconds + policy.max_backoff < deadline and not getattr(error, "retry_after", None):
         setting = how_to_set("retry_attempts", "RetryPolicy(attempts=)")
@@ -40,7 +39,7 @@ def gave_up(
 async def ask_patiently(
     policy: RetryPolicy, ask: Callable[[], Awaitable[T]], *, answered: bool = False
 ) -> T:
-    """The answer to a request that changes nothing, and so may be repeated within the policy."""
+    """Repeat a request that changes nothing until it is answered, or the policy runs out."""
     since = monotonic()
     try:
         return await backoff_of(policy, answered=answered).retry(ask, when=is_transient)

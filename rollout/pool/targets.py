@@ -15,8 +15,8 @@ from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher
 from rollout_transports.wire.shape import Wire
 
+from ..options import Timeouts
 from .local import HostLauncher, Local, names_a_local_env
-from .settings import Timeouts
 
 Where: TypeAlias = str | PathLike[str] | Endpoint | Docker | Command | Local
 Targets: TypeAlias = Where | Sequence[Where]

@@ -8,7 +8,8 @@ from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import as_wire
 
 from ..episodes.scoring import Scoring
-from ..pool.env_settings import EnvSettings, Transport
+from ..options.env import Transport
+from ..pool.env_settings import EnvSettings
 from ..store.format import REWARD_RULE, Cell
 from .rescoring import NewScores, is_rule
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults

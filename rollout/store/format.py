@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator
 from ..episodes.episode import Outcome
 from ..episodes.files import StoredFiles
 from ..episodes.reply_comparison import ExtraResets
-from ..episodes.rules import DEFAULT_MAX_STEPS, REWARD
+from ..episodes.rules import REWARD
+from ..options.play import DEFAULT_MAX_STEPS
 
 FORMAT = 1
 RULES = 2

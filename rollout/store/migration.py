@@ -7,7 +7,8 @@ rules give its settings the same meaning.
 import math
 import re
 
-from ..episodes.rules import CUT, DEFAULT_MAX_STEPS, REWARD, is_forfeit
+from ..episodes.rules import CUT, REWARD, is_forfeit
+from ..options.play import DEFAULT_MAX_STEPS
 from .format import REWARD_RULE, Cell, Row
 
 _MOVED_NAMES = {
