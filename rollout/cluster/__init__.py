@@ -1,5 +1,5 @@
-"""Work spread over Ray actors. Ray itself is imported only when a cluster is opened.
+"""Spreads episodes and load tests over Ray actors. Ray is imported only when a cluster opens.
 
-`connection` starts or joins Ray, a `Worker` is what runs in an actor, and `Actors` is our end of
-them. `runners` and `loads` each cut one kind of work into `shares`.
+`connection` starts or joins Ray, a `Worker` runs in each actor, and `Actors` is the driver's side
+of them. `runners` and `loads` each divide one kind of work into `shares`.
 """

@@ -1,4 +1,4 @@
-"""Our end of the actors. Ray places and restarts them; a restarted one is told its work again."""
+"""The driver's side of the Ray actors: starts them, and reopens a service after a restart."""
 
 import asyncio
 import math
@@ -15,9 +15,9 @@ from rollout_transports.events import log
 
 from .program import Program
 from .ray_shim import prefer_node
-from .worker import NotOpen, Recipe, Worker, pack, unpack
+from .worker import NotOpen, ServiceFactory, Worker, pack, unpack
 
-TRIES = 4
+MAX_TRIES = 4
 _START_TIMEOUT = 300
 _CLOSE_TIMEOUT = 15
 # Not a whole CPU, or the actors of a dead node would find no room on the others.
@@ -25,7 +25,7 @@ _CPUS_EACH = 0.1
 
 
 class ActorDied(RolloutError):
-    """The call's fate is unknown, and the actor has lost all that it held."""
+    """An actor died, with all that it held. The call may or may not have run."""
 
 
 class Actors:
@@ -53,12 +53,12 @@ class Actors:
         return len({each["NodeManagerAddress"] for each in self._ray.nodes() if each["Alive"]}) == 1
 
     @asynccontextmanager
-    async def open(self, recipes: Sequence[Recipe]) -> AsyncIterator[list["Service"]]:
-        """Open the first recipe in the first actor, and so on."""
-        packed, program = [pack(recipe) for recipe in recipes], Program.here()
+    async def open(self, factories: Sequence[ServiceFactory]) -> AsyncIterator[list["Service"]]:
+        """Open one service in each of the first actors, and yield them in the same order."""
+        packed, program = [pack(factory) for factory in factories], Program.capture()
         self._handles += map(self._start, range(len(self._handles), len(packed)))
         pairs = zip(self._handles, packed, strict=False)
-        services = [Service(self._ray, handle, program, recipe) for handle, recipe in pairs]
+        services = [Service(self._ray, handle, program, factory) for handle, factory in pairs]
         try:
             await side_by_side(service.ready() for service in services)
             yield services
@@ -70,34 +70,34 @@ class Actors:
             self._ray.kill(handle)
 
     def _start(self, number: int) -> Any:
-        """Suggests each node in turn, once per CPU: Ray's own SPREAD can crowd a busy cluster."""
-        seats = sorted(
+        """Start an actor, taking the nodes' CPUs in turn. Ray's SPREAD can crowd a busy cluster."""
+        cpus_by_node = sorted(
             (cpu, node["NodeID"])
             for node in self._ray.nodes()
             if node["Alive"]
             for cpu in range(math.ceil(node["Resources"].get("CPU", 0)))
         )
-        wish = prefer_node(self._ray, seats[number % len(seats)][1])
-        return self._class.options(scheduling_strategy=wish).remote()
+        placement = prefer_node(self._ray, cpus_by_node[number % len(cpus_by_node)][1])
+        return self._class.options(scheduling_strategy=placement).remote()
 
 
 class Service:
-    """An object that is open in one actor."""
+    """The driver's handle on an object that is open in one actor."""
 
-    def __init__(self, ray: Any, handle: Any, program: Program, recipe: bytes) -> None:
-        self.life = 0
-        """How many times it has been lost."""
+    def __init__(self, ray: Any, handle: Any, program: Program, factory: bytes) -> None:
+        self.generation = 0
+        """How many times its actor has died."""
         self._errors = ray.exceptions
         self._handle = handle
         self._program = program
-        self._recipe = recipe
+        self._factory = factory
         self._key = uuid.uuid4().hex
         self._tasks = TaskOwner()
         self._opening: asyncio.Task[Exception | None] | None = None
         self._reached = False
 
     async def ready(self) -> None:
-        """Wait until it is open, for the first time or after a death."""
+        """Wait until the service is open, for the first time or after its actor's restart."""
         self._opening = opening = self._opening or self._tasks.spawn(self._open())
         if not opening.done():
             await asyncio.wait([opening])  # which others may share, so it is not cancelled with us
@@ -105,13 +105,15 @@ class Service:
             raise error
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Raises `ActorDied` if it did. `ready` then waits for its successor."""
-        life = self.life
+        """Call a method of the service. After `ActorDied`, call `ready` before trying again."""
+        generation = self.generation
         try:
-            return await self._ask(self._handle.call.remote(self._key, method, pack(arguments)))
+            return await self._result_of(
+                self._handle.call.remote(self._key, method, pack(arguments))
+            )
         except ActorDied:
-            if life == self.life:
-                self.life, self._opening = life + 1, None
+            if generation == self.generation:
+                self.generation, self._opening = generation + 1, None
                 log().warning("actor_died", then="its unfinished work is run again")
             raise
 
@@ -122,18 +124,20 @@ class Service:
                 await self._handle.close.remote(self._key)
 
     async def _open(self) -> Exception | None:
-        for _ in range(TRIES):
+        for _ in range(MAX_TRIES):
             try:
-                await self._started()
-                await self._ask(self._handle.open.remote(self._key, self._program, self._recipe))
+                await self._wait_for_actor()
+                await self._result_of(
+                    self._handle.open.remote(self._key, self._program, self._factory)
+                )
             except ActorDied:
                 continue
             except Exception as error:
                 return error
             return None
-        return keeps_dying("while loading the policy")
+        return repeated_death_error("while loading the policy")
 
-    async def _started(self) -> None:
+    async def _wait_for_actor(self) -> None:
         try:
             with anyio.fail_after(_START_TIMEOUT):
                 await self._handle.ready.options(max_task_retries=-1).remote()
@@ -147,7 +151,7 @@ class Service:
             ) from None
         self._reached = True
 
-    async def _ask(self, reference: Any) -> Any:
+    async def _result_of(self, reference: Any) -> Any:
         try:
             value, error = unpack(await reference)
         except self._errors.RayError as failure:
@@ -159,8 +163,8 @@ class Service:
         return value
 
 
-def keeps_dying(when: str) -> RolloutError:
+def repeated_death_error(when: str) -> RolloutError:
     return RolloutError(
-        f"a Ray actor died {TRIES} times {when}; look in Ray's logs for a policy that crashes "
+        f"a Ray actor died {MAX_TRIES} times {when}; look in Ray's logs for a policy that crashes "
         "its process, or a node that is out of memory"
     )

@@ -1,4 +1,4 @@
-"""The public face: where Ray is, and how many actors to use."""
+"""`RayCluster`: the option that moves a job's sessions and policies to Ray actors."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -21,11 +21,18 @@ from .runners import spread_runners
 
 
 class RayCluster(Cluster):
-    """Pass it as `ray=`. Without an `address` it is a local instance, on loopback.
+    """A Ray cluster to play episodes on. Pass it to a job as `ray=`.
 
-    `actors` defaults to one for each of the cluster's CPUs. Ray and the actors last for one call,
-    or for as many as are made inside `async with`. Raises `UsageError` for a bad argument or if Ray
-    is not installed, and `ConnectFailed` if it cannot be started or joined.
+    Ray and the actors last for one job, or for all the jobs inside `async with`.
+
+    Args:
+        address: The head's `HOST:PORT`, or `"auto"`. By default a local Ray is started, on
+            loopback.
+        actors: How many actors to use. By default one for each of the cluster's CPUs.
+
+    Raises:
+        UsageError: An argument is bad, or on entering, Ray is not installed.
+        ConnectFailed: On entering, Ray could not be started or joined.
     """
 
     def __init__(self, address: str | None = None, *, actors: int | None = None) -> None:

@@ -19,6 +19,7 @@ _CONNECT_TIMEOUT = 10
 
 
 def import_ray() -> Any:
+    """Return the `ray` module, or raise `UsageError` if it is not installed."""
     try:
         import ray
     except ImportError:
@@ -29,6 +30,7 @@ def import_ray() -> Any:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
+    """Parse the address of a Ray head, or raise `UsageError`."""
     try:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and not parts.path and "@" not in address:
@@ -52,7 +54,7 @@ async def connected(address: str | None) -> AsyncIterator[Any]:
         yield ray
         return
     if address not in (None, "auto"):
-        await _knock(address)
+        await _require_listening(address)
     # One thread from start to end: Linux ends Ray's processes with the thread that began them.
     with ThreadPoolExecutor(1, "rollout-ray") as thread, quiet_stdout():
 
@@ -66,8 +68,8 @@ async def connected(address: str | None) -> AsyncIterator[Any]:
             await uninterrupted(call(ray.shutdown))
 
 
-async def _knock(address: str) -> None:
-    """Ray would try a wrong address for many minutes."""
+async def _require_listening(address: str) -> None:
+    """Raise `ConnectFailed` if nothing listens there. Ray itself would try for many minutes."""
     try:
         with anyio.fail_after(_CONNECT_TIMEOUT):
             await (await anyio.connect_tcp(*host_and_port(address))).aclose()

@@ -1,7 +1,7 @@
-"""Episodes whose sessions are in an actor, while their policy stays in this process.
+"""Plays episodes whose session is in a Ray actor, while their policy stays in the driver.
 
-The actor's runner leases, recovers and restarts as usual. In place of taking turns, it carries out
-the resets and steps of an episode loop that runs here.
+The actor's runner leases, recovers and restarts as usual. In place of asking a policy, it carries
+out the resets and steps that an episode loop in the driver sends to it.
 """
 
 import uuid
@@ -26,7 +26,7 @@ from ..pool.pool import Pool
 from .worker import portable
 
 Call = Callable[..., Awaitable[Any]]
-"""Calls a method of the actor's `FarRunner`, by name."""
+"""A function that calls a method of the actor's `RemoteRunner`, by name."""
 
 _ABANDON_TIMEOUT = 15
 _driven: ContextVar[Driven[Any]] = ContextVar("driven")
@@ -34,11 +34,13 @@ _driven: ContextVar[Driven[Any]] = ContextVar("driven")
 
 @dataclass(frozen=True)
 class _Ended:
+    """The command that tells the actor how the driver's loop ended the episode."""
+
     outcome: Outcome | None
     steps: int
 
 
-class FarRunner(PoolRunner):
+class RemoteRunner(PoolRunner):
     """The actor's side. Each call returns a reply, an error, a new attempt or the final episode."""
 
     def __init__(self, pool: Pool, rules: Rules) -> None:
@@ -52,11 +54,12 @@ class FarRunner(PoolRunner):
 
         driven = self._playing[key] = Driven[Any]()
         await driven.start(play())
-        return self._news(key, driven)
+        return self._next_reply(key, driven)
 
-    async def order(self, key: str, order: Any) -> Any:
-        await (driven := self._playing[key]).answer(order)
-        return self._news(key, driven)
+    async def execute(self, key: str, command: Any) -> Any:
+        """Carry out a reset, a step or an `_Ended` in the episode with this `key`."""
+        await (driven := self._playing[key]).answer(command)
+        return self._next_reply(key, driven)
 
     async def abandon(self, key: str) -> None:
         if driven := self._playing.pop(key, None):
@@ -68,19 +71,19 @@ class FarRunner(PoolRunner):
         self.close()
 
     async def take_turns(self, env: Env, episode: Episode) -> None:
-        news: Any = episode
-        while not isinstance(order := await _driven.get().ask(news), _Ended):
-            method, given = order
+        reply: Any = episode
+        while not isinstance(command := await _driven.get().ask(reply), _Ended):
+            method, given = command
             try:
-                news = await (env.reset(**given) if method == "reset" else env.step(given))
-                episode.first = episode.first or news
+                reply = await (env.reset(**given) if method == "reset" else env.step(given))
+                episode.first = episode.first or reply
             except Exception as error:
-                episode.error, news = error, portable(error)
+                episode.error, reply = error, portable(error)
                 episode.last_decision = Decision(None) if method == "step" else None
-        episode.outcome = order.outcome
-        episode.steps = [Step(None, None, None, False)] * order.steps  # a restart counts them
+        episode.outcome = command.outcome
+        episode.steps = [Step(None, None, None, False)] * command.steps  # a restart counts them
 
-    def _news(self, key: str, driven: Driven[Any]) -> Any:
+    def _next_reply(self, key: str, driven: Driven[Any]) -> Any:
         if (episode := driven.result) is None:
             return driven.question
         self._playing.pop(key, None)
@@ -89,7 +92,9 @@ class FarRunner(PoolRunner):
 
 
 @dataclass(frozen=True)
-class _FarEnv:
+class _RemoteEnv:
+    """The env that the driver's loop plays, which forwards each request to the actor."""
+
     call: Call
     key: str
 
@@ -99,32 +104,33 @@ class _FarEnv:
     async def step(self, action: Any) -> StepResult:
         return await self._send("step", action)
 
-    async def _send(self, *order: Any) -> StepResult:
-        reply: StepResult | Exception = await self.call("order", self.key, order)
+    async def _send(self, *command: Any) -> StepResult:
+        reply: StepResult | Exception = await self.call("execute", self.key, command)
         if isinstance(reply, Exception):
             raise reply
         return reply
 
 
-async def play_far(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
+async def play_remotely(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
+    """Play `job` with `loop` in this process, and its session in the actor behind `call`."""
     key, usage = uuid.uuid4().hex, dict[str, int]()
     played: Episode | None = None
     try:
-        news: Episode = await call("begin", key, job)
-        while news.outcome is None:
-            played, news.usage = news, usage
-            await loop.play(_FarEnv(call, key), played)
-            news = await call("order", key, _Ended(played.outcome, len(played.steps)))
+        reply: Episode = await call("begin", key, job)
+        while reply.outcome is None:
+            played, reply.usage = reply, usage
+            await loop.play(_RemoteEnv(call, key), played)
+            reply = await call("execute", key, _Ended(played.outcome, len(played.steps)))
     except BaseException:
         await uninterrupted(_abandon(call, key))
         raise
-    if played is None or played.attempts < news.attempts:  # the last had no session
-        return news
-    if played.outcome != news.outcome:  # it was lost while its scores were being read
-        played.outcome, played.error, played.bonus = news.outcome, news.error, None
-    played.cautions, played.readings = news.cautions, news.readings
-    played.score_errors, played.wire = news.score_errors, news.wire
-    played.written = news.written
+    if played is None or played.attempts < reply.attempts:  # the last had no session
+        return reply
+    if played.outcome != reply.outcome:  # it was lost while its scores were being read
+        played.outcome, played.error, played.bonus = reply.outcome, reply.error, None
+    played.cautions, played.readings = reply.cautions, reply.readings
+    played.score_errors, played.wire = reply.score_errors, reply.wire
+    played.written = reply.written
     return played
 
 

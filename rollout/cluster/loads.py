@@ -1,4 +1,4 @@
-"""One level of load, as a generator in each actor."""
+"""Runs one level of a load test on Ray, with a load generator in each actor."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -16,54 +16,58 @@ from ..loadtest.barrier import SharedBarrier
 from ..loadtest.level import Level
 from ..loadtest.measurement import Measurement, Stop
 from . import shares
-from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
+from .actors import MAX_TRIES, ActorDied, Actors, Service, repeated_death_error
 
 _POLL = 0.5
-_SETTLE = 1  # for the server to free the slots of a level that was broken off
+_PAUSE_BEFORE_RERUN = 1  # for the server to free the slots of a level that was broken off
 
 
 async def measure(actors: Actors, level: Level, measurement: Measurement) -> None:
-    """Without one of its shares a level is a lighter one, so a death starts all of it again."""
+    """Run `level` and fill in `measurement`. If an actor dies, the whole level starts again."""
     policy = level.script.policy
-    parts = level.split(shares.most_parts(actors.count, [policy]))
-    recipes = []
+    parts = level.split(shares.usable_actors(actors.count, [policy]))
+    factories = []
     for part in parts:
         script = replace(part.script, policy=shares.share_policy(policy, part.part, actors.count))
-        recipes.append(partial(_open, replace(part, script=script)))
-    for reruns in range(TRIES):
+        factories.append(partial(_open, replace(part, script=script)))
+    for reruns in range(MAX_TRIES):
         try:
-            async with actors.open(recipes) as services:
+            async with actors.open(factories) as services:
                 await _generate(services, measurement)
                 return
         except ActorDied:
             vars(measurement).update(vars(Measurement(reruns=reruns + 1)))
-            await anyio.sleep(_SETTLE)
-    raise keeps_dying("during one level")
+            await anyio.sleep(_PAUSE_BEFORE_RERUN)
+    raise repeated_death_error("during one level")
 
 
 async def _generate(services: Sequence[Service], measurement: Measurement) -> None:
-    async def everywhere(method: str, *arguments: Any) -> list[Any]:
+    """Start all the generators, release their barrier together, and merge their reports."""
+
+    async def call_all(method: str, *arguments: Any) -> list[Any]:
         return await side_by_side(service.call(method, *arguments) for service in services)
 
     async def pass_barrier() -> None:
-        await everywhere("complete")
-        await everywhere("release")
+        await call_all("complete")
+        await call_all("release")
 
-    async def follow() -> None:
+    async def merge_reports() -> None:
         finished = False
         while not finished:
-            reports = await everywhere("report", measurement.stopped)
+            reports = await call_all("report", measurement.stopped)
             merged = Measurement(reruns=measurement.reruns, stopped=measurement.stopped)
             for share, _ in reports:
                 merged.merge(share)
             vars(measurement).update(vars(merged))
             finished = all(done for _, done in reports)
 
-    await everywhere("start")
-    await side_by_side([pass_barrier(), follow()])
+    await call_all("start")
+    await side_by_side([pass_barrier(), merge_reports()])
 
 
 class _Generator:
+    """The service in an actor that generates its share of the load."""
+
     def __init__(self, level: Level, tasks: TaskOwner) -> None:
         self._level = level
         self._tasks = tasks
@@ -82,7 +86,7 @@ class _Generator:
         self._shared.released.set()
 
     async def report(self, stopped: Stop | None) -> tuple[Measurement, bool]:
-        """The figures so far, and whether they are final. One share's 429 stops them all."""
+        """Return the figures so far, and whether they are final. Stop if another share has."""
         if stopped in ("rate_limited", "threshold"):
             self._measurement.stopped = stopped
         await asyncio.wait([self._running], timeout=_POLL)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self
 
-_OURS = ("rollout", "rollout_envs", "rollout_host", "rollout_transports", "__main__")
+_NOT_SENT = ("rollout", "rollout_envs", "rollout_host", "rollout_transports", "__main__")
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class _Module:
 
 @dataclass(frozen=True)
 class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """The directory, the import path, and the source of imported modules that are not installed.
+    """The driver's working folder, import path, and source of modules that are not installed.
 
-    The sources stand in on a node that lacks the files. They stay in memory.
+    In an actor it is an import hook, which loads those sources from memory if the node lacks the
+    files.
     """
 
     directory: str
@@ -35,15 +36,16 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     modules: dict[str, _Module]
 
     @classmethod
-    def here(cls) -> Self:
+    def capture(cls) -> Self:
+        """Capture this process's program."""
         folders = [sysconfig.get_path("stdlib"), site.getusersitepackages()]
         installed = tuple(os.path.join(each, "") for each in folders + site.getsitepackages())
         modules: dict[str, _Module] = {}
         for name, module in list(sys.modules.items()):
             names = vars(module) if isinstance(module, ModuleType) else {}
             file = str(names.get("__file__"))
-            ours = name.partition(".")[0] in _OURS
-            if file.endswith(".py") and not (ours or file.startswith(installed)):
+            is_excluded = name.partition(".")[0] in _NOT_SENT
+            if file.endswith(".py") and not (is_excluded or file.startswith(installed)):
                 with suppress(OSError):
                     modules[name] = _Module(file, Path(file).read_bytes(), "__path__" in names)
         for name in list(modules):
@@ -52,6 +54,7 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return cls(os.getcwd(), [os.path.abspath(each) for each in sys.path], modules)
 
     def install(self) -> None:
+        """Make this process import as the captured one does."""
         with suppress(OSError):
             os.chdir(self.directory)
         sys.path += [each for each in self.path if each not in sys.path]

@@ -1,4 +1,4 @@
-"""Everything that relies on Ray's private names. Each use raises if its name has moved."""
+"""All uses of Ray's private names, for which it has no options. Each raises if its name moves."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from rollout_transports.events import log
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Within this, Ray takes 127.0.0.1 as its address and starts nothing that calls out.
+    """Make Ray use 127.0.0.1 as its address, and start nothing that connects to the outside.
 
     Ray has no options for these. It finds its address by connecting towards a public one, even
     when told to use 127.0.0.1. And its API server, which runs with the dashboard and usage
@@ -35,27 +35,28 @@ def on_loopback() -> Iterator[None]:
 
 
 def local_node() -> dict[str, Any]:
-    """Stating that there is no TPU keeps Ray from asking a metadata address about one."""
+    """Return options for a node. Saying that it has no TPU stops a query to a metadata address."""
     return {"include_dashboard": False, "resources": {"TPU": 0}}
 
 
 def local_instance() -> dict[str, Any]:
-    """Under `uv run`, the hook would copy the current directory for the workers."""
+    """Return options for a local Ray. Under `uv run`, its hook would copy the current folder."""
     return {**local_node(), "_skip_env_hook": True}
 
 
 def prefer_node(ray: Any, node: str) -> Any:
-    """A placement on this node, or on another if it is full or gone."""
+    """Return a strategy that places an actor on `node`, or on another if that is full or gone."""
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     return strategy(node, soft=True, _spill_on_unavailable=True)
 
 
 def quiet_stdout() -> AbstractContextManager[Any]:
-    return patch("ray._private.worker.print_worker_logs", _show)
+    """Keep what Ray and its workers print off stdout, which is for our results."""
+    return patch("ray._private.worker.print_worker_logs", _print_logs)
 
 
-def _show(batch: dict[str, Any], *_: object) -> None:
-    """In place of Ray's own printing, which puts its notices on stdout, among our results."""
+def _print_logs(batch: dict[str, Any], *_: object) -> None:
+    """Log Ray's own notices, and print the workers' lines on stderr."""
     for line in batch["lines"]:
         if batch.get("pid") in ("raylet", "autoscaler"):
             log().info("ray", says=line)

@@ -1,4 +1,4 @@
-"""Runners that play in the actors. Each episode goes to one with a free session."""
+"""Plays episodes in Ray actors, sending each to an actor that has a free session."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -26,23 +26,29 @@ from ..runs.driver import sockets_for
 from ..store.format import Row
 from ..store.rows import to_episode, to_row
 from . import shares
-from .actors import TRIES, ActorDied, Actors, Service, keeps_dying
-from .far_sessions import Call, FarRunner, play_far
+from .actors import MAX_TRIES, ActorDied, Actors, Service, repeated_death_error
+from .far_sessions import Call, RemoteRunner, play_remotely
 from .worker import portable
 
 _Play = Callable[[Call], Awaitable[Episode]]
 
-_IDLE = 2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
+_IDLE_TIMEOUT = (
+    2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
+)
 
 
 @asynccontextmanager
 async def spread_runners(
     actors: Actors, pool: Pool, players: Sequence[Player], plain: bool
 ) -> AsyncIterator[list[Runner]]:
-    """`pool` is the pattern for the actors' pools, and its stats count their work."""
+    """Open a share of `pool` in each actor, and yield a runner for each of the `players`.
+
+    The stats of `pool` count the actors' work. With `plain`, episodes come back as stored rows
+    would, which is cheaper than pickling their objects.
+    """
     context = pool.lender.context
     env = context.settings
-    most = shares.most_parts(actors.count, (each.policy for each in players))
+    max_parts = shares.usable_actors(actors.count, (each.policy for each in players))
     try:
         targets = (
             env.targets if env.own_copies else parse_targets(await pool.lender.endpoints_to_share())
@@ -51,13 +57,13 @@ async def spread_runners(
         if any(each.started_here for each in env.targets):
             raise
         # It may turn out to have one env for all, which two actors would mix episodes in.
-        targets, most = parse_targets([each.derive() for each in context.endpoints]), 1
+        targets, max_parts = parse_targets([each.derive() for each in context.endpoints]), 1
         log().warning("server_not_reached", error=str(error), then="one actor plays this env")
-    dealt = shares.deal(env.size, targets, most)
-    timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE)})
-    shared = len(dealt) > 1 and not env.own_copies
-    recipes = []
-    for part, share in enumerate(dealt):
+    pool_shares = shares.divide_pool(env.size, targets, max_parts)
+    timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE_TIMEOUT)})
+    shared = len(pool_shares) > 1 and not env.own_copies
+    factories = []
+    for part, share in enumerate(pool_shares):
         own = replace(
             env, targets=tuple(share.targets), size=share.size, timeouts=timeouts, shared=shared
         )
@@ -67,9 +73,9 @@ async def spread_runners(
             else replace(each, policy=shares.share_policy(each.policy, part, actors.count))
             for each in players
         ]
-        recipes.append(partial(_open, own, sent, plain))
-    async with actors.open(recipes) as services:
-        dispatcher = _Dispatcher(services, [share.size for share in dealt], context.counters)
+        factories.append(partial(_open, own, sent, plain))
+    async with actors.open(factories) as services:
+        dispatcher = _Dispatcher(services, [share.size for share in pool_shares], context.counters)
         yield [
             _RayRunner(dispatcher, number, EpisodeLoop(p.policy, p.rules) if p.stays_here else None)
             for number, p in enumerate(players)
@@ -78,18 +84,22 @@ async def spread_runners(
 
 @dataclass(frozen=True)
 class _RayRunner:
+    """The driver's side of one player's runners in the actors."""
+
     dispatcher: "_Dispatcher"
     player: int
     loop: EpisodeLoop | None
-    """For a policy that stays in this process."""
+    """The episode loop, if the policy stays in this process."""
     traceback: FirstTraceback = field(default_factory=FirstTraceback)
 
     async def play(self, job: Job) -> Episode:
-        return await self.dispatcher.play(job, partial(self._play_by, job))
+        return await self.dispatcher.play(job, partial(self._play_through, job))
 
-    async def _play_by(self, job: Job, call: Call) -> Episode:
+    async def _play_through(self, job: Job, call: Call) -> Episode:
         if self.loop is not None:
-            return await play_far(partial(call, "far", self.player), self.loop, job)
+            return await play_remotely(
+                partial(call, "call_remote_runner", self.player), self.loop, job
+            )
         played, unstored, traceback = await call("play", self.player, job)
         if traceback:
             self.traceback.show(traceback)
@@ -100,7 +110,7 @@ class _RayRunner:
 
 
 class _Dispatcher:
-    """Sends an episode again if its actor dies, and adds the actors' stats to `counters`."""
+    """Picks an actor for each episode, retries if it dies, and adds up the actors' counters."""
 
     def __init__(
         self, services: Sequence[Service], sizes: list[int], counters: PoolCounters
@@ -109,8 +119,8 @@ class _Dispatcher:
         self._counted = defaultdict[tuple[Service, int], Counter[str]](Counter)
         self._free: asyncio.Queue[Service] = asyncio.Queue()
         self._played = 0
-        self._homes: dict[Twins, tuple[Service, int, int]] = {}
-        self._latest = services[0]
+        self._group_actors: dict[Twins, tuple[Service, int, int]] = {}
+        self._last_to_finish = services[0]
         for turn in range(max(sizes)):
             for service, size in zip(services, sizes, strict=True):
                 if turn < size:
@@ -120,60 +130,64 @@ class _Dispatcher:
         service = await self._free.get()
         try:
             if job.twins is not None:
-                return await self._play_twin(service, play, job, job.twins)
-            return await self._play_alone(service, play)
+                return await self._play_in_group(service, play, job, job.twins)
+            return await self._play_with_retries(service, play)
         finally:
             self._free.put_nowait(service)
 
-    async def _play_alone(self, service: Service, play: _Play) -> Episode:
+    async def _play_with_retries(self, service: Service, play: _Play) -> Episode:
         deaths = 0
-        while deaths < TRIES:
+        while deaths < MAX_TRIES:
             played = self._played
             await service.ready()
             try:
-                episode = await self._play_on(service, service.life, play)
+                episode = await self._play_on(service, service.generation, play)
             except ActorDied:
                 deaths += 1
             except PoolTimeout:
                 if self._played == played:
                     raise
-                service = self._latest  # the server's slots are ours, but in another actor
+                service = self._last_to_finish  # the server's slots are ours, but in another actor
             else:
-                episode.redrawn |= deaths > 0  # how far it had come died with the actor
+                episode.redrawn |= deaths > 0  # the dead actor may have taken steps
                 return episode
-        raise keeps_dying("during one episode")
+        raise repeated_death_error("during one episode")
 
-    async def _play_twin(self, free: Service, play: _Play, job: Job, twins: Twins) -> Episode:
-        """A start is in one actor's pool, and is lost if that actor dies."""
+    async def _play_in_group(self, free: Service, play: _Play, job: Job, group: Twins) -> Episode:
+        """Play one of a `same_start` group in the actor that holds its reset, with no retry."""
         await free.ready()
-        service, life, left = self._homes.pop(twins, (free, free.life, twins.count))
+        service, generation, left = self._group_actors.pop(
+            group, (free, free.generation, group.count)
+        )
         if left > 1:
-            self._homes[twins] = service, life, left - 1
+            self._group_actors[group] = service, generation, left - 1
         with suppress(ActorDied):
-            return await self._play_on(service, life, play)
+            return await self._play_on(service, generation, play)
         lost = EpisodeLost("the actor that held its group's start died", restartable=False)
         episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
         episode.outcome, episode.error = "lost", lost
         return episode
 
-    async def _play_on(self, service: Service, life: int, play: _Play) -> Episode:
-        episode = await play(partial(self._call, service, life))
-        self._played, self._latest = self._played + 1, service
+    async def _play_on(self, service: Service, generation: int, play: _Play) -> Episode:
+        episode = await play(partial(self._call, service, generation))
+        self._played, self._last_to_finish = self._played + 1, service
         return episode
 
-    async def _call(self, service: Service, life: int, method: str, *arguments: Any) -> Any:
-        if service.life != life:
+    async def _call(self, service: Service, generation: int, method: str, *arguments: Any) -> Any:
+        if service.generation != generation:
             raise ActorDied("a Ray actor was restarted")
         result, totals = await service.call(method, *arguments)
         # A reply that was overtaken has lower totals, and subtracting counters ignores those.
-        gained = Counter(asdict(totals)) - self._counted[service, life]
-        self._counted[service, life] += gained
+        gained = Counter(asdict(totals)) - self._counted[service, generation]
+        self._counted[service, generation] += gained
         self._counters.add(gained)
         return result
 
 
 @dataclass(frozen=True)
-class _InActor:
+class _PoolService:
+    """The service in an actor: its pool and runners. Each reply carries the pool's counters."""
+
     pool: Pool
     runners: list[Runner]
     plain: bool
@@ -189,25 +203,27 @@ class _InActor:
         unstored = {"reused_socket": episode.reused_socket, "wire": episode.wire}
         return (played, unstored, traceback), self.pool.context.counters
 
-    async def far(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolCounters]:
+    async def call_remote_runner(
+        self, player: int, method: str, *arguments: Any
+    ) -> tuple[Any, PoolCounters]:
         return await getattr(self.runners[player], method)(*arguments), self.pool.context.counters
 
 
 @asynccontextmanager
 async def _open(
     env: EnvSettings, given: list[Player | Rules], plain: bool
-) -> AsyncIterator[_InActor]:
-    """Rules alone stand for a policy that stays with the caller."""
+) -> AsyncIterator[_PoolService]:
+    """Open an actor's service. A policy that stays with the driver is given as its rules alone."""
     players = [each for each in given if isinstance(each, Player)]
     async with AsyncExitStack() as stack:
-        with suppress(UsageError):  # past the limit, a dial says so
+        with suppress(UsageError):  # if the limit is too low, a later dial reports it
             stack.enter_context(reserving(sockets_for(env, players)))
         pool = await stack.enter_async_context(Pool.from_settings(env))
-        whole = iter(await stack.enter_async_context(Backend().runners(pool, players)))
+        local_runners = iter(await stack.enter_async_context(Backend().runners(pool, players)))
         runners: list[Runner] = [
-            next(whole)
+            next(local_runners)
             if isinstance(each, Player)
-            else await stack.enter_async_context(aclosing(FarRunner(pool, each)))
+            else await stack.enter_async_context(aclosing(RemoteRunner(pool, each)))
             for each in given
         ]
-        yield _InActor(pool, runners, plain)
+        yield _PoolService(pool, runners, plain)

@@ -1,4 +1,4 @@
-"""Cuts sessions, ceilings and a model's limit into shares that add up to the whole."""
+"""Divides a pool's sessions, its servers' limits and a model's concurrency among actors."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,41 +10,44 @@ from ..pool.targets import Target
 
 @dataclass(frozen=True)
 class Share:
+    """One actor's part of a pool: its number of sessions, and its targets with their limits."""
+
     size: int
     targets: list[Target]
 
 
 def portion(total: int, part: int, parts: int) -> int:
+    """Return the size of part number `part`, when `total` is divided as evenly as can be."""
     return len(range(part, total, parts))
 
 
-def deal(size: int, targets: Sequence[Target], most: int) -> list[Share]:
-    """At most `most` shares, none of them empty."""
+def divide_pool(size: int, targets: Sequence[Target], max_parts: int) -> list[Share]:
+    """Divide a pool of `size` sessions into at most `max_parts` shares, none of them empty."""
     if all(each.max_sessions for each in targets):
         size = min(size, sum(each.max_sessions or 0 for each in targets))
-    parts = min(size, most)
+    parts = min(size, max_parts)
     shares = [Share(portion(size, part, parts), []) for part in range(parts)]
-    dealt = 0  # each ceiling is dealt on from where the last ended, so that the totals are even
+    assigned = 0  # each limit's remainder starts where the last ended, to keep the totals even
     for target in targets:
         for part, share in enumerate(shares):
             if not target.max_sessions:
                 share.targets.append(target)
-            elif own := portion(target.max_sessions, (part - dealt) % parts, parts):
+            elif own := portion(target.max_sessions, (part - assigned) % parts, parts):
                 share.targets.append(target.limited_to(own))
-        dealt += target.max_sessions or 0
+        assigned += target.max_sessions or 0
     return shares
 
 
-def most_parts(actors: int, policies: Iterable[Any]) -> int:
-    """Each part needs one request of a model's limit, at the least."""
+def usable_actors(actors: int, policies: Iterable[Any]) -> int:
+    """Return how many actors can be used, given that each needs one request of a model's limit."""
     limits = (each.options.concurrency for each in policies if isinstance(each, ModelPolicy))
     return min([actors, *filter(None, limits)])
 
 
 def share_policy(policy: Any, part: int, actors: int) -> Any:
-    """A model policy travels closed, with its part of the limit. Others go as they are."""
+    """Return the policy to send to one actor. A model policy gets its part of the limits."""
     if not isinstance(policy, ModelPolicy):
         return policy
-    parts = most_parts(actors, [policy])
+    parts = usable_actors(actors, [policy])
     limit = policy.options.concurrency
     return policy.copy_for_worker(limit and portion(limit, part, parts), parts)

@@ -1,4 +1,4 @@
-"""What runs in an actor. It holds services open, and passes calls to them."""
+"""The object that runs in each Ray actor, and the pickling of what is sent to and from it."""
 
 import asyncio
 import pickle
@@ -14,8 +14,8 @@ from rollout_transports.errors import RolloutError, UsageError
 from .connection import import_ray
 from .program import Program
 
-Recipe: TypeAlias = Callable[[], AbstractAsyncContextManager[Any]]
-"""Opens a service: any object with async methods."""
+ServiceFactory: TypeAlias = Callable[[], AbstractAsyncContextManager[Any]]
+"""A function that opens a service in an actor. A service is any object with async methods."""
 
 
 class NotOpen(Exception):
@@ -23,6 +23,7 @@ class NotOpen(Exception):
 
 
 def pack(value: Any) -> bytes:
+    """Pickle a value for another process. Raise `UsageError` if it cannot be pickled."""
     try:
         packed: bytes = import_ray().cloudpickle.dumps(value)
     except Exception as error:
@@ -34,6 +35,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
+    """Load what `pack` made. Raise `UsageError` if this process cannot."""
     try:
         return pickle.loads(packed)
     except Exception as error:
@@ -44,7 +46,7 @@ def unpack(packed: bytes) -> Any:
 
 
 def portable(error: BaseException) -> Exception:
-    """The error, or else its words. Many exception classes do not survive pickling."""
+    """Return the error if it survives pickling, and otherwise a `RolloutError` with its text."""
     try:
         if isinstance(error, Exception) and str(unpack(pack(error))) == str(error):
             return error
@@ -61,9 +63,11 @@ class _Service:
 
 
 class Worker:
-    """It takes no arguments, since Ray would store them, and raises nothing, which Ray would log.
+    """Holds services open in an actor, and passes calls to them.
 
-    So a secret is only ever in a call, and a restarted worker knows nothing until it is told.
+    Ray would store a constructor's arguments and log exceptions, and either may hold a secret. So a
+    worker takes no arguments and returns its errors, and a restarted one must be given its work
+    again.
     """
 
     def __init__(self) -> None:
@@ -73,18 +77,18 @@ class Worker:
     async def ready(self) -> None:
         pass
 
-    async def open(self, key: str, program: Program, recipe: bytes) -> bytes:
+    async def open(self, key: str, program: Program, factory: bytes) -> bytes:
         service = self._services.setdefault(key, _Service())
 
         async def enter() -> Any:
             program.install()
-            return await service.stack.enter_async_context(unpack(recipe)())
+            return await service.stack.enter_async_context(unpack(factory)())
 
         async def wait() -> None:
             service.opening = service.opening or service.tasks.spawn(enter())
             await service.opening
 
-        return await _answer(wait())
+        return await _pack_outcome(wait())
 
     async def call(self, key: str, method: str, arguments: bytes) -> bytes:
         async def work() -> Any:
@@ -94,7 +98,7 @@ class Worker:
             bound = getattr(await service.opening, method)
             return await service.tasks.spawn(bound(*unpack(arguments)))
 
-        return await _answer(work())
+        return await _pack_outcome(work())
 
     async def close(self, key: str) -> None:
         if service := self._services.pop(key, None):
@@ -102,7 +106,8 @@ class Worker:
             await service.stack.aclose()
 
 
-async def _answer(work: Coroutine[Any, Any, Any]) -> bytes:
+async def _pack_outcome(work: Coroutine[Any, Any, Any]) -> bytes:
+    """Await `work`, and return its result and its error as a pickled pair."""
     try:
         return pack((await work, None))
     except (Exception, asyncio.CancelledError) as error:

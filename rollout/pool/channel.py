@@ -1,6 +1,7 @@
-"""One session's requests, driven by callbacks so that a healthy step needs no task.
+"""Sends a session's requests, with callbacks so that a healthy step needs no task.
 
-`start` sends, the link calls `_receive`, and `notify` tells the batch that `finish` has an outcome.
+`run_one` and `run_batch` call `Channel.start` and wait on one future. The link calls the channel
+back with the reply, and `finish` returns the outcome. Only a session in recovery gets a task.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ from .lease import Lease
 from .recovery import Recovery, has_no_cause
 
 _PENDING = object()
-# A long step, or a stall of our own, gets no nudge, so a session_timeout may have closed the env.
+# During a long step or our own stall no keep-awake is sent, so the server may have closed the env.
 _LONG_GAP = 5
 _UNSTARTED = "no episode is running; reset first"
 _BUSY = "the session is busy with another call; await that one first"
@@ -45,11 +46,16 @@ _RELEASED = "the session was given back to the pool; use it only inside its with
 
 
 class Point(NamedTuple):
+    """A moment in an episode, from which forks start."""
+
     journal: Journal
     refusal: str | None
+    """Why a step would be refused there, as after the episode's end, or `None`."""
 
 
 class Channel:
+    """The state of one session: its lease, its episode's journal and the request in flight."""
+
     __slots__ = (
         "_body",
         "_context",
@@ -94,23 +100,25 @@ class Channel:
         if now - self._sent_at > _LONG_GAP:
             self._was_idle = True
         self._sent_at = now
-        if slot is None or slot.link.error or slot.host.isolation.waiting or self.lease.alone:
+        if slot is None or slot.link.error or slot.server.isolation.waiting or self.lease.alone:
             self._recover(None)
         else:
             slot.link.send(kind, self._body, self._receive)
 
     def finish(self) -> Any:
+        """Return the reply or error of the request, once `notify` has been called."""
         outcome, self._outcome, self._notify = self._outcome, _PENDING, None
         return outcome
 
     def abandon(self) -> None:
-        """The caller has gone. It cannot know whether its request ran, so the episode is over."""
+        """End the episode of a cancelled caller, who cannot know whether its request ran."""
         self._interrupt()
         self.finish()
         if self._refusal is not _RELEASED:
             self._end("the episode ended when a call was cancelled; reset to start again")
 
     def release(self) -> None:
+        """Give the lease back. A slot whose env the server may have closed as idle is dropped."""
         if self._refusal is _RELEASED:
             return
         if self._interrupt():
@@ -122,7 +130,7 @@ class Channel:
         self.lease.release()
 
     def point(self) -> Point:
-        """Where its episode stands, for forks to start from."""
+        """Return the current point of the episode. Raise `UsageError` if it cannot be forked."""
         if self._notify is not None:
             raise self._misuse(_BUSY)
         if self._refusal is not None and not self._allows("fork"):
@@ -130,7 +138,7 @@ class Channel:
         return Point(self._journal.copy(), self._refusal)
 
     def start_from(self, point: Point) -> None:
-        """With no slot, its next request replays the episode to there."""
+        """Continue the episode from `point`. With no slot, the next request replays it to there."""
         if self._refusal is _RELEASED:
             raise self._misuse(_RELEASED)
         self._journal, self._refusal = point.journal.copy(), point.refusal
@@ -166,7 +174,7 @@ class Channel:
         if self._notify is None:
             return  # the link is reporting an interruption of ours
         if isinstance(outcome, RolloutError) and (
-            type(outcome) is LinkLost or (self.lease.judged and has_no_cause(outcome))
+            type(outcome) is LinkLost or (self.lease.is_scored and has_no_cause(outcome))
         ):
             self._recover(outcome)
             return
@@ -256,7 +264,7 @@ class Channel:
 
 
 async def run_batch(kind: Kind, channels: Sequence[Channel], arguments: Iterable[Any]) -> list[Any]:
-    """One outcome per channel, in order. Errors are returned, not raised."""
+    """Send one request on each channel, and return the replies or errors in order."""
     settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     refused: dict[Channel, UsageError] = {}
     started: list[Channel] = []
@@ -285,7 +293,7 @@ async def run_batch(kind: Kind, channels: Sequence[Channel], arguments: Iterable
 
 
 async def run_one(kind: Kind, channel: Channel, argument: Any) -> Any:
-    """A batch of one, without a batch's bookkeeping. Its error is raised."""
+    """Send one request, and return its reply or raise its error. It is cheaper than a batch."""
     settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def notify() -> None:

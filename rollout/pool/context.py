@@ -1,4 +1,4 @@
-"""The settings and counts that all parts of one pool share."""
+"""A pool's counters, and the state that all its parts share."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -54,16 +54,18 @@ class PoolStats(PoolCounters):
 
 @dataclass(slots=True)
 class PoolContext:
+    """The settings, counters and background tasks that all parts of one pool share."""
+
     settings: EnvSettings
     endpoints: list[Endpoint] = field(default_factory=list)
-    """What the targets opened to, while the pool is open."""
+    """The servers that the pool's targets gave, while it is open."""
     counters: PoolCounters = field(default_factory=PoolCounters)
     tasks: TaskOwner = field(default_factory=TaskOwner)
     deals: Iterator[int] = field(default_factory=itertools.count)
+    """The numbers for resets that belong to no task. They are counted in `series`."""
     series: str = field(default_factory=new_series)
-    """These two number the resets that are no task's."""
     disk: str | None = None
-    """How our host keeps an episode's files private, if the pool has met one."""
+    """How rollout's host keeps an episode's files private, if the pool has reached one."""
     episodes_moving: int = 0
     episodes_ended: int = 0
-    """Of all its runners. Each waits for a session as long as there is such progress."""
+    """With `episodes_moving`, the progress of all runners, which extends a wait for a session."""

@@ -1,4 +1,4 @@
-"""More sessions at one point of an episode: clones on our host, and elsewhere checked replays."""
+"""Forks a session: by cloning it on rollout's host, and elsewhere by a checked replay."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,11 +12,11 @@ from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageE
 from rollout_transports.host_connector import HostConnector, HostLink
 
 from .channel import Channel, Point, run_one
-from .journal import Original, calls_tools
+from .journal import ForkEvidence, calls_tools
 from .lender import Lender
 
-_WHEN_FULL = Backoff(0.02, 0.25)
-_DECLARE = (
+_FULL_BACKOFF = Backoff(0.02, 0.25)
+_REPLAY_ADVICE = (
     "if its seed alone decides its episodes, say so with "
     f"{how_to_set('resume', 'resume=')} set to replay, and forks are replayed"
 )
@@ -26,13 +26,14 @@ _DECLARE = (
 async def forks_of(
     lender: Lender, parent: Channel, count: int, *, by_replay: bool = False
 ) -> AsyncIterator[list[Channel]]:
-    parent.point()  # for its errors, which need no wait
+    """Yield `count` channels at the point where `parent` is. `Session.fork` lists the errors."""
+    parent.point()  # raises at once if the episode cannot be forked now
     if not by_replay:
         require_forkable(lender, parent)
     parents, forks = lender.queue.parents, []
     parents[parent.lease] += 1
     try:
-        forks = await lender.reserve(count, for_a_parent=True)
+        forks = await lender.reserve(count, for_forks=True)
         point, left = parent.point(), list(forks)
         if by_replay:
             asked = await run_one("fork", parent, {"by": "replay"}) if can_clone(parent) else {}
@@ -53,20 +54,21 @@ def can_clone(channel: Channel) -> bool:
 
 
 def require_forkable(lender: Lender, channel: Channel) -> None:
+    """Raise `UsageError` unless the env can be cloned, or is declared safe to replay."""
     if not (can_clone(channel) or lender.context.settings.seeded):
         raise UsageError(
             "this server cannot clone a session, and a replay cannot see hidden state. Host the "
-            f"env, as ./folder or with `rollout serve`; or {_DECLARE}",
+            f"env, as ./folder or with `rollout serve`; or {_REPLAY_ADVICE}",
             endpoint=channel.lease.url,
         )
 
 
 async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) -> bool:
-    """Give `fork` a clone of the `parent`, which is at `point`. False if it must be replayed."""
+    """Give `fork` a clone of `parent`, which is at `point`. Return false if it must be replayed."""
     settings = lender.context.settings
     if not can_clone(parent):
         return False
-    answer = await _when_there_is_room(lender, parent)
+    answer = await _request_clone(lender, parent)
     if "refused" in answer:
         risk = answer.get("risk") or (
             calls_tools(point.journal.requests()) and "call its tools again"
@@ -74,7 +76,7 @@ async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) ->
         if risk and not settings.seeded:
             raise UsageError(
                 f"cannot fork: the env has {answer['refused']}, which a clone cannot have a copy "
-                f"of, and a replay would {risk}; {_DECLARE}",
+                f"of, and a replay would {risk}; {_REPLAY_ADVICE}",
                 endpoint=settings.label,
             )
         _allow_replay(point, answer)
@@ -83,10 +85,10 @@ async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) ->
     if name is None or slot is None:  # it was replayed on another server
         require_forkable(lender, parent)
         return False
-    assert isinstance(slot.host.connector, HostConnector) and isinstance(slot.link, HostLink)
-    if (link := await slot.host.connector.claim(name, slot.link)) is None:
-        raise EpisodeLost("the link to a new clone could not be opened", endpoint=slot.host.url)
-    fork.lease.take(lender.queue.supply.adopt(slot.host, link))
+    assert isinstance(slot.server.connector, HostConnector) and isinstance(slot.link, HostLink)
+    if (link := await slot.server.connector.claim(name, slot.link)) is None:
+        raise EpisodeLost("the link to a new clone could not be opened", endpoint=slot.server.url)
+    fork.lease.take(lender.queue.supply.adopt(slot.server, link))
     fork.start_from(point)
     return True
 
@@ -96,30 +98,32 @@ async def replay(fork: Channel, point: Point) -> None:
     await run_one("replay", fork, None)
 
 
-def _allow_replay(point: Point, told: dict[str, Any]) -> None:
+def _allow_replay(point: Point, answer: dict[str, Any]) -> None:
     journal = point.journal
-    journal.original = Original(len(journal), *map(told.get, ("entropy", "files", "seeds")))
+    journal.evidence = ForkEvidence(len(journal), *map(answer.get, ("entropy", "files", "seeds")))
 
 
-async def _when_there_is_room(lender: Lender, parent: Channel) -> dict[str, Any]:
-    """The host's answer: the name of a new clone, or why there can be none."""
-    supply, patience = lender.queue.supply, lender.context.settings.timeouts.acquire
+async def _request_clone(lender: Lender, parent: Channel) -> dict[str, Any]:
+    """Ask for a clone, waiting for room. The answer names it, or says why there is none."""
+    supply, timeout = lender.queue.supply, lender.context.settings.timeouts.acquire
 
     async def ask() -> dict[str, Any]:
         assert parent.lease.slot is not None
-        host = parent.lease.slot.host
-        if host.limit < 2:
-            raise UsageError("a fork needs a second session; raise max_sessions", endpoint=host.url)
+        server = parent.lease.slot.server
+        if server.limit < 2:
+            raise UsageError(
+                "a fork needs a second session; raise max_sessions", endpoint=server.url
+            )
         try:
-            if host.load < host.limit:
+            if server.load < server.limit:
                 return dict(await run_one("fork", parent, None))
         except EnvError as error:
             if error.code != hosting.FORK_FULL:
                 raise
-        supply.free_one(host)
+        supply.free_one(server)
         raise PoolTimeout(
-            f"waited {patience:g} s for room for a fork on {host}; fork fewer, or raise the limit"
+            f"waited {timeout:g} s for room for a fork on {server}; fork fewer, or raise the limit"
         )
 
-    waiting = replace(_WHEN_FULL, deadline=patience)
+    waiting = replace(_FULL_BACKOFF, deadline=timeout)
     return await waiting.retry(ask, when=lambda error: isinstance(error, PoolTimeout))

@@ -1,4 +1,4 @@
-"""What the pool knows of one endpoint: its load, its health and how full it says it is."""
+"""What the pool knows of each server: its slots, load, health and capacity."""
 
 import asyncio
 import math
@@ -14,34 +14,40 @@ from rollout_transports.errors import RolloutError
 from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
 
-_WHEN_FULL = Backoff(0.05, 1)  # a server frees an aborted session's slot in about 0.05 s
-_SHORTEST_PAUSE = 0.01
+_FULL_BACKOFF = Backoff(0.05, 1)  # a server frees an aborted session's slot in about 0.05 s
+_MIN_PAUSE = 0.01
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """A place on a server that we hold, through a link."""
+    """One of a server's sessions that the pool holds, through a link."""
 
-    host: "Host"
+    server: "Server"
     link: Link
     used: bool = False
-    """Whether an earlier lease had it, and so its env."""
+    """Whether an earlier lease had this slot, and so its env instance."""
     is_clone: bool = False
     _deaths: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self._deaths = self.host.life.deaths
+        self._deaths = self.server.life.deaths
 
-    async def died_under_a_step(self) -> bool:
-        """Whether its server is gone. What answers by now may be that server's successor."""
-        life = self.host.life
-        if life.is_up and await self.host.connector.is_up() and life.deaths == self._deaths:
+    @property
+    def host(self) -> "Server":
+        return self.server
+
+    async def server_has_died(self) -> bool:
+        """Return whether the server has exited since the slot was opened, even if it is back."""
+        life = self.server.life
+        if life.is_up and await self.server.connector.is_up() and life.deaths == self._deaths:
             return False
-        life.note_death_under_a_step()
+        life.note_death_during_step()
         return True
 
 
-class Host:
+class Server:
+    """One endpoint of a pool, with the figures that decide whether to open more slots on it."""
+
     def __init__(self, connector: Connector, on_resume: Callable[[], None]) -> None:
         self.connector = connector
         self.isolation = Isolation(connector.links)
@@ -57,14 +63,15 @@ class Host:
         self.dialing = 0
 
         self.answered = False
-        self.trouble: RolloutError | None = None
-        """Why the host is set aside, if it is."""
-        self.trouble_since = 0.0
+        """Whether it has ever answered. An address that has not is retried only briefly."""
+        self.failure: RolloutError | None = None
+        """The error of the last dial, while the server is set aside."""
+        self.failing_since = 0.0
         self.reviving = False
         self.given_up = False
 
         self.capacity: int | None = None
-        """As it last said. Only a hint: it is per process, and shared with other clients."""
+        """The server's own figure. It is only a hint: it is per process, and for all clients."""
         self.refused_since: float | None = None
         self._refusals = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -86,19 +93,21 @@ class Host:
     def has_room(self) -> bool:
         """Whether a new session is likely to be let in."""
         ceiling = min(self.limit, self.capacity or math.inf)
-        return not (self.trouble or self.refused_since) and self.held + self.dialing < ceiling
+        return not (self.failure or self.refused_since) and self.held + self.dialing < ceiling
 
     @property
     def can_dial(self) -> bool:
-        if self.paused or self.trouble or self.held + self.dialing >= self.limit:
+        if self.paused or self.failure or self.held + self.dialing >= self.limit:
             return False
-        return self.has_room or not self.dialing  # a host that seems full gets one probe at a time
+        return (
+            self.has_room or not self.dialing
+        )  # a server that seems full gets one probe at a time
 
     @property
     def ceiling(self) -> float:
-        """The most sessions that it could ever give us, as far as we can tell."""
+        """The most sessions that the server could ever give us, as far as we can tell."""
         live = min(self.held, len(self.connector.links))
-        if self.capacity is None or live > self.capacity:  # the latter has several workers
+        if self.capacity is None or live > self.capacity:  # as with several workers
             return self.limit
         return min(self.limit, self.capacity)
 
@@ -113,20 +122,18 @@ class Host:
         self.refused_since = self.refused_since or monotonic()
         if not self.paused:
             self._refusals += 1
-            self.pause(_WHEN_FULL.pause(self._refusals))
+            self.pause(_FULL_BACKOFF.pause(self._refusals))
 
     def note_freed(self) -> None:
         self.held -= 1
         self.closing -= 1
-        if self.refused_since and not self.trouble:
+        if self.refused_since and not self.failure:
             self._refusals = 0
             self.unpause()
 
     def pause(self, seconds: float) -> None:
         self.unpause()
-        self._timer = asyncio.get_running_loop().call_later(
-            max(seconds, _SHORTEST_PAUSE), self._resume
-        )
+        self._timer = asyncio.get_running_loop().call_later(max(seconds, _MIN_PAUSE), self._resume)
 
     def unpause(self) -> None:
         if self._timer is not None:
@@ -134,7 +141,7 @@ class Host:
             self._timer = None
 
     def _drop_links(self) -> None:
-        """Over HTTP nothing else would keep an episode from going on in the restarted server."""
+        """Drop all links, or an episode over HTTP would go on in the restarted server."""
         for link in list(self.connector.links):
             link.drop("the server exited")
 
@@ -148,8 +155,8 @@ class Host:
             facts.append(f"the server allows {self.capacity} in all")
         if self.limit < math.inf:
             facts.append(f"max_sessions is {self.limit}")
-        if self.trouble:
-            facts.append(f"it is set aside: {self.trouble.message}")
+        if self.failure:
+            facts.append(f"it is set aside: {self.failure.message}")
         return f"{self.url} ({', '.join(facts)})"
 
 
@@ -157,12 +164,14 @@ _POLL = 0.01
 
 
 class Isolation:
+    """Lets one step at a time have a server to itself, so that a crash can be blamed on it."""
+
     def __init__(self, links: set[Link]) -> None:
         self.waiting = 0
-        """Steps that want the server alone. While there is one, no other request is sent."""
+        """How many steps want the server alone. While any does, no other request is sent."""
         self._links = links
         self._turn = asyncio.Lock()
-        self._over = asyncio.Event()
+        self._is_over = asyncio.Event()
         self._drained = False
         self._ended = 0.0
 
@@ -171,13 +180,15 @@ class Isolation:
         return monotonic() if self.waiting else self._ended
 
     async def over(self) -> None:
+        """Wait until no step wants the server alone."""
         while self.waiting:
-            await self._over.wait()
+            await self._is_over.wait()
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
+        """Wait for the requests in flight to end, and hold back all others during the block."""
         self.waiting += 1
-        self._over.clear()
+        self._is_over.clear()
         try:
             async with self._turn:
                 while not self._drained and any(link.busy for link in self._links):
@@ -188,4 +199,4 @@ class Isolation:
             self.waiting -= 1
             if not self.waiting:
                 self._drained, self._ended = False, monotonic()
-                self._over.set()
+                self._is_over.set()

@@ -15,37 +15,38 @@ from rollout_transports.messages import Kind, StepResult
 Digests: TypeAlias = dict[str, int]
 
 _SMALL_REPLY = 1024  # its digests would take about as much room, and some time
-_DEEPEST_NAME = 4
-_WIDEST_OBJECT = 64
+_MAX_PATH_DEPTH = 4
+_MAX_KEYS_TO_SPLIT = 64
 
 
-class Original(NamedTuple):
-    """What our host tells of a session that is to be forked by replay."""
+class ForkEvidence(NamedTuple):
+    """What rollout's host reports of a session, against which a fork by replay is checked."""
 
     requests: int
-    """How many the episode had had by then."""
+    """How many requests the episode had had at the fork."""
     entropy: str | None
+    """The random bytes that the env was given, which the replay is given too."""
     files: dict[str, str] | None
-    """A digest of each that it had written."""
+    """A digest of each file that the episode had written."""
     seeds: str | None
-    """A digest of those that the env had given to its generators."""
+    """A digest of the seeds that the env had given to its random generators."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Journal:
-    """Each request as it was sent, and for each reply a digest per field."""
+    """An episode's requests as they were sent, and its replies, or digests of the large ones."""
 
     _dialect: Dialect
     _volatile: Collection[str]
     _requests: list[bytes] = field(default_factory=list)
     _replies: list[bytes | Digests] = field(default_factory=list)
-    is_twin: bool = False
-    """Whether the episode must go on from the very state that it shares with others."""
+    shares_state: bool = False
+    """Whether the episode is a fork, which must keep the hidden state that it shares."""
     deal: Deal | None = None
-    """The number of its reset, by which our host deals to an env that counts them."""
+    """The position of the episode's reset, for an env that counts its resets."""
     anew: bool = True
     """Whether that reset is the first of its lease."""
-    original: Original | None = None
+    evidence: ForkEvidence | None = None
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -55,10 +56,10 @@ class Journal:
             yield "step" if index else "reset", body
 
     def before_reset(self, link: Link) -> None:
-        """Have the link tell our host where the episode starts."""
+        """Set what a link to rollout's host sends with the reset, so that a replay starts alike."""
         if isinstance(link, HostLink):
             link.deal, link.anew = self.deal, self.anew
-            link.entropy = self.original.entropy if self.original else None
+            link.entropy = self.evidence.entropy if self.evidence else None
 
     def record(self, body: bytes, reply: StepResult | EnvError, raw: bytes) -> None:
         self._requests.append(body)
@@ -67,23 +68,24 @@ class Journal:
         )
 
     def copy(self) -> "Journal":
+        """Return the journal for a fork of this episode."""
         requests, replies = self._requests.copy(), self._replies.copy()
-        return replace(self, _requests=requests, _replies=replies, is_twin=True, anew=True)
+        return replace(self, _requests=requests, _replies=replies, shares_state=True, anew=True)
 
     def clear(self) -> None:
-        self.is_twin, self.original = False, None
+        self.shares_state, self.evidence = False, None
         self._requests.clear()
         self._replies.clear()
 
     def difference(self, index: int, reply: StepResult | EnvError, raw: bytes) -> str | None:
-        """The first field in which `reply` differs from the one recorded at `index`."""
+        """Return the first field in which `reply` differs from the one recorded at `index`."""
         recorded = self._replies[index]
         if recorded == raw:
             return None
         if isinstance(recorded, bytes):
-            original = self._dialect.parse("step" if index else "reset", recorded)
-            assert isinstance(original, StepResult)
-            recorded = digests(original, self._volatile)
+            parsed = self._dialect.parse("step" if index else "reset", recorded)
+            assert isinstance(parsed, StepResult)
+            recorded = digests(parsed, self._volatile)
         return next(differences(recorded, digests(reply, self._volatile)), None)
 
 
@@ -92,7 +94,7 @@ def calls_tools(requests: Iterable[tuple[Kind, bytes]]) -> bool:
 
 
 def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Digests:
-    """A hash for each field path. They are keyed per process, and never leave it."""
+    """Return a hash for each field path. They are valid only within this process."""
     if isinstance(reply, EnvError):
         error = {"code": reply.code, "message": reply.details.get("message")}
         return _digests({"error": error}, volatile)
@@ -105,37 +107,40 @@ def digests(reply: StepResult | EnvError, volatile: Collection[str] = ()) -> Dig
 
 
 def differences(one: Mapping[str, object], other: Mapping[str, object]) -> Iterator[str]:
+    """Yield the keys whose values differ between two mappings."""
     return (path for path in {**one, **other} if one.get(path) != other.get(path))
 
 
 def without(fields: dict[str, Any], volatile: Collection[str]) -> dict[str, Any]:
+    """Return a copy of `fields` without the dotted paths in `volatile`."""
     for path in volatile:
-        fields = _without(fields, path.split("."))
+        fields = _without_path(fields, path.split("."))
     return fields
 
 
 def _digests(fields: dict[str, Any], volatile: Collection[str]) -> Digests:
-    return dict(_flatten(without(fields, volatile), "", _DEEPEST_NAME))
+    return dict(_flatten(without(fields, volatile), "", _MAX_PATH_DEPTH))
 
 
-def _without(value: Any, path: list[str]) -> Any:
-    """A copy that lacks `path`. A path goes through every item of a list, and `*` is any key."""
+def _without_path(value: Any, path: list[str]) -> Any:
+    """Return a copy without `path`, which goes through every item of a list. `*` is any key."""
     if isinstance(value, list):
-        return [_without(item, path) for item in value]
+        return [_without_path(item, path) for item in value]
     if not isinstance(value, dict):
         return value
     name, *rest = path
     if not rest:
         return {key: item for key, item in value.items() if name not in (key, "*")}
     return {
-        key: _without(item, rest) if name in (key, "*") else item for key, item in value.items()
+        key: _without_path(item, rest) if name in (key, "*") else item
+        for key, item in value.items()
     }
 
 
 def _flatten(fields: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, int]]:
     for key, value in fields.items():
         path = prefix + key.replace(".", r"\.")
-        if type(value) is dict and depth > 1 and 0 < len(value) <= _WIDEST_OBJECT:
+        if type(value) is dict and depth > 1 and 0 < len(value) <= _MAX_KEYS_TO_SPLIT:
             yield from _flatten(value, f"{path}.", depth - 1)
         elif type(value) is str:
             yield path, ~hash(value)  # inverted, so that "1" and 1 differ

@@ -1,4 +1,4 @@
-"""One session's claim on the pool, and the slot that backs it for now."""
+"""`Lease`: one session's claim on the pool."""
 
 from collections.abc import Container
 
@@ -11,40 +11,43 @@ from .lease_queue import LeaseQueue
 
 
 class Lease:
-    __slots__ = ("_queue", "alone", "deal", "judged", "on_top", "slot", "url")
+    """Counts as one of the pool's sessions, and holds a slot, which a recovery can replace."""
 
-    def __init__(self, queue: LeaseQueue, slot: Slot | None, *, on_top: bool = False) -> None:
+    __slots__ = ("_queue", "alone", "deal", "is_extra", "is_scored", "slot", "url")
+
+    def __init__(self, queue: LeaseQueue, slot: Slot | None, *, is_extra: bool = False) -> None:
         self._queue = queue
         self.slot = slot
-        self.on_top = on_top
+        self.is_extra = is_extra
         """Whether it only waits to be cloned, and so does not count against the pool's size."""
-        self.judged = False
+        self.is_scored = False
         """Whether the episode is to be scored, so that a failed step's cause must be found."""
         self.alone: Container[int] = ()
-        """The numbers of the steps that are suspect from an earlier attempt."""
+        """The numbers of the steps to send alone, since the server died during them before."""
         self.deal: Deal | None = None
-        """That of the task that it is for. With none, the pool numbers its resets."""
-        self.url = (slot.host if slot else queue.supply.hosts[0]).url
+        """The position of its task's reset. With `None`, the pool numbers the resets."""
+        self.url = (slot.server if slot else queue.supply.servers[0]).url
         """The endpoint that was used last."""
 
     async def renew(self) -> Slot:
-        """Trade the slot for another."""
+        """Close the slot, and wait for another."""
         self.drop()
         return self.take(await self._queue.replacement())
 
     def take(self, slot: Slot) -> Slot:
-        self.slot, self.url = slot, slot.host.url
+        self.slot, self.url = slot, slot.server.url
         return slot
 
     async def reattach(self) -> Link | None:
-        """Get back to the same env instance, if the server has kept it."""
+        """Return a new link to the same env instance, or `None` if the server did not keep it."""
         slot = self.slot
-        if slot is None or (link := await slot.host.connector.reattach(slot.link)) is None:
+        if slot is None or (link := await slot.server.connector.reattach(slot.link)) is None:
             return None
         slot.link = link
         return link
 
     def drop(self) -> None:
+        """Close the slot, but keep the lease."""
         slot, self.slot = self.slot, None
         if slot is not None:
             self._queue.supply.discard(slot)
@@ -52,15 +55,15 @@ class Lease:
     def release(self) -> None:
         slot, self.slot = self.slot, None
         self._queue.parents.pop(self, None)
-        self._queue.release(slot, on_top=self.on_top)
+        self._queue.release(slot, is_extra=self.is_extra)
 
     def find_causes(self, alone: Container[int] = (), deal: Deal | None = None) -> None:
-        """Have the cause of a failed step found, for a caller that scores the episode."""
-        self.judged, self.alone, self.deal = True, alone, deal
+        """Make recovery find the cause of a failed step, for a caller that scores the episode."""
+        self.is_scored, self.alone, self.deal = True, alone, deal
 
     @property
     def is_reused(self) -> bool:
-        """Whether an earlier lease had this env. Our host makes a new one unless asked not to."""
+        """Whether an earlier lease had this env instance. On rollout's host that needs `reuse`."""
         slot = self.slot
         return bool(
             slot and slot.used and (not isinstance(slot.link, HostLink) or slot.link.reuses)
@@ -68,15 +71,15 @@ class Lease:
 
     @property
     def wire(self) -> dict[str, str]:
-        """The transport and the shape of the server. It is empty for openenv's own frames."""
+        """The server's transport and message format. It is empty for OpenEnv's own frames."""
         return self.slot.link.wire if self.slot else {}
 
     def cautions(self, settings: EnvSettings) -> dict[str, str]:
-        """Say why the latest episode may not be the one that was meant, by the kind of doubt."""
+        """Return warnings that the latest episode may not be the intended one, by kind of doubt."""
         if self.slot is None:
             return {}
         cautions = self.slot.link.cautions
-        if self.slot.host.connector.one_at_a_time and settings.other_ranks:
+        if self.slot.server.connector.one_at_a_time and settings.other_ranks:
             cautions["shared_state"] = (
                 "the server keeps one env, and this job has several ranks. Give each rank a server "
                 "of its own, with max_sessions=1 on its Endpoint to say so"

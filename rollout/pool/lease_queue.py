@@ -1,8 +1,8 @@
-"""The queue for slots: first come, first served, and a batch whole or not at all.
+"""The queue of callers that wait for slots: first come, first served, and a batch all or none.
 
-Slots stay idle in the supply until the first waiter can have all of its own, so no two batches
-hold half each. A session that is replacing its link goes first, because its lease is already
-counted and the waiters may be waiting for it to end. For the same reason a fork goes next.
+Slots stay idle in the supply until the first waiter can have all that it needs, so two batches
+never hold half each. A session that is replacing its link goes first, because its lease is already
+counted and the other waiters may be waiting for it to end. For the same reason, forks go next.
 """
 
 import asyncio
@@ -27,17 +27,20 @@ from .hosts import Slot
 from .settings import backoff_of
 from .supply import SlotSupply
 
-_PATIENCE = 2.0  # seconds of nothing but refusals before a waiting batch is looked at
-_MOST_BUILDS = 5
+_STUCK_AFTER = 2.0  # seconds of nothing but refusals, after which a batch counts as stuck
+_MAX_BUILD_ATTEMPTS = 5
 
 
 @dataclass(eq=False, slots=True)
 class _Waiter:
+    """One caller that is waiting for `count` leases, or for a slot to replace a dropped one."""
+
     count: int
-    repair: bool = False
-    places_only: bool = False
-    """For forks, which get their slots from their parents."""
-    first: bool = False
+    is_replacement: bool = False
+    needs_no_slots: bool = False
+    """Whether it needs leases but no slots, as forks do, which get theirs by cloning."""
+    has_priority: bool = False
+    """Whether it goes ahead of other waiters, because it asks for the forks of a held session."""
     granted: bool = False
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     slots: list[Slot] = field(default_factory=list)
@@ -46,93 +49,98 @@ class _Waiter:
 
     @property
     def slots_wanted(self) -> int:
-        return 0 if self.places_only else self.count
+        return 0 if self.needs_no_slots else self.count
 
 
 class LeaseQueue:
+    """Counts a pool's leases, and makes callers wait until their sessions fit."""
+
     def __init__(self, context: PoolContext, connectors: list[Connector]) -> None:
         self.leased = 0
-        self.on_top = 0
-        """Sessions beyond the pool's size, which only wait to be cloned."""
+        self.extra_leases = 0
+        """Leases beyond the pool's size, whose sessions only wait to be cloned."""
         self.parents: Counter[object] = Counter()
         """The leases that have forks, or are waiting for some."""
         self._settings = context.settings
-        self._repairs: OrderedDict[_Waiter, None] = OrderedDict()
+        self._replacements: OrderedDict[_Waiter, None] = OrderedDict()
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
-        self._queued = 0
+        self._slots_wanted = 0
         self.closed = False
         backoff = backoff_of(context.settings.retry)
-        self._builds = replace(backoff, attempts=min(backoff.attempts, _MOST_BUILDS))
+        self._build_retry = replace(backoff, attempts=min(backoff.attempts, _MAX_BUILD_ATTEMPTS))
         self.supply = SlotSupply(context, connectors, self)
 
     @property
     def waiting(self) -> int:
-        return len(self._repairs) + len(self._queue)
+        return len(self._replacements) + len(self._queue)
 
     async def lease(self, count: int) -> list[Slot]:
+        """Wait for `count` slots. Raise `PoolTimeout` if they do not come in time."""
         self._require_room(count, f"a batch of {count}")
         if not self.waiting and self._fits(count):
             self.leased += count
             return [self.supply.take() for _ in range(count)]
-        return await self._wait(count, repair=False)
+        return await self._wait(count, is_replacement=False)
 
-    async def reserve(self, count: int, *, for_a_parent: bool = False) -> None:
-        """Count as many leases, which have no slots yet."""
-        if for_a_parent:
+    async def reserve(self, count: int, *, for_forks: bool = False) -> None:
+        """Wait until `count` more leases fit, and count them without giving them slots."""
+        if for_forks:
             self._require_room(count + 1, f"a session with {count} fork(s)")
-        await self._wait_once(_Waiter(count, places_only=True, first=for_a_parent))
+        await self._wait_once(_Waiter(count, needs_no_slots=True, has_priority=for_forks))
 
     async def replacement(self) -> Slot:
-        """A slot for a lease whose own has been discarded."""
-        [slot] = await self._wait(1, repair=True)
+        """Wait for a slot for a lease whose own has been discarded."""
+        [slot] = await self._wait(1, is_replacement=True)
         return slot
 
-    def release(self, slot: Slot | None, *, on_top: bool = False) -> None:
+    def release(self, slot: Slot | None, *, is_extra: bool = False) -> None:
         """End one lease, with its slot if it still has one."""
-        self.on_top -= on_top
-        self.leased -= not on_top
+        self.extra_leases -= is_extra
+        self.leased -= not is_extra
         if slot is not None:
             self.supply.give_back(slot)
         self.serve()
 
     def close(self) -> None:
         self.closed = True
-        for waiter in [*self._repairs, *self._queue]:
+        for waiter in [*self._replacements, *self._queue]:
             self._fail(waiter, UsageError("the pool was closed during the wait for a session"))
         self.serve()
 
     def serve(self) -> None:
-        while self._repairs and self.supply.idle:
-            self._grant(next(iter(self._repairs)))
+        """Grant the waiters that fit now, and tell the supply how many more slots are wanted."""
+        while self._replacements and self.supply.idle:
+            self._grant(next(iter(self._replacements)))
         while self._queue and self._may_go(first := next(iter(self._queue))):
-            if first.first and self.leased + first.count > self.supply.ceiling:
-                self._fail(first, self._no_room("every session waits for forks, and none can fit"))
+            if first.has_priority and self.leased + first.count > self.supply.ceiling:
+                self._fail_for_room(first, "every session waits for forks, and none can fit")
             else:
                 self.leased += first.count
                 self._grant(first)
-        self.supply.most = max(self._settings.size, self.leased) + self.on_top
-        self.supply.want(len(self._repairs) + min(self._queued, max(self._room, 0)))
+        self.supply.max_slots = max(self._settings.size, self.leased) + self.extra_leases
+        self.supply.want(len(self._replacements) + min(self._slots_wanted, max(self._room, 0)))
 
     def refused(self) -> None:
-        first, hosts = next(iter(self._queue), None), self.supply.hosts
+        """End or break the wait of a batch that full servers keep turning away."""
+        first, servers = next(iter(self._queue), None), self.supply.servers
         starved = all(
-            host.held >= host.limit
-            or host.given_up
-            or (host.refused_since and monotonic() - host.refused_since > _PATIENCE)
-            for host in hosts
+            server.held >= server.limit
+            or server.given_up
+            or (server.refused_since and monotonic() - server.refused_since > _STUCK_AFTER)
+            for server in servers
         )
-        if first is None or first.count == 1 or first.places_only or not starved:
+        if first is None or first.count == 1 or first.needs_no_slots or not starved:
             return
         if first.count > self.supply.ceiling:
-            self._fail(first, self._no_room(f"a batch of {first.count} can never fit"))
+            self._fail_for_room(first, f"a batch of {first.count} can never fit")
         elif not self.leased:  # another pool may hold the other half, and be waiting for ours
-            self.supply.step_back(_PATIENCE)
+            self.supply.yield_slots(_STUCK_AFTER)
 
     def unreachable(self, error: RolloutError) -> None:
-        waiters = chain(self._repairs, self._queue)
+        waiters = chain(self._replacements, self._queue)
         # A rejection ends one wait, so that each caller gets an answer to a dial of its own.
-        doomed = filter(self._needs_a_dial, waiters) if is_transient(error) else islice(waiters, 1)
-        for waiter in list(doomed):
+        failing = filter(self._needs_a_dial, waiters) if is_transient(error) else islice(waiters, 1)
+        for waiter in list(failing):
             self._fail(waiter, copy.copy(error))
 
     @property
@@ -140,17 +148,17 @@ class LeaseQueue:
         return self._settings.size - self.leased
 
     def _require_room(self, count: int, what: str) -> None:
-        limit = sum(host.limit for host in self.supply.hosts)
+        limit = sum(server.limit for server in self.supply.servers)
         if count > min(self._settings.size, limit):
             bound = f"size is {self._settings.size}"
             bound = bound if count > self._settings.size else f"max_sessions adds up to {limit}"
             raise UsageError(f"{what} can never fit, since {bound}; raise it or ask for fewer")
 
     def _may_go(self, waiter: _Waiter) -> bool:
-        if not waiter.places_only:
+        if not waiter.needs_no_slots:
             return self._fits(waiter.count)
         # If every session is waiting for forks, none will end until one of them has had its own.
-        stuck = self.leased == (len(self.parents) if waiter.first else 0)
+        stuck = self.leased == (len(self.parents) if waiter.has_priority else 0)
         return stuck or waiter.count <= min(self._room, self.supply.ceiling - self.leased)
 
     def _fits(self, count: int) -> bool:
@@ -161,33 +169,33 @@ class LeaseQueue:
         return alone or self.leased + count <= self.supply.ceiling
 
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
-        return waiter.repair or waiter.slots_wanted > self.supply.open
+        return waiter.is_replacement or waiter.slots_wanted > self.supply.open
 
-    async def _wait(self, count: int, *, repair: bool) -> list[Slot]:
-        """A server that fails to build an env may well build the next, so it gets a few tries."""
-        return await self._builds.retry(
-            lambda: self._wait_once(_Waiter(count, repair)),
+    async def _wait(self, count: int, *, is_replacement: bool) -> list[Slot]:
+        """Wait for slots, with a few more tries if the server fails to build an env."""
+        return await self._build_retry.retry(
+            lambda: self._wait_once(_Waiter(count, is_replacement)),
             when=lambda error: isinstance(error, EnvError) and error.code == "FACTORY_ERROR",
         )
 
     async def _wait_once(self, waiter: _Waiter) -> list[Slot]:
         if self.closed:
             raise UsageError("the pool is closed; open a new one")
-        if (error := self.supply.shut_out()) and self._needs_a_dial(waiter):
+        if (error := self.supply.long_pause_error()) and self._needs_a_dial(waiter):
             raise copy.copy(error)
-        (self._repairs if waiter.repair else self._queue)[waiter] = None
-        if waiter.first:
-            earlier = [e for e in takewhile(lambda e: e.first, self._queue) if e is not waiter]
-            for each in reversed([*earlier, waiter]):
+        (self._replacements if waiter.is_replacement else self._queue)[waiter] = None
+        if waiter.has_priority:
+            ahead = takewhile(lambda each: each.has_priority and each is not waiter, self._queue)
+            for each in reversed([*ahead, waiter]):
                 self._queue.move_to_end(each, last=False)
-        self._queued += 0 if waiter.repair else waiter.slots_wanted
+        self._slots_wanted += 0 if waiter.is_replacement else waiter.slots_wanted
         self._set_timer(waiter, self._settings.timeouts.acquire)
         self.serve()
         try:
             await waiter.woken.wait()
         except BaseException:
             self._wake(waiter)
-            if waiter.granted and not waiter.repair:  # just as it was cancelled
+            if waiter.granted and not waiter.is_replacement:  # just as it was cancelled
                 self.leased -= waiter.count
             for slot in waiter.slots:
                 self.supply.give_back(slot, used=False)
@@ -208,16 +216,18 @@ class LeaseQueue:
         elif (left := self.supply.revived_at + acquire - monotonic()) > 0:
             self._set_timer(waiter, left)
         else:
-            self._fail(waiter, self._no_room(f"waited {acquire:g} s for {waiter.count} session(s)"))
+            self._fail_for_room(waiter, f"waited {acquire:g} s for {waiter.count} session(s)")
             self.serve()
 
-    def _no_room(self, problem: str) -> PoolTimeout:
-        return PoolTimeout(
+    def _fail_for_room(self, waiter: _Waiter, problem: str) -> None:
+        servers = "; ".join(map(str, self.supply.servers))
+        message = (
             f"{problem}: {self.leased} of the pool's {self._settings.size} are leased, and "
-            f"{self.waiting} caller(s) wait, on {'; '.join(map(str, self.supply.hosts))}. Ask for "
-            "fewer at once, raise the server's max_concurrent_envs, or wait longer with "
+            f"{self.waiting} caller(s) wait, on {servers}. Ask for fewer at once, raise the "
+            "server's max_concurrent_envs, or wait longer with "
             + how_to_set("acquire_timeout", "Timeouts(acquire=)")
         )
+        self._fail(waiter, PoolTimeout(message))
 
     def _grant(self, waiter: _Waiter) -> None:
         waiter.slots = [self.supply.take() for _ in range(waiter.slots_wanted)]
@@ -232,7 +242,7 @@ class LeaseQueue:
         if waiter.woken.is_set():
             return
         waiter.woken.set()
-        del (self._repairs if waiter.repair else self._queue)[waiter]
-        self._queued -= 0 if waiter.repair else waiter.slots_wanted
+        del (self._replacements if waiter.is_replacement else self._queue)[waiter]
+        self._slots_wanted -= 0 if waiter.is_replacement else waiter.slots_wanted
         if waiter.timer is not None:
             waiter.timer.cancel()

@@ -1,4 +1,4 @@
-"""An env on this machine, which the pool hosts."""
+"""`Local`: an env's code on this machine, which the pool runs on rollout's host."""
 
 import json
 import os
@@ -29,7 +29,7 @@ from ..options import require_counts
 
 # local:8000 is a host and a port.
 _SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/|[\w/-]+\.py:[^\W\d]")
-_GRACE = 24 * 3600  # the host ends with its pool, so no session is ever abandoned there
+_KEEP_SESSIONS_FOR = 24 * 3600  # long, since the host ends with its pool and cannot leak sessions
 
 Paths: TypeAlias = str | PathLike[str] | Iterable[str | PathLike[str]]
 
@@ -72,14 +72,14 @@ class Local:
             spec = os.fspath(spec).strip().removeprefix("local:")
             self.url, spec = _label(spec), located(spec, Path())
         else:
-            spec = _name_of(spec)
+            spec = _import_spec(spec)
             self.url = _label(os.path.basename(spec))
         self._env = env or {}
         self.settings = HostSettings(
             spec=spec,
             max_sessions=max_sessions,
             import_each=bool(import_each),
-            grace=_GRACE,
+            grace=_KEEP_SESSIONS_FOR,
             shared=shared_paths(shared, spec, Path()),
             max_disk=max_disk,
             reuse=bool(reuse),
@@ -91,13 +91,14 @@ class Local:
 
 
 def names_a_local_env(given: object) -> bool:
+    """Return whether `given` is a path or a `local:` spec, and not a server's address."""
     return isinstance(given, PathLike) or bool(
         isinstance(given, str) and _SPEC.match(given.strip())
     )
 
 
 def located(spec: str, folder: Path) -> str:
-    """With its path made absolute, so that it outlasts a change of directory."""
+    """Return `spec` with its path made absolute from `folder`, to outlast a change of directory."""
     where, name = split_spec(spec)
     if not where:
         raise UsageError("name the env, as in ./my_env or local:MODULE:NAME")
@@ -107,7 +108,7 @@ def located(spec: str, folder: Path) -> str:
 
 
 def shared_paths(given: Paths, spec: str, folder: Path) -> tuple[str, ...]:
-    """Find each path from `folder`, or else from the folder of the env that `spec` locates."""
+    """Resolve each path from `folder`, or else from the env's folder. Raise if one is missing."""
     where, name = split_spec(spec)
     places = [folder]
     if name is None or where.endswith(".py"):
@@ -127,7 +128,7 @@ def shared_paths(given: Paths, spec: str, folder: Path) -> tuple[str, ...]:
 
 
 def local_in(folder: Path, given: str | PathLike[str], shared: Paths = (), **options: Any) -> Local:
-    """For a file whose paths are relative to its `folder`."""
+    """Make a `Local` whose relative paths start from `folder`, as those of a sweep file do."""
     local = Local(given, **options)
     spec = located(os.fspath(given).strip().removeprefix("local:"), folder)
     local.settings = replace(local.settings, spec=spec, shared=shared_paths(shared, spec, folder))
@@ -170,8 +171,8 @@ def _label(spec: str) -> str:
     return path if _SPEC.match(path) else f"./{path}"
 
 
-def _name_of(thing: object) -> str:
-    """How another process can import it."""
+def _import_spec(thing: object) -> str:
+    """Return the `MODULE:NAME` or `FILE.py:NAME` by which another process can import an object."""
     own = [sys.modules.get(str(getattr(thing, "__module__", None)))]
     for module in [*own, *reversed(list(sys.modules.values()))]:
         names = getattr(module, "__dict__", {})

@@ -1,4 +1,4 @@
-"""The pool's public face: opening, leasing, batches and closing."""
+"""`Pool`: leases env sessions to callers, and steps batches of them together."""
 
 import itertools
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -59,7 +59,7 @@ class Pool:
 
     @property
     def size(self) -> int:
-        """The most sessions that it holds at once."""
+        """The most sessions that the pool holds at once."""
         return self.context.settings.size
 
     @property
@@ -144,20 +144,20 @@ class Pool:
         return await self._gather("step", sessions, actions)
 
     async def schema(self) -> dict[str, Any] | None:
-        """The server's `/schema`, for `Adapter.instructions`, or `None` if it has none.
+        """Return the server's `/schema`, for `Adapter.instructions`, or `None` if it has none.
 
         Each endpoint is asked in turn. Raises `ConnectFailed` if none answers.
         """
-        hosts = self.lender.hosts
-        turns = itertools.cycle([host for host in hosts if host.life.is_up] or hosts)
+        servers = self.lender.servers
+        turns = itertools.cycle([server for server in servers if server.life.is_up] or servers)
         return await ask_patiently(
             self.context.settings.retry,
             lambda: next(turns).connector.schema(),
-            answered=any(host.answered for host in hosts),
+            answered=any(server.answered for server in servers),
         )
 
     def stats(self) -> PoolStats:
-        """Its counts so far. They outlast the pool's closing."""
+        """Return the pool's counts so far. They can still be read after it has closed."""
         totals, queue = asdict(self.context.counters), self._lender.queue if self._lender else None
         if queue is None:
             return PoolStats(**totals)
@@ -174,14 +174,14 @@ class Pool:
 
     @property
     def lender(self) -> Lender:
-        """What leases its sessions. Raises `UsageError` unless the pool is open."""
+        """The object that leases the sessions. Raises `UsageError` unless the pool is open."""
         if self._lender is None:
             raise UsageError("the pool is not open; use it inside `async with Pool(...) as pool`")
         return self._lender
 
     @property
     def starts(self) -> Starts:
-        """What forks a group's episodes from one reset. Raises `UsageError` unless it is open."""
+        """The shared resets of `same_start` groups. Raises `UsageError` unless the pool is open."""
         self._starts = self._starts or Starts(self.lender)
         return self._starts
 

@@ -1,7 +1,8 @@
-"""The ladder that a request climbs when its link drops: resend, attach, replay, or lose it.
+"""Recovers a request whose link dropped: by resending it, reattaching, or replaying the episode.
 
-A step under which its server died or stalled is a suspect. It is sent again alone, and is the
-culprit only if that happens again. So a fatal action costs two deaths, its neighbours nothing.
+If none of those is safe, the episode is lost. A step during which the server died or stalled is a
+suspect. It is sent again while no other request is running, and is blamed only if the same happens
+again. So a fatal action takes the server down twice, and other episodes are not blamed.
 """
 
 from collections.abc import AsyncIterator, Iterator
@@ -26,22 +27,22 @@ from rollout_transports.link import Answer, Link
 from rollout_transports.messages import Kind, StepResult
 
 from .context import PoolContext
-from .hosts import Host
+from .hosts import Server
 from .journal import Journal, calls_tools, differences
 from .lease import Lease
 from .settings import backoff_of
 
-_MOST_DROPS = 5
+_MAX_DROPS = 5
 _SHUTDOWN_CODES = (1001, 1012)
-_ALIKE = 3  # drops after the same long silence, which no run of chance cuts gives
+_SIMILAR_DROPS = 3  # this many drops after an equally long silence are not chance
 
 
 def has_no_cause(outcome: object) -> bool:
-    """Whether it is a timeout that may as well be the network's, a neighbour's or our own."""
+    """Return whether it is a timeout that the network, another session or our stall may explain."""
     return isinstance(outcome, StepTimeout) and bool(marks_of(outcome))
 
 
-class _Culprit(Exception):
+class _FatalStep(Exception):
     """Carries the error of a step that has been shown to hang or kill its server."""
 
 
@@ -63,16 +64,22 @@ class Recovery:
         self._kind = kind
         self._body = body
         self._session = session
-        self._drops: list[float] = []  # how long the step had waited, each time
+        self._waits_before_drops: list[float] = []  # how long the step had waited, each time
         self._suspect = kind == "step" and len(journal) in lease.alone
         self._stalled = self._resending = False
-        self._convictions = 0
-        self._in_step = bool(journal)  # the server's env still stands where the journal ends
+        self._failures_alone = 0
+        self._env_matches_journal = bool(
+            journal
+        )  # the server's env still stands where the journal ends
         self._cause = "it is a fork, made by replay" if kind == "replay" else "the link dropped"
         self._deadline = monotonic() + context.settings.retry.deadline
 
     async def run(self, failed: RolloutError | None, waited: float) -> tuple[Answer, bytes]:
-        """`failed` is how the first send ended after `waited` seconds, if one was made."""
+        """Return the request's reply or error, with the raw reply. Errors are never raised.
+
+        If the request was already sent once, `failed` is its error, which came after `waited`
+        seconds.
+        """
         if (slot := self._lease.slot) and slot.link.error:
             self._cause = slot.link.error.message
             self._log("link_lost", reason=self._cause, step=len(self._journal))
@@ -80,13 +87,13 @@ class Recovery:
             return await backoff_of(self._context.settings.retry).retry(
                 self._attempt,
                 when=lambda error: isinstance(error, LinkLost),
-                failed=failed and await self._note(failed, waited),
+                failed=failed and await self._note_failure(failed, waited),
                 until=lambda: self._deadline,
             )
-        except _Culprit as culprit:
-            return culprit.args[0], b""
-        except Exception as error:  # whatever it is, the caller is waiting for an answer
-            failure = self._explain(error)
+        except _FatalStep as fatal:
+            return fatal.args[0], b""
+        except Exception as error:  # the caller is waiting, so every error must reach it
+            failure = self._final_error(error)
         if self._suspect:
             mark(failure, "suspect")
         return failure, b""
@@ -97,7 +104,7 @@ class Recovery:
         link = live or await self._reattach() or await self._replay()
         if self._kind == "replay" or (self._kind == "fork" and not isinstance(link, HostLink)):
             return {}, b""
-        async with self._turn(link):
+        async with self._turn_to_send(link):
             self._journal.before_reset(link)
             sent, began = link.error is None, monotonic()
             outcome, raw = await link.exchange(self._kind, self._body)
@@ -105,48 +112,51 @@ class Recovery:
                 return outcome, raw
             if not sent:
                 raise LinkLost(outcome.message, endpoint=outcome.endpoint)
-            if isinstance(outcome, LinkLost) or (self._lease.judged and has_no_cause(outcome)):
-                raise await self._note(outcome, monotonic() - began, alone=self._suspect)
+            if isinstance(outcome, LinkLost) or (self._lease.is_scored and has_no_cause(outcome)):
+                raise await self._note_failure(outcome, monotonic() - began, alone=self._suspect)
         return outcome, raw
 
     @asynccontextmanager
-    async def _turn(self, link: Link) -> AsyncIterator[None]:
-        """Wait until the server may be sent the request: for a suspect, until it is alone there."""
+    async def _turn_to_send(self, link: Link) -> AsyncIterator[None]:
+        """Wait until the request may be sent, which for a suspect is when it is alone."""
         async with AsyncExitStack() as stack:
-            with self._unhurried():
-                isolation = self._host().isolation
+            with self._deadline_paused():
+                isolation = self._server().isolation
                 await (
                     stack.enter_async_context(isolation.alone())
                     if self._suspect
                     else isolation.over()
                 )
             if self._suspect and not self._resending:
-                await self._require_life(link)  # the suspect before it may have left it blocked
+                await self._close_if_unresponsive(link)  # the last suspect may have left it blocked
                 link.patient = True
                 stack.callback(setattr, link, "patient", False)
             yield
 
-    async def _require_life(self, link: Link) -> None:
-        if self._host().connector.settings.transport == "ws":
+    async def _close_if_unresponsive(self, link: Link) -> None:
+        """Close the link if its server does not answer."""
+        if self._server().connector.settings.transport == "ws":
             await link.exchange("state")  # a link that gets no answer closes
-        elif not await self._host().connector.is_up():
+        elif not await self._server().connector.is_up():
             link.abort()
 
     @contextmanager
-    def _unhurried(self) -> Iterator[None]:
-        """Queueing and playing are not failing, so the retry deadline moves with them."""
+    def _deadline_paused(self) -> Iterator[None]:
+        """Stop the retry deadline's clock, since waiting for a turn is not failing."""
         left = self._deadline - monotonic()
         try:
             yield
         finally:
             self._deadline = monotonic() + left
 
-    def _host(self) -> Host:
+    def _server(self) -> Server:
         assert self._lease.slot is not None
-        return self._lease.slot.host
+        return self._lease.slot.server
 
     async def _reattach(self) -> Link | None:
-        link = await self._lease.reattach() if self._in_step or self._resending else None
+        link = (
+            await self._lease.reattach() if self._env_matches_journal or self._resending else None
+        )
         if link:
             self._context.counters.reconnects += 1
             self._context.counters.reattaches += 1
@@ -155,11 +165,11 @@ class Recovery:
 
     def _why_not_replay(self) -> str | None:
         settings = self._context.settings
-        original = self._journal.original
-        if settings.seeded or (original and original.requests == len(self._journal)):
+        evidence = self._journal.evidence
+        if settings.seeded or (evidence and evidence.requests == len(self._journal)):
             return None
-        if self._journal.is_twin:
-            return "a replay could not be shown to have the hidden state that its twins have"
+        if self._journal.shares_state:
+            return "a replay could not be shown to have the hidden state that it shares with a fork"
         if not settings.replay:
             return "replay is off for this env; reset to start again"
         if calls_tools([*self._journal.requests(), (self._kind, self._body)]):
@@ -170,18 +180,19 @@ class Recovery:
         return None
 
     async def _replay(self) -> Link:
+        """Get a new link, repeat the episode's requests on it, and check every reply."""
         why = self._why_not_replay()
         if self._journal and why:
             # Starting again would give a policy that hung its env another try.
-            raise self._lost(why, restartable=not self._stalled)
-        self._in_step = self._resending = False
-        with self._unhurried():
+            raise self._lost_error(why, restartable=not self._stalled)
+        self._env_matches_journal = self._resending = False
+        with self._deadline_paused():
             link = (await self._lease.renew()).link
         self._context.counters.reconnects += 1
         self._journal.before_reset(link)
         for index, (kind, body) in enumerate(self._journal.requests()):
-            with self._unhurried():
-                await self._host().isolation.over()
+            with self._deadline_paused():
+                await self._server().isolation.over()
             left = self._deadline - monotonic()
             outcome, raw = await link.exchange(kind, body)
             if not isinstance(outcome, StepResult | EnvError):
@@ -189,7 +200,7 @@ class Recovery:
                 raise LinkLost(outcome.message) if has_no_cause(outcome) else outcome
             self._deadline = monotonic() + left
             if field := self._journal.difference(index, outcome, raw):
-                raise self._lost(
+                raise self._lost_error(
                     f"the replay differed at step {index} in {field[:200]!r}; seed the env, or "
                     "declare the field volatile if it is only a clock or an id",
                     step=index,
@@ -197,35 +208,39 @@ class Recovery:
                 )
             await self._compare_with_original(link, index)
         if self._journal:
-            self._in_step = True
+            self._env_matches_journal = True
             self._context.counters.replays += 1
             self._log("replayed", steps=len(self._journal) - 1)
         return link
 
     async def _compare_with_original(self, link: Link, step: int) -> None:
         """Check the seeds and the files of a fork, once its replay has come to the fork's point."""
-        original = self._journal.original
-        if original is None or original.files is None or original.requests != step + 1:
+        evidence = self._journal.evidence
+        if evidence is None or evidence.files is None or evidence.requests != step + 1:
             return
         if not isinstance(link, HostLink):
-            raise self._lost("its files cannot be checked on a server that is not rollout's host")
-        ours = await link.request("fork", b'{"by":"replay"}')
-        if original.seeds not in (None, ours.get("seeds")):
-            raise self._lost(
+            raise self._lost_error(
+                "its files cannot be checked on a server that is not rollout's host"
+            )
+        replayed = await link.request("fork", b'{"by":"replay"}')
+        if evidence.seeds not in (None, replayed.get("seeds")):
+            raise self._lost_error(
                 "the replay gave a generator another seed, as one from the clock is; have the env "
                 "use the reset's seed, or none",
                 step=step,
             )
-        if name := next(differences(original.files, ours.get("files") or {}), None):
-            raise self._lost(
+        if name := next(differences(evidence.files, replayed.get("files") or {}), None):
+            raise self._lost_error(
                 f"the replay differed in the file {name[:200]!r}; seed what writes it, or if it is "
                 f"only a log, write it to a path that is shared ({how_to_set('share', 'shared=')})",
                 step=step,
                 field=name,
             )
 
-    async def _note(self, failed: RolloutError, waited: float, *, alone: bool = False) -> LinkLost:
-        """The error to try again after. Raises if the request may not be sent again."""
+    async def _note_failure(
+        self, failed: RolloutError, waited: float, *, alone: bool = False
+    ) -> LinkLost:
+        """Record a failed send, and return the error to retry on. Raise if a retry is unsafe."""
         drop = failed if isinstance(failed, LinkLost) else LinkLost(failed.message, sent=True)
         if self._lease.slot and is_kept(self._lease.slot.link):
             self._resending = True
@@ -235,62 +250,71 @@ class Recovery:
             self._resending = False
         if self._kind != "step" or not drop.sent:
             return drop
-        self._in_step = False
+        self._env_matches_journal = False
         if drop.close_code not in _SHUTDOWN_CODES:
             await self._find_cause(failed, waited, alone)
         if self._lease.slot and not self._lease.slot.link.may_replay_steps:
             why = "over HTTP a step whose fate is unknown is never resent; reset"
-            raise self._lost(why, restartable=not self._stalled)
+            raise self._lost_error(why, restartable=not self._stalled)
         return drop
 
     async def _find_cause(self, failed: RolloutError, waited: float, alone: bool) -> None:
-        self._drops.append(waited)
-        self._deadline += waited  # the count of drops bounds these
+        """Decide whether the step is now a suspect. Raise once the evidence is enough to stop."""
+        self._waits_before_drops.append(waited)
+        self._deadline += waited  # `_MAX_DROPS` bounds these tries
         marks, timed_out = marks_of(failed), isinstance(failed, StepTimeout)
         assert self._lease.slot is not None
-        died = not marks and await self._lease.slot.died_under_a_step()
+        died = not marks and await self._lease.slot.server_has_died()
         self._stalled |= timed_out
-        if alone and (died or (timed_out and "asleep" not in marks)):
-            self._convict(failed if timed_out else None)
-        self._suspect |= died or bool(marks) or len(self._drops) > 1
-        latest = self._drops[-_ALIKE:]
-        if not (died or marks) and len(latest) == _ALIKE and 1 < max(latest) < 1.15 * min(latest):
-            raise self._lost(
-                f"it closed {_ALIKE} times after {min(latest):.0f} s of silence while the server "
-                "stayed up, which looks like a proxy's idle limit; raise that limit, or set the "
-                f"keepalive below it ({how_to_set('keepalive', 'Timeouts(keepalive=)')})",
+        if alone and (died or (timed_out and "client_stalled" not in marks)):
+            self._blame_step(failed if timed_out else None)
+        self._suspect |= died or bool(marks) or len(self._waits_before_drops) > 1
+        latest = self._waits_before_drops[-_SIMILAR_DROPS:]
+        if (
+            not (died or marks)
+            and len(latest) == _SIMILAR_DROPS
+            and 1 < max(latest) < 1.15 * min(latest)
+        ):
+            raise self._lost_error(
+                f"it closed {_SIMILAR_DROPS} times after {min(latest):.0f} s of silence while the "
+                "server stayed up, which looks like a proxy's idle limit; raise that limit, or set "
+                f"the keepalive below it ({how_to_set('keepalive', 'Timeouts(keepalive=)')})",
                 restartable=False,
             )
-        if len(self._drops) >= _MOST_DROPS:
-            raise self._crashing(
-                f"the session ended each of the {_MOST_DROPS} times that this action was sent"
+        if len(self._waits_before_drops) >= _MAX_DROPS:
+            raise self._crash_error(
+                f"the session ended each of the {_MAX_DROPS} times that this action was sent"
             )
 
-    def _convict(self, timeout: RolloutError | None) -> None:
+    def _blame_step(self, timeout: RolloutError | None) -> None:
+        """Raise the error for a step that hung or killed its server while it was sent alone."""
         what = f"the server {'stalled' if timeout else 'died'} when this action was sent alone"
-        self._convictions += 1
+        self._failures_alone += 1
         if self._context.settings.shared:  # it was alone only in this pool
-            if self._convictions > 1:
-                raise self._crashing(what)
+            if self._failures_alone > 1:
+                raise self._crash_error(what)
         elif timeout:
-            raise _Culprit(StepTimeout(f"{timeout.message} ({what})", endpoint=self._lease.url))
-        elif self._lease.judged:
+            raise _FatalStep(StepTimeout(f"{timeout.message} ({what})", endpoint=self._lease.url))
+        elif self._lease.is_scored:
             crash = f"{what}, so it is crashing the env; read the server's log"
-            raise _Culprit(EnvError(crash, code="CRASHED", endpoint=self._lease.url))
+            raise _FatalStep(EnvError(crash, code="CRASHED", endpoint=self._lease.url))
         else:
-            raise self._crashing(what)
+            raise self._crash_error(what)
 
-    def _crashing(self, evidence: str) -> EpisodeLost:
+    def _crash_error(self, evidence: str) -> EpisodeLost:
         why = f"{evidence}; it may be crashing the env, so read the server's log"
-        return self._lost(why, restartable=False)
+        return self._lost_error(why, restartable=False)
 
-    def _explain(self, error: Exception) -> RolloutError:
+    def _final_error(self, error: Exception) -> RolloutError:
+        """Return the error to give the caller, for the one that ended the recovery."""
         if isinstance(error, EpisodeLost | OutOfMemory):
             return error
         if isinstance(error, MemoryError):
             return OutOfMemory()
         if self._journal or not isinstance(error, RolloutError):
-            lost = self._lost(f"it could not be resumed: {getattr(error, 'message', repr(error))}")
+            lost = self._lost_error(
+                f"it could not be resumed: {getattr(error, 'message', repr(error))}"
+            )
             lost.__cause__ = error
             return lost
         if isinstance(error, LinkLost):
@@ -300,7 +324,7 @@ class Recovery:
             )
         return error
 
-    def _lost(
+    def _lost_error(
         self,
         why: str,
         *,

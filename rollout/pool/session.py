@@ -1,4 +1,4 @@
-"""What a caller holds while it leases an env instance."""
+"""`Session`: the handle on one env instance that a caller holds during a lease."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -62,7 +62,7 @@ class Session:
         return result
 
     async def state(self) -> Any:
-        """The env's state, as the adapter reads it. Raises as `step` does."""
+        """Return the env's state, as the adapter reads it. Raises as `step` does."""
         return await run_one("state", self.channel, None)
 
     @asynccontextmanager
@@ -94,26 +94,32 @@ class Session:
 
 
 async def fetch_from(session: Session, path: str) -> Any:
-    """The JSON at a path of the session's server, which must still hold the session's env."""
+    """Return the JSON at `path` on the session's server, such as the grade of its episode.
+
+    Raises:
+        EpisodeLost: The server no longer holds the session's env.
+        ProtocolError: The path did not answer with HTTP 200 and JSON.
+        StepTimeout: No reply came in time.
+    """
     with suppress(EnvError, UsageError):
         await session.state()  # which brings the env back if its link has dropped
     if (slot := session.channel.lease.slot) is None:
         raise EpisodeLost(f"the session ended before {path} was read")
     if isinstance(slot.link, HostLink):  # only the session's own process knows
         reply = await run_one("get", session.channel, {"path": path})
-        return _read(path, reply.get("status"), str(reply.get("body")).encode())
-    with anyio.move_on_after(slot.host.connector.settings.reply_timeout):
+        return _decode_response(path, reply.get("status"), str(reply.get("body")).encode())
+    with anyio.move_on_after(slot.server.connector.settings.reply_timeout):
         try:
-            response = await slot.host.connector.http.send(slot.link.lookup(path))
+            response = await slot.server.connector.http.send(slot.link.lookup(path))
         except (LinkLost, ConnectFailed) as error:
             raise EpisodeLost(f"{path} could not be read: {error.message}") from None
         if slot.link.error is not None:
             raise EpisodeLost(f"the link dropped while {path} was read")
-        return _read(path, response.status, response.body)
+        return _decode_response(path, response.status, response.body)
     raise StepTimeout(f"no reply to {path} in time; raise the step timeout")
 
 
-def _read(path: str, status: object, body: bytes) -> Any:
+def _decode_response(path: str, status: object, body: bytes) -> Any:
     if status != 200:
         raise ProtocolError(f"{path} answered HTTP {status}; check the path")
     return decode_any(body)  # it may be a bare number

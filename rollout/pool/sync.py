@@ -1,4 +1,4 @@
-"""The pool without `await`. Its I/O has its own thread, so keepalive goes on while you compute."""
+"""`SyncPool`: the pool without `await`. Its I/O has a thread, so pings go on while you compute."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,24 +31,24 @@ class SyncSession:
 
     @property
     def endpoint(self) -> str:
-        """See `Session.endpoint`."""
+        """The server that the session is on. A recovery can move it."""
         return self.inner.endpoint
 
     def reset(self, /, **arguments: Any) -> StepResult:
-        """See `Session.reset`."""
+        """Start an episode, and return the first observation. See `Session.reset`."""
         return self._thread.run(partial(self.inner.reset, **arguments))
 
     def step(self, action: Any) -> StepResult:
-        """See `Session.step`."""
+        """Send an action, and return the env's reply. See `Session.step`."""
         return self._thread.run(self.inner.step, action)
 
     def state(self) -> Any:
-        """See `Session.state`."""
+        """Return the env's state. See `Session.state`."""
         return self._thread.run(self.inner.state)
 
     @contextmanager
     def fork(self, n: int, *, by: Literal["replay"] | None = None) -> Iterator[list["SyncSession"]]:
-        """See `Session.fork`."""
+        """Lease `n` copies of this session for a `with` block. See `Session.fork`."""
         with _leased(self._thread, self.inner.fork(n, by=by)) as forks:
             yield forks
 
@@ -70,12 +70,12 @@ class SyncPool:
 
     @property
     def size(self) -> int:
-        """See `Pool.size`."""
+        """The most sessions that the pool holds at once."""
         return self.inner.size
 
     @property
     def adapter(self) -> Adapter:
-        """See `Pool.adapter`."""
+        """The adapter in use. See `Pool.adapter`."""
         return self.inner.adapter
 
     def __enter__(self) -> Self:
@@ -92,36 +92,36 @@ class SyncPool:
 
     @contextmanager
     def session(self) -> Iterator[SyncSession]:
-        """See `Pool.session`."""
+        """Lease one session for a `with` block. See `Pool.session`."""
         with self.sessions(1) as [session]:
             yield session
 
     @contextmanager
     def sessions(self, count: int) -> Iterator[list[SyncSession]]:
-        """See `Pool.sessions`."""
+        """Lease `count` sessions, all or none. See `Pool.sessions`."""
         with _leased(self.thread(), self.inner.sessions(count)) as sessions:
             yield sessions
 
     def gather_resets(
         self, sessions: Iterable[SyncSession], arguments: Iterable[Mapping[str, Any]] | None = None
     ) -> list[StepResult | RolloutError]:
-        """See `Pool.gather_resets`."""
+        """Reset several sessions together. See `Pool.gather_resets`."""
         inner = [each.inner for each in sessions]
-        return self.thread().run(self.inner.gather_resets, inner, _drawn(arguments))
+        return self.thread().run(self.inner.gather_resets, inner, _to_list(arguments))
 
     def gather_steps(
         self, sessions: Iterable[SyncSession], actions: Iterable[Any]
     ) -> list[StepResult | RolloutError]:
-        """See `Pool.gather_steps`."""
+        """Step several sessions together. See `Pool.gather_steps`."""
         inner = [each.inner for each in sessions]
-        return self.thread().run(self.inner.gather_steps, inner, _drawn(actions))
+        return self.thread().run(self.inner.gather_steps, inner, _to_list(actions))
 
     def schema(self) -> dict[str, Any] | None:
-        """See `Pool.schema`."""
+        """Return the server's `/schema`, or `None`. See `Pool.schema`."""
         return self.thread().run(self.inner.schema)
 
     def stats(self) -> PoolStats:
-        """See `Pool.stats`."""
+        """Return the pool's counts so far. See `Pool.stats`."""
         return self.inner.stats()
 
     def __repr__(self) -> str:
@@ -156,6 +156,6 @@ def _leased(
             thread.run(stack.aclose)
 
 
-def _drawn(items: Any) -> Any:
-    """Run a generator on the caller's thread: it may be calling a model."""
+def _to_list(items: Any) -> Any:
+    """Turn an iterator into a list on the caller's thread, since it may be calling a model."""
     return list(items) if isinstance(items, Iterator) else items

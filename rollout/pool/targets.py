@@ -1,4 +1,4 @@
-"""Where an env is. A `Target` opens to endpoints, and starts or wakes its servers if it must."""
+"""Targets: the places where an env can be, and how each is started or woken to give endpoints."""
 
 import copy
 import os
@@ -24,23 +24,24 @@ Opening: TypeAlias = AbstractAsyncContextManager[list[Endpoint]]
 
 
 class Target:
-    """A server at a URL, and the base of the other kinds.
+    """A running server at a URL, and the base of the kinds that must be started or woken.
 
-    Those import what opens them late, because aiohttp would double our import time.
+    The subclasses import their servers and clients late, because aiohttp would double our import
+    time.
     """
 
     started_here = False
-    """Whether we start it, so that it listens on this machine's loopback alone."""
+    """Whether rollout starts the server, which then listens only on this machine's loopback."""
     in_process = False
-    """Whether it runs inside the process that opens it."""
+    """Whether the server runs inside the process that opens the target."""
     own_copy = False
-    """Whether each process that opens it gets a server of its own."""
+    """Whether each process that opens the target gets a server of its own."""
     adapter: str | None = None
     """The adapter to use when none is given."""
     policies: Mapping[str, Callable[[Any], Any]] = {}
-    """Its own policies by name. The first is the default."""
+    """The policies that come with the env, by name. The first is the default."""
     variables: Mapping[str, str] = {}
-    """What it is started with, less the secrets. A resume must find them unchanged."""
+    """The server's environment variables, without secrets. A resume must find them unchanged."""
     max_disk: int | None = None
     """The megabytes that one episode may write, if the user has set that."""
     reuse = False
@@ -49,7 +50,7 @@ class Target:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.label = endpoint.url
-        """Safe to show and store."""
+        """A name that is safe to show and store."""
         self.max_sessions = endpoint.max_sessions
 
     @property
@@ -57,17 +58,20 @@ class Target:
         return self.started_here or self.endpoint.address.is_loopback
 
     def limited_to(self, sessions: int) -> Self:
+        """Return a copy that holds at most this many sessions."""
         limited = copy.copy(self)
         limited.endpoint = self.endpoint.derive()
         limited.max_sessions = limited.endpoint.max_sessions = sessions
         return limited
 
     def open(self, timeouts: Timeouts) -> Opening:
-        """Its endpoints, the first ready to dial. Any task may leave the block."""
+        """Yield its endpoints once the first is ready. Any task may leave the block."""
         return nullcontext([self.endpoint])
 
 
 class Space(Target):
+    """A Hugging Face Space, which is woken if it sleeps."""
+
     @property
     def is_local(self) -> bool:
         return False
@@ -82,6 +86,8 @@ class Space(Target):
 
 
 class Builtin(Target):
+    """An env that comes with rollout, and is served inside this process."""
+
     started_here = in_process = own_copy = True
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -98,7 +104,7 @@ class Builtin(Target):
 
 
 class Launched(Target):
-    """A command, or a Docker image."""
+    """Servers that the pool starts from a `Command` or a `Docker` image."""
 
     started_here = True
 
@@ -119,7 +125,7 @@ class Launched(Target):
 
 
 class Hosted(Target):
-    """A `Local` env. Its host reads the env's own shape, and speaks standard frames."""
+    """A `Local` env on rollout's host, which translates its messages to standard frames."""
 
     started_here = own_copy = True
 
@@ -135,6 +141,7 @@ class Hosted(Target):
         self.label, self.variables = local.url, HostLauncher(local, self._host).variables
 
     def shaped(self, transport: str | None, wire: Wire) -> Self:
+        """Return a copy whose host talks to the env with this `transport` and `wire`."""
         shaped = copy.copy(self)
         shaped._host = replace(self._host, transport=transport, wire=wire)
         return shaped
@@ -152,6 +159,7 @@ def _run(launcher: Launcher, timeouts: Timeouts) -> Opening:
 
 
 def parse_targets(given: Targets | Target | Sequence[Target]) -> tuple[Target, ...]:
+    """Return a target for each address or object given. Raise `UsageError` for a bad one."""
     several = isinstance(given, Sequence) and not isinstance(given, str)
     listed: Any = given if several else [given]
     if not listed:

@@ -1,7 +1,8 @@
-"""Episodes that start as forks of one reset.
+"""Starts all the episodes of a group from one reset, for `same_start`.
 
-On our host the reset is made in a session of its own, the origin. Each member clones it when its
-turn comes, and the last takes it over, so the members need not all be playing at once.
+The reset is made in an extra session, the origin. On rollout's host each member of the group clones
+the origin when its turn comes, and the last takes it over, so the members need not all play at
+once. Where cloning is not possible, a member replays the reset.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from .lender import Lender
 
 @dataclass(frozen=True)
 class Twins:
-    """What the jobs of one start have in common. There are `count` of them."""
+    """Identifies a group of `count` jobs that share one reset."""
 
     count: int
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -31,56 +32,60 @@ class Twins:
 
 @dataclass
 class _Start:
+    """The progress of one group's shared reset."""
+
     owner: object
     left: int
-    """Members that have neither begun nor given up."""
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """How many members have neither begun nor given up."""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     origin: Channel | None = None
-    made: tuple[Point, StepResult] | None = None
+    result: tuple[Point, StepResult] | None = None
+    """The point to fork from and the first observation, once the reset has been made."""
     shared: bool = False
-    """Whether a member has begun, after which no other reset will do."""
+    """Whether a member has begun, after which the reset cannot be made again."""
 
 
 class Starts:
-    """Of one open pool."""
+    """The shared resets of the groups that one open pool is playing."""
 
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
         self._starts: dict[Twins, _Start] = {}
-        self._met, self._meeting = False, asyncio.Lock()
+        self._knows_capacity, self._first_lease = False, asyncio.Lock()
 
     @contextmanager
-    def member(self, twins: Twins, owner: object) -> Iterator["Member"]:
-        start = self._starts.setdefault(twins, _Start(owner, twins.count))
+    def member(self, group: Twins, owner: object) -> Iterator["Member"]:
+        """Join a group for one episode. `owner` is the runner that plays the group."""
+        start = self._starts.setdefault(group, _Start(owner, group.count))
         member = Member(self._lender, start)
         try:
             yield member
         finally:
             member.leave()
             if not start.left:
-                self._starts.pop(twins, None)
+                self._starts.pop(group, None)
 
-    def forgo(self, twins: Twins) -> None:
-        """One of its members will never be played."""
-        if start := self._starts.get(twins):
-            with self.member(twins, start.owner):
+    def forgo(self, group: Twins) -> None:
+        """Record that one member of the group will never be played."""
+        if start := self._starts.get(group):
+            with self.member(group, start.owner):
                 pass
 
     def give_up(self, owner: object) -> None:
-        """End the starts whose other members it will now never play."""
-        for twins in [twins for twins, start in self._starts.items() if start.owner is owner]:
-            origin = self._starts.pop(twins).origin
+        """Release the origins of all the groups that `owner` has left unfinished."""
+        for group in [group for group, start in self._starts.items() if start.owner is owner]:
+            origin = self._starts.pop(group).origin
             self._lender.release([origin] if origin else [])
 
     @asynccontextmanager
     async def place(self) -> AsyncIterator[Channel]:
-        """A member's channel. It has no slot until `Member.begin`."""
+        """Reserve a channel for a member. It gets a slot in `Member.begin`."""
         lender = self._lender
-        if not self._met:  # origins could fill a server whose size is not yet known
-            async with self._meeting:
-                if not self._met:
+        if not self._knows_capacity:  # origins could fill a server whose size is not yet known
+            async with self._first_lease:
+                if not self._knows_capacity:
                     lender.release(await lender.lease(1))
-                    self._met = True
+                    self._knows_capacity = True
         [channel] = await lender.reserve(1)
         try:
             yield channel
@@ -89,24 +94,26 @@ class Starts:
 
 
 class Member:
+    """One episode's part in a shared reset."""
+
     def __init__(self, lender: Lender, start: _Start) -> None:
         self.begun = False
         self._lender, self._start = lender, start
-        self._left = False
+        self._has_left = False
 
     async def begin(self, channel: Channel, task: dict[str, Any]) -> StepResult:
-        """In place of a reset."""
+        """Put `channel` at the group's start, and return the first observation, as a reset does."""
         start = self._start
-        async with start.turn:
+        async with start.lock:
             try:
-                point, first = start.made = start.made or await self._reset(
+                point, first = start.result = start.result or await self._reset(
                     task, channel.lease.deal
                 )
                 ready = await self._take_from_origin(channel, point)
             except BaseException:
                 if not start.shared:
                     self._end_origin()
-                    start.made = None
+                    start.result = None
                 raise
             start.shared = True
         if not ready:
@@ -116,25 +123,25 @@ class Member:
         return copy.deepcopy(first)
 
     def leave(self) -> None:
-        self._start.left -= not self._left
-        self._left = True
+        self._start.left -= not self._has_left
+        self._has_left = True
         if not self._start.left:
             self._end_origin()
 
     async def _reset(self, task: dict[str, Any], deal: Deal | None) -> tuple[Point, StepResult]:
-        origin = self._start.origin = self._lender.on_top()
-        origin.lease.judged, origin.lease.deal = True, deal
+        origin = self._start.origin = self._lender.lease_extra()
+        origin.lease.is_scored, origin.lease.deal = True, deal
         await origin.lease.renew()
         first = await run_one("reset", origin, task)
         require_forkable(self._lender, origin)
-        origin.start_from(point := origin.point())  # so that it is not replayed either
+        origin.start_from(point := origin.point())  # the rules for forks now apply to it too
         return point, first
 
     async def _take_from_origin(self, channel: Channel, point: Point) -> bool:
-        """False if the member must replay the reset."""
+        """Give `channel` the origin or a clone of it. Return false if it must replay the reset."""
         origin, seeded = self._start.origin, self._lender.context.settings.seeded
         if origin is None or origin.lease.slot is None:
-            if not (seeded or point.journal.original):
+            if not (seeded or point.journal.evidence):
                 raise EpisodeLost("the start that it shares was lost", step=0, restartable=False)
             return False
         if self._start.left > 1 and can_clone(origin):

@@ -38,15 +38,15 @@ async def test_a_step_just_behind_a_nudge_gets_its_own_reply(openenv_url):
         async with pool.session() as env:
             await env.reset(seed=1)
             link = env.channel.lease.slot.link
-            nudge, steps = link.nudge, []
+            nudge, steps = link.send_keep_awake, []
 
             def nudge_and_step(frame):
                 nudge(frame)
                 link.send("step", b'{"add": 2}', lambda reply, raw: steps.append(reply))
 
-            link.nudge = nudge_and_step
+            link.send_keep_awake = nudge_and_step
             await until(lambda: steps)
-            link.nudge = nudge
+            link.send_keep_awake = nudge
         assert steps[0].observation["total"] == 2
         assert relay.requests == 2 + len(steps)  # a nudge is no request, and meets no fault
 

@@ -119,8 +119,10 @@ async def test_a_session_that_the_server_forgot_falls_to_replay_at_once(server, 
         await env.reset(seed=1)
         await env.step({"add": 2})
         await drop_idle(pool, relay)
-        connector = pool.lender.hosts[0].connector
-        await connector._end(*connector._ids.values(), 10)  # as a restart or the reaper would
+        connector = pool.lender.servers[0].connector
+        await connector._end_session(
+            *connector._ids.values(), 10
+        )  # as a restart or the reaper would
         assert (await env.step({"add": 3})).observation["total"] == 5
         assert (pool.stats().reattaches, pool.stats().replays) == (0, 1)
 

@@ -15,7 +15,7 @@ import pytest
 from rollout import Command, ConnectFailed, Docker, Pool, RetryPolicy
 from rollout_transports import replicas
 from rollout_transports.backoff import Backoff
-from rollout_transports.events import Wait
+from rollout_transports.events import StartupWait
 from tests.support.history import collect_all, seeds
 from tests.support.processes import until
 from tests.support.runs import rollout
@@ -41,7 +41,7 @@ def lives(pool):
 @pytest.fixture(autouse=True)
 def quick_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(replicas, "_RESTART", Backoff(0.01, 0.02))
-    monkeypatch.setattr(replicas, "_MOST_EARLY_DEATHS", 3)
+    monkeypatch.setattr(replicas, "_MAX_EARLY_DEATHS", 3)
     yield
     assert not running(pids(tmp_path))
 
@@ -90,10 +90,10 @@ async def test_each_fatal_action_is_convicted_and_its_neighbours_are_not(tmp_pat
 async def test_a_death_counts_even_if_the_next_server_already_answers(tmp_path):
     async with Pool(mortal(tmp_path), size=1) as pool, pool.session() as env:
         slot = env.channel.lease.slot
-        assert not await slot.died_under_a_step()
+        assert not await slot.server_has_died()
         os.kill(pids(tmp_path)[0], signal.SIGKILL)
         await until(lambda: len(pids(tmp_path)) == 2 and lives(pool)[0].is_up)
-        assert await slot.died_under_a_step()
+        assert await slot.server_has_died()
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,9 @@ async def test_other_processes_get_endpoints_once_all_are_up(tmp_path):
 
 async def test_a_restart_that_hangs_ends_at_the_startup_timeout(tmp_path, monkeypatch):
     async with Pool(mortal(tmp_path, "serve gated"), size=1) as pool:
-        monkeypatch.setattr(replicas, "_wait_for", lambda *_, **__: Wait("waiting", "it", 0.2))
+        monkeypatch.setattr(
+            replicas, "_startup_wait", lambda *_, **__: StartupWait("waiting", "it", 0.2)
+        )
         os.kill(pids(tmp_path)[0], signal.SIGKILL)
         with pytest.raises(ConnectFailed, match=r"not ready within 0\.2 s"):
             await pool.session().__aenter__()

@@ -1,4 +1,4 @@
-"""How messages move: endpoints, auth, WebSocket, HTTP, dialects and errors.
+"""Moves messages to and from env servers: addresses, credentials, links, launchers and errors.
 
-Nothing here retries or queues. Users import from `rollout`.
+Queueing and the recovery of episodes belong to `rollout.pool`. Users import from `rollout`.
 """

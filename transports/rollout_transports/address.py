@@ -1,4 +1,4 @@
-"""Addresses as people type them."""
+"""Parses server addresses and Space ids in the forms that people type."""
 
 import ipaddress
 import re
@@ -10,7 +10,7 @@ from .errors import UsageError
 
 _FORMS = "use http(s)://host[:port], host:port, owner/space, ./folder, builtin:NAME or docker:IMAGE"
 _SCHEMES = ("http", "https", "ws", "wss")
-_TLS = (".hf.space", ".modal.run", ".modal.direct")
+_TLS_DOMAINS = (".hf.space", ".modal.run", ".modal.direct")
 _SPACE_ID = r"(?P<id>[A-Za-z0-9][\w-]*/[\w.-]+)"
 _SPACE = re.compile(rf"{_SPACE_ID}/?", re.ASCII)
 _SPACE_PAGE = re.compile(
@@ -19,14 +19,14 @@ _SPACE_PAGE = re.compile(
 
 
 def space_id(text: str) -> str | None:
-    """`owner/name` if the text names a Hugging Face Space, by its id or its page."""
+    """Return `owner/name` if the text is a Hugging Face Space's id or page, or else `None`."""
     match = _SPACE_PAGE.fullmatch(text) or _SPACE.fullmatch(text)
     return match["id"] if match and not text.startswith("localhost/") else None
 
 
 @dataclass(frozen=True)
 class Address:
-    """A server's root: no trailing slash and no `/ws`. The query and the login are never shown."""
+    """A server's root URL, without a trailing slash or `/ws`. Its query and login are not shown."""
 
     tls: bool
     host: str
@@ -37,6 +37,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
+        """Parse a URL or `host:port`. Raise `UsageError` if it is neither."""
         bare = not re.match(r"[^/?@]*://", text)
         shown = re.sub(r"^([^/?@]*://)?.*@|[?#].*", r"\1", text, flags=re.DOTALL)[:200]
         try:
@@ -51,7 +52,9 @@ class Address:
         mistyped = host in _SCHEMES or port == 0 or not re.fullmatch(r"\w[\w.:%-]*|::.*", host)
         if parts.scheme not in _SCHEMES or mistyped:
             raise UsageError(f"{shown!r} is not an address; {_FORMS}")
-        tls = parts.scheme in ("https", "wss") or (bare and (port == 443 or host.endswith(_TLS)))
+        tls = parts.scheme in ("https", "wss") or (
+            bare and (port == 443 or host.endswith(_TLS_DOMAINS))
+        )
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         login = f"{user}:{password}" if user or password else None
         prefix = quote(parts.path.rstrip("/").removesuffix("/ws"), safe="/%:@+,;=")
@@ -72,6 +75,7 @@ class Address:
 
     @property
     def keeps_secrets(self) -> bool:
+        """Whether credentials can be sent there safely."""
         return self.tls or self.is_loopback
 
     @property

@@ -1,4 +1,4 @@
-"""Sessions that the server keeps across a dropped socket, and that only we can end."""
+"""`resume="attach"`: sessions that an openenv server keeps by id when their socket drops."""
 
 import asyncio
 import contextlib
@@ -27,9 +27,9 @@ from .messages import encode
 from .wire.replies import server_error
 
 _INVALID_PARAMS = -32602  # JSON-RPC's code, which the server gives for an id it does not know
-_MOST_CLOSES = 64  # each takes a connection, on top of the sessions' own
-_CLOSE_PATIENCE = 300
-_LAST_PATIENCE = 2
+_MAX_CONCURRENT_ENDS = 64  # each takes a connection, on top of the sessions' own
+_END_DEADLINE = 300
+_FINAL_END_DEADLINE = 2
 
 
 def _rpc(method: str, **params: str) -> bytes:
@@ -45,18 +45,23 @@ def _session_id(reply: dict[str, Any]) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _within(seconds: float) -> Backoff:
+def _backoff_within(seconds: float) -> Backoff:
     return Backoff(0.02, seconds / 10, deadline=seconds)
 
 
 class AttachConnector(Connector):
+    """Creates each session through `/mcp`, and attaches a WebSocket to it by its id.
+
+    The server holds such a session's slot until the client ends it, so every id is tracked.
+    """
+
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         super().__init__(endpoint, settings)
         self._ids: dict[Link, str] = {}
-        self._unclosed: set[str] = set()
+        self._open_sessions: set[str] = set()
         self._creations = TaskOwner()
-        self._late_ends = TaskOwner()
-        self._closes = asyncio.Semaphore(_MOST_CLOSES)
+        self._background_ends = TaskOwner()
+        self._end_limit = asyncio.Semaphore(_MAX_CONCURRENT_ENDS)
 
     async def open(self) -> Link:
         # Cancelling a creation would leave a session on the server whose id nobody knows.
@@ -78,7 +83,7 @@ class AttachConnector(Connector):
             raise
 
     async def prove(self, link: Link) -> None:
-        """Creating the session took the slot, so give it back if the link is already dead."""
+        """Free the session if its link is already dead. Creating it has proved the slot."""
         if link.error is not None:
             await self.close(link)
             raise link.error
@@ -96,7 +101,7 @@ class AttachConnector(Connector):
                 return None
 
         with contextlib.suppress(RolloutError):
-            fresh = await _within(self.settings.connect_timeout).retry(
+            fresh = await _backoff_within(self.settings.connect_timeout).retry(
                 attempt, when=lambda error: isinstance(error, LinkLost | ConnectFailed | EnvError)
             )
             if fresh is not None:
@@ -116,16 +121,18 @@ class AttachConnector(Connector):
             with anyio.move_on_after(self.settings.connect_timeout):
                 await self._creations.join()
             await self._creations.aclose()
-            await self._late_ends.aclose()
+            await self._background_ends.aclose()
             before = math.inf
-            while 0 < len(self._unclosed) < before:  # for as long as it gets anywhere
-                before = len(self._unclosed)
+            while 0 < len(self._open_sessions) < before:  # for as long as it makes progress
+                before = len(self._open_sessions)
                 with anyio.move_on_after(self.settings.connect_timeout):
-                    await side_by_side(self._end(each, _LAST_PATIENCE) for each in self._unclosed)
-            if self._unclosed:
+                    await side_by_side(
+                        self._end_session(each, _FINAL_END_DEADLINE) for each in self._open_sessions
+                    )
+            if self._open_sessions:
                 log(endpoint=self.endpoint.url).warning(
                     "sessions_left_open",
-                    count=len(self._unclosed),
+                    count=len(self._open_sessions),
                     advice="if the server still runs, restart it to free their slots",
                 )
         finally:
@@ -137,7 +144,7 @@ class AttachConnector(Connector):
         except RolloutError as error:
             return self._unsupported() if error.status in (404, 405) else error
         if session_id := _session_id(reply):
-            self._unclosed.add(session_id)
+            self._open_sessions.add(session_id)
             return session_id
         match reply:
             case {"error": {"data": {"max_sessions": _} as details}}:
@@ -168,29 +175,29 @@ class AttachConnector(Connector):
         return link
 
     async def _is_known(self, session_id: str) -> bool:
-        """Any read-only call that names the session will tell."""
+        """Return whether the server still has the session, by a read-only call that names it."""
         request = _rpc("tools/list", session_id=session_id)
         reply = await self.http.fetch_json("/mcp", request, timeout=self.settings.connect_timeout)
         error = reply.get("error")
         return not (isinstance(error, dict) and error.get("code") == _INVALID_PARAMS)
 
     async def _end_soon(self, session_id: str) -> None:
-        """One try now and the rest behind, so that a dead server holds up no other."""
+        """End a session with one try now, and retry in the background so that nobody waits."""
         with anyio.move_on_after(self.settings.connect_timeout):
-            await self._end(session_id, 0)
-        if session_id in self._unclosed:
-            self._late_ends.spawn(self._end(session_id, _CLOSE_PATIENCE))
+            await self._end_session(session_id, 0)
+        if session_id in self._open_sessions:
+            self._background_ends.spawn(self._end_session(session_id, _END_DEADLINE))
 
-    async def _end(self, session_id: str, patience: float) -> None:
+    async def _end_session(self, session_id: str, deadline: float) -> None:
         request = _rpc("openenv/session/close", session_id=session_id)
 
         async def attempt() -> None:
-            async with self._closes:
+            async with self._end_limit:
                 await self.http.fetch_json("/mcp", request, timeout=self.settings.connect_timeout)
 
         with contextlib.suppress(RolloutError):  # it stays in the set for a last try at the end
-            await _within(patience).retry(attempt, when=is_transient)
-            self._unclosed.discard(session_id)
+            await _backoff_within(deadline).retry(attempt, when=is_transient)
+            self._open_sessions.discard(session_id)
 
     def _unsupported(self) -> ProtocolError:
         return ProtocolError(

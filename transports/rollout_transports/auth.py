@@ -1,4 +1,4 @@
-"""Which values are secrets, and where the ones in the environment may go."""
+"""Recognises secrets by their names, and reads Hugging Face's and Modal's credentials."""
 
 import os
 import re
@@ -15,21 +15,21 @@ _SECRET_WORDS = re.compile(
     r"|(key|secret|cookie|credential|password)s?|passwd|passphrase|passcode)\b"
     r"|(?<!by)pass$| (pat|pwd|jwt|dsn|protection bypass)$"
 )
-_PLACES = (" path", " file", " dir")
-_SWITCHES = ("0", "1", "true", "false")
+_PATH_SUFFIXES = (" path", " file", " dir")
+_BOOLEANS = ("0", "1", "true", "false")
 _URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
-_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_VALUE = re.compile(r"[\t\x20-\x7e]*")
-_LONGEST_TOKEN = 10_000
-_SHORTEST_SECRET = 6  # blanking out anything shorter would garble ordinary words
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+_MAX_TOKEN_LENGTH = 10_000
+_MIN_SECRET_LENGTH = 6  # blanking out anything shorter would garble ordinary words
 
 
 def is_secret(name: str, value: str | SecretStr = "") -> bool:
-    """Whether a header, variable or argument is named like a secret, or holds one."""
+    """Return whether a header, variable or argument is named like a secret, or holds one."""
     if isinstance(value, SecretStr) or _URL_WITH_PASSWORD.search(str(value)):
         return True
     words = " ".join(_WORD.findall(str(name))).lower()
-    is_a_setting = words.endswith(_PLACES) or str(value).lower() in _SWITCHES
+    is_a_setting = words.endswith(_PATH_SUFFIXES) or str(value).lower() in _BOOLEANS
     return not is_a_setting and bool(_SECRET_WORDS.search(words))
 
 
@@ -38,24 +38,25 @@ def reveal(value: str | SecretStr) -> str:
 
 
 def blank_out(text: str, secrets: Iterable[str]) -> str:
+    """Replace each of the `secrets` in `text` with asterisks, unless it is very short."""
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, "***")
     return text
 
 
 def split_headers(headers: Mapping[str, str | SecretStr]) -> tuple[dict[str, str], set[str]]:
-    """The headers as they are sent, and the values among them that are secrets."""
+    """Return the headers as plain text, and the secrets among them. Raise `UsageError` if bad."""
     plain: dict[str, str] = {}
     secrets: set[str] = set()
     for name, given in headers.items():
         # Neither message quotes its input: a misplaced secret could be in it.
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
             raise UsageError("a header's name has a space or a colon; give name and value apart")
         if given is None:  # what os.environ.get gives for an unset variable
             raise UsageError(f"the {name} header is None; give it a value or leave it out")
         value = reveal(given).strip()
-        if not _VALUE.fullmatch(value):
+        if not _HEADER_VALUE.fullmatch(value):
             raise UsageError(f"the {name} header has a line break or non-ASCII text; remove it")
         plain[name] = value
         if value and is_secret(name, given):
@@ -64,13 +65,13 @@ def split_headers(headers: Mapping[str, str | SecretStr]) -> tuple[dict[str, str
 
 
 def is_hugging_face(address: Address) -> bool:
-    """Whether `HF_TOKEN` may go there at all."""
-    ours = address.host in ("huggingface.co", "hf.co") or address.is_space
-    return ours and address.tls
+    """Return whether the address is Hugging Face's over TLS, so that `HF_TOKEN` may go there."""
+    is_hub_host = address.host in ("huggingface.co", "hf.co") or address.is_space
+    return is_hub_host and address.tls
 
 
 def hub_token() -> str:
-    """`HF_TOKEN`, or else the token that `hf auth login` saved, where `huggingface_hub` looks."""
+    """Return `HF_TOKEN`, or else the token that `hf auth login` saved, or else ""."""
     get = os.environ.get
     if token := get("HF_TOKEN", "").strip():
         return token
@@ -80,13 +81,13 @@ def hub_token() -> str:
     path = os.path.expandvars(get("HF_TOKEN_PATH") or os.path.join(home, "token"))
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            return file.read(_LONGEST_TOKEN).strip()
+            return file.read(_MAX_TOKEN_LENGTH).strip()
     except (OSError, ValueError):
         return ""
 
 
 def modal_headers(*, required: bool = False) -> dict[str, str]:
-    """Modal's proxy credentials from the environment: both, or none."""
+    """Return Modal's key and secret from the environment as headers: both, or neither."""
     key, secret = os.environ.get("MODAL_PROXY_KEY"), os.environ.get("MODAL_PROXY_SECRET")
     if required and not (key and secret):
         raise UsageError("Modal auth needs MODAL_PROXY_KEY and MODAL_PROXY_SECRET; set both")

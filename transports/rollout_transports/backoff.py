@@ -1,4 +1,4 @@
-"""Trying again after a growing pause. Whatever retries or polls uses this."""
+"""Retries with growing pauses, for all code that retries or polls."""
 
 import math
 import random
@@ -15,6 +15,7 @@ _jitter = random.Random()  # not the global generator, which trainers seed
 
 
 def jittered(seconds: float) -> float:
+    """Return a random time between half of `seconds` and all of it."""
     return seconds * _jitter.uniform(0.5, 1)
 
 
@@ -28,6 +29,7 @@ class Backoff:
     attempts: float = math.inf
 
     def pause(self, failures: int) -> float:
+        """Return the seconds to wait after this many failures."""
         return jittered(min(self.first * 2 ** min(failures - 1, 64), self.longest))
 
     async def retry(
@@ -38,10 +40,15 @@ class Backoff:
         failed: Exception | None = None,
         until: Callable[[], float] | None = None,
     ) -> T:
-        """Call `attempt`, again `when` its error allows, and raise the last error.
+        """Call `attempt` until it succeeds or a bound is reached, and then raise its last error.
 
-        `failed` is the error of a try already made. `until` replaces the deadline, on the
-        monotonic clock. No try comes sooner than an error's `retry_after` asks.
+        No try comes sooner than an error's `retry_after` asks.
+
+        Args:
+            attempt: Makes one try.
+            when: Says whether an error is worth another try.
+            failed: The error of a try that the caller has already made.
+            until: Returns the deadline on the monotonic clock, in place of `deadline`.
         """
         deadline = monotonic() + self.deadline
         if failed is None:

@@ -1,4 +1,4 @@
-"""Ownership of background tasks for objects that are opened and closed by separate calls.
+"""Owns the background tasks of objects that are opened and closed by separate calls.
 
 A task group would tie both calls to one task and wrap the user's exception in a group.
 """
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class TaskOwner:
-    """Tasks that do not outlive `aclose`."""
+    """A set of background tasks, which `aclose` cancels and waits for."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -35,7 +35,7 @@ class TaskOwner:
 
 
 async def uninterrupted(cleanup: Coroutine[Any, Any, T]) -> T:
-    """Finish `cleanup` even if the caller is cancelled, by anyio or by asyncio, then pass it on."""
+    """Run `cleanup` to its end even if the caller is cancelled, and then raise the cancellation."""
     task = asyncio.create_task(cleanup)
     cancelled: asyncio.CancelledError | None = None
     with anyio.CancelScope(shield=True):
@@ -51,7 +51,7 @@ async def uninterrupted(cleanup: Coroutine[Any, Any, T]) -> T:
 
 
 async def side_by_side(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results in order. The first error stops the other jobs and is raised as it is."""
+    """Return the results of `jobs` in order. The first error cancels the rest, and is raised."""
     tasks = TaskOwner()
     running = [tasks.spawn(job) for job in jobs]
     results = asyncio.gather(*running)

@@ -1,4 +1,4 @@
-"""Opens and closes the links to one endpoint, and owns what they share."""
+"""`Connector`: opens and closes the links to one endpoint, and owns what they share."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .errors import EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .failures import WITHOUT_WEBSOCKET
 from .handshake import Upgraded, upgrade
 from .http_link import HttpLink
-from .http_server import ONE_ENV, HttpServer, describe_server, has_stock_routes
+from .http_server import ONE_ENV, HttpPeer, describe_peer, has_stock_routes
 from .link import Answer, Link, LinkSettings
 from .messages import decode
 from .websocket import WebSocketLink
@@ -32,7 +32,10 @@ _READ_BUFFER = 256 * 1024
 
 
 class Connector:
-    """Makes links over WebSocket or HTTP. Its subclasses change how a socket is opened."""
+    """Opens links over WebSocket or HTTP, and finds out at first contact which to use.
+
+    Subclasses add sessions that survive a dropped socket. The owner must call `aclose`.
+    """
 
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self.endpoint = endpoint
@@ -45,7 +48,7 @@ class Connector:
         self._opening = 0
         self._http: HttpClient | None = None
         self._health: asyncio.Task[bool] | None = None
-        self._server: HttpServer | None = None
+        self._server: HttpPeer | None = None
         self._learning = asyncio.Lock()
         self._proven: WeakSet[Link] = WeakSet()
 
@@ -59,13 +62,17 @@ class Connector:
 
     @property
     def one_at_a_time(self) -> str | None:
-        """Why sessions side by side would mix, if they would."""
+        """Why concurrent sessions would share one env, or `None` if they would not."""
         if self.settings.transport == "http":
             return self._server.one_at_a_time if self._server else None
         return ONE_ENV if self.settings.dialect.wire.session == "global" else None
 
     async def open(self) -> Link:
-        """A new link. A full server accepts it too: only a first reply proves a slot."""
+        """Open a link. A full server may accept it too, so call `prove` to be sure of a slot.
+
+        Raises `ConnectFailed`, `AuthFailed` or `ProtocolError` if the server cannot be used, and
+        `ServerFull` if it has no room.
+        """
         self._require_room()
         if self.settings.transport != "http":
             self._opening += 1
@@ -77,14 +84,14 @@ class Connector:
                 self._opening -= 1
         await self.http.require_up()
         server = await self.http_server()
-        await server.quiet()
+        await server.wait_for_abandoned()
         self._require_room()
         link = HttpLink(server)
         link.probe = self._probe
         return link
 
     async def learn(self) -> None:
-        """Find out the transport, and what `one_at_a_time` depends on."""
+        """Make first contact, to find out the transport and `one_at_a_time`."""
         if self.settings.transport is None:
             with suppress(ServerFull):
                 if link := await self._first_contact():
@@ -92,22 +99,23 @@ class Connector:
         if self.settings.transport == "http":
             await self.http_server()
 
-    async def http_server(self) -> HttpServer:
+    async def http_server(self) -> HttpPeer:
+        """Return what is known of the server's HTTP routes, learning it on the first call."""
         async with self._learning:
             if self._server is None:
                 self.http.settings, api = self.settings, await self.api()
-                self._server = await describe_server(self.http, api, self.links, self.tasks)
+                self._server = await describe_peer(self.http, api, self.links, self.tasks)
         return self._server
 
     async def settle(self) -> None:
-        """Wait for requests that were abandoned, and could land in somebody's next episode."""
+        """Wait for abandoned requests, which could otherwise land in a later episode."""
         if self._server is not None:
-            await self._server.quiet()
+            await self._server.wait_for_abandoned()
 
     async def _first_contact(self) -> Link | None:
-        """Choose the transport. Returns the socket that showed it, or `None` for HTTP.
+        """Choose the transport, and return the WebSocket link that was opened, or `None` for HTTP.
 
-        OpenEnv's own frames come first, then HTTP routes written by hand, then any other `/ws`.
+        The order of preference is OpenEnv's own frames, custom HTTP routes, and any other `/ws`.
         """
         try:
             link = await self._open_socket()
@@ -116,11 +124,14 @@ class Connector:
                 return None
             raise
         try:
-            is_openenvs = True
+            is_standard = True
             if self.settings.dialect.refuses_when_full:
-                is_openenvs = _is_openenvs(*await link.exchange("state")) or link.server_keeps_time
+                is_standard = (
+                    _answers_like_openenv(*await link.exchange("state"))
+                    or link.server_enforces_timeout
+                )
                 self._proven.add(link)
-            if self.settings.transport == "http" or (not is_openenvs and await self._choose_http()):
+            if self.settings.transport == "http" or (not is_standard and await self._choose_http()):
                 link.abort()
                 return None
             if not isinstance(link.error, LinkLost):  # a cut shows nothing
@@ -135,13 +146,13 @@ class Connector:
     async def _choose_http(self) -> bool:
         """Change to HTTP if the server has routes of its own that can carry an episode."""
         async with self._learning:
-            has_routes = self.settings.transport is None and await self._has_own_routes()
+            has_routes = self.settings.transport is None and await self._has_custom_routes()
             if has_routes and self.settings.transport is None:  # a socket may have won meanwhile
                 dialect = self.settings.dialect.for_http()
                 self.settings = replace(self.settings, transport="http", dialect=dialect)
         return self.settings.transport == "http"
 
-    async def _has_own_routes(self) -> bool:
+    async def _has_custom_routes(self) -> bool:
         if (api := await self.api()).paths:
             return bool(api.find("step", "POST")) and not Routes(Wire(), api).is_stock
         with anyio.move_on_after(self.settings.connect_timeout), suppress(RolloutError):
@@ -167,7 +178,7 @@ class Connector:
                     raise
 
     async def reattach(self, link: Link) -> Link | None:
-        """A new link to the env instance behind a dropped one, where the server keeps it."""
+        """Return a new link to a dropped link's env instance, or `None` if it was not kept."""
         return None
 
     async def close(self, link: Link) -> None:
@@ -175,8 +186,8 @@ class Connector:
         await link.aclose()
 
     async def schema(self) -> dict[str, Any] | None:
-        """The server's `/schema`, or else what its `/openapi.json` says of the action."""
-        if self.settings.transport is None and await self._has_own_routes():
+        """Return the server's `/schema`, with the action's from `/openapi.json` if need be."""
+        if self.settings.transport is None and await self._has_custom_routes():
             await self.learn()
         served = await self.http.fetch_optional("/schema")
         action = served.get("action") if served else None
@@ -189,7 +200,7 @@ class Connector:
         return {**(served or {}), "action": declared} if declared else served
 
     async def api(self) -> Api:
-        """Its `/openapi.json`. Routes under a prefix may be described at the host's root."""
+        """Fetch `/openapi.json`, which for a URL with a path may be at the root of the host."""
         prefix, timeout = self.endpoint.address.prefix, self.settings.connect_timeout
         for root in dict.fromkeys(["", prefix]):
             with suppress(ProtocolError):
@@ -201,25 +212,25 @@ class Connector:
         return Api()
 
     async def is_up(self) -> bool:
-        """Whether anything but a gateway answers at the address. Callers at once share one try."""
+        """Return whether the server itself answers. Concurrent callers share one request."""
         if self._health is None or self._health.done():
-            self._health = self.tasks.spawn(self._answers())
+            self._health = self.tasks.spawn(self._check_health())
         await asyncio.wait([health := self._health])
         return not health.cancelled() and health.result()
 
-    async def _answers(self, tries: int = 2) -> bool:
+    async def _check_health(self, tries: int = 2) -> bool:
         try:
             await self.http.fetch_json("/health", timeout=self.settings.connect_timeout)
         except LinkLost:  # perhaps only a kept connection had gone stale
-            return tries > 1 and await self._answers(tries - 1)
+            return tries > 1 and await self._check_health(tries - 1)
         except RolloutError as error:
             return isinstance(error, ProtocolError) or 0 < (error.status or 0) < 500
         return True
 
-    def _probe(self, heard: Callable[[], None]) -> None:
+    def _probe(self, on_alive: Callable[[], None]) -> None:
         async def ask() -> None:
             if await self.is_up():
-                heard()
+                on_alive()
 
         self.tasks.spawn(ask())
 
@@ -244,8 +255,8 @@ class Connector:
         return link
 
 
-def _is_openenvs(answer: Answer, raw: bytes) -> bool:
-    """Whether a request for the state was answered as OpenEnv's own server answers it."""
+def _answers_like_openenv(answer: Answer, raw: bytes) -> bool:
+    """Return whether a request for the state was answered as OpenEnv's own server answers it."""
     if isinstance(answer, EnvError):
         return answer.code != "UNKNOWN"
     if isinstance(answer, dict):

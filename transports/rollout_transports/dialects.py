@@ -1,4 +1,4 @@
-"""Wire formats: a request to bytes, and bytes to a reply or a typed error."""
+"""Message formats: each turns a request into bytes, and bytes into a reply or a typed error."""
 
 import copy
 import json
@@ -14,20 +14,20 @@ from .wire.replies import Reader, as_object, server_error, with_reward
 from .wire.shape import Wire, how_to_state, nested, stated
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED, hosting.UNAUTHORIZED)
-_SENT: tuple[Kind, ...] = ("reset", "step")
-_NO_RESULTS = ("state", "mcp", "fork", "get", "files")
-_RESET = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
-_ENVELOPE = frozenset({"observation", "reward", "done", "metadata", "truncated"})
+_EPISODE_KINDS: tuple[Kind, ...] = ("reset", "step")
+_DICT_REPLY_KINDS = ("state", "mcp", "fork", "get", "files")
+_RESET_LABEL = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
+_ENVELOPE_KEYS = frozenset({"observation", "reward", "done", "metadata", "truncated"})
 
 
 class Dialect:
-    """Standard OpenEnv frames. Subclass it for a server that no `Wire` describes.
+    """OpenEnv's standard message format. Subclass it for a server that no `Wire` describes.
 
     `kind` is `"reset"`, `"step"` or `"state"`. One instance serves all of a pool's sessions.
     """
 
     wire = Wire()
-    """Over HTTP it says where a request's parts go, and `parse` alone reads the reply."""
+    """Where the parts of an HTTP request go. Replies are read by `parse` alone."""
     goodbye: bytes | None = b'{"type":"close"}'
     """The frame that ends a session. With none, the socket is just closed."""
     refuses_when_full = True
@@ -35,11 +35,11 @@ class Dialect:
     saw_custom_frames = False
     """Whether a reply was not in OpenEnv's format, while the shape of an action is not stated."""
     _guesses_actions = False
-    _standard: frozenset[Kind] = frozenset()
+    _standard_kinds: frozenset[Kind] = frozenset()
     """The kinds of request that have been answered with OpenEnv's own frames."""
 
     def frame(self, kind: Kind, body: bytes) -> bytes:
-        """The WebSocket frame for a request, whose action or arguments are the JSON in `body`."""
+        """Return the WebSocket frame for a request whose action or arguments are in `body`."""
         if kind == "step":
             return b'{"type":"step","data":%b}' % body
         if kind == "state":
@@ -47,28 +47,41 @@ class Dialect:
         return b'{"type":"%b","data":%b}' % (kind.encode(), body)
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
-        """A `StepResult` whose observation is a dict, or for a state a dict.
+        """Return a `StepResult` whose observation is a dict, or for a state request a dict.
 
         Raises `EnvError` for the server's own error, and `ProtocolError` for what is no reply.
         """
         message = decode(raw)
         data = message.get("data")
-        if message.get("type") == "observation" and type(data) is dict and kind not in _NO_RESULTS:
-            seen, reward, done = data.get("observation"), data.get("reward"), data.get("done")
+        if (
+            message.get("type") == "observation"
+            and type(data) is dict
+            and kind not in _DICT_REPLY_KINDS
+        ):
+            observation, reward, done = (
+                data.get("observation"),
+                data.get("reward"),
+                data.get("done"),
+            )
             if (
-                type(seen) is dict
+                type(observation) is dict
                 and type(done) is bool
-                and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE)
+                and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE_KEYS)
                 and type(reward) is not dict
                 and (
-                    ("reward" not in seen and (reward is not None or "done" not in seen))
+                    (
+                        "reward" not in observation
+                        and (reward is not None or "done" not in observation)
+                    )
                     or hosting.READ in message
                 )
             ):
-                if kind not in self._standard:
-                    self._standard = self._standard | {kind}
-                metadata = data.get("metadata") or seen.get("metadata")
-                result = StepResult(seen, reward, done, metadata if type(metadata) is dict else {})
+                if kind not in self._standard_kinds:
+                    self._standard_kinds = self._standard_kinds | {kind}
+                metadata = data.get("metadata") or observation.get("metadata")
+                result = StepResult(
+                    observation, reward, done, metadata if type(metadata) is dict else {}
+                )
                 if len(data) > 3 and data.get("truncated") is True:
                     result.done = result.truncated = True
                 is_ready = reward is None or (type(reward) is float and math.isfinite(reward))
@@ -76,7 +89,7 @@ class Dialect:
         return self._parse_frame(kind, message)
 
     def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:
-        """Over HTTP, whether a step's reply is of the same episode as the `first` and the last."""
+        """Return whether, over HTTP, `after` is from the same episode as `first` and `before`."""
         return True
 
     def recognises(self, first: Any) -> bool:
@@ -110,7 +123,9 @@ class Dialect:
         """Whether requests are written exactly as OpenEnv's own client writes them."""
         if type(self) not in (Dialect, StatedFrames):
             return False
-        return all(self.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _SENT)
+        return all(
+            self.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _EPISODE_KINDS
+        )
 
     @cached_property
     def _reader(self) -> Reader:
@@ -118,16 +133,16 @@ class Dialect:
 
     def _parse_frame(self, kind: Kind, message: dict[str, Any]) -> Reply:
         label, data = message.get(self.wire.label or "type"), message.get("data")
-        body = data if type(data) is dict and not message.keys() & _ENVELOPE else message
+        body = data if type(data) is dict and not message.keys() & _ENVELOPE_KEYS else message
         wrapped = body is not message
         if label == "error" or (message.get("error") and message.keys() <= {"error", "code"}):
             raise server_error(body)
-        if kind in ("step", "state") and _RESET.fullmatch(str(label)):
+        if kind in ("step", "state") and _RESET_LABEL.fullmatch(str(label)):
             raise WrongWire(
                 f"a {kind} request was answered with a reset, so this server sends frames unasked, "
                 "and its replies cannot be matched; if it has HTTP routes, add --transport http"
             )
-        if kind in _NO_RESULTS:
+        if kind in _DICT_REPLY_KINDS:
             fits = kind in str(label) or (kind == "state" and label is None and not wrapped)
         else:
             fits = not any(word in str(label) for word in ("state", "mcp")) or "reward" in message
@@ -135,11 +150,12 @@ class Dialect:
             raise not_the_protocol(f"is of the wrong type for a {kind} request")
         if not wrapped and "data" in message and len(message) <= 2:
             raise not_the_protocol("has no 'data' object")
-        if kind in _NO_RESULTS:
+        if kind in _DICT_REPLY_KINDS:
             return body
         is_standard = wrapped and label == "observation"
         if (wrapped and body.keys() <= {"reward"}) or (
-            kind in self._standard and not (is_standard and {"observation", "done"} <= body.keys())
+            kind in self._standard_kinds
+            and not (is_standard and {"observation", "done"} <= body.keys())
         ):
             raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
         self.saw_custom_frames |= not (is_standard or self.wire.action or self.wire.action_key)
@@ -149,7 +165,7 @@ class Dialect:
 
 
 class StatedFrames(Dialect):
-    """WebSocket frames as a `Wire` states them."""
+    """WebSocket frames in the format that a `Wire` describes."""
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
@@ -176,7 +192,7 @@ class StatedFrames(Dialect):
 
 
 class HttpBodies(Dialect):
-    """The bodies of HTTP replies, which have no label."""
+    """The bodies of HTTP replies, which unlike frames have no field that names their kind."""
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
@@ -203,6 +219,7 @@ def wire_so_far(dialect: Dialect) -> dict[str, str]:
 
 
 def unknown_action(why: str) -> WrongWire:
+    """Return the error for a server whose shape of action is neither declared nor stated."""
     return WrongWire(
         f"the server does not say how it takes an action ({why}), and it may play its default for "
         f"one of the wrong shape. State it with {how_to_state('action', 'bare', 'wrapped')}; "

@@ -1,4 +1,4 @@
-"""Where an env is, and the credentials that go there."""
+"""`Endpoint`: the address of an env server, and the credentials to send to it."""
 
 import base64
 import copy
@@ -15,14 +15,14 @@ from pydantic import SecretStr
 from .address import Address, space_id
 from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
-from .life import Life
+from .life import Lifecycle
 from .redaction import redacted, remember, remembered
 
 _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port
 
 
 class Endpoint:
-    """One env server.
+    """One env server, for when a URL alone is not enough: it adds credentials and a limit.
 
     Args:
         url: A URL, `host:port`, `owner/space`, `builtin:NAME` or `docker:IMAGE`.
@@ -56,26 +56,27 @@ class Endpoint:
             raise UsageError("headers must be a dict of names and values")
         self.max_sessions = max_sessions
         self.ca_file = ca_file
-        self._life: Life | None = None
+        self._life: Lifecycle | None = None
         self.label: str | None = None
-        self._logged_in_on: str | None = None
+        """A name to show in place of the address, as for a hosted env on a random port."""
+        self._login_machine: str | None = None
         self._headers: dict[str, str] = {}
         self._secrets: set[str] = set()
         token = reveal(token or "").strip().removeprefix("Bearer ")
         self._add_headers({"Authorization": f"Bearer {token}"} if token else {})
         self._add_headers(headers or {})
         self._add_headers(modal_headers(required=True) if modal else {})
-        self._point_at(url.strip())
-        self._guard_secrets()
+        self._set_url(url.strip())
+        self._require_safe_for_secrets()
 
     def _add_headers(self, headers: Mapping[str, str | SecretStr]) -> None:
-        """A header that is already there stays, however its name is written."""
+        """Add headers, but keep any that is already there, whatever its case."""
         plain, secrets = split_headers(headers)
         taken = {name.lower() for name in self._headers}
         self._headers = self._headers | {n: v for n, v in plain.items() if n.lower() not in taken}
         self._secrets = self._secrets | secrets
 
-    def _point_at(self, url: str) -> None:
+    def _set_url(self, url: str) -> None:
         space = space_id(url)
         self._address = address = None if space or _LAUNCHED.match(url) else Address.parse(url)
         self.url = self.label or str(address or space or url)
@@ -89,7 +90,7 @@ class Endpoint:
             pairs = parse_qsl(address.query)
             self._secrets = self._secrets | {v for name, v in pairs if is_secret(name, v)}
 
-    def _guard_secrets(self) -> None:
+    def _require_safe_for_secrets(self) -> None:
         remember(self._secrets)
         address = self._address
         if address and self._secrets and not address.keeps_secrets:
@@ -116,9 +117,9 @@ class Endpoint:
         return self._address.is_space if self._address else space_id(self.url) is not None
 
     @property
-    def life(self) -> Life:
+    def life(self) -> Lifecycle:
         """Whether the server is up. That is known only of one that a pool started."""
-        return self._life or Life()
+        return self._life or Lifecycle()
 
     @property
     def secrets(self) -> set[str]:
@@ -132,8 +133,8 @@ class Endpoint:
 
     def request_headers(self) -> dict[str, str]:
         """Return the headers for a request that is sent now."""
-        # A saved OAuth token is replaced before it expires. Another machine's may be another's.
-        machine = self._logged_in_on
+        # A saved OAuth token expires, so read it again, but never another machine's login.
+        machine = self._login_machine
         if machine and machine == socket.gethostname() and (token := hub_token()):
             renewed, secrets = split_headers({"Authorization": f"Bearer {token}"})
             self._headers = self._headers | renewed
@@ -147,7 +148,7 @@ class Endpoint:
         url: str | None = None,
         headers: Mapping[str, str | SecretStr] | None = None,
         ca_file: str | PathLike[str] | None = None,
-        life: Life | None = None,
+        life: Lifecycle | None = None,
         label: str | None = None,
     ) -> "Endpoint":
         """Return a copy with these changes, under the same rule for credentials.
@@ -161,8 +162,8 @@ class Endpoint:
             derived.url = derived.label = label
         derived._add_headers(headers or {})
         if url:
-            derived._point_at(url)
-        derived._guard_secrets()
+            derived._set_url(url)
+        derived._require_safe_for_secrets()
         return derived
 
     def with_hub_login(self) -> "Endpoint":
@@ -170,11 +171,12 @@ class Endpoint:
         if "authorization" in map(str.lower, self._headers):
             return self
         derived = self.derive(headers={"Authorization": f"Bearer {hub_token()}"})
-        derived._logged_in_on = socket.gethostname()
+        derived._login_machine = socket.gethostname()
         return derived
 
 
 def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
+    """Return a context that verifies the server, or `None` if the address has no TLS."""
     if not endpoint.address.tls:
         return None
     try:
@@ -187,7 +189,7 @@ def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
 
 
 def redact(endpoint: Endpoint, text: str) -> str:
-    """Blank out our secrets in a server's words, since error pages often echo the request."""
+    """Remove our secrets from a server's text, since error pages often echo the request."""
     return blank_out(text, endpoint.secrets | remembered())
 
 

@@ -49,13 +49,13 @@ class RolloutError(Exception):
 
 
 class UsageError(RolloutError, ValueError):
-    """A bad argument, or a call that the session's state does not allow."""
+    """An argument is bad, or the session's state does not allow the call."""
 
     __module__ = "rollout"
 
 
 class InvalidAction(UsageError):
-    """An action that cannot be sent, or a model's text that holds no action."""
+    """An action cannot be sent, or a model's text holds no action."""
 
     __module__ = "rollout"
 
@@ -95,11 +95,11 @@ class ProtocolError(RolloutError):
 
 
 class WrongWire(ProtocolError):
-    """The server's shape is unclear or misstated, which would fail every episode alike."""
+    """The server's message format is unclear or wrongly stated, so every episode would fail."""
 
 
 class Stateless(UsageError):
-    """A second step, on a server that builds a new env for each request."""
+    """A second step was sent to a server that builds a new env for each request."""
 
 
 class EnvError(RolloutError):
@@ -177,7 +177,7 @@ class OutOfMemory(RolloutError):
 
 
 class LinkLost(RolloutError):
-    """The link dropped. `sent` is true if a request was on its way, so its fate is unknown."""
+    """The link dropped. `sent` is true if a request was on its way, and so may have run."""
 
     def __init__(
         self,
@@ -202,35 +202,41 @@ class ServerFull(RolloutError):
         self.capacity = capacity
 
 
-Mark: TypeAlias = Literal["silent", "asleep", "suspect", "not_the_action"]
-"""What is known of an error's cause, which decides who pays for it.
+Mark: TypeAlias = Literal["server_silent", "client_stalled", "suspect", "not_the_action"]
+"""A fact about an error's cause, which decides whether the env or the policy is blamed.
 
-silent: the server gave no sign of life. asleep: this process was stopped or blocked. suspect: the
-server died or stalled under the step. not_the_action: what failed validation was not what we sent.
+Values:
+    server_silent: The server gave no sign of life.
+    client_stalled: This process was stopped or blocked during the wait.
+    suspect: The server died or stalled during the step.
+    not_the_action: What failed validation was not the action that we sent.
 """
 
 
 def mark(error: RolloutError, *marks: Mark) -> None:
+    """Attach facts about its cause to `error`. They survive copying and pickling."""
     vars(error)["_marks"] = {*marks_of(error), *marks}
 
 
 def marks_of(error: BaseException | None) -> Set[Mark]:
+    """Return the facts that `mark` attached to `error`."""
     return getattr(error, "_marks", frozenset())
 
 
 def is_transient(error: BaseException) -> bool:
+    """Return whether trying again may succeed."""
     if isinstance(error, ConnectFailed):
         return not error.permanent
     return isinstance(error, LinkLost | StepTimeout)
 
 
 def how_to_set(key: str, in_python: str) -> str:
-    """For a message: each way to give a setting, since we cannot tell which the reader has."""
+    """Return the text that lists the ways to give an option: flag, sweep key and keyword."""
     return f"--{key.replace('_', '-')}, {key} in a sweep file, or {in_python}"
 
 
 def describe(error: BaseException) -> str:
-    """An error on one line. Of pydantic's, not the values, which may be huge or secret."""
+    """Return an error as one line. pydantic's input values are left out, as they may be secret."""
     if not isinstance(error, ValidationError):
         return f"{type(error).__name__}: {error}"
     return "; ".join(

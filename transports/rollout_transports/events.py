@@ -1,4 +1,4 @@
-"""Structured events, which never configure logging and never print to stdout unasked."""
+"""Structured log events. They never configure logging, and never print to stdout unasked."""
 
 import logging
 from time import monotonic
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def log(**context: Any) -> Any:
-    """A bound logger: the application's structlog if it set one up, or else `logging`."""
+    """Return a logger bound to `context`: structlog's if it is set up, or else `logging`'s."""
     import structlog  # it loads rich, which would be a fifth of our import time
 
     if structlog.is_configured():
@@ -17,11 +17,11 @@ def log(**context: Any) -> Any:
     )
 
 
-_REMINDER = 30
+_REPEAT_AFTER = 30
 
 
-class Wait:
-    """A deadline, and a progress event that comes when the state changes, or else rarely."""
+class StartupWait:
+    """The deadline of a wait for a server to start, with progress events while it lasts."""
 
     def __init__(self, event: str, url: str, timeout: float, *, quiet_for: float = 0) -> None:
         self.timeout = timeout
@@ -41,8 +41,11 @@ class Wait:
         return self.timeout - self.elapsed
 
     def report(self, state: str, **facts: object) -> None:
+        """Log the `state` if it has changed, or if the last event was long ago."""
         now = self.elapsed
-        if now >= self._quiet_for and (state != self._state or now >= self._reported + _REMINDER):
+        if now >= self._quiet_for and (
+            state != self._state or now >= self._reported + _REPEAT_AFTER
+        ):
             self._state, self._reported = state, now
             waited = f"{now:.0f} of {self.timeout:g} s"
             log(endpoint=self._url).warning(self._event, state=state, waited=waited, **facts)

@@ -1,4 +1,4 @@
-"""What a failed connection or an HTTP status means, for both transports."""
+"""Turns a failed connection or an HTTP status into a typed error, for both transports."""
 
 import errno
 import re
@@ -12,14 +12,16 @@ from .errors import AuthFailed, ConnectFailed, ProtocolError, RolloutError
 from .proxy import proxy_for
 
 WITHOUT_WEBSOCKET = (200, 400, 403, 404, 405, 426, 500, 501)
-_NO_WEBSOCKET = (
+"""The statuses with which a server that has no `/ws` may answer an upgrade."""
+_NO_WEBSOCKET_ADVICE = (
     ". A wrong path gives this too, and so does a server with no /ws; if it has HTTP routes, add "
     '--transport http (transport="http")'
 )
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
-    if (endpoint.label is not None) and getattr(error, "errno", None) != errno.EMFILE:
+    """Return the error for a connection that could not be opened, with advice for its cause."""
+    if endpoint.label is not None and getattr(error, "errno", None) != errno.EMFILE:
         return ConnectFailed("cannot reach the env's host; see its output", endpoint=endpoint.url)
     permanent = isinstance(error, ssl.SSLCertVerificationError)
     if permanent:
@@ -39,7 +41,7 @@ def unreachable(endpoint: Endpoint, error: BaseException) -> ConnectFailed:
 def rejected(
     endpoint: Endpoint, status: int, headers: Mapping[str, str], *, upgrading: bool = False
 ) -> RolloutError:
-    """`upgrading` says that it answered a WebSocket handshake."""
+    """Return the error for an HTTP status. `upgrading` means that it answered a handshake."""
     error: RolloutError
     if status in (401, 403):
         error = AuthFailed(f"HTTP {status}; check the token or headers")
@@ -62,14 +64,14 @@ def rejected(
             f"HTTP {status} where an OpenEnv server was expected; check the address and its path"
         )
     if upgrading and status in WITHOUT_WEBSOCKET:
-        error.message += _NO_WEBSOCKET
+        error.message += _NO_WEBSOCKET_ADVICE
         error.args = (error.message,)
     error.endpoint, error.status = endpoint.url, status
     return error
 
 
 def pause_asked(status: int, headers: Mapping[str, str]) -> float | None:
-    """From `Retry-After`, or from the Hub's `RateLimit: "api";r=0;t=SECONDS`."""
+    """Return the seconds to wait, from `Retry-After` or the Hub's `RateLimit` header."""
     if (seconds := seconds_in(headers.get("retry-after"))) is not None or status != 429:
         return seconds
     limits = [
@@ -81,7 +83,7 @@ def pause_asked(status: int, headers: Mapping[str, str]) -> float | None:
 
 
 def seconds_in(retry_after: str | None) -> float | None:
-    """The wait that a `Retry-After` header asks for, as seconds or as a date."""
+    """Return the wait that a `Retry-After` header asks for, as a number or as a date."""
     if not retry_after:
         return None
     try:

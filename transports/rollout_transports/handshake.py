@@ -1,4 +1,8 @@
-"""Opening a WebSocket: TCP, TLS and the upgrade, directly or through a proxy."""
+"""Opens a WebSocket: TCP, TLS and the HTTP upgrade, directly or through a proxy.
+
+On a direct connection, a plain and correct 101 response is accepted here, since `websockets` would
+double the cost of connecting. That library checks every other response, so its errors hold.
+"""
 
 import asyncio
 import base64
@@ -24,14 +28,16 @@ from .tls import TlsTransport
 
 
 class Upgraded(NamedTuple):
+    """A connection that has just become a WebSocket, with the headers of the response."""
+
     transport: asyncio.Transport
     early: bytes
-    """What has been read from it already."""
+    """The bytes that followed the response, and have been read already."""
     headers: dict[str, str]
 
 
-class _Upgrade(ClientConnection):
-    """Stops reading at the end of the HTTP response, since a refusal can follow it at once."""
+class _ProxiedUpgrade(ClientConnection):
+    """Stops parsing at the end of the HTTP response, since a frame may follow it at once."""
 
     early = b""
 
@@ -54,43 +60,47 @@ async def upgrade(
     query: str = "",
     headers: Mapping[str, str] | None = None,
 ) -> Upgraded:
-    """Adopt the transport before the next await."""
+    """Open a WebSocket to the endpoint's `/ws`. Adopt the transport before the next await.
+
+    Raises `ConnectFailed` if the server cannot be reached, and the error for its HTTP status if it
+    refuses the upgrade.
+    """
     address, sent = endpoint.address, {**endpoint.request_headers(), **(headers or {})}
     try:
         if proxy := proxy_for(endpoint):
-            return await _through(
+            return await _upgrade_through_proxy(
                 proxy, address.url("/ws", scheme="ws", query=query), sent, tls, timeout
             )
-        return await _directly(address, query, sent, tls, timeout)
+        return await _upgrade_directly(address, query, sent, tls, timeout)
     except InvalidStatus as error:
-        status, told = error.response.status_code, headers_in(error.response)
-        raise rejected(endpoint, status, told, upgrading=True) from None
+        status, received = error.response.status_code, _headers_of(error.response)
+        raise rejected(endpoint, status, received, upgrading=True) from None
     except (OSError, WebSocketException) as error:
         raise unreachable(endpoint, error) from None
 
 
-async def _directly(
+async def _upgrade_directly(
     address: Address,
     query: str,
     headers: Mapping[str, str],
     tls: ssl.SSLContext | None,
     timeout: float,
 ) -> Upgraded:
-    asking, transport = DirectUpgrade(address, query, headers), None
+    handshake, transport = _DirectUpgrade(address, query, headers), None
     try:
         async with asyncio.timeout(timeout):
-            transport = await _connect(asking, address, tls)
-            await asking.answered
-        if asking.error is not None:
-            raise asking.error
+            transport = await _connect(handshake, address, tls)
+            await handshake.answered
+        if handshake.error is not None:
+            raise handshake.error
     except BaseException as error:
         if transport is not None:
             transport.abort()
-            del transport  # the error keeps this frame, and a retry the error, until a collection
+            del transport  # the error's traceback would keep it alive
         if isinstance(error, TimeoutError):
             raise TimeoutError("timed out during opening handshake") from error
         raise
-    return Upgraded(transport, asking.early, asking.headers)
+    return Upgraded(transport, handshake.early, handshake.headers)
 
 
 async def _connect(
@@ -104,7 +114,7 @@ async def _connect(
     return reader if isinstance(reader, TlsTransport) else tcp
 
 
-async def _through(
+async def _upgrade_through_proxy(
     proxy: str, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None, timeout: float
 ) -> Upgraded:
     connection = await _NoRedirects(
@@ -115,15 +125,15 @@ async def _through(
         open_timeout=timeout,
         ping_interval=None,
         compression=None,  # zlib state would be most of a session's memory
-        logger=SILENT,
-        create_connection=_Upgrade,
+        logger=SILENT_LOGGER,
+        create_connection=_ProxiedUpgrade,
     )
-    assert isinstance(connection, _Upgrade) and connection.response
-    return Upgraded(connection.transport, connection.early, headers_in(connection.response))
+    assert isinstance(connection, _ProxiedUpgrade) and connection.response
+    return Upgraded(connection.transport, connection.early, _headers_of(connection.response))
 
 
 # At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
-SILENT = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
+SILENT_LOGGER = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
 
 _SWITCHING = re.compile(
     rb"HTTP/1\.1 101 [ -~]{0,100}\r\n((?:[A-Za-z0-9-]{1,100}: [ -~]{0,4000}\r\n){1,64})\r\n"
@@ -132,8 +142,8 @@ _READ_SIZE = 8192
 _NOT_ASKED_FOR = frozenset({"sec-websocket-extensions", "sec-websocket-protocol"})
 
 
-class DirectUpgrade(asyncio.BufferedProtocol):
-    """Once `answered`, it has either an `error` or the response's `headers`."""
+class _DirectUpgrade(asyncio.BufferedProtocol):
+    """Sends the upgrade request. Once `answered`, it has an `error` or the response's `headers`."""
 
     def __init__(self, address: Address, query: str, headers: Mapping[str, str]) -> None:
         self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -143,7 +153,7 @@ class DirectUpgrade(asyncio.BufferedProtocol):
         self._buffer = memoryview(bytearray(_READ_SIZE))
         self._url = address.url("/ws", scheme="ws", query=query)
         self._key = base64.b64encode(os.urandom(16)).decode()
-        self._judge: ClientProtocol | None = None
+        self._parser: ClientProtocol | None = None
         path = self._url[self._url.index("/", len("wss://")) :]
         lines = [f"{name}: {value}\r\n" for name, value in headers.items()]
         if "user-agent" not in map(str.lower, headers):
@@ -164,8 +174,8 @@ class DirectUpgrade(asyncio.BufferedProtocol):
         data = self._buffer[:nbytes].tobytes()
         if self.answered.done():
             self.early += data
-        elif self._judge is not None or not self._accept(data):
-            self._refer(data)
+        elif self._parser is not None or not self._accept(data):
+            self._parse_fully(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.answered.done():
@@ -174,10 +184,11 @@ class DirectUpgrade(asyncio.BufferedProtocol):
             self.error = exc
             self.answered.set_result(None)
         else:
-            self._judging().receive_eof()
-            self._take_verdict()
+            self._ensure_parser().receive_eof()
+            self._read_parser_result()
 
     def _accept(self, data: bytes) -> bool:
+        """Accept a plain, correct 101 that came in one read. Return false for anything else."""
         if not (head := _SWITCHING.match(data)):
             return False
         lines = [line.partition(": ") for line in head[1].decode().splitlines()]
@@ -194,33 +205,35 @@ class DirectUpgrade(asyncio.BufferedProtocol):
         self.answered.set_result(None)
         return True
 
-    def _refer(self, data: bytes) -> None:
-        """A line at a time, since a refusal can follow the response at once."""
-        if self._judge is None:  # simple servers refuse in HTTP/1.0, which `websockets` cannot read
+    def _parse_fully(self, data: bytes) -> None:
+        """Pass the response to `websockets` a line at a time, since a frame may follow it."""
+        if (
+            self._parser is None
+        ):  # simple servers refuse in HTTP/1.0, which `websockets` cannot read
             data = re.sub(rb"\AHTTP/1\.0 (?=[2-5])", b"HTTP/1.1 ", data)
         lines = iter(data.splitlines(keepends=True))
         while not self.answered.done() and (line := next(lines, None)):
-            self._judging().receive_data(line)
-            self._take_verdict()
+            self._ensure_parser().receive_data(line)
+            self._read_parser_result()
         self.early = b"".join(lines)
 
-    def _judging(self) -> ClientProtocol:
-        if self._judge is None:
-            self._judge = ClientProtocol(parse_uri(self._url), logger=SILENT)
-            self._judge.key = self._key
-        return self._judge
+    def _ensure_parser(self) -> ClientProtocol:
+        if self._parser is None:
+            self._parser = ClientProtocol(parse_uri(self._url), logger=SILENT_LOGGER)
+            self._parser.key = self._key
+        return self._parser
 
-    def _take_verdict(self) -> None:
-        judge = self._judging()
-        self.error, events = judge.handshake_exc, judge.events_received()
+    def _read_parser_result(self) -> None:
+        parser = self._ensure_parser()
+        self.error, events = parser.handshake_exc, parser.events_received()
         cause: BaseException | None = self.error
         while cause is not None:  # a traceback would keep the whole connection alive
             cause = cause.with_traceback(None).__cause__
         if events and isinstance(events[0], Response):
-            self.headers = headers_in(events[0])
+            self.headers = _headers_of(events[0])
         if events or self.error:
             self.answered.set_result(None)
 
 
-def headers_in(response: Response) -> dict[str, str]:
+def _headers_of(response: Response) -> dict[str, str]:
     return {name.lower(): value for name, value in response.headers.raw_items()}

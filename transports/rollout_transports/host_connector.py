@@ -1,4 +1,4 @@
-"""Links that may turn out to be to our own host, where a session can outlive its socket."""
+"""Links to rollout's own host, which keeps a session alive when its socket drops."""
 
 import asyncio
 import secrets
@@ -22,58 +22,65 @@ from .messages import Kind, decode, encode
 from .websocket import WebSocketLink
 from .wire.routes import Request
 
-_NEWS = tuple(b'{"%b"' % key.encode() for key in (hosting.CAUTIONS, hosting.WIRE))
-_UNASKED = 0.25  # seconds before a dropped session is got back, if no request wants it sooner
-_MOST_ENDS = 32
-_TO_END = 10
+_EXTRA_KEYS = tuple(b'{"%b"' % key.encode() for key in (hosting.CAUTIONS, hosting.WIRE))
+_RECONNECT_DELAY = 0.25  # seconds, unless a request needs the session sooner
+_MAX_CONCURRENT_ENDS = 32
+_END_DEADLINE = 10
 
 
 class Deal(NamedTuple):
-    """Which problem our host is to deal, if its env counts resets."""
+    """The position of a reset, which decides the problem in an env that counts its resets."""
 
     number: int
+    """How many resets of the series come before this one."""
     series: str
-    """The resets that it is counted among. Those of other jobs may have other arguments."""
+    """A name for the resets that are counted together, such as those of one run."""
 
 
 def new_series() -> str:
+    """Return a new random name for a series of resets."""
     return secrets.token_hex(6)
 
 
 class HostLink(WebSocketLink):
-    server_keeps_time = True
+    """A WebSocket link to rollout's host, with what the host told us about the session."""
+
+    server_enforces_timeout = True
     capacity: int | None = None
     """The most sessions that the host holds."""
     name: str | None = None
-    """What the host keeps the session under, if it does. Anyone who knows it can take it."""
+    """The id of the session, if the host keeps it. Anyone who knows it can take the session."""
     grace = 0.0
+    """The seconds for which the host keeps the session after a drop."""
     replies = 0
+    """How many replies the session has had, by which the host recognises a resent request."""
     disk: str | None = None
     """How the host keeps an episode's files private."""
     reuses = False
     """Whether one process plays all of the session's episodes."""
     deal: Deal | None = None
-    """Of the next reset, as are the two below. `hosting` says what they mean."""
+    """Sent with the next reset, as are `anew` and `entropy`. `hosting` says what they mean."""
     anew = True
     entropy: str | None = None
     on_drop: Callable[[], None] | None = None
-    _told: dict[str, str] = {}  # noqa: RUF012  # it is replaced, never changed
+    _cautions: dict[str, str] = {}  # noqa: RUF012  # it is replaced, never changed
     _wire: dict[str, str] = {}  # noqa: RUF012
 
     @property
     def cautions(self) -> dict[str, str]:
-        return dict(self._told)
+        return dict(self._cautions)
 
     @property
     def wire(self) -> dict[str, str]:
         return self._wire or super().wire
 
-    def follow(self, dropped: "HostLink") -> None:
+    def continue_from(self, dropped: "HostLink") -> None:
+        """Continue the session of a link that dropped."""
         self.replies = dropped.replies
         self.inherit_cautions(dropped)
 
     def inherit_cautions(self, parent: "HostLink") -> None:
-        self._told, self._wire = parent._told, parent._wire
+        self._cautions, self._wire = parent._cautions, parent._wire
 
     def _write(self, kind: Kind, body: bytes) -> None:
         message = self.dialect.frame(kind, body)
@@ -87,12 +94,12 @@ class HostLink(WebSocketLink):
     def _receive(self, raw: bytes) -> None:
         self.replies += 1
         if self._kind == "reset":
-            self._told = {}
-        if raw.startswith(_NEWS):
-            with suppress(RolloutError, AttributeError):  # which parsing it will report
+            self._cautions = {}
+        if raw.startswith(_EXTRA_KEYS):
+            with suppress(RolloutError, AttributeError):  # the parser will report it
                 frame = decode(raw)
-                self._told = _texts(frame.get(hosting.CAUTIONS, self._told))
-                self._wire = _texts(frame.get(hosting.WIRE, self._wire))
+                self._cautions = _as_strings(frame.get(hosting.CAUTIONS, self._cautions))
+                self._wire = _as_strings(frame.get(hosting.WIRE, self._wire))
         Link._receive(self, raw)
 
     def _disconnect(self) -> None:
@@ -101,16 +108,21 @@ class HostLink(WebSocketLink):
             self.on_drop()
 
 
-def _texts(told: dict[str, object]) -> dict[str, str]:
-    return {key: str(value) for key, value in told.items()}
+def _as_strings(values: dict[str, object]) -> dict[str, str]:
+    return {key: str(value) for key, value in values.items()}
 
 
 def is_kept(link: Link) -> bool:
+    """Return whether the link is to a host that keeps its session after a drop."""
     return isinstance(link, HostLink) and link.name is not None
 
 
 class HostConnector(Connector):
-    """With a `retry`, it asks a host to keep its sessions, and gets them back within that."""
+    """Opens WebSocket links, and uses the extensions of rollout's host if it finds one.
+
+    With `retry`, it asks the host to keep sessions, and reconnects to them within that policy. With
+    `reuse`, it asks the host to play all of a session's episodes in one process.
+    """
 
     def __init__(
         self,
@@ -122,55 +134,55 @@ class HostConnector(Connector):
     ) -> None:
         super().__init__(endpoint, settings)
         self._retry = retry
-        self._asking = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
-        self._asking |= {hosting.KEEP: "1"} if retry else {}
-        self._asking |= {hosting.REUSE: "1"} if reuse else {}
-        self._returns: dict[Link, tuple[asyncio.Task[HostLink | None], asyncio.Event]] = {}
-        self._unended: set[str] = set()
-        self._ends = asyncio.Semaphore(_MOST_ENDS)
+        self._request_headers = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
+        self._request_headers |= {hosting.KEEP: "1"} if retry else {}
+        self._request_headers |= {hosting.REUSE: "1"} if reuse else {}
+        self._reconnects: dict[Link, tuple[asyncio.Task[HostLink | None], asyncio.Event]] = {}
+        self._open_sessions: set[str] = set()
+        self._end_limit = asyncio.Semaphore(_MAX_CONCURRENT_ENDS)
 
     async def prove(self, link: Link) -> None:
         await super().prove(link)
-        self._look_after(link)
+        self._reconnect_on_drop(link)
 
     async def reattach(self, link: Link) -> Link | None:
-        """The new link may have dropped as well by now."""
-        if link not in self._returns:
+        """Return the link that replaces a dropped one, or `None`. It may have dropped too."""
+        if link not in self._reconnects:
             return None
-        returning, wanted = self._returns[link]
+        reconnecting, wanted = self._reconnects[link]
         wanted.set()
-        await asyncio.wait([returning])
-        if fresh := None if returning.cancelled() else returning.result():
-            del self._returns[link]
+        await asyncio.wait([reconnecting])
+        if fresh := None if reconnecting.cancelled() else reconnecting.result():
+            del self._reconnects[link]
         return fresh
 
     async def claim(self, name: str, parent: HostLink) -> Link | None:
-        """A link to a clone that the host has just made."""
+        """Connect to a clone that the host has made. On failure, end it and return `None`."""
         link = None
         try:
-            link = await self._dial_patiently(name, None, parent.grace)
+            link = await self._dial_session(name, None, parent.grace)
         finally:
             if link is None:
-                self._unended.add(name)
-                self.tasks.spawn(self._end(name, _TO_END))
+                self._open_sessions.add(name)
+                self.tasks.spawn(self._end_session(name, _END_DEADLINE))
         if link:
             link.inherit_cautions(parent)
         return link
 
     async def close(self, link: Link) -> None:
-        while link in self._returns:
-            returning, _ = self._returns.pop(link)
-            returning.cancel()
-            await asyncio.wait([returning])
-            link = (not returning.cancelled() and returning.result()) or link
+        while link in self._reconnects:
+            reconnecting, _ = self._reconnects.pop(link)
+            reconnecting.cancel()
+            await asyncio.wait([reconnecting])
+            link = (not reconnecting.cancelled() and reconnecting.result()) or link
         if not (isinstance(link, HostLink) and link.name):
             return await link.aclose()
         link.on_drop, was_open = None, link.error is None
         await link.aclose()
         if was_open and getattr(link.error, "close_code", None) == 1000:
-            self._unended.discard(link.name)
-        else:  # behind, so that a host which is down holds up nobody
-            self.tasks.spawn(self._end(link.name, _TO_END))
+            self._open_sessions.discard(link.name)
+        else:  # in the background, so that a host which is down holds up nobody
+            self.tasks.spawn(self._end_session(link.name, _END_DEADLINE))
 
     async def aclose(self) -> None:
         try:
@@ -179,7 +191,7 @@ class HostConnector(Connector):
                     link.on_drop = None
             await self.tasks.aclose()
             with anyio.move_on_after(self.settings.connect_timeout):
-                await side_by_side(self._end(name, 0) for name in list(self._unended))
+                await side_by_side(self._end_session(name, 0) for name in list(self._open_sessions))
         finally:
             await super().aclose()
 
@@ -187,14 +199,14 @@ class HostConnector(Connector):
         return await self._dial({})
 
     async def _dial(self, headers: dict[str, str]) -> WebSocketLink:
-        headers = self._asking | headers
+        headers = self._request_headers | headers
         opened = await upgrade(
             self.endpoint, self._tls, self.settings.connect_timeout, headers=headers
         )
         if hosting.HOST not in opened.headers:
             plain = self._new_link(WebSocketLink)
             # A gateway answers pings while it recovers, and only it knows whose delay that is.
-            plain.server_keeps_time = hosting.STEP_TIMEOUT in opened.headers
+            plain.server_enforces_timeout = hosting.STEP_TIMEOUT in opened.headers
             return self._adopt(plain, opened)
         link = self._new_link(HostLink)
         link.disk, link.reuses = opened.headers.get(hosting.DISK), hosting.REUSE in opened.headers
@@ -204,30 +216,30 @@ class HostConnector(Connector):
             link.name = opened.headers[hosting.SESSION] if self._retry else None
         return self._adopt(link, opened)
 
-    def _look_after(self, link: Link) -> None:
+    def _reconnect_on_drop(self, link: Link) -> None:
         if isinstance(link, HostLink) and link.name:
-            self._unended.add(link.name)
-            link.on_drop = partial(self._start_return, link)
+            self._open_sessions.add(link.name)
+            link.on_drop = partial(self._start_reconnect, link)
             if isinstance(link.error, LinkLost):
                 link.on_drop()
 
-    def _start_return(self, link: HostLink) -> None:
-        """Unasked too, since a policy may think for longer than the host would wait."""
+    def _start_reconnect(self, link: HostLink) -> None:
+        """Reconnect in the background, since a policy may think for longer than the host waits."""
 
-        async def come_back() -> HostLink | None:
+        async def reconnect() -> HostLink | None:
             assert link.name is not None
-            with anyio.move_on_after(_UNASKED):
+            with anyio.move_on_after(_RECONNECT_DELAY):
                 await wanted.wait()
-            return await self._dial_patiently(link.name, link, link.grace)
+            return await self._dial_session(link.name, link, link.grace)
 
         wanted = asyncio.Event()
-        self._returns[link] = self.tasks.spawn(come_back()), wanted
+        self._reconnects[link] = self.tasks.spawn(reconnect()), wanted
 
-    async def _dial_patiently(
+    async def _dial_session(
         self, name: str, dropped: HostLink | None, grace: float
     ) -> HostLink | None:
         headers = {hosting.SESSION: name, hosting.REPLIES: str(dropped.replies if dropped else 0)}
-        retry = self._retry or Backoff(0.05, 1, _TO_END)
+        retry = self._retry or Backoff(0.05, 1, _END_DEADLINE)
         retry = replace(retry, deadline=min(retry.deadline, grace or retry.deadline))
         try:
             link = await retry.retry(
@@ -241,16 +253,16 @@ class HostConnector(Connector):
             link.abort()
             return None
         if dropped:
-            link.follow(dropped)
-        self._look_after(link)
+            link.continue_from(dropped)
+        self._reconnect_on_drop(link)
         return link
 
-    async def _end(self, name: str, patience: float) -> None:
+    async def _end_session(self, name: str, deadline: float) -> None:
         async def attempt() -> None:
-            async with self._ends:
+            async with self._end_limit:
                 with anyio.move_on_after(self.settings.connect_timeout):
                     await self.http.send(Request("DELETE", "/ws", headers={hosting.SESSION: name}))
 
         with suppress(RolloutError):  # the host ends it by itself, after its grace
-            await Backoff(0.05, 1, patience).retry(attempt, when=is_transient)
-        self._unended.discard(name)
+            await Backoff(0.05, 1, deadline).retry(attempt, when=is_transient)
+        self._open_sessions.discard(name)

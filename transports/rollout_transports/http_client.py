@@ -1,4 +1,4 @@
-"""Plain HTTP requests to one endpoint, with typed failures. No redirect leads elsewhere."""
+"""Sends HTTP requests to one endpoint, and raises typed errors. No redirect leads elsewhere."""
 
 import socket
 from contextlib import suppress
@@ -18,13 +18,13 @@ from .messages import Response, decode, reply_too_big
 from .proxy import proxy_for
 from .wire.routes import Request
 
-_LEAST_POLL = 0.1
+_POLL_PAUSE = 0.1
 _REUSE_WITHIN = 4  # uvicorn hangs up after 5 idle seconds, and a request must not race with that
-_PROBES = 3
+_KEEPALIVE_PROBES = 3
 
 
-class _Reply(aiohttp.ClientResponse):
-    """uvicorn hangs up, unannounced, just after a 500. The next step must not go that way."""
+class _Response(aiohttp.ClientResponse):
+    """A response that retires its connection after a 500, which uvicorn closes unannounced."""
 
     async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
         protocol = connection.protocol
@@ -35,26 +35,28 @@ class _Reply(aiohttp.ClientResponse):
         return self
 
 
-def _probed_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> socket.socket:
-    """HTTP has no pings. Without TCP's, a connection that a router forgot looks like a hung env."""
-    made = socket.socket(*address[:3])
+def _keepalive_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> socket.socket:
+    """Create a socket with TCP keepalive, or a silently dropped one would look like a hung env."""
+    sock = socket.socket(*address[:3])
     if settings.keepalive:
         # Late, since Linux also gives up on a busy server that is this slow to read a request.
         seconds = min(settings.reply_timeout * 0.75, 3600)
-        gap = max(int(min(settings.keepalive, seconds) / (_PROBES + 1)), 1)
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        gap = max(int(min(settings.keepalive, seconds) / (_KEEPALIVE_PROBES + 1)), 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in {
             "TCP_KEEPIDLE": gap,
             "TCP_KEEPINTVL": gap,
-            "TCP_KEEPCNT": _PROBES,
+            "TCP_KEEPCNT": _KEEPALIVE_PROBES,
             "TCP_USER_TIMEOUT": int(max(seconds, 2) * 1000),
         }.items():
             if hasattr(socket, name):
-                made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return made
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return sock
 
 
 class HttpClient:
+    """A pool of HTTP connections to one endpoint, with its credentials, proxy and limits."""
+
     def __init__(self, endpoint: Endpoint, settings: LinkSettings) -> None:
         self.endpoint = endpoint
         self.settings = settings
@@ -65,20 +67,28 @@ class HttpClient:
                 limit=0,
                 ssl=tls_context(endpoint) or True,
                 keepalive_timeout=_REUSE_WITHIN,
-                socket_factory=partial(_probed_socket, settings),
+                socket_factory=partial(_keepalive_socket, settings),
             ),
             proxy=proxy,
             timeout=aiohttp.ClientTimeout(connect=settings.connect_timeout),
-            response_class=_Reply,
+            response_class=_Response,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     async def fetch(self, path: str, body: bytes | None = None, *, query: str = "") -> Response:
-        """GET, or POST if there is a body."""
+        """Send a GET, or a POST if there is a `body`. The caller bounds the wait."""
         return await self.send(Request("GET" if body is None else "POST", path, body, query))
 
     async def send(self, request: Request, *, at_root: bool = False) -> Response:
-        """`ConnectFailed` means that nothing was sent. The caller bounds the wait for the reply."""
+        """Send `request` and return the response, whatever its status. The caller bounds the wait.
+
+        With `at_root`, the endpoint's path prefix is left out.
+
+        Raises:
+            ConnectFailed: Nothing was sent.
+            LinkLost: The connection broke, so the request may or may not have run.
+            ProtocolError: The response is over the size limit.
+        """
         address = replace(self._address, prefix="") if at_root else self._address
         url = address.url(request.path, query=request.query)
         response = await self._send(request, url)
@@ -90,11 +100,11 @@ class HttpClient:
             except ConnectFailed as error:  # but the request itself is running
                 raise LinkLost(error.message, sent=True, endpoint=error.endpoint) from None
             if response.status == 303:
-                await anyio.sleep(_LEAST_POLL)
+                await anyio.sleep(_POLL_PAUSE)
         return response
 
     async def require_up(self) -> bool:
-        """`/health` is optional, so any answer of the server's own will do. Says if it has one."""
+        """Raise unless the server itself answers `/health`. Return whether it has that route."""
         response = await self.fetch_within("/health", self.settings.connect_timeout)
         if response.status not in (200, 204, 404, 405, 501):
             raise self.rejection(response)
@@ -135,7 +145,7 @@ class HttpClient:
     async def fetch_json(
         self, path: str, body: bytes | None = None, *, timeout: float | None = None
     ) -> dict[str, Any]:
-        """The JSON object of a 200 response, within `timeout` or else the reply timeout."""
+        """Return the JSON object of a 200 response, or raise the error for any other."""
         response = await self.fetch_within(path, timeout or self.settings.reply_timeout, body)
         if response.status != 200:
             raise self.rejection(response)
@@ -159,6 +169,7 @@ class HttpClient:
     async def fetch_within(
         self, path: str, timeout: float, body: bytes | None = None, *, at_root: bool = False
     ) -> Response:
+        """Do as `fetch` does, but raise `StepTimeout` after `timeout` seconds."""
         with anyio.move_on_after(timeout):
             request = Request("GET" if body is None else "POST", path, body)
             return await self.send(request, at_root=at_root)
@@ -168,6 +179,7 @@ class HttpClient:
         )
 
     def rejection(self, response: Response) -> RolloutError:
+        """Return the error for a response with an unwanted status."""
         return rejected(self.endpoint, response.status, response.headers)
 
     async def aclose(self) -> None:
@@ -183,7 +195,7 @@ class HttpClient:
 
 
 def _result_url(url: str, response: Response) -> str | None:
-    """Modal answers a request that takes over 150 s with a 303 to itself, plus a query."""
+    """Return the URL to poll, for Modal's 303 to a request that takes over 150 s, or `None`."""
     if response.status != 303:
         return None
     with suppress(ValueError):

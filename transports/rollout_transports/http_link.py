@@ -1,4 +1,4 @@
-"""The link over HTTP, where no socket stands for the env, so each reply is checked."""
+"""The link to an env over HTTP."""
 
 import asyncio
 import copy
@@ -23,34 +23,40 @@ from .errors import (
     UsageError,
     WrongWire,
 )
-from .http_server import ONE_ENV, HttpServer
+from .http_server import ONE_ENV, HttpPeer
 from .link import Link
 from .messages import Kind, Reply, Response, StepResult, decode
 from .wire.replies import server_error
-from .wire.routes import UNKNOWN_FIELDS, Request, Ticket, is_about_the_task
+from .wire.routes import UNKNOWN_FIELDS, EpisodeKeys, Request, is_about_the_task
 from .wire.shape import how_to_state
 
-_WHEN_LIMITED = Backoff(0.25, 5)
+_RATE_LIMIT_BACKOFF = Backoff(0.25, 5)
 _REFUSALS = (400, 404, 409, 410, 422)
 
 
 class HttpLink(Link):
-    def __init__(self, server: HttpServer) -> None:
+    """A `Link` that sends each request over HTTP.
+
+    No socket ties it to one env instance, so it checks each reply for signs that the server was
+    restarted, or that another client reset the env.
+    """
+
+    def __init__(self, server: HttpPeer) -> None:
         super().__init__(server.endpoint, server.settings, server.links)
         self.ids = server.ids
         self._server = server
         self._task: asyncio.Task[None] | None = None
-        self._ticket = Ticket({})
+        self._keys = EpisodeKeys({})
         self._cautions: dict[str, str] = {}
         self._watch: EpisodeWatch | None = None
         self._replies: list[StepResult] = []  # the first and the latest
-        self._filled: frozenset[str] = frozenset()  # the state's fields that held something
+        self._nonempty: frozenset[str] = frozenset()  # the state's fields that held something
         self._stepped = False
         self._began = 0.0
 
     @property
     def may_replay_steps(self) -> bool:
-        """With a dialect of an adapter's own, we cannot tell what its reset starts anew."""
+        """False with an adapter's own dialect, since we cannot tell what its reset clears."""
         return self._server.keeps_state is True and isinstance(self.dialect, HttpBodies)
 
     @property
@@ -62,11 +68,11 @@ class HttpLink(Link):
         return {"transport": "http", **self._server.wire, **self.dialect.known_wire}
 
     def lookup(self, path: str) -> Request:
-        return self._server.routes.lookup(path, self._ticket)
+        return self._server.routes.lookup(path, self._keys)
 
-    def is_silent(self, seconds: float) -> bool:
+    def is_idle_for(self, seconds: float) -> bool:
         is_playing = self._watch is not None and not self._replies[-1].done
-        return is_playing and super().is_silent(seconds)
+        return is_playing and super().is_idle_for(seconds)
 
     async def aclose(self) -> None:
         try:
@@ -84,11 +90,11 @@ class HttpLink(Link):
             self._task.cancel()
 
     async def _run(self, kind: Kind, body: bytes) -> None:
-        converse = {"reset": self._reset, "step": self._step}.get(kind, self._state)
+        handle = {"reset": self._reset, "step": self._step}.get(kind, self._state)
         try:
-            reply, raw = await converse(body)
+            reply, raw = await handle(body)
         except UsageError as error:
-            self._answer(self._signed(error))
+            self._deliver_error(self._with_endpoint(error))
         except ConnectFailed as error:
             # A gateway's 5xx can come after the env ran the request; 429 and no answer cannot.
             lost = LinkLost(error.message, status=error.status, retry_after=error.retry_after)
@@ -105,14 +111,14 @@ class HttpLink(Link):
         await self._end_session()
         request, proposed = server.routes.reset_request(task)
         self._watch, self._stepped, self._began = None, False, monotonic()
-        async with server.resetting():
+        async with server.reset_turn():
             response = await self._call("reset", request)
             first = self._result("reset", response)
             sources = [first.metadata, first.observation, response.headers]
-            self._ticket = replace(
-                server.routes.ticket(proposed, sources), cookies=response.cookies
+            self._keys = replace(
+                server.routes.episode_keys(proposed, sources), cookies=response.cookies
             )
-            server.claim(self, self._ticket)
+            server.claim(self, self._keys)
         self._replies = [copy.copy(first)] * 2  # an adapter changes the one that it is given
         self._cautions = dict(server.routes.cautions(task, stateless=not server.keeps_state))
         await self._start_watching(first)
@@ -121,10 +127,10 @@ class HttpLink(Link):
     async def _step(self, body: bytes) -> tuple[Reply, bytes]:
         server = self._server
         if self._stepped and not server.keeps_state:
-            raise _stateless()
+            raise _stateless_error()
         if not self._stepped:
             self._require_shape(body)
-        request = server.routes.step_request(body, self._ticket)
+        request = server.routes.step_request(body, self._keys)
         try:
             response = await self._call("step", request)
             result = self._result("step", response)
@@ -133,18 +139,18 @@ class HttpLink(Link):
                 raise LinkLost(
                     f"the server may have lost the episode ({error.message:.200})"
                 ) from None
-            await self._confirm(None)
+            await self._require_same_episode(None)
             raise
         server.note_accepted(body)
         if self._replies and not self._stepped:
             self._require_our_task(result)
         self._stepped = True
-        self._note_fields(body)
+        self._warn_of_unknown_fields(body)
         if server.keeps_state is None:
-            await self._look_for_state()
+            await self._detect_shared_env()
             self._require_shape(body)
-        await self._confirm(result)
-        await server.no_reset_in_doubt()
+        await self._require_same_episode(result)
+        await server.wait_for_unproven_reset()
         if result.done:
             server.release(self)
         return result, response.body
@@ -152,15 +158,15 @@ class HttpLink(Link):
     async def _state(self, body: bytes) -> tuple[Reply, bytes]:
         route = self._server.routes.state
         if not self._server.keeps_state:
-            raise _stateless()
+            raise _stateless_error()
         if route is None or self._kind not in ("state", "step"):
-            raise _no_state()
+            raise _no_state_error()
         if route.names("path") and not self._replies:
             raise EnvError(f"{route.path} needs what a reset gives; reset first")
-        response = await self._call("state", self._server.routes.lookup(route, self._ticket))
+        response = await self._call("state", self._server.routes.lookup(route, self._keys))
         state = self.dialect.parse("state", response.body)
-        if self._watch and (objection := self._watch.objection_to_state(self._id_in(state))):
-            raise self._not_ours(objection)
+        if self._watch and (problem := self._watch.check_episode_id(self._id_in(state))):
+            raise self._episode_replaced(problem)
         return state, response.body
 
     def _result(self, kind: Kind, response: Response) -> StepResult:
@@ -169,20 +175,20 @@ class HttpLink(Link):
         return result
 
     def _require_shape(self, action: bytes) -> None:
-        """A step of the wrong shape is often accepted, so none is sent on a guess."""
+        """Raise `WrongWire` if an action's shape is unknown: servers often accept a wrong one."""
         server, wire = self._server, self.dialect.wire
         if self._settings.assumes or not server.keeps_state:
             return
         if not (server.routes.says_action or wire.action or wire.action_key):
             raise unknown_action("its step declares no fields")
-        server.routes.require_task(self._ticket, action)
+        server.routes.require_task(self._keys, action)
 
     def _require_our_task(self, result: StepResult) -> None:
-        """A server with an env for each task steps its default one, unless it is told which."""
+        """Raise `WrongWire` if the first step was answered for another task than the reset's."""
         if self._server.routes.says_action or self.dialect.wire.session or self._settings.assumes:
             return
         was, now = ({**each.observation, **each.metadata} for each in (self._replies[0], result))
-        for name, given in self._ticket.values.items():
+        for name, given in self._keys.values.items():
             if is_about_the_task(name) and was.get(name) == given != now.get(name, given):
                 raise WrongWire(
                     f"the first step was answered for another {name}, {now[name]!r:.100}. Say "
@@ -190,42 +196,44 @@ class HttpLink(Link):
                     + how_to_state("session", name, "global")
                 )
 
-    def _note_fields(self, action: bytes) -> None:
-        """pydantic drops the keys that it does not know, and plays the default action."""
+    def _warn_of_unknown_fields(self, action: bytes) -> None:
+        """Warn of an action with no declared field, for which pydantic plays the default one."""
         server, key = self._server, UNKNOWN_FIELDS
-        server.knows_an_action = server.knows_an_action or server.routes.knows(action)
-        if server.knows_an_action:
+        server.saw_declared_action = (
+            server.saw_declared_action or server.routes.fits_declared_action(action)
+        )
+        if server.saw_declared_action:
             self._cautions.pop(key, None)
         else:
             self._cautions[key] = (
                 "the action has none of the fields that the server takes, so it may play its "
-                f"default. Use these: {server.routes.takes()}"
+                f"default. Use these: {server.routes.list_action_fields()}"
             )
 
     async def _start_watching(self, first: StepResult) -> None:
         server = self._server
         if not server.keeps_state or self.dialect.wire.watch == "off":
             return
-        state = await self._peek() if server.state_tells else {}
-        if server.steady_id is None:  # some servers make one up each time that they are asked
-            again = await self._peek() if state else {}
-            server.steady_id = state.get("episode_id") == again.get("episode_id")
+        state = await self._read_shared_state() if server.state_tells else {}
+        if server.has_stable_id is None:  # some servers make one up each time that they are asked
+            again = await self._read_shared_state() if state else {}
+            server.has_stable_id = state.get("episode_id") == again.get("episode_id")
             counter = server.counter(None)
             counts = (
                 counter.read({"state": state}) if counter else propose_counter({"state": state})
             )
             server.state_tells &= bool(self._id_in(state)) or counts is not None
-            server.state_keys, server.filled_keys = frozenset(state), _filled(state)
+            server.state_keys, server.nonempty_keys = frozenset(state), _nonempty(state)
             if self._settings.scored and not self._id_in(state):
                 server.tasks.spawn(server.watch_for_outages())
-        self._filled = _filled(state) if state else server.filled_keys
-        self._watch = EpisodeWatch(_parts(first, state), self._id_in(state))
+        self._nonempty = _nonempty(state) if state else server.nonempty_keys
+        self._watch = EpisodeWatch(_reply_parts(first, state), self._id_in(state))
 
-    async def _confirm(self, result: StepResult | None) -> None:
-        """Raise `LinkLost` if the step ran in another episode. `None` is for one that failed."""
+    async def _require_same_episode(self, result: StepResult | None) -> None:
+        """Raise `LinkLost` if the step ran in another episode. A failed step has no `result`."""
         if result is not None:
-            if self._is_anothers(result):
-                self._server.find_shared(self, "a step was answered from another session")
+            if self._is_from_other_session(result):
+                self._server.note_shared_env(self, "a step was answered from another session")
                 raise LinkLost("the server answered from another session")
             if self._replies and not self.dialect.continues(
                 self._replies[0], self._replies[1], result
@@ -235,53 +243,53 @@ class HttpLink(Link):
         if self._watch is not None:
             server, done = self._server, result is not None and result.done
             state = await self._state_after_a_step(done)
-            parts = _parts(result, state)
-            objection = self._watch.objection(
+            parts = _reply_parts(result, state)
+            problem = self._watch.check_step(
                 server.counter(parts if result else None),
                 parts,
                 self._id_in(state),
                 done=done,
-                wary=server.is_wary,
+                may_be_abandoned=server.has_abandoned_requests,
             )
-            if objection:
-                raise self._not_ours(objection)
+            if problem:
+                raise self._episode_replaced(problem)
 
     async def _state_after_a_step(self, done: bool) -> dict[str, Any]:
-        """A restarted server may answer a step with a 200, but its state is then gone."""
+        """Read the state, and raise if it is gone: a restarted server may still accept a step."""
         server = self._server
         if not (server.state_tells or (done and server.state_keys)):
             return {}
-        state = await self._peek()
-        self._filled = _filled(state)
+        state = await self._read_shared_state()
+        self._nonempty = _nonempty(state)
         is_gone = bool(server.state_keys) and server.state_keys.isdisjoint(state)
         if done and server.clears_state is None:
             server.clears_state = is_gone
         if is_gone and not (done and server.clears_state):
-            raise self._not_ours("its state has none of the fields that it had")
+            raise self._episode_replaced("its state has none of the fields that it had")
         return state
 
-    def _is_anothers(self, result: StepResult) -> bool:
-        name, ours = self._ticket.session or (None, None)
+    def _is_from_other_session(self, result: StepResult) -> bool:
+        name, session_id = self._keys.session or (None, None)
         echoed = result.metadata.get(name or "") or result.observation.get(name)
         return bool(
             name
             and echoed
             and not is_about_the_task(name)
-            and str(echoed) != str(ours)
+            and str(echoed) != str(session_id)
             and not result.done
         )
 
     async def _has_lost_the_episode(self, action: bytes) -> bool:
-        """A refusal may be of the action, or come from a server that has been restarted.
+        """Return whether a step was refused because of a restart, and not because of its action.
 
-        The state shows which. Without one, or if a field of it has been emptied, the refusal is
-        the action's once it has come twice.
+        The state shows which. If there is none, or a field of it has been emptied, the action is
+        blamed once it has been refused in two episodes.
         """
         server = self._server
         if not server.keeps_state or self.dialect.wire.watch == "off":
             return False
-        has_one_state = server.state_keys and not self._ticket.session
-        if not (has_one_state or server.routes.state_names_the_session):
+        has_one_state = server.state_keys and not self._keys.session
+        if not (has_one_state or server.routes.state_takes_session_id):
             return not server.was_refused_before(action, self._began)
         try:
             state, _ = await self._state(b"")
@@ -289,50 +297,48 @@ class HttpLink(Link):
             return True
         if not (isinstance(state, dict) and state.keys() >= server.state_keys):
             return True
-        is_emptied = not self._id_in(state) and self._filled - _filled(state)
+        is_emptied = not self._id_in(state) and self._nonempty - _nonempty(state)
         return bool(is_emptied) and not server.was_refused_before(action, self._began)
 
-    def _not_ours(self, objection: str) -> LinkLost:
+    def _episode_replaced(self, problem: str) -> LinkLost:
         return LinkLost(
-            f"the server's env was restarted, or reset by another client ({objection}; if the env "
+            f"the server's env was restarted, or reset by another client ({problem}; if the env "
             f"does that by itself, use {how_to_state('watch', 'off')})"
         )
 
     def _id_in(self, state: Any) -> Any:
-        return state.get("episode_id") if self._server.steady_id else None
+        return state.get("episode_id") if self._server.has_stable_id else None
 
-    async def _peek(self) -> dict[str, Any]:
-        """The state, or nothing if it tells nothing. A session's own id is guard enough."""
+    async def _read_shared_state(self) -> dict[str, Any]:
+        """Return the state of a single shared env, or `{}`. A session id needs no such check."""
         server, route = self._server, self._server.routes.state
         if route is None or not server.one_at_a_time:
             return {}
         try:
-            return decode(
-                (await self._call("state", server.routes.lookup(route, self._ticket))).body
-            )
+            return decode((await self._call("state", server.routes.lookup(route, self._keys))).body)
         except (LinkLost, ConnectFailed) as error:
             raise LinkLost(f"cannot confirm whose episode this is: {error.message}") from None
         except RolloutError:
             return {}
 
-    async def _look_for_state(self) -> None:
-        """A stock server's factory may return one env each time, which only its state shows."""
+    async def _detect_shared_env(self) -> None:
+        """Find out from its state whether a stock server's factory returns one env every time."""
         server = self._server
-        tells = server.first_state.keys() & {"episode_id", "step_count"}
-        states = [await server.read_state() if tells else {} for _ in range(2)]
+        telling_keys = server.first_state.keys() & {"episode_id", "step_count"}
+        states = [await server.read_state() if telling_keys else {} for _ in range(2)]
         if server.keeps_state is None:
             server.keeps_state = shows_one_env(server.first_state, *states)
             if server.keeps_state:
-                self._cautions = dict(server.routes.cautions(self._ticket.values, stateless=False))
-                server.find_shared(self, ONE_ENV)
+                self._cautions = dict(server.routes.cautions(self._keys.values, stateless=False))
+                server.note_shared_env(self, ONE_ENV)
             else:
                 server.warn_stateless()
 
     async def _end_session(self) -> None:
-        ticket, self._ticket = self._ticket, Ticket({})
+        keys, self._keys = self._keys, EpisodeKeys({})
         self._server.release(self)
         with suppress(RolloutError), anyio.move_on_after(self._settings.connect_timeout):
-            if request := self._server.routes.close_request(ticket):
+            if request := self._server.routes.close_request(keys):
                 await self._server.http.send(request)
 
     async def _call(self, kind: Kind, request: Request) -> Response:
@@ -340,7 +346,7 @@ class HttpLink(Link):
             return await self._call_once(kind, request)
         # A 429 was not run, so it can be sent again, while half of the time to reply remains.
         last_try = self._deadline - self._settings.reply_timeout / 2
-        return await _WHEN_LIMITED.retry(
+        return await _RATE_LIMIT_BACKOFF.retry(
             lambda: self._call_once(kind, request),
             when=lambda error: isinstance(error, ConnectFailed) and error.status == 429,
             until=lambda: last_try,
@@ -348,23 +354,23 @@ class HttpLink(Link):
 
     async def _call_once(self, kind: Kind, request: Request) -> Response:
         server = self._server
-        response = await (server.http.send(request) if kind == "state" else server.change(request))
+        response = await (
+            server.http.send(request) if kind == "state" else server.send_tracked(request)
+        )
         if response.cookies and kind == "step":
-            self._ticket = replace(
-                self._ticket, cookies={**self._ticket.cookies, **response.cookies}
-            )
+            self._keys = replace(self._keys, cookies={**self._keys.cookies, **response.cookies})
         if 200 <= response.status < 300:
             server.answered.add(kind)
             return response
         if response.status not in (*_REFUSALS, 405, 500):
             raise server.http.rejection(response)
-        said = redact(self._endpoint, response.body[:20_000].decode(errors="replace"))
+        text = redact(self._endpoint, response.body[:20_000].decode(errors="replace"))
         has_route = kind in server.answered or server.routes.is_declared(kind)
         if response.status == 405 or (response.status == 404 and not has_route):
             if kind == "state":
-                raise _no_state()
+                raise _no_state_error()
             raise WrongWire(
-                f"HTTP {response.status} for {request.method} {request.path:.200} ({said:.200}); "
+                f"HTTP {response.status} for {request.method} {request.path:.200} ({text:.200}); "
                 f"check the address and its path, or give {how_to_state(f'{kind}_route', '/PATH')}",
                 status=response.status,
             )
@@ -372,21 +378,21 @@ class HttpLink(Link):
         advice = (
             None if response.status == 500 and server.routes.says_action else server.advice(kind)
         )
-        error = server_error({"code": code, "message": said}, advice)
+        error = server_error({"code": code, "message": text}, advice)
         error.status = response.status
         raise error
 
 
-def _parts(result: StepResult | None, state: dict[str, Any]) -> Parts:
+def _reply_parts(result: StepResult | None, state: dict[str, Any]) -> Parts:
     reply = {"observation": result.observation, "metadata": result.metadata} if result else {}
     return {"state": state, **reply}
 
 
-def _filled(state: dict[str, Any]) -> frozenset[str]:
+def _nonempty(state: dict[str, Any]) -> frozenset[str]:
     return frozenset(name for name, value in state.items() if value)
 
 
-def _stateless() -> Stateless:
+def _stateless_error() -> Stateless:
     return Stateless(
         "this server builds a new env for each HTTP request, so it keeps no state and cannot carry "
         "an episode past one step; use the WebSocket transport. If it does keep one env, say so "
@@ -394,6 +400,6 @@ def _stateless() -> Stateless:
     )
 
 
-def _no_state() -> UsageError:
+def _no_state_error() -> UsageError:
     fix = how_to_state("state_route", "/PATH")
     return UsageError(f"this server has no /state; do without it, or give {fix}")

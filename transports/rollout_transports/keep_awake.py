@@ -11,41 +11,43 @@ from .errors import RolloutError, is_transient
 from .messages import encode
 from .websocket import WebSocketLink
 
-NUDGE_ID = "rollout-keep-awake"
-_SILENCE = 0.5  # seconds; the server does not say what its timeout is
-_MOST_PER_SECOND = 500
-_AFTER_AN_OUTAGE = 2
-_PING = {"jsonrpc": "2.0", "id": NUDGE_ID, "method": "ping"}
-_NUDGE = encode({"type": "mcp", "data": _PING})
+KEEP_AWAKE_ID = "rollout-keep-awake"
+_IDLE_LIMIT = 0.5  # seconds; the server does not say what its timeout is
+_MAX_PINGS_PER_SECOND = 500
+_PAUSE_AFTER_OUTAGE = 2
+_PING = {"jsonrpc": "2.0", "id": KEEP_AWAKE_ID, "method": "ping"}
+_PING_FRAME = encode({"type": "mcp", "data": _PING})
 _NO_SUCH_SESSION = encode({**_PING, "params": {"session_id": "none"}})
 _INVALID_PARAMS = -32602
 
 
 async def keep_awake(connector: Connector) -> None:
-    """Nudge the silent links to one server until cancelled, if it is openenv's own."""
+    """Ping a server's idle links until cancelled. Return at once if it is not openenv's own."""
     is_stock = False
     while True:
-        silence = max(_SILENCE, len(connector.links) / _MOST_PER_SECOND)
-        await anyio.sleep(silence / 2)
-        if not is_stock and _silent(connector, silence):
+        idle_limit = max(_IDLE_LIMIT, len(connector.links) / _MAX_PINGS_PER_SECOND)
+        await anyio.sleep(idle_limit / 2)
+        if not is_stock and _idle_links(connector, idle_limit):
             try:
-                if not (is_stock := await _tracks_sessions(connector)):
+                if not (is_stock := await _is_stock_server(connector)):
                     return
             except RolloutError as error:
                 if not is_transient(error):
                     return
-                await anyio.sleep(_AFTER_AN_OUTAGE)
-        for link in _silent(connector, silence) if is_stock else ():
-            link.nudge(_NUDGE)
+                await anyio.sleep(_PAUSE_AFTER_OUTAGE)
+        for link in _idle_links(connector, idle_limit) if is_stock else ():
+            link.send_keep_awake(_PING_FRAME)
 
 
-def _silent(connector: Connector, seconds: float) -> list[WebSocketLink]:
-    # Our own host and gateway keep time themselves, and close no env unannounced.
+def _idle_links(connector: Connector, seconds: float) -> list[WebSocketLink]:
+    # rollout's host and gateway never close an env without saying so.
     sockets = (link for link in connector.links if isinstance(link, WebSocketLink))
-    return [link for link in sockets if not link.server_keeps_time and link.is_silent(seconds)]
+    return [
+        link for link in sockets if not link.server_enforces_timeout and link.is_idle_for(seconds)
+    ]
 
 
-async def _tracks_sessions(connector: Connector) -> bool:
-    """Whether it answers as openenv does. Any other server might take a nudge for a step."""
+async def _is_stock_server(connector: Connector) -> bool:
+    """Return whether it answers as openenv does. Another server might take a ping for a step."""
     error = (await connector.http.fetch_json("/mcp", _NO_SUCH_SESSION)).get("error")
     return isinstance(error, dict) and error.get("code") == _INVALID_PARAMS

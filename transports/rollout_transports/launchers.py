@@ -1,4 +1,4 @@
-"""Servers that a pool starts for itself: what to run. `replicas` runs it."""
+"""`Docker` and `Command`: servers that a pool starts for itself. `replicas` runs them."""
 
 import hashlib
 import os
@@ -22,14 +22,14 @@ from .errors import UsageError
 from .processes import ProcessGroup
 from .redaction import remember
 
-_MOST_REPLICAS = 1024
+_MAX_REPLICAS = 1024
 _VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
 _READ_BY_DOCKER = re.compile(r"PATH|HOME|DOCKER_.*")
 
 
 class Launcher(ABC):
-    """`url` names it, and is safe to show and store."""
+    """The base of the classes that say how to start an env's servers on this machine."""
 
     url: str
     """Its name, which is safe to show and store."""
@@ -48,8 +48,8 @@ class Launcher(ABC):
         headers: Mapping[str, str | SecretStr] | None,
         token: str | SecretStr | None,
     ) -> None:
-        if type(replicas) is not int or not 1 <= replicas <= _MOST_REPLICAS:
-            raise UsageError(f"replicas is {replicas!r}; use 1 to {_MOST_REPLICAS}")
+        if type(replicas) is not int or not 1 <= replicas <= _MAX_REPLICAS:
+            raise UsageError(f"replicas is {replicas!r}; use 1 to {_MAX_REPLICAS}")
         if not isinstance(env, Mapping | None):
             raise UsageError("env must be a dict of names and values")
         env = env or {}
@@ -64,7 +64,7 @@ class Launcher(ABC):
         self.secrets = {reveal(value) for name, value in env.items() if is_secret(name, value)}
         remember(self.secrets)  # the env may print them, or write them to a file
         for name, value in self._env.items():
-            if not _VARIABLE.fullmatch(name) or "\0" in value:  # unquoted: it may hold a secret
+            if not _VARIABLE.fullmatch(name) or "\0" in value:  # the message must not quote them
                 raise UsageError("a variable has a bad name or value; use a name like MAX_ENVS")
 
     @property
@@ -81,11 +81,20 @@ class Launcher(ABC):
 
 
 class Docker(Launcher):
-    """Containers of an image, removed when the pool closes.
+    """Containers of an image, which the pool starts, restarts, and removes when it closes.
 
-    `port` is the one that the server listens on inside. `run_args` go to `docker run`.
-    `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
-    `replicas` of it are started, with the variables in `env`. A bad argument is a `UsageError`.
+    Args:
+        image: The image's name, with or without `docker:` before it.
+        port: The port that the server listens on inside the container.
+        env: Environment variables for the container.
+        replicas: How many containers to start.
+        run_args: More arguments for `docker run`.
+        max_sessions: The most sessions to hold on each replica.
+        headers: Sent with every request.
+        token: Sent as a bearer token.
+
+    Raises:
+        UsageError: An argument is bad.
     """
 
     grace = 0  # the process is only docker's client, and the cleanup ends the container
@@ -115,7 +124,7 @@ class Docker(Launcher):
             )
         self.url = f"docker:{image}"
         self._port = port
-        self._run_args = _words(run_args)
+        self._run_args = _split_command(run_args)
         self.secrets |= _secret_arguments(self._run_args)
         self.advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
 
@@ -140,13 +149,21 @@ class Docker(Launcher):
 
 
 class Command(Launcher):
-    """A local server, stopped with all its children when the pool closes.
+    """A local server, which the pool starts, restarts, and stops with all its children.
 
-    `command` is a list of words, or a string that is split as a shell would; no shell runs it.
-    The port to listen on replaces `{port}` in it, and is in the variable `PORT`.
-    `max_sessions` is for each replica; it, `headers` and `token` are as in `Endpoint`.
-    `replicas` of it are started, with the variables in `env` and those of this process that are
-    not named like secrets. A bad argument is a `UsageError`.
+    Args:
+        command: A list of words, or a string that is split as a shell would; no shell runs it. The
+            port to listen on replaces `{port}` in it, and is in the variable `PORT`.
+        env: Environment variables for the server. It inherits this process's too, except those that
+            are named like secrets.
+        replicas: How many servers to start.
+        cwd: The folder to run it in.
+        max_sessions: The most sessions to hold on each replica.
+        headers: Sent with every request.
+        token: Sent as a bearer token.
+
+    Raises:
+        UsageError: An argument is bad.
     """
 
     grace = 5
@@ -164,7 +181,7 @@ class Command(Launcher):
         token: str | SecretStr | None = None,
     ) -> None:
         super().__init__(env, replicas, max_sessions, headers, token)
-        self._argv = argv = _words(command)
+        self._argv = argv = _split_command(command)
         self.secrets |= _secret_arguments(self._argv)
         if not argv or re.match(r"\w+=", argv[0]):
             raise UsageError(
@@ -192,7 +209,7 @@ class Command(Launcher):
 
 
 def secrets_to_withhold(named: Container[str]) -> list[str]:
-    """The variables of this process that an env must not inherit, since it was not given them."""
+    """Return, and warn of, the secret variables of this process that are not among `named`."""
     names = sorted(
         name
         for name, value in os.environ.items()
@@ -204,7 +221,7 @@ def secrets_to_withhold(named: Container[str]) -> list[str]:
     return names
 
 
-def _words(given: str | Sequence[str | PathLike[str]]) -> list[str]:
+def _split_command(given: str | Sequence[str | PathLike[str]]) -> list[str]:
     try:
         words = shlex.split(given) if isinstance(given, str) else [str(word) for word in given]
     except (TypeError, ValueError) as error:
@@ -215,7 +232,7 @@ def _words(given: str | Sequence[str | PathLike[str]]) -> list[str]:
 
 
 def _secret_arguments(words: Sequence[str]) -> set[str]:
-    """The values of options such as `--api-key VALUE` and `TOKEN=VALUE`, which a log may echo."""
+    """Return the secrets in arguments like `--api-key VALUE` and `TOKEN=VALUE`."""
     apart = [(flag, value) for flag, value in pairwise(words) if re.fullmatch(r"-[\w-]+", flag)]
     joined = [(name, value) for name, _, value in (word.partition("=") for word in words)]
     return {value for name, value in apart + joined if is_secret(name, value)}

@@ -1,4 +1,4 @@
-"""One conversation with one env instance: one request at a time, each with a deadline."""
+"""`Link`: a connection to one env instance, which carries one request at a time."""
 
 import asyncio
 import copy
@@ -24,18 +24,20 @@ from .messages import Kind, Reply
 from .wire.routes import Request
 
 MAX_REPLY_BYTES = 100 * 2**20
-_LAST_WAIT = 1
-_LAST_READ = 0.02  # for a reply that is just behind the sign of life
+_LAST_WAIT = 1  # seconds after the deadline to wait for a sign of life
+_LAST_READ = 0.02  # the wait for a reply that is just behind the last sign of life
 
 Answer: TypeAlias = Reply | RolloutError
 Receiver: TypeAlias = Callable[[Answer, bytes], None]
-"""Called once per request, with its outcome and the bytes that this was parsed from."""
+"""A callback that gets a request's outcome, and the bytes that it was parsed from."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinkSettings:
+    """The transport, format and limits that all links of a connector share. Times are seconds."""
+
     transport: str | None = "ws"
-    """With `None`, the connector finds out at first contact."""
+    """`"ws"` or `"http"`. With `None`, the connector finds out at first contact."""
     dialect: Dialect = field(default_factory=Dialect)
     attach: bool = False
     connect_timeout: float = 10
@@ -43,43 +45,45 @@ class LinkSettings:
     keepalive: float | None = 60
     max_reply_bytes: int = MAX_REPLY_BYTES
     scored: bool = True
-    """Whether to spend requests on finding out if episodes side by side would mix."""
+    """Whether to make extra requests that show if concurrent episodes would share one env."""
     assumes: bool = False
-    """Whether to send an action in the usual shape to a server that declares none, or to stop."""
+    """Whether to guess the shape of an action if the server declares none, or else to raise."""
     resends: bool = True
     """Whether a request that got HTTP 429 is sent again."""
 
 
 class Link(ABC):
-    """A link never reconnects. Once `error` is set it is closed for good.
+    """The base of the WebSocket and HTTP links, with their reply timeout and error handling.
 
-    Replies carry no request id, so whatever leaves a request unanswered closes the link.
+    A link never reconnects: once `error` is set, it is closed for good. Replies carry no request
+    id, so anything that leaves a request unanswered closes the link.
     """
 
     ids: frozenset[str] = frozenset()
     """The fields of a reply that name its session, and so differ in a replay."""
-    server_keeps_time = False
-    """Whether the server ends a step that takes too long, so a wait goes on while it is alive."""
-    _nudged = False
+    server_enforces_timeout = False
+    """Whether the server ends a slow step itself, so we wait for as long as it is alive."""
+    _awaits_ping_reply = False
 
-    def __init__(self, endpoint: Endpoint, settings: LinkSettings, live: set["Link"]) -> None:
+    def __init__(self, endpoint: Endpoint, settings: LinkSettings, open_links: set["Link"]) -> None:
         self.error: RolloutError | None = None
         self.on_close: Callable[[], None] | None = None
+        """Called once, when the link closes."""
         self.probe: Callable[[Callable[[], None]], None] | None = None
-        """Calls back if the server answers in some other way, for a link that sends no pings."""
+        """For a link without pings: checks the server's health, and calls back if it answers."""
         self.patient = False
-        """Whether only the reply timeout may end a wait, and not unanswered pings."""
+        """Whether unanswered pings are ignored, so that only the reply timeout ends a wait."""
         self.dialect = settings.dialect
         self._endpoint = endpoint
         self._settings = settings
-        self._live = live
+        self._open_links = open_links
         self._kind: Kind = "state"
         self._receiver: Receiver | None = None
-        self._deadline = self._watched = self._due = 0.0
-        self._looks, self._heard = 0, True
+        self._deadline = self._checked_deadline = self._check_due = 0.0
+        self._checks, self._is_alive = 0, True
         self._marks: set[Mark]
         self._timer: asyncio.TimerHandle | None = None
-        live.add(self)
+        open_links.add(self)
 
     @property
     def busy(self) -> bool:
@@ -87,27 +91,27 @@ class Link(ABC):
 
     @property
     def may_replay_steps(self) -> bool:
-        """Whether a step of unknown fate may be played again, after a reset and a replay."""
+        """Whether a step that may or may not have run can be sent again after a replay."""
         return True
 
     @property
     def cautions(self) -> dict[str, str]:
-        """Why the latest episode may not be the one that was meant, by the kind of doubt."""
+        """Warnings that the latest episode may not be the intended one, by kind of doubt."""
         return {}
 
     @property
     def wire(self) -> dict[str, str]:
-        """The transport and the shape in use, as the user would state them."""
+        """The transport and the message format in use, as settings of a `Wire`."""
         shape = self.dialect.known_wire
         return {"transport": "ws", **shape} if shape else {}
 
-    def is_silent(self, seconds: float) -> bool:
-        """Whether it is open and waits for no reply, and its last request is that old."""
+    def is_idle_for(self, seconds: float) -> bool:
+        """Return whether it is open, awaits no reply, and has sent no request for `seconds`."""
         idle = not (self.error or self._receiver)
         return idle and 0 < self._deadline < monotonic() + self._settings.reply_timeout - seconds
 
     def lookup(self, path: str) -> Request:
-        """The GET that asks the server about the latest episode."""
+        """Build the GET that asks the server about the latest episode, at `path`."""
         route, _, query = path.partition("?")
         return Request("GET", route, query=query)
 
@@ -117,11 +121,11 @@ class Link(ABC):
         self._receiver = receiver
         self._deadline = monotonic() + self._settings.reply_timeout
         if self._timer is None:  # one timer serves many requests: it moves on when it fires early
-            self._look_in(self._settings.reply_timeout / 4)
+            self._check_in(self._settings.reply_timeout / 4)
         self._write(kind, body)
 
     async def exchange(self, kind: Kind, body: bytes = b"{}") -> tuple[Answer, bytes]:
-        """`send`, awaited. Cancelling it closes the link."""
+        """Send a request, and return its reply or error. Cancelling this closes the link."""
         if self.error is not None:
             return self.error, b""
         answer: asyncio.Future[tuple[Answer, bytes]] = asyncio.get_running_loop().create_future()
@@ -138,7 +142,7 @@ class Link(ABC):
             raise
 
     async def request(self, kind: Kind, body: bytes = b"{}") -> Any:
-        """`exchange`, returning the reply and raising the error."""
+        """Send a request, and return its reply or raise its error."""
         outcome, _ = await self.exchange(kind, body)
         if isinstance(outcome, RolloutError):
             raise outcome
@@ -149,10 +153,11 @@ class Link(ABC):
         self.drop("the link was closed by this client")
 
     def drop(self, why: str) -> None:
+        """Close at once, with `why` as the message of the `LinkLost`."""
         self._fail(LinkLost(why))
 
     async def aclose(self) -> None:
-        """Close politely, so that the server's slot is free on return."""
+        """Close in the orderly way, so that the server's slot is free on return."""
         self.abort()
 
     @abstractmethod
@@ -162,8 +167,8 @@ class Link(ABC):
     def _disconnect(self) -> None: ...
 
     def _receive(self, raw: bytes) -> None:
-        if self._nudged:  # replies come in order, so this one is the nudge's
-            self._nudged = False
+        if self._awaits_ping_reply:  # replies come in order, so this answers the keep-awake ping
+            self._awaits_ping_reply = False
             return
         try:
             reply = self.dialect.parse(self._kind, raw)
@@ -175,7 +180,7 @@ class Link(ABC):
             self._deliver(reply, raw)
 
     def _fail_to_read(self, error: Exception) -> None:
-        """The caller is waiting for an answer, whatever was raised."""
+        """Close the link over an unexpected error, since the caller must get some answer."""
         if isinstance(error, MemoryError):
             self._fail(OutOfMemory())
         else:
@@ -191,11 +196,11 @@ class Link(ABC):
     def _receive_error(self, error: RolloutError) -> None:
         survivable = isinstance(error, EnvError) and error.code not in SESSION_ENDING_CODES
         if survivable and self._receiver:
-            self._answer(self._signed(error))
+            self._deliver_error(self._with_endpoint(error))
         else:
             self._fail(error)
 
-    def _answer(self, error: RolloutError) -> None:
+    def _deliver_error(self, error: RolloutError) -> None:
         receiver, self._receiver = self._receiver, None
         if receiver is not None:
             receiver(error, b"")
@@ -203,8 +208,8 @@ class Link(ABC):
     def _fail(self, error: RolloutError, *, sent: bool = True) -> None:
         if self.error is not None:
             return
-        self.error = self._signed(error)
-        self._live.discard(self)
+        self.error = self._with_endpoint(error)
+        self._open_links.discard(self)
         if self._timer is not None:
             self._timer.cancel()
         self._disconnect()
@@ -215,9 +220,9 @@ class Link(ABC):
             answer = copy.copy(error)
             if isinstance(answer, LinkLost):
                 answer.sent = sent
-            self._answer(answer)
+            self._deliver_error(answer)
 
-    def _signed(self, error: RolloutError) -> RolloutError:
+    def _with_endpoint(self, error: RolloutError) -> RolloutError:
         error.endpoint = self._endpoint.url
         error.message = redact(self._endpoint, error.message)
         error.args = (error.message,)
@@ -225,33 +230,38 @@ class Link(ABC):
             error.details = redact_json(self._endpoint, error.details)
         return error
 
-    def _look_in(self, seconds: float) -> None:
-        self._due = monotonic() + seconds
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
+    def _check_in(self, seconds: float) -> None:
+        self._check_due = monotonic() + seconds
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check_progress)
 
-    def _look(self) -> None:
-        """At each quarter of a long wait, ask for a sign of life, so that a timeout has a cause."""
+    def _check_progress(self) -> None:
+        """At each quarter of a long wait, ask for a sign of life, to learn a timeout's cause."""
         self._timer, now, quarter = None, monotonic(), self._settings.reply_timeout / 4
         if self._receiver is None:
             return
-        if self._watched != self._deadline:  # another request than at the last look
-            self._watched, self._looks, self._marks, self._heard = self._deadline, 0, set(), True
-            self._due = self._deadline - 3 * quarter
-            if now < self._due:
-                self._look_in(self._due - now)
+        if self._checked_deadline != self._deadline:  # a new request since the last check
+            self._checked_deadline, self._checks, self._marks, self._is_alive = (
+                self._deadline,
+                0,
+                set(),
+                True,
+            )
+            self._check_due = self._deadline - 3 * quarter
+            if now < self._check_due:
+                self._check_in(self._check_due - now)
                 return
-        if now - self._due > quarter / 2:
-            self._marks.add("asleep")
-        self._looks += 1
-        if not self._heard:
-            self._marks.add("silent")
-        if self._looks <= 4:  # the fourth, at the deadline, finds a stall in the last quarter
-            self._heard = False
-            self._look_in(quarter if self._looks < 4 else min(quarter, _LAST_WAIT))
-            self._ask_for_life()
-        elif self.server_keeps_time and not self._marks:
+        if now - self._check_due > quarter / 2:
+            self._marks.add("client_stalled")
+        self._checks += 1
+        if not self._is_alive:
+            self._marks.add("server_silent")
+        if self._checks <= 4:  # the fourth, at the deadline, finds a stall in the last quarter
+            self._is_alive = False
+            self._check_in(quarter if self._checks < 4 else min(quarter, _LAST_WAIT))
+            self._request_sign_of_life()
+        elif self.server_enforces_timeout and not self._marks:
             self._deadline = now + 4 * quarter
-            self._look_in(quarter)
+            self._check_in(quarter)
         else:
             timeout = StepTimeout(
                 f"no reply to a {self._kind} within {self._settings.reply_timeout:g} s; "
@@ -260,12 +270,17 @@ class Link(ABC):
             mark(timeout, *self._marks)
             self._fail(timeout)
 
-    def _ask_for_life(self) -> None:
+    def _request_sign_of_life(self) -> None:
         if self.probe is not None:
-            self.probe(self._hear)
+            self.probe(self._note_sign_of_life)
 
-    def _hear(self) -> None:
-        self._heard = True
-        if self._looks == 4 and self._watched == self._deadline and self._timer and not self.error:
+    def _note_sign_of_life(self) -> None:
+        self._is_alive = True
+        if (
+            self._checks == 4
+            and self._checked_deadline == self._deadline
+            and self._timer
+            and not self.error
+        ):
             self._timer.cancel()
-            self._look_in(_LAST_READ)
+            self._check_in(_LAST_READ)

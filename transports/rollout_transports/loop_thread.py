@@ -18,7 +18,7 @@ _UNWIND_TIMEOUT = 5
 
 
 class LoopThread:
-    """Runs until `close`, which also runs at interpreter exit. Its thread is a daemon."""
+    """An event loop on a daemon thread. It runs until `close`, or the interpreter's exit."""
 
     def __init__(self) -> None:
         self._process = os.getpid()
@@ -30,7 +30,7 @@ class LoopThread:
 
     @classmethod
     def holding(cls, manager: AbstractAsyncContextManager[Any]) -> "LoopThread":
-        """A new thread that has entered this context. None is left if that fails."""
+        """Start a thread and enter `manager` on it. If that fails, the thread is stopped."""
         thread = cls()
         try:
             thread.enter(manager)
@@ -40,7 +40,7 @@ class LoopThread:
         return thread
 
     def run(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
-        """Wait for `function(*args)`. Ctrl-C cancels it."""
+        """Run `function(*args)` on the loop and return its result. Ctrl-C cancels it."""
         if self._closed:
             raise UsageError("this is already closed; make a new one")
         return self._run(function, *args)
@@ -58,6 +58,7 @@ class LoopThread:
         return self.run(lambda: self._entered.enter_async_context(manager))
 
     def close(self) -> None:
+        """Leave the entered contexts and stop the thread. A second call does nothing."""
         if self._closed or self._process != os.getpid():  # a forked child has no such thread
             return
         self._closed = True

@@ -1,4 +1,4 @@
-"""What is asked and answered, and its JSON."""
+"""The types of requests and replies, and their encoding as JSON."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,14 +11,22 @@ from .json_values import strict_fallback
 from .speedups import json_encoder
 
 Kind: TypeAlias = Literal["reset", "step", "state", "mcp", "fork", "get", "files", "replay"]
-"""`fork`, `get` and `files` are for our host. `replay` is not sent: it only brings an env back."""
+"""The kind of a request. Only rollout's host answers `fork`, `get` and `files`.
+
+`replay` is never sent: it asks the pool to rebuild an episode on a new link.
+"""
 
 
 @dataclass(slots=True)
 class StepResult:
-    """The env's answer to a reset or a step. `reward` is `None` when it gave none.
+    """The env's answer to a reset or a step.
 
-    `truncated` says that the episode is `done` because the env cut it short, as at a time limit.
+    Attributes:
+        observation: What the env shows, as a dict or as the adapter's own type.
+        reward: The reward, or `None` if the env gave none.
+        done: Whether the episode has ended.
+        metadata: Any other information that came with the reply.
+        truncated: Whether the episode ended because the env cut it short, as at a time limit.
     """
 
     observation: Any
@@ -47,12 +55,12 @@ _to_json = json_encoder(strict_fallback)
 
 
 def encode(payload: dict[str, Any]) -> bytes:
-    """Raises TypeError, ValueError or RecursionError for what JSON cannot hold."""
+    """Return compact JSON. Raise TypeError, ValueError or RecursionError if there is none."""
     return "".join(_to_json(payload, 0)).encode()
 
 
 def decode(raw: bytes) -> dict[str, Any]:
-    """One JSON object. The parser keeps big integers exact and refuses nesting past 200."""
+    """Parse one JSON object, or raise `ProtocolError`. Big integers stay exact."""
     try:
         message = from_json(raw)
     except ValueError as error:
@@ -63,10 +71,11 @@ def decode(raw: bytes) -> dict[str, Any]:
 
 
 def decode_any(raw: bytes) -> Any:
+    """Parse any JSON value, or raise `ProtocolError`."""
     try:
         return from_json(raw)
     except ValueError:
-        return decode(raw)  # for its error
+        return decode(raw)  # which raises the usual error
 
 
 def not_the_protocol(problem: str) -> ProtocolError:

@@ -1,4 +1,4 @@
-"""The process's limit on open files, which bounds its sockets."""
+"""Raises the process's limit on open files, which bounds how many sockets it can have."""
 
 import sys
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _reserved = 0
 
 @contextmanager
 def reserving(sockets: int) -> Iterator[None]:
-    """`reserve_files`, on top of what the other open blocks in this process need."""
+    """Call `reserve_files` for `sockets` more than this process's other open blocks need."""
     global _reserved
     reserve_files(_reserved + sockets)
     _reserved += sockets
@@ -24,7 +24,7 @@ def reserving(sockets: int) -> Iterator[None]:
 
 
 def reserve_files(sockets: int) -> None:
-    """Raise the soft limit far enough for this many sockets, or say how to."""
+    """Raise the soft limit far enough for this many sockets, or raise `UsageError`."""
     if sys.platform == "win32":
         return
     import resource

@@ -1,4 +1,4 @@
-"""What a launched server writes: its last lines for errors, and its echo on our stderr."""
+"""Captures a launched server's output, to quote in errors and to copy to our stderr."""
 
 import contextlib
 import math
@@ -14,17 +14,21 @@ from .auth import blank_out
 from .redaction import remembered
 
 TAIL_LINES = 20
-_MOST_AT_ONCE = 256 * 1024  # of a flood, only the end is read, so that it cannot occupy our loop
-_MOST_ON_DISK = 4 * 2**20
-_MOST_HELD = 1000
-_LONGEST_LINE = 4000
+_MAX_READ = 256 * 1024  # older output is skipped, so a flood cannot block our event loop
+_MAX_ON_DISK = 4 * 2**20
+_MAX_HELD_LINES = 1000
+_MAX_LINE_LENGTH = 4000
 _HELD_FOR = 3
-_STYLE = re.compile(r"\x1b\[[0-9;]*m")
+_ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Output:
-    """Call `collect` often. Until `release`, the echo lags, since an error may yet quote it."""
+    """One server's stdout and stderr, with secrets and control characters removed.
+
+    The server writes to `file`; call `collect` often to read it. With `echoes`, lines are copied to
+    our stderr. Until `release` they are held back briefly, since a start-up error may quote them.
+    """
 
     def __init__(self, secrets: Iterable[str], *, echoes: bool) -> None:
         # A file, since a full pipe would stall the server whenever our loop is busy.
@@ -44,20 +48,21 @@ class Output:
         lines = (self._unfinished + data).splitlines(keepends=True)
         # A final \r may be half of a \r\n.
         whole = not lines or lines[-1].endswith(b"\n")
-        self._unfinished = b"" if whole else lines.pop()[:_MOST_AT_ONCE]
+        self._unfinished = b"" if whole else lines.pop()[:_MAX_READ]
         self._add(lines)
-        self._echo(written_by=monotonic() - self._lag, keep=_MOST_HELD)
+        self._echo(written_by=monotonic() - self._lag, keep=_MAX_HELD_LINES)
 
     def tail(self, count: int = TAIL_LINES) -> str:
         lines = [*self._last, *self._cleaned([self._unfinished] if self._unfinished else [])]
         return "\n".join(line[:500] for line in lines[-count:]).strip()
 
     def release(self) -> None:
+        """Stop holding lines back, now that the server is healthy."""
         self._lag = 0
         self.collect()
 
     def close(self) -> None:
-        """Echo what is left, but for the tail of a server that never came up."""
+        """Echo the remaining lines. If the server never came up, its error quotes the last ones."""
         self.collect()
         self._add(self._unfinished.splitlines())
         self._unfinished = b""
@@ -69,10 +74,10 @@ class Output:
         size = os.fstat(file).st_size
         # A shell's `>/dev/stderr` empties the file too.
         offset = self._offset if self._offset <= size else 0
-        start = max(offset, size - _MOST_AT_ONCE)
-        data = os.pread(file, 2 * _MOST_AT_ONCE, start)
+        start = max(offset, size - _MAX_READ)
+        data = os.pread(file, 2 * _MAX_READ, start)
         self._offset = start + len(data)
-        if size > _MOST_ON_DISK:
+        if size > _MAX_ON_DISK:
             os.ftruncate(file, 0)
             self._offset = 0
         if start == offset:
@@ -90,9 +95,9 @@ class Output:
     def _cleaned(self, lines: list[bytes]) -> list[str]:
         text = b"".join(line.rstrip(b"\r\n") + b"\n" for line in lines).decode(errors="replace")
         text = _CONTROL.sub(
-            "\ufffd", blank_out(_STYLE.sub("", text), {*self._secrets, *remembered()})
+            "\ufffd", blank_out(_ANSI_STYLE.sub("", text), {*self._secrets, *remembered()})
         )
-        return [line[:_LONGEST_LINE] for line in text.split("\n")[:-1]]
+        return [line[:_MAX_LINE_LENGTH] for line in text.split("\n")[:-1]]
 
     def _echo(self, *, written_by: float, keep: int) -> None:
         due = []

@@ -1,4 +1,4 @@
-"""A process group of ours that does not outlive this process."""
+"""Runs a command in a process group that cannot outlive this process."""
 
 import contextlib
 import os
@@ -14,26 +14,29 @@ import anyio
 _POLL = 0.02
 
 _keeper_pipes: set[IO[bytes]] = set()
-_no_fork = threading.RLock()  # a fork from another thread would get pipes that are not yet listed
+_fork_lock = threading.RLock()  # a fork from another thread would get pipes that are not yet listed
 
 
-def _let_go_in_fork() -> None:
-    """A fork that held a keeper's pipe would keep the group alive after our death."""
+def _close_pipes_in_child() -> None:
+    """Close the keepers' pipes in a forked child, or the groups would outlive its parent."""
     while _keeper_pipes:
         _keeper_pipes.pop().close()
-    _no_fork.release()
+    _fork_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_let_go_in_fork
+        before=_fork_lock.acquire,
+        after_in_parent=_fork_lock.release,
+        after_in_child=_close_pipes_in_child,
     )
 
 
 class ProcessGroup:
-    """Starts at once, with no await, so that no cancellation can lose track of it.
+    """A command with all its children, and a keeper process that kills them if we die.
 
-    `cleanup` is a command that removes what ending the group does not, such as a container.
+    It starts without an await, so no cancellation can lose track of it. `cleanup` is a command that
+    removes what killing the group does not, such as a container.
     """
 
     def __init__(
@@ -45,7 +48,7 @@ class ProcessGroup:
         cwd: str | PathLike[str] | None = None,
         cleanup: Sequence[str] = (),
     ) -> None:
-        with _no_fork, contextlib.ExitStack() as undo:
+        with _fork_lock, contextlib.ExitStack() as undo:
             self._process = subprocess.Popen(
                 argv,
                 env=env,
@@ -53,7 +56,7 @@ class ProcessGroup:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C is for us: sessions close before their server
+                start_new_session=True,  # Ctrl-C must not stop it before its sessions close
             )
             undo.callback(self._signal, signal.SIGKILL)
             # The keeper acts when its pipe closes, which it does even if we are killed outright.
@@ -76,7 +79,7 @@ class ProcessGroup:
         return self._process.poll()
 
     async def stop(self, *, grace: float, timeout: float) -> bool:
-        """SIGTERM, then SIGKILL after `grace`, then the cleanup. Says whether that succeeded."""
+        """Send SIGTERM, and SIGKILL after `grace` seconds. Return whether the cleanup worked."""
         if grace:
             self._signal(signal.SIGTERM)
             with anyio.move_on_after(grace):

@@ -1,4 +1,4 @@
-"""The proxy that the environment names for an address. Both transports use the same one."""
+"""Finds the proxy that the environment variables name for an address, for both transports."""
 
 import ipaddress
 import urllib.request
@@ -10,7 +10,10 @@ from .errors import UsageError
 
 
 def proxy_for(endpoint: Endpoint) -> str | None:
-    """Its URL, which may hold a password and so is never shown."""
+    """Return the proxy's URL, or `None` for a direct connection.
+
+    The URL may hold a password, so never show it. Raises `UsageError` if it is not HTTP(S).
+    """
     address = endpoint.address
     if address.is_loopback or urllib.request.proxy_bypass(f"{address.host}:{address.port}"):
         return None
@@ -36,7 +39,7 @@ def proxy_for(endpoint: Endpoint) -> str | None:
 
 
 def _in_a_listed_network(host: str, listed: str) -> bool:
-    """`urllib` compares only names, where curl and requests also take `10.0.0.0/8`."""
+    """Match `host` against networks such as `10.0.0.0/8`, as curl does and `urllib` does not."""
     for entry in listed.split(","):
         with suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):

@@ -1,4 +1,4 @@
-"""Takes secrets out of errors and stored data, by their known values and by their names."""
+"""Removes secrets from errors and stored data, finding them by value and by the field's name."""
 
 import os
 import re
@@ -10,31 +10,38 @@ from .auth import blank_out, is_secret
 
 REDACTED = "***"
 
-_CREDENTIAL = re.compile(
+_CREDENTIAL_NAME = re.compile(
     r"(api.?key|password|authorization|client.?secret|(access|api|auth|bearer|hf).?token)s?$", re.I
 )
-_IDENTIFIER = re.compile(r"^key$|answer|task|_(id|name|env)$", re.I)
-_KEY = re.compile(r"(sk-|hf_)[\w-]+|(?![A-Za-z]+$|\d+$)[\w.~+/=-]{16,}", re.ASCII)
-_UNLIKE_A_WORD = re.compile(r"(sk-|hf_)\S+|\S{16,}|(?=.*\d)(?=.*[A-Za-z])\S{6,}")
-_NAMED = re.compile(r"""\b([\w-]{1,80})["']?\s*[=:]\s*(?=["']?(?:Basic )?([^\s"'=:,;&)}]+))""")
-_UNNAMED = re.compile(r"""(?:\bBearer |://[^/:@\s]*:(?=[^/@\s]+@)|\b(?=sk-\S{12}))([^\s@'"]+)""")
+_IDENTIFIER_NAME = re.compile(r"^key$|answer|task|_(id|name|env)$", re.I)
+_LOOKS_LIKE_KEY = re.compile(r"(sk-|hf_)[\w-]+|(?![A-Za-z]+$|\d+$)[\w.~+/=-]{16,}", re.ASCII)
+_DISTINCTIVE = re.compile(r"(sk-|hf_)\S+|\S{16,}|(?=.*\d)(?=.*[A-Za-z])\S{6,}")
+_NAME_AND_VALUE = re.compile(
+    r"""\b([\w-]{1,80})["']?\s*[=:]\s*(?=["']?(?:Basic )?([^\s"'=:,;&)}]+))"""
+)
+_BARE_CREDENTIAL = re.compile(
+    r"""(?:\bBearer |://[^/:@\s]*:(?=[^/@\s]+@)|\b(?=sk-\S{12}))([^\s@'"]+)"""
+)
 
-_given = deque[str](maxlen=1000)  # bounded, since each task may have a key of its own
+_registered = deque[str](maxlen=1000)  # bounded, since each task may have a key of its own
 
 
 def holds_secret(name: object, value: object) -> bool:
-    """Narrower than `is_secret`, so that a game's `secret` word or a `token` count stays data."""
+    """Return whether a field holds a credential.
+
+    This is narrower than `is_secret`, so that a game's `secret` word or a `token` count is kept.
+    """
     if not (isinstance(value, str) and value and is_secret(str(name), value)):
         return False
     is_a_login_url = is_secret("", value) and " " not in value
-    if is_a_login_url or _CREDENTIAL.search(str(name)):
+    if is_a_login_url or _CREDENTIAL_NAME.search(str(name)):
         return True
-    key = _KEY.fullmatch(value)
-    return bool(key and (key[1] or not _IDENTIFIER.search(str(name))))
+    key = _LOOKS_LIKE_KEY.fullmatch(value)
+    return bool(key and (key[1] or not _IDENTIFIER_NAME.search(str(name))))
 
 
 def secrets_in(value: Any, name: object = "") -> set[str]:
-    """The values that are secrets by their names, at any depth of a task or of settings."""
+    """Return the credentials in a task or in settings, at any depth."""
     if isinstance(value, Mapping):
         return {found for key, each in value.items() for found in secrets_in(each, key)}
     if isinstance(value, list | tuple):
@@ -43,32 +50,34 @@ def secrets_in(value: Any, name: object = "") -> set[str]:
 
 
 def remember(secrets: Iterable[str]) -> None:
-    """From now on, this process takes these values out of its errors and stored data."""
-    _given.extend([each for each in secrets if each not in _given])
+    """Register `secrets`, so that this process removes them from its errors and stored data."""
+    _registered.extend([each for each in secrets if each not in _registered])
 
 
 def remembered() -> set[str]:
-    return set(_given)
+    return set(_registered)
 
 
 def known_secrets() -> set[str]:
-    """Those that were remembered, and the values of variables that are named like secrets."""
+    """Return the registered secrets, and the values of variables that are named like secrets."""
     return remembered() | {it.strip() for name, it in os.environ.items() if is_secret(name, it)}
 
 
 def redacted_text(text: str) -> str:
-    """For an error or a traceback, where it does no harm to take out too much."""
-    named = [value for name, value in _NAMED.findall(text) if holds_secret(name, value)]
-    return blank_out(text, known_secrets() | unlike_words([*named, *_UNNAMED.findall(text)]))
+    """Remove all that may be a secret from an error or a traceback, even if that is too much."""
+    named = [value for name, value in _NAME_AND_VALUE.findall(text) if holds_secret(name, value)]
+    return blank_out(
+        text, known_secrets() | unlike_words([*named, *_BARE_CREDENTIAL.findall(text)])
+    )
 
 
 def unlike_words(secrets: Iterable[str]) -> set[str]:
-    """Those that can be taken out of data. A password such as `postgres` is also a word."""
-    return set(filter(_UNLIKE_A_WORD.fullmatch, secrets))
+    """Return the secrets that are safe to remove from data. `postgres`, say, is also a word."""
+    return set(filter(_DISTINCTIVE.fullmatch, secrets))
 
 
 def redacted(value: Any, secrets: Iterable[str], *, by_name: bool = False, name: str = "") -> Any:
-    """A copy of plain JSON without these values, and if `by_name`, without the `secrets_in` it."""
+    """Return a copy of plain JSON without `secrets`, and with `by_name` without any credential."""
     if isinstance(value, dict):
         return {k: redacted(v, secrets, by_name=by_name, name=k) for k, v in value.items()}
     if isinstance(value, list):

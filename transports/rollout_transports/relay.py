@@ -1,4 +1,4 @@
-"""A relay that damages traffic in the ways that real networks do."""
+"""`FaultRelay`: a proxy that drops, delays and silences traffic, to test recovery."""
 
 import asyncio
 import random
@@ -17,28 +17,34 @@ from .address import Address
 from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
 from .errors import UsageError
-from .keep_awake import NUDGE_ID
+from .keep_awake import KEEP_AWAKE_ID
 from .loop_thread import LoopThread
 from .speedups import apply_mask
 
 Fault: TypeAlias = Literal["before", "after", "idle", "blackhole"]
 
-_BROKEN = (OSError, EOFError, ValueError, asyncio.LimitOverrunError)
+_CONNECTION_ERRORS = (OSError, EOFError, ValueError, asyncio.LimitOverrunError)
 
 
 class FaultRelay:
-    """Passes WebSocket and HTTP traffic from loopback to `target`. Use `url` in its place.
+    """A proxy on loopback that injects network faults. Use its `url` in place of `target`.
 
-    A share `rate` of requests meets one of `faults`, drawn from `seed`:
+    Open it with `async with`, or with `with` to give it a thread of its own. `rate`, `faults`,
+    `close_code` and `delay` may be changed while it runs. `requests` counts the requests so far,
+    and `injected` the faults of each kind.
 
-    - `"before"`: the link is cut and the server never sees the request.
-    - `"after"`: the server runs the request, and the link is cut in place of the reply.
-    - `"idle"`: the reply arrives, and then the link is cut.
-    - `"blackhole"`: the link stays open, but nothing more passes, not even pings.
+    Args:
+        target: The server to pass WebSocket and HTTP traffic to.
+        rate: The share of requests that meet a fault, from 0 to 1.
+        faults: The kinds to draw from. `"before"` cuts the link before the server sees the request.
+            `"after"` cuts it in place of the reply. `"idle"` cuts it after the reply. `"blackhole"`
+            leaves it open, but passes nothing more, not even pings.
+        close_code: The WebSocket close code to send before a cut, if any.
+        delay: The seconds by which each request is held back.
+        seed: The seed of the draws.
 
-    A cut sends `close_code` first if there is one. `delay` holds each request back, in seconds.
-    These four may be changed while it runs. Open it with `async with`, or with `with` to give it
-    a thread of its own. Raises `UsageError` for a bad argument.
+    Raises:
+        UsageError: An argument is bad.
     """
 
     def __init__(
@@ -53,7 +59,7 @@ class FaultRelay:
     ) -> None:
         if not 0 <= rate <= 1:
             raise UsageError(f"the fault rate is {rate}; use a share from 0 to 1, such as 0.02")
-        _check(faults, close_code)
+        _check_faults(faults, close_code)
         endpoint = target if isinstance(target, Endpoint) else Endpoint(target)
         self.rate, self.faults, self.close_code, self.delay = rate, faults, close_code, delay
         self.url = ""
@@ -72,13 +78,13 @@ class FaultRelay:
         return len(self._pipes)
 
     def plan(self, *faults: Fault | None) -> None:
-        """Decide what the next requests meet, one each. `None` lets one through."""
-        _check([fault for fault in faults if fault] or ["idle"], None)
+        """Set the fault for each of the next requests, in order. `None` lets one through."""
+        _check_faults([fault for fault in faults if fault] or ["idle"], None)
         self._planned.extend(faults)
 
     def cut(self, close_code: int | None = None) -> None:
         """Cut every open link now."""
-        _check(["idle"], close_code)
+        _check_faults(["idle"], close_code)
 
         def cut_all() -> None:
             for pipe in list(self._pipes):
@@ -118,7 +124,7 @@ class FaultRelay:
         self._pipes.add(pipe)
         self._tasks.spawn(pipe.run()).add_done_callback(lambda _: self._pipes.discard(pipe))
 
-    def _draw(self) -> Fault | None:
+    def _draw_fault(self) -> Fault | None:
         self.requests += 1
         fault: Fault | None = None
         if self._planned:
@@ -130,7 +136,7 @@ class FaultRelay:
         return fault
 
 
-def _check(faults: Collection[Fault], close_code: int | None) -> None:
+def _check_faults(faults: Collection[Fault], close_code: int | None) -> None:
     if not faults or not set(faults) <= set(get_args(Fault)):
         raise UsageError(f"faults is {faults!r}; give a list drawn from {get_args(Fault)}")
     try:
@@ -142,7 +148,7 @@ def _check(faults: Collection[Fault], close_code: int | None) -> None:
 
 
 class _Pipe:
-    """One client connection and its twin to the server."""
+    """One client's connection, and the matching connection to the server."""
 
     def __init__(
         self, relay: FaultRelay, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -152,12 +158,12 @@ class _Pipe:
         self._from_client, self._to_client = reader, writer
         self._to_server: asyncio.StreamWriter | None = None
         self._upgraded = False
-        self._fault: Fault | None = None  # what the coming reply meets
+        self._fault: Fault | None = None  # the fault for the coming reply
 
     async def run(self) -> None:
         relay = self._relay
         try:
-            with suppress(*_BROKEN):
+            with suppress(*_CONNECTION_ERRORS):
                 request = await _read_request(self._from_client, relay._upstream)
                 from_server, self._to_server = await asyncio.open_connection(
                     relay._upstream.host, relay._upstream.port, ssl=relay._tls
@@ -188,12 +194,12 @@ class _Pipe:
 
     async def _pass_requests(self, request: bytes, to_server: asyncio.StreamWriter) -> None:
         websocket = _is_upgrade(request)
-        with suppress(*_BROKEN):
+        with suppress(*_CONNECTION_ERRORS):
             while True:
-                # A handshake, a ping, a nudge and a GET change nothing, so they get no fault.
-                acts = _ends_message(request) or request.startswith(b"POST ")
-                if acts and not _is_nudge(request):
-                    await self._meet_fault()
+                # Handshakes, pings and GETs do not change the env, so they get no fault.
+                changes_env = _ends_message(request) or request.startswith(b"POST ")
+                if changes_env and not _is_keep_awake(request):
+                    await self._inject_fault()
                 self._send(to_server, request)
                 request = await (
                     _read_frame(self._from_client)
@@ -203,8 +209,8 @@ class _Pipe:
         if not self.silent:  # the server then keeps the slot until its own pings fail
             to_server.close()
 
-    async def _meet_fault(self) -> None:
-        self._fault = self._relay._draw()
+    async def _inject_fault(self) -> None:
+        self._fault = self._relay._draw_fault()
         if self._relay.delay:
             await anyio.sleep(self._relay.delay)
         if self._fault == "before":
@@ -212,7 +218,7 @@ class _Pipe:
         self.silent |= self._fault == "blackhole"
 
     async def _pass_replies(self, from_server: asyncio.StreamReader) -> None:
-        with suppress(*_BROKEN):
+        with suppress(*_CONNECTION_ERRORS):
             while True:
                 data = await (_read_frame if self._upgraded else _read_response)(from_server)
                 fault = self._fault if not self._upgraded or _ends_message(data) else None
@@ -232,7 +238,7 @@ async def _read_head(reader: asyncio.StreamReader) -> tuple[bytes, int | None]:
 
 
 async def _read_response(reader: asyncio.StreamReader) -> bytes:
-    """One HTTP response. After a 101 the reader is at the first frame."""
+    """Read one HTTP response. After a 101, the reader is at the first WebSocket frame."""
     response, length = await _read_head(reader)
     if re.search(rb"(?im)^transfer-encoding: *chunked", response):
         parts, size = [response], -1
@@ -247,7 +253,7 @@ async def _read_response(reader: asyncio.StreamReader) -> bytes:
 
 
 async def _read_request(reader: asyncio.StreamReader, upstream: Address) -> bytes:
-    """One HTTP request, addressed to the server behind the relay."""
+    """Read one HTTP request, and readdress it to the server behind the relay."""
     head, length = await _read_head(reader)
     body = await reader.readexactly(length or 0)
     method, target, rest = head.split(b" ", 2)
@@ -263,7 +269,7 @@ def _is_upgrade(request: bytes) -> bool:
 
 
 async def _read_frame(reader: asyncio.StreamReader) -> bytes:
-    """One frame, exactly as it came."""
+    """Read one WebSocket frame, exactly as it came."""
     head = await reader.readexactly(2)
     size, masked = head[1] & 0x7F, head[1] & 0x80
     if size >= 126:
@@ -276,11 +282,11 @@ def _ends_message(frame: bytes) -> bool:
     return frame[0] & 0x88 == 0x80  # final, and not a control frame
 
 
-def _is_nudge(request: bytes) -> bool:
-    """Whether a frame or a POST only keeps a session awake. Such a frame is a short one."""
+def _is_keep_awake(request: bytes) -> bool:
+    """Return whether a frame or a POST only keeps a session awake. Such a frame is short."""
     is_short_frame = request[0] == 0x81 and request[1] & 0x7F < 126
     text = apply_mask(request[6:], request[2:6]) if is_short_frame else request[-200:]
-    return NUDGE_ID.encode() in text
+    return KEEP_AWAKE_ID.encode() in text
 
 
 def _close_frame(code: int) -> bytes:

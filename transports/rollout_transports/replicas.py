@@ -1,4 +1,4 @@
-"""Keeps a launcher's servers running: starts them, restarts the dead, and always stops them."""
+"""Keeps a launcher's servers running: starts them, restarts those that die, and stops them all."""
 
 import asyncio
 import itertools
@@ -15,37 +15,38 @@ from .backoff import Backoff
 from .concurrency import TaskOwner, uninterrupted
 from .endpoint import Endpoint
 from .errors import ConnectFailed, LinkLost, RolloutError, describe
-from .events import Wait, log
+from .events import StartupWait, log
 from .http_client import HttpClient
 from .launchers import Launcher
-from .life import Life
+from .life import Lifecycle
 from .link import LinkSettings
 from .output import TAIL_LINES, Output
 
 _QUIET_START = 2
 _QUIET_RESTART = 30  # the death has just been reported
 _RESTART = Backoff(0.25, 4)
-_EARLY = 5  # seconds after it became healthy
-_MARGIN = 0.25
-_MOST_EARLY_DEATHS = 5
+_EARLY_DEATH = 5  # a death within this many seconds of becoming healthy is early
+_PROBATION_MARGIN = 0.25
+_MAX_EARLY_DEATHS = 5
 _POLL = Backoff(0.05, 0.2)
 _ECHO_EVERY = 0.05
-_LOOK_EVERY = 0.2
+_CHECK_EVERY = 0.2
 _STOP_TIMEOUT = 30
 
-_promised_ports: set[int] = set()  # a port looks free until its server has got round to binding it
+_reserved_ports: set[int] = set()  # a port looks free until its server has bound it
 
 
 @asynccontextmanager
 async def running(
     launcher: Launcher, *, timeout: float, connect_timeout: float
 ) -> AsyncIterator[list[Endpoint]]:
-    """Yield an endpoint for each replica, once the first of the list is healthy.
+    """Start the launcher's servers, and yield their endpoints once the first listed is healthy.
 
-    The `Life` of each says when it can be dialled.
+    The `life` of each endpoint says when it can be connected to. Raises `ConnectFailed` if a server
+    fails or is not healthy within `timeout` seconds, and `UsageError` if its program cannot be run.
     """
     replicas: list[_Replica] = []
-    tasks, wait = TaskOwner(), _wait_for(launcher, timeout)
+    tasks, wait = TaskOwner(), _startup_wait(launcher, timeout)
     try:
         for _ in range(launcher.replicas):
             replicas.append(_Replica(launcher, replicas, connect_timeout))
@@ -61,11 +62,11 @@ async def running(
         try:
             await tasks.aclose()
         finally:
-            _promised_ports.difference_update(each.port for each in replicas)
+            _reserved_ports.difference_update(each.port for each in replicas)
 
 
 class LaunchedServer:
-    """Starts at once. The owner must call `stop`."""
+    """One run of a server process. Creating it starts the process; the owner must call `stop`."""
 
     def __init__(self, launcher: Launcher, endpoint: Endpoint) -> None:
         self.was_healthy = False
@@ -86,14 +87,14 @@ class LaunchedServer:
                 endpoint=launcher.url,
             ) from None
         self._tasks = TaskOwner()
-        self._following = self._tasks.spawn(self._follow())
+        self._collecting = self._tasks.spawn(self._collect_output())
 
     @property
     def exit_code(self) -> int | None:
         return self._group.exit_code
 
-    async def become_healthy(self, wait: Wait, connect_timeout: float) -> None:
-        """Returns too if it exits first. Raises if it runs and is of no use."""
+    async def become_healthy(self, wait: StartupWait, connect_timeout: float) -> None:
+        """Wait until it is healthy or has exited. Raise `ConnectFailed` if neither happens."""
         client = HttpClient(self._endpoint, LinkSettings(connect_timeout=connect_timeout))
         try:
             with anyio.move_on_after(wait.left):
@@ -116,11 +117,11 @@ class LaunchedServer:
         )
 
     async def exited(self) -> None:
-        await asyncio.wait([self._following])
+        await asyncio.wait([self._collecting])
 
     async def stop(self) -> None:
         was_running = self.exit_code is None
-        # What a dead server has left running gets no grace, since it may hold the port.
+        # The children of a dead server are killed at once, since they may hold the port.
         grace = self._launcher.grace if was_running else 0
         cleaned = await self._group.stop(grace=grace, timeout=_STOP_TIMEOUT)
         if self.was_healthy and was_running and not cleaned:
@@ -131,6 +132,7 @@ class LaunchedServer:
         self._output.close()
 
     def failure(self, what: str) -> ConnectFailed:
+        """Return an error that says `what` went wrong, and quotes the last lines of output."""
         tail = self.tail()
         output = f"The end of its output:\n{tail}" if tail else "It wrote nothing."
         return ConnectFailed(f"{what}. {output}", permanent=True, endpoint=self._launcher.url)
@@ -139,16 +141,16 @@ class LaunchedServer:
         self._output.collect()
         return self._output.tail(lines)
 
-    async def _follow(self) -> None:
+    async def _collect_output(self) -> None:
         while self.exit_code is None:
             self._output.collect()
-            await anyio.sleep(_ECHO_EVERY if self._launcher.echoes else _LOOK_EVERY)
+            await anyio.sleep(_ECHO_EVERY if self._launcher.echoes else _CHECK_EVERY)
 
     async def _is_healthy(self, client: HttpClient) -> bool:
         try:
             is_an_env = await client.require_up() or await _has_env_routes(client)
         except RolloutError as error:
-            return error.status in (401, 403)  # the pool has better words for a refused token
+            return error.status in (401, 403)  # the pool reports a refused token
         if not is_an_env and self.exit_code is None:
             raise self.failure("it has no /health, /ws or /reset; check that it is an env's server")
         return True
@@ -158,45 +160,44 @@ class _Replica:
     """One port, and the servers that listen on it one after another."""
 
     def __init__(
-        self, launcher: Launcher, fellows: list["_Replica"], connect_timeout: float
+        self, launcher: Launcher, replicas: list["_Replica"], connect_timeout: float
     ) -> None:
-        self.port = _promise_port()
+        self.port = _reserve_port()
         address = launcher.endpoint.derive(url=f"http://127.0.0.1:{self.port}")
-        self.life = Life(LinkLost("it is still starting", endpoint=address.url))
+        self.life = Lifecycle(LinkLost("it is still starting", endpoint=address.url))
         self.endpoint = address.derive(life=self.life)
         self.has_served = False
         self._probation = 0.0
+        """The seconds that the next server must stay up before it is given any session."""
         self._launcher = launcher
-        self._fellows = fellows
+        self._replicas = replicas
         self._connect_timeout = connect_timeout
-        self._log = log(
-            endpoint=launcher.url, **({} if (address.label is not None) else {"port": self.port})
-        )
+        self._log = log(endpoint=launcher.url, **({} if address.label else {"port": self.port}))
 
-    async def keep_alive(self, wait: Wait) -> None:
+    async def keep_alive(self, wait: StartupWait) -> None:
         try:
             while True:
                 await self._run_once(wait)
                 await anyio.sleep(_RESTART.pause(max(self.life.early_deaths, 1)))
-                wait = _wait_for(self._launcher, wait.timeout, restart=True)
+                wait = _startup_wait(self._launcher, wait.timeout, restart=True)
         except RolloutError as error:
             self._give_up(error)
-        except Exception as error:  # whatever it is, callers are waiting for an answer
+        except Exception as error:  # callers are waiting, so every error must reach them
             why = f"running it raised {describe(error)}; check the launcher's arguments"
             self._give_up(ConnectFailed(why, permanent=True, endpoint=self._launcher.url))
 
     @property
     def _is_in_use(self) -> bool:
         """Whether `running` has yielded. Until then it raises a failure itself."""
-        return any(each.has_served for each in self._fellows)
+        return any(each.has_served for each in self._replicas)
 
     def _give_up(self, error: RolloutError) -> None:
         self.life.note_ended(error)
         if self._is_in_use:
             self._log.warning("server_given_up", reason=error.message)
 
-    async def _run_once(self, wait: Wait) -> None:
-        """Returns when the server has died and been cleared away. Raises if it is the last."""
+    async def _run_once(self, wait: StartupWait) -> None:
+        """Run one server until it dies, and clean up. Raise if it must not be restarted."""
         server = LaunchedServer(self._launcher, self.endpoint)
         try:
             await server.become_healthy(wait, self._connect_timeout)
@@ -222,17 +223,18 @@ class _Replica:
             advice = "; keep the server in the foreground" if server.exit_code == 0 else ""
             raise server.failure(f"{what} during start-up{advice}")
         life.note_down(LinkLost(f"{what}, and is being restarted", endpoint=self.endpoint.url))
-        early = lived < max(_EARLY, self._probation)
-        # The next must outlive it unused, or a step would be blamed for a death that comes anyway.
-        self._probation = 1.5 * min(lived, _EARLY) + _MARGIN if early else 0
+        early = lived < max(_EARLY_DEATH, self._probation)
+        # The next server must last longer unused, or a step is blamed for a death that came anyway.
+        self._probation = 1.5 * min(lived, _EARLY_DEATH) + _PROBATION_MARGIN if early else 0
         unexplained = not server.was_healthy or (early and life.sees_steps)
         life.early_deaths = life.early_deaths + 1 if unexplained else 0
         if not life.restarts:
             raise server.failure(what)
-        if life.early_deaths >= _MOST_EARLY_DEATHS:
+        if life.early_deaths >= _MAX_EARLY_DEATHS:
             raise server.failure(
-                f"it died {life.early_deaths} times in a row, during start-up or within {_EARLY} s "
-                f"of it; fix the cause, which may be in a reset. The last time {what}"
+                f"it died {life.early_deaths} times in a row, during start-up or within "
+                f"{_EARLY_DEATH} s of it; fix the cause, which may be in a reset. The last time "
+                + what
             )
         self._warn_of_exit(server, restarting=True)
 
@@ -246,23 +248,24 @@ class _Replica:
         )
 
 
-def _wait_for(launcher: Launcher, timeout: float, *, restart: bool = False) -> Wait:
+def _startup_wait(launcher: Launcher, timeout: float, *, restart: bool = False) -> StartupWait:
     quiet_for = _QUIET_RESTART if restart else _QUIET_START
-    return Wait("waiting_for_server", launcher.url, timeout, quiet_for=quiet_for)
+    return StartupWait("waiting_for_server", launcher.url, timeout, quiet_for=quiet_for)
 
 
-def _promise_port() -> int:
+def _reserve_port() -> int:
+    """Return a free port that no other replica in this process has been given."""
     while True:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port: int = probe.getsockname()[1]
-        if port not in _promised_ports:
-            _promised_ports.add(port)
+        if port not in _reserved_ports:
+            _reserved_ports.add(port)
             return port
 
 
 async def _has_env_routes(client: HttpClient) -> bool:
-    """A reset comes last, since it may move the server on to its next task."""
+    """Look for any route of an env. A reset is tried last, since it may use up a task."""
     for path in ("/openapi.json", "/ws", "/state", "/reset"):
         if (await client.fetch(path)).status != 404:
             return True

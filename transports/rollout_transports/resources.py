@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, which in a container are not the machine's.
+"""Finds the cores and memory that this process may use, which in a container may be limited.
 
 A limit may be set on the process's own cgroup or on any above it, and the lowest one holds.
 """
@@ -28,17 +28,17 @@ def cores() -> int:
 
 def memory() -> tuple[float, float]:
     """Return the bytes in all, and those that are free. Only Linux says; elsewhere both are inf."""
-    machine = _figures(_PROC / "meminfo")
+    machine = _read_numbers(_PROC / "meminfo")
     total, free = (machine.get(name, math.inf) * 1024 for name in ("MemTotal", "MemAvailable"))
     for folder, limit, used in _limits(_MEMORY_FILES):
-        figures = _figures(folder / "memory.stat")
+        figures = _read_numbers(folder / "memory.stat")
         reclaimable = figures.get("total_inactive_file", figures.get("inactive_file", 0))
         total, free = min(total, limit), min(free, limit - used + reclaimable)
     return total, free
 
 
 def _limits(kinds: tuple[tuple[str, ...], ...]) -> list[tuple[Path, int, int]]:
-    """Each cgroup that sets this limit, with the two numbers in its files."""
+    """Return each cgroup that sets this limit, with the two numbers in its files."""
     found = []
     for folder, names in _cgroups_with(kinds, _PROC):
         with suppress(OSError, ValueError):  # no limit is written as `max`, or in v1 as -1
@@ -57,9 +57,11 @@ def _cgroups_with(
 
 
 def _cgroups(proc: Path) -> list[Path]:
-    """The folders of this process's cgroups and of their ancestors, as far as they are mounted."""
-    ours = re.findall(r"^\d+:([^:]*):(.*)", _text(proc / "self/cgroup"), re.MULTILINE)
-    mounts = re.findall(r"(/\S*) (/\S*) .* - (cgroup2?) \S+ (\S+)", _text(proc / "self/mountinfo"))
+    """Return the mounted folders of this process's cgroups and of their ancestors."""
+    ours = re.findall(r"^\d+:([^:]*):(.*)", _read_text(proc / "self/cgroup"), re.MULTILINE)
+    mounts = re.findall(
+        r"(/\S*) (/\S*) .* - (cgroup2?) \S+ (\S+)", _read_text(proc / "self/mountinfo")
+    )
     folders = []
     for root, mount, version, options in mounts:
         for controllers, path in ours:
@@ -71,11 +73,11 @@ def _cgroups(proc: Path) -> list[Path]:
     return folders
 
 
-def _figures(file: Path) -> dict[str, int]:
-    return {name: int(n) for name, n in re.findall(r"(\w+):? +(\d+)", _text(file))}
+def _read_numbers(file: Path) -> dict[str, int]:
+    return {name: int(n) for name, n in re.findall(r"(\w+):? +(\d+)", _read_text(file))}
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
     with suppress(OSError):
         return os.fsdecode(file.read_bytes())
     return ""

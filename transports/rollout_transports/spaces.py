@@ -1,4 +1,4 @@
-"""Hugging Face Spaces: finds the host through the Hub, and waits until it is awake."""
+"""Finds a Hugging Face Space's host through the Hub, and waits until the Space is awake."""
 
 import os
 import re
@@ -12,19 +12,19 @@ from .backoff import Backoff
 from .concurrency import uninterrupted
 from .endpoint import Endpoint, redact
 from .errors import AuthFailed, ConnectFailed, LinkLost, ProtocolError, RolloutError
-from .events import Wait
+from .events import StartupWait
 from .failures import pause_asked
 from .http_client import HttpClient
 from .link import LinkSettings
 from .messages import Response, decode
 
-_HIDDEN = (401, 403, 404)
-_MOST_SILENCES = 3  # Hugging Face's front door answers even for a sleeping Space
+_NO_ACCESS = (401, 403, 404)
+_MAX_CONNECT_FAILURES = 3  # Hugging Face's proxy answers even for a sleeping Space
 _BACKOFF = Backoff(0.25, 5)
-_LONGEST_HUB_PAUSE = 30
+_MAX_HUB_PAUSE = 30
 
 _BROKEN = "the Space is broken: {}; its owner must read the logs on its page and fix it"
-_HOPELESS = {
+_FATAL_STAGES = {
     "PAUSED": "the Space is paused; only its owner can restart it, or duplicate it for yourself",
     "STOPPED": "the Space is stopped and did not wake; restart it from its page",
     "DELETING": "the Space is being deleted; use another",
@@ -36,37 +36,45 @@ _HOPELESS = {
 
 
 async def wake(endpoint: Endpoint, *, timeout: float, connect_timeout: float) -> Endpoint:
-    """The endpoint at the Space's own host, once that answers."""
+    """Return the endpoint at the Space's own host, once that answers.
+
+    Raises:
+        ConnectFailed: The Space is paused or broken, or is not up within `timeout` seconds.
+        AuthFailed: The Space is private or does not exist.
+        ProtocolError: The Space was renamed, or `HF_ENDPOINT` is not a Hub.
+    """
     waker = _Waker(endpoint, timeout, connect_timeout)
     with anyio.move_on_after(timeout):
         return await waker.run()
-    raise waker.too_late()
+    raise waker.timeout_error()
 
 
 class _Waker:
+    """Polls one Space, and asks the Hub for its stage so that a hopeless wait ends early."""
+
     def __init__(self, space: Endpoint, timeout: float, connect_timeout: float) -> None:
         self._space = space
         self._settings = LinkSettings(connect_timeout=connect_timeout)
-        self._wait = Wait("waiting_for_space", space.url, timeout)
+        self._wait = StartupWait("waiting_for_space", space.url, timeout)
         self._hub: Endpoint | None = None
         self._hub_due = 0.0
         self._stage: str | None = None
         self._state = "no answer"
         self._status: int | None = None
         self._failures = 0
-        self._silences = 0
+        self._connect_failures = 0
 
     async def run(self) -> Endpoint:
         host = self._space if "://" in self._space.url else await self._find_host()
         while not await self._is_up(host, reply := await self._get(host, "/health")):
-            # STOPPED may be sleep, which the request above ends, so it takes a second look.
+            # STOPPED may be sleep, which the request above ends, so check it after a refresh.
             if self._stage != "STOPPED":
                 self._check_stage()
-            await self._rest(reply, "the Space")
+            await self._pause(reply, "the Space")
             await self._refresh_stage()
         return host
 
-    def too_late(self) -> ConnectFailed:
+    def timeout_error(self) -> ConnectFailed:
         return ConnectFailed(
             f"the Space was not up within {self._wait.timeout:g} s ({self._state}); see on its "
             "page whether it is paused or broken, or else raise the startup timeout",
@@ -93,19 +101,19 @@ class _Waker:
         while True:
             reply = await self._get(self._hub, f"/api/spaces/{self._space.url}")
             status = reply.status if reply else None
-            if status in (*_HIDDEN, 429) and token and self._hub is hub:
+            if status in (*_NO_ACCESS, 429) and token and self._hub is hub:
                 self._hub = Endpoint(url, token=token, ca_file=self._space.ca_file)
                 if status != 429:
                     continue
             if reply is None or reply.status == 429 or reply.status >= 500:
-                await self._rest(reply, "the Hub")
+                await self._pause(reply, "the Hub")
             elif info := _json_in(reply) if status == 200 else None:
                 return info
             else:
                 raise self._not_found(reply, had_token=self._hub is not hub)
 
     def _token(self) -> str | None:
-        """The endpoint's own token is for the Hub too only if it is one of Hugging Face's."""
+        """Return the token for the Hub: the endpoint's if it is Hugging Face's, else the login."""
         own = {name.lower(): value for name, value in self._space.request_headers().items()}
         given = own.get("authorization", "").removeprefix("Bearer ")
         return given if given.startswith("hf_") else hub_token()
@@ -113,7 +121,7 @@ class _Waker:
     def _not_found(self, reply: Response, *, had_token: bool) -> RolloutError:
         assert self._hub is not None
         origin: dict[str, Any] = {"endpoint": self._space.url, "status": reply.status}
-        if reply.status in _HIDDEN:
+        if reply.status in _NO_ACCESS:
             if had_token:
                 fix = "that the token is valid and may read it"
             elif is_hugging_face(self._hub.address):
@@ -137,7 +145,7 @@ class _Waker:
             return False
         says_ok = reply.body.strip(b'" \r\n').lower() in (b"ok", b"healthy")
         if reply.status not in (200, 404) or says_ok or _json_in(reply) is not None:
-            return True  # the app itself spoke; if it refused us, the pool will say how
+            return True  # the app itself answered, and the pool will report a refusal
         # An app written by hand may have no /health, or answer it with its front page.
         if reply.status == 404 and self._stage == "RUNNING":
             return True
@@ -154,25 +162,26 @@ class _Waker:
         return False
 
     def _check_stage(self) -> None:
-        if reason := _HOPELESS.get(self._stage or ""):
+        if reason := _FATAL_STAGES.get(self._stage or ""):
             raise ConnectFailed(reason, permanent=True, endpoint=self._space.url)
 
     async def _refresh_stage(self) -> None:
-        """The Hub's API is rationed, so ask ever more rarely. The wait can go on without it."""
+        """Ask the Hub for the stage, ever more rarely, since its API is rate limited."""
         if self._hub is None or monotonic() < self._hub_due:
             return
-        silences, path = self._silences, f"/api/spaces/{self._space.url}/runtime"
-        self._silences = 0
+        failures, path = self._connect_failures, f"/api/spaces/{self._space.url}/runtime"
+        self._connect_failures = 0
         reply = await self._get(self._hub, path)
-        self._silences = silences
+        self._connect_failures = failures
         asked = pause_asked(reply.status, reply.headers) if reply else None
-        self._hub_due = monotonic() + max(min(self._wait.elapsed, _LONGEST_HUB_PAUSE), asked or 0)
+        self._hub_due = monotonic() + max(min(self._wait.elapsed, _MAX_HUB_PAUSE), asked or 0)
         if reply and reply.status == 200:
             self._stage = _stage_in(_json_in(reply))
             if self._stage == "STOPPED":
                 self._check_stage()
 
-    async def _rest(self, reply: Response | None, who: str) -> None:
+    async def _pause(self, reply: Response | None, who: str) -> None:
+        """Report why `who` is not ready, and sleep until the next try."""
         self._status = reply.status if reply else None
         asked = pause_asked(reply.status, reply.headers) if reply else None
         if self._status == 429:
@@ -196,17 +205,17 @@ class _Waker:
         await anyio.sleep(max(_BACKOFF.pause(self._failures), asked or 0))
 
     async def _get(self, endpoint: Endpoint, path: str) -> Response | None:
-        """`None` if no reply came."""
+        """Return the response to a GET, or `None` if none came."""
         client = HttpClient(endpoint, self._settings)
         try:
             # Longer than a connection may take, so that a failure to connect is seen as such.
             with anyio.move_on_after(2 * self._settings.connect_timeout):
                 reply = await client.fetch(path)
-                self._silences = 0
+                self._connect_failures = 0
                 return reply
         except ConnectFailed as error:
-            self._silences += 1
-            if error.permanent or self._silences >= _MOST_SILENCES:
+            self._connect_failures += 1
+            if error.permanent or self._connect_failures >= _MAX_CONNECT_FAILURES:
                 raise
         except LinkLost:
             pass

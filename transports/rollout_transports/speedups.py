@@ -1,4 +1,4 @@
-"""The private names of other libraries that a session uses, each for a measured gain."""
+"""The undocumented functions of other libraries that a step uses, each for a measured gain."""
 
 from _json import encode_basestring_ascii, make_encoder
 from collections.abc import Callable, Sequence
@@ -11,5 +11,5 @@ __all__ = ["apply_mask", "json_encoder"]
 
 
 def json_encoder(default: Callable[[Any], Any]) -> Callable[[Any, int], Sequence[str]]:
-    """The C core of `json.dumps`, which builds one for each call, at twice the cost of using it."""
+    """Return the C encoder that `json.dumps` builds for each call, at twice the cost of a use."""
     return make_encoder(None, default, encode_basestring_ascii, None, ":", ",", False, False, False)

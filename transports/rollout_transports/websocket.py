@@ -1,9 +1,9 @@
-"""A link over a WebSocket, on the sans-I/O core of `websockets`.
+"""The link over a WebSocket, built on the sans-I/O protocol of `websockets`.
 
-The core handles pings, closes, fragments and violations. The one frame that makes up nearly all
-traffic, a whole text message in a single read, is read and written here directly, because the
-core's generators would otherwise be the largest cost of a step. So is a normal close, which
-spares most short sessions a core.
+That library handles pings, closes, fragments and violations. Nearly all traffic is a whole text
+message in a single read, which is read and written here directly, because the library's generators
+would otherwise be the largest cost of a step. So is a normal close, so that most short sessions
+never create the library's protocol object.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from websockets.protocol import Protocol, Side
 
 from .endpoint import Endpoint
 from .errors import LinkLost, OutOfMemory, ProtocolError, RolloutError, mark
-from .handshake import SILENT
+from .handshake import SILENT_LOGGER
 from .link import Link, LinkSettings
 from .messages import Kind, not_the_protocol, reply_too_big
 from .speedups import apply_mask
@@ -29,8 +29,9 @@ _CLOSE = 0x88
 _NORMAL_CLOSE = b"\x88\x02\x03\xe8"
 _STOCK_REQUEST_LIMIT = 16 * 2**20
 _CLOSE_TIMEOUT = 3
-_BEATS = 8  # keepalive counts beats, not seconds, so a stall of our own loop condemns nobody
-_OUR_FAULT = (1002, 1003, 1007, 1008, 1010)
+# Keepalive counts timer ticks, not seconds, so a stall of our own event loop drops no link.
+_KEEPALIVE_TICKS = 8
+_REJECTED_MESSAGE_CODES = (1002, 1003, 1007, 1008, 1010)
 
 # RFC 6455 5.3 wants masks unpredictable. They are drawn in bulk, to spare a step the system call.
 _MASKS = struct.Struct("4s" * 1024)
@@ -40,29 +41,32 @@ if hasattr(os, "register_at_fork"):
 
 
 class WebSocketLink(Link, asyncio.BufferedProtocol):
+    """A `Link` over one WebSocket, which the server ties to one env instance."""
+
     def __init__(
-        self, endpoint: Endpoint, settings: LinkSettings, live: set[Link], buffer: memoryview
+        self, endpoint: Endpoint, settings: LinkSettings, open_links: set[Link], buffer: memoryview
     ) -> None:
-        super().__init__(endpoint, settings, live)
+        super().__init__(endpoint, settings, open_links)
         self._buffer = buffer  # shared by a connector's links: each read is consumed at once
-        self._unparsed = 0  # bytes of the message that the core is in the middle of
+        self._unparsed = 0  # bytes of a message that has not fully arrived
         self._fragments: list[Frame] = []
         self._request_size = 0
-        self._silent_beats = 0
-        self._beat: asyncio.TimerHandle | None = None
+        self._silent_ticks = 0
+        self._tick: asyncio.TimerHandle | None = None
         self._closed: asyncio.Future[None] | None = None
         self._sent_close = False
 
     @cached_property
-    def _core(self) -> Protocol:
-        return Protocol(Side.CLIENT, max_size=self._settings.max_reply_bytes, logger=SILENT)
+    def _protocol(self) -> Protocol:
+        return Protocol(Side.CLIENT, max_size=self._settings.max_reply_bytes, logger=SILENT_LOGGER)
 
     def adopt(self, transport: asyncio.Transport, early: bytes) -> None:
+        """Take over an upgraded `transport`, from which the bytes in `early` were already read."""
         self._transport = transport
         gone = transport.is_closing()
         if not gone:
             transport.set_protocol(self)
-            self._schedule_beat()
+            self._schedule_tick()
         if early:
             self._feed(early)
         if gone:
@@ -76,23 +80,23 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
                 if goodbye := self.dialect.goodbye:
                     self._send(_WHOLE_TEXT, goodbye)  # the server frees the slot, then hangs up
                 else:
-                    self._core.send_close(CloseCode.NORMAL_CLOSURE)
+                    self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
                     self._sent_close = True
                     self._flush()
-                if self._beat is not None:  # a deadline takes the place of pings
-                    self._beat.cancel()
-                self._beat = loop.call_later(_CLOSE_TIMEOUT, self.abort)
+                if self._tick is not None:  # a deadline takes the place of pings
+                    self._tick.cancel()
+                self._tick = loop.call_later(_CLOSE_TIMEOUT, self.abort)
                 await self._closed
         finally:
             if self.error is None:
                 self.abort()
 
-    def is_silent(self, seconds: float) -> bool:
-        return not (self._closed or self._nudged) and super().is_silent(seconds)
+    def is_idle_for(self, seconds: float) -> bool:
+        return not (self._closed or self._awaits_ping_reply) and super().is_idle_for(seconds)
 
-    def nudge(self, frame: bytes) -> None:
-        """Send a frame on a silent link, and drop its reply. A request may follow at once."""
-        self._nudged = True
+    def send_keep_awake(self, frame: bytes) -> None:
+        """Send a keep-awake frame on an idle link, and drop its reply. A request may follow."""
+        self._awaits_ping_reply = True
         self._send(_WHOLE_TEXT, frame)
 
     def _write(self, kind: Kind, body: bytes) -> None:
@@ -120,7 +124,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._silent_beats = 0
+        self._silent_ticks = 0
         data = self._buffer[:nbytes].tobytes()
         if nbytes > 4 and data[0] == _WHOLE_TEXT and not self._unparsed:
             size = data[1]
@@ -143,29 +147,29 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     def _feed(self, data: bytes) -> None:
         self._unparsed += len(data)
         try:
-            self._core.receive_data(data)
+            self._protocol.receive_data(data)
             self._flush()
-            for frame in self._core.events_received():
+            for frame in self._protocol.events_received():
                 assert isinstance(frame, Frame)
                 self._handle(frame)
         except MemoryError as error:
             self._fail_to_read(error)
-        if isinstance(self._core.parser_exc, MemoryError):
-            self._fail_to_read(self._core.parser_exc)
-        elif isinstance(self._core.parser_exc, PayloadTooBig):
+        if isinstance(self._protocol.parser_exc, MemoryError):
+            self._fail_to_read(self._protocol.parser_exc)
+        elif isinstance(self._protocol.parser_exc, PayloadTooBig):
             self._fail(reply_too_big(self._settings.max_reply_bytes))
-        elif self._core.parser_exc is not None:
-            self._fail(not_the_protocol(f"breaks WebSocket framing ({self._core.parser_exc})"))
+        elif self._protocol.parser_exc is not None:
+            self._fail(not_the_protocol(f"breaks WebSocket framing ({self._protocol.parser_exc})"))
 
     def _handle(self, frame: Frame) -> None:
         if frame.opcode is Opcode.BINARY:
             self._fail(not_the_protocol("is a binary frame"))
         elif frame.opcode is Opcode.CLOSE:
-            assert self._core.close_rcvd is not None
-            self._fail(self._why_closed(self._core.close_rcvd.code))
+            assert self._protocol.close_rcvd is not None
+            self._fail(self._why_closed(self._protocol.close_rcvd.code))
         elif frame.opcode in (Opcode.PING, Opcode.PONG):
             self._unparsed -= _wire_size(frame)
-            self._hear()
+            self._note_sign_of_life()
         else:
             self._fragments.append(frame)
             if frame.fin:
@@ -181,53 +185,55 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
                 f"the server refused a request of {self._request_size:,} bytes as too big; "
                 "send a smaller action (the stock limit is 16 MiB, and Modal's 2 MiB)"
             )
-        if code in _OUR_FAULT:
+        if code in _REJECTED_MESSAGE_CODES:
             return ProtocolError(f"the server closed with {code:d}, rejecting what it was sent")
         return LinkLost(f"the link dropped (close code {code:d})", close_code=int(code))
 
     def _flush(self) -> None:
-        data = b"".join(self._core.data_to_send())
+        data = b"".join(self._protocol.data_to_send())
         if data and not self._transport.is_closing():
             self._transport.write(data)
 
-    def _schedule_beat(self) -> None:
+    def _schedule_tick(self) -> None:
         if keepalive := self._settings.keepalive:
-            self._beat = asyncio.get_running_loop().call_later(keepalive / _BEATS, self._on_beat)
+            self._tick = asyncio.get_running_loop().call_later(
+                keepalive / _KEEPALIVE_TICKS, self._on_tick
+            )
 
-    def _on_beat(self) -> None:
-        self._silent_beats += 1
-        if self._silent_beats == 2:  # the first whole beat of silence
-            self._core.send_ping(b"")
+    def _on_tick(self) -> None:
+        self._silent_ticks += 1
+        if self._silent_ticks == 2:  # the first whole tick of silence
+            self._protocol.send_ping(b"")
             self._flush()
-        if self._silent_beats < 2 + _BEATS or self.patient:
-            self._schedule_beat()
+        if self._silent_ticks < 2 + _KEEPALIVE_TICKS or self.patient:
+            self._schedule_tick()
         else:
             lost = LinkLost(f"no answer to a ping in {self._settings.keepalive:g} s")
-            mark(lost, "silent")
+            mark(lost, "server_silent")
             self._fail(lost)
 
-    def _ask_for_life(self) -> None:
-        # A wait that goes on while the server is alive needs word from this very socket.
-        if not (self._settings.keepalive or self.server_keeps_time):
-            return super()._ask_for_life()
-        self._core.send_ping(b"")
+    def _request_sign_of_life(self) -> None:
+        # If the wait is extended while the server is alive, this socket itself must answer.
+        if not (self._settings.keepalive or self.server_enforces_timeout):
+            return super()._request_sign_of_life()
+        self._protocol.send_ping(b"")
         self._flush()
 
     def _disconnect(self) -> None:
-        if self._beat is not None:
-            self._beat.cancel()
+        if self._tick is not None:
+            self._tick.cancel()
         if self._closed is not None and not self._closed.done():
             self._closed.set_result(None)
         if not self._transport.is_closing():
-            # A close alone tells the server nothing while a fork of ours holds the socket too.
+            # Closing alone sends nothing while a forked child also holds the socket.
             wrapper = self._transport.get_extra_info("socket")
             with suppress(OSError):
                 try:
                     if wrapper:
                         wrapper.shutdown(socket.SHUT_RDWR)
                 except (TypeError, AttributeError):  # uvloop's wrapper has no shutdown
-                    with wrapper.dup() as ours:
-                        ours.shutdown(socket.SHUT_RDWR)
+                    with wrapper.dup() as duplicate:
+                        duplicate.shutdown(socket.SHUT_RDWR)
             self._transport.abort()
 
 

@@ -28,7 +28,7 @@ async def description_fuzzer():
             routes = Routes(Wire(), Api(decode(document)))
             json.dumps([routes.action_schema(), list(routes.cautions({"a": 1}, stateless=False))])
             _, proposed = routes.reset_request({"task": draw.choice(_VALUES), "seed": 1})
-            ticket = routes.ticket(proposed, [{"env_id": draw.choice(_VALUES)}])
+            ticket = routes.episode_keys(proposed, [{"env_id": draw.choice(_VALUES)}])
             step = routes.step_request(b'{"action": {"move": 1}}', ticket)
         except RolloutError as error:
             return type(error).__name__

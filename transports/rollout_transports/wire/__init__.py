@@ -1,1 +1,1 @@
-"""A server's shape: what a user states, what the server says, and what follows. No I/O."""
+"""Describes where a server's requests and replies keep their parts. This package does no I/O."""

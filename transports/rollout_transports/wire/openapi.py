@@ -1,4 +1,4 @@
-"""What a server's `/openapi.json` says of its routes. Any part of it may be missing or odd."""
+"""Reads a server's routes from its `/openapi.json`, any part of which may be missing or invalid."""
 
 import re
 from collections.abc import Iterator
@@ -6,41 +6,46 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ROUTES_ONLY = "x-routes-only"
-"""Marks a document that lists paths and methods, and not what they take."""
+"""A key that marks a document which lists paths and methods, but no parameters."""
 _PLAIN_PATH = re.compile(r"(/[\w{}-][\w{}.-]*)+/?", re.ASCII)
 _COMPONENTS = "#/components/schemas/"
-_DEEPEST = 4  # references and unions within each other
-_MOST_VARIANTS = 200
-_MOST_PARAMETERS = 1000
+_MAX_DEPTH = 4  # of nested references and unions
+_MAX_VARIANTS = 200
+_MAX_PARAMETERS = 1000
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """A value that a route accepts."""
+
     name: str
     place: str
-    """`path`, `query`, `header`, `cookie`, or `body` for a field at the top of the body."""
+    """One of `path`, `query`, `header`, `cookie`, or `body` for a top-level field of the body."""
     required: bool = False
     schema: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Route:
+    """One method on one path, with the parameters that it declares."""
+
     method: str
     path: str
     parameters: tuple[Parameter, ...] = ()
     body: dict[str, Any] | None = None
-    """Its schema, if the route declares one."""
+    """The JSON schema of the request's body, if the route declares one."""
     takes_any: bool = False
-    """Whether the body is declared to take keys that it does not name."""
-    about: str = ""
+    """Whether the body accepts keys that its schema does not list."""
+    description: str = ""
 
     def names(self, *places: str) -> list[str]:
+        """Return the names of the parameters in these `places`, or in all places."""
         named = (each.name for each in self.parameters if not places or each.place in places)
         return list(dict.fromkeys(named))
 
 
 class Api:
-    """`prefix` is the part of each path that the endpoint's address already has."""
+    """A parsed OpenAPI document. `prefix` is the part of its paths that the endpoint's URL has."""
 
     def __init__(self, document: Any = None, prefix: str = "") -> None:
         self._schemas = _dict(_dict(_dict(document).get("components")).get("schemas"))
@@ -50,12 +55,17 @@ class Api:
             if path.startswith(f"{prefix}/") and len(path) < 200 and _PLAIN_PATH.fullmatch(path)
         }
         self.is_whole = bool(self.paths) and ROUTES_ONLY not in document
+        """Whether the document describes the routes' parameters too."""
 
     def find(self, word: str, *methods: str) -> Route | None:
-        """The route that is called `word`: at the root, or else the only one that is."""
+        """Return the route at `/word`, or else the only route whose path ends in `word`."""
         near = re.compile(rf".*/{word}(/\{{\w+\}})*/?")
         for method in methods:
-            paths = [path for path, has in self.paths.items() if method.lower() in has]
+            paths = [
+                path
+                for path, methods_there in self.paths.items()
+                if method.lower() in methods_there
+            ]
             exact = [path for path in paths if path.rstrip("/") == f"/{word}"]
             like = [path for path in paths if near.fullmatch(path)]
             if exact or len(like) == 1:
@@ -63,6 +73,7 @@ class Api:
         return None
 
     def route(self, method: str, path: str) -> Route:
+        """Return the route at `path`. One that is not declared has only its path's parameters."""
         operation = _dict(self.paths.get(path, {}).get(method.lower()))
         listed = operation.get("parameters")
         parameters = [
@@ -81,45 +92,49 @@ class Api:
             parameters += [
                 Parameter(name, "body", name in needed, _dict(schema))
                 for name, schema in _dict(variant.get("properties")).items()
-            ][: max(_MOST_PARAMETERS - len(parameters), 0)]
+            ][: max(_MAX_PARAMETERS - len(parameters), 0)]
         takes_any = any(
             "properties" not in each or each.get("additionalProperties") for each in variants
         )
-        about = f"{operation.get('summary')}: {operation.get('description')}"
-        return Route(method, path, tuple(parameters[:_MOST_PARAMETERS]), body, takes_any, about)
+        description = f"{operation.get('summary')}: {operation.get('description')}"
+        return Route(
+            method, path, tuple(parameters[:_MAX_PARAMETERS]), body, takes_any, description
+        )
 
     def variants(self, schema: dict[str, Any]) -> list[dict[str, Any]]:
-        """What a schema may be, through its references and unions, leaving out null."""
+        """Return the alternatives of a schema, following references and unions, without null."""
         found = [schema]
-        for _ in range(_DEEPEST):
-            found = [each for one in found for each in self._opened(one)][:_MOST_VARIANTS]
+        for _ in range(_MAX_DEPTH):
+            found = [each for one in found for each in self._expand(one)][:_MAX_VARIANTS]
         return [each for each in found if each.get("type") != "null"]
 
     def standalone(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """The schema with all that it refers to under `$defs`, as pydantic writes one."""
+        """Return the schema with all that it refers to under `$defs`, as pydantic writes one."""
         wanted: list[str] = []
 
-        def moved(value: Any) -> Any:
+        def rewrite_references(value: Any) -> Any:
             if isinstance(value, str) and value.startswith(_COMPONENTS):
                 wanted.append(name := value.removeprefix(_COMPONENTS))
                 return f"#/$defs/{name}"
             if isinstance(value, dict):
-                return {key: moved(each) for key, each in value.items()}
-            return [moved(each) for each in value] if isinstance(value, list) else value
+                return {key: rewrite_references(each) for key, each in value.items()}
+            return (
+                [rewrite_references(each) for each in value] if isinstance(value, list) else value
+            )
 
         variants = self.variants(schema)
-        whole, definitions = moved(variants[0] if len(variants) == 1 else schema), {}
+        whole, definitions = rewrite_references(variants[0] if len(variants) == 1 else schema), {}
         while wanted:
             if (name := wanted.pop()) not in definitions:
-                definitions[name] = moved(_dict(self._schemas.get(name)))
+                definitions[name] = rewrite_references(_dict(self._schemas.get(name)))
         return {**whole, "$defs": definitions} if definitions else dict(whole)
 
-    def _opened(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _expand(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
         match schema:
             case {"$ref": str(reference)}:
                 yield _dict(self._schemas.get(reference.removeprefix(_COMPONENTS)))
             case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": [_] as parts}:
-                yield from map(_dict, parts[:_MOST_VARIANTS])
+                yield from map(_dict, parts[:_MAX_VARIANTS])
             case _:
                 yield schema
 

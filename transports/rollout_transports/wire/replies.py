@@ -19,23 +19,30 @@ from ..messages import Kind, StepResult, not_the_protocol
 from .shape import Wire, how_to_state
 
 BAD_REWARD = "non_finite_reward"
-"""The key in `metadata` for a reward that was NaN or infinite."""
+"""The key in `metadata` that holds a reward that was NaN or infinite."""
 REWARD_PARTS = "reward_parts"
-"""The key in `metadata` for a reward that came as an object."""
+"""The key in `metadata` that holds a reward that came as an object of several parts."""
 
 _ABSENT: Any = object()
-_OBSERVATIONS = ("obs", "state", "next_state", "next_observation", "initial_observation")
-_WRAPPERS = ("data", "result")
-_ENDINGS = ("done", "is_done", "terminated")
-_RESULT = frozenset({"observation", "reward", "truncated", *_ENDINGS})
-_ENVELOPE = _RESULT | {"info", "metadata", "type"}
-_BOOKKEEPING = _ENVELOPE | {"status", "success", "ok", "session_id", "env_id", "episode_id"}
-_WHOLE = re.compile(
+_OBSERVATION_KEYS = ("obs", "state", "next_state", "next_observation", "initial_observation")
+_WRAPPER_KEYS = ("data", "result")
+_DONE_KEYS = ("done", "is_done", "terminated")
+_RESULT_KEYS = frozenset({"observation", "reward", "truncated", *_DONE_KEYS})
+_ENVELOPE_KEYS = _RESULT_KEYS | {"info", "metadata", "type"}
+_BOOKKEEPING_KEYS = _ENVELOPE_KEYS | {
+    "status",
+    "success",
+    "ok",
+    "session_id",
+    "env_id",
+    "episode_id",
+}
+_REWARD_NAME = re.compile(
     r"value|reward|score|total|amount|scalar|net|overall"
     r"|(total|final|step|net|overall|normali[sz]ed|immediate)_(reward|score|value)"
 )
-_BESIDE_A_TOTAL = ("step", "immediate", "delta", "current", "last")
-_TUPLES = {
+_STEP_REWARD_NAMES = ("step", "immediate", "delta", "current", "last")
+_GYM_TUPLES = {
     3: ("observation", "reward", "done"),
     4: ("observation", "reward", "done", "info"),
     5: ("observation", "reward", "terminated", "truncated", "info"),
@@ -58,57 +65,65 @@ class Reader:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self.learned: dict[str, str] = {}
-        """The paths that are fixed so far, with the keys and values of a `Wire`."""
+        """The paths that have been fixed so far, as settings of a `Wire`."""
         self._truncated: str | None = None
-        self._rivals: dict[str, float] = {}
-        """Other paths that could be the reward, each with how far it may differ."""
+        self._other_rewards: dict[str, float] = {}
+        """Other paths that could be the reward, each with the tolerance within which it agrees."""
 
     def read(self, kind: Kind, reply: Any) -> StepResult:
-        """`reply` is an object, or Gym's tuple as a list. Raises `WrongWire` if it is unclear."""
+        """Read a decoded reply, which is an object, or Gym's tuple as a list.
+
+        Raises:
+            WrongWire: The reward could be at several paths, or a stated path is wrong.
+            ProtocolError: The reply does not fit the paths that earlier replies fixed.
+            EnvError: The reply holds an error in place of a result.
+        """
         is_tuple, reply, paths = type(reply) is list, as_object(kind, reply), self.learned
         key = "observation" if kind == "step" else "reset_observation"
         if not (self._wire.reward or self._wire.observation):
             _require_result(kind, reply)
         if key not in paths:
             paths[key] = self._find_observation(kind, reply)
-        observation, body, metadata = self._split(paths[key], self._part(key, reply), reply)
+        observation, body, metadata = self._split(
+            paths[key], self._required_part(key, reply), reply
+        )
         if type(reward := body.get("reward")) is dict:
             metadata[REWARD_PARTS] = reward
         result = StepResult(observation, metadata=metadata)
         if kind != "step":
-            result.done = _found(reply, self._wire.done or "done", body.get("done")) is True
+            result.done = _at_path(reply, self._wire.done or "done", body.get("done")) is True
             return with_reward(result, reward if _is_number(reward) else None)
         # Gym's positions are exact, so a tuple's observation is not looked into.
         inner = None if is_tuple or _is_flat(paths[key]) else paths[key]
         if "done" not in paths:
-            self._find_endings(reply, inner)
+            self._find_done(reply, inner)
         if "reward" not in paths:
             self._find_reward(reply, inner)
-        self._read_endings(reply, result)
+        self._read_done(reply, result)
         return self._read_reward(reply, result) if "reward" in paths else result
 
     def _find_observation(self, kind: Kind, reply: dict[str, Any]) -> str:
         wire = self._wire
         if kind != "step" and wire.reset_observation:
             return wire.reset_observation
-        if wire.observation and (kind == "step" or _found(reply, wire.observation) is not None):
+        if wire.observation and (kind == "step" or _at_path(reply, wire.observation) is not None):
             return wire.observation
         body, at = _unwrapped(reply)
         if isinstance(body.get("observation", ""), dict | None):
             return f"{at}observation"
         # Any other field beside it may be something that the policy needs, such as its task.
-        for name in ("observation", *_OBSERVATIONS):
+        for name in ("observation", *_OBSERVATION_KEYS):
             fits = name == "observation" or type(body.get(name)) is dict
-            if fits and name in body and body.keys() <= _BOOKKEEPING | {name}:
+            if fits and name in body and body.keys() <= _BOOKKEEPING_KEYS | {name}:
                 return f"{at}{name}"
         return at.removesuffix(".") or "."
 
-    def _find_endings(self, reply: dict[str, Any], inner: str | None) -> None:
+    def _find_done(self, reply: dict[str, Any], inner: str | None) -> None:
         body, at = _unwrapped(reply)
-        done = [f"{at}{name}" for name in _ENDINGS if name in body]
+        done = [f"{at}{name}" for name in _DONE_KEYS if name in body]
         if inner and (not done or body.get("reward") is None):
-            inside = [f"{inner}.{name}" for name in _ENDINGS[: 1 if done else None]]
-            done += [path for path in inside if type(_found(reply, path)) is bool]
+            inside = [f"{inner}.{name}" for name in _DONE_KEYS[: 1 if done else None]]
+            done += [path for path in inside if type(_at_path(reply, path)) is bool]
         if not (ending := self._wire.done or ",".join(done)):
             return
         self.learned["done"] = ending
@@ -121,67 +136,77 @@ class Reader:
         places = [f"{_unwrapped(reply)[1]}reward", *([f"{inner}.reward"] if inner else [])]
         places = [self._wire.reward] if self._wire.reward else places
         for place in places:
-            if (sent := _found(reply, place)) not in (None, {}):
-                first, *others = _numbers_in(sent, place) if type(sent) is dict else [place]
+            if (sent := _at_path(reply, place)) not in (None, {}):
+                first, *others = _reward_candidates(sent, place) if type(sent) is dict else [place]
                 self.learned["reward"] = first
                 rounded = {each: 0.01 for each in places if each != place}
-                self._rivals = dict.fromkeys(others, 0.0) | rounded
+                self._other_rewards = dict.fromkeys(others, 0.0) | rounded
                 return
 
-    def _part(self, key: str, reply: dict[str, Any]) -> Any:
+    def _required_part(self, key: str, reply: dict[str, Any]) -> Any:
         path = self.learned[key].partition(",")[0]
-        if (value := _found(reply, path, _ABSENT)) is _ABSENT:
-            raise self._unfit(key, f"has no {path}, only {_keys(reply)}")
+        if (value := _at_path(reply, path, _ABSENT)) is _ABSENT:
+            raise self._mismatch_error(key, f"has no {path}, only {_list_keys(reply)}")
         return value
 
     def _split(
-        self, path: str, seen: Any, reply: dict[str, Any]
+        self, path: str, observed: Any, reply: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        """The observation, the object that holds the other parts, and the metadata."""
+        """Return the observation, the object that holds the other parts, and the metadata."""
         wire, (parent, _, key) = self._wire, path.rpartition(".")
-        if _is_flat(path) and type(seen) is dict:
-            if type(seen.get("observation")) is dict and not wire.observation:
-                raise self._unfit("observation", "has an 'observation', which the first had not")
+        if _is_flat(path) and type(observed) is dict:
+            if type(observed.get("observation")) is dict and not wire.observation:
+                raise self._mismatch_error(
+                    "observation", "has an 'observation', which the first had not"
+                )
             stated = (wire.reward, wire.done, wire.truncated, wire.info)
-            hidden = {"reward", *_ENDINGS, *(e.removeprefix(f"{path}.") for e in stated if e)}
-            hidden |= {"truncated"} if "terminated" in seen else set()
-            hidden |= {"info"} if type(seen.get("info")) is dict else set()
-            body, metadata, seen = seen, {}, {k: v for k, v in seen.items() if k not in hidden}
+            hidden = {"reward", *_DONE_KEYS, *(e.removeprefix(f"{path}.") for e in stated if e)}
+            hidden |= {"truncated"} if "terminated" in observed else set()
+            hidden |= {"info"} if type(observed.get("info")) is dict else set()
+            body, metadata, observed = (
+                observed,
+                {},
+                {k: v for k, v in observed.items() if k not in hidden},
+            )
         else:
-            body = holder if type(holder := _found(reply, parent)) is dict else {}
-            metadata = {k: v for k, v in body.items() if k != key and k not in _ENVELOPE}
-        observation = seen if type(seen) is dict else {"observation": seen}
-        info = _found(reply, wire.info) if wire.info else body.get("info")
+            body = holder if type(holder := _at_path(reply, parent)) is dict else {}
+            metadata = {k: v for k, v in body.items() if k != key and k not in _ENVELOPE_KEYS}
+        observation = observed if type(observed) is dict else {"observation": observed}
+        info = _at_path(reply, wire.info) if wire.info else body.get("info")
         metadata |= info if type(info) is dict else {} if info is None else {"info": info}
         own = body.get("metadata") or observation.get("metadata")
         return observation, body, metadata | own if type(own) is dict else metadata
 
-    def _read_endings(self, reply: dict[str, Any], result: StepResult) -> None:
+    def _read_done(self, reply: dict[str, Any], result: StepResult) -> None:
         if "done" not in self.learned:
             return
-        if type(self._part("done", reply)) is not bool:
-            raise self._unfit("done", "needs a true or false 'done'")
-        ended = [path for path in self.learned["done"].split(",") if _found(reply, path) is True]
-        cut = self._truncated is not None and _found(reply, self._truncated) is True
+        if type(self._required_part("done", reply)) is not bool:
+            raise self._mismatch_error("done", "needs a true or false 'done'")
+        ended = [path for path in self.learned["done"].split(",") if _at_path(reply, path) is True]
+        cut = self._truncated is not None and _at_path(reply, self._truncated) is True
         result.done = cut or bool(ended)
         result.truncated = cut and not any(path.endswith("terminated") for path in ended)
 
     def _read_reward(self, reply: dict[str, Any], result: StepResult) -> StepResult:
-        """A step may go unpaid, but only with nothing in the reward's place."""
+        """Read the reward, if any. Raise if it has moved, or another candidate disagrees."""
         path = self.learned["reward"]
-        sent, parent = _found(reply, path, _ABSENT), path.rpartition(".")[0]
-        if sent is _ABSENT and parent.endswith("reward") and _found(reply, parent):
-            raise self._unfit("reward", f"has a {parent} with no {path}")
-        paid = with_reward(result, None if sent is _ABSENT else sent).reward
-        for other, slack in self._rivals.items():
-            rival = _found(reply, other)
-            if not _is_number(rival) or not abs(rival) < 1e300 or BAD_REWARD in result.metadata:
+        sent, parent = _at_path(reply, path, _ABSENT), path.rpartition(".")[0]
+        if sent is _ABSENT and parent.endswith("reward") and _at_path(reply, parent):
+            raise self._mismatch_error("reward", f"has a {parent} with no {path}")
+        reward = with_reward(result, None if sent is _ABSENT else sent).reward
+        for other, tolerance in self._other_rewards.items():
+            candidate = _at_path(reply, other)
+            if (
+                not _is_number(candidate)
+                or not abs(candidate) < 1e300
+                or BAD_REWARD in result.metadata
+            ):
                 continue
-            if not math.isclose(paid or 0, rival, rel_tol=slack, abs_tol=slack):
-                raise _unclear({path: paid, other: rival})
+            if not math.isclose(reward or 0, candidate, rel_tol=tolerance, abs_tol=tolerance):
+                raise _ambiguous_reward({path: reward, other: candidate})
         return result
 
-    def _unfit(self, key: str, problem: str) -> ProtocolError:
+    def _mismatch_error(self, key: str, problem: str) -> ProtocolError:
         fix = how_to_state(key, "PATH")
         if getattr(self._wire, key):
             return WrongWire(f"the reply {problem}; correct {fix}")
@@ -189,23 +214,24 @@ class Reader:
 
 
 def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
-    """Names the parts of what Gym's `reset` or `step` returns, which FastAPI sends as a list."""
+    """Return a reply as a dict, naming the items of a Gym tuple, which FastAPI sends as a list."""
     match reply:
         case dict():
             return reply
-        case [said, int(status)] if 400 <= status < 600:  # Flask's way to fail, sent by FastAPI
-            raise server_error({"code": "EXECUTION_ERROR", "message": said})
-        case [seen, dict() | None as info] if kind == "reset":
-            return {"observation": seen, "info": info}
-        case list() if kind == "step" and len(reply) in _TUPLES:
-            return dict(zip(_TUPLES[len(reply)], reply, strict=True))
+        case [message, int(status)] if 400 <= status < 600:  # Flask's way to fail, sent by FastAPI
+            raise server_error({"code": "EXECUTION_ERROR", "message": message})
+        case [observed, dict() | None as info] if kind == "reset":
+            return {"observation": observed, "info": info}
+        case list() if kind == "step" and len(reply) in _GYM_TUPLES:
+            return dict(zip(_GYM_TUPLES[len(reply)], reply, strict=True))
     raise not_the_protocol("is not a JSON object")
 
 
 def with_reward(result: StepResult, sent: Any) -> StepResult:
-    """Servers send `true`, `3`, `1.0` or `null`.
+    """Set the reward of `result` from a JSON number, boolean or null, and return `result`.
 
-    NaN or an infinity is no reward, but it must not pass for a step that was paid nothing.
+    NaN and the infinities become `None`, and are recorded in `metadata` so that the step is not
+    mistaken for an unrewarded one. Any other value raises `ProtocolError`.
     """
     try:
         result.reward = float(sent) if sent is not None and math.isfinite(sent) else None
@@ -217,83 +243,86 @@ def with_reward(result: StepResult, sent: Any) -> StepResult:
 
 
 def server_error(details: dict[str, Any], advice: str | None = None) -> RolloutError:
+    """Return the typed error for the `details` of a server's error reply."""
     code = str(details.get("code", "UNKNOWN"))
     if code == "CAPACITY_REACHED":
         capacity = details.get("max_sessions")
         capacity = capacity if type(capacity) is int else None
         return ServerFull(f"the server is full (it allows {capacity} sessions)", capacity=capacity)
-    said = str(details.get("message") or details.get("error") or "no message")[:2000]
+    message = str(details.get("message") or details.get("error") or "no message")[:2000]
     if code == hosting.EPISODE_LOST:
-        return EpisodeLost(said, restartable=details.get("restartable") is not False)
+        return EpisodeLost(message, restartable=details.get("restartable") is not False)
     if code == hosting.UNAUTHORIZED:
-        return AuthFailed(said)
+        return AuthFailed(message)
     if code == hosting.STEP_KILLED:
-        return StepTimeout(f"{said}; if the env is just slow, raise the step timeout")
+        return StepTimeout(f"{message}; if the env is just slow, raise the step timeout")
     if code in (hosting.WRONG_WIRE, hosting.BAD_REPLY):
-        return WrongWire(said) if code == hosting.WRONG_WIRE else ProtocolError(said)
+        return WrongWire(message) if code == hosting.WRONG_WIRE else ProtocolError(message)
     if isinstance(problems := details.get("errors"), list):
-        said += "".join(f" [{_problem(each)}]" for each in problems[:5] if type(each) is dict)
+        message += "".join(
+            f" [{_describe_problem(each)}]" for each in problems[:5] if type(each) is dict
+        )
     advice = advice or _ADVICE.get(code, "the server's log has more")
-    return EnvError(f"{code}: {said}; {advice}", code=code, details=details)
+    return EnvError(f"{code}: {message}; {advice}", code=code, details=details)
 
 
-def _problem(entry: dict[str, Any]) -> str:
+def _describe_problem(entry: dict[str, Any]) -> str:
     where = entry.get("loc")
     path = ".".join(map(str, where)) if isinstance(where, list) else "?"
     return f"{path}: {entry.get('msg')}"[:200]
 
 
 def _require_result(kind: Kind, reply: dict[str, Any]) -> None:
-    """Many servers answer a request that failed with a 200, and an error in place of a result."""
-    if _RESULT & _unwrapped(reply)[0].keys():
+    """Raise if the reply holds no result. Many servers send an error with HTTP 200."""
+    if _RESULT_KEYS & _unwrapped(reply)[0].keys():
         return
-    said = reply.get("error") or reply.get("message") or reply.get("detail")
+    message = reply.get("error") or reply.get("message") or reply.get("detail")
     failed = reply.get("status") == "error" or reply.get("success") is False or reply.get("error")
-    if said and failed and (kind == "step" or len(reply) <= 3):
-        raise server_error({"code": "EXECUTION_ERROR", "message": said})
-    if not reply or (kind == "step" and reply.keys().isdisjoint(_OBSERVATIONS)):
+    if message and failed and (kind == "step" or len(reply) <= 3):
+        raise server_error({"code": "EXECUTION_ERROR", "message": message})
+    if not reply or (kind == "step" and reply.keys().isdisjoint(_OBSERVATION_KEYS)):
         raise ProtocolError(
-            f"the reply has no 'observation', 'reward' or 'done' (it has {_keys(reply)}); say "
+            f"the reply has no 'observation', 'reward' or 'done' (it has {_list_keys(reply)}); say "
             f"where they are, with {how_to_state('reward', 'PATH')}"
         )
 
 
 def _unwrapped(reply: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The part that holds the result, and its path."""
-    for name in () if _RESULT & reply.keys() else _WRAPPERS:
-        if type(inner := reply.get(name)) is dict and _RESULT & inner.keys():
+    """Return the object that holds the result, and its path as a prefix."""
+    for name in () if _RESULT_KEYS & reply.keys() else _WRAPPER_KEYS:
+        if type(inner := reply.get(name)) is dict and _RESULT_KEYS & inner.keys():
             return inner, f"{name}."
     return reply, ""
 
 
 def _is_flat(observation_path: str) -> bool:
-    """Whether the reward and done stand among the observation's own fields."""
-    return observation_path in (".", *_WRAPPERS)
+    """Return whether the reward and done are among the observation's own fields."""
+    return observation_path in (".", *_WRAPPER_KEYS)
 
 
-def _numbers_in(parts: dict[str, Any], where: str) -> list[str]:
-    """The paths in a reward's object that could be the reward. They agree, so far."""
+def _reward_candidates(parts: dict[str, Any], where: str) -> list[str]:
+    """Return the paths in a reward object that could be the reward. Raise if they disagree."""
     numbers = [name for name, value in parts.items() if _is_number(value) and "." not in name]
-    named = [n for n in parts if _WHOLE.fullmatch(n) and (n in numbers or parts[n] is None)]
-    if any("total" in name or "score" in name for name in named):  # which may be running ones
-        named += [name for name in numbers if name in _BESIDE_A_TOTAL]
+    named = [n for n in parts if _REWARD_NAME.fullmatch(n) and (n in numbers or parts[n] is None)]
+    if any("total" in name or "score" in name for name in named):  # these may be cumulative
+        named += [name for name in numbers if name in _STEP_REWARD_NAMES]
     choices = {f"{where}.{name}": parts[name] for name in named or numbers}
     if len(set(choices.values())) > 1:
-        raise _unclear(choices)
+        raise _ambiguous_reward(choices)
     if not choices:
         fix = how_to_state("reward", f"{where}.PATH")
-        raise WrongWire(f"the reward has no number, only {_keys(parts)}; choose with {fix}")
+        raise WrongWire(f"the reward has no number, only {_list_keys(parts)}; choose with {fix}")
     return list(choices)
 
 
-def _unclear(rewards: dict[str, Any]) -> WrongWire:
+def _ambiguous_reward(rewards: dict[str, Any]) -> WrongWire:
     shown = {path[:80]: rewards[path] for path in list(rewards)[:6]}
-    seen = ", ".join(f"{path} = {value!r:.30}" for path, value in shown.items())
+    observed = ", ".join(f"{path} = {value!r:.30}" for path, value in shown.items())
     fix = how_to_state("reward", *shown)
-    return WrongWire(f"the reward could be any of {seen}; choose with {fix}")
+    return WrongWire(f"the reward could be any of {observed}; choose with {fix}")
 
 
-def _found(value: Any, path: str, default: Any = None) -> Any:
+def _at_path(value: Any, path: str, default: Any = None) -> Any:
     for key in filter(None, path.split(".")):
         try:
             value = value[int(key) if type(value) is list else key]
@@ -306,5 +335,5 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _keys(fields: dict[str, Any]) -> str:
+def _list_keys(fields: dict[str, Any]) -> str:
     return ", ".join(fields)[:300] or "nothing"

@@ -1,4 +1,4 @@
-"""A server's HTTP requests, from what the user states and what the server says."""
+"""Builds a server's HTTP requests from the user's `Wire` and the server's OpenAPI document."""
 
 import json
 import re
@@ -13,21 +13,24 @@ from ..messages import encode
 from .openapi import Api, Parameter, Route
 from .shape import Wire, how_to_state, nested
 
+# A caution's key is its kind of doubt, followed by what it is about.
 IGNORED_ARGUMENT = "ignored_argument"
 UNKNOWN_FIELDS = f"{IGNORED_ARGUMENT} of the action"
-"""The key of a caution is its kind of doubt, and then what it is about."""
-_UNNAMED = ("stateless", "cookie")
+_SESSIONS_WITHOUT_ID = ("stateless", "cookie")
 
-_SESSION = re.compile(r"(session|env|episode|game)_?(id|token|key)|session|sid")
+_SESSION_NAME = re.compile(r"(session|env|episode|game)_?(id|token|key)|session|sid")
 _USUAL_IDS = ("session_id", "env_id")
-_TASK = re.compile(r"(task|scenario)(_?(id|name|type))?|difficulty")
+_TASK_NAME = re.compile(r"(task|scenario)(_?(id|name|type))?|difficulty")
 _WRAPPERS = ("action", "data", "payload")
-_STOCK = "Execute an action in the environment: "
-_FIRST_RELEASE = "Step endpoint - executes action and returns observation."
+# How OpenEnv's own server describes its /step: since release 0.2, and in 0.1.
+_STOCK_STEP = "Execute an action in the environment: "
+_STOCK_STEP_0_1 = "Step endpoint - executes action and returns observation."
 
 
 @dataclass(frozen=True)
 class Request:
+    """An HTTP request, with a path that is relative to the endpoint's address."""
+
     method: str
     path: str
     body: bytes | None = None
@@ -36,8 +39,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """What an episode's later requests repeat: its task's arguments, and its session's id."""
+class EpisodeKeys:
+    """The values that tie a request to its episode: reset arguments, session id and cookies."""
 
     values: Mapping[str, Any]
     session: tuple[str, Any] | None = None
@@ -45,50 +48,58 @@ class Ticket:
 
 
 class Routes:
+    """One server's reset, step and state routes, and where each value goes in their requests."""
+
     def __init__(self, wire: Wire, api: Api) -> None:
         self._wire, self._api = wire, api
         self.reset = self._route(wire.reset_route, "reset", "POST", "GET")
         self.step = self._route(wire.step_route, "step", "POST")
         stateless = wire.state_route == "none"
         self.state = None if stateless else self._route(wire.state_route, "state", "GET", "POST")
-        self.is_stock = self.step.about.startswith(_STOCK)
+        self.is_stock = self.step.description.startswith(_STOCK_STEP)
         """Whether it is openenv's own server since 0.2, which builds an env for each request."""
-        self._is_first_release = self.step.about.endswith(_FIRST_RELEASE)
+        self._is_release_0_1 = self.step.description.endswith(_STOCK_STEP_0_1)
         self.session = self._find_session()
         self._close = self._find_close()
-        self._own = [each for each in self.step.parameters if self._is_the_actions(each)]
+        self._action_parameters = [
+            each for each in self.step.parameters if self._belongs_to_action(each)
+        ]
         self._wrapper = self._find_wrapper()
         self._key = wire.action_key or (self._wrapper.name if self._wrapper else "action")
-        self._named = self._action_names()
-        self.says_action = bool(self._wrapper or self._own) or self._is_first_release
+        self._action_names = self._find_action_names()
+        self.says_action = bool(self._wrapper or self._action_parameters) or self._is_release_0_1
+        """Whether the server declares the shape of an action."""
         self.says_reset = bool(self.reset.parameters) or self.reset.takes_any
+        """Whether the server declares the arguments of a reset."""
         self.action = wire.action or (
-            "bare" if self._own and not (self._wrapper or wire.action_key) else "wrapped"
+            "bare"
+            if self._action_parameters and not (self._wrapper or wire.action_key)
+            else "wrapped"
         )
 
     @property
-    def names_sessions(self) -> bool:
-        """Whether each reset surely makes an env of its own. An optional id may be ignored."""
+    def has_session_ids(self) -> bool:
+        """Whether each reset surely gets its own env. A server may ignore an optional id."""
         if self._wire.session:
             name = self._wire.session.rpartition(".")[2]
             return name not in ("global", "stateless") and not is_about_the_task(name)
-        return bool(self.session and (self.session.required or self.state_names_the_session))
+        return bool(self.session and (self.session.required or self.state_takes_session_id))
 
     @property
-    def state_names_the_session(self) -> bool:
-        names = map(_plain, self.state.names()) if self.state else ()
-        return self.session is not None and _plain(self.session.name) in list(names)
+    def state_takes_session_id(self) -> bool:
+        names = map(_snake_case, self.state.names()) if self.state else ()
+        return self.session is not None and _snake_case(self.session.name) in list(names)
 
     @property
     def id_names(self) -> list[str]:
         """The fields of a reply that may hold its session's id."""
         if self.session:
-            return [self.session.name, _plain(self.session.name)]
+            return [self.session.name, _snake_case(self.session.name)]
         return [] if self.says_action or self._wire.session else list(_USUAL_IDS)
 
     @property
     def wire(self) -> dict[str, str]:
-        """How requests are written, as the user would state it."""
+        """The way that requests are written, as settings of a `Wire`."""
         shape: dict[str, str] = {"action": self.action}
         if self.action == "wrapped" and self._key != "action":
             shape["action_key"] = self._key
@@ -98,7 +109,8 @@ class Routes:
         return shape
 
     def action_schema(self) -> dict[str, Any] | None:
-        if not self._named:
+        """Return the JSON schema of an action, or `None` if the server declares no fields."""
+        if not self._action_names:
             return None
         if self._wrapper:
             return self._api.standalone(self._wrapper.schema)
@@ -106,76 +118,84 @@ class Routes:
             return self._api.standalone(self.step.body)
         schema = {
             "type": "object",
-            "properties": {each.name: each.schema for each in self._own},
-            "required": [each.name for each in self._own if each.required],
+            "properties": {each.name: each.schema for each in self._action_parameters},
+            "required": [each.name for each in self._action_parameters if each.required],
         }
         return self._api.standalone(schema)
 
-    def reset_request(self, task: dict[str, Any]) -> tuple[Request, Ticket]:
-        """The ticket holds the id that we propose, if the reset takes one."""
+    def reset_request(self, task: dict[str, Any]) -> tuple[Request, EpisodeKeys]:
+        """Build a reset. The keys returned hold a new session id if the client must choose one."""
         route, values, session = self.reset, dict(task), None
-        if self.session and (taken := self._proposal()):
+        if self.session and (taken := self._reset_id_parameter()):
             session = self.session.name, values.setdefault(taken, str(uuid.uuid4()))
         elif self.session and self.session.name in task:
             session = self.session.name, task[self.session.name]
         if "seed" not in route.names() and self._forbids_extras():
-            values.pop("seed", None)  # every job adds one
+            values.pop("seed", None)  # we add one to every task, and the server would refuse it
         if self._wire.reset:
-            route = _only(route, "path", "header")
+            route = _keep_parameters_in(route, "path", "header")
         place = "query" if self._wire.reset == "query" else "body"
-        return _request(route, values, place), Ticket(task, session)
+        return _build_request(route, values, place), EpisodeKeys(task, session)
 
-    def ticket(self, proposed: Ticket, sources: list[Mapping[str, Any]]) -> Ticket:
-        """`sources` are the parts of the reset's reply that may hold an id."""
-        given = {_plain(k): v for each in reversed(sources) for k, v in each.items() if _is_id(v)}
+    def episode_keys(self, proposed: EpisodeKeys, sources: list[Mapping[str, Any]]) -> EpisodeKeys:
+        """Complete the `proposed` keys with the ids in `sources`, the parts of a reset's reply."""
+        given = {
+            _snake_case(k): v for each in reversed(sources) for k, v in each.items() if _is_id(v)
+        }
         names = self.id_names
         if self.session and self.session.required and self.session.place != "body":
-            names += filter(_SESSION.fullmatch, given)
+            names += filter(_SESSION_NAME.fullmatch, given)
         session = proposed.session
-        name = next((each for each in names if _plain(each) in given), None)
+        name = next((each for each in names if _snake_case(each) in given), None)
         if name and not (session and is_about_the_task(name)):
-            session = self.session.name if self.session else name, given[_plain(name)]
+            session = self.session.name if self.session else name, given[_snake_case(name)]
         needed = (
             each.name
             for each in self.step.parameters
             if each.required
-            or (is_about_the_task(each.name) and (self._wrapper or each not in self._own))
+            or (
+                is_about_the_task(each.name)
+                and (self._wrapper or each not in self._action_parameters)
+            )
         )
-        echoed = {name: given[_plain(name)] for name in needed if _plain(name) in given}
-        return Ticket({**echoed, **proposed.values}, session)
+        echoed = {name: given[_snake_case(name)] for name in needed if _snake_case(name) in given}
+        return EpisodeKeys({**echoed, **proposed.values}, session)
 
-    def step_request(self, body: bytes, ticket: Ticket) -> Request:
+    def step_request(self, body: bytes, keys: EpisodeKeys) -> Request:
+        """Build the step for the JSON action in `body`."""
         route, action = self.step, json.loads(body)
         if self.action == "wrapped" and not self._is_wrapped(action):
             action = nested(self._key, action)
         if self.action == "query":
-            route = _only(route, "path", "header")
+            route = _keep_parameters_in(route, "path", "header")
         repeated = {
-            each.name: ticket.values[each.name]
+            each.name: keys.values[each.name]
             for each in self.step.parameters
-            if each.name in ticket.values and self._repeats(each)
+            if each.name in keys.values and self._is_repeated_in_step(each)
         }
         place = "query" if self.action == "query" else "body"
-        return self._signed(route, repeated | action, place, ticket)
+        return self._request_in_session(route, repeated | action, place, keys)
 
-    def lookup(self, route: Route | str, ticket: Ticket) -> Request:
-        """A request about the episode, such as for its state or its grade."""
+    def lookup(self, route: Route | str, keys: EpisodeKeys) -> Request:
+        """Build a request that reads something about the episode, such as its state or grade."""
         if isinstance(route, str):
             path, _, query = route.partition("?")
-            request = self.lookup(self._api.route("GET", path), ticket)
+            request = self.lookup(self._api.route("GET", path), keys)
             return replace(request, query="&".join(filter(None, [request.query, query])))
-        values = {name: ticket.values[name] for name in route.names() if name in ticket.values}
-        return self._signed(route, values, "body", ticket)
+        values = {name: keys.values[name] for name in route.names() if name in keys.values}
+        return self._request_in_session(route, values, "body", keys)
 
-    def close_request(self, ticket: Ticket) -> Request | None:
-        return self.lookup(self._close, ticket) if self._close and ticket.session else None
+    def close_request(self, keys: EpisodeKeys) -> Request | None:
+        return self.lookup(self._close, keys) if self._close and keys.session else None
 
-    def require_task(self, ticket: Ticket, action: bytes) -> None:
-        """Raise `WrongWire` if a step would leave out the task that it takes."""
-        given = next(filter(is_about_the_task, ticket.values), None)
+    def require_task(self, keys: EpisodeKeys, action: bytes) -> None:
+        """Raise `WrongWire` if the step has a task parameter that would not be sent."""
+        given = next(filter(is_about_the_task, keys.values), None)
         for each in self.step.parameters if given and not self._wire.session else ():
-            has_default = each not in self._own or isinstance(each.schema.get("default"), str)
-            is_sent = each.name in ticket.values or each.name in json.loads(action)
+            has_default = each not in self._action_parameters or isinstance(
+                each.schema.get("default"), str
+            )
+            is_sent = each.name in keys.values or each.name in json.loads(action)
             if is_about_the_task(each.name) and has_default and not is_sent:
                 raise WrongWire(
                     f"the step takes {each.name}, so without it the server may play another task "
@@ -183,32 +203,32 @@ class Routes:
                     f"that it is not needed with {how_to_state('session', 'global')}"
                 )
 
-    def knows(self, action: bytes) -> bool:
-        """Whether the server's schema has any of the action's fields, as far as it says."""
+    def fits_declared_action(self, action: bytes) -> bool:
+        """Return false if the server declares an action's fields and this one has none of them."""
         fields = json.loads(action)
         if self._wrapper and self._is_wrapped(fields):
             fields = fields[self._wrapper.name]
-        return not (isinstance(fields, dict) and fields and self._named) or any(
-            name in fields for name in self._named
+        return not (isinstance(fields, dict) and fields and self._action_names) or any(
+            name in fields for name in self._action_names
         )
 
     def is_declared(self, kind: str) -> bool:
         route = {"reset": self.reset, "step": self.step}.get(kind, self.state)
         return route is not None and route.path in self._api.paths
 
-    def takes(self) -> str:
-        return ", ".join(self._named)[:300]
+    def list_action_fields(self) -> str:
+        return ", ".join(self._action_names)[:300]
 
     def cautions(self, task: Mapping[str, Any], *, stateless: bool) -> Iterator[tuple[str, str]]:
-        """The doubts about an episode with these reset arguments, each with its key."""
+        """Yield a key and a warning for each reset argument that the server may ignore."""
         for name in task:
-            if why := self._ignores(name, stateless):
+            if why := self._why_ignored(name, stateless):
                 yield f"{IGNORED_ARGUMENT} {name}", f"the reset's argument {name[:100]!r} {why}"
 
-    def _ignores(self, name: str, stateless: bool) -> str | None:
+    def _why_ignored(self, name: str, stateless: bool) -> str | None:
         if stateless:
             return "never reaches the step, which runs in a new env; use the WebSocket transport"
-        if self._is_first_release:
+        if self._is_release_0_1:
             return "is ignored by OpenEnv 0.1; upgrade the server, or leave it out"
         if self.is_stock or self.reset.takes_any or self._wire.reset:
             return None
@@ -232,30 +252,34 @@ class Routes:
 
     def _find_session(self) -> Parameter | None:
         declared = [each for each in self.step.parameters if each.place != "cookie"]
-        if self._wire.session in _UNNAMED:
+        if self._wire.session in _SESSIONS_WITHOUT_ID:
             return None
         if self._wire.session in (None, "global"):
-            ids = [each for each in declared if _SESSION.fullmatch(_plain(each.name))]
-            if not ids and "id" not in self.reset.names():  # which would make it the task's
+            ids = [each for each in declared if _SESSION_NAME.fullmatch(_snake_case(each.name))]
+            if (
+                not ids and "id" not in self.reset.names()
+            ):  # if the reset takes it, it is the task's id
                 ids = [each for each in declared if (each.name, each.place) == ("id", "path")]
             ids = [each for each in ids if not (self._wire.session and each.place == "body")]
             return min(ids, key=lambda each: not each.required, default=None)
         place, _, name = self._wire.session.rpartition(".")
-        known = (each for each in declared if _plain(each.name) == _plain(name) and not place)
+        known = (
+            each for each in declared if _snake_case(each.name) == _snake_case(name) and not place
+        )
         return next(known, Parameter(name, place or "body", True))
 
     def _find_close(self) -> Route | None:
-        name = _plain(self.session.name) if self.session else ""
+        name = _snake_case(self.session.name) if self.session else ""
         routes = [self._api.find("close", "POST", "DELETE"), self._api.find("sessions?", "DELETE")]
-        return next((r for r in routes if r and name in map(_plain, r.names())), None)
+        return next((r for r in routes if r and name in map(_snake_case, r.names())), None)
 
-    def _proposal(self) -> str | None:
-        """The reset's name for the id, if it must be given one. A default would be everybody's."""
+    def _reset_id_parameter(self) -> str | None:
+        """Return the reset's id parameter if we must fill it in. All clients share a default."""
         assert self.session is not None
         if is_about_the_task(self.session.name):
             return None
         for each in self.reset.parameters:
-            if _plain(each.name) == _plain(self.session.name):
+            if _snake_case(each.name) == _snake_case(self.session.name):
                 return each.name if each.required or each.schema.get("default") else None
         return None if self.says_reset or self._api.is_whole else self.session.name
 
@@ -263,25 +287,29 @@ class Routes:
         variants = self._api.variants(self.reset.body or {})
         return all(each.get("additionalProperties") is False for each in variants)
 
-    def _is_the_actions(self, parameter: Parameter) -> bool:
-        if self.session and _plain(parameter.name) == _plain(self.session.name):
+    def _belongs_to_action(self, parameter: Parameter) -> bool:
+        if self.session and _snake_case(parameter.name) == _snake_case(self.session.name):
             return False
         if parameter.place == "body":
             return True
-        is_the_tasks = is_about_the_task(parameter.name) or parameter.name in self.reset.names()
+        belongs_to_task = is_about_the_task(parameter.name) or parameter.name in self.reset.names()
         in_the_url = parameter.place in ("query", "path") and not self._has_a_body()
-        return in_the_url and not is_the_tasks
+        return in_the_url and not belongs_to_task
 
     def _has_a_body(self) -> bool:
-        """Whether the step's body holds more than the session's id."""
+        """Return whether the step's body holds more than the session's id."""
         if self._api.paths and not self._api.is_whole:
             return True
         session = self.session.name if self.session else None
         return self.step.takes_any or any(name != session for name in self.step.names("body"))
 
     def _find_wrapper(self) -> Parameter | None:
-        """The one field of the body that holds the whole action."""
-        fields = [p for p in self._own if p.place == "body" and not is_about_the_task(p.name)]
+        """Return the field of the step's body that holds the whole action, if there is one."""
+        fields = [
+            p
+            for p in self._action_parameters
+            if p.place == "body" and not is_about_the_task(p.name)
+        ]
         for each in fields if len(fields) == 1 else [p for p in fields if p.name == "action"]:
             variants = self._api.variants(each.schema)
             is_model = any(variant.get("properties") for variant in variants)
@@ -291,55 +319,61 @@ class Routes:
                 return each
         return None
 
-    def _action_names(self) -> list[str]:
+    def _find_action_names(self) -> list[str]:
         if self._wrapper is None:
-            return list(dict.fromkeys(each.name for each in self._own))
+            return list(dict.fromkeys(each.name for each in self._action_parameters))
         fields = (each.get("properties") for each in self._api.variants(self._wrapper.schema))
         return [name for each in fields if isinstance(each, dict) for name in each]
 
     def _is_wrapped(self, action: dict[str, Any]) -> bool:
-        """Whether the action is a whole body already, as an env's own examples often show it."""
+        """Return whether the action is already a whole body, as an env's examples often show."""
         wrapper = self._wrapper
         if (
             wrapper is None
             or wrapper.name != self._key
             or self.is_stock
-            or self._key in self._named
+            or self._key in self._action_names
         ):
             return False
-        strangers = action.keys() - set(self.step.names())
+        undeclared = action.keys() - set(self.step.names())
         if wrapper.name not in action or (
-            strangers & set(self._named) if self._named else strangers
+            undeclared & set(self._action_names) if self._action_names else undeclared
         ):
             return False
         kinds = {str(each.get("type")) for each in self._api.variants(wrapper.schema)}
         return isinstance(action[wrapper.name], dict) or kinds != {"object"}
 
-    def _repeats(self, parameter: Parameter) -> bool:
-        """Whether a step repeats the task's value. An action's field may only share its name."""
-        if parameter not in self._own:
+    def _is_repeated_in_step(self, parameter: Parameter) -> bool:
+        """Return whether a step repeats this reset argument, and does not just share its name."""
+        if parameter not in self._action_parameters:
             return True
         needs_one = parameter.required or parameter.schema.get("default") is not None
         return is_about_the_task(parameter.name) and bool(needs_one or self._wrapper)
 
-    def _signed(self, route: Route, values: dict[str, Any], place: str, ticket: Ticket) -> Request:
-        if ticket.session:
-            name, value = ticket.session
-            declared = [each for each in route.names() if _plain(each) == _plain(name)]
+    def _request_in_session(
+        self, route: Route, values: dict[str, Any], place: str, keys: EpisodeKeys
+    ) -> Request:
+        """Build a request that carries the episode's session id and cookies."""
+        if keys.session:
+            name, value = keys.session
+            declared = [each for each in route.names() if _snake_case(each) == _snake_case(name)]
             if not declared and self.session and self.session.place in ("query", "header"):
                 route = replace(route, parameters=(*route.parameters, self.session))
-            ours = dict.fromkeys(declared or [name], value)
-            values = ours | values if is_about_the_task(name) else values | ours
-        cookies = "; ".join(f"{name}={value}" for name, value in ticket.cookies.items())
-        return _request(route, values, place, cookies)
+            session_values = dict.fromkeys(declared or [name], value)
+            values = session_values | values if is_about_the_task(name) else values | session_values
+        cookies = "; ".join(f"{name}={value}" for name, value in keys.cookies.items())
+        return _build_request(route, values, place, cookies)
 
 
 def is_about_the_task(name: str) -> bool:
-    return bool(_TASK.fullmatch(name))
+    """Return whether a parameter is named like one that selects a task, such as `task_id`."""
+    return bool(_TASK_NAME.fullmatch(name))
 
 
-def _request(route: Route, values: dict[str, Any], default: str, cookies: str = "") -> Request:
-    """Each value goes where the route declares it, or else to the `default` place."""
+def _build_request(
+    route: Route, values: dict[str, Any], default: str, cookies: str = ""
+) -> Request:
+    """Build a request with each value where the route declares it, or else in `default`."""
     places: dict[str, dict[str, Any]] = {"path": {}, "query": {}, "header": {}, "body": {}}
     has_body = route.method not in ("GET", "DELETE")
     for name, value in values.items():
@@ -352,7 +386,7 @@ def _request(route: Route, values: dict[str, Any], default: str, cookies: str = 
         raise WrongWire(
             f"{route.path} needs a value for {name}; give it among the reset's arguments"
         )
-    path = re.sub(r"\{(\w+)\}", lambda match: _segment(places["path"][match[1]]), route.path)
+    path = re.sub(r"\{(\w+)\}", lambda match: _path_segment(places["path"][match[1]]), route.path)
     pairs = [
         (name, _text(each))
         for name, value in places["query"].items()
@@ -367,7 +401,7 @@ def _request(route: Route, values: dict[str, Any], default: str, cookies: str = 
     return Request(route.method, path, body, urlencode(pairs, errors="replace"), headers)
 
 
-def _only(route: Route, *places: str) -> Route:
+def _keep_parameters_in(route: Route, *places: str) -> Route:
     return replace(route, parameters=tuple(p for p in route.parameters if p.place in places))
 
 
@@ -375,14 +409,14 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _segment(value: Any) -> str:
+def _path_segment(value: Any) -> str:
     if not (text := _text(value)).strip("."):
         raise UsageError(f"{text!r} cannot be part of a path; give another value")
     return quote(text, safe="", errors="replace")
 
 
-def _plain(name: str) -> str:
-    """`X-Session-Id` and `sessionId` are `session_id`."""
+def _snake_case(name: str) -> str:
+    """Normalise a name, so that `X-Session-Id` and `sessionId` both become `session_id`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:100]).lower().removeprefix("x_")
 
 

@@ -1,4 +1,4 @@
-"""The description of a server's shape."""
+"""`Wire`: the settings that describe the requests and replies of a non-standard server."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from ..errors import UsageError
 
 _PATH = r"\.|[^.]+(\.[^.]+)*", "a dotted path in the reply, such as info.reward"
 _ROUTE = r"((GET|POST|PUT|DELETE) )?(/[\w{}-][\w{}.-]*)+/?", "a path, such as /api/step"
+# For each setting, the pattern that it must match and the advice if it does not.
 _FORMS = {
     "action": ("bare|wrapped|query", "bare, wrapped or query"),
     "action_key": (r"[\w-]+(\.[\w-]+)*", "the key that the action goes under"),
@@ -37,29 +38,34 @@ _FORMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Wire:
-    """The shape of a server written by hand. What is left out is read from the server.
+    """Describes the messages of a server that does not use OpenEnv's standard format.
+
+    Every setting is optional. What is left out is learned from the server at first contact.
 
     Args:
-        action: `"bare"` as the whole message, `"wrapped"` under a key, or in the `"query"`.
-        action_key: That key. By default `action` over HTTP, and `data` over WebSocket.
-        reset: Where the reset's arguments go: `"body"`, `"query"`, or `"bare"` in a flat frame.
-        session: `"global"` for one env, `"stateless"`, `"cookie"`, or the name of the id that goes
-            with each step, as `"env_id"`, `"query.env_id"` or `"header.X-Session"`.
-        observation: A dotted path in the reply, or `"."` for all of it.
-        reset_observation: Likewise, in a reset's reply, if that differs from a step's.
-        reward: Likewise.
-        done: Likewise, or several with commas between, of which any ends the episode.
-        truncated: Likewise, for a flag that says that the env cut the episode short.
-        info: Likewise. Its keys join the step's `metadata`.
-        reset_route: A path, such as `"/api/reset"` or `"GET /reset/{task}"`.
-        step_route: Likewise.
-        state_route: Likewise, or `"none"` if the server must not be asked for its state.
+        action: How an action is sent: `"bare"` as the whole message, `"wrapped"` under a key, or in
+            the `"query"` string.
+        action_key: The key of a wrapped action. By default `action` over HTTP, and `data` over
+            WebSocket.
+        reset: Where a reset's arguments go: `"body"`, `"query"`, or `"bare"` in a flat frame.
+        session: How episodes are kept apart: `"global"` for one env, `"stateless"`, `"cookie"`, or
+            the name of the id that goes with each step, as `"env_id"`, `"query.env_id"` or
+            `"header.X-Session"`.
+        observation: The observation's dotted path in a reply, or `"."` for the whole reply.
+        reset_observation: The observation's path in a reset's reply, if it differs from a step's.
+        reward: The path of the reward.
+        done: The path of the flag that ends an episode, or several with commas between.
+        truncated: The path of a flag that says that the env cut the episode short.
+        info: The path of an object whose keys are added to the step's `metadata`.
+        reset_route: The route of a reset, such as `"/api/reset"` or `"GET /reset/{task}"`.
+        step_route: The route of a step.
+        state_route: The route of the state, or `"none"` if the server must not be asked for it.
         label: The key that names a WebSocket frame's kind. By default `type`.
         counter: The field that counts an episode's steps, as `"observation.turn"`, or `"none"`.
-        watch: `"off"` stops reading ids and step counts for signs of a restart.
+        watch: `"off"` stops checking ids and step counts for signs of a restart.
 
     Raises:
-        UsageError: A value is not of its form.
+        UsageError: A value has the wrong form, or `action_key` is given for an unwrapped action.
     """
 
     action: Literal["bare", "wrapped", "query"] | None = None
@@ -95,11 +101,12 @@ WireLike = Wire | Mapping[str, str] | None
 
 
 def stated(wire: Wire) -> dict[str, Any]:
+    """Return the settings of `wire` that are not `None`."""
     return {key: value for key, value in asdict(wire).items() if value is not None}
 
 
 def as_wire(*layers: WireLike) -> Wire:
-    """Each layer overrides those before it."""
+    """Merge `Wire`s or dicts, later ones overriding. Raise `UsageError` for a bad setting."""
     wire = Wire()
     for layer in layers:
         keys = stated(layer) if isinstance(layer, Wire) else {} if layer is None else layer
@@ -113,11 +120,12 @@ def as_wire(*layers: WireLike) -> Wire:
 
 
 def how_to_state(key: str, *values: str) -> str:
-    """For a message: the flag for each choice, and where else the setting can be given."""
+    """Return the text that tells a user how to set a wire's `key` to one of `values`."""
     flags = " or ".join(f"--wire {key}={value}" for value in values)
     return f"{flags} (wire in a sweep file, or wire=Wire({key}=...))"
 
 
 def nested(path: str, value: Any) -> dict[str, Any]:
+    """Return `value` inside one dict for each key of the dotted `path`."""
     key, _, rest = path.partition(".")
     return {key: nested(rest, value) if rest else value}
