@@ -16,7 +16,7 @@ from rollout_transports.errors import (
     WrongWire,
 )
 
-from ..pool.recovery import has_no_cause
+from ..pool.recovery import is_unexplained_timeout
 
 # An error gets the code of the first class that it is an instance of.
 _CODES: dict[type, str] = {
@@ -38,7 +38,7 @@ def frame_for(error: RolloutError) -> Frame:
         data = {"message": error.message, "code": error.code} | error.details
         return {"type": "error", "data": data}
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-    if has_no_cause(error):  # a silent network is not the step's fault
+    if is_unexplained_timeout(error):  # a silent network is not the step's fault
         code = hosting.EPISODE_LOST
     if isinstance(error, EpisodeLost):
         where = {"step": error.step, "field": error.field, "restartable": error.restartable}

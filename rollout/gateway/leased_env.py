@@ -131,7 +131,7 @@ class LeasedEnv:
                     await self._lose(error)
                 raise
         if "error" in reply:
-            reply["error"] = redact_json(slot.host.connector.endpoint, reply["error"])
+            reply["error"] = redact_json(slot.server.connector.endpoint, reply["error"])
         return dict(reply)
 
     async def yield_slot(self) -> None:
@@ -171,7 +171,7 @@ class LeasedEnv:
         for _ in range(_MAX_TRIES):
             session = await self._acquire()
             if slot := self._slot:
-                await slot.host.isolation.over()
+                await slot.server.isolation.over()
                 if not slot.link.error:
                     return slot
             try:

@@ -34,7 +34,7 @@ from rollout_transports.messages import Kind, StepResult, encode
 from .context import PoolContext
 from .journal import Journal
 from .lease import Lease
-from .recovery import Recovery, has_no_cause
+from .recovery import Recovery, is_unexplained_timeout
 
 _PENDING = object()
 # During a long step or our own stall no keep-awake is sent, so the server may have closed the env.
@@ -174,7 +174,7 @@ class Channel:
         if self._notify is None:
             return  # the link is reporting an interruption of ours
         if isinstance(outcome, RolloutError) and (
-            type(outcome) is LinkLost or (self.lease.is_scored and has_no_cause(outcome))
+            type(outcome) is LinkLost or (self.lease.is_scored and is_unexplained_timeout(outcome))
         ):
             self._recover(outcome)
             return

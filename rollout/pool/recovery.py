@@ -37,7 +37,7 @@ _SHUTDOWN_CODES = (1001, 1012)
 _SIMILAR_DROPS = 3  # this many drops after an equally long silence are not chance
 
 
-def has_no_cause(outcome: object) -> bool:
+def is_unexplained_timeout(outcome: object) -> bool:
     """Return whether it is a timeout that the network, another session or our stall may explain."""
     return isinstance(outcome, StepTimeout) and bool(marks_of(outcome))
 
@@ -112,7 +112,9 @@ class Recovery:
                 return outcome, raw
             if not sent:
                 raise LinkLost(outcome.message, endpoint=outcome.endpoint)
-            if isinstance(outcome, LinkLost) or (self._lease.is_scored and has_no_cause(outcome)):
+            if isinstance(outcome, LinkLost) or (
+                self._lease.is_scored and is_unexplained_timeout(outcome)
+            ):
                 raise await self._note_failure(outcome, monotonic() - began, alone=self._suspect)
         return outcome, raw
 
@@ -197,7 +199,7 @@ class Recovery:
             outcome, raw = await link.exchange(kind, body)
             if not isinstance(outcome, StepResult | EnvError):
                 assert isinstance(outcome, RolloutError)
-                raise LinkLost(outcome.message) if has_no_cause(outcome) else outcome
+                raise LinkLost(outcome.message) if is_unexplained_timeout(outcome) else outcome
             self._deadline = monotonic() + left
             if field := self._journal.difference(index, outcome, raw):
                 raise self._lost_error(

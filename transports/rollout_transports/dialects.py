@@ -94,17 +94,10 @@ class Dialect:
 
     def recognises(self, first: Any) -> bool:
         """Return whether this first observation proves that a server speaks this dialect."""
-        return self._recognises(first)
-
-    def _recognises(self, first: Any) -> bool:
         return False
 
     def for_http(self) -> "Dialect":
         """Return the dialect to use if the server turns out to have no WebSocket."""
-        return self._for_http
-
-    @cached_property
-    def _for_http(self) -> "Dialect":
         return HttpBodies(self.wire) if type(self) in (Dialect, StatedFrames) else self
 
     def guessing_actions(self) -> "Dialect":
@@ -202,22 +195,6 @@ class HttpBodies(Dialect):
         return as_object(kind, reply) if kind == "state" else self._reader.read(kind, reply)
 
 
-def has_standard_frames(dialect: Dialect) -> bool:
-    return dialect.is_standard
-
-
-def assuming(dialect: Dialect) -> Dialect:
-    return dialect.guessing_actions()
-
-
-def has_own_frames(dialect: Dialect) -> bool:
-    return dialect.saw_custom_frames
-
-
-def wire_so_far(dialect: Dialect) -> dict[str, str]:
-    return dialect.known_wire
-
-
 def unknown_action(why: str) -> WrongWire:
     """Return the error for a server whose shape of action is neither declared nor stated."""
     return WrongWire(
@@ -225,7 +202,3 @@ def unknown_action(why: str) -> WrongWire:
         f"one of the wrong shape. State it with {how_to_state('action', 'bare', 'wrapped')}; "
         "`rollout check URL --action JSON` tries each shape, and prints the flags"
     )
-
-
-def recognises(dialect: Dialect, first: Any) -> bool:
-    return dialect.recognises(first)
