@@ -27,7 +27,7 @@ from ..store.format import Row
 from ..store.rows import to_episode, to_row
 from . import shares
 from .actors import MAX_TRIES, ActorDied, Actors, Service, repeated_death_error
-from .far_sessions import Call, RemoteRunner, play_remotely
+from .remote_sessions import Call, RemoteRunner, play_remotely
 from .worker import portable
 
 _Play = Callable[[Call], Awaitable[Episode]]

@@ -11,8 +11,8 @@ from rollout_transports.host_connector import HostLink, is_kept
 from rollout_transports.messages import StepResult, encode
 from rollout_transports.websocket import WebSocketLink
 
-from ..pool.hosts import Slot
 from ..pool.pool import Pool
+from ..pool.servers import Slot
 from ..pool.session import Session
 
 E = TypeVar("E", bound=BaseException)

@@ -6,8 +6,8 @@ from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.link import Link
 
 from .env_settings import EnvSettings
-from .hosts import Slot
 from .lease_queue import LeaseQueue
+from .servers import Slot
 
 
 class Lease:

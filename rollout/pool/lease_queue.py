@@ -23,7 +23,7 @@ from rollout_transports.errors import (
 )
 
 from .context import PoolContext
-from .hosts import Slot
+from .servers import Slot
 from .settings import backoff_of
 from .supply import SlotSupply
 

@@ -10,9 +10,9 @@ from rollout_transports.keep_awake import keep_awake
 
 from .channel import Channel
 from .context import PoolContext
-from .hosts import Slot
 from .lease import Lease
 from .lease_queue import LeaseQueue
+from .servers import Slot
 from .settings import ask_patiently
 
 

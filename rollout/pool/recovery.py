@@ -27,9 +27,9 @@ from rollout_transports.link import Answer, Link
 from rollout_transports.messages import Kind, StepResult
 
 from .context import PoolContext
-from .hosts import Server
 from .journal import Journal, calls_tools, differences
 from .lease import Lease
+from .servers import Server
 from .settings import backoff_of
 
 _MAX_DROPS = 5

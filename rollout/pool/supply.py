@@ -25,7 +25,7 @@ from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
 
 from .context import PoolContext
-from .hosts import Server, Slot
+from .servers import Server, Slot
 from .settings import backoff_of, gave_up
 
 

@@ -15,7 +15,7 @@ from .errors import EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .failures import WITHOUT_WEBSOCKET
 from .handshake import Upgraded, upgrade
 from .http_link import HttpLink
-from .http_server import ONE_ENV, HttpPeer, describe_peer, has_stock_routes
+from .http_peer import ONE_ENV, HttpPeer, describe_peer, has_stock_routes
 from .link import Answer, Link, LinkSettings
 from .messages import decode
 from .websocket import WebSocketLink

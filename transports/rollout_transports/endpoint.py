@@ -15,7 +15,7 @@ from pydantic import SecretStr
 from .address import Address, space_id
 from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
 from .errors import UsageError
-from .life import Lifecycle
+from .lifecycle import Lifecycle
 from .redaction import redacted, remember, remembered
 
 _LAUNCHED = re.compile(r"builtin:|docker:(?!\d+(/|$))")  # docker:8000 is a host and a port

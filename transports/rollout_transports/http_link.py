@@ -23,7 +23,7 @@ from .errors import (
     UsageError,
     WrongWire,
 )
-from .http_server import ONE_ENV, HttpPeer
+from .http_peer import ONE_ENV, HttpPeer
 from .link import Link
 from .messages import Kind, Reply, Response, StepResult, decode
 from .wire.replies import server_error

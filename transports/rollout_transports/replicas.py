@@ -18,7 +18,7 @@ from .errors import ConnectFailed, LinkLost, RolloutError, describe
 from .events import StartupWait, log
 from .http_client import HttpClient
 from .launchers import Launcher
-from .life import Lifecycle
+from .lifecycle import Lifecycle
 from .link import LinkSettings
 from .output import TAIL_LINES, Output
 
