@@ -22,7 +22,7 @@ class Lender:
     def __init__(self, context: PoolContext, queue: LeaseQueue) -> None:
         self.context = context
         self.queue = queue
-        self.servers = queue.supply.servers
+        self.servers = self.hosts = queue.supply.servers
         self._channels: set[Channel] = set()
         self._numbers = itertools.count(1)
         for server in self.servers if context.settings.is_standard else ():
