@@ -56,7 +56,7 @@ class Source(TrainingEnv):
             from ..runs.splits import list_split  # late, since it loads aiohttp
 
             split, settings = Split(given.split, given.episodes), self.pool.context.settings
-            endpoint = self.pool.lender.hosts[0].connector.endpoint
+            endpoint = self.pool.lender.servers[0].connector.endpoint
             tasks = await list_split(split, endpoint, settings, self.name or settings.label)
             self.tasks = TaskStream(iter_tasks(given.replace(split=None, tasks=tasks)), self._size)
 
