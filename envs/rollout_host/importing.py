@@ -41,13 +41,14 @@ class ImportedEnv:
         replace_anyio_threads()
         secret_variables.watch(os.environ.pop(hosting.WITHHELD, "").split())
         if settings.import_each:
-            disk.locate(settings.spec)  # which makes the copy that each process starts from
+            disk.mark_imported()
             problem = run_in_fork(self._try_import, disk.release)
             if problem != "":
                 raise UsageError(problem or f"importing {settings.spec} crashes")
         else:
             obstacles = ForkObstacles()
             self._factory = self.factory()
+            disk.mark_imported()
             if held := obstacles.after_import() or disk.fork_obstacle():
                 raise UsageError(
                     f"importing {settings.spec} leaves {held}, which each session needs its own "

@@ -33,7 +33,7 @@ def host(spec=str(FOLDER), **settings):
     cleaner = CleanupProcess(disk.scratch)
     located = disk.locate(spec)
     loaded = None if settings.get("import_each") else load(located)
-    disk.mark_start()
+    disk.mark_imported()
     return loaded
 
 def episode(play, clone=False):
@@ -639,3 +639,29 @@ def test_a_hosts_episodes_use_copies_again(open_path):
     """
     python = machines.python(machines.DENIED, open_path)
     subprocess.run([*python, "-c", textwrap.dedent(program)], cwd=open_path, check=True, timeout=60)
+
+
+def test_an_unnoticed_change_in_the_masters_copy_stops_the_next_episode(open_path):
+    (open_path / "env.py").write_text(
+        textwrap.dedent("""
+        import ctypes, os, random
+        class Env:
+            def __init__(self):
+                random.random()  # so that each episode is a fork of the master
+            def reset(self):
+                return {}
+            def step(self, action: str):  # it writes no bytes, so its own check is skipped
+                ctypes.CDLL(None).mkdir(os.fsencode(__file__ + ".made"), 0o755)
+                return {}, 0, True
+        """)
+    )
+    program = """
+    import rollout
+    with rollout.SyncPool("local:env:Env", size=1) as pool, pool.session() as env:
+        env.reset()
+        env.step({"action": "x"})
+        env.reset()
+    """
+    command = [*machines.python(machines.DENIED, open_path), "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, cwd=open_path, capture_output=True, text=True, timeout=60)
+    assert "env.py.made" in done.stderr and "--import-each" in done.stderr, done.stderr

@@ -583,6 +583,7 @@ def inherited_mount(top):
     def host():
         disk = open_disk(HostSettings(spec=os.getcwd()))
         assert disk.kind == ("copies" if os.geteuid() else "overlay")
+        disk.mark_imported()
         disk.add_layer()
         assert tree() == {"mounted": None, "mounted/data": "1"}
         write({"mounted/data": "2"})

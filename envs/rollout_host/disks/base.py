@@ -41,6 +41,9 @@ class Disk(ABC):
         """Return the spec by which this process finds its own copy of the env."""
         return spec
 
+    def mark_imported(self) -> None:  # noqa: B027  # no fork can reach the master's overlay
+        """In the master, before any fork, record the files that all processes start from."""
+
     @abstractmethod
     def add_layer(self, *, is_trial: bool = False) -> None:
         """Start from the parent's files, which the parent will never change again.

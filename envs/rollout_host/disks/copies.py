@@ -114,15 +114,18 @@ class CopiesDisk(Disk):
         path = _rebase(self._spec_path, self._folder, f"{self._copy}/{self._folder_in_copy}")
         return f"{path}:{name}" if name else path
 
+    def mark_imported(self) -> None:
+        self.locate(self._settings.spec)
+        self.mark_start()
+        self._base_listing = self._at_start
+
     def add_layer(self, *, is_trial: bool = False) -> None:
         self.copy_layer()
         self._at_start = self._as_copied
         self._guard.begin_episode()
 
     def copy_layer(self) -> None:
-        self.locate(self._settings.spec)
         parent, now = self._copy, _list(self._copy)
-        self._base_listing = self._base_listing or now
         self._check_base(now if parent == self._base else _list(self._base))
         copy = f"{self._scratch}/{os.getpid()}"
         self._originals = {
@@ -179,11 +182,8 @@ class CopiesDisk(Disk):
         return with_unique_names([*found, *((path[1:], Path(path)) for path in claimed)])
 
     def mark_start(self) -> None:
-        self.locate(self._settings.spec)
         self._at_start = _list(self._copy)
         wait_for_clock_tick(self._at_start)
-        if self._copy == self._base:
-            self._base_listing = self._at_start
 
     def mark_reusable(self) -> None:
         # Outside Linux, a subprocess may have escaped being killed.
