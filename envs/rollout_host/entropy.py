@@ -29,7 +29,6 @@ class EntropyRecorder:
         self._to_replay = io.BytesIO(self._recorded)
 
     def stop(self) -> None:
-        """Stop recording and replaying."""
         self._recorded, self._to_replay = None, io.BytesIO()
 
     def recording(self) -> str | None:

@@ -69,7 +69,8 @@ class Generators:
         self._fixed_states: dict[Any, bytes] = {}  # as they were before the reset
         self._draws: Draws | None = None
         self._start_seed: Any = None
-        self._seeds_checksum = 0
+        self.seeds_checksum = 0
+        """A checksum of the seeds that the env has given since `begin`."""
         self._seed_source: random.Random | None = None  # derives seeds from the start seed
         self._needs_reseed = False  # whether another episode may have the same states
         self._was_reset = self._is_cloning = self._is_new_fork = False
@@ -98,13 +99,9 @@ class Generators:
     def begin(self, seed: Any = None, recording: str | None = None) -> None:
         """Start an episode's process, with a seed for its constructor or a recording to replay."""
         self._restore_after_fork()
-        self._start_seed, self._seeds_checksum = seed, 0
+        self._start_seed, self.seeds_checksum = seed, 0
         self.entropy.start(recording)
         auditor().clear()
-
-    def seeds_digest(self) -> str:
-        """Return a digest of the seeds that the env has given since `begin`."""
-        return str(self._seeds_checksum)
 
     def reseed(self) -> None:
         """Seed each generator that is not fixed, from `begin`'s seed if there was one."""
@@ -114,12 +111,12 @@ class Generators:
         self._seed_source = None if seed is None else _untracked_generator(f"start {seed!a}")
         _reseed_sqlite()
         seeds = _untracked_generator(self._new_seed())
-        for each in self._select(is_fixed=False):
+        for each in self.select(fixed=False):
             self._seed_quietly(each, seeds.getrandbits(64))
         if draws := self._draws:
             draws.from_generator = draws.from_clock = False
             draws.from_system.clear()
-            draws.states = {each: state_of(each) for each in self._select(is_fixed=False)}
+            draws.states = {each: state_of(each) for each in self.select(fixed=False)}
 
     def before_reset(self, seed: Any) -> None:
         """Seed the generators that are not fixed from a reset's seed, or afresh if it has none."""
@@ -128,13 +125,13 @@ class Generators:
         if seed is not None:
             number = seed if type(seed) is int else zlib.crc32(ascii(seed).encode())
             seeds = _untracked_generator(f"reset {number}")
-            for each in self._select(is_fixed=False):
+            for each in self.select(fixed=False):
                 is_global = each in self._global_seeders
                 self._seed_quietly(each, number if is_global else seeds.getrandbits(64))
             self._needs_reseed = True
         elif self._needs_reseed:
             self.reseed()
-        self._fixed_states = {each: state_of(each) for each in self.fixed()}
+        self._fixed_states = {each: state_of(each) for each in self.select(fixed=True)}
 
     def after_reset(self, task_number: int | None) -> None:
         """Reseed by the task's number each fixed generator that the reset did not use.
@@ -146,9 +143,10 @@ class Generators:
             if task_number != 0 and state == state_of(each):
                 self._seed_quietly(each, zlib.crc32(state, task_number or self._new_seed() % 2**32))
 
-    def fixed(self) -> list[Any]:
-        """Return the generators that the import or the constructor gave a constant seed."""
-        return self._select(is_fixed=True)
+    def select(self, *, fixed: bool) -> list[Any]:
+        """Return the generators that have a fixed seed, or else those that do not."""
+        known = *self._python_is_fixed.items(), *self._other_is_fixed.items()
+        return [generator for generator, is_fixed in known if is_fixed == fixed]
 
     @contextmanager
     def cloning(self) -> Iterator[None]:
@@ -175,10 +173,6 @@ class Generators:
             _plain_setstate(_GLOBAL, self._state_before_fork)
         self._is_new_fork = False
 
-    def _select(self, *, is_fixed: bool) -> list[Any]:
-        known = *self._python_is_fixed.items(), *self._other_is_fixed.items()
-        return [generator for generator, fixed in known if fixed == is_fixed]
-
     def _new_seed(self) -> int:
         if self._seed_source:
             return self._seed_source.getrandbits(_NUMPY_SEED_BITS)
@@ -198,7 +192,7 @@ class Generators:
         """Record that the env seeds a generator in the block. After a reset, none is registered."""
         self._fixed_states.pop(generator, None)
         text = ascii(isinstance(seed, Real | str) and seed)
-        self._seeds_checksum = zlib.crc32(text.encode(), self._seeds_checksum)
+        self.seeds_checksum = zlib.crc32(text.encode(), self.seeds_checksum)
         if self._draws:
             self._draws.check(generator)
         yield

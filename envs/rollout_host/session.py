@@ -271,7 +271,7 @@ class Session:
         if entropy is None:
             risk = risk or "draw other random numbers"
         data = {"refused": obstacle, "risk": risk, "entropy": entropy}
-        data["seeds"] = entropy and generators.seeds_digest()
+        data["seeds"] = entropy and str(generators.seeds_checksum)
         frame = {"type": "fork", "data": data | {"files": archive.digests(self._imported.disk)}}
         return json.dumps(frame).encode()  # `dump` refuses a file name that is not Unicode
 

@@ -573,7 +573,7 @@ TWO_EPISODES = """
 import logging
 from rollout_host.disks.conflicts import ConflictDetector
 cleaner, path = CleanupProcess(None), ROOT / {name!r}
-detector = ConflictDetector(lambda path: False, [str(ROOT / "shared")])
+detector = ConflictDetector(lambda path: path == str(ROOT / "shared"))
 sqlite3.connect(ROOT / "db").executescript("pragma journal_mode=wal; create table t (x)").close()
 def use():
     {use}

@@ -7,7 +7,7 @@ import re
 import stat
 import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -45,10 +45,11 @@ class ConflictDetector(FileListener):
     """Counts each use of a real file in memory that all episodes share, to find those in conflict.
 
     Make it in the master, before the env is imported. It listens for the life of the process.
+    `may_write` says whether a real path is private, or is one that the user has shared.
     """
 
-    def __init__(self, is_private: Callable[[str], bool], shared: Sequence[str]) -> None:
-        self._is_private, self._shared = is_private, (*shared, "/proc", "/sys")
+    def __init__(self, may_write: Callable[[str], bool]) -> None:
+        self._may_write = may_write
         self._counters = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("q")
         self._uses: dict[str, _FileUse] = {}
         self.env_package = ""
@@ -114,7 +115,7 @@ class ConflictDetector(FileListener):
 
     def _is_safe_to_write(self, path: str) -> bool:
         is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
-        return is_device or is_under(path, *self._shared) or self._is_private(path)
+        return is_device or is_under(path, "/proc", "/sys") or self._may_write(path)
 
     def _count_use(self, path: str, *, appends: bool) -> None:
         if self._is_safe_to_write(path) or CACHE_LOG_OR_LOCK.search(path):

@@ -12,6 +12,7 @@ All the copies are in one scratch folder:
 """
 
 import errno
+import heapq
 import marshal
 import os
 import stat
@@ -23,7 +24,6 @@ from contextlib import suppress
 from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
@@ -32,33 +32,15 @@ from ..cleanup import remove
 from ..loading import split_spec
 from ..settings import HostSettings
 from .archive import with_unique_names
-from .base import DEFAULT_MAX_DISK, MB, Disk, DiskFull, SharedFile, env_folders, temporary_folders
+from .base import DEFAULT_MAX_DISK, MB, Disk, DiskFull, SharedFile, env_folders
 from .conflicts import CACHE_LOG_OR_LOCK
 from .copying import copy_listed
 from .fixed_paths import MADE_BY_READERS, FixedPathGuard
 from .open_files import OpenFiles, descriptors
-from .paths import (
-    INODE,
-    MODE,
-    SIZE,
-    Listing,
-    differences,
-    is_under,
-    stamp,
-    wait_for_clock_tick,
-    walk,
-)
+from .paths import INODE, MODE, SIZE, Listing, differences, is_under, stamp, wait_for_tick, walk
 
-
-class _CopyLimit(NamedTuple):
-    """The size past which a folder's contents are linked, and not copied."""
-
-    entries: int
-    bytes: int
-
-
-_ENV_FOLDER_LIMIT = _CopyLimit(50_000, 500 * MB)
-_WORKING_DIRECTORY_LIMIT = _CopyLimit(2_000, 20 * MB)
+# The entries and the bytes past which a folder's contents are linked, and not copied.
+_ENV_FOLDER_LIMITS, _CWD_LIMITS = (50_000, 500 * MB), (2_000, 20 * MB)
 _MAX_SIBLINGS = 500
 _MIN_FREE_BYTES = MB
 _SCAN_TIME_SHARE = 0.02  # of an episode's time, to look for a C library's writes to `base`
@@ -73,7 +55,7 @@ class CopiesDisk(Disk):
     def __init__(self, settings: HostSettings) -> None:
         super().__init__(settings)
         self._settings = settings
-        self._folder, script_folder = env_folders(settings.spec)
+        self._folder, _ = env_folders(settings.spec)
         try:
             self.scratch = self._scratch = Path(tempfile.mkdtemp(prefix="rollout-")).resolve()
         except OSError as error:
@@ -89,17 +71,9 @@ class CopiesDisk(Disk):
         self._at_start: Listing = {}  # this process's copy, at the start of its episode
         self._env_knows_copy_path = False
         self._next_scan, self._last_free_bytes = 0.0, 0
-        temporary, folders = list(temporary_folders(str(self._scratch.parent))), [self._folder]
-        if script_folder and not (is_under(script_folder, *folders) or script_folder in temporary):
-            folders.append(script_folder)
+        master_copy = f"{self._base}/{self._folder_in_copy}"
         self._guard = FixedPathGuard(
-            self.is_private,
-            self._shared,
-            temporary=temporary,
-            env_folders=folders,
-            scratch=str(self._scratch),
-            master_copy=f"{self._base}/{self._folder_in_copy}",
-            on_read=self._check_read,
+            self.may_write, settings.spec, str(self._scratch), master_copy, self._check_read
         )
         self._open_files = OpenFiles()  # after the guard, whose counters must stay shared
 
@@ -108,7 +82,8 @@ class CopiesDisk(Disk):
         if self._copy == self._base and not os.path.isdir(self._base):
             self._guard.env_package = where.partition(".")[0]
             self._spec_path = str(Path(where).expanduser().resolve())
-            self._make_base(_WORKING_DIRECTORY_LIMIT if name else _ENV_FOLDER_LIMIT)
+            self._max_entries, self._max_bytes = _CWD_LIMITS if name else _ENV_FOLDER_LIMITS
+            self._make_base()
         if name and not where.endswith(".py"):
             return spec
         path = _rebase(self._spec_path, self._folder, f"{self._copy}/{self._folder_in_copy}")
@@ -183,7 +158,7 @@ class CopiesDisk(Disk):
 
     def mark_start(self) -> None:
         self._at_start = _list(self._copy)
-        wait_for_clock_tick(self._at_start)
+        wait_for_tick(self._at_start)
 
     def mark_reusable(self) -> None:
         # Outside Linux, a subprocess may have escaped being killed.
@@ -203,7 +178,7 @@ class CopiesDisk(Disk):
             except OSError:  # one of its subprocesses may still be working there
                 remove(copy)
 
-    def _make_base(self, limit: _CopyLimit) -> None:
+    def _make_base(self) -> None:
         folder, target = Path(self._folder), Path(self._base, self._folder_in_copy)
         sys.path[:] = [each and os.path.abspath(each) for each in sys.path]
         with auditor().paused():
@@ -211,7 +186,7 @@ class CopiesDisk(Disk):
                 for each in target.parent, self._scratch / "free", self._scratch / "logs":
                     each.mkdir(parents=True)
                 self._make_tmpdir(Path(self._base, "tmp"))
-                self._copy_env_folder(target, limit)
+                self._copy_env_folder(target)
                 for real, own in zip(folder.parents[:2], target.parents, strict=False):
                     if os.access(real, os.R_OK) and len(names := os.listdir(real)) < _MAX_SIBLINGS:
                         for name in set(names) - set(os.listdir(own)):
@@ -234,7 +209,7 @@ class CopiesDisk(Disk):
             if is_under(path, real) and not is_under(os.path.dirname(path), *self._shared):
                 _link(target / os.path.relpath(path, real), path)
 
-    def _copy_env_folder(self, target: Path, limit: _CopyLimit) -> None:
+    def _copy_env_folder(self, target: Path) -> None:
         """Copy the env's folder, or link its top entries if it is over the limit."""
         folder, links = self._folder, dict[str, str]()
         if is_under(folder, *self._shared):
@@ -259,15 +234,27 @@ class CopiesDisk(Disk):
         to_link = links
         for name, it in walk(folder, names, skip):
             to_copy[name], size = it, size + it[SIZE]
-            if len(to_copy) > limit.entries or size > limit.bytes:
+            if len(to_copy) > self._max_entries or size > self._max_bytes:
                 to_copy, to_link = {}, {name: os.path.join(folder, name) for name in names}
-                self._guard.why_linked = partial(_describe_excess, folder, skip, limit)
+                self._guard.why_linked = partial(self._describe_excess, skip)
                 sys.dont_write_bytecode = True
                 break
         target.mkdir()
         for name, real in to_link.items():
             _link(target / name, real)
         copy_listed(folder, str(target), to_copy)
+
+    def _describe_excess(self, skip: Callable[[str], bool]) -> str:
+        shares = {}
+        for name in os.listdir(self._folder):
+            entries = islice(walk(self._folder, [name], skip), self._max_entries)
+            if sizes := [it[SIZE] for _, it in entries]:
+                shares[name] = max(len(sizes) / self._max_entries, sum(sizes) / self._max_bytes)
+        return (
+            f"{self._folder} is too large to copy for each episode. The limit is "
+            f"{self._max_entries:,} entries and {self._max_bytes // MB} MB, and its largest "
+            f"entries are {', '.join(heapq.nlargest(3, shares, key=shares.__getitem__))}"
+        )
 
     def _fill_copy(self, copy: str, parent: str, wanted: Listing) -> Listing:
         """Make `copy` match `parent`, from a free copy if there is one, and return its listing."""
@@ -294,7 +281,7 @@ class CopiesDisk(Disk):
         stamps = ((name, kept.get(name) or stamp(f"{copy}/{name}")) for name in wanted)
         listing = {name: it for name, it in stamps if it}
         Path(copy, "stamps").write_bytes(marshal.dumps((listing, self._originals)))
-        wait_for_clock_tick(listing)
+        wait_for_tick(listing)
         return listing
 
     def _move_process(self, old: str, new: str) -> None:
@@ -382,19 +369,6 @@ def _link(path: Path, target: str) -> None:
 def _rebase(path: str, old: str, new: str) -> str:
     """Return the path with its prefix `old`, if it has that, replaced by `new`."""
     return new + path.removeprefix(old.rstrip("/")) if is_under(path, old) else path
-
-
-def _describe_excess(folder: str, skip: Callable[[str], bool], limit: _CopyLimit) -> str:
-    def share_of_limit(name: str) -> float:
-        sizes = [it[SIZE] for _, it in islice(walk(folder, [name], skip), limit.entries)]
-        return max(len(sizes) / limit.entries, sum(sizes) / limit.bytes)
-
-    shares = {name: share_of_limit(name) for name in os.listdir(folder)}
-    largest = sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True)[:3]
-    return (
-        f"{folder} is too large to copy for each episode. The limit is {limit.entries:,} entries "
-        f"and {limit.bytes // MB} MB, and its largest entries are {', '.join(largest)}"
-    )
 
 
 def _cannot_store(folder: str | Path, error: OSError) -> str:

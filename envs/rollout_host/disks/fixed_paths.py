@@ -15,7 +15,7 @@ import time
 import traceback
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from itertools import islice
@@ -24,7 +24,7 @@ from typing import NoReturn
 
 from ..audit import WriteKind, auditor
 from ..cleanup import remove
-from .base import SharedFile
+from .base import SharedFile, env_folders, temporary_folders
 from .conflicts import CACHE_LOG_OR_LOCK, POSSIBLE_PATH, ConflictDetector
 from .paths import CLOCK_TICK_NS, CTIME, Listing, differences, innermost, is_under, wal_stamp, walk
 
@@ -45,30 +45,25 @@ _ALLOW_OVERLAYS = (
 class FixedPathGuard(ConflictDetector):
     """A conflict detector that also refuses or finds an episode's writes to fixed paths.
 
-    Args:
-        is_private: Returns whether a path is in this process's own copy.
-        shared: The paths that the user lets all episodes write.
-        temporary: The real temporary folders.
-        env_folders: The real folders of the env's code. The first is the one that is copied.
-        scratch: The folder that holds all the copies.
-        master_copy: The master's copy of the env's folder, from which the env was imported.
-        on_read: Is called with each path that the env may read.
+    `scratch` holds all the copies, and `master_copy` is the one that the env is imported from.
+    `on_read` is called with each path that the env may read.
     """
 
     def __init__(
         self,
-        is_private: Callable[[str], bool],
-        shared: Sequence[str],
-        *,
-        temporary: Sequence[str],
-        env_folders: Sequence[str],
+        may_write: Callable[[str], bool],
+        spec: str,
         scratch: str,
         master_copy: str,
         on_read: Callable[[str], None],
     ) -> None:
-        self._temporary, self._env_folders, self._scratch = temporary, env_folders, scratch
+        self._scratch, self._temporary = scratch, temporary_folders(os.path.dirname(scratch))
+        folder, of_script = env_folders(spec)
+        self._env_folders = [folder]  # only the first is copied
+        if of_script and not (is_under(of_script, folder) or of_script in self._temporary):
+            self._env_folders.append(of_script)
         self._report_read = on_read
-        self._fixed_roots = *temporary, *env_folders, scratch, master_copy
+        self._fixed_roots = *self._temporary, *self._env_folders, scratch, master_copy
         # Libraries' caches stay real, even if the env's folder is the home directory.
         self._roots = *self._fixed_roots, os.path.realpath(os.path.expanduser("~/.cache"))
         self.has_run_commands = False
@@ -93,7 +88,7 @@ class FixedPathGuard(ConflictDetector):
             return drawn
 
         uuid.uuid4 = recording_uuid4
-        super().__init__(is_private, shared)
+        super().__init__(may_write)
 
     def begin_episode(self) -> None:
         super().begin_episode()
@@ -138,7 +133,7 @@ class FixedPathGuard(ConflictDetector):
 
     def is_log(self, path: str) -> bool:
         """Return whether any episode has been allowed to write a path as a log, cache or lock."""
-        return os.path.exists(self._log_marker(path))
+        return os.path.exists(f"{self._scratch}/logs/{hash(path)}")
 
     def refuse(self, message: str) -> NoReturn:
         """Raise `PermissionError`, and make `check` fail too, since the env may catch the error."""
@@ -173,7 +168,7 @@ class FixedPathGuard(ConflictDetector):
             self._allow_log(path, "logging")  # the import opens it in the master's copy
         elif self._is_fixed(path) and path not in self._temporary:
             caller, is_temporary = self.caller(), self._is_temporary(path)
-            if self._is_in_env_folder(path):
+            if self._root_of(path) in self._env_folders:
                 if "__pycache__" in path:  # an import goes on without its cache
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
                 self.refuse(self.explain(path))
@@ -237,9 +232,6 @@ class FixedPathGuard(ConflictDetector):
     def _root_of(self, path: str) -> str:
         return innermost(path, self._roots)
 
-    def _is_in_env_folder(self, path: str) -> bool:
-        return self._root_of(path) in self._env_folders
-
     def _is_temporary(self, path: str) -> bool:
         root = self._root_of(path)
         return root in self._temporary and root not in self._env_folders
@@ -258,16 +250,14 @@ class FixedPathGuard(ConflictDetector):
 
     def _looks_stateless(self, path: str) -> bool:
         """Return whether a path is named as a log, cache or lock. The env's own files never are."""
-        pattern = MADE_BY_READERS if self._is_in_env_folder(path) else CACHE_LOG_OR_LOCK
-        return bool(pattern.search(path.removeprefix(self._root_of(path))))
-
-    def _log_marker(self, path: str) -> str:
-        return f"{self._scratch}/logs/{hash(path)}"
+        root = self._root_of(path)
+        pattern = MADE_BY_READERS if root in self._env_folders else CACHE_LOG_OR_LOCK
+        return bool(pattern.search(path.removeprefix(root)))
 
     def _allow_log(self, path: str, caller: str) -> None:
         self.logs[path] = caller
         with auditor().paused(), suppress(OSError):
-            Path(self._log_marker(path)).touch()
+            Path(f"{self._scratch}/logs/{hash(path)}").touch()  # for `is_log` in other processes
 
     def _claim(self, path: str, *, is_certain: bool) -> bool:
         """Take a new temporary path as this episode's if its name has an id, and say if it did.

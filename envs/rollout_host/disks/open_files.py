@@ -9,7 +9,7 @@ import stat
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,6 @@ from .namespaces import libc
 from .paths import try_lstat
 from .sqlite_inodes import InodeRecord, is_database
 
-_Lock = tuple[bytes, bytes, bytes, bytes]  # the groups of `_LOCK`
 _FD_FOLDER = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | getattr(os, "O_PATH", 0)
 _SHARED_MAP = re.compile(rb"\n(\w+)-(\w+) (...)s (\w+) \S+ (\d+)")
@@ -44,25 +43,31 @@ def opened_since(before: dict[int, os.stat_result]) -> dict[int, os.stat_result]
 
 
 def path_of(fd: int) -> str:
-    """Return the path of an open descriptor."""
     if sys.platform == "linux":
         return os.readlink(f"{_FD_FOLDER}/{fd}")
     return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
 
 
 @contextmanager
-def keeping_locks() -> Iterator[None]:
-    """Restore the process's file locks after a block that opens and closes the env's files.
+def keeping_locks(fds: Iterable[int] | None = None, holder: int | None = None) -> Iterator[None]:
+    """After the block, take again the locks that a process now holds on some of its descriptors.
 
-    Closing any descriptor of a file drops all the process's POSIX locks on it. Without its locks,
-    SQLite's write-ahead log would be removed by the next program to close the database.
+    By default those are all of this process's. Closing any descriptor of a file drops the POSIX
+    locks on it, and SQLite's log would then be removed by the next program to close the database.
     """
-    files = (fd for fd, it in descriptors().items() if stat.S_ISREG(it.st_mode))
-    locks = {fd: _held_locks(os.getpid(), fd) for fd in files}
+    if fds is None:
+        fds = [fd for fd, status in descriptors().items() if stat.S_ISREG(status.st_mode)]
+    locks = []
+    for fd in fds:
+        with suppress(OSError):
+            described = Path(f"/proc/{holder or os.getpid()}/fdinfo/{fd}").read_bytes()
+            locks += [(fd, lock) for lock in _LOCK.findall(described)]
     try:
         yield
     finally:
-        _acquire_locks(locks)
+        for fd, lock in locks:
+            with suppress(OSError):  # a fork's parent holds it, on a file that they share
+                _acquire_lock(fd, *lock)
 
 
 class _OpenFile:
@@ -172,9 +177,8 @@ class OpenFiles:
         files, directory = self._files(), _working_directory()
         maps = self._maps() if self._cached_maps is None else self._cached_maps
         self._cached_maps = None
-        locks = {file.fd: _held_locks(self._lock_owner, file.fd) for file in files}
-        self._lock_owner = os.getpid()
-        with ExitStack() as stack:
+        parent, self._lock_owner = self._lock_owner, os.getpid()
+        with keeping_locks([file.fd for file in files], parent), ExitStack() as stack:
             records = {}
             for file in {it.path: it for it in files if stat.S_ISREG(it.status.st_mode)}.values():
                 with suppress(OSError):
@@ -200,7 +204,6 @@ class OpenFiles:
                     self._ignored_maps.add(each)
             for fd, record in records.items():
                 record.move_to(fd)
-        _acquire_locks(locks)  # last, since closing a file drops its locks
 
     @contextmanager
     def following_move(self, old: str, new: str) -> Iterator[None]:
@@ -282,19 +285,6 @@ def _working_directory() -> str | None:
     with suppress(FileNotFoundError):
         return os.getcwd()
     return None
-
-
-def _acquire_locks(locks: dict[int, list[_Lock]]) -> None:
-    for fd, held in locks.items():
-        for lock in held:
-            with suppress(OSError):  # a fork's parent holds it, on a file that they share
-                _acquire_lock(fd, *lock)
-
-
-def _held_locks(pid: int, fd: int) -> list[_Lock]:
-    with suppress(OSError):
-        return _LOCK.findall(Path(f"/proc/{pid}/fdinfo/{fd}").read_bytes())
-    return []
 
 
 def _acquire_lock(fd: int, kind: bytes, access: bytes, first: bytes, last: bytes) -> None:

@@ -92,7 +92,7 @@ class OverlayDisk(Disk, FileListener):
         directory = os.getcwd()
         if namespaces.enter():
             to_copy |= special.foreign
-        self._conflicts = ConflictDetector(self._is_in_overlay, self._shared)
+        self._conflicts = ConflictDetector(self.may_write)
         self._open_files = OpenFiles()  # after the detector, whose counters must stay shared
         with privileged(), auditor().paused():
             self._make_store()
@@ -142,6 +142,9 @@ class OverlayDisk(Disk, FileListener):
 
     def is_private(self, path: str) -> bool:
         return self._is_in_overlay(os.path.realpath(path))
+
+    def may_write(self, path: str) -> bool:
+        return is_under(path, *self._shared) or self._is_in_overlay(path)  # without slow realpath
 
     def check(self, request: bytes) -> None:
         error, self._pending_error = self._pending_error, None
@@ -410,7 +413,6 @@ class OverlayDisk(Disk, FileListener):
                 raise SharedFile(f"{path} was removed during the run; make it again") from None
 
     def _changed_paths(self) -> set[str]:
-        """Return the paths at which this process's layer differs from the layers below."""
         found: set[str] = set()
         for point, lowers in self._lower_layers.items():
             upper, start = self._in_layer("upper", point), self._in_layer("start", point)

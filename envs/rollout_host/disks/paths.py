@@ -77,7 +77,7 @@ def walk(
                 waiting += [f"{name}/{each}" for each in list_folder(f"{root}/{name}")]
 
 
-def wait_for_clock_tick(listing: Listing) -> None:
+def wait_for_tick(listing: Listing) -> None:
     """Wait until the files' clock has passed the listing's, so that any change alters a stamp."""
     newest = max((each[CTIME] for each in listing.values()), default=0)
     time.sleep(min(max(newest + CLOCK_TICK_NS - time.time_ns(), 0), CLOCK_TICK_NS) / 1e9)

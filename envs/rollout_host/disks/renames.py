@@ -53,7 +53,7 @@ def _move_by_copying(old: str, new: str, files: OpenFiles) -> None:
     with files.following_move(old, new):
         # The new name appears by a rename, so that it is refused whenever a rename would be.
         with tempfile.TemporaryDirectory(dir=os.path.dirname(new)) as staging:
-            if is_folder:
+            if is_folder:  # its attributes come last, since it may be read-only
                 os.mkdir(f"{staging}/new")
             else:
                 copy_entry(old, f"{staging}/new", status)

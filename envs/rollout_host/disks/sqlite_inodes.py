@@ -56,7 +56,6 @@ class InodeRecord:
 
 
 def is_database(descriptor: int) -> bool:
-    """Return whether an open file begins as a SQLite database does."""
     try:
         return os.pread(descriptor, 16, 0) == b"SQLite format 3\0"
     except OSError:

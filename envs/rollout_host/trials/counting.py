@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -52,8 +53,8 @@ def counts_resets(
             if len(seen) == _RESETS_PER_FORK or (len(seen) == _SLOW_RESETS_PER_FORK and is_slow):
                 return
 
-    def keep_repeating(left: _Candidates, env: Instance) -> Iterator[_Candidates]:
-        for n, seen in zip(range(_reset_count(left)), snapshots(env), strict=False):
+    def keep_repeating(left: _Candidates, resets: int, env: Instance) -> Iterator[_Candidates]:
+        for n, seen in enumerate(islice(snapshots(env), resets)):
             left = {where: hashes for where, hashes in left.items() if hashes[n] == seen.get(where)}
             yield left
             if not left:
@@ -62,9 +63,10 @@ def counts_resets(
     candidates, matches = try_env(start, find_candidates), 0
     # Among many random values some match by chance, so the count restarts when any is ruled out.
     while candidates and matches < _MATCHING_RESETS:
-        left = try_env(start, partial(keep_repeating, candidates))
+        resets = len(next(iter(candidates.values())))
+        left = try_env(start, partial(keep_repeating, candidates, resets))
         if left is None or len(left) == len(candidates):
-            matches += _reset_count(candidates)
+            matches += resets
         else:
             candidates, matches = left, 0
     return None if candidates is None else bool(candidates)
@@ -95,13 +97,9 @@ def _reset_and_snapshot(
     reply, roots = env.reset(copy.deepcopy(arguments)).get("data"), list(roots_of(env))
     modules = env_modules(roots)
     variables = {f"root {n}": each for n, each in enumerate(roots)} | modules
-    fixed = b"".join(map(state_of, generators.fixed()))
+    fixed = b"".join(map(state_of, generators.select(fixed=True)))
     whole: Snapshot = {("whole reply",): hash(repr(reply)), ("fixed seeds",): hash(fixed)}
     return snapshot({"reply": reply}) | snapshot(variables, modules) | whole
-
-
-def _reset_count(candidates: _Candidates) -> int:
-    return len(next(iter(candidates.values())))
 
 
 def _changing_values(seen: list[Snapshot], modules: Iterable[ModuleType]) -> _Candidates:
