@@ -66,14 +66,14 @@ def as_python(report: CheckReport) -> str:
         arguments.append(f"adapter={name!r}")
     lines = [f"from {module} import {', '.join(sorted(imports[module]))}" for module in imports]
     lines.append(f"pool = Pool({', '.join(arguments)})")
-    if score := _advised_score(report):
-        lines.append(f"# and give collect score={score!r}")
+    if report.rewards == "running_total":
+        lines.append("# and give collect score='last'")
     return "\n".join(lines)
 
 
 def as_flags(report: CheckReport) -> str:
     """Return the advised settings as options of `rollout run`."""
-    settings = report.settings | ({"score": score} if (score := _advised_score(report)) else {})
+    settings = report.settings | ({"score": "last"} if report.rewards == "running_total" else {})
     words = ["--concurrency", str(settings["size"])]
     for name in ("adapter", "transport", "resume", "score"):
         if name in settings:
@@ -91,8 +91,3 @@ def _public_module(cls: type) -> str:
     if cls is Adapter:
         return "rollout"
     return "rollout.adapters" if cls.__module__.startswith("rollout_envs.") else cls.__module__
-
-
-def _advised_score(report: CheckReport) -> str | None:
-    """Return the `score` to advise. It is no pool option, so `settings` leaves it out."""
-    return "last" if report.rewards == "running_total" else None

@@ -37,7 +37,7 @@ from ..pool.env_settings import EnvSettings, with_transport
 from ..pool.targets import Target, Where
 from .advice import never_replays, settings_for
 from .findings import CheckReport
-from .probe import PolicyRecorder, Probe, Trace, encode_script, reversed_script
+from .probe import Probe, Trace, encode_script, reversed_script
 from .repeatability import RepeatabilityExperiments, would_replay_tools
 from .requests import RequestExperiments
 from .rewards import find_scoring
@@ -155,7 +155,9 @@ class EnvCheck:
                 if caveat := DISK_CAVEATS.get(probe.disk):
                     report.notes["private_files"] = caveat
                 experiments = RepeatabilityExperiments(probe, script, first, report, bound)
-                other = await self._other_script(probe) if script else []
+                other: list[bytes] = []
+                if script and self.policy is not None:  # equal actions could hide a leak
+                    await self._record_policy(self.policy, probe, other, variant=1)
                 pristine = self.pristine if first_run and script else None
                 await experiments.examine(self.progress, other or script, pristine)
             finally:
@@ -225,7 +227,7 @@ class EnvCheck:
         report, generic = self.report, type(self.env.adapter) is Adapter
         async with self._probe(endpoint) as probe:
             try:
-                await probe.play(0, [])
+                await probe.play(0)
             except ServerFull as full:
                 report.reachable, report.capacity = True, full.capacity
                 raise ServerFull(f"{full.message}; check it when a session is free") from None
@@ -256,7 +258,7 @@ class EnvCheck:
         wire = replace(self.env.wire, reset="query" if self.env.transport == "http" else "bare")
         with suppress(RolloutError):
             async with probe.with_settings(wire=wire) as other:
-                await other.play(0, [])
+                await other.play(0)
             self.env = other.env
             return True
         return False
@@ -280,15 +282,8 @@ class EnvCheck:
             # Errors that repeat would pass for an env that is deterministic.
             assert isinstance(replies[0], EnvError)
             self.report.problem = f"the env took none of the actions: {replies[0].message}"
-            return [], await probe.play(0, [])
+            return [], await probe.play(0)
         return script, run
-
-    async def _other_script(self, probe: Probe) -> list[bytes]:
-        """Return the policy's actions for another seed, since equal writes would hide a leak."""
-        script: list[bytes] = []
-        if self.policy is not None:
-            await self._record_policy(self.policy, probe, script, variant=1)
-        return script
 
     async def _record_policy(
         self, policy: Policy, probe: Probe, script: list[bytes], variant: int
@@ -300,8 +295,7 @@ class EnvCheck:
             opened(policy, EnvInfo(self.env.adapter, schema)) as playing,
             probe.session() as session,
         ):
-            await PolicyRecorder(session, script).record(playing, self.options.steps, variant)
-        return session.trace
+            return await session.record(playing, variant, self.options.steps, script)
 
     def _script(self) -> list[bytes]:
         return encode_script(self.options.actions, self.env.adapter, self.options.steps)
@@ -320,7 +314,7 @@ async def _find_other_dialect(probe: Probe) -> str | None:
     for name in OTHER_DIALECTS:
         with suppress(RolloutError):
             async with probe.with_settings(adapter=find_adapter(name)) as other:
-                first = (await other.play(0, [])).latest
+                first = (await other.play(0)).latest
             if first and other.connector.settings.dialect.recognises(first.observation):
                 return name
     return None

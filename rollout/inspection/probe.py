@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from statistics import median
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any, Self
 
 import anyio
@@ -96,12 +98,10 @@ class Probe:
         finally:
             await uninterrupted(self.connector.close(link))
 
-    async def play(
-        self, variant: int, script: Sequence[bytes], *, pause: float = 0, deal: int | None = None
-    ) -> Trace:
-        """Play one episode on a new session."""
+    async def play(self, variant: int, script: Sequence[bytes] = (), **options: Any) -> Trace:
+        """Play one episode on a new session. The `options` are those of `ProbeSession.play`."""
         async with self.session() as session:
-            return await session.play(variant, script, pause=pause, deal=deal)
+            return await session.play(variant, script, **options)
 
     async def _connect(self) -> Link:
         started = monotonic()
@@ -125,25 +125,51 @@ class ProbeSession:
     trace: Trace
 
     async def play(
-        self, variant: int, script: Sequence[bytes], *, pause: float = 0, deal: int | None = None
+        self,
+        variant: int,
+        script: Sequence[bytes] = (),
+        *,
+        pause: float = 0,
+        deal: int | None = None,
+        task: Mapping[str, Any] | None = None,
     ) -> Trace:
-        """Reset, wait for `pause` seconds, and send each action of the script."""
-        await self.reset(variant, deal)
+        """Reset with the variant, or with `task`, wait for `pause` seconds, and send the script.
+
+        On rollout's host, an env that counts its resets gives problem `deal`, or else `variant`.
+        """
+        if isinstance(self.link, HostLink):
+            self.link.deal = Deal(variant if deal is None else deal, self.probe.series)
+        self.trace = Trace(self.trace.began)
+        task = self.probe.variant(variant) if task is None else task
+        await self._send("reset", encode_reset(self.probe.env.adapter, task))
         await anyio.sleep(pause)
         for body in script:
             await self.step(body)
         return self.trace
 
-    async def reset(self, variant: int, deal: int | None = None) -> None:
-        """Start a variant of the task. `deal` defaults to the number of the variant."""
-        await self.start(self.probe.variant(variant), variant if deal is None else deal)
+    async def record(self, policy: Policy, variant: int, steps: int, script: list[bytes]) -> Trace:
+        """Play up to `steps` steps with the policy, and append its actions to `script`."""
 
-    async def start(self, task: Mapping[str, Any], deal: int = 0) -> None:
-        """Reset. On rollout's host, `deal` picks the problem of an env that counts its resets."""
-        if isinstance(self.link, HostLink):
-            self.link.deal = Deal(deal, self.probe.series)
-        self.trace = Trace(self.trace.began)
-        await self._send("reset", encode_reset(self.probe.env.adapter, task))
+        async def latest(**arguments: Any) -> StepResult:
+            if isinstance(reply := self.trace.replies[-1], EnvError):
+                raise reply
+            assert self.trace.latest is not None
+            return replace(self.trace.latest, done=self.trace.over)
+
+        async def step(action: Any) -> StepResult:
+            script.append(encode_action(self.probe.env.adapter, action))
+            await self.step(script[-1])
+            return await latest()
+
+        await self.play(variant)
+        episode = Episode(copy_task(self.probe.variant(variant)))
+        loop = EpisodeLoop(policy, Rules(max_steps=steps))
+        env: Any = SimpleNamespace(reset=latest, step=step)
+        with suppress(EnvError):  # the trace has recorded the error
+            if await loop.take_turns(env, episode, strict=True) == "policy_error":
+                error = episode.error
+                raise UsageError(f"the policy raised {error!r:.500}; fix it") from error
+        return self.trace
 
     async def step(self, body: bytes) -> None:
         """Send an action, unless the episode is over."""
@@ -173,39 +199,6 @@ class ProbeSession:
         trace.times.append(monotonic())
 
 
-@dataclass
-class PolicyRecorder:
-    """Lets `EpisodeLoop` drive a session, and appends the policy's actions to `script`."""
-
-    session: ProbeSession
-    script: list[bytes]
-
-    async def record(self, policy: Policy, steps: int, variant: int) -> None:
-        """Play up to `steps` steps with the policy. Raises `UsageError` if the policy raises."""
-        await self.session.reset(variant)
-        episode = Episode(copy_task(self.session.probe.variant(variant)))
-        loop = EpisodeLoop(policy, Rules(max_steps=steps))
-        with suppress(EnvError):  # the trace has recorded the error
-            if await loop.take_turns(self, episode, strict=True) == "policy_error":
-                error = episode.error
-                raise UsageError(f"the policy raised {error!r:.500}; fix it") from error
-
-    async def reset(self, /, **arguments: Any) -> StepResult:
-        return self._latest()
-
-    async def step(self, action: Any) -> StepResult:
-        self.script.append(encode_action(self.session.probe.env.adapter, action))
-        await self.session.step(self.script[-1])
-        return self._latest()
-
-    def _latest(self) -> StepResult:
-        trace = self.session.trace
-        if isinstance(trace.replies[-1], EnvError):
-            raise trace.replies[-1]
-        assert trace.latest is not None
-        return replace(trace.latest, done=trace.over)
-
-
 def reversed_script(script: Sequence[bytes]) -> list[bytes]:
     """Return the distinct actions in reverse, so that one which reads precedes one which writes.
 
@@ -218,5 +211,4 @@ def reversed_script(script: Sequence[bytes]) -> list[bytes]:
 def encode_script(actions: Sequence[Any], adapter: Adapter, steps: int) -> list[bytes]:
     """Encode the actions, repeating them in order until there are at least `steps`."""
     bodies = [encode_action(adapter, action) for action in actions]
-    count = max(steps, len(bodies)) if bodies else 0
-    return [bodies[index % len(bodies)] for index in range(count)]
+    return list(islice(cycle(bodies), max(steps, len(bodies))))

@@ -110,12 +110,13 @@ class RepeatabilityExperiments:
             self._report.notes["volatile"] = "; ".join(remarks)
 
     async def _vary_seed(self) -> None:
+        differs = partial(mismatches, self._runs[0], volatile=self._volatile)
         matters = False
         for variant in range(1, min(_OTHER_SEEDS, len(self._runs)) + 1):
             if self._random or matters:
                 break
             other = await self._play(variant)
-            if matters := bool(self._differs(other)):  # repeat, in case of chance
+            if matters := bool(differs(other)):  # repeat, in case of chance
                 again = [await self._play(variant) for _ in range(2)]
                 self._random |= varying([other, *again], self._volatile)
         if self._random:
@@ -123,7 +124,7 @@ class RepeatabilityExperiments:
             self._record("honours_seed", False, f"one seed gave different {where}")
         elif matters:
             self._record("honours_seed", True, "one seed gives one episode, and another a new one")
-        elif self._probe.disk and self._differs(await self._probe.play(0, self._script, deal=1)):
+        elif self._probe.disk and differs(await self._probe.play(0, self._script, deal=1)):
             note = "it deals its problems in order, and the host gives each task the next one"
             self._record("honours_seed", False, note)
         elif self._stepped:
@@ -222,8 +223,8 @@ class RepeatabilityExperiments:
     async def _interleaved(self, turns: Iterable[list[bytes]], script: Sequence[bytes]) -> Trace:
         """Play the script while another session sends one of `turns` before each step."""
         async with self._probe.session() as ours, self._probe.session() as other:
-            await ours.reset(0)
-            await other.reset(1)
+            await ours.play(0)
+            await other.play(1)
             for body, turn in zip(script, chain(turns, repeat([])), strict=False):
                 for each in turn:
                     await other.step(each)
@@ -233,9 +234,9 @@ class RepeatabilityExperiments:
     async def _with_other_closing(self, script: Sequence[bytes]) -> Trace:
         """Play the script while another session resets and closes before each step."""
         async with self._probe.session() as ours:
-            await ours.reset(0)
+            await ours.play(0)
             for body in script:
-                await self._probe.play(1, [])
+                await self._probe.play(1)
                 await ours.step(body)
             return ours.trace
 
@@ -245,7 +246,7 @@ class RepeatabilityExperiments:
         This needs no determinism, so it also works for a random env.
         """
         async with self._probe.session() as ours, self._probe.session() as other:
-            await ours.reset(0)
+            await ours.play(0)
             before = await ours.state() or {}
             moved = set(before)
             for variant in range(1, _CONFIRMATIONS + 1):
@@ -329,9 +330,6 @@ class RepeatabilityExperiments:
     def _record(self, name: str, verdict: bool | None, note: str) -> None:
         setattr(self._report, name, verdict)
         self._report.notes[name] = note
-
-    def _differs(self, run: Trace) -> set[StepField]:
-        return mismatches(self._runs[0], run, self._volatile)
 
     async def _play(self, variant: int, pause: float = 0) -> Trace:
         """Play a variant as the host's first problem, so that only the seed sets variants apart."""

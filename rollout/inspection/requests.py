@@ -58,28 +58,24 @@ class _Effect:
         return True if self.differences else False if self.is_conclusive else None
 
 
+@dataclass
 class RequestExperiments:
     """Changes the requests of one episode, and writes what that shows into the report.
 
-    `probe` has already played `script` once, and `arguments` names the reset arguments that the
-    user gave. `wire` starts as the one in use, and ends as the one that works best.
+    The probe has already played the script once. The arguments are the names of the reset
+    arguments that the user gave. `wire` starts as the one in use, and ends as the best.
     """
 
-    def __init__(
-        self,
-        probe: Probe,
-        routes: Routes,
-        report: CheckReport,
-        script: Sequence[bytes],
-        arguments: list[str],
-    ) -> None:
-        env = probe.env
+    _probe: Probe
+    _routes: Routes
+    _report: CheckReport
+    _script: Sequence[bytes]
+    _arguments: list[str]
+
+    def __post_init__(self) -> None:
+        probe, routes, env = self._probe, self._routes, self._probe.env
         self.wire = env.wire
-        self._probe = probe
-        self._routes = routes
-        self._report = report
-        self._baseline = _Episode(probe.task, script)
-        self._arguments = arguments
+        self._baseline = _Episode(probe.task, self._script)
         self._is_http = env.transport == "http"
         # If the server's protocol is known, no other shape could fit.
         self._is_known = env.own_copies or env.adapter.dialect != "standard" or routes.is_stock
@@ -264,12 +260,9 @@ class RequestExperiments:
 async def _play(probe: Probe, episode: _Episode) -> Trace:
     async with probe.session() as session:
         try:
-            await session.start(episode.task)
-        except EnvError as refusal:
+            return await session.play(0, episode.script, task=episode.task)
+        except EnvError as refusal:  # of the reset
             return Trace(session.trace.began, [refusal], [session.trace.began])
-        for body in episode.script:
-            await session.step(body)
-        return session.trace
 
 
 def _altered(value: Any) -> Any:

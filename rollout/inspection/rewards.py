@@ -43,7 +43,7 @@ async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -
     seen, failure = Payments(), ""
     try:
         async with probe.session() as session:
-            await session.reset(0)
+            await session.play(0)
             for index, body in enumerate(islice(cycle(script), len(script) + _EXTRA_STEPS)):
                 if index <= len(script):
                     deadline = monotonic() + _EXTRA_SECONDS

@@ -63,7 +63,7 @@ async def find_attach(probe: Probe, report: CheckReport) -> None:
             probe.with_settings(options=probe.env.options.replace(resume="attach")) as attaching,
             attaching.session() as session,
         ):
-            await session.reset(0)
+            await session.play(0)
             session.link.abort()
             report.attach = await attaching.connector.reattach(session.link) is not None
         report.notes["attach"] = (

@@ -24,9 +24,8 @@ from .level import Level, Script
 from .load_result import LoadResult
 from .measurement import Measurement
 from .options import LoadOptions
-from .plan import LoadPlan
+from .plan import LoadPlan, Search
 from .results import Capacity, LevelResult, summarise
-from .search import Search
 from .verdict import find_bottleneck, judge_level, judge_test
 
 _DRAIN_POLL = 0.5
@@ -108,8 +107,7 @@ class LoadTest:
         """Start the env if need be, and run the grid of levels or the capacity searches."""
         plan = self.plan
         self._reserve_files(max(plan.sessions, default=1))  # fail before the lower levels run
-        async with AsyncExitStack() as stack:
-            backend = await stack.enter_async_context(self._backend)
+        async with self._backend as backend, AsyncExitStack() as stack:
             backend.require_reachable(plan.env, own_copies=False)
             self._measure = backend.measure or self._measure
             endpoints = await stack.enter_async_context(plan.env.open_targets())
@@ -130,13 +128,7 @@ class LoadTest:
         if self.running is not None:
             self.running.measurement.stopped = "interrupted"
             levels.append(self._judge(self.running))
-        return judge_test(
-            self.plan,
-            levels,
-            self._searches,
-            warnings=self._warnings,
-            interrupted=not self._finished,
-        )
+        return judge_test(self.plan, levels, self._searches, self._warnings, not self._finished)
 
     @property
     def _halted(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
@@ -71,23 +72,18 @@ def _reserve_sessions(level: Level) -> int:
             sessions = sessions * 3 // 4
 
 
+@dataclass(eq=False)
 class _Generator:
     """Starts a level's sessions or arrivals on schedule, and counts how each episode ends."""
 
-    def __init__(
-        self,
-        level: Level,
-        measurement: Measurement,
-        connectors: list[Connector],
-        max_open: int,
-        shared: SharedBarrier | None,
-        loop: EpisodeLoop | None,
-    ) -> None:
-        self._level = level
-        self._measurement = measurement
-        self._connectors = connectors
-        self._free_sessions = max_open
-        self._loop = loop
+    _level: Level
+    _measurement: Measurement
+    _connectors: list[Connector]
+    _free_sessions: int
+    _shared: SharedBarrier | None
+    _loop: EpisodeLoop | None
+
+    def __post_init__(self) -> None:
         self._tasks = TaskOwner()
         self._playing: set[TimedEpisode] = set()
         self._reusable: dict[int, TimedEpisode] = {}
@@ -96,8 +92,8 @@ class _Generator:
         self._error: Exception | None = None
         self._last_abandoned = -math.inf
         self._started = monotonic()
-        self._barrier = Barrier(level, self._started, shared)
-        self._scope = anyio.move_on_after(level.end + level.grace)
+        self._barrier = Barrier(self._level, self._started, self._shared)
+        self._scope = anyio.move_on_after(self._level.end + self._level.grace)
 
     async def run(self) -> None:
         with Sampler(self._measurement):
@@ -128,27 +124,26 @@ class _Generator:
                 self._barrier.release()
                 return
             if self._level.rate is None:
-                self._tasks.spawn(self._stop_on_error(self._play_session, number, monotonic()))
+                self._tasks.spawn(self._play(number, monotonic()))
             elif self._free_sessions:
                 self._free_sessions -= 1
-                self._tasks.spawn(self._stop_on_error(self._play_arrival, number, planned))
+                self._tasks.spawn(self._play(number, planned))
             else:
                 self._measurement.not_started += 1
         if self._level.rate is not None:  # the last arrival's share of the time counts too
             await asyncio.sleep(min(self._seconds_left(), self._level.parts / self._level.rate))
 
-    async def _stop_on_error(
-        self, work: Callable[[int, float], Awaitable[None]], number: int, planned: float
-    ) -> None:
+    async def _play(self, number: int, planned: float) -> None:
+        """Play one session or one arrival. An unexpected error ends the whole level."""
         try:
-            await work(number, planned)
+            if self._level.rate is None:
+                await self._play_session(number, planned)
+            else:
+                await self._play_episode(number, planned)
+                self._free_sessions += 1
         except Exception as error:
             self._error = self._error or error
             self._scope.cancel()
-
-    async def _play_arrival(self, number: int, planned: float) -> None:
-        await self._play_episode(number, planned)
-        self._free_sessions += 1
 
     async def _play_session(self, number: int, planned: float) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""Validates a load test's options before anything is sent, and builds its levels from them."""
+"""Validates a load test before anything is sent, and decides which levels it runs."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -174,3 +174,32 @@ class LoadPlan:
 def _link_settings(env: EnvSettings) -> LinkSettings:
     """Return settings for links that never resend a request and need no reward."""
     return replace(env.links, scored=False, resends=False)
+
+
+class Search:
+    """Picks the `next` number of sessions: it doubles until a level fails, and then bisects."""
+
+    def __init__(self, start: int, ceiling: int) -> None:
+        self.best = 0
+        self.next: int | None = min(start, ceiling)
+        self._ceiling = ceiling
+        self._failed_at: int | None = None
+        self._hints: list[int] | None = None
+
+    def record(self, passed: bool, *, slots: int | None = None) -> None:
+        """Record how the `next` level went, and pick another, or `None` when the search is over.
+
+        `slots` is how many sessions were held while others were refused, which is tried first.
+        """
+        assert self.next is not None
+        if passed:
+            self.best = self.next
+        else:
+            self._failed_at = self.next
+        if slots is not None and self._hints is None:
+            self._hints = [slots, slots + 1]
+        if self._failed_at is None:
+            self.next = min(2 * self.best, self._ceiling) if self.best < self._ceiling else None
+        else:
+            guesses = [*(self._hints or []), (self.best + self._failed_at) // 2]
+            self.next = next((each for each in guesses if self.best < each < self._failed_at), None)

@@ -64,7 +64,6 @@ def judge_test(
     plan: LoadPlan,
     levels: list[LevelResult],
     searches: list[Capacity],
-    *,
     warnings: list[str],
     interrupted: bool,
 ) -> LoadResult:

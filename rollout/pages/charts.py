@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from markupsafe import Markup
@@ -63,39 +64,17 @@ def line_chart(
     """Draw one line of (x, y) points for each name, and a vertical line at each of `marks`."""
     points = [point for line in series.values() for point in line]
     marks = marks or {}
-    return _draw(
-        "line_chart",
-        lines=series,
-        title=title,
-        x_title=x_title,
-        marks=marks,
-        x=Axis.over([*(x for x, _ in points), *marks.values()], log=log_x),
-        y=Axis.over([0, *(y for _, y in points)], label=y_label),
-    )
+    x = Axis.over([*(x for x, _ in points), *marks.values()], log=log_x)
+    y = Axis.over([0, *(y for _, y in points)], label=y_label)
+    return _draw("line_chart", series, title, x_title, marks, x, y)
 
 
-def histogram(
-    counts: Sequence[int], axis: Axis, *, title: str, series: int = 0, tallest: float | None = None
-) -> Markup:
-    """Draw bars of equal width, the first centred on the axis's start and the last on its end.
-
-    `tallest` is the share of the total that fills the height, for charts that share a scale.
-    """
-    most = tallest * sum(counts) if tallest else max(counts)
-    return _draw("histogram", counts=counts, most=most, axis=axis, title=title, series=series)
+def _draw(macro: str, *arguments: Any, **keywords: Any) -> Markup:
+    module = templates().get_template("charts.html").module
+    return Markup(getattr(module, macro)(*arguments, **keywords))
 
 
-def interval_bar(
-    value: float, interval: tuple[float, float] | None, axis: Axis, *, series: int = 0
-) -> Markup:
-    """Draw a point with its error bar, as one row of a table whose last row is `ruler(axis)`."""
-    return _draw("interval_bar", value=value, interval=interval, axis=axis, series=series)
-
-
-def ruler(axis: Axis) -> Markup:
-    """Draw only the axis's labels."""
-    return _draw("ruler", axis=axis)
-
-
-def _draw(macro: str, **arguments: Any) -> Markup:
-    return Markup(getattr(templates().get_template("charts.html").module, macro)(**arguments))
+# These need no Python, so their arguments are described with the macros, in charts.html.
+histogram = partial(_draw, "histogram")
+interval_bar = partial(_draw, "interval_bar")
+ruler = partial(_draw, "ruler")

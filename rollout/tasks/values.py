@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections import Counter
 from collections.abc import Collection, Generator, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -11,6 +12,7 @@ from uuid import UUID
 from pydantic_core import from_json, to_jsonable_python
 
 from rollout_transports.errors import UsageError
+from rollout_transports.json_values import strict_fallback
 from rollout_transports.messages import encode
 
 Rows: TypeAlias = Generator[tuple[str, Any], None, None]
@@ -83,18 +85,12 @@ def _to_json_value(value: Any, nan_is_empty: bool) -> Any:
             return int(value)
         loses_digits = value.is_finite() and Decimal(str(float(value))) != value
         return str(value) if loses_digits else _to_json_value(float(value), nan_is_empty)
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    if hasattr(value, "tolist"):
-        if (kind := str(getattr(value, "dtype", ""))).endswith("64[ns]"):
-            value = value.astype(kind.replace("[ns]", "[us]"))  # or NumPy gives a bare number
-        return _to_json_value(value.tolist(), nan_is_empty)
-    raise TypeError(f"{type(value).__name__} is not JSON")
+    if (dtype := str(getattr(value, "dtype", ""))).endswith("64[ns]"):
+        value = value.astype(dtype.replace("[ns]", "[us]"))  # or NumPy gives a bare number
+    converted = strict_fallback(value)
+    return converted if hasattr(value, "model_dump") else _to_json_value(converted, nan_is_empty)
 
 
 def require_unique_names(names: list[str], where: str) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise UsageError(f"{where} has two columns named {name!r}; rename one")
-        seen.add(name)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UsageError(f"{where} has two columns named {repeated[0]!r}; rename one")

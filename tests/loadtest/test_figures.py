@@ -14,8 +14,8 @@ from rollout.loadtest.api import LoadTest
 from rollout.loadtest.causes import Cause
 from rollout.loadtest.generator import measure
 from rollout.loadtest.measurement import Measurement
+from rollout.loadtest.plan import Search
 from rollout.loadtest.results import latency_of
-from rollout.loadtest.search import Search
 from rollout.loadtest.thresholds import Threshold
 from rollout.loadtest.timeline import Interval, Timeline, bucketed
 from tests.support.load_server import brittle, plan_for

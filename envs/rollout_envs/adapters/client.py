@@ -27,6 +27,17 @@ def is_env_client(client: Any) -> bool:
     return all(callable(getattr(client, name, None)) for name in _METHODS)
 
 
+def instantiate(cls: type[Any], fix: str, **arguments: Any) -> Any:
+    """Build an instance of a user's class. Any error becomes a `UsageError` ending in `fix`."""
+    try:
+        return cls(**arguments)
+    except UsageError:
+        raise
+    except Exception as error:
+        call = f"{cls.__name__}({', '.join(f'{name}=...' for name in arguments)})"
+        raise UsageError(f"cannot build {call} ({describe(error)}); {fix}") from error
+
+
 def is_mcp_client(client: Any) -> bool:
     return hasattr(client, "list_tools")
 
@@ -101,13 +112,7 @@ class ClientAdapter(Adapter):
     def _instance(self) -> Any:
         if not isinstance(self.client, type):
             return self.client
-        try:
-            return self.client(base_url=_UNUSED_URL)
-        except Exception as error:  # the user's code
-            raise UsageError(
-                f"cannot build {self.client.__name__}(base_url=...) ({describe(error)}); "
-                "give an instance of it"
-            ) from error
+        return instantiate(self.client, "give an instance of it", base_url=_UNUSED_URL)
 
     @cached_property
     def _action_validator(self) -> TypeAdapter[Any] | None:

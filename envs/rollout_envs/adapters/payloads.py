@@ -1,7 +1,7 @@
 """Calls an adapter, which is the user's code, and turns whatever it raises into a typed error."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rollout_transports.errors import (
@@ -70,8 +70,7 @@ def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
 def is_about(error: EnvError, action: bytes) -> bool:
     """Return whether a validation error is about the action, and not an object the env built."""
     problems = error.details.get("errors")
-    sent = json.loads(action)
-    parts = list(_nested_values(sent))
+    parts = _nested_values(json.loads(action))
     names = {key for part in parts if isinstance(part, dict) for key in part}
 
     def blames_action(problem: Any) -> bool:
@@ -84,11 +83,9 @@ def is_about(error: EnvError, action: bytes) -> bool:
     return not isinstance(problems, list) or not problems or any(map(blames_action, problems))
 
 
-def _nested_values(value: Any) -> Iterator[Any]:
-    """Yield a JSON value and every value nested in it."""
-    waiting = [value]
-    while waiting:
-        yield (part := waiting.pop())
-        waiting += (
-            part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
-        )
+def _nested_values(value: Any) -> list[Any]:
+    values = [value]
+    for each in values:  # it grows as it is read, so that deep nesting needs no recursion
+        if isinstance(each, dict | list):
+            values += each.values() if isinstance(each, dict) else each
+    return values

@@ -10,7 +10,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import Wire, WireLike, as_wire, stated
 
 from .adapter import Adapter
-from .client import ClientAdapter, is_env_client
+from .client import ClientAdapter, instantiate, is_env_client
 
 AdapterLike: TypeAlias = Adapter | type[Any] | str | None
 """An adapter, its class or its name, or an OpenEnv `EnvClient` subclass."""
@@ -45,7 +45,7 @@ def find_adapter(adapter: AdapterLike) -> Adapter:
     if isinstance(found, str):
         found = load_object(found if ":" in found else _path_of(found))
     if isinstance(found, type) and issubclass(found, Adapter):
-        return _instantiate(found)
+        found = instantiate(found, "give an instance, or name one as module:variable")
     if isinstance(found, Adapter):
         return found
     if is_env_client(found):
@@ -106,23 +106,11 @@ def adapter_called(class_name: object) -> str | None:
     return next((name for name in names if name != "generic"), None)
 
 
-def _instantiate(kind: type[Adapter]) -> Adapter:
-    try:
-        return kind()
-    except UsageError:
-        raise
-    except Exception as error:  # the user's code
-        raise UsageError(
-            f"cannot build {kind.__name__}() ({type(error).__name__}: {error}); "
-            "give an instance, or name one as module:variable"
-        ) from error
-
-
 def _path_of(name: str) -> str:
     if name in _BUNDLED:
         return _BUNDLED[name]
-    registered = entry_points(group="rollout.adapters")
-    installed = {each.name: f"{each.module}:{each.attr or ''}" for each in registered}
+    points = entry_points(group="rollout.adapters")
+    installed = {each.name: f"{each.module}:{each.attr or ''}" for each in points}
     if name not in installed:
         names = ", ".join(sorted(_BUNDLED | installed))
         raise UsageError(f"no adapter is named {name!r}; use module:Class or one of: {names}")
