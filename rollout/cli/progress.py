@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import aclosing, redirect_stdout
 from typing import NoReturn
 
 import anyio
@@ -15,7 +15,7 @@ from rollout_transports.errors import RolloutError
 
 from ..runs.driver import Driver
 from ..runs.rescoring import Rescorer
-from ..runs.result import CellResult, RunResult
+from ..runs.result import CellResult
 from .summary import Ending, show_notes
 from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
 
@@ -31,7 +31,10 @@ def run_in_terminal(driver: Work, show: Callable[[Ending], None]) -> NoReturn:
     async def main() -> int:
         code = 1
         try:
-            code = 0 if (await _run_with_progress(driver)).ok else 1
+            with redirect_stdout(sys.stderr):  # keep a policy's prints out of the results
+                async with aclosing(TaskOwner()) as display:
+                    display.spawn(_show_progress(driver))
+                    code = 0 if (await driver.run()).ok else 1
         except asyncio.CancelledError:  # how the event loop passes on Ctrl-C
             code = INTERRUPTED
         except RolloutError as error:
@@ -54,16 +57,6 @@ def run_in_terminal(driver: Work, show: Callable[[Ending], None]) -> NoReturn:
     except KeyboardInterrupt:  # a second Ctrl-C
         abandon_threads(INTERRUPTED)
         raise
-
-
-async def _run_with_progress(driver: Work) -> RunResult:
-    watcher = TaskOwner()
-    with redirect_stdout(sys.stderr):  # keep a policy's prints out of the results
-        try:
-            watcher.spawn(_show_progress(driver))
-            return await driver.run()
-        finally:
-            await watcher.aclose()
 
 
 async def _show_progress(driver: Work) -> None:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..pages.units import counted
 from ..reports import wording as say
-from ..reports.curves import merged
+from ..reports.cell_statistics import merge_points
 from ..reports.results import CellScore, Comparison, Curve, Scores
 from .terminal import out, plain
 
@@ -121,7 +121,7 @@ def _parts_table(parts: Sequence[CellScore], column: str) -> Table:
 
 
 def _curve_table(curve: Curve) -> Table:
-    points = merged(curve.points, _CURVE_LINES)
+    points = merge_points(curve.points, _CURVE_LINES)
     low, high = min(0, *(each.mean for each in points)), max(0, *(each.mean for each in points))
     bars = (sorted([-low, each.mean - low]) for each in points)
     columns: _Columns = {

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.redaction import redacted_text
 
+from ..options.jobs import MAX_UNKNOWN
 from ..pool.pool import Pool
 from .episode import Episode, Job
 from .extra_resets import check_for_sharing
-from .figures import MAX_UNKNOWN
 from .reply_comparison import REPLY_DOUBTS, ReplyComparison
 from .rules import ABSENT, FINISHED, failure_of, why_failed
 from .tally import Category, Tally
@@ -44,11 +44,8 @@ class Doubt(dict[str, str]):
 class DoubtFinder:
     """Looks for doubts in the episodes of one policy on one env, in bounded memory.
 
-    Args:
-        tally: The counts of the same episodes, which the caller keeps up to date.
-        volatile: The fields of a reply that are not compared.
-        grouped: Whether each task is played several times.
-        training: Whether to tolerate more failures, and to advise on training's settings.
+    The caller keeps `tally` up to date. `volatile` fields are not compared. `grouped` says that
+    each task is played several times, and `training` tolerates more failures.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json, to_json
 
-from rollout_transports.json_values import lenient_fallback, to_json_value
+from rollout_transports.json_values import lenient_fallback
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, without
@@ -20,10 +20,6 @@ Form: TypeAlias = Literal["stamp", "id", "whole", "fraction", "other"]
 MAX_ENTRIES = 5000
 _WIDEST_OBJECT = 64  # keys; a dict with more is treated as one value
 _EPISODES_SAMPLED = 200
-
-
-def plain(value: Any) -> Any:
-    return to_json_value(value, attributes=True)
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,58 +1,24 @@
-"""The means of a cell: how each episode counts, and how far the unknown ones could move them."""
+"""A mean in which some episodes are unknown, and how far those could move it."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
-from rollout_transports.errors import UsageError
-
-from .episode import Episode
 from .rules import (
     FINISHED,
     Scored,
-    has_cost,
     has_failed,
     is_cut,
-    is_forfeit,
     is_penalised,
-    is_unpriced_forfeit,
     reaches,
 )
-from .score_fields import OwnScores
-from .scoring import is_made_of_steps
-from .tally import Sum, Tally
-
-MAX_UNKNOWN = 0.01
+from .tally import Sum
 
 Range: TypeAlias = tuple[float, float]
 KeyOf: TypeAlias = Callable[[Hashable], Hashable]
-
-_ENV_FAULT_REMEDY = (
-    "raised or hung in the env: if the actions cause that, price it with --penalty, and after an "
-    "outage use --retry-failed"
-)
-_REMEDIES = {
-    "env_error": _ENV_FAULT_REMEDY,
-    "timeout": _ENV_FAULT_REMEDY,
-    "policy_error": (
-        "failed in the policy or its provider: fix the error, or after an outage use --retry-failed"
-    ),
-    "lost": "were lost: host the env, or make it honour its seed so that it can be replayed",
-    "unscored": "could not be scored: fix the score, and use `rollout rescore`",
-    "cut": "reached the default limit on steps: set it with --max-steps, and run afresh",
-    "quit": (
-        "were forfeits on an env with negative rewards, where quitting would pay: price them with "
-        "--forfeit-reward (forfeit_reward=)"
-    ),
-    "redrawn": (
-        "were second tries, which favour the short and the lucky: remove the cause of the first "
-        "failures (a seed that the env honours, a longer --model-timeout, a lower "
-        "--model-concurrency), and run afresh"
-    ),
-}
 
 
 class Standing(Enum):
@@ -93,6 +59,9 @@ class Mean:
 
     def add(self, standing: Standing, redrawn: bool, value: Any, key: Hashable) -> None:
         self._sums[standing, redrawn][key].add(value)
+        if not self._limits:
+            self.seen.lowest = min(self.seen.lowest, float(value))
+            self.seen.highest = max(self.seen.highest, float(value))
 
     def includes(self, standing: Standing) -> bool:
         """Return whether episodes of this standing are in the mean."""
@@ -180,171 +149,3 @@ class Success:
         if self.metric in episode.score_errors or is_cut(episode) or not ended:
             return None
         return reaches(episode.metrics.get(self.metric), self.at)
-
-
-class Figures(Tally):
-    """A tally that also keeps the means of the reward, the success rate and each metric.
-
-    Args:
-        settings: The cell's stored settings, which name its score and its metrics.
-        success: What counts as a success.
-        number: The type to sum in. With `Fraction`, the order of the episodes cannot matter.
-        whole: The figures of the whole cell, if these are of a part of it.
-    """
-
-    def __init__(
-        self,
-        settings: Mapping[str, Any],
-        success: Success,
-        number: Callable[[float], Any] = float,
-        whole: "Figures | None" = None,
-    ) -> None:
-        super().__init__()
-        metrics = settings.get("metrics", {})
-        self.reward: Mean = Mean(whole.reward.seen if whole else SeenScores())
-        self.success = Mean(SeenScores() if success.metric else self.reward.seen, (0, 1))
-        self.metrics: dict[str, Mean] = {}
-        self._whole = whole
-        for name in metrics:
-            self._metric(name)
-        self.null_rewards = 0
-        """The steps that paid `null`, in episodes where other steps paid a number."""
-        self._own = None if whole or "score" in settings else OwnScores()
-        self._step_metrics = {name for name, spec in metrics.items() if is_made_of_steps(spec)}
-        self._success, self._number = success, number
-        self._cut = self._unpriced_forfeits = 0
-
-    def add_to_means(self, episode: Episode, key: Hashable = None) -> Standing:
-        """Add an episode to each mean, and return how it stands in the mean reward."""
-        standing = self._add_reward(self.reward, episode, episode.reward, has_failed(episode), key)
-        won = self._success.of(episode)
-        by_metric = Standing.OPEN if won is None else Standing.SCORED
-        as_success = by_metric if self._success.metric else standing
-        self.success.add(as_success, episode.redrawn, int(bool(won)), key)
-        for name in self.metrics | episode.metrics:
-            mean, value = self._metric(name), episode.metrics.get(name)
-            if name in self._step_metrics:
-                failed = name in episode.score_errors or name not in episode.metrics
-                self._add_reward(mean, episode, value, failed, key)
-            else:
-                self._add_value(
-                    mean, Standing.OPEN if value is None else Standing.SCORED, episode, value, key
-                )
-        if self._own:
-            self._own.add(episode)
-        nulls = sum(step.reward is None for step in episode.steps)
-        self.null_rewards += nulls if nulls < len(episode.steps) else 0
-        self._cut += standing is Standing.OPEN and is_cut(episode)
-        self._unpriced_forfeits += standing is Standing.UNPRICED_FORFEIT
-        return standing
-
-    @property
-    def only_forfeits(self) -> bool:
-        return 0 < self.forfeited == self.completed
-
-    def metric_means(self) -> dict[str, float | None]:
-        return {name: mean.value for name, mean in self.metrics.items()}
-
-    def metric_gaps(self) -> dict[str, int]:
-        """Return the metrics that are unknown far more often than the reward, and by how much."""
-        gaps = {name: mean.unknown - self.reward.unknown for name, mean in self.metrics.items()}
-        return {name: gap for name, gap in gaps.items() if gap > MAX_UNKNOWN * self.episodes}
-
-    def own_scores(self) -> dict[str, float]:
-        """Return the means of the env's own final scores, where they differ from the sum."""
-        means, summed = self._own.means() if self._own else {}, self.reward.value
-        return {
-            path: mean
-            for path, mean in means.items()
-            if summed is None or not math.isclose(mean, summed, abs_tol=1e-9)
-        }
-
-    def ranges(self) -> dict[str, Range | None]:
-        """Return the range of each figure that a threshold can name."""
-        failures = self.failed / self.episodes if self.episodes else None
-        return {
-            "mean": self.reward.range(),
-            "success_rate": self.success.range(),
-            "failure_rate": None if failures is None else (failures, failures),
-            **{name: mean.range() for name, mean in self.metrics.items()},
-        }
-
-    def why_not_ok(self, max_unknown: float) -> str | None:
-        """Return why the mean cannot be relied on and how to fix that, or `None`."""
-        if self.only_forfeits:
-            return (
-                f"{self.forfeited:,} of {self.episodes:,} episodes were forfeits, and the policy "
-                "played none to its end. Fix its prompt or its actions. --forfeit-reward "
-                "(forfeit_reward=) prices a forfeit, but forfeits alone are never ranked"
-            )
-        unknown = self.reward.unknown
-        if not reaches(max_unknown * self.episodes, unknown):
-            span = self.reward.range()
-            so = f", so the mean is between {span[0]:.4g} and {span[1]:.4g}" if span else ""
-            return (
-                f"{unknown:,} of {self.episodes:,} episodes are unknown{so}. Of those, "
-                f"{'; and '.join(self._remedies(unknown))}. The share that may be unknown is "
-                f"{max_unknown * 100:g}%, and --max-unknown (max_unknown=) sets another"
-            )
-        return None
-
-    def _metric(self, name: str) -> Mean:
-        if name not in self.metrics:
-            self.metrics[name] = Mean(
-                self._whole._metric(name).seen if self._whole else SeenScores()
-            )
-        return self.metrics[name]
-
-    def _remedies(self, unknown: int) -> Iterator[str]:
-        causes = Counter(self.failures)
-        causes.update(cut=self._cut, unscored=-self._cut)
-        causes["quit"] = self._unpriced_forfeits if self.reward.seen.costs else 0
-        causes["redrawn"] = unknown - causes.total()
-        remedies: Counter[str] = Counter()
-        for cause, count in causes.items():
-            remedies[_REMEDIES[cause]] += count
-        return (f"{count:,} {remedy}" for remedy, count in remedies.most_common() if count)
-
-    def _add_reward(
-        self, mean: Mean, episode: Episode, value: float | None, failed: bool, key: Hashable
-    ) -> Standing:
-        """Add a value that is made from the env's rewards, and return its standing."""
-        if failed:
-            standing = Standing.OPEN
-        elif is_unpriced_forfeit(episode):
-            standing = Standing.UNPRICED_FORFEIT
-        else:
-            standing = Standing.UNPAID if value is None else Standing.SCORED
-        seen = mean.seen
-        seen.costs = seen.costs or has_cost(episode)
-        seen.unpaid |= standing is Standing.UNPAID
-        seen.paid |= value is not None and not (is_forfeit(episode) and value == 0)
-        self._add_value(mean, standing, episode, value, key)
-        return standing
-
-    def _add_value(
-        self, mean: Mean, standing: Standing, episode: Episode, value: float | None, key: Hashable
-    ) -> None:
-        value = value or 0.0
-        mean.seen.lowest = min(mean.seen.lowest, value)
-        mean.seen.highest = max(mean.seen.highest, value)
-        mean.add(standing, episode.redrawn, self._number(value), key)
-
-
-def share_score_limits(cells: Iterable[Figures]) -> None:
-    """Give cells that are compared the same lowest and highest score, and the same `costs`.
-
-    A policy that forfeits whenever it would lose may never have met a negative reward itself.
-    """
-    seen = [each.reward.seen for each in cells]
-    lowest, highest = min(each.lowest for each in seen), max(each.highest for each in seen)
-    costs = any(each.costs for each in seen)
-    for each in seen:
-        each.lowest, each.highest, each.costs = lowest, highest, costs
-
-
-def checked_max_unknown(share: object) -> float:
-    """Return `share`, or raise `UsageError` if it is not a number from 0 to 1."""
-    if not (isinstance(share, int | float) and 0 <= share <= 1):
-        raise UsageError(f"max_unknown is {share!r}; use a share from 0 to 1")
-    return share

@@ -12,7 +12,6 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
-from ..options import require_counts
 from .episode import Episode
 from .rules import has_failed, training_rewards
 
@@ -56,24 +55,11 @@ class Group:
         return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 
-def check_grouping(tasks: object, group_size: int, drop_uniform: bool) -> None:
-    """Raise `UsageError` if these arguments cannot give groups."""
-    require_counts(group_size=group_size)
-    require_tasks(tasks)
-    if drop_uniform and group_size == 1:
-        raise UsageError("drop_uniform would drop every group of one; raise group_size")
-
-
 def meta_names(meta: str | Iterable[str]) -> tuple[str, ...]:
     names = (meta,) if isinstance(meta, str) else tuple(meta) if isinstance(meta, Iterable) else ()
     if (meta and not names) or not all(isinstance(each, str) for each in names) or "seed" in names:
         raise UsageError("meta names a task's columns, such as ['answer'], but never its seed")
     return names
-
-
-def require_tasks(tasks: object) -> None:
-    if isinstance(tasks, Mapping) or not isinstance(tasks, Iterable):
-        raise UsageError("tasks is an iterable of reset arguments, such as [{'seed': 1}]")
 
 
 def drawn_tasks(

@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 import statistics
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -16,6 +16,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
 from rollout_transports.wire.replies import BAD_REWARD
 
+from ..options import ScoreOptions
 from ..pool.pool import Pool
 from .episode import Episode
 from .policy import EnvInfo, as_episode_error, opened
@@ -32,8 +33,6 @@ from .score_calls import NoScore as NoScore
 from .score_calls import ScoreCalls
 
 Score: TypeAlias = str | Callable[[Episode], Any]
-
-SCORE_TIMEOUT = 600.0
 
 _STEP_RULES: dict[str, Callable[[Sequence[float]], float]] = {
     "sum": sum,
@@ -121,35 +120,18 @@ class Scorer:
 
 
 class Scoring:
-    """The arguments `score`, `metrics`, `missing_reward` and `score_timeout`, checked."""
+    """A job's parsed score and metrics, which it applies to each finished episode."""
 
-    def __init__(
-        self,
-        adapter: Adapter,
-        score: Score | None = None,
-        metrics: Mapping[str, Score] | None = None,
-        missing_reward: float | None = None,
-        timeout: float = SCORE_TIMEOUT,
-    ) -> None:
-        if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
-            raise UsageError(f"score_timeout is {timeout!r}; use seconds, more than 0")
-        self._timeout = timeout
-        if not isinstance(metrics, Mapping | None):
-            raise UsageError("metrics is a dict of names and scores, such as {'best': 'max'}")
-        for name in metrics or ():
+    def __init__(self, adapter: Adapter, options: ScoreOptions) -> None:
+        score, metrics = options.score, options.metrics
+        self._timeout, self.missing_reward = options.score_timeout, options.missing_reward
+        for name in metrics:
             if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED_NAMES:
                 raise UsageError(
                     f"a metric cannot be called {name!r}; use letters, digits and _, and none of "
                     f"{', '.join(_RESERVED_NAMES)}"
                 )
-        try:
-            self.missing_reward = None if missing_reward is None else _finite_number(missing_reward)
-        except NoScore:
-            raise UsageError(f"missing_reward is {missing_reward!r}; use a number") from None
-        self.specs = {
-            REWARD: _adapter_score(adapter) if score is None else score,
-            **(metrics or {}),
-        }
+        self.specs = {REWARD: _adapter_score(adapter) if score is None else score, **metrics}
         self.scorers = {name: Scorer.parse(spec) for name, spec in self.specs.items()}
         self.reads = tuple(dict.fromkeys(filter(None, (s.reads for s in self.scorers.values()))))
         self.is_slow = any(each.function for each in self.scorers.values())

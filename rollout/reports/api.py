@@ -12,7 +12,7 @@ from rollout_transports.errors import UsageError
 from ..episodes.figures import Success
 from ..options import GateOptions, accepts, require_counts
 from ..pages.html import save_page
-from ..runs.gate import Gate, Gated
+from ..runs.gate import Gate
 from ..store.format import EPISODES, MANIFEST, RETRIED
 from .cell_statistics import RunReader, StatisticsByLabel
 from .csv_files import write_episodes, write_scores
@@ -110,8 +110,7 @@ def report(
         reader.read_new_rows()
     scores, statistics = summarise(readers, rule, k, by, gate.max_unknown)
     gate.require_known({name for cell in scores.cells for name in cell.metrics})
-    cells = zip(scores.cells, statistics.values(), strict=True)
-    gated = [Gated(f"{c.label} on {c.env}", stats.figures, c.doubts, c.owed) for c, stats in cells]
+    gated = {f"{label} on {env}": stats for (env, label), stats in statistics.items()}
     return Report(**vars(scores), breaches=gate.breaches(gated), _statistics=statistics)
 
 

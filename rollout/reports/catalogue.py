@@ -103,7 +103,7 @@ class Catalogue:
         return entry.heading(row, _LONGEST_TEXT) | {"sections": sections, "files": row.files}
 
     def _add_entry(self, stats: CellStatistics, row: Row, position: int) -> None:
-        result, task = result_of(row, stats.success), stats.latest_task
+        result, task = result_of(row, stats.success_rule), stats.latest_task
         entry = Entry(stats, row.task_index, row.sample, task, result, row.reward, position)
         self._entries.append(entry)
         self._invalidate()

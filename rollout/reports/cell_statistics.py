@@ -2,27 +2,27 @@
 
 import hashlib
 import json
+import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode
-from ..episodes.figures import Figures, Standing, Success
-from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit
+from ..episodes.figures import Standing, Success
+from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit, is_left_out
 from ..episodes.tally import Sum
 from ..runs.cell_figures import CellFigures
-from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Row
-from ..store.reader import read_lines, read_manifest
+from ..store.reader import EpisodeSet, read_lines, read_manifest
 from ..store.rows import to_episode, to_job
 from ..tasks.task_set import seeded
-from .curves import CurveBuilder
+from .results import Point
 from .wording import compact
 
 _LARGEST_REWARD = 1e100
@@ -30,15 +30,7 @@ _MAX_CAUSES = 20
 _MAX_PARTS = 1000
 _NO_VALUE = "(none)"
 _NUMBERS = re.compile(r"\d+")
-
-
-@dataclass
-class EpisodeValues:
-    """The rewards and the times of some episodes, and the total of their steps."""
-
-    rewards: "array[float]" = field(default_factory=lambda: array("d"))
-    seconds: "array[float]" = field(default_factory=lambda: array("d"))
-    steps: int = 0
+MOST_POINTS = 200
 
 
 def task_key(task: dict[str, Any]) -> bytes:
@@ -55,20 +47,18 @@ def result_of(row: Row, success: Success) -> str:
     return "forfeited" if is_forfeit(row) else "miss"
 
 
-class CellStatistics:
-    """A cell's `figures`, with the tasks, times and error messages that only a report needs.
+class CellStatistics(CellFigures):
+    """A cell's figures, with the tasks, times and error messages that only a report needs.
 
-    `key` names the cell in a page's address. `whole` has the figures of the whole cell, if this is
-    one of its `parts`.
+    `key` names the cell in a page's address.
     """
 
-    def __init__(self, reader: "RunReader", cell: Cell, whole: Figures | None = None) -> None:
-        self.cell, self.directory, self.success = cell, reader.directory, reader.success
+    def __init__(self, reader: "RunReader", cell: Cell, whole: CellFigures | None = None) -> None:
+        super().__init__(cell, reader.success, whole=whole)
+        self.directory = reader.directory
         self.key = (reader.prefix + cell.id).encode(errors="backslashreplace").decode()
-        self.figures = CellFigures(cell, reader.success, whole=whole)
         self.tasks: dict[Hashable, Sum] = {}
-        """The episodes that are in the mean, by task. `settle` fills in this and `scored`."""
-        self.scored = EpisodeValues()
+        """The episodes that are in the mean, by task. It is filled in once all cells are read."""
         self.parts: dict[str, CellStatistics] = {}
         self.columns: set[str] = set()
         self.results: Counter[str] = Counter()
@@ -78,7 +68,8 @@ class CellStatistics:
         """The key of the latest row's task, which is slow to work out again."""
         self.curve = CurveBuilder() if reader.manifest.kind == "training" else None
         self._reader, self._by = reader, None if whole else reader.by
-        self._by_standing: defaultdict[Standing, EpisodeValues] = defaultdict(EpisodeValues)
+        self._standings: list[Standing] = []
+        self._values = {name: array("d") for name in ("reward", "seconds", "steps")}
         self._causes: Counter[tuple[str, str]] = Counter()
         self._unseeded_keys: dict[Hashable, Hashable] = {}
         self._examples: dict[tuple[str, str], str] = {}
@@ -86,47 +77,41 @@ class CellStatistics:
     @property
     def unscored(self) -> Counter[str]:
         """The episodes that are not in the mean, by cause."""
-        causes = {
-            Standing.UNPAID: "unrewarded",
-            Standing.UNPRICED_FORFEIT: "forfeited",
-            Standing.SCORED: "forfeited",
-        }
-        unscored = Counter(self.figures.failures)
-        for kind, episodes in self._by_standing.items():
-            if kind in causes and not self.figures.reward.includes(kind):
-                unscored[causes[kind]] += len(episodes.rewards)
+        unscored = Counter(self.failures)
+        for standing, count in Counter(self._standings).items():
+            if standing is not Standing.OPEN and not self.reward.includes(standing):
+                unscored["unrewarded" if standing is Standing.UNPAID else "forfeited"] += count
         return unscored
 
     @property
     def causes(self) -> dict[tuple[str, str], int]:
         """The number of episodes that went wrong in each way, by kind and message."""
-        paid = self.figures.reward.includes(Standing.UNPAID)
+        paid = self.reward.includes(Standing.UNPAID)
         return {it: n for it, n in self._causes.items() if not (paid and it[0] == "unrewarded")}
 
-    def add(self, row: Row, episode: Episode) -> None:
-        """Add a row. `episode` is the same row as an `Episode`."""
+    def add_row(self, row: Row) -> None:
         if row.reward is not None and abs(row.reward) > _LARGEST_REWARD:
             raise UsageError(
                 f"{self.directory}: task {row.task_index} has the reward {row.reward:g}, and "
                 f"statistics stop at ±{_LARGEST_REWARD:g}; fix the env, and delete that row"
             )
-        result, whole = result_of(row, self.success), row.whole_task
+        result, whole = result_of(row, self.success_rule), row.whole_task
         key = self.latest_task = task_key(whole)
-        episodes = self._by_standing[self.figures.add(to_job(row), episode, key)]
-        episodes.rewards.append(row.reward or 0)
-        episodes.seconds.append(row.seconds)
-        episodes.steps += len(row.steps)
+        episode = to_episode(row, with_turns=False)
+        self._standings.append(self.add(to_job(row), episode, key))
+        self._values["reward"].append(row.reward or 0)
+        self._values["seconds"].append(row.seconds)
+        self._values["steps"].append(len(row.steps))
         if self._by is not None:
-            self._part_for(whole, self._by).add(row, episode)
+            self._part_for(whole, self._by).add_row(row)
         if self.curve is not None:
             self.curve.add(episode, row.policy_version)
         self.results[result] += 1
         if row.tokens is not None:
             self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
         if row.reward is None:
-            self._count_cause(
-                result, row.score_errors.get(REWARD, row.error) or "the env gave no reward"
-            )
+            message = row.score_errors.get(REWARD, row.error)
+            self._count_cause(result, message or "the env gave no reward")
         elif is_forfeit(row):
             self._count_cause("forfeited", row.error or "")
         elif row.outcome not in FINISHED:
@@ -137,16 +122,10 @@ class CellStatistics:
             if seeded(given, row.task_index) == whole:
                 self._unseeded_keys[key] = task_key(given)
 
-    def settle(self) -> None:
-        """Work out which episodes are in the mean. Any later row of the env may change that."""
-        self.tasks, self.scored = self.figures.reward.by_key(), EpisodeValues()
-        for kind, episodes in self._by_standing.items():
-            if self.figures.reward.includes(kind):
-                self.scored.rewards += episodes.rewards
-                self.scored.seconds += episodes.seconds
-                self.scored.steps += episodes.steps
-        for part in self.parts.values():
-            part.settle()
+    def scored(self, name: str) -> list[float]:
+        """Return the "reward", the "seconds" or the "steps" of each episode in the mean."""
+        included = set(filter(self.reward.includes, Standing))
+        return list(compress(self._values[name], (it in included for it in self._standings)))
 
     def unseeded_key(self, key: Hashable) -> Hashable:
         """Return a task's key without the seed that the run added to it."""
@@ -162,7 +141,7 @@ class CellStatistics:
                     f"{column} has over {_MAX_PARTS:,} values; choose a column with fewer, or "
                     "see each episode with --episodes-csv"
                 )
-            self.parts[value] = CellStatistics(self._reader, self.cell, whole=self.figures)
+            self.parts[value] = CellStatistics(self._reader, self.cell, whole=self)
         return self.parts[value]
 
     def _count_cause(self, kind: str, message: str) -> None:
@@ -192,10 +171,49 @@ class RunReader:
         for row, line in read_lines(self.directory, self.position, self._seen):
             # A sweep that is being extended may have more cells than were listed.
             if row and (stats := self.cells.get(row.cell)):
-                stats.add(row, to_episode(row, with_turns=False))
+                stats.add_row(row)
                 on_row(stats, row, self.position)
             self.position += len(line)
 
 
 StatisticsByLabel = dict[tuple[str, str], CellStatistics]
 """The statistics behind a report's cells, in their order, by env and label."""
+
+
+class CurveBuilder:
+    """Sums rewards by policy version. No reward counts as 0, and a failure is left out."""
+
+    def __init__(self) -> None:
+        self._by_version: defaultdict[int, Sum] = defaultdict(Sum)
+        self._by_group: defaultdict[int, Sum] = defaultdict(Sum)
+
+    @property
+    def over(self) -> str:
+        return "policy version" if self._by_version else "group"
+
+    def add(self, episode: Episode, version: int | None) -> None:
+        if not is_left_out(episode):
+            sums = self._by_group if version is None else self._by_version
+            sums[episode.task_index if version is None else version].add(episode.reward or 0.0)
+
+    def points(self) -> list[Point]:
+        sums = sorted((self._by_version or self._by_group).items())
+        return merge_points(
+            (Point(at, at, each.count, each.mean) for at, each in sums), MOST_POINTS
+        )
+
+
+def merge_points(points: Iterable[Point], most: int) -> list[Point]:
+    """Join neighbouring points until there are no more than `most`."""
+    given = list(points)
+    width = max(math.ceil(len(given) / most), 1)
+    parts = (given[start : start + width] for start in range(0, len(given), width))
+    return [
+        Point(
+            part[0].first,
+            part[-1].last,
+            episodes := sum(each.episodes for each in part),
+            sum(each.mean * each.episodes for each in part) / episodes,
+        )
+        for part in parts
+    ]

@@ -6,7 +6,8 @@ import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from ..episodes.figures import MAX_UNKNOWN, KeyOf
+from ..episodes.figures import KeyOf
+from ..options.jobs import MAX_UNKNOWN
 from ..runs.sources import scorers_differ
 from . import estimates
 from .cell_statistics import CellStatistics
@@ -28,7 +29,7 @@ def compare(env: str, ranked: dict[str, CellStatistics]) -> Iterator[Comparison]
             estimate, p = estimates.paired_test(differences)
             tests.append((a, b, signs, estimate, p))
             ahead, behind = (ranked[a], ranked[b]) if estimate.mean > 0 else (ranked[b], ranked[a])
-            unknown = ahead.figures.reward.unknown or behind.figures.reward.unknown
+            unknown = ahead.reward.unknown or behind.reward.unknown
             at_worst.append(_p_at_worst(ahead, behind) if unknown else p)
     # The leader was picked by looking at every cell, so the pairs left out count too.
     family = len(tests) if len(ranked) <= ALL_PAIRS_UP_TO else math.comb(len(ranked), 2)
@@ -69,7 +70,7 @@ def pairing(a: CellStatistics, b: CellStatistics) -> list[KeyOf | None]:
 def paired_means(a: CellStatistics, b: CellStatistics) -> dict[Hashable, tuple[float, float]]:
     """Return both cells' means on each task that both were scored on."""
     one, other = (
-        stats.figures.reward.by_key(key_of) if key_of else stats.tasks
+        stats.reward.by_key(key_of) if key_of else stats.tasks
         for stats, key_of in zip((a, b), pairing(a, b), strict=True)
     )
     return {
@@ -95,7 +96,7 @@ def _differences(a: CellStatistics, b: CellStatistics) -> list[float]:
 def _p_at_worst(ahead: CellStatistics, behind: CellStatistics) -> float:
     """Return the p-value of the lead if every unknown episode of either cell went against it."""
     ours, theirs = (
-        stats.figures.reward.ranges(key_of)
+        stats.reward.ranges(key_of)
         for stats, key_of in zip((ahead, behind), pairing(ahead, behind), strict=True)
     )
     estimate, p = estimates.paired_test([ours[k][0] - theirs[k][1] for k in ours.keys() & theirs])
@@ -113,18 +114,18 @@ def _why_no_verdict(
         return "a training job's episodes are of many versions; evaluate its last one"
     if scored_differently(*pair.values()):
         return "they were scored by different rules; `rollout rescore` gives them the same"
-    paid = any(stats.figures.penalised for stats in pair.values())
+    paid = any(stats.penalised for stats in pair.values())
     if paid and operator.ne(*(stats.cell.settings.get("penalty") for stats in pair.values())):
         return "they were played with different penalties"
-    doubted = [(label, doubt.kind) for label, it in pair.items() for doubt in it.figures.doubts]
+    doubted = [(label, doubt.kind) for label, it in pair.items() for doubt in it.doubts]
     for label, kind in doubted:
         if kind in _BLOCKING_DOUBTS:
             return f"{kind} in {label}"
         if kind == "forfeits" and label == winner:
             return f"forfeits in {label} may be why it is ahead"
-    unknown = {label: each.figures.reward.unknown for label, each in pair.items()}
+    unknown = {label: each.reward.unknown for label, each in pair.items()}
     most = max(unknown, key=unknown.__getitem__)
-    many = unknown[most] > MAX_UNKNOWN * pair[most].figures.episodes
+    many = unknown[most] > MAX_UNKNOWN * pair[most].episodes
     if unknown[most] and not holds and (winner or many):
         return f"the unknown episodes of {most} could change it"
     return None

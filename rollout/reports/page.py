@@ -85,7 +85,7 @@ def report_page(
 def _env_section(name: str, report: Scores, statistics: StatisticsByLabel) -> _EnvSection:
     cells = [cell for cell in report.cells if cell.env == name]
     pairs = [pair for pair in report.comparisons if pair.env == name]
-    rewards = {it.label: statistics[name, it.label].scored.rewards for it in cells if it.scored}
+    rewards = {it.label: statistics[name, it.label].scored("reward") for it in cells if it.scored}
     reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
     means = (end for c in cells if c.mean is not None for end in _error_bar(c) or [c.mean])
     differences = (end for pair in pairs for end in pair.interval or [pair.difference])

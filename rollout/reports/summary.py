@@ -9,7 +9,8 @@ from pathlib import Path
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.figures import MAX_UNKNOWN, Success
+from ..episodes.figures import Success
+from ..options.jobs import MAX_UNKNOWN
 from ..pages.units import counted
 from ..runs.cell_figures import find_doubts
 from . import estimates
@@ -38,11 +39,12 @@ def summarise(
 ) -> tuple[Scores, StatisticsByLabel]:
     """Return the scores, and the statistics behind each of their cells."""
     envs: defaultdict[str, list[CellStatistics]] = defaultdict(list)
-    everything = [stats for each in readers for stats in each.cells.values()]
+    everything = [stats for reader in readers for stats in reader.cells.values()]
     _require_names(everything, success, by)
-    find_doubts([stats.figures for stats in everything])
+    find_doubts(everything)
     for stats in everything:
-        stats.settle()
+        for each in (stats, *stats.parts.values()):
+            each.tasks = each.reward.by_key()
         envs[stats.cell.env].append(stats)
 
     by_label: StatisticsByLabel = {}
@@ -50,13 +52,8 @@ def summarise(
         cells=[], comparisons=[], notes=[], success_at=success.at, success=success.metric, by=by
     )
     for env, statistics in envs.items():
-        ranked = sorted(
-            (
-                (_score(stats, label, k, max_unknown), stats)
-                for stats, label in _labelled(statistics)
-            ),
-            key=lambda pair: -_rank(pair[1]),
-        )
+        by_rank = sorted(_labelled(statistics), key=lambda pair: -_rank(pair[0]))
+        ranked = [(_score(stats, label, k, max_unknown), stats) for stats, label in by_rank]
         result.cells.extend(score for score, _ in ranked)
         result.parts.extend(
             replace(_score(stats.parts[value], score.label, k, max_unknown), part=value)
@@ -65,10 +62,10 @@ def summarise(
         )
         result.notes.extend(
             f"{env}: {score.label} has no {name} for {counted(count, 'episode')}. "
-            f"The first: {stats.figures.first_score_errors[name]:.300}"
+            f"The first: {stats.first_score_errors[name]:.300}"
             for score, stats in ranked
-            for name, count in stats.figures.score_errors.items()
-            if name in stats.figures.metric_values
+            for name, count in stats.score_errors.items()
+            if name in stats.metric_values
         )
         by_label |= {(env, score.label): stats for score, stats in ranked}
         scored = {score.label: stats for score, stats in ranked if score.ranked}
@@ -92,21 +89,20 @@ def summarise(
 
 def _rank(stats: CellStatistics) -> float:
     """Return the low end of the cell's mean, or minus infinity if it is not to be ranked."""
-    figures = stats.figures
-    span = figures.reward.range() if stats.tasks and not figures.only_forfeits else None
+    span = stats.reward.range() if stats.tasks and not stats.only_forfeits else None
     return span[0] if span else -math.inf
 
 
 def _require_names(statistics: list[CellStatistics], success: Success, by: str | None) -> None:
     """Raise `UsageError` if no cell has the metric for success, or the column `by`."""
-    metrics = {name for stats in statistics for name in stats.figures.metrics}
+    metrics = {name for stats in statistics for name in stats.metrics}
     if success.metric is not None and success.metric not in metrics:
         has = f"use {', '.join(sorted(metrics))}" if metrics else "there are none"
         raise UsageError(
             f"no metric is called {success.metric[:100]!r}; {has}. `rollout rescore` can add one"
         )
     columns = {name for stats in statistics for name in stats.columns}
-    if by is not None and by not in columns and any(stats.figures.episodes for stats in statistics):
+    if by is not None and by not in columns and any(stats.episodes for stats in statistics):
         has = ", ".join(sorted(columns))[:300] or "none"
         raise UsageError(f"no task has the column {by[:100]!r}; they have {has}")
 
@@ -127,15 +123,15 @@ def _labelled(statistics: list[CellStatistics]) -> Iterator[tuple[CellStatistics
 
 
 def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: float) -> CellScore:
-    cell, figures, tasks = stats.cell, stats.figures, stats.tasks.values()
-    rewards, seconds = stats.scored.rewards, sorted(stats.scored.seconds)
+    cell, tasks = stats.cell, stats.tasks.values()
+    rewards, seconds = stats.scored("reward"), sorted(stats.scored("seconds"))
     mean = stderr = interval = None
     if scored := len(rewards):
         mean, stderr, interval = estimates.clustered_mean([(t.count, t.total) for t in tasks])
         if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
             interval = estimates.unanimous_interval(mean, len(tasks))
-    has_success = stats.success.metric in (None, *figures.metrics)
-    owed, problem = figures.missing, figures.why_not_ok(max_unknown)
+    has_success = stats.success_rule.metric in (None, *stats.metrics)
+    owed, problem = stats.missing, stats.why_not_ok(max_unknown)
     return CellScore(
         directory=str(stats.directory),
         id=cell.id,
@@ -143,37 +139,37 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         policy=cell.policy,
         params=cell.params,
         label=label,
-        episodes=figures.episodes,
+        episodes=stats.episodes,
         owed=owed,
         scored=scored,
         unscored=dict(stats.unscored.most_common()),
-        outcomes=dict(figures.outcomes.most_common()),
-        forfeited=figures.forfeited,
-        restarted=figures.restarted,
+        outcomes=dict(stats.outcomes.most_common()),
+        forfeited=stats.forfeited,
+        restarted=stats.restarted,
         tasks=len(tasks),
         mean=mean,
         stderr=stderr,
         interval=interval,
-        success_rate=figures.success.value if has_success else None,
+        success_rate=stats.success.value if has_success else None,
         pass_at=_pass_rates(stats, ks) if has_success else {},
-        mean_steps=stats.scored.steps / scored if scored else None,
+        mean_steps=sum(stats.scored("steps")) / scored if scored else None,
         seconds_p50=estimates.quantile(seconds, 0.5) if scored else None,
         seconds_p95=estimates.quantile(seconds, 0.95) if scored else None,
         prompt_tokens=stats.tokens.get("prompt"),
         completion_tokens=stats.tokens.get("completion"),
-        metrics=figures.metric_means(),
-        doubts=figures.doubts,
-        tool_errors=figures.tool_errors,
-        mean_range=figures.reward.range(owed),
-        success_range=figures.success.range(owed) if has_success else None,
-        metric_ranges={name: each.range(owed) for name, each in figures.metrics.items()},
-        unknown=figures.reward.unknown,
+        metrics=stats.metric_means(),
+        doubts=stats.doubts,
+        tool_errors=stats.tool_errors,
+        mean_range=stats.reward.range(owed),
+        success_range=stats.success.range(owed) if has_success else None,
+        metric_ranges={name: each.range(owed) for name, each in stats.metrics.items()},
+        unknown=stats.reward.unknown,
         ok=problem is None,
         problem=problem,
         ranked=_rank(stats) > -math.inf,
-        own_scores=figures.own_scores(),
-        null_rewards=figures.null_rewards,
-        distinct_starts=figures.finder.replies.distinct_starts,
+        own_scores=stats.own_scores(),
+        null_rewards=stats.null_rewards,
+        distinct_starts=stats.finder.replies.distinct_starts,
         score=cell.settings.get("score", "sum"),
         wire=cell.wire,
     )
@@ -186,7 +182,7 @@ def _natural_order(value: str) -> tuple[float, str]:
 
 def _pass_rates(stats: CellStatistics, ks: Collection[int]) -> dict[int, float]:
     """Return each pass@k, over the tasks that have k scored samples. Fewer would bias it."""
-    shapes = Counter((it.count, int(it.total)) for it in stats.figures.success.by_key().values())
+    shapes = Counter((it.count, int(it.total)) for it in stats.success.by_key().values())
     most = max((samples for samples, _ in shapes), default=0)
     usual = {most, *(2**power for power in range(most.bit_length()))}
     rates = {}

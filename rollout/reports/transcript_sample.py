@@ -31,7 +31,7 @@ def sample(report: Scores, statistics: StatisticsByLabel) -> tuple[int, str]:
     for place, row in rows_by_cell(report):
         cell = report.cells[place]
         stats, task = statistics[cell.env, cell.label], task_key(row.whole_task)
-        result = result_of(row, stats.success)
+        result = result_of(row, stats.success_rule)
         draw = hashlib.blake2b(task + b"%d" % row.sample, digest_size=4).digest()
         rank = int.from_bytes(draw) * stats.results[result]
         if rank > cutoff:

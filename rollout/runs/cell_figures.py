@@ -1,65 +1,213 @@
 """The counts, means and doubts of one cell, which a run and its report compute alike."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from ..episodes.doubts import Doubt, DoubtFinder
 from ..episodes.episode import Episode, Job
-from ..episodes.figures import Figures, Standing, Success, share_score_limits
+from ..episodes.figures import Mean, Range, SeenScores, Standing, Success
+from ..episodes.rules import has_cost, has_failed, is_cut, is_forfeit, is_unpriced_forfeit, reaches
+from ..episodes.score_fields import OwnScores
+from ..episodes.scoring import is_made_of_steps
+from ..episodes.tally import Tally
+from ..options.jobs import MAX_UNKNOWN
 from ..store.format import Cell, Row
 from ..store.rows import to_episode, to_job
 
 SHARED_STATE = "shared_state"
 
+_ENV_FAULT_REMEDY = (
+    "raised or hung in the env: if the actions cause that, price it with --penalty, and after an "
+    "outage use --retry-failed"
+)
+_REMEDIES = {
+    "env_error": _ENV_FAULT_REMEDY,
+    "timeout": _ENV_FAULT_REMEDY,
+    "policy_error": (
+        "failed in the policy or its provider: fix the error, or after an outage use --retry-failed"
+    ),
+    "lost": "were lost: host the env, or make it honour its seed so that it can be replayed",
+    "unscored": "could not be scored: fix the score, and use `rollout rescore`",
+    "cut": "reached the default limit on steps: set it with --max-steps, and run afresh",
+    "quit": (
+        "were forfeits on an env with negative rewards, where quitting would pay: price them with "
+        "--forfeit-reward (forfeit_reward=)"
+    ),
+    "redrawn": (
+        "were second tries, which favour the short and the lucky: remove the cause of the first "
+        "failures (a seed that the env honours, a longer --model-timeout, a lower "
+        "--model-concurrency), and run afresh"
+    ),
+}
 
-class CellFigures(Figures):
-    """The figures of a stored cell, with its doubts. The arguments are as for `Figures`."""
+
+class CellFigures(Tally):
+    """A cell's tally, with its doubts and the means of its reward, success rate and metrics.
+
+    `number` is the type to sum in: with `Fraction`, the order of the episodes cannot matter.
+    `whole` has the figures of the whole cell, if these are of a part of it.
+    """
 
     def __init__(
         self,
         cell: Cell,
         success: Success,
         number: Callable[[float], Any] = float,
-        whole: Figures | None = None,
+        whole: "CellFigures | None" = None,
     ) -> None:
-        super().__init__(cell.settings, success, number, whole)
-        self.cell = cell
+        super().__init__()
+        self.cell, metrics = cell, cell.settings.get("metrics", {})
         self.finder = DoubtFinder(self, cell.volatile, grouped=cell.samples > 1)
         self.finder.replies.trial = cell.trial
         self.doubts: list[Doubt] = []
-        """Filled in by `find_doubts`."""
+        self.reward: Mean = Mean(whole.reward.seen if whole else SeenScores())
+        self.success = Mean(SeenScores() if success.metric else self.reward.seen, (0, 1))
+        self.metrics: dict[str, Mean] = {}
+        self._whole = whole
+        for name in metrics:
+            self._metric(name)
+        self.null_rewards = 0
+        """The steps that paid `null`, in episodes where other steps paid a number."""
+        self._own = None if whole or "score" in cell.settings else OwnScores()
+        self._step_metrics = {name for name, spec in metrics.items() if is_made_of_steps(spec)}
+        self.success_rule, self._number = success, number
+        self._cut = self._unpriced_forfeits = 0
+
+    def add_row(self, row: Row) -> None:
+        self.add(to_job(row), to_episode(row, with_turns=False))
 
     def add(self, job: Job, episode: Episode, key: Hashable = None) -> Standing:
         """Count a finished episode under `key`, and return how it stands in the mean reward."""
         category = self.count(episode)
         if self._whole is None:  # a part of a cell has no doubts of its own
             self.finder.observe(job, episode, category)
-        return self.add_to_means(episode, key)
-
-    def add_row(self, row: Row) -> None:
-        self.add(to_job(row), to_episode(row, with_turns=False))
+        standing = self._add_reward(self.reward, episode, episode.reward, has_failed(episode), key)
+        won = self.success_rule.of(episode)
+        by_metric = Standing.OPEN if won is None else Standing.SCORED
+        as_success = by_metric if self.success_rule.metric else standing
+        self.success.add(as_success, episode.redrawn, int(bool(won)), key)
+        for name in self.metrics | episode.metrics:
+            mean, value = self._metric(name), episode.metrics.get(name)
+            if name in self._step_metrics:
+                failed = name in episode.score_errors or name not in episode.metrics
+                self._add_reward(mean, episode, value, failed, key)
+            else:
+                known = Standing.OPEN if value is None else Standing.SCORED
+                mean.add(known, episode.redrawn, self._number(value or 0.0), key)
+        if self._own:
+            self._own.add(episode)
+        nulls = sum(step.reward is None for step in episode.steps)
+        self.null_rewards += nulls if nulls < len(episode.steps) else 0
+        self._cut += standing is Standing.OPEN and is_cut(episode)
+        self._unpriced_forfeits += standing is Standing.UNPRICED_FORFEIT
+        return standing
 
     @property
     def missing(self) -> int:
         """The number of planned episodes that are still to be played."""
         return 0 if self._whole else max(self.cell.episodes - self.episodes, 0)
 
+    @property
+    def only_forfeits(self) -> bool:
+        return 0 < self.forfeited == self.completed
+
+    def metric_means(self) -> dict[str, float | None]:
+        return {name: mean.value for name, mean in self.metrics.items()}
+
+    def own_scores(self) -> dict[str, float]:
+        """Return the means of the env's own final scores, where they differ from the sum."""
+        means, summed = self._own.means() if self._own else {}, self.reward.value
+        return {
+            path: mean
+            for path, mean in means.items()
+            if summed is None or not math.isclose(mean, summed, abs_tol=1e-9)
+        }
+
+    def ranges(self) -> dict[str, Range | None]:
+        """Return the range of each figure that a threshold can name."""
+        failures = self.failed / self.episodes if self.episodes else None
+        return {
+            "mean": self.reward.range(),
+            "success_rate": self.success.range(),
+            "failure_rate": None if failures is None else (failures, failures),
+            **{name: mean.range() for name, mean in self.metrics.items()},
+        }
+
+    def why_not_ok(self, max_unknown: float) -> str | None:
+        """Return why the mean cannot be relied on and how to fix that, or `None`."""
+        if self.only_forfeits:
+            return (
+                f"{self.forfeited:,} of {self.episodes:,} episodes were forfeits, and the policy "
+                "played none to its end. Fix its prompt or its actions. --forfeit-reward "
+                "(forfeit_reward=) prices a forfeit, but forfeits alone are never ranked"
+            )
+        unknown = self.reward.unknown
+        if not reaches(max_unknown * self.episodes, unknown):
+            span = self.reward.range()
+            so = f", so the mean is between {span[0]:.4g} and {span[1]:.4g}" if span else ""
+            return (
+                f"{unknown:,} of {self.episodes:,} episodes are unknown{so}. Of those, "
+                f"{'; and '.join(self._remedies(unknown))}. The share that may be unknown is "
+                f"{max_unknown * 100:g}%, and --max-unknown (max_unknown=) sets another"
+            )
+        return None
+
+    def _metric(self, name: str) -> Mean:
+        if name not in self.metrics:
+            self.metrics[name] = Mean(
+                self._whole._metric(name).seen if self._whole else SeenScores()
+            )
+        return self.metrics[name]
+
+    def _remedies(self, unknown: int) -> Iterator[str]:
+        causes = Counter(self.failures)
+        causes.update(cut=self._cut, unscored=-self._cut)
+        causes["quit"] = self._unpriced_forfeits if self.reward.seen.costs else 0
+        causes["redrawn"] = unknown - causes.total()
+        remedies: Counter[str] = Counter()
+        for cause, count in causes.items():
+            remedies[_REMEDIES[cause]] += count
+        return (f"{count:,} {remedy}" for remedy, count in remedies.most_common() if count)
+
+    def _add_reward(
+        self, mean: Mean, episode: Episode, value: float | None, failed: bool, key: Hashable
+    ) -> Standing:
+        """Add a value that is made from the env's rewards, and return its standing."""
+        if failed:
+            standing = Standing.OPEN
+        elif is_unpriced_forfeit(episode):
+            standing = Standing.UNPRICED_FORFEIT
+        else:
+            standing = Standing.UNPAID if value is None else Standing.SCORED
+        seen = mean.seen
+        seen.costs = seen.costs or has_cost(episode)
+        seen.unpaid |= standing is Standing.UNPAID
+        seen.paid |= value is not None and not (is_forfeit(episode) and value == 0)
+        mean.add(standing, episode.redrawn, self._number(value or 0.0), key)
+        return standing
+
 
 def find_doubts(cells: Sequence[CellFigures]) -> None:
     """Fill in each cell's `doubts`, using what other cells have shown of the same env and tasks."""
-    comparable: defaultdict[tuple[str, str], list[Figures]] = defaultdict(list)
+    comparable: defaultdict[tuple[str, str], list[SeenScores]] = defaultdict(list)
     for each in cells:
-        comparable[each.cell.env, each.cell.reward_rule].append(each)
+        comparable[each.cell.env, each.cell.reward_rule].append(each.reward.seen)
+    # A policy that forfeits whenever it would lose may never have met a negative reward itself.
     for group in comparable.values():
-        share_score_limits(group)
+        lowest, highest = min(it.lowest for it in group), max(it.highest for it in group)
+        costs = any(it.costs for it in group)
+        for seen in group:
+            seen.lowest, seen.highest, seen.costs = lowest, highest, costs
     for each in cells:
         peers = (other.finder for other in cells if _tasks_of(other.cell) == _tasks_of(each.cell))
         each.doubts = each.finder.find(peers)
         kinds = {doubt.kind for doubt in each.doubts}
         if each.cell.shared_state and SHARED_STATE not in kinds:
             each.doubts.insert(0, Doubt(kind=SHARED_STATE, message=each.cell.shared_state))
-        if "failures" not in kinds and (gaps := each.metric_gaps()):
+        gaps = {name: mean.unknown - each.reward.unknown for name, mean in each.metrics.items()}
+        if "failures" not in kinds and max(gaps.values(), default=0) > MAX_UNKNOWN * each.episodes:
             name = max(gaps, key=gaps.__getitem__)
             message = (
                 f"the metric {name} has no value for {gaps[name]:,} of {each.episodes:,} "

@@ -28,20 +28,20 @@ from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
-from ..store.episode_set import EpisodeSet
 from ..store.format import RETRIED, Cell, Manifest, Row
-from ..store.reader import read_lines, read_rows, second_tries
+from ..store.reader import EpisodeSet, read_lines, read_rows, second_tries
 from ..store.rows import to_row
 from ..store.writer import RunWriter
 from ..tasks.task_set import Numbered, TaskSet, seeded
 from .cell_figures import SHARED_STATE, find_doubts
 from .result import CellResult, RunResult, new_cell_result
-from .resume import describe_cell, drop_changed_values, next_manifest, stored_manifest
+from .resume import describe_cell, next_manifest, stored_manifest
+from .sources import forget_state, run_sources
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
 
 
-@dataclass(eq=False)
+@dataclass
 class _CellRun:
     """The state of one cell during a run. `record` is its entry in the manifest."""
 
@@ -51,6 +51,7 @@ class _CellRun:
     result: CellResult
     budget: FailureBudget
     on_episode: Callable[[Episode], object] | None
+    scheduler: Scheduler | None = None
 
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
@@ -94,7 +95,6 @@ class Driver:
         self._backend = backend_for(ray)
         self._in_this_process = ray is None
         self._cells: dict[str, _CellRun] = {}
-        self._schedulers: dict[str, Scheduler] = {}
         self._stored, self._second_tries = EpisodeSet(), EpisodeSet()
         self._partial_groups: set[tuple[str, int]] = set()
         self._pools: list[Pool] = []
@@ -138,7 +138,7 @@ class Driver:
 
     def oldest(self, cell: str) -> tuple[Job, float] | None:
         """Return the cell's longest-running job, and for how many seconds it has run."""
-        scheduler = self._schedulers.get(cell)
+        scheduler = self._cells[cell].scheduler
         for job, began in scheduler.unfinished.values() if scheduler else ():
             return job, monotonic() - began
         return None
@@ -228,7 +228,8 @@ class Driver:
                 if doubt.kind == SHARED_STATE and not cell.record.shared_state:
                     cell.record.shared_state = doubt.message
         if self._pools and self._writer and not self.result.error:
-            drop_changed_values(self._spec, self._manifest)
+            for name, sources in run_sources(self._spec).items():
+                forget_state(self._cells[name].record, sources)
             self._writer.write_manifest(self._manifest)
 
     async def _play(self, backend: Backend) -> None:
@@ -258,9 +259,7 @@ class Driver:
                         env.scoring.opened(pool.adapter) as scoring,
                         backend.runners(pool, players, plain=not scoring.is_slow) as runners,
                     ):
-                        await self._play_cells(
-                            size, scoring, dict(zip(cells, runners, strict=True))
-                        )
+                        await self._play_cells(size, scoring, cells, runners)
                         self.result.notes.extend(_concurrency_note(env, pool))
                         if caveat := DISK_CAVEATS.get(pool.context.disk):
                             self.result.notes.append(f"{env.name}: {caveat}.")
@@ -291,7 +290,7 @@ class Driver:
                 yield
 
     async def _play_cells(
-        self, size: int, scoring: Scoring, runners: dict[_CellRun, Runner]
+        self, size: int, scoring: Scoring, cells: list[_CellRun], runners: list[Runner]
     ) -> None:
         """Keep the env's sessions filled, each time from the cell that holds the fewest."""
         queue: dict[Scheduler, Iterator[Job]] = {}
@@ -309,10 +308,10 @@ class Driver:
                 finished.set()
 
         async with AsyncExitStack() as stack:
-            for cell, runner in runners.items():
+            for cell, runner in zip(cells, runners, strict=True):
                 observers: list[Observer] = [partial(self._record, cell), cell.observe]
                 schedulers.append(each := Scheduler(runner, scoring, observers, cell.stop, fill))
-                self._schedulers[cell.spec.id] = await stack.enter_async_context(aclosing(each))
+                cell.scheduler = await stack.enter_async_context(aclosing(each))
                 queue[each] = cell.jobs(self._stored)
             stack.callback(queue.clear)
             fill()

@@ -1,25 +1,15 @@
 """Holds a result to the user's `strict` and `thresholds`."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.bounds import Bound
-from ..episodes.doubts import Doubt
-from ..episodes.figures import Figures, Range
+from ..episodes.figures import Range
 from ..options import GateOptions
+from .cell_figures import CellFigures
 
 _SHARES = ("success_rate", "failure_rate")
-
-
-class Gated(NamedTuple):
-    """What a gate reads of one cell."""
-
-    name: str
-    figures: Figures
-    doubts: list[Doubt]
-    missing: int
 
 
 class Gate:
@@ -36,20 +26,20 @@ class Gate:
             if bound.metric not in known:
                 raise UsageError(f"no figure is called {bound.metric}; use {', '.join(known)}")
 
-    def breaches(self, cells: Sequence[Gated]) -> list[str]:
-        """Return a message for each requirement that a cell fails."""
+    def breaches(self, cells: Mapping[str, CellFigures]) -> list[str]:
+        """Return a message for each requirement that a cell fails. `cells` are by name."""
         return [
-            f"{cell.name}: {breach}" if len(cells) > 1 else breach
-            for cell in cells
+            f"{name}: {breach}" if len(cells) > 1 else breach
+            for name, cell in cells.items()
             for breach in self._breaches(cell)
         ]
 
-    def _breaches(self, cell: Gated) -> Iterator[str]:
+    def _breaches(self, cell: CellFigures) -> Iterator[str]:
         if cell.missing and (self._strict or self._bounds):
             yield f"{cell.missing:,} episodes are still missing"
         if self._strict:
             yield from (f"the score is in doubt: {doubt.kind}" for doubt in cell.doubts)
-        ranges = cell.figures.ranges() if self._bounds else {}
+        ranges = cell.ranges() if self._bounds else {}
         for bound in self._bounds:
             if bound.metric in ranges and (breach := _breach(bound, ranges[bound.metric])):
                 yield f"missed {breach}"

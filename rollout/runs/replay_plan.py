@@ -55,11 +55,11 @@ def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) 
         env = replace(
             env, transport=cast(Transport, wire["transport"]), wire=as_wire(learned, env.wire)
         )
-    volatile = sorted({*cell.volatile, *env.adapter.volatile})
-    name = env.label if is_unnamed(cell) else cell.env
     sources = {k: v for k, v in cell.sources.items() if k.startswith("policy: ")} | env_sources(env)
-    update = {"settings": without_defaults(now), "volatile": volatile, "env": name}
-    new_cell = cell.model_copy(update=update | {"retried_from": 0, "wire": wire})
+    new_cell = cell.model_copy(update={"retried_from": 0, "wire": wire})
+    new_cell.env = env.label if is_unnamed(cell) else cell.env
+    new_cell.settings = without_defaults(now)
+    new_cell.volatile = sorted({*cell.volatile, *env.adapter.volatile})
     score = stored.get("score", "sum") if scores.score is None else scores.score
     if scores.score is None and not is_rule(score):
         return Plan(cell, replace(env, size=concurrency), None, new_cell)
@@ -67,14 +67,10 @@ def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) 
     missing = scores.missing_reward_for(cell)
     chosen = scores.replace(score=score, metrics=metrics | scores.metrics, missing_reward=missing)
     scoring = scoring_for(env.adapter, chosen)
-    settings = without_defaults(now | score_settings(scoring))
-    scores_of = {"readings": list(scoring.reads), "sources": with_scores(sources, scoring)}
-    return Plan(
-        cell,
-        replace(env, size=concurrency, one_per_server=scoring.reads_a_url and not env.hosted),
-        scoring,
-        new_cell.model_copy(update={"settings": settings} | scores_of),
-    )
+    new_cell.settings = without_defaults(now | score_settings(scoring))
+    new_cell.readings, new_cell.sources = list(scoring.reads), with_scores(sources, scoring)
+    env = replace(env, size=concurrency, one_per_server=scoring.reads_a_url and not env.hosted)
+    return Plan(cell, env, scoring, new_cell)
 
 
 def require_adapter(plan: Plan) -> None:

@@ -13,10 +13,9 @@ from rollout_transports.errors import UsageError
 from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.scoring import NoScore, Scoring
 from ..options import ScoreOptions
-from ..store.episode_set import EpisodeSet
 from ..store.format import Cell, Manifest, Row
 from ..store.masking import was_redacted
-from ..store.reader import read_manifest, read_rows
+from ..store.reader import EpisodeSet, read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
 from .cell_figures import find_doubts

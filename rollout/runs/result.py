@@ -13,7 +13,7 @@ from ..episodes.figures import Range, Success
 from ..pool.context import PoolStats
 from ..store.format import Cell
 from .cell_figures import CellFigures
-from .gate import Gate, Gated
+from .gate import Gate
 
 
 @dataclass(kw_only=True)
@@ -177,8 +177,7 @@ class RunResult:
     @property
     def breaches(self) -> list[str]:
         """A message for each of the `thresholds` that is missed, and with `strict` each doubt."""
-        cells = [Gated(e.id, e.figures, e.doubts, e.figures.missing) for e in self.cells]
-        return self.gate.breaches(cells)
+        return self.gate.breaches({cell.id: cell.figures for cell in self.cells})
 
     @property
     def ok(self) -> bool:

@@ -24,7 +24,7 @@ from ..store.migration import outdated_rules
 from ..store.reader import read_manifest
 from ..tasks.task_set import TaskSet
 from .score_spec import score_settings
-from .sources import forget_state, run_sources, scorers_differ, what_changed
+from .sources import run_sources, scorers_differ, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec
 
 _ADDRESSES = ("env", "env_vars", "base_url")
@@ -169,14 +169,6 @@ def changed_code_error(what: str, change: str) -> UsageError:
         f"cannot {what}: {change}. The stored results are not those of this program, so choose "
         "another directory; or to keep them and go on, add --accept-changes (accept_changes=True)"
     )
-
-
-def drop_changed_values(spec: RunSpec, manifest: Manifest) -> None:
-    """Drop the digests of values that changed during play, which are state and not settings."""
-    now = run_sources(spec)
-    for cell in manifest.cells:
-        if cell.id in now:
-            forget_state(cell, now[cell.id])
 
 
 def _carry_over(was: Cell, now: Cell) -> None:

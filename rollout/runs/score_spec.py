@@ -19,7 +19,7 @@ def scoring_for(adapter: Adapter, options: ScoreOptions) -> Scoring:
     """Return the scoring for these options, in which a dict stands for a `Judge`."""
     score = _as_scorer(options.score)
     metrics = {name: _as_scorer(each) for name, each in options.metrics.items()}
-    return Scoring(adapter, score, metrics, options.missing_reward, options.score_timeout)
+    return Scoring(adapter, options.replace(score=score, metrics=metrics))
 
 
 def score_settings(scoring: Scoring) -> dict[str, Any]:

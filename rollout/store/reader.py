@@ -2,9 +2,9 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,34 @@ from pydantic import ValidationError
 
 from rollout_transports.errors import UsageError, describe
 
-from .episode_set import EpisodeSet
-from .format import EPISODES, FORMAT, MANIFEST, RETRIED, Cell, Manifest, Row
+from .format import EPISODES, FORMAT, MANIFEST, RETRIED, Manifest, Row
 from .migration import migrate_cell, migrate_row
 from .retry import retry_is_biased
+
+_SIDE = 32  # tiles of tasks by samples stay dense whichever of the two is large
+
+
+class EpisodeSet:
+    """A set of (cell, task index, sample), which takes a few bits for each member."""
+
+    def __init__(self) -> None:
+        self._tiles: dict[tuple[str, int, int], int] = {}
+
+    def add(self, cell: str, task_index: int, sample: int) -> bool:
+        """Add the episode, and return whether it is new."""
+        tile, bit = _locate(cell, task_index, sample)
+        bits = self._tiles.get(tile, 0)
+        self._tiles[tile] = bits | bit
+        return not bits & bit
+
+    def has(self, cell: str, task_index: int, sample: int) -> bool:
+        tile, bit = _locate(cell, task_index, sample)
+        return bool(self._tiles.get(tile, 0) & bit)
+
+
+def _locate(cell: str, task_index: int, sample: int) -> tuple[tuple[str, int, int], int]:
+    (top, down), (left, across) = divmod(task_index, _SIDE), divmod(sample, _SIDE)
+    return (cell, top, left), 1 << (down * _SIDE + across)
 
 
 def read_manifest(directory: str | PathLike[str]) -> Manifest:
@@ -56,14 +80,14 @@ def read_lines(
     The row is `None` if the line is blank or repeats an episode. A caller that reads the file in
     parts passes the same `seen` each time.
     """
-    cells, seen = _CellLookup(directory), seen or EpisodeSet()
+    parse, seen = _row_parser(Path(directory)), seen or EpisodeSet()
     path = Path(directory, EPISODES)
     try:
         with path.open("rb") as lines:
             lines.seek(start)
             for number, line in enumerate(lines, 1):
                 try:
-                    row = _parse_row(line, cells)
+                    row = parse(line)
                 except ValueError as error:
                     if not line.endswith(b"\n"):
                         return
@@ -89,7 +113,7 @@ def last_row(directory: Path) -> tuple[Row | None, int | None]:
         (directory / EPISODES).open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
     ):
-        if row := _parse_row(text[text.rfind(b"\n", 0, -1) + 1 :], _CellLookup(directory)):
+        if row := _row_parser(directory)(text[text.rfind(b"\n", 0, -1) + 1 :]):
             return row, None
     last, intact = None, 0
     for row, line in read_lines(directory):
@@ -124,34 +148,24 @@ def _second_tries(directory: Path, *versions: object) -> EpisodeSet:
     return found
 
 
-class _CellLookup:
-    """A directory's cells, which are read again for an unknown id, as a running job may add one."""
+def _row_parser(directory: Path) -> Callable[[bytes], Row | None]:
+    """Return a function that parses one of the directory's lines. A blank line gives `None`."""
+    cells = {cell.id: cell for cell in read_manifest(directory).cells}
+    retried = cache(partial(second_tries, directory))
 
-    def __init__(self, directory: str | PathLike[str]) -> None:
-        self._directory = Path(directory)
-        self._read()
+    def parse(line: bytes) -> Row | None:
+        if not line.removeprefix(b"\xef\xbb\xbf").strip():
+            return None
+        row = Row.model_validate(fields := _parse_json(line))
+        if row.cell not in cells:  # a running job may have added it
+            cells.update({cell.id: cell for cell in read_manifest(directory).cells})
+        if (cell := cells.get(row.cell)) is None:
+            raise ValueError(f"its cell is not in {MANIFEST}")
+        if "rules" not in fields:
+            migrate_row(row, cell, retried=retried().has(cell.id, row.task_index, row.sample))
+        return row
 
-    def get(self, name: str) -> Cell | None:
-        return self._known.get(name) or self._read().get(name)
-
-    @cached_property
-    def retried(self) -> EpisodeSet:
-        return second_tries(self._directory)
-
-    def _read(self) -> dict[str, Cell]:
-        self._known = {cell.id: cell for cell in read_manifest(self._directory).cells}
-        return self._known
-
-
-def _parse_row(line: bytes, cells: _CellLookup) -> Row | None:
-    if not line.removeprefix(b"\xef\xbb\xbf").strip():
-        return None
-    row = Row.model_validate(fields := _parse_json(line))
-    if (cell := cells.get(row.cell)) is None:
-        raise ValueError(f"its cell is not in {MANIFEST}")
-    if "rules" not in fields:
-        migrate_row(row, cell, retried=cells.retried.has(cell.id, row.task_index, row.sample))
-    return row
+    return parse
 
 
 def _parse_json(raw: bytes) -> Any:

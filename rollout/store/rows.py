@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from copy import copy
 from typing import Any
 
 from pydantic import ValidationError
@@ -18,12 +19,13 @@ from .format import Row, Tokens
 from .stored_turns import restore_turns, store_turns
 
 _FIRST_FIELDS = ("observation", "reward", "done", "metadata")
+_SAME_FIELDS = ("outcome", "attempts", "answer", "metrics", "score_errors", "cautions")
+"""The fields that an episode and its row hold in the same form."""
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
 
 
 def to_row(cell: str, job: Job, episode: Episode) -> Row:
     """Return the row for a finished episode. `RunWriter` takes out its secrets."""
-    assert episode.outcome is not None
     first, last = episode.first, episode.last_decision
     turns, messages = store_turns(episode)
     in_turns = {id(turn.prompt_ids) for turn in episode.turns}
@@ -39,24 +41,19 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         task_index=job.task_index,
         task=to_json_value(dict(job.task)),
         sample=job.sample,
-        outcome=episode.outcome,
         reward=_finite(episode.reward),
-        attempts=episode.attempts,
         seconds=round(episode.seconds, 6),
         error=None if episode.error is None else error_text(episode.error),
         tokens=Tokens(**episode.usage)
         if episode.usage
         else _tokens([*(step.decision for step in episode.steps), last]),
-        answer=episode.answer,
         meta=to_json_value(dict(job.meta)) if job.meta else {},
-        metrics=episode.metrics,
-        score_errors=episode.score_errors,
         readings=episode.readings and to_json_value(episode.readings),
         bonus=_finite(episode.bonus),
-        cautions=episode.cautions,
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
         **to_json_value(transcript),
+        **{name: getattr(episode, name) for name in _SAME_FIELDS},
     )
 
 
@@ -79,7 +76,6 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         dict(row.task),
         row.task_index,
         row.sample,
-        row.attempts,
         first=None if row.first is None else StepResult(*reply(row.first)),
         steps=[
             Step(
@@ -90,21 +86,17 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
             )
             for step in row.steps
         ],
-        outcome=row.outcome,
         reward=row.reward,
         error=None if row.error is None else StoredError(row.error),
         last_decision=decision(last, last and last.get("action")),
         seconds=row.seconds,
         meta=dict(row.meta),
-        metrics=dict(row.metrics),
-        score_errors=dict(row.score_errors),
         readings=row.readings,
         bonus=row.bonus,
-        cautions=row.cautions,
         redrawn=bool(row.redrawn),
-        answer=row.answer,
         tools=row.tools or (),
         usage=row.tokens.model_dump() if row.tokens else {},
+        **{name: copy(getattr(row, name)) for name in _SAME_FIELDS},
     )
     episode.written = EpisodeFiles(row.files) if row.files else None
     try:
@@ -130,9 +122,6 @@ def without_secrets(row: Row, known: set[str]) -> Row:
 
 def to_job(row: Row) -> Job:
     return Job(row.task, row.task_index, row.sample, row.meta, deal=row.deal)
-
-
-as_json = to_json_value
 
 
 def _finite(value: float | None) -> float | None:

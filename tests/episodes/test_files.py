@@ -20,6 +20,7 @@ from rollout.episodes import files as limits
 from rollout.episodes.fetching import fetch_files
 from rollout.episodes.files import EpisodeFiles, FetchedFiles, without_secrets_in_files
 from rollout.episodes.scoring import Scoring
+from rollout.options import ScoreOptions
 from rollout_envs.adapters.adapter import Adapter
 from rollout_host.disks import archive as host
 from rollout_host.replies import dump
@@ -241,7 +242,9 @@ def test_each_scorer_has_the_files_to_itself(folder):
 
     async def scored():
         metrics = {"one": takes_too, "two": takes}
-        async with Scoring(Adapter(), takes, metrics).opened(Adapter()) as scoring:
+        async with Scoring(Adapter(), ScoreOptions(score=takes, metrics=metrics)).opened(
+            Adapter()
+        ) as scoring:
             await scoring.apply(episode)
 
     episode = Episode({}, outcome="done")
@@ -269,7 +272,9 @@ def test_only_a_score_that_asks_for_unknown_files_is_unknown(folder, score, whol
     async def scored(written):
         episode = Episode({}, outcome="done")
         episode.written = written
-        async with Scoring(Adapter(), score, {"other": lambda _: 7}).opened(Adapter()) as scoring:
+        async with Scoring(
+            Adapter(), ScoreOptions(score=score, metrics={"other": lambda _: 7})
+        ).opened(Adapter()) as scoring:
             await scoring.apply(episode)
         return episode
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 import rollout
 from rollout import Decision, Episode, Feeder, Pool, StepResult, SyncFeeder, SyncPool, batched
 from rollout.episodes.loop import EpisodeLoop
-from rollout.episodes.random_actions import Unbounded, action_sampler
+from rollout.episodes.named_policies import Unbounded, action_sampler
 from rollout.episodes.rules import Rules
 from rollout.testing import FaultRelay
 from tests.support.history import collect_all

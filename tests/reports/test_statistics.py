@@ -7,7 +7,7 @@ import pytest
 import scipy  # loads scipy.stats on first use
 
 from rollout import UsageError, report
-from rollout.reports import estimates, student_t
+from rollout.reports import estimates
 from tests.support.run_folders import row, rows_of, write_run
 
 
@@ -25,10 +25,12 @@ def report_of(folder, **rewards):
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 7, 29, 200, 5000, 1_000_000])
 def test_the_t_distribution_agrees_with_scipy(degrees):
-    assert student_t.critical(degrees) == pytest.approx(scipy.stats.t.ppf(0.975, degrees), rel=1e-8)
+    assert estimates.t_critical(degrees) == pytest.approx(
+        scipy.stats.t.ppf(0.975, degrees), rel=1e-8
+    )
     for t in (0, 1e-9, 0.3, 1, 1.7, 1.96, -2.5, 6, 30, 1e200):
         expected = 2 * scipy.stats.t.sf(abs(t), degrees)
-        assert student_t.p_value(t, degrees) == pytest.approx(expected, rel=1e-7, abs=1e-100)
+        assert estimates.t_p_value(t, degrees) == pytest.approx(expected, rel=1e-7, abs=1e-100)
 
 
 @pytest.mark.parametrize(("tasks", "samples", "lose"), [(2, 3, 0), (40, 1, 0), (25, 6, 0.3)])

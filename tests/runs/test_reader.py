@@ -6,8 +6,7 @@ import pytest
 
 from benchmarks.fuzz_runs import SEED_RUN, damage, exercise
 from rollout import UsageError
-from rollout.store.episode_set import EpisodeSet
-from rollout.store.reader import read_manifest, read_rows
+from rollout.store.reader import EpisodeSet, read_manifest, read_rows
 
 
 @pytest.fixture
