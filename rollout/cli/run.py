@@ -85,7 +85,7 @@ def command(
         if as_json:
             show_json(cell_json(cell) | call_json(ending))
         elif cell.finished:
-            out.print(_table(ending.result))
+            out.print(_summary_table(ending.result))
 
     run_in_terminal(Driver(spec, ray), show)
 
@@ -117,7 +117,7 @@ def _mean(mean: Mean, cell: CellResult) -> str:
     return f"{between} ({count})"
 
 
-def _table(result: RunResult) -> Table:
+def _summary_table(result: RunResult) -> Table:
     [cell], stats = result.cells, result.stats
     episodes = f"{cell.finished:,}" + f" of {cell.planned:,}" * (cell.finished != cell.planned)
     rows = {

@@ -20,7 +20,7 @@ from ..store.reader import last_row, read_rows
 from ..store.rows import to_row
 from ..store.writer import RunWriter
 
-_RULE = " (rule "
+_RULE_SUFFIX = " (rule "
 _chance = random.Random()  # not the global generator, which trainers seed
 
 
@@ -92,7 +92,8 @@ class Record:
         if before is None or version < before:
             self.set_aside(
                 lambda row: (
-                    row.cell.partition(_RULE)[0] == cell.id and (row.policy_version or 0) >= version
+                    row.cell.partition(_RULE_SUFFIX)[0] == cell.id
+                    and (row.policy_version or 0) >= version
                 )
             )
 
@@ -115,7 +116,7 @@ class Record:
         cells = {each.id: each for each in self._manifest.cells}
         cell = given.model_copy(update={"samples": samples}, deep=True)
         forget_state(cell, {})  # a scorer may already have run, so any value may be state
-        names = (f"{given.id}{_RULE}{number})" for number in itertools.count(2))
+        names = (f"{given.id}{_RULE_SUFFIX}{number})" for number in itertools.count(2))
         while (was := cells.get(cell.id)) and not _has_same_rule(was, cell):
             cell.id = next(names)
         self._manifest.cells = list((cells | {cell.id: cell}).values())
