@@ -106,8 +106,7 @@ class Acceptor:
                     request.body += event.data
                     refusal = _TOO_LARGE if len(request.body) > MAX_REQUEST_BYTES else None
                 else:
-                    self._unwatch(link)
-                    return self._on_request(link, _assemble(request))
+                    return self._deliver(link, request.head, bytes(request.body))
         except h11.RemoteProtocolError as error:  # its message may quote a secret header
             why = "this is not valid HTTP; check its Host header and its framing"
             if error.error_status_hint == 431:
@@ -135,6 +134,14 @@ class Acceptor:
                 link.send(b"HTTP/1.1 100 Continue\r\n\r\n", socket.MSG_DONTWAIT)
         return None
 
+    def _deliver(self, link: socket.socket, head: Request, body: bytes) -> None:
+        """Pass a request on as if it had been sent in one piece."""
+        headers = {name: value for name, value in (head.headers or {}).items() if name != "expect"}
+        if headers.pop("transfer-encoding", None):
+            headers["content-length"] = str(len(body))
+        self._unwatch(link)
+        self._on_request(link, replace(head, body=body, headers=headers))
+
     def _unwatch(self, link: socket.socket) -> None:
         if self._deadlines.pop(link, None) is not None:
             self._selector.unregister(link)
@@ -142,12 +149,3 @@ class Acceptor:
     def _close(self, link: socket.socket) -> None:
         self._unwatch(link)
         link.close()
-
-
-def _assemble(request: _PartialRequest) -> Request:
-    """Return the request as if it had been sent in one piece."""
-    headers = dict(request.head.headers or {})
-    headers.pop("expect", None)
-    if headers.pop("transfer-encoding", None):
-        headers["content-length"] = str(len(request.body))
-    return replace(request.head, body=bytes(request.body), headers=headers)

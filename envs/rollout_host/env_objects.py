@@ -5,10 +5,12 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import MethodType
-from typing import Any, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
+from pydantic import AfterValidator, Field, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from rollout_envs.frames import BAD_PARAMS, Frame, result_frame, rpc_error, schema_reply
@@ -22,7 +24,6 @@ from rollout_transports.wire.shape import Wire, stated
 from .asgi import RunningApp
 from .event_loop import LazyLoop
 from .instance import Instance
-from .plain_actions import PlainAction, action_hint, type_hints
 from .shim import OpenEnvParts
 
 _OPENENV = "openenv.core.env_server"
@@ -86,10 +87,23 @@ class PlainEnv(_ObjectEnv):
 
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
         super().__init__(env, wire, loop)
-        self._action = PlainAction(env)
+        hint = _action_hint(env.step)
+        try:
+            self._validator: TypeAdapter[Any] = TypeAdapter(_action_type(hint, env))
+            schema = self._schema = self._validator.json_schema()
+        except PydanticUserError:
+            raise UsageError(
+                f"{type(env).__name__}.step takes a {getattr(hint, '__name__', hint)}, which JSON "
+                "cannot hold; annotate it with a dataclass, a pydantic model or a plain type"
+            ) from None
+        branches = schema.get("anyOf", [schema])
+        # A frame's action is always an object, so any other value is sent as {"action": VALUE}.
+        self._is_wrapped = not any(each.get("type", "object") == "object" for each in branches)
 
     def step(self, action: dict[str, Any]) -> Frame:
-        return self._frame("step", self._step(self._action.read(action)))
+        # The client blames the action only if the validation error quotes what it sent.
+        sent = action.get("action", action or None) if self._is_wrapped else action
+        return self._frame("step", self._step(self._validator.validate_python(sent)))
 
     def state(self) -> Frame:
         state = getattr(self._env, "state", None)
@@ -98,7 +112,8 @@ class PlainEnv(_ObjectEnv):
         return {"type": "state", "data": plain if type(plain) is dict else {"state": plain}}
 
     def schema(self) -> dict[str, Any]:
-        return schema_reply(self._action.schema())
+        wrapped = {"type": "object", "properties": {"action": self._schema}, "required": ["action"]}
+        return schema_reply(wrapped if self._is_wrapped else self._schema)
 
 
 class OpenEnv(_ObjectEnv):
@@ -169,8 +184,8 @@ def app_for(env: Any, factory: Callable[[], Any]) -> Any:
     if issubclass(kind, mcp_base):
         action, observation = openenv.CallToolAction, openenv.CallToolObservation
     else:
-        action = _find_model(kind, openenv.Action, action_hint(step))
-        observation = _find_model(kind, openenv.Observation, type_hints(step).get("return"))
+        action = _find_model(kind, openenv.Action, _action_hint(step))
+        observation = _find_model(kind, openenv.Observation, _type_hints(step).get("return"))
     if action is None:
         raise UsageError(
             f"nothing says what action {kind.__name__}.step takes; annotate it, as in "
@@ -197,3 +212,29 @@ def _find_model(env: type, base: type, hint: Any) -> Any:
         if len(found) == 1:
             return found.pop()
     return None
+
+
+def _action_hint(step: Any) -> Any:
+    """Return the annotation of the first parameter of `step`, or `Any` if it has none."""
+    return _type_hints(step).get(next(iter(inspect.signature(step).parameters), ""), Any)
+
+
+def _type_hints(function: Any) -> dict[str, Any]:
+    with suppress(NameError, TypeError):  # it names what is imported only for a type checker
+        return get_type_hints(function)
+    return {}
+
+
+def _action_type(hint: Any, env: Any) -> Any:
+    """Return the annotated type, or else a type for the members of the env's `action_space`."""
+    space, numpy = getattr(env, "action_space", None), sys.modules.get("numpy")
+    is_array = numpy and (get_origin(hint) or hint) is numpy.ndarray
+    if not (is_array or hint is Any or isinstance(hint, TypeVar)):
+        return hint
+    if numpy and (is_array or getattr(space, "shape", None)):
+        kind = getattr(space, "dtype", None)
+        return Annotated[list[Any], AfterValidator(lambda values: numpy.asarray(values, kind))]
+    if (count := getattr(space, "n", None)) is not None:
+        first = int(getattr(space, "start", 0))
+        return Annotated[int, Field(ge=first, le=first + int(count) - 1)]
+    return {"Text": str, "Tuple": tuple[Any, ...]}.get(type(space).__name__, dict[str, Any])

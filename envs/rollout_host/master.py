@@ -15,14 +15,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
-from rollout_envs.frames import (
-    BAD_PARAMS,
-    CLOSE_SESSION,
-    CREATE_SESSION,
-    rpc_error,
-    rpc_result,
-    session_id_in,
-)
+from rollout_envs import frames
 from rollout_envs.listening import Listener
 from rollout_transports import hosting
 from rollout_transports.wire.routes import Request
@@ -147,7 +140,7 @@ class _Master:
     def _find_session(self, session_id: object) -> Worker | None:
         """Return the live session with this id, if a new connection may attach to it."""
         worker = self._supervisor.workers.get(session_id) if isinstance(session_id, str) else None
-        if worker is None or not (worker.channel or worker.handover):
+        if worker is None or not (worker.channel or worker.reset):
             return None
         is_new_clone = worker.link is None
         return worker if worker.is_kept or worker.over_http or is_new_clone else None
@@ -185,8 +178,8 @@ class _Master:
         if existing:
             supervisor.reattach(existing, link, replies)
         elif failure:  # the error answers the request that the client is about to send again
-            frames, seconds_left = failure
-            self._acceptor.watch(link, lambda _: finish(frames), seconds_left)
+            reply, seconds_left = failure
+            self._acceptor.watch(link, lambda _: finish(reply), seconds_left)
         elif wanted:
             error = dump_error("SESSION_ERROR", "Unknown session_id")
             finish(text_frame(error) + close_frame(1000))
@@ -196,10 +189,10 @@ class _Master:
     def _route_rpc(self, link: socket.socket, request: Request) -> bool:
         """Handle a JSON-RPC call from openenv's MCP client. Return false if it has no session."""
         call = parse(request.body or b"") or {}
-        session_id, finish = session_id_in(call), partial(self._acceptor.finish, link)
+        session_id, finish = frames.session_id_in(call), partial(self._acceptor.finish, link)
         if not isinstance(call.get("id"), int | str | None):
-            finish(json_reply(rpc_error({}, BAD_PARAMS, "the id is not a string")))
-        elif call.get("method") == CREATE_SESSION:
+            finish(json_reply(frames.rpc_error({}, frames.BAD_PARAMS, "the id is not a string")))
+        elif call.get("method") == frames.CREATE_SESSION:
             fields = {"request": request, "over_http": True, "step_timeout": self._step_timeout}
             self._supervisor.add(self._new_worker(link, request, **fields))
         elif session_id is None:
@@ -207,10 +200,10 @@ class _Master:
         elif not (
             (worker := self._find_session(session_id)) and worker.over_http and worker.channel
         ):
-            finish(json_reply(rpc_error(call, BAD_PARAMS, "Unknown session_id")))
-        elif call.get("method") == CLOSE_SESSION:
+            finish(json_reply(frames.rpc_error(call, frames.BAD_PARAMS, "Unknown session_id")))
+        elif call.get("method") == frames.CLOSE_SESSION:
             self._supervisor.stop(worker)
-            finish(json_reply(rpc_result(call, {"session_id": session_id, "closed": True})))
+            finish(json_reply(frames.rpc_result(call, {"session_id": session_id, "closed": True})))
         else:
             with link, suppress(OSError):
                 control.send(worker.channel, [link.fileno()], request.body, rpc=True)

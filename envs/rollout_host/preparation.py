@@ -134,7 +134,7 @@ class EnvProcess:
         if self.env is not None:
             generators.reseed()
             if caller:
-                self.env.set_caller(caller, check=worker.handover is None)  # once for each session
+                self.env.set_caller(caller, check=worker.reset is None)  # once for each session
             return self.env
         factory = self.imported.factory()
         with construction.watch(generators, self.imported.disk.may_write) as self._effects:

@@ -1,6 +1,6 @@
-"""Finds and kills a process's descendants, even those that have left its process group.
+"""Finds, times and kills a process's descendants, even those outside its process group.
 
-Only Linux lists them. Elsewhere, the process group is all that can be killed.
+Only Linux lists them. Elsewhere only the process group is killed, and waiting is not measured.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _SET_CHILD_SUBREAPER = 36
+_SAMPLE_EVERY = 0.5  # seconds
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
@@ -91,3 +92,30 @@ def _signal_descendants(pid: int, number: int) -> set[int]:
 def _send(pid: int, number: int) -> None:
     with suppress(OSError):
         os.kill(pid, number)
+
+
+class Stopwatch:
+    """Times one step of a process, less the time that it waited for a core behind others."""
+
+    def __init__(self) -> None:
+        self._wall = self._waited = self._next_sample = 0.0
+        self._delays: dict[Path, float] | None = None
+
+    def is_past(self, limit: float, pid: int, elapsed: float) -> bool:
+        """Add `elapsed` seconds, and return whether the step has now taken `limit` seconds."""
+        self._wall += elapsed
+        if self._wall >= min(self._next_sample, limit + self._waited):
+            self._next_sample = self._wall + _SAMPLE_EVERY
+            before, self._delays = self._delays, dict(_run_queue_delays(pid))
+            if before is not None:
+                grown = (delay - before.get(each, 0) for each, delay in self._delays.items())
+                self._waited += max(grown, default=0)
+        return self._wall - self._waited >= limit
+
+
+def _run_queue_delays(pid: int) -> Iterator[tuple[Path, float]]:
+    """Yield each thread of a process and of its descendants, with its seconds in the run queue."""
+    for process in family(pid):
+        for thread in threads_of(process):
+            with suppress(OSError):
+                yield thread, int((thread / "schedstat").read_bytes().split()[1]) / 1e9

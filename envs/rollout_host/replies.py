@@ -7,17 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from rollout_envs.frames import (
-    BAD_PARAMS,
-    CLOSE_SESSION,
-    CREATE_SESSION,
-    SERVER_ERROR,
-    Frame,
-    error_frame,
-    rpc_error,
-    rpc_result,
-    unknown_type,
-)
+from rollout_envs import frames
+from rollout_envs.frames import Frame
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
@@ -50,7 +41,7 @@ def dump(frame: Frame) -> bytes:
 
 def dump_error(code: str, message: str, **details: Any) -> bytes:
     """Encode an error frame. A value that JSON cannot hold is written as text."""
-    return json.dumps(error_frame(code, message, **details), default=str).encode()
+    return json.dumps(frames.error_frame(code, message, **details), default=str).encode()
 
 
 def refusal_for(worker: Worker, code: str, why: str, details: dict[str, Any]) -> bytes:
@@ -59,7 +50,8 @@ def refusal_for(worker: Worker, code: str, why: str, details: dict[str, Any]) ->
         return text_frame(dump_error(code, why, **details))
     if not worker.is_session:
         return http_error(503 if code == "CAPACITY_REACHED" else 500, why)
-    error = rpc_error(parse(worker.request.body or b"") or {}, SERVER_ERROR, why, **details)
+    call = parse(worker.request.body or b"") or {}
+    error = frames.rpc_error(call, frames.SERVER_ERROR, why, **details)
     return http_reply(401 if code == hosting.UNAUTHORIZED else 200, json.dumps(error).encode())
 
 
@@ -95,7 +87,7 @@ class Responder:
                     return dump_error("VALIDATION_ERROR", "'data' must have a 'path'")
                 got = self._env.get(data["path"])
                 return dump({"type": "get", "data": {"status": got.status, "body": got.body}})
-            return json.dumps(unknown_type(kind)).encode()
+            return json.dumps(frames.unknown_type(kind)).encode()
         except LinkLost:
             raise
         except Exception as error:
@@ -108,16 +100,17 @@ class Responder:
 
     def answer_rpc(self, call: Frame | None, session_id: str) -> Frame:
         """Return the reply to a JSON-RPC call, such as of an MCP tool."""
-        if call is None or call.get("method") == CLOSE_SESSION:
-            return rpc_error(call or {}, BAD_PARAMS, "send one call of a tool, as JSON-RPC")
-        if call.get("method") == CREATE_SESSION:
-            return rpc_result(call, {"session_id": session_id})
+        if call is None or call.get("method") == frames.CLOSE_SESSION:
+            why = "send one call of a tool, as JSON-RPC"
+            return frames.rpc_error(call or {}, frames.BAD_PARAMS, why)
+        if call.get("method") == frames.CREATE_SESSION:
+            return frames.rpc_result(call, {"session_id": session_id})
         self.has_called_tools |= call.get("method") == "tools/call"
         reply = self._env.call(call)
         try:
             self._require_valid(dump(call))
         except (DiskFull, SharedFile, secret_variables.SecretWithheld) as error:
-            return rpc_error(call, SERVER_ERROR, error.message)
+            return frames.rpc_error(call, frames.SERVER_ERROR, error.message)
         return reply
 
     def _play(self, method: Callable[[Any], Frame], data: dict[str, Any], request: bytes) -> bytes:

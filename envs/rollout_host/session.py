@@ -10,13 +10,14 @@ import select
 import socket
 import sys
 import time
+import zlib
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rollout_envs.frames import INVALID_JSON
+from rollout_envs.frames import INVALID_JSON, lasting_arguments
 from rollout_transports import hosting
 from rollout_transports.errors import LinkLost
 
@@ -28,9 +29,8 @@ from .disks.base import DiskFull
 from .forking import fork_clone
 from .preparation import EnvProcess
 from .replies import Responder, dump, dump_error, parse
-from .resets import ResetHistory
-from .status import CLOSING
-from .worker import Handover, Worker
+from .status import CLOSING, SIGNATURES
+from .worker import Arguments, Reset, Setup, Worker
 
 _MIN_PING_INTERVAL = 0.5
 _CLAIM_TIMEOUT = 30  # seconds for a client to connect to its clone, or to read an HTTP reply
@@ -55,30 +55,31 @@ class Session:
         self._env, self._loop, self._imported = process.env, process.loop, process.imported
         self._activity, self._memory_before = process.status.activity, memory_before
         self._responder = Responder(process.env, process.imported)
-        self._resets = ResetHistory(worker, process.status)
+        self._prepared_for = None if worker.setup is Setup.BUILD_ENV else worker.reset
+        self._played: Reset | None = None
         self._connection: Connection | None = None
         self._link_version = worker.link_version
         self._new_links: deque[control.Message] = deque()
-        self._outlives_link = worker.over_http or (worker.is_kept and worker.handover is not None)
+        self._outlives_link = worker.over_http or (worker.is_kept and worker.reset is not None)
         self._grace = process.imported.settings.grace
         self._ping_interval = max(self._grace / MAX_UNANSWERED_PINGS, _MIN_PING_INTERVAL)
-        self._replies_sent = worker.handover.replies_sent if worker.handover else 0
+        self._replies_sent = worker.reset.replies_sent if worker.reset else 0
         self._last_request = self._last_reply = b""
-        self._expects_resend = self._is_reused = False
+        self._expects_resend = self._is_env_used = self._is_reused = False
 
     def run(self, link: socket.socket) -> None:
         """Serve until the session ends or needs a new process, and then close the env.
 
         `link` is a WebSocket, or the socket of the HTTP request that creates the session.
         """
-        creation, handover = self._worker.request, self._worker.handover
+        creation, reset = self._worker.request, self._worker.reset
         self._record_memory()
         self._activity[self._worker.slot] += 1
         control.send(self._channel, ready=True)
         if creation:
             self._answer_over_http(link, creation.body or b"")
         else:
-            self._connect(link, handover.unread if handover else b"")
+            self._connect(link, reset.unread if reset else b"")
         while self._connection or self._await_reconnect():
             try:
                 if self._serve_connection():
@@ -126,7 +127,7 @@ class Session:
         if message is None:
             return dump(INVALID_JSON)
         if (kind := message.get("type")) == "step":
-            self._resets.is_env_used = True
+            self._is_env_used = True
             return self._responder.answer(kind, message.get("data"), request, worker.session_id)
         if kind == "close":
             return None
@@ -141,26 +142,22 @@ class Session:
 
     def _reset(self, request: bytes, message: dict[str, Any], data: dict[str, Any]) -> bytes | None:
         """Reset the env, or return `None` after handing the session over to a new process."""
-        worker, resets, generators = self._worker, self._resets, self._imported.generators
-        resets.is_env_used |= self._responder.has_called_tools
+        worker, generators = self._worker, self._imported.generators
+        self._is_env_used |= self._responder.has_called_tools
         try:
-            reset = resets.parse(request, message, data)
+            reset = self._parse_reset(request, message, data)
         except ValueError as error:
             return dump_error("VALIDATION_ERROR", str(error))
-        if not resets.may_play(reset):
+        if not self._may_play(reset):
             assert self._connection is not None
-            handover = Handover(
-                reset=reset,
-                unread=self._connection.unread_from(request),
-                replies_sent=self._replies_sent,
-                link_version=self._link_version,
-            )
-            control.send(self._channel, attachment=handover, handed_over=True)
+            reset.unread = self._connection.unread_from(request)
+            reset.replies_sent, reset.link_version = self._replies_sent, self._link_version
+            control.send(self._channel, attachment=reset, handed_over=True)
             return None
-        if resets.is_env_used:
+        if self._is_env_used:
             self._is_reused = True
             self._imported.disk.mark_start()
-        resets.record(reset)
+        self._is_env_used, self._played = True, reset
         generators.before_reset(self._process.seed_for(reset, data))
         reply = self._responder.answer("reset", data, request, worker.session_id)
         self._outlives_link = worker.is_kept or worker.over_http
@@ -168,6 +165,39 @@ class Session:
             generators.after_reset(reset.number)
             self._record_memory()
         return reply
+
+    def _parse_reset(self, request: bytes, message: dict[str, Any], arguments: Arguments) -> Reset:
+        """Parse a reset's frame. Raises `ValueError` if a key that our client adds is invalid."""
+        number, series, entropy = map(message.get, (hosting.DEAL, hosting.SERIES, hosting.ENTROPY))
+        if not (number is None or (type(number) is int and number >= 0)):
+            raise ValueError(f"'{hosting.DEAL}' must be a whole number from 0 up")
+        if not (isinstance(series, str | None) and isinstance(entropy, str | None)):
+            raise ValueError(f"'{hosting.SERIES}' and '{hosting.ENTROPY}' must be text")
+        # Some envs keep a data set from one reset to the next, so a later one may leave it out.
+        last, earlier = self._played or self._worker.reset, []
+        if last and not (message.get(hosting.ANEW) or self._worker.reuse):
+            earlier = [*last.prerequisites, last.arguments] if self._played else last.prerequisites
+        needed = [each for each in earlier if lasting_arguments(each).keys() - _names(arguments)]
+        names = [_names(each) for each in (*needed, arguments)]
+        signature = zlib.crc32(ascii(names).encode()) % SIGNATURES
+        if needed and self._process.status.counts_resets(signature):
+            needed = earlier
+        return Reset(request, arguments, number, series, entropy, needed, signature)
+
+    def _may_play(self, reset: Reset) -> bool:
+        """Return whether this process is in the state that the reset's episode must start from."""
+        if self._prepared_for and not self._is_env_used:
+            return self._prepared_for.request == reset.request
+        status, reuse, last = self._process.status, self._worker.reuse, self._played
+        counts = status.counts_resets(reset.signature)
+        if reset.entropy or reset.prerequisites or counts is None:
+            return False
+        if counts:
+            if not reuse or last is None or last.number is None:
+                return False
+            return (reset.series, reset.number) == (last.series, last.number + 1)
+        must_rebuild = status.constructor_draws.value and reset.arguments.get("seed") is not None
+        return reuse or not (self._is_env_used or must_rebuild)
 
     def _record_memory(self) -> None:
         largest = self._process.status.session_bytes
@@ -265,7 +295,7 @@ class Session:
             risk = "act on the outside again"
         elif self._responder.has_called_tools:
             risk = "call its tools again"
-        elif self._resets.had_prerequisites:
+        elif self._played and self._played.prerequisites:
             risk = "lack what the session's earlier resets set up"
         entropy = None if risk or self._is_reused else generators.entropy.recording()
         if entropy is None:
@@ -308,3 +338,7 @@ class Session:
             os._exit(1)
         self._outlives_link = self._worker.is_kept
         raise _NowAClone
+
+
+def _names(arguments: Arguments) -> list[str]:
+    return sorted(name for name, value in arguments.items() if value is not None)

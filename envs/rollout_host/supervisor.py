@@ -99,10 +99,10 @@ class Supervisor:
             worker, template = chosen
         else:
             return False
-        if worker.handover and worker.handover.link_version != worker.link_version:
-            worker.handover.unread = b""  # the client will send it again on its new socket
+        if worker.reset and worker.reset.link_version != worker.link_version:
+            worker.reset.unread = b""  # the client will send it again on its new socket
         try:
-            if worker.counts_as_session and worker.handover is None and not self._has_memory():
+            if worker.counts_as_session and worker.reset is None and not self._has_memory():
                 raise MemoryError
             self._start_from(template, worker) if template else self._fork_master(worker)
             self._building.add(worker)
@@ -261,7 +261,7 @@ class Supervisor:
                 worker.link = worker.request = None
         elif "handed_over" in message:
             worker.has_handed_over = True
-            worker.handover = message.get("attachment", worker.handover)
+            worker.reset = message.get("attachment", worker.reset)
         elif "became_template" in message:
             self._on_became_template(worker, message["per_client"])
         elif "wants_clone" in message and not self._grant_clone(worker):
@@ -326,12 +326,12 @@ class Supervisor:
         self._status.activity[worker.slot] = BUILDING
         worker.busy, worker.timed_out_at, worker.has_handed_over = BusyPeriod(BUILDING), None, False
         self._building.discard(worker)
-        if worker.handover:
+        if worker.reset:
             self._between_episodes.add(worker)
         self._templates.enqueue(worker)
 
     def _on_start_failed(self, worker: Worker) -> None:
-        if worker.link is None or worker.handover:
+        if worker.link is None or worker.reset:
             return self._finish(worker)
         self._unregister(worker)
         self._refuse(worker)

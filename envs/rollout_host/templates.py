@@ -93,7 +93,7 @@ class Templates:
         """Record that a worker's process plays its episode, and so did not become a template."""
         if worker.setup and self._tries_left.get(worker.setup):
             self._tries_left[worker.setup] -= 1
-        worker.setup = worker.catch_up = worker.handover = None
+        worker.setup = worker.catch_up = worker.reset = None
         if self._in_setup is worker:
             self._in_setup = None
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from rollout_transports import hosting
 
 from .connection import close_frame, pong_for, text_frame
+from .process_tree import Stopwatch
 from .replies import dump_error
 from .status import BUILDING, CLOSING, SharedStatus
-from .stopwatch import Stopwatch
 from .worker import BusyPeriod, Worker
 
 _ABANDONED_TIMEOUT = 1  # seconds that a step may go on once nobody can receive its reply
@@ -30,7 +30,7 @@ class Watchdog:
         """Answer a busy worker's pings. Return whether it has taken too long or lost its client."""
         activity, busy = self._status.activity[worker.slot], worker.busy
         if activity != busy.activity:
-            if worker.handover is None or activity % 2 == 0:
+            if worker.reset is None or activity % 2 == 0:
                 worker.busy = BusyPeriod(activity)
                 return False
             # It is catching up on resets. Each gets its own time, but the socket is still unread.
@@ -42,7 +42,7 @@ class Watchdog:
         if worker.pid and busy.stopwatch.is_past(_time_limit(worker), worker.pid, elapsed):
             worker.timed_out_at = None if activity == CLOSING else activity
             return True
-        was_reset = activity != BUILDING or worker.handover is not None
+        was_reset = activity != BUILDING or worker.reset is not None
         may_reconnect = worker.over_http or (worker.is_kept and was_reset)
         limit = self._grace if may_reconnect else _ABANDONED_TIMEOUT
         return activity != CLOSING and busy.disconnected_for > limit

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from rollout_transports.wire.routes import Request
 
 from .asgi import Caller
-from .stopwatch import Stopwatch
+from .process_tree import Stopwatch
 
 Arguments: TypeAlias = dict[str, Any]
 
@@ -28,7 +28,7 @@ class Setup(Enum):
     """Run the resets that are numbered before this one, and become a template for this one."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Reset:
     """A client's request for an episode. `hosting` describes the keys that our client adds."""
 
@@ -42,17 +42,10 @@ class Reset:
     """The session's earlier resets that may have set something up for this one."""
     signature: int
     """A hash of the arguments' names. One trial for counting covers all resets that share it."""
-
-
-@dataclass(kw_only=True)
-class Handover:
-    """What a session's process passes to its successor when a reset needs a new process."""
-
-    reset: Reset
-    unread: bytes
-    """What has been read from the socket and not answered, starting with the reset."""
-    replies_sent: int
-    link_version: int
+    unread: bytes = b""
+    """For the next process, what has been read from the socket and not answered."""
+    replies_sent: int = 0
+    link_version: int = 0
 
 
 @dataclass
@@ -91,8 +84,8 @@ class Worker:
     slot: int = 0
     """The worker's index in `SharedStatus.activity`."""
 
-    handover: Handover | None = field(default=None, repr=False)
-    """Set from the end of one of the session's processes until the next is ready."""
+    reset: Reset | None = field(default=None, repr=False)
+    """The reset that the last process has handed over, until the next process is ready."""
     setup: Setup | None = None
     is_last_try: bool = False
     """Whether the host gives up on a base template if this process cannot become one."""
@@ -106,11 +99,6 @@ class Worker:
     busy: BusyPeriod = field(default_factory=BusyPeriod)
     timed_out_at: int | None = None
     """The activity counter at which the watchdog found that the process had taken too long."""
-
-    @property
-    def reset(self) -> Reset | None:
-        """The reset that the worker's next process is to play."""
-        return self.handover.reset if self.handover else None
 
     @property
     def client_identity(self) -> object:

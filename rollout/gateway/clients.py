@@ -4,23 +4,14 @@ import asyncio
 import secrets
 from time import monotonic
 
-from rollout_envs.frames import (
-    BAD_REQUEST,
-    CLOSE_SESSION,
-    CREATE_SESSION,
-    NO_METHOD,
-    Frame,
-    error_frame,
-    rpc_error,
-    rpc_result,
-    unknown_type,
-)
+from rollout_envs import frames
+from rollout_envs.frames import Frame
+from rollout_transports import errors, hosting
 from rollout_transports.concurrency import TaskOwner
-from rollout_transports.errors import RolloutError
 from rollout_transports.events import log
 
 from ..pool.pool import Pool
-from .errors import frame_for
+from ..pool.recovery import is_unexplained_timeout
 from .leased_env import LeasedEnv
 from .passthrough import frame_of
 
@@ -31,6 +22,18 @@ _COUNTING_ADVICE = (
     "their resets name no task, so the env may choose problems by counting them. Give each reset "
     "a seed or a task, or use --yield-after 1 if the env does not count"
 )
+# An error gets the code of the first class that it is an instance of.
+_CODES: dict[type, str] = {
+    errors.InvalidAction: "VALIDATION_ERROR",
+    errors.UsageError: "EXECUTION_ERROR",
+    errors.PoolTimeout: "CAPACITY_REACHED",
+    errors.ConnectFailed: "FACTORY_ERROR",
+    errors.AuthFailed: "FACTORY_ERROR",
+    errors.StepTimeout: hosting.STEP_KILLED,
+    errors.WrongWire: hosting.WRONG_WIRE,
+    errors.ProtocolError: hosting.BAD_REPLY,
+    errors.RolloutError: hosting.EPISODE_LOST,
+}
 
 
 class Client:
@@ -57,8 +60,8 @@ class Client:
         async with self._lock:
             try:
                 return await self._dispatch(request)
-            except RolloutError as error:
-                return frame_for(error)
+            except errors.RolloutError as error:
+                return _error_frame_for(error)
             finally:
                 self._answered_at = monotonic()
 
@@ -69,10 +72,12 @@ class Client:
     async def _dispatch(self, request: Frame) -> Frame | bytes:
         kind = request.get("type")
         if kind not in ("reset", "step", "state", "mcp"):
-            return unknown_type(kind)
+            return frames.unknown_type(kind)
         data = request.get("data", {} if kind in ("reset", "state") else None)
         if not isinstance(data, dict) or request.keys() - {"type", "data"}:
-            return error_frame("VALIDATION_ERROR", f'send {{"type": "{kind}", "data": {{...}}}}')
+            return frames.error_frame(
+                "VALIDATION_ERROR", f'send {{"type": "{kind}", "data": {{...}}}}'
+            )
         if kind == "state":
             return {"type": "state", "data": await self.env.state()}
         if kind == "mcp":
@@ -82,12 +87,16 @@ class Client:
         return frame_of(result)
 
     async def _call(self, call: Frame) -> Frame:
-        if call.get("method") == CREATE_SESSION:
-            return rpc_result(call, {"session_id": self.id})
-        if call.get("method") == CLOSE_SESSION:  # it could name any session of the server's
-            return rpc_error(call, BAD_REQUEST, "close a session with POST /mcp, or a close frame")
+        if call.get("method") == frames.CREATE_SESSION:
+            return frames.rpc_result(call, {"session_id": self.id})
+        if call.get("method") == frames.CLOSE_SESSION:  # it could name any session of the server's
+            return frames.rpc_error(
+                call, frames.BAD_REQUEST, "close a session with POST /mcp, or a close frame"
+            )
         if not self._has_mcp:
-            return rpc_error(call, NO_METHOD, "this env has no MCP frames; send steps")
+            return frames.rpc_error(
+                call, frames.NO_METHOD, "this env has no MCP frames; send steps"
+            )
         if isinstance(params := call.get("params"), dict):
             params.pop("session_id", None)
         return await self.env.call(call)
@@ -106,30 +115,27 @@ class Clients:
     def __init__(self, pool: Pool, yield_after: float | None) -> None:
         self._pool = pool
         self._yield_after = yield_after
-        self._by_id: dict[str, Client] = {}
+        self.by_id: dict[str, Client] = {}
         self._warned: set[str] = set()
         self._yielding: set[asyncio.Task[None]] = set()
         self._tasks = TaskOwner()
         self._tasks.spawn(self._watch())
 
-    def __len__(self) -> int:
-        return len(self._by_id)
-
     def add(self) -> Client:
         client = Client(self._pool, self._warned)
-        self._by_id[client.id] = client
+        self.by_id[client.id] = client
         return client
 
     def find(self, session_id: object) -> Client | None:
-        return self._by_id.get(session_id) if isinstance(session_id, str) else None
+        return self.by_id.get(session_id) if isinstance(session_id, str) else None
 
     async def remove(self, client: Client) -> None:
-        self._by_id.pop(client.id, None)
+        self.by_id.pop(client.id, None)
         await client.env.aclose()
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
-        for client in list(self._by_id.values()):
+        for client in list(self.by_id.values()):
             await self.remove(client)
 
     async def _watch(self) -> None:
@@ -144,7 +150,7 @@ class Clients:
             refusals = stats.refusals
             if monotonic() - swept_at > _SOCKETLESS_TIMEOUT / 10:
                 swept_at = monotonic()
-                for client in list(self._by_id.values()):
+                for client in list(self.by_id.values()):
                     if not client.has_socket and client.idle_for > _SOCKETLESS_TIMEOUT:
                         await self.remove(client)
 
@@ -153,7 +159,7 @@ class Clients:
         after = _YIELD_AFTER if self._yield_after is None else self._yield_after
         idle = [
             client
-            for client in self._by_id.values()
+            for client in self.by_id.values()
             if client.env.can_yield and client.idle_for >= (0 if client.env.is_unused else after)
         ]
         if self._yield_after is None and idle:
@@ -165,3 +171,17 @@ class Clients:
         self._yielding = {task for task in self._yielding if not task.done()}
         for client in idle[: max(wanted - len(self._yielding), 0)]:
             self._yielding.add(self._tasks.spawn(client.yield_slot()))
+
+
+def _error_frame_for(error: errors.RolloutError) -> Frame:
+    """Return the error frame for an error. The link has already redacted any secrets in it."""
+    if isinstance(error, errors.EnvError):
+        data = {"message": error.message, "code": error.code} | error.details
+        return {"type": "error", "data": data}
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+    if is_unexplained_timeout(error):  # a silent network is not the step's fault
+        code = hosting.EPISODE_LOST
+    if isinstance(error, errors.EpisodeLost):
+        where = {"step": error.step, "field": error.field, "restartable": error.restartable}
+        return frames.error_frame(code, error.message, **where)
+    return frames.error_frame(code, error.message)

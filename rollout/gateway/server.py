@@ -7,19 +7,8 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rollout_envs.frames import (
-    BAD_PARAMS,
-    CLOSE_SESSION,
-    CREATE_SESSION,
-    MAX_REQUEST_BYTES,
-    NOT_JSON,
-    SERVER_ERROR,
-    Frame,
-    error_frame,
-    rpc_error,
-    rpc_result,
-    session_id_in,
-)
+from rollout_envs import frames
+from rollout_envs.frames import MAX_REQUEST_BYTES, Frame
 from rollout_envs.listening import Listener
 from rollout_envs.serving import answer_frames, error_response, running, serve_websocket
 from rollout_transports import hosting
@@ -99,7 +88,7 @@ class _Routes:
         client = self._clients.find(session_id) if session_id else self._clients.add()
         if client is None or client.has_socket:
             message = "that session has a socket already" if client else _UNKNOWN_SESSION
-            await socket.send_json(error_frame("SESSION_ERROR", message))
+            await socket.send_json(frames.error_frame("SESSION_ERROR", message))
             return
         client.has_socket = True
         try:
@@ -111,27 +100,28 @@ class _Routes:
         try:
             call = decode(body := await request.read())
         except ProtocolError:
-            return web.json_response(rpc_error({}, NOT_JSON, "send one JSON object"))
-        method, session_id = call.get("method"), session_id_in(call)
-        if session_id or method in (CREATE_SESSION, CLOSE_SESSION):
+            return web.json_response(frames.rpc_error({}, frames.NOT_JSON, "send one JSON object"))
+        method, session_id = call.get("method"), frames.session_id_in(call)
+        if session_id or method in (frames.CREATE_SESSION, frames.CLOSE_SESSION):
             return web.json_response(await self._call_in_session(call, session_id))
         if method == "tools/list":  # the server builds an env for the one call
             return await self._upstream.forward(request)
         return await self._upstream.forward_once("/mcp", body)
 
     async def _call_in_session(self, call: Frame, session_id: object) -> Frame:
-        if call.get("method") == CREATE_SESSION:
-            if len(self._clients) >= _MAX_CLIENTS:
-                return rpc_error(call, SERVER_ERROR, "there are too many sessions; close some")
-            return rpc_result(call, {"session_id": self._clients.add().id})
+        if call.get("method") == frames.CREATE_SESSION:
+            if len(self._clients.by_id) >= _MAX_CLIENTS:
+                why = "there are too many sessions; close some"
+                return frames.rpc_error(call, frames.SERVER_ERROR, why)
+            return frames.rpc_result(call, {"session_id": self._clients.add().id})
         if (client := self._clients.find(session_id)) is None:
-            return rpc_error(call, BAD_PARAMS, _UNKNOWN_SESSION)
-        if call.get("method") == CLOSE_SESSION:
+            return frames.rpc_error(call, frames.BAD_PARAMS, _UNKNOWN_SESSION)
+        if call.get("method") == frames.CLOSE_SESSION:
             await self._clients.remove(client)
-            return rpc_result(call, {"session_id": client.id, "closed": True})
+            return frames.rpc_result(call, {"session_id": client.id, "closed": True})
         match await client.answer({"type": "mcp", "data": call}):
             case {"type": "mcp", "data": dict(reply)}:
                 return reply
             case {"data": {"code": code, "message": message}}:
-                return rpc_error(call, SERVER_ERROR, f"{code}: {message}")
+                return frames.rpc_error(call, frames.SERVER_ERROR, f"{code}: {message}")
         raise AssertionError("a call is answered by an mcp frame or an error frame")

@@ -25,13 +25,6 @@ async def serve(
     max_sessions: int | None = None,
 ) -> AsyncIterator[str]:
     """Serve `env` on the running loop, and yield its URL."""
-    listener = listen(host, port, public=True)
-    with listener.socket:
-        async with running(_app_for(env, max_sessions), listener):
-            yield listener.url
-
-
-def _app_for(env: type[BuiltinEnv], max_sessions: int | None) -> web.Application:
     active = 0
 
     async def health(request: web.Request) -> web.Response:
@@ -56,7 +49,10 @@ def _app_for(env: type[BuiltinEnv], max_sessions: int | None) -> web.Application
     app.router.add_get("/health", health)
     app.router.add_get("/schema", schema)
     app.router.add_get("/ws", partial(serve_websocket, handle=handle))
-    return app
+    listener = listen(host, port, public=True)
+    with listener.socket:
+        async with running(app, listener):
+            yield listener.url
 
 
 class _Session:

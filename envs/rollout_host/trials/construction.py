@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from ..audit import FileListener, WriteKind, auditor
 from ..disks.paths import Stamp, stamp
+from ..process_tree import Stopwatch
 from ..seeding import Generators
-from ..stopwatch import Stopwatch
 
 _SLOW_SECONDS = 0.1
 _URANDOM_WRAPPERS = ("random", "secrets", __package__.partition(".")[0])
