@@ -27,7 +27,7 @@ class TinyModel(nn.Module):
         self.register_buffer("unsayable", torch.tensor([chr(i) not in "0123" for i in range(256)]))
 
     def forward(self, sequences):
-        """The logprobs of the next token at every place."""
+        """Return the logprobs of the next token at every position."""
         ids = nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), batch_first=True)
         logits = self.head(self.core(self.embed(ids))[0])
         return logits.masked_fill(self.unsayable, -1e9).log_softmax(-1)
@@ -54,7 +54,7 @@ def loss_of(model, groups):
         (row, advantage)
         for group in groups
         for episode, advantage in zip(group.episodes, group.advantages(), strict=True)
-        if advantage is not None  # one that was lost is in neither the loss nor the baseline
+        if advantage is not None  # a lost episode is in neither the loss nor the baseline
         for row in rollout.training_rows(episode)
     ]
     total, logprobs = 0, model([row.prompt_ids + row.completion_ids for row, _ in rows])
@@ -97,7 +97,7 @@ def main(out):
                 torch.save(
                     {name: each.state_dict() for name, each in parts.items()}, out / "new.pt"
                 )
-                (out / "new.pt").replace(checkpoint)  # in one step, whenever the kill comes
+                (out / "new.pt").replace(checkpoint)  # atomic, so a kill leaves a whole file
                 metrics = feeder.metrics()
                 rewards = (
                     f"{name} {metrics[f'{name}/episodes/reward']:.2f}" for name in mix.weights

@@ -31,7 +31,6 @@ config = GRPOConfig(
     per_device_train_batch_size=2,
     gradient_accumulation_steps=args.batch // 2,
     max_completion_length=4096,  # the whole episode, with the env's text
-    generation_kwargs={"max_tokens" if args.vllm else "max_new_tokens": args.turn_tokens},
     use_vllm=args.vllm,
     vllm_mode="colocate",
     use_cpu=args.cpu,
@@ -40,11 +39,13 @@ config = GRPOConfig(
     save_steps=50,
 )
 
-with Rollouts(args.endpoints, adapter=args.adapter, max_steps=args.max_steps) as env:
+with Rollouts(
+    args.endpoints, adapter=args.adapter, max_steps=args.max_steps, max_tokens=args.turn_tokens
+) as env:
     trainer = GRPOTrainer(
         model=args.model,
         args=config,
-        train_dataset=env.dataset({"seed": seed} for seed in range(args.tasks)),
+        train_dataset=env.dataset(episodes=args.tasks),
         rollout_func=env,
         reward_funcs=env.reward,
     )

@@ -29,7 +29,7 @@ config = GRPOConfig(
     num_generations=8,
     num_generations_eval=1,
     max_completion_length=48,  # the whole episode
-    generation_kwargs={"max_new_tokens": 1, "sequence_bias": [[each, 60.0] for each in words]},
+    generation_kwargs={"sequence_bias": [[each, 60.0] for each in words]},
     model_init_kwargs={"dtype": "float32"},
     activation_checkpointing=False,
     use_cpu=True,
@@ -39,14 +39,13 @@ config = GRPOConfig(
     logging_steps=1,
 )
 
-tasks = [{"seed": seed} for seed in range(1000)]
-with Rollouts("builtin:cue", out=args.out) as env:
+with Rollouts("builtin:cue", max_tokens=1, out=args.out) as env:
     trainer = GRPOTrainer(
         MODEL,
         env.reward,
         config,
-        train_dataset=env.dataset(tasks[args.held_out :]),
-        eval_dataset=env.dataset(tasks[: args.held_out]),
+        train_dataset=env.dataset(first_seed=args.held_out, episodes=1000 - args.held_out),
+        eval_dataset=env.dataset(episodes=args.held_out),
         rollout_func=env,
     )
     before = trainer.evaluate()["eval_reward"]

@@ -64,7 +64,7 @@ def main():
             model=tiny_model(tokenizer),
             processing_class=tokenizer,
             args=GRPOConfig(out, **SETTINGS),
-            train_dataset=env.dataset({"seed": seed} for seed in range(1000)),
+            train_dataset=env.dataset(episodes=1000),
             rollout_func=env,
             reward_funcs=env.reward,
         )

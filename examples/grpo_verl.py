@@ -21,7 +21,7 @@ class Manager(RolloutManager):
 
 
 def settings():
-    """Writes the datasets that they name."""
+    """Write the datasets, and return verl's settings."""
     OUT.mkdir(exist_ok=True)
     for name, seeds in {"train": range(2000), "test": range(2000, 2064)}.items():
         Manager.env.dataset({"seed": seed} for seed in seeds).to_parquet(OUT / f"{name}.parquet")

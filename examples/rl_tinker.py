@@ -30,7 +30,7 @@ with Rollouts(
     out=f"{args.out}/episodes",
 ) as env:
     dataset = env.dataset(
-        [{"seed": seed} for seed in range(args.tasks)],
+        episodes=args.tasks,
         test_tasks=[{"seed": args.tasks + seed} for seed in range(args.batch)],
         batch_size=args.batch,
         group_size=8,

@@ -50,14 +50,14 @@ def training_rows(episode: Episode) -> list[TokenRecord]:
     return [row.record(episode) for row in rows]
 
 
-def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
-    """Return an episode as one row, cut to `max_tokens` of completion that end on a model's token.
+def flatten(episode: Episode, *, episode_tokens: int | None = None) -> TokenRecord:
+    """Return an episode as one row, which ends on a model's token within `episode_tokens`.
 
     Each turn's prompt must begin with the previous turn's prompt and completion. Only a turn's
     closing token may differ, and is then masked. Raises `UsageError` if one does not, or if a turn
     has no tokens.
     """
-    require_counts(max_tokens=max_tokens)
+    require_counts(episode_tokens=episode_tokens)
     turns = list(_turns(episode))
     row = _Row(len(turns[0][0].prompt) if turns else 0)
     for number, (turn, paid) in enumerate(turns, 1):
@@ -70,7 +70,7 @@ def flatten(episode: Episode, *, max_tokens: int | None = None) -> TokenRecord:
                 "earlier ids instead of tokenising the conversation again, as tokenizer= does"
             )
         row.add(turn, paid)
-    return row.record(episode, max_tokens)
+    return row.record(episode, episode_tokens)
 
 
 class _TurnTokens(NamedTuple):

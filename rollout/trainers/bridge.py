@@ -9,22 +9,14 @@ from rollout_transports.errors import UsageError
 
 from ..agents.templates import compile_template
 from ..collection.mix import Mix
-from ..options import EnvOptions, GroupOptions, ModelOptions, PlayOptions, split_keywords
-from ..options.base import Count, option
+from ..options import EnvOptions, GroupOptions, ModelOptions, PlayOptions, accepts, split_keywords
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
 from ..pool.sync import SyncPool
 from ..pool.targets import Targets
-from .connection import Connection, ConnectionSettings
-from .prompts import task_in
+from .connection import BridgeOptions, Connection, ConnectionSettings
 
 _connecting = threading.Lock()
-
-
-class BridgeOptions(GroupOptions, frozen=True):
-    """The size of a bridge's pool, and where it records its groups."""
-
-    size: Count = option(256, "The most sessions in one process.")
 
 
 OPTIONS = BridgeOptions, EnvOptions, PlayOptions, ModelOptions
@@ -65,14 +57,9 @@ class Bridge:
     _trainer_state: Any = None
     """What a subclass keeps about its trainer. Like the connection, it is not pickled."""
 
-    def __init__(
-        self,
-        endpoints: Targets | Mix,
-        *,
-        task: Callable[[Any], Mapping[str, Any]] = task_in,
-        **options: Any,
-    ) -> None:
-        if not callable(task):
+    @accepts(*OPTIONS, without=UNSUPPORTED)
+    def __init__(self, endpoints: Targets | Mix, **options: Any) -> None:
+        if not callable(options.get("task", dict)):
             raise UsageError("task is a function; for a list of tasks, use dataset")
         self._refuse_unsupported(options)
         own, env, play, model = split_keywords(options, *OPTIONS)
@@ -85,7 +72,7 @@ class Bridge:
             envs = self._envs_of(endpoints, play)
         else:  # the arguments as given, since an adapter's name pickles and the adapter may not
             envs = {"": (partial(Pool, endpoints, size=own.size, **env.given()), play)}
-        self.settings = ConnectionSettings(envs, model, task, own.out, own.keep)
+        self.settings = ConnectionSettings(envs, model, own)
         self.meta = play.meta
         self._connection: Connection | None = None
         Connection(self.settings)  # so that bad settings fail now, and not once a model has loaded

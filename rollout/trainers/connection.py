@@ -1,10 +1,9 @@
 """The open envs of a trainer: their pools, scoring and metrics, and the record of episodes."""
 
-from collections import Counter
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import asdict, dataclass, replace
-from os import PathLike
 from typing import Any, Self
 
 from rollout_transports.errors import UsageError
@@ -15,11 +14,19 @@ from ..collection.training_env import TrainingEnv
 from ..episodes.episode import Episode, Job
 from ..episodes.group import with_seed
 from ..episodes.rules import REWARD, ended_by_env
-from ..options import ModelOptions, PlayOptions
+from ..options import GroupOptions, ModelOptions, PlayOptions
+from ..options.base import Count, option
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
 from ..pool.twins import Twins
-from .prompts import ENV, Prompt, carried_by
+from .prompts import ENV, Prompt, carried_by, task_in
+
+
+class BridgeOptions(GroupOptions, frozen=True):
+    """The options of a trainer's bridge, besides those of the env, of play and of the model."""
+
+    size: Count = option(256, "The most sessions in one process.")
+    task: Callable[[Any], Mapping[str, Any]] = option(task_in, "Maps a prompt to reset arguments.")
 
 
 @dataclass(frozen=True)
@@ -29,9 +36,7 @@ class ConnectionSettings:
     envs: Mapping[str, tuple[Callable[[], Pool], PlayOptions]]
     """A function that makes each env's pool, and its options, by name. A lone env's is empty."""
     model: ModelOptions
-    task_for: Callable[[Any], Mapping[str, Any]]
-    out: str | PathLike[str] | None
-    keep: float
+    bridge: BridgeOptions
 
 
 class TrainerEnv(TrainingEnv):
@@ -78,7 +83,7 @@ class Connection:
     """A bridge's envs and its record. Use it inside `opened`, or call `open_on_thread`."""
 
     def __init__(self, settings: ConnectionSettings) -> None:
-        self.settings, self.record = settings, Record(settings.out, settings.keep)
+        self.settings, self.record = settings, Record(settings.bridge.out, settings.bridge.keep)
         # Envs of a mix that were given one pool share one here too.
         self._pools = {make: make() for make, _ in settings.envs.values()}
         self.envs = {
@@ -88,6 +93,7 @@ class Connection:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
+        self.loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self.record))
             for pool in self._pools.values():
@@ -123,7 +129,7 @@ class Connection:
         if task is None:
             names = ("seed", *env.rules.meta)
             columns = {name: row[name] for name in names if row.get(name) is not None}
-            task = columns | dict(self.settings.task_for(prompt))
+            task = columns | dict(self.settings.bridge.task(prompt))
         is_forked = env.rules.same_start and group_size > 1
         twins = Twins(group_size, f"{batch_id}{group}") if is_forked else None
         job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, twins)
@@ -153,10 +159,8 @@ class Connection:
 
     def stats(self) -> PoolStats:
         """Return the sum of the pools' counts."""
-        totals = Counter[str]()
-        for pool in self._pools.values():
-            totals.update(asdict(pool.stats()))
-        return PoolStats(**totals)
+        counts = [asdict(pool.stats()) for pool in self._pools.values()]
+        return PoolStats(**{name: sum(each[name] for each in counts) for name in counts[0]})
 
     def _env_for(self, prompt: Prompt, row: Mapping[str, Any]) -> TrainerEnv:
         name = carried_by(prompt, ENV) or ("" if "" in self.envs else row.get(ENV) or "")

@@ -33,6 +33,8 @@ class Player:
         self._builders: dict[TrainerEnv, AgentBuilder] = {}
         self._building = {env: asyncio.Lock() for env in envs}
         self._agents: dict[tuple[int, int], Agent] = {}  # by task index and sample
+        self._error: Exception | None = None
+        self.group_numbers = itertools.count()
 
     async def builder_for(self, job: PromptJob) -> AgentBuilder:
         """Return the builder of an env's agents. Its first job's task is used to list its tools."""
@@ -63,28 +65,13 @@ class Player:
         job.env.count(job.job, episode)
         return episode
 
-    async def _act(self, episode: Episode) -> Decision:
-        return await self._agents[episode.task_index, episode.sample](episode)
-
-
-class ThreadedPlayer(Player):
-    """A player on the connection's thread, for a trainer that has event loops of its own.
-
-    Such a trainer logs an episode's error and goes on, so the first is kept for `check` to raise.
-    """
-
-    def __init__(
-        self, connection: Connection, tokenizer: ChatTokenizer, row_tokens: int | None = None
-    ) -> None:
-        super().__init__(connection, tokenizer, row_tokens)
-        self.group_numbers = itertools.count()
-        self.loop = connection.thread.call(asyncio.get_running_loop)
-        self._error: Exception | None = None
-
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work` on the connection's thread, and keep any error for `check`."""
+        """Await `work` on the connection's loop, for a trainer that has event loops of its own.
+
+        Such a trainer logs an episode's error and goes on, so the first is kept for `check`.
+        """
         try:
-            return await run_on(self.loop, work)
+            return await run_on(self.connection.loop, work)
         except Exception as error:
             self._error = self._error or error
             raise
@@ -93,6 +80,9 @@ class ThreadedPlayer(Player):
         """Raise the first error that `run` has met, if there is one."""
         if self._error is not None:
             raise self._error
+
+    async def _act(self, episode: Episode) -> Decision:
+        return await self._agents[episode.task_index, episode.sample](episode)
 
 
 async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:

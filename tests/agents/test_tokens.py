@@ -34,7 +34,7 @@ def test_turns_join_with_a_last_one_that_made_no_step():
 
 @given(TURNS, st.none() | st.integers(1, 30))
 def test_the_mask_marks_the_models_tokens_within_any_budget(turns, budget):
-    record = flatten(episode_of(turns), max_tokens=budget)
+    record = flatten(episode_of(turns), episode_tokens=budget)
     whole = [token for shown, written in turns for token in shown + written]
     ids = record.prompt_ids + record.completion_ids
     assert ids == whole[: len(ids)]

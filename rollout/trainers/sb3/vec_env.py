@@ -1,7 +1,6 @@
 """Wraps the Gymnasium vector env as a `VecEnv`, which is all that stable-baselines3 takes."""
 
 import time
-from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -25,22 +24,9 @@ class PoolVecEnv(VecEnv):
     """
 
     @accepts(EnvOptions, PlayOptions, without=NOT_FOR_VECTOR_ENVS)
-    def __init__(
-        self,
-        endpoints: Targets,
-        *,
-        num_envs: int,
-        task: Mapping[str, Any] | None = None,
-        tasks: Any = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, endpoints: Targets, *, num_envs: int, **options: Any) -> None:
         self._envs = envs = PoolVectorEnv(
-            endpoints,
-            num_envs=num_envs,
-            autoreset_mode="same_step",
-            task=task,
-            tasks=tasks,
-            **options,
+            endpoints, num_envs=num_envs, autoreset_mode="same_step", **options
         )
         super().__init__(num_envs, envs.single_observation_space, envs.single_action_space)
         self._returns = np.zeros(num_envs)

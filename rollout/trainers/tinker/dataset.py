@@ -21,9 +21,9 @@ from ...collection.mix import Mix
 from ...options import TaskOptions, accepts, require_counts
 from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge
-from ..player import ThreadedPlayer
-from ..prompts import prompts_for, task_in
-from .groups import USE_MIN_VIABLE_GROUP, Batch
+from ..player import Player
+from ..prompts import prompts_for
+from .groups import USE_MIN_VIABLE_GROUP, Batch, TaskGroup
 
 _UNSUPPORTED = UNSUPPORTED | {
     "restarts": f"Tinker keeps every turn that was played; to retry, {USE_MIN_VIABLE_GROUP}",
@@ -42,7 +42,6 @@ class Rollouts(Bridge):
         context_tokens: The size of the model's context at the service.
         stop: Token ids that end a turn, besides the tokenizer's end token and the template's.
         chat_template_kwargs: Options for the tokenizer's chat template.
-        task: Maps a prompt to reset arguments. By default they are the task that it was made from.
         **options: As for `rollout.trainers.trl.Rollouts`, less `restarts` and `structured`.
 
     Raises:
@@ -60,12 +59,11 @@ class Rollouts(Bridge):
         context_tokens: int = 32_768,
         stop: Sequence[int] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        task: Callable[[Any], Mapping[str, Any]] = task_in,
         **options: Any,
     ) -> None:
         if not all(isinstance(each, int) for each in stop):
             raise UsageError("stop is a list of token ids; use tokenizer.convert_tokens_to_ids")
-        super().__init__(endpoints, task=task, context_tokens=context_tokens, **options)
+        super().__init__(endpoints, context_tokens=context_tokens, **options)
         tokenizer = get_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise UsageError("that is no Hugging Face tokenizer; choose a model that has one")
@@ -84,20 +82,10 @@ class Rollouts(Bridge):
         system: str = "",
         **options: Any,
     ) -> Any:
-        """Return an `RLDatasetBuilder`.
+        """Return an `RLDatasetBuilder`. A batch has `batch_size` tasks, played `group_size` times.
 
-        Args:
-            tasks: Dicts of reset arguments, a file of them, `hf:OWNER/NAME`, or a `Mix`. By default
-                they are seeds.
-            batch_size: The number of tasks in a batch.
-            group_size: How often each task of a batch is played.
-            test_tasks: Tasks in any of those forms, which each evaluation plays once.
-            prompt: Text to put before the env's first observation.
-            system: Text to put in the system message, before the instructions.
-            **options: `episodes` and `first_seed`, for `tasks`, and `reset`, for `test_tasks` too.
-
-        Raises:
-            UsageError: An argument is bad, there is no task, or one is not JSON.
+        Each evaluation plays `test_tasks` once. They are given as `tasks` are, and share `reset`.
+        The other arguments and the errors are those of `rollout.trainers.trl.Rollouts.dataset`.
         """
         require_counts(batch_size=batch_size, group_size=group_size)
         train, test = (
@@ -126,8 +114,8 @@ class Rollouts(Bridge):
             self._trainer_state = None  # the training has stopped, and its own error says why
         self.close()
 
-    def _player(self) -> ThreadedPlayer:
-        player = self._trainer_state or ThreadedPlayer(self.connect(), self._tokenizer)
+    def _player(self) -> Player:
+        player = self._trainer_state or Player(self.connect(), self._tokenizer)
         self._trainer_state = player
         return player
 
@@ -156,7 +144,7 @@ class _Builder(RLDatasetBuilder):
 class _Dataset(RLDataset):
     """Cuts the prompts into batches. Unless it `trains`, its episodes are not recorded."""
 
-    get_player: Callable[[], ThreadedPlayer]
+    get_player: Callable[[], Player]
     prompts: list[Messages]
     batch_size: int
     group_size: int
@@ -168,9 +156,11 @@ class _Dataset(RLDataset):
         return math.ceil(len(self.prompts) / self.batch_size)
 
     def get_batch(self, index: int) -> Sequence[Any]:
-        player, start = self.get_player(), range(0, len(self.prompts), self.batch_size)[index]
-        player.check()
+        (player := self.get_player()).check()
+        start = range(0, len(self.prompts), self.batch_size)[index]
+        tasks = range(len(self.prompts))[start : start + self.batch_size]
         self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
-        step = next(self.steps) if self.trains else None
-        prompts = self.prompts[start : start + self.batch_size]
-        return Batch(player, prompts, start, self.group_size, step, self.strategy).groups
+        if (step := next(self.steps) if self.trains else None) is not None:
+            player.connection.thread.call(player.connection.set_version, step)
+        batch = Batch(player, tasks, self.group_size, self.strategy, step)
+        return [TaskGroup(batch, self.prompts[task], place) for place, task in enumerate(tasks)]

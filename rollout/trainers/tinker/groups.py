@@ -7,6 +7,7 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -23,7 +24,7 @@ from ...episodes.driven import Driven
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import training_reward, why_failed
 from ..connection import PromptJob
-from ..player import ThreadedPlayer
+from ..player import Player
 
 USE_MIN_VIABLE_GROUP = "give the trainer's Config rollout_error_tolerance=MinViableGroup()"
 
@@ -32,42 +33,32 @@ class EpisodeLeftOut(RolloutError):
     """Raised for an episode with no score, to keep it out of the loss and the baseline."""
 
 
+@dataclass
 class Batch:
-    """The groups of one batch, each of `size` episodes, and the metrics that they share.
+    """What the groups of one batch share, and where they report when they end."""
 
-    `first` is the index of its first task. `step` is `None` in an evaluation, which is not stored.
-    """
-
-    def __init__(
-        self,
-        player: ThreadedPlayer,
-        prompts: list[Messages],
-        first: int,
-        size: int,
-        step: int | None,
-        strategy: Any,
-    ) -> None:
-        self.player, self.size, self.step, self.strategy = player, size, step, strategy
-        self.first = first
-        self.groups = [_Group(self, prompt, at) for at, prompt in enumerate(prompts)]
-        # The cookbook averages over episodes, so all hold this one dict, which the last fills in.
-        self.metrics: dict[str, float] = {}
-        self._ended = 0
-        if step is not None:
-            player.connection.thread.call(player.connection.set_version, step)
+    player: Player
+    task_indices: range
+    group_size: int
+    strategy: Any
+    step: int | None
+    """The trainer's step, or `None` in an evaluation, which is not stored."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The cookbook averages over episodes, so all hold this one dict, which the last fills in."""
+    _ended: int = 0
 
     def end_group(self, job: PromptJob | None, episodes: list[Episode]) -> None:
         """Store a group's episodes, and fill in the metrics after the last group."""
         connection = self.player.connection
         self._ended += 1
-        if self._ended % len(self.groups) == 0:
+        if self._ended % len(self.task_indices) == 0:
             self.metrics.clear()
             self.metrics.update(connection.metrics())
         if job and episodes and self.step is not None:
             connection.store(job, episodes, self.step)
 
 
-class _Group(EnvGroupBuilder):
+class TaskGroup(EnvGroupBuilder):
     """The episodes of one task. A strategy that retries makes more envs, and uses only some."""
 
     def __init__(self, batch: Batch, prompt: Messages, index: int) -> None:
@@ -77,7 +68,7 @@ class _Group(EnvGroupBuilder):
 
     async def make_envs(self) -> Sequence[Any]:
         self._player.check()
-        return [_Env(self, self._player) for _ in range(self._batch.size)]
+        return [_Env(self, self._player) for _ in range(self._batch.group_size)]
 
     async def compute_group_rewards(
         self, trajectory_group: list[Any], env_group: Sequence[Any]
@@ -103,12 +94,12 @@ class _Group(EnvGroupBuilder):
             {},
             group=self._number,
             sample=sample,
-            group_size=batch.size,
+            group_size=batch.group_size,
             seed_key=(batch.step, self._index),
-            deal=batch.first + self._index,
+            deal=batch.task_indices[self._index],
             is_evaluation=batch.step is None,
         )
-        if sample >= batch.size and job.env.rules.same_start:
+        if sample >= batch.group_size and job.env.rules.same_start:
             return  # a retry, which is too late to share the others' start
         self._begun.append((job, env.driven))
         await env.driven.start(player.play(job, env))
@@ -120,8 +111,8 @@ class _Group(EnvGroupBuilder):
         ended = [driven.result for _, driven in begun if driven.result]
         self._batch.end_group(begun[0][0] if begun else None, ended)
 
-    def __copy__(self) -> "_Group":
-        return _Group(self._batch, self._prompt, self._index)
+    def __copy__(self) -> "TaskGroup":
+        return TaskGroup(self._batch, self._prompt, self._index)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
@@ -133,7 +124,7 @@ class _Group(EnvGroupBuilder):
 class _Env(Env):
     """One episode. The cookbook sees an `Env`, and the agent sees its `Sampler`."""
 
-    def __init__(self, group: _Group, player: ThreadedPlayer) -> None:
+    def __init__(self, group: TaskGroup, player: Player) -> None:
         self._group, self._player, self._stop = group, player, player.tokenizer.stop_ids
         self.driven = Driven[list[int]]()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
@@ -177,7 +168,7 @@ class _Env(Env):
         """Free the session of an episode that the cookbook dropped, which its group may need."""
         if self.driven.result is None:
             with suppress(RuntimeError):  # the pool has closed
-                self._player.loop.call_soon_threadsafe(self._abandon)
+                self._player.connection.loop.call_soon_threadsafe(self._abandon)
 
     def _abandon(self) -> None:
         self._closing = asyncio.create_task(self.driven.aclose())

@@ -1,6 +1,6 @@
 """Plays a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -15,7 +15,7 @@ from ...options import accepts
 from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
 from ..player import Player
-from ..prompts import Prompt, dataset, task_in
+from ..prompts import Prompt, dataset
 from . import shim
 from .batch_sampler import BatchSampler, Generate
 from .batches import Batches
@@ -46,12 +46,11 @@ class Rollouts(Bridge):
         self,
         endpoints: Targets | Mix,
         *,
-        task: Callable[[Any], Mapping[str, Any]] = task_in,
         generate: Generate = shim.generate,
         max_wait: float | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(endpoints, task=task, **options)
+        super().__init__(endpoints, **options)
         self._generate, self._max_wait = generate, max_wait
 
     dataset = DatasetMethod(dataset)

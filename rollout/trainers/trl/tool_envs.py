@@ -1,7 +1,7 @@
 """Offers an env to the model as tools, through `GRPOTrainer`'s `environment_factory`."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import anyio
@@ -67,13 +67,7 @@ class ToolEnvs(Bridge):
     _unsupported = _UNSUPPORTED
 
     @accepts(*OPTIONS, without=_UNSUPPORTED)
-    def __init__(
-        self,
-        endpoints: Targets,
-        *,
-        task: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _task_in_row,
-        **options: Any,
-    ) -> None:
+    def __init__(self, endpoints: Targets, *, task: Any = _task_in_row, **options: Any) -> None:
         if isinstance(endpoints, Mix):
             raise UsageError(
                 "ToolEnvs has the tools of one env; give trl a dict of ToolEnvs and a dataset with "
@@ -167,7 +161,7 @@ class _ToolBatches(Batches):
         self.begin(len(rows))
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
             if type(env) is self.env_type:
-                task, env._driven = self.bridge.settings.task_for(row), Driven()
+                task, env._driven = self.bridge.settings.bridge.task(row), Driven()
                 self._playing[env] = self.job(index, row.get("prompt", ""), row, task)
         self.bridge.connect().thread.run(_start_all, self._playing)
 

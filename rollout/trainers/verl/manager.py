@@ -1,6 +1,5 @@
 """The trainer's side: it refuses settings that would spoil a reward, and raises workers' errors."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
@@ -12,12 +11,10 @@ from verl.utils.tensordict_utils import assign_non_tensor_data
 
 from rollout_transports.errors import UsageError
 
-from ...collection.mix import Mix
-from ...options import ModelOptions, accepts
-from ...pool.targets import Targets
-from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
+from ...options import ModelOptions
+from ..bridge import Bridge, DatasetMethod
 from ..connection import ConnectionSettings
-from ..prompts import dataset, task_in
+from ..prompts import dataset
 from . import worker
 
 
@@ -34,22 +31,11 @@ class Rollouts(Bridge):
 
     Args:
         endpoints: As for `Pool`, or a `Mix` of pools that need not be open.
-        task: Maps a prompt to reset arguments, for a dataset that `dataset` did not make.
-        **options: As for `rollout.trainers.trl.Rollouts`.
+        **options: As for `rollout.trainers.trl.Rollouts`, with its `task`.
 
     Raises:
         UsageError: An argument is bad.
     """
-
-    @accepts(*OPTIONS, without=UNSUPPORTED)
-    def __init__(
-        self,
-        endpoints: Targets | Mix,
-        *,
-        task: Callable[[Any], Mapping[str, Any]] = task_in,
-        **options: Any,
-    ) -> None:
-        super().__init__(endpoints, task=task, **options)
 
     dataset = DatasetMethod(_dataset)
 
@@ -90,8 +76,9 @@ class RolloutManager(AgentLoopManagerTQ):
 
     def _settings_for(self, index: int) -> ConnectionSettings:
         """Give a worker a subdirectory of `out`, since a record has only one writer."""
-        out = self.env.settings.out
-        return replace(self.env.settings, out=None if out is None else Path(out, f"worker-{index}"))
+        settings = self.env.settings
+        out = settings.bridge.out and Path(settings.bridge.out, f"worker-{index}")
+        return replace(settings, bridge=settings.bridge.replace(out=out))
 
 
 def _check_config(config: Any, options: ModelOptions) -> None:

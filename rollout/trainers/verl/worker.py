@@ -25,7 +25,7 @@ from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
 from ...models.budget import ContextFull
 from ..connection import Connection, ConnectionSettings
-from ..player import ThreadedPlayer, run_on
+from ..player import Player, run_on
 
 NAME = "rollout"
 VALIDATING = "rollout_validating"
@@ -69,7 +69,7 @@ class Loop(AgentLoopBase):
         return [] if is_left_out(episode) else _outputs(episode)
 
 
-class GroupPlayer(ThreadedPlayer):
+class GroupPlayer(Player):
     """Plays the groups of one of verl's workers, with that worker's tokenizer and servers."""
 
     def __init__(self, worker: Any, settings: ConnectionSettings) -> None:
