@@ -63,7 +63,7 @@ async def find_pool_tools(
         async with pool.session() as session:
             slot = session.channel.lease.slot
             assert slot is not None
-            yield slot.host.connector, slot.link
+            yield slot.server.connector, slot.link
 
     return await find_tools(dial, pool.adapter, task, expected=expected)
 

@@ -228,3 +228,10 @@ def test_a_mix_and_its_dataset_must_go_together(tmp_path):
     with pytest.raises(UsageError, match="episodes="):
         Rollouts.dataset(endless)
     assert len(Rollouts.dataset(endless, episodes=5)) == 5
+
+
+@pytest.mark.parametrize(("prompt", "asked"), [(10, 20), (95, 5)])
+def test_the_async_loop_asks_for_no_more_than_max_tokens_or_the_context(prompt, asked):
+    loop = SimpleNamespace(_post=lambda path, payload: payload["max_tokens"])
+    shim.limit_async_turns(loop, context=100, max_tokens=20)
+    assert loop._post("/v1/completions", {"prompt": [0] * prompt, "max_tokens": 50}) == asked
