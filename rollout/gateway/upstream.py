@@ -67,7 +67,7 @@ class Upstream:
 
     async def _send(self, server: Connector, path: str, body: bytes | None) -> web.Response:
         """Forward a request. No header passes in either direction, except the reply's type."""
-        reply = await server.http.fetch_within(path, server.settings.reply_timeout, body)
+        reply = await server.http.fetch(path, body, server.settings.reply_timeout)
         self._has_answered = True
         if reply.status in _PROXY_STATUSES or 300 <= reply.status < 400:
             raise server.http.rejection(reply)

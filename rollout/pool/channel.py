@@ -19,7 +19,6 @@ from rollout_envs.adapters.payloads import (
 from rollout_transports.errors import (
     EnvError,
     EpisodeLost,
-    LinkLost,
     OutOfMemory,
     ProtocolError,
     RolloutError,
@@ -34,7 +33,7 @@ from rollout_transports.messages import Kind, StepResult, encode
 from .context import PoolContext
 from .journal import Journal
 from .lease import Lease
-from .recovery import Recovery, is_unexplained_timeout
+from .recovery import Recovery, needs_recovery
 
 _PENDING = object()
 # During a long step or our own stall no keep-awake is sent, so the server may have closed the env.
@@ -55,21 +54,6 @@ class Point(NamedTuple):
 
 class Channel:
     """The state of one session: its lease, its episode's journal and the request in flight."""
-
-    __slots__ = (
-        "_body",
-        "_context",
-        "_journal",
-        "_kind",
-        "_notify",
-        "_outcome",
-        "_recovery",
-        "_refusal",
-        "_sent_at",
-        "_was_idle",
-        "lease",
-        "number",
-    )
 
     def __init__(self, context: PoolContext, lease: Lease, number: int) -> None:
         self.lease = lease
@@ -173,9 +157,7 @@ class Channel:
     def _receive(self, outcome: Answer, raw: bytes) -> None:
         if self._notify is None:
             return  # the link is reporting an interruption of ours
-        if isinstance(outcome, RolloutError) and (
-            type(outcome) is LinkLost or (self.lease.is_scored and is_unexplained_timeout(outcome))
-        ):
+        if isinstance(outcome, RolloutError) and needs_recovery(outcome, self.lease):
             self._recover(outcome)
             return
         try:

@@ -13,8 +13,6 @@ from .servers import Slot
 class Lease:
     """Counts as one of the pool's sessions, and holds a slot, which a recovery can replace."""
 
-    __slots__ = ("_queue", "alone", "deal", "is_extra", "is_scored", "slot", "url")
-
     def __init__(self, queue: LeaseQueue, slot: Slot | None, *, is_extra: bool = False) -> None:
         self._queue = queue
         self.slot = slot

@@ -68,7 +68,7 @@ class LeaseQueue:
         self.closed = False
         backoff = backoff_of(context.settings.retry)
         self._build_retry = replace(backoff, attempts=min(backoff.attempts, _MAX_BUILD_ATTEMPTS))
-        self.supply = SlotSupply(context, connectors, self)
+        self.supply = SlotSupply(context, connectors, self.serve, self._on_refusal, self._on_outage)
 
     @property
     def waiting(self) -> int:
@@ -120,7 +120,7 @@ class LeaseQueue:
         self.supply.max_slots = max(self._settings.size, self.leased) + self.extra_leases
         self.supply.want(len(self._replacements) + min(self._slots_wanted, max(self._room, 0)))
 
-    def refused(self) -> None:
+    def _on_refusal(self) -> None:
         """End or break the wait of a batch that full servers keep turning away."""
         first, servers = next(iter(self._queue), None), self.supply.servers
         starved = all(
@@ -136,7 +136,7 @@ class LeaseQueue:
         elif not self.leased:  # another pool may hold the other half, and be waiting for ours
             self.supply.yield_slots(_STUCK_AFTER)
 
-    def unreachable(self, error: RolloutError) -> None:
+    def _on_outage(self, error: RolloutError) -> None:
         waiters = chain(self._replacements, self._queue)
         # A rejection ends one wait, so that each caller gets an answer to a dial of its own.
         failing = filter(self._needs_a_dial, waiters) if is_transient(error) else islice(waiters, 1)

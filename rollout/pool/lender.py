@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 
+from rollout_transports.connector import Connector
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.keep_awake import keep_awake
@@ -19,10 +20,10 @@ from .settings import ask_patiently
 class Lender:
     """The inside of an open pool: it lends channels, and reports what the servers allow."""
 
-    def __init__(self, context: PoolContext, queue: LeaseQueue) -> None:
+    def __init__(self, context: PoolContext, connectors: list[Connector]) -> None:
         self.context = context
-        self.queue = queue
-        self.servers = self.hosts = queue.supply.servers
+        self.queue = LeaseQueue(context, connectors)
+        self.servers = self.queue.supply.servers
         self._channels: set[Channel] = set()
         self._numbers = itertools.count(1)
         for server in self.servers if context.settings.is_standard else ():

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.messages import Kind, StepResult
 from rollout_transports.relay import FaultRelay
@@ -17,7 +16,6 @@ from ..options import EnvOptions, accepts, require_counts
 from .channel import run_batch
 from .context import PoolContext, PoolStats
 from .env_settings import EnvSettings, pooled_connector_for
-from .lease_queue import LeaseQueue
 from .lender import Lender
 from .session import Session
 from .settings import ask_patiently
@@ -75,14 +73,16 @@ class Pool:
         try:
             endpoints = context.endpoints = await stack.enter_async_context(settings.open_targets())
             if chaos := settings.options.chaos:
-                endpoints = await _behind_relays(stack, endpoints, chaos)
+                relays = [FaultRelay(each, rate=chaos, seed=n) for n, each in enumerate(endpoints)]
+                urls = [(await stack.enter_async_context(relay)).url for relay in relays]
+                endpoints = [each.derive(url=urls[n]) for n, each in enumerate(endpoints)]
             connectors = [pooled_connector_for(endpoint, settings) for endpoint in endpoints]
         except BaseException:
             await self.__aexit__()
             raise
         for connector in connectors:
             stack.push_async_callback(connector.aclose)
-        self._lender = Lender(context, LeaseQueue(context, connectors))
+        self._lender = Lender(context, connectors)
         stack.push_async_callback(self._lender.queue.supply.aclose)
         return self
 
@@ -158,12 +158,10 @@ class Pool:
 
     def stats(self) -> PoolStats:
         """Return the pool's counts so far. They can still be read after it has closed."""
-        totals, queue = asdict(self.context.counters), self._lender.queue if self._lender else None
-        if queue is None:
-            return PoolStats(**totals)
-        return PoolStats(
-            **totals, open=queue.supply.open, leased=queue.leased, waiting=queue.waiting
-        )
+        stats = PoolStats(**asdict(self.context.counters))
+        if queue := self._lender and self._lender.queue:
+            stats.open, stats.leased, stats.waiting = queue.supply.open, queue.leased, queue.waiting
+        return stats
 
     def __repr__(self) -> str:
         stats, where = self.stats(), self.context.settings.label
@@ -198,13 +196,3 @@ class Pool:
         if len(set(channels)) != len(channels):
             raise UsageError("a session is in the batch twice; give each once")
         return await run_batch(kind, channels, arguments)
-
-
-async def _behind_relays(
-    stack: AsyncExitStack, endpoints: list[Endpoint], rate: float
-) -> list[Endpoint]:
-    relayed = []
-    for seed, endpoint in enumerate(endpoints):
-        relay = await stack.enter_async_context(FaultRelay(endpoint, rate=rate, seed=seed))
-        relayed.append(endpoint.derive(url=relay.url))
-    return relayed

@@ -7,7 +7,9 @@ again. So a fatal action takes the server down twice, and other episodes are not
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 from rollout_transports.errors import (
     ConnectFailed,
@@ -42,37 +44,35 @@ def is_unexplained_timeout(outcome: object) -> bool:
     return isinstance(outcome, StepTimeout) and bool(marks_of(outcome))
 
 
+def needs_recovery(error: RolloutError, lease: Lease) -> bool:
+    """Return whether a request that failed with `error` may be sent again."""
+    return isinstance(error, LinkLost) or (lease.is_scored and is_unexplained_timeout(error))
+
+
 class _FatalStep(Exception):
     """Carries the error of a step that has been shown to hang or kill its server."""
 
 
+@dataclass(eq=False, repr=False)
 class Recovery:
     """Gets one request answered by an env instance that agrees with the whole episode so far."""
 
-    def __init__(
-        self,
-        context: PoolContext,
-        lease: Lease,
-        journal: Journal,
-        kind: Kind,
-        body: bytes,
-        session: int,
-    ) -> None:
-        self._context = context
-        self._lease = lease
-        self._journal = journal
-        self._kind = kind
-        self._body = body
-        self._session = session
-        self._waits_before_drops: list[float] = []  # how long the step had waited, each time
-        self._suspect = kind == "step" and len(journal) in lease.alone
+    _context: PoolContext
+    _lease: Lease
+    _journal: Journal
+    _kind: Kind
+    _body: bytes
+    _session: int
+
+    def __post_init__(self) -> None:
+        self._waits_before_drops: list[float] = []
+        self._suspect = self._kind == "step" and len(self._journal) in self._lease.alone
         self._stalled = self._resending = False
         self._failures_alone = 0
-        self._env_matches_journal = bool(
-            journal
-        )  # the server's env still stands where the journal ends
-        self._cause = "it is a fork, made by replay" if kind == "replay" else "the link dropped"
-        self._deadline = monotonic() + context.settings.retry.deadline
+        self._env_matches_journal = bool(self._journal)
+        is_fork = self._kind == "replay"
+        self._cause = "it is a fork, made by replay" if is_fork else "the link dropped"
+        self._deadline = monotonic() + self._context.settings.retry.deadline
 
     async def run(self, failed: RolloutError | None, waited: float) -> tuple[Answer, bytes]:
         """Return the request's reply or error, with the raw reply. Errors are never raised.
@@ -112,9 +112,7 @@ class Recovery:
                 return outcome, raw
             if not sent:
                 raise LinkLost(outcome.message, endpoint=outcome.endpoint)
-            if isinstance(outcome, LinkLost) or (
-                self._lease.is_scored and is_unexplained_timeout(outcome)
-            ):
+            if needs_recovery(outcome, self._lease):
                 raise await self._note_failure(outcome, monotonic() - began, alone=self._suspect)
         return outcome, raw
 
@@ -326,22 +324,11 @@ class Recovery:
             )
         return error
 
-    def _lost_error(
-        self,
-        why: str,
-        *,
-        step: int | None = None,
-        field: str | None = None,
-        restartable: bool = True,
-    ) -> EpisodeLost:
+    def _lost_error(self, why: str, **details: Any) -> EpisodeLost:
         pending = len(self._journal)
-        return EpisodeLost(
-            f"episode lost before step {pending} was answered: {self._cause}, and {why}",
-            step=pending if step is None else step,
-            field=field,
-            restartable=restartable,
-            endpoint=self._lease.url,
-        )
+        message = f"episode lost before step {pending} was answered: {self._cause}, and {why}"
+        details.setdefault("step", pending)
+        return EpisodeLost(message, endpoint=self._lease.url, **details)
 
     def _log(self, event: str, **facts: object) -> None:
         log(endpoint=self._lease.url, session=self._session).info(event, **facts)

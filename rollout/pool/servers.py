@@ -143,7 +143,7 @@ class Server:
     def _drop_links(self) -> None:
         """Drop all links, or an episode over HTTP would go on in the restarted server."""
         for link in list(self.connector.links):
-            link.drop("the server exited")
+            link.abort("the server exited")
 
     def _resume(self) -> None:
         self._timer = None

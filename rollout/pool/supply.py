@@ -4,9 +4,9 @@ Bookkeeping happens in plain methods, so cancellation cannot split it. Whatever 
 task of the pool's own, so a caller that gives up never strands a half-open link.
 """
 
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Protocol
 
 import anyio
 
@@ -29,31 +29,29 @@ from .servers import Server, Slot
 from .settings import backoff_of, gave_up
 
 
-class Demand(Protocol):
-    """What `SlotSupply` tells the queue of callers that are waiting for slots."""
-
-    def serve(self) -> None:
-        """Hand out slots, since the supply has changed."""
-
-    def refused(self) -> None:
-        """React to a full server that turned a connection away."""
-
-    def unreachable(self, error: RolloutError) -> None:
-        """Fail the waiting callers, since every server has been given up on."""
-
-
 class SlotSupply:
-    """All of a pool's slots, on all its servers: it opens them, keeps idle ones and closes them."""
+    """All of a pool's slots, on all its servers: it opens them, keeps idle ones and closes them.
 
-    def __init__(self, context: PoolContext, connectors: list[Connector], demand: Demand) -> None:
-        self.servers = [Server(each, demand.serve) for each in connectors]
+    It calls `on_change` when the supply changes, `on_refusal` when a full server turns a dial away,
+    and `on_outage` when every server has been given up on.
+    """
+
+    def __init__(
+        self,
+        context: PoolContext,
+        connectors: list[Connector],
+        on_change: Callable[[], None],
+        on_refusal: Callable[[], None],
+        on_outage: Callable[[RolloutError], None],
+    ) -> None:
+        self.servers = [Server(each, on_change) for each in connectors]
         self.idle = 0
         self.revived_at = 0.0
         self.max_slots = context.settings.size
         """The most slots to hold. Forks can raise this above the pool's size."""
         self._context = context
         self._settings = context.settings
-        self._demand = demand
+        self._on_change, self._on_refusal, self._on_outage = on_change, on_refusal, on_outage
         self._wanted = 0
         self._dialing = 0  # not counting probes of dead servers, which nobody should wait for
         self._dropped = 0
@@ -181,7 +179,7 @@ class SlotSupply:
     async def _close(self, slot: Slot) -> None:
         await slot.server.connector.close(slot.link)
         slot.server.note_freed()
-        self._demand.serve()
+        self._on_change()
 
     async def _expire_idle(self) -> None:
         limit = self._settings.timeouts.idle
@@ -200,7 +198,7 @@ class SlotSupply:
                 self._start_reviving(server, error, started)
         finally:
             self._dialing -= 1
-        self._demand.serve()
+        self._on_change()
 
     async def _dial(self, server: Server) -> None:
         """Finish one dial that `server.dialing` already counts."""
@@ -214,7 +212,7 @@ class SlotSupply:
             log(endpoint=server.url).debug(
                 "server_full", capacity=refusal.capacity, held=server.held
             )
-            self._demand.refused()
+            self._on_refusal()
         except RolloutError as error:
             self._note_failure(server, error, began)
             raise
@@ -300,7 +298,7 @@ class SlotSupply:
             if server.failure:
                 self._give_up(server, last)
         server.reviving = False
-        self._demand.serve()
+        self._on_change()
 
     def _give_up(self, server: Server, error: RolloutError) -> None:
         server.given_up = True
@@ -316,4 +314,4 @@ class SlotSupply:
             )
             for each in self.servers:
                 each.given_up = False  # the next caller gets the whole policy again
-        self._demand.unreachable(error)
+        self._on_outage(error)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import anyio
@@ -13,7 +13,7 @@ from .concurrency import TaskOwner
 from .endpoint import Endpoint, tls_context
 from .errors import EnvError, LinkLost, ProtocolError, RolloutError, ServerFull
 from .failures import WITHOUT_WEBSOCKET
-from .handshake import Upgraded, upgrade
+from .handshake import upgrade
 from .http_link import HttpLink
 from .http_peer import ONE_ENV, HttpPeer, describe_peer, has_stock_routes
 from .link import Answer, Link, LinkSettings
@@ -25,8 +25,6 @@ from .wire.shape import Wire
 
 if TYPE_CHECKING:
     from .http_client import HttpClient
-
-L = TypeVar("L", bound=WebSocketLink)
 
 _READ_BUFFER = 256 * 1024
 
@@ -45,6 +43,7 @@ class Connector:
         self._tls = tls_context(endpoint)
         self._buffer = memoryview(bytearray(_READ_BUFFER))
         self.tasks = TaskOwner()
+        self._handshake_headers: dict[str, str] = {}
         self._opening = 0
         self._http: HttpClient | None = None
         self._health: asyncio.Task[bool] | None = None
@@ -204,7 +203,7 @@ class Connector:
         prefix, timeout = self.endpoint.address.prefix, self.settings.connect_timeout
         for root in dict.fromkeys(["", prefix]):
             with suppress(ProtocolError):
-                reply = await self.http.fetch_within("/openapi.json", timeout, at_root=bool(root))
+                reply = await self.http.fetch("/openapi.json", timeout=timeout, at_root=bool(root))
                 if reply.status in (408, 429, 502, 503, 504):
                     raise self.http.rejection(reply)
                 if reply.status == 200:
@@ -242,17 +241,18 @@ class Connector:
             await self._http.aclose()
         await asyncio.sleep(0)  # aborted transports close their sockets in the next turn
 
-    async def _open_socket(self, query: str = "") -> Link:
-        opened = await upgrade(self.endpoint, self._tls, self.settings.connect_timeout, query)
-        return self._adopt(self._new_link(WebSocketLink), opened)
-
-    def _new_link(self, kind: type[L]) -> L:
-        return kind(self.endpoint, self.settings, self.links, self._buffer)
-
-    def _adopt(self, link: L, opened: Upgraded) -> L:
+    async def _open_socket(self, query: str = "", headers: dict[str, str] | None = None) -> Link:
+        headers = self._handshake_headers | (headers or {})
+        timeout = self.settings.connect_timeout
+        opened = await upgrade(self.endpoint, self._tls, timeout, query, headers)
+        link = self._new_link(opened.headers)
         link.probe = self._probe
         link.adopt(opened.transport, opened.early)
         return link
+
+    def _new_link(self, headers: dict[str, str]) -> WebSocketLink:
+        """Return the link for a server that answered the handshake with these `headers`."""
+        return WebSocketLink(self.endpoint, self.settings, self.links, self._buffer)
 
 
 def _answers_like_openenv(answer: Answer, raw: bytes) -> bool:

@@ -1,30 +1,18 @@
-"""Every error that rollout raises.
+"""Every error that rollout raises, and the functions that classify and describe errors.
 
-RolloutError
-├── UsageError           refused in the client; nothing was sent
-│   ├── InvalidAction
-│   └── Stateless
-├── ConnectFailed        no link could be opened
-├── AuthFailed
-├── ProtocolError        not the protocol, or over a limit
-│   └── WrongWire
-├── EnvError             the server's own error frame
-├── StepTimeout
-├── PoolTimeout
-├── EpisodeLost
-├── TooManyFailures
-├── OutOfMemory
-├── LinkLost             a pool recovers from these two,
-└── ServerFull           so its callers never see them
-
-Details are keyword arguments with defaults, which is what keeps the errors picklable.
-The public ones name `rollout` as their module, so a traceback shows where to import them from.
+Details are keyword arguments with defaults, which keeps the errors picklable. A pool recovers from
+`LinkLost` and `ServerFull`, so its callers never see those two.
 """
 
 from collections.abc import Set
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import ValidationError
+
+_OUT_OF_MEMORY = (
+    "rollout itself ran out of memory; give it more, or play fewer episodes at once "
+    "(--concurrency) or shorter ones (--max-steps)"
+)
 
 
 class RolloutError(Exception):
@@ -33,8 +21,6 @@ class RolloutError(Exception):
     `message` names the cause and a fix, `endpoint` is the server that it concerns, and `status` is
     the HTTP status behind it. The last two may be `None`.
     """
-
-    __module__ = "rollout"
 
     def __init__(
         self, message: str, *, endpoint: str | None = None, status: int | None = None
@@ -51,13 +37,9 @@ class RolloutError(Exception):
 class UsageError(RolloutError, ValueError):
     """An argument is bad, or the session's state does not allow the call."""
 
-    __module__ = "rollout"
-
 
 class InvalidAction(UsageError):
     """An action cannot be sent, or a model's text holds no action."""
-
-    __module__ = "rollout"
 
 
 class ConnectFailed(RolloutError):
@@ -66,8 +48,6 @@ class ConnectFailed(RolloutError):
     `permanent` means that trying again cannot help, and `retry_after` is the pause in seconds that
     the server asked for.
     """
-
-    __module__ = "rollout"
 
     def __init__(
         self,
@@ -85,13 +65,9 @@ class ConnectFailed(RolloutError):
 class AuthFailed(RolloutError):
     """The server answered 401 or 403."""
 
-    __module__ = "rollout"
-
 
 class ProtocolError(RolloutError):
     """The peer does not speak the protocol, or a message is over a limit."""
-
-    __module__ = "rollout"
 
 
 class WrongWire(ProtocolError):
@@ -104,8 +80,6 @@ class Stateless(UsageError):
 
 class EnvError(RolloutError):
     """The server answered with an error: `code` is its code and `details` all that it sent."""
-
-    __module__ = "rollout"
 
     def __init__(
         self,
@@ -123,13 +97,9 @@ class EnvError(RolloutError):
 class StepTimeout(RolloutError):
     """No reply came within `Timeouts.step`."""
 
-    __module__ = "rollout"
-
 
 class PoolTimeout(RolloutError):
     """The sessions asked for did not become free within `Timeouts.acquire`, or never can."""
-
-    __module__ = "rollout"
 
 
 class EpisodeLost(RolloutError):
@@ -138,8 +108,6 @@ class EpisodeLost(RolloutError):
     `step` is where it broke (0 is the reset) and `field` what differed in a replay.
     `restartable` is false when the action itself seems to bring the session down.
     """
-
-    __module__ = "rollout"
 
     def __init__(
         self,
@@ -159,21 +127,12 @@ class EpisodeLost(RolloutError):
 class TooManyFailures(RolloutError):
     """So many recent episodes failed that the run was stopped."""
 
-    __module__ = "rollout"
-
 
 class OutOfMemory(RolloutError):
     """This process could not hold a reply. That is no episode's fault, so it stops the job."""
 
-    def __init__(
-        self,
-        message: str = (
-            "rollout itself ran out of memory; give it more, or play fewer episodes at once "
-            "(--concurrency) or shorter ones (--max-steps)"
-        ),
-        **origin: Any,
-    ) -> None:
-        super().__init__(message, **origin)
+    def __init__(self, message: str = _OUT_OF_MEMORY) -> None:
+        super().__init__(message)
 
 
 class LinkLost(RolloutError):
@@ -201,6 +160,11 @@ class ServerFull(RolloutError):
         super().__init__(message, **origin)
         self.capacity = capacity
 
+
+# A traceback shows the module that users import from. `rollout` does not export the others.
+_INTERNAL = {OutOfMemory, LinkLost, ServerFull}
+for _public in {RolloutError, InvalidAction, *RolloutError.__subclasses__()} - _INTERNAL:
+    _public.__module__ = "rollout"
 
 Mark: TypeAlias = Literal["server_silent", "client_stalled", "suspect", "not_the_action"]
 """A fact about an error's cause, which decides whether the env or the policy is blamed.

@@ -16,7 +16,6 @@ from .concurrency import side_by_side
 from .connector import Connector
 from .endpoint import Endpoint
 from .errors import LinkLost, RolloutError, is_transient
-from .handshake import upgrade
 from .link import Link, LinkSettings
 from .messages import Kind, decode, encode
 from .websocket import WebSocketLink
@@ -74,11 +73,6 @@ class HostLink(WebSocketLink):
     def wire(self) -> dict[str, str]:
         return self._wire or super().wire
 
-    def continue_from(self, dropped: "HostLink") -> None:
-        """Continue the session of a link that dropped."""
-        self.replies = dropped.replies
-        self.inherit_cautions(dropped)
-
     def inherit_cautions(self, parent: "HostLink") -> None:
         self._cautions, self._wire = parent._cautions, parent._wire
 
@@ -134,9 +128,9 @@ class HostConnector(Connector):
     ) -> None:
         super().__init__(endpoint, settings)
         self._retry = retry
-        self._request_headers = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
-        self._request_headers |= {hosting.KEEP: "1"} if retry else {}
-        self._request_headers |= {hosting.REUSE: "1"} if reuse else {}
+        self._handshake_headers = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
+        self._handshake_headers |= {hosting.KEEP: "1"} if retry else {}
+        self._handshake_headers |= {hosting.REUSE: "1"} if reuse else {}
         self._reconnects: dict[Link, tuple[asyncio.Task[HostLink | None], asyncio.Event]] = {}
         self._open_sessions: set[str] = set()
         self._end_limit = asyncio.Semaphore(_MAX_CONCURRENT_ENDS)
@@ -160,13 +154,11 @@ class HostConnector(Connector):
         """Connect to a clone that the host has made. On failure, end it and return `None`."""
         link = None
         try:
-            link = await self._dial_session(name, None, parent.grace)
+            link = await self._dial_session(name, parent, 0)
         finally:
             if link is None:
                 self._open_sessions.add(name)
                 self.tasks.spawn(self._end_session(name, _END_DEADLINE))
-        if link:
-            link.inherit_cautions(parent)
         return link
 
     async def close(self, link: Link) -> None:
@@ -195,26 +187,19 @@ class HostConnector(Connector):
         finally:
             await super().aclose()
 
-    async def _open_socket(self, query: str = "") -> Link:
-        return await self._dial({})
-
-    async def _dial(self, headers: dict[str, str]) -> WebSocketLink:
-        headers = self._request_headers | headers
-        opened = await upgrade(
-            self.endpoint, self._tls, self.settings.connect_timeout, headers=headers
-        )
-        if hosting.HOST not in opened.headers:
-            plain = self._new_link(WebSocketLink)
+    def _new_link(self, headers: dict[str, str]) -> WebSocketLink:
+        if hosting.HOST not in headers:
+            plain = super()._new_link(headers)
             # A gateway answers pings while it recovers, and only it knows whose delay that is.
-            plain.server_enforces_timeout = hosting.STEP_TIMEOUT in opened.headers
-            return self._adopt(plain, opened)
-        link = self._new_link(HostLink)
-        link.disk, link.reuses = opened.headers.get(hosting.DISK), hosting.REUSE in opened.headers
+            plain.server_enforces_timeout = hosting.STEP_TIMEOUT in headers
+            return plain
+        link = HostLink(self.endpoint, self.settings, self.links, self._buffer)
+        link.disk, link.reuses = headers.get(hosting.DISK), hosting.REUSE in headers
         with suppress(KeyError, ValueError):
-            link.capacity = max(int(opened.headers[hosting.HOST]), 1)
-            link.grace = float(opened.headers[hosting.KEEP])
-            link.name = opened.headers[hosting.SESSION] if self._retry else None
-        return self._adopt(link, opened)
+            link.capacity = max(int(headers[hosting.HOST]), 1)
+            link.grace = float(headers[hosting.KEEP])
+            link.name = headers[hosting.SESSION] if self._retry else None
+        return link
 
     def _reconnect_on_drop(self, link: Link) -> None:
         if isinstance(link, HostLink) and link.name:
@@ -230,20 +215,19 @@ class HostConnector(Connector):
             assert link.name is not None
             with anyio.move_on_after(_RECONNECT_DELAY):
                 await wanted.wait()
-            return await self._dial_session(link.name, link, link.grace)
+            return await self._dial_session(link.name, link, link.replies)
 
         wanted = asyncio.Event()
         self._reconnects[link] = self.tasks.spawn(reconnect()), wanted
 
-    async def _dial_session(
-        self, name: str, dropped: HostLink | None, grace: float
-    ) -> HostLink | None:
-        headers = {hosting.SESSION: name, hosting.REPLIES: str(dropped.replies if dropped else 0)}
+    async def _dial_session(self, name: str, source: HostLink, replies: int) -> HostLink | None:
+        """Connect to a kept session, which is that of `source` or a clone of it."""
+        headers = {hosting.SESSION: name, hosting.REPLIES: str(replies)}
         retry = self._retry or Backoff(0.05, 1, _END_DEADLINE)
-        retry = replace(retry, deadline=min(retry.deadline, grace or retry.deadline))
+        retry = replace(retry, deadline=min(retry.deadline, source.grace or retry.deadline))
         try:
             link = await retry.retry(
-                partial(self._dial, headers),
+                partial(self._open_socket, headers=headers),
                 # The sessions of a host that we launched have died with it.
                 when=lambda error: is_transient(error) and self.endpoint.life.is_up,
             )
@@ -252,8 +236,8 @@ class HostConnector(Connector):
         if not isinstance(link, HostLink):  # another server has taken its address
             link.abort()
             return None
-        if dropped:
-            link.continue_from(dropped)
+        link.replies = replies
+        link.inherit_cautions(source)
         self._reconnect_on_drop(link)
         return link
 

@@ -1,5 +1,6 @@
 """Sends HTTP requests to one endpoint, and raises typed errors. No redirect leads elsewhere."""
 
+import math
 import socket
 from contextlib import suppress
 from dataclasses import replace
@@ -75,9 +76,17 @@ class HttpClient:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def fetch(self, path: str, body: bytes | None = None, *, query: str = "") -> Response:
-        """Send a GET, or a POST if there is a `body`. The caller bounds the wait."""
-        return await self.send(Request("GET" if body is None else "POST", path, body, query))
+    async def fetch(
+        self, path: str, body: bytes | None = None, timeout: float = math.inf, at_root: bool = False
+    ) -> Response:
+        """Send a GET, or a POST if there is a `body`. Raise `StepTimeout` after `timeout`."""
+        with anyio.move_on_after(timeout):
+            request = Request("GET" if body is None else "POST", path, body)
+            return await self.send(request, at_root=at_root)
+        raise StepTimeout(
+            f"no reply to {path} within {timeout:g} s; check the server's log",
+            endpoint=self.endpoint.url,
+        )
 
     async def send(self, request: Request, *, at_root: bool = False) -> Response:
         """Send `request` and return the response, whatever its status. The caller bounds the wait.
@@ -105,7 +114,7 @@ class HttpClient:
 
     async def require_up(self) -> bool:
         """Raise unless the server itself answers `/health`. Return whether it has that route."""
-        response = await self.fetch_within("/health", self.settings.connect_timeout)
+        response = await self.fetch("/health", timeout=self.settings.connect_timeout)
         if response.status not in (200, 204, 404, 405, 501):
             raise self.rejection(response)
         return response.status != 404
@@ -146,7 +155,7 @@ class HttpClient:
         self, path: str, body: bytes | None = None, *, timeout: float | None = None
     ) -> dict[str, Any]:
         """Return the JSON object of a 200 response, or raise the error for any other."""
-        response = await self.fetch_within(path, timeout or self.settings.reply_timeout, body)
+        response = await self.fetch(path, body, timeout or self.settings.reply_timeout)
         if response.status != 200:
             raise self.rejection(response)
         try:
@@ -165,18 +174,6 @@ class HttpClient:
             if isinstance(error, ConnectFailed) and error.status != 500:
                 raise
             return None
-
-    async def fetch_within(
-        self, path: str, timeout: float, body: bytes | None = None, *, at_root: bool = False
-    ) -> Response:
-        """Do as `fetch` does, but raise `StepTimeout` after `timeout` seconds."""
-        with anyio.move_on_after(timeout):
-            request = Request("GET" if body is None else "POST", path, body)
-            return await self.send(request, at_root=at_root)
-        raise StepTimeout(
-            f"no reply to {path} within {timeout:g} s; check the server's log",
-            endpoint=self.endpoint.url,
-        )
 
     def rejection(self, response: Response) -> RolloutError:
         """Return the error for a response with an unwanted status."""

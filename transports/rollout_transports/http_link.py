@@ -4,7 +4,6 @@ import asyncio
 import copy
 import json
 from contextlib import suppress
-from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -115,9 +114,8 @@ class HttpLink(Link):
             response = await self._call("reset", request)
             first = self._result("reset", response)
             sources = [first.metadata, first.observation, response.headers]
-            self._keys = replace(
-                server.routes.episode_keys(proposed, sources), cookies=response.cookies
-            )
+            self._keys = server.routes.episode_keys(proposed, sources)
+            self._keys.cookies.update(response.cookies)
             server.claim(self, self._keys)
         self._replies = [copy.copy(first)] * 2  # an adapter changes the one that it is given
         self._cautions = dict(server.routes.cautions(task, stateless=not server.keeps_state))
@@ -198,14 +196,12 @@ class HttpLink(Link):
 
     def _warn_of_unknown_fields(self, action: bytes) -> None:
         """Warn of an action with no declared field, for which pydantic plays the default one."""
-        server, key = self._server, UNKNOWN_FIELDS
-        server.saw_declared_action = (
-            server.saw_declared_action or server.routes.fits_declared_action(action)
-        )
-        if server.saw_declared_action:
-            self._cautions.pop(key, None)
+        server = self._server
+        if server.saw_declared_action or server.routes.fits_declared_action(action):
+            server.saw_declared_action = True
+            self._cautions.pop(UNKNOWN_FIELDS, None)
         else:
-            self._cautions[key] = (
+            self._cautions[UNKNOWN_FIELDS] = (
                 "the action has none of the fields that the server takes, so it may play its "
                 f"default. Use these: {server.routes.list_action_fields()}"
             )
@@ -218,10 +214,8 @@ class HttpLink(Link):
         if server.has_stable_id is None:  # some servers make one up each time that they are asked
             again = await self._read_shared_state() if state else {}
             server.has_stable_id = state.get("episode_id") == again.get("episode_id")
-            counter = server.counter(None)
-            counts = (
-                counter.read({"state": state}) if counter else propose_counter({"state": state})
-            )
+            counter, parts = server.counter(None), _reply_parts(None, state)
+            counts = counter.read(parts) if counter else propose_counter(parts)
             server.state_tells &= bool(self._id_in(state)) or counts is not None
             server.state_keys, server.nonempty_keys = frozenset(state), _nonempty(state)
             if self._settings.scored and not self._id_in(state):
@@ -270,14 +264,10 @@ class HttpLink(Link):
 
     def _is_from_other_session(self, result: StepResult) -> bool:
         name, session_id = self._keys.session or (None, None)
-        echoed = result.metadata.get(name or "") or result.observation.get(name)
-        return bool(
-            name
-            and echoed
-            and not is_about_the_task(name)
-            and str(echoed) != str(session_id)
-            and not result.done
-        )
+        if not name or is_about_the_task(name) or result.done:
+            return False
+        echoed = result.metadata.get(name) or result.observation.get(name)
+        return bool(echoed) and str(echoed) != str(session_id)
 
     async def _has_lost_the_episode(self, action: bytes) -> bool:
         """Return whether a step was refused because of a restart, and not because of its action.
@@ -357,8 +347,8 @@ class HttpLink(Link):
         response = await (
             server.http.send(request) if kind == "state" else server.send_tracked(request)
         )
-        if response.cookies and kind == "step":
-            self._keys = replace(self._keys, cookies={**self._keys.cookies, **response.cookies})
+        if kind == "step":
+            self._keys.cookies.update(response.cookies)
         if 200 <= response.status < 300:
             server.answered.add(kind)
             return response

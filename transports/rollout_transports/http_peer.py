@@ -25,6 +25,7 @@ ONE_ENV = "the server keeps one env for all its callers"
 _DEFAULT_DURATION = 3  # seconds that a request may take, until one of its kind has been timed
 _MARGIN = 0.1
 _GATEWAY_ERRORS = (502, 503, 504)
+_MAY_HAVE_RUN = (408, *_GATEWAY_ERRORS)
 _MAX_REFUSALS = 10_000
 _MIN_ABANDONED_WAIT = 10
 _CHECK_EVERY = 0.25  # seconds, which is less than a Python server takes to start
@@ -115,14 +116,13 @@ class HttpPeer:
             await anyio.sleep(_CHECK_EVERY)
             if any(link.is_idle_for(_CHECK_EVERY) for link in self.links) and await self._is_down():
                 for link in [each for each in self.links if each.is_idle_for(0)]:
-                    link.drop("the server was down between two steps")
+                    link.abort("the server was down between two steps")
 
     async def _is_down(self) -> bool:
         with anyio.move_on_after(self.settings.connect_timeout):
             try:  # OPTIONS runs none of the env's code
-                return (
-                    await self.http.send(Request("OPTIONS", "/health"))
-                ).status in _GATEWAY_ERRORS
+                response = await self.http.send(Request("OPTIONS", "/health"))
+                return response.status in _GATEWAY_ERRORS
             except RolloutError as error:
                 return isinstance(error, ConnectFailed | LinkLost)
         return False
@@ -142,11 +142,8 @@ class HttpPeer:
                 return f"its reset takes: {', '.join(routes.reset.names()) or 'any object':.300}"
             return f"check the arguments, or try {how_to_state('reset', 'query')}"
         if routes.says_action:
-            return (
-                f"its action has: {routes.list_action_fields()}"
-                if routes.list_action_fields()
-                else "check the action"
-            )
+            fields = routes.list_action_fields()
+            return f"its action has: {fields}" if fields else "check the action"
         other = "bare" if routes.action == "wrapped" else "wrapped"
         return f"check the action, or try {how_to_state('action', other)}"
 
@@ -196,7 +193,7 @@ class HttpPeer:
         self.one_at_a_time = self.one_at_a_time or why
         if others := self.links - {link}:
             for other in others:
-                other.drop(why)
+                other.abort(why)
             raise LinkLost(why)
 
     def _ids_unproven(self) -> bool:
@@ -227,10 +224,7 @@ class HttpPeer:
                 sending.cancel()
             raise
         outcome = sending.result()
-        if isinstance(outcome, LinkLost) or getattr(outcome, "status", 0) in (
-            408,
-            *_GATEWAY_ERRORS,
-        ):
+        if isinstance(outcome, LinkLost) or getattr(outcome, "status", 0) in _MAY_HAVE_RUN:
             duration = self._slowest.get(self._kind_of(request))
             wait = _DEFAULT_DURATION if duration is None else 2 * duration + _MARGIN
             self._likely_ended_at = began + min(wait, self.settings.reply_timeout)
@@ -271,7 +265,7 @@ class HttpPeer:
             self._likely_ended_at = monotonic() + _DEFAULT_DURATION
             self._may_land_until = monotonic() + self.settings.reply_timeout
         for link in list(self.links):
-            link.drop("a request of an earlier episode ended during this one")
+            link.abort("a request of an earlier episode ended during this one")
 
 
 async def describe_peer(

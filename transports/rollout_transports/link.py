@@ -148,12 +148,8 @@ class Link(ABC):
             raise outcome
         return outcome
 
-    def abort(self) -> None:
-        """Close at once. A request in flight gets `LinkLost`."""
-        self.drop("the link was closed by this client")
-
-    def drop(self, why: str) -> None:
-        """Close at once, with `why` as the message of the `LinkLost`."""
+    def abort(self, why: str = "the link was closed by this client") -> None:
+        """Close at once. A request in flight gets a `LinkLost` that says `why`."""
         self._fail(LinkLost(why))
 
     async def aclose(self) -> None:

@@ -44,7 +44,7 @@ class EpisodeKeys:
 
     values: Mapping[str, Any]
     session: tuple[str, Any] | None = None
-    cookies: Mapping[str, str] = field(default_factory=dict)
+    cookies: dict[str, str] = field(default_factory=dict)
 
 
 class Routes:
