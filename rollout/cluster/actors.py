@@ -108,9 +108,7 @@ class Service:
         """Call a method of the service. After `ActorDied`, call `ready` before trying again."""
         generation = self.generation
         try:
-            return await self._result_of(
-                self._handle.call.remote(self._key, method, pack(arguments))
-            )
+            return await self._fetch(self._handle.call.remote(self._key, method, pack(arguments)))
         except ActorDied:
             if generation == self.generation:
                 self.generation, self._opening = generation + 1, None
@@ -127,9 +125,7 @@ class Service:
         for _ in range(MAX_TRIES):
             try:
                 await self._wait_for_actor()
-                await self._result_of(
-                    self._handle.open.remote(self._key, self._program, self._factory)
-                )
+                await self._fetch(self._handle.open.remote(self._key, self._program, self._factory))
             except ActorDied:
                 continue
             except Exception as error:
@@ -151,7 +147,7 @@ class Service:
             ) from None
         self._reached = True
 
-    async def _result_of(self, reference: Any) -> Any:
+    async def _fetch(self, reference: Any) -> Any:
         try:
             value, error = unpack(await reference)
         except self._errors.RayError as failure:

@@ -32,9 +32,7 @@ from .worker import portable
 
 _Play = Callable[[Call], Awaitable[Episode]]
 
-_IDLE_TIMEOUT = (
-    2  # seconds, since an idle socket may hold the very slot that another actor is waiting for
-)
+_IDLE_TIMEOUT = 2  # short, since an idle socket may hold the slot that another actor waits for
 
 
 @asynccontextmanager
@@ -97,9 +95,7 @@ class _RayRunner:
 
     async def _play_through(self, job: Job, call: Call) -> Episode:
         if self.loop is not None:
-            return await play_remotely(
-                partial(call, "call_remote_runner", self.player), self.loop, job
-            )
+            return await play_remotely(partial(call, "forward", self.player), self.loop, job)
         played, unstored, traceback = await call("play", self.player, job)
         if traceback:
             self.traceback.show(traceback)
@@ -156,9 +152,8 @@ class _Dispatcher:
     async def _play_in_group(self, free: Service, play: _Play, job: Job, group: Twins) -> Episode:
         """Play one of a `same_start` group in the actor that holds its reset, with no retry."""
         await free.ready()
-        service, generation, left = self._group_actors.pop(
-            group, (free, free.generation, group.count)
-        )
+        new_group = free, free.generation, group.count
+        service, generation, left = self._group_actors.pop(group, new_group)
         if left > 1:
             self._group_actors[group] = service, generation, left - 1
         with suppress(ActorDied):
@@ -203,9 +198,7 @@ class _PoolService:
         unstored = {"reused_socket": episode.reused_socket, "wire": episode.wire}
         return (played, unstored, traceback), self.pool.context.counters
 
-    async def call_remote_runner(
-        self, player: int, method: str, *arguments: Any
-    ) -> tuple[Any, PoolCounters]:
+    async def forward(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolCounters]:
         return await getattr(self.runners[player], method)(*arguments), self.pool.context.counters
 
 

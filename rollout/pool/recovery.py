@@ -36,7 +36,7 @@ from .settings import backoff_of
 
 _MAX_DROPS = 5
 _SHUTDOWN_CODES = (1001, 1012)
-_SIMILAR_DROPS = 3  # this many drops after an equally long silence are not chance
+_EQUAL_DROPS = 3  # this many drops after an equally long silence are not chance
 
 
 def is_unexplained_timeout(outcome: object) -> bool:
@@ -69,7 +69,7 @@ class Recovery:
         self._suspect = self._kind == "step" and len(self._journal) in self._lease.alone
         self._stalled = self._resending = False
         self._failures_alone = 0
-        self._env_matches_journal = bool(self._journal)
+        self._in_sync = bool(self._journal)  # whether the env stands where the journal ends
         is_fork = self._kind == "replay"
         self._cause = "it is a fork, made by replay" if is_fork else "the link dropped"
         self._deadline = monotonic() + self._context.settings.retry.deadline
@@ -87,7 +87,7 @@ class Recovery:
             return await backoff_of(self._context.settings.retry).retry(
                 self._attempt,
                 when=lambda error: isinstance(error, LinkLost),
-                failed=failed and await self._note_failure(failed, waited),
+                failed=failed and await self._on_failure(failed, waited),
                 until=lambda: self._deadline,
             )
         except _FatalStep as fatal:
@@ -113,7 +113,7 @@ class Recovery:
             if not sent:
                 raise LinkLost(outcome.message, endpoint=outcome.endpoint)
             if needs_recovery(outcome, self._lease):
-                raise await self._note_failure(outcome, monotonic() - began, alone=self._suspect)
+                raise await self._on_failure(outcome, monotonic() - began, alone=self._suspect)
         return outcome, raw
 
     @asynccontextmanager
@@ -154,9 +154,7 @@ class Recovery:
         return self._lease.slot.server
 
     async def _reattach(self) -> Link | None:
-        link = (
-            await self._lease.reattach() if self._env_matches_journal or self._resending else None
-        )
+        link = await self._lease.reattach() if self._in_sync or self._resending else None
         if link:
             self._context.counters.reconnects += 1
             self._context.counters.reattaches += 1
@@ -184,8 +182,8 @@ class Recovery:
         why = self._why_not_replay()
         if self._journal and why:
             # Starting again would give a policy that hung its env another try.
-            raise self._lost_error(why, restartable=not self._stalled)
-        self._env_matches_journal = self._resending = False
+            raise self._loss(why, restartable=not self._stalled)
+        self._in_sync = self._resending = False
         with self._deadline_paused():
             link = (await self._lease.renew()).link
         self._context.counters.reconnects += 1
@@ -200,7 +198,7 @@ class Recovery:
                 raise LinkLost(outcome.message) if is_unexplained_timeout(outcome) else outcome
             self._deadline = monotonic() + left
             if field := self._journal.difference(index, outcome, raw):
-                raise self._lost_error(
+                raise self._loss(
                     f"the replay differed at step {index} in {field[:200]!r}; seed the env, or "
                     "declare the field volatile if it is only a clock or an id",
                     step=index,
@@ -208,7 +206,7 @@ class Recovery:
                 )
             await self._compare_with_original(link, index)
         if self._journal:
-            self._env_matches_journal = True
+            self._in_sync = True
             self._context.counters.replays += 1
             self._log("replayed", steps=len(self._journal) - 1)
         return link
@@ -219,25 +217,23 @@ class Recovery:
         if evidence is None or evidence.files is None or evidence.requests != step + 1:
             return
         if not isinstance(link, HostLink):
-            raise self._lost_error(
-                "its files cannot be checked on a server that is not rollout's host"
-            )
+            raise self._loss("its files cannot be checked on a server that is not rollout's host")
         replayed = await link.request("fork", b'{"by":"replay"}')
         if evidence.seeds not in (None, replayed.get("seeds")):
-            raise self._lost_error(
+            raise self._loss(
                 "the replay gave a generator another seed, as one from the clock is; have the env "
                 "use the reset's seed, or none",
                 step=step,
             )
         if name := next(differences(evidence.files, replayed.get("files") or {}), None):
-            raise self._lost_error(
+            raise self._loss(
                 f"the replay differed in the file {name[:200]!r}; seed what writes it, or if it is "
                 f"only a log, write it to a path that is shared ({how_to_set('share', 'shared=')})",
                 step=step,
                 field=name,
             )
 
-    async def _note_failure(
+    async def _on_failure(
         self, failed: RolloutError, waited: float, *, alone: bool = False
     ) -> LinkLost:
         """Record a failed send, and return the error to retry on. Raise if a retry is unsafe."""
@@ -250,12 +246,12 @@ class Recovery:
             self._resending = False
         if self._kind != "step" or not drop.sent:
             return drop
-        self._env_matches_journal = False
+        self._in_sync = False
         if drop.close_code not in _SHUTDOWN_CODES:
             await self._find_cause(failed, waited, alone)
         if self._lease.slot and not self._lease.slot.link.may_replay_steps:
             why = "over HTTP a step whose fate is unknown is never resent; reset"
-            raise self._lost_error(why, restartable=not self._stalled)
+            raise self._loss(why, restartable=not self._stalled)
         return drop
 
     async def _find_cause(self, failed: RolloutError, waited: float, alone: bool) -> None:
@@ -269,20 +265,20 @@ class Recovery:
         if alone and (died or (timed_out and "client_stalled" not in marks)):
             self._blame_step(failed if timed_out else None)
         self._suspect |= died or bool(marks) or len(self._waits_before_drops) > 1
-        latest = self._waits_before_drops[-_SIMILAR_DROPS:]
+        latest = self._waits_before_drops[-_EQUAL_DROPS:]
         if (
             not (died or marks)
-            and len(latest) == _SIMILAR_DROPS
+            and len(latest) == _EQUAL_DROPS
             and 1 < max(latest) < 1.15 * min(latest)
         ):
-            raise self._lost_error(
-                f"it closed {_SIMILAR_DROPS} times after {min(latest):.0f} s of silence while the "
+            raise self._loss(
+                f"it closed {_EQUAL_DROPS} times after {min(latest):.0f} s of silence while the "
                 "server stayed up, which looks like a proxy's idle limit; raise that limit, or set "
                 f"the keepalive below it ({how_to_set('keepalive', 'Timeouts(keepalive=)')})",
                 restartable=False,
             )
         if len(self._waits_before_drops) >= _MAX_DROPS:
-            raise self._crash_error(
+            raise self._crash_loss(
                 f"the session ended each of the {_MAX_DROPS} times that this action was sent"
             )
 
@@ -292,18 +288,18 @@ class Recovery:
         self._failures_alone += 1
         if self._context.settings.shared:  # it was alone only in this pool
             if self._failures_alone > 1:
-                raise self._crash_error(what)
+                raise self._crash_loss(what)
         elif timeout:
             raise _FatalStep(StepTimeout(f"{timeout.message} ({what})", endpoint=self._lease.url))
         elif self._lease.is_scored:
             crash = f"{what}, so it is crashing the env; read the server's log"
             raise _FatalStep(EnvError(crash, code="CRASHED", endpoint=self._lease.url))
         else:
-            raise self._crash_error(what)
+            raise self._crash_loss(what)
 
-    def _crash_error(self, evidence: str) -> EpisodeLost:
+    def _crash_loss(self, evidence: str) -> EpisodeLost:
         why = f"{evidence}; it may be crashing the env, so read the server's log"
-        return self._lost_error(why, restartable=False)
+        return self._loss(why, restartable=False)
 
     def _final_error(self, error: Exception) -> RolloutError:
         """Return the error to give the caller, for the one that ended the recovery."""
@@ -312,9 +308,7 @@ class Recovery:
         if isinstance(error, MemoryError):
             return OutOfMemory()
         if self._journal or not isinstance(error, RolloutError):
-            lost = self._lost_error(
-                f"it could not be resumed: {getattr(error, 'message', repr(error))}"
-            )
+            lost = self._loss(f"it could not be resumed: {getattr(error, 'message', repr(error))}")
             lost.__cause__ = error
             return lost
         if isinstance(error, LinkLost):
@@ -324,7 +318,7 @@ class Recovery:
             )
         return error
 
-    def _lost_error(self, why: str, **details: Any) -> EpisodeLost:
+    def _loss(self, why: str, **details: Any) -> EpisodeLost:
         pending = len(self._journal)
         message = f"episode lost before step {pending} was answered: {self._cause}, and {why}"
         details.setdefault("step", pending)

@@ -99,9 +99,7 @@ class Server:
     def can_dial(self) -> bool:
         if self.paused or self.failure or self.held + self.dialing >= self.limit:
             return False
-        return (
-            self.has_room or not self.dialing
-        )  # a server that seems full gets one probe at a time
+        return self.has_room or not self.dialing  # if it seems full, one dial at a time
 
     @property
     def ceiling(self) -> float:

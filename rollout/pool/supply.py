@@ -153,9 +153,7 @@ class SlotSupply:
 
     def _committed(self) -> int:
         """Count the slots held or being dialled, apart from the probes of dead servers."""
-        return sum(
-            server.held + (0 if server.failure else server.dialing) for server in self.servers
-        )
+        return sum(each.held + (0 if each.failure else each.dialing) for each in self.servers)
 
     def _keep_idle(self, slot: Slot) -> None:
         slot.server.idle[slot] = monotonic()
@@ -250,10 +248,8 @@ class SlotSupply:
         if self._dropped:
             self._dropped -= 1
             self._context.counters.reconnects += 1
-        if (
-            sum(server.held for server in self.servers) > self.max_slots
-            or slot.server.held > slot.server.limit
-        ):
+        held = sum(server.held for server in self.servers)
+        if held > self.max_slots or slot.server.held > slot.server.limit:
             self.discard(slot)  # a probe that came in on top of a full pool
         else:
             self._keep_idle(slot)

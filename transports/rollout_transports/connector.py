@@ -126,8 +126,7 @@ class Connector:
             is_standard = True
             if self.settings.dialect.refuses_when_full:
                 is_standard = (
-                    _answers_like_openenv(*await link.exchange("state"))
-                    or link.server_enforces_timeout
+                    _answers_like_openenv(*await link.exchange("state")) or link.server_times_steps
                 )
                 self._proven.add(link)
             if self.settings.transport == "http" or (not is_standard and await self._choose_http()):

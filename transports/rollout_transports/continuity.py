@@ -43,14 +43,15 @@ class StepCounter:
         value = parts.get(self._part, {}).get(self._name)
         return value if type(value) is int else None
 
-    def shows_break(
-        self, before: int, now: int, sent: int, *, done: bool, may_be_abandoned: bool
-    ) -> bool:
-        """Return whether the count, after `sent` steps, shows a restart or a step not ours."""
+    def shows_break(self, before: int, now: int, sent: int, *, done: bool, late: bool) -> bool:
+        """Return whether the count, after `sent` steps, shows a restart or a step not ours.
+
+        `late` means that an abandoned step may still land.
+        """
         if now < before:
             return now == 1 or (self.path == _STANDARD_COUNTER and not done)
         if now > sent:
-            if may_be_abandoned:
+            if late:
                 return self._is_exact and not self._overshoots
             self._overshoots = True
         elif now == before == 1 and not (self._skips or self._stuck or done):
@@ -72,13 +73,7 @@ class EpisodeWatch:
         self._count: int | None = None
 
     def check_step(
-        self,
-        counter: StepCounter | None,
-        parts: Parts,
-        episode_id: Any,
-        *,
-        done: bool,
-        may_be_abandoned: bool,
+        self, counter: StepCounter | None, parts: Parts, episode_id: Any, *, done: bool, late: bool
     ) -> str | None:
         """Return why the latest step seems to have run in another episode, or `None`."""
         self._sent += 1
@@ -91,9 +86,7 @@ class EpisodeWatch:
         if first and counter.path != _STANDARD_COUNTER:  # it does not count from the reset
             return None
         before, self._count = (first or 0) if self._count is None else self._count, now
-        if counter.shows_break(
-            before, now, self._sent, done=done, may_be_abandoned=may_be_abandoned
-        ):
+        if counter.shows_break(before, now, self._sent, done=done, late=late):
             return f"{counter.path} went from {before} to {now} at step {self._sent}"
         return None
 

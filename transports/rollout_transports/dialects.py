@@ -14,8 +14,8 @@ from .wire.replies import Reader, as_object, server_error, with_reward
 from .wire.shape import Wire, how_to_state, nested, stated
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED, hosting.UNAUTHORIZED)
-_EPISODE_KINDS: tuple[Kind, ...] = ("reset", "step")
-_DICT_REPLY_KINDS = ("state", "mcp", "fork", "get", "files")
+_PLAY_KINDS: tuple[Kind, ...] = ("reset", "step")
+_DICT_KINDS = ("state", "mcp", "fork", "get", "files")
 _RESET_LABEL = re.compile(r"reset([_-]?(result|response|reply|ok|ack))?", re.IGNORECASE)
 _ENVELOPE_KEYS = frozenset({"observation", "reward", "done", "metadata", "truncated"})
 
@@ -53,34 +53,25 @@ class Dialect:
         """
         message = decode(raw)
         data = message.get("data")
-        if (
-            message.get("type") == "observation"
-            and type(data) is dict
-            and kind not in _DICT_REPLY_KINDS
-        ):
-            observation, reward, done = (
-                data.get("observation"),
-                data.get("reward"),
-                data.get("done"),
-            )
+        # A standard frame, which is nearly all traffic, is read here without the general reader.
+        if message.get("type") == "observation" and type(data) is dict and kind not in _DICT_KINDS:
+            observed = data.get("observation")
+            reward, done = data.get("reward"), data.get("done")
             if (
-                type(observation) is dict
+                type(observed) is dict
                 and type(done) is bool
                 and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE_KEYS)
                 and type(reward) is not dict
                 and (
-                    (
-                        "reward" not in observation
-                        and (reward is not None or "done" not in observation)
-                    )
+                    ("reward" not in observed and (reward is not None or "done" not in observed))
                     or hosting.READ in message
                 )
             ):
                 if kind not in self._standard_kinds:
                     self._standard_kinds = self._standard_kinds | {kind}
-                metadata = data.get("metadata") or observation.get("metadata")
+                metadata = data.get("metadata") or observed.get("metadata")
                 result = StepResult(
-                    observation, reward, done, metadata if type(metadata) is dict else {}
+                    observed, reward, done, metadata if type(metadata) is dict else {}
                 )
                 if len(data) > 3 and data.get("truncated") is True:
                     result.done = result.truncated = True
@@ -116,9 +107,7 @@ class Dialect:
         """Whether requests are written exactly as OpenEnv's own client writes them."""
         if type(self) not in (Dialect, StatedFrames):
             return False
-        return all(
-            self.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _EPISODE_KINDS
-        )
+        return all(self.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _PLAY_KINDS)
 
     @cached_property
     def _reader(self) -> Reader:
@@ -135,7 +124,7 @@ class Dialect:
                 f"a {kind} request was answered with a reset, so this server sends frames unasked, "
                 "and its replies cannot be matched; if it has HTTP routes, add --transport http"
             )
-        if kind in _DICT_REPLY_KINDS:
+        if kind in _DICT_KINDS:
             fits = kind in str(label) or (kind == "state" and label is None and not wrapped)
         else:
             fits = not any(word in str(label) for word in ("state", "mcp")) or "reward" in message
@@ -143,7 +132,7 @@ class Dialect:
             raise not_the_protocol(f"is of the wrong type for a {kind} request")
         if not wrapped and "data" in message and len(message) <= 2:
             raise not_the_protocol("has no 'data' object")
-        if kind in _DICT_REPLY_KINDS:
+        if kind in _DICT_KINDS:
             return body
         is_standard = wrapped and label == "observation"
         if (wrapped and body.keys() <= {"reward"}) or (

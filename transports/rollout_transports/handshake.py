@@ -207,9 +207,7 @@ class _DirectUpgrade(asyncio.BufferedProtocol):
 
     def _parse_fully(self, data: bytes) -> None:
         """Pass the response to `websockets` a line at a time, since a frame may follow it."""
-        if (
-            self._parser is None
-        ):  # simple servers refuse in HTTP/1.0, which `websockets` cannot read
+        if self._parser is None:  # simple servers refuse in HTTP/1.0, which the parser cannot read
             data = re.sub(rb"\AHTTP/1\.0 (?=[2-5])", b"HTTP/1.1 ", data)
         lines = iter(data.splitlines(keepends=True))
         while not self.answered.done() and (line := next(lines, None)):

@@ -44,7 +44,7 @@ def new_series() -> str:
 class HostLink(WebSocketLink):
     """A WebSocket link to rollout's host, with what the host told us about the session."""
 
-    server_enforces_timeout = True
+    server_times_steps = True
     capacity: int | None = None
     """The most sessions that the host holds."""
     name: str | None = None
@@ -191,7 +191,7 @@ class HostConnector(Connector):
         if hosting.HOST not in headers:
             plain = super()._new_link(headers)
             # A gateway answers pings while it recovers, and only it knows whose delay that is.
-            plain.server_enforces_timeout = hosting.STEP_TIMEOUT in headers
+            plain.server_times_steps = hosting.STEP_TIMEOUT in headers
             return plain
         link = HostLink(self.endpoint, self.settings, self.links, self._buffer)
         link.disk, link.reuses = headers.get(hosting.DISK), hosting.REUSE in headers

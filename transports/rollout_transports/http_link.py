@@ -243,7 +243,7 @@ class HttpLink(Link):
                 parts,
                 self._id_in(state),
                 done=done,
-                may_be_abandoned=server.has_abandoned_requests,
+                late=server.has_abandoned_requests,
             )
             if problem:
                 raise self._episode_replaced(problem)

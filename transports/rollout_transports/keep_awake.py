@@ -42,9 +42,7 @@ async def keep_awake(connector: Connector) -> None:
 def _idle_links(connector: Connector, seconds: float) -> list[WebSocketLink]:
     # rollout's host and gateway never close an env without saying so.
     sockets = (link for link in connector.links if isinstance(link, WebSocketLink))
-    return [
-        link for link in sockets if not link.server_enforces_timeout and link.is_idle_for(seconds)
-    ]
+    return [link for link in sockets if not link.server_times_steps and link.is_idle_for(seconds)]
 
 
 async def _is_stock_server(connector: Connector) -> bool:

@@ -61,7 +61,7 @@ class Link(ABC):
 
     ids: frozenset[str] = frozenset()
     """The fields of a reply that name its session, and so differ in a replay."""
-    server_enforces_timeout = False
+    server_times_steps = False
     """Whether the server ends a slow step itself, so we wait for as long as it is alive."""
     _awaits_ping_reply = False
 
@@ -79,7 +79,7 @@ class Link(ABC):
         self._open_links = open_links
         self._kind: Kind = "state"
         self._receiver: Receiver | None = None
-        self._deadline = self._checked_deadline = self._check_due = 0.0
+        self._deadline = self._watched = self._check_due = 0.0
         self._checks, self._is_alive = 0, True
         self._marks: set[Mark]
         self._timer: asyncio.TimerHandle | None = None
@@ -235,13 +235,9 @@ class Link(ABC):
         self._timer, now, quarter = None, monotonic(), self._settings.reply_timeout / 4
         if self._receiver is None:
             return
-        if self._checked_deadline != self._deadline:  # a new request since the last check
-            self._checked_deadline, self._checks, self._marks, self._is_alive = (
-                self._deadline,
-                0,
-                set(),
-                True,
-            )
+        if self._watched != self._deadline:  # a new request since the last check
+            self._watched, self._checks = self._deadline, 0
+            self._marks, self._is_alive = set(), True
             self._check_due = self._deadline - 3 * quarter
             if now < self._check_due:
                 self._check_in(self._check_due - now)
@@ -255,7 +251,7 @@ class Link(ABC):
             self._is_alive = False
             self._check_in(quarter if self._checks < 4 else min(quarter, _LAST_WAIT))
             self._request_sign_of_life()
-        elif self.server_enforces_timeout and not self._marks:
+        elif self.server_times_steps and not self._marks:
             self._deadline = now + 4 * quarter
             self._check_in(quarter)
         else:
@@ -272,11 +268,6 @@ class Link(ABC):
 
     def _note_sign_of_life(self) -> None:
         self._is_alive = True
-        if (
-            self._checks == 4
-            and self._checked_deadline == self._deadline
-            and self._timer
-            and not self.error
-        ):
+        if self._checks == 4 and self._watched == self._deadline and self._timer and not self.error:
             self._timer.cancel()
             self._check_in(_LAST_READ)

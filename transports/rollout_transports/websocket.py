@@ -30,7 +30,7 @@ _NORMAL_CLOSE = b"\x88\x02\x03\xe8"
 _STOCK_REQUEST_LIMIT = 16 * 2**20
 _CLOSE_TIMEOUT = 3
 # Keepalive counts timer ticks, not seconds, so a stall of our own event loop drops no link.
-_KEEPALIVE_TICKS = 8
+_TICKS = 8
 _REJECTED_MESSAGE_CODES = (1002, 1003, 1007, 1008, 1010)
 
 # RFC 6455 5.3 wants masks unpredictable. They are drawn in bulk, to spare a step the system call.
@@ -196,16 +196,14 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
 
     def _schedule_tick(self) -> None:
         if keepalive := self._settings.keepalive:
-            self._tick = asyncio.get_running_loop().call_later(
-                keepalive / _KEEPALIVE_TICKS, self._on_tick
-            )
+            self._tick = asyncio.get_running_loop().call_later(keepalive / _TICKS, self._on_tick)
 
     def _on_tick(self) -> None:
         self._silent_ticks += 1
         if self._silent_ticks == 2:  # the first whole tick of silence
             self._protocol.send_ping(b"")
             self._flush()
-        if self._silent_ticks < 2 + _KEEPALIVE_TICKS or self.patient:
+        if self._silent_ticks < 2 + _TICKS or self.patient:
             self._schedule_tick()
         else:
             lost = LinkLost(f"no answer to a ping in {self._settings.keepalive:g} s")
@@ -214,7 +212,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
 
     def _request_sign_of_life(self) -> None:
         # If the wait is extended while the server is alive, this socket itself must answer.
-        if not (self._settings.keepalive or self.server_enforces_timeout):
+        if not (self._settings.keepalive or self.server_times_steps):
             return super()._request_sign_of_life()
         self._protocol.send_ping(b"")
         self._flush()

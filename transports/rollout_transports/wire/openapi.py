@@ -61,11 +61,7 @@ class Api:
         """Return the route at `/word`, or else the only route whose path ends in `word`."""
         near = re.compile(rf".*/{word}(/\{{\w+\}})*/?")
         for method in methods:
-            paths = [
-                path
-                for path, methods_there in self.paths.items()
-                if method.lower() in methods_there
-            ]
+            paths = [path for path, offered in self.paths.items() if method.lower() in offered]
             exact = [path for path in paths if path.rstrip("/") == f"/{word}"]
             like = [path for path in paths if near.fullmatch(path)]
             if exact or len(like) == 1:
@@ -112,21 +108,19 @@ class Api:
         """Return the schema with all that it refers to under `$defs`, as pydantic writes one."""
         wanted: list[str] = []
 
-        def rewrite_references(value: Any) -> Any:
+        def relink(value: Any) -> Any:
             if isinstance(value, str) and value.startswith(_COMPONENTS):
                 wanted.append(name := value.removeprefix(_COMPONENTS))
                 return f"#/$defs/{name}"
             if isinstance(value, dict):
-                return {key: rewrite_references(each) for key, each in value.items()}
-            return (
-                [rewrite_references(each) for each in value] if isinstance(value, list) else value
-            )
+                return {key: relink(each) for key, each in value.items()}
+            return [relink(each) for each in value] if isinstance(value, list) else value
 
         variants = self.variants(schema)
-        whole, definitions = rewrite_references(variants[0] if len(variants) == 1 else schema), {}
+        whole, definitions = relink(variants[0] if len(variants) == 1 else schema), {}
         while wanted:
             if (name := wanted.pop()) not in definitions:
-                definitions[name] = rewrite_references(_dict(self._schemas.get(name)))
+                definitions[name] = relink(_dict(self._schemas.get(name)))
         return {**whole, "$defs": definitions} if definitions else dict(whole)
 
     def _expand(self, schema: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -84,9 +84,7 @@ class Reader:
             _require_result(kind, reply)
         if key not in paths:
             paths[key] = self._find_observation(kind, reply)
-        observation, body, metadata = self._split(
-            paths[key], self._required_part(key, reply), reply
-        )
+        observation, body, metadata = self._split(paths[key], self._get_part(key, reply), reply)
         if type(reward := body.get("reward")) is dict:
             metadata[REWARD_PARTS] = reward
         result = StepResult(observation, metadata=metadata)
@@ -143,10 +141,10 @@ class Reader:
                 self._other_rewards = dict.fromkeys(others, 0.0) | rounded
                 return
 
-    def _required_part(self, key: str, reply: dict[str, Any]) -> Any:
+    def _get_part(self, key: str, reply: dict[str, Any]) -> Any:
         path = self.learned[key].partition(",")[0]
         if (value := _at_path(reply, path, _ABSENT)) is _ABSENT:
-            raise self._mismatch_error(key, f"has no {path}, only {_list_keys(reply)}")
+            raise self._mismatch(key, f"has no {path}, only {_list_keys(reply)}")
         return value
 
     def _split(
@@ -156,18 +154,13 @@ class Reader:
         wire, (parent, _, key) = self._wire, path.rpartition(".")
         if _is_flat(path) and type(observed) is dict:
             if type(observed.get("observation")) is dict and not wire.observation:
-                raise self._mismatch_error(
-                    "observation", "has an 'observation', which the first had not"
-                )
+                raise self._mismatch("observation", "has an 'observation', which the first had not")
             stated = (wire.reward, wire.done, wire.truncated, wire.info)
             hidden = {"reward", *_DONE_KEYS, *(e.removeprefix(f"{path}.") for e in stated if e)}
             hidden |= {"truncated"} if "terminated" in observed else set()
             hidden |= {"info"} if type(observed.get("info")) is dict else set()
-            body, metadata, observed = (
-                observed,
-                {},
-                {k: v for k, v in observed.items() if k not in hidden},
-            )
+            body, metadata = observed, {}
+            observed = {k: v for k, v in body.items() if k not in hidden}
         else:
             body = holder if type(holder := _at_path(reply, parent)) is dict else {}
             metadata = {k: v for k, v in body.items() if k != key and k not in _ENVELOPE_KEYS}
@@ -180,8 +173,8 @@ class Reader:
     def _read_done(self, reply: dict[str, Any], result: StepResult) -> None:
         if "done" not in self.learned:
             return
-        if type(self._required_part("done", reply)) is not bool:
-            raise self._mismatch_error("done", "needs a true or false 'done'")
+        if type(self._get_part("done", reply)) is not bool:
+            raise self._mismatch("done", "needs a true or false 'done'")
         ended = [path for path in self.learned["done"].split(",") if _at_path(reply, path) is True]
         cut = self._truncated is not None and _at_path(reply, self._truncated) is True
         result.done = cut or bool(ended)
@@ -192,7 +185,7 @@ class Reader:
         path = self.learned["reward"]
         sent, parent = _at_path(reply, path, _ABSENT), path.rpartition(".")[0]
         if sent is _ABSENT and parent.endswith("reward") and _at_path(reply, parent):
-            raise self._mismatch_error("reward", f"has a {parent} with no {path}")
+            raise self._mismatch("reward", f"has a {parent} with no {path}")
         reward = with_reward(result, None if sent is _ABSENT else sent).reward
         for other, tolerance in self._other_rewards.items():
             candidate = _at_path(reply, other)
@@ -206,7 +199,7 @@ class Reader:
                 raise _ambiguous_reward({path: reward, other: candidate})
         return result
 
-    def _mismatch_error(self, key: str, problem: str) -> ProtocolError:
+    def _mismatch(self, key: str, problem: str) -> ProtocolError:
         fix = how_to_state(key, "PATH")
         if getattr(self._wire, key):
             return WrongWire(f"the reply {problem}; correct {fix}")

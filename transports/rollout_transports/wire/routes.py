@@ -61,20 +61,18 @@ class Routes:
         self._is_release_0_1 = self.step.description.endswith(_STOCK_STEP_0_1)
         self.session = self._find_session()
         self._close = self._find_close()
-        self._action_parameters = [
+        self._action_fields = [
             each for each in self.step.parameters if self._belongs_to_action(each)
         ]
         self._wrapper = self._find_wrapper()
         self._key = wire.action_key or (self._wrapper.name if self._wrapper else "action")
         self._action_names = self._find_action_names()
-        self.says_action = bool(self._wrapper or self._action_parameters) or self._is_release_0_1
+        self.says_action = bool(self._wrapper or self._action_fields) or self._is_release_0_1
         """Whether the server declares the shape of an action."""
         self.says_reset = bool(self.reset.parameters) or self.reset.takes_any
         """Whether the server declares the arguments of a reset."""
         self.action = wire.action or (
-            "bare"
-            if self._action_parameters and not (self._wrapper or wire.action_key)
-            else "wrapped"
+            "bare" if self._action_fields and not (self._wrapper or wire.action_key) else "wrapped"
         )
 
     @property
@@ -118,8 +116,8 @@ class Routes:
             return self._api.standalone(self.step.body)
         schema = {
             "type": "object",
-            "properties": {each.name: each.schema for each in self._action_parameters},
-            "required": [each.name for each in self._action_parameters if each.required],
+            "properties": {each.name: each.schema for each in self._action_fields},
+            "required": [each.name for each in self._action_fields if each.required],
         }
         return self._api.standalone(schema)
 
@@ -153,10 +151,7 @@ class Routes:
             each.name
             for each in self.step.parameters
             if each.required
-            or (
-                is_about_the_task(each.name)
-                and (self._wrapper or each not in self._action_parameters)
-            )
+            or (is_about_the_task(each.name) and (self._wrapper or each not in self._action_fields))
         )
         echoed = {name: given[_snake_case(name)] for name in needed if _snake_case(name) in given}
         return EpisodeKeys({**echoed, **proposed.values}, session)
@@ -192,7 +187,7 @@ class Routes:
         """Raise `WrongWire` if the step has a task parameter that would not be sent."""
         given = next(filter(is_about_the_task, keys.values), None)
         for each in self.step.parameters if given and not self._wire.session else ():
-            has_default = each not in self._action_parameters or isinstance(
+            has_default = each not in self._action_fields or isinstance(
                 each.schema.get("default"), str
             )
             is_sent = each.name in keys.values or each.name in json.loads(action)
@@ -306,9 +301,7 @@ class Routes:
     def _find_wrapper(self) -> Parameter | None:
         """Return the field of the step's body that holds the whole action, if there is one."""
         fields = [
-            p
-            for p in self._action_parameters
-            if p.place == "body" and not is_about_the_task(p.name)
+            p for p in self._action_fields if p.place == "body" and not is_about_the_task(p.name)
         ]
         for each in fields if len(fields) == 1 else [p for p in fields if p.name == "action"]:
             variants = self._api.variants(each.schema)
@@ -321,7 +314,7 @@ class Routes:
 
     def _find_action_names(self) -> list[str]:
         if self._wrapper is None:
-            return list(dict.fromkeys(each.name for each in self._action_parameters))
+            return list(dict.fromkeys(each.name for each in self._action_fields))
         fields = (each.get("properties") for each in self._api.variants(self._wrapper.schema))
         return [name for each in fields if isinstance(each, dict) for name in each]
 
@@ -345,7 +338,7 @@ class Routes:
 
     def _is_repeated_in_step(self, parameter: Parameter) -> bool:
         """Return whether a step repeats this reset argument, and does not just share its name."""
-        if parameter not in self._action_parameters:
+        if parameter not in self._action_fields:
             return True
         needs_one = parameter.required or parameter.schema.get("default") is not None
         return is_about_the_task(parameter.name) and bool(needs_one or self._wrapper)
