@@ -131,8 +131,8 @@ class TooManyFailures(RolloutError):
 class OutOfMemory(RolloutError):
     """This process could not hold a reply. That is no episode's fault, so it stops the job."""
 
-    def __init__(self, message: str = _OUT_OF_MEMORY) -> None:
-        super().__init__(message)
+    def __init__(self, message: str = _OUT_OF_MEMORY, **origin: Any) -> None:
+        super().__init__(message, **origin)
 
 
 class LinkLost(RolloutError):
