@@ -107,7 +107,6 @@ class Worker:
 
 
 async def _pack_outcome(work: Coroutine[Any, Any, Any]) -> bytes:
-    """Await `work`, and return its result and its error as a pickled pair."""
     try:
         return pack((await work, None))
     except (Exception, asyncio.CancelledError) as error:

@@ -64,7 +64,6 @@ class Lender:
         return endpoints
 
     async def lease(self, count: int) -> list[Channel]:
-        """Wait for `count` slots, and return a channel on each."""
         return self._lend(await self.queue.lease(count))
 
     async def reserve(self, count: int, *, for_forks: bool = False) -> list[Channel]:

@@ -134,7 +134,6 @@ class Recovery:
             yield
 
     async def _close_if_unresponsive(self, link: Link) -> None:
-        """Close the link if its server does not answer."""
         if self._server().connector.settings.transport == "ws":
             await link.exchange("state")  # a link that gets no answer closes
         elif not await self._server().connector.is_up():

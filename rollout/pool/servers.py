@@ -32,10 +32,6 @@ class Slot:
     def __post_init__(self) -> None:
         self._deaths = self.server.life.deaths
 
-    @property
-    def host(self) -> "Server":
-        return self.server
-
     async def server_has_died(self) -> bool:
         """Return whether the server has exited since the slot was opened, even if it is back."""
         life = self.server.life

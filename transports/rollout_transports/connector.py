@@ -255,7 +255,6 @@ class Connector:
 
 
 def _answers_like_openenv(answer: Answer, raw: bytes) -> bool:
-    """Return whether a request for the state was answered as OpenEnv's own server answers it."""
     if isinstance(answer, EnvError):
         return answer.code != "UNKNOWN"
     if isinstance(answer, dict):

@@ -182,7 +182,7 @@ class HttpPeer:
         return self._refused.setdefault(hash(action), monotonic()) < began
 
     def note_accepted(self, action: bytes) -> None:
-        if self._refused:
+        if self._refused:  # hashing a large action is not free
             self._refused.pop(hash(action), None)
 
     def release(self, link: Link) -> None:

@@ -269,7 +269,6 @@ def _is_upgrade(request: bytes) -> bool:
 
 
 async def _read_frame(reader: asyncio.StreamReader) -> bytes:
-    """Read one WebSocket frame, exactly as it came."""
     head = await reader.readexactly(2)
     size, masked = head[1] & 0x7F, head[1] & 0x80
     if size >= 126:

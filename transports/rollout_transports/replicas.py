@@ -254,7 +254,6 @@ def _startup_wait(launcher: Launcher, timeout: float, *, restart: bool = False) 
 
 
 def _reserve_port() -> int:
-    """Return a free port that no other replica in this process has been given."""
     while True:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

@@ -181,7 +181,6 @@ class _Waker:
                 self._check_stage()
 
     async def _pause(self, reply: Response | None, who: str) -> None:
-        """Report why `who` is not ready, and sleep until the next try."""
         self._status = reply.status if reply else None
         asked = pause_asked(reply.status, reply.headers) if reply else None
         if self._status == 429:
