@@ -28,9 +28,9 @@ if typing.TYPE_CHECKING:
 
     from .agents.judge import Judge as Judge
     from .agents.policy import ModelPolicy as ModelPolicy
-    from .agents.tokens import TokenRecord as TokenRecord
-    from .agents.tokens import flatten as flatten
-    from .agents.tokens import training_rows as training_rows
+    from .agents.training_rows import TokenRecord as TokenRecord
+    from .agents.training_rows import flatten as flatten
+    from .agents.training_rows import training_rows as training_rows
     from .cluster.cluster import RayCluster as RayCluster
     from .collection.collect import collect as collect
     from .collection.feeder import Feeder as Feeder
@@ -82,7 +82,7 @@ _HOMES = {
     "rollout_transports.wire.shape": "Wire",
     ".agents.judge": "Judge",
     ".agents.policy": "ModelPolicy",
-    ".agents.tokens": "TokenRecord flatten training_rows",
+    ".agents.training_rows": "TokenRecord flatten training_rows",
     ".cluster.cluster": "RayCluster",
     ".episodes.batching": "batched",
     ".collection.collect": "collect",

@@ -11,7 +11,7 @@ from rollout_transports.errors import RolloutError, UsageError
 from ..reports.api import report
 from .flags import COUNT, Command
 from .options import figure_options, gate_options, json_option
-from .scores import show_scores
+from .report_tables import show_scores
 from .terminal import show_error, show_json, show_note
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -18,7 +18,7 @@ from ..runs.sweep_file import plan_sweep
 from .flags import Command, option
 from .options import gate_options, json_option, ray_options, storage_options
 from .progress import run_in_terminal
-from .scores import show_scores
+from .report_tables import show_scores
 from .summary import Ending, call_json, cell_json
 from .terminal import out, plain, show_json
 

@@ -11,7 +11,7 @@ from rollout_envs.listening import listen
 
 from ..reports import wording as say
 from ..reports.api import checked_success
-from ..reports.catalogue import Catalogue
+from ..reports.episode_index import Catalogue
 from ..reports.transcripts import IMAGE, RAW
 from ..reports.viewer import serving
 from .flags import Command

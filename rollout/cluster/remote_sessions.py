@@ -17,11 +17,11 @@ from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
 
-from ..episodes.driven import Driven
 from ..episodes.episode import Decision, Episode, Job, Outcome, Step
 from ..episodes.loop import Env, EpisodeLoop
 from ..episodes.rules import Rules
 from ..episodes.runner import PoolRunner
+from ..episodes.stepwise import Driven
 from ..pool.pool import Pool
 from .worker import portable
 

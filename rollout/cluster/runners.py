@@ -20,8 +20,8 @@ from ..episodes.runner import Player, Runner
 from ..pool.context import PoolCounters
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
+from ..pool.shared_starts import Twins
 from ..pool.targets import parse_targets
-from ..pool.twins import Twins
 from ..runs.driver import sockets_for
 from ..store.format import Row
 from ..store.rows import to_episode, to_row

@@ -12,8 +12,8 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
+from ..runs.code_sources import forget_state, scorers_differ
 from ..runs.resume import new_manifest, stored_manifest
-from ..runs.sources import forget_state, scorers_differ
 from ..store.format import RETRIED, REWARD_RULE, Cell, Row
 from ..store.masking import is_same_setting
 from ..store.reader import last_row, read_rows

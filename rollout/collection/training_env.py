@@ -19,9 +19,9 @@ from ..episodes.rules import (
 )
 from ..options import PlayOptions
 from ..pool.pool import Pool
+from ..runs.code_sources import score_sources
 from ..runs.resume import cell_settings
 from ..runs.score_spec import scoring_for
-from ..runs.sources import score_sources
 from ..store.format import Cell
 from .meter import Meter
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from rollout_transports.messages import StepResult
 
-from ..pool.twins import Twins
+from ..pool.shared_starts import Twins
 from .files import EpisodeFiles
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]

@@ -17,9 +17,9 @@ from rollout_transports.messages import StepResult
 from ..pool.pool import Pool
 from ..pool.session import Session
 from .episode import Job
-from .fields import form_of, leaves
 from .group import copy_task
 from .reply_comparison import ReplyComparison
+from .reply_fields import form_of, leaves
 
 _SESSION_WAIT = 20  # seconds for a second session, which a busy server may not have
 

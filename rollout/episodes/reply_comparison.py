@@ -14,7 +14,7 @@ from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, differences
 from .episode import Episode, Job
-from .fields import MAX_ENTRIES, Form, ReplyFields, digest
+from .reply_fields import MAX_ENTRIES, Form, ReplyFields, digest
 from .socket_reuse import SocketReuseCheck
 
 REPLY_DOUBTS = ("identical_tasks", "ignored_tasks", "shared_state", "unequal_group")

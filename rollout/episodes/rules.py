@@ -15,7 +15,7 @@ from rollout_transports.redaction import redacted_text, remember, secrets_in
 
 from ..options import EpisodeOptions
 from ..options.play import DEFAULT_MAX_STEPS
-from ..pool.twins import Twins
+from ..pool.shared_starts import Twins
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
 from .files import MOST_BYTES

@@ -25,9 +25,9 @@ from rollout_transports.wire.routes import IGNORED_ARGUMENT
 from ..pool.context import PoolContext
 from ..pool.pool import Pool
 from ..pool.session import Session, fetch_from
-from ..pool.twins import Member, Starts
+from ..pool.shared_starts import Member, Starts
 from .episode import Episode, Job, Policy
-from .fetching import fetch_files
+from .file_download import fetch_files
 from .files import FetchedFiles
 from .group import copy_task
 from .loop import Env, EpisodeLoop

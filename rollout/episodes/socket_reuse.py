@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ..pool.journal import Digests
 from .episode import Episode
-from .fields import digest
+from .reply_fields import digest
 
 _TASK_PREFIX = "the task's "
 _SIGNIFICANCE = 0.005

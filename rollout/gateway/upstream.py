@@ -11,7 +11,7 @@ from rollout_transports.connector import Connector
 from rollout_transports.endpoint import redact
 
 from ..pool.pool import Pool
-from ..pool.settings import ask_patiently
+from ..pool.retries import ask_patiently
 
 _PROXY_STATUSES = (401, 403, 407, 429, 502, 503, 504)
 

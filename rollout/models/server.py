@@ -31,7 +31,7 @@ from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, not_timed
 from ..options import ServerOptions
-from ..pool.settings import backoff_of
+from ..pool.retries import backoff_of
 from .budget import ContextFull, RunBudget, token_counts
 from .completion import Billed, ChatCompletion, TokenCompletion, read_body
 from .concurrency import Congestion

@@ -24,7 +24,7 @@ from rollout_transports.wire.shape import Wire, as_wire
 
 from ..options import EnvOptions, RetryPolicy, Timeouts, require_counts
 from ..options.env import Transport
-from .settings import backoff_of
+from .retries import backoff_of
 from .target_options import targets_for
 from .targets import Hosted, Target
 

@@ -23,8 +23,8 @@ from rollout_transports.errors import (
 )
 
 from .context import PoolContext
+from .retries import backoff_of
 from .servers import Slot
-from .settings import backoff_of
 from .supply import SlotSupply
 
 _STUCK_AFTER = 2.0  # seconds of nothing but refusals, after which a batch counts as stuck

@@ -13,8 +13,8 @@ from .channel import Channel
 from .context import PoolContext
 from .lease import Lease
 from .lease_queue import LeaseQueue
+from .retries import ask_patiently
 from .servers import Slot
-from .settings import ask_patiently
 
 
 class Lender:

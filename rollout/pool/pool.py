@@ -17,10 +17,10 @@ from .channel import run_batch
 from .context import PoolContext, PoolStats
 from .env_settings import EnvSettings, pooled_connector_for
 from .lender import Lender
+from .retries import ask_patiently
 from .session import Session
-from .settings import ask_patiently
+from .shared_starts import Starts
 from .targets import Targets
-from .twins import Starts
 
 
 class Pool:

@@ -31,8 +31,8 @@ from rollout_transports.messages import Kind, StepResult
 from .context import PoolContext
 from .journal import Journal, calls_tools, differences
 from .lease import Lease
+from .retries import backoff_of
 from .servers import Server
-from .settings import backoff_of
 
 _MAX_DROPS = 5
 _SHUTDOWN_CODES = (1001, 1012)

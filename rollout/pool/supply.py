@@ -25,8 +25,8 @@ from rollout_transports.host_connector import HostLink
 from rollout_transports.link import Link
 
 from .context import PoolContext
+from .retries import backoff_of, gave_up
 from .servers import Server, Slot
-from .settings import backoff_of, gave_up
 
 
 class SlotSupply:

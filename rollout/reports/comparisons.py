@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 
 from ..episodes.figures import KeyOf
 from ..options.jobs import MAX_UNKNOWN
-from ..runs.sources import scorers_differ
+from ..runs.code_sources import scorers_differ
 from . import estimates
 from .cell_statistics import CellStatistics
 from .results import Comparison

@@ -12,7 +12,7 @@ from aiohttp import web
 from rollout_envs.listening import Listener, names_loopback
 from rollout_transports.errors import UsageError
 
-from .catalogue import Catalogue
+from .episode_index import Catalogue
 
 _HEADERS = {
     "Cache-Control": "no-store",

@@ -34,9 +34,9 @@ from ..store.rows import to_row
 from ..store.writer import RunWriter
 from ..tasks.task_set import Numbered, TaskSet, seeded
 from .cell_figures import SHARED_STATE, find_doubts
+from .code_sources import forget_state, run_sources
 from .result import CellResult, RunResult, new_cell_result
 from .resume import describe_cell, next_manifest, stored_manifest
-from .sources import forget_state, run_sources
 from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
 

@@ -11,10 +11,10 @@ from ..episodes.scoring import Scoring
 from ..options.env import Transport
 from ..pool.env_settings import EnvSettings
 from ..store.format import REWARD_RULE, Cell
+from .code_sources import env_sources, with_scores
 from .rescoring import NewScores, is_rule
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
 from .score_spec import score_settings, scoring_for
-from .sources import env_sources, with_scores
 
 _ADDRESS = re.compile(r"builtin:\w+|(https?|wss?)://\S+|\w[\w.-]*/[\w.-]+", re.ASCII)
 

@@ -19,11 +19,11 @@ from ..store.reader import EpisodeSet, read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
 from .cell_figures import find_doubts
+from .code_sources import forget_state, what_changed, with_scores
 from .gate import Gate
 from .result import RunResult, new_cell_result
 from .resume import changed_code_error, stored_manifest, without_defaults
 from .score_spec import score_settings, scoring_for
-from .sources import forget_state, what_changed, with_scores
 
 _CONCURRENCY = 64  # a judge has its own limit besides
 

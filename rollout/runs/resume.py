@@ -23,8 +23,8 @@ from ..store.masking import checksum, is_same_setting, masked
 from ..store.migration import outdated_rules
 from ..store.reader import read_manifest
 from ..tasks.task_set import TaskSet
+from .code_sources import run_sources, scorers_differ, what_changed
 from .score_spec import score_settings
-from .sources import run_sources, scorers_differ, what_changed
 from .specs import CellSpec, EnvSpec, RunSpec
 
 _ADDRESSES = ("env", "env_vars", "base_url")

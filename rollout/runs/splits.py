@@ -14,7 +14,7 @@ from rollout_transports.http_client import HttpClient
 from rollout_transports.messages import encode
 
 from ..pool.env_settings import EnvSettings
-from ..pool.settings import ask_patiently
+from ..pool.retries import ask_patiently
 from ..tasks.task_set import Numbered, Split, TaskSet
 from .specs import EnvSpec
 

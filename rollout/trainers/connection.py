@@ -18,7 +18,7 @@ from ..options import GroupOptions, ModelOptions, PlayOptions
 from ..options.base import Count, option
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
-from ..pool.twins import Twins
+from ..pool.shared_starts import Twins
 from .prompts import ENV, Prompt, carried_by, task_in
 
 

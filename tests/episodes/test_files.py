@@ -17,7 +17,7 @@ import pytest
 
 from rollout import Episode
 from rollout.episodes import files as limits
-from rollout.episodes.fetching import fetch_files
+from rollout.episodes.file_download import fetch_files
 from rollout.episodes.files import EpisodeFiles, FetchedFiles, without_secrets_in_files
 from rollout.episodes.scoring import Scoring
 from rollout.options import ScoreOptions

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import rollout
-from rollout.episodes import fetching
+from rollout.episodes import file_download as fetching
 from rollout.episodes.files import MOST_BYTES, STORED_BYTES
 from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode

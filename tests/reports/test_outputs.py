@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout import UsageError, report
-from rollout.cli.scores import show_scores
+from rollout.cli.report_tables import show_scores
 from rollout.pages.charts import Axis
 from rollout.reports import transcript_sample as sample
 from tests.support import forks

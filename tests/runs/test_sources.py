@@ -11,7 +11,7 @@ import pytest
 
 from rollout import Adapter, ModelPolicy, UsageError, batched, run
 from rollout.runs.code_digests import digests_of
-from rollout.runs.sources import scorers_differ, what_changed
+from rollout.runs.code_sources import scorers_differ, what_changed
 from rollout.store.masking import checksum
 from rollout.store.reader import read_manifest
 from tests.support import runs

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from rollout.runs.code_digests import digests_of
-from rollout.runs.sources import what_changed
+from rollout.runs.code_sources import what_changed
 from tests.support import runs
 
 APP = """

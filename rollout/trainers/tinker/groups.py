@@ -20,9 +20,9 @@ from rollout_transports.errors import RolloutError, UsageError
 
 from ...agents.chat import Messages
 from ...agents.token_model import SampleRequest
-from ...episodes.driven import Driven
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import training_reward, why_failed
+from ...episodes.stepwise import Driven
 from ..connection import PromptJob
 from ..player import Player
 

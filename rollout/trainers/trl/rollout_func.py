@@ -7,7 +7,7 @@ from rollout_transports.errors import UsageError
 
 from ...agents.chat import completion_messages
 from ...agents.chat_tokens import ChatTokenizer
-from ...agents.tokens import flatten
+from ...agents.training_rows import flatten
 from ...collection.mix import Mix
 from ...episodes.episode import Episode
 from ...episodes.rules import is_left_out, training_reward

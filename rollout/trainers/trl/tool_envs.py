@@ -15,11 +15,11 @@ from ...agents.actions import CALL_TOOLS_OR_ANSWER, looks_like_a_call
 from ...agents.chat import opening_messages
 from ...agents.presenter import Presenter
 from ...collection.mix import Mix
-from ...episodes.driven import Driven
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Step
 from ...episodes.policy import EnvInfo
 from ...episodes.rules import is_left_out, training_reward
 from ...episodes.runner import PoolRunner
+from ...episodes.stepwise import Driven
 from ...options import accepts
 from ...pool.pool import Pool
 from ...pool.targets import Targets

@@ -20,7 +20,7 @@ from rollout_transports.errors import RolloutError
 
 from ...agents.chat_tokens import ChatTokenizer
 from ...agents.token_model import SampleRequest
-from ...agents.tokens import training_rows
+from ...agents.training_rows import training_rows
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
 from ...models.budget import ContextFull
