@@ -70,7 +70,9 @@ class HttpAppEnv(_CustomAppEnv):
 
         async def open_link() -> None:
             connector = self._connector = _InProcessConnector(self._app, settings, api)
-            (await connector.http_server()).state_tells = False  # nobody else can reset this env
+            (
+                await connector.http_server()
+            ).state_shows_restarts = False  # nobody else can reset this env
             self._link = await connector.open()
 
         app.loop.run(open_link())

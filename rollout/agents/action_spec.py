@@ -7,8 +7,8 @@ from typing import Any
 from rollout_envs.adapters.adapter import Adapter, action_schema
 from rollout_envs.adapters.recognition import (
     RecognisedTools,
-    has_its_own_words,
     other_actions,
+    overrides_prompting,
     takes_tool_calls,
 )
 from rollout_envs.adapters.schemas import Schema, members_of
@@ -37,7 +37,7 @@ class ActionSpec:
 
     def require_known(self) -> None:
         """Raise `CannotPlay` if there is nothing to tell a model about how to act."""
-        if self.tools or has_its_own_words(self.adapter):
+        if self.tools or overrides_prompting(self.adapter):
             return
         members = members_of(action_schema(self.adapter, self.schema))
         if not any(it["properties"] or it.get("additionalProperties") is False for it in members):
@@ -55,7 +55,7 @@ async def fetch_action_spec(
     Unless `needs_schema`, a server whose `/schema` fails is taken to have none.
     """
     known_to_have_tools = env.pool is not None and isinstance(env.adapter, ToolsAdapter)
-    is_custom, schema = has_its_own_words(adapter), None
+    is_custom, schema = overrides_prompting(adapter), None
     try:
         if not known_to_have_tools and (needs_schema or not is_custom):
             schema = await env.schema()

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, cast
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Episode, Turn, is_behind
+from ..episodes.episode import Episode, Turn, produced_decision
 from ..models.budget import token_counts
 from ..models.completion import SENT_BACK
 from ..options import ServerOptions
@@ -108,7 +108,7 @@ class ChatBuilder:
         """Return this agent's latest turn that was played, or that failed and has tries left."""
         steps = episode.steps
         for turn in filter(self._is_ours, reversed(episode.turns)):
-            if turn.step < len(steps) and is_behind(turn, steps[turn.step].decision):
+            if turn.step < len(steps) and produced_decision(turn, steps[turn.step].decision):
                 return turn
             is_latest = turn.step == len(steps) and turn is episode.turns[-1]
             if is_latest and turn.error and turn.tries_left:

@@ -97,7 +97,7 @@ class ChatTokenizer:
         `added` is the written turn's message and the messages after it. Only they are rendered.
         """
         reply, *rest = added
-        calls = [with_arguments(each, {"a": _MARK}) for each in reply.get("tool_calls", ())]
+        calls = [with_parsed_arguments(each, {"a": _MARK}) for each in reply.get("tool_calls", ())]
         probe = {**_REPLY, "content": "", "tool_calls": calls} if calls else _REPLY
         text = self._render([_QUESTION, probe, *rest])
         closer = self._call_closer if calls else self._closer
@@ -164,7 +164,7 @@ class ChatTokenizer:
     def _for_template(self, message: Message) -> Message:
         """Return the message with its calls' arguments parsed, and its control tokens escaped."""
         if calls := message.get("tool_calls"):
-            message = {**message, "tool_calls": [with_arguments(each) for each in calls]}
+            message = {**message, "tool_calls": [with_parsed_arguments(each) for each in calls]}
         # A template must see the model's own tags, to strip its thinking.
         escaped: Message = self._control.escape(
             message, _THINKING_TAGS if message["role"] == "assistant" else ()
@@ -192,7 +192,7 @@ class ChatTokenizer:
         return None
 
 
-def with_arguments(call: dict[str, Any], arguments: Any = None) -> dict[str, Any]:
+def with_parsed_arguments(call: dict[str, Any], arguments: Any = None) -> dict[str, Any]:
     """Return a tool call with its arguments, or those given, as the object that templates take."""
     function = call["function"]
     arguments = arguments or function["arguments"] or {}

@@ -100,7 +100,7 @@ class Judge(NeedsOpening):
         return self._identity | self._options.decisive()
 
     @asynccontextmanager
-    async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
+    async def open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
         async with aclosing(self._server()) as server:
             yield partial(self._ask, ServedModel(server))
 

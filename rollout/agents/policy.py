@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from rollout_envs.adapters.adapter import Adapter
-from rollout_envs.adapters.recognition import RecognisedTools, has_its_own_words
+from rollout_envs.adapters.recognition import RecognisedTools, overrides_prompting
 from rollout_transports.concurrency import uninterrupted
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
@@ -80,7 +80,7 @@ class ModelPolicy(NeedsOpening):
         compile_template(self.options.template)  # so that a bad one fails now
         self._endpoint = endpoint_for(base_url, self.options)
         self._adapter, reader = adapter, adapter or Adapter()
-        if tools and not has_its_own_words(reader):
+        if tools and not overrides_prompting(reader):
             reader = RecognisedTools({})
         self._spec = ActionSpec(reader, schema, tools)
         self._knows_env = bool(schema or tools)
@@ -160,7 +160,7 @@ class ModelPolicy(NeedsOpening):
         return cast(Self, sent)
 
     @asynccontextmanager
-    async def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
+    async def open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
         if self._open is not None:
             yield self
             return

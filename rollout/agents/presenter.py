@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from rollout_envs.adapters.adapter import Adapter, fields_of, visible
+from rollout_envs.adapters.adapter import Adapter, fields_of, without_metadata
 from rollout_transports.errors import describe
 from rollout_transports.events import log
 
@@ -59,7 +59,7 @@ class Presenter:
             return with_images(text, images)
         whole = fields_of(reply.observation)
         whole = whole if isinstance(whole, dict) else {"observation": whole}
-        fields = _TemplateFields(visible(whole))
+        fields = _TemplateFields(without_metadata(whole))
         fields.text, fields.hidden = text, whole.get("metadata")
         try:
             text = self._template(
@@ -86,7 +86,9 @@ class Presenter:
             text = self._restyled(text, observation)
         if options.images:
             fields = fields_of(observation)
-            text, images = take_images(text, fields if options.show_metadata else visible(fields))
+            text, images = take_images(
+                text, fields if options.show_metadata else without_metadata(fields)
+            )
         elif not self._warned and _SIGN_OF_AN_IMAGE.search(text):
             self._warned = True
             log().warning("images_not_sent", advice="for a model that sees, add --images (images=)")
@@ -110,7 +112,9 @@ def _require_visible_fields(observation: Any, adapter: Adapter) -> None:
     """Raise `CannotPlay` if all that the observation holds is in its hidden metadata."""
     fields = fields_of(observation)
     has_metadata = isinstance(fields, dict) and fields.get("metadata")
-    is_empty = has_metadata and all(each in (None, "", [], {}) for each in visible(fields).values())
+    is_empty = has_metadata and all(
+        each in (None, "", [], {}) for each in without_metadata(fields).values()
+    )
     if is_empty and adapter.render(observation) == Adapter.render(adapter, observation):
         raise CannotPlay(
             "the first observation is empty but for its metadata, which may hold the solution; "

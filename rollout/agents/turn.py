@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..episodes.episode import Decision, Episode, Turn, decision_at, is_behind
+from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_decision
 
-IN_INFO = ("reasoning", "tool_calls", "finish_reason", "usage")
+INFO_FIELDS = ("reasoning", "tool_calls", "finish_reason", "usage")
 """The fields of a turn that its decision keeps in `info`, besides the text."""
 _TOKEN_FIELDS = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
 
 
 def decision_of(turn: Turn, action: Any = None, reward_if_refused: float | None = None) -> Decision:
     """Return the decision to play `action`, with the turn's text and tokens."""
-    info = {"text": turn.text} | {name: value for name in IN_INFO if (value := getattr(turn, name))}
+    info = {"text": turn.text} | {
+        name: value for name in INFO_FIELDS if (value := getattr(turn, name))
+    }
     return Decision(action, **_tokens_of(turn), reward_if_refused=reward_if_refused, info=info)
 
 
@@ -21,7 +23,7 @@ def turn_in(decision: Decision | None) -> Turn | None:
     """Rebuild the turn that a decision was made from, or return `None` if it holds no reply."""
     if decision is None or "text" not in (info := decision.info):
         return None
-    return Turn(text=info["text"], **{name: info[name] for name in IN_INFO if info.get(name)})
+    return Turn(text=info["text"], **{name: info[name] for name in INFO_FIELDS if info.get(name)})
 
 
 def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
@@ -35,7 +37,7 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
         by_step[turn.step].append(turn)
     for step in range(len(episode.steps) + 1):
         decision, own = decision_at(episode, step), by_step[step]
-        played = next((each for each in reversed(own) if is_behind(each, decision)), None)
+        played = next((each for each in reversed(own) if produced_decision(each, decision)), None)
         if played is None and decision is not None and decision.completion_ids is not None:
             played = Turn(step=step, **_tokens_of(decision))
         elif played is None and not episode.turns and (decision or step < len(episode.steps)):
@@ -53,7 +55,9 @@ def _tokens_of(source: Turn | Decision) -> dict[str, Any]:
     return {name: getattr(source, name) for name in _TOKEN_FIELDS}
 
 
-def with_news(turns: Iterable[Turn]) -> Iterator[tuple[Turn, Sequence[dict[str, Any]] | None]]:
+def with_new_messages(
+    turns: Iterable[Turn],
+) -> Iterator[tuple[Turn, Sequence[dict[str, Any]] | None]]:
     """Yield each turn with the messages that its chat added, or `None` if the chat started over."""
     before: Sequence[dict[str, Any]] = ()
     for turn in turns:

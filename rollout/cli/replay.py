@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import click
 
-from rollout_envs.adapters.registry import adapter_called
+from rollout_envs.adapters.registry import bundled_name_for_class
 from rollout_transports.errors import UsageError
 
 from ..options import ScoreOptions
@@ -68,14 +68,14 @@ def command(
         ]
         if scores.metrics and any(plan.scoring is None for plan in plans):
             raise UsageError("a function scored these episodes; give it as --score as well")
-        if new is None and any(plan.scores_anew for plan in plans):
+        if new is None and any(plan.has_new_scores for plan in plans):
             raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
             require_adapter(plan)
         replayer = Replayer(directory, plans, new, reset or {})
         replayer.require_secrets()
         if not force:
-            replayer.require_harmless()
+            replayer.require_no_side_effects()
         anyio.run(replayer.run)
     result = replayer.result
     counts = {name: result.counts[name] for name in ("same", "different", "lost", "skipped")}
@@ -114,7 +114,7 @@ def _settings_for(cell: Cell, env: tuple[str, ...], given: dict[str, Any]) -> En
     flags, wire = dict(given), cell.settings.get("wire")
     if not (env or flags["command"] or (env := stored_addresses(cell))):
         raise UsageError("its env was a program, and a stored command is never run; give ENV")
-    flags["adapter"] = flags["adapter"] or adapter_called(cell.settings.get("adapter"))
+    flags["adapter"] = flags["adapter"] or bundled_name_for_class(cell.settings.get("adapter"))
     if not flags["wire"] and isinstance(wire, dict):
         flags["wire"] = {key: str(value) for key, value in wire.items()}
     if cell.reads_shapes and not flags["transport"]:

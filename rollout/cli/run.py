@@ -31,7 +31,7 @@ from ..runs.result import CellResult, RunResult
 from .flags import Command, flags_of, option
 from .options import env_options, gate_options, json_option, ray_options, storage_options
 from .progress import run_in_terminal
-from .summary import Ending, call_json, cell_json, steps_per_second
+from .summary import Ending, cell_json, job_json, steps_per_second
 from .terminal import out, plain, show_json
 
 _COMMON = [
@@ -83,7 +83,7 @@ def command(
     def show(ending: Ending) -> None:
         [cell] = ending.result.cells
         if as_json:
-            show_json(cell_json(cell) | call_json(ending))
+            show_json(cell_json(cell) | job_json(ending))
         elif cell.finished:
             out.print(_summary_table(ending.result))
 

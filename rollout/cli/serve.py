@@ -25,7 +25,7 @@ from rollout_transports.launchers import secrets_to_withhold
 from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
-from ..pool.local import located, names_a_local_env, shared_paths
+from ..pool.local import names_a_local_env, resolve_spec, shared_paths
 from .flags import PAUSE, Command, flag_of, option
 from .main import OWN_PROCESS
 from .options import env_parameters, env_settings, json_option
@@ -154,7 +154,7 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     from rollout_host.master import serve
 
     same_name = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
-    spec = located(name[0].removeprefix("local:"), Path())
+    spec = resolve_spec(name[0].removeprefix("local:"), Path())
     settings = HostSettings(
         spec=spec,
         shared=shared_paths(flags["share"], spec, Path()),

@@ -25,7 +25,7 @@ def cell_json(cell: CellResult) -> dict[str, Any]:
     return {name: getattr(cell, name) for name in names if name[0] != "_" and name != "figures"}
 
 
-def call_json(ending: Ending) -> dict[str, Any]:
+def job_json(ending: Ending) -> dict[str, Any]:
     """Return what `--json` says about the job as a whole."""
     result, interrupted = ending.result, ending.interrupted
     totals = asdict(result.stats)

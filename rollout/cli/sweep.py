@@ -19,7 +19,7 @@ from .flags import Command, option
 from .options import gate_options, json_option, ray_options, storage_options
 from .progress import run_in_terminal
 from .report_tables import show_scores
-from .summary import Ending, call_json, cell_json
+from .summary import Ending, cell_json, job_json
 from .terminal import out, plain, show_json
 
 
@@ -63,7 +63,7 @@ def show_cells(ending: Ending, as_json: bool) -> None:
     scores = report(result.directory, max_unknown=bound) if whole and result.directory else None
     if as_json:
         cells = [cell_json(cell) for cell in result.cells]
-        show_json(call_json(ending) | {"cells": cells, "report": scores and scores.to_dict()})
+        show_json(job_json(ending) | {"cells": cells, "report": scores and scores.to_dict()})
     elif scores:
         show_scores(scores)
     else:

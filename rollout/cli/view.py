@@ -11,7 +11,7 @@ from rollout_envs.listening import listen
 
 from ..reports import wording as say
 from ..reports.api import checked_success
-from ..reports.episode_index import Catalogue
+from ..reports.episode_index import EpisodeIndex
 from ..reports.transcripts import IMAGE, RAW
 from ..reports.viewer import serving
 from .flags import Command
@@ -37,7 +37,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Browse runs or a training job, as they go on. It serves on loopback."""
-    catalogue = Catalogue(directories, checked_success(success_at, success, by), by)
+    catalogue = EpisodeIndex(directories, checked_success(success_at, success, by), by)
     if episode is not None:
         (show_json if as_json else _show)(catalogue.episode(episode))
         return

@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from rollout_transports.concurrency import TaskOwner, side_by_side, uninterrupted
+from rollout_transports.concurrency import TaskOwner, run_concurrently, uninterrupted
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.events import log
 
@@ -60,10 +60,10 @@ class Actors:
         pairs = zip(self._handles, packed, strict=False)
         services = [Service(self._ray, handle, program, factory) for handle, factory in pairs]
         try:
-            await side_by_side(service.ready() for service in services)
+            await run_concurrently(service.ready() for service in services)
             yield services
         finally:
-            await uninterrupted(side_by_side(service.aclose() for service in services))
+            await uninterrupted(run_concurrently(service.aclose() for service in services))
 
     def close(self) -> None:
         for handle in self._handles:

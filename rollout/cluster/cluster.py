@@ -71,7 +71,7 @@ class RayCluster(Cluster):
         return f"RayCluster({self._address!r}, actors={self._count})"
 
     @asynccontextmanager
-    async def _backend(self) -> AsyncIterator[Backend]:
+    async def open_backend(self) -> AsyncIterator[Backend]:
         async with self:
             yield _RayBackend(self._actors)
 

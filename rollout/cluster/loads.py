@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from rollout_transports.concurrency import TaskOwner, side_by_side
+from rollout_transports.concurrency import TaskOwner, run_concurrently
 
 from ..loadtest import generator
 from ..loadtest.barrier import SharedBarrier
@@ -45,7 +45,7 @@ async def _generate(services: Sequence[Service], measurement: Measurement) -> No
     """Start all the generators, release their barrier together, and merge their reports."""
 
     async def call_all(method: str, *arguments: Any) -> list[Any]:
-        return await side_by_side(service.call(method, *arguments) for service in services)
+        return await run_concurrently(service.call(method, *arguments) for service in services)
 
     async def pass_barrier() -> None:
         await call_all("complete")
@@ -62,7 +62,7 @@ async def _generate(services: Sequence[Service], measurement: Measurement) -> No
             finished = all(done for _, done in reports)
 
     await call_all("start")
-    await side_by_side([pass_barrier(), merge_reports()])
+    await run_concurrently([pass_barrier(), merge_reports()])
 
 
 class _Generator:

@@ -21,7 +21,7 @@ from ..episodes.episode import Decision, Episode, Job, Outcome, Step
 from ..episodes.loop import Env, EpisodeLoop
 from ..episodes.rules import Rules
 from ..episodes.runner import PoolRunner
-from ..episodes.stepwise import Driven
+from ..episodes.stepwise import StepwiseEpisode
 from ..pool.pool import Pool
 from .worker import portable
 
@@ -29,7 +29,7 @@ Call = Callable[..., Awaitable[Any]]
 """A function that calls a method of the actor's `RemoteRunner`, by name."""
 
 _ABANDON_TIMEOUT = 15
-_driven: ContextVar[Driven[Any]] = ContextVar("driven")
+_stepwise: ContextVar[StepwiseEpisode[Any]] = ContextVar("stepwise")
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class RemoteRunner(PoolRunner):
 
     def __init__(self, pool: Pool, rules: Rules) -> None:
         super().__init__(pool, lambda episode: None, rules)
-        self._playing: dict[str, Driven[Any]] = {}
+        self._playing: dict[str, StepwiseEpisode[Any]] = {}
 
     async def begin(self, key: str, job: Job) -> Any:
         async def play() -> Episode:
-            _driven.set(driven)
+            _stepwise.set(driven)
             return await self.play(job)
 
-        driven = self._playing[key] = Driven[Any]()
+        driven = self._playing[key] = StepwiseEpisode[Any]()
         await driven.start(play())
         return self._next_reply(key, driven)
 
@@ -72,7 +72,7 @@ class RemoteRunner(PoolRunner):
 
     async def take_turns(self, env: Env, episode: Episode) -> None:
         reply: Any = episode
-        while not isinstance(command := await _driven.get().ask(reply), _Ended):
+        while not isinstance(command := await _stepwise.get().ask(reply), _Ended):
             method, given = command
             try:
                 reply = await (env.reset(**given) if method == "reset" else env.step(given))
@@ -83,7 +83,7 @@ class RemoteRunner(PoolRunner):
         episode.outcome = command.outcome
         episode.steps = [Step(None, None, None, False)] * command.steps  # a restart counts them
 
-    def _next_reply(self, key: str, driven: Driven[Any]) -> Any:
+    def _next_reply(self, key: str, driven: StepwiseEpisode[Any]) -> Any:
         if (episode := driven.result) is None:
             return driven.question
         self._playing.pop(key, None)

@@ -20,7 +20,7 @@ from ..episodes.runner import Player, Runner
 from ..pool.context import PoolCounters
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
-from ..pool.shared_starts import Twins
+from ..pool.shared_starts import StartGroup
 from ..pool.targets import parse_targets
 from ..runs.driver import sockets_for
 from ..store.format import Row
@@ -67,7 +67,7 @@ async def spread_runners(
         )
         sent = [
             each.rules
-            if each.stays_here
+            if each.is_stateful
             else replace(each, policy=shares.share_policy(each.policy, part, actors.count))
             for each in players
         ]
@@ -75,7 +75,9 @@ async def spread_runners(
     async with actors.open(factories) as services:
         dispatcher = _Dispatcher(services, [share.size for share in pool_shares], context.counters)
         yield [
-            _RayRunner(dispatcher, number, EpisodeLoop(p.policy, p.rules) if p.stays_here else None)
+            _RayRunner(
+                dispatcher, number, EpisodeLoop(p.policy, p.rules) if p.is_stateful else None
+            )
             for number, p in enumerate(players)
         ]
 
@@ -115,7 +117,7 @@ class _Dispatcher:
         self._counted = defaultdict[tuple[Service, int], Counter[str]](Counter)
         self._free: asyncio.Queue[Service] = asyncio.Queue()
         self._played = 0
-        self._group_actors: dict[Twins, tuple[Service, int, int]] = {}
+        self._group_actors: dict[StartGroup, tuple[Service, int, int]] = {}
         self._last_to_finish = services[0]
         for turn in range(max(sizes)):
             for service, size in zip(services, sizes, strict=True):
@@ -125,8 +127,8 @@ class _Dispatcher:
     async def play(self, job: Job, play: _Play) -> Episode:
         service = await self._free.get()
         try:
-            if job.twins is not None:
-                return await self._play_in_group(service, play, job, job.twins)
+            if job.start_group is not None:
+                return await self._play_in_group(service, play, job, job.start_group)
             return await self._play_with_retries(service, play)
         finally:
             self._free.put_nowait(service)
@@ -149,7 +151,9 @@ class _Dispatcher:
                 return episode
         raise repeated_death_error("during one episode")
 
-    async def _play_in_group(self, free: Service, play: _Play, job: Job, group: Twins) -> Episode:
+    async def _play_in_group(
+        self, free: Service, play: _Play, job: Job, group: StartGroup
+    ) -> Episode:
         """Play one of a `same_start` group in the actor that holds its reset, with no retry."""
         await free.ready()
         new_group = free, free.generation, group.count

@@ -180,7 +180,7 @@ class Feeder:
             pool.context,
             is_ours=isinstance(policy, ModelPolicy | Batched),
         )
-        return Player(gated, rules.replace(policy_timeout=None), stays_here=True)
+        return Player(gated, rules.replace(policy_timeout=None), is_stateful=True)
 
     def _rewind_record(self) -> None:
         """Set aside what was recorded after the point that training goes on from."""

@@ -155,8 +155,8 @@ class Mixer:
             pending.source.scheduler.forget(member)
             self.cancel(member)
         for job in pending.jobs[len(pending.playing) :]:
-            if job.twins:
-                pending.source.pool.starts.forgo(job.twins)
+            if job.start_group:
+                pending.source.pool.starts.forgo(job.start_group)
         self.requeued.append(
             Pending(pending.source, pending.drawn, put_back, pending.times_overdue)
         )

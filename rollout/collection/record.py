@@ -12,7 +12,7 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
-from ..runs.code_sources import forget_state, scorers_differ
+from ..runs.code_sources import drop_changed_state, scorers_differ
 from ..runs.resume import new_manifest, stored_manifest
 from ..store.format import RETRIED, REWARD_RULE, Cell, Row
 from ..store.masking import is_same_setting
@@ -115,7 +115,7 @@ class Record:
         """List a cell in the manifest. A changed rule of scoring gets a new cell and curve."""
         cells = {each.id: each for each in self._manifest.cells}
         cell = given.model_copy(update={"samples": samples}, deep=True)
-        forget_state(cell, {})  # a scorer may already have run, so any value may be state
+        drop_changed_state(cell, {})  # a scorer may already have run, so any value may be state
         names = (f"{given.id}{_RULE_SUFFIX}{number})" for number in itertools.count(2))
         while (was := cells.get(cell.id)) and not _has_same_rule(was, cell):
             cell.id = next(names)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.doubts import KINDS, Doubt, Warner
+from ..episodes.doubts import KINDS, Doubt, TrainingWarnings
 from ..episodes.episode import Episode, Job
 from ..episodes.rules import (
     FailureBudget,
@@ -50,7 +50,7 @@ class TrainingEnv:
         self.rules = Rules.of(options, reads=self.scoring.reads, env=name or None)
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
-        self._warner = Warner(pool, grouped=grouped, name=name)
+        self._warner = TrainingWarnings(pool, grouped=grouped, name=name)
         self._reported = asdict(pool.context.counters)
         self.steps_cost = False
         """Whether it has seen a negative reward, so that an episode might gain by ending early."""

@@ -72,7 +72,7 @@ class Cluster(ABC):
     """The type of the `ray=` argument. `RayCluster` is its only implementation."""
 
     @abstractmethod
-    def _backend(self) -> AbstractAsyncContextManager[Backend]: ...
+    def open_backend(self) -> AbstractAsyncContextManager[Backend]: ...
 
 
 def backend_for(ray: Cluster | None) -> AbstractAsyncContextManager[Backend]:
@@ -84,4 +84,4 @@ def backend_for(ray: Cluster | None) -> AbstractAsyncContextManager[Backend]:
             f"ray is a {type(ray).__name__}; give rollout.RayCluster() for a local instance, "
             "or rollout.RayCluster(ADDRESS)"
         )
-    return ray._backend()
+    return ray.open_backend()

@@ -63,7 +63,7 @@ class Batched:
         try:
             call = current_call()
             while (choice := await self._queue.ask((episode, call))) is _PAUSED and call:
-                await call.sit_out()
+                await call.wait_out_pause()
             return choice
         finally:
             self._callers -= 1

@@ -184,7 +184,7 @@ def _describe_forfeit(episode: Episode) -> str:
     return f"The first: {episode.error!s:.300}.{reply}"
 
 
-class Warner:
+class TrainingWarnings:
     """Warns during training: once for each kind of doubt, and for a policy's or a scorer's error.
 
     `name` is the env's name in a mix, which then begins each message.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from rollout_transports.messages import StepResult
 
-from ..pool.shared_starts import Twins
+from ..pool.shared_starts import StartGroup
 from .files import EpisodeFiles
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
@@ -199,7 +199,7 @@ class Job:
     task_index: int = 0
     sample: int = 0
     meta: Mapping[str, Any] = field(default_factory=dict)
-    twins: Twins | None = None
+    start_group: StartGroup | None = None
     """The group of jobs that start as forks of one reset, if this is one of them."""
     deal: int | None = None
     """The reset's number for a hosted env that counts its resets, if it is not `task_index`."""
@@ -218,7 +218,7 @@ Policy: TypeAlias = Callable[[Episode], Any]
 """A function that returns an action or a `Decision`. A plain function runs on a worker thread."""
 
 
-def is_behind(turn: Turn, decision: Decision | None) -> bool:
+def produced_decision(turn: Turn, decision: Decision | None) -> bool:
     """Return whether the decision was made from this turn. A wrapping policy may discard turns."""
     info = decision.info if decision and isinstance(decision.info, dict) else {}
     return (

@@ -13,7 +13,7 @@ from typing import Annotated, Any, BinaryIO, Literal, NotRequired
 from pydantic import Field, NonNegativeInt, TypeAdapter
 from typing_extensions import TypedDict
 
-from rollout_transports.auth import blank_out
+from rollout_transports.auth import mask_secrets
 
 from .temp_folders import folder_for
 
@@ -199,16 +199,16 @@ def without_secrets_in_files(files: StoredFiles, secrets: set[str]) -> StoredFil
     """Return the files with secrets blanked out. If any changed, they are marked incomplete."""
     entries = [entry.copy() for entry in files["entries"]]
     for entry in entries:
-        entry["name"] = blank_out(entry["name"], secrets)
+        entry["name"] = mask_secrets(entry["name"], secrets)
         if "target" in entry:
-            entry["target"] = blank_out(entry["target"], secrets)
+            entry["target"] = mask_secrets(entry["target"], secrets)
         content = _content(entry).decode(errors="surrogateescape")
-        if (cleaned := blank_out(content, secrets)) != content:
+        if (cleaned := mask_secrets(content, secrets)) != content:
             _set_content(entry, cleaned.encode(errors="surrogateescape"))
     problem = files.get("incomplete", "a secret was taken out of them when they were stored")
     if entries == files["entries"] and "incomplete" not in files:
         return files
-    return {"entries": entries, "incomplete": blank_out(problem, secrets)}
+    return {"entries": entries, "incomplete": mask_secrets(problem, secrets)}
 
 
 def _may_be_secret(name: str, content: bytes) -> bool:

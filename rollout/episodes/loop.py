@@ -11,7 +11,16 @@ from rollout_transports.messages import StepResult
 from rollout_transports.redaction import redacted_text
 
 from .blame import blame_for
-from .episode import Answered, Decision, EndEpisode, Episode, Outcome, Policy, Step, is_behind
+from .episode import (
+    Answered,
+    Decision,
+    EndEpisode,
+    Episode,
+    Outcome,
+    Policy,
+    Step,
+    produced_decision,
+)
 from .policy import as_async, as_episode_error
 from .rules import Rules
 
@@ -76,7 +85,7 @@ class EpisodeLoop:
                 episode.last_decision = last = decision or Decision(action)
                 if strict or not self._rules.forfeits(error, episode):
                     raise
-                if episode.turns and is_behind(turn := episode.turns[-1], last):
+                if episode.turns and produced_decision(turn := episode.turns[-1], last):
                     turn.error = f"the env refused the action: {getattr(error, 'message', error)}"
                     if turn.tries_left:
                         episode.last_decision = None

@@ -75,7 +75,7 @@ class _BuiltinPolicyByName(NeedsOpening):
     env: EnvInfo | None = None
     draw: Draw | None = None
 
-    def _open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> nullcontext[Policy]:
+    def open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> nullcontext[Policy]:
         return nullcontext(replace(self, env=env))
 
     async def __call__(self, episode: Episode) -> Any:

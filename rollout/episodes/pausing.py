@@ -8,7 +8,7 @@ from typing import Any
 
 from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
-from .policy import PolicyTimeout, not_timed, unfinished_work
+from .policy import PolicyTimeout, timeout_suspended, unfinished_work
 
 _MAX_WAIT = 60.0  # seconds, for a call that has already timed out
 _call: ContextVar["Call | None"] = ContextVar("call_of_the_policy", default=None)
@@ -112,10 +112,10 @@ class Call:
             self.task.cancel()
             await asyncio.sleep(0)  # deliver the cancellation before the action is sent
 
-    async def sit_out(self) -> None:
+    async def wait_out_pause(self) -> None:
         """Leave the gate until the pause is over, and continue under the new version."""
         await self.leave()
-        with not_timed():
+        with timeout_suspended():
             await self.enter()
 
     def with_version(self, decision: Decision) -> Decision:

@@ -59,7 +59,7 @@ class NeedsOpening(ABC):
     """A policy that must learn about the env, or hold connections, in order to play."""
 
     @abstractmethod
-    def _open_for(
+    def open_for(
         self, env: EnvInfo, task: Mapping[str, Any]
     ) -> AbstractAsyncContextManager[Policy]: ...
 
@@ -72,7 +72,7 @@ def opened(
     `task` is for an env that shows its tools only after a reset.
     """
     if isinstance(policy, NeedsOpening):
-        return policy._open_for(env, task or {})
+        return policy.open_for(env, task or {})
     return nullcontext(policy)
 
 
@@ -110,7 +110,7 @@ def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode]
 
 
 @contextmanager
-def not_timed() -> Iterator[None]:
+def timeout_suspended() -> Iterator[None]:
     """Stop the clock of `policy_timeout`, for a wait in one of rollout's own queues."""
     clock = _clock.get()
     if clock is None or clock.deadline == math.inf:

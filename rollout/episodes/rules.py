@@ -15,7 +15,7 @@ from rollout_transports.redaction import redacted_text, remember, secrets_in
 
 from ..options import EpisodeOptions
 from ..options.play import DEFAULT_MAX_STEPS
-from ..pool.shared_starts import Twins
+from ..pool.shared_starts import StartGroup
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
 from .files import MOST_BYTES
@@ -71,22 +71,26 @@ class Rules(EpisodeOptions, frozen=True):
         return Deal(job.deal_number, series)
 
     def job(
-        self, task: Mapping[str, Any], task_index: int, sample: int, twins: Twins | None = None
+        self,
+        task: Mapping[str, Any],
+        task_index: int,
+        sample: int,
+        start_group: StartGroup | None = None,
     ) -> Job:
         """Return the job for one sample of a task, with the `meta` columns held back."""
         remember(secrets_in(task))
         if not self.meta:
-            return Job(task, task_index, sample, twins=twins)
+            return Job(task, task_index, sample, start_group=start_group)
         sent = {key: value for key, value in task.items() if key not in self.meta}
         meta = {key: task[key] for key in self.meta if key in task}
-        return Job(sent, task_index, sample, meta, twins)
+        return Job(sent, task_index, sample, meta, start_group)
 
     def jobs(
         self, task: Mapping[str, Any], task_index: int, samples: Sequence[int]
     ) -> Iterator[Job]:
         """Return the jobs for these samples of a task. Under `same_start` they share a reset."""
-        twins = Twins(len(samples)) if self.same_start and len(samples) > 1 else None
-        return (self.job(task, task_index, sample, twins) for sample in samples)
+        start_group = StartGroup(len(samples)) if self.same_start and len(samples) > 1 else None
+        return (self.job(task, task_index, sample, start_group) for sample in samples)
 
     def forfeits(self, error: Exception, episode: Episode) -> bool:
         """Return whether the error is a refused action that ends the episode as a forfeit.

@@ -24,8 +24,8 @@ from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
 from ..pool.context import PoolContext
 from ..pool.pool import Pool
-from ..pool.session import Session, fetch_from
-from ..pool.shared_starts import Member, Starts
+from ..pool.session import Session, fetch_episode_json
+from ..pool.shared_starts import Member, SharedStarts
 from .episode import Episode, Job, Policy
 from .file_download import fetch_files
 from .files import FetchedFiles
@@ -53,7 +53,7 @@ class Player:
     policy: Policy
     rules: Rules
     first_task: Mapping[str, Any] = field(default_factory=dict)
-    stays_here: bool = False
+    is_stateful: bool = False
     """Whether the policy changes as it plays, so that it cannot be copied to a worker."""
 
     def __post_init__(self) -> None:
@@ -90,13 +90,13 @@ class PoolRunner:
         self._env = rules.env
         self._ignored_caution = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._in_progress = 0
-        self._starts: Starts | None = None
+        self._starts: SharedStarts | None = None
 
     async def play(self, job: Job) -> Episode:
-        if job.twins is None:
+        if job.start_group is None:
             return await self._play(job, None)
         self._starts = self._pool.starts
-        with self._starts.member(job.twins, self) as member:
+        with self._starts.member(job.start_group, self) as member:
             return await self._play(job, member)
 
     async def take_turns(self, env: Env, episode: Episode) -> None:
@@ -152,7 +152,7 @@ class PoolRunner:
         self, episode: Episode, deal: Deal, isolated_steps: Container[int], member: Member | None
     ) -> None:
         async with self._forked_session() if member else self._pool.session() as session:
-            session.channel.lease.find_causes(isolated_steps, deal)
+            session.channel.lease.diagnose_failures(isolated_steps, deal)
             episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1
             self._in_progress += 1
@@ -181,7 +181,9 @@ class PoolRunner:
     async def _read_for_scores(self, session: Session, episode: Episode) -> None:
         for what in self._reads:
             try:
-                read = await (session.state() if what == "state" else fetch_from(session, what))
+                read = await (
+                    session.state() if what == "state" else fetch_episode_json(session, what)
+                )
                 episode.readings[what] = to_json_value(read, attributes=True)
             except EpisodeLost as error:
                 episode.outcome, episode.error, episode.bonus = "lost", error, None

@@ -20,7 +20,7 @@ from rollout_transports.resources import cores
 
 from .episode import Episode
 from .files import IN_MEMORY, FetchedFiles, ScorerFiles
-from .policy import PolicyTimeout, as_async, is_async, not_timed, on_thread
+from .policy import PolicyTimeout, as_async, is_async, on_thread, timeout_suspended
 from .rules import StoredError, error_text
 
 _SETS_A_HANDLER = signal.signal.__code__
@@ -100,7 +100,7 @@ class ScoreCalls:
             except (Exception, _NeedsMainThread):
                 if not self._uses_signals:
                     raise
-        with not_timed():
+        with timeout_suspended():
             await self._cores.acquire()
         try:
             return await self._in_a_fork(episode)

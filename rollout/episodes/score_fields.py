@@ -27,11 +27,11 @@ def score_fields(value: dict[str, Any]) -> dict[str, float]:
     return {
         path: number
         for path, number in islice(_numbers_in(value, ()), _MAX_FIELDS)
-        if _SCORE.search(words := words_of(path)) and not _LIMIT.search(words)
+        if _SCORE.search(words := underscored_words(path)) and not _LIMIT.search(words)
     }
 
 
-def words_of(path: str) -> str:
+def underscored_words(path: str) -> str:
     """Return a path's words between underscores: `info.finalScore` gives `_info_final_score_`."""
     return "_" + re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", path).lower() + "_"
 
@@ -51,7 +51,7 @@ def _numbers_in(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, float]
 def final_scores(ending: dict[str, Any]) -> dict[str, float]:
     """Return the fields at an episode's end that are named like a score of the whole episode."""
     found = score_fields(ending)
-    return {path: found[path] for path in found if not _OF_ONE_STEP.search(words_of(path))}
+    return {path: found[path] for path in found if not _OF_ONE_STEP.search(underscored_words(path))}
 
 
 class OwnScores:

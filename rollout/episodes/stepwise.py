@@ -11,7 +11,7 @@ from .episode import Episode
 Question = TypeVar("Question")
 
 
-class Driven(Generic[Question]):
+class StepwiseEpisode(Generic[Question]):
     """Runs an episode in a task, which stops at each `question` until the caller answers it.
 
     `start` and `answer` return at the next question, or when there is a `result`. Once the

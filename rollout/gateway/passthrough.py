@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
+from rollout_envs.adapters.adapter import Adapter, sets_replayable
 from rollout_envs.frames import Frame, result_frame
 from rollout_transports.dialects import Dialect, HttpBodies
 from rollout_transports.messages import Kind, Reply, StepResult, decode
@@ -59,7 +59,7 @@ class _UntypedAdapter(Adapter):
     """Keeps what an adapter knows about its server, but leaves actions and replies as dicts."""
 
     def __init__(self, typed: Adapter, *, keep_frames: bool) -> None:
-        replayable = typed.replayable if says_whether_to_replay(typed) else None
+        replayable = typed.replayable if sets_replayable(typed) else None
         super().__init__(volatile=typed.volatile, replayable=replayable)
         self.dialect = _FrameKeepingDialect() if keep_frames else typed.dialect
         self.wire = typed.wire

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import anyio
 
-from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
+from rollout_envs.adapters.adapter import Adapter, sets_replayable
 from rollout_envs.adapters.recognition import takes_tool_calls
 from rollout_transports.errors import EnvError, RolloutError, ServerFull
 
@@ -339,7 +339,7 @@ class RepeatabilityExperiments:
 def would_replay_tools(report: CheckReport, adapter: Adapter) -> bool:
     """Return whether a replay would call tools again, though the adapter never allowed that."""
     has_callable_tools = report.tools and takes_tool_calls(adapter, report.schema) is not False
-    return bool(has_callable_tools) and not says_whether_to_replay(adapter)
+    return bool(has_callable_tools) and not sets_replayable(adapter)
 
 
 def _has_error(run: Trace | None) -> bool:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from rollout_transports.errors import EnvError, LinkLost, RolloutError
 from rollout_transports.messages import StepResult
-from rollout_transports.wire.routes import Routes, is_about_the_task
-from rollout_transports.wire.shape import Wire, as_wire, how_to_state
+from rollout_transports.wire.routes import Routes, is_task_field
+from rollout_transports.wire.shape import Wire, as_wire, wire_hint
 
 from .findings import CheckReport
 from .probe import Probe, Trace
@@ -79,7 +79,7 @@ class RequestExperiments:
         self._is_http = env.transport == "http"
         # If the server's protocol is known, no other shape could fit.
         self._is_known = env.own_copies or env.adapter.dialect != "standard" or routes.is_stock
-        declared = routes.says_action if self._is_http else not probe.saw_custom_frames
+        declared = routes.declares_action if self._is_http else not probe.saw_custom_frames
         self._action_declared = self._is_known or declared
 
     async def examine(self) -> None:
@@ -115,8 +115,7 @@ class RequestExperiments:
             if not declared:
                 report.problem = (
                     f"the server seems to ignore its actions: {note}, in every shape. Give actions "
-                    "that should differ, or state the shape with "
-                    + how_to_state("action_key", "KEY")
+                    "that should differ, or state the shape with " + wire_hint("action_key", "KEY")
                 )
         else:
             note = "no difference was seen, but random fields could hide one"
@@ -126,7 +125,7 @@ class RequestExperiments:
 
     async def _try_task_as_session(self) -> None:
         """Test whether the server keeps one env for each task, so that steps must name the task."""
-        name = next(filter(is_about_the_task, self._arguments), None)
+        name = next(filter(is_task_field, self._arguments), None)
         undeclared = self._is_http and not self._action_declared
         if not (name and undeclared and self._baseline.script) or self.wire.session:
             return
@@ -155,7 +154,9 @@ class RequestExperiments:
     async def _try_arguments(self) -> None:
         """Test each reset argument. With none, the seed can still show the reset's shape."""
         given, is_http = self._arguments, self._is_http
-        declared = self._is_known or (is_http and self._routes.says_reset and not self.wire.reset)
+        declared = self._is_known or (
+            is_http and self._routes.declares_reset and not self.wire.reset
+        )
         in_doubt = not declared and (is_http or self._probe.saw_custom_frames or bool(given))
         if not (given or in_doubt):
             return

@@ -10,7 +10,7 @@ from time import monotonic
 from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
 
-from ..episodes.score_fields import score_fields, words_of
+from ..episodes.score_fields import score_fields, underscored_words
 from ..pages.units import counted
 from .findings import CheckReport, RewardPattern
 from .probe import Probe, ProbeSession
@@ -130,7 +130,7 @@ def _proof_of_total(seen: Payments) -> str | None:
         return None
     changes = [after - before for before, after in pairwise([0, *amounts])]
     for path in seen.fields[-1]:
-        if _TOTAL_NAME.search(words_of(path)) and _field_equals(seen, path, amounts):
+        if _TOTAL_NAME.search(underscored_words(path)) and _field_equals(seen, path, amounts):
             return f"it equalled {path} at each of {len(amounts)} steps"
         if _field_equals(seen, path, changes):
             return f"it moved by {path} at each of {len(amounts)} steps"
@@ -138,7 +138,7 @@ def _proof_of_total(seen: Payments) -> str | None:
 
 
 def _repeats_reward(seen: Payments, path: str) -> bool:
-    words = words_of(path)
+    words = underscored_words(path)
     return (
         "_reward_" in words
         and not _TOTAL_NAME.search(words)

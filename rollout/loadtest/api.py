@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from rollout_transports.concurrency import TaskOwner, side_by_side
+from rollout_transports.concurrency import TaskOwner, run_concurrently
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
@@ -112,7 +112,7 @@ class LoadTest:
             self._measure = backend.measure or self._measure
             endpoints = await stack.enter_async_context(plan.env.open_targets())
             # Wait for every replica, and restart none, since that would hide a crash.
-            await side_by_side(each.life.hand_over(restarts=False) for each in endpoints)
+            await run_concurrently(each.life.hand_over(restarts=False) for each in endpoints)
             await plan.find_transport(endpoints[0])
             if plan.searches:
                 for script in plan.scripts:

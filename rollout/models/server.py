@@ -29,7 +29,7 @@ from rollout_transports.wire.routes import Request
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import current_call
-from ..episodes.policy import CannotPlay, not_timed
+from ..episodes.policy import CannotPlay, timeout_suspended
 from ..options import ServerOptions
 from ..pool.retries import backoff_of
 from .budget import ContextFull, RunBudget, token_counts
@@ -53,7 +53,7 @@ def endpoint_for(base_url: str | Endpoint, options: ServerOptions) -> Endpoint:
     variable, address = options.api_key_env, endpoint.address
     key = os.environ.get(variable or "", "").strip()
     if "api_key_env" not in options.model_fields_set:
-        key = key if address.keeps_secrets and _takes_openai_key(address) else ""
+        key = key if address.is_secure and _takes_openai_key(address) else ""
     elif variable and not key:
         # Not echoed: a common slip is to give the key itself in place of its variable's name.
         raise UsageError("the variable named by api_key_env is unset or empty; export it")
@@ -125,14 +125,14 @@ class ModelServer:
 
         # The slots are held through the retries, so that a server that asks for a pause gets one.
         async with AsyncExitStack() as held:
-            with not_timed():
+            with timeout_suspended():
                 while True:
                     await held.enter_async_context(self._limiter)
                     await held.enter_async_context(self._congestion.slots)
                     if not (call := current_call()) or call.gate.is_open:
                         break
                     await held.aclose()
-                    await call.sit_out()
+                    await call.wait_out_pause()
             return await self._with_retries(attempt)
 
     async def identify(self) -> tuple[Provider, int | None]:

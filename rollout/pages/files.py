@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write, and move it to `path` if the block raises nothing."""
     if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
         yield path

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from .files import replacing
+from .files import atomic_write
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def templates(package: str = "rollout.pages") -> jinja2.Environment:
 
 
 def save_page(path: Path, page: str) -> None:
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .files import replacing
+from .files import atomic_write
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -12,7 +12,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Write the table atomically, with numbers as they are and `None` as an empty cell."""
     with (
-        replacing(path) as draft,
+        atomic_write(path) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         # With all text quoted, a spreadsheet that splits on ";" cannot find a cell inside one.

@@ -10,11 +10,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from rollout_envs.adapters.payloads import (
+    blames_the_action,
     encode_action,
     encode_reset,
-    is_about,
     read_reply,
-    unfit_reply,
+    reply_mismatch_error,
 )
 from rollout_transports.errors import (
     EnvError,
@@ -166,7 +166,9 @@ class Channel:
             self._settle(self._reject(OutOfMemory()))
         except Exception as error:
             known = isinstance(error, EpisodeLost | ProtocolError)
-            failure = error if known else unfit_reply(self._context.settings.adapter, error)
+            failure = (
+                error if known else reply_mismatch_error(self._context.settings.adapter, error)
+            )
             assert isinstance(failure, RolloutError)
             failure.endpoint = self.lease.url
             if isinstance(failure, EpisodeLost):
@@ -194,7 +196,7 @@ class Channel:
         if slot and not slot.link.error and isinstance(error, EnvError | UsageError):
             if self._kind == "step" and isinstance(error, EnvError):
                 self._journal.record(self._body, error, b"")  # it may have changed the env
-                if error.code == "VALIDATION_ERROR" and not is_about(error, self._body):
+                if error.code == "VALIDATION_ERROR" and not blames_the_action(error, self._body):
                     mark(error, "not_the_action")
             return error
         if isinstance(error, EpisodeLost):

@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from rollout_envs.adapters.adapter import Adapter, says_whether_to_replay
+from rollout_envs.adapters.adapter import Adapter, sets_replayable
 from rollout_envs.adapters.registry import dialect_for, find_adapter, http_setting, wire_for
 from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
-from rollout_transports.concurrency import side_by_side, uninterrupted
+from rollout_transports.concurrency import run_concurrently, uninterrupted
 from rollout_transports.connector import Connector
 from rollout_transports.dialects import Dialect
 from rollout_transports.endpoint import Endpoint
@@ -135,7 +135,7 @@ class EnvSettings:
     def seeded(self) -> bool:
         """Whether the user says that a replay brings back the env's hidden state too."""
         chosen = self.options.resume == "replay"
-        return chosen or (self.replay and says_whether_to_replay(self.adapter))
+        return chosen or (self.replay and sets_replayable(self.adapter))
 
     @property
     def is_standard(self) -> bool:
@@ -158,7 +158,7 @@ class EnvSettings:
         """Start or wake the servers, and yield their endpoints. Any task may leave the block."""
         stack = AsyncExitStack()
         try:
-            opened = await side_by_side(
+            opened = await run_concurrently(
                 stack.enter_async_context(target.open(self.timeouts)) for target in self.targets
             )
             endpoints = [self._with_adapter_auth(each) for group in opened for each in group]
@@ -171,7 +171,7 @@ class EnvSettings:
             await uninterrupted(stack.aclose())
 
     def _with_adapter_auth(self, endpoint: Endpoint) -> Endpoint:
-        if self.adapter.modal_auth and endpoint.address.keeps_secrets:
+        if self.adapter.modal_auth and endpoint.address.is_secure:
             return endpoint.derive(headers=modal_headers())
         return endpoint
 

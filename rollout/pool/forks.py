@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout_transports import hosting
 from rollout_transports.backoff import Backoff
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageError, how_to_set
 from rollout_transports.host_connector import HostConnector, HostLink
 
@@ -40,7 +40,7 @@ async def forks_of(
             _allow_replay(point, asked)
         while left and not by_replay and await clone(lender, parent, left[0], point):
             del left[0]
-        await side_by_side(replay(fork, point) for fork in left)
+        await run_concurrently(replay(fork, point) for fork in left)
         yield forks
     finally:
         parents[parent.lease] -= 1

@@ -55,7 +55,7 @@ class Lease:
         self._queue.parents.pop(self, None)
         self._queue.release(slot, is_extra=self.is_extra)
 
-    def find_causes(self, alone: Container[int] = (), deal: Deal | None = None) -> None:
+    def diagnose_failures(self, alone: Container[int] = (), deal: Deal | None = None) -> None:
         """Make recovery find the cause of a failed step, for a caller that scores the episode."""
         self.is_scored, self.alone, self.deal = True, alone, deal
 

@@ -70,7 +70,7 @@ class Local:
         require_counts(max_sessions=max_sessions, max_disk=max_disk)
         if isinstance(spec, str | PathLike):
             spec = os.fspath(spec).strip().removeprefix("local:")
-            self.url, spec = _label(spec), located(spec, Path())
+            self.url, spec = _label(spec), resolve_spec(spec, Path())
         else:
             spec = _import_spec(spec)
             self.url = _label(os.path.basename(spec))
@@ -97,7 +97,7 @@ def names_a_local_env(given: object) -> bool:
     )
 
 
-def located(spec: str, folder: Path) -> str:
+def resolve_spec(spec: str, folder: Path) -> str:
     """Return `spec` with its path made absolute from `folder`, to outlast a change of directory."""
     where, name = split_spec(spec)
     if not where:
@@ -130,7 +130,7 @@ def shared_paths(given: Paths, spec: str, folder: Path) -> tuple[str, ...]:
 def local_in(folder: Path, given: str | PathLike[str], shared: Paths = (), **options: Any) -> Local:
     """Make a `Local` whose relative paths start from `folder`, as those of a sweep file do."""
     local = Local(given, **options)
-    spec = located(os.fspath(given).strip().removeprefix("local:"), folder)
+    spec = resolve_spec(os.fspath(given).strip().removeprefix("local:"), folder)
     local.settings = replace(local.settings, spec=spec, shared=shared_paths(shared, spec, folder))
     return local
 

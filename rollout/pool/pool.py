@@ -19,7 +19,7 @@ from .env_settings import EnvSettings, pooled_connector_for
 from .lender import Lender
 from .retries import ask_patiently
 from .session import Session
-from .shared_starts import Starts
+from .shared_starts import SharedStarts
 from .targets import Targets
 
 
@@ -53,7 +53,7 @@ class Pool:
         self.context = PoolContext(settings)
         self._stack: AsyncExitStack | None = None
         self._lender: Lender | None = None
-        self._starts: Starts | None = None
+        self._starts: SharedStarts | None = None
 
     @property
     def size(self) -> int:
@@ -178,9 +178,9 @@ class Pool:
         return self._lender
 
     @property
-    def starts(self) -> Starts:
+    def starts(self) -> SharedStarts:
         """The shared resets of `same_start` groups. Raises `UsageError` unless the pool is open."""
-        self._starts = self._starts or Starts(self.lender)
+        self._starts = self._starts or SharedStarts(self.lender)
         return self._starts
 
     async def _gather(

@@ -93,7 +93,7 @@ class Session:
         return f"<Session {self.channel.number} on {self.endpoint}>"
 
 
-async def fetch_from(session: Session, path: str) -> Any:
+async def fetch_episode_json(session: Session, path: str) -> Any:
     """Return the JSON at `path` on the session's server, such as the grade of its episode.
 
     Raises:

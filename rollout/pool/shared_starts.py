@@ -23,7 +23,7 @@ from .lender import Lender
 
 
 @dataclass(frozen=True)
-class Twins:
+class StartGroup:
     """Identifies a group of `count` jobs that share one reset."""
 
     count: int
@@ -45,16 +45,16 @@ class _Start:
     """Whether a member has begun, after which the reset cannot be made again."""
 
 
-class Starts:
+class SharedStarts:
     """The shared resets of the groups that one open pool is playing."""
 
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
-        self._starts: dict[Twins, _Start] = {}
+        self._starts: dict[StartGroup, _Start] = {}
         self._knows_capacity, self._first_lease = False, asyncio.Lock()
 
     @contextmanager
-    def member(self, group: Twins, owner: object) -> Iterator["Member"]:
+    def member(self, group: StartGroup, owner: object) -> Iterator["Member"]:
         """Join a group for one episode. `owner` is the runner that plays the group."""
         start = self._starts.setdefault(group, _Start(owner, group.count))
         member = Member(self._lender, start)
@@ -65,7 +65,7 @@ class Starts:
             if not start.left:
                 self._starts.pop(group, None)
 
-    def forgo(self, group: Twins) -> None:
+    def forgo(self, group: StartGroup) -> None:
         """Record that one member of the group will never be played."""
         if start := self._starts.get(group):
             with self.member(group, start.owner):

@@ -21,7 +21,7 @@ from ..runs.cell_figures import CellFigures
 from ..store.format import Cell, Row
 from ..store.reader import EpisodeSet, read_lines, read_manifest
 from ..store.rows import to_episode, to_job
-from ..tasks.task_set import seeded
+from ..tasks.task_set import with_task_seed
 from .results import Point
 from .wording import compact
 
@@ -119,7 +119,7 @@ class CellStatistics(CellFigures):
         self.unseeded |= "seed" not in row.task
         if self.cell.seeds_added and key not in self._unseeded_keys:
             given = {name: value for name, value in whole.items() if name != "seed"}
-            if seeded(given, row.task_index) == whole:
+            if with_task_seed(given, row.task_index) == whole:
                 self._unseeded_keys[key] = task_key(given)
 
     def scored(self, name: str) -> list[float]:

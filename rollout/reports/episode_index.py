@@ -28,7 +28,7 @@ _ID = re.compile(r"(?:(?P<cell>.*):)?(?P<task>\d{1,19})(?:\.(?P<sample>\d{1,19})
 Item = tuple[Sequence[Entry], Sequence[float]]
 
 
-class Catalogue:
+class EpisodeIndex:
     """Keeps a few numbers for each episode, and reads its row again when it is asked for."""
 
     def __init__(self, directories: Iterable[Path], success: Success, by: str | None) -> None:

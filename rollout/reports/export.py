@@ -13,11 +13,11 @@ from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
 from ..agents.chat import Message, retry_ending
-from ..agents.chat_tokens import with_arguments
-from ..agents.turn import turns_of, with_news
+from ..agents.chat_tokens import with_parsed_arguments
+from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
-from ..pages.files import replacing
+from ..pages.files import atomic_write
 from ..store.format import Cell, Row
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode
@@ -44,7 +44,7 @@ class Export:
 
     def write_chats(self, path: Path) -> None:
         """Write a JSON line for each episode, or several if `history` split it into chats."""
-        with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
+        with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
             for _, _, row in self._rows():
                 if row.reward is None or row.outcome not in FINISHED:
                     self.counts["failed or with no reward"] += 1
@@ -79,7 +79,7 @@ class Export:
             + [(name, pa.large_string()) for name in ("params", *_AS_JSON)]
         )
         lines = itertools.starmap(_columns, self._rows())
-        with replacing(path) as draft, pq.ParquetWriter(draft, schema) as writer:
+        with atomic_write(path) as draft, pq.ParquetWriter(draft, schema) as writer:
             while batch := list(itertools.islice(lines, _BATCH)):
                 writer.write_table(pa.Table.from_pylist(batch, schema))
                 self.counts["written"] += len(batch)
@@ -116,7 +116,9 @@ def _chats(episode: Episode) -> Iterator[list[Message]]:
         if was_played and turn.messages and not turn.error
     )
     chat: list[Message] = []
-    for (turn, news), (_, following) in itertools.pairwise([*with_news(played), (Turn(), None)]):
+    for (turn, news), (_, following) in itertools.pairwise(
+        [*with_new_messages(played), (Turn(), None)]
+    ):
         chat += map(_as_data, turn.messages if news is None else news[1:])
         chat.append(_as_data(_reply(turn, following[0] if following else {})))
         if following is None:
@@ -145,7 +147,7 @@ def _reply(turn: Turn, as_sent_back: Message) -> Message:
 def _as_data(message: Message) -> Message:
     """Parse a message's tool arguments: chat templates take an object, and servers take text."""
     with suppress(ValueError, LookupError, TypeError):
-        return {**message, "tool_calls": list(map(with_arguments, message["tool_calls"]))}
+        return {**message, "tool_calls": list(map(with_parsed_arguments, message["tool_calls"]))}
     return message
 
 

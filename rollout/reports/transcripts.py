@@ -13,7 +13,7 @@ from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
 from ..agents.presenter import take_images
-from ..agents.turn import with_news
+from ..agents.turn import with_new_messages
 from ..store.format import Row
 from ..store.rows import to_episode
 from .wording import compact
@@ -68,7 +68,7 @@ class Transcript:
         return section
 
     def _read_turns(self) -> None:
-        for turn, news in with_news(to_episode(self._row).turns if self._row.turns else ()):
+        for turn, news in with_new_messages(to_episode(self._row).turns if self._row.turns else ()):
             parts = self._chat[turn.step]
             if turn.step == 0 and not parts and self._row.tools:
                 parts.append(("tools", json.dumps(self._row.tools, ensure_ascii=False, indent=1)))

@@ -12,7 +12,7 @@ from aiohttp import web
 from rollout_envs.listening import Listener, names_loopback
 from rollout_transports.errors import UsageError
 
-from .episode_index import Catalogue
+from .episode_index import EpisodeIndex
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -23,7 +23,7 @@ _HEADERS = {
 
 
 @asynccontextmanager
-async def serving(catalogue: Catalogue, listener: Listener) -> AsyncIterator[str]:
+async def serving(catalogue: EpisodeIndex, listener: Listener) -> AsyncIterator[str]:
     """Serve the page, and give its URL. The random path keeps the machine's other users out."""
     root = f"/{secrets.token_urlsafe(16)}/"
     one_thread = anyio.CapacityLimiter(1)

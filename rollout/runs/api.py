@@ -24,7 +24,7 @@ from ..options import (
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.targets import Targets
-from ..tasks.task_set import seeded
+from ..tasks.task_set import with_task_seed
 from .driver import Driver
 from .gate import Gate
 from .planning import plan_run
@@ -130,7 +130,7 @@ async def preview(spec: RunSpec) -> dict[str, Any]:
     if not isinstance(cell.policy.policy, ModelPolicy):
         raise UsageError("only a model has a prompt to show; name one with --model")
     task = {**next(iter(await tasks_of(env))), **cell.reset}
-    job = cell.rules.job(seeded(task, 0) if cell.samples > 1 else task, 0, 0)
+    job = cell.rules.job(with_task_seed(task, 0) if cell.samples > 1 else task, 0, 0)
     episode = Episode(dict(job.task), meta=dict(job.meta))
     settings = replace(env.settings, size=1, options=env.settings.options.replace(chaos=0))
     async with (

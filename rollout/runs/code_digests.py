@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 
 from rollout_host.loading import app_in, split_spec
 from rollout_transports.errors import UsageError
-from rollout_transports.redaction import holds_secret, known_secrets, unlike_words
+from rollout_transports.redaction import distinctive_secrets, holds_secret, known_secrets
 
 from ..agents.judge import Judge
 from ..agents.policy import ModelPolicy
@@ -81,7 +81,7 @@ class _CodeWalker:
         self._waiting = deque[Any]()
         self._arguments: list[object] = []
         self._used: set[str] = set()
-        self._secrets = unlike_words(known_secrets())
+        self._secrets = distinctive_secrets(known_secrets())
 
     def finish(self) -> dict[str, str]:
         """Follow everything that is still waiting, and return the digests."""

@@ -51,7 +51,7 @@ def with_scores(sources: Mapping[str, str], scoring: Scoring) -> dict[str, str]:
     return {k: v for k, v in sources.items() if not k.startswith(parts)} | score_sources(scoring)
 
 
-def what_changed(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+def describe_code_change(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
     """Describe the stored digests that differ now, or return `None`.
 
     A new name is not reported, since the code that has begun to use it has changed too.
@@ -62,7 +62,7 @@ def what_changed(stored: Mapping[str, str], now: Mapping[str, str]) -> str | Non
     return f"its code has changed ({'; '.join(names[:_MAX_NAMED])}{more})" if names else None
 
 
-def forget_state(cell: Cell, after_play: Mapping[str, str]) -> bool:
+def drop_changed_state(cell: Cell, after_play: Mapping[str, str]) -> bool:
     """Drop the values that changed during play, such as a cache, and return whether any did."""
     state = [k for k, v in cell.sources.items() if f": {VALUE}" in k and after_play.get(k) != v]
     for name in state:

@@ -32,9 +32,9 @@ from ..store.format import RETRIED, Cell, Manifest, Row
 from ..store.reader import EpisodeSet, read_lines, read_rows, second_tries
 from ..store.rows import to_row
 from ..store.writer import RunWriter
-from ..tasks.task_set import Numbered, TaskSet, seeded
+from ..tasks.task_set import NumberedTasks, TaskSet, with_task_seed
 from .cell_figures import SHARED_STATE, find_doubts
-from .code_sources import forget_state, run_sources
+from .code_sources import drop_changed_state, run_sources
 from .result import CellResult, RunResult, new_cell_result
 from .resume import describe_cell, next_manifest, stored_manifest
 from .specs import CellSpec, EnvSpec, RunSpec
@@ -56,7 +56,7 @@ class _CellRun:
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
         first = spec.rules.job({**next(iter(self.tasks)), **spec.reset}, 0, 0)
-        ours = isinstance(self.tasks, Numbered) or "seed" not in first.task
+        ours = isinstance(self.tasks, NumberedTasks) or "seed" not in first.task
         seeds_given = "seed" in spec.reset or not ours
         rules = spec.rules.replace(seeds_given=seeds_given, file_bytes=file_bytes)
         return Player(spec.policy.policy, rules, first.task)
@@ -64,7 +64,7 @@ class _CellRun:
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
         for index, given in enumerate(self.tasks):
             task = {**given, **self.spec.reset}
-            task = seeded(task, index) if self.record.seeds_added else task
+            task = with_task_seed(task, index) if self.record.seeds_added else task
             missing = [
                 n for n in range(self.spec.samples) if not stored.has(self.spec.id, index, n)
             ]
@@ -149,7 +149,7 @@ class Driver:
             tasks = await tasks_of(env)
             digest, rate = tasks.digest(tasks.count), env.options.max_failure_rate
             for spec in env.cells:
-                if isinstance(tasks, Numbered) and tasks.key in spec.reset and tasks.count > 1:
+                if isinstance(tasks, NumberedTasks) and tasks.key in spec.reset and tasks.count > 1:
                     raise UsageError(
                         f"reset sets {tasks.key}, so all {tasks.count} tasks would be the same; "
                         "to repeat one task, ask for 1 episode and more samples"
@@ -229,7 +229,7 @@ class Driver:
                     cell.record.shared_state = doubt.message
         if self._pools and self._writer and not self.result.error:
             for name, sources in run_sources(self._spec).items():
-                forget_state(self._cells[name].record, sources)
+                drop_changed_state(self._cells[name].record, sources)
             self._writer.write_manifest(self._manifest)
 
     async def _play(self, backend: Backend) -> None:
@@ -264,7 +264,7 @@ class Driver:
                         if caveat := DISK_CAVEATS.get(pool.context.disk):
                             self.result.notes.append(f"{env.name}: {caveat}.")
                     for cell in (each for each in cells if not each.result.stopped):
-                        seeds = isinstance(cell.tasks, Numbered) and cell.tasks.key == "seed"
+                        seeds = isinstance(cell.tasks, NumberedTasks) and cell.tasks.key == "seed"
                         await make_extra_resets(
                             pool, cell.result.figures.finder.replies, listed=not seeds
                         )

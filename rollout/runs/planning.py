@@ -20,10 +20,10 @@ from ..options.base import require_known
 from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.env_settings import EnvSettings
 from ..store.retry import Retry
-from ..tasks.sources import located
+from ..tasks.sources import resolve_source
 from ..tasks.task_set import choose_tasks
 from ..tasks.user_files import read_text
-from ..tasks.values import checked_json
+from ..tasks.values import encode_or_explain
 from .gate import Gate
 from .policy_spec import PolicySpec, function_spec, model_spec, takes_keyword
 from .score_spec import scoring_for
@@ -71,9 +71,9 @@ def run_spec(
 
 def plan_env(name: str, settings: EnvSettings, options: RunOptions, folder: Path) -> EnvSpec:
     """Read an env's tasks and scores. It has no cells yet. Paths are relative to `folder`."""
-    checked_json(options.reset, "reset")
+    encode_or_explain(options.reset, "reset")
     tasks = choose_tasks(
-        tasks=located(options.tasks, folder),
+        tasks=resolve_source(options.tasks, folder),
         split=options.split,
         episodes=options.episodes,
         first_seed=options.first_seed,

@@ -39,7 +39,7 @@ class Plan:
         return [name for name in now if now[name] == was.get(name)]
 
     @property
-    def scores_anew(self) -> bool:
+    def has_new_scores(self) -> bool:
         """Whether the replay changes the reward's rule or any metric."""
         metrics = self.new_cell.settings.get("metrics", ())
         return not self.keeps(*REWARD_RULE) or len(self.kept_metrics()) < len(metrics)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from rollout_envs.adapters.tools import is_tool_call
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import UsageError
 from rollout_transports.hosting import CRASHED
 from rollout_transports.open_files import reserving
-from rollout_transports.redaction import REDACTED, known_secrets, unlike_words
+from rollout_transports.redaction import REDACTED, distinctive_secrets, known_secrets
 
 from ..episodes.episode import EndEpisode, Episode
 from ..episodes.rules import REWARD, Rules, is_scorable
@@ -70,7 +70,7 @@ class Replayer:
         self._source, self._plans, self._out = source, plans, out
         self._writer: RunWriter | None = None
 
-    def require_harmless(self) -> None:
+    def require_no_side_effects(self) -> None:
         """Raise `UsageError` if a replay may repeat the env's side effects."""
         cells = {plan.cell.id: plan.env for plan in self._plans}
         why = "its adapter is not replayable" if not all(e.replay for e in cells.values()) else None
@@ -121,7 +121,7 @@ class Replayer:
     async def _replay_cell(self, place: int, plan: Plan) -> None:
         rows = (row for row in read_rows(self._source) if row.cell == plan.cell.id)
         playing: dict[tuple[int, int], Row] = {}
-        secrets = unlike_words(known_secrets())
+        secrets = distinctive_secrets(known_secrets())
 
         async def stored_action(episode: Episode) -> Any:
             steps = _sent_actions(playing[episode.task_index, episode.sample])
@@ -150,7 +150,7 @@ class Replayer:
                 plan.scoring.opened(pool.adapter)
             )
             runner = PoolRunner(pool, stored_action, Rules(reads=scoring.reads if scoring else ()))
-            await side_by_side(work(runner, scoring) for _ in range(pool.size))
+            await run_concurrently(work(runner, scoring) for _ in range(pool.size))
 
     async def _compare(
         self, place: int, plan: Plan, scoring: Scoring | None, old: Row, new: Row

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollout_envs.adapters.adapter import visible
+from rollout_envs.adapters.adapter import without_metadata
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import differences, digests
@@ -48,7 +48,9 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
             yield Change(FAILURE, step, "a reply", new.error or new.outcome, is_seen=True)
             return
         one, other = _reply(was), _reply(replies[step])
-        hidden = not shows_metadata and "metadata" not in visible(one.observation | {"metadata": 1})
+        hidden = not shows_metadata and "metadata" not in without_metadata(
+            one.observation | {"metadata": 1}
+        )
         unseen = ("reward", "metadata") if hidden else ("reward",)
         here = [
             Change(path, step, _value(one, path), _value(other, path), top not in unseen)

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from rollout_envs.adapters.adapter import Adapter
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_scorable
@@ -19,7 +19,7 @@ from ..store.reader import EpisodeSet, read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
 from .cell_figures import find_doubts
-from .code_sources import forget_state, what_changed, with_scores
+from .code_sources import describe_code_change, drop_changed_state, with_scores
 from .gate import Gate
 from .result import RunResult, new_cell_result
 from .resume import changed_code_error, stored_manifest, without_defaults
@@ -105,10 +105,12 @@ class Rescorer:
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
-                await side_by_side(work() for _ in range(_CONCURRENCY))
+                await run_concurrently(work() for _ in range(_CONCURRENCY))
             finally:
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
-                if sum(forget_state(cell, with_scores(cell.sources, it)) for cell, it in cells):
+                if sum(
+                    drop_changed_state(cell, with_scores(cell.sources, it)) for cell, it in cells
+                ):
                     writer.write_manifest(self._manifest)
         find_doubts([cell.figures for cell in self.result.cells])
         for cell in self.result.cells:
@@ -137,7 +139,7 @@ class Rescorer:
         if earlier.model_dump(exclude=sources) != self._manifest.model_dump(exclude=sources):
             raise UsageError(f"{self._out} holds other scores; give --out a new directory")
         for was, now in zip(earlier.cells, self._manifest.cells, strict=True):
-            if not (change := what_changed(was.sources, now.sources)):
+            if not (change := describe_code_change(was.sources, now.sources)):
                 now.sources = was.sources or now.sources
             elif not self._accept_changes:
                 raise changed_code_error(f"finish {self._out}", change)

@@ -12,7 +12,7 @@ from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.client import ClientAdapter
 from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
-from rollout_transports.redaction import known_secrets, redacted, unlike_words
+from rollout_transports.redaction import distinctive_secrets, known_secrets, redacted
 from rollout_transports.wire.shape import stated
 
 from ..episodes.rules import Rules
@@ -23,7 +23,7 @@ from ..store.masking import checksum, is_same_setting, masked
 from ..store.migration import outdated_rules
 from ..store.reader import read_manifest
 from ..tasks.task_set import TaskSet
-from .code_sources import run_sources, scorers_differ, what_changed
+from .code_sources import describe_code_change, run_sources, scorers_differ
 from .score_spec import score_settings
 from .specs import CellSpec, EnvSpec, RunSpec
 
@@ -47,7 +47,7 @@ def stored_manifest(directory: Path | None) -> Manifest | None:
 def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> Cell:
     """Return the manifest's entry for a planned cell. `digest` is that of its tasks."""
     settings = cell_settings(env.settings, cell.rules, env.scoring)
-    reset = redacted(to_json_value(cell.reset), unlike_words(known_secrets()), by_name=True)
+    reset = redacted(to_json_value(cell.reset), distinctive_secrets(known_secrets()), by_name=True)
     settings |= without_defaults({**masked(cell.policy.identity), "reset": reset})
     return Cell(
         id=cell.id,
@@ -146,7 +146,7 @@ def next_manifest(
                 f"cannot resume {where}: {reason}. Its episodes can still be reported on and "
                 "exported; to play more, choose another directory"
             )
-        change = what_changed(was.sources, cell.sources)
+        change = describe_code_change(was.sources, cell.sources)
         if change and not spec.storage.accept_changes:
             hint = " (`rollout rescore` scores stored episodes anew)" * scorers_differ(was, cell)
             raise changed_code_error(f"resume {where}", change + hint)

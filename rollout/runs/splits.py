@@ -15,7 +15,7 @@ from rollout_transports.messages import encode
 
 from ..pool.env_settings import EnvSettings
 from ..pool.retries import ask_patiently
-from ..tasks.task_set import Numbered, Split, TaskSet
+from ..tasks.task_set import NumberedTasks, Split, TaskSet
 from .specs import EnvSpec
 
 _NO_TASK_API = "the server lists no tasks; in place of a split give a file of tasks, or use seeds"
@@ -63,4 +63,4 @@ async def list_split(split: Split, endpoint: Endpoint, settings: EnvSettings, en
 
     async with aclosing(HttpClient(endpoint, settings.links)) as http:
         count = await ask_patiently(settings.retry, count_tasks)
-    return Numbered("index", 0, min(count, split.limit or count), {"split": split.name})
+    return NumberedTasks("index", 0, min(count, split.limit or count), {"split": split.name})

@@ -15,7 +15,7 @@ from ..options import EnvOptions, GateOptions, RunOptions, StorageOptions
 from ..options.base import require_known
 from ..pool.env_settings import EnvSettings
 from ..tasks.user_files import read_text
-from ..tasks.values import checked_json
+from ..tasks.values import encode_or_explain
 from .planning import (
     MAX_CELLS,
     MAX_FILE_BYTES,
@@ -158,7 +158,7 @@ def _read_grid(grid: object) -> dict[str, list[Any]]:
             _require_keys([key], [*PLAY_AXES, *MODEL_AXES, "reset.NAME", "args.NAME"], "grid.")
         if not (isinstance(values, list) and values):
             raise UsageError(f"grid.{key} is a list of the values to try; write it like [1, 2]")
-        checked_json({key: values}, f"grid.{key}")
+        encode_or_explain({key: values}, f"grid.{key}")
         with _errors_at("grid"):
             for value in values if key in PLAY_AXES else ():
                 RunOptions(**{key: value})

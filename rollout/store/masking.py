@@ -5,14 +5,14 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from rollout_transports.auth import blank_out, is_secret
+from rollout_transports.auth import is_secret, mask_secrets
 from rollout_transports.redaction import (
     REDACTED,
+    distinctive_secrets,
     holds_secret,
     known_secrets,
     remember,
     secrets_in,
-    unlike_words,
 )
 
 
@@ -38,7 +38,7 @@ def masked(value: Any, name: object = "") -> Any:
         return REDACTED
     if is_secret(str(name), value) or holds_secret("key", value):
         return f"{REDACTED} ({checksum(value)})"
-    return blank_out(value, unlike_words(known_secrets()))
+    return mask_secrets(value, distinctive_secrets(known_secrets()))
 
 
 def was_redacted(value: Any, name: str) -> bool:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
-from rollout_transports.redaction import redacted, secrets_in, unlike_words
+from rollout_transports.redaction import distinctive_secrets, redacted, secrets_in
 
 from ..episodes.episode import Decision, Episode, Job, Step
 from ..episodes.files import EpisodeFiles, without_secrets_in_files
@@ -110,7 +110,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
 
 def without_secrets(row: Row, known: set[str]) -> Row:
     """Return the row without its task's secrets, and without the `known` ones."""
-    secrets = known | unlike_words(secrets_in([row.task, row.meta]))
+    secrets = known | distinctive_secrets(secrets_in([row.task, row.meta]))
     cleaned = {
         name: redacted(value, secrets, by_name=name in ("task", "meta"))
         for name, value in vars(row).items()

@@ -7,12 +7,12 @@ a turn has in common with its decision is stored only in the decision.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..agents.turn import IN_INFO
-from ..episodes.episode import Decision, Episode, Turn, decision_at, is_behind
+from ..agents.turn import INFO_FIELDS
+from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_decision
 
 _TOKEN_FIELDS = ("completion_ids", "logprobs", "policy_version")
 _TURN_FIELDS = ("step", "error", "tries_left")
-_REPLY_FIELDS = ("text", *IN_INFO)
+_REPLY_FIELDS = ("text", *INFO_FIELDS)
 
 
 def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -20,7 +20,7 @@ def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, 
     turns, messages, places = [], list[dict[str, Any]](), dict[int, int]()
     context: list[int] = []
     decisive_turns = {
-        t.step: t for t in episode.turns if is_behind(t, decision_at(episode, t.step))
+        t.step: t for t in episode.turns if produced_decision(t, decision_at(episode, t.step))
     }
     before: list[int] = []
     for turn in episode.turns:

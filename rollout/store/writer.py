@@ -11,9 +11,9 @@ from typing import BinaryIO, Self
 import filelock
 
 from rollout_transports.errors import RolloutError, UsageError
-from rollout_transports.redaction import known_secrets, secrets_in, unlike_words
+from rollout_transports.redaction import distinctive_secrets, known_secrets, secrets_in
 
-from ..pages.files import replacing
+from ..pages.files import atomic_write
 from .format import ALWAYS_STORED, EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
 from .reader import read_lines
 from .rows import without_secrets
@@ -30,7 +30,9 @@ class RunWriter:
         self._file: BinaryIO | None = None
         self._size = 0
         self._synced = 0.0
-        self._secrets = {each: json.dumps(each)[1:-1] for each in unlike_words(known_secrets())}
+        self._secrets = {
+            each: json.dumps(each)[1:-1] for each in distinctive_secrets(known_secrets())
+        }
         """Each secret as JSON escapes it, since a line is quicker to search than a row."""
 
     def __enter__(self) -> Self:
@@ -105,7 +107,7 @@ class RunWriter:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[BinaryIO]:
-        with replacing(self._directory / name) as draft, draft.open("wb") as file:
+        with atomic_write(self._directory / name) as draft, draft.open("wb") as file:
             yield file
 
     @contextmanager

@@ -21,7 +21,7 @@ _Format = Literal["parquet", "csv", "array", "lines"]
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
-def located(tasks: Any, folder: Path) -> Any:
+def resolve_source(tasks: Any, folder: Path) -> Any:
     """Return the source with a relative path or local dataset resolved against `folder`."""
     if not isinstance(tasks, str):
         return tasks

@@ -37,7 +37,7 @@ TaskSource: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Numbered:
+class NumberedTasks:
     """Tasks that differ only in the number under `key`: a seed, or an index into a split."""
 
     key: str
@@ -107,7 +107,7 @@ class Split:
     limit: int | None
 
 
-TaskSet: TypeAlias = Numbered | ListedTasks
+TaskSet: TypeAlias = NumberedTasks | ListedTasks
 
 
 def choose_tasks(
@@ -131,7 +131,7 @@ def choose_tasks(
         _require_columns(meta, ["split", "index"], "a split's tasks")
         return Split(split, episodes)
     _require_columns(meta, ["seed"], "tasks that are only seeds")
-    return Numbered("seed", first_seed or 0, episodes or DEFAULT_EPISODES, {})
+    return NumberedTasks("seed", first_seed or 0, episodes or DEFAULT_EPISODES, {})
 
 
 def load_tasks(
@@ -174,7 +174,7 @@ def load_tasks(
     return tasks
 
 
-def seeded(task: Task, index: int) -> Task:
+def with_task_seed(task: Task, index: int) -> Task:
     """Return the task with a seed. A missing one is derived from the task and its index alone."""
     if "seed" in task:
         return task

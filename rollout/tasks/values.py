@@ -25,7 +25,7 @@ class TableRow(dict[str, Any]):
     """A task from a table. Every row has every column, so `None` and NaN mean an empty cell."""
 
 
-def checked_json(value: Mapping[str, Any], where: str) -> bytes:
+def encode_or_explain(value: Mapping[str, Any], where: str) -> bytes:
     """Return the value as JSON. Raises a `UsageError` that names `where` if it cannot be."""
     try:
         return _encode(dict(value))
@@ -56,7 +56,7 @@ def encode_task(task: Mapping[str, Any], where: str, meta: Collection[str]) -> b
             ) from None
         if cell is not None or (value is None and not in_table):
             cells[column] = cell
-    return checked_json(cells, where)
+    return encode_or_explain(cells, where)
 
 
 def _encode(value: dict[str, Any]) -> bytes:

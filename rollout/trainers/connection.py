@@ -18,7 +18,7 @@ from ..options import GroupOptions, ModelOptions, PlayOptions
 from ..options.base import Count, option
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
-from ..pool.shared_starts import Twins
+from ..pool.shared_starts import StartGroup
 from .prompts import ENV, Prompt, carried_by, task_in
 
 
@@ -131,8 +131,8 @@ class Connection:
             columns = {name: row[name] for name in names if row.get(name) is not None}
             task = columns | dict(self.settings.bridge.task(prompt))
         is_forked = env.rules.same_start and group_size > 1
-        twins = Twins(group_size, f"{batch_id}{group}") if is_forked else None
-        job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, twins)
+        start_group = StartGroup(group_size, f"{batch_id}{group}") if is_forked else None
+        job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, start_group)
         return PromptJob(env, replace(job, **fields), prompt)
 
     def set_version(self, version: int) -> None:

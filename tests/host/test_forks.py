@@ -16,7 +16,7 @@ from rollout import (
     UsageError,
 )
 from rollout.testing import FaultRelay
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from tests.support import history, hosted_envs, runs
 from tests.support.hosts import DICE, ENVS, hosting, lines_of
 from tests.support.processes import until
@@ -134,7 +134,7 @@ async def test_parents_that_fill_the_pool_do_not_deadlock(host):
                 return len(await pool.gather_steps(forks, [{}] * 2))
 
     async with Pool(host.url, size=4) as pool:
-        assert await side_by_side(parent() for _ in range(8)) == [2] * 8
+        assert await run_concurrently(parent() for _ in range(8)) == [2] * 8
         assert (peak, pool.stats().leased) == (6, 0)
 
 

@@ -10,7 +10,7 @@ from websockets.asyncio.client import connect
 import rollout
 from rollout import Local, Pool
 from rollout.testing import FaultRelay
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from tests.support import hosted_envs, world_envs
 from tests.support.hosts import hosting, is_running, lines_of, name_of
 from tests.support.processes import until
@@ -69,7 +69,9 @@ class Env:
 """
     jobs = [["easy"] * 6, ["hard"] * 6, ["easy", "hard"] * 3]
     async with Pool(made(tmp_path, text), size=3) as pool:
-        dealt = await side_by_side(rewards_of(pool, [{"level": it} for it in job]) for job in jobs)
+        dealt = await run_concurrently(
+            rewards_of(pool, [{"level": it} for it in job]) for job in jobs
+        )
     assert [[n for [n] in each] for each in dealt] == [[*range(6)]] * 2 + [[0, 0, 1, 1, 2, 2]]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import rollout
 from rollout import Pool, PoolTimeout, Timeouts, UsageError
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from tests.support import runs
 from tests.support.hosts import DICE, ENVS, hosting
 from tests.support.processes import until
@@ -147,7 +147,7 @@ async def test_parents_that_fill_the_host_too_are_told_at_once():
         async with Pool(host.url, size=3) as pool, pool.sessions(3) as envs:
             await pool.gather_resets(envs)
             with pytest.raises(PoolTimeout, match="none can fit"):
-                await side_by_side(map(parent, envs))
+                await run_concurrently(map(parent, envs))
 
 
 async def test_a_host_has_no_http_to_compare():

@@ -5,7 +5,7 @@ import json
 import pytest
 from openenv.core.generic_client import GenericEnvClient
 
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from tests.support import machines, runs
 from tests.support.hosts import lines_of
 from tests.support.world_envs import PROBLEMS, numbers_of
@@ -176,7 +176,7 @@ async def test_the_stock_client_gets_a_new_world_at_each_reset(open_path, settin
         return rewards
 
     with world(open_path, "RelativeFile", setting) as made, made.serve() as host:
-        assert await side_by_side(one_socket() for _ in range(3)) == [sums(10)] * 3
+        assert await run_concurrently(one_socket() for _ in range(3)) == [sums(10)] * 3
 
 
 async def test_the_stock_client_gets_the_problems_in_order(open_path):

@@ -11,7 +11,7 @@ import pytest
 
 from rollout import Adapter, ModelPolicy, UsageError, batched, run
 from rollout.runs.code_digests import digests_of
-from rollout.runs.code_sources import scorers_differ, what_changed
+from rollout.runs.code_sources import describe_code_change, scorers_differ
 from rollout.store.masking import checksum
 from rollout.store.reader import read_manifest
 from tests.support import runs
@@ -347,4 +347,4 @@ def test_the_statements_that_prepare_a_network_count(old, new, tmp_path):
     )
     before = digests()
     edit(file, old, new)
-    assert what_changed(before, digests())
+    assert describe_code_change(before, digests())

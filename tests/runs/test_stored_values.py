@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from rollout.runs.code_digests import digests_of
-from rollout.runs.code_sources import what_changed
+from rollout.runs.code_sources import describe_code_change
 from tests.support import runs
 
 APP = """
@@ -101,7 +101,10 @@ def act(given, episode):
     ],
 )
 def test_a_set_counts_and_so_do_the_parsed_arguments_that_are_read(one, other, differ):
-    assert bool(what_changed(*(digests_of(partial(act, each)) for each in (one, other)))) == differ
+    assert (
+        bool(describe_code_change(*(digests_of(partial(act, each)) for each in (one, other))))
+        == differ
+    )
 
 
 def test_a_report_gives_a_metric_as_a_range_where_its_mean_is_one(rollout, tmp_path):

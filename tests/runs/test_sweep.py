@@ -242,7 +242,7 @@ async def test_all_that_crosses_to_another_process_can_be_pickled():
         return pickle.loads(pickle.dumps(value))
 
     class Elsewhere(Backend, Cluster):
-        def _backend(self):
+        def open_backend(self):
             return nullcontext(self)
 
         @asynccontextmanager

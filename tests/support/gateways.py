@@ -13,7 +13,7 @@ import rollout
 from rollout.gateway.server import serve
 from rollout.pool.env_settings import EnvSettings
 from rollout_envs.listening import listen
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from tests.support import history
 
 
@@ -76,5 +76,5 @@ async def stock_verdicts(url, episodes, *, at_once=8, seeded=True):
             except Exception:
                 verdicts["failed"] += 1
 
-    await side_by_side(work() for _ in range(at_once))
+    await run_concurrently(work() for _ in range(at_once))
     return verdicts

@@ -74,7 +74,7 @@ class Address:
         return self.host.endswith(".hf.space")
 
     @property
-    def keeps_secrets(self) -> bool:
+    def is_secure(self) -> bool:
         """Whether credentials can be sent there safely."""
         return self.tls or self.is_loopback
 

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import anyio
 
 from .backoff import Backoff
-from .concurrency import TaskOwner, side_by_side
+from .concurrency import TaskOwner, run_concurrently
 from .connector import Connector
 from .endpoint import Endpoint, redact_json
 from .errors import (
@@ -126,7 +126,7 @@ class AttachConnector(Connector):
             while 0 < len(self._open_sessions) < before:  # for as long as it makes progress
                 before = len(self._open_sessions)
                 with anyio.move_on_after(self.settings.connect_timeout):
-                    await side_by_side(
+                    await run_concurrently(
                         self._end_session(each, _FINAL_END_DEADLINE) for each in self._open_sessions
                     )
             if self._open_sessions:

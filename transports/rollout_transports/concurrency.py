@@ -50,7 +50,7 @@ async def uninterrupted(cleanup: Coroutine[Any, Any, T]) -> T:
     return result
 
 
-async def side_by_side(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def run_concurrently(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Return the results of `jobs` in order. The first error cancels the rest, and is raised."""
     tasks = TaskOwner()
     running = [tasks.spawn(job) for job in jobs]

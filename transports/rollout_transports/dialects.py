@@ -9,9 +9,9 @@ from typing import Any
 
 from . import hosting
 from .errors import WrongWire
-from .messages import Kind, Reply, StepResult, decode, decode_any, encode, not_the_protocol
+from .messages import Kind, Reply, StepResult, decode, decode_any, encode, invalid_reply
 from .wire.replies import Reader, as_object, server_error, with_reward
-from .wire.shape import Wire, how_to_state, nested, stated
+from .wire.shape import Wire, nested, stated, wire_hint
 
 SESSION_ENDING_CODES = ("SESSION_ERROR", "FACTORY_ERROR", hosting.CRASHED, hosting.UNAUTHORIZED)
 _PLAY_KINDS: tuple[Kind, ...] = ("reset", "step")
@@ -129,9 +129,9 @@ class Dialect:
         else:
             fits = not any(word in str(label) for word in ("state", "mcp")) or "reward" in message
         if not fits:
-            raise not_the_protocol(f"is of the wrong type for a {kind} request")
+            raise invalid_reply(f"is of the wrong type for a {kind} request")
         if not wrapped and "data" in message and len(message) <= 2:
-            raise not_the_protocol("has no 'data' object")
+            raise invalid_reply("has no 'data' object")
         if kind in _DICT_KINDS:
             return body
         is_standard = wrapped and label == "observation"
@@ -139,7 +139,7 @@ class Dialect:
             kind in self._standard_kinds
             and not (is_standard and {"observation", "done"} <= body.keys())
         ):
-            raise not_the_protocol("needs an 'observation' object and a true or false 'done'")
+            raise invalid_reply("needs an 'observation' object and a true or false 'done'")
         self.saw_custom_frames |= not (is_standard or self.wire.action or self.wire.action_key)
         if self.saw_custom_frames and kind == "step" and not self._guesses_actions:
             raise unknown_action("its frames are not OpenEnv's")
@@ -188,6 +188,6 @@ def unknown_action(why: str) -> WrongWire:
     """Return the error for a server whose shape of action is neither declared nor stated."""
     return WrongWire(
         f"the server does not say how it takes an action ({why}), and it may play its default for "
-        f"one of the wrong shape. State it with {how_to_state('action', 'bare', 'wrapped')}; "
+        f"one of the wrong shape. State it with {wire_hint('action', 'bare', 'wrapped')}; "
         "`rollout check URL --action JSON` tries each shape, and prints the flags"
     )

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 from pydantic import SecretStr
 
 from .address import Address, space_id
-from .auth import blank_out, hub_token, is_secret, modal_headers, reveal, split_headers
+from .auth import hub_token, is_secret, mask_secrets, modal_headers, reveal, split_headers
 from .errors import UsageError
 from .lifecycle import Lifecycle
 from .redaction import redacted, remember, remembered
@@ -93,7 +93,7 @@ class Endpoint:
     def _require_safe_for_secrets(self) -> None:
         remember(self._secrets)
         address = self._address
-        if address and self._secrets and not address.keeps_secrets:
+        if address and self._secrets and not address.is_secure:
             raise UsageError(
                 "credentials would travel unencrypted; use https:// or tunnel to loopback",
                 endpoint=self.url,
@@ -190,7 +190,7 @@ def tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
 
 def redact(endpoint: Endpoint, text: str) -> str:
     """Remove our secrets from a server's text, since error pages often echo the request."""
-    return blank_out(text, endpoint.secrets | remembered())
+    return mask_secrets(text, endpoint.secrets | remembered())
 
 
 def redact_json(endpoint: Endpoint, value: Any) -> Any:

@@ -12,7 +12,7 @@ import anyio
 
 from . import hosting
 from .backoff import Backoff
-from .concurrency import side_by_side
+from .concurrency import run_concurrently
 from .connector import Connector
 from .endpoint import Endpoint
 from .errors import LinkLost, RolloutError, is_transient
@@ -183,7 +183,9 @@ class HostConnector(Connector):
                     link.on_drop = None
             await self.tasks.aclose()
             with anyio.move_on_after(self.settings.connect_timeout):
-                await side_by_side(self._end_session(name, 0) for name in list(self._open_sessions))
+                await run_concurrently(
+                    self._end_session(name, 0) for name in list(self._open_sessions)
+                )
         finally:
             await super().aclose()
 

@@ -26,8 +26,8 @@ from .http_peer import ONE_ENV, HttpPeer
 from .link import Link
 from .messages import Kind, Reply, Response, StepResult, decode
 from .wire.replies import server_error
-from .wire.routes import UNKNOWN_FIELDS, EpisodeKeys, Request, is_about_the_task
-from .wire.shape import how_to_state
+from .wire.routes import UNKNOWN_FIELDS, EpisodeKeys, Request, is_task_field
+from .wire.shape import wire_hint
 
 _RATE_LIMIT_BACKOFF = Backoff(0.25, 5)
 _REFUSALS = (400, 404, 409, 410, 422)
@@ -177,21 +177,25 @@ class HttpLink(Link):
         server, wire = self._server, self.dialect.wire
         if self._settings.assumes or not server.keeps_state:
             return
-        if not (server.routes.says_action or wire.action or wire.action_key):
+        if not (server.routes.declares_action or wire.action or wire.action_key):
             raise unknown_action("its step declares no fields")
         server.routes.require_task(self._keys, action)
 
     def _require_our_task(self, result: StepResult) -> None:
         """Raise `WrongWire` if the first step was answered for another task than the reset's."""
-        if self._server.routes.says_action or self.dialect.wire.session or self._settings.assumes:
+        if (
+            self._server.routes.declares_action
+            or self.dialect.wire.session
+            or self._settings.assumes
+        ):
             return
         was, now = ({**each.observation, **each.metadata} for each in (self._replies[0], result))
         for name, given in self._keys.values.items():
-            if is_about_the_task(name) and was.get(name) == given != now.get(name, given):
+            if is_task_field(name) and was.get(name) == given != now.get(name, given):
                 raise WrongWire(
                     f"the first step was answered for another {name}, {now[name]!r:.100}. Say "
                     "whether each step must name it, or the server has one env, with "
-                    + how_to_state("session", name, "global")
+                    + wire_hint("session", name, "global")
                 )
 
     def _warn_of_unknown_fields(self, action: bytes) -> None:
@@ -210,13 +214,13 @@ class HttpLink(Link):
         server = self._server
         if not server.keeps_state or self.dialect.wire.watch == "off":
             return
-        state = await self._read_shared_state() if server.state_tells else {}
+        state = await self._read_shared_state() if server.state_shows_restarts else {}
         if server.has_stable_id is None:  # some servers make one up each time that they are asked
             again = await self._read_shared_state() if state else {}
             server.has_stable_id = state.get("episode_id") == again.get("episode_id")
             counter, parts = server.counter(None), _reply_parts(None, state)
             counts = counter.read(parts) if counter else propose_counter(parts)
-            server.state_tells &= bool(self._id_in(state)) or counts is not None
+            server.state_shows_restarts &= bool(self._id_in(state)) or counts is not None
             server.state_keys, server.nonempty_keys = frozenset(state), _nonempty(state)
             if self._settings.scored and not self._id_in(state):
                 server.tasks.spawn(server.watch_for_outages())
@@ -251,7 +255,7 @@ class HttpLink(Link):
     async def _state_after_a_step(self, done: bool) -> dict[str, Any]:
         """Read the state, and raise if it is gone: a restarted server may still accept a step."""
         server = self._server
-        if not (server.state_tells or (done and server.state_keys)):
+        if not (server.state_shows_restarts or (done and server.state_keys)):
             return {}
         state = await self._read_shared_state()
         self._nonempty = _nonempty(state)
@@ -264,7 +268,7 @@ class HttpLink(Link):
 
     def _is_from_other_session(self, result: StepResult) -> bool:
         name, session_id = self._keys.session or (None, None)
-        if not name or is_about_the_task(name) or result.done:
+        if not name or is_task_field(name) or result.done:
             return False
         echoed = result.metadata.get(name) or result.observation.get(name)
         return bool(echoed) and str(echoed) != str(session_id)
@@ -293,7 +297,7 @@ class HttpLink(Link):
     def _episode_replaced(self, problem: str) -> LinkLost:
         return LinkLost(
             f"the server's env was restarted, or reset by another client ({problem}; if the env "
-            f"does that by itself, use {how_to_state('watch', 'off')})"
+            f"does that by itself, use {wire_hint('watch', 'off')})"
         )
 
     def _id_in(self, state: Any) -> Any:
@@ -361,12 +365,14 @@ class HttpLink(Link):
                 raise _no_state_error()
             raise WrongWire(
                 f"HTTP {response.status} for {request.method} {request.path:.200} ({text:.200}); "
-                f"check the address and its path, or give {how_to_state(f'{kind}_route', '/PATH')}",
+                f"check the address and its path, or give {wire_hint(f'{kind}_route', '/PATH')}",
                 status=response.status,
             )
         code = "EXECUTION_ERROR" if response.status == 500 else "VALIDATION_ERROR"
         advice = (
-            None if response.status == 500 and server.routes.says_action else server.advice(kind)
+            None
+            if response.status == 500 and server.routes.declares_action
+            else server.advice(kind)
         )
         error = server_error({"code": code, "message": text}, advice)
         error.status = response.status
@@ -386,10 +392,10 @@ def _stateless_error() -> Stateless:
     return Stateless(
         "this server builds a new env for each HTTP request, so it keeps no state and cannot carry "
         "an episode past one step; use the WebSocket transport. If it does keep one env, say so "
-        f"with {how_to_state('session', 'global')}"
+        f"with {wire_hint('session', 'global')}"
     )
 
 
 def _no_state_error() -> UsageError:
-    fix = how_to_state("state_route", "/PATH")
+    fix = wire_hint("state_route", "/PATH")
     return UsageError(f"this server has no /state; do without it, or give {fix}")

@@ -16,7 +16,7 @@ from .link import Link
 from .messages import Kind, Response
 from .wire.openapi import Api
 from .wire.routes import EpisodeKeys, Request, Routes
-from .wire.shape import how_to_state
+from .wire.shape import wire_hint
 
 if TYPE_CHECKING:
     from .http_client import HttpClient
@@ -52,7 +52,7 @@ class HttpPeer:
         """Whether a step runs in the env that was reset. `None` until the first step shows it."""
         self.first_state: dict[str, Any] = {}
         """A stock server's state before any step, to compare with its state after one."""
-        self.state_tells = True
+        self.state_shows_restarts = True
         """Whether reading the state can show a restart."""
         self.has_stable_id: bool | None = None
         """Whether the state's `episode_id` is the same when it is read twice."""
@@ -138,14 +138,14 @@ class HttpPeer:
         if kind == "state" or routes.is_stock:
             return None
         if kind == "reset":
-            if routes.says_reset:
+            if routes.declares_reset:
                 return f"its reset takes: {', '.join(routes.reset.names()) or 'any object':.300}"
-            return f"check the arguments, or try {how_to_state('reset', 'query')}"
-        if routes.says_action:
+            return f"check the arguments, or try {wire_hint('reset', 'query')}"
+        if routes.declares_action:
             fields = routes.list_action_fields()
             return f"its action has: {fields}" if fields else "check the action"
         other = "bare" if routes.action == "wrapped" else "wrapped"
-        return f"check the action, or try {how_to_state('action', other)}"
+        return f"check the action, or try {wire_hint('action', other)}"
 
     @asynccontextmanager
     async def reset_turn(self) -> AsyncIterator[None]:
@@ -201,7 +201,7 @@ class HttpPeer:
 
     def _explain_one_env(self) -> str:
         if self.routes.session and not self.settings.dialect.wire.session:
-            fix = how_to_state("session", self.routes.session.name)
+            fix = wire_hint("session", self.routes.session.name)
             return f"{ONE_ENV}, as far as it says; if each id has an env of its own, use {fix}"
         return ONE_ENV
 

@@ -64,9 +64,9 @@ def decode(raw: bytes) -> dict[str, Any]:
     try:
         message = from_json(raw)
     except ValueError as error:
-        raise not_the_protocol(f"is not JSON, or is nested over 200 deep ({error})") from None
+        raise invalid_reply(f"is not JSON, or is nested over 200 deep ({error})") from None
     if type(message) is not dict:
-        raise not_the_protocol("is not a JSON object")
+        raise invalid_reply("is not a JSON object")
     return message
 
 
@@ -78,7 +78,7 @@ def decode_any(raw: bytes) -> Any:
         return decode(raw)  # which raises the usual error
 
 
-def not_the_protocol(problem: str) -> ProtocolError:
+def invalid_reply(problem: str) -> ProtocolError:
     return ProtocolError(
         f"the reply {problem}; check that this is an OpenEnv server and that the adapter fits it"
     )

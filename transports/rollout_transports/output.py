@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from time import monotonic
 
-from .auth import blank_out
+from .auth import mask_secrets
 from .redaction import remembered
 
 TAIL_LINES = 20
@@ -95,7 +95,7 @@ class Output:
     def _cleaned(self, lines: list[bytes]) -> list[str]:
         text = b"".join(line.rstrip(b"\r\n") + b"\n" for line in lines).decode(errors="replace")
         text = _CONTROL.sub(
-            "\ufffd", blank_out(_ANSI_STYLE.sub("", text), {*self._secrets, *remembered()})
+            "\ufffd", mask_secrets(_ANSI_STYLE.sub("", text), {*self._secrets, *remembered()})
         )
         return [line[:_MAX_LINE_LENGTH] for line in text.split("\n")[:-1]]
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .auth import blank_out, is_secret
+from .auth import is_secret, mask_secrets
 
 REDACTED = "***"
 
@@ -66,12 +66,12 @@ def known_secrets() -> set[str]:
 def redacted_text(text: str) -> str:
     """Remove all that may be a secret from an error or a traceback, even if that is too much."""
     named = [value for name, value in _NAME_AND_VALUE.findall(text) if holds_secret(name, value)]
-    return blank_out(
-        text, known_secrets() | unlike_words([*named, *_BARE_CREDENTIAL.findall(text)])
+    return mask_secrets(
+        text, known_secrets() | distinctive_secrets([*named, *_BARE_CREDENTIAL.findall(text)])
     )
 
 
-def unlike_words(secrets: Iterable[str]) -> set[str]:
+def distinctive_secrets(secrets: Iterable[str]) -> set[str]:
     """Return the secrets that are safe to remove from data. `postgres`, say, is also a word."""
     return set(filter(_DISTINCTIVE.fullmatch, secrets))
 
@@ -84,4 +84,4 @@ def redacted(value: Any, secrets: Iterable[str], *, by_name: bool = False, name:
         return [redacted(each, secrets, by_name=by_name, name=name) for each in value]
     if not isinstance(value, str):
         return value
-    return REDACTED if by_name and holds_secret(name, value) else blank_out(value, secrets)
+    return REDACTED if by_name and holds_secret(name, value) else mask_secrets(value, secrets)

@@ -21,7 +21,7 @@ from .endpoint import Endpoint
 from .errors import LinkLost, OutOfMemory, ProtocolError, RolloutError, mark
 from .handshake import SILENT_LOGGER
 from .link import Link, LinkSettings
-from .messages import Kind, not_the_protocol, reply_too_big
+from .messages import Kind, invalid_reply, reply_too_big
 from .speedups import apply_mask
 
 _WHOLE_TEXT = 0x81
@@ -159,11 +159,11 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
         elif isinstance(self._protocol.parser_exc, PayloadTooBig):
             self._fail(reply_too_big(self._settings.max_reply_bytes))
         elif self._protocol.parser_exc is not None:
-            self._fail(not_the_protocol(f"breaks WebSocket framing ({self._protocol.parser_exc})"))
+            self._fail(invalid_reply(f"breaks WebSocket framing ({self._protocol.parser_exc})"))
 
     def _handle(self, frame: Frame) -> None:
         if frame.opcode is Opcode.BINARY:
-            self._fail(not_the_protocol("is a binary frame"))
+            self._fail(invalid_reply("is a binary frame"))
         elif frame.opcode is Opcode.CLOSE:
             assert self._protocol.close_rcvd is not None
             self._fail(self._why_closed(self._protocol.close_rcvd.code))

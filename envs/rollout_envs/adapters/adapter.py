@@ -98,7 +98,7 @@ class Adapter:
 
     def render(self, observation: Any) -> str:
         """Return the observation as text for a model, without `metadata` unless that is all."""
-        return json.dumps(visible(to_jsonable_python(observation)), ensure_ascii=False)
+        return json.dumps(without_metadata(to_jsonable_python(observation)), ensure_ascii=False)
 
     def parse(self, text: str) -> Any:
         """Return the action in a model's text. Raises `InvalidAction` if there is none."""
@@ -155,13 +155,13 @@ def action_schema(adapter: Adapter, served: Mapping[str, Any] | None) -> dict[st
     return action
 
 
-def says_whether_to_replay(adapter: Adapter) -> bool:
+def sets_replayable(adapter: Adapter) -> bool:
     """Return whether the adapter or its class sets `replayable`, and does not just inherit it."""
     owners = [adapter, *(kind for kind in type(adapter).__mro__ if kind is not Adapter)]
     return any("replayable" in vars(each) for each in owners)
 
 
-def visible(fields: Any) -> Any:
+def without_metadata(fields: Any) -> Any:
     """Return the fields without `metadata`, where envs keep solutions, unless it is the only one.
 
     openenv's bare `Observation` has no other field, so an env that uses it puts its prompt there.

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from rollout_transports.dialects import Dialect
-from rollout_transports.messages import Kind, Reply, StepResult, decode, encode, not_the_protocol
+from rollout_transports.messages import Kind, Reply, StepResult, decode, encode, invalid_reply
 from rollout_transports.wire.replies import server_error, with_reward
 from rollout_transports.wire.shape import Wire
 
@@ -109,7 +109,7 @@ class CodeSenseiDialect(Dialect):
         if kind == "state":
             return data
         if type(data.get("done")) is not bool:
-            raise not_the_protocol("has no 'done' field that is true or false")
+            raise invalid_reply("has no 'done' field that is true or false")
         return with_reward(StepResult(data, done=data["done"]), data.get("reward"))
 
     def continues(self, first: StepResult, before: StepResult, after: StepResult) -> bool:

@@ -51,13 +51,13 @@ def read_reply(adapter: Adapter, reply: StepResult) -> StepResult:
     except MemoryError:
         raise
     except Exception as error:
-        raise unfit_reply(adapter, error) from error
+        raise reply_mismatch_error(adapter, error) from error
     if fault:
         raise EpisodeLost(f"the env reported an infrastructure fault: {fault}; read its log")
     return result
 
 
-def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
+def reply_mismatch_error(adapter: Adapter, error: Exception) -> ProtocolError:
     """Return the error to raise for a reply on which the adapter raised `error`."""
     unfit = ProtocolError(
         f"the reply does not fit {type(adapter).__name__} ({describe(error)[:500]}); "
@@ -67,7 +67,7 @@ def unfit_reply(adapter: Adapter, error: Exception) -> ProtocolError:
     return unfit
 
 
-def is_about(error: EnvError, action: bytes) -> bool:
+def blames_the_action(error: EnvError, action: bytes) -> bool:
     """Return whether a validation error is about the action, and not an object the env built."""
     problems = error.details.get("errors")
     parts = _nested_values(json.loads(action))

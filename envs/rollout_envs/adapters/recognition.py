@@ -35,7 +35,7 @@ def has_stock_action(served: Mapping[str, Any] | None) -> bool:
     return any("metadata" in each["properties"] for each in variants)
 
 
-def has_its_own_words(adapter: Adapter) -> bool:
+def overrides_prompting(adapter: Adapter) -> bool:
     """Return whether the adapter overrides how a model is prompted or how its reply is read."""
     stock = {getattr(kind, name) for kind in (Adapter, ClientAdapter) for name in _MODEL_METHODS}
     methods = (getattr(adapter, name) for name in _MODEL_METHODS)

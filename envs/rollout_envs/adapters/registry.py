@@ -100,7 +100,7 @@ def name_of(adapter: Adapter) -> str | None:
     return next((name for name, bundled in _BUNDLED.items() if bundled == path), None)
 
 
-def adapter_called(class_name: object) -> str | None:
+def bundled_name_for_class(class_name: object) -> str | None:
     """Return the name of the bundled, typed adapter whose class has this name, if any."""
     names = (name for name, path in _BUNDLED.items() if path.endswith(f":{class_name}"))
     return next((name for name in names if name != "generic"), None)

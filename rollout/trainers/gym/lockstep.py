@@ -69,7 +69,7 @@ class Lockstep:
         if not self._sessions:
             self._sessions = self._lease.enter_context(self._pool.sessions(len(self.latest)))
             for session in self._sessions:
-                session.inner.channel.lease.find_causes()
+                session.inner.channel.lease.diagnose_failures()
         self._warn_of_doubts(tasks)  # about the episodes that have just ended
         for _ in range(_RESET_TRIES):
             results = self._pool.gather_resets([self._sessions[i] for i in tasks], tasks.values())

@@ -22,7 +22,7 @@ from ...agents.chat import Messages
 from ...agents.token_model import SampleRequest
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import training_reward, why_failed
-from ...episodes.stepwise import Driven
+from ...episodes.stepwise import StepwiseEpisode
 from ..connection import PromptJob
 from ..player import Player
 
@@ -64,7 +64,7 @@ class TaskGroup(EnvGroupBuilder):
     def __init__(self, batch: Batch, prompt: Messages, index: int) -> None:
         self._batch, self._prompt, self._index = batch, prompt, index
         self._player = batch.player
-        self._begun: list[tuple[PromptJob, Driven[Any]]] = []
+        self._begun: list[tuple[PromptJob, StepwiseEpisode[Any]]] = []
 
     async def make_envs(self) -> Sequence[Any]:
         self._player.check()
@@ -126,7 +126,7 @@ class _Env(Env):
 
     def __init__(self, group: TaskGroup, player: Player) -> None:
         self._group, self._player, self._stop = group, player, player.tokenizer.stop_ids
-        self.driven = Driven[list[int]]()
+        self.driven = StepwiseEpisode[list[int]]()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
         self.rollout_limits = SimpleNamespace(**chz.asdict(RolloutLimits()))
 

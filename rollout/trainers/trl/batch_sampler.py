@@ -8,7 +8,7 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from rollout_transports.concurrency import TaskOwner, side_by_side
+from rollout_transports.concurrency import TaskOwner, run_concurrently
 from rollout_transports.errors import UsageError
 
 from ...agents.token_model import SampleRequest
@@ -62,7 +62,7 @@ class BatchSampler:
 
     def _start(self, jobs: Sequence[PromptJob]) -> None:
         self._playing = Counter(job.env.pool for job in jobs)
-        self._episodes = self._tasks.spawn(side_by_side(map(self._play_one, jobs)))
+        self._episodes = self._tasks.spawn(run_concurrently(map(self._play_one, jobs)))
         self._episodes.add_done_callback(lambda _: self._queue.wake())
 
     async def _play_one(self, job: PromptJob) -> Episode:

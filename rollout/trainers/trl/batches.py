@@ -76,7 +76,7 @@ class Batches(TrainerCallback):
             deal=self._groups_before() + group,
             is_evaluation=not is_training,
         )
-        if job.job.twins and self._rows % size:
+        if job.job.start_group and self._rows % size:
             raise UsageError(
                 f"same_start needs whole groups on each rank, and a rank has {self._rows} rows for "
                 f"groups of {size}; make its batch a multiple of num_generations"

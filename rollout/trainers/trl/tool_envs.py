@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 
 from rollout_envs.adapters.adapter import action_schema
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import PoolTimeout, UsageError
 
 from ...agents.action_spec import ActionSpec, fetch_action_spec
@@ -19,7 +19,7 @@ from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Step
 from ...episodes.policy import EnvInfo
 from ...episodes.rules import is_left_out, training_reward
 from ...episodes.runner import PoolRunner
-from ...episodes.stepwise import Driven
+from ...episodes.stepwise import StepwiseEpisode
 from ...options import accepts
 from ...pool.pool import Pool
 from ...pool.targets import Targets
@@ -95,14 +95,16 @@ class ToolEnv:
 
     def __init__(self, batch: "_ToolBatches") -> None:
         self._batch = batch
-        self._driven = Driven[Episode]()  # a runner plays it, with a policy that waits for a call
-        self._driven.question = Episode({})
+        self._stepwise = StepwiseEpisode[
+            Episode
+        ]()  # a runner plays it, with a policy that waits for a call
+        self._stepwise.question = Episode({})
         self._one_call = asyncio.Lock()  # a model may make several in one turn
 
     @property
     def episode(self) -> Episode:
         """The row's episode. It is scored by the time a reward function gets `environments`."""
-        return self._driven.result or self._driven.question
+        return self._stepwise.result or self._stepwise.question
 
     def reset(self, /, **row: Any) -> str:
         self._batch.reset_all()
@@ -133,8 +135,8 @@ class ToolEnv:
         """Play an action. Return the step that it made, if any, and whether the episode is over."""
         async with self._one_call:
             before = len(self.episode.steps)
-            await self._driven.answer(action)
-            return self.episode.steps[before:], self._driven.result is not None
+            await self._stepwise.answer(action)
+            return self.episode.steps[before:], self._stepwise.result is not None
 
 
 class _ToolBatches(Batches):
@@ -161,7 +163,7 @@ class _ToolBatches(Batches):
         self.begin(len(rows))
         for index, (env, row) in enumerate(zip(self.trainer.environments, rows, strict=True)):
             if type(env) is self.env_type:
-                task, env._driven = self.bridge.settings.bridge.task(row), Driven()
+                task, env._stepwise = self.bridge.settings.bridge.task(row), StepwiseEpisode()
                 self._playing[env] = self.job(index, row.get("prompt", ""), row, task)
         self.bridge.connect().thread.run(_start_all, self._playing)
 
@@ -191,7 +193,7 @@ class _ToolBatches(Batches):
                     run(env._step, self._ending(chat[-1], written))
             episodes, jobs = [each.episode for each in self._playing], [*self._playing.values()]
             self._playing = {}
-            run(side_by_side, map(jobs[0].env.scoring.apply, episodes))
+            run(run_concurrently, map(jobs[0].env.scoring.apply, episodes))
             self.end(jobs, episodes)
 
     def _ending(self, last: Mapping[str, Any], written: list[int]) -> EndEpisode:
@@ -211,7 +213,7 @@ class _ToolBatches(Batches):
 
     def _abandon(self) -> None:
         while self._playing:
-            self.bridge.connect().thread.run(self._playing.popitem()[0]._driven.aclose)
+            self.bridge.connect().thread.run(self._playing.popitem()[0]._stepwise.aclose)
 
     def _episodes(self) -> list[Episode | None]:
         return [e.episode if type(e) is self.env_type else None for e in self.trainer.environments]
@@ -225,7 +227,7 @@ async def _start_all(jobs: Mapping[ToolEnv, PromptJob]) -> None:
     env = next(iter(jobs.values())).env
     await _require_room(env.pool, len(jobs))
     starts = [
-        each._driven.start(PoolRunner(env.pool, each._driven.ask, env.rules).play(job.job))
+        each._stepwise.start(PoolRunner(env.pool, each._stepwise.ask, env.rules).play(job.job))
         for each, job in jobs.items()
     ]
     for error in await asyncio.gather(*starts, return_exceptions=True):

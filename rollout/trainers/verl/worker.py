@@ -15,7 +15,7 @@ from uuid import uuid4
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 from verl.workers.rollout.utils import get_max_position_embeddings
 
-from rollout_transports.concurrency import side_by_side
+from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import RolloutError
 
 from ...agents.chat_tokens import ChatTokenizer
@@ -111,7 +111,9 @@ class GroupPlayer(Player):
             connection.job(prompt, row, group=number, sample=each, group_size=size, seed_key=key)
             for each in range(size)
         ]
-        group = await side_by_side(self.play(job, _Sampler(self, sampling, loop)) for job in jobs)
+        group = await run_concurrently(
+            self.play(job, _Sampler(self, sampling, loop)) for job in jobs
+        )
         jobs[0].env.settle(group)
         if not row[VALIDATING]:
             connection.store(jobs[0], group, version)

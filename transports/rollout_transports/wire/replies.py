@@ -15,8 +15,8 @@ from ..errors import (
     StepTimeout,
     WrongWire,
 )
-from ..messages import Kind, StepResult, not_the_protocol
-from .shape import Wire, how_to_state
+from ..messages import Kind, StepResult, invalid_reply
+from .shape import Wire, wire_hint
 
 BAD_REWARD = "non_finite_reward"
 """The key in `metadata` that holds a reward that was NaN or infinite."""
@@ -200,7 +200,7 @@ class Reader:
         return result
 
     def _mismatch(self, key: str, problem: str) -> ProtocolError:
-        fix = how_to_state(key, "PATH")
+        fix = wire_hint(key, "PATH")
         if getattr(self._wire, key):
             return WrongWire(f"the reply {problem}; correct {fix}")
         return ProtocolError(f"the reply {problem}; make the env's replies alike, or state {fix}")
@@ -217,7 +217,7 @@ def as_object(kind: Kind, reply: Any) -> dict[str, Any]:
             return {"observation": observed, "info": info}
         case list() if kind == "step" and len(reply) in _GYM_TUPLES:
             return dict(zip(_GYM_TUPLES[len(reply)], reply, strict=True))
-    raise not_the_protocol("is not a JSON object")
+    raise invalid_reply("is not a JSON object")
 
 
 def with_reward(result: StepResult, sent: Any) -> StepResult:
@@ -229,7 +229,7 @@ def with_reward(result: StepResult, sent: Any) -> StepResult:
     try:
         result.reward = float(sent) if sent is not None and math.isfinite(sent) else None
     except (TypeError, OverflowError):
-        raise not_the_protocol("has a reward that is not a usable number") from None
+        raise invalid_reply("has a reward that is not a usable number") from None
     if result.reward is None and sent is not None:
         result.metadata = {**result.metadata, BAD_REWARD: str(sent)}
     return result
@@ -276,7 +276,7 @@ def _require_result(kind: Kind, reply: dict[str, Any]) -> None:
     if not reply or (kind == "step" and reply.keys().isdisjoint(_OBSERVATION_KEYS)):
         raise ProtocolError(
             f"the reply has no 'observation', 'reward' or 'done' (it has {_list_keys(reply)}); say "
-            f"where they are, with {how_to_state('reward', 'PATH')}"
+            f"where they are, with {wire_hint('reward', 'PATH')}"
         )
 
 
@@ -303,7 +303,7 @@ def _reward_candidates(parts: dict[str, Any], where: str) -> list[str]:
     if len(set(choices.values())) > 1:
         raise _ambiguous_reward(choices)
     if not choices:
-        fix = how_to_state("reward", f"{where}.PATH")
+        fix = wire_hint("reward", f"{where}.PATH")
         raise WrongWire(f"the reward has no number, only {_list_keys(parts)}; choose with {fix}")
     return list(choices)
 
@@ -311,7 +311,7 @@ def _reward_candidates(parts: dict[str, Any], where: str) -> list[str]:
 def _ambiguous_reward(rewards: dict[str, Any]) -> WrongWire:
     shown = {path[:80]: rewards[path] for path in list(rewards)[:6]}
     observed = ", ".join(f"{path} = {value!r:.30}" for path, value in shown.items())
-    fix = how_to_state("reward", *shown)
+    fix = wire_hint("reward", *shown)
     return WrongWire(f"the reward could be any of {observed}; choose with {fix}")
 
 

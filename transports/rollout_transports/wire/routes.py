@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 from ..errors import UsageError, WrongWire
 from ..messages import encode
 from .openapi import Api, Parameter, Route
-from .shape import Wire, how_to_state, nested
+from .shape import Wire, nested, wire_hint
 
 # A caution's key is its kind of doubt, followed by what it is about.
 IGNORED_ARGUMENT = "ignored_argument"
@@ -67,9 +67,9 @@ class Routes:
         self._wrapper = self._find_wrapper()
         self._key = wire.action_key or (self._wrapper.name if self._wrapper else "action")
         self._action_names = self._find_action_names()
-        self.says_action = bool(self._wrapper or self._action_fields) or self._is_release_0_1
+        self.declares_action = bool(self._wrapper or self._action_fields) or self._is_release_0_1
         """Whether the server declares the shape of an action."""
-        self.says_reset = bool(self.reset.parameters) or self.reset.takes_any
+        self.declares_reset = bool(self.reset.parameters) or self.reset.takes_any
         """Whether the server declares the arguments of a reset."""
         self.action = wire.action or (
             "bare" if self._action_fields and not (self._wrapper or wire.action_key) else "wrapped"
@@ -80,7 +80,7 @@ class Routes:
         """Whether each reset surely gets its own env. A server may ignore an optional id."""
         if self._wire.session:
             name = self._wire.session.rpartition(".")[2]
-            return name not in ("global", "stateless") and not is_about_the_task(name)
+            return name not in ("global", "stateless") and not is_task_field(name)
         return bool(self.session and (self.session.required or self.state_takes_session_id))
 
     @property
@@ -93,7 +93,7 @@ class Routes:
         """The fields of a reply that may hold its session's id."""
         if self.session:
             return [self.session.name, _snake_case(self.session.name)]
-        return [] if self.says_action or self._wire.session else list(_USUAL_IDS)
+        return [] if self.declares_action or self._wire.session else list(_USUAL_IDS)
 
     @property
     def wire(self) -> dict[str, str]:
@@ -145,13 +145,13 @@ class Routes:
             names += filter(_SESSION_NAME.fullmatch, given)
         session = proposed.session
         name = next((each for each in names if _snake_case(each) in given), None)
-        if name and not (session and is_about_the_task(name)):
+        if name and not (session and is_task_field(name)):
             session = self.session.name if self.session else name, given[_snake_case(name)]
         needed = (
             each.name
             for each in self.step.parameters
             if each.required
-            or (is_about_the_task(each.name) and (self._wrapper or each not in self._action_fields))
+            or (is_task_field(each.name) and (self._wrapper or each not in self._action_fields))
         )
         echoed = {name: given[_snake_case(name)] for name in needed if _snake_case(name) in given}
         return EpisodeKeys({**echoed, **proposed.values}, session)
@@ -185,17 +185,17 @@ class Routes:
 
     def require_task(self, keys: EpisodeKeys, action: bytes) -> None:
         """Raise `WrongWire` if the step has a task parameter that would not be sent."""
-        given = next(filter(is_about_the_task, keys.values), None)
+        given = next(filter(is_task_field, keys.values), None)
         for each in self.step.parameters if given and not self._wire.session else ():
             has_default = each not in self._action_fields or isinstance(
                 each.schema.get("default"), str
             )
             is_sent = each.name in keys.values or each.name in json.loads(action)
-            if is_about_the_task(each.name) and has_default and not is_sent:
+            if is_task_field(each.name) and has_default and not is_sent:
                 raise WrongWire(
                     f"the step takes {each.name}, so without it the server may play another task "
                     f"than the reset's {given}. Give it among the reset's arguments too, or say "
-                    f"that it is not needed with {how_to_state('session', 'global')}"
+                    f"that it is not needed with {wire_hint('session', 'global')}"
                 )
 
     def fits_declared_action(self, action: bytes) -> bool:
@@ -229,14 +229,14 @@ class Routes:
             return None
         if name in self.reset.names() or name in self.step.names("query", "path", "header"):
             return None
-        if self.says_reset:
+        if self.declares_reset:
             return (
                 f"is not one that the server takes, which are: {', '.join(self.reset.names()):.300}"
                 ". Rename it, or keep it from the env with --meta (meta=)"
             )
         return (
             "may be ignored, since the server lists none. `rollout check` finds out; if it "
-            f"arrives, state where with {how_to_state('reset', 'body', 'query')}"
+            f"arrives, state where with {wire_hint('reset', 'body', 'query')}"
         )
 
     def _route(self, given: str | None, word: str, *methods: str) -> Route:
@@ -271,12 +271,12 @@ class Routes:
     def _reset_id_parameter(self) -> str | None:
         """Return the reset's id parameter if we must fill it in. All clients share a default."""
         assert self.session is not None
-        if is_about_the_task(self.session.name):
+        if is_task_field(self.session.name):
             return None
         for each in self.reset.parameters:
             if _snake_case(each.name) == _snake_case(self.session.name):
                 return each.name if each.required or each.schema.get("default") else None
-        return None if self.says_reset or self._api.is_whole else self.session.name
+        return None if self.declares_reset or self._api.is_whole else self.session.name
 
     def _forbids_extras(self) -> bool:
         variants = self._api.variants(self.reset.body or {})
@@ -287,7 +287,7 @@ class Routes:
             return False
         if parameter.place == "body":
             return True
-        belongs_to_task = is_about_the_task(parameter.name) or parameter.name in self.reset.names()
+        belongs_to_task = is_task_field(parameter.name) or parameter.name in self.reset.names()
         in_the_url = parameter.place in ("query", "path") and not self._has_a_body()
         return in_the_url and not belongs_to_task
 
@@ -300,9 +300,7 @@ class Routes:
 
     def _find_wrapper(self) -> Parameter | None:
         """Return the field of the step's body that holds the whole action, if there is one."""
-        fields = [
-            p for p in self._action_fields if p.place == "body" and not is_about_the_task(p.name)
-        ]
+        fields = [p for p in self._action_fields if p.place == "body" and not is_task_field(p.name)]
         for each in fields if len(fields) == 1 else [p for p in fields if p.name == "action"]:
             variants = self._api.variants(each.schema)
             is_model = any(variant.get("properties") for variant in variants)
@@ -341,7 +339,7 @@ class Routes:
         if parameter not in self._action_fields:
             return True
         needs_one = parameter.required or parameter.schema.get("default") is not None
-        return is_about_the_task(parameter.name) and bool(needs_one or self._wrapper)
+        return is_task_field(parameter.name) and bool(needs_one or self._wrapper)
 
     def _request_in_session(
         self, route: Route, values: dict[str, Any], place: str, keys: EpisodeKeys
@@ -353,12 +351,12 @@ class Routes:
             if not declared and self.session and self.session.place in ("query", "header"):
                 route = replace(route, parameters=(*route.parameters, self.session))
             session_values = dict.fromkeys(declared or [name], value)
-            values = session_values | values if is_about_the_task(name) else values | session_values
+            values = session_values | values if is_task_field(name) else values | session_values
         cookies = "; ".join(f"{name}={value}" for name, value in keys.cookies.items())
         return _build_request(route, values, place, cookies)
 
 
-def is_about_the_task(name: str) -> bool:
+def is_task_field(name: str) -> bool:
     """Return whether a parameter is named like one that selects a task, such as `task_id`."""
     return bool(_TASK_NAME.fullmatch(name))
 

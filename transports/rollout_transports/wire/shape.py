@@ -119,7 +119,7 @@ def as_wire(*layers: WireLike) -> Wire:
     return wire
 
 
-def how_to_state(key: str, *values: str) -> str:
+def wire_hint(key: str, *values: str) -> str:
     """Return the text that tells a user how to set a wire's `key` to one of `values`."""
     flags = " or ".join(f"--wire {key}={value}" for value in values)
     return f"{flags} (wire in a sweep file, or wire=Wire({key}=...))"
