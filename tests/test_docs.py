@@ -54,6 +54,18 @@ def test_links_name_headings_that_exist():
     assert broken == []
 
 
+def test_paths_into_the_repository_exist():
+    missing = [
+        f"{page.name}: {path}"
+        for page in PAGES
+        for path in re.findall(
+            r"`((?:rollout|envs|transports|tests)/[\w/.]+)`", page.read_text(encoding="utf-8")
+        )
+        if not (ROOT / path).exists()
+    ]
+    assert missing == []
+
+
 def test_every_kind_of_doubt_is_explained():
     page = (ROOT / "docs/scoring.md").read_text(encoding="utf-8")
     assert [kind for kind in KINDS if f"\n| `{kind}` |" not in page] == []

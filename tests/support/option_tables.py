@@ -16,29 +16,33 @@ The tables give a flag only where it has another name. `--help` shows a command'
 `--help-all` every one."""
 _TABLES = {
     "The env": (
-        "For `Pool`, `run`, the trainers and an env's table, which also has a `url` or a "
-        "`command`.\n`load` and `check` lack those from `acquire_timeout` on.",
+        "`Pool`, `run`, the trainers and a sweep's `[envs.NAME]` take these.\n"
+        "`load` and `check` take those above `acquire_timeout`.",
         [options.EnvOptions],
     ),
     "Tasks": (
-        "For `run`, `collect`, the feeders and the trainers' datasets.",
+        "Runs, `collect`, the feeders and the trainers' datasets take these.",
         [options.TaskOptions],
     ),
     "Play and scores": (
-        "For `run`, `collect`, the feeders and the trainers.",
+        "Runs, `collect`, the feeders and the trainers take these.",
         [options.PlayOptions],
     ),
-    "The policy": ("For a policy's table, and `run` as a dict.", [options.PolicyOptions]),
+    "The policy": (
+        "These go in a sweep's `[policies.NAME]`, or in a dict given to `run` as its policy.",
+        [options.PolicyOptions],
+    ),
     "The model": (
-        "For `ModelPolicy` and a policy's table. A `Judge` takes those up to `retry`.",
+        "`ModelPolicy` and a sweep's `[policies.NAME]` take these. A `Judge` takes those down to "
+        "`retry`,\nand the [trainers](trainers.md) take those that concern prompts and actions.",
         [options.ModelOptions],
     ),
     "Runs": (
-        "For `run` and sweeps. The last three are for `report` and `rescore` too.",
+        "Runs and sweeps take these. `report` and `rescore` take the last three.",
         [options.RunOptions, options.StorageOptions, options.GateOptions],
     ),
     "Groups": (
-        "For `collect` and the feeders, in Python. The last three are for feeders alone.",
+        "`collect` and the feeders take these in Python. The last three are only for feeders.",
         [options.GroupOptions, options.FeederOptions],
     ),
 }

@@ -18,6 +18,7 @@ BREAKS = [
         "`check` takes no step unless it is given an action or a policy",
     ),
     ("scored  no reward", "scored  no score", "`no reward` is now `no score`"),
+    ("[0], max_tokens=512)", "[0], episode_tokens=512)", "`flatten`, `max_tokens` is now"),
 ]
 
 
