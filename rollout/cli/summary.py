@@ -1,9 +1,10 @@
 """What `run`, `sweep` and `rescore` print at the end."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from ..pool.context import TOTALS
 from ..runs.result import CellResult, RunResult
 from .terminal import show_error, show_note
 
@@ -28,7 +29,6 @@ def cell_json(cell: CellResult) -> dict[str, Any]:
 def job_json(ending: Ending) -> dict[str, Any]:
     """Return what `--json` says about the job as a whole."""
     result, interrupted = ending.result, ending.interrupted
-    totals = asdict(result.stats)
     return {
         "ok": result.ok and not (interrupted or ending.breaches),
         "breaches": ending.breaches,
@@ -38,7 +38,7 @@ def job_json(ending: Ending) -> dict[str, Any]:
         "out": result.directory and str(result.directory),
         "seconds": result.seconds,
         "steps_per_second": steps_per_second(result),
-        **{key: totals[key] for key in totals if key not in ("open", "leased", "waiting")},
+        **{name: getattr(result.stats, name) for name in TOTALS},
     }
 
 

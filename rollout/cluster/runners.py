@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from ..episodes.episode import Episode, Job
 from ..episodes.loop import EpisodeLoop, FirstTraceback, traceback_of
 from ..episodes.rules import RAISED_AT, Rules, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
-from ..pool.context import PoolCounters
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.shared_starts import StartGroup
@@ -111,7 +110,7 @@ class _Dispatcher:
     """Picks an actor for each episode, retries if it dies, and adds up the actors' counters."""
 
     def __init__(
-        self, services: Sequence[Service], sizes: list[int], counters: PoolCounters
+        self, services: Sequence[Service], sizes: list[int], counters: dict[str, int]
     ) -> None:
         self._counters = counters
         self._counted = defaultdict[tuple[Service, int], Counter[str]](Counter)
@@ -177,9 +176,10 @@ class _Dispatcher:
             raise ActorDied("a Ray actor was restarted")
         result, totals = await service.call(method, *arguments)
         # A reply that was overtaken has lower totals, and subtracting counters ignores those.
-        gained = Counter(asdict(totals)) - self._counted[service, generation]
+        gained = Counter(totals) - self._counted[service, generation]
         self._counted[service, generation] += gained
-        self._counters.add(gained)
+        for name, count in gained.items():
+            self._counters[name] += count
         return result
 
 
@@ -191,7 +191,7 @@ class _PoolService:
     runners: list[Runner]
     plain: bool
 
-    async def play(self, player: int, job: Job) -> tuple[Any, PoolCounters]:
+    async def play(self, player: int, job: Job) -> tuple[Any, dict[str, int]]:
         episode = await self.runners[player].play(job)
         error = episode.error
         traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
@@ -202,7 +202,9 @@ class _PoolService:
         unstored = {"reused_socket": episode.reused_socket, "wire": episode.wire}
         return (played, unstored, traceback), self.pool.context.counters
 
-    async def forward(self, player: int, method: str, *arguments: Any) -> tuple[Any, PoolCounters]:
+    async def forward(
+        self, player: int, method: str, *arguments: Any
+    ) -> tuple[Any, dict[str, int]]:
         return await getattr(self.runners[player], method)(*arguments), self.pool.context.counters
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import asdict
 from functools import cached_property
 
 from rollout_transports.errors import UsageError
@@ -51,7 +50,7 @@ class TrainingEnv:
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = TrainingWarnings(pool, grouped=grouped, name=name)
-        self._reported = asdict(pool.context.counters)
+        self._reported = dict(pool.context.counters)
         self.steps_cost = False
         """Whether it has seen a negative reward, so that an episode might gain by ending early."""
         self._lowest = math.inf
@@ -111,7 +110,7 @@ class TrainingEnv:
 
     def metrics(self, *, suffix: str = "") -> dict[str, float]:
         """Return the figures since the last call. `suffix` ends the names of the pool's counts."""
-        totals = asdict(self.pool.context.counters)
+        totals = dict(self.pool.context.counters)
         before, self._reported = self._reported, totals
         doubted = {each.kind for each in self.doubts}
         return {

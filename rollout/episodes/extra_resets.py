@@ -55,7 +55,7 @@ async def check_for_sharing(pool: Pool, replies: ReplyComparison, hold: int = 2)
 async def _reset(pool: Pool, session: Session, job: Job, deal: int) -> StepResult:
     session.channel.lease.deal = Deal(deal, pool.context.series)
     first = await session.reset(**copy_task(job.task))
-    pool.context.counters.resets -= 1  # the counter is of episodes' resets only
+    pool.context.counters["resets"] -= 1  # the counter is of episodes' resets only
     return first
 
 

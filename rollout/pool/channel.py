@@ -185,9 +185,9 @@ class Channel:
         self._journal.record(self._body, outcome, raw)
         result = read_reply(context.settings.adapter, outcome)
         if self._kind == "step":
-            context.counters.steps += 1
+            context.counters["steps"] += 1
         else:
-            context.counters.resets += 1
+            context.counters["resets"] += 1
         self._refusal = _DONE if result.done else None
         return result
 
@@ -200,7 +200,7 @@ class Channel:
                     mark(error, "not_the_action")
             return error
         if isinstance(error, EpisodeLost):
-            self._context.counters.lost += 1
+            self._context.counters["lost"] += 1
             log(endpoint=self.lease.url, session=self.number).info(
                 "episode_lost", step=error.step, field=error.field, reason=error.message
             )

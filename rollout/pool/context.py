@@ -1,8 +1,8 @@
 """A pool's counters, and the state that all its parts share."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
 
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.endpoint import Endpoint
@@ -11,9 +11,9 @@ from rollout_transports.host_connector import new_series
 from .env_settings import EnvSettings
 
 
-@dataclass(slots=True, kw_only=True)
-class PoolCounters:
-    """The running totals of a pool, which its stats, a run's summary and trainers' metrics show."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolStats:
+    """A snapshot of a pool: its totals so far, and how busy it is now."""
 
     resets: int = 0
     """Resets answered with an observation, not counting those of replays."""
@@ -29,27 +29,22 @@ class PoolCounters:
     """Times that `EpisodeLost` was reported, whether or not the episode was then restarted."""
     refusals: int = 0
     """Connections that a full server turned away."""
-
-    def add(self, counts: Mapping[str, int]) -> None:
-        """Add each of the `counts` to the field of the same name."""
-        for name, count in counts.items():
-            setattr(self, name, getattr(self, name) + count)
-
-
-@dataclass(slots=True, kw_only=True)
-class PoolStats(PoolCounters):
-    """A snapshot of a pool: its totals so far, and how busy it is now.
-
-    The totals are `resets`, `steps`, `reconnects`, `reattaches` (reconnects to the same env
-    instance), `replays`, `lost` (episodes) and `refusals` (by a full server).
-    """
-
     open: int = 0
     """Links that are open."""
     leased: int = 0
     """Sessions that callers hold."""
     waiting: int = 0
     """Callers that are waiting for sessions."""
+
+
+TOTALS = [each.name for each in fields(PoolStats) if each.name not in ("open", "leased", "waiting")]
+"""The fields of `PoolStats` that add up over a pool's life."""
+
+
+def sum_stats(*stats: PoolStats) -> PoolStats:
+    """Return the stats of several pools as one."""
+    names = (each.name for each in fields(PoolStats))
+    return PoolStats(**{name: sum(getattr(each, name) for each in stats) for name in names})
 
 
 @dataclass(slots=True)
@@ -59,7 +54,7 @@ class PoolContext:
     settings: EnvSettings
     endpoints: list[Endpoint] = field(default_factory=list)
     """The servers that the pool's targets gave, while it is open."""
-    counters: PoolCounters = field(default_factory=PoolCounters)
+    counters: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TOTALS, 0))
     tasks: TaskOwner = field(default_factory=TaskOwner)
     deals: Iterator[int] = field(default_factory=itertools.count)
     """The numbers for resets that belong to no task. They are counted in `series`."""

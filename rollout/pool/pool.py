@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict
 from typing import Any, Self
 
 from rollout_envs.adapters.adapter import Adapter
@@ -158,10 +157,11 @@ class Pool:
 
     def stats(self) -> PoolStats:
         """Return the pool's counts so far. They can still be read after it has closed."""
-        stats = PoolStats(**asdict(self.context.counters))
-        if queue := self._lender and self._lender.queue:
-            stats.open, stats.leased, stats.waiting = queue.supply.open, queue.leased, queue.waiting
-        return stats
+        if self._lender is None:
+            return PoolStats(**self.context.counters)
+        queue = self._lender.queue
+        now = {"open": queue.supply.open, "leased": queue.leased, "waiting": queue.waiting}
+        return PoolStats(**self.context.counters, **now)
 
     def __repr__(self) -> str:
         stats, where = self.stats(), self.context.settings.label

@@ -155,8 +155,8 @@ class Recovery:
     async def _reattach(self) -> Link | None:
         link = await self._lease.reattach() if self._in_sync or self._resending else None
         if link:
-            self._context.counters.reconnects += 1
-            self._context.counters.reattaches += 1
+            self._context.counters["reconnects"] += 1
+            self._context.counters["reattaches"] += 1
             self._log("reattached")
         return link
 
@@ -185,7 +185,7 @@ class Recovery:
         self._in_sync = self._resending = False
         with self._deadline_paused():
             link = (await self._lease.renew()).link
-        self._context.counters.reconnects += 1
+        self._context.counters["reconnects"] += 1
         self._journal.before_reset(link)
         for index, (kind, body) in enumerate(self._journal.requests()):
             with self._deadline_paused():
@@ -206,7 +206,7 @@ class Recovery:
             await self._compare_with_original(link, index)
         if self._journal:
             self._in_sync = True
-            self._context.counters.replays += 1
+            self._context.counters["replays"] += 1
             self._log("replayed", steps=len(self._journal) - 1)
         return link
 

@@ -206,7 +206,7 @@ class SlotSupply:
         except ServerFull as refusal:
             self._note_alive(server)
             server.note_refused(refusal.capacity)
-            self._context.counters.refusals += 1
+            self._context.counters["refusals"] += 1
             log(endpoint=server.url).debug(
                 "server_full", capacity=refusal.capacity, held=server.held
             )
@@ -247,7 +247,7 @@ class SlotSupply:
             self._context.disk = slot.link.disk
         if self._dropped:
             self._dropped -= 1
-            self._context.counters.reconnects += 1
+            self._context.counters["reconnects"] += 1
         held = sum(server.held for server in self.servers)
         if held > self.max_slots or slot.server.held > slot.server.limit:
             self.discard(slot)  # a probe that came in on top of a full pool

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -26,6 +26,7 @@ from ..episodes.rules import FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
+from ..pool.context import sum_stats
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..store.format import RETRIED, Cell, Manifest, Row
@@ -244,7 +245,7 @@ class Driver:
         finally:
             self.result.seconds = monotonic() - began
             for pool in self._pools:
-                self.result.stats.add(asdict(pool.stats()))
+                self.result.stats = sum_stats(self.result.stats, pool.stats())
 
     async def _play_env(self, backend: Backend, env: EnvSpec, cells: list[_CellRun]) -> None:
         size = min(env.settings.size, sum(cell.result.figures.missing for cell in cells))

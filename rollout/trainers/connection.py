@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rollout_transports.errors import UsageError
@@ -16,7 +16,7 @@ from ..episodes.group import with_seed
 from ..episodes.rules import REWARD, ended_by_env
 from ..options import GroupOptions, ModelOptions, PlayOptions
 from ..options.base import Count, option
-from ..pool.context import PoolStats
+from ..pool.context import PoolStats, sum_stats
 from ..pool.pool import Pool
 from ..pool.shared_starts import StartGroup
 from .prompts import ENV, Prompt, carried_by, task_in
@@ -159,8 +159,7 @@ class Connection:
 
     def stats(self) -> PoolStats:
         """Return the sum of the pools' counts."""
-        counts = [asdict(pool.stats()) for pool in self._pools.values()]
-        return PoolStats(**{name: sum(each[name] for each in counts) for name in counts[0]})
+        return sum_stats(*(pool.stats() for pool in self._pools.values()))
 
     def _env_for(self, prompt: Prompt, row: Mapping[str, Any]) -> TrainerEnv:
         name = carried_by(prompt, ENV) or ("" if "" in self.envs else row.get(ENV) or "")

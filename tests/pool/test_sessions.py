@@ -208,3 +208,13 @@ async def test_a_loop_over_refused_calls_can_be_cancelled(pool):
 @pytest.mark.parametrize("dialect", [Dialect(), CodeSenseiDialect()], ids=["standard", "flat"])
 def test_a_lone_surrogate_in_an_action_is_sent_escaped(dialect):
     assert rb'"\ud83d"' in dialect.frame("step", encode({"proposed_fix": "\ud83d"}))
+
+
+async def test_stats_are_a_frozen_snapshot(openenv_url):
+    async with Pool(openenv_url, size=1) as pool, pool.session() as env:
+        before = pool.stats()
+        await env.reset(seed=1)
+        assert (before.resets, pool.stats().resets) == (0, 1)
+        assert len({before, pool.stats(), pool.stats()}) == 2
+        with pytest.raises(AttributeError):
+            before.resets = 0

@@ -34,7 +34,6 @@ _OUR_MEMBERS = {
         "ModelPolicy": "needs_schema preview copy_for_worker open_for",
         "Judge": "identity open_for",
         "RayCluster": "open_backend",
-        "PoolStats": "add",
         "Docker": "start grace advice echoes variables",
         "Command": "start grace advice echoes variables",
         "RunResult": "gate",
