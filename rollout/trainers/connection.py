@@ -29,7 +29,7 @@ class BridgeOptions(GroupOptions, frozen=True):
     task: Callable[[Any], Mapping[str, Any]] = option(task_in, "Maps a prompt to reset arguments.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # a pool's arguments may hold secrets
 class ConnectionSettings:
     """All that a `Connection` is made from. It pickles, so that a worker can make its own."""
 

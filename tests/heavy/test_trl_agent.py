@@ -165,11 +165,23 @@ def test_a_turn_that_takes_too_long_leaves_its_episode_out(tmp_path):
         (Rollouts, {"temperature": 0}, "the trainer's own config"),
         (Rollouts, {"max_step": 3}, "did you mean max_steps"),
         (ToolEnvs, {"reprompts": 1}, "use Rollouts"),
+        (ToolEnvs, {"policy_timeout": 60}, "the quickest episodes would time out"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_with_the_reason(bridge, option, reason):
     with pytest.raises(UsageError, match=reason):
         bridge("builtin:cue", **option)
+
+
+@pytest.mark.parametrize("option", [{"generate": scripted(str)}, {"max_wait": 0}])
+def test_the_async_loop_refuses_the_options_for_batches(tmp_path, option):
+    with pytest.raises(UsageError, match="override generate_one_turn"):
+        by_async_loop("builtin:cue", tmp_path, seeds(1), str, 1, (), **option)
+
+
+def test_a_bridges_settings_do_not_show_its_secrets():
+    env = Rollouts("http://127.0.0.1:1", headers={"Authorization": "Bearer hunter2"})
+    assert "hunter2" not in repr(vars(env))
 
 
 def test_a_task_file_is_read_as_a_run_reads_it(tmp_path):

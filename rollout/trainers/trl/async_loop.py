@@ -42,6 +42,11 @@ class RolloutLoop(AsyncRolloutLoop):
             raise UsageError(
                 "trl's async trainer takes no schema for replies; leave out structured"
             )
+        if env.generate is not shim.generate or env.max_wait is not None:
+            raise UsageError(
+                "generate and max_wait are for GRPOTrainer's batches; leave them out, and to "
+                "generate differently, override generate_one_turn"
+            )
         tokenizer = ChatTokenizer(self.tokenizer, self.eos_token_ids, self.chat_template_kwargs)
         self.eos_token_ids = tokenizer.stop_ids
         self._connection = connection = Connection(env.settings)

@@ -35,7 +35,8 @@ class Rollouts(Bridge):
             generation took.
         **options: `size`, as for `Pool`; `out` and `keep`, as for `collect`; the options of the
             env and of play; and a `ModelPolicy`'s options for the prompt, the action and the
-            limits on tokens. `history` and `thinking` need a `RolloutLoop`.
+            limits on tokens. `history` and `thinking` need a `RolloutLoop`, which takes neither
+            `generate` nor `max_wait`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
@@ -51,7 +52,7 @@ class Rollouts(Bridge):
         **options: Any,
     ) -> None:
         super().__init__(endpoints, **options)
-        self._generate, self._max_wait = generate, max_wait
+        self.generate, self.max_wait = generate, max_wait
 
     dataset = DatasetMethod(dataset)
 
@@ -67,7 +68,7 @@ class Rollouts(Bridge):
             builder = player.connection.thread.run(player.builder_for, jobs[0])
             shim.set_schema(trainer, builder.actions.schema)
         with shim.engine_awake(trainer):
-            episodes = BatchSampler(player, trainer, self._generate, self._max_wait).play(jobs)
+            episodes = BatchSampler(player, trainer, self.generate, self.max_wait).play(jobs)
         batches.end(jobs, episodes)
         return _columns(episodes, trainer.eos_token_ids[0])
 

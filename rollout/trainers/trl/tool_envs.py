@@ -38,6 +38,10 @@ _UNSUPPORTED = UNSUPPORTED | dict.fromkeys(
     ),
     "trl runs the chat of an environment_factory itself; use Rollouts",
 )
+_UNSUPPORTED["policy_timeout"] = (
+    "trl reports an answer only when the whole batch has ended, so the quickest episodes would "
+    "time out; use Rollouts"
+)
 
 
 def _task_in_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
