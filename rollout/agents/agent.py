@@ -1,5 +1,6 @@
 """The agent shows a model the episode as a chat, and reads the action in its reply."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..episodes.episode import Decision, EndEpisode, Episode, Turn
@@ -24,29 +25,23 @@ class Model(Protocol):
         """Return what `reply` would send, without sending it."""
 
 
+@dataclass(frozen=True, eq=False)
 class Agent:
-    """A policy that asks a model, and forfeits the episode if no try gives a valid action.
+    """A policy that asks a model, and forfeits the episode if no try gives a valid action."""
 
-    `row_tokens` is a trainer's limit on an episode, which applies if `episode_tokens` is unset.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        chats: ChatBuilder,
-        actions: ActionFormat,
-        options: ModelOptions,
-        row_tokens: int | None,
-    ) -> None:
-        self._model, self._chats, self._actions, self._options = model, chats, actions, options
-        self._budget = options.episode_tokens or row_tokens
+    model: Model
+    chats: ChatBuilder
+    actions: ActionFormat
+    options: ModelOptions
+    budget: int | None
+    """The most tokens after the first prompt: `episode_tokens`, or else the trainer's own limit."""
 
     async def __call__(self, episode: Episode) -> Decision:
-        actions, forfeit = self._actions, self._options.forfeit_reward
+        actions, forfeit = self.actions, self.options.forfeit_reward
         if call := pending_tool_call(episode):
             return Decision(actions.from_call(call), reward_if_refused=forfeit)
         while True:
-            turn = await self._take_turn(self._chats.next_request(episode))
+            turn = await self._take_turn(self.chats.next_request(episode))
             try:
                 return decision_of(turn, actions.read(turn), forfeit)
             except ValueError as error:
@@ -57,16 +52,16 @@ class Agent:
 
     def preview(self, episode: Episode) -> dict[str, Any]:
         """Return the request for the episode's next action, without sending it."""
-        return self._model.preview(self._chats.next_request(episode))
+        return self.model.preview(self.chats.next_request(episode))
 
     async def _take_turn(self, request: ChatRequest) -> Turn:
         """Get one reply and add it to the episode. Raises `EndEpisode` at a limit on tokens."""
-        episode, previous, options = request.episode, request.previous, self._options
+        episode, previous, options = request.episode, request.previous, self.options
         failed_try = previous if previous and previous.step == len(episode.steps) else None
         try:
-            if self._budget and request.tokens_spent() >= self._budget:
+            if self.budget and request.tokens_spent() >= self.budget:
                 raise EndEpisode(BUDGET_SPENT)
-            turn = await self._model.reply(request, self._budget)
+            turn = await self.model.reply(request, self.budget)
         except ContextFull as error:
             if not (episode.steps or episode.turns):
                 raise  # the first prompt is too long, which is not the model's fault
@@ -82,8 +77,8 @@ class Agent:
         turn.messages, turn.step = request.chat, len(episode.steps)
         turn.tries_left = failed_try.tries_left - 1 if failed_try else options.reprompts
         episode.turns.append(turn)
-        episode.tools = self._actions.tools or episode.tools
-        if self._budget:
+        episode.tools = self.actions.tools or episode.tools
+        if self.budget:
             prompt, completion = token_counts(turn)
             request.chat.spent = request.tokens_spent(prompt) + completion
         if turn.finish_reason == OUT_OF_TOKENS:

@@ -78,4 +78,5 @@ class AgentBuilder:
     def _agent(self, model: Model, prompt: Messages, row_tokens: int | None) -> Agent:
         opening = opening_messages(self._options, self._instructions, prompt)
         chats = ChatBuilder(opening, self._presenter, self._options.history)
-        return Agent(model, chats, self.actions, self._options, row_tokens)
+        budget = self._options.episode_tokens or row_tokens
+        return Agent(model, chats, self.actions, self._options, budget)

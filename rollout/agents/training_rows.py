@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rollout_transports.errors import UsageError
 
@@ -43,10 +42,10 @@ def training_rows(episode: Episode) -> list[TokenRecord]:
     Failed tries and a forfeit's turn are included. Raises `UsageError` if a turn has no tokens.
     """
     rows: list[_Row] = []
-    for turn, paid in _turns(episode):
-        if not (rows and rows[-1].is_prefix_of(turn)):
-            rows.append(_Row(len(turn.prompt)))
-        rows[-1].add(turn, paid)
+    for turn, prompt, paid in _turns(episode):
+        if not (rows and rows[-1].is_prefix_of(prompt)):
+            rows.append(_Row())
+        rows[-1].add(turn, prompt, paid)
     return [row.record(episode) for row in rows]
 
 
@@ -58,49 +57,44 @@ def flatten(episode: Episode, *, episode_tokens: int | None = None) -> TokenReco
     has no tokens.
     """
     require_counts(episode_tokens=episode_tokens)
-    turns = list(_turns(episode))
-    row = _Row(len(turns[0][0].prompt) if turns else 0)
-    for number, (turn, paid) in enumerate(turns, 1):
-        if not row.is_prefix_of(turn) and turns[number - 2][0].turn.extra.get(END_TOKEN_REPLACED):
+    row = _Row()
+    for number, (turn, prompt, paid) in enumerate(_turns(episode), 1):
+        if not row.is_prefix_of(prompt) and row.turns[-1].extra.get(END_TOKEN_REPLACED):
             row.drop_last_token()
-        if not row.is_prefix_of(turn):
+        if not row.is_prefix_of(prompt):
             raise UsageError(
                 f"the prompt of turn {number} does not begin with the tokens of the turn before, "
                 "so no one sequence holds what the model saw; use training_rows, or append to the "
                 "earlier ids instead of tokenising the conversation again, as tokenizer= does"
             )
-        row.add(turn, paid)
+        row.add(turn, prompt, paid)
     return row.record(episode, episode_tokens)
 
 
-class _TurnTokens(NamedTuple):
-    turn: Turn
-    prompt: list[int]
-    completion: list[int]
-
-
 class _Row:
-    """A row that is being built, turn by turn. Its first prompt ends at `start`."""
+    """A row that is being built, turn by turn."""
 
-    def __init__(self, start: int) -> None:
-        self._start = start
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+        self._start = 0  # where the first prompt ends
         self._tokens: list[int] = []
         self._logprobs: list[float | None] = []
-        self._turns: list[Turn] = []
         self._spans: list[tuple[int, int]] = []
         self._rewards: list[float | None] = []
 
-    def is_prefix_of(self, turn: _TurnTokens) -> bool:
-        return turn.prompt[: len(self._tokens)] == self._tokens
+    def is_prefix_of(self, prompt: list[int]) -> bool:
+        return prompt[: len(self._tokens)] == self._tokens
 
-    def add(self, tokens: _TurnTokens, paid: float | None) -> None:
-        turn, prompt, completion = tokens
-        scores = [0.0] * len(completion) if turn.logprobs is None else turn.logprobs
+    def add(self, turn: Turn, prompt: list[int], paid: float | None) -> None:
+        assert turn.completion_ids is not None
+        if not self.turns:
+            self._start = len(prompt)
+        scores = [0.0] * len(turn.completion_ids) if turn.logprobs is None else turn.logprobs
         self._logprobs += [0.0] * (len(prompt) - len(self._tokens))
         self._logprobs += [None if each is None else float(each) for each in scores]
-        self._tokens = prompt + completion
+        self._tokens = [*prompt, *map(int, turn.completion_ids)]
         self._spans.append((len(prompt) - self._start, len(self._tokens) - self._start))
-        self._turns.append(turn)
+        self.turns.append(turn)
         self._rewards.append(paid)
 
     def drop_last_token(self) -> None:
@@ -118,8 +112,8 @@ class _Row:
         mask = [0] * length
         for begin, end in () if is_left_out(episode) else spans:
             mask[begin:end] = [1] * (end - begin)
-        versions = (turn.policy_version for turn in self._turns)
-        has_logprobs = all(turn.logprobs is not None for turn in self._turns)
+        versions = (turn.policy_version for turn in self.turns)
+        has_logprobs = all(turn.logprobs is not None for turn in self.turns)
         return TokenRecord(
             prompt_ids=self._tokens[:start],
             completion_ids=self._tokens[start : start + length],
@@ -133,8 +127,8 @@ class _Row:
         )
 
 
-def _turns(episode: Episode) -> Iterator[tuple[_TurnTokens, float | None]]:
-    """Yield each turn's tokens, with the sum of the rewards of the steps that it made."""
+def _turns(episode: Episode) -> Iterator[tuple[Turn, list[int], float | None]]:
+    """Yield each turn, with its prompt and the sum of the rewards of the steps that it made."""
     for number, (turn, played) in enumerate(turns_of(episode), 1):
         if turn.prompt_ids is None or turn.completion_ids is None:
             raise UsageError(
@@ -149,7 +143,4 @@ def _turns(episode: Episode) -> Iterator[tuple[_TurnTokens, float | None]]:
             )
         made = episode.steps[turn.step : turn.step + max(len(turn.tool_calls), 1)]
         paid = [step.reward for step in made if played and step.reward is not None]
-        tokens = _TurnTokens(
-            turn, list(map(int, turn.prompt_ids)), list(map(int, turn.completion_ids))
-        )
-        yield tokens, sum(paid) if paid else None
+        yield turn, list(map(int, turn.prompt_ids)), sum(paid) if paid else None

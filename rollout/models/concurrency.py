@@ -7,7 +7,7 @@ from time import monotonic
 
 import anyio
 
-_FEWEST_SLOTS = 16  # slots, so that a server that refuses everything fails a run soon
+_FEWEST_SLOTS = 16  # so that a server that refuses everything fails a run soon
 
 
 class Congestion:

@@ -116,9 +116,8 @@ class Lockstep:
     def _warn_of_doubts(self, indices: Iterable[int]) -> None:
         settings = self._pool.inner.context.settings
         for index in indices:
-            for kind, message in (
-                self._sessions[index].inner.channel.lease.cautions(settings).items()
-            ):
+            lease = self._sessions[index].inner.channel.lease
+            for kind, message in lease.cautions(settings).items():
                 if kind not in self._warned:
                     self._warned.add(kind)
                     warnings.warn(f"{kind.partition(' ')[0]}: {message}", stacklevel=1)

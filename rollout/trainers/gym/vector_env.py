@@ -115,10 +115,9 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         for index in indices:
             self._options[index] = options
         self._restart(indices, seeds)
-        latest = enumerate(self._lockstep.latest)
-        return self._observations(), _metadata_of(
-            [t if mask[i] else Transition() for i, t in latest]
-        )
+        latest = self._lockstep.latest
+        restarted = [each if mask[index] else Transition() for index, each in enumerate(latest)]
+        return self._stacked(latest), _metadata_of(restarted)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env. Raises `TooManyFailures` when too many episodes have failed."""
@@ -134,15 +133,13 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             self._restart(self._ended())
         infos: dict[str, Any] = {}
         for index, transition in enumerate(transitions):
-            final = (
-                {"final_obs": self._typed_observation(transition), "final_info": transition.info}
-                if (same_step and transition.ended)
-                else {}
-            )
-            infos = self._add_info(infos, transition.info | final, index)
+            info = transition.info
+            if same_step and transition.ended:
+                info = info | {"final_obs": self._typed_observation(transition), "final_info": info}
+            infos = self._add_info(infos, info, index)
         infos |= _metadata_of(transitions)
         return (
-            self._observations(),
+            self._stacked(self._lockstep.latest),
             np.array([transition.reward for transition in transitions], dtype=np.float64),
             np.array([transition.terminated for transition in transitions]),
             np.array([transition.truncated for transition in transitions]),
@@ -212,9 +209,6 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             tasks[index] = {"seed": seed, **task} | self._tasks[index] | self._options[index]
         if tasks:
             self._lockstep.reset(tasks)
-
-    def _observations(self) -> Any:
-        return self._stacked(self._lockstep.latest)
 
     def _typed_observation(self, transition: Transition) -> Any:
         """Return one observation with the space's own dtype, as it would be in a batch."""

@@ -88,10 +88,8 @@ class Rollouts(Bridge):
         The other arguments and the errors are those of `rollout.trainers.trl.Rollouts.dataset`.
         """
         require_counts(batch_size=batch_size, group_size=group_size)
-        train, test = (
-            prompts_for(TaskOptions(tasks=tasks, **options), prompt, system, self.meta),
-            None,
-        )
+        train = prompts_for(TaskOptions(tasks=tasks, **options), prompt, system, self.meta)
+        test = None
         if test_tasks is not None:
             shared = {"reset": options["reset"]} if "reset" in options else {}
             test = prompts_for(TaskOptions(tasks=test_tasks, **shared), prompt, system, self.meta)

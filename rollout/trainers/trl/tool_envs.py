@@ -99,9 +99,7 @@ class ToolEnv:
 
     def __init__(self, batch: "_ToolBatches") -> None:
         self._batch = batch
-        self._stepwise = StepwiseEpisode[
-            Episode
-        ]()  # a runner plays it, with a policy that waits for a call
+        self._stepwise = StepwiseEpisode[Episode]()  # its policy waits for the model's next call
         self._stepwise.question = Episode({})
         self._one_call = asyncio.Lock()  # a model may make several in one turn
 
@@ -112,9 +110,8 @@ class ToolEnv:
 
     def reset(self, /, **row: Any) -> str:
         self._batch.reset_all()
-        text = (
-            str(self._batch.presenter.user_turn(self.episode, 0)) if self.episode.first else _OVER
-        )
+        episode, presenter = self.episode, self._batch.presenter
+        text = str(presenter.user_turn(episode, 0)) if episode.first else _OVER
         content = row.get("prompt", [{}])[-1].get("content")
         return f"\n\n{text}" if content else text
 
