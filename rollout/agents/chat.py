@@ -78,8 +78,7 @@ class ChatBuilder:
             body, starts = previous.messages.body.copy(), previous.messages.starts.copy()
         known = len(body)
         if previous and previous.step == len(episode.steps):
-            complaint = f"Your last reply could not be played{retry_ending(previous)}"
-            body += [_as_plain_reply(previous), _user(complaint)]
+            body += [_as_plain_reply(previous), _user(retry_request(previous))]
         for reply, results in self._exchanges(episode, previous):
             starts.append(len(body) + 1)
             body += [reply, *results]
@@ -170,9 +169,9 @@ def opening_messages(
     return [*opening, *prompt]
 
 
-def retry_ending(turn: Turn) -> str:
-    """Return the end of the message that asks the model to try a failed turn again."""
-    return f": {turn.error}. Try again."
+def retry_request(turn: Turn) -> str:
+    """Return the message that asks for a second try. Stored runs resume with these very words."""
+    return f"That made no step: {turn.error}. Try again."
 
 
 def pending_tool_call(episode: Episode) -> dict[str, Any] | None:

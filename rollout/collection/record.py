@@ -16,6 +16,7 @@ from ..runs.code_sources import drop_changed_state, scorers_differ
 from ..runs.resume import new_manifest, stored_manifest
 from ..store.format import RETRIED, REWARD_RULE, Cell, Row
 from ..store.masking import is_same_setting
+from ..store.migration import drop_fingerprints
 from ..store.reader import last_row, read_rows
 from ..store.rows import to_row
 from ..store.writer import RunWriter
@@ -124,6 +125,7 @@ class Record:
 
 
 def _has_same_rule(was: Cell, now: Cell) -> bool:
+    drop_fingerprints(was)
     same = all(is_same_setting(was.settings.get(k), now.settings.get(k)) for k in REWARD_RULE)
     return same and not scorers_differ(was, now)
 

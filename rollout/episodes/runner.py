@@ -184,7 +184,7 @@ class PoolRunner:
                 read = await (
                     session.state() if what == "state" else fetch_episode_json(session, what)
                 )
-                episode.readings[what] = to_json_value(read, attributes=True)
+                episode.readings[what] = to_json_value(read, attributes=True, keep_nan=True)
             except EpisodeLost as error:
                 episode.outcome, episode.error, episode.bonus = "lost", error, None
                 return

@@ -12,7 +12,7 @@ from typing import Any
 from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
-from ..agents.chat import Message, retry_ending
+from ..agents.chat import Message, retry_request
 from ..agents.chat_tokens import with_parsed_arguments
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
@@ -109,9 +109,9 @@ class Export:
 
 def _chats(episode: Episode) -> Iterator[list[Message]]:
     """Yield the episode's chats, without unplayable replies and the messages about them."""
-    complaints = tuple(retry_ending(each) for each in episode.turns if each.error)
+    requests = [retry_request(each) for each in episode.turns if each.error]
     played = (
-        replace(turn, messages=_without_slips(turn.messages, complaints))
+        replace(turn, messages=_without_retries(turn.messages, requests))
         for turn, was_played in turns_of(episode)
         if was_played and turn.messages and not turn.error
     )
@@ -126,10 +126,10 @@ def _chats(episode: Episode) -> Iterator[list[Message]]:
             chat = []
 
 
-def _without_slips(messages: Sequence[Message], complaints: tuple[str, ...]) -> list[Message]:
+def _without_retries(messages: Sequence[Message], requests: list[str]) -> list[Message]:
     kept: list[Message] = []
     for each in messages:
-        if kept and isinstance(text := each.get("content"), str) and text.endswith(complaints):
+        if kept and each.get("content") in requests:
             kept.pop()
         else:
             kept.append(each)

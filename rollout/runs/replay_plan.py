@@ -11,6 +11,7 @@ from ..episodes.scoring import Scoring
 from ..options.env import Transport
 from ..pool.env_settings import EnvSettings
 from ..store.format import REWARD_RULE, Cell
+from ..store.migration import drop_fingerprints
 from .code_sources import env_sources, with_scores
 from .rescoring import NewScores, is_rule
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
@@ -47,6 +48,7 @@ class Plan:
 
 def plan_for(cell: Cell, env: EnvSettings, scores: NewScores, concurrency: int) -> Plan:
     """Return the plan for replaying a cell on `env`. What `scores` leaves out stays as stored."""
+    drop_fingerprints(cell)
     stored = cell.settings
     now = stored | env_identity(env)
     wire = cell.wire if now["env"] == stored.get("env") and not env.hosted else {}

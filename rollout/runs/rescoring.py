@@ -15,6 +15,7 @@ from ..episodes.scoring import NoScore, Scoring
 from ..options import ScoreOptions
 from ..store.format import Cell, Manifest, Row
 from ..store.masking import was_redacted
+from ..store.migration import drop_fingerprints
 from ..store.reader import EpisodeSet, read_manifest, read_rows
 from ..store.rows import to_episode
 from ..store.writer import RunWriter
@@ -135,14 +136,22 @@ class Rescorer:
         return done
 
     def _require_same_scores(self, earlier: Manifest) -> None:
-        sources = {"cells": {"__all__": {"sources"}}}
-        if earlier.model_dump(exclude=sources) != self._manifest.model_dump(exclude=sources):
+        if _without_code(earlier) != _without_code(self._manifest):
             raise UsageError(f"{self._out} holds other scores; give --out a new directory")
         for was, now in zip(earlier.cells, self._manifest.cells, strict=True):
             if not (change := describe_code_change(was.sources, now.sources)):
                 now.sources = was.sources or now.sources
             elif not self._accept_changes:
                 raise changed_code_error(f"finish {self._out}", change)
+
+
+def _without_code(manifest: Manifest) -> dict[str, Any]:
+    """Return the manifest's fields without its digests and fingerprints of code."""
+    copy = manifest.model_copy(deep=True)
+    for cell in copy.cells:
+        drop_fingerprints(cell)
+        cell.sources = {}
+    return copy.model_dump()
 
 
 class _StoredColumns(dict[str, Any]):

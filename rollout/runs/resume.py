@@ -20,7 +20,7 @@ from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..store.format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
 from ..store.masking import checksum, is_same_setting, masked
-from ..store.migration import outdated_rules
+from ..store.migration import drop_fingerprints, outdated_rules
 from ..store.reader import read_manifest
 from ..tasks.task_set import TaskSet
 from .code_sources import describe_code_change, run_sources, scorers_differ
@@ -133,6 +133,7 @@ def next_manifest(
         if (was := earlier.pop(cell.id, None)) is None:
             continue
         where = f"{spec.out}{f' ({cell.id})' if spec.kind == 'sweep' else ''}"
+        drop_fingerprints(was)
         # Only a cell that began without added seeds has to look through its tasks.
         has_seed = was.seeds_added or "seed" in cell.settings.get("reset", {})
         needs_seeds = cell.seeds_added and not has_seed and tasks.lacks_seeds()

@@ -4,8 +4,10 @@ An old directory can always be opened, reported on and exported. It can be resum
 rules give its settings the same meaning.
 """
 
+import itertools
 import math
 import re
+from typing import Any
 
 from ..episodes.rules import CUT, REWARD, is_forfeit
 from ..options.play import DEFAULT_MAX_STEPS
@@ -19,16 +21,27 @@ _MOVED_NAMES = {
 
 
 def migrate_cell(cell: Cell) -> None:
-    """Rewrite a cell's settings, in place, as this release would store them."""
+    """Update the names of moved modules in a cell's settings, in place."""
+    for table, key in itertools.product(_function_tables(cell), ("policy", "function")):
+        if isinstance(table.get(key), str):
+            for old, new in _MOVED_NAMES.items():
+                table[key] = re.sub(old, new, table[key])
+
+
+def drop_fingerprints(cell: Cell) -> None:
+    """Remove the fingerprints of code that `sources` replaced, to compare the cell with a new one.
+
+    A report needs them, since they are all that tells two old scorers of one name apart.
+    """
+    for table, key in itertools.product(_function_tables(cell), ("wraps", "code")):
+        table.pop(key, None)
+
+
+def _function_tables(cell: Cell) -> list[dict[str, Any]]:
+    """Return the dicts in the cell's settings that may describe a policy or a scorer."""
     settings, metrics = cell.settings, cell.settings.get("metrics")
     scores = [settings.get("score"), *(metrics.values() if isinstance(metrics, dict) else ())]
-    for table in (each for each in [settings, *scores] if isinstance(each, dict)):
-        for key in ("wraps", "code"):  # fingerprints of code, which `sources` replaced
-            table.pop(key, None)
-        for key in ("policy", "function"):
-            if isinstance(table.get(key), str):
-                for old, new in _MOVED_NAMES.items():
-                    table[key] = re.sub(old, new, table[key])
+    return [each for each in [settings, *scores] if isinstance(each, dict)]
 
 
 def migrate_row(row: Row, cell: Cell, *, retried: bool) -> None:
@@ -66,9 +79,6 @@ def outdated_rules(stored: Cell, planned: Cell, *, needs_seeds: bool) -> str | N
         )
     if used_old_agent(stored):
         return "its model was played under older rules for prompts, actions and forfeits"
-    reprompts = stored.settings.get("reprompts") or stored.settings.get("args", {}).get("reprompts")
-    if reprompts and _is_model(stored) and "sources" not in stored.model_fields_set:
-        return "its model was asked for a second try in other words, which is another prompt"
     if needs_seeds and stored.samples > 1 and "seeds_added" not in stored.model_fields_set:
         return (
             "it was begun by a release that gave a task's samples no common seed, so on a random "
@@ -79,8 +89,5 @@ def outdated_rules(stored: Cell, planned: Cell, *, needs_seeds: bool) -> str | N
 
 def used_old_agent(cell: Cell) -> bool:
     """Return whether a model played the cell before turns were kept. It then saw the metadata."""
-    return _is_model(cell) and not cell.keeps_turns
-
-
-def _is_model(cell: Cell) -> bool:
-    return "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
+    is_model = "model" in cell.settings or "ModelPolicy(" in str(cell.settings)
+    return is_model and not cell.keeps_turns

@@ -1,5 +1,6 @@
 """Directories that a released version wrote must report and resume."""
 
+import json
 import shutil
 import statistics
 from functools import partial
@@ -12,6 +13,7 @@ from rollout.store.migration import migrate_cell, outdated_rules
 from rollout.store.reader import read_manifest, read_rows
 from rollout.store.rows import to_episode, to_row
 from tests.support import released, world_envs
+from tests.support.chat_server import chat_server
 from tests.support.processes import ROOT
 from tests.support.run_folders import varied_run
 from tests.support.runs import rows, stored
@@ -75,7 +77,7 @@ async def test_a_hosted_run_does_not_resume_with_reused_processes(tmp_path):
     ],
 )
 def test_the_names_of_moved_modules_are_migrated(old, new):
-    settings = {"policy": old, "metrics": {"m": {"function": old, "code": "crc 0000"}}}
+    settings = {"policy": old, "metrics": {"m": {"function": old}}}
     migrate_cell(cell := Cell(id="run", env="e", policy="p", episodes=1, settings=settings))
     assert cell.settings == {"policy": new, "metrics": {"m": {"function": new}}}
 
@@ -132,9 +134,21 @@ def test_each_is_read_whole(name, mean, doubts):
         assert again.model_copy(update=of_training) == row
 
 
-def test_a_released_model_run_with_second_tries_had_another_prompt():
+async def test_a_released_model_run_is_still_asked_for_a_second_try_in_the_same_words():
     [cell] = read_manifest(EVERY_FIELD / "chat").cells
     planned = Cell(id="run", env="e", policy="p", episodes=1)
-    assert "second try" in outdated_rules(cell, planned, needs_seeds=False)
-    del cell.settings["args"]["reprompts"]
+    assert cell.settings["args"]["reprompts"]
     assert outdated_rules(cell, planned, needs_seeds=False) is None
+    async with chat_server(lambda body: "no action") as server:
+        await rollout.run(policy={"model": "m", "base_url": server.url, "reprompts": 1}, episodes=1)
+    assert server.bodies[1]["messages"][-1]["content"].startswith("That made no step: ")
+
+
+def test_released_runs_that_different_lambdas_scored_get_no_verdict(tmp_path):
+    for name in "ab":
+        path = shutil.copytree(RELEASED / "default", tmp_path / name) / "run.json"
+        manifest = json.loads(path.read_text())
+        manifest["cells"][0]["settings"]["score"] = {"function": "__main__:<lambda>", "code": name}
+        path.write_text(json.dumps(manifest))
+    [pair] = rollout.report(tmp_path / "a", tmp_path / "b").comparisons
+    assert "different rules" in pair.withheld

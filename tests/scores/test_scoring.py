@@ -1,5 +1,6 @@
 import json
 import math
+from types import MethodType
 
 import anyio
 import pytest
@@ -244,3 +245,21 @@ async def test_a_verdict_that_cannot_be_read_is_no_score(url, reply):
         [cell] = (await run(url, answer, episodes=1, score=judge, missing_reward=0)).cells
     assert cell.mean_reward is None
     assert "does not end in a score" in cell.errors["unscored"]
+
+
+async def test_a_reading_that_is_not_finite_stays_a_number_until_it_is_stored(tmp_path):
+    async def answer_state(self, socket, request):
+        state = '{"type":"state","data":{"best":Infinity,"loss":NaN}}'
+        await socket.send(state if request["type"] == "state" else observation())
+
+    def found_a_way(episode):
+        return episode.readings["state"]["best"] != math.inf
+
+    metrics = {"best": "state.best", "loss": "state.loss"}
+    async with scripted() as server:
+        server._answer = MethodType(answer_state, server)
+        options = {"score": found_a_way, "metrics": metrics, "max_steps": 1, "out": tmp_path}
+        await run(server.url, lambda episode: {}, episodes=1, **options)
+    [row] = rows(tmp_path)
+    assert (row["reward"], row["metrics"]) == (0, {"best": None, "loss": None})
+    assert row["readings"] == {"state": {"best": "Infinity", "loss": "NaN"}}

@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 _SALVAGE_DEPTH = 5
 
 
-def to_json_value(value: Any, *, attributes: bool = False) -> Any:
+def to_json_value(value: Any, *, attributes: bool = False, keep_nan: bool = False) -> Any:
     """Return a copy of `value` that is plain JSON, whatever the value holds.
 
     Pydantic models and dataclasses become dicts, arrays become lists, and bytes become base64. NaN
@@ -20,8 +20,9 @@ def to_json_value(value: Any, *, attributes: bool = False) -> Any:
         value: The object to convert.
         attributes: Convert any other object to a dict of its attributes. Leave it off for data
             that is stored or printed, since an arbitrary object may hold a secret.
+        keep_nan: Leave NaN and the infinities as floats, for a user's code that compares them.
     """
-    return _convert(value, attributes, _SALVAGE_DEPTH)
+    return _convert(value, attributes, float if keep_nan else str, _SALVAGE_DEPTH)
 
 
 def strict_fallback(value: Any) -> Any:
@@ -42,7 +43,7 @@ def lenient_fallback(value: Any, attributes: bool = True) -> Any:
     return vars(value) if attributes and hasattr(value, "__dict__") else _type_name(value)
 
 
-def _convert(value: Any, attributes: bool, depth: int) -> Any:
+def _convert(value: Any, attributes: bool, non_finite: type, depth: int) -> Any:
     def default(item: Any) -> Any:
         if hasattr(item, "tolist"):  # pydantic would walk a large array once more
             return item.tolist()
@@ -50,14 +51,15 @@ def _convert(value: Any, attributes: bool, depth: int) -> Any:
         return to_jsonable_python(item, bytes_mode="base64", fallback=fallback)
 
     try:
-        return json.loads(json.dumps(value, default=default), parse_constant=str)
+        return json.loads(json.dumps(value, default=default), parse_constant=non_finite)
     except MemoryError:
         raise
     except Exception:  # convert the items one by one, so that only the bad one is replaced
+        inner = partial(_convert, attributes=attributes, non_finite=non_finite, depth=depth - 1)
         if depth and isinstance(value, dict):
-            return {str(key): _convert(item, attributes, depth - 1) for key, item in value.items()}
+            return {str(key): inner(item) for key, item in value.items()}
         if depth and isinstance(value, list):
-            return [_convert(item, attributes, depth - 1) for item in value]
+            return list(map(inner, value))
         return _type_name(value)
 
 
