@@ -3,14 +3,15 @@
 import importlib
 import inspect
 import json
-from typing import Literal
+from typing import Any, Literal
 
 import click
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import rollout
-from rollout import Endpoint, Feeder, Mix, Pool, UsageError, collect
+from rollout import Endpoint, Feeder, Judge, Mix, Pool, SyncPool, UsageError, collect
 from rollout.cli import run as run_command
 from rollout.cli.flags import Command, flag_for, flags_of
 from rollout.cli.main import main
@@ -73,6 +74,37 @@ def test_a_job_has_every_keyword_with_the_one_default(job):
     taken = inspect.signature(getattr(rollout, job)).parameters
     wanted = {name: model.model_fields[name].default for model, name in expected(job, JOBS[job])}
     assert {name: taken[name].default for name in wanted if name in taken} == wanted
+
+
+async def attempt(job, *arguments, **options):
+    """Call a job as far as it checks its options."""
+    started = getattr(rollout, job)(*arguments, **options)
+    if job == "collect":
+        started = started.__aenter__()
+    if inspect.isawaitable(started):
+        await started
+
+
+@pytest.mark.parametrize("job", JOBS)
+async def test_a_job_checks_each_keyword_that_it_shows(job, tmp_path):
+    """A signature alone would hide a model that the job's body has dropped."""
+    served = {"base_url": "http://127.0.0.1:1/v1"}
+    with SyncPool("builtin:guess", size=1) as pool:
+        first, required = {
+            **dict.fromkeys(["run", "load", "check"], (["builtin:guess"], {})),
+            **dict.fromkeys(["Pool", "SyncPool"], (["builtin:guess"], {"size": 1})),
+            **dict.fromkeys(["collect", "Feeder"], ([pool.inner, BEST, []], {})),
+            "SyncFeeder": ([pool, BEST, []], {}),
+            "sweep": ([{}], {}),
+            "rescore": ([tmp_path], {"out": tmp_path / "new"}),
+            "report": ([tmp_path], {}),
+            "ModelPolicy": (["m"], served),
+            "Judge": (["m"], {"rubric": "Be fair.", **served}),
+        }[job]
+        for model, name in expected(job, JOBS[job]):
+            if model.model_fields[name].annotation is not Any:
+                with pytest.raises(UsageError, match=f"^{name}"):
+                    await attempt(job, *first, **required, **{name: object()})
 
 
 @pytest.mark.parametrize("job", COMMANDS)
@@ -229,6 +261,59 @@ def test_a_bad_option_is_named(make, message):
         make()
 
 
+@pytest.mark.parametrize(
+    ("job", "options", "message"),
+    [
+        ("run", {"retry_failed": True}, "retry_failed needs the run's directory"),
+        ("run", {"retry_episodes": np.int64(0)}, "retry_episodes needs the run's directory"),
+        ("run", {"moved": True}, "moved needs the run's directory"),
+        ("run", {"accept_changes": True}, "accept_changes needs the run's directory"),
+        ("run", {"policy": {"policy": "best", "envs": ["a"]}}, "unknown key envs"),
+        ("load", {"volatile": "clock"}, "volatile is for replays"),
+    ],
+)
+async def test_an_option_that_would_do_nothing_is_refused(job, options, message):
+    with pytest.raises(UsageError, match=message):
+        await attempt(job, "builtin:guess", **options)
+
+
+def test_an_option_that_its_target_would_ignore_is_refused(tmp_path):
+    (env := tmp_path / "env.py").touch()
+    with pytest.raises(UsageError, match="headers needs a URL"):
+        Pool(env, size=1, headers={"X-Key": "a"})
+    with pytest.raises(UsageError, match="leave out logprobs"):
+        Judge("m", base_url="http://127.0.0.1:1/v1", rubric="Be fair.", logprobs=True)
+    with pytest.raises(UsageError, match="its second item"):
+        Mix({"a": (Pool("builtin:guess", size=1), [], 1, {"tasks": [{}]})})
+
+
+@pytest.mark.parametrize("env", ["127.0.0.1:1", Endpoint("127.0.0.1:1")])
+def test_every_default_may_be_given(env):
+    defaults = {name: each.default for name, each in EnvOptions.model_fields.items()}
+    assert Pool(env, size=1, **defaults).size == 1
+
+
+def test_none_stands_for_a_default_that_is_off_or_empty():
+    assert RunOptions(meta=None, same_start=None, reset=None, metrics=None).changed() == {}
+    with pytest.raises(UsageError, match="step_timeout is None"):
+        EnvOptions(step_timeout=None)
+
+
+def test_numpy_numbers_are_read_and_never_rounded():
+    given = RunOptions(samples=np.int64(2), penalty=np.float32(0.5), max_steps=np.array(3))
+    assert json.dumps(given.changed()) == '{"max_steps": 3, "penalty": 0.5, "samples": 2}'
+    with pytest.raises(UsageError, match="use a whole number"):
+        RunOptions(samples=np.array(1.5))
+
+
+def test_a_field_that_needs_a_value_never_becomes_a_switch():
+    class Extended(PlayOptions, frozen=True):
+        greeting: str = option("", "The first words.")
+
+    with pytest.raises(TypeError, match="greeting needs a metavar"):
+        flags_of(Extended, "given")
+
+
 def test_a_whole_number_may_be_written_as_a_float():
     assert repr(ModelOptions(run_tokens=1e6).run_tokens) == "1000000"
 
@@ -236,9 +321,13 @@ def test_a_whole_number_may_be_written_as_a_float():
 def test_options_show_no_secret():
     given = [
         EnvOptions(headers={"X-Key": "hush"}, env_vars="A=hush"),
-        RunOptions(reset={"k": "hush"}),
+        RunOptions(reset={"k": "hush"}, score={"base_url": "http://a:hush@127.0.0.1:1"}),
+        ModelOptions(extra_body={"key": "hush"}),
     ]
     assert "hush" not in repr(given)
+    with pytest.raises(UsageError) as refused:
+        EnvOptions(headers=["X-Key: hush"])
+    assert "hush" not in f"{refused.value} {refused.value.__context__}"
 
 
 async def tasks_played(source, *arguments, **options):

@@ -79,6 +79,8 @@ class Judge(NeedsOpening):
             raise UsageError("files is a list of relative patterns, such as ['answer.txt', '*.py']")
         self._files = list(files)
         self._options = ServerOptions(**options)
+        if self._options.logprobs or self._options.token_ids:
+            raise UsageError("only a judge's score is stored; leave out logprobs and token_ids")
         self._endpoint = endpoint_for(base_url, self._options)
         self._identity = {"judge": model, "rubric": rubric, "scale": [low, high]}
         self._identity |= {"files": self._files} if files else {}

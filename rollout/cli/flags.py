@@ -130,6 +130,8 @@ def _declare(model: type[Options], name: str, heading: str) -> Iterator[Decorato
         value, more["type"] = value or number.metavar, _Number(number)
     elif choices := next((get_args(each) for each in parts if get_origin(each) is Literal), None):
         value = f"[{'|'.join(choices)}]"
+    elif not value and bool not in parts:
+        raise TypeError(f"the option {name} needs a metavar, or a type such as Count or Seconds")
     elif not value and default is not False:
         flag, more["default"] = f"{flag}/--no-{flag[2:]}", None
     if default == () or _PAIR.fullmatch(value):

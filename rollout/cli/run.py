@@ -9,8 +9,6 @@ import anyio
 import click
 from rich.table import Table
 
-from rollout_transports.errors import UsageError
-
 from ..episodes.backend import Cluster
 from ..episodes.figures import Mean
 from ..episodes.rules import reaches
@@ -71,9 +69,6 @@ def command(
     ENV is a folder such as ./my_env, a URL, or a Space as owner/name. It is builtin:guess unless
     given, and several are replicas of one env.
     """
-    if "out" not in storage and storage.keys() & {"retry_failed", "retry_episodes"}:
-        flag = "--retry-failed" if "retry_failed" in storage else "--retry-episodes"
-        raise UsageError(f"{flag} needs the run's directory; add --out DIR")
     options = RunOptions(**tasks, **playing), GateOptions(**gate), StorageOptions(**storage)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
         spec = plan_run(env, policy | model, name, *options)

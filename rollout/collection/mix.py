@@ -43,7 +43,7 @@ class Mix:
     ) -> None:
         if not (isinstance(envs, Mapping) and envs):
             raise UsageError("a mix is a dict of envs; write Mix({'name': (pool, tasks, weight)})")
-        if max_wait is not None and not (isinstance(max_wait, int | float) and max_wait > 0):
+        if max_wait is not None and not (isinstance(max_wait, Real) and float(max_wait) > 0):
             raise UsageError(f"max_wait is {max_wait!r}; use seconds, more than 0, or None")
         self.members = {name: _member(name, given) for name, given in envs.items()}
         self.max_wait = max_wait or math.inf
@@ -84,6 +84,8 @@ def _member(name: object, given: Any) -> Member:
             pass
         case _:
             raise UsageError(f"give the env {name} as (pool, tasks, weight)")
+    if "tasks" in options:
+        raise UsageError(f"the tasks of {name} are its second item; leave them out of its options")
     chosen, play = split_keywords({**options, "tasks": tasks}, TaskOptions, PlayOptions)
     require_source(chosen)
     return Member(pool, chosen, play.given())

@@ -55,13 +55,6 @@ class Group:
         return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 
-def meta_names(meta: str | Iterable[str]) -> tuple[str, ...]:
-    names = (meta,) if isinstance(meta, str) else tuple(meta) if isinstance(meta, Iterable) else ()
-    if (meta and not names) or not all(isinstance(each, str) for each in names) or "seed" in names:
-        raise UsageError("meta names a task's columns, such as ['answer'], but never its seed")
-    return names
-
-
 def drawn_tasks(
     tasks: Iterable[Mapping[str, Any]], group_size: int
 ) -> Iterator[tuple[int, dict[str, Any], Mapping[str, Any]]]:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..options.base import ABOVE_ZERO, FINITE, Count, Names, Options, option, real, whole
 from ..options.env import Transport
+from ..options.play import Columns
 
 LOCAL_CEILING = 16_384
 REMOTE_CEILING = 64
@@ -29,9 +30,9 @@ class LoadOptions(Options, frozen=True):
 
     action: Any = option((), "What every step sends. Several are compared.", "JSON")
     policy: Any = option(None, "Chooses the actions instead.", "MODULE:FUNCTION")
-    task: Any = option({}, "The arguments of every reset.", "JSON")
-    tasks: Any = option(None, "Reset arguments to take in turn, as for `run`.", "FILE")
-    meta: Any = option((), "A column of the tasks to keep from the env.", "COLUMN")
+    task: Any = option({}, "The arguments of every reset.", "JSON", secret=True)
+    tasks: Any = option(None, "Reset arguments to take in turn, as for `run`.", "FILE", secret=True)
+    meta: Columns = option((), "A column of the tasks to keep from the env.", "COLUMN")
     steps: Annotated[int, whole(0, 10**9)] | None = option(
         None, "Steps in an episode: by default 10, or 1 over stock HTTP.", "K"
     )

@@ -11,7 +11,6 @@ from rollout_transports.link import LinkSettings
 from rollout_transports.redaction import remember, secrets_in
 
 from ..episodes.episode import Policy
-from ..episodes.group import meta_names
 from ..episodes.named_policies import find_policy
 from ..pool.env_settings import EnvSettings, with_transport
 from ..tasks.task_set import load_tasks
@@ -33,6 +32,8 @@ class LoadPlan:
             raise UsageError(
                 "a local env's host speaks only WebSocket; for HTTP, start the env's own server"
             )
+        if env.options.volatile:
+            raise UsageError("volatile is for replays, and a load test makes none; leave it out")
         self.env, self.options = env, options
         self.searches = options.find_capacity
         self.in_process = any(target.in_process for target in env.targets)
@@ -134,7 +135,7 @@ class LoadPlan:
     def _resets(self) -> tuple[Reset, ...]:
         """Encode `task` alone, or each of `tasks` with `task` added to it."""
         adapter, task, tasks = self.env.adapter, self.options.task, self.options.tasks
-        hidden = meta_names(self.options.meta)
+        hidden = self.options.meta
         remember(secrets_in(task))
         if tasks is None:
             if hidden:

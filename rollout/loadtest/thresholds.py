@@ -40,9 +40,9 @@ class Threshold(Bound):
             )
         metric, unit, limit = bound.metric, bound.unit, bound.limit
         if metric in LATENCY_METRICS and unit not in ("ms", "s"):
-            raise UsageError(f"the threshold {text!r} needs a unit of time; end each in ms or s")
+            raise UsageError(f"the threshold {text!r} needs a unit of time; end it in ms or s")
         if bound.is_rate and (unit not in ("", "%") or limit > 1 or (limit, unit) == (1, "")):
-            raise UsageError(f"the threshold {text!r} needs a share; write each like 5% or 0.05")
+            raise UsageError(f"the threshold {text!r} needs a share; write it like 5% or 0.05")
         if metric in TEST_METRICS and unit:
             raise UsageError(f"the threshold {text!r} needs a plain count; leave out the {unit}")
         return bound

@@ -96,12 +96,12 @@ def capacity_lines(searches: Sequence[Capacity], settings: Mapping[str, Any]) ->
         if search.gave_way:
             why = f"Above that, {_BOTTLENECKS[search.gave_way]}."
         elif search.sessions == settings["max_sessions"]:
-            why = "Nothing gave way up to the ceiling; --max-sessions raises each."
+            why = "Nothing gave way up to the ceiling; --max-sessions raises it."
         else:
             why = "The search did not finish."
         if search.slots and search.slots > search.sessions:
             why += (
-                f" Offered more, each held {search.slots:,} at once, "
+                f" Offered more, it held {search.slots:,} at once, "
                 "as when workers behind one port fill unevenly."
             )
         lines.append(f"Capacity{f' ({series})' if series else ''}: {amount}. {why}")

@@ -50,11 +50,10 @@ class NumberRange:
     """What the error tells the user to give."""
 
     def __call__(self, value: Any) -> Any:
-        is_number = hasattr(value, "__index__") or (
-            isinstance(value, Real) and (self.kind is float or value % 1 == 0)
-        )
-        if is_number and not isinstance(value, bool) and self.least <= value <= self.most:
-            return self.kind(value)
+        number = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy's or torch's
+        is_number = isinstance(number, Real) and (self.kind is float or number % 1 == 0)
+        if is_number and not isinstance(number, bool) and self.least <= number <= self.most:
+            return self.kind(number)
         context = {"value": repr(value)[:40], "wanted": self.wanted}
         raise PydanticCustomError("number", "is {value}; use {wanted}", context)
 
@@ -82,14 +81,19 @@ Share = Annotated[float, real(0, 1, "SHARE", "a share from 0 to 1")]
 Reward = Annotated[float, real(-FINITE, FINITE, "R", "a finite number")]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 """Several strings, or one alone. Its flag can be repeated."""
-Table = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)]
+Table = dict[str, Any]
 
 
-class Options(BaseModel, frozen=True, extra="forbid", defer_build=True):
-    """A frozen, checked set of keyword arguments. A bad one raises `UsageError`."""
+class Options(BaseModel, frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True):
+    """A frozen, checked set of keyword arguments. A bad one raises `UsageError`.
+
+    `None` stands for the default of an option that is off or empty by default.
+    """
 
     def __init__(self, /, **values: Any) -> None:
-        require_known(values, type(self).model_fields)
+        require_known(values, fields := type(self).model_fields)
+        for name in [name for name, value in values.items() if value is None]:
+            values[name] = None if fields[name].default else fields[name].default
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -115,14 +119,15 @@ class Options(BaseModel, frozen=True, extra="forbid", defer_build=True):
         """Return a checked copy with these options changed."""
         return type(self)(**self.given() | changes)
 
-    def decisive(self) -> dict[str, Any]:
-        """Return the options that affect results, where they differ from the defaults."""
+    def changed(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults."""
         fields = type(self).model_fields
-        return {
-            name: _stored_form(value)
-            for name, value in self
-            if self.usage(name).affects_results and value != fields[name].default
-        }
+        return {name: value for name, value in self if value != fields[name].default}
+
+    def decisive(self) -> dict[str, Any]:
+        """Return the changed options that affect results, as a run stores them."""
+        changed = self.changed().items()
+        return {k: _stored_form(value) for k, value in changed if self.usage(k).affects_results}
 
 
 def _stored_form(value: Any) -> Any:

@@ -44,7 +44,9 @@ class ServerOptions(Options, frozen=True):
     )
     logprobs: bool = option(False, "Ask for logprobs, and store them.")
     token_ids: bool = option(False, "Ask for token ids, and store them.")
-    extra_body: dict[str, JsonValue] = option({}, "More fields for each request.", "JSON")
+    extra_body: dict[str, JsonValue] = option(
+        {}, "More fields for each request.", "JSON", secret=True
+    )
 
     provider: ProviderName | None = option(
         None, "Whose API it is, if its address does not say.", affects_results=False

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import field_validator
+from pydantic import AfterValidator, field_validator
 
 from .base import (
     Count,
@@ -24,6 +24,15 @@ DEFAULT_EPISODES = 100
 MAX_TASKS = 10_000_000
 DEFAULT_MAX_STEPS = 1000
 """Where a run cuts an episode if no limit is given, since some envs never end one."""
+
+
+def _keep_the_seed(names: tuple[str, ...]) -> tuple[str, ...]:
+    if "seed" in names:
+        raise ValueError("meta names a task's columns, such as ['answer'], but never its seed")
+    return names
+
+
+Columns = Annotated[Names, AfterValidator(_keep_the_seed)]
 
 
 class TaskOptions(Options, frozen=True):
@@ -54,7 +63,7 @@ class EpisodeOptions(Options, frozen=True):
         f"Truncate an episode here. Without it, a run cuts one at {DEFAULT_MAX_STEPS:,} steps and "
         "gives it no score.",
     )
-    meta: Names = option((), "A column of the tasks that is kept from the env.", "COLUMN")
+    meta: Columns = option((), "A column of the tasks that is kept from the env.", "COLUMN")
     same_start: bool = option(False, "Make the episodes of a task forks of one reset.")
     penalty: Reward | None = option(
         None, "The reward of an episode whose step timed out or raised in the env."
@@ -70,13 +79,6 @@ class EpisodeOptions(Options, frozen=True):
         None, "Fail an episode if one action takes more seconds.", affects_results=False
     )
 
-    @field_validator("meta")
-    @classmethod
-    def _keeps_the_seed(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if "seed" in names:
-            raise ValueError("meta names a task's columns, such as ['answer'], but never its seed")
-        return names
-
 
 class ScoreOptions(Options, frozen=True):
     """The part of `PlayOptions` that says how to score, which also suits stored episodes."""
@@ -86,9 +88,10 @@ class ScoreOptions(Options, frozen=True):
         "What makes the reward: sum, last, mean, max, observation.PATH, metadata.PATH, state.PATH, "
         "/URL#PATH, MODULE:FUNCTION or a judge. By default the adapter's, or the sum.",
         "SPEC",
+        secret=True,
     )
     metrics: Table = option(
-        {}, "Another score, kept beside the reward.", "NAME=SPEC", flag="metric"
+        {}, "Another score, kept beside the reward.", "NAME=SPEC", flag="metric", secret=True
     )
     missing_reward: Reward | None = option(
         None, "The score of an episode that finished and was paid nothing."

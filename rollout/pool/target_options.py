@@ -24,9 +24,10 @@ _APPLIES_TO: dict[str, tuple[type, ...]] = {
     "import_each": (Local,),
     "shared": (Local,),
     "max_disk": (Local,),
+    "ca_file": (Endpoint,),
+    **dict.fromkeys(["headers", "header_env", "token_env", "modal"], (Endpoint, Docker, Command)),
 }
 """The options that only some kinds of target have a use for."""
-_OF_ANY_ADDRESS = ("headers", "header_env", "token_env", "modal", "ca_file", "max_sessions")
 
 
 def targets_for(
@@ -39,6 +40,7 @@ def targets_for(
     if (url is None) == (command is None):
         raise UsageError("give either a url or a command")
     access = _access(options, spell)
+    chosen = [name for name, value in options.changed().items() if value]
     variables = {
         name: value if has_value else _read_secret(spell("env_vars"), name)
         for name, has_value, value in (each.partition("=") for each in options.env_vars)
@@ -50,12 +52,11 @@ def targets_for(
             own = ("max_sessions", "import_each", "shared", "max_disk")
             return local_in(folder, address, env=variables, **{k: getattr(options, k) for k in own})
         if not isinstance(address, str):
-            for name in (*_OF_ANY_ADDRESS, *_APPLIES_TO):
-                if name in options.model_fields_set and getattr(options, name):
-                    kind = type(address).__name__
-                    raise UsageError(
-                        f"{name} is for an address given as text; set it on the {kind}"
-                    )
+            if stray := [name for name in chosen if name in (*_APPLIES_TO, "max_sessions")]:
+                kind = type(address).__name__
+                raise UsageError(
+                    f"{stray[0]} is for an address given as text; set it on the {kind}"
+                )
             return address
         endpoint = Endpoint(address, ca_file=options.ca_file and folder / options.ca_file, **access)
         if not names_an_image(endpoint):
@@ -68,8 +69,9 @@ def targets_for(
         several = isinstance(url, Sequence) and not isinstance(url, str)
         built = [build(each) for each in (url if several else [url])]
     forms = {Docker: "docker:IMAGE", Command: spell("command"), Local: "a local env"}
+    forms[Endpoint] = "a URL"
     for name, kinds in _APPLIES_TO.items():
-        if name in options.model_fields_set and not any(isinstance(t, kinds) for t in built):
+        if name in chosen and not any(isinstance(t, kinds) for t in built):
             needs = " or ".join(forms[each] for each in kinds)
             raise UsageError(f"{spell(name)} needs {needs}; add that or leave it out")
     return parse_targets(built)

@@ -52,7 +52,7 @@ def plan_run(
         raise UsageError("name is what reports call the env; give some text, or leave it out")
     env = plan_env(name or settings.label, settings, options, Path())
     table = policy if isinstance(policy, Mapping) else {"policy": policy}
-    require_known(table, POLICY_KEYS, "key ")
+    require_known(table, [key for key in POLICY_KEYS if key != "envs"], "key ")
     [cell] = PolicyPlan(None, table, Path()).cells(env, {}, 1)
     env.cells.append(replace(cell, id="run", label=cell.policy.name))
     return run_spec("run", [env], gate, storage)
@@ -66,6 +66,9 @@ def run_spec(
     checked.require_known({name for env in envs for name in env.options.metrics})
     out = None if storage.out is None else Path(storage.out)
     retry = Retry.parse(storage.retry_failed, storage.retry_episodes)
+    resuming = storage.replace(out=None, retry_episodes=tuple(retry.names)).changed()
+    if resuming and out is None:
+        raise UsageError(f"{min(resuming)} needs the run's directory; add --out DIR (out=)")
     return RunSpec(kind, envs, checked, storage, out, retry)
 
 

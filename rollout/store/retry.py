@@ -29,7 +29,8 @@ class Retry:
 
     @classmethod
     def parse(cls, failed: bool, names: str | Iterable[str | int]) -> Self:
-        given = frozenset(map(str, [names] if isinstance(names, str | int) else names))
+        several = isinstance(names, Iterable) and not isinstance(names, str)
+        given = frozenset(map(str, names if several else [names]))
         for name in given:
             if name not in _FAILURE_NAMES and not _EPISODE_ID.fullmatch(name):
                 raise UsageError(

@@ -15,9 +15,10 @@ from rollout.loadtest.causes import Cause
 from rollout.loadtest.generator import measure
 from rollout.loadtest.measurement import Measurement
 from rollout.loadtest.plan import Search
-from rollout.loadtest.results import latency_of
+from rollout.loadtest.results import Capacity, latency_of
 from rollout.loadtest.thresholds import Threshold
 from rollout.loadtest.timeline import Interval, Timeline, bucketed
+from rollout.loadtest.wording import capacity_lines
 from tests.support.load_server import brittle, plan_for
 
 
@@ -132,3 +133,10 @@ def test_thresholds_read_as_people_write_them(text, meets, misses):
 def test_an_unclear_threshold_is_refused(text):
     with pytest.raises(UsageError, match="threshold"):
         Threshold.parse(text)
+
+
+def test_a_search_says_what_bounded_it():
+    searches = [Capacity("ws", "a", 64), Capacity("ws", "a", 7, True, "refusals", slots=9)]
+    at_ceiling, uneven = capacity_lines(searches, {"max_sessions": 64})
+    assert at_ceiling.endswith("up to the ceiling; --max-sessions raises it.")
+    assert "Offered more, it held 9 at once" in uneven

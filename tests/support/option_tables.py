@@ -34,7 +34,8 @@ _TABLES = {
     ),
     "The model": (
         "`ModelPolicy` and a sweep's `[policies.NAME]` take these. A `Judge` takes those down to "
-        "`retry`,\nand the [trainers](trainers.md) take those that concern prompts and actions.",
+        "`retry`,\nbut for `logprobs` and `token_ids`. The [trainers](trainers.md) take those that "
+        "concern prompts and actions.",
         [options.ModelOptions],
     ),
     "Runs": (
