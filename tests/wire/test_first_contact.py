@@ -69,6 +69,19 @@ async def test_the_wire_has_the_keys_of_the_flag():
     }
 
 
+async def test_replicas_that_put_the_reward_in_different_places_are_not_mixed():
+    async with (
+        by_hand() as plain,
+        by_hand(reply="parts") as parts,
+        Pool([plain.url, parts.url], size=2) as pool,
+        pool.sessions(2) as envs,
+    ):
+        await pool.gather_resets(envs, [HARD] * 2)
+        assert (await envs[0].step(RIGHT)).reward == 10
+        with pytest.raises(rollout.ProtocolError, match="reward"):
+            await envs[1].step(RIGHT)
+
+
 async def test_a_hosted_app_has_a_wire_too():
     app = "tests.support.by_hand:bare_app"
     replies, wire = await played(rollout.Local(app))

@@ -89,7 +89,7 @@ class Dialect:
 
     def for_http(self) -> "Dialect":
         """Return the dialect to use if the server turns out to have no WebSocket."""
-        return HttpBodies(self.wire) if type(self) in (Dialect, StatedFrames) else self
+        return self._http_bodies if type(self) in (Dialect, StatedFrames) else self
 
     def guessing_actions(self) -> "Dialect":
         """Return a copy that sends an action under `data` even to a server with custom frames."""
@@ -108,6 +108,10 @@ class Dialect:
         if type(self) not in (Dialect, StatedFrames):
             return False
         return all(self.frame(kind, b"{}") == Dialect().frame(kind, b"{}") for kind in _PLAY_KINDS)
+
+    @cached_property
+    def _http_bodies(self) -> "Dialect":
+        return HttpBodies(self.wire)  # one for all replicas, so that their replies must agree
 
     @cached_property
     def _reader(self) -> Reader:
