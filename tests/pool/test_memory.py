@@ -16,9 +16,11 @@ from tests.support.runs import rollout, rows, stored
 from tests.support.sites import Network, answering, hang_up
 
 
-async def test_websockets_over_tls_hold_no_read_buffers_of_their_own(tmp_path):
+@pytest.mark.parametrize("name", [None, "behind-a-proxy.test"])
+async def test_websockets_over_tls_hold_no_read_buffers_of_their_own(tmp_path, monkeypatch, name):
     async with Network(tmp_path) as network:
-        site = await network.site(tls=True)
+        monkeypatch.setenv("https_proxy", network.proxy.url)
+        site = await network.site(tls=True, name=name)
         connector = Connector(Endpoint(site.url, ca_file=network.ca_file), LinkSettings())
         tracemalloc.start()
         try:

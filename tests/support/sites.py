@@ -95,7 +95,7 @@ class Proxy:
         self.url = None
         self._tasks = set()
 
-    async def _serve(self, reader, writer):
+    async def serve(self, reader, writer):
         self._tasks.add(asyncio.current_task())
         with suppress(OSError, EOFError, asyncio.CancelledError):
             head = await reader.readuntil(b"\r\n\r\n")
@@ -133,17 +133,20 @@ class Network(AsyncExitStack):
         self._authority.cert_pem.write_to_path(self.ca_file)
 
     async def __aenter__(self):
-        server = await asyncio.start_server(self.proxy._serve, "127.0.0.1", 0)
+        server = await asyncio.start_server(self.proxy.serve, "127.0.0.1", 0)
         self.proxy.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         self.callback(server.close)
         self.callback(lambda: [task.cancel() for task in self.proxy._tasks])
         return self
 
+    def server_context(self, name):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self._authority.issue_cert(name).configure_cert(context)
+        return context
+
     async def site(self, handler=tiny_env, *, tls=False, name=None, certified=None):
-        site, context = Site(handler), None
-        if tls:
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            self._authority.issue_cert(certified or name or "127.0.0.1").configure_cert(context)
+        site = Site(handler)
+        context = self.server_context(certified or name or "127.0.0.1") if tls else None
         server = web.Server(site._handle, access_log=None, handler_cancellation=True)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()

@@ -1,8 +1,10 @@
+import asyncio
 import base64
 
 import pytest
 
 from rollout import ConnectFailed, Endpoint, RetryPolicy, UsageError
+from rollout_transports.handshake import upgrade
 from rollout_transports.proxy import proxy_for
 from tests.support.processes import free_port
 from tests.support.sites import NO_RETRY, play_once
@@ -113,3 +115,33 @@ def test_no_proxy_takes_networks(monkeypatch, host, direct):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:1")
     monkeypatch.setenv("NO_PROXY", "other.test, 10.0.0.0/8,fd00::/8,300.0.0.0/8")
     assert (proxy_for(Endpoint(f"http://{host}:8000")) is None) == direct
+
+
+@pytest.mark.parametrize("tls", [False, True])
+async def test_a_proxy_may_itself_use_tls(network, trusted, monkeypatch, tls):
+    site = await network.site(tls=tls, name="env.test")
+    context = network.server_context("127.0.0.1")
+    async with await asyncio.start_server(network.proxy.serve, "127.0.0.1", 0, ssl=context) as it:
+        url = f"https://me@127.0.0.1:{it.sockets[0].getsockname()[1]}"
+        monkeypatch.setenv("HTTPS_PROXY" if tls else "HTTP_PROXY", url)
+        assert (await play_once(site.url, transport="ws")).done
+    assert base64.b64encode(b"me:").decode() in network.proxy.heads[0]
+
+
+@pytest.mark.parametrize("answer", [b"", b"SSH-2.0\r\n\r\n", b"HTTP/1.1 200 OK\r\n", None])
+async def test_a_proxy_that_opens_no_tunnel_is_a_typed_error(monkeypatch, answer):
+    rest = asyncio.get_running_loop().create_future()
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        if answer is not None:
+            writer.write(answer)
+            writer.write_eof()
+        rest.set_result(await reader.read())
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        with pytest.raises(ConnectFailed, match="timed out" if answer is None else "hung up"):
+            await upgrade(Endpoint("http://env.test"), None, 1 if answer is None else 30)
+        assert await rest == b""

@@ -1,5 +1,6 @@
 """Our own TLS layer under a WebSocket link. `test_tls_and_proxies` checks certificates."""
 
+import asyncio
 import json
 import os
 
@@ -8,7 +9,9 @@ from aiohttp import web
 
 from rollout import Endpoint
 from rollout_transports.connector import Connector
+from rollout_transports.endpoint import tls_context
 from rollout_transports.errors import LinkLost
+from rollout_transports.handshake import upgrade
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import encode
 from tests.support.processes import until
@@ -55,3 +58,42 @@ async def test_a_reply_just_before_the_end_of_the_session_arrives(link):
 async def test_a_corrupt_record_drops_the_link(link):
     with pytest.raises(LinkLost):
         await link.request("step", b'{"then":"corrupt"}')
+
+
+async def test_records_that_arrive_a_few_bytes_at_a_time_are_put_together(network):
+    site, pumps = await network.site(echo, tls=True), []
+
+    async def trickle(reader, writer):
+        while data := await reader.read(7):
+            writer.write(data)
+            await asyncio.sleep(0)  # a turn of the loop, in which the other end reads
+        writer.close()
+
+    async def relay(reader, writer):
+        pumps.append(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", site.port)
+        both = trickle(reader, far_writer), trickle(far_reader, writer)
+        await asyncio.gather(*both, return_exceptions=True)
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        connector = Connector(Endpoint(url, ca_file=network.ca_file), LinkSettings())
+        action = {"text": os.urandom(10_000).hex()}
+        reply = await (await connector.open()).request("step", encode(action))
+        await connector.aclose()
+        await asyncio.wait(pumps)
+    assert reply.observation == action
+
+
+async def test_a_handshake_that_is_cancelled_closes_its_socket():
+    accepted = asyncio.Queue()
+    server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
+    async with server:
+        endpoint = Endpoint(f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        dial = asyncio.create_task(upgrade(endpoint, tls_context(endpoint), 30))
+        reader, writer = await accepted.get()
+        assert await reader.read(1) == b"\x16"  # the client's hello
+        dial.cancel()
+        await asyncio.wait_for(reader.read(), 30)
+        writer.close()
+    assert dial.cancelled()

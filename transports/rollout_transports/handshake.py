@@ -1,7 +1,7 @@
 """Opens a WebSocket: TCP, TLS and the HTTP upgrade, directly or through a proxy.
 
-On a direct connection, a plain and correct 101 response is accepted here, since `websockets` would
-double the cost of connecting. That library checks every other response, so its errors hold.
+A plain and correct 101 response is accepted here, since `websockets` would double the cost of
+connecting. That library checks every other response, so its errors hold.
 """
 
 import asyncio
@@ -11,9 +11,9 @@ import os
 import re
 import ssl
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple, cast
 
-from websockets.asyncio.client import ClientConnection, connect
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.http11 import USER_AGENT, Response
@@ -23,8 +23,17 @@ from websockets.utils import accept_key
 from .address import Address
 from .endpoint import Endpoint
 from .failures import rejected, unreachable
-from .proxy import proxy_for
+from .proxy import open_tunnel, proxy_for
 from .tls import TlsTransport
+
+# At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
+SILENT_LOGGER = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
+
+_SWITCHING = re.compile(
+    rb"HTTP/1\.1 101 [ -~]{0,100}\r\n((?:[A-Za-z0-9-]{1,100}: [ -~]{0,4000}\r\n){1,64})\r\n"
+)
+_READ_SIZE = 8192
+_NOT_ASKED_FOR = frozenset({"sec-websocket-extensions", "sec-websocket-protocol"})
 
 
 class Upgraded(NamedTuple):
@@ -34,23 +43,6 @@ class Upgraded(NamedTuple):
     early: bytes
     """The bytes that followed the response, and have been read already."""
     headers: dict[str, str]
-
-
-class _ProxiedUpgrade(ClientConnection):
-    """Stops parsing at the end of the HTTP response, since a frame may follow it at once."""
-
-    early = b""
-
-    def data_received(self, data: bytes) -> None:
-        lines = iter(data.splitlines(keepends=True))
-        while self.response is None and (line := next(lines, None)):
-            super().data_received(line)
-        self.early += b"".join(lines)
-
-
-class _NoRedirects(connect):
-    def process_redirect(self, exc: Exception) -> Exception:
-        return exc
 
 
 async def upgrade(
@@ -65,84 +57,45 @@ async def upgrade(
     Raises `ConnectFailed` if the server cannot be reached, and the error for its HTTP status if it
     refuses the upgrade.
     """
-    address, sent = endpoint.address, {**endpoint.request_headers(), **(headers or {})}
-    try:
-        if proxy := proxy_for(endpoint):
-            return await _upgrade_through_proxy(
-                proxy, address.url("/ws", scheme="ws", query=query), sent, tls, timeout
-            )
-        return await _upgrade_directly(address, query, sent, tls, timeout)
-    except InvalidStatus as error:
-        status, received = error.response.status_code, _headers_of(error.response)
-        raise rejected(endpoint, status, received, upgrading=True) from None
-    except (OSError, WebSocketException) as error:
-        raise unreachable(endpoint, error) from None
-
-
-async def _upgrade_directly(
-    address: Address,
-    query: str,
-    headers: Mapping[str, str],
-    tls: ssl.SSLContext | None,
-    timeout: float,
-) -> Upgraded:
-    handshake, transport = _DirectUpgrade(address, query, headers), None
+    sent = {**endpoint.request_headers(), **(headers or {})}
+    handshake, transport = _Handshake(endpoint.address, query, sent), None
     try:
         async with asyncio.timeout(timeout):
-            transport = await _connect(handshake, address, tls)
+            transport = await _connect(handshake, endpoint, tls)
             await handshake.answered
         if handshake.error is not None:
             raise handshake.error
+        return Upgraded(transport, handshake.early, handshake.headers)
     except BaseException as error:
         if transport is not None:
             transport.abort()
             del transport  # the error's traceback would keep it alive
+        if isinstance(error, InvalidStatus):
+            status = error.response.status_code
+            raise rejected(endpoint, status, _headers_of(error.response), upgrading=True) from None
         if isinstance(error, TimeoutError):
-            raise TimeoutError("timed out during opening handshake") from error
+            error = TimeoutError("timed out during opening handshake")
+        if isinstance(error, OSError | WebSocketException):
+            raise unreachable(endpoint, error) from None
         raise
-    return Upgraded(transport, handshake.early, handshake.headers)
 
 
 async def _connect(
-    protocol: asyncio.BufferedProtocol, address: Address, tls: ssl.SSLContext | None
+    protocol: asyncio.BufferedProtocol, endpoint: Endpoint, tls: ssl.SSLContext | None
 ) -> asyncio.Transport:
-    tcp, reader = await asyncio.get_running_loop().create_connection(
-        lambda: TlsTransport(protocol, tls, address.host) if tls else protocol,
-        address.host,
-        address.port,
-    )
+    address, loop = endpoint.address, asyncio.get_running_loop()
+
+    def make_reader() -> asyncio.BufferedProtocol:
+        return TlsTransport(protocol, tls, address.host) if tls else protocol
+
+    if proxy := proxy_for(endpoint):
+        tcp, reader = await open_tunnel(make_reader, address, proxy)
+    else:
+        tcp, reader = await loop.create_connection(make_reader, address.host, address.port)
     return reader if isinstance(reader, TlsTransport) else tcp
 
 
-async def _upgrade_through_proxy(
-    proxy: str, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None, timeout: float
-) -> Upgraded:
-    connection = await _NoRedirects(
-        url,
-        additional_headers=headers,
-        ssl=tls,
-        proxy=proxy,
-        open_timeout=timeout,
-        ping_interval=None,
-        compression=None,  # zlib state would be most of a session's memory
-        logger=SILENT_LOGGER,
-        create_connection=_ProxiedUpgrade,
-    )
-    assert isinstance(connection, _ProxiedUpgrade) and connection.response
-    return Upgraded(connection.transport, connection.early, _headers_of(connection.response))
-
-
-# At debug level websockets logs request headers, so it gets a logger that is attached to nothing.
-SILENT_LOGGER = logging.Logger("rollout.websockets", logging.CRITICAL + 1)
-
-_SWITCHING = re.compile(
-    rb"HTTP/1\.1 101 [ -~]{0,100}\r\n((?:[A-Za-z0-9-]{1,100}: [ -~]{0,4000}\r\n){1,64})\r\n"
-)
-_READ_SIZE = 8192
-_NOT_ASKED_FOR = frozenset({"sec-websocket-extensions", "sec-websocket-protocol"})
-
-
-class _DirectUpgrade(asyncio.BufferedProtocol):
+class _Handshake(asyncio.BufferedProtocol):
     """Sends the upgrade request. Once `answered`, it has an `error` or the response's `headers`."""
 
     def __init__(self, address: Address, query: str, headers: Mapping[str, str]) -> None:
@@ -153,7 +106,7 @@ class _DirectUpgrade(asyncio.BufferedProtocol):
         self._buffer = memoryview(bytearray(_READ_SIZE))
         self._url = address.url("/ws", scheme="ws", query=query)
         self._key = base64.b64encode(os.urandom(16)).decode()
-        self._parser: ClientProtocol | None = None
+        self._is_first_read = True
         path = self._url[self._url.index("/", len("wss://")) :]
         lines = [f"{name}: {value}\r\n" for name, value in headers.items()]
         if "user-agent" not in map(str.lower, headers):
@@ -172,10 +125,14 @@ class _DirectUpgrade(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         data = self._buffer[:nbytes].tobytes()
+        is_first, self._is_first_read = self._is_first_read, False
         if self.answered.done():
             self.early += data
-        elif self._parser is not None or not self._accept(data):
+        elif not is_first:
             self._parse_fully(data)
+        elif not self._accept(data):
+            # Simple servers refuse in HTTP/1.0, which the parser cannot read.
+            self._parse_fully(re.sub(rb"\AHTTP/1\.0 (?=[2-5])", b"HTTP/1.1 ", data))
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.answered.done():
@@ -184,7 +141,7 @@ class _DirectUpgrade(asyncio.BufferedProtocol):
             self.error = exc
             self.answered.set_result(None)
         else:
-            self._ensure_parser().receive_eof()
+            self._parser.receive_eof()
             self._read_parser_result()
 
     def _accept(self, data: bytes) -> bool:
@@ -207,23 +164,20 @@ class _DirectUpgrade(asyncio.BufferedProtocol):
 
     def _parse_fully(self, data: bytes) -> None:
         """Pass the response to `websockets` a line at a time, since a frame may follow it."""
-        if self._parser is None:  # simple servers refuse in HTTP/1.0, which the parser cannot read
-            data = re.sub(rb"\AHTTP/1\.0 (?=[2-5])", b"HTTP/1.1 ", data)
         lines = iter(data.splitlines(keepends=True))
         while not self.answered.done() and (line := next(lines, None)):
-            self._ensure_parser().receive_data(line)
+            self._parser.receive_data(line)
             self._read_parser_result()
         self.early = b"".join(lines)
 
-    def _ensure_parser(self) -> ClientProtocol:
-        if self._parser is None:
-            self._parser = ClientProtocol(parse_uri(self._url), logger=SILENT_LOGGER)
-            self._parser.key = self._key
-        return self._parser
+    @cached_property
+    def _parser(self) -> ClientProtocol:
+        parser = ClientProtocol(parse_uri(self._url), logger=SILENT_LOGGER)
+        parser.key = self._key
+        return parser
 
     def _read_parser_result(self) -> None:
-        parser = self._ensure_parser()
-        self.error, events = parser.handshake_exc, parser.events_received()
+        self.error, events = self._parser.handshake_exc, self._parser.events_received()
         cause: BaseException | None = self.error
         while cause is not None:  # a traceback would keep the whole connection alive
             cause = cause.with_traceback(None).__cause__
