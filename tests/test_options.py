@@ -1,6 +1,5 @@
 """Every job takes the options that suit it, with one default and one meaning."""
 
-import importlib
 import inspect
 import json
 from typing import Any, Literal
@@ -133,24 +132,6 @@ def test_trainers_take_every_option_or_say_why_not():
     assert refused.isdisjoint([*EnvOptions.model_fields, *PlayOptions.model_fields])
     assert refused.isdisjoint(["template", "structured", "max_tokens", "reprompts", "out"])
     assert {"temperature", "group_size"} <= refused
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["trl", "verl", "tinker"])
-def test_a_trainer_has_every_keyword_that_it_does_not_refuse(trainer):
-    pytest.importorskip(trainer)
-    bridge = importlib.import_module(f"rollout.trainers.{trainer}").Rollouts
-    taken = inspect.signature(bridge).parameters
-    fields = {
-        name: each for model in OF_A_TRAINER[::-1] for name, each in model.model_fields.items()
-    }
-    wanted = {
-        name: each.default for name, each in fields.items() if name not in bridge._unsupported
-    }
-    assert {name: taken[name].default for name in wanted if name in taken} == wanted
-    assert TaskOptions.model_fields.keys() - inspect.signature(
-        bridge.dataset
-    ).parameters.keys() == {"split"}
 
 
 def test_a_sweep_file_has_every_key():

@@ -22,7 +22,7 @@ _connecting = threading.Lock()
 OPTIONS = BridgeOptions, EnvOptions, PlayOptions, ModelOptions
 """The models of a bridge's keywords. A name that two of them have goes to the first."""
 UNSUPPORTED = {
-    "images": "rollout gives a trainer only token ids; images need a served model",
+    "images": "trl takes no images from a rollout_func or an async loop; use ToolEnvs",
     **dict.fromkeys(
         ("temperature", "top_p", "seed", "logprobs", "token_ids", "extra_body", "tokenizer"),
         "the trainer does the sampling, so set that in the trainer's own config",
@@ -37,7 +37,7 @@ UNSUPPORTED = {
     ),
     "run_tokens": "the trainer decides when to stop, so limit its steps",
 }
-"""The options that no trainer can honour, each with the reason."""
+"""The options that a trainer cannot honour, each with the reason. A bridge may have its own."""
 
 
 class DatasetMethod(staticmethod):  # type: ignore[type-arg]

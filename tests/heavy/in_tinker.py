@@ -29,6 +29,7 @@ from rollout.testing import FaultRelay
 from rollout.trainers.tinker import Rollouts
 from tests.support import first_prompt, public_names, token_player
 from tests.support.history import active, is_genuine, seeds
+from tests.support.keywords import assert_has_every_keyword
 from tests.support.processes import ROOT, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note, played, tokenizer
 
@@ -383,3 +384,7 @@ def test_the_example_trains_on_a_stand_in_for_the_service(service, tmp_path, mon
 
 def test_the_public_surface_is_the_pinned_one():
     public_names.check(*public_names.bridge("tinker"))
+
+
+def test_it_has_every_keyword_that_it_does_not_refuse():
+    assert_has_every_keyword(Rollouts)

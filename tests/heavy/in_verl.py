@@ -29,6 +29,7 @@ from rollout.testing import FaultRelay
 from rollout.trainers.verl import RolloutManager, Rollouts
 from tests.support import first_prompt, public_names, token_player, verl_rig
 from tests.support.history import active, is_genuine, seeds
+from tests.support.keywords import assert_has_every_keyword
 from tests.support.processes import ROOT, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note
 
@@ -343,3 +344,7 @@ def test_the_example_passes_verls_checks_and_its_manager_plays(workers, tmp_path
 
 def test_the_public_surface_is_the_pinned_one():
     public_names.check(*public_names.bridge("verl"))
+
+
+def test_it_has_every_keyword_that_it_does_not_refuse():
+    assert_has_every_keyword(Rollouts)

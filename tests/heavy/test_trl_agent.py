@@ -13,6 +13,7 @@ from rollout.store.reader import read_rows
 from rollout.trainers.trl import Rollouts, ToolEnvs, shim
 from tests.support import first_prompt
 from tests.support.history import seeds
+from tests.support.keywords import assert_has_every_keyword
 from tests.support.mcp_server import mcp_url
 from tests.support.trl_async import by_async_loop
 from tests.support.trl_rigs import chat_tokenizer, make_trainer, right_word, scripted, tool_call
@@ -161,7 +162,7 @@ def test_a_turn_that_takes_too_long_leaves_its_episode_out(tmp_path):
 @pytest.mark.parametrize(
     ("bridge", "option", "reason"),
     [
-        (Rollouts, {"images": True}, "only token ids"),
+        (Rollouts, {"images": True}, "use ToolEnvs"),
         (Rollouts, {"temperature": 0}, "the trainer's own config"),
         (Rollouts, {"max_step": 3}, "did you mean max_steps"),
         (ToolEnvs, {"reprompts": 1}, "use Rollouts"),
@@ -247,3 +248,8 @@ def test_the_async_loop_asks_for_no_more_than_max_tokens_or_the_context(prompt, 
     loop = SimpleNamespace(_post=lambda path, payload: payload["max_tokens"])
     shim.limit_async_turns(loop, context=100, max_tokens=20)
     assert loop._post("/v1/completions", {"prompt": [0] * prompt, "max_tokens": 50}) == asked
+
+
+@pytest.mark.parametrize("bridge", [Rollouts, ToolEnvs])
+def test_it_has_every_keyword_that_it_does_not_refuse(bridge):
+    assert_has_every_keyword(bridge)

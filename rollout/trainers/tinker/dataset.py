@@ -27,6 +27,7 @@ from .groups import USE_MIN_VIABLE_GROUP, Batch, TaskGroup
 
 _UNSUPPORTED = UNSUPPORTED | {
     "restarts": f"Tinker keeps every turn that was played; to retry, {USE_MIN_VIABLE_GROUP}",
+    "images": "Tinker takes images as chunks between the tokens, and this bridge sends only tokens",
     **dict.fromkeys(("structured", "max_chars"), "Tinker's sampler takes no schema"),
 }
 

@@ -1,6 +1,9 @@
 """Offers an env to the model as tools, through `GRPOTrainer`'s `environment_factory`."""
 
 import asyncio
+import base64
+import importlib
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +16,7 @@ from rollout_transports.errors import PoolTimeout, UsageError
 from ...agents.action_spec import ActionSpec, fetch_action_spec
 from ...agents.actions import CALL_TOOLS_OR_ANSWER, looks_like_a_call
 from ...agents.chat import opening_messages
-from ...agents.presenter import Presenter
+from ...agents.presenter import Content, Presenter
 from ...collection.mix import Mix
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Step
 from ...episodes.policy import EnvInfo
@@ -31,7 +34,8 @@ from .batches import Batches
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
-_UNSUPPORTED = UNSUPPORTED | dict.fromkeys(
+_UNSUPPORTED = {name: why for name, why in UNSUPPORTED.items() if name != "images"}
+_UNSUPPORTED |= dict.fromkeys(
     (
         *("history", "thinking", "plain_text", "structured", "max_chars", "native_tools"),
         *("reprompts", "restarts", "max_tokens", "episode_tokens", "context_tokens"),
@@ -62,7 +66,8 @@ class ToolEnvs(Bridge):
         task: Maps a dataset's row to reset arguments. By default they are what `dataset` stored in
             the prompt, or else the other columns.
         **options: As for `Rollouts`, less those for the turns, which trl takes itself. A
-            `template` applies to the first observation, since the rest are tools' results.
+            `template` applies to the first observation, since the rest are tools' results. With
+            `images`, a vision model is shown the pictures in both.
 
     Raises:
         UsageError: An argument is bad.
@@ -108,17 +113,19 @@ class ToolEnv:
         """The row's episode. It is scored by the time a reward function gets `environments`."""
         return self._stepwise.result or self._stepwise.question
 
-    def reset(self, /, **row: Any) -> str:
+    def reset(self, /, **row: Any) -> Content:
         self._batch.reset_all()
-        episode, presenter = self.episode, self._batch.presenter
-        text = str(presenter.user_turn(episode, 0)) if episode.first else _OVER
-        content = row.get("prompt", [{}])[-1].get("content")
-        return f"\n\n{text}" if content else text
+        shown = self._batch.presenter.user_turn(self.episode, 0) if self.episode.first else _OVER
+        gap = "\n\n" if row.get("prompt", [{}])[-1].get("content") else ""
+        if isinstance(shown, str):
+            return gap + shown
+        text, *images = shown
+        return _content(gap + text["text"], [each["image_url"]["url"] for each in images])
 
     def get_reward(self) -> float | None:
         return training_reward(self.episode)
 
-    async def _act(self, action: Any) -> str:
+    async def _act(self, action: Any) -> Content:
         # A failure is kept for _finish: trl would show an exception to the model, and train on.
         if self._batch.error is not None:
             return _OVER
@@ -126,11 +133,11 @@ class ToolEnv:
             run = self._batch.bridge.connect().thread.run
             limiter = anyio.CapacityLimiter(1)
             steps, over = await anyio.to_thread.run_sync(run, self._step, action, limiter=limiter)
-            texts = [self._batch.presenter.show(step.observation)[0] for step in steps]
+            text, images = self._batch.presenter.show(steps[0].observation) if steps else ("", [])
+            return _content("\n\n".join([text] * len(steps) + [_OVER] * over), images)
         except Exception as error:
             self._batch.error = self._batch.error or error
             return _OVER
-        return "\n\n".join(texts + [_OVER] * over)
 
     async def _step(self, action: Any) -> tuple[list[Step], bool]:
         """Play an action. Return the step that it made, if any, and whether the episode is over."""
@@ -174,6 +181,8 @@ class _ToolBatches(Batches):
         self._unstarted, self.error = rows, None
         shim.show_tools(self.trainer, self.env_type, self._schemas)  # trl has listed them by now
         options = self.bridge.settings.model
+        if options.images and not hasattr(self.trainer.processing_class, "image_processor"):
+            raise UsageError("images need a vision model and its processor; leave out images")
         text = CALL_TOOLS_OR_ANSWER if options.instructions is None else options.instructions
         return [
             {**row, "prompt": opening_messages(options, text, messages_of(row.get("prompt", "")))}
@@ -221,6 +230,16 @@ class _ToolBatches(Batches):
 
     def _failed(self) -> list[bool]:
         return [each is not None and is_left_out(each) for each in self._episodes()]
+
+
+def _content(text: str, images: list[str]) -> Content:
+    """Return text, and any images from their data URLs, as trl takes a message's content."""
+    if not images:
+        return text
+    open_image = importlib.import_module("PIL.Image").open  # which a vision model's processor needs
+    files = (io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in images)
+    blocks = [{"type": "image", "image": open_image(file).convert("RGB")} for file in files]
+    return [{"type": "text", "text": text}, *blocks]
 
 
 async def _start_all(jobs: Mapping[ToolEnv, PromptJob]) -> None:

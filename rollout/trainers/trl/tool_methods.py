@@ -31,11 +31,11 @@ class EnvTool:
         return {"type": "function", "function": about}
 
     def method(
-        self, name: str, act: Callable[[Any, Any], Awaitable[str]]
-    ) -> Callable[..., Awaitable[str]]:
+        self, name: str, act: Callable[[Any, Any], Awaitable[Any]]
+    ) -> Callable[..., Awaitable[Any]]:
         """Return a method with this name, which passes its call's action to `act`."""
 
-        async def method(env: Any, /, **arguments: Any) -> str:
+        async def method(env: Any, /, **arguments: Any) -> Any:
             return await act(env, self.action(arguments))
 
         method.__name__ = name

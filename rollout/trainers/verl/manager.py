@@ -12,7 +12,7 @@ from verl.utils.tensordict_utils import assign_non_tensor_data
 from rollout_transports.errors import UsageError
 
 from ...options import ModelOptions
-from ..bridge import Bridge, DatasetMethod
+from ..bridge import UNSUPPORTED, Bridge, DatasetMethod
 from ..connection import ConnectionSettings
 from ..prompts import dataset
 from . import worker
@@ -37,6 +37,9 @@ class Rollouts(Bridge):
         UsageError: An argument is bad.
     """
 
+    _unsupported = UNSUPPORTED | {
+        "images": "verl needs the model's processor for them, and this bridge uses its tokenizer"
+    }
     dataset = DatasetMethod(_dataset)
 
 

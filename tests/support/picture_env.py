@@ -1,0 +1,31 @@
+"""An env that shows a square in another shade of red on each turn."""
+
+import base64
+import io
+
+from PIL import Image
+from pydantic import BaseModel
+
+from rollout import Adapter
+
+
+class Look(BaseModel):
+    word: str
+
+
+class PictureAdapter(Adapter):
+    action_model = Look
+
+
+class Pictures:
+    def reset(self, seed=0):
+        self.red = 100 * seed
+        return self._observe()
+
+    def step(self, action):
+        self.red += 10
+        return self._observe(), float(action["word"] == "red"), self.red % 100 == 20
+
+    def _observe(self):
+        Image.new("RGB", (16, 16), (self.red, 0, 0)).save(file := io.BytesIO(), "PNG")
+        return {"picture": base64.b64encode(file.getvalue()).decode()}
