@@ -19,7 +19,7 @@ from rollout_transports.redaction import redacted
 
 from ..episodes.episode import Decision, Episode, Policy, Turn
 from ..episodes.policy import EnvInfo, NeedsOpening
-from ..episodes.scoring import NoScore
+from ..episodes.score_calls import NoScore
 from ..models.server import ModelServer, endpoint_for, limiter_for
 from ..options import ServerOptions, accepts
 from .chat import opening_messages, with_user_text

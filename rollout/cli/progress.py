@@ -1,10 +1,11 @@
-"""A run or a sweep in a terminal: progress, Ctrl-C, and the exit code."""
+"""Runs `run`, `sweep` or `rescore` in a terminal: progress, Ctrl-C, the ending and exit code."""
 
 import asyncio
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import aclosing, redirect_stdout
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,20 +14,24 @@ from rich.table import Column
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 
+from ..pool.context import TOTALS
 from ..runs.driver import Driver
 from ..runs.rescoring import Rescorer
-from ..runs.result import CellResult
-from .summary import Ending, show_notes
-from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error
+from ..runs.result import CellResult, RunResult
+from .terminal import INTERRUPTED, abandon_threads, err, plain, show_error, show_note
 
 _LOG_EVERY = 15  # seconds between lines where a bar cannot be drawn
 _SLOW = 10  # seconds, after which the oldest episode in play is named
 
 Work = Driver | Rescorer
+_ERROR_WIDTH = 400
 
 
-def run_in_terminal(driver: Work, show: Callable[[Ending], None]) -> NoReturn:
-    """Run the job with a progress display, call `show` if it ever started, and exit."""
+def run_in_terminal(driver: Work, show: Callable[[RunResult, bool], None]) -> NoReturn:
+    """Run the job with a progress display, and exit.
+
+    If the job ever started, `show` is called with its result and whether Ctrl-C stopped it.
+    """
 
     async def main() -> int:
         code = 1
@@ -42,10 +47,8 @@ def run_in_terminal(driver: Work, show: Callable[[Ending], None]) -> NoReturn:
                 raise
             driver.result.error = str(error)
         if driver.started:
-            interrupted = code == INTERRUPTED
-            breaches = [] if interrupted else driver.result.breaches
-            show(ending := Ending(driver.result, interrupted, breaches))
-            show_notes(ending, can_retry=isinstance(driver, Driver))
+            show(driver.result, interrupted := code == INTERRUPTED)
+            _show_notes(driver.result, interrupted, can_retry=isinstance(driver, Driver))
         if driver.result.error:
             show_error(driver.result.error)
         if code or any("policy_error" in cell.outcomes for cell in driver.result.cells):
@@ -120,3 +123,54 @@ def _status(cell: CellResult, driver: Work) -> str:
     if oldest and oldest[1] >= _SLOW:
         parts.append(f"task {oldest[0].task_index} has run for {oldest[1]:,.0f} s")
     return ", ".join(filter(None, parts))
+
+
+def cell_json(cell: CellResult) -> dict[str, Any]:
+    """Return a cell's public fields and properties, for `--json`."""
+    names = [*vars(cell), *(k for k, v in vars(CellResult).items() if isinstance(v, property))]
+    return {name: getattr(cell, name) for name in names if name[0] != "_" and name != "figures"}
+
+
+def job_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
+    """Return what `--json` says about the job as a whole."""
+    return {
+        "ok": result.ok and not interrupted,
+        "breaches": [] if interrupted else result.breaches,
+        "notes": result.notes,
+        "interrupted": interrupted,
+        "error": result.error,
+        "out": result.directory and str(result.directory),
+        "seconds": result.seconds,
+        "steps_per_second": steps_per_second(result),
+        **{name: getattr(result.stats, name) for name in TOTALS},
+    }
+
+
+def steps_per_second(result: RunResult) -> float:
+    return result.stats.steps / result.seconds if result.seconds else 0.0
+
+
+def _show_notes(result: RunResult, interrupted: bool, *, can_retry: bool) -> None:
+    """Print what went wrong, and what to type next."""
+    several = len(result.cells) > 1
+    for cell in result.cells:
+        prefix = f"{cell.id}: " if several else ""
+        for outcome, error in {} if cell.stopped else cell.errors.items():
+            show_note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
+        if (reason := cell.problem) and (cell.stopped or not (interrupted or result.error)):
+            show_error(prefix + reason)
+    for note in result.notes:
+        show_note(note, "yellow")
+    for breach in () if interrupted else result.breaches:
+        show_error(breach)
+    if interrupted:
+        kept = "The same command goes on from here." if result.directory else "--out DIR keeps it."
+        show_note(f"Interrupted. {kept}", "yellow")
+    if result.directory is None:
+        return
+    if can_retry and (failed := sum(cell.failed for cell in result.cells)):
+        show_note(f"--retry-failed plays the {failed:,} failed episode(s) again.")
+    if can_retry and (paid := sum(cell.penalised for cell in result.cells)):
+        show_note(f"--retry-episodes penalised plays the {paid:,} that paid the penalty again.")
+    if any(cell.finished for cell in result.cells):
+        show_note(f"For more: rollout report {shlex.quote(str(result.directory))}")

@@ -15,8 +15,8 @@ from rollout_transports.errors import UsageError
 from ..options import ScoreOptions
 from ..pages.units import counted
 from ..pool.env_settings import EnvSettings
-from ..runs.replay_plan import plan_for, require_adapter, stored_addresses
-from ..runs.replaying import Replayed, Replayer
+from ..runs.replay_plan import ReplayPlan, stored_addresses
+from ..runs.replaying import Replayer, ReplayResult
 from ..runs.rescoring import NewScores
 from ..store.format import Cell
 from ..store.reader import read_manifest
@@ -64,14 +64,14 @@ def command(
     scores = NewScores(**scoring)
     with redirect_stdout(sys.stderr):  # a function's module may print
         plans = [
-            plan_for(each, _settings_for(each, env, flags), scores, concurrency) for each in cells
+            ReplayPlan(each, _settings_for(each, env, flags), scores, concurrency) for each in cells
         ]
         if scores.metrics and any(plan.scoring is None for plan in plans):
             raise UsageError("a function scored these episodes; give it as --score as well")
         if new is None and any(plan.has_new_scores for plan in plans):
             raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
-            require_adapter(plan)
+            plan.require_adapter()
         replayer = Replayer(directory, plans, new, reset or {})
         replayer.require_secrets()
         if not force:
@@ -122,7 +122,7 @@ def _settings_for(cell: Cell, env: tuple[str, ...], given: dict[str, Any]) -> En
     return env_settings(env, flags)
 
 
-def _show(result: Replayed, new: Path | None) -> None:
+def _show(result: ReplayResult, new: Path | None) -> None:
     counts = result.counts
     played = counted(counts["same"] + counts["different"], "episode")
     if counts["different"]:

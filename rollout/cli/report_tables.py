@@ -39,8 +39,8 @@ def show_scores(report: Scores) -> None:
             for doubt in cell.doubts:
                 said = _one_line(f", {doubt.kind}: {doubt.message}")
                 out.print(Text.assemble("Doubt about ", label, said, style="yellow"))
-        if len((costs := _detail_table(cells, labels)).columns) > 1:
-            out.print("", costs, sep="")
+        if len((details := _detail_table(cells, labels)).columns) > 1:
+            out.print("", details, sep="")
         out.print()
         for cell, label in zip(cells, labels, strict=True):
             if parts := say.parts_of(cell, report):

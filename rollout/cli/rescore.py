@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..options import ScoreOptions
-from ..runs.api import plan_rescore
+from ..runs.rescoring import Rescorer
 from .flags import Command, flags_of, option
 from .options import gate_options, json_option
 from .progress import run_in_terminal
@@ -33,5 +33,5 @@ def command(
 ) -> None:
     """Score DIR's episodes another way, with no env. DIR is left as it is."""
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads
-        rescorer = plan_rescore(directory, out, accept_changes, **scores, **gate)
+        rescorer = Rescorer(directory, out, accept_changes, **scores, **gate)
     run_in_terminal(rescorer, partial(show_cells, as_json=as_json))

@@ -28,8 +28,7 @@ from ..runs.planning import plan_run
 from ..runs.result import CellResult, RunResult
 from .flags import Command, flags_of, option
 from .options import env_options, gate_options, json_option, ray_options, storage_options
-from .progress import run_in_terminal
-from .summary import Ending, cell_json, job_json, steps_per_second
+from .progress import cell_json, job_json, run_in_terminal, steps_per_second
 from .terminal import out, plain, show_json
 
 _COMMON = [
@@ -75,12 +74,12 @@ def command(
     if show_prompt:
         return (show_json if as_json else _show_request)(anyio.run(preview, spec))
 
-    def show(ending: Ending) -> None:
-        [cell] = ending.result.cells
+    def show(result: RunResult, interrupted: bool) -> None:
+        [cell] = result.cells
         if as_json:
-            show_json(cell_json(cell) | job_json(ending))
+            show_json(cell_json(cell) | job_json(result, interrupted))
         elif cell.finished:
-            out.print(_summary_table(ending.result))
+            out.print(_summary_table(result))
 
     run_in_terminal(Driver(spec, ray), show)
 

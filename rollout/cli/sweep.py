@@ -17,9 +17,8 @@ from ..runs.result import RunResult
 from ..runs.sweep_file import plan_sweep
 from .flags import Command, option
 from .options import gate_options, json_option, ray_options, storage_options
-from .progress import run_in_terminal
+from .progress import cell_json, job_json, run_in_terminal
 from .report_tables import show_scores
-from .summary import Ending, cell_json, job_json
 from .terminal import out, plain, show_json
 
 
@@ -54,16 +53,17 @@ def command(
         _show_plan(plan)
 
 
-def show_cells(ending: Ending, as_json: bool) -> None:
+def show_cells(result: RunResult, interrupted: bool, as_json: bool) -> None:
     """Print the scores of a sweep's cells, or how far they came if it was interrupted."""
-    result = ending.result
     # A report reads every row again, which Ctrl-C should not have to wait for.
-    whole = not ending.interrupted and any(cell.finished for cell in result.cells)
+    whole = not interrupted and any(cell.finished for cell in result.cells)
     bound = max(cell.max_unknown for cell in result.cells)
     scores = report(result.directory, max_unknown=bound) if whole and result.directory else None
     if as_json:
         cells = [cell_json(cell) for cell in result.cells]
-        show_json(job_json(ending) | {"cells": cells, "report": scores and scores.to_dict()})
+        show_json(
+            job_json(result, interrupted) | {"cells": cells, "report": scores and scores.to_dict()}
+        )
     elif scores:
         show_scores(scores)
     else:

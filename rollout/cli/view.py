@@ -37,20 +37,20 @@ def command(
     as_json: bool,
 ) -> None:
     """Browse runs or a training job, as they go on. It serves on loopback."""
-    catalogue = EpisodeIndex(directories, checked_success(success_at, success, by), by)
+    index = EpisodeIndex(directories, checked_success(success_at, success, by), by)
     if episode is not None:
-        (show_json if as_json else _show)(catalogue.episode(episode))
+        (show_json if as_json else _show)(index.episode(episode))
         return
     listener = listen("127.0.0.1", port)
 
     async def serve() -> None:
-        async with serving(catalogue, listener) as url:
+        async with serving(index, listener) as url:
             show_json({"url": url}) if as_json else click.echo(url)
             err.print("Open that in a browser. Ctrl-C stops it.")
             await anyio.sleep_forever()
 
     with listener.socket:
-        catalogue.page()  # so that a mistake shows here, and not in the browser
+        index.page()  # so that a mistake shows here, and not in the browser
         anyio.run(serve)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_transports.concurrency import TaskOwner
@@ -42,18 +43,15 @@ def batched(
     return Batched(model, max_batch, max_wait)
 
 
+@dataclass(eq=False)
 class Batched:
     """The policy that `batched` returns. Its worker task ends when idle, so it needs no closing."""
 
-    def __init__(
-        self, model: Callable[[list[Episode]], Any], max_batch: int, max_wait: float
-    ) -> None:
-        self.model = model
-        self._is_async = is_async(model)
-        self._max_batch = max_batch
-        self._max_wait = max_wait
-        self._thread_call: Future[None] = Future()
-        self._callers = 0
+    model: Callable[[list[Episode]], Any]
+    max_batch: int
+    max_wait: float
+    _thread_call: Future[None] = field(default_factory=Future, repr=False)
+    _callers: int = field(default=0, repr=False)
 
     async def __call__(self, episode: Episode) -> Any:
         if not self._callers:
@@ -74,7 +72,7 @@ class Batched:
         if self._thread_call.running():  # cancelled, but its thread is still in the model
             await asyncio.wrap_future(self._thread_call)
         while True:
-            batch = await queue.take(lambda: self._max_batch, self._max_wait)
+            batch = await queue.take(lambda: self.max_batch, self.max_wait)
             for reply, (_, call) in list(batch.items()):
                 if call and not call.gate.is_open:
                     answer({reply: batch.pop(reply)}, [_PAUSED])
@@ -92,10 +90,7 @@ class Batched:
 
     async def _decide(self, episodes: list[Episode]) -> list[Any]:
         count = len(episodes)
-        if self._is_async:
-            choices = self.model(episodes)
-        else:
-            choices = await self._on_thread(episodes)
+        choices = self.model(episodes) if is_async(self.model) else await self._on_thread(episodes)
         if inspect.isawaitable(choices):
             choices = await choices
         if isinstance(choices, Iterable) and not isinstance(choices, Mapping | str):

@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
-from .rules import (
-    FINISHED,
-    Scored,
-    has_failed,
-    is_cut,
-    is_penalised,
-    reaches,
-)
+from .rules import FINISHED, Scored, has_failed, is_cut, is_penalised, reaches
 from .tally import Sum
 
 Range: TypeAlias = tuple[float, float]

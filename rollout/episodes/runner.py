@@ -80,14 +80,10 @@ class PoolRunner:
         self._pool = pool
         self._context = pool.context
         self._loop = EpisodeLoop(policy, rules)
-        self._restarts = rules.restarts
-        self._reads, self._deal = rules.reads, rules.deal
-        self._file_bytes = rules.file_bytes
-        self._searches_left = (
-            MAX_SCORE_SEARCHES if rules.seeks_score and "state" not in rules.reads else 0
-        )
+        self._rules = rules
+        seeks_score = rules.seeks_score and "state" not in rules.reads
+        self._searches_left = MAX_SCORE_SEARCHES if seeks_score else 0
         self._score_keys: set[str] = set()
-        self._env = rules.env
         self._ignored_caution = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._in_progress = 0
         self._starts: SharedStarts | None = None
@@ -109,12 +105,12 @@ class PoolRunner:
 
     async def _play(self, job: Job, member: Member | None) -> Episode:
         attempts, redrawn = 1, False
-        deal = self._deal(job)
+        deal = self._rules.deal(job)
         isolated_steps: Container[int] = ()
         usage: dict[str, int] = {}
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
-            episode.meta, episode.usage, episode.env = copy_task(job.meta), usage, self._env
+            episode.meta, episode.usage, episode.env = copy_task(job.meta), usage, self._rules.env
             episode.redrawn = redrawn
             ended = self._context.episodes_ended
             try:
@@ -134,7 +130,7 @@ class PoolRunner:
             final = not getattr(episode.error, "restartable", True)
             if member and member.begun:  # only a seed could give it the same start again
                 final, member = final or not self._context.settings.seeded, None
-            if episode.outcome != "lost" or final or attempts > self._restarts:
+            if episode.outcome != "lost" or final or attempts > self._rules.restarts:
                 return episode
             attempts += 1
             redrawn = redrawn or bool(episode.steps or episode.last_decision)
@@ -158,19 +154,18 @@ class PoolRunner:
             self._in_progress += 1
             outside = _enclosing_pool.set(self._context)
             try:
-                await self.take_turns(
-                    _ForkedSession(session, member) if member else session, episode
-                )
+                env: Env = _ForkedSession(session, member) if member else session
+                await self.take_turns(env, episode)
                 episode.wire = session.channel.lease.wire
                 if cautions := session.channel.lease.cautions(self._context.settings):
                     episode.cautions = {
                         k: v for k, v in cautions.items() if k != self._ignored_caution
                     }
-                if self._reads and episode.outcome in FINISHED:
+                if self._rules.reads and episode.outcome in FINISHED:
                     await self._read_for_scores(session, episode)
                 if (self._searches_left > 0 or self._score_keys) and episode.outcome in FINISHED:
                     await self._read_own_score(session, episode)
-                if self._file_bytes and episode.outcome != "lost":
+                if self._rules.file_bytes and episode.outcome != "lost":
                     await self._read_files(session, episode)
             finally:
                 _enclosing_pool.reset(outside)
@@ -179,7 +174,7 @@ class PoolRunner:
                 self._context.episodes_ended += 1
 
     async def _read_for_scores(self, session: Session, episode: Episode) -> None:
-        for what in self._reads:
+        for what in self._rules.reads:
             try:
                 read = await (
                     session.state() if what == "state" else fetch_episode_json(session, what)
@@ -199,7 +194,7 @@ class PoolRunner:
             episode.written = FetchedFiles(problem="the episode's reset failed")
         else:
             most = settings.links.max_reply_bytes
-            episode.written = await fetch_files(lease, self._file_bytes, most)
+            episode.written = await fetch_files(lease, self._rules.file_bytes, most)
 
     async def _read_own_score(self, session: Session, episode: Episode) -> None:
         """Keep any final score in the env's state. Stop asking once it is clear there is none."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from time import monotonic
 
 from rollout_transports.concurrency import TaskOwner
@@ -13,6 +14,7 @@ from .scoring import Scoring
 _MAX_BEING_SCORED = 512  # so that a slow judge cannot fill the memory
 
 
+@dataclass(eq=False)
 class Scheduler:
     """Plays each job, scores it, and calls the `observers` in order.
 
@@ -20,21 +22,15 @@ class Scheduler:
     `on_change` is called whenever `playing` or `unfinished` has shrunk.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        scoring: Scoring,
-        observers: Sequence[Observer],
-        on_error: Callable[[BaseException], None],
-        on_change: Callable[[], None] = lambda: None,
-    ) -> None:
+    runner: Runner
+    scoring: Scoring
+    observers: Sequence[Observer]
+    on_error: Callable[[BaseException], None]
+    on_change: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.unfinished: dict[asyncio.Task[None], tuple[Job, float]] = {}
         """Each job that is being played or scored and when it began, oldest first."""
-        self._runner = runner
-        self._scoring = scoring
-        self._observers = observers
-        self._on_error = on_error
-        self._on_change = on_change
         self._being_scored = 0
         self._room_to_score = asyncio.Semaphore(_MAX_BEING_SCORED)
         self._tasks = TaskOwner()
@@ -49,19 +45,18 @@ class Scheduler:
 
         async def play() -> None:
             try:
-                episode = await self._runner.play(job)
-                await (self._score_slowly if self._scoring.is_slow else self._scoring.apply)(
-                    episode
-                )
-                for observe in (*self._observers, *more):
+                episode = await self.runner.play(job)
+                score = self._score_slowly if self.scoring.is_slow else self.scoring.apply
+                await score(episode)
+                for observe in (*self.observers, *more):
                     observe(job, episode)
             except BaseException as error:  # no episode may vanish without an error
                 if task not in self.unfinished:
                     raise
                 cancelled = isinstance(error, asyncio.CancelledError)
-                self._on_error(RuntimeError("an episode was cancelled") if cancelled else error)
+                self.on_error(RuntimeError("an episode was cancelled") if cancelled else error)
             if self.unfinished.pop(task, None):
-                self._on_change()
+                self.on_change()
 
         task = self._tasks.spawn(play())
         self.unfinished[task] = job, monotonic()
@@ -79,7 +74,7 @@ class Scheduler:
         async with self._room_to_score:
             self._being_scored += 1
             try:
-                self._on_change()
-                await self._scoring.apply(episode)
+                self.on_change()
+                await self.scoring.apply(episode)
             finally:
                 self._being_scored -= 1

@@ -2,14 +2,16 @@
 
 import asyncio
 import inspect
+import math
 import multiprocessing
+import numbers
 import os
 import signal
 import sys
 import threading
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -32,6 +34,16 @@ class NoScore(RolloutError):
     """A scorer found no number."""
 
 
+def finite_number(value: Any) -> float:
+    if type(value) is float and math.isfinite(value):
+        return value
+    value = value.item() if getattr(value, "shape", None) == () else value  # numpy and torch
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and math.isfinite(value):
+            return float(value)
+    raise NoScore(f"the score is {value!r:.100}, which is no finite number")
+
+
 class _NeedsMainThread(BaseException):
     """Ends a call that has tried to set a signal's handler, or an alarm."""
 
@@ -51,17 +63,15 @@ def _unknown_without_files(episode: Episode) -> Iterator[None]:
 
 
 class ScoreCalls:
-    """Calls one function, within `timeout` seconds. `check` makes a number of what it returns.
+    """Calls one function, within `timeout` seconds. Raises `NoScore` unless it gives a number.
 
     Only a main thread can set a signal's handler, and libraries that time themselves with an alarm
     often catch the error and answer 0. So calls are watched, and once one tries, each runs in a
     fork of this process, whose only thread is a main thread.
     """
 
-    def __init__(
-        self, function: Callable[[Episode], Any], check: Callable[[Any], float], timeout: float
-    ) -> None:
-        self._function, self._check, self._timeout = function, check, timeout
+    def __init__(self, function: Callable[[Episode], Any], timeout: float) -> None:
+        self._function, self._timeout = function, timeout
         self._uses_signals = False
         self._unpacks_ahead = is_async(function)
         """Whether to unpack the files first, so that an async scorer does not block on that."""
@@ -84,7 +94,7 @@ class ScoreCalls:
     async def _score(self, episode: Episode) -> float:
         try:
             with _unknown_without_files(episode):
-                return self._check(await self._bounded(episode))
+                return finite_number(await self._bounded(episode))
         except PolicyTimeout:
             raise NoScore(
                 f"the scorer gave no score within {self._timeout:g} s; if it is just slow, raise "
@@ -171,7 +181,7 @@ class ScoreCalls:
                 value = self._function(episode)
                 if inspect.iscoroutine(value):
                     value = asyncio.run(value)
-            parent.send(self._check(value))
+            parent.send(finite_number(value))
         except BaseException as error:
             parent.send(error_text(error))
         finally:

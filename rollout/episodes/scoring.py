@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import math
-import numbers
 import statistics
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -20,17 +18,8 @@ from ..options import ScoreOptions
 from ..pool.pool import Pool
 from .episode import Episode
 from .policy import EnvInfo, as_episode_error, opened
-from .rules import (
-    ABSENT,
-    REWARD,
-    StoredError,
-    error_text,
-    has_cost,
-    is_forfeit,
-    is_scorable,
-)
-from .score_calls import NoScore as NoScore
-from .score_calls import ScoreCalls
+from .rules import ABSENT, REWARD, StoredError, error_text, has_cost, is_forfeit, is_scorable
+from .score_calls import NoScore, ScoreCalls, finite_number
 
 Score: TypeAlias = str | Callable[[Episode], Any]
 
@@ -44,13 +33,8 @@ _FORMS = (
     "use sum, last, mean, max, observation.PATH, metadata.PATH, state.PATH, /grade#PATH, or a "
     "function of the episode, as module:function"
 )
-_RESERVED_NAMES = (
-    REWARD,
-    "mean",
-    "state",
-    "success_rate",
-    "failure_rate",
-)  # in thresholds and errors
+# Thresholds and `score_errors` give these names another meaning.
+_RESERVED_NAMES = (REWARD, "mean", "state", "success_rate", "failure_rate")
 
 
 class _FieldAbsent(NoScore):
@@ -166,7 +150,7 @@ class Scoring:
                 if each.function:
                     opening = opened(each.function, EnvInfo(adapter, no_schema))
                     function = await stack.enter_async_context(opening)
-                    ready._calls[name] = ScoreCalls(function, _finite_number, self._timeout)
+                    ready._calls[name] = ScoreCalls(function, self._timeout)
             yield ready
 
     async def apply(self, episode: Episode) -> None:
@@ -178,18 +162,12 @@ class Scoring:
                 episode.score_errors.pop(name, None)
                 episode.score_errors.pop(name + ABSENT, None)
             try:
-                value = (
-                    await self._call(name, episode)
-                    if scorer.function
-                    else self._evaluate(name, episode)
-                )
+                value = await self._value(name, scorer, episode)
                 if name == REWARD and (episode.bonus is not None or is_forfeit(episode)):
-                    value = _finite_number((value or 0) + (episode.bonus or 0))
+                    value = finite_number((value or 0) + (episode.bonus or 0))
             except BaseException as error:
-                value, episode.score_errors[name] = (
-                    None,
-                    _describe_error(as_episode_error(error), episode),
-                )
+                episode.score_errors[name] = _describe_error(as_episode_error(error), episode)
+                value = None
             if name == REWARD:
                 episode.reward = value
             else:
@@ -198,22 +176,20 @@ class Scoring:
             episode.error = StoredError(episode.score_errors[REWARD])
         self._steps_cost = episode.steps_cost = self._steps_cost or has_cost(episode)
 
-    async def _call(self, name: str, episode: Episode) -> float:
-        if name == REWARD:  # so that a function can start from the sum
-            episode.reward = None
-            with suppress(NoScore):
-                episode.reward = Scorer("sum").value(episode)
-        return await self._calls[name](episode)
-
-    def _evaluate(self, name: str, episode: Episode) -> float | None:
-        scorer = self.scorers[name]
+    async def _value(self, name: str, scorer: Scorer, episode: Episode) -> float | None:
+        if scorer.function:
+            if name == REWARD:  # so that a function can start from the sum
+                episode.reward = None
+                with suppress(NoScore):
+                    episode.reward = Scorer("sum").value(episode)
+            return await self._calls[name](episode)
         try:
             value = scorer.value(episode)
         except _FieldAbsent as error:
             value, episode.score_errors[name + ABSENT] = None, str(error)
         if value is None:
             return self.missing_reward if name == REWARD or scorer.source in _STEP_RULES else None
-        return _finite_number(value)
+        return finite_number(value)
 
 
 def is_made_of_steps(spec: object) -> bool:
@@ -234,13 +210,3 @@ def _describe_error(error: BaseException, episode: Episode) -> str:
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     sent = isinstance(key, str) and key in episode.task
     return error_text(error) + "; it is in episode.task, as it was not named as meta" * sent
-
-
-def _finite_number(value: Any) -> float:
-    if type(value) is float and math.isfinite(value):
-        return value
-    value = value.item() if getattr(value, "shape", None) == () else value  # numpy and torch
-    with suppress(OverflowError):
-        if isinstance(value, numbers.Real) and math.isfinite(value):
-            return float(value)
-    raise NoScore(f"the score is {value!r:.100}, which is no finite number")

@@ -6,7 +6,7 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ _MAX_CAUSES = 20
 _MAX_PARTS = 1000
 _NO_VALUE = "(none)"
 _NUMBERS = re.compile(r"\d+")
-MOST_POINTS = 200
+_MAX_POINTS = 200
 
 
 def task_key(task: dict[str, Any]) -> bytes:
@@ -198,16 +198,13 @@ class CurveBuilder:
 
     def points(self) -> list[Point]:
         sums = sorted((self._by_version or self._by_group).items())
-        return merge_points(
-            (Point(at, at, each.count, each.mean) for at, each in sums), MOST_POINTS
-        )
+        return merge_points([Point(at, at, it.count, it.mean) for at, it in sums], _MAX_POINTS)
 
 
-def merge_points(points: Iterable[Point], most: int) -> list[Point]:
+def merge_points(points: list[Point], most: int) -> list[Point]:
     """Join neighbouring points until there are no more than `most`."""
-    given = list(points)
-    width = max(math.ceil(len(given) / most), 1)
-    parts = (given[start : start + width] for start in range(0, len(given), width))
+    width = max(math.ceil(len(points) / most), 1)
+    parts = (points[start : start + width] for start in range(0, len(points), width))
     return [
         Point(
             part[0].first,

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from markupsafe import Markup
 
@@ -13,24 +12,26 @@ from ..pages.html import render_page
 from ..pages.units import counted
 from . import wording
 from .cell_statistics import StatisticsByLabel
-from .results import CellScore, Comparison, Scores
+from .results import CellScore, Scores
 
 _BARS = 21
 _LONG_PREFIX = 12
 _MAX_CAUSES = 200
 
 
-@dataclass(frozen=True)
 class _EnvSection:
     """One env's section of the page. Its cells share their axes, so they can be compared by eye."""
 
-    name: str
-    cells: list[CellScore]
-    pairs: list[Comparison]
-    bars: dict[str, list[int]]
-    mean_axis: Axis
-    difference_axis: Axis
-    reward_axis: Axis
+    def __init__(self, name: str, report: Scores, statistics: StatisticsByLabel) -> None:
+        self.name = name
+        self.cells = cells = [cell for cell in report.cells if cell.env == name]
+        self.pairs = pairs = [pair for pair in report.comparisons if pair.env == name]
+        rewards = {c.label: statistics[name, c.label].scored("reward") for c in cells if c.scored}
+        means = (end for c in cells if c.mean is not None for end in _error_bar(c) or [c.mean])
+        differences = (end for pair in pairs for end in pair.interval or [pair.difference])
+        self.mean_axis, self.difference_axis = Axis.over(means), Axis.over([0, *differences])
+        self.reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
+        self.bars = {label: _histogram(each, self.reward_axis) for label, each in rewards.items()}
 
     @property
     def tallest(self) -> float:
@@ -55,14 +56,12 @@ def report_page(
     ]
     causes.sort(key=lambda cause: -cause[0])
     labels = dict.fromkeys(cell.label for cell in cells)
+    envs = dict.fromkeys(cell.env for cell in cells)
     return render_page(
         "rollout.reports",
         "report",
         report=report,
-        envs=[
-            _env_section(name, report, statistics)
-            for name in dict.fromkeys(cell.env for cell in cells)
-        ],
+        envs=[_EnvSection(name, report, statistics) for name in envs],
         directories=list(dict.fromkeys(cell.directory for cell in cells)),
         series={label: index % 6 for index, label in enumerate(labels)},
         causes=causes[:_MAX_CAUSES],
@@ -79,24 +78,6 @@ def report_page(
         charts=charts,
         say=wording,
         counted=counted,
-    )
-
-
-def _env_section(name: str, report: Scores, statistics: StatisticsByLabel) -> _EnvSection:
-    cells = [cell for cell in report.cells if cell.env == name]
-    pairs = [pair for pair in report.comparisons if pair.env == name]
-    rewards = {it.label: statistics[name, it.label].scored("reward") for it in cells if it.scored}
-    reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
-    means = (end for c in cells if c.mean is not None for end in _error_bar(c) or [c.mean])
-    differences = (end for pair in pairs for end in pair.interval or [pair.difference])
-    return _EnvSection(
-        name,
-        cells,
-        pairs,
-        bars={label: _histogram(each, reward_axis) for label, each in rewards.items()},
-        mean_axis=Axis.over(means),
-        difference_axis=Axis.over([0, *differences]),
-        reward_axis=reward_axis,
     )
 
 

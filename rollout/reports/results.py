@@ -122,7 +122,7 @@ class Curve:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """A report's figures, from which the page and the sheets are written."""
+    """A report's figures, from which the page and the CSV files are written."""
 
     cells: list[CellScore]
     comparisons: list[Comparison]

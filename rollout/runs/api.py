@@ -26,11 +26,9 @@ from ..pool.pool import Pool
 from ..pool.targets import Targets
 from ..tasks.task_set import with_task_seed
 from .driver import Driver
-from .gate import Gate
-from .planning import plan_run
-from .rescoring import NewScores, Rescorer
+from .planning import RunSpec, plan_run
+from .rescoring import Rescorer
 from .result import RunResult
-from .specs import RunSpec
 from .splits import tasks_of
 from .sweep_file import plan_sweep
 
@@ -112,15 +110,7 @@ async def rescore(
 
     The result and the errors are those of `run`.
     """
-    return await plan_rescore(Path(directory), Path(out), accept_changes, **options).run()
-
-
-def plan_rescore(directory: Path, out: Path, accept_changes: bool, **options: Any) -> Rescorer:
-    """Check the arguments of `rescore`, and return the job that carries it out."""
-    scores, gate = split_keywords(options, NewScores, GateOptions)
-    if scores.score is None and scores.missing_reward is None and not scores.metrics:
-        raise UsageError("there is nothing to change; give --score, --metric or --missing-reward")
-    return Rescorer(directory, out, scores, Gate(gate), accept_changes)
+    return await Rescorer(Path(directory), Path(out), accept_changes, **options).run()
 
 
 async def preview(spec: RunSpec) -> dict[str, Any]:

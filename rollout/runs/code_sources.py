@@ -11,7 +11,7 @@ from ..pool.env_settings import EnvSettings
 from ..pool.targets import Hosted
 from ..store.format import Cell
 from .code_digests import VALUE, digests_of, digests_of_env
-from .specs import RunSpec
+from .planning import RunSpec
 
 _MAX_NAMED = 5
 

@@ -36,9 +36,9 @@ from ..store.writer import RunWriter
 from ..tasks.task_set import NumberedTasks, TaskSet, with_task_seed
 from .cell_figures import SHARED_STATE, find_doubts
 from .code_sources import drop_changed_state, run_sources
+from .planning import CellSpec, EnvSpec, RunSpec
 from .result import CellResult, RunResult, new_cell_result
 from .resume import describe_cell, next_manifest, stored_manifest
-from .specs import CellSpec, EnvSpec, RunSpec
 from .splits import tasks_of
 
 

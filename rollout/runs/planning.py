@@ -4,9 +4,9 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import anyio
 
@@ -19,6 +19,7 @@ from ..options import GateOptions, ModelOptions, PolicyOptions, RunOptions, Stor
 from ..options.base import require_known
 from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.env_settings import EnvSettings
+from ..store.format import Kind
 from ..store.retry import Retry
 from ..tasks.sources import resolve_source
 from ..tasks.task_set import choose_tasks
@@ -27,7 +28,6 @@ from ..tasks.values import encode_or_explain
 from .gate import Gate
 from .policy_spec import PolicySpec, function_spec, model_spec, takes_keyword
 from .score_spec import scoring_for
-from .specs import CellSpec, EnvSpec, RunSpec
 
 MAX_CELLS = 1000
 MAX_FILE_BYTES = 16 * 2**20
@@ -37,6 +37,56 @@ PLAY_AXES = ["max_steps", "penalty"]
 """The options that a grid can vary for every policy."""
 MODEL_AXES = [k for k in ModelOptions.model_fields if ModelOptions.usage(k).affects_results]
 """The options that a grid can vary for a model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellSpec:
+    """One policy on one env, at the grid point `params`. `reset` is added to every task."""
+
+    id: str
+    label: str
+    policy: PolicySpec
+    params: Mapping[str, Any]
+    samples: int
+    rules: Rules
+    reset: Mapping[str, Any]
+
+
+class EnvSpec:
+    """One env and its cells, which all play the same tasks and share its sessions.
+
+    The path of a task file is relative to `folder`.
+    """
+
+    def __init__(self, name: str, settings: EnvSettings, options: RunOptions, folder: Path) -> None:
+        encode_or_explain(options.reset, "reset")
+        self.name, self.options = name, options
+        self.cells: list[CellSpec] = []
+        self.tasks = choose_tasks(
+            tasks=resolve_source(options.tasks, folder),
+            split=options.split,
+            episodes=options.episodes,
+            first_seed=options.first_seed,
+            meta=options.meta,
+        )
+        self.scoring = scoring_for(settings.adapter, options)
+        one_per_server = self.scoring.reads_a_url and not settings.hosted
+        self.settings = replace(settings, size=options.concurrency, one_per_server=one_per_server)
+
+
+class RunSpec:
+    """All the envs of a run or a sweep, what its result must meet, and where it is stored."""
+
+    def __init__(
+        self, kind: Kind, envs: list[EnvSpec], gate: GateOptions, storage: StorageOptions
+    ) -> None:
+        self.kind, self.envs, self.gate, self.storage = kind, envs, Gate(gate), storage
+        self.gate.require_known({name for env in envs for name in env.options.metrics})
+        self.out = None if storage.out is None else Path(storage.out)
+        self.retry = Retry.parse(storage.retry_failed, storage.retry_episodes)
+        resuming = storage.replace(out=None, retry_episodes=tuple(self.retry.names)).changed()
+        if resuming and self.out is None:
+            raise UsageError(f"{min(resuming)} needs the run's directory; add --out DIR (out=)")
 
 
 def plan_run(
@@ -50,42 +100,12 @@ def plan_run(
     """Plan a run, which is a sweep of one cell. `policy` is a function, its name or its table."""
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise UsageError("name is what reports call the env; give some text, or leave it out")
-    env = plan_env(name or settings.label, settings, options, Path())
+    env = EnvSpec(name or settings.label, settings, options, Path())
     table = policy if isinstance(policy, Mapping) else {"policy": policy}
     require_known(table, [key for key in POLICY_KEYS if key != "envs"], "key ")
     [cell] = PolicyPlan(None, table, Path()).cells(env, {}, 1)
     env.cells.append(replace(cell, id="run", label=cell.policy.name))
-    return run_spec("run", [env], gate, storage)
-
-
-def run_spec(
-    kind: Literal["run", "sweep"], envs: list[EnvSpec], gate: GateOptions, storage: StorageOptions
-) -> RunSpec:
-    """Complete the plan of these envs, and check the thresholds against their metrics."""
-    checked = Gate(gate)
-    checked.require_known({name for env in envs for name in env.options.metrics})
-    out = None if storage.out is None else Path(storage.out)
-    retry = Retry.parse(storage.retry_failed, storage.retry_episodes)
-    resuming = storage.replace(out=None, retry_episodes=tuple(retry.names)).changed()
-    if resuming and out is None:
-        raise UsageError(f"{min(resuming)} needs the run's directory; add --out DIR (out=)")
-    return RunSpec(kind, envs, checked, storage, out, retry)
-
-
-def plan_env(name: str, settings: EnvSettings, options: RunOptions, folder: Path) -> EnvSpec:
-    """Read an env's tasks and scores. It has no cells yet. Paths are relative to `folder`."""
-    encode_or_explain(options.reset, "reset")
-    tasks = choose_tasks(
-        tasks=resolve_source(options.tasks, folder),
-        split=options.split,
-        episodes=options.episodes,
-        first_seed=options.first_seed,
-        meta=options.meta,
-    )
-    scoring = scoring_for(settings.adapter, options)
-    one_per_server = scoring.reads_a_url and not settings.hosted
-    settings = replace(settings, size=options.concurrency, one_per_server=one_per_server)
-    return EnvSpec(name, settings, options, tasks, scoring, [])
+    return RunSpec("run", [env], gate, storage)
 
 
 class PolicyPlan:

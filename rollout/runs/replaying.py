@@ -27,7 +27,7 @@ from ..store.masking import was_redacted
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_job, to_row, without_secrets
 from ..store.writer import RunWriter
-from .replay_plan import Plan
+from .replay_plan import ReplayPlan
 from .reply_changes import Change, changes
 from .rescoring import rescored
 from .resume import stored_manifest
@@ -47,7 +47,7 @@ class FieldChanges:
 
 
 @dataclass
-class Replayed:
+class ReplayResult:
     """The result of a replay. `counts` has the `same`, `different`, `lost` and `skipped` ones."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -62,9 +62,9 @@ class Replayer:
     """Replays the episodes in `source`, and with `out` stores them with their new rewards."""
 
     def __init__(
-        self, source: Path, plans: Sequence[Plan], out: Path | None, reset: Mapping[str, Any]
+        self, source: Path, plans: Sequence[ReplayPlan], out: Path | None, reset: Mapping[str, Any]
     ) -> None:
-        self.result = Replayed()
+        self.result = ReplayResult()
         self._reset = reset
         """The secret reset arguments, which the user gives again since they are not stored."""
         self._source, self._plans, self._out = source, plans, out
@@ -72,15 +72,12 @@ class Replayer:
 
     def require_no_side_effects(self) -> None:
         """Raise `UsageError` if a replay may repeat the env's side effects."""
-        cells = {plan.cell.id: plan.env for plan in self._plans}
-        why = "its adapter is not replayable" if not all(e.replay for e in cells.values()) else None
-        unsure = {name for name, env in cells.items() if not env.seeded}
-        for row in read_rows(self._source) if unsure and not why else ():
-            if row.cell in unsure and any(
-                is_tool_call(e.get("action")) for e in _sent_actions(row)
-            ):
+        envs = {plan.cell.id: plan.env for plan in self._plans}
+        why = None if all(it.replay for it in envs.values()) else "its adapter is not replayable"
+        if not why and (unsure := {name for name, env in envs.items() if not env.seeded}):
+            rows = (row for row in read_rows(self._source) if row.cell in unsure)
+            if any(is_tool_call(each.get("action")) for row in rows for each in _sent_actions(row)):
                 why = "its episodes call tools"
-                break
         if why:
             raise UsageError(
                 f"a replay would repeat this env's side effects, since {why}; if that does no "
@@ -118,7 +115,7 @@ class Replayer:
         if stored_manifest(out) and next(read_rows(out), None):
             raise UsageError(f"{out} holds episodes already; give --out a new directory")
 
-    async def _replay_cell(self, place: int, plan: Plan) -> None:
+    async def _replay_cell(self, place: int, plan: ReplayPlan) -> None:
         rows = (row for row in read_rows(self._source) if row.cell == plan.cell.id)
         playing: dict[tuple[int, int], Row] = {}
         secrets = distinctive_secrets(known_secrets())
@@ -153,7 +150,7 @@ class Replayer:
             await run_concurrently(work(runner, scoring) for _ in range(pool.size))
 
     async def _compare(
-        self, place: int, plan: Plan, scoring: Scoring | None, old: Row, new: Row
+        self, place: int, plan: ReplayPlan, scoring: Scoring | None, old: Row, new: Row
     ) -> None:
         result = self.result
         if new.outcome == "lost":
@@ -193,7 +190,7 @@ def _is_fatal(row: Row) -> bool:
     return row.outcome == "timeout" or (row.outcome == "env_error" and bool(crashed))
 
 
-def _changed_scores(plan: Plan, old: Row, now: Row) -> Iterator[Change]:
+def _changed_scores(plan: ReplayPlan, old: Row, now: Row) -> Iterator[Change]:
     for name in [REWARD] * plan.keeps(*REWARD_RULE) + plan.kept_metrics():
         values = [it.reward if name == REWARD else it.metrics.get(name) for it in (old, now)]
         if not _is_same(*values):

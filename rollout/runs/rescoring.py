@@ -11,8 +11,9 @@ from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import UsageError
 
 from ..episodes.rules import FINISHED, REWARD, is_scorable
-from ..episodes.scoring import NoScore, Scoring
-from ..options import ScoreOptions
+from ..episodes.score_calls import NoScore
+from ..episodes.scoring import Scoring
+from ..options import GateOptions, ScoreOptions, split_keywords
 from ..store.format import Cell, Manifest, Row
 from ..store.masking import was_redacted
 from ..store.migration import drop_fingerprints
@@ -67,9 +68,13 @@ def is_rule(score: Any) -> bool:
 class Rescorer:
     """Rescores `source` into `out`. If it is stopped, the same arguments continue from there."""
 
-    def __init__(
-        self, source: Path, out: Path, scores: NewScores, gate: Gate, accept_changes: bool
-    ) -> None:
+    def __init__(self, source: Path, out: Path, accept_changes: bool, /, **options: Any) -> None:
+        scores, required = split_keywords(options, NewScores, GateOptions)
+        if scores.score is None and scores.missing_reward is None and not scores.metrics:
+            raise UsageError(
+                "there is nothing to change; give --score, --metric or --missing-reward"
+            )
+        gate = Gate(required)
         if source.resolve() == out.resolve():
             raise UsageError(f"{source} is left as it is; give --out a new directory")
         old = read_manifest(source)

@@ -24,8 +24,8 @@ from ..store.migration import drop_fingerprints, outdated_rules
 from ..store.reader import read_manifest
 from ..tasks.task_set import TaskSet
 from .code_sources import describe_code_change, run_sources, scorers_differ
+from .planning import CellSpec, EnvSpec, RunSpec
 from .score_spec import score_settings
-from .specs import CellSpec, EnvSpec, RunSpec
 
 _ADDRESSES = ("env", "env_vars", "base_url")
 _SCORES = (*REWARD_RULE, "metrics")

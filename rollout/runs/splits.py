@@ -16,7 +16,7 @@ from rollout_transports.messages import encode
 from ..pool.env_settings import EnvSettings
 from ..pool.retries import ask_patiently
 from ..tasks.task_set import NumberedTasks, Split, TaskSet
-from .specs import EnvSpec
+from .planning import EnvSpec
 
 _NO_TASK_API = "the server lists no tasks; in place of a split give a file of tasks, or use seeds"
 

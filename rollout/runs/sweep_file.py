@@ -22,11 +22,10 @@ from .planning import (
     MODEL_AXES,
     PLAY_AXES,
     POLICY_KEYS,
+    EnvSpec,
     PolicyPlan,
-    plan_env,
-    run_spec,
+    RunSpec,
 )
-from .specs import EnvSpec, RunSpec
 
 TOP_KEYS = [
     *("envs", "policies", "grid", "out", "chaos"),
@@ -76,7 +75,7 @@ def _plan(
             url, command = table.pop("url", None), table.pop("command", None)
             reach = EnvOptions(**{"chaos": top.get("chaos", 0)} | table)
             settings = EnvSettings.from_options(url, reach, command=command, folder=folder)
-            envs.append(env := plan_env(name, settings, options, folder))
+            envs.append(env := EnvSpec(name, settings, options, folder))
         for policy in policies:
             if policy.chosen.envs is None or name in policy.chosen.envs:
                 room = MAX_CELLS - sum(len(each.cells) for each in envs)
@@ -89,11 +88,12 @@ def _plan(
         raise UsageError(f"no policy takes grid.{min(unused)}; remove it, or check its name")
     if len({cell.id for cell in cells}) < len(cells):
         raise UsageError("two cells are the same; remove a repeated value from the grid")
-    envs = [replace(env, settings=_mark_if_shared(env.settings, envs)) for env in envs]
+    for env in envs:
+        env.settings = _mark_if_shared(env.settings, envs)
     storage, own_out = StorageOptions.take(given), StorageOptions.take(top).out
     if storage.out is None:
         storage = storage.replace(out=default_out if own_out is None else folder / own_out)
-    return run_spec("sweep", envs, GateOptions.take(top).replace(**given), storage)
+    return RunSpec("sweep", envs, GateOptions.take(top).replace(**given), storage)
 
 
 @contextmanager

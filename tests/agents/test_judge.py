@@ -2,7 +2,7 @@ import pytest
 from aiohttp import web
 
 from rollout import Episode, Judge
-from rollout.episodes.scoring import NoScore
+from rollout.episodes.score_calls import NoScore
 from tests.support.chat_server import chat_server
 from tests.support.model_play import QUICK, in_turn
 
