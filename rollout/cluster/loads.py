@@ -1,8 +1,8 @@
 """Runs one level of a load test on Ray, with a load generator in each actor."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ async def measure(actors: Actors, level: Level, measurement: Measurement) -> Non
     factories = []
     for part in parts:
         script = replace(part.script, policy=shares.share_policy(policy, part.part, actors.count))
-        factories.append(partial(_open, replace(part, script=script)))
+        factories.append(partial(_Generator, replace(part, script=script)))
     for reruns in range(MAX_TRIES):
         try:
             async with actors.open(factories) as services:
@@ -65,12 +65,12 @@ async def _generate(services: Sequence[Service], measurement: Measurement) -> No
     await run_concurrently([pass_barrier(), merge_reports()])
 
 
-class _Generator:
+class _Generator(AbstractAsyncContextManager["_Generator"]):
     """The service in an actor that generates its share of the load."""
 
-    def __init__(self, level: Level, tasks: TaskOwner) -> None:
-        self._level = level
-        self._tasks = tasks
+    def __init__(self, level: Level) -> None:
+        self._level = replace(level, files_per_session=1)
+        self._tasks = TaskOwner()
         self._measurement = Measurement()
         self._shared = SharedBarrier(asyncio.Event(), asyncio.Event())
 
@@ -94,8 +94,5 @@ class _Generator:
             self._running.result()
         return self._measurement, done
 
-
-@asynccontextmanager
-async def _open(level: Level) -> AsyncIterator[_Generator]:
-    async with aclosing(TaskOwner()) as tasks:
-        yield _Generator(replace(level, files_per_session=1), tasks)
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._tasks.aclose()

@@ -20,7 +20,7 @@ from ..episodes.runner import Player, Runner
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.shared_starts import StartGroup
-from ..pool.targets import parse_targets
+from ..pool.targets import as_targets
 from ..runs.driver import sockets_for
 from ..store.format import Row
 from ..store.rows import to_episode, to_row
@@ -48,13 +48,13 @@ async def spread_runners(
     max_parts = shares.usable_actors(actors.count, (each.policy for each in players))
     try:
         targets = (
-            env.targets if env.own_copies else parse_targets(await pool.lender.endpoints_to_share())
+            env.targets if env.own_copies else as_targets(await pool.lender.endpoints_to_share())
         )
     except RolloutError as error:
         if any(each.started_here for each in env.targets):
             raise
         # It may turn out to have one env for all, which two actors would mix episodes in.
-        targets, max_parts = parse_targets([each.derive() for each in context.endpoints]), 1
+        targets, max_parts = as_targets([each.derive() for each in context.endpoints]), 1
         log().warning("server_not_reached", error=str(error), then="one actor plays this env")
     pool_shares = shares.divide_pool(env.size, targets, max_parts)
     timeouts = env.timeouts.model_copy(update={"idle": min(env.timeouts.idle, _IDLE_TIMEOUT)})

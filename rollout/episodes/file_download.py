@@ -9,7 +9,7 @@ import anyio
 from rollout_transports.errors import EpisodeLost, LinkLost, RolloutError
 from rollout_transports.messages import encode
 
-from ..pool.lease import Lease
+from ..pool.lease_queue import Lease
 from .files import IN_MEMORY, MOST_BYTES, STORED_BYTES, FetchedFiles
 from .rules import error_text
 

@@ -32,7 +32,7 @@ from rollout_transports.messages import Kind, StepResult, encode
 
 from .context import PoolContext
 from .journal import Journal
-from .lease import Lease
+from .lease_queue import Lease
 from .recovery import Recovery, needs_recovery
 
 _PENDING = object()

@@ -25,8 +25,7 @@ from rollout_transports.wire.shape import Wire, as_wire
 from ..options import EnvOptions, RetryPolicy, Timeouts, require_counts
 from ..options.env import Transport
 from .retries import backoff_of
-from .target_options import targets_for
-from .targets import Hosted, Target
+from .targets import Hosted, Target, targets_for
 
 
 def _is_one_of_several_ranks() -> bool:

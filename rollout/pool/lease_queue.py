@@ -1,4 +1,4 @@
-"""The queue of callers that wait for slots: first come, first served, and a batch all or none.
+"""Leases, and the queue of callers that wait for them: in order, and a batch all or none.
 
 Slots stay idle in the supply until the first waiter can have all that it needs, so two batches
 never hold half each. A session that is replacing its link goes first, because its lease is already
@@ -8,6 +8,7 @@ counted and the other waiters may be waiting for it to end. For the same reason,
 import asyncio
 import copy
 from collections import Counter, OrderedDict
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
 from time import monotonic
@@ -21,8 +22,11 @@ from rollout_transports.errors import (
     how_to_set,
     is_transient,
 )
+from rollout_transports.host_connector import Deal, HostLink
+from rollout_transports.link import Link
 
 from .context import PoolContext
+from .env_settings import EnvSettings
 from .retries import backoff_of
 from .servers import Slot
 from .supply import SlotSupply
@@ -41,7 +45,6 @@ class _Waiter:
     """Whether it needs leases but no slots, as forks do, which get theirs by cloning."""
     has_priority: bool = False
     """Whether it goes ahead of other waiters, because it asks for the forks of a held session."""
-    granted: bool = False
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     slots: list[Slot] = field(default_factory=list)
     error: RolloutError | None = None
@@ -59,7 +62,7 @@ class LeaseQueue:
         self.leased = 0
         self.extra_leases = 0
         """Leases beyond the pool's size, whose sessions only wait to be cloned."""
-        self.parents: Counter[object] = Counter()
+        self.parents: Counter[Lease] = Counter()
         """The leases that have forks, or are waiting for some."""
         self._settings = context.settings
         self._replacements: OrderedDict[_Waiter, None] = OrderedDict()
@@ -80,7 +83,7 @@ class LeaseQueue:
         if not self.waiting and self._fits(count):
             self.leased += count
             return [self.supply.take() for _ in range(count)]
-        return await self._wait(count, is_replacement=False)
+        return await self.wait_for_slots(count)
 
     async def reserve(self, count: int, *, for_forks: bool = False) -> None:
         """Wait until `count` more leases fit, and count them without giving them slots."""
@@ -88,10 +91,12 @@ class LeaseQueue:
             self._require_room(count + 1, f"a session with {count} fork(s)")
         await self._wait_once(_Waiter(count, needs_no_slots=True, has_priority=for_forks))
 
-    async def replacement(self) -> Slot:
-        """Wait for a slot for a lease whose own has been discarded."""
-        [slot] = await self._wait(1, is_replacement=True)
-        return slot
+    async def wait_for_slots(self, count: int, *, is_replacement: bool = False) -> list[Slot]:
+        """Wait for slots, with a few more tries if the server fails to build an env."""
+        return await self._build_retry.retry(
+            lambda: self._wait_once(_Waiter(count, is_replacement)),
+            when=lambda error: isinstance(error, EnvError) and error.code == "FACTORY_ERROR",
+        )
 
     def release(self, slot: Slot | None, *, is_extra: bool = False) -> None:
         """End one lease, with its slot if it still has one."""
@@ -171,13 +176,6 @@ class LeaseQueue:
     def _needs_a_dial(self, waiter: _Waiter) -> bool:
         return waiter.is_replacement or waiter.slots_wanted > self.supply.open
 
-    async def _wait(self, count: int, *, is_replacement: bool) -> list[Slot]:
-        """Wait for slots, with a few more tries if the server fails to build an env."""
-        return await self._build_retry.retry(
-            lambda: self._wait_once(_Waiter(count, is_replacement)),
-            when=lambda error: isinstance(error, EnvError) and error.code == "FACTORY_ERROR",
-        )
-
     async def _wait_once(self, waiter: _Waiter) -> list[Slot]:
         if self.closed:
             raise UsageError("the pool is closed; open a new one")
@@ -194,9 +192,9 @@ class LeaseQueue:
         try:
             await waiter.woken.wait()
         except BaseException:
+            if waiter.woken.is_set() and not (waiter.error or waiter.is_replacement):
+                self.leased -= waiter.count  # it was granted just as it was cancelled
             self._wake(waiter)
-            if waiter.granted and not waiter.is_replacement:  # just as it was cancelled
-                self.leased -= waiter.count
             for slot in waiter.slots:
                 self.supply.give_back(slot, used=False)
             self.serve()
@@ -231,7 +229,6 @@ class LeaseQueue:
 
     def _grant(self, waiter: _Waiter) -> None:
         waiter.slots = [self.supply.take() for _ in range(waiter.slots_wanted)]
-        waiter.granted = True
         self._wake(waiter)
 
     def _fail(self, waiter: _Waiter, error: RolloutError) -> None:
@@ -246,3 +243,79 @@ class LeaseQueue:
         self._slots_wanted -= 0 if waiter.is_replacement else waiter.slots_wanted
         if waiter.timer is not None:
             waiter.timer.cancel()
+
+
+class Lease:
+    """Counts as one of the pool's sessions, and holds a slot, which a recovery can replace."""
+
+    def __init__(self, queue: LeaseQueue, slot: Slot | None, *, is_extra: bool = False) -> None:
+        self._queue = queue
+        self.slot = slot
+        self.is_extra = is_extra
+        """Whether it only waits to be cloned, and so does not count against the pool's size."""
+        self.is_scored = False
+        """Whether the episode is to be scored, so that a failed step's cause must be found."""
+        self.alone: Container[int] = ()
+        """The numbers of the steps to send alone, since the server died during them before."""
+        self.deal: Deal | None = None
+        """The position of its task's reset. With `None`, the pool numbers the resets."""
+        self.url = (slot.server if slot else queue.supply.servers[0]).url
+        """The endpoint that was used last."""
+
+    async def renew(self) -> Slot:
+        """Close the slot, and wait for another."""
+        self.drop()
+        [slot] = await self._queue.wait_for_slots(1, is_replacement=True)
+        return self.take(slot)
+
+    def take(self, slot: Slot) -> Slot:
+        self.slot, self.url = slot, slot.server.url
+        return slot
+
+    async def reattach(self) -> Link | None:
+        """Return a new link to the same env instance, or `None` if the server did not keep it."""
+        slot = self.slot
+        if slot is None or (link := await slot.server.connector.reattach(slot.link)) is None:
+            return None
+        slot.link = link
+        return link
+
+    def drop(self) -> None:
+        """Close the slot, but keep the lease."""
+        slot, self.slot = self.slot, None
+        if slot is not None:
+            self._queue.supply.discard(slot)
+
+    def release(self) -> None:
+        slot, self.slot = self.slot, None
+        self._queue.parents.pop(self, None)
+        self._queue.release(slot, is_extra=self.is_extra)
+
+    def diagnose_failures(self, alone: Container[int] = (), deal: Deal | None = None) -> None:
+        """Make recovery find the cause of a failed step, for a caller that scores the episode."""
+        self.is_scored, self.alone, self.deal = True, alone, deal
+
+    @property
+    def is_reused(self) -> bool:
+        """Whether an earlier lease had this env instance. On rollout's host that needs `reuse`."""
+        slot = self.slot
+        return bool(
+            slot and slot.used and (not isinstance(slot.link, HostLink) or slot.link.reuses)
+        )
+
+    @property
+    def wire(self) -> dict[str, str]:
+        """The server's transport and message format. It is empty for OpenEnv's own frames."""
+        return self.slot.link.wire if self.slot else {}
+
+    def cautions(self, settings: EnvSettings) -> dict[str, str]:
+        """Return warnings that the latest episode may not be the intended one, by kind of doubt."""
+        if self.slot is None:
+            return {}
+        cautions = self.slot.link.cautions
+        if self.slot.server.connector.one_at_a_time and settings.other_ranks:
+            cautions["shared_state"] = (
+                "the server keeps one env, and this job has several ranks. Give each rank a server "
+                "of its own, with max_sessions=1 on its Endpoint to say so"
+            )
+        return cautions

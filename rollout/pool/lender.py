@@ -11,8 +11,7 @@ from rollout_transports.keep_awake import keep_awake
 
 from .channel import Channel
 from .context import PoolContext
-from .lease import Lease
-from .lease_queue import LeaseQueue
+from .lease_queue import Lease, LeaseQueue
 from .retries import ask_patiently
 from .servers import Slot
 

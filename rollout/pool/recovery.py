@@ -30,7 +30,7 @@ from rollout_transports.messages import Kind, StepResult
 
 from .context import PoolContext
 from .journal import Journal, calls_tools, differences
-from .lease import Lease
+from .lease_queue import Lease
 from .retries import backoff_of
 from .servers import Server
 

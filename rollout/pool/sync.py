@@ -17,7 +17,7 @@ from .context import PoolStats
 from .env_settings import EnvSettings
 from .pool import Pool
 from .session import Session
-from .targets import Targets, parse_targets
+from .targets import Targets, as_targets
 
 
 class SyncSession:
@@ -133,7 +133,7 @@ class SyncPool:
         if self._thread is None or settings.own_copies:
             return settings
         endpoints = self._thread.run(self.inner.lender.endpoints_to_share)
-        return replace(settings, targets=parse_targets(endpoints))
+        return replace(settings, targets=as_targets(endpoints))
 
     def thread(self) -> LoopThread:
         """Return the thread on which the pool is open, opening it first if need be."""

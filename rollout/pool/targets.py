@@ -2,25 +2,42 @@
 
 import copy
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from os import PathLike
-from typing import Any, Self, TypeAlias, cast
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from pydantic import SecretStr
 
 from rollout_envs.builtin import find_env
 from rollout_host.loading import require_present
+from rollout_transports.auth import modal_headers
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher
 from rollout_transports.wire.shape import Wire
 
-from ..options import Timeouts
-from .local import HostLauncher, Local, names_a_local_env
+from ..options import EnvOptions, Timeouts
+from .local import HostLauncher, Local, local_in, names_a_local_env
 
 Where: TypeAlias = str | PathLike[str] | Endpoint | Docker | Command | Local
 Targets: TypeAlias = Where | Sequence[Where]
 Opening: TypeAlias = AbstractAsyncContextManager[list[Endpoint]]
+
+_APPLIES_TO: dict[str, tuple[type, ...]] = {
+    "container_port": (Docker,),
+    "docker_args": (Docker,),
+    "env_vars": (Docker, Command, Local),
+    "replicas": (Docker, Command),
+    "import_each": (Local,),
+    "shared": (Local,),
+    "max_disk": (Local,),
+    "ca_file": (Endpoint,),
+    **dict.fromkeys(["headers", "header_env", "token_env", "modal"], (Endpoint, Docker, Command)),
+}
+"""The options that only some kinds of target have a use for."""
 
 
 class Target:
@@ -121,7 +138,9 @@ class Launched(Target):
         self.max_sessions = None  # the launcher's is for each replica
 
     def open(self, timeouts: Timeouts) -> Opening:
-        return _run(self._launcher, timeouts)
+        from rollout_transports.replicas import running
+
+        return running(self._launcher, timeout=timeouts.startup, connect_timeout=timeouts.connect)
 
 
 class Hosted(Target):
@@ -130,12 +149,9 @@ class Hosted(Target):
     started_here = own_copy = True
 
     def __init__(self, local: Local) -> None:
-        self._local, self._host = local, local.settings
-        self.spec, self.max_disk, self.reuse = (
-            self._host.spec,
-            self._host.max_disk,
-            self._host.reuse,
-        )
+        host = self._host = local.settings
+        self._local, self.spec = local, host.spec
+        self.max_disk, self.reuse = host.max_disk, host.reuse
         require_present(self.spec, local.url)
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
         self.label, self.variables = local.url, HostLauncher(local, self._host).variables
@@ -149,40 +165,94 @@ class Hosted(Target):
     def open(self, timeouts: Timeouts) -> Opening:
         launcher = HostLauncher(self._local, self._host)
         launcher.endpoint.max_sessions = self.max_sessions
-        return _run(launcher, timeouts)
+        return Launched(launcher).open(timeouts)
 
 
-def _run(launcher: Launcher, timeouts: Timeouts) -> Opening:
-    from rollout_transports.replicas import running
+def targets_for(
+    url: Any, command: Any, options: EnvOptions, folder: Path, spell: Callable[[str], str]
+) -> tuple[Target, ...]:
+    """Return the targets at `url`, or the one that `command` starts.
 
-    return running(launcher, timeout=timeouts.startup, connect_timeout=timeouts.connect)
+    Paths are relative to `folder`. `spell` gives an option's name as the user wrote it, for errors.
+    """
+    if (url is None) == (command is None):
+        raise UsageError("give either a url or a command")
+    access = _access(options, spell)
+    chosen = [name for name, value in options.changed().items() if value]
+    variables = {
+        name: value if has_value else _read_secret(spell("env_vars"), name)
+        for name, has_value, value in (each.partition("=") for each in options.env_vars)
+    }
+    launch = {"env": variables, "replicas": options.replicas, **access}
 
+    def build(address: Any) -> Any:
+        if names_a_local_env(address):
+            own = ("max_sessions", "import_each", "shared", "max_disk")
+            return local_in(folder, address, env=variables, **{k: getattr(options, k) for k in own})
+        if not isinstance(address, str):
+            if stray := [name for name in chosen if name in (*_APPLIES_TO, "max_sessions")]:
+                kind = type(address).__name__
+                raise UsageError(
+                    f"{stray[0]} is for an address given as text; set it on the {kind}"
+                )
+            return address
+        endpoint = Endpoint(address, ca_file=options.ca_file and folder / options.ca_file, **access)
+        if not endpoint.url.startswith("docker:"):
+            return endpoint
+        return Docker(address, port=options.container_port, run_args=options.docker_args, **launch)
 
-def parse_targets(given: Targets | Target | Sequence[Target]) -> tuple[Target, ...]:
-    """Return a target for each address or object given. Raise `UsageError` for a bad one."""
-    several = isinstance(given, Sequence) and not isinstance(given, str)
-    listed: Any = given if several else [given]
-    if not listed:
+    if command is not None:
+        built = [Command(command, cwd=folder, **launch)]
+    else:
+        several = isinstance(url, Sequence) and not isinstance(url, str)
+        built = [build(each) for each in (url if several else [url])]
+    if not built:
         raise UsageError("there is no endpoint; give at least one")
-    return tuple(map(_parse, listed))
+    forms = {Docker: "docker:IMAGE", Command: spell("command"), Local: "a local env"}
+    forms[Endpoint] = "a URL"
+    for name, kinds in _APPLIES_TO.items():
+        if name in chosen and not any(isinstance(t, kinds) for t in built):
+            needs = " or ".join(forms[each] for each in kinds)
+            raise UsageError(f"{spell(name)} needs {needs}; add that or leave it out")
+    return as_targets(built)
 
 
-def names_an_image(endpoint: Endpoint) -> bool:
-    return endpoint.url.startswith("docker:")
+def as_targets(places: Iterable[Endpoint | Launcher | Local]) -> tuple[Target, ...]:
+    """Return the right kind of target for each of the `places`."""
+    return tuple(map(_as_target, places))
 
 
-def _parse(given: Where | Target) -> Target:
-    if isinstance(given, Target):
-        return given
-    if isinstance(given, Launcher):
-        return Launched(given)
-    if isinstance(given, Local) or names_a_local_env(given):
-        return Hosted(given if isinstance(given, Local) else Local(given))
-    endpoint = given if isinstance(given, Endpoint) else Endpoint(cast(str, given))
-    if names_an_image(endpoint):
-        container = Docker(endpoint.url)
-        container.endpoint = endpoint  # with its headers and its limit
+def _as_target(place: object) -> Target:
+    if isinstance(place, Target):
+        return place
+    if isinstance(place, Launcher):
+        return Launched(place)
+    if isinstance(place, Local):
+        return Hosted(place)
+    if not isinstance(place, Endpoint):
+        raise UsageError(f"an endpoint is a string or an Endpoint, not {type(place).__name__}")
+    if place.url.startswith("docker:"):
+        container = Docker(place.url)
+        container.endpoint = place  # with its headers and its limit
         return Launched(container)
-    if endpoint.url.startswith("builtin:"):
-        return Builtin(endpoint)
-    return Space(endpoint) if endpoint.is_space else Target(endpoint)
+    if place.url.startswith("builtin:"):
+        return Builtin(place)
+    return Space(place) if place.is_space else Target(place)
+
+
+def _access(options: EnvOptions, spell: Callable[[str], str]) -> dict[str, Any]:
+    """Return the arguments that `Endpoint`, `Docker` and `Command` all take."""
+    headers: dict[str, str | SecretStr] = {
+        **(modal_headers(required=True) if options.modal else {}),
+        **options.headers,
+        **{name: _read_secret(spell("header_env"), v) for name, v in options.header_env.items()},
+    }
+    token = options.token_env and _read_secret(spell("token_env"), options.token_env)
+    return {"headers": headers, "token": token, "max_sessions": options.max_sessions}
+
+
+def _read_secret(option: str, variable: str) -> SecretStr:
+    if not (value := os.environ.get(variable)):
+        # Not echoed: a common slip is to give the secret itself in place of its variable's name.
+        raise UsageError(f"a variable that {option} names is unset or empty; export it")
+    return SecretStr(value)

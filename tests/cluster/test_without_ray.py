@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import rollout
 from rollout import Endpoint, RayCluster, UsageError
 from rollout.cluster.shares import divide_pool
-from rollout.pool.targets import parse_targets
+from rollout.pool.targets import as_targets
 from tests.support import runs
 
 
@@ -21,7 +21,7 @@ from tests.support import runs
 )
 def test_shares_add_up_and_each_can_be_filled(size, caps, most):
     endpoints = [Endpoint(f"127.0.0.1:{n + 1}", max_sessions=cap) for n, cap in enumerate(caps)]
-    shares = divide_pool(size, parse_targets(endpoints), most)
+    shares = divide_pool(size, as_targets(endpoints), most)
 
     sizes, dealt = [share.size for share in shares], Counter()
     assert sum(sizes) == min(size, sum(cap or size for cap in caps))

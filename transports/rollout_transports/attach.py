@@ -26,7 +26,6 @@ from .link import Link, LinkSettings
 from .messages import encode
 from .wire.replies import server_error
 
-_INVALID_PARAMS = -32602  # JSON-RPC's code, which the server gives for an id it does not know
 _MAX_CONCURRENT_ENDS = 64  # each takes a connection, on top of the sessions' own
 _END_DEADLINE = 300
 _FINAL_END_DEADLINE = 2
@@ -96,7 +95,8 @@ class AttachConnector(Connector):
                 return await self._attach(session_id)
             except EnvError:
                 # It refuses until it has noticed the drop, just as it does an unknown id.
-                if await self._is_known(session_id):
+                read_only = _rpc("tools/list", session_id=session_id)
+                if not await self.denies_session(read_only, self.settings.connect_timeout):
                     raise
                 return None
 
@@ -173,13 +173,6 @@ class AttachConnector(Connector):
             raise
         self._ids[link] = session_id
         return link
-
-    async def _is_known(self, session_id: str) -> bool:
-        """Return whether the server still has the session, by a read-only call that names it."""
-        request = _rpc("tools/list", session_id=session_id)
-        reply = await self.http.fetch_json("/mcp", request, timeout=self.settings.connect_timeout)
-        error = reply.get("error")
-        return not (isinstance(error, dict) and error.get("code") == _INVALID_PARAMS)
 
     async def _end_soon(self, session_id: str) -> None:
         """End a session with one try now, and retry in the background so that nobody waits."""

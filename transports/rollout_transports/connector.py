@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .http_client import HttpClient
 
 _READ_BUFFER = 256 * 1024
+_INVALID_PARAMS = -32602  # the JSON-RPC code that openenv gives for an unknown session
 
 
 class Connector:
@@ -208,6 +209,11 @@ class Connector:
                 if reply.status == 200:
                     return Api(decode(reply.body), root)
         return Api()
+
+    async def denies_session(self, rpc: bytes, timeout: float | None = None) -> bool:
+        """Return whether openenv's `/mcp` says that it has no session with the id in `rpc`."""
+        error = (await self.http.fetch_json("/mcp", rpc, timeout=timeout)).get("error")
+        return isinstance(error, dict) and error.get("code") == _INVALID_PARAMS
 
     async def is_up(self) -> bool:
         """Return whether the server itself answers. Concurrent callers share one request."""

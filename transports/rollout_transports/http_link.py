@@ -183,11 +183,8 @@ class HttpLink(Link):
 
     def _require_our_task(self, result: StepResult) -> None:
         """Raise `WrongWire` if the first step was answered for another task than the reset's."""
-        if (
-            self._server.routes.declares_action
-            or self.dialect.wire.session
-            or self._settings.assumes
-        ):
+        is_settled = self._server.routes.declares_action or self.dialect.wire.session
+        if is_settled or self._settings.assumes:
             return
         was, now = ({**each.observation, **each.metadata} for each in (self._replies[0], result))
         for name, given in self._keys.values.items():
@@ -369,11 +366,8 @@ class HttpLink(Link):
                 status=response.status,
             )
         code = "EXECUTION_ERROR" if response.status == 500 else "VALIDATION_ERROR"
-        advice = (
-            None
-            if response.status == 500 and server.routes.declares_action
-            else server.advice(kind)
-        )
+        is_env_crash = response.status == 500 and server.routes.declares_action
+        advice = None if is_env_crash else server.advice(kind)
         error = server_error({"code": code, "message": text}, advice)
         error.status = response.status
         raise error

@@ -18,7 +18,6 @@ _PAUSE_AFTER_OUTAGE = 2
 _PING = {"jsonrpc": "2.0", "id": KEEP_AWAKE_ID, "method": "ping"}
 _PING_FRAME = encode({"type": "mcp", "data": _PING})
 _NO_SUCH_SESSION = encode({**_PING, "params": {"session_id": "none"}})
-_INVALID_PARAMS = -32602
 
 
 async def keep_awake(connector: Connector) -> None:
@@ -28,8 +27,8 @@ async def keep_awake(connector: Connector) -> None:
         idle_limit = max(_IDLE_LIMIT, len(connector.links) / _MAX_PINGS_PER_SECOND)
         await anyio.sleep(idle_limit / 2)
         if not is_stock and _idle_links(connector, idle_limit):
-            try:
-                if not (is_stock := await _is_stock_server(connector)):
+            try:  # a server that does not answer as openenv does might take a ping for a step
+                if not (is_stock := await connector.denies_session(_NO_SUCH_SESSION)):
                     return
             except RolloutError as error:
                 if not is_transient(error):
@@ -43,9 +42,3 @@ def _idle_links(connector: Connector, seconds: float) -> list[WebSocketLink]:
     # rollout's host and gateway never close an env without saying so.
     sockets = (link for link in connector.links if isinstance(link, WebSocketLink))
     return [link for link in sockets if not link.server_times_steps and link.is_idle_for(seconds)]
-
-
-async def _is_stock_server(connector: Connector) -> bool:
-    """Return whether it answers as openenv does. Another server might take a ping for a step."""
-    error = (await connector.http.fetch_json("/mcp", _NO_SUCH_SESSION)).get("error")
-    return isinstance(error, dict) and error.get("code") == _INVALID_PARAMS

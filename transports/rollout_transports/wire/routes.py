@@ -251,9 +251,7 @@ class Routes:
             return None
         if self._wire.session in (None, "global"):
             ids = [each for each in declared if _SESSION_NAME.fullmatch(_snake_case(each.name))]
-            if (
-                not ids and "id" not in self.reset.names()
-            ):  # if the reset takes it, it is the task's id
+            if not ids and "id" not in self.reset.names():  # a reset's `id` is the task's
                 ids = [each for each in declared if (each.name, each.place) == ("id", "path")]
             ids = [each for each in ids if not (self._wire.session and each.place == "body")]
             return min(ids, key=lambda each: not each.required, default=None)
