@@ -72,6 +72,7 @@ class RayCluster(Cluster):
 
     @asynccontextmanager
     async def open_backend(self) -> AsyncIterator[Backend]:
+        """Open the cluster for one job, and yield the backend that runs its work in the actors."""
         async with self:
             yield _RayBackend(self._actors)
 

@@ -1,12 +1,11 @@
 """Makes the gateway's pool pass actions and replies through unchanged."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from rollout_envs.adapters.adapter import Adapter, sets_replayable
 from rollout_envs.frames import Frame, result_frame
-from rollout_transports.dialects import Dialect, HttpBodies
+from rollout_transports.dialects import Dialect
 from rollout_transports.messages import Kind, Reply, StepResult, decode
 
 from ..pool.env_settings import EnvSettings
@@ -35,10 +34,6 @@ class _FrameKeepingDialect(Dialect):
 
     def for_http(self) -> Dialect:
         return self._http_bodies
-
-    @cached_property
-    def _http_bodies(self) -> Dialect:
-        return HttpBodies(self.wire)
 
     def parse(self, kind: Kind, raw: bytes) -> Reply:
         reply = super().parse(kind, raw)
