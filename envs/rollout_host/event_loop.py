@@ -25,6 +25,7 @@ class LazyLoop:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.wakeup_descriptors: list[int] = []
         """The pair of sockets through which other threads wake the loop."""
+        self._context: contextvars.Context | None = None
         self._context_tasks: list[asyncio.Task[None]] = []
         self._closing = asyncio.Event()
         self._has_run = False
@@ -45,8 +46,6 @@ class LazyLoop:
         opened = [n for n, found in opened_since(before).items() if stat.S_ISSOCK(found.st_mode)]
         # If a thread has opened a socket meanwhile, all count as the env's, and prevent a clone.
         self.wakeup_descriptors = opened if len(opened) == 2 else []
-        asyncio.set_event_loop(loop)
-        self._context = contextvars.copy_context()
         self._new_executor(loop)
         return loop
 
@@ -58,6 +57,9 @@ class LazyLoop:
     def run_briefly(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine to its end. The loop runs between requests only if that left a task."""
         loop = self.get_loop()
+        if self._context is None:  # only now, so that it has what a sync reset has set
+            self._context = contextvars.copy_context()
+            asyncio.set_event_loop(loop)
         return loop.run_until_complete(loop.create_task(work, context=self._context))
 
     def enter_context(self, manager: AbstractAsyncContextManager[T]) -> T:

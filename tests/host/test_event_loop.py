@@ -6,6 +6,7 @@ import select
 
 import pytest
 
+from rollout import SyncPool
 from rollout_host.event_loop import LazyLoop
 from tests.support.lives import forked
 
@@ -40,3 +41,24 @@ def test_a_forks_loop_runs_threads_and_passes_no_socket_to_a_subprocess(loop):
         return result, [os.get_inheritable(each) for each in loop.wakeup_descriptors]
 
     assert forked(work) == (7, [False, False])
+
+
+ROUNDING = """
+import decimal
+
+class Env:
+    def reset(self):
+        decimal.setcontext(decimal.Context(prec=3))
+        return {}
+
+    async def step(self, action: str):
+        return {}, float(decimal.Decimal(1) / 3), True
+"""
+
+
+def test_an_async_step_sees_the_context_variables_that_a_sync_reset_set(tmp_path):
+    (tmp_path / "rounding.py").write_text(ROUNDING)
+    with SyncPool(f"local:{tmp_path}/rounding.py:Env", size=1) as pool, pool.session() as env:
+        for _ in range(2):
+            env.reset()
+            assert env.step({"action": "x"}).reward == 0.333
