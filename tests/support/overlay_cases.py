@@ -286,8 +286,18 @@ def locks_outlast_reading(top):
     connection.executescript("pragma journal_mode=wal; create table t (n)")
     disk.add_layer()
     count = "print(*(c := sqlite3.connect('the.db')).execute('select count(*) from t')); c.close()"
-    reads = disk.mark_start, lambda: archive.digests(disk)
-    for rows, read in enumerate([*reads, lambda: archive.answer(disk, {"limit": 2**20}), int], 1):
+
+    def read_all():
+        archive.answer(disk, {"limit": 2**20})
+
+    def abandon_an_archive():
+        connection.execute("pragma wal_checkpoint")
+        for page in range(2):  # which stops in the middle of the database
+            archive.answer(disk, {"limit": 2**20, "page": page, "page_bytes": 1000})
+        read_all()
+
+    reads = read_all, abandon_an_archive, disk.mark_start, lambda: archive.digests(disk)
+    for rows, read in enumerate([*reads, read_all, int], 1):
         connection.execute("insert into t values (1)")
         read()
         said = subprocess.check_output([sys.executable, "-Sc", f"import sqlite3; {count}"])

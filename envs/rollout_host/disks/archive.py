@@ -51,9 +51,9 @@ def answer(disk: Disk, data: dict[str, Any]) -> Frame:
     global _pages
     try:
         request = _Request.model_validate(data)
-        if request.page == 0:
-            _pages = _make_pages(disk, request)
-        with keeping_locks():
+        with keeping_locks():  # dropping an unfinished archive closes a file too
+            if request.page == 0:
+                _pages = _make_pages(disk, request)
             return {"type": "files", "data": next(_pages)}
     except ValidationError as error:
         return error_frame("VALIDATION_ERROR", describe(error))
