@@ -136,16 +136,17 @@ async def test_an_adapter_still_says_what_is_volatile_and_what_is_a_fault(openen
         assert (await ask(socket, "step", echo="no GPU"))["code"] == "EPISODE_LOST"
 
 
-async def test_a_reset_that_may_lean_on_an_earlier_one_is_refused_on_a_new_env(openenv_url):
+@pytest.mark.parametrize("later", [{}, {"split": None}])
+async def test_a_reset_that_may_lean_on_an_earlier_one_is_refused_on_a_new_env(openenv_url, later):
     async with (
         FaultRelay(openenv_url) as relay,
         gateway(relay.url) as (url, _),
         socket_to(url) as socket,
     ):
-        await ask(socket, "reset", seed=1, length=3)
+        await ask(socket, "reset", seed=1, split="test")
         assert "observation" in await ask(socket, "reset")
         relay.plan("before")
-        assert "never given length" in (await ask(socket, "reset"))["message"]
+        assert "never given split" in (await ask(socket, "reset", **later))["message"]
         assert (await ask(socket, "step"))["code"] == "EPISODE_LOST"
 
 
