@@ -37,16 +37,15 @@ class Acceptor:
     """
 
     def __init__(
-        self,
-        listener: Listener,
-        selector: selectors.BaseSelector,
-        on_request: Callable[[socket.socket, Request], None],
+        self, listener: Listener, on_request: Callable[[socket.socket, Request], None]
     ) -> None:
-        self._listener, self._selector, self._on_request = listener, selector, on_request
+        self._listener, self._on_request = listener, on_request
+        self.selector = selectors.PollSelector()  # forks would share an epoll
+        """Everything that the master waits for, each with the function to call as its data."""
         self._deadlines: dict[socket.socket, float] = {}
         listener.start()
         listener.socket.setblocking(False)
-        selector.register(listener.socket, selectors.EVENT_READ, self._accept)
+        self.selector.register(listener.socket, selectors.EVENT_READ, self._accept)
 
     def watch(self, link: socket.socket, on_data: Callable[[bytes], None], seconds: float) -> None:
         """Call `on_data` with what arrives. Close the socket at its end, or after `seconds`."""
@@ -59,7 +58,7 @@ class Acceptor:
 
         self._unwatch(link)
         self._deadlines[link] = time.monotonic() + seconds
-        self._selector.register(link, selectors.EVENT_READ, read)
+        self.selector.register(link, selectors.EVENT_READ, read)
 
     def finish(self, link: socket.socket, last: bytes) -> None:
         """Send the last bytes, and close a little later. Closing on unread data would drop them."""
@@ -77,7 +76,7 @@ class Acceptor:
         for link in list(self._deadlines):
             self._close(link)
         if self._listener.socket.fileno() >= 0:
-            self._selector.unregister(self._listener.socket)
+            self.selector.unregister(self._listener.socket)
             self._listener.socket.close()
 
     def _accept(self) -> None:
@@ -144,7 +143,7 @@ class Acceptor:
 
     def _unwatch(self, link: socket.socket) -> None:
         if self._deadlines.pop(link, None) is not None:
-            self._selector.unregister(link)
+            self.selector.unregister(link)
 
     def _close(self, link: socket.socket) -> None:
         self._unwatch(link)

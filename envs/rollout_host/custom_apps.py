@@ -70,9 +70,8 @@ class HttpAppEnv(_CustomAppEnv):
 
         async def open_link() -> None:
             connector = self._connector = _InProcessConnector(self._app, settings, api)
-            (
-                await connector.http_server()
-            ).state_shows_restarts = False  # nobody else can reset this env
+            server = await connector.http_server()
+            server.state_shows_restarts = False  # nobody else can reset this env
             self._link = await connector.open()
 
         app.loop.run(open_link())

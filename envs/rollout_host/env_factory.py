@@ -33,21 +33,18 @@ class EnvFactory:
         self._routes: Routes | None = None
         self._api = Api()
         self._app: Any = None
-        if _is_app(loaded):
+        self.is_app = _is_app(loaded)
+        """Whether the object is an app, which can answer HTTP requests with no env built."""
+        if self.is_app:
             self._find_routes(loaded)
         elif inspect.isclass(loaded) and is_openenv(loaded):
             self._app = app_for(loaded, loaded)  # once, and not for each episode
         elif not (_is_env(loaded) or (callable(loaded) and not inspect.isclass(loaded))):
             raise _not_an_env(settings, loaded)
 
-    @property
-    def is_app(self) -> bool:
-        """Whether the object is an app, which can answer HTTP requests with no env built."""
-        return _is_app(self._loaded)
-
     def build(self, loop: LazyLoop, caller: Caller | None) -> Instance:
         """Build an env. Raises `AuthFailed` if there is a `caller` and the app refuses it."""
-        if not _is_app(self._loaded):
+        if not self.is_app:
             self._reseed()
         made, wire = self._make(loop), self._settings.wire
         if _is_app(made):

@@ -13,6 +13,7 @@ from .fork_obstacles import ForkObstacles
 from .loading import load
 from .seeding import Generators
 from .settings import HostSettings
+from .status import SharedStatus
 from .threads import replace_anyio_threads
 from .trials import run_in_fork
 
@@ -26,13 +27,13 @@ _ONE_THREAD = {
 
 
 class ImportedEnv:
-    """The imported env, with the disk and the random generators that its processes inherit.
+    """The imported env, with the disk, status and random generators that its processes inherit.
 
     The constructor raises `UsageError` if the import fails, or leaves what forks cannot share.
     """
 
-    def __init__(self, settings: HostSettings, disk: Disk) -> None:
-        self.settings, self.disk = settings, disk
+    def __init__(self, settings: HostSettings, disk: Disk, status: SharedStatus) -> None:
+        self.settings, self.disk, self.status = settings, disk, status
         self.salt = os.urandom(8)
         """Random bytes that make the seeds that this host chooses differ from another host's."""
         self.generators = Generators()

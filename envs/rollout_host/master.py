@@ -46,31 +46,23 @@ def serve(
     `on_ready` is called with the kind of disk that episodes get, once clients can connect.
     Raises `UsageError` if the env cannot be hosted.
     """
-    status = SharedStatus(SLOTS)
+    status = SharedStatus(SLOTS)  # before the disk, which would give each fork its own
     with listener.socket:
         disk = open_disk(settings)
         with closing(CleanupProcess(disk.scratch)) as cleaner:
             process_tree.adopt()
-            master = _Master(ImportedEnv(settings, disk), status, cleaner, listener)
+            master = _Master(ImportedEnv(settings, disk, status), cleaner, listener)
             gc.freeze()  # or each worker's first collection would copy every page
             master.run(partial(on_ready, disk.kind))
 
 
 class _Master:
-    def __init__(
-        self,
-        imported: ImportedEnv,
-        status: SharedStatus,
-        cleaner: CleanupProcess,
-        listener: Listener,
-    ) -> None:
+    def __init__(self, imported: ImportedEnv, cleaner: CleanupProcess, listener: Listener) -> None:
         self._settings, self._disk_kind = imported.settings, imported.disk.kind
         self._step_timeout = self._settings.step_timeout or math.inf
-        self._selector = selector = selectors.PollSelector()  # forks would share an epoll
-        self._acceptor = Acceptor(listener, selector, self._route)
-        self._supervisor = Supervisor(
-            imported, status, cleaner, selector, self._acceptor, self._after_fork
-        )
+        self._acceptor = Acceptor(listener, self._route)
+        self._selector = self._acceptor.selector
+        self._supervisor = Supervisor(imported, cleaner, self._acceptor, self._after_fork)
         self._wakeup_pair = control.new_channel()
         self._stopping = False
         self._next_tick = 0.0

@@ -1,8 +1,8 @@
 """Brings a new process to the start of an episode: builds its env and runs earlier resets."""
 
+import socket
 import sys
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -12,7 +12,7 @@ from .event_loop import LazyLoop
 from .fork_obstacles import ForkObstacles
 from .importing import ImportedEnv
 from .instance import Instance
-from .status import BUILDING, SharedStatus
+from .status import BUILDING
 from .trials import construction, counting, lazy_imports
 from .worker import Arguments, Reset, Setup, Worker
 
@@ -20,35 +20,42 @@ _SLOW_CONSTRUCTOR = 0.5  # seconds
 
 
 class EnvProcess:
-    """The env and the event loop of this process. The forks of a template inherit both."""
+    """This process's env and event loop, and the client that it is to serve.
 
-    def __init__(self, imported: ImportedEnv, status: SharedStatus) -> None:
-        self.imported, self.status = imported, status
+    A template's fork inherits the env and the loop, and sets its own worker, link and channel.
+    """
+
+    def __init__(self, imported: ImportedEnv, worker: Worker, channel: socket.socket) -> None:
+        assert worker.link is not None
+        self.imported, self.status = imported, imported.status
+        self.worker, self.link, self.channel = worker, worker.link, channel
         self.loop = LazyLoop()
         self.env: Instance | None = None
         self._obstacles = ForkObstacles()
         self._effects = construction.ConstructorEffects()
 
-    def prepare(
-        self, worker: Worker, host_descriptors: Collection[int]
-    ) -> Literal["serve", "template", "exit"]:
+    def prepare(self) -> Literal["serve", "template", "exit"]:
         """Do the worker's setup, and return what this process is to do next.
 
         That is to serve the worker, to become a template, or to exit so that the master starts
         another process. Raises whatever building the env raises.
         """
-        reset = worker.reset
-        if reset and worker.setup is Setup.IMPORT_PACKAGES:
-            return "template" if self._import_packages(worker, reset, host_descriptors) else "exit"
-        if reset and worker.setup is Setup.DETECT_COUNTING:
-            self._detect_counting(worker, reset)
+        reset, setup = self.worker.reset, self.worker.setup
+        if reset and setup is Setup.IMPORT_PACKAGES:
+            return "template" if self._import_packages(reset) else "exit"
+        if reset and setup is Setup.DETECT_COUNTING:
+            self._detect_counting(reset)
             if self.status.counts_resets(reset.signature) and not reset.prerequisites:
                 return "exit"  # the episode must start from a checkpoint
-        if worker.is_session or worker.setup or self.env:
-            if self._prepare_env(worker, host_descriptors):
+        if self.worker.is_session or setup or self.env:
+            if self._prepare_env():
                 return "template"
             self.imported.disk.mark_start()
         return "serve"
+
+    def set_activity(self, activity: int) -> None:
+        """Show the master that this process is `BUILDING` or `CLOSING`."""
+        self.status.activity[self.worker.slot] = activity
 
     def seed_for(self, reset: Reset, arguments: Arguments, offset: int = 0) -> object:
         """Return the generators' seed for a reset, or for the one `offset` places from it.
@@ -61,46 +68,46 @@ class EnvProcess:
             return self.imported.salt, reset.series, number + offset
         return seed
 
-    def fork_obstacle(self, host_descriptors: Collection[int]) -> str | None:
+    def fork_obstacle(self, *host_descriptors: int) -> str | None:
         """Get ready to fork. Name anything that the env has and a fork could not copy."""
         self.loop.before_fork()
-        held = self._obstacles.before_clone([*host_descriptors, *self.loop.wakeup_descriptors])
+        ours = self.link.fileno(), self.channel.fileno(), *self.loop.wakeup_descriptors
+        held = self._obstacles.before_clone([*ours, *host_descriptors])
         return held or self.imported.disk.fork_obstacle()
 
-    def _import_packages(self, worker: Worker, reset: Reset, ours: Collection[int]) -> bool:
+    def _import_packages(self, reset: Reset) -> bool:
         """Import what the reset would. Return whether this process can then be a template."""
         self.loop.before_fork()
-        imports = lazy_imports.find(partial(self._start_trial, worker, reset), reset.arguments)
+        imports = lazy_imports.find(partial(self._start_trial, reset), reset.arguments)
         if imports is None:
             return False
-        self.status.activity[worker.slot] = BUILDING
+        self.set_activity(BUILDING)
         self.imported.generators.begin()
         with self.imported.generators.tracking():
-            return lazy_imports.repeat(imports) and not self.fork_obstacle(ours)
+            return lazy_imports.repeat(imports) and not self.fork_obstacle()
 
-    def _detect_counting(self, worker: Worker, reset: Reset) -> None:
+    def _detect_counting(self, reset: Reset) -> None:
         """Record whether the env counts resets such as this one, if a trial can tell."""
         self.loop.before_fork()
-        start = partial(self._start_trial, worker, reset)
-        progress = partial(self._restart_step_timer, worker)
+        start, progress = partial(self._start_trial, reset), self._restart_step_timer
         counts = counting.counts_resets(start, reset.arguments, self.imported.generators, progress)
-        self.status.activity[worker.slot] = BUILDING
+        self.set_activity(BUILDING)
         if counts is not None:
             self.status.set_counts_resets(reset.signature, counts)
 
-    def _prepare_env(self, worker: Worker, ours: Collection[int]) -> bool:
+    def _prepare_env(self) -> bool:
         """Build the env and run earlier resets. Return whether to become a template."""
-        reset, draws = worker.reset, self.status.constructor_draws.value
+        worker, reset, draws = self.worker, self.worker.reset, self.status.constructor_draws.value
         may_checkpoint = worker.setup is Setup.MAKE_CHECKPOINT
         if reset and may_checkpoint and draws and self.env is None:
-            start, generators = partial(self._start_trial, worker, reset), self.imported.generators
+            start, generators = partial(self._start_trial, reset), self.imported.generators
             may_checkpoint = not counting.draws_survive_reset(start, reset.arguments, generators)
         seed = reset.arguments.get("seed") if reset and draws else None
         began = time.monotonic()
-        self._get_env(worker, seed, reset.entropy if reset else None)
+        self._get_env(seed, reset.entropy if reset else None)
         if worker.setup is Setup.BUILD_ENV:
             why = self._effects.rerun_reason
-            if not why and (held := self.fork_obstacle(ours)):
+            if not why and (held := self.fork_obstacle()):
                 why = f"leaves {held}"
             seconds = time.monotonic() - began
             if why and worker.is_last_try and seconds > _SLOW_CONSTRUCTOR:
@@ -112,24 +119,25 @@ class EnvProcess:
             return not why
         if reset is None:
             return False
-        self._run_earlier_resets(worker, reset, worker.catch_up or reset.prerequisites)
+        self._run_earlier_resets(reset, worker.catch_up or reset.prerequisites)
         # A random name may be that of something remote, which all the forks would share.
         may_name_remote = self._effects.rerun_reason and auditor().connected
         is_private = self._effects.is_single_use or may_name_remote
-        return may_checkpoint and not (is_private or self.fork_obstacle(ours))
+        return may_checkpoint and not (is_private or self.fork_obstacle())
 
-    def _start_trial(self, worker: Worker, reset: Reset, seed: int | None = None) -> Instance:
+    def _start_trial(self, reset: Reset, seed: int | None = None) -> Instance:
         """Return an env that is ready for the reset, in a throwaway fork of this process."""
         self.loop.after_fork()
         self.imported.disk.add_layer(is_trial=True)
-        self.status.activity[worker.slot] = BUILDING
-        env = self._get_env(worker, seed, None)
-        self._run_earlier_resets(worker, reset, reset.prerequisites)
+        self.set_activity(BUILDING)
+        env = self._get_env(seed, None)
+        self._run_earlier_resets(reset, reset.prerequisites)
         return env
 
-    def _get_env(self, worker: Worker, seed: object, entropy: str | None) -> Instance:
+    def _get_env(self, seed: object, entropy: str | None) -> Instance:
         """Seed the generators, and return the template's env or else build one."""
-        generators, caller = self.imported.generators, worker.caller if worker.is_session else None
+        generators, worker = self.imported.generators, self.worker
+        caller = worker.caller if worker.is_session else None
         generators.begin(seed, entropy)
         if self.env is not None:
             generators.reseed()
@@ -143,14 +151,14 @@ class EnvProcess:
             self.status.constructor_draws.value = True
         return self.env
 
-    def _run_earlier_resets(self, worker: Worker, reset: Reset, earlier: list[Arguments]) -> None:
+    def _run_earlier_resets(self, reset: Reset, earlier: list[Arguments]) -> None:
         """Run the resets that must come before `reset`, without playing their episodes."""
         assert self.env is not None
         for offset, arguments in enumerate(earlier, -len(earlier)):
-            self._restart_step_timer(worker)
+            self._restart_step_timer()
             self.imported.generators.before_reset(self.seed_for(reset, arguments, offset))
             with suppress(Exception):  # that reset's own episode reports the error
                 self.env.reset(arguments)
 
-    def _restart_step_timer(self, worker: Worker) -> None:
-        self.status.activity[worker.slot] += 2
+    def _restart_step_timer(self) -> None:
+        self.status.activity[self.worker.slot] += 2

@@ -21,9 +21,13 @@ def adopt(on: bool = True) -> None:
         _prctl(_SET_CHILD_SUBREAPER, int(on), 0, 0, 0)
 
 
-def children() -> list[int]:
-    """Return this process's children, including those that it has adopted."""
-    return _children_of(os.getpid())
+def children(pid: int | None = None) -> list[int]:
+    """Return the children of a process, by default this one, including those it has adopted."""
+    found: list[int] = []
+    for thread in threads_of(pid or os.getpid()):
+        with suppress(OSError):
+            found += map(int, (thread / "children").read_bytes().split())
+    return found
 
 
 def reap_children() -> Iterator[tuple[int, int]]:
@@ -36,14 +40,20 @@ def reap_children() -> Iterator[tuple[int, int]]:
 def kill_tree(pid: int) -> None:
     """Kill a process, its descendants and its process group."""
     _send(pid, signal.SIGSTOP)
-    _kill_descendants(pid)
+    kill_descendants(pid)
     _send(pid, signal.SIGKILL)
     _send(-pid, signal.SIGKILL)
 
 
-def kill_children() -> None:
-    """Kill all of this process's descendants."""
-    _kill_descendants(os.getpid())
+def kill_descendants(pid: int | None = None) -> None:
+    """Kill all the descendants of a process, by default this one."""
+    pid = pid or os.getpid()
+    # All are stopped first, since a parent that died could hide its children from the search.
+    stopped = _signal_descendants(pid, signal.SIGSTOP)
+    for each in stopped:
+        _send(each, signal.SIGKILL)
+    if stopped:
+        _signal_descendants(pid, signal.SIGKILL)  # a fork that was under way may have finished
 
 
 def family(pid: int) -> Iterator[int]:
@@ -51,7 +61,7 @@ def family(pid: int) -> Iterator[int]:
     waiting = [pid]
     while waiting:
         yield (each := waiting.pop())
-        waiting += _children_of(each)
+        waiting += children(each)
 
 
 def threads_of(pid: int) -> list[Path]:
@@ -59,23 +69,6 @@ def threads_of(pid: int) -> list[Path]:
     with suppress(OSError):
         return list(Path(f"/proc/{pid}/task").iterdir())
     return []
-
-
-def _children_of(pid: int) -> list[int]:
-    found: list[int] = []
-    for thread in threads_of(pid):
-        with suppress(OSError):
-            found += map(int, (thread / "children").read_bytes().split())
-    return found
-
-
-def _kill_descendants(pid: int) -> None:
-    # All are stopped first, since a parent that died could hide its children from the search.
-    stopped = _signal_descendants(pid, signal.SIGSTOP)
-    for each in stopped:
-        _send(each, signal.SIGKILL)
-    if stopped:
-        _signal_descendants(pid, signal.SIGKILL)  # a fork that was under way may have finished
 
 
 def _signal_descendants(pid: int, number: int) -> set[int]:

@@ -19,6 +19,7 @@ from .disks.base import DiskFull, SharedFile
 from .env_objects import array_as_list
 from .importing import ImportedEnv
 from .instance import Instance
+from .secret_variables import SecretWithheld
 from .worker import Worker
 
 
@@ -58,13 +59,13 @@ def refusal_for(worker: Worker, code: str, why: str, details: dict[str, Any]) ->
 class Responder:
     """Answers the requests that concern only the env and its files."""
 
-    def __init__(self, env: Instance, imported: ImportedEnv) -> None:
+    def __init__(self, env: Instance, imported: ImportedEnv, worker: Worker) -> None:
         self.has_called_tools = False
-        self._env, self._disk = env, imported.disk
+        self._env, self._disk, self._worker = env, imported.disk, worker
         self._is_public = imported.settings.public
         self._was_reset = False
 
-    def answer(self, kind: Any, data: Any, request: bytes, session_id: str) -> bytes:
+    def answer(self, kind: Any, data: Any, request: bytes) -> bytes:
         """Return the reply to a frame. Raises `LinkLost` if a custom app has lost the episode."""
         try:
             if type(data) is not dict:
@@ -81,7 +82,7 @@ class Responder:
             if kind == "state":
                 return dump(self._env.state())
             if kind == "mcp":
-                return dump({"type": "mcp", "data": self.answer_rpc(data, session_id)})
+                return dump({"type": "mcp", "data": self.answer_rpc(data)})
             if kind == "get":
                 if type(data.get("path")) is not str:
                     return dump_error("VALIDATION_ERROR", "'data' must have a 'path'")
@@ -94,22 +95,21 @@ class Responder:
             # A pool asks a new session for its state, which many envs lack until a reset.
             if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
                 tracebacks.show(error)
-            return _dump_exception(
-                secret_variables.refusals[0] if secret_variables.refusals else error
-            )
+            refusals = secret_variables.refusals
+            return _dump_exception(refusals[0] if refusals else error)
 
-    def answer_rpc(self, call: Frame | None, session_id: str) -> Frame:
+    def answer_rpc(self, call: Frame | None) -> Frame:
         """Return the reply to a JSON-RPC call, such as of an MCP tool."""
         if call is None or call.get("method") == frames.CLOSE_SESSION:
             why = "send one call of a tool, as JSON-RPC"
             return frames.rpc_error(call or {}, frames.BAD_PARAMS, why)
         if call.get("method") == frames.CREATE_SESSION:
-            return frames.rpc_result(call, {"session_id": session_id})
+            return frames.rpc_result(call, {"session_id": self._worker.session_id})
         self.has_called_tools |= call.get("method") == "tools/call"
         reply = self._env.call(call)
         try:
             self._require_valid(dump(call))
-        except (DiskFull, SharedFile, secret_variables.SecretWithheld) as error:
+        except (DiskFull, SharedFile, SecretWithheld) as error:
             return frames.rpc_error(call, frames.SERVER_ERROR, error.message)
         return reply
 
@@ -138,9 +138,7 @@ def _dump_exception(error: Exception) -> bytes:
         return dump_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
     if isinstance(error, DiskFull):
         return dump_error(hosting.DISK_FULL, error.message)
-    if isinstance(
-        error, WrongWire | SharedFile | secret_variables.SecretWithheld
-    ):  # these stop the run
+    if isinstance(error, WrongWire | SharedFile | SecretWithheld):  # these stop the run
         return dump_error(hosting.WRONG_WIRE, error.message)
     if isinstance(error, ProtocolError):
         return dump_error(hosting.BAD_REPLY, error.message)

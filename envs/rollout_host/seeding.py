@@ -249,9 +249,8 @@ class Generators:
             default, seed_torch = torch.default_generator, torch.manual_seed
             if default not in self._global_seeders:
                 self._global_seeders[default] = lambda seed: seed_torch(seed % 2**64)
-                self._register(
-                    default, default.initial_seed() if default.initial_seed() < 2**32 else None
-                )
+                seed = default.initial_seed()  # a larger one is torch's own choice
+                self._register(default, seed if seed < 2**32 else None)
                 vars(torch).update(manual_seed=partial(self._seed_global, default, seed_torch))
 
     def _find_new_generators(self) -> None:
@@ -275,14 +274,14 @@ class Generators:
 
 
 def _reseed_sqlite() -> None:
-    """Reseed SQLite's default generator, which would otherwise draw the same in every fork."""
+    """Reseed SQLite's own generator, which would otherwise draw the same in every fork."""
     if module := sys.modules.get("_sqlite3"):
         with suppress(OSError, AttributeError):
             ctypes.CDLL(getattr(module, "__file__", None)).sqlite3_randomness(0, None)
 
 
 def _untracked_generator(seed: int | str) -> random.Random:
-    """Return a generator for the host's default use, which `Generators` does not register."""
+    """Return a generator for the host's own use, which `Generators` does not register."""
     made = random.Random.__new__(random.Random)
     _plain_seed(made, seed)
     return made

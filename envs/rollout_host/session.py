@@ -13,7 +13,6 @@ import time
 import zlib
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,7 +29,7 @@ from .forking import fork_clone
 from .preparation import EnvProcess
 from .replies import Responder, dump, dump_error, parse
 from .status import CLOSING, SIGNATURES
-from .worker import Arguments, Reset, Setup, Worker
+from .worker import Arguments, Reset, Setup
 
 _MIN_PING_INTERVAL = 0.5
 _CLAIM_TIMEOUT = 30  # seconds for a client to connect to its clone, or to read an HTTP reply
@@ -47,14 +46,13 @@ class Session:
     `memory_before` is the memory that the process had before it prepared the env.
     """
 
-    def __init__(
-        self, worker: Worker, channel: socket.socket, process: EnvProcess, memory_before: int
-    ) -> None:
+    def __init__(self, process: EnvProcess, memory_before: int) -> None:
         assert process.env is not None
-        self._worker, self._channel, self._process = worker, channel, process
+        self._process = process
+        self._worker = worker = process.worker
         self._env, self._loop, self._imported = process.env, process.loop, process.imported
         self._activity, self._memory_before = process.status.activity, memory_before
-        self._responder = Responder(process.env, process.imported)
+        self._responder = Responder(process.env, process.imported, worker)
         self._prepared_for = None if worker.setup is Setup.BUILD_ENV else worker.reset
         self._played: Reset | None = None
         self._connection: Connection | None = None
@@ -67,16 +65,13 @@ class Session:
         self._last_request = self._last_reply = b""
         self._expects_resend = self._is_env_used = self._is_reused = False
 
-    def run(self, link: socket.socket) -> None:
-        """Serve until the session ends or needs a new process, and then close the env.
-
-        `link` is a WebSocket, or the socket of the HTTP request that creates the session.
-        """
-        creation, reset = self._worker.request, self._worker.reset
+    def run(self) -> None:
+        """Serve until the session ends or needs a new process, and then close the env."""
+        link, creation, reset = self._process.link, self._worker.request, self._worker.reset
         self._record_memory()
         self._activity[self._worker.slot] += 1
-        control.send(self._channel, ready=True)
-        if creation:
+        control.send(self._process.channel, ready=True)
+        if creation:  # the link is that of an HTTP request which creates the session
             self._answer_over_http(link, creation.body or b"")
         else:
             self._connect(link, reset.unread if reset else b"")
@@ -94,7 +89,7 @@ class Session:
             self._connection.shut_down()
             self._connection.socket.close()
             self._connection = None
-        self._activity[self._worker.slot] = CLOSING
+        self._process.set_activity(CLOSING)
         for close in self._env.close, self._loop.close:
             with suppress(Exception):  # as a stock server does
                 close()
@@ -121,14 +116,14 @@ class Session:
 
     def _answer(self, request: bytes) -> bytes | None:
         """Return the reply to a request, or `None` if this process is done with the session."""
-        message, worker = parse(request), self._worker
-        if worker.speaks_rpc:
-            return dump(self._responder.answer_rpc(message, worker.session_id))
+        message = parse(request)
+        if self._worker.speaks_rpc:
+            return dump(self._responder.answer_rpc(message))
         if message is None:
             return dump(INVALID_JSON)
         if (kind := message.get("type")) == "step":
             self._is_env_used = True
-            return self._responder.answer(kind, message.get("data"), request, worker.session_id)
+            return self._responder.answer(kind, message.get("data"), request)
         if kind == "close":
             return None
         if type(data := message.get("data", {})) is dict and kind == "reset":
@@ -136,7 +131,7 @@ class Session:
         elif kind == "fork":
             reply = self._fork(by_replay=data == {"by": "replay"})
         else:
-            reply = self._responder.answer(kind, data, request, worker.session_id)
+            reply = self._responder.answer(kind, data, request)
         self._choose_how_to_wait()
         return reply
 
@@ -152,14 +147,14 @@ class Session:
             assert self._connection is not None
             reset.unread = self._connection.unread_from(request)
             reset.replies_sent, reset.link_version = self._replies_sent, self._link_version
-            control.send(self._channel, attachment=reset, handed_over=True)
+            control.send(self._process.channel, attachment=reset, handed_over=True)
             return None
         if self._is_env_used:
             self._is_reused = True
             self._imported.disk.mark_start()
         self._is_env_used, self._played = True, reset
         generators.before_reset(self._process.seed_for(reset, data))
-        reply = self._responder.answer("reset", data, request, worker.session_id)
+        reply = self._responder.answer("reset", data, request)
         self._outlives_link = worker.is_kept or worker.over_http
         if not self._is_reused:
             generators.after_reset(reset.number)
@@ -218,7 +213,7 @@ class Session:
 
         Return true once the socket is readable or, if there is none, a new one has arrived.
         """
-        channel, deadline = self._channel.fileno(), time.monotonic() + seconds
+        channel, deadline = self._process.channel.fileno(), time.monotonic() + seconds
         sources = [channel, self._connection.socket.fileno()] if self._connection else [channel]
         poll = select.poll()
         for each in sources:
@@ -241,7 +236,7 @@ class Session:
 
         Raises `EOFError` if the master has ended the session.
         """
-        if (message := control.receive(self._channel)) is None:
+        if (message := control.receive(self._process.channel)) is None:
             raise EOFError
         if "replies" in message:
             self._new_links.append(message)
@@ -273,7 +268,7 @@ class Session:
     def _answer_over_http(self, link: socket.socket, body: bytes) -> None:
         self._activity[self._worker.slot] += 1
         try:
-            answer = self._responder.answer_rpc(parse(body), self._worker.session_id)
+            answer = self._responder.answer_rpc(parse(body))
             reply = http_reply(200, dump(answer))
         except Exception as error:
             reply = http_error(500, tracebacks.report(error))
@@ -286,8 +281,8 @@ class Session:
         """Clone this process, or else tell the client what it needs to replay the episode."""
         assert self._connection is not None
         pending = [each for message in self._new_links for each in message["descriptors"]]
-        ours = [self._connection.socket.fileno(), self._channel.fileno(), *pending]
-        if not ((obstacle := self._process.fork_obstacle(ours)) or by_replay):
+        obstacle = self._process.fork_obstacle(self._connection.socket.fileno(), *pending)
+        if not (obstacle or by_replay):
             return self._clone()
         generators, risk = self._imported.generators, None  # a risk follows "a replay would"
         # A replay draws the same random names, so it would use its parent's remote resources.
@@ -307,7 +302,7 @@ class Session:
 
     def _clone(self) -> bytes:
         """Fork this process, and return a reply with the id that connects a client to the clone."""
-        control.send(self._channel, wants_clone=True)
+        control.send(self._process.channel, wants_clone=True)
         while not (grant := self._read_channel()):
             pass
         if not grant["descriptors"]:
@@ -326,14 +321,14 @@ class Session:
         if not is_clone:
             return dump({"type": "fork", "data": {"session": grant["session_id"]}})
         assert self._connection is not None
-        for parents in self._connection.socket, self._channel:
+        for parents in self._connection.socket, self._process.channel:
             parents.close()
         while self._new_links:
             os.close(self._new_links.pop()["descriptors"][0])
         self._loop.after_fork()
-        slot, session_id = grant["slot"], grant["session_id"]
-        self._worker = replace(self._worker, slot=slot, session_id=session_id, over_http=False)
-        self._channel, self._connection, self._replies_sent = channel, None, 0
+        worker = self._worker
+        worker.slot, worker.session_id, worker.over_http = grant["slot"], grant["session_id"], False
+        self._process.channel, self._connection, self._replies_sent = channel, None, 0
         if not self._await_link(_CLAIM_TIMEOUT):
             os._exit(1)
         self._outlives_link = self._worker.is_kept

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from selectors import EVENT_READ, BaseSelector
+from selectors import EVENT_READ
 from typing import NoReturn
 
 from rollout_transports.errors import UsageError
@@ -23,7 +23,7 @@ from .forking import flush_output, fork_child
 from .importing import ImportedEnv
 from .replies import refusal_for
 from .settings import MAX_SESSIONS
-from .status import BUILDING, CLOSING, SharedStatus
+from .status import BUILDING, CLOSING
 from .templates import Template, Templates
 from .watchdog import Watchdog
 from .worker import BusyPeriod, Setup, Worker
@@ -43,24 +43,20 @@ class Supervisor:
     def __init__(
         self,
         imported: ImportedEnv,
-        status: SharedStatus,
         cleaner: CleanupProcess,
-        selector: BaseSelector,
         acceptor: Acceptor,
         after_fork: Callable[[], None],
     ) -> None:
         self._settings = settings = imported.settings
-        self.max_sessions = _fit_file_limit(
-            min(settings.max_sessions or MAX_SESSIONS, MAX_SESSIONS)
-        )
+        self.max_sessions = _fit_limits(settings.max_sessions or MAX_SESSIONS)
         self.workers: dict[str, Worker] = {}
         """Every worker, by its session id."""
         self.failures: dict[str, tuple[bytes, float]] = {}
         """For each kept session that died, its error frames and the seconds left to fetch them."""
-        self._imported, self._status, self._cleaner = imported, status, cleaner
-        self._selector, self._acceptor, self._after_fork = selector, acceptor, after_fork
-        self._watchdog = Watchdog(status, settings.grace)
-        self._templates = Templates(status, enabled=not settings.import_each)
+        self._imported, self._status, self._cleaner = imported, imported.status, cleaner
+        self._selector, self._acceptor, self._after_fork = acceptor.selector, acceptor, after_fork
+        self._watchdog = Watchdog(imported.status, settings.grace)
+        self._templates = Templates(imported.status, enabled=not settings.import_each)
         self._sessions, self._cores = 0, cores()
         self._free_slots = list(reversed(range(self.max_sessions + _MAX_REQUESTS)))
         self._workers_by_pid: dict[int, Worker] = {}
@@ -223,7 +219,7 @@ class Supervisor:
                 for each in (*sockets, *(t.channel for t in self._templates_by_pid.values())):
                     if each is not None and each is not worker.link:
                         each.close()
-                worker_process.run(worker, channel, self._imported, self._status)
+                worker_process.run(self._imported, worker, channel)
             except BaseException:
                 try:
                     traceback.print_exc()
@@ -378,17 +374,18 @@ class Supervisor:
 
 def _exit(code: int) -> NoReturn:
     try:
-        process_tree.kill_children()
+        process_tree.kill_descendants()
         flush_output()
     finally:
         os._exit(code)
 
 
-def _fit_file_limit(sessions: int) -> int:
-    """Lower a number of sessions until the master may open three descriptors for each.
+def _fit_limits(sessions: int) -> int:
+    """Lower a number of sessions to `MAX_SESSIONS`, and to what the limit on open files allows.
 
-    It holds two for each session, and may have a third in transit.
+    The master holds two descriptors for each session, and may have a third in transit.
     """
+    sessions = min(sessions, MAX_SESSIONS)
     while sessions > 1:
         with suppress(UsageError):
             reserve_files(3 * sessions + _MAX_REQUESTS)

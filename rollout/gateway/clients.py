@@ -75,9 +75,8 @@ class Client:
             return frames.unknown_type(kind)
         data = request.get("data", {} if kind in ("reset", "state") else None)
         if not isinstance(data, dict) or request.keys() - {"type", "data"}:
-            return frames.error_frame(
-                "VALIDATION_ERROR", f'send {{"type": "{kind}", "data": {{...}}}}'
-            )
+            fix = f'send {{"type": "{kind}", "data": {{...}}}}'
+            return frames.error_frame("VALIDATION_ERROR", fix)
         if kind == "state":
             return {"type": "state", "data": await self.env.state()}
         if kind == "mcp":
@@ -90,13 +89,11 @@ class Client:
         if call.get("method") == frames.CREATE_SESSION:
             return frames.rpc_result(call, {"session_id": self.id})
         if call.get("method") == frames.CLOSE_SESSION:  # it could name any session of the server's
-            return frames.rpc_error(
-                call, frames.BAD_REQUEST, "close a session with POST /mcp, or a close frame"
-            )
+            fix = "close a session with POST /mcp, or a close frame"
+            return frames.rpc_error(call, frames.BAD_REQUEST, fix)
         if not self._has_mcp:
-            return frames.rpc_error(
-                call, frames.NO_METHOD, "this env has no MCP frames; send steps"
-            )
+            why = "this env has no MCP frames; send steps"
+            return frames.rpc_error(call, frames.NO_METHOD, why)
         if isinstance(params := call.get("params"), dict):
             params.pop("session_id", None)
         return await self.env.call(call)

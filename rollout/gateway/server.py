@@ -1,5 +1,7 @@
 """The gateway's server and its routes."""
 
+import asyncio
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -12,20 +14,23 @@ from rollout_envs.frames import MAX_REQUEST_BYTES, Frame
 from rollout_envs.listening import Listener
 from rollout_envs.serving import answer_frames, error_response, running, serve_websocket
 from rollout_transports import hosting
-from rollout_transports.concurrency import uninterrupted
+from rollout_transports.concurrency import TaskOwner, uninterrupted
+from rollout_transports.connector import Connector
+from rollout_transports.endpoint import redact
 from rollout_transports.errors import ProtocolError, RolloutError
 from rollout_transports.events import log
 from rollout_transports.messages import decode
 
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
+from ..pool.retries import ask_patiently
 from .clients import Clients
 from .passthrough import passthrough_settings
-from .upstream import Upstream
 
 _HEARTBEAT = 120  # a client that has been silent this long has half as long to answer a ping
 _PIPELINING = 1.0  # seconds; a client that sends frames ahead leaves less than this between them
 _MAX_CLIENTS = 65_536
+_PROXY_STATUSES = (401, 403, 407, 429, 502, 503, 504)
 _ENV_NAME = r"/{env:\w[\w.-]*}"
 _UNKNOWN_SESSION = "unknown session_id; a session ends with its socket, so make another"
 
@@ -42,7 +47,7 @@ async def serve(
     stack = AsyncExitStack()
     try:
         pool = await stack.enter_async_context(Pool.from_settings(passthrough_settings(settings)))
-        upstream, clients = Upstream(pool), Clients(pool, yield_after)
+        upstream, clients = _Upstream(pool), Clients(pool, yield_after)
         stack.push_async_callback(upstream.aclose)
         stack.push_async_callback(clients.aclose)
         if not await upstream.is_up():
@@ -62,8 +67,71 @@ async def _report_errors(request: web.Request, handler: Handler) -> web.StreamRe
         return error_response(502, f"behind the gateway, {error.message}")
 
 
+class _Upstream:
+    """The servers behind the gateway, for requests such as for the schema or the tasks."""
+
+    def __init__(self, pool: Pool) -> None:
+        context = pool.context
+        self._pool, self._settings = pool, context.settings
+        self._servers = [Connector(each, context.settings.links) for each in context.endpoints]
+        self._has_answered = False
+        self._rotation = itertools.cycle(self._servers)
+
+    async def is_up(self) -> bool:
+        """Return whether any server answers, without waiting for those that are silent."""
+        tasks = TaskOwner()
+        try:
+            for up in asyncio.as_completed([tasks.spawn(each.is_up()) for each in self._servers]):
+                if await up:
+                    return True
+            return False
+        finally:
+            await tasks.aclose()
+
+    async def health(self, request: web.Request) -> web.Response:
+        if await self.is_up():
+            return web.json_response({"status": "healthy"})
+        return web.json_response({"status": "no server answers behind the gateway"}, status=503)
+
+    async def schema(self, request: web.Request) -> web.Response:
+        if self._settings.is_standard:
+            return await self.forward(request)
+        schema = await self._pool.schema()
+        return web.json_response(schema) if schema else error_response(404, "the env has no schema")
+
+    async def forward(self, request: web.Request) -> web.Response:
+        """Forward a request that changes nothing, trying each server in turn."""
+        body = await request.read() if request.method == "POST" else None
+        rotation = itertools.cycle(self._servers)
+        return await ask_patiently(
+            self._settings.retry,
+            lambda: self._send(next(rotation), request.path, body),
+            answered=self._has_answered,
+        )
+
+    async def forward_once(self, path: str, body: bytes) -> web.Response:
+        return await self._send(next(self._rotation), path, body)
+
+    async def aclose(self) -> None:
+        for server in self._servers:
+            await server.aclose()
+
+    async def _send(self, server: Connector, path: str, body: bytes | None) -> web.Response:
+        """Forward a request. No header passes in either direction, except the reply's type."""
+        reply = await server.http.fetch(path, body, server.settings.reply_timeout)
+        self._has_answered = True
+        if reply.status in _PROXY_STATUSES or 300 <= reply.status < 400:
+            raise server.http.rejection(reply)
+        content = reply.body
+        if reply.status != 200 or path == "/mcp":  # error pages often echo the request
+            content = redact(server.endpoint, content.decode(errors="replace")).encode()
+        is_json = "json" in reply.headers.get("content-type", "")
+        kind = "application/json" if is_json else "text/plain"
+        return web.Response(status=reply.status, body=content, content_type=kind)
+
+
 class _Routes:
-    def __init__(self, settings: EnvSettings, clients: Clients, upstream: Upstream) -> None:
+    def __init__(self, settings: EnvSettings, clients: Clients, upstream: _Upstream) -> None:
         self._clients, self._upstream = clients, upstream
         self._headers = {hosting.STEP_TIMEOUT: f"{settings.links.reply_timeout:g}"}
         self.app = web.Application(middlewares=[_report_errors], client_max_size=MAX_REQUEST_BYTES)

@@ -84,7 +84,7 @@ def test_a_tree_is_killed_with_those_that_left_its_group():
 
 def test_a_process_kills_its_descendants_and_lives_on():
     with with_strays() as (process, _):
-        run_in(process, "process_tree.kill_children()")
+        run_in(process, "process_tree.kill_descendants()")
 
 
 def test_the_cleanup_process_cleans_up_after_sigkill_and_spares_other_hosts(scratch, tmp_path):

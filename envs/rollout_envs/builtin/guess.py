@@ -27,11 +27,8 @@ async def best(episode: Any) -> dict[str, int]:
 
 async def at_random(episode: Any) -> dict[str, int]:
     """Guess any number that is still possible."""
-    return {
-        "guess": generator_for(episode).randint(
-            episode.observation["low"], episode.observation["high"]
-        )
-    }
+    low, high = episode.observation["low"], episode.observation["high"]
+    return {"guess": generator_for(episode).randint(low, high)}
 
 
 class Guess(BuiltinEnv):

@@ -54,7 +54,7 @@ def run_in_fork(
                 for result in work():
                     writing.send(result)
             finally:
-                process_tree.kill_children()
+                process_tree.kill_descendants()
                 os._exit(0)
         writing.close()
         last = result = timeout = None
