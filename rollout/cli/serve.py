@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -153,17 +153,10 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     require_fork()
     from rollout_host.master import serve
 
-    same_name = ("max_sessions", "import_each", "grace", "step_timeout", "transport")
     spec = resolve_spec(name[0].removeprefix("local:"), Path())
-    settings = HostSettings(
-        spec=spec,
-        shared=shared_paths(flags["share"], spec, Path()),
-        max_disk=flags["max_disk"],
-        reuse=flags["reuse"],
-        public=flags["public"],
-        wire=as_wire(flags["wire"]),
-        **{key: flags[key] for key in same_name},
-    )
+    values = {each.name: flags[each.name] for each in fields(HostSettings) if each.name in flags}
+    values["wire"] = as_wire(flags["wire"])
+    settings = HostSettings(spec=spec, shared=shared_paths(flags["share"], spec, Path()), **values)
     given = {}
     for variable, has_value, value in (each.partition("=") for each in flags["env_var"]):
         if not (variable and (has_value or variable in os.environ)):
