@@ -200,6 +200,15 @@ def test_a_mix_plays_each_task_on_its_own_env(service, tmp_path):
     assert (logged["env/all/a/pool/steps"], logged["env/all/b/pool/steps"]) == (12, 8)
 
 
+def test_each_env_of_a_mix_numbers_its_own_resets(service, tmp_path):
+    """A hosted env picks its problem by that number, so with gaps it would skip some."""
+    mix = Mix({name: (Pool(URL, size=4), seeds(2, length=1), 1) for name in "ab"})
+    with rollouts(mix, out=tmp_path / "record") as env:
+        run_training(env, tmp_path, mix, rollout_error_tolerance=NO_RETRY)
+    found = {(row.cell, row.deal) for row in read_rows(tmp_path / "record")}
+    assert found == {("a", 0), ("a", 1), ("b", 0), ("b", 1)}
+
+
 def test_max_tokens_bounds_a_reply_and_structured_is_refused():
     with rollouts(max_tokens=5, reprompts=1) as env:
         [group] = play(env, seeds(1), group_size=1, prompt="RAMBLE")

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from ...options import TaskOptions, accepts, require_counts
 from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge
 from ..player import Player
-from ..prompts import prompts_for
+from ..prompts import ENV, carried_by, prompts_for
 from .groups import USE_MIN_VIABLE_GROUP, Batch, TaskGroup
 
 _UNSUPPORTED = UNSUPPORTED | {
@@ -151,15 +152,20 @@ class _Dataset(RLDataset):
     trains: bool
     steps: Iterator[int] | None = None
 
+    def __post_init__(self) -> None:
+        # A hosted env may pick its problem by this number, so each env of a mix counts its own.
+        counters = defaultdict[str | None, Iterator[int]](itertools.count)
+        self._deals = [next(counters[carried_by(each, ENV)]) for each in self.prompts]
+
     def __len__(self) -> int:
         return math.ceil(len(self.prompts) / self.batch_size)
 
     def get_batch(self, index: int) -> Sequence[Any]:
         (player := self.get_player()).check()
         start = range(0, len(self.prompts), self.batch_size)[index]
-        tasks = range(len(self.prompts))[start : start + self.batch_size]
+        rows = slice(start, start + self.batch_size)
         self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
         if (step := next(self.steps) if self.trains else None) is not None:
             player.connection.thread.call(player.connection.set_version, step)
-        batch = Batch(player, tasks, self.group_size, self.strategy, step)
-        return [TaskGroup(batch, self.prompts[task], place) for place, task in enumerate(tasks)]
+        batch = Batch(player, self._deals[rows], self.group_size, self.strategy, step)
+        return [TaskGroup(batch, prompt, index) for index, prompt in enumerate(self.prompts[rows])]

@@ -38,7 +38,8 @@ class Batch:
     """What the groups of one batch share, and where they report when they end."""
 
     player: Player
-    task_indices: range
+    deals: Sequence[int]
+    """For each group, the number of its task among its env's."""
     group_size: int
     strategy: Any
     step: int | None
@@ -51,7 +52,7 @@ class Batch:
         """Store a group's episodes, and fill in the metrics after the last group."""
         connection = self.player.connection
         self._ended += 1
-        if self._ended % len(self.task_indices) == 0:
+        if self._ended % len(self.deals) == 0:
             self.metrics.clear()
             self.metrics.update(connection.metrics())
         if job and episodes and self.step is not None:
@@ -96,7 +97,7 @@ class TaskGroup(EnvGroupBuilder):
             sample=sample,
             group_size=batch.group_size,
             seed_key=(batch.step, self._index),
-            deal=batch.task_indices[self._index],
+            deal=batch.deals[self._index],
             is_evaluation=batch.step is None,
         )
         if sample >= batch.group_size and job.env.rules.same_start:
