@@ -72,7 +72,8 @@ class Cluster(ABC):
     """The type of the `ray=` argument. `RayCluster` is its only implementation."""
 
     @abstractmethod
-    def open_backend(self) -> AbstractAsyncContextManager[Backend]: ...
+    def open_backend(self) -> AbstractAsyncContextManager[Backend]:
+        """Return a context that gives the backend on which episodes are played."""
 
 
 def backend_for(ray: Cluster | None) -> AbstractAsyncContextManager[Backend]:

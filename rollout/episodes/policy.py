@@ -61,7 +61,8 @@ class NeedsOpening(ABC):
     @abstractmethod
     def open_for(
         self, env: EnvInfo, task: Mapping[str, Any]
-    ) -> AbstractAsyncContextManager[Policy]: ...
+    ) -> AbstractAsyncContextManager[Policy]:
+        """Return a context that gives the policy, ready to play this env."""
 
 
 def opened(

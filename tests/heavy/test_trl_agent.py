@@ -15,6 +15,7 @@ from tests.support import first_prompt
 from tests.support.history import seeds
 from tests.support.keywords import assert_has_every_keyword
 from tests.support.mcp_server import mcp_url
+from tests.support.processes import wait_until
 from tests.support.trl_async import by_async_loop
 from tests.support.trl_rigs import chat_tokenizer, make_trainer, right_word, scripted, tool_call
 
@@ -151,6 +152,7 @@ def test_a_turn_that_takes_too_long_leaves_its_episode_out(tmp_path):
 
     def generate(prompts, trainer):
         env.connect().thread.run(asyncio.sleep, 0.2)  # on the loop that has the episodes' timers
+        wait_until(lambda: env.stats().leased == 0)  # while the trainer is still generating
         return scripted(right_word)(prompts, trainer)
 
     env = Rollouts("builtin:cue", policy_timeout=0.1, generate=generate, on_episode=seen.append)
@@ -216,6 +218,50 @@ def test_each_env_of_a_mix_has_its_own_prompt_score_metrics_and_record(tmp_path)
     assert trainer.logged("cue/pool/steps") + trainer.logged("guess/pool/steps") == [18, 2]
     stored = Counter((row.cell, row.task["seed"]) for row in read_rows(tmp_path / "record"))
     assert stored == {("cue", 0): 2, ("cue", 1): 2, ("cue", 2): 2, ("guess", 0): 2}
+
+
+def by_sample(episode):
+    """Fail the last member of a group of 4, and pay the others less the longer they played."""
+    if episode.sample == 3:
+        raise ValueError("no score")
+    return episode.sample - len(episode.steps)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_in_a_mix_failures_are_left_out_and_quitting_is_judged_by_env(tmp_path):
+    def member(name, score):  # with one session, so that its episodes start in order
+        return Pool("builtin:guess", size=1), [{"seed": 0, "name": name}], 1, {"score": score}
+
+    def template(meta, turn):
+        resets[meta["name"]] += turn == 1
+        return "QUIT" if resets[meta["name"]] == 3 else "Guess."
+
+    def script(text):
+        return "no" if "QUIT" in text else '{"guess": 1}'
+
+    resets = Counter()
+    mix = Mix({"a": member("a", by_sample), "b": member("b", lambda it: by_sample(it) + 10)})
+    env = Rollouts(mix, template=template, meta="name", max_steps=3)
+    groups = {"per_device_train_batch_size": 8, "num_generations": 4, "scale_rewards": "none"}
+    [batch] = trained(env, tmp_path, env.dataset(mix), script, **groups).batches
+    costly, free = batch["advantages"].view(2, 4).tolist()
+    assert costly == pytest.approx([-1 / 3, 2 / 3, -1 / 3, 0])  # of -3, -2, and 2 lowered to -3
+    assert free == pytest.approx([-2, -1, 3, 0])  # of 7, 8 and 12
+    is_trained = (batch["completion_mask"] * batch["tool_mask"]).any(dim=1)
+    assert is_trained.tolist() == [True, True, True, False] * 2
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_interrupted_batch_frees_the_sessions_of_every_env(tmp_path, error):
+    def generate(prompts, trainer):
+        assert env.stats().leased == 8
+        raise error
+
+    with Rollouts(mix := two_envs(), generate=generate, max_wait=60) as env:
+        trainer = trainer_for(env, tmp_path, dataset := env.dataset(mix), None)
+        with pytest.raises(error):
+            env([dataset[0]["prompt"]] * 4 + [dataset[2]["prompt"]] * 4, trainer)
+        assert (env.stats().leased, env.stats().waiting) == (0, 0)
 
 
 def test_the_async_loop_plays_a_mix(tmp_path):
