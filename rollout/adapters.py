@@ -1,5 +1,6 @@
 """The adapters that ship with rollout, and their typed models."""
 
+from rollout_envs.adapters.adapter import EnvState
 from rollout_envs.adapters.benchmark import BenchmarkAction, BenchmarkAdapter, BenchmarkObservation
 from rollout_envs.adapters.client import ClientAdapter
 from rollout_envs.adapters.code_fixer import CodeFixerAction, CodeFixerAdapter, CodeFixerObservation
@@ -12,7 +13,6 @@ from rollout_envs.adapters.codesensei import (
 from rollout_envs.adapters.kernel import KernelAction, KernelAdapter, KernelObservation, KernelState
 from rollout_envs.adapters.math import MathAction, MathAdapter, MathObservation
 from rollout_envs.adapters.tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
-from rollout_envs.adapters.typed import EnvState
 from rollout_transports.dialects import Dialect
 
 __all__ = [

@@ -14,9 +14,8 @@ from rollout_envs.adapters.adapter import Adapter, action_schema
 from rollout_envs.adapters.schemas import variants_of
 from rollout_transports.concurrency import TaskOwner
 
-from ..inspection.advice import as_flags, as_python
 from ..inspection.api import CheckOptions, EnvCheck
-from ..inspection.findings import CheckReport
+from ..inspection.findings import CheckReport, as_flags, as_python
 from ..pool.env_settings import EnvSettings
 from .flags import Command, flags_of
 from .options import env_options, json_option

@@ -24,7 +24,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--csv", type=_FILE, help="Write one line for each policy on each env.")
 @click.option("--episodes-csv", type=_FILE, help="Write one line for each episode.")
 @figure_options
-@click.option("-k", "ks", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
+@click.option("-k", type=COUNT, metavar="K", multiple=True, help="Give pass@K. Repeatable.")
 @gate_options
 @json_option
 def command(
@@ -33,12 +33,9 @@ def command(
     no_html: bool,
     csv: Path | None,
     episodes_csv: Path | None,
-    success_at: float,
-    success: str | None,
-    by: str | None,
     gate: dict[str, Any],
-    ks: tuple[int, ...],
     as_json: bool,
+    **figures: Any,
 ) -> None:
     """Score and compare runs, as tables and one HTML page."""
     if html and no_html:
@@ -49,7 +46,7 @@ def command(
     if len(set(paths)) < len(paths):
         raise UsageError("two outputs have the same path; give each its own")
 
-    result = report(*directories, success_at=success_at, k=ks, success=success, by=by, **gate)
+    result = report(*directories, **figures, **gate)
     if as_json:
         show_json(result.to_dict())
     else:

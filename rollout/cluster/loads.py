@@ -12,7 +12,7 @@ import anyio
 from rollout_transports.concurrency import TaskOwner, run_concurrently
 
 from ..loadtest import generator
-from ..loadtest.barrier import SharedBarrier
+from ..loadtest.generator import SharedBarrier
 from ..loadtest.level import Level
 from ..loadtest.measurement import Measurement, Stop
 from . import shares

@@ -12,10 +12,10 @@ from ..episodes.group import Group
 from ..episodes.runner import Player
 from ..options import GroupOptions, PlayOptions, TaskOptions, accepts
 from ..pool.pool import Pool
+from ..tasks.task_set import TaskSource
 from .mix import Mix
 from .mixer import Mixer
 from .source import Pending, Source
-from .task_stream import Tasks
 
 
 @asynccontextmanager
@@ -23,7 +23,7 @@ from .task_stream import Tasks
 async def collect(
     pool: Pool | Mix,
     policy: Policy,
-    tasks: Tasks | None = None,
+    tasks: TaskSource | None = None,
     *,
     ray: Cluster | None = None,
     **options: Any,

@@ -17,11 +17,11 @@ from ..episodes.policy import EnvInfo, as_async, opened, require_policy
 from ..episodes.runner import Player
 from ..options import FeederOptions, GroupOptions, PlayOptions, TaskOptions, accepts, require_counts
 from ..pool.pool import Pool
+from ..tasks.task_set import TaskSource
 from . import checkpoint
 from .mix import Mix
 from .mixer import Mixer
 from .source import Pending, Source
-from .task_stream import Tasks
 
 
 class Feeder:
@@ -47,7 +47,7 @@ class Feeder:
         self,
         pool: Pool | Mix,
         policy: Policy,
-        tasks: Tasks | None = None,
+        tasks: TaskSource | None = None,
         *,
         ray: Cluster | None = None,
         **options: Any,

@@ -23,11 +23,11 @@ from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
 from ..options import GroupOptions, PlayOptions, TaskOptions, split_keywords
 from ..pool.pool import Pool
-from .meter import Meter
+from ..tasks.task_set import TaskSource
 from .mix import Member, Mix
 from .record import Record
 from .source import Pending, Source
-from .task_stream import Tasks
+from .training_env import Meter
 
 MIX = "mix"
 
@@ -41,7 +41,7 @@ class Mixer:
     def __init__(
         self,
         pool: Pool | Mix,
-        tasks: Tasks | None,
+        tasks: TaskSource | None,
         ray: Cluster | None,
         options: Mapping[str, Any],
         *,

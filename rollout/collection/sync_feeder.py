@@ -14,9 +14,9 @@ from ..episodes.group import Group
 from ..options import FeederOptions, GroupOptions, PlayOptions, TaskOptions, accepts
 from ..pool.pool import Pool
 from ..pool.sync import SyncPool
+from ..tasks.task_set import TaskSource
 from .feeder import Feeder
 from .mix import Mix, on_other_pools
-from .task_stream import Tasks
 
 
 class SyncFeeder:
@@ -27,7 +27,7 @@ class SyncFeeder:
         self,
         pool: SyncPool | Mix,
         policy: Policy,
-        tasks: Tasks | None = None,
+        tasks: TaskSource | None = None,
         *,
         ray: Cluster | None = None,
         **options: Any,

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
 
@@ -18,8 +18,6 @@ from rollout_transports.redaction import secrets_in
 from ..episodes.group import drawn_tasks
 from ..options import TaskOptions
 from ..tasks.task_set import Split, choose_tasks
-
-Tasks: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
 
 _NOT_JSON = "<no JSON>"
 
@@ -36,8 +34,7 @@ def iter_tasks(options: TaskOptions, meta: Collection[str] = ()) -> Iterable[Map
     if is_lazy and options.split is None and options.first_seed is None:
         tasks = tasks if options.episodes is None else itertools.islice(tasks, options.episodes)
     else:
-        source = {name: getattr(options, name) for name in ("split", "episodes", "first_seed")}
-        tasks = choose_tasks(tasks=tasks, meta=meta, **source)
+        tasks = choose_tasks(options, meta)
     if isinstance(tasks, Split):
         return _unlisted_split()
     if options.reset:

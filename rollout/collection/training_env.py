@@ -1,7 +1,8 @@
 """One env as training sees it: its rules, scores, failure budget, doubts and figures."""
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
 
@@ -16,13 +17,48 @@ from ..episodes.rules import (
     is_unpriced_forfeit,
     training_reward,
 )
+from ..episodes.tally import Sum, Tally, training_metrics
 from ..options import PlayOptions
 from ..pool.pool import Pool
 from ..runs.code_sources import score_sources
 from ..runs.resume import cell_settings
 from ..runs.score_spec import scoring_for
 from ..store.format import Cell
-from .meter import Meter
+
+
+class Meter:
+    """Holds a tally of episodes, and any other `counts` and averages, until they are read.
+
+    A meter that is made from `parts` starts with everything that those hold, and leaves them as
+    they are.
+    """
+
+    def __init__(self, parts: Iterable["Meter"] = ()) -> None:
+        self.counts: Counter[str] = Counter()
+        self._averages: defaultdict[str, Sum] = defaultdict(Sum)
+        self._tallies = [Tally()]
+        for part in parts:
+            self.counts.update(part.counts)
+            self._tallies += part._tallies
+            for name, values in part._averages.items():
+                self._averages[name].add(values.total, values.count)
+
+    def average(self, name: str, value: float) -> None:
+        self._averages[name].add(value)
+
+    def add(self, episode: Episode) -> None:
+        self.counts["episodes/count"] += 1
+        self._tallies[0].count(episode)
+
+    def read(self) -> dict[str, float]:
+        """Return the metrics and start again. A count that has been seen before is always there."""
+        metrics = training_metrics(self._tallies)
+        metrics |= {name: values.mean for name, values in self._averages.items()}
+        metrics |= {name: float(count) for name, count in self.counts.items()}
+        self.counts = Counter(dict.fromkeys(self.counts, 0))
+        self._averages.clear()
+        self._tallies = [Tally()]
+        return metrics
 
 
 class TrainingEnv:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from inspect import signature
+from itertools import cycle, islice
 from typing import Any, Self
 
 import anyio
 from pydantic import model_validator
 
 from rollout_envs.adapters.adapter import Adapter
+from rollout_envs.adapters.payloads import encode_action
 from rollout_envs.adapters.registry import OTHER_DIALECTS, find_adapter, name_of
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import (
@@ -35,9 +37,8 @@ from ..options import POOL_ONLY, EnvOptions, Options, accepts
 from ..options.base import Count, option, require_known
 from ..pool.env_settings import EnvSettings, with_transport
 from ..pool.targets import Target, Where
-from .advice import never_replays, settings_for
-from .findings import CheckReport
-from .probe import Probe, Trace, encode_script, reversed_script
+from .findings import CheckReport, never_replays, settings_for
+from .probe import Probe, Trace, reversed_script
 from .repeatability import RepeatabilityExperiments, would_replay_tools
 from .requests import RequestExperiments
 from .rewards import find_scoring
@@ -51,7 +52,9 @@ class CheckOptions(Options, frozen=True):
 
     actions: Any = option((), "An action to play, in turn with others.", "JSON", flag="action")
     policy: Any = option(None, "Chooses the actions instead; or random.", "MODULE:FUNCTION")
-    task: Any = option(None, "The reset's arguments. A seed is added.", "JSON", flag="reset")
+    task: Any = option(
+        None, "The reset's arguments. A seed is added.", "JSON", flag="reset", secret=True
+    )
     steps: Count = option(5, "The steps in each run of the episode.")
     max_sessions: Count = option(32, "The most sessions to open when looking for the capacity.")
 
@@ -213,8 +216,8 @@ class EnvCheck:
         if self.options.policy == "random":
             report.drawn_actions = [decode(body) for body in self.sent]
         if "replayable" in report.notes:  # advice from half a check could mislead
-            env, name = self.env, None if self.adapter_name == "generic" else self.adapter_name
-            report.settings = settings_for(report, env.adapter, name, env.transport, env.wire)
+            name = None if self.adapter_name == "generic" else self.adapter_name
+            report.settings = settings_for(report, self.env, name)
             if report.attach and not report.replayable and not never_replays(self.env.adapter):
                 report.notes["attach"] += (
                     "; it falls back on replay, so use it with an adapter class that sets "
@@ -298,7 +301,9 @@ class EnvCheck:
             return await session.record(playing, variant, self.options.steps, script)
 
     def _script(self) -> list[bytes]:
-        return encode_script(self.options.actions, self.env.adapter, self.options.steps)
+        """Encode the actions, repeating them in order until there are at least `steps`."""
+        bodies = [encode_action(self.env.adapter, each) for each in self.options.actions]
+        return list(islice(cycle(bodies), max(self.options.steps, len(bodies))))
 
     def _probe(self, endpoint: Endpoint) -> Probe:
         task = {"seed": 1, **self.task}  # not 0, which an env may take for no seed

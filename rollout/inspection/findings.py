@@ -1,9 +1,15 @@
-"""The report that `check` returns."""
+"""The report that `check` returns, and the settings that it advises, as code and as flags."""
 
+import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_jsonable_python
+
+from rollout_envs.adapters.adapter import Adapter
+from rollout_transports.wire.shape import stated
+
+from ..pool.env_settings import EnvSettings
 
 RewardPattern: TypeAlias = Literal["each_step", "last_step", "running_total", "none"]
 
@@ -64,3 +70,54 @@ class CheckReport:
     def to_dict(self) -> dict[str, Any]:
         """Return the object that `rollout check --json` prints."""
         return dict(to_jsonable_python(self, inf_nan_mode="null"))
+
+
+def settings_for(report: CheckReport, env: EnvSettings, name: str | None) -> dict[str, Any]:
+    """Return the pool options that suit the env, leaving out those whose default suits it."""
+    adapter, resume = env.adapter, None
+    if not report.replayable:
+        resume = "attach" if report.attach and never_replays(adapter) else "off"
+    settings = {
+        "size": 1 if report.isolated is False else report.capacity or report.sessions_opened or 1,
+        "adapter": name,
+        "volatile": sorted(set(report.volatile) - set(type(adapter).volatile)) or None,
+        "transport": None if env.transport == "ws" else env.transport,
+        "wire": stated(env.wire) or None,
+        "resume": resume,
+        "reuse": False if report.clean_reset is False else None,
+    }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def never_replays(adapter: Adapter) -> bool:
+    """Return whether the adapter forbids replay, which a pool otherwise tries if attaching fails.
+
+    Its class must forbid it too, since pasted settings build a new instance.
+    """
+    return not (adapter.replayable or type(adapter).replayable)
+
+
+def as_python(report: CheckReport) -> str:
+    """Return Python source that builds a pool with the advised settings."""
+    imports, where = "Pool", repr(report.endpoint)
+    if report.endpoint.startswith("command:"):  # a command may hold secrets, so it is left out
+        imports, where = "Command, Pool", "Command(...)"
+    keywords = ", ".join(f"{name}={value!r}" for name, value in report.settings.items())
+    hint = "\n# and give collect score='last'" if report.rewards == "running_total" else ""
+    return f"from rollout import {imports}\npool = Pool({where}, {keywords}){hint}"
+
+
+def as_flags(report: CheckReport) -> str:
+    """Return the advised settings as options of `rollout run`."""
+    settings = report.settings | ({"score": "last"} if report.rewards == "running_total" else {})
+    words = ["--concurrency", str(settings["size"])]
+    for name in ("adapter", "transport", "resume", "score"):
+        if name in settings:
+            words += [f"--{name}", settings[name]]
+    for key, value in report.settings.get("wire", {}).items():
+        words += ["--wire", f"{key}={value}"]
+    for path in settings.get("volatile", ()):
+        words += ["--volatile", path]
+    if "reuse" in settings:
+        words.append("--no-reuse")
+    return shlex.join(words)

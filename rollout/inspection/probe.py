@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
 from statistics import median
 from time import monotonic
 from types import SimpleNamespace
@@ -16,7 +15,6 @@ from typing import Any, Self
 
 import anyio
 
-from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.payloads import encode_action, encode_reset, read_reply
 from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import uninterrupted
@@ -206,9 +204,3 @@ def reversed_script(script: Sequence[bytes]) -> list[bytes]:
     """
     different = list(dict.fromkeys(script))
     return different[::-1] if len(different) > 1 else []
-
-
-def encode_script(actions: Sequence[Any], adapter: Adapter, steps: int) -> list[bytes]:
-    """Encode the actions, repeating them in order until there are at least `steps`."""
-    bodies = [encode_action(adapter, action) for action in actions]
-    return list(islice(cycle(bodies), max(steps, len(bodies))))

@@ -20,7 +20,6 @@ from ..episodes.loop import EpisodeLoop
 from ..episodes.policy import EnvInfo, opened
 from ..episodes.rules import Rules
 from ..pool.env_settings import connector_for
-from .barrier import Barrier, SharedBarrier
 from .causes import Cause, cause_of, is_local_limit
 from .level import Level
 from .measurement import Measurement, Sampler
@@ -33,6 +32,71 @@ _RETRY_PAUSE = 0.1  # seconds; a server frees the slot of a broken link in about
 _MAX_SLOT_LINGER = 60  # seconds that a server may hold the slot of a link that went silent
 _FAILURES_TO_GIVE_UP = 3
 _STARTS_PER_YIELD = 256
+
+
+@dataclass(frozen=True)
+class SharedBarrier:
+    """Links the barriers of a level that is split among processes.
+
+    Each process sets its `complete`, and whoever split the level then sets every `released`.
+    """
+
+    complete: asyncio.Event
+    released: asyncio.Event
+
+
+class Barrier:
+    """Holds this process's sessions open until the server has answered them all.
+
+    Short episodes come and go so fast that 40 sessions could share 37 slots and never be refused.
+    It holds nothing during a level's ramp, or in a level with an arrival rate.
+    """
+
+    def __init__(self, level: Level, started: float, shared: SharedBarrier | None = None) -> None:
+        self._unanswered = set() if level.rate else set(level.session_numbers)
+        shared = None if level.rate else shared
+        self._complete = shared.complete if shared else asyncio.Event()
+        self._released = shared.released if shared else self._complete
+        self._active_from = started + (level.ramp if level.duration else 0)
+        self._answer_timeout = level.script.link.connect_timeout
+        self._last_answer = started + level.ramp
+        self._deadline = started + level.ramp + level.grace / 2
+        if shared:  # other processes must not wait until one of these sessions finishes
+            asyncio.get_running_loop().call_later(
+                self._active_from - monotonic(), self._release_if_all_answered
+            )
+
+    def mark_answered(self, session: int) -> None:
+        """Note that the server has admitted or refused this session."""
+        if session in self._unanswered:
+            self._unanswered.remove(session)
+            self._last_answer = max(self._last_answer, monotonic())
+        if monotonic() >= self._active_from:
+            self._release_if_all_answered()
+
+    def release(self) -> None:
+        self._complete.set()
+
+    async def wait_before_closing(self, session: int) -> None:
+        """Wait until every session has been answered, or until waiting has timed out."""
+        if monotonic() < self._active_from:
+            self._unanswered.add(session)  # it will connect again, and needs a new answer
+            return
+        while self._unanswered and not self._complete.is_set():
+            # One session that hangs must not keep all the others idle.
+            left = min(self._last_answer + self._answer_timeout, self._deadline) - monotonic()
+            if left <= 0:
+                break
+            with anyio.move_on_after(left):
+                await self._complete.wait()
+        self.release()
+        if not self._released.is_set():
+            with anyio.move_on_after(self._deadline - monotonic()):
+                await self._released.wait()
+
+    def _release_if_all_answered(self) -> None:
+        if not self._unanswered:
+            self.release()
 
 
 async def measure(

@@ -13,8 +13,8 @@ from markupsafe import Markup
 
 from ..pages import units
 from ..pages.charts import line_chart
+from ..pages.files import write_csv
 from ..pages.html import render_page, save_page
-from ..pages.spreadsheet import write_csv
 from . import wording
 from .results import Bottleneck, Capacity, LevelResult, Moment
 from .thresholds import LATENCY_METRICS

@@ -1,12 +1,15 @@
 """Writes files atomically, so that a failure such as a full disk leaves the old file whole."""
 
+import csv
 import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @contextmanager
@@ -26,3 +29,21 @@ def atomic_write(path: Path) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write the table atomically, so that no text can become a formula in a spreadsheet."""
+    with (
+        atomic_write(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        # With all text quoted, a spreadsheet that splits on ";" cannot find a cell inside one.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        csv.writer(file).writerow(map(_escape_formula, header))
+        writer.writerows(map(_escape_formula, row) for row in rows)
+
+
+def _escape_formula(cell: object) -> object:
+    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..episodes.figures import Success
-from ..pages.spreadsheet import write_csv
+from ..pages.files import write_csv
 from ..store.format import Row
 from ..store.reader import read_rows
 from .cell_statistics import result_of

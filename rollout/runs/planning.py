@@ -21,7 +21,6 @@ from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.env_settings import EnvSettings
 from ..store.format import Kind
 from ..store.retry import Retry
-from ..tasks.sources import resolve_source
 from ..tasks.task_set import choose_tasks
 from ..tasks.user_files import read_text
 from ..tasks.values import encode_or_explain
@@ -62,13 +61,7 @@ class EnvSpec:
         encode_or_explain(options.reset, "reset")
         self.name, self.options = name, options
         self.cells: list[CellSpec] = []
-        self.tasks = choose_tasks(
-            tasks=resolve_source(options.tasks, folder),
-            split=options.split,
-            episodes=options.episodes,
-            first_seed=options.first_seed,
-            meta=options.meta,
-        )
+        self.tasks = choose_tasks(options, options.meta, folder)
         self.scoring = scoring_for(settings.adapter, options)
         one_per_server = self.scoring.reads_a_url and not settings.hosted
         self.settings = replace(settings, size=options.concurrency, one_per_server=one_per_server)

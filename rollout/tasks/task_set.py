@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic_core import from_json
@@ -19,9 +20,9 @@ from rollout_transports.messages import encode
 from rollout_transports.redaction import redacted
 
 from ..episodes.group import with_seed
-from ..options.play import DEFAULT_EPISODES, MAX_TASKS
+from ..options.play import DEFAULT_EPISODES, MAX_TASKS, TaskOptions
 from .json_files import EXPECTED_JSON
-from .sources import read_rows
+from .sources import read_rows, resolve_source
 from .user_files import MAX_TASK_CHARS, TOO_LONG
 from .values import encode_task
 
@@ -111,27 +112,23 @@ TaskSet: TypeAlias = NumberedTasks | ListedTasks
 
 
 def choose_tasks(
-    *,
-    tasks: TaskSource | None = None,
-    split: str | None = None,
-    episodes: int | None = None,
-    first_seed: int | None = None,
-    meta: Collection[str] = (),
+    options: TaskOptions, meta: Collection[str] = (), folder: Path | None = None
 ) -> TaskSet | Split:
     """Return the rows of `tasks`, the server's `split`, or else seeds from `first_seed` on.
 
-    `episodes` is the number of seeds, or the most to take from the other two. Raises `UsageError`
-    if more than one of the three is given, and as `load_tasks` does.
+    A relative path starts from `folder`. Raises `UsageError` if more than one of the three is
+    given, and as `load_tasks` does.
     """
-    if sum(source is not None for source in (tasks, split, first_seed)) > 1:
+    if sum(each is not None for each in (options.tasks, options.split, options.first_seed)) > 1:
         raise UsageError("tasks, a split and a first seed are three sources of tasks; give one")
-    if tasks is not None:
-        return load_tasks(tasks, limit=episodes, meta=meta)
-    if split is not None:
+    if options.tasks is not None:
+        source = resolve_source(options.tasks, folder) if folder else options.tasks
+        return load_tasks(source, limit=options.episodes, meta=meta)
+    if options.split is not None:
         _require_columns(meta, ["split", "index"], "a split's tasks")
-        return Split(split, episodes)
+        return Split(options.split, options.episodes)
     _require_columns(meta, ["seed"], "tasks that are only seeds")
-    return NumberedTasks("seed", first_seed or 0, episodes or DEFAULT_EPISODES, {})
+    return NumberedTasks("seed", options.first_seed or 0, options.episodes or DEFAULT_EPISODES, {})
 
 
 def load_tasks(

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout import UsageError, run, sweep
+from rollout.options import TaskOptions
 from rollout.tasks.task_set import choose_tasks
 from tests.support.runs import rows
 
@@ -46,7 +47,7 @@ def offline(monkeypatch, tmp_path):
 
 
 def read(tasks, meta=()):
-    return list(choose_tasks(tasks=tasks, split=None, episodes=None, first_seed=None, meta=meta))
+    return list(choose_tasks(TaskOptions(tasks=tasks), meta))
 
 
 def test_every_kind_of_table_gives_the_same_tasks(tmp_path):

@@ -4,7 +4,8 @@ import anyio
 import pytest
 
 from rollout import Adapter, CheckReport, InvalidAction, Pool, UsageError, check
-from rollout.inspection.advice import settings_for
+from rollout.inspection.findings import settings_for
+from rollout.pool.env_settings import EnvSettings
 from rollout.testing import FaultRelay
 from tests.support.codesensei import codesensei
 from tests.support.history import active, policy
@@ -84,7 +85,10 @@ class Once(Adapter):
 @pytest.mark.parametrize("replayable", [False, None])
 def test_attach_is_advised_only_where_no_replay_can_follow(adapter, resume, replayable):
     report = CheckReport(endpoint="", attach=True, replayable=replayable)
-    assert settings_for(report, adapter, None, "ws")["resume"] == resume
+    assert (
+        settings_for(report, EnvSettings.of("127.0.0.1:1", adapter=adapter), None)["resume"]
+        == resume
+    )
 
 
 async def test_a_client_that_knows_no_tools_does_not_allow_their_replay():

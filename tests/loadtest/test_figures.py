@@ -13,11 +13,10 @@ from rollout import Endpoint, UsageError
 from rollout.loadtest.api import LoadTest
 from rollout.loadtest.causes import Cause
 from rollout.loadtest.generator import measure
-from rollout.loadtest.measurement import Measurement
+from rollout.loadtest.measurement import Interval, Measurement, Timeline, bucketed
 from rollout.loadtest.plan import Search
 from rollout.loadtest.results import Capacity, latency_of
 from rollout.loadtest.thresholds import Threshold
-from rollout.loadtest.timeline import Interval, Timeline, bucketed
 from rollout.loadtest.wording import capacity_lines
 from tests.support.load_server import brittle, plan_for
 

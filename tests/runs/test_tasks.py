@@ -17,6 +17,7 @@ from functools import partial
 import pytest
 
 from rollout import UsageError, run
+from rollout.options import TaskOptions
 from rollout.tasks.task_set import choose_tasks
 from tests.support import history
 from tests.support.processes import Server
@@ -72,10 +73,8 @@ async def test_a_bad_file_is_named_with_its_line_before_any_episode(content, mes
     assert not (tmp_path / "out").exists()
 
 
-def chosen(tasks, **options):
-    return choose_tasks(
-        tasks=tasks, **{"split": None, "episodes": None, "first_seed": None} | options
-    )
+def chosen(tasks, meta=(), **options):
+    return choose_tasks(TaskOptions(tasks=tasks, **options), meta)
 
 
 def saved(tmp_path, content, name="tasks.csv"):

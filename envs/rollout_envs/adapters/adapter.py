@@ -1,4 +1,4 @@
-"""The generic adapter, which every other adapter subclasses."""
+"""The generic adapter, which every other adapter subclasses, and the bases of their models."""
 
 import copy
 import json
@@ -178,3 +178,26 @@ def fields_of(observation: Any) -> Any:
     if isinstance(fields, dict):
         return {name: fields[name] for name in fields if name not in ("done", "reward")}
     return fields
+
+
+class OpenModel(BaseModel, extra="allow", defer_build=True):
+    """Keeps the fields that it does not declare, as attributes and in dumps."""
+
+
+def _without_our_docstring(schema: dict[str, Any], model: type) -> None:
+    """Keep docstrings out of schemas, so that editing one does not change any prompt."""
+    if model.__module__.startswith("rollout_envs."):
+        schema.pop("description", None)
+
+
+class ClosedModel(
+    BaseModel, extra="forbid", defer_build=True, json_schema_extra=_without_our_docstring
+):
+    """Refuses the fields that it does not declare, as a stock server does in an action."""
+
+
+class EnvState(OpenModel):
+    """The state that every stock server reports, with any other fields as attributes."""
+
+    episode_id: str | None = None
+    step_count: int = 0

@@ -2,8 +2,7 @@
 
 from pydantic import Field
 
-from .adapter import Adapter
-from .typed import ClosedModel, EnvState, OpenModel
+from .adapter import Adapter, ClosedModel, EnvState, OpenModel
 
 
 class BenchmarkAction(ClosedModel):

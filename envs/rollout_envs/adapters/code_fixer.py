@@ -6,9 +6,8 @@ from typing import Any
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.replies import with_reward
 
-from .adapter import Adapter
+from .adapter import Adapter, ClosedModel, EnvState, OpenModel
 from .model_text import fenced, paragraphs
-from .typed import ClosedModel, EnvState, OpenModel
 
 
 class CodeFixerAction(ClosedModel):

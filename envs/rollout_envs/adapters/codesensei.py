@@ -15,9 +15,8 @@ from rollout_transports.messages import Kind, Reply, StepResult, decode, encode,
 from rollout_transports.wire.replies import server_error, with_reward
 from rollout_transports.wire.shape import Wire
 
-from .adapter import Adapter, typed_action
+from .adapter import Adapter, ClosedModel, OpenModel, typed_action
 from .model_text import code_action, fenced, paragraphs
-from .typed import ClosedModel, OpenModel
 
 
 class CodeSenseiAction(ClosedModel):

@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import Field
 
-from .adapter import Adapter, typed_action
+from .adapter import Adapter, ClosedModel, EnvState, OpenModel, typed_action
 from .model_text import code_action, paragraphs
-from .typed import ClosedModel, EnvState, OpenModel
 
 
 class KernelAction(ClosedModel):

@@ -6,8 +6,7 @@ from pydantic import BaseModel
 
 from rollout_transports.messages import StepResult
 
-from .adapter import Adapter
-from .typed import EnvState, OpenModel
+from .adapter import Adapter, EnvState, OpenModel
 
 
 class MathAction(OpenModel):

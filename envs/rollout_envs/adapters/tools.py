@@ -8,9 +8,8 @@ from pydantic import AliasChoices, Field, ValidationError
 
 from rollout_transports.errors import InvalidAction, UsageError
 
-from .adapter import Adapter, fields_of
+from .adapter import Adapter, ClosedModel, EnvState, OpenModel, fields_of
 from .model_text import json_object, refuse_bare_latex
-from .typed import ClosedModel, EnvState, OpenModel
 
 
 class ListTools(ClosedModel):

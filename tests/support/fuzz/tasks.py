@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from rollout import UsageError
+from rollout.options import TaskOptions
 from rollout.tasks.task_set import choose_tasks
 
 from .damage import damaged, spoilt_json
@@ -47,7 +48,7 @@ async def fuzzer():
                 content = damaged(draw.choice(_PACKERS)(content), draw)
             path.write_bytes(content)
             try:
-                tasks = choose_tasks(tasks=path, split=None, episodes=None, first_seed=None)
+                tasks = choose_tasks(TaskOptions(tasks=path))
             except UsageError:
                 return "UsageError"
             assert len(json.loads(json.dumps(list(tasks), allow_nan=False))) == tasks.count
