@@ -20,7 +20,7 @@ CORE = ROOT / "tests/public_names.txt"
 TRAINERS = ROOT / "tests/heavy/trainer_names.txt"
 _OURS = ("reused_socket", "tries_left", "extra", "steps_cost", "reward_in_group")
 """Fields of an episode and a turn that our own modules pass on, and that are not promised."""
-_OF_OPTIONS = "take usage given replace decisive"
+_OF_OPTIONS = "take usage given replace changed decisive"
 _OUR_MEMBERS = {
     f"rollout.{owner}.{name}"
     for owner, names in {
