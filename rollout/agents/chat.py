@@ -78,7 +78,8 @@ class ChatBuilder:
             body, starts = previous.messages.body.copy(), previous.messages.starts.copy()
         known = len(body)
         if previous and previous.step == len(episode.steps):
-            body += [_as_plain_reply(previous), _user(retry_request(previous))]
+            request = f"Your last reply could not be played{retry_reason(previous)}"
+            body += [_as_plain_reply(previous), _user(request)]
         for reply, results in self._exchanges(episode, previous):
             starts.append(len(body) + 1)
             body += [reply, *results]
@@ -169,9 +170,9 @@ def opening_messages(
     return [*opening, *prompt]
 
 
-def retry_request(turn: Turn) -> str:
-    """Return the message that asks for a second try. Stored runs resume with these very words."""
-    return f"That made no step: {turn.error}. Try again."
+def retry_reason(turn: Turn) -> str:
+    """Return the end of the request for a second try, which every release has worded alike."""
+    return f": {turn.error}. Try again."
 
 
 def pending_tool_call(episode: Episode) -> dict[str, Any] | None:

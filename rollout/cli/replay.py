@@ -147,7 +147,7 @@ def _show(result: ReplayResult, new: Path | None) -> None:
     notes = []
     if any(each.first.step == 0 for each in result.fields.values()):
         notes.append("A reset that differs may only be random, if the env ignores the task's seed.")
-    if any(each.first.is_seen and name[0] != "(" for name, each in result.fields.items()):
+    if any(each.first.policy_could_see and name[0] != "(" for name, each in result.fields.items()):
         notes.append("If a field may change, as a clock does, add --volatile FIELD.")
     if counts["lost"]:
         lost = counted(counts["lost"], "episode")

@@ -95,7 +95,7 @@ class Mixer:
                 [runner] = await stack.enter_async_context(backend.runners(source.pool, [player]))
                 await source.list_tasks()
                 await stack.enter_async_context(source.scoring_opened())
-                on_error = partial(self._stop, source)
+                on_error = partial(self._stop_source, source)
                 source.scheduler = Scheduler(runner, source.scoring, [], on_error, on_change)
                 await stack.enter_async_context(aclosing(source.scheduler))
             stack.callback(self.fail, UsageError("the collection is closed; make a new one"))
@@ -122,7 +122,7 @@ class Mixer:
                     return None
                 self.requeued.remove(pending)
                 pending.source.retried_last = True
-                return self._begin(pending)
+                return self._begin_group(pending)
         if self._tasks_error is None and (shares := self._shares()):
             source = max(shares, key=lambda each: each.credit + shares[each])
             if not self._has_room(source, has_room):
@@ -136,7 +136,7 @@ class Mixer:
                 source.retried_last = False
                 self._spend_credit(source, shares, 1)
                 self._count_missed_turns(shares)
-                return self._begin(Pending(source, drawn))
+                return self._begin_group(Pending(source, drawn))
             source.ran_out = True
             return self.draw(has_room, retries=retries)
         return None
@@ -145,7 +145,7 @@ class Mixer:
         """Start a group's next episode. `on_end` is called once the whole group has ended."""
         job = pending.jobs[len(pending.playing)]
         pending.playing.append(
-            pending.source.scheduler.start(job, partial(self._add, pending, on_end))
+            pending.source.scheduler.start(job, partial(self._add_episode, pending, on_end))
         )
 
     def requeue(self, pending: Pending, *, put_back: bool) -> None:
@@ -234,13 +234,13 @@ class Mixer:
                 if any(before < 10**power <= each.missed_turns for power in range(9)):
                     self._warn(_describe_missed(each))
 
-    def _begin(self, pending: Pending) -> Pending:
+    def _begin_group(self, pending: Pending) -> Pending:
         drawn, source, size = pending.drawn, pending.source, self._size
         pending.jobs = list(source.rules.jobs(drawn.shared, drawn.index, range(size)))
         source.in_play.add(pending)
         return pending
 
-    def _add(
+    def _add_episode(
         self, pending: Pending, on_end: Callable[[Pending], None], job: Job, episode: Episode
     ) -> None:
         source = pending.source
@@ -248,14 +248,14 @@ class Mixer:
             source.observe(job, episode)
             pending.episodes.append(episode)
             if len(pending.episodes) == len(pending.jobs):
-                self._end(pending)
+                self._end_group(pending)
                 on_end(pending)
                 self.changed.set()
         except Exception as error:  # the user's own function, or the record: not this env's fault
             self.fail(error)
         source.budget.spend(episode)
 
-    def _end(self, pending: Pending) -> None:
+    def _end_group(self, pending: Pending) -> None:
         source = pending.source
         source.in_play.discard(pending)
         pending.episodes.sort(key=lambda each: each.sample)
@@ -270,7 +270,7 @@ class Mixer:
         if source.error is None or not all(map(is_left_out, pending.episodes)):
             source.lagging, source.error = False, None
 
-    def _stop(self, source: Source, error: BaseException) -> None:
+    def _stop_source(self, source: Source, error: BaseException) -> None:
         weights = self.weights
         others = [s for s in self.sources if s is not source and weights[s.name] and not s.error]
         if not (others and isinstance(error, RolloutError)):

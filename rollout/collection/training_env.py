@@ -108,6 +108,7 @@ class TrainingEnv:
             settings=cell_settings(settings, self.rules, self.scoring),
             sources=score_sources(self.scoring),
             keeps_turns=True,
+            prompt_version=2,
             readings=list(self.rules.reads),
             volatile=sorted(settings.adapter.volatile),
         )

@@ -38,7 +38,9 @@ def compare(env: str, ranked: dict[str, CellStatistics]) -> Iterator[Comparison]
         tests, adjusted, estimates.holm(at_worst, family), strict=True
     ):
         winner = None if adjusted_p >= 0.05 else a if estimate.mean > 0 else b
-        withheld = _why_no_verdict({a: ranked[a], b: ranked[b]}, winner, holds=worst_p < 0.05)
+        withheld = _why_no_verdict(
+            {a: ranked[a], b: ranked[b]}, winner, wins_at_worst=worst_p < 0.05
+        )
         yield Comparison(
             env=env,
             a=a,
@@ -104,11 +106,11 @@ def _p_at_worst(ahead: CellStatistics, behind: CellStatistics) -> float:
 
 
 def _why_no_verdict(
-    pair: dict[str, CellStatistics], winner: str | None, *, holds: bool
+    pair: dict[str, CellStatistics], winner: str | None, *, wins_at_worst: bool
 ) -> str | None:
     """Return why no verdict can be given, or `None`.
 
-    `holds` says whether the winner still wins at the unfavourable end of both ranges.
+    `wins_at_worst` says whether the winner still wins at the unfavourable end of both ranges.
     """
     if any(stats.curve for stats in pair.values()):
         return "a training job's episodes are of many versions; evaluate its last one"
@@ -126,6 +128,6 @@ def _why_no_verdict(
     unknown = {label: each.reward.unknown for label, each in pair.items()}
     most = max(unknown, key=unknown.__getitem__)
     many = unknown[most] > MAX_UNKNOWN * pair[most].episodes
-    if unknown[most] and not holds and (winner or many):
+    if unknown[most] and not wins_at_worst and (winner or many):
         return f"the unknown episodes of {most} could change it"
     return None

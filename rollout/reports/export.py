@@ -12,7 +12,7 @@ from typing import Any
 from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
-from ..agents.chat import Message, retry_request
+from ..agents.chat import Message, retry_reason
 from ..agents.chat_tokens import with_parsed_arguments
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
@@ -109,27 +109,27 @@ class Export:
 
 def _chats(episode: Episode) -> Iterator[list[Message]]:
     """Yield the episode's chats, without unplayable replies and the messages about them."""
-    requests = [retry_request(each) for each in episode.turns if each.error]
+    reasons = tuple(retry_reason(each) for each in episode.turns if each.error)
     played = (
-        replace(turn, messages=_without_retries(turn.messages, requests))
+        replace(turn, messages=_without_retries(turn.messages, reasons))
         for turn, was_played in turns_of(episode)
         if was_played and turn.messages and not turn.error
     )
     chat: list[Message] = []
-    for (turn, news), (_, following) in itertools.pairwise(
+    for (turn, new_messages), (_, following) in itertools.pairwise(
         [*with_new_messages(played), (Turn(), None)]
     ):
-        chat += map(_as_data, turn.messages if news is None else news[1:])
+        chat += map(_as_data, turn.messages if new_messages is None else new_messages[1:])
         chat.append(_as_data(_reply(turn, following[0] if following else {})))
         if following is None:
             yield chat
             chat = []
 
 
-def _without_retries(messages: Sequence[Message], requests: list[str]) -> list[Message]:
+def _without_retries(messages: Sequence[Message], reasons: tuple[str, ...]) -> list[Message]:
     kept: list[Message] = []
     for each in messages:
-        if kept and each.get("content") in requests:
+        if kept and isinstance(text := each.get("content"), str) and text.endswith(reasons):
             kept.pop()
         else:
             kept.append(each)

@@ -50,7 +50,7 @@ class Transcript:
             title, step = f"Step {number}", row.steps[number - 1]
         else:
             last = row.last_decision or {}
-            title = "Last turn, which made no step" if row.answer is None else "Answer"
+            title = "Last turn, which was not played" if row.answer is None else "Answer"
             step = {**last, "decision": last}
         parts = [*(self._chat.get(number - 1) or _decision_parts(step))]
         if step.get("action") is not None:
@@ -68,11 +68,15 @@ class Transcript:
         return section
 
     def _read_turns(self) -> None:
-        for turn, news in with_new_messages(to_episode(self._row).turns if self._row.turns else ()):
+        for turn, new_messages in with_new_messages(
+            to_episode(self._row).turns if self._row.turns else ()
+        ):
             parts = self._chat[turn.step]
             if turn.step == 0 and not parts and self._row.tools:
                 parts.append(("tools", json.dumps(self._row.tools, ensure_ascii=False, indent=1)))
-            for message in turn.messages if news is None else news[1:]:  # [0] is the last reply
+            for message in (
+                turn.messages if new_messages is None else new_messages[1:]
+            ):  # [0] is the last reply
                 parts += _message_parts(message)
             parts += _reply_parts(turn.text, turn.reasoning, turn.tool_calls)
             if turn.error and turn.tries_left:

@@ -52,7 +52,7 @@ async def serving(index: EpisodeIndex, listener: Listener) -> AsyncIterator[str]
 
     app = web.Application()
     app.router.add_get(root, partial(handle, lambda _: index.page()))
-    app.router.add_get(f"{root}news", partial(handle, lambda _: index.update()))
+    app.router.add_get(f"{root}revision", partial(handle, lambda _: index.update()))
     app.router.add_get(f"{root}episodes", partial(handle, listing))
     app.router.add_get(f"{root}episode", partial(handle, episode))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

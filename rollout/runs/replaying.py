@@ -158,7 +158,7 @@ class Replayer:
             result.first_loss = result.first_loss or new.error
             return
         found = changes(old, new, plan.new_cell)
-        if scoring and not any(each.is_seen for each in found):
+        if scoring and not any(each.policy_could_see for each in found):
             now = await rescored(_with_replies(old, new), scoring)
             found = found or list(_changed_scores(plan, old, now))
             if self._writer:

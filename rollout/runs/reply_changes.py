@@ -26,7 +26,7 @@ class Change:
     """The step's number, or 0 for the reset."""
     was: str
     now: str
-    is_seen: bool = False
+    policy_could_see: bool = False
     """Whether the policy could see the field, and so might have acted differently."""
 
 
@@ -45,7 +45,7 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
     volatile = [*cell.volatile, *_session_fields(cell)]
     for step, was in enumerate([old.first, *old.steps]):
         if step == len(replies):
-            yield Change(FAILURE, step, "a reply", new.error or new.outcome, is_seen=True)
+            yield Change(FAILURE, step, "a reply", new.error or new.outcome, policy_could_see=True)
             return
         one, other = _reply(was), _reply(replies[step])
         hidden = not shows_metadata and "metadata" not in without_metadata(
@@ -58,10 +58,12 @@ def _changes(old: Row, new: Row, cell: Cell) -> Iterator[Change]:
             for top in path.split(".")[:1]
         ]
         yield from here
-        if any(each.is_seen for each in here):
+        if any(each.policy_could_see for each in here):
             return
     if len(new.steps) > len(old.steps):
-        yield Change(FAILURE, len(new.steps), old.error or old.outcome, "a reply", is_seen=True)
+        yield Change(
+            FAILURE, len(new.steps), old.error or old.outcome, "a reply", policy_could_see=True
+        )
 
 
 def _session_fields(cell: Cell) -> list[str]:

@@ -62,6 +62,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         settings=settings,
         reads_shapes=env.settings.transport == "http",
         keeps_turns=True,
+        prompt_version=2,
         private_episodes=env.settings.hosted,
         readings=list(cell.rules.reads),
         volatile=sorted(env.settings.adapter.volatile),

@@ -55,6 +55,8 @@ class Cell(BaseModel, strict=True):
     """Whether the run was begun with the HTTP transport. The oldest directories lack it."""
     keeps_turns: bool = False
     """Whether a model's turns are stored. The oldest directories had other rules for models."""
+    prompt_version: int = 1
+    """The wording of the agent's own messages. Version 2 reworded the request for a second try."""
     private_episodes: bool | None = None
     """Whether the run hosts its env. `None` if its release did not keep episodes apart."""
     shared_state: str | None = None

@@ -79,6 +79,9 @@ def outdated_rules(stored: Cell, planned: Cell, *, needs_seeds: bool) -> str | N
         )
     if used_old_agent(stored):
         return "its model was played under older rules for prompts, actions and forfeits"
+    reprompts = stored.settings.get("reprompts") or stored.settings.get("args", {}).get("reprompts")
+    if reprompts and stored.prompt_version < planned.prompt_version:
+        return "its model was asked for a second try in other words, which is another prompt"
     if needs_seeds and stored.samples > 1 and "seeds_added" not in stored.model_fields_set:
         return (
             "it was begun by a release that gave a task's samples no common seed, so on a random "

@@ -73,7 +73,7 @@ def test_transcripts_are_filtered_and_read_step_by_step(browser, tmp_path):
     (result,) = map(Select, find(browser, "#result"))
     result.select_by_visible_text("forfeited")
     assert matches.text == "24 episodes"
-    assert "Last turn, which made no step\nmodel\nFifty, I think." in open_first(browser)
+    assert "Last turn, which was not played\nmodel\nFifty, I think." in open_first(browser)
 
     result.select_by_index(0)
     find(browser, "#q")[0].send_keys("HALVE it")

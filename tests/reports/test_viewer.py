@@ -41,24 +41,24 @@ def test_it_follows_a_run_through_a_torn_line_a_new_cell_and_a_retry(tmp_path):
     write_run(tmp_path, rows_of("a", [[1]]))
     line = json.dumps(row("a", 1, 0, 0.0))
     with viewing(tmp_path) as url, (tmp_path / "episodes.jsonl").open("a", buffering=1) as file:
-        before = ask(url, "news")
+        before = ask(url, "revision")
         print(line[:40], end="", file=file, flush=True)
-        assert ask(url, "news") == before
+        assert ask(url, "revision") == before
         print(line[40:], file=file)
-        assert ask(url, "news") > before
+        assert ask(url, "revision") > before
         assert ids(every(url)) == ["a:1.0", "a:0.0"]
         assert "0.500" in ask(url, "")
 
         other = write_run(tmp_path / "new", rows_of("b", [[1]]) + rows_of("a", [[0], [0], [0]]))
         for name in "run.json", "episodes.jsonl":
             (other / name).replace(tmp_path / name)
-        ask(url, "news")
+        ask(url, "revision")
         assert ids(every(url)) == ["a:2.0", "a:1.0", "a:0.0", "b:0.0"]
 
         with (tmp_path / "episodes.jsonl").open("a") as again:
             print("nonsense", file=again)
         with pytest.raises(HTTPError) as refusal:
-            ask(url, "news")
+            ask(url, "revision")
         assert b"line 5 is damaged" in refusal.value.read()
 
 
@@ -75,16 +75,16 @@ def test_it_serves_no_file_and_no_other_host(tmp_path):
     with viewing(write_run(tmp_path, rows_of("a", [[1]]))) as url:
         for path, headers, status in [
             ("", {"Host": "example.com"}, 403),
-            ("news", {"Host": "localhost.example.com"}, 403),
-            ("news", {"Origin": "http://example.com"}, 403),
+            ("revision", {"Host": "localhost.example.com"}, 403),
+            ("revision", {"Origin": "http://example.com"}, 403),
             ("run.json", {}, 404),
             ("../run.json", {}, 404),
         ]:
             with pytest.raises(HTTPError) as refusal:
                 ask(url, path, headers)
             assert refusal.value.code == status
-        assert ask(url, "news", {"Host": "localhost:9999"}) > 0
-        for path in "", "news", "episodes", "episode", "guessed/":
+        assert ask(url, "revision", {"Host": "localhost:9999"}) > 0
+        for path in "", "revision", "episodes", "episode", "guessed/":
             with pytest.raises(HTTPError, match="404"):
                 ask(url.rsplit("/", 2)[0] + "/", path)
 

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import rollout
+from rollout import UsageError
 from rollout.store.format import Cell, Row
 from rollout.store.migration import migrate_cell, outdated_rules
 from rollout.store.reader import read_manifest, read_rows
@@ -134,14 +135,26 @@ def test_each_is_read_whole(name, mean, doubts):
         assert again.model_copy(update=of_training) == row
 
 
-async def test_a_released_model_run_is_still_asked_for_a_second_try_in_the_same_words():
+def test_a_released_model_run_with_second_tries_had_another_prompt():
     [cell] = read_manifest(EVERY_FIELD / "chat").cells
-    planned = Cell(id="run", env="e", policy="p", episodes=1)
-    assert cell.settings["args"]["reprompts"]
+    planned = Cell(id="run", env="e", policy="p", episodes=1, prompt_version=2)
+    assert "second try" in outdated_rules(cell, planned, needs_seeds=False)
+    del cell.settings["args"]["reprompts"]
     assert outdated_rules(cell, planned, needs_seeds=False) is None
+
+
+async def test_second_tries_resume_only_under_the_same_wording(tmp_path):
     async with chat_server(lambda body: "no action") as server:
-        await rollout.run(policy={"model": "m", "base_url": server.url, "reprompts": 1}, episodes=1)
-    assert server.bodies[1]["messages"][-1]["content"].startswith("That made no step: ")
+        policy = {"model": "m", "base_url": server.url, "reprompts": 1}
+        for _ in range(2):
+            await rollout.run(policy=policy, episodes=1, out=tmp_path)
+        [_, second_try] = server.bodies
+        assert second_try["messages"][-1]["content"].startswith("Your last reply could not be")
+        manifest = json.loads((tmp_path / "run.json").read_text())
+        del manifest["cells"][0]["prompt_version"]
+        (tmp_path / "run.json").write_text(json.dumps(manifest))
+        with pytest.raises(UsageError, match="second try in other words"):
+            await rollout.run(policy=policy, episodes=1, out=tmp_path)
 
 
 def test_released_runs_that_different_lambdas_scored_get_no_verdict(tmp_path):

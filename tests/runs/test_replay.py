@@ -152,7 +152,7 @@ def test_the_new_directory_names_the_env_that_paid(stored, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("beside", "settings", "is_seen"),
+    ("beside", "settings", "policy_could_see"),
     [
         ({}, {}, True),
         ({"a": 1}, {}, False),
@@ -160,14 +160,14 @@ def test_the_new_directory_names_the_env_that_paid(stored, tmp_path):
         ({"a": 1}, {"model": "of an older release"}, True),
     ],
 )
-def test_metadata_that_a_model_was_shown_is_an_observation(beside, settings, is_seen):
+def test_metadata_that_a_model_was_shown_is_an_observation(beside, settings, policy_could_see):
     named = {"cell": "run", "task_index": 0, "task": {}, "sample": 0, "outcome": "done"}
     old, new = (
         Row(**named, reward=None, first={"observation": {**beside, "metadata": {"ask": each}}})
         for each in ("2+2?", "3+3?")
     )
     cell = Cell(id="run", env="", policy="", episodes=1, settings=settings)
-    assert [each.is_seen for each in changes(old, new, cell)] == [is_seen]
+    assert [each.policy_could_see for each in changes(old, new, cell)] == [policy_could_see]
 
 
 def test_an_episode_that_crashed_its_env_keeps_its_penalty(tmp_path):

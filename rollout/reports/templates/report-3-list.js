@@ -107,7 +107,7 @@ async function showFigures() {
 
 async function follow(revision) {
   try {
-    const latest = document.hidden ? revision : await (await ask("news")).json();
+    const latest = document.hidden ? revision : await (await ask("revision")).json();
     if (latest !== revision) await Promise.all([showNew(), showFigures()]);
     else if (shown.behind) await showNew();
     revision = latest;

@@ -156,14 +156,14 @@ def limit_async_turns(loop: Any, context: float, max_tokens: float) -> None:
     """Make the async loop ask for no more than `max_tokens`, nor than the context has left."""
     post = loop._post
 
-    def fitted(path: str, payload: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def post_with_limit(path: str, payload: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if prompt := payload.get("prompt") or payload.get("token_ids"):
             sampling = payload.get("sampling_params", payload)
             most = min(sampling["max_tokens"], max_tokens, context - len(prompt))
             sampling["max_tokens"] = int(most)
         return post(path, payload, *args, **kwargs)
 
-    loop._post = fitted
+    loop._post = post_with_limit
 
 
 def log_metrics(trainer: Any, metrics: Mapping[str, float]) -> None:
