@@ -92,5 +92,7 @@ def test_a_reset_argument_that_the_env_ignores_is_warned_of():
 def test_resets_take_the_tasks_of_a_file_in_turn(tmp_path):
     (file := tmp_path / "tasks.jsonl").write_text('{"seed": 4}\n{"seed": 5}\n{"seed": 6}\n')
     with PoolVectorEnv(HOSTED, num_envs=2, adapter=CartPole, tasks=file) as envs:
-        seen = np.concatenate([envs.reset()[0], envs.reset()[0]])
-    assert np.array_equal(seen, [short_cart_pole().reset(seed=n)[0] for n in (4, 5, 6, 4)])
+        seen = np.concatenate([envs.reset(seed=seed)[0] for seed in (None, None, 0)])
+    assert np.array_equal(seen, [short_cart_pole().reset(seed=n)[0] for n in (4, 5, 6, 4, 4, 5)])
+    with pytest.raises(UsageError, match="give a list or a file"):
+        PoolVectorEnv(HOSTED, num_envs=2, adapter=CartPole, tasks=iter(dict, None))

@@ -1,7 +1,7 @@
 """Presents remote sessions with the arrays, infos and autoreset modes that Gymnasium expects."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -34,8 +34,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         num_envs: The number of sessions, which are leased at the first reset.
         autoreset_mode: `"next_step"` or `"same_step"`.
         task: Arguments for every reset, which is also sent a seed.
-        tasks: Dicts of reset arguments, a file of them, or `hf:OWNER/NAME`. Each reset takes the
-            next, and after the last they start over.
+        tasks: A list of reset arguments, a file of them, or `hf:OWNER/NAME`. Each reset takes the
+            next. They start over after the last, and at a `reset` with a seed.
         **options: The options of the env, and `max_steps`, `max_failure_rate` and `penalty`. With
             a penalty, a timeout or an env error terminates the episode with that reward.
 
@@ -63,6 +63,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
                 f"a vector env cannot take {min(refused)}, since the learner takes each step and "
                 "its reward as they come; wrap the vector env, or use collect"
             )
+        if isinstance(tasks, Iterator):
+            raise UsageError("a vector env starts its tasks over, so give a list or a file of them")
         env, play = split_keywords(options, EnvOptions, PlayOptions)
         require_counts(num_envs=num_envs)
         modes = {key: mode for name, mode in _MODES.items() for key in (name, mode, mode.value)}
@@ -83,9 +85,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._tasks = [dict(task or {})] * num_envs
         self._options: list[dict[str, Any]] = [{}] * num_envs
-        self._next_tasks = itertools.cycle(
-            [{}] if tasks is None else iter_tasks(TaskOptions(tasks=tasks))
-        )
+        self._all_tasks = [{}] if tasks is None else iter_tasks(TaskOptions(tasks=tasks))
+        self._next_tasks = itertools.cycle(self._all_tasks)
         self._lockstep = Lockstep(self._pool, play)
 
     @property
@@ -112,6 +113,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError("reset every env first, and after a step or reset raises")
         indices = np.flatnonzero(mask).tolist()
         super().reset(seed=next((seeds[i] for i in indices if seeds[i] is not None), None))
+        if mask.all() and any(each is not None for each in seeds):
+            self._next_tasks = itertools.cycle(self._all_tasks)  # one seed must give one run
         for index in indices:
             self._options[index] = options
         self._restart(indices, seeds)
