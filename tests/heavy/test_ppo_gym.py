@@ -5,7 +5,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from rollout import Adapter
+from rollout import Adapter, UsageError
 from rollout.trainers.gym import PoolVectorEnv
 from rollout.trainers.sb3 import PoolVecEnv
 from tests.support.gym_envs import short_cart_pole

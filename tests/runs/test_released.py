@@ -120,6 +120,7 @@ def test_the_fixtures_hold_every_stored_field():
         ("dealt", 1, set()),
         ("files", 1, set()),
         ("scores", 0, {"ignored_argument"}),
+        ("second_try", 1, set()),
         ("shared", None, {"shared_state"}),
         ("training", None, set()),
     ],
