@@ -79,7 +79,7 @@ async def test_an_update_never_begins_while_a_timed_out_call_runs(way, monkeypat
             assert group.episodes[0].outcome == "policy_error"
             await until(lambda: inside)
             with monkeypatch.context() as patch:
-                patch.setattr(pausing, "_MOST_WAIT", 0.01)
+                patch.setattr(pausing, "_MAX_WAIT", 0.01)
                 with pytest.raises(RolloutError, match="still running"):
                     async with feeder.updating():
                         pytest.fail("the update began")
