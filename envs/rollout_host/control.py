@@ -28,10 +28,10 @@ _unacknowledged: dict[int, list[int]] = {}
 
 def new_channel() -> tuple[socket.socket, socket.socket]:
     """Return the master's end of a new channel, which never blocks, and the other process's."""
-    masters, workers = socket.socketpair()
-    masters.setblocking(False)
-    workers.setblocking(True)
-    return masters, workers
+    master_end, worker_end = socket.socketpair()
+    master_end.setblocking(False)
+    worker_end.setblocking(True)
+    return master_end, worker_end
 
 
 def send(
@@ -52,14 +52,14 @@ def send(
     with suppress(OSError):
         if not (descriptors and ACKNOWLEDGE):
             return socket.send_fds(channel, [data], descriptors) > 0
-        waiting, receipt = os.pipe()
-        os.set_blocking(waiting, channel.getblocking())
-        copies = _unacknowledged[waiting] = []
+        receipt_reader, receipt_writer = os.pipe()
+        os.set_blocking(receipt_reader, channel.getblocking())
+        copies = _unacknowledged[receipt_reader] = []
         try:
             copies.extend(map(os.dup, descriptors))
-            return socket.send_fds(channel, [data], [*descriptors, receipt]) > 0
+            return socket.send_fds(channel, [data], [*descriptors, receipt_writer]) > 0
         finally:
-            os.close(receipt)
+            os.close(receipt_writer)
             close_acknowledged()
     return False
 
@@ -82,15 +82,15 @@ def receive(channel: socket.socket) -> Message | None:
 
 def close_acknowledged() -> None:
     """Close our copies of the descriptors that have arrived. The master calls this at each tick."""
-    for waiting in list(_unacknowledged):
+    for receipt_reader in list(_unacknowledged):
         with suppress(BlockingIOError):
-            os.read(waiting, 1)
-            _close_copies(waiting)
+            os.read(receipt_reader, 1)
+            _close_copies(receipt_reader)
 
 
 def _close_copies(*pipes: int) -> None:
-    for waiting in pipes:
-        for each in waiting, *_unacknowledged.pop(waiting):
+    for receipt_reader in pipes:
+        for each in receipt_reader, *_unacknowledged.pop(receipt_reader):
             os.close(each)
 
 

@@ -45,7 +45,9 @@ class ForkObstacles:
         new = {fd: status.st_mode for fd, status in opened if fd not in host_descriptors}
         subprocesses = self._subprocesses()
         if any(stat.S_ISSOCK(mode) and _is_connection(fd) for fd, mode in new.items()) or any(
-            _has_network_socket(each) for pid in subprocesses for each in process_tree.family(pid)
+            _has_network_socket(each)
+            for pid in subprocesses
+            for each in process_tree.with_descendants(pid)
         ):
             return "a socket"
         if subprocesses:

@@ -56,7 +56,7 @@ def kill_descendants(pid: int | None = None) -> None:
         _signal_descendants(pid, signal.SIGKILL)  # a fork that was under way may have finished
 
 
-def family(pid: int) -> Iterator[int]:
+def with_descendants(pid: int) -> Iterator[int]:
     """Yield a process and its descendants, each before its children are listed."""
     waiting = [pid]
     while waiting:
@@ -75,7 +75,7 @@ def _signal_descendants(pid: int, number: int) -> set[int]:
     """Signal each descendant, searching until no new one is found, and return their pids."""
     known, count = {pid}, 0
     while count < (count := len(known)):
-        for each in family(pid):
+        for each in with_descendants(pid):
             if each not in known:
                 known.add(each)
                 _send(each, number)
@@ -108,7 +108,7 @@ class Stopwatch:
 
 def _run_queue_delays(pid: int) -> Iterator[tuple[Path, float]]:
     """Yield each thread of a process and of its descendants, with its seconds in the run queue."""
-    for process in family(pid):
+    for process in with_descendants(pid):
         for thread in threads_of(process):
             with suppress(OSError):
                 yield thread, int((thread / "schedstat").read_bytes().split()[1]) / 1e9

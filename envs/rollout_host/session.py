@@ -36,7 +36,7 @@ _CLAIM_TIMEOUT = 30  # seconds for a client to connect to its clone, or to read 
 _LONGEST_WAIT = 10**6  # seconds, which `poll` can still count in milliseconds
 
 
-class _NowAClone(Exception):
+class _BecameClone(Exception):
     """Raised in a new clone, to leave the fork request that its parent answers."""
 
 
@@ -79,7 +79,7 @@ class Session:
             try:
                 if self._serve_connection():
                     break
-            except _NowAClone:
+            except _BecameClone:
                 continue
             except LinkLost as error:
                 print(f"A session ended, because {error.message}", file=sys.stderr, flush=True)
@@ -332,7 +332,7 @@ class Session:
         if not self._await_link(_CLAIM_TIMEOUT):
             os._exit(1)
         self._outlives_link = self._worker.is_kept
-        raise _NowAClone
+        raise _BecameClone
 
 
 def _names(arguments: Arguments) -> list[str]:

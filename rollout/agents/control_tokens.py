@@ -24,7 +24,7 @@ class ControlTokens:
         }
         added = tokenizer.added_tokens_decoder
         self.special = {text for text, number in self.ids.items() if added[number].special}
-        self._numbers = frozenset(self.ids.values()) - {tokenizer.unk_token_id}
+        self._control_ids = frozenset(self.ids.values()) - {tokenizer.unk_token_id}
         self.pattern = re.compile(_any_of(self.ids))
         self._starts = re.compile(f"(?=({self.pattern.pattern})).", re.DOTALL)
 
@@ -45,7 +45,7 @@ class ControlTokens:
 
     def _encode(self, piece: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(piece, add_special_tokens=False)
-        if sum(map(self._numbers.__contains__, ids)) <= len(self.pattern.findall(piece)):
+        if sum(map(self._control_ids.__contains__, ids)) <= len(self.pattern.findall(piece)):
             return ids
         # The normaliser made a control token out of look-alikes, so encode each character alone.
         parts = re.findall(f"{self.pattern.pattern}|.", piece, re.DOTALL)

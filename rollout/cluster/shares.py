@@ -16,7 +16,7 @@ class Share:
     targets: list[Target]
 
 
-def portion(total: int, part: int, parts: int) -> int:
+def part_size(total: int, part: int, parts: int) -> int:
     """Return the size of part number `part`, when `total` is divided as evenly as can be."""
     return len(range(part, total, parts))
 
@@ -26,13 +26,13 @@ def divide_pool(size: int, targets: Sequence[Target], max_parts: int) -> list[Sh
     if all(each.max_sessions for each in targets):
         size = min(size, sum(each.max_sessions or 0 for each in targets))
     parts = min(size, max_parts)
-    shares = [Share(portion(size, part, parts), []) for part in range(parts)]
+    shares = [Share(part_size(size, part, parts), []) for part in range(parts)]
     assigned = 0  # each limit's remainder starts where the last ended, to keep the totals even
     for target in targets:
         for part, share in enumerate(shares):
             if not target.max_sessions:
                 share.targets.append(target)
-            elif own := portion(target.max_sessions, (part - assigned) % parts, parts):
+            elif own := part_size(target.max_sessions, (part - assigned) % parts, parts):
                 share.targets.append(target.limited_to(own))
         assigned += target.max_sessions or 0
     return shares
@@ -50,4 +50,4 @@ def share_policy(policy: Any, part: int, actors: int) -> Any:
         return policy
     parts = usable_actors(actors, [policy])
     limit = policy.options.concurrency
-    return policy.copy_for_worker(limit and portion(limit, part, parts), parts)
+    return policy.copy_for_worker(limit and part_size(limit, part, parts), parts)

@@ -156,7 +156,7 @@ class Mixer:
             self.cancel(member)
         for job in pending.jobs[len(pending.playing) :]:
             if job.start_group:
-                pending.source.pool.starts.forgo(job.start_group)
+                pending.source.pool.starts.skip_member(job.start_group)
         self.requeued.append(
             Pending(pending.source, pending.drawn, put_back, pending.times_overdue)
         )

@@ -22,7 +22,7 @@ from ..store.rows import to_row
 from ..store.writer import RunWriter
 
 _RULE_SUFFIX = " (rule "
-_chance = random.Random()  # not the global generator, which trainers seed
+_keep_random = random.Random()  # not the global generator, which trainers seed
 
 
 class Record:
@@ -38,7 +38,7 @@ class Record:
         self._keep = keep
         self._stack = ExitStack()
         self._writer: RunWriter | None = None
-        self._listed: dict[str, Cell] = {}
+        self._manifest_cells: dict[str, Cell] = {}
         self._versions: dict[str, int] = {}
 
     def open(self) -> None:
@@ -66,28 +66,28 @@ class Record:
 
     def add(self, cell: Cell, job: Job, group: Sequence[Episode], version: int | None) -> None:
         """Store a group, if it is drawn to be kept. The arguments are those of `rows_of`."""
-        if self.keeps_one():
+        if self.draw_whether_kept():
             self.add_rows(cell, rows_of(cell, job, group, version))
 
-    def keeps_one(self) -> bool:
+    def draw_whether_kept(self) -> bool:
         """Draw whether the next group is to be stored."""
-        return self.directory is not None and _chance.random() < self._keep
+        return self.directory is not None and _keep_random.random() < self._keep
 
     def add_rows(self, cell: Cell, rows: Iterable[Row]) -> None:
         """Store the rows of one group under the next number."""
         self.open()
         assert self._writer is not None
         rows = list(rows)
-        listed = self._listed.get(cell.id)
+        listed = self._manifest_cells.get(cell.id)
         if listed is None or cell.wire != listed.wire:
-            listed = self._listed[cell.id] = self._list(cell, len(rows))
+            listed = self._manifest_cells[cell.id] = self._add_to_manifest(cell, len(rows))
             self._writer.write_manifest(self._manifest)
         number, self.groups = self.groups, self.groups + 1
         for row in rows:
             row.cell, row.task_index = listed.id, number
             self._writer.append(row)
 
-    def go_on_from(self, cell: Cell, version: int) -> None:
+    def note_version(self, cell: Cell, version: int) -> None:
         """Note the version being played. If training has gone back, set aside the later rows."""
         before, self._versions[cell.id] = self._versions.get(cell.id), version
         if before is None or version < before:
@@ -112,7 +112,7 @@ class Record:
                 stacklevel=1,
             )
 
-    def _list(self, given: Cell, samples: int) -> Cell:
+    def _add_to_manifest(self, given: Cell, samples: int) -> Cell:
         """List a cell in the manifest. A changed rule of scoring gets a new cell and curve."""
         cells = {each.id: each for each in self._manifest.cells}
         cell = given.model_copy(update={"samples": samples}, deep=True)

@@ -71,7 +71,7 @@ class Drawn:
     """The task, with the seed that was drawn for its group if it had none."""
 
 
-class _OwedTask(BaseModel, strict=True):
+class _UnfinishedTask(BaseModel, strict=True):
     index: NonNegativeInt
     task: dict[str, Any] | None
     """`None` if JSON cannot hold it, or it holds a secret."""
@@ -83,7 +83,7 @@ class StreamState(BaseModel, strict=True):
 
     drawn: NonNegativeInt
     digest: int
-    owed: list[_OwedTask]
+    owed: list[_UnfinishedTask]
 
 
 class TaskStream:
@@ -143,10 +143,10 @@ def _to_store(task: Mapping[str, Any]) -> Any:
 def _as_text(task: Mapping[str, Any]) -> str:
     """Return a task as JSON, with a placeholder for objects, which may be huge or single-use."""
     try:
-        return json.dumps(task, sort_keys=True, default=_stand_in, allow_nan=False)
+        return json.dumps(task, sort_keys=True, default=_json_placeholder, allow_nan=False)
     except (TypeError, ValueError):  # odd keys, or it refers to itself
         return json.dumps([_NOT_JSON, sorted(map(str, task))])
 
 
-def _stand_in(value: object) -> object:
+def _json_placeholder(value: object) -> object:
     return int(value) if isinstance(value, Integral) else _NOT_JSON

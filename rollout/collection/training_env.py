@@ -13,8 +13,8 @@ from ..episodes.episode import Episode, Job
 from ..episodes.rules import (
     FailureBudget,
     Rules,
-    fair_rewards,
     is_unpriced_forfeit,
+    lower_quit_rewards,
     training_reward,
 )
 from ..episodes.tally import Sum, Tally, training_metrics
@@ -140,7 +140,7 @@ class TrainingEnv:
         scored = [each for each in group if training_reward(each) is not None]
         own, quits = list(map(training_reward, scored)), list(map(self.has_quit, scored))
         # If all of them quit, a trainer's baseline over several groups must not favour them either.
-        fair = [self._lowest] * len(own) if all(quits) else fair_rewards(own, quits)
+        fair = [self._lowest] * len(own) if all(quits) else lower_quit_rewards(own, quits)
         for episode, before, after in zip(scored, own, fair, strict=True):
             if after != before:
                 episode.reward_in_group = after

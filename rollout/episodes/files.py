@@ -104,7 +104,7 @@ class EpisodeFiles:
                     file.writelines(chunks)
         for path, target in links.items():  # last, so that nothing is written through one
             path.symlink_to(target)
-        for path in [each for each in links if not _leads_into(root, each)]:
+        for path in [each for each in links if not _resolves_within(root, each)]:
             path.unlink()
         return root
 
@@ -231,7 +231,7 @@ def _set_content(entry: Entry, content: bytes) -> None:
         entry["text"] = text
 
 
-def _leads_into(root: Path, link: Path) -> bool:
+def _resolves_within(root: Path, link: Path) -> bool:
     try:
         return Path(os.path.realpath(link, strict=True)).is_relative_to(root)
     except OSError:

@@ -222,10 +222,12 @@ def training_rewards(group: Sequence[Episode]) -> list[float | None]:
     """Return each member's `training_reward`, lowered where quitting would otherwise pay."""
     quits = list(map(is_unpriced_forfeit, group))
     costs = any(quits) and any(each.steps_cost or has_cost(each) for each in group)
-    return fair_rewards(list(map(training_reward, group)), [costs and each for each in quits])
+    return lower_quit_rewards(list(map(training_reward, group)), [costs and each for each in quits])
 
 
-def fair_rewards(rewards: Sequence[float | None], quits: Sequence[bool]) -> list[float | None]:
+def lower_quit_rewards(
+    rewards: Sequence[float | None], quits: Sequence[bool]
+) -> list[float | None]:
     """Give the group's lowest reward to each member that quit, or is above it only by rounding."""
     lowest = min((each for each in rewards if each is not None), default=0.0)
     return [

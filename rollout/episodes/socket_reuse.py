@@ -44,10 +44,10 @@ class SocketReuseCheck:
         settled = self._fresh and all(name.startswith(_TASK_PREFIX) for name in self._constant)
         self.needs_more = not settled and self._episodes < _MAX_EPISODES
 
-    def doubt(self, unsteady: set[str], labels: set[str]) -> str | None:
+    def doubt(self, varying: set[str], times_and_ids: set[str]) -> str | None:
         """Return the doubt's message, if there is cause for one.
 
-        `unsteady` are the fields that vary within one task, and `labels` are times and ids.
+        `varying` are the fields that vary within one task, and `times_and_ids` are times and ids.
         """
         fresh, reused = len(self._fresh), len(self._reused)
         share = fresh / (fresh + reused or 1)
@@ -56,9 +56,9 @@ class SocketReuseCheck:
         given = [name for name in self._constant if name.startswith(_TASK_PREFIX)]
         if any(fresh > 1 or len(self._values_on_reused[name]) == 1 for name in given):
             return None
-        for name in sorted(self._constant.keys() - given - labels):
+        for name in sorted(self._constant.keys() - given - times_and_ids):
             others = len(self._values_on_reused[name])
-            keeps_counting = name in unsteady and self._constant[name] == digest(0) and others >= 3
+            keeps_counting = name in varying and self._constant[name] == digest(0) and others >= 3
             # Beside a single new socket, anything that is unique to each task would stand out.
             if keeps_counting or (beyond_chance and (fresh > 1 or others == 1)):
                 return (

@@ -23,7 +23,7 @@ from rollout_transports.messages import decode
 
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
-from ..pool.retries import ask_patiently
+from ..pool.retries import ask_with_retries
 from .clients import Clients
 from .passthrough import passthrough_settings
 
@@ -103,7 +103,7 @@ class _Upstream:
         """Forward a request that changes nothing, trying each server in turn."""
         body = await request.read() if request.method == "POST" else None
         rotation = itertools.cycle(self._servers)
-        return await ask_patiently(
+        return await ask_with_retries(
             self._settings.retry,
             lambda: self._send(next(rotation), request.path, body),
             answered=self._has_answered,

@@ -126,15 +126,15 @@ class EnvCheck:
         """Start the env if need be, run every experiment, and return the report."""
         try:
             async with self.env.open_targets() as endpoints:
-                life, died = endpoints[0].life, anyio.Event()
-                life.on_death.append(died.set)
-                await life.hand_over(restarts=False)  # a restart would hide a crash
+                lifecycle, died = endpoints[0].lifecycle, anyio.Event()
+                lifecycle.on_death.append(died.set)
+                await lifecycle.hand_over(restarts=False)  # a restart would hide a crash
                 try:
                     await self._run_experiments(endpoints[0])
                 except LinkLost:  # wait to learn of the server's exit, with its last output
                     with anyio.move_on_after(_EXIT_WAIT_SECONDS * self.env.targets[0].started_here):
                         await died.wait()
-                        await life.settled()
+                        await lifecycle.settled()
                     raise
         except UsageError:
             raise

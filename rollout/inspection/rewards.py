@@ -26,7 +26,7 @@ _EXTRA_SECONDS = 5
 
 
 @dataclass
-class Payments:
+class RewardTrace:
     """The reward of each step of an episode, and the reply's fields that are named like a score."""
 
     rewards: list[float | None] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Payments:
 
 async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -> None:
     """Repeat the script until the episode ends, or for a while. A failure is only a note."""
-    seen, failure = Payments(), ""
+    seen, failure = RewardTrace(), ""
     try:
         async with probe.session() as session:
             await session.play(0)
@@ -57,7 +57,7 @@ async def find_scoring(probe: Probe, script: list[bytes], report: CheckReport) -
     report.score_candidates = score_candidates(seen) | dict.fromkeys(await _score_routes(probe))
 
 
-async def _record_step(session: ProbeSession, body: bytes, seen: Payments) -> None:
+async def _record_step(session: ProbeSession, body: bytes, seen: RewardTrace) -> None:
     replies = session.trace.replies
     replies.clear()  # replies may hold images, and there are hundreds
     await session.step(body)
@@ -84,7 +84,7 @@ async def _score_routes(probe: Probe) -> list[str]:
     return []
 
 
-def judge_rewards(seen: Payments) -> tuple[RewardPattern | None, str]:
+def judge_rewards(seen: RewardTrace) -> tuple[RewardPattern | None, str]:
     """Return the pattern of the rewards, or `None` if it is unknown, and the reason."""
     amounts, paid = seen.amounts, [reward for reward in seen.rewards if reward]
     steps = counted(len(amounts), "step") + (", to the end" if seen.ended else ", with no end")
@@ -108,7 +108,7 @@ def judge_rewards(seen: Payments) -> tuple[RewardPattern | None, str]:
     return "last_step", f"{paid[0]:g} at the end of {len(amounts)} steps, and nothing before"
 
 
-def score_candidates(seen: Payments) -> dict[str, float | None]:
+def score_candidates(seen: RewardTrace) -> dict[str, float | None]:
     """Return the rules and fields that may be the score, with their values in this episode."""
     amounts, found = seen.amounts, dict[str, float | None]()
     if not amounts:
@@ -123,7 +123,7 @@ def score_candidates(seen: Payments) -> dict[str, float | None]:
     return found | {path: last[path] for path in paths[:_MAX_CANDIDATES]}
 
 
-def _proof_of_total(seen: Payments) -> str | None:
+def _proof_of_total(seen: RewardTrace) -> str | None:
     """Return evidence in the env's fields that the reward is a running total. Rising is none."""
     amounts = seen.amounts
     if len(amounts) < 3 or len(set(amounts) - {0}) < 2:
@@ -137,7 +137,7 @@ def _proof_of_total(seen: Payments) -> str | None:
     return None
 
 
-def _repeats_reward(seen: Payments, path: str) -> bool:
+def _repeats_reward(seen: RewardTrace, path: str) -> bool:
     words = underscored_words(path)
     return (
         "_reward_" in words
@@ -146,7 +146,7 @@ def _repeats_reward(seen: Payments, path: str) -> bool:
     )
 
 
-def _field_equals(seen: Payments, path: str, values: list[float]) -> bool:
+def _field_equals(seen: RewardTrace, path: str, values: list[float]) -> bool:
     return all(
         math.isclose(fields.get(path, math.nan), value, abs_tol=1e-6)
         for fields, value in zip(seen.fields, values, strict=True)

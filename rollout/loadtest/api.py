@@ -112,11 +112,11 @@ class LoadTest:
             self._measure = backend.measure or self._measure
             endpoints = await stack.enter_async_context(plan.env.open_targets())
             # Wait for every replica, and restart none, since that would hide a crash.
-            await run_concurrently(each.life.hand_over(restarts=False) for each in endpoints)
+            await run_concurrently(each.lifecycle.hand_over(restarts=False) for each in endpoints)
             await plan.find_transport(endpoints[0])
             if plan.searches:
                 for script in plan.scripts:
-                    if not self._halted:
+                    if not self._must_stop_search:
                         await self._search(endpoints, script)
             else:
                 await self._run_grid(endpoints)
@@ -131,7 +131,7 @@ class LoadTest:
         return judge_test(self.plan, levels, self._searches, self._warnings, not self._finished)
 
     @property
-    def _halted(self) -> bool:
+    def _must_stop_search(self) -> bool:
         """Whether the last level was stopped for a reason that also ends a search."""
         return self._previous.stopped not in (None, "threshold")
 
@@ -155,7 +155,7 @@ class LoadTest:
         search = Search(self.plan.sessions[0], self.plan.ceiling)
         self._searches.append(found := Capacity(script.transport, script.name))
         held = 0
-        while search.next is not None and not self._halted:
+        while search.next is not None and not self._must_stop_search:
             level = self.plan.level(endpoints, script, search.next)
             try:
                 self._reserve_files(level.sessions * level.files_per_session)
@@ -170,7 +170,7 @@ class LoadTest:
             found.sessions = search.best
             found.gave_way = find_bottleneck(self.plan, failed) if failed else found.gave_way
             found.exact = search.next is None and found.gave_way not in (None, "generator")
-        if found.gave_way == "refusals" and not self._halted:
+        if found.gave_way == "refusals" and not self._must_stop_search:
             found.slots = await self._count_slots(level, max(held, search.best))
 
     async def _count_slots(self, level: Level, held: int) -> int:
@@ -179,7 +179,7 @@ class LoadTest:
         Workers behind one port fill unevenly, so one refuses while others still have room.
         """
         tries = _SLOT_COUNT_TRIES
-        while tries and held and not self._halted:
+        while tries and held and not self._must_stop_search:
             probe = level.probe(min(max(3 * held, 32), self.plan.ceiling), ramp=_SLOT_COUNT_RAMP)
             try:
                 self._reserve_files(probe.sessions * probe.files_per_session)
@@ -190,7 +190,7 @@ class LoadTest:
             self._previous = measured
             tries = _SLOT_COUNT_TRIES if measured.peak > held else tries - 1
             held = max(held, measured.peak)
-        if self._halted:
+        if self._must_stop_search:
             self._warnings.append("The server stopped the count of its slots, so it may have more.")
         return held
 

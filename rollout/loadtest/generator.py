@@ -227,7 +227,7 @@ class _Generator:
         self._episodes_started += 1
         episode = TimedEpisode(self._level.script, self._measurement, planned, index)
         if number in self._reusable:
-            episode.take_over(self._reusable.pop(number))
+            episode.reuse_link_of(self._reusable.pop(number))
         self._playing.add(episode)
         pause = 0.0
         try:

@@ -46,7 +46,7 @@ class TimedEpisode:
         self._checked: set[str | None] = set()
         self._problems: dict[str, tuple[Phase, str]] = {}
 
-    def take_over(self, previous: "TimedEpisode") -> None:
+    def reuse_link_of(self, previous: "TimedEpisode") -> None:
         """Reuse the socket and the slot of an episode that was not closed."""
         self._link, self.admitted = previous._link, previous.admitted
 

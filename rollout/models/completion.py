@@ -90,7 +90,7 @@ class _Generation(BaseModel):
 
     @field_validator("finish_reason")
     @classmethod
-    def _as_openai_names_it(cls, given: str | None) -> str | None:
+    def _standardise_reason(cls, given: str | None) -> str | None:
         reason = (given or "").lower()
         if reason.startswith(_FILTER_REASONS):
             return "content_filter"

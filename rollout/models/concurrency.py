@@ -38,10 +38,10 @@ class Congestion:
         """Add a slot, and restart the timeout of each request that may still be queued."""
         self.slots.total_tokens += 1
         self.last_reply, now = monotonic(), anyio.current_time()
-        for scope, passed in self._waiting.items():
+        for scope, answered_since in self._waiting.items():
             self._waiting[scope] += 1
             is_stale = scope.deadline < now + 0.99 * timeout  # moving a timer is slow
-            if passed < self._most_waiting - 1 and is_stale:
+            if answered_since < self._most_waiting - 1 and is_stale:
                 scope.deadline = now + timeout
 
     def note_refusal(self) -> None:

@@ -84,7 +84,7 @@ class GroupOptions(Options, frozen=True):
     )
 
     @model_validator(mode="after")
-    def _go_together(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         if self.drop_uniform and self.group_size == 1:
             raise ValueError("drop_uniform would drop every group of one; raise group_size")
         if self.out is None and self.keep < 1:

@@ -133,7 +133,7 @@ class ModelOptions(ServerOptions, frozen=True):
     )
 
     @model_validator(mode="after")
-    def _go_together(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         if self.structured and self.plain_text:
             raise ValueError("structured asks for JSON and plain_text for none; choose one")
         if self.max_chars and not self.structured:

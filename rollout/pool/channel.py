@@ -44,7 +44,7 @@ _DONE = "the episode is done; reset to start another"
 _RELEASED = "the session was given back to the pool; use it only inside its with block"
 
 
-class Point(NamedTuple):
+class ForkPoint(NamedTuple):
     """A moment in an episode, from which forks start."""
 
     journal: Journal
@@ -113,15 +113,15 @@ class Channel:
             self.lease.drop()
         self.lease.release()
 
-    def point(self) -> Point:
+    def point(self) -> ForkPoint:
         """Return the current point of the episode. Raise `UsageError` if it cannot be forked."""
         if self._notify is not None:
             raise self._misuse(_BUSY)
         if self._refusal is not None and not self._allows("fork"):
             raise self._misuse(self._refusal)
-        return Point(self._journal.copy(), self._refusal)
+        return ForkPoint(self._journal.copy(), self._refusal)
 
-    def start_from(self, point: Point) -> None:
+    def start_from(self, point: ForkPoint) -> None:
         """Continue the episode from `point`. With no slot, the next request replays it to there."""
         if self._refusal is _RELEASED:
             raise self._misuse(_RELEASED)

@@ -187,7 +187,7 @@ def _pass_to_hosts(
         raise UsageError(
             "the host cannot use an adapter's own dialect; start the env's server with --command"
         )
-    return tuple(each.shaped(transport, wire_for(adapter, wire)) for each in hosted)
+    return tuple(each.with_wire(transport, wire_for(adapter, wire)) for each in hosted)
 
 
 def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:

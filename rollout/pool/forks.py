@@ -11,7 +11,7 @@ from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageError, how_to_set
 from rollout_transports.host_connector import HostConnector, HostLink
 
-from .channel import Channel, Point, run_one
+from .channel import Channel, ForkPoint, run_one
 from .journal import ForkEvidence, calls_tools
 from .lender import Lender
 
@@ -63,7 +63,7 @@ def require_forkable(lender: Lender, channel: Channel) -> None:
         )
 
 
-async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) -> bool:
+async def clone(lender: Lender, parent: Channel, fork: Channel, point: ForkPoint) -> bool:
     """Give `fork` a clone of `parent`, which is at `point`. Return false if it must be replayed."""
     settings = lender.context.settings
     if not can_clone(parent):
@@ -93,12 +93,12 @@ async def clone(lender: Lender, parent: Channel, fork: Channel, point: Point) ->
     return True
 
 
-async def replay(fork: Channel, point: Point) -> None:
+async def replay(fork: Channel, point: ForkPoint) -> None:
     fork.start_from(point)
     await run_one("replay", fork, None)
 
 
-def _allow_replay(point: Point, answer: dict[str, Any]) -> None:
+def _allow_replay(point: ForkPoint, answer: dict[str, Any]) -> None:
     journal = point.journal
     journal.evidence = ForkEvidence(len(journal), *map(answer.get, ("entropy", "files", "seeds")))
 

@@ -116,7 +116,7 @@ class LeaseQueue:
         """Grant the waiters that fit now, and tell the supply how many more slots are wanted."""
         while self._replacements and self.supply.idle:
             self._grant(next(iter(self._replacements)))
-        while self._queue and self._may_go(first := next(iter(self._queue))):
+        while self._queue and self._can_grant(first := next(iter(self._queue))):
             if first.has_priority and self.leased + first.count > self.supply.ceiling:
                 self._fail_for_room(first, "every session waits for forks, and none can fit")
             else:
@@ -159,7 +159,7 @@ class LeaseQueue:
             bound = bound if count > self._settings.size else f"max_sessions adds up to {limit}"
             raise UsageError(f"{what} can never fit, since {bound}; raise it or ask for fewer")
 
-    def _may_go(self, waiter: _Waiter) -> bool:
+    def _can_grant(self, waiter: _Waiter) -> bool:
         if not waiter.needs_no_slots:
             return self._fits(waiter.count)
         # If every session is waiting for forks, none will end until one of them has had its own.

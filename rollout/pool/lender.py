@@ -12,7 +12,7 @@ from rollout_transports.keep_awake import keep_awake
 from .channel import Channel
 from .context import PoolContext
 from .lease_queue import Lease, LeaseQueue
-from .retries import ask_patiently
+from .retries import ask_with_retries
 from .servers import Slot
 
 
@@ -42,7 +42,7 @@ class Lender:
         """Make first contact, and return whether a server keeps one env for all its callers."""
         for server in self.servers:
             with suppress(RolloutError):  # a server that is down is for the leases to report
-                await ask_patiently(self.context.settings.retry, server.connector.learn)
+                await ask_with_retries(self.context.settings.retry, server.connector.learn)
         return self.why_one_at_a_time is not None
 
     async def settle(self) -> None:
@@ -54,10 +54,10 @@ class Lender:
         """Return the endpoints for other processes to divide. A single env allows one session."""
         endpoints = [each.derive() for each in self.context.endpoints]
         for endpoint, server in zip(endpoints, self.servers, strict=True):
-            await server.life.hand_over(restarts=True)
-            await ask_patiently(self.context.settings.retry, server.connector.learn)
+            await server.lifecycle.hand_over(restarts=True)
+            await ask_with_retries(self.context.settings.retry, server.connector.learn)
             # Over HTTP, another process could take a restarted server for the one that it used.
-            server.life.restarts = server.connector.settings.transport != "http"
+            server.lifecycle.restarts = server.connector.settings.transport != "http"
             if server.connector.one_at_a_time:
                 endpoint.max_sessions = 1
         return endpoints

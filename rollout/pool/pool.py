@@ -16,7 +16,7 @@ from .channel import run_batch
 from .context import PoolContext, PoolStats
 from .env_settings import EnvSettings, pooled_connector_for
 from .lender import Lender
-from .retries import ask_patiently
+from .retries import ask_with_retries
 from .session import Session
 from .shared_starts import SharedStarts
 from .targets import Targets
@@ -148,8 +148,8 @@ class Pool:
         Each endpoint is asked in turn. Raises `ConnectFailed` if none answers.
         """
         servers = self.lender.servers
-        turns = itertools.cycle([server for server in servers if server.life.is_up] or servers)
-        return await ask_patiently(
+        turns = itertools.cycle([server for server in servers if server.lifecycle.is_up] or servers)
+        return await ask_with_retries(
             self.context.settings.retry,
             lambda: next(turns).connector.schema(),
             answered=any(server.answered for server in servers),

@@ -104,7 +104,7 @@ class Recovery:
         link = live or await self._reattach() or await self._replay()
         if self._kind == "replay" or (self._kind == "fork" and not isinstance(link, HostLink)):
             return {}, b""
-        async with self._turn_to_send(link):
+        async with self._permit_to_send(link):
             self._journal.before_reset(link)
             sent, began = link.error is None, monotonic()
             outcome, raw = await link.exchange(self._kind, self._body)
@@ -117,7 +117,7 @@ class Recovery:
         return outcome, raw
 
     @asynccontextmanager
-    async def _turn_to_send(self, link: Link) -> AsyncIterator[None]:
+    async def _permit_to_send(self, link: Link) -> AsyncIterator[None]:
         """Wait until the request may be sent, which for a suspect is when it is alone."""
         async with AsyncExitStack() as stack:
             with self._deadline_paused():

@@ -36,7 +36,7 @@ def gave_up(
     )
 
 
-async def ask_patiently(
+async def ask_with_retries(
     policy: RetryPolicy, ask: Callable[[], Awaitable[T]], *, answered: bool = False
 ) -> T:
     """Repeat a request that changes nothing until it is answered, or the policy runs out."""

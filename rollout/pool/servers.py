@@ -30,14 +30,18 @@ class Slot:
     _deaths: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self._deaths = self.server.life.deaths
+        self._deaths = self.server.lifecycle.deaths
 
     async def server_has_died(self) -> bool:
         """Return whether the server has exited since the slot was opened, even if it is back."""
-        life = self.server.life
-        if life.is_up and await self.server.connector.is_up() and life.deaths == self._deaths:
+        lifecycle = self.server.lifecycle
+        if (
+            lifecycle.is_up
+            and await self.server.connector.is_up()
+            and lifecycle.deaths == self._deaths
+        ):
             return False
-        life.note_death_during_step()
+        lifecycle.note_death_during_step()
         return True
 
 
@@ -48,8 +52,8 @@ class Server:
         self.connector = connector
         self.isolation = Isolation(connector.links)
         self.url = connector.endpoint.url
-        self.life = connector.endpoint.life
-        self.life.on_death.append(self._drop_links)
+        self.lifecycle = connector.endpoint.lifecycle
+        self.lifecycle.on_death.append(self._drop_links)
         self.limit: float = connector.endpoint.max_sessions or math.inf
         self.idle: OrderedDict[Slot, float] = OrderedDict()
         """Unused slots, oldest first, with the time that each came back."""

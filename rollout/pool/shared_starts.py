@@ -17,7 +17,7 @@ from rollout_transports.errors import EpisodeLost
 from rollout_transports.host_connector import Deal
 from rollout_transports.messages import StepResult
 
-from .channel import Channel, Point, run_one
+from .channel import Channel, ForkPoint, run_one
 from .forks import can_clone, clone, replay, require_forkable
 from .lender import Lender
 
@@ -39,7 +39,7 @@ class _Start:
     """How many members have neither begun nor given up."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     origin: Channel | None = None
-    result: tuple[Point, StepResult] | None = None
+    result: tuple[ForkPoint, StepResult] | None = None
     """The point to fork from and the first observation, once the reset has been made."""
     shared: bool = False
     """Whether a member has begun, after which the reset cannot be made again."""
@@ -65,7 +65,7 @@ class SharedStarts:
             if not start.left:
                 self._starts.pop(group, None)
 
-    def forgo(self, group: StartGroup) -> None:
+    def skip_member(self, group: StartGroup) -> None:
         """Record that one member of the group will never be played."""
         if start := self._starts.get(group):
             with self.member(group, start.owner):
@@ -128,7 +128,7 @@ class Member:
         if not self._start.left:
             self._end_origin()
 
-    async def _reset(self, task: dict[str, Any], deal: Deal | None) -> tuple[Point, StepResult]:
+    async def _reset(self, task: dict[str, Any], deal: Deal | None) -> tuple[ForkPoint, StepResult]:
         origin = self._start.origin = self._lender.lease_extra()
         origin.lease.is_scored, origin.lease.deal = True, deal
         await origin.lease.renew()
@@ -137,7 +137,7 @@ class Member:
         origin.start_from(point := origin.point())  # the rules for forks now apply to it too
         return point, first
 
-    async def _take_from_origin(self, channel: Channel, point: Point) -> bool:
+    async def _take_from_origin(self, channel: Channel, point: ForkPoint) -> bool:
         """Give `channel` the origin or a clone of it. Return false if it must replay the reset."""
         origin, seeded = self._start.origin, self._lender.context.settings.seeded
         if origin is None or origin.lease.slot is None:

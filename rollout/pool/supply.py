@@ -229,7 +229,7 @@ class SlotSupply:
             server.dialing -= 1
 
     async def _open_link(self, server: Server) -> Link:
-        server.life.require_up()
+        server.lifecycle.require_up()
         link = await server.connector.open()
         server.answered = True
         try:
@@ -262,7 +262,7 @@ class SlotSupply:
 
     def _note_failure(self, server: Server, error: RolloutError, began: float) -> None:
         # One cut during a dial is no outage, and a launcher reports its own servers.
-        is_new_outage = server.life.is_up and isinstance(server.failure, LinkLost | None)
+        is_new_outage = server.lifecycle.is_up and isinstance(server.failure, LinkLost | None)
         if is_new_outage and not isinstance(error, LinkLost):
             log(endpoint=server.url).warning("endpoint_down", reason=error.message)
         server.answered |= error.status is not None
@@ -283,7 +283,7 @@ class SlotSupply:
             return latest + backoff_of(policy, answered=server.answered).deadline
 
         async def probe() -> None:
-            await server.life.settled()  # a start has a timeout of its own
+            await server.lifecycle.settled()  # a start has a timeout of its own
             if server.failure:
                 server.dialing += 1
                 await self._dial(server)

@@ -156,11 +156,11 @@ class Hosted(Target):
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
         self.label, self.variables = local.url, HostLauncher(local, self._host).variables
 
-    def shaped(self, transport: str | None, wire: Wire) -> Self:
+    def with_wire(self, transport: str | None, wire: Wire) -> Self:
         """Return a copy whose host talks to the env with this `transport` and `wire`."""
-        shaped = copy.copy(self)
-        shaped._host = replace(self._host, transport=transport, wire=wire)
-        return shaped
+        target = copy.copy(self)
+        target._host = replace(self._host, transport=transport, wire=wire)
+        return target
 
     def open(self, timeouts: Timeouts) -> Opening:
         launcher = HostLauncher(self._local, self._host)

@@ -74,8 +74,8 @@ class Replayer:
         """Raise `UsageError` if a replay may repeat the env's side effects."""
         envs = {plan.cell.id: plan.env for plan in self._plans}
         why = None if all(it.replay for it in envs.values()) else "its adapter is not replayable"
-        if not why and (unsure := {name for name, env in envs.items() if not env.seeded}):
-            rows = (row for row in read_rows(self._source) if row.cell in unsure)
+        if not why and (unseeded := {name for name, env in envs.items() if not env.seeded}):
+            rows = (row for row in read_rows(self._source) if row.cell in unseeded)
             if any(is_tool_call(each.get("action")) for row in rows for each in _sent_actions(row)):
                 why = "its episodes call tools"
         if why:
@@ -126,7 +126,7 @@ class Replayer:
                 raise EndEpisode("there are no more stored actions")
             return steps[len(episode.steps)].get("action")
 
-        async def work(runner: PoolRunner, scoring: Scoring | None) -> None:
+        async def replay_rows(runner: PoolRunner, scoring: Scoring | None) -> None:
             for row in rows:
                 if row.first is None or row.outcome == "lost":
                     self.result.counts["skipped"] += 1
@@ -147,7 +147,7 @@ class Replayer:
                 plan.scoring.opened(pool.adapter)
             )
             runner = PoolRunner(pool, stored_action, Rules(reads=scoring.reads if scoring else ()))
-            await run_concurrently(work(runner, scoring) for _ in range(pool.size))
+            await run_concurrently(replay_rows(runner, scoring) for _ in range(pool.size))
 
     async def _compare(
         self, place: int, plan: ReplayPlan, scoring: Scoring | None, old: Row, new: Row

@@ -14,7 +14,7 @@ from rollout_transports.http_client import HttpClient
 from rollout_transports.messages import encode
 
 from ..pool.env_settings import EnvSettings
-from ..pool.retries import ask_patiently
+from ..pool.retries import ask_with_retries
 from ..tasks.task_set import NumberedTasks, Split, TaskSet
 from .planning import EnvSpec
 
@@ -62,5 +62,5 @@ async def list_split(split: Split, endpoint: Endpoint, settings: EnvSettings, en
         raise UsageError(_NO_TASK_API, endpoint=env)
 
     async with aclosing(HttpClient(endpoint, settings.links)) as http:
-        count = await ask_patiently(settings.retry, count_tasks)
+        count = await ask_with_retries(settings.retry, count_tasks)
     return NumberedTasks("index", 0, min(count, split.limit or count), {"split": split.name})

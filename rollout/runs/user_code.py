@@ -54,7 +54,7 @@ class Source:
         for node in ast.walk(tree):
             if isinstance(node, _Function):
                 nodes[node.lineno, node.col_offset] = node
-            for name in _subjects(node) if isinstance(node, ast.stmt) else ():
+            for name in _changed_names(node) if isinstance(node, ast.stmt) else ():
                 self.statements[name].append(node)
         self.functions = {
             bytecode(it.argval): nodes.get((it.positions.lineno, it.positions.col_offset))
@@ -131,7 +131,7 @@ def _has_effects(statement: ast.stmt) -> bool:
     return not (is_a_docstring or isinstance(statement, _DEFINITIONS))
 
 
-def _subjects(node: ast.AST) -> list[str]:
+def _changed_names(node: ast.AST) -> list[str]:
     """Return the names that a statement binds or changes."""
     match node:
         case ast.ClassDef(name=name) | ast.Name(id=name):
@@ -139,7 +139,7 @@ def _subjects(node: ast.AST) -> list[str]:
         case ast.ImportFrom(names=aliases):
             return [each.asname or each.name for each in aliases]
         case ast.Assign(targets=parts) | ast.Tuple(elts=parts):
-            return [name for each in parts for name in _subjects(each)]
+            return [name for each in parts for name in _changed_names(each)]
         case (
             ast.AnnAssign(target=part)
             | ast.AugAssign(target=part)
@@ -147,5 +147,5 @@ def _subjects(node: ast.AST) -> list[str]:
             | ast.Attribute(value=part)
             | ast.Subscript(value=part)
         ):
-            return _subjects(part)
+            return _changed_names(part)
     return []

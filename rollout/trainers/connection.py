@@ -138,7 +138,7 @@ class Connection:
     def set_version(self, version: int) -> None:
         """Tell the record which weights play next, so that it sets aside what a resume undid."""
         for env in self.envs.values():
-            self.record.go_on_from(env.cell, version)
+            self.record.note_version(env.cell, version)
 
     def store(self, member: PromptJob, group: Sequence[Episode], version: int) -> None:
         """Add a group that has ended to the record, given the job of any of its members."""

@@ -37,7 +37,7 @@ def test_a_base_install_is_light_and_runs(source, tmp_path, openenv_url):
     run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
     run(*pip, "--python", venv / "bin/python", "install", requirement, cwd=tmp_path)
     assert not list(venv.glob("lib/*/site-packages/openenv"))
-    assert len(list(venv.glob("lib/*/site-packages/rollout*/py.typed"))) == 3
+    assert len(list(venv.glob("lib/*/site-packages/rollout*/py.typed"))) == 4
     assert sum(path.lstat().st_size for path in venv.rglob("*")) < 60e6
 
     rollout = venv / "bin/rollout"

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from rollout import Adapter, check
 from rollout.cli import check as cli
-from rollout.inspection.rewards import Payments, judge_rewards, score_candidates
+from rollout.inspection.rewards import RewardTrace, judge_rewards, score_candidates
 from tests.support.named_server import named_url
 from tests.support.processes import Server, http_get
 from tests.support.runs import rollout
@@ -27,7 +27,7 @@ async def checked(url, **options):
 
 def payments(rewards, ended=True, columns=None):
     fields = [{k: each[i] for k, each in (columns or {}).items()} for i in range(len(rewards))]
-    return Payments(rewards, fields, ended)
+    return RewardTrace(rewards, fields, ended)
 
 
 @pytest.mark.parametrize(

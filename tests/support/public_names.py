@@ -25,7 +25,7 @@ _OUR_MEMBERS = {
     f"rollout.{owner}.{name}"
     for owner, names in {
         "CellResult": "figures",
-        "Endpoint": "address is_space life secrets request_headers derive with_hub_login",
+        "Endpoint": "address is_space lifecycle secrets request_headers derive with_hub_login",
         "Episode": "written missed_files",
         "Pool": "from_settings lender starts",
         "Session": "channel",

@@ -35,7 +35,7 @@ def pids(folder):
 
 
 def lives(pool):
-    return [each.life for each in pool.context.endpoints]
+    return [each.lifecycle for each in pool.context.endpoints]
 
 
 @pytest.fixture(autouse=True)
@@ -154,7 +154,7 @@ async def test_other_processes_get_endpoints_once_all_are_up(tmp_path):
         (tmp_path / "go").touch()
         sent = pickle.loads(pickle.dumps(await sharing))
         assert [each.is_up for each in lives(pool)] == [True, True]
-    assert all(each.life.is_up for each in sent)
+    assert all(each.lifecycle.is_up for each in sent)
 
 
 async def test_a_restart_that_hangs_ends_at_the_startup_timeout(tmp_path, monkeypatch):

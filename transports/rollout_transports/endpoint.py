@@ -56,7 +56,7 @@ class Endpoint:
             raise UsageError("headers must be a dict of names and values")
         self.max_sessions = max_sessions
         self.ca_file = ca_file
-        self._life: Lifecycle | None = None
+        self._lifecycle: Lifecycle | None = None
         self.label: str | None = None
         """A name to show in place of the address, as for a hosted env on a random port."""
         self._login_machine: str | None = None
@@ -117,9 +117,9 @@ class Endpoint:
         return self._address.is_space if self._address else space_id(self.url) is not None
 
     @property
-    def life(self) -> Lifecycle:
+    def lifecycle(self) -> Lifecycle:
         """Whether the server is up. That is known only of one that a pool started."""
-        return self._life or Lifecycle()
+        return self._lifecycle or Lifecycle()
 
     @property
     def secrets(self) -> set[str]:
@@ -148,16 +148,16 @@ class Endpoint:
         url: str | None = None,
         headers: Mapping[str, str | SecretStr] | None = None,
         ca_file: str | PathLike[str] | None = None,
-        life: Lifecycle | None = None,
+        lifecycle: Lifecycle | None = None,
         label: str | None = None,
     ) -> "Endpoint":
         """Return a copy with these changes, under the same rule for credentials.
 
-        A copy with a `label` is shown as that at any address. Copies share a `life`, unless they
-        are pickled.
+        A copy with a `label` is shown as that at any address. Copies share a `lifecycle`, unless
+        they are pickled.
         """
         derived = copy.copy(self)
-        derived.ca_file, derived._life = ca_file or self.ca_file, life or self._life
+        derived.ca_file, derived._lifecycle = ca_file or self.ca_file, lifecycle or self._lifecycle
         if label:
             derived.url = derived.label = label
         derived._add_headers(headers or {})

@@ -231,7 +231,7 @@ class HostConnector(Connector):
             link = await retry.retry(
                 partial(self._open_socket, headers=headers),
                 # The sessions of a host that we launched have died with it.
-                when=lambda error: is_transient(error) and self.endpoint.life.is_up,
+                when=lambda error: is_transient(error) and self.endpoint.lifecycle.is_up,
             )
         except RolloutError:
             return None

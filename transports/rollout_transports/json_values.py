@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-_SALVAGE_DEPTH = 5
+_MAX_RETRY_DEPTH = 5
 
 
 def to_json_value(value: Any, *, attributes: bool = False, keep_nan: bool = False) -> Any:
@@ -22,7 +22,7 @@ def to_json_value(value: Any, *, attributes: bool = False, keep_nan: bool = Fals
             that is stored or printed, since an arbitrary object may hold a secret.
         keep_nan: Leave NaN and the infinities as floats, for a user's code that compares them.
     """
-    return _convert(value, attributes, float if keep_nan else str, _SALVAGE_DEPTH)
+    return _convert(value, attributes, float if keep_nan else str, _MAX_RETRY_DEPTH)
 
 
 def strict_fallback(value: Any) -> Any:

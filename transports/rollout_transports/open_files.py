@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from .errors import UsageError
 
-_SPARE = 64
+_SPARE_FILES = 64
 
 _reserved = 0
 
@@ -29,7 +29,7 @@ def reserve_files(sockets: int) -> None:
         return
     import resource
 
-    needed = sockets + _SPARE
+    needed = sockets + _SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or soft >= needed:
         return

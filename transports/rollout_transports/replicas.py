@@ -42,8 +42,9 @@ async def running(
 ) -> AsyncIterator[list[Endpoint]]:
     """Start the launcher's servers, and yield their endpoints once the first listed is healthy.
 
-    The `life` of each endpoint says when it can be connected to. Raises `ConnectFailed` if a server
-    fails or is not healthy within `timeout` seconds, and `UsageError` if its program cannot be run.
+    The `lifecycle` of each endpoint says when it can be connected to. Raises `ConnectFailed` if a
+    server fails or is not healthy within `timeout` seconds, and `UsageError` if its program cannot
+    be run.
     """
     replicas: list[_Replica] = []
     tasks, wait = TaskOwner(), _startup_wait(launcher, timeout)
@@ -52,12 +53,14 @@ async def running(
             replicas.append(_Replica(launcher, replicas, connect_timeout))
         for each in replicas:
             tasks.spawn(each.keep_alive(wait))
-        starts = [tasks.spawn(each.life.settled()) for each in replicas]
+        starts = [tasks.spawn(each.lifecycle.settled()) for each in replicas]
         await asyncio.wait(starts, return_when=asyncio.FIRST_COMPLETED)
         for each in replicas:
-            if each.life.has_ended:
-                each.life.require_up()
-        yield [each.endpoint for each in sorted(replicas, key=lambda each: not each.life.is_up)]
+            if each.lifecycle.has_ended:
+                each.lifecycle.require_up()
+        yield [
+            each.endpoint for each in sorted(replicas, key=lambda each: not each.lifecycle.is_up)
+        ]
     finally:
         try:
             await tasks.aclose()
@@ -164,8 +167,8 @@ class _Replica:
     ) -> None:
         self.port = _reserve_port()
         address = launcher.endpoint.derive(url=f"http://127.0.0.1:{self.port}")
-        self.life = Lifecycle(LinkLost("it is still starting", endpoint=address.url))
-        self.endpoint = address.derive(life=self.life)
+        self.lifecycle = Lifecycle(LinkLost("it is still starting", endpoint=address.url))
+        self.endpoint = address.derive(lifecycle=self.lifecycle)
         self.has_served = False
         self._probation = 0.0
         """The seconds that the next server must stay up before it is given any session."""
@@ -178,7 +181,7 @@ class _Replica:
         try:
             while True:
                 await self._run_once(wait)
-                await anyio.sleep(_RESTART.pause(max(self.life.early_deaths, 1)))
+                await anyio.sleep(_RESTART.pause(max(self.lifecycle.early_deaths, 1)))
                 wait = _startup_wait(self._launcher, wait.timeout, restart=True)
         except RolloutError as error:
             self._give_up(error)
@@ -192,7 +195,7 @@ class _Replica:
         return any(each.has_served for each in self._replicas)
 
     def _give_up(self, error: RolloutError) -> None:
-        self.life.note_ended(error)
+        self.lifecycle.note_ended(error)
         if self._is_in_use:
             self._log.warning("server_given_up", reason=error.message)
 
@@ -207,7 +210,7 @@ class _Replica:
                     await server.exited()
             if server.exit_code is None:
                 self.has_served, since = True, monotonic()
-                self.life.note_up()
+                self.lifecycle.note_up()
                 await server.exited()
             self._note_death(server, monotonic() - since)
         except asyncio.CancelledError:
@@ -218,21 +221,21 @@ class _Replica:
             await uninterrupted(server.stop())
 
     def _note_death(self, server: LaunchedServer, lived: float) -> None:
-        life, what = self.life, f"it exited with code {server.exit_code}"
+        lifecycle, what = self.lifecycle, f"it exited with code {server.exit_code}"
         if not self.has_served:
             advice = "; keep the server in the foreground" if server.exit_code == 0 else ""
             raise server.failure(f"{what} during start-up{advice}")
-        life.note_down(LinkLost(f"{what}, and is being restarted", endpoint=self.endpoint.url))
+        lifecycle.note_down(LinkLost(f"{what}, and is being restarted", endpoint=self.endpoint.url))
         early = lived < max(_EARLY_DEATH, self._probation)
         # The next server must last longer unused, or a step is blamed for a death that came anyway.
         self._probation = 1.5 * min(lived, _EARLY_DEATH) + _PROBATION_MARGIN if early else 0
-        unexplained = not server.was_healthy or (early and life.sees_steps)
-        life.early_deaths = life.early_deaths + 1 if unexplained else 0
-        if not life.restarts:
+        unexplained = not server.was_healthy or (early and lifecycle.sees_steps)
+        lifecycle.early_deaths = lifecycle.early_deaths + 1 if unexplained else 0
+        if not lifecycle.restarts:
             raise server.failure(what)
-        if life.early_deaths >= _MAX_EARLY_DEATHS:
+        if lifecycle.early_deaths >= _MAX_EARLY_DEATHS:
             raise server.failure(
-                f"it died {life.early_deaths} times in a row, during start-up or within "
+                f"it died {lifecycle.early_deaths} times in a row, during start-up or within "
                 f"{_EARLY_DEATH} s of it; fix the cause, which may be in a reset. The last time "
                 + what
             )

@@ -117,11 +117,11 @@ def _make_pages(disk: Disk, request: _Request) -> Iterator[dict[str, Any]]:
         while len(buffer) > size:
             yield {"base64": b64encode(buffer[:size]).decode(), "more": True}
             del buffer[:size]
-    problem = problem or next(_defects(listing), None)
+    problem = problem or next(_describe_problems(listing), None)
     yield {"base64": b64encode(buffer).decode(), "more": False, "incomplete": problem}
 
 
-def _defects(listing: _Entries) -> Iterator[str]:
+def _describe_problems(listing: _Entries) -> Iterator[str]:
     """Describe each entry that had to be renamed, and then each that was left out."""
     for entry, _ in listing:
         if entry["name"].startswith("./"):

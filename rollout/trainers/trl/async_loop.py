@@ -16,7 +16,7 @@ from ...agents.chat import Messages, completion_messages
 from ...agents.chat_tokens import ChatTokenizer
 from ...agents.token_model import SampleRequest
 from ...episodes.episode import Episode, Turn
-from ...episodes.rules import fair_rewards, is_left_out, training_reward
+from ...episodes.rules import is_left_out, lower_quit_rewards, training_reward
 from ..connection import Connection, PromptJob
 from ..player import Player
 from . import shim
@@ -90,7 +90,7 @@ class RolloutLoop(AsyncRolloutLoop):
         quitters = {id(written) for job, episode, written in ended if job.env.has_quit(episode)}
         rows = zip(group.rewards, group.completions_ids, group.rollout_rewards, strict=True)
         totals = [total if written or own is not None else None for total, written, own in rows]
-        fair = fair_rewards(totals, [id(each) in quitters for each in group.completions_ids])
+        fair = lower_quit_rewards(totals, [id(each) in quitters for each in group.completions_ids])
         group.rewards[:] = [math.nan if each is None else each for each in fair]
         return super().compute_advantages(group)
 

@@ -13,7 +13,7 @@ from rollout_transports.errors import UsageError
 
 from ...collection.record import rows_of
 from ...episodes.episode import Episode
-from ...episodes.rules import fair_rewards, is_left_out
+from ...episodes.rules import is_left_out, lower_quit_rewards
 from ...store.format import Cell, Row
 from ..bridge import Bridge
 from ..connection import PromptJob, TrainerEnv
@@ -22,13 +22,13 @@ from . import shim
 
 
 class Batches(TrainerCallback):
-    """Numbers, seeds and records the batches of one trainer, and makes their rewards fair."""
+    """Numbers, seeds and records the batches of one trainer, and adjusts their rewards."""
 
     def __init__(self, bridge: Bridge, trainer: Any) -> None:
         shim.check_ranks(trainer)
         self.bridge, self.trainer = bridge, trainer
         self._stage: tuple[bool, int] | None = None  # whether it is training, and at which step
-        self._number = 0  # of this batch within its stage
+        self._batch_number = 0  # of this batch within its stage
         self._is_callback = False
 
     def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -50,8 +50,8 @@ class Batches(TrainerCallback):
             self._is_callback = True
             self.trainer.add_callback(self)
         stage = (self.trainer.model.training, self.trainer.state.global_step)
-        self._number = self._number + 1 if stage == self._stage else 0
-        self._stage, self._rows, self._id = stage, rows, uuid4().hex
+        self._batch_number = self._batch_number + 1 if stage == self._stage else 0
+        self._stage, self._rows, self._batch_id = stage, rows, uuid4().hex
 
     def job(
         self,
@@ -71,8 +71,8 @@ class Batches(TrainerCallback):
             group=group,
             sample=sample,
             group_size=size,
-            seed_key=(trainer.args.seed, step, self._number, group),
-            batch_id=self._id,
+            seed_key=(trainer.args.seed, step, self._batch_number, group),
+            batch_id=self._batch_id,
             deal=self._groups_before() + group,
             is_evaluation=not is_training,
         )
@@ -92,7 +92,7 @@ class Batches(TrainerCallback):
             job.env.count(job.job, episode)
         shim.log_metrics(self.trainer, connection.metrics())
 
-    def make_fair(self, rewards: Any, episodes: Sequence[Episode | None]) -> Any:
+    def adjust_rewards(self, rewards: Any, episodes: Sequence[Episode | None]) -> Any:
         """Return all ranks' rewards, with failed episodes left out and quitting ones lowered.
 
         `episodes` are this rank's, with `None` for the rows of another `environment_factory`.
@@ -114,7 +114,7 @@ class Batches(TrainerCallback):
     def _groups_before(self) -> int:
         """Count the groups of earlier batches. Every rank agrees, and so does a resumed trainer."""
         trainer, args = self.trainer, self.trainer.args
-        batches, rows = self._number, args.per_device_eval_batch_size * args.world_size
+        batches, rows = self._batch_number, args.per_device_eval_batch_size * args.world_size
         if trainer.model.training:
             passes = trainer.state.global_step * args.gradient_accumulation_steps
             batches += math.ceil(passes / (args.steps_per_generation * args.num_iterations))
@@ -135,9 +135,9 @@ class Batches(TrainerCallback):
             groups[name, row.task_index].append(row)
         if self.trainer.accelerator.is_main_process:
             for cell in cells.values():
-                connection.record.go_on_from(cell, step)
+                connection.record.note_version(cell, step)
             for (name, _), rows in groups.items():
-                if connection.record.keeps_one():
+                if connection.record.draw_whether_kept():
                     connection.record.add_rows(cells[name], rows)
 
     def _cell(self, env: TrainerEnv) -> Cell:
@@ -149,11 +149,13 @@ class Batches(TrainerCallback):
 
 
 def _lower_quitters(rows: list[list[float]], column: int, weight: float, quits: list[bool]) -> None:
-    """Make one reward function's values for one group fair. trl counts a missing value as 0."""
+    """Lower one reward function's values for a group's quitters. trl counts a missing one as 0."""
     if all(math.isnan(row[column]) for row in rows):
         return
     sign = math.copysign(1, weight)
     own = [0 if math.isnan(row[column]) else sign * row[column] for row in rows]
-    for row, quit, before, after in zip(rows, quits, own, fair_rewards(own, quits), strict=True):
+    for row, quit, before, after in zip(
+        rows, quits, own, lower_quit_rewards(own, quits), strict=True
+    ):
         if quit or after != before:
             row[column] = sign * (after or 0)

@@ -115,7 +115,7 @@ class _TextBatches(Batches):
     def _after_rewards(self, rows: shim.Rows, logged: list[Any], rewards: Any) -> Any:
         episodes = [row["episode"] for row in rows]
         logged[:] = map(completion_messages, episodes)  # or trl logs the env's text as the model's
-        return self.make_fair(rewards, episodes)
+        return self.adjust_rewards(rewards, episodes)
 
 
 def _columns(episodes: list[Episode], eos: int) -> dict[str, Any]:

@@ -219,7 +219,7 @@ class _ToolBatches(Batches):
         connection = self.bridge.connect()
         connection.envs[""].has_tools = self._has_tools
         connection.note_reward_functions(len(self.trainer.reward_funcs) > 1)
-        return self.make_fair(rewards, self._episodes())
+        return self.adjust_rewards(rewards, self._episodes())
 
     def _abandon(self) -> None:
         while self._playing:
