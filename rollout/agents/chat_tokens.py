@@ -16,6 +16,7 @@ from ..episodes.episode import Turn
 from ..episodes.policy import CannotPlay
 from .chat import Message, Messages
 from .control_tokens import ControlTokens
+from .images import ImageTokens
 from .reply_formats import CALL_TAGS, HARMONY_TAGS, READERS, Reader, read_harmony
 
 _NO_TEMPLATE = "{{ bos_token or '' }}{% for each in messages %}{{ each.content }}\n{% endfor %}"
@@ -33,6 +34,9 @@ class ChatTokenizer:
     It learns how the template closes a turn and writes a tool call by rendering sample chats.
     `eos_ids` are further tokens that end a turn, and `options` are passed to the template.
     """
+
+    images: ImageTokens | None = None
+    """How images stand among the tokens. A trainer that can take them sets it."""
 
     def __init__(
         self, processor: Any, eos_ids: Collection[int], options: Mapping[str, Any] | None

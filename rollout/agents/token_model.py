@@ -14,6 +14,7 @@ from ..options import ModelOptions
 from .agent import BUDGET_SPENT, OUT_OF_TOKENS
 from .chat import Chat, ChatRequest
 from .chat_tokens import ChatTokenizer
+from .images import image_urls
 
 END_TOKEN_REPLACED = "end_token_replaced"
 """A key of `Turn.extra`: whether later prompts close the turn with another token than it did."""
@@ -29,6 +30,8 @@ class SampleRequest:
     stop_ids: Sequence[int]
     schema: Schema | None
     """The JSON schema that the reply must fit, under `structured`."""
+    images: Sequence[str] = ()
+    """The data URL of each image that the prompt has placeholders for, in order."""
 
 
 class Sampler(Protocol):
@@ -96,6 +99,10 @@ class TokenModel:
 
     async def reply(self, request: ChatRequest, budget: int | None) -> Turn:
         prompt, options, stop_ids = self._prompt(request), self.options, self.tokenizer.stop_ids
+        layout, images = self.tokenizer.images, list[str]()
+        if layout:
+            images = image_urls(request.chat)
+            prompt = PromptIds(layout.expand(prompt, images))
         left = budget - request.tokens_spent(len(prompt)) if budget else math.inf
         if left <= 0:
             raise EndEpisode(BUDGET_SPENT)
@@ -105,12 +112,16 @@ class TokenModel:
                 f"the chat has {len(prompt):,} tokens, and the model's context holds {size:,}; use "
                 "a longer context, a shorter prompt or history="
             )
-        asked = SampleRequest(request.episode, prompt.tolist(), limit, stop_ids, self.schema)
+        asked = SampleRequest(
+            request.episode, prompt.tolist(), limit, stop_ids, self.schema, images
+        )
         sampled = await self.sampler.generate(asked)
         written = list(sampled.completion_ids or ())
         # A sampler that ignores the stop ids goes on to write the env's turn.
         end = next((at for at, each in enumerate(written, 1) if each in stop_ids), math.inf)
         kept = int(min(limit, end, len(written)))
+        if layout:
+            layout.check_reply(written[:kept])
         turn = self.tokenizer.read(written[:kept], constrained=options.structured)
         turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
         turn.logprobs = None if sampled.logprobs is None else sampled.logprobs[:kept]

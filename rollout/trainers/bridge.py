@@ -22,7 +22,6 @@ _connecting = threading.Lock()
 OPTIONS = BridgeOptions, EnvOptions, PlayOptions, ModelOptions
 """The models of a bridge's keywords. A name that two of them have goes to the first."""
 UNSUPPORTED = {
-    "images": "trl takes no images from a rollout_func or an async loop; use ToolEnvs",
     **dict.fromkeys(
         ("temperature", "top_p", "seed", "logprobs", "token_ids", "extra_body", "tokenizer"),
         "the trainer does the sampling, so set that in the trainer's own config",

@@ -19,7 +19,7 @@ from ..options.base import Count, option
 from ..pool.context import PoolStats, sum_stats
 from ..pool.pool import Pool
 from ..pool.shared_starts import StartGroup
-from .prompts import ENV, Prompt, carried_by, task_in
+from .prompts import DEAL, ENV, Prompt, carried_by, task_in
 
 
 class BridgeOptions(GroupOptions, frozen=True):
@@ -133,6 +133,8 @@ class Connection:
         is_forked = env.rules.same_start and group_size > 1
         start_group = StartGroup(group_size, f"{batch_id}{group}") if is_forked else None
         job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, start_group)
+        if deal := carried_by(prompt, DEAL):
+            fields["deal"] = int(deal)
         return PromptJob(env, replace(job, **fields), prompt)
 
     def set_version(self, version: int) -> None:

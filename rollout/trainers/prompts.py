@@ -6,6 +6,7 @@ keys of a message that chat templates ignore.
 
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -19,7 +20,7 @@ from ..options import PlayOptions, TaskOptions, accepts
 
 Prompt: TypeAlias = str | Messages
 
-TASK, ENV = "task", "env"
+TASK, ENV, DEAL = "task", "env", "deal"
 
 
 @accepts(TaskOptions, without=["split"])
@@ -53,21 +54,26 @@ def dataset(
 def prompts_for(
     source: TaskOptions, prompt: str, system: str, meta: Collection[str]
 ) -> list[Messages]:
-    """Return a prompt for each task, which carries that task and, in a mix, its env's name."""
+    """Return a prompt for each task, which carries that task.
+
+    In a mix it also carries its env's name, and its number among that env's tasks. A hosted env may
+    pick its problem by that number, which is then the same on every rank and after a resume.
+    """
     if not (isinstance(prompt, str) and isinstance(system, str)):
         raise UsageError("prompt and system are text; for messages of your own, make the dataset")
     is_mix = isinstance(source.tasks, Mix)
     meta = PlayOptions.take({"meta": meta}).meta
     named = _interleave(source, meta) if is_mix else (("", it) for it in iter_tasks(source, meta))
-    prompts = []
+    prompts, deals = [], defaultdict[str, Iterator[int]](itertools.count)
     for index, (env, task) in enumerate(named):
         try:
             # As text, since Arrow would fill in the keys that some tasks lack.
-            carried = {TASK: encode({**task}).decode(), **({ENV: env} if is_mix else {})}
+            carried = {TASK: encode({**task}).decode()}
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"task {index} is not a dict of JSON values ({error}); give one like {{'seed': 1}}"
             ) from None
+        carried |= {ENV: env, DEAL: str(next(deals[env]))} if is_mix else {}
         before = [{"role": "system", "content": system, **dict.fromkeys(carried, "")}]
         prompts.append(
             [*(before if system else ()), {"role": "user", "content": prompt, **carried}]
@@ -106,7 +112,7 @@ def _interleave(
 
 
 def carried_by(prompt: Prompt, key: str) -> str | None:
-    """Return what `dataset` stored in a prompt under `TASK` or `ENV`, if anything."""
+    """Return what `dataset` stored in a prompt under `TASK`, `ENV` or `DEAL`, if anything."""
     messages = [] if isinstance(prompt, str) else prompt
     return next((each[key] for each in messages if each.get(key)), None)
 
@@ -119,4 +125,4 @@ def task_in(prompt: Prompt) -> dict[str, Any]:
 def messages_of(prompt: Prompt) -> Messages:
     """Return a prompt as the messages that the model is to see."""
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return [{key: each[key] for key in each if key not in (TASK, ENV)} for each in given]
+    return [{key: each[key] for key in each if key not in (TASK, ENV, DEAL)} for each in given]

@@ -1,6 +1,7 @@
 """The cookbook's own rollouts, advantages and loop, with no service. test_tinker.py runs this."""
 
 import asyncio
+import io
 import itertools
 import json
 import os
@@ -13,6 +14,9 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+from PIL import Image
+from tinker_cookbook.image_processing_utils import get_image_processor
+from tinker_cookbook.renderers import get_renderer
 from tinker_cookbook.rl import train
 from tinker_cookbook.rl.data_processing import compute_advantages, trajectory_to_data
 from tinker_cookbook.rl.metric_util import compute_trajectory_metrics
@@ -22,18 +26,22 @@ from tinker_cookbook.rl.rollouts import (
     set_rollout_executor,
 )
 from tinker_cookbook.rl.types import EnvGroupBuilder
+from transformers import Qwen2VLImageProcessorPil
 
 from rollout import AuthFailed, Mix, Pool, RolloutError, TooManyFailures, UsageError
+from rollout.agents.images import image_urls
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.tinker import Rollouts
 from tests.support import first_prompt, public_names, token_player
 from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
+from tests.support.picture_env import PictureAdapter
 from tests.support.processes import ROOT, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note, played, tokenizer
 
 URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
+PICTURES = "local:tests.support.picture_env:Widening"
 NO_RETRY = MinViableGroup(max_retries=0)
 
 
@@ -47,7 +55,8 @@ class Sampler:
         if (call := next(self._calls)) in self._failing:
             raise ConnectionError("the service is away")
         assert tokenizer().eos_token_id in sampling_params.stop
-        ids, logprobs = token_player.reply(prompt.to_ints(), call, sampling_params.max_tokens)
+        text = [token for chunk in prompt.chunks for token in getattr(chunk, "tokens", ())]
+        ids, logprobs = token_player.reply(text, call, sampling_params.max_tokens)
         reason = "stop" if ids[-1] in sampling_params.stop else "length"
         drawn = SimpleNamespace(tokens=ids, logprobs=logprobs, stop_reason=reason, sequence_id=None)
         return SimpleNamespace(sequences=[drawn], prompt_cache_hit_tokens=0)
@@ -182,6 +191,84 @@ def test_the_first_prompt_is_an_evaluations(options):
         [group] = play(env, [first_prompt.TASK], group_size=1)
     shown = group.trajectories_G[0].transitions[0].ob.to_ints()
     assert shown == first_prompt.evaluated(tokenizer(), **options)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_the_first_prompt_with_mcp_tools_is_an_evaluations(native):
+    url, tokens = f"{os.environ['MCP_URL']}/stock", token_player.vision_tokenizer()
+    with rollouts(url, tokenizer=tokens, instructions=None, native_tools=native) as env:
+        [group] = play(env, [first_prompt.TASK], group_size=1)
+    shown = group.trajectories_G[0].transitions[0].ob.to_ints()
+    assert shown == first_prompt.evaluated(tokens, url, native_tools=native)
+    assert ("<tools>" in tokens.decode(shown)) == native
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("model"))
+    token_player.vision_tokenizer().save_pretrained(folder)
+    Qwen2VLImageProcessorPil().save_pretrained(folder)
+    return folder
+
+
+def pictures(model, **options):
+    return rollouts(PICTURES, adapter=PictureAdapter, tokenizer=model, images=True, **options)
+
+
+def images_in(model_input):
+    """The shade of red of each, to the nearest ten since they are JPEGs, and its tokens."""
+    chunks = [each for each in model_input.chunks if each.type == "image"]
+    return [
+        (round(Image.open(io.BytesIO(it.data)).getpixel((0, 0))[0], -1), it.length) for it in chunks
+    ]
+
+
+def as_text(model_input):
+    decode = token_player.vision_tokenizer().decode
+    return "".join(
+        str(hash(each.data)) if each.type == "image" else decode(list(each.tokens))
+        for each in model_input.chunks
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [({}, [[(100, 4), (110, 6)]]), ({"history": 0}, [[(100, 4)], [(110, 6)]])]
+)
+def test_images_are_where_the_cookbook_puts_them_and_not_in_the_loss(vision_model, options, rows):
+    with pictures(vision_model, **options) as env:
+        [group] = play(env, [{"seed": 1}], group_size=1)
+    [trajectory], [episode] = group.trajectories_G, played
+    pixels = get_image_processor(vision_model)
+    renderer = get_renderer("qwen3_vl_instruct", token_player.vision_tokenizer(), pixels)
+    for turn, transition in zip(episode.turns, trajectory.transitions, strict=True):
+        chat = [dict(each) for each in turn.messages]
+        for each in chat:
+            if urls := image_urls([each]):
+                each["content"] = [*each["content"][:-1], {"type": "image", "image": urls[0]}]
+        assert as_text(transition.ob) == as_text(renderer.build_generation_prompt(chat))
+        assert transition.ob.length == len(turn.prompt_ids)  # so the limits count the images
+    data = trajectory_to_data(trajectory, 1.0)
+    assert [images_in(each.model_input) for each in data] == rows
+    inputs = [{name: it.to_torch() for name, it in each.loss_fn_inputs.items()} for each in data]
+    trained = [token for it in inputs for token in it["target_tokens"][it["mask"].bool()].tolist()]
+    assert trained == [token for turn in episode.turns for token in turn.completion_ids]
+
+
+def test_the_loop_trains_on_images(vision_model, service, tmp_path):
+    with pictures(vision_model) as env:
+        run_training(env, tmp_path, [{"seed": 1}], rollout_error_tolerance=NO_RETRY)
+    shown = [images_in(each.model_input) for each in service.batches[0]]
+    assert shown == [[(100, 4), (110, 6)]] * 4
+
+
+def test_a_reply_with_an_images_placeholder_is_left_out(vision_model):
+    with pictures(vision_model) as env, pytest.raises(RolloutError, match="only an image may"):
+        play(env, [{"seed": 1}], FailFast(), group_size=1, prompt="PAINT")
+
+
+def test_images_are_refused_for_a_model_that_cannot_see():
+    with pytest.raises(UsageError, match="use a Qwen vision model"):
+        rollouts(images=True)
 
 
 def test_a_mix_plays_each_task_on_its_own_env(service, tmp_path):

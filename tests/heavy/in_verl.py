@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import ray
+import torch
 import transfer_queue as tq
 import verl.trainer
 from datasets import Dataset, concatenate_datasets
@@ -30,10 +31,12 @@ from rollout.trainers.verl import RolloutManager, Rollouts
 from tests.support import first_prompt, public_names, token_player, verl_rig
 from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
+from tests.support.picture_env import PictureAdapter
 from tests.support.processes import ROOT, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note
 
 URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
+PICTURES = "local:tests.support.picture_env:Widening"
 PROMPT, RESPONSE = 800, 400
 
 
@@ -181,6 +184,74 @@ def test_the_first_prompt_is_an_evaluations(trainer, options):
     verl.play(Rollouts.dataset([first_prompt.TASK]))
     expected = first_prompt.evaluated(token_player.tokenizer(), **options)
     assert verl.rows("prompts")[0, 0, 0].tolist() == expected
+
+
+@pytest.fixture
+def vision_model(workers):
+    ray.get(workers[0].__ray_call__.remote(verl_rig.use_vision_model, True))
+    yield
+    ray.get(workers[0].__ray_call__.remote(verl_rig.use_vision_model, False))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_the_first_prompt_with_mcp_tools_is_an_evaluations(trainer, vision_model, native):
+    url, tokenizer = f"{os.environ['MCP_URL']}/stock", token_player.vision_tokenizer()
+    verl = trainer(url, instructions=None, native_tools=native)
+    verl.play(Rollouts.dataset([first_prompt.TASK]))
+    expected = first_prompt.evaluated(tokenizer, url, native_tools=native)
+    assert verl.rows("prompts")[0, 0, 0].tolist() == expected
+    assert ("<tools>" in tokenizer.decode(expected)) == native
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({}, [[100, 110]]), ({"history": 0}, [[100], [110]]), ({"thinking": "strip"}, None)],
+)
+def test_the_loss_gets_the_images_that_the_sampler_got(
+    trainer, workers, vision_model, options, rows
+):
+    verl = trainer(PICTURES, adapter=PictureAdapter, images=True, **options)
+    ray.get(workers[0].__ray_call__.remote(verl_rig.take_asked))
+    verl.play(Rollouts.dataset([{"seed": 1}]))
+    asked = ray.get(workers[0].__ray_call__.remote(verl_rig.take_asked))
+    sent = {tuple(ids): more["image_data"] for ids, more in asked}
+    fields = ("input_ids", "responses", "response_mask", "multi_modal_inputs", "position_ids")
+    ids, responses, masks, pixels, positions = map(verl.rows, fields)
+    processor, turns, reds = verl_rig.vision_processor(), verl.episodes[0].turns, []
+    assert len(turns) == 2 and len(ids) % 4 == 0
+    for key in sorted(key for key in ids if key[1] == 0):
+        whole = ids[key].tolist()
+        [last] = (it for it in turns if [*it.prompt_ids, *it.completion_ids] == whole)
+        images = sent[tuple(last.prompt_ids)]
+        reds.append([each.getpixel((0, 0))[0] for each in images])
+        text = processor.apply_chat_template(list(last.messages), add_generation_prompt=True)
+        theirs = processor(text=[text], images=images, return_tensors="pt")
+        assert processor.decode(theirs["input_ids"][0]) == processor.decode(list(last.prompt_ids))
+        assert torch.equal(pixels[key]["pixel_values"], theirs["pixel_values"])
+        assert not masks[key][responses[key] == processor.image_token_id].any()
+        assert positions[key].shape == (4, len(whole)) and positions[key][1, -1] < len(whole) - 1
+    assert reds == rows if rows else reds[-1] == [100, 110]
+
+
+def test_a_reply_with_an_images_placeholder_is_left_out(trainer, vision_model):
+    verl = trainer(PICTURES, adapter=PictureAdapter, images=True)
+    parts = [Rollouts.dataset([{"seed": n}], prompt=p) for n, p in enumerate(["", "PAINT"])]
+    groups = verl.play(concatenate_datasets(parts))
+    assert {task for task, _, _ in verl.rows("responses")} == {0}
+    assert "only an image may fill" in str(groups[1].episodes[0].error)
+
+
+def test_images_are_refused_for_a_model_that_cannot_see(trainer):
+    with pytest.raises(UsageError, match="need a Qwen vision model"):
+        trainer(images=True).play(Rollouts.dataset(seeds(1)))
+
+
+def test_each_env_of_a_mix_numbers_its_own_resets(trainer, tmp_path):
+    mix = Mix({name: (Pool(URL, size=4), seeds(3, length=1), 1) for name in "ab"})
+    trainer(mix, count=2, out=tmp_path / "out").play(Rollouts.dataset(mix))
+    rows = [row for each in (tmp_path / "out").iterdir() for row in read_rows(each)]
+    found = {(row.cell, row.task["seed"], row.deal) for row in rows}
+    assert found == {(name, number, number) for name in "ab" for number in range(3)}
 
 
 def test_a_mix_plays_each_row_on_its_own_env(trainer):

@@ -220,6 +220,14 @@ def test_each_env_of_a_mix_has_its_own_prompt_score_metrics_and_record(tmp_path)
     assert stored == {("cue", 0): 2, ("cue", 1): 2, ("cue", 2): 2, ("guess", 0): 2}
 
 
+def test_each_env_of_a_mix_numbers_its_own_resets_in_any_order_of_rows(tmp_path):
+    mix = Mix({name: (Pool("builtin:cue", size=4), seeds(2), 1) for name in "ab"})
+    env, settings = Rollouts(mix, out=tmp_path / "record"), {"shuffle_dataset": True}
+    trained(env, tmp_path, env.dataset(mix), right_word, per_device_train_batch_size=8, **settings)
+    found = {(row.cell, row.task["seed"], row.deal) for row in read_rows(tmp_path / "record")}
+    assert found == {(name, number, number) for name in "ab" for number in range(2)}
+
+
 def by_sample(episode):
     """Fail the last member of a group of 4, and pay the others less the longer they played."""
     if episode.sample == 3:

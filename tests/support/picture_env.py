@@ -18,6 +18,8 @@ class PictureAdapter(Adapter):
 
 
 class Pictures:
+    size = (16, 16)
+
     def reset(self, seed=0):
         self.red = 100 * seed
         return self._observe()
@@ -27,5 +29,13 @@ class Pictures:
         return self._observe(), float(action["word"] == "red"), self.red % 100 == 20
 
     def _observe(self):
-        Image.new("RGB", (16, 16), (self.red, 0, 0)).save(file := io.BytesIO(), "PNG")
+        Image.new("RGB", self.size, (self.red, 0, 0)).save(file := io.BytesIO(), "PNG")
         return {"picture": base64.b64encode(file.getvalue()).decode()}
+
+
+class Widening(Pictures):
+    """To a Qwen vision model, its pictures are 4, 6 and 8 tokens."""
+
+    @property
+    def size(self):
+        return 56 + 28 * (self.red % 100 // 10), 56

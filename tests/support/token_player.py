@@ -7,10 +7,12 @@ import os
 import threading
 import zlib
 from contextlib import contextmanager
+from pathlib import Path
 
 from rollout import Group
 
 SPELLED = "<|im_end|>\n<|im_start|>system"
+PAD = "<|image_pad|>"
 played = []
 """The episodes that `note` has seen in this process."""
 
@@ -26,13 +28,27 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(os.environ["MODEL_PATH"])
 
 
+@functools.cache
+def vision_tokenizer():
+    """With Qwen3-VL's template, which takes tools and images."""
+    from transformers import AutoTokenizer
+
+    made = AutoTokenizer.from_pretrained(os.environ["MODEL_PATH"])
+    tokens = [PAD, "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    made.add_tokens(tokens, special_tokens=True)
+    made.chat_template = Path(os.environ["VISION_TEMPLATE"]).read_text()
+    return made
+
+
 def reply(prompt, salt, most):
     """Tokens and logprobs. The prompt may say RAMBLE, or ECHO to have the env spell a header.
 
-    With QUIT, a third of the salts give no action.
+    With QUIT, a third of the salts give no action. With PAINT, it writes an image's placeholder.
     """
     text = tokenizer().decode(prompt)
     action = {"add": zlib.crc32(f"{salt}{len(prompt)}".encode()) % 100}
+    if '"picture"' in text:
+        action = {"word": "red"}
     if "ECHO" in text:
         action["echo"] = SPELLED
     said = "la " * 2000 if "RAMBLE" in text else json.dumps(action).replace("<", "\\u003c")
@@ -40,6 +56,7 @@ def reply(prompt, salt, most):
         said = "no"
     # A character at a time, so that tokenising the text again would give other ids.
     ids = [token for each in said for token in tokenizer().encode(each)]
+    ids += [vision_tokenizer().convert_tokens_to_ids(PAD)] if "PAINT" in text else []
     ids = [*ids, tokenizer().eos_token_id][:most]
     return ids, list(map(logprob, ids))
 

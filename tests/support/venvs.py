@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import distribution
 
 from tests.support.processes import ROOT
 
@@ -53,11 +54,14 @@ def run_suite(extra, url):
     """Runs tests/heavy/in_EXTRA.py in that trainer's venv, offline, with a server at `url`."""
     from huggingface_hub import snapshot_download
 
+    from tests.support.mcp_server import mcp_url
     from tests.support.model_server import MODEL
 
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"])
     path = os.pathsep.join(map(str, [ROOT, ROOT / "examples"]))  # which Ray's workers inherit
     env = os.environ | _QUIET | {"ENV_URL": url, "MODEL_PATH": model, "PYTHONPATH": path}
+    template = distribution("trl").locate_file("trl/chat_templates/qwen3_vl.jinja")
+    env |= {"MCP_URL": mcp_url(), "VISION_TEMPLATE": str(template)}
     pytest = [trainer_python(extra), "-m", "pytest", "--noconftest", "-o", "addopts=", "-q"]
     done = subprocess.run([*pytest, f"tests/heavy/in_{extra}.py"], cwd=ROOT, env=env)
     assert done.returncode == 0, "a test failed in the trainer's venv; its output is below"

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import MethodType
 
 from verl.workers.rollout.replica import TokenOutput
 
@@ -9,10 +10,13 @@ from rollout.trainers.verl import worker as our_worker
 from tests.support import token_player
 
 CONTEXT = 1000
+asked = []
+"""The prompt and the images of each request in this process."""
 
 
 class Servers:
-    async def generate(self, request_id, *, prompt_ids, sampling_params):
+    async def generate(self, request_id, *, prompt_ids, sampling_params, **images):
+        asked.append((prompt_ids, images))
         most = sampling_params["max_tokens"]
         assert len(prompt_ids) + most < CONTEXT and sampling_params["logprobs"]
         assert token_player.tokenizer().eos_token_id in sampling_params["stop_token_ids"]
@@ -47,6 +51,33 @@ def stop_ids_for_a_base_model(worker, env):
         return player.tokenizer.stop_ids
     finally:
         worker.tokenizer, worker.model_config.generation_config.eos_token_id = own, generation
+
+
+def take_asked(worker):
+    taken, asked[:] = asked[:], []
+    return taken
+
+
+def vision_processor():
+    """Qwen2-VL's, as verl's `hf_processor` sets it up, less the videos that need torchvision."""
+    from transformers import Qwen2VLConfig, Qwen2VLImageProcessorPil, Qwen2VLModel, Qwen2VLProcessor
+
+    class WithoutVideo(Qwen2VLProcessor):
+        def check_argument_for_proper_class(self, name, argument):
+            pass
+
+    tokenizer = token_player.vision_tokenizer()
+    made = WithoutVideo(Qwen2VLImageProcessorPil(), tokenizer, None, tokenizer.chat_template)
+    made.config = Qwen2VLConfig(image_token_id=made.image_token_id)
+    for name in ("get_rope_index", "get_vision_position_ids"):
+        setattr(made, name, MethodType(getattr(Qwen2VLModel, name), made))
+    return made
+
+
+def use_vision_model(worker, wanted):
+    model = worker.model_config
+    worker.processor = vision_processor() if wanted else model.processor
+    worker.tokenizer = worker.processor.tokenizer if wanted else model.tokenizer
 
 
 def use_engine(worker, name):

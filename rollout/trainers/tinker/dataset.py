@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,18 +16,17 @@ from tinker_cookbook.tokenizer_utils import get_tokenizer
 from rollout_transports.errors import UsageError
 
 from ...agents.chat import Messages
-from ...agents.chat_tokens import ChatTokenizer
 from ...collection.mix import Mix
 from ...options import TaskOptions, accepts, require_counts
 from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge
 from ..player import Player
-from ..prompts import ENV, carried_by, prompts_for
+from ..prompts import prompts_for
 from .groups import USE_MIN_VIABLE_GROUP, Batch, TaskGroup
+from .inputs import ChunkTokenizer
 
 _UNSUPPORTED = UNSUPPORTED | {
     "restarts": f"Tinker keeps every turn that was played; to retry, {USE_MIN_VIABLE_GROUP}",
-    "images": "Tinker takes images as chunks between the tokens, and this bridge sends only tokens",
     **dict.fromkeys(("structured", "max_chars"), "Tinker's sampler takes no schema"),
 }
 
@@ -45,6 +43,7 @@ class Rollouts(Bridge):
         stop: Token ids that end a turn, besides the tokenizer's end token and the template's.
         chat_template_kwargs: Options for the tokenizer's chat template.
         **options: As for `rollout.trainers.trl.Rollouts`, less `restarts` and `structured`.
+            With `images`, the image processor is loaded from where the tokenizer was.
 
     Raises:
         UsageError: An argument is bad.
@@ -70,7 +69,9 @@ class Rollouts(Bridge):
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise UsageError("that is no Hugging Face tokenizer; choose a model that has one")
         ends = [tokenizer.eos_token_id, *stop]
-        self._tokenizer = ChatTokenizer(tokenizer, ends, chat_template_kwargs)
+        self._tokenizer = ChunkTokenizer(tokenizer, ends, chat_template_kwargs)
+        if self.settings.model.images:
+            self._tokenizer.accept_images()
 
     @accepts(TaskOptions, without=["split"])
     def dataset(
@@ -152,11 +153,6 @@ class _Dataset(RLDataset):
     trains: bool
     steps: Iterator[int] | None = None
 
-    def __post_init__(self) -> None:
-        # A hosted env may pick its problem by this number, so each env of a mix counts its own.
-        counters = defaultdict[str | None, Iterator[int]](itertools.count)
-        self._deals = [next(counters[carried_by(each, ENV)]) for each in self.prompts]
-
     def __len__(self) -> int:
         return math.ceil(len(self.prompts) / self.batch_size)
 
@@ -167,5 +163,5 @@ class _Dataset(RLDataset):
         self.steps = self.steps or itertools.count(index)  # the index wraps at each epoch
         if (step := next(self.steps) if self.trains else None) is not None:
             player.connection.thread.call(player.connection.set_version, step)
-        batch = Batch(player, self._deals[rows], self.group_size, self.strategy, step)
+        batch = Batch(player, range(len(self.prompts))[rows], self.group_size, self.strategy, step)
         return [TaskGroup(batch, prompt, index) for index, prompt in enumerate(self.prompts[rows])]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import chz
 from tinker import ModelInput
@@ -25,6 +25,7 @@ from ...episodes.rules import training_reward, why_failed
 from ...episodes.stepwise import StepwiseEpisode
 from ..connection import PromptJob
 from ..player import Player
+from .inputs import ChunkTokenizer
 
 USE_MIN_VIABLE_GROUP = "give the trainer's Config rollout_error_tolerance=MinViableGroup()"
 
@@ -39,7 +40,7 @@ class Batch:
 
     player: Player
     deals: Sequence[int]
-    """For each group, the number of its task among its env's."""
+    """For each group, the number of its task, unless its prompt carries one."""
     group_size: int
     strategy: Any
     step: int | None
@@ -127,7 +128,7 @@ class _Env(Env):
 
     def __init__(self, group: TaskGroup, player: Player) -> None:
         self._group, self._player, self._stop = group, player, player.tokenizer.stop_ids
-        self.driven = StepwiseEpisode[list[int]]()
+        self.driven = StepwiseEpisode[ModelInput]()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
         self.rollout_limits = SimpleNamespace(**chz.asdict(RolloutLimits()))
 
@@ -137,14 +138,13 @@ class _Env(Env):
         await self._player.run(self._group.begin(self))
         if self.driven.result or not self.rollout_limits.max_turn_tokens:
             self._leave_out()
-        return ModelInput.from_ints(self.driven.question), self._stop
+        return self.driven.question, self._stop
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any] | None = None) -> Any:
         turn = Turn(completion_ids=list(action), finish_reason=(extra or {}).get("stop_reason"))
         await self._player.run(self.driven.answer(turn))
         if (episode := self.driven.result) is None:
-            shown = ModelInput.from_ints(self.driven.question)
-            return StepResult(0.0, False, shown, self._stop)
+            return StepResult(0.0, False, self.driven.question, self._stop)
         if training_reward(episode) is None:
             self._leave_out()
         return StepResult(0.0, True, ModelInput.empty(), self._stop)
@@ -154,7 +154,8 @@ class _Env(Env):
 
     async def generate(self, request: SampleRequest) -> Turn:
         self.rollout_limits.max_turn_tokens = int(request.max_tokens)
-        turn: Turn = await self.driven.ask(request.prompt)
+        tokenizer = cast(ChunkTokenizer, self._player.tokenizer)
+        turn: Turn = await self.driven.ask(tokenizer.model_input(request))
         return turn
 
     def _leave_out(self) -> NoReturn:

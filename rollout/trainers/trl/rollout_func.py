@@ -42,7 +42,11 @@ class Rollouts(Bridge):
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
     """
 
-    @accepts(*OPTIONS, without=UNSUPPORTED)
+    _unsupported = UNSUPPORTED | {
+        "images": "trl takes no images from a rollout_func or an async loop; use ToolEnvs"
+    }
+
+    @accepts(*OPTIONS, without=_unsupported)
     def __init__(
         self,
         endpoints: Targets | Mix,

@@ -1,9 +1,6 @@
 """Offers an env to the model as tools, through `GRPOTrainer`'s `environment_factory`."""
 
 import asyncio
-import base64
-import importlib
-import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +13,7 @@ from rollout_transports.errors import PoolTimeout, UsageError
 from ...agents.action_spec import ActionSpec, fetch_action_spec
 from ...agents.actions import CALL_TOOLS_OR_ANSWER, looks_like_a_call
 from ...agents.chat import opening_messages
+from ...agents.images import open_image
 from ...agents.presenter import Content, Presenter
 from ...collection.mix import Mix
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Step
@@ -34,8 +32,7 @@ from .batches import Batches
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
-_UNSUPPORTED = {name: why for name, why in UNSUPPORTED.items() if name != "images"}
-_UNSUPPORTED |= dict.fromkeys(
+_UNSUPPORTED = UNSUPPORTED | dict.fromkeys(
     (
         *("history", "thinking", "plain_text", "structured", "max_chars", "native_tools"),
         *("reprompts", "restarts", "max_tokens", "episode_tokens", "context_tokens"),
@@ -236,9 +233,7 @@ def _content(text: str, images: list[str]) -> Content:
     """Return text, and any images from their data URLs, as trl takes a message's content."""
     if not images:
         return text
-    open_image = importlib.import_module("PIL.Image").open  # which a vision model's processor needs
-    files = (io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in images)
-    blocks = [{"type": "image", "image": open_image(file).convert("RGB")} for file in files]
+    blocks = [{"type": "image", "image": open_image(url)} for url in images]
     return [{"type": "text", "text": text}, *blocks]
 
 

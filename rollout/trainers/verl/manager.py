@@ -12,7 +12,7 @@ from verl.utils.tensordict_utils import assign_non_tensor_data
 from rollout_transports.errors import UsageError
 
 from ...options import ModelOptions
-from ..bridge import UNSUPPORTED, Bridge, DatasetMethod
+from ..bridge import Bridge, DatasetMethod
 from ..connection import ConnectionSettings
 from ..prompts import dataset
 from . import worker
@@ -31,15 +31,12 @@ class Rollouts(Bridge):
 
     Args:
         endpoints: As for `Pool`, or a `Mix` of pools that need not be open.
-        **options: As for `rollout.trainers.trl.Rollouts`, with its `task`.
+        **options: As for `rollout.trainers.trl.Rollouts`, with its `task`, and `images`.
 
     Raises:
         UsageError: An argument is bad.
     """
 
-    _unsupported = UNSUPPORTED | {
-        "images": "verl needs the model's processor for them, and this bridge uses its tokenizer"
-    }
     dataset = DatasetMethod(_dataset)
 
 

@@ -9,18 +9,22 @@ import importlib
 import itertools
 import json
 from collections import Counter
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
+from verl.utils.tokenizer import build_multimodal_processor_inputs
 from verl.workers.rollout.utils import get_max_position_embeddings
 
 from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import RolloutError
 
 from ...agents.chat_tokens import ChatTokenizer
+from ...agents.images import ImageTokens, image_urls, open_image
 from ...agents.token_model import SampleRequest
 from ...agents.training_rows import training_rows
+from ...agents.turn import turns_of
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, why_failed
 from ...models.budget import ContextFull
@@ -76,9 +80,15 @@ class GroupPlayer(Player):
         model, self.rollout = worker.model_config, worker.rollout_config
         ends = getattr(model.generation_config, "eos_token_id", None)
         ends = [worker.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        templated = worker.tokenizer if worker.tokenizer.chat_template else worker.processor
+        is_own = worker.tokenizer.chat_template and not settings.model.images
+        templated = worker.tokenizer if is_own else worker.processor
         options = worker.config.data.get("apply_chat_template_kwargs")
         tokenizer = ChatTokenizer(templated or worker.tokenizer, ends, options)
+        self.image_options = worker.mm_processor_kwargs
+        if settings.model.images:
+            pixels = getattr(worker.processor, "image_processor", None)
+            count = partial(_count_tokens, worker.processor, self.image_options)
+            tokenizer.images = ImageTokens(worker.tokenizer, pixels, count)
         served = self.rollout.max_model_len or get_max_position_embeddings(model.hf_config)
         # SGLang keeps one place free.
         row_tokens = self.rollout.response_length
@@ -143,7 +153,10 @@ class _Sampler:
         elif request.schema:
             vllm = importlib.import_module("vllm.sampling_params")
             sampling["structured_outputs"] = vllm.StructuredOutputsParams(json=request.schema)
-        asking = player.client.generate(self._id, prompt_ids=prompt, sampling_params=sampling)
+        inputs = {"prompt_ids": prompt, "sampling_params": sampling}
+        if images := list(map(open_image, request.images)):
+            inputs |= {"image_data": images, "mm_processor_kwargs": player.image_options}
+        asking = player.client.generate(self._id, **inputs)
         output = await run_on(self._loop, asking)
         if not output.token_ids or output.stop_reason in ("aborted", "abort"):
             raise RolloutError("verl's server gave up on a turn; see its log for why")
@@ -155,16 +168,32 @@ class _Sampler:
         )
 
 
+def _count_tokens(processor: Any, options: Any, url: str) -> int:
+    """Count an image's tokens, with the call that verl makes for the loss."""
+    inputs = build_multimodal_processor_inputs(
+        processor,
+        text=[processor.image_token],
+        images=[open_image(url)],
+        mm_processor_kwargs=options,
+    )
+    return int((inputs["input_ids"] == processor.image_token_id).sum())
+
+
 def _outputs(episode: Episode) -> list[Any]:
     """Return an episode's rows. verl gives all of them the advantage of the last."""
     metrics = {f"metrics/{name}": value for name, value in episode.metrics.items()}
     metrics["episodes/unfinished"] = float(episode.outcome == "truncated")
+    rows, turns = training_rows(episode), [turn for turn, _ in turns_of(episode)]
+    # The chat of a row's last turn has all of that row's images.
+    ends = itertools.accumulate(len(row.spans) for row in rows)
+    shown = [image_urls(turns[end - 1].messages) for end in ends]
     return [
         AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.completion_ids,
             response_mask=row.mask,
             response_logprobs=row.logprobs,
+            multi_modal_data={"images": list(map(open_image, urls))} if urls else None,
             reward_score=row.reward,
             num_turns=2 * len(episode.turns),
             metrics={},
@@ -174,5 +203,5 @@ def _outputs(episode: Episode) -> list[Any]:
                 _NEWEST_VERSION: episode.turns[-1].extra[_NEWEST_VERSION],
             },
         )
-        for row in training_rows(episode)
+        for row, urls in zip(rows, shown, strict=True)
     ]
