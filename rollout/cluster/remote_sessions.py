@@ -49,21 +49,21 @@ class RemoteRunner(PoolRunner):
 
     async def begin(self, key: str, job: Job) -> Any:
         async def play() -> Episode:
-            _stepwise.set(driven)
+            _stepwise.set(stepwise)
             return await self.play(job)
 
-        driven = self._playing[key] = StepwiseEpisode[Any]()
-        await driven.start(play())
-        return self._next_reply(key, driven)
+        stepwise = self._playing[key] = StepwiseEpisode[Any]()
+        await stepwise.start(play())
+        return self._next_reply(key, stepwise)
 
     async def execute(self, key: str, command: Any) -> Any:
         """Carry out a reset, a step or an `_Ended` in the episode with this `key`."""
-        await (driven := self._playing[key]).answer(command)
-        return self._next_reply(key, driven)
+        await (stepwise := self._playing[key]).answer(command)
+        return self._next_reply(key, stepwise)
 
     async def abandon(self, key: str) -> None:
-        if driven := self._playing.pop(key, None):
-            await driven.aclose()
+        if stepwise := self._playing.pop(key, None):
+            await stepwise.aclose()
 
     async def aclose(self) -> None:
         for key in list(self._playing):
@@ -83,9 +83,9 @@ class RemoteRunner(PoolRunner):
         episode.outcome = command.outcome
         episode.steps = [Step(None, None, None, False)] * command.steps  # a restart counts them
 
-    def _next_reply(self, key: str, driven: StepwiseEpisode[Any]) -> Any:
-        if (episode := driven.result) is None:
-            return driven.question
+    def _next_reply(self, key: str, stepwise: StepwiseEpisode[Any]) -> Any:
+        if (episode := stepwise.result) is None:
+            return stepwise.question
         self._playing.pop(key, None)
         episode.steps, episode.error = [], episode.error and portable(episode.error)
         return episode

@@ -130,7 +130,7 @@ class Channel:
     def _begin_episode(self) -> None:
         self._end(_UNSTARTED)
         journal, context = self._journal, self._context
-        journal.anew = journal.deal is None
+        journal.is_first_reset = journal.deal is None
         journal.deal = self.lease.deal or Deal(next(context.deals), context.series)
         if self.lease.slot:
             journal.before_reset(self.lease.slot.link)

@@ -44,7 +44,7 @@ class Journal:
     """Whether the episode is a fork, which must keep the hidden state that it shares."""
     deal: Deal | None = None
     """The position of the episode's reset, for an env that counts its resets."""
-    anew: bool = True
+    is_first_reset: bool = True
     """Whether that reset is the first of its lease."""
     evidence: ForkEvidence | None = None
 
@@ -58,7 +58,7 @@ class Journal:
     def before_reset(self, link: Link) -> None:
         """Set what a link to rollout's host sends with the reset, so that a replay starts alike."""
         if isinstance(link, HostLink):
-            link.deal, link.anew = self.deal, self.anew
+            link.deal, link.is_first_reset = self.deal, self.is_first_reset
             link.entropy = self.evidence.entropy if self.evidence else None
 
     def record(self, body: bytes, reply: StepResult | EnvError, raw: bytes) -> None:
@@ -70,7 +70,9 @@ class Journal:
     def copy(self) -> "Journal":
         """Return the journal for a fork of this episode."""
         requests, replies = self._requests.copy(), self._replies.copy()
-        return replace(self, _requests=requests, _replies=replies, shares_state=True, anew=True)
+        return replace(
+            self, _requests=requests, _replies=replies, shares_state=True, is_first_reset=True
+        )
 
     def clear(self) -> None:
         self.shares_state, self.evidence = False, None

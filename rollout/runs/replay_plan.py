@@ -13,7 +13,7 @@ from ..pool.env_settings import EnvSettings
 from ..store.format import REWARD_RULE, Cell
 from ..store.migration import drop_fingerprints
 from .code_sources import env_sources, with_scores
-from .rescoring import NewScores, is_rule
+from .rescoring import NewScores, names_no_code
 from .resume import adapter_name, env_identity, is_unnamed, without_defaults
 from .score_spec import score_settings, scoring_for
 
@@ -68,9 +68,11 @@ class ReplayPlan:
 
 def _scoring_for(cell: Cell, env: EnvSettings, scores: NewScores) -> Scoring | None:
     score = cell.settings.get("score", "sum") if scores.score is None else scores.score
-    if scores.score is None and not is_rule(score):
+    if scores.score is None and not names_no_code(score):
         return None
-    rules = {name: each for name, each in cell.settings.get("metrics", {}).items() if is_rule(each)}
+    rules = {
+        name: each for name, each in cell.settings.get("metrics", {}).items() if names_no_code(each)
+    }
     missing = scores.missing_reward_for(cell)
     chosen = scores.replace(score=score, metrics=rules | scores.metrics, missing_reward=missing)
     return scoring_for(env.adapter, chosen)

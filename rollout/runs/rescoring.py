@@ -43,7 +43,7 @@ class NewScores(ScoreOptions, frozen=True):
         missing = self.missing_reward_for(cell)
         if score is None and self.missing_reward is not None:
             score = stored.get("score", "sum")
-            if not is_rule(score):
+            if not names_no_code(score):
                 raise UsageError(f"{cell.id} was scored by a function; give --score as well")
         scoring = scoring_for(Adapter(), self.replace(score=score, missing_reward=missing))
         new = score_settings(scoring)
@@ -60,7 +60,7 @@ class NewScores(ScoreOptions, frozen=True):
         return scoring, cell.model_copy(update=update)
 
 
-def is_rule(score: Any) -> bool:
+def names_no_code(score: Any) -> bool:
     """Return whether a stored score names no code. Code is never run because a file names it."""
     return isinstance(score, str) and (":" not in score or score.startswith("/"))
 
@@ -103,7 +103,7 @@ class Rescorer:
                 if row.cell in self._results and not done.has(row.cell, row.task_index, row.sample)
             )
 
-            async def work() -> None:
+            async def rescore_rows() -> None:
                 for row in rows:
                     scored = await rescored(row, self._scorings[row.cell])
                     writer.append(scored)
@@ -111,7 +111,7 @@ class Rescorer:
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
-                await run_concurrently(work() for _ in range(_CONCURRENCY))
+                await run_concurrently(rescore_rows() for _ in range(_CONCURRENCY))
             finally:
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
                 if sum(
@@ -131,7 +131,7 @@ class Rescorer:
             self._require_same_scores(earlier)
         writer.write_manifest(self._manifest)
         if earlier:
-            writer.set_aside(_may_change)
+            writer.set_aside(_needs_rescoring)
         writer.start(None)
         done = EpisodeSet()
         for row in read_rows(self._out):
@@ -188,7 +188,7 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     return row.model_copy(update=changes)
 
 
-def _may_change(row: Row) -> bool:
+def _needs_rescoring(row: Row) -> bool:
     """Return whether to redo a row: its scorer failed, or its episode may have been retried."""
     return row.outcome not in FINISHED or not row.score_errors.keys().isdisjoint(
         [REWARD, *row.metrics]

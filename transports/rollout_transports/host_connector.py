@@ -58,8 +58,8 @@ class HostLink(WebSocketLink):
     reuses = False
     """Whether one process plays all of the session's episodes."""
     deal: Deal | None = None
-    """Sent with the next reset, as are `anew` and `entropy`. `hosting` says what they mean."""
-    anew = True
+    """Sent with the next reset, as are the two below. `hosting` says what they mean."""
+    is_first_reset = True
     entropy: str | None = None
     on_drop: Callable[[], None] | None = None
     _cautions: dict[str, str] = {}  # noqa: RUF012  # it is replaced, never changed
@@ -79,7 +79,10 @@ class HostLink(WebSocketLink):
     def _write(self, kind: Kind, body: bytes) -> None:
         message = self.dialect.frame(kind, body)
         if kind == "reset":
-            start: dict[str, object] = {hosting.ANEW: self.anew, hosting.ENTROPY: self.entropy}
+            start: dict[str, object] = {
+                hosting.ANEW: self.is_first_reset,
+                hosting.ENTROPY: self.entropy,
+            }
             if self.deal:
                 start |= {hosting.DEAL: self.deal.number, hosting.SERIES: self.deal.series}
             message = b"%b,%b" % (message[:-1], encode(start)[1:])

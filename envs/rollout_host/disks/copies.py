@@ -44,7 +44,7 @@ _ENV_FOLDER_LIMITS, _CWD_LIMITS = (50_000, 500 * MB), (2_000, 20 * MB)
 _MAX_SIBLINGS = 500
 _MIN_FREE_BYTES = MB
 _SCAN_TIME_SHARE = 0.02  # of an episode's time, to look for a C library's writes to `base`
-_PARTS = ("env", "tmp")
+_COPIED_FOLDERS = ("env", "tmp")
 
 
 class CopiesDisk(Disk):
@@ -267,7 +267,7 @@ class CopiesDisk(Disk):
             kept: Listing = {}
             for name, it in _list(copy).items():
                 is_same = as_copied.get(name) == it and originals[name] == self._originals.get(name)
-                if is_same and (name in _PARTS or os.path.dirname(name) in kept):
+                if is_same and (name in _COPIED_FOLDERS or os.path.dirname(name) in kept):
                     kept[name] = it
                 else:
                     remove(f"{copy}/{name}")
@@ -354,7 +354,7 @@ class CopiesDisk(Disk):
 
 
 def _list(copy: str) -> Listing:
-    return dict(walk(copy, _PARTS))
+    return dict(walk(copy, _COPIED_FOLDERS))
 
 
 def _changes(before: Listing, now: Listing) -> list[str]:

@@ -76,7 +76,7 @@ class TaskGroup(EnvGroupBuilder):
         self, trajectory_group: list[Any], env_group: Sequence[Any]
     ) -> list[tuple[float, dict[str, float]]]:
         self._player.check()
-        episodes = [env.driven.result for env in env_group]
+        episodes = [env.stepwise.result for env in env_group]
         self._begun[0][0].env.settle(episodes)
         return [(training_reward(each) or 0.0, self._batch.metrics) for each in episodes]
 
@@ -103,14 +103,14 @@ class TaskGroup(EnvGroupBuilder):
         )
         if sample >= batch.group_size and job.env.rules.same_start:
             return  # a retry, which is too late to share the others' start
-        self._begun.append((job, env.driven))
-        await env.driven.start(player.play(job, env))
+        self._begun.append((job, env.stepwise))
+        await env.stepwise.start(player.play(job, env))
 
     async def _end(self) -> None:
         begun, self._begun = self._begun, []
-        for _, driven in begun:
-            await driven.aclose()
-        ended = [driven.result for _, driven in begun if driven.result]
+        for _, stepwise in begun:
+            await stepwise.aclose()
+        ended = [stepwise.result for _, stepwise in begun if stepwise.result]
         self._batch.end_group(begun[0][0] if begun else None, ended)
 
     def __copy__(self) -> "TaskGroup":
@@ -128,7 +128,7 @@ class _Env(Env):
 
     def __init__(self, group: TaskGroup, player: Player) -> None:
         self._group, self._player, self._stop = group, player, player.tokenizer.stop_ids
-        self.driven = StepwiseEpisode[ModelInput]()
+        self.stepwise = StepwiseEpisode[ModelInput]()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
         self.rollout_limits = SimpleNamespace(**chz.asdict(RolloutLimits()))
 
@@ -136,15 +136,15 @@ class _Env(Env):
         if task := asyncio.current_task():
             task.add_done_callback(self._free_if_dropped)
         await self._player.run(self._group.begin(self))
-        if self.driven.result or not self.rollout_limits.max_turn_tokens:
+        if self.stepwise.result or not self.rollout_limits.max_turn_tokens:
             self._leave_out()
-        return self.driven.question, self._stop
+        return self.stepwise.question, self._stop
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any] | None = None) -> Any:
         turn = Turn(completion_ids=list(action), finish_reason=(extra or {}).get("stop_reason"))
-        await self._player.run(self.driven.answer(turn))
-        if (episode := self.driven.result) is None:
-            return StepResult(0.0, False, self.driven.question, self._stop)
+        await self._player.run(self.stepwise.answer(turn))
+        if (episode := self.stepwise.result) is None:
+            return StepResult(0.0, False, self.stepwise.question, self._stop)
         if training_reward(episode) is None:
             self._leave_out()
         return StepResult(0.0, True, ModelInput.empty(), self._stop)
@@ -155,12 +155,12 @@ class _Env(Env):
     async def generate(self, request: SampleRequest) -> Turn:
         self.rollout_limits.max_turn_tokens = int(request.max_tokens)
         tokenizer = cast(ChunkTokenizer, self._player.tokenizer)
-        turn: Turn = await self.driven.ask(tokenizer.model_input(request))
+        turn: Turn = await self.stepwise.ask(tokenizer.model_input(request))
         return turn
 
     def _leave_out(self) -> NoReturn:
         why = "under same_start it cannot be played again"
-        if episode := self.driven.result:
+        if episode := self.stepwise.result:
             why = why_failed(episode) or "the env was done at its reset"
         raise EpisodeLeftOut(
             f"an episode has no score: {why}. If this stops the training, {USE_MIN_VIABLE_GROUP}"
@@ -168,9 +168,9 @@ class _Env(Env):
 
     def _free_if_dropped(self, task: object) -> None:
         """Free the session of an episode that the cookbook dropped, which its group may need."""
-        if self.driven.result is None:
+        if self.stepwise.result is None:
             with suppress(RuntimeError):  # the pool has closed
                 self._player.connection.loop.call_soon_threadsafe(self._abandon)
 
     def _abandon(self) -> None:
-        self._closing = asyncio.create_task(self.driven.aclose())
+        self._closing = asyncio.create_task(self.stepwise.aclose())
