@@ -23,7 +23,7 @@ from ..pool.pool import Pool
 from ..runs.code_sources import score_sources
 from ..runs.resume import cell_settings
 from ..runs.score_spec import scoring_for
-from ..store.format import Cell
+from ..store.format import PROMPT_VERSION, Cell
 
 
 class Meter:
@@ -108,7 +108,7 @@ class TrainingEnv:
             settings=cell_settings(settings, self.rules, self.scoring),
             sources=score_sources(self.scoring),
             keeps_turns=True,
-            prompt_version=2,
+            prompt_version=PROMPT_VERSION,
             readings=list(self.rules.reads),
             volatile=sorted(settings.adapter.volatile),
         )

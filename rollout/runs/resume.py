@@ -18,7 +18,7 @@ from rollout_transports.wire.shape import stated
 from ..episodes.rules import Rules
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
-from ..store.format import EPISODES, MANIFEST, REWARD_RULE, Cell, Kind, Manifest
+from ..store.format import EPISODES, MANIFEST, PROMPT_VERSION, REWARD_RULE, Cell, Kind, Manifest
 from ..store.masking import checksum, is_same_setting, masked
 from ..store.migration import drop_fingerprints, outdated_rules
 from ..store.reader import read_manifest
@@ -62,7 +62,7 @@ def describe_cell(env: EnvSpec, tasks: TaskSet, digest: str, cell: CellSpec) -> 
         settings=settings,
         reads_shapes=env.settings.transport == "http",
         keeps_turns=True,
-        prompt_version=2,
+        prompt_version=PROMPT_VERSION,
         private_episodes=env.settings.hosted,
         readings=list(cell.rules.reads),
         volatile=sorted(env.settings.adapter.volatile),

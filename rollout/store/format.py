@@ -12,6 +12,7 @@ from ..options.play import DEFAULT_MAX_STEPS
 
 FORMAT = 1
 RULES = 2
+PROMPT_VERSION = 2
 """The version of the rules for unknown episodes. See `Row.rules`."""
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
