@@ -4,7 +4,7 @@ import asyncio
 import copy
 import math
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self, cast
 from weakref import WeakValueDictionary
@@ -24,7 +24,6 @@ from ..models.server import ModelServer, endpoint_for, limiter_for
 from ..options import ModelOptions, accepts
 from ..pool.pool import Pool
 from .action_spec import ActionSpec
-from .agent import Agent
 from .builder import AgentBuilder, action_spec_for
 from .chat_tokens import ChatTokenizer, load_tokenizer
 from .served_model import TEMPLATE_OPTIONS
@@ -86,7 +85,7 @@ class ModelPolicy(NeedsOpening):
         self._knows_env = bool(schema or tools)
         self._limiter: Any = limiter or limiter_for(self.options)
         self.budget: RunBudget | None = None
-        self._open: tuple[ModelServer, Agent] | None = None
+        self._open: tuple[AsyncExitStack, Any] | None = None
 
     @classmethod
     @accepts(ModelOptions)
@@ -117,11 +116,19 @@ class ModelPolicy(NeedsOpening):
             loaded = await anyio.to_thread.run_sync(load_tokenizer, options.tokenizer)
             template_options: Any = options.extra_body.get(TEMPLATE_OPTIONS)
             tokenizer = ChatTokenizer(loaded, [loaded.eos_token_id], template_options)
-        builder = AgentBuilder(options, self._spec, tokenizer)
         budget = self.budget or RunBudget(options.run_tokens)
         server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
-        self._open = server, builder.for_server(server)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(server.aclose)
+            player = await self._open_player(server, tokenizer, stack)
+            self._open = stack.pop_all(), player
         return self
+
+    async def _open_player(
+        self, server: ModelServer, tokenizer: ChatTokenizer | None, stack: AsyncExitStack
+    ) -> Policy:
+        """Return the async policy that plays with this server. `stack` closes what it opens."""
+        return AgentBuilder(self.options, self._spec, tokenizer).for_server(server)
 
     async def __aexit__(self, *exc_info: object) -> None:
         was, self._open = self._open, None
@@ -131,7 +138,7 @@ class ModelPolicy(NeedsOpening):
     async def __call__(self, episode: Episode) -> Decision:
         if self._open is None:
             raise UsageError("the model policy is not open; use it inside `async with policy`")
-        return await self._open[1](episode)
+        return cast(Decision, await self._open[1](episode))
 
     def __repr__(self) -> str:
         return f"ModelPolicy({self._name!r}, base_url={self._endpoint.url!r})"
@@ -144,7 +151,7 @@ class ModelPolicy(NeedsOpening):
     def preview(self, episode: Episode) -> dict[str, Any]:
         """Return the request that the open policy would send for the episode's next action."""
         assert self._open is not None
-        return self._open[1].preview(episode)
+        return cast(dict[str, Any], self._open[1].preview(episode))
 
     def copy_for_worker(self, concurrency: int | None, workers: int) -> Self:
         """Return a copy that pickles, with one worker's share of the requests and the budget."""

@@ -1,6 +1,6 @@
 """Episodes, and the steps, decisions and turns that they are made of."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -59,6 +59,10 @@ class Turn:
     completion_ids: Sequence[int] | None = None
     logprobs: Sequence[float | None] | None = None
     policy_version: int | None = None
+    by_harness: bool = False
+    """Whether a harness's agent asked for it. Any number of such turns may come before a step."""
+    stale: bool = False
+    """Whether its weights are too old for it to be trained on, so that its tokens are masked."""
     extra: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """Data that the server or the sampler needs back with this turn. It is not stored."""
 
@@ -108,13 +112,18 @@ class _HoldsFiles:
     """Attributes that are not fields, so that `dataclasses.asdict` does not copy the files."""
 
     if not TYPE_CHECKING:  # mypy overlooks the slots that a dataclass inherits
-        __slots__ = ("missed_files", "written")
+        __slots__ = ("missed_files", "on_end", "written")
+    on_end: Callable[[Outcome | None], Awaitable[Outcome | None]] | None
+    """Set by a policy that has work of its own in flight. The loop awaits it when play ends.
+
+    It is given the outcome and returns the final one, or is given `None` if play broke off.
+    """
     written: EpisodeFiles | None
     missed_files: bool
     """Whether `files` was read and was `None`."""
 
     def __post_init__(self) -> None:
-        self.written, self.missed_files = None, False
+        self.written, self.missed_files, self.on_end = None, False, None
 
 
 @dataclass(slots=True)
@@ -164,6 +173,16 @@ class Episode(_HoldsFiles):
     """The env's name in a `Mix`."""
     redrawn: bool = False
     """Whether the episode or one of its turns is a second try, which can bias a mean."""
+    judge_usage: dict[str, int] = field(default_factory=dict)
+    """The tokens of the judges that scored it, as in `usage`."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """What each judge wrote, under the name of its metric or `"reward"`."""
+    requests: dict[str, int] = field(default_factory=dict)
+    """How many requests to the model were `sent`, `retried` and `rate_limited`, in all attempts."""
+    cost: float | None = None
+    """The dollars that its model and its judges cost, or `None` if that is not known."""
+    timing: dict[str, float] = field(default_factory=dict, compare=False)
+    """The seconds that it spent in the `model`, the `env`, `scoring` and `waiting`."""
     wire: dict[str, str] = field(default_factory=dict, compare=False, init=False, repr=False)
     """The format in which the server's replies were read. It is stored once for the cell."""
     steps_cost: bool = field(default=False, compare=False, init=False, repr=False)

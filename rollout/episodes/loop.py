@@ -60,6 +60,17 @@ class EpisodeLoop:
 
         With `strict`, a refused action is raised too, and does not count as a forfeit.
         """
+        outcome: Outcome | None = None
+        try:
+            outcome = await self._take_turns(env, episode, strict)
+        finally:
+            if on_end := episode.on_end:
+                episode.on_end = None
+                outcome = await on_end(outcome)
+        assert outcome is not None
+        return outcome
+
+    async def _take_turns(self, env: Env, episode: Episode, strict: bool) -> Outcome:
         reply = episode.first = await env.reset(**episode.task)
         steps, max_steps = episode.steps, self._rules.max_steps or math.inf
         while not reply.done:

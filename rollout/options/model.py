@@ -21,6 +21,7 @@ from .base import (
     whole,
 )
 from .env import RetryPolicy
+from .price import Dollars, Price
 
 ProviderName: TypeAlias = Literal[
     "openai", "azure", "anthropic", "openrouter", "deepseek", "vllm", "sglang", "llamacpp"
@@ -48,6 +49,10 @@ class ServerOptions(Options, frozen=True):
         {}, "More fields for each request.", "JSON", secret=True
     )
 
+    api: Literal["chat", "responses"] = option(
+        "chat", "Send requests to Chat Completions, or to Responses."
+    )
+
     provider: ProviderName | None = option(
         None, "Whose API it is, if its address does not say.", affects_results=False
     )
@@ -73,6 +78,21 @@ class ServerOptions(Options, frozen=True):
         "The most requests at once. By default one for each episode.",
         flag="model-concurrency",
         affects_results=False,
+    )
+    requests_per_minute: Count | None = option(
+        None, "The most requests to send in any minute.", affects_results=False
+    )
+    tokens_per_minute: Count | None = option(
+        None, "The most tokens to use in any minute.", affects_results=False
+    )
+    price: Price | None = option(
+        None,
+        "Dollars for a million input, cached and output tokens.",
+        "JSON",
+        affects_results=False,
+    )
+    max_cost: Dollars | None = option(
+        None, "Stop the run at this many dollars. It can be resumed.", affects_results=False
     )
     timeout: Seconds = option(
         600.0, "Seconds to wait for one reply.", flag="model-timeout", affects_results=False
@@ -130,6 +150,12 @@ class ModelOptions(ServerOptions, frozen=True):
     )
     context_tokens: Annotated[int, whole(2)] | None = option(
         None, "With a tokenizer: the size of the context, if the server does not say."
+    )
+
+    agent_timeout: Seconds = option(
+        600.0,
+        "With a harness: the most seconds that the agent may neither step nor call the model.",
+        affects_results=False,
     )
 
     @model_validator(mode="after")

@@ -27,7 +27,11 @@ UNSUPPORTED = {
         "the trainer does the sampling, so set that in the trainer's own config",
     ),
     **dict.fromkeys(
-        ("provider", "max_tokens_field", "api_key_env", "api_key_header", "concurrency", "timeout"),
+        (
+            *("api", "provider", "max_tokens_field", "api_key_env", "api_key_header"),
+            *("concurrency", "requests_per_minute", "tokens_per_minute", "timeout"),
+            *("price", "max_cost"),
+        ),
         "it is for a model server, and here the trainer runs the model",
     ),
     **dict.fromkeys(

@@ -1,0 +1,1 @@
+"""Translates between the model APIs, with Chat Completions as the common form."""

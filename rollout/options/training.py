@@ -1,0 +1,37 @@
+"""The options that say how groups are collected for training."""
+
+from os import PathLike
+from typing import Annotated, Self
+
+from pydantic import model_validator
+
+from .base import ABOVE_ZERO, Count, Integer, Options, Whole, option, real
+
+
+class GroupOptions(Options, frozen=True):
+    """How `collect` and the feeders make groups, and where they record them."""
+
+    group_size: Count = option(1, "Episodes of each task. They share a seed.")
+    drop_uniform: bool = option(False, "Leave out groups whose rewards are all equal.")
+    out: str | PathLike[str] | None = option(
+        None, "A run directory to add the groups to, dropped ones too."
+    )
+    keep: Annotated[float, real(ABOVE_ZERO, 1, "SHARE", "a share over 0 and up to 1")] = option(
+        1.0, "The share of the groups that are stored there, drawn at random."
+    )
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> Self:
+        if self.drop_uniform and self.group_size == 1:
+            raise ValueError("drop_uniform would drop every group of one; raise group_size")
+        if self.out is None and self.keep < 1:
+            raise ValueError("keep is the share of the groups that are stored, so it needs out")
+        return self
+
+
+class FeederOptions(Options, frozen=True):
+    """How far a feeder plays ahead of its trainer."""
+
+    max_staleness: Whole = option(1, "The most versions old that a group may be when it is taken.")
+    oversample: Whole = option(0, "Play this many more groups, and put the stragglers back.")
+    version: Integer = option(0, "The number of the first weights.")
