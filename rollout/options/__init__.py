@@ -8,7 +8,7 @@ Keywords, flags, the keys of a sweep file and the reference's tables all come fr
 
 from .base import Options, accepts, require_counts, split_keywords
 from .env import POOL_ONLY, EnvOptions, RetryPolicy, Timeouts
-from .jobs import GateOptions, PolicyOptions, RunOptions, StorageOptions
+from .jobs import GateOptions, HarnessOptions, PolicyOptions, RunOptions, StorageOptions
 from .model import ModelOptions, ServerOptions
 from .play import EpisodeOptions, PlayOptions, ScoreOptions, TaskOptions
 from .training import FeederOptions, GroupOptions

@@ -1,7 +1,12 @@
 """The options of a run: what plays, how often, where it is stored and what it must reach."""
 
 from os import PathLike
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
+
+from rollout_envs.adapters.registry import load_object
+from rollout_transports.errors import UsageError
 
 from .base import (
     Names,
@@ -25,7 +30,38 @@ class RunOptions(PlayOptions, TaskOptions, frozen=True):
     concurrency: Annotated[int, whole(1, 2**31 - 1)] = option(32, "Sessions at once.")
 
 
-class PolicyOptions(Options, frozen=True):
+class HarnessOptions(Options, frozen=True):
+    """Which agent plays with the model, if it is one with its own loop and its own client."""
+
+    harness: Any = option(
+        None, "An agent of your own that plays the episode with the model.", "MODULE:FUNCTION"
+    )
+    harness_command: str | list[str] | None = option(
+        None, "The same, as a program that is run for each episode.", "'CMD'", secret=True
+    )
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> Self:
+        if self.harness is not None and self.harness_command is not None:
+            raise ValueError("both a harness and a harness_command are given; choose one")
+        return self
+
+    def agent(self) -> Any:
+        """Return the function, the command or `None`. Raises `UsageError` for a bad name."""
+        found = self.harness
+        if found is None:
+            return self.harness_command
+        if isinstance(found, str) and ":" in found and " -" not in found:
+            found = load_object(found)
+        if not callable(found):  # not echoed, since it may be a command with a secret
+            raise UsageError(
+                "harness is a function, or its name as module:function; "
+                "give a program as --harness-command (harness_command=)"
+            )
+        return found
+
+
+class PolicyOptions(HarnessOptions, frozen=True):
     """Which function or model plays. A policy's table in a sweep file adds `ModelOptions`."""
 
     policy: Any = option(
@@ -33,7 +69,9 @@ class PolicyOptions(Options, frozen=True):
     )
     args: Table = option({}, "More arguments for that function.", flag=False, secret=True)
     model: str | None = option(None, "Play this model, in place of a function.", "NAME")
-    base_url: Any = option(None, "The model's OpenAI-compatible endpoint.", "URL", secret=True)
+    base_url: Any = option(
+        None, "The model's OpenAI-compatible endpoint. Several are replicas.", "URL", secret=True
+    )
     template_file: str | None = option(None, "A file with the model's template.", "FILE")
     envs: Names | None = option(None, "Play only these envs of the sweep.", flag=False)
 

@@ -1,8 +1,11 @@
 """Finds an adapter by its name, entry point or `module:Class`, and the dialect that it needs."""
 
 import copy
+import importlib
 import pkgutil
+import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from rollout_transports.dialects import Dialect, HttpBodies, StatedFrames
@@ -29,14 +32,34 @@ OTHER_DIALECTS = {"codesensei": "rollout_envs.adapters.codesensei:CodeSenseiDial
 
 
 def load_object(path: str) -> Any:
-    """Import the object named `module:name`. Raises `UsageError` if that fails."""
+    """Import the object named `module:name` or `file.py:name`. Raises `UsageError` on failure."""
+    where, _, name = path.rpartition(":")
     try:
+        if where.endswith(".py") and (file := _find_file(where)):
+            return pkgutil.resolve_name(f"{_import_file(file)}:{name}")
         return pkgutil.resolve_name(path)
     except (Exception, SystemExit) as error:  # importing runs the user's code
         raise UsageError(
             f"cannot load {path!r} ({type(error).__name__}: {error}); "
-            "write module:name, for a module that is installed or in the current directory"
+            "write module:name, for a module that is installed or in the current directory, "
+            "or path/to/file.py:name"
         ) from error
+
+
+def _find_file(name: str) -> Path | None:
+    """Return the file that the name means in the first folder of the import path that has it."""
+    files = (Path(folder, name).resolve() for folder in [*sys.path, "."])
+    return next(filter(Path.is_file, files), None)
+
+
+def _import_file(file: Path) -> str:
+    """Import a file as a script would see it, beside its helpers, and return the module's name."""
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    found = getattr(importlib.import_module(file.stem), "__file__", None)
+    if found is None or Path(found).resolve() != file:
+        raise ImportError(f"another module is already called {file.stem}, so rename the file")
+    return file.stem
 
 
 def find_adapter(adapter: AdapterLike) -> Adapter:
