@@ -124,23 +124,59 @@ class _Choice(_Generation):
         return self
 
 
+def _token_count(*names: str) -> Any:
+    return Field(default=None, ge=0, le=_MOST_TOKENS, validation_alias=AliasChoices(*names))
+
+
 class _Usage(BaseModel):
-    prompt_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
-    completion_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
-    total_tokens: int | None = Field(default=None, ge=0, le=_MOST_TOKENS)
+    prompt_tokens: int | None = _token_count("prompt_tokens", "input_tokens")
+    completion_tokens: int | None = _token_count("completion_tokens", "output_tokens")
+    total_tokens: int | None = _token_count("total_tokens")
+    # These are not checked, since a reply is good even if they are not.
+    prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
+    input_tokens_details: Any = None  # Responses
+    output_tokens_details: Any = None
+    prompt_cache_hit_tokens: Any = None  # DeepSeek
+    cache_read_input_tokens: Any = None  # Anthropic's models behind a gateway
+    cached_tokens: Any = None  # Moonshot and Together
+    reasoning_tokens: Any = None  # SGLang
 
 
 class Billed(BaseModel):
     """The token usage of any reply, which counts even if the rest of the reply is an error."""
 
     usage: _Usage | None = None
+    timings: Any = None  # llama.cpp's addition
 
     def counts(self) -> dict[str, int] | None:
+        """Return the counts of `prompt` and `completion` tokens.
+
+        `cached` is part of the first and `reasoning` of the second. Each is left out if it is 0.
+        """
         if (usage := self.usage) is None:
             return None
         # Gemini and xAI count the reasoning only in the total.
         prompt, total = usage.prompt_tokens or 0, usage.total_tokens or 0
-        return {"prompt": prompt, "completion": max(usage.completion_tokens or 0, total - prompt)}
+        completion = max(usage.completion_tokens or 0, total - prompt)
+        counts = {"prompt": prompt, "completion": completion}
+        cached = (
+            _within(usage.prompt_tokens_details or usage.input_tokens_details, "cached_tokens")
+            or usage.prompt_cache_hit_tokens
+            or usage.cache_read_input_tokens
+            or usage.cached_tokens
+            or _within(self.timings, "cache_n")
+        )
+        details = usage.completion_tokens_details or usage.output_tokens_details
+        reasoning = _within(details, "reasoning_tokens") or usage.reasoning_tokens
+        for name, part, whole in ("cached", cached, prompt), ("reasoning", reasoning, completion):
+            if type(part) is int and min(part, whole) > 0:
+                counts[name] = min(part, whole)
+        return counts
+
+
+def _within(details: Any, name: str) -> Any:
+    return details.get(name) if isinstance(details, dict) else None
 
 
 class ChatCompletion(Billed):
