@@ -9,7 +9,6 @@ import uuid
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
-from itertools import pairwise
 from os import PathLike
 from typing import IO
 
@@ -20,7 +19,7 @@ from .auth import is_secret, reveal
 from .endpoint import Endpoint
 from .errors import UsageError
 from .processes import ProcessGroup
-from .redaction import remember
+from .redaction import remember, secret_arguments
 
 _MAX_REPLICAS = 1024
 _VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
@@ -124,8 +123,8 @@ class Docker(Launcher):
             )
         self.url = f"docker:{image}"
         self._port = port
-        self._run_args = _split_command(run_args)
-        self.secrets |= _secret_arguments(self._run_args)
+        self._run_args = split_command(run_args)
+        self.secrets |= secret_arguments(self._run_args).keys()
         self.advice = f"check that it listens on 0.0.0.0:{port}, or name the container's port"
 
     def start(self, port: int, output: IO[bytes]) -> ProcessGroup:
@@ -181,8 +180,8 @@ class Command(Launcher):
         token: str | SecretStr | None = None,
     ) -> None:
         super().__init__(env, replicas, max_sessions, headers, token)
-        self._argv = argv = _split_command(command)
-        self.secrets |= _secret_arguments(self._argv)
+        self._argv = argv = split_command(command)
+        self.secrets |= secret_arguments(self._argv).keys()
         if not argv or re.match(r"\w+=", argv[0]):
             raise UsageError(
                 "the command must start with a program, like 'uvicorn app:app --port {port}'; "
@@ -221,7 +220,8 @@ def secrets_to_withhold(named: Container[str]) -> list[str]:
     return names
 
 
-def _split_command(given: str | Sequence[str | PathLike[str]]) -> list[str]:
+def split_command(given: str | Sequence[str | PathLike[str]]) -> list[str]:
+    """Return a command's words, split as a shell would. Raises `UsageError` if it cannot be."""
     try:
         words = shlex.split(given) if isinstance(given, str) else [str(word) for word in given]
     except (TypeError, ValueError) as error:
@@ -229,10 +229,3 @@ def _split_command(given: str | Sequence[str | PathLike[str]]) -> list[str]:
     if any("\0" in word for word in words):
         raise UsageError("the command has a NUL character; remove it")
     return words
-
-
-def _secret_arguments(words: Sequence[str]) -> set[str]:
-    """Return the secrets in arguments like `--api-key VALUE` and `TOKEN=VALUE`."""
-    apart = [(flag, value) for flag, value in pairwise(words) if re.fullmatch(r"-[\w-]+", flag)]
-    joined = [(name, value) for name, _, value in (word.partition("=") for word in words)]
-    return {value for name, value in apart + joined if is_secret(name, value)}

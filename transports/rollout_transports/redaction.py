@@ -3,7 +3,8 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from .auth import is_secret, mask_secrets
@@ -69,6 +70,28 @@ def redacted_text(text: str) -> str:
     return mask_secrets(
         text, known_secrets() | distinctive_secrets([*named, *_BARE_CREDENTIAL.findall(text)])
     )
+
+
+def secret_arguments(words: Sequence[str]) -> dict[str, str]:
+    """Return each secret in arguments like `--api-key VALUE` and `TOKEN=VALUE`, and its name."""
+    # One word may hold a whole command, as it does after `sh -c`.
+    inner = [part.strip("\"';") for word in words for part in word.split()]
+    pairs = [*pairwise(words), *pairwise(inner)]
+    apart = [(flag, value) for flag, value in pairs if re.fullmatch(r"-[\w-]+", flag)]
+    split = (word.partition("=") for word in [*words, *inner])
+    joined = [(name, value.strip("\"'")) for name, _, value in split if " " not in name]
+    return {value: name for name, value in apart + joined if value and is_secret(name, value)}
+
+
+def masked_command(words: Sequence[str]) -> list[str]:
+    """Return a command's words without their secrets, and `remember` those."""
+    secrets = secret_arguments(words)
+    credentials = {each for word in words for each in _BARE_CREDENTIAL.findall(word)}
+    remember(distinctive_secrets([*secrets, *credentials]))
+    for secret in sorted([*secrets, *credentials], key=len, reverse=True):
+        alone = re.compile(rf"(?<![\w./-]){re.escape(secret)}(?![\w./-])")
+        words = [alone.sub(REDACTED, word) for word in words]
+    return list(map(redacted_text, words))
 
 
 def distinctive_secrets(secrets: Iterable[str]) -> set[str]:
