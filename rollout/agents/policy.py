@@ -116,7 +116,7 @@ class ModelPolicy(NeedsOpening):
             loaded = await anyio.to_thread.run_sync(load_tokenizer, options.tokenizer)
             template_options: Any = options.extra_body.get(TEMPLATE_OPTIONS)
             tokenizer = ChatTokenizer(loaded, [loaded.eos_token_id], template_options)
-        budget = self.budget or RunBudget(options.run_tokens)
+        budget = self.budget or RunBudget.of(options)
         server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(server.aclose)

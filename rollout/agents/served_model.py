@@ -13,7 +13,6 @@ from rollout_transports.messages import encode
 from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
 from ..episodes.policy import CannotPlay
-from ..models.budget import token_counts
 from ..models.completion import FROM_OLLAMA, ChatCompletion, TokenCompletion
 from ..models.providers import PROVIDERS, remedy_for
 from ..models.server import ModelServer
@@ -91,7 +90,6 @@ class ServedModel:
         turn = await self._server.complete(path, encode(body), ChatCompletion, episode)
         if turn.usage is None:
             turn.messages = body["messages"]
-            self._server.add_usage({}, {"estimated": sum(token_counts(turn))})
         return turn
 
 
@@ -117,15 +115,14 @@ class ServedSampler:
         body |= {key: each for key, each in options.extra_body.items() if key != TEMPLATE_OPTIONS}
         most = int(request.max_tokens)
         body |= {"max_tokens": most, **_seed(options, episode), "prompt": request.prompt}
-        turn = await server.complete(path, to_json(body), TokenCompletion, episode)
+        turn = await server.complete(
+            path, to_json(body), TokenCompletion, episode, len(request.prompt)
+        )
         if turn.completion_ids is None:
             raise CannotPlay(
                 "the server did not give back the ids of its tokens, so they cannot be kept; "
                 "use vLLM, SGLang or llama.cpp, or leave out the tokenizer"
             )
-        if turn.usage is None:
-            turn.usage = {"prompt": len(request.prompt), "completion": len(turn.completion_ids)}
-            server.add_usage(episode.usage, turn.usage)
         if not set(request.stop_ids) & set(turn.completion_ids):
             await server.check_cut(turn, most)
         return turn

@@ -9,6 +9,10 @@ from rollout_transports.messages import StepResult
 
 from ..pool.shared_starts import StartGroup
 from .files import EpisodeFiles
+from .timing import Clock
+
+if TYPE_CHECKING:
+    from .spending import Tab
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
 
@@ -48,7 +52,7 @@ class Turn:
     tool_calls: Sequence[dict[str, Any]] = ()
     finish_reason: str | None = None
     usage: dict[str, int] | None = None
-    """The counts of `prompt` and `completion` tokens."""
+    """The `prompt` and `completion` tokens, and how many of them were `cached` and `reasoning`."""
     step: int = 0
     error: str | None = None
     """Why the reply could not be played as an action, if it could not."""
@@ -108,26 +112,53 @@ class Step:
     """Whether it is `done` because the env cut the episode short, as at a time limit."""
 
 
-class _HoldsFiles:
-    """Attributes that are not fields, so that `dataclasses.asdict` does not copy the files."""
+@dataclass(slots=True)
+class Judged:
+    """The tokens and dollars that judges used for one score. An unknown `cost` is `None`."""
+
+    usage: dict[str, int] = field(default_factory=dict)
+    cost: float | None = 0.0
+
+
+class _Internals:
+    """Attributes that are not fields, so that `dataclasses.asdict` does not copy them."""
 
     if not TYPE_CHECKING:  # mypy overlooks the slots that a dataclass inherits
-        __slots__ = ("missed_files", "on_end", "written")
+        __slots__ = (
+            "clock",
+            "judged",
+            "missed_files",
+            "model_cost",
+            "on_end",
+            "on_refusal",
+            "tab",
+            "written",
+        )
     on_end: Callable[[Outcome | None], Awaitable[Outcome | None]] | None
     """Set by a policy that has work of its own in flight. The loop awaits it when play ends.
 
     It is given the outcome and returns the final one, or is given `None` if play broke off.
     """
+    on_refusal: Callable[[Exception], bool] | None
+    """Set by a policy that may try again after a refused action. It returns whether it will."""
     written: EpisodeFiles | None
     missed_files: bool
     """Whether `files` was read and was `None`."""
+    clock: Clock
+    model_cost: float | None
+    """The dollars of the policy's own requests, or `None` if that is not known."""
+    judged: dict[str, Judged]
+    """What the judges used, under the name of each metric or `"reward"`."""
+    tab: "Tab | None"
+    """Where its job counts its spending, while it is being played and scored."""
 
     def __post_init__(self) -> None:
-        self.written, self.missed_files, self.on_end = None, False, None
+        self.written, self.missed_files, self.on_end, self.on_refusal = None, False, None, None
+        self.clock, self.model_cost, self.judged, self.tab = Clock(), 0.0, {}, None
 
 
 @dataclass(slots=True)
-class Episode(_HoldsFiles):
+class Episode(_Internals):
     """One attempt at a `task`: the reset's reply (`first`), then the `steps`.
 
     `task_index` and `sample` number the task and this episode of it. `outcome` is `None` during
@@ -166,7 +197,7 @@ class Episode(_HoldsFiles):
     answer: str | None = None
     """The final answer that a model with tools gave in place of another call."""
     usage: dict[str, int] = field(default_factory=dict)
-    """The `prompt` and `completion` tokens of all requests, including earlier attempts."""
+    """The tokens of all requests, including earlier attempts, as in `Turn.usage`."""
     tools: Sequence[dict[str, Any]] = field(default=(), repr=False)
     """The tools that the model was offered, in OpenAI's format."""
     env: str | None = None
@@ -208,6 +239,29 @@ class Episode(_HoldsFiles):
         folder = self.written.folder() if self.written else None
         self.missed_files |= folder is None
         return folder
+
+    def add_up_cost(self) -> None:
+        """Set `cost` and `judge_usage` from `model_cost` and `judged`."""
+        parts = [each.cost for each in self.judged.values()]
+        if self.requests:
+            parts.append(self.model_cost)
+        elif self.model_cost is None or self.usage or self.turns:  # a model that we did not call
+            parts.append(None)
+        self.cost = None if None in parts or not parts else sum(filter(None, parts), 0.0)
+        self.judge_usage = {}
+        for each in self.judged.values():
+            add_counts(self.judge_usage, each.usage)
+
+    def continue_from(self, earlier: "Episode") -> None:
+        """Take over the time, requests, tokens and cost of the attempt before this one."""
+        self.usage, self.requests, self.clock = earlier.usage, earlier.requests, earlier.clock
+        self.model_cost, self.cost = earlier.model_cost, earlier.cost
+
+
+def add_counts(total: dict[str, Any], more: Mapping[str, float]) -> None:
+    """Add each of the counts in `more` to the one with its name in `total`."""
+    for name, count in more.items():
+        total[name] = total.get(name, 0) + count
 
 
 @dataclass(frozen=True, slots=True)

@@ -108,7 +108,7 @@ class Rules(EpisodeOptions, frozen=True):
         if episode.outcome not in FINISHED:
             episode.reward = self.penalty_for(episode.error) if episode.last_decision else None
         elif not ended_by_env(episode):
-            if not (self.max_steps_given or end or episode.answer is not None):
+            if not (self.max_steps_given or end or episode.outcome == "done"):
                 episode.score_errors[REWARD], episode.error = CUT, StoredError(CUT)
             price = end.reward if end else None
             if price is None and is_forfeit(episode):

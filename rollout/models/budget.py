@@ -1,12 +1,21 @@
-"""Counts tokens, and bounds how many a run may use."""
+"""Counts the requests, tokens and dollars that a model uses, and bounds them."""
 
+import asyncio
 import json
-from dataclasses import dataclass
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Self
 
-from rollout_transports.errors import ProtocolError, how_to_set
+from rollout_transports.errors import LinkLost, ProtocolError, StepTimeout, how_to_set
 
-from ..episodes.episode import Turn
-from ..episodes.policy import CannotPlay
+from ..episodes.episode import Episode, Turn, add_counts
+from ..episodes.policy import CannotPlay, timeout_suspended
+from ..episodes.spending import NEEDS_A_PRICE, POLL, Spending, current_tab
+from ..episodes.timing import Latency, waiting
+from ..options import ServerOptions
 
 _CHARACTERS_PER_TOKEN = 4  # for a server that reports no usage
 
@@ -25,18 +34,147 @@ def token_counts(turn: Turn) -> tuple[int, int]:
     return len(sent) // _CHARACTERS_PER_TOKEN, len(written) // _CHARACTERS_PER_TOKEN + 1
 
 
-@dataclass
+def dollars_for(counts: Mapping[str, int], price: Mapping[str, float]) -> float:
+    """Return what tokens cost. The cached are among the prompt's, and reasoning is output."""
+    cached = min(counts.get("cached", 0), counts["prompt"])
+    read = (counts["prompt"] - cached) * price["input"] + cached * price["cached"]
+    return (read + counts["completion"] * price["output"]) / 1e6
+
+
+@dataclass(eq=False)
 class RunBudget:
-    """The tokens that all the requests of a run may use, and have used."""
+    """The tokens and dollars that all the requests to one model may use, and have used.
+
+    An episode that a job has admitted spends from that job's `Spending`, and not from this one.
+    """
 
     limit: int | None
+    spending: Spending = field(default_factory=Spending)
     spent: int = 0
+    _most: dict[str, float] = field(default_factory=dict)
+    """The longest prompt and completion so far, and the most tokens for a byte of a request."""
+    _in_flight: int = 0
+    _load_seconds: float = 0.0
+    _load_changed: float = 0.0
 
-    def check(self) -> None:
-        """Raise `CannotPlay` if the budget is spent."""
+    @classmethod
+    def of(cls, options: ServerOptions) -> Self:
+        return cls(getattr(options, "run_tokens", None), Spending(options.max_cost))
+
+    def share(self, workers: int) -> "RunBudget":
+        """Return the part of an unspent budget that each of so many workers gets."""
+        dollars = self.spending.limit and self.spending.limit / workers
+        return RunBudget(self.limit and math.ceil(self.limit / workers), Spending(dollars))
+
+    @asynccontextmanager
+    async def request(
+        self, episode: Episode, options: ServerOptions, size: int
+    ) -> AsyncIterator["Bill"]:
+        """Wait until the budget allows a request of `size` bytes. Raises `CannotPlay` if never."""
         if self.limit is not None and self.spent >= self.limit:
             raise CannotPlay(
                 f"the budget of {self.limit:,} tokens is spent. Run it again on the same directory "
                 "to go on. Unfinished episodes are dropped, so if few ended, lower the concurrency "
                 f"or raise {how_to_set('run_tokens', 'run_tokens=')}"
             )
+        bill = Bill(self, episode, options.price, size)
+        try:
+            if options.price is None and bill.spending is self.spending and options.max_cost:
+                raise CannotPlay(NEEDS_A_PRICE)
+            if options.price and not bill.try_to_hold():
+                with timeout_suspended(), waiting(episode, "budget"):
+                    while not bill.try_to_hold():
+                        await asyncio.sleep(POLL)
+            yield bill
+        finally:
+            bill.close()
+
+    def _change_load(self, by: int) -> float:
+        """Count a request in or out, and return the sum over time of the number in flight."""
+        now = monotonic()
+        self._load_seconds += self._in_flight * (now - self._load_changed)
+        self._in_flight, self._load_changed = self._in_flight + by, now
+        return self._load_seconds
+
+
+class Bill:
+    """What one try at a request has used. Its server reports what became of it."""
+
+    def __init__(
+        self, budget: RunBudget, episode: Episode, price: Mapping[str, float] | None, size: int
+    ) -> None:
+        self._budget, self._episode, self._price, self._size = budget, episode, price, size or 1
+        self._tab = episode.tab or current_tab.get()
+        self.spending = self._tab.account.spending if self._tab else budget.spending
+        self._latency: Latency | None = None
+        self._counts: Mapping[str, int] | None = None
+        self._may_be_billed = False
+
+    def try_to_hold(self) -> bool:
+        return self.spending.try_to_hold(self, self._likely_cost())
+
+    @contextmanager
+    def in_flight(self, *, is_retry: bool) -> Iterator[None]:
+        """Count the request as sent, and time it. The block sends it and waits for the response."""
+        budget, episode = self._budget, self._episode
+        add_counts(episode.requests, {"sent": 1, "retried": int(is_retry), "rate_limited": 0})
+        before, began, load = budget._change_load(1), monotonic(), budget._in_flight
+        try:
+            with episode.clock.within("request"):
+                yield
+        except (StepTimeout, LinkLost, asyncio.CancelledError):
+            self._may_be_billed = True
+            raise
+        finally:
+            load_seconds, seconds = budget._change_load(-1) - before, monotonic() - began
+        self._latency = Latency(seconds, 0, load, load_seconds / seconds if seconds else load)
+
+    def note_rate_limited(self) -> None:
+        self._episode.requests["rate_limited"] += 1
+
+    def note_usage(self, counts: Mapping[str, int] | None) -> None:
+        """Count the tokens that a reply reports, even if the rest of it is an error."""
+        if counts and (counts["prompt"] or counts["completion"]):
+            self._counts = counts
+            add_counts(self._episode.usage, counts)
+            self._budget.spent += counts["prompt"] + counts["completion"]
+
+    def note_turn(self, turn: Turn, prompt_tokens: int | None = None) -> None:
+        """Count a reply that was read. `prompt_tokens` is given if the prompt was sent as ids."""
+        if not self._counts and prompt_tokens and turn.completion_ids is not None:
+            turn.usage = {"prompt": prompt_tokens, "completion": len(turn.completion_ids)}
+            self.note_usage(turn.usage)
+        written = token_counts(turn)[1]
+        if not self._counts:
+            self._may_be_billed = True
+            self._budget.spent += self._size // _CHARACTERS_PER_TOKEN + written
+            self.spending.is_blind |= self._price is not None
+        if self._latency:
+            self._episode.clock.latencies.append(self._latency._replace(tokens=written))
+
+    def close(self) -> None:
+        """Charge the episode and the job. A request whose reply was lost counts as it was held."""
+        episode, price, counts, most = self._episode, self._price, self._counts, self._budget._most
+        self.spending.release(self)
+        dollars = dollars_for(counts, price) if price and counts else 0.0
+        is_known = price is not None and (bool(counts) or not self._may_be_billed)
+        if is_known and episode.model_cost is not None:
+            episode.model_cost += dollars
+        else:
+            episode.model_cost = None
+        episode.add_up_cost()
+        if price and counts:
+            most["completion"] = max(most.get("completion", 0), counts["completion"])
+            most["per_byte"] = max(most.get("per_byte", 0), counts["prompt"] / self._size)
+            most["prompt"] = max(most.get("prompt", 0), counts["prompt"])
+        if price:
+            guess = 0.0 if is_known else self._likely_cost() or 0.0
+            (self._tab or self.spending).charge(dollars + guess)
+
+    def _likely_cost(self) -> float | None:
+        """Return the cost with no cached token and the longest reply so far, if there was one."""
+        if not ((most := self._budget._most) and self._price):
+            return None
+        # An image has many bytes for each token, so size alone could refuse it for ever.
+        prompt = round(min(self._size * most["per_byte"], 2 * most["prompt"]))
+        return dollars_for({"prompt": prompt, "completion": int(most["completion"])}, self._price)

@@ -1,5 +1,6 @@
 """Sends requests to a server that speaks OpenAI's API, and retries transient failures."""
 
+import itertools
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
@@ -32,7 +33,7 @@ from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, timeout_suspended
 from ..options import ServerOptions
 from ..pool.retries import backoff_of
-from .budget import ContextFull, RunBudget, token_counts
+from .budget import Bill, ContextFull, RunBudget, token_counts
 from .completion import Billed, ChatCompletion, TokenCompletion, read_body
 from .concurrency import Congestion
 from .providers import PROVIDERS, Provider, means_a_full_context, provider_at, remedy_for
@@ -109,13 +110,24 @@ class ModelServer:
         self._identifying = anyio.Lock()
 
     async def complete(
-        self, path: str, body: bytes, reply_type: ReplyType, episode: Episode
+        self,
+        path: str,
+        body: bytes,
+        reply_type: ReplyType,
+        episode: Episode,
+        prompt_tokens: int | None = None,
     ) -> Turn:
         """Post a request, and return the reply. Each attempt's tokens add to `episode.usage`."""
+        tries = itertools.count()
 
         async def attempt() -> Turn:
             try:
-                return await self._attempt(path, body, reply_type, episode)
+                async with self._budget.request(episode, self.options, len(body)) as bill:
+                    with bill.in_flight(is_retry=next(tries) > 0):
+                        response = await self._send(path, body)
+                    turn = self._read(response, reply_type, episode, bill)
+                    bill.note_turn(turn, prompt_tokens)
+                    return turn
             except RolloutError as error:
                 error.endpoint = self._endpoint.url
                 # Long replies fail in these ways most, so a retry favours short ones.
@@ -177,12 +189,6 @@ class ModelServer:
         with suppress(ValueError):
             return read_body(response.body) if response.status == 200 else None
 
-    def add_usage(self, usage: dict[str, int], counts: dict[str, int]) -> None:
-        """Add token counts to an episode's `usage` and to the run's budget."""
-        for name, count in counts.items():
-            usage[name] = usage.get(name, 0) + count
-            self._budget.spent += count
-
     async def aclose(self) -> None:
         await self._http.aclose()
 
@@ -216,16 +222,16 @@ class ModelServer:
             endpoint=self._endpoint.url,
         )
 
-    async def _attempt(
-        self, path: str, body: bytes, reply_type: ReplyType, episode: Episode
+    def _read(
+        self, response: Response, reply_type: ReplyType, episode: Episode, bill: Bill
     ) -> Turn:
-        self._budget.check()
-        response = await self._send(path, body)
+        if response.status == 429:
+            bill.note_rate_limited()
         if response.status != 200:
             raise self._rejection(response.status, response)
         try:
             reply = read_body(response.body)
-            self.add_usage(episode.usage, billed := Billed.model_validate(reply).counts() or {})
+            bill.note_usage(billed := Billed.model_validate(reply).counts() or {})
             began = bool(billed.get("completion"))  # perhaps only on hidden reasoning
             if error := _error_in(reply):  # a gateway may report one inside a 200
                 code = error.get("code")

@@ -90,10 +90,15 @@ class Manifest(BaseModel, strict=True):
 
 
 class Tokens(BaseModel, strict=True):
-    """The tokens that an episode's model read and wrote."""
+    """The tokens that a model read and wrote. The last two are among the first two."""
 
     prompt: Count = 0
     completion: Count = 0
+    cached: Count | None = None
+    reasoning: Count | None = None
+
+    def counts(self) -> dict[str, int]:
+        return {name: count for name, count in vars(self).items() if count is not None}
 
 
 class Row(BaseModel, strict=True):

@@ -95,7 +95,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         bonus=row.bonus,
         redrawn=bool(row.redrawn),
         tools=row.tools or (),
-        usage=row.tokens.model_dump() if row.tokens else {},
+        usage=row.tokens.counts() if row.tokens else {},
         **{name: copy(getattr(row, name)) for name in _SAME_FIELDS},
     )
     episode.written = EpisodeFiles(row.files) if row.files else None

@@ -122,6 +122,6 @@ class RunWriter:
 
 
 def _line(row: Row) -> str:
-    fields = {**vars(row), "tokens": row.tokens and row.tokens.model_dump()}
+    fields = {**vars(row), "tokens": row.tokens and row.tokens.counts()}
     kept = {k: v for k, v in fields.items() if k in ALWAYS_STORED or v not in (None, {}, [])}
     return json.dumps(kept, separators=(",", ":"))

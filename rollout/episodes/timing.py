@@ -1,0 +1,78 @@
+"""Divides an episode's time among the model, the env, scoring and waiting."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from .episode import Episode
+
+Phase: TypeAlias = Literal["session", "env", "policy", "room", "scoring"]
+"""What an episode is doing. In `session` it waits for one, and in `room` for room to be scored."""
+Wait: TypeAlias = Literal["concurrency", "rate", "server", "budget", "pause"]
+"""Why a call of the model is held back. `server` is for one that is full, or is being retried."""
+
+PARTS = ("model", "env", "scoring", "waiting")
+_PART_OF = {"policy": "model", "request": "model", "env": "env", "scoring": "scoring"}
+
+
+class Latency(NamedTuple):
+    """How long one request took, and how many were in flight as it was sent and on average."""
+
+    seconds: float
+    tokens: int
+    load_when_sent: int
+    mean_load: float
+
+
+class Clock:
+    """Gives each moment of an episode to one cause, so that the `seconds` add up to its time.
+
+    A policy may make several calls at once. It is waiting only while none of them is in flight.
+    """
+
+    __slots__ = ("_cause", "_phase", "_since", "_within", "latencies", "seconds")
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.latencies: list[Latency] = []
+        self._phase: Phase | None = None
+        self._cause: str | None = None
+        self._within: list[str] = []
+        self._since = 0.0
+
+    def switch(self, phase: Phase | None) -> None:
+        """Count the time from now on under this phase, or with `None` stop counting."""
+        now, cause = monotonic(), self._cause
+        if cause:
+            self.seconds[cause] = self.seconds.get(cause, 0.0) + now - self._since
+        self._since, self._phase, self._cause = now, phase, phase
+        if self._within and phase == "policy":
+            self._cause = "request" if "request" in self._within else self._within[-1]
+
+    @contextmanager
+    def within(self, cause: Wait | Literal["request"]) -> Iterator[None]:
+        """Count the policy's time in the block under this cause."""
+        self._within.append(cause)
+        self.switch(self._phase)
+        try:
+            yield
+        finally:
+            self._within.remove(cause)
+            self.switch(self._phase)
+
+    def add(self, cause: Phase | Wait, seconds: float) -> None:
+        self.seconds[cause] = self.seconds.get(cause, 0.0) + max(seconds, 0.0)
+
+    def timing(self) -> dict[str, float]:
+        """Return the seconds so far in each of the `PARTS`."""
+        timing = dict.fromkeys(PARTS, 0.0)
+        for cause, seconds in self.seconds.items():
+            timing[_PART_OF.get(cause, "waiting")] += seconds
+        return timing
+
+
+def waiting(episode: "Episode", cause: Wait) -> AbstractContextManager[None]:
+    """Return a context whose time counts as waiting, except while a request is in flight."""
+    return episode.clock.within(cause)
