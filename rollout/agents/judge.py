@@ -12,7 +12,6 @@ from typing import Any
 import anyio
 
 from rollout_envs.adapters.model_text import split_reasoning
-from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
 from rollout_transports.redaction import redacted
@@ -20,7 +19,9 @@ from rollout_transports.redaction import redacted
 from ..episodes.episode import Decision, Episode, Policy, Turn
 from ..episodes.policy import EnvInfo, NeedsOpening
 from ..episodes.score_calls import NoScore
-from ..models.server import ModelServer, endpoint_for, limiter_for
+from ..models.addresses import BaseUrl, endpoints_for, urls_of
+from ..models.limits import SharedLimits
+from ..models.server import ModelServer
 from ..options import ServerOptions, accepts
 from .chat import opening_messages, with_user_text
 from .served_model import ServedModel
@@ -45,7 +46,7 @@ class Judge(NeedsOpening):
 
     Args:
         model: The name that the server knows it by.
-        base_url: An OpenAI-compatible endpoint.
+        base_url: An OpenAI-compatible endpoint, or a list of its replicas.
         rubric: What deserves which score.
         scale: The lowest and the highest score.
         files: Patterns such as `"**/*.py"`, for those of `episode.files` that the model also gets.
@@ -60,7 +61,7 @@ class Judge(NeedsOpening):
         self,
         model: str,
         *,
-        base_url: str | Endpoint,
+        base_url: BaseUrl,
         rubric: str,
         scale: tuple[float, float] = (0, 1),
         files: Sequence[str] = (),
@@ -81,20 +82,20 @@ class Judge(NeedsOpening):
         self._options = ServerOptions(**options)
         if self._options.logprobs or self._options.token_ids:
             raise UsageError("only a judge's score is stored; leave out logprobs and token_ids")
-        self._endpoint = endpoint_for(base_url, self._options)
+        self._endpoints = endpoints_for(base_url, self._options)
         self._identity = {"judge": model, "rubric": rubric, "scale": [low, high]}
         self._identity |= {"files": self._files} if files else {}
         self._name = model
         instructions = _INSTRUCTIONS.format(rubric=rubric.strip(), low=low, high=high)
         self._prompt = opening_messages(self._options, instructions)
-        self._limiter = limiter_for(self._options)
+        self._limits = SharedLimits(self._options)
 
     async def __call__(self, episode: Episode) -> float:
         async with aclosing(self._server()) as server:
             return await self._ask(ServedModel(server), episode)
 
     def __repr__(self) -> str:
-        return f"Judge({self._name!r}, base_url={self._endpoint.url!r})"
+        return f"Judge({self._name!r}, base_url={urls_of(self._endpoints)!r})"
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class Judge(NeedsOpening):
             yield partial(self._ask, ServedModel(server))
 
     def _server(self) -> ModelServer:
-        return ModelServer(self._endpoint, self._name, self._options, self._limiter)
+        return ModelServer(self._endpoints, self._name, self._options, self._limits)
 
     async def _ask(self, model: ServedModel, episode: Episode) -> float:
         shown = _transcript(episode)

@@ -1,26 +1,23 @@
 """The public policy that plays episodes with a served model."""
 
-import asyncio
 import copy
-import math
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, Self, cast
-from weakref import WeakValueDictionary
 
 import anyio
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.recognition import RecognisedTools, overrides_prompting
 from rollout_transports.concurrency import uninterrupted
-from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Decision, Episode, Policy
 from ..episodes.policy import EnvInfo, NeedsOpening
+from ..models.addresses import BaseUrl, endpoints_for, urls_of
 from ..models.budget import RunBudget
-from ..models.server import ModelServer, endpoint_for, limiter_for
+from ..models.limits import SharedLimits
+from ..models.server import ModelServer
 from ..options import ModelOptions, accepts
 from ..pool.pool import Pool
 from .action_spec import ActionSpec
@@ -41,7 +38,7 @@ class ModelPolicy(NeedsOpening):
 
     Args:
         model: The name that the server knows it by.
-        base_url: The endpoint, such as `http://127.0.0.1:8080/v1`.
+        base_url: The endpoint, such as `http://127.0.0.1:8080/v1`, or a list of its replicas.
         adapter: Renders observations, and reads actions.
         schema: The env's `/schema`, which tells the model how to write an action.
         tools: The env's tools, in OpenAI's form.
@@ -57,7 +54,7 @@ class ModelPolicy(NeedsOpening):
         self,
         model: str,
         *,
-        base_url: str | Endpoint,
+        base_url: BaseUrl,
         adapter: Adapter | None = None,
         schema: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -77,14 +74,13 @@ class ModelPolicy(NeedsOpening):
         ):
             raise UsageError("thinking and context_tokens need a tokenizer; give one")
         compile_template(self.options.template)  # so that a bad one fails now
-        self._endpoint = endpoint_for(base_url, self.options)
+        self._endpoints = endpoints_for(base_url, self.options)
         self._adapter, reader = adapter, adapter or Adapter()
         if tools and not overrides_prompting(reader):
             reader = RecognisedTools({})
         self._spec = ActionSpec(reader, schema, tools)
         self._knows_env = bool(schema or tools)
-        self._limiter: Any = limiter or limiter_for(self.options)
-        self.budget: RunBudget | None = None
+        self.limits = SharedLimits(self.options, limiter)
         self._open: tuple[AsyncExitStack, Any] | None = None
 
     @classmethod
@@ -94,7 +90,7 @@ class ModelPolicy(NeedsOpening):
         pool: Pool,
         model: str,
         *,
-        base_url: str | Endpoint,
+        base_url: BaseUrl,
         task: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
@@ -116,8 +112,7 @@ class ModelPolicy(NeedsOpening):
             loaded = await anyio.to_thread.run_sync(load_tokenizer, options.tokenizer)
             template_options: Any = options.extra_body.get(TEMPLATE_OPTIONS)
             tokenizer = ChatTokenizer(loaded, [loaded.eos_token_id], template_options)
-        budget = self.budget or RunBudget.of(options)
-        server = ModelServer(self._endpoint, self._name, options, self._limiter, budget)
+        server = ModelServer(self._endpoints, self._name, options, self.limits)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(server.aclose)
             player = await self._open_player(server, tokenizer, stack)
@@ -141,7 +136,17 @@ class ModelPolicy(NeedsOpening):
         return cast(Decision, await self._open[1](episode))
 
     def __repr__(self) -> str:
-        return f"ModelPolicy({self._name!r}, base_url={self._endpoint.url!r})"
+        return f"ModelPolicy({self._name!r}, base_url={self.base_url!r})"
+
+    @property
+    def model(self) -> str:
+        """The name that the server knows the model by."""
+        return self._name
+
+    @property
+    def base_url(self) -> str | list[str]:
+        """The server's address without its secrets, or a sorted list of its replicas' addresses."""
+        return urls_of(self._endpoints)
 
     @property
     def needs_schema(self) -> bool:
@@ -153,18 +158,19 @@ class ModelPolicy(NeedsOpening):
         assert self._open is not None
         return cast(dict[str, Any], self._open[1].preview(episode))
 
-    def copy_for_worker(self, concurrency: int | None, workers: int) -> Self:
-        """Return a copy that pickles, with one worker's share of the requests and the budget."""
-        sent: Any = copy.copy(self)
+    def share_limits(self, other: "ModelPolicy") -> None:
+        """Take on another policy's limits, and from now on spend one budget with it."""
+        self.limits = limits = other.limits
+        limits.budget = limits.budget or RunBudget.of(other.options)
+
+    def copy_for_worker(self, part: int, parts: int) -> Self:
+        """Return a copy that pickles, with one worker's part of the limits and the budget."""
+        sent = copy.copy(self)
         sent._knows_env = not self.needs_schema  # so that it plays there just as it does here
-        sent._open = sent._limiter = None
-        if concurrency:
-            sent._limiter = _SharedInWorker(id(self._limiter), asyncio.Semaphore, concurrency)
-        if tokens := self.options.run_tokens:
-            sent.budget = _SharedInWorker(
-                id(self.budget or self), RunBudget, math.ceil(tokens / workers)
-            )
-        return cast(Self, sent)
+        sent._open = None
+        budget = RunBudget.of(self.options).share(parts)
+        sent.limits = self.limits.for_worker(part, parts, budget)
+        return sent
 
     @asynccontextmanager
     async def open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
@@ -180,22 +186,3 @@ class ModelPolicy(NeedsOpening):
     async def _ask_env(self, env: EnvInfo, task: Mapping[str, Any]) -> None:
         self._spec = await action_spec_for(self.options, env, self._adapter or env.adapter, task)
         self._knows_env = True
-
-
-_shared: WeakValueDictionary[tuple[int, type, int], Any] = WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class _SharedInWorker:
-    """Unpickles as `kind(count)`, which all the policies with the same `owner` then share."""
-
-    owner: int
-    kind: type
-    count: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _get_shared, (self.owner, self.kind, self.count)
-
-
-def _get_shared(owner: int, kind: type, count: int) -> Any:
-    return _shared.setdefault((owner, kind, count), kind(count))

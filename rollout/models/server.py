@@ -1,16 +1,14 @@
 """Sends requests to a server that speaks OpenAI's API, and retries transient failures."""
 
 import itertools
-import os
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
-from pydantic import SecretStr, ValidationError
+from pydantic import ValidationError
 
-from rollout_transports.address import Address
 from rollout_transports.endpoint import Endpoint, redact
 from rollout_transports.errors import (
     AuthFailed,
@@ -19,7 +17,6 @@ from rollout_transports.errors import (
     ProtocolError,
     RolloutError,
     StepTimeout,
-    UsageError,
     describe,
     is_transient,
 )
@@ -33,9 +30,11 @@ from ..episodes.pausing import current_call
 from ..episodes.policy import CannotPlay, timeout_suspended
 from ..options import ServerOptions
 from ..pool.retries import backoff_of
+from .addresses import root_of
 from .budget import Bill, ContextFull, RunBudget, token_counts
 from .completion import Billed, ChatCompletion, TokenCompletion, read_body
 from .concurrency import Congestion
+from .limits import SharedLimits
 from .providers import PROVIDERS, Provider, means_a_full_context, provider_at, remedy_for
 
 T = TypeVar("T")
@@ -47,65 +46,27 @@ _TIMED_OUT = (408, 504, 524)  # a gateway's, of which the last is Cloudflare's
 _CONTEXT_MARGIN = 8  # tokens, since servers keep a few places of the context free
 
 
-def endpoint_for(base_url: str | Endpoint, options: ServerOptions) -> Endpoint:
-    """Return the server's endpoint, with the API key and certificate authority in the options."""
-    endpoint = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
-    endpoint = endpoint.derive(ca_file=options.ca_file) if options.ca_file else endpoint
-    variable, address = options.api_key_env, endpoint.address
-    key = os.environ.get(variable or "", "").strip()
-    if "api_key_env" not in options.model_fields_set:
-        key = key if address.is_secure and _takes_openai_key(address) else ""
-    elif variable and not key:
-        # Not echoed: a common slip is to give the key itself in place of its variable's name.
-        raise UsageError("the variable named by api_key_env is unset or empty; export it")
-    # Azure takes an API key in its own header, but an Entra token (a JWT) as a bearer token.
-    usual = provider_at(address.host, options.provider).key_header
-    header = options.api_key_header or (None if key.startswith("eyJ") else usual)
-    headers = {header: SecretStr(key)} if header else {"Authorization": SecretStr(f"Bearer {key}")}
-    return endpoint.derive(headers=headers) if key else endpoint
-
-
-def limiter_for(options: ServerOptions) -> anyio.Semaphore | None:
-    return anyio.Semaphore(options.concurrency) if options.concurrency else None
-
-
-def _takes_openai_key(address: Address) -> bool:
-    """Return whether this is OpenAI's address, or the one in `OPENAI_BASE_URL`."""
-    with suppress(UsageError):
-        named = Address.parse(os.environ.get("OPENAI_BASE_URL", ""))
-        if _root_of(named) == _root_of(address):
-            return True
-    return f".{address.host}".endswith(".api.openai.com")
-
-
-def _root_of(address: Address) -> tuple[bool, str, int, str]:
-    """Return the TLS flag, host, port and base path of an API's address."""
-    path = address.prefix.removesuffix("/chat/completions") if address.prefix else "/v1"
-    return address.tls, address.host, address.port, path
-
-
 class ModelServer:
     """A client for one model on one server. `limiter` bounds the requests in flight."""
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoints: list[Endpoint],
         model: str,
         options: ServerOptions,
-        limiter: AbstractAsyncContextManager[Any] | None,
-        budget: RunBudget | None = None,
+        limits: SharedLimits,
     ) -> None:
         from rollout_transports.http_client import HttpClient  # aiohttp is slow to import
 
-        address = endpoint.address
+        address = (endpoint := endpoints[0]).address
         self.model, self.options = model, options
         self.provider = provider_at(address.host, options.provider)
         self._endpoint = endpoint
-        self._limiter, self._congestion = limiter or nullcontext(), Congestion()
-        self._budget = budget or RunBudget(None)
+        self._limiter, self._congestion = limits.slots, Congestion()
+        self._budget = limits.budget or RunBudget.of(options)
         self._http = HttpClient(endpoint, LinkSettings(reply_timeout=options.timeout))
         self._answered = False
-        self._base = _root_of(address)[-1]
+        self._base = root_of(address)[-1]
         self._identity: tuple[Provider, int | None] | None = None
         self._identifying = anyio.Lock()
 
@@ -139,7 +100,8 @@ class ModelServer:
         async with AsyncExitStack() as held:
             with timeout_suspended():
                 while True:
-                    await held.enter_async_context(self._limiter)
+                    await self._limiter.acquire()
+                    held.callback(self._limiter.release)
                     await held.enter_async_context(self._congestion.slots)
                     if not (call := current_call()) or call.gate.is_open:
                         break

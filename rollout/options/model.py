@@ -12,6 +12,7 @@ from .base import (
     FINITE,
     Count,
     Integer,
+    Names,
     Options,
     Reward,
     Seconds,
@@ -157,6 +158,12 @@ class ModelOptions(ServerOptions, frozen=True):
         "With a harness: the most seconds that the agent may neither step nor call the model.",
         affects_results=False,
     )
+    agent_env: Names = option(
+        (),
+        "With a harness command: variables to give it although they are named like secrets.",
+        "NAME",
+        affects_results=False,
+    )
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -166,4 +173,6 @@ class ModelOptions(ServerOptions, frozen=True):
             raise ValueError("max_chars is part of the schema, so it needs structured; add that")
         if self.tokenizer is not None and self.images:
             raise ValueError("images cannot be sent as token ids; leave out the tokenizer")
+        if self.tokenizer is not None and self.api == "responses":
+            raise ValueError("Responses takes no token ids; leave out the tokenizer or the api")
         return self

@@ -8,13 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import anyio
-
 from rollout_transports.errors import UsageError
 
 from ..episodes.named_policies import find_policy
 from ..episodes.rules import REWARD, Rules
-from ..models.budget import RunBudget
 from ..options import GateOptions, ModelOptions, PolicyOptions, RunOptions, StorageOptions
 from ..options.base import require_known
 from ..options.play import DEFAULT_MAX_STEPS
@@ -127,11 +124,7 @@ class PolicyPlan:
             raise UsageError("a model takes the place of a policy function and its args; give one")
         elif not chosen.base_url:
             raise UsageError("a model needs its base URL, such as http://127.0.0.1:8080/v1")
-        else:  # the limits are the model's, however many envs and grid points it plays
-            keys = options.keys() & {"concurrency", "run_tokens"}
-            limits = ModelOptions(**{key: options[key] for key in keys})
-            self._limiter = anyio.Semaphore(limits.concurrency) if limits.concurrency else None
-            self._budget = RunBudget(limits.run_tokens)
+        self._first: Any = None
 
     def cells(self, env: EnvSpec, grid: dict[str, list[Any]], most: int) -> Iterator[CellSpec]:
         """Yield a cell for each point on those axes of the grid that concern this policy."""
@@ -173,7 +166,11 @@ class PolicyPlan:
         if chosen.model is None:
             return function_spec(self._function, chosen.args | _under("args.", point), env)
         options = self._model_options | {key: point[key] for key in MODEL_AXES if key in point}
-        return model_spec(chosen.model, chosen.base_url, options, self._limiter, self._budget)
+        spec = model_spec(chosen.model, chosen.base_url, options)
+        policy: Any = spec.policy
+        self._first = self._first or policy
+        policy.share_limits(self._first)  # however many envs and grid points the model plays
+        return spec
 
 
 def _under(prefix: str, point: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import anyio
-
-from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 
 from ..agents.policy import ModelPolicy
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
-from ..models.budget import RunBudget
+from ..models.addresses import BaseUrl
 from ..pool.env_settings import EnvSettings
 from ..store.masking import checksum
 
@@ -30,18 +27,10 @@ class PolicySpec:
     """What a resume must find unchanged. Its code is among the cell's `sources`."""
 
 
-def model_spec(
-    model: str,
-    base_url: str | Endpoint,
-    options: Mapping[str, Any],
-    limiter: anyio.Semaphore | None,
-    budget: RunBudget,
-) -> PolicySpec:
-    """Build a model's policy, which shares the `limiter` and the `budget` with its other cells."""
-    policy = ModelPolicy(model, base_url=base_url, limiter=limiter, **options)
-    policy.budget = budget
-    where = base_url if isinstance(base_url, Endpoint) else Endpoint(base_url)
-    identity = {"model": model, "base_url": where.url, **policy.options.decisive()}
+def model_spec(model: str, base_url: BaseUrl, options: Mapping[str, Any]) -> PolicySpec:
+    """Build a model's policy."""
+    policy = ModelPolicy(model, base_url=base_url, **options)
+    identity = {"model": model, "base_url": policy.base_url, **policy.options.decisive()}
     return PolicySpec(policy, model, identity)
 
 

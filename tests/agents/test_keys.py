@@ -58,7 +58,7 @@ async def test_a_local_server_gets_it_only_if_named(monkeypatch, ask, options, u
 )
 def test_of_other_hosts_only_openais_would_get_it(url, is_sent):
     for made in ModelPolicy("m", base_url=url), Judge("m", base_url=url, rubric="Good?"):
-        assert (KEY in str(made._endpoint.request_headers())) == is_sent
+        assert (KEY in str(made._endpoints[0].request_headers())) == is_sent
 
 
 async def test_a_refusal_says_how_to_name_it():

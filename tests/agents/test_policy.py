@@ -262,7 +262,7 @@ def test_a_key_never_travels_unencrypted(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("OWN_KEY", KEY)
     monkeypatch.setenv("OPENAI_BASE_URL", "http://gpu.invalid/v1")
-    assert not ModelPolicy("m", base_url="http://gpu.invalid/v1")._endpoint._headers
+    assert not ModelPolicy("m", base_url="http://gpu.invalid/v1")._endpoints[0]._headers
     with pytest.raises(UsageError, match="unencrypted"):
         ModelPolicy("m", base_url="http://gpu.invalid/v1", api_key_env="OWN_KEY")
 

@@ -31,7 +31,7 @@ _OUR_MEMBERS = {
         "Session": "channel",
         "SyncPool": "thread shared_settings",
         "SyncSession": "inner",
-        "ModelPolicy": "needs_schema preview copy_for_worker open_for",
+        "ModelPolicy": "model base_url needs_schema preview share_limits copy_for_worker open_for",
         "Judge": "identity open_for",
         "RayCluster": "open_backend",
         "Docker": "start grace advice echoes variables",
