@@ -26,6 +26,8 @@ if typing.TYPE_CHECKING:
     from rollout_transports.messages import StepResult as StepResult
     from rollout_transports.wire.shape import Wire as Wire
 
+    from .agents.harness.context import AgentContext as AgentContext
+    from .agents.harness.harness import Harness as Harness
     from .agents.judge import Judge as Judge
     from .agents.policy import ModelPolicy as ModelPolicy
     from .agents.training_rows import TokenRecord as TokenRecord
@@ -80,6 +82,8 @@ _HOMES = {
     ".pool.local": "Local",
     "rollout_transports.messages": "StepResult",
     "rollout_transports.wire.shape": "Wire",
+    ".agents.harness.context": "AgentContext",
+    ".agents.harness.harness": "Harness",
     ".agents.judge": "Judge",
     ".agents.policy": "ModelPolicy",
     ".agents.training_rows": "TokenRecord flatten training_rows",

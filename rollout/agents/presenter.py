@@ -50,13 +50,17 @@ class Presenter:
 
     def user_turn(self, episode: Episode, steps: int) -> Content:
         """Return the user's message for the observation that followed this many steps."""
+        return with_images(*self.show_step(episode, steps))
+
+    def show_step(self, episode: Episode, steps: int) -> tuple[str, list[str]]:
+        """Return the text and the images of the observation that followed this many steps."""
         reply = episode.steps[steps - 1] if steps else episode.first
         assert reply is not None
         text, images = self.show(reply.observation)
         if self._template is None:
             if not (steps or self._options.show_metadata):
                 _require_visible_fields(reply.observation, self.adapter)
-            return with_images(text, images)
+            return text, images
         whole = fields_of(reply.observation)
         whole = whole if isinstance(whole, dict) else {"observation": whole}
         fields = _TemplateFields(without_metadata(whole))
@@ -77,7 +81,7 @@ class Presenter:
             ) from error
         if not isinstance(text, str):
             raise CannotPlay(f"the template gave a {type(text).__name__}; return text")
-        return with_images(text, images)
+        return text, images
 
     def show(self, observation: Any) -> tuple[str, list[str]]:
         """Return an observation's text, with no template applied, and its images as data URLs."""

@@ -65,17 +65,22 @@ class EpisodeLoop:
             outcome = await self._take_turns(env, episode, strict)
         finally:
             if on_end := episode.on_end:
-                episode.on_end = None
+                episode.on_end = episode.on_refusal = None
+                episode.clock.switch("policy")
                 outcome = await on_end(outcome)
+            episode.clock.switch("env")
         assert outcome is not None
         return outcome
 
     async def _take_turns(self, env: Env, episode: Episode, strict: bool) -> Outcome:
+        switch = episode.clock.switch
+        switch("env")
         reply = episode.first = await env.reset(**episode.task)
         steps, max_steps = episode.steps, self._rules.max_steps or math.inf
         while not reply.done:
             if len(steps) >= max_steps:
                 return "truncated"
+            switch("policy")
             try:
                 choice = await self._policy(episode)
                 decision = choice if isinstance(choice, Decision) else None
@@ -90,23 +95,32 @@ class EpisodeLoop:
                 episode.error = as_episode_error(error)
                 self._traceback.show(episode.error)
                 return "policy_error"
+            switch("env")
             try:
                 reply = await env.step(action)
             except Exception as error:
                 episode.last_decision = last = decision or Decision(action)
                 if strict or not self._rules.forfeits(error, episode):
                     raise
-                if episode.turns and produced_decision(turn := episode.turns[-1], last):
-                    turn.error = f"the env refused the action: {getattr(error, 'message', error)}"
-                    if turn.tries_left:
-                        episode.last_decision = None
-                        continue
+                if _tries_again(episode, error):
+                    episode.last_decision = None
+                    continue
                 reason = f"the env refused the action: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)
                 return "truncated"
             fields = reply.observation, reply.reward, reply.done, reply.metadata
             steps.append(Step(action, *fields, decision, reply.truncated))
         return "truncated" if reply.truncated else "done"
+
+
+def _tries_again(episode: Episode, error: Exception) -> bool:
+    """Tell the policy that the env refused its last action, and return whether it may try again."""
+    if episode.on_refusal:
+        return episode.on_refusal(error)
+    if not (episode.turns and produced_decision(turn := episode.turns[-1], episode.last_decision)):
+        return False
+    turn.error = f"the env refused the action: {getattr(error, 'message', error)}"
+    return turn.tries_left > 0
 
 
 class FirstTraceback:

@@ -8,7 +8,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +25,7 @@ from rollout_transports.errors import RolloutError, UsageError, how_to_set
 from ..pool.pool import Pool
 from .episode import Episode, Policy
 
-_clock = contextvars.ContextVar[anyio.CancelScope | None]("policy_clock", default=None)
+_timer = contextvars.ContextVar["PolicyTimer | None"]("policy_timer", default=None)
 unfinished_work = contextvars.ContextVar[set[Future[Any]] | None]("unfinished_work", default=None)
 """The set in which `track_work` records work that may outlive the policy's current call."""
 
@@ -98,35 +103,70 @@ def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode]
     call = policy if is_async(policy) else off_the_loop
 
     async def bounded(episode: Episode) -> Any:
-        before = _clock.set(clock := anyio.move_on_after(timeout))
-        try:
-            with clock:
-                return await call(episode)
-        finally:
-            _clock.reset(before)
+        with anyio.move_on_after(timeout) as scope, PolicyTimer().controlling(scope):
+            return await call(episode)
         setting = how_to_set("policy_timeout", "policy_timeout=")
         raise PolicyTimeout(f"no action within {timeout:g} s; if it is just slow, raise {setting}")
 
     return call if timeout is None else bounded
 
 
-@contextmanager
-def timeout_suspended() -> Iterator[None]:
-    """Stop the clock of `policy_timeout`, for a wait in one of rollout's own queues."""
-    clock = _clock.get()
-    if clock is None or clock.deadline == math.inf:
-        yield
-        return
-    left, clock.deadline = clock.deadline - anyio.current_time(), math.inf
-    try:
-        yield
-    finally:
-        clock.deadline = anyio.current_time() + left
+class PolicyTimer:
+    """Keeps `policy_timeout` from running for as long as any task is in `timeout_suspended`."""
+
+    def __init__(self) -> None:
+        self._scope: anyio.CancelScope | None = None
+        self._waits, self._left = 0, math.inf
+
+    @contextmanager
+    def controlling(self, scope: anyio.CancelScope) -> Iterator[None]:
+        """Control the scope's deadline, for the block and for the tasks that are started in it."""
+        self._scope, before = scope, _timer.set(self)
+        if self._waits:
+            self._stop()
+        try:
+            yield
+        finally:
+            if self._waits:
+                self._resume()
+            self._scope = None
+            _timer.reset(before)
+
+    def taking_over(self) -> AbstractContextManager[None]:
+        """Control the current call's timeout, for a policy whose waits may outlast one call."""
+        current = _timer.get()
+        return self.controlling(current._scope) if current and current._scope else nullcontext()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._waits += 1
+        if self._waits == 1:
+            self._stop()
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            if not self._waits:
+                self._resume()
+
+    def _stop(self) -> None:
+        if scope := self._scope:
+            self._left, scope.deadline = scope.deadline - anyio.current_time(), math.inf
+
+    def _resume(self) -> None:
+        if scope := self._scope:
+            scope.deadline = anyio.current_time() + self._left
+
+
+def timeout_suspended() -> AbstractContextManager[None]:
+    """Return a context that stops `policy_timeout`, for a wait in one of rollout's own queues."""
+    timer = _timer.get()
+    return timer.suspended() if timer else nullcontext()
 
 
 async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | None = None) -> Any:
     """Run `call` on a thread. Cancelling abandons the thread, since nothing can stop one."""
-    if _clock.get() is None:
+    if _timer.get() is None:
         return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
     result: Future[tuple[Any, BaseException | None]] = track_work()
     result.set_running_or_notify_cancel()
