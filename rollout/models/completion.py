@@ -5,7 +5,7 @@ import re
 from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from ..episodes.episode import Turn
 
@@ -13,6 +13,10 @@ SENT_BACK = "sent_back"
 """A key of `Turn.extra`: fields to send back with the turn's tool calls, such as its reasoning."""
 FROM_OLLAMA = "from_ollama"
 """A key of `Turn.extra`: whether the server is Ollama."""
+STOP_SEQUENCE = "stop_sequence"
+"""A key of `Turn.extra`: the stop sequence that ended the turn, if the server says which."""
+TOKEN_LOGPROBS = "token_logprobs"
+"""A key of `Turn.extra`: each `token` with its `logprob`, as JSON, which takes least memory."""
 _MISSING = -9999  # what servers give for a logprob of minus infinity, or for none
 _MOST_TOKENS = 2**32
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -73,6 +77,9 @@ class _Message(BaseModel):
 class _Token(BaseModel):
     logprob: float | None = None
     id: int | None = None  # llama.cpp's addition
+    token: Any = None
+    bytes: Any = None
+    top_logprobs: list[dict[str, Any]] | None = None
 
 
 class _Logprobs(BaseModel):
@@ -116,6 +123,8 @@ class _Generation(BaseModel):
 class _Choice(_Generation):
     message: _Message | None = None
     prompt_token_ids: list[int] | None = None
+    stop_reason: Any = None  # vLLM's addition
+    matched_stop: Any = None  # SGLang's
 
     @model_validator(mode="after")
     def _has_a_message(self) -> Self:
@@ -190,6 +199,11 @@ class ChatCompletion(Billed):
         choice, usage = self.choices[0], self.counts()
         message = choice.message or _Message()
         reasoning = {name: each for name in _REASONING_FIELDS if (each := getattr(message, name))}
+        extra = {SENT_BACK: reasoning, FROM_OLLAMA: self.system_fingerprint == "fp_ollama"}
+        if stop := choice.stop_reason or choice.matched_stop:
+            extra[STOP_SEQUENCE] = stop
+        if choice.logprobs and choice.logprobs.content:
+            extra[TOKEN_LOGPROBS] = to_json(choice.logprobs.content, exclude_none=True)
         return Turn(
             text=message.text,
             reasoning=message.reasoning or message.reasoning_content,
@@ -197,7 +211,7 @@ class ChatCompletion(Billed):
             finish_reason=choice.finish_reason,
             usage=usage,
             prompt_ids=self.prompt_token_ids or choice.prompt_token_ids,
-            extra={SENT_BACK: reasoning, FROM_OLLAMA: self.system_fingerprint == "fp_ollama"},
+            extra=extra,
             **choice.tokens(usage["completion"] if usage else None),
         )
 
