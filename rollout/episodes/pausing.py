@@ -2,13 +2,24 @@
 
 import asyncio
 import dataclasses
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
-from contextvars import ContextVar
+from contextlib import (
+    AbstractAsyncContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
 from .policy import PolicyTimeout, timeout_suspended, unfinished_work
+from .timing import waiting
 
 _MAX_WAIT = 60.0  # seconds, for a call that has already timed out
 _call: ContextVar["Call | None"] = ContextVar("call_of_the_policy", default=None)
@@ -19,9 +30,14 @@ class Gate:
 
     def __init__(self, version: int) -> None:
         self.version = version
+        self.weights_id = secrets.token_hex(8)
         self._inside: set[asyncio.Task[Any]] = set()
+        self._in_user_code: set[asyncio.Task[Any]] = set()  # some of those inside
+        self._outside: dict[Call, Context] = {}
+        self._held: Counter[int] = Counter()  # the calls that wait, by the id of their episode
         self._to_cancel: set[asyncio.Task[Any]] = set()
         self._unfinished: set[Future[Any]] = set()
+        self._stopped_clocks = ExitStack()
         self._open = asyncio.Event()
         self._empty = asyncio.Event()
         self._open.set()
@@ -31,11 +47,15 @@ class Gate:
         return self._open.is_set()
 
     def open(self) -> None:
+        self.weights_id = secrets.token_hex(8)
+        self._stopped_clocks.close()
         self._open.set()
 
     async def close(self) -> None:
         """Block new calls, and wait until none is running, not even one that has timed out."""
         self._open.clear()
+        for context in self._outside.values():
+            self._stop_clock(context)
         while self._inside:
             self._empty.clear()
             await self._empty.wait()
@@ -62,49 +82,105 @@ class Gate:
         """
 
         async def gated(episode: Episode) -> Decision:
-            call = Call(self, episode, pool)
-            await call.enter()
-            outer = _call.set(call if is_ours else None)
-            outer_work = unfinished_work.set(self._unfinished)
-            try:
-                choice = await policy(episode)
-            except EndEpisode as end:
-                end.decision = end.decision and call.with_version(end.decision)
-                raise
-            finally:
-                _call.reset(outer)
-                unfinished_work.reset(outer_work)
-                await call.leave()
+            async with Call(self, episode, pool, is_ours=is_ours) as call:
+                try:
+                    choice = await policy(episode)
+                except EndEpisode as end:
+                    end.decision = end.decision and call.with_version(end.decision)
+                    raise
             return call.with_version(choice if isinstance(choice, Decision) else Decision(choice))
 
         return gated
 
+    def _stop_clock(self, context: Context) -> None:
+        """Keep the rest of this pause out of the `policy_timeout` of a call that is outside."""
+        context.run(self._stopped_clocks.enter_context, timeout_suspended())
+
 
 class Call:
-    """One call of the policy through a gate."""
+    """One call through a gate: of the policy, or if it `is_for_agent` of a harness's model."""
 
-    def __init__(self, gate: Gate, episode: Episode, pool: PoolContext) -> None:
-        self.gate, self._episode, self._pool = gate, episode, pool
+    def __init__(
+        self,
+        gate: Gate,
+        episode: Episode,
+        pool: PoolContext,
+        *,
+        is_ours: bool,
+        is_for_agent: bool = False,
+    ) -> None:
+        self.gate, self.episode, self.pool, self.is_ours = gate, episode, pool, is_ours
+        self._has_begun = is_for_agent
         task = asyncio.current_task()
         assert task is not None
         self.task = task
 
-    async def enter(self) -> None:
-        while not self.gate.is_open:
-            self._pool.episodes_moving -= 1  # so that a wait for its session can time out
-            try:
-                await self.gate._open.wait()
-            finally:
-                self._pool.episodes_moving += 1
-        self._version, self._turns_before = self.gate.version, len(self._episode.turns)
-        self.gate._inside.add(self.task)
+    async def __aenter__(self) -> "Call":
+        await self._enter()
+        self._outer = _call.set(self), unfinished_work.set(self.gate._unfinished)
+        return self
 
-    async def leave(self) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
+        _call.reset(self._outer[0])
+        unfinished_work.reset(self._outer[1])
+        await self._leave()
+
+    @asynccontextmanager
+    async def outside(self) -> AsyncIterator[None]:
+        """Leave the gate for the block, and then continue under the version of that time."""
+        gate, is_cancelled = self.gate, False
+        await self._leave()
+        gate._outside[self] = context = copy_context()
+        if not gate.is_open:
+            gate._stop_clock(context)
+        try:
+            yield
+        except asyncio.CancelledError:
+            is_cancelled = True
+            raise
+        finally:
+            try:
+                if self._may_enter or not is_cancelled:
+                    await self._enter()
+            finally:
+                del gate._outside[self]
+
+    async def wait_out_pause(self) -> None:
+        """Leave the gate until the pause is over, and continue under the new version."""
+        async with self.outside():
+            pass
+
+    def with_version(self, decision: Decision) -> Decision:
+        """Return the decision with a policy version, if it has none yet."""
+        if decision.policy_version is not None:
+            return decision
+        return dataclasses.replace(decision, policy_version=self.version)
+
+    @property
+    def _may_enter(self) -> bool:
+        # A user's code that a pause is waiting for may itself wait for a call that has begun.
+        return self.gate.is_open or (self._has_begun and bool(self.gate._in_user_code))
+
+    async def _enter(self) -> None:
         gate = self.gate
-        for turn in self._episode.turns[self._turns_before :]:
+        while not self._may_enter:
+            with self._held(), waiting(self.episode, "pause"):
+                await gate._open.wait()
+        self.version, self._turns_before = gate.version, len(self.episode.turns)
+        self._has_begun = True
+        gate._inside.add(self.task)
+        if not self.is_ours:
+            gate._in_user_code.add(self.task)
+
+    async def _leave(self) -> None:
+        gate = self.gate
+        if self.task not in gate._inside:
+            return
+        for turn in self.episode.turns[self._turns_before :]:
             if turn.policy_version is None:
-                turn.policy_version = self._version
-        gate._inside.discard(self.task)
+                turn.policy_version = self.version
+        gate._inside.remove(self.task)
+        gate._in_user_code.discard(self.task)
         if not gate._inside:
             gate._empty.set()
         if self.task in gate._to_cancel:
@@ -112,20 +188,70 @@ class Call:
             self.task.cancel()
             await asyncio.sleep(0)  # deliver the cancellation before the action is sent
 
-    async def wait_out_pause(self) -> None:
-        """Leave the gate until the pause is over, and continue under the new version."""
-        await self.leave()
-        with timeout_suspended():
-            await self.enter()
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """Count the episode, once, as not moving, so that a wait for its session can time out."""
+        held, key = self.gate._held, id(self.episode)
+        held[key] += 1
+        self.pool.episodes_moving -= held[key] == 1
+        try:
+            yield
+        finally:
+            held[key] -= 1
+            if not held[key]:
+                del held[key]
+                self.pool.episodes_moving += 1
 
-    def with_version(self, decision: Decision) -> Decision:
-        """Return the decision with a policy version, if it has none yet."""
-        if decision.policy_version is not None:
-            return decision
-        return dataclasses.replace(decision, policy_version=self._version)
+
+class GatePass:
+    """Makes a pause wait for an agent's calls of the model, and not for the agent itself."""
+
+    def __init__(self, call: Call | None) -> None:
+        self._call = call
+
+    def outside(self) -> AbstractAsyncContextManager[None]:
+        """Return a context for the policy's wait for its agent."""
+        call = _own_call()
+        return call.outside() if call else nullcontext()
+
+    def inside(self) -> AbstractAsyncContextManager[object]:
+        """Return a context for one call of the model, in any task. It waits during a pause."""
+        call = self._call
+        if call is None or asyncio.current_task() in call.gate._inside:
+            return nullcontext()
+        return Call(call.gate, call.episode, call.pool, is_ours=True, is_for_agent=True)
+
+
+def gate_pass() -> GatePass:
+    """Return a pass for the episode that the policy is called for. Without a gate it is idle."""
+    return GatePass(_call.get())
 
 
 def current_call() -> Call | None:
-    """Return the call that this task is making through a gate, if it may leave during a pause."""
+    """Return the call that this task is making through a gate, if it can wait out a pause now."""
+    call = _own_call()
+    return call if call and call.is_ours and not call.gate._in_user_code else None
+
+
+def outside_gate() -> AbstractAsyncContextManager[None]:
+    """Return a context for a wait that a pause need not wait for. The version may then be new."""
+    call = _own_call()
+    return call.outside() if call and call.is_ours else nullcontext()
+
+
+def policy_version() -> int | None:
+    """Return the version of the gate that this task is calling through, if there is one."""
     call = _call.get()
-    return call if call and call.task is asyncio.current_task() else None
+    return call.version if call else None
+
+
+def weights_id() -> str | None:
+    """Return a random name for that gate's weights. Unlike a version, it is never used again."""
+    call = _call.get()
+    return call.gate.weights_id if call else None
+
+
+def _own_call() -> Call | None:
+    call = _call.get()
+    is_own = call and call.task is asyncio.current_task() and call.task in call.gate._inside
+    return call if is_own else None
