@@ -64,7 +64,8 @@ def option(usage: str, help: str, *names: str, **more: Any) -> Decorator:
     """Declare a switch such as `--strict`, or a flag and its value such as `--samples N`.
 
     The value's name sets its type: a choice such as `[ws|http]`, `JSON` for an object, a pair such
-    as `KEY=VALUE` for a dict, one of `_TYPES`, or else text. `names` and `more` go to click.
+    as `KEY=VALUE` for a dict, `PRICES`, one of `_TYPES`, or else text. `names` and `more` go to
+    click.
     """
     flag, _, value = usage.partition(" ")
     implied: dict[str, Any] = {"metavar": value, "type": _TYPES.get(value)}
@@ -76,6 +77,8 @@ def option(usage: str, help: str, *names: str, **more: Any) -> Decorator:
         implied["callback"] = lambda _context, _option, given: _read_json(given, flag)
     elif value == "SPEC":
         implied["callback"] = lambda _context, _option, text: text and _read_score(text)
+    elif value == "PRICES":
+        implied["callback"] = lambda _context, _option, text: text and _read_prices(text, flag)
     elif pair := _PAIR.fullmatch(value):
         implied["multiple"] = True
         implied["callback"] = lambda _context, _option, texts: _read_pairs(texts, pair[1], usage)
@@ -101,6 +104,16 @@ def _read_json(given: str | tuple[str, ...] | None, flag: str) -> Any:
 
 def _read_score(text: str) -> Any:
     return json_object(text, "a judge") if text.lstrip().startswith("{") else text
+
+
+def _read_prices(text: str, flag: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{"):
+        return json_object(text, flag)
+    usage = f"{flag} input=1.25,cached=0.125,output=10"
+    try:
+        return {kind: float(it) for kind, it in _read_pairs(text.split(","), "=", usage).items()}
+    except (UsageError, ValueError):
+        raise UsageError(f"{flag} has one number for each kind of token; write {usage}") from None
 
 
 def _read_pairs(texts: Sequence[str], separator: str, usage: str) -> dict[str, Any]:

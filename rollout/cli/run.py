@@ -32,8 +32,8 @@ from .progress import cell_json, job_json, run_in_terminal, steps_per_second
 from .terminal import out, plain, show_json
 
 _COMMON = [
-    *("policy", "model", "base-url", "episodes", "tasks", "samples", "concurrency", "max-steps"),
-    *("score", "threshold", "out", "json"),
+    *("policy", "model", "base-url", "harness", "episodes", "tasks", "samples", "concurrency"),
+    *("max-steps", "score", "threshold", "out", "json"),
 ]
 
 

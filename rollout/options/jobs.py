@@ -70,7 +70,7 @@ class PolicyOptions(HarnessOptions, frozen=True):
     args: Table = option({}, "More arguments for that function.", flag=False, secret=True)
     model: str | None = option(None, "Play this model, in place of a function.", "NAME")
     base_url: Any = option(
-        None, "The model's OpenAI-compatible endpoint. Several are replicas.", "URL", secret=True
+        (), "The model's OpenAI-compatible endpoint. Several are replicas.", "URL", secret=True
     )
     template_file: str | None = option(None, "A file with the model's template.", "FILE")
     envs: Names | None = option(None, "Play only these envs of the sweep.", flag=False)

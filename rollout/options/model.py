@@ -88,8 +88,8 @@ class ServerOptions(Options, frozen=True):
     )
     price: Price | None = option(
         None,
-        "Dollars for a million input, cached and output tokens.",
-        "JSON",
+        "Dollars for a million input, cached and output tokens, like input=1.25,output=10.",
+        "PRICES",
         affects_results=False,
     )
     max_cost: Dollars | None = option(

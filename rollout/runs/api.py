@@ -48,7 +48,8 @@ async def run(
 
     Args:
         env: Where the env is, as for `Pool`.
-        policy: A function, its name, a `ModelPolicy`, or a dict like a sweep file's policy table.
+        policy: A function, its name, a `ModelPolicy`, a `Harness`, or a dict like a sweep file's
+            policy table.
         name: What reports call the env. Runs are compared only under one name.
         ray: A `RayCluster`, whose actors then share out the sessions.
         **options: The options of the tasks, of play, of a run and of the env, such as `episodes`,

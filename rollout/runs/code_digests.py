@@ -23,12 +23,27 @@ from typing import Any, TypeAlias
 
 from rollout_host.loading import app_in, split_spec
 from rollout_transports.errors import UsageError
-from rollout_transports.redaction import distinctive_secrets, holds_secret, known_secrets
+from rollout_transports.launchers import split_command
+from rollout_transports.redaction import (
+    distinctive_secrets,
+    holds_secret,
+    known_secrets,
+    masked_command,
+)
 
+from ..agents.harness.harness import Harness
 from ..agents.judge import Judge
 from ..agents.policy import ModelPolicy
 from ..store.masking import checksum
-from .user_code import bytecode, imported_files, instructions, is_own, module_files, source_of
+from .user_code import (
+    bytecode,
+    imported_files,
+    instructions,
+    is_own,
+    module_files,
+    scripts_in,
+    source_of,
+)
 
 Scope: TypeAlias = dict[str, Any]
 
@@ -100,6 +115,15 @@ class _CodeWalker:
                 self._texts[file.name].append(ast.unparse(tree))
                 waiting += imported_files(tree, file.parent, [root])
 
+    def _add_command(self, words: list[str], folder: Path) -> None:
+        """Add the user's scripts that a command names, and what those in Python import."""
+        for file in scripts_in(words, folder):
+            if file.suffix == ".py":
+                self._texts[file.name].append(ast.unparse(tree := source_of(file).when_run))
+                self.add_files(imported_files(tree, file.parent, [file.parent]), file.parent)
+            else:
+                self._texts[file.name].append(hashlib.sha256(file.read_bytes()).hexdigest())
+
     def add_value(self, name: str, value: object, scope: Scope) -> str:
         if text := self._text(value, name.rpartition(".")[2], _folder(scope)):
             self._texts[VALUE + name + _place(scope)].append(text)
@@ -143,6 +167,12 @@ class _CodeWalker:
             return text([getattr(value, each, None) for each in _WRAPPED], name)
         if isinstance(value, Judge):
             return text(value.identity, name)
+        if isinstance(value, Harness):
+            agent, options = value.agent, value.options
+            if not callable(agent):
+                self._add_command(words := split_command(agent), Path(value.relative_to or ""))
+                agent = masked_command(words)
+            return text([agent, value.model, options.decisive(), options.template], name)
         if isinstance(value, ModelPolicy):
             return text([repr(value), value.options.decisive(), value.options.template], name)
         if not (own or callable(value)):

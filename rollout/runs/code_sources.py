@@ -1,9 +1,11 @@
 """A cell's `sources`: digests of the user's code for the policy, adapter, env and scorers."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from rollout_envs.adapters.client import ClientAdapter
 
+from ..agents.harness.harness import Harness
 from ..agents.policy import ModelPolicy
 from ..episodes.rules import REWARD
 from ..episodes.scoring import Scoring
@@ -22,8 +24,9 @@ def run_sources(spec: RunSpec) -> dict[str, dict[str, str]]:
     for env in spec.envs:
         shared = env_sources(env.settings) | score_sources(env.scoring)
         for cell in env.cells:
-            policy = cell.policy.policy
-            code = policy.options.template if isinstance(policy, ModelPolicy) else policy
+            policy: Any = cell.policy.policy
+            is_only_a_model = isinstance(policy, ModelPolicy) and not isinstance(policy, Harness)
+            code = policy.options.template if is_only_a_model else policy
             found[cell.id] = _prefixed_digests("policy", code) | shared
     return found
 

@@ -6,13 +6,22 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rollout_transports.errors import UsageError
 
+from ..agents.harness.harness import Harness
+from ..agents.policy import ModelPolicy
 from ..episodes.named_policies import find_policy
 from ..episodes.rules import REWARD, Rules
-from ..options import GateOptions, ModelOptions, PolicyOptions, RunOptions, StorageOptions
+from ..options import (
+    GateOptions,
+    HarnessOptions,
+    ModelOptions,
+    PolicyOptions,
+    RunOptions,
+    StorageOptions,
+)
 from ..options.base import require_known
 from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.env_settings import EnvSettings
@@ -22,8 +31,17 @@ from ..tasks.task_set import choose_tasks
 from ..tasks.user_files import read_text
 from ..tasks.values import encode_or_explain
 from .gate import Gate
-from .policy_spec import PolicySpec, function_spec, model_spec, takes_keyword
+from .policy_spec import (
+    PolicySpec,
+    bound_agent,
+    function_spec,
+    harness_spec,
+    model_spec,
+    takes_keyword,
+)
 from .score_spec import scoring_for
+
+_Model = TypeVar("_Model", bound=ModelPolicy)
 
 MAX_CELLS = 1000
 MAX_FILE_BYTES = 16 * 2**20
@@ -33,6 +51,8 @@ PLAY_AXES = ["max_steps", "penalty"]
 """The options that a grid can vary for every policy."""
 MODEL_AXES = [k for k in ModelOptions.model_fields if ModelOptions.usage(k).affects_results]
 """The options that a grid can vary for a model."""
+AGENT_AXES = list(HarnessOptions.model_fields)
+"""The options with which a grid plays each model under several agents."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +123,7 @@ class PolicyPlan:
 
     def __init__(self, label: str | None, table: Mapping[str, Any], folder: Path) -> None:
         self._model_options = options = dict(table)
+        self._folder = folder
         self.label, self.chosen = label, (chosen := PolicyOptions.take(options))
         self._function = label if chosen.policy is None else chosen.policy
         self._own_rules: dict[str, Any] = {}
@@ -116,15 +137,23 @@ class PolicyPlan:
         if chosen.model is None:
             if (price := options.pop("forfeit_reward", None)) is not None:
                 self._own_rules["forfeit_reward"] = price
+            if chosen.harness is not None or chosen.harness_command is not None:
+                raise UsageError(
+                    "a harness needs the model that answers its agent; "
+                    "add --model and --base-url (model= and base_url=)"
+                )
             if stray := [*options, *(["base_url"] if chosen.base_url else [])]:
                 raise UsageError(
                     f"{stray[0]} is a model's setting; name the model, or leave it out"
                 )
-        elif chosen.policy is not None or chosen.args:
-            raise UsageError("a model takes the place of a policy function and its args; give one")
+        elif chosen.policy is not None:
+            raise UsageError(
+                "a model takes the place of a policy function; give one, "
+                "or give a function that calls the model as --harness (harness=)"
+            )
         elif not chosen.base_url:
             raise UsageError("a model needs its base URL, such as http://127.0.0.1:8080/v1")
-        self._first: Any = None
+        self._first: ModelPolicy | None = None
 
     def cells(self, env: EnvSpec, grid: dict[str, list[Any]], most: int) -> Iterator[CellSpec]:
         """Yield a cell for each point on those axes of the grid that concern this policy."""
@@ -155,22 +184,31 @@ class PolicyPlan:
             )
 
     def _varies(self, axis: str, env: EnvSettings) -> bool:
-        if self.chosen.model is not None:
-            return not axis.startswith("args.")
+        is_model = self.chosen.model is not None
         if axis.startswith("args."):
-            return takes_keyword(find_policy(self._function, env), axis.removeprefix("args."))
-        return axis not in MODEL_AXES
+            function = self.chosen.agent() if is_model else find_policy(self._function, env)
+            return callable(function) and takes_keyword(function, axis.removeprefix("args."))
+        return is_model or axis not in (*MODEL_AXES, *AGENT_AXES)
 
     def _policy_at(self, point: Mapping[str, Any], env: EnvSettings) -> PolicySpec:
-        chosen = self.chosen
-        if chosen.model is None:
-            return function_spec(self._function, chosen.args | _under("args.", point), env)
+        chosen = self.chosen.replace(**{key: point[key] for key in AGENT_AXES if key in point})
+        model, args = chosen.model, chosen.args | _under("args.", point)
+        if model is None:
+            return function_spec(self._function, args, env)
         options = self._model_options | {key: point[key] for key in MODEL_AXES if key in point}
-        spec = model_spec(chosen.model, chosen.base_url, options)
-        policy: Any = spec.policy
+        options["base_url"] = chosen.base_url
+        if (agent := bound_agent(chosen, args)) is not None:
+            harness = Harness(agent, model, relative_to=self._folder, **options)
+            return harness_spec(self._sharing_limits(harness), chosen.harness)
+        if stray := options.keys() & {"agent_timeout", "agent_env"}:
+            raise UsageError(f"{min(stray)} is a harness's setting; name one, or leave it out")
+        return model_spec(self._sharing_limits(ModelPolicy(model, **options)))
+
+    def _sharing_limits(self, policy: _Model) -> _Model:
+        """Give the policy the limits of the table, however many envs and grid points it plays."""
         self._first = self._first or policy
-        policy.share_limits(self._first)  # however many envs and grid points the model plays
-        return spec
+        policy.share_limits(self._first)
+        return policy
 
 
 def _under(prefix: str, point: Mapping[str, Any]) -> dict[str, Any]:

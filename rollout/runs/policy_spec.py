@@ -1,20 +1,27 @@
 """Builds a run's policy from its options, and describes it for the run directory."""
 
 import inspect
-from collections.abc import Mapping
+import os
+import shlex
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from rollout_transports.errors import UsageError
+from rollout_transports.launchers import split_command
+from rollout_transports.redaction import holds_secret, masked_command, secret_arguments
 
+from ..agents.harness.harness import Harness
 from ..agents.policy import ModelPolicy
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
 from ..episodes.named_policies import default_name, find_policy
-from ..models.addresses import BaseUrl
+from ..options import HarnessOptions
 from ..pool.env_settings import EnvSettings
 from ..store.masking import checksum
+
+_LONGEST_COMMAND = 80  # characters in a name, since a command may hold a whole prompt
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,45 @@ class PolicySpec:
     """What a resume must find unchanged. Its code is among the cell's `sources`."""
 
 
-def model_spec(model: str, base_url: BaseUrl, options: Mapping[str, Any]) -> PolicySpec:
-    """Build a model's policy."""
-    policy = ModelPolicy(model, base_url=base_url, **options)
-    identity = {"model": model, "base_url": policy.base_url, **policy.options.decisive()}
-    return PolicySpec(policy, model, identity)
+def model_spec(policy: ModelPolicy) -> PolicySpec:
+    """Describe a model's policy, or the model of a harness."""
+    identity = {"model": policy.model, "base_url": policy.base_url, **policy.options.decisive()}
+    return PolicySpec(policy, policy.model, identity)
+
+
+def harness_spec(policy: Harness, given: object = None) -> PolicySpec:
+    """Describe a harness. `given` is the name by which its function was found, if there is one."""
+    agent: dict[str, Any]
+    if callable(policy.agent):
+        name, args = describe_function(policy.agent)
+        name = given if isinstance(given, str) else name
+        if problem := _why_not_callable(policy.agent, {}):
+            raise UsageError(f"{name} cannot be called with a context ({problem}); fix it")
+        agent = {"harness": name, "args": args}
+    else:
+        words = split_command(policy.agent)
+        program, *arguments = shown = masked_command(words)
+        name = shlex.join([os.path.basename(program), *arguments])
+        name = name if len(name) <= _LONGEST_COMMAND else f"{name[: _LONGEST_COMMAND - 3]}..."
+        # A credential may be replaced, but not what only looks like one, such as a --stop-token.
+        hidden = [it for it, flag in secret_arguments(words).items() if not holds_secret(flag, it)]
+        doubtful = checksum(shlex.join(hidden)) if hidden else None
+        agent = {"harness_command": shlex.join(shown), "masked_arguments": doubtful}
+    return PolicySpec(policy, f"{policy.model} under {name}", model_spec(policy).identity | agent)
+
+
+def bound_agent(chosen: HarnessOptions, args: Mapping[str, Any]) -> Any:
+    """Return the command, or the function with `args` bound, or `None` if there is neither."""
+    agent = chosen.agent()
+    if isinstance(agent, ModelPolicy):
+        raise UsageError(
+            "harness is the agent alone; give a Harness or a ModelPolicy as the policy"
+        )
+    if args and not callable(agent):
+        raise UsageError(
+            "args are for a function, and not for a model or a command; leave them out"
+        )
+    return partial(agent, **args) if args else agent
 
 
 def function_spec(
@@ -39,6 +80,8 @@ def function_spec(
 ) -> PolicySpec:
     """Bind `args` to a function, which is given as itself, by name, or as `None` for the env's."""
     function = find_policy(given, env)
+    if isinstance(function, Harness) and not args:
+        return harness_spec(function)
     name, known = describe_function(given if callable(given) else given or default_name(env))
     known |= args
     if problem := _why_not_callable(function, args):
@@ -82,7 +125,7 @@ def _name_of(policy: Any) -> str:
 
 
 def _why_not_callable(
-    function: Policy, args: Mapping[str, Any], *, whole: bool = True
+    function: Callable[..., Any], args: Mapping[str, Any], *, whole: bool = True
 ) -> str | None:
     try:
         signature = inspect.signature(function)

@@ -1,6 +1,7 @@
 """Describes a run for its manifest, and checks that it may add to what a directory holds."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -28,6 +29,7 @@ from .planning import CellSpec, EnvSpec, RunSpec
 from .score_spec import score_settings
 
 _ADDRESSES = ("env", "env_vars", "base_url")
+_IN_A_NAME = re.compile(r"^(ModelPolicy\(.*), base_url=.*")  # a policy that was given as an object
 _SCORES = (*REWARD_RULE, "metrics")
 
 
@@ -190,8 +192,9 @@ def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[
     """Describe each way in which the planned cell would not continue the stored one."""
     for key in was.settings | now.settings:
         before, after = was.settings.get(key), now.settings.get(key)
-        if not (is_same_setting(before, after, key) or (moved and key in _ADDRESSES)):
-            hint = " (add --moved if it is the same server)" if key in _ADDRESSES else ""
+        is_address = key in _ADDRESSES or (key == "policy" and _same_model(before, after))
+        if not (is_same_setting(before, after, key) or (moved and is_address)):
+            hint = " (add --moved if it is the same server)" * is_address
             hint += " (`rollout rescore` scores stored episodes another way)" * (key in _SCORES)
             yield f"{key} was {_shown(before)} and is now {_shown(after)}{hint}"
     if now.samples < was.samples:
@@ -202,6 +205,11 @@ def _differences(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> Iterator[
         now.tasks_sha256 if now.tasks == was.tasks else tasks.digest(was.tasks)
     ):
         yield f"the first {was.tasks} tasks are not the same, and new ones can only go at the end"
+
+
+def _same_model(*names: Any) -> bool:
+    """Return whether the names of policies are the same, but for a model's address."""
+    return len({_IN_A_NAME.sub(r"\1", str(each)) for each in names}) == 1
 
 
 def _shown(value: Any) -> str:

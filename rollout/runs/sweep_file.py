@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout_transports.errors import UsageError
-from rollout_transports.redaction import secrets_in
+from rollout_transports.launchers import split_command
+from rollout_transports.redaction import masked_command, secrets_in
 
 from ..options import EnvOptions, GateOptions, RunOptions, StorageOptions
 from ..options.base import require_known
@@ -17,6 +18,7 @@ from ..pool.env_settings import EnvSettings
 from ..tasks.user_files import read_text
 from ..tasks.values import encode_or_explain
 from .planning import (
+    AGENT_AXES,
     MAX_CELLS,
     MAX_FILE_BYTES,
     MODEL_AXES,
@@ -153,13 +155,26 @@ def _read_grid(grid: object) -> dict[str, list[Any]]:
         axes |= {f"{key}.{k}": values[k] for k in values} if nested else {str(key): values}
     if secret := next((key for key in axes if secrets_in(axes[key], key)), None):
         raise UsageError(f"{secret} would be shown in the cells' names; read it from a variable")
+    if named := axes.keys() & {"model", "base_url"}:
+        raise UsageError(
+            f"grid.{min(named)} cannot be varied; give each model a [policies.NAME], "
+            "and list its replicas in its base_url"
+        )
     for key, values in axes.items():
         if not key.startswith(("reset.", "args.")):
-            _require_keys([key], [*PLAY_AXES, *MODEL_AXES, "reset.NAME", "args.NAME"], "grid.")
+            _require_keys(
+                [key], [*PLAY_AXES, *MODEL_AXES, *AGENT_AXES, "reset.NAME", "args.NAME"], "grid."
+            )
         if not (isinstance(values, list) and values):
             raise UsageError(f"grid.{key} is a list of the values to try; write it like [1, 2]")
         encode_or_explain({key: values}, f"grid.{key}")
         with _errors_at("grid"):
             for value in values if key in PLAY_AXES else ():
                 RunOptions(**{key: value})
+            for value in values if key == "harness_command" else ():
+                if masked_command(words := split_command(value)) != words:
+                    raise UsageError(
+                        "a secret in harness_command would be shown in the cells' names; "
+                        "pass it in a variable, with agent_env"
+                    )
     return dict(sorted(axes.items()))  # so that a cell's id outlives a reordering of the file

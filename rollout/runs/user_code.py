@@ -3,6 +3,7 @@
 import ast
 import dis
 import importlib.util
+import os
 import sys
 import sysconfig
 import warnings
@@ -10,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -20,6 +22,7 @@ import rollout_transports
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DEFINITIONS = _Function | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign
+_SCRIPTS = {".py", ".sh", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".go", ".java"}
 _LIBRARY_FOLDERS = [
     Path(sysconfig.get_path("stdlib")),
     Path(__file__).parents[1],
@@ -46,7 +49,7 @@ class Source:
         except (SyntaxError, ValueError):  # whoever imports it will say what is wrong
             tree, module = ast.parse(repr(text)), compile("", "", "exec")
         body = [each for each in tree.body if not _is_main_guard(each)]
-        self.when_imported = ast.Module(body, [])
+        self.when_run, self.when_imported = tree, ast.Module(body, [])
         self.side_effects = ast.Module([it for it in body if _has_effects(it)], [])
         self.statements = defaultdict[str, list[ast.AST]](list)
         """For each name, the statements that bind it, or call or set one of its attributes."""
@@ -119,6 +122,23 @@ def module_files(name: str, roots: Sequence[Path], importer: Path) -> list[Path]
         if parts[0] in sys.stdlib_module_names:
             break
     return []
+
+
+def scripts_in(words: Sequence[str], folder: Path) -> Iterator[Path]:
+    """Yield the user's scripts that a command names, with its paths relative to `folder`.
+
+    Any other file that it names may be data, or its own output.
+    """
+    for flag, name in pairwise(words):
+        if flag == "-m" and all(map(str.isidentifier, name.split("."))):
+            yield from module_files(f"{name}.__main__", [folder.absolute()], folder.absolute())
+    # One word may hold a whole command, as it does after `sh -c`.
+    for word in dict.fromkeys([*words, *" ".join(words).split()]):
+        file = folder.absolute() / (word.partition("=")[2] if word.startswith("-") else word)
+        if os.path.isfile(file) and is_own({"__file__": str(file)}):
+            with suppress(OSError), file.open("rb") as opened:
+                if file.suffix in _SCRIPTS or opened.read(2) == b"#!":
+                    yield file
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:
