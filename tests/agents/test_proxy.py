@@ -30,6 +30,10 @@ class Scripted:
     action_schema: dict | None = None
     calls: list = field(default_factory=list)
     actions: list = field(default_factory=list)
+    refusals: list = field(default_factory=list)
+
+    def note_refusal(self, failure):
+        self.refusals.append(failure)
 
     async def answer(self, call):
         self.calls.append(call)
@@ -113,7 +117,7 @@ async def test_bad_requests_name_their_cause_and_reach_no_model(monkeypatch):
                 assert got == status and cause in text
             status, text = await post(f"{at.base_url}/embeddings", at.api_key)
             assert status == 404 and "/v1/chat/completions" in text
-    assert not episode.calls
+    assert not episode.calls and len(episode.refusals) == 3
 
 
 async def test_a_client_that_hangs_up_cancels_its_call(proxy):

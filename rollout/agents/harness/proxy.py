@@ -36,6 +36,9 @@ class Served(Playable, Protocol):
     async def answer(self, call: ModelCall) -> Turn:
         """Return the model's reply, or raise `CallFailed`. A client that hangs up cancels it."""
 
+    def note_refusal(self, failure: CallFailed) -> None:
+        """Take note of a call that could not be read, and so never came to `answer`."""
+
 
 @dataclass(frozen=True)
 class Addresses:
@@ -128,7 +131,11 @@ async def _serve_model(request: web.Request, entry: _Entry, path: str) -> web.Re
     if request.method != "POST" or path not in APIS:
         raise CallFailed(f"a harness serves only POST to /v1/{', /v1/'.join(APIS)}", 404)
     api = entry.apis.get(path) or entry.apis.setdefault(path, APIS[path]())
-    call = api.read(await _json_in(request))
+    try:
+        call = api.read(await _json_in(request))
+    except CallFailed as failure:
+        episode.note_refusal(failure)
+        raise
     if call.choices == 1:
         turns = [await episode.answer(call)]
     else:
