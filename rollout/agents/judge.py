@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
@@ -16,10 +17,11 @@ from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
 from rollout_transports.redaction import redacted
 
-from ..episodes.episode import Decision, Episode, Policy, Turn
+from ..episodes.episode import Episode, Judged, Policy, Turn, decision_at
 from ..episodes.policy import EnvInfo, NeedsOpening
-from ..episodes.score_calls import NoScore
+from ..episodes.score_calls import NoScore, note_verdict
 from ..models.addresses import BaseUrl, endpoints_for, urls_of
+from ..models.budget import RunBudget
 from ..models.limits import SharedLimits
 from ..models.server import ModelServer
 from ..options import ServerOptions, accepts
@@ -42,7 +44,8 @@ class Judge(NeedsOpening):
     """Scores an episode by asking a model. Give it as `score=`, or among the `metrics=`.
 
     The model gets the rubric as its instructions, and the task, its `meta` and the transcript as
-    JSON. A verdict that cannot be read, or is off the scale, leaves the episode unscored.
+    JSON. A verdict that cannot be read, or is off the scale, leaves the episode unscored. Its
+    reply is kept in `episode.reasons`, and its tokens in `episode.judge_usage`.
 
     Args:
         model: The name that the server knows it by.
@@ -50,7 +53,7 @@ class Judge(NeedsOpening):
         rubric: What deserves which score.
         scale: The lowest and the highest score.
         files: Patterns such as `"**/*.py"`, for those of `episode.files` that the model also gets.
-        **options: Those of `ServerOptions`, such as `temperature`, `api_key_env` and `concurrency`.
+        **options: Those of `ServerOptions`, such as `temperature`, `api_key_env` and `price`.
 
     Raises:
         UsageError: An argument is bad.
@@ -79,16 +82,17 @@ class Judge(NeedsOpening):
         if not (isinstance(files, list | tuple) and all(map(_is_a_pattern, files))):
             raise UsageError("files is a list of relative patterns, such as ['answer.txt', '*.py']")
         self._files = list(files)
-        self._options = ServerOptions(**options)
-        if self._options.logprobs or self._options.token_ids:
-            raise UsageError("only a judge's score is stored; leave out logprobs and token_ids")
-        self._endpoints = endpoints_for(base_url, self._options)
+        self.options = ServerOptions(**options)
+        if self.options.logprobs or self.options.token_ids:
+            raise UsageError("a judge's tokens are not stored; leave out logprobs and token_ids")
+        self._endpoints = endpoints_for(base_url, self.options)
         self._identity = {"judge": model, "rubric": rubric, "scale": [low, high]}
         self._identity |= {"files": self._files} if files else {}
         self._name = model
         instructions = _INSTRUCTIONS.format(rubric=rubric.strip(), low=low, high=high)
-        self._prompt = opening_messages(self._options, instructions)
-        self._limits = SharedLimits(self._options)
+        self._prompt = opening_messages(self.options, instructions)
+        self._limits = SharedLimits(self.options)
+        self._limits.budget = RunBudget.of(self.options)  # each direct call has a new server
 
     async def __call__(self, episode: Episode) -> float:
         async with aclosing(self._server()) as server:
@@ -100,7 +104,7 @@ class Judge(NeedsOpening):
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that decide its verdicts, which a resumed run must not change."""
-        return self._identity | self._options.decisive()
+        return self._identity | self.options.decisive()
 
     @asynccontextmanager
     async def open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
@@ -108,7 +112,7 @@ class Judge(NeedsOpening):
             yield partial(self._ask, ServedModel(server))
 
     def _server(self) -> ModelServer:
-        return ModelServer(self._endpoints, self._name, self._options, self._limits)
+        return ModelServer(self._endpoints, self._name, self.options, self._limits)
 
     async def _ask(self, model: ServedModel, episode: Episode) -> float:
         shown = _transcript(episode)
@@ -119,7 +123,14 @@ class Judge(NeedsOpening):
         text = json.dumps(to_json_value(shown, attributes=True), ensure_ascii=False)
         chat = with_user_text(self._prompt, text)
         # A blank episode takes the judge's token usage and retries, which are not the agent's.
-        return self._verdict(await model.send(model.body_for(chat, episode), Episode({})))
+        blank, reason = Episode({}), None
+        try:
+            turn = await model.send(model.body_for(chat, episode), blank)
+            reason = turn.text[-_LONGEST_VERDICT:]
+        finally:
+            if blank.requests:
+                note_verdict(episode, Judged(blank.usage, blank.cost), reason)
+        return self._verdict(turn)
 
     def _verdict(self, turn: Turn) -> float:
         """Return the score that the judge's reply ends on. Raises `NoScore` if there is none."""
@@ -161,18 +172,27 @@ def _final_object(text: str) -> dict[str, Any]:
 def _transcript(episode: Episode) -> dict[str, Any]:
     """Return the episode as the judge sees it, without the rewards, which would sway it."""
 
-    def said(decision: Decision | None) -> dict[str, str]:
-        turn = turn_in(decision)
-        return {"agent_said": turn.text} if turn and turn.text else {}
+    written = defaultdict[int, list[str]](list)
+    for turn in episode.turns:
+        if turn.by_harness and turn.text:
+            written[turn.step].append(turn.text)
+
+    def said(step: int) -> dict[str, str]:
+        turn = turn_in(decision_at(episode, step))
+        text = turn.text if turn else "\n\n".join(written[step])
+        return {"agent_said": text} if text else {}
 
     steps = [
-        {**said(step.decision), "action": step.action, "observation": step.observation}
-        for step in episode.steps
+        {**said(at), "action": step.action, "observation": step.observation}
+        for at, step in enumerate(episode.steps)
     ]
+    last = said(len(steps))
+    is_new = episode.answer and episode.answer != last.get("agent_said")
     return {
         "task": redacted(to_json_value(episode.task, attributes=True), (), by_name=True),
         **({"meta": episode.meta} if episode.meta else {}),
         "first_observation": episode.first and episode.first.observation,
-        "steps": steps + [each for each in [said(episode.last_decision)] if each],
+        "steps": [*steps, last] if last else steps,
+        **({"answer": episode.answer} if is_new else {}),
         "outcome": episode.outcome,
     }

@@ -15,6 +15,7 @@ from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError
 
 from ..pool.context import TOTALS
+from ..reports.wording import dollars, spent_beyond
 from ..runs.driver import Driver
 from ..runs.rescoring import Rescorer
 from ..runs.result import CellResult, RunResult
@@ -119,6 +120,8 @@ def _status(cell: CellResult, driver: Work) -> str:
         return "stopped"
     reward = "" if cell.mean_reward is None else f"reward {cell.mean_reward:.3f}"
     parts = [reward, f"{cell.failed:,} failed" * bool(cell.failed)]
+    if cell.cost is not None:
+        parts.append(dollars(cell.cost))
     oldest = driver.oldest(cell.id) if isinstance(driver, Driver) else None
     if oldest and oldest[1] >= _SLOW:
         parts.append(f"task {oldest[0].task_index} has run for {oldest[1]:,.0f} s")
@@ -141,6 +144,8 @@ def job_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
         "error": result.error,
         "out": result.directory and str(result.directory),
         "seconds": result.seconds,
+        "cost": result.cost,
+        "spent": result.spent,
         "steps_per_second": steps_per_second(result),
         **{name: getattr(result.stats, name) for name in TOTALS},
     }
@@ -161,6 +166,9 @@ def _show_notes(result: RunResult, interrupted: bool, *, can_retry: bool) -> Non
             show_error(prefix + reason)
     for note in result.notes:
         show_note(note, "yellow")
+    shown = sum(cell.known_cost or 0 for cell in result.cells)
+    if not several and can_retry and (spent := spent_beyond(shown, result.spent or 0)):
+        show_note(spent, "yellow")  # the others print a report, which says it
     for breach in () if interrupted else result.breaches:
         show_error(breach)
     if interrupted:

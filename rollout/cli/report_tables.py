@@ -42,6 +42,8 @@ def show_scores(report: Scores) -> None:
         if len((details := _detail_table(cells, labels)).columns) > 1:
             out.print("", details, sep="")
         out.print()
+        if lines := _use_lines(cells, labels):
+            out.print(*lines, "", sep="\n")
         for cell, label in zip(cells, labels, strict=True):
             if parts := say.parts_of(cell, report):
                 out.print(Text.assemble(label, _one_line(f", by {report.by}"), style="bold"))
@@ -53,6 +55,8 @@ def show_scores(report: Scores) -> None:
     for curve in report.curves:
         out.print(_one_line(f"{say.curve_name(curve, report)}, as it trained", "bold"))
         out.print(_curve_table(curve), "", sep="")
+    if report.cost is not None and len(report.cells) > 1:
+        out.print(f"These episodes cost {say.dollars(report.cost)} in all.")
     if report.success:
         out.print(_one_line(f"A success is a {report.success} of {report.success_at:g} or more."))
     for note in report.notes:
@@ -100,6 +104,19 @@ def _detail_table(cells: Sequence[CellScore], labels: Sequence[Text]) -> Table:
     }
     shown: _Columns = {name: it for name, it in columns.items() if set(it) - {say.NOTHING, "0"}}
     return _table("policy", labels, shown)
+
+
+def _use_lines(cells: Sequence[CellScore], labels: Sequence[Text]) -> list[Text]:
+    """Return a line on what each cell used, and then one on what limited each."""
+    used, limited = list[Text](), list[Text]()
+    for cell, label in zip(cells, labels, strict=True):
+        said = say.use(cell)
+        if limit := said.pop("limited by", None):
+            limited.append(Text.assemble(label, _one_line(f" was limited by {limit}"), style="dim"))
+        if said:
+            text = "; ".join(f"{name} {each}" for name, each in said.items())
+            used.append(Text.assemble(label, _one_line(f": {text}")))
+    return used + limited
 
 
 def _metric_columns(cells: Sequence[CellScore]) -> dict[str, list[str]]:

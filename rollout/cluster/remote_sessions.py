@@ -21,7 +21,9 @@ from ..episodes.episode import Decision, Episode, Job, Outcome, Step
 from ..episodes.loop import Env, EpisodeLoop
 from ..episodes.rules import Rules
 from ..episodes.runner import PoolRunner
+from ..episodes.spending import current_tab
 from ..episodes.stepwise import StepwiseEpisode
+from ..episodes.timing import parts_of
 from ..pool.pool import Pool
 from .worker import portable
 
@@ -113,18 +115,22 @@ class _RemoteEnv:
 
 async def play_remotely(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
     """Play `job` with `loop` in this process, and its session in the actor behind `call`."""
-    key, usage = uuid.uuid4().hex, dict[str, int]()
-    played: Episode | None = None
+    key, played = uuid.uuid4().hex, Episode({}, attempts=0)
+    played.clock.switch("session")
     try:
         reply: Episode = await call("begin", key, job)
         while reply.outcome is None:
-            played, reply.usage = reply, usage
+            reply.continue_from(played)
+            played, reply.tab = reply, current_tab.get()
             await loop.play(_RemoteEnv(call, key), played)
             reply = await call("execute", key, _Ended(played.outcome, len(played.steps)))
     except BaseException:
         await uninterrupted(_abandon(call, key))
         raise
-    if played is None or played.attempts < reply.attempts:  # the last had no session
+    played.clock.switch(None)
+    played.timing = reply.timing = parts_of(played.clock.seconds)
+    if played.attempts < reply.attempts:  # the last had no session
+        reply.continue_from(played)
         return reply
     if played.outcome != reply.outcome:  # it was lost while its scores were being read
         played.outcome, played.error, played.bonus = reply.outcome, reply.error, None

@@ -9,10 +9,8 @@ from rollout_transports.messages import StepResult
 
 from ..pool.shared_starts import StartGroup
 from .files import EpisodeFiles
+from .spending import Tab
 from .timing import Clock
-
-if TYPE_CHECKING:
-    from .spending import Tab
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
 
@@ -65,6 +63,8 @@ class Turn:
     policy_version: int | None = None
     by_harness: bool = False
     """Whether a harness's agent asked for it. Any number of such turns may come before a step."""
+    tools: Sequence[dict[str, Any]] = field(default=(), repr=False)
+    """The tools that a harness's agent offered in this request."""
     stale: bool = False
     """Whether its weights are too old for it to be trained on, so that its tokens are masked."""
     extra: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -149,7 +149,7 @@ class _Internals:
     """The dollars of the policy's own requests, or `None` if that is not known."""
     judged: dict[str, Judged]
     """What the judges used, under the name of each metric or `"reward"`."""
-    tab: "Tab | None"
+    tab: Tab | None
     """Where its job counts its spending, while it is being played and scored."""
 
     def __post_init__(self) -> None:
@@ -245,12 +245,16 @@ class Episode(_Internals):
         parts = [each.cost for each in self.judged.values()]
         if self.requests:
             parts.append(self.model_cost)
-        elif self.model_cost is None or self.usage or self.turns:  # a model that we did not call
-            parts.append(None)
+        elif self.model_cost is None or self.usage or self.turns or self._reports_usage():
+            parts.append(None)  # a model that we did not call
         self.cost = None if None in parts or not parts else sum(filter(None, parts), 0.0)
         self.judge_usage = {}
         for each in self.judged.values():
             add_counts(self.judge_usage, each.usage)
+
+    def _reports_usage(self) -> bool:
+        decisions = [*(step.decision for step in self.steps), self.last_decision]
+        return any(it and isinstance(it.info, dict) and it.info.get("usage") for it in decisions)
 
     def continue_from(self, earlier: "Episode") -> None:
         """Take over the time, requests, tokens and cost of the attempt before this one."""

@@ -34,6 +34,8 @@ from .loop import Env, EpisodeLoop
 from .policy import require_policy
 from .rules import FINISHED, Rules, error_text
 from .score_fields import MAX_SCORE_SEARCHES, final_scores
+from .spending import current_tab
+from .timing import parts_of
 
 _STATE_SECONDS = 5
 _enclosing_pool: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
@@ -107,11 +109,15 @@ class PoolRunner:
         attempts, redrawn = 1, False
         deal = self._rules.deal(job)
         isolated_steps: Container[int] = ()
-        usage: dict[str, int] = {}
+        earlier: Episode | None = None
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
-            episode.meta, episode.usage, episode.env = copy_task(job.meta), usage, self._rules.env
-            episode.redrawn = redrawn
+            episode.meta, episode.env = copy_task(job.meta), self._rules.env
+            episode.redrawn, episode.tab = redrawn, current_tab.get()
+            if earlier:
+                episode.continue_from(earlier)
+            earlier = episode
+            episode.clock.switch("session")
             ended = self._context.episodes_ended
             try:
                 await self._attempt(episode, deal, isolated_steps, member)
@@ -131,6 +137,8 @@ class PoolRunner:
             if member and member.begun:  # only a seed could give it the same start again
                 final, member = final or not self._context.settings.seeded, None
             if episode.outcome != "lost" or final or attempts > self._rules.restarts:
+                episode.clock.switch(None)
+                episode.timing = parts_of(episode.clock.seconds)
                 return episode
             attempts += 1
             redrawn = redrawn or bool(episode.steps or episode.last_decision)
@@ -148,6 +156,7 @@ class PoolRunner:
         self, episode: Episode, deal: Deal, isolated_steps: Container[int], member: Member | None
     ) -> None:
         async with self._forked_session() if member else self._pool.session() as session:
+            episode.clock.switch("env")
             session.channel.lease.diagnose_failures(isolated_steps, deal)
             episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from rollout_transports.concurrency import TaskOwner
 
 from .episode import Episode, Job, Observer
+from .rules import FINISHED
 from .runner import Runner
 from .scoring import Scoring
+from .spending import Account, Spending
+from .timing import parts_of
 
 _MAX_BEING_SCORED = 512  # so that a slow judge cannot fill the memory
 
@@ -19,7 +22,8 @@ class Scheduler:
     """Plays each job, scores it, and calls the `observers` in order.
 
     An error in any of that goes to `on_error`, and the remaining observers are not called.
-    `on_change` is called whenever `playing` or `unfinished` has shrunk.
+    `on_change` is called whenever `playing` or `unfinished` has shrunk. A job starts only when
+    the `account` has the money for it.
     """
 
     runner: Runner
@@ -27,8 +31,10 @@ class Scheduler:
     observers: Sequence[Observer]
     on_error: Callable[[BaseException], None]
     on_change: Callable[[], None]
+    account: Account = field(default_factory=lambda: Account(Spending()))
 
     def __post_init__(self) -> None:
+        self.account.spending.bound_by(self.scoring.functions)
         self.unfinished: dict[asyncio.Task[None], tuple[Job, float]] = {}
         """Each job that is being played or scored and when it began, oldest first."""
         self._being_scored = 0
@@ -45,9 +51,7 @@ class Scheduler:
 
         async def play() -> None:
             try:
-                episode = await self.runner.play(job)
-                score = self._score_slowly if self.scoring.is_slow else self.scoring.apply
-                await score(episode)
+                episode = await self._play_and_score(job)
                 for observe in (*self.observers, *more):
                     observe(job, episode)
             except BaseException as error:  # no episode may vanish without an error
@@ -70,8 +74,27 @@ class Scheduler:
         self.unfinished.clear()
         await self._tasks.aclose()
 
+    async def _play_and_score(self, job: Job) -> Episode:
+        queued = monotonic()
+        with await self.account.admit() as tab:
+            admitted = monotonic()
+            episode = await self.runner.play(job)
+            clock = episode.clock
+            # The rest was spent on the way to and from a worker.
+            clock.add("session", monotonic() - admitted - sum(clock.seconds.values()))
+            clock.add("admission", admitted - queued)
+            if episode.model_cost and not tab.dollars:  # a worker sent its requests
+                tab.charge(episode.model_cost)
+            await (self._score_slowly if self.scoring.is_slow else self.scoring.apply)(episode)
+            if episode.outcome in FINISHED:
+                self.account.note_ended(tab.dollars)
+        episode.timing, episode.tab = parts_of(clock.seconds), None
+        return episode
+
     async def _score_slowly(self, episode: Episode) -> None:
+        episode.clock.switch("room")
         async with self._room_to_score:
+            episode.clock.switch(None)
             self._being_scored += 1
             try:
                 self.on_change()

@@ -12,6 +12,7 @@ import threading
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -20,14 +21,16 @@ import anyio
 from rollout_transports.errors import RolloutError
 from rollout_transports.resources import cores
 
-from .episode import Episode
+from .episode import Episode, Judged, add_counts
 from .files import IN_MEMORY, FetchedFiles, ScorerFiles
 from .policy import PolicyTimeout, as_async, is_async, on_thread, timeout_suspended
-from .rules import StoredError, error_text
+from .rules import REWARD, StoredError, error_text
+from .spending import current_tab
 
 _SETS_A_HANDLER = signal.signal.__code__
 _NOT_HOSTED = "none were kept when it was played, which needs an env on rollout's host"
 _TIMERS = [getattr(signal, name) for name in ("alarm", "setitimer") if hasattr(signal, name)]
+_being_scored = ContextVar[tuple[Episode, str] | None]("being_scored", default=None)
 
 
 class NoScore(RolloutError):
@@ -42,6 +45,20 @@ def finite_number(value: Any) -> float:
         if isinstance(value, numbers.Real) and math.isfinite(value):
             return float(value)
     raise NoScore(f"the score is {value!r:.100}, which is no finite number")
+
+
+def note_verdict(episode: Episode, used: Judged, reason: str | None) -> None:
+    """Keep what a judge used and wrote, with the score that is being worked out, if there is one.
+
+    A scorer may have shown the judge a copy of its episode, or may ask several times.
+    """
+    episode, name = _being_scored.get() or (episode, REWARD)
+    total = episode.judged.setdefault(name, Judged())
+    add_counts(total.usage, used.usage)
+    total.cost = None if total.cost is None or used.cost is None else total.cost + used.cost
+    if reason:
+        episode.reasons[name] = "\n\n".join(filter(None, [episode.reasons.get(name), reason]))
+    episode.add_up_cost()
 
 
 class _NeedsMainThread(BaseException):
@@ -70,8 +87,8 @@ class ScoreCalls:
     fork of this process, whose only thread is a main thread.
     """
 
-    def __init__(self, function: Callable[[Episode], Any], timeout: float) -> None:
-        self._function, self._timeout = function, timeout
+    def __init__(self, name: str, function: Callable[[Episode], Any], timeout: float) -> None:
+        self._name, self._function, self._timeout = name, function, timeout
         self._uses_signals = False
         self._unpacks_ahead = is_async(function)
         """Whether to unpack the files first, so that an async scorer does not block on that."""
@@ -92,6 +109,7 @@ class ScoreCalls:
             self._unpacks_ahead = copy.was_asked_for and is_async(self._function)
 
     async def _score(self, episode: Episode) -> float:
+        outer = _being_scored.set((episode, self._name))
         try:
             with _unknown_without_files(episode):
                 return finite_number(await self._bounded(episode))
@@ -100,6 +118,8 @@ class ScoreCalls:
                 f"the scorer gave no score within {self._timeout:g} s; if it is just slow, raise "
                 "--score-timeout (score_timeout=)"
             ) from None
+        finally:
+            _being_scored.reset(outer)
 
     async def _call(self, episode: Episode) -> Any:
         if not self._uses_signals:
@@ -163,26 +183,40 @@ class ScoreCalls:
                     self._score_in_child(episode, theirs)
             try:
                 await anyio.wait_readable(ours.fileno())
-                answer = ours.recv()
+                answer, used, reason, dollars = ours.recv()
             except EOFError:
                 raise NoScore("the scorer's process died before it gave a score") from None
             finally:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
+        if used:
+            note_verdict(episode, used, reason)
+        if tab := current_tab.get():
+            tab.charge(dollars)
         if isinstance(answer, str):
             raise StoredError(answer)
         return answer
 
     def _score_in_child(self, episode: Episode, parent: Connection) -> NoReturn:
+        """Send the parent the score or the error's text, and what any judge used and wrote."""
+        answer: float | str
         try:
-            signal.set_wakeup_fd(-1)  # the descriptor belongs to the parent's event loop
-            threading.Timer(self._timeout + 1, os._exit, [1]).start()  # in case the parent dies
-            with _unknown_without_files(episode):
-                value = self._function(episode)
-                if inspect.iscoroutine(value):
-                    value = asyncio.run(value)
-            parent.send(finite_number(value))
-        except BaseException as error:
-            parent.send(error_text(error))
+            episode.judged.pop(self._name, None)
+            episode.reasons.pop(self._name, None)
+            if tab := current_tab.get():
+                tab.dollars, tab.account.spending.on_charge = 0.0, None
+                tab.account.spending.forget_requests()
+            try:
+                signal.set_wakeup_fd(-1)  # the descriptor belongs to the parent's event loop
+                threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent dies
+                with _unknown_without_files(episode):
+                    value = self._function(episode)
+                    if inspect.iscoroutine(value):
+                        value = asyncio.run(value)
+                answer = finite_number(value)
+            except BaseException as error:
+                answer = error_text(error)
+            judged = episode.judged.get(self._name), episode.reasons.get(self._name)
+            parent.send((answer, *judged, tab and tab.dollars))
         finally:
             os._exit(0)

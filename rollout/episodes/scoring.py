@@ -6,6 +6,7 @@ import statistics
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Self, TypeAlias
 
 from rollout_envs.adapters.adapter import Adapter
@@ -20,6 +21,7 @@ from .episode import Episode
 from .policy import EnvInfo, as_episode_error, opened
 from .rules import ABSENT, REWARD, StoredError, error_text, has_cost, is_forfeit, is_scorable
 from .score_calls import NoScore, ScoreCalls, finite_number
+from .timing import parts_of
 
 Score: TypeAlias = str | Callable[[Episode], Any]
 
@@ -118,7 +120,8 @@ class Scoring:
         self.specs = {REWARD: _adapter_score(adapter) if score is None else score, **metrics}
         self.scorers = {name: Scorer.parse(spec) for name, spec in self.specs.items()}
         self.reads = tuple(dict.fromkeys(filter(None, (s.reads for s in self.scorers.values()))))
-        self.is_slow = any(each.function for each in self.scorers.values())
+        self.functions = [each.function for each in self.scorers.values() if each.function]
+        self.is_slow = bool(self.functions)
         self._steps_cost = False
         self._calls: dict[str, ScoreCalls] = {}
 
@@ -150,17 +153,22 @@ class Scoring:
                 if each.function:
                     opening = opened(each.function, EnvInfo(adapter, no_schema))
                     function = await stack.enter_async_context(opening)
-                    ready._calls[name] = ScoreCalls(function, self._timeout)
+                    ready._calls[name] = ScoreCalls(name, function, self._timeout)
             yield ready
 
     async def apply(self, episode: Episode) -> None:
         """Score a finished episode. If `is_slow`, this may wait and needs an `opened` copy."""
         if not is_scorable(episode):
             return
+        began, was_judged = monotonic(), bool(episode.judged)
         for name, scorer in self.scorers.items():
             if episode.score_errors:  # from an earlier scoring
                 episode.score_errors.pop(name, None)
                 episode.score_errors.pop(name + ABSENT, None)
+            if was_judged:  # a stored episode, whose earlier verdict this score replaces
+                episode.judged.pop(name, None)
+                episode.reasons.pop(name, None)
+                episode.add_up_cost()
             try:
                 value = await self._value(name, scorer, episode)
                 if name == REWARD and (episode.bonus is not None or is_forfeit(episode)):
@@ -175,6 +183,9 @@ class Scoring:
         if REWARD in episode.score_errors and episode.error is None:
             episode.error = StoredError(episode.score_errors[REWARD])
         self._steps_cost = episode.steps_cost = self._steps_cost or has_cost(episode)
+        if self.is_slow:
+            episode.clock.add("scoring", monotonic() - began)
+            episode.timing = parts_of(episode.clock.seconds)
 
     async def _value(self, name: str, scorer: Scorer, episode: Episode) -> float | None:
         if scorer.function:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from rollout_transports.redaction import redacted_text
 
-from .episode import Episode
+from .episode import Episode, add_counts
 from .rules import (
     FINISHED,
     REWARD,
@@ -59,6 +59,16 @@ class Tally:
         self.first_score_errors: dict[str, str] = {}
         self.errors: dict[str, str] = {}
         """The first error of each outcome, of the "unscored", of a tool, and of each metric."""
+        self.usage: dict[str, int] = {}
+        self.judge_usage: dict[str, int] = {}
+        self.requests: dict[str, int] = {}
+        self.timing: dict[str, float] = {}
+        self.untimed = 0
+        """The episodes of older releases, which kept no times, requests or judges' tokens."""
+        self.costs = Sum()
+        """The episodes whose cost is known, and their dollars."""
+        self.unpriced = 0
+        """The episodes that may have cost something, though it is not known how much."""
 
     def count(self, episode: Episode) -> Category:
         """Add one episode to the counts, and return its category."""
@@ -76,6 +86,7 @@ class Tally:
         for name, value in episode.metrics.items():
             self.metric_values[name].add(value or 0, count=value is not None)
         self._count_tool_errors(episode)
+        self._count_use(episode)
         if episode.error and outcome not in FINISHED and outcome not in self.errors:
             self.errors[outcome] = error_text(episode.error)
         for name, message in episode.score_errors.items():
@@ -95,6 +106,30 @@ class Tally:
         """The number of episodes that were played to their end."""
         return sum(self.outcomes[outcome] for outcome in FINISHED)
 
+    @property
+    def cost(self) -> float | None:
+        """The dollars that all the episodes cost, or `None` unless all of that is known."""
+        return total_cost([self])
+
+    @property
+    def known_cost(self) -> float | None:
+        return round(self.costs.total, 10) if self.costs.count else None
+
+    def total(self, name: Literal["judge_usage", "requests", "timing"]) -> dict[str, Any] | None:
+        """Return one of the sums, or `None` if it is empty or some episodes lack it."""
+        return None if self.untimed else dict(getattr(self, name)) or None
+
+    def _count_use(self, episode: Episode) -> None:
+        add_counts(self.timing, episode.timing)
+        self.untimed += not episode.timing
+        if episode.cost is not None:
+            self.costs.add(episode.cost)
+        if episode.requests or episode.usage or episode.judged or episode.model_cost is None:
+            add_counts(self.usage, episode.usage)
+            add_counts(self.judge_usage, episode.judge_usage)
+            add_counts(self.requests, episode.requests)
+            self.unpriced += episode.cost is None
+
     def _count_tool_errors(self, episode: Episode) -> None:
         for step in episode.steps:
             error = _field(step.observation, "error")
@@ -105,9 +140,17 @@ class Tally:
                     self.errors["tool error"] = redacted_text(text[:4000])[:2000]
 
 
+def total_cost(tallies: Sequence[Tally]) -> float | None:
+    """Return the dollars of all these episodes, or `None` if any part of that is unknown."""
+    if any(it.unpriced for it in tallies) or not any(it.costs.count for it in tallies):
+        return None
+    return round(float(sum(tally.costs.total for tally in tallies)), 10)
+
+
 def training_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
     """Return the means over all these tallies that trainers log. A mean of nothing is left out."""
     sums: defaultdict[str, Sum] = defaultdict(Sum)
+    per_episode: dict[str, Any] = {}
     for tally in tallies:
         trained = [tally.rewards[name] for name in ("forfeited", "unrewarded", "rewarded")]
         for rewards in trained:
@@ -123,6 +166,18 @@ def training_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
             sums[f"episodes/{name}"].add(total, tally.episodes)
         for name, values in tally.metric_values.items():
             sums[f"metrics/{name}"].add(values.total, values.count)
+        for group, counts in (
+            ("tokens/", tally.usage),
+            ("tokens/judge_", tally.judge_usage),
+            ("requests/", tally.requests),
+            ("timing/", tally.timing),
+        ):
+            add_counts(per_episode, {group + name: count for name, count in counts.items()})
+    episodes = sum(tally.episodes for tally in tallies)
+    if (cost := total_cost(tallies)) is not None:
+        per_episode["episodes/cost"] = cost
+    for name, total in per_episode.items():
+        sums[name].add(total, episodes)
     return {name: values.mean for name, values in sums.items() if values.count}
 
 

@@ -1,19 +1,15 @@
 """Divides an episode's time among the model, the env, scoring and waiting."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from time import monotonic
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-if TYPE_CHECKING:
-    from .episode import Episode
-
-Phase: TypeAlias = Literal["session", "env", "policy", "room", "scoring"]
-"""What an episode is doing. In `session` it waits for one, and in `room` for room to be scored."""
+Phase: TypeAlias = Literal["admission", "session", "env", "policy", "room", "scoring"]
+"""What an episode is doing. It waits for `admission` by `max_cost`, a `session` and `room`."""
 Wait: TypeAlias = Literal["concurrency", "rate", "server", "budget", "pause"]
 """Why a call of the model is held back. `server` is for one that is full, or is being retried."""
 
-PARTS = ("model", "env", "scoring", "waiting")
 _PART_OF = {"policy": "model", "request": "model", "env": "env", "scoring": "scoring"}
 
 
@@ -21,9 +17,9 @@ class Latency(NamedTuple):
     """How long one request took, and how many were in flight as it was sent and on average."""
 
     seconds: float
-    tokens: int
     load_when_sent: int
     mean_load: float
+    tokens: int
 
 
 class Clock:
@@ -62,17 +58,22 @@ class Clock:
             self._within.remove(cause)
             self.switch(self._phase)
 
-    def add(self, cause: Phase | Wait, seconds: float) -> None:
-        self.seconds[cause] = self.seconds.get(cause, 0.0) + max(seconds, 0.0)
-
-    def timing(self) -> dict[str, float]:
-        """Return the seconds so far in each of the `PARTS`."""
-        timing = dict.fromkeys(PARTS, 0.0)
-        for cause, seconds in self.seconds.items():
-            timing[_PART_OF.get(cause, "waiting")] += seconds
-        return timing
+    def add(self, phase: Phase, seconds: float) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + max(seconds, 0.0)
 
 
-def waiting(episode: "Episode", cause: Wait) -> AbstractContextManager[None]:
+class _Timed(Protocol):
+    clock: Clock
+
+
+def waiting(episode: _Timed, cause: Wait) -> AbstractContextManager[None]:
     """Return a context whose time counts as waiting, except while a request is in flight."""
     return episode.clock.within(cause)
+
+
+def parts_of(seconds: Mapping[str, float]) -> dict[str, float]:
+    """Return a clock's seconds as the four parts of `Episode.timing`."""
+    timing = {"model": 0.0, "env": 0.0, "scoring": 0.0, "waiting": 0.0}
+    for cause, spent in seconds.items():
+        timing[_PART_OF.get(cause, "waiting")] += spent
+    return timing

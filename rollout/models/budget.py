@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Self
 
-from rollout_transports.errors import LinkLost, ProtocolError, StepTimeout, how_to_set
+from rollout_transports.errors import LinkLost, ProtocolError, StepTimeout, UsageError, how_to_set
 
 from ..episodes.episode import Episode, Turn, add_counts
 from ..episodes.policy import CannotPlay, timeout_suspended
-from ..episodes.spending import NEEDS_A_PRICE, POLL, Spending, current_tab
+from ..episodes.spending import POLL, Spending, current_tab
 from ..episodes.timing import Latency, waiting
 from ..options import ServerOptions
 
@@ -53,18 +53,18 @@ class RunBudget:
     spent: int = 0
     _most: dict[str, float] = field(default_factory=dict)
     """The longest prompt and completion so far, and the most tokens for a byte of a request."""
+    _open: int = 0
     _in_flight: int = 0
     _load_seconds: float = 0.0
     _load_changed: float = 0.0
 
     @classmethod
     def of(cls, options: ServerOptions) -> Self:
-        return cls(getattr(options, "run_tokens", None), Spending(options.max_cost))
+        return cls(getattr(options, "run_tokens", None))
 
     def share(self, workers: int) -> "RunBudget":
-        """Return the part of an unspent budget that each of so many workers gets."""
-        dollars = self.spending.limit and self.spending.limit / workers
-        return RunBudget(self.limit and math.ceil(self.limit / workers), Spending(dollars))
+        """Return the part of the tokens that each of so many workers gets."""
+        return RunBudget(self.limit and math.ceil(self.limit / workers))
 
     @asynccontextmanager
     async def request(
@@ -78,15 +78,16 @@ class RunBudget:
                 f"or raise {how_to_set('run_tokens', 'run_tokens=')}"
             )
         bill = Bill(self, episode, options.price, size)
+        bill.spending.bound_by([options])  # the job cannot see a model that a function calls
+        if options.price and bill.spending.is_bounded and not bill.try_to_hold():
+            with timeout_suspended(), waiting(episode, "budget"):
+                while not bill.try_to_hold():
+                    await asyncio.sleep(POLL)
+        self._open += 1
         try:
-            if options.price is None and bill.spending is self.spending and options.max_cost:
-                raise CannotPlay(NEEDS_A_PRICE)
-            if options.price and not bill.try_to_hold():
-                with timeout_suspended(), waiting(episode, "budget"):
-                    while not bill.try_to_hold():
-                        await asyncio.sleep(POLL)
             yield bill
         finally:
+            self._open -= 1
             bill.close()
 
     def _change_load(self, by: int) -> float:
@@ -106,12 +107,18 @@ class Bill:
         self._budget, self._episode, self._price, self._size = budget, episode, price, size or 1
         self._tab = episode.tab or current_tab.get()
         self.spending = self._tab.account.spending if self._tab else budget.spending
-        self._latency: Latency | None = None
+        self._flight: tuple[float, int, float] | None = None
         self._counts: Mapping[str, int] | None = None
         self._may_be_billed = False
 
     def try_to_hold(self) -> bool:
-        return self.spending.try_to_hold(self, self._likely_cost())
+        """Return whether it may be sent now. Until the model has replied, one is sent at a time."""
+        if self._budget._open and not self._budget._most:
+            return False
+        try:
+            return self.spending.try_to_hold(self, self._likely_cost())
+        except UsageError as error:
+            raise CannotPlay(str(error)) from None
 
     @contextmanager
     def in_flight(self, *, is_retry: bool) -> Iterator[None]:
@@ -127,7 +134,7 @@ class Bill:
             raise
         finally:
             load_seconds, seconds = budget._change_load(-1) - before, monotonic() - began
-        self._latency = Latency(seconds, 0, load, load_seconds / seconds if seconds else load)
+        self._flight = seconds, load, load_seconds / seconds if seconds else load
 
     def note_rate_limited(self) -> None:
         self._episode.requests["rate_limited"] += 1
@@ -149,8 +156,8 @@ class Bill:
             self._may_be_billed = True
             self._budget.spent += self._size // _CHARACTERS_PER_TOKEN + written
             self.spending.is_blind |= self._price is not None
-        if self._latency:
-            self._episode.clock.latencies.append(self._latency._replace(tokens=written))
+        if self._flight:
+            self._episode.clock.latencies.append(Latency(*self._flight, written))
 
     def close(self) -> None:
         """Charge the episode and the job. A request whose reply was lost counts as it was held."""
@@ -168,13 +175,13 @@ class Bill:
             most["per_byte"] = max(most.get("per_byte", 0), counts["prompt"] / self._size)
             most["prompt"] = max(most.get("prompt", 0), counts["prompt"])
         if price:
-            guess = 0.0 if is_known else self._likely_cost() or 0.0
+            guess = 0.0 if is_known or not self.spending.is_bounded else self._likely_cost()
             (self._tab or self.spending).charge(dollars + guess)
 
-    def _likely_cost(self) -> float | None:
+    def _likely_cost(self) -> float:
         """Return the cost with no cached token and the longest reply so far, if there was one."""
         if not ((most := self._budget._most) and self._price):
-            return None
+            return 0.0
         # An image has many bytes for each token, so size alone could refuse it for ever.
         prompt = round(min(self._size * most["per_byte"], 2 * most["prompt"]))
         return dollars_for({"prompt": prompt, "completion": int(most["completion"])}, self._price)

@@ -62,7 +62,6 @@ class CellStatistics(CellFigures):
         self.parts: dict[str, CellStatistics] = {}
         self.columns: set[str] = set()
         self.results: Counter[str] = Counter()
-        self.tokens: Counter[str] = Counter()
         self.unseeded = False
         self.latest_task = b""
         """The key of the latest row's task, which is slow to work out again."""
@@ -107,8 +106,6 @@ class CellStatistics(CellFigures):
         if self.curve is not None:
             self.curve.add(episode, row.policy_version)
         self.results[result] += 1
-        if row.tokens is not None:
-            self.tokens.update(prompt=row.tokens.prompt, completion=row.tokens.completion)
         if row.reward is None:
             message = row.score_errors.get(REWARD, row.error)
             self._count_cause(result, message or "the env gave no reward")

@@ -8,11 +8,19 @@ from ..episodes.figures import Success
 from ..pages.files import write_csv
 from ..store.format import Row
 from ..store.reader import read_rows
+from ..store.rows import to_episode
 from .cell_statistics import result_of
 from .results import CellScore, Scores
 from .wording import compact, metric_names
 
 _UNSCORED = ("lost", "timeout", "env_error", "policy_error", "unrewarded")
+_TOKENS = ("prompt", "completion", "cached", "reasoning")
+_COUNTS = {
+    "usage": _TOKENS[2:],  # the first two have columns of their own
+    "judge_usage": _TOKENS,
+    "requests": ("sent", "retried", "rate_limited"),
+    "timing": ("model", "env", "scoring", "waiting"),
+}
 
 
 def rows_by_cell(report: Scores) -> Iterator[tuple[int, Row]]:
@@ -43,6 +51,8 @@ def _score_line(cell: CellScore, ks: list[int], metrics: list[str]) -> dict[str,
         elif name == "metrics":
             line["unscored"] = cell.unscored.get("unscored", 0)
             line |= {f"metrics.{each}": value.get(each) for each in metrics}
+        elif name in _COUNTS:
+            line |= {f"{name}.{each}": (value or {}).get(each) for each in _COUNTS[name]}
         elif name == "doubts":
             line[name] = " ".join(doubt.kind for doubt in value)
         elif name != "outcomes":
@@ -56,9 +66,11 @@ def write_episodes(path: Path, report: Scores) -> None:
         "seconds prompt_tokens completion_tokens error meta"
     )
     metrics, success = metric_names(report.cells), Success(report.success_at, report.success)
+    counts = [(name, each) for name, parts in _COUNTS.items() for each in parts]
 
     def line(cell: CellScore, row: Row) -> tuple[object, ...]:
         tokens = (row.tokens.prompt, row.tokens.completion) if row.tokens else (None, None)
+        episode = to_episode(row, with_turns=False)
         return (
             *(cell.directory, cell.env, cell.policy, compact(cell.params)),
             *(row.task_index, compact(row.task), row.sample),
@@ -66,7 +78,10 @@ def write_episodes(path: Path, report: Scores) -> None:
             *(len(row.steps), row.attempts, row.seconds, *tokens, row.error),
             compact(row.meta) if row.meta else None,
             *(row.metrics.get(name) for name in metrics),
+            row.cost,
+            *(getattr(episode, name).get(each) for name, each in counts),
         )
 
     lines = (line(report.cells[place], row) for place, row in rows_by_cell(report))
-    write_csv(path, [*header.split(), *(f"metrics.{name}" for name in metrics)], lines)
+    more = [*(f"metrics.{name}" for name in metrics), "cost", *map(".".join, counts)]
+    write_csv(path, [*header.split(), *more], lines)

@@ -73,6 +73,7 @@ def report_page(
         statistics=statistics,
         short=_short_labels(list(labels)),
         results=sorted({result for stats in statistics.values() for result in stats.results}),
+        has_use=any(map(wording.use, cells)),
         curves=_curves(report),
         bar=_error_bar,
         charts=charts,

@@ -70,6 +70,16 @@ class CellScore:
     distinct_starts: int | None = None
     score: Any = "sum"
     wire: dict[str, str] = field(default_factory=dict)
+    cost: float | None = None
+    usage: dict[str, int] | None = None
+    judge_usage: dict[str, int] | None = None
+    requests: dict[str, int] | None = None
+    timing: dict[str, float] | None = field(default=None, compare=False)
+    limited_by: str | None = field(default=None, compare=False)
+    known_cost: float | None = None
+    """The dollars of those episodes whose cost is known, if any is."""
+    unpriced: int = 0
+    """The number of episodes whose cost is unknown, although they may have had one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,3 +142,5 @@ class Scores:
     by: str | None = None
     parts: list[CellScore] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)
+    cost: float | None = None
+    """The dollars that all the stored episodes cost, or `None` if any part of that is unknown."""

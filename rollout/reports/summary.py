@@ -10,14 +10,16 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.figures import Success
+from ..episodes.tally import total_cost
 from ..options.jobs import MAX_UNKNOWN
 from ..pages.units import counted
 from ..runs.cell_figures import find_doubts
+from ..store.reader import read_spent
 from . import estimates
 from .cell_statistics import CellStatistics, RunReader, StatisticsByLabel
 from .comparisons import ALL_PAIRS_UP_TO, compare, paired_means, scored_differently
 from .results import CellScore, Curve, Scores
-from .wording import compact
+from .wording import compact, spent_beyond
 
 _FEW_TASKS = 30
 
@@ -84,7 +86,8 @@ def summarise(
         )
     result.notes[:0] = _missing_note(result.cells)
     result.notes.extend(_uncompared_note(result.cells))
-    return result, by_label
+    result.notes.extend(_spending_notes(everything))
+    return replace(result, cost=total_cost(everything)), by_label
 
 
 def _rank(stats: CellStatistics) -> float:
@@ -155,8 +158,8 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         mean_steps=sum(stats.scored("steps")) / scored if scored else None,
         seconds_p50=estimates.quantile(seconds, 0.5) if scored else None,
         seconds_p95=estimates.quantile(seconds, 0.95) if scored else None,
-        prompt_tokens=stats.tokens.get("prompt"),
-        completion_tokens=stats.tokens.get("completion"),
+        prompt_tokens=stats.usage.get("prompt"),
+        completion_tokens=stats.usage.get("completion"),
         metrics=stats.metric_means(),
         doubts=stats.doubts,
         tool_errors=stats.tool_errors,
@@ -172,6 +175,14 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         distinct_starts=stats.finder.replies.distinct_starts,
         score=cell.settings.get("score", "sum"),
         wire=cell.wire,
+        cost=stats.cost,
+        usage=dict(stats.usage) or None,
+        judge_usage=stats.total("judge_usage"),
+        requests=stats.total("requests"),
+        timing=stats.total("timing"),
+        limited_by=cell.limited_by,
+        known_cost=stats.known_cost,
+        unpriced=stats.unpriced,
     )
 
 
@@ -200,6 +211,16 @@ def _missing_note(cells: list[CellScore]) -> Iterator[str]:
             f"Incomplete: {owed:,} of {counted(episodes + owed, 'episode')} still missing. Quick "
             "episodes finish first, so the scores may move. Run the same command to resume."
         )
+
+
+def _spending_notes(statistics: list[CellStatistics]) -> Iterator[str]:
+    """Yield a note for each directory that has spent more than its episodes show."""
+    shown: defaultdict[Path, float] = defaultdict(float)
+    for stats in statistics:
+        shown[stats.directory] += stats.costs.total
+    for directory, cost in shown.items():
+        if note := spent_beyond(cost, read_spent(directory)):
+            yield f"{directory}: {note}"
 
 
 def _uncompared_note(cells: list[CellScore]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Formats a report's figures as text, the same in the terminal and on the page."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -70,6 +71,52 @@ def facts(cell: CellScore | CellResult) -> dict[str, str]:
     if cell.wire:
         said["wire"] = " ".join(f"{key}={value}" for key, value in cell.wire.items())
     return said
+
+
+def use(cell: CellScore | CellResult) -> dict[str, str]:
+    """Return what a cell used and cost, and what limited it, by heading."""
+    requests = (f"{n:,} {name.replace('_', '-')}" for name, n in (cell.requests or {}).items())
+    said = {
+        "tokens": cell.usage and _in_and_out(cell.usage),
+        "judges' tokens": cell.judge_usage and _in_and_out(cell.judge_usage),
+        "requests": ", ".join(requests),
+        "cost": cost(cell),
+        "limited by": cell.limited_by,
+    }
+    return {name: text for name, text in said.items() if text}
+
+
+def _in_and_out(usage: Mapping[str, int]) -> str:
+    cached, reasoning = (
+        f" ({usage[part]:,} {part})" if usage.get(part) else "" for part in ("cached", "reasoning")
+    )
+    return f"{usage['prompt']:,} in{cached}, {usage['completion']:,} out{reasoning}"
+
+
+def cost(cell: CellScore | CellResult) -> str | None:
+    """Format a cell's cost, or say how much of it is known. It is `None` if nothing is."""
+    if cell.known_cost is None:
+        return None
+    if not cell.unpriced:
+        return dollars(cell.known_cost)
+    unknown = counted(cell.unpriced, "episode")
+    return f"not known for {unknown}; the others cost {dollars(cell.known_cost)}"
+
+
+def dollars(amount: float) -> str:
+    """Format dollars to the cent, or to three digits if that shows more."""
+    places = 2 - math.floor(math.log10(amount)) if 0 < amount < 1 else 2
+    return f"${amount:,.{places}f}"
+
+
+def spent_beyond(shown: float, spent: float) -> str | None:
+    """Return a sentence on what was `spent`, if that is more than the episodes' cost shows."""
+    if spent <= shown + 1e-9:
+        return None
+    return (
+        f"At least {dollars(spent)} was spent, counting episodes that were dropped or replaced, "
+        "and the priced part of any whose cost is not known."
+    )
 
 
 def rule(score: Any) -> str:

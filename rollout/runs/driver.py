@@ -5,13 +5,14 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
 
 import anyio
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import OutOfMemory, RolloutError, UsageError
 from rollout_transports.hosting import DISK_CAVEATS
 from rollout_transports.open_files import reserving
@@ -22,23 +23,26 @@ from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
 from ..episodes.extra_resets import make_extra_resets
 from ..episodes.files import MOST_BYTES, STORED_BYTES
-from ..episodes.rules import FailureBudget, error_text
+from ..episodes.rules import FINISHED, FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
+from ..episodes.spending import Account
 from ..pool.context import sum_stats
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..store.format import RETRIED, Cell, Manifest, Row
-from ..store.reader import EpisodeSet, read_lines, read_rows, second_tries
+from ..store.migration import changed_lambda
+from ..store.reader import EpisodeSet, read_lines, read_rows, read_spent, second_tries
 from ..store.rows import to_row
 from ..store.writer import RunWriter
 from ..tasks.task_set import NumberedTasks, TaskSet, with_task_seed
+from .bottleneck import Bottleneck, LoopLag, Sessions
 from .cell_figures import SHARED_STATE, find_doubts
 from .code_sources import drop_changed_state, run_sources
 from .planning import CellSpec, EnvSpec, RunSpec
 from .result import CellResult, RunResult, new_cell_result
-from .resume import describe_cell, next_manifest, stored_manifest
+from .resume import changed_code_error, describe_cell, next_manifest, stored_manifest
 from .splits import tasks_of
 
 
@@ -52,7 +56,9 @@ class _CellRun:
     result: CellResult
     budget: FailureBudget
     on_episode: Callable[[Episode], object] | None
+    account: Account
     scheduler: Scheduler | None = None
+    bottleneck: Bottleneck = field(default_factory=Bottleneck)
 
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
@@ -60,7 +66,8 @@ class _CellRun:
         ours = isinstance(self.tasks, NumberedTasks) or "seed" not in first.task
         seeds_given = "seed" in spec.reset or not ours
         rules = spec.rules.replace(seeds_given=seeds_given, file_bytes=file_bytes)
-        return Player(spec.policy.policy, rules, first.task)
+        policy = spec.policy.policy
+        return Player(policy, rules, first.task, self.account.spending.must_see(policy))
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
         for index, given in enumerate(self.tasks):
@@ -101,6 +108,7 @@ class Driver:
         self._pools: list[Pool] = []
         self._server_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._writer: RunWriter | None = None
+        self._lag = LoopLag()
 
     async def dry_run(self) -> RunResult:
         """Count what is planned and stored, and neither play nor write."""
@@ -128,6 +136,9 @@ class Driver:
                     self._writer.set_aside(self._to_retry)
                 self._writer.start(intact)
                 self._find_second_tries(self._spec.out, self._writer)
+                self.result.spending.on_charge = self._writer.note_spent
+            watcher = await stack.enter_async_context(aclosing(TaskOwner()))
+            watcher.spawn(self._lag.watch())
             self.started = True
             try:
                 await self._play(backend)
@@ -158,7 +169,10 @@ class Driver:
                 record = describe_cell(env, tasks, digest, spec)
                 result = new_cell_result(record, rate, self._spec.gate.max_unknown)
                 budget, on_episode = FailureBudget(rate), env.options.on_episode
-                self._cells[spec.id] = _CellRun(spec, tasks, record, result, budget, on_episode)
+                account = Account(self.result.spending)
+                account.spending.bound_by([spec.policy.policy, *env.scoring.functions])
+                cell = _CellRun(spec, tasks, record, result, budget, on_episode, account)
+                self._cells[spec.id] = cell
         self.result.cells = [cell.result for cell in self._cells.values()]
 
     async def _read_directory(self) -> tuple[Manifest, int | None]:
@@ -167,7 +181,7 @@ class Driver:
         The bytes are `None` if some rows must first be set aside for a retry.
         """
         out, begun, intact, retrying = self._spec.out, set(), 0, False
-        old = stored_manifest(out)
+        old, spending = stored_manifest(out), self.result.spending
         if out and old:
             self._find_partial_groups(out)
         for number, (row, line) in enumerate(read_lines(out) if out and old else ()):
@@ -176,6 +190,7 @@ class Driver:
                 await asyncio.sleep(0)  # for Ctrl-C
             if row is None:
                 continue
+            spending.spent += row.cost or 0
             if self._to_retry(row):
                 retrying = True
                 continue
@@ -184,14 +199,41 @@ class Driver:
             if cell := self._cells.get(row.cell):
                 cell.result.figures.add_row(row)
                 cell.result.resumed += 1
+                if row.cost is not None and row.outcome in FINISHED:
+                    cell.account.note_ended(row.cost)
+        if out and old:
+            self._count_earlier_spending(out)
+            self._require_same_lambdas(old, begun)
         if self._spec.retry.names and not retrying:
             warnings.warn("none of the episodes to retry failed or paid a penalty", stacklevel=1)
         cells = [(cell.record, cell.tasks) for cell in self._cells.values()]
+        limits = {cell.id: cell.limited_by for cell in old.cells if cell.id in begun} if old else {}
         manifest = next_manifest(self._spec, old, begun, cells)
         for cell in self._cells.values():  # their records have taken these from the stored ones
             cell.result.env = cell.record.env
             cell.result.figures.finder.replies.trial = cell.record.trial
+            cell.record.limited_by = limits.get(cell.spec.id)
         return manifest, None if retrying else intact
+
+    def _count_earlier_spending(self, out: Path) -> None:
+        spending = self.result.spending
+        spending.spent = max(spending.spent, read_spent(out))
+        unpriced = sum(cell.figures.unpriced for cell in self.result.cells)
+        if unpriced and spending.is_bounded:
+            self.result.notes.append(
+                f"The cost of {unpriced:,} stored episode(s) is not known in full, and max_cost "
+                "counts only what is."
+            )
+
+    def _require_same_lambdas(self, old: Manifest, begun: set[str]) -> None:
+        """Raise `UsageError` if a nameless scorer has changed since an older release stored it."""
+        stored = {cell.id: cell for cell in old.cells if cell.id in begun}
+        for env in () if self._spec.storage.accept_changes else self._spec.envs:
+            scorers = {name: each.function for name, each in env.scoring.scorers.items()}
+            for spec in env.cells:
+                if spec.id in stored and (name := changed_lambda(stored[spec.id], scorers)):
+                    change = f"the function that gives the {name} has changed"
+                    raise changed_code_error(f"resume {self._spec.out}", change)
 
     def _to_retry(self, row: Row) -> bool:
         broken = (row.cell, row.task_index) in self._partial_groups
@@ -260,7 +302,11 @@ class Driver:
                         env.scoring.opened(pool.adapter) as scoring,
                         backend.runners(pool, players, plain=not scoring.is_slow) as runners,
                     ):
-                        await self._play_cells(size, scoring, cells, runners)
+                        began = monotonic()
+                        try:
+                            await self._play_cells(size, scoring, cells, runners)
+                        finally:
+                            self._find_limits(pool, cells, monotonic() - began)
                         self.result.notes.extend(_concurrency_note(env, pool))
                         if caveat := DISK_CAVEATS.get(pool.context.disk):
                             self.result.notes.append(f"{env.name}: {caveat}.")
@@ -274,6 +320,15 @@ class Driver:
         except Exception as error:
             for cell in cells:
                 cell.stop(error)
+
+    def _find_limits(self, pool: Pool, cells: list[_CellRun], seconds: float) -> None:
+        size, found = pool.context.settings.size, [cell.bottleneck for cell in cells]
+        are_few = pool.lender.ceiling < size or pool.stats().refusals > 0
+        were_busy = sum(each.in_session for each in found) > size * seconds / 2
+        were_needed = were_busy and sum(each.episodes for each in found) > size
+        sessions = Sessions(size, are_few, were_needed, self._lag.seconds.mean)
+        for cell in cells:
+            cell.record.limited_by = cell.bottleneck.line(sessions) or cell.record.limited_by
 
     @asynccontextmanager
     async def _open_pool(self, pool: Pool) -> AsyncIterator[None]:
@@ -311,7 +366,8 @@ class Driver:
         async with AsyncExitStack() as stack:
             for cell, runner in zip(cells, runners, strict=True):
                 observers: list[Observer] = [partial(self._record, cell), cell.observe]
-                schedulers.append(each := Scheduler(runner, scoring, observers, cell.stop, fill))
+                each = Scheduler(runner, scoring, observers, cell.stop, fill, cell.account)
+                schedulers.append(each)
                 cell.scheduler = await stack.enter_async_context(aclosing(each))
                 queue[each] = cell.jobs(self._stored)
             stack.callback(queue.clear)
@@ -331,6 +387,7 @@ class Driver:
             self._scope.cancel()
         else:
             cell.result.figures.add(job, episode)
+            cell.bottleneck.add(episode)
 
     def _keep_wire(self, cell: _CellRun, wire: dict[str, str]) -> None:
         """Store what has been learned of the server's format, and raise if that has changed."""

@@ -13,12 +13,13 @@ from rollout_transports.errors import UsageError
 from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.score_calls import NoScore
 from ..episodes.scoring import Scoring
+from ..episodes.spending import Account, Spending
 from ..options import GateOptions, ScoreOptions, split_keywords
 from ..store.format import Cell, Manifest, Row
 from ..store.masking import was_redacted
 from ..store.migration import drop_fingerprints
-from ..store.reader import EpisodeSet, read_manifest, read_rows
-from ..store.rows import to_episode
+from ..store.reader import EpisodeSet, read_manifest, read_rows, read_spent
+from ..store.rows import costs_of, to_episode
 from ..store.writer import RunWriter
 from .cell_figures import find_doubts
 from .code_sources import describe_code_change, drop_changed_state, with_scores
@@ -57,7 +58,7 @@ class NewScores(ScoreOptions, frozen=True):
             )
         sources = with_scores(cell.sources, scoring)
         update = {"settings": without_defaults(stored | new), "sources": sources, "retried_from": 0}
-        return scoring, cell.model_copy(update=update)
+        return scoring, cell.model_copy(update=update | {"limited_by": None})
 
 
 def names_no_code(score: Any) -> bool:
@@ -96,6 +97,9 @@ class Rescorer:
             done = self._resume(writer)
             for name, each in self._scorings.items():
                 self._scorings[name] = await stack.enter_async_context(each.opened(Adapter()))
+            spending = Spending(spent=read_spent(self._out), on_charge=writer.note_spent)
+            spending.bound_by(it for each in self._scorings.values() for it in each.functions)
+            account, self.result.spending = Account(spending), spending
             self.started = True
             rows = (
                 row
@@ -105,7 +109,10 @@ class Rescorer:
 
             async def rescore_rows() -> None:
                 for row in rows:
-                    scored = await rescored(row, self._scorings[row.cell])
+                    with await account.admit() as tab:
+                        scored = await rescored(row, self._scorings[row.cell])
+                    if is_scorable(row):
+                        account.note_ended(tab.dollars)
                     writer.append(scored)
                     self._results[row.cell].figures.add_row(scored)
                     await asyncio.sleep(0)  # for Ctrl-C
@@ -183,7 +190,7 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     episode.task, episode.meta = _StoredColumns(episode.task), _StoredColumns(episode.meta)
     await scoring.apply(episode)
     scores = ("reward", "metrics", "score_errors", "bonus")
-    changes = {name: getattr(episode, name) for name in scores}
+    changes = {name: getattr(episode, name) for name in scores} | costs_of(episode)
     changes["error"] = row.own_error or episode.score_errors.get(REWARD)
     return row.model_copy(update=changes)
 

@@ -10,6 +10,8 @@ from rollout_transports.errors import how_to_set
 
 from ..episodes.doubts import Doubt
 from ..episodes.figures import Range, Success
+from ..episodes.spending import Spending
+from ..episodes.tally import total_cost
 from ..pool.context import PoolStats
 from ..store.format import Cell
 from .cell_figures import CellFigures
@@ -119,6 +121,46 @@ class CellResult:
         return self.figures.cell.wire
 
     @property
+    def cost(self) -> float | None:
+        """The dollars that these episodes and their judges cost, unless any part is unknown."""
+        return self.figures.cost
+
+    @property
+    def known_cost(self) -> float | None:
+        """The dollars of those episodes whose cost is known, if any is."""
+        return self.figures.known_cost
+
+    @property
+    def unpriced(self) -> int:
+        """The number of episodes whose cost is unknown, although they may have had one."""
+        return self.figures.unpriced
+
+    @property
+    def usage(self) -> dict[str, int] | None:
+        """The model's tokens, as in `Episode.usage`. This and the next three are totals."""
+        return dict(self.figures.usage) or None
+
+    @property
+    def judge_usage(self) -> dict[str, int] | None:
+        """The judges' tokens, or `None` if there are none or they are not known."""
+        return self.figures.total("judge_usage")
+
+    @property
+    def requests(self) -> dict[str, int] | None:
+        """How many requests to the model were `sent`, `retried` and `rate_limited`, or `None`."""
+        return self.figures.total("requests")
+
+    @property
+    def timing(self) -> dict[str, float] | None:
+        """The seconds spent in the `model`, the `env`, `scoring` and `waiting`, or `None`."""
+        return self.figures.total("timing")
+
+    @property
+    def limited_by(self) -> str | None:
+        """What limited the speed when it was last played, and what to change."""
+        return self.figures.cell.limited_by
+
+    @property
     def problem(self) -> str | None:
         """Why the cell is not `ok` and how to fix that, or `None`."""
         if reason := self.stopped or self.figures.why_not_ok(self.max_unknown):
@@ -173,6 +215,20 @@ class RunResult:
     notes: list[str] = field(default_factory=list)
     """Remarks on the run, such as that a server's slots limited its concurrency."""
     gate: Gate = field(repr=False, compare=False)
+    spending: Spending = field(default_factory=Spending, repr=False, compare=False)
+
+    @property
+    def cost(self) -> float | None:
+        """The dollars that the cells' episodes cost, or `None` if any part of that is unknown."""
+        return total_cost([cell.figures for cell in self.cells])
+
+    @property
+    def spent(self) -> float | None:
+        """The dollars that count towards `max_cost`, or `None` if nothing priced was used.
+
+        They include episodes that were dropped or replaced, and leave out what has no price.
+        """
+        return round(self.spending.spent, 10) or None
 
     @property
     def breaches(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, FiniteFloat, field_validator
+from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_serializer
 
 from ..episodes.episode import Outcome
 from ..episodes.files import StoredFiles
@@ -17,6 +17,7 @@ PROMPT_VERSION = 2
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
 RETRIED = "retried.jsonl"
+SPENT = "spent.json"
 LOCK = ".lock"
 
 REWARD_RULE = ("score", "missing_reward")
@@ -64,6 +65,8 @@ class Cell(BaseModel, strict=True):
     """The message of that doubt, which depends on sockets and so cannot be found in the rows."""
     trial: ExtraResets = ExtraResets()
     """What the extra resets at the end of the run showed."""
+    limited_by: str | None = None
+    """What limited the speed of the latest command that played it, in words."""
 
     @property
     def reward_rule(self) -> str:
@@ -97,8 +100,16 @@ class Tokens(BaseModel, strict=True):
     cached: Count | None = None
     reasoning: Count | None = None
 
+    @model_serializer
     def counts(self) -> dict[str, int]:
         return {name: count for name, count in vars(self).items() if count is not None}
+
+
+class JudgeUse(BaseModel, strict=True):
+    """What the judges of one score used. The `cost` is `None` if it is not known."""
+
+    tokens: Tokens
+    cost: FiniteFloat | None = None
 
 
 class Row(BaseModel, strict=True):
@@ -135,6 +146,16 @@ class Row(BaseModel, strict=True):
     """In training, the oldest version of the policy that played in this episode."""
     deal: Count | None = None
     """In training, the number that the reset was sent with. Elsewhere that is `task_index`."""
+    timing: dict[str, FiniteFloat] = {}
+    """Every row has it, except those of older releases."""
+    requests: dict[str, Count] = {}
+    cost: FiniteFloat | None = None
+    model_cost: FiniteFloat | None = None
+    """The part of the cost that is not the judges', if there are judges and it is known."""
+    judges: dict[str, JudgeUse] = {}
+    reasons: dict[str, str] = {}
+    non_finite: str | None = None
+    """For each "NaN" and "Infinity" that a scorer can read, 1 if it is a number and 0 if text."""
 
     def model_post_init(self, context: Any) -> None:
         if self.attempts > 1 or self.bonus == 0 or len(self.steps) == DEFAULT_MAX_STEPS:

@@ -4,14 +4,18 @@ An old directory can always be opened, reported on and exported. It can be resum
 rules give its settings the same meaning.
 """
 
+import dis
+import inspect
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ..episodes.rules import CUT, REWARD, is_forfeit
 from ..options.play import DEFAULT_MAX_STEPS
 from .format import REWARD_RULE, Cell, Row
+from .masking import checksum
 
 _MOVED_NAMES = {
     r"^rollout\.training\.batching:_Batched$": "rollout:batched",
@@ -35,6 +39,26 @@ def drop_fingerprints(cell: Cell) -> None:
     """
     for table, key in itertools.product(_function_tables(cell), ("wraps", "code")):
         table.pop(key, None)
+
+
+def changed_lambda(cell: Cell, scorers: Mapping[str, Any]) -> str | None:
+    """Return the name of a scorer whose function is not the one that an old cell fingerprinted."""
+    stored = {REWARD: cell.settings.get("score"), **cell.settings.get("metrics", {})}
+    for name, function in scorers.items():
+        was = stored[name].get("code") if isinstance(stored.get(name), dict) else None
+        if was and inspect.isfunction(function) and was != _fingerprint(function):
+            return name
+    return None
+
+
+def _fingerprint(function: Any) -> str:
+    """Return the checksum of a function's names and plain values, as older releases stored it."""
+    code = function.__code__
+    assigned = {it.argval for it in dis.get_instructions(code) if it.opname == "STORE_DEREF"}
+    enclosed = inspect.getclosurevars(function).nonlocals.items()
+    values = [*code.co_consts, *(function.__defaults__ or ())]
+    values += [value for name, value in enclosed if name not in assigned]
+    return checksum(ascii([code.co_names, [it for it in values if type(it) in (int, float, str)]]))
 
 
 def _function_tables(cell: Cell) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Reads a run directory, also while it is being written. Anything wrong is a `UsageError`."""
 
 import json
+import math
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 
 from rollout_transports.errors import UsageError, describe
 
-from .format import EPISODES, FORMAT, MANIFEST, RETRIED, Manifest, Row
+from .format import EPISODES, FORMAT, MANIFEST, RETRIED, SPENT, Manifest, Row
 from .migration import migrate_cell, migrate_row
 from .retry import retry_is_biased
 
@@ -65,6 +66,19 @@ def read_manifest(directory: str | PathLike[str]) -> Manifest:
             f"{path} is damaged ({_describe_error(error)}); restore it from a copy"
         ) from None
     raise UsageError(f"{path} has format {found}, and this version reads {FORMAT}; upgrade rollout")
+
+
+def read_spent(directory: Path) -> float:
+    """Return the dollars that are known to have been spent, on unstored episodes too."""
+    path = directory / SPENT
+    try:
+        if 0 <= (dollars := float(path.read_bytes() or 0)) < math.inf:
+            return dollars
+    except FileNotFoundError:
+        return 0.0
+    except (OSError, ValueError):
+        pass
+    raise UsageError(f"{path} is damaged; delete it, and only the stored episodes' cost will count")
 
 
 def read_rows(directory: str | PathLike[str]) -> Iterator[Row]:

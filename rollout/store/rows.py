@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from copy import copy
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,14 +13,15 @@ from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.redaction import distinctive_secrets, redacted, secrets_in
 
-from ..episodes.episode import Decision, Episode, Job, Step
+from ..episodes.episode import Decision, Episode, Job, Judged, Step
 from ..episodes.files import EpisodeFiles, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
-from .format import Row, Tokens
+from .format import JudgeUse, Row, Tokens
+from .non_finite import marks_for, with_numbers
 from .stored_turns import restore_turns, store_turns
 
 _FIRST_FIELDS = ("observation", "reward", "done", "metadata")
-_SAME_FIELDS = ("outcome", "attempts", "answer", "metrics", "score_errors", "cautions")
+_SAME_FIELDS = ("outcome", "attempts", "answer", "metrics", "score_errors", "cautions", "requests")
 """The fields that an episode and its row hold in the same form."""
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
 
@@ -36,10 +38,12 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         "last_decision": last and {"action": last.action, **_decision(last, in_turns)},
         **({"turns": turns, "messages": messages, "tools": episode.tools} if turns else {}),
     }
-    return Row(
+    non_finite: list[str] = []
+    as_json = partial(to_json_value, on_nan=non_finite.append)
+    row = Row(
         cell=cell,
         task_index=job.task_index,
-        task=to_json_value(dict(job.task)),
+        task=as_json(dict(job.task)),
         sample=job.sample,
         reward=_finite(episode.reward),
         seconds=round(episode.seconds, 6),
@@ -47,14 +51,30 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         tokens=Tokens(**episode.usage)
         if episode.usage
         else _tokens([*(step.decision for step in episode.steps), last]),
-        meta=to_json_value(dict(job.meta)) if job.meta else {},
-        readings=episode.readings and to_json_value(episode.readings),
+        meta=as_json(dict(job.meta)) if job.meta else {},
+        readings=episode.readings and as_json(episode.readings),
         bonus=_finite(episode.bonus),
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
-        **to_json_value(transcript),
+        timing={part: round(seconds, 6) for part, seconds in episode.timing.items()},
+        **costs_of(episode),
+        **as_json(transcript),
         **{name: getattr(episode, name) for name in _SAME_FIELDS},
     )
+    if non_finite:
+        given = {"task": job.task, "meta": job.meta, "readings": episode.readings, **transcript}
+        row.non_finite = marks_for(to_json_value(given, keep_nan=True))
+    return row
+
+
+def costs_of(episode: Episode) -> dict[str, Any]:
+    """Return the fields of a row that hold the episode's cost, and its judges' use and words."""
+    if not episode.judged:
+        return {"cost": episode.cost, "model_cost": None, "judges": {}, "reasons": {}}
+    judges = {k: JudgeUse(tokens=Tokens(**v.usage), cost=v.cost) for k, v in episode.judged.items()}
+    model_cost = episode.model_cost if episode.requests else None
+    reasons = dict(episode.reasons)
+    return {"cost": episode.cost, "model_cost": model_cost, "judges": judges, "reasons": reasons}
 
 
 def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
@@ -71,6 +91,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         get = fields.get
         return get("observation"), get("reward"), get("done", False), get("metadata", {})
 
+    row = with_numbers(row) if row.non_finite else row
     last = row.last_decision
     episode = Episode(
         dict(row.task),
@@ -96,8 +117,16 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         redrawn=bool(row.redrawn),
         tools=row.tools or (),
         usage=row.tokens.counts() if row.tokens else {},
+        timing=dict(row.timing),
+        reasons=dict(row.reasons),
         **{name: copy(getattr(row, name)) for name in _SAME_FIELDS},
     )
+    if row.requests or not row.timing:  # an older release's may have had a judge
+        episode.model_cost = row.model_cost if row.judges else row.cost
+    episode.cost = row.cost
+    if row.judges:
+        episode.judged = {k: Judged(v.tokens.counts(), v.cost) for k, v in row.judges.items()}
+        episode.add_up_cost()
     episode.written = EpisodeFiles(row.files) if row.files else None
     try:
         restore_turns(episode, row.turns if with_turns else (), row.messages)
@@ -114,7 +143,7 @@ def without_secrets(row: Row, known: set[str]) -> Row:
     cleaned = {
         name: redacted(value, secrets, by_name=name in ("task", "meta"))
         for name, value in vars(row).items()
-        if name not in ("cell", "outcome", "files")
+        if name not in ("cell", "outcome", "files", "judges")
     }
     cleaned["files"] = row.files and without_secrets_in_files(row.files, secrets)
     return row.model_copy(update=cleaned)

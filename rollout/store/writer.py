@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import BinaryIO, Self
@@ -14,7 +14,7 @@ from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.redaction import distinctive_secrets, known_secrets, secrets_in
 
 from ..pages.files import atomic_write
-from .format import ALWAYS_STORED, EPISODES, LOCK, MANIFEST, RETRIED, Manifest, Row
+from .format import ALWAYS_STORED, EPISODES, LOCK, MANIFEST, RETRIED, SPENT, Manifest, Row
 from .reader import read_lines
 from .rows import without_secrets
 
@@ -91,6 +91,15 @@ class RunWriter:
         with self._writing():
             self._append(line.encode() + b"\n")
 
+    def note_spent(self, dollars: float) -> None:
+        """Keep the dollars spent so far. One write in place is quick, and no kill can split it."""
+        with suppress(OSError):  # the next row reports a disk that is full
+            file = os.open(self._directory / SPENT, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                os.write(file, f"{dollars!r:<31}\n".encode())
+            finally:
+                os.close(file)
+
     def _append(self, data: bytes) -> None:
         file, written = self._file, 0
         assert file is not None
@@ -123,5 +132,7 @@ class RunWriter:
 
 def _line(row: Row) -> str:
     fields = {**vars(row), "tokens": row.tokens and row.tokens.counts()}
+    if row.judges:
+        fields["judges"] = {k: it.model_dump(exclude_none=True) for k, it in row.judges.items()}
     kept = {k: v for k, v in fields.items() if k in ALWAYS_STORED or v not in (None, {}, [])}
     return json.dumps(kept, separators=(",", ":"))

@@ -3,6 +3,7 @@
 They stand for what users have stored, so add new ones beside them and leave these as they are.
 """
 
+import math
 import os
 import sys
 from functools import partial
@@ -99,7 +100,23 @@ async def write_files(folder):
             pass
 
 
+async def write_priced(folder):
+    usage = {"prompt_tokens": 10, "completion_tokens": 3}
+    usage["prompt_tokens_details"] = {"cached_tokens": 4}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 2}
+    reply, price = completion('Fine. {"score": 1}', usage=usage), {"input": 1, "output": 2}
+    async with chat_server(lambda body: reply) as server:
+        await rollout.run(
+            policy=rollout.ModelPolicy("m", base_url=server.url, price=price),
+            tasks=[{"seed": 0, "best": math.inf, "word": "NaN"}],
+            meta=["best", "word"],
+            score=rollout.Judge("j", base_url=server.url, rubric="Any.", price=price),
+            out=folder / "priced",
+        )
+
+
 if __name__ == "__main__":
     anyio.run(write_files, Path(sys.argv[1]))
     anyio.run(write, Path(sys.argv[1]))
     anyio.run(write_retried, Path(sys.argv[1]))
+    anyio.run(write_priced, Path(sys.argv[1]))

@@ -51,6 +51,7 @@ def rows(directory):
     parsed = [json.loads(line) for line in stored(directory).splitlines()]
     for row in parsed:
         del row["seconds"]
+        row.pop("timing", None)
     return sorted(parsed, key=lambda row: (row["cell"], row["task_index"], row["sample"]))
 
 

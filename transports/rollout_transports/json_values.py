@@ -1,7 +1,7 @@
 """Converts Python objects to plain JSON values: dicts, lists, strings, numbers and `None`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,13 @@ from pydantic_core import to_jsonable_python
 _MAX_RETRY_DEPTH = 5
 
 
-def to_json_value(value: Any, *, attributes: bool = False, keep_nan: bool = False) -> Any:
+def to_json_value(
+    value: Any,
+    *,
+    attributes: bool = False,
+    keep_nan: bool = False,
+    on_nan: Callable[[str], None] | None = None,
+) -> Any:
     """Return a copy of `value` that is plain JSON, whatever the value holds.
 
     Pydantic models and dataclasses become dicts, arrays become lists, and bytes become base64. NaN
@@ -21,8 +27,15 @@ def to_json_value(value: Any, *, attributes: bool = False, keep_nan: bool = Fals
         attributes: Convert any other object to a dict of its attributes. Leave it off for data
             that is stored or printed, since an arbitrary object may hold a secret.
         keep_nan: Leave NaN and the infinities as floats, for a user's code that compares them.
+        on_nan: Called with each of those that becomes a string.
     """
-    return _convert(value, attributes, float if keep_nan else str, _MAX_RETRY_DEPTH)
+
+    def as_text(word: str) -> str:
+        if on_nan:
+            on_nan(word)
+        return word
+
+    return _convert(value, attributes, float if keep_nan else as_text, _MAX_RETRY_DEPTH)
 
 
 def strict_fallback(value: Any) -> Any:
@@ -43,7 +56,7 @@ def lenient_fallback(value: Any, attributes: bool = True) -> Any:
     return vars(value) if attributes and hasattr(value, "__dict__") else _type_name(value)
 
 
-def _convert(value: Any, attributes: bool, non_finite: type, depth: int) -> Any:
+def _convert(value: Any, attributes: bool, non_finite: Callable[[str], Any], depth: int) -> Any:
     def default(item: Any) -> Any:
         if hasattr(item, "tolist"):  # pydantic would walk a large array once more
             return item.tolist()
