@@ -66,13 +66,13 @@ class Agent:
             if not (episode.steps or episode.turns):
                 raise  # the first prompt is too long, which is not the model's fault
             reason = "the model's context is full"
-            raise EndEpisode(reason, _no_room(), options.forfeit_reward) from error
+            raise EndEpisode(reason, no_room(), options.forfeit_reward) from error
         except EndEpisode as end:
             # Both are forfeits, or a long enough reply would avoid the price of an invalid one.
             if failed_try:
                 end.decision, end.reward = decision_of(failed_try), options.forfeit_reward
             elif not options.episode_tokens:  # the trainer's row is full
-                end.decision = _no_room()
+                end.decision = no_room()
             raise
         turn.messages, turn.step = request.chat, len(episode.steps)
         turn.tries_left = failed_try.tries_left - 1 if failed_try else options.reprompts
@@ -87,6 +87,6 @@ class Agent:
         return turn
 
 
-def _no_room() -> Decision:
+def no_room() -> Decision:
     """Return the last decision of an episode that forfeits because its context is full."""
     return Decision(None, info={"finish_reason": "context"})

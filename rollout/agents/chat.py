@@ -6,8 +6,8 @@ the episode's own turns, so a restarted episode starts clean.
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, cast
 
 from rollout_transports.errors import UsageError
@@ -40,6 +40,19 @@ class Chat(Messages):
 
 
 @dataclass(frozen=True, slots=True)
+class Asked:
+    """What a harness's agent asks of one reply, besides its chat. The user's options win."""
+
+    number: int | None = None
+    """How many calls the agent made before this one, so that each has a seed of its own."""
+    max_tokens: int | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """More fields for a request to a server, such as `temperature` and `stop`."""
+    branches: bool = False
+    """Whether another call already continues the turn that this one continues."""
+
+
+@dataclass(frozen=True, slots=True)
 class ChatRequest:
     """The chat for a model's next turn, and how it relates to the turns before."""
 
@@ -51,6 +64,7 @@ class ChatRequest:
     """The reply of `previous` and the messages after it. `None` if earlier ones were dropped."""
     latest: Turn | None
     """The agent's last turn, even if a policy that wraps the agent did not play it."""
+    asked: Asked = field(default_factory=Asked)
 
     def tokens_spent(self, prompt_tokens: int | None = None) -> int:
         """Count the tokens after the first prompt. `prompt_tokens` adds the env's latest text."""
@@ -202,7 +216,7 @@ def completion_messages(episode: Episode) -> Messages:
         messages.append({"role": "assistant", "content": turn.text})
         if turn.tool_calls:
             messages[-1]["tool_calls"] = list(turn.tool_calls)
-        body = cast(Chat, following.messages).body if following else []
+        body = getattr(following.messages, "body", following.messages) if following else []
         answers = itertools.takewhile(lambda each: each["role"] != "assistant", reversed(body))
         messages += reversed(list(answers))
     return messages or [{"role": "assistant", "content": ""}]

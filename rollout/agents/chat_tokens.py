@@ -28,6 +28,14 @@ _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 _THINKING_TAGS = frozenset({*THINKING, *THINKING.values()}) - {"<|end|>"}
 
 
+class TemplateRefused(CannotPlay):
+    """The chat template raised an error, which is this one's cause."""
+
+
+class NotByTheModel(Message):
+    """An assistant's message that someone else wrote, so that even its thinking tags are text."""
+
+
 class ChatTokenizer:
     """Converts between chats and token ids, for any chat template.
 
@@ -43,7 +51,7 @@ class ChatTokenizer:
     ) -> None:
         self._tokenizer = getattr(processor, "tokenizer", processor)
         template = processor.chat_template or _NO_TEMPLATE
-        self._options = {"chat_template": template, **(options or {})}
+        self.options = {"chat_template": template, **(options or {})}
         self._control = ControlTokens(self._tokenizer, str(template))
         self._tools: Sequence[dict[str, Any]] = ()
         opening, exchange = self._render([_QUESTION]), self._render([_QUESTION, _REPLY, _QUESTION])
@@ -57,7 +65,7 @@ class ChatTokenizer:
         self._opened_thinking_tag = next(
             (tag for tag in THINKING if opening.rstrip().endswith(tag)), None
         )
-        self._call_closer = self._closer
+        self._call_closer, self._sample_call = self._closer, ""
         self._call_reader = self._find_call_reader()
         self._closers = self._ids_of([self._closer, self._call_closer, "<|eom_id|>"])
         # What stands between two turns ends one, unless the template also writes it within one.
@@ -73,6 +81,14 @@ class ChatTokenizer:
     def reads_tool_calls(self) -> bool:
         """Whether the template writes tool calls in a format that `read` knows."""
         return self._call_reader is not None
+
+    def call_opening(self, name: str | None) -> list[int]:
+        """Return the ids with which a reply begins to call this tool, or any. Empty if unknown."""
+        before, _, after = self._sample_call.partition(_MARK)
+        if name is None:
+            return self.encode_mid_chat(before)
+        named = before + self._control.escape(name) + after.partition("{")[0].rstrip()
+        return self.encode_mid_chat(named) if before else []
 
     def with_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
         """Return a copy that lists these tools in each prompt, and reads calls of them."""
@@ -114,12 +130,15 @@ class ChatTokenizer:
         kept += [] if kept and kept[-1] in self._closers else [ours]
         return kept + self.encode_mid_chat(tail.partition(closer)[2])
 
-    def read(self, ids: Sequence[int], *, constrained: bool = False) -> Turn:
-        """Return the text, reasoning and tool calls in the ids that a model wrote.
+    def read(
+        self, ids: Sequence[int], *, constrained: bool = False, stop: str | None = None
+    ) -> Turn:
+        """Return the text, reasoning and tool calls in the ids that a model wrote, up to `stop`.
 
         A reply that was `constrained` by a schema may have had no way to close its reasoning.
         """
         text = self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+        text = text.partition(stop)[0] if stop else text
         if self._is_harmony and "<|message|>" in text:
             return read_harmony(self._without_control(text, HARMONY_TAGS))
         text = self._without_control(text, (*_THINKING_TAGS, *CALL_TAGS))
@@ -156,28 +175,28 @@ class ChatTokenizer:
                     list(map(self._for_template, messages)),
                     tools=self._control.escape(tools) or None,
                     tokenize=False,
-                    **({"add_generation_prompt": True} | self._options | more),
+                    **({"add_generation_prompt": True} | self.options | more),
                 )
             )
         except Exception as error:  # a template may raise anything
-            raise CannotPlay(
+            raise TemplateRefused(
                 f"the chat template refused the chat ({describe(error):.300}); if it has no system "
                 "role, set --system-role user (system_role=)"
             ) from error
 
     def _for_template(self, message: Message) -> Message:
         """Return the message with its calls' arguments parsed, and its control tokens escaped."""
+        escaped: Message = self._control.escape(message)
         if calls := message.get("tool_calls"):
-            message = {**message, "tool_calls": [with_parsed_arguments(each) for each in calls]}
-        # A template must see the model's own tags, to strip its thinking.
-        escaped: Message = self._control.escape(
-            message, _THINKING_TAGS if message["role"] == "assistant" else ()
-        )
+            escaped["tool_calls"] = self._control.escape(list(map(with_parsed_arguments, calls)))
+        if message["role"] == "assistant" and not isinstance(message, NotByTheModel):
+            # A template must see the model's own tags, to strip its thinking.
+            escaped["content"] = self._control.escape(message["content"], _THINKING_TAGS)
         return escaped
 
     def _find_call_reader(self) -> Reader | None:
         """Return the reader that can read back a sample call as the template writes it."""
-        function = {"name": "f", "arguments": '{"a": 1}'}
+        function = {"name": _MARK, "arguments": '{"a": 1}'}
         call = {"id": "a" * 9, "type": "function", "function": function}
         called = {"role": "assistant", "content": "", "tool_calls": [call]}
         with suppress(CannotPlay):
@@ -192,6 +211,7 @@ class ChatTokenizer:
                 for reader in READERS:
                     if [each["function"] for each in reader(turn).tool_calls] == [function]:
                         self._call_closer = last[0]
+                        self._sample_call = turn if text.startswith(header) else ""
                         return reader
         return None
 

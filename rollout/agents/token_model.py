@@ -1,8 +1,9 @@
 """A model that is sent token ids. The ids that it wrote are kept, and never tokenised again."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Protocol, cast
 
@@ -12,12 +13,14 @@ from ..episodes.episode import EndEpisode, Episode, Turn
 from ..models.budget import ContextFull
 from ..options import ModelOptions
 from .agent import BUDGET_SPENT, OUT_OF_TOKENS
-from .chat import Chat, ChatRequest
+from .chat import Asked, Chat, ChatRequest
 from .chat_tokens import ChatTokenizer
 from .images import image_urls
 
 END_TOKEN_REPLACED = "end_token_replaced"
 """A key of `Turn.extra`: whether later prompts close the turn with another token than it did."""
+STOP_SEQUENCE = "stop_sequence"
+"""A key of `Turn.extra`: the stop string that ended the turn. Its tokens are kept, its text not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,10 @@ class SampleRequest:
     """The JSON schema that the reply must fit, under `structured`."""
     images: Sequence[str] = ()
     """The data URL of each image that the prompt has placeholders for, in order."""
+    starts_row: bool = False
+    """Whether the turn begins a training row, since it is not the next of any earlier one."""
+    asked: Asked = field(default_factory=Asked)
+    """What a harness's agent asked for. A trainer keeps to its own sampling."""
 
 
 class Sampler(Protocol):
@@ -96,9 +103,12 @@ class TokenModel:
     sampler: Sampler
     options: ModelOptions
     schema: Schema | None
+    prefill: Sequence[int] = ()
+    """The ids that begin the reply. They count as prompt, since the model did not pick them."""
 
     async def reply(self, request: ChatRequest, budget: int | None) -> Turn:
         prompt, options, stop_ids = self._prompt(request), self.options, self.tokenizer.stop_ids
+        prompt, asked = prompt.followed_by(self.prefill), request.asked
         layout, images = self.tokenizer.images, list[str]()
         if layout:
             images = image_urls(request.chat)
@@ -107,26 +117,34 @@ class TokenModel:
         if left <= 0:
             raise EndEpisode(BUDGET_SPENT)
         size = min(await self.sampler.context_size(), options.context_tokens or math.inf)
-        if (limit := min(left, size - len(prompt), options.max_tokens or math.inf)) <= 0:
+        most = min(options.max_tokens or math.inf, asked.max_tokens or math.inf)
+        if (limit := min(left, size - len(prompt), most)) <= 0:
             raise ContextFull(
                 f"the chat has {len(prompt):,} tokens, and the model's context holds {size:,}; use "
                 "a longer context, a shorter prompt or history="
             )
-        asked = SampleRequest(
-            request.episode, prompt.tolist(), limit, stop_ids, self.schema, images
+        ids = prompt.tolist()
+        starts_row = asked.branches or not _extends(ids, request.previous)
+        sampled = await self.sampler.generate(
+            SampleRequest(
+                request.episode, ids, limit, stop_ids, self.schema, images, starts_row, asked
+            )
         )
-        sampled = await self.sampler.generate(asked)
         written = list(sampled.completion_ids or ())
         # A sampler that ignores the stop ids goes on to write the env's turn.
         end = next((at for at, each in enumerate(written, 1) if each in stop_ids), math.inf)
         kept = int(min(limit, end, len(written)))
+        if found := self._first_stop(written[:kept], asked.fields.get("stop") or ()):
+            kept = end = found[0]
         if layout:
             layout.check_reply(written[:kept])
-        turn = self.tokenizer.read(written[:kept], constrained=options.structured)
+        stop, constrained = found and found[1], options.structured or bool(self.schema)
+        reply = [*self.prefill, *written[:kept]]
+        turn = self.tokenizer.read(reply, constrained=constrained, stop=stop)
         turn.prompt_ids, turn.completion_ids = prompt, written[:kept]
         turn.logprobs = None if sampled.logprobs is None else sampled.logprobs[:kept]
         turn.usage, turn.policy_version = sampled.usage, sampled.policy_version
-        turn.extra |= sampled.extra
+        turn.extra |= sampled.extra | ({STOP_SEQUENCE: stop} if stop else {})
         reason = sampled.finish_reason
         is_cut = len(written) > limit or (len(written) == limit and not reason)
         turn.finish_reason = "stop" if kept == end else "length" if is_cut else reason
@@ -137,6 +155,18 @@ class TokenModel:
     def preview(self, request: ChatRequest) -> dict[str, Any]:
         prompt = self._prompt(request).tolist()
         return {"prompt": prompt, "text": self.tokenizer.decode(prompt)}
+
+    def _first_stop(self, written: list[int], stops: Sequence[str]) -> tuple[int, str] | None:
+        """Return the first of the stop strings in a reply, after how many tokens it is complete."""
+
+        def stop_within(count: int) -> str:
+            text = self.tokenizer.decode(written[:count])
+            return min((each for each in stops if each in text), key=text.find, default="")
+
+        if not (stops and stop_within(len(written))):
+            return None
+        count = bisect_left(range(len(written)), True, key=lambda it: bool(stop_within(it)))
+        return count, stop_within(count)
 
     def _prompt(self, request: ChatRequest) -> PromptIds:
         """Return the chat's ids. They extend the previous turn's wherever the chat only grew."""
@@ -156,3 +186,9 @@ class TokenModel:
         if text.startswith(known):
             return before.followed_by([*written, *tokenizer.encode_mid_chat(text[len(known) :])])
         return PromptIds(tokenizer.encode(text))
+
+
+def _extends(prompt: list[int], turn: Turn | None) -> bool:
+    """Return whether the prompt begins with the turn's prompt and completion."""
+    known = [*(turn.prompt_ids or ()), *(turn.completion_ids or ())] if turn else None
+    return known is not None and prompt[: len(known)] == known

@@ -8,6 +8,7 @@ from rollout_transports.errors import UsageError
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import is_left_out, training_reward
 from ..options import require_counts
+from .prefix_tree import PrefixTree
 from .token_model import END_TOKEN_REPLACED
 from .turn import turns_of
 
@@ -21,32 +22,33 @@ class TokenRecord:
     completion_ids: list[int]
     """Everything after that prompt. `mask` and `logprobs` have a value for each."""
     mask: list[int]
-    """1 on the model's tokens and 0 on the env's. All 0 if the episode failed."""
+    """1 on the model's tokens, and 0 on the env's and on stale ones. All 0 if the episode failed."""
     logprobs: list[float | None] | None
     """0.0 on the env's tokens, and `None` for a missing one. `None` if a turn had none."""
     reward: float | None
     """The whole episode's reward, or `None` if it must be left out of training."""
     policy_version: int | None
-    """The oldest version of the weights that wrote one of its turns."""
+    """The oldest version of the weights that wrote one of its turns, stale ones aside."""
     clipped: bool
     """Whether `flatten` cut tokens off the end."""
     spans: list[tuple[int, int]] = field(default_factory=list)
     """Where each of its turns starts and ends in `completion_ids`."""
     rewards: list[float | None] = field(default_factory=list)
-    """What the env paid for each of those turns."""
+    """What the env paid for each of those turns. Under a harness that is not known."""
 
 
 def training_rows(episode: Episode) -> list[TokenRecord]:
-    """Return an episode's rows: one while the context only grows, and a new one where it changed.
+    """Return an episode's rows: one while a context only grows, and a new one where it changed.
 
-    Failed tries and a forfeit's turn are included. Raises `UsageError` if a turn has no tokens.
+    Each turn is trained on in exactly one row. Failed tries and a forfeit's turn are included, and
+    a row whose turns are all stale is not. Raises `UsageError` if a turn has no tokens.
     """
-    rows: list[_Row] = []
-    for turn, prompt, paid in _turns(episode):
-        if not (rows and rows[-1].is_prefix_of(prompt)):
-            rows.append(_Row())
-        rows[-1].add(turn, prompt, paid)
-    return [row.record(episode) for row in rows]
+    return [row.record(episode) for row in _rows(episode)]
+
+
+def turns_by_row(episode: Episode) -> list[list[Turn]]:
+    """Return the turns of each of the episode's `training_rows`, in order."""
+    return [row.turns for row in _rows(episode)]
 
 
 def flatten(episode: Episode, *, episode_tokens: int | None = None) -> TokenRecord:
@@ -61,6 +63,12 @@ def flatten(episode: Episode, *, episode_tokens: int | None = None) -> TokenReco
     for number, (turn, prompt, paid) in enumerate(_turns(episode), 1):
         if not row.is_prefix_of(prompt) and row.turns[-1].extra.get(END_TOKEN_REPLACED):
             row.drop_last_token()
+        if not row.is_prefix_of(prompt) and turn.by_harness:
+            raise UsageError(
+                f"the agent's call {number} does not continue its call before, as with a side call "
+                "or a rewritten history, so the episode is several rows; use training_rows, or a "
+                "trainer that takes several rows"
+            )
         if not row.is_prefix_of(prompt):
             raise UsageError(
                 f"the prompt of turn {number} does not begin with the tokens of the turn before, "
@@ -77,32 +85,32 @@ class _Row:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
         self._start = 0  # where the first prompt ends
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         self._logprobs: list[float | None] = []
         self._spans: list[tuple[int, int]] = []
         self._rewards: list[float | None] = []
 
     def is_prefix_of(self, prompt: list[int]) -> bool:
-        return prompt[: len(self._tokens)] == self._tokens
+        return prompt[: len(self.tokens)] == self.tokens
 
     def add(self, turn: Turn, prompt: list[int], paid: float | None) -> None:
         assert turn.completion_ids is not None
         if not self.turns:
             self._start = len(prompt)
         scores = [0.0] * len(turn.completion_ids) if turn.logprobs is None else turn.logprobs
-        self._logprobs += [0.0] * (len(prompt) - len(self._tokens))
+        self._logprobs += [0.0] * (len(prompt) - len(self.tokens))
         self._logprobs += [None if each is None else float(each) for each in scores]
-        self._tokens = [*prompt, *map(int, turn.completion_ids)]
-        self._spans.append((len(prompt) - self._start, len(self._tokens) - self._start))
+        self.tokens = [*prompt, *map(int, turn.completion_ids)]
+        self._spans.append((len(prompt) - self._start, len(self.tokens) - self._start))
         self.turns.append(turn)
         self._rewards.append(paid)
 
     def drop_last_token(self) -> None:
-        del self._tokens[-1], self._logprobs[-1]
+        del self.tokens[-1], self._logprobs[-1]
         self._spans[-1] = self._spans[-1][0], self._spans[-1][1] - 1
 
     def record(self, episode: Episode, most: int | None = None) -> TokenRecord:
-        start, whole = self._start, len(self._tokens) - self._start
+        start, whole = self._start, len(self.tokens) - self._start
         most = whole if most is None else most
         spans = [
             (begin, min(end, most)) for begin, end in self._spans if begin < most or begin == end
@@ -110,13 +118,15 @@ class _Row:
         length = max((end for begin, end in spans if begin < end), default=0)
         spans = [each for each in spans if each[1] <= length]
         mask = [0] * length
-        for begin, end in () if is_left_out(episode) else spans:
-            mask[begin:end] = [1] * (end - begin)
-        versions = (turn.policy_version for turn in self.turns)
+        for turn, (begin, end) in (
+            () if is_left_out(episode) else zip(self.turns, spans, strict=False)
+        ):
+            mask[begin:end] = [int(not turn.stale)] * (end - begin)
+        versions = (turn.policy_version for turn in self.turns if not turn.stale)
         has_logprobs = all(turn.logprobs is not None for turn in self.turns)
         return TokenRecord(
-            prompt_ids=self._tokens[:start],
-            completion_ids=self._tokens[start : start + length],
+            prompt_ids=self.tokens[:start],
+            completion_ids=self.tokens[start : start + length],
             mask=mask,
             logprobs=self._logprobs[start : start + length] if has_logprobs else None,
             reward=training_reward(episode),
@@ -127,13 +137,26 @@ class _Row:
         )
 
 
+def _rows(episode: Episode) -> list[_Row]:
+    """Add each turn to the longest row that its prompt begins with, which makes the fewest."""
+    rows, by_tokens = list[_Row](), PrefixTree[_Row]()
+    for turn, prompt, paid in _turns(episode):
+        if found := next(by_tokens.prefixes_of(prompt), None):
+            row = found.pop()
+        else:
+            rows.append(row := _Row())
+        row.add(turn, prompt, paid)
+        by_tokens.add(row.tokens, row)
+    return [row for row in rows if not all(turn.stale for turn in row.turns)]
+
+
 def _turns(episode: Episode) -> Iterator[tuple[Turn, list[int], float | None]]:
     """Yield each turn, with its prompt and the sum of the rewards of the steps that it made."""
     for number, (turn, played) in enumerate(turns_of(episode), 1):
         if turn.prompt_ids is None or turn.completion_ids is None:
             raise UsageError(
-                f"turn {number} has no tokens; give a ModelPolicy a tokenizer, or have your policy "
-                "return Decision(action, prompt_ids=..., completion_ids=...)"
+                f"turn {number} has no tokens; give a ModelPolicy or a Harness a tokenizer, or "
+                "have your policy return Decision(action, prompt_ids=..., completion_ids=...)"
             )
         count = len(turn.completion_ids)
         if turn.logprobs is not None and len(turn.logprobs) != count:
@@ -142,5 +165,6 @@ def _turns(episode: Episode) -> Iterator[tuple[Turn, list[int], float | None]]:
                 "give one each"
             )
         made = episode.steps[turn.step : turn.step + max(len(turn.tool_calls), 1)]
-        paid = [step.reward for step in made if played and step.reward is not None]
+        is_paid = played and not turn.by_harness
+        paid = [step.reward for step in made if is_paid and step.reward is not None]
         yield turn, list(map(int, turn.prompt_ids)), sum(paid) if paid else None

@@ -8,6 +8,7 @@ from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_de
 
 INFO_FIELDS = ("reasoning", "tool_calls", "finish_reason", "usage")
 """The fields of a turn that its decision keeps in `info`, besides the text."""
+_STALE = "stale"  # a key of `Decision.info`, for a policy that keeps no turns
 _TOKEN_FIELDS = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
 
 
@@ -30,18 +31,20 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
     """Yield the turns that led to the episode's steps, each with whether it was played.
 
     The others are failed tries. A turn that a wrapping policy discarded is left out, and for a
-    policy that keeps no turns they are made from its decisions.
+    policy that keeps no turns they are made from its decisions. All of a harness's count as played.
     """
     by_step: defaultdict[int, list[Turn]] = defaultdict(list)
     for turn in episode.turns:
         by_step[turn.step].append(turn)
     for step in range(len(episode.steps) + 1):
         decision, own = decision_at(episode, step), by_step[step]
+        yield from ((each, True) for each in own if each.by_harness)
+        own = [each for each in own if not each.by_harness]
         played = next((each for each in reversed(own) if produced_decision(each, decision)), None)
         if played is None and decision is not None and decision.completion_ids is not None:
-            played = Turn(step=step, **_tokens_of(decision))
+            played = Turn(step=step, stale=_is_marked(decision, _STALE), **_tokens_of(decision))
         elif played is None and not episode.turns and (decision or step < len(episode.steps)):
-            played = Turn(step=step)
+            played = None if _is_marked(decision, "by_harness") else Turn(step=step)
         elif played is None and own and not own[-1].error and step < len(episode.steps):
             played = own[-1]
         for turn in own:
@@ -49,6 +52,21 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
                 yield turn, False
         if played is not None:
             yield played, True
+
+
+def mark_stale(episode: Episode, oldest: int) -> None:
+    """Mark what was written before version `oldest`, so that training rows mask its tokens."""
+    for turn in episode.turns:
+        turn.stale |= turn.policy_version is not None and turn.policy_version < oldest
+    for decision in [*(step.decision for step in episode.steps), episode.last_decision]:
+        if decision is None or decision.completion_ids is None or decision.policy_version is None:
+            continue
+        if decision.policy_version < oldest:
+            decision.info = {**decision.info, _STALE: True}
+
+
+def _is_marked(decision: Decision | None, key: str) -> bool:
+    return bool(decision and isinstance(decision.info, dict) and decision.info.get(key) is True)
 
 
 def _tokens_of(source: Turn | Decision) -> dict[str, Any]:

@@ -1,0 +1,138 @@
+"""Finds which earlier turn each call of a harness's agent continues.
+
+A client changes a reply that it sends back: it may null, strip or split the text, write the
+arguments anew and drop the reasoning. Such a message is still that reply, and an edited one is not.
+"""
+
+import json
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rollout_envs.adapters.model_text import split_reasoning
+
+from ..episodes.episode import Turn
+from .chat import Message
+from .prefix_tree import PrefixTree
+from .token_model import STOP_SEQUENCE
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+class Conversations:
+    """The turns of one episode, by the chat that each has if its reply is added."""
+
+    def __init__(self) -> None:
+        self._tree = PrefixTree[tuple[Turn, Message]]()
+        self._unread: list[Turn] = []
+        self._meanings: dict[Hashable, int] = {}
+        self._read: dict[int, tuple[int, str, Message]] = {}
+        """By a message's `id`: its meaning, its reasoning, and itself to keep the `id` its own."""
+
+    def add(self, turn: Turn) -> None:
+        self._unread.append(turn)  # so that it costs nothing if nobody asks
+
+    def continued_by(self, chat: Sequence[Message], tools: Sequence[Any] | None) -> Turn | None:
+        """Return the latest turn whose chat and reply begin this chat, under any given `tools`."""
+        for turn in self._unread:
+            for reply in _replies_of(turn):
+                self._tree.add([*map(self.meaning_of, [*turn.messages, reply])], (turn, reply))
+        self._unread.clear()
+        for found in self._tree.prefixes_of([*map(self.meaning_of, chat)]):
+            scored = [
+                (likeness, at, turn)
+                for at, (turn, reply) in enumerate(found)
+                if tools is None or list(turn.tools) == list(tools)
+                if (likeness := self._likeness([*turn.messages, reply], chat))
+            ]
+            if scored:
+                return max(scored)[-1]
+        return None
+
+    def meaning_of(self, message: Message) -> int:
+        """Return a number that is the same for messages that differ only in form or reasoning."""
+        if id(message) not in self._read:
+            said, thought = plain_content(message.get("content")), reasoning_in(message)
+            if message.get("role") == "assistant" and isinstance(said, str):
+                within, said = split_reasoning(said)
+                said, thought = said.strip(), within or thought
+            calls = message.get("tool_calls")
+            made = [*map(call_meaning, calls)] if isinstance(calls, list | tuple) else []
+            key = repr([said, made, *map(message.get, ("role", "tool_call_id"))])
+            number = self._meanings.setdefault(key, len(self._meanings))
+            self._read[id(message)] = number, thought, message
+        return self._read[id(message)][0]
+
+    def _likeness(self, known: Sequence[Message], chat: Sequence[Message]) -> tuple[int, ...]:
+        """Rank a chat with the same meaning, as two samples may have. Empty if it was edited."""
+        changed = [(one, other) for one, other in zip(known, chat, strict=False) if one != other]
+        thoughts = [(self._read[id(one)][1], self._read[id(other)][1]) for one, other in changed]
+        if any(now not in ("", was) for was, now in thoughts):
+            return ()
+        other_ids = sum(_ids_in(one) != _ids_in(other) for one, other in changed)
+        dropped = sum(was != now for was, now in thoughts)
+        other_texts = sum(one.get("content") != other.get("content") for one, other in changed)
+        return -other_ids, -dropped, -other_texts
+
+
+def with_parents(
+    turns: Iterable[Turn], conversations: Conversations
+) -> Iterator[tuple[Turn, Turn | None]]:
+    """Yield each turn, with the earlier one whose chat and reply it continues."""
+    for turn in turns:
+        yield turn, conversations.continued_by(turn.messages, None)
+        conversations.add(turn)
+
+
+def plain_content(content: Any) -> Any:
+    """Return a message's content as one text if it has only text, or else as the fewest parts."""
+    if not isinstance(content, list):
+        return content or ""
+    parts: list[Any] = []
+    for part in content:
+        match part:
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                follows_text = parts and isinstance(parts[-1], str)
+                parts.append(f"{parts.pop()}\n{text}" if follows_text else text)
+            case _:
+                parts.append(part)
+    if all(isinstance(each, str) for each in parts):
+        return "".join(parts)
+    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+
+
+def reasoning_in(message: Message) -> str:
+    """Return the reasoning in a message's own field for it, under any of its names."""
+    texts = (each for each in map(message.get, _REASONING_FIELDS) if isinstance(each, str))
+    return next(filter(None, texts), "").strip()
+
+
+def call_meaning(call: Any) -> str:
+    """Return a text that is the same for tool calls that differ only in their id and their form."""
+    match call:
+        case {"function": {"name": name, "arguments": given}}:
+            with suppress(ValueError, RecursionError, TypeError):
+                text = given if isinstance(given, str) else json.dumps(given)
+                parsed = json.loads(text or "{}", strict=False, parse_float=_number)
+                given = json.dumps(parsed, sort_keys=True)
+            return f"{name} {given}"
+    return repr(call)
+
+
+def _number(text: str) -> float:
+    """Read 1.0 as 1, which is how JavaScript writes it back."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _ids_in(message: Message) -> list[Any]:
+    calls = message.get("tool_calls")
+    listed = calls if isinstance(calls, list | tuple) else ()
+    return [each.get("id") for each in listed if isinstance(each, dict)]
+
+
+def _replies_of(turn: Turn) -> Iterator[Message]:
+    """Yield a turn as a message, and again with its stop string, which an agent may put back."""
+    reply = {"role": "assistant", "content": turn.text, "tool_calls": turn.tool_calls}
+    yield (reply := reply | {"reasoning": turn.reasoning})
+    if stop := turn.extra.get(STOP_SEQUENCE):
+        yield reply | {"content": turn.text + stop}

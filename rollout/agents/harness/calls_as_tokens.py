@@ -1,0 +1,144 @@
+"""Does for an agent's call what a chat endpoint would, so that the model is sent token ids."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_envs.adapters.schemas import Schema
+from rollout_transports.errors import describe
+
+from ...episodes.episode import Turn
+from ...episodes.policy import CannotPlay
+from ...models.apis.call import CallFailed, ModelCall
+from ...options import ModelOptions
+from ..chat import ChatRequest, Message
+from ..chat_tokens import ChatTokenizer, NotByTheModel, TemplateRefused
+from ..conversations import plain_content, reasoning_in
+from ..images import open_image
+from ..served_model import TEMPLATE_OPTIONS
+from ..token_model import Sampler, TokenModel
+
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_ROLES = ("system", "user", "assistant", "tool")  # a template may skip any other in silence
+_NO_CALLS = (
+    "the agent uses tools, and rollout cannot read tool calls as this chat template writes them; "
+    "use a model with the format of Qwen, Llama 3 or gpt-oss, or have the agent describe its tools "
+    "in the prompt"
+)
+
+
+@dataclass(frozen=True)
+class TokenBackend:
+    """Asks a `Sampler`. What the agent's code would ask for in every episode stops the job."""
+
+    sampler: Sampler
+    tokenizer: ChatTokenizer
+    options: ModelOptions
+    takes_schemas: bool
+    needs_previous = True
+
+    def prepare(self, message: Message, texts: set[str]) -> Message:
+        """Return a message in the one form that templates take. Raises `CallFailed` if none is."""
+        role = "system" if message.get("role") == "developer" else message.get("role")
+        if role not in _ROLES:
+            raise CallFailed(f"a message's role must be one of {', '.join(_ROLES)} or developer")
+        if message.get("tool_calls") and not self.tokenizer.reads_tool_calls:
+            raise CallFailed(_NO_CALLS)
+        content = plain_content(message.get("content"))
+        if not (isinstance(content, str) or self._can_show(content)):
+            raise CallFailed(
+                "as token ids, a message can hold only text, or images as data URLs under a "
+                "trainer that takes them; have the agent send text"
+            )
+        # Templates ask whether a field is there, and not whether it is null.
+        plain = {key: each for key, each in message.items() if each}
+        plain |= {"role": role, "content": content}
+        if thought := reasoning_in(message):
+            plain.setdefault("reasoning_content", thought)
+        is_the_models = isinstance(content, str) and content.strip() in texts
+        return NotByTheModel(plain) if role == "assistant" and not is_the_models else plain
+
+    def accept(self, call: ModelCall) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Return the tools for the template, and the fields for a server."""
+        given, tools = call.fields, _offered(call)
+        if tools and not self.tokenizer.reads_tool_calls:
+            raise CannotPlay(_NO_CALLS)
+        wanted = given.get(TEMPLATE_OPTIONS) or {}
+        if not (isinstance(wanted, dict) and wanted.keys() <= self.tokenizer.options.keys()):
+            raise CannotPlay(
+                f"as token ids, every call has the same {TEMPLATE_OPTIONS}; give the agent's in "
+                "extra_body, or in the trainer's config"
+            )
+        if given.get("continue_final_message"):
+            raise CannotPlay("as token ids, a reply cannot continue the agent's last message")
+        fields = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
+        stop = given.get("stop") or []
+        stops = [each for each in (stop if isinstance(stop, list) else [stop]) if each]
+        if not all(isinstance(each, str) for each in stops):
+            raise CallFailed("stop must be a string, or a list of strings")
+        return tools, fields | ({"stop": stops} if stops else {})
+
+    async def reply(self, call: ModelCall, request: ChatRequest, budget: int | None) -> Turn:
+        tokenizer, prefill = self.tokenizer.with_tools(_offered(call)), self._prefill_for(call)
+        schema = None if prefill else self._schema_for(call)
+        model = TokenModel(tokenizer, self.sampler, self.options, schema, prefill)
+        try:
+            turn = await model.reply(request, budget)
+        except TemplateRefused as error:
+            # If the system message and the tools alone are refused, no episode can be played.
+            system = [each for each in request.chat[:1] if each["role"] == "system"]
+            tokenizer.render([*system, {"role": "user", "content": "."}])
+            why = describe(error.__cause__ or error)
+            raise CallFailed(f"the chat template refused these messages ({why:.300})") from error
+        if call.fields.get("parallel_tool_calls") is False:
+            turn.tool_calls = turn.tool_calls[:1]
+        return turn
+
+    def _can_show(self, content: Any) -> bool:
+        """Return whether the content is parts, each a text or an image that the model can take."""
+        with suppress(Exception):  # PIL raises many kinds
+            urls = [each["image_url"]["url"] for each in content if each["type"] != "text"]
+            return bool(self.tokenizer.images) and all(map(open_image, urls))
+        return False
+
+    def _prefill_for(self, call: ModelCall) -> list[int]:
+        """Return the ids that begin a tool call, if `tool_choice` demands one."""
+        match call.fields.get("tool_choice"):
+            case None | "auto" | "none":
+                return []
+            case _ if not call.tools:
+                raise CallFailed("tool_choice demands a tool call, and the request has no tools")
+            case "required":
+                opening = self.tokenizer.call_opening(None)
+            case {"function": {"name": str(name)}}:
+                opening = self.tokenizer.call_opening(name)
+            case _:
+                opening = []
+        if not opening:
+            raise CannotPlay(
+                "as token ids and with this chat template, the agent's tool_choice cannot be "
+                'enforced; have it ask for "auto"'
+            )
+        return opening
+
+    def _schema_for(self, call: ModelCall) -> Schema | None:
+        match call.fields.get("response_format"):
+            case None | {"type": "text"}:
+                return None
+            case _ if not self.takes_schemas:
+                raise CannotPlay(
+                    "the agent asks for a response_format, and this trainer cannot hold a reply to "
+                    "one; have the agent ask for JSON in its prompt"
+                )
+            case {"type": "json_object"}:
+                return {"type": "object"}
+            case {"json_schema": {"schema": dict(schema)}}:
+                return schema
+        raise CallFailed("response_format must be text, json_object, or json_schema with a schema")
+
+
+def _offered(call: ModelCall) -> list[dict[str, Any]]:
+    return [] if call.fields.get("tool_choice") == "none" else call.tools
