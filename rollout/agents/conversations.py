@@ -12,9 +12,9 @@ from typing import Any
 from rollout_envs.adapters.model_text import split_reasoning
 
 from ..episodes.episode import Turn
+from ..models.completion import STOP_SEQUENCE
 from .chat import Message
 from .prefix_tree import PrefixTree
-from .token_model import STOP_SEQUENCE
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 

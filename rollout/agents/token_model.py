@@ -9,8 +9,9 @@ from typing import Any, Protocol, cast
 
 from rollout_envs.adapters.schemas import Schema
 
-from ..episodes.episode import EndEpisode, Episode, Turn
+from ..episodes.episode import EndEpisode, Episode, Turn, add_counts
 from ..models.budget import ContextFull
+from ..models.completion import STOP_SEQUENCE
 from ..options import ModelOptions
 from .agent import BUDGET_SPENT, OUT_OF_TOKENS
 from .chat import Asked, Chat, ChatRequest
@@ -19,8 +20,6 @@ from .images import image_urls
 
 END_TOKEN_REPLACED = "end_token_replaced"
 """A key of `Turn.extra`: whether later prompts close the turn with another token than it did."""
-STOP_SEQUENCE = "stop_sequence"
-"""A key of `Turn.extra`: the stop string that ended the turn. Its tokens are kept, its text not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +130,8 @@ class TokenModel:
             )
         )
         written = list(sampled.completion_ids or ())
+        if sampled.usage is None:  # a server counts its own, and a trainer does not
+            add_counts(request.episode.usage, {"prompt": len(ids), "completion": len(written)})
         # A sampler that ignores the stop ids goes on to write the env's turn.
         end = next((at for at, each in enumerate(written, 1) if each in stop_ids), math.inf)
         kept = int(min(limit, end, len(written)))

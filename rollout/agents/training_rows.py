@@ -22,7 +22,7 @@ class TokenRecord:
     completion_ids: list[int]
     """Everything after that prompt. `mask` and `logprobs` have a value for each."""
     mask: list[int]
-    """1 on the model's tokens, and 0 on the env's and on stale ones. All 0 if the episode failed."""
+    """1 on the model's tokens, and 0 on the env's and stale ones. All 0 if the episode failed."""
     logprobs: list[float | None] | None
     """0.0 on the env's tokens, and `None` for a missing one. `None` if a turn had none."""
     reward: float | None

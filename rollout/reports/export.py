@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from rollout_transports.errors import UsageError
 
 from ..agents.chat import Message, retry_reason
 from ..agents.chat_tokens import with_parsed_arguments
+from ..agents.conversations import Conversations, plain_content, with_parents
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
@@ -43,17 +44,17 @@ class Export:
         self._min_score = min_score
 
     def write_chats(self, path: Path) -> None:
-        """Write a JSON line for each episode, or several if `history` split it into chats."""
+        """Write a JSON line for each episode, or several if it has several chats."""
         with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
             for _, _, row in self._rows():
                 if row.reward is None or row.outcome not in FINISHED:
                     self.counts["failed or with no reward"] += 1
                 elif not row.messages:
                     self.counts[_NO_PROMPTS] += 1
-                elif chats := list(_chats(to_episode(row))):
-                    # As text, since Arrow would merge all the tools' fields into one schema.
-                    tools = json.dumps(row.tools, ensure_ascii=False) if row.tools else None
-                    for chat in chats:
+                elif chats := _chats_with_tools(to_episode(row)):
+                    for chat, offered in chats:
+                        # As text, since Arrow would merge all the tools' fields into one schema.
+                        tools = json.dumps(offered, ensure_ascii=False) if offered else None
                         print(json.dumps({"messages": chat, "tools": tools}), file=file)
                     self.counts["written"] += 1
                 else:
@@ -107,13 +108,45 @@ class Export:
         raise UsageError(f"there is no episode to export ({why or 'none is stored'}); {advice}")
 
 
+def _chats_with_tools(episode: Episode) -> list[tuple[list[Message], Sequence[Any]]]:
+    own = [(chat, episode.tools) for chat in _chats(episode)]
+    return [*own, *_harness_chats(each for each in episode.turns if each.by_harness)]
+
+
+def _harness_chats(turns: Iterable[Turn]) -> Iterator[tuple[list[Message], Sequence[Any]]]:
+    """Yield each chat of a harness's agent, with its tools, in the order that they began.
+
+    A chat goes on while a call continues its last reply under the same tools. So a side call, a
+    second sample and a rewritten history each begin another.
+    """
+    chats: list[list[Turn]] = []
+    ending_on: dict[int, list[Turn]] = {}
+    for turn, parent in with_parents((each for each in turns if not each.error), Conversations()):
+        chat = ending_on.pop(id(parent), None) if parent and parent.tools == turn.tools else None
+        if chat is None:
+            chats.append(chat := [])
+        chat.append(turn)
+        ending_on[id(turn)] = chat
+    for *earlier, last in chats:
+        messages = [*map(_without_nulls, last.messages), _reply(last, {})]
+        for turn in earlier:  # the agent may have dropped its reasoning
+            messages[len(turn.messages)] = _reply(turn, messages[len(turn.messages)])
+        yield list(map(_as_data, messages)), last.tools
+
+
+def _without_nulls(message: Message) -> Message:
+    """Return a message without the empty fields that SDKs add, and with any text as a string."""
+    filled = {key: each for key, each in message.items() if each}
+    return filled | {"content": plain_content(message.get("content"))}
+
+
 def _chats(episode: Episode) -> Iterator[list[Message]]:
     """Yield the episode's chats, without unplayable replies and the messages about them."""
     reasons = tuple(retry_reason(each) for each in episode.turns if each.error)
     played = (
         replace(turn, messages=_without_retries(turn.messages, reasons))
         for turn, was_played in turns_of(episode)
-        if was_played and turn.messages and not turn.error
+        if was_played and turn.messages and not (turn.error or turn.by_harness)
     )
     chat: list[Message] = []
     for (turn, new_messages), (_, following) in itertools.pairwise(

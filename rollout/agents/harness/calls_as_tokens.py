@@ -4,12 +4,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import to_json
+
 from rollout_envs.adapters.schemas import Schema
 from rollout_transports.errors import describe
 
 from ...episodes.episode import Turn
 from ...episodes.policy import CannotPlay
 from ...models.apis.call import CallFailed, ModelCall
+from ...models.completion import TOKEN_LOGPROBS
 from ...options import ModelOptions
 from ..chat import ChatRequest, Message
 from ..chat_tokens import ChatTokenizer, NotByTheModel, TemplateRefused
@@ -72,8 +75,8 @@ class TokenBackend:
                 f"as token ids, every call has the same {TEMPLATE_OPTIONS}; give the agent's in "
                 "extra_body, or in the trainer's config"
             )
-        if given.get("continue_final_message"):
-            raise CannotPlay("as token ids, a reply cannot continue the agent's last message")
+        for name in filter(given.get, ("continue_final_message", "top_logprobs")):
+            raise CannotPlay(f"as token ids, {name} cannot be given; have the agent leave it out")
         fields = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
         stop = given.get("stop") or []
         stops = [each for each in (stop if isinstance(stop, list) else [stop]) if each]
@@ -95,6 +98,10 @@ class TokenBackend:
             raise CallFailed(f"the chat template refused these messages ({why:.300})") from error
         if call.fields.get("parallel_tool_calls") is False:
             turn.tool_calls = turn.tool_calls[:1]
+        if call.fields.get("logprobs") and turn.logprobs is not None:
+            pairs = zip(turn.completion_ids or (), turn.logprobs, strict=True)
+            listed = [{"token": tokenizer.decode([n]), "logprob": each} for n, each in pairs]
+            turn.extra[TOKEN_LOGPROBS] = to_json(listed)
         return turn
 
     def _can_show(self, content: Any) -> bool:
