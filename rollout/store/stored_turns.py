@@ -90,7 +90,7 @@ class _CallStore:
                 source = self._turns[found[0]].messages
                 runs.append([found[1], found[1] + 1, found[0]])
             else:
-                if source is not self._messages or runs[-1][1] < len(source):
+                if source is not self._messages:
                     source = self._messages
                     runs.append([len(source), len(source)])
                 self._messages.append(message)

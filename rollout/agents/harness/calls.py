@@ -8,11 +8,9 @@ from typing import Any, Protocol, TypeAlias, cast
 
 from pydantic_core import to_json
 
-from rollout_transports.errors import ProtocolError
-
 from ...episodes.episode import Decision, EndEpisode, Episode, Turn
-from ...models.apis.call import CallFailed, ModelCall
-from ...models.budget import ContextFull, token_counts
+from ...models.apis.call import ModelCall
+from ...models.budget import token_counts
 from ...models.completion import FROM_OLLAMA, SENT_BACK
 from ...models.server import ModelServer
 from ...options import ModelOptions
@@ -93,14 +91,7 @@ class _MessageBackend:
         return call.tools, {key: each for key, each in call.fields.items() if key not in ignored}
 
     async def reply(self, call: ModelCall, request: ChatRequest, budget: int | None) -> Turn:
-        try:
-            turn = await ServedModel(self.server, tools=call.tools).reply(request, budget)
-        except ProtocolError as error:
-            # Until one call has been answered, the user's options may be what the server refuses.
-            is_the_agents = request.episode.turns and not isinstance(error, ContextFull)
-            if is_the_agents and error.status in (400, 422):
-                raise CallFailed(str(error)) from error
-            raise
+        turn = await ServedModel(self.server, tools=call.tools).reply(request, budget)
         self.needs_previous = bool(turn.extra.get(FROM_OLLAMA))  # to see it shorten a prompt
         return turn
 
