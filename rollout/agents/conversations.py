@@ -5,9 +5,10 @@ arguments anew and drop the reasoning. Such a message is still that reply, and a
 """
 
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 from rollout_envs.adapters.model_text import split_reasoning
 
@@ -25,7 +26,7 @@ class Conversations:
     def __init__(self) -> None:
         self._tree = PrefixTree[tuple[Turn, Message]]()
         self._unread: list[Turn] = []
-        self._meanings: dict[Hashable, int] = {}
+        self._meanings: dict[str, int] = {}
         self._read: dict[int, tuple[int, str, Message]] = {}
         """By a message's `id`: its meaning, its reasoning, and itself to keep the `id` its own."""
 
@@ -36,9 +37,9 @@ class Conversations:
         """Return the latest turn whose chat and reply begin this chat, under any given `tools`."""
         for turn in self._unread:
             for reply in _replies_of(turn):
-                self._tree.add([*map(self.meaning_of, [*turn.messages, reply])], (turn, reply))
+                self._tree.add([*map(self._meaning_of, [*turn.messages, reply])], (turn, reply))
         self._unread.clear()
-        for found in self._tree.prefixes_of([*map(self.meaning_of, chat)]):
+        for found in self._tree.prefixes_of([*map(self._meaning_of, chat)]):
             scored = [
                 (likeness, at, turn)
                 for at, (turn, reply) in enumerate(found)
@@ -49,7 +50,7 @@ class Conversations:
                 return max(scored)[-1]
         return None
 
-    def meaning_of(self, message: Message) -> int:
+    def _meaning_of(self, message: Message) -> int:
         """Return a number that is the same for messages that differ only in form or reasoning."""
         if id(message) not in self._read:
             said, thought = plain_content(message.get("content")), reasoning_in(message)
@@ -75,13 +76,27 @@ class Conversations:
         return -other_ids, -dropped, -other_texts
 
 
-def with_parents(
-    turns: Iterable[Turn], conversations: Conversations
-) -> Iterator[tuple[Turn, Turn | None]]:
-    """Yield each turn, with the earlier one whose chat and reply it continues."""
-    for turn in turns:
-        yield turn, conversations.continued_by(turn.messages, None)
+class PlacedCall(NamedTuple):
+    """A harness's turn, the `parent` whose chat and reply it continues, and its `chat`'s number."""
+
+    turn: Turn
+    parent: Turn | None
+    chat: int
+
+
+def place_calls(turns: Iterable[Turn]) -> Iterator[PlacedCall]:
+    """Yield each of a harness's turns with its chat. Chats are numbered from 1 as they begin.
+
+    A chat goes on while a call continues its last reply with the same tools. So a side call, a
+    second sample and a rewritten history each begin another.
+    """
+    conversations, numbers, ending_on = Conversations(), count(1), dict[int, int]()
+    for turn in (each for each in turns if each.by_harness):
+        parent = conversations.continued_by(turn.messages, None)
+        chat = ending_on.pop(id(parent), None) if parent and parent.tools == turn.tools else None
+        ending_on[id(turn)] = chat = chat or next(numbers)
         conversations.add(turn)
+        yield PlacedCall(turn, parent, chat)
 
 
 def plain_content(content: Any) -> Any:
@@ -134,5 +149,5 @@ def _replies_of(turn: Turn) -> Iterator[Message]:
     """Yield a turn as a message, and again with its stop string, which an agent may put back."""
     reply = {"role": "assistant", "content": turn.text, "tool_calls": turn.tool_calls}
     yield (reply := reply | {"reasoning": turn.reasoning})
-    if stop := turn.extra.get(STOP_SEQUENCE):
+    if isinstance(stop := turn.extra.get(STOP_SEQUENCE), str):
         yield reply | {"content": turn.text + stop}

@@ -2,8 +2,8 @@
 
 import itertools
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from rollout_transports.errors import UsageError
 
 from ..agents.chat import Message, retry_reason
 from ..agents.chat_tokens import with_parsed_arguments
-from ..agents.conversations import Conversations, plain_content, with_parents
+from ..agents.conversations import place_calls, plain_content
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
@@ -51,7 +51,7 @@ class Export:
                     self.counts["failed or with no reward"] += 1
                 elif not row.messages:
                     self.counts[_NO_PROMPTS] += 1
-                elif chats := _chats_with_tools(to_episode(row)):
+                elif chats := list(_chats_with_tools(to_episode(row))):
                     for chat, offered in chats:
                         # As text, since Arrow would merge all the tools' fields into one schema.
                         tools = json.dumps(offered, ensure_ascii=False) if offered else None
@@ -108,26 +108,13 @@ class Export:
         raise UsageError(f"there is no episode to export ({why or 'none is stored'}); {advice}")
 
 
-def _chats_with_tools(episode: Episode) -> list[tuple[list[Message], Sequence[Any]]]:
-    own = [(chat, episode.tools) for chat in _chats(episode)]
-    return [*own, *_harness_chats(each for each in episode.turns if each.by_harness)]
-
-
-def _harness_chats(turns: Iterable[Turn]) -> Iterator[tuple[list[Message], Sequence[Any]]]:
-    """Yield each chat of a harness's agent, with its tools, in the order that they began.
-
-    A chat goes on while a call continues its last reply under the same tools. So a side call, a
-    second sample and a rewritten history each begin another.
-    """
-    chats: list[list[Turn]] = []
-    ending_on: dict[int, list[Turn]] = {}
-    for turn, parent in with_parents((each for each in turns if not each.error), Conversations()):
-        chat = ending_on.pop(id(parent), None) if parent and parent.tools == turn.tools else None
-        if chat is None:
-            chats.append(chat := [])
-        chat.append(turn)
-        ending_on[id(turn)] = chat
-    for *earlier, last in chats:
+def _chats_with_tools(episode: Episode) -> Iterator[tuple[list[Message], Sequence[Any]]]:
+    """Yield each of the episode's chats, with the tools that the model had in it."""
+    yield from ((chat, episode.tools) for chat in _chats(episode))
+    by_chat: defaultdict[int, list[Turn]] = defaultdict(list)
+    for call in place_calls(each for each in episode.turns if not each.error):
+        by_chat[call.chat].append(call.turn)
+    for *earlier, last in by_chat.values():
         messages = [*map(_without_nulls, last.messages), _reply(last, {})]
         for turn in earlier:  # the agent may have dropped its reasoning
             messages[len(turn.messages)] = _reply(turn, messages[len(turn.messages)])

@@ -5,18 +5,21 @@ It has a section for the reset and each step. A section's `parts` are pairs of a
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
 
+from ..agents.conversations import place_calls
 from ..agents.presenter import take_images
 from ..agents.turn import with_new_messages
+from ..episodes.episode import Turn
 from ..store.format import Row
 from ..store.rows import to_episode
-from .wording import compact
+from .wording import compact, duration, listed_counts
 
 Part = tuple[str, str]
 Section = dict[str, Any]
@@ -37,9 +40,12 @@ class Transcript:
     def __init__(self, row: Row, longest: int, largest_image: float) -> None:
         self._row, self._longest, self._largest_image = row, longest, largest_image
         self._chat: defaultdict[int, list[Part]] = defaultdict(list)
+        self._by_harness = any(each.get("by_harness") for each in row.turns)
         with suppress(UsageError, TypeError, AttributeError):  # if damaged, show only the steps
-            self._read_turns()
-        has_last = row.last_decision is not None or len(row.steps) in self._chat
+            turns = to_episode(row).turns if row.turns else []
+            self._read_turns([each for each in turns if not each.by_harness])
+            self._read_calls(turns)
+        has_last = len(row.steps) in self._chat or (row.last_decision, row.answer) != (None, None)
         self.numbers = range(row.first is None, len(row.steps) + 1 + has_last)
 
     def section(self, number: int) -> Section:
@@ -51,14 +57,22 @@ class Transcript:
         else:
             last = row.last_decision or {}
             title = "Last turn, which was not played" if row.answer is None else "Answer"
+            title = "Last calls" if self._by_harness and row.answer is None else title
             step = {**last, "decision": last}
         parts = [*(self._chat.get(number - 1) or _decision_parts(step))]
+        if (
+            number > len(row.steps)
+            and row.answer
+            and ("model", row.answer.strip()) not in parts[-1:]
+        ):
+            parts.append(("answer", row.answer))
         if step.get("action") is not None:
             parts.append(("action", _readable(step["action"])))
         if (seen := step.get("observation")) is not None:
             text, images = take_images(_readable(seen), seen)
             following = {text for _, text in self._chat.get(number, ())}
-            parts.append((RAW if number in self._chat else "observation", text))
+            is_in_prompt = number in self._chat and not self._by_harness  # an agent may omit it
+            parts.append((RAW if is_in_prompt else "observation", text))
             parts += [(IMAGE, each) for each in images if each not in following]
         if step.get("metadata"):
             parts.append(("metadata", _readable(step["metadata"])))
@@ -67,10 +81,45 @@ class Transcript:
             section["reward"] = clip(str(round(reward, 6)), self._longest)
         return section
 
-    def _read_turns(self) -> None:
-        for turn, new_messages in with_new_messages(
-            to_episode(self._row).turns if self._row.turns else ()
-        ):
+    def notes(self) -> list[Part]:
+        """Return the parts that follow the sections: the judges' reasons, the cost and the time."""
+        episode = to_episode(self._row.model_copy(update={"steps": []}), with_turns=False)
+        was_retried = episode.requests.get("retried") or episode.requests.get("rate_limited")
+        notes = [
+            *(("judge", f"{name}: {reason}") for name, reason in episode.reasons.items()),
+            ("tokens", _tokens(episode.usage)),
+            ("judge tokens", _tokens(episode.judge_usage)),
+            ("requests", listed_counts(episode.requests).replace("_", " ") if was_retried else ""),
+            ("cost", "" if episode.cost is None else f"${episode.cost:,.6f}"),
+            ("time", ", ".join(f"{name} {duration(n)}" for name, n in episode.timing.items() if n)),
+        ]
+        return [self._bounded(each) for each in notes if each[1]]
+
+    def _read_calls(self, turns: Sequence[Turn]) -> None:
+        """Add each call of a harness's agent, with what was new in its request."""
+        calls, numbers, shown = list(place_calls(turns)), dict[int, int](), set[int]()
+        last_of = {call.chat: number for number, call in enumerate(calls, 1)}
+        main = latest_chat = 0
+        for number, (turn, parent, chat) in enumerate(calls, 1):
+            main = chat if last_of.get(main, 0) < number else main  # others are within its span
+            where = f"continues call {numbers[id(parent)]}" if parent else "new chat"
+            cut = "cut short" * (turn.finish_reason in ("length", "budget"))
+            facts = [f"{number}", f"chat {chat}", where, _tokens(turn.usage or {}), cut]
+            heading = " · ".join(filter(None, [*facts, "stale" * turn.stale]))
+            parts = self._chat[turn.step]
+            parts.append(("call" if chat == main else "side call", heading))
+            if turn.tools and chat > latest_chat:
+                is_shown = id(turn.tools) in shown
+                tools = None if is_shown else json.dumps(turn.tools, ensure_ascii=False, indent=1)
+                parts.append(("tools", tools or "The same as in an earlier call."))
+            added = turn.messages[len(parent.messages) + 1 :] if parent else turn.messages
+            parts += _new_message_parts(added, shown)
+            parts += _reply_parts(turn.text, turn.reasoning, turn.tool_calls)
+            shown.update(map(id, [*turn.messages, turn.tools]))
+            numbers[id(turn)], latest_chat = number, max(chat, latest_chat)
+
+    def _read_turns(self, turns: Sequence[Turn]) -> None:
+        for turn, new_messages in with_new_messages(turns):
             parts = self._chat[turn.step]
             if turn.step == 0 and not parts and self._row.tools:
                 parts.append(("tools", json.dumps(self._row.tools, ensure_ascii=False, indent=1)))
@@ -87,6 +136,34 @@ class Transcript:
         if kind != IMAGE:
             return kind, clip(text, self._longest)
         return part if len(text) <= self._largest_image else ("note", "An image is left out.")
+
+
+def _new_message_parts(messages: Sequence[dict[str, Any]], shown: set[int]) -> Iterator[Part]:
+    """Yield the parts of the messages, with a note in place of those that are already `shown`.
+
+    What the model is answering is always there, since an env may well say the same thing twice.
+    """
+    asked = len(messages) - bool(messages)
+    while asked and messages[asked - 1].get("role") in ("user", "tool"):
+        asked -= 1
+    for is_old, run in groupby(messages[:asked], lambda each: id(each) in shown):
+        if is_old:
+            count = len(list(run))
+            yield "note", f"{count:,} message{'s' * (count > 1)} from earlier calls"
+        else:
+            yield from (part for each in run for part in _message_parts(each))
+    yield from (part for each in messages[asked:] for part in _message_parts(each))
+
+
+def _tokens(usage: Mapping[str, int]) -> str:
+    """Describe token counts, as in "120 in (100 cached), 14 out"."""
+
+    def side(name: str, label: str, among: str) -> str:
+        some = f" ({usage[among]:,} {among})" if usage.get(among) else ""
+        return f"{usage.get(name, 0):,} {label}{some}"
+
+    sides = side("prompt", "in", "cached"), side("completion", "out", "reasoning")
+    return ", ".join(sides) if usage.get("prompt") or usage.get("completion") else ""
 
 
 def _message_parts(message: dict[str, Any]) -> Iterator[Part]:

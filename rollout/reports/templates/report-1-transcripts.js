@@ -3,6 +3,7 @@
 
 const TONES = { success: "good", miss: "muted", forfeited: "warn" };
 const FOLDED = ["reasoning", "raw observation", "tools"];
+const ENDS_A_CALL = ["call", "action", "observation", "answer"];
 const HIDDEN = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const BETWEEN_WORDS = String.raw`[\s"':=,{}\[\]\\]`; // as in catalogue.py
 
@@ -50,6 +51,19 @@ function part([kind, text], pattern) {
   return element("div", className, element("small", "", kind), body);
 }
 
+// A side call is indented, with its messages and its reply.
+function partsOf(parts, pattern) {
+  const drawn = [];
+  let aside = null;
+  for (const each of parts) {
+    if (ENDS_A_CALL.includes(each[0])) aside = null;
+    if (each[0] === "side call") drawn.push((aside = element("div", "aside")));
+    if (aside) aside.append(part(each, pattern));
+    else drawn.push(part(each, pattern));
+  }
+  return drawn;
+}
+
 // A file is shown as text, whatever it is. Its download has a type that no browser displays.
 function fileOf({ name, kind, size, target, left_out, text, base64 }, pattern) {
   const what = { file: count(size ?? 0, "byte"), link: `link to ${target}` }[kind] ?? kind;
@@ -90,11 +104,14 @@ function transcript(episode, pattern) {
   for (const [number, section] of Object.entries(episode.sections)) {
     skipped(number - reached - 1);
     const reward = "reward" in section && element("span", "muted", `reward ${section.reward}`);
-    const parts = section.parts.map((each) => part(each, pattern));
+    const parts = partsOf(section.parts, pattern);
     body.append(element("div", "turn", element("h4", "", section.title, reward), ...parts));
     reached = Number(number);
   }
   skipped(episode.length - reached);
+  if (episode.notes?.length) {
+    body.append(element("div", "turn", element("h4", "", "Notes"), ...partsOf(episode.notes, pattern)));
+  }
   if (episode.files?.entries.length || episode.files?.incomplete) body.append(filesOf(episode.files, pattern));
   if (episode.error) body.append(marked("pre", `notice ${tone(episode)}`, episode.error, pattern));
   return body;
