@@ -95,7 +95,7 @@ class Attempt:
         if self._ending:  # it came while the gate was closed
             raise self._ending
         step.number = len(self._episode.steps)
-        return Decision(step.action, reward_if_refused=self._options.forfeit_reward)
+        return self._decision(step.action)
 
     def retries(self, error: Exception) -> bool:
         """Raise the env's refusal of an action in the agent, if it has a try left."""
@@ -211,22 +211,29 @@ class Attempt:
 
     def _ending_for(self, error: BaseException | None) -> BaseException:
         """Return what ends the episode when the agent has raised this error, or has returned."""
-        episode, spec, price = self._episode, self._env.spec, self._options.forfeit_reward
+        episode, spec = self._episode, self._env.spec
         if isinstance(error, CannotPlay):
             return error
         if isinstance(self._refusal, ContextFull) and (episode.steps or episode.turns):
-            no_room = Decision(None, info={"finish_reason": "context"})
-            return EndEpisode("the model's context is full", no_room, price)
+            return self._forfeit("the model's context is full", finish_reason="context")
         if self._refusal:
             return self._refusal
         if isinstance(error, InvalidAction):
-            return EndEpisode(f"the agent gave no valid action: {error}", Decision(None), price)
+            return self._forfeit(f"the agent gave no valid action: {error}")
         if error is not None:
             return error
         if spec.tools and not spec.other_actions and (episode.steps or episode.answer):
-            return Answered(episode.answer or "")
+            return Answered(episode.answer or "", self._decision())
         when = "before the episode was done" if episode.steps else "without taking a step"
-        return EndEpisode(f"the agent returned {when}", Decision(None), price)
+        return self._forfeit(f"the agent returned {when}")
+
+    def _forfeit(self, reason: str, **info: Any) -> EndEpisode:
+        return EndEpisode(reason, self._decision(**info), self._options.forfeit_reward)
+
+    def _decision(self, action: Any = None, **info: Any) -> Decision:
+        """Return a decision with no turn, since we cannot know which reply the agent acted on."""
+        price = self._options.forfeit_reward
+        return Decision(action, reward_if_refused=price, info={"by_harness": True, **info})
 
     async def _play(self, step: _Step) -> StepResult:
         if self._refusal and not (self._context.done or isinstance(self._refusal, ContextFull)):

@@ -24,8 +24,8 @@ class EnvText:
     def __init__(self, spec: ActionSpec, options: ModelOptions) -> None:
         self.spec, self.presenter = spec, Presenter(spec.adapter, options)
         self.actions = ActionFormat(spec, options, native_tools=False)
-        how = self.actions.instructions() if options.instructions is None else options.instructions
-        self.instructions = "\n\n".join(filter(None, [options.system, how])).strip()
+        given = options.instructions
+        self.instructions = self.actions.instructions() if given is None else given
 
 
 class AgentContext:
@@ -34,7 +34,7 @@ class AgentContext:
     Attributes:
         task: The arguments of the reset, without the `meta` columns.
         prompt: The messages of a trainer's dataset row. It is empty anywhere else.
-        instructions: The `system` text, and the text that tells a model how to write an action.
+        instructions: The text that tells a model how to write an action.
         tools: The env's tools, in OpenAI's form. It is empty if the env has none.
         model: The name of the model.
         base_url: The address for an OpenAI or an Anthropic client, in this episode alone.

@@ -28,15 +28,13 @@ UserAgent: TypeAlias = Callable[[AgentContext], Any] | str | Sequence[str | Path
 """A function of the context, or a command as a string or a list of words."""
 
 UNUSED_OPTIONS = {
-    **dict.fromkeys(("history", "system_role"), "the agent builds its own chat"),
+    "history": "the agent builds its own chat",
     **dict.fromkeys(
         ("structured", "max_chars", "native_tools"), "the agent chooses the form of its replies"
     ),
 }
 _UNUSED_BY_A_COMMAND = {
-    **dict.fromkeys(
-        ("system", "instructions"), "a command is given only the observation, which template shapes"
-    ),
+    "instructions": "a command is given only the observation, which template shapes",
     "plain_text": "a command acts through MCP tools",
 }
 _UNUSED_BY_A_FUNCTION = {"agent_env": "a function sees all of this process's variables"}
