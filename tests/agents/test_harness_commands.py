@@ -28,8 +28,8 @@ import json, os, sys, urllib.request
 
 def post(url, body, **headers):
     headers["Content-Type"] = "application/json"
-    with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)) as r:
-        return json.load(r)
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    return json.load(urllib.request.urlopen(request))
 
 def step(action):
     call = {"id": 1, "method": "tools/call", "params": {"name": "step", "arguments": action}}

@@ -30,8 +30,10 @@ from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Outcome, Turn
+from ...episodes.pausing import gate_pass
 from ...episodes.policy import CannotPlay, PolicyTimeout, PolicyTimer
 from ...models.apis.call import CallFailed, ModelCall
+from ...models.apis.writing import CONTEXT_FULL
 from ...models.budget import ContextFull
 from ...options import ModelOptions
 from .calls import Answer
@@ -79,7 +81,7 @@ class Attempt:
         self._provider_failure: Exception | None = None
         self._changed = asyncio.Event()
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._policy_timer = PolicyTimer()
+        self._policy_timer, self._gate = PolicyTimer(), gate_pass()
 
     def start(self, run: Callable[[AgentContext], Awaitable[Any]], context: AgentContext) -> None:
         """Start the agent."""
@@ -91,7 +93,8 @@ class Attempt:
         with self._policy_timer.taking_over():
             self._variables = contextvars.copy_context()
             self._finish_step(is_last=False)
-            step = await self._next_step()
+            async with self._gate.outside():
+                step = await self._next_step()
         if self._ending:  # it came while the gate was closed
             raise self._ending
         step.number = len(self._episode.steps)
@@ -287,7 +290,8 @@ class Attempt:
     async def _call_model(self, call: ModelCall, reply: asyncio.Future[Turn]) -> None:
         earlier_refusal = self._refusal
         try:
-            turn = await self._answer(call)
+            async with self._gate.inside():
+                turn = await self._answer(call)
         except Exception as error:
             _settle(reply, self._failure_for(error))
         else:
@@ -305,7 +309,7 @@ class Attempt:
             return error
         if isinstance(error, ContextFull):
             self._refusal = error
-            return CallFailed(error.message, 400, "context_length_exceeded")
+            return CallFailed(error.message, 400, CONTEXT_FULL)
         if isinstance(error, ProtocolError) and error.status in _REFUSED:
             self._refusal = error
             return CallFailed(error.message, error.status)
