@@ -158,10 +158,11 @@ class PolicyTimer:
             scope.deadline = anyio.current_time() + self._left
 
 
-def timeout_suspended() -> AbstractContextManager[None]:
-    """Return a context that stops `policy_timeout`, for a wait in one of rollout's own queues."""
-    timer = _timer.get()
-    return timer.suspended() if timer else nullcontext()
+@contextmanager
+def timeout_suspended() -> Iterator[None]:
+    """Stop the clock of `policy_timeout`, for a wait in one of rollout's own queues."""
+    with timer.suspended() if (timer := _timer.get()) else nullcontext():
+        yield
 
 
 async def on_thread(call: Callable[[], Any], limiter: anyio.CapacityLimiter | None = None) -> Any:

@@ -163,24 +163,19 @@ def test_the_repr_hides_a_commands_secrets():
     assert "--api-key" in repr(harness) and "hunter2" not in repr(harness)
 
 
-@pytest.mark.parametrize("end", ["exits", "hangs", "ignores SIGTERM", "is cancelled"])
+@pytest.mark.parametrize("end", ["exits", "ignores SIGTERM", "is cancelled"])
 async def test_every_process_ends_with_the_episode(tmp_path, end):
     pids, go = tmp_path / "pids", tmp_path / "go"
     trap = "trap '' TERM" if end == "ignores SIGTERM" else f"trap 'touch {go}; exit' TERM"
     command = sh(trap + FAMILY + ("" if end == "exits" else "sleep 300 & wait"), pids)
     async with harnessed(command) as (pool, harness, _):
-        if end == "hangs":
-            harness.options = harness.options.replace(agent_timeout=2)
         job = asyncio.create_task(collect_all(pool, seeds(1), harness))
         await until(lambda: len(pids_in(pids)) == 3)
-        if end in ("exits", "hangs"):
-            [episode] = await job
-            assert episode.outcome == ("truncated" if end == "exits" else "policy_error")
-        else:
+        if end != "exits":
             job.cancel()
-            await asyncio.wait([job])
+        await asyncio.wait([job])
         assert not any(map(psutil.pid_exists, pids_in(pids)))
-    assert go.exists() == (end in ("hangs", "is cancelled"))
+    assert go.exists() == (end == "is cancelled")
 
 
 def test_every_process_ends_if_rollout_and_its_children_are_killed(tmp_path):

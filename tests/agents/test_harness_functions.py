@@ -18,7 +18,7 @@ from aiohttp import web
 import rollout
 from rollout import Harness, InvalidAction, UsageError
 from rollout.agents.harness import attempt
-from rollout.episodes.rules import is_cut, is_forfeit
+from rollout.episodes.rules import Rules, is_cut, is_forfeit
 from rollout.testing import FaultRelay
 from tests.support.chat_server import chat_server, halving
 from tests.support.harness_play import (
@@ -197,8 +197,14 @@ async def test_a_refused_action_is_a_forfeit_after_the_reprompts(reprompts, outc
     assert all("the env refused the action" in each for each in told)
 
 
-async def test_a_reply_with_no_action_is_a_forfeit():
-    episode, _ = await play(sync_agent, in_turn("I would rather not."))
+async def in_a_task_group(context):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(async_agent(context))
+
+
+@pytest.mark.parametrize("agent", [sync_agent, in_a_task_group])
+async def test_a_reply_with_no_action_is_a_forfeit(agent):
+    episode, _ = await play(agent, in_turn("I would rather not."))
     assert is_forfeit(episode) and "no valid action" in str(episode.error)
 
 
@@ -216,8 +222,6 @@ async def test_after_the_end_an_agent_may_call_the_model_but_not_step(openenv_ur
 
 
 async def test_an_answer_does_not_hide_a_cut_at_the_default_limit():
-    from rollout.episodes.rules import Rules
-
     episode, _ = await play(lambda it: it.step(halve(it)).done, playing={"max_steps": 1})
     Rules(max_steps=1, max_steps_given=False).charge(episode)
     assert episode.answer == "true" and is_cut(episode)
@@ -276,7 +280,7 @@ async def deaf(context):
             await asyncio.sleep(60)
 
 
-@pytest.mark.parametrize("agent", [spinning, deaf])
+@pytest.mark.parametrize("agent", [spinning, deaf, "sleep 300"])
 async def test_an_agent_that_hangs_times_out_and_is_ended(agent):
     episode, _ = await play(agent, agent_timeout=0.05)
     assert episode.outcome == "policy_error" and "--agent-timeout" in str(episode.error)
@@ -332,7 +336,7 @@ async def test_policy_timeout_counts_the_model_but_not_our_queue():
         return "Yes."
 
     async with harnessed(agent, answer, limiter=limiter) as (pool, harness, _):
-        [episode] = await collect_all(pool, seeds(1), harness, policy_timeout=1.5)
+        [episode] = await collect_all(pool, [{"seed": 1}], harness, policy_timeout=1.5)
         released.set()
     assert (episode.outcome, len(episode.steps), len(episode.turns)) == ("policy_error", 2, 2)
     assert "--policy-timeout" in str(episode.error)

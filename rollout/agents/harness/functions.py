@@ -18,7 +18,7 @@ from ...episodes.policy import CannotPlay, is_async
 from .context import AgentContext
 
 _GRACE = 1.0  # seconds in which an agent can clean up after itself
-_POLL = 0.01
+_POLL = 0.005
 _BLOCKING = (
     "an async agent used a blocking client, which would stop the event loop that must answer it; "
     "use an async client such as AsyncOpenAI, or make the agent a plain function"
@@ -34,6 +34,8 @@ async def run_function(agent: Callable[[AgentContext], Any], context: AgentConte
     value, error = (agent(context), None) if is_async(agent) else await _on_thread(agent, context)
     if inspect.isawaitable(value):
         value, error = await _in_task(value, context)
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]  # a task group, such as an MCP client's, hides the cause
     if error is not None:
         raise error
     return value
@@ -54,13 +56,13 @@ async def _on_thread(agent: Callable[[AgentContext], Any], context: AgentContext
                 loop.call_soon_threadsafe(ended.set)
 
     async def stop() -> None:
-        started = loop.time()
-        while thread.is_alive() and (waited := loop.time() - started) < _GRACE:
-            await asyncio.sleep(_POLL if waited > _POLL else _POLL / 10)
-            if loop.time() - started > _GRACE / 2:
-                with lock:
-                    if thread.is_alive() and not endings:
-                        _raise_in(thread)
+        for tenth in range(10):
+            with lock:  # for the first half, it may end by itself, as its steps and calls fail
+                if tenth >= 5 and thread.is_alive() and not endings:
+                    _raise_in(thread)
+            until = loop.time() + _GRACE / 10
+            while thread.is_alive() and loop.time() < until:
+                await asyncio.sleep(_POLL)
 
     # A daemon, or the interpreter would wait at its exit for a call that is blocked in C.
     variables = contextvars.copy_context()
