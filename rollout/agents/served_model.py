@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_json
-
 from rollout_envs.adapters.schemas import Schema
 from rollout_transports.errors import ProtocolError, how_to_set
-from rollout_transports.messages import encode
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.group import seed_from
 from ..episodes.policy import CannotPlay
-from ..models.completion import FROM_OLLAMA, ChatCompletion, TokenCompletion
+from ..models.apis.upstream import route
+from ..models.completion import FROM_OLLAMA, TokenCompletion
 from ..models.providers import PROVIDERS, remedy_for
+from ..models.replies import ABORTED
 from ..models.server import ModelServer
 from ..options import ModelOptions, ServerOptions
 from .agent import OUT_OF_TOKENS
 from .chat import ChatRequest, Messages
 from .chat_tokens import ChatTokenizer
+from .continuation import generate_whole
 from .token_model import SampleRequest
 
 TEMPLATE_OPTIONS = "chat_template_kwargs"
@@ -28,6 +28,9 @@ TEMPLATE_OPTIONS = "chat_template_kwargs"
 # another distribution than the one that a trainer computes.
 _PLAIN_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
 _PLAIN_SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+# Fields that apply to a reply's tokens and not to a prompt's, so an aborted reply cannot go on.
+_READ_THE_REPLY = {"presence_penalty", "frequency_penalty", "min_tokens", "stop", "response_format"}
+_READ_THE_REPLY |= {"structured_outputs", "json_schema", "regex", "ebnf"}
 
 
 class ServedModel:
@@ -86,8 +89,7 @@ class ServedModel:
         """Send a request, and add its tokens to the episode's usage."""
         if ignored := body.keys() & self._server.provider.ignores:
             raise CannotPlay(f"this provider ignores {min(ignored)}; {remedy_for(min(ignored))}")
-        path = "/v1/chat/completions"
-        turn = await self._server.complete(path, encode(body), ChatCompletion, episode)
+        turn = await self._server.complete(*route(self._server.options.api, body), episode)
         if turn.usage is None:
             turn.messages = body["messages"]
         return turn
@@ -102,22 +104,34 @@ class ServedSampler:
     tokenizer: ChatTokenizer
 
     async def context_size(self) -> int:
-        provider, size = await self.server.identify()
+        provider, size, _ = await self.server.identify()
         if not (sizes := [each for each in (size, self.options.context_tokens) if each]):
             setting = how_to_set("context_tokens", "context_tokens=")
             raise CannotPlay(f"the server does not say how long its context is; give {setting}")
         return min(sizes) - provider.reserved_tokens
 
     async def generate(self, request: SampleRequest) -> Turn:
+        options = self.options
+        return await generate_whole(
+            lambda rest: self._generate(rest, len(rest.prompt) - len(request.prompt)),
+            request,
+            retry=options.retry,
+            can_continue=not any(map(options.extra_body.get, _READ_THE_REPLY)),
+        )
+
+    async def _generate(self, request: SampleRequest, written: int) -> Turn:
+        """Send one request, whose prompt ends with so many tokens of an aborted reply."""
         server, options, episode = self.server, self.options, request.episode
         path, fields = await self._route(request.stop_ids, request.schema)
         body = {"model": server.model, **_PLAIN_SAMPLING, **_sampling(options), **fields}
         body |= {key: each for key, each in options.extra_body.items() if key != TEMPLATE_OPTIONS}
         most = int(request.max_tokens)
         body |= {"max_tokens": most, **_seed(options, episode), "prompt": request.prompt}
-        turn = await server.complete(
-            path, to_json(body), TokenCompletion, episode, len(request.prompt)
-        )
+        if written and "seed" in body:  # or it would draw the same random numbers again
+            body["seed"] = seed_from(body["seed"], written)
+        turn = await server.complete(path, body, TokenCompletion, episode)
+        if turn.finish_reason == ABORTED:
+            return turn
         if turn.completion_ids is None:
             raise CannotPlay(
                 "the server did not give back the ids of its tokens, so they cannot be kept; "
@@ -132,7 +146,7 @@ class ServedSampler:
     ) -> tuple[str, dict[str, Any]]:
         """Return the path at which this server takes token ids, and the fields peculiar to it."""
         fields: dict[str, Any]
-        provider, _ = await self.server.identify()
+        provider = (await self.server.identify()).provider
         if provider is PROVIDERS["llamacpp"]:
             stop = [self.tokenizer.decode([each]) for each in stop_ids]
             fields = {"return_tokens": True, "n_probs": 1, "repeat_penalty": 1}

@@ -125,6 +125,7 @@ class _Internals:
 
     if not TYPE_CHECKING:  # mypy overlooks the slots that a dataclass inherits
         __slots__ = (
+            "__weakref__",
             "clock",
             "judged",
             "missed_files",

@@ -1,32 +1,78 @@
 """Keeps a busy model server's own queue, or its refusals, from failing requests."""
 
-import sys
+import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
 import anyio
 
-_FEWEST_SLOTS = 16  # so that a server that refuses everything fails a run soon
+from rollout_transports.backoff import Backoff
+from rollout_transports.errors import ConnectFailed
+
+from .slots import Slots
+
+_CALM_ROUNDS = 8  # so that a server with a fixed limit refuses few of the requests
 
 
 class Congestion:
-    """Adapts the number of requests in flight, and their timeouts, to how busy a server is.
+    """Finds how many requests a server takes at once, and holds all back when it asks for a pause.
 
-    A request holds one of the `slots`, which are unlimited until the server refuses a request.
+    The `slots` are unlimited until a refusal cuts them to what the server was holding. After some
+    rounds of replies each further one adds a slot, which doubles them in a round.
     """
 
     def __init__(self) -> None:
-        self.slots = anyio.CapacityLimiter(sys.maxsize)
-        self.last_reply = 0.0
+        self.slots = Slots(math.inf)
+        self.in_flight: set[object] = set()
+        self.last_reply = self.paused_until = 0.0
+        self._refusal: ConnectFailed | None = None
+        self._replies_before_growth = self._refused_alone = 0
+
+    @property
+    def is_paused(self) -> bool:
+        return monotonic() < self.paused_until
+
+    def note_reply(self) -> None:
+        self.last_reply, self._refused_alone = monotonic(), 0
+        if self._replies_before_growth > 0:
+            self._replies_before_growth -= 1
+        elif self.slots.size < math.inf:
+            self.slots.resize(self.slots.size + 1)
+
+    def note_refusal(self, refusal: ConnectFailed, backoff: Backoff) -> None:
+        """Cut the slots, and begin a pause if the server asks for one or takes nothing at all."""
+        held = len(self.in_flight)
+        self.slots.resize(max(min(held, self.slots.size), 1))
+        self._replies_before_growth = _CALM_ROUNDS * held
+        if not held:
+            self._refused_alone += 1
+            refusal.retry_after = refusal.retry_after or backoff.pause(self._refused_alone)
+        if refusal.retry_after and (until := monotonic() + refusal.retry_after) > self.paused_until:
+            self._refusal, self.paused_until = copy.copy(refusal), until
+
+    def require_no_pause(self) -> None:
+        """Raise the refusal that began a pause, if one is going on, with the time that is left."""
+        if self._refusal and (left := self.paused_until - monotonic()) > 0:
+            refusal = copy.copy(self._refusal)
+            refusal.retry_after = left
+            raise refusal
+
+
+class QueueTimeouts:
+    """Times requests out after `seconds`, not counting their time in the server's own queue."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
         # For each request in flight, how many others have been answered since it was sent.
         self._waiting: dict[anyio.CancelScope, int] = {}
         self._most_waiting = 0
 
     @contextmanager
-    def timeout(self, seconds: float) -> Iterator[None]:
-        """Leave the block after `seconds`, not counting time in the server's queue."""
-        with anyio.move_on_after(seconds) as scope:
+    def timeout(self) -> Iterator[None]:
+        """Leave the block when its request has timed out."""
+        with anyio.move_on_after(self.seconds) as scope:
             self._waiting[scope] = 0
             self._most_waiting = max(self._most_waiting, len(self._waiting))
             try:
@@ -34,16 +80,11 @@ class Congestion:
             finally:
                 del self._waiting[scope]
 
-    def note_reply(self, timeout: float) -> None:
-        """Add a slot, and restart the timeout of each request that may still be queued."""
-        self.slots.total_tokens += 1
-        self.last_reply, now = monotonic(), anyio.current_time()
+    def note_reply(self) -> None:
+        """Restart the timeout of each request that may still be queued."""
+        now, seconds = anyio.current_time(), self.seconds
         for scope, answered_since in self._waiting.items():
             self._waiting[scope] += 1
-            is_stale = scope.deadline < now + 0.99 * timeout  # moving a timer is slow
+            is_stale = scope.deadline < now + 0.99 * seconds  # moving a timer is slow
             if answered_since < self._most_waiting - 1 and is_stale:
-                scope.deadline = now + timeout
-
-    def note_refusal(self) -> None:
-        """Cut the slots to the number of requests that the server is holding."""
-        self.slots.total_tokens = max(len(self._waiting), _FEWEST_SLOTS)
+                scope.deadline = now + seconds

@@ -9,6 +9,8 @@ import anyio
 
 from ..options import ServerOptions
 from .budget import RunBudget
+from .rates import Rates
+from .replica import ReplicaState
 from .slots import Slots
 
 _DIVIDED = ("concurrency", "requests_per_minute", "tokens_per_minute")
@@ -29,8 +31,14 @@ class SharedLimits:
         self._stated: dict[str, Any] = {name: getattr(options, name) for name in _DIVIDED}
         self._key = uuid.uuid4().hex
         self._slots_key = f"{id(limiter) if limiter else self._key} slots"
-        self.slots = limiter or Slots(options.concurrency or math.inf)
+        self.slots = limiter or (Slots(options.concurrency) if options.concurrency else None)
+        self.rates = Rates(options.requests_per_minute, options.tokens_per_minute)
         self.budget: RunBudget | None = None
+        self._replicas: dict[str, ReplicaState] = {}
+
+    def state_of(self, url: str) -> ReplicaState:
+        """Return the load and health of the replica at this address."""
+        return self._replicas.setdefault(url, ReplicaState())
 
     @property
     def most_workers(self) -> float:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,14 +21,27 @@ class Provider:
     """The fields of a request that it accepts and does nothing with."""
     reserved_tokens: int = 0
     """How much of its context a request may not ask for."""
+    counts_max_tokens: bool = False
+    """Whether its rate limit counts a reply as `max_tokens`, however short it turns out."""
+    cache_field: Literal["cache_salt", "cache_prompt"] | None = None
+    """The field of a request that controls its prefix cache."""
+
+    def fields_for_weights(self, weights: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields that keep a prefix that other weights computed from being reused."""
+        if self.cache_field == "cache_salt":
+            return {"cache_salt": f"{body.get('cache_salt') or ''}{weights}"}
+        return {self.cache_field: False} if self.cache_field else {}  # it has no salt
 
 
 PROVIDERS: dict[str, Provider] = {
-    "openai": Provider(hosts=("api.openai.com",), max_tokens_field="max_completion_tokens"),
+    "openai": Provider(
+        hosts=("api.openai.com",), max_tokens_field="max_completion_tokens", counts_max_tokens=True
+    ),
     "azure": Provider(
         hosts=(".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com"),
         key_header="api-key",
         max_tokens_field="max_completion_tokens",
+        counts_max_tokens=True,
     ),
     "anthropic": Provider(
         hosts=("api.anthropic.com",),
@@ -36,9 +49,9 @@ PROVIDERS: dict[str, Provider] = {
     ),
     "openrouter": Provider(),
     "deepseek": Provider(hosts=("api.deepseek.com",), takes_schemas=False),
-    "vllm": Provider(),
-    "sglang": Provider(reserved_tokens=2),
-    "llamacpp": Provider(),
+    "vllm": Provider(cache_field="cache_salt"),
+    "sglang": Provider(reserved_tokens=2, cache_field="cache_salt"),
+    "llamacpp": Provider(cache_field="cache_prompt"),
 }
 # The `code`, `type` or `param` of an error that means a full context.
 _FULL_CODES = ("context_length_exceeded", "exceed_context_size_error", "input_tokens", "input_text")
@@ -58,9 +71,7 @@ _REMEDIES = {
     r"(unrecognized|unknown|extra).{0,80}max_completion_tokens": (
         "set --max-tokens-field max_tokens (max_tokens_field=)"
     ),
-    r"v1/responses": (
-        "the Responses API is not supported; for tools, set --no-native-tools (native_tools=False)"
-    ),
+    r"v1/responses": 'set --api responses (api="responses")',
     r"(system|developer)\W+(role|message|instruction)|role.{0,80}system|roles must alternate": (
         "set --system-role user, or developer (system_role=)"
     ),

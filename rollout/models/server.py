@@ -1,287 +1,231 @@
-"""Sends requests to a server that speaks OpenAI's API, and retries transient failures."""
+"""Sends requests to a model that is served through OpenAI's API, and retries those that fail."""
 
-import itertools
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from time import monotonic
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
-import anyio
-from pydantic import ValidationError
+from pydantic_core import to_json
 
-from rollout_transports.endpoint import Endpoint, redact
+from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import (
-    AuthFailed,
     ConnectFailed,
     LinkLost,
     ProtocolError,
     RolloutError,
     StepTimeout,
-    describe,
     is_transient,
 )
-from rollout_transports.failures import seconds_in
-from rollout_transports.link import LinkSettings
-from rollout_transports.messages import Response
-from rollout_transports.wire.routes import Request
+from rollout_transports.messages import encode
 
 from ..episodes.episode import Episode, Turn
-from ..episodes.pausing import current_call
-from ..episodes.policy import CannotPlay, timeout_suspended
+from ..episodes.pausing import current_call, outside_gate, policy_version, weights_id
+from ..episodes.policy import timeout_suspended
+from ..episodes.timing import waiting
 from ..options import ServerOptions
-from ..pool.retries import backoff_of
-from .addresses import root_of
-from .budget import Bill, ContextFull, RunBudget, token_counts
-from .completion import Billed, ChatCompletion, TokenCompletion, read_body
-from .concurrency import Congestion
+from .addresses import urls_of
+from .budget import Bill, RunBudget, token_counts
+from .completion import TokenCompletion
 from .limits import SharedLimits
-from .providers import PROVIDERS, Provider, means_a_full_context, provider_at, remedy_for
+from .providers import provider_at
+from .rates import Reservation
+from .replica import Identity, Replica
+from .replicas import Replicas
+from .replies import ABORTED, ReplyType, read_reply, require_whole
+from .retries import Retries
+from .slots import Slots
 
-T = TypeVar("T")
-ReplyType: TypeAlias = type[ChatCompletion | TokenCompletion]
-
-_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
-_BUSY = (402, 429, 503)
-_TIMED_OUT = (408, 504, 524)  # a gateway's, of which the last is Cloudflare's
 _CONTEXT_MARGIN = 8  # tokens, since servers keep a few places of the context free
 
 
+@dataclass
+class _Request:
+    """One request, through all its tries."""
+
+    path: str
+    body: dict[str, Any]
+    reply_type: ReplyType
+    episode: Episode
+    sent: int = 0
+    tried: set[Replica] = field(default_factory=set)
+    """The replicas that have failed it since its last pause."""
+    at_fault: Replica | None = None
+    """The replica that an error of the present try would be due to."""
+
+    def __post_init__(self) -> None:
+        self.has_ids = self.reply_type is TokenCompletion
+        self.encode = to_json if self.has_ids else encode  # the first is faster with ids
+        self.encoded = self.encode(self.body)
+
+
 class ModelServer:
-    """A client for one model on one server. `limiter` bounds the requests in flight."""
+    """A client for one model, at one address or on several replicas, within its `limits`."""
 
     def __init__(
-        self,
-        endpoints: list[Endpoint],
-        model: str,
-        options: ServerOptions,
-        limits: SharedLimits,
+        self, endpoints: list[Endpoint], model: str, options: ServerOptions, limits: SharedLimits
     ) -> None:
-        from rollout_transports.http_client import HttpClient  # aiohttp is slow to import
-
-        address = (endpoint := endpoints[0]).address
         self.model, self.options = model, options
-        self.provider = provider_at(address.host, options.provider)
-        self._endpoint = endpoint
-        self._limiter, self._congestion = limits.slots, Congestion()
-        self._budget = limits.budget or RunBudget.of(options)
-        self._http = HttpClient(endpoint, LinkSettings(reply_timeout=options.timeout))
-        self._answered = False
-        self._base = root_of(address)[-1]
-        self._identity: tuple[Provider, int | None] | None = None
-        self._identifying = anyio.Lock()
+        self.provider = provider_at(endpoints[0].address.host, options.provider)
+        self._limits, self._budget = limits, limits.budget or RunBudget.of(options)
+        replicas = [Replica(each, options, limits.state_of(each.url)) for each in endpoints]
+        self._replicas = Replicas(replicas, model)
 
     async def complete(
-        self,
-        path: str,
-        body: bytes,
-        reply_type: ReplyType,
-        episode: Episode,
-        prompt_tokens: int | None = None,
+        self, path: str, body: dict[str, Any], reply_type: ReplyType, episode: Episode
     ) -> Turn:
-        """Post a request, and return the reply. Each attempt's tokens add to `episode.usage`."""
-        tries = itertools.count()
+        """Post a request, and return the reply. Each attempt's tokens add to `episode.usage`.
 
-        async def attempt() -> Turn:
+        The reply to a prompt of token ids may be one that the server aborted.
+        """
+        request = _Request(path, body, reply_type, episode)
+        retries, replicas = Retries(self.options.retry), self._replicas
+        with waiting(episode, "server"):
+            # Under a feeder, what keeps an old cache from being used depends on the kind of server.
+            if len(replicas.all) > 1 or (weights_id() and not self.provider.hosts):
+                await self.identify()
+            while True:
+                sent_before, request.at_fault = request.sent, None
+                try:
+                    if turn := await self._try(request):
+                        return turn
+                except RolloutError as error:
+                    if not self._fails_over(request, error, retries):
+                        request.tried.clear()
+                        await self._pause_after(error, retries, request.sent > sent_before)
+
+    async def identify(self) -> Identity:
+        """Return what the server says of itself. It is asked once."""
+        retries = Retries(self.options.retry)
+        while True:
             try:
-                async with self._budget.request(episode, self.options, len(body)) as bill:
-                    with bill.in_flight(is_retry=next(tries) > 0):
-                        response = await self._send(path, body)
-                    turn = self._read(response, reply_type, episode, bill)
-                    bill.note_turn(turn, prompt_tokens)
-                    return turn
+                return self._replicas.identity or await self._replicas.identify()
             except RolloutError as error:
-                error.endpoint = self._endpoint.url
-                # Long replies fail in these ways most, so a retry favours short ones.
-                timed_out = error.status in _TIMED_OUT
-                episode.redrawn |= timed_out or isinstance(error, StepTimeout | LinkLost)
-                raise
-
-        # The slots are held through the retries, so that a server that asks for a pause gets one.
-        async with AsyncExitStack() as held:
-            with timeout_suspended():
-                while True:
-                    await self._limiter.acquire()
-                    held.callback(self._limiter.release)
-                    await held.enter_async_context(self._congestion.slots)
-                    if not (call := current_call()) or call.gate.is_open:
-                        break
-                    await held.aclose()
-                    await call.wait_out_pause()
-            return await self._with_retries(attempt)
-
-    async def identify(self) -> tuple[Provider, int | None]:
-        """Return the provider and the context size that the server reports. It is asked once."""
-        async with self._identifying:
-            self._identity = self._identity or await self._with_retries(self._identify)
-        return self._identity
+                await self._pause_after(error, retries)
 
     async def check_cut(self, turn: Turn, asked: int | None) -> None:
         """Raise if the turn was cut neither at the `asked` length nor by a full context."""
+        if turn.finish_reason != "length":
+            return
         (prompt, completion), size = token_counts(turn), None
-        reached = asked and (completion >= asked or turn.usage is None)  # then it is an estimate
-        if turn.finish_reason != "length" or reached:
+        if asked and (completion >= asked or turn.usage is None):  # then it is an estimate
             return
         with suppress(RolloutError):
-            _, size = await self.identify()
+            size = (await self.identify()).context
         if not (prompt + completion >= size - _CONTEXT_MARGIN if size else asked):
             raise ProtocolError(
                 f"the model server cut a reply at {completion:,} tokens, by a limit of its own; "
                 "set --max-tokens (max_tokens=) to a length that it allows",
-                endpoint=self._endpoint.url,
+                endpoint=str(urls_of([each.endpoint for each in self._replicas.all])),
             )
-
-    async def _identify(self) -> tuple[Provider, int | None]:
-        listed = await self._get("/v1/models")
-        models = listed.get("data") if isinstance(listed, dict) else None
-        models = [each for each in models if isinstance(each, dict)] if type(models) is list else []
-        # A LoRA adapter's entry has no size, but its base model's has.
-        models.sort(key=lambda each: each.get("id") != self.model)
-        size = next(filter(None, (each.get("max_model_len") for each in models)), None)
-        owner = str(self.options.provider or (models and models[0].get("owned_by")))
-        match await self._get("/props") if owner == "llamacpp" else None:
-            case {"default_generation_settings": {"n_ctx": found}}:
-                size = found or size
-        return PROVIDERS.get(owner, self.provider), size if type(size) is int else None
-
-    async def _get(self, path: str) -> Any:
-        """Return the JSON at a path, or `None` if the server has none there."""
-        response = await self._send(path, None)
-        if response.status in (401, 429) or response.status > 501:
-            raise self._rejection(response.status, response)
-        with suppress(ValueError):
-            return read_body(response.body) if response.status == 200 else None
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        for each in self._replicas.all:
+            await each.aclose()
 
-    async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        try:
-            return await attempt()
-        except RolloutError as error:  # the retry deadline counts from here, however long it took
-            failed, since = error, monotonic()
+    async def _try(self, request: _Request) -> Turn | None:
+        """Queue the request and send it. Return `None` if it must queue again."""
+        call = current_call()
+        async with AsyncExitStack() as held:
+            async with outside_gate(), AsyncExitStack() as taken:
+                with timeout_suspended():
+                    admitted = await self._queue(request, taken)
+                # Nothing is held through a feeder's pause, in which the model may be evaluated.
+                if admitted is None or (call and not call.gate.is_open):
+                    return None
+                held.push_async_exit(taken.pop_all())
+            return await self._send(request, *admitted)
 
-        def until() -> float:
-            answered = self._answered or not isinstance(failed, ConnectFailed)
-            # A server that is answering others is full and not down, so this one will get in.
-            start = max(since, self._congestion.last_reply) if failed.status in _BUSY else since
-            return start + backoff_of(self.options.retry, answered=answered).deadline
+    async def _queue(
+        self, request: _Request, taken: AsyncExitStack
+    ) -> tuple[Replica, Bill, Reservation] | None:
+        """Wait until every limit allows the request. Return `None` if its replica went down."""
+        episode, limits, is_retry = request.episode, self._limits, request.sent > 0
+        if slots := limits.slots:
+            with waiting(episode, "concurrency"):
+                await (slots.acquire(first=is_retry) if type(slots) is Slots else slots.acquire())
+            taken.callback(slots.release)
+        replica = self._replicas.choose(episode, request.tried)
+        state, failures = replica.state, replica.state.failures
 
-        return await backoff_of(self.options.retry).retry(
-            attempt, when=is_transient, failed=failed, until=until
+        def has_to_move() -> bool:
+            has_worsened = state.failures > failures or state.congestion.is_paused
+            if has_worsened and self._replicas.up(request.tried):
+                return True
+            state.congestion.require_no_pause()
+            return False
+
+        await state.congestion.slots.acquire(first=is_retry)
+        taken.callback(state.congestion.slots.release)
+        if has_to_move():
+            return None
+        request.at_fault = replica
+        await self._replicas.check(replica)
+        request.at_fault = None
+        bill = await taken.enter_async_context(
+            self._budget.request(episode, self.options, len(request.encoded))
         )
+        reservation = Reservation(0, None)
+        if limits.rates.is_limited:
+            reserving = limits.rates.reserve(
+                request.body,
+                request.encoded,
+                first=is_retry,
+                counts_max_tokens=self.provider.counts_max_tokens,
+            )
+            with waiting(episode, "rate"):
+                reservation = await taken.enter_async_context(reserving)
+        return None if has_to_move() else (replica, bill, reservation)
 
-    async def _send(self, path: str, body: bytes | None) -> Response:
-        """Send one request. A path in `/v1` goes under the base URL, and any other beside it."""
-        under = path.startswith("/v1/")
-        path = self._base + path[3:] if under else self._base.removesuffix("/v1") + path
-        with self._congestion.timeout(timeout := self.options.timeout):
-            request = Request("GET" if body is None else "POST", path, body)
-            response = await self._http.send(request, at_root=True)
-            self._answered = True
-            return response
-        raise StepTimeout(
-            f"no answer from the model in {timeout:g} s; raise timeout or lower concurrency",
-            endpoint=self._endpoint.url,
-        )
-
-    def _read(
-        self, response: Response, reply_type: ReplyType, episode: Episode, bill: Bill
+    async def _send(
+        self, request: _Request, replica: Replica, bill: Bill, reservation: Reservation
     ) -> Turn:
-        if response.status == 429:
-            bill.note_rate_limited()
-        if response.status != 200:
-            raise self._rejection(response.status, response)
+        body, encoded, version = request.body, request.encoded, policy_version()
+        if (weights := weights_id()) and (identity := self._replicas.identity):
+            encoded = request.encode(body | identity.provider.fields_for_weights(weights, body))
+        request.at_fault, reservation.may_have_seen = replica, True
+        request.sent += 1
         try:
-            reply = read_body(response.body)
-            bill.note_usage(billed := Billed.model_validate(reply).counts() or {})
-            began = bool(billed.get("completion"))  # perhaps only on hidden reasoning
-            if error := _error_in(reply):  # a gateway may report one inside a 200
-                code = error.get("code")
-                may_be_transient = code or error.get("type") or reply.get("choices")
-                may_be_transient = may_be_transient and not means_a_full_context(error)
-                match reply:
-                    case {"choices": [{"message": {"content": str(text)}}, *_]} if text:
-                        began = True
-                episode.redrawn |= began and bool(may_be_transient)
-                status = (
-                    code if type(code) is int and code >= 400 else 502 if may_be_transient else 200
-                )
-                raise self._rejection(status, response)
-            turn = reply_type.model_validate(reply).turn()
-        except RolloutError:
+            with bill.in_flight(is_retry=request.sent > 1):
+                response = await replica.send(request.path, encoded)
+        except ConnectFailed:  # no connection was made
+            reservation.may_have_seen = False
             raise
-        except ValueError as error:
-            why = describe(error) if isinstance(error, ValidationError) else "it is not JSON"
-            raise ProtocolError(
-                f"the reply is not a chat completion ({why}); check base_url. "
-                f"It was: {self._message_in(response)}"
-            ) from None
-        wrote = bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
-        if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
-            episode.redrawn |= wrote or began
-            why = turn.finish_reason or "it is empty"
-            raise ConnectFailed(f"the model server broke off its reply ({why}); check its log")
-        self._congestion.note_reply(self.options.timeout)
+        except (StepTimeout, LinkLost):
+            # Long replies fail in these ways most, so a second try favours short ones.
+            request.episode.redrawn = True
+            raise
+        turn = read_reply(replica.endpoint, response, request.reply_type, request.episode, bill)
+        reservation.usage = turn.usage
+        if turn.finish_reason == ABORTED:  # the server was told to, so it is not at fault
+            request.at_fault = None
+        if not (turn.finish_reason == ABORTED and request.has_ids):
+            require_whole(replica.endpoint, turn, request.episode)
+        replica.note_reply()
+        bill.note_turn(turn, len(body["prompt"]) if request.has_ids else None)
+        turn.policy_version = version
         return turn
 
-    def _rejection(self, status: int, response: Response) -> RolloutError:
-        is_redirect = 300 <= status < 400
-        error = self._http.rejection(response) if is_redirect else self._refusal(status, response)
-        error.endpoint, error.status = self._endpoint.url, status
-        return error
+    def _fails_over(self, request: _Request, error: RolloutError, retries: Retries) -> bool:
+        """Note a failed try, and return whether another replica is to be tried at once."""
+        if (replica := request.at_fault) is None:
+            return False
+        error.endpoint, episode = replica.endpoint.url, request.episode
+        self._replicas.note_failure(replica, error)
+        if not episode.turns:  # nothing of it is cached
+            self._replicas.release(episode)
+        request.tried.add(replica)
+        # A reply that is too long times out on every replica.
+        is_late = retries.seconds_failing() > self.options.retry.deadline
+        if not is_transient(error) or (is_late and isinstance(error, StepTimeout)):
+            return False
+        return not replica.state.is_up and bool(self._replicas.up(request.tried))
 
-    def _refusal(self, status: int, response: Response) -> RolloutError:
-        """Return the error for a status. Its class decides whether the request is retried."""
-        details, words = _error_details(response), self._message_in(response)
-        said = f"the model server answered HTTP {status} ({words})"
-        pause, codes = _retry_after(response), (details.get("code"), details.get("type"))
-        if (status == 402 and pause is None) or "insufficient_quota" in codes:
-            return CannotPlay(f"{said}; its quota is spent, so add credit and run it again")
-        if status == 403 and details.get("metadata"):  # OpenRouter's moderation or guardrails
-            return ProtocolError(f"{said}; the provider will not take this chat")
-        if status in (401, 403):
-            return AuthFailed(
-                f"{said}; name the variable that holds its key with --api-key-env (api_key_env=), "
-                "and any header that it goes in with --api-key-header. Unless it is named, "
-                "OPENAI_API_KEY is sent only to OpenAI and to OPENAI_BASE_URL"
-            )
-        if status != 429 and means_a_full_context(details):
-            return ContextFull(f"{said}; use a longer context, fewer steps or a lower max_tokens")
-        if status in _BUSY:
-            self._congestion.note_refusal()
-        if status in (402, 408, 429) or status >= 500:
-            advice = "lower concurrency" if status in (402, 429) else "check its log"
-            return ConnectFailed(f"{said}; {advice}", retry_after=pause)
-        return ProtocolError(f"{said}; {remedy_for(words)}")
-
-    def _message_in(self, response: Response) -> str:
-        """Return the server's error message, shortened and without secrets."""
-        text = str(
-            _error_details(response).get("message") or response.body.decode(errors="replace")
+    async def _pause_after(
+        self, error: RolloutError, retries: Retries, was_sent: bool = True
+    ) -> None:
+        replicas = self._replicas.all
+        await retries.pause_after(
+            error,
+            answered=any(each.answered for each in replicas),
+            last_reply=max(each.state.congestion.last_reply for each in replicas),
+            was_sent=was_sent,
         )
-        return " ".join(redact(self._endpoint, text)[:300].split()) or "no body"
-
-
-def _error_in(reply: Any) -> dict[str, Any] | None:
-    """Return the error object in a reply's JSON, wherever the provider puts it."""
-    match reply:
-        case {"error": error} if error:
-            return error if isinstance(error, dict) else {"message": error}
-        case {"choices": [dict(choice), *_]} if choice.get("error"):
-            return _error_in(choice)
-        case [dict(first), *_]:  # Gemini wraps its error in a list
-            return _error_in(first)
-    return None
-
-
-def _error_details(response: Response) -> dict[str, Any]:
-    with suppress(ValueError):
-        reply = read_body(response.body)
-        return _error_in(reply) or (reply if isinstance(reply, dict) else {})
-    return {}
-
-
-def _retry_after(response: Response) -> float | None:
-    if (milliseconds := response.headers.get("retry-after-ms", "")).replace(".", "", 1).isdecimal():
-        return float(milliseconds) / 1000
-    return seconds_in(response.headers.get("retry-after"))

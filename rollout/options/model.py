@@ -76,7 +76,7 @@ class ServerOptions(Options, frozen=True):
     )
     concurrency: Count | None = option(
         None,
-        "The most requests at once. By default one for each episode.",
+        "The most requests at once. By default as many as the server takes.",
         flag="model-concurrency",
         affects_results=False,
     )
@@ -112,6 +112,12 @@ class ServerOptions(Options, frozen=True):
             raise ValueError(f"{min(taken)} is set by the policy; remove it")
         json.dumps(body, allow_nan=False)  # TOML has nan and inf, and JSON does not
         return body
+
+    @model_validator(mode="after")
+    def _fits_in_a_minute(self) -> Self:
+        if self.tokens_per_minute and (self.max_tokens or 0) >= self.tokens_per_minute:
+            raise ValueError("max_tokens leaves no room in tokens_per_minute; lower it")
+        return self
 
 
 class ModelOptions(ServerOptions, frozen=True):

@@ -105,7 +105,7 @@ async def test_a_full_context_is_a_forfeit(body):
         ),
         (
             {"message": "Function tools are not supported here. Please use /v1/responses instead."},
-            "Responses API is not supported; for tools, set --no-native-tools",
+            "set --api responses",
         ),
     ],
 )

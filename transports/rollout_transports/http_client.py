@@ -1,12 +1,14 @@
 """Sends HTTP requests to one endpoint, and raises typed errors. No redirect leads elsewhere."""
 
 import math
+import select
 import socket
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import urljoin, urlsplit
+from weakref import WeakSet
 
 import aiohttp
 import anyio
@@ -34,6 +36,37 @@ class _Response(aiohttp.ClientResponse):
             # A short reply has been read whole by now, and its connection is already idle.
             protocol.force_close() if self.connection else protocol.close()
         return self
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Passes over an idle connection that was closed too lately for the event loop to know.
+
+    A request on it would be lost, and could not be told from one that the server had begun.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._used: WeakSet[Any] = WeakSet()
+
+    async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **kwargs)
+        while connection.protocol in self._used and _is_closed(connection):
+            connection.close()
+            connection = await super().connect(*args, **kwargs)
+        self._used.add(connection.protocol)
+        return connection
+
+
+def _is_closed(connection: aiohttp.connector.Connection) -> bool:
+    """Return whether an idle connection has something to read, which can only be its end."""
+    sock: Any = connection.transport and connection.transport.get_extra_info("socket")
+    if sock is None or sock.fileno() < 0:
+        return True
+    if not hasattr(select, "poll"):  # Windows, whose select takes any descriptor
+        return bool(select.select([sock], [], [], 0)[0])
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def _keepalive_socket(settings: LinkSettings, address: aiohttp.AddrInfoType) -> socket.socket:
@@ -64,7 +97,7 @@ class HttpClient:
         self._address = endpoint.address
         proxy = proxy_for(endpoint)  # trust_env would also send passwords from ~/.netrc
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
+            connector=_Connector(
                 limit=0,
                 ssl=tls_context(endpoint) or True,
                 keepalive_timeout=_REUSE_WITHIN,
