@@ -7,7 +7,7 @@ from tests.support import runs
 from tests.support.doc_pages import PAGES, examples_by_page, run_examples, served
 from tests.support.processes import ROOT
 
-SLOW = ("tutorial", "gateway", "load-testing")
+SLOW = ("tutorial", "gateway", "load-testing", "agents")
 SLOW_MARKS = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 

@@ -1,15 +1,18 @@
 """Runs the examples of a Markdown page as a reader would: in order, in one empty folder."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollout_transports.loop_thread import LoopThread
 from tests.support import forks
+from tests.support.chat_server import chat_server, completion, halving
 from tests.support.processes import ROOT
 
 PAGES = [
@@ -55,6 +58,25 @@ def examples_by_page(*, heavy):
 
 def run_examples(examples, folder, url):
     """Run the examples in order, and fail if one fails or does not print what its page shows."""
+    with closing(LoopThread()) as thread:
+        model = thread.enter(chat_server(_guessing))
+        _run_in_order(examples, folder, url, model.url)
+
+
+def _guessing(body):
+    """Play the guess env, through its tool if one is offered."""
+    if not body.get("tools"):
+        return halving(body)
+    content = body["messages"][-1]["content"]
+    text = content if isinstance(content, str) else content[0]["text"]
+    if "The episode is over" in text:
+        return "I found it."
+    seen = json.loads(text)
+    step = {"name": "step", "arguments": json.dumps({"guess": (seen["low"] + seen["high"]) // 2})}
+    return completion(None, message={"tool_calls": [{"function": step}]})
+
+
+def _run_in_order(examples, folder, url, model_url):
     programs = Path(sys.executable).parent
     path = os.pathsep.join([str(programs), os.environ["PATH"]])
     python, bash = [sys.executable], ["bash", "-e"]
@@ -67,6 +89,7 @@ def run_examples(examples, folder, url):
         script = f"example_{number}"
         for name, code in {**example.files, script: example.code}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            code = code.replace("http://127.0.0.1:8080/v1", model_url)
             (folder / name).write_text(code.replace("http://127.0.0.1:8000", url), encoding="utf-8")
         done = subprocess.run(
             [*(python if example.language == "python" else bash), folder / script],

@@ -1,0 +1,1 @@
+"""Agents on their vendors' own libraries. None of them imports rollout."""
