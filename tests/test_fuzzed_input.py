@@ -15,6 +15,8 @@ CASES = {
     "openapi.json": (800, {"Request", "ProtocolError"}),
     "replies under a Wire": (3000, {"StepResult", "ProtocolError", "WrongWire"}),
     "model replies": (400, {"Decision", "EndEpisode", "Answered", "ProtocolError"}),
+    "replies of Responses": (3000, {"Turn", "ValidationError"}),
+    "an agent's requests": (6000, {"ChatApi", "ResponsesApi", "MessagesApi", "CallFailed"}),
     "task files": (1000, {"tasks", "UsageError"}),
 }
 

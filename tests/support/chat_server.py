@@ -18,6 +18,33 @@ def completion(text, *, message=(), choice=(), **top):
     }
 
 
+def response(*output, **top):
+    """A reply of the Responses API. An item that is a string stands for a message."""
+
+    def message(text):
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        said = {"type": "message", "id": "msg_1", "role": "assistant", "content": content}
+        return said | {"status": "completed"}
+
+    usage = {"input_tokens": 10, "output_tokens": 3, "total_tokens": 13}
+    usage["input_tokens_details"] = {"cached_tokens": 4, "cache_write_tokens": 0}
+    usage["output_tokens_details"] = {"reasoning_tokens": 2}
+    return {
+        "id": "resp_1",
+        "object": "response",
+        "created_at": 0,
+        "model": "m",
+        "error": None,
+        "status": "completed",
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "output": [message(each) if isinstance(each, str) else each for each in output],
+        "usage": usage,
+        **top,
+    }
+
+
 def generated(ids, most):
     kept, reason = ids[:most], "length" if len(ids) > most else "stop"
     logprobs = {"token_logprobs": [-0.5] * len(kept)}
@@ -50,13 +77,15 @@ async def chat_server(answer, *, context=None, **listening):
             return reply
         if isinstance(reply, list):
             return web.json_response(generated(reply, body["max_tokens"]))
-        return web.json_response(completion(reply) if isinstance(reply, str) else reply)
+        whole = response if request.path == "/v1/responses" else completion
+        return web.json_response(whole(reply) if isinstance(reply, str) else reply)
 
     async def list_models(request):
         return web.json_response({"data": [{"id": "m", "max_model_len": context}]})
 
     app = web.Application(client_max_size=2**24)
     app.router.add_post("/v1/chat/completions", handle)
+    app.router.add_post("/v1/responses", handle)
     if context:
         app.router.add_post("/v1/completions", handle)
         app.router.add_get("/v1/models", list_models)

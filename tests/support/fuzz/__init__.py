@@ -3,7 +3,7 @@
 The function returns the name of what came out, and raises if that is an untyped error.
 """
 
-from . import frames, host, models, tasks, wire
+from . import apis, frames, host, models, tasks, wire
 
 FUZZERS = {
     "frames": frames.fuzzer,
@@ -11,5 +11,7 @@ FUZZERS = {
     "openapi.json": wire.description_fuzzer,
     "replies under a Wire": wire.reply_fuzzer,
     "model replies": models.fuzzer,
+    "replies of Responses": apis.reply_fuzzer,
+    "an agent's requests": apis.request_fuzzer,
     "task files": tasks.fuzzer,
 }
