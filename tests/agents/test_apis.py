@@ -57,8 +57,9 @@ async def clients(*turns):
             raise turn
         return turn
 
+    served = SimpleNamespace(model="m", answer=answer, note_refusal=lambda failure: None)
     async with Proxy() as proxy:
-        with proxy.serving(SimpleNamespace(model="m", answer=answer)) as at:
+        with proxy.serving(served) as at:
             async with (
                 openai.AsyncOpenAI(base_url=at.base_url, api_key=at.api_key) as first,
                 anthropic.AsyncAnthropic(base_url=at.base_url, api_key=at.api_key) as second,
@@ -108,7 +109,7 @@ def test_a_plain_chat_is_not_copied_and_a_servers_own_fields_are_passed_on():
 @streamed_or_not
 def test_replies_and_events_fit_the_vendors_types_strictly(path, stream):
     cut = [Turn(text="a", finish_reason=each) for each in ("length", "content_filter", "eos")]
-    codex = Turn(tool_calls=[call("a", "apply_patch"), call("b", "mcp__env__look")])
+    codex = Turn(tool_calls=[call(e, e) for e in ("apply_patch", "mcp__env__look", "tool_search")])
     body = REQUESTS[path] | {"stream": stream}
     body |= {"tools": CODEX_TOOLS} if path == "responses" else {}
     for turn in [*TURNS.values(), *cut, codex]:
@@ -239,6 +240,7 @@ def _with_part(part):
         (CHAT, {"temperature": "hot"}, "temperature must be a number"),
         (CHAT, {"tools": []}, "no tools"),
         ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
+        ("responses", {"tools": [{"type": "tool_search"}]}, "tool_search"),
         ("responses", {"background": True}, "background"),
         ("responses", {"input": _with_part({"type": "input_file"})}, "input_file"),
         ("responses", {"input": [{"type": "compaction"}]}, "compaction"),
@@ -285,13 +287,36 @@ async def test_custom_tools_and_namespaces_are_functions_to_the_model(stream):
         await ask(sdk, "responses", [HI, patch, look, result], tools=CODEX_TOOLS)
     assert (patch.type, patch.input) == ("custom_tool_call", "*** Begin\n")
     assert (look.type, look.namespace, look.name) == ("function_call", "mcp__env", "look")
-    first, second = (each["function"] for each in sdk.calls[0].tools)
+    first, second, _ = (each["function"] for each in sdk.calls[0].tools)
     assert 'start: "*** Begin"' in first["description"]
     assert (first["parameters"]["required"], second["name"]) == (["input"], "mcp__env__look")
     assert sdk.calls[1].messages[1:] == [
         {"role": "assistant", "content": "", "tool_calls": made},
         {"role": "tool", "tool_call_id": "a", "content": "Done."},
     ]
+
+
+def test_codex_declares_and_finds_tools_within_its_input():
+    patch, group, search = CODEX_TOOLS
+    usual = {"type": "namespace", "name": "functions", "tools": [patch]}
+    api, made = APIS["responses"](), call("a", "tool_search", '{ "query":"look"}')
+    history = [{"type": "additional_tools", "role": "developer", "tools": [usual, search]}, HI]
+    first = answered(api, {"input": history}, Turn(tool_calls=[made]))
+    assert first["output"][0]["arguments"] == {"query": "look"}
+    found = {"type": "tool_search_output", "call_id": "a", "tools": [group]}
+    asked = api.read({"previous_response_id": first["id"], "input": [found]})
+    names = [each["function"]["name"] for each in asked.tools]
+    assert names == ["apply_patch", "tool_search", "mcp__env__look"]
+    assert asked.messages[1]["tool_calls"] == [made]
+    assert "mcp__env__look" in asked.messages[2]["content"]
+
+
+def test_claude_code_finds_tools_and_has_system_messages_within_its_chat():
+    found = [{"type": "tool_reference", "tool_name": "mcp__env__look"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+    body = {"messages": [*_with_part(result), HI | {"role": "system"}]}
+    tool, reminder = APIS["messages"]().read(body).messages
+    assert ("mcp__env__look" in tool["content"], reminder) == (True, HI)
 
 
 async def test_a_stored_response_stands_for_its_history():

@@ -54,7 +54,7 @@ async def test_a_policy_plays_with_structured_output_and_counts_its_tokens():
 
 async def test_a_policy_sends_encrypted_reasoning_back_with_its_calls():
     episode, bodies = await shown(["a", "b"], in_turn(THINKS), api="responses", tools=[tool("t")])
-    result = {"type": "function_call_output", "call_id": "c", "output": "b"}
+    result = {"type": "function_call_output", "call_id": "c", "output": '"b"'}
     assert bodies[1]["input"][-4:] == [*SENT_BACK, result]
     assert (episode.turns[0].text, episode.turns[0].reasoning) == ("Wait.", "Hm.")
 

@@ -150,4 +150,5 @@ CODEX_TOOLS = [
         "description": "The env.",
         "tools": [{"type": "function", **_LOOK, "parameters": SCHEMA}],
     },
+    {"type": "tool_search", "execution": "client", "parameters": SCHEMA},
 ]

@@ -29,9 +29,9 @@ from .writing import (
     SentReplies,
     calls_of,
     finish_of,
+    input_of,
     named_events,
     new_id,
-    object_in,
     reasoning_of,
     usage_of,
 )
@@ -81,6 +81,8 @@ class MessagesApi:
         """Yield the chat messages that one message stands for."""
         if (role := required(message, "role", str)) not in ("user", "assistant", "system"):
             raise unsupported("role", role)
+        # Claude Code has system messages within the chat, and many chat templates refuse that.
+        role = "user" if role == "system" else role
         if type(message.get("content")) is str:
             yield {"role": role, "content": message["content"]}
             return
@@ -92,7 +94,7 @@ class MessagesApi:
                     yield _result(block)
                 case "assistant", "tool_use":
                     call = required(block, "id", str), required(block, "name", str)
-                    self._sent.add_call(read, *call, required(block, "input", dict), _input)
+                    self._sent.add_call(read, *call, required(block, "input", dict), input_of)
                 case "assistant", "thinking":
                     key, text = optional(block, "signature", str), required(block, "thinking", str)
                     read |= self._sent.reasoning(key, text)
@@ -142,7 +144,7 @@ class MessagesApi:
             blocks.append({"type": "text", "text": turn.text})
         for each in calls_of(turn):
             self._sent.keep_call(each, withheld)
-            name, given = each["function"]["name"], _input(each["function"]["arguments"])
+            name, given = each["function"]["name"], input_of(each["function"]["arguments"])
             blocks.append({"type": "tool_use", "id": each["id"], "name": name, "input": given})
         return blocks
 
@@ -159,6 +161,8 @@ def _part(block: Any) -> str | Json:
             return text
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text
+        case {"type": "tool_reference", "tool_name": str(name)}:  # as Claude Code finds MCP tools
+            return f"The tool {name} can now be called."
         case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
             return image_part(f"data:{kind};base64,{data}")
         case {"type": "image", "source": {"url": str(url)}}:
@@ -193,12 +197,6 @@ def _fields(body: Json) -> Json:
         described = {"name": "output", "schema": required(wanted, "schema", dict)}
         fields["response_format"] = {"type": "json_schema", "json_schema": described}
     return fields
-
-
-def _input(arguments: str) -> Json:
-    """Return a call's input, which must be an object even if the model wrote something else."""
-    parsed = object_in(arguments)
-    return {"INVALID_JSON": arguments} if parsed is None else parsed
 
 
 def _block_events(index: int, block: Json) -> Iterator[Json]:

@@ -8,12 +8,11 @@ from rollout_transports.messages import encode
 
 from ...episodes.episode import Turn
 from .call import CallFailed, ModelCall
-from .items import WITH_LOGPROBS, call_item, read_part, reasoning_text
+from .items import WITH_LOGPROBS, read_part, reasoning_text
 from .reading import (
     Json,
     check_numbers,
     content_in,
-    function_tool,
     new_call,
     optional,
     refuse_fields,
@@ -24,15 +23,16 @@ from .reading import (
     with_images_moved,
     without_nulls,
 )
+from .response_tools import SEARCH, as_function, free_text, full_name, item_for, tools_in
 from .stored_responses import StoredResponses
 from .writing import (
     SentReplies,
     calls_of,
     finish_of,
+    input_of,
     logprobs_of,
     named_events,
     new_id,
-    object_in,
     openai_error,
     reasoning_of,
     usage_of,
@@ -43,8 +43,7 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "previous_response_i
 _ECHOED_WITH_DEFAULTS = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _ECHOED_WITH_DEFAULTS |= {"text": {"format": {"type": "text"}}, "temperature": None, "top_p": None}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-# A custom tool takes free text. The model is shown a function with that as its one argument.
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_WITH_TOOLS = ("additional_tools", "tool_search_output")
 
 
 class ResponsesApi:
@@ -58,19 +57,25 @@ class ResponsesApi:
         check_numbers(body)
         instructions = optional(body, "instructions", str)
         messages = [{"role": "system", "content": instructions}] if instructions else []
-        previous = optional(body, "previous_response_id", str)
-        for item in [*(self._stored.history(previous) if previous else ()), *_input_of(body)]:
+        for item in (items := self._items(body)):
             self._read(item, messages)
-        tools = [_function(name, tool) for name, _, tool in _tools_in(body)]
+        tools = [as_function(*each) for each in _tools(body, items).items()]
         messages = with_images_moved(messages)
         return new_call(body, messages, tools, "max_output_tokens", _fields(body))
 
-    def _read(self, item: Any, messages: list[Json]) -> None:
+    def _items(self, body: Json) -> list[Json]:
+        """Return the request's whole history, with each reference replaced by its item."""
+        previous = optional(body, "previous_response_id", str)
+        return [
+            self._stored.item(required(each, "id", str))
+            if _kind_of(each) == "item_reference"
+            else each
+            for each in [*(self._stored.history(previous) if previous else ()), *_input_of(body)]
+        ]
+
+    def _read(self, item: Json, messages: list[Json]) -> None:
         """Add an item to the chat. The items of one reply make one message."""
-        kind = optional(item, "type", str) or ("message" if "role" in item else "item_reference")
-        match kind, item.get("role"):
-            case "item_reference", _:
-                self._read(self._stored.item(required(item, "id", str)), messages)
+        match kind := _kind_of(item), item.get("role"):
             case "reasoning", _:
                 key = optional(item, "encrypted_content", str) or optional(item, "id", str)
                 fields = self._sent.reasoning(key, reasoning_text(item))
@@ -85,16 +90,28 @@ class ResponsesApi:
                     text = f"{messages.pop()['content']}\n\n{text}"
                 messages.append({"role": "system", "content": text})
             case "function_call", _:
-                call = required(item, "call_id", str), _full_name(item)
+                call = required(item, "call_id", str), full_name(item)
                 arguments = required(item, "arguments", str)
                 self._sent.add_call(_open_reply(messages), *call, arguments, str)
             case "custom_tool_call", _:
-                call = required(item, "call_id", str), _full_name(item)
+                call = required(item, "call_id", str), full_name(item)
                 given = {"input": required(item, "input", str)}
-                self._sent.add_call(_open_reply(messages), *call, given, _free_text)
+                self._sent.add_call(_open_reply(messages), *call, given, free_text)
             case "function_call_output" | "custom_tool_call_output", _:
                 result = {"role": "tool", "tool_call_id": required(item, "call_id", str)}
                 messages.append(result | {"content": content_in(item, "output", read_part)})
+            case "tool_search_call", _:
+                call, given = (
+                    (required(item, "call_id", str), SEARCH),
+                    required(item, "arguments", dict),
+                )
+                self._sent.add_call(_open_reply(messages), *call, given, input_of)
+            case "tool_search_output", _:
+                result = {"role": "tool", "tool_call_id": required(item, "call_id", str)}
+                names = ", ".join(tools_in([item])) or "none"
+                messages.append(result | {"content": f"These tools can now be called: {names}."})
+            case "additional_tools", _:
+                pass
             case _, role:
                 raise unsupported(*(("role", role) if kind == "message" else ("item", kind)))
 
@@ -136,16 +153,10 @@ class ResponsesApi:
             part = {"type": "output_text", "text": turn.text, "annotations": []}
             content = [{**part, "logprobs": logprobs}]
             yield {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": content}
-        declared = {name: (namespace, tool) for name, namespace, tool in _tools_in(call.body)}
+        tools = _tools(call.body, self._items(call.body)) if turn.tool_calls else {}
         for each in calls_of(turn):
             self._sent.keep_call(each, {})
-            item = call_item(each) | {"id": new_id("fc_")}
-            namespace, tool = declared.get(item["name"], (None, {}))
-            if namespace:
-                item |= {"namespace": namespace, "name": tool["name"]}
-            if tool.get("type") == "custom":
-                item |= {"type": "custom_tool_call", **_free_text(item.pop("arguments"))}
-            yield item
+            yield item_for(each, tools)
 
     def error(self, failure: CallFailed) -> bytes:
         return openai_error(failure)
@@ -157,6 +168,14 @@ def _input_of(body: Json) -> list[Any]:
     return optional(body, "input", list) or []
 
 
+def _kind_of(item: Any) -> str:
+    return optional(item, "type", str) or ("message" if "role" in item else "item_reference")
+
+
+def _tools(body: Json, items: list[Json]) -> dict[str, Json]:
+    return tools_in([body, *(each for each in items if each.get("type") in _WITH_TOOLS)])
+
+
 def _open_reply(messages: list[Json], *unset: str) -> Json:
     """Return the last message if it is a reply that lacks the `unset` fields, or add a new one."""
     last = messages[-1] if messages else {}
@@ -165,41 +184,10 @@ def _open_reply(messages: list[Json], *unset: str) -> Json:
     return messages[-1]
 
 
-def _full_name(named: Json) -> str:
-    """Return the name by which the model knows a tool, which starts with its namespace."""
-    name, namespace = required(named, "name", str), optional(named, "namespace", str)
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else str(name)
-
-
-def _tools_in(body: Json) -> Iterator[tuple[str, str | None, Json]]:
-    """Yield each tool after its full name and its namespace, as Codex has for each MCP server."""
-    for given in optional(body, "tools", list) or ():
-        is_group = required(given, "type", str) == "namespace"
-        namespace = required(given, "name", str) if is_group else None
-        for tool in required(given, "tools", list) if is_group else [given]:
-            if (kind := required(tool, "type", str)) not in ("function", "custom"):
-                raise unsupported("type of tool", kind)
-            yield _full_name(tool | {"namespace": namespace}), namespace, tool
-
-
-def _function(name: str, tool: Json) -> Json:
-    if tool["type"] == "custom":
-        description = optional(tool, "description", str) or ""
-        if grammar := optional(tool.get("format") or {}, "definition", str):
-            description += f"\n\nThe input must follow this grammar:\n{grammar}"
-        tool = {"description": description.strip(), "parameters": _FREE_TEXT}
-    return function_tool(tool | {"name": name}, "parameters")
-
-
-def _free_text(arguments: str) -> Json:
-    text = (object_in(arguments) or {}).get("input")
-    return {"input": text if isinstance(text, str) else arguments}
-
-
 def _fields(body: Json) -> Json:
     text, choice = optional(body, "text", dict) or {}, body.get("tool_choice")
     if type(choice) is dict and choice.get("type") in ("function", "custom"):
-        choice = {"type": "function", "function": {"name": _full_name(choice)}}
+        choice = {"type": "function", "function": {"name": full_name(choice)}}
     fields = sampling_in(body) | {
         "tool_choice": choice,
         "parallel_tool_calls": body.get("parallel_tool_calls"),
@@ -230,6 +218,10 @@ def _usage(turn: Turn) -> Json:
 
 def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:
     """Yield the name and the fields of each event that streams an item."""
+    if item["type"] == "tool_search_call":
+        for name in ("added", "done"):
+            yield f"output_item.{name}", {"output_index": index, "item": item}
+        return
     field, part_event, text_event = {
         "reasoning": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
         "message": ("content", "content_part", "output_text"),

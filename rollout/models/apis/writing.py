@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from rollout_transports.messages import encode
@@ -53,14 +54,14 @@ def calls_of(turn: Turn) -> list[Json]:
     return calls
 
 
-def object_in(arguments: str) -> Json | None:
-    """Return the object that a call's arguments hold, or `None` if they are anything else."""
-    try:
+def input_of(arguments: str) -> Json:
+    """Return a call's arguments as an object, even if the model wrote something else."""
+    with suppress(ValueError):
         value = read_body(arguments.encode(errors="replace") or b"{}")
         encode(value)  # which fails for a number such as 1e999
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
+        if isinstance(value, dict):
+            return value
+    return {"INVALID_JSON": arguments}
 
 
 def logprobs_of(turn: Turn) -> list[Json] | None:

@@ -15,7 +15,10 @@ from tests.support.chat_server import response
 from .damage import spoilt_json
 
 _PATCH = {"type": "custom_tool_call", "call_id": "c", "name": "apply_patch", "input": "***"}
-_SEEDS = [*REQUESTS.items(), ("responses", {"input": [_PATCH], "tools": CODEX_TOOLS})]
+_SEARCH = {"type": "tool_search_call", "call_id": "s", "arguments": {}}
+_FOUND = {"type": "tool_search_output", "call_id": "s", "tools": CODEX_TOOLS}
+_CODEX = {"input": [_PATCH, _SEARCH, _FOUND], "tools": CODEX_TOOLS}
+_SEEDS = [*REQUESTS.items(), ("responses", _CODEX)]
 _OTHERS = [_PATCH, {"id": "rs_1"}, text("a"), "assistant", "user", "tool", "system", "reasoning"]
 _ARGUMENTS = ["", "{", "[]", '{"input": 1}', '{"input": "a"}', '{"a": 1e999}', '{"a": "\ud800"}']
 
@@ -39,7 +42,7 @@ async def request_fuzzer():
             assert read_body(api.error(failure))["error"]["message"]
             return "CallFailed"
         route("responses", {"messages": asked.messages, "tools": asked.tools, **asked.fields})
-        names = ["look", "apply_patch", "mcp__env__look"]
+        names = ["look", "apply_patch", "mcp__env__look", "tool_search"]
         calls = [call(name, name, draw.choice(_ARGUMENTS)) for name in names]
         turn = Turn(text="a", reasoning="b", tool_calls=calls, messages=asked.messages)
         assert api.reply(asked, [turn] * asked.choices, "m")
