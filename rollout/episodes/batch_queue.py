@@ -33,15 +33,20 @@ class BatchQueue(Generic[Question]):
         """Make a waiting `take` call its `full` function again."""
         self._changed.set()
 
-    async def take(self, full: Callable[[], int], max_wait: float) -> Batch[Question]:
-        """Return the oldest `full()` questions, or fewer once one has waited `max_wait` seconds."""
+    async def take(
+        self, full: Callable[[], int], max_wait: float, *, room: int = 0
+    ) -> Batch[Question]:
+        """Return the oldest `full()` questions, or fewer once one has waited `max_wait` seconds.
+
+        If more are waiting by then, it returns up to `room` of them.
+        """
         with anyio.CancelScope() as timer:
             while len(self._waiting) < full():
                 if self._waiting and timer.deadline == math.inf:
                     timer.deadline = anyio.current_time() + max_wait
                 self._changed.clear()
                 await self._changed.wait()
-        oldest = list(itertools.islice(self._waiting, full()))
+        oldest = list(itertools.islice(self._waiting, max(full(), room)))
         return {reply: self._waiting.pop(reply) for reply in oldest}
 
 

@@ -7,9 +7,20 @@ from typing import Any, ClassVar, Self
 
 from rollout_transports.errors import UsageError
 
+from ..agents.action_spec import ActionSpec
+from ..agents.harness.harness import Harness
+from ..agents.harness.launcher import AgentLauncher, check_agent
 from ..agents.templates import compile_template
 from ..collection.mix import Mix
-from ..options import EnvOptions, GroupOptions, ModelOptions, PlayOptions, accepts, split_keywords
+from ..options import (
+    EnvOptions,
+    GroupOptions,
+    HarnessOptions,
+    ModelOptions,
+    PlayOptions,
+    accepts,
+    split_keywords,
+)
 from ..pool.context import PoolStats
 from ..pool.pool import Pool
 from ..pool.sync import SyncPool
@@ -19,7 +30,7 @@ from .connection import BridgeOptions, Connection, ConnectionSettings
 _connecting = threading.Lock()
 
 
-OPTIONS = BridgeOptions, EnvOptions, PlayOptions, ModelOptions
+OPTIONS = BridgeOptions, EnvOptions, PlayOptions, ModelOptions, HarnessOptions
 """The models of a bridge's keywords. A name that two of them have goes to the first."""
 UNSUPPORTED = {
     **dict.fromkeys(
@@ -65,17 +76,18 @@ class Bridge:
         if not callable(options.get("task", dict)):
             raise UsageError("task is a function; for a list of tasks, use dataset")
         self._refuse_unsupported(options)
-        own, env, play, model = split_keywords(options, *OPTIONS)
+        own, env, play, model, harness = split_keywords(options, *OPTIONS)
+        model, launcher = self._harness_of(harness, model)
         compile_template(model.template)
         if "restarts" in self._unsupported:
             play = play.replace(restarts=0)
         if isinstance(endpoints, Mix):
-            if given := [*env.given(), *own.given().keys() & {"size"}]:
-                raise UsageError(f"each env of a Mix has its own pool; give {given[0]} to that")
+            if stray := [*env.given(), *own.given().keys() & {"size"}]:
+                raise UsageError(f"each env of a Mix has its own pool; give {stray[0]} to that")
             envs = self._envs_of(endpoints, play)
         else:  # the arguments as given, since an adapter's name pickles and the adapter may not
             envs = {"": (partial(Pool, endpoints, size=own.size, **env.given()), play)}
-        self.settings = ConnectionSettings(envs, model, own)
+        self.settings = ConnectionSettings(envs, model, own, launcher)
         self.meta = play.meta
         self._connection: Connection | None = None
         Connection(self.settings)  # so that bad settings fail now, and not once a model has loaded
@@ -110,6 +122,26 @@ class Bridge:
         for name in filter(self._unsupported.__contains__, options):
             raise UsageError(f"{type(self).__name__} cannot take {name}: {self._unsupported[name]}")
 
+    def _harness_of(
+        self, given: HarnessOptions, options: ModelOptions
+    ) -> tuple[ModelOptions, Callable[[ActionSpec], AgentLauncher] | None]:
+        """Return the model's options, and what makes an env's launcher if there is an agent.
+
+        A `Harness` adds its options, less those for its server and its sampling.
+        """
+        agent, name, folder = given.agent(), "policy", None
+        if agent is None:
+            return options, None
+        if isinstance(agent, Harness):
+            own = {key: it for key, it in agent.options.changed().items() if key not in UNSUPPORTED}
+            self._refuse_unsupported(own)
+            options = ModelOptions(**own | options.given())
+            name, folder, agent = agent.model, agent.relative_to, agent.agent
+        check_agent(agent, options)
+        # A function's name pickles, and one that was loaded from a file may not.
+        named = given if isinstance(given.harness, str) else None
+        return options, partial(_launcher, named or agent, name, options, relative_to=folder)
+
     def _envs_of(self, mix: Mix, play: PlayOptions) -> dict[str, Any]:
         """Return each member's settings. Its pool is copied, to be opened by the trainer."""
         envs, makers = {}, dict[Pool, Callable[[], Pool]]()
@@ -119,3 +151,10 @@ class Bridge:
             makers.setdefault(pool, partial(Pool.from_settings, pool.context.settings))
             envs[name] = makers[pool], play.replace(**member.options)
         return envs
+
+
+def _launcher(agent: Any, *arguments: Any, **options: Any) -> AgentLauncher:
+    found = agent.agent() if isinstance(agent, HarnessOptions) else agent
+    return AgentLauncher(
+        found.agent if isinstance(found, Harness) else found, *arguments, **options
+    )

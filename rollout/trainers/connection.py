@@ -1,6 +1,7 @@
 """The open envs of a trainer: their pools, scoring and metrics, and the record of episodes."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
@@ -9,6 +10,8 @@ from typing import Any, Self
 from rollout_transports.errors import UsageError
 from rollout_transports.loop_thread import LoopThread
 
+from ..agents.action_spec import ActionSpec
+from ..agents.harness.launcher import AgentLauncher
 from ..collection.record import Record
 from ..collection.training_env import TrainingEnv
 from ..episodes.episode import Episode, Job
@@ -37,6 +40,8 @@ class ConnectionSettings:
     """A function that makes each env's pool, and its options, by name. A lone env's is empty."""
     model: ModelOptions
     bridge: BridgeOptions
+    harness: Callable[[ActionSpec], AgentLauncher] | None
+    """Makes an env's launcher, if the user's own agent plays."""
 
 
 class TrainerEnv(TrainingEnv):
@@ -61,7 +66,7 @@ class TrainerEnv(TrainingEnv):
 
     def has_quit(self, episode: Episode) -> bool:
         """Also count an answer as quitting, unless this env's episodes are meant to end on one."""
-        if episode.answer is None:
+        if episode.outcome != "done" or ended_by_env(episode):
             return super().has_quit(episode)
         if self.has_tools:
             is_meant = self.answers_are_scored or not self.ends_episodes
@@ -90,11 +95,13 @@ class Connection:
             name: TrainerEnv(self._pools[make], options, name)
             for name, (make, options) in settings.envs.items()
         }
+        self._warned: set[str] = set()
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         self.loop = asyncio.get_running_loop()
-        async with AsyncExitStack() as stack:
+        self.closing = AsyncExitStack()  # a player adds what it opens
+        async with self.closing as stack:
             stack.enter_context(closing(self.record))
             for pool in self._pools.values():
                 await stack.enter_async_context(pool)
@@ -150,6 +157,11 @@ class Connection:
         """Say whether the trainer has reward functions of its own, which can judge an answer."""
         for env in self.envs.values():
             env.answers_are_scored |= present
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=1)
 
     def metrics(self, suffix: str = "") -> dict[str, float]:
         """Return the metrics since the last call. In a mix, each env's are under its name."""

@@ -8,6 +8,7 @@ import os
 import pickle
 import runpy
 import sys
+import threading
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
@@ -29,15 +30,17 @@ from tinker_cookbook.rl.types import EnvGroupBuilder
 from transformers import Qwen2VLImageProcessorPil
 
 from rollout import AuthFailed, Mix, Pool, RolloutError, TooManyFailures, UsageError
+from rollout.agents.harness import attempt
 from rollout.agents.images import image_urls
+from rollout.agents.training_rows import turns_by_row
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.tinker import Rollouts
-from tests.support import first_prompt, public_names, token_player
+from tests.support import first_prompt, public_names, side_calls, token_player
 from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
 from tests.support.picture_env import PictureAdapter
-from tests.support.processes import ROOT, wait_until
+from tests.support.processes import ROOT, until, wait_until
 from tests.support.token_player import groups_of, headers_in, logprob, note, played, tokenizer
 
 URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
@@ -249,8 +252,7 @@ def test_images_are_where_the_cookbook_puts_them_and_not_in_the_loss(vision_mode
         assert transition.ob.length == len(turn.prompt_ids)  # so the limits count the images
     data = trajectory_to_data(trajectory, 1.0)
     assert [images_in(each.model_input) for each in data] == rows
-    inputs = [{name: it.to_torch() for name, it in each.loss_fn_inputs.items()} for each in data]
-    trained = [token for it in inputs for token in it["target_tokens"][it["mask"].bool()].tolist()]
+    trained = [token for row in trained_ids(trajectory) for token in row]
     assert trained == [token for turn in episode.turns for token in turn.completion_ids]
 
 
@@ -318,6 +320,62 @@ def test_a_turn_that_takes_too_long_leaves_its_episode_out():
         [group] = play(env, seeds(1, length=1), sampler=Slow())
     assert len(group.trajectories_G) == 3
     assert [each.error_type for each in group.rollout_errors] == ["EpisodeLeftOut"]
+
+
+def trained_ids(trajectory):
+    """The ids that are trained on, in each row."""
+    data = trajectory_to_data(trajectory, 1.0)
+    inputs = [{name: it.to_torch() for name, it in each.loss_fn_inputs.items()} for each in data]
+    return [each["target_tokens"][each["mask"].bool()].tolist() for each in inputs]
+
+
+def test_a_harness_is_trained_on_the_ids_that_were_sampled_in_all_its_rows():
+    with rollouts(harness=side_calls.with_side_calls) as env:
+        [group] = play(env, seeds(1, length=3))
+    assert len(played) == len(group.trajectories_G) == 4 and all(map(is_genuine, played))
+    for trajectory, reward in zip(group.trajectories_G, group.get_total_rewards(), strict=True):
+        main, *side = trained_ids(trajectory)
+        [episode] = (
+            each
+            for each in played
+            if main == [token for turn in turns_by_row(each)[0] for token in turn.completion_ids]
+        )
+        side_calls.assert_has_three_rows(episode, [main, *side])
+        assert reward == episode.reward
+
+
+def test_a_harness_is_not_trained_on_a_call_that_it_gave_up_or_past_its_stop_string(monkeypatch):
+    monkeypatch.setattr(attempt, "SECONDS_AFTER_THE_END", 0.1)
+    sampling, given_up = threading.Event(), threading.Event()
+
+    class Slow(Sampler):
+        async def sample(self, prompt, *args, **kwargs):
+            if "Slow" in tokenizer().decode(prompt.to_ints()):
+                sampling.set()
+                await until(given_up.is_set)
+            return await super().sample(prompt, *args, **kwargs)
+
+    async def agent(context):
+        await side_calls.ask(context, [side_calls.user("Add.")], stop=[":"])
+        slow = asyncio.create_task(side_calls.ask(context, [side_calls.user("Slow")]))
+        await until(sampling.is_set)
+        slow.cancel()
+        await context.step({"add": 1})
+
+    def score(episode):
+        given_up.set()
+        return 1
+
+    with rollouts(harness=agent, score=score) as env:
+        [group] = play(env, seeds(1, length=1), sampler=Slow(), group_size=1)
+    [[row]] = map(trained_ids, group.trajectories_G)
+    assert tokenizer().decode(row) == '{"add":' and group.get_total_rewards() == [1]
+
+
+def test_a_harness_that_calls_no_model_or_crashes_is_left_out():
+    with rollouts(harness=side_calls.odd_ones) as env, pytest.warns(match="no_model_calls"):
+        groups = play(env, seeds(3, length=1))
+    assert [each and len(each.trajectories_G) for each in groups] == [None, None, 4]
 
 
 def losing_one(strategy, **options):

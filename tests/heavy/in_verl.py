@@ -4,7 +4,7 @@ import os
 import runpy
 import sys
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from unittest.mock import patch
 
@@ -28,7 +28,7 @@ from rollout.cluster import ray_shim
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
 from rollout.trainers.verl import RolloutManager, Rollouts
-from tests.support import first_prompt, public_names, token_player, verl_rig
+from tests.support import first_prompt, public_names, side_calls, token_player, verl_rig
 from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
 from tests.support.picture_env import PictureAdapter
@@ -334,6 +334,43 @@ def test_an_episode_of_several_rows_counts_once(trainer):
     assert extra["reward_extra_info"] == {"metrics/acc": 3, "episodes/unfinished": 0}
 
 
+def trained_ids(verl):
+    """By the task's place and the sample, the ids in each row that are trained on."""
+    masks, found = verl.rows("response_mask"), defaultdict(list)
+    for key, response in verl.rows("responses").items():
+        found[key[:2]].append(response[masks[key].bool()].tolist())
+    return found
+
+
+def test_a_harness_is_trained_on_the_ids_that_were_sampled_in_all_its_rows(trainer):
+    verl = trainer(harness="tests.support.side_calls:with_side_calls", count=2)
+    groups = verl.play(Rollouts.dataset(seeds(2, length=3)))
+    found = trained_ids(verl)
+    assert len(found) == 8 and all(map(is_genuine, verl.episodes))
+    for (seed, sample), rows in found.items():
+        side_calls.assert_has_three_rows(groups[seed].episodes[sample], rows)
+    assert verl.advantages(1) == close_to(groups[1].advantages())
+
+
+def test_a_harness_that_calls_no_model_crashes_or_overfills_a_side_call(trainer):
+    verl = trainer(harness=side_calls.odd_ones)
+    groups = verl.play(Rollouts.dataset(seeds(3, length=1)))
+    found = trained_ids(verl)
+    assert found[0, 0] == [[]] and verl.rows("rm_scores")[0, 0, 0].sum() == groups[0].rewards[0]
+    assert groups[1].rewards == [None] * 4 and {task for task, _ in found} == {0, 2}
+    assert found[2, 0] == [list(groups[2].episodes[0].turns[0].completion_ids)]
+
+
+def test_an_aborted_turn_goes_on_under_the_next_weights(trainer):
+    verl = trainer()
+    [group] = verl.play(Rollouts.dataset(seeds(1, length=2), prompt="ABORT")).values()
+    for (_, sample), [row] in trained_ids(verl).items():
+        episode = group.episodes[sample]
+        assert row == [token for turn in episode.turns for token in turn.completion_ids]
+        assert len(episode.steps) == 2 and episode.turns[0].logprobs[:5] == [*map(logprob, row[:5])]
+    assert {(it["min_global_steps"], it["max_global_steps"]) for it in verl.batch.tags} == {(4, 6)}
+
+
 def test_the_envs_text_is_never_a_control_token(trainer):
     verl = trainer(observations="text")
     verl.play(Rollouts.dataset(seeds(1, length=2), prompt="ECHO"))
@@ -343,7 +380,7 @@ def test_the_envs_text_is_never_a_control_token(trainer):
 
 
 def test_each_limit_ends_an_episode_unfinished_or_leaves_it_out(trainer):
-    prompts = ["", "RAMBLE", "RAMBLE" + " a" * 650, " a" * PROMPT, "ABORT"]
+    prompts = ["", "RAMBLE", "RAMBLE" + " a" * 650, " a" * PROMPT, "EMPTY"]
     parts = [Rollouts.dataset([{"seed": n, "length": 99}], prompt=p) for n, p in enumerate(prompts)]
     verl = trainer(unfinished_reward=-100)
     groups = verl.play(concatenate_datasets(parts))
@@ -385,6 +422,7 @@ def test_a_refused_token_stops_the_trainer(trainer):
         ("data.max_response_length=9", {"episode_tokens": 10}, "leave episode_tokens out"),
         ("algorithm.rollout_correction.rollout_is=token", {"structured": True}, "structured out"),
         ("algorithm.adv_estimator=rloo", {"history": 1}, "adv_estimator=grpo"),
+        ("algorithm.adv_estimator=rloo", {"harness_command": "true"}, "adv_estimator=grpo"),
     ],
 )
 def test_settings_that_would_spoil_the_rewards_are_refused(setting, options, fix):

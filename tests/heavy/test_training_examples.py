@@ -50,3 +50,10 @@ def test_a_pretrained_model_steps_its_env_and_gets_a_gradient(tmp_path):
     assert min(norms) > 0
     trained = [row for row in read_rows(tmp_path) if row.cell == "training"]
     assert [len(row.steps) for row in trained] == [3] * 32
+
+
+@pytest.mark.timeout(900)
+def test_a_tiny_model_learns_through_an_agent_on_the_openai_sdk():
+    said = subprocess.check_output(command("grpo_harness.py"), text=True)
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", said).groups())
+    assert before < 0.3 and after > 0.85

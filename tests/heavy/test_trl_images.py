@@ -67,20 +67,26 @@ class Scripted(Recording):
         return [[*tokenizer.encode(each), tokenizer.eos_token_id] for each in texts], None, None
 
 
-def test_each_row_has_its_own_pictures_in_order_and_they_get_a_gradient(tmp_path):
-    model, processor = vision_model()
-    [patches] = (each for name, each in model.named_parameters() if "patch_embedding" in name)
-    before = patches.detach().clone()
-    with ToolEnvs(ENV, adapter=PictureAdapter, images=True) as envs:
+def trained(env, model, processor, out, tasks):
+    settings = SETTINGS | SMALL | {"per_device_train_batch_size": 2 * tasks}
+    with ToolEnvs(env, adapter=PictureAdapter, images=True) as envs:
         trainer = Scripted(
             model=model,
             processing_class=processor,
-            args=GRPOConfig(str(tmp_path), **SETTINGS | SMALL),
-            train_dataset=envs.dataset(episodes=2, prompt="Look."),
+            args=GRPOConfig(str(out), **settings),
+            train_dataset=envs.dataset(episodes=tasks, prompt="Look."),
             environment_factory=envs,
         )
         trainer.batches = []
         trainer.train()
+    return trainer
+
+
+def test_each_row_has_its_own_pictures_in_order_and_they_get_a_gradient(tmp_path):
+    model, processor = vision_model()
+    [patches] = (each for name, each in model.named_parameters() if "patch_embedding" in name)
+    before = patches.detach().clone()
+    trainer = trained(ENV, model, processor, tmp_path, 2)
     [batch] = trainer.batches
     reds = [[image.getpixel((0, 0))[0] for image in row] for row in batch["images"]]
     assert reds == [[0, 10, 20]] * 2 + [[100, 110, 120]] * 2
@@ -93,6 +99,14 @@ def test_each_row_has_its_own_pictures_in_order_and_they_get_a_gradient(tmp_path
     assert 'Look.\n\n{"picture": "[image]"}' in prompt
     assert [each.episode.reward for each in trainer.environments] == [2, 0, 2, 0]
     assert not torch.equal(before, patches)
+
+
+@pytest.mark.filterwarnings("ignore:policy_error")
+def test_a_corrupt_picture_fails_only_an_episode_that_needs_it(tmp_path):
+    trainer = trained(ENV.replace("Pictures", "Corrupt"), *vision_model(), tmp_path, 4)
+    outcomes = [each.episode.outcome for each in trainer.environments]
+    assert outcomes == ["policy_error"] * 4 + ["done"] * 4  # the third's comes after its last step
+    assert trainer.batches[0]["tool_mask"].any(dim=1).tolist() == [False] * 4 + [True] * 4
 
 
 def test_images_are_refused_for_a_model_that_cannot_see(tmp_path):

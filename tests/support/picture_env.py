@@ -39,3 +39,11 @@ class Widening(Pictures):
     @property
     def size(self):
         return 56 + 28 * (self.red % 100 // 10), 56
+
+
+class Corrupt(Pictures):
+    """Its picture is cut short at the reset for seed 0, and after as many steps as a later seed."""
+
+    def _observe(self):
+        picture = super()._observe()["picture"]
+        return {"picture": picture[:60] if self.red % 110 == 0 else picture}

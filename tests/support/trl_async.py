@@ -17,10 +17,13 @@ from tests.support.trl_rigs import chat_tokenizer
 GROUP = 4
 
 
-def by_async_loop(url, out, tasks, script, steps, rewards, /, *, served=None, **options):
+def by_async_loop(
+    url, out, tasks, script, steps, rewards, /, *, served=None, version=None, **options
+):
     """trl's own loop, in this process. Its trainer's rule reduces all the figures at once.
 
     In place of a script, `served` has a vLLM server's `url`, its `model` and its `tokenizer`.
+    The `value` of `version` is that of the weights.
     """
     begun, size = itertools.count(), {} if isinstance(url, Mix) else {"size": 1}
 
@@ -59,7 +62,7 @@ def by_async_loop(url, out, tasks, script, steps, rewards, /, *, served=None, **
         eos_token_ids=[tokenizer.eos_token_id],
         rollout_buffer=samples,
         metrics_queue=metrics,
-        model_version_value=SimpleNamespace(value=0),
+        model_version_value=version or SimpleNamespace(value=0),
         token_allowance=SimpleNamespace(value=0),
         heartbeat_value=SimpleNamespace(value=0),
         failed_event=threading.Event(),
@@ -72,5 +75,5 @@ def by_async_loop(url, out, tasks, script, steps, rewards, /, *, served=None, **
         values = [each[name] for each in metrics.queue if name in each]
         return [_reduce_metric(name, values)] if values else []
 
-    advantages = [each.advantage for each in samples.queue if isinstance(each, RolloutSample)]
-    return SimpleNamespace(logged=logged, advantages=advantages)
+    rows = [each for each in samples.queue if isinstance(each, RolloutSample)]
+    return SimpleNamespace(logged=logged, advantages=[each.advantage for each in rows], rows=rows)

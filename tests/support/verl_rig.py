@@ -12,6 +12,7 @@ from tests.support import token_player
 CONTEXT = 1000
 asked = []
 """The prompt and the images of each request in this process."""
+_rest = {}  # of each aborted turn
 
 
 class Servers:
@@ -21,7 +22,14 @@ class Servers:
         assert len(prompt_ids) + most < CONTEXT and sampling_params["logprobs"]
         assert token_player.tokenizer().eos_token_id in sampling_params["stop_token_ids"]
         ids, logprobs = token_player.reply(prompt_ids, request_id, most)
-        is_aborted = "ABORT" in token_player.tokenizer().decode(prompt_ids)
+        text = token_player.tokenizer().decode(prompt_ids)
+        is_aborted, version = "ABORT" in text and request_id not in _rest, 5
+        if is_aborted:  # half way through each turn
+            _rest[request_id], ids, logprobs = (ids[4:], logprobs[4:]), ids[:4], logprobs[:4]
+        elif "ABORT" in text:
+            (ids, logprobs), version = _rest.pop(request_id), 6
+        elif "EMPTY" in text:
+            ids = logprobs = []
         if "json_schema" in sampling_params:  # as SGLang would hold the reply to it
             assert json.loads(sampling_params["json_schema"])["required"] == ["guess"]
             ids = token_player.tokenizer().encode('{"guess": 50}<|im_end|>')
@@ -30,7 +38,7 @@ class Servers:
             token_ids=ids,
             log_probs=logprobs,
             stop_reason="aborted" if is_aborted else "completed",
-            extra_fields={"min_global_steps": 4, "max_global_steps": 5},
+            extra_fields={"min_global_steps": version - 1, "max_global_steps": version},
         )
 
 

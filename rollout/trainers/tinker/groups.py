@@ -4,10 +4,11 @@ The cookbook calls the model itself, so each episode pauses at every turn until 
 """
 
 import asyncio
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
 
@@ -20,6 +21,7 @@ from rollout_transports.errors import RolloutError, UsageError
 
 from ...agents.chat import Messages
 from ...agents.token_model import SampleRequest
+from ...agents.training_rows import turns_by_row
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import training_reward, why_failed
 from ...episodes.stepwise import StepwiseEpisode
@@ -28,6 +30,7 @@ from ..player import Player
 from .inputs import ChunkTokenizer
 
 USE_MIN_VIABLE_GROUP = "give the trainer's Config rollout_error_tolerance=MinViableGroup()"
+_TRANSITION = "transition"  # in a turn's `extra`: its place in the cookbook's trajectory
 
 
 class EpisodeLeftOut(RolloutError):
@@ -78,6 +81,8 @@ class TaskGroup(EnvGroupBuilder):
         self._player.check()
         episodes = [env.stepwise.result for env in env_group]
         self._begun[0][0].env.settle(episodes)
+        for trajectory, episode in zip(trajectory_group, episodes, strict=True):
+            trajectory.transitions[:] = _as_played(trajectory.transitions, episode)
         return [(training_reward(each) or 0.0, self._batch.metrics) for each in episodes]
 
     def rollout_strategy(self) -> Any:
@@ -123,12 +128,28 @@ class TaskGroup(EnvGroupBuilder):
         )
 
 
+def _as_played(transitions: Sequence[Any], episode: Episode) -> list[Any]:
+    """Return the transitions of the episode's turns, with the tokens that the agent was given.
+
+    A call that was cancelled has no turn. The cookbook joins only neighbours into a row, so they
+    are put row after row.
+    """
+    played = []
+    for turn in itertools.chain.from_iterable(turns_by_row(episode)):
+        made, kept = transitions[turn.extra[_TRANSITION]], len(turn.completion_ids or ())
+        scores = made.ac.maybe_logprobs and made.ac.maybe_logprobs[:kept]
+        action = replace(made.ac, tokens=made.ac.tokens[:kept], maybe_logprobs=scores)
+        played.append(replace(made, ac=action, episode_done=False))
+    return [*played[:-1], replace(played[-1], episode_done=True, metrics=transitions[-1].metrics)]
+
+
 class _Env(Env):
     """One episode. The cookbook sees an `Env`, and the agent sees its `Sampler`."""
 
     def __init__(self, group: TaskGroup, player: Player) -> None:
         self._group, self._player, self._stop = group, player, player.tokenizer.stop_ids
-        self.stepwise = StepwiseEpisode[ModelInput]()
+        self.stepwise = StepwiseEpisode[tuple[ModelInput, int]]()
+        self._transitions = itertools.count()
         # Read at every turn. A fixed limit would let the cookbook end the episode, unscored.
         self.rollout_limits = SimpleNamespace(**chz.asdict(RolloutLimits()))
 
@@ -136,16 +157,17 @@ class _Env(Env):
         if task := asyncio.current_task():
             task.add_done_callback(self._free_if_dropped)
         await self._player.run(self._group.begin(self))
-        if self.stepwise.result or not self.rollout_limits.max_turn_tokens:
+        if self.stepwise.result or not hasattr(self.stepwise, "question"):
             self._leave_out()
-        return self.stepwise.question, self._stop
+        return self._next_prompt(), self._stop
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any] | None = None) -> Any:
         turn = Turn(completion_ids=list(action), finish_reason=(extra or {}).get("stop_reason"))
+        turn.extra[_TRANSITION] = next(self._transitions)
         await self._player.run(self.stepwise.answer(turn))
         if (episode := self.stepwise.result) is None:
-            return StepResult(0.0, False, self.stepwise.question, self._stop)
-        if training_reward(episode) is None:
+            return StepResult(0.0, False, self._next_prompt(), self._stop)
+        if training_reward(episode) is None or not episode.turns:
             self._leave_out()
         return StepResult(0.0, True, ModelInput.empty(), self._stop)
 
@@ -153,14 +175,20 @@ class _Env(Env):
         return math.inf  # the service does not say, so the option context_tokens does
 
     async def generate(self, request: SampleRequest) -> Turn:
-        self.rollout_limits.max_turn_tokens = int(request.max_tokens)
         tokenizer = cast(ChunkTokenizer, self._player.tokenizer)
-        turn: Turn = await self.stepwise.ask(tokenizer.model_input(request))
+        question = tokenizer.model_input(request), int(request.max_tokens)
+        turn: Turn = await self.stepwise.ask(question)
         return turn
+
+    def _next_prompt(self) -> Any:
+        prompt, self.rollout_limits.max_turn_tokens = self.stepwise.question
+        return prompt
 
     def _leave_out(self) -> NoReturn:
         why = "under same_start it cannot be played again"
-        if episode := self.stepwise.result:
+        if (episode := self.stepwise.result) and training_reward(episode) is not None:
+            why = "the model had no turn in it"
+        elif episode:
             why = why_failed(episode) or "the env was done at its reset"
         raise EpisodeLeftOut(
             f"an episode has no score: {why}. If this stops the training, {USE_MIN_VIABLE_GROUP}"

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from rollout_transports.errors import UsageError
 from ...agents.chat import Messages, completion_messages
 from ...agents.chat_tokens import ChatTokenizer
 from ...agents.token_model import SampleRequest
+from ...agents.training_rows import turns_by_row
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, lower_quit_rewards, training_reward
 from ..connection import Connection, PromptJob
@@ -22,7 +24,14 @@ from ..player import Player
 from . import shim
 from .rollout_func import Rollouts
 
+_Ended = tuple[PromptJob, Episode, Rollout]
+
 _RECORD = "record"
+_STALE = (
+    "stale_turns: a group took so many updates that trl would drop it, so only its recent turns "
+    "are trained on; episodes/trained_share is their share of the model's tokens. To train on "
+    "more, raise max_staleness"
+)
 
 
 class RolloutLoop(AsyncRolloutLoop):
@@ -53,7 +62,7 @@ class RolloutLoop(AsyncRolloutLoop):
         connection.note_reward_functions(bool(self.reward_funcs))
         self._player = Player(connection, tokenizer)
         self._sampler = _LoopSampler(self, env.settings.model.max_tokens or math.inf)
-        self._ended = defaultdict[int, list[tuple[PromptJob, Episode, list[int]]]](list)
+        self._ended = defaultdict[int, list[_Ended]](list)
         self._started = itertools.count()
         self._rows = shim.watch_rows(self)
         self._opened = AsyncExitStack()
@@ -75,24 +84,49 @@ class RolloutLoop(AsyncRolloutLoop):
         connection.set_version(self.model_version)
         episode = await self._player.play(job, self._sampler)
         shim.push_metrics(self, connection.metrics(suffix="_count"))
-        turns = [] if is_left_out(episode) else list(map(_record, episode.turns))
+        turns = _records(episode)
         written = [token for turn in turns for token in turn.output_ids]
-        self._ended[group_id].append((job, episode, written))
         messages = completion_messages(episode) if turns else [{"role": "assistant", "content": ""}]
-        return Rollout(messages, written, turns, reward=training_reward(episode))
+        rollout = Rollout(messages, written, turns, reward=training_reward(episode))
+        self._ended[group_id].append((job, episode, rollout))
+        return rollout
 
     def compute_advantages(self, group: Any) -> Any:
         """Leave out failed episodes and lower quitting ones, whatever the reward functions gave."""
         ended = sorted(self._ended.pop(group.group_id), key=lambda each: each[0].job.sample)
         jobs, episodes, _ = zip(*ended, strict=True)
-        self._connection.store(jobs[0], episodes, group.model_version)
+        first_version = group.model_version
+        self._mask_stale_turns(group, ended)
+        self._connection.store(jobs[0], episodes, first_version)
         # trl lists a group in the order that it ended, so its tokens tell which episode is which.
-        quitters = {id(written) for job, episode, written in ended if job.env.has_quit(episode)}
+        quitters = {
+            id(it.completion_ids) for job, episode, it in ended if job.env.has_quit(episode)
+        }
         rows = zip(group.rewards, group.completions_ids, group.rollout_rewards, strict=True)
         totals = [total if written or own is not None else None for total, written, own in rows]
         fair = lower_quit_rewards(totals, [id(each) in quitters for each in group.completions_ids])
         group.rewards[:] = [math.nan if each is None else each for each in fair]
         return super().compute_advantages(group)
+
+    def _mask_stale_turns(self, group: Any, ended: Sequence[_Ended]) -> None:
+        """Keep a long group in training. trl dates a group by its start, and drops an old one."""
+        now, most = self.model_version, self.config.max_staleness
+        if is_stale := now - group.model_version > most:
+            self._connection.warn_once(_STALE)
+            # The weights may be updated once more before the trainer takes the group.
+            group.model_version = now - max(most - 1, 0)
+        places = {id(written): at for at, written in enumerate(group.completions_ids)}
+        for job, episode, rollout in ended:
+            if not (written := rollout.completion_ids):
+                continue
+            rows = group.completions_sequences[places[id(written)]]
+            if is_stale:
+                for turn in episode.turns:
+                    turn.stale = (turn.policy_version or 0) < group.model_version
+                rows[:] = shim.sequences_of(dataclasses.replace(rollout, turns=_records(episode)))
+            trained = sum(int(sum(row.completion_mask)) for row in rows)
+            job.env.meter.average("episodes/trained_share", trained / len(written))
+        shim.push_metrics(self, self._connection.metrics(suffix="_count"))
 
 
 class _LoopSampler:
@@ -118,6 +152,12 @@ class _LoopSampler:
         )
 
 
+def _records(episode: Episode) -> list[TurnRecord]:
+    """Return the turns to train on, row after row, since trl joins only neighbours into a row."""
+    rows = [] if is_left_out(episode) else turns_by_row(episode)
+    return [_record(turn) for row in rows for turn in row]
+
+
 def _record(turn: Turn) -> TurnRecord:
     """Return trl's record of a turn, cut to the tokens that the agent kept."""
     record: TurnRecord = turn.extra[_RECORD]
@@ -127,4 +167,6 @@ def _record(turn: Turn) -> TurnRecord:
         for name, value in vars(record).items()
         if name.startswith("output_") and value is not None
     }
+    if turn.stale:
+        cut["output_mask"] = [0] * kept
     return dataclasses.replace(record, **cut)

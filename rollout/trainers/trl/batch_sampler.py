@@ -24,7 +24,11 @@ _LEAST_WAIT = 0.05  # seconds
 
 
 class BatchSampler:
-    """The `Sampler` of one batch of episodes. Turns that are ready are generated together."""
+    """The `Sampler` of one batch of episodes. Turns that are ready are generated together.
+
+    It waits for as many prompts as there are episodes in play. An agent may send several at once,
+    and one generation takes no more than the batch has episodes, which bounds its memory.
+    """
 
     def __init__(
         self, player: Player, trainer: Any, generate: Generate, max_wait: float | None
@@ -48,7 +52,7 @@ class BatchSampler:
             while True:
                 # Waiting as long as a generation takes never costs more than one extra generation.
                 wait = max(took, _LEAST_WAIT) if self._max_wait is None else self._max_wait
-                batch = thread.run(self._next_batch, wait)
+                batch = thread.run(self._next_batch, wait, len(jobs))
                 if not any(gather_object([bool(batch)])):
                     return self._episodes.result()
                 started = monotonic()
@@ -72,15 +76,15 @@ class BatchSampler:
         await job.env.scoring.apply(episode)
         return episode
 
-    async def _next_batch(self, wait: float) -> Batch[list[int]]:
+    async def _next_batch(self, wait: float, room: int) -> Batch[list[int]]:
         """Return the prompts to generate for, or none once every episode is scored."""
         while not self._episodes.done():
-            if batch := await self._queue.take(self._most_prompts, wait):
+            if batch := await self._queue.take(self._in_play, wait, room=room):
                 return batch
         self._episodes.result()  # raises the error that stopped them, if there is one
         return {}
 
-    def _most_prompts(self) -> int:
+    def _in_play(self) -> int:
         """Count the episodes that can be waiting for a turn at the same time."""
         if self._episodes.done():
             return 0

@@ -1,24 +1,33 @@
 """Plays a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from ...agents.builder import AgentBuilder
 from ...agents.chat import completion_messages
 from ...agents.chat_tokens import ChatTokenizer
-from ...agents.training_rows import flatten
+from ...agents.training_rows import TokenRecord, flatten, training_rows
 from ...collection.mix import Mix
 from ...episodes.episode import Episode
 from ...episodes.rules import is_left_out, training_reward
 from ...options import accepts
 from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
+from ..connection import PromptJob
 from ..player import Player
 from ..prompts import Prompt, dataset
 from . import shim
 from .batch_sampler import BatchSampler, Generate
 from .batches import Batches
+
+_SEVERAL_ROWS = (
+    "several_rows: an episode has several rows and GRPOTrainer takes one, so one is drawn at "
+    "random and weighted for the rest, which adds noise; episodes/trained_share is the share of "
+    "the model's tokens that is used. RolloutLoop, verl and Tinker train on every row"
+)
 
 
 class Rollouts(Bridge):
@@ -35,8 +44,9 @@ class Rollouts(Bridge):
             generation took.
         **options: `size`, as for `Pool`; `out` and `keep`, as for `collect`; the options of the
             env and of play; and a `ModelPolicy`'s options for the prompt, the action and the
-            limits on tokens. `history` and `thinking` need a `RolloutLoop`, which takes neither
-            `generate` nor `max_wait`.
+            limits on tokens. With `harness` (a function, `"MODULE:FUNCTION"` or a `Harness`) or
+            `harness_command`, an agent of your own plays. `history` and `thinking` need a
+            `RolloutLoop`, which takes neither `generate` nor `max_wait`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
@@ -70,11 +80,13 @@ class Rollouts(Bridge):
         jobs = [batches.job(index, prompt, row) for index, (prompt, row) in enumerate(rows)]
         if self.settings.model.structured:
             builder = player.connection.thread.run(player.builder_for, jobs[0])
+            assert isinstance(builder, AgentBuilder)
             shim.set_schema(trainer, builder.actions.schema)
         with shim.engine_awake(trainer):
             episodes = BatchSampler(player, trainer, self.generate, self.max_wait).play(jobs)
+        drawn = list(map(batches.row_of, jobs, episodes))
         batches.end(jobs, episodes)
-        return _columns(episodes, trainer.eos_token_ids[0])
+        return _columns(drawn, trainer.eos_token_ids[0]) | {"episode": episodes}
 
     @staticmethod
     def reward(episode: Sequence[Episode], **kwargs: Any) -> list[float | None]:
@@ -106,6 +118,8 @@ class _TextBatches(Batches):
         )
         shim.limit_turns(trainer, self._tokenizer.stop_ids, options.max_tokens)
         shim.around_rewards(trainer, lambda *_: None, self._after_rewards)
+        if rollouts.settings.harness:
+            shim.weigh_rows(trainer)
         self._player: Player | None = None
 
     def player(self) -> Player:
@@ -116,21 +130,43 @@ class _TextBatches(Batches):
             self._player = Player(connection, self._tokenizer, trainer.max_completion_length)
         return self._player
 
+    def row_of(self, job: PromptJob, episode: Episode) -> tuple[TokenRecord, float] | None:
+        """Return the row to train on and its weight, or `None` if the episode has none.
+
+        A harness's rows are drawn by their share of the model's tokens, and weighted by the inverse
+        of that share. So the expected gradient is that of all the rows.
+        """
+        if is_left_out(episode):
+            return None
+        rows = training_rows(episode) if self.bridge.settings.harness else [flatten(episode)]
+        if not any(sizes := [sum(row.mask) for row in rows]):
+            return None
+        key = self.trainer.args.seed, self._stage, self._batch_number
+        draw = random.Random(repr((*key, job.job.task_index, job.job.sample)))
+        [row] = draw.choices(rows, sizes)
+        share = sum(row.mask) / sum(sizes)
+        if self.bridge.settings.harness:
+            job.env.meter.average("episodes/trained_share", share)
+        if share < 1:
+            self.bridge.connect().warn_once(_SEVERAL_ROWS)
+        return row, 1 / share
+
     def _after_rewards(self, rows: shim.Rows, logged: list[Any], rewards: Any) -> Any:
         episodes = [row["episode"] for row in rows]
         logged[:] = map(completion_messages, episodes)  # or trl logs the env's text as the model's
         return self.adjust_rewards(rewards, episodes)
 
 
-def _columns(episodes: list[Episode], eos: int) -> dict[str, Any]:
+def _columns(drawn: list[tuple[TokenRecord, float] | None], eos: int) -> dict[str, Any]:
     """Return what trl expects of a batch. An episode with nothing to train on is a masked `eos`."""
-    records = [None if is_left_out(episode) else flatten(episode) for episode in episodes]
-    records = [record if record and record.completion_ids else None for record in records]
+    records = [each and each[0] for each in drawn]
     logprobs = [record.logprobs if record else [0.0] for record in records]
+    masks: list[Any] = [record.mask if record else [0] for record in records]
+    if max(weights := [each[1] if each else 1.0 for each in drawn]) > 1:  # for `shim.weigh_rows`
+        masks = [[it * each for it in mask] for mask, each in zip(masks, weights, strict=True)]
     return {
         "prompt_ids": [record.prompt_ids if record else [eos] for record in records],
         "completion_ids": [record.completion_ids if record else [eos] for record in records],
-        "env_mask": [record.mask if record else [0] for record in records],
+        "env_mask": masks,
         "logprobs": None if None in logprobs else logprobs,
-        "episode": episodes,
     }

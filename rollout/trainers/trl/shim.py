@@ -196,6 +196,35 @@ def around_rewards(
     trainer._calculate_rewards = calculate_rewards
 
 
+def weigh_rows(trainer: Any) -> None:
+    """Let a row's `env_mask` hold its weight in place of 1, and apply that to its advantage.
+
+    The mask is the one column that reaches the loss, and trl sums it to count the batch's tokens.
+    """
+    if _RELEASE == "1.20" and needs_logprobs(trainer):  # it reads the mask before the loss
+        raise UsageError(
+            "trl 1.20 would misread the weights of a harness's rows; install trl 1.21, or set "
+            "vllm_importance_sampling_correction=False"
+        )
+    compute = trainer.compute_loss
+
+    def compute_loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        mask, advantages = inputs["tool_mask"], inputs["advantages"]
+        if trainer.loss_type not in ("grpo", "sapo"):  # which take the mean of a row's tokens
+            advantages = advantages * mask.amax(dim=1)
+        weighed = {"tool_mask": (mask > 0).long(), "advantages": advantages}
+        return compute(model, inputs | weighed, *args, **kwargs)
+
+    trainer.compute_loss = compute_loss
+
+
+def sequences_of(rollout: Any) -> list[Any]:
+    """Return the rows that the async loop makes of a `Rollout`."""
+    from trl.trainer.async_grpo_trainer import _chain_to_sequences
+
+    return list(_chain_to_sequences(rollout)[0])
+
+
 def around_tool_batches(
     trainer: Any, prepare: Callable[[Rows], Rows], failed: Callable[[], Sequence[bool]]
 ) -> None:

@@ -1,6 +1,7 @@
 """Offers an env to the model as tools, through `GRPOTrainer`'s `environment_factory`."""
 
 import asyncio
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,10 @@ _UNSUPPORTED = UNSUPPORTED | dict.fromkeys(
         *("reprompts", "restarts", "max_tokens", "episode_tokens", "context_tokens"),
     ),
     "trl runs the chat of an environment_factory itself; use Rollouts",
+)
+_UNSUPPORTED |= dict.fromkeys(
+    ("harness", "harness_command", "agent_timeout"),
+    "a harness has its own loop, and trl runs that of an environment_factory; use Rollouts",
 )
 _UNSUPPORTED["policy_timeout"] = (
     "trl reports an answer only when the whole batch has ended, so the quickest episodes would "
@@ -136,6 +141,13 @@ class ToolEnv:
             self._batch.error = self._batch.error or error
             return _OVER
 
+    async def _ask(self, episode: Episode) -> Any:
+        """Wait for the model's next call. An image that cannot be read fails just this episode."""
+        if self._batch.bridge.settings.model.images:
+            for url in self._batch.presenter.show(episode.observation)[1]:
+                open_image(url)
+        return await self._stepwise.ask(episode)
+
     async def _step(self, action: Any) -> tuple[list[Step], bool]:
         """Play an action. Return the step that it made, if any, and whether the episode is over."""
         async with self._one_call:
@@ -233,8 +245,16 @@ def _content(text: str, images: list[str]) -> Content:
     """Return text, and any images from their data URLs, as trl takes a message's content."""
     if not images:
         return text
-    blocks = [{"type": "image", "image": open_image(url)} for url in images]
+    blocks = [{"type": "image", "image": _image_or_blank(url)} for url in images]
     return [{"type": "text", "text": text}, *blocks]
+
+
+def _image_or_blank(url: str) -> Any:
+    """Open an image. If that fails its episode is over, but trl still needs one for the row."""
+    try:
+        return open_image(url)
+    except Exception:  # PIL raises many kinds
+        return importlib.import_module("PIL.Image").new("RGB", (64, 64))
 
 
 async def _start_all(jobs: Mapping[ToolEnv, PromptJob]) -> None:
@@ -242,7 +262,7 @@ async def _start_all(jobs: Mapping[ToolEnv, PromptJob]) -> None:
     env = next(iter(jobs.values())).env
     await _require_room(env.pool, len(jobs))
     starts = [
-        each._stepwise.start(PoolRunner(env.pool, each._stepwise.ask, env.rules).play(job.job))
+        each._stepwise.start(PoolRunner(env.pool, each._ask, env.rules).play(job.job))
         for each, job in jobs.items()
     ]
     for error in await asyncio.gather(*starts, return_exceptions=True):

@@ -11,7 +11,6 @@ from verl.utils.tensordict_utils import assign_non_tensor_data
 
 from rollout_transports.errors import UsageError
 
-from ...options import ModelOptions
 from ..bridge import Bridge, DatasetMethod
 from ..connection import ConnectionSettings
 from ..prompts import dataset
@@ -52,7 +51,7 @@ class RolloutManager(AgentLoopManagerTQ):
         super().__init__(*args, **kwargs)
         if not isinstance(getattr(self, "env", None), Rollouts):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
-        _check_config(self.config, self.env.settings.model)
+        _check_config(self.config, self.env.settings)
         self._installed = False
 
     def generate_sequences(self, prompts: Any) -> None:
@@ -81,9 +80,9 @@ class RolloutManager(AgentLoopManagerTQ):
         return replace(settings, bridge=settings.bridge.replace(out=out))
 
 
-def _check_config(config: Any, options: ModelOptions) -> None:
+def _check_config(config: Any, settings: ConnectionSettings) -> None:
     """Raise `UsageError` for a setting of verl's that would spoil the rewards or the gradient."""
-    rollout = config.actor_rollout_ref.rollout
+    rollout, options = config.actor_rollout_ref.rollout, settings.model
     if not config.trainer.use_v1:
         raise UsageError(
             "verl's legacy trainer cannot leave a failed episode out of its group's baseline; "
@@ -105,14 +104,12 @@ def _check_config(config: Any, options: ModelOptions) -> None:
             "raise that, or leave episode_tokens out"
         )
     has_several_rows = options.history is not None or options.thinking == "strip"
-    if has_several_rows and config.algorithm.adv_estimator != "grpo":
+    if (has_several_rows or settings.harness) and config.algorithm.adv_estimator != "grpo":
         raise UsageError(
-            "history and thinking='strip' give an episode several rows, which only verl's grpo "
-            "counts as one; leave them out, or set algorithm.adv_estimator=grpo"
+            "a harness, history and thinking='strip' can give an episode several rows, which only "
+            "verl's grpo counts as one; leave them out, or set algorithm.adv_estimator=grpo"
         )
-    correction = config.algorithm.get("rollout_correction") or {}
-    corrects = any(map(correction.get, ("rollout_is", "rollout_rs", "bypass_mode")))
-    if options.structured and (corrects or rollout.name not in ("vllm", "sglang")):
+    if options.structured and not worker.can_hold_to_schema(config):
         raise UsageError(
             "structured needs vLLM or SGLang, and logprobs under a schema are not the model's own; "
             "use one of those with no algorithm.rollout_correction, or leave structured out"

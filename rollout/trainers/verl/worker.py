@@ -9,6 +9,7 @@ import importlib
 import itertools
 import json
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -21,13 +22,14 @@ from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import RolloutError
 
 from ...agents.chat_tokens import ChatTokenizer
+from ...agents.continuation import generate_whole
 from ...agents.images import ImageTokens, image_urls, open_image
 from ...agents.token_model import SampleRequest
-from ...agents.training_rows import training_rows
-from ...agents.turn import turns_of
+from ...agents.training_rows import training_rows, turns_by_row
 from ...episodes.episode import Episode, Turn
-from ...episodes.rules import is_left_out, why_failed
+from ...episodes.rules import is_left_out, training_reward, why_failed
 from ...models.budget import ContextFull
+from ...models.replies import ABORTED
 from ..connection import Connection, ConnectionSettings
 from ..player import Player, run_on
 
@@ -70,7 +72,7 @@ class Loop(AgentLoopBase):
                 f"score: {why or 'the env was done at its reset'}"
             )
         episode = group[row["session_id"]]
-        return [] if is_left_out(episode) else _outputs(episode)
+        return [] if is_left_out(episode) else _outputs(episode, _version_of(row))
 
 
 class GroupPlayer(Player):
@@ -94,7 +96,7 @@ class GroupPlayer(Player):
         row_tokens = self.rollout.response_length
         self.context_size: int = min(served - 1, self.rollout.prompt_length + row_tokens)
         super().__init__(Connection(settings).open_on_thread(), tokenizer, row_tokens)
-        self.client = worker.llm_client
+        self.client, self.takes_schemas = worker.llm_client, can_hold_to_schema(worker.config)
         self._sizes: Counter[str] = Counter()
         self._playing: dict[str, asyncio.Task[list[Episode]]] = {}
 
@@ -113,7 +115,7 @@ class GroupPlayer(Player):
         self, row: dict[str, Any], size: int, sampling: Any, loop: asyncio.AbstractEventLoop
     ) -> list[Episode]:
         connection, number = self.connection, next(self.group_numbers)
-        version = int(row["global_steps"]) - 1  # step 1 is played by the weights of step 0
+        version = _version_of(row)
         if not row[VALIDATING]:
             connection.set_version(version)
         prompt, key = list(row["raw_prompt"]), [row["uid"]]
@@ -130,6 +132,17 @@ class GroupPlayer(Player):
         return group
 
 
+def can_hold_to_schema(config: Any) -> bool:
+    """Return whether the engine takes a schema, and the loss does not rely on its logprobs."""
+    correction = config.algorithm.get("rollout_correction") or {}
+    corrects = any(map(correction.get, ("rollout_is", "rollout_rs", "bypass_mode")))
+    return config.actor_rollout_ref.rollout.name in ("vllm", "sglang") and not corrects
+
+
+def _version_of(row: dict[str, Any]) -> int:
+    return int(row["global_steps"]) - 1  # step 1 is played by the weights of step 0
+
+
 class _Sampler:
     """The `Sampler` of one episode. Its id keeps its turns on one server, for the prefix cache."""
 
@@ -141,11 +154,18 @@ class _Sampler:
 
     async def generate(self, request: SampleRequest) -> Turn:
         player, prompt = self._player, request.prompt
-        if not request.episode.turns and len(prompt) > player.rollout.prompt_length:
+        is_harness = player.connection.settings.harness is not None
+        is_first = request.starts_row if is_harness else not request.episode.turns
+        if is_first and len(prompt) > player.rollout.prompt_length:
             raise ContextFull(
-                f"the first prompt has {len(prompt):,} tokens with the env's text, and "
+                f"a row's first prompt has {len(prompt):,} tokens with the env's text, and "
                 f"data.max_prompt_length is {player.rollout.prompt_length:,}; raise that"
             )
+        # Only the clients of verl's async trainers continue an aborted turn themselves.
+        return await generate_whole(self._sample, request)
+
+    async def _sample(self, request: SampleRequest) -> Turn:
+        player, prompt = self._player, request.prompt
         sampling = {**self._sampling, "stop_token_ids": list(request.stop_ids)}
         sampling["max_tokens"] = int(request.max_tokens)
         if request.schema and player.rollout.name == "sglang":
@@ -158,9 +178,11 @@ class _Sampler:
             inputs |= {"image_data": images, "mm_processor_kwargs": player.image_options}
         asking = player.client.generate(self._id, **inputs)
         output = await run_on(self._loop, asking)
-        if not output.token_ids or output.stop_reason in ("aborted", "abort"):
-            raise RolloutError("verl's server gave up on a turn; see its log for why")
+        is_aborted = output.stop_reason in ("aborted", "abort")
+        if not (output.token_ids or is_aborted):
+            raise RolloutError("verl's server gave a turn with no tokens; see its log for why")
         return Turn(
+            finish_reason=ABORTED if is_aborted else None,
             completion_ids=output.token_ids,
             logprobs=output.log_probs or None,
             policy_version=output.extra_fields.get("min_global_steps"),
@@ -179,29 +201,46 @@ def _count_tokens(processor: Any, options: Any, url: str) -> int:
     return int((inputs["input_ids"] == processor.image_token_id).sum())
 
 
-def _outputs(episode: Episode) -> list[Any]:
-    """Return an episode's rows. verl gives all of them the advantage of the last."""
+def _outputs(episode: Episode, version: int) -> list[Any]:
+    """Return an episode's rows. verl gives all of them the advantage of the last.
+
+    An episode with no turns has one masked row, so that its reward counts. That row has `version`.
+    """
     metrics = {f"metrics/{name}": value for name, value in episode.metrics.items()}
     metrics["episodes/unfinished"] = float(episode.outcome == "truncated")
-    rows, turns = training_rows(episode), [turn for turn, _ in turns_of(episode)]
-    # The chat of a row's last turn has all of that row's images.
-    ends = itertools.accumulate(len(row.spans) for row in rows)
-    shown = [image_urls(turns[end - 1].messages) for end in ends]
-    return [
-        AgentLoopOutput(
-            prompt_ids=row.prompt_ids,
-            response_ids=row.completion_ids,
-            response_mask=row.mask,
-            response_logprobs=row.logprobs,
+
+    def output(turns: Sequence[Turn], **tokens: Any) -> Any:
+        # The chat of a row's last turn has all of that row's images.
+        urls = image_urls(turns[-1].messages) if turns else []
+        first, last = (turns[0], turns[-1]) if turns else (None, None)
+        return AgentLoopOutput(
+            **tokens,
             multi_modal_data={"images": list(map(open_image, urls))} if urls else None,
-            reward_score=row.reward,
+            reward_score=training_reward(episode),
             num_turns=2 * len(episode.turns),
             metrics={},
             extra_fields={
                 "reward_extra_info": metrics,
-                "min_global_steps": episode.turns[0].policy_version,
-                _NEWEST_VERSION: episode.turns[-1].extra[_NEWEST_VERSION],
+                "min_global_steps": first.policy_version if first else version,
+                _NEWEST_VERSION: last.extra[_NEWEST_VERSION] if last else version,
             },
         )
-        for row, urls in zip(rows, shown, strict=True)
+
+    if not episode.turns:
+        end = _player.tokenizer.stop_ids[:1]
+        scores = [0.0] if _player.rollout.calculate_log_probs else None
+        return [
+            output(
+                [], prompt_ids=end, response_ids=end, response_mask=[0], response_logprobs=scores
+            )
+        ]
+    return [
+        output(
+            turns,
+            prompt_ids=row.prompt_ids,
+            response_ids=row.completion_ids,
+            response_mask=row.mask,
+            response_logprobs=row.logprobs,
+        )
+        for row, turns in zip(training_rows(episode), turns_by_row(episode), strict=True)
     ]
