@@ -301,21 +301,23 @@ async def test_a_thread_that_is_blocked_in_c_does_not_hold_up_the_job():
     assert episode.outcome == "policy_error" and not went_on
 
 
+@pytest.mark.slow
 async def test_time_in_a_call_or_a_step_is_not_the_agents(openenv_url):
     async def slow(body):
-        await asyncio.sleep(1.1)
+        await asyncio.sleep(3.1)
         return "Yes."
 
     async def agent(context):
         await asyncio.gather(ask_async(context), context.step({"sleep": 0.1}))
-        await context.step({"sleep": 1.1})
+        await context.step({"sleep": 3.1})
 
     await play(lambda context: ask(context))  # the SDK imports much at its first call
     task = {"seed": 1, "length": 2}
-    episode, _ = await play(agent, slow, openenv_url, task=task, agent_timeout=1)
+    episode, _ = await play(agent, slow, openenv_url, task=task, agent_timeout=3)
     assert episode.outcome == "done"
 
 
+@pytest.mark.slow
 async def test_policy_timeout_counts_the_model_but_not_our_queue():
     limiter, released = anyio.Semaphore(1), asyncio.Event()
 
@@ -324,7 +326,7 @@ async def test_policy_timeout_counts_the_model_but_not_our_queue():
         calls = asyncio.gather(ask_async(context), ask_async(context))
         await until(lambda: limiter.statistics().tasks_waiting == 2)
         await context.step(halve(context))  # the waits go on into the policy's next call
-        await asyncio.sleep(1.6)
+        await asyncio.sleep(3.1)
         limiter.release()
         await calls
         await context.step(halve(context))
@@ -336,7 +338,7 @@ async def test_policy_timeout_counts_the_model_but_not_our_queue():
         return "Yes."
 
     async with harnessed(agent, answer, limiter=limiter) as (pool, harness, _):
-        [episode] = await collect_all(pool, [{"seed": 1}], harness, policy_timeout=1.5)
+        [episode] = await collect_all(pool, [{"seed": 1}], harness, policy_timeout=3)
         released.set()
     assert (episode.outcome, len(episode.steps), len(episode.turns)) == ("policy_error", 2, 2)
     assert "--policy-timeout" in str(episode.error)
@@ -421,6 +423,25 @@ async def test_a_call_that_the_client_gives_up_is_recorded_and_redraws_the_episo
     episode, _ = await play(agent, answer)
     assert (episode.outcome, episode.redrawn) == ("done", True)
     assert [turn.text for turn in episode.turns] == ["Late."]
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(200, "truncated"), (401, "policy_error")])
+async def test_an_agent_that_quits_on_its_own_timeout_is_not_simply_a_forfeit(status, outcome):
+    arrived, contexts = asyncio.Event(), []
+
+    async def answer(body):
+        arrived.set()
+        await until(lambda: contexts[0].done)
+        return "Late." if status == 200 else failing(status)
+
+    async def agent(context):
+        contexts.append(context)
+        call = asyncio.create_task(ask_async(context))
+        await arrived.wait()
+        call.cancel()
+
+    episode, _ = await play(agent, answer)
+    assert (episode.outcome, episode.redrawn) == (outcome, True)
 
 
 async def test_a_lost_episode_gets_a_new_agent_and_the_old_key_is_dead(openenv_url):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import dataclasses
 import json
 import traceback
 from collections import deque
@@ -31,7 +30,8 @@ from rollout_transports.messages import StepResult
 
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Outcome, Turn
 from ...episodes.pausing import gate_pass
-from ...episodes.policy import CannotPlay, PolicyTimeout, PolicyTimer
+from ...episodes.policy import CannotPlay, PolicyTimeout, PolicyTimer, as_episode_error
+from ...episodes.rules import FINISHED
 from ...models.apis.call import CallFailed, ModelCall
 from ...models.apis.writing import CONTEXT_FULL
 from ...models.budget import ContextFull
@@ -78,7 +78,7 @@ class Attempt:
         self._calls_left = MAX_CALLS_FOR_A_STEP
         self._refusal: RolloutError | None = None  # of a call, until a later one succeeds
         self._ending: BaseException | None = None  # once it is set, nothing more is served
-        self._provider_failure: Exception | None = None
+        self._failure: Exception | None = None  # the provider's, or one that stops the job
         self._changed = asyncio.Event()
         self._idle_timer: asyncio.TimerHandle | None = None
         self._policy_timer, self._gate = PolicyTimer(), gate_pass()
@@ -113,22 +113,19 @@ class Attempt:
     async def end(self, outcome: Outcome | None) -> Outcome | None:
         """Let the agent give its answer, stop it, and return the final outcome."""
         episode = self._episode
-        has_finished = outcome in ("done", "truncated") and episode.error is None
         try:
-            if has_finished:
+            if outcome in FINISHED and episode.error is None:
                 self._finish_step(is_last=True)
                 while not self._ending:
                     await self._wait_for_change()
             self._close(UsageError(_OVER))
-            if outcome and not (self._provider_failure or isinstance(episode.error, PolicyTimeout)):
+            if outcome and not (self._failure or isinstance(episode.error, PolicyTimeout)):
                 with anyio.move_on_after(SECONDS_AFTER_THE_END):
                     await self._calls.join()
         finally:
             await self.aclose()
-        if has_finished and isinstance(self._ending, CannotPlay):
-            raise self._ending
-        if has_finished and self._provider_failure:  # the answer that it would give is not known
-            episode.error = self._provider_failure
+        if outcome in FINISHED and self._failure:  # what the agent would have done is not known
+            episode.error, episode.last_decision = as_episode_error(self._failure), None
             return "policy_error"
         return outcome
 
@@ -189,7 +186,7 @@ class Attempt:
 
     def note_refusal(self, failure: CallFailed) -> None:
         """Count a request that the proxy could not read as one that was refused."""
-        self._refusal = ProtocolError(f"the agent's request was refused: {failure}")
+        self._failure_for(failure)
         self._count_call()
 
     async def _run(self, run: Callable[[AgentContext], Awaitable[Any]]) -> None:
@@ -202,6 +199,8 @@ class Attempt:
             error = raised
         if self._ending:
             return
+        # It gave up on these calls, although the proxy has not yet seen it hang up.
+        self._episode.redrawn |= bool(self._replies) and not (self._context.done or self._refusal)
         if value is not None:
             text = value if isinstance(value, str) else _as_json(value)
             self._episode.answer = mask_secrets(text, [key])
@@ -265,9 +264,9 @@ class Attempt:
         step, self._playing, steps = self._playing, None, self._episode.steps
         if step and len(steps) > step.number:
             last = steps[step.number]
-            result = StepResult(last.observation, last.reward, last.done, last.metadata)
             is_cut = last.truncated or (is_last and not last.done)
-            _settle(step.result, dataclasses.replace(result, done=is_last, truncated=is_cut))
+            result = StepResult(last.observation, last.reward, is_last, last.metadata, is_cut)
+            _settle(step.result, result)
             self._tries_left, self._calls_left = self._options.reprompts, MAX_CALLS_FOR_A_STEP
         elif step:  # a policy that wraps the harness dropped it
             _settle(step.result, InvalidAction("the action was not played"))
@@ -313,8 +312,8 @@ class Attempt:
         if isinstance(error, ProtocolError) and error.status in _REFUSED:
             self._refusal = error
             return CallFailed(error.message, error.status)
-        if not (self._ending or isinstance(error, EndEpisode)):
-            self._provider_failure = error
+        if not isinstance(error, EndEpisode):
+            self._failure = self._failure or error
         self._close(error)
         return CallFailed(_OVER, 410)
 
@@ -328,10 +327,8 @@ class Attempt:
             self._idle_timer = self._loop.call_later(seconds, self._time_out)
 
     def _time_out(self) -> None:
-        seconds, setting = (
-            self._options.agent_timeout,
-            how_to_set("agent_timeout", "agent_timeout="),
-        )
+        seconds = self._options.agent_timeout
+        setting = how_to_set("agent_timeout", "agent_timeout=")
         self._close(
             PolicyTimeout(
                 f"the agent neither stepped nor called the model for {seconds:g} s; "
@@ -348,6 +345,8 @@ class Attempt:
         if self._ending:
             return
         self._ending = ending
+        if isinstance(ending, CannotPlay):
+            self._failure = ending
         self._take_no_more_steps()
         if self._playing:
             _settle(self._playing.result, UsageError(_OVER))
