@@ -142,6 +142,7 @@ def _summary_table(result: RunResult) -> Table:
             "lost": f"{cell.outcomes['lost']:,}"
             + f" (and {restarted:,} attempts that were started again)" * bool(restarted),
         }
+    rows |= say.use(cell)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

@@ -18,7 +18,12 @@ from .flags import Command
 from .options import figure_options, json_option
 from .terminal import err, out, plain, show_json
 
-_STYLES = {"reasoning": "dim", "model": "cyan", "tool call": "cyan", "refused": "yellow"}
+_STYLES = {
+    **dict.fromkeys(("model", "tool call", "answer"), "cyan"),
+    **dict.fromkeys(("call", "side call"), "bold"),
+    "reasoning": "dim",
+    "refused": "yellow",
+}
 
 
 @click.command("view", cls=Command)
@@ -64,9 +69,10 @@ def _show(episode: dict[str, Any]) -> None:
         for kind, text in section["parts"]:
             if kind not in (RAW, "tools"):
                 _show_part(kind, "[image]" if kind == IMAGE else text)
-    if episode["error"]:
+    if last := [*episode.get("notes", ()), *[("error", episode["error"])] * bool(episode["error"])]:
         out.print()
-        _show_part("error", episode["error"])
+        for kind, text in last:
+            _show_part(kind, text)
 
 
 def _show_part(kind: str, text: str) -> None:

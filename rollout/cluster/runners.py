@@ -12,9 +12,10 @@ from rollout_transports.errors import EpisodeLost, PoolTimeout, RolloutError, Us
 from rollout_transports.events import log
 from rollout_transports.open_files import reserving
 
-from ..episodes.backend import Backend
+from ..episodes.backend import Backend, FailedRunner
 from ..episodes.episode import Episode, Job
 from ..episodes.loop import EpisodeLoop, FirstTraceback, traceback_of
+from ..episodes.policy import EnvInfo, opened
 from ..episodes.rules import RAISED_AT, Rules, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
 from ..pool.env_settings import EnvSettings
@@ -45,7 +46,8 @@ async def spread_runners(
     """
     context = pool.lender.context
     env = context.settings
-    max_parts = shares.usable_actors(actors.count, (each.policy for each in players))
+    sent_policies = (each.policy for each in players if not each.is_stateful)
+    max_parts = shares.usable_actors(actors.count, sent_policies)
     try:
         targets = (
             env.targets if env.own_copies else as_targets(await pool.lender.endpoints_to_share())
@@ -71,14 +73,21 @@ async def spread_runners(
             for each in players
         ]
         factories.append(partial(_open, own, sent, plain))
-    async with actors.open(factories) as services:
+    async with actors.open(factories) as services, AsyncExitStack() as stack:
         dispatcher = _Dispatcher(services, [share.size for share in pool_shares], context.counters)
-        yield [
-            _RayRunner(
-                dispatcher, number, EpisodeLoop(p.policy, p.rules) if p.is_stateful else None
-            )
-            for number, p in enumerate(players)
-        ]
+        about_env = EnvInfo(pool.adapter, pool.schema, pool)
+
+        async def runner_for(number: int, player: Player) -> Runner:
+            if not player.is_stateful:
+                return _RayRunner(dispatcher, number, None)
+            try:
+                opening = opened(player.policy, about_env, player.first_task)
+                policy = await stack.enter_async_context(opening)
+            except RolloutError as error:  # the other players can still play
+                return FailedRunner(error)
+            return _RayRunner(dispatcher, number, EpisodeLoop(policy, player.rules))
+
+        yield [await runner_for(number, each) for number, each in enumerate(players)]
 
 
 @dataclass(frozen=True)
@@ -147,6 +156,8 @@ class _Dispatcher:
                 service = self._last_to_finish  # the server's slots are ours, but in another actor
             else:
                 episode.redrawn |= deaths > 0  # the dead actor may have taken steps
+                if deaths and episode.requests:  # and what it spent is not known
+                    episode.model_cost = episode.cost = None
                 return episode
         raise repeated_death_error("during one episode")
 
@@ -163,7 +174,7 @@ class _Dispatcher:
             return await self._play_on(service, generation, play)
         lost = EpisodeLost("the actor that held its group's start died", restartable=False)
         episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
-        episode.outcome, episode.error = "lost", lost
+        episode.outcome, episode.error, episode.model_cost = "lost", lost, None
         return episode
 
     async def _play_on(self, service: Service, generation: int, play: _Play) -> Episode:
@@ -199,7 +210,7 @@ class _PoolService:
             vars(error)[RAISED_AT] = raised_at(error)
             episode.error = error if portable(error) is error else StoredError(error_text(error))
         played = to_row("", job, episode) if self.plain else episode
-        unstored = {"reused_socket": episode.reused_socket, "wire": episode.wire}
+        unstored = {name: getattr(episode, name) for name in ("reused_socket", "wire", "clock")}
         return (played, unstored, traceback), self.pool.context.counters
 
     async def forward(

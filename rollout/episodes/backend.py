@@ -50,7 +50,7 @@ class Backend:
                         opened(each.policy, env, each.first_task)
                     )
                 except RolloutError as error:  # the other players can still play
-                    runners.append(_FailedRunner(error))
+                    runners.append(FailedRunner(error))
                 else:
                     runners.append(
                         stack.enter_context(closing(PoolRunner(pool, policy, each.rules)))
@@ -59,7 +59,7 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class _FailedRunner:
+class FailedRunner:
     """The runner of a policy that could not be opened. It raises that error for every job."""
 
     error: RolloutError

@@ -20,6 +20,7 @@ from ..options import (
     ModelOptions,
     PolicyOptions,
     RunOptions,
+    ServerOptions,
     StorageOptions,
 )
 from ..options.base import require_known
@@ -143,9 +144,10 @@ class PolicyPlan:
                     "add --model and --base-url (model= and base_url=)"
                 )
             if stray := [*options, *(["base_url"] if chosen.base_url else [])]:
-                raise UsageError(
-                    f"{stray[0]} is a model's setting; name the model, or leave it out"
-                )
+                fix = "name the model, or leave it out"
+                if stray[0] in ServerOptions.model_fields:
+                    fix += " (a judge takes it in its own table)"
+                raise UsageError(f"{stray[0]} is a model's setting; {fix}")
         elif chosen.policy is not None:
             raise UsageError(
                 "a model takes the place of a policy function; give one, "

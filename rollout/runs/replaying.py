@@ -209,7 +209,7 @@ def _with_replies(old: Row, new: Row) -> Row:
         for was, now in zip(old.steps, new.steps, strict=True)
     ]
     fresh = {"first": new.first, "steps": steps, "metrics": {}, "readings": new.readings}
-    row = old.model_copy(update=fresh)
+    row = old.model_copy(update=fresh | {"non_finite": new.non_finite})
     if not _is_fatal(old):  # a fatal action is not replayed, so its files would differ
         row.files = new.files
     if is_scorable(old):

@@ -25,7 +25,7 @@ from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
 from rollout.testing import FaultRelay
 from tests.heavy import quiz
-from tests.support import by_hand, history, hosted_envs, runs, world_envs, writing_envs
+from tests.support import by_hand, history, hosted_envs, plain_agent, runs, world_envs, writing_envs
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.hosts import DICE
@@ -392,6 +392,24 @@ async def test_a_models_key_and_limit_reach_the_actors(nodes, cluster, tmp_path,
     files = [each for top in (tmp_path, nodes.files) for each in Path(top).rglob("*")]
     assert any(each.name == "gcs_server.out" for each in files)
     assert not [each for each in files if each.is_file() and key.encode() in each.read_bytes()]
+
+
+@pytest.mark.parametrize("bound", [{}, {"max_cost": 1000}], ids=["in the actors", "in the driver"])
+async def test_a_harness_plays_on_replicas(cluster, bound, tmp_path):
+    (script := tmp_path / "agent.sh").write_text("echo $ROLLOUT_MODEL")
+    async with chat_server(halving) as one, chat_server(halving) as two:
+        model = {"model": "m", "base_url": [one.url, two.url], **bound}
+        model["price"] = {"input": 1e5, "output": 0}
+        agents = {"f": {"harness": plain_agent.play}, "c": {"harness_command": ["sh", str(script)]}}
+        policies = {name: model | agent for name, agent in agents.items()}
+        tables = {"episodes": 8, "envs": {"g": "builtin:guess"}, "policies": policies}
+        result = await rollout.sweep(tables, out=tmp_path / "out", ray=cluster)
+    rows = runs.rows(tmp_path / "out")
+    assert [row["answer"] for row in rows] == ["m"] * 8 + ["Guess."] * 8
+    assert one.bodies and two.bodies
+    asked = len(one.bodies) + len(two.bodies)
+    assert sum(len(row.get("turns", ())) for row in rows) == asked
+    assert (result.cells[0].mean_reward, result.cells[0].cost) == (1, pytest.approx(asked))
 
 
 async def test_a_server_that_we_start_is_shared_on_one_machine_only(cluster, monkeypatch, tmp_path):

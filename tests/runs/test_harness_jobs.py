@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from functools import partial
+from pathlib import Path
 
 import anyio
 import click
@@ -14,9 +15,10 @@ import rollout
 from rollout import Harness, ModelPolicy, UsageError, run, sweep
 from rollout.cli.flags import flags_of
 from rollout.options import ModelOptions
-from tests.support import history, runs
+from tests.support import history, plain_agent, runs
 from tests.support.agent_runs import started_in
 from tests.support.chat_server import chat_server, halving
+from tests.support.plain_agent import play
 from tests.support.processes import wait_until
 
 NOWHERE = "http://127.0.0.1:1/v1"
@@ -24,22 +26,7 @@ MODEL = {"model": "m", "base_url": NOWHERE}
 FLAGS = ["--model", "m", "--base-url", NOWHERE]
 PYTHON = shlex.join([sys.executable, "-S"])
 
-AGENT = """
-import json
-from urllib.request import ProxyHandler, Request, build_opener
-
-def play(context, note="Guess."):
-    while not context.done:
-        messages = [{"role": "system", "content": note}, {"role": "user", "content": context.text}]
-        body = json.dumps({"model": context.model, "messages": messages}).encode()
-        key = {"Authorization": f"Bearer {context.api_key}"}
-        request = Request(f"{context.base_url}/chat/completions", body, key)
-        with build_opener(ProxyHandler({})).open(request) as reply:
-            context.step(context.parse(json.load(reply)["choices"][0]["message"]["content"]))
-    return note
-"""
-exec(AGENT, scope := {"__name__": "an_agent"})
-play = scope["play"]
+AGENT = Path(plain_agent.__file__).read_text(encoding="utf-8")
 
 
 async def halve(context):
@@ -261,3 +248,12 @@ def test_a_price_is_pairs_or_json():
     for bad in ("1.5", "input=1,5,output=2", "input=$1", "input=1,input=2"):
         with pytest.raises(UsageError, match=r"write --price input=1\.25"):
             read(bad)
+
+
+async def test_a_judge_takes_replicas_a_price_and_limits_from_its_flag():
+    async with chat_server(lambda body: '{"score": 1}') as one:
+        judge = {"model": "j", "base_url": [one.url, NOWHERE], "rubric": "Be fair.", "api": "chat"}
+        judge |= {"price": {"input": 1e5, "output": 0}, "max_cost": 1000}
+        judge |= {"requests_per_minute": 6000, "tokens_per_minute": 10**7}
+        done = await command("run", "--episodes", 3, "--score", json.dumps(judge), "--json")
+    assert json.loads(done.stdout)["cost"] == pytest.approx(3) and len(one.bodies) == 3

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections import Counter
 from functools import partial
-from urllib.parse import urlsplit
 
 import anyio
 import psutil
@@ -58,16 +57,15 @@ async def play_under_cuts(agent, env_url, folder, *, episodes, length, side_call
     """Check a run of the agent, and return its counts. A command is run from the command line."""
     model, out, threads = HistoryModel(length), folder / "run", _own_threads()
     async with chat_server(model) as server, FaultRelay(env_url, rate=0.02, seed=1) as relay:
-        url = relay.url + urlsplit(env_url).path
         if callable(agent):
             harness = rollout.Harness(agent, "m", base_url=server.url)
             options = {"episodes": episodes, "reset": {"length": length}, "concurrency": 4}
-            await rollout.run(url, harness, out=out, **options)
+            await rollout.run(relay.url, harness, out=out, **options)
         else:
             flags = ["--harness-command", agent, "--model", "m", "--base-url", server.url]
             flags += ["--episodes", episodes, "--reset", json.dumps({"length": length})]
             flags += ["--concurrency", 4, "--out", out]
-            command = partial(runs.rollout, "run", url, *flags, env={"TMPDIR": str(folder)})
+            command = partial(runs.rollout, "run", relay.url, *flags, env={"TMPDIR": str(folder)})
             await anyio.to_thread.run_sync(command)
     await until(lambda: _own_threads() <= threads and not started_in(folder))
 
