@@ -36,6 +36,7 @@ from ...models.apis.call import CallFailed, ModelCall
 from ...models.apis.writing import CONTEXT_FULL
 from ...models.budget import ContextFull
 from ...options import ModelOptions
+from ..agent import no_room
 from .calls import Answer
 from .context import AgentContext, EnvText
 from .mcp import ToolResult
@@ -217,7 +218,7 @@ class Attempt:
         if isinstance(error, CannotPlay):
             return error
         if isinstance(self._refusal, ContextFull) and (episode.steps or episode.turns):
-            return self._forfeit("the model's context is full", finish_reason="context")
+            return self._forfeit("the model's context is full", **no_room().info)
         if self._refusal:
             return self._refusal
         if isinstance(error, InvalidAction):
