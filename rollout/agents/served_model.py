@@ -24,6 +24,8 @@ from .token_model import SampleRequest
 
 TEMPLATE_OPTIONS = "chat_template_kwargs"
 """The key of `extra_body` for the chat template's options. With a tokenizer, it is not sent."""
+_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+_LEAST_IN_RESPONSES = 16  # OpenAI refuses a lower limit on a reply's tokens
 # A server fills in what is not stated from the model's generation_config, and then samples from
 # another distribution than the one that a trainer computes.
 _PLAIN_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
@@ -61,29 +63,34 @@ class ServedModel:
         self._fields = {"model": server.model, **_sampling(options), **given, **options.extra_body}
 
     async def reply(self, request: ChatRequest, budget: int | None) -> Turn:
-        body, most = self.preview(request), self._server.options.max_tokens
+        body = self.preview(request)
+        limit_field = next(filter(body.__contains__, _LIMIT_FIELDS), self._limit_field)
+        most = min(filter(None, [body.get(limit_field), request.asked.max_tokens]), default=None)
         # With no max_tokens, what is left of the budget might be more than the server allows.
         budget_is_tighter = budget and most and (left := budget - request.tokens_spent()) < most
-        if budget_is_tighter:
-            body[self._limit_field] = left
+        if most:
+            least = _LEAST_IN_RESPONSES if self._server.options.api == "responses" else 1
+            body[limit_field] = max(left if budget_is_tighter else most, least)
         turn = await self.send(body, request.episode)
         if turn.extra[FROM_OLLAMA] and _prompt_was_shortened(request, turn):
             raise ProtocolError(
                 "Ollama dropped the start of the chat to fit its context; "
                 "raise OLLAMA_CONTEXT_LENGTH, or set --history (history=)"
             )
-        asked = body.get("max_completion_tokens") or body.get("max_tokens")
-        await self._server.check_cut(turn, asked)
+        await self._server.check_cut(turn, body.get(limit_field))
         if budget_is_tighter and turn.finish_reason == "length":
             turn.finish_reason = OUT_OF_TOKENS
         return turn
 
     def preview(self, request: ChatRequest) -> dict[str, Any]:
-        return self.body_for(request.chat, request.episode)
+        asked = request.asked
+        return {**asked.fields, **self.body_for(request.chat, request.episode, asked.number)}
 
-    def body_for(self, messages: Messages, episode: Episode) -> dict[str, Any]:
-        """Return the body of a request with these messages."""
-        return {**self._fields, "messages": messages, **_seed(self._server.options, episode)}
+    def body_for(
+        self, messages: Messages, episode: Episode, call: int | None = None
+    ) -> dict[str, Any]:
+        """Return the body of a request with these messages. `call` numbers a harness's call."""
+        return {**self._fields, "messages": messages, **_seed(self._server.options, episode, call)}
 
     async def send(self, body: dict[str, Any], episode: Episode) -> Turn:
         """Send a request, and add its tokens to the episode's usage."""
@@ -111,22 +118,24 @@ class ServedSampler:
         return min(sizes) - provider.reserved_tokens
 
     async def generate(self, request: SampleRequest) -> Turn:
-        options = self.options
+        # An agent's stop strings are no obstacle, since the caller finds them in the whole reply.
+        fields = {**request.asked.fields, "stop": None, **self.options.extra_body}
         return await generate_whole(
             lambda rest: self._generate(rest, len(rest.prompt) - len(request.prompt)),
             request,
-            retry=options.retry,
-            can_continue=not any(map(options.extra_body.get, _READ_THE_REPLY)),
+            retry=self.options.retry,
+            can_continue=not any(map(fields.get, _READ_THE_REPLY)),
         )
 
     async def _generate(self, request: SampleRequest, written: int) -> Turn:
         """Send one request, whose prompt ends with so many tokens of an aborted reply."""
         server, options, episode = self.server, self.options, request.episode
         path, fields = await self._route(request.stop_ids, request.schema)
-        body = {"model": server.model, **_PLAIN_SAMPLING, **_sampling(options), **fields}
+        body = {"model": server.model, **_PLAIN_SAMPLING, **request.asked.fields}
+        body |= _sampling(options) | fields
         body |= {key: each for key, each in options.extra_body.items() if key != TEMPLATE_OPTIONS}
-        most = int(request.max_tokens)
-        body |= {"max_tokens": most, **_seed(options, episode), "prompt": request.prompt}
+        most, seed = int(request.max_tokens), _seed(options, episode, request.asked.number)
+        body |= {"max_tokens": most, **seed, "prompt": request.prompt}
         if written and "seed" in body:  # or it would draw the same random numbers again
             body["seed"] = seed_from(body["seed"], written)
         turn = await server.complete(path, body, TokenCompletion, episode)
@@ -161,7 +170,7 @@ def _prompt_was_shortened(request: ChatRequest, turn: Turn) -> bool:
     """Return whether the prompt grew by fewer tokens than the env's new messages have words."""
     if not (request.previous and request.previous.usage and request.added and turn.usage):
         return False
-    words = sum(len(str(each["content"]).split()) for each in request.added[1:])
+    words = sum(len(str(each.get("content")).split()) for each in request.added[1:])
     return turn.usage["prompt"] < request.previous.usage["prompt"] + words
 
 
@@ -169,10 +178,12 @@ def _sampling(options: ServerOptions) -> dict[str, Any]:
     return options.model_dump(include={"temperature", "top_p"}, exclude_none=True)
 
 
-def _seed(options: ServerOptions, episode: Episode) -> dict[str, int]:
-    """Return the request's seed field, which differs for each task, sample, step and try."""
+def _seed(options: ServerOptions, episode: Episode, call: int | None) -> dict[str, int]:
+    """Return the request's seed field, which differs for each task, sample, step, try and call."""
     if options.seed is None:
         return {}
+    if call is not None:
+        return {"seed": seed_from(options.seed, episode.task_index, episode.sample, "call", call)}
     step, key = len(episode.steps), [episode.task_index, episode.sample, len(episode.steps)]
     failed = sum(turn.step == step and turn.error is not None for turn in episode.turns[-100:])
     return {"seed": seed_from(options.seed, *key, *([failed] if failed else []))}

@@ -8,7 +8,7 @@ from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_de
 
 INFO_FIELDS = ("reasoning", "tool_calls", "finish_reason", "usage")
 """The fields of a turn that its decision keeps in `info`, besides the text."""
-_STALE = "stale"  # a key of `Decision.info`, for a policy that keeps no turns
+_STALE = "stale"  # a key of `Decision.info`
 _TOKEN_FIELDS = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
 
 
@@ -59,9 +59,9 @@ def mark_stale(episode: Episode, oldest: int) -> None:
     for turn in episode.turns:
         turn.stale |= turn.policy_version is not None and turn.policy_version < oldest
     for decision in [*(step.decision for step in episode.steps), episode.last_decision]:
-        if decision is None or decision.completion_ids is None or decision.policy_version is None:
+        if decision is None or decision.policy_version is None:
             continue
-        if decision.policy_version < oldest:
+        if decision.policy_version < oldest and isinstance(decision.info, dict):
             decision.info = {**decision.info, _STALE: True}
 
 

@@ -100,7 +100,8 @@ class EpisodeIndex:
         row = self._row(entry)
         transcript = Transcript(row, _LONGEST_TEXT, float("inf"))
         sections = {number: transcript.section(number) for number in transcript.numbers}
-        return entry.heading(row, _LONGEST_TEXT) | {"sections": sections, "files": row.files}
+        shown = {"sections": sections, "notes": transcript.notes(), "files": row.files}
+        return entry.heading(row, _LONGEST_TEXT) | shown
 
     def _add_entry(self, stats: CellStatistics, row: Row, position: int) -> None:
         result, task = result_of(row, stats.success_rule), stats.latest_task
@@ -162,6 +163,7 @@ class EpisodeIndex:
         yield from (heading[key] for key in ("outcome", "task", "error"))
         for file in row.files["entries"] if row.files else ():
             yield from (file["name"], file.get("text", ""))
+        yield from row.reasons.values()
         transcript = Transcript(row, _LONGEST_TEXT, 0)
         for number in transcript.numbers:
             yield from (

@@ -27,11 +27,11 @@ _BATCH = 1000
 _NO_PROMPTS = "with no prompts"
 _TEXTS = ("directory", "cell", "env", "policy", "outcome", "error", "answer")
 _COUNTS = ("task_index", "sample", "attempts", "length", "policy_version", "deal")
-_NUMBERS = ("reward", "bonus", "seconds")
-_TOKENS = ("prompt_tokens", "completion_tokens")
+_NUMBERS = ("reward", "bonus", "seconds", "cost")
+_TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
 _AS_JSON = (
     *("task", "meta", "first", "steps", "last_decision", "messages", "turns", "tools"),
-    *("readings", "score_errors", "cautions"),
+    *("readings", "score_errors", "cautions", "timing", "requests", "reasons", "judges"),
 )
 
 
@@ -173,7 +173,7 @@ def _as_data(message: Message) -> Message:
 
 def _columns(directory: Path, cell: Cell, row: Row) -> dict[str, Any]:
     fields = {**vars(row), "directory": str(directory), "env": cell.env, "policy": cell.policy}
-    fields["length"] = len(row.steps)
+    fields |= {"length": len(row.steps), **row.model_dump(include={"judges"})}
     return {
         **fields,
         **{k: fields[k] and fields[k].encode(errors="backslashreplace").decode() for k in _TEXTS},

@@ -64,8 +64,8 @@ def _pairs(report: Scores, statistics: StatisticsByLabel, entries: list[Entry]) 
 def _episode(row: Row, entry: Entry) -> dict[str, Any]:
     """Return an episode for the page. A long one keeps only its beginning and its end."""
     sections: dict[int, Any] = {}
-    episode = entry.heading(row, LONGEST_TEXT) | {"sections": sections}
     transcript = Transcript(row, LONGEST_TEXT, _LARGEST_IMAGE)
+    episode = entry.heading(row, LONGEST_TEXT) | {"sections": sections, "notes": transcript.notes()}
     room, numbers = MOST_BYTES_EACH - _size(_encode(episode)), transcript.numbers
     for taken in range(len(numbers)):
         number = numbers[-1 - taken // 2 if taken % 2 else taken // 2]

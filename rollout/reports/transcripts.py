@@ -19,7 +19,7 @@ from ..agents.turn import with_new_messages
 from ..episodes.episode import Turn
 from ..store.format import Row
 from ..store.rows import to_episode
-from .wording import compact, duration, listed_counts
+from .wording import compact, dollars, duration, listed_counts
 
 Part = tuple[str, str]
 Section = dict[str, Any]
@@ -90,7 +90,7 @@ class Transcript:
             ("tokens", _tokens(episode.usage)),
             ("judge tokens", _tokens(episode.judge_usage)),
             ("requests", listed_counts(episode.requests).replace("_", " ") if was_retried else ""),
-            ("cost", "" if episode.cost is None else f"${episode.cost:,.6f}"),
+            ("cost", "" if episode.cost is None else dollars(episode.cost)),
             ("time", ", ".join(f"{name} {duration(n)}" for name, n in episode.timing.items() if n)),
         ]
         return [self._bounded(each) for each in notes if each[1]]

@@ -245,5 +245,5 @@ async def test_a_transcript_has_every_call_among_the_steps_and_then_the_answer(r
     assert notes == {
         "judge": "reward: It never won.",
         "tokens": "40 in, 12 out",
-        "cost": "$0.012500",
+        "cost": "$0.0125",
     }

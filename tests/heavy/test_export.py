@@ -2,6 +2,7 @@ import json
 
 import anyio
 import datasets
+import pytest
 from trl import SFTConfig, SFTTrainer
 
 from examples.grpo_tiny import tiny_model
@@ -54,6 +55,13 @@ def test_a_released_run_loads_as_a_table(tmp_path):
     stored = list(map(json.loads, runs.stored(old).split(b"\n")[:-1]))  # the last is torn
     assert list(table["reward"]) == [each["reward"] for each in stored]
     assert list(map(json.loads, table["steps"])) == [each["steps"] for each in stored]
+
+
+def test_a_table_has_the_cost_and_the_calls_of_a_harness(tmp_path):
+    [played] = exported(ROOT / "tests/fixtures/every_field/harness", "parquet", tmp_path / "t")
+    assert [each["by_harness"] for each in json.loads(played["turns"])] == [True] * 3
+    assert (played["cost"], played["cached_tokens"]) == (pytest.approx(48e-6), None)
+    assert json.loads(played["requests"])["sent"] == 3
 
 
 def test_a_table_keeps_a_lost_episode_empty_and_odd_text_as_text(tmp_path):

@@ -147,7 +147,6 @@ async def test_no_text_from_the_agent_spells_a_control_token():
     ("name", "message", "reason"),
     [
         ("gemma", user("b"), "roles must alternate"),
-        ("qwen3", {"role": "function", "content": "b"}, "role must be"),
         ("qwen3", user([{"type": "image_url", "image_url": {"url": "b"}}]), "only text"),
         ("qwen3", {"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}, "JSON"),
     ],

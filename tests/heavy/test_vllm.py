@@ -1,10 +1,11 @@
 """The model policy against real vLLM, whose venv is built once and kept."""
 
 import pytest
+from openai import AsyncOpenAI
 
-from rollout import training_rows
+from rollout import Harness, Pool, training_rows
 from rollout.testing import FaultRelay
-from tests.support.history import is_genuine, seeds
+from tests.support.history import collect_all, is_genuine, seeds
 from tests.support.model_server import MODEL, vllm_server
 from tests.support.model_suite import (
     AnyText,
@@ -62,4 +63,42 @@ async def test_chat_mode_gives_exact_rows(openenv_url, base_url):
     generated = [(it["prompt_token_ids"], it["choices"][0]["token_ids"]) for _, it in exchanges]
     assert len(generated) == 4 * 7
     assert sorted(turns_in(rows)) == sorted(generated)
+    assert worst_logprob_error(rows) < 1e-3
+
+
+async def forgetful_agent(context):
+    """Plays four steps. It makes a side call before the second, and then forgets the start."""
+
+    async def ask(messages):
+        reply = await client.chat.completions.create(
+            model=context.model, messages=messages, temperature=1, max_tokens=8, stop=[","]
+        )
+        return reply.choices[0].message.content or ""
+
+    chat = [{"role": "system", "content": "Say something."}]
+    async with AsyncOpenAI(base_url=context.base_url, api_key=context.api_key) as client:
+        for number in range(4):
+            if number == 1:
+                summary = await ask([{"role": "user", "content": "Say that you saw two rooms."}])
+            if number == 2:
+                chat = [{"role": "system", "content": f"Say more. So far: {summary}"}]
+            chat.append({"role": "user", "content": f"Room {context.observation['chain'][:4]}"})
+            chat.append({"role": "assistant", "content": (text := await ask(chat)).strip()})
+            await context.step({"add": sum(text.encode())})
+
+
+async def test_a_harness_has_the_servers_ids_and_logprobs_in_its_rows(openenv_url, base_url):
+    async with recording(base_url) as proxy, Pool(openenv_url, size=4) as pool:
+        harness = Harness(forgetful_agent, MODEL, base_url=proxy.url, tokenizer=MODEL, seed=1)
+        episodes = await collect_all(pool, seeds(4, length=4), harness)
+    assert [(each.outcome, is_genuine(each)) for each in episodes] == [("done", True)] * 4
+    by_episode = list(map(training_rows, episodes))
+    assert [[len(row.spans) for row in each] for each in by_episode] == [[2, 1, 2]] * 4
+    rows = [row for each in by_episode for row in each]
+    logprobs = [row.logprobs[start:end] for row in rows for start, end in row.spans]
+    choices = [reply["choices"][0] for _, reply in proxy.exchanges]
+    assert sorted(zip(turns_in(rows), logprobs, strict=True)) == sorted(
+        ((each["prompt_token_ids"], each["token_ids"]), each["logprobs"]["token_logprobs"])
+        for each in choices
+    )
     assert worst_logprob_error(rows) < 1e-3

@@ -119,6 +119,7 @@ def test_the_fixtures_hold_every_stored_field():
         ("chat", 1, set()),
         ("dealt", 1, set()),
         ("files", 1, set()),
+        ("harness", None, set()),
         ("scores", 0, {"ignored_argument"}),
         ("second_try", 1, set()),
         ("shared", None, {"shared_state"}),

@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import anyio
+from openai import AsyncOpenAI
 
 import rollout
 from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
+from tests.support.calls import user
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import calling, in_turn, tool
 
@@ -115,8 +117,29 @@ async def write_priced(folder):
         )
 
 
+async def write_harness(folder):
+    async def agent(context):
+        async with AsyncOpenAI(base_url=context.base_url, api_key=context.api_key) as client:
+            ask = partial(client.chat.completions.create, model="m", tools=[tool("t")])
+            reply = await ask(messages=(chat := [user("Play.")]))
+            await ask(messages=[user("Name the game.")])
+            await ask(messages=[*chat, reply.choices[0].message, user("Go on.")])
+        await context.step({"guess": 1})
+        return "It is 1."
+
+    def answer(body):
+        prompt = [1] * len(body["messages"])
+        return completion("One.", prompt_token_ids=prompt, choice={"token_ids": [1]})
+
+    async with chat_server(answer) as server:
+        price = {"input": 1, "output": 2}
+        harness = rollout.Harness(agent, "m", base_url=server.url, token_ids=True, price=price)
+        await rollout.run(policy=harness, episodes=1, max_steps=1, out=folder / "harness")
+
+
 if __name__ == "__main__":
     anyio.run(write_files, Path(sys.argv[1]))
     anyio.run(write, Path(sys.argv[1]))
     anyio.run(write_retried, Path(sys.argv[1]))
     anyio.run(write_priced, Path(sys.argv[1]))
+    anyio.run(write_harness, Path(sys.argv[1]))

@@ -25,7 +25,6 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
-_ROLES = ("system", "user", "assistant", "tool")  # a template may skip any other in silence
 _NO_CALLS = (
     "the agent uses tools, and rollout cannot read tool calls as this chat template writes them; "
     "use a model with the format of Qwen, Llama 3 or gpt-oss, or have the agent describe its tools "
@@ -45,9 +44,6 @@ class TokenBackend:
 
     def prepare(self, message: Message, texts: set[str]) -> Message:
         """Return a message in the one form that templates take. Raises `CallFailed` if none is."""
-        role = "system" if message.get("role") == "developer" else message.get("role")
-        if role not in _ROLES:
-            raise CallFailed(f"a message's role must be one of {', '.join(_ROLES)} or developer")
         if message.get("tool_calls") and not self.tokenizer.reads_tool_calls:
             raise CallFailed(_NO_CALLS)
         content = plain_content(message.get("content"))
@@ -57,12 +53,11 @@ class TokenBackend:
                 "trainer that takes them; have the agent send text"
             )
         # Templates ask whether a field is there, and not whether it is null.
-        plain = {key: each for key, each in message.items() if each}
-        plain |= {"role": role, "content": content}
+        plain = {key: each for key, each in message.items() if each} | {"content": content}
         if thought := reasoning_in(message):
             plain.setdefault("reasoning_content", thought)
         is_the_models = isinstance(content, str) and content.strip() in texts
-        return NotByTheModel(plain) if role == "assistant" and not is_the_models else plain
+        return plain if is_the_models or plain["role"] != "assistant" else NotByTheModel(plain)
 
     def accept(self, call: ModelCall) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """Return the tools for the template, and the fields for a server."""
