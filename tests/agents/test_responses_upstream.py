@@ -71,7 +71,8 @@ async def _responses_agent(context):
 async def _chat_agent(context):
     async with openai.AsyncOpenAI(base_url=context.base_url, api_key=context.api_key) as client:
         history = [{"role": "user", "content": "Hi."}]
-        first = await client.chat.completions.create(model="m", messages=history)
+        async with client.chat.completions.stream(model="m", messages=history) as events:
+            first = await events.get_final_completion()
         history += [first.choices[0].message, {"role": "tool", "tool_call_id": "c", "content": "b"}]
         await client.chat.completions.create(model="m", messages=history)
 

@@ -37,6 +37,18 @@ async def test_disable_any_whitespace_stops_a_reply_of_endless_spaces(base_url):
     assert len(episode.steps) == 1, episode.error
 
 
+async def test_a_policy_plays_through_responses_as_through_chat(base_url):
+    options = {"structured": True, "max_tokens": 40, "temperature": 0, "logprobs": True}
+    [chat], [responses] = [
+        await play("builtin:guess", base_url, seeds(1), max_steps=2, api=api, **options)
+        for api in ("chat", "responses")
+    ]
+    assert len(responses.steps) == 2, responses.error
+    for ours, usual in zip(responses.turns, chat.turns, strict=True):
+        assert (ours.text, ours.usage["prompt"]) == (usual.text, usual.usage["prompt"])
+        assert ours.logprobs == pytest.approx(usual.logprobs, abs=1e-3)
+
+
 async def sample_under_cuts(openenv_url, base_url, count, **options):
     async with FaultRelay(openenv_url, rate=0.15, seed=1) as relay, recording(base_url) as proxy:
         options |= {"adapter": AnyText, "temperature": 1, "max_tokens": 8}

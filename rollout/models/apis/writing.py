@@ -1,7 +1,7 @@
 """What the replies of all the APIs are made of, and how they are known when they come back."""
 
 import json
-import random
+import secrets
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -16,11 +16,10 @@ from .reading import Json
 
 CONTEXT_FULL = "context_length_exceeded"
 """The `code` of a `CallFailed` for a chat that has outgrown the model's context."""
-_ids = random.SystemRandom()  # an agent may seed the global generator
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}{_ids.getrandbits(96):024x}"
+    return prefix + secrets.token_hex(12)
 
 
 def finish_of(turn: Turn) -> str:
