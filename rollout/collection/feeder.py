@@ -1,42 +1,58 @@
 """Groups for a trainer that learns while the next ones are being played."""
 
-from collections.abc import AsyncIterator, Mapping
+import inspect
+import math
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from numbers import Real
 from typing import Any, Self
+
+import anyio
 
 from rollout_transports.errors import UsageError
 
 from ..agents.policy import ModelPolicy
+from ..agents.turn import mark_stale
 from ..episodes.backend import Cluster
 from ..episodes.batching import Batched
 from ..episodes.doubts import Doubt
-from ..episodes.episode import Policy
+from ..episodes.episode import Decision, Episode, Policy, Turn
 from ..episodes.group import Group
 from ..episodes.pausing import Gate
-from ..episodes.policy import EnvInfo, as_async, opened, require_policy
+from ..episodes.policy import EnvInfo, as_async, on_thread, opened, require_policy
+from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..options import FeederOptions, GroupOptions, PlayOptions, TaskOptions, accepts, require_counts
 from ..pool.pool import Pool
 from ..tasks.task_set import TaskSource
 from . import checkpoint
+from .durations import WaitingShare
 from .mix import Mix
 from .mixer import Mixer
 from .source import Pending, Source
+from .window import Window
+
+_COUNTS = ("groups/put_back", "groups/late", "tokens/count", "tokens/masked")
 
 
 class Feeder:
-    """Plays groups ahead of a trainer, within a bound on their age. Open it with `async with`.
+    """Plays groups ahead of a trainer. Open it with `async with`.
 
-    A group is as old as the version of the weights that it started under. One that is about to be
-    too old is waited for, so slow tasks count as much as quick ones.
+    A group is as old as the version of the weights that it started under. An ordinary one that is
+    about to be too old is waited for. By default a long one plays on across updates and is taken
+    later, so the trainer does not stall and slow tasks count as much as quick ones.
 
     Args:
         pool, policy, tasks: As for `collect`.
         ray: A `RayCluster`. Its actors hold the sessions, and the policy stays with its weights.
-        **options: Those of `collect`, and three more. `max_staleness` is the most versions old that
-            a group may be when it is taken. With `oversample`, that many more groups are played,
-            and stragglers are put back in the queue, to be waited for the next time. `version` is
-            the number of the first weights.
+        **options: Those of `collect`, and four more. `max_staleness` is the most versions old that
+            a group may be when it is taken. `stale_turns` says what becomes of a long group that
+            would be older: `"keep"` its old turns, `"mask"` them, or `"wait"` for it, which is the
+            default if `max_staleness` or `oversample` is given. With `oversample`, that many more
+            groups are played, and stragglers are put back in the queue, to be waited for the next
+            time. `version` is the number of the first weights.
 
     Raises:
         UsageError: An argument is bad.
@@ -53,18 +69,17 @@ class Feeder:
         **options: Any,
     ) -> None:
         require_policy(policy)
-        ahead = FeederOptions.take(options)
+        self._options = FeederOptions.take(options)
         self._mixer = Mixer(pool, tasks, ray, options, needs_steps=True)
         self.put_back = 0
         """How many groups were cut, or grew too old, and went back in the queue."""
-        self._policy, self._gate = policy, Gate(ahead.version)
+        self._policy, self._gate = policy, Gate(self._options.version)
         self._mixer.cancel = self._gate.cancel
-        self._max_staleness, self._oversample = ahead.max_staleness, ahead.oversample
+        self._window = Window(self._mixer, self._gate, self._options)
+        self._waiting = WaitingShare()
         self._opened: AsyncExitStack | None = None
-        self._pending: list[Pending] = []  # in play or finished, oldest first
         self._recorded: int | None = None  # by the checkpoint that was loaded
-        self._batch = 0  # the count of the latest take
-        self._taking = False
+        self._has_warned = False
 
     @property
     def version(self) -> int:
@@ -79,7 +94,9 @@ class Feeder:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             players = [await self._player(each, stack) for each in self._mixer.sources]
-            await stack.enter_async_context(self._mixer.opened(players))
+            await stack.enter_async_context(
+                self._mixer.opened(players, self._window.on_session_free)
+            )
             self._opened, self._mixer.error = stack.pop_all(), None
         return self
 
@@ -88,66 +105,85 @@ class Feeder:
         if self._opened is not None:
             await self._opened.aclose()
 
-    async def take(self, count: int) -> list[Group]:
+    async def take(self, count: int, *, timeout: float | None = None) -> list[Group]:
         """Return the next `count` finished groups, or all that are left. Others go on playing.
 
-        Raises what the iterator of `collect` does, and `UsageError` while paused.
+        A take that times out or is cancelled takes nothing, so a later one gets its groups.
+
+        Raises:
+            TimeoutError: The groups were not ready within `timeout` seconds.
+            UsageError: The feeder is paused. It also raises what the iterator of `collect` does.
         """
         require_counts(count=count)
-        if self._taking:
+        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+            raise UsageError(f"timeout is {timeout!r}; use seconds, 0 or more, or None")
+        window = self._window
+        if window.is_taking:
             raise UsageError("another take is waiting; call it from one place at a time")
         if not self._gate.is_open:
             raise UsageError("the feeder is paused, so no group can finish; resume it first")
         if self._opened is None:
             raise UsageError("the feeder is not open; enter it first")
-        if not (self._batch or self._mixer.error):
+        if not (window.batch or self._mixer.error):
             self._rewind_record()
-        self._batch, self._taking = count, True
+        window.batch, window.is_taking, chosen = count, True, None
         try:
-            while (chosen := self._choose(count)) is None:
-                unfinished = {pending.source for pending in self._awaited() if not pending.group}
-                await self._mixer.wait(unfinished if self._gate.is_open else ())
+            with self._waiting, anyio.move_on_after(timeout):
+                chosen = await self._wait_for_groups()
         finally:
-            self._taking = False
+            window.is_taking = False
+        if chosen is None:
+            playing = sum(not each.group for each in window.live())
+            raise TimeoutError(
+                f"{count:,} group(s) were not ready within {timeout:g} s, and {playing:,} are "
+                "still in play; nothing is lost, so take again to go on waiting"
+            )
         for pending in chosen:
-            self._mixer.count_and_record(pending)
-            pending.source.meter.average("groups/staleness", self._age(pending))
-        self._pending = [pending for pending in self._pending if pending not in chosen]
-        self._refill()
+            self._hand_over(pending)
+        window.remove(chosen)
         return list(chosen.values())
 
     def metrics(self) -> dict[str, float]:
         """Return a flat dict for a logger, on the groups taken or dropped since the last call."""
-        counts = self._mixer.metrics(["groups/put_back"])
-        return counts | {"groups/queued": float(len(self._mixer.requeued))}
+        return self._mixer.metrics(_COUNTS) | {
+            "groups/queued": float(len(self._mixer.requeued)),
+            "trainer/waiting": self._waiting.read(),
+        }
 
-    async def pause(self) -> None:
+    async def pause(self, *, abort: Callable[[], object] | None = None) -> None:
         """Wait until the policy is idle. Episodes keep their sessions, and wait for their turn.
 
-        Raises `RolloutError` if a call that has timed out is still running after a minute.
+        Args:
+            abort: A function, plain or async, that makes the model's server abort the replies
+                that it is writing. Their turns go on after the pause. It is called again, ever
+                less often, for as long as a call is in the model.
+
+        Raises:
+            RolloutError: A call that has timed out is still running after a minute.
         """
-        await self._gate.close()
+        if not (abort is None or callable(abort)):
+            raise UsageError(f"abort is a function with no arguments, not {type(abort).__name__}")
+        self._window.durations.pause()
+        with self._waiting:
+            await self._gate.close(abort and partial(_call, abort))
 
     def resume(self, *, version: int | None = None) -> None:
         """Go on under `version`, by default the next one. An earlier one is a `UsageError`."""
         if version is not None and version < self.version:
             raise UsageError(f"version is {version}, but {self.version} was reached; count upwards")
         self._gate.version = self.version + 1 if version is None else version
-        for pending in [each for each in self._live() if self._age(each) > self._max_staleness]:
-            self._mixer.requeue(pending, put_back=True)
-            pending.source.meter.counts["groups/put_back"] += 1
-            self._pending.remove(pending)
-            self.put_back += 1
+        self._window.durations.resume()
+        self.put_back += self._window.put_back_too_old()
         self._gate.open()
-        self._refill()
+        self._window.refill()
         self._mixer.changed.set()
 
     @asynccontextmanager
-    async def updating(self) -> AsyncIterator[None]:
-        """Pause for a weight update. It resumes under the next version, unless the block raises."""
+    async def updating(self, *, abort: Callable[[], object] | None = None) -> AsyncIterator[None]:
+        """`pause` for a weight update. Unless the block raises, resume under the next version."""
         updated = False
         try:
-            await self.pause()
+            await self.pause(abort=abort)
             yield
             updated = True
         finally:
@@ -155,8 +191,8 @@ class Feeder:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the feeder's place as plain JSON. Groups that were taken count as trained on."""
-        recorded = self._mixer.record.groups if self._batch else self._recorded
-        owed = [*self._live(), *self._mixer.requeued]
+        recorded = self._mixer.record.groups if self._window.batch else self._recorded
+        owed = [*self._window.live(), *self._mixer.requeued]
         return checkpoint.save(self._mixer, owed, self.version, self.put_back, recorded)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -165,7 +201,7 @@ class Feeder:
         The tasks that were in play, or finished and not taken, come first. Raises `UsageError`
         after the first `take`, or for anything but such a state.
         """
-        if self._batch or any(each.tasks.drawn for each in self._mixer.sources):
+        if self._window.batch or any(each.tasks.drawn for each in self._mixer.sources):
             raise UsageError("the feeder has begun; load its state once, before the first take")
         saved = checkpoint.load(self._mixer, state)
         self._gate.version, self.put_back = saved.version, saved.put_back
@@ -191,61 +227,53 @@ class Feeder:
             record.set_aside(lambda row: row.task_index >= recorded)
             record.groups = recorded
 
-    def _age(self, pending: Pending) -> int:
-        assert pending.version is not None
-        return self.version - pending.version
+    async def _wait_for_groups(self) -> dict[Pending, Group]:
+        window = self._window
+        while (chosen := window.choose()) is None:
+            self._warn_if_pool_is_held()
+            seconds = window.seconds_until_long() if self._gate.is_open else math.inf
+            with anyio.move_on_after(seconds):
+                await self._mixer.wait(window.awaited_sources())
+        return chosen
 
-    def _live(self) -> list[Pending]:
-        """Return the pending groups, less those dropped, or cut because their env stopped."""
-        return [each for each in self._pending if each.group or each in each.source.in_play]
+    def _warn_if_pool_is_held(self) -> None:
+        source = self._mixer.blocked_by
+        if source is None or self._mixer.mix or self._has_warned:  # a mix has a doubt for this
+            return
+        if source.in_play and all(each.is_late for each in source.in_play):
+            self._has_warned = True
+            warnings.warn(
+                f"long episodes hold all {source.pool.size:,} sessions, so the trainer waits for "
+                "them; raise the pool's size, or set max_steps if they might never end",
+                stacklevel=4,
+            )
 
-    def _awaited(self) -> list[Pending]:
-        """Return the groups that a take may wait for: all but the unfinished of a lagging env."""
-        return [pending for pending in self._live() if pending.group or not pending.source.lagging]
+    def _hand_over(self, pending: Pending) -> None:
+        """Mask the stale turns of a group that is taken, and count and store it."""
+        meter, oldest = pending.source.meter, self.version - self._options.max_staleness
+        masks = self._options.masks
+        for episode in pending.episodes:
+            if masks:
+                mark_stale(episode, oldest)
+            for turn in () if is_left_out(episode) else _turns_or_decisions(episode):
+                if turn.policy_version is None:
+                    continue
+                tokens = 0 if turn.completion_ids is None else len(turn.completion_ids)
+                meter.counts["tokens/count"] += tokens
+                if masks and turn.policy_version < oldest:
+                    meter.counts["tokens/masked"] += tokens
+                else:
+                    meter.average("turns/staleness", self.version - turn.policy_version)
+        self._mixer.count_and_record(pending)
+        meter.average("groups/staleness", self._window.age(pending))
+        meter.counts["groups/late"] += self._window.age(pending) > self._options.max_staleness
 
-    def _choose(self, count: int) -> dict[Pending, Group] | None:
-        """Return the groups for a take, or `None` if it must wait for more."""
-        self._refill()
-        if self._mixer.error is not None:
-            raise self._mixer.error
-        finished = [pending for pending in self._pending if pending.group]
-        picks = list(dict.fromkeys([*self._due(count), *finished]))[:count]
-        chosen = {pending: pending.group for pending in picks if pending.group}
-        last = self._gate.is_open and len(chosen) == len(self._pending)
-        if last and not chosen and (error := self._mixer.last_error):
-            raise error
-        return chosen if len(chosen) == count or last else None
 
-    def _due(self, count: int) -> list[Pending]:
-        """Return the groups that this take must include, since they cannot wait for later ones."""
-        owed = [pending for pending in self._awaited() if pending.put_back or not self._oversample]
-        due: dict[Pending, None] = {}
-        for age in sorted({self._age(pending) for pending in owed}, reverse=True):
-            old = [pending for pending in owed if self._age(pending) >= age]
-            excess = len(old) - count * (self._max_staleness - age)
-            for pending in sorted(old, key=lambda pending: pending.group is None):
-                if len(due) < excess:
-                    due[pending] = None
-        return list(due)
+async def _call(function: Callable[[], object]) -> None:
+    if inspect.isawaitable(result := await on_thread(function)):
+        await result
 
-    def _refill(self) -> None:
-        """Start no more than the trainer can use before it is too old, plus the oversample."""
-        self._pending = self._live()
-        usable = self._batch * (self._max_staleness + self._taking)
-        awaited = self._awaited()
-        room = usable + (self._oversample if self._taking else 0) - len(awaited)
-        # A second try is never part of the oversample, or it could be cut again.
-        second_tries = usable - sum(pending.put_back for pending in awaited)
-        while self._gate.is_open and room > 0:
-            if (pending := self._mixer.draw(retries=second_tries > 0)) is None:
-                return
-            if not pending.source.lagging:
-                room, second_tries = room - 1, second_tries - pending.put_back
-            pending.version = self.version
-            self._pending.append(pending)
-            for _ in pending.jobs:
-                self._mixer.start(pending, self._replace_if_dropped)
 
-    def _replace_if_dropped(self, pending: Pending) -> None:
-        if pending.group is None:
-            self._refill()
+def _turns_or_decisions(episode: Episode) -> Iterable[Turn | Decision]:
+    decisions = [*(step.decision for step in episode.steps), episode.last_decision]
+    return episode.turns or filter(None, decisions)

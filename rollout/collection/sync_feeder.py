@@ -1,6 +1,6 @@
 """The feeder without `await`."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -65,9 +65,9 @@ class SyncFeeder:
         with suppress(UsageError):  # a closed pool has stopped it already
             self._pool.thread().run(self._stack.aclose)
 
-    def take(self, count: int) -> list[Group]:
+    def take(self, count: int, *, timeout: float | None = None) -> list[Group]:
         """See `Feeder.take`."""
-        return self._pool.thread().run(self._feeder.take, count)
+        return self._pool.thread().run(partial(self._feeder.take, count, timeout=timeout))
 
     def metrics(self) -> dict[str, float]:
         """See `Feeder.metrics`."""
@@ -81,20 +81,20 @@ class SyncFeeder:
         """See `Feeder.load_state_dict`."""
         self._feeder.load_state_dict(state)  # nothing plays yet, so the loop need not be held up
 
-    def pause(self) -> None:
+    def pause(self, *, abort: Callable[[], object] | None = None) -> None:
         """See `Feeder.pause`."""
-        self._pool.thread().run(self._feeder.pause)
+        self._pool.thread().run(partial(self._feeder.pause, abort=abort))
 
     def resume(self, *, version: int | None = None) -> None:
         """See `Feeder.resume`."""
         self._pool.thread().call(partial(self._feeder.resume, version=version))
 
     @contextmanager
-    def updating(self) -> Iterator[None]:
+    def updating(self, *, abort: Callable[[], object] | None = None) -> Iterator[None]:
         """See `Feeder.updating`."""
         updated = False
         try:
-            self.pause()
+            self.pause(abort=abort)
             yield
             updated = True
         finally:

@@ -2,9 +2,10 @@
 
 import asyncio
 import dataclasses
+import math
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import (
     AbstractAsyncContextManager,
@@ -16,12 +17,15 @@ from contextlib import (
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
+import anyio
+
 from ..pool.context import PoolContext
 from .episode import Decision, EndEpisode, Episode, Policy
 from .policy import PolicyTimeout, timeout_suspended, unfinished_work
 from .timing import waiting
 
 _MAX_WAIT = 60.0  # seconds, for a call that has already timed out
+_FIRST_ABORT_INTERVAL = 0.5
 _call: ContextVar["Call | None"] = ContextVar("call_of_the_policy", default=None)
 
 
@@ -51,14 +55,22 @@ class Gate:
         self._stopped_clocks.close()
         self._open.set()
 
-    async def close(self) -> None:
-        """Block new calls, and wait until none is running, not even one that has timed out."""
+    async def close(self, abort: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Block new calls, and wait until none is running, not even one that has timed out.
+
+        `abort` ends the running ones early. It is repeated, for a request that was on its way.
+        """
         self._open.clear()
         for context in self._outside.values():
             self._stop_clock(context)
+        interval = _FIRST_ABORT_INTERVAL if abort else math.inf
         while self._inside:
             self._empty.clear()
-            await self._empty.wait()
+            if abort:
+                await abort()
+            with anyio.move_on_after(interval):
+                await self._empty.wait()
+            interval *= 2
         if unfinished := [asyncio.wrap_future(each) for each in list(self._unfinished)]:
             _, running = await asyncio.wait(unfinished, timeout=_MAX_WAIT)
             if running:

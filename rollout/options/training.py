@@ -1,7 +1,7 @@
 """The options that say how groups are collected for training."""
 
 from os import PathLike
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
@@ -32,6 +32,33 @@ class GroupOptions(Options, frozen=True):
 class FeederOptions(Options, frozen=True):
     """How far a feeder plays ahead of its trainer."""
 
-    max_staleness: Whole = option(1, "The most versions old that a group may be when it is taken.")
+    max_staleness: Whole = option(
+        1, "The most versions old that a group may be when it is taken, but see stale_turns."
+    )
+    stale_turns: Literal["keep", "mask", "wait"] | None = option(
+        None,
+        "Whether a long group plays on past max_staleness, with its old turns kept or masked, or "
+        "is waited for. By default keep, but wait if max_staleness or oversample is given.",
+    )
     oversample: Whole = option(0, "Play this many more groups, and put the stragglers back.")
     version: Integer = option(0, "The number of the first weights.")
+
+    @property
+    def waits(self) -> bool:
+        """Whether no group may be older than `max_staleness` when it is taken."""
+        if self.stale_turns is None:
+            return "max_staleness" in self.model_fields_set or self.oversample > 0
+        return self.stale_turns == "wait" or self.max_staleness == 0
+
+    @property
+    def masks(self) -> bool:
+        return self.stale_turns == "mask"
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> Self:
+        if self.oversample and not self.waits:
+            raise ValueError(
+                f"oversample cuts long groups, and stale_turns={self.stale_turns!r} lets them play "
+                "on; leave out one of the two"
+            )
+        return self
