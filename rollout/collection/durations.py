@@ -36,14 +36,15 @@ class Durations:
         """Return the seconds of play after which a group counts as long.
 
         That is twice the median. Once some group has taken longer than that, it is the time that
-        the slowest of the others took, or every take would wait to find its long groups out.
+        nearly all the others end within, or every take would wait to find its long groups out.
         """
         if not self._recent:
             return math.inf
         limit = 2 * statistics.median_low(self._recent) + _JITTER
         if max(longest_in_play, *self._recent) <= limit:
             return limit
-        return 1.05 * max(each for each in self._recent if each <= limit)
+        ordinary = sorted(each for each in self._recent if each <= limit)
+        return ordinary[len(ordinary) * 95 // 100]
 
 
 class WaitingShare:

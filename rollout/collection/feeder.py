@@ -75,6 +75,7 @@ class Feeder:
         """How many groups were cut, or grew too old, and went back in the queue."""
         self._policy, self._gate = policy, Gate(self._options.version)
         self._mixer.cancel = self._gate.cancel
+        self._mixer.spending.bound_by([policy])
         self._window = Window(self._mixer, self._gate, self._options)
         self._waiting = WaitingShare()
         self._opened: AsyncExitStack | None = None

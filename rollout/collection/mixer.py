@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -21,6 +22,7 @@ from ..episodes.group import Group
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
+from ..episodes.spending import Account, Spending
 from ..options import GroupOptions, PlayOptions, TaskOptions, split_keywords
 from ..pool.pool import Pool
 from ..tasks.task_set import TaskSource
@@ -63,6 +65,7 @@ class Mixer:
         self.blocked_by: Source | None = None
         """The env that the latest draw found no room in."""
         self.cancel: Callable[[asyncio.Task[None]], object] = asyncio.Task.cancel
+        self.spending = Spending()
         self._tasks_error: Exception | None = None
 
     @property
@@ -92,11 +95,16 @@ class Mixer:
             stack.enter_context(closing(self.record)).open()
             backend: Backend = await stack.enter_async_context(backend_for(self._ray))
             for source, player in zip(self.sources, players, strict=True):
-                [runner] = await stack.enter_async_context(backend.runners(source.pool, [player]))
+                self.spending.bound_by([player.policy, *source.scoring.functions])
+                stays = player.is_stateful or self.spending.must_see(player.policy)
+                running = backend.runners(source.pool, [replace(player, is_stateful=stays)])
+                [runner] = await stack.enter_async_context(running)
                 await source.list_tasks()
                 await stack.enter_async_context(source.scoring_opened())
                 on_error = partial(self._stop_source, source)
-                source.scheduler = Scheduler(runner, source.scoring, [], on_error, on_change)
+                source.scheduler = Scheduler(
+                    runner, source.scoring, [], on_error, on_change, Account(self.spending)
+                )
                 await stack.enter_async_context(aclosing(source.scheduler))
             stack.callback(self.fail, UsageError("the collection is closed; make a new one"))
             yield

@@ -9,7 +9,7 @@ from .durations import Durations
 from .mixer import Mixer
 from .source import Pending, Source
 
-_MAX_SPARES = 4
+_MAX_SPARES = 4  # groups that may start beyond the window when all those in it are long
 
 
 class Window:
@@ -17,7 +17,10 @@ class Window:
 
     An ordinary group that is about to be too old is waited for. A long one is too if the options
     say to wait. Otherwise it becomes *late*: it gives up its place and plays on. Late groups hold
-    sessions, and none starts without one, so the pool's size bounds their number.
+    sessions, and no group starts without a free one, so the pool's size bounds their number.
+
+    Late groups end at uneven times, and a take that is one short would wait for a whole episode.
+    So the finished ones are a *reserve*, which fills the places that the next late ones give up.
     """
 
     def __init__(self, mixer: Mixer, gate: Gate, options: FeederOptions) -> None:
@@ -27,6 +30,8 @@ class Window:
         self.batch = 0
         """The count of the latest take."""
         self.is_taking = False
+        self._late_per_take = 0.0  # a moving average
+        self._extra = 0  # places that are added to build up the reserve
         self._pending: list[Pending] = []  # in play or finished, oldest first
         self._queued: set[Pending] = set()  # with members that wait for a session
 
@@ -44,8 +49,7 @@ class Window:
         if self._mixer.error is not None:
             raise self._mixer.error
         finished = [pending for pending in self._pending if pending.group]
-        # With masks, a late group would lose its last turns too if it waited for another take.
-        urgent = [each for each in finished if each.is_late and self._options.masks]
+        urgent = [each for each in finished if each.is_late and not self._is_reserve(each)]
         picks = list(dict.fromkeys([*urgent, *self._due(), *finished]))[: self.batch]
         chosen = {pending: pending.group for pending in picks if pending.group}
         last = self._gate.is_open and len(chosen) == len(self._pending)
@@ -70,8 +74,14 @@ class Window:
         """Forget the groups of a take, and start others."""
         self._pending = [pending for pending in self._pending if pending not in taken]
         if not self._options.waits:
-            for pending in self._pending:
-                pending.is_late |= self.age(pending) >= self._max_staleness
+            old = [each for each in self._pending if self.age(each) >= self._max_staleness]
+            passed_over = sum(not (each.is_late or each.group) for each in old)
+            for pending in old:
+                pending.is_late = True
+            self._late_per_take += (passed_over - self._late_per_take) / 4
+            # Keep as many in reserve as that count varies by. With masks they would be wasted.
+            wanted = 0 if self._options.masks else round(math.sqrt(self._late_per_take))
+            self._extra = max(wanted - sum(bool(each.group) for each in old), 0)
         self.refill()
 
     def put_back_too_old(self) -> int:
@@ -94,7 +104,7 @@ class Window:
     def refill(self) -> None:
         """Start no more than the trainer can use before it is too old, plus the oversample."""
         self._pending = self.live()
-        usable = self.batch * (self._max_staleness + self.is_taking)
+        usable = self.batch * (self._max_staleness + self.is_taking) + self._extra
         counted = self._counted()
         room = usable + (self._oversample if self.is_taking else 0) - len(counted)
         if self.is_taking and -_MAX_SPARES < room <= 0 and self._has_only_long_left():
@@ -144,10 +154,15 @@ class Window:
     def _holds_a_place(self, pending: Pending) -> bool:
         if not pending.group:
             return not (pending.is_late or pending.source.lagging)
-        # Late groups end at uneven times, so each is for a while a reserve for a take that is
-        # short of groups. Then it holds a place, which leaves room for it in the next take.
-        is_reserve = pending.is_late and self.age(pending) < RESERVE * pending.age_at_end
-        return self._options.masks or not is_reserve
+        # Taking a place again leaves room for it in the next take, so that none is kept for ever.
+        return not (self._is_reserve(pending) and self.age(pending) < 1.5 * pending.age_at_end)
+
+    def _is_reserve(self, pending: Pending) -> bool:
+        """Return whether a finished group is so late that it may as well wait for a short take.
+
+        With masks none may, since it would lose its last turns too.
+        """
+        return not self._options.masks and pending.age_at_end > self._max_staleness + 1
 
     def _long_since(self) -> float:
         """Return the time by which an unfinished group must have begun to count as long."""
@@ -174,11 +189,8 @@ class Window:
         due: dict[Pending, None] = {}
         for age in sorted({self.age(pending) for pending in owed}, reverse=True):
             old = [pending for pending in owed if self.age(pending) >= age]
-            excess = len(old) - self.batch * (self._max_staleness - age)
+            excess = len(old) - (self.batch + self._extra) * (self._max_staleness - age)
             for pending in sorted(old, key=lambda pending: pending.group is None):
                 if len(due) < excess:
                     due[pending] = None
         return list(due)
-
-
-RESERVE = 1.5

@@ -201,7 +201,7 @@ async def test_one_slow_task_costs_its_env_only_a_few_turns(pools):
 
     mix = Mix({"a": (pools[0], tasks(), 1), "b": (pools[1], tasks(), 1)}, max_wait=0.2)
     with pytest.warns(UserWarning, match="a has lost"):
-        async with Feeder(mix, slow_once) as feeder:
+        async with Feeder(mix, slow_once, stale_turns="wait") as feeder:
             got = await train(feeder, 60)
     assert envs_of(got)["a"] > 90
     assert 5 in [group.task["n"] for group in got if group.episodes[0].env == "a"]
