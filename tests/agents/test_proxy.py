@@ -117,7 +117,8 @@ async def test_bad_requests_name_their_cause_and_reach_no_model(monkeypatch):
                 assert got == status and cause in text
             status, text = await post(f"{at.base_url}/embeddings", at.api_key)
             assert status == 404 and "/v1/chat/completions" in text
-    assert not episode.calls and len(episode.refusals) == 3
+            assert (await post(f"{at.base_url}/messages/count_tokens", at.api_key))[0] == 404
+    assert not episode.calls and len(episode.refusals) == 4
 
 
 async def test_a_client_that_hangs_up_cancels_its_call(proxy):

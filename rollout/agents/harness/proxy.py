@@ -128,10 +128,12 @@ async def _serve_model(request: web.Request, entry: _Entry, path: str) -> web.Re
     if (request.method, path) == ("GET", "models"):
         model = {"id": episode.model, "object": "model", "created": 0, "owned_by": "rollout"}
         return _response(encode({"object": "list", "data": [model]}))
-    if request.method != "POST" or path not in APIS:
-        raise CallFailed(f"a harness serves only POST to /v1/{', /v1/'.join(APIS)}", 404)
-    api = entry.apis.get(path) or entry.apis.setdefault(path, APIS[path]())
+    if request.method != "POST" or path.endswith("count_tokens"):  # clients do without these
+        raise _not_served()
     try:
+        if path not in APIS:
+            raise _not_served()
+        api = entry.apis.get(path) or entry.apis.setdefault(path, APIS[path]())
         call = api.read(await _json_in(request))
     except CallFailed as failure:
         episode.note_refusal(failure)
@@ -142,6 +144,10 @@ async def _serve_model(request: web.Request, entry: _Entry, path: str) -> web.Re
         turns = await run_concurrently(episode.answer(call) for _ in range(call.choices))
     body = api.reply(call, turns, episode.model)
     return _response(body, "text/event-stream") if call.stream else _response(body)
+
+
+def _not_served() -> CallFailed:
+    return CallFailed(f"a harness serves only POST to /v1/{', /v1/'.join(APIS)}", 404)
 
 
 async def _serve_mcp(request: web.Request, entry: _Entry) -> web.Response:
