@@ -120,6 +120,8 @@ def test_the_fixtures_hold_every_stored_field():
         ("dealt", 1, set()),
         ("files", 1, set()),
         ("harness", None, set()),
+        ("not_finite", 1, set()),
+        ("priced", 1, set()),
         ("scores", 0, {"ignored_argument"}),
         ("second_try", 1, set()),
         ("shared", None, {"shared_state"}),
@@ -167,3 +169,16 @@ def test_released_runs_that_different_lambdas_scored_get_no_verdict(tmp_path):
         path.write_text(json.dumps(manifest))
     [pair] = rollout.report(tmp_path / "a", tmp_path / "b").comparisons
     assert "different rules" in pair.withheld
+
+
+async def test_a_released_run_resumes_only_with_the_lambda_that_scored_it(tmp_path):
+    old = shutil.copytree(RELEASED / "default", tmp_path / "old")
+    manifest = json.loads((old / "run.json").read_text())
+    same, other = (lambda episode: episode.reward or 2), (lambda episode: episode.reward or 3)
+    name = f"{same.__module__}:{same.__qualname__}"
+    manifest["cells"][0]["settings"]["score"] = {"function": name, "code": "crc 48b5"}
+    (old / "run.json").write_text(json.dumps(manifest))
+    resume = partial(rollout.run, episodes=3, max_steps=2, out=old)
+    with pytest.raises(UsageError, match=r"gives the reward has changed.*accept_changes"):
+        await resume(score=other)
+    assert (await resume(score=same)).cells[0].resumed == 2

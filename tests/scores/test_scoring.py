@@ -15,6 +15,7 @@ from rollout import (
     TooManyFailures,
     UsageError,
     collect,
+    rescore,
     run,
 )
 from tests.support.chat_server import chat_server, completion
@@ -263,3 +264,20 @@ async def test_a_reading_that_is_not_finite_stays_a_number_until_it_is_stored(tm
     [row] = rows(tmp_path)
     assert (row["reward"], row["metrics"]) == (0, {"best": None, "loss": None})
     assert row["readings"] == {"state": {"best": "Infinity", "loss": "NaN"}}
+
+
+async def test_a_rescore_tells_numbers_that_are_not_finite_from_their_names(tmp_path):
+    seen = []
+
+    def look(episode):
+        seen.append(repr(episode.steps[0].observation))
+        return episode.observation["best"] == math.inf
+
+    async def step(socket, action):
+        fields = {"word": "NaN", "best": math.inf, "all": [math.nan, "Infinity", -math.inf]}
+        await socket.send(observation(fields, done=True))
+
+    async with scripted(step) as server:
+        await run(server.url, lambda episode: {}, episodes=1, score=look, out=tmp_path / "run")
+    result = await rescore(tmp_path / "run", score=look, out=tmp_path / "new")
+    assert (result.cells[0].mean_reward, seen[1]) == (1, seen[0])

@@ -17,6 +17,7 @@ from tests.support.by_hand import HARD, RIGHT, by_hand, serving, socket_app
 from tests.support.calls import user
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import calling, in_turn, tool
+from tests.support.scripted import observation, scripted
 
 
 def gives_up(episode):
@@ -110,8 +111,7 @@ async def write_priced(folder):
     async with chat_server(lambda body: reply) as server:
         await rollout.run(
             policy=rollout.ModelPolicy("m", base_url=server.url, price=price),
-            tasks=[{"seed": 0, "best": math.inf, "word": "NaN"}],
-            meta=["best", "word"],
+            episodes=1,
             score=rollout.Judge("j", base_url=server.url, rubric="Any.", price=price),
             out=folder / "priced",
         )
@@ -137,9 +137,18 @@ async def write_harness(folder):
         await rollout.run(policy=harness, episodes=1, max_steps=1, out=folder / "harness")
 
 
+async def write_not_finite(folder):
+    async def step(socket, action):
+        await socket.send(observation({"best": math.inf, "word": "NaN"}, done=True))
+
+    async with scripted(step) as server:
+        await rollout.run(server.url, right, episodes=1, out=folder / "not_finite")
+
+
 if __name__ == "__main__":
     anyio.run(write_files, Path(sys.argv[1]))
     anyio.run(write, Path(sys.argv[1]))
     anyio.run(write_retried, Path(sys.argv[1]))
     anyio.run(write_priced, Path(sys.argv[1]))
     anyio.run(write_harness, Path(sys.argv[1]))
+    anyio.run(write_not_finite, Path(sys.argv[1]))
