@@ -12,7 +12,8 @@ from ..episodes.tally import Sum
 from ..episodes.timing import Latency, parts_of
 
 _Slowing = Literal["slower", "no slower", "unknown"]
-_TURNS_FOR_A_REPLY = 3  # of the event loop, to send a request, read the reply and wake its task
+_SAMPLE_EVERY, _TIMER_SLACK = 0.02, 0.002  # seconds
+_TURNS_FOR_A_REPLY = 2  # of the event loop, to read the reply and wake its task
 _HELD_BACK = {
     "rate": (
         "the model's stated rate limit",
@@ -37,8 +38,9 @@ class LoopLag:
 
     async def watch(self) -> NoReturn:
         while True:
-            await asyncio.sleep(0.02)
-            began = monotonic()
+            due = monotonic() + _SAMPLE_EVERY + _TIMER_SLACK
+            await asyncio.sleep(_SAMPLE_EVERY)
+            began = min(due, monotonic())
             for _ in range(_TURNS_FOR_A_REPLY):
                 await asyncio.sleep(0)
             self.seconds.add(monotonic() - began)

@@ -18,6 +18,7 @@ from rollout_transports.hosting import DISK_CAVEATS
 from rollout_transports.open_files import reserving
 from rollout_transports.redaction import redacted_text
 
+from ..agents.harness.harness import Harness
 from ..agents.policy import ModelPolicy
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
@@ -426,4 +427,6 @@ def sockets_for(env: EnvSettings, players: list[Player]) -> int:
     """Return how many sockets are needed for the env and for the models that play it."""
     models = (each.policy.options for each in players if isinstance(each.policy, ModelPolicy))
     to_models = sum(min(each.concurrency or env.size, env.size) for each in models)
-    return env.size * env.files_per_session + to_models
+    # Both ends of an agent's connections to the proxy, or a command's pipes.
+    to_agents = 6 * any(isinstance(each.policy, Harness) for each in players)
+    return env.size * (env.files_per_session + to_agents) + to_models

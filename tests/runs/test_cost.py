@@ -235,7 +235,7 @@ async def test_one_bound_holds_all_the_cells_of_a_sweep(tmp_path):
         table = {"model": "m", "base_url": server.url, "price": PRICE}
         result = await rollout.sweep(
             {
-                "envs": {"wait": {"env": "builtin:wait"}},
+                "envs": {"wait": {"url": "builtin:wait"}},
                 "policies": {"a": table | {"max_cost": 21 * CALL}, "b": table},
                 "tasks": [{"seed": n, "steps": 2} for n in range(20)],
             },
@@ -251,7 +251,7 @@ async def test_a_judge_alone_can_bound_a_run(hidden):
         return await judge(episode)
 
     async with billing() as server:
-        judge = server.judge(max_cost=5 * CALL)
+        judge = server.judge(max_cost=5.5 * CALL)
         result = await play(idle, 50, score=through_a_function if hidden else judge)
     assert (len(server.bodies), result.ok) == (5, False)
 

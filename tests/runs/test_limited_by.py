@@ -112,9 +112,10 @@ async def test_a_stated_concurrency():
     assert result.cells[0].timing["waiting"] > result.cells[0].timing["model"]
 
 
-async def test_a_stated_rate_limit():
+async def test_a_stated_rate_limit(monkeypatch):
+    monkeypatch.setattr("rollout.models.rates._MINUTE", 0.4)
     async with billing() as server:
-        result = await play(server.model(requests_per_minute=600), 20, 1)
+        result = await play(server.model(requests_per_minute=4), 12, 1, concurrency=4)
     assert limit(result) == "the model's stated rate limit"
 
 
