@@ -193,6 +193,7 @@ async def test_a_rescore_is_held_to_its_judges_bound_and_goes_on(tmp_path):
     assert result.cost == result.spent == approx(10 * CALL)
 
 
+@pytest.mark.slow
 async def test_max_cost_buys_whole_episodes_across_resumes_with_256_sessions(tmp_path):
     async with billing(latency=0.002) as server:
 
@@ -223,15 +224,15 @@ async def test_requests_are_held_back_when_episodes_turn_out_dearer(tmp_path):
 
 
 async def test_a_generous_bound_does_not_keep_episodes_from_playing_together():
-    async with billing(latency=0.05) as server:
-        seen = []
-        await play(
-            server.model(max_cost=1e4),
-            32,
-            concurrency=32,
-            on_episode=lambda _: seen.append(len(server.bodies)),
-        )
-    assert seen[0] > 16
+    async def once_all_have_asked(body):
+        if len(server.bodies) > 1:
+            await until(lambda: len(server.bodies) > 16)
+        return reply(body)
+
+    async with chat_server(once_all_have_asked) as server:
+        model = rollout.ModelPolicy("m", base_url=server.url, price=PRICE, max_cost=1e4)
+        result = await play(model, 16, concurrency=16)
+    assert result.cells[0].requests == {"sent": 32, "retried": 0, "rate_limited": 0}
 
 
 async def test_one_bound_holds_all_the_cells_of_a_sweep(tmp_path):
@@ -283,6 +284,7 @@ async def test_replaced_rows_and_another_price_leave_each_figure_right(tmp_path)
     assert (result.cost, result.spent) == approx((3 * CALL, 4 * CALL))
 
 
+@pytest.mark.slow
 async def test_what_a_killed_run_spent_counts_and_the_command_shows_it(tmp_path):
     stuck = anyio.Event()
 

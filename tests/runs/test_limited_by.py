@@ -81,6 +81,7 @@ async def test_a_low_concurrency_in_front_of_a_model_with_room():
     assert result.cells[0].limited_by.endswith("raise --concurrency")
 
 
+@pytest.mark.slow
 async def test_a_server_with_few_slots():
     with Server("tests.support.load_env:eight_slots") as env:
         async with billing(latency=0.2) as server:
