@@ -261,6 +261,7 @@ class Episode(_Internals):
         """Take over the time, requests, tokens and cost of the attempt before this one."""
         self.usage, self.requests, self.clock = earlier.usage, earlier.requests, earlier.clock
         self.model_cost, self.cost = earlier.model_cost, earlier.cost
+        self.judged, self.judge_usage = earlier.judged, earlier.judge_usage  # a policy may ask one
 
 
 def add_counts(total: dict[str, Any], more: Mapping[str, float]) -> None:

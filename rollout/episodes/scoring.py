@@ -160,15 +160,11 @@ class Scoring:
         """Score a finished episode. If `is_slow`, this may wait and needs an `opened` copy."""
         if not is_scorable(episode):
             return
-        began, was_judged = monotonic(), bool(episode.judged)
+        began = monotonic()
         for name, scorer in self.scorers.items():
             if episode.score_errors:  # from an earlier scoring
                 episode.score_errors.pop(name, None)
                 episode.score_errors.pop(name + ABSENT, None)
-            if was_judged:  # a stored episode, whose earlier verdict this score replaces
-                episode.judged.pop(name, None)
-                episode.reasons.pop(name, None)
-                episode.add_up_cost()
             try:
                 value = await self._value(name, scorer, episode)
                 if name == REWARD and (episode.bonus is not None or is_forfeit(episode)):

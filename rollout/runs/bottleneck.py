@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from time import monotonic
 from typing import Literal, NoReturn
@@ -87,7 +87,7 @@ class Bottleneck:
     def __init__(self) -> None:
         self.episodes = 0
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._counts: Counter[str] = Counter()
+        self._replies, self._has_requests = 0, False
         self._latencies = defaultdict[tuple[str, bool], _LatencyByLoad](_LatencyByLoad)
         self._most_load = 0
         self._began, self._played, self._ended = math.inf, 0.0, 0.0
@@ -99,9 +99,8 @@ class Bottleneck:
         self.episodes += 1
         for cause, spent in seconds.items():
             self._seconds[cause] += spent
-        self._counts["replies"] += 1 + len(episode.steps) + len(episode.clock.latencies)
-        if episode.requests:
-            self._counts.update(episode.requests)
+        self._has_requests |= bool(episode.requests)
+        self._replies += 1 + len(episode.steps) + len(episode.clock.latencies)
         for latency in episode.clock.latencies:
             self._add_latency(latency)
         scoring = seconds.get("scoring", 0.0)
@@ -120,7 +119,7 @@ class Bottleneck:
         if not self.in_session:
             return None
         (what, advice), timing = self._find(sessions), parts_of(self._seconds)
-        if not self._counts["sent"]:
+        if what == "the policy" or not self._has_requests:
             timing = {"policy": timing.pop("model"), **timing}
         total = sum(timing.values())
         shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in timing.items())
@@ -158,7 +157,7 @@ class Bottleneck:
         cause = max(_HELD_BACK, key=seconds.__getitem__)
         if seconds[cause] > held / 4:
             return _HELD_BACK[cause]
-        if sessions.loop_lag * self._counts["replies"] > held / 2:
+        if sessions.loop_lag * self._replies > held / 2:
             return "this process", (
                 "its event loop was too busy to tell the env's time from its own; keep async "
                 "policies from blocking, or spread the work with --ray"

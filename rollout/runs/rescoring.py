@@ -188,6 +188,10 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
     episode.task, episode.meta = _StoredColumns(episode.task), _StoredColumns(episode.meta)
+    for name in episode.judged.keys() & scoring.scorers.keys():
+        del episode.judged[name]
+        episode.reasons.pop(name, None)
+        episode.add_up_cost()
     await scoring.apply(episode)
     scores = ("reward", "metrics", "score_errors", "bonus")
     changes = {name: getattr(episode, name) for name in scores} | costs_of(episode)

@@ -156,6 +156,15 @@ async def test_a_judge_that_a_scorer_calls_is_counted_under_that_score(where):
     assert result.cost == result.spent == approx(4 * CALL)
 
 
+async def test_a_judge_that_a_policy_calls_is_counted_too():
+    async def consulting(episode):
+        return {"wait_seconds": 1 - await judge(episode)}
+
+    async with billing() as server:
+        judge = server.judge()
+        assert (await play(consulting, 1, score=judge)).cost == approx(3 * CALL)
+
+
 async def test_collect_counts_in_its_episodes_metrics_and_record(tmp_path):
     async with billing() as server, rollout.Pool("builtin:wait", size=2) as pool:
         options = {"score": server.judge(), "out": tmp_path}
