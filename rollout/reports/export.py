@@ -18,6 +18,7 @@ from ..agents.conversations import place_calls, plain_content
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
+from ..models.completion import STOP_SEQUENCE
 from ..pages.files import atomic_write
 from ..store.format import Cell, Row
 from ..store.reader import read_manifest, read_rows
@@ -161,7 +162,8 @@ def _reply(turn: Turn, as_sent_back: Message) -> Message:
     calls = as_sent_back.get("tool_calls") or [{"type": "function", **e} for e in turn.tool_calls]
     is_in_text = split_reasoning(turn.text)[0]
     more = {"reasoning_content": None if is_in_text else turn.reasoning, "tool_calls": calls}
-    return {"role": "assistant", "content": turn.text, **{k: v for k, v in more.items() if v}}
+    text = turn.text + turn.extra.get(STOP_SEQUENCE, "")  # which the model wrote too
+    return {"role": "assistant", "content": text, **{k: v for k, v in more.items() if v}}
 
 
 def _as_data(message: Message) -> Message:

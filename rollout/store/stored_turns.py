@@ -13,6 +13,7 @@ from ..agents.prefix_tree import PrefixTree, shared_length
 from ..agents.token_model import PromptIds
 from ..agents.turn import INFO_FIELDS
 from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_decision
+from ..models.completion import STOP_SEQUENCE
 
 _TOKEN_FIELDS = ("completion_ids", "logprobs", "policy_version")
 _TURN_FIELDS = ("step", "error", "tries_left")
@@ -69,6 +70,8 @@ class _CallStore:
         turn = self._turns[number]
         stored: dict[str, Any] = {"messages": self._runs_of(turn.messages)}
         self._seen |= {id(each): (number, at) for at, each in enumerate(turn.messages)}
+        if isinstance(stop := turn.extra.get(STOP_SEQUENCE), str):
+            stored["stop"] = stop  # since the agent may send the reply back with it
         if turn.tools:
             first = self._tools.setdefault(id(turn.tools), number)
             stored |= {"tools": turn.tools} if first == number else {"tools_of": first}
@@ -111,6 +114,8 @@ def restore_turns(
             for start, end, *of in stored["messages"]
             for each in (episode.turns[of[0]].messages if of else messages)[start:end]
         ]
+        if "stop" in stored:
+            turn.extra[STOP_SEQUENCE] = stored["stop"]
         if "tools_of" in stored:
             turn.tools = episode.turns[stored["tools_of"]].tools
         if "prompt_of" in stored:

@@ -7,10 +7,13 @@ import pytest
 
 from rollout import EndEpisode, Turn, flatten, training_rows
 from rollout.agents.chat_tokens import ChatTokenizer
+from rollout.agents.conversations import place_calls
 from rollout.agents.harness.calls import sampled_calls
+from rollout.episodes.episode import Job
 from rollout.episodes.policy import CannotPlay
 from rollout.models.apis.call import CallFailed
 from rollout.options import ModelOptions
+from rollout.store.rows import to_episode, to_row
 from tests.support.calls import answering, asker, said, user
 from tests.support.families import FAMILIES, ids_of, tokenizer_of
 from tests.support.model_play import in_turn
@@ -99,6 +102,15 @@ async def test_a_stop_string_ends_the_text_and_keeps_its_tokens(put_back):
     assert turn.completion_ids == written("qwen2.5", "<go>left</go>")
     assert sum(flatten(ask.episode).mask) == len("<go>left</go>") + 2
     assert [ask.bodies[0][each] for each in ("temperature", "top_p")] == [0.3, 0.5]
+    restored = to_episode(to_row("c", Job({}), ask.episode))
+    assert [each.chat for each in place_calls(restored.turns)] == [1, 1]
+
+
+async def test_thinking_is_stripped_on_request():
+    async with scripted("qwen3", thinking("the plan", "the move"), thinking="strip") as ask:
+        turn = await ask([user("a"), said(await ask([user("a")])), user("b")])
+    assert "the move" in prompt_of(turn) and "the plan" not in prompt_of(turn)
+    assert len(training_rows(ask.episode)) == 2
 
 
 @pytest.mark.parametrize("is_named", [False, True])
