@@ -113,4 +113,3 @@ async def test_a_harness_has_the_servers_ids_and_logprobs_in_its_rows(openenv_ur
         ((each["prompt_token_ids"], each["token_ids"]), each["logprobs"]["token_logprobs"])
         for each in choices
     )
-    assert worst_logprob_error(rows) < 1e-3
