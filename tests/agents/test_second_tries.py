@@ -5,24 +5,10 @@ import pytest
 from aiohttp import web
 
 import rollout
-from rollout import Episode, ModelPolicy, RetryPolicy, StepResult, StepTimeout
+from rollout import ModelPolicy, RetryPolicy, StepTimeout
 from tests.support.chat_server import chat_server, completion
-from tests.support.model_play import QUICK
+from tests.support.model_play import QUICK, ask_together, fresh
 from tests.support.processes import until
-
-
-def fresh():
-    return Episode({}, first=StepResult({}))
-
-
-async def ask_together(url, count, **options):
-    episodes = [fresh() for _ in range(count)]
-    async with ModelPolicy("m", base_url=url, **options) as policy:
-        with anyio.fail_after(60):
-            async with anyio.create_task_group() as group:
-                for episode in episodes:
-                    group.start_soon(policy, episode)
-    return episodes
 
 
 @pytest.mark.parametrize(

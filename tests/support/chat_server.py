@@ -63,7 +63,7 @@ async def chat_server(answer, *, context=None, **listening):
 
     With a `context`, it takes token ids too, and `answer` may give a list of ids.
     """
-    server = SimpleNamespace(bodies=[], headers=[], url=None)
+    server = SimpleNamespace(bodies=[], headers=[], url=None, model={})
 
     async def handle(request):
         server.bodies.append(body := await request.json())
@@ -81,7 +81,7 @@ async def chat_server(answer, *, context=None, **listening):
         return web.json_response(whole(reply) if isinstance(reply, str) else reply)
 
     async def list_models(request):
-        return web.json_response({"data": [{"id": "m", "max_model_len": context}]})
+        return web.json_response({"data": [{"id": "m", "max_model_len": context, **server.model}]})
 
     app = web.Application(client_max_size=2**24)
     app.router.add_post("/v1/chat/completions", handle)

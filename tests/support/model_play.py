@@ -2,6 +2,8 @@
 
 import itertools
 
+import anyio
+
 import rollout
 from rollout import Episode, ModelPolicy, RetryPolicy, StepResult
 from tests.support.chat_server import chat_server, completion
@@ -26,6 +28,20 @@ def calling(*calls, **message):
 
 def tool(name):
     return {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
+
+
+def fresh():
+    return Episode({}, first=StepResult({}))
+
+
+async def ask_together(url, count, **options):
+    episodes = [fresh() for _ in range(count)]
+    async with ModelPolicy("m", base_url=url, **options) as policy:
+        with anyio.fail_after(60):
+            async with anyio.create_task_group() as group:
+                for episode in episodes:
+                    group.start_soon(policy, episode)
+    return episodes
 
 
 async def play(answer, env="builtin:guess", *, task=None, context=None, playing=(), **options):
