@@ -99,14 +99,17 @@ class Replica:
 
     def note_failure(self, error: RolloutError) -> None:
         """Slow down if the server is full, and mark it as down if it is at fault."""
-        state, backoff = self.state, backoff_of(self._options.retry)
         if isinstance(error, ConnectFailed) and error.status in BUSY:
-            state.congestion.note_refusal(error, backoff)
-        is_down = is_transient(error) and error.status not in (402, 429)
-        # The requests that fail together count as one failure.
-        if is_down and not (state.failures and monotonic() < state.retry_at):
+            self.state.congestion.note_refusal(error, backoff_of(self._options.retry))
+        if is_transient(error) and error.status not in (402, 429):
+            self.mark_down()
+
+    def mark_down(self) -> None:
+        """Leave the replica alone for a while. Requests that fail together count as one failure."""
+        state = self.state
+        if not (state.failures and monotonic() < state.retry_at):
             state.failures += 1
-            state.retry_at = monotonic() + backoff.pause(state.failures)
+            state.retry_at = monotonic() + backoff_of(self._options.retry).pause(state.failures)
 
     async def identify(self, model: str) -> Identity:
         """Ask the server what it is, and what it serves under this name."""

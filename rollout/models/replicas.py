@@ -133,6 +133,12 @@ class Replicas:
         if replica.state.failures and not was_down and len(self.all) > 1:
             log().warning("replica_down", replica=replica.endpoint.url, error=error.message)
 
+    def note_abandoned(self, replica: Replica, sent_at: float) -> None:
+        """Take a replica to hang if only others have replied since a request was sent to it."""
+        answering = [each for each in self.all if each.state.congestion.last_reply > sent_at]
+        if answering and replica not in answering:
+            replica.mark_down()
+
 
 def _promise(replica: Replica) -> tuple[float, float]:
     """Rank replicas of which none is up: by the end of any pause, and then by the latest reply."""

@@ -55,9 +55,13 @@ def read_reply(
         ) from None
 
 
+def has_written(turn: Turn) -> bool:
+    return bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
+
+
 def require_whole(endpoint: Endpoint, turn: Turn, episode: Episode) -> None:
     """Raise a transient error if the server broke off the turn."""
-    wrote = bool(turn.text or turn.reasoning or turn.tool_calls or turn.completion_ids)
+    wrote = has_written(turn)
     if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
         episode.redrawn |= wrote or bool(turn.usage and turn.usage["completion"])
         why = turn.finish_reason or "it is empty"

@@ -1,7 +1,9 @@
 """Sends requests to a model that is served through OpenAI's API, and retries those that fail."""
 
+import asyncio
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from pydantic_core import to_json
@@ -30,7 +32,7 @@ from .providers import provider_at
 from .rates import Reservation
 from .replica import Identity, Replica
 from .replicas import Replicas
-from .replies import ABORTED, ReplyType, read_reply, require_whole
+from .replies import ABORTED, ReplyType, has_written, read_reply, require_whole
 from .retries import Retries
 from .slots import Slots
 
@@ -79,9 +81,11 @@ class ModelServer:
         request = _Request(path, body, reply_type, episode)
         retries, replicas = Retries(self.options.retry), self._replicas
         with waiting(episode, "server"):
-            # Under a feeder, what keeps an old cache from being used depends on the kind of server.
-            if len(replicas.all) > 1 or (weights_id() and not self.provider.hosts):
-                await self.identify()
+            if len(replicas.all) > 1:
+                with timeout_suspended():  # a replica that hangs holds this up
+                    await self.identify()
+            elif weights_id() and not self.provider.hosts:
+                await self.identify()  # how to keep an old cache out depends on the kind of server
             while True:
                 sent_before, request.at_fault = request.sent, None
                 try:
@@ -182,7 +186,7 @@ class ModelServer:
         if (weights := weights_id()) and (identity := self._replicas.identity):
             encoded = request.encode(body | identity.provider.fields_for_weights(weights, body))
         request.at_fault, reservation.may_have_seen = replica, True
-        request.sent += 1
+        request.sent, sent_at = request.sent + 1, monotonic()
         try:
             with bill.in_flight(is_retry=request.sent > 1):
                 response = await replica.send(request.path, encoded)
@@ -193,11 +197,15 @@ class ModelServer:
             # Long replies fail in these ways most, so a second try favours short ones.
             request.episode.redrawn = True
             raise
+        except asyncio.CancelledError:  # perhaps by a timeout that is shorter than ours
+            self._replicas.note_abandoned(replica, sent_at)
+            raise
         turn = read_reply(replica.endpoint, response, request.reply_type, request.episode, bill)
         reservation.usage = turn.usage
-        if turn.finish_reason == ABORTED:  # the server was told to, so it is not at fault
+        # An abort is no fault, unless a replica gives nothing else without being asked to.
+        if is_aborted := turn.finish_reason == ABORTED and (weights or has_written(turn)):
             request.at_fault = None
-        if not (turn.finish_reason == ABORTED and request.has_ids):
+        if not (is_aborted and request.has_ids):
             require_whole(replica.endpoint, turn, request.episode)
         replica.note_reply()
         bill.note_turn(turn, len(body["prompt"]) if request.has_ids else None)

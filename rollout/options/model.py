@@ -93,7 +93,9 @@ class ServerOptions(Options, frozen=True):
         affects_results=False,
     )
     max_cost: Dollars | None = option(
-        None, "Stop the run at this many dollars. It can be resumed.", affects_results=False
+        None,
+        "Stop the run, with its judges, at this many dollars. It can be resumed.",
+        affects_results=False,
     )
     timeout: Seconds = option(
         600.0, "Seconds to wait for one reply.", flag="model-timeout", affects_results=False
@@ -114,7 +116,12 @@ class ServerOptions(Options, frozen=True):
         return body
 
     @model_validator(mode="after")
-    def _fits_in_a_minute(self) -> Self:
+    def _refuse_limits_that_cannot_be_kept(self) -> Self:
+        if self.max_cost and self.price is None:
+            raise ValueError(
+                "max_cost needs to know what tokens cost; give a price, which is 0 for a free "
+                "model. To bound a judge alone, give it the max_cost"
+            )
         if self.tokens_per_minute and (self.max_tokens or 0) >= self.tokens_per_minute:
             raise ValueError("max_tokens leaves no room in tokens_per_minute; lower it")
         return self

@@ -71,6 +71,7 @@ async def test_an_episode_stays_and_counts_between_its_turns_until_it_ends_or_is
         (lambda: anyio.sleep(1.2), True),
         (lambda: web.Response(status=500), False),
         (lambda: web.Response(status=503), False),
+        (lambda: completion("", choice={"finish_reason": "abort"}, usage=None), False),
         (lambda: web.Response(status=429, headers={"Retry-After": "3600"}), False),
     ],
 )
@@ -81,6 +82,20 @@ async def test_a_failing_replica_is_left_at_once_and_by_all(fault, redrawn):
         servers[0].fault = fault
         assert [await ask(policy, each) for each in (first, second, fresh())] == [1, 1, 1]
     assert (len(servers[0].bodies), first.redrawn, second.redrawn) == (3, redrawn, False)
+
+
+async def test_a_replica_that_hangs_past_the_callers_own_timeout_is_left_too():
+    async with fleet(2, retry=LEFT_FOR_LONG) as (policy, servers):
+        hung, released = servers[await ask(policy, episode := fresh())], anyio.Event()
+        hung.fault = released.wait
+        async with anyio.create_task_group() as group:
+            group.start_soon(policy, episode)
+            await until(lambda: len(hung.bodies) == 2)
+            other = await ask(policy, kept := fresh())
+            group.cancel_scope.cancel()
+        episode.outcome = "policy_error"
+        assert [await ask(policy, each) for each in (fresh(), kept)] == [other] * 2
+        released.set()
 
 
 async def test_a_replica_that_was_down_gets_one_episode_until_it_has_answered():

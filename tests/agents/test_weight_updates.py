@@ -73,9 +73,10 @@ async def test_a_reply_that_cannot_go_on_is_sampled_again(options, written):
     assert (episode.turns[0].completion_ids, episode.redrawn) == ([4, END], bool(written))
 
 
-async def test_aborts_that_gain_nothing_end():
-    with pytest.raises(ConnectFailed, match="keeps aborting"):
-        await sample(aborted())
+@pytest.mark.parametrize("written", [[], [3]])
+async def test_aborts_that_gain_nothing_end(written):
+    with pytest.raises(ConnectFailed, match="abort"):
+        await sample(aborted(*written), schema={"type": "object"})
 
 
 @pytest.mark.parametrize("with_ids", [True, False])

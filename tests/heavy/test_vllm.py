@@ -1,9 +1,14 @@
 """The model policy against real vLLM, whose venv is built once and kept."""
 
+import asyncio
+import itertools
+import re
+
+import aiohttp
 import pytest
 from openai import AsyncOpenAI
 
-from rollout import Harness, Pool, training_rows
+from rollout import Feeder, Harness, ModelPolicy, Pool, training_rows
 from rollout.testing import FaultRelay
 from tests.support.history import collect_all, is_genuine, seeds
 from tests.support.model_server import MODEL, vllm_server
@@ -16,6 +21,7 @@ from tests.support.model_suite import (
     turns_in,
     worst_logprob_error,
 )
+from tests.support.processes import http_get, until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -47,6 +53,51 @@ async def test_a_policy_plays_through_responses_as_through_chat(base_url):
     for ours, usual in zip(responses.turns, chat.turns, strict=True):
         assert (ours.text, ours.usage["prompt"]) == (usual.text, usual.usage["prompt"])
         assert ours.logprobs == pytest.approx(usual.logprobs, abs=1e-3)
+
+
+async def test_a_prefix_is_reused_within_a_version_and_never_across_versions(base_url):
+    options = {"tokenizer": MODEL, "max_tokens": 1, "system": "Think of it. " * 80}
+    policy, cached = ModelPolicy(MODEL, base_url=base_url, **options), []
+    async with Pool("builtin:guess", size=1) as pool:
+        for updates in 2, 1:  # the second feeder starts at version 0 again
+            tasks = itertools.repeat({"seed": 1})
+            async with Feeder(pool, policy, tasks, group_size=2, max_staleness=0) as feeder:
+                for _ in range(updates):
+                    [group] = await feeder.take(1)
+                    cached.append([each.usage.get("cached", 0) > 0 for each in group.episodes])
+                    async with feeder.updating():
+                        pass
+    assert list(map(sorted, cached)) == [[False, True]] * 3
+
+
+async def test_a_reply_that_a_pause_aborts_goes_on_with_exact_tokens(openenv_url, base_url):
+    root = base_url.removesuffix("/v1")
+
+    def tokens_generated():
+        metrics = http_get(f"{root}/metrics").decode()
+        return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", metrics, re.M)[1])
+
+    async def abort():
+        for path in "/pause?mode=abort", "/resume":
+            async with aiohttp.request("POST", root + path, raise_for_status=True):
+                pass
+
+    never_ends = {"logit_bias": {"0": -100, "2": -100}}
+    options = {"tokenizer": MODEL, "max_tokens": 60, "extra_body": never_ends, "adapter": AnyText()}
+    async with recording(base_url) as proxy, Pool(openenv_url, size=1) as pool:
+        policy, before = ModelPolicy(MODEL, base_url=proxy.url, **options), tokens_generated()
+        async with Feeder(pool, policy, seeds(1, length=1)) as feeder:
+            taking = asyncio.create_task(feeder.take(1))
+            await until(lambda: tokens_generated() > before)
+            async with feeder.updating(abort=abort):
+                pass
+            [episode] = (await taking)[0].episodes
+    first, second = (reply["choices"][0] for _, reply in proxy.exchanges)
+    [turn] = episode.turns
+    assert (first["finish_reason"], second["finish_reason"]) == ("abort", "length")
+    assert first["token_ids"] and turn.completion_ids == first["token_ids"] + second["token_ids"]
+    assert (len(turn.completion_ids), turn.policy_version, episode.redrawn) == (60, 0, False)
+    assert worst_logprob_error(training_rows(episode)) < 1e-3
 
 
 async def sample_under_cuts(openenv_url, base_url, count, **options):

@@ -52,7 +52,7 @@ def vllm_server(folder=None):
     # Or else a schema allows any amount of whitespace, and a small model may write nothing else.
     compact = '{"backend": "xgrammar", "disable_any_whitespace": true}'
     flags = ["--max-model-len", CONTEXT, "--structured-outputs-config", compact]
-    flags += ["--served-model-name", MODEL]
+    flags += ["--served-model-name", MODEL, "--enable-prompt-tokens-details"]
     return _serving(_VLLM_ON_CPU / "serve", _vllm_venv(), folder or model_folder(), *flags)
 
 
