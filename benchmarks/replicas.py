@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+import warnings
 from contextlib import ExitStack
 
 import rollout
@@ -31,6 +32,7 @@ async def play(
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "identical_tasks")  # the stand-in always guesses the same
     per_replica = 80 if "--quick" in sys.argv else 400
     rows, one = [], None
     with ExitStack() as stack:

@@ -65,15 +65,16 @@ class QueueTimeouts:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        # For each request in flight, how many others have been answered since it was sent.
+        # For each request in flight, how many others had been answered when it was sent.
         self._waiting: dict[anyio.CancelScope, int] = {}
-        self._most_waiting = 0
+        self._replies = self._most_waiting = 0
+        self._restarted = -math.inf
 
     @contextmanager
     def timeout(self) -> Iterator[None]:
         """Leave the block when its request has timed out."""
         with anyio.move_on_after(self.seconds) as scope:
-            self._waiting[scope] = 0
+            self._waiting[scope] = self._replies
             self._most_waiting = max(self._most_waiting, len(self._waiting))
             try:
                 yield
@@ -82,9 +83,10 @@ class QueueTimeouts:
 
     def note_reply(self) -> None:
         """Restart the timeout of each request that may still be queued."""
-        now, seconds = anyio.current_time(), self.seconds
-        for scope, answered_since in self._waiting.items():
-            self._waiting[scope] += 1
-            is_stale = scope.deadline < now + 0.99 * seconds  # moving a timer is slow
-            if answered_since < self._most_waiting - 1 and is_stale:
-                scope.deadline = now + seconds
+        self._replies += 1
+        if (now := monotonic()) < self._restarted + self.seconds / 100:  # moving timers is slow
+            return
+        self._restarted, deadline = now, anyio.current_time() + self.seconds
+        for scope, replies_before in self._waiting.items():
+            if self._replies - replies_before < self._most_waiting:
+                scope.deadline = deadline
