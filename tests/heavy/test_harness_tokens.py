@@ -191,6 +191,7 @@ class Trainer:
         ("gpt-oss", {"tools": [{"type": "function", "function": {}}]}, "template refused"),
         ("qwen3", {"response_format": {"type": "json_object"}}, "response_format"),
         ("qwen3", {"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        ("qwen3", {"guided_choice": ["a"]}, "guided_choice cannot be given"),
         ("qwen3", {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
     ],
 )

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias
 
 from pydantic_core import to_json
 
@@ -191,7 +191,7 @@ class _Recorder:
         for message in sent[len(chat) :]:
             if (key := to_json(message)) not in self._known:
                 self._known[key] = self._backend.prepare(self._restored(message), self._texts)
-            chat.append(cast(Message, self._known[key]))
+            chat.append(self._known[key])
         self._last_chat = sent, chat
         return chat
 

@@ -25,6 +25,10 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
+_REFUSED = (
+    *("continue_final_message", "top_logprobs", "structured_outputs"),
+    *("guided_json", "guided_choice", "guided_regex", "guided_grammar"),
+)
 _NO_CALLS = (
     "the agent uses tools, and rollout cannot read tool calls as this chat template writes them; "
     "use a model with the format of Qwen, Llama 3 or gpt-oss, or have the agent describe its tools "
@@ -70,7 +74,7 @@ class TokenBackend:
                 f"as token ids, every call has the same {TEMPLATE_OPTIONS}; give the agent's in "
                 "extra_body, or in the trainer's config"
             )
-        for name in filter(given.get, ("continue_final_message", "top_logprobs")):
+        for name in filter(given.get, _REFUSED):
             raise CannotPlay(f"as token ids, {name} cannot be given; have the agent leave it out")
         fields = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
         stop = given.get("stop") or []
