@@ -76,8 +76,10 @@ def test_the_readmes_first_command_prints_what_it_shows():
     command, shown = re.search(r"\.venv/bin/rollout (.*)\n```\s+```text\n([^`]*)", readme).groups()
 
     def table(text):
-        return dict(re.split(" {2,}", line.strip()) for line in text.splitlines())
+        unwrapped = re.sub(r" *\n +", " ", text)
+        return dict(re.split(" {2,}", line.strip()) for line in unwrapped.splitlines())
 
     printed = table(runs.rollout(*command.split()).stdout)
-    by_chance = {name: printed[name] for name in ("steps per second", "reconnects", "replays")}
+    varying = ("steps per second", "reconnects", "replays", "limited by")
+    by_chance = {name: printed[name] for name in varying}
     assert printed == table(shown) | by_chance and int(printed["replays"])
