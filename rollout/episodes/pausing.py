@@ -9,12 +9,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import (
     AbstractAsyncContextManager,
-    ExitStack,
     asynccontextmanager,
     contextmanager,
     nullcontext,
 )
-from contextvars import Context, ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any
 
 import anyio
@@ -37,11 +36,9 @@ class Gate:
         self.weights_id = secrets.token_hex(8)
         self._inside: set[asyncio.Task[Any]] = set()
         self._in_user_code: set[asyncio.Task[Any]] = set()  # some of those inside
-        self._outside: dict[Call, Context] = {}
         self._held: Counter[int] = Counter()  # the calls that wait, by the id of their episode
         self._to_cancel: set[asyncio.Task[Any]] = set()
         self._unfinished: set[Future[Any]] = set()
-        self._stopped_clocks = ExitStack()
         self._open = asyncio.Event()
         self._empty = asyncio.Event()
         self._open.set()
@@ -52,7 +49,6 @@ class Gate:
 
     def open(self) -> None:
         self.weights_id = secrets.token_hex(8)
-        self._stopped_clocks.close()
         self._open.set()
 
     async def close(self, abort: Callable[[], Awaitable[object]] | None = None) -> None:
@@ -61,8 +57,6 @@ class Gate:
         `abort` ends the running ones early. It is repeated, for a request that was on its way.
         """
         self._open.clear()
-        for context in self._outside.values():
-            self._stop_clock(context)
         interval = _FIRST_ABORT_INTERVAL if abort else math.inf
         while self._inside:
             self._empty.clear()
@@ -104,10 +98,6 @@ class Gate:
 
         return gated
 
-    def _stop_clock(self, context: Context) -> None:
-        """Keep the rest of this pause out of the `policy_timeout` of a call that is outside."""
-        context.run(self._stopped_clocks.enter_context, timeout_suspended())
-
 
 class Call:
     """One call through a gate: of the policy, or if it `is_for_agent` of a harness's model."""
@@ -140,22 +130,16 @@ class Call:
     @asynccontextmanager
     async def outside(self) -> AsyncIterator[None]:
         """Leave the gate for the block, and then continue under the version of that time."""
-        gate, is_cancelled = self.gate, False
+        is_cancelled = False
         await self._leave()
-        gate._outside[self] = context = copy_context()
-        if not gate.is_open:
-            gate._stop_clock(context)
         try:
             yield
         except asyncio.CancelledError:
             is_cancelled = True
             raise
         finally:
-            try:
-                if self._may_enter or not is_cancelled:
-                    await self._enter()
-            finally:
-                del gate._outside[self]
+            if self._may_enter or not is_cancelled:
+                await self._enter()
 
     async def wait_out_pause(self) -> None:
         """Leave the gate until the pause is over, and continue under the new version."""
@@ -176,7 +160,7 @@ class Call:
     async def _enter(self) -> None:
         gate = self.gate
         while not self._may_enter:
-            with self._held(), waiting(self.episode, "pause"):
+            with self._held(), waiting(self.episode, "pause"), timeout_suspended():
                 await gate._open.wait()
         self.version, self._turns_before = gate.version, len(self.episode.turns)
         self._has_begun = True

@@ -66,7 +66,7 @@ def simulate(monkeypatch):
             Feeder(pool, policy, tasks, **options) as feeder,
         ):
             scheduler = feeder._mixer.sources[0].scheduler
-            clock.is_idle = lambda: len(asleep) == min(scheduler.playing, size)
+            clock.is_idle = lambda: len(asleep) >= min(scheduler.playing, size)
             for _ in range(takes):
                 for group in await feeder.take(8):
                     first = min(each.steps[0].decision.policy_version for each in group.episodes)
@@ -233,7 +233,7 @@ def test_a_take_that_times_out_loses_nothing():
         SyncFeeder(pool, until_released(held), numbered(3, steps=None)) as feeder,
     ):
         for timeout in 0, 0.05:
-            with pytest.raises(TimeoutError, match="3 group.* not ready .* take again"):
+            with pytest.raises(TimeoutError, match=r"3 group.* not ready .* take again"):
                 feeder.take(3, timeout=timeout)
         with pytest.raises(UsageError, match="timeout is -1"):
             feeder.take(3, timeout=-1)
@@ -244,4 +244,4 @@ def test_a_take_that_times_out_loses_nothing():
 
 def test_oversampling_cannot_be_combined_with_playing_on():
     with pytest.raises(UsageError, match="oversample cuts long groups"):
-        Feeder(Pool("builtin:wait"), print, [], oversample=1, stale_turns="mask")
+        Feeder(Pool("builtin:wait", size=1), print, [], oversample=1, stale_turns="mask")

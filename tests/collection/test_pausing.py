@@ -44,8 +44,10 @@ async def test_queued_calls_sit_out_a_pause_and_get_the_new_version(way):
         tasks = [{"seed": seed} for seed in range(8)]
         feeder = await stack.enter_async_context(Feeder(pool, policy, tasks, max_steps=1))
         taking = asyncio.create_task(feeder.take(8))
-        gate = feeder._gate
-        await until(lambda: calls and len(gate._inside) + len(gate._outside) == 8)
+        inside = 1 if way == "served" else 8  # its queue is outside the gate
+        await until(
+            lambda: calls and pool.stats().resets == 8 and len(feeder._gate._inside) == inside
+        )
         paused = asyncio.create_task(feeder.pause())
         await asyncio.sleep(0)
         free.set()
