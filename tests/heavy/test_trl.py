@@ -425,6 +425,7 @@ def test_two_ranks_share_a_seed_and_generate_in_step(server, tmp_path):
     # The second rank's episodes quit at once, so only the first has seen that steps cost.
     assert first["with_costs"] == pytest.approx([0.75, -0.25])
     assert second["with_costs"] == pytest.approx([-0.25, -0.25])
+    assert first["harness_tokens"] == second["harness_tokens"] == 6
 
 
 def test_the_hosted_example_runs_on_a_small_model(server, tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """One rank of a two-rank run in which a group spans both. It writes down what it saw."""
 
+import asyncio
 import json
 import sys
 from pathlib import Path
 
 from rollout.trainers.trl import Rollouts
 from tests.support.cue import ADAPTER
+from tests.support.side_calls import ask, user
 from tests.support.trl_rigs import chat_tokenizer, make_trainer, right_word, scripted
 
 SETTINGS = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 4}
@@ -66,4 +68,24 @@ with Rollouts(url, generate=quitting, score=costly, episode_tokens=500) as env:
     trainer.train()
 
 seen["with_costs"] = trainer.batches[0]["advantages"].tolist()
+
+
+async def agent(context):
+    """The first rank's make a side call, and the second rank's call no model."""
+    if trainer.accelerator.process_index == 0:
+        await asyncio.gather(*(ask(context, [user("red")], max_tokens=n) for n in (1, 2)))
+
+
+with Rollouts(url, adapter=ADAPTER, harness=agent, generate=scripted(lambda _: "sky")) as env:
+    trainer = make_trainer(
+        out,
+        env.dataset([{}] * 4),
+        tokenizer=chat_tokenizer(),
+        settings=SETTINGS,
+        rollout_func=env,
+        reward_funcs=env.reward,
+    )
+    trainer.train()
+
+seen["harness_tokens"] = trainer.batches[0]["num_items_in_batch"].item()
 (out / f"rank{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))

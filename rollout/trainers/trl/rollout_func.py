@@ -84,9 +84,17 @@ class Rollouts(Bridge):
             shim.set_schema(trainer, builder.actions.schema)
         with shim.engine_awake(trainer):
             episodes = BatchSampler(player, trainer, self.generate, self.max_wait).play(jobs)
-        drawn = list(map(batches.row_of, jobs, episodes))
+        if self.settings.harness:
+            records, weights = zip(*map(batches.draw_row, jobs, episodes), strict=True)
+            columns = _columns(records, trainer.eos_token_ids[0])
+            # For `shim.weigh_rows`. They are always floats, since all ranks must gather one type.
+            masks = zip(columns["env_mask"], weights, strict=True)
+            columns["env_mask"] = [[each * weight for each in mask] for mask, weight in masks]
+        else:
+            whole = [None if is_left_out(each) else flatten(each) for each in episodes]
+            columns = _columns(whole, trainer.eos_token_ids[0])
         batches.end(jobs, episodes)
-        return _columns(drawn, trainer.eos_token_ids[0]) | {"episode": episodes}
+        return columns | {"episode": episodes}
 
     @staticmethod
     def reward(episode: Sequence[Episode], **kwargs: Any) -> list[float | None]:
@@ -130,23 +138,19 @@ class _TextBatches(Batches):
             self._player = Player(connection, self._tokenizer, trainer.max_completion_length)
         return self._player
 
-    def row_of(self, job: PromptJob, episode: Episode) -> tuple[TokenRecord, float] | None:
-        """Return the row to train on and its weight, or `None` if the episode has none.
+    def draw_row(self, job: PromptJob, episode: Episode) -> tuple[TokenRecord | None, float]:
+        """Draw one of a harness's rows, if there is any, and return it with its weight.
 
-        A harness's rows are drawn by their share of the model's tokens, and weighted by the inverse
-        of that share. So the expected gradient is that of all the rows.
+        A row's chance is its share of the model's tokens, and its weight is the inverse. So the
+        expected gradient is that of all the rows.
         """
-        if is_left_out(episode):
-            return None
-        rows = training_rows(episode) if self.bridge.settings.harness else [flatten(episode)]
+        rows = [] if is_left_out(episode) else training_rows(episode)
         if not any(sizes := [sum(row.mask) for row in rows]):
-            return None
-        key = self.trainer.args.seed, self._stage, self._batch_number
-        draw = random.Random(repr((*key, job.job.task_index, job.job.sample)))
+            return None, 1.0
+        batch = self.trainer.args.seed, self._stage, self._batch_number
+        draw = random.Random(repr((*batch, job.job.task_index, job.job.sample)))
         [row] = draw.choices(rows, sizes)
-        share = sum(row.mask) / sum(sizes)
-        if self.bridge.settings.harness:
-            job.env.meter.average("episodes/trained_share", share)
+        job.env.meter.average("episodes/trained_share", share := sum(row.mask) / sum(sizes))
         if share < 1:
             self.bridge.connect().warn_once(_SEVERAL_ROWS)
         return row, 1 / share
@@ -157,16 +161,13 @@ class _TextBatches(Batches):
         return self.adjust_rewards(rewards, episodes)
 
 
-def _columns(drawn: list[tuple[TokenRecord, float] | None], eos: int) -> dict[str, Any]:
+def _columns(rows: Sequence[TokenRecord | None], eos: int) -> dict[str, Any]:
     """Return what trl expects of a batch. An episode with nothing to train on is a masked `eos`."""
-    records = [each and each[0] for each in drawn]
+    records = [record if record and record.completion_ids else None for record in rows]
     logprobs = [record.logprobs if record else [0.0] for record in records]
-    masks: list[Any] = [record.mask if record else [0] for record in records]
-    if max(weights := [each[1] if each else 1.0 for each in drawn]) > 1:  # for `shim.weigh_rows`
-        masks = [[it * each for it in mask] for mask, each in zip(masks, weights, strict=True)]
     return {
         "prompt_ids": [record.prompt_ids if record else [eos] for record in records],
         "completion_ids": [record.completion_ids if record else [eos] for record in records],
-        "env_mask": masks,
+        "env_mask": [record.mask if record else [0] for record in records],
         "logprobs": None if None in logprobs else logprobs,
     }

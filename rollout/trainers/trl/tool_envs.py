@@ -41,7 +41,7 @@ _UNSUPPORTED = UNSUPPORTED | dict.fromkeys(
     "trl runs the chat of an environment_factory itself; use Rollouts",
 )
 _UNSUPPORTED |= dict.fromkeys(
-    ("harness", "harness_command", "agent_timeout"),
+    ("harness", "harness_command", "agent_timeout", "agent_env"),
     "a harness has its own loop, and trl runs that of an environment_factory; use Rollouts",
 )
 _UNSUPPORTED["policy_timeout"] = (
