@@ -158,10 +158,9 @@ class Bottleneck:
         if seconds[cause] > held / 4:
             return _HELD_BACK[cause]
         if sessions.loop_lag * self._replies > held / 2:
-            return "this process", (
-                "its event loop was too busy to tell the env's time from its own; keep async "
-                "policies from blocking, or spread the work with --ray"
-            )
+            may_block = seconds["policy"] > (self._ended - self._began) / 2
+            advice = "keep an async policy from blocking it, or " * may_block + "try --ray"
+            return "this process", f"its event loop was busy; {advice}"
         leader = max(("request", "env", "policy"), key=seconds.__getitem__)
         if leader == "request" and "slower" in (self._slowing("sent"), self._slowing("mean")):
             return "the model", (
@@ -174,11 +173,11 @@ class Bottleneck:
                 f"{sessions.size:,}; give it more slots or servers"
             )
         if seconds["session"] > held:
-            return "the env", "its sessions were slow to open, which matters less in a longer run"
+            return "the env", "its sessions were slow to open"
         if leader == "env":
-            return "the env", "make its steps faster, or if it has room, raise --concurrency"
+            return "the env", "speed it up, or try more --concurrency"
         if leader == "policy":
-            return "the policy", "make it faster, or if it mostly waits, raise --concurrency"
+            return "the policy", "speed it up, or try more --concurrency"
         return self._model_or_pool(sessions)
 
     def _model_or_pool(self, sessions: Sessions) -> tuple[str, str]:
