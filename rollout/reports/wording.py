@@ -77,8 +77,8 @@ def use(cell: CellScore | CellResult) -> dict[str, str]:
     """Return what a cell used and cost, and what limited it, by heading."""
     requests = (f"{n:,} {name.replace('_', '-')}" for name, n in (cell.requests or {}).items())
     said = {
-        "tokens": cell.usage and _in_and_out(cell.usage),
-        "judges' tokens": cell.judge_usage and _in_and_out(cell.judge_usage),
+        "tokens": cell.usage and in_and_out(cell.usage),
+        "judges' tokens": cell.judge_usage and in_and_out(cell.judge_usage),
         "requests": ", ".join(requests),
         "cost": cost(cell),
         "limited by": cell.limited_by,
@@ -86,7 +86,7 @@ def use(cell: CellScore | CellResult) -> dict[str, str]:
     return {name: text for name, text in said.items() if text}
 
 
-def _in_and_out(usage: Mapping[str, int]) -> str:
+def in_and_out(usage: Mapping[str, int]) -> str:
     cached, reasoning = (
         f" ({usage[part]:,} {part})" if usage.get(part) else "" for part in ("cached", "reasoning")
     )

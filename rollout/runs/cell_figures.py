@@ -37,8 +37,8 @@ _REMEDIES = {
     ),
     "redrawn": (
         "were second tries, which favour the short and the lucky: remove the cause of the first "
-        "failures (a seed that the env honours, a longer --model-timeout, a lower "
-        "--model-concurrency), and run afresh"
+        "failures (a seed that the env honours, a model server that stays up, a longer "
+        "--model-timeout, a lower --model-concurrency), and run afresh"
     ),
 }
 
