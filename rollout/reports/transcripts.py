@@ -5,7 +5,7 @@ It has a section for the reset and each step. A section's `parts` are pairs of a
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -19,7 +19,7 @@ from ..agents.turn import with_new_messages
 from ..episodes.episode import Turn
 from ..store.format import Row
 from ..store.rows import to_episode
-from .wording import compact, dollars, duration, listed_counts
+from .wording import compact, dollars, duration, in_and_out, listed_counts
 
 Part = tuple[str, str]
 Section = dict[str, Any]
@@ -87,8 +87,8 @@ class Transcript:
         was_retried = episode.requests.get("retried") or episode.requests.get("rate_limited")
         notes = [
             *(("judge", f"{name}: {reason}") for name, reason in episode.reasons.items()),
-            ("tokens", _tokens(episode.usage)),
-            ("judge tokens", _tokens(episode.judge_usage)),
+            ("tokens", in_and_out(episode.usage)),
+            ("judge tokens", in_and_out(episode.judge_usage)),
             ("requests", listed_counts(episode.requests).replace("_", " ") if was_retried else ""),
             ("cost", "" if episode.cost is None else dollars(episode.cost)),
             ("time", ", ".join(f"{name} {duration(n)}" for name, n in episode.timing.items() if n)),
@@ -104,7 +104,7 @@ class Transcript:
             main = chat if last_of.get(main, 0) < number else main  # others are within its span
             where = f"continues call {numbers[id(parent)]}" if parent else "new chat"
             cut = "cut short" * (turn.finish_reason in ("length", "budget"))
-            facts = [f"{number}", f"chat {chat}", where, _tokens(turn.usage or {}), cut]
+            facts = [f"{number}", f"chat {chat}", where, in_and_out(turn.usage or {}), cut]
             heading = " · ".join(filter(None, [*facts, "stale" * turn.stale]))
             parts = self._chat[turn.step]
             parts.append(("call" if chat == main else "side call", heading))
@@ -153,17 +153,6 @@ def _new_message_parts(messages: Sequence[dict[str, Any]], shown: set[int]) -> I
         else:
             yield from (part for each in run for part in _message_parts(each))
     yield from (part for each in messages[asked:] for part in _message_parts(each))
-
-
-def _tokens(usage: Mapping[str, int]) -> str:
-    """Describe token counts, as in "120 in (100 cached), 14 out"."""
-
-    def side(name: str, label: str, among: str) -> str:
-        some = f" ({usage[among]:,} {among})" if usage.get(among) else ""
-        return f"{usage.get(name, 0):,} {label}{some}"
-
-    sides = side("prompt", "in", "cached"), side("completion", "out", "reasoning")
-    return ", ".join(sides) if usage.get("prompt") or usage.get("completion") else ""
 
 
 def _message_parts(message: dict[str, Any]) -> Iterator[Part]:

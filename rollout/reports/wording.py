@@ -87,10 +87,14 @@ def use(cell: CellScore | CellResult) -> dict[str, str]:
 
 
 def in_and_out(usage: Mapping[str, int]) -> str:
-    cached, reasoning = (
-        f" ({usage[part]:,} {part})" if usage.get(part) else "" for part in ("cached", "reasoning")
-    )
-    return f"{usage['prompt']:,} in{cached}, {usage['completion']:,} out{reasoning}"
+    """Describe token counts, as in "120 in (100 cached), 14 out"."""
+
+    def side(name: str, label: str, among: str) -> str:
+        some = f" ({usage[among]:,} {among})" if usage.get(among) else ""
+        return f"{usage.get(name, 0):,} {label}{some}"
+
+    sides = side("prompt", "in", "cached"), side("completion", "out", "reasoning")
+    return ", ".join(sides) if usage.get("prompt") or usage.get("completion") else ""
 
 
 def cost(cell: CellScore | CellResult) -> str | None:
