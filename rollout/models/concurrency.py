@@ -13,14 +13,15 @@ from rollout_transports.errors import ConnectFailed
 
 from .slots import Slots
 
-_CALM_ROUNDS = 8  # so that a server with a fixed limit refuses few of the requests
+_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 64
 
 
 class Congestion:
     """Finds how many requests a server takes at once, and holds all back when it asks for a pause.
 
     The `slots` are unlimited until a refusal cuts them to what the server was holding. After some
-    rounds of replies each further one adds a slot, which doubles them in a round.
+    rounds of replies each further one adds a slot, which doubles them in a round. If that
+    gains nothing, there are twice as many rounds before the next try.
     """
 
     def __init__(self) -> None:
@@ -28,7 +29,8 @@ class Congestion:
         self.in_flight: set[object] = set()
         self.last_reply = self.paused_until = 0.0
         self._refusal: ConnectFailed | None = None
-        self._replies_before_growth = self._refused_alone = 0
+        self._replies_before_growth = self._refused_alone = self._level = 0
+        self._rounds = _FEWEST_ROUNDS
 
     @property
     def is_paused(self) -> bool:
@@ -45,7 +47,11 @@ class Congestion:
         """Cut the slots, and begin a pause if the server asks for one or takes nothing at all."""
         held = len(self.in_flight)
         self.slots.resize(max(min(held, self.slots.size), 1))
-        self._replies_before_growth = _CALM_ROUNDS * held
+        if not self._replies_before_growth:
+            was_in_vain = 0 < held <= self._level
+            self._rounds = min(2 * self._rounds, _MOST_ROUNDS) if was_in_vain else _FEWEST_ROUNDS
+        self._level = int(self.slots.size)
+        self._replies_before_growth = self._rounds * held
         if not held:
             self._refused_alone += 1
             refusal.retry_after = refusal.retry_after or backoff.pause(self._refused_alone)

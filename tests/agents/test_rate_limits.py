@@ -152,10 +152,42 @@ async def test_concurrency_settles_at_what_the_server_takes(slots, count):
         inside.remove(mine)
         return "{}"
 
-    async with chat_server(limited, backlog=1024) as server:
+    async with chat_server(limited) as server:
         episodes = await ask_together(server.url, count, retry=RetryPolicy(backoff=0.01))
     refused_again = sum(max(each.requests["rate_limited"] - 1, 0) for each in episodes)
     assert max(loads) == slots and len(loads) == count and refused_again < count / 4
+
+
+async def test_concurrency_grows_again_once_the_server_takes_more():
+    inside, most = set(), [2, 0]  # allowed, and seen
+
+    async def limited(body):
+        if len(inside) >= most[0]:
+            return web.Response(status=429)
+        inside.add(mine := object())
+        most[1] = max(most[1], len(inside))
+        await anyio.sleep(0.02 if most[0] == 2 else 0.05)
+        inside.remove(mine)
+        return "{}"
+
+    async def keep_asking():
+        while True:
+            episodes.append(episode := fresh())
+            await policy(episode)
+
+    async with (
+        chat_server(limited) as server,
+        ModelPolicy("m", base_url=server.url, retry=RetryPolicy(backoff=0.01)) as policy,
+        anyio.create_task_group() as group,
+    ):
+        episodes = []
+        for _ in range(20):
+            group.start_soon(keep_asking)
+        await until(lambda: sum(len(each.turns) for each in episodes) >= 8)
+        assert any(each.requests.get("rate_limited") for each in episodes)
+        most[0] = 20
+        await until(lambda: most[1] > 10)
+        group.cancel_scope.cancel()
 
 
 async def test_retry_after_holds_back_every_request_and_one_goes_first_afterwards():
