@@ -190,6 +190,25 @@ async def test_concurrency_grows_again_once_the_server_takes_more():
         group.cancel_scope.cancel()
 
 
+async def test_a_refusal_now_and_then_does_not_lower_the_concurrency():
+    async def answer(body):
+        if len(server.bodies) in range(20, 340, 20):
+            return web.Response(status=429)
+        await anyio.sleep(0.02)
+        return "{}"
+
+    async def keep_asking():
+        while len(server.bodies) < 400:
+            await policy(fresh())
+
+    async with (
+        chat_server(answer) as server,
+        ModelPolicy("m", base_url=server.url, retry=RetryPolicy(backoff=0.001)) as policy,
+    ):
+        await asyncio.gather(*(keep_asking() for _ in range(16)))
+    assert policy.limits.state_of(server.url).congestion.slots.size >= 16
+
+
 async def test_retry_after_holds_back_every_request_and_one_goes_first_afterwards():
     async def answer(body):
         if len(seen) == 1:
