@@ -239,9 +239,7 @@ class Feeder:
 
     def _warn_if_pool_is_held(self) -> None:
         source = self._mixer.blocked_by
-        if source is None or self._mixer.mix or self._has_warned:  # a mix has a doubt for this
-            return
-        if source.in_play and all(each.is_late for each in source.in_play):
+        if source and not self._has_warned and self._window.is_held_by_late_groups(source):
             self._has_warned = True
             warnings.warn(
                 f"long episodes hold all {source.pool.size:,} sessions, so the trainer waits for "

@@ -134,12 +134,25 @@ class Window:
             self.refill()
             self._mixer.changed.set()
 
+    def is_held_by_late_groups(self, source: Source) -> bool:
+        """Return whether late groups hold all the sessions of an env's pool."""
+        in_play = (pending for each in self._sharing(source) for pending in each.in_play)
+        return self._free_sessions(source) <= 0 and all(each.is_late for each in in_play)
+
+    def _sharing(self, source: Source) -> list[Source]:
+        return [each for each in self._mixer.sources if each.pool is source.pool]
+
     def _free_sessions(self, source: Source) -> int:
-        sharing = (each for each in self._mixer.sources if each.pool is source.pool)
-        return source.pool.size - sum(each.scheduler.playing for each in sharing)
+        return source.pool.size - sum(each.scheduler.playing for each in self._sharing(source))
 
     def _has_room(self, source: Source) -> bool:
-        return self._free_sessions(source) > 0
+        # An env that hangs must leave some of a shared pool to the others.
+        is_greedy = (
+            len(self._sharing(source)) > 1
+            and source.scheduler.playing >= 0.75 * source.pool.size
+            and any(each.is_late for each in source.in_play)
+        )
+        return self._free_sessions(source) > 0 and not is_greedy
 
     def _on_group_end(self, pending: Pending) -> None:
         self.durations.add(self.durations.now() - pending.began)

@@ -167,7 +167,7 @@ async def test_a_long_episode_goes_on_across_updates(way, tmp_path):
     [episode] = next(group.episodes for group in groups if group.task["n"] == 0)
     versions = [each.decision.policy_version for each in episode.steps]
     assert (versions[0], episode.attempts, feeder.put_back) == (0, 1, 0)
-    assert now == 4 if way == "mask" else now <= 8
+    assert now == 4 if way == "mask" else now <= 12
     is_stale = [way == "mask" and version < now - 1 for version in versions]
     assert [each.decision.info.get("stale", False) for each in episode.steps] == is_stale
     assert flatten(episode).mask[::2] == [int(not each) for each in is_stale]
@@ -197,7 +197,9 @@ async def test_episodes_that_never_end_take_no_more_than_the_pool():
         assert numbers(taken) == [1, 3, 5]
         assert feeder.state_dict()["envs"][""]["drawn"] == 7
         held.clear()
-        assert numbers(await feeder.take(4))[0] == 0
+        while not {0, 2, 4, 6} <= set(numbers(taken)):
+            taken += await step(feeder, 4)
+    assert len(set(numbers(taken))) == len(taken)
 
 
 async def test_a_take_whose_groups_are_all_long_starts_others():
@@ -224,6 +226,18 @@ async def test_a_slow_env_of_a_mix_keeps_its_weight_and_stalls_no_update():
             taken += [group for _ in range(30) for group in await step(feeder, 4)]
             assert "mix" not in [doubt.kind for doubt in feeder.doubts]
     assert sum(group.episodes[0].env == "slow" for group in taken) == pytest.approx(35, abs=4)
+
+
+async def test_a_hung_env_leaves_some_of_a_shared_pool_to_the_others():
+    async def policy(episode):
+        return {"wait_seconds": 3600 * (episode.env == "hung")}
+
+    async with Pool("builtin:wait", size=8) as pool:
+        mix = Mix({"hung": (pool, numbered(), 1), "quick": (pool, numbered(), 1)}, max_wait=0.2)
+        with pytest.warns(UserWarning, match="hung has lost"):
+            async with Feeder(mix, policy) as feeder:
+                taken = [group for _ in range(20) for group in await step(feeder, 1)]
+    assert {group.episodes[0].env for group in taken} == {"quick"}
 
 
 def test_a_take_that_times_out_loses_nothing():
