@@ -43,7 +43,7 @@ _TABLES = {
         [options.RunOptions, options.StorageOptions, options.GateOptions],
     ),
     "Groups": (
-        "`collect` and the feeders take these in Python. The last three are only for feeders.",
+        "`collect` and the feeders take these in Python. The last four are only for feeders.",
         [options.GroupOptions, options.FeederOptions],
     ),
 }
