@@ -16,6 +16,11 @@ url, out = sys.argv[1], Path(sys.argv[2])
 calls = []
 
 
+def trainer_for(env, rewards, **settings):
+    hooks = {"rollout_func": env, "reward_funcs": rewards, "tokenizer": chat_tokenizer()}
+    return make_trainer(out, env.dataset([{}] * 4), settings=SETTINGS | settings, **hooks)
+
+
 def generate(prompts, trainer):
     """The second rank crashes its envs at once, and so has no more turns to generate."""
     calls.append(len(prompts))
@@ -28,14 +33,7 @@ def flat_bonus(completions, **kwargs):
 
 
 with Rollouts(url, adapter=ADAPTER, instructions="", generate=generate, episode_tokens=500) as env:
-    trainer = make_trainer(
-        out,
-        env.dataset([{}] * 4),
-        tokenizer=chat_tokenizer(),
-        settings=SETTINGS,
-        rollout_func=env,
-        reward_funcs=[env.reward, flat_bonus],
-    )
+    trainer = trainer_for(env, [env.reward, flat_bonus])
     trainer.train()
 
 [batch] = trainer.batches
@@ -57,14 +55,7 @@ def costly(episode):
 
 
 with Rollouts(url, generate=quitting, score=costly, episode_tokens=500) as env:
-    trainer = make_trainer(
-        out,
-        env.dataset([{}] * 4),
-        tokenizer=chat_tokenizer(),
-        settings=SETTINGS | {"scale_rewards": "none"},
-        rollout_func=env,
-        reward_funcs=env.reward,
-    )
+    trainer = trainer_for(env, env.reward, scale_rewards="none")
     trainer.train()
 
 seen["with_costs"] = trainer.batches[0]["advantages"].tolist()
@@ -77,14 +68,7 @@ async def agent(context):
 
 
 with Rollouts(url, adapter=ADAPTER, harness=agent, generate=scripted(lambda _: "sky")) as env:
-    trainer = make_trainer(
-        out,
-        env.dataset([{}] * 4),
-        tokenizer=chat_tokenizer(),
-        settings=SETTINGS,
-        rollout_func=env,
-        reward_funcs=env.reward,
-    )
+    trainer = trainer_for(env, env.reward)
     trainer.train()
 
 seen["harness_tokens"] = trainer.batches[0]["num_items_in_batch"].item()

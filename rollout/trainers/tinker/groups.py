@@ -167,7 +167,7 @@ class _Env(Env):
         await self._player.run(self.stepwise.answer(turn))
         if (episode := self.stepwise.result) is None:
             return StepResult(0.0, False, self._next_prompt(), self._stop)
-        if training_reward(episode) is None or not episode.turns:
+        if training_reward(episode) is None or not turns_by_row(episode):
             self._leave_out()
         return StepResult(0.0, True, ModelInput.empty(), self._stop)
 

@@ -226,7 +226,7 @@ def _outputs(episode: Episode, version: int) -> list[Any]:
             },
         )
 
-    if not episode.turns:
+    if not (rows := training_rows(episode)):
         end = _player.tokenizer.stop_ids[:1]
         scores = [0.0] if _player.rollout.calculate_log_probs else None
         return [
@@ -242,5 +242,5 @@ def _outputs(episode: Episode, version: int) -> list[Any]:
             response_mask=row.mask,
             response_logprobs=row.logprobs,
         )
-        for row, turns in zip(training_rows(episode), turns_by_row(episode), strict=True)
+        for row, turns in zip(rows, turns_by_row(episode), strict=True)
     ]
