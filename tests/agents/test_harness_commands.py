@@ -7,12 +7,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from rollout import Harness, UsageError
-from rollout.agents.harness.command import MAX_ANSWER_BYTES
+from rollout.agents.harness.command import MAX_ANSWER_BYTES, AgentCommand
 from rollout.episodes.rules import is_forfeit
 from tests.support.harness_play import harnessed, play
 from tests.support.history import collect_all, seeds
@@ -100,9 +101,10 @@ async def test_stdin_is_the_first_observation_and_its_images_are_files():
 async def test_a_command_gets_no_secret_that_was_not_named(tmp_path, monkeypatch):
     secrets = {"MODEL": REAL_KEY, "NOTE": f"use {REAL_KEY}.", "ANTHROPIC_AUTH_TOKEN": "a" * 20}
     secrets |= {"GITHUB_TOKEN": "b" * 20, "OPENAI_CUSTOM_HEADERS": "X-Login: c"}
+    secrets |= {"RAY_AUTH_TOKEN": "e" * 20}
     for name, value in (secrets | {"SEARCH_KEY": "d" * 20, "COLOUR": "red"}).items():
         monkeypatch.setenv(name, value)
-    with pytest.warns(UserWarning, match="not given ANTHROPIC_AUTH_TOKEN, GITHUB_TOKEN"):
+    with pytest.warns(UserWarning, match="not given ANTHROPIC_AUTH_TOKEN, GITHUB_TOKEN(?!.*RAY_)"):
         episode, _ = await play(
             sh('env > "$0"; echo "$OPENAI_API_KEY"', tmp_path / "env"),
             api_key_env="MODEL",
@@ -133,6 +135,25 @@ async def test_only_words_that_are_paths_are_made_absolute(tmp_path, monkeypatch
     episode, _ = await play("echo test test/ a.yaml --config=a.yaml b.yaml org/model")
     shown = episode.answer.replace(str(tmp_path), "~")
     assert shown == "test ~/test/ ~/a.yaml --config=~/a.yaml b.yaml org/model"
+
+
+async def test_a_relative_python_path_is_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ".:src")
+    episode, _ = await play("printenv PYTHONPATH")
+    assert episode.answer == f"{tmp_path}:{tmp_path}/src"
+
+
+async def test_stdin_has_a_datasets_prompt_that_is_in_parts(tmp_path):
+    def context(*parts):
+        prompt = [{"role": "user", "content": list(parts)}]
+        addresses = dict.fromkeys(("api_key", "base_url", "mcp_url", "model"), "x")
+        return SimpleNamespace(prompt=prompt, text="Seen.", images=[], **addresses)
+
+    command = AgentCommand(["cat"], tmp_path, (), ())
+    assert await command(context({"type": "text", "text": "Solve it."})) == "Solve it.\n\nSeen."
+    with pytest.raises(UsageError, match="only text"):
+        await command(context({"type": "image_url", "image_url": {"url": PNG}}))
 
 
 async def test_output_is_bounded_and_its_end_is_kept():

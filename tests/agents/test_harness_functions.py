@@ -4,12 +4,15 @@ import asyncio
 import contextvars
 import json
 import pickle
+import resource
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import aiohttp
 import anyio
 import openai
 import pytest
@@ -34,6 +37,7 @@ from tests.support.history import collect_all, is_genuine, seeds
 from tests.support.mcp_server import mcp_url
 from tests.support.model_play import in_turn
 from tests.support.processes import free_port, until
+from tests.support.scripted import observation, scripted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NOWHERE = "http://127.0.0.1:1/v1"
@@ -45,6 +49,12 @@ def failing(status, message="no", code=None):
 
 def too_long():
     return failing(400, "maximum context length exceeded", "context_length_exceeded")
+
+
+async def call_step(context, action):
+    call = {"id": 1, "method": "tools/call", "params": {"name": "step", "arguments": action}}
+    async with aiohttp.request("POST", context.mcp_url, json=call, raise_for_status=True) as reply:
+        return (await reply.json())["result"]["content"][0]["text"]
 
 
 def chat_of(context):
@@ -126,6 +136,15 @@ async def test_the_key_is_not_stored_if_the_agent_returns_or_raises_it(tmp_path)
     stored = "".join(each.read_text() for each in tmp_path.rglob("*.json*"))
     assert "/***/mcp" in stored and "key_***" in stored and "<lock>" in stored
     assert len(set(keys)) == 2 and not any(key[3:] in stored for key in keys)
+
+
+async def test_the_key_is_not_in_the_cause_of_an_error():
+    def agent(context):
+        raise ValueError("no tools") from OSError(context.mcp_url)
+
+    episode, _ = await play(agent)
+    logged = "".join(traceback.format_exception(episode.error))
+    assert "no tools" in logged and "sk-" not in logged
 
 
 def crashing(context):
@@ -363,6 +382,101 @@ async def test_a_provider_that_fails_after_done_leaves_the_answer_and_the_episod
     assert (episode.outcome, episode.reward) == ("policy_error", None)
 
 
+async def test_a_request_that_is_refused_after_done_leaves_the_episode_open():
+    def agent(context):
+        win(context)
+        with suppress(openai.BadRequestError):
+            return ask(context)
+        return "a fallback"
+
+    episode, _ = await play(agent, lambda body: failing(400))
+    assert (episode.outcome, episode.reward) == ("policy_error", None)
+
+
+async def test_a_wrong_key_that_the_agent_swallows_leaves_the_episode_open():
+    def agent(context):
+        context.api_key = "another"
+        swallowing(context)
+
+    episode, bodies = await play(agent)
+    assert (episode.outcome, episode.reward, bodies) == ("policy_error", None, [])
+
+
+@pytest.mark.parametrize("client", ["model", "mcp"])
+async def test_a_client_from_an_earlier_episode_leaves_the_episode_open(client):
+    contexts = []
+
+    async def agent(context):
+        contexts.append(context)
+        with suppress(openai.OpenAIError, aiohttp.ClientError):
+            await ask_async(contexts[0] if client == "model" else context)
+            await call_step(contexts[0], {"guess": 50})
+        while client == "model" and not context.done:
+            await context.step(halve(context))
+
+    async with harnessed(agent, pool={"size": 1}) as (pool, harness, _):
+        first, second = await collect_all(pool, seeds(2), harness)
+    assert first.reward is not None and (second.outcome, second.reward) == ("policy_error", None)
+    assert "an earlier episode" in str(second.error)
+
+
+@pytest.mark.parametrize("first", ["is hung up", "is left waiting", "is parallel"])
+async def test_an_mcp_call_that_is_sent_again_is_one_step(openenv_url, monkeypatch, first):
+    monkeypatch.setattr(attempt, "_RESENT_AFTER", 0 if first == "is left waiting" else 60)
+    calls, released, act = [], asyncio.Event(), attempt.Attempt.act
+
+    async def counting(self, action):
+        calls.append(action)
+        return await act(self, action)
+
+    async def agent(context):
+        sent = [asyncio.create_task(call_step(context, {"add": 1}))]
+        await until(lambda: calls)
+        if first == "is hung up":
+            sent.pop().cancel()
+            await until(lambda: context._episode.redrawn)
+        sent.append(asyncio.create_task(call_step(context, {"add": 1})))
+        await until(lambda: len(calls) == 2)
+        released.set()
+        results = await asyncio.gather(*sent)
+        await call_step(context, {"add": 1})
+        return len(set(results))
+
+    async def slow(episode):
+        decision = await harness(episode)
+        await released.wait()
+        return decision
+
+    monkeypatch.setattr(attempt.Attempt, "act", counting)
+    async with harnessed(agent, env=openenv_url) as (pool, harness, _), harness:
+        [episode] = await collect_all(pool, seeds(1, length=9), slow)
+    expected = (3, "2", False) if first == "is parallel" else (2, "1", True)
+    assert (len(episode.steps), episode.answer, episode.redrawn) == expected
+
+
+async def test_mcp_shows_neither_the_reward_nor_the_metadata():
+    hidden = {"metadata": {"solution": "hidden"}}
+    last = observation({"hint": "last", **hidden}, reward=0.375, done=True, **hidden)
+
+    async def agent(context):
+        return context.text + await call_step(context, {"reply": last})
+
+    async with scripted() as env:
+        episode, _ = await play(agent, env=env.url, task={"hint": "first", **hidden})
+    assert episode.reward == 0.375 and "first" in episode.answer and "last" in episode.answer
+    assert "hidden" not in episode.answer and "375" not in episode.answer
+
+
+async def test_a_harness_raises_a_low_limit_on_open_files():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        episode, _ = await play(lambda _: resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert int(episode.answer) > min(0.8 * hard, 10_000)
+
+
 async def test_a_refused_request_is_forgiven_once_a_later_one_succeeds():
     def agent(context):
         with pytest.raises(openai.BadRequestError, match="no such field"):
@@ -449,8 +563,8 @@ async def test_a_lost_episode_gets_a_new_agent_and_the_old_key_is_dead(openenv_u
 
     async def agent(context):
         contexts.append(context)
+        await ask_async(context)
         if len(contexts) == 1:
-            await ask_async(context)
             relay.plan("after")
         else:
             with pytest.raises(openai.AuthenticationError):
@@ -461,8 +575,8 @@ async def test_a_lost_episode_gets_a_new_agent_and_the_old_key_is_dead(openenv_u
     with FaultRelay(openenv_url) as relay:
         pool = {"adapter": rollout.Adapter(replayable=False), "size": 1}
         episode, _ = await play(agent, env=relay.url, pool=pool)
-    assert (episode.outcome, episode.attempts, episode.turns) == ("done", 2, [])
-    assert is_genuine(episode) and episode.usage["completion"] == 3
+    assert (episode.outcome, episode.attempts, len(episode.turns)) == ("done", 2, 1)
+    assert is_genuine(episode) and episode.usage["completion"] == 2 * 3
 
 
 @pytest.mark.parametrize("is_async", [False, True])

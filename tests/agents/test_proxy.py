@@ -70,7 +70,7 @@ async def test_an_address_takes_only_its_own_episodes_key(proxy, path):
         for key in (other.api_key, None, "sk-é", one.api_key[:-1]):
             status, text = await post(url, key, body)
             assert status == 401 and one.api_key not in text
-        assert not first.calls
+        assert not first.calls and len(first.refusals) == 4
         assert (await post(url, one.api_key, body))[0] == 200
         assert (await post(url, None, body, {"x-api-key": one.api_key}))[0] == 200
     assert (await post(url, one.api_key, body))[0] == 401

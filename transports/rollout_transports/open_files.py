@@ -23,6 +23,14 @@ def reserving(sockets: int) -> Iterator[None]:
         _reserved -= sockets
 
 
+def reserve_files_up_to(sockets: int) -> None:
+    """Raise the soft limit for this many sockets, or for nearly as many as the system allows."""
+    while sockets:
+        with suppress(UsageError):
+            return reserve_files(sockets)
+        sockets = sockets * 9 // 10
+
+
 def reserve_files(sockets: int) -> None:
     """Raise the soft limit far enough for this many sockets, or raise `UsageError`."""
     if sys.platform == "win32":

@@ -46,7 +46,12 @@ MAX_CALLS_AFTER_THE_END = 5
 SECONDS_AFTER_THE_END = 10.0
 """How long an agent may then be idle, and how long the calls still in flight are waited for."""
 _REFUSED = (400, 413, 422)  # the statuses that another request may avoid
+_RESENT_AFTER = 1.0  # seconds; parallel tool calls come together, and a retry after a timeout
 _OVER = "the episode is over"
+_STALE_CLIENT = (
+    "the agent seems to use a client from an earlier episode, whose address no longer works; "
+    "make its clients anew in each episode"
+)
 
 
 @dataclass(slots=True)
@@ -58,8 +63,18 @@ class _Step:
     number: int = 0
 
 
+@dataclass(slots=True, eq=False)
+class _ToolCall:
+    """An MCP call whose result has not yet been sent to the agent."""
+
+    action: Any
+    result: asyncio.Task[ToolResult]
+    given_up_at: float
+    """The time from which an equal call is taken to be this one, sent again."""
+
+
 class Attempt:
-    """Stands between the episode's loop, which asks for actions, and an agent, which sends them.
+    """Connects the episode's loop, which asks for actions, to an agent, which sends them.
 
     The agent's side is `step`, `act` and `answer`. The loop's side is `next_action`, `retries` and
     `end`. Everything runs on the job's event loop.
@@ -74,6 +89,7 @@ class Attempt:
         self._agent, self._calls = TaskOwner(), TaskOwner()
         self._queued: deque[_Step] = deque()
         self._playing: _Step | None = None
+        self._tool_calls: list[_ToolCall] = []
         self._tries_left = options.reprompts
         self._replies: set[asyncio.Future[Turn]] = set()  # one for each call in flight
         self._calls_left = MAX_CALLS_FOR_A_STEP
@@ -125,6 +141,8 @@ class Attempt:
                     await self._calls.join()
         finally:
             await self.aclose()
+        if self._ending is self._refusal and not isinstance(self._refusal, ContextFull):
+            self._failure = self._failure or self._refusal
         if outcome in FINISHED and self._failure:  # what the agent would have done is not known
             episode.error, episode.last_decision = as_episode_error(self._failure), None
             return "policy_error"
@@ -154,19 +172,26 @@ class Attempt:
         return await self._play(_Step(action, self._loop.create_future()))
 
     async def act(self, action: Any) -> ToolResult:
-        """Play the action of an MCP client, and return what its model is shown."""
-        presenter, step = self._env.presenter, _Step(action, self._loop.create_future())
+        """Play the action of an MCP client, and return what its model is shown.
+
+        A call that is sent again after the client's timeout gets the result of the first.
+        """
+        now = self._loop.time()
+        given_up = (each for each in self._tool_calls if each.given_up_at <= now)
+        if call := next((each for each in given_up if each.action == action), None):
+            self._episode.redrawn = True  # the agent may have acted on the timeout
+        else:
+            self._tool_calls = [each for each in self._tool_calls if not each.result.done()]
+            call = _ToolCall(action, self._calls.spawn(self._act(action)), now + _RESENT_AFTER)
+            self._tool_calls.append(call)
         try:
-            result = await self._play(step)
-            if isinstance(action, CallTool):
-                text, images = presenter.show(result.observation)
-            else:
-                text, images = presenter.show_step(self._episode, step.number + 1)
-        except UsageError as error:
-            if isinstance(error, CannotPlay):
-                self._close(error)
-            return ToolResult(error.message, is_error=True)
-        return ToolResult(f"{text}\n\nThe episode is over." if result.done else text, images)
+            result = await asyncio.shield(call.result)
+        except asyncio.CancelledError:
+            call.given_up_at = self._loop.time()
+            self._episode.redrawn |= not self._context.done
+            raise
+        self._tool_calls = [each for each in self._tool_calls if each is not call]
+        return result
 
     async def answer(self, call: ModelCall) -> Turn:
         """Return the model's reply to the agent. Raises `CallFailed` if there is none."""
@@ -186,9 +211,17 @@ class Attempt:
             raise
 
     def note_refusal(self, failure: CallFailed) -> None:
-        """Count a request that the proxy could not read as one that was refused."""
+        """Count a request that the proxy itself refused."""
         self._failure_for(failure)
         self._count_call()
+
+    def note_stale_request(self) -> None:
+        """Take note that some agent has called the address of an episode that had ended.
+
+        The proxy cannot tell which. It is taken to be this one if it has no turn or no step.
+        """
+        if not (self._episode.turns and self._episode.steps):
+            self._failure = self._failure or RolloutError(_STALE_CLIENT)
 
     async def _run(self, run: Callable[[AgentContext], Awaitable[Any]]) -> None:
         key, value, error = self._context.api_key, None, None
@@ -207,7 +240,7 @@ class Attempt:
             self._episode.answer = mask_secrets(text, [key])
         if error is not None:
             traceback.clear_frames(error.__traceback__)  # their variables hold the agent's sockets
-            if key in describe(error):
+            if key in "".join(traceback.format_exception(error)):  # its causes are logged too
                 masked = RuntimeError(mask_secrets(describe(error), [key]))
                 error = masked.with_traceback(error.__traceback__)
         self._close(self._ending_for(error))
@@ -237,6 +270,20 @@ class Attempt:
         """Return a decision with no turn, since we cannot know which reply the agent acted on."""
         price = self._options.forfeit_reward
         return Decision(action, reward_if_refused=price, info={"by_harness": True, **info})
+
+    async def _act(self, action: Any) -> ToolResult:
+        presenter, step = self._env.presenter, _Step(action, self._loop.create_future())
+        try:
+            result = await self._play(step)
+            if isinstance(action, CallTool):
+                text, images = presenter.show(result.observation)
+            else:
+                text, images = presenter.show_step(self._episode, step.number + 1)
+        except UsageError as error:
+            if isinstance(error, CannotPlay):
+                self._close(error)
+            return ToolResult(error.message, is_error=True)
+        return ToolResult(f"{text}\n\nThe episode is over." if result.done else text, images)
 
     async def _play(self, step: _Step) -> StepResult:
         if self._refusal and not (self._context.done or isinstance(self._refusal, ContextFull)):

@@ -22,6 +22,7 @@ from rollout_transports.redaction import masked_command, redacted_text
 
 from ...episodes.policy import CannotPlay
 from ...episodes.temp_folders import folder_for
+from ..conversations import plain_content
 from .context import AgentContext
 from .variables import inherited_variables, variables_for
 
@@ -46,11 +47,15 @@ class AgentCommand:
         program = shutil.which(str(folder / words[0]) if os.sep in words[0] else words[0])
         if program is None:
             raise self._cannot_run("there is no such program, or it is not executable")
-        self._argv = [os.path.abspath(program), *(_anchored(each, folder) for each in words[1:])]
+        arguments = (_made_absolute(each, folder) for each in words[1:])
+        self._argv = [os.path.abspath(program), *arguments]
         self._variables = inherited_variables(passed, keys)
-        if "-m" in words:  # Python would look for the module in the episode's empty folder
-            paths = [str(folder), self._variables.get("PYTHONPATH")]
-            self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        # Python would look for these in the episode's empty folder.
+        paths = [str(folder)] if "-m" in words else []
+        if inherited := self._variables.get("PYTHONPATH"):
+            paths += map(os.path.abspath, inherited.split(os.pathsep))
+        if paths:
+            self._variables["PYTHONPATH"] = os.pathsep.join(paths)
 
     async def __call__(self, context: AgentContext) -> str | None:
         """Return the command's output, or raise if it fails. Cancelling this ends its processes."""
@@ -81,7 +86,7 @@ class AgentCommand:
         return CannotPlay(f"cannot run the agent's command, {self._name} ({reason}); check it")
 
 
-def _anchored(word: str, folder: Path) -> str:
+def _made_absolute(word: str, folder: Path) -> str:
     """Return the word with any relative path in it made absolute."""
     flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
     # A bare word such as `test` is more likely a subcommand than the folder of that name.
@@ -139,8 +144,10 @@ class _Process:
 
 
 def _write_observation(context: AgentContext, stdin: IO[bytes], folder: Path) -> None:
-    texts = [each["content"] for each in context.prompt if isinstance(each.get("content"), str)]
-    stdin.write("\n\n".join(filter(None, [*texts, context.text])).encode(errors="replace") + b"\n")
+    contents = [*(plain_content(each.get("content")) for each in context.prompt), context.text]
+    if not all(isinstance(each, str) for each in contents):
+        raise CannotPlay("a command reads only text from a dataset's prompt; use a function")
+    stdin.write("\n\n".join(filter(None, contents)).encode(errors="replace") + b"\n")
     stdin.seek(0)
     for number, url in enumerate(context.images, 1):
         kind, _, data = url.removeprefix("data:image/").partition(";base64,")

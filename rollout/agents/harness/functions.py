@@ -1,11 +1,11 @@
-"""Runs an agent that is a function, and ends it even if it does not want to end."""
+"""Runs an agent that is a function, and stops it even if it ignores errors and cancellation."""
 
 import asyncio
 import contextvars
 import ctypes
 import functools
 import inspect
-import sys
+import socket
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -57,7 +57,7 @@ async def _on_thread(agent: Callable[[AgentContext], Any], context: AgentContext
 
     async def stop() -> None:
         for tenth in range(10):
-            with lock:  # for the first half, it may end by itself, as its steps and calls fail
+            with lock:  # at first it may end by itself, since its steps and calls now fail
                 if tenth >= 5 and thread.is_alive() and not endings:
                     _raise_in(thread)
             until = loop.time() + _GRACE / 10
@@ -89,10 +89,10 @@ async def _in_task(work: Awaitable[Any], context: AgentContext) -> _Ending:
         if not ending.done():
             ending.set_result((value, error))
 
-    def refuse_to_block(socket: Any, address: Any) -> None:
-        would_block = threading.get_ident() == loop_thread and socket.gettimeout() != 0
+    def refuse_to_block(client: socket.socket, address: Any) -> None:
+        would_block = threading.get_ident() == loop_thread and client.gettimeout() != 0
         if would_block and address == (proxy.hostname, proxy.port):
-            socket.close()
+            client.close()
             end(None, CannotPlay(_BLOCKING))
             raise asyncio.CancelledError  # a client would sleep and retry after any `Exception`
 
@@ -125,10 +125,15 @@ async def _stop_task(task: asyncio.Task[None]) -> None:
 
 @functools.cache
 def _watch_connections() -> None:
-    """Have each `connect` of an async agent checked. Once the loop is blocked it is too late."""
+    """Have each `connect` of an async agent checked. Once the loop is blocked it is too late.
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "socket.connect" and (check := _on_connect.get()):
-            check(*arguments)
+    An audit hook could do this too, but it would slow every `id` and `deepcopy` in the process.
+    """
+    connect = socket.socket.connect
 
-    sys.addaudithook(audit)
+    def checked_connect(client: socket.socket, address: Any, /) -> None:
+        if check := _on_connect.get():
+            check(client, address)
+        connect(client, address)
+
+    socket.socket.connect = checked_connect  # type: ignore[method-assign, assignment]

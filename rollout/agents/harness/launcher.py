@@ -12,6 +12,7 @@ from typing import Any, Self, TypeAlias
 from rollout_transports.concurrency import run_concurrently, uninterrupted
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import split_command
+from rollout_transports.open_files import reserve_files_up_to
 
 from ...episodes.episode import Decision, Episode, Outcome
 from ...episodes.policy import CannotPlay
@@ -26,6 +27,8 @@ from .variables import loopback_exemption
 
 UserAgent: TypeAlias = Callable[[AgentContext], Any] | str | Sequence[str | PathLike[str]]
 """A function of the context, or a command as a string or a list of words."""
+
+_OPEN_FILES = 2**17  # an episode takes about ten, and only the job knows how many it will play
 
 UNUSED_OPTIONS = {
     "history": "the agent builds its own chat",
@@ -86,6 +89,7 @@ class AgentLauncher:
     async def __aenter__(self) -> Self:
         from .proxy import Proxy  # aiohttp is slow to import
 
+        reserve_files_up_to(_OPEN_FILES)
         self._opened = AsyncExitStack()
         self._proxy = await self._opened.enter_async_context(Proxy())
         return self
@@ -118,9 +122,12 @@ class AgentLauncher:
         serving = ExitStack()
         addresses = serving.enter_context(self._proxy.serving(attempt))
         context = AgentContext(episode, self._env, prompt, self._model, addresses, attempt.step)
+        stale_before = self._proxy.stale_requests
 
         async def end(outcome: Outcome | None) -> Outcome | None:
             with serving:
+                if self._proxy.stale_requests > stale_before:
+                    attempt.note_stale_request()
                 return await attempt.end(outcome)
 
         self._attempts[id(episode)] = attempt

@@ -24,6 +24,10 @@ MAX_REQUEST_BYTES = 128 * 2**20
 _IDLE_SECONDS = 30  # then the connection of a client that an agent never closed is dropped
 # rollout has already retried whatever can be retried. Both vendors' SDKs obey this header.
 _NO_RETRY = {"x-should-retry": "false"}
+_WRONG_KEY = (
+    "this address and key are not those of one episode in play; make the agent's client anew in "
+    "each episode, with the base URL and the key that it is given"
+)
 
 
 class Served(Playable, Protocol):
@@ -37,7 +41,7 @@ class Served(Playable, Protocol):
         """Return the model's reply, or raise `CallFailed`. A client that hangs up cancels it."""
 
     def note_refusal(self, failure: CallFailed) -> None:
-        """Take note of a call that could not be read, and so never came to `answer`."""
+        """Take note of a call that was refused before it came to `answer`."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class Proxy:
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
+        self.stale_requests = 0
+        """How many calls have come to the address of an episode that had ended."""
 
     async def __aenter__(self) -> Self:
         app = web.Application(
@@ -96,6 +102,7 @@ class Proxy:
     async def _handle(self, request: web.Request) -> web.Response:
         entry = self._entries.get(request.match_info["episode"])
         path = request.match_info["path"].rstrip("/")
+        self.stale_requests += entry is None and request.method == "POST"
         if path.endswith("/mcp"):
             if entry is None or not entry.accepts(path.removesuffix("/mcp")):
                 return web.Response(status=404, text="this is the MCP URL of no episode in play")
@@ -104,12 +111,10 @@ class Proxy:
         path = path.removeprefix("v1/").removeprefix("v1/")
         try:
             if entry is None or not any(map(entry.accepts, _keys_in(request))):
-                raise CallFailed(
-                    "this address and key are not those of one episode in play; make the agent's "
-                    "client anew in each episode, with the base URL and the key that it is given",
-                    401,
-                    "invalid_api_key",
-                )
+                refusal = CallFailed(_WRONG_KEY, 401, "invalid_api_key")
+                if entry:
+                    entry.episode.note_refusal(refusal)
+                raise refusal
             return await _serve_model(request, entry, path)
         except CallFailed as failure:
             body = APIS.get(path, APIS["chat/completions"])().error(failure)

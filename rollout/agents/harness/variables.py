@@ -48,7 +48,9 @@ def inherited_variables(passed: Collection[str], keys: Collection[str]) -> dict[
         if value and name not in passed
         if name in _OTHER_LOGINS or is_secret(name, value) or _holds(value, secrets)
     }
-    if names := sorted(name for name in withheld - {*_KEYS} if not _holds(os.environ[name], keys)):
+    # Ray sets its own in each actor, and the agent has no use for those or for the model's keys.
+    wanted = (name for name in withheld - {*_KEYS} if not name.startswith("RAY_"))
+    if names := sorted(name for name in wanted if not _holds(os.environ[name], keys)):
         fix = "if it needs one, add --agent-env NAME (agent_env=)"
         warnings.warn(f"the agent is not given {', '.join(names)}; {fix}", stacklevel=1)
     kept = {name: value for name, value in os.environ.items() if name not in withheld}
