@@ -163,13 +163,13 @@ class ModelPolicy(NeedsOpening):
         self.limits = limits = other.limits
         limits.budget = limits.budget or RunBudget.of(other.options)
 
-    def copy_for_worker(self, part: int, parts: int) -> Self:
-        """Return a copy that pickles, with one worker's part of the limits and the budget."""
+    def copy_for_worker(self, concurrency: int | None, workers: int) -> Self:
+        """Return a copy that pickles, with one worker's share of the requests and the budget."""
         sent = copy.copy(self)
         sent._knows_env = not self.needs_schema  # so that it plays there just as it does here
         sent._open = None
-        budget = RunBudget.of(self.options).share(parts)
-        sent.limits = self.limits.for_worker(part, parts, budget)
+        budget = RunBudget.of(self.options).share(workers)
+        sent.limits = self.limits.for_worker(concurrency, budget)
         return sent
 
     @asynccontextmanager

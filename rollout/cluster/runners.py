@@ -46,6 +46,10 @@ async def spread_runners(
     """
     context = pool.lender.context
     env = context.settings
+    players = [
+        replace(each, is_stateful=True) if shares.has_rate_limits(each.policy) else each
+        for each in players
+    ]
     sent_policies = (each.policy for each in players if not each.is_stateful)
     max_parts = shares.usable_actors(actors.count, sent_policies)
     try:

@@ -1,4 +1,4 @@
-"""Divides a pool's sessions, its servers' limits and a model's limits among actors."""
+"""Divides a pool's sessions, its servers' limits and a model's concurrency among actors."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -38,14 +38,21 @@ def divide_pool(size: int, targets: Sequence[Target], max_parts: int) -> list[Sh
     return shares
 
 
+def has_rate_limits(policy: Any) -> bool:
+    """Return whether the policy must stay in the driver, where all its requests are counted."""
+    return isinstance(policy, ModelPolicy) and policy.limits.rates.is_limited
+
+
 def usable_actors(actors: int, policies: Iterable[Any]) -> int:
     """Return how many actors can be used, given that each needs one request of a model's limit."""
-    limits = (each.limits.most_workers for each in policies if isinstance(each, ModelPolicy))
-    return int(min([actors, *limits]))
+    limits = (each.options.concurrency for each in policies if isinstance(each, ModelPolicy))
+    return min([actors, *filter(None, limits)])
 
 
 def share_policy(policy: Any, part: int, actors: int) -> Any:
     """Return the policy to send to one actor. A model policy gets its part of the limits."""
     if not isinstance(policy, ModelPolicy):
         return policy
-    return policy.copy_for_worker(part, usable_actors(actors, [policy]))
+    parts = usable_actors(actors, [policy])
+    limit = policy.options.concurrency
+    return policy.copy_for_worker(limit and part_size(limit, part, parts), parts)

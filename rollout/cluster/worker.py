@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import RolloutError, UsageError
 
+from ..models.rates import Rates
 from .connection import import_ray
 from .program import Program
 
@@ -72,6 +73,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._services: dict[str, _Service] = {}
+        Rates.is_in_actor = True
         sys.stdout = sys.stderr  # Ray passes both on, and our stdout is for results
 
     async def ready(self) -> None:

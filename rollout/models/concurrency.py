@@ -86,13 +86,13 @@ class QueueTimeouts:
         self._restarted = -math.inf
 
     @contextmanager
-    def timeout(self) -> Iterator[None]:
+    def timeout(self) -> Iterator[anyio.CancelScope]:
         """Leave the block when its request has timed out."""
         with anyio.move_on_after(self.seconds) as scope:
             self._waiting[scope] = self._replies
             self._most_waiting = max(self._most_waiting, len(self._waiting))
             try:
-                yield
+                yield scope
             finally:
                 del self._waiting[scope]
 

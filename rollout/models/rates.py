@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import anyio
 
 from rollout_transports.errors import ProtocolError, how_to_set
 
+from ..episodes.policy import CannotPlay
 from .slots import Slots
 
 _MINUTE = 60.0
@@ -43,6 +44,9 @@ class Rates:
     many. Its tokens count as the most that it can use, and then as what its reply reports.
     """
 
+    is_in_actor: ClassVar[bool] = False
+    """Whether this process is one of Ray's actors, which cannot count each other's requests."""
+
     def __init__(self, requests: int | None, tokens: int | None) -> None:
         self.is_limited = bool(requests or tokens)
         self._most_requests, self._most_tokens = requests or math.inf, tokens or math.inf
@@ -58,8 +62,14 @@ class Rates:
         """Wait until a request may be sent, behind the others unless it is to go `first`.
 
         With `counts_max_tokens`, a reply counts as its `max_tokens`, however short it is. Raises
-        `ProtocolError` if the request alone is over the limit.
+        `ProtocolError` if the request alone is over the limit, and `CannotPlay` in an actor.
         """
+        if self.is_in_actor:
+            raise CannotPlay(
+                "Ray's actors cannot keep to requests_per_minute or tokens_per_minute together. "
+                "Give a run or collect the model policy itself, and not a function that calls it, "
+                "so that it stays in the driver; or leave out Ray or those limits"
+            )
         most = next((body[each] for each in _LIMIT_FIELDS if type(body.get(each)) is int), None)
         prompt = self._most_in_prompt(body, encoded, most or 0)
         await self._queue.acquire(first=first)
@@ -84,8 +94,8 @@ class Rates:
         if likely + max_tokens > self._most_tokens:
             raise ProtocolError(
                 f"a prompt of about {likely:,} tokens and a reply of up to {max_tokens:,} do not "
-                f"fit in {self._most_tokens:,} tokens a minute (under Ray, one actor's part); set "
-                f"a lower max_tokens, or raise {_SETTING}"
+                f"fit in {self._most_tokens:,} tokens a minute; set a lower max_tokens, or "
+                f"raise {_SETTING}"
             )
         return most
 

@@ -13,7 +13,8 @@ from .budget import ContextFull
 from .completion import read_body
 from .providers import means_a_full_context, remedy_for
 
-BUSY = (402, 429, 503)
+RATE_LIMITED = (402, 429)
+BUSY = (*RATE_LIMITED, 503)
 """The statuses of a server that is full."""
 
 
@@ -43,9 +44,16 @@ def _refusal(endpoint: Endpoint, status: int, response: Response) -> RolloutErro
     if status != 429 and means_a_full_context(details):
         return ContextFull(f"{said}; use a longer context, fewer steps or a lower max_tokens")
     if status in (402, 408, 429) or status >= 500:
-        advice = "lower concurrency" if status in (402, 429) else "check its log"
+        advice = "lower concurrency" if status in RATE_LIMITED else "check its log"
         return ConnectFailed(f"{said}; {advice}", retry_after=pause)
     return ProtocolError(f"{said}; {remedy_for(words)}")
+
+
+def is_misconfigured(error: RolloutError) -> bool:
+    """Return whether an error that no retry will mend is due to the address, not to the request."""
+    if isinstance(error, ProtocolError):  # it has no status if the reply could not be read
+        return error.status in (None, 404, 405) or error.status in range(300, 400)
+    return isinstance(error, AuthFailed)
 
 
 def message_in(endpoint: Endpoint, response: Response) -> str:

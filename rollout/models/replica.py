@@ -6,8 +6,10 @@ from time import monotonic
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import anyio
+
 from rollout_transports.endpoint import Endpoint
-from rollout_transports.errors import ConnectFailed, RolloutError, StepTimeout, is_transient
+from rollout_transports.errors import ConnectFailed, RolloutError, StepTimeout
 from rollout_transports.link import LinkSettings
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
@@ -20,6 +22,8 @@ from .completion import read_body
 from .concurrency import Congestion, QueueTimeouts
 from .providers import PROVIDERS, Provider, provider_at
 from .refusals import BUSY, rejection
+
+_CHECKS_PER_CHOICE = 64  # episodes, on average
 
 
 class Identity(NamedTuple):
@@ -40,6 +44,7 @@ class ReplicaState:
     failures: int = 0
     """How many times in a row it has been found down."""
     retry_at: float = 0.0
+    _choices: int = 0
 
     @property
     def is_up(self) -> bool:
@@ -54,9 +59,13 @@ class ReplicaState:
 
     def load(self) -> tuple[bool, int, int]:
         """Return whether it is full, and its numbers of unfinished episodes and of requests."""
-        for key, episode in list(self.episodes.items()):
-            if episode.outcome is not None:
-                del self.episodes[key]
+        self._choices += 1
+        # To check every episode for every choice would take quadratic time.
+        if self._choices * _CHECKS_PER_CHOICE >= len(self.episodes):
+            self._choices = 0
+            for key, episode in list(self.episodes.items()):
+                if episode.outcome is not None:
+                    del self.episodes[key]
         slots = self.congestion.slots
         return slots.held >= slots.size, len(self.episodes), slots.held
 
@@ -71,38 +80,49 @@ class Replica:
         self.answered = False
         self._http = HttpClient(endpoint, LinkSettings(reply_timeout=options.timeout))
         self._timeouts = QueueTimeouts(options.timeout)
+        self._sent_at: dict[anyio.CancelScope, float] = {}
         self._base = root_of(endpoint.address)[-1]
 
     async def send(self, path: str, body: bytes | None) -> Response:
         """Send one request. A path in `/v1` goes under the base URL, and any other beside it."""
         under = path.startswith("/v1/")
         path = self._base + path[3:] if under else self._base.removesuffix("/v1") + path
-        request, in_flight = Request("GET" if body is None else "POST", path, body), object()
-        self.state.congestion.in_flight.add(in_flight)
-        try:
-            with self._timeouts.timeout():
+        request = Request("GET" if body is None else "POST", path, body)
+        with self._timeouts.timeout() as scope:
+            self._sent_at[scope] = monotonic()
+            self.state.congestion.in_flight.add(scope)
+            try:
                 response = await self._http.send(request, at_root=True)
                 self.answered = True
                 return response
-        finally:
-            self.state.congestion.in_flight.remove(in_flight)
+            finally:
+                self.state.congestion.in_flight.remove(scope)
+                del self._sent_at[scope]
+        if anyio.current_time() < scope.deadline:
+            raise StepTimeout("it has stopped answering; check its log", endpoint=self.endpoint.url)
         raise StepTimeout(
             f"no answer from the model in {self._options.timeout:g} s; "
             "raise timeout or lower concurrency",
             endpoint=self.endpoint.url,
         )
 
+    def seconds_silent(self) -> float:
+        """Return for how long it has had a request and has replied to none."""
+        oldest = next(iter(self._sent_at.values()), monotonic())
+        return monotonic() - max(oldest, self.state.congestion.last_reply)
+
+    def time_out_requests(self) -> None:
+        for scope in self._sent_at:
+            scope.cancel()
+
     def note_reply(self) -> None:
         self.state.failures = 0
         self.state.congestion.note_reply()
         self._timeouts.note_reply()
 
-    def note_failure(self, error: RolloutError) -> None:
-        """Slow down if the server is full, and mark it as down if it is at fault."""
+    def slow_down_if_full(self, error: RolloutError) -> None:
         if isinstance(error, ConnectFailed) and error.status in BUSY:
             self.state.congestion.note_refusal(error, backoff_of(self._options.retry))
-        if is_transient(error) and error.status not in (402, 429):
-            self.mark_down()
 
     def mark_down(self) -> None:
         """Leave the replica alone for a while. Requests that fail together count as one failure."""

@@ -8,14 +8,17 @@ from time import monotonic
 
 import anyio
 
+from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import ConnectFailed, RolloutError, is_transient
 from rollout_transports.events import log
 
 from ..episodes.episode import Episode
 from ..episodes.policy import CannotPlay
+from .refusals import RATE_LIMITED
 from .replica import Identity, Replica
 
 _CHECK_TIMEOUT = 5.0  # seconds for a replica to say what it serves, while another is up
+_SILENCE = 20.0  # seconds with no reply before a replica is checked, and then for it to answer
 _choosing = threading.Lock()  # several event loops may share the replicas' state
 _ties = random.Random()  # not the global generator, which trainers seed
 
@@ -29,6 +32,14 @@ class Replicas:
         self._agreeing: list[Replica] = []
         self._identifying = anyio.Lock()
         self._failure: tuple[float, RolloutError] | None = None
+        self._tasks = TaskOwner()
+        if len(replicas) > 1:
+            self._tasks.spawn(self._watch_for_hangs())
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+        for each in self.all:
+            await each.aclose()
 
     def choose(self, episode: Episode, tried: Container[Replica]) -> Replica:
         """Return the episode's replica, or else move it to the least busy that it has not `tried`.
@@ -41,9 +52,10 @@ class Replicas:
             up = self.up(tried)
             if home := next((each for each in up if id(episode) in each.state.episodes), None):
                 return home
-            due = [each for each in self.all if each.state.is_due_a_try and each not in tried]
+            untried = [each for each in self.all if each not in tried] or self.all
+            due = [each for each in untried if each.state.is_due_a_try]
             chosen = min(
-                due or up or [max(self.all, key=_promise)],
+                due or up or [max(untried, key=_readiness)],
                 key=lambda each: (each.state.load(), _ties.random()),
             )
             self._forget(episode)
@@ -73,20 +85,23 @@ class Replicas:
                 raise copy.copy(self._failure[1])
             if self.identity is None:
                 try:
-                    self.identity = await self._ask_all()
+                    self.identity = await self._agreed_identity()
                 except RolloutError as error:
                     self._failure = monotonic(), error
                     raise
         return self.identity
 
-    async def _ask_all(self) -> Identity:
+    async def _ask_all(
+        self, patience: float
+    ) -> tuple[dict[Replica, Identity], dict[Replica, RolloutError]]:
+        """Return the answers and errors that come by `patience` seconds after the first answer."""
         found: dict[Replica, Identity] = {}
         errors: dict[Replica, RolloutError] = {}
 
         async def ask(replica: Replica) -> None:
             try:
                 found[replica] = await replica.identify(self._model)
-                scope.deadline = min(scope.deadline, anyio.current_time() + _CHECK_TIMEOUT)
+                scope.deadline = min(scope.deadline, anyio.current_time() + patience)
             except RolloutError as error:
                 errors[replica] = error
 
@@ -94,6 +109,10 @@ class Replicas:
             async with anyio.create_task_group() as group:
                 for each in self.all:
                     group.start_soon(ask, each)
+        return found, errors
+
+    async def _agreed_identity(self) -> Identity:
+        found, errors = await self._ask_all(_CHECK_TIMEOUT)
         lasting = [error for error in errors.values() if not is_transient(error)]
         if lasting or not found:
             raise [*lasting, *errors.values()][0]
@@ -103,7 +122,7 @@ class Replicas:
                 raise CannotPlay(difference)
         for each in self.all:
             if each not in found:
-                self.note_failure(each, errors.get(each) or _silent(each))
+                self.mark_down(each, errors.get(each) or _silent(each, _CHECK_TIMEOUT))
         self._agreeing = [first, *others]
         return found[first]
 
@@ -121,17 +140,40 @@ class Replicas:
         with anyio.move_on_after(_CHECK_TIMEOUT if self.up([replica]) else None):
             found = await replica.identify(self._model)
         if found is None:
-            raise _silent(replica)
+            raise _silent(replica, _CHECK_TIMEOUT)
         if difference := _difference(replica, found, self._agreeing[0], self.identity):
             raise (ConnectFailed if is_known else CannotPlay)(difference)
         if replica not in self._agreeing:
             self._agreeing.append(replica)
 
+    async def _watch_for_hangs(self) -> None:
+        """Leave a replica that neither replies nor lists its models, while another lists them."""
+        while True:
+            await anyio.sleep(_SILENCE)
+            if not (silent := [each for each in self.all if each.seconds_silent() > _SILENCE]):
+                continue
+            found, errors = await self._ask_all(_SILENCE)
+            for each in silent:
+                has_answered = each in found or each in errors or each.seconds_silent() < _SILENCE
+                if found and not has_answered:
+                    self.mark_down(each, _silent(each, _SILENCE))
+                    each.time_out_requests()
+
     def note_failure(self, replica: Replica, error: RolloutError) -> None:
-        was_down = replica.state.failures
-        replica.note_failure(error)
-        if replica.state.failures and not was_down and len(self.all) > 1:
+        """Mark a replica as down if it gave no response, or was down already.
+
+        Any other failure may be the request's fault, until another replica serves that request.
+        """
+        replica.slow_down_if_full(error)
+        if replica.state.failures or (is_transient(error) and error.status is None):
+            self.mark_down(replica, error)
+
+    def mark_down(self, replica: Replica, error: RolloutError) -> None:
+        if error.status in RATE_LIMITED:
+            return
+        if not replica.state.failures and len(self.all) > 1:
             log().warning("replica_down", replica=replica.endpoint.url, error=error.message)
+        replica.mark_down()
 
     def note_abandoned(self, replica: Replica, sent_at: float) -> None:
         """Take a replica to hang if only others have replied since a request was sent to it."""
@@ -140,14 +182,14 @@ class Replicas:
             replica.mark_down()
 
 
-def _promise(replica: Replica) -> tuple[float, float]:
+def _readiness(replica: Replica) -> tuple[float, float]:
     """Rank replicas of which none is up: by the end of any pause, and then by the latest reply."""
     congestion = replica.state.congestion
     return -max(congestion.paused_until - monotonic(), 0), congestion.last_reply
 
 
-def _silent(replica: Replica) -> ConnectFailed:
-    message = f"it did not list its models within {_CHECK_TIMEOUT:g} s; check its log"
+def _silent(replica: Replica, seconds: float) -> ConnectFailed:
+    message = f"it did not list its models within {seconds:g} s; check its log"
     return ConnectFailed(message, endpoint=replica.endpoint.url)
 
 

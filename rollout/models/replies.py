@@ -65,9 +65,8 @@ def require_whole(endpoint: Endpoint, turn: Turn, episode: Episode) -> None:
     if turn.finish_reason in _BROKEN_OFF or not (wrote or turn.finish_reason):
         episode.redrawn |= wrote or bool(turn.usage and turn.usage["completion"])
         why = turn.finish_reason or "it is empty"
-        raise ConnectFailed(
-            f"the model server broke off its reply ({why}); check its log", endpoint=endpoint.url
-        )
+        message = f"the model server broke off its reply ({why}); check its log"
+        raise ConnectFailed(message, endpoint=endpoint.url, status=200)
 
 
 def _rejection(

@@ -30,6 +30,7 @@ from .completion import TokenCompletion
 from .limits import SharedLimits
 from .providers import provider_at
 from .rates import Reservation
+from .refusals import RATE_LIMITED, is_misconfigured
 from .replica import Identity, Replica
 from .replicas import Replicas
 from .replies import ABORTED, ReplyType, has_written, read_reply, require_whole
@@ -48,8 +49,8 @@ class _Request:
     reply_type: ReplyType
     episode: Episode
     sent: int = 0
-    tried: set[Replica] = field(default_factory=set)
-    """The replicas that have failed it since its last pause."""
+    tried: dict[Replica, tuple[RolloutError, float]] = field(default_factory=dict)
+    """How and when each replica has failed it, since it last waited to be retried."""
     at_fault: Replica | None = None
     """The replica that an error of the present try would be due to."""
 
@@ -92,9 +93,13 @@ class ModelServer:
                     if turn := await self._try(request):
                         return turn
                 except RolloutError as error:
-                    if not self._fails_over(request, error, retries):
-                        request.tried.clear()
-                        await self._pause_after(error, retries, request.sent > sent_before)
+                    if self._fails_over(request, error, retries):
+                        continue
+                    errors = [each for each, _ in request.tried.values()]
+                    request.tried.clear()
+                    if request.at_fault and is_misconfigured(error):  # another may yet recover
+                        error = next(filter(is_transient, errors), error)
+                    await self._pause_after(error, retries, request.sent > sent_before)
 
     async def identify(self) -> Identity:
         """Return what the server says of itself. It is asked once."""
@@ -122,8 +127,7 @@ class ModelServer:
             )
 
     async def aclose(self) -> None:
-        for each in self._replicas.all:
-            await each.aclose()
+        await self._replicas.aclose()
 
     async def _try(self, request: _Request) -> Turn | None:
         """Queue the request and send it. Return `None` if it must queue again."""
@@ -208,6 +212,9 @@ class ModelServer:
         if not (is_aborted and request.has_ids):
             require_whole(replica.endpoint, turn, request.episode)
         replica.note_reply()
+        for other, (error, failed_at) in request.tried.items():
+            if other.state.congestion.last_reply < failed_at and not other.state.failures:
+                self._replicas.mark_down(other, error)
         bill.note_turn(turn, len(body["prompt"]) if request.has_ids else None)
         turn.policy_version = version
         return turn
@@ -220,12 +227,17 @@ class ModelServer:
         self._replicas.note_failure(replica, error)
         if not episode.turns:  # nothing of it is cached
             self._replicas.release(episode)
-        request.tried.add(replica)
+        request.tried[replica] = error, monotonic()
+        if is_misconfigured(error):
+            has_another = len(request.tried) < len(self._replicas.all)
+            episode.redrawn |= has_another and error.status is None  # it may have been a reply
+            return has_another
         # A reply that is too long times out on every replica.
         is_late = retries.seconds_failing() > self.options.retry.deadline
         if not is_transient(error) or (is_late and isinstance(error, StepTimeout)):
             return False
-        return not replica.state.is_up and bool(self._replicas.up(request.tried))
+        is_only_full = error.status in RATE_LIMITED and replica.state.is_up
+        return not is_only_full and bool(self._replicas.up(request.tried))
 
     async def _pause_after(
         self, error: RolloutError, retries: Retries, was_sent: bool = True

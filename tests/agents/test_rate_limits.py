@@ -11,7 +11,7 @@ from aiohttp import web
 
 import rollout
 from rollout import ConnectFailed, Feeder, ModelPolicy, Pool, ProtocolError, RetryPolicy, UsageError
-from rollout.cluster.shares import share_policy, usable_actors
+from rollout.cluster.shares import share_policy
 from rollout.models import rates
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import QUICK, ask_together, fresh
@@ -68,13 +68,13 @@ async def test_the_cells_of_a_sweep_share_the_limit_and_their_wait_is_no_timeout
     assert seen[4][0] - seen[0][0] > 1.1
 
 
-def test_workers_divide_the_limits():
-    policy = ModelPolicy("m", base_url="127.0.0.1:1", requests_per_minute=5, tokens_per_minute=1001)
-    assert usable_actors(8, [policy]) == 5
+def test_a_workers_jobs_share_its_concurrency_and_each_has_its_own_tokens():
+    policy = ModelPolicy("m", base_url="127.0.0.1:1", concurrency=5, run_tokens=100)
     sent = [pickle.dumps(share_policy(policy, part, 2)) for part in (0, 1, 0)]
-    first, second, again = (pickle.loads(each).limits.rates for each in sent)
-    assert [(e._most_requests, e._most_tokens) for e in (first, second)] == [(3, 501), (2, 500)]
-    assert again is first
+    first, second, later = (pickle.loads(each).limits for each in sent)
+    first.budget.spent = 50
+    assert (first.slots.size, second.slots.size) == (3, 2) and later.slots is first.slots
+    assert (later.budget.limit, later.budget.spent) == (50, 0)
 
 
 async def test_tokens_are_never_passed_even_if_each_byte_is_one():

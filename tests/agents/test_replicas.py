@@ -1,7 +1,9 @@
 """Several addresses for one model: where a request goes, and what a failing replica costs."""
 
+import asyncio
 import gc
 import json
+import signal
 import socket
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,8 +13,9 @@ import pytest
 from aiohttp import web
 
 import rollout
-from rollout import ConnectFailed, Judge, ModelPolicy, Pool, RetryPolicy, UsageError
+from rollout import ConnectFailed, Judge, ModelPolicy, Pool, RetryPolicy, RolloutError, UsageError
 from rollout.models import replicas as routing
+from rollout.models.replica import ReplicaState
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import fresh
 from tests.support.processes import free_port, until
@@ -71,6 +74,9 @@ async def test_an_episode_stays_and_counts_between_its_turns_until_it_ends_or_is
         (lambda: anyio.sleep(1.2), True),
         (lambda: web.Response(status=500), False),
         (lambda: web.Response(status=503), False),
+        (lambda: web.Response(status=404), False),
+        (lambda: web.Response(status=401), False),
+        (lambda: web.Response(text="<html>"), True),
         (lambda: completion("", choice={"finish_reason": "abort"}, usage=None), False),
         (lambda: web.Response(status=429, headers={"Retry-After": "3600"}), False),
     ],
@@ -82,6 +88,68 @@ async def test_a_failing_replica_is_left_at_once_and_by_all(fault, redrawn):
         servers[0].fault = fault
         assert [await ask(policy, each) for each in (first, second, fresh())] == [1, 1, 1]
     assert (len(servers[0].bodies), first.redrawn, second.redrawn) == (3, redrawn, False)
+
+
+@pytest.mark.parametrize(("status", "asked"), [(500, 3), (404, 3), (400, 1)])
+async def test_a_request_that_no_replica_serves_moves_no_other_episode(status, asked):
+    retry = RetryPolicy(attempts=1, backoff=600, max_backoff=600)
+    async with fleet(3, retry=retry) as (policy, servers):
+        episodes = [fresh() for _ in range(6)]
+        homes = [await ask(policy, each) for each in episodes]
+        for each in servers:
+            each.fault = lambda: web.Response(status=status)
+        with pytest.raises(RolloutError, match=f"HTTP {status}"):
+            await policy(failed := fresh())
+        for each in servers:
+            each.fault = None
+        assert [await ask(policy, each) for each in episodes] == homes
+    assert failed.requests["sent"] == asked
+
+
+async def test_a_wrong_replica_fails_no_request_while_the_right_one_is_busy():
+    async with fleet(2, retry=SOON) as (policy, (wrong, right)):
+        wrong.fault = lambda: web.Response(status=404)
+        busy = {"status": 429, "headers": {"Retry-After": "0.02"}}
+        right.fault = lambda: web.Response(**busy) if len(right.bodies) < 4 else '{"from": 1}'
+        assert await ask(policy, fresh()) == 1
+
+
+async def test_a_stopped_replica_is_left_long_before_the_timeout_and_a_slow_one_is_not(monkeypatch):
+    async def answer(body):
+        if len(slow.bodies) == 2:
+            await until(lambda: len(slow.bodies) == 3)
+        return '{"guess": 0}'
+
+    monkeypatch.setattr(routing, "_SILENCE", 0.7)
+    with replica(slots=4, latency=0) as stopped:
+        async with (
+            chat_server(answer) as slow,
+            ModelPolicy("m", base_url=[slow.url, stopped.url]) as policy,
+        ):
+            for episode in (episodes := [fresh(), fresh()]):
+                await policy(episode)
+            stopped.process.send_signal(signal.SIGSTOP)
+            try:
+                await asyncio.wait_for(asyncio.gather(*map(policy, episodes)), 60)
+            finally:
+                stopped.process.send_signal(signal.SIGCONT)
+    sent = sorted((each.requests["sent"], each.redrawn) for each in episodes)
+    assert sent == [(2, False), (3, True)]
+
+
+def test_choosing_a_replica_does_not_look_at_every_episode_each_time():
+    class Counted:
+        looks = 0
+
+        @property
+        def outcome(self):
+            Counted.looks += 1
+
+    state, episodes = ReplicaState(), [Counted() for _ in range(3000)]
+    for each in episodes:
+        state.load()
+        state.episodes[id(each)] = each
+    assert Counted.looks < 100 * len(episodes)
 
 
 async def test_a_replica_that_hangs_past_the_callers_own_timeout_is_left_too():
@@ -144,7 +212,6 @@ async def test_with_every_replica_down_the_deadline_holds_and_one_that_returns_i
             await policy(episode := fresh())
         assert all(each.bodies for each in servers) and not episode.redrawn
         servers[1].fault = None
-        await until(lambda: policy.limits.state_of(servers[1].url).is_due_a_try)
         assert await ask(policy, fresh()) == 1
 
 
