@@ -128,17 +128,17 @@ class Call:
         await self._leave()
 
     @asynccontextmanager
-    async def outside(self) -> AsyncIterator[None]:
+    async def outside(self) -> AsyncIterator["Call"]:
         """Leave the gate for the block, and then continue under the version of that time."""
         is_cancelled = False
         await self._leave()
         try:
-            yield
+            yield self
         except asyncio.CancelledError:
             is_cancelled = True
             raise
         finally:
-            if self._may_enter or not is_cancelled:
+            if self.may_enter or not is_cancelled:
                 await self._enter()
 
     async def wait_out_pause(self) -> None:
@@ -153,13 +153,13 @@ class Call:
         return dataclasses.replace(decision, policy_version=self.version)
 
     @property
-    def _may_enter(self) -> bool:
+    def may_enter(self) -> bool:
         # A user's code that a pause is waiting for may itself wait for a call that has begun.
         return self.gate.is_open or (self._has_begun and bool(self.gate._in_user_code))
 
     async def _enter(self) -> None:
         gate = self.gate
-        while not self._may_enter:
+        while not self.may_enter:
             with self._held(), waiting(self.episode, "pause"), timeout_suspended():
                 await gate._open.wait()
         self.version, self._turns_before = gate.version, len(self.episode.turns)
@@ -205,7 +205,7 @@ class GatePass:
     def __init__(self, call: Call | None) -> None:
         self._call = call
 
-    def outside(self) -> AbstractAsyncContextManager[None]:
+    def outside(self) -> AbstractAsyncContextManager[object]:
         """Return a context for the policy's wait for its agent."""
         call = _own_call()
         return call.outside() if call else nullcontext()
@@ -229,7 +229,7 @@ def current_call() -> Call | None:
     return call if call and call.is_ours and not call.gate._in_user_code else None
 
 
-def outside_gate() -> AbstractAsyncContextManager[None]:
+def outside_gate() -> AbstractAsyncContextManager[Call | None]:
     """Return a context for a wait that a pause need not wait for. The version may then be new."""
     call = _own_call()
     return call.outside() if call and call.is_ours else nullcontext()

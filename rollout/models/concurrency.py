@@ -13,15 +13,14 @@ from rollout_transports.errors import ConnectFailed
 
 from .slots import Slots
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 64
+_REPLIES_PER_SLOT = 16  # after a cut, before more slots are tried
 
 
 class Congestion:
     """Finds how many requests a server takes at once, and holds all back when it asks for a pause.
 
     The `slots` are unlimited until refusals cut them to what the server was holding. After some
-    rounds of replies at that level, each further reply adds a slot, which doubles them in a round.
-    If such growth gains nothing, it is twice as long until the next.
+    replies for each of those, every further reply adds a slot.
     """
 
     def __init__(self) -> None:
@@ -29,21 +28,17 @@ class Congestion:
         self.in_flight: set[object] = set()
         self.last_reply = self.paused_until = 0.0
         self._refusal: ConnectFailed | None = None
-        self._refusals_in_a_row = self._refused_alone = self._replies_at_level = 0
-        self._level, self._rounds = self._before_growth = 0, _FEWEST_ROUNDS
+        self._refusals_in_a_row = self._refused_alone = self._replies_until_growth = 0
 
     @property
     def is_paused(self) -> bool:
         return monotonic() < self.paused_until
 
-    @property
-    def _is_growing(self) -> bool:
-        return self._replies_at_level >= self._rounds * self._level
-
     def note_reply(self) -> None:
         self.last_reply, self._refusals_in_a_row, self._refused_alone = monotonic(), 0, 0
-        self._replies_at_level += 1
-        if self._is_growing and self.slots.size < math.inf:
+        if self._replies_until_growth:
+            self._replies_until_growth -= 1
+        elif self.slots.size < math.inf:
             self.slots.resize(self.slots.size + 1)
 
     def note_refusal(self, refusal: ConnectFailed, backoff: Backoff) -> None:
@@ -56,16 +51,11 @@ class Congestion:
             self._refusal, self.paused_until = copy.copy(refusal), until
         # Providers refuse now and then under any load, but a full server refuses the next too.
         if refusal.retry_after or self._refusals_in_a_row > 1:
-            self._cut_to(len(self.in_flight))
-
-    def _cut_to(self, held: int) -> None:
-        self.slots.resize(max(min(held, self.slots.size), 1))
-        if self._is_growing:
-            self._before_growth, self._replies_at_level = (self._level, self._rounds), 0
-        level, rounds = self._before_growth
-        was_in_vain = held <= level and not self._replies_at_level
-        self._level = held
-        self._rounds = min(2 * rounds, _MOST_ROUNDS) if was_in_vain else _FEWEST_ROUNDS
+            size = int(max(min(len(self.in_flight), self.slots.size), 1))
+            self.slots.resize(size)
+            # A further cut does not put off the growth, or stray refusals would stop it for good.
+            replies = _REPLIES_PER_SLOT * size
+            self._replies_until_growth = min(self._replies_until_growth or replies, replies)
 
     def require_no_pause(self) -> None:
         """Raise the refusal that began a pause, if one is going on, with the time that is left."""

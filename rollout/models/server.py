@@ -20,7 +20,7 @@ from rollout_transports.errors import (
 from rollout_transports.messages import encode
 
 from ..episodes.episode import Episode, Turn
-from ..episodes.pausing import current_call, outside_gate, policy_version, weights_id
+from ..episodes.pausing import outside_gate, policy_version, weights_id
 from ..episodes.policy import timeout_suspended
 from ..episodes.timing import waiting
 from ..options import ServerOptions
@@ -131,13 +131,12 @@ class ModelServer:
 
     async def _try(self, request: _Request) -> Turn | None:
         """Queue the request and send it. Return `None` if it must queue again."""
-        call = current_call()
         async with AsyncExitStack() as held:
-            async with outside_gate(), AsyncExitStack() as taken:
+            async with outside_gate() as call, AsyncExitStack() as taken:
                 with timeout_suspended():
                     admitted = await self._queue(request, taken)
                 # Nothing is held through a feeder's pause, in which the model may be evaluated.
-                if admitted is None or (call and not call.gate.is_open):
+                if admitted is None or (call and not call.may_enter):
                     return None
                 held.push_async_exit(taken.pop_all())
             return await self._send(request, *admitted)

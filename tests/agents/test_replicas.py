@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import os
 import signal
 import socket
 import threading
@@ -128,11 +129,11 @@ async def test_a_stopped_replica_is_left_long_before_the_timeout_and_a_slow_one_
         ):
             for episode in (episodes := [fresh(), fresh()]):
                 await policy(episode)
-            stopped.process.send_signal(signal.SIGSTOP)
+            os.kill(stopped.process.pid, signal.SIGSTOP)
             try:
                 await asyncio.wait_for(asyncio.gather(*map(policy, episodes)), 60)
             finally:
-                stopped.process.send_signal(signal.SIGCONT)
+                os.kill(stopped.process.pid, signal.SIGCONT)
     sent = sorted((each.requests["sent"], each.redrawn) for each in episodes)
     assert sent == [(2, False), (3, True)]
 

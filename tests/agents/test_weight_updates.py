@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from rollout import ConnectFailed, Decision, Feeder, ModelPolicy, Pool
 from rollout.agents.served_model import ServedSampler
 from rollout.agents.token_model import SampleRequest
+from rollout.episodes.pausing import Gate
 from tests.support.chat_server import chat_server, completion, generated
 from tests.support.model_play import QUICK, fresh, in_turn, play
 from tests.support.processes import until
@@ -102,6 +104,32 @@ async def test_an_aborted_reply_waits_out_the_pause(with_ids):
     [turn] = episode.turns
     expected = ([3, 4, END], 0, False) if with_ids else (None, 1, True)
     assert (turn.completion_ids, turn.policy_version, episode.redrawn) == expected
+
+
+async def test_a_request_that_queued_beside_a_users_policy_holds_no_slot_through_a_pause():
+    gate, pool, released = Gate(0), SimpleNamespace(episodes_moving=0), asyncio.Event()
+
+    async def wait(given):
+        await released.wait()
+        return GUESS
+
+    async def answer_after_the_user(body):
+        await calls[0]
+        return GUESS
+
+    async with (
+        chat_server(answer_after_the_user) as server,
+        ModelPolicy("m", base_url=server.url, concurrency=1, provider="openai") as policy,
+    ):
+        ours, theirs = (gate.before(e, pool, is_ours=e is policy) for e in (policy, wait))
+        calls = [asyncio.create_task(each(fresh())) for each in (theirs, ours, ours)]
+        await until(lambda: server.bodies)
+        asyncio.get_running_loop().call_soon(released.set)
+        await gate.close()
+        await asyncio.wait_for(policy(fresh()), 20)  # an evaluation between updates
+        gate.open()
+        await asyncio.gather(*calls)
+    assert len(server.bodies) == 3
 
 
 async def bodies_by_version(owner, **options):
