@@ -170,7 +170,7 @@ class _CodeWalker:
         if isinstance(value, Harness):
             agent, options = value.agent, value.options
             if not callable(agent):
-                self._add_command(words := split_command(agent), Path(value.relative_to or ""))
+                self._add_command(words := split_command(agent), value.relative_to)
                 agent = masked_command(words)
             return text([agent, value.model, options.decisive(), options.template], name)
         if isinstance(value, ModelPolicy):

@@ -125,16 +125,16 @@ def module_files(name: str, roots: Sequence[Path], importer: Path) -> list[Path]
 
 
 def scripts_in(words: Sequence[str], folder: Path) -> Iterator[Path]:
-    """Yield the user's scripts that a command names, with its paths relative to `folder`.
+    """Yield the user's scripts that a command names, with its paths from the absolute `folder`.
 
     Any other file that it names may be data, or its own output.
     """
     for flag, name in pairwise(words):
         if flag == "-m" and all(map(str.isidentifier, name.split("."))):
-            yield from module_files(f"{name}.__main__", [folder.absolute()], folder.absolute())
+            yield from module_files(f"{name}.__main__", [folder], folder)
     # One word may hold a whole command, as it does after `sh -c`.
     for word in dict.fromkeys([*words, *" ".join(words).split()]):
-        file = folder.absolute() / (word.partition("=")[2] if word.startswith("-") else word)
+        file = folder / (word.partition("=")[2] if word.startswith("-") else word)
         if os.path.isfile(file) and is_own({"__file__": str(file)}):
             with suppress(OSError), file.open("rb") as opened:
                 if file.suffix in _SCRIPTS or opened.read(2) == b"#!":

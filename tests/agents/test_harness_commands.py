@@ -137,6 +137,15 @@ async def test_only_words_that_are_paths_are_made_absolute(tmp_path, monkeypatch
     assert shown == "test ~/test/ ~/a.yaml --config=~/a.yaml b.yaml org/model"
 
 
+async def test_paths_are_from_the_folder_in_which_the_harness_was_made(tmp_path, monkeypatch):
+    (tmp_path / "note").write_text("here")
+    monkeypatch.chdir(tmp_path)
+    async with harnessed("cat note") as (pool, harness, _):
+        monkeypatch.chdir(tmp_path.parent)
+        [episode] = await collect_all(pool, seeds(1), harness)
+    assert episode.answer == "here"
+
+
 async def test_a_relative_python_path_is_made_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", ".:src")

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 from rollout_transports.errors import UsageError
@@ -56,7 +57,8 @@ class Harness(ModelPolicy):
     ) -> None:
         super().__init__(model, base_url=base_url, **options)
         check_agent(agent, self.options)
-        self.agent, self.relative_to = agent, relative_to
+        self.agent = agent
+        self.relative_to = Path(relative_to or "").absolute()  # a Ray actor has another folder
 
     @classmethod
     @accepts(ModelOptions, without=UNUSED_OPTIONS)
