@@ -91,7 +91,9 @@ class ChatTokenizer:
         return self.encode_mid_chat(named) if before else []
 
     def with_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
-        """Return a copy that lists these tools in each prompt, and reads calls of them."""
+        """Return a tokenizer that lists these tools in each prompt, and reads calls of them."""
+        if not (tools or self._tools):
+            return self
         copied = copy.copy(self)
         copied._tools = tools
         return copied

@@ -36,7 +36,7 @@ class Conversations:
     def continued_by(self, chat: Sequence[Message], tools: Sequence[Any] | None) -> Turn | None:
         """Return the latest turn whose chat and reply begin this chat, under any given `tools`."""
         for turn in self._unread:
-            for reply in _replies_of(turn):
+            for reply in replies_of(turn):
                 self._tree.add([*map(self._meaning_of, [*turn.messages, reply])], (turn, reply))
         self._unread.clear()
         for found in self._tree.prefixes_of([*map(self._meaning_of, chat)]):
@@ -53,26 +53,31 @@ class Conversations:
     def _meaning_of(self, message: Message) -> int:
         """Return a number that is the same for messages that differ only in form or reasoning."""
         if id(message) not in self._read:
-            said, thought = plain_content(message.get("content")), reasoning_in(message)
+            said, thought = message.get("content") or "", reasoning_in(message)
             if message.get("role") == "assistant" and isinstance(said, str):
                 within, said = split_reasoning(said)
                 said, thought = said.strip(), within or thought
-            calls = message.get("tool_calls")
-            made = [*map(call_meaning, calls)] if isinstance(calls, list | tuple) else []
-            key = repr([said, made, *map(message.get, ("role", "tool_call_id"))])
+            calls = [*map(call_meaning, message.get("tool_calls") or ())]
+            key = repr([said, calls, message.get("role"), message.get("tool_call_id")])
             number = self._meanings.setdefault(key, len(self._meanings))
             self._read[id(message)] = number, thought, message
         return self._read[id(message)][0]
 
     def _likeness(self, known: Sequence[Message], chat: Sequence[Message]) -> tuple[int, ...]:
-        """Rank a chat with the same meaning, as two samples may have. Empty if it was edited."""
-        changed = [(one, other) for one, other in zip(known, chat, strict=False) if one != other]
-        thoughts = [(self._read[id(one)][1], self._read[id(other)][1]) for one, other in changed]
-        if any(now not in ("", was) for was, now in thoughts):
-            return ()
-        other_ids = sum(_ids_in(one) != _ids_in(other) for one, other in changed)
-        dropped = sum(was != now for was, now in thoughts)
-        other_texts = sum(one.get("content") != other.get("content") for one, other in changed)
+        """Rank how closely a chat repeats a known one, which tells two like samples apart.
+
+        The rank is empty if some reasoning was edited, and not just dropped.
+        """
+        other_ids = dropped = other_texts = 0
+        for one, other in zip(known, chat, strict=False):
+            if one is other:
+                continue
+            was, now = self._read[id(one)][1], self._read[id(other)][1]
+            if now not in ("", was):
+                return ()
+            other_ids += _ids_in(one) != _ids_in(other)
+            dropped += was != now
+            other_texts += one.get("content") != other.get("content")
         return -other_ids, -dropped, -other_texts
 
 
@@ -99,27 +104,18 @@ def place_calls(turns: Iterable[Turn]) -> Iterator[PlacedCall]:
         yield PlacedCall(turn, parent, chat)
 
 
-def plain_content(content: Any) -> Any:
-    """Return a message's content as one text if it has only text, or else as the fewest parts."""
-    if not isinstance(content, list):
-        return content or ""
-    parts: list[Any] = []
-    for part in content:
-        match part:
-            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-                follows_text = parts and isinstance(parts[-1], str)
-                parts.append(f"{parts.pop()}\n{text}" if follows_text else text)
-            case _:
-                parts.append(part)
-    if all(isinstance(each, str) for each in parts):
-        return "".join(parts)
-    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+def without_empty_fields(message: Message) -> Message:
+    """Return a message without the null and empty fields that SDKs add. It always has content."""
+    filled = {key: each for key, each in message.items() if each}
+    return filled | {"content": message.get("content") or ""}
 
 
 def reasoning_in(message: Message) -> str:
     """Return the reasoning in a message's own field for it, under any of its names."""
-    texts = (each for each in map(message.get, _REASONING_FIELDS) if isinstance(each, str))
-    return next(filter(None, texts), "").strip()
+    for name in _REASONING_FIELDS:
+        if (text := message.get(name)) and isinstance(text, str):
+            return text.strip()
+    return ""
 
 
 def call_meaning(call: Any) -> str:
@@ -140,14 +136,13 @@ def _number(text: str) -> float:
 
 
 def _ids_in(message: Message) -> list[Any]:
-    calls = message.get("tool_calls")
-    listed = calls if isinstance(calls, list | tuple) else ()
-    return [each.get("id") for each in listed if isinstance(each, dict)]
+    return [each.get("id") for each in message.get("tool_calls") or ()]
 
 
-def _replies_of(turn: Turn) -> Iterator[Message]:
+def replies_of(turn: Turn) -> Iterator[Message]:
     """Yield a turn as a message, and again with its stop string, which an agent may put back."""
     reply = {"role": "assistant", "content": turn.text, "tool_calls": turn.tool_calls}
-    yield (reply := reply | {"reasoning": turn.reasoning})
-    if isinstance(stop := turn.extra.get(STOP_SEQUENCE), str):
+    reply["reasoning"] = turn.reasoning
+    yield reply
+    if stop := turn.extra.get(STOP_SEQUENCE):
         yield reply | {"content": turn.text + stop}

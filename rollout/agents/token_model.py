@@ -135,7 +135,8 @@ class TokenModel:
         # A sampler that ignores the stop ids goes on to write the env's turn.
         end = next((at for at, each in enumerate(written, 1) if each in stop_ids), math.inf)
         kept = int(min(limit, end, len(written)))
-        if found := self._first_stop(written[:kept], asked.fields.get("stop") or ()):
+        text_ids = written[: kept - (kept == end)]
+        if found := self._first_stop(text_ids, asked.fields.get("stop") or ()):
             kept = end = found[0]
         if layout:
             layout.check_reply(written[:kept])

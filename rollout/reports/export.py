@@ -14,7 +14,7 @@ from rollout_transports.errors import UsageError
 
 from ..agents.chat import Message, retry_reason
 from ..agents.chat_tokens import with_parsed_arguments
-from ..agents.conversations import place_calls, plain_content
+from ..agents.conversations import place_calls, without_empty_fields
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
@@ -25,6 +25,7 @@ from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode
 
 _BATCH = 1000
+_CUT = ("length", "content_filter")  # such a reply would teach a model to stop in mid-sentence
 _NO_PROMPTS = "with no prompts"
 _TEXTS = ("directory", "cell", "env", "policy", "outcome", "error", "answer")
 _COUNTS = ("task_index", "sample", "attempts", "length", "policy_version", "deal")
@@ -113,19 +114,19 @@ def _chats_with_tools(episode: Episode) -> Iterator[tuple[list[Message], Sequenc
     """Yield each of the episode's chats, with the tools that the model had in it."""
     yield from ((chat, episode.tools) for chat in _chats(episode))
     by_chat: defaultdict[int, list[Turn]] = defaultdict(list)
-    for call in place_calls(each for each in episode.turns if not each.error):
+    whole = (each for each in episode.turns if not each.error and each.finish_reason not in _CUT)
+    for call in place_calls(whole):
         by_chat[call.chat].append(call.turn)
     for *earlier, last in by_chat.values():
-        messages = [*map(_without_nulls, last.messages), _reply(last, {})]
-        for turn in earlier:  # the agent may have dropped its reasoning
+        messages = [*map(_as_context, last.messages), _reply(last, {})]
+        for turn in earlier:  # the chat's own replies, with any reasoning that the agent dropped
             messages[len(turn.messages)] = _reply(turn, messages[len(turn.messages)])
         yield list(map(_as_data, messages)), last.tools
 
 
-def _without_nulls(message: Message) -> Message:
-    """Return a message without the empty fields that SDKs add, and with any text as a string."""
-    filled = {key: each for key, each in message.items() if each}
-    return filled | {"content": plain_content(message.get("content"))}
+def _as_context(message: Message) -> Message:
+    """Return a message that is not to be trained on, marked as OpenAI's fine-tuning format does."""
+    return without_empty_fields(message) | ({"weight": 0} if message["role"] == "assistant" else {})
 
 
 def _chats(episode: Episode) -> Iterator[list[Message]]:

@@ -70,7 +70,7 @@ class _CallStore:
         turn = self._turns[number]
         stored: dict[str, Any] = {"messages": self._runs_of(turn.messages)}
         self._seen |= {id(each): (number, at) for at, each in enumerate(turn.messages)}
-        if isinstance(stop := turn.extra.get(STOP_SEQUENCE), str):
+        if stop := turn.extra.get(STOP_SEQUENCE):
             stored["stop"] = stop  # since the agent may send the reply back with it
         if turn.tools:
             first = self._tools.setdefault(id(turn.tools), number)

@@ -20,6 +20,7 @@ from rollout.store.rows import to_episode, to_row
 from tests.support.calls import answering, said, user
 from tests.support.chat_server import chat_server, completion
 from tests.support.model_play import calling, in_turn, tool
+from tests.support.side_calls import ask as post
 
 
 def stored(episode):
@@ -29,9 +30,9 @@ def stored(episode):
 
 async def test_the_users_options_win_and_the_agents_other_fields_pass():
     options = {"temperature": 0.5, "max_tokens": 20, "system": "Be brief.", "seed": 1}
-    async with answering(in_turn("Hi."), extra_body={"user": "us"}, **options) as ask:
+    async with answering(in_turn("Hi."), extra_body={"top_k": 3}, **options) as ask:
         chat = [{"role": "system", "content": [{"type": "text", "text": "Play."}]}, user("a")]
-        await ask(chat, most=99, temperature=2, top_p=0.1, user="agent", seed=7, stop=["x"])
+        await ask(chat, most=99, temperature=2, top_p=0.1, top_k=9, seed=7, stop=["x"])
         await ask(chat, most=5, seed=7)
     first, second = ask.bodies
     assert first.pop("seed") not in (second["seed"], 7)
@@ -41,7 +42,7 @@ async def test_the_users_options_win_and_the_agents_other_fields_pass():
         "temperature": 0.5,
         "top_p": 0.1,
         "max_tokens": 20,
-        "user": "us",
+        "top_k": 3,
         "stop": ["x"],
     }
     assert second["max_tokens"] == 5
@@ -85,6 +86,22 @@ async def test_episode_tokens_count_side_calls_and_a_cut_reply_forfeits():
             await ask([user("d")], most=10)
     assert [each["max_tokens"] for each in ask.bodies] == [10, 10, 5]
     assert (cut.value.reward, spent.value.reward, len(ask.episode.turns)) == (-1, None, 3)
+
+
+async def test_calls_at_once_are_not_given_more_than_episode_tokens():
+    async with answering(in_turn("Hi."), episode_tokens=10, forfeit_reward=-1) as ask:
+        calls = (ask([user("a")], most=3) for _ in range(8))
+        ends = await asyncio.gather(*calls, return_exceptions=True)
+    assert [each.usage["completion"] for each in ends if isinstance(each, Turn)] == [3, 3, 3]
+    assert [each.reward for each in ends if not isinstance(each, Turn)] == [-1] * 5
+
+
+async def test_only_a_stop_string_of_the_agents_is_recorded():
+    replies = (completion("Hi.", choice={"matched_stop": each}) for each in ("x", "<|eot|>", 2))
+    async with answering(in_turn(*replies)) as ask:
+        for _ in range(3):
+            await ask([user("a")], stop=["x"])
+    assert [each.get("stop") for each in stored(ask.episode).turns] == ["x", None, None]
 
 
 @pytest.mark.parametrize("system_changes", [False, True])
@@ -219,6 +236,25 @@ async def test_each_chat_is_exported_with_its_own_tools(row, tmp_path):
     assert [each["content"] for each in last["messages"]][1:] == ["I tried.", "Sum up.", "Lost."]
     logged = [each["content"] for each in completion_messages(to_episode(row))]
     assert logged == ["", "Name this game.", "Guess.", "No", "Again.", "Sum up.", "Lost."]
+
+
+async def test_an_export_trains_on_each_whole_reply_once_and_on_nothing_else(tmp_path):
+    async def agent(context):
+        chat = [user("Say A."), {"role": "assistant", "content": "A."}, user("Say B.")]
+        chat += [{"role": "assistant", "content": await post(context, chat)}, user("Again.")]
+        for _ in range(3):
+            await post(context, chat)
+
+    cut = completion("E is", choice={"finish_reason": "length"})
+    async with chat_server(in_turn("B.", "C.", "D.", cut)) as server:
+        harness = rollout.Harness(agent, "m", base_url=server.url, max_tokens=3, forfeit_reward=0)
+        await rollout.run("builtin:guess", harness, episodes=1, out=tmp_path)
+    Export([tmp_path], None).write_chats(path := tmp_path / "chats.out")
+    chats = [json.loads(line)["messages"][1::2] for line in path.read_text().splitlines()]
+    assert [[(each["content"], each.get("weight", 1)) for each in chat] for chat in chats] == [
+        [("A.", 0), ("B.", 1), ("C.", 1)],
+        [("A.", 0), ("B.", 0), ("D.", 1)],
+    ]
 
 
 async def test_a_transcript_has_every_call_among_the_steps_and_then_the_answer(row):

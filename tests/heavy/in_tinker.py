@@ -256,6 +256,16 @@ def test_images_are_where_the_cookbook_puts_them_and_not_in_the_loss(vision_mode
     assert trained == [token for turn in episode.turns for token in turn.completion_ids]
 
 
+def test_each_row_of_a_harness_has_the_images_of_its_own_chat(vision_model):
+    with pictures(vision_model, harness=side_calls.with_pictures) as env:
+        [group] = play(env, [{"seed": 1}], group_size=1)
+    [trajectory], [episode] = group.trajectories_G, played
+    data = trajectory_to_data(trajectory, 1.0)
+    assert [images_in(each.model_input) for each in data] == [[(100, 4), (110, 6)], []]
+    trained = [token for row in trained_ids(trajectory) for token in row]
+    assert trained == [token for turn in episode.turns for token in turn.completion_ids]
+
+
 def test_the_loop_trains_on_images(vision_model, service, tmp_path):
     with pictures(vision_model) as env:
         run_training(env, tmp_path, [{"seed": 1}], rollout_error_tolerance=NO_RETRY)

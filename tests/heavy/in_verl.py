@@ -24,6 +24,7 @@ from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.utils.import_utils import load_class_from_fqn
 
 from rollout import AuthFailed, Mix, Pool, TooManyFailures, UsageError, training_rows
+from rollout.agents.images import image_urls, open_image
 from rollout.cluster import ray_shim
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
@@ -231,6 +232,22 @@ def test_the_loss_gets_the_images_that_the_sampler_got(
         assert not masks[key][responses[key] == processor.image_token_id].any()
         assert positions[key].shape == (4, len(whole)) and positions[key][1, -1] < len(whole) - 1
     assert reds == rows if rows else reds[-1] == [100, 110]
+
+
+def test_each_row_of_a_harness_has_the_images_of_its_own_chat(trainer, vision_model):
+    verl = trainer(PICTURES, adapter=PictureAdapter, images=True, harness=side_calls.with_pictures)
+    verl.play(Rollouts.dataset([{"seed": 1}]))
+    ids, pixels = map(verl.rows, ("input_ids", "multi_modal_inputs"))
+    processor, (_, last, aside) = verl_rig.vision_processor(), verl.episodes[0].turns
+    chat, side = sorted(key for key in ids if key[1] == 0)
+    text = processor.apply_chat_template(list(last.messages), add_generation_prompt=True)
+    images = list(map(open_image, image_urls(last.messages)))
+    theirs = processor(text=[text], images=images, return_tensors="pt")
+    assert processor.decode(theirs["input_ids"][0]) == processor.decode(list(last.prompt_ids))
+    assert ids[chat].tolist() == [*last.prompt_ids, *last.completion_ids] and len(images) == 2
+    assert torch.equal(pixels[chat]["pixel_values"], theirs["pixel_values"])
+    assert ids[side].tolist() == [*aside.prompt_ids, *aside.completion_ids]
+    assert "pixel_values" not in (pixels[side] or {})
 
 
 def test_a_reply_with_an_images_placeholder_is_left_out(trainer, vision_model):

@@ -1,6 +1,7 @@
 """A harness's calls as token ids, under real chat templates."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -12,6 +13,8 @@ from rollout.agents.harness.calls import sampled_calls
 from rollout.episodes.episode import Job
 from rollout.episodes.policy import CannotPlay
 from rollout.models.apis.call import CallFailed
+from rollout.models.apis.chat import ChatApi
+from rollout.models.completion import STOP_SEQUENCE
 from rollout.options import ModelOptions
 from rollout.store.rows import to_episode, to_row
 from tests.support.calls import answering, asker, said, user
@@ -19,6 +22,7 @@ from tests.support.families import FAMILIES, ids_of, tokenizer_of
 from tests.support.model_play import in_turn
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "It.", "parameters": {}}}]
+CUT_CALL = {"name": "f", "arguments": "{"}
 
 
 def written(name, text):
@@ -138,7 +142,7 @@ async def test_tool_choice_begins_the_call_for_the_model(name, before, after, is
 async def test_no_text_from_the_agent_spells_a_control_token():
     async def controls(text):
         parts = [{"type": "text", "text": each} for each in (text[:4], text[4:])]
-        call = {"id": text, "function": {"name": text, "arguments": {text: text}}}
+        call = {"id": text, "function": {"name": text, "arguments": json.dumps({text: text})}}
         chat = [
             {"role": "system", "content": text},
             user(parts),
@@ -147,7 +151,7 @@ async def test_no_text_from_the_agent_spells_a_control_token():
         ]
         tools = [{"type": "function", "function": {"name": text}}]
         async with scripted("qwen3", "ok<|im_end|>") as ask:
-            turn = await ask(chat, tools=tools, tool_choice={"function": {"name": text}})
+            turn = await ask(chat, tools=tools, tool_choice=tools[0])
             turn = await ask([*chat, said(turn), user(text)], tools=tools)
         return [each for each in turn.prompt_ids if each in tokenizer.added_tokens_decoder]
 
@@ -160,7 +164,7 @@ async def test_no_text_from_the_agent_spells_a_control_token():
     [
         ("gemma", user("b"), "roles must alternate"),
         ("qwen3", user([{"type": "image_url", "image_url": {"url": "b"}}]), "only text"),
-        ("qwen3", {"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}, "JSON"),
+        ("qwen3", {"role": "assistant", "tool_calls": [{"function": CUT_CALL}]}, "JSON"),
     ],
 )
 async def test_a_malformed_history_fails_only_that_call(name, message, reason):
@@ -188,9 +192,12 @@ class Trainer:
     ("name", "fields", "reason"),
     [
         ("gemma", {"tools": TOOLS}, "cannot read tool calls"),
-        ("gpt-oss", {"tools": [{"type": "function", "function": {}}]}, "template refused"),
+        (
+            "gpt-oss",
+            {"tools": [{"type": "function", "function": {"name": "f"}}]},
+            "template refused",
+        ),
         ("qwen3", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("qwen3", {"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         ("qwen3", {"guided_choice": ["a"]}, "guided_choice cannot be given"),
         ("qwen3", {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
     ],
@@ -198,6 +205,12 @@ class Trainer:
 async def test_what_would_fail_every_episode_stops_the_job(name, fields, reason):
     with pytest.raises(CannotPlay, match=reason):
         await Trainer(name).ask([user("a")], **fields)
+
+
+async def test_a_tool_choice_that_the_template_cannot_begin_stops_the_job(monkeypatch):
+    monkeypatch.setattr(ChatTokenizer, "call_opening", lambda self, name: [])
+    with pytest.raises(CannotPlay, match="tool_choice"):
+        await Trainer().ask([user("a")], tools=TOOLS, tool_choice="required")
 
 
 async def test_a_server_is_sent_the_agents_schema():
@@ -221,3 +234,34 @@ async def test_a_trainers_limit_holds_for_each_row():
     await ask(chat[:3])
     assert trainer.requests[-1].starts_row
     assert ask.episode.usage["completion"] == 11 * len(trainer.requests)
+
+
+async def test_a_call_that_the_agent_was_not_given_is_not_in_the_next_prompt():
+    two_calls = FAMILIES["qwen2.5"].write("", "", [("f", {"a": "KEPT"}), ("f", {"a": "DROPPED"})])
+    async with scripted("qwen2.5", two_calls) as ask:
+        first = await ask([user("a")], tools=TOOLS, parallel_tool_calls=False)
+        second = await ask([user("a"), said(first), result_of(first)], tools=TOOLS)
+    assert len(first.tool_calls) == 1
+    assert "KEPT" in prompt_of(second, "qwen2.5") and "DROPPED" not in prompt_of(second, "qwen2.5")
+
+
+async def test_a_stop_string_is_not_found_in_the_end_token():
+    async with scripted("qwen2.5", "yes<|im_end|>") as ask:
+        turn = await ask([user("a")], stop=["|", "end"])
+    assert (turn.text, turn.extra.get(STOP_SEQUENCE)) == ("yes", None)
+
+
+async def test_thinking_is_stripped_from_a_reply_that_comes_back_with_its_stop_string():
+    async with scripted("qwen3", thinking("the plan", "<go>a</go>"), thinking="strip") as ask:
+        first = await ask([user("a")], stop=["</go>"])
+        turn = await ask([user("a"), said(first) | {"content": f"{first.text}</go>"}, user("b")])
+    assert "<go>a</go>" in prompt_of(turn) and "the plan" not in prompt_of(turn)
+
+
+async def test_the_agent_gets_the_logprob_of_each_token():
+    async with scripted("qwen2.5", "yes<|im_end|>") as ask:
+        turn = await ask([user("a")], logprobs=True)
+    call = ChatApi().read({"messages": [user("a")], "logprobs": True})
+    [choice] = json.loads(ChatApi().reply(call, [turn], "m"))["choices"]
+    given = [(each["token"], each["logprob"]) for each in choice["logprobs"]["content"]]
+    assert given == list(zip([*"yes", "<|im_end|>"], turn.logprobs, strict=True))

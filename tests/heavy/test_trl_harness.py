@@ -170,3 +170,13 @@ def test_the_async_loop_keeps_the_recent_turns_of_a_group_that_trl_would_drop(tm
     written = [token for turn in recent for token in turn.completion_ids]
     assert len(recent) == 3 and row.input_ids[row.completion_mask == 1].tolist() == written
     assert 0 < played.logged("episodes/trained_share")[0] < 0.3
+
+
+def test_grpo_does_not_take_a_reply_that_ends_on_a_stop_string_for_a_truncated_one(tmp_path):
+    async def agent(context):
+        await ask(context, [user("red")], stop=["k"], max_tokens=1 + context.task["seed"] * 5)
+
+    env = Rollouts("builtin:cue", harness=agent)
+    settings = {"per_device_train_batch_size": 4, "mask_truncated_completions": True}
+    trainer = trained(env, tmp_path, env.dataset(seeds(2)), lambda _: "sky", **settings)
+    assert sorted(trained_ids(trainer.batches[0])) == [[]] * 2 + [chat_tokenizer().encode("sk")] * 2

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from rollout import Episode, ModelPolicy
 from rollout.agents.harness.calls import served_calls
-from rollout.models.apis.call import ModelCall
+from rollout.models.apis.chat import ChatApi
 from tests.support.chat_server import chat_server
 from tests.support.model_play import QUICK
 
@@ -19,8 +19,8 @@ def asker(answerer):
     """`ask(messages, **fields)` gives a turn of `ask.episode`. Each request is new JSON."""
 
     async def ask(messages, *, tools=(), most=None, choices=1, **fields):
-        messages, tools = json.loads(json.dumps([messages, tools]))
-        return await answer(ModelCall(messages, tools, most, fields, choices=choices))
+        body = {"messages": messages, "tools": tools, "max_tokens": most, "n": choices, **fields}
+        return await answer(ChatApi().read(json.loads(json.dumps(body))))
 
     ask.episode = Episode({}, outcome="done", reward=1.0)
     answer = answerer(ask.episode)

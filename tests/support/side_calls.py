@@ -33,6 +33,17 @@ async def with_side_calls(context):
             )
 
 
+async def with_pictures(context):
+    """Play in one chat that holds each observation's image, with a side call that has none."""
+    chat = []
+    while not context.done:
+        shown = [{"type": "image_url", "image_url": {"url": url}} for url in context.images]
+        chat.append(user([{"type": "text", "text": "Look."}, *shown]))
+        chat.append({"role": "assistant", "content": await ask(context, chat)})
+        await context.step({"word": "red"})
+    await ask(context, [user("Aside")])
+
+
 async def odd_ones(context):
     """By its task's `kind`, it calls no model, crashes, or sends a side call that is too long."""
     kind = context.task["seed"] % 3

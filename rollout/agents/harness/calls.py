@@ -1,6 +1,7 @@
 """Answers the model calls of a harness's agent, and records each as a turn of its episode."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,13 +12,13 @@ from pydantic_core import to_json
 from ...episodes.episode import Decision, EndEpisode, Episode, Turn
 from ...models.apis.call import ModelCall
 from ...models.budget import token_counts
-from ...models.completion import FROM_OLLAMA, SENT_BACK
+from ...models.completion import FROM_OLLAMA, SENT_BACK, STOP_SEQUENCE
 from ...models.server import ModelServer
 from ...options import ModelOptions
 from ..agent import BUDGET_SPENT, OUT_OF_TOKENS, no_room
 from ..chat import Asked, Chat, ChatRequest, Message, Messages, opening_messages
 from ..chat_tokens import ChatTokenizer
-from ..conversations import Conversations, call_meaning, plain_content, reasoning_in
+from ..conversations import Conversations, call_meaning, reasoning_in, replies_of
 from ..served_model import ServedModel, ServedSampler
 from ..token_model import Sampler
 from .calls_as_tokens import TokenBackend
@@ -93,6 +94,8 @@ class _MessageBackend:
     async def reply(self, call: ModelCall, request: ChatRequest, budget: int | None) -> Turn:
         turn = await ServedModel(self.server, tools=call.tools).reply(request, budget)
         self.needs_previous = bool(turn.extra.get(FROM_OLLAMA))  # to see it shorten a prompt
+        if turn.extra.get(STOP_SEQUENCE) not in call.fields.get("stop", ()):
+            turn.extra.pop(STOP_SEQUENCE, None)  # a server may also name its own end token
         return turn
 
 
@@ -127,13 +130,18 @@ class _Recorder:
         asked = Asked(number, call.max_tokens, fields, self._continued[id(previous)] > 0)
         request = ChatRequest(self._episode, chat, previous, added, previous, asked)
         self._continued[id(previous)] += 1
+        spent_at_start = self._spent
         try:
             turn = await self._reply_within_budget(call, request)
         except BaseException:
             self._continued[id(previous)] -= 1
             raise
         turn.messages, turn.tools = chat, tools or ()
+        others_spent = self._spent > spent_at_start
         self._record(turn, request)
+        # Calls in flight together are each allowed all that is left, so a later one may not fit.
+        if others_spent and self._spent > (self._options.episode_tokens or math.inf):
+            turn.finish_reason = OUT_OF_TOKENS
         if turn.finish_reason == OUT_OF_TOKENS:
             turn.error = BUDGET_SPENT
             raise self._forfeit(Decision(None, info={"finish_reason": OUT_OF_TOKENS}))
@@ -165,7 +173,7 @@ class _Recorder:
             prompt, completion = token_counts(turn)
             request.chat.spent = request.tokens_spent(prompt) + completion
             self._spent += request.chat.spent - request.tokens_spent()
-        self._texts.add(turn.text.strip())
+        self._texts.update(each["content"].strip() for each in replies_of(turn))
         self._conversations.add(turn)
         episode.turns.append(turn)
         episode.tools = episode.tools or turn.tools
@@ -180,10 +188,9 @@ class _Recorder:
 
     def _chat_of(self, sent: Messages) -> Chat:
         """Return the messages as the model is sent them. One that repeats is the same object."""
-        sent, options, chat = list(sent), self._options, Chat()
+        options, chat = self._options, Chat()
         if options.system or "system_role" in options.model_fields_set:
-            first = [each | {"content": plain_content(each.get("content"))} for each in sent[:2]]
-            sent[:2] = opening_messages(options, "", first)
+            sent = opening_messages(options, "", sent)
         for message, was, recorded in zip(sent, *self._last_chat, strict=False):
             if message != was:  # comparing is far cheaper than looking up
                 break

@@ -1,7 +1,7 @@
 """Does for an agent's call what a chat endpoint would, so that the model is sent token ids."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -16,13 +16,14 @@ from ...models.completion import TOKEN_LOGPROBS
 from ...options import ModelOptions
 from ..chat import ChatRequest, Message
 from ..chat_tokens import ChatTokenizer, NotByTheModel, TemplateRefused
-from ..conversations import plain_content, reasoning_in
+from ..conversations import reasoning_in, without_empty_fields
 from ..images import open_image
 from ..served_model import TEMPLATE_OPTIONS
 from ..token_model import Sampler, TokenModel
 
+_CALLS_DROPPED = "calls_dropped"  # in a turn's `extra`: it wrote calls that the agent was not given
 _SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 _REFUSED = (
@@ -50,14 +51,12 @@ class TokenBackend:
         """Return a message in the one form that templates take. Raises `CallFailed` if none is."""
         if message.get("tool_calls") and not self.tokenizer.reads_tool_calls:
             raise CallFailed(_NO_CALLS)
-        content = plain_content(message.get("content"))
-        if not (isinstance(content, str) or self._can_show(content)):
+        plain = without_empty_fields(message)  # since templates only ask whether a field is there
+        if not (isinstance(content := plain["content"], str) or self._can_show(content)):
             raise CallFailed(
-                "as token ids, a message can hold only text, or images as data URLs under a "
-                "trainer that takes them; have the agent send text"
+                "as token ids, a message can hold only text, or valid images as data URLs under "
+                "verl or Tinker with images=True; have the agent send text"
             )
-        # Templates ask whether a field is there, and not whether it is null.
-        plain = {key: each for key, each in message.items() if each} | {"content": content}
         if thought := reasoning_in(message):
             plain.setdefault("reasoning_content", thought)
         is_the_models = isinstance(content, str) and content.strip() in texts
@@ -76,17 +75,14 @@ class TokenBackend:
             )
         for name in filter(given.get, _REFUSED):
             raise CannotPlay(f"as token ids, {name} cannot be given; have the agent leave it out")
-        fields = {name: given[name] for name in _SAMPLING if given.get(name) is not None}
-        stop = given.get("stop") or []
-        stops = [each for each in (stop if isinstance(stop, list) else [stop]) if each]
-        if not all(isinstance(each, str) for each in stops):
-            raise CallFailed("stop must be a string, or a list of strings")
-        return tools, fields | ({"stop": stops} if stops else {})
+        return tools, {name: given[name] for name in _SAMPLING if name in given}
 
     async def reply(self, call: ModelCall, request: ChatRequest, budget: int | None) -> Turn:
         tokenizer, prefill = self.tokenizer.with_tools(_offered(call)), self._prefill_for(call)
         schema = None if prefill else self._schema_for(call)
         model = TokenModel(tokenizer, self.sampler, self.options, schema, prefill)
+        if request.previous and request.previous.extra.get(_CALLS_DROPPED):
+            request = replace(request, added=None)  # its ids hold more than the chat does
         try:
             turn = await model.reply(request, budget)
         except TemplateRefused as error:
@@ -95,8 +91,8 @@ class TokenBackend:
             tokenizer.render([*system, {"role": "user", "content": "."}])
             why = describe(error.__cause__ or error)
             raise CallFailed(f"the chat template refused these messages ({why:.300})") from error
-        if call.fields.get("parallel_tool_calls") is False:
-            turn.tool_calls = turn.tool_calls[:1]
+        if call.fields.get("parallel_tool_calls") is False and len(turn.tool_calls) > 1:
+            turn.tool_calls, turn.extra[_CALLS_DROPPED] = turn.tool_calls[:1], True
         if call.fields.get("logprobs") and turn.logprobs is not None:
             pairs = zip(turn.completion_ids or (), turn.logprobs, strict=True)
             listed = [{"token": tokenizer.decode([n]), "logprob": each} for n, each in pairs]
@@ -112,18 +108,10 @@ class TokenBackend:
 
     def _prefill_for(self, call: ModelCall) -> list[int]:
         """Return the ids that begin a tool call, if `tool_choice` demands one."""
-        match call.fields.get("tool_choice"):
-            case None | "auto" | "none":
-                return []
-            case _ if not call.tools:
-                raise CallFailed("tool_choice demands a tool call, and the request has no tools")
-            case "required":
-                opening = self.tokenizer.call_opening(None)
-            case {"function": {"name": str(name)}}:
-                opening = self.tokenizer.call_opening(name)
-            case _:
-                opening = []
-        if not opening:
+        if (choice := call.fields.get("tool_choice", "none")) == "none":
+            return []
+        name = None if choice == "required" else choice["function"]["name"]
+        if not (opening := self.tokenizer.call_opening(name)):
             raise CannotPlay(
                 "as token ids and with this chat template, the agent's tool_choice cannot be "
                 'enforced; have it ask for "auto"'

@@ -22,7 +22,9 @@ from rollout_transports.redaction import masked_command, redacted_text
 
 from ...episodes.policy import CannotPlay
 from ...episodes.temp_folders import folder_for
-from ..conversations import plain_content
+from ...models.apis.call import CallFailed
+from ...models.apis.items import read_part
+from ...models.apis.reading import text_in
 from .context import AgentContext
 from .variables import inherited_variables, variables_for
 
@@ -144,9 +146,12 @@ class _Process:
 
 
 def _write_observation(context: AgentContext, stdin: IO[bytes], folder: Path) -> None:
-    contents = [*(plain_content(each.get("content")) for each in context.prompt), context.text]
-    if not all(isinstance(each, str) for each in contents):
-        raise CannotPlay("a command reads only text from a dataset's prompt; use a function")
+    try:
+        contents = [*(text_in(each, "content", read_part) for each in context.prompt), context.text]
+    except CallFailed:
+        raise CannotPlay(
+            "a command reads only text from a dataset's prompt; use a function"
+        ) from None
     stdin.write("\n\n".join(filter(None, contents)).encode(errors="replace") + b"\n")
     stdin.seek(0)
     for number, url in enumerate(context.images, 1):

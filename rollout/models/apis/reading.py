@@ -92,9 +92,14 @@ def text_in(holder: Json, name: str, read_part: Callable[[Any], str | Json]) -> 
 
 
 def _joined(parts: list[Any]) -> str | list[Json]:
+    """Join neighbouring texts, or a chat template might make a control token of two of them."""
     if all(type(each) is str for each in parts):
         return "\n".join(parts)
-    return [{"type": "text", "text": each} if type(each) is str else each for each in parts]
+    joined: list[Json] = []
+    for kind, run in groupby(parts, type):
+        alike = list(run)
+        joined += [{"type": "text", "text": "\n".join(alike)}] if kind is str else alike
+    return joined
 
 
 def with_images_moved(messages: list[Json]) -> list[Json]:

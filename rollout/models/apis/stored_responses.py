@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout_transports.messages import encode
+from pydantic_core import to_json
 
 from ..completion import read_body
 from .call import CallFailed
@@ -47,7 +47,7 @@ class StoredResponses:
         return read_body(self._nodes[self._index_of(item_id)][1])
 
     def _child(self, parent: int, item: Json) -> int:
-        node = parent, encode(item)
+        node = parent, to_json(item)
         if (index := self._indexes.setdefault(node, len(self._nodes))) == len(self._nodes):
             self._nodes.append(node)
             self._bytes += len(node[1])

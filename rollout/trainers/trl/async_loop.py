@@ -17,6 +17,7 @@ from ...agents.chat import Messages, completion_messages
 from ...agents.chat_tokens import ChatTokenizer
 from ...agents.token_model import SampleRequest
 from ...agents.training_rows import turns_by_row
+from ...agents.turn import mark_stale
 from ...episodes.episode import Episode, Turn
 from ...episodes.rules import is_left_out, lower_quit_rewards, training_reward
 from ..connection import Connection, PromptJob
@@ -121,8 +122,7 @@ class RolloutLoop(AsyncRolloutLoop):
                 continue
             rows = group.completions_sequences[places[id(written)]]
             if is_stale:
-                for turn in episode.turns:
-                    turn.stale = (turn.policy_version or 0) < group.model_version
+                mark_stale(episode, group.model_version)
                 rows[:] = shim.sequences_of(dataclasses.replace(rollout, turns=_records(episode)))
             trained = sum(int(sum(row.completion_mask)) for row in rows)
             job.env.meter.average("episodes/trained_share", trained / len(written))

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -9,10 +10,11 @@ from rollout_transports.errors import UsageError
 from ...agents.builder import AgentBuilder
 from ...agents.chat import completion_messages
 from ...agents.chat_tokens import ChatTokenizer
-from ...agents.training_rows import TokenRecord, flatten, training_rows
+from ...agents.training_rows import TokenRecord, flatten, training_rows, turns_by_row
 from ...collection.mix import Mix
 from ...episodes.episode import Episode
 from ...episodes.rules import is_left_out, training_reward
+from ...models.completion import STOP_SEQUENCE
 from ...options import accepts
 from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
@@ -149,7 +151,9 @@ class _TextBatches(Batches):
             return None, 1.0
         batch = self.trainer.args.seed, self._stage, self._batch_number
         draw = random.Random(repr((*batch, job.job.task_index, job.job.sample)))
-        [row] = draw.choices(rows, sizes)
+        [(row, turns)] = draw.choices([*zip(rows, turns_by_row(episode), strict=True)], sizes)
+        if STOP_SEQUENCE in turns[-1].extra:
+            row = _with_masked_end(row, self.trainer.eos_token_ids[0])
         job.env.meter.average("episodes/trained_share", share := sum(row.mask) / sum(sizes))
         if share < 1:
             self.bridge.connect().warn_once(_SEVERAL_ROWS)
@@ -159,6 +163,13 @@ class _TextBatches(Batches):
         episodes = [row["episode"] for row in rows]
         logged[:] = map(completion_messages, episodes)  # or trl logs the env's text as the model's
         return self.adjust_rewards(rewards, episodes)
+
+
+def _with_masked_end(row: TokenRecord, eos: int) -> TokenRecord:
+    """Add an end token that is not trained on, since trl takes a row with none for truncated."""
+    logprobs = None if row.logprobs is None else [*row.logprobs, 0.0]
+    ids, mask = [*row.completion_ids, eos], [*row.mask, 0]
+    return replace(row, completion_ids=ids, mask=mask, logprobs=logprobs)
 
 
 def _columns(rows: Sequence[TokenRecord | None], eos: int) -> dict[str, Any]:
