@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ import rollout
 from rollout import Endpoint, Pool, RayCluster, Timeouts, UsageError
 from rollout.cluster.actors import Actors
 from rollout.episodes.rules import error_text
+from rollout.models import rates
 from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
 from rollout.testing import FaultRelay
@@ -410,6 +412,29 @@ async def test_a_harness_plays_on_replicas(cluster, bound, tmp_path):
     asked = len(one.bodies) + len(two.bodies)
     assert sum(len(row.get("turns", ())) for row in rows) == asked
     assert (result.cells[0].mean_reward, result.cells[0].cost) == (1, pytest.approx(asked))
+
+
+async def test_the_driver_keeps_the_rate_limits_and_an_actor_refuses_them(cluster, monkeypatch):
+    monkeypatch.setattr(rates, "_MINUTE", 0.5)
+    seen = []
+
+    async def wrapped(episode):
+        async with policy:
+            return await policy(episode)
+
+    async with (
+        chat_server(lambda body: seen.append(time.monotonic()) or '{"guess": 0}') as server,
+    ):
+        policy = rollout.ModelPolicy("m", base_url=server.url, requests_per_minute=3)
+        for _ in range(2):
+            result = await rollout.run(
+                "builtin:guess", policy, episodes=4, max_steps=1, ray=cluster
+            )
+            assert result.cells[0].finished == 4
+        result = await rollout.run("builtin:guess", wrapped, episodes=1, ray=cluster)
+    assert "actors cannot keep to requests_per_minute" in result.cells[0].stopped
+    assert len(seen) == 8
+    assert all(later - at > 0.5 for at, later in zip(seen, seen[3:], strict=False))
 
 
 async def test_a_server_that_we_start_is_shared_on_one_machine_only(cluster, monkeypatch, tmp_path):
