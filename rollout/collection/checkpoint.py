@@ -1,15 +1,15 @@
 """Saves a feeder's state as plain JSON, and loads it again."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
 
 from rollout_transports.errors import UsageError, describe
 
 from .mixer import Mixer
 from .source import Pending
 from .task_stream import StreamState
+from .window import Window
 
 
 class _EnvState(StreamState):
@@ -17,6 +17,11 @@ class _EnvState(StreamState):
     first_weight: FiniteFloat
     """The weight that the env had when its mix was made."""
     credit: FiniteFloat
+
+
+class _WindowState(BaseModel):
+    extra: Annotated[FiniteFloat, Field(ge=0)]
+    recent: Annotated[list[tuple[FiniteFloat, int]], Field(min_length=1)]
 
 
 class State(BaseModel, strict=True):
@@ -28,12 +33,15 @@ class State(BaseModel, strict=True):
     """How many groups the feeder's record held."""
     envs: dict[str, _EnvState]
     """Each env by its name in the mix. Without a mix, the name is empty."""
+    window: _WindowState | None = None
+    """Saved if there are long groups, since they all start again first and would seem ordinary."""
 
 
 def save(
-    mixer: Mixer, owed: Sequence[Pending], version: int, put_back: int, recorded: int | None
+    mixer: Mixer, window: Window, version: int, put_back: int, recorded: int | None
 ) -> dict[str, Any]:
-    """Return the state. `owed` are the groups that were drawn and not yet taken."""
+    """Return the state, in which the groups that were drawn and not yet taken are owed."""
+    owed = [*window.live(), *mixer.requeued]
     envs = {
         each.name: {
             **each.tasks.state(pending.drawn for pending in owed if pending.source is each),
@@ -44,11 +52,15 @@ def save(
         for each in mixer.sources
     }
     recorded = recorded if mixer.record.directory else None
-    return {"version": int(version), "put_back": put_back, "recorded": recorded, "envs": envs}
+    state = {"version": int(version), "put_back": put_back, "recorded": recorded, "envs": envs}
+    if window.count_long_groups():
+        recent = [[seconds, int(versions)] for seconds, versions in window.durations.recent]
+        state["window"] = {"extra": window.extra, "recent": recent}
+    return state
 
 
-def load(mixer: Mixer, given: Any) -> State:
-    """Bring the mixer to a saved state. An env that is new to the mix starts at its first task."""
+def load(mixer: Mixer, window: Window, given: Any) -> State:
+    """Bring both to a saved state. An env that is new to the mix starts at its first task."""
     try:
         state = State.model_validate(given)
     except ValidationError as error:
@@ -71,4 +83,6 @@ def load(mixer: Mixer, given: Any) -> State:
             owed += [((at + 0.5) / len(tasks), Pending(source, e)) for at, e in enumerate(tasks)]
     owed.sort(key=lambda each: each[0])  # so that the envs take turns
     mixer.requeued.extend(pending for _, pending in owed)
+    if state.window:
+        window.restore(state.window.extra, state.window.recent)
     return state

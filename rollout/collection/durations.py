@@ -1,11 +1,11 @@
-"""Tells long groups from ordinary ones, by how long the recent groups took."""
+"""Measures how long a feeder's groups take, and how long its trainer waits."""
 
 import math
 import statistics
-from collections import deque
+from collections.abc import Iterable
 from time import monotonic
 
-_REMEMBERED = 64
+_MIN_REMEMBERED = 64
 _JITTER = 0.1  # seconds, by which a busy machine may delay any group
 
 
@@ -13,7 +13,10 @@ class Durations:
     """Times groups on a clock that stands still while the feeder is paused."""
 
     def __init__(self) -> None:
-        self._recent: deque[float] = deque(maxlen=_REMEMBERED)
+        self.recent: list[tuple[float, int]] = []
+        """The seconds and the versions that each of the latest groups took."""
+        self.long_after = math.inf
+        """The seconds of play after which a group counts as long: three times the median."""
         self._paused_at: float | None = None
         self._paused_for = 0.0
 
@@ -29,22 +32,10 @@ class Durations:
             self._paused_for += monotonic() - self._paused_at
             self._paused_at = None
 
-    def add(self, seconds: float) -> None:
-        self._recent.append(seconds)
-
-    def long_after(self, longest_in_play: float) -> float:
-        """Return the seconds of play after which a group counts as long.
-
-        That is twice the median. Once some group has taken longer than that, it is the time that
-        nearly all the others end within, or every take would wait to find its long groups out.
-        """
-        if not self._recent:
-            return math.inf
-        limit = 2 * statistics.median_low(self._recent) + _JITTER
-        if max(longest_in_play, *self._recent) <= limit:
-            return limit
-        ordinary = sorted(each for each in self._recent if each <= limit)
-        return ordinary[len(ordinary) * 95 // 100]
+    def add(self, groups: Iterable[tuple[float, int]], *, window: int) -> None:
+        """Remember enough groups that the quickest or slowest of a `window` are not the median."""
+        self.recent = [*self.recent, *groups][-max(2 * window, _MIN_REMEMBERED) :]
+        self.long_after = 3 * statistics.median_low(each for each, _ in self.recent) + _JITTER
 
 
 class WaitingShare:

@@ -42,7 +42,8 @@ class Feeder:
 
     A group is as old as the version of the weights that it started under. An ordinary one that is
     about to be too old is waited for. By default a long one plays on across updates and is taken
-    later, so the trainer does not stall and slow tasks count as much as quick ones.
+    later, so slow tasks count as much as quick ones. While there are long ones, the feeder plays
+    as far ahead as it takes to keep the trainer busy, so the others may be older too.
 
     Args:
         pool, policy, tasks: As for `collect`.
@@ -193,8 +194,7 @@ class Feeder:
     def state_dict(self) -> dict[str, Any]:
         """Return the feeder's place as plain JSON. Groups that were taken count as trained on."""
         recorded = self._mixer.record.groups if self._window.batch else self._recorded
-        owed = [*self._window.live(), *self._mixer.requeued]
-        return checkpoint.save(self._mixer, owed, self.version, self.put_back, recorded)
+        return checkpoint.save(self._mixer, self._window, self.version, self.put_back, recorded)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, in a feeder that has the same tasks from their start.
@@ -204,7 +204,7 @@ class Feeder:
         """
         if self._window.batch or any(each.tasks.drawn for each in self._mixer.sources):
             raise UsageError("the feeder has begun; load its state once, before the first take")
-        saved = checkpoint.load(self._mixer, state)
+        saved = checkpoint.load(self._mixer, self._window, state)
         self._gate.version, self.put_back = saved.version, saved.put_back
         self._recorded = saved.recorded
 
@@ -239,7 +239,7 @@ class Feeder:
 
     def _warn_if_pool_is_held(self) -> None:
         source = self._mixer.blocked_by
-        if source and not self._has_warned and self._window.is_held_by_late_groups(source):
+        if source and not self._has_warned and self._window.is_held_by_long_groups(source):
             self._has_warned = True
             warnings.warn(
                 f"long episodes hold all {source.pool.size:,} sessions, so the trainer waits for "

@@ -99,9 +99,8 @@ class Pending:
     """How often the others stopped waiting for it. Each doubles the wait, so that it can end."""
     version: int | None = None
     began: float = 0.0
-    is_late: bool = False
+    may_be_late: bool = False
     """Whether it may be taken when it is older than `max_staleness`."""
-    age_at_end: int = 0
     jobs: list[Job] = field(default_factory=list)
     playing: list[asyncio.Task[None]] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)

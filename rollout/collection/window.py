@@ -9,18 +9,19 @@ from .durations import Durations
 from .mixer import Mixer
 from .source import Pending, Source
 
-_MAX_SPARES = 4  # groups that may start beyond the window when all those in it are long
+_WAITING_TARGET = 0.02  # the mean share of a take's groups that it may have to wait for
+_EXTRA_PER_LONG_GROUP = 8  # so that a few long groups cannot make all the others much older
+_MAX_SPARES = 4  # so that a stalled model, which makes every group long, does not fill the pool
 
 
 class Window:
     """Plays as many groups as a trainer can take before they are `max_staleness` versions old.
 
-    An ordinary group that is about to be too old is waited for. A long one is too if the options
-    say to wait. Otherwise it becomes *late*: it gives up its place and plays on. Late groups hold
-    sessions, and no group starts without a free one, so the pool's size bounds their number.
+    A group that is about to be too old is waited for, unless it is long and the options let it
+    play on. Another then starts in its place, if the pool has a free session.
 
-    Late groups end at uneven times, and a take that is one short would wait for a whole episode.
-    So the finished ones are a *reserve*, which fills the places that the next late ones give up.
+    Once there are long groups, a take waits for no group in particular. If their turns are kept,
+    the window also grows by the groups that each take had to wait for, and slowly shrinks again.
     """
 
     def __init__(self, mixer: Mixer, gate: Gate, options: FeederOptions) -> None:
@@ -30,10 +31,15 @@ class Window:
         self.batch = 0
         """The count of the latest take."""
         self.is_taking = False
-        self._late_per_take = 0.0  # a moving average
-        self._extra = 0  # places that are added to build up the reserve
+        self.extra = 0.0
+        """How many groups the window has grown by."""
+        self._missing = 0  # the most groups that the current take has been short of
         self._pending: list[Pending] = []  # in play or finished, oldest first
-        self._queued: set[Pending] = set()  # with members that wait for a session
+
+    def restore(self, extra: float, recent: list[tuple[float, int]]) -> None:
+        """Go on from a checkpoint, which may have been saved under other options."""
+        self.durations.add(recent, window=len(recent))
+        self.extra = 0 if self._options.waits or self._options.masks else extra
 
     def age(self, pending: Pending) -> int:
         assert pending.version is not None
@@ -49,7 +55,9 @@ class Window:
         if self._mixer.error is not None:
             raise self._mixer.error
         finished = [pending for pending in self._pending if pending.group]
-        urgent = [each for each in finished if each.is_late and not self._is_reserve(each)]
+        self._missing = max(self._missing, self.batch - len(finished))
+        # With masks, each version that a late group waits would cost it more of its turns.
+        urgent = [pending for pending in finished if pending.may_be_late and self._options.masks]
         picks = list(dict.fromkeys([*urgent, *self._due(), *finished]))[: self.batch]
         chosen = {pending: pending.group for pending in picks if pending.group}
         last = self._gate.is_open and len(chosen) == len(self._pending)
@@ -74,26 +82,39 @@ class Window:
         """Forget the groups of a take, and start others."""
         self._pending = [pending for pending in self._pending if pending not in taken]
         if not self._options.waits:
-            old = [each for each in self._pending if self.age(each) >= self._max_staleness]
-            passed_over = sum(not (each.is_late or each.group) for each in old)
-            for pending in old:
-                pending.is_late = True
-            self._late_per_take += (passed_over - self._late_per_take) / 4
-            # Keep as many in reserve as that count varies by. With masks they would be wasted.
-            wanted = 0 if self._options.masks else round(math.sqrt(self._late_per_take))
-            self._extra = max(wanted - sum(bool(each.group) for each in old), 0)
+            long_groups = self.count_long_groups()
+            for pending in self._pending:
+                if long_groups or self.age(pending) >= self._max_staleness:
+                    pending.may_be_late = True
+            # Playing further ahead is no use if the pool is full, or if its turns are masked.
+            missing = 0 if self._mixer.blocked_by or self._options.masks else self._missing
+            wanted = max(self.extra + missing - _WAITING_TARGET * self.batch, 0)
+            self.extra = min(wanted, _EXTRA_PER_LONG_GROUP * long_groups)
+        self._missing = 0
         self.refill()
+
+    def count_long_groups(self) -> int:
+        """Return how many groups, recent or in play, stayed long while the trainer went on.
+
+        A stall makes groups long too, but they all end soon after it, so they are not counted.
+        """
+        if self._options.waits:
+            return 0
+        now, limit = self.durations.now(), self.durations.long_after
+        in_play = (each for each in self._pending if not (each.group or each.source.lagging))
+        groups = [*self.durations.recent, *((now - each.began, self.age(each)) for each in in_play)]
+        return sum(seconds > limit and age > self._max_staleness + 1 for seconds, age in groups)
 
     def put_back_too_old(self) -> int:
         """Cut the groups that a new version has made too old, and return how many there were."""
         since, count = self._long_since(), 0
         for pending in self.live():
-            if self.age(pending) <= self._max_staleness or pending.is_late:
+            if self.age(pending) <= self._max_staleness or pending.may_be_late:
                 continue
             if not (self._options.waits or pending.group) and (
                 pending.put_back or pending.began <= since
             ):
-                pending.is_late = True
+                pending.may_be_late = True
                 continue
             self._mixer.requeue(pending, put_back=True)
             pending.source.meter.counts["groups/put_back"] += 1
@@ -104,11 +125,11 @@ class Window:
     def refill(self) -> None:
         """Start no more than the trainer can use before it is too old, plus the oversample."""
         self._pending = self.live()
-        usable = self.batch * (self._max_staleness + self.is_taking) + self._extra
+        usable = self.batch * (self._max_staleness + self.is_taking) + int(self.extra)
         counted = self._counted()
         room = usable + (self._oversample if self.is_taking else 0) - len(counted)
-        if self.is_taking and -_MAX_SPARES < room <= 0 and self._has_only_long_left():
-            room, usable = 1, len(counted) + 1
+        if self.is_taking and room <= 0 and (spares := self._spares(counted, usable)):
+            room, usable = spares, len(counted) + spares
         # A second try is never part of the oversample, or it could be cut again.
         second_tries = usable - sum(pending.put_back for pending in counted)
         self._mixer.blocked_by = None
@@ -121,23 +142,17 @@ class Window:
             self._pending.append(pending)
             for _ in pending.jobs:
                 self._mixer.start(pending, self._on_group_end)
-            if self._free_sessions(pending.source) < 0:
-                self._queued.add(pending)
 
     def on_session_free(self) -> None:
-        """Start a group that had no room. One is timed from when its last member has a session."""
-        for pending in list(self._queued):
-            pending.began = self.durations.now()
-            if self._free_sessions(pending.source) >= 0:
-                self._queued.remove(pending)
+        """Start a group that had no room."""
         if (blocked := self._mixer.blocked_by) and self._has_room(blocked):
             self.refill()
             self._mixer.changed.set()
 
-    def is_held_by_late_groups(self, source: Source) -> bool:
-        """Return whether late groups hold all the sessions of an env's pool."""
+    def is_held_by_long_groups(self, source: Source) -> bool:
+        """Return whether long groups hold all the sessions of an env's pool."""
         in_play = (pending for each in self._sharing(source) for pending in each.in_play)
-        return self._free_sessions(source) <= 0 and all(each.is_late for each in in_play)
+        return self._free_sessions(source) <= 0 and all(map(self._is_left_behind, in_play))
 
     def _sharing(self, source: Source) -> list[Source]:
         return [each for each in self._mixer.sources if each.pool is source.pool]
@@ -150,59 +165,57 @@ class Window:
         is_greedy = (
             len(self._sharing(source)) > 1
             and source.scheduler.playing >= 0.75 * source.pool.size
-            and any(each.is_late for each in source.in_play)
+            and any(map(self._is_left_behind, source.in_play))
         )
         return self._free_sessions(source) > 0 and not is_greedy
 
     def _on_group_end(self, pending: Pending) -> None:
-        self.durations.add(self.durations.now() - pending.began)
-        pending.age_at_end = self.age(pending)
+        seconds = self.durations.now() - pending.began
+        self.durations.add([(seconds, self.age(pending))], window=len(self._pending))
         if pending.group is None:
             self.refill()
-
-    def _counted(self) -> list[Pending]:
-        """Return the groups that hold a place in the window."""
-        return list(filter(self._holds_a_place, self.live()))
-
-    def _holds_a_place(self, pending: Pending) -> bool:
-        if not pending.group:
-            return not (pending.is_late or pending.source.lagging)
-        # Taking a place again leaves room for it in the next take, so that none is kept for ever.
-        return not (self._is_reserve(pending) and self.age(pending) < 1.5 * pending.age_at_end)
-
-    def _is_reserve(self, pending: Pending) -> bool:
-        """Return whether a finished group is so late that it may as well wait for a short take.
-
-        With masks none may, since it would lose its last turns too.
-        """
-        return not self._options.masks and pending.age_at_end > self._max_staleness + 1
 
     def _long_since(self) -> float:
         """Return the time by which an unfinished group must have begun to count as long."""
         if self._options.waits:
             return -math.inf
-        now = self.durations.now()
-        first = min((each.began for each in self._pending if not each.group), default=now)
-        return now - self.durations.long_after(now - first)
+        return self.durations.now() - self.durations.long_after
 
-    def _ordinary(self) -> list[Pending]:
-        """Return the groups that must be taken within `max_staleness`."""
-        since = self._long_since()
-        in_time = (each for each in self._counted() if not each.is_late)
-        return [each for each in in_time if each.group or each.began > since]
+    def _is_left_behind(self, pending: Pending) -> bool:
+        """Return whether an unfinished group is long, and the trainer has gone on without it."""
+        return pending.may_be_late and pending.began <= self._long_since()
 
-    def _has_only_long_left(self) -> bool:
-        """Return whether the take cannot be filled until a long group ends."""
-        finished = sum(bool(each.group) for each in self._pending)
-        return finished < self.batch and all(each.group for each in self._ordinary())
+    def _counted(self) -> list[Pending]:
+        """Return the groups that count towards the window's size."""
+        return [
+            each
+            for each in self.live()
+            if each.group or not (each.source.lagging or self._is_left_behind(each))
+        ]
+
+    def _spares(self, counted: list[Pending], usable: int) -> int:
+        """Return how many groups to start beyond the window, if all those in play are long."""
+        since, in_play = self._long_since(), [each for each in counted if not each.group]
+        if len(in_play) >= usable + _MAX_SPARES or any(each.began > since for each in in_play):
+            return 0
+        return max(self.batch - (len(counted) - len(in_play)), 0)
 
     def _due(self) -> list[Pending]:
         """Return the groups that this take must include, since they cannot wait for later ones."""
-        owed = [pending for pending in self._ordinary() if pending.put_back or not self._oversample]
+        if self.count_long_groups():
+            return []
+        since = self._long_since()
+        owed = [
+            each
+            for each in self._counted()
+            if not each.may_be_late
+            and (each.group or each.began > since)
+            and (each.put_back or not self._oversample)
+        ]
         due: dict[Pending, None] = {}
         for age in sorted({self.age(pending) for pending in owed}, reverse=True):
             old = [pending for pending in owed if self.age(pending) >= age]
-            excess = len(old) - (self.batch + self._extra) * (self._max_staleness - age)
+            excess = len(old) - self.batch * (self._max_staleness - age)
             for pending in sorted(old, key=lambda pending: pending.group is None):
                 if len(due) < excess:
                     due[pending] = None

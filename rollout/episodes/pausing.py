@@ -100,7 +100,7 @@ class Gate:
 
 
 class Call:
-    """One call through a gate: of the policy, or if it `is_for_agent` of a harness's model."""
+    """One call through a gate: of the policy, or with `is_for_agent`, of an agent's model."""
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ class GatePass:
 
 
 def gate_pass() -> GatePass:
-    """Return a pass for the episode that the policy is called for. Without a gate it is idle."""
+    """Return a pass for the episode that the policy is called for. It may have no gate."""
     return GatePass(_call.get())
 
 

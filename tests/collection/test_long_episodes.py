@@ -5,7 +5,7 @@ import itertools
 import json
 import random
 import selectors
-from collections import Counter
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -47,11 +47,16 @@ class SkipsAhead(selectors.DefaultSelector):
         return super().select(timeout)
 
 
+def not_yet_taken(state):
+    env = state["envs"][""] if state else {"owed": [], "drawn": 0}
+    return {each["index"] for each in env["owed"]} | set(range(env["drawn"], 10_000))
+
+
 @pytest.fixture
 def simulate(monkeypatch):
     """Trains in simulated time on tasks that take `seconds(draw)`, with updates of `update`."""
 
-    async def train(clock, seconds, update, takes, size, options):
+    async def train(clock, seconds, update, takes, count, size, state, options):
         draw, asleep, taken = random.Random(1), set(), []
 
         async def policy(episode):
@@ -65,42 +70,95 @@ def simulate(monkeypatch):
             Pool("builtin:wait", size=size) as pool,
             Feeder(pool, policy, tasks, **options) as feeder,
         ):
+            if state:
+                feeder.load_state_dict(state)
             scheduler = feeder._mixer.sources[0].scheduler
             clock.is_idle = lambda: len(asleep) >= min(scheduler.playing, size)
             for _ in range(takes):
-                for group in await feeder.take(8):
+                for group in await feeder.take(count):
                     first = min(each.steps[0].decision.policy_version for each in group.episodes)
-                    taken.append(SimpleNamespace(**group.task, age=feeder.version - first))
+                    age = feeder.version - first
+                    taken.append(SimpleNamespace(**group.task, age=age, at=clock.now))
                 await asyncio.sleep(update)
                 feeder.resume()
             clock.is_idle = bool
-            owed = [each["index"] for each in feeder.state_dict()["envs"][""]["owed"]]
-            assert sorted([each.n for each in taken] + owed) == list(range(len(taken + owed)))
-            return taken, feeder.metrics()
+            saved = json.loads(json.dumps(feeder.state_dict()))
+            before, after = (not_yet_taken(each) for each in (state, saved))
+            assert sorted(each.n for each in taken) == sorted(before - after)
+            return taken, feeder.metrics(), saved
 
-    def simulate(seconds, *, update=1, takes, size=64, **options):
+    def simulate(seconds, *, update=1, takes, count=8, size=64, state=None, **options):
         loop = asyncio.SelectorEventLoop(clock := SkipsAhead())
         loop.time = lambda: clock.now
         monkeypatch.setattr(durations, "monotonic", loop.time)
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(train(clock, seconds, update, takes, size, options))
+            return runner.run(train(clock, seconds, update, takes, count, size, state, options))
 
     return simulate
 
 
-def one_in_eight(draw):
-    return draw.uniform(0.95, 1.05) * (10 if draw.random() < 1 / 8 else 1)
+def even(draw):
+    return draw.uniform(0.7, 1.3)
 
 
-def test_by_default_the_trainer_hardly_waits_and_long_tasks_keep_their_share(simulate):
-    taken, figures = simulate(one_in_eight, takes=150)
+def lognormal(draw):
+    return draw.lognormvariate(0, 0.5)
+
+
+def one_in_eight(draw, spread=even):
+    return spread(draw) * (10 if draw.random() < 1 / 8 else 1)
+
+
+@pytest.mark.parametrize(
+    ("count", "update", "spread"), [(8, 1, even), (4, 1 / 2, lognormal), (1, 1 / 10, even)]
+)
+def test_by_default_the_trainer_hardly_waits_and_long_tasks_keep_their_share(
+    simulate, count, update, spread
+):
+    kinds, shorts = [], []
+
+    def seconds(draw):
+        if not kinds:
+            kinds.extend(draw.sample([10] * 2 + [1] * 14, 16))
+        shorts.append(spread(draw))
+        return shorts[-1] * kinds.pop()
+
+    taken, figures, _ = simulate(seconds, update=update, takes=int(150 / update), count=count)
+    ages = [each.age for each in taken if each.seconds == shorts[each.n]]
     assert figures["trainer/waiting"] < 0.1
-    assert sum(each.seconds > 5 for each in taken) / len(taken) == pytest.approx(1 / 8, abs=0.02)
+    assert 1 - len(ages) / len(taken) == pytest.approx(1 / 8, abs=0.02)
     assert (figures["groups/put_back"], figures["tokens/masked"]) == (0, 0)
     assert figures["groups/late"] == sum(each.age > 1 for each in taken)
-    ages = Counter(each.age for each in taken if each.seconds < 5)
-    assert max(ages) <= 2
-    assert ages[2] < 0.15 * ages.total()
+    assert fmean(ages) < 1.3 / update + 1.5  # most of which passed while they played
+
+
+def test_training_goes_on_at_its_pace_after_a_checkpoint(simulate):
+    options = {"update": 1 / 4, "count": 2}
+    _, _, state = simulate(one_in_eight, takes=160, **options)
+    taken, figures, _ = simulate(one_in_eight, takes=120, state=state, **options)
+    assert taken[0].at < 2
+    assert figures["trainer/waiting"] < 0.15
+    taken, _, _ = simulate(one_in_eight, takes=20, state=state, max_staleness=1, **options)
+    assert max(each.age for each in taken) == 1
+
+
+def test_groups_are_fresh_again_once_the_long_tasks_are_over(simulate):
+    drawn = itertools.count()
+    taken, _, state = simulate(
+        lambda draw: one_in_eight(draw) if next(drawn) < 100 else even(draw),
+        update=1 / 4,
+        takes=100,
+        count=4,
+    )
+    assert max(each.age for each in taken if each.seconds < 2) > 2
+    assert max(each.age for each in taken[-40:]) == 1
+    assert "window" not in state
+
+
+def test_a_slow_start_makes_no_group_older(simulate):
+    drawn = itertools.count()
+    taken, _, _ = simulate(lambda draw: even(draw) + 30 * (next(drawn) < 16), update=0.1, takes=20)
+    assert max(each.age for each in taken) == 1
 
 
 @pytest.mark.parametrize(
@@ -113,14 +171,14 @@ def test_by_default_the_trainer_hardly_waits_and_long_tasks_keep_their_share(sim
     ],
 )
 def test_a_bound_that_was_asked_for_holds(simulate, options, bound):
-    taken, figures = simulate(one_in_eight, takes=10, **options)
+    taken, figures, _ = simulate(one_in_eight, takes=10, **options)
     assert max(each.age for each in taken) == bound
     assert figures["trainer/waiting"] > 0.5
 
 
 @pytest.mark.parametrize(("update", "size"), [(0.01, 64), (1, 64), (0.3, 5)])
 def test_tasks_of_like_length_stay_within_one_version(simulate, update, size):
-    taken, figures = simulate(
+    taken, figures, _ = simulate(
         lambda draw: draw.uniform(0.6, 1.4), update=update, takes=15, size=size, group_size=2
     )
     assert max(each.age for each in taken) <= 1
@@ -167,7 +225,7 @@ async def test_a_long_episode_goes_on_across_updates(way, tmp_path):
     [episode] = next(group.episodes for group in groups if group.task["n"] == 0)
     versions = [each.decision.policy_version for each in episode.steps]
     assert (versions[0], episode.attempts, feeder.put_back) == (0, 1, 0)
-    assert now == 4 if way == "mask" else now <= 12
+    assert now == 4 if way == "mask" else now <= 5
     is_stale = [way == "mask" and version < now - 1 for version in versions]
     assert [each.decision.info.get("stale", False) for each in episode.steps] == is_stale
     assert flatten(episode).mask[::2] == [int(not each) for each in is_stale]
