@@ -52,7 +52,12 @@ def save(
         for each in mixer.sources
     }
     recorded = recorded if mixer.record.directory else None
-    state = {"version": int(version), "put_back": put_back, "recorded": recorded, "envs": envs}
+    state: dict[str, Any] = {
+        "version": int(version),
+        "put_back": put_back,
+        "recorded": recorded,
+        "envs": envs,
+    }
     if window.count_long_groups():
         recent = [[seconds, int(versions)] for seconds, versions in window.durations.recent]
         state["window"] = {"extra": window.extra, "recent": recent}
