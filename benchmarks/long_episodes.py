@@ -18,7 +18,7 @@ from tests.support.processes import Server
 from .table import show
 
 STEP_SECONDS, SHORT, LONG = 0.25, 2, 20
-GROUPS, SESSIONS, SECONDS = 4, 128, 90
+GROUPS, SESSIONS, SECONDS = 4, 128, 120
 # The update as a share of a short episode, the feeder's options, and whether the target applies.
 CASES = (
     (1, {}, True),
