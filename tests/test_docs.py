@@ -80,6 +80,7 @@ def test_the_readmes_first_command_prints_what_it_shows():
         return dict(re.split(" {2,}", line.strip()) for line in unwrapped.splitlines())
 
     printed = table(runs.rollout(*command.split()).stdout)
-    varying = ("steps per second", "reconnects", "replays", "limited by")
+    varying = ("steps per second", "reconnects", "replays")
     by_chance = {name: printed[name] for name in varying}
+    printed.pop("limited by", None)  # a busy machine may take long enough to have one
     assert printed == table(shown) | by_chance and int(printed["replays"])

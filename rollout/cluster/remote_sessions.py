@@ -17,11 +17,11 @@ from rollout_transports.concurrency import uninterrupted
 from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
 
-from ..episodes.episode import Decision, Episode, Job, Outcome, Step
+from ..episodes.episode import Decision, Episode, Job, Outcome, Step, carry_over
 from ..episodes.loop import Env, EpisodeLoop
 from ..episodes.rules import Rules
 from ..episodes.runner import PoolRunner
-from ..episodes.spending import current_tab
+from ..episodes.spending import current_charges
 from ..episodes.stepwise import StepwiseEpisode
 from ..episodes.timing import parts_of
 from ..pool.pool import Pool
@@ -116,12 +116,13 @@ class _RemoteEnv:
 async def play_remotely(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
     """Play `job` with `loop` in this process, and its session in the actor behind `call`."""
     key, played = uuid.uuid4().hex, Episode({}, attempts=0)
+    played.costs.charges = current_charges.get()
     played.clock.switch("session")
     try:
         reply: Episode = await call("begin", key, job)
         while reply.outcome is None:
-            reply.continue_from(played)
-            played, reply.tab = reply, current_tab.get()
+            carry_over(played, reply)
+            played = reply
             await loop.play(_RemoteEnv(call, key), played)
             reply = await call("execute", key, _Ended(played.outcome, len(played.steps)))
     except BaseException:
@@ -130,7 +131,7 @@ async def play_remotely(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
     played.clock.switch(None)
     played.timing = reply.timing = parts_of(played.clock.seconds)
     if played.attempts < reply.attempts:  # the last had no session
-        reply.continue_from(played)
+        carry_over(played, reply)
         return reply
     if played.outcome != reply.outcome:  # it was lost while its scores were being read
         played.outcome, played.error, played.bonus = reply.outcome, reply.error, None

@@ -161,7 +161,7 @@ class _Dispatcher:
             else:
                 episode.redrawn |= deaths > 0  # the dead actor may have taken steps
                 if deaths and episode.requests:  # and what it spent is not known
-                    episode.model_cost = episode.cost = None
+                    episode.costs.model = episode.cost = None
                 return episode
         raise repeated_death_error("during one episode")
 
@@ -178,7 +178,7 @@ class _Dispatcher:
             return await self._play_on(service, generation, play)
         lost = EpisodeLost("the actor that held its group's start died", restartable=False)
         episode = Episode(dict(job.task), job.task_index, job.sample, meta=dict(job.meta))
-        episode.outcome, episode.error, episode.model_cost = "lost", lost, None
+        episode.outcome, episode.error, episode.costs.model = "lost", lost, None
         return episode
 
     async def _play_on(self, service: Service, generation: int, play: _Play) -> Episode:

@@ -35,6 +35,8 @@ class State(BaseModel, strict=True):
     """Each env by its name in the mix. Without a mix, the name is empty."""
     window: _WindowState | None = None
     """Saved if there are long groups, since they all start again first and would seem ordinary."""
+    spent: FiniteFloat = 0.0
+    """The dollars that count towards `max_cost`. It is left out if there are none."""
 
 
 def save(
@@ -61,6 +63,8 @@ def save(
     if window.count_long_groups():
         recent = [[seconds, int(versions)] for seconds, versions in window.durations.recent]
         state["window"] = {"extra": window.extra, "recent": recent}
+    if mixer.spending.spent:
+        state["spent"] = mixer.spending.spent
     return state
 
 
@@ -81,6 +85,7 @@ def load(mixer: Mixer, window: Window, given: Any) -> State:
         given = mixer.first_weights  # a weight that the user has edited since the save stands
         same = {name: e.weight for name, e in state.envs.items() if e.first_weight == given[name]}
         mixer.mix.set_weights(same)
+    mixer.spending.spent = max(mixer.spending.spent, state.spent)
     owed = []
     for source in mixer.sources:
         if env := state.envs.get(source.name):

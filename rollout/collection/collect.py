@@ -50,7 +50,7 @@ async def collect(
     """
     mixer = Mixer(pool, tasks, ray, options, needs_steps=options.get("group_size", 1) != 1)
     groups = _Groups(mixer)
-    async with mixer.opened([Player(policy, e.rules) for e in mixer.sources], groups.fill):
+    async with mixer.opened(policy, [Player(policy, e.rules) for e in mixer.sources], groups.fill):
         try:
             groups.fill()
             yield groups

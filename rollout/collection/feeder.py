@@ -76,7 +76,6 @@ class Feeder:
         """How many groups were cut, or grew too old, and went back in the queue."""
         self._policy, self._gate = policy, Gate(self._options.version)
         self._mixer.cancel = self._gate.cancel
-        self._mixer.spending.bound_by([policy])
         self._window = Window(self._mixer, self._gate, self._options)
         self._waiting = WaitingShare()
         self._opened: AsyncExitStack | None = None
@@ -97,7 +96,7 @@ class Feeder:
         async with AsyncExitStack() as stack:
             players = [await self._player(each, stack) for each in self._mixer.sources]
             await stack.enter_async_context(
-                self._mixer.opened(players, self._window.on_session_free)
+                self._mixer.opened(self._policy, players, self._window.on_session_free)
             )
             self._opened, self._mixer.error = stack.pop_all(), None
         return self

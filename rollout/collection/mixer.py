@@ -22,7 +22,7 @@ from ..episodes.group import Group
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
-from ..episodes.spending import Account, Spending
+from ..episodes.spending import Admission, Spending
 from ..options import GroupOptions, PlayOptions, TaskOptions, split_keywords
 from ..pool.pool import Pool
 from ..tasks.task_set import TaskSource
@@ -88,14 +88,20 @@ class Mixer:
 
     @asynccontextmanager
     async def opened(
-        self, players: Iterable[Player], on_change: Callable[[], None] = lambda: None
+        self, policy: object, players: Iterable[Player], on_change: Callable[[], None]
     ) -> AsyncIterator[None]:
-        """Open the record, and each env with its player. `on_change` is as for a `Scheduler`."""
+        """Open the record, and each env with its player of the `policy`.
+
+        `on_change` is as for a `Scheduler`.
+        """
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self.record)).open()
+            self.record.keep_total(self.spending)
+            admissions = [
+                Admission(self.spending, [policy, *each.scoring.functions]) for each in self.sources
+            ]
             backend: Backend = await stack.enter_async_context(backend_for(self._ray))
-            for source, player in zip(self.sources, players, strict=True):
-                self.spending.bound_by([player.policy, *source.scoring.functions])
+            for source, player, admission in zip(self.sources, players, admissions, strict=True):
                 stays = player.is_stateful or self.spending.must_see(player.policy)
                 running = backend.runners(source.pool, [replace(player, is_stateful=stays)])
                 [runner] = await stack.enter_async_context(running)
@@ -103,7 +109,7 @@ class Mixer:
                 await stack.enter_async_context(source.scoring_opened())
                 on_error = partial(self._stop_source, source)
                 source.scheduler = Scheduler(
-                    runner, source.scoring, [], on_error, on_change, Account(self.spending)
+                    runner, source.scoring, [], on_error, on_change, admission
                 )
                 await stack.enter_async_context(aclosing(source.scheduler))
             stack.callback(self.fail, UsageError("the collection is closed; make a new one"))

@@ -12,12 +12,13 @@ from pathlib import Path
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
+from ..episodes.spending import Spending
 from ..runs.code_sources import drop_changed_state, scorers_differ
 from ..runs.resume import new_manifest, stored_manifest
 from ..store.format import RETRIED, REWARD_RULE, Cell, Row
 from ..store.masking import is_same_setting
 from ..store.migration import drop_fingerprints
-from ..store.reader import last_row, read_rows
+from ..store.reader import last_row, read_rows, read_spent
 from ..store.rows import to_row
 from ..store.writer import RunWriter
 
@@ -58,6 +59,12 @@ class Record:
             writer.start(intact)
             self.groups = 0 if last is None else last.task_index + 1
             self._writer, self._stack = writer, stack.pop_all()
+
+    def keep_total(self, spending: Spending) -> None:
+        """Count what earlier jobs spent in the open directory, and store what this one adds."""
+        if self._writer and self.directory:
+            spending.spent = max(spending.spent, read_spent(self.directory))
+            spending.save = self._writer.note_spent
 
     def close(self) -> None:
         """Flush the rows, and unlock the directory."""

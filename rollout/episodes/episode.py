@@ -9,7 +9,7 @@ from rollout_transports.messages import StepResult
 
 from ..pool.shared_starts import StartGroup
 from .files import EpisodeFiles
-from .spending import Tab
+from .spending import Charges
 from .timing import Clock
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
@@ -120,6 +120,18 @@ class Judged:
     cost: float | None = 0.0
 
 
+@dataclass(slots=True)
+class Costs:
+    """The parts of an episode's `cost`."""
+
+    model: float | None = 0.0
+    """The dollars of the policy's own requests, or `None` if that is not known."""
+    judges: dict[str, Judged] = field(default_factory=dict)
+    """What the judges used, under the name of each metric or `"reward"`."""
+    charges: Charges | None = None
+    """Where its job counts its spending, while it is being played and scored."""
+
+
 class _Internals:
     """Attributes that are not fields, so that `dataclasses.asdict` does not copy them."""
 
@@ -127,12 +139,10 @@ class _Internals:
         __slots__ = (
             "__weakref__",
             "clock",
-            "judged",
+            "costs",
             "missed_files",
-            "model_cost",
             "on_end",
             "on_refusal",
-            "tab",
             "written",
         )
     on_end: Callable[[Outcome | None], Awaitable[Outcome | None]] | None
@@ -146,16 +156,7 @@ class _Internals:
     missed_files: bool
     """Whether `files` was read and was `None`."""
     clock: Clock
-    model_cost: float | None
-    """The dollars of the policy's own requests, or `None` if that is not known."""
-    judged: dict[str, Judged]
-    """What the judges used, under the name of each metric or `"reward"`."""
-    tab: Tab | None
-    """Where its job counts its spending, while it is being played and scored."""
-
-    def __post_init__(self) -> None:
-        self.written, self.missed_files, self.on_end, self.on_refusal = None, False, None, None
-        self.clock, self.model_cost, self.judged, self.tab = Clock(), 0.0, {}, None
+    costs: Costs
 
 
 @dataclass(slots=True)
@@ -224,6 +225,12 @@ class Episode(_Internals):
     reused_socket: bool | None = field(default=None, compare=False, init=False)
     """Whether the session's connection had served an earlier episode. It is not stored."""
 
+    def __post_init__(self) -> None:
+        self.written, self.missed_files, self.on_end, self.on_refusal = None, False, None, None
+        self.clock = Clock()
+        # `dataclasses.replace` gives the totals without their parts.
+        self.costs = Costs(None if self.requests or self.judge_usage else 0.0)
+
     @property
     def observation(self) -> Any:
         """The latest observation."""
@@ -241,27 +248,33 @@ class Episode(_Internals):
         self.missed_files |= folder is None
         return folder
 
-    def add_up_cost(self) -> None:
-        """Set `cost` and `judge_usage` from `model_cost` and `judged`."""
-        parts = [each.cost for each in self.judged.values()]
-        if self.requests:
-            parts.append(self.model_cost)
-        elif self.model_cost is None or self.usage or self.turns or self._reports_usage():
-            parts.append(None)  # a model that we did not call
-        self.cost = None if None in parts or not parts else sum(filter(None, parts), 0.0)
-        self.judge_usage = {}
-        for each in self.judged.values():
-            add_counts(self.judge_usage, each.usage)
 
-    def _reports_usage(self) -> bool:
-        decisions = [*(step.decision for step in self.steps), self.last_decision]
-        return any(it and isinstance(it.info, dict) and it.info.get("usage") for it in decisions)
+def add_up_cost(episode: Episode, if_unused: float | None = None) -> None:
+    """Set `cost` and `judge_usage` from their parts. `if_unused` is for one that asked no model."""
+    costs = episode.costs
+    parts = [each.cost for each in costs.judges.values()]
+    if episode.requests:
+        parts.append(costs.model)
+    elif costs.model is None or episode.usage or episode.turns or _reports_usage(episode):
+        parts.append(None)  # a model that we did not call
+    if not parts:
+        episode.cost = if_unused
+    else:
+        episode.cost = None if None in parts else sum(filter(None, parts), 0.0)
+    episode.judge_usage = {}
+    for each in costs.judges.values():
+        add_counts(episode.judge_usage, each.usage)
 
-    def continue_from(self, earlier: "Episode") -> None:
-        """Take over the time, requests, tokens and cost of the attempt before this one."""
-        self.usage, self.requests, self.clock = earlier.usage, earlier.requests, earlier.clock
-        self.model_cost, self.cost = earlier.model_cost, earlier.cost
-        self.judged, self.judge_usage = earlier.judged, earlier.judge_usage  # a policy may ask one
+
+def _reports_usage(episode: Episode) -> bool:
+    decisions = [*(step.decision for step in episode.steps), episode.last_decision]
+    return any(it and isinstance(it.info, dict) and it.info.get("usage") for it in decisions)
+
+
+def carry_over(earlier: Episode, episode: Episode) -> None:
+    """Give an episode the time, requests, tokens and cost of the attempt before it."""
+    for name in ("clock", "costs", "cost", "requests", "usage", "judge_usage"):
+        setattr(episode, name, getattr(earlier, name))
 
 
 def add_counts(total: dict[str, Any], more: Mapping[str, float]) -> None:

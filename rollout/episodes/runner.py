@@ -26,7 +26,7 @@ from ..pool.context import PoolContext
 from ..pool.pool import Pool
 from ..pool.session import Session, fetch_episode_json
 from ..pool.shared_starts import Member, SharedStarts
-from .episode import Episode, Job, Policy
+from .episode import Episode, Job, Policy, carry_over
 from .file_download import fetch_files
 from .files import FetchedFiles
 from .group import copy_task
@@ -34,7 +34,7 @@ from .loop import Env, EpisodeLoop
 from .policy import require_policy
 from .rules import FINISHED, Rules, error_text
 from .score_fields import MAX_SCORE_SEARCHES, final_scores
-from .spending import current_tab
+from .spending import current_charges
 from .timing import parts_of
 
 _STATE_SECONDS = 5
@@ -113,9 +113,9 @@ class PoolRunner:
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
             episode.meta, episode.env = copy_task(job.meta), self._rules.env
-            episode.redrawn, episode.tab = redrawn, current_tab.get()
+            episode.redrawn, episode.costs.charges = redrawn, current_charges.get()
             if earlier:
-                episode.continue_from(earlier)
+                carry_over(earlier, episode)
             earlier = episode
             episode.clock.switch("session")
             ended = self._context.episodes_ended

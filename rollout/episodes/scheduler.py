@@ -2,16 +2,16 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 
 from rollout_transports.concurrency import TaskOwner
 
-from .episode import Episode, Job, Observer
+from .episode import Episode, Job, Observer, add_up_cost
 from .rules import FINISHED
 from .runner import Runner
 from .scoring import Scoring
-from .spending import Account, Spending
+from .spending import Admission, Charges
 from .timing import parts_of
 
 _MAX_BEING_SCORED = 512  # so that a slow judge cannot fill the memory
@@ -23,7 +23,7 @@ class Scheduler:
 
     An error in any of that goes to `on_error`, and the remaining observers are not called.
     `on_change` is called whenever `playing` or `unfinished` has shrunk. A job starts only when
-    the `account` has the money for it.
+    `admission` has the money for it.
     """
 
     runner: Runner
@@ -31,10 +31,9 @@ class Scheduler:
     observers: Sequence[Observer]
     on_error: Callable[[BaseException], None]
     on_change: Callable[[], None]
-    account: Account = field(default_factory=lambda: Account(Spending()))
+    admission: Admission
 
     def __post_init__(self) -> None:
-        self.account.spending.bound_by(self.scoring.functions)
         self.unfinished: dict[asyncio.Task[None], tuple[Job, float]] = {}
         """Each job that is being played or scored and when it began, oldest first."""
         self._being_scored = 0
@@ -76,20 +75,30 @@ class Scheduler:
 
     async def _play_and_score(self, job: Job) -> Episode:
         queued = monotonic()
-        with await self.account.admit() as tab:
+        with await self.admission.admit() as charges:
             admitted = monotonic()
             episode = await self.runner.play(job)
             clock = episode.clock
             # The rest was spent on the way to and from a worker.
             clock.add("session", monotonic() - admitted - sum(clock.seconds.values()))
             clock.add("admission", admitted - queued)
-            if episode.model_cost and not tab.dollars:  # a worker sent its requests
-                tab.charge(episode.model_cost)
+            self._check_cost(episode, charges)
             await (self._score_slowly if self.scoring.is_slow else self.scoring.apply)(episode)
             if episode.outcome in FINISHED:
-                self.account.note_ended(tab.dollars)
-        episode.timing, episode.tab = parts_of(clock.seconds), None
+                self.admission.note_ended(charges.dollars)
+        episode.timing, episode.costs.charges = parts_of(clock.seconds), None
         return episode
+
+    def _check_cost(self, episode: Episode, charges: Charges) -> None:
+        """Make the cost of an episode that has been played agree with what its job was charged."""
+        costs = episode.costs
+        known = sum(each.cost or 0 for each in costs.judges.values()) + (costs.model or 0)
+        if known and not charges.dollars:  # a worker sent its requests
+            charges.charge(known)
+        elif charges.dollars > known + 1e-9:  # a reply was lost, or a model was given a copy of it
+            costs.model = None
+        if charges.dollars or self.admission.has_price:
+            add_up_cost(episode, if_unused=0.0)
 
     async def _score_slowly(self, episode: Episode) -> None:
         episode.clock.switch("room")

@@ -21,11 +21,11 @@ import anyio
 from rollout_transports.errors import RolloutError
 from rollout_transports.resources import cores
 
-from .episode import Episode, Judged, add_counts
+from .episode import Episode, Judged, add_counts, add_up_cost
 from .files import IN_MEMORY, FetchedFiles, ScorerFiles
 from .policy import PolicyTimeout, as_async, is_async, on_thread, timeout_suspended
 from .rules import REWARD, StoredError, error_text
-from .spending import current_tab
+from .spending import current_charges
 
 _SETS_A_HANDLER = signal.signal.__code__
 _NOT_HOSTED = "none were kept when it was played, which needs an env on rollout's host"
@@ -53,12 +53,12 @@ def note_verdict(episode: Episode, used: Judged, reason: str | None) -> None:
     A scorer may have shown the judge a copy of its episode, or may ask several times.
     """
     episode, name = _being_scored.get() or (episode, REWARD)
-    total = episode.judged.setdefault(name, Judged())
+    total = episode.costs.judges.setdefault(name, Judged())
     add_counts(total.usage, used.usage)
     total.cost = None if total.cost is None or used.cost is None else total.cost + used.cost
     if reason:
         episode.reasons[name] = "\n\n".join(filter(None, [episode.reasons.get(name), reason]))
-    episode.add_up_cost()
+    add_up_cost(episode)
 
 
 class _NeedsMainThread(BaseException):
@@ -191,8 +191,8 @@ class ScoreCalls:
                 os.waitpid(child, 0)
         if used:
             note_verdict(episode, used, reason)
-        if tab := current_tab.get():
-            tab.charge(dollars)
+        if dollars and (charges := current_charges.get()):
+            charges.charge(dollars)
         if isinstance(answer, str):
             raise StoredError(answer)
         return answer
@@ -201,11 +201,11 @@ class ScoreCalls:
         """Send the parent the score or the error's text, and what any judge used and wrote."""
         answer: float | str
         try:
-            episode.judged.pop(self._name, None)
+            episode.costs.judges.pop(self._name, None)
             episode.reasons.pop(self._name, None)
-            if tab := current_tab.get():
-                tab.dollars, tab.account.spending.on_charge = 0.0, None
-                tab.account.spending.forget_requests()
+            if charges := current_charges.get():
+                charges.dollars = 0.0
+                charges.admission.spending.detach()
             try:
                 signal.set_wakeup_fd(-1)  # the descriptor belongs to the parent's event loop
                 threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent dies
@@ -216,7 +216,7 @@ class ScoreCalls:
                 answer = finite_number(value)
             except BaseException as error:
                 answer = error_text(error)
-            judged = episode.judged.get(self._name), episode.reasons.get(self._name)
-            parent.send((answer, *judged, tab and tab.dollars))
+            judged = episode.costs.judges.get(self._name), episode.reasons.get(self._name)
+            parent.send((answer, *judged, charges and charges.dollars))
         finally:
             os._exit(0)

@@ -124,7 +124,7 @@ class Tally:
         self.untimed += not episode.timing
         if episode.cost is not None:
             self.costs.add(episode.cost)
-        if episode.requests or episode.usage or episode.judged or episode.model_cost is None:
+        if episode.requests or episode.usage or episode.costs.judges or episode.costs.model is None:
             add_counts(self.usage, episode.usage)
             add_counts(self.judge_usage, episode.judge_usage)
             add_counts(self.requests, episode.requests)

@@ -11,9 +11,9 @@ from typing import Self
 
 from rollout_transports.errors import LinkLost, ProtocolError, StepTimeout, UsageError, how_to_set
 
-from ..episodes.episode import Episode, Turn, add_counts
+from ..episodes.episode import Episode, Turn, add_counts, add_up_cost
 from ..episodes.policy import CannotPlay, timeout_suspended
-from ..episodes.spending import POLL, Spending, current_tab
+from ..episodes.spending import POLL, Spending, current_charges
 from ..episodes.timing import Latency, waiting
 from ..options import ServerOptions
 
@@ -78,10 +78,10 @@ class RunBudget:
                 f"or raise {how_to_set('run_tokens', 'run_tokens=')}"
             )
         bill = Bill(self, episode, options.price, size)
-        bill.spending.bound_by([options])  # the job cannot see a model that a function calls
-        if options.price and bill.spending.is_bounded and not bill.try_to_hold():
+        bill.spending.bound_by(options)  # the job cannot see a model that a function calls
+        if bill.is_paid and bill.spending.is_bounded and not bill.try_to_reserve():
             with timeout_suspended(), waiting(episode, "budget"):
-                while not bill.try_to_hold():
+                while not bill.try_to_reserve():
                     await asyncio.sleep(POLL)
         self._open += 1
         try:
@@ -105,20 +105,25 @@ class Bill:
         self, budget: RunBudget, episode: Episode, price: Mapping[str, float] | None, size: int
     ) -> None:
         self._budget, self._episode, self._price, self._size = budget, episode, price, size or 1
-        self._tab = episode.tab or current_tab.get()
-        self.spending = self._tab.account.spending if self._tab else budget.spending
+        self._charges = charges = episode.costs.charges or current_charges.get()
+        self.spending = charges.admission.spending if charges else budget.spending
+        self.is_paid = bool(price and any(price.values()))
+        self.may_be_billed = False
+        """Whether the model may have worked on it, so that without counts its cost is unknown."""
+        self._reserved: float | None = None
         self._flight: tuple[float, int, float] | None = None
         self._counts: Mapping[str, int] | None = None
-        self._may_be_billed = False
 
-    def try_to_hold(self) -> bool:
+    def try_to_reserve(self) -> bool:
         """Return whether it may be sent now. Until the model has replied, one is sent at a time."""
         if self._budget._open and not self._budget._most:
             return False
         try:
-            return self.spending.try_to_hold(self, self._likely_cost())
+            if self.spending.try_to_reserve(likely := self._likely_cost()):
+                self._reserved = likely
         except UsageError as error:
             raise CannotPlay(str(error)) from None
+        return self._reserved is not None
 
     @contextmanager
     def in_flight(self, *, is_retry: bool) -> Iterator[None]:
@@ -130,7 +135,7 @@ class Bill:
             with episode.clock.within("request"):
                 yield
         except (StepTimeout, LinkLost, asyncio.CancelledError):
-            self._may_be_billed = True
+            self.may_be_billed = True
             raise
         finally:
             load_seconds, seconds = budget._change_load(-1) - before, monotonic() - began
@@ -153,30 +158,31 @@ class Bill:
             self.note_usage(turn.usage)
         written = token_counts(turn)[1]
         if not self._counts:
-            self._may_be_billed = True
             self._budget.spent += self._size // _CHARACTERS_PER_TOKEN + written
-            self.spending.is_blind |= self._price is not None
+            self.spending.lacks_usage |= self.is_paid
         if self._flight:
             self._episode.clock.latencies.append(Latency(*self._flight, written))
 
     def close(self) -> None:
-        """Charge the episode and the job. A request whose reply was lost counts as it was held."""
-        episode, price, counts, most = self._episode, self._price, self._counts, self._budget._most
-        self.spending.release(self)
+        """Charge the episode and the job. A bounded job is charged a lost reply's likely cost."""
+        costs, price, counts = self._episode.costs, self._price, self._counts
         dollars = dollars_for(counts, price) if price and counts else 0.0
-        is_known = price is not None and (bool(counts) or not self._may_be_billed)
-        if is_known and episode.model_cost is not None:
-            episode.model_cost += dollars
+        is_lost = self.is_paid and self.may_be_billed and not counts
+        if price is None or is_lost or costs.model is None:
+            costs.model = None
         else:
-            episode.model_cost = None
-        episode.add_up_cost()
-        if price and counts:
+            costs.model += dollars
+        add_up_cost(self._episode)
+        if self._reserved is not None:
+            self.spending.release(self._reserved)
+            dollars = self._reserved if is_lost else dollars
+        if self.is_paid:
+            (self._charges or self.spending).charge(dollars)
+        if counts:
+            most = self._budget._most
             most["completion"] = max(most.get("completion", 0), counts["completion"])
             most["per_byte"] = max(most.get("per_byte", 0), counts["prompt"] / self._size)
             most["prompt"] = max(most.get("prompt", 0), counts["prompt"])
-        if price:
-            guess = 0.0 if is_known or not self.spending.is_bounded else self._likely_cost()
-            (self._tab or self.spending).charge(dollars + guess)
 
     def _likely_cost(self) -> float:
         """Return the cost with no cached token and the longest reply so far, if there was one."""

@@ -26,10 +26,9 @@ def read_reply(
     endpoint: Endpoint, response: Response, reply_type: ReplyType, episode: Episode, bill: Bill
 ) -> Turn:
     """Return the response's turn, and bill its tokens. Raises the error that it reports."""
-    if response.status == 429:
-        bill.note_rate_limited()
     if response.status != 200:
-        raise _rejection(endpoint, response.status, response, episode)
+        raise _rejection(endpoint, response.status, response, episode, bill)
+    bill.may_be_billed = True
     try:
         reply = read_body(response.body)
         bill.note_usage(billed := Billed.model_validate(reply).counts() or {})
@@ -43,7 +42,8 @@ def read_reply(
                     began = True
             episode.redrawn |= began and bool(may_be_transient)
             status = code if type(code) is int and code >= 400 else 502 if may_be_transient else 200
-            raise _rejection(endpoint, status, response, episode)
+            bill.may_be_billed = began
+            raise _rejection(endpoint, status, response, episode, bill)
         return reply_type.model_validate(reply).turn()
     except RolloutError:
         raise
@@ -70,7 +70,10 @@ def require_whole(endpoint: Endpoint, turn: Turn, episode: Episode) -> None:
 
 
 def _rejection(
-    endpoint: Endpoint, status: int, response: Response, episode: Episode
+    endpoint: Endpoint, status: int, response: Response, episode: Episode, bill: Bill
 ) -> RolloutError:
+    if status == 429:
+        bill.note_rate_limited()
+    bill.may_be_billed |= status in _TIMED_OUT
     episode.redrawn |= status in _TIMED_OUT  # a second try favours short replies
     return rejection(endpoint, status, response)

@@ -11,6 +11,8 @@ from ..episodes.episode import Episode
 from ..episodes.tally import Sum
 from ..episodes.timing import Latency, parts_of
 
+SHORTEST_RUN = 2.0
+"""The seconds of play below which the time mostly shows how long it takes to start."""
 _Slowing = Literal["slower", "no slower", "unknown"]
 _SAMPLE_EVERY, _TIMER_SLACK = 0.02, 0.002  # seconds
 _TURNS_FOR_A_REPLY = 2  # of the event loop, to read the reply and wake its task
@@ -25,7 +27,7 @@ _HELD_BACK = {
     ),
     "server": (
         "the model",
-        "its server was full or failing, so add replicas or quota, or check its log",
+        "calls waited for room or a retry; add replicas or quota, or check its log",
     ),
 }
 
@@ -87,7 +89,7 @@ class Bottleneck:
     def __init__(self) -> None:
         self.episodes = 0
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._replies, self._has_requests = 0, False
+        self._replies = 0
         self._latencies = defaultdict[tuple[str, bool], _LatencyByLoad](_LatencyByLoad)
         self._most_load = 0
         self._began, self._played, self._ended = math.inf, 0.0, 0.0
@@ -99,7 +101,6 @@ class Bottleneck:
         self.episodes += 1
         for cause, spent in seconds.items():
             self._seconds[cause] += spent
-        self._has_requests |= bool(episode.requests)
         self._replies += 1 + len(episode.steps) + len(episode.clock.latencies)
         for latency in episode.clock.latencies:
             self._add_latency(latency)
@@ -119,10 +120,14 @@ class Bottleneck:
         if not self.in_session:
             return None
         (what, advice), timing = self._find(sessions), parts_of(self._seconds)
-        if what == "the policy" or not self._has_requests:
-            timing = {"policy": timing.pop("model"), **timing}
+        # `Episode.timing` counts an agent's own work as the model's.
+        timing |= {"model": self._seconds["request"], "policy": self._seconds["policy"]}
         total = sum(timing.values())
-        shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in timing.items())
+        shares = ", ".join(
+            f"{name} {timing[name] / total:.0%}"
+            for name in sorted(timing, key=timing.__getitem__, reverse=True)
+            if timing[name] >= total / 20
+        )
         return f"{what} ({shares}): {advice}"
 
     def _add_latency(self, latency: Latency) -> None:
@@ -144,6 +149,7 @@ class Bottleneck:
 
     def _scorer_is_behind(self, playing: float) -> bool:
         """Return whether play waited for the scorer, or the run did once play was over."""
+        # If scoring grew slower, episodes queued for it, and a shorter wait at the end shows that.
         alone = (self._ended - self._played) / (self._ended - self._began)
         queued = self._seconds["scoring"] > 2 * self.episodes * (self._first_scoring or 0)
         return self._seconds["room"] > playing / 2 or alone > (0.2 if queued else 0.5)
@@ -164,35 +170,33 @@ class Bottleneck:
         leader = max(("request", "env", "policy"), key=seconds.__getitem__)
         if leader == "request" and "slower" in (self._slowing("sent"), self._slowing("mean")):
             return "the model", (
-                f"its replies slowed as the calls in flight rose to {self._most_load:,}, so more "
-                "sessions would not help; add replicas or a faster server"
+                f"its replies slowed as the calls in flight rose to {self._most_load:,}; "
+                "add replicas"
             )
         if sessions.were_refused and seconds["session"] > held / 4:
             return "the pool's size", (
-                f"episodes waited for sessions, as the env had room for fewer than "
-                f"{sessions.size:,}; give it more slots or servers"
+                f"the env had room for fewer than {sessions.size:,} sessions; "
+                "give it more slots or servers"
             )
         if seconds["session"] > held:
             return "the env", "its sessions were slow to open"
-        if leader == "env":
-            return "the env", "speed it up, or try more --concurrency"
-        if leader == "policy":
-            return "the policy", "speed it up, or try more --concurrency"
-        return self._model_or_pool(sessions)
+        if leader == "request":
+            return self._model_or_pool(sessions)
+        more = ", or try a higher --concurrency" if sessions.were_all_needed else ""
+        return f"the {leader}", f"speed it up{more}"
 
     def _model_or_pool(self, sessions: Sessions) -> tuple[str, str]:
         """Judge a run that mostly waited for a model, which was not seen to slow under load."""
         if not sessions.were_all_needed:
-            return "the model", "no more sessions could have been used, so only faster replies help"
+            return (
+                "the model",
+                "more sessions would go unused, so only faster replies help",
+            )
         if self._slowing("sent") != "no slower":
             return "the model or the pool's size", (
-                "this run cannot tell which, as it does not show whether replies slow under load; "
-                "try a higher --concurrency, which helps only if the model has room"
+                "this run cannot tell which; see whether a higher --concurrency helps"
             )
         seen = f"the model was no slower with {self._most_load:,} calls in flight than with fewer"
         if self._slowing("mean") != "no slower":
-            seen = (
-                f"the model queued none of {self._most_load:,} calls at once, though this run "
-                "cannot tell whether it slows them all alike"
-            )
+            seen = f"the model queued none of {self._most_load:,} calls, but may slow them all"
         return "the pool's size", f"{seen}; raise --concurrency"

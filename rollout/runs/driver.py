@@ -28,7 +28,7 @@ from ..episodes.rules import FINISHED, FailureBudget, error_text
 from ..episodes.runner import Player, Runner
 from ..episodes.scheduler import Scheduler
 from ..episodes.scoring import Scoring
-from ..episodes.spending import Account
+from ..episodes.spending import Admission, Spending
 from ..pool.context import sum_stats
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
@@ -38,7 +38,7 @@ from ..store.reader import EpisodeSet, read_lines, read_rows, read_spent, second
 from ..store.rows import to_row
 from ..store.writer import RunWriter
 from ..tasks.task_set import NumberedTasks, TaskSet, with_task_seed
-from .bottleneck import Bottleneck, LoopLag, Sessions
+from .bottleneck import SHORTEST_RUN, Bottleneck, LoopLag, Sessions
 from .cell_figures import SHARED_STATE, find_doubts
 from .code_sources import drop_changed_state, run_sources
 from .planning import CellSpec, EnvSpec, RunSpec
@@ -57,7 +57,7 @@ class _CellRun:
     result: CellResult
     budget: FailureBudget
     on_episode: Callable[[Episode], object] | None
-    account: Account
+    admission: Admission
     scheduler: Scheduler | None = None
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
 
@@ -68,7 +68,7 @@ class _CellRun:
         seeds_given = "seed" in spec.reset or not ours
         rules = spec.rules.replace(seeds_given=seeds_given, file_bytes=file_bytes)
         policy = spec.policy.policy
-        return Player(policy, rules, first.task, self.account.spending.must_see(policy))
+        return Player(policy, rules, first.task, self.admission.spending.must_see(policy))
 
     def jobs(self, stored: EpisodeSet) -> Iterator[Job]:
         for index, given in enumerate(self.tasks):
@@ -109,7 +109,7 @@ class Driver:
         self._pools: list[Pool] = []
         self._server_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._writer: RunWriter | None = None
-        self._lag = LoopLag()
+        self._lag, self._spending = LoopLag(), Spending()
 
     async def dry_run(self) -> RunResult:
         """Count what is planned and stored, and neither play nor write."""
@@ -137,7 +137,7 @@ class Driver:
                     self._writer.set_aside(self._to_retry)
                 self._writer.start(intact)
                 self._find_second_tries(self._spec.out, self._writer)
-                self.result.spending.on_charge = self._writer.note_spent
+                self._spending.save = self._writer.note_spent
             watcher = await stack.enter_async_context(aclosing(TaskOwner()))
             watcher.spawn(self._lag.watch())
             self.started = True
@@ -170,9 +170,8 @@ class Driver:
                 record = describe_cell(env, tasks, digest, spec)
                 result = new_cell_result(record, rate, self._spec.gate.max_unknown)
                 budget, on_episode = FailureBudget(rate), env.options.on_episode
-                account = Account(self.result.spending)
-                account.spending.bound_by([spec.policy.policy, *env.scoring.functions])
-                cell = _CellRun(spec, tasks, record, result, budget, on_episode, account)
+                admission = Admission(self._spending, [spec.policy.policy, *env.scoring.functions])
+                cell = _CellRun(spec, tasks, record, result, budget, on_episode, admission)
                 self._cells[spec.id] = cell
         self.result.cells = [cell.result for cell in self._cells.values()]
 
@@ -182,7 +181,7 @@ class Driver:
         The bytes are `None` if some rows must first be set aside for a retry.
         """
         out, begun, intact, retrying = self._spec.out, set(), 0, False
-        old, spending = stored_manifest(out), self.result.spending
+        old, spending = stored_manifest(out), self._spending
         if out and old:
             self._find_partial_groups(out)
         for number, (row, line) in enumerate(read_lines(out) if out and old else ()):
@@ -201,7 +200,7 @@ class Driver:
                 cell.result.figures.add_row(row)
                 cell.result.resumed += 1
                 if row.cost is not None and row.outcome in FINISHED:
-                    cell.account.note_ended(row.cost)
+                    cell.admission.note_ended(row.cost)
         if out and old:
             self._count_earlier_spending(out)
             self._require_same_lambdas(old, begun)
@@ -217,8 +216,9 @@ class Driver:
         return manifest, None if retrying else intact
 
     def _count_earlier_spending(self, out: Path) -> None:
-        spending = self.result.spending
+        spending = self._spending
         spending.spent = max(spending.spent, read_spent(out))
+        self.result.spent = spending.total
         unpriced = sum(cell.figures.unpriced for cell in self.result.cells)
         if unpriced and spending.is_bounded:
             self.result.notes.append(
@@ -266,6 +266,7 @@ class Driver:
         self._second_tries = second_tries(out)
 
     def _finish(self) -> None:
+        self.result.spent = self._spending.total
         find_doubts([cell.figures for cell in self.result.cells])
         for cell in self._cells.values():
             for doubt in cell.result.doubts:
@@ -323,6 +324,8 @@ class Driver:
                 cell.stop(error)
 
     def _find_limits(self, pool: Pool, cells: list[_CellRun], seconds: float) -> None:
+        if seconds < SHORTEST_RUN:
+            return
         size, found = pool.context.settings.size, [cell.bottleneck for cell in cells]
         are_few = pool.lender.ceiling < size or pool.stats().refusals > 0
         were_busy = sum(each.in_session for each in found) > size * seconds / 2
@@ -367,7 +370,7 @@ class Driver:
         async with AsyncExitStack() as stack:
             for cell, runner in zip(cells, runners, strict=True):
                 observers: list[Observer] = [partial(self._record, cell), cell.observe]
-                each = Scheduler(runner, scoring, observers, cell.stop, fill, cell.account)
+                each = Scheduler(runner, scoring, observers, cell.stop, fill, cell.admission)
                 schedulers.append(each)
                 cell.scheduler = await stack.enter_async_context(aclosing(each))
                 queue[each] = cell.jobs(self._stored)

@@ -10,10 +10,11 @@ from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import UsageError
 
+from ..episodes.episode import add_up_cost
 from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.score_calls import NoScore
 from ..episodes.scoring import Scoring
-from ..episodes.spending import Account, Spending
+from ..episodes.spending import Admission, Spending
 from ..options import GateOptions, ScoreOptions, split_keywords
 from ..store.format import Cell, Manifest, Row
 from ..store.masking import was_redacted
@@ -97,9 +98,9 @@ class Rescorer:
             done = self._resume(writer)
             for name, each in self._scorings.items():
                 self._scorings[name] = await stack.enter_async_context(each.opened(Adapter()))
-            spending = Spending(spent=read_spent(self._out), on_charge=writer.note_spent)
-            spending.bound_by(it for each in self._scorings.values() for it in each.functions)
-            account, self.result.spending = Account(spending), spending
+            spending = Spending(spent=read_spent(self._out), save=writer.note_spent)
+            scorers = (it for each in self._scorings.values() for it in each.functions)
+            admission = Admission(spending, scorers)
             self.started = True
             rows = (
                 row
@@ -109,10 +110,10 @@ class Rescorer:
 
             async def rescore_rows() -> None:
                 for row in rows:
-                    with await account.admit() as tab:
+                    with await admission.admit() as charges:
                         scored = await rescored(row, self._scorings[row.cell])
                     if is_scorable(row):
-                        account.note_ended(tab.dollars)
+                        admission.note_ended(charges.dollars)
                     writer.append(scored)
                     self._results[row.cell].figures.add_row(scored)
                     await asyncio.sleep(0)  # for Ctrl-C
@@ -120,6 +121,7 @@ class Rescorer:
             try:
                 await run_concurrently(rescore_rows() for _ in range(_CONCURRENCY))
             finally:
+                self.result.spent = spending.total
                 cells = [(cell, self._scorings[cell.id]) for cell in self._manifest.cells]
                 if sum(
                     drop_changed_state(cell, with_scores(cell.sources, it)) for cell, it in cells
@@ -188,10 +190,10 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
     episode.task, episode.meta = _StoredColumns(episode.task), _StoredColumns(episode.meta)
-    for name in episode.judged.keys() & scoring.scorers.keys():
-        del episode.judged[name]
+    for name in episode.costs.judges.keys() & scoring.scorers.keys():
+        del episode.costs.judges[name]
         episode.reasons.pop(name, None)
-        episode.add_up_cost()
+        add_up_cost(episode)
     await scoring.apply(episode)
     scores = ("reward", "metrics", "score_errors", "bonus")
     changes = {name: getattr(episode, name) for name in scores} | costs_of(episode)

@@ -10,7 +10,6 @@ from rollout_transports.errors import how_to_set
 
 from ..episodes.doubts import Doubt
 from ..episodes.figures import Range, Success
-from ..episodes.spending import Spending
 from ..episodes.tally import total_cost
 from ..pool.context import PoolStats
 from ..store.format import Cell
@@ -215,20 +214,16 @@ class RunResult:
     notes: list[str] = field(default_factory=list)
     """Remarks on the run, such as that a server's slots limited its concurrency."""
     gate: Gate = field(repr=False, compare=False)
-    spending: Spending = field(default_factory=Spending, repr=False, compare=False)
+    spent: float | None = None
+    """The dollars that count towards `max_cost`, or `None` if there are none.
+
+    They include episodes that were dropped or replaced, and leave out what has no price.
+    """
 
     @property
     def cost(self) -> float | None:
         """The dollars that the cells' episodes cost, or `None` if any part of that is unknown."""
         return total_cost([cell.figures for cell in self.cells])
-
-    @property
-    def spent(self) -> float | None:
-        """The dollars that count towards `max_cost`, or `None` if nothing priced was used.
-
-        They include episodes that were dropped or replaced, and leave out what has no price.
-        """
-        return round(self.spending.spent, 10) or None
 
     @property
     def breaches(self) -> list[str]:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from copy import copy
-from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,7 +12,7 @@ from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.redaction import distinctive_secrets, redacted, secrets_in
 
-from ..episodes.episode import Decision, Episode, Job, Judged, Step
+from ..episodes.episode import Decision, Episode, Job, Judged, Step, add_up_cost
 from ..episodes.files import EpisodeFiles, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
 from .format import JudgeUse, Row, Tokens
@@ -29,9 +28,12 @@ _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.n
 def to_row(cell: str, job: Job, episode: Episode) -> Row:
     """Return the row for a finished episode. `RunWriter` takes out its secrets."""
     first, last = episode.first, episode.last_decision
-    turns, messages = store_turns(episode)
+    turns, messages = store_turns(episode) if episode.turns else ([], [])
     in_turns = {id(turn.prompt_ids) for turn in episode.turns}
-    transcript = {
+    given = {
+        "task": dict(job.task),
+        "meta": dict(job.meta),
+        "readings": episode.readings,
         "first": first and {each: getattr(first, each) for each in _FIRST_FIELDS},
         "steps": [_step(step, in_turns) for step in episode.steps],
         # Its action is in no step, and is often what caused the failure.
@@ -39,11 +41,9 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         **({"turns": turns, "messages": messages, "tools": episode.tools} if turns else {}),
     }
     non_finite: list[str] = []
-    as_json = partial(to_json_value, on_nan=non_finite.append)
     row = Row(
         cell=cell,
         task_index=job.task_index,
-        task=as_json(dict(job.task)),
         sample=job.sample,
         reward=_finite(episode.reward),
         seconds=round(episode.seconds, 6),
@@ -51,28 +51,27 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         tokens=Tokens(**episode.usage)
         if episode.usage
         else _tokens([*(step.decision for step in episode.steps), last]),
-        meta=as_json(dict(job.meta)) if job.meta else {},
-        readings=episode.readings and as_json(episode.readings),
         bonus=_finite(episode.bonus),
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
         timing={part: round(seconds, 6) for part, seconds in episode.timing.items()},
         **costs_of(episode),
-        **as_json(transcript),
+        **to_json_value(given, on_nan=non_finite.append),
         **{name: getattr(episode, name) for name in _SAME_FIELDS},
     )
     if non_finite:
-        given = {"task": job.task, "meta": job.meta, "readings": episode.readings, **transcript}
         row.non_finite = marks_for(to_json_value(given, keep_nan=True))
     return row
 
 
 def costs_of(episode: Episode) -> dict[str, Any]:
     """Return the fields of a row that hold the episode's cost, and its judges' use and words."""
-    if not episode.judged:
+    if not episode.costs.judges:
         return {"cost": episode.cost, "model_cost": None, "judges": {}, "reasons": {}}
-    judges = {k: JudgeUse(tokens=Tokens(**v.usage), cost=v.cost) for k, v in episode.judged.items()}
-    model_cost = episode.model_cost if episode.requests else None
+    judges = {
+        k: JudgeUse(tokens=Tokens(**v.usage), cost=v.cost) for k, v in episode.costs.judges.items()
+    }
+    model_cost = episode.costs.model if episode.requests else None
     reasons = dict(episode.reasons)
     return {"cost": episode.cost, "model_cost": model_cost, "judges": judges, "reasons": reasons}
 
@@ -122,11 +121,11 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         **{name: copy(getattr(row, name)) for name in _SAME_FIELDS},
     )
     if row.requests or not row.timing:  # an older release's may have had a judge
-        episode.model_cost = row.model_cost if row.judges else row.cost
+        episode.costs.model = row.model_cost if row.judges else row.cost
     episode.cost = row.cost
     if row.judges:
-        episode.judged = {k: Judged(v.tokens.counts(), v.cost) for k, v in row.judges.items()}
-        episode.add_up_cost()
+        episode.costs.judges = {k: Judged(v.tokens.counts(), v.cost) for k, v in row.judges.items()}
+        add_up_cost(episode)
     episode.written = EpisodeFiles(row.files) if row.files else None
     try:
         restore_turns(episode, row.turns if with_turns else (), row.messages)

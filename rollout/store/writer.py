@@ -2,8 +2,10 @@
 
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from time import monotonic
 from typing import BinaryIO, Self
@@ -19,6 +21,8 @@ from .reader import read_lines
 from .rows import without_secrets
 
 _SYNC_EVERY = 1.0  # seconds; a power cut can lose the rows of this long
+_EMPTY: tuple[object, ...] = (None, {}, [])
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class RunWriter:
@@ -28,6 +32,8 @@ class RunWriter:
         self._directory = directory
         self._stack = ExitStack()
         self._file: BinaryIO | None = None
+        self._spent: BinaryIO | None = None
+        self._spent_lock = threading.Lock()
         self._size = 0
         self._synced = 0.0
         self._secrets = {
@@ -93,12 +99,14 @@ class RunWriter:
 
     def note_spent(self, dollars: float) -> None:
         """Keep the dollars spent so far. One write in place is quick, and no kill can split it."""
-        with suppress(OSError):  # the next row reports a disk that is full
-            file = os.open(self._directory / SPENT, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                os.write(file, f"{dollars!r:<31}\n".encode())
-            finally:
-                os.close(file)
+        # The next row reports a disk that is full, and a judge's thread may outlast the run.
+        with self._spent_lock, suppress(OSError, ValueError):
+            if self._spent is None:
+                flags = os.O_WRONLY | os.O_CREAT  # `open` would empty it first
+                file = FileIO(os.open(self._directory / SPENT, flags, 0o666), "w")
+                self._spent = self._stack.enter_context(file)
+            self._spent.seek(0)
+            self._spent.write(f"{dollars!r:<31}\n".encode())
 
     def _append(self, data: bytes) -> None:
         file, written = self._file, 0
@@ -134,5 +142,5 @@ def _line(row: Row) -> str:
     fields = {**vars(row), "tokens": row.tokens and row.tokens.counts()}
     if row.judges:
         fields["judges"] = {k: it.model_dump(exclude_none=True) for k, it in row.judges.items()}
-    kept = {k: v for k, v in fields.items() if k in ALWAYS_STORED or v not in (None, {}, [])}
-    return json.dumps(kept, separators=(",", ":"))
+    kept = {k: v for k, v in fields.items() if v or v not in _EMPTY or k in ALWAYS_STORED}
+    return _encode(kept)

@@ -3,8 +3,10 @@
 import asyncio
 import copy
 import csv
+import dataclasses
 import itertools
 import json
+import pickle
 import shutil
 import signal
 from functools import partial
@@ -104,9 +106,14 @@ async def test_retries_and_earlier_attempts_are_counted(tmp_path):
     assert episode.cost == row["cost"] == approx(3 * CALL)
 
 
-@pytest.mark.parametrize("unknown", ["model's price", "judge's price", "usage", "lost reply"])
+@pytest.mark.parametrize(
+    "unknown",
+    ["model's price", "judge's price", "usage", "lost reply", "gateway timeout", "broken off"],
+)
 async def test_a_cost_with_an_unknown_part_is_unknown(unknown, tmp_path):
     faults = {"usage": [completion('{"wait_seconds": 0}', usage=None)], "lost reply": [None]}
+    faults["gateway timeout"] = [web.Response(status=504)]
+    faults["broken off"] = [completion("Half", choice={"finish_reason": "error"}, usage=None)]
     first = iter(faults.get(unknown, []))
     async with billing(lambda body: next(first, reply(body))) as server:
         model = server.model(price=None if unknown == "model's price" else PRICE, retry=QUICKLY)
@@ -116,7 +123,7 @@ async def test_a_cost_with_an_unknown_part_is_unknown(unknown, tmp_path):
     [stored] = (report := rollout.report(tmp_path)).cells
     assert result.cost is result.cells[0].cost is stored.cost is report.cost is None
     assert stored.known_cost == (approx(3 * CALL) if unknown in faults else None)
-    assert "At least $" in report.notes[-1]
+    assert "counts as spent" in report.notes[-1]
 
 
 async def test_a_function_costs_what_its_judge_does_unless_it_reports_tokens():
@@ -127,6 +134,44 @@ async def test_a_function_costs_what_its_judge_does_unless_it_reports_tokens():
         assert (await play(idle)).cost is None
         assert (await play(idle, score=server.judge())).cost == approx(4 * CALL)
         assert (await play(reporting, score=server.judge())).cost is None
+
+
+async def test_a_priced_episode_that_sent_no_request_is_free(tmp_path):
+    async with billing() as server, scripted() as env:
+        env._answer = lambda socket, request: socket.send(observation(done=True))
+        model, adapter = server.model(instructions="Act."), rollout.Adapter()
+        result = await play(model, 1, env=env.url, adapter=adapter, out=tmp_path)
+    assert not server.bodies
+    assert result.played[0].cost == result.cost == rollout.report(tmp_path).cost == 0
+
+
+async def test_a_free_model_needs_no_usage():
+    async with billing(lambda body: completion('{"wait_seconds": 0}', usage=None)) as server:
+        result = await play(server.model(price={"input": 0, "output": 0}, max_cost=1))
+    assert (result.ok, result.cost) == (True, 0)
+
+
+async def test_copies_keep_the_figures_and_give_no_wrong_cost(tmp_path):
+    async def on_a_copy(episode):
+        return await model(copy.deepcopy(episode))
+
+    async with billing() as server:
+        result = await play(server.model(), 1, out=tmp_path)
+        [episode] = result.played
+        assert (
+            dataclasses.asdict(episode)["cost"] == copy.deepcopy(result).spent == approx(2 * CALL)
+        )
+        for each in copy.deepcopy(episode), pickle.loads(pickle.dumps(episode)):
+            assert (each, each.timing) == (episode, episode.timing)
+            await server.judge()(each)
+            assert each.cost == approx(3 * CALL)
+        await server.judge()(replaced := dataclasses.replace(episode))
+        assert replaced.cost is None
+        model = server.model(instructions="Act.")
+        async with model:
+            result = await play(on_a_copy, 1, 1, score=server.judge())
+    assert result.played[0].error is None
+    assert (result.cost, result.spent) == (None, approx(2 * CALL))
 
 
 async def test_an_unreadable_verdict_is_counted_and_kept(tmp_path):
@@ -219,7 +264,7 @@ async def test_max_cost_buys_whole_episodes_across_resumes_with_256_sessions(tmp
         assert (await play_up_to(1201)).ok
 
 
-async def test_requests_are_held_back_when_episodes_turn_out_dearer(tmp_path):
+async def test_requests_are_held_back_when_episodes_turn_out_to_cost_more(tmp_path):
     tasks = [{"steps": 1}] * 10 + [{"steps": 50}] * 256
     async with billing(latency=0.01) as server:
         model = server.model(max_cost=600.5 * CALL)
@@ -229,7 +274,7 @@ async def test_requests_are_held_back_when_episodes_turn_out_dearer(tmp_path):
     assert 599 <= len(server.bodies) <= 600
     assert "may favour short ones" in result.cells[0].stopped
     assert (result.spent, result.cost) == approx((len(server.bodies) * CALL, 10 * CALL))
-    assert "At least $6.1" in rollout.report(tmp_path).notes[-1]
+    assert "In all, $6.1" in rollout.report(tmp_path).notes[-1]
 
 
 async def test_a_generous_bound_does_not_keep_episodes_from_playing_together():
@@ -277,6 +322,37 @@ async def test_a_bound_holds_in_collect():
     assert len(server.bodies) == 10
 
 
+async def test_a_bound_counts_what_a_directory_or_a_checkpoint_has_spent(tmp_path):
+    tasks = [{"steps": 1}] * 50
+    async with billing() as server, rollout.Pool("builtin:wait", size=1) as pool:
+        model = server.model(max_cost=10.5 * CALL)
+        for _ in range(3):
+            with pytest.raises(UsageError, match="allowed is spent"):
+                await collect_all(pool, tasks, model, out=tmp_path)
+        assert len(server.bodies) == 11  # nothing is known of a job's first request
+        async with rollout.Feeder(pool, model, tasks[:4]) as feeder:
+            await feeder.take(4)
+            state = json.loads(json.dumps(feeder.state_dict()))
+        server.bodies.clear()
+        with pytest.raises(UsageError, match="allowed is spent"):
+            async with rollout.Feeder(pool, model, tasks) as feeder:
+                feeder.load_state_dict(state)
+                await feeder.take(20)
+    assert 0 < len(server.bodies) <= 6
+
+
+async def test_a_first_episode_that_hangs_does_not_hold_up_a_bounded_run(monkeypatch):
+    monkeypatch.setattr("rollout.episodes.spending._WAIT_FOR_FIRST_COST", 0.05)
+
+    async def first_waits_for_the_others(episode):
+        await until(lambda: episode.task_index or len(server.bodies) == 3)
+        return {}
+
+    async with billing() as server:
+        result = await play(first_waits_for_the_others, score=server.judge(max_cost=100))
+    assert [each.outcome for each in result.played] == ["done"] * 4
+
+
 async def test_a_server_that_gives_no_usage_stops_a_bounded_run():
     async with billing(lambda body: completion('{"wait_seconds": 0}', usage=None)) as server:
         result = await play(server.model(max_cost=100), 300)
@@ -288,8 +364,8 @@ async def test_replaced_rows_and_another_price_leave_each_figure_right(tmp_path)
     first = iter([completion("No idea.", usage=USAGE)])
     async with billing(lambda body: next(first, None) or reply(body)) as server:
         await play(idle, 2, score=server.judge(), out=tmp_path)
-        dearer = server.judge(price={name: 2 * each for name, each in PRICE.items()})
-        result = await play(idle, 2, score=dearer, out=tmp_path, retry_failed=True)
+        doubled = server.judge(price={name: 2 * each for name, each in PRICE.items()})
+        result = await play(idle, 2, score=doubled, out=tmp_path, retry_failed=True)
     assert (result.cost, result.spent) == approx((3 * CALL, 4 * CALL))
 
 
@@ -300,22 +376,24 @@ async def test_what_a_killed_run_spent_counts_and_the_command_shows_it(tmp_path)
     async def third_hangs(body):
         if len(server.bodies) == 3:
             await stuck.wait()
+        await anyio.sleep(0.7 * stuck.is_set())  # so that it runs long enough to have a limit
         return reply(body)
 
     async with chat_server(third_hangs) as server:
         command = ["run", "builtin:wait", "--model", "m", "--base-url", server.url, "--episodes", 2]
-        command += ["--price", json.dumps(PRICE), "--max-cost", 6.5 * CALL, "--max-steps", 3]
+        command += ["--price", json.dumps(PRICE), "--max-cost", 7.9 * CALL, "--max-steps", 3]
         command += ["--concurrency", 1, "--out", tmp_path]
         with runs.started(*command):
             await until(lambda: len(server.bodies) == 3)
         stuck.set()
         done = await anyio.to_thread.run_sync(partial(runs.rollout, *command))
     assert (done.returncode, len(rows(tmp_path)), len(server.bodies)) == (1, 1, 6)
+    assert 6 * CALL <= float((tmp_path / "spent.json").read_text()) < 7 * CALL
     said = " ".join((done.stdout + done.stderr).split())
     for text in (
         "cost $0.0306",
         "3 sent, 0 retried",
-        "At least $0.0510",
+        "counts as spent",
         "--max-cost",
         "limited by",
     ):

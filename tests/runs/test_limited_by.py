@@ -1,19 +1,33 @@
 """An episode's time adds up, and the summary names what limited the run."""
 
 import random
+import re
 import time
 
+import aiohttp
 import anyio
 import pytest
 
 import rollout
 from rollout.episodes.episode import Episode
 from rollout.episodes.timing import Latency
-from rollout.runs.bottleneck import Bottleneck, Sessions
+from rollout.runs.bottleneck import Bottleneck, LoopLag, Sessions
 from tests.support.billing import billing, idle, play
 from tests.support.processes import Server
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def any_length_of_run(monkeypatch):
+    monkeypatch.setattr("rollout.runs.driver.SHORTEST_RUN", 0)
+
+
+@pytest.fixture(autouse=True)
+def quiet_machine(monkeypatch, request):
+    """Other processes delay the event loop too, and the line would rightly say so."""
+    if "event_loop" not in request.node.name:
+        monkeypatch.setattr(LoopLag, "watch", lambda self: anyio.sleep_forever())
 
 
 def limit(result):
@@ -67,7 +81,7 @@ async def test_calls_at_once_are_timed_once_and_wait_only_while_none_is_in_fligh
 
 
 async def test_a_saturated_model(tmp_path):
-    async with billing(latency=0.04, slots=2) as server:
+    async with billing(latency=0.08, slots=2) as server:
         result = await play(server.model(), 24, concurrency=16, out=tmp_path)
     assert limit(result) == "the model"
     assert "slowed as the calls in flight rose to 16" in result.cells[0].limited_by
@@ -75,8 +89,8 @@ async def test_a_saturated_model(tmp_path):
 
 
 async def test_a_low_concurrency_in_front_of_a_model_with_room():
-    async with billing(latency=0.2) as server:
-        result = await play(server.model(), 9, concurrency=4)
+    async with billing(latency=0.6) as server:
+        result = await play(server.model(), 9, 1, concurrency=4)
     assert limit(result) == "the pool's size"
     assert result.cells[0].limited_by.endswith("raise --concurrency")
 
@@ -91,7 +105,7 @@ async def test_a_server_with_few_slots():
 
 
 async def test_a_slow_env():
-    assert limit(await play(waits(0.15), 8, concurrency=4)) == "the env"
+    assert limit(await play(waits(0.3), 8, concurrency=4)) == "the env"
 
 
 async def test_a_slow_judge():
@@ -123,6 +137,26 @@ async def test_a_stated_rate_limit(monkeypatch):
 async def test_a_slow_function_is_called_the_policy():
     result = await play(lambda episode: time.sleep(0.1) or {}, 8, concurrency=4)
     assert result.cells[0].limited_by.startswith("the policy (policy ")
+
+
+async def test_an_agents_own_work_is_not_counted_as_the_models():
+    async def agent(context):
+        ask = {"model": "m", "messages": [{"role": "user", "content": "Hi."}]}
+        key = {"Authorization": f"Bearer {context.api_key}"}
+        async with aiohttp.ClientSession(headers=key) as client:
+            await client.post(f"{context.base_url}/chat/completions", json=ask)
+        await anyio.sleep(1)
+        await context.step({})
+
+    async with billing(latency=0.2) as server:
+        result = await play(rollout.Harness(agent, "m", base_url=server.url), 2, 1)
+    shares = r"the policy \(policy \d+%.*, model \d+%.*\): speed it up"
+    assert re.fullmatch(shares, result.cells[0].limited_by)
+
+
+async def test_a_short_run_has_no_line(monkeypatch):
+    monkeypatch.setattr("rollout.runs.driver.SHORTEST_RUN", 600)
+    assert (await play(idle)).cells[0].limited_by is None
 
 
 async def test_a_blocked_event_loop_is_not_taken_for_a_slow_env():

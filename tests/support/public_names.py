@@ -26,7 +26,7 @@ _OUR_MEMBERS = {
     for owner, names in {
         "CellResult": "figures",
         "Endpoint": "address is_space lifecycle secrets request_headers derive with_hub_login",
-        "Episode": "written missed_files",
+        "Episode": "written missed_files clock costs on_end on_refusal",
         "Pool": "from_settings lender starts",
         "Session": "channel",
         "SyncPool": "thread shared_settings",
