@@ -173,7 +173,7 @@ async def test_a_pause_waits_for_a_harnesss_model_calls_and_not_for_its_agents(w
     versions = [[turn.policy_version for turn in each.turns] for each in episodes]
     assert sorted(versions[0] + versions[1]) == [version for version, _ in served]
     assert versions == [[0, 0, 1, 1, 1]] * 2 or way == "locked"
-    assert all(each.clock.seconds["pause"] > 0 for each in episodes) or way == "locked"
+    assert way == "locked" or all(each.clock.seconds["pause"] > 0 for each in episodes)
 
 
 async def test_a_harness_plays_groups_for_collect_and_a_feeder():
