@@ -218,7 +218,8 @@ def test_the_loss_gets_the_images_that_the_sampler_got(
     sent = {tuple(ids): more["image_data"] for ids, more in asked}
     fields = ("input_ids", "responses", "response_mask", "multi_modal_inputs", "position_ids")
     ids, responses, masks, pixels, positions = map(verl.rows, fields)
-    processor, turns, reds = verl_rig.vision_processor(), verl.episodes[0].turns, []
+    [first] = (each for each in verl.episodes if each.sample == 0)
+    processor, turns, reds = verl_rig.vision_processor(), first.turns, []
     assert len(turns) == 2 and len(ids) % 4 == 0
     for key in sorted(key for key in ids if key[1] == 0):
         whole = ids[key].tolist()
@@ -238,10 +239,11 @@ def test_each_row_of_a_harness_has_the_images_of_its_own_chat(trainer, vision_mo
     verl = trainer(PICTURES, adapter=PictureAdapter, images=True, harness=side_calls.with_pictures)
     verl.play(Rollouts.dataset([{"seed": 1}]))
     ids, pixels = map(verl.rows, ("input_ids", "multi_modal_inputs"))
-    processor, (_, last, aside) = verl_rig.vision_processor(), verl.episodes[0].turns
+    [first] = (each for each in verl.episodes if each.sample == 0)
+    processor, (_, last, aside) = verl_rig.vision_processor(), first.turns
     chat, side = sorted(key for key in ids if key[1] == 0)
+    images = list(map(open_image, image_urls(last.messages)))  # the processor changes the messages
     text = processor.apply_chat_template(list(last.messages), add_generation_prompt=True)
-    images = list(map(open_image, image_urls(last.messages)))
     theirs = processor(text=[text], images=images, return_tensors="pt")
     assert processor.decode(theirs["input_ids"][0]) == processor.decode(list(last.prompt_ids))
     assert ids[chat].tolist() == [*last.prompt_ids, *last.completion_ids] and len(images) == 2
