@@ -137,12 +137,13 @@ async def test_a_function_costs_what_its_judge_does_unless_it_reports_tokens():
 
 
 async def test_a_priced_episode_that_sent_no_request_is_free(tmp_path):
-    async with billing() as server, scripted() as env:
-        env._answer = lambda socket, request: socket.send(observation(done=True))
-        model, adapter = server.model(instructions="Act."), rollout.Adapter()
-        result = await play(model, 1, env=env.url, adapter=adapter, out=tmp_path)
+    tasks = [{"seed": [1]}]  # so the reset fails
+    async with billing() as server:
+        played = []
+        options = {"tasks": tasks, "on_episode": played.append, "out": tmp_path}
+        result = await rollout.run("builtin:guess", server.model(), max_steps=1, **options)
     assert not server.bodies
-    assert result.played[0].cost == result.cost == rollout.report(tmp_path).cost == 0
+    assert played[0].cost == result.cost == rollout.report(tmp_path).cost == 0
 
 
 async def test_a_free_model_needs_no_usage():
