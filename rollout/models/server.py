@@ -1,6 +1,7 @@
 """Sends requests to a model that is served through OpenAI's API, and retries those that fail."""
 
 import asyncio
+import secrets
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -71,6 +72,11 @@ class ModelServer:
         self._limits, self._budget = limits, limits.budget or RunBudget.of(options)
         replicas = [Replica(each, options, limits.state_of(each.url)) for each in endpoints]
         self._replicas = Replicas(replicas, model)
+        self._salt: str | None = None
+
+    def begin_job(self) -> None:
+        """Keep what earlier jobs left in the prefix cache from use, as the weights may be new."""
+        self._salt = secrets.token_hex(8)
 
     async def complete(
         self, path: str, body: dict[str, Any], reply_type: ReplyType, episode: Episode
@@ -79,7 +85,6 @@ class ModelServer:
 
         The reply to a prompt of token ids may be one that the server aborted.
         """
-        request = _Request(path, body, reply_type, episode)
         retries, replicas = Retries(self.options.retry), self._replicas
         with waiting(episode, "server"):
             if len(replicas.all) > 1:
@@ -87,6 +92,10 @@ class ModelServer:
                     await self.identify()
             elif weights_id() and not self.provider.hosts:
                 await self.identify()  # how to keep an old cache out depends on the kind of server
+            provider = replicas.identity.provider if replicas.identity else self.provider
+            if self._salt and provider.cache_field == "cache_salt":
+                body = body | provider.fields_for_weights(self._salt, body)
+            request = _Request(path, body, reply_type, episode)
             while True:
                 sent_before, request.at_fault = request.sent, None
                 try:

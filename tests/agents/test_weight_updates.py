@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from rollout import ConnectFailed, Decision, Feeder, ModelPolicy, Pool
+from rollout import ConnectFailed, Decision, Feeder, ModelPolicy, Pool, run
 from rollout.agents.served_model import ServedSampler
 from rollout.agents.token_model import SampleRequest
 from rollout.episodes.pausing import Gate
@@ -172,6 +173,19 @@ async def test_other_servers_get_only_what_they_know(owner, options, added):
     assert body == {"model": "m", "messages": body["messages"], **added}
 
 
-async def test_without_a_feeder_nothing_is_added():
-    _, [body] = await play(in_turn(GUESS), provider="vllm", playing={"max_steps": 1})
+@pytest.mark.parametrize("is_open", [False, True])
+async def test_each_job_without_a_feeder_has_a_salt_of_its_own(is_open):
+    async with chat_server(lambda body: GUESS) as server, AsyncExitStack() as stack:
+        policy = ModelPolicy("m", base_url=server.url, provider="vllm")
+        if is_open:
+            await stack.enter_async_context(policy)
+        for _ in range(2):
+            await run("builtin:guess", policy, episodes=1, max_steps=2)
+    first, second, third, fourth = (body["cache_salt"] for body in server.bodies)
+    assert first == second != third == fourth
+
+
+@pytest.mark.parametrize("provider", [None, "llamacpp"])
+async def test_without_a_feeder_nothing_is_added_for_other_servers(provider):
+    _, [body] = await play(in_turn(GUESS), provider=provider, playing={"max_steps": 1})
     assert body.keys() == {"model", "messages"}
