@@ -136,7 +136,7 @@ async def play_remotely(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
     if played.outcome != reply.outcome:  # it was lost while its scores were being read
         played.outcome, played.error, played.bonus = reply.outcome, reply.error, None
     played.cautions, played.readings = reply.cautions, reply.readings
-    played.score_errors, played.wire = reply.score_errors, reply.wire
+    played.score_errors, played.wire = played.score_errors | reply.score_errors, reply.wire
     played.written = reply.written
     return played
 

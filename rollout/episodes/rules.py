@@ -29,6 +29,8 @@ CUT = (
 """What `score_errors` says of an episode that reached a run's default limit on steps."""
 REWARD = "reward"
 """The key of the reward among an episode's `score_errors`."""
+ANSWER = "agent's answer"
+"""The key there that says why a harness's answer is unknown. No metric can have this name."""
 ABSENT = " is absent"
 """Follows a score's name in `score_errors` if a truncated episode lacked that score's field."""
 RAISED_AT = "_rollout_raised_at"

@@ -19,7 +19,16 @@ from ..options import ScoreOptions
 from ..pool.pool import Pool
 from .episode import Episode
 from .policy import EnvInfo, as_episode_error, opened
-from .rules import ABSENT, REWARD, StoredError, error_text, has_cost, is_forfeit, is_scorable
+from .rules import (
+    ABSENT,
+    ANSWER,
+    REWARD,
+    StoredError,
+    error_text,
+    has_cost,
+    is_forfeit,
+    is_scorable,
+)
 from .score_calls import NoScore, ScoreCalls, finite_number
 from .timing import parts_of
 
@@ -185,6 +194,8 @@ class Scoring:
 
     async def _value(self, name: str, scorer: Scorer, episode: Episode) -> float | None:
         if scorer.function:
+            if ANSWER in episode.score_errors:  # which a function may read
+                raise NoScore(episode.score_errors[ANSWER])
             if name == REWARD:  # so that a function can start from the sum
                 episode.reward = None
                 with suppress(NoScore):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import json
 import pickle
 import resource
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -377,6 +379,36 @@ async def test_a_failure_that_the_agent_swallows_leaves_the_episode_open(status)
     assert len(bodies) == (3 if status == 500 else 1)  # our tries, and none of the SDK's
 
 
+@pytest.mark.parametrize(("lingers", "reward"), [(False, 1), (True, None)])
+async def test_a_score_that_may_need_the_answer_of_a_stopped_agent_is_unknown(
+    lingers, reward, monkeypatch
+):
+    async def agent(context):
+        while not context.done:
+            await context.step(halve(context))
+        if lingers:
+            await asyncio.Event().wait()
+        return "found"
+
+    monkeypatch.setattr(attempt, "SECONDS_AFTER_THE_END", 0.1 if lingers else 60)
+    scores = {"score": lambda episode: episode.answer == "found", "metrics": {"paid": "sum"}}
+    episode, _ = await play(agent, playing=scores)
+    assert (episode.outcome, episode.reward, episode.metrics) == ("done", reward, {"paid": 1})
+    assert lingers == ("before it gave its answer" in str(episode.error))
+
+
+async def test_a_finished_episode_is_freed_without_the_garbage_collector():
+    async def agent(context):
+        await context.step({"guess": 0})
+
+    gc.disable()
+    try:
+        kept = weakref.ref((await play(agent, playing={"max_steps": 1}))[0])
+        assert kept() is None
+    finally:
+        gc.enable()
+
+
 async def test_a_provider_that_fails_after_done_leaves_the_answer_and_the_episode_unknown():
     episode, _ = await play(lambda it: (win(it), swallowing(it)), lambda body: failing(500))
     assert (episode.outcome, episode.reward) == ("policy_error", None)
@@ -648,7 +680,7 @@ async def test_another_policy_can_wrap_a_harness_and_one_played_by_hand_is_ended
 async def test_a_copy_for_a_worker_pickles_and_plays():
     async with chat_server(halving) as server, rollout.Pool("builtin:guess", size=1) as pool:
         harness = Harness(sync_agent, "m", base_url=server.url, concurrency=2)
-        copied = pickle.loads(pickle.dumps(harness.copy_for_worker(0, 2)))
+        copied = pickle.loads(pickle.dumps(harness.copy_for_worker(None, 2)))
         [episode] = await collect_all(pool, seeds(1), copied)
     assert episode.reward == 1 and repr(copied).startswith("Harness(sync_agent, 'm'")
 

@@ -158,7 +158,7 @@ def test_the_help_has_the_common_options_and_help_all_has_each_once():
 
     common = flags_in("--help")
     assert common[:3] == ["--policy", "--model", "--base-url"]
-    assert (len(common), common[-2:]) == (14, ["--help-all", "-h"])
+    assert (len(common), common[-2:]) == (15, ["--help-all", "-h"])
     assert sorted(flags_in("--help-all")) == sorted(
         ["-h", *(each.opts[0] for each in command.params if each.name != "env")]
     )

@@ -31,7 +31,11 @@ _OUR_MEMBERS = {
         "Session": "channel",
         "SyncPool": "thread shared_settings",
         "SyncSession": "inner",
-        "ModelPolicy": "model base_url needs_schema preview share_limits copy_for_worker open_for",
+        **dict.fromkeys(
+            ["ModelPolicy", "Harness"],
+            "model base_url needs_schema preview share_limits copy_for_worker open_for",
+        ),
+        "AgentContext": "detach",
         "Judge": "identity open_for",
         "RayCluster": "open_backend",
         "Docker": "start grace advice echoes variables",

@@ -31,7 +31,7 @@ from rollout_transports.messages import StepResult
 from ...episodes.episode import Answered, Decision, EndEpisode, Episode, Outcome, Turn
 from ...episodes.pausing import gate_pass
 from ...episodes.policy import CannotPlay, PolicyTimeout, PolicyTimer, as_episode_error
-from ...episodes.rules import FINISHED
+from ...episodes.rules import ANSWER, FINISHED, ended_by_env
 from ...models.apis.call import CallFailed, ModelCall
 from ...models.apis.writing import CONTEXT_FULL
 from ...models.budget import ContextFull
@@ -48,6 +48,10 @@ SECONDS_AFTER_THE_END = 10.0
 _REFUSED = (400, 413, 422)  # the statuses that another request may avoid
 _RESENT_AFTER = 1.0  # seconds; parallel tool calls come together, and a retry after a timeout
 _OVER = "the episode is over"
+_NO_ANSWER = (
+    "the agent was stopped before it gave its answer; have it return soon after the episode is "
+    "done, or give it longer with --agent-timeout (agent_timeout=)"
+)
 _STALE_CLIENT = (
     "the agent seems to use a client from an earlier episode, whose address no longer works; "
     "make its clients anew in each episode"
@@ -96,6 +100,7 @@ class Attempt:
         self._refusal: RolloutError | None = None  # of a call, until a later one succeeds
         self._ending: BaseException | None = None  # once it is set, nothing more is served
         self._failure: Exception | None = None  # the provider's, or one that stops the job
+        self._has_ended_itself = False
         self._changed = asyncio.Event()
         self._idle_timer: asyncio.TimerHandle | None = None
         self._policy_timer, self._gate = PolicyTimer(), gate_pass()
@@ -135,6 +140,8 @@ class Attempt:
                 self._finish_step(is_last=True)
                 while not self._ending:
                     await self._wait_for_change()
+                if not self._has_ended_itself and ended_by_env(episode):
+                    episode.score_errors[ANSWER] = _NO_ANSWER
             self._close(UsageError(_OVER))
             if outcome and not (self._failure or isinstance(episode.error, PolicyTimeout)):
                 with anyio.move_on_after(SECONDS_AFTER_THE_END):
@@ -154,6 +161,7 @@ class Attempt:
         try:
             await self._calls.aclose()
         finally:
+            self._context.detach()
             await self._agent.aclose()
 
     @property
@@ -233,6 +241,7 @@ class Attempt:
             error = raised
         if self._ending:
             return
+        self._has_ended_itself = True
         # It gave up on these calls, although the proxy has not yet seen it hang up.
         self._episode.redrawn |= bool(self._replies) and not (self._context.done or self._refusal)
         if value is not None:
@@ -371,7 +380,8 @@ class Attempt:
             self._idle_timer.cancel()
         if not (self._ending or self._queued or self._playing or self._replies):
             seconds = self._options.agent_timeout
-            seconds = min(seconds, SECONDS_AFTER_THE_END) if self._context.done else seconds
+            if self._context.done and "agent_timeout" not in self._options.model_fields_set:
+                seconds = SECONDS_AFTER_THE_END
             self._idle_timer = self._loop.call_later(seconds, self._time_out)
 
     def _time_out(self) -> None:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
 from ...episodes.episode import Episode, Turn
@@ -99,5 +100,14 @@ class AgentContext:
             return self._step(action)
         return asyncio.run_coroutine_threadsafe(self._step(action), self._loop).result()
 
+    def detach(self) -> None:
+        """Refuse further steps. This also ends a cycle that would keep the episode in memory."""
+        self._step = _refuse_step
+
     def __repr__(self) -> str:
         return f"AgentContext(model={self.model!r}, base_url={self.base_url!r}, done={self.done})"
+
+
+async def _refuse_step(action: Any) -> StepResult:
+    await asyncio.sleep(0)  # or an agent that retries for ever would block the loop
+    raise UsageError("the episode is over, so no more steps can be taken")
