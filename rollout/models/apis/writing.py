@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import to_json
+
 from rollout_transports.messages import encode
 
 from ...episodes.episode import Turn
@@ -81,7 +83,7 @@ def logprobs_of(turn: Turn) -> list[Json] | None:
 
 def named_events(events: Iterable[Json]) -> bytes:
     """Return server-sent events, each named for its `type`."""
-    return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events)
+    return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), to_json(e)) for e in events)
 
 
 def openai_error(failure: CallFailed) -> bytes:
