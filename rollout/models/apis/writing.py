@@ -50,9 +50,14 @@ def calls_of(turn: Turn) -> list[Json]:
     calls = []
     for call in turn.tool_calls:
         given = call["function"] if isinstance(call.get("function"), dict) else {}
-        function = {name: str(given.get(name) or "") for name in ("name", "arguments")}
+        function = {name: _as_utf8(given.get(name)) for name in ("name", "arguments")}
         calls.append({**call, "id": str(call["id"]), "type": "function", "function": function})
     return calls
+
+
+def _as_utf8(value: Any) -> str:
+    """Return the value as text, with any lone surrogate written as a JSON escape."""
+    return str(value or "").encode(errors="backslashreplace").decode()
 
 
 def input_of(arguments: str) -> Json:
