@@ -28,6 +28,7 @@ from rollout.store.rows import to_episode
 from rollout.testing import FaultRelay
 from tests.heavy import quiz
 from tests.support import by_hand, history, hosted_envs, plain_agent, runs, world_envs, writing_envs
+from tests.support.billing import CALL, billing, counts, play
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.hosts import DICE
@@ -111,7 +112,11 @@ async def test_a_sweep_gives_the_rows_of_one_process(cluster, openenv_url, tmp_p
     assert len(rows) == 4 * 24 * 2
     assert rows == runs.rows(tmp_path / "alone")
     manifests = [json.loads((tmp_path / n / "run.json").read_text()) for n in ("alone", "spread")]
-    assert manifests[0] | {"started": ""} == manifests[1] | {"started": ""}
+    for manifest in manifests:  # without what depends on the clock
+        del manifest["started"]
+        for cell in manifest["cells"]:
+            del cell["limited_by"]
+    assert manifests[0] == manifests[1]
     used_nodes, pids = places(tmp_path)
     assert len(used_nodes) == 2
     assert ((tmp_path / "killed").exists(), len(pids)) == (killed, 3 if killed else 2)
@@ -435,6 +440,26 @@ async def test_the_driver_keeps_the_rate_limits_and_an_actor_refuses_them(cluste
     assert "actors cannot keep to requests_per_minute" in result.cells[0].stopped
     assert len(seen) == 8
     assert all(later - at > 0.5 for at, later in zip(seen, seen[3:], strict=False))
+
+
+async def test_actors_report_cost_and_time_and_share_one_bound(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout.runs.driver.SHORTEST_RUN", 0)
+    run = partial(play, ray=cluster)
+    async with billing(latency=0.1) as server:
+        for judges in 0, 1:  # without a function to score them, episodes come back as rows
+            result = await run(server.model(), score=server.judge() if judges else None)
+            assert result.cost == result.spent == pytest.approx(4 * (2 + judges) * CALL)
+            assert result.cells[0].usage == counts(8)
+            for episode in result.played:
+                assert 0.2 < episode.timing["model"] < episode.seconds
+            assert re.search(r"\bmodel \d+%", result.cells[0].limited_by)
+        server.bodies.clear()
+        for calls, finished in (10, 3), (19, 6):
+            model = server.model(max_cost=calls * CALL)
+            result = await run(model, 40, score=server.judge(), out=tmp_path)
+            assert (result.cells[0].finished, len(server.bodies)) == (finished, 3 * finished)
+            assert result.cost == pytest.approx(3 * finished * CALL)
+            assert all(episode.timing["model"] > 0.2 for episode in result.played)
 
 
 async def test_a_server_that_we_start_is_shared_on_one_machine_only(cluster, monkeypatch, tmp_path):

@@ -126,7 +126,8 @@ class ModelSuite:
         [episode] = await play(openenv_url, base_url, seeds(1), **options)
         assert (episode.outcome, len(episode.steps)) == ("truncated", 1), episode.error
         [turn] = episode.turns
-        assert (turn.finish_reason, sum(turn.usage.values())) == ("length", CONTEXT)
+        assert turn.finish_reason == "length"
+        assert turn.usage["prompt"] + turn.usage["completion"] == CONTEXT
         assert episode.reward == episode.steps[0].reward - 100
 
     @in_both_modes
