@@ -1,7 +1,6 @@
 """Renders a chat to token ids with the model's own chat template, and reads its replies."""
 
 import copy
-import json
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from rollout_transports.errors import UsageError, describe
 
 from ..episodes.episode import Turn
 from ..episodes.policy import CannotPlay
+from ..models.completion import read_body
 from .chat import Message, Messages
 from .control_tokens import ControlTokens
 from .images import ImageTokens
@@ -222,8 +222,9 @@ def with_parsed_arguments(call: dict[str, Any], arguments: Any = None) -> dict[s
     """Return a tool call with its arguments, or those given, as the object that templates take."""
     function = call["function"]
     arguments = arguments or function["arguments"] or {}
-    parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return {**call, "function": {**function, "arguments": parsed}}
+    if isinstance(arguments, str):
+        arguments = read_body(arguments.encode(errors="replace"))
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def load_tokenizer(given: Any) -> Any:

@@ -81,7 +81,7 @@ class ModelPolicy(NeedsOpening):
         self._spec = ActionSpec(reader, schema, tools)
         self._knows_env = bool(schema or tools)
         self.limits = SharedLimits(self.options, limiter)
-        self._open: tuple[AsyncExitStack, Any, ModelServer] | None = None
+        self._open: tuple[AsyncExitStack, Any] | None = None
 
     @classmethod
     @accepts(ModelOptions)
@@ -113,11 +113,10 @@ class ModelPolicy(NeedsOpening):
             template_options: Any = options.extra_body.get(TEMPLATE_OPTIONS)
             tokenizer = ChatTokenizer(loaded, [loaded.eos_token_id], template_options)
         server = ModelServer(self._endpoints, self._name, options, self.limits)
-        server.begin_job()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(server.aclose)
             player = await self._open_player(server, tokenizer, stack)
-            self._open = stack.pop_all(), player, server
+            self._open = stack.pop_all(), player
         return self
 
     async def _open_player(
@@ -176,7 +175,6 @@ class ModelPolicy(NeedsOpening):
     @asynccontextmanager
     async def open_for(self, env: EnvInfo, task: Mapping[str, Any]) -> AsyncIterator[Policy]:
         if self._open is not None:
-            self._open[2].begin_job()
             yield self
             return
         policy = copy.copy(self)  # the cells of a sweep open one policy for several envs

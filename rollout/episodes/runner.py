@@ -1,5 +1,6 @@
 """Runners, which play a job and return its episode, and the one that uses a local pool."""
 
+import secrets
 from collections.abc import AsyncIterator, Container, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -39,6 +40,8 @@ from .timing import parts_of
 
 _STATE_SECONDS = 5
 _enclosing_pool: ContextVar[PoolContext | None] = ContextVar("inside_an_episode_of", default=None)
+runner_id: ContextVar[str] = ContextVar("runner_of_the_episode")
+"""A random name for the runner that is calling the policy. Each job has runners of its own."""
 
 
 class Runner(Protocol):
@@ -79,7 +82,7 @@ class PoolRunner:
     """Leases a session for each episode, and restarts an episode from its reset if it is lost."""
 
     def __init__(self, pool: Pool, policy: Policy, rules: Rules) -> None:
-        self._pool = pool
+        self._pool, self._id = pool, secrets.token_hex(8)
         self._context = pool.context
         self._loop = EpisodeLoop(policy, rules)
         self._rules = rules
@@ -161,7 +164,7 @@ class PoolRunner:
             episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1
             self._in_progress += 1
-            outside = _enclosing_pool.set(self._context)
+            outside = _enclosing_pool.set(self._context), runner_id.set(self._id)
             try:
                 env: Env = _ForkedSession(session, member) if member else session
                 await self.take_turns(env, episode)
@@ -177,7 +180,8 @@ class PoolRunner:
                 if self._rules.file_bytes and episode.outcome != "lost":
                     await self._read_files(session, episode)
             finally:
-                _enclosing_pool.reset(outside)
+                _enclosing_pool.reset(outside[0])
+                runner_id.reset(outside[1])
                 self._in_progress -= 1
                 self._context.episodes_moving -= 1
                 self._context.episodes_ended += 1

@@ -23,6 +23,7 @@ from rollout_transports.messages import encode
 from ..episodes.episode import Episode, Turn
 from ..episodes.pausing import outside_gate, policy_version, weights_id
 from ..episodes.policy import timeout_suspended
+from ..episodes.runner import runner_id
 from ..episodes.timing import waiting
 from ..options import ServerOptions
 from .addresses import urls_of
@@ -72,11 +73,7 @@ class ModelServer:
         self._limits, self._budget = limits, limits.budget or RunBudget.of(options)
         replicas = [Replica(each, options, limits.state_of(each.url)) for each in endpoints]
         self._replicas = Replicas(replicas, model)
-        self._salt: str | None = None
-
-    def begin_job(self) -> None:
-        """Keep what earlier jobs left in the prefix cache from use, as the weights may be new."""
-        self._salt = secrets.token_hex(8)
+        self._salt = secrets.token_hex(8)  # for the calls that no job makes
 
     async def complete(
         self, path: str, body: dict[str, Any], reply_type: ReplyType, episode: Episode
@@ -93,8 +90,8 @@ class ModelServer:
             elif weights_id() and not self.provider.hosts:
                 await self.identify()  # how to keep an old cache out depends on the kind of server
             provider = replicas.identity.provider if replicas.identity else self.provider
-            if self._salt and provider.cache_field == "cache_salt":
-                body = body | provider.fields_for_weights(self._salt, body)
+            if provider.cache_field == "cache_salt":  # the weights may change between jobs
+                body = body | provider.fields_for_weights(runner_id.get(self._salt), body)
             request = _Request(path, body, reply_type, episode)
             while True:
                 sent_before, request.at_fault = request.sent, None

@@ -18,7 +18,7 @@ from rollout_transports.open_files import reserving
 from rollout_transports.redaction import REDACTED, distinctive_secrets, known_secrets
 
 from ..episodes.episode import EndEpisode, Episode
-from ..episodes.rules import REWARD, Rules, is_scorable
+from ..episodes.rules import ANSWER, REWARD, Rules, is_scorable
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
 from ..pool.pool import Pool
@@ -213,7 +213,8 @@ def _with_replies(old: Row, new: Row) -> Row:
     if not _is_fatal(old):  # a fatal action is not replayed, so its files would differ
         row.files = new.files
     if is_scorable(old):
-        row.score_errors, row.error = new.score_errors, old.own_error
+        of_agent = {key: each for key, each in old.score_errors.items() if key == ANSWER}
+        row.score_errors, row.error = of_agent | new.score_errors, old.own_error
     return row
 
 

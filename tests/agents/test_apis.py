@@ -122,6 +122,14 @@ def test_replies_and_events_fit_the_vendors_types_strictly(path, stream):
 
 
 @each_api
+def test_a_stream_is_ascii_so_that_every_client_reads_the_same_lines(path):
+    api = APIS[path]()
+    turn = Turn(text="é\u2028", tool_calls=[call("c1", arguments='{"path": "\ud83d"}')])
+    raw = api.reply(api.read(REQUESTS[path] | {"stream": True}), [turn], "m")
+    assert raw.isascii() and b"\\u00e9\\u2028" in raw
+
+
+@each_api
 @streamed_or_not
 async def test_a_reply_that_is_sent_back_reads_as_the_turn_that_it_was(path, stream):
     history, fields = [HI], THINKING if path == "messages" else {}

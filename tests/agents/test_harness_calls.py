@@ -55,6 +55,16 @@ async def test_choices_differ_under_the_agents_own_seed():
     assert len({each["seed"] for each in ask.bodies}) == 2
 
 
+async def test_each_call_sends_its_own_tools_even_if_only_their_order_differs():
+    async with answering(in_turn("Hi.")) as ask:
+        for names in ("ab", "ba"):
+            schema = {"properties": {each: {} for each in names}}
+            function = {"name": "f", "parameters": schema}
+            await ask([user("a")], tools=[{"type": "function", "function": function}])
+    sent = [each["tools"][0]["function"]["parameters"]["properties"] for each in ask.bodies]
+    assert list(map("".join, sent)) == ["ab", "ba"]
+
+
 async def test_what_the_provider_needs_back_is_restored_unless_the_call_was_edited():
     def signed(signature):
         reply = calling(("f", '{"a": 1.0}'), reasoning_content=f"So {signature}.")

@@ -397,6 +397,32 @@ async def test_a_score_that_may_need_the_answer_of_a_stopped_agent_is_unknown(
     assert lingers == ("before it gave its answer" in str(episode.error))
 
 
+@pytest.mark.parametrize(
+    ("calls", "limits", "options", "remedy"),
+    [
+        (0, {"max_steps": 1}, {}, "--agent-timeout"),
+        (6, {}, {"agent_timeout": 60}, "within 5 calls"),
+        (4, {}, {"agent_timeout": 60, "episode_tokens": 5}, "--episode-tokens"),
+        (6, {"max_steps": 1}, {"agent_timeout": 60}, None),
+    ],
+)
+async def test_a_missing_answer_is_put_down_to_what_stopped_the_agent(
+    calls, limits, options, remedy, monkeypatch
+):
+    async def agent(context):
+        while not context.done:
+            await context.step(halve(context))
+        for _ in range(calls):
+            await ask_async(context)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(attempt, "SECONDS_AFTER_THE_END", 0.1)
+    playing = {"score": lambda episode: episode.answer == "found", **limits}
+    episode, _ = await play(agent, playing=playing, **options)
+    assert episode.reward == (None if remedy else 0)
+    assert remedy in str(episode.error) if remedy else not episode.score_errors
+
+
 async def test_a_finished_episode_is_freed_without_the_garbage_collector():
     async def agent(context):
         await context.step({"guess": 0})

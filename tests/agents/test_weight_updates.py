@@ -173,14 +173,18 @@ async def test_other_servers_get_only_what_they_know(owner, options, added):
     assert body == {"model": "m", "messages": body["messages"], **added}
 
 
-@pytest.mark.parametrize("is_open", [False, True])
-async def test_each_job_without_a_feeder_has_a_salt_of_its_own(is_open):
+@pytest.mark.parametrize("given", ["closed", "open", "wrapped"])
+async def test_each_job_without_a_feeder_has_a_salt_of_its_own(given):
+    async def wrapper(episode):
+        return await policy(episode)
+
     async with chat_server(lambda body: GUESS) as server, AsyncExitStack() as stack:
         policy = ModelPolicy("m", base_url=server.url, provider="vllm")
-        if is_open:
+        if given != "closed":
             await stack.enter_async_context(policy)
+        player = wrapper if given == "wrapped" else policy
         for _ in range(2):
-            await run("builtin:guess", policy, episodes=1, max_steps=2)
+            await run("builtin:guess", player, episodes=1, max_steps=2)
     first, second, third, fourth = (body["cache_salt"] for body in server.bodies)
     assert first == second != third == fourth
 

@@ -89,6 +89,14 @@ async def test_only_a_reply_that_was_not_edited_is_extended(back, extends):
     assert extends or back["content"] in prompt_of(turn)
 
 
+async def test_a_lone_surrogate_in_a_rewritten_history_is_replaced():
+    async with scripted("qwen3", FAMILIES["qwen3"].write("so", "", [("f", {})]), "Done.") as ask:
+        first = await ask([user("the start")], tools=TOOLS)
+        back = said(first, arguments='{"a": "x\\ud83d"}')
+        second = await ask([user("another start"), back, result_of(first)], tools=TOOLS)
+    assert '"x\ufffd"' in prompt_of(second)
+
+
 async def test_each_of_two_samples_with_one_answer_is_continued_as_itself():
     async with scripted("qwen3", *(thinking(each, "yes") for each in "PQRST"), seed=1) as ask:
         turns = await asyncio.gather(ask([user("a")]), ask([user("a")]))

@@ -69,6 +69,20 @@ async def test_flags_play_resume_replay_and_rescore_an_agent_in_a_file(tmp_path)
         assert json.loads((await here(*flags, "--episodes", 5)).stdout)["resumed"] == 4
 
 
+async def test_a_score_that_needs_a_missing_answer_is_still_unknown_later(tmp_path, monkeypatch):
+    async def lingering(context):
+        await halve(context)
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr("rollout.agents.harness.attempt.SECONDS_AFTER_THE_END", 0.1)
+    await run("builtin:guess", Harness(lingering, **MODEL), episodes=1, out=tmp_path / "a")
+    (tmp_path / "mine.py").write_text("def score(episode):\n    return episode.answer == 'x'\n")
+    for job in ("replay", "rescore"):
+        await command(job, "a", "--score", "mine:score", "--out", job, cwd=tmp_path)
+        [row] = runs.rows(tmp_path / job)
+        assert row["reward"] is None and "before it gave its answer" in row["error"]
+
+
 async def test_a_sweep_compares_agents_and_models():
     async with chat_server(halving) as server:
         served = {"base_url": [server.url], "harness": play}

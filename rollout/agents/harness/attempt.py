@@ -48,10 +48,6 @@ SECONDS_AFTER_THE_END = 10.0
 _REFUSED = (400, 413, 422)  # the statuses that another request may avoid
 _RESENT_AFTER = 1.0  # seconds; parallel tool calls come together, and a retry after a timeout
 _OVER = "the episode is over"
-_NO_ANSWER = (
-    "the agent was stopped before it gave its answer; have it return soon after the episode is "
-    "done, or give it longer with --agent-timeout (agent_timeout=)"
-)
 _STALE_CLIENT = (
     "the agent seems to use a client from an earlier episode, whose address no longer works; "
     "make its clients anew in each episode"
@@ -140,8 +136,9 @@ class Attempt:
                 self._finish_step(is_last=True)
                 while not self._ending:
                     await self._wait_for_change()
-                if not self._has_ended_itself and ended_by_env(episode):
-                    episode.score_errors[ANSWER] = _NO_ANSWER
+                if remedy := self._remedy_for_no_answer():
+                    reason = f"the agent was stopped before it gave its answer; {remedy}"
+                    episode.score_errors[ANSWER] = reason
             self._close(UsageError(_OVER))
             if outcome and not (self._failure or isinstance(episode.error, PolicyTimeout)):
                 with anyio.move_on_after(SECONDS_AFTER_THE_END):
@@ -271,6 +268,18 @@ class Attempt:
             return Answered(episode.answer or "", self._decision())
         when = "before the episode was done" if episode.steps else "without taking a step"
         return self._forfeit(f"the agent returned {when}")
+
+    def _remedy_for_no_answer(self) -> str | None:
+        """Return what would have let the agent answer, if its answer is unknown."""
+        if self._has_ended_itself or self._failure:
+            return None
+        if isinstance(self._ending, PolicyTimeout):
+            return "have it return sooner, or give it longer with --agent-timeout (agent_timeout=)"
+        if not ended_by_env(self._episode):
+            return None  # it was still playing at the job's limit, so it had no answer
+        if isinstance(self._ending, EndEpisode):
+            return "allow it more tokens, as with --episode-tokens (episode_tokens=)"
+        return f"have it return within {MAX_CALLS_AFTER_THE_END} calls once the episode is done"
 
     def _forfeit(self, reason: str, **info: Any) -> EndEpisode:
         return EndEpisode(reason, self._decision(**info), self._options.forfeit_reward)

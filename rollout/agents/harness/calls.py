@@ -83,8 +83,6 @@ class _MessageBackend:
 
     server: ModelServer
     needs_previous: bool = False
-    _last: tuple[list[dict[str, Any]], ServedModel] | None = None
-    """The tools of the last call and the model that offers them, which is slow to make."""
 
     def prepare(self, message: Message, texts: set[str]) -> Message:
         return message
@@ -94,9 +92,7 @@ class _MessageBackend:
         return call.tools, {key: each for key, each in call.fields.items() if key not in ignored}
 
     async def reply(self, call: ModelCall, request: ChatRequest, budget: int | None) -> Turn:
-        if self._last is None or self._last[0] != call.tools:
-            self._last = call.tools, ServedModel(self.server, tools=call.tools)
-        turn = await self._last[1].reply(request, budget)
+        turn = await ServedModel(self.server, tools=call.tools).reply(request, budget)
         self.needs_previous = bool(turn.extra.get(FROM_OLLAMA))  # to see it shorten a prompt
         if turn.extra.get(STOP_SEQUENCE) not in call.fields.get("stop", ()):
             turn.extra.pop(STOP_SEQUENCE, None)  # a server may also name its own end token

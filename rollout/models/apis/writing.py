@@ -88,7 +88,11 @@ def logprobs_of(turn: Turn) -> list[Json] | None:
 
 def named_events(events: Iterable[Json]) -> bytes:
     """Return server-sent events, each named for its `type`."""
-    return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), to_json(e)) for e in events)
+    # In ASCII, since some clients read a stream as Latin-1, or end a line at U+2028.
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (each["type"].encode(), to_json(each, ensure_ascii=True))
+        for each in events
+    )
 
 
 def openai_error(failure: CallFailed) -> bytes:
