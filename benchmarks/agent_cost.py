@@ -5,8 +5,6 @@ import json
 import time
 from typing import Any
 
-from transformers import AutoTokenizer
-
 import rollout
 from tests.support.model_server import MODEL
 from tests.support.processes import Server
@@ -18,6 +16,9 @@ SEEN = {"hint": "the number is higher than that", "low": 1, "high": 100, "turns_
 
 
 def stand_in() -> Any:
+    # Here, or the measured process would pay to collect garbage among its many objects.
+    from transformers import AutoTokenizer
+
     ids = AutoTokenizer.from_pretrained(MODEL).encode(f"{REPLY}<|im_end|>")
     scores = {"token_logprobs": [-0.5] * len(ids)}
     replies = {

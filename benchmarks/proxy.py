@@ -15,7 +15,7 @@ import aiohttp
 
 from .table import at_most, show
 
-EPISODES, CALLS, ROUNDS = 256, 10, 5
+EPISODES, CALLS, ROUNDS = 256, 10, 11
 SCHEMA = {"action": {"type": "object", "properties": {"guess": {"type": "integer"}}}}
 SEEN = {"hint": "the number is higher than that", "low": 1, "high": 100, "turns_left": 7}
 INSTRUCTIONS = f"Reply with one JSON object in this schema:\n{json.dumps(SCHEMA['action'])}"

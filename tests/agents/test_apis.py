@@ -98,6 +98,13 @@ def test_each_api_reads_one_conversation_into_the_same_call(path):
     assert (asked.max_tokens, asked.stream, asked.choices) == (50, True, 1)
 
 
+@each_api
+def test_a_number_that_is_too_large_is_refused_but_not_the_word_for_it(path):
+    with pytest.raises(CallFailed, match="too large"):
+        APIS[path]().read(REQUESTS[path] | {"top_p": upstream.read_body(b"1e999")})
+    assert APIS[path]().read(REQUESTS[path] | {"stop": ["Infinity"]}).messages == MESSAGES
+
+
 def test_a_plain_chat_is_not_copied_and_a_servers_own_fields_are_passed_on():
     body = {"messages": MESSAGES[2:5], "min_tokens": 3, "tools": [], "parallel_tool_calls": True}
     asked = APIS[CHAT]().read(body | {"tool_choice": "auto"})

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any, TypeAlias
 
+from pydantic_core import to_json
+
 from rollout_transports.messages import encode
 
 from .call import CallFailed, ModelCall
@@ -63,7 +65,8 @@ def refuse_fields(body: Any, names: Iterable[str]) -> None:
 def check_numbers(value: Json) -> None:
     """Raise `CallFailed` for a number such as 1e999, which is read but cannot be written."""
     try:
-        encode(value)
+        if b"Infinity" in to_json(value):  # which is much faster, but also finds it in a string
+            encode(value)
     except ValueError:
         raise CallFailed("the request has a number that is too large") from None
 
