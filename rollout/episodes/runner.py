@@ -164,7 +164,8 @@ class PoolRunner:
             episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1
             self._in_progress += 1
-            outside = _enclosing_pool.set(self._context), runner_id.set(self._id)
+            outer_pool = _enclosing_pool.set(self._context)
+            outer_runner = runner_id.set(self._id)
             try:
                 env: Env = _ForkedSession(session, member) if member else session
                 await self.take_turns(env, episode)
@@ -180,8 +181,8 @@ class PoolRunner:
                 if self._rules.file_bytes and episode.outcome != "lost":
                     await self._read_files(session, episode)
             finally:
-                _enclosing_pool.reset(outside[0])
-                runner_id.reset(outside[1])
+                _enclosing_pool.reset(outer_pool)
+                runner_id.reset(outer_runner)
                 self._in_progress -= 1
                 self._context.episodes_moving -= 1
                 self._context.episodes_ended += 1

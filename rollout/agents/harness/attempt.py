@@ -274,11 +274,13 @@ class Attempt:
         if self._has_ended_itself or self._failure:
             return None
         if isinstance(self._ending, PolicyTimeout):
-            return "have it return sooner, or give it longer with --agent-timeout (agent_timeout=)"
+            setting = how_to_set("agent_timeout", "agent_timeout=")
+            return f"have it return sooner, or give it longer with {setting}"
         if not ended_by_env(self._episode):
             return None  # it was still playing at the job's limit, so it had no answer
         if isinstance(self._ending, EndEpisode):
-            return "allow it more tokens, as with --episode-tokens (episode_tokens=)"
+            setting = how_to_set("episode_tokens", "episode_tokens=")
+            return f"allow it more tokens, as with {setting}"
         return f"have it return within {MAX_CALLS_AFTER_THE_END} calls once the episode is done"
 
     def _forfeit(self, reason: str, **info: Any) -> EndEpisode:
