@@ -30,6 +30,14 @@ def children(pid: int | None = None) -> list[int]:
     return found
 
 
+def has_children() -> bool:
+    """Return whether this process has a child that it has not waited for."""
+    with suppress(ChildProcessError, AttributeError):  # macOS lacks `waitid` before Python 3.13
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
 def reap_children() -> Iterator[tuple[int, int]]:
     """Yield the pid and the exit code of each child that has ended, without waiting."""
     with suppress(ChildProcessError):

@@ -557,6 +557,74 @@ def test_an_episode_over_its_limit_fails_alone(run):
     """)
 
 
+# The disk's free space stands still, as when other episodes free as much as this one takes.
+# `step` is a check long before the next periodic scan.
+STILL_DISK = """
+import multiprocessing
+from rollout_host.disks import copies
+copies._SCAN_TIME_SHARE, CopiesDisk._free_bytes = 1e-9, lambda self: 2**40
+host(max_disk=1)
+step = lambda: disk.check(b"{}")
+fill = lambda name, size: Path(name).write_bytes(bytes(size))
+
+def in_pieces():
+    for number in range(6):
+        fill(str(number), 200_000)
+        number < 5 and step()
+
+def in_c():
+    libc = ctypes.CDLL(None)
+    libc.write(libc.creat(b"big", 0o644), bytes(2**21), 2**21)
+
+def played(write):
+    def play():
+        step()
+        write()
+    return episode(play)
+"""
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "lambda: fill('big', 2**20 + 1)",
+        "in_pieces",
+        "in_c",
+        "lambda: sh('head -c 2000000 /dev/zero > big')",
+        "lambda: sqlite3.connect('db').executescript('create table t as select zeroblob(2e6)')",
+    ],
+)
+def test_the_limit_holds_whatever_other_episodes_free(run, write):
+    run(f"{STILL_DISK}\nassert '--max-disk' in str(said := played({write})), said")
+
+
+def test_the_limit_holds_for_a_fork_that_lives_on(run):
+    run(f"""{STILL_DISK}
+def play():
+    step()
+    with multiprocessing.get_context("fork").Pool(1) as workers:
+        workers.apply(eval, ["Path('big').write_bytes(bytes(2**21))", {{"Path": Path}}])
+        try:
+            step()
+        except DiskFull as error:
+            return error.message
+assert "--max-disk" in str(said := episode(play)), said
+""")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "lambda: [fill('again', 2**19) and step() for _ in range(8)]",
+        "lambda: sh('echo 1 >> large; mv large moved; ln moved linked')",
+        "lambda: sh('truncate -s 1G sparse')",
+    ],
+)
+def test_only_the_room_that_an_episode_adds_counts(run, write):
+    (run.folder / "large").write_bytes(b"x" * 2**21)
+    run(f"{STILL_DISK}\nassert (said := played({write})) is None, said")
+
+
 def test_a_copy_that_does_not_fit_is_a_clear_error(run):
     (run.folder / "big").write_bytes(bytes(2**20))
     run("""

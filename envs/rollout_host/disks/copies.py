@@ -25,25 +25,37 @@ from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
 
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import UsageError, how_to_set
 
 from ..audit import auditor
 from ..cleanup import remove
 from ..loading import split_spec
+from ..process_tree import has_children
 from ..settings import HostSettings
 from .archive import with_unique_names
 from .base import DEFAULT_MAX_DISK, MB, Disk, DiskFull, SharedFile, env_folders
 from .conflicts import CACHE_LOG_OR_LOCK
 from .copying import copy_listed
-from .fixed_paths import MADE_BY_READERS, FixedPathGuard
+from .fixed_paths import MADE_BY_READERS, FixedPathGuard, bytes_written
 from .open_files import OpenFiles, descriptors
-from .paths import INODE, MODE, SIZE, Listing, differences, is_under, stamp, wait_for_tick, walk
+from .paths import (
+    INODE,
+    SIZE,
+    Listing,
+    differences,
+    is_under,
+    size_on_disk,
+    stamp,
+    try_lstat,
+    wait_for_tick,
+    walk,
+)
 
 # The entries and the bytes past which a folder's contents are linked, and not copied.
 _ENV_FOLDER_LIMITS, _CWD_LIMITS = (50_000, 500 * MB), (2_000, 20 * MB)
 _MAX_SIBLINGS = 500
 _MIN_FREE_BYTES = MB
-_SCAN_TIME_SHARE = 0.02  # of an episode's time, to look for a C library's writes to `base`
+_SCAN_TIME_SHARE = 0.02  # of an episode's time, to look for writes that nothing else shows
 _COPIED_FOLDERS = ("env", "tmp")
 
 
@@ -71,6 +83,8 @@ class CopiesDisk(Disk):
         self._at_start: Listing = {}  # this process's copy, at the start of its episode
         self._env_knows_copy_path = False
         self._next_scan, self._last_free_bytes = 0.0, 0
+        self._limit = (settings.max_disk or DEFAULT_MAX_DISK) * MB
+        self._count_at_limit = 0  # up to this `bytes_written()`, the episode is within its limit
         master_copy = f"{self._base}/{self._folder_in_copy}"
         self._guard = FixedPathGuard(
             self.may_write, settings.spec, str(self._scratch), master_copy, self._check_read
@@ -117,6 +131,7 @@ class CopiesDisk(Disk):
         written = set(differences(self._at_start, now))
         self._at_start = {name: it for name, it in as_copied.items() if name not in written}
         self._copy, self._as_copied, self._last_free_bytes = copy, as_copied, self._free_bytes()
+        self._count_at_limit = bytes_written() + self._limit
         self._guard.owner_pid = os.getpid()
         self._move_process(parent, copy)
 
@@ -140,12 +155,14 @@ class CopiesDisk(Disk):
 
     def check(self, request: bytes) -> None:
         self._guard.check(request)
-        if self._guard.has_run_commands or time.monotonic() > self._next_scan:
-            began = time.monotonic()
+        began = time.monotonic()
+        if self._guard.has_run_commands or began > self._next_scan:
             if self._guard.may_have_written():
                 self._check_base(_list(self._base))
+                self._check_size()
             self._next_scan = began + (time.monotonic() - began) / _SCAN_TIME_SHARE
-        self._check_size()
+        if not self._guard.has_run_commands and self._may_be_full():
+            self._check_size()
 
     def written(self) -> dict[str, Path | None]:
         now, found = _list(self._copy), list[tuple[str, Path | None]]()
@@ -329,24 +346,34 @@ class CopiesDisk(Disk):
             if not (is_empty_wal or harmless.search(name) or self._guard.is_log(path)):
                 raise SharedFile(self._guard.explain(path))
 
+    def _may_be_full(self) -> bool:
+        """Return whether to add up the episode's files, which is too slow for every step."""
+        # A child's writes are counted only once it has ended.
+        if bytes_written() > self._count_at_limit or has_children():
+            return True
+        # Only the free space shows mapped files, and all writes outside Linux. It is not enough by
+        # itself, since other episodes free room at the same time.
+        free = self._free_bytes()
+        return abs(free - self._last_free_bytes) > self._limit / 8 or free <= _MIN_FREE_BYTES
+
     def _check_size(self) -> None:
         """Raise `DiskFull` if the episode is over its limit, or the real disk is full."""
-        free, limit = self._free_bytes(), (self._settings.max_disk or DEFAULT_MAX_DISK) * MB
-        # Adding up the files is slow, so it waits until the disk's free space has moved.
-        is_steady = abs(free - self._last_free_bytes) < limit / 8 and free > _MIN_FREE_BYTES
-        if is_steady or not self._guard.may_have_written():
-            return
-        self._last_free_bytes, now = free, _list(self._copy)
-        changed = _changes(self._as_copied, now)
-        files = [name for name in changed if name in now and stat.S_ISREG(now[name][MODE])]
-        is_over = sum(now[name][SIZE] for name in files) > limit
-        if is_over or free <= _MIN_FREE_BYTES:
+        count, self._last_free_bytes = bytes_written(), self._free_bytes()
+        changed = _changes(self._as_copied, _list(self._copy))
+        found = {name: it for name in changed if (it := try_lstat(f"{self._copy}/{name}"))}
+        files = {name: it for name, it in found.items() if stat.S_ISREG(it.st_mode)}
+        size = sum({it.st_ino: size_on_disk(it) for it in files.values()}.values())
+        added = size - sum(self._as_copied[it][SIZE] for it in changed if it in self._as_copied)
+        self._count_at_limit = count + self._limit - added
+        is_full = self._last_free_bytes <= _MIN_FREE_BYTES
+        if added > self._limit or (is_full and (files or self._guard.may_have_written())):
             for name in files:  # which leaves room for the other episodes
                 remove(f"{self._copy}/{name}")
-            if not is_over:
+            if added <= self._limit:
                 full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 raise DiskFull(_cannot_store(self._scratch.parent, full))
-            raise DiskFull(f"the episode wrote over {limit // MB} MB; allow more with --max-disk")
+            fix = how_to_set("max_disk", "max_disk=MB")
+            raise DiskFull(f"the episode wrote over {self._limit // MB} MB; allow more with {fix}")
 
     def _free_bytes(self) -> int:
         usage = os.statvfs(self._base)

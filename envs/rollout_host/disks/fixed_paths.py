@@ -98,7 +98,7 @@ class FixedPathGuard(ConflictDetector):
         earlier, self._refusal = self._refusal, mmap.mmap(-1, mmap.PAGESIZE)
         self._refusal[:] = earlier[:]
         self._watched = {path: self._list(path) for path in self._watched}
-        self._episode_start_ns, self._bytes_written_at_start = time.time_ns(), _bytes_written()
+        self._episode_start_ns, self._bytes_written_at_start = time.time_ns(), bytes_written()
 
     def release(self, pid: int) -> None:
         """Remove the temporary paths that an ended process had claimed."""
@@ -128,7 +128,7 @@ class FixedPathGuard(ConflictDetector):
 
     def may_have_written(self) -> bool:
         """Return whether the episode can have changed any file. Only Linux can rule that out."""
-        written = _bytes_written()
+        written = bytes_written()
         return self.has_run_commands or not written or written != self._bytes_written_at_start
 
     def is_log(self, path: str) -> bool:
@@ -318,7 +318,7 @@ def _is_importing() -> bool:
     return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in stack)
 
 
-def _bytes_written() -> int:
+def bytes_written() -> int:
     """Return one more than the bytes that this process has written, or 0 if that is unknown."""
     with suppress(OSError, IndexError):
         descriptor = os.open("/proc/self/io", os.O_RDONLY)

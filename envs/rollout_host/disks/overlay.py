@@ -36,7 +36,7 @@ from .copying import copy_entry, copy_tree, copy_with_same_access
 from .namespaces import BIND, REMOUNT, UNBINDABLE, detach, mount, privileged
 from .open_files import OpenFiles, keeping_locks
 from .overlay_diff import changed_paths, fingerprint
-from .paths import file_type, innermost, is_under, try_lstat
+from .paths import file_type, innermost, is_under, size_on_disk, try_lstat
 from .renames import allow_renames
 from .special_files import SpecialFiles, unix_sockets
 
@@ -197,7 +197,7 @@ class OverlayDisk(Disk, FileListener):
         if kind not in ("append", "update"):
             return
         with suppress(OSError):  # the file is new
-            size = _size_on_disk(os.stat(path))
+            size = size_on_disk(os.stat(path))
             if size > self._free_space()[0] and self._is_in_overlay(path):
                 upper = self._upper_path(path)
                 if upper and not file_type(upper) and os.access(path, os.W_OK):
@@ -344,7 +344,7 @@ class OverlayDisk(Disk, FileListener):
             for top, _, names in os.walk(upper := self._in_layer("upper", point)):
                 for name in names:
                     if status := try_lstat(path := f"{top}/{name}"):
-                        yield _size_on_disk(status), point + path.removeprefix(upper)
+                        yield size_on_disk(status), point + path.removeprefix(upper)
 
     def _over_limit(self, size: int = 0, path: str = "") -> DiskFull:
         cause = (
@@ -424,10 +424,6 @@ class OverlayDisk(Disk, FileListener):
                     self._mount_overlay(start, lowers)
                 found.update(filter(self._is_in_overlay, changed_paths(upper, point, start)))
         return found
-
-
-def _size_on_disk(status: os.stat_result) -> int:
-    return min(status.st_size, status.st_blocks * 512)  # holes are not copied
 
 
 def _can_have_overlay(path: str) -> bool:

@@ -40,6 +40,11 @@ def try_lstat(path: str) -> os.stat_result | None:
         return None
 
 
+def size_on_disk(status: os.stat_result) -> int:
+    """Return a file's size without its holes, which take no room."""
+    return min(status.st_size, status.st_blocks * 512)
+
+
 def file_type(path: str) -> int | None:
     """Return an entry's type, such as `stat.S_IFREG`, or `None` if there is no such entry."""
     status = try_lstat(path)
