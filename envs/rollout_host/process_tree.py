@@ -30,12 +30,28 @@ def children(pid: int | None = None) -> list[int]:
     return found
 
 
-def has_children() -> bool:
-    """Return whether this process has a child that it has not waited for."""
-    with suppress(ChildProcessError, AttributeError):  # macOS lacks `waitid` before Python 3.13
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        return True
-    return False
+def bytes_written(pid: int | str = "self") -> int:
+    """Return one more than the bytes that a process has written, or 0 if that is unknown.
+
+    The count includes the children that the process has waited for.
+    """
+    with suppress(OSError, IndexError):
+        descriptor = os.open(f"/proc/{pid}/io", os.O_RDONLY)
+        try:
+            return int(os.read(descriptor, 100).split()[3]) + 1
+        finally:
+            os.close(descriptor)
+    return 0
+
+
+def bytes_written_with_descendants() -> int | None:
+    """Add up `bytes_written` for this process's tree, or return `None` if a child hides its own."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # quicker than a search
+    except (ChildProcessError, AttributeError):  # macOS lacks `waitid` before Python 3.13
+        return bytes_written()
+    counts = [bytes_written(each) for each in with_descendants(os.getpid())]
+    return sum(counts) if all(counts[1:]) else None
 
 
 def reap_children() -> Iterator[tuple[int, int]]:

@@ -618,11 +618,43 @@ assert "--max-disk" in str(said := episode(play)), said
         "lambda: [fill('again', 2**19) and step() for _ in range(8)]",
         "lambda: sh('echo 1 >> large; mv large moved; ln moved linked')",
         "lambda: sh('truncate -s 1G sparse')",
+        "lambda: os.link(ROOT / 'cached', 'mine')",
     ],
 )
-def test_only_the_room_that_an_episode_adds_counts(run, write):
+def test_only_the_room_that_an_episode_adds_counts(run, open_path, write):
+    (open_path / "cached").write_bytes(b"x" * 2**21)
+    (open_path / "cached").chmod(0o666)  # or only its owner could link to it
     (run.folder / "large").write_bytes(b"x" * 2**21)
-    run(f"{STILL_DISK}\nassert (said := played({write})) is None, said")
+    scan_always = "CopiesDisk._may_be_full = lambda self: True"
+    run(f"{STILL_DISK}\n{scan_always}\nassert (said := played({write})) is None, said")
+
+
+def test_a_file_that_grows_with_no_write_is_found_by_the_next_scan(run):
+    run(f"""{STILL_DISK}
+import mmap
+copies._SCAN_TIME_SHARE = 1
+
+def mapped():
+    with open("big", "w+b") as file:
+        file.truncate(2**21)
+        with mmap.mmap(file.fileno(), 0) as memory:
+            memory.write(b"x" * 2**21)
+assert "--max-disk" in str(said := played(mapped)), said
+""")
+
+
+def test_a_step_that_writes_little_does_not_add_up_the_files(run):
+    run(f"""{STILL_DISK}
+def play():
+    scans = []
+    disk._check_size = lambda: scans.append(1)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
+        for _ in range(5):
+            sh("echo 1 >> log")
+            step()
+    return scans
+assert episode(play) == []
+""")
 
 
 def test_a_copy_that_does_not_fit_is_a_clear_error(run):

@@ -19,6 +19,7 @@ import stat
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
@@ -30,13 +31,13 @@ from rollout_transports.errors import UsageError, how_to_set
 from ..audit import auditor
 from ..cleanup import remove
 from ..loading import split_spec
-from ..process_tree import has_children
+from ..process_tree import bytes_written_with_descendants
 from ..settings import HostSettings
 from .archive import with_unique_names
 from .base import DEFAULT_MAX_DISK, MB, Disk, DiskFull, SharedFile, env_folders
 from .conflicts import CACHE_LOG_OR_LOCK
 from .copying import copy_listed
-from .fixed_paths import MADE_BY_READERS, FixedPathGuard, bytes_written
+from .fixed_paths import MADE_BY_READERS, FixedPathGuard
 from .open_files import OpenFiles, descriptors
 from .paths import (
     INODE,
@@ -82,9 +83,9 @@ class CopiesDisk(Disk):
         self._originals: Listing = {}  # the stamps of the entries that those were copied from
         self._at_start: Listing = {}  # this process's copy, at the start of its episode
         self._env_knows_copy_path = False
-        self._next_scan, self._last_free_bytes = 0.0, 0
+        self._next_scan, self._next_size_scan, self._last_free_bytes = 0.0, 0.0, 0
         self._limit = (settings.max_disk or DEFAULT_MAX_DISK) * MB
-        self._count_at_limit = 0  # up to this `bytes_written()`, the episode is within its limit
+        self._count_at_limit = 0  # the count of bytes written that could take it past the limit
         master_copy = f"{self._base}/{self._folder_in_copy}"
         self._guard = FixedPathGuard(
             self.may_write, settings.spec, str(self._scratch), master_copy, self._check_read
@@ -114,7 +115,8 @@ class CopiesDisk(Disk):
         self._guard.begin_episode()
 
     def copy_layer(self) -> None:
-        parent, now = self._copy, _list(self._copy)
+        began, parent, now = time.monotonic(), self._copy, _list(self._copy)
+        self._next_size_scan = _time_of_next_scan(began)
         self._check_base(now if parent == self._base else _list(self._base))
         copy = f"{self._scratch}/{os.getpid()}"
         self._originals = {
@@ -131,7 +133,7 @@ class CopiesDisk(Disk):
         written = set(differences(self._at_start, now))
         self._at_start = {name: it for name, it in as_copied.items() if name not in written}
         self._copy, self._as_copied, self._last_free_bytes = copy, as_copied, self._free_bytes()
-        self._count_at_limit = bytes_written() + self._limit
+        self._count_at_limit = (bytes_written_with_descendants() or 0) + self._limit
         self._guard.owner_pid = os.getpid()
         self._move_process(parent, copy)
 
@@ -155,13 +157,12 @@ class CopiesDisk(Disk):
 
     def check(self, request: bytes) -> None:
         self._guard.check(request)
-        began = time.monotonic()
-        if self._guard.has_run_commands or began > self._next_scan:
+        if self._guard.has_run_commands or time.monotonic() > self._next_scan:
+            began = time.monotonic()
             if self._guard.may_have_written():
                 self._check_base(_list(self._base))
-                self._check_size()
-            self._next_scan = began + (time.monotonic() - began) / _SCAN_TIME_SHARE
-        if not self._guard.has_run_commands and self._may_be_full():
+            self._next_scan = _time_of_next_scan(began)
+        if self._may_be_full():
             self._check_size()
 
     def written(self) -> dict[str, Path | None]:
@@ -348,23 +349,28 @@ class CopiesDisk(Disk):
 
     def _may_be_full(self) -> bool:
         """Return whether to add up the episode's files, which is too slow for every step."""
-        # A child's writes are counted only once it has ended.
-        if bytes_written() > self._count_at_limit or has_children():
-            return True
-        # Only the free space shows mapped files, and all writes outside Linux. It is not enough by
-        # itself, since other episodes free room at the same time.
-        free = self._free_bytes()
-        return abs(free - self._last_free_bytes) > self._limit / 8 or free <= _MIN_FREE_BYTES
+        count, free = bytes_written_with_descendants(), self._free_bytes()
+        return (
+            count is None
+            or count > self._count_at_limit
+            # The count misses mapped files, and everything outside Linux. The free space shows
+            # those, unless other episodes free as much at the same time.
+            or abs(free - self._last_free_bytes) > self._limit / 8
+            or free <= _MIN_FREE_BYTES
+            or time.monotonic() > self._next_size_scan
+        )
 
     def _check_size(self) -> None:
         """Raise `DiskFull` if the episode is over its limit, or the real disk is full."""
-        count, self._last_free_bytes = bytes_written(), self._free_bytes()
+        began, count = time.monotonic(), bytes_written_with_descendants() or 0
+        self._last_free_bytes = self._free_bytes()
         changed = _changes(self._as_copied, _list(self._copy))
         found = {name: it for name in changed if (it := try_lstat(f"{self._copy}/{name}"))}
         files = {name: it for name, it in found.items() if stat.S_ISREG(it.st_mode)}
-        size = sum({it.st_ino: size_on_disk(it) for it in files.values()}.values())
-        added = size - sum(self._as_copied[it][SIZE] for it in changed if it in self._as_copied)
+        before = sum(self._as_copied[name][SIZE] for name in changed if name in self._as_copied)
+        added = _room_taken(list(files.values())) - before
         self._count_at_limit = count + self._limit - added
+        self._next_size_scan = _time_of_next_scan(began)
         is_full = self._last_free_bytes <= _MIN_FREE_BYTES
         if added > self._limit or (is_full and (files or self._guard.may_have_written())):
             for name in files:  # which leaves room for the other episodes
@@ -386,6 +392,17 @@ def _list(copy: str) -> Listing:
 
 def _changes(before: Listing, now: Listing) -> list[str]:
     return [name for name in differences(before, now) if "__pycache__" not in name]
+
+
+def _room_taken(files: list[os.stat_result]) -> int:
+    """Add up the files' sizes. A hard link takes no room, whether to one of them or to another."""
+    names = Counter(it.st_ino for it in files)
+    sizes = {it.st_ino: size_on_disk(it) for it in files if it.st_nlink <= names[it.st_ino]}
+    return sum(sizes.values())
+
+
+def _time_of_next_scan(began: float) -> float:
+    return began + (time.monotonic() - began) / _SCAN_TIME_SHARE
 
 
 def _link(path: Path, target: str) -> None:

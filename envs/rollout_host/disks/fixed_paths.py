@@ -24,6 +24,7 @@ from typing import NoReturn
 
 from ..audit import WriteKind, auditor
 from ..cleanup import remove
+from ..process_tree import bytes_written
 from .base import SharedFile, env_folders, temporary_folders
 from .conflicts import CACHE_LOG_OR_LOCK, POSSIBLE_PATH, ConflictDetector
 from .paths import CLOCK_TICK_NS, CTIME, Listing, differences, innermost, is_under, wal_stamp, walk
@@ -316,14 +317,3 @@ class FixedPathGuard(ConflictDetector):
 def _is_importing() -> bool:
     stack = traceback.walk_stack(inspect.currentframe())
     return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in stack)
-
-
-def bytes_written() -> int:
-    """Return one more than the bytes that this process has written, or 0 if that is unknown."""
-    with suppress(OSError, IndexError):
-        descriptor = os.open("/proc/self/io", os.O_RDONLY)
-        try:
-            return int(os.read(descriptor, 100).split()[3]) + 1
-        finally:
-            os.close(descriptor)
-    return 0
