@@ -26,7 +26,7 @@ class Congestion:
     def __init__(self) -> None:
         self.slots = Slots(math.inf)
         self.in_flight: set[object] = set()
-        self.last_reply = self.paused_until = 0.0
+        self.last_reply = self.paused_until = self._asked_until = 0.0
         self._refusal: ConnectFailed | None = None
         self._refusals_in_a_row = self._refused_alone = self._replies_until_growth = 0
 
@@ -44,6 +44,7 @@ class Congestion:
     def note_refusal(self, refusal: ConnectFailed, backoff: Backoff) -> None:
         """Cut the slots, and begin a pause if the server asks for one or takes nothing at all."""
         self._refusals_in_a_row += 1
+        self._asked_until = max(self._asked_until, monotonic() + (refusal.retry_after or 0))
         if not self.in_flight:
             self._refused_alone += 1
             refusal.retry_after = refusal.retry_after or backoff.pause(self._refused_alone)
@@ -57,9 +58,13 @@ class Congestion:
             replies = _REPLIES_PER_SLOT * size
             self._replies_until_growth = min(self._replies_until_growth or replies, replies)
 
-    def require_no_pause(self) -> None:
-        """Raise the refusal that began a pause, if one is going on, with the time that is left."""
-        if self._refusal and (left := self.paused_until - monotonic()) > 0:
+    def require_no_pause(self, *, is_last_try: bool) -> None:
+        """Raise the refusal that began a pause, if one is going on, with the time that is left.
+
+        Only the server can hold back a last try, or a request could fail for others' refusals.
+        """
+        until = self._asked_until if is_last_try else self.paused_until
+        if self._refusal and (left := until - monotonic()) > 0:
             refusal = copy.copy(self._refusal)
             refusal.retry_after = left
             raise refusal

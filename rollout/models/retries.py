@@ -26,6 +26,10 @@ class Retries:
         self._weights: str | None = None
         self._failures, self._was_held_back = 0, False
 
+    @property
+    def is_last_try(self) -> bool:
+        return self._failures + 1 >= self._policy.attempts
+
     def seconds_failing(self) -> float:
         """Return the time since the first failure, or the first since a feeder's last pause."""
         if self._since is None or weights_id() != self._weights:
@@ -46,7 +50,7 @@ class Retries:
             error: How the last try failed.
             answered: Whether the server has ever answered.
             last_reply: When it last served any request.
-            was_sent: Whether the try was sent, and not held back by a pause that the server asked.
+            was_sent: Whether the try was sent, and not held back by a pause.
         """
         if not is_transient(error):
             raise error

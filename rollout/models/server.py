@@ -50,6 +50,7 @@ class _Request:
     body: dict[str, Any]
     reply_type: ReplyType
     episode: Episode
+    retries: Retries
     sent: int = 0
     tried: dict[Replica, tuple[RolloutError, float]] = field(default_factory=dict)
     """How and when each replica has failed it, since it last waited to be retried."""
@@ -92,14 +93,14 @@ class ModelServer:
             provider = replicas.identity.provider if replicas.identity else self.provider
             if provider.cache_field == "cache_salt":  # the weights may change between jobs
                 body = body | provider.fields_for_weights(runner_id.get(self._salt), body)
-            request = _Request(path, body, reply_type, episode)
+            request = _Request(path, body, reply_type, episode, retries)
             while True:
                 sent_before, request.at_fault = request.sent, None
                 try:
                     if turn := await self._try(request):
                         return turn
                 except RolloutError as error:
-                    if self._fails_over(request, error, retries):
+                    if self._fails_over(request, error):
                         continue
                     errors = [each for each, _ in request.tried.values()]
                     request.tried.clear()
@@ -163,7 +164,7 @@ class ModelServer:
             has_worsened = state.failures > failures or state.congestion.is_paused
             if has_worsened and self._replicas.up(request.tried):
                 return True
-            state.congestion.require_no_pause()
+            state.congestion.require_no_pause(is_last_try=request.retries.is_last_try)
             return False
 
         await state.congestion.slots.acquire(first=is_retry)
@@ -224,7 +225,7 @@ class ModelServer:
         turn.policy_version = version
         return turn
 
-    def _fails_over(self, request: _Request, error: RolloutError, retries: Retries) -> bool:
+    def _fails_over(self, request: _Request, error: RolloutError) -> bool:
         """Note a failed try, and return whether another replica is to be tried at once."""
         if (replica := request.at_fault) is None:
             return False
@@ -238,7 +239,7 @@ class ModelServer:
             episode.redrawn |= has_another and error.status is None  # it may have been a reply
             return has_another
         # A reply that is too long times out on every replica.
-        is_late = retries.seconds_failing() > self.options.retry.deadline
+        is_late = request.retries.seconds_failing() > self.options.retry.deadline
         if not is_transient(error) or (is_late and isinstance(error, StepTimeout)):
             return False
         is_only_full = error.status in RATE_LIMITED and replica.state.is_up

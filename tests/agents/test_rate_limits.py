@@ -240,3 +240,15 @@ async def test_a_server_that_refuses_everything_fails_all_by_the_deadline_with_f
         errors = await asyncio.wait_for(asyncio.gather(*asking, return_exceptions=True), 60)
     assert {(type(each), each.status) for each in errors} == {(ConnectFailed, 429)}
     assert len(server.bodies) < 75
+
+
+@pytest.mark.parametrize("attempts", [1, 2, 3])
+async def test_other_requests_refusals_do_not_use_up_the_tries_of_one_that_was_never_sent(attempts):
+    retry = RetryPolicy(attempts=attempts, backoff=0.02, max_backoff=0.02)
+    async with (
+        chat_server(lambda body: web.Response(status=503)) as server,
+        ModelPolicy("m", base_url=server.url, retry=retry, concurrency=1) as policy,
+    ):
+        episodes = [fresh() for _ in range(20)]
+        await asyncio.gather(*map(policy, episodes), return_exceptions=True)
+    assert all(1 <= each.requests.get("sent", 0) <= attempts for each in episodes)
