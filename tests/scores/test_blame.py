@@ -121,7 +121,8 @@ def blocking(seconds, everyone):
 async def test_an_action_that_blocks_the_server_pays_alone():
     with Server(APP) as server:
         async with Pool(f"{server.url}/blocking", size=16, timeouts=Timeouts(step=2)) as pool:
-            episodes = await collect_all(pool, seeds(16), blocking(3, 16), penalty=-1)
+            # The block ends long after the timeout, since a busy client accepts a late reply.
+            episodes = await collect_all(pool, seeds(16), blocking(6, 16), penalty=-1)
     assert results(episodes) == {("done", 1): 15, ("timeout", -1): 1}
     assert [each.task_index for each in episodes if each.reward == -1] == [0]
 
