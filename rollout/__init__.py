@@ -54,6 +54,7 @@ if typing.TYPE_CHECKING:
     from .loadtest.results import LevelResult as LevelResult
     from .options import RetryPolicy as RetryPolicy
     from .options import Timeouts as Timeouts
+    from .options import Tree as Tree
     from .pool.context import PoolStats as PoolStats
     from .pool.local import Local as Local
     from .pool.pool import Pool as Pool
@@ -104,7 +105,7 @@ _HOMES = {
     ".pool.context": "PoolStats",
     ".pool.pool": "Pool",
     ".pool.session": "Session",
-    ".options": "RetryPolicy Timeouts",
+    ".options": "RetryPolicy Timeouts Tree",
     ".pool.sync": "SyncPool SyncSession",
     ".reports.api": "Report report",
     ".reports.results": "CellScore Comparison",

@@ -22,13 +22,11 @@ from .turn import turn_in
 Message: TypeAlias = dict[str, Any]
 Messages: TypeAlias = list[Message]
 
-_builder_ids = itertools.count()
-
 
 class Chat(Messages):
     """The messages of one request, with the state that the next request needs to extend them."""
 
-    builder_id: int
+    builder_id: tuple[int, Messages]
     body: Messages
     """The messages after the opening ones, with the first observation as a message of its own."""
     starts: list[int]
@@ -79,7 +77,8 @@ class ChatBuilder:
 
     def __init__(self, opening: Messages, presenter: Presenter, history: int | None) -> None:
         self._opening, self._presenter, self._history = opening, presenter, history
-        self._id = next(_builder_ids)
+        # Each leaf of a trainer's tree has an agent of its own, and goes on with its parent's chat.
+        self._id = id(presenter), opening
 
     def next_request(self, episode: Episode) -> ChatRequest:
         """Return the request for the episode's next action, or for another try at it."""

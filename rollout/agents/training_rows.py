@@ -22,7 +22,7 @@ class TokenRecord:
     completion_ids: list[int]
     """Everything after that prompt. `mask` and `logprobs` have a value for each."""
     mask: list[int]
-    """1 on the model's tokens, and 0 on the env's and stale ones. All 0 if the episode failed."""
+    """1 on the model's tokens, unless they are stale or another leaf's. All 0 if it failed."""
     logprobs: list[float | None] | None
     """0.0 on the env's tokens, and `None` for a missing one. `None` if a turn had none."""
     reward: float | None
@@ -35,13 +35,16 @@ class TokenRecord:
     """Where each of its turns starts and ends in `completion_ids`."""
     rewards: list[float | None] = field(default_factory=list)
     """What the env paid for each of those turns. Under a harness that is not known."""
+    advantages: list[float] | None = None
+    """Each token's `Step.advantage`, and 0.0 where it is masked. `None` if the steps have none."""
 
 
 def training_rows(episode: Episode) -> list[TokenRecord]:
     """Return an episode's rows: one while a context only grows, and a new one where it changed.
 
-    Each turn is trained on in exactly one row. Failed tries and a forfeit's turn are included, and
-    a row whose turns are all stale is not. Raises `UsageError` if a turn has no tokens.
+    Each turn is trained on in exactly one row, even if several leaves of a tree share it. Failed
+    tries and a forfeit's turn are included, and a row with only masked turns is not. Raises
+    `UsageError` if a turn has no tokens.
     """
     return [row.record(episode) for row in _rows(episode)]
 
@@ -117,12 +120,14 @@ class _Row:
         ]
         length = max((end for begin, end in spans if begin < end), default=0)
         spans = [each for each in spans if each[1] <= length]
-        mask = [0] * length
+        mask, advantages = [0] * length, [0.0] * length
         for turn, (begin, end) in (
             () if is_left_out(episode) else zip(self.turns, spans, strict=False)
         ):
-            mask[begin:end] = [int(not turn.stale)] * (end - begin)
-        versions = (turn.policy_version for turn in self.turns if not turn.stale)
+            if _is_trained(turn, episode):
+                mask[begin:end] = [1] * (end - begin)
+                advantages[begin:end] = [advantage_of(turn, episode) or 0.0] * (end - begin)
+        versions = (turn.policy_version for turn in self.turns if _is_trained(turn, episode))
         has_logprobs = all(turn.logprobs is not None for turn in self.turns)
         return TokenRecord(
             prompt_ids=self.tokens[:start],
@@ -134,6 +139,7 @@ class _Row:
             clipped=any(end > max(most, begin) for begin, end in self._spans),
             spans=spans,
             rewards=self._rewards[: len(spans)],
+            advantages=None if episode.last_advantage is None else advantages,
         )
 
 
@@ -147,7 +153,17 @@ def _rows(episode: Episode) -> list[_Row]:
             rows.append(row := _Row())
         row.add(turn, prompt, paid)
         by_tokens.add(row.tokens, row)
-    return [row for row in rows if not all(turn.stale for turn in row.turns)]
+    return [row for row in rows if any(_is_trained(turn, episode) for turn in row.turns)]
+
+
+def advantage_of(turn: Turn, episode: Episode) -> float | None:
+    """Return the advantage of the first step that the turn led to."""
+    steps = episode.steps
+    return steps[turn.step].advantage if turn.step < len(steps) else episode.last_advantage
+
+
+def _is_trained(turn: Turn, episode: Episode) -> bool:
+    return not turn.stale and turn.step >= episode.trained_from
 
 
 def _turns(episode: Episode) -> Iterator[tuple[Turn, list[int], float | None]]:

@@ -18,6 +18,7 @@ from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
 
 from ..episodes.episode import Decision, Episode, Job, Outcome, Step, carry_over
+from ..episodes.fork_choice import Forkable
 from ..episodes.loop import Env, EpisodeLoop
 from ..episodes.rules import Rules
 from ..episodes.runner import PoolRunner
@@ -76,6 +77,9 @@ class RemoteRunner(PoolRunner):
         reply: Any = episode
         while not isinstance(command := await _stepwise.get().ask(reply), _Ended):
             method, given = command
+            if method == "branch_out":
+                reply = await _branch_out(env, episode, *given)
+                continue
             try:
                 reply = await (env.reset(**given) if method == "reset" else env.step(given))
                 episode.first = episode.first or reply
@@ -89,8 +93,19 @@ class RemoteRunner(PoolRunner):
         if (episode := stepwise.result) is None:
             return stepwise.question
         self._playing.pop(key, None)
-        episode.steps, episode.error = [], episode.error and portable(episode.error)
+        episode.error = episode.error and portable(episode.error)
         return episode
+
+
+async def _branch_out(env: Env, episode: Episode, so_far: Episode, saw_turn: bool) -> Any:
+    """Fork the leaf of a tree, and return the error if that ended its episode."""
+    assert isinstance(env, Forkable)
+    try:
+        await env.branch_out(so_far, saw_turn=saw_turn)
+    except Exception as error:
+        episode.error = error
+        return portable(error)
+    return None
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,9 @@ class _RemoteEnv:
 
     async def step(self, action: Any) -> StepResult:
         return await self._send("step", action)
+
+    async def branch_out(self, so_far: Episode, *, saw_turn: bool = False) -> None:
+        await self._send("branch_out", (so_far, saw_turn))
 
     async def _send(self, *command: Any) -> StepResult:
         reply: StepResult | Exception = await self.call("execute", self.key, command)
@@ -137,7 +155,7 @@ async def play_remotely(call: Call, loop: EpisodeLoop, job: Job) -> Episode:
         played.outcome, played.error, played.bonus = reply.outcome, reply.error, None
     played.cautions, played.readings = reply.cautions, reply.readings
     played.score_errors, played.wire = played.score_errors | reply.score_errors, reply.wire
-    played.written = reply.written
+    played.written, played.weight = reply.written, reply.weight
     return played
 
 

@@ -168,7 +168,7 @@ class _Dispatcher:
     async def _play_in_group(
         self, free: Service, play: _Play, job: Job, group: StartGroup
     ) -> Episode:
-        """Play one of a `same_start` group in the actor that holds its reset, with no retry."""
+        """Play one of a group that shares a start in the actor that holds it, with no retry."""
         await free.ready()
         new_group = free, free.generation, group.count
         service, generation, left = self._group_actors.pop(group, new_group)

@@ -273,5 +273,8 @@ async def _call(function: Callable[[], object]) -> None:
 
 
 def _turns_or_decisions(episode: Episode) -> Iterable[Turn | Decision]:
-    decisions = [*(step.decision for step in episode.steps), episode.last_decision]
-    return episode.turns or filter(None, decisions)
+    """Return those that are trained on in this episode, and not in another leaf of its tree."""
+    if episode.turns:
+        return [each for each in episode.turns if each.step >= episode.trained_from]
+    steps = episode.steps[episode.trained_from :]
+    return filter(None, [*(step.decision for step in steps), episode.last_decision])

@@ -15,9 +15,11 @@ import anyio
 
 from rollout_transports.errors import RolloutError, UsageError
 
+from ..agents.harness.harness import Harness
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.doubts import Doubt
 from ..episodes.episode import Episode, Job
+from ..episodes.fork_choice import NO_HARNESS
 from ..episodes.group import Group
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
@@ -94,6 +96,8 @@ class Mixer:
 
         `on_change` is as for a `Scheduler`.
         """
+        if isinstance(policy, Harness) and any(each.rules.tree for each in self.sources):
+            raise UsageError(NO_HARNESS)
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self.record)).open()
             self.record.keep_total(self.spending)
@@ -168,9 +172,8 @@ class Mixer:
         for member in pending.playing:
             pending.source.scheduler.forget(member)
             self.cancel(member)
-        for job in pending.jobs[len(pending.playing) :]:
-            if job.start_group:
-                pending.source.pool.starts.skip_member(job.start_group)
+        if group := pending.jobs[0].start_group:
+            pending.source.pool.starts.end(group)
         self.requeued.append(
             Pending(pending.source, pending.drawn, put_back, pending.times_overdue)
         )
@@ -275,6 +278,8 @@ class Mixer:
         pending.episodes.sort(key=lambda each: each.sample)
         source.recent_seconds.append(max(each.seconds for each in pending.episodes))
         source.settle(pending.episodes)
+        if len(pending.episodes) > 1:
+            source.give_credit(pending.episodes)
         if source.uniform.drops(group := Group(pending.drawn.task, pending.episodes)):
             self.count_and_record(pending, "groups/dropped")
             if shares := self._shares():  # the weights are of the groups that are trained on

@@ -5,6 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
 
+from rollout_transports.errors import UsageError
+
 from ..episodes.episode import Episode, Job
 from ..episodes.group import Group, UniformFilter
 from ..episodes.scheduler import Scheduler
@@ -42,7 +44,10 @@ class Source(TrainingEnv):
         self, name: str, member: Member, play: PlayOptions, groups: GroupOptions, needs_steps: bool
     ) -> None:
         own, self._size = play.replace(**member.options), groups.group_size
-        super().__init__(member.pool, own, name, grouped=self._size > 1, needs_steps=needs_steps)
+        grouped = self._size > 1
+        super().__init__(member.pool, own, groups, name, grouped=grouped, needs_steps=needs_steps)
+        if self.credits_steps and not grouped:
+            raise UsageError("credit for each step comes from comparing episodes; raise group_size")
         self._task_options = member.tasks
         self.tasks = TaskStream(iter_tasks(member.tasks, own.meta), self._size)
         self.uniform = UniformFilter(groups.drop_uniform)

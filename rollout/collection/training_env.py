@@ -8,6 +8,7 @@ from functools import cached_property
 
 from rollout_transports.errors import UsageError
 
+from ..episodes.credit import give_credit
 from ..episodes.doubts import KINDS, Doubt, TrainingWarnings
 from ..episodes.episode import Episode, Job
 from ..episodes.rules import (
@@ -18,7 +19,7 @@ from ..episodes.rules import (
     training_reward,
 )
 from ..episodes.tally import Sum, Tally, training_metrics
-from ..options import PlayOptions
+from ..options import GroupOptions, PlayOptions
 from ..pool.pool import Pool
 from ..runs.code_sources import score_sources
 from ..runs.resume import cell_settings
@@ -72,6 +73,7 @@ class TrainingEnv:
         self,
         pool: Pool,
         options: PlayOptions,
+        groups: GroupOptions,
         name: str = "",
         *,
         grouped: bool = True,
@@ -82,7 +84,11 @@ class TrainingEnv:
         self.pool, self.name, self.meter = pool, name, Meter()
         self.scoring = scoring_for(pool.adapter, options)
         self.scoring.require_fit(pool)
-        self.rules = Rules.of(options, reads=self.scoring.reads, env=name or None)
+        self.rules = Rules.of(options, reads=self.scoring.reads, env=name or None, tree=groups.tree)
+        _require_reachable_forks(self.rules)
+        self._credit = groups.credit
+        self.credits_steps = bool(groups.tree or groups.credit)
+        """Whether the steps of one episode may have different advantages."""
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = TrainingWarnings(pool, grouped=grouped, name=name)
@@ -145,6 +151,10 @@ class TrainingEnv:
             if after != before:
                 episode.reward_in_group = after
 
+    def give_credit(self, group: Sequence[Episode]) -> None:
+        """Set the advantage of each step of a group that has been settled."""
+        give_credit(group, self._credit, self.pool.adapter.volatile)
+
     def metrics(self, *, suffix: str = "") -> dict[str, float]:
         """Return the figures since the last call. `suffix` ends the names of the pool's counts."""
         totals = dict(self.pool.context.counters)
@@ -156,3 +166,12 @@ class TrainingEnv:
             **{f"pool/{name}{suffix}": float(totals[name] - before[name]) for name in totals},
             "pool/open": float(self.pool.stats().open),
         }
+
+
+def _require_reachable_forks(rules: Rules) -> None:
+    at = rules.tree.at if rules.tree else None
+    if isinstance(at, tuple) and rules.max_steps and at[-1] >= rules.max_steps:
+        raise UsageError(
+            f"the tree forks after {at[-1]:,} steps, but max_steps ends each episode at "
+            f"{rules.max_steps:,}; fork earlier, or raise max_steps"
+        )

@@ -1,7 +1,8 @@
 """Episodes, and the steps, decisions and turns that they are made of."""
 
+import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -34,6 +35,8 @@ class Decision:
     """What to add to the score if the env refuses the action, which forfeits the episode."""
     info: dict[str, Any] = field(default_factory=dict)
     """Anything else worth keeping, such as the model's text."""
+    player: str | None = None
+    """The name of the player who decided, under `Players`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -110,6 +113,16 @@ class Step:
     decision: Decision | None = None
     truncated: bool = False
     """Whether it is `done` because the env cut the episode short, as at a time limit."""
+    advantage: float | None = field(default=None, compare=False)
+    """How much better the leaves below it scored than those below the fork before it.
+
+    It is set when the episode's group ends, and stays `None` for an episode that is left out.
+    """
+
+    @property
+    def player(self) -> str | None:
+        """The name of the player who acted, under `Players`."""
+        return self.decision.player if self.decision else None
 
 
 @dataclass(slots=True)
@@ -216,6 +229,18 @@ class Episode(_Internals):
     """The dollars that its model and its judges cost, or `None` if that is not known."""
     timing: dict[str, float] = field(default_factory=dict, compare=False)
     """The seconds that it spent in the `model`, the `env`, `scoring` and `waiting`."""
+    branched_from: tuple[int, int] | None = None
+    """In a tree, the sample that it forked from, and the number of steps that they share."""
+    weight: float = 1.0
+    """How many of its group's episodes it stands for in a mean. It is 1 outside a tree."""
+    trained_from: int = 0
+    """The steps before this one are trained on in another leaf, so its own rows mask them."""
+    last_advantage: float | None = field(default=None, compare=False)
+    """The `Step.advantage` of a last turn that made no step, such as a forfeit."""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """Under `Players`, each player's score by name."""
+    seats: dict[str, str] = field(default_factory=dict)
+    """Under `Players`, the seat that each player had, as the env names it."""
     wire: dict[str, str] = field(default_factory=dict, compare=False, init=False, repr=False)
     """The format in which the server's replies were read. It is stored once for the cell."""
     steps_cost: bool = field(default=False, compare=False, init=False, repr=False)
@@ -249,13 +274,38 @@ class Episode(_Internals):
         return folder
 
 
+def shared_steps(episode: Episode) -> int:
+    """Return how many of the episode's first steps were played by the leaf that it forked from."""
+    return episode.branched_from[1] if episode.branched_from else 0
+
+
+def up_to(episode: Episode, step: int) -> Episode:
+    """Return a copy of the episode as it was after so many steps, with no costs and no outcome."""
+    so_far = Episode(episode.task, episode.task_index, episode.sample, meta=episode.meta)
+    continue_from(episode, so_far, step)
+    return so_far
+
+
+def continue_from(source: Episode, episode: Episode, step: int | None = None) -> None:
+    """Give a new episode the first steps of `source`, by default all, and the turns behind them."""
+    steps = episode.steps = [replace(each, advantage=None) for each in source.steps[:step]]
+    episode.turns = [each for each in source.turns if each.step < len(steps)]
+    episode.first, episode.tools, episode.seats = source.first, source.tools, dict(source.seats)
+    episode.redrawn |= source.redrawn
+    # A policy may change the observation that it is given.
+    if steps:
+        steps[-1].observation = copy.deepcopy(steps[-1].observation)
+    else:
+        episode.first = copy.deepcopy(source.first)
+
+
 def add_up_cost(episode: Episode, if_unused: float | None = None) -> None:
     """Set `cost` and `judge_usage` from their parts. `if_unused` is for one that asked no model."""
     costs = episode.costs
     parts = [each.cost for each in costs.judges.values()]
     if episode.requests:
         parts.append(costs.model)
-    elif costs.model is None or episode.usage or episode.turns or _reports_usage(episode):
+    elif costs.model is None or episode.usage or _has_own_turns(episode):
         parts.append(None)  # a model that we did not call
     if not parts:
         episode.cost = if_unused
@@ -266,8 +316,16 @@ def add_up_cost(episode: Episode, if_unused: float | None = None) -> None:
         add_counts(episode.judge_usage, each.usage)
 
 
-def _reports_usage(episode: Episode) -> bool:
-    decisions = [*(step.decision for step in episode.steps), episode.last_decision]
+def own_decisions(episode: Episode) -> list[Decision | None]:
+    """Return the decisions that were made for this episode, without those that it shares."""
+    own = episode.steps[shared_steps(episode) :]
+    return [*(step.decision for step in own), episode.last_decision]
+
+
+def _has_own_turns(episode: Episode) -> bool:
+    if episode.turns and episode.turns[-1].step >= shared_steps(episode):
+        return True
+    decisions = own_decisions(episode)
     return any(it and isinstance(it.info, dict) and it.info.get("usage") for it in decisions)
 
 
@@ -292,11 +350,15 @@ class Job:
     sample: int = 0
     meta: Mapping[str, Any] = field(default_factory=dict)
     start_group: StartGroup | None = None
-    """The group of jobs that start as forks of one reset, if this is one of them."""
+    """The group of jobs that share one reset or one tree, if this is one of them."""
     deal: int | None = None
     """The reset's number for a hosted env that counts its resets, if it is not `task_index`."""
     is_evaluation: bool = False
     """Whether a trainer plays it to evaluate. Such resets are numbered apart from training's."""
+    prefix: Episode | None = None
+    """Stored steps to replay and check, so that the policy goes on from their end."""
+    needs_prefix: bool = False
+    """Whether the episode is lost if its `prefix` cannot be replayed. Else it starts again."""
 
     @property
     def deal_number(self) -> int:

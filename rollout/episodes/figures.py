@@ -66,7 +66,7 @@ class Mean:
 
     @property
     def scored(self) -> int:
-        return self._total(lambda standing, _: self.includes(standing)).count
+        return int(self._total(lambda standing, _: self.includes(standing)).count)
 
     @property
     def value(self) -> float | None:
@@ -76,7 +76,7 @@ class Mean:
     @property
     def unknown(self) -> int:
         """The number of episodes that have no score, or only that of a second try."""
-        return self._total(self._is_unknown).count
+        return int(self._total(self._is_unknown).count)
 
     def range(self, missing: int = 0) -> Range | None:
         """Return the mean with all unknown and `missing` episodes at the lowest and top score."""
@@ -89,7 +89,7 @@ class Mean:
         found = {key: self._range(known[key], unknown[key].count) for key in {*known, *unknown}}
         return {key: each for key, each in found.items() if each}
 
-    def _range(self, known: Sum, unknown: int) -> Range | None:
+    def _range(self, known: Sum, unknown: float) -> Range | None:
         if not (self._has_mean() and (count := known.count + unknown)):
             return None
         if not unknown:

@@ -12,8 +12,9 @@ from typing import Any
 
 from rollout_transports.errors import UsageError
 
+from .credit import baseline
 from .episode import Episode
-from .rules import has_failed, training_rewards
+from .rules import has_failed, is_left_out, training_rewards
 
 _seeds = random.Random()  # not the global generator, which trainers seed
 
@@ -36,6 +37,13 @@ class Group:
         return [episode.reward for episode in self.episodes]
 
     @property
+    def mean(self) -> float | None:
+        """The mean reward of the scored members, each by its `weight`, or `None` if none counts."""
+        scored = [each for each in self.episodes if each.weight and not is_left_out(each)]
+        rewards, weights = [e.reward or 0.0 for e in scored], [e.weight for e in scored]
+        return statistics.fmean(rewards, weights) if scored else None
+
+    @property
     def uniform(self) -> bool:
         """Whether all scored members have the same reward, so that the group teaches nothing."""
         return len(set(training_rewards(self.episodes)) - {None}) < 2
@@ -44,13 +52,13 @@ class Group:
         """Return each reward minus the mean, divided by the standard deviation if `scale`.
 
         A member that failed is left out of both, and its own advantage is `None`. A member that
-        finished without a reward counts as 0.
+        finished without a reward counts as 0. Each step has an `advantage` of its own too.
         """
         rewards = training_rewards(self.episodes)
         if self.uniform:
             return [None if reward is None else 0.0 for reward in rewards]
         scored = [reward for reward in rewards if reward is not None]
-        mean = statistics.fmean(scored)
+        mean = baseline(self.episodes, rewards) or 0.0
         spread = statistics.stdev(scored) + 1e-4 if scale else 1  # 1e-4 damps rounding noise
         return [None if reward is None else (reward - mean) / spread for reward in rewards]
 

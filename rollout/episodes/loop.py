@@ -21,8 +21,9 @@ from .episode import (
     Step,
     produced_decision,
 )
+from .fork_choice import EpisodeForks, Forkable, ForkChoice
 from .policy import as_async, as_episode_error
-from .rules import Rules
+from .rules import FINISHED, Rules
 
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
@@ -42,6 +43,7 @@ class EpisodeLoop:
         self._policy = as_async(policy, rules.policy_timeout)
         self._rules = rules
         self._traceback = FirstTraceback()
+        self._fork_choice = rules.tree and ForkChoice(rules.tree)
 
     async def play(self, env: Env, episode: Episode) -> None:
         """Play the episode and set its outcome. Raise only an error that would fail every one."""
@@ -54,10 +56,13 @@ class EpisodeLoop:
             episode.outcome, episode.error = blame.outcome, error
         episode.seconds = monotonic() - started
         self._rules.charge(episode)
+        if self._fork_choice and episode.outcome in FINISHED:
+            self._fork_choice.note_length(len(episode.steps))
 
     async def take_turns(self, env: Env, episode: Episode, *, strict: bool = False) -> Outcome:
         """Reset, step until the end, and return the outcome. The env's errors are raised.
 
+        An episode that has begun goes on from its last step, where `env` must stand already.
         With `strict`, a refused action is raised too, and does not count as a forfeit.
         """
         outcome: Outcome | None = None
@@ -75,11 +80,17 @@ class EpisodeLoop:
     async def _take_turns(self, env: Env, episode: Episode, strict: bool) -> Outcome:
         switch = episode.clock.switch
         switch("env")
-        reply = episode.first = await env.reset(**episode.task)
+        episode.first = episode.first or await env.reset(**episode.task)
         steps, max_steps = episode.steps, self._rules.max_steps or math.inf
+        reply: Step | StepResult = steps[-1] if steps else episode.first
+        forks = None
+        if self._fork_choice and isinstance(env, Forkable):
+            forks = EpisodeForks(self._fork_choice, env, episode)
         while not reply.done:
             if len(steps) >= max_steps:
                 return "truncated"
+            if forks:
+                await forks.before_turn()
             switch("policy")
             try:
                 choice = await self._policy(episode)
@@ -96,6 +107,8 @@ class EpisodeLoop:
                 self._traceback.show(episode.error)
                 return "policy_error"
             switch("env")
+            if forks:
+                await forks.after_turn(decision)
             try:
                 reply = await env.step(action)
             except Exception as error:

@@ -13,7 +13,7 @@ from rollout_transports.errors import RolloutError, TooManyFailures
 from rollout_transports.host_connector import Deal, new_series
 from rollout_transports.redaction import redacted_text, remember, secrets_in
 
-from ..options import EpisodeOptions
+from ..options import EpisodeOptions, Tree
 from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.shared_starts import StartGroup
 from .blame import blame_for
@@ -55,6 +55,8 @@ class Rules(EpisodeOptions, frozen=True):
     """The env's name in a mix."""
     seeds_given: bool = False
     """Whether the user chose the seeds. Only then is an env that ignores them doubted."""
+    tree: Tree | None = None
+    """Where the episodes of each group fork."""
     series: str = Field(default_factory=new_series)
     """Names this job's resets, which rollout's host numbers apart from those of other jobs."""
 
@@ -66,6 +68,11 @@ class Rules(EpisodeOptions, frozen=True):
     def replace(self, /, **changes: Any) -> Self:
         """Return a copy with these fields changed, and the same `series`."""
         return self.model_copy(update=changes)
+
+    @property
+    def shares_starts(self) -> bool:
+        """Whether the episodes of a group depend on each other, and so need a `StartGroup`."""
+        return self.same_start or self.tree is not None
 
     def deal(self, job: Job) -> Deal:
         """Return the number under which the host resets the env for this job."""
@@ -90,8 +97,8 @@ class Rules(EpisodeOptions, frozen=True):
     def jobs(
         self, task: Mapping[str, Any], task_index: int, samples: Sequence[int]
     ) -> Iterator[Job]:
-        """Return the jobs for these samples of a task. Under `same_start` they share a reset."""
-        start_group = StartGroup(len(samples)) if self.same_start and len(samples) > 1 else None
+        """Return the jobs for these samples of a task, as one group if they share a start."""
+        start_group = StartGroup(len(samples)) if self.shares_starts and len(samples) > 1 else None
         return (self.job(task, task_index, sample, start_group) for sample in samples)
 
     def forfeits(self, error: Exception, episode: Episode) -> bool:

@@ -20,17 +20,18 @@ from rollout_transports.errors import (
 )
 from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.json_values import to_json_value
-from rollout_transports.messages import StepResult
 from rollout_transports.wire.routes import IGNORED_ARGUMENT
 
 from ..pool.context import PoolContext
+from ..pool.forks import require_forkable
 from ..pool.pool import Pool
 from ..pool.session import Session, fetch_episode_json
-from ..pool.shared_starts import Member, SharedStarts
+from .blame import blame_for
 from .episode import Episode, Job, Policy, carry_over
 from .file_download import fetch_files
 from .files import FetchedFiles
 from .group import copy_task
+from .leaves import Leaf, Trees
 from .loop import Env, EpisodeLoop
 from .policy import require_policy
 from .rules import FINISHED, Rules, error_text
@@ -65,19 +66,6 @@ class Player:
         require_policy(self.policy)
 
 
-class _ForkedSession:
-    """A session whose reset is a fork of the one reset that its group shares."""
-
-    def __init__(self, session: Session, member: Member) -> None:
-        self._session, self._member = session, member
-
-    async def reset(self, /, **arguments: Any) -> StepResult:
-        return await self._member.begin(self._session.channel, arguments)
-
-    async def step(self, action: Any) -> StepResult:
-        return await self._session.step(action)
-
-
 class PoolRunner:
     """Leases a session for each episode, and restarts an episode from its reset if it is lost."""
 
@@ -91,24 +79,24 @@ class PoolRunner:
         self._score_keys: set[str] = set()
         self._ignored_caution = None if rules.seeds_given else f"{IGNORED_ARGUMENT} seed"
         self._in_progress = 0
-        self._starts: SharedStarts | None = None
+        self._trees = Trees(pool, rules)
 
     async def play(self, job: Job) -> Episode:
         if job.start_group is None:
             return await self._play(job, None)
-        self._starts = self._pool.starts
-        with self._starts.member(job.start_group, self) as member:
-            return await self._play(job, member)
+        with self._trees.leaf(job.start_group) as leaf:
+            episode = await self._play(job, leaf)
+            episode.weight = leaf.weight
+            return episode
 
     async def take_turns(self, env: Env, episode: Episode) -> None:
         """Play the episode on its session. A subclass may play it another way."""
         await self._loop.play(env, episode)
 
     def close(self) -> None:
-        if self._starts is not None:
-            self._starts.give_up(self)
+        self._trees.close()
 
-    async def _play(self, job: Job, member: Member | None) -> Episode:
+    async def _play(self, job: Job, leaf: Leaf | None) -> Episode:
         attempts, redrawn = 1, False
         deal = self._rules.deal(job)
         isolated_steps: Container[int] = ()
@@ -121,9 +109,11 @@ class PoolRunner:
                 carry_over(earlier, episode)
             earlier = episode
             episode.clock.switch("session")
+            if leaf:
+                await leaf.wait_for_branch(episode)
             ended = self._context.episodes_ended
             try:
-                await self._attempt(episode, deal, isolated_steps, member)
+                await self._attempt(episode, deal, isolated_steps, leaf)
             except PoolTimeout:
                 # If a policy started this episode, the outer episodes wait for it: skip those.
                 moving = (
@@ -137,8 +127,7 @@ class PoolRunner:
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
             final = not getattr(episode.error, "restartable", True)
-            if member and member.begun:  # only a seed could give it the same start again
-                final, member = final or not self._context.settings.seeded, None
+            final = final or (leaf is not None and not leaf.may_restart)
             if episode.outcome != "lost" or final or attempts > self._rules.restarts:
                 episode.clock.switch(None)
                 episode.timing = parts_of(episode.clock.seconds)
@@ -151,24 +140,43 @@ class PoolRunner:
                 isolated_steps = range(2**62) if isolated_steps else {len(episode.steps) + 1}
 
     @asynccontextmanager
-    async def _forked_session(self) -> AsyncIterator[Session]:
-        async with self._pool.starts.place() as channel:
-            yield Session(channel)
+    async def _session_for(self, leaf: Leaf, episode: Episode) -> AsyncIterator[Session]:
+        if leaf.needs_slot:
+            async with self._pool.session() as leaf.session:
+                if self._rules.tree:
+                    is_seeded = self._context.settings.replays_exactly(episode.task)
+                    require_forkable(leaf.session.channel, is_seeded)
+                yield leaf.session
+        else:
+            async with self._pool.starts.place(goes_first=leaf.is_branch) as channel:
+                leaf.session = Session(channel)
+                yield leaf.session
+
+    async def _begin_branch(self, leaf: Leaf, episode: Episode) -> bool:
+        """Put the leaf's session at its fork. If that fails, its episode is lost."""
+        try:
+            await leaf.begin_branch(leaf.session.channel)
+        except RolloutError as error:
+            if isinstance(error, PoolTimeout) or blame_for(error) is None:
+                raise
+            episode.outcome, episode.error = "lost", error
+        return episode.outcome is None
 
     async def _attempt(
-        self, episode: Episode, deal: Deal, isolated_steps: Container[int], member: Member | None
+        self, episode: Episode, deal: Deal, isolated_steps: Container[int], leaf: Leaf | None
     ) -> None:
-        async with self._forked_session() if member else self._pool.session() as session:
+        async with self._session_for(leaf, episode) if leaf else self._pool.session() as session:
             episode.clock.switch("env")
             session.channel.lease.diagnose_failures(isolated_steps, deal)
+            if leaf and leaf.is_branch and not await self._begin_branch(leaf, episode):
+                return
             episode.reused_socket = session.channel.lease.is_reused
             self._context.episodes_moving += 1
             self._in_progress += 1
             outer_pool = _enclosing_pool.set(self._context)
             outer_runner = runner_id.set(self._id)
             try:
-                env: Env = _ForkedSession(session, member) if member else session
-                await self.take_turns(env, episode)
+                await self.take_turns(leaf or session, episode)
                 episode.wire = session.channel.lease.wire
                 if cautions := session.channel.lease.cautions(self._context.settings):
                     episode.cautions = {

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from rollout_transports.redaction import redacted_text
 
-from .episode import Episode, add_counts
+from .episode import Episode, add_counts, shared_steps
 from .rules import (
     FINISHED,
     REWARD,
@@ -29,10 +29,10 @@ _TOOL_FAULTS = ("execution_error", "timeout", "transport_error")  # other types 
 class Sum:
     """How many values have been added, and their total."""
 
-    count: int = 0
+    count: Any = 0
     total: Any = 0
 
-    def add(self, total: Any, count: int = 1) -> None:
+    def add(self, total: Any, count: Any = 1) -> None:
         self.count += count
         self.total += total
 
@@ -55,6 +55,8 @@ class Tally:
         self.rewards: defaultdict[Category, Sum] = defaultdict(Sum)
         """The episodes of each category and their rewards, with `None` counted as 0."""
         self.metric_values: defaultdict[str, Sum] = defaultdict(Sum)
+        self.means: defaultdict[str, Sum] = defaultdict(Sum)
+        """What trainers log, with each leaf of a tree at its weight so that forks bias nothing."""
         self.score_errors: Counter[str] = Counter()
         self.first_score_errors: dict[str, str] = {}
         self.errors: dict[str, str] = {}
@@ -85,6 +87,7 @@ class Tally:
             self.failures[failure_of(episode)] += 1
         for name, value in episode.metrics.items():
             self.metric_values[name].add(value or 0, count=value is not None)
+        self._count_means(episode, category)
         self._count_tool_errors(episode)
         self._count_use(episode)
         if episode.error and outcome not in FINISHED and outcome not in self.errors:
@@ -119,6 +122,16 @@ class Tally:
         """Return one of the sums, or `None` if it is empty or some episodes lack it."""
         return None if self.untimed else dict(getattr(self, name)) or None
 
+    def _count_means(self, episode: Episode, category: Category) -> None:
+        means, weight = self.means, episode.weight
+        if category not in ("failed", "no_steps"):
+            means["episodes/reward"].add((episode.reward or 0) * weight, weight)
+        means["episodes/steps"].add(len(episode.steps) * weight, weight)
+        means["episodes/unfinished"].add((episode.outcome == "truncated") * weight, weight)
+        for name, value in episode.metrics.items():
+            if value is not None:
+                means[f"metrics/{name}"].add(value * weight, weight)
+
     def _count_use(self, episode: Episode) -> None:
         add_counts(self.timing, episode.timing)
         self.untimed += not episode.timing
@@ -131,7 +144,7 @@ class Tally:
             self.unpriced += episode.cost is None
 
     def _count_tool_errors(self, episode: Episode) -> None:
-        for step in episode.steps:
+        for step in episode.steps[shared_steps(episode) :]:
             error = _field(step.observation, "error")
             if error is not None and _field(error, "error_type") in _TOOL_FAULTS:
                 self.tool_errors += 1
@@ -153,19 +166,15 @@ def training_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
     per_episode: dict[str, Any] = {}
     for tally in tallies:
         trained = [tally.rewards[name] for name in ("forfeited", "unrewarded", "rewarded")]
-        for rewards in trained:
-            sums["episodes/reward"].add(rewards.total, rewards.count)
+        for name, values in tally.means.items():
+            sums[name].add(values.total, values.count)
         totals = {
-            "steps": tally.steps,
             "failed": tally.episodes - sum(rewards.count for rewards in trained),
-            "unfinished": tally.outcomes["truncated"],
             "restarted": tally.restarted,
             "tool_errors": tally.tool_errors,
         }
         for name, total in totals.items():
             sums[f"episodes/{name}"].add(total, tally.episodes)
-        for name, values in tally.metric_values.items():
-            sums[f"metrics/{name}"].add(values.total, values.count)
         for group, counts in (
             ("tokens/", tally.usage),
             ("tokens/judge_", tally.judge_usage),

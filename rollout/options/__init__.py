@@ -12,3 +12,4 @@ from .jobs import GateOptions, HarnessOptions, PolicyOptions, RunOptions, Storag
 from .model import ModelOptions, ServerOptions
 from .play import EpisodeOptions, PlayOptions, ScoreOptions, TaskOptions
 from .training import FeederOptions, GroupOptions
+from .tree import Tree

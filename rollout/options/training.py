@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from .base import ABOVE_ZERO, Count, Integer, Options, Whole, option, real
+from .tree import Tree
 
 
 class GroupOptions(Options, frozen=True):
@@ -13,6 +14,10 @@ class GroupOptions(Options, frozen=True):
 
     group_size: Count = option(1, "Episodes of each task. They share a seed.")
     drop_uniform: bool = option(False, "Leave out groups whose rewards are all equal.")
+    tree: Tree | None = option(None, "Play each group as one `Tree`, with credit for each step.")
+    credit: Literal["states"] | None = option(
+        None, "Give each step credit from the group's equal states, with no forks."
+    )
     out: str | PathLike[str] | None = option(
         None, "A run directory to add the groups to, dropped ones too."
     )
@@ -24,6 +29,8 @@ class GroupOptions(Options, frozen=True):
     def _refuse_conflicts(self) -> Self:
         if self.drop_uniform and self.group_size == 1:
             raise ValueError("drop_uniform would drop every group of one; raise group_size")
+        if self.tree and self.credit:
+            raise ValueError("a tree gives each step its credit already; leave out credit or tree")
         if self.out is None and self.keep < 1:
             raise ValueError("keep is the share of the groups that are stored, so it needs out")
         return self

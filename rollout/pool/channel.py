@@ -5,7 +5,7 @@ back with the reply, and `finish` returns the outcome. Only a session in recover
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -79,14 +79,16 @@ class Channel:
         self._body = self._encode(kind, argument)
         self._kind, self._notify = kind, notify
         if kind == "reset":
-            self._begin_episode()
+            self._begin_episode(argument or {})
         now, slot = monotonic(), self.lease.slot
         if now - self._sent_at > _LONG_GAP:
             self._was_idle = True
         self._sent_at = now
-        if slot is None or slot.link.error or slot.server.isolation.waiting or self.lease.alone:
+        is_held_up = slot is None or slot.link.error or slot.server.isolation.waiting
+        if is_held_up or self.lease.alone or kind == "replay":
             self._recover(None)
         else:
+            assert slot is not None
             slot.link.send(kind, self._body, self._receive)
 
     def finish(self) -> Any:
@@ -127,9 +129,10 @@ class Channel:
             raise self._misuse(_RELEASED)
         self._journal, self._refusal = point.journal.copy(), point.refusal
 
-    def _begin_episode(self) -> None:
+    def _begin_episode(self, arguments: Mapping[str, Any]) -> None:
         self._end(_UNSTARTED)
         journal, context = self._journal, self._context
+        journal.is_seeded = context.settings.replays_exactly(arguments)
         journal.is_first_reset = journal.deal is None
         journal.deal = self.lease.deal or Deal(next(context.deals), context.series)
         if self.lease.slot:

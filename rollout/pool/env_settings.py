@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,7 +25,7 @@ from rollout_transports.wire.shape import Wire, as_wire
 from ..options import EnvOptions, RetryPolicy, Timeouts, require_counts
 from ..options.env import Transport
 from .retries import backoff_of
-from .targets import Hosted, Target, targets_for
+from .targets import Builtin, Hosted, Target, targets_for
 
 
 def _is_one_of_several_ranks() -> bool:
@@ -135,6 +135,13 @@ class EnvSettings:
         """Whether the user says that a replay brings back the env's hidden state too."""
         chosen = self.options.resume == "replay"
         return chosen or (self.replay and sets_replayable(self.adapter))
+
+    def replays_exactly(self, reset: Mapping[str, Any]) -> bool:
+        """Return whether a replay of an episode with this reset has its hidden state too."""
+        if self.seeded:
+            return True
+        builtin = all(isinstance(each, Builtin) for each in self.targets)
+        return builtin and self.replay and reset.get("seed") is not None
 
     @property
     def is_standard(self) -> bool:

@@ -42,6 +42,8 @@ class Journal:
     _replies: list[bytes | Digests] = field(default_factory=list)
     shares_state: bool = False
     """Whether the episode is a fork, which must keep the hidden state that it shares."""
+    is_seeded: bool = False
+    """Whether a replay is known to bring back the env's hidden state."""
     deal: Deal | None = None
     """The position of the episode's reset, for an env that counts its resets."""
     is_first_reset: bool = True

@@ -44,7 +44,7 @@ class _Waiter:
     needs_no_slots: bool = False
     """Whether it needs leases but no slots, as forks do, which get theirs by cloning."""
     has_priority: bool = False
-    """Whether it goes ahead of other waiters, because it asks for the forks of a held session."""
+    """Whether it goes ahead of other waiters, because it is to be a fork of a held session."""
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     slots: list[Slot] = field(default_factory=list)
     error: RolloutError | None = None
@@ -79,17 +79,15 @@ class LeaseQueue:
 
     async def lease(self, count: int) -> list[Slot]:
         """Wait for `count` slots. Raise `PoolTimeout` if they do not come in time."""
-        self._require_room(count, f"a batch of {count}")
+        self.require_room(count, f"a batch of {count}")
         if not self.waiting and self._fits(count):
             self.leased += count
             return [self.supply.take() for _ in range(count)]
         return await self.wait_for_slots(count)
 
-    async def reserve(self, count: int, *, for_forks: bool = False) -> None:
+    async def reserve(self, count: int, *, goes_first: bool = False) -> None:
         """Wait until `count` more leases fit, and count them without giving them slots."""
-        if for_forks:
-            self._require_room(count + 1, f"a session with {count} fork(s)")
-        await self._wait_once(_Waiter(count, needs_no_slots=True, has_priority=for_forks))
+        await self._wait_once(_Waiter(count, needs_no_slots=True, has_priority=goes_first))
 
     async def wait_for_slots(self, count: int, *, is_replacement: bool = False) -> list[Slot]:
         """Wait for slots, with a few more tries if the server fails to build an env."""
@@ -152,7 +150,8 @@ class LeaseQueue:
     def _room(self) -> int:
         return self._settings.size - self.leased
 
-    def _require_room(self, count: int, what: str) -> None:
+    def require_room(self, count: int, what: str) -> None:
+        """Raise `UsageError` if so many sessions can never be held at once."""
         limit = sum(server.limit for server in self.supply.servers)
         if count > min(self._settings.size, limit):
             bound = f"size is {self._settings.size}"

@@ -65,9 +65,9 @@ class Lender:
     async def lease(self, count: int) -> list[Channel]:
         return self._lend(await self.queue.lease(count))
 
-    async def reserve(self, count: int, *, for_forks: bool = False) -> list[Channel]:
+    async def reserve(self, count: int, *, goes_first: bool = False) -> list[Channel]:
         """Return `count` channels for forks, which count as leased but have no slots yet."""
-        await self.queue.reserve(count, for_forks=for_forks)
+        await self.queue.reserve(count, goes_first=goes_first)
         return self._lend([None] * count)
 
     def lease_extra(self) -> Channel:

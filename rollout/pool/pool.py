@@ -179,7 +179,7 @@ class Pool:
 
     @property
     def starts(self) -> SharedStarts:
-        """The shared resets of `same_start` groups. Raises `UsageError` unless the pool is open."""
+        """The groups whose episodes share a start. Raises `UsageError` unless the pool is open."""
         self._starts = self._starts or SharedStarts(self.lender)
         return self._starts
 

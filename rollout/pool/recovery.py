@@ -69,8 +69,8 @@ class Recovery:
         self._suspect = self._kind == "step" and len(self._journal) in self._lease.alone
         self._stalled = self._resending = False
         self._failures_alone = 0
-        self._in_sync = bool(self._journal)  # whether the env stands where the journal ends
         is_fork = self._kind == "replay"
+        self._in_sync = bool(self._journal) and not is_fork  # the env is where the journal ends
         self._cause = "it is a fork, made by replay" if is_fork else "the link dropped"
         self._deadline = monotonic() + self._context.settings.retry.deadline
 
@@ -101,8 +101,11 @@ class Recovery:
     async def _attempt(self) -> tuple[Answer, bytes]:
         slot = self._lease.slot
         live = slot.link if slot and not slot.link.error else None
+        if self._kind == "replay":
+            await self._replay(live)
+            return {}, b""
         link = live or await self._reattach() or await self._replay()
-        if self._kind == "replay" or (self._kind == "fork" and not isinstance(link, HostLink)):
+        if self._kind == "fork" and not isinstance(link, HostLink):
             return {}, b""
         async with self._permit_to_send(link):
             self._journal.before_reset(link)
@@ -163,7 +166,7 @@ class Recovery:
     def _why_not_replay(self) -> str | None:
         settings = self._context.settings
         evidence = self._journal.evidence
-        if settings.seeded or (evidence and evidence.requests == len(self._journal)):
+        if self._journal.is_seeded or (evidence and evidence.requests == len(self._journal)):
             return None
         if self._journal.shares_state:
             return "a replay could not be shown to have the hidden state that it shares with a fork"
@@ -176,16 +179,17 @@ class Recovery:
             )
         return None
 
-    async def _replay(self) -> Link:
-        """Get a new link, repeat the episode's requests on it, and check every reply."""
+    async def _replay(self, link: Link | None = None) -> Link:
+        """Repeat the episode's requests on `link`, or on a new one, and check every reply."""
         why = self._why_not_replay()
         if self._journal and why:
             # Starting again would give a policy that hung its env another try.
             raise self._loss(why, restartable=not self._stalled)
         self._in_sync = self._resending = False
-        with self._deadline_paused():
-            link = (await self._lease.renew()).link
-        self._context.counters["reconnects"] += 1
+        if link is None:
+            with self._deadline_paused():
+                link = (await self._lease.renew()).link
+            self._context.counters["reconnects"] += 1
         self._journal.before_reset(link)
         for index, (kind, body) in enumerate(self._journal.requests()):
             with self._deadline_paused():

@@ -154,6 +154,13 @@ class Row(BaseModel, strict=True):
     """The part of the cost that is not the judges', if there are judges and it is known."""
     judges: dict[str, JudgeUse] = {}
     reasons: dict[str, str] = {}
+    branched_from: Annotated[tuple[Count, Count], Field(strict=False)] | None = None
+    weight: Annotated[FiniteFloat, Field(ge=0)] | None = None
+    """It is left out if it is 1."""
+    trained_from: Count | None = None
+    last_advantage: FiniteFloat | None = None
+    rewards: dict[str, FiniteFloat | None] = {}
+    seats: dict[str, str] = {}
     non_finite: str | None = None
     """For each "NaN" and "Infinity" that a scorer can read, 1 if it is a number and 0 if text."""
 

@@ -12,7 +12,7 @@ from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.redaction import distinctive_secrets, redacted, secrets_in
 
-from ..episodes.episode import Decision, Episode, Job, Judged, Step, add_up_cost
+from ..episodes.episode import Decision, Episode, Job, Judged, Step, add_up_cost, own_decisions
 from ..episodes.files import EpisodeFiles, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
 from .format import JudgeUse, Row, Tokens
@@ -20,7 +20,10 @@ from .non_finite import marks_for, with_numbers
 from .stored_turns import restore_turns, store_turns
 
 _FIRST_FIELDS = ("observation", "reward", "done", "metadata")
-_SAME_FIELDS = ("outcome", "attempts", "answer", "metrics", "score_errors", "cautions", "requests")
+_SAME_FIELDS = (
+    *("outcome", "attempts", "answer", "metrics", "score_errors", "cautions", "requests"),
+    *("branched_from", "last_advantage", "rewards", "seats"),
+)
 """The fields that an episode and its row hold in the same form."""
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
 
@@ -48,9 +51,9 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         reward=_finite(episode.reward),
         seconds=round(episode.seconds, 6),
         error=None if episode.error is None else error_text(episode.error),
-        tokens=Tokens(**episode.usage)
-        if episode.usage
-        else _tokens([*(step.decision for step in episode.steps), last]),
+        tokens=Tokens(**episode.usage) if episode.usage else _tokens(own_decisions(episode)),
+        weight=None if episode.weight == 1 else float(episode.weight),
+        trained_from=episode.trained_from or None,
         bonus=_finite(episode.bonus),
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
@@ -103,6 +106,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
                 *reply(step),
                 decision(step.get("decision"), step.get("action")),
                 step.get("truncated", False),
+                step.get("advantage"),
             )
             for step in row.steps
         ],
@@ -114,6 +118,8 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         readings=row.readings,
         bonus=row.bonus,
         redrawn=bool(row.redrawn),
+        weight=1.0 if row.weight is None else row.weight,
+        trained_from=row.trained_from or 0,
         tools=row.tools or (),
         usage=row.tokens.counts() if row.tokens else {},
         timing=dict(row.timing),
@@ -142,7 +148,7 @@ def without_secrets(row: Row, known: set[str]) -> Row:
     cleaned = {
         name: redacted(value, secrets, by_name=name in ("task", "meta"))
         for name, value in vars(row).items()
-        if name not in ("cell", "outcome", "files", "judges")
+        if name not in ("cell", "outcome", "files", "judges", "branched_from")
     }
     cleaned["files"] = row.files and without_secrets_in_files(row.files, secrets)
     return row.model_copy(update=cleaned)
@@ -165,6 +171,8 @@ def _step(step: Step, in_turns: set[int]) -> dict[str, Any]:
     }
     if step.truncated:
         fields["truncated"] = True
+    if step.advantage is not None:
+        fields["advantage"] = step.advantage
     if step.metadata:
         fields["metadata"] = step.metadata
     if step.decision and (decision := _decision(step.decision, in_turns)):

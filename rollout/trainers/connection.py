@@ -47,8 +47,8 @@ class ConnectionSettings:
 class TrainerEnv(TrainingEnv):
     """One env under a language-model trainer, where ending on an answer may be a way to quit."""
 
-    def __init__(self, pool: Pool, options: PlayOptions, name: str) -> None:
-        super().__init__(pool, options, name)
+    def __init__(self, pool: Pool, options: PlayOptions, groups: GroupOptions, name: str) -> None:
+        super().__init__(pool, options, groups, name)
         self.ends_episodes = False
         """Whether the env has been seen to end an episode itself."""
         self.has_tools = True
@@ -92,7 +92,7 @@ class Connection:
         # Envs of a mix that were given one pool share one here too.
         self._pools = {make: make() for make, _ in settings.envs.values()}
         self.envs = {
-            name: TrainerEnv(self._pools[make], options, name)
+            name: TrainerEnv(self._pools[make], options, settings.bridge, name)
             for name, (make, options) in settings.envs.items()
         }
         self._warned: set[str] = set()
@@ -137,7 +137,7 @@ class Connection:
             names = ("seed", *env.rules.meta)
             columns = {name: row[name] for name in names if row.get(name) is not None}
             task = columns | dict(self.settings.bridge.task(prompt))
-        is_forked = env.rules.same_start and group_size > 1
+        is_forked = env.rules.shares_starts and group_size > 1
         start_group = StartGroup(group_size, f"{batch_id}{group}") if is_forked else None
         job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, start_group)
         if deal := carried_by(prompt, DEAL):
