@@ -12,6 +12,7 @@ from ..agents.harness.harness import Harness
 from ..agents.harness.launcher import AgentLauncher, check_agent
 from ..agents.templates import compile_template
 from ..collection.mix import Mix
+from ..episodes.fork_choice import NO_HARNESS
 from ..options import (
     EnvOptions,
     GroupOptions,
@@ -46,7 +47,7 @@ UNSUPPORTED = {
         "it is for a model server, and here the trainer runs the model",
     ),
     **dict.fromkeys(
-        GroupOptions.model_fields.keys() - {"out", "keep"},
+        GroupOptions.model_fields.keys() - {"out", "keep", "tree", "credit", "group_score"},
         "the trainer forms the groups and spreads the work, so use its own settings",
     ),
     "run_tokens": "the trainer decides when to stop, so limit its steps",
@@ -78,6 +79,8 @@ class Bridge:
         self._refuse_unsupported(options)
         own, env, play, model, harness = split_keywords(options, *OPTIONS)
         model, launcher = self._harness_of(harness, model)
+        if launcher and own.tree:
+            raise UsageError(NO_HARNESS)
         compile_template(model.template)
         if "restarts" in self._unsupported:
             play = play.replace(restarts=0)

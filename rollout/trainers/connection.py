@@ -49,6 +49,8 @@ class TrainerEnv(TrainingEnv):
 
     def __init__(self, pool: Pool, options: PlayOptions, groups: GroupOptions, name: str) -> None:
         super().__init__(pool, options, groups, name)
+        self.evaluation_rules = replace(self.rules, tree=None)
+        """An evaluation is never forked, so that its episodes count alike in a trainer's means."""
         self.ends_episodes = False
         """Whether the env has been seen to end an episode itself."""
         self.has_tools = True
@@ -63,6 +65,12 @@ class TrainerEnv(TrainingEnv):
         self.meter.add(episode)
         self.observe(job, episode)
         self.budget.spend(episode)
+
+    async def finish_group(self, jobs: Sequence[Job], group: Sequence[Episode]) -> None:
+        """Set the rewards and advantages of a group that `Player.play` has played."""
+        self.settle(group)
+        if len(group) > 1:
+            self.give_credit(group)
 
     def has_quit(self, episode: Episode) -> bool:
         """Also count an answer as quitting, unless this env's episodes are meant to end on one."""
@@ -137,9 +145,10 @@ class Connection:
             names = ("seed", *env.rules.meta)
             columns = {name: row[name] for name in names if row.get(name) is not None}
             task = columns | dict(self.settings.bridge.task(prompt))
-        is_forked = env.rules.shares_starts and group_size > 1
+        rules = env.evaluation_rules if fields.get("is_evaluation") else env.rules
+        is_forked = rules.shares_starts and group_size > 1
         start_group = StartGroup(group_size, f"{batch_id}{group}") if is_forked else None
-        job = env.rules.job(with_seed(task, *seed_key, prompt), group, sample, start_group)
+        job = rules.job(with_seed(task, *seed_key, prompt), group, sample, start_group)
         if deal := carried_by(prompt, DEAL):
             fields["deal"] = int(deal)
         return PromptJob(env, replace(job, **fields), prompt)

@@ -39,7 +39,11 @@ class Player:
     ) -> None:
         self.connection, self.tokenizer, self._row_tokens = connection, tokenizer, row_tokens
         envs = connection.envs.values()
-        self._runners = {env: PoolRunner(env.pool, self._act, env.rules) for env in envs}
+        self._runners = {  # by env, and by whether they evaluate
+            (env, is_evaluation): PoolRunner(env.pool, self._act, rules)
+            for env in envs
+            for is_evaluation, rules in ((False, env.rules), (True, env.evaluation_rules))
+        }
         self._builders: dict[TrainerEnv, AgentBuilder | AgentLauncher] = {}
         self._building = {env: asyncio.Lock() for env in envs}
         # By task index and sample.
@@ -70,7 +74,7 @@ class Player:
         else:
             self._agents[key] = builder.for_sampler(sampler, prompt, self._row_tokens)
         try:
-            episode = await self._runners[job.env].play(job.job)
+            episode = await self._runners[job.env, job.job.is_evaluation].play(job.job)
         finally:
             del self._agents[key]
         if settings.harness and not (episode.turns or is_left_out(episode)):

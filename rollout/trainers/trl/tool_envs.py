@@ -44,6 +44,11 @@ _UNSUPPORTED |= dict.fromkeys(
     ("harness", "harness_command", "agent_timeout", "agent_env"),
     "a harness has its own loop, and trl runs that of an environment_factory; use Rollouts",
 )
+_UNSUPPORTED |= dict.fromkeys(
+    ("tree", "credit"),
+    "trl plays each of these episodes itself, and does not say which tokens made which step; "
+    "use Rollouts",
+)
 _UNSUPPORTED["policy_timeout"] = (
     "trl reports an answer only when the whole batch has ended, so the quickest episodes would "
     "time out; use Rollouts"
