@@ -13,7 +13,7 @@ from .channel import Channel
 from .context import PoolContext
 from .lease_queue import Lease, LeaseQueue
 from .retries import ask_with_retries
-from .servers import Slot
+from .servers import Server, Slot
 
 
 class Lender:
@@ -75,6 +75,11 @@ class Lender:
         [channel] = self._lend([None], is_extra=True)
         self.queue.extra_leases += 1
         return channel
+
+    def extras_on(self, server: Server) -> int:
+        """Count the slots that the channels of `lease_extra` hold on this server."""
+        slots = (each.lease.slot for each in self._channels if each.lease.is_extra)
+        return sum(slot is not None and slot.server is server for slot in slots)
 
     def release(self, channels: Iterable[Channel]) -> None:
         for channel in channels:

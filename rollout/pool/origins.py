@@ -115,7 +115,7 @@ class Origin:
     def _room_will_come(self) -> bool:
         """Return false if origins alone fill the server, so that no episode is left to end."""
         slot = self._channel.lease.slot if self._channel else None
-        return slot is not None and self._lender.queue.extra_leases < slot.server.limit
+        return slot is not None and self._lender.extras_on(slot.server) < slot.server.ceiling
 
     async def _replay(self, channel: Channel) -> None:
         assert self._point is not None

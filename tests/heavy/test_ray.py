@@ -27,7 +27,16 @@ from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
 from rollout.testing import FaultRelay
 from tests.heavy import quiz
-from tests.support import by_hand, history, hosted_envs, plain_agent, runs, world_envs, writing_envs
+from tests.support import (
+    by_hand,
+    history,
+    hosted_envs,
+    plain_agent,
+    runs,
+    tree_envs,
+    world_envs,
+    writing_envs,
+)
 from tests.support.billing import CALL, billing, counts, play
 from tests.support.chat_server import chat_server, halving
 from tests.support.history import collect_all, is_genuine, seeds, transcripts
@@ -578,6 +587,20 @@ async def test_each_actor_hosts_its_own_share_and_a_group_starts_alike(cluster):
     assert [len({seen["secret"] for seen in group}) for group in groups] == [1] * 12
     assert len({seen["host"] for group in groups for seen in group}) > 1
     assert pool.stats().resets == 12
+
+
+@pytest.mark.filterwarnings("ignore:unequal_group", "ignore:identical_tasks")
+async def test_a_tree_forks_in_its_actor_whether_or_not_the_policy_is_there(cluster):
+    options = {"group_size": 4, "tree": rollout.Tree([2, 4]), "ray": cluster}
+    async with Pool(rollout.Local(tree_envs.Diary), size=4) as pool:
+        async with rollout.collect(pool, tree_envs.diarist, [{}] * 2, **options) as stream:
+            groups = [group async for group in stream]
+        async with rollout.Feeder(pool, tree_envs.diarist, [{}] * 2, **options) as feeder:
+            groups += await feeder.take(2)
+    for group in groups:
+        assert sum(each.branched_from is None for each in group.episodes) == 1
+        assert all(tree_envs.is_a_true_diary(each) and each.weight == 1 for each in group.episodes)
+    assert (len(groups), pool.stats().steps) == (4, 4 * 14)
 
 
 async def test_an_episodes_files_reach_the_driver(cluster, tmp_path):
