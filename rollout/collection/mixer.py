@@ -18,7 +18,7 @@ from rollout_transports.errors import RolloutError, UsageError
 from ..agents.harness.harness import Harness
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.doubts import Doubt
-from ..episodes.episode import Episode, Job
+from ..episodes.episode import Episode
 from ..episodes.fork_choice import NO_HARNESS
 from ..episodes.group import Group
 from ..episodes.rules import is_left_out
@@ -101,9 +101,7 @@ class Mixer:
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self.record)).open()
             self.record.keep_total(self.spending)
-            admissions = [
-                Admission(self.spending, [policy, *each.scoring.functions]) for each in self.sources
-            ]
+            admissions = [Admission(self.spending, [policy, *it.scorers]) for it in self.sources]
             backend: Backend = await stack.enter_async_context(backend_for(self._ray))
             for source, player, admission in zip(self.sources, players, admissions, strict=True):
                 stays = player.is_stateful or self.spending.must_see(player.policy)
@@ -163,7 +161,7 @@ class Mixer:
         """Start a group's next episode. `on_end` is called once the whole group has ended."""
         job = pending.jobs[len(pending.playing)]
         pending.playing.append(
-            pending.source.scheduler.start(job, partial(self._add_episode, pending, on_end))
+            pending.source.scheduler.start(job, then=partial(self._add_episode, pending, on_end))
         )
 
     def requeue(self, pending: Pending, *, put_back: bool) -> None:
@@ -257,25 +255,34 @@ class Mixer:
         source.in_play.add(pending)
         return pending
 
-    def _add_episode(
-        self, pending: Pending, on_end: Callable[[Pending], None], job: Job, episode: Episode
+    async def _add_episode(
+        self, pending: Pending, on_end: Callable[[Pending], None], episode: Episode
     ) -> None:
-        source = pending.source
+        source, final = pending.source, [episode]
+        pending.episodes.append(episode)
+        if is_whole := len(pending.episodes) == len(pending.jobs):
+            pending.episodes.sort(key=lambda each: each.sample)
+        if source.scores_groups:
+            if not is_whole:
+                return
+            await source.score_group(final := pending.episodes)
+            if pending not in source.in_play:  # it was put back, and the scorer did not stop
+                return
         try:
-            source.observe(job, episode)
-            pending.episodes.append(episode)
-            if len(pending.episodes) == len(pending.jobs):
+            for each in final:
+                source.observe(pending.jobs[each.sample], each)
+            if is_whole:
                 self._end_group(pending)
                 on_end(pending)
                 self.changed.set()
         except Exception as error:  # the user's own function, or the record: not this env's fault
             self.fail(error)
-        source.budget.spend(episode)
+        for each in final:
+            source.budget.spend(each)
 
     def _end_group(self, pending: Pending) -> None:
         source = pending.source
         source.in_play.discard(pending)
-        pending.episodes.sort(key=lambda each: each.sample)
         source.recent_seconds.append(max(each.seconds for each in pending.episodes))
         source.settle(pending.episodes)
         if len(pending.episodes) > 1:

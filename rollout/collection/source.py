@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -9,7 +10,8 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Job
 from ..episodes.group import Group, UniformFilter
-from ..episodes.scheduler import Scheduler
+from ..episodes.scheduler import MAX_BEING_SCORED, Scheduler
+from ..episodes.spending import Charges
 from ..options import GroupOptions, PlayOptions
 from ..tasks.task_set import Split
 from .mix import Member
@@ -48,6 +50,9 @@ class Source(TrainingEnv):
         super().__init__(member.pool, own, groups, name, grouped=grouped, needs_steps=needs_steps)
         if self.credits_steps and not grouped:
             raise UsageError("credit for each step comes from comparing episodes; raise group_size")
+        if self.scores_groups and not grouped:
+            raise UsageError("group_score compares the episodes of a group; raise group_size")
+        self._room_to_score = asyncio.Semaphore(max(MAX_BEING_SCORED // self._size, 1))
         self._task_options = member.tasks
         self.tasks = TaskStream(iter_tasks(member.tasks, own.meta), self._size)
         self.uniform = UniformFilter(groups.drop_uniform)
@@ -64,6 +69,18 @@ class Source(TrainingEnv):
             endpoint = self.pool.lender.servers[0].connector.endpoint
             tasks = await list_split(split, endpoint, settings, self.name or settings.label)
             self.tasks = TaskStream(iter_tasks(given.replace(split=None, tasks=tasks)), self._size)
+
+    @property
+    def scorers(self) -> list[object]:
+        """The functions and judges that score its episodes and its groups."""
+        of_groups = [self.group_scoring.function] if self.group_scoring else []
+        return [*self.scoring.functions, *of_groups]
+
+    async def score_group(self, group: Sequence[Episode]) -> None:
+        """Do so in the task of its last episode, while others play, and within the job's money."""
+        async with self._room_to_score:
+            with self.scheduler.not_playing(), Charges(self.scheduler.admission):
+                await super().score_group(group)
 
     @property
     def can_start(self) -> bool:

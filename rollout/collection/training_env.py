@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from functools import cached_property
 
 from rollout_transports.errors import UsageError
@@ -23,7 +23,7 @@ from ..options import GroupOptions, PlayOptions
 from ..pool.pool import Pool
 from ..runs.code_sources import score_sources
 from ..runs.resume import cell_settings
-from ..runs.score_spec import scoring_for
+from ..runs.score_spec import group_scoring_for, scoring_for, with_group_score
 from ..store.format import PROMPT_VERSION, Cell
 
 
@@ -84,6 +84,9 @@ class TrainingEnv:
         self.pool, self.name, self.meter = pool, name, Meter()
         self.scoring = scoring_for(pool.adapter, options)
         self.scoring.require_fit(pool)
+        self.group_scoring = group_scoring_for(groups.group_score, options)
+        self.scores_groups = self.group_scoring is not None
+        """Whether an episode's reward is final only after `score_group`."""
         self.rules = Rules.of(options, reads=self.scoring.reads, env=name or None, tree=groups.tree)
         _require_reachable_forks(self.rules)
         self._credit = groups.credit
@@ -105,14 +108,14 @@ class TrainingEnv:
     @cached_property
     def cell(self) -> Cell:
         """The env's entry in a record. Its id is not the address, which a restart may change."""
-        settings = self.pool.context.settings
+        settings, of_groups = self.pool.context.settings, self.group_scoring
         return Cell(
             id=self.name or "training",
             env=self.name or settings.label,
             policy="training",
             episodes=0,
-            settings=cell_settings(settings, self.rules, self.scoring),
-            sources=score_sources(self.scoring),
+            settings=with_group_score(cell_settings(settings, self.rules, self.scoring), of_groups),
+            sources=score_sources(self.scoring, of_groups),
             keeps_turns=True,
             prompt_version=PROMPT_VERSION,
             readings=list(self.rules.reads),
@@ -125,8 +128,17 @@ class TrainingEnv:
         async with (
             aclosing(self._warner),
             self.scoring.opened(self.pool.adapter) as self.scoring,
+            self.group_scoring.opened(self.pool.adapter) if self.group_scoring else nullcontext(),
         ):
             yield
+
+    async def score_group(self, group: Sequence[Episode]) -> None:
+        """Apply any `group_score` to a group whose episodes have their own scores.
+
+        Only then may they be observed or counted, and the group be settled.
+        """
+        if self.group_scoring:
+            await self.group_scoring.apply(group)
 
     def observe(self, job: Job, episode: Episode) -> None:
         """Take note of a scored episode, and call the user's `on_episode`, which may raise."""

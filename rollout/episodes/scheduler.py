@@ -1,7 +1,8 @@
 """Plays jobs side by side. The caller decides which job starts next, and when."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
@@ -14,7 +15,7 @@ from .scoring import Scoring
 from .spending import Admission, Charges
 from .timing import parts_of
 
-_MAX_BEING_SCORED = 512  # so that a slow judge cannot fill the memory
+MAX_BEING_SCORED = 512  # so that a slow judge cannot fill the memory
 
 
 @dataclass(eq=False)
@@ -37,7 +38,7 @@ class Scheduler:
         self.unfinished: dict[asyncio.Task[None], tuple[Job, float]] = {}
         """Each job that is being played or scored and when it began, oldest first."""
         self._being_scored = 0
-        self._room_to_score = asyncio.Semaphore(_MAX_BEING_SCORED)
+        self._room_to_score = asyncio.Semaphore(MAX_BEING_SCORED)
         self._tasks = TaskOwner()
 
     @property
@@ -45,14 +46,18 @@ class Scheduler:
         """The number of jobs that hold a session or are waiting for one."""
         return max(len(self.unfinished) - self._being_scored, 0)
 
-    def start(self, job: Job, *more: Observer) -> asyncio.Task[None]:
-        """Start the job in a task. `more` are observers of this job alone."""
+    def start(
+        self, job: Job, *more: Observer, then: Callable[[Episode], Awaitable[None]] | None = None
+    ) -> asyncio.Task[None]:
+        """Start the job in a task. `more` are observers of this job alone, and `then` is last."""
 
         async def play() -> None:
             try:
                 episode = await self._play_and_score(job)
                 for observe in (*self.observers, *more):
                     observe(job, episode)
+                if then:
+                    await then(episode)
             except BaseException as error:  # no episode may vanish without an error
                 if task not in self.unfinished:
                     raise
@@ -68,6 +73,16 @@ class Scheduler:
     def forget(self, task: asyncio.Task[None]) -> None:
         """Stop tracking a job. Call this before cancelling its task, or that counts as an error."""
         self.unfinished.pop(task, None)
+
+    @contextmanager
+    def not_playing(self) -> Iterator[None]:
+        """Let another job have the current one's place, while this one waits for a score."""
+        self._being_scored += 1
+        try:
+            self.on_change()
+            yield
+        finally:
+            self._being_scored -= 1
 
     async def aclose(self) -> None:
         self.unfinished.clear()
@@ -104,9 +119,5 @@ class Scheduler:
         episode.clock.switch("room")
         async with self._room_to_score:
             episode.clock.switch(None)
-            self._being_scored += 1
-            try:
-                self.on_change()
+            with self.not_playing():
                 await self.scoring.apply(episode)
-            finally:
-                self._being_scored -= 1

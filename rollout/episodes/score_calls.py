@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import math
 import multiprocessing
 import numbers
@@ -10,7 +11,7 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
@@ -66,15 +67,16 @@ class _NeedsMainThread(BaseException):
 
 
 @contextmanager
-def _unknown_without_files(episode: Episode) -> Iterator[None]:
-    """Raise `NoScore` if the scorer read `episode.files` and they were incomplete."""
-    episode.missed_files = False
+def _unknown_without_files(episodes: Sequence[Episode]) -> Iterator[None]:
+    """Raise `NoScore` if the scorer read an `episode.files` and they were incomplete."""
+    for episode in episodes:
+        episode.missed_files = False
     try:
         yield
     except Exception:
-        if not episode.missed_files:
+        if not any(each.missed_files for each in episodes):
             raise
-    if episode.missed_files:
+    for episode in (each for each in episodes if each.missed_files):
         why = episode.written.problem if episode.written else _NOT_HOSTED
         raise NoScore(f"the score needs the episode's files, which are unknown: {why}")
 
@@ -87,32 +89,44 @@ class ScoreCalls:
     fork of this process, whose only thread is a main thread.
     """
 
-    def __init__(self, name: str, function: Callable[[Episode], Any], timeout: float) -> None:
+    def __init__(self, name: str, function: Callable[[Any], Any], timeout: float) -> None:
         self._name, self._function, self._timeout = name, function, timeout
         self._uses_signals = False
         self._unpacks_ahead = is_async(function)
         """Whether to unpack the files first, so that an async scorer does not block on that."""
         self._cores = anyio.CapacityLimiter(cores())  # more forks would trip the scorers' alarms
-        self._bounded = as_async(self._call, timeout)
+        call: Callable[[Any], Any] = self._call
+        self._bounded: Callable[[Any], Awaitable[list[float]]] = as_async(call, timeout)
 
     async def __call__(self, episode: Episode) -> float:
-        if (written := episode.written) is None:
-            return await self._score(episode)
-        copy = ScorerFiles(written)
-        if self._unpacks_ahead and isinstance(written, FetchedFiles) and written.size > IN_MEMORY:
-            await anyio.to_thread.run_sync(copy.folder)
-        episode.written, copy.was_asked_for = copy, False
-        try:
-            return await self._score(episode)
-        finally:
-            episode.written = written
-            self._unpacks_ahead = copy.was_asked_for and is_async(self._function)
+        return (await self.scores([episode]))[0]
 
-    async def _score(self, episode: Episode) -> float:
-        outer = _being_scored.set((episode, self._name))
+    async def scores(self, episodes: Sequence[Episode]) -> list[float]:
+        """Return a score for each, from one call. The first keeps what any judge used and wrote."""
+        copies = [(it, it.written, ScorerFiles(it.written)) for it in episodes if it.written]
         try:
-            with _unknown_without_files(episode):
-                return finite_number(await self._bounded(episode))
+            for episode, written, copy in copies:
+                is_large = isinstance(written, FetchedFiles) and written.size > IN_MEMORY
+                if self._unpacks_ahead and is_large:
+                    await anyio.to_thread.run_sync(copy.folder)
+                episode.written, copy.was_asked_for = copy, False
+            return await self._score(episodes)
+        finally:
+            for episode, written, copy in copies:
+                episode.written = written
+                self._unpacks_ahead = copy.was_asked_for and is_async(self._function)
+
+    def _argument(self, episodes: Sequence[Episode]) -> Any:
+        return episodes[0]
+
+    def _numbers(self, value: Any, count: int) -> list[float]:
+        return [finite_number(value)]
+
+    async def _score(self, episodes: Sequence[Episode]) -> list[float]:
+        outer = _being_scored.set((episodes[0], self._name))
+        try:
+            with _unknown_without_files(episodes):
+                return await self._bounded(episodes)
         except PolicyTimeout:
             raise NoScore(
                 f"the scorer gave no score within {self._timeout:g} s; if it is just slow, raise "
@@ -121,27 +135,27 @@ class ScoreCalls:
         finally:
             _being_scored.reset(outer)
 
-    async def _call(self, episode: Episode) -> Any:
+    async def _call(self, episodes: Sequence[Episode]) -> list[float]:
         if not self._uses_signals:
             try:
-                value = await self._in_this_process(episode)
+                value = await self._in_this_process(self._argument(episodes))
                 if not self._uses_signals:
-                    return value
+                    return self._numbers(value, len(episodes))
             except (Exception, _NeedsMainThread):
                 if not self._uses_signals:
                     raise
         with timeout_suspended():
             await self._cores.acquire()
         try:
-            return await self._in_a_fork(episode)
+            return await self._in_a_fork(episodes)
         finally:
             self._cores.release()
 
-    async def _in_this_process(self, episode: Episode) -> Any:
+    async def _in_this_process(self, argument: Any) -> Any:
         if is_async(self._function):
-            value = self._function(episode)
+            value = self._function(argument)
         else:
-            value = await on_thread(lambda: self._detect_signals(self._function, episode))
+            value = await on_thread(lambda: self._detect_signals(self._function, argument))
         if not inspect.isawaitable(value):
             return value
         on_main = threading.current_thread() is threading.main_thread()
@@ -175,12 +189,12 @@ class ScoreCalls:
             except BaseException as error:
                 resume, given = steps.throw, error
 
-    async def _in_a_fork(self, episode: Episode) -> Any:
+    async def _in_a_fork(self, episodes: Sequence[Episode]) -> list[float]:
         ours, theirs = multiprocessing.Pipe(duplex=False)
         with ours:
             with theirs:
                 if not (child := os.fork()):
-                    self._score_in_child(episode, theirs)
+                    self._score_in_child(episodes, theirs)
             try:
                 await anyio.wait_readable(ours.fileno())
                 answer, used, reason, dollars = ours.recv()
@@ -190,16 +204,17 @@ class ScoreCalls:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
         if used:
-            note_verdict(episode, used, reason)
+            note_verdict(episodes[0], used, reason)
         if dollars and (charges := current_charges.get()):
             charges.charge(dollars)
         if isinstance(answer, str):
             raise StoredError(answer)
-        return answer
+        return list(answer)
 
-    def _score_in_child(self, episode: Episode, parent: Connection) -> NoReturn:
+    def _score_in_child(self, episodes: Sequence[Episode], parent: Connection) -> NoReturn:
         """Send the parent the score or the error's text, and what any judge used and wrote."""
-        answer: float | str
+        answer: list[float] | str
+        episode = episodes[0]
         try:
             episode.costs.judges.pop(self._name, None)
             episode.reasons.pop(self._name, None)
@@ -209,14 +224,34 @@ class ScoreCalls:
             try:
                 signal.set_wakeup_fd(-1)  # the descriptor belongs to the parent's event loop
                 threading.Timer(self._timeout + 1, os._exit, [1]).start()  # if the parent dies
-                with _unknown_without_files(episode):
-                    value = self._function(episode)
+                with _unknown_without_files(episodes):
+                    value = self._function(self._argument(episodes))
                     if inspect.iscoroutine(value):
                         value = asyncio.run(value)
-                answer = finite_number(value)
+                answer = self._numbers(value, len(episodes))
             except BaseException as error:
                 answer = error_text(error)
             judged = episode.costs.judges.get(self._name), episode.reasons.get(self._name)
             parent.send((answer, *judged, charges and charges.dollars))
         finally:
             os._exit(0)
+
+
+class GroupCalls(ScoreCalls):
+    """Calls a function of a group's episodes, which must give a number for each."""
+
+    def _argument(self, episodes: Sequence[Episode]) -> Any:
+        return tuple(episodes)  # if it could be sorted in place, scores would go to the wrong ones
+
+    def _numbers(self, value: Any, count: int) -> list[float]:
+        is_ordered = not isinstance(value, str | bytes | Mapping | set | frozenset)
+        try:
+            scores = list(itertools.islice(iter(value), count + 1)) if is_ordered else []
+        except TypeError:
+            scores = []
+        if len(scores) != count:
+            raise NoScore(
+                f"the scorer gave {value!r:.100} for {count:,} episode(s); return a list with one "
+                "number for each episode that it is given, in their order"
+            )
+        return list(map(finite_number, scores))

@@ -1,7 +1,7 @@
 """The options that say how groups are collected for training."""
 
 from os import PathLike
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -17,6 +17,11 @@ class GroupOptions(Options, frozen=True):
     tree: Tree | None = option(None, "Play each group as one `Tree`, with credit for each step.")
     credit: Literal["states"] | None = option(
         None, "Give each step credit from the group's equal states, with no forks."
+    )
+    group_score: Any = option(
+        None,
+        "Scores a group's episodes against each other: a function of them, or a `Judge`.",
+        secret=True,
     )
     out: str | PathLike[str] | None = option(
         None, "A run directory to add the groups to, dropped ones too."

@@ -7,6 +7,7 @@ from rollout_envs.adapters.client import ClientAdapter
 
 from ..agents.harness.harness import Harness
 from ..agents.policy import ModelPolicy
+from ..episodes.group_scoring import GroupScoring
 from ..episodes.rules import REWARD
 from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
@@ -41,8 +42,8 @@ def env_sources(env: EnvSettings) -> dict[str, str]:
     return found
 
 
-def score_sources(scoring: Scoring) -> dict[str, str]:
-    found: dict[str, str] = {}
+def score_sources(scoring: Scoring, of_groups: GroupScoring | None = None) -> dict[str, str]:
+    found = _prefixed_digests("score: group", of_groups.function) if of_groups else {}
     for name, scorer in scoring.scorers.items():
         found |= _prefixed_digests(_prefix_of(name), scorer.function)
     return found

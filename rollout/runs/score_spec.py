@@ -8,6 +8,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
 
 from ..agents.judge import Judge
+from ..episodes.group_scoring import GROUP_SCORE, OWN_SCORE, GroupScoring
 from ..episodes.rules import REWARD
 from ..episodes.scoring import Scoring
 from ..options import ScoreOptions
@@ -20,6 +21,27 @@ def scoring_for(adapter: Adapter, options: ScoreOptions) -> Scoring:
     score = _as_scorer(options.score)
     metrics = {name: _as_scorer(each) for name, each in options.metrics.items()}
     return Scoring(adapter, options.replace(score=score, metrics=metrics))
+
+
+def group_scoring_for(given: Any, options: ScoreOptions) -> GroupScoring | None:
+    """Return the scoring for a `group_score`, if one is given."""
+    if given is None:
+        return None
+    return GroupScoring(_as_scorer(given), options.score_timeout, options.metrics)
+
+
+def with_group_score(settings: dict[str, Any], scoring: GroupScoring | None) -> dict[str, Any]:
+    """Return a cell's settings with the group's scorer as its score, and its own as a metric."""
+    if scoring is None:
+        return settings
+    own = {OWN_SCORE: settings.get("score", "sum")}
+    score = {GROUP_SCORE: _identity(scoring.function), **own}
+    return settings | {"score": score, "metrics": settings.get("metrics", {}) | own}
+
+
+def is_group_scored(settings: Mapping[str, Any]) -> bool:
+    """Return whether a cell's rewards only compare the episodes of a group."""
+    return isinstance(score := settings.get("score"), dict) and GROUP_SCORE in score
 
 
 def score_settings(scoring: Scoring) -> dict[str, Any]:
