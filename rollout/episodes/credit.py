@@ -37,13 +37,17 @@ class _Stretch:
 
 
 def give_credit(
-    group: Sequence[Episode], by: Literal["states"] | None = None, volatile: Collection[str] = ()
+    group: Sequence[Episode],
+    by: Literal["states"] | None = None,
+    volatile: Collection[str] = (),
+    rewards: Rewards | None = None,
 ) -> None:
     """Set each step's `advantage`, and which leaf each shared step is trained on in.
 
-    `volatile` names the fields that do not make two states different.
+    `volatile` names the fields that do not make two states different. `rewards` are the leaves'
+    scores, by default their own. A shared step goes to the first scored leaf in the group's order.
     """
-    rewards = training_rewards(group)
+    rewards = training_rewards(group) if rewards is None else rewards
     found = _by_states(group, rewards, volatile) if by else _by_forks(group, rewards)
     for episode, advantages in zip(group, found, strict=True):
         *own, episode.last_advantage = advantages
