@@ -4,10 +4,11 @@ from rollout_transports.errors import UsageError
 
 from .base import BuiltinEnv
 from .cue import Cue
+from .doors import Doors
 from .guess import Guess
 from .wait import Wait
 
-ENVS: dict[str, type[BuiltinEnv]] = {"guess": Guess, "wait": Wait, "cue": Cue}
+ENVS: dict[str, type[BuiltinEnv]] = {"guess": Guess, "wait": Wait, "cue": Cue, "doors": Doors}
 
 
 def find_env(name: str) -> type[BuiltinEnv]:
