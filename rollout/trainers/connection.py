@@ -55,19 +55,33 @@ class TrainerEnv(TrainingEnv):
         """Whether the env has been seen to end an episode itself."""
         self.has_tools = True
         """Whether the model calls the env's own tools, and so is expected to end on an answer."""
-        self.answers_are_scored = self.scoring.scorers[REWARD].function is not None
+        has_function = self.scoring.scorers[REWARD].function is not None
+        self.answers_are_scored = has_function or self.scores_groups
         """Whether a function of the user's has a say in the reward, and so can judge an answer."""
 
     def count(self, job: Job, episode: Episode) -> None:
         """Add a scored episode to the metrics. Raises `TooManyFailures` if training should stop."""
-        is_done = bool(episode.steps) and episode.outcome == "done"
-        self.ends_episodes |= is_done and ended_by_env(episode)
+        self.note_ending(episode)
         self.meter.add(episode)
         self.observe(job, episode)
         self.budget.spend(episode)
 
+    def note_ending(self, episode: Episode) -> None:
+        """Learn from a scored episode what `has_quit` needs to know."""
+        is_done = bool(episode.steps) and episode.outcome == "done"
+        self.ends_episodes |= is_done and ended_by_env(episode)
+        self.steps_cost |= episode.steps_cost
+
+    async def score_and_count(self, jobs: Sequence[Job], group: Sequence[Episode]) -> None:
+        """Apply any `group_score`, and count the episodes that `Player.play` left for it."""
+        if self.scores_groups:
+            await self.score_group(group)
+            for job, episode in zip(jobs, group, strict=True):
+                self.count(job, episode)
+
     async def finish_group(self, jobs: Sequence[Job], group: Sequence[Episode]) -> None:
         """Set the rewards and advantages of a group that `Player.play` has played."""
+        await self.score_and_count(jobs, group)
         self.settle(group)
         if len(group) > 1:
             self.give_credit(group)

@@ -82,10 +82,14 @@ class Player:
         return episode
 
     async def play(self, job: PromptJob, sampler: Sampler) -> Episode:
-        """Play, score and count one episode. Raises any error that should stop the training."""
+        """Play, score and count one episode. Raises any error that should stop the training.
+
+        Under `group_score` its reward is not final yet, so the env's `finish_group` counts it.
+        """
         episode = await self.play_unscored(job, sampler)
         await job.env.scoring.apply(episode)
-        job.env.count(job.job, episode)
+        if not job.env.scores_groups:
+            job.env.count(job.job, episode)
         return episode
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
