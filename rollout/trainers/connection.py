@@ -49,7 +49,7 @@ class TrainerEnv(TrainingEnv):
 
     def __init__(self, pool: Pool, options: PlayOptions, groups: GroupOptions, name: str) -> None:
         super().__init__(pool, options, groups, name)
-        self.evaluation_rules = replace(self.rules, tree=None)
+        self.evaluation_rules = self.rules.replace(tree=None)
         """An evaluation is never forked, so that its episodes count alike in a trainer's means."""
         self.ends_episodes = False
         """Whether the env has been seen to end an episode itself."""
