@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..episodes.episode import Decision, EndEpisode, Episode, Turn
+from ..episodes.episode import Decision, EndEpisode, Episode, Turn, decision_at, produced_decision
+from ..episodes.prefix import REPLAYED
 from ..models.budget import ContextFull, token_counts
 from ..options import ModelOptions
 from .actions import ActionFormat
 from .chat import ChatBuilder, ChatRequest, pending_tool_call
+from .stored_chat import own_requests
 from .turn import decision_of
 
 OUT_OF_TOKENS = "budget"
@@ -24,6 +26,9 @@ class Model(Protocol):
     def preview(self, request: ChatRequest) -> dict[str, Any]:
         """Return what `reply` would send, without sending it."""
 
+    def take_over(self, request: ChatRequest, turn: Turn) -> bool:
+        """Return whether the model can go on from a stored reply to the request, and prepare it."""
+
 
 @dataclass(frozen=True, eq=False)
 class Agent:
@@ -38,6 +43,8 @@ class Agent:
 
     async def __call__(self, episode: Episode) -> Decision:
         actions, forfeit = self.actions, self.options.forfeit_reward
+        if episode.turns and not self.chats.has_asked(episode):
+            self._take_over(episode)
         if call := pending_tool_call(episode):
             return Decision(actions.from_call(call), reward_if_refused=forfeit)
         while True:
@@ -53,6 +60,22 @@ class Agent:
     def preview(self, episode: Episode) -> dict[str, Any]:
         """Return the request for the episode's next action, without sending it."""
         return self.model.preview(self.chats.next_request(episode))
+
+    def _take_over(self, episode: Episode) -> None:
+        """Make replayed turns the agent's own, as far as it would have sent their requests."""
+        for request, turn in own_requests(self.chats, episode):
+            if not self.model.take_over(request, turn):
+                return
+            del turn.extra[REPLAYED]
+            self._attach(request, turn)
+            if produced_decision(turn, made := decision_at(episode, turn.step)) and made:
+                made.prompt_ids = turn.prompt_ids  # one object, so that it is stored once
+
+    def _attach(self, request: ChatRequest, turn: Turn) -> None:
+        turn.messages = request.chat
+        if self.budget:
+            prompt, completion = token_counts(turn)
+            request.chat.spent = request.tokens_spent(prompt) + completion
 
     async def _take_turn(self, request: ChatRequest) -> Turn:
         """Get one reply and add it to the episode. Raises `EndEpisode` at a limit on tokens."""
@@ -74,13 +97,11 @@ class Agent:
             elif not options.episode_tokens:  # the trainer's row is full
                 end.decision = no_room()
             raise
-        turn.messages, turn.step = request.chat, len(episode.steps)
+        self._attach(request, turn)
+        turn.step = len(episode.steps)
         turn.tries_left = failed_try.tries_left - 1 if failed_try else options.reprompts
         episode.turns.append(turn)
         episode.tools = self.actions.tools or episode.tools
-        if self.budget:
-            prompt, completion = token_counts(turn)
-            request.chat.spent = request.tokens_spent(prompt) + completion
         if turn.finish_reason == OUT_OF_TOKENS:
             turn.error = BUDGET_SPENT
             raise EndEpisode(turn.error, decision_of(turn), options.forfeit_reward)

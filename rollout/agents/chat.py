@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, cast
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Turn, produced_decision
+from ..episodes.prefix import REPLAYED
 from ..models.budget import token_counts
 from ..models.completion import SENT_BACK
 from ..options import ServerOptions
@@ -76,7 +77,7 @@ class ChatBuilder:
     """Makes each request of one agent: the `opening` messages, then the last `history` turns."""
 
     def __init__(self, opening: Messages, presenter: Presenter, history: int | None) -> None:
-        self._opening, self._presenter, self._history = opening, presenter, history
+        self.opening, self._presenter, self._history = opening, presenter, history
         # Each leaf of a trainer's tree has an agent of its own, and goes on with its parent's chat.
         self._id = id(presenter), opening
 
@@ -104,7 +105,7 @@ class ChatBuilder:
         elif previous:
             chat = self._chat([*previous.messages, *body[known:]], body, starts)
             return ChatRequest(episode, chat, previous, body[known:], latest)
-        opening = with_user_text(self._opening, body[0]["content"])
+        opening = with_user_text(self.opening, body[0]["content"])
         opening[-1] = body[0] if opening[-1] == body[0] else opening[-1]  # so it is stored once
         chat = self._chat([*opening, *body[1:]], body, starts)
         return ChatRequest(episode, chat, previous, None, latest)
@@ -113,6 +114,10 @@ class ChatBuilder:
         chat = Chat(messages)
         chat.builder_id, chat.body, chat.starts = self._id, body, starts
         return chat
+
+    def has_asked(self, episode: Episode) -> bool:
+        """Return whether any of the episode's turns answered a chat of this builder."""
+        return any(map(self._is_ours, reversed(episode.turns)))
 
     def _is_ours(self, turn: Turn) -> bool:
         return getattr(turn.messages, "builder_id", None) == self._id
@@ -192,7 +197,9 @@ def pending_tool_call(episode: Episode) -> dict[str, Any] | None:
     """Return the next unplayed call of a reply that made several. Each call is one step."""
     for played, step in enumerate(reversed(episode.steps), 1):
         if turn := turn_in(step.decision):
-            return turn.tool_calls[played] if played < len(turn.tool_calls) else None
+            is_anothers = episode.turns and REPLAYED in episode.turns[-1].extra
+            has_more = played < len(turn.tool_calls) and not is_anothers
+            return turn.tool_calls[played] if has_more else None
     return None
 
 

@@ -86,6 +86,9 @@ class ServedModel:
         asked = request.asked
         return {**asked.fields, **self.body_for(request.chat, request.episode, asked.number)}
 
+    def take_over(self, request: ChatRequest, turn: Turn) -> bool:
+        return True
+
     def body_for(
         self, messages: Messages, episode: Episode, call: int | None = None
     ) -> dict[str, Any]:

@@ -158,6 +158,16 @@ class TokenModel:
         prompt = self._prompt(request).tolist()
         return {"prompt": prompt, "text": self.tokenizer.decode(prompt)}
 
+    def take_over(self, request: ChatRequest, turn: Turn) -> bool:
+        if turn.completion_ids is None:
+            return False
+        prompt = self._prompt(request).followed_by(self.prefill)
+        if layout := self.tokenizer.images:
+            prompt = PromptIds(layout.expand(prompt, image_urls(request.chat)))
+        if is_same := prompt == turn.prompt_ids:  # or else another tokenizer made them
+            turn.prompt_ids = prompt
+        return is_same
+
     def _first_stop(self, written: list[int], stops: Sequence[str]) -> tuple[int, str] | None:
         """Return the first of the stop strings in a reply, after how many tokens it is complete."""
 

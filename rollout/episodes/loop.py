@@ -25,6 +25,8 @@ from .fork_choice import EpisodeForks, Forkable, ForkChoice
 from .policy import as_async, as_episode_error
 from .rules import FINISHED, Rules
 
+REFUSED_ACTION = "refused_action"
+"""A key of `Turn.extra`: the turn's action, if the env refused it and the model tried again."""
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
@@ -54,7 +56,7 @@ class EpisodeLoop:
             if (blame := blame_for(error)) is None:
                 raise
             episode.outcome, episode.error = blame.outcome, error
-        episode.seconds = monotonic() - started
+        episode.seconds += monotonic() - started
         self._rules.charge(episode)
         if self._fork_choice and episode.outcome in FINISHED:
             self._fork_choice.note_length(len(episode.steps))
@@ -63,6 +65,7 @@ class EpisodeLoop:
         """Reset, step until the end, and return the outcome. The env's errors are raised.
 
         An episode that has begun goes on from its last step, where `env` must stand already.
+        If it has a `last_decision`, that is sent before the policy is asked.
         With `strict`, a refused action is raised too, and does not count as a forfeit.
         """
         outcome: Outcome | None = None
@@ -83,7 +86,8 @@ class EpisodeLoop:
         episode.first = episode.first or await env.reset(**episode.task)
         steps, max_steps = episode.steps, self._rules.max_steps or math.inf
         reply: Step | StepResult = steps[-1] if steps else episode.first
-        forks = None
+        forks, decided = None, episode.last_decision
+        episode.last_decision = None
         if self._fork_choice and isinstance(env, Forkable):
             forks = EpisodeForks(self._fork_choice, env, episode)
         while not reply.done:
@@ -93,7 +97,7 @@ class EpisodeLoop:
                 await forks.before_turn()
             switch("policy")
             try:
-                choice = await self._policy(episode)
+                choice, decided = decided or await self._policy(episode), None
                 decision = choice if isinstance(choice, Decision) else None
                 action = _snapshot(decision.action if decision else choice)
             except Answered as end:
@@ -133,6 +137,8 @@ def _tries_again(episode: Episode, error: Exception) -> bool:
     if not (episode.turns and produced_decision(turn := episode.turns[-1], episode.last_decision)):
         return False
     turn.error = f"the env refused the action: {getattr(error, 'message', error)}"
+    if turn.tries_left and episode.last_decision:
+        turn.extra[REFUSED_ACTION] = episode.last_decision.action  # it may have changed the env
     return turn.tries_left > 0
 
 

@@ -34,6 +34,7 @@ from .group import copy_task
 from .leaves import Leaf, Trees
 from .loop import Env, EpisodeLoop
 from .policy import require_policy
+from .prefix import Replay, ReplayDiffered, may_replay
 from .rules import FINISHED, Rules, error_text
 from .score_fields import MAX_SCORE_SEARCHES, final_scores
 from .spending import current_charges
@@ -101,6 +102,9 @@ class PoolRunner:
         deal = self._rules.deal(job)
         isolated_steps: Container[int] = ()
         earlier: Episode | None = None
+        prefix = job.prefix
+        if prefix and not job.needs_prefix:
+            prefix = prefix if not leaf and may_replay(self._context.settings, prefix) else None
         while True:
             episode = Episode(copy_task(job.task), job.task_index, job.sample, attempts)
             episode.meta, episode.env = copy_task(job.meta), self._rules.env
@@ -113,7 +117,7 @@ class PoolRunner:
                 await leaf.wait_for_branch(episode)
             ended = self._context.episodes_ended
             try:
-                await self._attempt(episode, deal, isolated_steps, leaf)
+                await self._attempt(episode, deal, isolated_steps, leaf, prefix, job.needs_prefix)
             except PoolTimeout:
                 # If a policy started this episode, the outer episodes wait for it: skip those.
                 moving = (
@@ -126,6 +130,9 @@ class PoolRunner:
                 raise
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
+            if isinstance(episode.error, ReplayDiffered) and not job.needs_prefix:
+                prefix = None
+                continue
             final = not getattr(episode.error, "restartable", True)
             final = final or (leaf is not None and not leaf.may_restart)
             if episode.outcome != "lost" or final or attempts > self._rules.restarts:
@@ -133,7 +140,8 @@ class PoolRunner:
                 episode.timing = parts_of(episode.clock.seconds)
                 return episode
             attempts += 1
-            redrawn = redrawn or bool(episode.steps or episode.last_decision)
+            if len(episode.steps) > len(prefix.steps if prefix else ()) or episode.last_decision:
+                redrawn, prefix = True, prefix if job.needs_prefix else None
             # The step may have crashed the env. Send it while no other step is in flight, and if
             # that happens again, send every step that way.
             if "suspect" in marks_of(episode.error):
@@ -162,8 +170,27 @@ class PoolRunner:
             episode.outcome, episode.error = "lost", error
         return episode.outcome is None
 
+    async def _replay(
+        self, env: Env, session: Session, episode: Episode, prefix: Episode, is_needed: bool
+    ) -> None:
+        """Take the episode to the end of its prefix, or give it the outcome of a failure."""
+        try:
+            await Replay(prefix, episode, self._context.settings.adapter).run(env, session)
+        except RolloutError as error:
+            if (blame := blame_for(error)) is None:
+                raise
+            # A reset that differs is a new start. To reset again would favour the likelier starts.
+            if is_needed or episode.first is None:
+                episode.outcome, episode.error = blame.outcome, error
+
     async def _attempt(
-        self, episode: Episode, deal: Deal, isolated_steps: Container[int], leaf: Leaf | None
+        self,
+        episode: Episode,
+        deal: Deal,
+        isolated_steps: Container[int],
+        leaf: Leaf | None,
+        prefix: Episode | None,
+        needs_prefix: bool,
     ) -> None:
         async with self._session_for(leaf, episode) if leaf else self._pool.session() as session:
             episode.clock.switch("env")
@@ -176,7 +203,10 @@ class PoolRunner:
             outer_pool = _enclosing_pool.set(self._context)
             outer_runner = runner_id.set(self._id)
             try:
-                await self.take_turns(leaf or session, episode)
+                if prefix and episode.first is None:
+                    await self._replay(leaf or session, session, episode, prefix, needs_prefix)
+                if episode.outcome is None:
+                    await self.take_turns(leaf or session, episode)
                 episode.wire = session.channel.lease.wire
                 if cautions := session.channel.lease.cautions(self._context.settings):
                     episode.cautions = {

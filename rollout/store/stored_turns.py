@@ -13,7 +13,8 @@ from ..agents.prefix_tree import PrefixTree, shared_length
 from ..agents.token_model import PromptIds
 from ..agents.turn import INFO_FIELDS
 from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_decision
-from ..models.completion import STOP_SEQUENCE
+from ..episodes.loop import REFUSED_ACTION
+from ..models.completion import SENT_BACK, STOP_SEQUENCE
 
 _TOKEN_FIELDS = ("completion_ids", "logprobs", "policy_version")
 _TURN_FIELDS = ("step", "error", "tries_left")
@@ -38,6 +39,7 @@ def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, 
         if turn.by_harness:
             turns.append(stored | calls.request_of(number))
             continue
+        stored |= needed_to_go_on(turn)
         for at, message in enumerate(turn.messages):
             if id(message) not in places and at < len(before) and messages[before[at]] == message:
                 places[id(message)] = before[at]  # an equal copy of a stored message
@@ -52,6 +54,13 @@ def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, 
             context = [*prompt, *(turn.completion_ids or ())]
         turns.append(stored | {"decided": True} if decided else stored)
     return turns, messages
+
+
+def needed_to_go_on(turn: Turn) -> dict[str, Any]:
+    """Return the part of the turn's `extra` that a replay or the next request needs."""
+    kept = {REFUSED_ACTION: turn.extra[REFUSED_ACTION]} if REFUSED_ACTION in turn.extra else {}
+    sent_back = turn.tool_calls and turn.extra.get(SENT_BACK)
+    return kept | {SENT_BACK: sent_back} if sent_back else kept
 
 
 class _CallStore:
@@ -114,6 +123,7 @@ def restore_turns(
             for start, end, *of in stored["messages"]
             for each in (episode.turns[of[0]].messages if of else messages)[start:end]
         ]
+        turn.extra = {key: stored[key] for key in (REFUSED_ACTION, SENT_BACK) if key in stored}
         if "stop" in stored:
             turn.extra[STOP_SEQUENCE] = stored["stop"]
         if "tools_of" in stored:
