@@ -119,5 +119,7 @@ async def test_a_models_actions_have_their_type_again():
     async with chat_server(lambda body: '{"guess": 1}') as server:
         whole = await play_job("builtin:guess", model(server, schema=None), adapter=Typed())
         prefix = stored_prefix(whole, 2)
-        episode = await play_job("builtin:guess", model(server, schema=None), prefix, adapter=Typed())
+        episode = await play_job(
+            "builtin:guess", model(server, schema=None), prefix, adapter=Typed()
+        )
     assert episode.steps == whole.steps and type(episode.steps[0].action) is GuessAction

@@ -18,7 +18,7 @@ SCHEMA = {"action": {"type": "object", "properties": {"add": {"type": "integer"}
 REFUSAL = {"type": "error", "data": {"code": "VALIDATION_ERROR", "message": "not 0"}}
 
 
-def adding_env(extra=lambda: {}):
+def adding_env(extra=dict):
     """It adds up numbers. It refuses 0, but that changes it too."""
     totals = defaultdict(int)
 
