@@ -42,7 +42,7 @@ class Meter:
             self.counts.update(part.counts)
             self._tallies += part._tallies
             for name, values in part._averages.items():
-                self._averages[name].add(values.total, values.count)
+                self._averages[name].merge(values)
 
     def average(self, name: str, value: float) -> None:
         self._averages[name].add(value)
@@ -109,12 +109,14 @@ class TrainingEnv:
     def cell(self) -> Cell:
         """The env's entry in a record. Its id is not the address, which a restart may change."""
         settings, of_groups = self.pool.context.settings, self.group_scoring
+        stored = cell_settings(settings, self.rules, self.scoring)
+        stored |= {"credit": self._credit} if self._credit else {}  # which rescoring needs
         return Cell(
             id=self.name or "training",
             env=self.name or settings.label,
             policy="training",
             episodes=0,
-            settings=with_group_score(cell_settings(settings, self.rules, self.scoring), of_groups),
+            settings=with_group_score(stored, of_groups),
             sources=score_sources(self.scoring, of_groups),
             keeps_turns=True,
             prompt_version=PROMPT_VERSION,

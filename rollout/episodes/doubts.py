@@ -107,7 +107,7 @@ class DoubtFinder:
 
     def _forfeits(self) -> str | None:
         forfeits, played = self._tally.rewards["forfeited"], self._tally.rewards["rewarded"]
-        enough = min(forfeits.count, played.count) >= _MIN_FORFEITS
+        enough = min(forfeits.count, played.count, forfeits.weight, played.weight) >= _MIN_FORFEITS
         if enough and forfeits.mean > played.mean:
             scores = f", and score {forfeits.mean:.3g} where those played score {played.mean:.3g}"
         elif self._share(forfeits.count) >= _LARGE_SHARE:
@@ -133,7 +133,7 @@ class DoubtFinder:
         )
 
     def _failed_metric(self) -> str | None:
-        for name in self._tally.metric_values:
+        for name in self._tally.metric_names:
             if self._share(count := self._tally.score_errors[name]) > self._tolerated:
                 return (
                     f"the metric {name} failed on {self._of_all(count)}, and its mean leaves them "

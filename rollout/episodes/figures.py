@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
+from .episode import Episode
 from .rules import FINISHED, Scored, has_failed, is_cut, is_penalised, reaches
 from .tally import Sum
 
@@ -42,6 +43,7 @@ class Mean:
     """The mean of a reward or a metric, kept as sums under keys such as tasks.
 
     `limits` are the lowest and highest possible values. By default they are those in `seen`.
+    Each episode counts by its `weight`, so that the forks of a tree bias nothing.
     """
 
     def __init__(self, seen: SeenScores, limits: Range | None = None) -> None:
@@ -50,8 +52,8 @@ class Mean:
             lambda: defaultdict(Sum)
         )
 
-    def add(self, standing: Standing, redrawn: bool, value: Any, key: Hashable) -> None:
-        self._sums[standing, redrawn][key].add(value)
+    def add(self, standing: Standing, episode: Episode, value: Any, key: Hashable) -> None:
+        self._sums[standing, episode.redrawn][key].add(value, episode.weight)
         if not self._limits:
             self.seen.lowest = min(self.seen.lowest, float(value))
             self.seen.highest = max(self.seen.highest, float(value))
@@ -62,35 +64,41 @@ class Mean:
 
     def by_key(self, key_of: KeyOf | None = None) -> dict[Hashable, Sum]:
         """Return the sums of the episodes in the mean. `key_of` may merge several keys."""
-        return dict(self._merged(lambda standing, _: self.includes(standing), key_of))
+        merged = self._merged(lambda standing, _: self.includes(standing), key_of)
+        return {key: each for key, each in merged.items() if each.weight}
 
     @property
     def scored(self) -> int:
-        return int(self._total(lambda standing, _: self.includes(standing)).count)
+        return self._total(lambda standing, _: self.includes(standing)).count
 
     @property
     def value(self) -> float | None:
         scored = self._total(lambda standing, _: self.includes(standing))
-        return scored.mean if scored.count else None
+        return scored.mean if scored.weight else None
 
     @property
     def unknown(self) -> int:
         """The number of episodes that have no score, or only that of a second try."""
-        return int(self._total(self._is_unknown).count)
+        return self._total(self._is_unknown).count
 
-    def range(self, missing: int = 0) -> Range | None:
+    @property
+    def unknown_weight(self) -> float:
+        """How many episodes those stand for."""
+        return self._total(self._is_unknown).weight
+
+    def range(self, missing: float = 0) -> Range | None:
         """Return the mean with all unknown and `missing` episodes at the lowest and top score."""
         known = self._total(self._is_known)
-        return self._range(known, self.unknown + missing)
+        return self._range(known, self.unknown_weight + missing)
 
     def ranges(self, key_of: KeyOf | None = None) -> dict[Hashable, Range]:
         """Return the `range` under each key."""
         known, unknown = (self._merged(it, key_of) for it in (self._is_known, self._is_unknown))
-        found = {key: self._range(known[key], unknown[key].count) for key in {*known, *unknown}}
+        found = {key: self._range(known[key], unknown[key].weight) for key in {*known, *unknown}}
         return {key: each for key, each in found.items() if each}
 
     def _range(self, known: Sum, unknown: float) -> Range | None:
-        if not (self._has_mean() and (count := known.count + unknown)):
+        if not (self._has_mean() and (count := known.weight + unknown)):
             return None
         if not unknown:
             return known.mean, known.mean
@@ -117,14 +125,15 @@ class Mean:
         merged: defaultdict[Hashable, Sum] = defaultdict(Sum)
         for sums in (each for place, each in self._sums.items() if wanted(*place)):
             for key, each in sums.items():
-                merged[key_of(key) if key_of else key].add(each.total, each.count)
+                merged[key_of(key) if key_of else key].merge(each)
         return merged
 
     def _total(self, wanted: Callable[[Standing, bool], bool]) -> Sum:
         parts = [it for place, sums in self._sums.items() if wanted(*place) for it in sums.values()]
         totals = [each.total for each in parts]
         exact = totals and not isinstance(totals[0], float)
-        return Sum(sum(each.count for each in parts), sum(totals) if exact else math.fsum(totals))
+        count, weight = sum(each.count for each in parts), sum(each.weight for each in parts)
+        return Sum(count, weight, sum(totals) if exact else math.fsum(totals))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, differences
-from .episode import Episode, Job
+from .episode import Episode, Job, shared_steps
 from .reply_fields import MAX_ENTRIES, Form, ReplyFields, digest
 from .socket_reuse import SocketReuseCheck
 
@@ -64,6 +64,8 @@ class ReplyComparison:
     def add(self, job: Job, episode: Episode, *, grouped: bool) -> None:
         """Compare an episode that has finished."""
         self._grouped |= grouped
+        if episode.branched_from:
+            return self._add_branch(job, episode)
         if not (start := self._add_start(job, episode)):
             return
         if self._socket_reuse.needs_more and episode.reused_socket is not None:
@@ -84,7 +86,7 @@ class ReplyComparison:
 
     def add_start(self, job: Job, episode: Episode) -> None:
         """Count the first reply of an episode that did not finish."""
-        if start := self._add_start(job, episode):
+        if not episode.branched_from and (start := self._add_start(job, episode)):
             self._fields.count([start])
 
     def next_repeat(self) -> Job | None:
@@ -160,6 +162,18 @@ class ReplyComparison:
             "unequal_group": self._unequal_group(),
         }
 
+    def _add_branch(self, job: Job, episode: Episode) -> None:
+        """Compare a branch's own steps. The others, and any id that it inherits, are copies."""
+        if self._steps >= _STEPS_COMPARED_IN_FULL and job.task_index % _TASK_STRIDE:
+            return
+        self._steps += len(own := episode.steps[shared_steps(episode) :])
+        try:
+            replies = list(map(self._fields.digests, own))
+        except Exception:
+            self._unreadable = True
+        else:
+            self._compare(job, episode, replies, grouped=True)
+
     def _add_start(self, job: Job, episode: Episode) -> Digests | None:
         assert episode.first is not None
         try:
@@ -179,8 +193,12 @@ class ReplyComparison:
         return start
 
     def _compare(self, job: Job, episode: Episode, replies: list[Digests], grouped: bool) -> None:
+        """Compare `replies`, which are the episode's last, with earlier ones."""
         task, history = hash(repr((job.task, job.meta))), 0
-        for number, reply in enumerate(replies):
+        first = len(episode.steps) + 1 - len(replies)
+        for step in episode.steps[: max(first - 1, 0)]:
+            history = hash((history, repr(step.action)))
+        for number, reply in enumerate(replies, first):
             if number:
                 history = hash((history, repr(episode.steps[number - 1].action)))
                 self._differ_in_play.update(self._differences(history, reply))
@@ -194,7 +212,7 @@ class ReplyComparison:
         )
         if (episode.reward or 0) <= 0:  # poor play gets the same replies from any task
             self._differ_at_step.add("reward")
-        if len(self._tasks) < MAX_ENTRIES:
+        if len(self._tasks) < MAX_ENTRIES and not episode.branched_from:
             self._tasks.add(task)
             self._tasks_by_actions[history].add(task)
 

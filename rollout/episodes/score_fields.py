@@ -1,7 +1,7 @@
 """Finds the fields of a reply that are named like a score, to propose them for `--score`."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -63,14 +63,15 @@ class OwnScores:
 
     def __init__(self) -> None:
         self._totals: dict[str, float] = {}
-        self._lacking: Counter[str] = Counter()
-        self._episodes = 0
+        self._lacking: defaultdict[str, float] = defaultdict(float)
+        self._episodes, self._weight = 0, 0.0
         self._looking = True
 
     def add(self, episode: Episode) -> None:
         if not (episode.outcome in FINISHED and (self._looking or self._totals)):
             return
         self._episodes += 1
+        self._weight += (weight := episode.weight)
         last = episode.steps[-1] if episode.steps else episode.first
         ending = {name: getattr(last, name, None) for name in ("observation", "metadata")}
         ending = to_json_value(ending | {"state": episode.readings.get("state")}, attributes=True)
@@ -80,9 +81,9 @@ class OwnScores:
             self._looking = not (self._totals or ended)
         numbers = dict(islice(_numbers_in(ending, ()), _MAX_FIELDS)) if self._totals else {}
         for path in self._totals:
-            self._totals[path] += numbers.get(path, 0)
-            self._lacking[path] += path not in numbers and episode.outcome == "done"
+            self._totals[path] += numbers.get(path, 0) * weight
+            self._lacking[path] += (path not in numbers and episode.outcome == "done") * weight
 
     def means(self) -> dict[str, float]:
-        counts = {path: self._episodes - self._lacking[path] for path in self._totals}
-        return {path: total / counts[path] for path, total in self._totals.items()}
+        counts = {path: self._weight - self._lacking[path] for path in self._totals}
+        return {path: total / counts[path] for path, total in self._totals.items() if counts[path]}

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
 from rollout_transports.redaction import redacted_text
@@ -27,18 +28,25 @@ _TOOL_FAULTS = ("execution_error", "timeout", "transport_error")  # other types 
 
 @dataclass(slots=True)
 class Sum:
-    """How many values have been added, and their total."""
+    """How many values have been added, the sum of their weights, and their weighted total."""
 
-    count: Any = 0
-    total: Any = 0
+    count: int = 0
+    weight: float = 0
+    total: float | Fraction = 0
 
-    def add(self, total: Any, count: Any = 1) -> None:
-        self.count += count
-        self.total += total
+    def add(self, value: float | Fraction, weight: float = 1) -> None:
+        self.count += 1
+        self.weight += 1 if weight == 1 else weight  # a whole number keeps a `Fraction` exact
+        self.total += value if weight == 1 else value * weight
+
+    def merge(self, other: "Sum") -> None:
+        self.count += other.count
+        self.weight += other.weight
+        self.total += other.total
 
     @property
     def mean(self) -> float:
-        return float(self.total / (self.count or 1))
+        return float(self.total / (self.weight or 1))
 
 
 class Tally:
@@ -54,7 +62,7 @@ class Tally:
         """The episodes without a score, by outcome, or under "unscored" if the scorer failed."""
         self.rewards: defaultdict[Category, Sum] = defaultdict(Sum)
         """The episodes of each category and their rewards, with `None` counted as 0."""
-        self.metric_values: defaultdict[str, Sum] = defaultdict(Sum)
+        self.metric_names: dict[str, None] = {}
         self.means: defaultdict[str, Sum] = defaultdict(Sum)
         """What trainers log, with each leaf of a tree at its weight so that forks bias nothing."""
         self.score_errors: Counter[str] = Counter()
@@ -76,17 +84,16 @@ class Tally:
         """Add one episode to the counts, and return its category."""
         outcome, category = str(episode.outcome), _category_of(episode)
         self.episodes += 1
-        self.steps += len(episode.steps)
+        self.steps += len(episode.steps) - shared_steps(episode)
         self.forfeited += is_forfeit(episode)
         self.penalised += is_penalised(episode)
         self.restarted += episode.attempts > 1
         self.redrawn += episode.redrawn
         self.outcomes[outcome] += 1
-        self.rewards[category].add(episode.reward or 0)
+        self.rewards[category].add(episode.reward or 0, episode.weight)
         if category == "failed":
             self.failures[failure_of(episode)] += 1
-        for name, value in episode.metrics.items():
-            self.metric_values[name].add(value or 0, count=value is not None)
+        self.metric_names |= dict.fromkeys(episode.metrics)
         self._count_means(episode, category)
         self._count_tool_errors(episode)
         self._count_use(episode)
@@ -116,7 +123,7 @@ class Tally:
 
     @property
     def known_cost(self) -> float | None:
-        return round(self.costs.total, 10) if self.costs.count else None
+        return round(float(self.costs.total), 10) if self.costs.count else None
 
     def total(self, name: Literal["judge_usage", "requests", "timing"]) -> dict[str, Any] | None:
         """Return one of the sums, or `None` if it is empty or some episodes lack it."""
@@ -125,12 +132,12 @@ class Tally:
     def _count_means(self, episode: Episode, category: Category) -> None:
         means, weight = self.means, episode.weight
         if category not in ("failed", "no_steps"):
-            means["episodes/reward"].add((episode.reward or 0) * weight, weight)
-        means["episodes/steps"].add(len(episode.steps) * weight, weight)
-        means["episodes/unfinished"].add((episode.outcome == "truncated") * weight, weight)
+            means["episodes/reward"].add(episode.reward or 0, weight)
+        means["episodes/steps"].add(len(episode.steps), weight)
+        means["episodes/unfinished"].add(episode.outcome == "truncated", weight)
         for name, value in episode.metrics.items():
             if value is not None:
-                means[f"metrics/{name}"].add(value * weight, weight)
+                means[f"metrics/{name}"].add(value, weight)
 
     def _count_use(self, episode: Episode) -> None:
         add_counts(self.timing, episode.timing)
@@ -167,15 +174,14 @@ def training_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
     for tally in tallies:
         trained = [tally.rewards[name] for name in ("forfeited", "unrewarded", "rewarded")]
         for name, values in tally.means.items():
-            sums[name].add(values.total, values.count)
+            sums[name].merge(values)
         totals = {
             "failed": tally.episodes - sum(rewards.count for rewards in trained),
             "restarted": tally.restarted,
             "tool_errors": tally.tool_errors,
         }
-        for name, total in totals.items():
-            sums[f"episodes/{name}"].add(total, tally.episodes)
         for group, counts in (
+            ("episodes/", totals),
             ("tokens/", tally.usage),
             ("tokens/judge_", tally.judge_usage),
             ("requests/", tally.requests),
@@ -186,8 +192,8 @@ def training_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
     if (cost := total_cost(tallies)) is not None:
         per_episode["episodes/cost"] = cost
     for name, total in per_episode.items():
-        sums[name].add(total, episodes)
-    return {name: values.mean for name, values in sums.items() if values.count}
+        sums[name] = Sum(episodes, episodes, total)
+    return {name: values.mean for name, values in sums.items() if values.weight}
 
 
 def _category_of(episode: Episode) -> Category:

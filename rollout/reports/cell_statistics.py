@@ -4,9 +4,11 @@ import hashlib
 import json
 import math
 import re
+import statistics
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ from typing import Any
 from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode
-from ..episodes.figures import Standing, Success
+from ..episodes.figures import Mean, Standing, Success
+from ..episodes.group_scoring import OWN_SCORE
 from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit, is_left_out
 from ..episodes.tally import Sum
 from ..runs.cell_figures import CellFigures
@@ -65,10 +68,13 @@ class CellStatistics(CellFigures):
         self.unseeded = False
         self.latest_task = b""
         """The key of the latest row's task, which is slow to work out again."""
-        self.curve = CurveBuilder() if reader.manifest.kind == "training" else None
+        is_training = reader.manifest.kind == "training"
+        self.curve = CurveBuilder(OWN_SCORE if self.is_relative else None) if is_training else None
+        self.independent = Mean(self.success.seen, (0, 1)) if is_training else self.success
+        """The successes of the episodes that are independent samples of their tasks."""
         self._reader, self._by = reader, None if whole else reader.by
         self._standings: list[Standing] = []
-        self._values = {name: array("d") for name in ("reward", "seconds", "steps")}
+        self._values = {name: array("d") for name in ("reward", "seconds", "steps", "weight")}
         self._causes: Counter[tuple[str, str]] = Counter()
         self._unseeded_keys: dict[Hashable, Hashable] = {}
         self._examples: dict[tuple[str, str], str] = {}
@@ -97,9 +103,14 @@ class CellStatistics(CellFigures):
         result, whole = result_of(row, self.success_rule), row.whole_task
         key = self.latest_task = task_key(whole)
         episode = to_episode(row, with_turns=False)
-        self._standings.append(self.add(to_job(row), episode, key))
+        self._standings.append(standing := self.add(to_job(row), episode, key))
+        # A root with no weight was played only because another ended early.
+        is_independent = self.curve is None or (not row.branched_from and episode.weight > 0)
+        if is_independent and self.independent is not self.success:
+            self.add_success(self.independent, replace(episode, weight=1), standing, key)
         self._values["reward"].append(row.reward or 0)
-        self._values["seconds"].append(row.seconds)
+        self._values["weight"].append(episode.weight)
+        self._values["seconds"].append(row.seconds if is_independent else math.nan)
         self._values["steps"].append(len(row.steps))
         if self._by is not None:
             self._part_for(whole, self._by).add_row(row)
@@ -120,9 +131,14 @@ class CellStatistics(CellFigures):
                 self._unseeded_keys[key] = task_key(given)
 
     def scored(self, name: str) -> list[float]:
-        """Return the "reward", the "seconds" or the "steps" of each episode in the mean."""
+        """Return the "reward", "seconds", "steps" or "weight" of each episode in the mean.
+
+        The seconds are only those of independent episodes, since a branch's begin at its fork.
+        """
         included = set(filter(self.reward.includes, Standing))
-        return list(compress(self._values[name], (it in included for it in self._standings)))
+        weighed = zip(self._standings, self._values["weight"], strict=True)
+        values = compress(self._values[name], (it in included and w for it, w in weighed))
+        return [each for each in values if not math.isnan(each)]
 
     def unseeded_key(self, key: Hashable) -> Hashable:
         """Return a task's key without the seed that the run added to it."""
@@ -178,9 +194,10 @@ StatisticsByLabel = dict[tuple[str, str], CellStatistics]
 
 
 class CurveBuilder:
-    """Sums rewards by policy version. No reward counts as 0, and a failure is left out."""
+    """Sums rewards, or a `metric`, by policy version. No reward is 0, and a failure is left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, metric: str | None = None) -> None:
+        self.metric = metric
         self._by_version: defaultdict[int, Sum] = defaultdict(Sum)
         self._by_group: defaultdict[int, Sum] = defaultdict(Sum)
 
@@ -189,13 +206,16 @@ class CurveBuilder:
         return "policy version" if self._by_version else "group"
 
     def add(self, episode: Episode, version: int | None) -> None:
-        if not is_left_out(episode):
+        reward = None if is_left_out(episode) else episode.reward or 0.0
+        value = episode.metrics.get(self.metric) if self.metric else reward
+        if value is not None:
             sums = self._by_group if version is None else self._by_version
-            sums[episode.task_index if version is None else version].add(episode.reward or 0.0)
+            sums[episode.task_index if version is None else version].add(value, episode.weight)
 
     def points(self) -> list[Point]:
         sums = sorted((self._by_version or self._by_group).items())
-        return merge_points([Point(at, at, it.count, it.mean) for at, it in sums], _MAX_POINTS)
+        points = [Point(at, at, it.count, it.mean, it.weight) for at, it in sums if it.weight]
+        return merge_points(points, _MAX_POINTS)
 
 
 def merge_points(points: list[Point], most: int) -> list[Point]:
@@ -206,8 +226,9 @@ def merge_points(points: list[Point], most: int) -> list[Point]:
         Point(
             part[0].first,
             part[-1].last,
-            episodes := sum(each.episodes for each in part),
-            sum(each.mean * each.episodes for each in part) / episodes,
+            sum(each.episodes for each in part),
+            statistics.fmean([each.mean for each in part], weights := [it.weight for it in part]),
+            sum(weights),
         )
         for part in parts
     ]

@@ -76,9 +76,7 @@ def paired_means(a: CellStatistics, b: CellStatistics) -> dict[Hashable, tuple[f
         for stats, key_of in zip((a, b), pairing(a, b), strict=True)
     )
     return {
-        key: (ours.total / ours.count, theirs.total / theirs.count)
-        for key, ours in one.items()
-        if (theirs := other.get(key))
+        key: (ours.mean, theirs.mean) for key, ours in one.items() if (theirs := other.get(key))
     }
 
 

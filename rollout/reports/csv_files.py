@@ -80,8 +80,10 @@ def write_episodes(path: Path, report: Scores) -> None:
             *(row.metrics.get(name) for name in metrics),
             row.cost,
             *(getattr(episode, name).get(each) for name, each in counts),
+            *(episode.weight, *(row.branched_from or (None, None))),
         )
 
     lines = (line(report.cells[place], row) for place, row in rows_by_cell(report))
     more = [*(f"metrics.{name}" for name in metrics), "cost", *map(".".join, counts)]
+    more += ["weight", "branched_from", "shared_steps"]
     write_csv(path, [*header.split(), *more], lines)

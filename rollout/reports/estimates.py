@@ -16,8 +16,8 @@ class Estimate(NamedTuple):
     interval: tuple[float, float] | None = None
 
 
-def clustered_mean(tasks: Collection[tuple[int, float]]) -> Estimate:
-    """Return the mean and its cluster-robust error, from each task's count and sum of rewards."""
+def clustered_mean(tasks: Collection[tuple[float, float]]) -> Estimate:
+    """Return the mean and its cluster-robust error, from each task's weight and sum of rewards."""
     episodes, clusters = sum(count for count, _ in tasks), len(tasks)
     mean = math.fsum(total for _, total in tasks) / episodes
     if clusters < 2:

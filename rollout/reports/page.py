@@ -26,12 +26,15 @@ class _EnvSection:
         self.name = name
         self.cells = cells = [cell for cell in report.cells if cell.env == name]
         self.pairs = pairs = [pair for pair in report.comparisons if pair.env == name]
-        rewards = {c.label: statistics[name, c.label].scored("reward") for c in cells if c.scored}
+        rewards = {c.label: statistics[name, c.label].scored("reward") for c in cells if c.tasks}
         means = (end for c in cells if c.mean is not None for end in _error_bar(c) or [c.mean])
         differences = (end for pair in pairs for end in pair.interval or [pair.difference])
         self.mean_axis, self.difference_axis = Axis.over(means), Axis.over([0, *differences])
         self.reward_axis = Axis.over(end(each) for each in rewards.values() for end in (min, max))
-        self.bars = {label: _histogram(each, self.reward_axis) for label, each in rewards.items()}
+        self.bars = {
+            label: _histogram(each, statistics[name, label].scored("weight"), self.reward_axis)
+            for label, each in rewards.items()
+        }
 
     @property
     def tallest(self) -> float:
@@ -105,8 +108,8 @@ def _curves(report: Scores) -> dict[str, dict[str, list[tuple[float, float]]]]:
     return lines
 
 
-def _histogram(rewards: Sequence[float], axis: Axis) -> list[int]:
-    counts = [0] * _BARS
-    for reward in rewards:
-        counts[round(axis.at(reward) / 100 * (_BARS - 1))] += 1
-    return counts
+def _histogram(rewards: Sequence[float], weights: Sequence[float], axis: Axis) -> list[float]:
+    counts: list[float] = [0] * _BARS
+    for reward, weight in zip(rewards, weights, strict=True):
+        counts[round(axis.at(reward) / 100 * (_BARS - 1))] += 1 if weight == 1 else weight
+    return [round(each, 3) for each in counts]

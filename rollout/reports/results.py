@@ -13,7 +13,8 @@ class CellScore:
     `directory` and `id` locate the cell, and `params` is its point in a sweep's grid. `episodes`
     counts those that are stored, and `outcomes` splits them. `scored` of them, on `tasks` tasks,
     are in `mean`, whose `stderr` and 95% `interval` are clustered by task. `pass_at` maps k to
-    pass@k. Steps and seconds are per scored episode, and tokens are totals.
+    pass@k. Steps and seconds are per scored episode, and tokens are totals. In every mean, a leaf
+    of a tree counts by its weight.
     """
 
     directory: str
@@ -117,6 +118,8 @@ class Point:
     last: int
     episodes: int
     mean: float
+    weight: float = field(default=0.0, compare=False)
+    """How many episodes they stand for, which differs from their number only in trees."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +131,8 @@ class Curve:
     over: str
     """`"policy version"`, or `"group"` if the episodes name none."""
     points: list[Point]
+    metric: str | None = None
+    """The metric that is drawn in place of rewards that only compare a group's episodes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from rollout_transports.errors import UsageError
 
 from ..episodes.figures import Success
+from ..episodes.group_scoring import OWN_SCORE
 from ..episodes.tally import total_cost
 from ..options.jobs import MAX_UNKNOWN
 from ..pages.units import counted
@@ -67,7 +69,7 @@ def summarise(
             f"The first: {stats.first_score_errors[name]:.300}"
             for score, stats in ranked
             for name, count in stats.score_errors.items()
-            if name in stats.metric_values
+            if name in stats.metric_names
         )
         by_label |= {(env, score.label): stats for score, stats in ranked}
         scored = {score.label: stats for score, stats in ranked if score.ranked}
@@ -76,7 +78,13 @@ def summarise(
             f"{env}: {note}" for note in _comparison_notes(list(scored.values()), k)
         )
     result.curves.extend(
-        Curve(directory=str(each.directory), env=each.cell.env, over=each.curve.over, points=points)
+        Curve(
+            directory=str(each.directory),
+            env=each.cell.env,
+            over=each.curve.over,
+            points=points,
+            metric=each.curve.metric,
+        )
         for each in by_label.values()
         if each.curve and (points := each.curve.points())
     )
@@ -84,6 +92,12 @@ def summarise(
         result.notes.append(
             "A training job's mean is over all its versions. Judge it by its curve."
         )
+    result.notes.extend(
+        f"{env}: the rewards come from group_score, which compares a group's episodes, so their "
+        f"mean may stay the same as the policy learns, and is not ranked. The curve shows "
+        f"{OWN_SCORE}, and --success {OWN_SCORE} gives a success rate."
+        for env in dict.fromkeys(each.cell.env for each in everything if each.is_relative)
+    )
     result.notes[:0] = _missing_note(result.cells)
     result.notes.extend(_uncompared_note(result.cells))
     result.notes.extend(_spending_notes(everything))
@@ -92,7 +106,8 @@ def summarise(
 
 def _rank(stats: CellStatistics) -> float:
     """Return the low end of the cell's mean, or minus infinity if it is not to be ranked."""
-    span = stats.reward.range() if stats.tasks and not stats.only_forfeits else None
+    is_ranked = stats.tasks and not (stats.only_forfeits or stats.is_relative)
+    span = stats.reward.range() if is_ranked else None
     return span[0] if span else -math.inf
 
 
@@ -129,11 +144,12 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
     cell, tasks = stats.cell, stats.tasks.values()
     rewards, seconds = stats.scored("reward"), sorted(stats.scored("seconds"))
     mean = stderr = interval = None
-    if scored := len(rewards):
-        mean, stderr, interval = estimates.clustered_mean([(t.count, t.total) for t in tasks])
+    if rewards:
+        sums = [(each.weight, float(each.total)) for each in tasks]
+        mean, stderr, interval = estimates.clustered_mean(sums)
         if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
             interval = estimates.unanimous_interval(mean, len(tasks))
-    has_success = stats.success_rule.metric in (None, *stats.metrics)
+    has_success = stats.has_success
     owed, problem = stats.missing, stats.why_not_ok(max_unknown)
     return CellScore(
         directory=str(stats.directory),
@@ -144,7 +160,7 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         label=label,
         episodes=stats.episodes,
         owed=owed,
-        scored=scored,
+        scored=stats.reward.scored,
         unscored=dict(stats.unscored.most_common()),
         outcomes=dict(stats.outcomes.most_common()),
         forfeited=stats.forfeited,
@@ -155,9 +171,9 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         interval=interval,
         success_rate=stats.success.value if has_success else None,
         pass_at=_pass_rates(stats, ks) if has_success else {},
-        mean_steps=sum(stats.scored("steps")) / scored if scored else None,
-        seconds_p50=estimates.quantile(seconds, 0.5) if scored else None,
-        seconds_p95=estimates.quantile(seconds, 0.95) if scored else None,
+        mean_steps=fmean(stats.scored("steps"), stats.scored("weight")) if rewards else None,
+        seconds_p50=estimates.quantile(seconds, 0.5) if seconds else None,
+        seconds_p95=estimates.quantile(seconds, 0.95) if seconds else None,
         prompt_tokens=stats.usage.get("prompt"),
         completion_tokens=stats.usage.get("completion"),
         metrics=stats.metric_means(),
@@ -192,8 +208,11 @@ def _natural_order(value: str) -> tuple[float, str]:
 
 
 def _pass_rates(stats: CellStatistics, ks: Collection[int]) -> dict[int, float]:
-    """Return each pass@k, over the tasks that have k scored samples. Fewer would bias it."""
-    shapes = Counter((it.count, int(it.total)) for it in stats.success.by_key().values())
+    """Return each pass@k, over the tasks that have k scored samples. Fewer would bias it.
+
+    Leaves of one root are not independent, so only the roots are samples. pass@1 can use them all.
+    """
+    shapes = Counter((it.count, int(it.total)) for it in stats.independent.by_key().values())
     most = max((samples for samples, _ in shapes), default=0)
     usual = {most, *(2**power for power in range(most.bit_length()))}
     rates = {}
@@ -201,6 +220,8 @@ def _pass_rates(stats: CellStatistics, ks: Collection[int]) -> dict[int, float]:
         if enough := {shape: tasks for shape, tasks in shapes.items() if shape[0] >= k}:
             passed = sum(tasks * estimates.pass_at(k, *shape) for shape, tasks in enough.items())
             rates[k] = passed / sum(enough.values())
+    if 1 in rates and stats.independent.scored < stats.success.scored:
+        rates[1] = fmean(each.mean for each in stats.success.by_key().values())
     return rates
 
 
@@ -217,7 +238,7 @@ def _spending_notes(statistics: list[CellStatistics]) -> Iterator[str]:
     """Yield a note for each directory that has spent more than its episodes show."""
     shown: defaultdict[Path, float] = defaultdict(float)
     for stats in statistics:
-        shown[stats.directory] += stats.costs.total
+        shown[stats.directory] += float(stats.costs.total)
     for directory, cost in shown.items():
         if note := spent_beyond(cost, read_spent(directory)):
             yield f"{directory}: {note}"
@@ -257,6 +278,9 @@ def _comparison_notes(scored: list[CellStatistics], ks: Collection[int]) -> Iter
         yield "some tasks have no seed, so on a random env their samples are different problems."
     if len(scored) > ALL_PAIRS_UP_TO:
         yield f"with over {ALL_PAIRS_UP_TO} policies, each is compared with the leader only."
-    samples = max(task.count for stats in scored for task in stats.tasks.values())
-    if max(ks, default=0) > samples:
-        yield f"pass@{max(ks)} needs that many samples of a task, and the most is {samples}."
+    sampled = (task for it in scored for task in it.independent.by_key().values())
+    trees = any(it.independent.scored < it.success.scored for it in scored)
+    counted_tasks = sampled if trees else (task for it in scored for task in it.tasks.values())
+    if max(ks, default=0) > (samples := max((task.count for task in counted_tasks), default=0)):
+        why = " In a tree, only the roots are independent samples." * trees
+        yield f"pass@{max(ks)} needs that many samples of a task, and the most is {samples}.{why}"

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..episodes.group_scoring import GROUP_SCORE
 from ..pages.units import counted
 from ..runs.result import CellResult
 from .results import CellScore, Comparison, Curve, Point, Scores
@@ -125,6 +126,8 @@ def spent_beyond(shown: float, spent: float) -> str | None:
 
 def rule(score: Any) -> str:
     """Name a cell's `score` setting, which is a dict for a function or a judge."""
+    if isinstance(score, dict) and GROUP_SCORE in score:
+        return f"{rule(score[GROUP_SCORE])}, within each group"
     if isinstance(score, dict):
         return compact(score.get("function") or score.get("judge") or score)
     return "the sum of the steps' rewards" if score == "sum" else compact(score)
@@ -199,4 +202,4 @@ def point_range(point: Point) -> str:
 
 def curve_name(curve: Curve, report: Scores) -> str:
     several = len({each.directory for each in report.curves}) > 1
-    return curve.env + f" ({curve.directory})" * several
+    return curve.env + f" ({curve.directory})" * several + f", {curve.metric}" * bool(curve.metric)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from ..episodes.doubts import Doubt, DoubtFinder
-from ..episodes.episode import Episode, Job
+from ..episodes.episode import Episode, Job, shared_steps
 from ..episodes.figures import Mean, Range, SeenScores, Standing, Success
 from ..episodes.rules import has_cost, has_failed, is_cut, is_forfeit, is_unpriced_forfeit, reaches
 from ..episodes.score_fields import OwnScores
@@ -15,6 +15,7 @@ from ..episodes.tally import Tally
 from ..options.jobs import MAX_UNKNOWN
 from ..store.format import Cell, Row
 from ..store.rows import to_episode, to_job
+from .score_spec import is_group_scored
 
 SHARED_STATE = "shared_state"
 
@@ -68,6 +69,8 @@ class CellFigures(Tally):
         self._whole = whole
         for name in metrics:
             self._metric(name)
+        self.is_relative = is_group_scored(cell.settings)
+        """Whether its rewards only compare the episodes of a group, and so show no progress."""
         self.null_rewards = 0
         """The steps that paid `null`, in episodes where other steps paid a number."""
         self._own = None if whole or "score" in cell.settings else OwnScores()
@@ -84,10 +87,7 @@ class CellFigures(Tally):
         if self._whole is None:  # a part of a cell has no doubts of its own
             self.finder.observe(job, episode, category)
         standing = self._add_reward(self.reward, episode, episode.reward, has_failed(episode), key)
-        won = self.success_rule.of(episode)
-        by_metric = Standing.OPEN if won is None else Standing.SCORED
-        as_success = by_metric if self.success_rule.metric else standing
-        self.success.add(as_success, episode.redrawn, int(bool(won)), key)
+        self.add_success(self.success, episode, standing, key)
         for name in self.metrics | episode.metrics:
             mean, value = self._metric(name), episode.metrics.get(name)
             if name in self._step_metrics:
@@ -95,14 +95,26 @@ class CellFigures(Tally):
                 self._add_reward(mean, episode, value, failed, key)
             else:
                 known = Standing.OPEN if value is None else Standing.SCORED
-                mean.add(known, episode.redrawn, self._number(value or 0.0), key)
+                mean.add(known, episode, self._number(value or 0.0), key)
         if self._own:
             self._own.add(episode)
-        nulls = sum(step.reward is None for step in episode.steps)
-        self.null_rewards += nulls if nulls < len(episode.steps) else 0
+        nulls = [step.reward is None for step in episode.steps]
+        self.null_rewards += 0 if all(nulls) else sum(nulls[shared_steps(episode) :])
         self._cut += standing is Standing.OPEN and is_cut(episode)
         self._unpriced_forfeits += standing is Standing.UNPRICED_FORFEIT
         return standing
+
+    def add_success(self, mean: Mean, episode: Episode, standing: Standing, key: Hashable) -> None:
+        """Add whether an episode was a success, given how it stands in the mean reward."""
+        won = self.success_rule.of(episode)
+        by_metric = Standing.OPEN if won is None else Standing.SCORED
+        mean.add(by_metric if self.success_rule.metric else standing, episode, int(bool(won)), key)
+
+    @property
+    def has_success(self) -> bool:
+        """Whether the rule for a success means anything for this cell."""
+        metric = self.success_rule.metric
+        return metric in self.metrics if metric else not self.is_relative
 
     @property
     def missing(self) -> int:
@@ -130,7 +142,7 @@ class CellFigures(Tally):
         failures = self.failed / self.episodes if self.episodes else None
         return {
             "mean": self.reward.range(),
-            "success_rate": self.success.range(),
+            "success_rate": self.success.range() if self.has_success else None,
             "failure_rate": None if failures is None else (failures, failures),
             **{name: mean.range() for name, mean in self.metrics.items()},
         }
@@ -143,10 +155,11 @@ class CellFigures(Tally):
                 "played none to its end. Fix its prompt or its actions. --forfeit-reward "
                 "(forfeit_reward=) prices a forfeit, but forfeits alone are never ranked"
             )
-        unknown = self.reward.unknown
-        if not reaches(max_unknown * self.episodes, unknown):
+        unknown, weight = self.reward.unknown, self.reward.unknown_weight
+        if not reaches(max_unknown * self.episodes, weight):
             span = self.reward.range()
-            so = f", so the mean is between {span[0]:.4g} and {span[1]:.4g}" if span else ""
+            so = f" (as leaves of trees, they stand for {weight:,.4g})" * (weight != unknown)
+            so += f", so the mean is between {span[0]:.4g} and {span[1]:.4g}" if span else ""
             return (
                 f"{unknown:,} of {self.episodes:,} episodes are unknown{so}. Of those, "
                 f"{'; and '.join(self._remedies(unknown))}. The share that may be unknown is "
@@ -185,7 +198,7 @@ class CellFigures(Tally):
         seen.costs = seen.costs or has_cost(episode)
         seen.unpaid |= standing is Standing.UNPAID
         seen.paid |= value is not None and not (is_forfeit(episode) and value == 0)
-        mean.add(standing, episode.redrawn, self._number(value or 0.0), key)
+        mean.add(standing, episode, self._number(value or 0.0), key)
         return standing
 
 

@@ -1,6 +1,8 @@
 """Scores a run's stored episodes another way, into a new directory. It needs no env."""
 
 import asyncio
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 from time import monotonic
@@ -10,7 +12,9 @@ from rollout_envs.adapters.adapter import Adapter
 from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import UsageError
 
+from ..episodes.credit import give_credit
 from ..episodes.episode import add_up_cost
+from ..episodes.group_scoring import GROUP_SCORE
 from ..episodes.rules import FINISHED, REWARD, is_scorable
 from ..episodes.score_calls import NoScore
 from ..episodes.scoring import Scoring
@@ -102,20 +106,24 @@ class Rescorer:
             scorers = (it for each in self._scorings.values() for it in each.functions)
             admission = Admission(spending, scorers)
             self.started = True
-            rows = (
-                row
-                for row in read_rows(self._source)
-                if row.cell in self._results and not done.has(row.cell, row.task_index, row.sample)
-            )
+            batches = self._batches_missing_from(done)
+
+            async def rescore_row(row: Row) -> Row:
+                with await admission.admit() as charges:
+                    scored = await rescored(row, self._scorings[row.cell])
+                if is_scorable(row):
+                    admission.note_ended(charges.dollars)
+                return scored
 
             async def rescore_rows() -> None:
-                for row in rows:
-                    with await admission.admit() as charges:
-                        scored = await rescored(row, self._scorings[row.cell])
-                    if is_scorable(row):
-                        admission.note_ended(charges.dollars)
-                    writer.append(scored)
-                    self._results[row.cell].figures.add_row(scored)
+                for batch in batches:
+                    figures = self._results[batch[0].cell].figures
+                    rows = [await rescore_row(row) for row in batch]
+                    if _has_credit(batch) and REWARD in self._scorings[batch[0].cell].scorers:
+                        rows = _with_new_credit(rows, figures.cell, figures.reward.seen.costs)
+                    for row in rows:
+                        writer.append(row)
+                        figures.add_row(row)
                     await asyncio.sleep(0)  # for Ctrl-C
 
             try:
@@ -134,13 +142,22 @@ class Rescorer:
         self.result.seconds = monotonic() - began
         return self.result
 
+    def _batches_missing_from(self, done: EpisodeSet) -> Iterator[list[Row]]:
+        """Yield the rows to score: each alone, or a whole group if it has advantages."""
+        rows = (row for row in read_rows(self._source) if row.cell in self._results)
+        for _, members in itertools.groupby(rows, lambda row: (row.cell, row.task_index)):
+            group = list(members) if self._manifest.kind == "training" else []
+            for batch in [group] if _has_credit(group) else ([row] for row in group or members):
+                if not all(done.has(row.cell, row.task_index, row.sample) for row in batch):
+                    yield batch
+
     def _resume(self, writer: RunWriter) -> EpisodeSet:
         """Keep what an earlier try scored, except its failures, and return those episodes."""
         if earlier := stored_manifest(self._out):
             self._require_same_scores(earlier)
         writer.write_manifest(self._manifest)
         if earlier:
-            writer.set_aside(_needs_rescoring)
+            writer.set_aside(self._is_to_redo())
         writer.start(None)
         done = EpisodeSet()
         for row in read_rows(self._out):
@@ -148,6 +165,17 @@ class Rescorer:
             self._results[row.cell].figures.add_row(row)
             self._results[row.cell].resumed += 1
         return done
+
+    def _is_to_redo(self) -> Callable[[Row], bool]:
+        """Return a test for the rows to score again. A group's advantages need all its scores."""
+        if self._manifest.kind != "training":  # its episode may have been retried since
+            return lambda row: row.outcome not in FINISHED or _has_failed_score(row)
+        good, redo = EpisodeSet(), EpisodeSet()
+        for row in itertools.filterfalse(_has_failed_score, read_rows(self._out)):
+            good.add(row.cell, row.task_index, row.sample)
+        for row in itertools.chain.from_iterable(self._batches_missing_from(good)):
+            redo.add(row.cell, row.task_index, row.sample)
+        return lambda row: redo.has(row.cell, row.task_index, row.sample)
 
     def _require_same_scores(self, earlier: Manifest) -> None:
         if _without_code(earlier) != _without_code(self._manifest):
@@ -190,7 +218,10 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     # A function may change the transcript that it is given.
     episode = to_episode(row.model_copy(deep=True) if scoring.is_slow else row)
     episode.task, episode.meta = _StoredColumns(episode.task), _StoredColumns(episode.meta)
-    for name in episode.costs.judges.keys() & scoring.scorers.keys():
+    replaced = {*scoring.scorers}
+    if REWARD in replaced and GROUP_SCORE not in row.metrics:
+        replaced.add(GROUP_SCORE)
+    for name in episode.costs.judges.keys() & replaced:
         del episode.costs.judges[name]
         episode.reasons.pop(name, None)
         add_up_cost(episode)
@@ -201,8 +232,25 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
     return row.model_copy(update=changes)
 
 
-def _needs_rescoring(row: Row) -> bool:
-    """Return whether to redo a row: its scorer failed, or its episode may have been retried."""
-    return row.outcome not in FINISHED or not row.score_errors.keys().isdisjoint(
-        [REWARD, *row.metrics]
-    )
+def _has_failed_score(row: Row) -> bool:
+    return not row.score_errors.keys().isdisjoint([REWARD, *row.metrics])
+
+
+def _has_credit(group: list[Row]) -> bool:
+    return any(row.last_advantage is not None or row.branched_from for row in group)
+
+
+def _with_new_credit(group: list[Row], cell: Cell, steps_cost: bool) -> list[Row]:
+    """Return a group's rows with the advantages that their rewards now give."""
+    episodes = [to_episode(row, with_turns=False) for row in group]
+    for episode in episodes:
+        episode.steps_cost = steps_cost
+    give_credit(episodes, cell.settings.get("credit"), cell.volatile)
+    rows = []
+    for row, episode in zip(group, episodes, strict=True):
+        steps = [{k: v for k, v in step.items() if k != "advantage"} for step in row.steps]
+        for stored, step in zip(steps, episode.steps, strict=True):
+            stored |= {} if step.advantage is None else {"advantage": step.advantage}
+        changes = {"steps": steps, "trained_from": episode.trained_from or None}
+        rows.append(row.model_copy(update=changes | {"last_advantage": episode.last_advantage}))
+    return rows
