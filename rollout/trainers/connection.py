@@ -14,6 +14,7 @@ from ..agents.action_spec import ActionSpec
 from ..agents.harness.launcher import AgentLauncher
 from ..collection.record import Record
 from ..collection.training_env import TrainingEnv
+from ..episodes.credit import give_credit
 from ..episodes.episode import Episode, Job
 from ..episodes.group import with_seed
 from ..episodes.rules import REWARD, ended_by_env
@@ -72,9 +73,13 @@ class TrainerEnv(TrainingEnv):
         self.ends_episodes |= is_done and ended_by_env(episode)
         self.steps_cost |= episode.steps_cost
 
+    def is_scored_in_group(self, job: Job) -> bool:
+        """Return whether `group_score` applies. Ranks show no progress, so not to an evaluation."""
+        return self.scores_groups and not job.is_evaluation
+
     async def score_and_count(self, jobs: Sequence[Job], group: Sequence[Episode]) -> None:
         """Apply any `group_score`, and count the episodes that `Player.play` left for it."""
-        if self.scores_groups:
+        if jobs and self.is_scored_in_group(jobs[0]):
             await self.score_group(group)
             for job, episode in zip(jobs, group, strict=True):
                 self.count(job, episode)
@@ -85,6 +90,10 @@ class TrainerEnv(TrainingEnv):
         self.settle(group)
         if len(group) > 1:
             self.give_credit(group)
+
+    def give_credit_for(self, group: Sequence[Episode], scores: Sequence[float | None]) -> None:
+        """Do as `give_credit`, with the scores that a trainer's own reward functions add up to."""
+        give_credit(group, self._credit, self.pool.adapter.volatile, scores)
 
     def has_quit(self, episode: Episode) -> bool:
         """Also count an answer as quitting, unless this env's episodes are meant to end on one."""

@@ -88,7 +88,7 @@ class Player:
         """
         episode = await self.play_unscored(job, sampler)
         await job.env.scoring.apply(episode)
-        if not job.env.scores_groups:
+        if not job.env.is_scored_in_group(job.job):
             job.env.count(job.job, episode)
         return episode
 
