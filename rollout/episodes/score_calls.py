@@ -98,7 +98,8 @@ class ScoreCalls:
         call: Callable[[Any], Any] = self._call
         self._bounded: Callable[[Any], Awaitable[list[float]]] = as_async(call, timeout)
 
-    async def __call__(self, episode: Episode) -> float:
+    async def __call__(self, episode: Episode) -> Any:
+        """Return the episode's score, which under `Players` may be a dict or a list of numbers."""
         return (await self.scores([episode]))[0]
 
     async def scores(self, episodes: Sequence[Episode]) -> list[float]:
@@ -119,7 +120,11 @@ class ScoreCalls:
     def _argument(self, episodes: Sequence[Episode]) -> Any:
         return episodes[0]
 
-    def _numbers(self, value: Any, count: int) -> list[float]:
+    def _numbers(self, value: Any, episodes: Sequence[Episode]) -> list[Any]:
+        if episodes[0].seats and isinstance(value, Mapping):
+            return [{key: finite_number(each) for key, each in value.items()}]
+        if episodes[0].seats and isinstance(value, list | tuple):
+            return [list(map(finite_number, value))]
         return [finite_number(value)]
 
     async def _score(self, episodes: Sequence[Episode]) -> list[float]:
@@ -140,7 +145,7 @@ class ScoreCalls:
             try:
                 value = await self._in_this_process(self._argument(episodes))
                 if not self._uses_signals:
-                    return self._numbers(value, len(episodes))
+                    return self._numbers(value, episodes)
             except (Exception, _NeedsMainThread):
                 if not self._uses_signals:
                     raise
@@ -228,7 +233,7 @@ class ScoreCalls:
                     value = self._function(self._argument(episodes))
                     if inspect.iscoroutine(value):
                         value = asyncio.run(value)
-                answer = self._numbers(value, len(episodes))
+                answer = self._numbers(value, episodes)
             except BaseException as error:
                 answer = error_text(error)
             judged = episode.costs.judges.get(self._name), episode.reasons.get(self._name)
@@ -243,7 +248,8 @@ class GroupCalls(ScoreCalls):
     def _argument(self, episodes: Sequence[Episode]) -> Any:
         return tuple(episodes)  # if it could be sorted in place, scores would go to the wrong ones
 
-    def _numbers(self, value: Any, count: int) -> list[float]:
+    def _numbers(self, value: Any, episodes: Sequence[Episode]) -> list[Any]:
+        count = len(episodes)
         is_ordered = not isinstance(value, str | bytes | Mapping | set | frozenset)
         try:
             scores = list(itertools.islice(iter(value), count + 1)) if is_ordered else []
