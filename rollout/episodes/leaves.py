@@ -8,10 +8,12 @@ A `same_start` group is a tree with no forks, whose roots share a reset.
 """
 
 import asyncio
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +27,8 @@ from ..pool.session import Session
 from ..pool.shared_starts import StartGroup
 from .episode import Episode, continue_from
 from .rules import Rules
+
+_GROUPS_WITHOUT_FORKS = 3  # after which that is worth a warning
 
 
 @dataclass
@@ -50,6 +54,14 @@ class Trees:
         """The most forks on one path. For a function, it is the most that it has asked for."""
         self.has_forked = self._has_warned = False
         self.open: set[_Tree] = set()
+        self._groups_ended = 0
+
+    @cached_property
+    def places(self) -> asyncio.Semaphore | None:
+        """A place for each leaf in play, or roots could fill a host and leave no room to clone."""
+        most, seeded = self.pool.lender.ceiling, self.pool.context.settings.seeded
+        needed = self.rules.tree and most < math.inf and not seeded
+        return asyncio.Semaphore(int(most)) if needed else None
 
     @contextmanager
     def leaf(self, group: StartGroup) -> Iterator["Leaf"]:
@@ -67,27 +79,37 @@ class Trees:
             is_given_up = not is_whole and self.rules.tree is not None
             if not tree.present and (tree.arrived == group.count or is_given_up):
                 tree.close()
+                self._groups_ended += is_whole
+        if self.rules.tree and not self.has_forked and self._groups_ended >= _GROUPS_WITHOUT_FORKS:
+            self._warn_once(
+                f"no episode has forked in {self._groups_ended} groups, so the tree does nothing; "
+                "have it fork before the episodes end"
+            )
 
     def close(self) -> None:
         for tree in list(self.open):
             tree.close()
 
-    def leaves_for_a_root(self, most: int) -> int:
+    def leaves_for_a_root(self, most: int, count: int) -> int:
+        """Return how many leaves a root gets, of the `most` that remain in a group of `count`."""
         tree = self.rules.tree
         if tree is None or self.depth is None:
             return most if tree else 1
-        return int(min(tree.width ** min(self.depth, most.bit_length()), most))
+        wanted = int(tree.width ** min(self.depth, count.bit_length()))
+        if callable(tree.at) and wanted > count:  # a second root gives the first steps their credit
+            wanted = max(count // 2, tree.width)
+        return min(wanted, most)
 
     def note_refusal(self, error: RolloutError) -> None:
         """Go on without a fork that failed, unless it seems that the env can never be forked."""
         if isinstance(error, UsageError) and not self.has_forked:
             raise error
+        self._warn_once(f"an episode was not forked, so those leaves start from the root: {error}")
+
+    def _warn_once(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"an episode was not forked, so those leaves start from the root: {error}",
-                stacklevel=1,
-            )
+            warnings.warn(message, stacklevel=1)
 
 
 class _Tree:
@@ -97,6 +119,7 @@ class _Tree:
         self._trees, self._group, self._starts = trees, group, trees.pool.starts
         self.arrived = self.present = 0
         self.is_closed = False
+        self.without_place: set[asyncio.Future[_Branch]] = set()
         loop = asyncio.get_running_loop()
         self.branches: list[asyncio.Future[_Branch]]
         self.branches = [loop.create_future() for _ in range(group.count)]
@@ -104,6 +127,10 @@ class _Tree:
         self.origins = [self.start] if self.start else []
         trees.open.add(self)
         self.add_roots(range(group.count), is_planned=True)
+
+    @property
+    def waiting(self) -> int:
+        return sum(not each.done() or each in self.without_place for each in self.branches)
 
     def add_roots(self, numbers: range, *, is_planned: bool = False) -> None:
         """Start these members from the root.
@@ -115,7 +142,7 @@ class _Tree:
         while todo:
             if not (numbers := todo.pop()):
                 continue
-            size = self._trees.leaves_for_a_root(len(numbers))
+            size = self._trees.leaves_for_a_root(len(numbers), self._group.count)
             own, waiter = numbers[:size], self.branches[numbers[0]]
             todo += [numbers[size:], own[1:]] if waiter.done() else [numbers[size:]]
             if not waiter.done():  # or else its member was cancelled
@@ -152,7 +179,7 @@ class Leaf:
         self._assigned = tree.branches[tree.arrived]
         tree.arrived, tree.present = tree.arrived + 1, tree.present + 1
         self._start = tree.start
-        self._is_shared = self._took_start = False
+        self._is_shared = self._took_start = self._has_place = False
 
     @property
     def _branch(self) -> _Branch:
@@ -179,6 +206,10 @@ class Leaf:
 
     async def wait_for_branch(self, episode: Episode) -> None:
         """Wait until the leaf's start is known, and give the episode the steps that it shares."""
+        if (places := self._trees.places) and not self._has_place:
+            self._tree.without_place.add(self._assigned)
+            self._has_place = await places.acquire()
+            self._tree.without_place.remove(self._assigned)
         if so_far := (await self._assigned).so_far:
             self._leave_start()
             self._is_shared = True
@@ -231,6 +262,9 @@ class Leaf:
 
     def end(self) -> None:
         self._tree.present -= 1
+        self._tree.without_place.discard(self._assigned)
+        if self._has_place and self._trees.places:
+            self._trees.places.release()
         self._leave_start()
         if self._assigned.cancel() or self._assigned.cancelled():
             return

@@ -12,13 +12,14 @@ from rollout_transports.concurrency import TaskOwner
 from rollout_transports.errors import ConnectFailed, RolloutError, is_transient
 from rollout_transports.events import log
 
-from ..episodes.episode import Episode
+from ..episodes.episode import Episode, Turn, shared_steps
 from ..episodes.policy import CannotPlay
 from .refusals import RATE_LIMITED
 from .replica import Identity, Replica
 
 _CHECK_TIMEOUT = 5.0  # seconds for a replica to say what it serves, while another is up
 _SILENCE = 20.0  # seconds with no reply before a replica is checked, and then for it to answer
+_WRITTEN_BY = "replica"  # a key of `Turn.extra`
 _choosing = threading.Lock()  # several event loops may share the replicas' state
 _ties = random.Random()  # not the global generator, which trainers seed
 
@@ -54,13 +55,23 @@ class Replicas:
                 return home
             untried = [each for each in self.all if each not in tried] or self.all
             due = [each for each in untried if each.state.is_due_a_try]
-            chosen = min(
+            chosen = self._of_parent(episode, up) or min(
                 due or up or [max(untried, key=_readiness)],
                 key=lambda each: (each.state.load(), _ties.random()),
             )
             self._forget(episode)
             chosen.state.episodes[id(episode)] = episode
             return chosen
+
+    def note_turn(self, turn: Turn, replica: Replica) -> None:
+        turn.extra[_WRITTEN_BY] = self.all.index(replica)
+
+    def _of_parent(self, episode: Episode, up: list[Replica]) -> Replica | None:
+        """Return the replica that has cached the turns that a new branch shares, if it is up."""
+        if not episode.turns or episode.turns[-1].step >= shared_steps(episode):
+            return None
+        number = episode.turns[-1].extra.get(_WRITTEN_BY)
+        return next((each for each in up if self.all.index(each) == number), None)
 
     def up(self, tried: Container[Replica]) -> list[Replica]:
         return [each for each in self.all if each.state.is_up and each not in tried]

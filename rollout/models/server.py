@@ -218,6 +218,7 @@ class ModelServer:
         if not (is_aborted and request.has_ids):
             require_whole(replica.endpoint, turn, request.episode)
         replica.note_reply()
+        self._replicas.note_turn(turn, replica)
         for other, (error, failed_at) in request.tried.items():
             if other.state.congestion.last_reply < failed_at and not other.state.failures:
                 self._replicas.mark_down(other, error)

@@ -22,6 +22,10 @@ class StartGroup:
 class OpenGroup(Protocol):
     """A group that is being played, and holds sessions for the members that are still to begin."""
 
+    @property
+    def waiting(self) -> int:
+        """How many of its members cannot begin until another has forked or ended."""
+
     def close(self) -> None: ...
 
 
@@ -32,6 +36,11 @@ class SharedStarts:
         self._lender = lender
         self.groups: dict[StartGroup, OpenGroup] = {}
         self._knows_capacity, self._first_lease = False, asyncio.Lock()
+
+    @property
+    def waiting(self) -> int:
+        """How many members of the open groups cannot begin until another has forked or ended."""
+        return sum(each.waiting for each in self.groups.values())
 
     def end(self, group: StartGroup) -> None:
         """Free what a group holds, since no more of its members will be played."""

@@ -316,3 +316,16 @@ def test_a_bad_list_is_refused(urls, words):
     """Only constructs the policies, which connects to nothing."""
     with pytest.raises(UsageError, match=words):
         ModelPolicy("m", base_url=urls)
+
+
+@pytest.mark.filterwarnings("ignore:identical_tasks")
+async def test_a_branch_goes_to_the_replica_that_has_cached_its_shared_turns():
+    options = {"tree": rollout.Tree([1], width=4), "group_size": 4, "max_steps": 2}
+    async with (
+        fleet(3, instructions="Play.") as (policy, _),
+        Pool("local:tests.support.fuzz.host:Quiet", size=4) as pool,
+        rollout.collect(pool, policy, [{}], **options) as groups,
+    ):
+        [group] = [each async for each in groups]
+    turns = [turn.text for each in group.episodes for turn in each.turns]
+    assert len(turns) == 8 and len(set(turns)) == 1

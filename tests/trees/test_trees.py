@@ -31,6 +31,10 @@ def shape(group):
     return [each.branched_from for each in group.episodes]
 
 
+async def guess_nothing(episode):
+    return {"guess": 1}
+
+
 async def adder(episode):
     return {"add": episode.sample}
 
@@ -209,6 +213,28 @@ async def test_a_tree_that_is_cancelled_or_put_back_frees_its_forks():
             groups = await feeder.take(3)
             assert feeder.put_back == 1 and (queue.leased, queue.extra_leases) == (0, 0)
     assert all(is_a_true_diary(each) for group in groups for each in group.episodes)
+
+
+async def test_a_feeders_roots_leave_a_small_host_room_to_clone():
+    options = {"tree": Tree([2]), "group_size": 4}
+    async with Pool(Local(Diary, max_sessions=2), size=2) as pool:
+        async with Feeder(pool, diarist, [{}] * 2, **options) as feeder:
+            groups = await feeder.take(2)
+        assert pool.stats().replays == 0
+    assert list(map(shape, groups)) == [[None, (0, 2), None, (2, 2)]] * 2
+
+
+async def test_a_function_that_always_forks_is_given_two_roots():
+    async with Pool("builtin:guess", size=1) as pool:
+        options = {"tree": Tree(lambda episode: True), "group_size": 4, "max_steps": 3}
+        groups = await groups_of(pool, guess_nothing, history.seeds(2), **options)
+    assert [shape(each).count(None) for each in groups] == [1, 2]
+
+
+async def test_a_tree_that_never_forks_is_warned_of():
+    async with Pool("builtin:guess", size=4) as pool:
+        with pytest.warns(UserWarning, match="no episode has forked in 3 groups"):
+            await groups_of(pool, guess_nothing, history.seeds(3), tree=Tree([99]), group_size=2)
 
 
 def test_a_sync_feeder_plays_trees():
