@@ -29,6 +29,7 @@ if typing.TYPE_CHECKING:
     from .agents.harness.context import AgentContext as AgentContext
     from .agents.harness.harness import Harness as Harness
     from .agents.judge import Judge as Judge
+    from .agents.players import Players as Players
     from .agents.policy import ModelPolicy as ModelPolicy
     from .agents.training_rows import TokenRecord as TokenRecord
     from .agents.training_rows import flatten as flatten
@@ -46,6 +47,7 @@ if typing.TYPE_CHECKING:
     from .episodes.episode import Step as Step
     from .episodes.episode import Turn as Turn
     from .episodes.group import Group as Group
+    from .episodes.views import view_of as view_of
     from .inspection.api import check as check
     from .inspection.findings import CheckReport as CheckReport
     from .loadtest.api import load as load
@@ -86,6 +88,8 @@ _HOMES = {
     ".agents.harness.context": "AgentContext",
     ".agents.harness.harness": "Harness",
     ".agents.judge": "Judge",
+    ".agents.players": "Players",
+    ".episodes.views": "view_of",
     ".agents.policy": "ModelPolicy",
     ".agents.training_rows": "TokenRecord flatten training_rows",
     ".cluster.cluster": "RayCluster",

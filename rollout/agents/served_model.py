@@ -182,12 +182,13 @@ def _sampling(options: ServerOptions) -> dict[str, Any]:
 
 
 def _seed(options: ServerOptions, episode: Episode, call: int | None) -> dict[str, int]:
-    """Return the request's seed field, which differs for each task, sample, step, try and call."""
+    """Return the seed field, which differs for each task, sample, player, step and try."""
     if options.seed is None:
         return {}
     if call is not None:
         return {"seed": seed_from(options.seed, episode.task_index, episode.sample, "call", call)}
     step, key = len(episode.steps), [episode.task_index, episode.sample, len(episode.steps)]
+    key += [] if episode.player is None else [seed_from(episode.player)]
     failed = sum(turn.step == step and turn.error is not None for turn in episode.turns[-100:])
     return {"seed": seed_from(options.seed, *key, *([failed] if failed else []))}
 

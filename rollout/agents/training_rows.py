@@ -7,6 +7,7 @@ from rollout_transports.errors import UsageError
 
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import is_left_out, training_reward
+from ..episodes.views import only_trained, view_of
 from ..options import require_counts
 from .prefix_tree import PrefixTree
 from .token_model import END_TOKEN_REPLACED
@@ -26,7 +27,7 @@ class TokenRecord:
     logprobs: list[float | None] | None
     """0.0 on the env's tokens, and `None` for a missing one. `None` if a turn had none."""
     reward: float | None
-    """The whole episode's reward, or `None` if it must be left out of training."""
+    """The whole episode's reward, or its player's. `None` if it must be left out of training."""
     policy_version: int | None
     """The oldest version of the weights that wrote one of its turns, stale ones aside."""
     clipped: bool
@@ -37,31 +38,43 @@ class TokenRecord:
     """What the env paid for each of those turns. Under a harness that is not known."""
     advantages: list[float] | None = None
     """Each token's `Step.advantage`, and 0.0 where it is masked. `None` if the steps have none."""
+    player: str | None = None
+    """Under `Players`, the player whose turns it holds."""
 
 
 def training_rows(episode: Episode) -> list[TokenRecord]:
     """Return an episode's rows: one while a context only grows, and a new one where it changed.
 
     Each turn is trained on in exactly one row, even if several leaves of a tree share it. Failed
-    tries and a forfeit's turn are included, and a row with only masked turns is not. Raises
-    `UsageError` if a turn has no tokens.
+    tries and a forfeit's turn are included, and a row with only masked turns is not. Under
+    `Players`, each trained player has its own rows. Raises `UsageError` if a turn has no tokens.
     """
-    return [row.record(episode) for row in _rows(episode)]
+    return [row.record(each) for each in trained_views(episode) for row in _rows(each)]
+
+
+def trained_views(episode: Episode) -> list[Episode]:
+    """Return each trained player's view of the episode, or without `Players` the episode alone."""
+    return [view_of(episode, name) for name in episode.game.trained] if episode.game else [episode]
 
 
 def turns_by_row(episode: Episode) -> list[list[Turn]]:
     """Return the turns of each of the episode's `training_rows`, in order."""
-    return [row.turns for row in _rows(episode)]
+    return [row.turns for each in trained_views(episode) for row in _rows(each)]
 
 
-def flatten(episode: Episode, *, episode_tokens: int | None = None) -> TokenRecord:
+def flatten(
+    episode: Episode, *, episode_tokens: int | None = None, player: str | int | None = None
+) -> TokenRecord:
     """Return an episode as one row, which ends on a model's token within `episode_tokens`.
 
     Each turn's prompt must begin with the previous turn's prompt and completion. Only a turn's
     closing token may differ, and is then masked. Raises `UsageError` if one does not, or if a turn
-    has no tokens.
+    has no tokens. Under `Players` the row is one `player`'s, who must be named if several are
+    trained.
     """
     require_counts(episode_tokens=episode_tokens)
+    if (player := only_trained(episode, "flatten") if player is None else player) is not None:
+        episode = view_of(episode, player)
     row = _Row()
     for number, (turn, prompt, paid) in enumerate(_turns(episode), 1):
         if not row.is_prefix_of(prompt) and row.turns[-1].extra.get(END_TOKEN_REPLACED):
@@ -140,6 +153,7 @@ class _Row:
             spans=spans,
             rewards=self._rewards[: len(spans)],
             advantages=None if episode.last_advantage is None else advantages,
+            player=episode.player,
         )
 
 

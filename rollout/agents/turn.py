@@ -9,6 +9,8 @@ from ..episodes.episode import Decision, Episode, Turn, decision_at, produced_de
 INFO_FIELDS = ("reasoning", "tool_calls", "finish_reason", "usage")
 """The fields of a turn that its decision keeps in `info`, besides the text."""
 _STALE = "stale"  # a key of `Decision.info`
+GAVE_UP = "gave_up"
+"""The key of `Decision.info` that marks a player's forfeit for which no model wrote anything."""
 _TOKEN_FIELDS = ("prompt_ids", "completion_ids", "logprobs", "policy_version")
 
 
@@ -44,7 +46,8 @@ def turns_of(episode: Episode) -> Iterator[tuple[Turn, bool]]:
         if played is None and decision is not None and decision.completion_ids is not None:
             played = Turn(step=step, stale=_is_marked(decision, _STALE), **_tokens_of(decision))
         elif played is None and not episode.turns and (decision or step < len(episode.steps)):
-            played = None if _is_marked(decision, "by_harness") else Turn(step=step)
+            has_none = _is_marked(decision, "by_harness") or _is_marked(decision, GAVE_UP)
+            played = None if has_none else Turn(step=step)
         elif played is None and own and not own[-1].error and step < len(episode.steps):
             played = own[-1]
         for turn in own:

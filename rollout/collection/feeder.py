@@ -13,7 +13,9 @@ import anyio
 
 from rollout_transports.errors import UsageError
 
+from ..agents.players import Players
 from ..agents.policy import ModelPolicy
+from ..agents.training_rows import trained_views
 from ..agents.turn import mark_stale
 from ..episodes.backend import Cluster
 from ..episodes.batching import Batched
@@ -211,11 +213,15 @@ class Feeder:
         pool, rules = source.pool, source.rules
         opening = opened(self._policy, EnvInfo(pool.adapter, pool.schema, pool))
         policy = await stack.enter_async_context(opening)
-        gated = self._gate.before(
-            as_async(policy, rules.policy_timeout),  # within the gate, so a pause is not counted
-            pool.context,
-            is_ours=isinstance(policy, ModelPolicy | Batched),
-        )
+
+        def gate(policy: Policy) -> Policy:
+            return self._gate.before(
+                as_async(policy, rules.policy_timeout),  # within the gate, so no pause is counted
+                pool.context,
+                is_ours=isinstance(policy, ModelPolicy | Batched),
+            )
+
+        gated = policy.map(gate) if isinstance(policy, Players) else gate(policy)
         return Player(gated, rules.replace(policy_timeout=None), is_stateful=True)
 
     def _rewind_record(self) -> None:
@@ -253,7 +259,8 @@ class Feeder:
         for episode in pending.episodes:
             if masks:
                 mark_stale(episode, oldest)
-            for turn in () if is_left_out(episode) else _turns_or_decisions(episode):
+            trained = [] if is_left_out(episode) else trained_views(episode)
+            for turn in (each for view in trained for each in _turns_or_decisions(view)):
                 if turn.policy_version is None:
                     continue
                 tokens = 0 if turn.completion_ids is None else len(turn.completion_ids)

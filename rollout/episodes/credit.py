@@ -5,14 +5,17 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from rollout_transports.json_values import to_json_value
 
 from ..pool.journal import without
-from .episode import Episode, shared_steps
-from .rules import training_rewards
+from .episode import Episode, Step, shared_steps
+from .game import paid_by
+from .policy import CannotPlay
+from .rules import ended_it, is_left_out, training_reward, training_rewards
 
 Rewards = Sequence[float | None]
 
@@ -46,18 +49,51 @@ def give_credit(
 
     `volatile` names the fields that do not make two states different. `rewards` are the leaves'
     scores, by default their own. A shared step goes to the first scored leaf in the group's order.
+    Under `Players`, each step is credited from the scores of the player who made it.
     """
-    rewards = training_rewards(group) if rewards is None else rewards
-    found = _by_states(group, rewards, volatile) if by else _by_forks(group, rewards)
-    for episode, advantages in zip(group, found, strict=True):
-        *own, episode.last_advantage = advantages
-        for step, advantage in zip(episode.steps, own, strict=True):
-            step.advantage = advantage
-    taken: set[_Stretch] = set()
-    for episode, end in zip(group, _tree_of(group, rewards)[1], strict=True):
+    if players := next((list(each.seats) for each in group if each.game), []):
+        for player in players:
+            _credit_player(group, player, by, volatile)
+        rewards = [None if is_left_out(each) else 0.0 for each in group]
+    else:
+        rewards = training_rewards(group) if rewards is None else rewards
+        for episode, found in zip(group, _advantages(group, rewards, by, volatile), strict=True):
+            *own, episode.last_advantage = found
+            for step, advantage in zip(episode.steps, own, strict=True):
+                step.advantage = advantage
+    leaves = list(zip(group, _tree_of(group, rewards)[1], strict=True))
+    # A leaf that was lost with its worker does not say where it forked from, so its steps may be
+    # trained in another leaf already.
+    taken = {each for episode, end in leaves if episode.first is None for each in end.path()}
+    for episode, end in leaves:
         fresh = [each for each in end.path() if each not in taken]
-        episode.trained_from = fresh[-1].start
+        episode.trained_from = fresh[-1].start if fresh else 0
         taken.update(() if end.value is None else fresh)
+
+
+def _credit_player(
+    group: Sequence[Episode], player: str, by: Literal["states"] | None, volatile: Collection[str]
+) -> None:
+    rewards = training_rewards(group, player)
+    found = _advantages(group, rewards, by, volatile)
+    for episode, reward, (*own, last) in zip(group, rewards, found, strict=True):
+        if reward is not None and reward != training_reward(episode, player):
+            episode.rewards_in_group[player] = reward
+        for step, advantage in zip(episode.steps, own, strict=True):
+            if step.player == player:
+                step.advantage = advantage
+        is_first = episode.game and episode.game.trained[0] == player
+        if ended_it(episode, player) if episode.last_decision else is_first:
+            episode.last_advantage = last
+
+
+def _advantages(
+    group: Sequence[Episode],
+    rewards: Rewards,
+    by: Literal["states"] | None,
+    volatile: Collection[str],
+) -> Iterator[list[float | None]]:
+    return _by_states(group, rewards, volatile) if by else _by_forks(group, rewards)
 
 
 def baseline(group: Sequence[Episode], rewards: Rewards) -> float | None:
@@ -88,7 +124,9 @@ def _tree_of(group: Sequence[Episode], rewards: Rewards) -> tuple[_Stretch, list
             # Leaves with no weight in a mean are still fair samples of the fork that they are at.
             weights = [each.weight for each in scored]
             values = [each.value or 0.0 for each in scored]
-            stretch.value = statistics.fmean(values, weights if all(weights) else None)
+            # At the root they are not: they are played only after another has ended early.
+            is_weighted = (any if stretch is root else all)(weights)
+            stretch.value = statistics.fmean(values, weights if is_weighted else None)
         stretch.weight += sum(each.weight for each in stretch.children)
     return root, ends
 
@@ -129,14 +167,18 @@ def _by_states(
 
 def _states_of(episode: Episode, volatile: Collection[str]) -> Iterator[Hashable]:
     """Yield the state before each turn: the observation, and what had been paid by then."""
-    paid = 0.0
+    paid = dict.fromkeys(episode.seats if episode.game else [""], 0.0)
     for reply in (episode.first, *episode.steps):
         seen = to_json_value(reply and reply.observation, attributes=True)
         if isinstance(seen, dict):
             seen = without(seen, [*volatile, "metadata"])
-        if reply and isinstance(reply.reward, int | float):
-            paid += reply.reward
-        yield hash(json.dumps(seen, sort_keys=True)), round(paid, 9)
+        if episode.game and isinstance(reply, Step):
+            with suppress(CannotPlay):  # the score is not made of such rewards
+                for name, reward in paid_by(episode, reply).items():
+                    paid[name] += reward
+        elif reply and not episode.game and isinstance(reply.reward, int | float):
+            paid[""] += reply.reward
+        yield hash(json.dumps(seen, sort_keys=True)), *(round(each, 9) for each in paid.values())
 
 
 def _difference(value: float, mean: float) -> float:

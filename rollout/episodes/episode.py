@@ -145,6 +145,18 @@ class Costs:
     """Where its job counts its spending, while it is being played and scored."""
 
 
+@dataclass(frozen=True, slots=True)
+class Game:
+    """What `Players` was told of an env, which is needed to score its episodes and to train."""
+
+    trained: tuple[str, ...]
+    """The players that give training rows. The first one's score is the episode's `reward`."""
+    order: tuple[str, ...] = ()
+    """The seats in the order of a list of rewards, or none if that is not known."""
+    paid_to: str | None = None
+    zero_sum: bool = False
+
+
 class _Internals:
     """Attributes that are not fields, so that `dataclasses.asdict` does not copy them."""
 
@@ -156,6 +168,7 @@ class _Internals:
             "missed_files",
             "on_end",
             "on_refusal",
+            "views",
             "written",
         )
     on_end: Callable[[Outcome | None], Awaitable[Outcome | None]] | None
@@ -165,6 +178,8 @@ class _Internals:
     """
     on_refusal: Callable[[Exception], bool] | None
     """Set by a policy that may try again after a refused action. It returns whether it will."""
+    views: Any
+    """Under `Players`, the players' `Views`, for as long as the episode is in play."""
     written: EpisodeFiles | None
     missed_files: bool
     """Whether `files` was read and was `None`."""
@@ -241,18 +256,30 @@ class Episode(_Internals):
     """Under `Players`, each player's score by name."""
     seats: dict[str, str] = field(default_factory=dict)
     """Under `Players`, the seat that each player had, as the env names it."""
+    game: Game | None = field(default=None, repr=False)
+    """Under `Players`, who is trained and whose the rewards are. A player's view has none."""
+    player: str | None = None
+    """In one player's view of an episode, that player's name. It is not stored."""
     wire: dict[str, str] = field(default_factory=dict, compare=False, init=False, repr=False)
     """The format in which the server's replies were read. It is stored once for the cell."""
     steps_cost: bool = field(default=False, compare=False, init=False, repr=False)
     """Whether the job had seen a negative reward when this was scored. It is not stored."""
     reward_in_group: float | None = field(default=None, compare=False, init=False, repr=False)
     """The reward to train on, if the rest of the group changed it. It is not stored."""
+    rewards_in_group: dict[str, float] = field(
+        default_factory=dict, compare=False, init=False, repr=False
+    )
+    """The same for each player under `Players`. It is not stored."""
+    replay: Literal["same", "other_start", "differed"] | None = field(
+        default=None, compare=False, init=False, repr=False
+    )
+    """How the replay of its job's `prefix` went, if there was one. It is not stored."""
     reused_socket: bool | None = field(default=None, compare=False, init=False)
     """Whether the session's connection had served an earlier episode. It is not stored."""
 
     def __post_init__(self) -> None:
         self.written, self.missed_files, self.on_end, self.on_refusal = None, False, None, None
-        self.clock = Clock()
+        self.clock, self.views = Clock(), None
         # `dataclasses.replace` gives the totals without their parts.
         self.costs = Costs(None if self.requests or self.judge_usage else 0.0)
 
@@ -291,6 +318,7 @@ def continue_from(source: Episode, episode: Episode, step: int | None = None) ->
     steps = episode.steps = [replace(each, advantage=None) for each in source.steps[:step]]
     episode.turns = [each for each in source.turns if each.step < len(steps)]
     episode.first, episode.tools, episode.seats = source.first, source.tools, dict(source.seats)
+    episode.game = source.game
     episode.redrawn |= source.redrawn
     # A policy may change the observation that it is given.
     if steps:

@@ -14,7 +14,8 @@ from rollout_transports.errors import UsageError
 
 from .credit import baseline
 from .episode import Episode
-from .rules import has_failed, is_left_out, training_rewards
+from .rules import has_failed, is_left_out, trained_in, training_rewards
+from .views import only_trained, require_player
 
 _seeds = random.Random()  # not the global generator, which trainers seed
 
@@ -39,28 +40,53 @@ class Group:
     @property
     def mean(self) -> float | None:
         """The mean reward of the scored members, each by its `weight`, or `None` if none counts."""
-        scored = [each for each in self.episodes if each.weight and not is_left_out(each)]
-        rewards, weights = [e.reward or 0.0 for e in scored], [e.weight for e in scored]
-        return statistics.fmean(rewards, weights) if scored else None
+        scored = [each for each in self.episodes if each.weight and _has_reward(each)]
+        if not scored:  # in a tree, members with no weight may still have a score
+            scores = [e.reward or 0.0 if _has_reward(e) else None for e in self.episodes]
+            return baseline(self.episodes, scores)
+        return statistics.fmean([e.reward or 0.0 for e in scored], [e.weight for e in scored])
 
     @property
     def uniform(self) -> bool:
-        """Whether all scored members have the same reward, so that the group teaches nothing."""
-        return len(set(training_rewards(self.episodes)) - {None}) < 2
+        """Whether all scored members have the same reward, so that the group teaches nothing.
 
-    def advantages(self, *, scale: bool = True) -> list[float | None]:
+        Under `Players`, that must hold for each trained player.
+        """
+        players = trained_in(self.episodes) or (None,)
+        return all(_is_uniform(training_rewards(self.episodes, each)) for each in players)
+
+    def advantages(
+        self, *, scale: bool = True, player: str | int | None = None
+    ) -> list[float | None]:
         """Return each reward minus the mean, divided by the standard deviation if `scale`.
 
         A member that failed is left out of both, and its own advantage is `None`. A member that
         finished without a reward counts as 0. Each step has an `advantage` of its own too.
+
+        Under `Players` the rewards and the mean are those of one `player`. Raises `UsageError` if
+        there is no such player, or if several are trained and none is named.
         """
-        rewards = training_rewards(self.episodes)
-        if self.uniform:
+        name = None
+        if played := next((each for each in self.episodes if each.steps or each.game), None):
+            is_named = player is not None
+            name = (
+                require_player(played, player) if is_named else only_trained(played, "advantages")
+            )
+        rewards = training_rewards(self.episodes, name)
+        if _is_uniform(rewards):
             return [None if reward is None else 0.0 for reward in rewards]
         scored = [reward for reward in rewards if reward is not None]
         mean = baseline(self.episodes, rewards) or 0.0
         spread = statistics.stdev(scored) + 1e-4 if scale else 1  # 1e-4 damps rounding noise
         return [None if reward is None else (reward - mean) / spread for reward in rewards]
+
+
+def _is_uniform(rewards: list[float | None]) -> bool:
+    return len(set(rewards) - {None}) < 2
+
+
+def _has_reward(episode: Episode) -> bool:
+    return not (has_failed(episode) or is_left_out(episode))
 
 
 def drawn_tasks(

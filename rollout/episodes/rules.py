@@ -108,11 +108,14 @@ class Rules(EpisodeOptions, frozen=True):
         """
         blame, last = blame_for(error), episode.last_decision
         priced = self.forfeit_reward is not None or (last and last.reward_if_refused is not None)
-        penalised = self.penalty_for(error) is not None and not (priced or episode.turns)
+        turns = episode.turns
+        is_model = turns and (episode.game is None or turns[-1].step == len(episode.steps))
+        penalised = self.penalty_for(error) is not None and not (priced or is_model)
         return blame is not None and blame.refused and not penalised
 
     def charge(self, episode: Episode) -> None:
         """Give an ended episode its penalty, or the `bonus` that `Scoring` adds to its score."""
+        episode.views = None
         end = episode.error if isinstance(episode.error, EndEpisode) else None
         if episode.outcome not in FINISHED:
             episode.reward = self.penalty_for(episode.error) if episode.last_decision else None
@@ -199,16 +202,32 @@ def never_began(episode: Episode) -> bool:
 
 def is_left_out(episode: Episode) -> bool:
     """Return whether training must leave the episode out of both the loss and the baseline."""
-    return has_failed(episode) or never_began(episode)
+    has_a_score = any(each is not None for each in episode.rewards.values())
+    return (has_failed(episode) and not (has_a_score and episode.game)) or never_began(episode)
 
 
-def training_reward(episode: Episode) -> float | None:
+def ended_it(episode: Episode, player: str | None) -> bool:
+    """Return whether the episode ended on a decision of this player's that made no step."""
+    return episode.last_decision is not None and episode.last_decision.player == player
+
+
+def bonus_of(episode: Episode, player: str) -> float | None:
+    """Return a player's `bonus`. That of a forfeit is for the player who forfeited alone."""
+    return episode.bonus if episode.last_decision is None or ended_it(episode, player) else None
+
+
+def training_reward(episode: Episode, player: str | None = None) -> float | None:
     """Return the reward to train on, or `None` if the episode is left out.
 
-    One that finished unpaid counts as 0, or a group's only win would have nothing to beat.
+    One that finished unpaid counts as 0, or a group's only win would have nothing to beat. Under
+    `Players` it is the `player`'s, by default the first trained one's.
     """
     if is_left_out(episode):
         return None
+    if episode.game:
+        player = episode.game.trained[0] if player is None else player
+        own = episode.rewards_in_group.get(player, episode.rewards.get(player))
+        return 0.0 if own is None and episode.outcome in FINISHED else own
     if episode.reward_in_group is not None:
         return episode.reward_in_group
     return 0.0 if episode.reward is None and episode.outcome else episode.reward
@@ -216,8 +235,12 @@ def training_reward(episode: Episode) -> float | None:
 
 def has_cost(episode: Episode) -> bool:
     """Return whether a step's reward, or the score before any bonus, was below zero."""
-    score = None if episode.outcome not in FINISHED else episode.reward
-    if score is not None and score < (episode.bonus or 0):
+    scores = [(episode.reward, episode.bonus)]
+    if episode.game:
+        scores = [(each, bonus_of(episode, name)) for name, each in episode.rewards.items()]
+    if episode.outcome in FINISHED and any(
+        score is not None and score < (bonus or 0) for score, bonus in scores
+    ):
         return True
     return any(isinstance(s.reward, int | float) and s.reward < 0 for s in episode.steps)
 
@@ -227,11 +250,18 @@ def is_unpriced_forfeit(episode: Episode) -> bool:
     return is_forfeit(episode) and episode.bonus is None
 
 
-def training_rewards(group: Sequence[Episode]) -> list[float | None]:
+def training_rewards(group: Sequence[Episode], player: str | None = None) -> list[float | None]:
     """Return each member's `training_reward`, lowered where quitting would otherwise pay."""
-    quits = list(map(is_unpriced_forfeit, group))
+    player = next(iter(trained_in(group)), None) if player is None else player
+    quits = [is_unpriced_forfeit(e) and (player is None or ended_it(e, player)) for e in group]
     costs = any(quits) and any(each.steps_cost or has_cost(each) for each in group)
-    return lower_quit_rewards(list(map(training_reward, group)), [costs and each for each in quits])
+    rewards = [training_reward(each, player) for each in group]
+    return lower_quit_rewards(rewards, [costs and each for each in quits])
+
+
+def trained_in(group: Sequence[Episode]) -> tuple[str, ...]:
+    """Return the players that a group trains. There are none without `Players`."""
+    return next((each.game.trained for each in group if each.game), ())
 
 
 def lower_quit_rewards(

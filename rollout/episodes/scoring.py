@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import math
 import statistics
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -11,23 +12,27 @@ from typing import Any, Self, TypeAlias
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.registry import load_object
-from rollout_transports.errors import UsageError
+from rollout_transports.errors import UsageError, WrongWire
 from rollout_transports.json_values import to_json_value
-from rollout_transports.wire.replies import BAD_REWARD
+from rollout_transports.wire.replies import BAD_REWARD, SEVERAL_REWARDS
 
 from ..options import ScoreOptions
 from ..pool.pool import Pool
 from .episode import Episode
-from .policy import EnvInfo, as_episode_error, opened
+from .game import by_player, listed, paid_by
+from .policy import CannotPlay, EnvInfo, as_episode_error, opened
 from .rules import (
     ABSENT,
     ANSWER,
     REWARD,
     StoredError,
+    bonus_of,
+    ended_it,
     error_text,
     has_cost,
     is_forfeit,
     is_scorable,
+    is_unpriced_forfeit,
 )
 from .score_calls import NoScore, ScoreCalls, finite_number
 from .timing import parts_of
@@ -86,15 +91,23 @@ class Scorer:
         return self.source if self.source == "state" or self.source.startswith("/") else None
 
     def value(self, episode: Episode) -> Any:
-        """Return the raw value, or `None` if the env gave no reward. `Scoring` checks its type."""
+        """Return the raw value, or `None` if the env gave no reward. `Scoring` checks its type.
+
+        Under `Players`, a rule over the steps gives a dict by player.
+        """
         if self.source not in _STEP_RULES:
             return self._field(episode)
         rewards = [step.reward for step in episode.steps if step.reward is not None]
-        if len(rewards) < len(episode.steps):
+        if len(rewards) < len(episode.steps):  # a reward by player is `None` here too
             for number, step in enumerate(episode.steps, 1):
                 if BAD_REWARD in step.metadata:
                     raise NoScore(f"the reward of step {number} was {step.metadata[BAD_REWARD]}")
-        return _STEP_RULES[self.source](rewards) if rewards else None
+        rule = _STEP_RULES[self.source]
+        if not episode.game:
+            return rule(rewards) if rewards else None
+        paid = list(filter(None, (paid_by(episode, step) for step in episode.steps)))
+        own = {name: [each[name] for each in paid if name in each] for name in episode.seats}
+        return {name: rule(each or [0.0]) for name, each in own.items()} if paid else None
 
     def _field(self, episode: Episode) -> Any:
         if self.reads and self.source not in episode.readings:
@@ -132,6 +145,8 @@ class Scoring:
         self.functions = [each.function for each in self.scorers.values() if each.function]
         self.is_slow = bool(self.functions)
         self._steps_cost = False
+        self._lowest = math.inf
+        """The lowest score that any player has had."""
         self._calls: dict[str, ScoreCalls] = {}
 
     @property
@@ -166,8 +181,15 @@ class Scoring:
             yield ready
 
     async def apply(self, episode: Episode) -> None:
-        """Score a finished episode. If `is_slow`, this may wait and needs an `opened` copy."""
+        """Score a finished episode. If `is_slow`, this may wait and needs an `opened` copy.
+
+        Raises `WrongWire` or `CannotPlay` if it cannot be known whose a reward or a score is.
+        """
+        if not episode.game:
+            _require_single_rewards(episode)
         if not is_scorable(episode):
+            if episode.game and not episode.rewards:
+                self._share_penalty(episode)
             return
         began = monotonic()
         for name, scorer in self.scorers.items():
@@ -176,11 +198,15 @@ class Scoring:
                 episode.score_errors.pop(name + ABSENT, None)
             try:
                 value = await self._value(name, scorer, episode)
-                if name == REWARD and (episode.bonus is not None or is_forfeit(episode)):
+                if episode.game:
+                    value = _share_score(episode, name, value)
+                elif name == REWARD and (episode.bonus is not None or is_forfeit(episode)):
                     value = finite_number((value or 0) + (episode.bonus or 0))
             except BaseException as error:
                 episode.score_errors[name] = _describe_error(as_episode_error(error), episode)
                 value = None
+                if name == REWARD and episode.game:
+                    episode.rewards = dict.fromkeys(episode.seats)
             if name == REWARD:
                 episode.reward = value
             else:
@@ -188,26 +214,85 @@ class Scoring:
         if REWARD in episode.score_errors and episode.error is None:
             episode.error = StoredError(episode.score_errors[REWARD])
         self._steps_cost = episode.steps_cost = self._steps_cost or has_cost(episode)
+        if episode.game:
+            self._price_quitting(episode)
         if self.is_slow:
             episode.clock.add("scoring", monotonic() - began)
             episode.timing = parts_of(episode.clock.seconds)
 
-    async def _value(self, name: str, scorer: Scorer, episode: Episode) -> float | None:
+    def _share_penalty(self, episode: Episode) -> None:
+        """Give any penalty to the player who caused it. The others keep their scores so far."""
+        penalty, scorer, scores = episode.reward, self.scorers[REWARD], dict.fromkeys(episode.seats)
+        if penalty is not None and scorer.source in _STEP_RULES:
+            with suppress(NoScore):
+                scores = scorer.value(episode) or dict.fromkeys(episode.seats, 0.0)
+        _set_scores(episode, {k: penalty if ended_it(episode, k) else v for k, v in scores.items()})
+
+    def _price_quitting(self, episode: Episode) -> None:
+        """Train a player that forfeits at no price on the lowest score yet, if a game can cost."""
+        scores = [each for each in episode.rewards.values() if each is not None]
+        self._lowest = min([self._lowest, *scores])
+        if scores and episode.steps_cost and is_unpriced_forfeit(episode):
+            quit = [name for name in episode.seats if ended_it(episode, name)]
+            episode.rewards_in_group = dict.fromkeys(quit, self._lowest)
+
+    async def _value(self, name: str, scorer: Scorer, episode: Episode) -> Any:
         if scorer.function:
             if ANSWER in episode.score_errors:  # which a function may read
                 raise NoScore(episode.score_errors[ANSWER])
             if name == REWARD:  # so that a function can start from the sum
-                episode.reward = None
-                with suppress(NoScore):
-                    episode.reward = Scorer("sum").value(episode)
+                _start_from_sum(episode)
             return await self._calls[name](episode)
         try:
             value = scorer.value(episode)
         except _FieldAbsent as error:
             value, episode.score_errors[name + ABSENT] = None, str(error)
         if value is None:
-            return self.missing_reward if name == REWARD or scorer.source in _STEP_RULES else None
-        return finite_number(value)
+            value = self.missing_reward if name == REWARD or scorer.source in _STEP_RULES else None
+            is_shared = episode.game and value is not None
+            return dict.fromkeys(episode.seats, value) if is_shared else value
+        return value if episode.game else finite_number(value)
+
+
+def _start_from_sum(episode: Episode) -> None:
+    total = None
+    with suppress(NoScore, CannotPlay):
+        total = Scorer("sum").value(episode)
+    if episode.game:
+        _set_scores(episode, total or dict.fromkeys(episode.seats))
+    else:
+        episode.reward = total
+
+
+def _share_score(episode: Episode, name: str, value: Any) -> float | None:
+    """Return the first trained player's part of a score. Of the reward, give each its own."""
+    assert episode.game is not None
+    if name != REWARD and not isinstance(value, Mapping | list | tuple):
+        return None if value is None else finite_number(value)
+    scores: dict[str, float | None] = dict.fromkeys(episode.seats)
+    if value is not None:
+        given = by_player(episode, value, "the score" if name == REWARD else f"the metric {name}")
+        if missing := scores.keys() - given.keys():
+            raise NoScore(f"the score has no value for the player {listed(sorted(missing))}")
+        scores = {player: finite_number(given[player]) for player in scores}
+    if name != REWARD:
+        return scores[episode.game.trained[0]]
+    if episode.bonus is not None or is_forfeit(episode):
+        for player, score in scores.items():
+            scores[player] = finite_number((score or 0) + (bonus_of(episode, player) or 0))
+    _set_scores(episode, scores)
+    return episode.reward
+
+
+def _set_scores(episode: Episode, scores: dict[str, float | None]) -> None:
+    assert episode.game is not None
+    episode.rewards, episode.reward = scores, scores[episode.game.trained[0]]
+
+
+def _require_single_rewards(episode: Episode) -> None:
+    for step in episode.steps:
+        if step.reward is None and SEVERAL_REWARDS in step.metadata:
+            raise WrongWire(str(step.metadata[SEVERAL_REWARDS]))
 
 
 def is_made_of_steps(spec: object) -> bool:

@@ -76,7 +76,7 @@ class Spending:
             return False
         if self.spent >= self.limit or likely > self.left:
             raise self.too_little_for(
-                "another request. Episodes in play were dropped, so the mean so far may favour "
+                "another request. Episodes in play were stopped, so the mean so far may favour "
                 "short ones"
             )
         self.open_requests += 1
@@ -189,5 +189,9 @@ class Charges:
 
 
 def _options_of(users: Iterable[object]) -> list[ServerOptions]:
+    """Return the options of each model among the users, and among the `policies` of `Players`."""
+    users = list(users)
+    for held in [getattr(each, "policies", None) for each in users]:
+        users += held.values() if isinstance(held, dict) else ()
     found = (getattr(each, "options", None) for each in users)
     return [each for each in found if isinstance(each, ServerOptions)]

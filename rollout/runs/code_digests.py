@@ -33,6 +33,7 @@ from rollout_transports.redaction import (
 
 from ..agents.harness.harness import Harness
 from ..agents.judge import Judge
+from ..agents.players import Players
 from ..agents.policy import ModelPolicy
 from ..store.masking import checksum
 from .user_code import (
@@ -167,6 +168,14 @@ class _CodeWalker:
             return text([getattr(value, each, None) for each in _WRAPPED], name)
         if isinstance(value, Judge):
             return text(value.identity, name)
+        if isinstance(value, Players):
+            policies = {  # a model's address may move, and the rest of it is a setting of the run
+                player: [each.model, each.options.decisive(), each.options.template]
+                if isinstance(each, ModelPolicy)
+                else each
+                for player, each in value.policies.items()
+            }
+            return text([policies, value.turn, value.seats, repr(value.game)], name)
         if isinstance(value, Harness):
             agent, options = value.agent, value.options
             if not callable(agent):

@@ -1,10 +1,11 @@
 """The run directory's format 1. Unknown fields are ignored, and no field may change its meaning."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import asdict
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_serializer
 
-from ..episodes.episode import Outcome
+from ..episodes.episode import Game, Outcome
 from ..episodes.files import StoredFiles
 from ..episodes.reply_comparison import ExtraResets
 from ..episodes.rules import REWARD
@@ -112,6 +113,22 @@ class JudgeUse(BaseModel, strict=True):
     cost: FiniteFloat | None = None
 
 
+class StoredGame(BaseModel, strict=True):
+    """A `Game`: which players are trained, and whose the env's rewards are."""
+
+    trained: Annotated[list[str], Field(min_length=1)]
+    order: list[str] = []
+    paid_to: str | None = None
+    zero_sum: bool = False
+
+    @classmethod
+    def of(cls, game: Game) -> Self:
+        return cls.model_validate(asdict(game), strict=False)
+
+    def restored(self) -> Game:
+        return Game(tuple(self.trained), tuple(self.order), self.paid_to, self.zero_sum)
+
+
 class Row(BaseModel, strict=True):
     """One finished episode. `first`, `steps` and `last_decision` are plain JSON."""
 
@@ -161,6 +178,9 @@ class Row(BaseModel, strict=True):
     last_advantage: FiniteFloat | None = None
     rewards: dict[str, FiniteFloat | None] = {}
     seats: dict[str, str] = {}
+    game: StoredGame | None = None
+    resumable: Literal["plain", "typed"] | None = None
+    """On a failed episode whose policy can go on from its steps: the form of its actions."""
     non_finite: str | None = None
     """For each "NaN" and "Infinity" that a scorer can read, 1 if it is a number and 0 if text."""
 

@@ -15,7 +15,7 @@ from rollout_transports.redaction import distinctive_secrets, redacted, secrets_
 from ..episodes.episode import Decision, Episode, Job, Judged, Step, add_up_cost, own_decisions
 from ..episodes.files import EpisodeFiles, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
-from .format import JudgeUse, Row, Tokens
+from .format import JudgeUse, Row, StoredGame, Tokens
 from .non_finite import marks_for, with_numbers
 from .stored_turns import restore_turns, store_turns
 
@@ -54,6 +54,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         tokens=Tokens(**episode.usage) if episode.usage else _tokens(own_decisions(episode)),
         weight=None if episode.weight == 1 else float(episode.weight),
         trained_from=episode.trained_from or None,
+        game=StoredGame.of(episode.game) if episode.game else None,
         bonus=_finite(episode.bonus),
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
@@ -120,6 +121,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         redrawn=bool(row.redrawn),
         weight=1.0 if row.weight is None else row.weight,
         trained_from=row.trained_from or 0,
+        game=row.game.restored() if row.game else None,
         tools=row.tools or (),
         usage=row.tokens.counts() if row.tokens else {},
         timing=dict(row.timing),
@@ -148,7 +150,7 @@ def without_secrets(row: Row, known: set[str]) -> Row:
     cleaned = {
         name: redacted(value, secrets, by_name=name in ("task", "meta"))
         for name, value in vars(row).items()
-        if name not in ("cell", "outcome", "files", "judges", "branched_from")
+        if name not in ("cell", "outcome", "files", "judges", "branched_from", "game")
     }
     cleaned["files"] = row.files and without_secrets_in_files(row.files, secrets)
     return row.model_copy(update=cleaned)

@@ -21,7 +21,6 @@ from rollout_transports.messages import encode
         ({"value": 1, "score": 1}, 1),
         ({"step_reward": 1, "total_reward": 5}, "reward.total_reward = 5"),
         ({"total": 5, "immediate": 1}, "reward.immediate = 1"),
-        ({"speed": 1, "accuracy": 2}, "reward=reward.speed or --wire reward=reward.accuracy"),
         ({"score": 5, "delta": 1}, "reward.delta = 1"),
         ({"feedback": "fine"}, "has no number"),
     ],
@@ -33,6 +32,22 @@ def test_the_number_in_a_rewards_object(reward, read):
             HttpBodies(Wire()).parse("step", raw)
     else:
         assert HttpBodies(Wire()).parse("step", raw).reward == read
+
+
+@pytest.mark.parametrize(
+    ("rewards", "named"),
+    [
+        ([{"speed": 1, "accuracy": 2}], "reward=reward.speed or --wire reward=reward.accuracy"),
+        ([{"x": 0, "o": 0}, {"x": 1, "o": -1}], "reward.x = 1, reward.o = -1"),
+        ([0, {"x": 1, "o": -1}], "reward.x = 1, reward.o = -1"),
+        ([{"x": 1}, {"o": 1}], "no reward.x"),
+        ([[None, None], [1, -1]], "reward.0 = 1, reward.1 = -1"),
+    ],
+)
+def test_parts_that_may_be_the_players_are_kept_and_are_no_one_reward(rewards, named):
+    result = read(*map(paid, rewards))
+    assert (result.reward, result.metadata["reward_parts"]) == (None, rewards[-1])
+    assert named in result.metadata["several_rewards"]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Dialect:
                 type(observed) is dict
                 and type(done) is bool
                 and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE_KEYS)
-                and type(reward) is not dict
+                and (type(reward) is float or not isinstance(reward, dict | list))
                 and (
                     ("reward" not in observed and (reward is not None or "done" not in observed))
                     or hosting.READ in message

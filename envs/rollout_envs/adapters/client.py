@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from rollout_transports.errors import UsageError, describe
 from rollout_transports.messages import StepResult
-from rollout_transports.wire.replies import BAD_REWARD, with_reward
+from rollout_transports.wire.replies import BAD_REWARD, REWARD_PARTS, SEVERAL_REWARDS, with_reward
 
 from .adapter import Adapter, fields_of
 from .tools import CallTool, ListTools, ToolsAdapter, ToolsObservation
@@ -84,8 +84,8 @@ class ClientAdapter(Adapter):
             {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         )
         metadata = getattr(parsed, "metadata", None) or result.metadata
-        if BAD_REWARD in result.metadata:
-            metadata = {**metadata, BAD_REWARD: result.metadata[BAD_REWARD]}
+        for key in result.metadata.keys() & {BAD_REWARD, REWARD_PARTS, SEVERAL_REWARDS}:
+            metadata = {**metadata, key: result.metadata[key]}
         read = StepResult(parsed.observation, None, bool(parsed.done), metadata, result.truncated)
         return with_reward(read, parsed.reward)
 

@@ -21,7 +21,9 @@ from .shape import Wire, wire_hint
 BAD_REWARD = "non_finite_reward"
 """The key in `metadata` that holds a reward that was NaN or infinite."""
 REWARD_PARTS = "reward_parts"
-"""The key in `metadata` that holds a reward that came as an object of several parts."""
+"""The key in `metadata` that holds a reward that came as an object or a list of parts."""
+SEVERAL_REWARDS = "several_rewards"
+"""The key in `metadata` that says why such parts are not one reward. They may be the players'."""
 
 _ABSENT: Any = object()
 _OBSERVATION_KEYS = ("obs", "state", "next_state", "next_observation", "initial_observation")
@@ -95,10 +97,14 @@ class Reader:
         inner = None if is_tuple or _is_flat(paths[key]) else paths[key]
         if "done" not in paths:
             self._find_done(reply, inner)
-        if "reward" not in paths:
-            self._find_reward(reply, inner)
         self._read_done(reply, result)
-        return self._read_reward(reply, result) if "reward" in paths else result
+        places = [f"{_unwrapped(reply)[1]}reward", *([f"{inner}.reward"] if inner else [])]
+        for place in [self._wire.reward, *places] if self._wire.reward else places:
+            if _may_be_by_player(parts := _at_path(reply, place)):
+                return self._read_parts(reply, result, place, parts)
+            if parts is not None and not self._wire.reward:
+                break
+        return self._read_reward(reply, result, places)
 
     def _find_observation(self, kind: Kind, reply: dict[str, Any]) -> str:
         wire = self._wire
@@ -130,8 +136,7 @@ class Reader:
         beside = "".join(ending.split(",")[0].rpartition(".")[:2]) + "truncated"
         self._truncated = self._wire.truncated or (beside if is_gyms else None)
 
-    def _find_reward(self, reply: dict[str, Any], inner: str | None) -> None:
-        places = [f"{_unwrapped(reply)[1]}reward", *([f"{inner}.reward"] if inner else [])]
+    def _find_reward(self, reply: dict[str, Any], places: list[str]) -> None:
         places = [self._wire.reward] if self._wire.reward else places
         for place in places:
             if (sent := _at_path(reply, place)) not in (None, {}):
@@ -180,9 +185,41 @@ class Reader:
         result.done = cut or bool(ended)
         result.truncated = cut and not any(path.endswith("terminated") for path in ended)
 
-    def _read_reward(self, reply: dict[str, Any], result: StepResult) -> StepResult:
+    def _read_parts(
+        self, reply: dict[str, Any], result: StepResult, place: str, parts: Any
+    ) -> StepResult:
+        """Read a reward that may have a part for each player.
+
+        Only the job knows whether it has players, so where the parts are not one reward, the result
+        says so and nothing is raised.
+        """
+        result.metadata[REWARD_PARTS] = parts
+        items = enumerate(parts) if type(parts) is list else parts.items()
+        numbers = {f"{place}.{key}": each for key, each in items if _is_number(each)}
+        if not numbers or any(with_reward(result, it).reward is None for it in numbers.values()):
+            return result
+        known = self._wire.reward or self.learned.get("reward", place)
+        try:
+            if known != place or (type(parts) is dict and len(numbers) == 1):
+                return self._read_reward(reply, result, [place])
+            if type(parts) is list or len(set(numbers.values())) > 1:
+                raise _ambiguous_reward(numbers)
+        except ProtocolError as error:
+            result.reward = None
+            result.metadata[SEVERAL_REWARDS] = (
+                f"{error.message}. If the env pays each of several players, play it with "
+                "rollout.Players"
+            )
+        return result
+
+    def _read_reward(
+        self, reply: dict[str, Any], result: StepResult, places: list[str]
+    ) -> StepResult:
         """Read the reward, if any. Raise if it has moved, or another candidate disagrees."""
-        path = self.learned["reward"]
+        if "reward" not in self.learned:
+            self._find_reward(reply, places)
+        if (path := self.learned.get("reward")) is None:
+            return result
         sent, parent = _at_path(reply, path, _ABSENT), path.rpartition(".")[0]
         if sent is _ABSENT and parent.endswith("reward") and _at_path(reply, parent):
             raise self._mismatch("reward", f"has a {parent} with no {path}")
@@ -291,6 +328,15 @@ def _unwrapped(reply: dict[str, Any]) -> tuple[dict[str, Any], str]:
 def _is_flat(observation_path: str) -> bool:
     """Return whether the reward and done are among the observation's own fields."""
     return observation_path in (".", *_WRAPPER_KEYS)
+
+
+def _may_be_by_player(sent: Any) -> bool:
+    """Return whether a reward is a list of numbers, or an object with none named like a reward."""
+    if type(sent) is list:
+        return bool(sent) and all(each is None or _is_number(each) for each in sent)
+    if not (sent and type(sent) is dict) or any(map(_REWARD_NAME.fullmatch, sent)):
+        return False
+    return any(map(_is_number, sent.values())) or all(each is None for each in sent.values())
 
 
 def _reward_candidates(parts: dict[str, Any], where: str) -> list[str]:
