@@ -23,6 +23,7 @@ _COMMANDS = (
     "export",
     "rescore",
     "replay",
+    "branch",
     "load",
     "check",
     "serve",

@@ -9,17 +9,16 @@ from typing import Any
 import anyio
 import click
 
-from rollout_envs.adapters.registry import bundled_name_for_class
 from rollout_transports.errors import UsageError
 
 from ..options import ScoreOptions
 from ..pages.units import counted
 from ..pool.env_settings import EnvSettings
-from ..runs.replay_plan import ReplayPlan, stored_addresses
-from ..runs.replaying import Replayer, ReplayResult
+from ..runs.replay_plan import ReplayPlan, stored_addresses, with_stored_options
+from ..runs.replaying import Replayer, ReplayResult, require_no_side_effects, require_secrets
 from ..runs.rescoring import NewScores
 from ..store.format import Cell
-from ..store.reader import read_manifest
+from ..store.reader import read_manifest, read_rows
 from .flags import Command, flags_of, option
 from .options import env_flags, env_settings, json_option
 from .terminal import err, out, plain, show_json
@@ -64,7 +63,7 @@ def command(
     scores = NewScores(**scoring)
     with redirect_stdout(sys.stderr):  # a function's module may print
         plans = [
-            ReplayPlan(each, _settings_for(each, env, flags), scores, concurrency) for each in cells
+            ReplayPlan(each, settings_for(each, env, flags), scores, concurrency) for each in cells
         ]
         if scores.metrics and any(plan.scoring is None for plan in plans):
             raise UsageError("a function scored these episodes; give it as --score as well")
@@ -72,10 +71,11 @@ def command(
             raise UsageError("new scores need somewhere to go; add --out")
         for plan in () if flags["adapter"] else plans:
             plan.require_adapter()
-        replayer = Replayer(directory, plans, new, reset or {})
-        replayer.require_secrets()
+        chosen = {cell.id for cell in cells}
+        require_secrets((row for row in read_rows(directory) if row.cell in chosen), reset or {})
         if not force:
-            replayer.require_no_side_effects()
+            require_no_side_effects(plans, read_rows(directory))
+        replayer = Replayer(directory, plans, new, reset or {})
         anyio.run(replayer.run)
     result = replayer.result
     counts = {name: result.counts[name] for name in ("same", "different", "lost", "skipped")}
@@ -109,17 +109,10 @@ def _choose_cells(cells: list[Cell], only: str | None, has_env: bool) -> list[Ce
     return chosen
 
 
-def _settings_for(cell: Cell, env: tuple[str, ...], given: dict[str, Any]) -> EnvSettings:
+def settings_for(cell: Cell, env: tuple[str, ...], flags: dict[str, Any]) -> EnvSettings:
     """Return the env's settings, taking from the stored cell what the flags leave out."""
-    flags, wire = dict(given), cell.settings.get("wire")
-    if not (env or flags["command"] or (env := stored_addresses(cell))):
-        raise UsageError("its env was a program, and a stored command is never run; give ENV")
-    flags["adapter"] = flags["adapter"] or bundled_name_for_class(cell.settings.get("adapter"))
-    if not flags["wire"] and isinstance(wire, dict):
-        flags["wire"] = {key: str(value) for key, value in wire.items()}
-    if cell.reads_shapes and not flags["transport"]:
-        flags["transport"] = "http"
-    return env_settings(env, flags)
+    env = env if env or flags["command"] else stored_addresses(cell)
+    return env_settings(env, with_stored_options(cell, flags))
 
 
 def _show(result: ReplayResult, new: Path | None) -> None:

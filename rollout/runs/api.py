@@ -1,4 +1,4 @@
-"""Runs, sweeps and rescoring from Python."""
+"""Runs, sweeps, rescoring and branching from Python."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,13 +21,19 @@ from ..options import (
     accepts,
     split_keywords,
 )
+from ..options.branch import BranchOptions
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.targets import Targets
+from ..store.format import Cell
 from ..tasks.task_set import with_task_seed
+from .branch_plan import BranchPlan, as_played
+from .branch_result import BranchResult
+from .branching import Brancher
 from .driver import Driver
 from .planning import RunSpec, plan_run
-from .rescoring import Rescorer
+from .replay_plan import stored_addresses, with_stored_options
+from .rescoring import NewScores, Rescorer
 from .result import RunResult
 from .splits import tasks_of
 from .sweep_file import plan_sweep
@@ -112,6 +118,42 @@ async def rescore(
     The result and the errors are those of `run`.
     """
     return await Rescorer(Path(directory), Path(out), accept_changes, **options).run()
+
+
+@accepts(BranchOptions, ScoreOptions, EnvOptions)
+async def branch(
+    directory: str | PathLike[str],
+    policy: Policy | str | Mapping[str, Any] | None = None,
+    *,
+    env: Targets | None = None,
+    **options: Any,
+) -> BranchResult:
+    """Go on from a stored episode and give the chance of success, as `rollout branch` does.
+
+    Without `step` it goes on from every step, finds where the episode was lost, and stores the
+    curve in the directory for the viewer.
+
+    Args:
+        directory: A run or a training record. Its own episodes are left as they are.
+        policy: As for `run`. By default the stored one, unless that is code.
+        env: Where the env is, as for `Pool`. By default the stored address.
+        **options: The episode's `task`, `sample` and `cell`, the `step` to go on from, how many
+            `samples` to play, what counts as a success, and the options of the scores and the env.
+
+    Returns:
+        The result. If play was stopped, or too many episodes failed, its `problem` says so.
+
+    Raises:
+        UsageError: An option is bad, the env may not be replayed, or its replay differs.
+        RolloutError: The env cannot be reached.
+    """
+    where, scores, reach = split_keywords(options, BranchOptions, NewScores, EnvOptions)
+
+    def env_for(cell: Cell) -> EnvSettings:
+        chosen = EnvOptions(**with_stored_options(cell, as_played(cell, reach.given())))
+        return EnvSettings.from_options(stored_addresses(cell) if env is None else env, chosen)
+
+    return await Brancher(BranchPlan(Path(directory), where, env_for, policy, scores)).run()
 
 
 async def preview(spec: RunSpec) -> dict[str, Any]:

@@ -112,11 +112,16 @@ def plan_run(
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise UsageError("name is what reports call the env; give some text, or leave it out")
     env = EnvSpec(name or settings.label, settings, options, Path())
-    table = policy if isinstance(policy, Mapping) else {"policy": policy}
-    require_known(table, [key for key in POLICY_KEYS if key != "envs"], "key ")
-    [cell] = PolicyPlan(None, table, Path()).cells(env, {}, 1)
+    [cell] = PolicyPlan(None, policy_table(policy), Path()).cells(env, {}, 1)
     env.cells.append(replace(cell, id="run", label=cell.policy.name))
     return RunSpec("run", [env], gate, storage)
+
+
+def policy_table(policy: Any) -> Mapping[str, Any]:
+    """Return the table for a policy that is given as a function, its name or its table."""
+    table = policy if isinstance(policy, Mapping) else {"policy": policy}
+    require_known(table, [key for key in POLICY_KEYS if key != "envs"], "key ")
+    return table
 
 
 class PolicyPlan:
@@ -172,7 +177,7 @@ class PolicyPlan:
             yield CellSpec(
                 id="/".join(filter(None, [env.name, self.label, where])),
                 label=self.label or "",
-                policy=self._policy_at(point, env.settings),
+                policy=self.policy_at(point, env.settings),
                 params=point,
                 samples=options.samples,
                 rules=Rules.of(
@@ -192,7 +197,8 @@ class PolicyPlan:
             return callable(function) and takes_keyword(function, axis.removeprefix("args."))
         return is_model or axis not in (*MODEL_AXES, *AGENT_AXES)
 
-    def _policy_at(self, point: Mapping[str, Any], env: EnvSettings) -> PolicySpec:
+    def policy_at(self, point: Mapping[str, Any], env: EnvSettings) -> PolicySpec:
+        """Return the policy at one point of the grid."""
         chosen = self.chosen.replace(**{key: point[key] for key in AGENT_AXES if key in point})
         model, args = chosen.model, chosen.args | _under("args.", point)
         if model is None:

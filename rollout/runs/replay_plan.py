@@ -1,9 +1,11 @@
 """Where each cell of a stored run is to be replayed, and how it is to be scored."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
+from rollout_envs.adapters.registry import bundled_name_for_class
 from rollout_transports.errors import UsageError
 from rollout_transports.wire.shape import as_wire
 
@@ -78,9 +80,24 @@ def _scoring_for(cell: Cell, env: EnvSettings, scores: NewScores) -> Scoring | N
     return scoring_for(env.adapter, chosen)
 
 
+def with_stored_options(cell: Cell, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of the env, taking from the stored cell what `given` leaves out."""
+    options, wire = dict(given), cell.settings.get("wire")
+    if not options.get("adapter"):
+        options["adapter"] = bundled_name_for_class(cell.settings.get("adapter"))
+    if not options.get("wire") and isinstance(wire, dict):
+        options["wire"] = {key: str(value) for key, value in wire.items()}
+    if cell.reads_shapes and not options.get("transport"):
+        options["transport"] = "http"
+    return options
+
+
 def stored_addresses(cell: Cell) -> tuple[str, ...]:
-    """Return the stored env's addresses, or none if one of them would start a program."""
+    """Return the stored env's addresses. Raises `UsageError` if one would start a program."""
     stored = cell.settings.get("env")
     listed = stored if isinstance(stored, list) else []
-    is_safe = all(isinstance(e, str) and _ADDRESS.fullmatch(e) for e in listed)
-    return tuple(listed) if is_safe else ()
+    if not (listed and all(isinstance(e, str) and _ADDRESS.fullmatch(e) for e in listed)):
+        raise UsageError(
+            "its env was a program, and a stored command is never run; give ENV (env=)"
+        )
+    return tuple(listed)

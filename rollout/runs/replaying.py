@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,9 +15,15 @@ from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import UsageError
 from rollout_transports.hosting import CRASHED
 from rollout_transports.open_files import reserving
-from rollout_transports.redaction import REDACTED, distinctive_secrets, known_secrets
+from rollout_transports.redaction import (
+    REDACTED,
+    distinctive_secrets,
+    known_secrets,
+    remember,
+    secrets_in,
+)
 
-from ..episodes.episode import EndEpisode, Episode
+from ..episodes.episode import EndEpisode, Episode, Job
 from ..episodes.rules import ANSWER, REWARD, Rules, is_scorable
 from ..episodes.runner import PoolRunner
 from ..episodes.scoring import Scoring
@@ -70,34 +76,6 @@ class Replayer:
         self._source, self._plans, self._out = source, plans, out
         self._writer: RunWriter | None = None
 
-    def require_no_side_effects(self) -> None:
-        """Raise `UsageError` if a replay may repeat the env's side effects."""
-        envs = {plan.cell.id: plan.env for plan in self._plans}
-        why = None if all(it.replay for it in envs.values()) else "its adapter is not replayable"
-        if not why and (unseeded := {name for name, env in envs.items() if not env.seeded}):
-            rows = (row for row in read_rows(self._source) if row.cell in unseeded)
-            if any(is_tool_call(each.get("action")) for row in rows for each in _sent_actions(row)):
-                why = "its episodes call tools"
-        if why:
-            raise UsageError(
-                f"a replay would repeat this env's side effects, since {why}; if that does no "
-                "harm, add --force"
-            )
-
-    def require_secrets(self) -> None:
-        """Raise `UsageError` unless `reset` gives exactly the secrets that were not stored."""
-        cells, sent = {plan.cell.id for plan in self._plans}, set[str]()
-        for row in (row for row in read_rows(self._source) if row.cell in cells):
-            sent |= {key for key, value in row.task.items() if REDACTED in str(value)}
-            for key in row.task.keys() - self._reset.keys():
-                if was_redacted(row.task[key], key):
-                    raise UsageError(
-                        f"the reset's {key} held a secret, which was not stored; give it again, "
-                        f"as in --reset '{json.dumps({key: '...'})}'"
-                    )
-        if stray := self._reset.keys() - sent:
-            raise UsageError(f"--reset gives back secrets, and {min(stray)} held none; remove it")
-
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
             if self._out is not None:
@@ -132,8 +110,7 @@ class Replayer:
                     self.result.counts["skipped"] += 1
                     continue
                 playing[row.task_index, row.sample] = row
-                task = {key: self._reset.get(key, value) for key, value in row.task.items()}
-                episode = await runner.play(job := replace(to_job(row), task=task))
+                episode = await runner.play(job := with_secrets(to_job(row), self._reset))
                 del playing[row.task_index, row.sample]
                 pair = [
                     without_secrets(it, secrets) for it in (row, to_row(row.cell, job, episode))
@@ -175,6 +152,42 @@ class Replayer:
                     known.episode, known.first, known.place = name, change, order
             elif len(result.fields) < _MAX_FIELDS:
                 result.fields[change.field] = FieldChanges(1, name, change, order)
+
+
+def require_no_side_effects(plans: Sequence[ReplayPlan], rows: Iterable[Row]) -> None:
+    """Raise `UsageError` if a replay of the rows may repeat the env's side effects."""
+    envs = {plan.cell.id: plan.env for plan in plans}
+    why = None if all(it.replay for it in envs.values()) else "its adapter is not replayable"
+    if not why and (unseeded := {name for name, env in envs.items() if not env.seeded}):
+        rows = (row for row in rows if row.cell in unseeded)
+        if any(is_tool_call(each.get("action")) for row in rows for each in _sent_actions(row)):
+            why = "its episodes call tools"
+    if why:
+        raise UsageError(
+            f"a replay would repeat this env's side effects, since {why}; if that does no "
+            "harm, add --force"
+        )
+
+
+def require_secrets(rows: Iterable[Row], reset: Mapping[str, Any]) -> None:
+    """Raise `UsageError` unless `reset` gives exactly the secrets that were not stored."""
+    sent = set[str]()
+    for row in rows:
+        sent |= {key for key, value in row.task.items() if REDACTED in str(value)}
+        for key in row.task.keys() - reset.keys():
+            if was_redacted(row.task[key], key):
+                raise UsageError(
+                    f"the reset's {key} held a secret, which was not stored; give it again, "
+                    f"as in --reset '{json.dumps({key: '...'})}'"
+                )
+    if stray := reset.keys() - sent:
+        raise UsageError(f"--reset gives back secrets, and {min(stray)} held none; remove it")
+
+
+def with_secrets(job: Job, reset: Mapping[str, Any]) -> Job:
+    """Return a stored job with the secret reset arguments that the user has given again."""
+    remember(secrets_in(reset))
+    return replace(job, task={key: reset.get(key, value) for key, value in job.task.items()})
 
 
 def _sent_actions(row: Row) -> list[dict[str, Any]]:
