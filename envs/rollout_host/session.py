@@ -277,7 +277,7 @@ class Session:
             link.settimeout(_CLAIM_TIMEOUT)
             link.sendall(reply)
 
-    def _fork(self, *, by_replay: bool) -> bytes:
+    def _fork(self, *, by_replay: bool) -> bytes | None:
         """Clone this process, or else tell the client what it needs to replay the episode."""
         assert self._connection is not None
         pending = [each for message in self._new_links for each in message["descriptors"]]
@@ -300,11 +300,17 @@ class Session:
         frame = {"type": "fork", "data": data | {"files": archive.digests(self._imported.disk)}}
         return json.dumps(frame).encode()  # `dump` refuses a file name that is not Unicode
 
-    def _clone(self) -> bytes:
-        """Fork this process, and return a reply with the id that connects a client to the clone."""
+    def _clone(self) -> bytes | None:
+        """Fork this process, and return a reply with the id that connects a client to the clone.
+
+        Returns `None` if the master has ended the session meanwhile.
+        """
         control.send(self._process.channel, wants_clone=True)
-        while not (grant := self._read_channel()):
-            pass
+        try:
+            while not (grant := self._read_channel()):
+                pass
+        except EOFError:
+            return None
         if not grant["descriptors"]:
             return dump_error(hosting.FORK_FULL, "the host has no room for a clone")
         channel, is_clone = control.as_socket(grant["descriptors"][0]), False
