@@ -67,11 +67,14 @@ if typing.TYPE_CHECKING:
     from .reports.api import report as report
     from .reports.results import CellScore as CellScore
     from .reports.results import Comparison as Comparison
+    from .runs.api import branch as branch
     from .runs.api import rescore as rescore
     from .runs.api import run as run
     from .runs.api import sweep as sweep
+    from .runs.branch_result import BranchResult as BranchResult
     from .runs.result import CellResult as CellResult
     from .runs.result import RunResult as RunResult
+    from .store.curves import BranchPoint as BranchPoint
 
 # Each is imported on first use, so that the command can take Ctrl-C from its first moment.
 _HOMES = {
@@ -113,8 +116,10 @@ _HOMES = {
     ".pool.sync": "SyncPool SyncSession",
     ".reports.api": "Report report",
     ".reports.results": "CellScore Comparison",
-    ".runs.api": "rescore run sweep",
+    ".runs.api": "branch rescore run sweep",
+    ".runs.branch_result": "BranchResult",
     ".runs.result": "CellResult RunResult",
+    ".store.curves": "BranchPoint",
 }
 
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
