@@ -1,7 +1,7 @@
 """The public policy for an env that several players take turns in."""
 
 import copy
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Set
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -179,7 +179,8 @@ def _seats_for(names: tuple[str, ...], seats: tuple[str, ...]) -> tuple[str, ...
 
 
 def _trained(names: tuple[str, ...], train: Iterable[Name] | Name) -> tuple[str, ...]:
-    trained = set(map(seat_name, [train] if isinstance(train, str | int) else train))
+    given = [train] if isinstance(train, str | int) else train
+    trained = set(_names(list(given) if isinstance(given, Set) else given, "train"))
     if not trained or not trained <= set(names):
         unknown = listed(sorted(trained - set(names))) or "no player"
         raise UsageError(f"train names {unknown}; choose from the players {listed(names)}")

@@ -9,6 +9,7 @@ from time import monotonic
 
 from rollout_transports.errors import RolloutError
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import SEVERAL_REWARDS
 
 from ..episodes.score_fields import score_fields, underscored_words
 from ..pages.units import counted
@@ -32,6 +33,8 @@ class RewardTrace:
     rewards: list[float | None] = field(default_factory=list)
     fields: list[dict[str, float]] = field(default_factory=list)
     ended: bool = False
+    several: str | None = None
+    """Why the parts of a reward are not one reward, if they are not."""
 
     @property
     def amounts(self) -> list[float]:
@@ -70,6 +73,7 @@ async def _record_step(session: ProbeSession, body: bytes, seen: RewardTrace) ->
         }
         seen.fields.append(score_fields(parts))
         seen.rewards.append(session.trace.latest.reward)  # an adapter may find it elsewhere
+        seen.several = seen.several or reply.metadata.get(SEVERAL_REWARDS)
         seen.ended = session.trace.latest.done
 
 
@@ -90,6 +94,8 @@ def judge_rewards(seen: RewardTrace) -> tuple[RewardPattern | None, str]:
     steps = counted(len(amounts), "step") + (", to the end" if seen.ended else ", with no end")
     if not amounts:
         return None, "no step was played"
+    if seen.several:
+        return None, f"{seen.several!s:.1000}"
     if proof := _proof_of_total(seen):
         return "running_total", f"{proof}, so a sum would count it many times"
     if len(paid) > 1:

@@ -1,11 +1,11 @@
 """The run directory's format 1. Unknown fields are ignored, and no field may change its meaning."""
 
-from dataclasses import asdict
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_serializer
+from typing_extensions import TypedDict
 
-from ..episodes.episode import Game, Outcome
+from ..episodes.episode import Outcome
 from ..episodes.files import StoredFiles
 from ..episodes.reply_comparison import ExtraResets
 from ..episodes.rules import REWARD
@@ -113,20 +113,13 @@ class JudgeUse(BaseModel, strict=True):
     cost: FiniteFloat | None = None
 
 
-class StoredGame(BaseModel, strict=True):
+class StoredGame(TypedDict):
     """A `Game`: which players are trained, and whose the env's rewards are."""
 
     trained: Annotated[list[str], Field(min_length=1)]
-    order: list[str] = []
-    paid_to: str | None = None
-    zero_sum: bool = False
-
-    @classmethod
-    def of(cls, game: Game) -> Self:
-        return cls.model_validate(asdict(game), strict=False)
-
-    def restored(self) -> Game:
-        return Game(tuple(self.trained), tuple(self.order), self.paid_to, self.zero_sum)
+    order: list[str]
+    paid_to: str | None
+    zero_sum: bool
 
 
 class Row(BaseModel, strict=True):

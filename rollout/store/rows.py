@@ -12,7 +12,16 @@ from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.redaction import distinctive_secrets, redacted, secrets_in
 
-from ..episodes.episode import Decision, Episode, Job, Judged, Step, add_up_cost, own_decisions
+from ..episodes.episode import (
+    Decision,
+    Episode,
+    Game,
+    Job,
+    Judged,
+    Step,
+    add_up_cost,
+    own_decisions,
+)
 from ..episodes.files import EpisodeFiles, without_secrets_in_files
 from ..episodes.rules import StoredError, error_text
 from .format import JudgeUse, Row, StoredGame, Tokens
@@ -54,7 +63,7 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         tokens=Tokens(**episode.usage) if episode.usage else _tokens(own_decisions(episode)),
         weight=None if episode.weight == 1 else float(episode.weight),
         trained_from=episode.trained_from or None,
-        game=StoredGame.of(episode.game) if episode.game else None,
+        game=to_json_value(dataclasses.asdict(episode.game)) if episode.game else None,
         bonus=_finite(episode.bonus),
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
@@ -121,7 +130,7 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         redrawn=bool(row.redrawn),
         weight=1.0 if row.weight is None else row.weight,
         trained_from=row.trained_from or 0,
-        game=row.game.restored() if row.game else None,
+        game=_game(row.game) if row.game else None,
         tools=row.tools or (),
         usage=row.tokens.counts() if row.tokens else {},
         timing=dict(row.timing),
@@ -158,6 +167,11 @@ def without_secrets(row: Row, known: set[str]) -> Row:
 
 def to_job(row: Row) -> Job:
     return Job(row.task, row.task_index, row.sample, row.meta, deal=row.deal)
+
+
+def _game(stored: StoredGame) -> Game:
+    trained, order = tuple(stored["trained"]), tuple(stored["order"])
+    return Game(trained, order, stored["paid_to"], stored["zero_sum"])
 
 
 def _finite(value: float | None) -> float | None:
