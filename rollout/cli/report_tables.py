@@ -12,6 +12,7 @@ from ..pages.units import counted
 from ..reports import wording as say
 from ..reports.cell_statistics import merge_points
 from ..reports.results import CellScore, Comparison, Curve, Scores
+from ..runs.player_scores import PlayerScore
 from .terminal import out, plain
 
 _CURVE_LINES = 10
@@ -45,6 +46,9 @@ def show_scores(report: Scores) -> None:
         if lines := _use_lines(cells, labels):
             out.print(*lines, "", sep="\n")
         for cell, label in zip(cells, labels, strict=True):
+            if cell.players:
+                out.print(Text.assemble(label, ", by player and seat", style="bold"))
+                out.print(players_table(cell.players), "", sep="")
             if parts := say.parts_of(cell, report):
                 out.print(Text.assemble(label, _one_line(f", by {report.by}"), style="bold"))
                 out.print(_parts_table(parts, report.by or ""), "", sep="")
@@ -61,6 +65,12 @@ def show_scores(report: Scores) -> None:
         out.print(_one_line(f"A success is a {report.success} of {report.success_at:g} or more."))
     for note in report.notes:
         out.print(_one_line(note, "yellow"))
+
+
+def players_table(players: Sequence[PlayerScore]) -> Table:
+    """Return the table of each player's results, in all its seats and in each."""
+    columns = {k: list(map(_one_line, each)) for k, each in say.player_columns(players).items()}
+    return _table("player", columns.pop("player"), dict(columns))
 
 
 def _fits(table: Table) -> bool:

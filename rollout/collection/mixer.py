@@ -16,11 +16,13 @@ import anyio
 from rollout_transports.errors import RolloutError, UsageError
 
 from ..agents.harness.harness import Harness
+from ..agents.players import Players
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.doubts import Doubt
 from ..episodes.episode import Episode
 from ..episodes.fork_choice import NO_HARNESS
 from ..episodes.group import Group
+from ..episodes.group_scoring import NO_PLAYERS
 from ..episodes.rules import is_left_out
 from ..episodes.runner import Player
 from ..episodes.scheduler import Scheduler
@@ -98,6 +100,8 @@ class Mixer:
         """
         if isinstance(policy, Harness) and any(each.rules.tree for each in self.sources):
             raise UsageError(NO_HARNESS)
+        if isinstance(policy, Players) and any(each.scores_groups for each in self.sources):
+            raise UsageError(NO_PLAYERS)
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self.record)).open()
             self.record.keep_total(self.spending)

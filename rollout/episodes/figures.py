@@ -5,14 +5,27 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from fractions import Fraction
+from typing import TypeAlias
 
 from .episode import Episode
-from .rules import FINISHED, Scored, has_failed, is_cut, is_penalised, reaches
+from .rules import (
+    FINISHED,
+    Scored,
+    ended_it,
+    has_cost,
+    has_failed,
+    is_cut,
+    is_forfeit,
+    is_penalised,
+    is_unpriced_forfeit,
+    reaches,
+)
 from .tally import Sum
 
 Range: TypeAlias = tuple[float, float]
 KeyOf: TypeAlias = Callable[[Hashable], Hashable]
+Number: TypeAlias = Callable[[float], float | Fraction]
 
 
 class Standing(Enum):
@@ -43,20 +56,49 @@ class Mean:
     """The mean of a reward or a metric, kept as sums under keys such as tasks.
 
     `limits` are the lowest and highest possible values. By default they are those in `seen`.
-    Each episode counts by its `weight`, so that the forks of a tree bias nothing.
+    `number` is the type to sum in. Each episode counts by its `weight`, so that the forks of a tree
+    bias nothing.
     """
 
-    def __init__(self, seen: SeenScores, limits: Range | None = None) -> None:
-        self.seen, self._limits = seen, limits
+    def __init__(
+        self, seen: SeenScores, limits: Range | None = None, number: Number = float
+    ) -> None:
+        self.seen, self._limits, self._number = seen, limits, number
         self._sums: defaultdict[tuple[Standing, bool], defaultdict[Hashable, Sum]] = defaultdict(
             lambda: defaultdict(Sum)
         )
 
-    def add(self, standing: Standing, episode: Episode, value: Any, key: Hashable) -> None:
-        self._sums[standing, episode.redrawn][key].add(value, episode.weight)
+    def add(self, standing: Standing, episode: Episode, value: float, key: Hashable) -> None:
+        self._sums[standing, episode.redrawn][key].add(self._number(value), episode.weight)
         if not self._limits:
             self.seen.lowest = min(self.seen.lowest, float(value))
             self.seen.highest = max(self.seen.highest, float(value))
+
+    def add_reward(
+        self,
+        episode: Episode,
+        value: float | None,
+        failed: bool,
+        key: Hashable,
+        player: str | None = None,
+    ) -> Standing:
+        """Add a value that is made from the env's rewards, and return its standing.
+
+        Under `Players` it is the `player`'s, by default the first trained one's.
+        """
+        player = episode.game.trained[0] if episode.game and player is None else player
+        if failed:
+            standing = Standing.OPEN
+        elif is_unpriced_forfeit(episode) and (player is None or ended_it(episode, player)):
+            standing = Standing.UNPRICED_FORFEIT
+        else:
+            standing = Standing.UNPAID if value is None else Standing.SCORED
+        seen = self.seen
+        seen.costs = seen.costs or has_cost(episode)
+        seen.unpaid |= standing is Standing.UNPAID
+        seen.paid |= value is not None and not (is_forfeit(episode) and value == 0)
+        self.add(standing, episode, value or 0.0, key)
+        return standing
 
     def includes(self, standing: Standing) -> bool:
         """Return whether episodes of this standing are in the mean."""

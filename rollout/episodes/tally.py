@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from rollout_transports.redaction import redacted_text
 
 from .episode import Episode, add_counts, shared_steps
+from .player_results import RESULTS, results_of, score_of
 from .rules import (
     FINISHED,
     REWARD,
@@ -138,6 +139,17 @@ class Tally:
         for name, value in episode.metrics.items():
             if value is not None:
                 means[f"metrics/{name}"].add(value, weight)
+        if episode.game:
+            self._count_players(episode)
+
+    def _count_players(self, episode: Episode) -> None:
+        means, weight, results = self.means, episode.weight, results_of(episode)
+        for name, seat in episode.seats.items():
+            for prefix in (f"players/{name}/", f"players/{name}/seat_{seat}/"):
+                if (score := score_of(episode, name)) is not None:
+                    means[prefix + "reward"].add(score, weight)
+                for result in RESULTS if name in results else ():
+                    means[prefix + result].add(results[name] == result, weight)
 
     def _count_use(self, episode: Episode) -> None:
         add_counts(self.timing, episode.timing)

@@ -70,7 +70,7 @@ class CellStatistics(CellFigures):
         """The key of the latest row's task, which is slow to work out again."""
         is_training = reader.manifest.kind == "training"
         self.curve = CurveBuilder(OWN_SCORE if self.is_relative else None) if is_training else None
-        self.independent = Mean(self.success.seen, (0, 1)) if is_training else self.success
+        self.independent = Mean(self.success.seen, (0, 1), int) if is_training else self.success
         """The successes of the episodes that are independent samples of their tasks."""
         self._reader, self._by = reader, None if whole else reader.by
         self._standings: list[Standing] = []

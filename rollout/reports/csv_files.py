@@ -1,6 +1,7 @@
 """A report as CSV."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def _score_line(cell: CellScore, ks: list[int], metrics: list[str]) -> dict[str,
             line |= {f"{name}.{each}": (value or {}).get(each) for each in _COUNTS[name]}
         elif name == "doubts":
             line[name] = " ".join(doubt.kind for doubt in value)
+        elif name == "players":
+            line[name] = compact(list(map(asdict, value))) if value else None
         elif name != "outcomes":
             line[name] = compact(value) if isinstance(value, dict) else value
     return line
@@ -81,9 +84,10 @@ def write_episodes(path: Path, report: Scores) -> None:
             row.cost,
             *(getattr(episode, name).get(each) for name, each in counts),
             *(episode.weight, *(row.branched_from or (None, None))),
+            *(compact(each) if each else None for each in (row.rewards, row.seats)),
         )
 
     lines = (line(report.cells[place], row) for place, row in rows_by_cell(report))
     more = [*(f"metrics.{name}" for name in metrics), "cost", *map(".".join, counts)]
-    more += ["weight", "branched_from", "shared_steps"]
+    more += ["weight", "branched_from", "shared_steps", "rewards", "seats"]
     write_csv(path, [*header.split(), *more], lines)

@@ -15,6 +15,7 @@ from rollout_transports.errors import UsageError
 from ..agents.chat import Message, retry_reason
 from ..agents.chat_tokens import with_parsed_arguments
 from ..agents.conversations import place_calls, without_empty_fields
+from ..agents.training_rows import trained_views
 from ..agents.turn import turns_of, with_new_messages
 from ..episodes.episode import Episode, Turn
 from ..episodes.rules import FINISHED, reaches
@@ -24,16 +25,20 @@ from ..store.format import Cell, Row
 from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode
 
+_Chat = tuple[list[Message], Sequence[Any]]
+"""A chat's messages, and the tools that the model had in it."""
+
 _BATCH = 1000
 _CUT = ("length", "content_filter")  # such a reply would teach a model to stop in mid-sentence
 _NO_PROMPTS = "with no prompts"
 _TEXTS = ("directory", "cell", "env", "policy", "outcome", "error", "answer")
-_COUNTS = ("task_index", "sample", "attempts", "length", "policy_version", "deal")
-_NUMBERS = ("reward", "bonus", "seconds", "cost")
+_COUNTS = ("task_index", "sample", "attempts", "length", "policy_version", "deal", "trained_from")
+_NUMBERS = ("reward", "bonus", "seconds", "cost", "weight", "last_advantage")
 _TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
 _AS_JSON = (
     *("task", "meta", "first", "steps", "last_decision", "messages", "turns", "tools"),
     *("readings", "score_errors", "cautions", "timing", "requests", "reasons", "judges"),
+    *("branched_from", "rewards", "seats"),
 )
 
 
@@ -43,17 +48,20 @@ class Export:
     def __init__(self, directories: Sequence[Path], min_score: float | None) -> None:
         self.counts: Counter[str] = Counter()
         self._cells = {each: read_manifest(each).cells for each in directories}
-        self._min_score = min_score
+        self._min_score, self._too_low = min_score, f"without a score of {min_score or 0:g}"
 
     def write_chats(self, path: Path) -> None:
         """Write a JSON line for each episode, or several if it has several chats."""
         with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
-            for _, _, row in self._rows():
-                if row.reward is None or row.outcome not in FINISHED:
+            for row, written in self._rows_in_trees():
+                scores = map(row.rewards.get, row.game.trained) if row.game else [row.reward]
+                if not (scored := [each for each in scores if self._is_enough(each)]):
+                    self.counts[self._too_low] += 1
+                elif None in scored or row.outcome not in FINISHED:
                     self.counts["failed or with no reward"] += 1
                 elif not row.messages:
                     self.counts[_NO_PROMPTS] += 1
-                elif chats := list(_chats_with_tools(to_episode(row))):
+                elif chats := list(self._new_chats(row, written)):
                     for chat, offered in chats:
                         # As text, since Arrow would merge all the tools' fields into one schema.
                         tools = json.dumps(offered, ensure_ascii=False) if offered else None
@@ -81,7 +89,7 @@ class Export:
             + [("redrawn", pa.bool_())]
             + [(name, pa.large_string()) for name in ("params", *_AS_JSON)]
         )
-        lines = itertools.starmap(_columns, self._rows())
+        lines = self._lines()
         with atomic_write(path) as draft, pq.ParquetWriter(draft, schema) as writer:
             while batch := list(itertools.islice(lines, _BATCH)):
                 writer.write_table(pa.Table.from_pylist(batch, schema))
@@ -92,10 +100,38 @@ class Export:
         for directory, listed in self._cells.items():
             cells = {cell.id: cell for cell in listed}
             for row in read_rows(directory):
-                if self._min_score is not None and not reaches(row.reward, self._min_score):
-                    self.counts[f"without a score of {self._min_score:g}"] += 1
-                elif row.cell in cells:
+                if row.cell in cells:
                     yield directory, cells[row.cell], row
+
+    def _is_enough(self, score: float | None) -> bool:
+        return self._min_score is None or reaches(score, self._min_score)
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        for directory, cell, row in self._rows():
+            if self._is_enough(row.reward):
+                yield _columns(directory, cell, row)
+            else:
+                self.counts[self._too_low] += 1
+
+    def _rows_in_trees(self) -> Iterator[tuple[Row, "_WrittenSteps"]]:
+        """Yield each row, with what has been written of its group. A group's rows are adjacent."""
+        groups = itertools.groupby(self._rows(), lambda it: (it[0], it[1].id, it[2].task_index))
+        for _, members in groups:
+            written = _WrittenSteps()
+            for _, _, row in members:
+                written.forks[row.sample] = row.branched_from
+                yield row, written
+
+    def _new_chats(self, row: Row, written: "_WrittenSteps") -> Iterator[_Chat]:
+        """Yield the chats of each trained player who scored enough, or of the episode's one."""
+        episode = to_episode(row)
+        for view in trained_views(episode):
+            if self._is_enough(view.reward):
+                step = written.first_new_step(episode, view.player)
+                own = sum(each.player == view.player for each in episode.steps[:step])
+                if chats := list(_chats_with_tools(view, own if view.player else step)):
+                    written.add(episode, view.player)
+                yield from chats
 
     def _require_some(self) -> None:
         if self.counts["written"]:
@@ -110,9 +146,36 @@ class Export:
         raise UsageError(f"there is no episode to export ({why or 'none is stored'}); {advice}")
 
 
-def _chats_with_tools(episode: Episode) -> Iterator[tuple[list[Message], Sequence[Any]]]:
-    """Yield each of the episode's chats, with the tools that the model had in it."""
-    yield from ((chat, episode.tools) for chat in _chats(episode))
+class _WrittenSteps:
+    """The steps of one tree that have been written to train on.
+
+    The stored `trained_from` would not do, since the leaf that it relies on may be left out.
+    """
+
+    def __init__(self) -> None:
+        self.forks: dict[int, tuple[int, int] | None] = {}
+        self._ends: Counter[tuple[int, str | None]] = Counter()
+        """By sample and player, the step before which its path has been written."""
+
+    def first_new_step(self, episode: Episode, player: str | None) -> int:
+        return max(min(end, self._ends[sample, player]) for sample, end in self._path(episode))
+
+    def add(self, episode: Episode, player: str | None) -> None:
+        for sample, end in self._path(episode):
+            self._ends[sample, player] = max(self._ends[sample, player], end)
+
+    def _path(self, episode: Episode) -> Iterator[tuple[int, int]]:
+        """Yield the leaf and each one that it comes from, with how many steps they share."""
+        fork, seen = (episode.sample, len(episode.steps)), set[int]()
+        while fork[0] not in seen:
+            yield fork
+            seen.add(fork[0])
+            fork = self.forks.get(fork[0]) or fork
+
+
+def _chats_with_tools(episode: Episode, start: int) -> Iterator[_Chat]:
+    """Yield each chat with its tools. The turns before the step `start` are only context."""
+    yield from ((chat, episode.tools) for chat in _chats(episode, start))
     by_chat: defaultdict[int, list[Turn]] = defaultdict(list)
     whole = (each for each in episode.turns if not each.error and each.finish_reason not in _CUT)
     for call in place_calls(whole):
@@ -129,7 +192,7 @@ def _as_context(message: Message) -> Message:
     return without_empty_fields(message) | ({"weight": 0} if message["role"] == "assistant" else {})
 
 
-def _chats(episode: Episode) -> Iterator[list[Message]]:
+def _chats(episode: Episode, start: int) -> Iterator[list[Message]]:
     """Yield the episode's chats, without unplayable replies and the messages about them."""
     reasons = tuple(retry_reason(each) for each in episode.turns if each.error)
     played = (
@@ -141,10 +204,13 @@ def _chats(episode: Episode) -> Iterator[list[Message]]:
     for (turn, new_messages), (_, following) in itertools.pairwise(
         [*with_new_messages(played), (Turn(), None)]
     ):
-        chat += map(_as_data, turn.messages if new_messages is None else new_messages[1:])
-        chat.append(_as_data(_reply(turn, following[0] if following else {})))
+        context = turn.messages if new_messages is None else new_messages[1:]
+        chat += map(_as_data, map(_as_context, context) if start else context)
+        reply = _reply(turn, following[0] if following else {})
+        chat.append(_as_data(reply if turn.step >= start else _as_context(reply)))
         if following is None:
-            yield chat
+            if turn.step >= start:
+                yield chat
             chat = []
 
 
@@ -177,6 +243,8 @@ def _as_data(message: Message) -> Message:
 def _columns(directory: Path, cell: Cell, row: Row) -> dict[str, Any]:
     fields = {**vars(row), "directory": str(directory), "env": cell.env, "policy": cell.policy}
     fields |= {"length": len(row.steps), **row.model_dump(include={"judges"})}
+    fields["weight"] = 1.0 if row.weight is None else row.weight
+    fields["trained_from"] = row.trained_from or 0
     return {
         **fields,
         **{k: fields[k] and fields[k].encode(errors="backslashreplace").decode() for k in _TEXTS},

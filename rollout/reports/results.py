@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..episodes.doubts import Doubt
+from ..runs.player_scores import PlayerScore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,10 @@ class CellScore:
     """The dollars of those episodes whose cost is known, if any is."""
     unpriced: int = 0
     """The number of episodes whose cost is unknown, although they may have had one."""
+    players: list[PlayerScore] = field(default_factory=list)
+    """Under `Players`, each player's results in all its seats, and then in each."""
+    player: str | None = None
+    """Under `Players`, whose reward the other figures are of."""
 
 
 @dataclass(frozen=True, kw_only=True)

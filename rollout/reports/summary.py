@@ -16,6 +16,7 @@ from ..episodes.tally import total_cost
 from ..options.jobs import MAX_UNKNOWN
 from ..pages.units import counted
 from ..runs.cell_figures import find_doubts
+from ..runs.intervals import estimate_of
 from ..store.reader import read_spent
 from . import estimates
 from .cell_statistics import CellStatistics, RunReader, StatisticsByLabel
@@ -145,10 +146,7 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
     rewards, seconds = stats.scored("reward"), sorted(stats.scored("seconds"))
     mean = stderr = interval = None
     if rewards:
-        sums = [(each.weight, float(each.total)) for each in tasks]
-        mean, stderr, interval = estimates.clustered_mean(sums)
-        if stderr == 0 and mean in (0, 1) and min(rewards) == max(rewards):
-            interval = estimates.unanimous_interval(mean, len(tasks))
+        mean, stderr, interval = estimate_of(tasks, all_equal=min(rewards) == max(rewards))
     has_success = stats.has_success
     owed, problem = stats.missing, stats.why_not_ok(max_unknown)
     return CellScore(
@@ -199,6 +197,8 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
         limited_by=cell.limited_by,
         known_cost=stats.known_cost,
         unpriced=stats.unpriced,
+        players=stats.player_scores(),
+        player=stats.players.headline,
     )
 
 

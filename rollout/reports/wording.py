@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..episodes.group_scoring import GROUP_SCORE
 from ..pages.units import counted
+from ..runs.player_scores import PlayerScore
 from ..runs.result import CellResult
 from .results import CellScore, Comparison, Curve, Point, Scores
 
@@ -64,6 +66,8 @@ def facts(cell: CellScore | CellResult) -> dict[str, str]:
         f"mean {path}": f"{mean:.4g}, the env's own score; --score {path} would use it"
         for path, mean in cell.own_scores.items()
     }
+    if player := cell.player if isinstance(cell, CellScore) else cell.figures.players.headline:
+        said["reward"] = f"that of the player {player}"
     if cell.null_rewards:
         said["null rewards"] = (
             f"{counted(cell.null_rewards, 'step')} among paid ones, which add nothing. "
@@ -72,6 +76,26 @@ def facts(cell: CellScore | CellResult) -> dict[str, str]:
     if cell.wire:
         said["wire"] = " ".join(f"{key}={value}" for key, value in cell.wire.items())
     return said
+
+
+def player_columns(players: Sequence[PlayerScore]) -> dict[str, list[str]]:
+    """Return the columns of a table of players. One that kept its seat has a single line."""
+    lines = Counter(each.player for each in players)
+    shown = [each for each in players if each.seat is not None or lines[each.player] != 2]
+    columns = {
+        "player": [each.player for each in shown],
+        "seat": ["all" if each.seat is None else each.seat for each in shown],
+        "mean": [number(each.mean) for each in shown],
+        "95% interval": [span(each.interval) for each in shown],
+        "range": [span(each.mean_range) for each in shown],
+        "won": [f"{each.wins:,}" for each in shown],
+        "drew": [f"{each.draws:,}" for each in shown],
+        "lost": [f"{each.losses:,}" for each in shown],
+        "win rate": [percent(each.win_rate) for each in shown],
+    }
+    if not any(each.mean_range and each.mean_range[0] < each.mean_range[1] for each in shown):
+        del columns["range"]
+    return columns
 
 
 def use(cell: CellScore | CellResult) -> dict[str, str]:

@@ -2,19 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 from ..episodes.doubts import Doubt, DoubtFinder
 from ..episodes.episode import Episode, Job, shared_steps
-from ..episodes.figures import Mean, Range, SeenScores, Standing, Success
-from ..episodes.rules import has_cost, has_failed, is_cut, is_forfeit, is_unpriced_forfeit, reaches
+from ..episodes.figures import Mean, Number, Range, SeenScores, Standing, Success
+from ..episodes.rules import has_failed, is_cut, reaches
 from ..episodes.score_fields import OwnScores
 from ..episodes.scoring import is_made_of_steps
 from ..episodes.tally import Tally
 from ..options.jobs import MAX_UNKNOWN
 from ..store.format import Cell, Row
 from ..store.rows import to_episode, to_job
+from .player_scores import PlayerFigures, PlayerScore
 from .score_spec import is_group_scored
 
 SHARED_STATE = "shared_state"
@@ -55,7 +55,7 @@ class CellFigures(Tally):
         self,
         cell: Cell,
         success: Success,
-        number: Callable[[float], Any] = float,
+        number: Number = float,
         whole: "CellFigures | None" = None,
     ) -> None:
         super().__init__()
@@ -63,8 +63,10 @@ class CellFigures(Tally):
         self.finder = DoubtFinder(self, cell.volatile, grouped=cell.samples > 1)
         self.finder.replies.trial = cell.trial
         self.doubts: list[Doubt] = []
-        self.reward: Mean = Mean(whole.reward.seen if whole else SeenScores())
-        self.success = Mean(SeenScores() if success.metric else self.reward.seen, (0, 1))
+        self.success_rule, self._number = success, number
+        self.reward: Mean = Mean(whole.reward.seen if whole else SeenScores(), number=number)
+        self.players = PlayerFigures(self.reward.seen, number)
+        self.success = Mean(SeenScores() if success.metric else self.reward.seen, (0, 1), int)
         self.metrics: dict[str, Mean] = {}
         self._whole = whole
         for name in metrics:
@@ -75,7 +77,6 @@ class CellFigures(Tally):
         """The steps that paid `null`, in episodes where other steps paid a number."""
         self._own = None if whole or "score" in cell.settings else OwnScores()
         self._step_metrics = {name for name, spec in metrics.items() if is_made_of_steps(spec)}
-        self.success_rule, self._number = success, number
         self._cut = self._unpriced_forfeits = 0
 
     def add_row(self, row: Row) -> None:
@@ -86,17 +87,18 @@ class CellFigures(Tally):
         category = self.count(episode)
         if self._whole is None:  # a part of a cell has no doubts of its own
             self.finder.observe(job, episode, category)
-        standing = self._add_reward(self.reward, episode, episode.reward, has_failed(episode), key)
+        standing = self.reward.add_reward(episode, episode.reward, has_failed(episode), key)
+        self.players.add(job, episode, key)
         self.add_success(self.success, episode, standing, key)
         for name in self.metrics | episode.metrics:
             mean, value = self._metric(name), episode.metrics.get(name)
             if name in self._step_metrics:
                 failed = name in episode.score_errors or name not in episode.metrics
-                self._add_reward(mean, episode, value, failed, key)
+                mean.add_reward(episode, value, failed, key)
             else:
                 known = Standing.OPEN if value is None else Standing.SCORED
-                mean.add(known, episode, self._number(value or 0.0), key)
-        if self._own:
+                mean.add(known, episode, value or 0.0, key)
+        if self._own and not episode.game:  # whose a final score is would be a guess
             self._own.add(episode)
         nulls = [step.reward is None for step in episode.steps]
         self.null_rewards += 0 if all(nulls) else sum(nulls[shared_steps(episode) :])
@@ -127,6 +129,10 @@ class CellFigures(Tally):
 
     def metric_means(self) -> dict[str, float | None]:
         return {name: mean.value for name, mean in self.metrics.items()}
+
+    def player_scores(self) -> list[PlayerScore]:
+        """Return each player's results, in all its seats and then in each."""
+        return self.players.scores(self.missing)
 
     def own_scores(self) -> dict[str, float]:
         """Return the means of the env's own final scores, where they differ from the sum."""
@@ -169,9 +175,8 @@ class CellFigures(Tally):
 
     def _metric(self, name: str) -> Mean:
         if name not in self.metrics:
-            self.metrics[name] = Mean(
-                self._whole._metric(name).seen if self._whole else SeenScores()
-            )
+            seen = self._whole._metric(name).seen if self._whole else SeenScores()
+            self.metrics[name] = Mean(seen, number=self._number)
         return self.metrics[name]
 
     def _remedies(self, unknown: int) -> Iterator[str]:
@@ -183,23 +188,6 @@ class CellFigures(Tally):
         for cause, count in causes.items():
             remedies[_REMEDIES[cause]] += count
         return (f"{count:,} {remedy}" for remedy, count in remedies.most_common() if count)
-
-    def _add_reward(
-        self, mean: Mean, episode: Episode, value: float | None, failed: bool, key: Hashable
-    ) -> Standing:
-        """Add a value that is made from the env's rewards, and return its standing."""
-        if failed:
-            standing = Standing.OPEN
-        elif is_unpriced_forfeit(episode):
-            standing = Standing.UNPRICED_FORFEIT
-        else:
-            standing = Standing.UNPAID if value is None else Standing.SCORED
-        seen = mean.seen
-        seen.costs = seen.costs or has_cost(episode)
-        seen.unpaid |= standing is Standing.UNPAID
-        seen.paid |= value is not None and not (is_forfeit(episode) and value == 0)
-        mean.add(standing, episode, self._number(value or 0.0), key)
-        return standing
 
 
 def find_doubts(cells: Sequence[CellFigures]) -> None:

@@ -8,6 +8,7 @@ import scipy  # loads scipy.stats on first use
 
 from rollout import UsageError, report
 from rollout.reports import estimates
+from rollout.runs import intervals
 from tests.support.run_folders import row, rows_of, write_run
 
 
@@ -25,12 +26,12 @@ def report_of(folder, **rewards):
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 7, 29, 200, 5000, 1_000_000])
 def test_the_t_distribution_agrees_with_scipy(degrees):
-    assert estimates.t_critical(degrees) == pytest.approx(
+    assert intervals.t_critical(degrees) == pytest.approx(
         scipy.stats.t.ppf(0.975, degrees), rel=1e-8
     )
     for t in (0, 1e-9, 0.3, 1, 1.7, 1.96, -2.5, 6, 30, 1e200):
         expected = 2 * scipy.stats.t.sf(abs(t), degrees)
-        assert estimates.t_p_value(t, degrees) == pytest.approx(expected, rel=1e-7, abs=1e-100)
+        assert intervals.t_p_value(t, degrees) == pytest.approx(expected, rel=1e-7, abs=1e-100)
 
 
 @pytest.mark.parametrize(("tasks", "samples", "lose"), [(2, 3, 0), (40, 1, 0), (25, 6, 0.3)])
@@ -92,9 +93,9 @@ def test_the_interval_covers_the_truth_95_times_in_100(task, tasks):
     draw, trials, clustered, naive = random.Random(3), 3000, 0, 0
     for _ in range(trials):
         rewards = [task(draw) for _ in range(tasks)]
-        low, high = estimates.clustered_mean([(len(each), sum(each)) for each in rewards]).interval
+        low, high = intervals.clustered_mean([(len(each), sum(each)) for each in rewards]).interval
         clustered += low <= 0.5 <= high
-        low, high = estimates.clustered_mean([(1, r) for each in rewards for r in each]).interval
+        low, high = intervals.clustered_mean([(1, r) for each in rewards for r in each]).interval
         naive += low <= 0.5 <= high
     print(f"coverage {clustered / trials:.3f}, and {naive / trials:.3f} without clustering")
     assert 0.935 < clustered / trials < 0.965
