@@ -205,7 +205,7 @@ def _chats(episode: Episode, start: int) -> Iterator[list[Message]]:
         [*with_new_messages(played), (Turn(), None)]
     ):
         context = turn.messages if new_messages is None else new_messages[1:]
-        chat += map(_as_data, map(_as_context, context) if start else context)
+        chat += (_as_data(_as_context(it) if it["role"] == "assistant" else it) for it in context)
         reply = _reply(turn, following[0] if following else {})
         chat.append(_as_data(reply if turn.step >= start else _as_context(reply)))
         if following is None:

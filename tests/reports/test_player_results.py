@@ -90,7 +90,7 @@ async def test_training_logs_each_player_and_refuses_a_group_score():
         async with rollout.collect(pool, game, episodes=2, group_size=2) as groups:
             assert len([group async for group in groups]) == 2
         with pytest.raises(UsageError, match="leave out group_score"):
-            async with rollout.collect(pool, game, group_size=2, group_score=lambda _: [0, 1]):
+            async with rollout.collect(pool, game, [{}], group_size=2, group_score=list):
                 pass
     metrics = groups.metrics()
     names = ["bold/reward", "bold/win", "bold/seat_1/draw", "meek/loss", "meek/seat_1/reward"]
