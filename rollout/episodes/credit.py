@@ -5,16 +5,14 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from rollout_transports.json_values import to_json_value
 
 from ..pool.journal import without
-from .episode import Episode, Step, shared_steps
-from .game import paid_by
-from .policy import CannotPlay
+from .episode import Episode, Step, add_counts, shared_steps
+from .game import known_pay
 from .rules import ended_it, is_left_out, training_reward, training_rewards
 
 Rewards = Sequence[float | None]
@@ -173,9 +171,7 @@ def _states_of(episode: Episode, volatile: Collection[str]) -> Iterator[Hashable
         if isinstance(seen, dict):
             seen = without(seen, [*volatile, "metadata"])
         if episode.game and isinstance(reply, Step):
-            with suppress(CannotPlay):  # the score is not made of such rewards
-                for name, reward in paid_by(episode, reply).items():
-                    paid[name] += reward
+            add_counts(paid, known_pay(episode, reply))
         elif reply and not episode.game and isinstance(reply.reward, int | float):
             paid[""] += reply.reward
         yield hash(json.dumps(seen, sort_keys=True)), *(round(each, 9) for each in paid.values())

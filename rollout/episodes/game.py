@@ -82,6 +82,14 @@ def paid_by(episode: Episode, step: Step) -> dict[str, float]:
     return others | {payee: step.reward}
 
 
+def known_pay(episode: Episode, step: Step) -> dict[str, float]:
+    """Return `paid_by`, or nothing if that is unknown, which only a score made of it must mind."""
+    try:
+        return paid_by(episode, step)
+    except CannotPlay:
+        return {}
+
+
 def by_player(episode: Episode, given: Any, what: str) -> dict[str, Any]:
     """Return a dict by player or seat, or a list by seat, by player. Or raise `CannotPlay`."""
     game, seats = episode.game, episode.seats

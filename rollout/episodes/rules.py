@@ -19,6 +19,7 @@ from ..pool.shared_starts import StartGroup
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
 from .files import MOST_BYTES
+from .game import known_pay
 
 FINISHED = ("done", "truncated")
 """The outcomes of an episode that was played to its end."""
@@ -238,6 +239,8 @@ def has_cost(episode: Episode) -> bool:
     scores = [(episode.reward, episode.bonus)]
     if episode.game:
         scores = [(each, bonus_of(episode, name)) for name, each in episode.rewards.items()]
+        if any(paid < 0 for step in episode.steps for paid in known_pay(episode, step).values()):
+            return True
     if episode.outcome in FINISHED and any(
         score is not None and score < (bonus or 0) for score, bonus in scores
     ):

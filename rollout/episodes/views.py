@@ -1,16 +1,14 @@
 """One player's view of a game: an episode with only its own observations, actions and turns."""
 
 from bisect import bisect_left
-from contextlib import suppress
 from dataclasses import replace
 
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.replies import REWARD_PARTS, SEVERAL_REWARDS
 
-from .episode import Episode, Step, Turn, add_up_cost
-from .game import listed, paid_by
-from .policy import CannotPlay
+from .episode import Episode, Step, Turn, add_counts, add_up_cost
+from .game import known_pay, listed
 from .rules import bonus_of, ended_it, training_reward
 
 
@@ -79,17 +77,13 @@ class Views:
             if (mover := steps[index].player) in self._views:
                 self._show(episode, mover, index)
                 self._places[mover].append(index)
-            # Whose reward it is matters only to a score that is made of it, and that will ask.
-            with suppress(CannotPlay):
-                for name, paid in paid_by(episode, steps[index]).items():
-                    self._owed[name] = self._owed.get(name, 0.0) + paid
+            add_counts(self._owed, known_pay(episode, steps[index]))
         self._steps_read = len(steps)
         if to_move in self._views:
             self._show(episode, to_move, len(steps))
         for turn in episode.turns[self._turns_read :]:
-            if (mover := steps[turn.step].player if turn.step < len(steps) else to_move) in (
-                self._views
-            ):
+            mover = steps[turn.step].player if turn.step < len(steps) else to_move
+            if mover in self._views:
                 own = replace(turn, step=bisect_left(self._places[mover], turn.step))
                 self._views[mover].turns.append(own)
         self._turns_read = len(episode.turns)
