@@ -9,6 +9,7 @@ from rich.table import Table
 
 from rollout_envs.listening import listen
 
+from ..pages.units import counted
 from ..reports import wording as say
 from ..reports.api import checked_success
 from ..reports.episode_index import EpisodeIndex
@@ -63,9 +64,17 @@ def _show(episode: dict[str, Any]) -> None:
     reward = "no reward" if episode["reward"] is None else f"reward {say.number(episode['reward'])}"
     out.print(plain(f"{episode['id']}: {episode['outcome']}, {reward}", "bold"))
     _show_part("task", episode["task"])
+    if fork := episode.get("branched_from"):
+        _show_part("forked", f"from sample {fork[0]}, after {counted(fork[1], 'step')}")
+    if players := episode.get("players"):
+        _show_part("players", players)
+    for curve in episode.get("curves", ()):
+        _show_part("curve", f"{curve['policy']}: {curve['finding']}")
     for section in episode["sections"].values():
-        paid = f", reward {section['reward']}" if "reward" in section else ""
-        out.print(plain(f"\n{section['title']}{paid}", "bold"))
+        facts = [f"{name} {section[name]}" for name in ("player", "reward") if name in section]
+        if "advantage" in section:
+            facts.append(f"advantage {say.number(section['advantage'], '+')}")
+        out.print(plain("\n" + ", ".join([section["title"], *facts]), "bold"))
         for kind, text in section["parts"]:
             if kind not in (RAW, "tools"):
                 _show_part(kind, "[image]" if kind == IMAGE else text)

@@ -11,8 +11,10 @@ from typing import Any
 from rollout_transports.errors import UsageError
 
 from ..episodes.figures import Success
+from ..store.curves import StoredCurves
 from ..store.format import EPISODES, Row
 from ..store.reader import read_lines, read_manifest
+from .branch_drawings import curves_of, tree_of
 from .cell_statistics import CellStatistics, RunReader, result_of
 from .entries import Disagreement, Entry, disagreements
 from .page import report_page
@@ -37,6 +39,7 @@ class EpisodeIndex:
         self._success, self._by = success, by
         self._readers: dict[Path, tuple[RunReader, int | None]] = {}
         self._entries: list[Entry] = []
+        self._curves: dict[Path, StoredCurves] = {}
         self._page: str | None = None
         self._pairs: dict[tuple[CellStatistics, CellStatistics], list[Disagreement]] = {}
         self.update()
@@ -56,6 +59,9 @@ class EpisodeIndex:
                 self._invalidate()
             if reader.position < size:
                 reader.read_new_rows(self._add_entry)
+            if directory not in self._curves or self._curves[directory].is_stale:
+                self._curves[directory] = StoredCurves(directory)
+                self.revision += 1
         return self.revision
 
     def page(self) -> str:
@@ -101,7 +107,16 @@ class EpisodeIndex:
         transcript = Transcript(row, _LONGEST_TEXT, float("inf"))
         sections = {number: transcript.section(number) for number in transcript.numbers}
         shown = {"sections": sections, "notes": transcript.notes(), "files": row.files}
-        return entry.heading(row, _LONGEST_TEXT) | shown
+        curves = curves_of(self._curves[entry.stats.directory].of(row))
+        drawn = {"curves": curves, "tree": tree_of(self._group_of(entry))}
+        more = transcript.facts() | {name: each for name, each in drawn.items() if each}
+        return entry.heading(row, _LONGEST_TEXT) | shown | more
+
+    def _group_of(self, entry: Entry) -> list[tuple[Entry, Row]]:
+        """Return the members of the episode's training group. A run has no groups."""
+        stats, number = entry.stats, entry.task_index
+        own = (each for each in self._entries if each.task_index == number and each.stats is stats)
+        return [] if stats.cell.episodes else [(each, self._row(each)) for each in own]
 
     def _add_entry(self, stats: CellStatistics, row: Row, position: int) -> None:
         result, task = result_of(row, stats.success_rule), stats.latest_task
@@ -181,7 +196,11 @@ class EpisodeIndex:
 
     def _headings(self, item: Item) -> dict[str, Any]:
         entries, means = item
-        return {"episodes": [e.heading(self._row(e), 400) for e in entries], "means": means}
+        return {"episodes": list(map(self._heading, entries)), "means": means}
+
+    def _heading(self, entry: Entry) -> dict[str, Any]:
+        heading = entry.heading(row := self._row(entry), 400)
+        return heading | {"has_curve": bool(self._curves[entry.stats.directory].of(row))}
 
 
 def _pattern(query: str) -> re.Pattern[str] | None:

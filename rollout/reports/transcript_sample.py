@@ -4,9 +4,12 @@ import hashlib
 import heapq
 import json
 import math
+from functools import cache
 from typing import Any
 
+from ..store.curves import Curve, StoredCurves
 from ..store.format import Row
+from .branch_drawings import curves_of
 from .cell_statistics import StatisticsByLabel, result_of, task_key
 from .csv_files import rows_by_cell
 from .entries import Entry, disagreements
@@ -24,20 +27,22 @@ def sample(report: Scores, statistics: StatisticsByLabel) -> tuple[int, str]:
     """Return how many episodes were picked, and their JSON, which is safe in a script element.
 
     Each result of each cell gets an equal share, so rare failures are all kept. The draw depends on
-    the task and not on the policy, so policies tend to be shown on the same tasks.
+    the task and not on the policy, so policies tend to be shown on the same tasks. An episode
+    that has a curve goes first.
     """
     kept: list[tuple[float, tuple[int, int, int], str, Entry]] = []  # a heap, first to drop on top
-    used, cutoff = 0, math.inf
+    used, cutoff, curves_in = 0, math.inf, cache(StoredCurves)
     for place, row in rows_by_cell(report):
         cell = report.cells[place]
         stats, task = statistics[cell.env, cell.label], task_key(row.whole_task)
         result = result_of(row, stats.success_rule)
         draw = hashlib.blake2b(task + b"%d" % row.sample, digest_size=4).digest()
-        rank = int.from_bytes(draw) * stats.results[result]
+        curves = curves_in(stats.directory).of(row)
+        rank = 0 if curves else int.from_bytes(draw) * stats.results[result]
         if rank > cutoff:
             continue
         entry = Entry(stats, row.task_index, row.sample, task, result, row.reward)
-        text = _encode(_episode(row, entry))
+        text = _encode(_episode(row, entry, curves))
         heapq.heappush(kept, (-rank, (row.task_index, row.sample, place), text, entry))
         used += _size(text)
         while len(kept) > MOST_TRANSCRIPTS or used > MOST_BYTES:
@@ -61,11 +66,12 @@ def _pairs(report: Scores, statistics: StatisticsByLabel, entries: list[Entry]) 
     return pairs
 
 
-def _episode(row: Row, entry: Entry) -> dict[str, Any]:
+def _episode(row: Row, entry: Entry, curves: list[Curve]) -> dict[str, Any]:
     """Return an episode for the page. A long one keeps only its beginning and its end."""
     sections: dict[int, Any] = {}
     transcript = Transcript(row, LONGEST_TEXT, _LARGEST_IMAGE)
     episode = entry.heading(row, LONGEST_TEXT) | {"sections": sections, "notes": transcript.notes()}
+    episode |= transcript.facts() | ({"curves": curves_of(curves)} if curves else {})
     room, numbers = MOST_BYTES_EACH - _size(_encode(episode)), transcript.numbers
     for taken in range(len(numbers)):
         number = numbers[-1 - taken // 2 if taken % 2 else taken // 2]

@@ -12,11 +12,14 @@ from typing import Any
 
 from rollout_envs.adapters.model_text import split_reasoning
 from rollout_transports.errors import UsageError
+from rollout_transports.wire.replies import SEVERAL_REWARDS
 
 from ..agents.conversations import place_calls
 from ..agents.presenter import take_images
 from ..agents.turn import with_new_messages
 from ..episodes.episode import Turn
+from ..episodes.game import paid_by
+from ..episodes.policy import CannotPlay
 from ..store.format import Row
 from ..store.rows import to_episode
 from .wording import compact, dollars, duration, in_and_out, listed_counts
@@ -25,6 +28,7 @@ Part = tuple[str, str]
 Section = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant")
+_LONGEST_NAME = 60
 IMAGE = "image"
 """The kind of a part whose text is a data URL."""
 RAW = "raw observation"
@@ -41,9 +45,14 @@ class Transcript:
         self._row, self._longest, self._largest_image = row, longest, largest_image
         self._chat: defaultdict[int, list[Part]] = defaultdict(list)
         self._by_harness = any(each.get("by_harness") for each in row.turns)
+        self._game = to_episode(row, with_turns=False) if row.game else None
         with suppress(UsageError, TypeError, AttributeError):  # if damaged, show only the steps
             turns = to_episode(row).turns if row.turns else []
-            self._read_turns([each for each in turns if not each.by_harness])
+            by_player = defaultdict[str | None, list[Turn]](list)
+            for turn in (each for each in turns if not each.by_harness):
+                by_player[self._player_at(turn.step)].append(turn)
+            for own in by_player.values():  # each has a chat of its own
+                self._read_turns(own)
             self._read_calls(turns)
         has_last = len(row.steps) in self._chat or (row.last_decision, row.answer) != (None, None)
         self.numbers = range(row.first is None, len(row.steps) + 1 + has_last)
@@ -74,12 +83,30 @@ class Transcript:
             is_in_prompt = number in self._chat and not self._by_harness  # an agent may omit it
             parts.append((RAW if is_in_prompt else "observation", text))
             parts += [(IMAGE, each) for each in images if each not in following]
-        if step.get("metadata"):
-            parts.append(("metadata", _readable(step["metadata"])))
+        if metadata := self._metadata_of(step):
+            parts.append(("metadata", _readable(metadata)))
         section: Section = {"title": title, "parts": list(map(self._bounded, parts))}
-        if isinstance(reward := step.get("reward"), int | float):
-            section["reward"] = clip(str(round(reward, 6)), self._longest)
+        if reward := self._reward_of(number, step):
+            section["reward"] = clip(reward, self._longest)
+        if (player := self._player_at(number - 1)) is not None:
+            section["player"] = clip(player, _LONGEST_NAME)
+        is_last_turn = number > len(row.steps)
+        if (advantage := row.last_advantage if is_last_turn else advantage_in(step)) is not None:
+            section["advantage"] = advantage
         return section
+
+    def facts(self) -> dict[str, Any]:
+        """Return where the episode forked, and each player's seat and score, if it has those."""
+        row, lines = self._row, []
+        for name in row.seats | row.rewards:
+            seat = f" in seat {row.seats[name]}" if row.seats.get(name, name) != name else ""
+            score = row.rewards.get(name)
+            lines.append(f"{name}{seat}: {'no reward' if score is None else f'reward {score:g}'}")
+        facts = {
+            "branched_from": row.branched_from,
+            "players": clip("\n".join(lines), self._longest),
+        }
+        return {name: each for name, each in facts.items() if each}
 
     def notes(self) -> list[Part]:
         """Return the parts that follow the sections: the judges' reasons, the cost and the time."""
@@ -94,6 +121,28 @@ class Transcript:
             ("time", ", ".join(f"{name} {duration(n)}" for name, n in episode.timing.items() if n)),
         ]
         return [self._bounded(each) for each in notes if each[1]]
+
+    def _player_at(self, index: int) -> str | None:
+        """Return who made the decision that comes after so many steps."""
+        steps, last = self._row.steps, self._row.last_decision
+        made = None if index < 0 else steps[index].get("decision") if index < len(steps) else last
+        player = made.get("player") if isinstance(made, dict) else None
+        return None if player is None else str(player)
+
+    def _reward_of(self, number: int, step: dict[str, Any]) -> str:
+        """Return what a step paid, by player if that is known."""
+        if (game := self._game) and 0 < number <= len(game.steps):
+            with suppress(CannotPlay, TypeError, AttributeError):
+                if any((paid := paid_by(game, game.steps[number - 1])).values()):
+                    return ", ".join(f"{round(it, 6):g} to {name}" for name, it in paid.items())
+        reward = step.get("reward")
+        return str(round(reward, 6)) if isinstance(reward, int | float) else ""
+
+    def _metadata_of(self, step: dict[str, Any]) -> Any:
+        metadata = step.get("metadata")
+        if self._game and isinstance(metadata, dict):  # which only asks for players
+            return {key: each for key, each in metadata.items() if key != SEVERAL_REWARDS}
+        return metadata
 
     def _read_calls(self, turns: Sequence[Turn]) -> None:
         """Add each call of a harness's agent, with what was new in its request."""
@@ -136,6 +185,11 @@ class Transcript:
         if kind != IMAGE:
             return kind, clip(text, self._longest)
         return part if len(text) <= self._largest_image else ("note", "An image is left out.")
+
+
+def advantage_in(step: dict[str, Any]) -> float | None:
+    advantage = step.get("advantage")
+    return advantage if isinstance(advantage, int | float) and abs(advantage) < 1e300 else None
 
 
 def _new_message_parts(messages: Sequence[dict[str, Any]], shown: set[int]) -> Iterator[Part]:

@@ -10,9 +10,11 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import REDACTED
 
+from ..agents.players import Players
 from ..episodes.episode import Job, up_to
 from ..episodes.figures import Success
-from ..episodes.rules import Rules, ended_by_env, is_cut
+from ..episodes.group_scoring import OWN_SCORE
+from ..episodes.rules import REWARD, Rules, ended_by_env, is_cut
 from ..options import EnvOptions, EpisodeOptions, ModelOptions
 from ..options.branch import BranchOptions
 from ..options.play import DEFAULT_MAX_STEPS
@@ -26,6 +28,8 @@ from .planning import PolicyPlan, policy_table
 from .replay_plan import ReplayPlan
 from .replaying import require_no_side_effects, require_secrets, with_secrets
 from .rescoring import NewScores
+from .resume import without_defaults
+from .score_spec import is_group_scored
 
 _NAMES_CODE = re.compile(r"[\w.]+:[\w.<>]+")
 _PRICED_LIMITS = ("step_timeout", "max_disk")  # stored only where a penalty makes them decisive
@@ -48,6 +52,12 @@ class BranchPlan:
         self.directory, self.options = directory, options
         self.success = success = Success(options.success_at, options.success)
         cell = _choose_cell(read_manifest(directory).cells, options.cell)
+        self._was_ranked = is_group_scored(cell.settings)
+        if self._was_ranked:  # a new episode has no group, so each has its own score
+            score = cell.settings["score"][OWN_SCORE]
+            cell.settings = without_defaults(
+                cell.settings | {"score": None if score == "sum" else score}
+            )
         self.stored_figures = CellFigures(cell, success)
         """The figures of the episode's cell, whose rewards decide how the new ones count."""
         self.row = row = self._find_row(cell)
@@ -77,6 +87,8 @@ class BranchPlan:
             require_no_side_effects([plan], [row])
         table = _with_stored_policy(policy_table(policy), cell)
         self.policy = PolicyPlan(None, table, Path()).policy_at({}, self.env)
+        self.player = self._scored_player()
+        """In a game, the player whose success it is."""
         if table.get("model") is None and "forfeit_reward" in table:
             self.rules = self.rules.replace(forfeit_reward=table["forfeit_reward"])
 
@@ -87,12 +99,29 @@ class BranchPlan:
         job = with_secrets(to_job(self.row), self.options.reset)
         return replace(job, sample=sample, prefix=prefix, needs_prefix=True)
 
+    def _scored_player(self) -> str | None:
+        """Return the first trained player of a game, and give the stored row that one's score."""
+        row, policy = self.row, self.policy.policy
+        if not (row.game and row.seats):
+            return None
+        if not (isinstance(policy, Players) and policy.policies.keys() == row.seats.keys()):
+            raise UsageError(
+                f"this episode is a game of the players {', '.join(row.seats)}; give a Players "
+                "with those names as the policy"
+            )
+        name = policy.game.trained[0]
+        row.reward, self.episode.game = row.rewards.get(name), policy.game
+        return name
+
     def _find_row(self, cell: Cell) -> Row:
         task, sample = self.options.task, self.options.sample
         if task is None:
             raise UsageError("give the episode's task as --task (task=); `rollout view` lists them")
         found, samples, last_task = None, list[int](), -1
         for row in (row for row in read_rows(self.directory) if row.cell == cell.id):
+            if self._was_ranked:
+                row.reward = row.metrics.get(OWN_SCORE)
+                row.score_errors.pop(REWARD if OWN_SCORE in row.metrics else "", None)
             self.stored_figures.add_row(row)
             last_task = max(last_task, row.task_index)
             if row.task_index == task:
@@ -172,7 +201,7 @@ def _with_stored_policy(given: Mapping[str, Any], cell: Cell) -> dict[str, Any]:
             raise UsageError(
                 "a training record names no policy; give --policy or --model (policy=)"
             )
-        if ":" in function:
+        if not (function.isidentifier() or function == "default action"):
             raise UsageError(
                 f"{function} played this episode, and code is never run because a file names it; "
                 "give it, or another, as --policy or --model (policy=)"

@@ -57,13 +57,14 @@ class Brancher:
     def __init__(self, plan: BranchPlan) -> None:
         self._plan = plan
         row, options, rule = plan.row, plan.options, plan.success
+        whose = "" if plan.player is None else f" for the player {plan.player}"
         self.result = BranchResult(
             cell=row.cell,
             task_index=row.task_index,
             sample=row.sample,
             steps=len(row.steps),
             policy=redacted_text(plan.policy.name),
-            success=f"{rule.metric or 'a reward'} of {rule.at:g} or more",
+            success=f"{rule.metric or 'a reward'} of {rule.at:g} or more" + whose,
             same_hidden_state=plan.env.replays_exactly(row.task) or None,
         )
         self.first_steps = _spread(plan.last_step) if options.step is None else [options.step]
@@ -133,6 +134,7 @@ class Brancher:
                 assert episode.error is not None
                 raise self._cannot_replay(episode.error)
             if is_comparable:
+                episode.game = plan.episode.game
                 await scoring.apply(episode)
                 if episode.reward is None or not math.isclose(episode.reward, row.reward or 0):
                     raise UsageError(
@@ -179,6 +181,7 @@ class Brancher:
         await run_concurrently(play_in_turn() for _ in range(workers))
 
     def _count(self, step: int, job: Job, episode: Episode) -> None:
+        episode.branched_from = self._plan.row.sample, step  # so the kept steps are not counted
         for figures in self._all, self._figures_at(step):
             figures.add(job, episode)
         self.finished += 1

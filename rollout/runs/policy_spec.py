@@ -4,7 +4,7 @@ import inspect
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from rollout_transports.launchers import split_command
 from rollout_transports.redaction import holds_secret, masked_command, secret_arguments
 
 from ..agents.harness.harness import Harness
+from ..agents.players import Players
 from ..agents.policy import ModelPolicy
 from ..episodes.batching import Batched
 from ..episodes.episode import Policy
@@ -61,6 +62,20 @@ def harness_spec(policy: Harness, given: object = None) -> PolicySpec:
     return PolicySpec(policy, f"{policy.model} under {name}", model_spec(policy).identity | agent)
 
 
+def players_spec(players: Players, env: EnvSettings) -> PolicySpec:
+    """Describe each player's policy, and how the players are seated and paid."""
+    own = {}
+    for name, each in players.policies.items():
+        spec = model_spec(each) if isinstance(each, ModelPolicy) else function_spec(each, {}, env)
+        own[name] = spec.identity
+    # Apart from the rest, so that `moved` covers them.
+    addresses = {name: each.pop("base_url") for name, each in own.items() if "base_url" in each}
+    turn = players.turn if isinstance(players.turn, str) else _name_of(players.turn)
+    rules = {"turn": turn, "seats": players.seats, **asdict(players.game)}
+    identity = {"policy": repr(players), "players": own, "game": rules, "base_url": addresses}
+    return PolicySpec(players, repr(players), identity)
+
+
 def bound_agent(chosen: HarnessOptions, args: Mapping[str, Any]) -> Any:
     """Return the command, or the function with `args` bound, or `None` if there is neither."""
     agent = chosen.agent()
@@ -82,6 +97,8 @@ def function_spec(
     function = find_policy(given, env)
     if isinstance(function, Harness) and not args:
         return harness_spec(function)
+    if isinstance(function, Players) and not args:
+        return players_spec(function, env)
     name, known = describe_function(given if callable(given) else given or default_name(env))
     known |= args
     if problem := _why_not_callable(function, args):

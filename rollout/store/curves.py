@@ -72,11 +72,23 @@ class StoredCurves:
     """A directory's curves: for each episode, the latest of each policy and rule of success."""
 
     def __init__(self, directory: Path) -> None:
+        self._path = directory / BRANCHES
+        self._size = self._size_now()
         self._curves: dict[tuple[str, int, int], dict[tuple[str, str, str], Curve]] = {}
-        for each in _read(directory / BRANCHES):
+        for each in _read(self._path):
             own = self._curves.setdefault((each.cell, each.task_index, each.sample), {})
             own.pop(key := (each.digest, each.policy, each.success), None)
             own[key] = each
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the file has changed since it was read."""
+        return self._size != self._size_now()
+
+    def _size_now(self) -> int:
+        with suppress(OSError):
+            return self._path.stat().st_size
+        return 0
 
     def of(self, row: Row) -> list[Curve]:
         """Return the episode's curves, the latest first."""
@@ -86,7 +98,7 @@ class StoredCurves:
 
 
 def _read(path: Path) -> Iterator[Curve]:
-    with suppress(FileNotFoundError), path.open("rb") as lines:
+    with suppress(OSError), path.open("rb") as lines:
         for line in lines:
             with suppress(ValueError, RecursionError):  # a torn line loses only its own curve
                 yield Curve.model_validate(json.loads(line))

@@ -93,20 +93,38 @@ function policyOf(key) {
   return element("span", "name", element("i", `swatch s${series}`), element("bdi", "", name));
 }
 
+// `point` is the chance of success after the step.
+function headingOf({ title, player, reward, advantage }, { point, isShared, isLost }) {
+  return element(
+    "h4", "", title,
+    player !== undefined && marked("span", "badge s3", player),
+    reward !== undefined && marked("span", "muted", `reward ${reward}`),
+    advantage !== undefined && element("span", signOf(advantage), `advantage ${signed(advantage)}`),
+    isShared && element("span", "badge s0", "shared"),
+    point && element("span", "muted", point.said),
+    isLost && element("span", "badge bad", "lost here"),
+  );
+}
+
 function transcript(episode, pattern) {
-  const { id, outcome, attempts, seconds, version } = episode;
-  const facts = [id, outcome, version !== null && `version ${version}`, count(attempts, "attempt"), `${seconds} s`];
+  const { id, outcome, attempts, seconds, version, players, branched_from: from, curves = [] } = episode;
+  const fork = from && `forked from #${from[0]} after ${count(from[1], "step")}`;
+  const facts = [id, outcome, version !== null && `version ${version}`, count(attempts, "attempt"), `${seconds} s`, fork];
   const said = marked("p", "muted", facts.filter(Boolean).join(" · "), pattern);
   const body = element("div", "transcript", said, part(["task", episode.task], pattern));
+  if (players) body.append(part(["players", players], pattern));
+  const [turns, shared] = [new Map(), sharedSteps(episode)];
   const skipped = (steps) =>
     steps > 0 && body.append(element("p", "notice muted", `${count(steps, "step")} left out`));
   let reached = 0;
   for (const [number, section] of Object.entries(episode.sections)) {
     skipped(number - reached - 1);
-    const reward = "reward" in section && element("span", "muted", `reward ${section.reward}`);
-    const parts = partsOf(section.parts, pattern);
-    body.append(element("div", "turn", element("h4", "", section.title, reward), ...parts));
     reached = Number(number);
+    const point = curves[0]?.points.find((each) => each.step === reached);
+    const marks = { point, isShared: 0 < reached && reached <= shared, isLost: curves[0]?.lost_at === reached };
+    const className = marks.isLost ? "turn lost" : marks.isShared ? "turn shared" : "turn";
+    turns.set(reached, element("div", className, headingOf(section, marks), ...partsOf(section.parts, pattern)));
+    body.append(turns.get(reached));
   }
   skipped(episode.length - reached);
   if (episode.notes?.length) {
@@ -114,7 +132,11 @@ function transcript(episode, pattern) {
   }
   if (episode.files?.entries.length || episode.files?.incomplete) body.append(filesOf(episode.files, pattern));
   if (episode.error) body.append(marked("pre", `notice ${tone(episode)}`, episode.error, pattern));
-  return body;
+  const showStep = (step) => (turns.get(step) ?? turns.get(reached))?.scrollIntoView();
+  const drawings = curves.map((curve) => curveOf(curve, episode.length, showStep));
+  if (episode.tree?.length) drawings.push(treeOf(episode));
+  if (!drawings.length) return body;
+  return element("div", "branched", element("div", "", element("div", "drawings", ...drawings), body));
 }
 
 const badge = (episode, pattern) => marked("span", `badge ${tone(episode)}`, episode.result, pattern);
@@ -122,7 +144,8 @@ const badge = (episode, pattern) => marked("span", `badge ${tone(episode)}`, epi
 function scoreOf(episode) {
   const reward = episode.reward === null ? "no reward" : `reward ${figure(episode.reward)}`;
   const version = episode.version === null ? "" : `v${episode.version} · `;
-  return element("small", "number", `${version}${reward} · ${count(episode.length, "step")}`);
+  const curve = episode.curves?.length || episode.has_curve ? "curve · " : "";
+  return element("small", "number", `${curve}${version}${reward} · ${count(episode.length, "step")}`);
 }
 
 // An item is one episode, or two of one task with each policy's mean on it.

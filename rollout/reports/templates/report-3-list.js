@@ -128,6 +128,13 @@ byId("single").addEventListener("click", () => {
   go({ cell: "", versus: "", episode: "" });
   show();
 });
+list.addEventListener("click", (event) => {
+  const leaf = event.target.closest("a.leaf");
+  if (!leaf || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  go({ episode: leaf.dataset.episode });
+  show();
+});
 more.addEventListener("click", () => showMore(shown));
 // A link within the page changes only the address's fragment.
 addEventListener("popstate", () => location.search === search || show());
