@@ -46,3 +46,27 @@ async def reckless(episode):
     if len(episode.steps) + 1 == planted_step(episode):
         return {"move": "shortcut"}
     return await hiker(episode)
+
+
+class Nim:
+    """Two players take one or two of seven sticks in turn. Whoever takes the last one wins."""
+
+    def reset(self, seed=0):
+        self.sticks, self.to_move = 7, 0
+        return {"sticks": 7, "to_move": 0}
+
+    def step(self, action: dict):
+        self.sticks, self.to_move = max(self.sticks - action["take"], 0), 1 - self.to_move
+        return (
+            {"sticks": self.sticks, "to_move": self.to_move},
+            float(not self.sticks),
+            not self.sticks,
+        )
+
+
+async def perfect(episode):
+    return {"take": episode.observation["sticks"] % 3 or 1}
+
+
+async def timid(episode):
+    return {"take": 1}
