@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.bar import Bar
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -67,10 +67,15 @@ def show_scores(report: Scores) -> None:
         out.print(_one_line(note, "yellow"))
 
 
-def players_table(players: Sequence[PlayerScore]) -> Table:
-    """Return the table of each player's results, in all its seats and in each."""
+def players_table(players: Sequence[PlayerScore]) -> RenderableType:
+    """Return each player's results, in all its seats and in each: one table, or two if narrow."""
     columns = {k: list(map(_one_line, each)) for k, each in say.player_columns(players).items()}
-    return _table("player", columns.pop("player"), dict(columns))
+    names = columns.pop("player")
+    if _fits(whole := _table("player", names, dict(columns))):
+        return whole
+    results: _Columns = {"seat": columns["seat"]}
+    results |= {name: columns.pop(name) for name in ("won", "drew", "lost", "win rate")}
+    return Group(_table("player", names, dict(columns)), "", _table("player", names, results))
 
 
 def _fits(table: Table) -> bool:
@@ -153,7 +158,7 @@ def _curve_table(curve: Curve) -> Table:
     bars = (sorted([-low, each.mean - low]) for each in points)
     columns: _Columns = {
         "episodes": [f"{each.episodes:,}" for each in points],
-        "mean": [say.number(each.mean) for each in points],
+        f"mean {curve.metric or ''}".strip(): [say.number(each.mean) for each in points],
         "": [Bar(high - low or 1, start, end, width=20, color="blue") for start, end in bars],
     }
     return _table(curve.over, [Text(say.point_range(each)) for each in points], columns)

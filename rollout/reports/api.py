@@ -13,6 +13,7 @@ from ..episodes.figures import Success
 from ..options import GateOptions, accepts, require_counts
 from ..pages.html import save_page
 from ..runs.gate import Gate
+from ..store.curves import BRANCHES
 from ..store.format import EPISODES, MANIFEST, RETRIED, SPENT
 from .cell_statistics import RunReader, StatisticsByLabel
 from .csv_files import write_episodes, write_scores
@@ -67,7 +68,7 @@ class Report(Scores):
 def output_path(given: str | PathLike[str]) -> Path:
     """Return the path, or raise `UsageError` if it is a directory or a run's own file."""
     path = Path(given)
-    if path.resolve().name in (MANIFEST, EPISODES, RETRIED, SPENT):
+    if path.resolve().name in (MANIFEST, EPISODES, RETRIED, SPENT, BRANCHES):
         raise UsageError(f"{path} is the name of a run's own data; write to another file")
     if path.is_dir():
         raise UsageError(f"{path} is a directory; give a file's name")

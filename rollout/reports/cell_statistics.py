@@ -18,7 +18,7 @@ from rollout_transports.errors import UsageError
 from ..episodes.episode import Episode
 from ..episodes.figures import Mean, Standing, Success
 from ..episodes.group_scoring import OWN_SCORE
-from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit, is_left_out
+from ..episodes.rules import FINISHED, REWARD, failure_of, has_failed, is_forfeit, training_reward
 from ..episodes.tally import Sum
 from ..runs.cell_figures import CellFigures
 from ..store.format import Cell, Row
@@ -206,7 +206,7 @@ class CurveBuilder:
         return "policy version" if self._by_version else "group"
 
     def add(self, episode: Episode, version: int | None) -> None:
-        reward = None if is_left_out(episode) else episode.reward or 0.0
+        reward = None if training_reward(episode) is None else episode.reward or 0.0
         value = episode.metrics.get(self.metric) if self.metric else reward
         if value is not None:
             sums = self._by_group if version is None else self._by_version

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..episodes.figures import Success
 from ..pages.files import write_csv
+from ..runs.cell_figures import success_in
 from ..store.format import Row
 from ..store.reader import read_rows
 from ..store.rows import to_episode
@@ -77,7 +78,7 @@ def write_episodes(path: Path, report: Scores) -> None:
         return (
             *(cell.directory, cell.env, cell.policy, compact(cell.params)),
             *(row.task_index, compact(row.task), row.sample),
-            *(row.outcome, result_of(row, success), row.reward),
+            *(row.outcome, result_of(row, success_in(cell.score, success)), row.reward),
             *(len(row.steps), row.attempts, row.seconds, *tokens, row.error),
             compact(row.meta) if row.meta else None,
             *(row.metrics.get(name) for name in metrics),

@@ -99,12 +99,13 @@ def _short_labels(labels: list[str]) -> dict[str, str]:
     return short if len(set(short.values())) == len(labels) else {each: each for each in labels}
 
 
-def _curves(report: Scores) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    """Return the points of each curve by name, grouped by what the x axis counts."""
-    lines: dict[str, dict[str, list[tuple[float, float]]]] = {}
+def _curves(report: Scores) -> dict[tuple[str, str], dict[str, list[tuple[float, float]]]]:
+    """Return the points of each curve by name, grouped by what the y and the x axis show."""
+    lines: dict[tuple[str, str], dict[str, list[tuple[float, float]]]] = {}
     for curve in report.curves:
         points = [((each.first + each.last) / 2, each.mean) for each in curve.points]
-        lines.setdefault(curve.over, {})[wording.curve_name(curve, report)] = points
+        axes = curve.metric or "Reward", curve.over
+        lines.setdefault(axes, {})[wording.curve_name(curve, report)] = points
     return lines
 
 

@@ -95,8 +95,8 @@ def summarise(
         )
     result.notes.extend(
         f"{env}: the rewards come from group_score, which compares a group's episodes, so their "
-        f"mean may stay the same as the policy learns, and is not ranked. The curve shows "
-        f"{OWN_SCORE}, and --success {OWN_SCORE} gives a success rate."
+        f"mean may stay the same as the policy learns, and is not ranked. The curve, and by "
+        f"default a success, go by {OWN_SCORE}, the reward without group_score."
         for env in dict.fromkeys(each.cell.env for each in everything if each.is_relative)
     )
     result.notes[:0] = _missing_note(result.cells)

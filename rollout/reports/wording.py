@@ -67,7 +67,7 @@ def facts(cell: CellScore | CellResult) -> dict[str, str]:
         for path, mean in cell.own_scores.items()
     }
     if player := cell.player if isinstance(cell, CellScore) else cell.figures.players.headline:
-        said["reward"] = f"that of the player {player}"
+        said["whose mean"] = f"the player {player}"
     if cell.null_rewards:
         said["null rewards"] = (
             f"{counted(cell.null_rewards, 'step')} among paid ones, which add nothing. "
@@ -226,4 +226,4 @@ def point_range(point: Point) -> str:
 
 def curve_name(curve: Curve, report: Scores) -> str:
     several = len({each.directory for each in report.curves}) > 1
-    return curve.env + f" ({curve.directory})" * several + f", {curve.metric}" * bool(curve.metric)
+    return curve.env + f" ({curve.directory})" * several

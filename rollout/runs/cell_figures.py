@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from ..episodes.doubts import Doubt, DoubtFinder
 from ..episodes.episode import Episode, Job, shared_steps
 from ..episodes.figures import Mean, Number, Range, SeenScores, Standing, Success
+from ..episodes.group_scoring import OWN_SCORE
 from ..episodes.rules import has_failed, is_cut, reaches
 from ..episodes.score_fields import OwnScores
 from ..episodes.scoring import is_made_of_steps
@@ -15,7 +16,7 @@ from ..options.jobs import MAX_UNKNOWN
 from ..store.format import Cell, Row
 from ..store.rows import to_episode, to_job
 from .player_scores import PlayerFigures, PlayerScore
-from .score_spec import is_group_scored
+from .score_spec import is_group_score
 
 SHARED_STATE = "shared_state"
 
@@ -63,7 +64,10 @@ class CellFigures(Tally):
         self.finder = DoubtFinder(self, cell.volatile, grouped=cell.samples > 1)
         self.finder.replies.trial = cell.trial
         self.doubts: list[Doubt] = []
-        self.success_rule, self._number = success, number
+        self.is_relative = is_group_score(cell.settings.get("score"))
+        """Whether its rewards only compare the episodes of a group, and so show no progress."""
+        self.success_rule = success = success_in(cell.settings.get("score"), success)
+        self._number, self._has_own_score = number, False
         self.reward: Mean = Mean(whole.reward.seen if whole else SeenScores(), number=number)
         self.players = PlayerFigures(self.reward.seen, number)
         self.success = Mean(SeenScores() if success.metric else self.reward.seen, (0, 1), int)
@@ -71,8 +75,6 @@ class CellFigures(Tally):
         self._whole = whole
         for name in metrics:
             self._metric(name)
-        self.is_relative = is_group_scored(cell.settings)
-        """Whether its rewards only compare the episodes of a group, and so show no progress."""
         self.null_rewards = 0
         """The steps that paid `null`, in episodes where other steps paid a number."""
         self._own = None if whole or "score" in cell.settings else OwnScores()
@@ -102,6 +104,7 @@ class CellFigures(Tally):
             self._own.add(episode)
         nulls = [step.reward is None for step in episode.steps]
         self.null_rewards += 0 if all(nulls) else sum(nulls[shared_steps(episode) :])
+        self._has_own_score |= bool(episode.metrics.get(OWN_SCORE))
         self._cut += standing is Standing.OPEN and is_cut(episode)
         self._unpriced_forfeits += standing is Standing.UNPRICED_FORFEIT
         return standing
@@ -115,8 +118,9 @@ class CellFigures(Tally):
     @property
     def has_success(self) -> bool:
         """Whether the rule for a success means anything for this cell."""
-        metric = self.success_rule.metric
-        return metric in self.metrics if metric else not self.is_relative
+        if self.is_relative and self.success_rule.metric == OWN_SCORE:
+            return self._has_own_score  # the env may pay nothing at all
+        return self.success_rule.metric in (None, *self.metrics)
 
     @property
     def missing(self) -> int:
@@ -188,6 +192,11 @@ class CellFigures(Tally):
         for cause, count in causes.items():
             remedies[_REMEDIES[cause]] += count
         return (f"{count:,} {remedy}" for remedy, count in remedies.most_common() if count)
+
+
+def success_in(score: object, given: Success) -> Success:
+    """Return the rule for a success under a cell's `score`. The best of a group may be none."""
+    return Success(given.at, given.metric or OWN_SCORE) if is_group_score(score) else given
 
 
 def find_doubts(cells: Sequence[CellFigures]) -> None:

@@ -140,8 +140,11 @@ async def test_ranks_are_not_reported_as_progress(tmp_path):
     report = rollout.report(tmp_path)
     [cell], [curve] = report.cells, report.curves
     assert (curve.metric, [each.mean for each in curve.points]) == ("own_score", [0, 1])
-    assert (cell.mean, cell.ranked, cell.success_rate, cell.pass_at) == (0.5, False, None, {})
+    assert (cell.mean, cell.ranked, cell.pass_at) == (0.5, False, {1: 0.5, 2: 0.5})
     assert any("group_score" in note for note in report.notes)
-    assert rollout.report(tmp_path, success="own_score").cells[0].pass_at == {1: 0.5, 2: 0.5}
+    await record(
+        tmp_path / "unpaid", learner, episodes=1, group_size=2, group_score=lambda _: [0, 1]
+    )
+    assert rollout.report(tmp_path / "unpaid").cells[0].success_rate is None
     await rollout.rescore(tmp_path, out=tmp_path / "new", score="sum")
     assert rollout.report(tmp_path / "new").cells[0].ranked
