@@ -54,7 +54,7 @@ class Export:
         """Write a JSON line for each episode, or several if it has several chats."""
         with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
             for row, written in self._rows_in_trees():
-                scores = map(row.rewards.get, row.game.trained) if row.game else [row.reward]
+                scores = map(row.rewards.get, row.game["trained"]) if row.game else [row.reward]
                 if not (scored := [each for each in scores if self._is_enough(each)]):
                     self.counts[self._too_low] += 1
                 elif None in scored or row.outcome not in FINISHED:

@@ -42,7 +42,7 @@ def estimate_of(tasks: Collection[Sum], *, all_equal: bool) -> Estimate:
     """Return the mean of these tasks' episodes. `all_equal` says that their values never vary."""
     found = clustered_mean([(each.weight, float(each.total)) for each in tasks])
     if all_equal and found.stderr == 0 and found.mean in (0, 1):
-        return found._replace(interval=_unanimous_interval(found.mean, len(tasks)))
+        return Estimate(found.mean, 0.0, _unanimous_interval(found.mean, len(tasks)))
     return found
 
 
