@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from ..episodes.episode import Decision, EndEpisode, Episode, Turn, decision_at, produced_decision
 from ..episodes.prefix import REPLAYED
+from ..episodes.progress import keep_failed_try
 from ..models.budget import ContextFull, token_counts
 from ..options import ModelOptions
 from .actions import ActionFormat
@@ -56,6 +57,7 @@ class Agent:
             if not turn.tries_left:
                 reason = f"the model gave no valid action{actions.hint(turn)}: {turn.error}"
                 raise EndEpisode(reason, decision_of(turn), forfeit)
+            await keep_failed_try()
 
     def preview(self, episode: Episode) -> dict[str, Any]:
         """Return the request for the episode's next action, without sending it."""

@@ -164,9 +164,11 @@ class TokenModel:
         prompt = self._prompt(request).followed_by(self.prefill)
         if layout := self.tokenizer.images:
             prompt = PromptIds(layout.expand(prompt, image_urls(request.chat)))
-        if is_same := prompt == turn.prompt_ids:  # or else another tokenizer made them
+        if prompt != turn.prompt_ids:  # another tokenizer made them
+            return False
+        if not isinstance(turn.prompt_ids, PromptIds):
             turn.prompt_ids = prompt
-        return is_same
+        return True
 
     def _first_stop(self, written: list[int], stops: Sequence[str]) -> tuple[int, str] | None:
         """Return the first of the stop strings in a reply, after how many tokens it is complete."""

@@ -151,6 +151,14 @@ def job_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
     }
 
 
+def half_played(cells: list[CellResult]) -> str:
+    """Say what became of the episodes that had stored steps, or return "" if none had."""
+    continued, restarted = sum(it.continued for it in cells), sum(it.restarted for it in cells)
+    if not (continued or restarted):
+        return ""
+    return f"{continued:,} went on from their stored steps, and {restarted:,} started again"
+
+
 def steps_per_second(result: RunResult) -> float:
     return result.stats.steps / result.seconds if result.seconds else 0.0
 
@@ -164,6 +172,8 @@ def _show_notes(result: RunResult, interrupted: bool, *, can_retry: bool) -> Non
             show_note(f"{prefix}first {outcome}: {error[:_ERROR_WIDTH]}", "yellow")
         if (reason := cell.problem) and (cell.stopped or not (interrupted or result.error)):
             show_error(prefix + reason)
+    if several and (went := half_played(result.cells)):  # a run's table says it
+        show_note(f"Of the half-played episodes, {went}.")
     for note in result.notes:
         show_note(note, "yellow")
     shown = sum(cell.known_cost or 0 for cell in result.cells)

@@ -28,7 +28,7 @@ from ..runs.planning import plan_run
 from ..runs.result import CellResult, RunResult
 from .flags import Command, flags_of, option
 from .options import env_options, gate_options, json_option, ray_options, storage_options
-from .progress import cell_json, job_json, run_in_terminal, steps_per_second
+from .progress import cell_json, half_played, job_json, run_in_terminal, steps_per_second
 from .terminal import out, plain, show_json
 
 _COMMON = [
@@ -118,6 +118,7 @@ def _summary_table(result: RunResult) -> Table:
         "env": cell.env,
         "policy": cell.policy,
         "episodes": episodes + f" ({cell.resumed:,} from before)" * bool(cell.resumed),
+        **({"half-played": went} if (went := half_played([cell])) else {}),
         "outcomes": ", ".join(f"{count:,} {name}" for name, count in cell.outcomes.most_common()),
         "distinct starts": say.starts(cell),
         "score": say.rule(cell.score),

@@ -1,6 +1,7 @@
 """Plays episodes in Ray actors, sending each to an actor that has a free session."""
 
 import asyncio
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
@@ -16,13 +17,16 @@ from ..episodes.backend import Backend, FailedRunner
 from ..episodes.episode import Episode, Job
 from ..episodes.loop import EpisodeLoop, FirstTraceback, traceback_of
 from ..episodes.policy import EnvInfo, opened
+from ..episodes.progress import next_keeper
 from ..episodes.rules import RAISED_AT, Rules, StoredError, error_text, raised_at
 from ..episodes.runner import Player, Runner
+from ..episodes.stepwise import StepwiseEpisode
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.shared_starts import StartGroup
 from ..pool.targets import as_targets
 from ..runs.driver import sockets_for
+from ..runs.episode_keeper import EpisodeKeeper, Lengths
 from ..store.format import Row
 from ..store.rows import to_episode, to_row
 from . import shares
@@ -30,8 +34,10 @@ from .actors import MAX_TRIES, ActorDied, Actors, Service, repeated_death_error
 from .remote_sessions import Call, RemoteRunner, play_remotely
 from .worker import portable
 
+_Lines = list[tuple[bytes, bool]]
 _Play = Callable[[Call], Awaitable[Episode]]
 
+_UNSTORED = ("reused_socket", "wire", "clock", "replay")
 _IDLE_TIMEOUT = 2  # short, since an idle socket may hold the slot that another actor waits for
 
 
@@ -110,13 +116,27 @@ class _RayRunner:
     async def _play_through(self, job: Job, call: Call) -> Episode:
         if self.loop is not None:
             return await play_remotely(partial(call, "forward", self.player), self.loop, job)
-        played, unstored, traceback = await call("play", self.player, job)
+        if isinstance(keeper := next_keeper.get(), EpisodeKeeper):
+            played, unstored, traceback = await self._play_and_keep(call, keeper)
+        else:
+            played, unstored, traceback = await call("play", self.player, job)
         if traceback:
             self.traceback.show(traceback)
         episode: Episode = to_episode(played) if isinstance(played, Row) else played
         for name, value in unstored.items():
             setattr(episode, name, value)
         return episode
+
+    async def _play_and_keep(self, call: Call, keeper: EpisodeKeeper) -> Any:
+        """Store each line that the actor's keeper makes, while its episode waits."""
+        key, plan = uuid.uuid4().hex, (keeper.lengths, keeper.is_second_try, keeper.is_kept)
+        reply = await call("play_and_keep", key, self.player, keeper.job, *plan)
+        while isinstance(reply, list):
+            keeper.is_kept = True
+            for line in reply:
+                keeper.write(*line)
+            reply = await call("go_on", key)
+        return reply
 
 
 class _Dispatcher:
@@ -205,16 +225,54 @@ class _PoolService:
     pool: Pool
     runners: list[Runner]
     plain: bool
+    kept: dict[str, tuple[Job, StepwiseEpisode[_Lines]]] = field(default_factory=dict)
 
     async def play(self, player: int, job: Job) -> tuple[Any, dict[str, int]]:
-        episode = await self.runners[player].play(job)
+        return self._reply_with(job, await self.runners[player].play(job))
+
+    async def play_and_keep(
+        self, key: str, player: int, job: Job, lengths: Lengths, is_second_try: bool, is_kept: bool
+    ) -> tuple[Any, dict[str, int]]:
+        """Play as far as the first lines that the driver is to store, or else to the end."""
+        lines: _Lines = []
+
+        def write(line: bytes, is_first: bool) -> None:
+            lines.append((line, is_first))
+
+        async def written() -> None:
+            if lines:
+                await stepwise.ask(lines.copy())
+                lines.clear()
+
+        stepwise, env = StepwiseEpisode[_Lines](), self.pool.context.settings
+        self.kept[key] = job, stepwise
+        keeper = EpisodeKeeper(job, env, lengths, None, write, is_second_try, is_kept, written)
+        await stepwise.start(keeper.play(self.runners[player]))
+        return self._next_of(key)
+
+    async def go_on(self, key: str) -> tuple[Any, dict[str, int]]:
+        await self.kept[key][1].answer(None)
+        return self._next_of(key)
+
+    async def aclose(self) -> None:
+        while self.kept:
+            await self.kept.popitem()[1][1].aclose()
+
+    def _next_of(self, key: str) -> tuple[Any, dict[str, int]]:
+        job, stepwise = self.kept[key]
+        if stepwise.result is None:
+            return stepwise.question, self.pool.context.counters
+        del self.kept[key]
+        return self._reply_with(job, stepwise.result)
+
+    def _reply_with(self, job: Job, episode: Episode) -> tuple[Any, dict[str, int]]:
         error = episode.error
         traceback = traceback_of(error) if error and episode.outcome == "policy_error" else None
         if error and not self.plain:
             vars(error)[RAISED_AT] = raised_at(error)
             episode.error = error if portable(error) is error else StoredError(error_text(error))
         played = to_row("", job, episode) if self.plain else episode
-        unstored = {name: getattr(episode, name) for name in ("reused_socket", "wire", "clock")}
+        unstored = {name: getattr(episode, name) for name in _UNSTORED}
         return (played, unstored, traceback), self.pool.context.counters
 
     async def forward(
@@ -240,4 +298,4 @@ async def _open(
             else await stack.enter_async_context(aclosing(RemoteRunner(pool, each)))
             for each in given
         ]
-        yield _PoolService(pool, runners, plain)
+        yield await stack.enter_async_context(aclosing(_PoolService(pool, runners, plain)))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..agents.players import Players, policies_in
 from ..agents.policy import ModelPolicy
 from ..pool.targets import Target
 
@@ -38,19 +39,26 @@ def divide_pool(size: int, targets: Sequence[Target], max_parts: int) -> list[Sh
     return shares
 
 
+def _models_in(policies: Iterable[Any]) -> list[ModelPolicy]:
+    return [it for each in policies for it in policies_in(each) if isinstance(it, ModelPolicy)]
+
+
 def has_rate_limits(policy: Any) -> bool:
     """Return whether the policy must stay in the driver, where all its requests are counted."""
-    return isinstance(policy, ModelPolicy) and policy.limits.rates.is_limited
+    return any(each.limits.rates.is_limited for each in _models_in([policy]))
 
 
 def usable_actors(actors: int, policies: Iterable[Any]) -> int:
     """Return how many actors can be used, given that each needs one request of a model's limit."""
-    limits = (each.options.concurrency for each in policies if isinstance(each, ModelPolicy))
+    limits = (each.options.concurrency for each in _models_in(policies))
     return min([actors, *filter(None, limits)])
 
 
 def share_policy(policy: Any, part: int, actors: int) -> Any:
     """Return the policy to send to one actor. A model policy gets its part of the limits."""
+    if isinstance(policy, Players):
+        parts = usable_actors(actors, [policy])
+        return policy.map(lambda each: share_policy(each, part, parts))
     if not isinstance(policy, ModelPolicy):
         return policy
     parts = usable_actors(actors, [policy])

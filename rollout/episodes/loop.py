@@ -3,6 +3,7 @@
 import copy
 import math
 import traceback
+from dataclasses import replace
 from time import monotonic
 from typing import Any, Protocol
 
@@ -23,8 +24,10 @@ from .episode import (
 )
 from .fork_choice import EpisodeForks, Forkable, ForkChoice
 from .policy import as_async, as_episode_error
+from .progress import Keeper, keeping, next_keeper
 from .rules import FINISHED, Rules
 
+REFUSED = "the env refused the action"
 REFUSED_ACTION = "refused_action"
 """A key of `Turn.extra`: the turn's action, if the env refused it and the model tried again."""
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
@@ -70,7 +73,11 @@ class EpisodeLoop:
         """
         outcome: Outcome | None = None
         try:
-            outcome = await self._take_turns(env, episode, strict)
+            if keeper := next_keeper.get():
+                with keeping(keeper, episode):
+                    outcome = await self._take_turns(env, episode, strict, keeper)
+            else:
+                outcome = await self._take_turns(env, episode, strict, None)
         finally:
             if on_end := episode.on_end:
                 episode.on_end = episode.on_refusal = None
@@ -80,7 +87,9 @@ class EpisodeLoop:
         assert outcome is not None
         return outcome
 
-    async def _take_turns(self, env: Env, episode: Episode, strict: bool) -> Outcome:
+    async def _take_turns(
+        self, env: Env, episode: Episode, strict: bool, keeper: Keeper | None
+    ) -> Outcome:
         switch = episode.clock.switch
         switch("env")
         episode.first = episode.first or await env.reset(**episode.task)
@@ -95,6 +104,8 @@ class EpisodeLoop:
                 return "truncated"
             if forks:
                 await forks.before_turn()
+            if keeper and not decided and keeper.note(episode):
+                await keeper.save()
             switch("policy")
             try:
                 choice, decided = decided or await self._policy(episode), None
@@ -111,6 +122,8 @@ class EpisodeLoop:
                 self._traceback.show(episode.error)
                 return "policy_error"
             switch("env")
+            if keeper and keeper.note(episode, _with_action(decision, action)):
+                await keeper.save()
             if forks:
                 await forks.after_turn(decision)
             try:
@@ -122,12 +135,17 @@ class EpisodeLoop:
                 if _tries_again(episode, error):
                     episode.last_decision = None
                     continue
-                reason = f"the env refused the action: {error}"
+                reason = f"{REFUSED}: {error}"
                 episode.error = EndEpisode(reason, last, last.reward_if_refused)
                 return "truncated"
             fields = reply.observation, reply.reward, reply.done, reply.metadata
             steps.append(Step(action, *fields, decision, reply.truncated))
         return "truncated" if reply.truncated else "done"
+
+
+def _with_action(decision: Decision | None, action: Any) -> Decision:
+    """Return the decision with the copy of its action, which its policy cannot change."""
+    return replace(decision, action=action) if decision else Decision(action)
 
 
 def _tries_again(episode: Episode, error: Exception) -> bool:
@@ -136,7 +154,7 @@ def _tries_again(episode: Episode, error: Exception) -> bool:
         return episode.on_refusal(error)
     if not (episode.turns and produced_decision(turn := episode.turns[-1], episode.last_decision)):
         return False
-    turn.error = f"the env refused the action: {getattr(error, 'message', error)}"
+    turn.error = f"{REFUSED}: {getattr(error, 'message', error)}"
     if turn.tries_left and episode.last_decision:
         turn.extra[REFUSED_ACTION] = episode.last_decision.action  # it may have changed the env
     return turn.tries_left > 0

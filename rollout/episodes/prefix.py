@@ -17,8 +17,8 @@ from rollout_transports.redaction import distinctive_secrets, known_secrets, red
 from ..pool.env_settings import EnvSettings
 from ..pool.session import Session
 from .blame import blame_for
-from .episode import Decision, Episode, Step
-from .loop import REFUSED_ACTION, Env
+from .episode import Decision, Episode, Step, continue_from
+from .loop import REFUSED, REFUSED_ACTION, Env
 from .rules import FINISHED, error_text
 from .stored_replies import changed_fields, session_fields
 
@@ -41,7 +41,7 @@ def may_replay(settings: EnvSettings, prefix: Episode) -> bool:
     actions = [step.action for step in prefix.steps]
     actions += [turn.extra.get(REFUSED_ACTION) for turn in prefix.turns]
     actions.append(prefix.last_decision and prefix.last_decision.action)
-    return settings.replay and not any(map(is_tool_call, actions))
+    return settings.replay and not any(map(is_tool_call, to_json_value(actions)))
 
 
 class Replay:
@@ -62,12 +62,15 @@ class Replay:
         """
         prefix, episode, began = self._prefix, self._episode, monotonic()
         episode.first = first = await env.reset(**episode.task)
+        episode.replay = "other_start"
         self._check(0, prefix.first or first, first, session)
         episode.first, replies = None, []
         refused = defaultdict[int, list[Any]](list)
         for turn in prefix.turns:
             if REFUSED_ACTION in turn.extra:
                 refused[turn.step].append(turn.extra[REFUSED_ACTION])
+        if (last := prefix.last_decision) and _ended_with_refusal(prefix):
+            refused[len(prefix.steps)].append(last.action)
         for number, step in enumerate([*prefix.steps, None], 1):
             for action in refused[number - 1]:
                 await _send(env, number, action, was_refused=True)
@@ -99,6 +102,7 @@ class Replay:
 
     def _hand_over(self, first: StepResult, replies: list[StepResult]) -> None:
         prefix, episode = self._prefix, self._episode
+        continue_from(prefix, episode, 0)
         is_chat = any(not turn.by_harness for turn in prefix.turns)
         for step, reply in zip(prefix.steps, replies, strict=True):
             action = self._action(step.action, is_chat)
@@ -112,8 +116,7 @@ class Replay:
             # Several jobs may share a prefix, and an agent changes the turns that it takes.
             own = replace(turn, extra=turn.extra | {REPLAYED: self._is_identical})
             episode.turns.append(own)
-        episode.first, episode.tools, episode.seats = first, prefix.tools, dict(prefix.seats)
-        episode.redrawn |= prefix.redrawn
+        episode.first, episode.replay = first, "same"
         if prefix.outcome in FINISHED:
             episode.outcome, episode.error = prefix.outcome, prefix.error
             episode.answer, episode.bonus = prefix.answer, prefix.bonus
@@ -148,6 +151,11 @@ async def _send(
         what = "the env took an action that it had refused"
     message = f"the replay differed at step {number}, where {what}"
     raise ReplayDiffered(message, step=number, restartable=False)
+
+
+def _ended_with_refusal(episode: Episode) -> bool:
+    was_sent = episode.last_decision is not None and episode.last_decision.action is not None
+    return was_sent and episode.outcome in FINISHED and REFUSED in str(episode.error)
 
 
 def _with_action(decision: Decision | None, action: Any) -> Decision | None:

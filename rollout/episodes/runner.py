@@ -102,7 +102,7 @@ class PoolRunner:
         deal = self._rules.deal(job)
         isolated_steps: Container[int] = ()
         earlier: Episode | None = None
-        prefix = job.prefix
+        prefix, has_differed = job.prefix, False
         if prefix and not job.needs_prefix:
             prefix = prefix if not leaf and may_replay(self._context.settings, prefix) else None
         while True:
@@ -111,7 +111,7 @@ class PoolRunner:
             episode.redrawn, episode.costs.charges = redrawn, current_charges.get()
             if earlier:
                 carry_over(earlier, episode)
-            earlier = episode
+            earlier, episode.replay = episode, "differed" if has_differed else None
             episode.clock.switch("session")
             if leaf:
                 await leaf.wait_for_branch(episode)
@@ -131,7 +131,7 @@ class PoolRunner:
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
             if isinstance(episode.error, ReplayDiffered) and not job.needs_prefix:
-                prefix = None
+                prefix, has_differed = None, True
                 continue
             final = not getattr(episode.error, "restartable", True)
             final = final or (leaf is not None and not leaf.may_restart)

@@ -19,6 +19,7 @@ from rollout_transports.open_files import reserving
 from rollout_transports.redaction import redacted_text
 
 from ..agents.harness.harness import Harness
+from ..agents.players import policies_in
 from ..agents.policy import ModelPolicy
 from ..episodes.backend import Backend, Cluster, backend_for
 from ..episodes.episode import Episode, Job, Observer
@@ -34,16 +35,18 @@ from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..store.format import RETRIED, Cell, Manifest, Row
 from ..store.migration import changed_lambda
-from ..store.reader import EpisodeSet, read_lines, read_rows, read_spent, second_tries
+from ..store.reader import EpisodeSet, read_lines, read_retried, read_rows, read_spent, second_tries
 from ..store.rows import to_row
+from ..store.unfinished import Place, delete_other_cells
 from ..store.writer import RunWriter
 from ..tasks.task_set import NumberedTasks, TaskSet, with_task_seed
 from .bottleneck import SHORTEST_RUN, Bottleneck, LoopLag, Sessions
 from .cell_figures import SHARED_STATE, find_doubts
 from .code_sources import drop_changed_state, run_sources
+from .half_played import Failure, HalfPlayed
 from .planning import CellSpec, EnvSpec, RunSpec
 from .result import CellResult, RunResult, new_cell_result
-from .resume import changed_code_error, describe_cell, next_manifest, stored_manifest
+from .resume import changed_code_error, describe_cell, next_manifest, plays_alike, stored_manifest
 from .splits import tasks_of
 
 
@@ -60,6 +63,8 @@ class _CellRun:
     admission: Admission
     scheduler: Scheduler | None = None
     bottleneck: Bottleneck = field(default_factory=Bottleneck)
+    half_played: HalfPlayed | None = None
+    """It is there if the run is stored."""
 
     def player(self, file_bytes: int) -> Player:
         spec = self.spec
@@ -104,7 +109,8 @@ class Driver:
         self._backend = backend_for(ray)
         self._in_this_process = ray is None
         self._cells: dict[str, _CellRun] = {}
-        self._stored, self._second_tries = EpisodeSet(), EpisodeSet()
+        self._stored, self._had_rows = EpisodeSet(), EpisodeSet()
+        self._retried_from: dict[str, int] = {}
         self._partial_groups: set[tuple[str, int]] = set()
         self._pools: list[Pool] = []
         self._server_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -132,6 +138,7 @@ class Driver:
                 self._writer = stack.enter_context(RunWriter(self._spec.out))
             self._manifest, intact = await self._read_directory()
             if self._writer and self._spec.out:
+                self._find_half_played(self._spec.out, stack)
                 self._writer.write_manifest(self._manifest)
                 if intact is None:
                     self._writer.set_aside(self._to_retry)
@@ -172,6 +179,10 @@ class Driver:
                 budget, on_episode = FailureBudget(rate), env.options.on_episode
                 admission = Admission(self._spending, [spec.policy.policy, *env.scoring.functions])
                 cell = _CellRun(spec, tasks, record, result, budget, on_episode, admission)
+                if out := self._spec.out:
+                    policy = spec.policy.policy
+                    is_here = self._in_this_process or self._spending.must_see(policy)
+                    cell.half_played = HalfPlayed(spec, env.settings, result, out, is_here)
                 self._cells[spec.id] = cell
         self.result.cells = [cell.result for cell in self._cells.values()]
 
@@ -191,12 +202,15 @@ class Driver:
             if row is None:
                 continue
             spending.spent += row.cost or 0
+            self._had_rows.add(row.cell, row.task_index, row.sample)
+            if (cell := self._cells.get(row.cell)) and cell.half_played:
+                cell.half_played.lengths.note(len(row.steps), row.outcome)
             if self._to_retry(row):
                 retrying = True
                 continue
             begun.add(row.cell)
             self._stored.add(row.cell, row.task_index, row.sample)
-            if cell := self._cells.get(row.cell):
+            if cell:
                 cell.result.figures.add_row(row)
                 cell.result.resumed += 1
                 if row.cost is not None and row.outcome in FINISHED:
@@ -255,6 +269,19 @@ class Driver:
                 stacklevel=1,
             )
 
+    def _find_half_played(self, out: Path, stack: AsyncExitStack) -> None:
+        """Find the episodes that were in play, while the manifest says what they were played by."""
+        old = stored_manifest(out)
+        stored = {cell.id: cell for cell in old.cells} if old else {}
+        self._retried_from = {name: cell.retried_from for name, cell in stored.items()}
+        delete_other_cells(out, [cell.id for cell in self._manifest.cells])
+        for name, cell in self._cells.items():
+            assert cell.half_played is not None
+            was, moved = stored.get(name), self._spec.storage.moved
+            is_same = was is not None and plays_alike(was, cell.record, cell.tasks, moved)
+            cell.half_played.find_stopped(self._had_rows, is_same_cell=is_same)
+            stack.callback(cell.half_played.close)
+
     def _find_second_tries(self, out: Path, writer: RunWriter) -> None:
         """Find the retried episodes. A cell that kept no row starts afresh, and so has none."""
         if not (retried := out / RETRIED).exists():
@@ -263,7 +290,14 @@ class Driver:
             if not cell.result.resumed:
                 cell.record.retried_from = retried.stat().st_size
         writer.write_manifest(self._manifest)
-        self._second_tries = second_tries(out)
+        failed = defaultdict[str, dict[Place, Failure]](dict)
+        for row, offset in read_retried(out):
+            is_missing = not self._stored.has(row.cell, row.task_index, row.sample)
+            if is_missing and offset >= self._retried_from.get(row.cell, 0):
+                failed[row.cell][row.task_index, row.sample] = Failure.of(row, offset)
+        for name, cell in self._cells.items():
+            assert cell.half_played is not None
+            cell.half_played.find_failed(failed[name], second_tries(out))
 
     def _finish(self) -> None:
         self.result.spent = self._spending.total
@@ -370,6 +404,8 @@ class Driver:
         async with AsyncExitStack() as stack:
             for cell, runner in zip(cells, runners, strict=True):
                 observers: list[Observer] = [partial(self._record, cell), cell.observe]
+                if cell.half_played:
+                    cell.half_played.runner, runner = runner, cell.half_played
                 each = Scheduler(runner, scoring, observers, cell.stop, fill, cell.admission)
                 schedulers.append(each)
                 cell.scheduler = await stack.enter_async_context(aclosing(each))
@@ -381,11 +417,13 @@ class Driver:
     def _record(self, cell: _CellRun, job: Job, episode: Episode) -> None:
         if self.result.error:
             return
-        episode.redrawn |= self._second_tries.has(cell.spec.id, job.task_index, job.sample)
         try:
             self._keep_wire(cell, episode.wire)
-            if self._writer:
-                self._writer.append(to_row(cell.spec.id, job, episode))
+            if self._writer and cell.half_played:
+                row = to_row(cell.spec.id, job, episode)
+                cell.half_played.mark(job, episode, row)
+                self._writer.append(row)
+                cell.half_played.forget(job)
         except RolloutError as error:
             self.result.error = str(error)
             self._scope.cancel()
@@ -428,7 +466,8 @@ def _concurrency_note(env: EnvSpec, pool: Pool) -> Iterator[str]:
 
 def sockets_for(env: EnvSettings, players: list[Player]) -> int:
     """Return how many sockets are needed for the env and for the models that play it."""
-    models = (each.policy.options for each in players if isinstance(each.policy, ModelPolicy))
+    policies = (each for player in players for each in policies_in(player.policy))
+    models = (each.options for each in policies if isinstance(each, ModelPolicy))
     to_models = sum(min(each.concurrency or env.size, env.size) for each in models)
     # Both ends of an agent's connections to the proxy, or a command's pipes.
     to_agents = 6 * any(isinstance(each.policy, Harness) for each in players)

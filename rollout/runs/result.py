@@ -39,6 +39,10 @@ class CellResult:
     """The share of the episodes that may be unknown while the cell is still `ok`."""
     resumed: int = 0
     """The number of episodes that were already stored."""
+    continued: int = 0
+    """The number of half-played or failed episodes that went on from their stored steps."""
+    restarted: int = 0
+    """The number that had stored steps, but had to start again."""
     stopped: str | None = None
     """Why the cell was given up, if it was."""
     figures: CellFigures = field(repr=False, compare=False)

@@ -167,6 +167,17 @@ def next_manifest(
     return old.model_copy(update={"cells": [*new, *earlier.values()]})
 
 
+def plays_alike(was: Cell, now: Cell, tasks: TaskSet, moved: bool) -> bool:
+    """Return whether steps that were stored under `was` could have been played under `now`."""
+    code = {k: v for k, v in was.sources.items() if not k.startswith(("score: ", "metric "))}
+    is_same = was.seeds_added == now.seeds_added and not describe_code_change(code, now.sources)
+    return (
+        is_same
+        and was.prompt_version == now.prompt_version
+        and not any(_differences(was, now, tasks, moved))
+    )
+
+
 def changed_code_error(what: str, change: str) -> UsageError:
     """Return the error for a job that cannot continue because the user's code has changed."""
     return UsageError(

@@ -148,18 +148,28 @@ def second_tries(directory: Path) -> EpisodeSet:
 def _second_tries(directory: Path, *versions: object) -> EpisodeSet:
     # Training plans no episodes, and sets rows aside when it restores a checkpoint.
     known = {cell.id: cell for cell in read_manifest(directory).cells if cell.episodes}
-    found, position = EpisodeSet(), 0
-    with (directory / RETRIED).open("rb") as lines:
-        for line in lines:
-            position += len(line)
-            with suppress(ValueError, KeyError):  # a torn line, or a cell that is no longer played
-                row = Row.model_validate(_parse_json(line))
-                cell = known[row.cell]
-                if position > cell.retried_from and retry_is_biased(row):
-                    shared = cell.settings.get("same_start")  # its samples are all played again
-                    for sample in range(cell.samples) if shared else [row.sample]:
-                        found.add(row.cell, row.task_index, sample)
+    found = EpisodeSet()
+    for row, offset in read_retried(directory):
+        cell = known.get(row.cell)  # or else it is no longer played
+        if cell and offset >= cell.retried_from and retry_is_biased(row):
+            shared = cell.settings.get("same_start")  # its samples are all played again
+            for sample in range(cell.samples) if shared else [row.sample]:
+                found.add(row.cell, row.task_index, sample)
     return found
+
+
+def read_retried(directory: Path, start: int = 0) -> Iterator[tuple[Row, int]]:
+    """Yield each row that was set aside, with the offset of its line, from offset `start`."""
+    with suppress(FileNotFoundError), (directory / RETRIED).open("rb") as lines:
+        offset = lines.seek(start)
+        for line in lines:
+            try:
+                row = Row.model_validate(_parse_json(line))
+            except ValueError:  # a torn line
+                row = None
+            if row:
+                yield row, offset
+            offset += len(line)
 
 
 def _row_parser(directory: Path) -> Callable[[bytes], Row | None]:

@@ -50,8 +50,18 @@ class Retry:
         return (self.failed and has_failed(row)) or not self.names.isdisjoint(names)
 
 
+def going_on_is_biased(row: Row) -> bool:
+    """Return whether going on from the row's failure would give it a second try at anything.
+
+    Every stored action is sent again, even one that failed. So only a turn that the policy did not
+    finish is sampled again, and only a penalty that was a real score can be replaced.
+    """
+    asks_again = row.outcome == "policy_error" and retry_is_biased(row)
+    return bool(row.redrawn) or is_penalised(row) or asks_again
+
+
 def retry_is_biased(row: Row) -> bool:
-    """Return whether the episode may have caused its own failure, so that a retry is biased."""
+    """Return whether the episode may have caused its own failure, so a new start is biased."""
     if row.redrawn or is_penalised(row):
         return True
     if not has_failed(row):

@@ -3,7 +3,8 @@
 Each message is stored once. A prompt's ids are stored as an extension of the previous turn's. What
 a turn has in common with its decision is stored only in the decision.
 
-A harness's calls may alternate between chats, so each is stored against any earlier turn.
+The calls of a harness or of several players may alternate between chats, so each is stored
+against any earlier turn.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,16 +31,17 @@ def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, 
         t.step: t for t in episode.turns if produced_decision(t, decision_at(episode, t.step))
     }
     before: list[int] = []
-    calls = _CallStore(episode, messages)
+    calls = CallStore(episode, messages)
     for number, turn in enumerate(episode.turns):
         decided = decisive_turns.get(turn.step) is turn
         names = _TURN_FIELDS if decided else (*_TURN_FIELDS, *_REPLY_FIELDS, *_TOKEN_FIELDS)
         stored = {name: each for name in names if _is_set(each := getattr(turn, name))}
         stored |= {name: True for name in _MARKS if getattr(turn, name)}
-        if turn.by_harness:
+        if not turn.by_harness:
+            stored |= _needed_to_go_on(turn) | ({"decided": True} if decided else {})
+        if turn.by_harness or episode.seats:  # several chats alternate
             turns.append(stored | calls.request_of(number))
             continue
-        stored |= needed_to_go_on(turn)
         for at, message in enumerate(turn.messages):
             if id(message) not in places and at < len(before) and messages[before[at]] == message:
                 places[id(message)] = before[at]  # an equal copy of a stored message
@@ -52,19 +54,30 @@ def store_turns(episode: Episode) -> tuple[list[dict[str, Any]], list[dict[str, 
             kept = shared_length(context, prompt)
             stored |= {"prompt_kept": kept, "prompt_added": prompt[kept:]}
             context = [*prompt, *(turn.completion_ids or ())]
-        turns.append(stored | {"decided": True} if decided else stored)
+        turns.append(stored)
     return turns, messages
 
 
-def needed_to_go_on(turn: Turn) -> dict[str, Any]:
+def reply_of(turn: Turn) -> dict[str, Any]:
+    """Return the stored form of all that the model gave in a turn."""
+    names = (*_REPLY_FIELDS, *_TOKEN_FIELDS)
+    return {name: each for name in names if _is_set(each := getattr(turn, name))}
+
+
+def what_became_of(turn: Turn) -> dict[str, Any]:
+    """Return the stored form of where a turn was made, and whether it could be played."""
+    return {name: getattr(turn, name) for name in _TURN_FIELDS} | _needed_to_go_on(turn)
+
+
+def _needed_to_go_on(turn: Turn) -> dict[str, Any]:
     """Return the part of the turn's `extra` that a replay or the next request needs."""
     kept = {REFUSED_ACTION: turn.extra[REFUSED_ACTION]} if REFUSED_ACTION in turn.extra else {}
     sent_back = turn.tool_calls and turn.extra.get(SENT_BACK)
     return kept | {SENT_BACK: sent_back} if sent_back else kept
 
 
-class _CallStore:
-    """Stores the requests of a harness's turns, each as what earlier turns did not have."""
+class CallStore:
+    """Stores the requests of an episode's turns, each as what earlier turns did not have."""
 
     def __init__(self, episode: Episode, messages: list[dict[str, Any]]) -> None:
         self._turns, self._messages = episode.turns, messages
