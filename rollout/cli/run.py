@@ -29,6 +29,7 @@ from ..runs.result import CellResult, RunResult
 from .flags import Command, flags_of, option
 from .options import env_options, gate_options, json_option, ray_options, storage_options
 from .progress import cell_json, half_played, job_json, run_in_terminal, steps_per_second
+from .report_tables import players_table
 from .terminal import out, plain, show_json
 
 _COMMON = [
@@ -80,6 +81,8 @@ def command(
             show_json(cell_json(cell) | job_json(result, interrupted))
         elif cell.finished:
             out.print(_summary_table(result))
+            if cell.players:
+                out.print("", players_table(cell.players), sep="")
 
     run_in_terminal(Driver(spec, ray), show)
 

@@ -15,6 +15,7 @@ from ..pool.context import PoolStats
 from ..store.format import Cell
 from .cell_figures import CellFigures
 from .gate import Gate
+from .player_scores import PlayerScore
 
 
 @dataclass(kw_only=True)
@@ -97,6 +98,11 @@ class CellResult:
     def metrics(self) -> dict[str, float | None]:
         """The mean of each metric, over the episodes that have a value for it."""
         return self.figures.metric_means()
+
+    @property
+    def players(self) -> list[PlayerScore]:
+        """Under `Players`, each player's results in all its seats, and then in each."""
+        return self.figures.player_scores()
 
     @property
     def own_scores(self) -> dict[str, float]:
