@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable
 from contextlib import aclosing, redirect_stdout
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 import anyio
@@ -131,7 +132,8 @@ def _status(cell: CellResult, driver: Work) -> str:
 def cell_json(cell: CellResult) -> dict[str, Any]:
     """Return a cell's public fields and properties, for `--json`."""
     names = [*vars(cell), *(k for k, v in vars(CellResult).items() if isinstance(v, property))]
-    return {name: getattr(cell, name) for name in names if name[0] != "_" and name != "figures"}
+    found = {name: getattr(cell, name) for name in names if name[0] != "_" and name != "figures"}
+    return found | {"players": list(map(asdict, cell.players))}
 
 
 def job_json(result: RunResult, interrupted: bool) -> dict[str, Any]:
