@@ -16,7 +16,7 @@ from ..options.jobs import MAX_UNKNOWN
 from ..store.format import Cell, Row
 from ..store.rows import to_episode, to_job
 from .player_scores import PlayerFigures, PlayerScore
-from .score_spec import is_group_score
+from .score_spec import is_group_scored
 
 SHARED_STATE = "shared_state"
 
@@ -64,7 +64,7 @@ class CellFigures(Tally):
         self.finder = DoubtFinder(self, cell.volatile, grouped=cell.samples > 1)
         self.finder.replies.trial = cell.trial
         self.doubts: list[Doubt] = []
-        self.is_relative = is_group_score(cell.settings.get("score"))
+        self.is_relative = is_group_scored(cell.settings)
         """Whether its rewards only compare the episodes of a group, and so show no progress."""
         self.success_rule = success = success_in(cell.settings.get("score"), success)
         self._number, self._has_own_score = number, False
@@ -196,7 +196,8 @@ class CellFigures(Tally):
 
 def success_in(score: object, given: Success) -> Success:
     """Return the rule for a success under a cell's `score`. The best of a group may be none."""
-    return Success(given.at, given.metric or OWN_SCORE) if is_group_score(score) else given
+    is_relative = is_group_scored({"score": score})
+    return Success(given.at, given.metric or OWN_SCORE) if is_relative else given
 
 
 def find_doubts(cells: Sequence[CellFigures]) -> None:

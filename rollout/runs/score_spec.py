@@ -39,9 +39,9 @@ def with_group_score(settings: dict[str, Any], scoring: GroupScoring | None) -> 
     return settings | {"score": score, "metrics": settings.get("metrics", {}) | own}
 
 
-def is_group_score(score: object) -> bool:
-    """Return whether a cell's stored `score` only compares the episodes of a group."""
-    return isinstance(score, dict) and GROUP_SCORE in score
+def is_group_scored(settings: Mapping[str, Any]) -> bool:
+    """Return whether a cell's rewards only compare the episodes of a group."""
+    return isinstance(score := settings.get("score"), dict) and GROUP_SCORE in score
 
 
 def score_settings(scoring: Scoring) -> dict[str, Any]:
