@@ -93,6 +93,8 @@ class EpisodeForks:
         choice, episode = self._choice, self._episode
         if choice.at != "entropy" or not self._is_first_try:
             return
+        if episode.game and decision and decision.player not in episode.game.trained:
+            return
         if episode.turns and episode.turns[-1].step < len(episode.steps):
             return  # a later call of a reply that made several, which the model did not choose now
         share = choice.share_less_sure(decision or Decision(None))

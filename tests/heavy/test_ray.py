@@ -43,6 +43,7 @@ from tests.support.history import collect_all, is_genuine, seeds, transcripts
 from tests.support.hosts import DICE
 from tests.support.load_server import brittle
 from tests.support.mcp_server import mcp_url, working
+from tests.support.prefixes import SCHEMA, adding_env, fickle, play_job, stored_prefix
 from tests.support.processes import Server, free_port, until, wait_until
 from tests.support.ray_nodes import mortal, places, slow, two_nodes
 
@@ -601,6 +602,39 @@ async def test_a_tree_forks_in_its_actor_whether_or_not_the_policy_is_there(clus
         assert sum(each.branched_from is None for each in group.episodes) == 1
         assert all(tree_envs.is_a_true_diary(each) and each.weight == 1 for each in group.episodes)
     assert (len(groups), pool.stats().steps) == (4, 4 * 14)
+
+
+@pytest.mark.parametrize("limits", [{}, {"requests_per_minute": 10**6}])  # in the driver
+async def test_a_prefix_is_replayed_in_an_actor(cluster, limits):
+    async with adding_env() as env, chat_server(fickle) as server:
+        model = rollout.ModelPolicy("m", base_url=server.url, schema=SCHEMA, reprompts=5, **limits)
+        whole = await play_job(env.url, model)
+        asked, prefix = list(server.bodies), stored_prefix(whole, 3)
+        episode = await play_job(env.url, model, prefix, ray=cluster)
+        assert server.bodies[len(asked) :] == asked[len(prefix.turns) :]
+        assert episode.steps == whole.steps
+        prefix.steps[1] = replace(prefix.steps[1], reward=5.0)
+        lost = await play_job(env.url, model, prefix, ray=cluster)
+    assert lost.outcome == "lost" and "step 2 in 'reward'" in str(lost.error)
+
+
+async def test_an_actors_episodes_go_on_after_a_stop(cluster, tmp_path):
+    async with adding_env() as env, chat_server(fickle) as server:
+        model = rollout.ModelPolicy("m", base_url=server.url, schema=SCHEMA, reprompts=9, seed=1)
+        run = partial(rollout.run, env.url, model, episodes=4, max_steps=50, reuse=False)
+        await run(out=tmp_path / "whole")
+        needed = len(server.bodies)
+        async with anyio.create_task_group() as group:
+            group.start_soon(partial(run, out=tmp_path / "stopped", ray=cluster))
+            await until(lambda: len(server.bodies) >= needed + 40)
+            group.cancel_scope.cancel()
+        [cell] = (await run(out=tmp_path / "stopped", ray=cluster)).cells
+    assert cell.continued and len(server.bodies) <= 2 * needed + 8
+    whole, stopped = (runs.rows(tmp_path / name) for name in ("whole", "stopped"))
+    assert [(it["steps"], it["tokens"]) for it in whole] == [
+        (it["steps"], it["tokens"]) for it in stopped
+    ]
+    assert not (tmp_path / "stopped" / "unfinished").exists()
 
 
 async def test_an_episodes_files_reach_the_driver(cluster, tmp_path):

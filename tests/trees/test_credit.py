@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 import rollout
-from rollout import Decision, EndEpisode, Episode, Local, Pool, Step, StepResult, Tree
+from rollout import Decision, EndEpisode, Episode, Group, Local, Pool, Step, StepResult, Tree
 from rollout.episodes.credit import give_credit
 from tests.support.tree_envs import Cliff, climber, true_value
 
@@ -34,6 +34,18 @@ def test_a_lost_leaf_leaves_the_estimates_and_its_sibling_stands_in():
     group = leaf(0, None, outcome="lost"), leaf(1, 4, (0, 2)), leaf(2, 1), leaf(3, 3, (2, 2))
     assert advantages(*group) == [[None] * 3, [1, 1, 0], [-1, -1, -1], [-1, -1, 1]]
     assert [each.trained_from for each in group[1:]] == [0, 0, 2]
+
+
+def test_roots_with_no_weight_stay_out_of_the_baseline_unless_no_other_has_a_score():
+    group = leaf(0, 0, weight=2), leaf(1, 1, weight=0), leaf(2, 1), leaf(3, 1, (2, 2))
+    assert [each[0] for each in advantages(*group)] == [-0.5, 0.5, 0.5, 0.5]
+    assert Group({}, [leaf(0, None, outcome="lost", weight=2), leaf(1, 3, weight=0)]).mean == 3
+
+
+def test_steps_of_a_leaf_that_was_lost_with_its_worker_are_not_trained_twice():
+    group = leaf(0, 1), Episode({}, 0, 1, outcome="lost"), leaf(2, 0, (1, 2))
+    give_credit(group)
+    assert group[2].trained_from == 2
 
 
 def test_rounding_is_no_advantage():
