@@ -4,6 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+from rollout_transports.wire.replies import REWARD_PARTS
+
 from ..episodes.doubts import Doubt, DoubtFinder
 from ..episodes.episode import Episode, Job, shared_steps
 from ..episodes.figures import Mean, Number, Range, SeenScores, Standing, Success
@@ -102,7 +104,10 @@ class CellFigures(Tally):
                 mean.add(known, episode, value or 0.0, key)
         if self._own and not episode.game:  # whose a final score is would be a guess
             self._own.add(episode)
-        nulls = [step.reward is None for step in episode.steps]
+        nulls = [
+            step.reward is None and not (episode.game and REWARD_PARTS in step.metadata)
+            for step in episode.steps
+        ]
         self.null_rewards += 0 if all(nulls) else sum(nulls[shared_steps(episode) :])
         self._has_own_score |= bool(episode.metrics.get(OWN_SCORE))
         self._cut += standing is Standing.OPEN and is_cut(episode)

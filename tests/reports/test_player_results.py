@@ -52,7 +52,7 @@ async def test_a_run_and_its_report_give_each_player_and_seat(tmp_path, capsys):
     result = await rollout.run(Local(Bids), game, episodes=8, out=tmp_path)
     report = rollout.report(tmp_path)
     [cell] = report.cells
-    assert cell.players == result.cells[0].figures.player_scores() and cell.player == "bold"
+    assert cell.players == result.cells[0].players and cell.player == "bold"
     assert lines(cell.players) == {
         ("bold", None): (0.5, 4, 4, 0),
         ("bold", "0"): (1, 4, 0, 0),
