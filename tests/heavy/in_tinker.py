@@ -19,9 +19,13 @@ from PIL import Image
 from tinker_cookbook.image_processing_utils import get_image_processor
 from tinker_cookbook.renderers import get_renderer
 from tinker_cookbook.rl import train
-from tinker_cookbook.rl.data_processing import compute_advantages, trajectory_to_data
+from tinker_cookbook.rl.data_processing import (
+    assemble_training_data,
+    compute_advantages,
+    trajectory_to_data,
+)
 from tinker_cookbook.rl.metric_util import compute_trajectory_metrics
-from tinker_cookbook.rl.rollout_strategy import FailFast, MinViableGroup
+from tinker_cookbook.rl.rollout_strategy import FailFast, MinViableGroup, RetryOnFailure
 from tinker_cookbook.rl.rollouts import (
     do_group_rollout_and_filter_constant_reward,
     set_rollout_executor,
@@ -29,7 +33,7 @@ from tinker_cookbook.rl.rollouts import (
 from tinker_cookbook.rl.types import EnvGroupBuilder
 from transformers import Qwen2VLImageProcessorPil
 
-from rollout import AuthFailed, Mix, Pool, RolloutError, TooManyFailures, UsageError
+from rollout import AuthFailed, Mix, Pool, RolloutError, TooManyFailures, Tree, UsageError
 from rollout.agents.harness import attempt
 from rollout.agents.images import image_urls
 from rollout.agents.training_rows import turns_by_row
@@ -41,7 +45,16 @@ from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
 from tests.support.picture_env import PictureAdapter
 from tests.support.processes import ROOT, until, wait_until
-from tests.support.token_player import groups_of, headers_in, logprob, note, played, tokenizer
+from tests.support.token_player import (
+    TREE,
+    doubling,
+    groups_of,
+    headers_in,
+    logprob,
+    note,
+    played,
+    tokenizer,
+)
 
 URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
 PICTURES = "local:tests.support.picture_env:Widening"
@@ -143,8 +156,8 @@ def play(env, tasks, strategy=NO_RETRY, sampler=None, executor=None, group_size=
     return asyncio.run(batch())
 
 
-def run_training(env, folder, tasks, **settings):
-    dataset = env.dataset(tasks, batch_size=15, group_size=4)
+def run_training(env, folder, tasks, test_tasks=None, **settings):
+    dataset = env.dataset(tasks, batch_size=15, group_size=4, test_tasks=test_tasks)
     names = {"model_name": MODEL, "recipe_name": "test", "log_path": str(folder)}
     config = train.Config(
         dataset_builder=dataset, learning_rate=1, max_tokens=50, **names, **settings
@@ -435,6 +448,127 @@ def test_with_no_strategy_a_group_trains_without_its_failed_member(service, tmp_
         else:  # before cookbook 0.8, only the trainer's config can name one
             with pytest.raises(UsageError, match=r"MinViableGroup\(\)"):
                 run_training(env, tmp_path, seeds(1, length=1))
+
+
+def turns_in(data):
+    found = []
+    for datum in data:
+        inputs = {name: each.to_torch().tolist() for name, each in datum.loss_fn_inputs.items()}
+        ids = [datum.model_input.to_ints()[0], *inputs["target_tokens"]]
+        mask = inputs.get("mask") or list(map(bool, inputs["logprobs"]))  # the service gets none
+        assert inputs["logprobs"] == [
+            m and logprob(it) for it, m in zip(ids[1:], mask, strict=True)
+        ]
+        found.append(token_player.turns_in(ids, mask, inputs["advantages"]))
+    return found
+
+
+def assembled(groups):
+    return turns_in(assemble_training_data(groups, compute_advantages(groups))[0])
+
+
+def advantages_in(rows):
+    return sorted([advantage for _, _, advantage in row] for row in rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"size": 1}, {"history": 0}])
+def test_a_tree_generates_and_trains_on_each_turn_once(service, tmp_path, options):
+    with rollouts(**TREE, score=doubling, out=tmp_path / "out", **options) as env:
+        run_training(env, tmp_path, seeds(1, length=3), rollout_error_tolerance=NO_RETRY)
+    rows, expected = turns_in(service.batches[0]), token_player.WHOLE_TREE
+    token_player.assert_each_turn_is_trained_once(rows, played)
+    assert len(rows) == 10 if "history" in options else advantages_in(rows) == sorted(expected)
+    logged = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert logged["env/all/total_turns"] == 10 and all(map(is_genuine, played))
+    generated = sum(each.usage["completion"] for each in played)
+    assert logged["env/all/total_ac_tokens"] == generated == sum(n for r in rows for _, n, _ in r)
+    assert token_player.stored_advantages(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("fault", ["score", "service"])
+def test_a_failed_root_leaves_its_shared_step_to_its_branch(tmp_path, fault):
+    score = token_player.doubling_but_the_first if fault == "score" else doubling
+    with rollouts(**TREE, score=score, size=1, out=tmp_path) as env:
+        sampler = Sampler(failing=[2] if fault == "service" else [])  # the first root's last turn
+        rows = assembled(play(env, seeds(1, length=3), sampler=sampler))
+    assert advantages_in(rows) == sorted(token_player.WITHOUT_A_ROOT)
+    token_player.assert_each_turn_is_trained_once(rows, played)
+    lost, *stored = token_player.stored_advantages(tmp_path)
+    assert stored == token_player.WITHOUT_A_ROOT and set(lost) == {None}
+
+
+def test_leaves_that_wait_for_a_root_that_times_out_leave_nothing_open():
+    class Hung(Sampler):
+        async def sample(self, *args, **kwargs):
+            await asyncio.Event().wait()
+
+    with rollouts(**TREE, size=2) as env:
+        strategy = MinViableGroup(max_retries=1, per_rollout_timeout=0.5)
+        assert play(env, seeds(1, length=3), strategy, Hung()) == [None]
+        [group] = play(env, seeds(1, length=3))
+        assert len(group.trajectories_G) == 4 and env.stats().leased == 0
+
+
+def test_a_retry_in_a_tree_starts_from_the_root():
+    with rollouts(**TREE, score=doubling, size=1) as env:
+        rows = assembled(play(env, seeds(1, length=3), RetryOnFailure(), Sampler(failing=[0])))
+    token_player.assert_each_turn_is_trained_once(rows, played)
+    found = {each.sample: (each.reward, each.branched_from) for each in played}
+    assert found == {0: (None, None), 1: (2, None), 2: (4, None), 3: (8, (2, 1)), 4: (16, None)}
+
+
+def test_a_branch_with_no_room_for_a_turn_counts_and_is_no_failure():
+    with rollouts(**TREE, score=doubling, episode_tokens=20) as env:
+        [group] = play(env, seeds(1, length=3))
+    assert [len(each.turns) for each in played] == [1] * 4 and not group.rollout_errors
+    assert advantages_in(assembled([group])) == [[-2.25], [2.25]]
+
+
+@pytest.mark.parametrize("at", [[1, 2], "entropy"])
+def test_forks_do_not_bias_the_logged_reward(at):
+    with (
+        FaultRelay(URL, rate=0.02) as relay,
+        rollouts(relay.url, tree=Tree(at), resume="replay", reprompts=0) as env,
+    ):
+        groups = play(env, seeds(8, length=4), prompt="QUIT")
+    token_player.assert_each_turn_is_trained_once(assembled(groups), played)
+    assert any(each.branched_from for each in played) and all(map(is_genuine, played))
+    logged = compute_trajectory_metrics(groups, [[]] * 8)
+    token_player.assert_forks_would_bias(played, logged["env/all/reward/total"])
+
+
+def test_equal_states_give_each_turn_its_credit():
+    with rollouts(credit="states", score=doubling) as env:
+        rows = assembled(play(env, seeds(1, length=2), prompt="PAIRS"))
+    token_player.assert_each_turn_is_trained_once(rows, played)
+    assert any(first != second for first, second in advantages_in(rows))
+
+
+def test_a_group_score_is_the_reward_except_in_an_evaluation(service, tmp_path):
+    with rollouts(**TREE, score=doubling, group_score=token_player.reversed_order) as env:
+        tasks = seeds(1, length=3)
+        run_training(env, tmp_path, tasks, test_tasks=tasks, rollout_error_tolerance=NO_RETRY)
+        with pytest.raises(UsageError, match="raise group_size"):
+            env.dataset(tasks, batch_size=1, group_size=1)
+    expected = [[-each for each in leaf] for leaf in token_player.WHOLE_TREE]
+    assert advantages_in(turns_in(service.batches[0])) == sorted(expected)
+    logged = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert logged["env/all/reward/total"] == logged["env/all/episodes/reward"] == -3.75
+    assert logged["test/env/all/reward/total"] == 1
+
+
+def test_a_group_without_its_group_score_is_left_out_and_stored_unscored(service, tmp_path):
+    def rank(episodes):
+        return [each.sample / each.task["seed"] for each in episodes]
+
+    def score(episode):
+        return 1 / (episode.task["seed"] < 2 or episode.sample < 2)
+
+    with rollouts(score=score, group_score=rank, out=tmp_path / "out") as env:
+        run_training(env, tmp_path, seeds(3, length=1), rollout_error_tolerance=NO_RETRY)
+    assert advantages_in(turns_in(service.batches[0])) == [[-1.5], [-0.5], [0.5], [1.5]]
+    stored = Counter(row.task["seed"] for row in read_rows(tmp_path / "out") if row.reward is None)
+    assert stored == {0: 4, 2: 4}
 
 
 def test_quitting_never_pays():

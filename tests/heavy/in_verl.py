@@ -2,9 +2,11 @@
 
 import os
 import runpy
+import statistics
 import sys
 import uuid
 from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,13 +19,15 @@ import verl.trainer
 from datasets import Dataset, concatenate_datasets
 from hydra import compose, initialize_config_dir
 from verl import DataProto
+from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
+from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.utils import tensordict_utils as tu
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.utils.import_utils import load_class_from_fqn
 
-from rollout import AuthFailed, Mix, Pool, TooManyFailures, UsageError, training_rows
+from rollout import AuthFailed, Mix, Pool, TooManyFailures, Tree, UsageError, training_rows
 from rollout.agents.images import image_urls, open_image
 from rollout.cluster import ray_shim
 from rollout.store.reader import read_rows
@@ -34,7 +38,7 @@ from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
 from tests.support.picture_env import PictureAdapter
 from tests.support.processes import ROOT, wait_until
-from tests.support.token_player import groups_of, headers_in, logprob, note
+from tests.support.token_player import TREE, doubling, groups_of, headers_in, logprob, note
 
 URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
 PICTURES = "local:tests.support.picture_env:Widening"
@@ -130,6 +134,23 @@ class Trainer:
         data = compute_advantage_for_multi_trajectories(data, self.batch.keys, "grpo")
         found = dict(zip(self.batch.keys, data.batch["advantages"][:, 0].tolist(), strict=True))
         return [found.get(f"{self.uids[task]}_{sample}_0") for sample in range(size)]
+
+    def step(self, *settings):
+        """Run the trainer's own padding, advantages and metrics. Return each row's `turns_in`."""
+        config = configured("critic.enable=False", *settings)
+        trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)
+        trainer._get_n_gpus_for_throughput = lambda: 1
+        batch, self.metrics = upsample_batch_to_divisible_size(self.batch, 7, 2), {}
+        old = tq.kv_batch_get(batch.keys, batch.partition_id, ["rollout_log_probs"])
+        old.rename_key_("rollout_log_probs", "old_log_probs")
+        tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=old)
+        batch = trainer._compute_advantage(batch, metrics=self.metrics)
+        trainer._compute_metrics(batch, self.metrics, {"step": 1}, global_steps=5, epoch=0)
+        ids, masks, advantages = map(self.rows, ("input_ids", "response_mask", "advantages"))
+        return {
+            key: token_player.turns_in(*(it[key].tolist() for it in (ids, masks, advantages)))
+            for key in sorted(ids)
+        }
 
 
 @pytest.fixture
@@ -311,6 +332,71 @@ def test_a_lost_member_is_in_neither_the_loss_nor_the_baseline(trainer):
     print("verl:", group.rewards, verl.advantages(0), group.advantages())
 
 
+UNSCALED = "algorithm.norm_adv_by_std_in_grpo=False"
+
+
+def advantages_in(rows):
+    return [[advantage for _, _, advantage in row] for row in rows.values()]
+
+
+@pytest.mark.parametrize("options", [{}, {"size": 1}, {"history": 0}])
+def test_a_tree_generates_and_trains_on_each_turn_once(trainer, workers, tmp_path, options):
+    verl = trainer(**TREE, score=doubling, out=tmp_path / "out", **options)
+    ray.get(workers[0].__ray_call__.remote(verl_rig.take_asked))
+    [group] = verl.play(Rollouts.dataset(seeds(1, length=3), prompt="VARY")).values()
+    assert len(ray.get(workers[0].__ray_call__.remote(verl_rig.take_asked))) == 10
+    written = {id(turn): len(turn.completion_ids) for it in group.episodes for turn in it.turns}
+    assert sum(each.usage["completion"] for each in group.episodes) == sum(written.values())
+    assert all(map(is_genuine, group.episodes))
+    assert len({turn.extra["request_id"] for it in group.episodes for turn in it.turns}) == 2
+    rows, expected = verl.step(UNSCALED), token_player.WHOLE_TREE
+    assert list(chain(*advantages_in(rows))) == list(chain(*expected))
+    assert len(rows) == (10 if "history" in options else 4)
+    token_player.assert_each_turn_is_trained_once(rows.values(), group.episodes)
+    assert verl.metrics["critic/score/mean"] == 3.75
+    assert token_player.stored_advantages(tmp_path / "out/worker-0") == expected
+
+
+def test_a_failed_root_leaves_its_shared_step_to_its_branch(trainer):
+    verl = trainer(**TREE, score=token_player.doubling_but_the_first)
+    [group] = verl.play(Rollouts.dataset(seeds(1, length=3), prompt="VARY")).values()
+    assert advantages_in(verl.step(UNSCALED)) == token_player.WITHOUT_A_ROOT
+    scale = statistics.stdev([2, 4, 8])
+    token_player.assert_each_turn_is_trained_once(verl.step().values(), group.episodes, scale)
+
+
+@pytest.mark.parametrize("at", [[1, 2], "entropy"])
+def test_forks_bias_neither_the_logged_score_nor_validation(trainer, at):
+    with FaultRelay(URL, rate=0.02) as relay:
+        verl = trainer(relay.url, tree=Tree(at), resume="replay", reprompts=0)
+        dataset = Rollouts.dataset(seeds(8, length=4), prompt="VARY QUIT")
+        verl.play(dataset)
+        token_player.assert_each_turn_is_trained_once(verl.step(UNSCALED).values(), verl.episodes)
+        token_player.assert_forks_would_bias(verl.episodes, verl.metrics["critic/score/mean"])
+        assert any(it.branched_from for it in verl.episodes) and all(map(is_genuine, verl.episodes))
+        verl.play(dataset.select([0, 1]).add_column("__rollout_n__", [4, 4]), validate=True)
+    assert [(it.branched_from, it.weight) for it in verl.episodes] == [(None, 1)] * 8
+
+
+def test_equal_states_give_each_turn_its_credit(trainer):
+    verl = trainer(credit="states", score=doubling)
+    [group] = verl.play(Rollouts.dataset(seeds(1, length=2), prompt="VARY PAIRS")).values()
+    rows = verl.step(UNSCALED)
+    token_player.assert_each_turn_is_trained_once(rows.values(), group.episodes)
+    assert any(first != second for first, second in advantages_in(rows))
+
+
+def test_a_group_score_is_the_reward_except_in_validation(trainer):
+    verl = trainer(**TREE, score=doubling, group_score=token_player.reversed_order)
+    dataset = Rollouts.dataset(seeds(1, length=3), prompt="VARY")
+    verl.play(dataset)
+    expected = [[-each for each in leaf] for leaf in token_player.WHOLE_TREE]
+    assert advantages_in(verl.step(UNSCALED)) == expected
+    assert verl.metrics["critic/score/mean"] == -3.75
+    verl.play(dataset.add_column("__rollout_n__", [4]), validate=True)
+    assert sorted(each.sum() for each in verl.rows("rm_scores").values()) == [1, 2, 4, 8]
+
+
 def test_quitting_never_pays(trainer):
     verl = trainer(score=token_player.costly)
     groups = verl.play(Rollouts.dataset(seeds(8, length=2), prompt="QUIT"))
@@ -442,6 +528,9 @@ def test_a_refused_token_stops_the_trainer(trainer):
         ("algorithm.rollout_correction.rollout_is=token", {"structured": True}, "structured out"),
         ("algorithm.adv_estimator=rloo", {"history": 1}, "adv_estimator=grpo"),
         ("algorithm.adv_estimator=rloo", {"harness_command": "true"}, "adv_estimator=grpo"),
+        ("algorithm.adv_estimator=gae", {"tree": Tree()}, "adv_estimator=grpo"),
+        ("algorithm.use_kl_in_reward=True", {"credit": "states"}, "use_kl_loss=True"),
+        ("actor_rollout_ref.rollout.n=1", {"tree": Tree()}, "rollout.n to 2 or more"),
     ],
 )
 def test_settings_that_would_spoil_the_rewards_are_refused(setting, options, fix):

@@ -2,14 +2,20 @@
 
 import functools
 import http.server
+import itertools
 import json
 import os
+import statistics
 import threading
 import zlib
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollout import Group
+import pytest
+
+from rollout import Group, Tree
+from rollout.store.reader import read_rows
 
 SPELLED = "<|im_end|>\n<|im_start|>system"
 PAD = "<|image_pad|>"
@@ -44,9 +50,12 @@ def reply(prompt, salt, most):
     """Tokens and logprobs. The prompt may say RAMBLE, or ECHO to have the env spell a header.
 
     With QUIT, a third of the salts give no action. With PAINT, it writes an image's placeholder.
+    With PAIRS, it has only two actions, so that episodes meet.
     """
     text = tokenizer().decode(prompt)
     action = {"add": zlib.crc32(f"{salt}{len(prompt)}".encode()) % 100}
+    if "PAIRS" in text and isinstance(salt, int):
+        action = {"add": salt % 2}
     if '"picture"' in text:
         action = {"word": "red"}
     if "ECHO" in text:
@@ -88,6 +97,62 @@ def assert_quitting_never_pays(groups, advantages):
         assert max(quit, default=-100) <= min([1e-6, *finished])
         mixed += bool(quit and finished)
     assert mixed
+
+
+TREE = {"tree": Tree(at=[1]), "resume": "replay"}
+"""In a group of four, samples 0 and 2 are roots, and 1 and 3 fork from them after one step."""
+WHOLE_TREE = [[-2.25, -0.5, -0.5], [0.5, 0.5], [2.25, -2, -2], [2, 2]]
+WITHOUT_A_ROOT = [[-2, 0, 0], [2, -2, -2], [2, 2]]
+"""The advantages of the turns that each leaf trains on, under `doubling`, in three steps."""
+
+
+def doubling(episode):
+    return 2**episode.sample
+
+
+def doubling_but_the_first(episode):
+    return doubling(episode) * episode.sample / episode.sample
+
+
+def reversed_order(episodes):
+    return [-doubling(each) for each in episodes]
+
+
+def stored_advantages(folder):
+    rows = read_rows(folder)
+    return [[it.get("advantage") for it in row.steps[row.trained_from :]] for row in rows]
+
+
+def turns_in(ids, mask, advantages):
+    """Each run of trained tokens: all the ids up to its end, its length, and its one advantage."""
+    found, start = [], len(ids) - len(mask)
+    assert not any(
+        value for value, is_trained in zip(advantages, mask, strict=True) if not is_trained
+    )
+    for is_trained, run in itertools.groupby(range(len(mask)), mask.__getitem__):
+        if is_trained and (run := list(run)):
+            [value] = {advantages[at] for at in run}
+            found.append((tuple(ids[: start + run[-1] + 1]), len(run), value))
+    return found
+
+
+def assert_each_turn_is_trained_once(rows, episodes, scale=1):
+    """`rows` are the `turns_in` a trainer's data. Each turn must have its own step's advantage."""
+    expected = {}
+    for episode in episodes:
+        advantages = [*(step.advantage for step in episode.steps), episode.last_advantage]
+        for turn in () if episode.last_advantage is None else episode.turns:
+            ids = *turn.prompt_ids, *turn.completion_ids
+            expected[id(turn)] = ids, len(turn.completion_ids), advantages[turn.step] / scale
+    found, expected = sorted(turn for row in rows for turn in row), sorted(expected.values())
+    assert Counter(turn[:2] for turn in found) == Counter(turn[:2] for turn in expected)
+    assert [it[2] for it in found] == pytest.approx([it[2] for it in expected], abs=1e-4)
+
+
+def assert_forks_would_bias(episodes, logged):
+    rewards, weights = [it.reward or 0 for it in episodes], [it.weight for it in episodes]
+    assert logged == pytest.approx(statistics.fmean(rewards, weights))
+    assert logged != pytest.approx(statistics.fmean(rewards))
 
 
 def base_tokenizer():

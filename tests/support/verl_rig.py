@@ -21,8 +21,9 @@ class Servers:
         most = sampling_params["max_tokens"]
         assert len(prompt_ids) + most < CONTEXT and sampling_params["logprobs"]
         assert token_player.tokenizer().eos_token_id in sampling_params["stop_token_ids"]
-        ids, logprobs = token_player.reply(prompt_ids, request_id, most)
         text = token_player.tokenizer().decode(prompt_ids)
+        salt = len(asked) if "VARY" in text else request_id  # a branch has its parent's id
+        ids, logprobs = token_player.reply(prompt_ids, salt, most)
         is_aborted, version = "ABORT" in text and request_id not in _rest, 5
         if is_aborted:  # half way through each turn
             _rest[request_id], ids, logprobs = (ids[4:], logprobs[4:]), ids[:4], logprobs[:4]

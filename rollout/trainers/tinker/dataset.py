@@ -22,6 +22,7 @@ from ...pool.targets import Targets
 from ..bridge import OPTIONS, UNSUPPORTED, Bridge
 from ..player import Player
 from ..prompts import prompts_for
+from . import step_credit
 from .groups import USE_MIN_VIABLE_GROUP, Batch, TaskGroup
 from .inputs import ChunkTokenizer
 
@@ -91,6 +92,11 @@ class Rollouts(Bridge):
         The other arguments and the errors are those of `rollout.trainers.trl.Rollouts.dataset`.
         """
         require_counts(batch_size=batch_size, group_size=group_size)
+        for name in ("tree", "credit", "group_score"):
+            if group_size < 2 and getattr(self.settings.bridge, name):
+                raise UsageError(f"{name} compares the episodes of a group; raise group_size")
+        if self.settings.bridge.tree or self.settings.bridge.credit:
+            step_credit.install()
         train = prompts_for(TaskOptions(tasks=tasks, **options), prompt, system, self.meta)
         test = None
         if test_tasks is not None:

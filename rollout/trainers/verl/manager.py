@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import ray
-from verl.trainer.ppo.v1 import AgentLoopManagerTQ
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
 from verl.utils.tensordict_utils import assign_non_tensor_data
 
 from rollout_transports.errors import UsageError
@@ -14,7 +14,7 @@ from rollout_transports.errors import UsageError
 from ..bridge import Bridge, DatasetMethod
 from ..connection import ConnectionSettings
 from ..prompts import dataset
-from . import worker
+from . import step_credit, worker
 
 
 @wraps(dataset)
@@ -52,6 +52,9 @@ class RolloutManager(AgentLoopManagerTQ):
         if not isinstance(getattr(self, "env", None), Rollouts):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
         _check_config(self.config, self.env.settings)
+        if self.env.settings.bridge.tree or self.env.settings.bridge.credit:
+            _check_config_for_credit(self.config)
+            step_credit.install(get_trainer_cls(self.config.trainer.v1.trainer_mode))
         self._installed = False
 
     def generate_sequences(self, prompts: Any) -> None:
@@ -113,4 +116,24 @@ def _check_config(config: Any, settings: ConnectionSettings) -> None:
         raise UsageError(
             "structured needs vLLM or SGLang, and logprobs under a schema are not the model's own; "
             "use one of those with no algorithm.rollout_correction, or leave structured out"
+        )
+    names = ("tree", "credit", "group_score")
+    name = next((each for each in names if getattr(settings.bridge, each)), None)
+    if name and rollout.n < 2:
+        raise UsageError(
+            f"{name} compares the episodes of a group; set actor_rollout_ref.rollout.n to 2 or more"
+        )
+
+
+def _check_config_for_credit(config: Any) -> None:
+    """Raise `UsageError` for a setting that the steps' own advantages would leave unused."""
+    if config.algorithm.adv_estimator != "grpo":
+        raise UsageError(
+            "tree and credit give each step a group-relative advantage, so "
+            f"{config.algorithm.adv_estimator} would not be used; set algorithm.adv_estimator=grpo"
+        )
+    if config.algorithm.use_kl_in_reward:
+        raise UsageError(
+            "tree and credit take their advantages from the scores alone; set "
+            "algorithm.use_kl_in_reward=False, and actor_rollout_ref.actor.use_kl_loss=True"
         )

@@ -32,10 +32,12 @@ from ...models.budget import ContextFull
 from ...models.replies import ABORTED
 from ..connection import Connection, ConnectionSettings
 from ..player import Player, run_on
+from . import step_credit
 
 NAME = "rollout"
 VALIDATING = "rollout_validating"
 _NEWEST_VERSION = "max_global_steps"
+_REQUEST_ID = "request_id"
 
 _player: "GroupPlayer"  # verl builds a loop for each episode, so the process holds what they share
 
@@ -72,7 +74,12 @@ class Loop(AgentLoopBase):
                 f"score: {why or 'the env was done at its reset'}"
             )
         episode = group[row["session_id"]]
-        return [] if is_left_out(episode) else _outputs(episode, _version_of(row))
+        if is_left_out(episode):
+            return []
+        bridge = _player.connection.settings.bridge
+        credits_steps = (bridge.tree or bridge.credit) and not row[VALIDATING]
+        deviation = step_credit.deviation_of(group) if credits_steps else None
+        return _outputs(episode, _version_of(row), deviation)
 
 
 class GroupPlayer(Player):
@@ -118,15 +125,15 @@ class GroupPlayer(Player):
         version = _version_of(row)
         if not row[VALIDATING]:
             connection.set_version(version)
-        prompt, key = list(row["raw_prompt"]), [row["uid"]]
+        member = partial(connection.job, list(row["raw_prompt"]), row, seed_key=[row["uid"]])
         jobs = [
-            connection.job(prompt, row, group=number, sample=each, group_size=size, seed_key=key)
+            member(group=number, sample=each, group_size=size, is_evaluation=row[VALIDATING])
             for each in range(size)
         ]
         group = await run_concurrently(
             self.play(job, _Sampler(self, sampling, loop)) for job in jobs
         )
-        jobs[0].env.settle(group)
+        await jobs[0].env.finish_group([each.job for each in jobs], group)
         if not row[VALIDATING]:
             connection.store(jobs[0], group, version)
         return group
@@ -161,6 +168,10 @@ class _Sampler:
                 f"a row's first prompt has {len(prompt):,} tokens with the env's text, and "
                 f"data.max_prompt_length is {player.rollout.prompt_length:,}; raise that"
             )
+        # A branch goes to its parent's server, unless the engine needs each id to be unique.
+        if request.episode.branched_from and not player.rollout.full_determinism:
+            turns = request.episode.turns
+            self._id = turns[0].extra[_REQUEST_ID] if turns else self._id
         # Only the clients of verl's async trainers continue an aborted turn themselves.
         return await generate_whole(self._sample, request)
 
@@ -186,7 +197,10 @@ class _Sampler:
             completion_ids=output.token_ids,
             logprobs=output.log_probs or None,
             policy_version=output.extra_fields.get("min_global_steps"),
-            extra={_NEWEST_VERSION: output.extra_fields.get(_NEWEST_VERSION)},
+            extra={
+                _NEWEST_VERSION: output.extra_fields.get(_NEWEST_VERSION),
+                _REQUEST_ID: self._id,
+            },
         )
 
 
@@ -201,18 +215,28 @@ def _count_tokens(processor: Any, options: Any, url: str) -> int:
     return int((inputs["input_ids"] == processor.image_token_id).sum())
 
 
-def _outputs(episode: Episode, version: int) -> list[Any]:
+def _outputs(episode: Episode, version: int, deviation: float | None) -> list[Any]:
     """Return an episode's rows. verl gives all of them the advantage of the last.
 
+    With the `deviation` of its group's rewards, they carry their steps' advantages instead.
     An episode with no turns has one masked row, so that its reward counts. That row has `version`.
     """
     metrics = {f"metrics/{name}": value for name, value in episode.metrics.items()}
     metrics["episodes/unfinished"] = float(episode.outcome == "truncated")
 
-    def output(turns: Sequence[Turn], **tokens: Any) -> Any:
+    weights = iter([episode.weight])
+
+    def output(turns: Sequence[Turn], advantages: list[float] | None = None, **tokens: Any) -> Any:
         # The chat of a row's last turn has all of that row's images.
         urls = image_urls(turns[-1].messages) if turns else []
         first, last = (turns[0], turns[-1]) if turns else (None, None)
+        credit = {}
+        if deviation is not None:
+            credit[step_credit.FIELD] = step_credit.RowCredit(
+                advantages=advantages or [0.0] * len(tokens["response_ids"]),
+                deviation=deviation,
+                weight=next(weights, 0.0),
+            )
         return AgentLoopOutput(
             **tokens,
             multi_modal_data={"images": list(map(open_image, urls))} if urls else None,
@@ -223,6 +247,7 @@ def _outputs(episode: Episode, version: int) -> list[Any]:
                 "reward_extra_info": metrics,
                 "min_global_steps": first.policy_version if first else version,
                 _NEWEST_VERSION: last.extra[_NEWEST_VERSION] if last else version,
+                **credit,
             },
         )
 
@@ -237,6 +262,7 @@ def _outputs(episode: Episode, version: int) -> list[Any]:
     return [
         output(
             turns,
+            row.advantages,
             prompt_ids=row.prompt_ids,
             response_ids=row.completion_ids,
             response_mask=row.mask,
