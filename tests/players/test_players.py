@@ -158,7 +158,7 @@ def test_bad_arguments_are_refused_before_play(arguments, message):
 
 async def test_a_player_sees_only_its_own_turns_and_each_step_is_read_once(pool, monkeypatch):
     read, seen = [], []
-    monkeypatch.setattr(views, "paid_by", lambda episode, step: read.append(step) or {})
+    monkeypatch.setattr(views, "known_pay", lambda episode, step: read.append(step) or {})
 
     def model(batch):
         for view in batch:
