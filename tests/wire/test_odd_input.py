@@ -1,6 +1,7 @@
 """Replies whose reward or ending is not plain to see."""
 
 import json
+import math
 
 import pytest
 
@@ -48,6 +49,12 @@ def test_parts_that_may_be_the_players_are_kept_and_are_no_one_reward(rewards, n
     result = read(*map(paid, rewards))
     assert (result.reward, result.metadata["reward_parts"]) == (None, rewards[-1])
     assert named in result.metadata["several_rewards"]
+
+
+def test_a_stated_part_is_the_reward_whatever_the_others_are():
+    assert read(paid({"speed": 1, "accuracy": math.nan}), reward="reward.speed").reward == 1
+    assert read(paid({"speed": 1}), reward="info.score").reward is None
+    assert "non_finite_reward" in read(paid([1, math.nan])).metadata
 
 
 @pytest.mark.parametrize(

@@ -196,12 +196,12 @@ class Reader:
         result.metadata[REWARD_PARTS] = parts
         items = enumerate(parts) if type(parts) is list else parts.items()
         numbers = {f"{place}.{key}": each for key, each in items if _is_number(each)}
-        if not numbers or any(with_reward(result, it).reward is None for it in numbers.values()):
-            return result
         known = self._wire.reward or self.learned.get("reward", place)
         try:
             if known != place or (type(parts) is dict and len(numbers) == 1):
                 return self._read_reward(reply, result, [place])
+            if not numbers or any(with_reward(result, n).reward is None for n in numbers.values()):
+                return result
             if type(parts) is list or len(set(numbers.values())) > 1:
                 raise _ambiguous_reward(numbers)
         except ProtocolError as error:
