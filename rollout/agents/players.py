@@ -42,7 +42,8 @@ class Players(NeedsOpening):
         train: The players that `training_rows` gives rows for. By default all.
         paid_to: Whose a reward is if it is one number: `"mover"`, a seat, the seat that the reply
             names at `"observation.PATH"`, or `"all"`. A dict or a list of rewards needs none.
-        zero_sum: Whether the other players lose, in equal shares, what `paid_to` is paid.
+        zero_sum: Whether the others lose, in equal shares, what one player gains. It applies to a
+            reward of one number, and to the price of a forfeit or a penalty.
 
     Raises:
         UsageError: An argument is bad, or names a player or a seat that there is not.
@@ -194,9 +195,6 @@ def _payee(seats: tuple[str, ...], paid_to: Name | None, zero_sum: bool) -> str 
             f"paid_to is {paid_to!r:.100}; use 'mover', 'all', 'observation.PATH', "
             f"'metadata.PATH' or one of the seats {listed(seats)}"
         )
-    if zero_sum and payee in (None, ALL):
-        raise UsageError(
-            "zero_sum needs the player whose gain the env's number is; give paid_to='mover', a "
-            "seat or 'observation.PATH'"
-        )
+    if zero_sum and payee == ALL:
+        raise UsageError("paid_to='all' and zero_sum contradict each other; leave one out")
     return payee

@@ -78,8 +78,14 @@ def paid_by(episode: Episode, step: Step) -> dict[str, float]:
     else:
         seat = seat_at(step, game.paid_to) if game.paid_to.startswith(SOURCES) else game.paid_to
         payee = player_in(seats, seat, game.paid_to)
-    others = dict.fromkeys(seats, -step.reward / (len(seats) - 1)) if game.zero_sum else {}
-    return others | {payee: step.reward}
+    return shares_of(episode, payee, step.reward)
+
+
+def shares_of(episode: Episode, player: str | None, amount: float) -> dict[str, float]:
+    """Return what each gets when one player gets `amount`. In a zero-sum game the others pay it."""
+    seats, is_zero_sum = episode.seats, episode.game and episode.game.zero_sum
+    others = dict.fromkeys(seats, (0 - amount) / (len(seats) - 1)) if is_zero_sum else {}
+    return others | {player: amount} if player in seats else {}
 
 
 def known_pay(episode: Episode, step: Step) -> dict[str, float]:

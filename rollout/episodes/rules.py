@@ -19,7 +19,7 @@ from ..pool.shared_starts import StartGroup
 from .blame import blame_for
 from .episode import EndEpisode, Episode, Job, Outcome
 from .files import MOST_BYTES
-from .game import known_pay
+from .game import known_pay, shares_of
 
 FINISHED = ("done", "truncated")
 """The outcomes of an episode that was played to its end."""
@@ -213,8 +213,10 @@ def ended_it(episode: Episode, player: str | None) -> bool:
 
 
 def bonus_of(episode: Episode, player: str) -> float | None:
-    """Return a player's `bonus`. That of a forfeit is for the player who forfeited alone."""
-    return episode.bonus if episode.last_decision is None or ended_it(episode, player) else None
+    """Return a player's `bonus`. That of a forfeit falls on the player who forfeited."""
+    if episode.last_decision is None or episode.bonus is None:
+        return episode.bonus
+    return shares_of(episode, episode.last_decision.player, episode.bonus).get(player)
 
 
 def training_reward(episode: Episode, player: str | None = None) -> float | None:

@@ -19,7 +19,7 @@ from rollout_transports.wire.replies import BAD_REWARD, SEVERAL_REWARDS
 from ..options import ScoreOptions
 from ..pool.pool import Pool
 from .episode import Episode
-from .game import by_player, listed, paid_by
+from .game import by_player, listed, paid_by, shares_of
 from .policy import CannotPlay, EnvInfo, as_episode_error, opened
 from .rules import (
     ABSENT,
@@ -27,7 +27,6 @@ from .rules import (
     REWARD,
     StoredError,
     bonus_of,
-    ended_it,
     error_text,
     has_cost,
     is_forfeit,
@@ -98,7 +97,7 @@ class Scorer:
         if self.source not in _STEP_RULES:
             return self._field(episode)
         rewards = [step.reward for step in episode.steps if step.reward is not None]
-        if len(rewards) < len(episode.steps):  # a reward by player is `None` here too
+        if len(rewards) < len(episode.steps):
             for number, step in enumerate(episode.steps, 1):
                 if BAD_REWARD in step.metadata:
                     raise NoScore(f"the reward of step {number} was {step.metadata[BAD_REWARD]}")
@@ -221,20 +220,22 @@ class Scoring:
             episode.timing = parts_of(episode.clock.seconds)
 
     def _share_penalty(self, episode: Episode) -> None:
-        """Give any penalty to the player who caused it. The others keep their scores so far."""
+        """Give any penalty to the player who caused it. One with no share keeps its score."""
         penalty, scorer, scores = episode.reward, self.scorers[REWARD], dict.fromkeys(episode.seats)
         if penalty is not None and scorer.source in _STEP_RULES:
             with suppress(NoScore):
                 scores = scorer.value(episode) or dict.fromkeys(episode.seats, 0.0)
-        _set_scores(episode, {k: penalty if ended_it(episode, k) else v for k, v in scores.items()})
+        if penalty is not None and episode.last_decision:
+            scores |= shares_of(episode, episode.last_decision.player, penalty)
+        _set_scores(episode, scores)
 
     def _price_quitting(self, episode: Episode) -> None:
         """Train a player that forfeits at no price on the lowest score yet, if a game can cost."""
         scores = [each for each in episode.rewards.values() if each is not None]
         self._lowest = min([self._lowest, *scores])
-        if scores and episode.steps_cost and is_unpriced_forfeit(episode):
-            quit = [name for name in episode.seats if ended_it(episode, name)]
-            episode.rewards_in_group = dict.fromkeys(quit, self._lowest)
+        last = episode.last_decision
+        if last and scores and episode.steps_cost and is_unpriced_forfeit(episode):
+            episode.rewards_in_group = shares_of(episode, last.player, self._lowest)
 
     async def _value(self, name: str, scorer: Scorer, episode: Episode) -> Any:
         if scorer.function:

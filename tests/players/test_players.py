@@ -148,7 +148,7 @@ async def test_rewards_by_player_with_no_players_stop_the_job(pool, pays):
         ({"seats": "xo"}, "seats is a list"),
         ({"seats": ["x", 1]}, "both a player and a seat"),
         ({"paid_to": "y"}, "one of the seats x, o"),
-        ({"zero_sum": True}, "give paid_to"),
+        ({"zero_sum": True, "paid_to": "all"}, "contradict"),
     ],
 )
 def test_bad_arguments_are_refused_before_play(arguments, message):
@@ -230,6 +230,19 @@ async def test_quitting_a_lost_game_is_no_better_than_losing_it(pool):
     assert [each.rewards["o"] for each in group.episodes] == [-1, 0]
     assert group.advantages(player="o") == [0, 0]
     assert [flatten(each, player="o").reward for each in group.episodes] == [-1, -1]
+
+
+async def test_in_a_zero_sum_game_the_other_player_gains_what_a_forfeit_costs(pool):
+    game = {"zero_sum": True}
+    priced = await episode_of(pool, one, resigns, game=game, forfeit_reward=-1)
+    penalised = await episode_of(pool, one, lambda view: {"take": 99}, game=game, penalty=-1)
+    assert priced.rewards == penalised.rewards == {"x": 1, "o": -1}
+    players = Players(
+        {"x": one, "o": lambda v: (resigns if v.task_index else one)(v)}, turn=TURN, **game
+    )
+    async with over_http() as in_order:
+        _, unpriced = await groups_of(in_order, players, {}, {})
+    assert [row.reward for row in training_rows(unpriced.episodes[0])] == [1]
 
 
 async def test_scores_by_player(pool):
