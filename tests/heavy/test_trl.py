@@ -8,7 +8,7 @@ import runpy
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from statistics import fmean
+from statistics import fmean, stdev
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -426,6 +426,13 @@ def test_two_ranks_share_a_seed_and_generate_in_step(server, tmp_path):
     assert first["with_costs"] == pytest.approx([0.75, -0.25])
     assert second["with_costs"] == pytest.approx([-0.25, -0.25])
     assert first["harness_tokens"] == second["harness_tokens"] == 6
+    assert first["refused"] == second["refused"] == ["tree", "credit", "group_score"]
+    # Each rank has a tree of its own, and the scale is that of both.
+    scale = stdev([0, 1, 0, 11]) + 1e-4
+    assert first["tree"] == pytest.approx([-0.5 / scale, 0, 0.5 / scale])
+    assert second["tree"] == pytest.approx([-5.5 / scale, 0, 5.5 / scale])
+    own, totals = zip(first["tree_tokens"], second["tree_tokens"], strict=True)
+    assert totals == (sum(own), sum(own))
 
 
 def test_the_hosted_example_runs_on_a_small_model(server, tmp_path, monkeypatch):

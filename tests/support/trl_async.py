@@ -23,8 +23,9 @@ def by_async_loop(
     """trl's own loop, in this process. Its trainer's rule reduces all the figures at once.
 
     In place of a script, `served` has a vLLM server's `url`, its `model` and its `tokenizer`.
-    The `value` of `version` is that of the weights.
+    The `value` of `version` is that of the weights. trl plays `at_once` episodes at a time.
     """
+    at_once = options.pop("at_once", GROUP)
     begun, size = itertools.count(), {} if isinstance(url, Mix) else {"size": 1}
 
     class Loop(RolloutLoop):
@@ -48,7 +49,7 @@ def by_async_loop(
 
     PartialState()
     tokenizer, samples, metrics = chat_tokenizer(), queue.Queue(), queue.Queue()
-    settings = {"num_generations": GROUP, "max_concurrent_rollouts": GROUP}
+    settings = {"num_generations": GROUP, "max_concurrent_rollouts": at_once}
     if served:
         del Loop.generate_one_turn
         tokenizer, settings["vllm_server_base_url"] = served.tokenizer, served.url

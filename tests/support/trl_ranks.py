@@ -5,10 +5,17 @@ import json
 import sys
 from pathlib import Path
 
+from rollout import Tree, UsageError
 from rollout.trainers.trl import Rollouts
 from tests.support.cue import ADAPTER
 from tests.support.side_calls import ask, user
-from tests.support.trl_rigs import chat_tokenizer, make_trainer, right_word, scripted
+from tests.support.trl_rigs import (
+    chat_tokenizer,
+    make_trainer,
+    right_word,
+    scripted,
+    trained_tokens,
+)
 
 SETTINGS = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 4}
 
@@ -72,4 +79,25 @@ with Rollouts(url, adapter=ADAPTER, harness=agent, generate=scripted(lambda _: "
     trainer.train()
 
 seen["harness_tokens"] = trainer.batches[0]["num_items_in_batch"].item()
+
+seen["refused"] = []
+for option in ({"tree": Tree([1])}, {"credit": "states"}, {"group_score": list}):
+    with Rollouts(url, adapter=ADAPTER, **option) as env:
+        try:
+            trainer_for(env, env.reward).train()
+        except UsageError as error:
+            seen["refused"].append(str(error).split(" needs whole groups on each rank")[0])
+
+
+def place(episode):
+    return 10 * episode.task_index * episode.sample + episode.sample
+
+
+options = {"tree": Tree([2]), "score": place, "generate": scripted(right_word)}
+with Rollouts("builtin:cue", instructions="", episode_tokens=500, **options) as env:
+    trainer = trainer_for(env, env.reward, num_generations=2, scale_rewards="batch")
+    trainer.train()
+
+seen["tree"] = sorted({advantage for _, advantage in trained_tokens(trainer)})
+seen["tree_tokens"] = len(trained_tokens(trainer)), trainer.losses[0]["num_items_in_batch"].item()
 (out / f"rank{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))

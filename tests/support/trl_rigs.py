@@ -41,6 +41,10 @@ class Recording(GRPOTrainer):
         self.batches.append({**batch, "rows": inputs})
         return batch
 
+    def _compute_loss(self, model, inputs):
+        self.losses += [inputs] * model.training
+        return super()._compute_loss(model, inputs)
+
     def _generate_single_turn(self, prompts, *args, **kwargs):
         if self.script is None:
             return super()._generate_single_turn(prompts, *args, **kwargs)
@@ -61,9 +65,20 @@ def make_trainer(out, dataset, *, tokenizer=None, script=None, settings=None, se
         train_dataset=dataset,
         **hooks,
     )
-    trainer.script, trainer.batches = script, []
+    trainer.script, trainer.batches, trainer.losses = script, [], []
     trainer.callback_handler.callbacks[:] = trainer.callback_handler.callbacks[:1]  # no printing
     return trainer
+
+
+def trained_tokens(trainer):
+    """Each token that the loss counted, after all those before it, with its advantage."""
+    found = []
+    for batch in trainer.losses:
+        for row, at in (batch["completion_mask"] * batch["tool_mask"]).nonzero().tolist():
+            prompt = batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist()
+            tokens = (*prompt, *batch["completion_ids"][row, : at + 1].tolist())
+            found.append((tokens, batch["advantages"][row, at].item()))
+    return sorted(found)
 
 
 def scripted(script):

@@ -4,10 +4,11 @@ import asyncio
 import dataclasses
 import itertools
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
@@ -16,16 +17,14 @@ from rollout_transports.errors import UsageError
 from ...agents.chat import Messages, completion_messages
 from ...agents.chat_tokens import ChatTokenizer
 from ...agents.token_model import SampleRequest
-from ...agents.training_rows import turns_by_row
+from ...agents.training_rows import advantage_of, turns_by_row
 from ...agents.turn import mark_stale
-from ...episodes.episode import Episode, Turn
+from ...episodes.episode import Episode, Turn, shared_steps
 from ...episodes.rules import is_left_out, lower_quit_rewards, training_reward
 from ..connection import Connection, PromptJob
 from ..player import Player
 from . import shim
 from .rollout_func import Rollouts
-
-_Ended = tuple[PromptJob, Episode, Rollout]
 
 _RECORD = "record"
 _STALE = (
@@ -33,6 +32,24 @@ _STALE = (
     "are trained on; episodes/trained_share is their share of the model's tokens. To train on "
     "more, raise max_staleness"
 )
+
+
+class _Ended(NamedTuple):
+    """A member of a group that has been played."""
+
+    job: PromptJob
+    episode: Episode
+    rollout: Rollout
+    turns: list[Turn]
+    """Row after row, since trl joins only neighbours into a row."""
+
+    def sequences(self, turns: Iterable[Turn]) -> list[Any]:
+        """Return the rows in which trl trains on just these turns."""
+        records = list(map(_record, turns))
+        return shim.sequences_of(dataclasses.replace(self.rollout, turns=records))
+
+    def turns_from(self, step: int) -> list[Turn]:
+        return [each for each in self.turns if each.step >= step]
 
 
 class RolloutLoop(AsyncRolloutLoop):
@@ -66,6 +83,8 @@ class RolloutLoop(AsyncRolloutLoop):
         self._ended = defaultdict[int, list[_Ended]](list)
         self._started = itertools.count()
         self._rows = shim.watch_rows(self)
+        self._advantages: list[float] = []  # of the sequences of the group that is being scored
+        shim.around_scoring(self, self._update_rewards, self._set_advantages)
         self._opened = AsyncExitStack()
         await self._opened.enter_async_context(connection.opened())
 
@@ -85,48 +104,83 @@ class RolloutLoop(AsyncRolloutLoop):
         connection.set_version(self.model_version)
         episode = await self._player.play(job, self._sampler)
         shim.push_metrics(self, connection.metrics(suffix="_count"))
-        turns = _records(episode)
-        written = [token for turn in turns for token in turn.output_ids]
+        turns = [] if is_left_out(episode) else [*itertools.chain(*turns_by_row(episode))]
+        records = list(map(_record, turns))
+        written = [token for each in records for token in each.output_ids]
         messages = completion_messages(episode) if turns else [{"role": "assistant", "content": ""}]
-        rollout = Rollout(messages, written, turns, reward=training_reward(episode))
-        self._ended[group_id].append((job, episode, rollout))
+        rollout = Rollout(messages, written, records, reward=training_reward(episode))
+        (group := self._ended[group_id]).append(member := _Ended(job, episode, rollout, turns))
+        generated = _count_tokens(member.turns_from(shared_steps(episode)))
+        shim.discount_tokens(self, len(written) - generated)
+        # The others cannot wait for this, since trl may start one only when another has returned.
+        if len(group) == size:
+            group.sort(key=lambda each: each.episode.sample)
+            await job.env.score_and_count([e.job.job for e in group], [e.episode for e in group])
         return rollout
 
     def compute_advantages(self, group: Any) -> Any:
-        """Leave out failed episodes and lower quitting ones, whatever the reward functions gave."""
-        ended = sorted(self._ended.pop(group.group_id), key=lambda each: each[0].job.sample)
-        jobs, episodes, _ = zip(*ended, strict=True)
-        first_version = group.model_version
-        self._mask_stale_turns(group, ended)
-        self._connection.store(jobs[0], episodes, first_version)
-        # trl lists a group in the order that it ended, so its tokens tell which episode is which.
-        quitters = {
-            id(it.completion_ids) for job, episode, it in ended if job.env.has_quit(episode)
-        }
-        rows = zip(group.rewards, group.completions_ids, group.rollout_rewards, strict=True)
-        totals = [total if written or own is not None else None for total, written, own in rows]
-        fair = lower_quit_rewards(totals, [id(each) in quitters for each in group.completions_ids])
+        """Leave out failed episodes and lower quitting ones, whatever the reward functions gave.
+
+        Under `tree` or `credit`, the steps' advantages then replace those that this returns.
+        """
+        members, by_sample = self._in_order(group), self._ended.pop(group.group_id)
+        job, episodes = by_sample[0].job, [each.episode for each in members]
+        rows = zip(group.rewards.tolist(), episodes, strict=True)
+        totals = [None if is_left_out(each) or math.isnan(total) else total for total, each in rows]
+        fair = lower_quit_rewards(totals, list(map(job.env.has_quit, episodes)))
         group.rewards[:] = [math.nan if each is None else each for each in fair]
+        if job.env.credits_steps:
+            job.env.give_credit_for(episodes, fair)
+        first_version = group.model_version
+        self._make_rows(group, members, [each for each in fair if each is not None])
+        self._connection.store(job, [each.episode for each in by_sample], first_version)
+        shim.push_metrics(self, self._connection.metrics(suffix="_count"))
         return super().compute_advantages(group)
 
-    def _mask_stale_turns(self, group: Any, ended: Sequence[_Ended]) -> None:
+    def _make_rows(self, group: Any, members: Sequence[_Ended], scores: Sequence[float]) -> None:
+        """Mask what must not be trained on, and make a row for each advantage, as trl needs."""
+        is_stale = self._mask_stale_turns(group, [each.episode for each in members])
+        scale = statistics.pstdev(scores or [0.0]) + 1e-8  # as in trl's `compute_advantages`
+        self._advantages = []
+        for rows, member in zip(group.completions_sequences, members, strict=True):
+            env, episode = member.job.env, member.episode
+            turns = [] if is_left_out(episode) else member.turns_from(episode.trained_from)
+            if env.credits_steps:
+                rows.clear()
+                for advantage, alike in _by_advantage(turns, episode).items():
+                    rows += (made := member.sequences(alike))
+                    self._advantages += [advantage / scale] * len(made)
+            elif is_stale or not turns:
+                rows[:] = member.sequences(turns)
+            if written := _count_tokens(turns):
+                trained = sum(int(sum(row.completion_mask)) for row in rows)
+                env.meter.average("episodes/trained_share", trained / written)
+
+    def _in_order(self, group: Any) -> list[_Ended]:
+        """Return the members in trl's order, which is that of their ends. Their tokens tell it."""
+        members = {id(each.rollout.completion_ids): each for each in self._ended[group.group_id]}
+        return [members[id(each)] for each in group.completions_ids]
+
+    def _update_rewards(self, group: Any) -> None:
+        """Give trl the final rewards, since `group_score` runs after most members have returned."""
+        group.rollout_rewards[:] = [training_reward(each.episode) for each in self._in_order(group)]
+
+    def _set_advantages(self, samples: Sequence[Any]) -> None:
+        if samples and self._advantages:
+            for sample, advantage in zip(samples, self._advantages, strict=True):
+                sample.advantage = advantage
+
+    def _mask_stale_turns(self, group: Any, episodes: Sequence[Episode]) -> bool:
         """Keep a long group in training. trl dates a group by its start, and drops an old one."""
         now, most = self.model_version, self.config.max_staleness
-        if is_stale := now - group.model_version > most:
-            self._connection.warn_once(_STALE)
-            # The weights may be updated once more before the trainer takes the group.
-            group.model_version = now - max(most - 1, 0)
-        places = {id(written): at for at, written in enumerate(group.completions_ids)}
-        for job, episode, rollout in ended:
-            if not (written := rollout.completion_ids):
-                continue
-            rows = group.completions_sequences[places[id(written)]]
-            if is_stale:
-                mark_stale(episode, group.model_version)
-                rows[:] = shim.sequences_of(dataclasses.replace(rollout, turns=_records(episode)))
-            trained = sum(int(sum(row.completion_mask)) for row in rows)
-            job.env.meter.average("episodes/trained_share", trained / len(written))
-        shim.push_metrics(self, self._connection.metrics(suffix="_count"))
+        if now - group.model_version <= most:
+            return False
+        self._connection.warn_once(_STALE)
+        # The weights may be updated once more before the trainer takes the group.
+        group.model_version = now - max(most - 1, 0)
+        for episode in episodes:
+            mark_stale(episode, group.model_version)
+        return True
 
 
 class _LoopSampler:
@@ -152,10 +206,16 @@ class _LoopSampler:
         )
 
 
-def _records(episode: Episode) -> list[TurnRecord]:
-    """Return the turns to train on, row after row, since trl joins only neighbours into a row."""
-    rows = [] if is_left_out(episode) else turns_by_row(episode)
-    return [_record(turn) for row in rows for turn in row]
+def _by_advantage(turns: Iterable[Turn], episode: Episode) -> dict[float, list[Turn]]:
+    found = defaultdict[float, list[Turn]](list)
+    for turn in turns:
+        if (advantage := advantage_of(turn, episode)) is not None:
+            found[advantage].append(turn)
+    return found
+
+
+def _count_tokens(turns: Iterable[Turn]) -> int:
+    return sum(len(each.completion_ids or ()) for each in turns)
 
 
 def _record(turn: Turn) -> TurnRecord:

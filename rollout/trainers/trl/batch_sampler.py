@@ -17,6 +17,7 @@ from ...episodes.episode import Episode, Turn
 from ..connection import PromptJob
 from ..player import Player
 from . import shim
+from .batches import groups_of
 
 Generate = Callable[[list[list[int]], Any], tuple[list[list[int]], list[list[float]] | None]]
 
@@ -66,8 +67,18 @@ class BatchSampler:
 
     def _start(self, jobs: Sequence[PromptJob]) -> None:
         self._playing = Counter(job.env.pool for job in jobs)
-        self._episodes = self._tasks.spawn(run_concurrently(map(self._play_one, jobs)))
+        self._episodes = self._tasks.spawn(self._play_all(jobs))
         self._episodes.add_done_callback(lambda _: self._queue.wake())
+
+    async def _play_all(self, jobs: Sequence[PromptJob]) -> list[Episode]:
+        groups = await run_concurrently(map(self._play_group, groups_of(jobs, jobs)))
+        return [episode for group in groups for episode in group]
+
+    async def _play_group(self, jobs: Sequence[PromptJob]) -> list[Episode]:
+        episodes = await run_concurrently(map(self._play_one, jobs))
+        if jobs[0].env.is_scored_in_group(jobs[0].job):
+            await jobs[0].env.score_group(episodes)
+        return episodes
 
     async def _play_one(self, job: PromptJob) -> Episode:
         episode = await self._player.play_unscored(job, self)
@@ -88,8 +99,10 @@ class BatchSampler:
         """Count the episodes that can be waiting for a turn at the same time."""
         if self._episodes.done():
             return 0
+        # A leaf that waits for its fork needs the others' turns, so they must not wait for it.
+        begun = (min(n - pool.starts.waiting, pool.size) for pool, n in self._playing.items())
         # While the last episodes are being scored, `take` waits for a prompt that never comes.
-        return sum(min(count, pool.size) for pool, count in self._playing.items()) or 1
+        return max(sum(begun), 1)
 
     def _turns(self, prompts: list[list[int]]) -> list[Turn]:
         match self._generate(prompts, self._trainer):

@@ -1,9 +1,10 @@
 """What both of `GRPOTrainer`'s hooks do before and after a batch, on every rank."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from accelerate.utils import gather_object
@@ -19,6 +20,8 @@ from ..bridge import Bridge
 from ..connection import PromptJob, TrainerEnv
 from ..prompts import Prompt
 from . import shim
+
+T = TypeVar("T")
 
 
 class Batches(TrainerCallback):
@@ -76,9 +79,15 @@ class Batches(TrainerCallback):
             deal=self._groups_before() + group,
             is_evaluation=not is_training,
         )
-        if job.job.start_group and self._rows % size:
+        compares = {
+            "tree": is_training and job.env.rules.tree,
+            "credit": is_training and job.env.credits_steps,
+            "group_score": job.env.is_scored_in_group(job.job),
+            "same_start": job.job.start_group,
+        }
+        for option in filter(compares.get, compares) if self._rows % size else ():
             raise UsageError(
-                f"same_start needs whole groups on each rank, and a rank has {self._rows} rows for "
+                f"{option} needs whole groups on each rank, and a rank has {self._rows} rows for "
                 f"groups of {size}; make its batch a multiple of num_generations"
             )
         return job
@@ -98,6 +107,8 @@ class Batches(TrainerCallback):
         `episodes` are this rank's, with `None` for the rows of another `environment_factory`.
         """
         envs = self.bridge.connect().envs
+        for episode in filter(None, episodes):
+            envs[episode.env or ""].note_ending(episode)
         for env in envs.values():
             seen = gather_object([(env.steps_cost, env.ends_episodes)])
             env.steps_cost, env.ends_episodes = map(any, zip(*seen, strict=True))
@@ -146,6 +157,12 @@ class Batches(TrainerCallback):
             return env.cell
         names = {"id": f"{env.name} evaluation".strip(), "env": f"{env.cell.env} (evaluation)"}
         return env.cell.model_copy(update={**names, "policy": "evaluation"})
+
+
+def groups_of(jobs: Sequence[PromptJob], values: Sequence[T]) -> list[list[T]]:
+    """Divide the values, of which each job has one, among the jobs' groups."""
+    pairs = itertools.groupby(zip(jobs, values, strict=True), lambda pair: pair[0].job.task_index)
+    return [[value for _, value in group] for _, group in pairs]
 
 
 def _lower_quitters(rows: list[list[float]], column: int, weight: float, quits: list[bool]) -> None:

@@ -1,9 +1,12 @@
 """Plays a whole batch of episodes at once, as `GRPOTrainer`'s `rollout_func`."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+from accelerate.utils import gather_object
 
 from rollout_transports.errors import UsageError
 
@@ -23,7 +26,8 @@ from ..player import Player
 from ..prompts import Prompt, dataset
 from . import shim
 from .batch_sampler import BatchSampler, Generate
-from .batches import Batches
+from .batch_scores import BatchScores
+from .batches import Batches, groups_of
 
 _SEVERAL_ROWS = (
     "several_rows: an episode has several rows and GRPOTrainer takes one, so one is drawn at "
@@ -44,11 +48,12 @@ class Rollouts(Bridge):
             completions' ids and their logprobs, or `None` for those.
         max_wait: Seconds that ready episodes wait for slow ones. By default, as long as the last
             generation took.
-        **options: `size`, as for `Pool`; `out` and `keep`, as for `collect`; the options of the
-            env and of play; and a `ModelPolicy`'s options for the prompt, the action and the
-            limits on tokens. With `harness` (a function, `"MODULE:FUNCTION"` or a `Harness`) or
-            `harness_command`, an agent of your own plays. `history` and `thinking` need a
-            `RolloutLoop`, which takes neither `generate` nor `max_wait`.
+        **options: `size`, as for `Pool`; `tree`, `credit`, `group_score`, `out` and `keep`, as for
+            `collect`; the options of the env and of play; and a `ModelPolicy`'s options for the
+            prompt, the action and the limits on tokens. With `harness` (a function,
+            `"MODULE:FUNCTION"` or a `Harness`) or `harness_command`, an agent of your own plays.
+            `history` and `thinking` need a `RolloutLoop`, which takes neither `generate` nor
+            `max_wait`.
 
     Raises:
         UsageError: An argument is bad, or the trainer's settings would bias the gradient.
@@ -84,19 +89,12 @@ class Rollouts(Bridge):
             builder = player.connection.thread.run(player.builder_for, jobs[0])
             assert isinstance(builder, AgentBuilder)
             shim.set_schema(trainer, builder.actions.schema)
+        generate, tree = self.generate, self.settings.bridge.tree
+        if generate is shim.generate and tree and tree.at == "entropy" and trainer.model.training:
+            generate = shim.generate_with_logprobs
         with shim.engine_awake(trainer):
-            episodes = BatchSampler(player, trainer, self.generate, self.max_wait).play(jobs)
-        if self.settings.harness:
-            records, weights = zip(*map(batches.draw_row, jobs, episodes), strict=True)
-            columns = _columns(records, trainer.eos_token_ids[0])
-            # For `shim.weigh_rows`. They are always floats, since all ranks must gather one type.
-            masks = zip(columns["env_mask"], weights, strict=True)
-            columns["env_mask"] = [[each * weight for each in mask] for mask, weight in masks]
-        else:
-            whole = [None if is_left_out(each) else flatten(each) for each in episodes]
-            columns = _columns(whole, trainer.eos_token_ids[0])
-        batches.end(jobs, episodes)
-        return columns | {"episode": episodes}
+            episodes = BatchSampler(player, trainer, generate, self.max_wait).play(jobs)
+        return batches.columns(jobs, episodes) | {"episode": episodes}
 
     @staticmethod
     def reward(episode: Sequence[Episode], **kwargs: Any) -> list[float | None]:
@@ -130,6 +128,9 @@ class _TextBatches(Batches):
         shim.around_rewards(trainer, lambda *_: None, self._after_rewards)
         if rollouts.settings.harness:
             shim.weigh_rows(trainer)
+        has_credit = rollouts.settings.bridge.tree or rollouts.settings.bridge.credit
+        self._advantages = shim.TokenAdvantages(trainer) if has_credit else None
+        self._uncredited: Sequence[PromptJob] = ()  # the batch, while it waits for its rewards
         self._player: Player | None = None
 
     def player(self) -> Player:
@@ -140,13 +141,41 @@ class _TextBatches(Batches):
             self._player = Player(connection, self._tokenizer, trainer.max_completion_length)
         return self._player
 
-    def draw_row(self, job: PromptJob, episode: Episode) -> tuple[TokenRecord | None, float]:
-        """Draw one of a harness's rows, if there is any, and return it with its weight.
+    def columns(self, jobs: Sequence[PromptJob], episodes: Sequence[Episode]) -> dict[str, Any]:
+        """Return what trl expects of a batch that has been played, and end the batch.
 
-        A row's chance is its share of the model's tokens, and its weight is the inverse. So the
-        expected gradient is that of all the rows.
+        With credit for each step it ends later, once the trainer's reward functions have run.
         """
-        rows = [] if is_left_out(episode) else training_rows(episode)
+        has_credit = self._advantages is not None and self.trainer.model.training
+        if has_credit:  # for now this only masks the shared turns, for trl's counts of tokens
+            for group in groups_of(jobs, range(len(jobs))):
+                jobs[group[0]].env.give_credit([episodes[at] for at in group])
+        records, weights = zip(*map(self._row, jobs, episodes), strict=True)
+        columns = _columns(records, self.trainer.eos_token_ids[0])
+        if self.bridge.settings.harness:
+            # For `shim.weigh_rows`. They are always floats, since all ranks must gather one type.
+            masks = zip(columns["env_mask"], weights, strict=True)
+            columns["env_mask"] = [[each * weight for each in mask] for mask, weight in masks]
+            for job, weight in itertools.compress(zip(jobs, weights, strict=True), records):
+                job.env.meter.average("episodes/trained_share", 1 / weight)
+            if max(weights) > 1:
+                self.bridge.connect().warn_once(_SEVERAL_ROWS)
+        self._uncredited = jobs if has_credit else ()
+        if not has_credit:
+            self.end(jobs, episodes)
+        return columns
+
+    def _row(self, job: PromptJob, episode: Episode) -> tuple[TokenRecord | None, float]:
+        """Return the episode's row, if it has any, with its weight.
+
+        One of a harness's rows is drawn, the same at each call. Its chance is its share of the
+        model's tokens, and its weight is the inverse. So the expected gradient is that of all.
+        """
+        if is_left_out(episode):
+            return None, 1.0
+        if not self.bridge.settings.harness:
+            return flatten(episode), 1.0
+        rows = training_rows(episode)
         if not any(sizes := [sum(row.mask) for row in rows]):
             return None, 1.0
         batch = self.trainer.args.seed, self._stage, self._batch_number
@@ -154,15 +183,39 @@ class _TextBatches(Batches):
         [(row, turns)] = draw.choices([*zip(rows, turns_by_row(episode), strict=True)], sizes)
         if STOP_SEQUENCE in turns[-1].extra:
             row = _with_masked_end(row, self.trainer.eos_token_ids[0])
-        job.env.meter.average("episodes/trained_share", share := sum(row.mask) / sum(sizes))
-        if share < 1:
-            self.bridge.connect().warn_once(_SEVERAL_ROWS)
-        return row, 1 / share
+        return row, sum(sizes) / sum(row.mask)
 
     def _after_rewards(self, rows: shim.Rows, logged: list[Any], rewards: Any) -> Any:
         episodes = [row["episode"] for row in rows]
         logged[:] = map(completion_messages, episodes)  # or trl logs the env's text as the model's
-        return self.adjust_rewards(rewards, episodes)
+        rewards = self.adjust_rewards(rewards, episodes)
+        jobs, self._uncredited = self._uncredited, ()
+        if jobs:
+            self._credit_steps(jobs, episodes, BatchScores(self.trainer, rewards.tolist()))
+            self.end(jobs, episodes)
+        return rewards
+
+    def _credit_steps(
+        self, jobs: Sequence[PromptJob], episodes: Sequence[Episode], batch: BatchScores
+    ) -> None:
+        """Set each step's advantage from the trainer's scores, and give the loss each token's."""
+        assert self._advantages is not None
+        first = self.trainer.accelerator.process_index * len(jobs)
+        scores, scales = batch.scores[first:], batch.scales[first:]
+        is_dropped = self._advantages.dropped_rows()
+        for group in groups_of(jobs, range(len(jobs))):
+            group.sort(key=is_dropped.__getitem__)  # a shared step is trained on in its first leaf
+            env = jobs[group[0]].env
+            env.give_credit_for([episodes[at] for at in group], [scores[at] for at in group])
+        masks, advantages, means = [], [], []
+        for at, (row, weight) in enumerate(map(self._row, jobs, episodes)):
+            mask, own = (row.mask, row.advantages) if row and row.advantages else ([], [])
+            masks.append([each * weight for each in mask])
+            advantages.append([each / scales[at] for each in own])
+            means.append(sum(advantages[-1]) / (sum(mask) or 1))
+        self._advantages.set(masks, advantages)
+        weights = gather_object([each.weight for each in episodes])
+        self._advantages.log(batch.mean_rewards(weights), gather_object(means))
 
 
 def _with_masked_end(row: TokenRecord, eos: int) -> TokenRecord:

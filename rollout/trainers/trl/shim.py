@@ -9,6 +9,8 @@ from importlib.metadata import version
 from traceback import walk_stack
 from typing import Any
 
+import torch
+
 from rollout_transports.errors import UsageError
 
 Rows = list[dict[str, Any]]
@@ -57,6 +59,30 @@ def generate(
     no_images: tuple[Any, ...] = (None, {}) if _RELEASE == "1.20" else (None,)
     completions, logprobs, _ = trainer._generate_single_turn(prompts, *no_images, num_generations=1)
     return completions, logprobs
+
+
+def generate_with_logprobs(
+    prompts: list[list[int]], trainer: Any
+) -> tuple[list[list[int]], list[list[float]] | None]:
+    """Do as `generate`. Only vLLM gives logprobs, so without it they take a forward pass."""
+    from trl.models.utils import disable_gradient_checkpointing
+    from trl.trainer.utils import pad
+
+    completions, logprobs = generate(prompts, trainer)
+    if logprobs is not None:
+        return completions, logprobs
+    sides = (prompts, "left"), (completions, "right")
+    parts = [pad(list(map(torch.tensor, rows)), -1, side) for rows, side in sides]
+    ids, args = torch.cat(parts, dim=1).to(trainer.accelerator.device), trainer.args
+    # Sharded ranks must make as many passes as each other, whatever their numbers of prompts.
+    size = args.per_device_train_batch_size if args.world_size == 1 else None
+    model, checkpointing = trainer.model, args.gradient_checkpointing_kwargs
+    with torch.no_grad(), disable_gradient_checkpointing(model, checkpointing):
+        found = trainer._get_per_token_logps_and_entropies(
+            model, ids.clamp(min=0), (ids >= 0).long(), parts[1].size(1), batch_size=size
+        )[0]
+    rows = zip(found.tolist(), completions, strict=True)
+    return completions, [row[: len(written)] for row, written in rows]
 
 
 def limit_turns(trainer: Any, stop_ids: Sequence[int], max_tokens: int | None) -> None:
@@ -116,10 +142,15 @@ def context_size(trainer: Any) -> float:
 
 def dataset_rows(prompts: Sequence[Any]) -> Rows:
     """Return the dataset's rows for these prompts, which trl does not give a `rollout_func`."""
+    return list(_batch_in_progress().get("inputs") or ({} for _ in prompts))
+
+
+def _batch_in_progress() -> Mapping[str, Any]:
+    """Return the variables of the trainer's call that is making a batch, if there is one."""
     for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "_generate_and_score_completions":
-            return list(frame.f_locals["inputs"])
-    return [{} for _ in prompts]
+            return frame.f_locals
+    return {}
 
 
 def watch_rows(loop: Any) -> dict[int, dict[str, Any]]:
@@ -211,11 +242,83 @@ def weigh_rows(trainer: Any) -> None:
     def compute_loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         mask, advantages = inputs["tool_mask"], inputs["advantages"]
         if trainer.loss_type not in ("grpo", "sapo"):  # which take the mean of a row's tokens
-            advantages = advantages * mask.amax(dim=1)
+            advantages = (advantages.t() * mask.amax(dim=1)).t()  # by row, or by token
         weighed = {"tool_mask": (mask > 0).long(), "advantages": advantages}
         return compute(model, inputs | weighed, *args, **kwargs)
 
     trainer.compute_loss = compute_loss
+
+
+class TokenAdvantages:
+    """Gives the loss an advantage for each token, in place of the one that trl has for each row.
+
+    A `rollout_func` first meets its trainer in mid-batch, too late to wrap what makes that batch,
+    and the rows are shuffled before the loss. So each row's number travels in its mask, negated.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._compute = trainer, trainer.compute_loss
+        self._to_log: tuple[Mapping[str, list[float]], list[float]] | None = None
+        trainer.compute_loss = self._compute_loss
+
+    @staticmethod
+    def dropped_rows() -> list[bool]:
+        """Return which of this rank's rows trl keeps out of the loss, because they were cut."""
+        return list((~_batch_in_progress()["completion_mask"].any(dim=1)).tolist())
+
+    def set(self, masks: Sequence[Sequence[float]], advantages: Sequence[Sequence[float]]) -> None:
+        """Set them for this rank's rows. Call it from the `after` of `around_rewards`."""
+        batch = _batch_in_progress()
+        carrier = batch["tool_mask"]
+        self._masks, self._advantages = (
+            carrier.new_tensor([[*row, *[0] * (carrier.size(1) - len(row))] for row in rows], **how)
+            for rows, how in ((masks, {}), (advantages, {"dtype": torch.float32}))
+        )
+        self._masks *= batch["completion_mask"]
+        numbers = torch.arange(1, len(carrier) + 1, device=carrier.device)
+        carrier.copy_(-numbers.unsqueeze(1) * (self._masks > 0))
+        batch["num_items_in_batch"].copy_(self._trainer.accelerator.gather(self._masks.sum()).sum())
+
+    def log(self, means: Mapping[str, list[float]], advantages: list[float]) -> None:
+        """Replace these means of the batch, and the advantages in its table, once trl has them."""
+        self._to_log = means, advantages
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._to_log:
+            (means, advantages), self._to_log = self._to_log, None
+            for name, values in means.items():
+                self._trainer._metrics["train"][name][-len(values) :] = values
+            self._trainer._logs["advantages"].extend(advantages)  # it holds one batch
+        if (carrier := inputs["tool_mask"]).min() < 0:
+            rows, length = -carrier.amin(dim=1).long() - 1, carrier.size(1)
+            inputs = inputs | {
+                "tool_mask": self._masks[rows, :length] * (carrier < 0),
+                "advantages": self._advantages[rows, :length] * (carrier < 0),
+            }
+        return self._compute(model, inputs, *args, **kwargs)
+
+
+def around_scoring(
+    loop: Any, before: Callable[[Any], None], after: Callable[[list[Any]], None]
+) -> None:
+    """Call `before(group)` ahead of the async loop's reward functions, and then `after(samples)`.
+
+    There is a sample for each of the group's sequences in order, or none if the group is dropped.
+    """
+    score = loop._score_group
+
+    async def score_group(group: Any) -> list[Any]:
+        before(group)
+        samples: list[Any] = await score(group)
+        after(samples)
+        return samples
+
+    loop._score_group = score_group
+
+
+def discount_tokens(loop: Any, count: int) -> None:
+    """Keep tokens that a rollout shares with another out of the async loop's rate of generation."""
+    loop._total_completion_tokens -= count
 
 
 def sequences_of(rollout: Any) -> list[Any]:

@@ -29,7 +29,7 @@ from ..bridge import OPTIONS, UNSUPPORTED, Bridge, DatasetMethod
 from ..connection import PromptJob
 from ..prompts import dataset, messages_of, task_in
 from . import shim
-from .batches import Batches
+from .batches import Batches, groups_of
 from .tool_methods import tools_in
 
 _OVER = "The episode is over."
@@ -218,6 +218,8 @@ class _ToolBatches(Batches):
             episodes, jobs = [each.episode for each in self._playing], [*self._playing.values()]
             self._playing = {}
             run(run_concurrently, map(jobs[0].env.scoring.apply, episodes))
+            if jobs[0].env.is_scored_in_group(jobs[0].job):
+                run(run_concurrently, map(jobs[0].env.score_group, groups_of(jobs, episodes)))
             self.end(jobs, episodes)
 
     def _ending(self, last: Mapping[str, Any], written: list[int]) -> EndEpisode:
