@@ -146,7 +146,8 @@ def _score(stats: CellStatistics, label: str, ks: Collection[int], max_unknown: 
     rewards, seconds = stats.scored("reward"), sorted(stats.scored("seconds"))
     mean = stderr = interval = None
     if rewards:
-        mean, stderr, interval = estimate_of(tasks, all_equal=min(rewards) == max(rewards))
+        is_unanimous = min(rewards) == max(rewards) and stats.players.may_be_binary
+        mean, stderr, interval = estimate_of(tasks, is_unanimous=is_unanimous)
     has_success = stats.has_success
     owed, problem = stats.missing, stats.why_not_ok(max_unknown)
     return CellScore(

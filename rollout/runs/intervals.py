@@ -38,10 +38,10 @@ def _unanimous_interval(reward: float, tasks: int) -> tuple[float, float]:
     return (bound, 1.0) if reward else (0.0, 1 - bound)
 
 
-def estimate_of(tasks: Collection[Sum], *, all_equal: bool) -> Estimate:
-    """Return the mean of these tasks' episodes. `all_equal` says that their values never vary."""
+def estimate_of(tasks: Collection[Sum], *, is_unanimous: bool) -> Estimate:
+    """Return the tasks' mean. `is_unanimous` says that a score which may be binary never varied."""
     found = clustered_mean([(each.weight, float(each.total)) for each in tasks])
-    if all_equal and found.stderr == 0 and found.mean in (0, 1):
+    if is_unanimous and found.stderr == 0 and found.mean in (0, 1):
         return Estimate(found.mean, 0.0, _unanimous_interval(found.mean, len(tasks)))
     return found
 

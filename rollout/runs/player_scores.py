@@ -75,6 +75,11 @@ class PlayerFigures:
                     line.results[results[name]] += 1
                     line.won.add(results[name] == "win", episode.weight)
 
+    @property
+    def may_be_binary(self) -> bool:
+        """False if some player has scored below 0 or above 1, so that any of them could."""
+        return not self._lines or (self._seen.lowest, self._seen.highest) == (0, 1)
+
     def scores(self, missing: int) -> list[PlayerScore]:
         """Return the results so far, when so many planned episodes are still to be played."""
         return [
@@ -86,7 +91,8 @@ class PlayerFigures:
     def _score(self, name: str, seat: str | None, line: _Line, missing: int) -> PlayerScore:
         mean = stderr = interval = None
         if tasks := line.mean.by_key().values():
-            mean, stderr, interval = estimate_of(tasks, all_equal=len(line.values) == 1)
+            is_unanimous = len(line.values) == 1 and self.may_be_binary
+            mean, stderr, interval = estimate_of(tasks, is_unanimous=is_unanimous)
         return PlayerScore(
             player=name,
             seat=seat,

@@ -62,6 +62,7 @@ async def test_a_run_and_its_report_give_each_player_and_seat(tmp_path, capsys):
         ("<i>[red]meek", "1"): (-1, 0, 0, 4),
     }
     assert (cell.players[0].interval, cell.players[0].win_rate) == (cell.interval, 0.5)
+    assert cell.players[1].interval is None  # a binomial one would rule out a loss
     assert json.loads(json.dumps(report.to_dict()))["cells"][0]["players"][1]["seat"] == "0"
     report.write_html(tmp_path / "page.html")
     assert "<bdi>&lt;i&gt;[red]meek</bdi></td>" in (tmp_path / "page.html").read_text()
