@@ -4,9 +4,11 @@ import json
 import pickle
 import statistics
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
+from aiohttp import web
 from fastapi import FastAPI
 
 import rollout
@@ -363,3 +365,17 @@ async def test_a_run_stores_and_rescores_each_player_and_resumes_only_with_the_s
     other = Players({"good": perfect, "poor": perfect}, turn=TURN, seats=["x", "o"], train="good")
     with pytest.raises(UsageError, match="cannot resume"):
         await rollout.run(env, other, out=out, episodes=3)
+
+
+async def test_a_failed_game_goes_on_with_each_players_chat_and_no_call_is_paid_twice(tmp_path):
+    def answer(body):
+        return web.Response(status=400) if len(server.bodies) == 4 else '{"take": 1}'
+
+    async with chat_server(answer) as server:
+        model = ModelPolicy("m", base_url=server.url)
+        play = partial(rollout.run, Local(Nim), Players({"x": model, "o": model}, turn=TURN))
+        await play(episodes=1, out=tmp_path)
+        assert [row.rewards for row in read_rows(tmp_path)] == [{"x": None, "o": None}]
+        await play(episodes=1, out=tmp_path, retry_failed=True)
+    assert [row.rewards for row in read_rows(tmp_path)] == [{"x": 1, "o": -1}]
+    assert len(server.bodies) == 6 and server.bodies[4] == server.bodies[3]
