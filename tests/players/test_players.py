@@ -369,13 +369,13 @@ async def test_a_run_stores_and_rescores_each_player_and_resumes_only_with_the_s
 
 async def test_a_failed_game_goes_on_with_each_players_chat_and_no_call_is_paid_twice(tmp_path):
     def answer(body):
-        return web.Response(status=400) if len(server.bodies) == 4 else '{"take": 1}'
+        return web.Response(status=400) if len(server.bodies) == 9 else '{"take": 1}'
 
     async with chat_server(answer) as server:
         model = ModelPolicy("m", base_url=server.url)
         play = partial(rollout.run, Local(Nim), Players({"x": model, "o": model}, turn=TURN))
-        await play(episodes=1, out=tmp_path)
-        assert [row.rewards for row in read_rows(tmp_path)] == [{"x": None, "o": None}]
-        await play(episodes=1, out=tmp_path, retry_failed=True)
-    assert [row.rewards for row in read_rows(tmp_path)] == [{"x": 1, "o": -1}]
-    assert len(server.bodies) == 6 and server.bodies[4] == server.bodies[3]
+        await play(episodes=2, concurrency=1, out=tmp_path)
+        assert [row.rewards["o"] for row in read_rows(tmp_path)] == [-1, None]
+        await play(episodes=2, out=tmp_path, retry_failed=True)
+    assert [row.rewards for row in read_rows(tmp_path)] == [{"x": 1, "o": -1}] * 2
+    assert len(server.bodies) == 11 and server.bodies[9] == server.bodies[8]

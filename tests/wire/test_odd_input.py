@@ -170,3 +170,9 @@ def test_a_standard_frame_may_be_truncated_and_may_not_change_its_shape():
     assert dialect.parse("step", encode({"type": "observation", "data": data})).truncated
     with pytest.raises(ProtocolError, match="needs an 'observation'"):
         dialect.parse("step", encode({"type": "observation", "data": {"x": 1, "done": True}}))
+
+
+@pytest.mark.parametrize("reward", [{"x": 1, "o": -1}, [1, -1]])
+def test_a_stock_servers_frame_may_pay_by_player(reward):
+    result = Dialect().parse("step", encode({"type": "observation", "data": paid(reward, turn=0)}))
+    assert (result.reward, result.metadata["reward_parts"]) == (None, reward)
