@@ -274,6 +274,8 @@ def test_what_cannot_work_is_refused_with_the_reason(tmp_path):
             ToolEnvs(CUE, **option)
     with pytest.raises(UsageError, match="cannot fork a Harness"):
         Rollouts(CUE, tree=TREE, harness_command="true")
+    with pytest.raises(UsageError, match="generate gave no logprobs, and Tree"):
+        train(tmp_path, None, tree=Tree("entropy"), generate=scripted(right_word))
     with pytest.raises(UsageError, match="infinite reward"):
         train(tmp_path, guesser(), tree=TREE, rewards=[lambda **_: [-math.inf] * 16])
 
@@ -332,6 +334,14 @@ def test_the_async_loop_trains_each_turn_once_with_its_advantage(tmp_path, optio
         assert episodes[0].steps[2].advantage == pytest.approx(last)
     assert sorted(advantages_of(stored(tmp_path))) == sorted(advantages_of(episodes))
     assert run.logged("episodes/trained_share") == [1]
+
+
+def test_the_async_loop_has_the_logprobs_that_forks_by_entropy_need(tmp_path):
+    episodes = []
+    options = {"tree": Tree("entropy"), "on_episode": episodes.append}
+    by_async_loop(CUE, tmp_path, seeds(2), guesser(), 1, [], **options)
+    assert [each.outcome for each in episodes] == ["done"] * 8
+    assert {it for each in episodes for turn in each.turns for it in turn.logprobs} == {-0.5}
 
 
 @pytest.mark.filterwarnings("ignore:unscored")

@@ -202,7 +202,10 @@ class _LoopSampler:
         version = self._loop.model_version
         record = await self._loop.generate_one_turn(request.prompt)
         return Turn(
-            completion_ids=record.output_ids, policy_version=version, extra={_RECORD: record}
+            completion_ids=record.output_ids,
+            logprobs=list(record.output_log_probs) or None,
+            policy_version=version,
+            extra={_RECORD: record},
         )
 
 

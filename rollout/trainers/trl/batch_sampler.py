@@ -35,6 +35,10 @@ class BatchSampler:
         self, player: Player, trainer: Any, generate: Generate, max_wait: float | None
     ) -> None:
         self._player, self._trainer = player, trainer
+        tree = player.connection.settings.bridge.tree
+        self._forks_by_entropy = bool(tree and tree.at == "entropy" and trainer.model.training)
+        if self._forks_by_entropy and generate is shim.generate:
+            generate = shim.generate_with_logprobs
         self._generate, self._max_wait = generate, max_wait
         self._queue, self._tasks = BatchQueue[list[int]](), TaskOwner()
 
@@ -111,6 +115,11 @@ class BatchSampler:
                     raise UsageError(
                         "generate gave no logprobs, and under vLLM trl corrects its loss with "
                         "them; return them, or set vllm_importance_sampling_correction=False"
+                    )
+                if logprobs is None and self._forks_by_entropy:
+                    raise UsageError(
+                        "generate gave no logprobs, and Tree(at='entropy') chooses its forks by "
+                        "them; return them, or fork in another way"
                     )
                 scores: Sequence[Any] = [None] * len(prompts) if logprobs is None else logprobs
                 version = self._trainer.state.global_step

@@ -89,11 +89,8 @@ class Rollouts(Bridge):
             builder = player.connection.thread.run(player.builder_for, jobs[0])
             assert isinstance(builder, AgentBuilder)
             shim.set_schema(trainer, builder.actions.schema)
-        generate, tree = self.generate, self.settings.bridge.tree
-        if generate is shim.generate and tree and tree.at == "entropy" and trainer.model.training:
-            generate = shim.generate_with_logprobs
         with shim.engine_awake(trainer):
-            episodes = BatchSampler(player, trainer, generate, self.max_wait).play(jobs)
+            episodes = BatchSampler(player, trainer, self.generate, self.max_wait).play(jobs)
         return batches.columns(jobs, episodes) | {"episode": episodes}
 
     @staticmethod
