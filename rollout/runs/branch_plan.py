@@ -31,6 +31,7 @@ from .rescoring import NewScores
 from .resume import without_defaults
 from .score_spec import is_group_scored
 
+_AGENTS = {"harness", "harness_command"}
 _NAMES_CODE = re.compile(r"[\w.]+:[\w.<>]+")
 _PRICED_LIMITS = ("step_timeout", "max_disk")  # stored only where a penalty makes them decisive
 
@@ -188,43 +189,48 @@ def _stored_rules(cell: Cell, row: Row) -> Rules:
 
 def _with_stored_policy(given: Mapping[str, Any], cell: Cell) -> dict[str, Any]:
     """Fill in what is stored of the run's policy, unless the user has named another."""
-    stored, table = cell.settings, dict(given)
-    model, function = stored.get("model"), stored.get("policy")
-    if table.get("policy") is not None:
-        if table["policy"] == function and "args" in stored and "args" not in table:
-            table["args"] = _usable("args", stored["args"])
-        return table
-    if table.get("model") not in (None, model):
-        return table
-    if model is None:
-        if not isinstance(function, str):
-            raise UsageError(
-                "a training record names no policy; give --policy or --model (policy=)"
-            )
-        if not (function.isidentifier() or function == "default action"):
-            raise UsageError(
-                f"{function} played this episode, and code is never run because a file names it; "
-                "give it, or another, as --policy or --model (policy=)"
-            )
-        return table | {"policy": None if function == "default action" else function}
-    agents = ("harness", "harness_command")
-    if any(key in stored for key in agents) and not any(key in table for key in agents):
-        raise UsageError(
-            "a harness played this episode, and code is never run because a file names it; give "
-            "it as --harness or --harness-command, or give another policy"
-        )
+    stored = cell.settings
+    table = {key: value for key, value in given.items() if value is not None}
+    if not table.keys() & {"policy", "model"}:
+        table |= _stored_name(stored, has_agent=bool(table.keys() & _AGENTS))
+    if "model" in table and table["model"] == stored.get("model"):
+        _add_model_options(table, stored)
+    is_same = any(key in table and table[key] == stored.get(key) for key in ("policy", "harness"))
+    if is_same and "args" in stored and "args" not in table:
+        table["args"] = _usable("args", stored["args"])
+    return table
+
+
+def _stored_name(stored: Mapping[str, Any], *, has_agent: bool) -> dict[str, Any]:
+    """Return the stored model or builtin policy. Raises `UsageError` for any other."""
+    function, is_harness = stored.get("policy"), bool(stored.keys() & _AGENTS)
+    if "model" in stored and (has_agent or not is_harness):
+        return {"model": stored["model"]}
+    if function == "default action":
+        return {}
+    if isinstance(function, str) and function.isidentifier():
+        return {"policy": function}
+    if not (function or is_harness):
+        raise UsageError("no policy is stored; give --policy or --model (policy=)")
+    flags = "--harness or --harness-command" if is_harness else "--policy"
+    raise UsageError(
+        f"{function or 'a harness'} played this episode, and code is never run because a file "
+        f"names it; give it as {flags} (policy=), or give another policy"
+    )
+
+
+def _add_model_options(table: dict[str, Any], stored: Mapping[str, Any]) -> None:
     for key in stored.keys() & ModelOptions.model_fields.keys() - table.keys():
         if not (key == "template" and "template_file" in table):
             table[key] = _usable(key, stored[key])
     if not table.get("base_url"):
         urls = stored.get("base_url")
-        table["base_url"] = urls = urls if isinstance(urls, list) else [str(urls)]
+        table["base_url"] = urls = list(map(str, urls if isinstance(urls, list) else [urls]))
         if not all(Endpoint(each).address.is_loopback for each in urls):
             raise UsageError(
-                f"{model} was played at {urls[0]}, and a key is never sent where only a file "
-                "says; give that as --base-url (base_url=)"
+                f"{table['model']} was played at {urls[0]}, and no key is sent to an address "
+                "because a file names it; give that as --base-url (base_url=)"
             )
-    return table | {"model": model}
 
 
 def _usable(key: str, value: Any) -> Any:

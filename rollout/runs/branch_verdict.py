@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 
 from ..pages.units import counted
 from ..store.curves import BranchPoint
@@ -65,8 +66,11 @@ def give_verdict(result: BranchResult, has_succeeded: bool | None) -> None:
         result.finding = "It is not known where it was lost, since too many episodes are unknown."
     else:
         result.verdict, result.finding = "no_single_step", "No single step stands out."
+        if hopeless := list(takewhile(lambda each: not each.range[1], reversed(points))):
+            kept = counted(hopeless[-1].step, "step")
+            result.finding += f" No episode that kept {kept} or more succeeded."
         if listed := [f"{at} ({_percent(each)})" for at, each in result.suspects.items()][:3]:
-            result.finding += f" The most harm was probably done by step {', '.join(listed)}."
+            result.finding += f" The most harm was probably done by step {' or '.join(listed)}."
 
 
 def chance_in_words(point: BranchPoint) -> str:

@@ -74,7 +74,7 @@ class Brancher:
         self.started, self.finished = False, 0
         self.planned = len(self.first_steps) * options.samples
         self._figures: dict[int, CellFigures] = {}
-        self._begun = Counter[int]()
+        self._begun, self._best = Counter[int](), -math.inf
         self._all = CellFigures(plan.replay.new_cell, plan.success, whole=plan.stored_figures)
         # A seeded policy draws by sample, so no two episodes share one, nor do the stored ones.
         self._samples = itertools.count(max(plan.replay.cell.samples, row.sample + 1))
@@ -185,6 +185,7 @@ class Brancher:
         for figures in self._all, self._figures_at(step):
             figures.add(job, episode)
         self.finished += 1
+        self._best = max(self._best, -math.inf if episode.reward is None else episode.reward)
         if isinstance(episode.error, ReplayDiffered):  # so those that agreed did so by chance
             raise self._cannot_replay(episode.error)
         self._budget.spend(episode)
@@ -210,6 +211,16 @@ class Brancher:
         result.usage, result.cost = dict(self._all.usage), self._all.cost
         result.notes = [_HIDDEN_STATE] * (not result.same_hidden_state)
         result.notes += [_FRESH_AGENT] * isinstance(policy, Harness)
+        rule = self._plan.success
+        if (
+            not rule.metric
+            and self._best not in (0, -math.inf)
+            and not reaches(self._best, rule.at)
+        ):
+            result.notes.append(
+                f"The best new episode had a reward of {self._best:.4g}. If that is a success, "
+                "lower --success-at (success_at=)."
+            )
         if forfeits := self._all.forfeited:
             result.notes.append(f"{forfeits:,} of the new episodes ended with no valid action.")
 

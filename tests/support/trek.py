@@ -1,9 +1,9 @@
-"""An env whose true chances of success can be computed, with a policy that errs at random."""
+"""Envs for `rollout branch`. `Trek` has true chances, and a policy that errs at random."""
 
 import math
 import random
 
-SLIP = 0.2
+SLIP = 0.3
 """How often `hiker` rests, which is its mistake."""
 
 
@@ -46,6 +46,18 @@ async def reckless(episode):
     if len(episode.steps) + 1 == planted_step(episode):
         return {"move": "shortcut"}
     return await hiker(episode)
+
+
+class Coin:
+    """Its secret shows only in the last reply, and no seed decides it."""
+
+    def reset(self, seed=0):
+        self.secret, self.left = random.SystemRandom().random(), 2
+        return {}
+
+    def step(self, action: dict):
+        self.left -= 1
+        return {}, self.secret * (not self.left), not self.left
 
 
 class Nim:
