@@ -45,6 +45,8 @@ _COMMON = [
     *("success-at", "success", "force", "concurrency", "json"),
 ]
 _BAR = 21  # characters, so one for each 5%
+_AXIS = f"0%{'100%':>{_BAR - 2}}"
+_LEAST_ACTION, _MOST_ACTION = 8, 60
 _ERROR_WIDTH = 400
 
 
@@ -161,25 +163,39 @@ def _show(result: BranchResult, plan: BranchPlan, has_succeeded: bool | None) ->
 
 def _curve_table(result: BranchResult, plan: BranchPlan, has_succeeded: bool | None) -> Table:
     """Lay out each step's action with the chance after it, and mark the losing step."""
-    rows: dict[int, list[str]] = {}
-    for each in result.points:
-        chance, interval = chance_of(each), percent_span(each.interval)
-        rows[each.step] = [chance, interval, _bar(each), f"{each.episodes:,}", _mean(each)]
+    rows = {each.step: _cells(each) for each in result.points}
     if plan.options.step is None and has_succeeded is not None:
-        rows[plan.last_step + 1] = ["", "", "a success" if has_succeeded else "a miss", "", ""]
-    headings = ["chance", "95%", f"0%{'100%':>{_BAR - 2}}", "plays", "reward"]
-    numbers = [f"{'▶ ' * (step == result.lost_at)}{step}" for step in rows]
-    widths = [max(map(len, column)) for column in zip(headings, *rows.values(), strict=True)]
-    room = max(out.width - sum(widths) - max(map(len, ["after", *numbers])) - 2 * 6, 6)
+        rows[plan.last_step + 1] = {"chance": "success" if has_succeeded else "miss"}
+    for step, cells in rows.items():
+        cells["after"] = f"{'▶ ' * (step == result.lost_at)}{step}"
+    widths = {
+        name: max(len(name), *(len(cells.get(name, "")) for cells in rows.values()), 0) + 2
+        for name in ("after", "chance", "95%", _AXIS, "plays", "reward")
+    }
+    if out.width - sum(widths.values()) < _LEAST_ACTION:  # figures are never cut for the picture
+        del widths[_AXIS]
+    room = min(max(out.width - sum(widths.values()), _LEAST_ACTION), _MOST_ACTION)
+    after, *figures = widths
     table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("after", justify="right", no_wrap=True)
-    table.add_column("action", no_wrap=True, max_width=min(room, 60))
-    for heading in headings:
-        table.add_column(heading, justify="left" if heading[0] == "0" else "right", no_wrap=True)
-    for number, (step, cells) in zip(numbers, rows.items(), strict=True):
+    table.add_column(after, justify="right", no_wrap=True)
+    table.add_column("action", no_wrap=True, max_width=room)
+    for name in figures:
+        table.add_column(name, justify="left" if name == _AXIS else "right", overflow="fold")
+    for step, cells in rows.items():
+        shown = (cells.get(name, "") for name in figures)
         style = "bold red" * (step == result.lost_at)
-        table.add_row(number, _action(plan.row, step), *cells, style=style)
+        table.add_row(cells[after], _action(plan.row, step), *shown, style=style)
     return table
+
+
+def _cells(point: BranchPoint) -> dict[str, str]:
+    return {
+        "chance": chance_of(point),
+        "95%": percent_span(point.interval),
+        _AXIS: _bar(point),
+        "plays": f"{point.episodes:,}",
+        "reward": _mean(point),
+    }
 
 
 def _action(row: Row, step: int) -> Text:

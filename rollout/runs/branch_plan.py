@@ -148,7 +148,7 @@ class BranchPlan:
         if step is not None and step > last:
             raise UsageError(
                 f"step {step} is past the end: the episode ended after {counted(steps, 'step')}; "
-                f"keep 0 to {last} of them"
+                f"keep at most {last}"
             )
         return last
 

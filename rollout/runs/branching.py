@@ -42,9 +42,8 @@ _MORE_BATCHES = 32  # of `samples` episodes each, at the steps that are in doubt
 _CHECKS = 8  # replays of the whole episode, where one could agree by chance
 
 _HIDDEN_STATE = (
-    "The replays gave the stored replies, but it is not known that they had the same hidden state. "
-    "If the env draws something that its seed does not decide, these are the chances of episodes "
-    "that look the same so far. If the seed decides all, say so with --resume replay (resume=)."
+    "These are the chances of episodes that look the same so far: the replies agree, but the env's "
+    "hidden state is not known to. If its seed decides that, say so with --resume replay (resume=)."
 )
 _FRESH_AGENT = (
     "The harness's agent starts at the last kept step, and does not remember the steps before it."

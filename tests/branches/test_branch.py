@@ -134,9 +134,8 @@ async def test_the_stored_model_goes_on_with_its_chat_and_seeds_of_its_own(tmp_p
         ({"policy": "os:abort"}, "code is never run because a file names it"),
         ({"score": {"function": "os:abort"}}, "give it as --score"),
         ({"env": ["local:os:abort"]}, "give ENV"),
-        ({"model": "m", "base_url": "https://example.invalid"}, "give that as --base-url"),
         ({"model": "m", "template": "os:abort"}, "nothing is loaded because a file names it"),
-        ({"model": "m", "harness_command": "false"}, "give it as --harness"),
+        ({"policy": None, "model": "m", "harness": "os:abort"}, "give it as --harness"),
     ],
 )
 async def test_nothing_is_run_or_sent_because_a_file_names_it(guesses, settings, message):
@@ -147,9 +146,27 @@ async def test_nothing_is_run_or_sent_because_a_file_names_it(guesses, settings,
         await branch(guesses, task=0)
 
 
+async def test_a_stored_model_off_this_machine_needs_its_address_again(tmp_path, monkeypatch):
+    async with chat_server(halving) as server:
+        await rollout.run(policy={"model": "m", "base_url": server.url}, episodes=1, out=tmp_path)
+        monkeypatch.setattr("rollout_transports.address.Address.is_loopback", False)
+        with pytest.raises(UsageError, match="give that as --base-url"):
+            await branch(tmp_path, task=0)
+    assert len(server.bodies) == 1
+
+
+async def test_a_forfeit_can_be_the_losing_step(tmp_path):
+    async def quitter(episode):
+        return {"guess": "no idea" if episode.steps else 50}
+
+    await rollout.run(policy=quitter, episodes=1, first_seed=1, out=tmp_path)
+    result = await branch(tmp_path, "best", task=0, samples=4)
+    assert (result.steps, result.lost_at) == (1, 2) and "its last turn" in result.finding
+
+
 async def test_bad_input_is_refused_before_the_policy_is_asked(guesses):
     for options, message in [
-        ({"task": 0, "step": 3}, "step 3 is past the end.* keep 0 to 2"),
+        ({"task": 0, "step": 3}, "step 3 is past the end.* keep at most 2"),
         ({"task": 7}, "has no task 7; its tasks go up to 1"),
         ({"task": 0, "sample": 1}, "has no sample 1"),
         ({"task": 0, "cell": "other"}, "no cell is called 'other'.* run"),
@@ -226,7 +243,7 @@ async def test_a_cell_is_chosen_and_a_secret_is_given_again_and_not_stored(tmp_p
     secret = {"api_key": "sk-0123456789abcdefghij"}
     plan = {"envs": {"guess": {"url": "builtin:guess"}}, "policies": {"best": {}, "random": {}}}
     await rollout.sweep(plan | {"episodes": 1, "reset": secret}, out=tmp_path)
-    with pytest.raises(UsageError, match="several cells.* guess/best, guess/random"):
+    with pytest.raises(UsageError, match=r"several cells.* guess/best, guess/random"):
         await branch(tmp_path, task=0)
     with pytest.raises(UsageError, match="api_key held a secret"):
         await branch(tmp_path, task=0, cell="best")
