@@ -31,6 +31,7 @@ from rollout import (
 )
 from rollout.agents.turn import mark_stale
 from rollout.episodes import views
+from rollout.episodes.episode import up_to
 from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
 from tests.support import runs
@@ -379,3 +380,10 @@ async def test_a_failed_game_goes_on_with_each_players_chat_and_no_call_is_paid_
         await play(episodes=2, out=tmp_path, retry_failed=True)
     assert [row.rewards for row in read_rows(tmp_path)] == [{"x": 1, "o": -1}] * 2
     assert len(server.bodies) == 11 and server.bodies[9] == server.bodies[8]
+
+
+async def test_other_players_can_go_on_from_the_steps_of_an_episode(pool):
+    so_far = up_to(await episode_of(pool, task={"stones": 8}), 3)
+    decision = await MATCH(so_far)
+    assert [step.player for step in so_far.steps] == ["good", "poor", "good"]
+    assert (decision.player, decision.prompt_ids) == ("poor", [7, 101, 5])
