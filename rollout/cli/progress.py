@@ -189,7 +189,7 @@ def _show_notes(result: RunResult, interrupted: bool, *, can_retry: bool) -> Non
     if result.directory is None:
         return
     if can_retry and (failed := sum(cell.failed for cell in result.cells)):
-        show_note(f"--retry-failed plays the {failed:,} failed episode(s) again.")
+        show_note(f"--retry-failed goes on with the {failed:,} failed episode(s).")
     if can_retry and (paid := sum(cell.penalised for cell in result.cells)):
         show_note(f"--retry-episodes penalised plays the {paid:,} that paid the penalty again.")
     if any(cell.finished for cell in result.cells):

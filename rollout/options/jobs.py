@@ -82,9 +82,9 @@ class StorageOptions(Options, frozen=True):
     out: str | PathLike[str] | None = option(
         None, "Store the episodes here. If it holds this run, play only what is missing.", "DIR"
     )
-    retry_failed: bool = option(False, "Play the directory's failed episodes again.")
+    retry_failed: bool = option(False, "Have the directory's failed episodes go on from the failure.")
     retry_episodes: Any = option(
-        (), "Play these again: penalised, an outcome, TASK or TASK.SAMPLE.", "NAME"
+        (), "Retry these: penalised, an outcome, TASK or TASK.SAMPLE.", "NAME"
     )
     moved: bool = option(False, "Resume although a server's address is new.")
     accept_changes: bool = option(

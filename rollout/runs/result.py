@@ -56,7 +56,7 @@ class CellResult:
 
     @property
     def failed(self) -> int:
-        """The number that broke off or could not be scored. `retry_failed` plays them again."""
+        """The number that broke off or could not be scored. `retry_failed` goes on with them."""
         return self.figures.failed
 
     @property
