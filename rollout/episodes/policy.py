@@ -15,6 +15,7 @@ from contextlib import (
     nullcontext,
 )
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -96,9 +97,17 @@ def as_async(policy: Policy, timeout: float | None = None) -> Callable[[Episode]
     require_policy(policy)
     threads = anyio.CapacityLimiter(math.inf)  # the number of episodes in play bounds them
 
+    def timed(episode: Episode) -> tuple[Any, float]:
+        began = monotonic()
+        return policy(episode), monotonic() - began
+
     async def off_the_loop(episode: Episode) -> Any:
-        choice = await on_thread(lambda: policy(episode), threads)
-        return await choice if inspect.isawaitable(choice) else choice
+        choice, seconds = await on_thread(lambda: timed(episode), threads)
+        if inspect.isawaitable(choice):
+            return await choice
+        if isinstance(episode, Episode):  # a group's score is given a list
+            episode.clock.on_thread = seconds
+        return choice
 
     call = policy if is_async(policy) else off_the_loop
 

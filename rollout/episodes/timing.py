@@ -28,11 +28,13 @@ class Clock:
     A policy may make several calls at once. It is waiting only while none of them is in flight.
     """
 
-    __slots__ = ("_cause", "_phase", "_since", "_within", "latencies", "seconds")
+    __slots__ = ("_cause", "_phase", "_since", "_within", "latencies", "on_thread", "seconds")
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self.latencies: list[Latency] = []
+        self.on_thread: float | None = None
+        """The seconds of a plain function's latest call, without the wait for its thread."""
         self._phase: Phase | None = None
         self._cause: str | None = None
         self._within: list[str] = []

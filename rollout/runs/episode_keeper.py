@@ -1,5 +1,6 @@
 """Decides when an episode in play is worth a write, so that short and fast ones make none."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,11 +29,13 @@ _SLOW_FUNCTION, _VERY_SLOW_FUNCTION = 0.01, 0.25  # seconds for each step
 
 @dataclass
 class Lengths:
-    """What is known of how long a cell's episodes are."""
+    """What is known of how long a cell's episodes are, in steps and in time."""
 
     max_steps: int | None
     longest: int = 0
     finished: int = 0
+    quickest_call: float = math.inf
+    """The fewest seconds that a function has taken for an action."""
 
     def note(self, steps: int, outcome: str | None) -> None:
         self.longest = max(self.longest, steps)
@@ -82,10 +85,11 @@ class EpisodeKeeper:
             self._lines: Lines | None = None
             self._point: Point | None = None
             self._saved: Point | None = None
+            self._seconds = 0.0
         steps, turns, has_ended = len(episode.steps), len(episode.turns), bool(episode.outcome)
         if steps > self.lengths.longest:
             self.lengths.longest = steps
-        if self._is_given_up or not (self.is_kept or turns or _has_slow_function(episode)):
+        if self._is_given_up or not (self.is_kept or turns or self._is_slow(episode)):
             return False
         self._point = Point(steps, turns, decided, self._totals(episode), has_ended)
         if not (decided or has_ended) and turns == (self._saved.turns if self._saved else 0):
@@ -112,6 +116,16 @@ class EpisodeKeeper:
         if form:
             self.is_kept = True
             self.write(self._lines.up_to(point, resumable=form), self._lines.count == 1)
+
+    def _is_slow(self, episode: Episode) -> bool:
+        """Return whether a function takes so long that its actions are worth keeping."""
+        lengths, spent = self.lengths, episode.clock.seconds.get("policy", 0.0)
+        if 0 < (latest := episode.clock.on_thread or spent - self._seconds) < lengths.quickest_call:
+            lengths.quickest_call = latest
+        self._seconds = spent
+        # On a busy machine any function seems slow, but not at every call.
+        is_never_quick = lengths.quickest_call >= _SLOW_FUNCTION and len(episode.steps) > 0
+        return is_never_quick or latest >= _VERY_SLOW_FUNCTION
 
     def _totals(self, episode: Episode) -> dict[str, Any]:
         went_on = episode.replay == "same"
@@ -191,13 +205,3 @@ def _equal(one: Any, other: Any) -> bool:
 
 def _policy_seconds(episode: Episode) -> float:
     return episode.clock.seconds.get("policy", 0.0) + episode.clock.seconds.get("request", 0.0)
-
-
-def _has_slow_function(episode: Episode) -> bool:
-    seconds = episode.clock.seconds
-    if (spent := seconds.get("policy", 0.0)) < _SLOW_FUNCTION:
-        return False
-    each = spent / (len(episode.steps) + 1)
-    # A busy event loop makes a function seem slow, but then the env seems as slow.
-    is_slower = each >= _SLOW_FUNCTION and spent > 4 * seconds.get("env", 0.0)
-    return is_slower or each >= _VERY_SLOW_FUNCTION

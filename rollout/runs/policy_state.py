@@ -26,7 +26,7 @@ from ..agents.players import policies_in
 from ..agents.policy import ModelPolicy
 from .user_code import instructions, is_own
 
-_MOST_VALUES = 200_000
+_MOST_VALUES = 100_000  # they are all looked at before each write
 _NO_MEMORY = (str, bytes, Number, range, Enum, PurePath, re.Pattern, Logger, IOBase, random.Random)
 _LIMITERS = (asyncio.Lock, asyncio.Semaphore)
 # Objects of these packages are clients, locks and types. Those of any other may hold anything.
@@ -41,6 +41,7 @@ class PolicyState:
 
     def __init__(self, policy: object) -> None:
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
+        self._count = 0
         self.has_memory = False
         """Whether it has been seen to remember something, or holds what cannot be looked into."""
         self.is_only_models = all(type(each) is ModelPolicy for each in policies_in(policy))
@@ -50,21 +51,28 @@ class PolicyState:
         while self._waiting and not self.has_memory:
             if id(value := self._waiting.popleft()) not in self._seen:
                 self._seen[id(value)] = value
-                self._visit(value)
-            self.has_memory |= len(self._seen) > _MOST_VALUES
+                try:
+                    self._visit(value)
+                except Exception:  # the user's objects may raise anything when looked at
+                    self.has_memory = True
         self._waiting, self._seen = deque(), {}
 
     def has_changed(self) -> bool:
         """Look at the variables again, and return `has_memory`."""
-        self.has_memory = self.has_memory or not all(
-            len(now := read()) == len(before) and all(map(is_, now, before))
-            for read, before in self._watched
-        )
+        try:
+            self.has_memory = self.has_memory or not all(
+                len(now := read()) == len(before) and all(map(is_, now, before))
+                for read, before in self._watched
+            )
+        except RuntimeError:  # another episode's thread is changing it just now
+            self.has_memory = True
         return self.has_memory
 
     def _watch(self, read: Callable[[], list[Any]]) -> None:
         self._watched.append((read, values := read()))
         self._follow(values)
+        self._count += len(values)
+        self.has_memory |= self._count > _MOST_VALUES
 
     def _is_users(self, scope: dict[str, Any]) -> bool:
         return is_own(scope) or str(scope.get("__name__")).partition(".")[0] in self._homes
@@ -131,6 +139,7 @@ class PolicyState:
         self._watch(lambda: [*map(scope.get, used), *enclosed(), *vars(function).values()])
         self._follow([function.__defaults__, *(function.__kwdefaults__ or {}).values()])
         imported = [sys.modules.get(name) for op, name in listed if op == "IMPORT_NAME"]
+        self.has_memory |= None in imported  # it is imported only when the function is called
         for module in [*map(scope.get, used), *enclosed(), *imported]:
             if isinstance(module, ModuleType) and self._is_users(inner := vars(module)):
                 self._watch(partial(_values_of, inner, names))

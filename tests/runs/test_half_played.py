@@ -10,6 +10,7 @@ from collections import Counter
 import anyio
 import pytest
 from aiohttp import web
+from pydantic import BaseModel
 
 import rollout
 from rollout import Harness, ModelPolicy, Players, RetryPolicy
@@ -164,6 +165,7 @@ async def test_short_and_fast_episodes_write_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(Unfinished, "writer", lambda *_: lambda *line: lines.append(line))
     monkeypatch.setattr("rollout.runs.episode_keeper._SLOW_EPISODE", 60)
     monkeypatch.setattr("rollout.runs.episode_keeper._SLOW_FUNCTION", 60)
+    monkeypatch.setattr("rollout.runs.episode_keeper._VERY_SLOW_FUNCTION", 60)
     async with adding_env() as env, chat_server(lambda body: '{"add": 1}') as server:
         await run(env, runs.adding, tmp_path / "fast", max_steps=50)
         await run(env, model(server), tmp_path / "short", max_steps=5)
@@ -277,6 +279,32 @@ async def test_a_function_goes_on_only_if_it_remembers_nothing(tmp_path, make, c
         await run(env, make(log), out, episodes=1, retry_failed=True)
     assert len(log.read_text().split()) == calls
     assert runs.rows(out)[0]["steps"][-1]["observation"] == {"total": total}
+
+
+async def test_a_slow_function_goes_on_with_its_typed_actions(tmp_path):
+    class Typed(rollout.Adapter):
+        action_model = Add
+
+    log, out = tmp_path / "log", tmp_path / "run"
+
+    async def act(episode):
+        await anyio.sleep(0.02)
+        with log.open("a") as file:
+            file.write(f"{len(episode.steps)}\n")
+        return Add(add=episode.steps[-1].action.add + 1 if episode.steps else 1)
+
+    async with adding_env() as env:
+        async with anyio.create_task_group() as group:
+            group.start_soon(functools.partial(run, env, act, out, episodes=1, adapter=Typed()))
+            await until(lambda: len(env.steps) >= 4)
+            group.cancel_scope.cancel()
+        await run(env, act, out, episodes=1, adapter=Typed())
+    assert log.read_text().split() == list(map(str, range(12)))
+    assert runs.rows(out)[0]["steps"][-1]["observation"] == {"total": 78}
+
+
+class Add(BaseModel):
+    add: int
 
 
 CALLS, MOVES = 0, {"up": [1, 2]}
