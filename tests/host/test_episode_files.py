@@ -158,9 +158,8 @@ async def test_a_retry_keeps_no_file_of_the_earlier_attempt(env, tmp_path, monke
 
     for action in {"shell": "touch first", "then": "raise"}, {"shell": "touch second"}:
         monkeypatch.setenv("ACTION", json.dumps(action))
-        await rollout.run(
-            env, policy, episodes=1, out=tmp_path / "out", retry_failed="then" not in action
-        )
+        options = {"retry_failed": "then" not in action, "resume": "off"}
+        await rollout.run(env, policy, episodes=1, out=tmp_path / "out", **options)
     [row] = read_rows(tmp_path / "out")
     assert names(to_episode(row)) == {"second"}
 

@@ -117,8 +117,9 @@ def test_a_task_gets_its_problem_when_it_is_retried_or_resumed(open_path):
             assert "asked to fail" in run.communicate()[1]
         failed = [row["task_index"] for row in runs.rows(made.out) if row["outcome"] != "done"]
         assert failed == [2, 5]
-        resumed = made.run("submit", 14, "--retry-failed", "--max-unknown", 1, at_once=4)
+        resumed = made.run("submit", 14, "--retry-failed", at_once=4)
         assert resumed.returncode == 0, resumed.stdout + resumed.stderr
+        assert "2 went on" in resumed.stdout
         done = [row for row in runs.rows(made.out) if row["outcome"] == "done"]
     assert [row["reward"] for row in done] == drawn(14)
 

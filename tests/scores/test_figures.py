@@ -190,8 +190,10 @@ async def test_a_limit_that_the_user_did_not_set_gives_no_score(known, tmp_path)
 async def test_retrying_a_policys_own_failures_does_not_raise_its_range(known, tmp_path):
     policy = envs.coin(seed=1)
     first = await both(known, policy, tmp_path)
+    same = await both(known, policy, tmp_path, retry_failed=True)  # it sends the same actions
+    assert (same.failed, same.mean_range) == (first.failed, first.mean_range)
     for _ in range(4):
-        cell = await both(known, policy, tmp_path, retry_failed=True)
+        cell = await both(known, policy, tmp_path, retry_failed=True, resume="off")
     assert (cell.mean_reward, cell.mean_range, cell.ok) == (1, first.mean_range, False)
     assert cell.failed < 10 and cell.mean_range[0] <= 0.5
 
@@ -200,9 +202,9 @@ async def test_a_retry_that_is_interrupted_is_still_a_second_try(known, tmp_path
     policy = envs.coin(seed=1)
     first = await both(known, policy, tmp_path)
     kept = runs.stored(tmp_path).splitlines(keepends=True)
-    await run(known, policy, out=tmp_path, retry_failed=True)
+    await run(known, policy, out=tmp_path, retry_failed=True, resume="off")
     (tmp_path / "episodes.jsonl").write_bytes(b"".join(it for it in kept if b'"done",' in it))
-    assert (await both(known, policy, tmp_path)).mean_range == first.mean_range
+    assert (await both(known, policy, tmp_path, resume="off")).mean_range == first.mean_range
 
 
 async def test_a_retry_after_a_providers_outage_is_no_second_try(known, tmp_path):

@@ -213,7 +213,7 @@ class Dealer:
         return {"problem": self.problem}
 
     def step(self, action: dict):
-        if action.get("fail"):
+        if action.get("fail") and "WORLD_FAIL" in os.environ:
             raise RuntimeError("asked to fail")
         return {"problem": self.problem}, float(self.problem), True
 
