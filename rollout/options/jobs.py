@@ -82,9 +82,7 @@ class StorageOptions(Options, frozen=True):
     out: str | PathLike[str] | None = option(
         None, "Store the episodes here. If it holds this run, play only what is missing.", "DIR"
     )
-    retry_failed: bool = option(
-        False, "Have the directory's failed episodes go on from the failure."
-    )
+    retry_failed: bool = option(False, "Go on with the directory's failed episodes.")
     retry_episodes: Any = option(
         (), "Retry these: penalised, an outcome, TASK or TASK.SAMPLE.", "NAME"
     )

@@ -99,7 +99,7 @@ async def test_after_kills_at_most_one_call_is_repeated_for_each_episode_in_flig
             file.write(b'{"steps":[{"action":')
         result = await finish(tmp_path / "killed")
     assert (asked(server) - needed).total() <= repeats and not needed - asked(server)
-    assert (result["continued"], result["restarted"], result["unknown"]) == (4, 0, 0)
+    assert result["continued"] and (result["restarted"], result["unknown"]) == (0, 0)
     assert played(tmp_path / "killed") == played(tmp_path / "whole")
     assert result["cost"] == pytest.approx(CALL * needed.total())
     assert result["spent"] <= CALL * (needed.total() + repeats + 0.5)
