@@ -120,9 +120,9 @@ class BranchPlan:
             raise UsageError("give the episode's task as --task (task=); `rollout view` lists them")
         found, samples, last_task = None, list[int](), -1
         for row in (row for row in read_rows(self.directory) if row.cell == cell.id):
-            if self._was_ranked:
-                row.reward = row.metrics.get(OWN_SCORE)
-                row.score_errors.pop(REWARD if OWN_SCORE in row.metrics else "", None)
+            if self._was_ranked and OWN_SCORE in row.metrics:
+                row.reward = row.metrics[OWN_SCORE]
+                row.score_errors.pop(REWARD, None)  # the group's, if its scorer failed
             self.stored_figures.add_row(row)
             last_task = max(last_task, row.task_index)
             if row.task_index == task:
@@ -157,6 +157,8 @@ def as_played(cell: Cell, given: Mapping[str, Any]) -> dict[str, Any]:
     """Add the run's volatile fields to the env's options, and the limits that decided rewards."""
     stored = {key: cell.settings[key] for key in _PRICED_LIMITS if key in cell.settings}
     limits = {key: value for key, value in stored.items() if given.get(key) is None}
+    if "step" in getattr(given.get("timeouts"), "model_fields_set", ()):
+        limits.pop("step_timeout", None)
     volatile = (*EnvOptions(volatile=given.get("volatile") or ()).volatile, *cell.volatile)
     return {**given, **limits, "volatile": volatile}
 

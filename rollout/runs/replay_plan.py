@@ -35,7 +35,7 @@ class ReplayPlan:
             env = replace(env, transport=cast(Transport, wire["transport"]), wire=learned)
         self.cell, self.env = cell, replace(env, size=concurrency)
         self.scoring = scoring = _scoring_for(cell, env, scores)
-        """`None` if a function scored the cell. Code is never run because a file names it."""
+        """`None` if the user's function scored the cell. No code is run because a file names it."""
         self.new_cell = new = cell.model_copy(update={"retried_from": 0, "wire": wire})
         """The cell with the env and the scores of the replay."""
         new.env = env.label if is_unnamed(cell) else cell.env
@@ -71,7 +71,10 @@ class ReplayPlan:
 def _scoring_for(cell: Cell, env: EnvSettings, scores: NewScores) -> Scoring | None:
     score = cell.settings.get("score", "sum") if scores.score is None else scores.score
     if scores.score is None and not names_no_code(score):
-        return None
+        # The adapter is ours, or the user has named it, so its own function may run.
+        if score != score_settings(scoring_for(env.adapter, NewScores()))["score"]:
+            return None
+        score = None
     rules = {
         name: each for name, each in cell.settings.get("metrics", {}).items() if names_no_code(each)
     }

@@ -257,3 +257,17 @@ async def test_a_policy_that_keeps_failing_stops_play_and_stores_no_curve(guesse
     assert "of the last 50 episodes failed" in result.problem and result.episodes < 100
     assert (result.verdict, result.stored_in) == (None, None)
     assert {each.interval for each in result.points} == {(0, 1)}
+
+
+class Doubling(rollout.Adapter):
+    def score(self, episode):
+        return 2 * episode.reward
+
+
+async def test_an_adapters_own_score_need_not_be_named_again(tmp_path):
+    await rollout.run(policy="best", episodes=1, adapter=Doubling(), penalty=-1, out=tmp_path)
+    with pytest.raises(UsageError, match="played through Doubling"):
+        await branch(tmp_path, task=0)
+    more = {"adapter": Doubling(), "timeouts": rollout.Timeouts(step=30)}
+    result = await branch(tmp_path, task=0, step=0, samples=1, **more)
+    assert result.points[0].mean_reward == 2
