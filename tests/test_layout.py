@@ -46,6 +46,7 @@ SHIMS = {
     "rollout_transports.speedups",
     "rollout.cluster.ray_shim",
     "rollout.trainers.trl.shim",
+    "rollout.trainers.verl.shim",
 }
 
 

@@ -50,6 +50,7 @@ from tests.support.token_player import (
     doubling,
     groups_of,
     headers_in,
+    irrational,
     logprob,
     note,
     played,
@@ -528,7 +529,7 @@ def test_a_branch_with_no_room_for_a_turn_counts_and_is_no_failure():
 def test_forks_do_not_bias_the_logged_reward(at):
     with (
         FaultRelay(URL, rate=0.02) as relay,
-        rollouts(relay.url, tree=Tree(at), resume="replay", reprompts=0) as env,
+        rollouts(relay.url, tree=Tree(at), resume="replay", reprompts=0, score=irrational) as env,
     ):
         groups = play(env, seeds(8, length=4), prompt="QUIT")
     token_player.assert_each_turn_is_trained_once(assembled(groups), played)
@@ -538,7 +539,7 @@ def test_forks_do_not_bias_the_logged_reward(at):
 
 
 def test_equal_states_give_each_turn_its_credit():
-    with rollouts(credit="states", score=doubling) as env:
+    with rollouts(credit="states", score=doubling, size=1) as env:
         rows = assembled(play(env, seeds(1, length=2), prompt="PAIRS"))
     token_player.assert_each_turn_is_trained_once(rows, played)
     assert any(first != second for first, second in advantages_in(rows))

@@ -38,7 +38,15 @@ from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
 from tests.support.picture_env import PictureAdapter
 from tests.support.processes import ROOT, wait_until
-from tests.support.token_player import TREE, doubling, groups_of, headers_in, logprob, note
+from tests.support.token_player import (
+    TREE,
+    doubling,
+    groups_of,
+    headers_in,
+    irrational,
+    logprob,
+    note,
+)
 
 URL, MODEL = os.environ["ENV_URL"], os.environ["MODEL_PATH"]
 PICTURES = "local:tests.support.picture_env:Widening"
@@ -368,7 +376,7 @@ def test_a_failed_root_leaves_its_shared_step_to_its_branch(trainer):
 @pytest.mark.parametrize("at", [[1, 2], "entropy"])
 def test_forks_bias_neither_the_logged_score_nor_validation(trainer, at):
     with FaultRelay(URL, rate=0.02) as relay:
-        verl = trainer(relay.url, tree=Tree(at), resume="replay", reprompts=0)
+        verl = trainer(relay.url, tree=Tree(at), resume="replay", reprompts=0, score=irrational)
         dataset = Rollouts.dataset(seeds(8, length=4), prompt="VARY QUIT")
         verl.play(dataset)
         token_player.assert_each_turn_is_trained_once(verl.step(UNSCALED).values(), verl.episodes)
@@ -379,7 +387,7 @@ def test_forks_bias_neither_the_logged_score_nor_validation(trainer, at):
 
 
 def test_equal_states_give_each_turn_its_credit(trainer):
-    verl = trainer(credit="states", score=doubling)
+    verl = trainer(credit="states", score=doubling, size=1)
     [group] = verl.play(Rollouts.dataset(seeds(1, length=2), prompt="VARY PAIRS")).values()
     rows = verl.step(UNSCALED)
     token_player.assert_each_turn_is_trained_once(rows.values(), group.episodes)

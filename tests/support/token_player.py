@@ -50,12 +50,12 @@ def reply(prompt, salt, most):
     """Tokens and logprobs. The prompt may say RAMBLE, or ECHO to have the env spell a header.
 
     With QUIT, a third of the salts give no action. With PAINT, it writes an image's placeholder.
-    With PAIRS, it has only two actions, so that episodes meet.
+    With PAIRS, it has only two actions, so that episodes of two steps meet in pairs.
     """
     text = tokenizer().decode(prompt)
     action = {"add": zlib.crc32(f"{salt}{len(prompt)}".encode()) % 100}
     if "PAIRS" in text and isinstance(salt, int):
-        action = {"add": salt % 2}
+        action = {"add": salt // 2 % 2}
     if '"picture"' in text:
         action = {"word": "red"}
     if "ECHO" in text:
@@ -112,6 +112,11 @@ def doubling(episode):
 
 def doubling_but_the_first(episode):
     return doubling(episode) * episode.sample / episode.sample
+
+
+def irrational(episode):
+    """A score under which two different means do not agree by chance."""
+    return (1 + sum(step.reward for step in episode.steps) + episode.sample / 7) ** 0.5
 
 
 def reversed_order(episodes):

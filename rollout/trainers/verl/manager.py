@@ -14,7 +14,7 @@ from rollout_transports.errors import UsageError
 from ..bridge import Bridge, DatasetMethod
 from ..connection import ConnectionSettings
 from ..prompts import dataset
-from . import step_credit, worker
+from . import shim, worker
 
 
 @wraps(dataset)
@@ -54,7 +54,7 @@ class RolloutManager(AgentLoopManagerTQ):
         _check_config(self.config, self.env.settings)
         if self.env.settings.bridge.tree or self.env.settings.bridge.credit:
             _check_config_for_credit(self.config)
-            step_credit.install(get_trainer_cls(self.config.trainer.v1.trainer_mode))
+            shim.install(get_trainer_cls(self.config.trainer.v1.trainer_mode))
         self._installed = False
 
     def generate_sequences(self, prompts: Any) -> None:

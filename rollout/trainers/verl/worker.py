@@ -32,7 +32,7 @@ from ...models.budget import ContextFull
 from ...models.replies import ABORTED
 from ..connection import Connection, ConnectionSettings
 from ..player import Player, run_on
-from . import step_credit
+from . import shim
 
 NAME = "rollout"
 VALIDATING = "rollout_validating"
@@ -78,7 +78,7 @@ class Loop(AgentLoopBase):
             return []
         bridge = _player.connection.settings.bridge
         credits_steps = (bridge.tree or bridge.credit) and not row[VALIDATING]
-        deviation = step_credit.deviation_of(group) if credits_steps else None
+        deviation = shim.deviation_of(group) if credits_steps else None
         return _outputs(episode, _version_of(row), deviation)
 
 
@@ -232,7 +232,7 @@ def _outputs(episode: Episode, version: int, deviation: float | None) -> list[An
         first, last = (turns[0], turns[-1]) if turns else (None, None)
         credit = {}
         if deviation is not None:
-            credit[step_credit.FIELD] = step_credit.RowCredit(
+            credit[shim.FIELD] = shim.RowCredit(
                 advantages=advantages or [0.0] * len(tokens["response_ids"]),
                 deviation=deviation,
                 weight=next(weights, 0.0),

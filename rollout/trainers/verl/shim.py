@@ -2,6 +2,7 @@
 
 verl's GRPO spreads one advantage over a row, and its other estimators see nothing of a row but its
 rewards. So each row carries its own advantages, which replace verl's once it has computed those.
+This is the only module that uses verl's private names.
 """
 
 import importlib
