@@ -47,11 +47,14 @@ class Export:
 
     def __init__(self, directories: Sequence[Path], min_score: float | None) -> None:
         self.counts: Counter[str] = Counter()
-        self._cells = {each: read_manifest(each).cells for each in directories}
+        manifests = {each: read_manifest(each) for each in directories}
+        self._cells = {each: manifest.cells for each, manifest in manifests.items()}
+        self._records = [each for each, it in manifests.items() if it.kind == "training"]
         self._min_score, self._too_low = min_score, f"without a score of {min_score or 0:g}"
 
     def write_chats(self, path: Path) -> None:
         """Write a JSON line for each episode, or several if it has several chats."""
+        has_trees = any(row.branched_from for each in self._records for row in read_rows(each))
         with atomic_write(path) as draft, draft.open("w", encoding="ascii") as file:
             for row, written in self._rows_in_trees():
                 scores = map(row.rewards.get, row.game["trained"]) if row.game else [row.reward]
@@ -61,11 +64,12 @@ class Export:
                     self.counts["failed or with no reward"] += 1
                 elif not row.messages:
                     self.counts[_NO_PROMPTS] += 1
-                elif chats := list(self._new_chats(row, written)):
+                elif chats := list(self._new_chats(row, written if has_trees else None)):
                     for chat, offered in chats:
                         # As text, since Arrow would merge all the tools' fields into one schema.
                         tools = json.dumps(offered, ensure_ascii=False) if offered else None
-                        print(json.dumps({"messages": chat, "tools": tools}), file=file)
+                        line = {"messages": chat, "tools": tools}
+                        print(json.dumps(line | _split(chat) if has_trees else line), file=file)
                     self.counts["written"] += 1
                 else:
                     self.counts["with no valid turn"] += 1
@@ -122,11 +126,13 @@ class Export:
                 written.forks[row.sample] = row.branched_from
                 yield row, written
 
-    def _new_chats(self, row: Row, written: "_WrittenSteps") -> Iterator[_Chat]:
+    def _new_chats(self, row: Row, written: "_WrittenSteps | None") -> Iterator[_Chat]:
         """Yield the chats of each trained player who scored enough, or of the episode's one."""
         episode = to_episode(row)
-        for view in trained_views(episode):
-            if self._is_enough(view.reward):
+        for view in (each for each in trained_views(episode) if self._is_enough(each.reward)):
+            if written is None:
+                yield from _chats_with_tools(view, None)
+            else:
                 step = written.first_new_step(episode, view.player)
                 own = sum(each.player == view.player for each in episode.steps[:step])
                 if chats := list(_chats_with_tools(view, own if view.player else step)):
@@ -173,8 +179,14 @@ class _WrittenSteps:
             fork = self.forks.get(fork[0]) or fork
 
 
-def _chats_with_tools(episode: Episode, start: int) -> Iterator[_Chat]:
-    """Yield each chat with its tools. The turns before the step `start` are only context."""
+def _split(chat: list[Message]) -> dict[str, list[Message]]:
+    """Split a chat at its first reply to train on. TRL ignores `weight`, but skips a prompt."""
+    at = next(i for i, it in enumerate(chat) if it["role"] == "assistant" and it.get("weight", 1))
+    return {"prompt": chat[:at], "completion": chat[at:]}
+
+
+def _chats_with_tools(episode: Episode, start: int | None) -> Iterator[_Chat]:
+    """Yield each chat with its tools. In a tree, only the turns from the step `start` are new."""
     yield from ((chat, episode.tools) for chat in _chats(episode, start))
     by_chat: defaultdict[int, list[Turn]] = defaultdict(list)
     whole = (each for each in episode.turns if not each.error and each.finish_reason not in _CUT)
@@ -192,7 +204,7 @@ def _as_context(message: Message) -> Message:
     return without_empty_fields(message) | ({"weight": 0} if message["role"] == "assistant" else {})
 
 
-def _chats(episode: Episode, start: int) -> Iterator[list[Message]]:
+def _chats(episode: Episode, start: int | None) -> Iterator[list[Message]]:
     """Yield the episode's chats, without unplayable replies and the messages about them."""
     reasons = tuple(retry_reason(each) for each in episode.turns if each.error)
     played = (
@@ -205,11 +217,12 @@ def _chats(episode: Episode, start: int) -> Iterator[list[Message]]:
         [*with_new_messages(played), (Turn(), None)]
     ):
         context = turn.messages if new_messages is None else new_messages[1:]
-        chat += (_as_data(_as_context(it) if it["role"] == "assistant" else it) for it in context)
+        chat += map(_as_data, context if start is None else map(_as_context, context))
+        is_new = turn.step >= (start or 0)
         reply = _reply(turn, following[0] if following else {})
-        chat.append(_as_data(reply if turn.step >= start else _as_context(reply)))
+        chat.append(_as_data(reply if is_new else _as_context(reply)))
         if following is None:
-            if turn.step >= start:
+            if is_new:
                 yield chat
             chat = []
 

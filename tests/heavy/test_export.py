@@ -1,4 +1,5 @@
 import json
+import re
 
 import anyio
 import datasets
@@ -6,12 +7,13 @@ import pytest
 from trl import SFTConfig, SFTTrainer
 
 from examples.grpo_tiny import tiny_model
-from rollout import ModelPolicy, run
+from rollout import Local, ModelPolicy, Pool, Tree, collect, run
 from tests.support import runs
 from tests.support.chat_server import chat_server
 from tests.support.mcp_server import mcp_url, working
 from tests.support.processes import ROOT
 from tests.support.run_folders import row, write_run
+from tests.support.tree_envs import Cliff
 from tests.support.trl_rigs import chat_tokenizer, tools_shown
 
 
@@ -72,3 +74,24 @@ def test_a_table_keeps_a_lost_episode_empty_and_odd_text_as_text(tmp_path):
     assert (lost["reward"], lost["error"], lost["metrics.m"]) == (None, "x\\ud800", None)
     assert (won["reward"], won["metrics.m"], won["completion_tokens"]) == (1, 2, 4)
     assert (lost["redrawn"], won["redrawn"]) == (None, True)
+
+
+def test_sft_trains_once_on_a_turn_that_leaves_share(tmp_path):
+    async def play():
+        async with chat_server(lambda _: f'<{len(server.bodies)}> {{"by": 1}}') as server:
+            policy = ModelPolicy("m", base_url=server.url, system="Climb.")
+            options = {"episodes": 1, "group_size": 4, "tree": Tree([1, 3]), "out": tmp_path}
+            async with Pool(Local(Cliff), size=1) as pool, collect(pool, policy, **options) as all_:
+                assert len([group async for group in all_]) == 1
+        return len(server.bodies)
+
+    turns, tokenizer = anyio.run(play), chat_tokenizer()
+    trainer = SFTTrainer(
+        tiny_model(tokenizer),
+        SFTConfig(str(tmp_path), report_to="none", max_length=None, use_cpu=True, bf16=False),
+        train_dataset=exported(tmp_path, "chat", tmp_path / "chats.jsonl"),
+        processing_class=tokenizer,
+    )
+    labels = trainer.data_collator(list(trainer.train_dataset))["labels"]
+    trained = tokenizer.decode(labels[labels != -100])
+    assert sorted(map(int, re.findall(r"<(\d+)>", trained))) == list(range(1, turns + 1))
