@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 from time import monotonic
@@ -90,6 +90,8 @@ class Rescorer:
         results = [new_cell_result(cell, 1, gate.max_unknown) for cell in cells]
         self.result = RunResult(directory=out, cells=results, gate=gate)
         self.started = False
+        self._scored_before: dict[tuple[str, int, int], Row] = {}
+        """Rows that need only new advantages, since another of their group is scored again."""
         self._source, self._out, self._accept_changes = source, out, accept_changes
         self._manifest = old.model_copy(update={"cells": cells})
         self._scorings = {name: scoring for name, (scoring, _) in planned.items()}
@@ -109,6 +111,8 @@ class Rescorer:
             batches = self._batches_missing_from(done)
 
             async def rescore_row(row: Row) -> Row:
+                if earlier := self._scored_before.pop((row.cell, row.task_index, row.sample), None):
+                    return earlier
                 with await admission.admit() as charges:
                     scored = await rescored(row, self._scorings[row.cell])
                 if is_scorable(row):
@@ -157,7 +161,7 @@ class Rescorer:
             self._require_same_scores(earlier)
         writer.write_manifest(self._manifest)
         if earlier:
-            writer.set_aside(self._is_to_redo())
+            self._set_aside_unfinished(writer)
         writer.start(None)
         done = EpisodeSet()
         for row in read_rows(self._out):
@@ -166,16 +170,20 @@ class Rescorer:
             self._results[row.cell].resumed += 1
         return done
 
-    def _is_to_redo(self) -> Callable[[Row], bool]:
-        """Return a test for the rows to score again. A group's advantages need all its scores."""
+    def _set_aside_unfinished(self, writer: RunWriter) -> None:
+        """Take out the rows to write again. A group's advantages need all its scores."""
         if self._manifest.kind != "training":  # its episode may have been retried since
-            return lambda row: row.outcome not in FINISHED or _has_failed_score(row)
+            writer.set_aside(lambda row: row.outcome not in FINISHED or _has_failed_score(row))
+            return
         good, redo = EpisodeSet(), EpisodeSet()
         for row in itertools.filterfalse(_has_failed_score, read_rows(self._out)):
             good.add(row.cell, row.task_index, row.sample)
         for row in itertools.chain.from_iterable(self._batches_missing_from(good)):
             redo.add(row.cell, row.task_index, row.sample)
-        return lambda row: redo.has(row.cell, row.task_index, row.sample)
+        for row in itertools.filterfalse(_has_failed_score, read_rows(self._out)):
+            if redo.has(*(key := (row.cell, row.task_index, row.sample))):
+                self._scored_before[key] = row
+        writer.set_aside(lambda row: redo.has(row.cell, row.task_index, row.sample))
 
     def _require_same_scores(self, earlier: Manifest) -> None:
         if _without_code(earlier) != _without_code(self._manifest):

@@ -114,6 +114,20 @@ async def test_a_rescore_gives_the_advantages_that_play_would_have(tmp_path, opt
         stored.write_text("".join(lines[:-2]))
 
 
+async def test_finishing_a_rescore_pays_only_for_the_scores_that_failed(tmp_path):
+    calls = []
+
+    def flaky(episode):
+        calls.append(episode.sample)
+        return 1 / 0 if calls == [0, 1] else episode.sample
+
+    await record(tmp_path / "old", episodes=1, group_size=4)
+    for _ in range(2):
+        await rollout.rescore(tmp_path / "old", out=tmp_path / "new", score=lambda e: flaky(e))
+    assert calls == [0, 1, 2, 3, 1]
+    assert [row.last_advantage for row in read_rows(tmp_path / "new")] == [-1.5, -0.5, 0.5, 1.5]
+
+
 @pytest.mark.parametrize("min_score", [None, 1])
 @pytest.mark.parametrize("history", [None, 1])
 async def test_each_turn_of_a_tree_is_exported_for_training_once(tmp_path, min_score, history):
@@ -125,11 +139,22 @@ async def test_each_turn_of_a_tree_is_exported_for_training_once(tmp_path, min_s
         options = {"episodes": 2, "group_size": 4, "tree": Tree([1, 3])}
         groups, _ = await record(tmp_path, policy, score=lambda e: e.sample % 2, **options)
     Export([tmp_path], min_score).write_chats(tmp_path / "chats.jsonl")
-    chats = map(json.loads, (tmp_path / "chats.jsonl").read_text().splitlines())
+    chats = list(map(json.loads, (tmp_path / "chats.jsonl").read_text().splitlines()))
     said = [each for chat in chats for each in chat["messages"] if each["role"] == "assistant"]
     trained = [each["content"] for each in said if each.get("weight") != 0]
     kept = [each for group in groups for each in group.episodes if each.reward >= (min_score or 0)]
     assert sorted(trained) == sorted({turn.text for each in kept for turn in each.turns})
+    completions = [each for chat in chats for each in chat["completion"]]
+    assert [each["content"] for each in completions if each["role"] == "assistant"] == trained
+    assert all(chat["prompt"] + chat["completion"] == chat["messages"] for chat in chats)
+
+
+async def test_chats_without_a_tree_are_exported_plain(tmp_path):
+    async with chat_server(lambda _: '{"by": 1}') as server:
+        policy = rollout.ModelPolicy("m", base_url=server.url, history=2, system="Climb.")
+        await record(tmp_path, policy, episodes=1, group_size=2)
+    Export([tmp_path], None).write_chats(path := tmp_path / "chats.jsonl")
+    assert '"weight"' not in path.read_text() and '"prompt"' not in path.read_text()
 
 
 async def test_ranks_are_not_reported_as_progress(tmp_path):
