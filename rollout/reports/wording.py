@@ -88,9 +88,9 @@ def player_columns(players: Sequence[PlayerScore]) -> dict[str, list[str]]:
         "mean": [number(each.mean) for each in shown],
         "95% interval": [span(each.interval) for each in shown],
         "range": [span(each.mean_range) for each in shown],
-        "won": [f"{each.wins:,}" for each in shown],
-        "drew": [f"{each.draws:,}" for each in shown],
-        "lost": [f"{each.losses:,}" for each in shown],
+        "won": [f"{round(each.wins, 1):,}" for each in shown],
+        "drew": [f"{round(each.draws, 1):,}" for each in shown],
+        "lost": [f"{round(each.losses, 1):,}" for each in shown],
         "win rate": [percent(each.win_rate) for each in shown],
     }
     if not any(each.mean_range and each.mean_range[0] < each.mean_range[1] for each in shown):

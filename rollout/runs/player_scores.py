@@ -1,12 +1,11 @@
 """The results of a game's players, in all their seats and in each."""
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ..episodes.episode import Episode, Job
 from ..episodes.figures import Mean, Number, Range, SeenScores
-from ..episodes.player_results import Result, results_of, score_of
+from ..episodes.player_results import RESULTS, results_of, score_of
 from ..episodes.rules import never_began
 from ..episodes.tally import Sum
 from .intervals import estimate_of
@@ -17,7 +16,8 @@ class PlayerScore:
     """One player's results in one `seat`, or in all its seats if that is `None`.
 
     `mean`, `stderr`, `interval`, `mean_range`, `scored` and `unknown` are as for a cell. The
-    highest score wins, players who share it draw, and one who forfeits or is penalised loses.
+    highest score wins, players who share it draw, and one who forfeits or is penalised loses. In
+    `wins`, `draws` and `losses`, a leaf of a tree counts by its weight.
     """
 
     player: str
@@ -28,18 +28,18 @@ class PlayerScore:
     stderr: float | None
     interval: Range | None
     mean_range: Range | None
-    wins: int
-    draws: int
-    losses: int
+    wins: float
+    draws: float
+    losses: float
     win_rate: float | None
-    """The share of those games that it won, with each leaf of a tree at its weight."""
+    """The share of those games that it won."""
 
 
 class _Line:
     """The sums behind one `PlayerScore`."""
 
     def __init__(self, mean: Mean) -> None:
-        self.mean, self.won, self.results = mean, Sum(), Counter[Result]()
+        self.mean, self.results = mean, {result: Sum() for result in RESULTS}
         self.values: set[float] = set()
         """Up to two of its scores, to tell whether they ever vary."""
 
@@ -72,8 +72,7 @@ class PlayerFigures:
                 if score is not None and len(line.values) < 2:
                     line.values.add(score)
                 if name in results:
-                    line.results[results[name]] += 1
-                    line.won.add(results[name] == "win", episode.weight)
+                    line.results[results[name]].add(1, episode.weight)
 
     @property
     def may_be_binary(self) -> bool:
@@ -93,6 +92,7 @@ class PlayerFigures:
         if tasks := line.mean.by_key().values():
             is_unanimous = len(line.values) == 1 and self.may_be_binary
             mean, stderr, interval = estimate_of(tasks, is_unanimous=is_unanimous)
+        wins, draws, losses = games = [line.results[each].weight for each in RESULTS]
         return PlayerScore(
             player=name,
             seat=seat,
@@ -102,8 +102,8 @@ class PlayerFigures:
             stderr=stderr,
             interval=interval,
             mean_range=line.mean.range(missing + self._unseated.weight),
-            wins=line.results["win"],
-            draws=line.results["draw"],
-            losses=line.results["loss"],
-            win_rate=line.won.mean if line.won.weight else None,
+            wins=wins,
+            draws=draws,
+            losses=losses,
+            win_rate=wins / sum(games) if any(games) else None,
         )

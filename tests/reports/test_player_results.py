@@ -98,6 +98,19 @@ async def test_training_logs_each_player_and_refuses_a_group_score():
     assert [metrics[f"players/{name}"] for name in names] == [0.5, 0.5, 1, 0.5, -1]
 
 
+async def test_the_results_of_a_tree_are_weighed(tmp_path):
+    game = players(first=meek, second=meek)
+    options = {"episodes": 1, "group_size": 2, "tree": Tree([1]), "out": tmp_path}
+    async with Pool(Local(Bids), size=1) as pool, rollout.collect(pool, game, **options) as groups:
+        assert len([group async for group in groups]) == 1
+    rows = list(map(json.loads, (stored := tmp_path / "episodes.jsonl").read_text().splitlines()))
+    rows[0] |= {"weight": 1.5, "reward": 0, "rewards": {"first": 0, "second": 0}}
+    rows[1] |= {"weight": 0.5}
+    stored.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    first = rollout.report(tmp_path).cells[0].players[0]
+    assert (first.wins, first.draws, first.losses, first.win_rate) == (0.5, 1.5, 0, 0.25)
+
+
 async def test_an_export_has_each_players_own_chat_and_each_turn_once(tmp_path):
     async with (
         chat_server(lambda _: f'Turn {len(server.bodies)}. {{"bid": 0}}') as server,
