@@ -152,7 +152,8 @@ class Judge(NeedsOpening):
         shown = {label: await self._shown(group[index]) for index, label in labels.items()}
         key = ", ".join(f"{label} is sample {group[at].sample}" for at, label in labels.items())
         turn = await self._ask(model, self._group_prompt, shown, group[0], f"({key}.)\n\n")
-        scores = _verdict(turn).get("scores")
+        verdict = _verdict(turn)
+        scores = verdict.get("scores", verdict)  # the labels alone are as clear
         if not (isinstance(scores, dict) and scores.keys() == shown.keys()):
             scores = {}
         wanted = f"{len(group):,} labelled scores"

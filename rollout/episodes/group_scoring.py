@@ -35,7 +35,7 @@ class GroupScoring:
             raise UsageError(f"cannot read the group_score {spec[:100]!r}; {_FORMS}")
         function = load_object(spec) if isinstance(spec, str) else spec
         if not callable(function):
-            raise UsageError(f"group_score is not a {type(function).__name__}; {_FORMS}")
+            raise UsageError(f"group_score has the type {type(function).__name__}; {_FORMS}")
         try:
             with suppress(ValueError):  # compiled code may have no signature
                 inspect.signature(function).bind(None)

@@ -3,7 +3,7 @@
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from .base import ABOVE_ZERO, Count, Integer, Options, Whole, option, real
 from .tree import Tree
@@ -29,6 +29,13 @@ class GroupOptions(Options, frozen=True):
     keep: Annotated[float, real(ABOVE_ZERO, 1, "SHARE", "a share over 0 and up to 1")] = option(
         1.0, "The share of the groups that are stored there, drawn at random."
     )
+
+    @field_validator("tree", mode="before")
+    @classmethod
+    def _require_a_tree(cls, tree: Any) -> Any:
+        if not (tree is None or isinstance(tree, Tree)):
+            raise ValueError("tree is a Tree, such as rollout.Tree(at=[2, 5])")
+        return tree
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:

@@ -151,6 +151,48 @@ async def test_a_judge_must_score_every_label_and_keep_to_max_cost(pool):
     assert len(server.bodies) == 1 + 3
 
 
+@pytest.mark.parametrize(
+    ("reply", "scores"),
+    [
+        ('```json\n{\n  "scores": {"E2": 0.25, "E1": 1}\n}\n```', [0.25, 1]),
+        ('Not {"scores": {"E1": 0, "E2": 0}} but **{"E1": 1, "E2": 0.25}**.', [0.25, 1]),
+        ('{"scores": {"E1": 1, "E2": 0.25}, "why": {"E1": "right", "E2": "wrong"}}', [0.25, 1]),
+        ('{"scores": {"E1": 1, "E2": 2}}', None),
+        ('{"scores": [1, 0]}', None),
+        ('{"scores": {"E1": 1, "E2": 0, "E3": 0}}', None),
+        # A model of 135M parameters wrote these two.
+        ('The best episode would be item 2 "2+2", with "5" score.', None),
+        ('{"E1": {"q": "2+2", "steps": [{"action": "5"}, {"action": "4"}]}}', None),
+    ],
+)
+async def test_a_messy_verdict_is_read_or_gives_no_score(reply, scores):
+    group = [rollout.Episode({}), rollout.Episode({})]
+    async with chat_server(lambda body: reply) as server:
+        judge = Judge("m", base_url=server.url, rubric="Be right.")
+        if scores:
+            assert sorted(await judge(group)) == scores
+        else:
+            with pytest.raises(rollout.RolloutError, match="2 labelled scores"):
+                await judge(group)
+
+
+class Writer(Payer):
+    def step(self, action: dict):
+        with open("asks.txt", "a") as file:
+            file.write(str(action["ask"]))
+        return super().step(action)
+
+
+async def test_a_scorer_reads_each_leafs_own_files(tmp_path, monkeypatch):
+    def written(episodes):
+        return [int((each.files / "asks.txt").read_text()) for each in episodes]
+
+    monkeypatch.chdir(tmp_path)
+    async with Pool(Local(Writer), size=2) as pool:
+        [group], _ = await collected(pool, group_score=written, tree=Tree([1]))
+    assert group.rewards == [100100, 100101, 102102, 102103]
+
+
 async def test_groups_hold_no_session_while_judged_and_can_be_put_back(pool):
     judging, release = set(), asyncio.Event()
 
@@ -185,7 +227,9 @@ async def test_groups_hold_no_session_while_judged_and_can_be_put_back(pool):
     [
         ({"group_score": reverse_ranks, "group_size": 1}, "raise group_size"),
         ({"group_score": "sum"}, "MODULE:FUNCTION"),
-        ({"group_score": 3}, "not a int"),
+        ({"group_score": 3}, "the type int"),
+        ({"tree": [2, 5]}, r"^tree is a Tree, such as rollout.Tree\(at=\[2, 5\]\)"),
+        ({"tree": {"at": [2]}}, "^tree is a Tree"),
         ({"group_score": lambda: 0}, "takes only the episodes"),
         ({"group_score": reverse_ranks, "metrics": {"own_score": "last"}}, "another"),
     ],
