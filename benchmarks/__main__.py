@@ -17,6 +17,7 @@ NAMES = (
     "replicas",
     "long_episodes",
     "optimizer_step",
+    "trees",
     "run_memory",
     "report_scale",
     "viewer",
