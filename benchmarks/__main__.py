@@ -18,6 +18,7 @@ NAMES = (
     "long_episodes",
     "optimizer_step",
     "trees",
+    "self_play",
     "run_memory",
     "report_scale",
     "viewer",

@@ -57,3 +57,10 @@ def test_a_tiny_model_learns_through_an_agent_on_the_openai_sdk():
     said = subprocess.check_output(command("grpo_harness.py"), text=True)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", said).groups())
     assert before < 0.3 and after > 0.85
+
+
+@pytest.mark.timeout(900)
+def test_a_tiny_model_learns_a_sparse_reward_from_trees():
+    said = subprocess.check_output(command("grpo_tree.py"), text=True)
+    scores = [int(each) for each in re.findall(r"(\d+)% of held-out", said)]
+    assert scores[0] < 5 and scores[-1] >= 90
