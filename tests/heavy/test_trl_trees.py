@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from statistics import fmean, pstdev, stdev
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 from rollout import Tree, UsageError
 from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
-from rollout.trainers.trl import Rollouts, ToolEnvs
+from rollout.trainers.trl import RolloutLoop, Rollouts, ToolEnvs
 from tests.support.cue import ADAPTER, APP
 from tests.support.history import seeds
 from tests.support.processes import Server
@@ -278,6 +279,8 @@ def test_what_cannot_work_is_refused_with_the_reason(tmp_path):
         train(tmp_path, None, tree=Tree("entropy"), generate=scripted(right_word))
     with pytest.raises(UsageError, match="infinite reward"):
         train(tmp_path, guesser(), tree=TREE, rewards=[lambda **_: [-math.inf] * 16])
+    with pytest.raises(UsageError, match="importance_sampling_level='sequence' gives every token"):
+        train(tmp_path, guesser(), tree=TREE, settings={"importance_sampling_level": "sequence"})
 
 
 def test_forks_by_entropy_get_the_models_logprobs(tmp_path):
@@ -357,3 +360,39 @@ def test_the_async_loop_leaves_out_a_group_that_could_not_be_scored(tmp_path):
     run = by_async_loop(CUE, tmp_path, seeds(2), right_word, 1, [flat], group_score=fails_once)
     assert sorted(run.advantages) == pytest.approx([(n - 1.5) / pstdev(range(4)) for n in range(4)])
     assert run.logged("episodes/failed") == [0.5]
+
+
+def test_the_async_loop_weighs_the_leaves_in_the_rewards_that_trl_logs(url, tmp_path):
+    def length(completion_ids, **kwargs):
+        return list(map(len, completion_ids))
+
+    episodes = []
+    options = {"adapter": ADAPTER, "resume": "replay", "penalty": -1, "on_episode": episodes.append}
+    run = by_async_loop(url, tmp_path, seeds(2), guesser({0}), 1, [length], tree=TREE, **options)
+    weights = [each.weight for each in episodes]
+    assert sorted(weights) == [0, 0, 0, 1, 1, 1, 1, 4]
+    own = fmean([each.reward for each in episodes], weights)
+    tokens = fmean([sum(len(it.completion_ids) for it in each.turns) for each in episodes], weights)
+    assert run.logged("rewards/rollout/mean") == pytest.approx([own])
+    assert run.logged("rewards/length/mean") == pytest.approx([tokens])
+    assert run.logged("reward") == pytest.approx([own + tokens])
+
+
+def test_the_async_loop_keeps_a_reward_that_a_subclass_has_changed(tmp_path):
+    class Shaped(RolloutLoop):
+        async def generate_one(self, *args, **kwargs):
+            rollout = await super().generate_one(*args, **kwargs)
+            return replace(rollout, reward=rollout.reward + 10)
+
+    run = by_async_loop(CUE, tmp_path, seeds(2), right_word, 1, [], base=Shaped)
+    assert run.logged("reward") == [11]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_the_async_loop_refuses_an_infinite_reward_only_where_steps_need_credit(tmp_path):
+    def endless(completions, **kwargs):
+        return [-math.inf] * len(completions)
+
+    assert not by_async_loop(CUE, tmp_path, seeds(2), right_word, 1, [endless]).rows
+    with pytest.raises(UsageError, match="infinite reward"):
+        by_async_loop(CUE, tmp_path, seeds(2), right_word, 1, [endless], tree=TREE)

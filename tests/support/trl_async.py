@@ -24,11 +24,12 @@ def by_async_loop(
 
     In place of a script, `served` has a vLLM server's `url`, its `model` and its `tokenizer`.
     The `value` of `version` is that of the weights. trl plays `at_once` episodes at a time.
+    `base` is a user's subclass of the loop.
     """
-    at_once = options.pop("at_once", GROUP)
+    at_once, base = options.pop("at_once", GROUP), options.pop("base", RolloutLoop)
     begun, size = itertools.count(), {} if isinstance(url, Mix) else {"size": 1}
 
-    class Loop(RolloutLoop):
+    class Loop(base):
         env = Rollouts(url, **size, **{"instructions": "", **options})
 
         async def _init_kv_cap(self):

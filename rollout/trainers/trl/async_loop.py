@@ -24,6 +24,7 @@ from ...episodes.rules import is_left_out, lower_quit_rewards, training_reward
 from ..connection import Connection, PromptJob
 from ..player import Player
 from . import shim
+from .batch_scores import refuse_infinite
 from .rollout_func import Rollouts
 
 _RECORD = "record"
@@ -84,7 +85,7 @@ class RolloutLoop(AsyncRolloutLoop):
         self._started = itertools.count()
         self._rows = shim.watch_rows(self)
         self._advantages: list[float] = []  # of the sequences of the group that is being scored
-        shim.around_scoring(self, self._update_rewards, self._set_advantages)
+        shim.around_scoring(self, self._before_rewards, self._set_advantages)
         self._opened = AsyncExitStack()
         await self._opened.enter_async_context(connection.opened())
 
@@ -129,18 +130,19 @@ class RolloutLoop(AsyncRolloutLoop):
         totals = [None if is_left_out(each) or math.isnan(total) else total for total, each in rows]
         fair = lower_quit_rewards(totals, list(map(job.env.has_quit, episodes)))
         group.rewards[:] = [math.nan if each is None else each for each in fair]
+        first_version, scale = group.model_version, 1e-8  # as in trl's `compute_advantages`
         if job.env.credits_steps:
+            refuse_infinite(scores := [each for each in fair if each is not None])
             job.env.give_credit_for(episodes, fair)
-        first_version = group.model_version
-        self._make_rows(group, members, [each for each in fair if each is not None])
+            scale += statistics.pstdev(scores or [0.0])
+        self._make_rows(group, members, scale)
         self._connection.store(job, [each.episode for each in by_sample], first_version)
         shim.push_metrics(self, self._connection.metrics(suffix="_count"))
         return super().compute_advantages(group)
 
-    def _make_rows(self, group: Any, members: Sequence[_Ended], scores: Sequence[float]) -> None:
+    def _make_rows(self, group: Any, members: Sequence[_Ended], scale: float) -> None:
         """Mask what must not be trained on, and make a row for each advantage, as trl needs."""
         is_stale = self._mask_stale_turns(group, [each.episode for each in members])
-        scale = statistics.pstdev(scores or [0.0]) + 1e-8  # as in trl's `compute_advantages`
         self._advantages = []
         for rows, member in zip(group.completions_sequences, members, strict=True):
             env, episode = member.job.env, member.episode
@@ -161,9 +163,12 @@ class RolloutLoop(AsyncRolloutLoop):
         members = {id(each.rollout.completion_ids): each for each in self._ended[group.group_id]}
         return [members[id(each)] for each in group.completions_ids]
 
-    def _update_rewards(self, group: Any) -> None:
-        """Give trl the final rewards, since `group_score` runs after most members have returned."""
-        group.rollout_rewards[:] = [training_reward(each.episode) for each in self._in_order(group)]
+    def _before_rewards(self, group: Any) -> list[float]:
+        """Give trl the group's scores, which come after its members, and return their weights."""
+        members = self._in_order(group)
+        if members[0].job.env.scores_groups:
+            group.rollout_rewards[:] = [training_reward(each.episode) for each in members]
+        return [each.episode.weight for each in members]
 
     def _set_advantages(self, samples: Sequence[Any]) -> None:
         if samples and self._advantages:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -20,11 +20,7 @@ class BatchScores:
 
     def __init__(self, trainer: Any, table: Sequence[Sequence[float]]) -> None:
         self._trainer, size = trainer, trainer.num_generations
-        if any(math.isinf(each) for row in table for each in row):
-            raise UsageError(
-                "a reward function gave an infinite reward, from which no step's advantage can be "
-                "found; return a finite number, or None"
-            )
+        refuse_infinite(each for row in table for each in row)
         columns = zip(*table, strict=True)
         self._columns = [[None if math.isnan(it) else it for it in each] for each in columns]
         if trainer.multi_objective_aggregation == "normalize_then_sum":
@@ -51,6 +47,14 @@ class BatchScores:
             terms = [it * weight for it, weight in zip(row, weights, strict=True) if it is not None]
             totals.append(sum(terms) if terms else None)
         return totals
+
+
+def refuse_infinite(rewards: Iterable[float]) -> None:
+    if any(map(math.isinf, rewards)):
+        raise UsageError(
+            "a reward function gave an infinite reward, from which no step's advantage can be "
+            "found; return a finite number, or None"
+        )
 
 
 def _parts(scores: Scores, size: int) -> list[Scores]:

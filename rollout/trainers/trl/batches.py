@@ -85,7 +85,7 @@ class Batches(TrainerCallback):
             "group_score": job.env.is_scored_in_group(job.job),
             "same_start": job.job.start_group,
         }
-        for option in filter(compares.get, compares) if self._rows % size else ():
+        if self._rows % size and (option := next(filter(compares.get, compares), None)):
             raise UsageError(
                 f"{option} needs whole groups on each rank, and a rank has {self._rows} rows for "
                 f"groups of {size}; make its batch a multiple of num_generations"

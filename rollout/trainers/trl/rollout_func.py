@@ -15,6 +15,7 @@ from ...agents.chat import completion_messages
 from ...agents.chat_tokens import ChatTokenizer
 from ...agents.training_rows import TokenRecord, flatten, training_rows, turns_by_row
 from ...collection.mix import Mix
+from ...episodes.credit import give_credit
 from ...episodes.episode import Episode
 from ...episodes.rules import is_left_out, training_reward
 from ...models.completion import STOP_SEQUENCE
@@ -118,6 +119,8 @@ class _TextBatches(Batches):
                 "own; leave out structured"
             )
         shim.check_sampling(trainer, structured=options.structured)
+        if has_credit := rollouts.settings.bridge.tree or rollouts.settings.bridge.credit:
+            shim.check_loss_by_token(trainer)
         self._tokenizer = ChatTokenizer(
             trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
         )
@@ -125,7 +128,6 @@ class _TextBatches(Batches):
         shim.around_rewards(trainer, lambda *_: None, self._after_rewards)
         if rollouts.settings.harness:
             shim.weigh_rows(trainer)
-        has_credit = rollouts.settings.bridge.tree or rollouts.settings.bridge.credit
         self._advantages = shim.TokenAdvantages(trainer) if has_credit else None
         self._uncredited: Sequence[PromptJob] = ()  # the batch, while it waits for its rewards
         self._player: Player | None = None
@@ -144,9 +146,9 @@ class _TextBatches(Batches):
         With credit for each step it ends later, once the trainer's reward functions have run.
         """
         has_credit = self._advantages is not None and self.trainer.model.training
-        if has_credit:  # for now this only masks the shared turns, for trl's counts of tokens
-            for group in groups_of(jobs, range(len(jobs))):
-                jobs[group[0]].env.give_credit([episodes[at] for at in group])
+        if has_credit and self.bridge.settings.bridge.tree:
+            for group in groups_of(jobs, episodes):
+                give_credit(group)  # for now only to mask shared turns, for trl's counts of tokens
         records, weights = zip(*map(self._row, jobs, episodes), strict=True)
         columns = _columns(records, self.trainer.eos_token_ids[0])
         if self.bridge.settings.harness:

@@ -52,6 +52,16 @@ def check_sampling(trainer: Any, *, structured: bool = False) -> None:
         )
 
 
+def check_loss_by_token(trainer: Any) -> None:
+    """Refuse a loss that would spread each token's advantage over its whole row."""
+    if trainer.importance_sampling_level == "sequence":
+        raise UsageError(
+            "importance_sampling_level='sequence' gives every token of a row the same gradient "
+            "weight, so a step's own advantage would be lost; set it to 'token' in GRPOConfig, or "
+            "leave out tree and credit"
+        )
+
+
 def generate(
     prompts: list[list[int]], trainer: Any
 ) -> tuple[list[list[int]], list[list[float]] | None]:
@@ -299,21 +309,32 @@ class TokenAdvantages:
 
 
 def around_scoring(
-    loop: Any, before: Callable[[Any], None], after: Callable[[list[Any]], None]
+    loop: Any, before: Callable[[Any], Sequence[float]], after: Callable[[list[Any]], None]
 ) -> None:
     """Call `before(group)` ahead of the async loop's reward functions, and then `after(samples)`.
 
-    There is a sample for each of the group's sequences in order, or none if the group is dropped.
+    `before` returns each member's weight in the mean rewards that trl logs. There is a sample for
+    each of the group's sequences in order, or none if the group is dropped.
     """
-    score = loop._score_group
+    score, calculate, by_function = loop._score_group, loop._calculate_rewards, list[Any]()
+
+    async def calculate_rewards(group: Any) -> Any:
+        by_function[:] = table = await calculate(group)
+        return table
 
     async def score_group(group: Any) -> list[Any]:
-        before(group)
+        weights = before(group)
         samples: list[Any] = await score(group)
+        names = ["reward", *(f"rewards/{name}/mean" for name in loop.reward_func_names)]
+        for name, rewards in zip(names, [group.rewards, *by_function], strict=True):
+            for reward, weight in zip(rewards.tolist(), weights, strict=True):
+                if weight != 1 and not math.isnan(reward):  # trl has counted it once
+                    loop._rates[name][0] += (weight - 1) * reward
+                    loop._rates[name][1] += weight - 1
         after(samples)
         return samples
 
-    loop._score_group = score_group
+    loop._score_group, loop._calculate_rewards = score_group, calculate_rewards
 
 
 def discount_tokens(loop: Any, count: int) -> None:
