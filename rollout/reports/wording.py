@@ -143,8 +143,9 @@ def spent_beyond(shown: float, spent: float) -> str | None:
     if spent <= shown + 1e-9:
         return None
     return (
-        f"In all, {dollars(spent)} counts as spent. That includes episodes that were dropped or "
-        "replaced, and the priced part of any whose cost is not known."
+        f"In all, {dollars(spent)} counts as spent. That includes episodes that are "
+        "half-played, or were dropped or replaced, and the priced part of any whose cost is not "
+        "known."
     )
 
 
