@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 from time import monotonic
@@ -20,7 +20,7 @@ from ..episodes.score_calls import NoScore
 from ..episodes.scoring import Scoring
 from ..episodes.spending import Admission, Spending
 from ..options import GateOptions, ScoreOptions, split_keywords
-from ..store.format import Cell, Manifest, Row
+from ..store.format import Cell, Kind, Manifest, Row
 from ..store.masking import was_redacted
 from ..store.migration import drop_fingerprints
 from ..store.reader import EpisodeSet, read_manifest, read_rows, read_spent
@@ -123,8 +123,8 @@ class Rescorer:
                 for batch in batches:
                     figures = self._results[batch[0].cell].figures
                     rows = [await rescore_row(row) for row in batch]
-                    if _has_credit(batch) and REWARD in self._scorings[batch[0].cell].scorers:
-                        rows = _with_new_credit(rows, figures.cell, figures.reward.seen.costs)
+                    if REWARD in self._scorings[batch[0].cell].scorers:
+                        rows = with_new_credit(rows, figures.cell, figures.reward.seen.costs)
                     for row in rows:
                         writer.append(row)
                         figures.add_row(row)
@@ -147,13 +147,11 @@ class Rescorer:
         return self.result
 
     def _batches_missing_from(self, done: EpisodeSet) -> Iterator[list[Row]]:
-        """Yield the rows to score: each alone, or a whole group if it has advantages."""
+        """Yield the batches that have a row still to score."""
         rows = (row for row in read_rows(self._source) if row.cell in self._results)
-        for _, members in itertools.groupby(rows, lambda row: (row.cell, row.task_index)):
-            group = list(members) if self._manifest.kind == "training" else []
-            for batch in [group] if _has_credit(group) else ([row] for row in group or members):
-                if not all(done.has(row.cell, row.task_index, row.sample) for row in batch):
-                    yield batch
+        for batch in batches_of(rows, self._manifest.kind):
+            if not all(done.has(row.cell, row.task_index, row.sample) for row in batch):
+                yield batch
 
     def _resume(self, writer: RunWriter) -> EpisodeSet:
         """Keep what an earlier try scored, except its failures, and return those episodes."""
@@ -248,8 +246,17 @@ def _has_credit(group: list[Row]) -> bool:
     return any(row.last_advantage is not None or row.branched_from for row in group)
 
 
-def _with_new_credit(group: list[Row], cell: Cell, steps_cost: bool) -> list[Row]:
-    """Return a group's rows with the advantages that their rewards now give."""
+def batches_of(rows: Iterable[Row], kind: Kind) -> Iterator[list[Row]]:
+    """Yield the rows to store together: each alone, or a whole group if it has advantages."""
+    for _, members in itertools.groupby(rows, lambda row: (row.cell, row.task_index)):
+        group = list(members) if kind == "training" else []
+        yield from [group] if _has_credit(group) else ([row] for row in group or members)
+
+
+def with_new_credit(group: list[Row], cell: Cell, steps_cost: bool = False) -> list[Row]:
+    """Return a batch with the advantages that its rewards now give, if it had any."""
+    if not _has_credit(group):
+        return group
     episodes = [to_episode(row, with_turns=False) for row in group]
     for episode in episodes:
         episode.steps_cost = steps_cost
