@@ -11,6 +11,7 @@ from rollout_transports.endpoint import redact
 from rollout_transports.errors import InvalidAction, RolloutError, ServerFull, describe
 from rollout_transports.link import Answer, Link
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import require_one_reward
 
 from ..episodes.episode import Episode
 from ..episodes.group import copy_task
@@ -42,6 +43,7 @@ class TimedEpisode:
         self._worker_known = False
         self._steps_left = script.steps
         self._number = number
+        self._episode: Episode | None = None
         self._reset = script.resets[number % len(script.resets)]
         self._checked: set[str | None] = set()
         self._problems: dict[str, tuple[Phase, str]] = {}
@@ -77,6 +79,7 @@ class TimedEpisode:
             tasks, reset = len(script.resets), self._reset
             sample, index = divmod(self._number, tasks) if tasks > 1 else (0, self._number)
             episode = Episode(copy_task(reset.task), index, sample, meta=copy_task(reset.meta))
+            self._episode = episode
             if await loop.take_turns(self, episode, strict=True) == "policy_error":
                 assert episode.error is not None
                 raise InvalidAction(f"the policy failed: {describe(episode.error)}")
@@ -170,6 +173,8 @@ class TimedEpisode:
         if not self._worker_known and self._steps_left == self._script.steps:  # up to step 1
             self._worker_known = self._measurement.count_worker(reply.observation)
         result = read_reply(self._script.adapter, reply)
+        if result.reward is None and not (self._episode and self._episode.game):
+            require_one_reward(result)
         if self._script.checks:
             self._check(result)
         return result

@@ -272,6 +272,12 @@ def with_reward(result: StepResult, sent: Any) -> StepResult:
     return result
 
 
+def require_one_reward(result: StepResult) -> None:
+    """Raise `WrongWire` if the reward has several parts, which only `Players` can share out."""
+    if SEVERAL_REWARDS in result.metadata:
+        raise WrongWire(str(result.metadata[SEVERAL_REWARDS]))
+
+
 def server_error(details: dict[str, Any], advice: str | None = None) -> RolloutError:
     """Return the typed error for the `details` of a server's error reply."""
     code = str(details.get("code", "UNKNOWN"))
