@@ -14,6 +14,7 @@ from rollout_transports.messages import StepResult
 
 from ..pool.journal import Digests, differences
 from .episode import Episode, Job, shared_steps
+from .group_scoring import OWN_SCORE
 from .reply_fields import MAX_ENTRIES, Form, ReplyFields, digest
 from .socket_reuse import SocketReuseCheck
 
@@ -207,10 +208,9 @@ class ReplyComparison:
             self._saw_same_step |= bool(grouped and number) and hash(member) in self._seen
             for path in self._differences(member, reply) if grouped else ():
                 self._differ_in_group[path] = min(number, self._differ_in_group.get(path, number))
-        self._differ_in_play.update(
-            self._differences((history, _SCORE), {_SCORE: digest(episode.reward)})
-        )
-        if (episode.reward or 0) <= 0:  # poor play gets the same replies from any task
+        score = episode.metrics.get(OWN_SCORE, episode.reward)  # a rank depends on the others too
+        self._differ_in_play.update(self._differences((history, _SCORE), {_SCORE: digest(score)}))
+        if (score or 0) <= 0:  # poor play gets the same replies from any task
             self._differ_at_step.add("reward")
         if len(self._tasks) < MAX_ENTRIES and not episode.branched_from:
             self._tasks.add(task)

@@ -103,6 +103,16 @@ async def test_failures_are_not_shown_and_prices_are_paid_once(pool):
     assert unpriced.advantages()[1] == unpriced.advantages()[3] < 0
 
 
+async def test_ranks_do_not_hide_that_the_tasks_are_one(pool):
+    async def same(episode):
+        return {"ask": 1}
+
+    options = {"episodes": 12, "group_size": 2, "group_score": lambda _: [1, 2]}
+    async with rollout.collect(pool, same, **options) as groups:
+        assert len([group async for group in groups]) == 12
+    assert "identical_tasks" in [each.kind for each in groups.doubts]
+
+
 async def hanging(episodes):
     await asyncio.Event().wait()
 
