@@ -135,7 +135,7 @@ class Export:
             else:
                 step = written.first_new_step(episode, view.player)
                 own = sum(each.player == view.player for each in episode.steps[:step])
-                if chats := list(_chats_with_tools(view, own if view.player else step)):
+                if chats := list(_chats_with_tools(view, step if view.player is None else own)):
                     written.add(episode, view.player)
                 yield from chats
 

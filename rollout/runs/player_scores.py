@@ -61,7 +61,7 @@ class PlayerFigures:
             if not never_began(episode):
                 self._unseated.add(0, episode.weight)
             return
-        self.headline, results = episode.game.trained[0], results_of(episode)
+        self.headline, results = str(episode.game.trained[0]), results_of(episode)
         key = job.task_index if key is None else key
         for name, seat in episode.seats.items():
             score, lines = score_of(episode, name), self._lines.setdefault(name, {})
@@ -94,7 +94,7 @@ class PlayerFigures:
             mean, stderr, interval = estimate_of(tasks, is_unanimous=is_unanimous)
         wins, draws, losses = games = [line.results[each].weight for each in RESULTS]
         return PlayerScore(
-            player=name,
+            player=str(name),
             seat=seat,
             scored=line.mean.scored,
             unknown=line.mean.unknown + self._unseated.count,

@@ -232,8 +232,9 @@ async def rescored(row: Row, scoring: Scoring) -> Row:
         episode.reasons.pop(name, None)
         add_up_cost(episode)
     await scoring.apply(episode)
-    scores = ("reward", "rewards", "metrics", "score_errors", "bonus")
+    scores = ("reward", "metrics", "score_errors", "bonus")
     changes = {name: getattr(episode, name) for name in scores} | costs_of(episode)
+    changes["rewards"] = {str(name): each for name, each in episode.rewards.items()}
     changes["error"] = row.own_error or episode.score_errors.get(REWARD)
     return row.model_copy(update=changes)
 
