@@ -1,5 +1,6 @@
 """An episode that its caller advances one step at a time, as some trainers require."""
 
+import asyncio
 import math
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
@@ -33,7 +34,7 @@ class StepwiseEpisode(Generic[Question]):
 
     async def start(self, play: Coroutine[Any, Any, Episode]) -> None:
         self._playing = self._tasks.spawn(play)
-        self._playing.add_done_callback(lambda _: self._queue.wake())
+        self._playing.add_done_callback(self._note_end)
         await self._wait_for_question()
 
     async def answer(self, value: Any) -> None:
@@ -42,6 +43,11 @@ class StepwiseEpisode(Generic[Question]):
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
+
+    def _note_end(self, playing: asyncio.Task[Episode]) -> None:
+        if not playing.cancelled():
+            playing.exception()  # or asyncio logs it, if the caller has just been cancelled
+        self._queue.wake()
 
     async def _wait_for_question(self) -> None:
         self._asked = await self._queue.take(lambda: 0 if self._playing.done() else 1, math.inf)
