@@ -538,6 +538,7 @@ def test_a_refused_token_stops_the_trainer(trainer):
         ("algorithm.adv_estimator=rloo", {"harness_command": "true"}, "adv_estimator=grpo"),
         ("algorithm.adv_estimator=gae", {"tree": Tree()}, "adv_estimator=grpo"),
         ("algorithm.use_kl_in_reward=True", {"credit": "states"}, "use_kl_loss=True"),
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=geo_mean", {"tree": Tree()}, "loss_mode"),
         ("actor_rollout_ref.rollout.n=1", {"tree": Tree()}, "rollout.n to 2 or more"),
     ],
 )

@@ -11,6 +11,7 @@ from verl.utils.tensordict_utils import assign_non_tensor_data
 
 from rollout_transports.errors import UsageError
 
+from ...collection.group_size import require_comparable
 from ..bridge import Bridge, DatasetMethod
 from ..connection import ConnectionSettings
 from ..prompts import dataset
@@ -117,12 +118,7 @@ def _check_config(config: Any, settings: ConnectionSettings) -> None:
             "structured needs vLLM or SGLang, and logprobs under a schema are not the model's own; "
             "use one of those with no algorithm.rollout_correction, or leave structured out"
         )
-    names = ("tree", "credit", "group_score")
-    name = next((each for each in names if getattr(settings.bridge, each)), None)
-    if name and rollout.n < 2:
-        raise UsageError(
-            f"{name} compares the episodes of a group; set actor_rollout_ref.rollout.n to 2 or more"
-        )
+    require_comparable(settings.bridge, rollout.n, "set actor_rollout_ref.rollout.n to 2 or more")
 
 
 def _check_config_for_credit(config: Any) -> None:
@@ -136,4 +132,9 @@ def _check_config_for_credit(config: Any) -> None:
         raise UsageError(
             "tree and credit take their advantages from the scores alone; set "
             "algorithm.use_kl_in_reward=False, and actor_rollout_ref.actor.use_kl_loss=True"
+        )
+    if config.actor_rollout_ref.actor.policy_loss.loss_mode == "geo_mean":
+        raise UsageError(
+            "tree and credit give each step its own advantage, and geo_mean averages those over a "
+            "row; choose another actor_rollout_ref.actor.policy_loss.loss_mode"
         )
