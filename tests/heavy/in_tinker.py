@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 from tinker_cookbook.image_processing_utils import get_image_processor
 from tinker_cookbook.renderers import get_renderer
-from tinker_cookbook.rl import train
+from tinker_cookbook.rl import data_processing, train
 from tinker_cookbook.rl.data_processing import (
     assemble_training_data,
     compute_advantages,
@@ -39,7 +39,7 @@ from rollout.agents.images import image_urls
 from rollout.agents.training_rows import turns_by_row
 from rollout.store.reader import read_rows
 from rollout.testing import FaultRelay
-from rollout.trainers.tinker import Rollouts
+from rollout.trainers.tinker import Rollouts, step_credit
 from tests.support import first_prompt, public_names, side_calls, token_player
 from tests.support.history import active, is_genuine, seeds
 from tests.support.keywords import assert_has_every_keyword
@@ -570,6 +570,39 @@ def test_a_group_without_its_group_score_is_left_out_and_stored_unscored(service
     assert advantages_in(turns_in(service.batches[0])) == [[-1.5], [-0.5], [0.5], [1.5]]
     stored = Counter(row.task["seed"] for row in read_rows(tmp_path / "out") if row.reward is None)
     assert stored == {0: 4, 2: 4}
+
+
+def test_steps_get_their_credit_in_a_process_that_did_not_make_the_dataset(service, tmp_path):
+    with rollouts(**TREE, score=doubling) as env:
+        dataset = env.dataset(seeds(1, length=3), batch_size=1, group_size=4)
+        # As in the new process that the cookbook's xmux sends a pickled Config to.
+        data_processing.trajectory_to_data = trajectory_to_data
+        step_credit.install.cache_clear()
+        names = {"model_name": MODEL, "recipe_name": "test", "log_path": str(tmp_path)}
+        names["rollout_error_tolerance"] = NO_RETRY
+        config = train.Config(dataset_builder=dataset, learning_rate=1, max_tokens=50, **names)
+        asyncio.run(train.main(config))
+    assert advantages_in(turns_in(service.batches[0])) == sorted(token_player.WHOLE_TREE)
+
+
+def test_a_group_that_is_cancelled_while_it_is_ranked_is_stored_unscored(tmp_path):
+    asked = []
+
+    async def rank(episodes):
+        asked.append(episodes)
+        await asyncio.Event().wait()
+
+    async def cancel_a_group(env):
+        dataset, _ = await env.dataset(seeds(1, length=1), batch_size=1, group_size=4)()
+        arguments = Sampler(), dataset.get_batch(0)[0], 500, 1, False
+        group = asyncio.create_task(do_group_rollout_and_filter_constant_reward(*arguments))
+        await until(lambda: asked)
+        group.cancel()  # as at the end of the async loop
+        await asyncio.wait([group])
+
+    with rollouts(score=doubling, group_score=rank, out=tmp_path) as env:
+        asyncio.run(cancel_a_group(env))
+    assert [row.reward for row in read_rows(tmp_path)] == [None] * 4
 
 
 def test_quitting_never_pays():

@@ -16,6 +16,7 @@ from tinker_cookbook.tokenizer_utils import get_tokenizer
 from rollout_transports.errors import UsageError
 
 from ...agents.chat import Messages
+from ...collection.group_size import require_comparable
 from ...collection.mix import Mix
 from ...options import TaskOptions, accepts, require_counts
 from ...pool.targets import Targets
@@ -92,11 +93,7 @@ class Rollouts(Bridge):
         The other arguments and the errors are those of `rollout.trainers.trl.Rollouts.dataset`.
         """
         require_counts(batch_size=batch_size, group_size=group_size)
-        for name in ("tree", "credit", "group_score"):
-            if group_size < 2 and getattr(self.settings.bridge, name):
-                raise UsageError(f"{name} compares the episodes of a group; raise group_size")
-        if self.settings.bridge.tree or self.settings.bridge.credit:
-            step_credit.install()
+        require_comparable(self.settings.bridge, group_size)
         train = prompts_for(TaskOptions(tasks=tasks, **options), prompt, system, self.meta)
         test = None
         if test_tasks is not None:
@@ -122,6 +119,8 @@ class Rollouts(Bridge):
         self.close()
 
     def _player(self) -> Player:
+        if self.settings.bridge.tree or self.settings.bridge.credit:
+            step_credit.install()  # not before, since a Config may be sent to another process
         player = self._trainer_state or Player(self.connect(), self._tokenizer)
         self._trainer_state = player
         return player

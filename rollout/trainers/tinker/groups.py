@@ -81,7 +81,7 @@ class TaskGroup(EnvGroupBuilder):
         self._batch, self._prompt, self._index = batch, prompt, index
         self._player = batch.player
         self._begun: list[_Env] = []
-        self._is_finished = False
+        self._is_counted = self._is_finished = False
         self.is_tree = bool(self._player.connection.settings.bridge.tree) and batch.step is not None
         self.transitions: list[Any] = []
         """All those of a tree, since the cookbook discards those of a leaf that fails."""
@@ -145,12 +145,13 @@ class TaskGroup(EnvGroupBuilder):
 
     async def _finish(self, kept: Sequence["_Env"]) -> None:
         """Set the rewards and advantages, now that the cookbook has `kept` these episodes."""
-        self._is_finished = True
+        self._is_counted = True
         if self.is_tree:
             await self._mark_lost([env for env in self._begun if env not in kept])
         ended = [env for env in self._begun if env.result]
         episodes = [env.result for env in ended if env.result]
         await ended[0].job.env.finish_group([env.job.job for env in ended], episodes)
+        self._is_finished = True
 
     async def _mark_lost(self, dropped: Sequence["_Env"]) -> None:
         """Keep the leaves that the cookbook gave up in their tree, which others forked from."""
@@ -173,18 +174,19 @@ class TaskGroup(EnvGroupBuilder):
 
     async def _end(self) -> None:
         begun, self._begun = self._begun, []
-        is_finished, self._is_finished, self.transitions = self._is_finished, False, []
+        is_counted, is_finished = self._is_counted, self._is_finished
+        self._is_counted, self._is_finished, self.transitions = False, False, []
         for env in begun:
             await env.stepwise.aclose()
         ended = [(env.job, env.result) for env in begun if env.result]
         for job, episode in ended:
             if is_finished or not job.env.is_scored_in_group(job.job):
                 break
-            if is_left_out(episode):
-                job.env.count(job.job, episode)
-            else:  # its own score is not of a kind with the others in the record
+            if not is_left_out(episode):  # its own score is not of a kind with the record's others
                 episode.reward = None
-                episode.score_errors[REWARD] = "the cookbook dropped its group before group_score"
+                episode.score_errors[REWARD] = "its group was dropped before it had a group_score"
+            elif not is_counted:
+                job.env.count(job.job, episode)
         self._batch.end_group(begun[0].job if begun else None, [each for _, each in ended])
 
     def __copy__(self) -> "TaskGroup":
