@@ -12,7 +12,6 @@ from .episode import Episode
 from .rules import (
     FINISHED,
     Scored,
-    ended_it,
     has_cost,
     has_failed,
     is_cut,
@@ -75,21 +74,15 @@ class Mean:
             self.seen.highest = max(self.seen.highest, float(value))
 
     def add_reward(
-        self,
-        episode: Episode,
-        value: float | None,
-        failed: bool,
-        key: Hashable,
-        player: str | None = None,
+        self, episode: Episode, value: float | None, failed: bool, key: Hashable
     ) -> Standing:
         """Add a value that is made from the env's rewards, and return its standing.
 
-        Under `Players` it is the `player`'s, by default the first trained one's.
+        One player's forfeit counts as one for all, since it also keeps the others from being paid.
         """
-        player = episode.game.trained[0] if episode.game and player is None else player
         if failed:
             standing = Standing.OPEN
-        elif is_unpriced_forfeit(episode) and (player is None or ended_it(episode, player)):
+        elif is_unpriced_forfeit(episode):
             standing = Standing.UNPRICED_FORFEIT
         else:
             standing = Standing.UNPAID if value is None else Standing.SCORED

@@ -68,7 +68,7 @@ class PlayerFigures:
             for place in (None, seat):
                 if (line := lines.get(place)) is None:
                     line = lines[place] = _Line(Mean(self._seen, number=self._number))
-                line.mean.add_reward(episode, episode.rewards.get(name), score is None, key, name)
+                line.mean.add_reward(episode, episode.rewards.get(name), score is None, key)
                 if score is not None and len(line.values) < 2:
                     line.values.add(score)
                 if name in results:

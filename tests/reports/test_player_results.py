@@ -80,7 +80,7 @@ async def test_a_quitter_loses_and_an_unseated_game_is_unknown_for_all(tmp_path)
     await rollout.run(Local(Bids), players(bold=bold, quitter=quitter), tasks=tasks, out=tmp_path)
     [cell] = rollout.report(tmp_path).cells
     ours, theirs = (each for each in cell.players if each.seat is None)
-    assert (ours.wins, ours.unknown, ours.mean_range) == (3, 1, (0.25, 0.75))
+    assert (ours.wins, ours.unknown, ours.mean_range) == (3, 2, (0, 1))
     assert (theirs.losses, theirs.unknown, theirs.mean_range) == (3, 2, (-1, 0))
     assert (cell.mean, cell.mean_range) == (ours.mean, ours.mean_range)
 
