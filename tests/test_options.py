@@ -16,6 +16,7 @@ from rollout.cli.flags import Command, flag_for, flags_of
 from rollout.cli.main import main
 from rollout.options import (
     POOL_ONLY,
+    BranchOptions,
     EnvOptions,
     FeederOptions,
     GateOptions,
@@ -50,6 +51,7 @@ JOBS = {
     "sweep": [StorageOptions, GateOptions],
     "rescore": [ScoreOptions, GateOptions],
     "report": [GateOptions],
+    "branch": [BranchOptions, ScoreOptions, EnvOptions],
     "collect": OF_GROUPS,
     "Feeder": [*OF_GROUPS, FeederOptions],
     "SyncFeeder": [*OF_GROUPS, FeederOptions],
@@ -59,6 +61,7 @@ JOBS = {
 COMMANDS = {
     **{name: JOBS[name] for name in ("load", "check", "sweep", "rescore", "report")},
     "run": [*OF_A_RUN, ModelOptions],
+    "branch": [*JOBS["branch"], ModelOptions],
     "replay": [EnvOptions, ScoreOptions],
 }
 
@@ -96,7 +99,7 @@ async def test_a_job_checks_each_keyword_that_it_shows(job, tmp_path):
             "SyncFeeder": ([pool, BEST, []], {}),
             "sweep": ([{}], {}),
             "rescore": ([tmp_path], {"out": tmp_path / "new"}),
-            "report": ([tmp_path], {}),
+            **dict.fromkeys(["report", "branch"], ([tmp_path], {})),
             "ModelPolicy": (["m"], served),
             "Judge": (["m"], {"rubric": "Be fair.", **served}),
         }[job]

@@ -15,8 +15,7 @@ from rich.text import Text
 
 from rollout_transports.concurrency import TaskOwner
 
-from ..options import ModelOptions, PolicyOptions, ScoreOptions
-from ..options.branch import BranchOptions
+from ..options import BranchOptions, ModelOptions, PolicyOptions, ScoreOptions
 from ..pages.units import counted
 from ..reports import wording as say
 from ..runs.branch_plan import BranchPlan, as_played
@@ -82,6 +81,7 @@ def command(
             lambda cell: settings_for(cell, env, as_played(cell, flags)),
             policy | model,
             NewScores(**scoring),
+            has_env=bool(env or flags["command"]),
         )
     brancher = Brancher(plan)
     show_note(_announcement(brancher, plan))
@@ -208,10 +208,11 @@ def _action(row: Row, step: int) -> Text:
 
 
 def _bar(point: BranchPoint) -> str:
-    low, high = (round(each * (_BAR - 1)) for each in point.interval)
-    marks = ["─" if low <= at <= high else " " for at in range(_BAR)]
-    if point.chance is not None:
-        marks[round(point.chance * (_BAR - 1))] = "●"
+    """Draw the interval, and in it the chance, which is a range if any episode is unknown."""
+    marks = [" "] * _BAR
+    for span, mark in (point.interval, "─"), (point.range, "━" if point.unknown else "●"):
+        low, high = (round(each * (_BAR - 1)) for each in span)
+        marks[low : high + 1] = mark * (high + 1 - low)
     return "".join(marks)
 
 

@@ -7,6 +7,7 @@ Keywords, flags, the keys of a sweep file and the reference's tables all come fr
 # ruff: noqa: F401
 
 from .base import Options, accepts, require_counts, split_keywords
+from .branch import BranchOptions
 from .env import POOL_ONLY, EnvOptions, RetryPolicy, Timeouts
 from .jobs import GateOptions, HarnessOptions, PolicyOptions, RunOptions, StorageOptions
 from .model import ModelOptions, ServerOptions

@@ -18,6 +18,12 @@ class BranchOptions(Options, frozen=True):
     success: str | None = option(
         None, "Hold this metric to success_at, in place of the reward.", "METRIC"
     )
+    penalty: Reward | None = option(
+        None, "If the run had none: the reward of an episode whose step timed out or raised."
+    )
+    forfeit_reward: Reward | None = option(
+        None, "If the run had none: added to the score of an episode that gives no valid action."
+    )
     max_unknown: Share = option(MAX_UNKNOWN, "Fail if more of the new episodes are unknown.")
     concurrency: Count = option(32, "Sessions at once.")
     reset: Table = option(

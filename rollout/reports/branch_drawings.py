@@ -50,7 +50,7 @@ def curves_of(curves: Sequence[Curve]) -> list[dict[str, Any]]:
             "notes": [clip(each, _LONGEST_TEXT) for each in curve.notes],
             "lost_at": curve.lost_at,
             "points": [
-                each.model_dump(include={"step", "chance", "interval", "episodes"})
+                each.model_dump(include={"step", "range", "interval", "episodes"})
                 | {"said": f"chance {chance_of(each)} ({percent_span(each.interval)})"}
                 for each in curve.points
             ],

@@ -13,6 +13,7 @@ from ..episodes.backend import Cluster
 from ..episodes.episode import Episode, Policy
 from ..episodes.policy import EnvInfo, opened
 from ..options import (
+    BranchOptions,
     EnvOptions,
     GateOptions,
     RunOptions,
@@ -21,7 +22,6 @@ from ..options import (
     accepts,
     split_keywords,
 )
-from ..options.branch import BranchOptions
 from ..pool.env_settings import EnvSettings
 from ..pool.pool import Pool
 from ..pool.targets import Targets
@@ -153,7 +153,8 @@ async def branch(
         chosen = EnvOptions(**with_stored_options(cell, as_played(cell, reach.given())))
         return EnvSettings.from_options(stored_addresses(cell) if env is None else env, chosen)
 
-    return await Brancher(BranchPlan(Path(directory), where, env_for, policy, scores)).run()
+    plan = BranchPlan(Path(directory), where, env_for, policy, scores, has_env=env is not None)
+    return await Brancher(plan).run()
 
 
 async def preview(spec: RunSpec) -> dict[str, Any]:

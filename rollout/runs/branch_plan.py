@@ -1,6 +1,7 @@
 """Finds the stored episode to go on from, and the env, rules and policy to do that with."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,8 @@ from ..agents.players import Players
 from ..episodes.episode import Job, up_to
 from ..episodes.figures import Success
 from ..episodes.group_scoring import OWN_SCORE
-from ..episodes.rules import REWARD, Rules, ended_by_env, is_cut
-from ..options import EnvOptions, EpisodeOptions, ModelOptions
-from ..options.branch import BranchOptions
+from ..episodes.rules import REWARD, Rules, ended_by_env, is_cut, is_unpriced_forfeit, reaches
+from ..options import BranchOptions, EnvOptions, EpisodeOptions, ModelOptions
 from ..options.play import DEFAULT_MAX_STEPS
 from ..pages.units import counted
 from ..pool.env_settings import EnvSettings
@@ -25,13 +25,14 @@ from ..store.reader import read_manifest, read_rows
 from ..store.rows import to_episode, to_job
 from .cell_figures import CellFigures
 from .planning import PolicyPlan, policy_table
-from .replay_plan import ReplayPlan
+from .replay_plan import ReplayPlan, has_program
 from .replaying import require_no_side_effects, require_secrets, with_secrets
 from .rescoring import NewScores
 from .resume import without_defaults
 from .score_spec import is_group_scored
 
 _AGENTS = {"harness", "harness_command"}
+_DEFAULT = "default action"
 _NAMES_CODE = re.compile(r"[\w.]+:[\w.<>]+")
 _PRICED_LIMITS = ("step_timeout", "max_disk")  # stored only where a penalty makes them decisive
 
@@ -39,7 +40,7 @@ _PRICED_LIMITS = ("step_timeout", "max_disk")  # stored only where a penalty mak
 class BranchPlan:
     """All that can be checked before anything is played. Raises `UsageError` for what is wrong.
 
-    `env_for` gives the env of the stored cell.
+    `env_for` gives the env of the stored cell, and `has_env` says whether the user has named it.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class BranchPlan:
         env_for: Callable[[Cell], EnvSettings],
         policy: Any,
         scores: NewScores,
+        *,
+        has_env: bool,
     ) -> None:
         self.directory, self.options = directory, options
         self.success = success = Success(options.success_at, options.success)
@@ -63,9 +66,11 @@ class BranchPlan:
         """The figures of the episode's cell, whose rewards decide how the new ones count."""
         self.row = row = self._find_row(cell)
         self.episode = to_episode(row)
-        self.rules = _stored_rules(cell, row)
+        self.rules = _with_prices(_stored_rules(cell, row), options)
         self.last_step = self._last_step()
         """The most steps that can be kept with the episode still going on."""
+        table = {key: value for key, value in policy_table(policy).items() if value is not None}
+        _require_code(cell, table, has_env=has_env)
         self.replay = plan = ReplayPlan(cell, env_for(cell), scores, options.concurrency)
         if plan.env.options.adapter is None:
             plan.require_adapter()
@@ -86,7 +91,7 @@ class BranchPlan:
         require_secrets([row], options.reset)
         if not options.force:
             require_no_side_effects([plan], [row])
-        table = _with_stored_policy(policy_table(policy), cell)
+        table = _with_stored_policy(table, cell.settings)
         self.policy = PolicyPlan(None, table, Path()).policy_at({}, self.env)
         self.player = self._scored_player()
         """In a game, the player whose success it is."""
@@ -99,6 +104,21 @@ class BranchPlan:
         prefix.redrawn = False  # however the stored episode came about, what follows is a first try
         job = with_secrets(to_job(self.row), self.options.reset)
         return replace(job, sample=sample, prefix=prefix, needs_prefix=True)
+
+    def has_succeeded(self, row: Row) -> bool | None:
+        """Return whether the stored episode was a success, or `None` if that is unknown."""
+        won = self.success.of(row)
+        penalty, price = self.options.penalty, self.options.forfeit_reward
+        if self.success.metric or row.game:
+            return won
+        if penalty is not None and row.outcome in ("env_error", "timeout") and row.last_decision:
+            return reaches(penalty, self.success.at)
+        if won is not None and is_unpriced_forfeit(self.episode):
+            if price is not None:
+                return reaches((row.reward or 0) + price, self.success.at)
+            if won and self.stored_figures.reward.seen.costs:  # quitting never pays
+                return None
+        return won
 
     def _scored_player(self) -> str | None:
         """Return the first trained player of a game, and give the stored row that one's score."""
@@ -189,12 +209,52 @@ def _stored_rules(cell: Cell, row: Row) -> Rules:
     )
 
 
-def _with_stored_policy(given: Mapping[str, Any], cell: Cell) -> dict[str, Any]:
-    """Fill in what is stored of the run's policy, unless the user has named another."""
-    stored = cell.settings
-    table = {key: value for key, value in given.items() if value is not None}
+def _with_prices(rules: Rules, options: BranchOptions) -> Rules:
+    """Add the prices that the user gives for episodes that would otherwise be unknown."""
+    for name in "penalty", "forfeit_reward":
+        stored, given = getattr(rules, name), getattr(options, name)
+        if stored is None:
+            rules = rules.replace(**{name: given})
+        elif given not in (None, stored):
+            raise UsageError(f"the run's own {name} is {stored:g}, and it applies; leave yours out")
+    return rules
+
+
+def _require_code(cell: Cell, table: Mapping[str, Any], *, has_env: bool) -> None:
+    """Raise one `UsageError` for the stored env and policy, if they are code that was not given."""
+    stored, needed = cell.settings, dict[str, str]()
+    if has_program(cell) and not has_env:
+        env = str((stored.get("env") or ["ENV"])[0])
+        needed["env="] = "--command CMD" if env.startswith("command:") else shlex.quote(env)
     if not table.keys() & {"policy", "model"}:
-        table |= _stored_name(stored, has_agent=bool(table.keys() & _AGENTS))
+        function = str(stored.get("policy"))
+        if "harness_command" in stored and not table.keys() & _AGENTS:
+            needed["policy="] = "--harness-command CMD"
+        elif "harness" in stored and not table.keys() & _AGENTS:
+            needed["policy="] = f"--harness {_importable(stored['harness'])}"
+        elif not stored.keys() & {"policy", "model"}:
+            raise UsageError("no policy is stored; give --policy or --model (policy=)")
+        elif "model" not in stored and not (function.isidentifier() or function == _DEFAULT):
+            needed["policy="] = f"--policy {_importable(function)}"
+    if needed:
+        raise UsageError(
+            "the run used your code, and code is never run because a file names it; name it "
+            f"again, by adding `{' '.join(needed.values())}` ({', '.join(needed)})"
+        )
+
+
+def _importable(name: object) -> str:
+    """Return a stored function's name, unless a command could not load it by that."""
+    is_usable = re.fullmatch(r"(?!__main__:|rollout:)[\w./-]+:[\w.]+", str(name))
+    return str(name) if is_usable else "MODULE:FUNCTION"
+
+
+def _with_stored_policy(given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what is stored of the run's policy, unless the user has named another."""
+    table = dict(given)
+    if not table.keys() & {"policy", "model"}:
+        key = "model" if "model" in stored else "policy"
+        table |= {} if stored[key] == _DEFAULT else {key: stored[key]}
     if "model" in table and table["model"] == stored.get("model"):
         _add_model_options(table, stored)
     is_same = any(key in table and table[key] == stored.get(key) for key in ("policy", "harness"))
@@ -203,27 +263,11 @@ def _with_stored_policy(given: Mapping[str, Any], cell: Cell) -> dict[str, Any]:
     return table
 
 
-def _stored_name(stored: Mapping[str, Any], *, has_agent: bool) -> dict[str, Any]:
-    """Return the stored model or builtin policy. Raises `UsageError` for any other."""
-    function, is_harness = stored.get("policy"), bool(stored.keys() & _AGENTS)
-    if "model" in stored and (has_agent or not is_harness):
-        return {"model": stored["model"]}
-    if function == "default action":
-        return {}
-    if isinstance(function, str) and function.isidentifier():
-        return {"policy": function}
-    if not (function or is_harness):
-        raise UsageError("no policy is stored; give --policy or --model (policy=)")
-    flags = "--harness or --harness-command" if is_harness else "--policy"
-    raise UsageError(
-        f"{function or 'a harness'} played this episode, and code is never run because a file "
-        f"names it; give it as {flags} (policy=), or give another policy"
-    )
-
-
 def _add_model_options(table: dict[str, Any], stored: Mapping[str, Any]) -> None:
     for key in stored.keys() & ModelOptions.model_fields.keys() - table.keys():
-        if not (key == "template" and "template_file" in table):
+        # A run stores no other options, and they could name a variable that holds a secret.
+        is_taken = ModelOptions.usage(key).affects_results
+        if is_taken and not (key == "template" and "template_file" in table):
             table[key] = _usable(key, stored[key])
     if not table.get("base_url"):
         urls = stored.get("base_url")
@@ -240,8 +284,9 @@ def _usable(key: str, value: Any) -> Any:
     loads = key == "tokenizer" or (key == "template" and _NAMES_CODE.fullmatch(str(value)))
     if loads or REDACTED in str(value):
         why = f"is {value}, and nothing is loaded because a file names it"
+        how = "in the policy's table" if key == "args" else f"as --{key.replace('_', '-')}"
         raise UsageError(
             f"the stored policy's {key} {why if loads else 'held a secret, which was not stored'}; "
-            f"give its {key} again"
+            f"give it again {how}"
         )
     return value

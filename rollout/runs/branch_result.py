@@ -29,6 +29,8 @@ class BranchResult:
     """The step that lost the episode, counted from 1. `step=lost_at - 1` goes on from before it."""
     suspects: dict[int, float] = field(default_factory=dict)
     """The probability of each step that it did the most harm, where that is 5% or more."""
+    drops: list[int] = field(default_factory=list)
+    """The steps at which the chance clearly dropped, even if it rose again."""
     finding: str = ""
     """The verdict, or the chance from the one step, as a sentence."""
     same_hidden_state: bool | None = None

@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
+from ..options.jobs import MAX_UNKNOWN
 from ..pages.units import counted
 from ..store.curves import BranchPoint
 from .branch_result import BranchResult
-from .losing_step import SURE, UNLIKELY, Count, Fit, fit
+from .losing_step import SURE, Count, Fit, fit
 
 _SETTLED = 0.99  # above `SURE`, so that the search does not stop at the first lucky count
 _SUSPECT = 0.05
+_POSSIBLE = 0.2
+_BATCHES_FOR_A_DROP = 4  # or a drop that is only just large would take all the episodes
 
 
 def steps_in_doubt(
@@ -29,39 +32,42 @@ def steps_in_doubt(
             steps.append((before + after) // 2)
         elif is_first or max(found.unlikely, *found.losing.values()) < _SETTLED:
             steps += [each.step for each in points[index : index + 2]]
+    enough = _BATCHES_FOR_A_DROP * min(each.episodes for each in points)
+    for index, share in found.drops.items():
+        if _POSSIBLE <= share < _SETTLED and _is_one_step(points, index):
+            steps += [each.step for each in points[index : index + 2] if each.episodes < enough]
     return [] if found.unlikely >= _SETTLED and not is_first else list(dict.fromkeys(steps))
 
 
 def give_verdict(result: BranchResult, has_succeeded: bool | None) -> None:
     """Set the result's verdict, which must hold whatever the unknown episodes would have scored."""
     points = result.points
-    if has_succeeded:
-        result.verdict, result.finding = "succeeded", "The episode succeeded, so no step lost it."
-        return
     found = _fit(points, has_succeeded, 0, 0)
+
+    def against(index: int) -> Fit:
+        return _fit(points, has_succeeded, index + 1, len(points))
+
     index, share = next(iter(found.losing.items()), (0, 0.0))
     step = _step_after(points, index)
-    result.suspects = {
-        _step_after(points, at): share
-        for at, share in found.worst.items()
-        if share >= _SUSPECT and _is_one_step(points, at) and found.unlikely < SURE
-    }
     is_lost = share >= SURE and _is_one_step(points, index)
-    if is_lost and _fit(points, has_succeeded, index + 1, len(points)).losing.get(index, 0) >= SURE:
-        after = _percent(points[index + 1].chance) if index + 1 < len(points) else None
-        change = f"fell from {_percent(points[index].chance)} to {after}"
-        if after is None:
-            change = f"was {_percent(points[index].chance)} before it"
+    unknown = sum(each.unknown for each in points)
+    if has_succeeded:
+        result.verdict, result.finding = "succeeded", "The episode succeeded, so no step lost it."
+    elif is_lost and against(index).losing.get(index, 0) >= SURE:
+        change = f"fell {_change(points, index)}"
+        if index + 1 == len(points):
+            change = f"was {chance_of(points[index])} before it"
         where = "its last turn, which made no step" if step > result.steps else f"step {step}"
         result.verdict, result.lost_at = "lost", step
         result.finding = f"The episode was lost at {where}: the chance of success {change}."
-    elif found.unlikely >= SURE and _fit(points, has_succeeded, 0, len(points)).unlikely >= SURE:
+    elif found.unlikely >= SURE and against(-1).unlikely >= SURE:
+        won = sum(each.successes for each in points)
         result.verdict = "never_likely"
         result.finding = (
-            f"This policy was never likely to succeed: its chance stayed under {UNLIKELY:.0%}, so "
-            "no step lost the episode."
+            f"This policy succeeded in {won:,} of {counted(result.episodes, 'episode')}, which is "
+            "too few to show where the episode was lost. Try a stronger policy."
         )
-    elif is_lost or found.unlikely >= SURE or any(each.chance is None for each in points):
+    elif unknown and (is_lost or found.unlikely >= SURE or unknown > MAX_UNKNOWN * result.episodes):
         result.verdict = "unknown"
         result.finding = "It is not known where it was lost, since too many episodes are unknown."
     else:
@@ -69,8 +75,29 @@ def give_verdict(result: BranchResult, has_succeeded: bool | None) -> None:
         if hopeless := list(takewhile(lambda each: not each.range[1], reversed(points))):
             kept = counted(hopeless[-1].step, "step")
             result.finding += f" No episode that kept {kept} or more succeeded."
-        if listed := [f"{at} ({_percent(each)})" for at, each in result.suspects.items()][:3]:
-            result.finding += f" The most harm was probably done by step {' or '.join(listed)}."
+    if result.verdict in ("lost", "no_single_step"):
+        result.suspects = {
+            _step_after(points, at): share
+            for at, share in found.worst.items()
+            if share >= _SUSPECT and _is_one_step(points, at)
+        }
+    if result.verdict == "no_single_step" and (listed := list(map(str, result.suspects))[:3]):
+        result.finding += f" The most harm was probably done by step {' or '.join(listed)}."
+    likely = [at for at, share in found.drops.items() if share >= SURE and _is_one_step(points, at)]
+    drops = {
+        _step_after(points, at): _change(points, at)
+        for at in sorted(likely)
+        if not unknown or against(at).drops.get(at, 0) >= SURE
+    }
+    result.drops = list(drops)
+    if others := [f"step {at} ({it})" for at, it in drops.items() if at != result.lost_at]:
+        also = "also " * (result.lost_at is not None)
+        result.finding += f" The chance {also}dropped at {', and at '.join(others)}."
+
+
+def _change(points: Sequence[BranchPoint], index: int) -> str:
+    after = chance_of(points[index + 1]) if index + 1 < len(points) else "a miss"
+    return f"from {chance_of(points[index])} to {after}"
 
 
 def chance_in_words(point: BranchPoint) -> str:

@@ -56,20 +56,23 @@ class Brancher:
     def __init__(self, plan: BranchPlan) -> None:
         self._plan = plan
         row, options, rule = plan.row, plan.options, plan.success
-        whose = "" if plan.player is None else f" for the player {plan.player}"
+        terms = "" if plan.player is None else f" for the player {plan.player}"
+        for name in "penalty", "forfeit_reward":
+            if (price := getattr(options, name)) is not None:
+                terms += f", with a {name} of {price:g}"
         self.result = BranchResult(
             cell=row.cell,
             task_index=row.task_index,
             sample=row.sample,
             steps=len(row.steps),
             policy=redacted_text(plan.policy.name),
-            success=f"{rule.metric or 'a reward'} of {rule.at:g} or more" + whose,
+            success=f"{rule.metric or 'a reward'} of {rule.at:g} or more" + terms,
             same_hidden_state=plan.env.replays_exactly(row.task) or None,
         )
         self.first_steps = _spread(plan.last_step) if options.step is None else [options.step]
         """The numbers of steps to keep, before any are chosen by the results."""
-        self.has_succeeded = plan.success.of(row)
-        """Whether the stored episode was a success. `None` if that is not known."""
+        self.has_succeeded = None if self._has_new_rule else plan.has_succeeded(row)
+        """Whether the stored episode was a success. `None` if that is not known, or not yet."""
         self.started, self.finished = False, 0
         self.planned = len(self.first_steps) * options.samples
         self._figures: dict[int, CellFigures] = {}
@@ -100,7 +103,7 @@ class Brancher:
             scoring = await stack.enter_async_context(plan.scoring.opened(pool.adapter))
             await self._check_replay(pool, scoring)
             if self._has_new_rule and plan.options.step is None:
-                self.has_succeeded = plan.success.of(await rescored(plan.row, scoring))
+                self.has_succeeded = plan.has_succeeded(await rescored(plan.row, scoring))
             [runner] = await stack.enter_async_context(Backend().runners(pool, [player]))
             admission = Admission(self._spending, [player.policy, *scoring.functions])
             scheduler = Scheduler(runner, scoring, [], self._stop, lambda: None, admission)
@@ -256,7 +259,12 @@ class Brancher:
         if figures.reward.seen.costs and self._plan.rules.forfeit_reward is None:
             causes["forfeits with no price"] = figures.forfeited
         listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
-        return f" ({listed})" if listed else ""
+        said = f" ({listed})" if listed else ""
+        if causes.get("env_error") or causes.get("timeout"):
+            said += ". If the actions make the env fail, price that with --penalty (penalty=)"
+        if causes.get("forfeits with no price"):
+            said += ". Price a forfeit with --forfeit-reward (forfeit_reward=)"
+        return said
 
 
 def _spread(last: int) -> list[int]:

@@ -7,6 +7,7 @@ how the samples were allotted, so more can be taken wherever the answer is in do
 A step's fall is the chance before it, less the best chance at any later point. Its harm is that
 fall times the share of the chance that it took, so that of two equal falls the fatal one counts for
 more. The losing step did the most harm, if that is a large enough part of the curve's peak.
+A drop is the chance before a step less that after it, whatever came later.
 """
 
 import math
@@ -15,7 +16,7 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 SURE = 0.95
@@ -45,22 +46,26 @@ class Fit:
     """The probability that each fall is the losing one."""
     worst: dict[int, float]
     """The probability that each fall did the most harm, however little, likeliest first."""
+    drops: dict[int, float]
+    """The probability that each drop is a large part of the peak, likeliest first."""
     unlikely: float
     """The probability that the episode was never likely to succeed."""
 
 
 def fit(counts: Sequence[Count], *, ends_in_miss: bool) -> Fit:
     """Fit the counts. `ends_in_miss` adds a last point whose chance is known to be 0."""
-    losing, worst, unlikely = Counter[int](), Counter[int](), 0
+    losing, worst, drops, unlikely = Counter[int](), Counter[int](), Counter[int](), 0
     for curve in _posterior_curves(counts):
         chances = [*curve, 0.0] if ends_in_miss else curve
         peak, *best_later = list(accumulate(reversed(chances), max))[::-1]
         harms = list(map(_harm, chances, best_later))
         unlikely += peak < UNLIKELY
+        least = _STANDS_OUT * peak if peak >= UNLIKELY else math.inf
+        drops.update(at for at, (was, now) in enumerate(pairwise(chances)) if was - now >= least)
         if harm := max(harms, default=0):
             worst[index := harms.index(harm)] += 1
-            losing[index] += peak >= UNLIKELY and harm >= _STANDS_OUT * peak
-    return Fit(_shares(losing), _shares(worst), unlikely / _DRAWS)
+            losing[index] += harm >= least
+    return Fit(_shares(losing), _shares(worst), _shares(drops), unlikely / _DRAWS)
 
 
 def _harm(before: float, after: float) -> float:

@@ -97,10 +97,15 @@ def with_stored_options(cell: Cell, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def stored_addresses(cell: Cell) -> tuple[str, ...]:
     """Return the stored env's addresses. Raises `UsageError` if one would start a program."""
-    stored = cell.settings.get("env")
-    listed = stored if isinstance(stored, list) else []
-    if not (listed and all(isinstance(e, str) and _ADDRESS.fullmatch(e) for e in listed)):
+    if has_program(cell):
         raise UsageError(
             "its env was a program, and a stored command is never run; give ENV (env=)"
         )
-    return tuple(listed)
+    return tuple(cell.settings["env"])
+
+
+def has_program(cell: Cell) -> bool:
+    """Return whether the stored env is anything but a list of addresses."""
+    stored = cell.settings.get("env")
+    listed = stored if isinstance(stored, list) else []
+    return not (listed and all(isinstance(e, str) and _ADDRESS.fullmatch(e) for e in listed))

@@ -8,6 +8,7 @@ import pytest
 
 import rollout
 from rollout import Local, Players, Pool, Tree, UsageError, branch
+from rollout.cli.branch import _bar
 from rollout.episodes.figures import Success
 from rollout.reports.episode_index import EpisodeIndex
 from rollout.store.reader import read_rows
@@ -133,9 +134,9 @@ async def test_the_stored_model_goes_on_with_its_chat_and_seeds_of_its_own(tmp_p
     [
         ({"policy": "os:abort"}, "code is never run because a file names it"),
         ({"score": {"function": "os:abort"}}, "give it as --score"),
-        ({"env": ["local:os:abort"]}, "give ENV"),
+        ({"env": ["local:os:abort"]}, "adding `local:os:abort`"),
         ({"model": "m", "template": "os:abort"}, "nothing is loaded because a file names it"),
-        ({"policy": None, "model": "m", "harness": "os:abort"}, "give it as --harness"),
+        ({"policy": None, "model": "m", "harness": "os:abort"}, "adding `--harness os:abort`"),
     ],
 )
 async def test_nothing_is_run_or_sent_because_a_file_names_it(guesses, settings, message):
@@ -153,6 +154,57 @@ async def test_a_stored_model_off_this_machine_needs_its_address_again(tmp_path,
         with pytest.raises(UsageError, match="give that as --base-url"):
             await branch(tmp_path, task=0)
     assert len(server.bodies) == 1
+
+
+async def test_a_file_cannot_name_a_variable_to_send_as_the_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", "sk-0123456789abcdefghij")
+    async with chat_server(halving) as server:
+        await rollout.run(policy={"model": "m", "base_url": server.url}, episodes=1, out=tmp_path)
+        manifest = json.loads((tmp_path / "run.json").read_text())
+        manifest["cells"][0]["settings"]["api_key_env"] = "OTHER_KEY"
+        (tmp_path / "run.json").write_text(json.dumps(manifest))
+        assert (await branch(tmp_path, task=0, step=0, samples=1)).ok
+    assert not any("Authorization" in each for each in server.headers)
+
+
+async def test_one_error_names_all_the_code_that_must_be_given_again(treks):
+    words = "local:tests.support.trek:Trek --policy tests.support.trek:reckless"
+    with pytest.raises(UsageError, match=f"adding `{words}`"):
+        await branch(treks, task=0)
+
+
+async def test_an_env_that_raises_gives_no_verdict_until_that_has_a_price(tmp_path):
+    async def clumsy(episode):
+        return {} if episode.steps and episode.sample % 3 == 0 else {"move": "climb"}
+
+    await rollout.run(TREK, clumsy, tasks=[{"moves": 2}], out=tmp_path)
+    options = {"env": TREK, "task": 0, "samples": 8, **FEW}
+    result = await branch(tmp_path, clumsy, **options)
+    assert (result.verdict, result.suspects) == ("unknown", {}) and "--penalty" in result.problem
+    [point, _] = shown(tmp_path, "0")["curves"][0]["points"]
+    assert point["range"][0] < point["range"][1] and "●" not in _bar(result.points[0])
+    result = await branch(tmp_path, clumsy, penalty=0, **options)
+    assert (result.ok, result.lost_at) == (True, 2)
+
+
+async def test_quitting_an_env_with_costs_is_no_success(tmp_path):
+    async def quitter(episode):
+        if episode.steps and episode.sample % 3 == 0:
+            raise rollout.EndEpisode(decision=rollout.Decision(None))
+        return {}
+
+    env = Local(trek.Toll, reuse=True)
+    await rollout.run(env, quitter, episodes=1, out=tmp_path)
+    options = {"env": env, "task": 0, "samples": 2, "success_at": -2, **FEW}
+    result = await branch(tmp_path, quitter, **options)
+    assert result.verdict == "unknown" and "--forfeit-reward" in result.problem
+    result = await branch(tmp_path, quitter, forfeit_reward=-9, **options)
+    assert result.ok and result.verdict != "succeeded"
+
+
+async def test_the_stated_cost_holds_under_a_new_score(guesses):
+    options = ["--task", 0, "--samples", 1, "--success-at", 0, "--score", "max"]
+    assert "then at most 12 more" in runs.rollout("branch", guesses, *options).stderr
 
 
 async def test_a_forfeit_can_be_the_losing_step(tmp_path):

@@ -27,10 +27,15 @@ def points(chances, episodes=100, unknown=(), gap=1):
     ]
 
 
-def verdict(found, has_succeeded=False):
+def judged(found, has_succeeded=False):
     names = {"cell": "", "task_index": 0, "sample": 0, "policy": "", "success": ""}
     result = BranchResult(**names, steps=found[-1].step + 1, points=found)
     give_verdict(result, has_succeeded)
+    return result
+
+
+def verdict(found, has_succeeded=False):
+    result = judged(found, has_succeeded)
     return result.verdict, result.lost_at
 
 
@@ -48,6 +53,14 @@ def verdict(found, has_succeeded=False):
 )
 def test_a_step_is_named_only_if_it_stands_out(chances, expected):
     assert verdict(points(chances)) == expected
+
+
+def test_a_costly_step_is_told_although_a_later_one_lost_the_episode():
+    chances = [0.9, 0.9, 0.15, 0.3, 0.5, 0]
+    result = judged(points(chances))
+    assert (result.lost_at, result.drops) == (5, [2, 5]) and "dropped at step 2" in result.finding
+    assert judged(points(chances, unknown={2: 80})).drops == [5]
+    assert {1, 2} <= {*steps_in_doubt(points([1, 1, 0.6, 0.6, 0], 16), False, is_first=False)}
 
 
 def test_a_few_episodes_prove_nothing():

@@ -42,6 +42,11 @@ _TABLES = {
         "Runs and sweeps take these. `report` and `rescore` take the last three.",
         [options.RunOptions, options.StorageOptions, options.GateOptions],
     ),
+    "Branches": (
+        "`branch` takes these, and those of the env and the scores. Its command takes those of\n"
+        "the policy and the model too.",
+        [options.BranchOptions],
+    ),
     "Groups": (
         "`collect` and the feeders take these in Python. The last four are only for feeders.",
         [options.GroupOptions, options.FeederOptions],

@@ -60,6 +60,18 @@ class Coin:
         return {}, self.secret * (not self.left), not self.left
 
 
+class Toll:
+    """Each of its two steps costs 1."""
+
+    def reset(self, seed=0):
+        self.left = 2
+        return {}
+
+    def step(self, action: dict):
+        self.left -= 1
+        return {}, -1.0, not self.left
+
+
 class Nim:
     """Two players take one or two of seven sticks in turn. Whoever takes the last one wins."""
 

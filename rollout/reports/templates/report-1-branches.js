@@ -33,17 +33,19 @@ function curveOf({ policy, success, finding, notes, lost_at: lostAt, points }, l
     chart.append(line("grid", 0, y(chance), "100%", y(chance)), label(-10, y(chance) + 4, "end", `${chance * 100}%`));
   }
   chart.append(...stepAxis(last, x, CURVE_HEIGHT + 4), label("50%", CURVE_HEIGHT + 36, "middle", "steps kept"));
-  const known = points.filter((each) => each.chance !== null);
-  for (const [at, to] of known.slice(1).entries()) {
-    const from = known[at];
-    chart.append(line(to.step === lostAt ? "join bad" : "join", x(from.step), y(from.chance), x(to.step), y(to.chance)));
+  const isKnown = ({ range }) => range[0] === range[1]; // or else it has unknown episodes
+  for (const [at, to] of points.slice(1).entries()) {
+    const from = points[at];
+    if (!(isKnown(from) && isKnown(to))) continue;
+    chart.append(line(to.step === lostAt ? "join bad" : "join", x(from.step), y(from.range[0]), x(to.step), y(to.range[0])));
   }
   const dense = points.length > 30;
-  for (const { step, chance, interval: [low, high], episodes, said } of points) {
+  for (const { step, range: [least, most], interval: [low, high], episodes, said } of points) {
     const title = shape("title", "", {}, `After ${count(step, "step")}: ${said}, from ${count(episodes, "episode")}`);
     const point = shape("g", step === lostAt ? "point bad" : "point", {}, title);
     point.append(line(dense ? "whisker thin" : "whisker", x(step), y(low), x(step), y(high)));
-    if (chance !== null) point.append(shape("circle", "", { cx: x(step), cy: y(chance), r: dense ? 2.5 : 4.5 }));
+    if (least < most) point.append(line("range", x(step), y(least), x(step), y(most)));
+    else point.append(shape("circle", "", { cx: x(step), cy: y(least), r: dense ? 2.5 : 4.5 }));
     point.addEventListener("click", () => showStep(step));
     chart.append(point);
   }
