@@ -125,12 +125,13 @@ class BranchPlan:
         row, policy = self.row, self.policy.policy
         if not (row.game and row.seats):
             return None
-        if not (isinstance(policy, Players) and policy.policies.keys() == row.seats.keys()):
+        names = self.episode.seats.keys()
+        if not (isinstance(policy, Players) and policy.policies.keys() == names):
             raise UsageError(
                 f"this episode is a game of the players {', '.join(row.seats)}; give a Players "
                 "with those names as the policy"
             )
-        name = policy.game.trained[0]
+        name = str(policy.game.trained[0])
         row.reward, self.episode.game = row.rewards.get(name), policy.game
         return name
 
