@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 from rollout_transports import hosting
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import REWARD_PARTS, SEVERAL_REWARDS
 
 Frame: TypeAlias = dict[str, Any]
 
@@ -17,6 +18,8 @@ def result_frame(result: StepResult) -> Frame:
     data = {"observation": result.observation, "reward": result.reward, "done": result.done}
     if result.metadata:
         data["metadata"] = result.metadata
+        if SEVERAL_REWARDS in result.metadata:  # another client would take a null for no reward
+            data["reward"] = result.metadata.get(REWARD_PARTS)
     if result.truncated:
         data["truncated"] = True
     return {"type": "observation", "data": data, hosting.READ: True}

@@ -57,11 +57,14 @@ class Dialect:
         if message.get("type") == "observation" and type(data) is dict and kind not in _DICT_KINDS:
             observed = data.get("observation")
             reward, done = data.get("reward"), data.get("done")
+            if type(reward) is not float and isinstance(reward, dict | list):
+                if hosting.READ not in message:
+                    return self._parse_frame(kind, message)
+                reward = None  # its parts are in the metadata too
             if (
                 type(observed) is dict
                 and type(done) is bool
                 and ((len(data) == 3 and "reward" in data) or data.keys() <= _ENVELOPE_KEYS)
-                and (type(reward) is float or not isinstance(reward, dict | list))
                 and (
                     ("reward" not in observed and (reward is not None or "done" not in observed))
                     or hosting.READ in message
