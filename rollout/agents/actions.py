@@ -40,6 +40,7 @@ class ActionFormat:
 
     def __init__(self, spec: ActionSpec, options: ModelOptions, *, native_tools: bool) -> None:
         self._spec, self._adapter = spec, spec.adapter
+        self._forfeit_reward = options.forfeit_reward
         self._reads_json = options.structured and not spec.tools  # whatever the adapter's `parse`
         self._env_names: dict[str, str] = {}  # of the tools that the model knows by another name
         self.tools = [self._renamed(each) for each in spec.tools or () if native_tools]
@@ -98,7 +99,7 @@ class ActionFormat:
             action = self._adapter.parse(text)
             if not isinstance(action, CallTool) or action.tool_name in listed:
                 return action
-        raise Answered(text.strip(), decision_of(turn))
+        raise Answered(text.strip(), decision_of(turn), self._forfeit_reward)
 
     def from_call(self, call: Any) -> CallTool:
         """Return the action for a tool call in OpenAI's format."""

@@ -5,20 +5,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 
-from ..episodes.episode import Answered, Decision, EndEpisode, Episode, Game, Policy, Step
+from ..episodes.episode import Answered, Decision, EndEpisode, Episode, Game, Name, Policy, Step
 from ..episodes.game import ALL, MOVER, SOURCES, listed, player_in, seat_at, seat_name
 from ..episodes.policy import CannotPlay, EnvInfo, NeedsOpening, as_async, opened
 from ..episodes.rules import error_text
 from ..episodes.views import Views
 from .harness.harness import Harness
 from .turn import GAVE_UP
-
-Name: TypeAlias = str | int
 
 _NO_HARNESS = (
     "a Harness cannot be one of Players, since its agent runs a whole episode; give that player a "
@@ -35,6 +33,7 @@ class Players(NeedsOpening):
 
     Args:
         policies: Each player's policy, by name. Without `seats`, the names are the env's seats.
+            They stay ints if all of them are, and are otherwise made text.
         turn: Where a reply names the seat that is to move: `"observation.PATH"`,
             `"metadata.PATH"`, or a function of the observation.
         seats: The env's seats, in the order of a list of rewards. Players with other names move on
@@ -51,7 +50,7 @@ class Players(NeedsOpening):
 
     def __init__(
         self,
-        policies: Mapping[Any, Policy],
+        policies: Mapping[Name, Policy],
         *,
         turn: str | Callable[[Any], Any],
         seats: Iterable[Name] | None = None,
@@ -62,13 +61,16 @@ class Players(NeedsOpening):
         if not (isinstance(policies, Mapping) and len(policies) > 1):
             raise UsageError("Players takes a dict of two or more policies, such as {0: a, 1: b}")
         names = _names(policies, "the dict of policies")
-        self.policies: dict[str, Policy] = dict(zip(names, policies.values(), strict=True))
+        kind = int if all(type(each) is int for each in policies) else str
+        self.policies: dict[Name, Policy] = dict(
+            zip(map(kind, names), policies.values(), strict=True)
+        )
         for name, policy in self.policies.items():
             if isinstance(policy, Harness):
                 raise UsageError(_NO_HARNESS)
             if not callable(policy) or isinstance(policy, Players):
-                kind = type(policy).__name__
-                raise UsageError(f"the policy of {name} is a {kind}; give a function or a model")
+                what = type(policy).__name__
+                raise UsageError(f"the policy of {name} is a {what}; give a function or a model")
         if not (callable(turn) or (isinstance(turn, str) and turn.startswith(SOURCES))):
             raise UsageError(
                 f"turn is {turn!r:.100}; say where the env names the seat that is to move, as "
@@ -78,14 +80,14 @@ class Players(NeedsOpening):
         self.seats = names if seats is None else _seats_for(names, _names(seats, "seats"))
         numbers = tuple(map(str, range(len(names))))
         self.game = Game(
-            trained=names if train is None else _trained(names, train),
+            trained=tuple(map(kind, names if train is None else _trained(names, train))),
             order=numbers if set(self.seats) == set(numbers) else self.seats * (seats is not None),
             paid_to=_payee(self.seats, paid_to, zero_sum),
             zero_sum=bool(zero_sum),
         )
 
     def __repr__(self) -> str:
-        return f"Players({', '.join(self.policies)})"
+        return f"Players({listed(self.policies)})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if name != "_calls"}
@@ -104,7 +106,7 @@ class Players(NeedsOpening):
             reason = "it gave an answer in place of a move" if isinstance(end, Answered) else end
             raise EndEpisode(f"player {name}: {reason}", last, end.reward) from end
         finally:
-            views.after_turn(episode, view)
+            views.add_turns(episode)
             episode.on_end = episode.on_end or view.on_end  # so that a wrapped harness is stopped
         if view.on_end:
             raise CannotPlay(_NO_HARNESS)
@@ -127,7 +129,7 @@ class Players(NeedsOpening):
             yield self.map(lambda each: ready[id(each)])
 
     @cached_property
-    def _calls(self) -> dict[str, Callable[[Episode], Awaitable[Any]]]:
+    def _calls(self) -> dict[Name, Callable[[Episode], Awaitable[Any]]]:
         return {name: as_async(each) for name, each in self.policies.items()}
 
     def _seat(self, episode: Episode) -> None:
@@ -135,14 +137,14 @@ class Players(NeedsOpening):
         names, count = list(self.policies), len(self.seats)
         if episode.seats.keys() != set(names) or set(episode.seats.values()) != set(self.seats):
             moved = [self.seats[(at + episode.task_index) % count] for at in range(count)]
-            seats = names if names[0] in self.seats else moved
+            seats = map(str, names) if str(names[0]) in self.seats else moved
             episode.seats = dict(zip(names, seats, strict=True))
             for index, step in enumerate(episode.steps):
                 name = self._to_move(episode, index)
                 step.decision = replace(step.decision or Decision(step.action), player=name)
         episode.game = self.game
 
-    def _to_move(self, episode: Episode, steps: int) -> str:
+    def _to_move(self, episode: Episode, steps: int) -> Name:
         reply: Step | StepResult | None = episode.steps[steps - 1] if steps else episode.first
         assert reply is not None
         if isinstance(self.turn, str):

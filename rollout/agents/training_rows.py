@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rollout_transports.errors import UsageError
 
-from ..episodes.episode import Episode, Turn
+from ..episodes.episode import Episode, Name, Turn
 from ..episodes.rules import is_left_out, training_reward
 from ..episodes.views import only_trained, view_of
 from ..options import require_counts
@@ -38,7 +38,7 @@ class TokenRecord:
     """What the env paid for each of those turns. Under a harness that is not known."""
     advantages: list[float] | None = None
     """Each token's `Step.advantage`, and 0.0 where it is masked. `None` if the steps have none."""
-    player: str | None = None
+    player: Name = None
     """Under `Players`, the player whose turns it holds."""
 
 
@@ -184,9 +184,15 @@ def _turns(episode: Episode) -> Iterator[tuple[Turn, list[int], float | None]]:
     """Yield each turn, with its prompt and the sum of the rewards of the steps that it made."""
     for number, (turn, played) in enumerate(turns_of(episode), 1):
         if turn.prompt_ids is None or turn.completion_ids is None:
+            of_player = (
+                f". If the player {episode.player} is a fixed opponent, name the others in "
+                "Players(train=[...])"
+            )
             raise UsageError(
                 f"turn {number} has no tokens; give a ModelPolicy or a Harness a tokenizer, or "
                 "have your policy return Decision(action, prompt_ids=..., completion_ids=...)"
+                + of_player
+                * (episode.player is not None)
             )
         count = len(turn.completion_ids)
         if turn.logprobs is not None and len(turn.logprobs) != count:

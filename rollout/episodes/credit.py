@@ -11,7 +11,7 @@ from typing import Literal
 from rollout_transports.json_values import to_json_value
 
 from ..pool.journal import without
-from .episode import Episode, Step, add_counts, shared_steps
+from .episode import Episode, Name, Step, add_counts, shared_steps
 from .game import known_pay
 from .rules import ended_it, is_left_out, training_reward, training_rewards
 
@@ -70,7 +70,7 @@ def give_credit(
 
 
 def _credit_player(
-    group: Sequence[Episode], player: str, by: Literal["states"] | None, volatile: Collection[str]
+    group: Sequence[Episode], player: Name, by: Literal["states"] | None, volatile: Collection[str]
 ) -> None:
     rewards = training_rewards(group, player)
     found = _advantages(group, rewards, by, volatile)

@@ -14,6 +14,8 @@ from .spending import Charges
 from .timing import Clock
 
 Outcome: TypeAlias = Literal["done", "truncated", "timeout", "env_error", "policy_error", "lost"]
+Name: TypeAlias = Any
+"""A player's name as `Players` was given it, which is text or an int."""
 
 
 @dataclass(slots=True)
@@ -35,7 +37,7 @@ class Decision:
     """What to add to the score if the env refuses the action, which forfeits the episode."""
     info: dict[str, Any] = field(default_factory=dict)
     """Anything else worth keeping, such as the model's text."""
-    player: str | None = None
+    player: Name = None
     """The name of the player who decided, under `Players`."""
 
 
@@ -94,10 +96,15 @@ class EndEpisode(Exception):
 
 
 class Answered(EndEpisode):
-    """Raised when a model with tools gives its final answer, which ends the episode as done."""
+    """Raised when a model with tools gives its final answer, which ends the episode as done.
 
-    def __init__(self, answer: str = "", decision: Decision | None = None) -> None:
-        super().__init__(answer, decision)
+    Under `Players` it is a forfeit, and only then is its `reward` added.
+    """
+
+    def __init__(
+        self, answer: str = "", decision: Decision | None = None, reward: float | None = None
+    ) -> None:
+        super().__init__(answer, decision, reward)
         self.answer = answer
 
 
@@ -120,7 +127,7 @@ class Step:
     """
 
     @property
-    def player(self) -> str | None:
+    def player(self) -> Name:
         """The name of the player who acted, under `Players`."""
         return self.decision.player if self.decision else None
 
@@ -149,7 +156,7 @@ class Costs:
 class Game:
     """What `Players` was told of an env, which is needed to score its episodes and to train."""
 
-    trained: tuple[str, ...]
+    trained: tuple[Name, ...]
     """The players that give training rows. The first one's score is the episode's `reward`."""
     order: tuple[str, ...] = ()
     """The seats in the order of a list of rewards, or none if that is not known."""
@@ -252,13 +259,13 @@ class Episode(_Internals):
     """The steps before this one are trained on in another leaf, so its own rows mask them."""
     last_advantage: float | None = field(default=None, compare=False)
     """The `Step.advantage` of a last turn that made no step, such as a forfeit."""
-    rewards: dict[str, float | None] = field(default_factory=dict)
+    rewards: dict[Name, float | None] = field(default_factory=dict)
     """Under `Players`, each player's score by name."""
-    seats: dict[str, str] = field(default_factory=dict)
-    """Under `Players`, the seat that each player had, as the env names it."""
+    seats: dict[Name, str] = field(default_factory=dict)
+    """Under `Players`, the seat that each player had: the env's name for it, as text."""
     game: Game | None = field(default=None, repr=False)
     """Under `Players`, who is trained and whose the rewards are. A player's view has none."""
-    player: str | None = None
+    player: Name = None
     """In one player's view of an episode, that player's name. It is not stored."""
     wire: dict[str, str] = field(default_factory=dict, compare=False, init=False, repr=False)
     """The format in which the server's replies were read. It is stored once for the cell."""
@@ -266,7 +273,7 @@ class Episode(_Internals):
     """Whether the job had seen a negative reward when this was scored. It is not stored."""
     reward_in_group: float | None = field(default=None, compare=False, init=False, repr=False)
     """The reward to train on, if the rest of the group changed it. It is not stored."""
-    rewards_in_group: dict[str, float] = field(
+    rewards_in_group: dict[Name, float] = field(
         default_factory=dict, compare=False, init=False, repr=False
     )
     """The same for each player under `Players`. It is not stored."""

@@ -8,7 +8,7 @@ from rollout_transports.json_values import to_json_value
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.replies import REWARD_PARTS, SEVERAL_REWARDS
 
-from .episode import Episode, Step
+from .episode import Episode, Name, Step
 from .policy import CannotPlay
 
 MOVER, ALL = "mover", "all"
@@ -42,7 +42,7 @@ def seat_at(reply: StepResult | Step, path: str) -> str:
     return seat_name(value)
 
 
-def player_in(seats: Mapping[str, str], seat: str, named_by: str) -> str:
+def player_in(seats: Mapping[Name, str], seat: str, named_by: str) -> Name:
     """Return the name of the player in this seat, or raise `CannotPlay`."""
     for name, own in seats.items():
         if own == seat:
@@ -53,7 +53,7 @@ def player_in(seats: Mapping[str, str], seat: str, named_by: str) -> str:
     )
 
 
-def paid_by(episode: Episode, step: Step) -> dict[str, float]:
+def paid_by(episode: Episode, step: Step) -> dict[Name, float]:
     """Return what a step paid each player that it paid. Raises `CannotPlay` if that is unknown."""
     game, seats, parts = episode.game, episode.seats, step.metadata.get(REWARD_PARTS)
     assert game is not None
@@ -64,31 +64,39 @@ def paid_by(episode: Episode, step: Step) -> dict[str, float]:
         return {name: float(each) for name, each in found.items() if isinstance(each, int | float)}
     if step.reward is None:
         return {}
-    if game.paid_to == ALL or not step.reward:
+    if game.paid_to == ALL:
         return dict.fromkeys(seats, step.reward)
-    if game.paid_to is None:
+    try:
+        return shares_of(episode, _payee(episode, step, game.paid_to), step.reward)
+    except CannotPlay:
+        if step.reward:
+            raise
+        return dict.fromkeys(seats, step.reward)  # nobody need be named for a 0
+
+
+def _payee(episode: Episode, step: Step, paid_to: str | None) -> Name:
+    if paid_to is None:
         raise CannotPlay(
             f"the env pays one number ({step.reward:g}), and Players cannot tell whose it is; give "
             "Players paid_to='mover', a seat, 'observation.PATH' or 'all', and zero_sum=True if "
             "the others lose what that player gains"
         )
-    if game.paid_to == MOVER:
-        if (payee := step.player) is None:
-            raise CannotPlay("this episode was begun by Players; go on with Players too")
-    else:
-        seat = seat_at(step, game.paid_to) if game.paid_to.startswith(SOURCES) else game.paid_to
-        payee = player_in(seats, seat, game.paid_to)
-    return shares_of(episode, payee, step.reward)
+    if paid_to != MOVER:
+        seat = seat_at(step, paid_to) if paid_to.startswith(SOURCES) else paid_to
+        return player_in(episode.seats, seat, paid_to)
+    if step.player is None:
+        raise CannotPlay("this episode was begun by Players; go on with Players too")
+    return step.player
 
 
-def shares_of(episode: Episode, player: str | None, amount: float) -> dict[str, float]:
+def shares_of(episode: Episode, player: Name, amount: float) -> dict[Name, float]:
     """Return what each gets when one player gets `amount`. In a zero-sum game the others pay it."""
     seats, is_zero_sum = episode.seats, episode.game and episode.game.zero_sum
     others = dict.fromkeys(seats, (0 - amount) / (len(seats) - 1)) if is_zero_sum else {}
     return others | {player: amount} if player in seats else {}
 
 
-def known_pay(episode: Episode, step: Step) -> dict[str, float]:
+def known_pay(episode: Episode, step: Step) -> dict[Name, float]:
     """Return `paid_by`, or nothing if that is unknown, which only a score made of it must mind."""
     try:
         return paid_by(episode, step)
@@ -96,7 +104,7 @@ def known_pay(episode: Episode, step: Step) -> dict[str, float]:
         return {}
 
 
-def by_player(episode: Episode, given: Any, what: str) -> dict[str, Any]:
+def by_player(episode: Episode, given: Any, what: str) -> dict[Name, Any]:
     """Return a dict by player or seat, or a list by seat, by player. Or raise `CannotPlay`."""
     game, seats = episode.game, episode.seats
     assert game is not None
@@ -119,8 +127,9 @@ def by_player(episode: Episode, given: Any, what: str) -> dict[str, Any]:
                 "player or a list by seat, or give Players paid_to='all' if they share it"
             )
         return dict.fromkeys(seats, given)
+    names = {str(name): name for name in seats}
     keyed = ((seat_name(key), value) for key, value in given.items())
-    return {key if key in seats else player_in(seats, key, what): value for key, value in keyed}
+    return {names[key] if key in names else player_in(seats, key, what): it for key, it in keyed}
 
 
 def listed(names: Iterable[object]) -> str:

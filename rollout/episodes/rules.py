@@ -17,7 +17,7 @@ from ..options import EpisodeOptions, Tree
 from ..options.play import DEFAULT_MAX_STEPS
 from ..pool.shared_starts import StartGroup
 from .blame import blame_for
-from .episode import EndEpisode, Episode, Job, Outcome
+from .episode import EndEpisode, Episode, Job, Name, Outcome
 from .files import MOST_BYTES
 from .game import known_pay, shares_of
 
@@ -207,19 +207,19 @@ def is_left_out(episode: Episode) -> bool:
     return (has_failed(episode) and not (has_a_score and episode.game)) or never_began(episode)
 
 
-def ended_it(episode: Episode, player: str | None) -> bool:
+def ended_it(episode: Episode, player: Name) -> bool:
     """Return whether the episode ended on a decision of this player's that made no step."""
     return episode.last_decision is not None and episode.last_decision.player == player
 
 
-def bonus_of(episode: Episode, player: str) -> float | None:
+def bonus_of(episode: Episode, player: Name) -> float | None:
     """Return a player's `bonus`. That of a forfeit falls on the player who forfeited."""
     if episode.last_decision is None or episode.bonus is None:
         return episode.bonus
     return shares_of(episode, episode.last_decision.player, episode.bonus).get(player)
 
 
-def training_reward(episode: Episode, player: str | None = None) -> float | None:
+def training_reward(episode: Episode, player: Name = None) -> float | None:
     """Return the reward to train on, or `None` if the episode is left out.
 
     One that finished unpaid counts as 0, or a group's only win would have nothing to beat. Under
@@ -255,7 +255,7 @@ def is_unpriced_forfeit(episode: Episode) -> bool:
     return is_forfeit(episode) and episode.bonus is None
 
 
-def training_rewards(group: Sequence[Episode], player: str | None = None) -> list[float | None]:
+def training_rewards(group: Sequence[Episode], player: Name = None) -> list[float | None]:
     """Return each member's `training_reward`, lowered where quitting would otherwise pay."""
     player = next(iter(trained_in(group)), None) if player is None else player
     quits = [is_unpriced_forfeit(e) and (player is None or ended_it(e, player)) for e in group]
@@ -264,7 +264,7 @@ def training_rewards(group: Sequence[Episode], player: str | None = None) -> lis
     return lower_quit_rewards(rewards, [costs and each for each in quits])
 
 
-def trained_in(group: Sequence[Episode]) -> tuple[str, ...]:
+def trained_in(group: Sequence[Episode]) -> tuple[Name, ...]:
     """Return the players that a group trains. There are none without `Players`."""
     return next((each.game.trained for each in group if each.game), ())
 

@@ -12,13 +12,13 @@ from typing import Any, Self, TypeAlias
 
 from rollout_envs.adapters.adapter import Adapter
 from rollout_envs.adapters.registry import load_object
-from rollout_transports.errors import UsageError, WrongWire
+from rollout_transports.errors import UsageError
 from rollout_transports.json_values import to_json_value
-from rollout_transports.wire.replies import BAD_REWARD, SEVERAL_REWARDS
+from rollout_transports.wire.replies import BAD_REWARD, require_one_reward
 
 from ..options import ScoreOptions
 from ..pool.pool import Pool
-from .episode import Episode
+from .episode import Episode, Name
 from .game import by_player, listed, paid_by, shares_of
 from .policy import CannotPlay, EnvInfo, as_episode_error, opened
 from .rules import (
@@ -185,7 +185,12 @@ class Scoring:
         Raises `WrongWire` or `CannotPlay` if it cannot be known whose a reward or a score is.
         """
         if not episode.game:
-            _require_single_rewards(episode)
+            for step in episode.steps:
+                if step.reward is None:
+                    require_one_reward(step)
+        elif (path := episode.wire.get("reward", "").rpartition("."))[2] in episode.seats.values():
+            # The link took the first seat that was paid alone for the place of the reward.
+            episode.wire = episode.wire | {"reward": path[0] or path[2]}
         if not is_scorable(episode):
             if episode.game and not episode.rewards:
                 self._share_penalty(episode)
@@ -270,7 +275,7 @@ def _share_score(episode: Episode, name: str, value: Any) -> float | None:
     assert episode.game is not None
     if name != REWARD and not isinstance(value, Mapping | list | tuple):
         return None if value is None else finite_number(value)
-    scores: dict[str, float | None] = dict.fromkeys(episode.seats)
+    scores: dict[Name, float | None] = dict.fromkeys(episode.seats)
     if value is not None:
         given = by_player(episode, value, "the score" if name == REWARD else f"the metric {name}")
         if missing := scores.keys() - given.keys():
@@ -285,15 +290,9 @@ def _share_score(episode: Episode, name: str, value: Any) -> float | None:
     return episode.reward
 
 
-def _set_scores(episode: Episode, scores: dict[str, float | None]) -> None:
+def _set_scores(episode: Episode, scores: dict[Name, float | None]) -> None:
     assert episode.game is not None
     episode.rewards, episode.reward = scores, scores[episode.game.trained[0]]
-
-
-def _require_single_rewards(episode: Episode) -> None:
-    for step in episode.steps:
-        if step.reward is None and SEVERAL_REWARDS in step.metadata:
-            raise WrongWire(str(step.metadata[SEVERAL_REWARDS]))
 
 
 def is_made_of_steps(spec: object) -> bool:

@@ -7,7 +7,7 @@ from rollout_transports.errors import UsageError
 from rollout_transports.messages import StepResult
 from rollout_transports.wire.replies import REWARD_PARTS, SEVERAL_REWARDS
 
-from .episode import Episode, Step, Turn, add_counts, add_up_cost
+from .episode import Episode, Name, Step, Turn, add_counts, add_up_cost
 from .game import known_pay, listed
 from .rules import bonus_of, ended_it, training_reward
 
@@ -21,9 +21,9 @@ class Views:
 
     def __init__(self, episode: Episode) -> None:
         self._views = {name: _empty_view(episode, name) for name in episode.seats}
-        self._places: dict[str, list[int]] = {name: [] for name in episode.seats}
+        self._places: dict[Name, list[int]] = {name: [] for name in episode.seats}
         """The indices of each player's steps in the whole episode."""
-        self._owed: dict[str, float] = {}
+        self._owed: dict[Name, float] = {}
         """What each player has been paid since the last observation that it was shown."""
         self._steps_read = self._turns_read = self._turns_given = 0
         self._latest: tuple[Turn, Turn] | None = None
@@ -31,27 +31,28 @@ class Views:
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # a copy of the episode makes its own
 
-    def before_turn(self, episode: Episode, name: str) -> Episode:
+    def before_turn(self, episode: Episode, name: Name) -> Episode:
         """Return the view of the player whose turn it is."""
         if self._latest:  # the loop notes on a turn that the env refused its action
             self._latest[0].error = self._latest[1].error
         self._catch_up(episode, name)
-        view = self._views[name]
+        view = self._moving = self._views[name]
         self._turns_given = len(view.turns)
         return view
 
-    def after_turn(self, episode: Episode, view: Episode) -> None:
-        """Add to the whole episode what the player's policy added to its view."""
+    def add_turns(self, episode: Episode) -> None:
+        """Add to the whole episode what the player who is to move has added to its view so far."""
+        view = self._moving
         for turn in view.turns[self._turns_given :]:
             episode.turns.append(replace(turn, step=len(episode.steps)))
             self._latest = turn, episode.turns[-1]
-        self._turns_read = len(episode.turns)
+        self._turns_read, self._turns_given = len(episode.turns), len(view.turns)
         episode.tools = view.tools or episode.tools
         episode.redrawn |= view.redrawn
         if episode.requests:
             add_up_cost(episode)
 
-    def at_end(self, episode: Episode, name: str) -> Episode:
+    def at_end(self, episode: Episode, name: Name) -> Episode:
         """Return a player's view of an episode that has ended."""
         last = episode.last_decision
         self._catch_up(episode, last.player if last else None)
@@ -71,7 +72,7 @@ class Views:
             view.last_advantage = 0.0
         return view
 
-    def _catch_up(self, episode: Episode, to_move: str | None) -> None:
+    def _catch_up(self, episode: Episode, to_move: Name) -> None:
         steps = episode.steps
         for index in range(self._steps_read, len(steps)):
             if (mover := steps[index].player) in self._views:
@@ -88,7 +89,7 @@ class Views:
                 self._views[mover].turns.append(own)
         self._turns_read = len(episode.turns)
 
-    def _show(self, episode: Episode, name: str, steps: int) -> None:
+    def _show(self, episode: Episode, name: Name, steps: int) -> None:
         """Give a player the reply that followed so many steps, unless it has it already."""
         view, places = self._views[name], self._places[name]
         reply = episode.steps[steps - 1] if steps else episode.first
@@ -109,7 +110,7 @@ class Views:
             )
 
 
-def _empty_view(episode: Episode, name: str) -> Episode:
+def _empty_view(episode: Episode, name: Name) -> Episode:
     view = Episode(episode.task, episode.task_index, episode.sample, episode.attempts)
     view.meta, view.env, view.tools = episode.meta, episode.env, episode.tools
     view.player, view.seats = name, episode.seats
@@ -128,15 +129,16 @@ def view_of(episode: Episode, player: object) -> Episode:
     return Views(episode).at_end(episode, require_player(episode, player))
 
 
-def require_player(episode: Episode, player: object) -> str:
-    """Return the player's name as text, or raise `UsageError` if the episode has no such player."""
-    if episode.game is None or str(player) not in episode.seats:
+def require_player(episode: Episode, player: object) -> Name:
+    """Return the name as the episode has it, or raise `UsageError` if it has no such player."""
+    names = {str(name): name for name in episode.seats}
+    if episode.game is None or str(player) not in names:
         has = f"its players are {listed(episode.seats)}" if episode.game else "it has no Players"
         raise UsageError(f"the episode has no player {player!r:.100}; {has}")
-    return str(player)
+    return names[str(player)]
 
 
-def only_trained(episode: Episode, function: str) -> str | None:
+def only_trained(episode: Episode, function: str) -> Name:
     """Return the one trained player, if there are players. Raises `UsageError` for several."""
     trained = episode.game.trained if episode.game else (None,)
     if len(trained) > 1:

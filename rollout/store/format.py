@@ -1,6 +1,6 @@
 """The run directory's format 1. Unknown fields are ignored, and no field may change its meaning."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_serializer
 from typing_extensions import TypedDict
@@ -120,6 +120,8 @@ class StoredGame(TypedDict):
     order: list[str]
     paid_to: str | None
     zero_sum: bool
+    numbered: NotRequired[bool]
+    """Whether the players' names, which the row holds as text, are ints."""
 
 
 class Row(BaseModel, strict=True):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from copy import copy
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..episodes.episode import (
     Game,
     Job,
     Judged,
+    Name,
     Step,
     add_up_cost,
     own_decisions,
@@ -28,10 +30,11 @@ from .format import JudgeUse, Row, StoredGame, Tokens
 from .non_finite import marks_for, with_numbers
 from .stored_turns import restore_turns, store_turns
 
+_INTEGER = re.compile(r"-?[0-9]{1,100}")
 _FIRST_FIELDS = ("observation", "reward", "done", "metadata")
 _SAME_FIELDS = (
     *("outcome", "attempts", "answer", "metrics", "score_errors", "cautions", "requests"),
-    *("branched_from", "last_advantage", "rewards", "seats"),
+    *("branched_from", "last_advantage"),
 )
 """The fields that an episode and its row hold in the same form."""
 _DECISION_FIELDS = [each.name for each in dataclasses.fields(Decision) if each.name != "action"]
@@ -63,7 +66,9 @@ def to_row(cell: str, job: Job, episode: Episode) -> Row:
         tokens=Tokens(**episode.usage) if episode.usage else _tokens(own_decisions(episode)),
         weight=None if episode.weight == 1 else float(episode.weight),
         trained_from=episode.trained_from or None,
-        game=to_json_value(dataclasses.asdict(episode.game)) if episode.game else None,
+        game=_stored_game(episode.game) if episode.game else None,
+        rewards={str(name): each for name, each in episode.rewards.items()},
+        seats={str(name): each for name, each in episode.seats.items()},
         bonus=_finite(episode.bonus),
         redrawn=episode.redrawn or None,
         files=episode.written.stored() if episode.written else None,
@@ -130,13 +135,14 @@ def to_episode(row: Row, *, with_turns: bool = True) -> Episode:
         redrawn=bool(row.redrawn),
         weight=1.0 if row.weight is None else row.weight,
         trained_from=row.trained_from or 0,
-        game=_game(row.game) if row.game else None,
         tools=row.tools or (),
         usage=row.tokens.counts() if row.tokens else {},
         timing=dict(row.timing),
         reasons=dict(row.reasons),
         **{name: copy(getattr(row, name)) for name in _SAME_FIELDS},
     )
+    if row.game or row.seats or row.rewards:
+        _restore_players(row, episode)
     if row.requests or not row.timing:  # an older release's may have had a judge
         episode.costs.model = row.model_cost if row.judges else row.cost
     episode.cost = row.cost
@@ -169,9 +175,28 @@ def to_job(row: Row) -> Job:
     return Job(row.task, row.task_index, row.sample, row.meta, deal=row.deal)
 
 
-def _game(stored: StoredGame) -> Game:
-    trained, order = tuple(stored["trained"]), tuple(stored["order"])
-    return Game(trained, order, stored["paid_to"], stored["zero_sum"])
+def _stored_game(game: Game) -> StoredGame:
+    return StoredGame(
+        trained=list(map(str, game.trained)),
+        order=list(game.order),
+        paid_to=game.paid_to,
+        zero_sum=game.zero_sum,
+        numbered=type(game.trained[0]) is int,
+    )
+
+
+def _restore_players(row: Row, episode: Episode) -> None:
+    game = row.game
+
+    def named(name: Name) -> Name:
+        is_int = game and game.get("numbered") and _INTEGER.fullmatch(str(name))
+        return int(name) if is_int else name
+
+    episode.rewards = {named(name): each for name, each in row.rewards.items()}
+    episode.seats = {named(name): each for name, each in row.seats.items()}
+    if game:
+        trained, order = tuple(map(named, game["trained"])), tuple(game["order"])
+        episode.game = Game(trained, order, game["paid_to"], game["zero_sum"])
 
 
 def _finite(value: float | None) -> float | None:

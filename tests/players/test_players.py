@@ -5,10 +5,11 @@ import pickle
 import statistics
 from contextlib import asynccontextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import pytest
-from aiohttp import web
+from aiohttp import ClientSession, web
 from fastapi import FastAPI
 
 import rollout
@@ -29,15 +30,20 @@ from rollout import (
     training_rows,
     view_of,
 )
+from rollout.agents.actions import ActionFormat
 from rollout.agents.turn import mark_stale
 from rollout.episodes import views
-from rollout.episodes.episode import up_to
+from rollout.episodes.episode import Turn, up_to
+from rollout.options import ModelOptions
 from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
+from rollout_envs.adapters.adapter import Adapter
 from tests.support import runs
 from tests.support.by_hand import serving
 from tests.support.chat_server import chat_server
 from tests.support.games import MATCH, TURN, Nim, Take, any_number, one, perfect, with_tokens
+from tests.support.gateways import gateway
+from tests.support.hosts import hosting
 
 pytestmark = pytest.mark.filterwarnings("ignore:identical_tasks", "ignore:unscored")
 
@@ -110,8 +116,46 @@ async def test_each_player_gets_its_own_reward_on_the_host_and_over_http(pool, p
 async def test_numbered_seats_take_a_list_by_their_numbers(pool):
     players = Players({1: one, 0: one}, turn=TURN)
     [group] = await groups_of(pool, players, {"pays": "list", "seats": [0, 1]})
-    assert group.episodes[0].rewards == {"0": 1, "1": -1}
+    assert group.episodes[0].rewards == {0: 1, 1: -1}
     assert flatten(group.episodes[0], player=0).reward == 1
+
+
+async def test_names_that_are_ints_stay_ints_in_play_and_when_stored(tmp_path):
+    def by_number(view):
+        return with_tokens(view, (1, 1)[view.player])
+
+    def doubled(episode):
+        return {name: 2 * episode.rewards[name] for name in (0, 1)}
+
+    players = Players({0: by_number, 1: by_number}, turn=TURN)
+    play = partial(rollout.run, Local(Nim), players, reset={"seats": [0, 1]}, out=tmp_path / "run")
+    await play(episodes=1)
+    [cell] = (await play(episodes=2)).cells
+    assert cell.resumed == 1 and [each.wins for each in cell.players] == [2, 2, 0, 0]
+    await rollout.rescore(tmp_path / "run", out=tmp_path / "doubled", score=doubled)
+    for episode in map(to_episode, read_rows(tmp_path / "doubled")):
+        assert episode.rewards == {0: 2, 1: -2}
+        assert [step.player for step in episode.steps] == [0, 1, 0, 1, 0]
+        assert [(row.player, row.reward) for row in training_rows(episode)] == [(0, 2), (1, -2)]
+
+
+class PaysTheWinner(Nim):
+    def step(self, action: Take):
+        return dict(zip(("observation", "reward", "done"), super().step(action), strict=True))
+
+
+async def test_a_run_goes_on_whichever_seat_is_paid_alone():
+    tasks = [{"pays": "winner", "stones": stones} for stones in (3, 4)]
+    players = Players({"x": one, "o": one}, turn=TURN)
+    result = await rollout.run(Local(PaysTheWinner), players, tasks=tasks)
+    assert not result.error and [each.wins for each in result.cells[0].players] == [1] * 4
+
+
+async def test_a_zero_that_is_paid_to_one_player_is_no_reward_of_the_others(pool):
+    episode = await episode_of(
+        pool, task={"pays": "mover"}, game={"paid_to": "mover"}, score="mean"
+    )
+    assert episode.rewards == {"x": 1 / 3, "o": 0}
 
 
 @pytest.mark.parametrize(
@@ -134,6 +178,36 @@ async def test_what_cannot_be_given_to_a_player_stops_the_job(pool, task, game, 
 async def test_rewards_by_player_with_no_players_stop_the_job(pool, pays):
     with pytest.raises(ProtocolError, match=r"--wire reward=.*rollout\.Players"):
         await groups_of(pool, one, {"pays": pays})
+
+
+async def test_rewards_by_player_reach_other_clients_and_fail_a_load_test_with_no_players():
+    with hosting("tests.support.games:Nim") as host:
+        async with ClientSession() as client, client.ws_connect(f"{host.url}/ws") as link:
+            for kind, data in ("reset", {"stones": 1}), ("step", {"take": 1}):
+                await link.send_json({"type": kind, "data": data})
+                reply = await link.receive_json()
+        assert reply["data"]["reward"] == {"x": 1, "o": -1}
+        async with gateway(host.url) as (url, _), Pool(url, size=1) as pool:
+            assert (await episode_of(pool)).rewards == {"x": 1, "o": -1}
+        load = partial(rollout.load, host.url, sessions=1, burst=True, steps=5)
+        [alone] = (await load(action={"take": 1})).levels
+        [match] = (await load(policy=MATCH)).levels
+        assert alone.failed and not alone.succeeded and match.succeeded and not match.failed
+
+
+async def test_an_answer_in_place_of_a_move_has_the_price_of_the_models_forfeit():
+    tools = [{"type": "function", "function": {"name": "take", "parameters": {}}}]
+    spec = SimpleNamespace(adapter=Adapter(), tools=tools, other_actions=False)
+    actions = ActionFormat(spec, ModelOptions(forfeit_reward=-3), native_tools=True)
+    players = Players({"x": lambda view: actions.read(Turn(text="I pass")), "o": one}, turn=TURN)
+    async with over_http() as pool:
+        [group] = await groups_of(pool, players)
+    assert group.episodes[0].rewards == {"x": -3, "o": 0}
+
+
+async def test_an_opponent_with_no_tokens_is_named(pool):
+    with pytest.raises(UsageError, match=r"player o is a fixed opponent.*train="):
+        training_rows(await episode_of(pool, one, lambda view: {"take": 1}))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, Protocol
 
 from .. import hosting
 from ..errors import (
@@ -55,6 +55,10 @@ _ADVICE = {
     "FACTORY_ERROR": "the server could not build the env, so read its log",
     hosting.CRASHED: "this request crashed the env, so read the host's output",
 }
+
+
+class _HasMetadata(Protocol):
+    metadata: dict[str, Any]
 
 
 class Reader:
@@ -272,7 +276,7 @@ def with_reward(result: StepResult, sent: Any) -> StepResult:
     return result
 
 
-def require_one_reward(result: StepResult) -> None:
+def require_one_reward(result: _HasMetadata) -> None:
     """Raise `WrongWire` if the reward has several parts, which only `Players` can share out."""
     if SEVERAL_REWARDS in result.metadata:
         raise WrongWire(str(result.metadata[SEVERAL_REWARDS]))
