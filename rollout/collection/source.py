@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from rollout_transports.errors import UsageError
-
 from ..episodes.episode import Episode, Job
 from ..episodes.group import Group, UniformFilter
 from ..episodes.scheduler import MAX_BEING_SCORED, Scheduler
 from ..episodes.spending import Charges
 from ..options import GroupOptions, PlayOptions
 from ..tasks.task_set import Split
+from .group_size import require_comparable
 from .mix import Member
 from .task_stream import Drawn, TaskStream, iter_tasks
 from .training_env import TrainingEnv
@@ -48,10 +47,7 @@ class Source(TrainingEnv):
         own, self._size = play.replace(**member.options), groups.group_size
         grouped = self._size > 1
         super().__init__(member.pool, own, groups, name, grouped=grouped, needs_steps=needs_steps)
-        if self.credits_steps and not grouped:
-            raise UsageError("credit for each step comes from comparing episodes; raise group_size")
-        if self.scores_groups and not grouped:
-            raise UsageError("group_score compares the episodes of a group; raise group_size")
+        require_comparable(groups, self._size)
         self._room_to_score = asyncio.Semaphore(max(MAX_BEING_SCORED // self._size, 1))
         self._task_options = member.tasks
         self.tasks = TaskStream(iter_tasks(member.tasks, own.meta), self._size)
