@@ -35,7 +35,7 @@ from ..store.rows import to_job, to_row, without_secrets
 from ..store.writer import RunWriter
 from .replay_plan import ReplayPlan
 from .reply_changes import Change, changes
-from .rescoring import rescored
+from .rescoring import batches_of, rescored, with_new_credit
 from .resume import stored_manifest
 
 _MAX_FIELDS = 200
@@ -95,6 +95,7 @@ class Replayer:
 
     async def _replay_cell(self, place: int, plan: ReplayPlan) -> None:
         rows = (row for row in read_rows(self._source) if row.cell == plan.cell.id)
+        batches = batches_of(rows, read_manifest(self._source).kind)
         playing: dict[tuple[int, int], Row] = {}
         secrets = distinctive_secrets(known_secrets())
 
@@ -104,18 +105,23 @@ class Replayer:
                 raise EndEpisode("there are no more stored actions")
             return steps[len(episode.steps)].get("action")
 
+        async def replay_row(row: Row, runner: PoolRunner, scoring: Scoring | None) -> Row | None:
+            if row.first is None or row.outcome == "lost":
+                self.result.counts["skipped"] += 1
+                return None
+            playing[row.task_index, row.sample] = row
+            episode = await runner.play(job := with_secrets(to_job(row), self._reset))
+            del playing[row.task_index, row.sample]
+            pair = [without_secrets(it, secrets) for it in (row, to_row(row.cell, job, episode))]
+            return await self._compare(place, plan, scoring, *pair)
+
         async def replay_rows(runner: PoolRunner, scoring: Scoring | None) -> None:
-            for row in rows:
-                if row.first is None or row.outcome == "lost":
-                    self.result.counts["skipped"] += 1
-                    continue
-                playing[row.task_index, row.sample] = row
-                episode = await runner.play(job := with_secrets(to_job(row), self._reset))
-                del playing[row.task_index, row.sample]
-                pair = [
-                    without_secrets(it, secrets) for it in (row, to_row(row.cell, job, episode))
-                ]
-                await self._compare(place, plan, scoring, *pair)
+            for batch in batches:
+                kept = [now for row in batch if (now := await replay_row(row, runner, scoring))]
+                if self._writer:
+                    for row in with_new_credit(kept, plan.new_cell):
+                        self._writer.append(row)
+                    self.result.stored += len(kept)
 
         async with AsyncExitStack() as stack:
             stack.enter_context(reserving(plan.env.size * plan.env.files_per_session))
@@ -128,19 +134,17 @@ class Replayer:
 
     async def _compare(
         self, place: int, plan: ReplayPlan, scoring: Scoring | None, old: Row, new: Row
-    ) -> None:
-        result = self.result
+    ) -> Row | None:
+        """Count what changed, and return the row with its new scores if it may be stored."""
+        result, now = self.result, None
         if new.outcome == "lost":
             result.counts["lost"] += 1
             result.first_loss = result.first_loss or new.error
-            return
+            return None
         found = changes(old, new, plan.new_cell)
         if scoring and not any(each.policy_could_see for each in found):
             now = await rescored(_with_replies(old, new), scoring)
             found = found or list(_changed_scores(plan, old, now))
-            if self._writer:
-                self._writer.append(now)
-                result.stored += 1
         result.fatal += _is_fatal(old)
         result.counts["different" if found else "same"] += 1
         name = f"{old.cell}:{old.task_index}.{old.sample}"
@@ -152,6 +156,7 @@ class Replayer:
                     known.episode, known.first, known.place = name, change, order
             elif len(result.fields) < _MAX_FIELDS:
                 result.fields[change.field] = FieldChanges(1, name, change, order)
+        return now
 
 
 def require_no_side_effects(plans: Sequence[ReplayPlan], rows: Iterable[Row]) -> None:
