@@ -119,6 +119,7 @@ def test_the_fixtures_hold_every_stored_field():
         ("chat", 1, set()),
         ("dealt", 1, set()),
         ("files", 1, set()),
+        ("game", 0, set()),
         ("harness", None, set()),
         ("not_finite", 1, set()),
         ("priced", 1, set()),
@@ -126,6 +127,7 @@ def test_the_fixtures_hold_every_stored_field():
         ("second_try", 1, set()),
         ("shared", None, {"shared_state"}),
         ("training", None, set()),
+        ("tree", 0.5, set()),
     ],
 )
 def test_each_is_read_whole(name, mean, doubts):

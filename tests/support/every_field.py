@@ -145,7 +145,47 @@ async def write_not_finite(folder):
         await rollout.run(server.url, right, episodes=1, out=folder / "not_finite")
 
 
+async def write_tree(folder):
+    async def climb(episode):
+        return {"by": -1 if episode.sample == 2 else 1}
+
+    options = {"tree": rollout.Tree([2]), "group_size": 4, "out": folder / "tree"}
+    async with (
+        rollout.Pool("local:tests.support.tree_envs:Cliff", size=4) as pool,
+        rollout.collect(pool, climb, [{"seed": 0}], **options) as groups,
+    ):
+        async for _ in groups:
+            pass
+
+
+async def write_game(folder):
+    async def step(socket, action):
+        moves.append(action)
+        seen = {"turn": "xo"[len(moves) % 2]}
+        await socket.send(observation(seen, reward=len(moves) - 1, done=len(moves) == 2))
+
+    moves = []
+    players = rollout.Players(
+        {"x": right, "o": right}, turn=lambda seen: seen.get("turn", "x"), paid_to="mover"
+    )
+    async with scripted(step) as server:
+        await rollout.run(server.url, players, episodes=1, out=folder / "game")
+
+
+async def fails_at_last(episode):
+    if episode.task_index and episode.steps:
+        raise OSError("the disk is full")
+    return {"by": 1}
+
+
+async def write_resumable(folder):
+    env = "local:tests.support.tree_envs:Cliff"
+    await rollout.run(env, fails_at_last, episodes=2, out=folder / "resumable")
+
+
 if __name__ == "__main__":
+    for each in write_tree, write_game, write_resumable:
+        anyio.run(each, Path(sys.argv[1]))
     anyio.run(write_files, Path(sys.argv[1]))
     anyio.run(write, Path(sys.argv[1]))
     anyio.run(write_retried, Path(sys.argv[1]))
