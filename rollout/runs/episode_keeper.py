@@ -1,9 +1,10 @@
-"""Decides when an episode in play is worth a write, so that short and fast ones make none."""
+"""Decides when an episode in play is worth a write, so that short ones make none."""
 
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Literal, TypeAlias
 
 from rollout_envs.adapters.adapter import Adapter, typed_action
@@ -24,7 +25,8 @@ Form: TypeAlias = Literal["plain", "typed"]
 _SHORT_STEPS = 8
 _ENOUGH_TO_TELL = 8  # finished episodes
 _SLOW_EPISODE = 1.0  # seconds in the policy
-_SLOW_FUNCTION, _VERY_SLOW_FUNCTION = 0.01, 0.25  # seconds for each step
+_SLOW_FUNCTION = 0.001  # seconds for each step
+_FIRST_WRITES, _WRITES_PER_SECOND = 5000, 300
 
 
 @dataclass
@@ -36,10 +38,19 @@ class Lengths:
     finished: int = 0
     quickest_call: float = math.inf
     """The fewest seconds that a function has taken for an action."""
+    writes: int = 0
+    began: float = field(default_factory=monotonic)
 
     def note(self, steps: int, outcome: str | None) -> None:
         self.longest = max(self.longest, steps)
         self.finished += outcome in FINISHED
+
+    @property
+    def are_cheap_to_keep(self) -> bool:
+        """Whether they are long, and steps come so slowly that writing each would not show."""
+        if self.longest <= _SHORT_STEPS:
+            return False
+        return self.writes < _FIRST_WRITES + _WRITES_PER_SECOND * (monotonic() - self.began)
 
     @property
     def are_short(self) -> bool:
@@ -65,6 +76,8 @@ class EpisodeKeeper:
     is_kept: bool = False
     written: Callable[[], Awaitable[None]] | None = None
     """Waits until the lines are on the disk, if `write` only sends them."""
+    past_prefix: Callable[[Episode], None] = lambda episode: None
+    """Called at each step, once the episode has gone past its prefix or has started again."""
     _episode: Episode | None = field(default=None, init=False)
 
     async def play(self, runner: Runner) -> Episode:
@@ -89,10 +102,16 @@ class EpisodeKeeper:
         steps, turns, has_ended = len(episode.steps), len(episode.turns), bool(episode.outcome)
         if steps > self.lengths.longest:
             self.lengths.longest = steps
-        if self._is_given_up or not (self.is_kept or turns or self._is_slow(episode)):
+        if (prefix := self.job.prefix) and (episode.replay != "same" or steps > len(prefix.steps)):
+            self.past_prefix(episode)
+        if self.state and decided and not steps and self.lengths.finished < _ENOUGH_TO_TELL:
+            self.state.has_changed()  # a function may clear its memory when it fails
+        is_wanted = self.is_kept or turns or self._is_slow(episode)
+        if self._is_given_up or not (is_wanted or self.lengths.are_cheap_to_keep):
             return False
         self._point = Point(steps, turns, decided, self._totals(episode), has_ended)
-        if not (decided or has_ended) and turns == (self._saved.turns if self._saved else 0):
+        is_new = turns > self._saved.turns if self._saved else steps or turns
+        if not (decided or has_ended or is_new):
             return False  # the action that is stored would give this reply again
         if self.is_kept or _policy_seconds(episode) >= _SLOW_EPISODE:
             return True
@@ -115,6 +134,7 @@ class EpisodeKeeper:
         self._saved, self._is_given_up = point, not form
         if form:
             self.is_kept = True
+            self.lengths.writes += 1
             self.write(self._lines.up_to(point, resumable=form), self._lines.count == 1)
 
     def _is_slow(self, episode: Episode) -> bool:
@@ -124,8 +144,7 @@ class EpisodeKeeper:
             lengths.quickest_call = latest
         self._seconds = spent
         # On a busy machine any function seems slow, but not at every call.
-        is_never_quick = lengths.quickest_call >= _SLOW_FUNCTION and len(episode.steps) > 0
-        return is_never_quick or latest >= _VERY_SLOW_FUNCTION
+        return _SLOW_FUNCTION <= lengths.quickest_call < math.inf or spent >= _SLOW_EPISODE
 
     def _totals(self, episode: Episode) -> dict[str, Any]:
         went_on = episode.replay == "same"

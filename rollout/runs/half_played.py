@@ -1,8 +1,12 @@
 """Has a cell's episodes go on from their stored steps, after a stop or a failure."""
 
+import asyncio
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
+
+import anyio
 
 from rollout_transports.errors import UsageError
 from rollout_transports.redaction import REDACTED
@@ -55,6 +59,10 @@ class HalfPlayed:
         self._failed: dict[Place, int] = {}
         self._second_tries = EpisodeSet()
         self._keepers: dict[Place, EpisodeKeeper] = {}
+        self._replaying: dict[Place, asyncio.Event] = {}
+        self._going_on: dict[Place, anyio.CancelScope] = {}
+        self._failed_again: set[bool] = set()
+        """For each action that failed and has been sent again, whether it failed again."""
         state = PolicyState(self.spec.policy.policy)
         self._state = None if state.is_only_models else state
         # The samples of a shared start are played again together, as their reset is gone.
@@ -83,28 +91,81 @@ class HalfPlayed:
     async def play(self, job: Job) -> Episode:
         place = job.task_index, job.sample
         had_steps = place in self._stopped or place in self._failed
-        if had_steps and self._may_go_on:
-            job = replace(job, prefix=self._prefix_for(job))
-        is_second_try = self._second_tries.has(self.spec.id, *place)
-        if self._keeps and not (self._state and self._state.has_memory):
-            write = self._files.writer(place, job)
-            keeper = EpisodeKeeper(job, self.env, self.lengths, self._state, write, is_second_try)
-            keeper.is_kept, self._keepers[place] = place in self._stopped, keeper
-            episode = await keeper.play(self.runner)
-        else:
-            episode = await self.runner.play(job)
+        prefix = self._prefix_for(job) if had_steps and self._may_go_on else None
+        episode = prefix and await self._go_on(replace(job, prefix=prefix))
+        episode = episode or await self._play(job)
         self.lengths.note(len(episode.steps), episode.outcome)
-        if episode.replay == "same" and job.prefix:
-            _add_earlier_use(job.prefix, episode)
+        if episode.replay == "same" and prefix:
+            _add_earlier_use(prefix, episode)
+            # An env that fails for some and not for others fails by chance, and was not just down.
+            episode.redrawn |= self._sends_failure(place, prefix) and len(self._failed_again) > 1
         else:
-            episode.redrawn |= is_second_try
-        if episode.replay == "differed":
-            # To keep the replays that agree and draw the others again would favour likely events.
-            self._may_go_on = False
+            episode.redrawn |= self._second_tries.has(self.spec.id, *place)
         if had_steps:
             self.result.continued += episode.replay == "same"
             self.result.restarted += episode.replay != "same"
         return episode
+
+    async def _play(self, job: Job) -> Episode:
+        place = job.task_index, job.sample
+        if not self._keeps or (self._state and self._state.has_memory):
+            return await self.runner.play(job)
+        is_second_try = self._second_tries.has(self.spec.id, *place)
+        write = self._files.writer(place, job)
+        keeper = EpisodeKeeper(job, self.env, self.lengths, self._state, write, is_second_try)
+        keeper.is_kept, self._keepers[place] = place in self._stopped, keeper
+        keeper.past_prefix = partial(self._note_replay, job)
+        return await keeper.play(self.runner)
+
+    async def _go_on(self, job: Job) -> Episode | None:
+        """Play on from the job's prefix, or return `None` if another episode's replay differs."""
+        place, episode = (job.task_index, job.sample), None
+        self._replaying[place] = asyncio.Event()
+        try:
+            with self._going_on.setdefault(place, anyio.CancelScope()) as scope:
+                episode = await self._play(job)
+                self._note_replay(job, episode)
+                if episode.replay == "same":  # its session is free, so the others can finish
+                    for other in list(self._replaying.values()):
+                        await other.wait()
+        finally:
+            self._going_on.pop(place, None)
+            if replayed := self._replaying.pop(place, None):
+                replayed.set()
+        if not scope.cancel_called:
+            return episode
+        if charges := current_charges.get():  # the run has paid for it, but it is in no row
+            if episode and episode.costs.model and not charges.dollars:  # a worker sent them
+                charges.charge(episode.costs.model)
+            charges.admission.spent_in_play -= charges.dollars
+            charges.dollars = 0.0
+        return None
+
+    def _note_replay(self, job: Job, episode: Episode) -> None:
+        """Note what became of the job's replay, as soon as that is known."""
+        place = job.task_index, job.sample
+        if not (job.prefix and (replayed := self._replaying.pop(place, None))):
+            return
+        replayed.set()
+        if episode.replay != "same":
+            self._going_on.pop(place, None)
+        elif self._sends_failure(place, job.prefix):
+            is_stuck = len(episode.steps) == len(job.prefix.steps)
+            self._failed_again.add(is_stuck and not is_scorable(episode))
+        if episode.replay == "differed" and self._may_go_on:
+            # To keep the replays that agree and draw the others again would favour likely events.
+            self._may_go_on = False
+            for each in self._stopped.difference(self._keepers).union(self._going_on):
+                self._keepers.pop(each, None)
+                self._files.delete(each)
+            for scope in self._going_on.values():
+                scope.cancel()
+
+    def _sends_failure(self, place: Place, prefix: Episode) -> bool:
+        """Return whether the prefix ends with an action that failed, perhaps by the env's luck."""
+        is_retry = place in self._failed and place not in self._stopped and not prefix.outcome
+        is_seeded = self.env.replays_exactly(prefix.task)
+        return is_retry and prefix.last_decision is not None and not is_seeded
 
     def mark(self, job: Job, episode: Episode, row: Row) -> None:
         """Add to an episode's row what a later command needs to know."""

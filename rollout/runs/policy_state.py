@@ -1,61 +1,53 @@
-"""Finds out whether a user's policy remembers anything between its calls.
+"""Finds out whether a user's policy acts on anything that it remembers between its calls.
 
 One that does would come to a stored step without its memory, so its episodes must start again.
 """
 
-import asyncio
-import random
-import re
+import ast
+import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum
 from functools import partial
 from io import IOBase
-from logging import Logger
-from numbers import Number
 from operator import is_
-from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..agents.harness.harness import Harness
 from ..agents.judge import Judge
 from ..agents.players import policies_in
 from ..agents.policy import ModelPolicy
-from .user_code import instructions, is_own
+from .user_code import bytecode, instructions, is_own, module_files, source_of
 
 _MOST_VALUES = 100_000  # they are all looked at before each write
-_NO_MEMORY = (str, bytes, Number, range, Enum, PurePath, re.Pattern, Logger, IOBase, random.Random)
-_LIMITERS = (asyncio.Lock, asyncio.Semaphore)
-# Objects of these packages are clients, locks and types. Those of any other may hold anything.
-_FORGETFUL = {"openai", "anthropic", "httpx", "requests", "aiohttp", "anyio", "structlog", "jinja2"}
-_FORGETFUL |= {"typing", "os._Environ", "builtins.NoneType", "rollout_envs", "rollout_transports"}
-_FORGETFUL |= {"_thread.lock", "_thread.RLock", "threading.Semaphore"}
-_FORGETFUL |= {"numpy.random._generator.Generator"}
+_ADDS = {"append", "add", "extend", "update"}
+_LOGS = {"print", "write", "debug", "info", "warning"}
 
 
 class PolicyState:
-    """What the policy's variables held before it played: its globals, closure and attributes."""
+    """What the variables that the policy acts on held before it played.
+
+    They are its globals, closure, defaults and attributes, and all that those hold. The objects of
+    other libraries, such as clients and random generators, are not looked into.
+    """
 
     def __init__(self, policy: object) -> None:
         self._watched: list[tuple[Callable[[], list[Any]], list[Any]]] = []
         self._count = 0
         self.has_memory = False
-        """Whether it has been seen to remember something, or holds what cannot be looked into."""
         self.is_only_models = all(type(each) is ModelPolicy for each in policies_in(policy))
         self._homes = {_package_of(each) for each in policies_in(policy)} - {"", "rollout"}
         """The packages that the policies come from, which are looked into even if installed."""
-        self._waiting, self._seen = deque(policies_in(policy)), dict[object, object]()
-        while self._waiting and not self.has_memory:
-            if id(value := self._waiting.popleft()) not in self._seen:
-                self._seen[id(value)] = value
-                try:
-                    self._visit(value)
-                except Exception:  # the user's objects may raise anything when looked at
-                    self.has_memory = True
-        self._waiting, self._seen = deque(), {}
+        self._named, self._used = set[str](), {"__call__", "__getitem__", "__wrapped__"}
+        self._owners: list[object] = []
+        self._waiting = deque(policies_in(policy))
+        try:
+            self._visit_all()
+        except Exception:  # the user's objects may raise anything when looked at
+            self.has_memory = True
 
     def has_changed(self) -> bool:
         """Look at the variables again, and return `has_memory`."""
@@ -68,85 +60,129 @@ class PolicyState:
             self.has_memory = True
         return self.has_memory
 
+    def _visit_all(self) -> None:
+        seen: dict[int, object] = {}
+        while self._waiting and not self.has_memory:
+            while self._waiting and not self.has_memory:
+                if id(value := self._waiting.popleft()) not in seen:
+                    seen[id(value)] = value
+                    self._visit(value)
+            # Which attributes matter depends on the code, and they may hold more code.
+            held = (each for owner in self._owners for each in self._attributes(owner))
+            self._waiting += (each for each in held if id(each) not in seen)
+        for owner in self._owners:
+            self._watch(partial(self._attributes, owner))
+        self._waiting.clear()
+
+    def _attributes(self, owner: object) -> list[Any]:
+        if isinstance(owner, ModuleType):
+            return [each for name, each in vars(owner).items() if name in self._used]
+        return [
+            each
+            for name, each in _variables(owner).items()
+            if name in self._used or not (name in self._named or name.startswith(("__", "_abc_")))
+        ]
+
     def _watch(self, read: Callable[[], list[Any]]) -> None:
         self._watched.append((read, values := read()))
-        self._follow(values)
+        self._waiting += values
         self._count += len(values)
         self.has_memory |= self._count > _MOST_VALUES
 
     def _is_users(self, scope: dict[str, Any]) -> bool:
         return is_own(scope) or str(scope.get("__name__")).partition(".")[0] in self._homes
 
-    def _follow(self, values: Any) -> None:
-        self._waiting += (each for each in values if not isinstance(each, _NO_MEMORY))
-
     def _visit(self, value: Any) -> None:
-        kind = type(value)
+        kind = value if isinstance(value, type) else type(value)
         package = kind.__module__.partition(".")[0]
-        if isinstance(value, Harness):
-            self.has_memory = True
-        elif isinstance(value, (ModelPolicy, Judge, ModuleType, *_LIMITERS)):
+        if isinstance(value, str | int | float | ModelPolicy | Judge | IOBase | itertools.count):
             return
+        if isinstance(value, Harness | Iterator):
+            self.has_memory = True
         elif isinstance(value, dict):
             self._watch(lambda: [*value, *value.values()])
-        elif isinstance(value, list | set | deque):
+        elif isinstance(value, list | set | deque | tuple | frozenset):
             self._watch(partial(list, value))
-        elif isinstance(value, tuple | frozenset):
-            self._follow(value)
         elif isinstance(value, partial):
-            self._follow([value.func, *value.args, *value.keywords.values()])
+            self._waiting += [value.func, *value.args, *value.keywords.values()]
         elif isinstance(value, MethodType | BuiltinFunctionType | staticmethod | classmethod):
-            self._follow(getattr(value, name, None) for name in ("__self__", "__func__"))
+            self._waiting += (getattr(value, name, None) for name in ("__self__", "__func__"))
         elif isinstance(value, property):
-            self._follow([value.fget])
+            self._waiting.append(value.fget)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
-        elif isinstance(value, type):
-            self._visit_class(value)
-        elif package == "rollout":  # such as `batched`, which only calls another
-            self._follow(_policies_in(value))
-        elif package in _FORGETFUL or f"{kind.__module__}.{kind.__name__}" in _FORGETFUL:
-            return
-        elif self._is_users(_scope_of(kind)) or package in ("types", "argparse"):
-            self.has_memory |= isinstance(value, Iterator)
-            self._watch(partial(_attributes, value))
-            self._follow([kind])
-        else:
-            self.has_memory = True
-
-    def _visit_class(self, kind: type) -> None:
-        if self._is_users(_scope_of(kind)):
-            own = vars(kind)
-            self._follow([*kind.__bases__, own.get("__call__")])
-            self._watch(lambda: [each for name, each in own.items() if not _is_inner(name, each)])
+        elif isinstance(value, ModuleType):
+            self._owners += [value] * self._is_users(vars(value))
+        elif isinstance(value, Mapping) and package == "weakref":
+            self._watch(lambda: [*value.values()])
+        elif package == "rollout" and value is not kind:  # such as `batched`, which calls another
+            self._waiting += _policies_in(value)
+        elif self._is_users(_scope_of(kind)) or kind.__name__ in ("SimpleNamespace", "Namespace"):
+            self._owners.append(value)
+            self._waiting += [kind, *kind.__bases__]
 
     def _visit_function(self, function: FunctionType) -> None:
-        def enclosed() -> list[Any]:
-            found = []
-            for cell in function.__closure__ or ():
+        code, scope = function.__code__, function.__globals__
+
+        def enclosed(names: Iterable[str]) -> Iterator[Any]:
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with suppress(ValueError):  # it is not set yet
-                    found.append(cell.cell_contents)
-            return found
+                    yield from [cell.cell_contents] * (name in names)
 
         # A library's function is a tool of the user's, or a decorator that holds the user's.
-        if not self._is_users(scope := function.__globals__):
-            self._follow(filter(callable, enclosed()))
+        if not self._is_users(scope):
+            self._waiting += filter(callable, enclosed(code.co_freevars))
             return
-        listed = [(it.opname, it.argval) for it in instructions(function.__code__)]
-        names = sorted({name for _, name in listed if type(name) is str})
-        used = [name for name in names if ("LOAD_GLOBAL", name) in listed]
-        used += [name for op, name in listed if op == "STORE_GLOBAL"]
-        self._watch(lambda: [*map(scope.get, used), *enclosed(), *vars(function).values()])
-        self._follow([function.__defaults__, *(function.__kwdefaults__ or {}).values()])
-        imported = [sys.modules.get(name) for op, name in listed if op == "IMPORT_NAME"]
-        self.has_memory |= None in imported  # it is imported only when the function is called
-        for module in [*map(scope.get, used), *enclosed(), *imported]:
-            if isinstance(module, ModuleType) and self._is_users(inner := vars(module)):
-                self._watch(partial(_values_of, inner, names))
+        listed = [(it.opname, it.argval) for it in instructions(code) if type(it.argval) is str]
+        named = used = {name for _, name in listed}
+        found = {name for op, name in listed if op in ("LOAD_GLOBAL", "STORE_GLOBAL")}
+        if node := source_of(Path(code.co_filename)).functions.get(bytecode(code)):
+            used = named - (_names(node) - _names(node, {*found, *code.co_freevars, "self"}))
+        self._named |= named
+        self._used |= used
+        found &= used
+        self._watch(lambda: [*map(scope.get, found), *enclosed(used)])
+        self._owners.append(function)
+        self._waiting += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+        for name in (name for op, name in listed if op == "IMPORT_NAME"):
+            self._waiting.append(sys.modules.get(name))
+            if name not in sys.modules and module_files(name, [], Path(code.co_filename).parent):
+                self.has_memory = True  # it is imported only when the function is called
 
 
-def _values_of(scope: dict[str, Any], names: list[str]) -> list[Any]:
-    return [scope[name] for name in names if name in scope and not name.startswith("__")]
+def _names(node: ast.AST, outer: set[str] | None = None) -> set[str]:
+    """Return the names in the code. Given its `outer` variables, only those that it may act on."""
+    if outer is not None and _gives_no_action(node, outer):
+        return set()
+    own = getattr(node, "id", None) or getattr(node, "attr", None)
+    inner = (_names(each, outer) for each in ast.iter_child_nodes(node))
+    return set([own] if own else []).union(*inner)
+
+
+def _gives_no_action(node: ast.AST, outer: set[str]) -> bool:
+    """Return whether the statement only logs, fails, or writes to one of the `outer` variables.
+
+    What it writes can reach an action only through a variable that has changed.
+    """
+    match node:
+        case ast.If(body=[*_, ast.Raise() as last], orelse=[]) if "EndEpisode" not in _names(last):
+            return True
+        case ast.If(body=body, orelse=otherwise):
+            return all(_gives_no_action(each, outer) for each in [*body, *otherwise])
+        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))) if name in _LOGS:
+            return True
+        case ast.Expr(ast.Call(ast.Attribute(target, name))) if name in _ADDS:
+            return _root(target) in outer
+        case ast.AugAssign(target) | ast.Assign([target]):
+            return _root(target) in outer
+    return False
+
+
+def _root(node: ast.AST) -> str | None:
+    match node:
+        case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(inner):
+            return _root(inner)
+    return getattr(node, "id", None)
 
 
 def _scope_of(kind: type) -> dict[str, Any]:
@@ -158,19 +194,15 @@ def _package_of(policy: object) -> str:
     return str(getattr(inner, "__module__", None) or "").partition(".")[0]
 
 
-def _is_inner(name: str, value: object) -> bool:
-    """Return whether a class's member is Python's own or pydantic's, and not a variable."""
-    is_slot = isinstance(value, MemberDescriptorType)
-    return is_slot or name.startswith(("__", "_abc_", "model_"))
-
-
-def _attributes(value: object) -> list[Any]:
-    state: Any = object.__getstate__(value)  # a pair, if it has slots
+def _variables(owner: object) -> Mapping[str, Any]:
+    if isinstance(owner, type | FunctionType):
+        return vars(owner)
+    state: Any = object.__getstate__(owner)  # a pair, if it has slots
     parts = state if isinstance(state, tuple) else [state]
-    return [each for part in parts for each in (part or {}).values()]
+    return {name: each for part in parts for name, each in (part or {}).items()}
 
 
 def _policies_in(value: object) -> list[Any]:
-    held = _attributes(value)
+    held = list(_variables(value).values())
     held += [each for table in held if isinstance(table, dict) for each in table.values()]
     return list(filter(callable, held))

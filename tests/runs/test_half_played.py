@@ -4,16 +4,19 @@ import functools
 import itertools
 import json
 import os
+import random
 import signal
 from collections import Counter
 
 import anyio
+import httpx
 import pytest
 from aiohttp import web
 from pydantic import BaseModel
 
 import rollout
 from rollout import Harness, ModelPolicy, Players, RetryPolicy
+from rollout.episodes.policy import as_async
 from rollout.runs.policy_state import PolicyState
 from rollout.store.reader import read_rows
 from rollout.store.unfinished import Unfinished
@@ -160,14 +163,13 @@ async def test_a_stopped_episode_starts_again_if_anything_differs(tmp_path, monk
     assert (cell.mean_reward, cell.unknown, left(tmp_path)) == (12, 0, [])
 
 
-async def test_short_and_fast_episodes_write_nothing(tmp_path, monkeypatch):
+async def test_short_episodes_write_nothing(tmp_path, monkeypatch):
     lines = []
     monkeypatch.setattr(Unfinished, "writer", lambda *_: lambda *line: lines.append(line))
     monkeypatch.setattr("rollout.runs.episode_keeper._SLOW_EPISODE", 60)
     monkeypatch.setattr("rollout.runs.episode_keeper._SLOW_FUNCTION", 60)
-    monkeypatch.setattr("rollout.runs.episode_keeper._VERY_SLOW_FUNCTION", 60)
     async with adding_env() as env, chat_server(lambda body: '{"add": 1}') as server:
-        await run(env, runs.adding, tmp_path / "fast", max_steps=50)
+        await run(env, runs.adding, tmp_path / "fast", max_steps=8)
         await run(env, model(server), tmp_path / "short", max_steps=5)
         assert not lines
         await run(env, model(server), tmp_path / "long", max_steps=200, episodes=1)
@@ -203,6 +205,59 @@ async def test_a_retry_goes_on_from_the_models_failure(tmp_path, status, unknown
     ]
     assert sum(bool(row.redrawn) for row in read_rows(tmp_path / "run")) == unknown
     assert result.spent == pytest.approx(CALL * (calls - 1))
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(0.02, 2), (0, 11)])
+async def test_a_functions_steps_are_on_the_disk_before_its_next_call(tmp_path, seconds, calls):
+    kept = []
+
+    async def act(episode):
+        kept.append(b"".join(it.read_bytes() for it in left(tmp_path)).count(b'"observation"'))
+        if seconds:
+            await anyio.sleep(seconds)
+        return {"add": 1}
+
+    async with adding_env() as env:
+        await run(env, act, tmp_path, episodes=1)
+    assert kept[calls - 1] >= calls - 1
+
+
+async def test_no_replay_is_kept_if_one_beside_it_differs(tmp_path):
+    limit, luck = {"at": 10}, {"has_turned": False}
+
+    async def answer(socket, action):
+        is_last = luck["has_turned"] and luck.setdefault("socket", socket) is socket
+        if is_last:  # the others have played to their end by then
+            await until(lambda: len(env.steps) >= luck["steps"] + 25)
+        luck["has_turned"] &= not is_last
+        await socket.send(observation({"luck": is_last}))
+
+    async with (
+        scripted(answer) as env,
+        chat_server(holding(lambda body: completion('{"add": 1}', usage=USAGE), limit)) as server,
+    ):
+        policy = model(server)
+        await stop_at(13, server, env, policy, tmp_path, episodes=3)
+        limit["at"], luck["has_turned"], luck["steps"] = 10**9, True, len(env.steps)
+        stopped = len(left(tmp_path))
+        result = await run(env, policy, tmp_path, episodes=3)
+    [cell] = result.cells
+    assert (cell.continued, cell.restarted, cell.unknown) == (0, stopped, 0)
+    assert cell.cost == pytest.approx(CALL * 36) and result.spent > CALL * 46
+
+
+async def test_a_retry_is_a_second_try_if_the_env_fails_by_chance(tmp_path):
+    count = itertools.count()
+
+    async def answer(socket, action):
+        error = {"type": "error", "data": {"code": "EXECUTION_ERROR", "message": "bad luck"}}
+        await socket.send(json.dumps(error) if next(count) % 2 else observation(done=True))
+
+    options = {"episodes": 8, "max_failure_rate": 1}
+    async with scripted(answer) as env:
+        [first] = (await run(env, runs.adding, tmp_path, **options)).cells
+        [cell] = (await run(env, runs.adding, tmp_path, retry_failed=True, **options)).cells
+    assert (first.failed, cell.failed, cell.mean_range) == (4, 2, first.mean_range)
 
 
 async def test_a_retry_sends_the_action_that_failed_again(tmp_path):
@@ -263,20 +318,24 @@ def remembering(log):
     counts, inner = Counter(), forgetful(log)
 
     async def act(episode):
-        await inner(episode)
+        try:
+            await inner(episode)
+        except ConnectionRefusedError:
+            counts.clear()
+            raise
         counts[episode.task_index] += 1
         return {"add": counts[episode.task_index]}
 
     return act
 
 
-@pytest.mark.parametrize(("make", "calls", "total"), [(forgetful, 13, 12), (remembering, 18, 78)])
+@pytest.mark.parametrize(("make", "calls", "total"), [(forgetful, 9, 8), (remembering, 14, 36)])
 async def test_a_function_goes_on_only_if_it_remembers_nothing(tmp_path, make, calls, total):
     log, out = tmp_path / "log", tmp_path / "run"
     async with adding_env() as env:
-        await run(env, make(log), out, episodes=1)
+        await run(env, make(log), out, episodes=1, max_steps=8)
         log.with_suffix(".up").touch()
-        await run(env, make(log), out, episodes=1, retry_failed=True)
+        await run(env, make(log), out, episodes=1, max_steps=8, retry_failed=True)
     assert len(log.read_text().split()) == calls
     assert runs.rows(out)[0]["steps"][-1]["observation"] == {"total": total}
 
@@ -307,41 +366,74 @@ class Add(BaseModel):
     add: int
 
 
-CALLS, MOVES = 0, {"up": [1, 2]}
+CALLS, PLANS, TRIES, FAILED, LOG = 0, {}, Counter(), set(), []
+RANDOM, CLIENT = random.Random(), httpx.Headers()
 
 
-def by_global(episode):
-    global CALLS
-    CALLS += 1
+def by_plans(episode):
+    if episode.task_index not in PLANS:
+        PLANS[episode.task_index] = [1, 2]
+    return PLANS[episode.task_index].pop()
 
 
 def by_default(episode, seen=[]):  # noqa: B006
     seen.append(1)
-
-
-def by_table(episode):
-    MOVES["up"].append(3)
-
-
-class ByAttribute:
-    def __call__(self, episode):
-        self.last = episode
+    return len(seen)
 
 
 def by_iterator(plan=iter(range(9))):  # noqa: B008
     return lambda episode: next(plan)
 
 
+def quitting(episode):
+    TRIES[episode.task_index] += 1
+    if TRIES[episode.task_index] > 9:
+        raise rollout.EndEpisode
+
+
+class Chats:
+    def __init__(self):
+        self.chats = {}
+
+    def chat_of(self, episode):
+        return self.chats.setdefault(id(episode), [])
+
+    def __call__(self, episode):
+        self.chat_of(episode).append(episode.observation)
+        return len(self.chat_of(episode))
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, episode):
+        self.calls += 1
+        return RANDOM.random()
+
+
+def keeping_books(episode):
+    global CALLS
+    CALLS += 1
+    TRIES[episode.task_index] += 1
+    LOG.append((CALLS, len(LOG)))
+    if episode.task_index not in FAILED:
+        FAILED.add(episode.task_index)
+    if TRIES[episode.task_index] == 99:
+        raise RuntimeError(FAILED)
+    return CLIENT.get("add", RANDOM.random())
+
+
 @pytest.mark.parametrize(
     ("policy", "remembers"),
     [
-        *[(each, True) for each in (by_global, by_default, by_table, ByAttribute(), by_iterator())],
+        *[(each, True) for each in (by_plans, by_default, by_iterator(), quitting, Chats())],
         (functools.partial(by_default, seen=[]), True),
-        (lambda episode: by_global(episode), True),
-        (lambda episode: json.dumps(MOVES), False),
+        (lambda episode: by_default(episode), True),
+        (rollout.batched(lambda episodes: [by_default(it) for it in episodes]), True),
+        *[(each, False) for each in (keeping_books, Counting(), lambda episode: json.dumps(PLANS))],
     ],
 )
-def test_what_a_function_remembers_is_seen(policy, remembers):
+async def test_what_a_function_acts_on_is_seen(policy, remembers):
     state = PolicyState(policy)
-    policy(None)
+    await as_async(policy)(rollout.Episode({}))
     assert state.has_changed() == remembers
