@@ -36,5 +36,9 @@ def keeping(keeper: Keeper, episode: Episode) -> Iterator[None]:
 
 async def keep_failed_try() -> None:
     """Keep the episode's turns, before its model is asked again at the same step."""
-    if (playing := _playing.get()) and playing[0].note(playing[1]):
-        await playing[0].save()
+    if playing := _playing.get():
+        keeper, episode = playing
+        if episode.views:  # the turn is in a player's view
+            episode.views.add_turns(episode)
+        if keeper.note(episode):
+            await keeper.save()

@@ -195,6 +195,7 @@ class PoolRunner:
         async with self._session_for(leaf, episode) if leaf else self._pool.session() as session:
             episode.clock.switch("env")
             session.channel.lease.diagnose_failures(isolated_steps, deal)
+            session.channel.takes_several_rewards = True  # `Scoring` knows if there are players
             if leaf and leaf.is_branch and not await self._begin_branch(leaf, episode):
                 return
             episode.reused_socket = session.channel.lease.is_reused

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollout_transports.messages import StepResult
+from rollout_transports.wire.replies import REWARD_PARTS, SEVERAL_REWARDS
 
 from ..pool.journal import differences, digests
 
@@ -30,6 +31,9 @@ def session_fields(wire: Mapping[str, str]) -> list[str]:
 
 def _reply(stored: Mapping[str, Any]) -> StepResult:
     seen, reward, metadata = (stored.get(key) for key in ("observation", "reward", "metadata"))
+    if isinstance(metadata, dict) and REWARD_PARTS in metadata:
+        # Which part is taken for the reward depends on the replies that were read before.
+        reward, metadata = None, {k: v for k, v in metadata.items() if k != SEVERAL_REWARDS}
     return StepResult(
         seen if isinstance(seen, dict) else {"observation": seen},
         float(reward) if type(reward) is int and abs(reward) < 2**53 else reward,

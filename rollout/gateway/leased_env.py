@@ -161,6 +161,7 @@ class LeasedEnv:
     async def _acquire(self) -> Session:
         if self._session is None and not self._closed:
             self._session = await self._stack.enter_async_context(self._pool.session())
+            self._session.channel.takes_several_rewards = True  # the client may have players
         if self._session is None or self._closed:  # perhaps during the wait
             await self._release()
             raise EpisodeLost("the session was closed; make another")

@@ -29,6 +29,7 @@ from rollout_transports.events import log
 from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.link import Answer
 from rollout_transports.messages import Kind, StepResult, encode
+from rollout_transports.wire.replies import require_one_reward
 
 from .context import PoolContext
 from .journal import Journal
@@ -58,6 +59,8 @@ class Channel:
     def __init__(self, context: PoolContext, lease: Lease, number: int) -> None:
         self.lease = lease
         self.number = number
+        self.takes_several_rewards = False
+        """Whether a reward of several parts, which may be the players', is left to the caller."""
         self._context = context
         ids, volatile = lease.slot.link.ids if lease.slot else (), context.settings.adapter.volatile
         dialect = lease.slot.link.dialect if lease.slot else context.settings.links.dialect
@@ -187,6 +190,8 @@ class Channel:
             return self._reject(outcome)
         self._journal.record(self._body, outcome, raw)
         result = read_reply(context.settings.adapter, outcome)
+        if result.reward is None and not self.takes_several_rewards:
+            require_one_reward(result)
         if self._kind == "step":
             context.counters["steps"] += 1
         else:

@@ -4,6 +4,7 @@ import json
 import pickle
 import statistics
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 from functools import partial
 from types import SimpleNamespace
 
@@ -34,10 +35,14 @@ from rollout.agents.actions import ActionFormat
 from rollout.agents.turn import mark_stale
 from rollout.episodes import views
 from rollout.episodes.episode import Turn, up_to
+from rollout.episodes.progress import next_keeper
+from rollout.episodes.stored_replies import changed_fields
 from rollout.options import ModelOptions
 from rollout.store.reader import read_rows
 from rollout.store.rows import to_episode
 from rollout_envs.adapters.adapter import Adapter
+from rollout_transports.wire.replies import Reader
+from rollout_transports.wire.shape import Wire
 from tests.support import runs
 from tests.support.by_hand import serving
 from tests.support.chat_server import chat_server
@@ -178,6 +183,16 @@ async def test_what_cannot_be_given_to_a_player_stops_the_job(pool, task, game, 
 async def test_rewards_by_player_with_no_players_stop_the_job(pool, pays):
     with pytest.raises(ProtocolError, match=r"--wire reward=.*rollout\.Players"):
         await groups_of(pool, one, {"pays": pays})
+
+
+@pytest.mark.parametrize("pays", ["dict", "list"])
+async def test_rewards_by_player_stop_a_bare_session(pool, pays):
+    async with over_http() as other:
+        for each in pool, other:
+            async with each.session() as session:
+                await session.reset(pays=pays, stones=1)
+                with pytest.raises(ProtocolError, match=r"--wire reward=.*rollout\.Players"):
+                    await session.step({"take": 1})
 
 
 async def test_rewards_by_player_reach_other_clients_and_fail_a_load_test_with_no_players():
@@ -461,3 +476,24 @@ async def test_other_players_can_go_on_from_the_steps_of_an_episode(pool):
     decision = await MATCH(so_far)
     assert [step.player for step in so_far.steps] == ["good", "poor", "good"]
     assert (decision.player, decision.prompt_ids) == ("poor", [7, 101, 5])
+
+
+def test_a_replay_does_not_differ_by_the_seat_that_was_paid_first():
+    def last_of(*seats):
+        reader = Reader(Wire())
+        replies = ({"observation": {}, "reward": {seat: 1}, "done": False} for seat in seats)
+        return asdict([reader.read("step", each) for each in replies][-1])
+
+    assert not list(changed_fields(last_of("x", "o"), last_of("o"), ()))
+    assert list(changed_fields(last_of("x", "o"), last_of("x"), ()))
+
+
+async def test_a_players_failed_try_is_kept_before_it_is_asked_again(pool):
+    replies, kept = iter(["no move", '{"take": 1}']), []
+    keeper = SimpleNamespace(note=lambda episode, decided=None: kept.append(len(episode.turns)))
+    async with chat_server(lambda body: next(replies)) as server:
+        model = ModelPolicy("m", base_url=server.url, reprompts=1)
+        outer = next_keeper.set(keeper)
+        episode = await episode_of(pool, model, one, {"stones": 1})
+        next_keeper.reset(outer)
+    assert kept == [0, 1, 2] and [bool(turn.error) for turn in episode.turns] == [True, False]

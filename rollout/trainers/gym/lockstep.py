@@ -15,10 +15,9 @@ from rollout_transports.errors import (
     RolloutError,
     StepTimeout,
     UsageError,
-    WrongWire,
 )
 from rollout_transports.messages import StepResult
-from rollout_transports.wire.replies import BAD_REWARD, SEVERAL_REWARDS
+from rollout_transports.wire.replies import BAD_REWARD
 
 from ...episodes.blame import blame_for
 from ...episodes.episode import Episode
@@ -100,8 +99,6 @@ class Lockstep:
         for index, result in zip(indices, results, strict=True):
             if isinstance(result, UsageError):
                 raise result  # the adapter or the caller is at fault, and would be again
-            if isinstance(result, StepResult) and SEVERAL_REWARDS in result.metadata:
-                raise WrongWire(result.metadata[SEVERAL_REWARDS])
             if isinstance(result, StepResult) and BAD_REWARD in result.metadata:
                 result = ProtocolError(f"the reward was {result.metadata[BAD_REWARD]}; fix the env")
             if isinstance(result, StepResult):
