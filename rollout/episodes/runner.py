@@ -86,9 +86,7 @@ class PoolRunner:
         if job.start_group is None:
             return await self._play(job, None)
         with self._trees.leaf(job.start_group) as leaf:
-            episode = await self._play(job, leaf)
-            episode.weight = leaf.weight
-            return episode
+            return await self._play(job, leaf)
 
     async def take_turns(self, env: Env, episode: Episode) -> None:
         """Play the episode on its session. A subclass may play it another way."""
@@ -130,6 +128,9 @@ class PoolRunner:
                 raise
             except EnvError as error:  # the server could not build an env for the lease
                 episode.outcome, episode.error = "env_error", error
+            finally:
+                if leaf:  # also if it is cancelled, since Tinker keeps such a leaf in its tree
+                    episode.weight = leaf.weight
             if isinstance(episode.error, ReplayDiffered) and not job.needs_prefix:
                 prefix, has_differed = None, True
                 continue
