@@ -144,7 +144,7 @@ class EpisodeKeeper:
             lengths.quickest_call = latest
         self._seconds = spent
         # On a busy machine any function seems slow, but not at every call.
-        return _SLOW_FUNCTION <= lengths.quickest_call < math.inf or spent >= _SLOW_EPISODE
+        return _SLOW_FUNCTION <= lengths.quickest_call < math.inf or latest >= _SLOW_EPISODE
 
     def _totals(self, episode: Episode) -> dict[str, Any]:
         went_on = episode.replay == "same"
