@@ -605,6 +605,14 @@ def test_a_group_that_is_cancelled_while_it_is_ranked_is_stored_unscored(tmp_pat
     assert [row.reward for row in read_rows(tmp_path)] == [None] * 4
 
 
+def test_leaves_that_the_cookbook_gives_up_keep_their_own_weights(tmp_path):
+    with rollouts(**TREE, score=doubling, size=1, out=tmp_path) as env:
+        sampler = Sampler(failing=[0, 6])  # a root before its fork, and one more leaf
+        play(env, seeds(1, length=3), MinViableGroup(min_successful=2, max_retries=0), sampler)
+    weights = {row.sample: row.weight for row in read_rows(tmp_path)}
+    assert weights == {0: 2, 1: 0, 2: None, 3: None}  # a weight of 1 is not stored
+
+
 def test_quitting_never_pays():
     with rollouts(score=token_player.costly) as env:
         theirs = play(env, seeds(8, length=2), prompt="QUIT")

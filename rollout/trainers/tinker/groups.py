@@ -157,15 +157,10 @@ class TaskGroup(EnvGroupBuilder):
         """Keep the leaves that the cookbook gave up in their tree, which others forked from."""
         for env in dropped:
             await env.stepwise.aclose()
-        planned = self._begun[: self._batch.group_size]
-        cut = [env for env in planned if not env.result]
-        weight = len(planned) - sum(env.result.weight for env in planned if env.result)
         for env in dropped:
             episode = env.result or env.so_far
             if episode is None or (env.result and is_left_out(episode)):
                 continue
-            if env in cut:
-                episode.weight = max(weight, 0) / len(cut)
             episode.outcome, episode.reward = "policy_error", None
             episode.error = EpisodeLeftOut("the cookbook gave it up, at an error or a time limit")
             if not (env.result or env.job.env.is_scored_in_group(env.job.job)):
