@@ -1,6 +1,6 @@
 """Tunes each method of the `trees` benchmark: `python -m benchmarks.tree_tuning [CASE [METHOD]]`.
 
-It plays in a simulation with no sockets, which is some fifty times as fast. `trees` checks that the
+It plays in a simulation with no sockets, which is much faster. `trees` checks that the
 simulation spends exactly the tokens that `collect` does.
 """
 

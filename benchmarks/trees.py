@@ -25,6 +25,7 @@ TUNED = {  # as `python -m benchmarks.tree_tuning` prints them
         Setting("states", rate=0.025, group_size=4, groups=8, scale=True),
     ],
 }
+MORE_SEEDS = range(200, 300)  # neither tuned on nor reported, since a median of five is noisy
 
 
 class Collector:
@@ -110,6 +111,21 @@ def main(name):
     print("\nThe tree needs", at_most(medians["tree"] / medians["grpo"], 0.5))
 
 
+def simulate(name):
+    rows, medians = [], {}
+    for setting in TUNED[name]:
+        results = [asyncio.run(train(Simulation(name), name, setting, s)) for s in MORE_SEEDS]
+        low, median, high = statistics.quantiles([each.tokens for each in results])
+        medians[setting.method] = median
+        first = statistics.median(each.until_first_update or each.tokens for each in results)
+        cells = [f"{median:,.0f}", f"{low:,.0f} to {high:,.0f}", f"{median / medians['grpo']:.2f}x"]
+        never = sum(not each.is_reached for each in results)
+        rows.append([setting.method, *cells, never, f"{first:,.0f}"])
+    header = ["method", "median", "quartiles", "over GRPO", "never", "until the first update"]
+    show(f"The same for {len(MORE_SEEDS)} more seeds, in the simulation", header, rows)
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         main(name)
+        simulate(name)
