@@ -137,7 +137,7 @@ class PolicyState:
         named = used = {name for _, name in listed}
         found = {name for op, name in listed if op in ("LOAD_GLOBAL", "STORE_GLOBAL")}
         if node := source_of(Path(code.co_filename)).functions.get(bytecode(code)):
-            used = named - (_names(node) - _names(node, {*found, *code.co_freevars, "self"}))
+            used = named - (_names(node) - _acted_on(node, {*found, *code.co_freevars, "self"}))
         self._named |= named
         self._used |= used
         found &= used
@@ -150,17 +150,24 @@ class PolicyState:
                 self.has_memory = True  # it is imported only when the function is called
 
 
-def _names(node: ast.AST, outer: set[str] | None = None) -> set[str]:
-    """Return the names in the code. Given its `outer` variables, only those that it may act on."""
-    if outer is not None and _gives_no_action(node, outer):
+def _acted_on(function: ast.AST, outer: set[str]) -> set[str]:
+    """Return the names in a function that its action may depend on."""
+    used = set[str]()
+    while more := _names(function, partial(_gives_no_action, outer=outer, used=used)) - used:
+        used |= more
+    return used
+
+
+def _names(node: ast.AST, skips: Callable[[ast.AST], bool] = lambda node: False) -> set[str]:
+    if skips(node):
         return set()
     own = getattr(node, "id", None) or getattr(node, "attr", None)
-    inner = (_names(each, outer) for each in ast.iter_child_nodes(node))
+    inner = (_names(each, skips) for each in ast.iter_child_nodes(node))
     return set([own] if own else []).union(*inner)
 
 
-def _gives_no_action(node: ast.AST, outer: set[str]) -> bool:
-    """Return whether the statement only logs, fails, or writes to one of the `outer` variables.
+def _gives_no_action(node: ast.AST, outer: set[str], used: set[str]) -> bool:
+    """Return whether the statement only logs, fails, or sets a variable that is `outer` or unused.
 
     What it writes can reach an action only through a variable that has changed.
     """
@@ -168,13 +175,18 @@ def _gives_no_action(node: ast.AST, outer: set[str]) -> bool:
         case ast.If(body=[*_, ast.Raise() as last], orelse=[]) if "EndEpisode" not in _names(last):
             return True
         case ast.If(body=body, orelse=otherwise):
-            return all(_gives_no_action(each, outer) for each in [*body, *otherwise])
+            return all(_gives_no_action(each, outer, used) for each in [*body, *otherwise])
         case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))) if name in _LOGS:
             return True
         case ast.Expr(ast.Call(ast.Attribute(target, name))) if name in _ADDS:
             return _root(target) in outer
-        case ast.AugAssign(target) | ast.Assign([target]):
+        case ast.AugAssign(target):
             return _root(target) in outer
+        case ast.Assign(targets):
+            return all(
+                _root(each) in outer or (isinstance(each, ast.Name) and each.id not in used)
+                for each in targets
+            )
     return False
 
 

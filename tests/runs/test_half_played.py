@@ -373,7 +373,9 @@ RANDOM, CLIENT = random.Random(), httpx.Headers()
 def by_plans(episode):
     if episode.task_index not in PLANS:
         PLANS[episode.task_index] = [1, 2]
-    return PLANS[episode.task_index].pop()
+    plan = PLANS[episode.task_index]
+    action = plan.pop()
+    return {"add": action}
 
 
 def by_default(episode, seen=[]):  # noqa: B006
@@ -418,7 +420,8 @@ def keeping_books(episode):
     LOG.append((CALLS, len(LOG)))
     if episode.task_index not in FAILED:
         FAILED.add(episode.task_index)
-    if TRIES[episode.task_index] == 99:
+    tries = TRIES[episode.task_index]
+    if tries == 99:
         raise RuntimeError(FAILED)
     return CLIENT.get("add", RANDOM.random())
 
