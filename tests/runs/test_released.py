@@ -123,6 +123,7 @@ def test_the_fixtures_hold_every_stored_field():
         ("harness", None, set()),
         ("not_finite", 1, set()),
         ("priced", 1, set()),
+        ("resumable", 1, set()),
         ("scores", 0, {"ignored_argument"}),
         ("second_try", 1, set()),
         ("shared", None, {"shared_state"}),
