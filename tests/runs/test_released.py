@@ -138,8 +138,8 @@ def test_each_is_read_whole(name, mean, doubts):
     assert doubts <= {each.kind for each in cell.doubts}
     for row in read_rows(folder):
         again = to_row(row.cell, episode := to_episode(row), episode)
-        of_training = {"policy_version": row.policy_version, "deal": row.deal}
-        assert again.model_copy(update=of_training) == row
+        of_the_job = row.model_dump(include={"policy_version", "deal", "resumable"})
+        assert again.model_copy(update=of_the_job) == row
 
 
 def test_a_released_model_run_with_second_tries_had_another_prompt():
