@@ -36,7 +36,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, row: Row, offset: int) -> Self:
-        has_steps = bool(row.steps or row.turns or row.last_decision)
+        # A penalty is a real score, so only a new episode may replace it.
+        has_steps = bool(row.steps or row.turns or row.last_decision) and not is_penalised(row)
         return cls(offset, has_steps, going_on_is_biased(row))
 
 
@@ -169,9 +170,11 @@ class HalfPlayed:
 
     def mark(self, job: Job, episode: Episode, row: Row) -> None:
         """Add to an episode's row what a later command needs to know."""
-        if episode.replay == "same":
-            row.rules = RULES  # or a reader would take any retry for a second try
-        if self._state and self._keeps and (has_failed(row) or is_penalised(row)):
+        if episode.replay == "same" and self._second_tries.has(
+            row.cell, job.task_index, job.sample
+        ):
+            row.rules = RULES  # or a reader would take this retry for a second try
+        if self._state and self._keeps and has_failed(row):
             row.resumable = FormCheck(job, self.env).up_to(
                 episode, len(episode.steps), episode.last_decision, self._state, is_scorable(row)
             )
