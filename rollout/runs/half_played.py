@@ -174,7 +174,9 @@ class HalfPlayed:
             row.cell, job.task_index, job.sample
         ):
             row.rules = RULES  # or a reader would take this retry for a second try
-        if self._state and self._keeps and has_failed(row):
+        # An episode that only lacks its score needs no policy, wherever that played.
+        may_go_on = self._keeps or (self._may_replay and is_scorable(row))
+        if self._state and may_go_on and has_failed(row):
             row.resumable = FormCheck(job, self.env).up_to(
                 episode, len(episode.steps), episode.last_decision, self._state, is_scorable(row)
             )

@@ -77,7 +77,7 @@ def trained(env, model, processor, out, tasks):
             train_dataset=envs.dataset(episodes=tasks, prompt="Look."),
             environment_factory=envs,
         )
-        trainer.batches = []
+        trainer.batches, trainer.losses = [], []
         trainer.train()
     return trainer
 
