@@ -1,8 +1,7 @@
 """Scores the episodes of a group against each other, once each has a score of its own."""
 
-import inspect
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Any
 
@@ -11,9 +10,9 @@ from rollout_envs.adapters.registry import load_object
 from rollout_transports.errors import UsageError
 
 from .episode import Episode
-from .policy import EnvInfo, as_episode_error, opened
+from .policy import as_episode_error
 from .rules import ANSWER, FINISHED, REWARD, StoredError, error_text, has_cost, is_left_out
-from .score_calls import GroupCalls, finite_number
+from .score_calls import GroupCalls, finite_number, opened_scorer, require_one_argument
 from .timing import parts_of
 
 GROUP_SCORE = "group_score"
@@ -36,11 +35,7 @@ class GroupScoring:
         function = load_object(spec) if isinstance(spec, str) else spec
         if not callable(function):
             raise UsageError(f"group_score has the type {type(function).__name__}; {_FORMS}")
-        try:
-            with suppress(ValueError):  # compiled code may have no signature
-                inspect.signature(function).bind(None)
-        except TypeError as error:
-            raise UsageError(f"group_score's function takes only the episodes ({error})") from None
+        require_one_argument(function, "group_score's function takes only the episodes")
         for name in filter(metrics.__contains__, (GROUP_SCORE, OWN_SCORE)):
             raise UsageError(f"group_score uses the name {name}; give that metric another")
         self.function: Callable[..., Any] = function
@@ -49,11 +44,7 @@ class GroupScoring:
     @asynccontextmanager
     async def opened(self, adapter: Adapter) -> AsyncIterator[None]:
         """Keep the scorer ready for the block, with the connections of any judge open."""
-
-        async def no_schema() -> None:
-            return None
-
-        async with opened(self.function, EnvInfo(adapter, no_schema)) as function:
+        async with opened_scorer(self.function, adapter) as function:
             self._calls = GroupCalls(GROUP_SCORE, function, self._timeout)
             yield
 

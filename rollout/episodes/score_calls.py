@@ -12,19 +12,20 @@ import sys
 import threading
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import anyio
 
-from rollout_transports.errors import RolloutError
+from rollout_envs.adapters.adapter import Adapter
+from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.resources import cores
 
 from .episode import Episode, Judged, add_counts, add_up_cost
 from .files import IN_MEMORY, FetchedFiles, ScorerFiles
-from .policy import PolicyTimeout, as_async, is_async, on_thread, timeout_suspended
+from .policy import EnvInfo, PolicyTimeout, as_async, is_async, on_thread, opened, timeout_suspended
 from .rules import REWARD, StoredError, error_text
 from .spending import current_charges
 
@@ -46,6 +47,26 @@ def finite_number(value: Any) -> float:
         if isinstance(value, numbers.Real) and math.isfinite(value):
             return float(value)
     raise NoScore(f"the score is {value!r:.100}, which is no finite number")
+
+
+def require_one_argument(function: Callable[..., Any], rule: str) -> None:
+    """Raise `UsageError`, which states the `rule`, unless the function can take one argument."""
+    try:
+        with suppress(ValueError):  # compiled code may have no signature
+            inspect.signature(function).bind(None)
+    except TypeError as error:
+        raise UsageError(f"{rule} ({error})") from None
+
+
+def opened_scorer(
+    function: Callable[[Any], Any], adapter: Adapter
+) -> AbstractAsyncContextManager[Callable[[Any], Any]]:
+    """Return a context that gives the function ready to score, with any judge connected."""
+
+    async def no_schema() -> None:
+        return None
+
+    return opened(function, EnvInfo(adapter, no_schema))
 
 
 def note_verdict(episode: Episode, used: Judged, reason: str | None) -> None:

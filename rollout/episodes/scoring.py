@@ -20,7 +20,7 @@ from ..options import ScoreOptions
 from ..pool.pool import Pool
 from .episode import Episode, Name
 from .game import by_player, listed, paid_by, shares_of
-from .policy import CannotPlay, EnvInfo, as_episode_error, opened
+from .policy import CannotPlay, as_episode_error
 from .rules import (
     ABSENT,
     ANSWER,
@@ -33,7 +33,7 @@ from .rules import (
     is_scorable,
     is_unpriced_forfeit,
 )
-from .score_calls import NoScore, ScoreCalls, finite_number
+from .score_calls import NoScore, ScoreCalls, finite_number, opened_scorer, require_one_argument
 from .timing import parts_of
 
 Score: TypeAlias = str | Callable[[Episode], Any]
@@ -77,11 +77,7 @@ class Scorer:
             spec = load_object(spec)
         if not callable(spec):
             raise UsageError(f"a score is not a {type(spec).__name__}; {_FORMS}")
-        try:
-            with suppress(ValueError):  # compiled code may have no signature
-                inspect.signature(spec).bind(None)
-        except TypeError as error:
-            raise UsageError(f"a score's function takes only the episode ({error})") from None
+        require_one_argument(spec, "a score's function takes only the episode")
         return cls("function", function=spec)
 
     @property
@@ -165,16 +161,12 @@ class Scoring:
     @asynccontextmanager
     async def opened(self, adapter: Adapter) -> AsyncIterator[Self]:
         """Give a copy that is ready to score, with the connections of any judge open."""
-
-        async def no_schema() -> None:
-            return None
-
         ready = copy.copy(self)
         ready._calls = {}
         async with AsyncExitStack() as stack:
             for name, each in self.scorers.items():
                 if each.function:
-                    opening = opened(each.function, EnvInfo(adapter, no_schema))
+                    opening = opened_scorer(each.function, adapter)
                     function = await stack.enter_async_context(opening)
                     ready._calls[name] = ScoreCalls(name, function, self._timeout)
             yield ready
