@@ -90,8 +90,7 @@ class TrainingEnv:
         self.rules = Rules.of(options, reads=self.scoring.reads, env=name or None, tree=groups.tree)
         _require_reachable_forks(self.rules)
         self._credit = groups.credit
-        self.credits_steps = bool(groups.tree or groups.credit)
-        """Whether the steps of one episode may have different advantages."""
+        self.credits_steps = groups.credits_steps
         self._on_episode = options.on_episode
         self.budget = FailureBudget(options.max_failure_rate, training=needs_steps)
         self._warner = TrainingWarnings(pool, grouped=grouped, name=name)

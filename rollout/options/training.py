@@ -37,6 +37,11 @@ class GroupOptions(Options, frozen=True):
             raise ValueError("tree is a Tree, such as rollout.Tree(at=[2, 5])")
         return tree
 
+    @property
+    def credits_steps(self) -> bool:
+        """Whether the steps of one episode may have different advantages."""
+        return bool(self.tree or self.credit)
+
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
         if self.drop_uniform and self.group_size == 1:

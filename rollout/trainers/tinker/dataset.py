@@ -119,7 +119,7 @@ class Rollouts(Bridge):
         self.close()
 
     def _player(self) -> Player:
-        if self.settings.bridge.tree or self.settings.bridge.credit:
+        if self.settings.bridge.credits_steps:
             step_credit.install()  # not before, since a Config may be sent to another process
         player = self._trainer_state or Player(self.connect(), self._tokenizer)
         self._trainer_state = player

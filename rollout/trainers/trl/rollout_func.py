@@ -119,7 +119,7 @@ class _TextBatches(Batches):
                 "own; leave out structured"
             )
         shim.check_sampling(trainer, structured=options.structured)
-        if has_credit := rollouts.settings.bridge.tree or rollouts.settings.bridge.credit:
+        if has_credit := rollouts.settings.bridge.credits_steps:
             shim.check_loss_by_token(trainer)
         self._tokenizer = ChatTokenizer(
             trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs

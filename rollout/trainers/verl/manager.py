@@ -53,7 +53,7 @@ class RolloutManager(AgentLoopManagerTQ):
         if not isinstance(getattr(self, "env", None), Rollouts):
             raise UsageError(f"{type(self).__name__} names no env; give it `env = Rollouts(...)`")
         _check_config(self.config, self.env.settings)
-        if self.env.settings.bridge.tree or self.env.settings.bridge.credit:
+        if self.env.settings.bridge.credits_steps:
             _check_config_for_credit(self.config)
             shim.install(get_trainer_cls(self.config.trainer.v1.trainer_mode))
         self._installed = False

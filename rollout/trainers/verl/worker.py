@@ -77,7 +77,7 @@ class Loop(AgentLoopBase):
         if is_left_out(episode):
             return []
         bridge = _player.connection.settings.bridge
-        credits_steps = (bridge.tree or bridge.credit) and not row[VALIDATING]
+        credits_steps = bridge.credits_steps and not row[VALIDATING]
         deviation = shim.deviation_of(group) if credits_steps else None
         return _outputs(episode, _version_of(row), deviation)
 
