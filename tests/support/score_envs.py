@@ -6,6 +6,7 @@ import os
 import random
 import time
 import uuid
+from collections import Counter
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -117,15 +118,21 @@ class Unseeded(Secret):
 
 
 class Fated(Obedient):
-    """Whatever the seed, half its episodes are won in 3 steps and half lost in 30."""
+    """A task's tries are by turns won in 3 steps and lost in 30. Even seeds win their first.
 
-    chance = random.Random(0)
+    No reset is like another, so a cut episode cannot be replayed. Each `run` counts its own tries.
+    """
 
-    def reset(self, **given):
-        self.turn, self.wins = 0, self.chance.random() < 0.5
-        return Seen(noise=self.chance.random())
+    resets, tries = itertools.count(), Counter()
+
+    def reset(self, seed=0, run="", **given):
+        self.turn, self.seed, self.run = 0, seed, run
+        return Seen(noise=next(self.resets))
 
     def step(self, action, timeout_s=None, **kwargs):
+        if not self.turn:
+            self.wins = (self.seed + self.tries[self.run, self.seed]) % 2 == 0
+            self.tries[self.run, self.seed] += 1
         self.turn += 1
         done = self.turn == (3 if self.wins else 30)
         return Seen(turn=self.turn, reward=float(done and self.wins), done=done)
