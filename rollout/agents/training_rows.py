@@ -184,16 +184,16 @@ def _turns(episode: Episode) -> Iterator[tuple[Turn, list[int], float | None]]:
     """Yield each turn, with its prompt and the sum of the rewards of the steps that it made."""
     for number, (turn, played) in enumerate(turns_of(episode), 1):
         if turn.prompt_ids is None or turn.completion_ids is None:
-            of_player = (
-                f". If the player {episode.player} is a fixed opponent, name the others in "
-                "Players(train=[...])"
-            )
-            raise UsageError(
+            message = (
                 f"turn {number} has no tokens; give a ModelPolicy or a Harness a tokenizer, or "
                 "have your policy return Decision(action, prompt_ids=..., completion_ids=...)"
-                + of_player
-                * (episode.player is not None)
             )
+            if episode.player is not None:
+                message += (
+                    f". If the player {episode.player} is a fixed opponent, name the others in "
+                    "Players(train=[...])"
+                )
+            raise UsageError(message)
         count = len(turn.completion_ids)
         if turn.logprobs is not None and len(turn.logprobs) != count:
             raise UsageError(
