@@ -29,8 +29,10 @@ TARGET = 15
 class Model(torch.nn.Module):
     """Reads a token for each cell, and writes one token: an empty cell."""
 
-    def __init__(self):
+    def __init__(self, seed):
         super().__init__()
+        torch.manual_seed(seed)
+        self.seed = seed
         self.embedding = torch.nn.Embedding(CELLS * len(MARKS), 256)
         self.head = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(256, CELLS))
         torch.nn.init.normal_(self.embedding.weight, std=0.1)
@@ -47,16 +49,24 @@ class Model(torch.nn.Module):
             for it in views
         ]
         with torch.no_grad():
-            cells = self(torch.tensor(prompts)).exp().multinomial(1)[:, 0].tolist()
+            chances = self(torch.tensor(prompts)).exp().tolist()
+        cells = [
+            generator_for(view, self.seed).choices(range(CELLS), weights)[0]
+            for view, weights in zip(views, chances, strict=True)
+        ]
         return [
             Decision({"action": cell}, prompt_ids=prompt, completion_ids=[cell])
             for prompt, cell in zip(prompts, cells, strict=True)
         ]
 
 
+def generator_for(view, seed=None):
+    """Return a generator for this turn alone, so that timing changes no result."""
+    return random.Random(f"{seed} {view.task_index} {view.sample} {view.player} {len(view.steps)}")
+
+
 async def at_random(view):
-    draw = random.Random(f"{view.task_index} {view.player} {len(view.steps)}")
-    return {"action": draw.choice(view.observation["legal"])}
+    return {"action": generator_for(view).choice(view.observation["legal"])}
 
 
 def hosted():
@@ -65,15 +75,16 @@ def hosted():
 
 async def train(pool, seed, updates):
     """Return the policy after so many updates of REINFORCE, with each player's own baseline."""
-    torch.manual_seed(seed)
-    model = Model()
+    model = Model(seed)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     policy = rollout.batched(model.decide, max_batch=pool.size // 2, max_wait=0.002)
     players = Players({0: policy, 1: policy}, turn=TURN)
     tasks = ({"seed": each} for each in itertools.count())
-    async with rollout.Feeder(pool, players, tasks, group_size=GROUP_SIZE) as feeder:
+    options = {"group_size": GROUP_SIZE, "max_staleness": 0}
+    async with rollout.Feeder(pool, players, tasks, **options) as feeder:
         for update in range(updates):
             episodes = [each for group in await feeder.take(GROUPS) for each in group.episodes]
+            episodes.sort(key=lambda each: (each.task_index, each.sample))
             rows = [row for each in episodes for row in rollout.training_rows(each)]
             async with feeder.updating():
                 logprobs = model(torch.tensor([row.prompt_ids for row in rows]))
