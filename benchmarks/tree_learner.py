@@ -33,6 +33,7 @@ class Setting:
     def tree(self, name):
         if self.method == "tree":
             return Tree(range(self.first, CASES[name].steps, self.every), self.width)
+        return Tree() if self.method == "default tree" else None
 
 
 class Model:

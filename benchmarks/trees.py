@@ -4,6 +4,7 @@ import asyncio
 import statistics
 import sys
 from bisect import bisect
+from dataclasses import replace
 
 import rollout
 from rollout_envs.builtin.server import serve
@@ -90,15 +91,16 @@ async def measure(name, setting, seed):
         rollout.Pool(url, size=16, resume="replay", reuse=True) as pool,
     ):
         result = await train(Collector(name, pool), name, setting, seed)
-    simulated = await train(Simulation(name), name, setting, seed)
-    assert result == simulated, f"tuning simulates something else: {result}, but {simulated}"
+    if setting in TUNED[name]:
+        simulated = await train(Simulation(name), name, setting, seed)
+        assert result == simulated, f"tuning simulates something else: {result}, but {simulated}"
     print(name, setting.method, seed, result, file=sys.stderr, flush=True)
     return result
 
 
 def main(name):
     rows, medians = [], {}
-    for setting in TUNED[name]:
+    for setting in [*TUNED[name], replace(TUNED[name][0], method="default tree")]:
         results = [asyncio.run(measure(name, setting, seed)) for seed in REPORTED_SEEDS]
         median = medians[setting.method] = statistics.median(each.tokens for each in results)
         first = statistics.median(each.until_first_update or each.tokens for each in results)
