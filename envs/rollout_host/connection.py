@@ -24,6 +24,7 @@ MAX_UNANSWERED_PINGS = 3
 
 _READ_BYTES = 2**16
 _WHOLE_TEXT = 0x81
+_PING_OR_PONG = (b"\x89", b"\x8a")
 _ATOMIC_WRITE_BYTES = 4096  # written in one piece, so no frame of the master's can split it
 
 
@@ -185,7 +186,7 @@ class Connection:
     def _parse_message(self) -> bytes | None:
         message, whole = bytearray(), False
         # A ping that came with the request is answered now, since the master cannot see it.
-        while not whole or self._unread[:1] == b"\x89":
+        while not whole or self._unread.startswith(_PING_OR_PONG):
             frame = _parse_frame(self._read)
             if frame.opcode is Opcode.PING:
                 self._write(Frame(Opcode.PONG, frame.data).serialize(mask=False))

@@ -33,8 +33,9 @@ class Watchdog:
             if worker.reset is None or activity % 2 == 0:
                 worker.busy = BusyPeriod(activity)
                 return False
-            # It is catching up on resets. Each gets its own time, but the socket is still unread.
-            busy.activity, busy.stopwatch = activity, None
+            # It may be catching up on resets, so go on watching the socket. Each request gets its
+            # own time, and what was seen there may have been read since.
+            busy.activity, busy.stopwatch, busy.peeked_bytes = activity, None, 0
         if activity % 2 == 0:
             return False
         busy.disconnected_for = 0 if self._answer_pings(worker) else busy.disconnected_for + elapsed
