@@ -230,7 +230,7 @@ async def test_restarts_that_favour_short_wins_are_unknown(url, tmp_path):
     first_tries = [it for it in runs.rows(tmp_path) if not it.get("redrawn")]
     assert first_tries and all(it["reward"] == (it["task"]["seed"] % 2 == 0) for it in first_tries)
     low, high = cell.mean_range
-    assert low <= 0.5 <= high and cell.mean_reward > 0.55 and not cell.ok
+    assert low < 0.5 < high and cell.mean_reward > 0.55 and not cell.ok
 
 
 async def test_a_null_among_numbers_is_counted_and_shown(known, tmp_path):
