@@ -23,7 +23,7 @@ from rollout_transports.speedups import apply_mask
 MAX_UNANSWERED_PINGS = 3
 
 _READ_BYTES = 2**16
-_WHOLE_TEXT = 0x81
+_WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
 _PING_OR_PONG = (b"\x89", b"\x8a")
 _ATOMIC_WRITE_BYTES = 4096  # written in one piece, so no frame of the master's can split it
 
@@ -54,12 +54,12 @@ def _head(status: int, headers: Mapping[str, str]) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode("latin-1")
 
 
-def text_frame(message: bytes) -> bytes:
+def data_frame(message: bytes, first: int = _WHOLE_TEXT) -> bytes:
     if (size := len(message)) < 126:
-        return b"\x81%c%b" % (size, message)
+        return b"%c%c%b" % (first, size, message)
     if size < 2**16:
-        return struct.pack("!BBH", _WHOLE_TEXT, 126, size) + message
-    return struct.pack("!BBQ", _WHOLE_TEXT, 127, size) + message
+        return struct.pack("!BBH", first, 126, size) + message
+    return struct.pack("!BBQ", first, 127, size) + message
 
 
 def close_frame(code: int) -> bytes:
@@ -98,7 +98,7 @@ class Connection:
     """An open WebSocket that pings after each `ping_interval` seconds of silence.
 
     Long messages are sent under `write_lock`. `unread` is what an earlier process has already read
-    from the socket.
+    from the socket. Only one that `is_binary` sends and takes binary messages.
     """
 
     def __init__(
@@ -107,8 +107,11 @@ class Connection:
         ping_interval: float,
         write_lock: Callable[[], AbstractContextManager[None]],
         unread: bytes = b"",
+        is_binary: bool = False,
     ) -> None:
         self.socket = link
+        self._first_byte = _WHOLE_BINARY if is_binary else _WHOLE_TEXT
+        self._closing_opcodes = (Opcode.CLOSE,) if is_binary else (Opcode.CLOSE, Opcode.BINARY)
         self.wait: Callable[[], bool] | None = None
         """Called before each read to do other work. It returns false if it is time to ping."""
         self._write_lock = write_lock
@@ -126,7 +129,7 @@ class Connection:
         try:
             if not self._unread:
                 data = self._read_some()
-                if len(data) > 8 and data[0] == _WHOLE_TEXT:
+                if len(data) > 8 and data[0] == self._first_byte:
                     size = data[1] - 0x80
                     start, size = (8, data[2] << 8 | data[3]) if size == 126 else (6, size)
                     if 0x80 <= data[1] < 0xFF and start + size == len(data):
@@ -145,11 +148,12 @@ class Connection:
         return Frame(Opcode.TEXT, message).serialize(mask=True) + self._unread
 
     def send(self, message: bytes) -> None:
+        frame = data_frame(message, self._first_byte)
         if len(message) <= _ATOMIC_WRITE_BYTES:
-            self._write(text_frame(message))
+            self._write(frame)
         else:
             with self._write_lock():
-                self._write(text_frame(message))
+                self._write(frame)
 
     def shut_down(self, how: int = socket.SHUT_WR) -> None:
         """End the connection. Closing the socket would not, since the master holds it too."""
@@ -190,7 +194,7 @@ class Connection:
             frame = _parse_frame(self._read)
             if frame.opcode is Opcode.PING:
                 self._write(Frame(Opcode.PONG, frame.data).serialize(mask=False))
-            elif frame.opcode in (Opcode.CLOSE, Opcode.BINARY):
+            elif frame.opcode in self._closing_opcodes:
                 self._write(close_frame(1000 if frame.opcode is Opcode.CLOSE else 1003))
                 return None
             elif frame.opcode is not Opcode.PONG:

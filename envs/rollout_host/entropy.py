@@ -1,7 +1,9 @@
 """Records the random bytes that Python hands out, so that a replay can be given the same ones."""
 
 import base64
+import hashlib
 import io
+import itertools
 import os
 import random
 import tempfile
@@ -30,6 +32,8 @@ class EntropyRecorder:
 
     def stop(self) -> None:
         self._recorded, self._to_replay = None, io.BytesIO()
+        self.source: Callable[[int], bytes] = _system_urandom
+        """What gives the bytes that are not replayed."""
 
     def recording(self) -> str | None:
         """Return the bytes handed out since `start` in base64, or `None` if there were too many."""
@@ -38,7 +42,7 @@ class EntropyRecorder:
     def take(self, size: int) -> bytes:
         """Return random bytes without calling `on_use`."""
         replayed = self._to_replay.read(max(size, 0))
-        fresh = _system_urandom(size - len(replayed))
+        fresh = self.source(size - len(replayed))
         if (recorded := self._recorded) is not None:
             if len(recorded) + len(fresh) > _MAX_RECORDED_BYTES:
                 self._recorded = None
@@ -50,6 +54,22 @@ class EntropyRecorder:
         if self.on_use:
             self.on_use()
         return self.take(size)
+
+
+def new_key() -> bytes:
+    return _system_urandom(32)
+
+
+def keyed_source(key: bytes) -> Callable[[int], bytes]:
+    """Return a source of bytes that are random, and are the same again for the same key."""
+    calls = itertools.count()
+
+    def source(size: int) -> bytes:
+        if size < 0:
+            return _system_urandom(size)  # which raises the usual error
+        return hashlib.shake_256(b"%b%d" % (key, next(calls))).digest(size)
+
+    return source
 
 
 def global_bit_generator(numpy: Any) -> Any:

@@ -14,7 +14,7 @@ from rollout_transports.wire.routes import Request, Routes
 from .asgi import Caller, RunningApp
 from .env_objects import OpenEnv, PlainEnv, app_for, is_openenv
 from .event_loop import LazyLoop
-from .instance import Instance
+from .instance import CannotPack, Instance
 from .settings import HostSettings
 from .shim import openenv_parts
 from .wsgi import WsgiApp, is_wsgi
@@ -68,6 +68,21 @@ class EnvFactory:
         if routes is None:
             return SocketAppEnv(running, wire)
         return HttpAppEnv(running, wire, self._api)
+
+    def another_like(self, built: Instance, loop: LazyLoop) -> Instance:
+        """Build one more env, to play in the same process as `built` and with the same app.
+
+        Raises `CannotPack` if the env does not allow that.
+        """
+        if not isinstance(built, OpenEnv | PlainEnv):
+            raise CannotPack("it is an app with routes of its own")
+        if not getattr(built.env, "SUPPORTS_CONCURRENT_SESSIONS", True):
+            raise CannotPack("its class does not set SUPPORTS_CONCURRENT_SESSIONS = True")
+        self._reseed()
+        made = built.parts.factory() if isinstance(built, OpenEnv) else self._make(loop)
+        if made is built.env:
+            raise CannotPack("all its sessions would play one object")
+        return built.copy_for(made)
 
     def answer(
         self, request: Request, loop: LazyLoop, caller: Caller | None, built: Instance | None = None

@@ -1,5 +1,6 @@
 """Plays an env that is an object: an openenv `Environment`, or any with `reset` and `step`."""
 
+import copy
 import importlib
 import inspect
 import math
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import MethodType
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import AfterValidator, Field, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -33,13 +34,22 @@ class _ObjectEnv(Instance):
     """An env whose methods are called directly, whether they are sync or async."""
 
     def __init__(self, env: Any, wire: Wire, loop: LazyLoop) -> None:
-        self._env, self._reader, self._loop = env, Reader(wire), loop
-        self._reported_wire: dict[str, str] = {}
-        reset, step = self._method("reset"), self._method("step")
-        accepted = inspect.signature(reset).parameters
+        self._reader, self._loop = Reader(wire), loop
+        self._take(env)
+        accepted = inspect.signature(self._method("reset")).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
         self._reset_parameters = None if takes_any else accepted.keys()
-        self._reset, self._step = self._blocking(reset), self._blocking(step)
+
+    def copy_for(self, env: Any) -> Self:
+        """Return a copy that plays another env of the same kind, without inspecting that anew."""
+        copied = copy.copy(self)
+        copied._take(env)
+        return copied
+
+    def _take(self, env: Any) -> None:
+        self.env = env
+        self._reported_wire: dict[str, str] = {}
+        self._reset, self._step = (self._blocking(self._method(it)) for it in ("reset", "step"))
 
     def reset(self, arguments: dict[str, Any]) -> Frame:
         accepted = arguments.keys() if self._reset_parameters is None else self._reset_parameters
@@ -57,11 +67,11 @@ class _ObjectEnv(Instance):
         return frame | {hosting.CAUTIONS: cautions}
 
     def close(self) -> None:
-        if close := getattr(self._env, "close", None):
+        if close := getattr(self.env, "close", None):
             self._blocking(close)()
 
     def _method(self, name: str) -> Any:
-        return getattr(self._env, name)
+        return getattr(self.env, name)
 
     def _blocking(self, method: Callable[..., Any]) -> Callable[..., Any]:
         if not inspect.iscoroutinefunction(method):
@@ -106,7 +116,7 @@ class PlainEnv(_ObjectEnv):
         return self._frame("step", self._step(self._validator.validate_python(sent)))
 
     def state(self) -> Frame:
-        state = getattr(self._env, "state", None)
+        state = getattr(self.env, "state", None)
         state = self._blocking(state)() if callable(state) else state
         plain = to_jsonable_python({} if state is None else state, fallback=array_as_list)
         return {"type": "state", "data": plain if type(plain) is dict else {"state": plain}}
@@ -121,39 +131,49 @@ class OpenEnv(_ObjectEnv):
 
     def __init__(self, env: Any, parts: OpenEnvParts, app: RunningApp, wire: Wire) -> None:
         super().__init__(env, wire, app.loop)
-        self._parts, self._app, self._has_stated_wire = parts, app, bool(stated(wire))
+        self.parts, self._app, self._has_stated_wire = parts, app, bool(stated(wire))
         self._serialization = importlib.import_module(f"{_OPENENV}.serialization")
-        if callable(session := getattr(env, "mcp_session", None)):
-            app.loop.enter_context(session())
+
+    def _take(self, env: Any) -> None:
+        super()._take(env)
+        session = getattr(env, "mcp_session", None)
+        self._end_mcp_session = self._loop.enter_context(session()) if callable(session) else None
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            if self._end_mcp_session:
+                self._end_mcp_session()
 
     def step(self, action: dict[str, Any]) -> Frame:
-        model = self._parts.action_class
+        model = self.parts.action_class
         # openenv looks for an MCP action only where there is a `type`.
         deserialize = self._serialization.deserialize_action
         parsed = deserialize(action, model) if "type" in action else model.model_validate(action)
         return self._frame("step", self._step(parsed))
 
     def state(self) -> Frame:
-        state = self._env.state
+        state = self.env.state
         data = state.model_dump() if hasattr(state, "model_dump") else dict(state or {})
         return {"type": "state", "data": data}
 
     def call(self, request: dict[str, Any]) -> dict[str, Any]:
-        if (handler := self._parts.mcp_handler) is None:
+        if (handler := self.parts.mcp_handler) is None:
             return super().call(request)
         try:
             parsed = sys.modules[f"{_OPENENV}.mcp_types"].JsonRpcRequest(**request)
         except ValueError as error:
             return rpc_error(request, BAD_PARAMS, f"Invalid request: {error}")
-        answer: dict[str, Any] = self._loop.run(handler(parsed, self._env)).model_dump()
+        answer: dict[str, Any] = self._loop.run(handler(parsed, self.env)).model_dump()
         return answer
 
     def _method(self, name: str) -> Any:
         """Return the async form of a method if the env overrides it, or else the sync form."""
-        method = getattr(self._env, f"{name}_async", None)
+        method = getattr(self.env, f"{name}_async", None)
         base = getattr(sys.modules[_OPENENV].Environment, f"{name}_async")
         is_overridden = method and getattr(method, "__func__", method) is not base
-        return method if is_overridden else getattr(self._env, name)
+        return method if is_overridden else getattr(self.env, name)
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:
         data = self._serialization.serialize_observation(returned)

@@ -6,9 +6,10 @@ import os
 import selectors
 import socket
 import stat
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 from .disks.open_files import descriptors, opened_since
@@ -26,8 +27,7 @@ class LazyLoop:
         self.wakeup_descriptors: list[int] = []
         """The pair of sockets through which other threads wake the loop."""
         self._context: contextvars.Context | None = None
-        self._context_tasks: list[asyncio.Task[None]] = []
-        self._closing = asyncio.Event()
+        self._contexts: dict[asyncio.Event, asyncio.Task[None]] = {}
         self._has_run = False
 
     @property
@@ -62,26 +62,29 @@ class LazyLoop:
             asyncio.set_event_loop(loop)
         return loop.run_until_complete(loop.create_task(work, context=self._context))
 
-    def enter_context(self, manager: AbstractAsyncContextManager[T]) -> T:
-        """Enter a context manager until `close`, in one task that both enters and leaves it."""
+    def enter_context(self, manager: AbstractAsyncContextManager[Any]) -> Callable[[], None]:
+        """Enter a context manager, in one task that both enters and leaves it.
 
-        async def enter() -> T:
-            entered: asyncio.Future[T] = asyncio.Future()
+        It is left when the returned function is called, or else by `close`.
+        """
+        leaving = asyncio.Event()
+
+        async def enter() -> asyncio.Task[None]:
+            entered: asyncio.Future[None] = asyncio.Future()
 
             async def stay() -> None:
-                async with manager as value:
-                    entered.set_result(value)
-                    await self._closing.wait()
+                async with manager:
+                    entered.set_result(None)
+                    await leaving.wait()
 
             task = asyncio.create_task(stay(), name=IDLE_TASK)
-            either: list[asyncio.Future[Any]] = [entered, task]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([entered, task], return_when=asyncio.FIRST_COMPLETED)
             if not entered.done():
                 task.result()
-            self._context_tasks.append(task)
-            return entered.result()
+            return task
 
-        return self.run_briefly(enter())
+        self._contexts[leaving] = self.run_briefly(enter())
+        return partial(self._leave, leaving)
 
     def run_until_readable(self, sources: Sequence[int], timeout: float) -> None:
         """Run the env's background tasks until a descriptor is readable or the time is up."""
@@ -111,9 +114,13 @@ class LazyLoop:
 
     def close(self) -> None:
         """Leave the context managers that `enter_context` entered."""
-        if self._context_tasks:
-            self._closing.set()
-            self.run(asyncio.wait(self._context_tasks))
+        for leaving in reversed(list(self._contexts)):
+            self._leave(leaving)
+
+    def _leave(self, leaving: asyncio.Event) -> None:
+        if task := self._contexts.pop(leaving, None):
+            leaving.set()
+            self.run_briefly(asyncio.wait([task]))
 
     def _new_executor(self, loop: asyncio.AbstractEventLoop) -> None:
         self._executor = ThreadPoolExecutor()

@@ -10,8 +10,8 @@ from . import secret_variables
 from .disks.base import Disk
 from .env_factory import EnvFactory
 from .fork_obstacles import ForkObstacles
-from .loading import load
-from .seeding import Generators
+from .loading import load, registered_env
+from .seeding import Generators, Known
 from .settings import HostSettings
 from .status import SharedStatus
 from .threads import replace_anyio_threads
@@ -37,6 +37,8 @@ class ImportedEnv:
         self.salt = os.urandom(8)
         """Random bytes that make the seeds that this host chooses differ from another host's."""
         self.generators = Generators()
+        self.common_generators: Known = {}
+        """The generators that the import made, which all the envs of one process would share."""
         self._factory: EnvFactory | None = None
         os.environ.update(_ONE_THREAD | os.environ)
         replace_anyio_threads()
@@ -67,6 +69,9 @@ class ImportedEnv:
             return self._factory
         with self.generators.tracking():
             loaded = load(self.disk.locate(self.settings.spec))
+        self.common_generators = self.generators.known()
+        if registration := self.settings.registration:
+            loaded = registered_env(loaded, registration)
         if secret_variables.refusals:
             raise secret_variables.refusals[0]
         return EnvFactory(loaded, self.settings, self.generators.reseed)

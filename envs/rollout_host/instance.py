@@ -4,11 +4,19 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from rollout_envs.frames import NO_METHOD, Frame, rpc_error
+from rollout_transports.errors import UsageError
 from rollout_transports.messages import Response
 from rollout_transports.wire.routes import Request
 
 from .asgi import Caller, RunningApp
 from .shim import openenv_parts
+
+
+class CannotPack(UsageError):
+    """The env would not play rightly beside others in one process. The run stops."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"this env cannot be packed, since {why}; leave out --pack (pack=True)")
 
 
 class Instance(ABC):
@@ -17,7 +25,8 @@ class Instance(ABC):
     is_per_client = False
     """Whether `set_caller` gives a different client a new env."""
     _app: RunningApp | None = None
-    _env: Any = None
+    env: Any = None
+    """The env's own object, unless it is played through an app."""
 
     @abstractmethod
     def reset(self, arguments: dict[str, Any]) -> Frame: ...
@@ -40,8 +49,8 @@ class Instance(ABC):
         """Return the env's app, for requests outside any session. No episode may follow."""
         if self._app:
             self._app.set_caller(caller, check=False)
-            if self._env is not None and (parts := openenv_parts(self._app.app)):
-                parts.answer_from(self._env)
+            if self.env is not None and (parts := openenv_parts(self._app.app)):
+                parts.answer_from(self.env)
         return self._app
 
     def get(self, path: str) -> Response:

@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -66,6 +66,15 @@ def load(spec: str) -> Any:
         raise UsageError(f"cannot import {spec}: {_explain_import_error(error, where)}") from None
     finally:
         del os.environ[IMPORTING]
+
+
+def registered_env(entry_point: Any, registration: str) -> Callable[[], Any]:
+    """Return a function that makes a Gymnasium env, with its registered wrappers."""
+    import gymnasium
+
+    spec = gymnasium.envs.registration.EnvSpec.from_json(registration)
+    spec.entry_point = entry_point
+    return partial(gymnasium.make, spec)
 
 
 def app_in(folder: Path, spec: str) -> App:

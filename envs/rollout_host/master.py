@@ -24,7 +24,7 @@ from . import control, process_tree
 from .acceptor import Acceptor
 from .asgi import Caller
 from .cleanup import CleanupProcess
-from .connection import close_frame, http_error, json_reply, text_frame, upgrade_reply
+from .connection import close_frame, data_frame, http_error, json_reply, upgrade_reply
 from .disks import open_disk
 from .importing import ImportedEnv
 from .replies import dump_error, parse
@@ -158,11 +158,14 @@ class _Master:
             request,
             is_kept=hosting.KEEP in headers,
             speaks_rpc=request.path == "/mcp",
+            pack=headers.get(hosting.PACK) if self._settings.proof else None,
             step_timeout=min(self._step_timeout, timeout if timeout > 0 else math.inf),
         )
         extra = {hosting.HOST: str(supervisor.max_sessions), hosting.DISK: self._disk_kind}
         if worker.reuse:
             extra[hosting.REUSE] = "1"
+        if worker.pack:
+            extra[hosting.PACK] = self._settings.proof
         if worker.is_kept:
             extra |= {hosting.KEEP: f"{self._settings.grace:g}", hosting.SESSION: worker.session_id}
         with suppress(OSError):
@@ -174,7 +177,7 @@ class _Master:
             self._acceptor.watch(link, lambda _: finish(reply), seconds_left)
         elif wanted:
             error = dump_error("SESSION_ERROR", "Unknown session_id")
-            finish(text_frame(error) + close_frame(1000))
+            finish(data_frame(error) + close_frame(1000))
         else:
             supervisor.add(worker)
 

@@ -7,7 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
+from . import memory
 from .audit import auditor
+from .env_factory import EnvFactory
 from .event_loop import LazyLoop
 from .fork_obstacles import ForkObstacles
 from .importing import ImportedEnv
@@ -31,6 +33,8 @@ class EnvProcess:
         self.worker, self.link, self.channel = worker, worker.link, channel
         self.loop = LazyLoop()
         self.env: Instance | None = None
+        self.factory: EnvFactory | None = None
+        """What built the env."""
         self._obstacles = ForkObstacles()
         self._effects = construction.ConstructorEffects()
 
@@ -40,11 +44,11 @@ class EnvProcess:
         That is to serve the worker, to become a template, or to exit so that the master starts
         another process. Raises whatever building the env raises.
         """
-        reset, setup = self.worker.reset, self.worker.setup
+        reset, setup, self._memory_before = self.worker.reset, self.worker.setup, memory.resident()
         if reset and setup is Setup.IMPORT_PACKAGES:
             return "template" if self._import_packages(reset) else "exit"
         if reset and setup is Setup.DETECT_COUNTING:
-            self._detect_counting(reset)
+            self.detect_counting(reset)
             if self.status.counts_resets(reset.signature) and not reset.prerequisites:
                 return "exit"  # the episode must start from a checkpoint
         if self.worker.is_session or setup or self.env:
@@ -52,6 +56,11 @@ class EnvProcess:
                 return "template"
             self.imported.disk.mark_start()
         return "serve"
+
+    def record_memory(self) -> None:
+        """Tell the master if this process has needed more memory than any before it."""
+        largest = self.status.session_bytes
+        largest.value = max(memory.cost(self._memory_before), largest.value)
 
     def set_activity(self, activity: int) -> None:
         """Show the master that this process is `BUILDING` or `CLOSING`."""
@@ -86,7 +95,7 @@ class EnvProcess:
         with self.imported.generators.tracking():
             return lazy_imports.repeat(imports) and not self.fork_obstacle()
 
-    def _detect_counting(self, reset: Reset) -> None:
+    def detect_counting(self, reset: Reset) -> None:
         """Record whether the env counts resets such as this one, if a trial can tell."""
         self.loop.before_fork()
         start, progress = partial(self._start_trial, reset), self._restart_step_timer
@@ -144,7 +153,7 @@ class EnvProcess:
             if caller:
                 self.env.set_caller(caller, check=worker.reset is None)  # once for each session
             return self.env
-        factory = self.imported.factory()
+        factory = self.factory = self.imported.factory()
         with construction.watch(generators, self.imported.disk.may_write) as self._effects:
             self.env = factory.build(self.loop, caller)
         if self._effects.depends_on_seed:

@@ -13,12 +13,12 @@ from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
 
 from . import secret_variables, tracebacks
-from .connection import http_error, http_reply, text_frame
+from .connection import data_frame, http_error, http_reply
 from .disks import archive
-from .disks.base import DiskFull, SharedFile
+from .disks.base import Disk, DiskFull, SharedFile
 from .env_objects import array_as_list
 from .importing import ImportedEnv
-from .instance import Instance
+from .instance import CannotPack, Instance
 from .secret_variables import SecretWithheld
 from .worker import Worker
 
@@ -48,7 +48,7 @@ def dump_error(code: str, message: str, **details: Any) -> bytes:
 def refusal_for(worker: Worker, code: str, why: str, details: dict[str, Any]) -> bytes:
     """Return what tells a worker's client that it gets no env, in the protocol that it used."""
     if worker.request is None:
-        return text_frame(dump_error(code, why, **details))
+        return data_frame(dump_error(code, why, **details))
     if not worker.is_session:
         return http_error(503 if code == "CAPACITY_REACHED" else 500, why)
     call = parse(worker.request.body or b"") or {}
@@ -95,8 +95,7 @@ class Responder:
             # A pool asks a new session for its state, which many envs lack until a reset.
             if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
                 tracebacks.show(error)
-            refusals = secret_variables.refusals
-            return _dump_exception(refusals[0] if refusals else error)
+            return dump_exception(error)
 
     def answer_rpc(self, call: Frame | None) -> Frame:
         """Return the reply to a JSON-RPC call, such as of an MCP tool."""
@@ -108,7 +107,7 @@ class Responder:
         self.has_called_tools |= call.get("method") == "tools/call"
         reply = self._env.call(call)
         try:
-            self._require_valid(dump(call))
+            require_valid(self._disk, dump(call))
         except (DiskFull, SharedFile, SecretWithheld) as error:
             return frames.rpc_error(call, frames.SERVER_ERROR, error.message)
         return reply
@@ -117,18 +116,21 @@ class Responder:
         try:
             frame = method(data)
         finally:
-            self._require_valid(request)  # its error is also the likely cause of one from the env
+            require_valid(self._disk, request)  # its error is the likely cause of any from the env
         cautions = frame.pop(hosting.CAUTIONS, {}) | secret_variables.cautions
         return dump({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
 
-    def _require_valid(self, request: bytes) -> None:
-        """Raise if a full disk, a shared file or a withheld secret may have changed the result."""
-        self._disk.check(request)
-        if secret_variables.refusals:
-            raise secret_variables.refusals[0]
+
+def require_valid(disk: Disk, request: bytes) -> None:
+    """Raise if a full disk, a shared file or a withheld secret may have changed a result."""
+    disk.check(request)
+    if secret_variables.refusals:
+        raise secret_variables.refusals[0]
 
 
-def _dump_exception(error: Exception) -> bytes:
+def dump_exception(error: Exception) -> bytes:
+    """Encode the error frame for what an env has raised."""
+    error = next(iter(secret_variables.refusals), error)  # the env may have raised another for it
     if isinstance(error, ValidationError):
         problems = error.errors(include_url=False)
         return dump_error("VALIDATION_ERROR", "Invalid message", errors=problems)
@@ -138,7 +140,9 @@ def _dump_exception(error: Exception) -> bytes:
         return dump_error(hosting.BAD_REPLY, f"the env's reply is not JSON ({error}); fix the env")
     if isinstance(error, DiskFull):
         return dump_error(hosting.DISK_FULL, error.message)
-    if isinstance(error, WrongWire | SharedFile | SecretWithheld):  # these stop the run
+    if isinstance(
+        error, WrongWire | SharedFile | SecretWithheld | CannotPack
+    ):  # these stop the run
         return dump_error(hosting.WRONG_WIRE, error.message)
     if isinstance(error, ProtocolError):
         return dump_error(hosting.BAD_REPLY, error.message)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from .audit import auditor
@@ -26,6 +26,9 @@ from .entropy import EntropyRecorder, global_bit_generator, seed_sequence
 _GLOBAL: random.Random = random.seed.__self__  # type: ignore[attr-defined]
 _plain_seed, _plain_setstate = random.Random.seed, random.Random.setstate
 _NUMPY_SEED_BITS = 128  # what NumPy asks `secrets` for, when a generator is given no seed
+
+Known: TypeAlias = dict[Any, bool]
+"""Some generators, each with whether it is fixed."""
 
 
 def state_of(generator: Any) -> bytes:
@@ -73,6 +76,7 @@ class Generators:
         """A checksum of the seeds that the env has given since `begin`."""
         self._seed_source: random.Random | None = None  # derives seeds from the start seed
         self._needs_reseed = False  # whether another episode may have the same states
+        self._is_packed = False
         self._was_reset = self._is_cloning = self._is_new_fork = False
         vars(random).update(
             seed=partial(self._seed_python, _GLOBAL), setstate=partial(self._set_python, _GLOBAL)
@@ -145,8 +149,31 @@ class Generators:
 
     def select(self, *, fixed: bool) -> list[Any]:
         """Return the generators that have a fixed seed, or else those that do not."""
-        known = *self._python_is_fixed.items(), *self._other_is_fixed.items()
-        return [generator for generator, is_fixed in known if is_fixed == fixed]
+        return [generator for generator, is_fixed in self.known().items() if is_fixed == fixed]
+
+    def known(self) -> Known:
+        return {**self._python_is_fixed, **self._other_is_fixed}
+
+    def known_globals(self) -> Known:
+        """Return the generators behind the functions of `random`, NumPy and torch."""
+        self._find_global_generators()
+        return {each: fixed for each, fixed in self.known().items() if each in self._global_seeders}
+
+    @contextmanager
+    def only_for(self, known: Known) -> Iterator[None]:
+        """In a pack, seed none but these generators and the new ones that the block makes."""
+        python = {each: known[each] for each in known if isinstance(each, random.Random)}
+        self._python_is_fixed = WeakKeyDictionary(python)
+        self._other_is_fixed = {each: known[each] for each in known if each not in python}
+        self._was_reset, self._is_packed, collects = False, True, gc.isenabled()
+        gc.collect(0)
+        gc.disable()  # so the youngest objects are exactly those of the block
+        try:
+            yield
+        finally:
+            self._was_reset, self._start_seed, self._seed_source = True, None, None
+            if collects:
+                gc.enable()
 
     @contextmanager
     def cloning(self) -> Iterator[None]:
@@ -259,8 +286,9 @@ class Generators:
             return
         self._find_global_generators()
         given, self._seeds_given_to_numpy = self._seeds_given_to_numpy, {}
-        new = [each for each in _bit_generators(None) if each not in self._other_is_fixed]
-        if self._other_is_fixed:
+        found = _bit_generators(0 if self._is_packed else None)
+        new = [each for each in found if each not in self._other_is_fixed]
+        if self._other_is_fixed and not self._is_packed:
             gc.freeze()  # so that the next search meets only newer objects
         for each in new:
             self._register(each, None if _seed_of(each) in given else _seed_of(each) or 0)

@@ -8,7 +8,7 @@ from rollout_transports.wire.shape import Wire
 
 GRACE = 60.0
 MAX_SESSIONS = 16_384
-TOKEN_VARIABLE = "ROLLOUT_HOST_TOKEN"
+TOKEN_VARIABLE, PROOF_VARIABLE = "ROLLOUT_HOST_TOKEN", "ROLLOUT_HOST_PROOF"
 HASH_SEED = "PYTHONHASHSEED"
 IMPORTING = "ROLLOUT_HOST_IMPORTING"
 """The name of a variable that is set while a host imports its env."""
@@ -20,6 +20,8 @@ class HostSettings:
 
     spec: str
     """`MODULE:NAME`, `FILE.py:NAME` or a folder."""
+    registration: str | None = None
+    """For `gym:ID`, Gymnasium's `EnvSpec` as JSON. `spec` then names its entry point."""
     max_sessions: int | None = None
     import_each: bool = False
     grace: float = GRACE
@@ -39,6 +41,8 @@ class HostSettings:
     """Whether anyone may connect. An episode's files are then not handed out."""
     private: bool = False
     """Whether the only client is the pool that started the host. The app then checks no client."""
+    proof: str = field(default="", repr=False)
+    """The secret by which that pool knows the host. A host that has none packs no sessions."""
 
 
 def hash_seed() -> str:

@@ -3,15 +3,22 @@
 import ctypes
 import fcntl
 import mmap
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from .control import anonymous_file
 
-SIGNATURES = 2**16
-"""The number of values that `Reset.signature` can have."""
+_SIGNATURES = 2**16
 BUILDING, CLOSING = 1, -1
 """The activity counter of a worker that has yet to build its env, and of one that is closing it."""
+
+
+def signature_of(*resets: dict[str, Any]) -> int:
+    """Hash the names of these resets' arguments. One trial covers all with the same hash."""
+    names = [sorted(name for name in each if each[name] is not None) for each in resets]
+    return zlib.crc32(ascii(names).encode()) % _SIGNATURES
 
 
 class SharedStatus:
@@ -20,11 +27,13 @@ class SharedStatus:
     def __init__(self, slots: int) -> None:
         self.activity = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
         """A counter for each worker's slot, which is odd while the worker runs the env's code."""
+        self.packed_session = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
+        """For each worker that is a pack, the number of the session whose code it runs, or 0."""
         self.session_bytes = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
         """The most memory that a session has needed, or 0 before the first is built."""
         self.constructor_draws = ctypes.c_bool.from_buffer(mmap.mmap(-1, 1))
         """Whether the env's constructor draws random numbers, and so needs the episode's seed."""
-        self._counts_resets = mmap.mmap(-1, SIGNATURES)
+        self._counts_resets = mmap.mmap(-1, _SIGNATURES)
         self._locks = anonymous_file()
 
     def counts_resets(self, signature: int) -> bool | None:

@@ -183,7 +183,7 @@ class Supervisor:
 
     def _register(self, worker: Worker, activity: int) -> None:
         worker.slot = self._free_slots.pop()
-        self._status.activity[worker.slot] = activity
+        self._status.activity[worker.slot], self._status.packed_session[worker.slot] = activity, 0
         self.workers[worker.session_id] = worker
         self._sessions += worker.counts_as_session
 

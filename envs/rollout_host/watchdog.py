@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from rollout_transports import hosting
 
-from .connection import close_frame, pong_for, text_frame
+from .connection import close_frame, data_frame, pong_for
 from .process_tree import Stopwatch
 from .replies import dump_error
 from .status import BUILDING, CLOSING, SharedStatus
@@ -67,8 +67,9 @@ class Watchdog:
             kind, why = hosting.CRASHED, f"the env's process {how}"
         else:
             return b""
-        error = dump_error("FACTORY_ERROR" if activity == BUILDING else kind, why)
-        return text_frame(error) + close_frame(1011)
+        blamed = {hosting.BLAMED: self._status.packed_session[worker.slot]} if worker.pack else {}
+        error = dump_error("FACTORY_ERROR" if activity == BUILDING else kind, why, **blamed)
+        return data_frame(error) + close_frame(1011)
 
     def send(self, worker: Worker, frame: bytes) -> None:
         """Write a frame to a worker's WebSocket, unless the worker is in the middle of a reply."""

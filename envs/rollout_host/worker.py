@@ -41,7 +41,7 @@ class Reset:
     prerequisites: list[Arguments]
     """The session's earlier resets that may have set something up for this one."""
     signature: int
-    """A hash of the arguments' names. One trial for counting covers all resets that share it."""
+    """What `signature_of` gives for the prerequisites and the arguments."""
     unread: bytes = b""
     """For the next process, what has been read from the socket and not answered."""
     replies_sent: int = 0
@@ -77,6 +77,8 @@ class Worker:
     """Whether the session was created by JSON-RPC over HTTP, so that calls arrive that way too."""
     speaks_rpc: bool = False
     """Whether the WebSocket carries bare JSON-RPC in place of the standard frames."""
+    pack: str | None = None
+    """If the WebSocket carries many sessions, the form of their messages."""
     reuse: bool = False
     step_timeout: float = math.inf
     session_id: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)

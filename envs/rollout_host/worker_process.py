@@ -10,11 +10,12 @@ from functools import partial
 from rollout_transports import hosting
 from rollout_transports.errors import AuthFailed, RolloutError
 
-from . import control, memory, process_tree, tracebacks
+from . import control, process_tree, tracebacks
 from .app_sockets import serve_socket
 from .connection import http_reply
 from .forking import flush_output, fork_child, fork_clone, name_process
 from .importing import ImportedEnv
+from .packing.pack import Pack
 from .preparation import EnvProcess
 from .replies import refusal_for
 from .session import Session
@@ -37,7 +38,6 @@ def run(imported: ImportedEnv, worker: Worker, channel: socket.socket) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     process, needs_disk_layer = EnvProcess(imported, worker, channel), True
     while True:
-        memory_before = memory.resident()
         try:
             if needs_disk_layer:
                 imported.disk.add_layer()
@@ -53,8 +53,10 @@ def run(imported: ImportedEnv, worker: Worker, channel: socket.socket) -> None:
         # A checkpoint's files go on changing, so its forks copy them and need no layer on top.
         is_base = needs_disk_layer = process.worker.setup is not Setup.MAKE_CHECKPOINT
         _run_template(process, is_base=is_base)
-    if process.worker.is_session:
-        Session(process, memory_before).run()
+    if process.worker.pack:
+        Pack(process).run()
+    elif process.worker.is_session:
+        Session(process).run()
     else:
         _answer_request(process)
     process_tree.kill_descendants()  # now, as the master kills us once the channel closes

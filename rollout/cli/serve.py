@@ -38,7 +38,7 @@ _BUILTIN, _HOST, _GATEWAY = "a builtin env", "hosted code", "a gateway"
 _CODE_SPEC = re.compile(r"[^:]*\.py(:[\w.]+)?|(?!docker:)[\w.]+:[^\W\d][\w.]*")
 
 # A pool's options that this command declares with another meaning, or has no use for.
-_LEFT_OUT = ("token_env", "max_sessions", "reuse", "idle_timeout", "chaos")
+_LEFT_OUT = ("token_env", "max_sessions", "reuse", "pack", "idle_timeout", "chaos")
 _POOL_FLAGS = [each for each in env_parameters(pooled=True) if each.name not in _LEFT_OUT]
 _FLAGS_BY_KINDS = {
     (_BUILTIN, _HOST, _GATEWAY): ["host", "port", "max-sessions", "json", "help-all", "help"],

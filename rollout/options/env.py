@@ -120,6 +120,12 @@ class EnvOptions(Options, frozen=True):
         "hosted.",
         needs_pool=True,
     )
+    pack: bool | None = option(
+        None,
+        "Whether a local env's sessions share one process for each core, for speed. By default "
+        "only those of a vector env of gym:ID do.",
+        needs_pool=True,
+    )
     max_sessions: Count | None = option(None, "The most sessions on one server.", needs_pool=True)
     max_handshakes: Count = option(64, "The most connection attempts at once.", needs_pool=True)
     chaos: Share = option(0.0, "Cut this share of requests, to test recovery.", needs_pool=True)

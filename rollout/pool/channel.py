@@ -28,7 +28,7 @@ from rollout_transports.errors import (
 from rollout_transports.events import log
 from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.link import Answer
-from rollout_transports.messages import Kind, StepResult, encode
+from rollout_transports.messages import Encoded, Kind, StepResult, encode
 from rollout_transports.wire.replies import require_one_reward
 
 from .context import PoolContext
@@ -151,6 +151,8 @@ class Channel:
         return kind == "reset" and self._refusal is not _RELEASED
 
     def _encode(self, kind: Kind, argument: Any) -> bytes:
+        if type(argument) is Encoded:
+            return bytes(argument)
         adapter = self._context.settings.adapter
         try:
             if kind == "step":
@@ -196,6 +198,8 @@ class Channel:
             context.counters["steps"] += 1
         else:
             context.counters["resets"] += 1
+            assert self.lease.slot is not None
+            self._journal.after_reset(self.lease.slot.link)
         self._refusal = _DONE if result.done else None
         return result
 
@@ -255,7 +259,9 @@ class Channel:
         return UsageError(message, endpoint=self.lease.url)
 
 
-async def run_batch(kind: Kind, channels: Sequence[Channel], arguments: Iterable[Any]) -> list[Any]:
+async def run_batch(
+    kinds: Iterable[Kind], channels: Sequence[Channel], arguments: Iterable[Any]
+) -> list[Any]:
     """Send one request on each channel, and return the replies or errors in order."""
     settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     refused: dict[Channel, UsageError] = {}
@@ -269,7 +275,7 @@ async def run_batch(kind: Kind, channels: Sequence[Channel], arguments: Iterable
             settled.set_result(None)
 
     try:
-        for channel, argument in zip(channels, arguments, strict=True):
+        for kind, channel, argument in zip(kinds, channels, arguments, strict=True):
             try:
                 channel.start(kind, argument, notify)
             except UsageError as error:

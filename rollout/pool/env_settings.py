@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from rollout_envs.adapters.adapter import Adapter, sets_replayable
 from rollout_envs.adapters.registry import dialect_for, find_adapter, http_setting, wire_for
+from rollout_transports import hosting
 from rollout_transports.attach import AttachConnector
 from rollout_transports.auth import modal_headers
 from rollout_transports.concurrency import run_concurrently, uninterrupted
@@ -20,6 +21,8 @@ from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import RolloutError, UsageError
 from rollout_transports.host_connector import HostConnector
 from rollout_transports.link import LinkSettings
+from rollout_transports.packs import PackConnector
+from rollout_transports.resources import cores
 from rollout_transports.wire.shape import Wire, as_wire
 
 from ..options import EnvOptions, RetryPolicy, Timeouts, require_counts
@@ -50,6 +53,8 @@ class EnvSettings:
     """Whether other pools or a trainer's other ranks may send steps to the same servers."""
     one_per_server: bool = False
     """Whether each server may hold only one session, since a score is read from its URL."""
+    gym_frames: Dialect | None = None
+    """The format in which a vector env plays a hosted Gymnasium env, in place of JSON."""
     links: LinkSettings = field(init=False)
 
     @classmethod
@@ -76,6 +81,11 @@ class EnvSettings:
         transport, wire = options.transport, as_wire(options.wire)
         if any(isinstance(each, Hosted) for each in targets):
             targets, transport = _pass_to_hosts(targets, adapter, transport, wire), None
+        elif options.pack:
+            raise UsageError(
+                f"{spell('pack')} needs a local env, such as ./my_env or gym:ID; give one or leave "
+                "it out"
+            )
         return cls(
             options=options,
             targets=targets,
@@ -93,7 +103,7 @@ class EnvSettings:
         of_adapter = None if "step" in timeouts.model_fields_set else self.adapter.step_timeout
         links = LinkSettings(
             transport=transport,
-            dialect=Dialect() if self.hosted else dialect_for(self.adapter, transport, self.wire),
+            dialect=self._dialect(transport),
             attach=self.options.resume == "attach",
             connect_timeout=timeouts.connect,
             reply_timeout=of_adapter or timeouts.step,
@@ -103,6 +113,11 @@ class EnvSettings:
         object.__setattr__(self, "links", links)
         if links.attach and not self.is_standard:
             raise UsageError("attach needs standard frames over WebSocket; use resume='replay'")
+
+    def _dialect(self, transport: str | None) -> Dialect:
+        if self.hosted:
+            return self.gym_frames or Dialect()
+        return dialect_for(self.adapter, transport, self.wire)
 
     def _implied_transport(self) -> Transport | None:
         if self.own_copies or self.options.resume == "attach":
@@ -118,6 +133,12 @@ class EnvSettings:
     def hosted(self) -> bool:
         """Whether the pool starts rollout's host for the env's code."""
         return all(isinstance(each, Hosted) for each in self.targets)
+
+    @property
+    def packs(self) -> bool:
+        """Whether many sessions share each of the host's processes."""
+        chosen = self.options.pack
+        return any(each.pack for each in self.targets) if chosen is None else chosen
 
     @property
     def own_copies(self) -> bool:
@@ -199,10 +220,14 @@ def _pass_to_hosts(
 
 def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:
     """Return a pool's connector. Unless `resume` was chosen, it asks a host to keep sessions."""
+    retry, reuse = None if env.options.resume else backoff_of(env.retry), env.options.reuse is True
+    if env.packs or env.gym_frames:
+        form = hosting.ARRAYS if env.gym_frames else hosting.JSON
+        most = cores() if env.packs else env.size
+        return PackConnector(endpoint, env.links, retry, form=form, most=most, reuse=reuse)
     if not env.is_standard or env.links.attach:
         return (AttachConnector if env.links.attach else Connector)(endpoint, env.links)
-    retry = None if env.options.resume else backoff_of(env.retry)
-    return HostConnector(endpoint, env.links, retry, reuse=env.options.reuse is True)
+    return HostConnector(endpoint, env.links, retry, reuse=reuse)
 
 
 async def with_transport(env: EnvSettings, endpoint: Endpoint) -> EnvSettings:

@@ -9,7 +9,7 @@ from rollout_transports import hosting
 from rollout_transports.backoff import Backoff
 from rollout_transports.concurrency import run_concurrently
 from rollout_transports.errors import EnvError, EpisodeLost, PoolTimeout, UsageError, how_to_set
-from rollout_transports.host_connector import HostConnector, HostLink
+from rollout_transports.host_connector import HostConnector, HostLink, HostSocket
 
 from .channel import Channel, ForkPoint, run_one
 from .journal import ForkEvidence, calls_tools
@@ -91,7 +91,7 @@ async def clone(
     if name is None or slot is None:  # it was replayed on another server
         require_forkable(parent, point.journal.is_seeded)
         return False
-    assert isinstance(slot.server.connector, HostConnector) and isinstance(slot.link, HostLink)
+    assert isinstance(slot.server.connector, HostConnector) and isinstance(slot.link, HostSocket)
     if (link := await slot.server.connector.claim(name, slot.link)) is None:
         raise EpisodeLost("the link to a new clone could not be opened", endpoint=slot.server.url)
     fork.lease.take(lender.queue.supply.adopt(slot.server, link))

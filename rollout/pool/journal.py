@@ -11,6 +11,7 @@ from rollout_transports.errors import EnvError
 from rollout_transports.host_connector import Deal, HostLink
 from rollout_transports.link import Link
 from rollout_transports.messages import Kind, StepResult
+from rollout_transports.packs import PackedLink
 
 Digests: TypeAlias = dict[str, int]
 
@@ -49,6 +50,8 @@ class Journal:
     is_first_reset: bool = True
     """Whether that reset is the first of its lease."""
     evidence: ForkEvidence | None = None
+    start: bytes | None = None
+    """In a pack, what makes a replay draw the same random numbers."""
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -62,9 +65,15 @@ class Journal:
         if isinstance(link, HostLink):
             link.deal, link.is_first_reset = self.deal, self.is_first_reset
             link.entropy = self.evidence.entropy if self.evidence else None
+        if isinstance(link, PackedLink):
+            link.start = self.start
+
+    def after_reset(self, link: Link) -> None:
+        self.start = link.start if isinstance(link, PackedLink) else None
 
     def record(self, body: bytes, reply: StepResult | EnvError, raw: bytes) -> None:
         self._requests.append(body)
+        raw = raw[: self._dialect.summary_bytes or None]
         self._replies.append(
             raw if 0 < len(raw) <= _SMALL_REPLY else digests(reply, self._volatile)
         )
@@ -77,15 +86,17 @@ class Journal:
         )
 
     def clear(self) -> None:
-        self.shares_state, self.evidence = False, None
+        self.shares_state, self.evidence, self.start = False, None, None
         self._requests.clear()
         self._replies.clear()
 
     def difference(self, index: int, reply: StepResult | EnvError, raw: bytes) -> str | None:
         """Return the first field in which `reply` differs from the one recorded at `index`."""
         recorded = self._replies[index]
-        if recorded == raw:
+        if recorded == raw[: self._dialect.summary_bytes or None]:
             return None
+        if self._dialect.summary_bytes and (raw or isinstance(recorded, bytes)):
+            return "observation"
         if isinstance(recorded, bytes):
             parsed = self._dialect.parse("step" if index else "reset", recorded)
             assert isinstance(parsed, StepResult)

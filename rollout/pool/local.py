@@ -17,6 +17,7 @@ from rollout_host.loading import split_spec
 from rollout_host.settings import (
     HASH_SEED,
     IMPORTING,
+    PROOF_VARIABLE,
     TOKEN_VARIABLE,
     HostSettings,
     hash_seed,
@@ -24,11 +25,13 @@ from rollout_host.settings import (
 )
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command
+from rollout_transports.packs import PROOF
 
 from ..options import require_counts
+from .gym_ids import GYM, find_registered
 
 # local:8000 is a host and a port.
-_SPEC = re.compile(r"local:(?!\d+(/|$))|\.\.?($|/)|~?/|[\w/-]+\.py:[^\W\d]")
+_SPEC = re.compile(r"(local|gym):(?!\d+(/|$))|\.\.?($|/)|~?/|[\w/-]+\.py:[^\W\d]")
 _KEEP_SESSIONS_FOR = 24 * 3600  # long, since the host ends with its pool and cannot leak sessions
 
 Paths: TypeAlias = str | PathLike[str] | Iterable[str | PathLike[str]]
@@ -38,9 +41,9 @@ class Local:
     """An unmodified env, which the pool hosts with a process and private files for each episode.
 
     Args:
-        spec: A folder, `"MODULE:NAME"` or `"FILE.py:NAME"`, or else the object itself: an env's
-            class, a function that makes one, or a server's app. The host imports it anew, so it
-            must be at the top level of a module or a script.
+        spec: A folder, `"MODULE:NAME"`, `"FILE.py:NAME"` or `"gym:ID"`, or else the object itself:
+            an env's class, a function that makes one, or a server's app. The host imports it
+            anew, so it must be at the top level of a module or a script.
         env: Variables for the env. It inherits this process's too, but not its secrets.
         max_sessions: The most sessions to run at once.
         import_each: Import it in each process, for an import that opens a socket or starts a
@@ -50,6 +53,8 @@ class Local:
         max_disk: The megabytes that one episode may write.
         reuse: Let a process play one episode after another, with the memory and the files that
             the earlier ones left.
+        pack: Play all sessions in one process for each core, for an env with quick steps that
+            keeps its state in its own object. Each episode gets a new one, unless `reuse` is set.
 
     Raises:
         UsageError: An argument is bad, or the system has no `fork`.
@@ -65,10 +70,16 @@ class Local:
         shared: Paths = (),
         max_disk: int | None = None,
         reuse: bool = False,
+        pack: bool = False,
     ) -> None:
         require_fork()
         require_counts(max_sessions=max_sessions, max_disk=max_disk)
-        if isinstance(spec, str | PathLike):
+        self.pack, registration = bool(pack), None
+        if isinstance(spec, str) and (name := spec.strip()).startswith(GYM):
+            entry_point, registration = find_registered(name.removeprefix(GYM))
+            self.url = name
+            spec = entry_point if isinstance(entry_point, str) else _import_spec(entry_point)
+        elif isinstance(spec, str | PathLike):
             spec = os.fspath(spec).strip().removeprefix("local:")
             self.url, spec = _label(spec), resolve_spec(spec, Path())
         else:
@@ -77,6 +88,7 @@ class Local:
         self._env = env or {}
         self.settings = HostSettings(
             spec=spec,
+            registration=registration,
             max_sessions=max_sessions,
             import_each=bool(import_each),
             grace=_KEEP_SESSIONS_FOR,
@@ -91,7 +103,7 @@ class Local:
 
 
 def names_a_local_env(given: object) -> bool:
-    """Return whether `given` is a path or a `local:` spec, and not a server's address."""
+    """Return whether `given` is a path, `local:SPEC` or `gym:ID`, and not a server's address."""
     return isinstance(given, PathLike) or bool(
         isinstance(given, str) and _SPEC.match(given.strip())
     )
@@ -130,7 +142,9 @@ def shared_paths(given: Paths, spec: str, folder: Path) -> tuple[str, ...]:
 def local_in(folder: Path, given: str | PathLike[str], shared: Paths = (), **options: Any) -> Local:
     """Make a `Local` whose relative paths start from `folder`, as those of a sweep file do."""
     local = Local(given, **options)
-    spec = resolve_spec(os.fspath(given).strip().removeprefix("local:"), folder)
+    spec = local.settings.spec
+    if local.settings.registration is None:
+        spec = resolve_spec(os.fspath(given).strip().removeprefix("local:"), folder)
     local.settings = replace(local.settings, spec=spec, shared=shared_paths(shared, spec, folder))
     return local
 
@@ -153,7 +167,12 @@ class HostLauncher(Command):
         given["path"] = [*map(os.path.abspath, sys.path), os.getcwd()]
         super().__init__(
             [sys.executable, "-P", "-m", "rollout_host", json.dumps(given)],
-            env={HASH_SEED: hash_seed(), **local._env, TOKEN_VARIABLE: token},
+            env={
+                HASH_SEED: hash_seed(),
+                **local._env,
+                TOKEN_VARIABLE: token,
+                PROOF_VARIABLE: PROOF,
+            },
             token=token,
         )
         self.url, self.endpoint = local.url, self.endpoint.derive(label=local.url)

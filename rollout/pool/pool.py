@@ -195,4 +195,4 @@ class Pool:
             )
         if len(set(channels)) != len(channels):
             raise UsageError("a session is in the batch twice; give each once")
-        return await run_batch(kind, channels, arguments)
+        return await run_batch([kind] * len(channels), channels, arguments)

@@ -168,7 +168,7 @@ class Recovery:
         evidence = self._journal.evidence
         if self._journal.is_seeded or (evidence and evidence.requests == len(self._journal)):
             return None
-        if self._journal.shares_state:
+        if self._journal.shares_state and self._journal.start is None:
             return "a replay could not be shown to have the hidden state that it shares with a fork"
         if not settings.replay:
             return "replay is off for this env; reset to start again"

@@ -64,7 +64,17 @@ class SyncPool:
 
     @accepts(EnvOptions)
     def __init__(self, endpoints: Targets, *, size: int, **options: Any) -> None:
-        self.inner = Pool(endpoints, size=size, **options)
+        self._set_up(Pool(endpoints, size=size, **options))
+
+    @classmethod
+    def from_settings(cls, settings: EnvSettings) -> Self:
+        """Make a pool from settings that have been checked."""
+        pool = cls.__new__(cls)
+        pool._set_up(Pool.from_settings(settings))
+        return pool
+
+    def _set_up(self, inner: Pool) -> None:
+        self.inner = inner
         self._lock = threading.Lock()
         self._thread: LoopThread | None = None
 

@@ -63,6 +63,8 @@ class Target:
     """The megabytes that one episode may write, if the user has set that."""
     reuse = False
     """Whether it is a host that was told to play several episodes in one process."""
+    pack = False
+    """Whether it is a host that was told to play many sessions in one process."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -150,8 +152,8 @@ class Hosted(Target):
 
     def __init__(self, local: Local) -> None:
         host = self._host = local.settings
-        self._local, self.spec = local, host.spec
-        self.max_disk, self.reuse = host.max_disk, host.reuse
+        self._local, self.spec, self.registration = local, host.spec, host.registration
+        self.max_disk, self.reuse, self.pack = host.max_disk, host.reuse, local.pack
         require_present(self.spec, local.url)
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
         self.label, self.variables = local.url, HostLauncher(local, self._host).variables

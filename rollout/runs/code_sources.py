@@ -13,6 +13,7 @@ from ..episodes.scoring import Scoring
 from ..pool.env_settings import EnvSettings
 from ..pool.targets import Hosted
 from ..store.format import Cell
+from ..store.masking import checksum
 from .code_digests import VALUE, digests_of, digests_of_env
 from .planning import RunSpec
 
@@ -37,8 +38,11 @@ def env_sources(env: EnvSettings) -> dict[str, str]:
     found = _prefixed_digests(
         "adapter", [adapter, adapter.client if isinstance(adapter, ClientAdapter) else None]
     )
-    for spec in {each.spec for each in env.targets if isinstance(each, Hosted)}:
+    hosted = [each for each in env.targets if isinstance(each, Hosted)]
+    for spec in {each.spec for each in hosted}:
         found |= {f"env: {name}": digest for name, digest in digests_of_env(spec).items()}
+    for registration in {each.registration for each in hosted if each.registration}:
+        found["env: its registration"] = checksum(registration)
     return found
 
 

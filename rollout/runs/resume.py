@@ -80,6 +80,7 @@ def cell_settings(env: EnvSettings, rules: Rules, scoring: Scoring) -> dict[str,
         "step_timeout": None if rules.penalty is None else env.links.reply_timeout,
         "max_disk": None if rules.penalty is None else env.targets[0].max_disk,
         "reuse": (env.hosted and env.options.reuse) or env.targets[0].reuse or None,
+        "pack": env.packs or None,
         "meta": sorted(rules.meta) or None,
         **score_settings(scoring),
     }

@@ -250,7 +250,11 @@ class Connector:
         headers = self._handshake_headers | (headers or {})
         timeout = self.settings.connect_timeout
         opened = await upgrade(self.endpoint, self._tls, timeout, query, headers)
-        link = self._new_link(opened.headers)
+        try:
+            link = self._new_link(opened.headers)
+        except RolloutError:
+            opened.transport.abort()
+            raise
         link.probe = self._probe
         link.adopt(opened.transport, opened.early)
         return link

@@ -34,6 +34,8 @@ class Dialect:
     """Whether to ask a new socket for its state, which shows that the server has let it in."""
     saw_custom_frames = False
     """Whether a reply was not in OpenEnv's format, while the shape of an action is not stated."""
+    summary_bytes = 0
+    """If a reply begins with a summary of itself, its size. A replay then compares only that."""
     _guesses_actions = False
     _standard_kinds: frozenset[Kind] = frozenset()
     """The kinds of request that have been answered with OpenEnv's own frames."""

@@ -41,18 +41,12 @@ def new_series() -> str:
     return secrets.token_hex(6)
 
 
-class HostLink(WebSocketLink):
-    """A WebSocket link to rollout's host, with what the host told us about the session."""
+class HostLink(Link):
+    """A link to rollout's host, with what the host told us about the session."""
 
     server_times_steps = True
     capacity: int | None = None
     """The most sessions that the host holds."""
-    name: str | None = None
-    """The id of the session, if the host keeps it. Anyone who knows it can take the session."""
-    grace = 0.0
-    """The seconds for which the host keeps the session after a drop."""
-    replies = 0
-    """How many replies the session has had, by which the host recognises a resent request."""
     disk: str | None = None
     """How the host keeps an episode's files private."""
     reuses = False
@@ -61,7 +55,6 @@ class HostLink(WebSocketLink):
     """Sent with the next reset, as are the two below. `hosting` says what they mean."""
     is_first_reset = True
     entropy: str | None = None
-    on_drop: Callable[[], None] | None = None
     _cautions: dict[str, str] = {}  # noqa: RUF012  # it is replaced, never changed
     _wire: dict[str, str] = {}  # noqa: RUF012
 
@@ -75,6 +68,28 @@ class HostLink(WebSocketLink):
 
     def inherit_cautions(self, parent: "HostLink") -> None:
         self._cautions, self._wire = parent._cautions, parent._wire
+
+    def _receive(self, raw: bytes) -> None:
+        if self._kind == "reset":
+            self._cautions = {}
+        if raw.startswith(_EXTRA_KEYS):
+            with suppress(RolloutError, AttributeError):  # the parser will report it
+                frame = decode(raw)
+                self._cautions = _as_strings(frame.get(hosting.CAUTIONS, self._cautions))
+                self._wire = _as_strings(frame.get(hosting.WIRE, self._wire))
+        Link._receive(self, raw)
+
+
+class HostSocket(HostLink, WebSocketLink):
+    """A `HostLink` with a WebSocket of its own, which the host may keep the session of."""
+
+    name: str | None = None
+    """The id of the session, if the host keeps it. Anyone who knows it can take the session."""
+    grace = 0.0
+    """The seconds for which the host keeps the session after a drop."""
+    replies = 0
+    """How many replies the session has had, by which the host recognises a resent request."""
+    on_drop: Callable[[], None] | None = None
 
     def _write(self, kind: Kind, body: bytes) -> None:
         message = self.dialect.frame(kind, body)
@@ -90,14 +105,7 @@ class HostLink(WebSocketLink):
 
     def _receive(self, raw: bytes) -> None:
         self.replies += 1
-        if self._kind == "reset":
-            self._cautions = {}
-        if raw.startswith(_EXTRA_KEYS):
-            with suppress(RolloutError, AttributeError):  # the parser will report it
-                frame = decode(raw)
-                self._cautions = _as_strings(frame.get(hosting.CAUTIONS, self._cautions))
-                self._wire = _as_strings(frame.get(hosting.WIRE, self._wire))
-        Link._receive(self, raw)
+        HostLink._receive(self, raw)
 
     def _disconnect(self) -> None:
         super()._disconnect()
@@ -111,7 +119,7 @@ def _as_strings(values: dict[str, object]) -> dict[str, str]:
 
 def is_kept(link: Link) -> bool:
     """Return whether the link is to a host that keeps its session after a drop."""
-    return isinstance(link, HostLink) and link.name is not None
+    return isinstance(link, HostSocket) and link.name is not None
 
 
 class HostConnector(Connector):
@@ -134,7 +142,7 @@ class HostConnector(Connector):
         self._handshake_headers = {hosting.STEP_TIMEOUT: f"{settings.reply_timeout:g}"}
         self._handshake_headers |= {hosting.KEEP: "1"} if retry else {}
         self._handshake_headers |= {hosting.REUSE: "1"} if reuse else {}
-        self._reconnects: dict[Link, tuple[asyncio.Task[HostLink | None], asyncio.Event]] = {}
+        self._reconnects: dict[Link, tuple[asyncio.Task[HostSocket | None], asyncio.Event]] = {}
         self._open_sessions: set[str] = set()
         self._end_limit = asyncio.Semaphore(_MAX_CONCURRENT_ENDS)
 
@@ -153,7 +161,7 @@ class HostConnector(Connector):
             del self._reconnects[link]
         return fresh
 
-    async def claim(self, name: str, parent: HostLink) -> Link | None:
+    async def claim(self, name: str, parent: HostSocket) -> Link | None:
         """Connect to a clone that the host has made. On failure, end it and return `None`."""
         link = None
         try:
@@ -170,7 +178,7 @@ class HostConnector(Connector):
             reconnecting.cancel()
             await asyncio.wait([reconnecting])
             link = (not reconnecting.cancelled() and reconnecting.result()) or link
-        if not (isinstance(link, HostLink) and link.name):
+        if not (isinstance(link, HostSocket) and link.name):
             return await link.aclose()
         link.on_drop, was_open = None, link.error is None
         await link.aclose()
@@ -182,7 +190,7 @@ class HostConnector(Connector):
     async def aclose(self) -> None:
         try:
             for link in self.links:
-                if isinstance(link, HostLink):
+                if isinstance(link, HostSocket):
                     link.on_drop = None
             await self.tasks.aclose()
             with anyio.move_on_after(self.settings.connect_timeout):
@@ -198,7 +206,7 @@ class HostConnector(Connector):
             # A gateway answers pings while it recovers, and only it knows whose delay that is.
             plain.server_times_steps = hosting.STEP_TIMEOUT in headers
             return plain
-        link = HostLink(self.endpoint, self.settings, self.links, self._buffer)
+        link = HostSocket(self.endpoint, self.settings, self.links, self._buffer)
         link.disk, link.reuses = headers.get(hosting.DISK), hosting.REUSE in headers
         with suppress(KeyError, ValueError):
             link.capacity = max(int(headers[hosting.HOST]), 1)
@@ -207,16 +215,16 @@ class HostConnector(Connector):
         return link
 
     def _reconnect_on_drop(self, link: Link) -> None:
-        if isinstance(link, HostLink) and link.name:
+        if isinstance(link, HostSocket) and link.name:
             self._open_sessions.add(link.name)
             link.on_drop = partial(self._start_reconnect, link)
             if isinstance(link.error, LinkLost):
                 link.on_drop()
 
-    def _start_reconnect(self, link: HostLink) -> None:
+    def _start_reconnect(self, link: HostSocket) -> None:
         """Reconnect in the background, since a policy may think for longer than the host waits."""
 
-        async def reconnect() -> HostLink | None:
+        async def reconnect() -> HostSocket | None:
             assert link.name is not None
             with anyio.move_on_after(_RECONNECT_DELAY):
                 await wanted.wait()
@@ -225,7 +233,7 @@ class HostConnector(Connector):
         wanted = asyncio.Event()
         self._reconnects[link] = self.tasks.spawn(reconnect()), wanted
 
-    async def _dial_session(self, name: str, source: HostLink, replies: int) -> HostLink | None:
+    async def _dial_session(self, name: str, source: HostSocket, replies: int) -> HostSocket | None:
         """Connect to a kept session, which is that of `source` or a clone of it."""
         headers = {hosting.SESSION: name, hosting.REPLIES: str(replies)}
         retry = self._retry or Backoff(0.05, 1, _END_DEADLINE)
@@ -238,7 +246,7 @@ class HostConnector(Connector):
             )
         except RolloutError:
             return None
-        if not isinstance(link, HostLink):  # another server has taken its address
+        if not isinstance(link, HostSocket):  # another server has taken its address
             link.abort()
             return None
         link.replies = replies

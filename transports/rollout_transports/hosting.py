@@ -1,6 +1,7 @@
 """The headers, frames and error codes that rollout's host adds to OpenEnv's protocol.
 
-All frames are JSON text. A client that sends none of these headers gets the standard protocol.
+All frames are JSON text, except those of a pack, which `packs` describes. A client that sends
+none of these headers gets the standard protocol.
 
 The host answers three more kinds of frame:
 
@@ -26,6 +27,12 @@ STEP_TIMEOUT = "rollout-step-timeout"
 """The seconds after which the host is to kill a step. A gateway sends its own to the client."""
 REUSE = "rollout-reuse"
 """Sent by the client to have one process play all the session's episodes. The host confirms it."""
+PACK = "rollout-pack"
+"""Sent by the pool that started the host, to have one socket and process serve many sessions.
+
+The value is `JSON` or `ARRAYS`, for the form of their messages. The host answers with its proof.
+"""
+JSON, ARRAYS = "json", "arrays"
 DISK = "rollout-disk"
 """Sent by the host to say how it keeps an episode's files private: `overlay` or `copies`."""
 DISK_CAVEATS: dict[str | None, str] = {
@@ -55,6 +62,9 @@ WIRE = "wire"
 """The `Wire` settings that the host has learned of a non-standard env. It too comes first."""
 READ = "read"
 """Present if the host has found the reward and done, so the client must not search for them."""
+
+BLAMED = "blamed"
+"""A key in the error that ends a pack: the number of the session whose code was running, or 0."""
 
 # Codes of error frames.
 CRASHED = "CRASHED"  # the request ended the env's process

@@ -40,6 +40,12 @@ Reply: TypeAlias = StepResult | dict[str, Any]
 """A `StepResult` answers a reset or a step, and a dict answers the other kinds."""
 
 
+class Encoded(bytes):
+    """The body of a request that is not JSON, which no adapter is to convert."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Response:
     """An HTTP reply. The names in `headers` are in lower case."""

@@ -24,10 +24,10 @@ from .link import Link, LinkSettings
 from .messages import Kind, invalid_reply, reply_too_big
 from .speedups import apply_mask
 
-_WHOLE_TEXT = 0x81
+_WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
 _CLOSE = 0x88
 _NORMAL_CLOSE = b"\x88\x02\x03\xe8"
-_STOCK_REQUEST_LIMIT = 16 * 2**20
+STOCK_REQUEST_LIMIT = 16 * 2**20
 _CLOSE_TIMEOUT = 3
 # Keepalive counts timer ticks, not seconds, so a stall of our own event loop drops no link.
 _TICKS = 8
@@ -42,6 +42,8 @@ if hasattr(os, "register_at_fork"):
 
 class WebSocketLink(Link, asyncio.BufferedProtocol):
     """A `Link` over one WebSocket, which the server ties to one env instance."""
+
+    _first_byte = _WHOLE_TEXT
 
     def __init__(
         self, endpoint: Endpoint, settings: LinkSettings, open_links: set[Link], buffer: memoryview
@@ -59,6 +61,10 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     @cached_property
     def _protocol(self) -> Protocol:
         return Protocol(Side.CLIENT, max_size=self._settings.max_reply_bytes, logger=SILENT_LOGGER)
+
+    def use_binary_frames(self) -> None:
+        """Send requests as binary messages, and take such replies too."""
+        self._first_byte = _WHOLE_BINARY
 
     def adopt(self, transport: asyncio.Transport, early: bytes) -> None:
         """Take over an upgraded `transport`, from which the bytes in `early` were already read."""
@@ -104,7 +110,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
 
     def _send_request(self, message: bytes) -> None:
         self._request_size = len(message)
-        self._send(_WHOLE_TEXT, message)
+        self._send(self._first_byte, message)
 
     def _send(self, first: int, message: bytes) -> None:
         if (size := len(message)) < 126:
@@ -126,7 +132,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._silent_ticks = 0
         data = self._buffer[:nbytes].tobytes()
-        if nbytes > 4 and data[0] == _WHOLE_TEXT and not self._unparsed:
+        if nbytes > 4 and data[0] == self._first_byte and not self._unparsed:
             size = data[1]
             start, size = (4, data[2] << 8 | data[3]) if size == 126 else (2, size)
             if data[1] < 127 and start + size == nbytes and size <= self._settings.max_reply_bytes:
@@ -162,7 +168,7 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
             self._fail(invalid_reply(f"breaks WebSocket framing ({self._protocol.parser_exc})"))
 
     def _handle(self, frame: Frame) -> None:
-        if frame.opcode is Opcode.BINARY:
+        if frame.opcode is Opcode.BINARY and self._first_byte == _WHOLE_TEXT:
             self._fail(invalid_reply("is a binary frame"))
         elif frame.opcode is Opcode.CLOSE:
             assert self._protocol.close_rcvd is not None
@@ -179,12 +185,9 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
 
     def _why_closed(self, code: int) -> RolloutError:
         # A server that hangs up in the middle of a huge request may never deliver its 1009.
-        oversized = self._receiver is not None and self._request_size > _STOCK_REQUEST_LIMIT
+        oversized = self._receiver is not None and self._request_size > STOCK_REQUEST_LIMIT
         if code == CloseCode.MESSAGE_TOO_BIG or oversized:
-            return ProtocolError(
-                f"the server refused a request of {self._request_size:,} bytes as too big; "
-                "send a smaller action (the stock limit is 16 MiB, and Modal's 2 MiB)"
-            )
+            return request_too_big(self._request_size)
         if code in _REJECTED_MESSAGE_CODES:
             return ProtocolError(f"the server closed with {code:d}, rejecting what it was sent")
         return LinkLost(f"the link dropped (close code {code:d})", close_code=int(code))
@@ -233,6 +236,13 @@ class WebSocketLink(Link, asyncio.BufferedProtocol):
                     with wrapper.dup() as duplicate:
                         duplicate.shutdown(socket.SHUT_RDWR)
             self._transport.abort()
+
+
+def request_too_big(size: int) -> ProtocolError:
+    return ProtocolError(
+        f"the server refused a request of {size:,} bytes as too big; send a smaller action (the "
+        "stock limit is 16 MiB, and Modal's 2 MiB)"
+    )
 
 
 def _wire_size(frame: Frame) -> int:

@@ -1,7 +1,7 @@
 """Presents remote sessions with the arrays, infos and autoreset modes that Gymnasium expects."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -16,31 +16,35 @@ from ...collection.mix import Mix
 from ...collection.task_stream import iter_tasks
 from ...options import EnvOptions, PlayOptions, TaskOptions, accepts, require_counts, split_keywords
 from ...pool.context import PoolStats
+from ...pool.env_settings import EnvSettings
 from ...pool.sync import SyncPool
 from ...pool.targets import Targets
+from .gym_lockstep import GymLockstep
 from .lockstep import Lockstep, Transition
 
 NOT_FOR_VECTOR_ENVS = PlayOptions.model_fields.keys() - {"max_steps", "penalty", "max_failure_rate"}
-_MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
 
 
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
-    """A Gymnasium vector env of remote sessions. The spaces are the adapter's.
+    """A Gymnasium vector env of sessions on a server, or of Gymnasium envs that it hosts.
 
+    The spaces are the adapter's. With no adapter they are the env's own, if it is `gym:ID` or a
+    `Local` Gymnasium env, and its seeds, arrays and infos are then those of `SyncVectorEnv`.
     An episode that is lost or fails ends as truncated, and `info["outcome"]` says why.
 
     Args:
         endpoints: As for `Pool`.
-        num_envs: The number of sessions, which are leased at the first reset.
-        autoreset_mode: `"next_step"` or `"same_step"`.
-        task: Arguments for every reset, which is also sent a seed.
+        num_envs: The number of sessions.
+        autoreset_mode: `"next_step"`, `"same_step"` or `"disabled"`.
+        task: Arguments for every reset, which is also sent a seed. A Gymnasium env gets them as
+            its `options`.
         tasks: A list of reset arguments, a file of them, or `hf:OWNER/NAME`. Each reset takes the
             next. They start over after the last, and at a `reset` with a seed.
         **options: The options of the env, and `max_steps`, `max_failure_rate` and `penalty`. With
             a penalty, a timeout or an env error terminates the episode with that reward.
 
     Raises:
-        UsageError: An argument is bad, or the adapter has no spaces.
+        UsageError: An argument is bad, or there are no spaces.
     """
 
     @accepts(EnvOptions, PlayOptions, without=NOT_FOR_VECTOR_ENVS)
@@ -67,31 +71,38 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError("a vector env starts its tasks over, so give a list or a file of them")
         env, play = split_keywords(options, EnvOptions, PlayOptions)
         require_counts(num_envs=num_envs)
-        modes = {key: mode for name, mode in _MODES.items() for key in (name, mode, mode.value)}
+        modes = {key: it for it in AutoresetMode for key in (it, it.name.lower(), it.value)}
         if autoreset_mode not in modes:
-            raise UsageError(f"autoreset_mode is {autoreset_mode}; use 'next_step' or 'same_step'")
-        self._pool = SyncPool(endpoints, size=num_envs, **env.given())
-        adapter = self._pool.adapter
-        if adapter.observation_space is None or adapter.action_space is None:
             raise UsageError(
-                f"{type(adapter).__name__} has no spaces; give an adapter with observation_space, "
-                "action_space, to_array and from_array"
+                f"autoreset_mode is {autoreset_mode}; use 'next_step', 'same_step' or 'disabled'"
             )
-        self.num_envs = num_envs
-        self.metadata = {"autoreset_mode": modes[autoreset_mode]}
-        self.single_observation_space = adapter.observation_space
-        self.single_action_space = adapter.action_space
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
         self._tasks = [dict(task or {})] * num_envs
         self._options: list[dict[str, Any]] = [{}] * num_envs
         self._all_tasks = [{}] if tasks is None else iter_tasks(TaskOptions(tasks=tasks))
         self._next_tasks = itertools.cycle(self._all_tasks)
-        self._lockstep = Lockstep(self._pool, play)
+        settings = EnvSettings.of(endpoints, size=num_envs, **env.given())
+        self._gym = GymLockstep.open(settings, play)
+        self._pool = self._gym.pool if self._gym else SyncPool.from_settings(settings)
+        self._lockstep = lockstep = self._gym or Lockstep(self._pool, play)
+        if lockstep.observation_space is None or lockstep.action_space is None:
+            lockstep.close()
+            raise UsageError(
+                f"{type(settings.adapter).__name__} has no spaces; give gym:ID, or an adapter with "
+                "observation_space, action_space, to_array and from_array"
+            )
+        self.num_envs, self._mode = num_envs, modes[autoreset_mode]
+        self.metadata = (self._gym.metadata if self._gym else {}) | {"autoreset_mode": self._mode}
+        self.render_mode = self._gym.render_mode if self._gym else None
+        self.single_observation_space = lockstep.observation_space
+        self.single_action_space = lockstep.action_space
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
 
     @property
     def has_masks(self) -> bool:
-        """Whether the adapter can say which actions are legal."""
+        """Whether the adapter or the env's own `action_masks` says which actions are legal."""
+        if self._gym:
+            return self._gym.has_masks
         return type(self._pool.adapter).action_mask is not Adapter.action_mask
 
     def reset(
@@ -102,8 +113,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         """Reset the envs, and return their observations. Env `i` gets `seed + i`, or `seed[i]`.
 
-        `options` join `task`, here and in the autoresets after it. With a `reset_mask` among them,
-        only those envs are reset.
+        `options` join `task`, here and in the autoresets after it. A Gymnasium env gets them here
+        only. With a `reset_mask` among them, only those envs are reset.
         """
         seeds, options = self._seeds_from(seed), dict(options or {})
         mask = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, dtype=bool)))
@@ -117,40 +128,29 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             self._next_tasks = itertools.cycle(self._all_tasks)  # one seed must give one run
         for index in indices:
             self._options[index] = options
-        self._restart(indices, seeds)
+        self._lockstep.reset(self._tasks_for(indices, seeds))
         latest = self._lockstep.latest
         restarted = [each if mask[index] else Transition() for index, each in enumerate(latest)]
-        return self._stacked(latest), _metadata_of(restarted)
+        if self._gym:
+            self._options = [{}] * self.num_envs
+        infos = self._gym_infos(restarted, restarted) if self._gym else _metadata_of(restarted)
+        return self._stacked(latest), infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env. Raises `TooManyFailures` when too many episodes have failed."""
-        actions = list(iterate(self.action_space, actions))
-        if len(actions) != self.num_envs:
-            raise UsageError(f"there are {self.num_envs} envs and {len(actions)} actions")
-        ended = self._ended()  # none in same-step mode
-        self._lockstep.step([i for i in range(self.num_envs) if i not in ended], actions)
-        self._restart(ended)
-        transitions = list(self._lockstep.latest)
-        same_step = self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP
-        if same_step:
-            self._restart(self._ended())
-        infos: dict[str, Any] = {}
-        for index, transition in enumerate(transitions):
-            info = transition.info
-            if same_step and transition.ended:
-                info = info | {"final_obs": self._typed_observation(transition), "final_info": info}
-            infos = self._add_info(infos, info, index)
-        infos |= _metadata_of(transitions)
+        observations, transitions, latest = self._transitions(actions)
         return (
-            self._stacked(self._lockstep.latest),
+            observations,
             np.array([transition.reward for transition in transitions], dtype=np.float64),
             np.array([transition.terminated for transition in transitions]),
             np.array([transition.truncated for transition in transitions]),
-            infos,
+            (self._gym_infos if self._gym else self._infos)(transitions, latest),
         )
 
     def action_masks(self) -> Any:
         """Return each env's legal actions. Raises `UsageError` if the adapter gives no mask."""
+        if self._gym and self._gym.has_masks:
+            return np.asarray(self.call("action_masks"), dtype=bool)
         replies = [each.reply for each in self._lockstep.latest]
         masks = [
             each and deepcopy(self._pool.adapter.action_mask(each.observation)) for each in replies
@@ -159,23 +159,41 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError("there are no masks; reset first, and give the adapter an action_mask")
         return np.asarray(masks, dtype=bool)
 
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each Gymnasium env, or read an attribute.
+
+        Raises `AttributeError` if they have none, and `UsageError` for any other kind of env.
+        """
+        if self._gym is None:
+            raise UsageError(f"{name} cannot be called on a remote env; it has reset and step")
+        return self._gym.call(range(self.num_envs), name, args, kwargs)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return what each Gymnasium env renders. Raises as `call` does."""
+        return self.call("render")
+
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Return each env's `task`, or for any other name the vector env's own attribute."""
+        """Return each env's `task`, or else a Gymnasium env's attribute, or else this object's."""
         if name == "task":
             return tuple(map(dict, self._tasks))
-        return (getattr(self, name),) * self.num_envs
+        return self.call(name) if self._gym else (getattr(self, name),) * self.num_envs
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set `task` from each env's next reset on: one dict for all, or a list with one for each.
+        """Set `task` from each env's next reset on, or else an attribute of each Gymnasium env.
 
-        Raises `UsageError` for any other name, since the envs are remote.
+        `values` is one for all, or a list with one for each. Raises `UsageError` if it cannot be.
         """
-        if name != "task":
+        values = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
+        if name == "task":
+            if len(values) != self.num_envs or not all(isinstance(it, Mapping) for it in values):
+                raise UsageError(f"task is a dict of reset arguments, or a list of {self.num_envs}")
+            self._tasks = list(map(dict, values))
+        elif self._gym is None:
             raise UsageError(f"{name} cannot be set on a remote env; send it in `task`")
-        tasks = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(tasks) != self.num_envs or not all(isinstance(each, Mapping) for each in tasks):
-            raise UsageError(f"task is a dict of reset arguments, or a list of {self.num_envs}")
-        self._tasks = list(map(dict, tasks))
+        elif len(values) != self.num_envs:
+            raise UsageError(f"there are {self.num_envs} envs and {len(values)} values")
+        else:
+            self._gym.set_attribute(name, dict(enumerate(values)))
 
     def stats(self) -> PoolStats:
         """Return what the pool has counted."""
@@ -191,8 +209,46 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _ended(self) -> set[int]:
-        return {index for index, transition in enumerate(self._lockstep.latest) if transition.ended}
+    def _transitions(self, actions: Any) -> tuple[Any, list[Transition], list[Transition]]:
+        """Step, and return the observations, the transitions, and those after any autoreset."""
+        actions = list(iterate(self.action_space, actions))
+        if len(actions) != self.num_envs:
+            raise UsageError(f"there are {self.num_envs} envs and {len(actions)} actions")
+        lockstep, ended = self._lockstep, self._ended()  # none in same-step mode
+        if ended and self._mode is AutoresetMode.DISABLED:
+            raise UsageError(f"env {ended[0]} has ended; reset it, with a reset_mask in `options`")
+        lockstep.step(actions, self._tasks_for(ended))
+        transitions = list(lockstep.latest)
+        if self._mode is AutoresetMode.SAME_STEP and (ended := self._ended()):
+            lockstep.reset(self._tasks_for(ended))
+        return self._stacked(lockstep.latest), transitions, lockstep.latest
+
+    def _infos(self, transitions: list[Transition], latest: list[Transition]) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        for index, transition in enumerate(transitions):
+            info = transition.info
+            if transition is not latest[index]:
+                info = info | {"final_obs": self._typed_observation(transition), "final_info": info}
+            infos = self._add_info(infos, info, index)
+        return infos | _metadata_of(transitions)
+
+    def _gym_infos(self, transitions: list[Transition], latest: list[Transition]) -> dict[str, Any]:
+        """Merge the envs' own infos as Gymnasium does. Only a failure adds keys of ours."""
+        infos: dict[str, Any] = {}
+        failures: dict[str, Any] = {}
+        for index, (transition, now) in enumerate(zip(transitions, latest, strict=True)):
+            if transition is not now:
+                last = deepcopy(transition.observation)  # which may be read-only
+                self._add_info(infos, {"final_obs": last, "final_info": transition.metadata}, index)
+            if now.reply and now.reply.metadata:
+                self._add_info(infos, now.reply.metadata, index)
+            if "error" in transition.info:
+                self._add_info(failures, transition.info, index)
+        return failures | infos
+
+    def _ended(self) -> list[int]:
+        latest = enumerate(self._lockstep.latest)
+        return [index for index, each in latest if each.terminated or each.truncated]
 
     def _seeds_from(self, seed: Any) -> list[int | None]:
         if np.ndim(seed) == 0:
@@ -201,17 +257,18 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError(f"there are {self.num_envs} envs and {len(seed)} seeds")
         return [None if each is None else int(each) for each in seed]
 
-    def _restart(self, indices: Iterable[int], seeds: Sequence[int | None] = ()) -> None:
+    def _tasks_for(self, indices: list[int], seeds: Sequence[int | None] = ()) -> dict[int, Any]:
         tasks = {}
-        for index in sorted(indices):
-            given = seeds[index] if seeds else None
-            # Always a seed, because an episode without one cannot be replayed.
-            seed = int(self.np_random.integers(2**31)) if given is None else given
+        for index in indices:
+            seed = seeds[index] if seeds else None
+            # An episode with no seed cannot be replayed, unless it is a Gymnasium env's. That goes
+            # on with its own generator, which a failure may have lost.
+            if seed is None and (not self._gym or "error" in self._lockstep.latest[index].info):
+                seed = int(self.np_random.integers(2**31))
             if (task := next(self._next_tasks, None)) is None:
                 raise UsageError("there are no tasks; give at least one")
             tasks[index] = {"seed": seed, **task} | self._tasks[index] | self._options[index]
-        if tasks:
-            self._lockstep.reset(tasks)
+        return tasks
 
     def _typed_observation(self, transition: Transition) -> Any:
         """Return one observation with the space's own dtype, as it would be in a batch."""

@@ -1,0 +1,87 @@
+"""Answers the batches of a pack, whose format `rollout_transports.packs` describes."""
+
+import marshal
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from rollout_transports import hosting
+from rollout_transports.dialects import Dialect
+from rollout_transports.packs import MAX_BATCH_BYTES
+
+from ..preparation import EnvProcess
+from ..replies import dump_exception
+from ..request_loop import RequestLoop
+from .members import JsonMember, Member, Shared
+from .no_files import NoFiles
+
+_MAX_BATCH_SECONDS = 0.1  # so that slow steps hold up no finished reply, and no ping
+
+
+class Pack(RequestLoop):
+    """Runs the requests of many sessions, one after another."""
+
+    def __init__(self, process: EnvProcess) -> None:
+        super().__init__(process)
+        self._outlives_link = self._worker.is_kept
+        self._members: dict[int, Member] = {}
+        self._new_member: type[Member] = JsonMember
+        self._files: NoFiles | None = None
+        if self._worker.pack == hosting.ARRAYS:  # Gymnasium's own envs have their files in common
+            from .gym_member import GymMember  # which needs NumPy
+
+            self._new_member = GymMember
+        else:
+            self._files = NoFiles(self._imported.disk)
+        self._shared = Shared(process)
+        process.record_memory()
+
+    def _answer(self, request: bytes) -> bytes | None:
+        if request == Dialect.goodbye:
+            return None
+        slot, activity = self._worker.slot, self._activity
+        running, members = self._process.status.packed_session, self._members
+        replies: list[bytes] = []
+        starts: dict[int, bytes] = {}
+        size, deadline = 0, monotonic() + _MAX_BATCH_SECONDS
+        for number, asked in marshal.loads(request).items():
+            running[slot] = number
+            activity[slot] += 2  # which gives each request the whole step timeout
+            try:
+                if type(asked) is bytes and (member := members.get(number)):
+                    reply = member.step(asked)
+                else:
+                    reply = self._answer_other(number, asked, starts)
+            except Exception as error:
+                reply = dump_exception(error)
+            replies.append(reply)
+            if (size := size + len(reply)) > MAX_BATCH_BYTES or monotonic() > deadline:
+                break
+        running[slot] = 0
+        if self._files and (refusal := self._files.refusal()):
+            replies = [dump_exception(refusal)] * len(replies)
+        return marshal.dumps((replies, starts))
+
+    def _answer_other(self, number: int, asked: Any, starts: dict[int, bytes]) -> bytes:
+        """Answer anything but a step of a session that is known."""
+        if asked is None:
+            if member := self._members.pop(number, None):
+                member.close()
+            return b""
+        if (member := self._members.get(number)) is None:
+            member = self._members[number] = self._new_member(self._shared)
+        if type(asked) is bytes:
+            return member.step(asked)
+        kind, body, is_first_reset, number_in_series, start = asked
+        if kind != "reset":
+            return member.answer(kind, body)
+        reply, starts[number] = member.reset(body, is_first_reset, number_in_series, start)
+        self._choose_how_to_wait()
+        return reply
+
+    def _close(self) -> None:
+        for member in self._members.values():
+            member.close()
+        with suppress(Exception):
+            assert self._process.env is not None
+            self._process.env.close()
