@@ -8,6 +8,7 @@ import math
 import pickle
 import struct
 import zlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,25 +24,37 @@ DESCRIPTION = ("observation_space", "action_space", "metadata", "render_mode")
 _RESULT, _ANSWER = 1, 2
 # Then a result has its reward, its two flags, and the checksum and the size of its observation.
 _HEAD = struct.Struct("<Bd??II")
-_PICKLED = pickle.PROTO[0]
 
 
 def dump_value(value: Any) -> bytes:
-    """Encode an observation or an action."""
-    if (type(value) is np.ndarray or isinstance(value, np.number)) and value.dtype.kind in "biuf":
-        shape = value.shape if type(value) is np.ndarray else None
-        return marshal.dumps((value.dtype.str, shape, value.tobytes()), 2)
-    return pickle.dumps(value)
+    """Encode an observation or an action: a byte for the size of a header, that, and the data."""
+    if type(value) is np.ndarray and (header := _header(value.dtype, value.shape)):
+        return header + value.tobytes()
+    if isinstance(value, np.number) and (header := _header(value.dtype, None)):
+        return b"".join((header, value))
+    return b"\0" + pickle.dumps(value)
 
 
-def load_value(data: bytes | memoryview, *, copy: bool = True) -> Any:
-    """Decode what `dump_value` gave. Without `copy`, an array may be read-only."""
-    if data[0] == _PICKLED:
-        return pickle.loads(data)
-    dtype, shape, content = marshal.loads(data)
-    if shape is None:
-        return np.frombuffer(content, dtype)[0]
-    return np.ndarray(shape, dtype, bytearray(content) if copy else content)
+def load_value(data: bytes, start: int = 0) -> Any:
+    """Decode what `dump_value` gave, from `start` on. An array is a read-only view of `data`."""
+    if not (size := data[start]):
+        return pickle.loads(memoryview(data)[start + 1 :])
+    end = start + 1 + size
+    dtype, shape = _layout(data[start + 1 : end])
+    array = np.ndarray(shape or (), dtype, data, end)
+    return array[()] if shape is None else array
+
+
+@lru_cache
+def _header(dtype: Any, shape: tuple[int, ...] | None) -> bytes | None:
+    layout = marshal.dumps((dtype.str, shape), 2)
+    return b"%c%b" % (len(layout), layout) if dtype.kind in "biuf" and len(layout) < 256 else None
+
+
+@lru_cache
+def _layout(header: bytes) -> tuple[Any, tuple[int, ...] | None]:
+    dtype, shape = marshal.loads(header)
+    return np.dtype(dtype), shape
 
 
 def dump_result(observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> bytes:
@@ -75,7 +88,7 @@ class GymFrames(Dialect):
             return super().parse(kind, raw)  # which raises the error
         _, reward, terminated, truncated, _, size = _HEAD.unpack_from(raw)
         end = _HEAD.size + size
-        observation = load_value(memoryview(raw)[_HEAD.size : end], copy=False)
+        observation = load_value(raw, _HEAD.size)
         info = pickle.loads(raw[end:]) if len(raw) > end else {}
         return StepResult(
             (observation, terminated), reward, terminated or truncated, info, truncated

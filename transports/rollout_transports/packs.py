@@ -29,7 +29,7 @@ from .link import Answer, Link, LinkSettings, Receiver
 from .messages import Kind, Reply, decode, reply_too_big
 from .websocket import STOCK_REQUEST_LIMIT, WebSocketLink, request_too_big
 
-MAX_BATCH_BYTES = 2**20
+MAX_BATCH_BYTES = 2**17
 """A batch, or its reply, ends with the message that takes it past this size."""
 PROOF = secrets.token_urlsafe(24)
 """Our hosts answer a handshake with this. No other server may send a pack's replies, since reading
@@ -51,13 +51,14 @@ class PackedLink(HostLink):
 
     def send(self, kind: Kind, body: bytes, receiver: Receiver) -> None:
         self._kind, self._receiver = kind, receiver
-        self._write(kind, body)
+        if kind == "step" and len(body) <= _MAX_REQUEST_BYTES:
+            self._pack.add_request(self._number, body)
+        else:
+            self._write(kind, body)
 
     def _write(self, kind: Kind, body: bytes) -> None:
         if len(body) > _MAX_REQUEST_BYTES:
             asyncio.get_running_loop().call_soon(self._fail, request_too_big(len(body)))
-        elif kind == "step":
-            self._pack.add_request(self._number, body)
         else:
             deal = self.deal and self.deal.number
             self._pack.add_request(
@@ -166,19 +167,18 @@ class _Pack:
             if (blamed := members.get(outcome[hosting.BLAMED])) and blamed.busy:
                 blamed.receive(raw)
             return self._end("another session ended the process that it shared", _RESTARTING)
-        replies = outcome["replies"]
-        if len(replies) < len(self._sent):
+        replies, sent = outcome["replies"], self._sent
+        if is_partial := len(replies) < len(sent):
             self._put_back(len(replies))
+            self._send_batch()  # now, so that the host works while these replies are read
         for number, start in outcome["starts"].items():
             if member := members.get(number):
                 member.start = start
-        for number, reply in zip(self._sent, replies, strict=True):
+        for number, reply in zip(sent, replies, strict=False):
             if member := members.get(number):
                 member.receive(reply)
-        if self._waiting:  # later, so that those who were just answered can join the batch
+        if not is_partial:  # later, so that those who were just answered can join the batch
             asyncio.get_running_loop().call_soon(self._send_batch)
-        else:
-            self._is_busy = False
 
     def _end(self, why: str, close_code: int | None) -> None:
         if not self.is_over:

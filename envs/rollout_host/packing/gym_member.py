@@ -4,12 +4,11 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
-from rollout_envs import gym_frames
-from rollout_transports.errors import RolloutError
+import numpy as np
 
-from .. import tracebacks
+from rollout_envs import gym_frames
+
 from ..env_objects import PlainEnv
-from ..replies import require_valid
 from .members import Member, Shared
 
 
@@ -38,16 +37,19 @@ class GymMember(Member):
                 generators.before_reset(seed)
             start = b""
         elif start:
-            env.np_random, parts = pickle.loads(start)
+            own, parts = pickle.loads(start)
+            env.np_random = _generator_with(own)
             self._states.write(parts)
         else:
-            start = pickle.dumps((getattr(env, "np_random", None), self._states.read()))
-        observation, info = self._run(env.reset, seed=seed, options=options)
+            start = pickle.dumps((_state_of(env.np_random), self._states.read()))
+        observation, info = env.reset(seed=seed, options=options)
         return gym_frames.dump_result(observation, 0.0, False, False, info), start
 
     def step(self, body: bytes) -> bytes:
         self._states.switch_to(self._random)
-        return gym_frames.dump_result(*self._run(self._env.step, gym_frames.load_value(body)))
+        if type(action := gym_frames.load_value(body)) is np.ndarray:
+            action = action.copy()  # which the env may change
+        return gym_frames.dump_result(*self._env.step(action))
 
     def answer(self, kind: str, body: bytes) -> bytes:
         if kind == "state":
@@ -63,7 +65,7 @@ class GymMember(Member):
             found = self._env.get_wrapper_attr(name)
         except AttributeError:
             return gym_frames.dump_answer({})
-        value = self._run(found, *arguments, **named) if callable(found) else found
+        value = found(*arguments, **named) if callable(found) else found
         return gym_frames.dump_answer({"value": value})
 
     def close(self) -> None:
@@ -92,12 +94,15 @@ class GymMember(Member):
         for name, value in attributes.items():
             self._env.set_wrapper_attr(name, value)
 
-    def _run(self, method: Any, *arguments: Any, **named: Any) -> Any:
-        try:
-            return method(*arguments, **named)
-        except Exception as error:
-            if not isinstance(error, RolloutError):
-                tracebacks.show(error)
-            raise
-        finally:
-            require_valid(self._process.imported.disk, b"")
+
+def _state_of(generator: Any) -> Any:
+    """Return the state of a NumPy `Generator`, which is slow to pickle, or any other as it is."""
+    return generator.bit_generator.state if type(generator) is np.random.Generator else generator
+
+
+def _generator_with(state: Any) -> Any:
+    if type(state) is not dict:
+        return state
+    bits = getattr(np.random, state["bit_generator"])()
+    bits.state = state
+    return np.random.Generator(bits)

@@ -13,25 +13,22 @@ class NoFiles(FileListener):
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._refusal: CannotPack | None = None
+        self._found: list[str] = []
         self._may_have_written, self._bytes_written = False, bytes_written()
         auditor().listeners.append(self)
 
-    def refusal(self) -> CannotPack | None:
-        """Return the error for all replies from now on, if there is a file other than a log."""
-        if self._refusal:
-            return self._refusal
+    def check(self) -> None:
+        """Raise `CannotPack` if there is or has been a file other than a log, cache or lock."""
         with auditor().paused():
             before, self._bytes_written = self._bytes_written, bytes_written()
-        if self._may_have_written or before != self._bytes_written:
+        if not self._found and (self._may_have_written or before != self._bytes_written):
             with keeping_locks():
-                names = [it for it in self._disk.written() if not CACHE_LOG_OR_LOCK.search(it)]
+                self._found = [n for n in self._disk.written() if not CACHE_LOG_OR_LOCK.search(n)]
             self._may_have_written = False
-            if names:
-                self._refusal = CannotPack(
-                    f"it writes {names[0][:200]!r}, which all its sessions would see"
-                )
-        return self._refusal
+        if self._found:
+            raise CannotPack(
+                f"it writes {self._found[0][:200]!r}, which all its sessions would see"
+            )
 
     def on_write(self, path: str, kind: WriteKind) -> None:
         self._may_have_written = True
