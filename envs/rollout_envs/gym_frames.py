@@ -29,7 +29,7 @@ _HEAD = struct.Struct("<Bd??II")
 def dump_value(value: Any) -> bytes:
     """Encode an observation or an action: a byte for the size of a header, that, and the data."""
     if type(value) is np.ndarray and (header := _header(value.dtype, value.shape)):
-        return header + value.tobytes()
+        return b"".join((header, value.tobytes()))
     if isinstance(value, np.number) and (header := _header(value.dtype, None)):
         return b"".join((header, value))
     return b"\0" + pickle.dumps(value)

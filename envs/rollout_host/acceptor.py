@@ -40,7 +40,8 @@ class Acceptor:
         self, listener: Listener, on_request: Callable[[socket.socket, Request], None]
     ) -> None:
         self._listener, self._on_request = listener, on_request
-        self.selector = selectors.PollSelector()  # forks would share an epoll
+        kind = getattr(selectors, "EpollSelector", selectors.PollSelector)  # no fork has a kqueue
+        self.selector: selectors.BaseSelector = kind()
         """Everything that the master waits for, each with the function to call as its data."""
         self._deadlines: dict[socket.socket, float] = {}
         listener.start()
@@ -78,6 +79,11 @@ class Acceptor:
         if self._listener.socket.fileno() >= 0:
             self.selector.unregister(self._listener.socket)
             self._listener.socket.close()
+
+    def detach(self) -> None:
+        """Close a fork's copies. To unregister them would change the master's epoll too."""
+        for each in self.selector, self._listener.socket, *self._deadlines:
+            each.close()
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_AT_ONCE):

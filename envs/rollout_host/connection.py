@@ -22,7 +22,8 @@ from rollout_transports.speedups import apply_mask
 
 MAX_UNANSWERED_PINGS = 3
 
-_READ_BYTES = 2**16
+_READ_BYTES, _FIRST_READ_BYTES = 2**16, 4096
+_pack_head = struct.Struct("!BBH").pack
 _WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
 _PING_OR_PONG = (b"\x89", b"\x8a")
 _ATOMIC_WRITE_BYTES = 4096  # written in one piece, so no frame of the master's can split it
@@ -58,7 +59,7 @@ def data_frame(message: bytes, first: int = _WHOLE_TEXT) -> bytes:
     if (size := len(message)) < 126:
         return b"%c%c%b" % (first, size, message)
     if size < 2**16:
-        return struct.pack("!BBH", first, 126, size) + message
+        return _pack_head(first, 126, size) + message
     return struct.pack("!BBQ", first, 127, size) + message
 
 
@@ -110,6 +111,8 @@ class Connection:
         is_binary: bool = False,
     ) -> None:
         self.socket = link
+        self._read_into, self._send_all = link.recv_into, link.sendall
+        self._buffer = bytearray(_FIRST_READ_BYTES)
         self._first_byte = _WHOLE_BINARY if is_binary else _WHOLE_TEXT
         self._closing_opcodes = (Opcode.CLOSE,) if is_binary else (Opcode.CLOSE, Opcode.BINARY)
         self.wait: Callable[[], bool] | None = None
@@ -128,13 +131,19 @@ class Connection:
         """Return the next message, or `None` if the connection has ended."""
         try:
             if not self._unread:
-                data = self._read_some()
-                if len(data) > 8 and data[0] == self._first_byte:
+                data = self._buffer
+                try:
+                    count = self._read_into(data) if self.wait is None else 0
+                except BlockingIOError:
+                    count = len(data := bytearray(self._read_some(silences=1)))
+                if not count:  # there is other work to do, or the connection has ended
+                    count = len(data := bytearray(self._read_some()))
+                if count > 8 and data[0] == self._first_byte:
                     size = data[1] - 0x80
                     start, size = (8, data[2] << 8 | data[3]) if size == 126 else (6, size)
-                    if 0x80 <= data[1] < 0xFF and start + size == len(data):
-                        return apply_mask(data[start:], data[start - 4 : start])
-                self._unread += data
+                    if 0x80 <= data[1] < 0xFF and start + size == count:
+                        return apply_mask(data[start:count], data[start - 4 : start])
+                self._unread += data[:count]
             return self._parse_message()
         except WebSocketException as error:
             too_big = isinstance(error, PayloadTooBig)
@@ -148,12 +157,16 @@ class Connection:
         return Frame(Opcode.TEXT, message).serialize(mask=True) + self._unread
 
     def send(self, message: bytes) -> None:
-        frame = data_frame(message, self._first_byte)
-        if len(message) <= _ATOMIC_WRITE_BYTES:
-            self._write(frame)
-        else:
-            with self._write_lock():
-                self._write(frame)
+        try:
+            if (size := len(message)) < 126:
+                self._send_all(b"%c%c%b" % (self._first_byte, size, message))
+            elif size <= _ATOMIC_WRITE_BYTES:
+                self._send_all(_pack_head(self._first_byte, 126, size) + message)
+            else:
+                with self._write_lock():
+                    self._send_all(data_frame(message, self._first_byte))
+        except OSError:
+            self.shut_down(socket.SHUT_RDWR)  # which the next read finds
 
     def shut_down(self, how: int = socket.SHUT_WR) -> None:
         """End the connection. Closing the socket would not, since the master holds it too."""
@@ -166,19 +179,17 @@ class Connection:
         except OSError:
             self.shut_down(socket.SHUT_RDWR)  # which the next read finds
 
-    def _read_some(self) -> bytes:
-        silences = 0
-        while True:
-            try:
+    def _read_some(self, silences: int = 0) -> bytes:
+        while silences <= MAX_UNANSWERED_PINGS:
+            if silences:
+                self._write(Frame(Opcode.PING, b"").serialize(mask=False))
+            with suppress(BlockingIOError):
                 if self.wait is None or self.wait():
                     if data := self.socket.recv(_READ_BYTES):
                         return data
-                    raise EOFError
-            except BlockingIOError:
-                pass
-            if (silences := silences + 1) > MAX_UNANSWERED_PINGS:
-                raise EOFError
-            self._write(Frame(Opcode.PING, b"").serialize(mask=False))
+                    break
+            silences += 1
+        raise EOFError
 
     def _read(self, size: int) -> bytes:
         while len(self._unread) < size:

@@ -132,7 +132,10 @@ class OpenEnv(_ObjectEnv):
     def __init__(self, env: Any, parts: OpenEnvParts, app: RunningApp, wire: Wire) -> None:
         super().__init__(env, wire, app.loop)
         self.parts, self._app, self._has_stated_wire = parts, app, bool(stated(wire))
-        self._serialization = importlib.import_module(f"{_OPENENV}.serialization")
+        serialization = importlib.import_module(f"{_OPENENV}.serialization")
+        self._serialize = serialization.serialize_observation
+        self._deserialize = serialization.deserialize_action
+        self._validate = parts.action_class.model_validate
 
     def _take(self, env: Any) -> None:
         super()._take(env)
@@ -147,10 +150,10 @@ class OpenEnv(_ObjectEnv):
                 self._end_mcp_session()
 
     def step(self, action: dict[str, Any]) -> Frame:
-        model = self.parts.action_class
-        # openenv looks for an MCP action only where there is a `type`.
-        deserialize = self._serialization.deserialize_action
-        parsed = deserialize(action, model) if "type" in action else model.model_validate(action)
+        if "type" in action:  # only then does openenv look for an MCP action
+            parsed = self._deserialize(action, self.parts.action_class)
+        else:
+            parsed = self._validate(action)
         return self._frame("step", self._step(parsed))
 
     def state(self) -> Frame:
@@ -176,7 +179,7 @@ class OpenEnv(_ObjectEnv):
         return method if is_overridden else getattr(self.env, name)
 
     def _frame(self, kind: Kind, returned: Any) -> Frame:
-        data = self._serialization.serialize_observation(returned)
+        data = self._serialize(returned)
         if self._has_stated_wire:
             return super()._frame(kind, data)
         if type(reward := data["reward"]) is float and not math.isfinite(reward):

@@ -92,7 +92,8 @@ class _Master:
         signal.set_wakeup_fd(-1)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        for each in (self._acceptor, *self._wakeup_pair):
+        self._acceptor.detach()
+        for each in self._wakeup_pair:
             each.close()
 
     def _run_once(self) -> None:

@@ -11,15 +11,16 @@ from rollout_envs import frames
 from rollout_envs.frames import Frame
 from rollout_transports import hosting
 from rollout_transports.errors import EnvError, LinkLost, ProtocolError, RolloutError, WrongWire
+from rollout_transports.hosting import CAUTIONS
 
-from . import secret_variables, tracebacks
+from . import tracebacks
 from .connection import data_frame, http_error, http_reply
 from .disks import archive
 from .disks.base import Disk, DiskFull, SharedFile
 from .env_objects import array_as_list
 from .importing import ImportedEnv
 from .instance import CannotPack, Instance
-from .secret_variables import SecretWithheld
+from .secret_variables import SecretWithheld, cautions, refusals
 from .worker import Worker
 
 
@@ -62,6 +63,7 @@ class Responder:
     def __init__(self, env: Instance, imported: ImportedEnv, worker: Worker) -> None:
         self.has_called_tools = False
         self._env, self._disk, self._worker = env, imported.disk, worker
+        self._check_disk = imported.disk.check
         self._is_public = imported.settings.public
         self._was_reset = False
 
@@ -70,11 +72,9 @@ class Responder:
         try:
             if type(data) is not dict:
                 return dump_error("VALIDATION_ERROR", "'data' must be a JSON object")
-            if kind == "step":
-                return self._play(self._env.step, data, request)
-            if kind == "reset":
-                self._was_reset = True
-                return self._play(self._env.reset, data, request)
+            if kind in ("step", "reset"):
+                self._was_reset |= kind == "reset"
+                return self.play(getattr(self._env, kind), data, request)
             if kind == "files":
                 if self._is_public:
                     return dump_error("UNKNOWN_TYPE", "a host with --public hands out no files")
@@ -93,9 +93,7 @@ class Responder:
             raise
         except Exception as error:
             # A pool asks a new session for its state, which many envs lack until a reset.
-            if not isinstance(error, RolloutError) and (self._was_reset or kind != "state"):
-                tracebacks.show(error)
-            return dump_exception(error)
+            return report(error) if self._was_reset or kind != "state" else _dump_exception(error)
 
     def answer_rpc(self, call: Frame | None) -> Frame:
         """Return the reply to a JSON-RPC call, such as of an MCP tool."""
@@ -112,25 +110,44 @@ class Responder:
             return frames.rpc_error(call, frames.SERVER_ERROR, error.message)
         return reply
 
-    def _play(self, method: Callable[[Any], Frame], data: dict[str, Any], request: bytes) -> bytes:
+    def play(self, method: Callable[[Any], Frame], data: dict[str, Any], request: bytes) -> bytes:
+        """Return the reply of the env's `reset` or `step`. Raises as `answer` does.
+
+        It calls as little as it can: with a process for each session, every call misses the cache.
+        """
         try:
-            frame = method(data)
-        finally:
-            require_valid(self._disk, request)  # its error is the likely cause of any from the env
-        cautions = frame.pop(hosting.CAUTIONS, {}) | secret_variables.cautions
-        return dump({hosting.CAUTIONS: cautions, **frame} if cautions else frame)
+            try:
+                frame = method(data)
+            finally:  # an error from here is also the likely cause of one from the env
+                self._check_disk(request)
+            if refusals:
+                raise refusals[0]
+            if cautions or CAUTIONS in frame:
+                found = frame.pop(CAUTIONS, {}) | cautions
+                frame = {CAUTIONS: found, **frame} if found else frame
+            return to_json(frame, inf_nan_mode="null", fallback=array_as_list)
+        except LinkLost:
+            raise
+        except Exception as error:
+            return report(error)
 
 
 def require_valid(disk: Disk, request: bytes) -> None:
     """Raise if a full disk, a shared file or a withheld secret may have changed a result."""
     disk.check(request)
-    if secret_variables.refusals:
-        raise secret_variables.refusals[0]
+    if refusals:
+        raise refusals[0]
 
 
-def dump_exception(error: Exception) -> bytes:
-    """Encode the error frame for what an env has raised."""
-    error = next(iter(secret_variables.refusals), error)  # the env may have raised another for it
+def report(error: Exception) -> bytes:
+    """Return the error frame for what an env has raised, and print it if it is the env's own."""
+    if not isinstance(error, RolloutError):
+        tracebacks.show(error)
+    return _dump_exception(error)
+
+
+def _dump_exception(error: Exception) -> bytes:
+    error = refusals[0] if refusals else error  # the env may have raised another in its place
     if isinstance(error, ValidationError):
         problems = error.errors(include_url=False)
         return dump_error("VALIDATION_ERROR", "Invalid message", errors=problems)

@@ -32,6 +32,7 @@ class Session(RequestLoop):
         assert process.env is not None
         worker, self._env = process.worker, process.env
         self._responder = Responder(process.env, process.imported, worker)
+        self._play, self._step = self._responder.play, None if worker.speaks_rpc else self._env.step
         self._prepared_for = None if worker.setup is Setup.BUILD_ENV else worker.reset
         self._played: Reset | None = None
         self._is_env_used = self._is_reused = False
@@ -48,13 +49,16 @@ class Session(RequestLoop):
 
     def _answer(self, request: bytes) -> bytes | None:
         message = parse(request)
+        if self._step and message and message.get("type") == "step":
+            self._is_env_used = True
+            if type(action := message.get("data")) is dict:
+                return self._play(self._step, action, request)
         if self._worker.speaks_rpc:
             return dump(self._responder.answer_rpc(message))
         if message is None:
             return dump(INVALID_JSON)
         if (kind := message.get("type")) == "step":
-            self._is_env_used = True
-            return self._responder.answer(kind, message.get("data"), request)
+            return self._responder.answer(kind, None, request)  # which refuses it
         if kind == "close":
             return None
         if type(data := message.get("data", {})) is dict and kind == "reset":

@@ -29,6 +29,8 @@ class Watchdog:
     def is_overdue(self, worker: Worker, elapsed: float) -> bool:
         """Answer a busy worker's pings. Return whether it has taken too long or lost its client."""
         activity, busy = self._status.activity[worker.slot], worker.busy
+        if activity % 2 == 0 == busy.activity % 2:
+            return False  # most workers, most of the time
         if activity != busy.activity:
             if worker.reset is None or activity % 2 == 0:
                 worker.busy = BusyPeriod(activity)
@@ -36,8 +38,6 @@ class Watchdog:
             # It may be catching up on resets, so go on watching the socket. Each request gets its
             # own time, and what was seen there may have been read since.
             busy.activity, busy.stopwatch, busy.peeked_bytes = activity, None, 0
-        if activity % 2 == 0:
-            return False
         busy.disconnected_for = 0 if self._answer_pings(worker) else busy.disconnected_for + elapsed
         busy.stopwatch = busy.stopwatch or Stopwatch()
         if worker.pid and busy.stopwatch.is_past(_time_limit(worker), worker.pid, elapsed):

@@ -51,18 +51,19 @@ class ConflictDetector(FileListener):
     def __init__(self, may_write: Callable[[str], bool]) -> None:
         self._may_write = may_write
         self._counters = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("q")
-        self._uses: dict[str, _FileUse] = {}
+        self.uses: dict[str, _FileUse] = {}
+        """The real files that this episode has used. Without any, there is no conflict."""
         self.env_package = ""
         """The env's own package, which may be installed among the libraries."""
         auditor().listeners.append(self)
 
     def begin_episode(self) -> None:
         """Forget the files that the parent process used."""
-        self._uses = {}
+        self.uses = {}
 
     def check_conflicts(self) -> None:
         """Raise `SharedFile` if a file that this and another episode have used has changed."""
-        for path, use in list(self._uses.items()):
+        for path, use in list(self.uses.items()):
             counter, expected = self._counters[hash(path) % _SLOTS], use.expected_counter
             used_by_others = counter != expected and counter | _COUNT_BITS == expected | _COUNT_BITS
             if used_by_others and not use.only_appends and use.first_stamps != _stamps(path):
@@ -86,7 +87,7 @@ class ConflictDetector(FileListener):
         return "library"
 
     def on_read(self, name: str) -> None:
-        if self._uses and (use := self._uses.get(os.path.realpath(name))):
+        if self.uses and (use := self.uses.get(os.path.realpath(name))):
             use.only_appends = False
 
     def on_write(self, path: str, kind: WriteKind) -> None:
@@ -125,14 +126,14 @@ class ConflictDetector(FileListener):
         slot, zero = hash(path) % _SLOTS, hash(path) & ~_COUNT_BITS
         if self._counters[slot] & ~_COUNT_BITS != zero:  # the slot was unused, or another path's
             self._counters[slot] = zero
-            self._uses.pop(path, None)
-        use = self._uses.pop(path, None) or _FileUse(self._counters[slot], _stamps(path))
+            self.uses.pop(path, None)
+        use = self.uses.pop(path, None) or _FileUse(self._counters[slot], _stamps(path))
         self._counters[slot] += 1
         use.expected_counter += 1
         use.only_appends &= appends
-        self._uses[path] = use
-        if len(self._uses) > _MAX_FILES:
-            self._uses.pop(next(iter(self._uses)), None)
+        self.uses[path] = use
+        if len(self.uses) > _MAX_FILES:
+            self.uses.pop(next(iter(self.uses)), None)
 
 
 def _stamps(path: str) -> tuple[Stamp | None, ...]:

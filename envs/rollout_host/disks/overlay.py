@@ -86,7 +86,8 @@ class OverlayDisk(Disk, FileListener):
         }
         self._is_overlay: dict[str, bool] = {}  # for each of our mounts, in the order of mounting
         self._depth, self._is_trial = 0, False
-        self._layer_fd: int | None = None  # looking up the layer's path would slow every step
+        self._layer_fd = -1  # looking up the layer's path would slow every step
+        self._usage_at_start: os.statvfs_result | None = None
         self._start_fingerprints: dict[str, object] = {}
 
         directory = os.getcwd()
@@ -147,6 +148,14 @@ class OverlayDisk(Disk, FileListener):
         return is_under(path, *self._shared) or self._is_in_overlay(path)  # without slow realpath
 
     def check(self, request: bytes) -> None:
+        # Most steps write nothing, and every further call would slow them.
+        usage = os.fstatvfs(self._layer_fd)
+        if usage != self._usage_at_start or self._pending_error or self._shared_files:
+            self._check_layer()
+        if self._conflicts.uses:
+            self._conflicts.check_conflicts()
+
+    def _check_layer(self) -> None:
         error, self._pending_error = self._pending_error, None
         if error:
             raise error
@@ -168,7 +177,6 @@ class OverlayDisk(Disk, FileListener):
                     f"{path} is shared, but SQLite keeps its changes in a file beside it, which is "
                     "not; put the database in a folder of its own, and share that folder"
                 )
-        self._conflicts.check_conflicts()
 
     def written(self) -> dict[str, Path | None]:
         with privileged(), auditor().paused():
@@ -184,7 +192,7 @@ class OverlayDisk(Disk, FileListener):
         with privileged(), auditor().paused():
             size = self._limit + self._slack
             self._set_free_space(size, size // _BYTES_PER_FILE)
-            self._start_fingerprints = {}
+            self._start_fingerprints, self._usage_at_start = {}, os.fstatvfs(self._layer_fd)
             if any(os.listdir(self._in_layer("upper", point)) for point in self._lower_layers):
                 with keeping_locks():
                     self._start_fingerprints = {it: fingerprint(it) for it in self._changed_paths()}
@@ -319,7 +327,7 @@ class OverlayDisk(Disk, FileListener):
         os.makedirs(self._layer, exist_ok=True)
         size = self._max_layer_size
         mount("rollout", self._layer, "tmpfs", f"size={size},nr_inodes={size // _BYTES_PER_FILE}")
-        if self._layer_fd is not None:
+        if self._layer_fd >= 0:
             os.close(self._layer_fd)
         self._layer_fd = os.open(self._layer, os.O_PATH)
         self._open_files.ignore(self._layer_fd)
@@ -334,7 +342,7 @@ class OverlayDisk(Disk, FileListener):
 
     def _free_space(self) -> tuple[int, int]:
         """Return how many bytes and files are left below the limit."""
-        usage = os.statvfs(self._layer_fd or self._layer)
+        usage = os.fstatvfs(self._layer_fd)
         free_bytes = usage.f_bavail * usage.f_frsize - self._slack
         return free_bytes, usage.f_favail - self._slack // _BYTES_PER_FILE
 

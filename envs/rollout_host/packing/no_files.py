@@ -26,9 +26,7 @@ class NoFiles(FileListener):
                 self._found = [n for n in self._disk.written() if not CACHE_LOG_OR_LOCK.search(n)]
             self._may_have_written = False
         if self._found:
-            raise CannotPack(
-                f"it writes {self._found[0][:200]!r}, which all its sessions would see"
-            )
+            raise CannotPack(f"it writes {self._found[0][:200]!r}, which other sessions would see")
 
     def on_write(self, path: str, kind: WriteKind) -> None:
         self._may_have_written = True

@@ -10,9 +10,8 @@ from rollout_transports.dialects import Dialect
 from rollout_transports.errors import RolloutError
 from rollout_transports.packs import MAX_BATCH_BYTES
 
-from .. import tracebacks
 from ..preparation import EnvProcess
-from ..replies import dump_exception, require_valid
+from ..replies import report, require_valid
 from ..request_loop import RequestLoop
 from .members import JsonMember, Member, Shared
 from .no_files import NoFiles
@@ -55,9 +54,7 @@ class Pack(RequestLoop):
                 else:
                     reply = self._answer_other(number, asked, starts)
             except Exception as error:
-                if not isinstance(error, RolloutError):
-                    tracebacks.show(error)
-                reply = dump_exception(error)
+                reply = report(error)
             replies.append(reply)
             if (size := size + len(reply)) > MAX_BATCH_BYTES or monotonic() > deadline:
                 break
@@ -67,7 +64,7 @@ class Pack(RequestLoop):
             if self._files:
                 self._files.check()
         except RolloutError as error:  # the files are common to all, so any reply may be wrong
-            replies = [dump_exception(error)] * len(replies)
+            replies = [report(error)] * len(replies)
         return marshal.dumps((replies, starts))
 
     def _answer_other(self, number: int, asked: Any, starts: dict[int, bytes]) -> bytes:
