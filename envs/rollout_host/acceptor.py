@@ -82,7 +82,8 @@ class Acceptor:
 
     def detach(self) -> None:
         """Close a fork's copies. To unregister them would change the master's epoll too."""
-        for each in self.selector, self._listener.socket, *self._deadlines:
+        self.selector.close()
+        for each in self._listener.socket, *self._deadlines:
             each.close()
 
     def _accept(self) -> None:
