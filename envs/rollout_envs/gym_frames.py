@@ -9,16 +9,20 @@ import pickle
 import struct
 import zlib
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rollout_transports.dialects import Dialect
 from rollout_transports.errors import ProtocolError
-from rollout_transports.messages import Kind, Reply, StepResult
+from rollout_transports.messages import Encoded, Kind, Reply, StepResult
 
 DESCRIPTION = ("observation_space", "action_space", "metadata", "render_mode")
-"""The attributes of an env that answer a `state` request, beside `has_masks`."""
+"""The attributes of an env that answer a `state` request."""
+Attributes: TypeAlias = dict[str, tuple[int, bytes]]
+"""What the user has set on an env: by name, the number of the change and the pickled value."""
+WITH_ATTRIBUTES = 255
+"""The first byte of a step that carries `Attributes` too. No header is that long."""
 
 # The first byte of a result or of any other answer. That of an error frame is `{`.
 _RESULT, _ANSWER = 1, 2
@@ -35,6 +39,20 @@ def dump_value(value: Any) -> bytes:
     return b"\0" + pickle.dumps(value)
 
 
+def dump_rows(batch: Any) -> list[Encoded] | None:
+    """Return `dump_value` of each row, more quickly, or `None` if this is no array of numbers."""
+    if type(batch) is not np.ndarray or not (batch.ndim and batch.size):
+        return None
+    if not (header := _header(batch.dtype, batch.shape[1:] or None)):
+        return None
+    data, size = batch.tobytes(), batch.nbytes // len(batch)
+    return [Encoded(header + data[at : at + size]) for at in range(0, len(data), size)]
+
+
+def with_attributes(step: bytes, attributes: Attributes) -> Encoded:
+    return Encoded(b"%c%b" % (WITH_ATTRIBUTES, pickle.dumps((bytes(step), attributes))))
+
+
 def load_value(data: bytes, start: int = 0) -> Any:
     """Decode what `dump_value` gave, from `start` on. An array is a read-only view of `data`."""
     if not (size := data[start]):
@@ -48,7 +66,7 @@ def load_value(data: bytes, start: int = 0) -> Any:
 @lru_cache
 def _header(dtype: Any, shape: tuple[int, ...] | None) -> bytes | None:
     layout = marshal.dumps((dtype.str, shape), 2)
-    return b"%c%b" % (len(layout), layout) if dtype.kind in "biuf" and len(layout) < 256 else None
+    return b"%c%b" % (len(layout), layout) if dtype.kind in "biuf" and len(layout) < 255 else None
 
 
 @lru_cache

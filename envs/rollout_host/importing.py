@@ -69,9 +69,9 @@ class ImportedEnv:
             return self._factory
         with self.generators.tracking():
             loaded = load(self.disk.locate(self.settings.spec))
+            if registration := self.settings.registration:
+                loaded = registered_env(loaded, registration)
         self.common_generators = self.generators.known()
-        if registration := self.settings.registration:
-            loaded = registered_env(loaded, registration)
         if secret_variables.refusals:
             raise secret_variables.refusals[0]
         return EnvFactory(loaded, self.settings, self.generators.reseed)

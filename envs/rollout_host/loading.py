@@ -1,9 +1,12 @@
 """Imports what a spec names: `MODULE:NAME`, `FILE.py:NAME` or a folder."""
 
 import ast
+import base64
 import importlib
+import io
 import operator
 import os
+import pickle
 import re
 import sys
 import traceback
@@ -21,7 +24,7 @@ from .settings import IMPORTING
 
 _APP_LINE = re.compile(r"""^app:\s*["']?([\w.]+:[\w.]+)""", re.MULTILINE)
 _USUAL_APPS = ("server.app:app", "app:app", "server:app", "main:app", "app.main:app")
-_VALID_FORMS = "use a folder such as ./my_env, local:MODULE:NAME or local:FILE.py:NAME"
+_VALID_FORMS = "use a folder such as ./my_env, local:MODULE:NAME, local:FILE.py:NAME or gym:ID"
 
 
 def split_spec(spec: str) -> tuple[str, str | None]:
@@ -68,11 +71,16 @@ def load(spec: str) -> Any:
         del os.environ[IMPORTING]
 
 
+class _RegistrationReader(pickle.Unpickler):
+    def persistent_load(self, spec: Any) -> Any:
+        return load(spec)
+
+
 def registered_env(entry_point: Any, registration: str) -> Callable[[], Any]:
     """Return a function that makes a Gymnasium env, with its registered wrappers."""
     import gymnasium
 
-    spec = gymnasium.envs.registration.EnvSpec.from_json(registration)
+    spec = _RegistrationReader(io.BytesIO(base64.b64decode(registration))).load()
     spec.entry_point = entry_point
     return partial(gymnasium.make, spec)
 
@@ -159,6 +167,8 @@ def _add_package(name: str, folder: Path) -> None:
 
 
 def _explain_import_error(error: BaseException, where: str) -> str:
+    if type(error).__name__ == "DependencyNotInstalled":  # Gymnasium's, which says what to install
+        return str(error)
     # An env often tries one import and then another, and the first holds the real cause.
     chain = [error]
     while isinstance(earlier := chain[-1].__cause__ or chain[-1].__context__, ImportError):

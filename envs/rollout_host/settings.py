@@ -21,7 +21,7 @@ class HostSettings:
     spec: str
     """`MODULE:NAME`, `FILE.py:NAME` or a folder."""
     registration: str | None = None
-    """For `gym:ID`, Gymnasium's `EnvSpec` as JSON. `spec` then names its entry point."""
+    """For `gym:ID`, Gymnasium's `EnvSpec`, pickled, in base64. `spec` names its entry point."""
     max_sessions: int | None = None
     import_each: bool = False
     grace: float = GRACE

@@ -1,8 +1,14 @@
 """Looks up `gym:ID` in this process, where the user's own script may have registered it."""
 
+import base64
 import copy
 import importlib
+import io
+import pickle
 import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from types import FunctionType
 from typing import Any
 
 from rollout_transports.errors import UsageError
@@ -10,32 +16,54 @@ from rollout_transports.errors import UsageError
 GYM = "gym:"
 
 
-def find_registered(name: str) -> tuple[Any, str]:
-    """Return the entry point of `ID` or `MODULE:ID`, and the rest of its `EnvSpec` as JSON.
+def find_registered(name: str, import_spec: Callable[[object], str]) -> tuple[str, str]:
+    """Return the host's `spec` and `registration` for `gym:ID` or `gym:MODULE:ID`.
 
-    The entry point is `MODULE:NAME`, or the object itself. Raises `UsageError` if there is none.
+    `import_spec` names an object so that the host can import it. Raises `UsageError` if there is no
+    such env, or it cannot be described to another process.
     """
-    module, _, env_id = name.rpartition(":")
-    try:
-        import gymnasium
-    except ImportError:
-        raise UsageError(f"{GYM}{name} needs Gymnasium; run `pip install gymnasium`") from None
-    try:
-        if module:
-            importlib.import_module(module)
-        spec = copy.copy(gymnasium.spec(env_id))
-    except Exception as error:
-        raise UsageError(
-            f"there is no {GYM}{name} ({error}). If importing a module registers it, write "
-            f"{GYM}MODULE:{env_id}"
-        ) from None
+    spec = copy.copy(_look_up(name))
     entry_point, spec.entry_point, spec.vector_entry_point = spec.entry_point, None, None
     if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
         entry_point = getattr(sys.modules["__main__"], entry_point.partition(":")[2], entry_point)
+    if entry_point is None:
+        raise UsageError(f"{name} is registered only as a vector env; give it an entry_point")
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, part: Any) -> str | None:
+            in_script = isinstance(part, type | FunctionType) and part.__module__ == "__main__"
+            return import_spec(part) if in_script else None
+
     try:
-        return entry_point, spec.to_json()
-    except (TypeError, ValueError):
+        Writer(written := io.BytesIO(), protocol=4).dump(spec)
+    except Exception:
         raise UsageError(
-            f"{GYM}{name} is registered with arguments that JSON cannot hold; make the env in a "
+            f"{name} is registered with arguments that cannot be pickled; make the env in a "
             "function at the top level of a module, and give Local(FUNCTION)"
         ) from None
+    where = entry_point if isinstance(entry_point, str) else import_spec(entry_point)
+    return where, base64.b64encode(written.getvalue()).decode()
+
+
+def _look_up(name: str) -> Any:
+    module, _, env_id = name.removeprefix(GYM).rpartition(":")
+    try:
+        import gymnasium
+    except ImportError:
+        raise UsageError(f"{name} needs Gymnasium; run `pip install gymnasium`") from None
+    if not env_id:
+        raise UsageError(f"{name} names no env; write its id, as in {GYM}CartPole-v1")
+    if module:
+        try:
+            with redirect_stdout(sys.stderr):
+                importlib.import_module(module)
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}"
+            raise UsageError(f"cannot import {module} for {name} ({why})") from None
+    try:
+        return gymnasium.spec(env_id)
+    except gymnasium.error.Error as error:
+        versions = [each.id for each in gymnasium.registry.values() if each.name == env_id]
+        advice = f"If importing a module registers it, write {GYM}MODULE:{env_id}"
+        advice = f"Write {GYM}{versions[-1]}" if versions else advice
+        raise UsageError(f"there is no {name} ({str(error).rstrip('.')}). {advice}") from None

@@ -55,6 +55,7 @@ class Local:
             the earlier ones left.
         pack: Play all sessions in one process for each core, for an env with quick steps that
             keeps its state in its own object. Each episode gets a new one, unless `reuse` is set.
+            By default only a vector env of `gym:ID` does.
 
     Raises:
         UsageError: An argument is bad, or the system has no `fork`.
@@ -70,15 +71,13 @@ class Local:
         shared: Paths = (),
         max_disk: int | None = None,
         reuse: bool = False,
-        pack: bool = False,
+        pack: bool | None = None,
     ) -> None:
         require_fork()
         require_counts(max_sessions=max_sessions, max_disk=max_disk)
-        self.pack, registration = bool(pack), None
+        self.pack, registration = pack, None
         if isinstance(spec, str) and (name := spec.strip()).startswith(GYM):
-            entry_point, registration = find_registered(name.removeprefix(GYM))
-            self.url = name
-            spec = entry_point if isinstance(entry_point, str) else _import_spec(entry_point)
+            self.url, (spec, registration) = name, find_registered(name, _import_spec)
         elif isinstance(spec, str | PathLike):
             spec = os.fspath(spec).strip().removeprefix("local:")
             self.url, spec = _label(spec), resolve_spec(spec, Path())

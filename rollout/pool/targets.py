@@ -63,8 +63,8 @@ class Target:
     """The megabytes that one episode may write, if the user has set that."""
     reuse = False
     """Whether it is a host that was told to play several episodes in one process."""
-    pack = False
-    """Whether it is a host that was told to play many sessions in one process."""
+    pack: bool | None = None
+    """Whether it is a host that was told to play many sessions in one process, or not to."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint

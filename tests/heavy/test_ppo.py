@@ -212,8 +212,8 @@ def test_too_few_slots_fail_at_the_first_reset(server):
 def test_misuse_is_named():
     with pytest.raises(UsageError, match="has no spaces"):
         PoolVectorEnv("builtin:wait", num_envs=1)
-    with pytest.raises(UsageError, match="'next_step' or 'same_step'"):
-        PoolVectorEnv("builtin:cue", num_envs=1, autoreset_mode=AutoresetMode.DISABLED)
+    with pytest.raises(UsageError, match="'next_step', 'same_step' or 'disabled'"):
+        PoolVectorEnv("builtin:cue", num_envs=1, autoreset_mode="never")
     with PoolVectorEnv("builtin:cue", num_envs=2) as envs:
         with pytest.raises(UsageError, match="call reset"):
             envs.step([0, 0])

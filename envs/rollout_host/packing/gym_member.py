@@ -15,23 +15,26 @@ from .members import Member, Shared
 class GymMember(Member):
     """Keeps one env for all its episodes, so a reset with no seed goes on from the last draws.
 
-    A reset's body is `(seed, options, attributes)`. That of a `get` is `(name, arguments, keywords,
-    attributes)`, and with no arguments it sets the attribute. `attributes` are all that the user
-    has set, for an env that replaces a lost one.
+    A reset's body is `(seed, options, attributes, continues)`. If it continues from an episode that
+    this env has not played, the answer is empty, and the client replays that episode first.
+    The body of a `get` is `(name, call, attributes)`, where `call` is `None` or the arguments and
+    the keywords. With no name it only sets the attributes.
     """
 
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared)
         self._env: Any = None
+        self._was_reset = False
+        self._last_change = 0
 
     def reset(
         self, body: bytes, is_first: bool, number: int | None, start: bytes | None
     ) -> tuple[bytes, bytes]:
-        seed, options, attributes = pickle.loads(body)
-        if self._env is None:
-            self._build(seed, attributes)
-        env, generators = self._env, self._shared.generators
-        self._states.switch_to(self._random)
+        seed, options, attributes, continues = pickle.loads(body)
+        if continues and not (start or self._was_reset):
+            return gym_frames.dump_answer({}), b""
+        self._prepare(seed, attributes)
+        env, generators, self._was_reset = self._env, self._shared.generators, True
         if seed is not None:
             with generators.only_for(self._states.common):
                 generators.before_reset(seed)
@@ -47,6 +50,9 @@ class GymMember(Member):
 
     def step(self, body: bytes) -> bytes:
         self._states.switch_to(self._random)
+        if body[0] == gym_frames.WITH_ATTRIBUTES:
+            body, attributes = pickle.loads(body[1:])
+            self._prepare(None, attributes)
         if type(action := gym_frames.load_value(body)) is np.ndarray:
             action = action.copy()  # which the env may change
         return gym_frames.dump_result(*self._env.step(action))
@@ -54,19 +60,17 @@ class GymMember(Member):
     def answer(self, kind: str, body: bytes) -> bytes:
         if kind == "state":
             return gym_frames.dump_answer(self._describe())
-        name, arguments, named, attributes = pickle.loads(body)
-        if self._env is None:
-            self._build(None, attributes)
-        self._states.switch_to(self._random)
-        if arguments is None:
-            self._env.set_wrapper_attr(name, attributes[name])
-            return gym_frames.dump_answer({"value": None})
+        name, call, attributes = pickle.loads(body)
+        self._prepare(None, attributes)
         try:
-            found = self._env.get_wrapper_attr(name)
+            found = name and self._env.get_wrapper_attr(name)
         except AttributeError:
             return gym_frames.dump_answer({})
-        value = found(*arguments, **named) if callable(found) else found
-        return gym_frames.dump_answer({"value": value})
+        if callable(found):
+            if call is None:
+                return gym_frames.dump_answer({"is_method": True})
+            found = found(*call[0], **call[1])
+        return gym_frames.dump_answer({"value": found})
 
     def close(self) -> None:
         if self._env is not None:
@@ -78,21 +82,22 @@ class GymMember(Member):
         """Return the env's spaces and the like. One that is no Gymnasium env has none."""
         built = self._process.env
         env = built.env if isinstance(built, PlainEnv) else None
-        found = {name: getattr(env, name, None) for name in gym_frames.DESCRIPTION}
-        has_attribute = getattr(env, "has_wrapper_attr", None)
-        if has_attribute is None:
-            return dict.fromkeys([*found, "has_masks"])
-        return found | {"has_masks": has_attribute("action_masks")}
+        env = env if hasattr(env, "get_wrapper_attr") else None
+        return {name: getattr(env, name, None) for name in gym_frames.DESCRIPTION}
 
-    def _build(self, seed: int | None, attributes: dict[str, Any]) -> None:
-        process, generators = self._process, self._shared.generators
-        assert process.env is not None and process.factory is not None
+    def _prepare(self, seed: int | None, attributes: gym_frames.Attributes) -> None:
+        """Build the env if there is none, and set the attributes that it has not yet been given."""
         self._states.switch_to(self._random)
-        with generators.only_for(self._states.common):
-            generators.begin(seed)
-            self._env = process.factory.another_like(process.env, process.loop).env
-        for name, value in attributes.items():
-            self._env.set_wrapper_attr(name, value)
+        if self._env is None:
+            process, generators = self._process, self._shared.generators
+            assert process.env is not None and process.factory is not None
+            with generators.only_for(self._states.common):
+                generators.begin(seed)
+                self._env = process.factory.another_like(process.env, process.loop).env
+        for name, (change, value) in sorted(attributes.items(), key=lambda each: each[1][0]):
+            if change > self._last_change:
+                self._last_change = change
+                self._env.set_wrapper_attr(name, pickle.loads(value))
 
 
 def _state_of(generator: Any) -> Any:
