@@ -66,8 +66,8 @@ def command(
 ) -> None:
     """Play episodes of one policy on ENV, and print their mean score.
 
-    ENV is a folder such as ./my_env, a URL, or a Space as owner/name. It is builtin:guess unless
-    given, and several are replicas of one env.
+    ENV is a folder such as ./my_env, a URL, a Space as owner/name, or a Gymnasium env as gym:ID.
+    It is builtin:guess unless given, and several are replicas of one env.
     """
     options = RunOptions(**tasks, **playing), GateOptions(**gate), StorageOptions(**storage)
     with redirect_stdout(sys.stderr):  # a function's module may print as it loads

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import fields, replace
 from functools import partial
@@ -25,7 +25,8 @@ from rollout_transports.launchers import secrets_to_withhold
 from rollout_transports.open_files import reserve_files
 from rollout_transports.wire.shape import as_wire
 
-from ..pool.local import names_a_local_env, resolve_spec, shared_paths
+from ..pool.gym_ids import GYM
+from ..pool.local import Local, names_a_local_env, resolve_spec, shared_paths
 from .flags import PAUSE, Command, flag_of, option
 from .main import OWN_PROCESS
 from .options import env_parameters, env_settings, json_option
@@ -67,7 +68,7 @@ def _heading(parameter: click.Parameter) -> str:
 
     \b
     A builtin env:  {", ".join(ENVS)}
-    Hosted code:    ./FOLDER, FILE.py:NAME or MODULE:NAME
+    Hosted code:    ./FOLDER, FILE.py:NAME, MODULE:NAME or gym:ID
     A gateway:      URL..., owner/space, docker:IMAGE or --command
 
     A gateway queues its clients, spreads them over the servers, and recovers their episodes.
@@ -153,16 +154,19 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
     require_fork()
     from rollout_host.master import serve
 
-    spec = resolve_spec(name[0].removeprefix("local:"), Path())
-    values = {each.name: flags[each.name] for each in fields(HostSettings) if each.name in flags}
-    values["wire"] = as_wire(flags["wire"])
-    settings = HostSettings(spec=spec, shared=shared_paths(flags["share"], spec, Path()), **values)
     given = {}
     for variable, has_value, value in (each.partition("=") for each in flags["env_var"]):
         if not (variable and (has_value or variable in os.environ)):
             raise UsageError("a variable that --env-var names is unset; export it")
         given[variable] = value if has_value else os.environ[variable]
     _fix_hash_seed(given)
+    if name[0].startswith(GYM):
+        code = _look_up_in_fork(name[0])
+    else:
+        code = HostSettings(spec=resolve_spec(name[0].removeprefix("local:"), Path()))
+    values = {each.name: flags[each.name] for each in fields(HostSettings) if each.name in flags}
+    values["wire"] = as_wire(flags["wire"])
+    settings = replace(code, shared=shared_paths(flags["share"], code.spec, Path()), **values)
     listener = _listen(flags)
     if hosting.WITHHELD not in os.environ:  # or else a pool has started this, and withheld them
         os.environ[hosting.WITHHELD] = " ".join(names := secrets_to_withhold(given))
@@ -170,6 +174,22 @@ def _serve_code(name: tuple[str, ...], flags: dict[str, Any]) -> None:
             take(each)
     os.environ.update(given)
     serve(settings, listener, partial(_announce, listener.url, name[0], flags))
+
+
+def _look_up_in_fork(name: str) -> HostSettings:
+    """Look up `gym:ID` in a fork, since the host must watch the env's first import."""
+    from rollout_host.trials import run_in_fork
+
+    def look_up() -> Iterator[HostSettings | str]:
+        try:
+            found = Local(name).settings
+            yield HostSettings(spec=found.spec, registration=found.registration)
+        except UsageError as error:
+            yield error.message
+
+    if not isinstance(found := run_in_fork(look_up), HostSettings):
+        raise UsageError(found or f"importing {name} crashes")
+    return found
 
 
 def _serve_gateway(name: tuple[str, ...], flags: dict[str, Any]) -> None:

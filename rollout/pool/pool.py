@@ -26,8 +26,8 @@ class Pool:
     """Up to `size` env sessions on one or more servers. Open it with `async with`.
 
     Args:
-        endpoints: A URL, `owner/space`, `./folder`, `builtin:NAME`, `docker:IMAGE`, an `Endpoint`,
-            `Local`, `Command` or `Docker`, or a list of these that are replicas of one env.
+        endpoints: A URL, `owner/space`, `./folder`, `gym:ID`, `builtin:NAME`, `docker:IMAGE`, an
+            `Endpoint`, `Local`, `Command` or `Docker`, or a list of replicas of one env.
         size: The most sessions to hold at once.
         **options: How to reach the env, such as `adapter`, `resume`, `reuse`, `timeouts`, `retry`
             and `chaos`. The reference lists them all.

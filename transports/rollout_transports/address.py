@@ -8,7 +8,10 @@ from urllib.parse import quote, unquote, urlsplit
 
 from .errors import UsageError
 
-_FORMS = "use http(s)://host[:port], host:port, owner/space, ./folder, builtin:NAME or docker:IMAGE"
+_FORMS = (
+    "use http(s)://host[:port], host:port, owner/space, ./folder, gym:ID, builtin:NAME or "
+    "docker:IMAGE"
+)
 _SCHEMES = ("http", "https", "ws", "wss")
 _TLS_DOMAINS = (".hf.space", ".modal.run", ".modal.direct")
 _SPACE_ID = r"(?P<id>[A-Za-z0-9][\w-]*/[\w.-]+)"
