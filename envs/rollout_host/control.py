@@ -21,6 +21,7 @@ Message: TypeAlias = dict[str, Any]
 ACKNOWLEDGE = sys.platform == "darwin"
 _MESSAGE_BYTES = 256
 _MAX_DESCRIPTORS = 4
+_DESCRIPTOR_ROOM = 64  # bytes for those and their header
 _REAL_TEMP = tempfile.gettempdir()  # read before an episode is given its own
 _unacknowledged: dict[int, list[int]] = {}
 """Our copies of the descriptors in transit, by the pipe that closes when they have arrived."""
@@ -80,6 +81,33 @@ def receive(channel: socket.socket) -> Message | None:
     return None
 
 
+def receive_fork(channel: socket.socket) -> int | None:
+    """In a template, return the descriptor of a `fork` message, or `None` for any other.
+
+    It exits if the master has closed the channel. It does what `receive` would, with less code.
+    """
+    data, attached = b"", list[tuple[int, int, bytes]]()
+    with suppress(OSError):
+        data, attached, _, _ = channel.recvmsg(_MESSAGE_BYTES, _DESCRIPTOR_ROOM)
+    if not data:
+        os._exit(0)
+    descriptors = memoryview(attached[0][2]).cast("i").tolist() if attached else []
+    wanted = descriptors.pop(0) if descriptors and data.startswith(b'{"fork"') else None
+    for each in descriptors:
+        os.close(each)
+    return wanted
+
+
+def report_exits(channel: socket.socket) -> None:
+    """In a template, tell the master of each child that has ended."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            fields = b'{"exited":%d,"code":%d}' % (ended[0], os.waitstatus_to_exitcode(ended[1]))
+            channel.sendall(fields.ljust(_MESSAGE_BYTES))
+    except OSError:
+        pass  # there are no children, or the master has gone
+
+
 def close_acknowledged() -> None:
     """Close our copies of the descriptors that have arrived. The master calls this at each tick."""
     for receipt_reader in list(_unacknowledged):
@@ -102,6 +130,7 @@ def as_socket(descriptor: int) -> socket.socket:
     """Wrap a received descriptor in a blocking socket, whatever default timeout the env has set."""
     received = socket.socket(fileno=descriptor)
     received.setblocking(True)
+    received.set_inheritable(False)
     return received
 
 

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from typing import NoReturn
 
 from . import control, process_tree
 from .disks.base import Disk, DiskFull
@@ -18,11 +19,13 @@ def flush_output() -> None:
             stream.flush()
 
 
-def name_process(name: str) -> None:
-    """Set what `top` and `ps -e` call this process on Linux."""
-    with suppress(OSError):
-        os.write(comm := os.open("/proc/self/comm", os.O_WRONLY), name.encode())
-        os.close(comm)
+def exit_process(code: int) -> NoReturn:
+    """Kill this process's descendants, and exit without Python's own clean-up."""
+    try:
+        process_tree.kill_descendants()
+        flush_output()
+    finally:
+        os._exit(code)
 
 
 def fork_child(channel: socket.socket) -> bool:
@@ -30,11 +33,15 @@ def fork_child(channel: socket.socket) -> bool:
     flush_output()
     if os.fork():
         return False
+    begin_child(channel, "env-episode")
+    return True
+
+
+def begin_child(channel: socket.socket, name: str) -> None:
     os.setpgid(0, 0)
     control.send(channel, pid=os.getpid())
     process_tree.adopt()
-    name_process("env-episode")
-    return True
+    process_tree.name_process(name)
 
 
 def fork_clone(channel: socket.socket, disk: Disk) -> bool:

@@ -20,7 +20,7 @@ from rollout_envs.listening import Listener
 from rollout_transports import hosting
 from rollout_transports.wire.routes import Request
 
-from . import control, process_tree
+from . import control, huge_pages, process_tree
 from .acceptor import Acceptor
 from .asgi import Caller
 from .cleanup import CleanupProcess
@@ -53,6 +53,7 @@ def serve(
             process_tree.adopt()
             master = _Master(ImportedEnv(settings, disk, status), cleaner, listener)
             gc.freeze()  # or each worker's first collection would copy every page
+            huge_pages.collapse()
             master.run(partial(on_ready, disk.kind))
 
 

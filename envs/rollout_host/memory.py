@@ -1,11 +1,12 @@
 """Measures the memory that is left for more sessions. Outside Linux it counts as unlimited."""
 
 import math
-import os
+import mmap
 from contextlib import suppress
-from pathlib import Path
 
 from rollout_transports import resources
+
+from .disks.paths import read_file
 
 _MIN_SESSION_BYTES = 8 * 2**20
 _MIN_RESERVE_BYTES = 128 * 2**20
@@ -25,8 +26,8 @@ def spare() -> float:
 def resident() -> int:
     """Return the bytes of this process's memory that no file backs."""
     with suppress(OSError):
-        _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
-        return (pages - of_files) * os.sysconf("SC_PAGE_SIZE")
+        _, pages, of_files, *_ = read_file("/proc/self/statm").split()
+        return (int(pages) - int(of_files)) * mmap.PAGESIZE
     return 0
 
 

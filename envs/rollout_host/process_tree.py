@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_SET_CHILD_SUBREAPER = 36
+_SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 _SAMPLE_EVERY = 0.5  # seconds
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
@@ -19,6 +19,22 @@ def adopt(on: bool = True) -> None:
     """Become the parent of each descendant whose own parent ends. A fork does not inherit this."""
     if _prctl:
         _prctl(_SET_CHILD_SUBREAPER, int(on), 0, 0, 0)
+
+
+def name_process(name: str) -> None:
+    """Set what `top` and `ps -e` call this process on Linux."""
+    if _prctl:
+        _prctl(_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def has_children() -> bool:
+    """Return false if this process is known to have none, which is quicker than a search."""
+    try:
+        if hasattr(os, "waitid"):  # macOS lacks it before Python 3.13
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def children(pid: int | None = None) -> list[int]:
@@ -46,9 +62,7 @@ def bytes_written(pid: int | str = "self") -> int:
 
 def bytes_written_with_descendants() -> int | None:
     """Add up `bytes_written` for this process's tree, or return `None` if a child hides its own."""
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # quicker than a search
-    except (ChildProcessError, AttributeError):  # macOS lacks `waitid` before Python 3.13
+    if not has_children():
         return bytes_written()
     counts = [bytes_written(each) for each in with_descendants(os.getpid())]
     return sum(counts) if all(counts[1:]) else None
@@ -71,6 +85,8 @@ def kill_tree(pid: int) -> None:
 
 def kill_descendants(pid: int | None = None) -> None:
     """Kill all the descendants of a process, by default this one."""
+    if pid is None and not has_children():
+        return
     pid = pid or os.getpid()
     # All are stopped first, since a parent that died could hide its children from the search.
     stopped = _signal_descendants(pid, signal.SIGSTOP)

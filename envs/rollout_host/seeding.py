@@ -15,7 +15,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -25,6 +25,7 @@ from .entropy import EntropyRecorder, global_bit_generator, seed_sequence
 
 _GLOBAL: random.Random = random.seed.__self__  # type: ignore[attr-defined]
 _plain_seed, _plain_setstate = random.Random.seed, random.Random.setstate
+_library = cache(ctypes.CDLL)
 _NUMPY_SEED_BITS = 128  # what NumPy asks `secrets` for, when a generator is given no seed
 
 Known: TypeAlias = dict[Any, bool]
@@ -305,7 +306,7 @@ def _reseed_sqlite() -> None:
     """Reseed SQLite's own generator, which would otherwise draw the same in every fork."""
     if module := sys.modules.get("_sqlite3"):
         with suppress(OSError, AttributeError):
-            ctypes.CDLL(getattr(module, "__file__", None)).sqlite3_randomness(0, None)
+            _library(getattr(module, "__file__", None)).sqlite3_randomness(0, None)
 
 
 def _untracked_generator(seed: int | str) -> random.Random:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from selectors import EVENT_READ
-from typing import NoReturn
 
 from rollout_transports.errors import UsageError
 from rollout_transports.open_files import reserve_files
@@ -19,10 +18,11 @@ from . import control, memory, process_tree, worker_process
 from .acceptor import Acceptor
 from .cleanup import CleanupProcess
 from .connection import close_frame
-from .forking import flush_output, fork_child
+from .forking import exit_process, fork_child
 from .importing import ImportedEnv
 from .replies import refusal_for
 from .settings import MAX_SESSIONS
+from .spares import Spares
 from .status import BUILDING, CLOSING
 from .templates import Template, Templates
 from .watchdog import Watchdog
@@ -58,6 +58,7 @@ class Supervisor:
         self._watchdog = Watchdog(imported.status, settings.grace)
         self._templates = Templates(imported.status, enabled=not settings.import_each)
         self._sessions, self._cores = 0, cores()
+        self._spares = Spares(self._selector, self._cores, self._clean_up_after)
         self._free_slots = list(reversed(range(self.max_sessions + _MAX_REQUESTS)))
         self._workers_by_pid: dict[int, Worker] = {}
         self._templates_by_pid: dict[int, Template] = {}
@@ -195,18 +196,28 @@ class Supervisor:
         return theirs
 
     def _start_from(self, template: Template, worker: Worker) -> None:
-        """Have a template fork for the worker. A checkpoint that must advance serves it itself."""
+        """Give the worker a fork of a template. A checkpoint that must advance serves it itself."""
         assert worker.link is not None
         link, copy = worker.link.fileno(), worker.picklable()
-        if template is not self._templates.base and worker.setup is Setup.MAKE_CHECKPOINT:
+        if template is self._templates.base:
+            spare = self._spares.take(template)
+            self._take_over(worker, spare.channel, spare.pid)
+            control.send(spare.channel, [link], copy, assign=True)
+            if worker.reset and not worker.setup:  # so more episodes are likely to follow
+                self._spares.refill(template)
+        elif worker.setup is Setup.MAKE_CHECKPOINT:
             del self._templates_by_pid[template.pid]
-            worker.channel = template.channel
-            self._selector.modify(worker.channel, EVENT_READ, partial(self._read_channel, worker))
-            self._on_started(worker, template.pid)
+            self._take_over(worker, template.channel, template.pid)
             control.send(template.channel, [link], copy, assign=True)
         else:
             with self._open_channel(worker) as channel:
                 control.send(template.channel, [link, channel.fileno()], copy, assign=True)
+
+    def _take_over(self, worker: Worker, channel: socket.socket, pid: int | None) -> None:
+        """Make a process that already has a channel the worker's. It may yet report its pid."""
+        worker.channel = channel
+        self._selector.modify(channel, EVENT_READ, partial(self._read_channel, worker))
+        self._forking.add(worker) if pid is None else self._on_started(worker, pid)
 
     def _fork_master(self, worker: Worker) -> None:
         with self._open_channel(worker) as channel:
@@ -216,6 +227,7 @@ class Supervisor:
                 self._after_fork()
                 self._cleaner.detach()
                 sockets = [each for w in self.workers.values() for each in (w.channel, w.link)]
+                sockets += [each.channel for each in self._spares.waiting]
                 for each in (*sockets, *(t.channel for t in self._templates_by_pid.values())):
                     if each is not None and each is not worker.link:
                         each.close()
@@ -224,8 +236,8 @@ class Supervisor:
                 try:
                     traceback.print_exc()
                 finally:
-                    _exit(1)  # the master kills the process as soon as its channel closes
-            _exit(0)
+                    exit_process(1)  # the master kills the process as soon as its channel closes
+            exit_process(0)
 
     def _read_channel(self, worker: Worker) -> None:
         assert worker.channel is not None
@@ -370,14 +382,6 @@ class Supervisor:
             os.killpg(pid, signal.SIGKILL)
         self._cleaner.forget(pid)
         self._imported.disk.release(pid)
-
-
-def _exit(code: int) -> NoReturn:
-    try:
-        process_tree.kill_descendants()
-        flush_output()
-    finally:
-        os._exit(code)
 
 
 def _fit_limits(sessions: int) -> int:

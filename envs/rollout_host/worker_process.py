@@ -13,7 +13,7 @@ from rollout_transports.errors import AuthFailed, RolloutError
 from . import control, process_tree, tracebacks
 from .app_sockets import serve_socket
 from .connection import http_reply
-from .forking import flush_output, fork_child, fork_clone, name_process
+from .forking import begin_child, flush_output, fork_clone
 from .importing import ImportedEnv
 from .packing.pack import Pack
 from .preparation import EnvProcess
@@ -50,9 +50,7 @@ def run(imported: ImportedEnv, worker: Worker, channel: socket.socket) -> None:
             process.set_activity(CLOSING)
             control.send(process.channel, handed_over=True)
             return
-        # A checkpoint's files go on changing, so its forks copy them and need no layer on top.
-        is_base = needs_disk_layer = process.worker.setup is not Setup.MAKE_CHECKPOINT
-        _run_template(process, is_base=is_base)
+        needs_disk_layer = _run_template(process)
     if process.worker.pack:
         Pack(process).run()
     elif process.worker.is_session:
@@ -61,52 +59,83 @@ def run(imported: ImportedEnv, worker: Worker, channel: socket.socket) -> None:
         _answer_request(process)
     process_tree.kill_descendants()  # now, as the master kills us once the channel closes
     imported.disk.mark_reusable()
+    flush_output()
+    process.channel.close()  # so that the next episode does not wait while this memory is freed
+    os._exit(0)
 
 
-def _run_template(process: EnvProcess, *, is_base: bool) -> None:
-    """Fork for each worker that the master assigns, and return in the fork.
-
-    A checkpoint also returns when it is assigned a worker whose earlier resets it must run itself.
-    """
-    channel, per_client = process.channel, process.env and process.env.is_per_client
+def _run_template(process: EnvProcess) -> bool:
+    """Be a template. Return, in each process that gets a worker, whether it needs a disk layer."""
+    per_client = process.env and process.env.is_per_client
     process.link.close()
-    name_process("env-template")
-    control.send(channel, became_template=True, per_client=per_client)
-    process_tree.adopt(not is_base)  # the master kills what the base template's forks leave behind
+    process_tree.name_process("env-template")
+    control.send(process.channel, became_template=True, per_client=per_client)
+    if process.worker.setup is Setup.MAKE_CHECKPOINT:
+        _run_checkpoint(process)
+        return False  # a checkpoint's files go on changing, so its forks have copied them
+    process_tree.adopt(False)  # the master kills what the forks leave behind
+    flush_output()
+    with process.imported.generators.cloning():
+        channel = control.as_socket(_fork_on_request(process.channel))
+    process.channel.close()
+    process.channel = channel
+    begin_child(channel, "env-spare")
+    process.loop.after_fork()
+    process.imported.disk.prepare_layer()
+    _await_worker(process)
+    process_tree.name_process("env-episode")
+    return True
+
+
+def _fork_on_request(channel: socket.socket) -> int:
+    """Fork for each channel that the master sends, and return its descriptor in the fork.
+
+    After a fork, each page that the template touches is copied, so this runs little code.
+    """
     poll = select.poll()
     poll.register(channel, select.POLLIN)
     while True:
-        for pid, code in process_tree.reap_children():
-            control.send(channel, exited=pid, code=code)
-        if not poll.poll(_REAP_EVERY_MS if is_base else None):
-            continue
-        if (message := control.receive(channel)) is None:
-            flush_output()
-            os._exit(0)
-        if "assign" not in message:  # it was meant for the session that this process began as
-            for each in message["descriptors"]:
-                os.close(each)
-            continue
-        process.worker = message["attachment"]
-        process.link, *rest = map(control.as_socket, message["descriptors"])
-        if not rest:
-            return name_process("env-episode")
-        if _fork(new_channel := rest[0], process.imported, is_base=is_base):
-            channel.close()
+        control.report_exits(channel)
+        if poll.poll(_REAP_EVERY_MS) and (descriptor := control.receive_fork(channel)) is not None:
+            try:
+                if not os.fork():
+                    return descriptor
+            except OSError as error:  # the master sees the channel close
+                tracebacks.show(error)
+            os.close(descriptor)
+
+
+def _run_checkpoint(process: EnvProcess) -> None:
+    """Return in a fork for each worker, and here for one whose earlier resets it must run."""
+    process_tree.adopt()
+    while new_channel := _await_worker(process):
+        try:
+            with process.imported.generators.cloning():
+                is_fork = fork_clone(new_channel, process.imported.disk)
+        except (OSError, RolloutError) as error:  # the master sees the channel close
+            tracebacks.show(error)
+            is_fork = False
+        if is_fork:
+            process.channel.close()
             process.channel = new_channel
             return process.loop.after_fork()
         process.link.close()
         new_channel.close()
+        control.report_exits(process.channel)
+    process_tree.name_process("env-episode")
 
 
-def _fork(channel: socket.socket, imported: ImportedEnv, *, is_base: bool) -> bool:
-    """Fork a template, and return true in the child."""
-    try:
-        with imported.generators.cloning():
-            return fork_child(channel) if is_base else fork_clone(channel, imported.disk)
-    except (OSError, RolloutError) as error:  # the master sees the channel close
-        tracebacks.show(error)
-        return False
+def _await_worker(process: EnvProcess) -> socket.socket | None:
+    """Take the next worker that the master assigns, and return the channel for a fork, if any."""
+    while (message := control.receive(process.channel)) is not None:
+        if "assign" in message:
+            process.worker = message["attachment"]
+            process.link, *rest = map(control.as_socket, message["descriptors"])
+            return rest[0] if rest else None
+        for each in message["descriptors"]:  # it was meant for the session that this began as
+            os.close(each)
+    flush_output()
+    os._exit(0)
 
 
 def _answer_request(process: EnvProcess) -> None:

@@ -51,6 +51,12 @@ class Disk(ABC):
         In a trial, the paths that the user has shared are private too, where that is possible.
         """
 
+    def prepare_layer(self) -> None:  # noqa: B027
+        """Do what can be done of `add_layer` before the episode is asked for.
+
+        An overlay does nothing, since it must have the sockets and shared files that exist by then.
+        """
+
     @abstractmethod
     def copy_layer(self) -> None:
         """Start from a copy of the parent's files. The parent must wait until this returns."""

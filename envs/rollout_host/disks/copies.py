@@ -82,7 +82,7 @@ class CopiesDisk(Disk):
         self._as_copied: Listing = {}  # this process's copy, as it was made
         self._originals: Listing = {}  # the stamps of the entries that those were copied from
         self._at_start: Listing = {}  # this process's copy, at the start of its episode
-        self._env_knows_copy_path = False
+        self._env_knows_copy_path = self._is_prepared = False
         self._next_scan, self._next_size_scan, self._last_free_bytes = 0.0, 0.0, 0
         self._limit = (settings.max_disk or DEFAULT_MAX_DISK) * MB
         self._count_at_limit = 0  # the count of bytes written that could take it past the limit
@@ -110,9 +110,15 @@ class CopiesDisk(Disk):
         self._base_listing = self._at_start
 
     def add_layer(self, *, is_trial: bool = False) -> None:
-        self.copy_layer()
-        self._at_start = self._as_copied
+        if not self._is_prepared:
+            self.copy_layer()
+        self._at_start, self._is_prepared = self._as_copied, False
         self._guard.begin_episode()
+
+    def prepare_layer(self) -> None:
+        with suppress(DiskFull, SharedFile):  # `add_layer` tries again, and has a client to tell
+            self.copy_layer()
+            self._is_prepared = True
 
     def copy_layer(self) -> None:
         began, parent, now = time.monotonic(), self._copy, _list(self._copy)

@@ -46,6 +46,9 @@ def unshare_mounts() -> None:
 def privileged() -> Iterator[None]:
     """Use the namespace's capabilities in the block. The env's code runs without them."""
     held = _capabilities()
+    if held[_EFFECTIVE] == held[_PERMITTED]:
+        yield
+        return
     _set_effective(held, held[_PERMITTED])
     try:
         yield

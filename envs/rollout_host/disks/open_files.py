@@ -136,6 +136,7 @@ class OpenFiles:
         self._ignored, self._ignored_maps = descriptors(), set(_shared_maps())
         self._lock_owner = os.getpid()
         self._cached_maps: list[_SharedMap] | None = None
+        self._has_none = False
 
     def ignore(self, fd: int) -> None:
         """Let forks go on sharing a descriptor."""
@@ -144,10 +145,12 @@ class OpenFiles:
     def fork_obstacle(self, may_write: Callable[[str], bool]) -> str | None:
         """Describe what `reopening` cannot give a fork, in words that follow "the env has".
 
-        The next forks use the maps that this finds, since listing them takes milliseconds.
+        The next forks use the maps that this finds, since listing them takes milliseconds. If
+        there are no files either, they look for none.
         """
-        self._cached_maps = self._maps()
-        for file in self._files():
+        files, self._cached_maps = self._files(), self._maps()
+        self._has_none = not (files or self._cached_maps)
+        for file in files:
             if file.is_deleted or not file.writes or file.flags & os.O_APPEND:
                 continue
             if not may_write(file.path):
@@ -174,9 +177,9 @@ class OpenFiles:
             is_own = not _is_deleted(path) and is_private(path)
             return copies.get((path, inode), path if is_own else None)
 
-        files, directory = self._files(), _working_directory()
+        files, directory = [] if self._has_none else self._files(), _working_directory()
         maps = self._maps() if self._cached_maps is None else self._cached_maps
-        self._cached_maps = None
+        self._cached_maps, self._has_none = None, False
         parent, self._lock_owner = self._lock_owner, os.getpid()
         with keeping_locks([file.fd for file in files], parent), ExitStack() as stack:
             records = {}

@@ -381,7 +381,7 @@ class OverlayDisk(Disk, FileListener):
         for path in () if self._is_trial else self._shared:
             if self._is_in_overlay(path):
                 self._bind_real(path)
-        sockets = unix_sockets(self._roots, self._real, Path(self._store, "sockets"))
+        sockets = unix_sockets(self._roots, self._real, f"{self._store}/sockets")
         for path in filter(self._is_in_overlay, {*self._fifos, *sockets}):
             # If a regular file has since taken the name, binding it would let episodes write it.
             if file_type(path) == file_type(self._real(path)) in _FIFO_OR_SOCKET:

@@ -32,6 +32,17 @@ def list_folder(folder: str) -> list[str]:
     return []
 
 
+def read_file(path: str) -> bytes:
+    """Return a file's content. `pathlib` would make a new fork copy many more pages."""
+    descriptor, parts = os.open(path, os.O_RDONLY), []
+    try:
+        while part := os.read(descriptor, 8192):
+            parts.append(part)
+    finally:
+        os.close(descriptor)
+    return b"".join(parts)
+
+
 def try_lstat(path: str) -> os.stat_result | None:
     """Return an entry's status without following a link, or `None` if there is no such entry."""
     try:

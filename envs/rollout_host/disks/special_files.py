@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .paths import file_type, is_under, try_lstat
+from .paths import file_type, is_under, read_file, try_lstat
 
 _MAX_ENV_ENTRIES, _MAX_TEMPORARY_ENTRIES = 50_000, 5_000  # so that a host starts soon
 _BOUND_SOCKET = re.compile(rb" \d+ (/.*)")
@@ -60,18 +60,18 @@ def _breadth_first(top: str, limit: int) -> Iterator[tuple[str, os.stat_result]]
                         waiting.append(path)
 
 
-def unix_sockets(folders: list[str], real: Callable[[str], str], cache: Path) -> list[str]:
+def unix_sockets(folders: list[str], real: Callable[[str], str], cache: str) -> list[str]:
     """Return the paths of the Unix sockets in `folders`. `real` finds a path under the overlays.
 
     The kernel's list grows with the number of sessions. If it is long, the result is kept in the
     file `cache` for a hundred times as long as it took to find. That file's mtime is its expiry.
     """
     with suppress(OSError):
-        if time.time() < cache.stat().st_mtime:
-            return os.fsdecode(cache.read_bytes()).split("\0")[1:]
+        if time.time() < os.stat(cache).st_mtime:
+            return os.fsdecode(read_file(cache)).split("\0")[1:]
     began, listed = time.thread_time(), b""
     with suppress(OSError):
-        listed = Path("/proc/net/unix").read_bytes()
+        listed = read_file("/proc/net/unix")
     paths = set()
     for name in set(_BOUND_SOCKET.findall(listed)):
         with suppress(OSError):  # a link in the path has just gone
@@ -79,7 +79,7 @@ def unix_sockets(folders: list[str], real: Callable[[str], str], cache: Path) ->
     found = [it for it in paths if is_under(it, *folders) and file_type(real(it)) == stat.S_IFSOCK]
     if len(listed) > _MAX_UNCACHED_BYTES:
         with suppress(OSError):
-            draft = cache.with_suffix(f".{os.getpid()}")
+            draft = Path(f"{cache}.{os.getpid()}")
             draft.write_bytes(os.fsencode("\0".join(["", *found])))
             os.utime(draft, (0, time.time() + 100 * (time.thread_time() - began)))
             draft.rename(cache)
