@@ -6,7 +6,10 @@ import sys
 NAMES = (
     "step_cost",
     "real_server",
+    "host_steps",
     "host",
+    "vector_envs",
+    "evaluation",
     "worlds",
     "gateway",
     "scale",

@@ -1,10 +1,11 @@
-"""The host beside the stock client and server: steps, episodes, a session's cost, and cuts."""
+"""The host beside the stock server: short episodes, a session's cost, and cuts."""
 
 import asyncio
 import os
 import tempfile
 import time
 from collections import Counter
+from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -18,73 +19,42 @@ from tests.support.hosts import hosting, lines_of
 from tests.support.processes import Server
 
 from . import clients
-from .table import at_least, at_most, show
+from .table import at_most, show
 
 ENV = "benchmarks.host_env"
-# Sessions, seconds of Python a step, steps for the stock pair, and the ratio to reach.
-CASES = [(16, 0, 4_000, 5), (64, 0, 4_000, 3), (64, 0.003, 640, 1.7)]
 
 
-def speed() -> None:
-    rows = []
-    with Server(f"{ENV}:make_app") as stock, hosting(f"{ENV}:app") as host:
-        for sessions, work, steps, target in CASES:
-            action, rounds = {"add": 1, "work": work} if work else {"add": 1}, steps // sessions
-            ways = [
-                (clients.stock, stock.url, rounds),
-                (clients.gather_steps, stock.url, rounds),
-                (clients.gather_steps, host.url, rounds * (2 if work else 8)),
-            ]
-            runs = [
-                [asyncio.run(way(url, sessions, n, action)) for way, url, n in ways]
-                for _ in range(5)
-            ]
-            rates = [[each.steps / each.wall for each in run] for run in runs]
-            ratio = median(run[2] / run[0] for run in rates)
-            rows.append(
-                [
-                    f"{work * 1000:g} ms",
-                    sessions,
-                    *(f"{median(each):,.0f}" for each in zip(*rates, strict=True)),
-                    f"{ratio:.1f}x",
-                    at_least(ratio, target),
-                ]
-            )
-    header = ["a step", "sessions", "stock, stock", "rollout, stock", "rollout, host", "ratio", ""]
-    show("Steps a second, by client and server", header, rows)
-
-
-async def episodes_a_second(url: str, steps: int, episodes: int, sessions: int = 16) -> float:
+async def episodes_a_second(pool: rollout.Pool, steps: int, episodes: int) -> float:
     async def policy(episode: rollout.Episode) -> Any:
         return clients.ACTION
 
-    async with rollout.Pool(url, size=sessions) as pool:
-        async with pool.sessions(sessions) as envs:
-            await pool.gather_resets(envs)
-        began = time.perf_counter()
-        async with rollout.collect(pool, policy, [{}] * episodes, max_steps=steps) as groups:
-            async for _ in groups:
-                pass
-        assert pool.stats().steps == steps * episodes
-        return episodes / (time.perf_counter() - began)
+    before, began = pool.stats().steps, time.perf_counter()
+    async with rollout.collect(pool, policy, [{}] * episodes, max_steps=steps) as groups:
+        async for _ in groups:
+            pass
+    assert pool.stats().steps - before == steps * episodes
+    return episodes / (time.perf_counter() - began)
 
 
-def short_episodes() -> None:
-    rows = []
-    with (
-        Server(f"{ENV}:make_app") as stock,
-        hosting(f"{ENV}:app") as host,
-        hosting(f"{ENV}:app", "--reuse") as reusing,
-    ):
-        for steps, episodes in (1, 480), (10, 320), (100, 96):
-            urls = stock.url, host.url, reusing.url
+async def short_episodes() -> None:
+    rows, local = [], f"local:{ENV}:app"
+    async with AsyncExitStack() as stack:
+        stock = stack.enter_context(Server(f"{ENV}:make_app"))
+        pools = {
+            "stock server": rollout.Pool(stock.url, size=16),
+            "host": rollout.Pool(local, size=16),
+            "`reuse=True`": rollout.Pool(local, size=16, reuse=True),
+            "`pack=True`": rollout.Pool(local, size=16, pack=True),
+        }
+        for pool in pools.values():
+            await episodes_a_second(await stack.enter_async_context(pool), 1, 32)
+        for steps, episodes in (1, 320), (10, 240), (100, 96):
             runs = [
-                [asyncio.run(episodes_a_second(url, steps, episodes)) for url in urls]
+                [await episodes_a_second(pool, steps, episodes) for pool in pools.values()]
                 for _ in range(3)
             ]
             rows.append([steps, *(f"{median(each):,.0f}" for each in zip(*runs, strict=True))])
-    header = ["steps an episode", "stock server", "host", "host, `reuse=True`"]
-    show("Episodes a second from `collect`, 16 at once", header, rows)
+    show("Episodes a second from `collect`, 16 at once", ["steps an episode", *pools], rows)
 
 
 def proportional_size(processes: list[psutil.Process]) -> float:
@@ -158,7 +128,6 @@ def cuts() -> None:
 
 
 if __name__ == "__main__":
-    speed()
-    short_episodes()
+    asyncio.run(short_episodes())
     asyncio.run(one_slot())
     cuts()

@@ -47,7 +47,7 @@ class _ObjectEnv(Instance):
         return copied
 
     def _take(self, env: Any) -> None:
-        self.env = self._env = env  # the trials' `roots_of` finds it by the second name
+        self.env = env
         self._reported_wire: dict[str, str] = {}
         self._reset, self._step = (self._blocking(self._method(it)) for it in ("reset", "step"))
 

@@ -37,7 +37,7 @@ _INFRASTRUCTURE = (
     *("fastapi.", "flask.", "a2wsgi.", "rollout_host."),
 )
 _NOT_ENV_MODULES = (*_INFRASTRUCTURE, "__main__.", "openenv.", "rollout.", "rollout_")
-_WRAPPER_ATTRIBUTES = ("_env", "_app", "app", "router", "endpoint", "state", "_state", "config")
+_WRAPPER_ATTRIBUTES = ("env", "_app", "app", "router", "endpoint", "state", "_state", "config")
 
 
 def roots_of(wrapper: Any) -> Iterator[Any]:
