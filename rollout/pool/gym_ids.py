@@ -63,7 +63,7 @@ def _look_up(name: str) -> Any:
     try:
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
-        versions = [each.id for each in gymnasium.registry.values() if each.name == env_id]
+        versions = [each for each in gymnasium.registry if each.startswith(f"{env_id}-v")]
         advice = f"If importing a module registers it, write {GYM}MODULE:{env_id}"
         advice = f"Write {GYM}{versions[-1]}" if versions else advice
         raise UsageError(f"there is no {name} ({str(error).rstrip('.')}). {advice}") from None

@@ -26,6 +26,7 @@ from rollout.trainers.sb3 import PoolVecEnv
 from rollout_envs import gym_frames
 from rollout_transports.resources import cores
 from tests.support import gym_envs
+from tests.support.hosts import is_running
 from tests.support.processes import ROOT, wait_until
 
 MODULE = "gym:tests.support.gym_envs:"
@@ -273,10 +274,3 @@ def test_a_script_plays_its_own_id_and_leaves_no_process(action, tmp_path):
             process.kill()
     assert started and process.returncode == (-signal.SIGINT if action else 0), errors
     wait_until(lambda: not any(map(is_running, started)))
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
