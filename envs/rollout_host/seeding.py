@@ -27,6 +27,7 @@ _GLOBAL: random.Random = random.seed.__self__  # type: ignore[attr-defined]
 _plain_seed, _plain_setstate = random.Random.seed, random.Random.setstate
 _library = cache(ctypes.CDLL)
 _NUMPY_SEED_BITS = 128  # what NumPy asks `secrets` for, when a generator is given no seed
+_COLLECTIONS_PER_AGE = 10  # of one generation for each of the next, as is Python's default
 
 Known: TypeAlias = dict[Any, bool]
 """Some generators, each with whether it is fixed."""
@@ -167,7 +168,9 @@ class Generators:
         self._python_is_fixed = WeakKeyDictionary(python)
         self._other_is_fixed = {each: known[each] for each in known if each not in python}
         self._was_reset, self._is_packed, collects = False, True, gc.isenabled()
-        gc.collect(0)
+        # Collections this frequent keep Python from starting any, so the older ages are ours too.
+        _, young, middle = gc.get_count()
+        gc.collect(2 if middle >= _COLLECTIONS_PER_AGE else int(young >= _COLLECTIONS_PER_AGE))
         gc.disable()  # so the youngest objects are exactly those of the block
         try:
             yield
