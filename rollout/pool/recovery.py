@@ -27,6 +27,7 @@ from rollout_transports.events import log
 from rollout_transports.host_connector import HostLink, is_kept
 from rollout_transports.link import Answer, Link
 from rollout_transports.messages import Kind, StepResult
+from rollout_transports.packs import PackedLink
 
 from .context import PoolContext
 from .journal import Journal, calls_tools, differences
@@ -198,6 +199,7 @@ class Recovery:
             outcome, raw = await link.exchange(kind, body)
             if not isinstance(outcome, StepResult | EnvError):
                 assert isinstance(outcome, RolloutError)
+                self._excuse_neighbour()
                 raise LinkLost(outcome.message) if is_unexplained_timeout(outcome) else outcome
             self._deadline = monotonic() + left
             if field := self._journal.difference(index, outcome, raw):
@@ -247,6 +249,7 @@ class Recovery:
                 self._deadline += waited
                 return drop
             self._resending = False
+        self._excuse_neighbour()
         if self._kind != "step" or not drop.sent:
             return drop
         self._in_sync = False
@@ -256,6 +259,12 @@ class Recovery:
             why = "over HTTP a step whose fate is unknown is never resent; reset"
             raise self._loss(why, restartable=not self._stalled)
         return drop
+
+    def _excuse_neighbour(self) -> None:
+        """Start the deadline again if another session of the pack was blamed, and so has ended."""
+        link = self._lease.slot and self._lease.slot.link
+        if isinstance(link, PackedLink) and link.ended_by_neighbour:
+            self._deadline = monotonic() + self._context.settings.retry.deadline
 
     async def _find_cause(self, failed: RolloutError, waited: float, alone: bool) -> None:
         """Decide whether the step is now a suspect. Raise once the evidence is enough to stop."""

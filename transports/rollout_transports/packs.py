@@ -49,6 +49,11 @@ class PackedLink(HostLink):
         super().__init__(connector.endpoint, connector.settings, connector.links)
         self._pack, self._number = pack, number
 
+    @property
+    def ended_by_neighbour(self) -> bool:
+        """Whether another session's request crashed or hung the process."""
+        return isinstance(self.error, LinkLost) and self.error.close_code == _RESTARTING
+
     def send(self, kind: Kind, body: bytes, receiver: Receiver) -> None:
         self._kind, self._receiver = kind, receiver
         if kind == "step" and len(body) <= _MAX_REQUEST_BYTES:
@@ -118,7 +123,9 @@ class _Pack:
             self._is_busy = False
             return
         self._sent, self._waiting = self._waiting, {}
-        self._message = marshal.dumps(self._sent)
+        # After a full batch there may be many large requests, which must not all be copied again.
+        if len(self._message) <= MAX_BATCH_BYTES:
+            self._message = marshal.dumps(self._sent)
         if len(self._message) > MAX_BATCH_BYTES:
             self._put_back(sum(1 for _ in _within_limit(self._sent)))
             self._message = marshal.dumps(self._sent)
