@@ -26,7 +26,8 @@ class LazyLoop:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.wakeup_descriptors: list[int] = []
         """The pair of sockets through which other threads wake the loop."""
-        self._context: contextvars.Context | None = None
+        # What the coroutines run in. It is a variable so that each session of a pack has its own.
+        self._context = contextvars.ContextVar[contextvars.Context | None]("tasks", default=None)
         self._contexts: dict[asyncio.Event, asyncio.Task[None]] = {}
         self._has_run = False
 
@@ -57,10 +58,16 @@ class LazyLoop:
     def run_briefly(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine to its end. The loop runs between requests only if that left a task."""
         loop = self.get_loop()
-        if self._context is None:  # only now, so that it has what a sync reset has set
-            self._context = contextvars.copy_context()
+        if (context := self._context.get()) is None:  # only now, to have what a sync reset has set
+            self._context.set(context := contextvars.copy_context())
             asyncio.set_event_loop(loop)
-        return loop.run_until_complete(loop.create_task(work, context=self._context))
+        return loop.run_until_complete(loop.create_task(work, context=context))
+
+    def new_context(self) -> contextvars.Context:
+        """Return a context for one more env, whose context variables no other env then sees."""
+        made, for_tasks = contextvars.copy_context(), self._context.get()
+        made.run(self._context.set, None if for_tasks is None else for_tasks.copy())
+        return made
 
     def enter_context(self, manager: AbstractAsyncContextManager[Any]) -> Callable[[], None]:
         """Enter a context manager, in one task that both enters and leaves it.

@@ -10,6 +10,8 @@ from rollout_transports.dialects import Dialect
 from rollout_transports.errors import RolloutError
 from rollout_transports.packs import MAX_BATCH_BYTES
 
+from ..disks.base import DiskFull
+from ..instance import CannotPack
 from ..preparation import EnvProcess
 from ..replies import report, require_valid
 from ..request_loop import RequestLoop
@@ -60,12 +62,21 @@ class Pack(RequestLoop):
                 break
         running[slot] = 0
         try:
-            require_valid(self._imported.disk, b"")
-            if self._files:
-                self._files.check()
-        except RolloutError as error:  # the files are common to all, so any reply may be wrong
+            self._require_separate()
+        except (
+            RolloutError
+        ) as error:  # what is at fault is common to all, so any reply may be wrong
             replies = [report(error)] * len(replies)
         return marshal.dumps((replies, starts))
+
+    def _require_separate(self) -> None:
+        if self._files:
+            self._files.check()
+            self._shared.variables.check()
+        try:
+            require_valid(self._imported.disk, b"")
+        except DiskFull:  # which would be a penalty for sessions that wrote nothing
+            raise CannotPack("its sessions' logs and caches together fill the disk") from None
 
     def _answer_other(self, number: int, asked: Any, starts: dict[int, bytes]) -> bytes:
         """Answer anything but a step of a session that is known."""

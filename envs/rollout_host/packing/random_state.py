@@ -48,8 +48,14 @@ class RandomStates:
 
     def new_state(self) -> RandomState:
         """Return a state with the generators as the import left them."""
-        self._add(self._generators.known_globals())  # an env may import NumPy or torch late
+        self.find_new_globals()
         return RandomState(self._initial, keyed_source(new_key()))
+
+    def find_new_globals(self) -> bool:
+        """Return whether an env has imported NumPy or torch since the last call."""
+        before = len(self.common)
+        self._add(self._generators.known_globals())
+        return len(self.common) > before
 
     def switch_to(self, state: RandomState) -> None:
         if (last := self._current) is not state:
