@@ -231,6 +231,22 @@ async def test_a_reset_that_crashes_is_blamed_as_in_its_own_process():
         await env.reset(do="nothing")  # another trial, which must find no count
 
 
+async def test_a_crash_as_an_env_closes_fails_no_episode():
+    async with Pool(f"{ENVS}:CrashesAsItCloses", size=2, pack=True) as pool:
+        episodes = await play_all(pool, lambda episode: {"last": True}, [{}] * 5)
+    assert [(each.outcome, each.attempts) for each in episodes] == [("done", 1)] * 5
+
+
+async def test_a_step_that_gets_its_process_killed_loses_only_its_own_episode():
+    def policy(episode):
+        return {"do": "kill"} if episode.task_index == 1 else {"last": len(episode.steps) == 2}
+
+    async with Pool(VAULT, size=4, pack=True) as pool:
+        episodes = await play_all(pool, policy, [{}] * 4)
+    outcomes = {each.task_index: each.outcome for each in episodes}
+    assert outcomes == {0: "done", 1: "lost", 2: "done", 3: "done"}
+
+
 @pytest.mark.parametrize("sharing", [{"same_start": True}, {"tree": rollout.Tree(at=[1])}])
 async def test_a_group_shares_its_hidden_start(sharing):
     def policy(episode):

@@ -82,6 +82,11 @@ class DrawsWhenBuilt(Vault):
         return first
 
 
+class CrashesAsItCloses(Vault):
+    def close(self):
+        ctypes.string_at(0)
+
+
 class ImportsNumpyLate(Vault):
     def draw(self):
         import numpy as np

@@ -20,6 +20,7 @@ from .common_variables import WATCHED_ENVS, WATCHED_REQUESTS, CommonVariables
 from .random_state import RandomStates
 
 T = TypeVar("T")
+_NO_SESSION = -1  # to blame for a crash in an ended episode's env, in place of the next episode
 _NO_FILES = dump({"type": "files", "data": {"base64": "", "more": False, "incomplete": None}})
 
 
@@ -131,8 +132,11 @@ class JsonMember(Member):
     def close(self) -> None:
         env, self._env, self._lasting = self._env, None, set()
         if env is not None:
+            running, slot = self._process.status.packed_session, self._process.worker.slot
+            number, running[slot] = running[slot], _NO_SESSION
             with suppress(Exception):
                 self._run(env.close)
+            running[slot] = number
 
     def _renew(self) -> None:
         """Close the env, and keep nothing of it for the next."""
