@@ -30,7 +30,7 @@ def run_in(folder, name, *flags, **options):
     ("spec", "why"),
     [
         (f"{OPENENV}:OneAtATime", "SUPPORTS_CONCURRENT_SESSIONS"),
-        (f"{OPENENV}:own_routes", "routes of its own"),
+        (f"{ENVS}:own_routes", "routes of its own"),
         (f"{ENVS}:ONE_OBJECT", "one object"),
         (f"{ENVS}:CountsUnseen", "counting its resets"),
         (f"{ENVS}:InGlobal", "packed_envs.STATE,"),

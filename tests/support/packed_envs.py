@@ -196,5 +196,14 @@ class FillsItsLog(Quiet):
             log.write(b"x" * 400_000)
 
 
+def own_routes():
+    from fastapi import FastAPI
+
+    app = FastAPI()
+    app.post("/reset")(lambda: {"observation": {}, "reward": None, "done": False})
+    app.post("/step")(lambda: {"observation": {}, "reward": 1, "done": True})
+    return app
+
+
 def nothing(episode):
     return {}

@@ -1,6 +1,5 @@
 """Envs of openenv's for the tests of packing."""
 
-from fastapi import FastAPI
 from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State
 
@@ -43,8 +42,3 @@ class OneAtATime(Environment):
     @property
     def state(self):
         return State()
-
-
-own_routes = FastAPI()
-own_routes.post("/reset")(lambda: {"observation": {}, "reward": None, "done": False})
-own_routes.post("/step")(lambda: {"observation": {}, "reward": 1, "done": True})
