@@ -21,11 +21,11 @@ class Spare:
 
 
 class Spares:
-    """Holds up to `count` spares. `clean_up` is called with the pid of each that goes unused."""
+    """Holds the spares. `clean_up` is called with the pid of each that goes unused."""
 
-    def __init__(self, selector: BaseSelector, count: int, clean_up: Callable[[int], None]) -> None:
+    def __init__(self, selector: BaseSelector, clean_up: Callable[[int], None]) -> None:
         self.waiting: list[Spare] = []
-        self._selector, self._count, self._clean_up = selector, count, clean_up
+        self._selector, self._clean_up = selector, clean_up
 
     def take(self, template: Template) -> Spare:
         """Return the oldest spare, or a new one. Its channel is still in the selector.
@@ -38,14 +38,14 @@ class Spares:
         self.waiting.remove(spare := next(usable, None) or self._add(template))
         return spare
 
-    def refill(self, template: Template) -> None:
-        """Ask the template for spares, and end those of an earlier template."""
+    def refill(self, template: Template, count: int) -> None:
+        """Have `count` spares of this template, and end those of an earlier template."""
         for each in self.waiting:
             if each.template is not template:
                 with suppress(OSError):
                     each.channel.shutdown(socket.SHUT_WR)
         with suppress(OSError):
-            while sum(each.template is template for each in self.waiting) < self._count:
+            while sum(each.template is template for each in self.waiting) < count:
                 self._add(template)
 
     def _add(self, template: Template) -> Spare:
@@ -57,7 +57,7 @@ class Spares:
         return spare
 
     def _read(self, spare: Spare) -> None:
-        with suppress(BlockingIOError, InterruptedError):
+        with suppress(BlockingIOError):
             while _has_data(spare.channel):
                 if message := control.receive(spare.channel):
                     spare.pid = message["pid"]

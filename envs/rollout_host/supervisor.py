@@ -58,7 +58,7 @@ class Supervisor:
         self._watchdog = Watchdog(imported.status, settings.grace)
         self._templates = Templates(imported.status, enabled=not settings.import_each)
         self._sessions, self._cores = 0, cores()
-        self._spares = Spares(self._selector, self._cores, self._clean_up_after)
+        self._spares = Spares(self._selector, self._clean_up_after)
         self._free_slots = list(reversed(range(self.max_sessions + _MAX_REQUESTS)))
         self._workers_by_pid: dict[int, Worker] = {}
         self._templates_by_pid: dict[int, Template] = {}
@@ -204,7 +204,7 @@ class Supervisor:
             self._take_over(worker, spare.channel, spare.pid)
             control.send(spare.channel, [link], copy, assign=True)
             if worker.reset and not worker.setup:  # so more episodes are likely to follow
-                self._spares.refill(template)
+                self._spares.refill(template, min(self._cores, self._sessions))
         elif worker.setup is Setup.MAKE_CHECKPOINT:
             del self._templates_by_pid[template.pid]
             self._take_over(worker, template.channel, template.pid)
