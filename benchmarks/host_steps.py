@@ -1,8 +1,8 @@
 """Steps a second on the host, by default and packed, beside the stock client and server.
 
-All sessions stay open, and each round times the three one after another. The stock client and
-server have their default settings too, so they compress their messages. Name some numbers of
-sessions to measure only those.
+All sessions stay open, and each round times the four ways one after another. The stock client and
+server have their default settings too, so they compress their messages, which rollout's client on
+that server does not. Name some numbers of sessions to measure only those.
 """
 
 import asyncio
@@ -31,7 +31,12 @@ CASES = {
     256: [(200, 0)],
     1024: [(200, 0)],
 }
-TARGETS = {(64, 200, 0): (4, 10), (256, 200, 0): (3, 10)}
+TARGETS = {
+    (16, 200, 0): [5],
+    (64, 200, 0): [4, 10],
+    (64, 200, 0.003): [1.7],
+    (256, 200, 0): [3, 10],
+}
 Batch = Callable[[dict[str, Any]], Awaitable[list[Any]]]
 
 
@@ -63,25 +68,37 @@ async def timed(batch: Batch, action: dict[str, Any], servers: list[psutil.Proce
     return Figures(steps / cost.wall, 1e6 * spent / steps, 1e6 * cost.cpu / steps)
 
 
-async def open_stock(stack: AsyncExitStack, count: int) -> Batch:
-    server = stack.enter_context(Server(f"{ENV}:make_app"))
-    envs = await stack.enter_async_context(clients.stock_clients(server.url, count))
+async def stock_client(stack: AsyncExitStack, url: str, count: int) -> Batch:
+    envs = await stack.enter_async_context(clients.stock_clients(url, count))
     return lambda action: asyncio.gather(*(each.step(action) for each in envs))
 
 
-async def open_host(stack: AsyncExitStack, count: int, *, pack: bool) -> Batch:
-    pool = await stack.enter_async_context(rollout.Pool(f"local:{ENV}:app", size=count, pack=pack))
+async def our_client(stack: AsyncExitStack, url: str, count: int, **options: Any) -> Batch:
+    pool = await stack.enter_async_context(rollout.Pool(url, size=count, **options))
     envs = await stack.enter_async_context(pool.sessions(count))
     await pool.gather_resets(envs)
     return lambda action: pool.gather_steps(envs, [action] * count)
 
 
+WAYS = {
+    "stock": (stock_client, False),
+    "rollout, stock server": (our_client, False),
+    "host": (our_client, True),
+    "packed": (partial(our_client, pack=True), True),
+}
+
+
 async def compare(count: int) -> list[tuple[tuple[int, int, float], list[list[Figures]]]]:
-    """Return each case with its rounds, which have the figures of stock, default and packed."""
+    """Return each case with its rounds, which have the figures of the `WAYS`."""
     ways, known, found = [], set(), []
     async with AsyncExitStack() as stack:
-        for open_way in open_stock, partial(open_host, pack=False), partial(open_host, pack=True):
-            batch = await open_way(stack, count)
+        for client, is_hosted in WAYS.values():
+            url = (
+                f"local:{ENV}:app"
+                if is_hosted
+                else stack.enter_context(Server(f"{ENV}:make_app")).url
+            )
+            batch = await client(stack, url, count)
             servers = set(psutil.Process().children(recursive=True)) - known
             known |= servers
             ways.append((batch, list(servers)))
@@ -99,12 +116,12 @@ def main() -> None:
             names = [count, f"{case[1]:,}", f"{case[2] * 1000:g} ms"]
             ways = list(zip(*rounds, strict=True))
             rates = [f"{median(each.rate for each in way):,.0f}" for way in ways]
-            ratios = [median(each[n].rate / each[0].rate for each in rounds) for n in (1, 2)]
+            ratios = [median(each[n].rate / each[0].rate for each in rounds) for n in (2, 3)]
             verdict = "; ".join(map(at_least, ratios, TARGETS.get(case, ())))
             speeds.append([*names, *rates, *(f"{each:.1f}x" for each in ratios), verdict])
             cpu = [[median(each[n] for each in way) for n in (1, 2)] for way in ways]
             costs.append([*names, *(f"{server:.0f} + {client:.0f}" for server, client in cpu)])
-    header = ["sessions", "reply, bytes", "a step's own work", "stock", "host", "packed"]
+    header = ["sessions", "reply, bytes", "a step's own work", *WAYS]
     show("Steps a second", [*header, "host over stock", "packed over stock", ""], speeds)
     show("Microseconds of CPU for a step, in the server and in the client", header, costs)
 

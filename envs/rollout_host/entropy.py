@@ -72,9 +72,14 @@ def keyed_source(key: bytes) -> Callable[[int], bytes]:
     return source
 
 
+def global_random_state(numpy: Any) -> Any:
+    """Return the `RandomState` behind `numpy.random`, which NumPy keeps private."""
+    return numpy.random.mtrand._rand
+
+
 def global_bit_generator(numpy: Any) -> Any:
     """Return the bit generator behind `numpy.random`, which older NumPy keeps private."""
-    return numpy.random.mtrand._rand._bit_generator
+    return global_random_state(numpy)._bit_generator
 
 
 def seed_sequence(bit_generator: Any) -> Any:

@@ -252,12 +252,26 @@ def _action_type(hint: Any, env: Any) -> Any:
     """Return the annotated type, or else a type for the members of the env's `action_space`."""
     space, numpy = getattr(env, "action_space", None), sys.modules.get("numpy")
     is_array = numpy and (get_origin(hint) or hint) is numpy.ndarray
-    if not (is_array or hint is Any or isinstance(hint, TypeVar)):
+    is_number = numpy and inspect.isclass(hint) and issubclass(hint, numpy.number)
+    if not (is_array or is_number or hint is Any or isinstance(hint, TypeVar)):
         return hint
     if numpy and (is_array or getattr(space, "shape", None)):
         kind = getattr(space, "dtype", None)
-        return Annotated[list[Any], AfterValidator(lambda values: numpy.asarray(values, kind))]
+        as_array = AfterValidator(lambda values: numpy.asarray(values, kind))
+        return Annotated[list[Any], Field(json_schema_extra=_box_schema(space)), as_array]
     if (count := getattr(space, "n", None)) is not None:
         first = int(getattr(space, "start", 0))
         return Annotated[int, Field(ge=first, le=first + int(count) - 1)]
     return {"Text": str, "Tuple": tuple[Any, ...]}.get(type(space).__name__, dict[str, Any])
+
+
+def _box_schema(space: Any) -> dict[str, Any]:
+    """Describe a `Box` whose parts have the same finite bounds. They are not enforced."""
+    low, high = (set(getattr(getattr(space, it, None), "flat", ())) for it in ("low", "high"))
+    if not (len(low) == len(high) == 1 and all(map(math.isfinite, low | high))):
+        return {}
+    kind = "number" if space.dtype.kind == "f" else "integer"
+    schema = {"type": kind, "minimum": low.pop().item(), "maximum": high.pop().item()}
+    for size in reversed(space.shape):
+        schema = {"type": "array", "items": schema, "minItems": size, "maxItems": size}
+    return schema

@@ -35,6 +35,7 @@ class EnvProcess:
         self.env: Instance | None = None
         self.factory: EnvFactory | None = None
         """What built the env."""
+        self.has_late_imports = False
         self._obstacles = ForkObstacles()
         self._effects = construction.ConstructorEffects()
 
@@ -93,7 +94,10 @@ class EnvProcess:
         self.set_activity(BUILDING)
         self.imported.generators.begin()
         with self.imported.generators.tracking():
-            return lazy_imports.repeat(imports) and not self.fork_obstacle()
+            if not lazy_imports.repeat(imports) or self.fork_obstacle():
+                return False
+        self.has_late_imports = self.status.imports_late.value = True
+        return True
 
     def detect_counting(self, reset: Reset) -> None:
         """Record whether the env counts resets such as this one, if a trial can tell."""

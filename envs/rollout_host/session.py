@@ -122,6 +122,8 @@ class Session(RequestLoop):
         counts = status.counts_resets(reset.signature)
         if reset.entropy or reset.prerequisites or counts is None:
             return False
+        if status.imports_late.value and not self._process.has_late_imports:
+            return False  # the reset would import a library after its generator should be seeded
         if counts:
             if not reuse or last is None or last.number is None:
                 return False

@@ -10,6 +10,7 @@ GRACE = 60.0
 MAX_SESSIONS = 16_384
 TOKEN_VARIABLE, PROOF_VARIABLE = "ROLLOUT_HOST_TOKEN", "ROLLOUT_HOST_PROOF"
 HASH_SEED = "PYTHONHASHSEED"
+REGISTRATION_VARIABLE = "ROLLOUT_HOST_REGISTRATION"
 IMPORTING = "ROLLOUT_HOST_IMPORTING"
 """The name of a variable that is set while a host imports its env."""
 
@@ -20,7 +21,7 @@ class HostSettings:
 
     spec: str
     """`MODULE:NAME`, `FILE.py:NAME` or a folder."""
-    registration: str | None = None
+    registration: str | None = field(default=None, repr=False)
     """For `gym:ID`, Gymnasium's `EnvSpec`, pickled, in base64. `spec` names its entry point."""
     max_sessions: int | None = None
     import_each: bool = False
@@ -35,6 +36,8 @@ class HostSettings:
     """Absolute paths that are common to all episodes, and keep what is written to them."""
     max_disk: int | None = None
     """The megabytes that one episode may write, if not the default."""
+    real_files: bool = False
+    """Whether nothing is private, as in Gymnasium's own vector envs."""
     reuse: bool = False
     """Whether every session plays all its episodes in one process, even if it does not ask to."""
     public: bool = False

@@ -15,7 +15,8 @@ from .templates import Template
 class Spare:
     """A fork that waits for a worker on its channel. Its pid is unknown until it reports that."""
 
-    template: Template
+    template: Template | None
+    """What it is a fork of, or `None` once it has been told to end."""
     channel: socket.socket
     pid: int | None = None
 
@@ -39,14 +40,20 @@ class Spares:
         return spare
 
     def refill(self, template: Template, count: int) -> None:
-        """Have `count` spares of this template, and end those of an earlier template."""
-        for each in self.waiting:
-            if each.template is not template:
-                with suppress(OSError):
-                    each.channel.shutdown(socket.SHUT_WR)
+        """Have `count` spares, all of this template."""
+        self.keep(template, count)
         with suppress(OSError):
             while sum(each.template is template for each in self.waiting) < count:
                 self._add(template)
+
+    def keep(self, template: Template | None, count: int) -> None:
+        """End all but `count` spares of this template."""
+        kept = [each for each in self.waiting if each.template is template][:count]
+        for each in self.waiting:
+            if each not in kept:
+                each.template = None
+                with suppress(OSError):
+                    each.channel.shutdown(socket.SHUT_WR)
 
     def _add(self, template: Template) -> Spare:
         ours, theirs = control.new_channel()

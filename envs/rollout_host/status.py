@@ -33,6 +33,8 @@ class SharedStatus:
         """The most memory that a session has needed, or 0 before the first is built."""
         self.constructor_draws = ctypes.c_bool.from_buffer(mmap.mmap(-1, 1))
         """Whether the env's constructor draws random numbers, and so needs the episode's seed."""
+        self.imports_late = ctypes.c_bool.from_buffer(mmap.mmap(-1, 1))
+        """Whether a template has imported what a reset would, which older processes lack."""
         self._counts_resets = mmap.mmap(-1, _SIGNATURES)
         self._locks = anonymous_file()
 

@@ -202,7 +202,8 @@ class Supervisor:
         if template is self._templates.base:
             spare = self._spares.take(template)
             self._take_over(worker, spare.channel, spare.pid)
-            control.send(spare.channel, [link], copy, assign=True)
+            if not control.send(spare.channel, [link], copy, assign=True):
+                raise OSError("the spare cannot be reached")
             if worker.reset and not worker.setup:  # so more episodes are likely to follow
                 self._spares.refill(template, min(self._cores, self._sessions))
         elif worker.setup is Setup.MAKE_CHECKPOINT:
@@ -354,6 +355,7 @@ class Supervisor:
     def _unregister(self, worker: Worker) -> None:
         del self.workers[worker.session_id]
         self._sessions -= worker.counts_as_session
+        self._spares.keep(self._templates.base, self._sessions)
         self._free_slots.append(worker.slot)
         self._building.discard(worker)
         self._between_episodes.discard(worker)

@@ -13,6 +13,7 @@ from rollout_transports.errors import AuthFailed, RolloutError
 from . import control, process_tree, tracebacks
 from .app_sockets import serve_socket
 from .connection import http_reply
+from .disks.open_files import close_all_but
 from .forking import begin_child, flush_output, fork_clone
 from .importing import ImportedEnv
 from .packing.pack import Pack
@@ -60,7 +61,10 @@ def run(imported: ImportedEnv, worker: Worker, channel: socket.socket) -> None:
     process_tree.kill_descendants()  # now, as the master kills us once the channel closes
     imported.disk.mark_reusable()
     flush_output()
-    process.channel.close()  # so that the next episode does not wait while this memory is freed
+    # The next episode starts when the channel closes. It must find the env's ports and locks free,
+    # but need not wait while this memory is.
+    close_all_but(0, 1, 2, process.channel.fileno())
+    process.channel.close()
     os._exit(0)
 
 

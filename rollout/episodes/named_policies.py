@@ -34,7 +34,10 @@ def find_policy(given: Policy | str | None, env: EnvSettings) -> Policy:
             return next(iter(own.values()))
         if env.adapter.default_action is not None:
             return _FixedAction(env.adapter.default_action)
-        raise UsageError("this env has no default policy; give one as --policy module:function")
+        raise UsageError(
+            "this env has no default policy; give one as --policy module:function, or try "
+            "--policy random"
+        )
     if not isinstance(given, str):
         require_policy(given)
         return given

@@ -157,6 +157,15 @@ class EnvSettings:
         chosen = self.options.resume == "replay"
         return chosen or (self.replay and sets_replayable(self.adapter))
 
+    def scored_by_url(self) -> Self:
+        """Return the settings under which a server's route can know which episode to score."""
+        if self.packs:
+            raise UsageError(
+                "a packed episode cannot be scored by a URL, since the route knows no session; "
+                "leave out --pack (pack=True)"
+            )
+        return replace(self, one_per_server=not self.hosted)
+
     def replays_exactly(self, reset: Mapping[str, Any]) -> bool:
         """Return whether a replay of an episode with this reset has its hidden state too."""
         if self.seeded:
@@ -215,7 +224,8 @@ def _pass_to_hosts(
         raise UsageError(
             "the host cannot use an adapter's own dialect; start the env's server with --command"
         )
-    return tuple(each.with_wire(transport, wire_for(adapter, wire)) for each in hosted)
+    wire = wire_for(adapter, wire)
+    return tuple(each.with_settings(transport=transport, wire=wire) for each in hosted)
 
 
 def pooled_connector_for(endpoint: Endpoint, env: EnvSettings) -> Connector:

@@ -14,6 +14,7 @@ from typing import Any
 from rollout_transports.errors import UsageError
 
 GYM = "gym:"
+_MAX_BYTES = 90_000  # which an environment variable can still hold in base64
 
 
 def find_registered(name: str, import_spec: Callable[[object], str]) -> tuple[str, str]:
@@ -36,11 +37,14 @@ def find_registered(name: str, import_spec: Callable[[object], str]) -> tuple[st
 
     try:
         Writer(written := io.BytesIO(), protocol=4).dump(spec)
+        problem = f"are over {_MAX_BYTES:,} bytes" if written.tell() > _MAX_BYTES else None
     except Exception:
+        problem = "cannot be pickled"
+    if problem:
         raise UsageError(
-            f"{name} is registered with arguments that cannot be pickled; make the env in a "
-            "function at the top level of a module, and give Local(FUNCTION)"
-        ) from None
+            f"{name} is registered with arguments that {problem}; make the env in a function at "
+            "the top level of a module, and give Local(FUNCTION)"
+        )
     where = entry_point if isinstance(entry_point, str) else import_spec(entry_point)
     return where, base64.b64encode(written.getvalue()).decode()
 

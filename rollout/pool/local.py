@@ -18,6 +18,7 @@ from rollout_host.settings import (
     HASH_SEED,
     IMPORTING,
     PROOF_VARIABLE,
+    REGISTRATION_VARIABLE,
     TOKEN_VARIABLE,
     HostSettings,
     hash_seed,
@@ -164,14 +165,12 @@ class HostLauncher(Command):
         # The pool keeps to max_sessions by itself, so the host need only bound its memory.
         given = asdict(replace(settings, max_sessions=None))
         given["path"] = [*map(os.path.abspath, sys.path), os.getcwd()]
+        # Every user can read a command line, and a registration may hold a key.
+        private = {TOKEN_VARIABLE: token, PROOF_VARIABLE: PROOF}
+        private[REGISTRATION_VARIABLE] = given.pop("registration") or ""
         super().__init__(
             [sys.executable, "-P", "-m", "rollout_host", json.dumps(given)],
-            env={
-                HASH_SEED: hash_seed(),
-                **local._env,
-                TOKEN_VARIABLE: token,
-                PROOF_VARIABLE: PROOF,
-            },
+            env={HASH_SEED: hash_seed(), **local._env, **private},
             token=token,
         )
         self.url, self.endpoint = local.url, self.endpoint.derive(label=local.url)

@@ -17,7 +17,6 @@ from rollout_transports.auth import modal_headers
 from rollout_transports.endpoint import Endpoint
 from rollout_transports.errors import UsageError
 from rollout_transports.launchers import Command, Docker, Launcher
-from rollout_transports.wire.shape import Wire
 
 from ..options import EnvOptions, Timeouts
 from .local import HostLauncher, Local, local_in, names_a_local_env
@@ -158,10 +157,10 @@ class Hosted(Target):
         super().__init__(Endpoint("127.0.0.1", max_sessions=self._host.max_sessions))
         self.label, self.variables = local.url, HostLauncher(local, self._host).variables
 
-    def with_wire(self, transport: str | None, wire: Wire) -> Self:
-        """Return a copy whose host talks to the env with this `transport` and `wire`."""
+    def with_settings(self, **changes: Any) -> Self:
+        """Return a copy whose host has these of its `HostSettings` changed."""
         target = copy.copy(self)
-        target._host = replace(self._host, transport=transport, wire=wire)
+        target._host = replace(self._host, **changes)
         return target
 
     def open(self, timeouts: Timeouts) -> Opening:

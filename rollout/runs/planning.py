@@ -81,8 +81,8 @@ class EnvSpec:
         self.cells: list[CellSpec] = []
         self.tasks = choose_tasks(options, options.meta, folder)
         self.scoring = scoring_for(settings.adapter, options)
-        one_per_server = self.scoring.reads_a_url and not settings.hosted
-        self.settings = replace(settings, size=options.concurrency, one_per_server=one_per_server)
+        settings = settings.scored_by_url() if self.scoring.reads_a_url else settings
+        self.settings = replace(settings, size=options.concurrency)
 
 
 class RunSpec:

@@ -45,7 +45,8 @@ class ReplayPlan:
             sources = {k: v for k, v in cell.sources.items() if k.startswith("policy: ")}
             new.sources = with_scores(sources | env_sources(env), scoring)
             new.readings = list(scoring.reads)
-            self.env = replace(self.env, one_per_server=scoring.reads_a_url and not env.hosted)
+            if scoring.reads_a_url:
+                self.env = self.env.scored_by_url()
 
     def keeps(self, *keys: str) -> bool:
         """Return whether the replay leaves these settings as they were stored."""

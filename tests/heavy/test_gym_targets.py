@@ -81,6 +81,20 @@ def test_a_wrong_id_is_refused_with_a_fix(target, message):
         Pool(target, size=1)
 
 
+def test_the_random_policy_keeps_within_a_box(tmp_path):
+    flags = "--policy", "random", "--episodes", 2, "--max-steps", 5, "--out", tmp_path / "out"
+    assert rollout("run", "gym:Pendulum-v1", *flags, cwd=tmp_path).returncode == 0
+    actions = [step["action"]["action"] for row in rows(tmp_path / "out") for step in row["steps"]]
+    assert len(actions) == 10 and all(len(it) == 1 and -2 <= it[0] <= 2 for it in actions)
+
+
+def test_a_registration_that_is_too_large_to_send_is_refused(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Big-v0", "a:B", kwargs={"map": bytes(10**5)})
+    monkeypatch.setitem(gymnasium.registry, "Big-v0", spec)
+    with pytest.raises(UsageError, match="over 90,000 bytes; make the env in a function"):
+        Pool("gym:Big-v0", size=1)
+
+
 def test_a_missing_gymnasium_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(UsageError, match="pip install gymnasium"):

@@ -218,6 +218,13 @@ def test_maskable_ppo_uses_the_envs_masks_and_its_monitor():
         assert envs.render().shape == (4, 2, 3)
 
 
+def test_files_that_the_envs_write_are_kept(tmp_path):
+    with PoolVectorEnv(WALK, num_envs=2) as envs:
+        envs.set_attr("keep", (tmp_path / "video.txt").write_text)
+        envs.call("keep", "frames")
+    assert (tmp_path / "video.txt").read_text() == "frames"
+
+
 def test_an_env_with_no_spaces_is_refused():
     with pytest.raises(UsageError, match="Bare has no spaces"):
         PoolVectorEnv("local:tests.support.gym_envs:Bare", num_envs=1)

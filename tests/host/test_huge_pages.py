@@ -19,5 +19,5 @@ print(psutil.Process().memory_info().rss - before < 2**26, dense.count(b"ab") ==
 """
 
 
-def test_huge_pages_change_no_content_and_fill_no_sparse_memory():
+def test_collapsing_memory_changes_no_content_and_fills_no_sparse_memory():
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True) == "True True\n"

@@ -73,13 +73,16 @@ async def test_a_seeded_episode_equals_the_one_in_its_own_process(spec):
     assert not set(packed[3][0]) & set(alone[3][0])
 
 
-async def test_a_library_that_the_first_reset_imports_is_seeded_for_it():
+@pytest.mark.parametrize("pack", [True, False])
+async def test_a_library_that_the_first_reset_imports_is_seeded_for_it(pack):
     spec = f"{ENVS}:ImportsNumpyLate"
-    async with Pool(spec, size=2, pack=True) as pool, pool.sessions(2) as [seeded, other]:
-        await seeded.reset(seed=1)
+    async with Pool(spec, size=3, pack=pack) as pool, pool.sessions(3) as [*seeded, other]:
+        for env in seeded:
+            await env.reset(seed=1)
         await other.reset()  # another kind of reset, so there is another trial
-        drawn = (await seen_by(seeded, TELL))["drawn"]
-    assert [each[5] for each in drawn] == list(np.random.RandomState(1).normal(size=2))
+        for env in seeded:
+            drawn = (await seen_by(env, TELL))["drawn"]
+            assert [each[5] for each in drawn] == list(np.random.RandomState(1).normal(size=2))
 
 
 @pytest.mark.parametrize("reuse", [False, True])

@@ -91,3 +91,8 @@ def test_only_a_pool_of_a_local_env_packs():
         Pool("http://127.0.0.1:9", size=1, pack=True)
     ran = runs.rollout("serve", f"{ENVS}:Quiet", "--pack")
     assert ran.returncode == 2 and "No such option" in ran.stderr
+
+
+async def test_a_score_from_a_url_is_refused_before_anything_is_played():
+    with pytest.raises(UsageError, match=r"cannot be scored by a URL.*leave out --pack"):
+        await rollout.run(f"{ENVS}:Vault", nothing, episodes=1, pack=True, score="/grader#score")

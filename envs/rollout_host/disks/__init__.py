@@ -3,6 +3,7 @@
 `base.Disk` is the interface. `overlay` implements it with Linux's overlay mounts, and `copies` with
 a copy of the folder where those are denied. With either, `conflicts` watches the files that stay
 common to all episodes, and `archive` sends what an episode wrote to its client.
+Only the envs of a vector env have the `real` files.
 """
 
 import os
@@ -17,6 +18,7 @@ from .base import Disk, env_folders, temporary_folders
 from .copies import CopiesDisk
 from .namespaces import NamespaceDenied
 from .overlay import OverlayDisk
+from .real import RealDisk
 from .special_files import SpecialFiles
 
 
@@ -30,6 +32,8 @@ def open_disk(settings: HostSettings) -> Disk:
     for path in settings.shared:
         if not os.path.exists(path):
             raise UsageError(f"there is no {path} to share; make it first, or check the path")
+    if settings.real_files:
+        return RealDisk(settings)
     if sys.platform == "linux":
         folder, script_folder = env_folders(settings.spec)
         of_script = {script_folder: script_folder[1:]} if script_folder else {}

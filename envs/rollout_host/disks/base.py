@@ -30,7 +30,7 @@ class Disk(ABC):
     """
 
     kind: str
-    """The name that clients are told: `"overlay"` or `"copies"`."""
+    """The name that clients are told: `"overlay"`, `"copies"` or `"real"`."""
     scratch: Path | None = None
     """A real folder that must be removed when the host has ended, even if it was killed."""
 

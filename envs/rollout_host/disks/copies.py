@@ -110,7 +110,9 @@ class CopiesDisk(Disk):
         self._base_listing = self._at_start
 
     def add_layer(self, *, is_trial: bool = False) -> None:
-        if not self._is_prepared:
+        if self._is_prepared:
+            self._check_base(_list(self._base))  # an episode may have changed it since
+        else:
             self.copy_layer()
         self._at_start, self._is_prepared = self._as_copied, False
         self._guard.begin_episode()

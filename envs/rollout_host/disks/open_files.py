@@ -36,6 +36,12 @@ def descriptors() -> dict[int, os.stat_result]:
     return found
 
 
+def close_all_but(*kept: int) -> None:
+    for fd in set(map(int, os.listdir(_FD_FOLDER))) - set(kept):
+        with suppress(OSError):
+            os.close(fd)
+
+
 def opened_since(before: dict[int, os.stat_result]) -> dict[int, os.stat_result]:
     """Return the descriptors that were not open, on the same file, in an earlier `descriptors`."""
     now = descriptors().items()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..instance import CannotPack, Instance
-from ..trials.counting import _only_incremented
+from ..trials.counting import only_incremented
 from ..trials.snapshots import LENGTH, Location, Snapshot, env_modules, roots_of, snapshot
 from .random_state import RandomStates
 
@@ -58,7 +58,7 @@ class CommonVariables:
         """Return whether it is a count that nothing reads, or the size of what may be a dict."""
         module, *keys, last = map(str, where)
         if last != LENGTH:
-            return last in _only_incremented({last}, self._modules.values())
+            return last in only_incremented({last}, self._modules.values())
         found: object = self._modules[module]
         for key in keys:
             found = getattr(found, key[1:], {})

@@ -63,9 +63,7 @@ class Pack(RequestLoop):
         running[slot] = 0
         try:
             self._require_separate()
-        except (
-            RolloutError
-        ) as error:  # what is at fault is common to all, so any reply may be wrong
+        except RolloutError as error:  # its cause is common to all, so any reply may be wrong
             replies = [report(error)] * len(replies)
         return marshal.dumps((replies, starts))
 

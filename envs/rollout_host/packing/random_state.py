@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..entropy import global_bit_generator, keyed_source, new_key
+from ..entropy import global_bit_generator, global_random_state, keyed_source, new_key
 from ..seeding import Generators, Known
 
 _Part: TypeAlias = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -94,7 +94,7 @@ def _parts_of(generator: Any) -> Iterator[_Part]:
     else:
         yield _bytes_at(generator.ctypes.state_address, _TWISTER_BYTES)
         if generator is global_bit_generator(numpy := sys.modules["numpy"]):
-            yield _spare_normal(numpy.random.mtrand._rand)
+            yield _spare_normal(global_random_state(numpy))
 
 
 def _spare_normal(legacy: Any) -> _Part:

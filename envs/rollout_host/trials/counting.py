@@ -109,11 +109,11 @@ def _changing_values(seen: list[Snapshot], modules: Iterable[ModuleType]) -> _Ca
         # A container that only grows is a leak and no counter, and must not be passed on.
         if len(set(hashes)) > 1 and not (where[-1] is LENGTH and hashes == sorted(hashes)):
             changing[where] = [each.get(where) for each in seen]
-    unread = _only_incremented({str(where[-1]) for where in changing}, modules)
+    unread = only_incremented({str(where[-1]) for where in changing}, modules)
     return {where: history for where, history in changing.items() if where[-1] not in unread}
 
 
-def _only_incremented(keys: set[str], modules: Iterable[ModuleType]) -> set[str]:
+def only_incremented(keys: set[str], modules: Iterable[ModuleType]) -> set[str]:
     """Return the keys of attributes and globals that the env's code adds to and never reads."""
     names = [key[1:] for key in keys if key.startswith(".")]
     added, read = set(), set()

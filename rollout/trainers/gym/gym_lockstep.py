@@ -166,12 +166,14 @@ class GymLockstep(Lockstep):
 
 
 def _with_gym_frames(settings: EnvSettings) -> EnvSettings:
-    options, targets = settings.options, settings.targets
-    is_by_id = all(isinstance(it, Hosted) and it.registration for it in targets)
+    options, hosted = settings.options, [it for it in settings.targets if isinstance(it, Hosted)]
+    targets = tuple(each.with_settings(real_files=True) for each in hosted)
+    is_by_id = all(it.registration for it in targets)
     if is_by_id and options.pack is None and all(it.pack is None for it in targets):
         options = options.replace(pack=True)
     adapter = Adapter(replayable=True)  # the host restores the env's generator for a replay
-    return replace(settings, options=options, adapter=adapter, gym_frames=gym_frames.GymFrames())
+    frames = gym_frames.GymFrames()
+    return replace(settings, options=options, targets=targets, adapter=adapter, gym_frames=frames)
 
 
 def _or_raise(answers: list[Any]) -> list[Any]:
