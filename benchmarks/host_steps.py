@@ -1,11 +1,12 @@
 """Steps a second on the host, by default and packed, beside the stock client and server.
 
-All sessions stay open, and each round times the four ways one after another. The stock client and
+All sessions stay open, and each round times the `WAYS` one after another. The stock client and
 server have their default settings too, so they compress their messages, which rollout's client on
 that server does not. Name some numbers of sessions to measure only those.
 """
 
 import asyncio
+import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -23,7 +24,7 @@ from tests.support.processes import Server
 from . import clients
 from .table import at_least, show
 
-ENV, ROUNDS, SECONDS = "benchmarks.host_env", 9, 0.5
+ENV, ROUNDS, SECONDS = "benchmarks.host_env", 15, 0.3
 # For each number of sessions: the characters of a reply, and the seconds of Python in a step.
 CASES = {
     16: [(200, 0)],
@@ -80,11 +81,27 @@ async def our_client(stack: AsyncExitStack, url: str, count: int, **options: Any
     return lambda action: pool.gather_steps(envs, [action] * count)
 
 
+def stock_server(stack: AsyncExitStack) -> str:
+    return stack.enter_context(Server(f"{ENV}:make_app")).url
+
+
+def bare_server(stack: AsyncExitStack) -> str:
+    command = [sys.executable, "-m", "benchmarks.bare_server"]
+    server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    stack.callback(server.kill)
+    return server.stdout.readline().strip()
+
+
+def host(stack: AsyncExitStack) -> str:
+    return f"local:{ENV}:app"
+
+
 WAYS = {
-    "stock": (stock_client, False),
-    "rollout, stock server": (our_client, False),
-    "host": (our_client, True),
-    "packed": (partial(our_client, pack=True), True),
+    "stock": (stock_client, stock_server),
+    "rollout, stock server": (our_client, stock_server),
+    "bare forks": (our_client, bare_server),
+    "host": (our_client, host),
+    "packed": (partial(our_client, pack=True), host),
 }
 
 
@@ -92,13 +109,8 @@ async def compare(count: int) -> list[tuple[tuple[int, int, float], list[list[Fi
     """Return each case with its rounds, which have the figures of the `WAYS`."""
     ways, known, found = [], set(), []
     async with AsyncExitStack() as stack:
-        for client, is_hosted in WAYS.values():
-            url = (
-                f"local:{ENV}:app"
-                if is_hosted
-                else stack.enter_context(Server(f"{ENV}:make_app")).url
-            )
-            batch = await client(stack, url, count)
+        for client, server in WAYS.values():
+            batch = await client(stack, server(stack), count)
             servers = set(psutil.Process().children(recursive=True)) - known
             known |= servers
             ways.append((batch, list(servers)))
@@ -115,14 +127,15 @@ def main() -> None:
         for case, rounds in asyncio.run(compare(count)):
             names = [count, f"{case[1]:,}", f"{case[2] * 1000:g} ms"]
             ways = list(zip(*rounds, strict=True))
-            rates = [f"{median(each.rate for each in way):,.0f}" for way in ways]
-            ratios = [median(each[n].rate / each[0].rate for each in rounds) for n in (2, 3)]
-            verdict = "; ".join(map(at_least, ratios, TARGETS.get(case, ())))
-            speeds.append([*names, *rates, *(f"{each:.1f}x" for each in ratios), verdict])
+            ratios = [median(it[n].rate / it[0].rate for it in rounds) for n in range(len(WAYS))]
+            rates = [median(each.rate for each in way) for way in ways]
+            cells = [f"{rate:,.0f} ({it:.1f}x)" for rate, it in zip(rates, ratios, strict=True)]
+            verdict = "; ".join(map(at_least, ratios[-2:], TARGETS.get(case, ())))
+            speeds.append([*names, *cells, verdict])
             cpu = [[median(each[n] for each in way) for n in (1, 2)] for way in ways]
             costs.append([*names, *(f"{server:.0f} + {client:.0f}" for server, client in cpu)])
     header = ["sessions", "reply, bytes", "a step's own work", *WAYS]
-    show("Steps a second", [*header, "host over stock", "packed over stock", ""], speeds)
+    show("Steps a second, and the ratio to stock", [*header, ""], speeds)
     show("Microseconds of CPU for a step, in the server and in the client", header, costs)
 
 

@@ -111,8 +111,6 @@ class Connection:
         is_binary: bool = False,
     ) -> None:
         self.socket = link
-        self._read_into, self._send_all = link.recv_into, link.sendall
-        self._buffer = bytearray(_FIRST_READ_BYTES)
         self._first_byte = _WHOLE_BINARY if is_binary else _WHOLE_TEXT
         self._closing_opcodes = (Opcode.CLOSE,) if is_binary else (Opcode.CLOSE, Opcode.BINARY)
         self.wait: Callable[[], bool] | None = None
@@ -127,23 +125,58 @@ class Connection:
                 timeout = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
                 link.setsockopt(socket.SOL_SOCKET, option, timeout)
 
-    def receive(self) -> bytes | None:
-        """Return the next message, or `None` if the connection has ended."""
-        try:
-            if not self._unread:
-                data = self._buffer
+    def messages(self) -> Generator[bytes | None, bytes, None]:
+        """Yield each message, and be sent its reply. Yield `None` when the connection has ended.
+
+        With a process for each session, every call and every attribute misses the processor's
+        caches. So a usual message is read and written here, from local variables.
+        """
+        data, unread, first = bytearray(_FIRST_READ_BYTES), self._unread, self._first_byte
+        read_into, send_all, unmask = self.socket.recv_into, self.socket.sendall, apply_mask
+        while True:
+            request, count, silences = None, 0, 0
+            if not unread:
                 try:
-                    count = self._read_into(data) if self.wait is None else 0
-                except BlockingIOError:
-                    count = len(data := bytearray(self._read_some(silences=1)))
-                if not count:  # there is other work to do, or the connection has ended
-                    count = len(data := bytearray(self._read_some()))
-                if count > 8 and data[0] == self._first_byte:
-                    size = data[1] - 0x80
-                    start, size = (8, data[2] << 8 | data[3]) if size == 126 else (6, size)
-                    if 0x80 <= data[1] < 0xFF and start + size == count:
-                        return apply_mask(data[start:count], data[start - 4 : start])
-                self._unread += data[:count]
+                    if self.wait is None or self.wait():
+                        count = read_into(data)
+                    else:
+                        silences = 1
+                except EOFError:
+                    break
+                except OSError as error:  # any other cause is met again by the next read
+                    silences = int(isinstance(error, BlockingIOError))
+                if count > 8 and data[0] == first and 0x80 <= (size := data[1]) < 0xFF:
+                    start, size = (8, data[2] << 8 | data[3]) if size == 0xFE else (6, size - 0x80)
+                    if start + size == count:
+                        request = unmask(data[start:count], data[start - 4 : start])
+            if request is None and (request := self._receive(data[:count], silences)) is None:
+                break
+            reply = yield request
+            try:
+                if (size := len(reply)) < 126:
+                    send_all(b"%c%c%b" % (first, size, reply))
+                elif size <= _ATOMIC_WRITE_BYTES:
+                    send_all(_pack_head(first, 126, size) + reply)
+                else:
+                    with self._write_lock():
+                        send_all(data_frame(reply, first))
+            except OSError:
+                self.shut_down(socket.SHUT_RDWR)  # which the next read finds
+        yield None
+
+    def unread_from(self, message: bytes) -> bytes:
+        """Return the `unread` that makes a new connection receive `message` and what follows."""
+        return Frame(Opcode.TEXT, message).serialize(mask=True) + self._unread
+
+    def shut_down(self, how: int = socket.SHUT_WR) -> None:
+        """End the connection. Closing the socket would not, since the master holds it too."""
+        with suppress(OSError):
+            self.socket.shutdown(how)
+
+    def _receive(self, begun: bytearray, silences: int) -> bytes | None:
+        """Return the message that starts with these bytes, or `None` if the connection ends."""
+        try:
+            self._unread += begun or (b"" if self._unread else self._read_some(silences))
             return self._parse_message()
         except WebSocketException as error:
             too_big = isinstance(error, PayloadTooBig)
@@ -151,27 +184,6 @@ class Connection:
         except (OSError, EOFError):
             pass
         return None
-
-    def unread_from(self, message: bytes) -> bytes:
-        """Return the `unread` that makes a new connection receive `message` and what follows."""
-        return Frame(Opcode.TEXT, message).serialize(mask=True) + self._unread
-
-    def send(self, message: bytes) -> None:
-        try:
-            if (size := len(message)) < 126:
-                self._send_all(b"%c%c%b" % (self._first_byte, size, message))
-            elif size <= _ATOMIC_WRITE_BYTES:
-                self._send_all(_pack_head(self._first_byte, 126, size) + message)
-            else:
-                with self._write_lock():
-                    self._send_all(data_frame(message, self._first_byte))
-        except OSError:
-            self.shut_down(socket.SHUT_RDWR)  # which the next read finds
-
-    def shut_down(self, how: int = socket.SHUT_WR) -> None:
-        """End the connection. Closing the socket would not, since the master holds it too."""
-        with suppress(OSError):
-            self.socket.shutdown(how)
 
     def _write(self, data: bytes) -> None:
         try:

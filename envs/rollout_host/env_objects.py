@@ -3,15 +3,15 @@
 import copy
 import importlib
 import inspect
-import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import isfinite
 from types import MethodType
 from typing import Annotated, Any, Self, TypeVar, get_args, get_origin, get_type_hints
 
-from pydantic import AfterValidator, Field, PydanticUserError, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from rollout_envs.frames import BAD_PARAMS, Frame, result_frame, rpc_error, schema_reply
@@ -28,6 +28,7 @@ from .instance import Instance
 from .shim import OpenEnvParts
 
 _OPENENV = "openenv.core.env_server"
+_BESIDE_THE_FIELDS = {"reward", "done"}
 
 
 class _ObjectEnv(Instance):
@@ -135,7 +136,11 @@ class OpenEnv(_ObjectEnv):
         serialization = importlib.import_module(f"{_OPENENV}.serialization")
         self._serialize = serialization.serialize_observation
         self._deserialize = serialization.deserialize_action
-        self._validate = parts.action_class.model_validate
+        # A step skips the Python around pydantic's own code, wherever that adds nothing.
+        self._validate = (model := parts.action_class).model_validate
+        if getattr(self._validate, "__func__", None) is vars(BaseModel)["model_validate"].__func__:
+            self._validate = model.__pydantic_validator__.validate_python
+        self._plain_class: type | None = None  # of observations that need only `_dump_fields`
 
     def _take(self, env: Any) -> None:
         super()._take(env)
@@ -154,7 +159,13 @@ class OpenEnv(_ObjectEnv):
             parsed = self._deserialize(action, self.parts.action_class)
         else:
             parsed = self._validate(action)
-        return self._frame("step", self._step(parsed))
+        if type(seen := self._step(parsed)) is self._plain_class:
+            reward = (fields := seen.__dict__)["reward"]
+            if not fields["metadata"] and (type(reward) is not float or isfinite(reward)):
+                observed = self._dump_fields(seen, exclude=_BESIDE_THE_FIELDS)
+                data = {"observation": observed, "reward": reward, "done": fields["done"]}
+                return {"type": "observation", "data": data}
+        return self._frame("step", seen)
 
     def state(self) -> Frame:
         state = self.env.state
@@ -182,10 +193,23 @@ class OpenEnv(_ObjectEnv):
         data = self._serialize(returned)
         if self._has_stated_wire:
             return super()._frame(kind, data)
-        if type(reward := data["reward"]) is float and not math.isfinite(reward):
+        if kind == "step" and _is_plain_dump(type(returned), data):
+            self._plain_class = type(returned)
+            self._dump_fields = returned.__pydantic_serializer__.to_python
+        if type(reward := data["reward"]) is float and not isfinite(reward):
             # JSON turns the reward itself into null, so the client is told what it was.
             data["metadata"] = {**data.get("metadata", {}), BAD_REWARD: str(reward)}
         return {"type": "observation", "data": data}
+
+
+def _is_plain_dump(model: Any, data: dict[str, Any]) -> bool:
+    """Return whether openenv has put an observation's own fields, and no more, in this `data`."""
+    return (
+        getattr(model, "model_dump", None) is BaseModel.model_dump
+        and data.keys() == {"observation", *_BESIDE_THE_FIELDS}
+        and "metadata" in data["observation"]
+        and data["observation"].keys() | _BESIDE_THE_FIELDS == model.model_fields.keys()
+    )
 
 
 def is_openenv(env: Any) -> bool:
@@ -268,7 +292,7 @@ def _action_type(hint: Any, env: Any) -> Any:
 def _box_schema(space: Any) -> dict[str, Any]:
     """Describe a `Box` whose parts have the same finite bounds. They are not enforced."""
     low, high = (set(getattr(getattr(space, it, None), "flat", ())) for it in ("low", "high"))
-    if not (len(low) == len(high) == 1 and all(map(math.isfinite, low | high))):
+    if not (len(low) == len(high) == 1 and all(map(isfinite, low | high))):
         return {}
     kind = "number" if space.dtype.kind == "f" else "integer"
     schema = {"type": kind, "minimum": low.pop().item(), "maximum": high.pop().item()}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from pydantic import ValidationError
@@ -63,7 +64,6 @@ class Responder:
     def __init__(self, env: Instance, imported: ImportedEnv, worker: Worker) -> None:
         self.has_called_tools = False
         self._env, self._disk, self._worker = env, imported.disk, worker
-        self._check_disk = imported.disk.check
         self._is_public = imported.settings.public
         self._was_reset = False
 
@@ -119,7 +119,8 @@ class Responder:
             try:
                 frame = method(data)
             finally:  # an error from here is also the likely cause of one from the env
-                self._check_disk(request)
+                if monotonic() >= self._disk.check_due:
+                    self._disk.check(request)
             if refusals:
                 raise refusals[0]
             if cautions or CAUTIONS in frame:

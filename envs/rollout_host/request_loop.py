@@ -87,7 +87,9 @@ class RequestLoop(ABC):
         """Answer requests. Return true if this process is done, and false if the socket is lost."""
         connection, activity, slot = self._connection, self._activity, self._worker.slot
         assert connection is not None
-        while (request := connection.receive()) is not None:
+        messages = connection.messages()
+        request, send = next(messages), messages.send
+        while request is not None:
             if self._expects_resend:
                 self._expects_resend = False
                 if request != self._last_request:
@@ -100,7 +102,7 @@ class RequestLoop(ABC):
                     return True
                 self._replies_sent += 1
                 self._last_request, self._last_reply = request, reply
-            connection.send(self._last_reply)
+            request = send(self._last_reply)
         return False
 
     def _connect(self, link: socket.socket, unread: bytes = b"") -> None:

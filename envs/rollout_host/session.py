@@ -6,6 +6,8 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import from_json
+
 from rollout_envs.frames import INVALID_JSON, lasting_arguments
 from rollout_transports import hosting
 
@@ -48,8 +50,13 @@ class Session(RequestLoop):
         self._env.close()
 
     def _answer(self, request: bytes) -> bytes | None:
-        message = parse(request)
-        if self._step and message and message.get("type") == "step":
+        try:
+            message = from_json(request, cache_strings=False)  # as `parse` does, with no call
+        except ValueError:
+            message = parse(request)
+        if type(message) is not dict:
+            message = None
+        elif self._step and message.get("type") == "step":
             self._is_env_used = True
             if type(action := message.get("data")) is dict:
                 return self._play(self._step, action, request)

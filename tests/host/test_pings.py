@@ -43,5 +43,5 @@ def test_a_step_that_begins_before_the_master_knows_of_its_process_has_its_ping_
 def test_a_ping_that_is_read_with_a_request_is_answered_before_the_step(sockets, between):
     client, link = sockets
     client.send(from_client(Opcode.TEXT, b"{}") + between + from_client(Opcode.PING, b"one"))
-    assert Connection(link, 1, nullcontext).receive() == b"{}"
+    assert next(Connection(link, 1, nullcontext).messages()) == b"{}"
     assert client.recv(100) == pong(b"one")

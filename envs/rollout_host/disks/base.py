@@ -33,6 +33,8 @@ class Disk(ABC):
     """The name that clients are told: `"overlay"`, `"copies"` or `"real"`."""
     scratch: Path | None = None
     """A real folder that must be removed when the host has ended, even if it was killed."""
+    check_due = 0.0
+    """The time on the monotonic clock before which `check` would find nothing."""
 
     def __init__(self, settings: HostSettings) -> None:
         self._shared = sorted(set(map(os.path.realpath, settings.shared)))

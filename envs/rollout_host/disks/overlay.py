@@ -21,6 +21,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 
 from rollout_transports.errors import how_to_set
 
@@ -42,6 +43,7 @@ from .special_files import SpecialFiles, unix_sockets
 
 _BYTES_PER_FILE = 4096  # a layer may hold one file for each so many bytes of its limit
 _LOW_MEMORY_LIMIT = 16 * MB  # what an episode may hold when the machine is short of memory
+_FASTEST_WRITES = 2**15 * MB  # bytes a second, over ten times what one core can put in a layer
 _MAX_MOUNTED_FILE = 64 * MB
 _FIFO_OR_SOCKET = stat.S_IFIFO, stat.S_IFSOCK
 _GONE = FileNotFoundError, NotADirectoryError
@@ -87,7 +89,6 @@ class OverlayDisk(Disk, FileListener):
         self._is_overlay: dict[str, bool] = {}  # for each of our mounts, in the order of mounting
         self._depth, self._is_trial = 0, False
         self._layer_fd = -1  # looking up the layer's path would slow every step
-        self._usage_at_start: os.statvfs_result | None = None
         self._start_fingerprints: dict[str, object] = {}
 
         directory = os.getcwd()
@@ -148,18 +149,10 @@ class OverlayDisk(Disk, FileListener):
         return is_under(path, *self._shared) or self._is_in_overlay(path)  # without slow realpath
 
     def check(self, request: bytes) -> None:
-        # Most steps write nothing, and every further call would slow them.
-        usage = os.fstatvfs(self._layer_fd)
-        if usage != self._usage_at_start or self._pending_error or self._shared_files:
-            self._check_layer()
-        if self._conflicts.uses:
-            self._conflicts.check_conflicts()
-
-    def _check_layer(self) -> None:
         error, self._pending_error = self._pending_error, None
         if error:
             raise error
-        free_bytes, free_files = self._free_space()
+        now, (free_bytes, free_files) = monotonic(), self._free_space()
         if free_bytes <= 0:
             raise self._over_limit(*max(self._file_sizes(), default=(0, "")))
         if free_files < 2:  # making a file may take a second inode for a moment
@@ -177,6 +170,10 @@ class OverlayDisk(Disk, FileListener):
                     f"{path} is shared, but SQLite keeps its changes in a file beside it, which is "
                     "not; put the database in a folder of its own, and share that folder"
                 )
+        self._conflicts.check_conflicts()
+        # Measuring the layer costs a tenth of a quick step, and an unused one cannot fill at once.
+        if free_bytes >= self._limit and not (self._shared_files or self._conflicts.uses):
+            self.check_due = now + min(self._limit, DEFAULT_MAX_DISK * MB) / _FASTEST_WRITES
 
     def written(self) -> dict[str, Path | None]:
         with privileged(), auditor().paused():
@@ -192,7 +189,7 @@ class OverlayDisk(Disk, FileListener):
         with privileged(), auditor().paused():
             size = self._limit + self._slack
             self._set_free_space(size, size // _BYTES_PER_FILE)
-            self._start_fingerprints, self._usage_at_start = {}, os.fstatvfs(self._layer_fd)
+            self._start_fingerprints = {}
             if any(os.listdir(self._in_layer("upper", point)) for point in self._lower_layers):
                 with keeping_locks():
                     self._start_fingerprints = {it: fingerprint(it) for it in self._changed_paths()}
@@ -202,6 +199,7 @@ class OverlayDisk(Disk, FileListener):
 
         `check` raises the error again, since the env may catch it.
         """
+        self.check_due = 0
         if kind not in ("append", "update"):
             return
         with suppress(OSError):  # the file is new
@@ -211,6 +209,13 @@ class OverlayDisk(Disk, FileListener):
                 if upper and not file_type(upper) and os.access(path, os.W_OK):
                     self._pending_error = self._over_limit(size, path)
                     raise self._pending_error
+
+    def on_database(self, path: str, *, is_read_only: bool) -> None:
+        self.check_due = 0
+        super().on_database(path, is_read_only=is_read_only)
+
+    def on_command(self, command: str, folder: str) -> None:
+        self.check_due = 0
 
     @property
     def _store(self) -> str:
