@@ -35,7 +35,8 @@ from .evaluation_model import move
 from .table import at_most, show
 
 ROOT = Path(__file__).parents[1]
-AT_ONCE, SMALL, LARGE, LARGE_PACKED = 32, 32, 232, 1_032
+# Each large run takes about ten seconds of CPU, so that start-up's own variation matters little.
+AT_ONCE, SMALL, LARGE, LARGE_HOSTED, LARGE_PACKED = 32, 32, 282, 632, 3_032
 PEERS = {"verifiers": "verifiers", "Inspect": "inspect-ai"}
 GAMES = {
     "a plain class": "local:benchmarks.evaluation_game:Game",
@@ -119,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="measure rollout's rows that contain this")
     options = parser.parse_args()
     tools: dict[str, tuple[Command, int]] = {}
@@ -131,7 +132,7 @@ def main() -> None:
         tools[f"{name} {version(python, package)}"] = partial(peer, python, name), LARGE
     peers, targets = list(tools), {}
     for pack, how, large, target in (
-        (False, "default", LARGE, 0.5),
+        (False, "default", LARGE_HOSTED, 0.5),
         (True, "packed", LARGE_PACKED, 0.1),
     ):
         for kind, game in GAMES.items():

@@ -1,6 +1,7 @@
 """Runs `run`, `sweep` or `rescore` in a terminal: progress, Ctrl-C, the ending and exit code."""
 
 import asyncio
+import gc
 import shlex
 import sys
 from collections.abc import Callable
@@ -27,6 +28,8 @@ _SLOW = 10  # seconds, after which the oldest episode in play is named
 
 Work = Driver | Rescorer
 _ERROR_WIDTH = 400
+# With Python's own, a tenth of a run's CPU goes to searching the objects of episodes in play.
+_GC_THRESHOLDS = 10_000, 3, 3
 
 
 def run_in_terminal(driver: Work, show: Callable[[RunResult, bool], None]) -> NoReturn:
@@ -57,11 +60,15 @@ def run_in_terminal(driver: Work, show: Callable[[RunResult, bool], None]) -> No
             abandon_threads(code)
         return code
 
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*_GC_THRESHOLDS)
     try:
         sys.exit(anyio.run(main))
     except KeyboardInterrupt:  # a second Ctrl-C
         abandon_threads(INTERRUPTED)
         raise
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 async def _show_progress(driver: Work) -> None:

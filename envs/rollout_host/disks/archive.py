@@ -25,6 +25,7 @@ from .base import Disk
 from .open_files import keeping_locks
 
 MOST_ENTRIES = 100_000
+NO_FILES: Frame = {"type": "files", "data": {"base64": "", "more": False, "incomplete": None}}
 _CHUNK = 2**20
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 # These files record the times and inodes of others, so their content differs in every replay.
@@ -51,6 +52,8 @@ def answer(disk: Disk, data: dict[str, Any]) -> Frame:
     global _pages
     try:
         request = _Request.model_validate(data)
+        if request.page == 0 and disk.is_unwritten():
+            return NO_FILES
         with keeping_locks():  # dropping an unfinished archive closes a file too
             if request.page == 0:
                 _pages = _make_pages(disk, request)

@@ -91,6 +91,10 @@ class Disk(ABC):
         files, so call it within `open_files.keeping_locks`.
         """
 
+    def is_unwritten(self) -> bool:
+        """Return true if a quick look shows that `written` would be empty."""
+        return False
+
     @abstractmethod
     def mark_start(self) -> None:
         """Take the present files as the start that `written` and the size limit count from."""

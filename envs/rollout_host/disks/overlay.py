@@ -185,12 +185,18 @@ class OverlayDisk(Disk, FileListener):
                 for path in sorted(paths)
             )
 
+    def is_unwritten(self) -> bool:
+        with suppress(OSError):  # a folder may be closed to us until we are privileged
+            uppers = (self._in_layer("upper", point) for point in self._lower_layers)
+            return not (self._start_fingerprints or any(map(os.listdir, uppers)))
+        return False
+
     def mark_start(self) -> None:
         with privileged(), auditor().paused():
             size = self._limit + self._slack
             self._set_free_space(size, size // _BYTES_PER_FILE)
             self._start_fingerprints = {}
-            if any(os.listdir(self._in_layer("upper", point)) for point in self._lower_layers):
+            if not self.is_unwritten():
                 with keeping_locks():
                     self._start_fingerprints = {it: fingerprint(it) for it in self._changed_paths()}
 

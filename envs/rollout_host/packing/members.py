@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from rollout_envs.frames import lasting_arguments
 
 from ..audit import auditor
+from ..disks.archive import NO_FILES
 from ..entropy import keyed_source, new_key
 from ..instance import CannotPack, Instance
 from ..preparation import EnvProcess
@@ -21,7 +22,6 @@ from .random_state import RandomStates
 
 T = TypeVar("T")
 _NO_SESSION = -1  # to blame for a crash in an ended episode's env, in place of the next episode
-_NO_FILES = dump({"type": "files", "data": {"base64": "", "more": False, "incomplete": None}})
 
 
 class Shared:
@@ -119,7 +119,7 @@ class JsonMember(Member):
 
     def answer(self, kind: str, body: bytes) -> bytes:
         if kind == "files":
-            return _NO_FILES
+            return dump(NO_FILES)
         if kind == "get":
             raise CannotPack("a route of its app, such as for a score, knows no session")
         if self._env is None:
