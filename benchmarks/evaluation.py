@@ -42,6 +42,15 @@ GAMES = {
     "a plain class": "local:benchmarks.evaluation_game:Game",
     "an openenv app": "local:benchmarks.evaluation_openenv:app",
 }
+BARE_FORKS = """
+import gc, importlib, os, sys
+importlib.import_module(sys.argv[1])
+gc.freeze()
+before = sum(os.times()[:4])
+for _ in range(200):
+    os.waitpid(os.fork() or os._exit(0), 0)
+print((sum(os.times()[:4]) - before) * 1000 / 200)
+"""
 PR_SET_CHILD_SUBREAPER = 36
 Command = Callable[[str, int], list[str]]  # from the model's URL and the number of episodes
 
@@ -116,6 +125,12 @@ def measure(command: Command, large: int, model: psutil.Process, url: str) -> li
     return [*(1000 * seconds for seconds in each), few[0] - SMALL * each[0]]
 
 
+def bare_fork(game: str) -> list[float]:
+    """The milliseconds of CPU for a fork that has imported the game, and ends at once."""
+    module = game.split(":")[1]
+    return [float(subprocess.check_output([sys.executable, "-c", BARE_FORKS, module], cwd=ROOT))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -146,17 +161,19 @@ def main() -> None:
             model, url = psutil.Process(server.pid), server.stdout.readline().strip()
             rounds = [
                 {name: measure(*tool, model, url) for name, tool in tools.items()}
+                | {f"only a fork and its exit, {it}": bare_fork(GAMES[it]) for it in GAMES}
                 for _ in range(options.rounds)
             ]
         finally:
             server.kill()
 
     rows = []
-    for name in tools:
+    for name in rounds[0]:
         figures = zip(*(each[name] for each in rounds), strict=True)
         ratio = median(each[name][0] / min(each[it][0] for it in peers) for each in rounds)
-        verdict = [f"{ratio:.2f}x", at_most(ratio, targets[name])] if name in targets else ["", ""]
-        rows.append([name, *(f"{median(each):.1f}" for each in figures), *verdict])
+        cells = [f"{median(each):.1f}" for each in figures]
+        verdict = at_most(ratio, targets[name]) if name in targets else ""
+        rows.append([name, *cells, *[""] * (5 - len(cells)), f"{ratio:.3f}x", verdict])
     header = ["tool", "CPU", "the machine's CPU", "the stand-in's CPU", "wall", "start-up, CPU s"]
     show(
         f"Milliseconds for an episode of {TURNS} turns, {AT_ONCE} at once",
