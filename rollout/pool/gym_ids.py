@@ -5,6 +5,7 @@ import copy
 import importlib
 import io
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -67,7 +68,8 @@ def _look_up(name: str) -> Any:
     try:
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
-        versions = [each for each in gymnasium.registry if each.startswith(f"{env_id}-v")]
+        prefix = re.sub(r"(-v\d+)?$", "-v", env_id, count=1)
+        versions = [each for each in gymnasium.registry if each.startswith(prefix)]
         advice = f"If importing a module registers it, write {GYM}MODULE:{env_id}"
         advice = f"Write {GYM}{versions[-1]}" if versions else advice
         raise UsageError(f"there is no {name} ({str(error).rstrip('.')}). {advice}") from None

@@ -73,6 +73,7 @@ def test_serve_keeps_the_registered_time_limit(tmp_path):
         ("gym:", "names no env"),
         ("gym:Nope-v0", "write gym:MODULE:Nope-v0"),
         ("gym:CartPole", "Write gym:CartPole-v1"),
+        ("gym:CartPole-v9", "Write gym:CartPole-v1"),
         ("gym:no_such_module:Nope-v0", "cannot import no_such_module"),
     ],
 )

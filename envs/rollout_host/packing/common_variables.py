@@ -22,7 +22,9 @@ class CommonVariables:
 
     def __init__(self, env: Instance, states: RandomStates) -> None:
         self._states, self._at_rest = states, states.new_state()
-        self._modules = env_modules(roots_of(env))
+        # Gymnasium is large, and its own envs are made to share a process.
+        modules = env_modules(roots_of(env)).items()
+        self._modules = {name: it for name, it in modules if name.partition(".")[0] != "gymnasium"}
         self._directory = _working_directory()
         self._writers: dict[Location, object] = {}
         self._harmless: set[Location] = set()
