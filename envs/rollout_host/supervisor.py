@@ -170,8 +170,11 @@ class Supervisor:
 
     def _has_memory(self) -> bool:
         """Return whether another session fits. The first always does, or nothing could run."""
-        starting = len(self._building | self._between_episodes) + 1
-        fits = memory.spare() > self._status.session_bytes.value * starting
+        spare, activity = memory.spare(), self._status.activity
+        # A process that has just ended may have handed over, which the master has yet to read.
+        ending = {each for each in self._workers_by_pid.values() if activity[each.slot] == CLOSING}
+        starting = len(self._building | self._between_episodes | ending) + 1
+        fits = spare > self._status.session_bytes.value * starting
         return fits or not (self._forking or self._count_running())
 
     def _refuse(self, worker: Worker) -> None:
