@@ -111,21 +111,25 @@ class CopiesDisk(Disk):
 
     def add_layer(self, *, is_trial: bool = False) -> None:
         if self._is_prepared:
-            self._check_base(_list(self._base))  # an episode may have changed it since
+            self._check_base(_list(self._base))  # only now, as an episode may have changed it
         else:
             self.copy_layer()
         self._at_start, self._is_prepared = self._as_copied, False
         self._guard.begin_episode()
 
     def prepare_layer(self) -> None:
-        with suppress(DiskFull, SharedFile):  # `add_layer` tries again, and has a client to tell
-            self.copy_layer()
+        with suppress(DiskFull):  # `add_layer` tries again, and has a client to tell
+            self._copy_parent(check=False)
             self._is_prepared = True
 
     def copy_layer(self) -> None:
+        self._copy_parent(check=True)
+
+    def _copy_parent(self, *, check: bool) -> None:
         began, parent, now = time.monotonic(), self._copy, _list(self._copy)
         self._next_size_scan = _time_of_next_scan(began)
-        self._check_base(now if parent == self._base else _list(self._base))
+        if check:
+            self._check_base(now if parent == self._base else _list(self._base))
         copy = f"{self._scratch}/{os.getpid()}"
         self._originals = {
             name: self._originals[name] if self._as_copied.get(name) == it else it
