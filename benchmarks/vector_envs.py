@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     if (python := os.environ.get("ENVPOOL_PYTHON")) and not shutil.which(python):
         parser.error("ENVPOOL_PYTHON names no Python; --help says how to install EnvPool")
