@@ -35,7 +35,7 @@ def disk_of(folder, gone=()):
         found = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
         return found | dict.fromkeys(gone)
 
-    return SimpleNamespace(written=written)
+    return SimpleNamespace(written=written, is_unwritten=lambda: False)
 
 
 def fetch(disk, limit=limits.MOST_BYTES, max_reply_bytes=2**27, between=lambda: None):
@@ -223,7 +223,10 @@ def test_similar_names_and_empty_files_are_stored(folder):
 def test_two_files_of_one_name_are_both_stored_and_not_scored(folder):
     def fetched(*paths):
         return fetch(
-            SimpleNamespace(written=lambda: host.with_unique_names(("a", it) for it in paths))
+            SimpleNamespace(
+                written=lambda: host.with_unique_names(("a", it) for it in paths),
+                is_unwritten=lambda: False,
+            )
         )
 
     assert (fetched(folder, folder / "deep").folder() / "a").is_dir()
