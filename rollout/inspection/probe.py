@@ -103,12 +103,7 @@ class Probe:
 
     async def _connect(self) -> Link:
         started = monotonic()
-        link = await self.connector.open()
-        try:
-            await self.connector.prove(link)
-        except BaseException:
-            link.abort()
-            raise
+        link = await self.connector.open_proven()
         self.disk = link.disk if isinstance(link, HostLink) else None
         self.seconds["connect"].append(monotonic() - started)
         return link

@@ -176,6 +176,16 @@ class Connector:
                 if link.error is not None:  # otherwise the env just has no state before a reset
                     raise
 
+    async def open_proven(self) -> Link:
+        """Open a link and `prove` it. If that fails or is cancelled, the link is aborted."""
+        link = await self.open()
+        try:
+            await self.prove(link)
+        except BaseException:
+            link.abort()
+            raise
+        return link
+
     async def reattach(self, link: Link) -> Link | None:
         """Return a new link to a dropped link's env instance, or `None` if it was not kept."""
         return None

@@ -271,12 +271,7 @@ class PackConnector(Connector):
 
     async def _add_pack(self) -> RolloutError | None:
         try:
-            socket = await self._sockets.open()
-            try:
-                await self._sockets.prove(socket)
-            except BaseException:
-                socket.abort()
-                raise
+            socket = await self._sockets.open_proven()
         except RolloutError as error:
             return error
         assert isinstance(socket, HostSocket)

@@ -183,7 +183,7 @@ class OpenFiles:
             is_own = not _is_deleted(path) and is_private(path)
             return copies.get((path, inode), path if is_own else None)
 
-        files, directory = [] if self._has_none else self._files(), _working_directory()
+        files, directory = [] if self._has_none else self._files(), working_directory()
         maps = self._maps() if self._cached_maps is None else self._cached_maps
         self._cached_maps, self._has_none = None, False
         parent, self._lock_owner = self._lock_owner, os.getpid()
@@ -218,7 +218,7 @@ class OpenFiles:
     def following_move(self, old: str, new: str) -> Iterator[None]:
         """Point descriptors, maps and the working directory at `new` once the block has made it."""
         moved: list[_OpenFile | _SharedMap] = [*self._files(), *self._maps()]
-        directory = _working_directory()
+        directory = working_directory()
         yield
         for each in moved:
             if each.path == old:
@@ -290,7 +290,7 @@ def _share_an_offset(one: _OpenFile, other: _OpenFile) -> bool:
     return not libc.syscall(_SYS_KCMP, os.getpid(), os.getpid(), 0, one.fd, other.fd)
 
 
-def _working_directory() -> str | None:
+def working_directory() -> str | None:
     with suppress(FileNotFoundError):
         return os.getcwd()
     return None

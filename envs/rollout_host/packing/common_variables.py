@@ -6,8 +6,9 @@ A value that is set once, or a dict that gains keys, is taken for a cache.
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
+from ..disks.open_files import working_directory
 from ..instance import CannotPack, Instance
 from ..trials.counting import only_incremented
 from ..trials.snapshots import LENGTH, Location, Snapshot, env_modules, roots_of, snapshot
@@ -25,7 +26,7 @@ class CommonVariables:
         # Gymnasium is large, and its own envs are made to share a process.
         modules = env_modules(roots_of(env)).items()
         self._modules = {name: it for name, it in modules if name.partition(".")[0] != "gymnasium"}
-        self._directory = _working_directory()
+        self._directory = working_directory()
         self._writers: dict[Location, object] = {}
         self._harmless: set[Location] = set()
         self._problem: str | None = None
@@ -46,7 +47,7 @@ class CommonVariables:
 
     def check(self) -> None:
         """Raise `CannotPack` if the sessions have been seen to share something."""
-        if _working_directory() != self._directory:
+        if working_directory() != self._directory:
             self._problem = "it changes the working directory, which its sessions would share"
         if self._problem:
             raise CannotPack(self._problem)
@@ -71,9 +72,3 @@ def _name_of(where: Location) -> str:
     """Return the dotted name of the variable, without the keys of any container."""
     module, *keys = map(str, where)
     return (module + "".join(key for key in keys if key.startswith(".")))[:200]
-
-
-def _working_directory() -> str | None:
-    with suppress(FileNotFoundError):
-        return os.getcwd()
-    return None

@@ -1,7 +1,6 @@
 """Answers the batches of a pack, whose format `rollout_transports.packs` describes."""
 
 import marshal
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -96,6 +95,5 @@ class Pack(RequestLoop):
     def _close(self) -> None:
         for member in self._members.values():
             member.close()
-        with suppress(Exception):
-            assert self._process.env is not None
-            self._process.env.close()
+        assert self._process.env is not None
+        self._process.env.close()
